@@ -1,0 +1,1 @@
+"""Where and when reductions run: at once, or as a Dask graph on a cluster."""
