@@ -1,0 +1,96 @@
+"""Seeded random inputs, described apart from their data and built by NumPy or CuPy."""
+
+import math
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, Literal
+
+import numpy as np
+
+# Floats lie within ± this, so that float16 sums of a billion values stay finite and checkable.
+FLOAT_AMPLITUDE = 2.0**-8
+
+# Values repeat with this period, which is prime so that it lines up with no row or block.
+# Drawing every value would take longer than the measurements.
+_PERIOD = 1_048_573
+
+View = Literal["plain", "transposed", "fortran", "reversed", "offset", "sliced"]
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    """An array of `shape` and `dtype`, and how it lies in a flat buffer."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    view: View = "plain"
+    order: tuple[int, ...] | None = None  # The axes, outermost in memory first. None is C order.
+    offset: int = 0  # Elements of the buffer that come before the array.
+    sliced_axis: int = 0  # The axis that `step` and `padding` apply to.
+    step: int = 1
+    padding: int = 0  # Unused positions at the end of that axis.
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    @property
+    def skips_elements(self) -> bool:
+        return abs(self.step) > 1 or self.padding > 0
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """The shape before slicing."""
+        return tuple(
+            length * abs(self.step) + self.padding if axis == self.sliced_axis else length
+            for axis, length in enumerate(self.shape)
+        )
+
+    def __str__(self) -> str:
+        words = ["×".join(map(str, self.shape)), self.dtype]
+        if self.view == "transposed":
+            words.append(f"stored as {self.order}")
+        elif self.view == "fortran":
+            words.append("Fortran")
+        elif self.view == "offset":
+            words.append(f"offset {self.offset}")
+        elif self.view == "reversed":
+            words.append(f"reversed on {self.sliced_axis}")
+        elif self.view == "sliced":
+            gap = f"padding {self.padding}" if self.padding else f"step {self.step}"
+            words.append(f"{gap} on {self.sliced_axis} (skips)")
+        return " ".join(words)
+
+
+def build_array(spec: ArraySpec, xp: ModuleType, seed: int = 0) -> tuple[Any, Any]:
+    """The array and the flat buffer that it is a view of. `xp` is NumPy or CuPy."""
+    stored = spec.stored_shape
+    order = spec.order or tuple(range(len(stored)))
+    buffer = _random_buffer(spec.offset + math.prod(stored), np.dtype(spec.dtype), xp, seed)
+    in_memory = buffer[spec.offset :].reshape([stored[axis] for axis in order])
+    whole = in_memory.transpose([order.index(axis) for axis in range(len(order))])
+    before = (slice(None),) * spec.sliced_axis
+    unpadded = whole[(*before, slice(stored[spec.sliced_axis] - spec.padding))]
+    return unpadded[(*before, slice(None, None, spec.step))], buffer
+
+
+def _random_buffer(size: int, dtype: np.dtype, xp: ModuleType, seed: int) -> Any:
+    buffer = xp.empty(size, dtype)
+    filled = min(size, _PERIOD)
+    xp.copyto(buffer[:filled], xp.asarray(_random_values(filled, dtype, seed)))
+    while filled < size:
+        count = min(filled, size - filled)
+        xp.copyto(buffer[filled : filled + count], buffer[:count])
+        filled += count
+    return buffer
+
+
+def _random_values(size: int, dtype: np.dtype, seed: int) -> np.ndarray:
+    rng = np.random.default_rng(seed)
+    if dtype.kind == "b":
+        return rng.random(size) < 0.5
+    if dtype.kind in "iu":
+        return np.frombuffer(rng.bytes(size * dtype.itemsize), dtype).copy()
+    parts = 2 if dtype.kind == "c" else 1
+    values = rng.uniform(-FLOAT_AMPLITUDE, FLOAT_AMPLITUDE, size * parts)
+    return values.astype(np.finfo(dtype).dtype).view(dtype)

@@ -1,0 +1,73 @@
+"""Checks a sum against pairwise additions in float64 or int64, on the array's own device."""
+
+import math
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from mgreduce._bench.arrays import FLOAT_AMPLITUDE
+
+Axes = tuple[int, ...] | None
+
+# The promised accuracy of float64 accumulation, as a share of the sum of magnitudes.
+_ACCUMULATION_ERROR = 1e-14
+
+
+class WrongValueError(Exception):
+    """A result disagrees with the oracle."""
+
+
+def check_sum(result: Any, array: Any, axes: Axes, xp: ModuleType) -> None:
+    """Raise `WrongValueError` unless `result` is the sum of `array`, made by `build_array`."""
+    reduced = range(array.ndim) if axes is None else axes
+    shape = tuple(length for axis, length in enumerate(array.shape) if axis not in reduced)
+    dtype = np.zeros(0, array.dtype).sum().dtype
+    if (result.shape, result.dtype) != (shape, dtype):
+        raise WrongValueError(f"got {result.dtype} {result.shape}, expected {dtype} {shape}")
+
+    expected = _widen(array)
+    lengths = list(array.shape)
+    for axis in reduced:
+        expected = _add_pairwise(expected.reshape(math.prod(lengths[:axis]), lengths[axis], -1))
+        lengths[axis] = 1
+
+    actual = _widen(xp.asarray(result))
+    if dtype.kind in "iu":
+        close = actual == expected
+    else:
+        precision = np.finfo(dtype)
+        magnitudes = FLOAT_AMPLITUDE * math.prod(array.shape[axis] for axis in reduced)
+        slack = _ACCUMULATION_ERROR * magnitudes + float(precision.smallest_subnormal)
+        close = abs(actual - expected) <= abs(expected) * float(precision.eps) + slack
+
+    close = close if xp is np else close.get()
+    if not close.all():
+        first = int(close.argmin())
+        raise WrongValueError(
+            f"{close.size - np.count_nonzero(close)} of {close.size} values are wrong; "
+            f"number {first} is {actual[first].item()!r}, expected {expected[first].item()!r}"
+        )
+
+
+def _widen(array: Any) -> Any:
+    """A flat copy in C order, with each complex number as two floats."""
+    if array.dtype.kind == "c":
+        return array.astype(np.complex128, order="C").reshape(-1).view(np.float64)
+    return array.astype(np.float64 if array.dtype.kind == "f" else np.int64, order="C").reshape(-1)
+
+
+def _add_pairwise(values: Any) -> Any:
+    """Sum over the middle of three axes.
+
+    The libraries' own sums add long runs in order, which is less accurate than the value under
+    test, and CuPy's take seconds to compile for each dtype.
+    """
+    while (length := values.shape[1]) > 1:
+        half = length // 2
+        folded = values[:, :half] + values[:, half : 2 * half]
+        if length % 2:
+            first = folded[:, :1]
+            first += values[:, -1:]
+        values = folded
+    return values.reshape(-1)

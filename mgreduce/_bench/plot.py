@@ -1,0 +1,56 @@
+"""A report's charts as one figure. matplotlib is optional, so it is imported late."""
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mgreduce._bench.errors import BenchmarkError
+from mgreduce._bench.report import Chart, Report
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MARKERS = "os^Dv"
+_INCHES_PER_LABEL = 0.22
+_LABELS_OF_MARGIN = 5
+
+
+def check_can_plot(path: Path) -> None:
+    try:
+        from matplotlib.backend_bases import FigureCanvasBase
+    except ImportError as error:
+        raise BenchmarkError("--plot needs matplotlib. Install mgreduce's plot extra.") from error
+    formats = FigureCanvasBase.get_supported_filetypes()
+    if path.suffix[1:].lower() not in formats:
+        raise BenchmarkError(f"{path} names no image format. End it in .png, .svg or .pdf.")
+
+
+def save_plot(report: Report, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    charts = [suite.chart for suite in report.suites.values()]
+    heights = [len(chart.labels) + _LABELS_OF_MARGIN for chart in charts]
+    figure = Figure(figsize=(12, 0.5 + _INCHES_PER_LABEL * sum(heights)), layout="constrained")
+    figure.suptitle(f"mgreduce bench {report.benchmark} on {report.device}")
+    panels = figure.subplots(len(charts), squeeze=False, height_ratios=heights)
+    for chart, panel in zip(charts, panels.flat, strict=True):
+        _draw(chart, panel)
+    figure.savefig(path, dpi=120)
+
+
+def _draw(chart: Chart, panel: "Axes") -> None:
+    rows = range(len(chart.labels))
+    for index, (name, values) in enumerate(chart.series.items()):
+        panel.plot(
+            [math.nan if value is None else value for value in values],
+            rows,
+            _MARKERS[index % len(_MARKERS)],
+            label=name,
+            fillstyle="none" if index else "full",
+            clip_on=False,
+        )
+    panel.set_yticks(rows, chart.labels, fontsize="small")
+    panel.set(title=chart.title, xlabel=chart.unit, ylim=(len(rows) - 0.5, -0.5))
+    panel.set_xlim(0, 1.05 * panel.get_xlim()[1])
+    panel.grid(alpha=0.3)
+    panel.legend(loc="upper left", bbox_to_anchor=(1, 1))

@@ -1,0 +1,46 @@
+"""Wall-clock time of a call whose work may finish after it returns."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+CALLS_PER_WAIT = 32
+ROUNDS = 5
+
+# Beyond this, one wait is lost in a call's time, and a full count of calls would only cost time.
+_SLOW_CALL_SECONDS = 2e-3
+_SLOW_TOTAL_SECONDS = 0.1
+
+
+class Call(NamedTuple):
+    start: Callable[[], Any]
+    wait: Callable[[Any], object]  # Takes the last result, and returns when all work is done.
+
+
+def median_seconds(call: Call, calls: int = CALLS_PER_WAIT, rounds: int = ROUNDS) -> float:
+    """Seconds a call: the median over `rounds` of `calls` calls and one wait. No warm-up."""
+    start, wait = call
+    times = []
+    for _ in range(rounds):
+        began = time.perf_counter()
+        for _ in range(calls - 1):
+            start()
+        wait(start())
+        times.append((time.perf_counter() - began) / calls)
+    return statistics.median(times)
+
+
+def repeats_for(seconds: float) -> tuple[int, int]:
+    """Calls a wait and rounds, for a call that takes about `seconds`."""
+    if seconds <= _SLOW_CALL_SECONDS:
+        return CALLS_PER_WAIT, ROUNDS
+    affordable = max(1, round(_SLOW_TOTAL_SECONDS / seconds))
+    return max(1, affordable // ROUNDS), min(ROUNDS, affordable)
+
+
+def warm_seconds(call: Call) -> float:
+    """Seconds a call once it is compiled, with fewer repeats if it is slow."""
+    call.wait(call.start())
+    estimate = median_seconds(call, calls=1, rounds=1)
+    return median_seconds(call, *repeats_for(estimate))
