@@ -1,0 +1,1 @@
+"""`mgreduce bench kernels`: eager calls beside the memory floor and other libraries."""

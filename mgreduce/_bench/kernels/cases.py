@@ -1,0 +1,138 @@
+"""The cases that speed is judged on: a fixed list, and a seeded draw that nobody has tuned for."""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar, get_args
+
+import numpy as np
+
+from mgreduce._bench.arrays import ArraySpec, View
+from mgreduce._bench.oracle import Axes
+
+DRAWN_DTYPES = (
+    "bool",
+    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+    *("float16", "float32", "float64", "complex64", "complex128"),
+)
+MIN_DRAWN_BYTES = 256 * 2**20  # Five times an H100's L2 cache.
+
+_TINY_LENGTHS = (2, 3, 7)
+_ROUND_LENGTH = 32
+
+_Card = TypeVar("_Card")
+
+
+@dataclass(frozen=True)
+class Case:
+    array: ArraySpec
+    axes: Axes
+
+    @property
+    def output_bytes(self) -> int:
+        shape = self.array.shape
+        kept = [] if self.axes is None else np.delete(shape, self.axes).tolist()
+        return math.prod(kept) * np.zeros(0, self.array.dtype).sum().itemsize
+
+    def __str__(self) -> str:
+        return f"{self.array}, {describe_axes(self.axes)}"
+
+
+def describe_axes(axes: Axes) -> str:
+    if axes is None:
+        return "all axes"
+    return f"axis {axes[0]}" if len(axes) == 1 else f"axes {axes}"
+
+
+def sum_cases() -> list[Case]:
+    """The 40 listed cases. Those of one array are neighbours, so that they can share it."""
+    partial: list[Axes] = [(0,), (1,), (2,), (0, 1), (0, 2), (1, 2)]
+    whole_first_last: list[Axes] = [None, (0,), (2,)]
+    table: list[tuple[tuple[int, ...], str, list[Axes]]] = [
+        ((512, 512, 512), "float32", [None, *partial]),
+        ((100, 100, 32768), "float32", partial),
+        ((511, 510, 509), "float32", [None, *partial]),
+        ((44739242, 3), "float32", [(0,), (1,)]),
+        ((19173961, 7), "float32", [(0,)]),
+        ((58254, 64, 36), "float32", [(1,)]),
+        ((3, 44739242), "float32", [(0,), (1,)]),
+        ((128, 32, 32, 32, 32), "float32", [(0, 2, 4), (1, 3)]),
+        ((256, 512, 512), "float64", whole_first_last),
+        ((1024, 512, 512), "float16", whole_first_last),
+        ((2048, 512, 512), "uint8", whole_first_last),
+        ((1024, 512, 512), "int16", whole_first_last),
+    ]
+    return [Case(ArraySpec(shape, dtype), axes) for shape, dtype, sets in table for axes in sets]
+
+
+def random_cases(seed: int = 0, count: int = 30, min_bytes: int = MIN_DRAWN_BYTES) -> list[Case]:
+    """A draw in which dtypes, views and dimensions each come up equally often.
+
+    A larger `count` extends the same draw.
+    """
+    rng = random.Random(seed)
+    dtypes = _deal(DRAWN_DTYPES, rng)
+    views: Iterator[View] = _deal(get_args(View), rng)
+    ndims = _deal(range(1, 6), rng)
+    cases = []
+    for _ in range(count):
+        dtype, view, ndim = next(dtypes), next(views), next(ndims)
+        if view in ("transposed", "fortran"):
+            ndim = max(ndim, 2)
+        size = math.ceil(min_bytes * 2 ** rng.random() / np.dtype(dtype).itemsize)
+        array = _draw_layout(ArraySpec(_draw_shape(size, ndim, rng), dtype, view), rng)
+        cases.append(Case(array, _draw_axes(ndim, rng)))
+    return cases
+
+
+def _deal(cards: Sequence[_Card], rng: random.Random) -> Iterator[_Card]:
+    while True:
+        yield from rng.sample(cards, len(cards))
+
+
+def _draw_shape(size: int, ndim: int, rng: random.Random) -> tuple[int, ...]:
+    """A shape of at least `size` elements: tiny, round and arbitrary lengths in any order."""
+    lengths = []
+    for axes_left in range(ndim, 0, -1):
+        if axes_left == 1:
+            length = size
+        elif rng.random() < 1 / 3:
+            length = rng.choice(_TINY_LENGTHS)
+        else:
+            length = round(size ** (rng.uniform(0.3, 1.5) / axes_left))
+        if length > 4 * _ROUND_LENGTH and rng.random() < 1 / 3:
+            length += -length % _ROUND_LENGTH
+        lengths.append(max(length, 2))
+        size = math.ceil(size / lengths[-1])
+    rng.shuffle(lengths)
+    return tuple(lengths)
+
+
+def _draw_axes(ndim: int, rng: random.Random) -> Axes:
+    chosen = rng.randrange(1, 2**ndim)
+    axes = tuple(axis for axis in range(ndim) if chosen >> axis & 1)
+    return None if len(axes) == ndim else axes
+
+
+def _draw_layout(array: ArraySpec, rng: random.Random) -> ArraySpec:
+    ndim = len(array.shape)
+    match array.view:
+        case "transposed":
+            order = list(range(ndim))
+            while order == sorted(order):
+                rng.shuffle(order)
+            return replace(array, order=tuple(order))
+        case "fortran":
+            return replace(array, order=tuple(reversed(range(ndim))))
+        case "reversed":
+            return replace(array, sliced_axis=rng.randrange(ndim), step=-1)
+        case "offset":
+            return replace(array, offset=rng.choice((1, 2, 3, 5)))
+        case "sliced":
+            axis = rng.randrange(ndim)
+            # Padding after the first axis would leave no gap inside the array.
+            if axis > 0 and rng.random() < 0.5:
+                return replace(array, sliced_axis=axis, padding=rng.randint(1, 3))
+            return replace(array, sliced_axis=axis, step=rng.choice((2, 3)))
+    return array

@@ -1,0 +1,293 @@
+import argparse
+import json
+import sys
+from collections import Counter
+from typing import get_args
+
+import numpy as np
+import pytest
+
+import mgreduce
+from mgreduce._bench.arrays import ArraySpec, View, build_array
+from mgreduce._bench.errors import BenchmarkError
+from mgreduce._bench.kernels import cpu, floor, throughput
+from mgreduce._bench.kernels.cases import DRAWN_DTYPES, Case, random_cases, sum_cases
+from mgreduce._bench.kernels.libraries import load_peers
+from mgreduce._bench.kernels.measure import Measurement
+from mgreduce._bench.kernels.scratch import PoolEvent, peak_scratch
+from mgreduce._bench.kernels.summary import find_lags, score_libraries
+from mgreduce._bench.oracle import WrongValueError, check_sum
+from mgreduce._bench.outputs import Outputs, run_and_report
+from mgreduce._bench.report import Report
+from mgreduce._bench.timing import Call, median_seconds, repeats_for
+from mgreduce._cli import bench
+
+SMALL_DRAW = random_cases(seed=1, count=84, min_bytes=2**15)
+
+
+def run_command(*arguments):
+    parser = argparse.ArgumentParser()
+    bench.register(parser.add_subparsers())
+    parsed = parser.parse_args(["bench", "kernels", *map(str, arguments)])
+    return parsed.run(parsed)
+
+
+def accurate_sum(array, axes):
+    wide = np.clongdouble if array.dtype.kind == "c" else np.longdouble
+    total = array.sum(axes, dtype=wide if array.dtype.kind in "fc" else None)
+    return np.asarray(total).astype(np.zeros(0, array.dtype).sum().dtype)
+
+
+def measured(rows, seconds, **layout):
+    """A case with 1,000 bytes in and out for each row, whose floor is `rows` seconds."""
+    case = Case(ArraySpec((rows, 249), "float32", **layout), (1,))
+    return Measurement(case, bandwidth=1000, seconds=seconds, scratch_bytes=rows)
+
+
+@pytest.fixture
+def tiny_volume(monkeypatch):
+    monkeypatch.setattr(cpu, "VOLUME", ArraySpec((8, 6, 10), "float32"))
+
+
+def test_there_are_forty_distinct_sum_cases_far_above_the_cache():
+    cases = sum_cases()
+    assert len(cases) == len(set(cases)) == 40
+    assert min(case.array.nbytes for case in cases) > 500 * 2**20
+
+
+def test_the_draw_depends_only_on_its_seed():
+    assert random_cases(3, 30) == random_cases(3, 60)[:30]
+    assert not set(random_cases(3, 30)) & set(random_cases(4, 30))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_draw_is_large_and_varied(seed):
+    arrays = [case.array for case in random_cases(seed)]
+    lengths = {length for array in arrays for length in array.shape}
+    assert all(2**28 <= array.nbytes < 2**30 for array in arrays)
+    assert {array.dtype for array in arrays} == set(DRAWN_DTYPES)
+    assert Counter(array.view for array in arrays) == dict.fromkeys(get_args(View), 5)
+    assert {len(array.shape) for array in arrays} == {1, 2, 3, 4, 5}
+    assert {2, 3, 7} <= lengths
+    assert {length % 2 for length in lengths if length > 1000} == {0, 1}
+    assert max(lengths) > 10**7
+
+
+def test_arrays_are_laid_out_as_described():
+    for case in SMALL_DRAW:
+        spec = case.array
+        array, buffer = build_array(spec, np)
+        low, high = np.lib.array_utils.byte_bounds(array)
+        assert (array.shape, array.dtype, array.nbytes) == (spec.shape, spec.dtype, spec.nbytes)
+        assert low - buffer.ctypes.data == spec.offset * array.itemsize
+        assert (high - low > array.nbytes) == spec.skips_elements == (spec.view == "sliced")
+        assert array.flags.c_contiguous == (spec.view in ("plain", "offset"))
+        assert array.flags.f_contiguous or spec.view != "fortran"
+        assert (min(array.strides) < 0) == (spec.view == "reversed")
+        assert case.output_bytes == accurate_sum(array, case.axes).nbytes
+
+
+def test_data_is_seeded_and_fills_the_buffer():
+    spec = ArraySpec((3_500_000,), "float32")
+    array, _ = build_array(spec, np)
+    assert np.all(array != 0)
+    assert np.unique(array[-1000:]).size > 990
+    assert np.array_equal(array, build_array(spec, np)[0])
+    assert not np.array_equal(array, build_array(spec, np, seed=1)[0])
+
+
+def test_the_check_accepts_right_sums_and_notices_one_missing_element():
+    for case in SMALL_DRAW:
+        array, _ = build_array(case.array, np)
+        result = accurate_sum(array, case.axes)
+        check_sum(result, array, case.axes, np)
+        array[np.unravel_index(np.argmax(abs(array)), array.shape)] = 0
+        with pytest.raises(WrongValueError, match="wrong"):
+            check_sum(result, array, case.axes, np)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda right: right * np.float32(1 + 2**-21),
+        lambda right: right * np.float32("nan"),
+        lambda right: right.astype(np.float64),
+        lambda right: right[np.newaxis],
+    ],
+    ids=["four ulp", "nan", "dtype", "shape"],
+)
+def test_the_check_rejects(spoil):
+    array, _ = build_array(ArraySpec((101, 5), "float32"), np)
+    with pytest.raises(WrongValueError):
+        check_sum(spoil(accurate_sum(array, 0)), array, (0,), np)
+
+
+def test_time_is_the_median_round_over_its_calls(monkeypatch):
+    clock = iter([0, 8, 10, 110, 200, 212])
+    events = []
+    call = Call(lambda: events.append("start"), lambda _: events.append("wait"))
+    with monkeypatch.context() as patch:
+        patch.setattr("time.perf_counter", lambda: next(clock))
+        assert median_seconds(call, calls=4, rounds=3) == 3
+    assert events == (["start"] * 4 + ["wait"]) * 3
+
+
+@pytest.mark.parametrize(
+    ("seconds", "repeats"), [(2e-4, (32, 5)), (5e-3, (4, 5)), (0.03, (1, 3)), (2.0, (1, 1))]
+)
+def test_slow_calls_are_repeated_less(seconds, repeats):
+    assert repeats_for(seconds) == repeats
+
+
+def test_scratch_is_the_peak_without_the_result():
+    events = [(9000, -512), (0, 4096), (4096, 1024), (0, -4096), (0, 2048), (4096, -1024)]
+    assert peak_scratch([PoolEvent(*event) for event in events], 0, 2048) == 5120
+    assert peak_scratch([PoolEvent(512, 2048)], 512, 2048) == 0
+    assert peak_scratch([PoolEvent(512, 2048)], 1024, 48) == 2000
+
+
+def test_scores_and_lags_match_hand_computed_values():
+    measurements = [
+        measured(1, {"mgreduce": 1.0, "cupy": 10.0, "jax": 0.96}),
+        measured(2, {"mgreduce": 8.0, "cupy": 5.0, "jax": 6.0}),
+        measured(3, {"mgreduce": 6.0}),
+    ]
+    scores = score_libraries(measurements)
+    ours, cupy = scores["mgreduce"], scores["cupy"]
+    assert (ours.cases, ours.geometric_mean, ours.worst) == pytest.approx((3, 0.5, 0.25))
+    assert (cupy.cases, cupy.geometric_mean, cupy.worst) == pytest.approx((2, 0.2, 0.1))
+    assert ours.worst_case == "2×249 float32, axis 1"
+    [lag] = find_lags(measurements)
+    assert (lag.case, lag.peer, lag.extra_time) == (ours.worst_case, "cupy", pytest.approx(0.6))
+
+
+@pytest.mark.parametrize(
+    ("ours", "peer", "verdicts"),
+    [
+        ([1.0, 1.1], 1.05, [True, True, True]),
+        ([1.0, 1.1], 1.04, [True, True, False]),
+        ([1.1, 1.1], 2.0, [False, True, True]),
+        ([1.0] * 9 + [1.3], 2.0, [True, False, True]),
+    ],
+)
+def test_each_listed_target_can_be_missed_alone(ours, peer, verdicts):
+    measurements = [measured(1, {"mgreduce": seconds, "jax": peer}) for seconds in ours]
+    assert [target.met for target in throughput.listed_targets(measurements)] == verdicts
+
+
+def test_only_dense_views_count_as_cliffs():
+    skipping = measured(1, {"mgreduce": 4.0}, view="sliced", step=2)
+    for seconds, met in [(1.9, True), (2.1, False)]:
+        [target] = throughput.drawn_targets([measured(1, {"mgreduce": seconds}), skipping])
+        assert target.met == met
+
+
+def test_a_report_keeps_skipped_peers_and_failures(monkeypatch, capsys, tmp_path):
+    first, second, third = sum_cases()[:3]
+    measurements = [
+        Measurement(first, 2**29 + 4, {"mgreduce": 1.25, "torch": 1.0}, scratch_bytes=2**24),
+        Measurement(second, 3e12, {"mgreduce": 1.8e-4}, {"torch": "no such dtype"}, 0),
+        Measurement(third, 3e12, failure="3 values are wrong"),
+    ]
+    monkeypatch.setattr(throughput, "measure_cases", lambda cases, peers: measurements)
+
+    def benchmark():
+        return Report("kernels", "a GPU", {}, {}, {"sum": throughput.run_sum_suite({"torch": 0})})
+
+    outputs = Outputs(json_file=tmp_path / "run.json", plot_file=tmp_path / "run.svg")
+    report = run_and_report(benchmark, outputs)
+
+    printed = capsys.readouterr().out
+    assert "| 512×512×512 float32, all axes | 1,000,000.0 | 1,250,000.0 (80.0%) |" in printed
+    assert "25.0% behind torch: 512×512×512 float32, all axes" in printed
+    assert "torch can't run 512×512×512 float32, axis 0. no such dtype" in printed
+    assert "at most 1% of the input | 3.1% | NO |" in printed
+    assert "| Every value right | 2 of 3 | NO |" in printed
+    assert report.failures == ["512×512×512 float32, axis 1: 3 values are wrong"]
+    cases = json.loads(outputs.json_file.read_text())["suites"]["sum"]["cases"]
+    assert cases[0]["shares"] == {"mgreduce": 0.8, "torch": 1.0}
+    assert cases[1]["skipped"] == {"torch": "no such dtype"}
+    assert "512×512×512 float32, axis 1" in outputs.plot_file.read_text(encoding="utf-8")
+
+
+def test_a_missing_peer_is_an_error_only_when_named(monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.setitem(sys.modules, "jax", None)
+    peers, absent = load_peers()
+    assert (list(peers), list(absent)) == (["cupy"], ["torch", "jax"])
+    with pytest.raises(BenchmarkError, match="torch"):
+        load_peers(["torch"])
+
+
+@pytest.mark.parametrize("architecture", [75, 90])
+def test_the_floor_kernel_keeps_its_wide_streaming_loads(architecture):
+    nvrtc = pytest.importorskip("cupy_backends.cuda.libs.nvrtc")
+    program = nvrtc.createProgram(floor.kernel_source(), "floor.cu", (), ())
+    try:
+        nvrtc.compileProgram(program, [f"-arch=compute_{architecture}"])
+        assert nvrtc.getPTX(program).count(b"ld.global.cs.v4") >= 5
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+def test_json_on_stdout_is_all_that_goes_there(tiny_volume, capsys):
+    assert run_command("--suite", "cpu", "--json") == 0
+    captured = capsys.readouterr()
+    document = json.loads(captured.out)
+    assert document["version"] == 1
+    assert "CPU" in document["device"]
+    assert document["libraries"]["numpy"] == np.__version__
+    cases = document["suites"]["cpu"]["cases"]
+    assert len(cases) == 4
+    for case in cases:
+        assert case["ratio"] == case["seconds"]["mgreduce"] / case["seconds"]["dask.array"]
+    assert "| 8×6×10 float32, axis 2 |" in captured.err
+
+
+def test_a_wrong_value_fails_the_run(tiny_volume, monkeypatch, capsys):
+    monkeypatch.setattr(mgreduce, "sum", lambda array, axis, device: array.max(axis))
+    assert run_command("--suite", "cpu") == 1
+    assert "FAILED 8×6×10 float32, axis 0" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("option", "start"), [("--json", b"{"), ("--plot", b"\x89PNG")])
+def test_only_force_overwrites_a_file(tiny_volume, tmp_path, capsys, option, start):
+    path = tmp_path / "kept.png"
+    path.write_text("precious")
+    assert run_command("--suite", "cpu", option, path) == 1
+    captured = capsys.readouterr()
+    assert (captured.out, path.read_text()) == ("", "precious")
+    assert "--force" in captured.err
+    assert run_command("--suite", "cpu", option, path, "--force") == 0
+    assert path.read_bytes().startswith(start)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "hidden_module", "message"),
+    [
+        (["--json", "absent/run.json"], None, "doesn't exist"),
+        (["--json", ".", "--force"], None, "is a folder"),
+        (["--json", "run.png", "--plot", "run.png"], None, "its own file"),
+        (["--plot", "run.txt"], None, "no image format"),
+        (["--plot", "run.png"], "matplotlib.backend_bases", "plot extra"),
+        (["--suite", "sum"], "cupy", "--suite cpu"),
+    ],
+)
+def test_what_cannot_finish_does_not_start(
+    monkeypatch, tmp_path, capsys, arguments, hidden_module, message
+):
+    monkeypatch.chdir(tmp_path)
+    if hidden_module:
+        monkeypatch.setitem(sys.modules, hidden_module, None)
+    assert run_command("--suite", "cpu", *arguments) == 1
+    captured = capsys.readouterr()
+    assert captured.out == ""
+    assert message in captured.err
+
+
+@pytest.mark.parametrize("arguments", [["--peers", "cupy,numpy"], ["--count", "0"]])
+def test_bad_options_are_usage_errors(arguments):
+    with pytest.raises(SystemExit) as stopped:
+        run_command(*arguments)
+    assert stopped.value.code == 2
