@@ -1,0 +1,173 @@
+"""`local_cluster`: real CPU clusters, and the choice of cluster with a stand-in driver."""
+
+import ctypes
+import importlib.util
+import subprocess
+import sys
+import types
+
+import psutil
+import pytest
+from distributed import Client, LocalCluster
+
+from mgreduce import local_cluster
+from mgreduce._core.errors import GpuUnavailableError
+from mgreduce._pipeline import cluster as cluster_module
+from mgreduce._pipeline.cluster import visible_gpus
+
+
+class FakeNvml:
+    def __init__(self, count, status=0):
+        self.count, self.status = count, status
+
+    def nvmlInit_v2(self):
+        return self.status
+
+    def nvmlDeviceGetCount_v2(self, reference):
+        ctypes.cast(reference, ctypes.POINTER(ctypes.c_uint))[0] = self.count
+        return 0
+
+    def nvmlShutdown(self):
+        return 0
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Describe a machine. Its clusters are only (kind, options) pairs."""
+
+    def describe(gpus, missing=(), driver_status=0):
+        dask_cuda = types.ModuleType("dask_cuda")
+        dask_cuda.LocalCUDACluster = lambda **options: ("gpu", options)
+        monkeypatch.setitem(sys.modules, "dask_cuda", dask_cuda)
+        monkeypatch.setattr(cluster_module, "LocalCluster", lambda **options: ("cpu", options))
+        monkeypatch.setattr(ctypes, "CDLL", lambda name: FakeNvml(gpus, driver_status))
+        monkeypatch.setattr(importlib.util, "find_spec", lambda name: name not in missing or None)
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        return dask_cuda
+
+    return describe
+
+
+def listening_addresses():
+    this = psutil.Process()
+    return {
+        connection.laddr
+        for process in [this, *this.children(recursive=True)]
+        if process.status() != psutil.STATUS_ZOMBIE
+        for connection in process.net_connections()
+        if connection.status == psutil.CONN_LISTEN
+    }
+
+
+@pytest.mark.filterwarnings("ignore:Port 8787 is already in use")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"device": "cpu", "device_memory_limit": "1GB"},
+        {"device": "cpu", "processes": False, "dashboard_address": None},
+        {"device": "cpu", "processes": False, "dashboard_address": ":0"},
+        pytest.param({"device": "gpu"}, marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
+def test_cluster_works_and_listens_on_loopback_only(options):
+    before = listening_addresses()
+    with local_cluster(n_workers=1, **options) as cluster, Client(cluster) as client:
+        assert isinstance(cluster, LocalCluster)
+        assert client.submit(pow, 2, 10).result() == 1024
+        assert {address.ip for address in listening_addresses() - before} == {"127.0.0.1"}
+
+
+@pytest.mark.gpu
+def test_gpu_cluster_starts_no_context_in_the_caller():
+    script = """
+import ctypes, mgreduce
+with mgreduce.local_cluster(dashboard_address=":0") as cluster:
+    context = ctypes.c_void_p()
+    ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(context))
+    print(type(cluster).__name__, context.value)
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert output.split()[-2:] == ["LocalCUDACluster", "None"]
+
+
+@pytest.mark.parametrize(
+    ("variable", "expected"),
+    [
+        (None, ["0", "1", "2"]),
+        ("", []),
+        ("-1", []),
+        ("NoDevFiles", []),
+        ("3", []),
+        ("2, 0", ["2", "0"]),
+        ("1,-1,2", ["1"]),
+        ("0,0", ["0"]),
+        ("GPU-9baca7f5,MIG-41b3359c", ["GPU-9baca7f5", "MIG-41b3359c"]),
+    ],
+)
+def test_cuda_visible_devices(machine, monkeypatch, variable, expected):
+    machine(gpus=3)
+    if variable is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", variable)
+    assert visible_gpus() == expected
+
+
+def test_variable_conjures_no_gpu_without_a_driver(machine, monkeypatch):
+    machine(gpus=1, driver_status=9)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-9baca7f5")
+    assert visible_gpus() == []
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("gpus", "device", "kind"),
+    [(2, "auto", "gpu"), (2, "gpu", "gpu"), (2, "cpu", "cpu"), (0, "auto", "cpu")],
+)
+def test_kind_of_cluster(machine, gpus, device, kind):
+    machine(gpus)
+    assert local_cluster(device=device)[0] == kind
+
+
+def test_options_reach_the_gpu_cluster(machine):
+    machine(gpus=4)
+    assert local_cluster(CUDA_VISIBLE_DEVICES=[3, 1], device_memory_limit="1GB")[1] == {
+        "CUDA_VISIBLE_DEVICES": "3,1",
+        "device_memory_limit": "1GB",
+        "host": "127.0.0.1",
+        "dashboard_address": "127.0.0.1:8787",
+    }
+
+
+@pytest.mark.parametrize(("module", "name"), [("cupy", "CuPy"), ("dask_cuda", "dask-cuda")])
+def test_missing_package_is_never_silent(machine, module, name):
+    machine(gpus=1, missing=[module])
+    message = rf'not installed: {name}\. .*pip install "\.\[cuda13\]"'
+    with pytest.warns(RuntimeWarning, match=f"Using CPU workers.*{message}"):
+        assert local_cluster()[0] == "cpu"
+    with pytest.raises(GpuUnavailableError, match=message):
+        local_cluster(device="gpu")
+
+
+def test_dask_cuda_that_fails_to_import(machine):
+    del machine(gpus=1).LocalCUDACluster
+    with pytest.raises(GpuUnavailableError, match=r"dask-cuda doesn't import.*pip install"):
+        local_cluster(device="gpu")
+
+
+@pytest.mark.parametrize(("gpus", "cause"), [(0, "Install the driver"), (2, "selects none")])
+def test_gpu_demanded_and_none_visible(machine, monkeypatch, gpus, cause):
+    machine(gpus)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with pytest.raises(GpuUnavailableError, match=cause):
+        local_cluster(device="gpu")
+
+
+def test_more_workers_than_gpus(machine):
+    machine(gpus=2)
+    with pytest.raises(ValueError, match="n_workers=3 needs a GPU for each worker"):
+        local_cluster(n_workers=3)
+
+
+def test_unknown_device():
+    with pytest.raises(ValueError, match="'auto', 'gpu' or 'cpu', not 'cuda'"):
+        local_cluster(device="cuda")
