@@ -1,0 +1,103 @@
+"""An array stored uncompressed in one run of a file."""
+
+import math
+import os
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import BinaryIO, Literal, NamedTuple, Self
+
+import numpy as np
+
+from mgreduce._files.errors import UnreadableFileError
+
+
+class FileVersion(NamedTuple):
+    size: int
+    modified_ns: int
+
+    @classmethod
+    def of(cls, file: BinaryIO) -> Self:
+        status = os.fstat(file.fileno())
+        return cls(status.st_size, status.st_mtime_ns)
+
+
+@dataclass(frozen=True)
+class ContiguousSource:
+    path: Path
+    version: FileVersion
+    offset: int
+    shape: tuple[int, ...]
+    stored_dtype: np.dtype
+    order: Literal["C", "F"]
+
+    def __post_init__(self) -> None:
+        needed = math.prod(self.shape) * self.stored_dtype.itemsize
+        held = self.version.size - self.offset
+        if needed > held:
+            raise UnreadableFileError(
+                f"{self.path} is truncated: an array of shape {self.shape} and dtype "
+                f"{self.stored_dtype} takes {needed:,} bytes, and it holds {held:,}"
+            )
+
+    def __dask_tokenize__(self) -> object:
+        return repr(astuple(self))
+
+    @property
+    def dtype(self) -> np.dtype:
+        # CuPy, and much else downstream, knows only the native byte order.
+        stored = self.stored_dtype
+        return stored if stored.isnative else stored.newbyteorder("=")
+
+    def natural_chunk_shape(self, max_bytes: int) -> tuple[int, ...]:
+        """Whole fast axes, an even share of the next, and 1 along the rest: a single run."""
+        if math.prod(self.shape) * self.dtype.itemsize <= max_bytes:
+            return self.shape
+        room = max(1, max_bytes // self.dtype.itemsize)
+        chunk_shape = [1] * len(self.shape)
+        for axis in self._axes_fastest_first():
+            length = self.shape[axis]
+            pieces = math.ceil(length / room)
+            chunk_shape[axis] = math.ceil(length / pieces)
+            if pieces > 1:
+                break
+            room //= length
+        return tuple(chunk_shape)
+
+    def read(self, slices: tuple[slice, ...]) -> np.ndarray:
+        box = tuple(part.stop - part.start for part in slices)
+        if math.prod(box) * self.dtype.itemsize == 0:
+            return np.empty(box, self.dtype)
+        first = self._position([part.start for part in slices])
+        last = self._position([part.stop - 1 for part in slices])
+        with self.path.open("rb") as file:
+            self._require_unchanged(file)
+            if last - first + 1 == math.prod(box):
+                return self._read_run(file, first, box)
+            # A box of many short runs would take a system call each.
+            mapped = np.memmap(file, self.stored_dtype, "r", self.offset, self.shape, self.order)
+            return np.array(mapped[slices], self.dtype)
+
+    def _read_run(self, file: BinaryIO, first: int, box: tuple[int, ...]) -> np.ndarray:
+        itemsize = self.stored_dtype.itemsize
+        file.seek(self.offset + first * itemsize)
+        raw = np.fromfile(file, np.uint8, math.prod(box) * itemsize)
+        self._require_unchanged(file)
+        stored = np.ndarray(box, self.stored_dtype, raw, order=self.order)
+        return stored.astype(self.dtype, copy=False)
+
+    def _require_unchanged(self, file: BinaryIO) -> None:
+        if FileVersion.of(file) != self.version:
+            raise UnreadableFileError(
+                f"{self.path} has changed since it was opened: call open_volume again"
+            )
+
+    def _axes_fastest_first(self) -> range:
+        axes = range(len(self.shape))
+        return axes if self.order == "F" else axes[::-1]
+
+    def _position(self, index: list[int]) -> int:
+        """How many elements lie before this one in the file."""
+        position = 0
+        for axis in reversed(self._axes_fastest_first()):
+            position = position * self.shape[axis] + index[axis]
+        return position
