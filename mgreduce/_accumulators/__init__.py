@@ -1,0 +1,1 @@
+"""Accumulators: arithmetic that knows no memory layout, in CUDA and in NumPy."""

@@ -1,0 +1,27 @@
+"""Float64 addition with small rounding error. The twin of compensated.cuh."""
+
+import numpy as np
+
+# Adding this many values one after another errs by less than 2e-15 of their magnitudes.
+_RUN = 16
+
+
+def rounding_error(a: np.ndarray, b: np.ndarray, total: np.ndarray) -> np.ndarray:
+    b_part = total - a
+    return (a - (total - b_part)) + (b - b_part)
+
+
+def corrected(total: np.ndarray, error: np.ndarray) -> np.ndarray:
+    return total + np.nan_to_num(error, nan=0, posinf=0, neginf=0)
+
+
+def tree_sum(values: np.ndarray) -> np.ndarray:
+    """Column sums. NumPy adds pairwise only along the axis that is contiguous in memory."""
+    if values.strides[0] != values.itemsize or not values.flags.aligned:
+        while len(values) > _RUN:
+            groups, spare = divmod(len(values), _RUN)
+            runs = values[spare:].reshape(_RUN, groups, -1).sum(axis=0)
+            if spare:
+                runs[0] += values[:spare].sum(axis=0)
+            values = runs
+    return values.sum(axis=0)

@@ -1,0 +1,1 @@
+"""The code that touches data: NumPy on the CPU, and our own kernels on a GPU."""

@@ -1,0 +1,1 @@
+"""The GPU back end: layout, plan, compile, launch."""

@@ -1,0 +1,80 @@
+// Writes finished states: as results in their own dtypes, or as a partial.
+#pragma once
+
+#include "loader.cuh"
+#include "terms.cuh"
+
+namespace mgreduce {
+
+template <int Bytes, class T>
+MG_INLINE void write(i64 address, const T& item) {
+  const auto words = bit_cast<Array<Word<Bytes>, sizeof(T) / Bytes>>(item);
+#pragma unroll
+  for (int i = 0; i < int(sizeof(T) / Bytes); ++i) {
+    store(reinterpret_cast<Word<Bytes>*>(address) + i, words[i]);
+  }
+}
+
+// One result: a formula over some of the terms, rounded once.
+template <class Formula, class ResultType, int... Terms>
+struct Output {
+  using Result = ResultType;
+
+  template <class StateType>
+  static MG_INLINE Result finalize(const StateType& state) {
+    return convert<Result>(Formula::apply(get<Terms>(state)...));
+  }
+};
+
+enum class Delivery : i64 { results, partial, merged_partial };
+
+template <class... Outputs>
+struct Sink {
+  i64 addresses[sizeof...(Outputs)];  // of each result, or in the first, of the partial
+  Delivery delivery;
+  i64 states_per_split;
+
+  // Delivers `Count` states to elements offset, offset + stride, ... of the output, but for the
+  // first `skip`.
+  template <int Count, class StateType>
+  MG_INLINE void deliver(const StateType* states, i64 offset, i64 stride, int skip,
+                         int split) const {
+    if (delivery == Delivery::results) {
+      static_for<sizeof...(Outputs)>([&](auto output) {
+        constexpr int k = decltype(output)::value;
+        write_results<Nth<k, Outputs...>, Count>(addresses[k], states, offset, stride, skip);
+      });
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      if (i < skip) continue;
+      const i64 element = split * states_per_split + offset + i * stride;
+      const i64 address = addresses[0] + element * i64(sizeof(StateType));
+      StateType state = states[i];
+      if (delivery == Delivery::merged_partial) merge(state, read<StateType, 8, true>(address));
+      write<8>(address, state);
+    }
+  }
+
+  template <class Out, int Count, class StateType>
+  static MG_INLINE void write_results(i64 base, const StateType* states, i64 offset, i64 stride,
+                                      int skip) {
+    constexpr int size = sizeof(typename Out::Result);
+    constexpr int vector = size * Count < 16 ? size * Count : 16;
+    Array<typename Out::Result, Count> results;
+#pragma unroll
+    for (int i = 0; i < Count; ++i) results[i] = Out::finalize(states[i]);
+    const i64 address = base + offset * size;
+    if (Count > 1 && stride == 1 && skip == 0 && address % vector == 0) {
+      write<vector>(address, results);
+    } else {
+#pragma unroll
+      for (int i = 0; i < Count; ++i) {
+        if (i >= skip) write<size>(address + i * stride * size, results[i]);
+      }
+    }
+  }
+};
+
+}  // namespace mgreduce

@@ -1,0 +1,126 @@
+"""Prepares and queues the launches that reduce a table of chunks into a target."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from enum import IntEnum
+from functools import lru_cache
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from mgreduce._backends.cuda.layout import View, simplify
+from mgreduce._backends.cuda.plan import choose_plan, choose_splits
+from mgreduce._backends.cuda.runtime import Gpu
+from mgreduce._backends.cuda.source import Program, kernel_source
+from mgreduce._backends.cuda.table import build_table
+from mgreduce._core.request import Array, Shape
+
+
+class Delivery(IntEnum):
+    """As in sink.cuh."""
+
+    RESULTS = 0
+    PARTIAL = 1
+    MERGED_PARTIAL = 2
+
+
+class Target(NamedTuple):
+    addresses: Sequence[int]  # one for each output, or a partial's alone
+    delivery: Delivery
+
+
+class Launch:
+    """One kernel launch, less its addresses. Its target is `outputs` dense elements."""
+
+    def __init__(
+        self,
+        gpu: Gpu,
+        program: Program,
+        views: Sequence[View],
+        kinds: np.ndarray,
+        origins: np.ndarray,
+        outputs: int,
+    ) -> None:
+        request, sizes = program.request, program.sizes
+        layouts = simplify(views, (0,) if program.stored is None else request.axes)
+        places = len(np.unique(origins[:, -1]))
+        self.plan = plan = choose_plan(layouts, places, sizes, gpu.processors)
+        table = build_table(plan, layouts, kinds, origins)
+        single = len(kinds) == 1
+
+        self._gpu, self._request, self._outputs = gpu, request, outputs
+        self._kernel = gpu.kernel(kernel_source(program, plan.variant, table=not single))
+        self._block, self._shared_bytes = plan.block, plan.shared_bytes(sizes.state)
+        resident = self._kernel.blocks_per_processor(prod(plan.block), self._shared_bytes)
+        elements = int(np.array([layout.size for layout in layouts])[kinds].sum())
+        self.splits = 1 if program.stored is None else choose_splits(
+            table.blocks,
+            table.steps,
+            resident * gpu.processors,
+            elements * sum(sizes.operands),
+            outputs * sizes.state,
+        )  # fmt: skip
+        self.grid = (table.blocks, self.splits, 1)
+        first_kinds = kinds[np.unique(origins[:, -1], return_index=True)[1]]
+        self.has_gaps = sum(layouts[kind].outputs for kind in first_kinds) < outputs
+
+        split_places = table.split(self.splits, plan.lanes)
+        words = np.concatenate([table.chunks.ravel(), split_places.ravel()])
+        if not single:
+            self._table = gpu.upload(words)
+            address = gpu.address(self._table)
+            words = np.array([address, address + table.chunks.nbytes, places], np.int64)
+        movable = origins.shape[1] if single else 0
+        self._shifts = words[:movable].tolist()
+        self._fixed = np.append(words[movable:], plan.pitch.bit_length() - 1).tobytes()
+        self._pack = struct.Struct(f"={len(request.outputs) + 2 + movable}q").pack
+        self._padding = [0] * (len(request.outputs) - 1)
+
+    def run(self, target: Target, origin: Sequence[int] = ()) -> None:
+        """`origin` holds the start of each stream of a single chunk."""
+        if self.splits == 1:
+            self._queue(target, origin)
+            return
+        partials = self.run_to_partials(origin)
+        state_bytes = self._request.state.itemsize
+        strides = ((self._outputs * state_bytes, state_bytes), (0, 0), (0, 1))
+        view = View((self.splits, self._outputs), strides, (0,))
+        merge = single_launch(self._gpu, Program(self._request, None), view, self._outputs)
+        merge.run(target, (self._gpu.address(partials), 0, 0))
+
+    def run_to_partials(self, origin: Sequence[int] = ()) -> Array:
+        """One launch, which leaves a partial for each split."""
+        allocate = self._gpu.zeros if self.has_gaps else self._gpu.empty
+        partials = allocate((self.splits, self._outputs, self._request.state_words), np.uint64)
+        self._queue(Target([self._gpu.address(partials)], Delivery.PARTIAL), origin)
+        return partials
+
+    def _queue(self, target: Target, origin: Sequence[int]) -> None:
+        addresses, delivery = target
+        if delivery:
+            addresses = [*addresses, *self._padding]
+        starts = map(int.__add__, origin, self._shifts)
+        arguments = self._pack(*addresses, delivery, self._outputs, *starts) + self._fixed
+        self._kernel.launch(self.grid, self._block, self._shared_bytes, arguments)
+
+
+@lru_cache(maxsize=4096)
+def single_launch(gpu: Gpu, program: Program, view: View, outputs: int) -> Launch:
+    origins = np.zeros((1, len(view.strides)), np.int64)
+    return Launch(gpu, program, [view], np.zeros(1, np.intp), origins, outputs)
+
+
+def prepare(
+    gpu: Gpu, program: Program, chunks: Sequence[tuple[View, Shape]], outputs: int
+) -> tuple[Launch, Shape]:
+    """The launch for chunks given as (view, origin), and the origin to run it with."""
+    if len(chunks) == 1:
+        view, origin = chunks[0]
+        return single_launch(gpu, program, view, outputs), origin
+    views: dict[View, int] = {}
+    kinds = np.array([views.setdefault(view, len(views)) for view, _ in chunks])
+    origins = np.array([origin for _, origin in chunks], np.int64)
+    return Launch(gpu, program, [*views], kinds, origins, outputs), ()

@@ -1,0 +1,99 @@
+"""Brings any view down to a few kept and reduced axes, in memory order."""
+
+from collections.abc import Sequence
+from math import inf, prod
+from typing import NamedTuple
+
+from mgreduce._core.request import Shape
+
+
+class View(NamedTuple):
+    """A chunk's geometry. The streams are the operands, then the index, then the output."""
+
+    shape: Shape
+    strides: tuple[Shape, ...]  # for each stream, on each axis
+    phases: Shape  # each operand's address modulo 16
+
+
+class Axis(NamedTuple):
+    extent: int
+    strides: Shape  # for each stream
+
+
+class Layout(NamedTuple):
+    """Axes run from the innermost outwards. There is at least one of each kind."""
+
+    kept: tuple[Axis, ...]
+    reduced: tuple[Axis, ...]
+    across: bool  # whether the innermost axis of all is kept
+    shifts: Shape  # how far reversing axes moved each stream's start
+    phases: Shape
+
+    @property
+    def inner(self) -> Axis:
+        return self.kept[0] if self.across else self.reduced[0]
+
+    @property
+    def outputs(self) -> int:
+        return prod(axis.extent for axis in self.kept)
+
+    @property
+    def size(self) -> int:
+        return self.outputs * prod(axis.extent for axis in self.reduced)
+
+
+def memory_order(shape: Shape, strides: Shape) -> list[int]:
+    """Axes from the innermost outwards. Those that don't move through memory come last."""
+    return sorted(
+        range(len(shape)), key=lambda axis: ((shape[axis] > 1 and abs(strides[axis])) or inf, -axis)
+    )
+
+
+def simplify(views: Sequence[View], reduced_axes: Sequence[int]) -> tuple[Layout, ...]:
+    """One layout for each view, all with the same axes, so that one kernel reads them all."""
+    largest = max(views, key=lambda view: prod(view.shape))
+    streams = len(largest.strides)
+    shifts = [[0] * streams for _ in views]
+    kept: list[list[Axis]] = []
+    reduced: list[list[Axis]] = []
+    across = None
+
+    for number in memory_order(largest.shape, largest.strides[0]):
+        axes = [Axis(view.shape[number], tuple(s[number] for s in view.strides)) for view in views]
+        if all(axis.extent == 1 for axis in axes):
+            continue
+        if largest.strides[0][number] < 0:
+            axes = [_reverse(axis, shift) for axis, shift in zip(axes, shifts, strict=True)]
+        group = reduced if number in reduced_axes else kept
+        across = group is kept if across is None else across
+        joined = [_join(*pair) for pair in zip(group[-1], axes, strict=True)] if group else [None]
+        if all(joined):
+            group[-1] = [axis for axis in joined if axis]
+        else:
+            group.append(axes)
+
+    unit = (Axis(1, (0,) * streams),)
+    return tuple(
+        Layout(
+            kept=tuple(axes[i] for axes in kept) or unit,
+            reduced=tuple(axes[i] for axes in reduced) or unit,
+            across=bool(across),
+            shifts=tuple(shifts[i]),
+            phases=tuple((p + s) % 16 for p, s in zip(view.phases, shifts[i], strict=False)),
+        )
+        for i, view in enumerate(views)
+    )
+
+
+def _reverse(axis: Axis, shifts: list[int]) -> Axis:
+    for stream, stride in enumerate(axis.strides):
+        shifts[stream] += stride * max(axis.extent - 1, 0)
+    return Axis(axis.extent, tuple(-stride for stride in axis.strides))
+
+
+def _join(inner: Axis, outer: Axis) -> Axis | None:
+    if inner.extent == 1:
+        return outer
+    if outer.extent == 1 or outer.strides == tuple(s * inner.extent for s in inner.strides):
+        return Axis(inner.extent * outer.extent, inner.strides)
+    return None

@@ -1,0 +1,225 @@
+"""Pure functions from a layout and a device to a kernel and its launch size."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+from mgreduce._backends.cuda.layout import Layout
+from mgreduce._backends.cuda.tiles import Tile, choose_tile
+
+THREADS = 256
+WARP = 32
+MOST_BLOCK_PARTIALS = 1024
+MOST_Z_THREADS = 64
+SCRATCH_SHARE = 0.01
+STATE_BYTES_PER_THREAD = 128
+ROW_LOAD_BYTES = 64
+COLUMN_LOAD_BYTES = 128
+MOST_LOADS = 16
+BUSY_THREADS_PER_SM = 1024
+
+
+class Sizes(NamedTuple):
+    """Bytes for one element."""
+
+    operands: tuple[int, ...]
+    state: int
+    result: int
+
+
+class Variant(NamedTuple):
+    """All that a kernel is specialised on, beside types. It holds no length."""
+
+    shuffles: bool  # whether lanes are neighbouring threads
+    across: bool
+    tile: Tile
+    outs: int
+    depth: int
+    depth_axis: int
+    kept_rank: int
+    reduced_rank: int
+
+    @property
+    def kept_width(self) -> int:
+        return self.tile.width if self.across else 1
+
+    @property
+    def reduced_width(self) -> int:
+        return 1 if self.across else self.tile.width
+
+
+class Plan(NamedTuple):
+    variant: Variant
+    pitch: int  # tiles between a thread's loads on the depth axis, a power of two
+    lanes: int  # threads that share an output
+    breadth: int  # neighbouring threads with different outputs
+    stacks: int  # how many groups of breadth by lanes threads a block holds
+
+    @property
+    def teams(self) -> int:
+        return self.breadth * self.stacks
+
+    @property
+    def block(self) -> tuple[int, int, int]:
+        if self.variant.shuffles:
+            return self.lanes, self.stacks, 1
+        return self.breadth, self.lanes, self.stacks
+
+    def shared_bytes(self, state_bytes: int) -> int:
+        variant = self.variant
+        if variant.shuffles:
+            slots = self.lanes // WARP if self.lanes > WARP else 0
+        else:
+            slots = self.lanes // 2
+        return slots * self.teams * variant.outs * variant.kept_width * state_bytes
+
+    def kept_patches(self, layout: Layout) -> list[int]:
+        """How many threads' patches cover each kept axis."""
+        tiles = ceil_div(layout.kept[0].extent, self.variant.kept_width)
+        inner = ceil_div(tiles, self.variant.outs)
+        if self.variant.outs > 1 and inner >= 16 * WARP:
+            inner = ceil_div(inner, WARP) * WARP  # keeps every one of a warp's loads aligned
+        return [inner, *(axis.extent for axis in layout.kept[1:])]
+
+    def reduced_patches(self, layout: Layout) -> list[int]:
+        """How many patches cover each reduced axis."""
+        variant = self.variant
+        counts = [axis.extent for axis in layout.reduced]
+        counts[0] = counts[0] and max(counts[0] // variant.reduced_width, 1)
+        groups = ceil_div(counts[variant.depth_axis], self.pitch * variant.depth)
+        counts[variant.depth_axis] = groups * self.pitch
+        return counts
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _power_up(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def _power_down(n: int) -> int:
+    return 1 << max(n, 1).bit_length() - 1
+
+
+def choose_plan(layouts: Sequence[Layout], copies: int, sizes: Sizes, processors: int) -> Plan:
+    """Plans for `copies` times the outputs of the largest layout."""
+    layout = max(layouts, key=lambda each: each.size)
+    busy = processors * BUSY_THREADS_PER_SM // copies
+    planner = _plan_columns if layout.across else _plan_rows
+    return planner(layouts, layout, sizes, busy)
+
+
+def choose_splits(
+    blocks: int, steps: int, resident_blocks: int, input_bytes: int, partial_bytes: int
+) -> int:
+    """Into how many ranges to cut the reduced axes, so that the whole GPU has work.
+
+    A block that is not split takes `steps` patches a thread, and each split writes a partial.
+    """
+    affordable = int(input_bytes * SCRATCH_SHARE) // partial_bytes
+    splits = min(resident_blocks // blocks, steps // 2, affordable, MOST_BLOCK_PARTIALS)
+    # A second launch takes longer than a few more steps.
+    return splits if splits > 1 and steps > 4 else 1
+
+
+def _loads(tile: Tile, sizes: Sizes, budget: int) -> int:
+    """How many tiles a thread keeps in flight. An element loaded alone fills a register."""
+    held = sum(
+        tile.width * size if access == "vector" else tile.width * max(size, 4)
+        for size, access in zip(sizes.operands, tile.accesses, strict=True)
+    )
+    return min(_power_down(budget // held), MOST_LOADS)
+
+
+def _deepest_axis(extents: Sequence[int], depth: int, first: int) -> int:
+    """The innermost axis from `first` on that fills a patch, or else the longest of all."""
+    for axis in range(first, len(extents)):
+        if extents[axis] >= 0.75 * depth * ceil_div(extents[axis], depth) > 0:
+            return axis
+    return max(range(len(extents)), key=extents.__getitem__)
+
+
+def _most_states(sizes: Sizes) -> int:
+    return _power_down(STATE_BYTES_PER_THREAD // sizes.state)
+
+
+def _plan_rows(layouts: Sequence[Layout], layout: Layout, sizes: Sizes, busy: int) -> Plan:
+    tile = choose_tile(layouts, sizes.operands, most=16)
+    loads = _loads(tile, sizes, ROW_LOAD_BYTES)
+    extents = [axis.extent for axis in layout.reduced]
+    line = extents[0] = max(extents[0] // tile.width, 1)
+    long_line = line > 8 * loads or tile.edges != "none"
+    depth_axis = 0 if long_line else _deepest_axis(extents, loads, first=1)
+
+    depth = loads
+    if depth_axis == 0 and not long_line and line > 8:
+        depth = min(loads, 4)  # more lanes a row, so that their loads share cache lines
+    elif not long_line:
+        depth = min(loads, max(_power_up(extents[depth_axis]), 2))
+    outs = min(loads // depth, _most_states(sizes), 4)
+
+    if depth_axis == 0:
+        lanes = pitch = min(_power_up(ceil_div(line, depth)), WARP)
+        while lanes < THREADS and line >= 4 * lanes * depth:
+            lanes = pitch = 2 * lanes
+    else:
+        lanes, pitch = line if line < WARP else min(_power_down(line), THREADS), 1
+
+    variant = Variant(True, False, tile, outs, depth, depth_axis, len(layout.kept), len(extents))
+    plan = Plan(variant, pitch, lanes, 1, 1)
+    patches, positions = prod(plan.kept_patches(layout)), prod(plan.reduced_patches(layout))
+    # With few outputs, more lanes fill the block. Splits then fill the GPU.
+    while 2 * lanes <= min(THREADS, positions) and (
+        patches * lanes < THREADS or (patches * lanes * 32 < busy and positions >= 4 * lanes)
+    ):
+        lanes *= 2
+    if depth_axis:
+        spread = min(lanes // line, extents[depth_axis] // depth)
+        pitch = _power_down(spread) if layout.kept[0].extent == 1 else 1
+
+    shuffles = lanes == _power_up(lanes)
+    stacks = THREADS // lanes if shuffles else min(THREADS // lanes, MOST_Z_THREADS)
+    return Plan(variant._replace(shuffles=shuffles), pitch, lanes, 1, stacks)
+
+
+def _plan_columns(layouts: Sequence[Layout], layout: Layout, sizes: Sizes, busy: int) -> Plan:
+    extents = [axis.extent for axis in layout.reduced]
+    most = _most_states(sizes)
+    if prod(extents) * sizes.operands[0] < 16 * sizes.result:
+        # Writing counts too: one store a tile fills whole sectors.
+        widest = 1 if layout.inner.strides[-1] < 0 else max(16 // sizes.result, 1)
+        most = min(most, widest)
+    tile = choose_tile(layouts, sizes.operands, most)
+    loads = _loads(tile, sizes, COLUMN_LOAD_BYTES)
+    line = ceil_div(layout.inner.extent, tile.width)
+
+    depth_axis = _deepest_axis(extents, min(loads, 8), first=0)
+    depth = min(loads, max(_power_up(extents[depth_axis]), 2))
+    outs = 1
+    if tile.width == 1 or tile.accesses[0] == "vector":
+        room = _most_states(sizes) // tile.width
+        if depth < loads or (line >= 4 * WARP and tile.width * sizes.operands[0] < 8):
+            depth = min(depth, 8)
+            outs = min(4 if tile.width == 1 else max(loads // depth, 1), room, _power_up(line), 4)
+
+    variant = Variant(False, True, tile, outs, depth, depth_axis, len(layout.kept), len(extents))
+    plan = Plan(variant, 1, 1, THREADS, 1)
+    kept = plan.kept_patches(layout)
+    patches, positions = prod(kept), prod(plan.reduced_patches(layout))
+    breadth = kept[0] if kept[0] < 2 * WARP else WARP
+    line_bytes = layout.inner.extent * sizes.operands[0]
+
+    lanes, most_lanes = 1, min(THREADS // breadth, positions)
+    while 2 * lanes <= most_lanes and (
+        lanes * line_bytes < 128 or (patches * lanes < busy and positions >= 4 * lanes)
+    ):
+        lanes *= 2
+    if lanes == 1:
+        return plan
+    if patches * lanes < THREADS:
+        lanes = most_lanes
+    pitch = _power_down(min(lanes, extents[0] // depth)) if depth_axis == 0 else 1
+    stacks = min(THREADS // (breadth * lanes), MOST_Z_THREADS)
+    return Plan(variant, pitch, lanes, breadth, stacks)

@@ -1,0 +1,63 @@
+"""Writes the structs of table.cuh as 64-bit words."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from mgreduce._backends.cuda.layout import Axis, Layout
+from mgreduce._backends.cuda.plan import Plan, ceil_div
+
+
+class Table(NamedTuple):
+    """Chunks sorted by place. `places` has the columns of the struct Place."""
+
+    chunks: np.ndarray
+    places: np.ndarray
+    blocks: int
+    steps: int  # the most patches that a thread takes if nothing is split
+
+    def split(self, splits: int, lanes: int) -> np.ndarray:
+        """The places, with their positions shared out in whole steps."""
+        places = self.places.copy()
+        places[:, 3] = -(-places[:, 3] // (splits * lanes)) * lanes
+        return places
+
+
+def build_table(
+    plan: Plan, layouts: Sequence[Layout], kinds: np.ndarray, origins: np.ndarray
+) -> Table:
+    """`kinds` picks each chunk's layout, and `origins` holds the start of each of its streams."""
+    streams = origins.shape[1]
+    # Chunks feed the same outputs exactly when they start at the same one.
+    order = np.argsort(origins[:, -1], kind="stable")
+    chunks = np.array([_chunk_words(plan, layout) for layout in layouts], np.int64)[kinds[order]]
+    chunks[:, :streams] += origins[order]
+
+    firsts = np.unique(origins[order, -1], return_index=True)[1]
+    ends = np.append(firsts[1:], len(chunks))
+    positions = -(-chunks[:, streams + 1] // plan.lanes) * plan.lanes
+    before = np.cumsum(positions) - positions
+    chunks[:, streams] = before - np.repeat(before[firsts], ends - firsts)
+
+    blocks = -(-chunks[firsts, streams + 2] // plan.teams)
+    totals = np.add.reduceat(positions, firsts)
+    places = np.stack([np.cumsum(blocks) - blocks, firsts, ends, totals], axis=1)
+    return Table(chunks, places, int(blocks.sum()), ceil_div(int(totals.max()), plan.lanes))
+
+
+def _chunk_words(plan: Plan, layout: Layout) -> list[int]:
+    kept, reduced = plan.kept_patches(layout), plan.reduced_patches(layout)
+    words = [*layout.shifts, 0, prod(reduced), prod(kept)]
+    for axis, patches in zip(layout.kept + layout.reduced, kept + reduced, strict=True):
+        words += _axis_words(axis, patches)
+    return words
+
+
+def _axis_words(axis: Axis, patches: int) -> list[int]:
+    # With this rounded-up reciprocal, a multiply and a shift divide any 63-bit number exactly.
+    divisor = max(patches, 1)
+    shift = (divisor - 1).bit_length()
+    reciprocal = ceil_div(1 << 63 + shift, divisor)
+    return [axis.extent, patches, reciprocal - (1 << 64), shift, *axis.strides]

@@ -1,0 +1,56 @@
+"""The element types that mgreduce reduces."""
+
+import warnings
+
+import numpy as np
+
+CUDA_TYPES = {
+    "b1": "bool",
+    **{f"{kind}{size}": f"{kind}{8 * size}" for kind in "iu" for size in (1, 2, 4, 8)},
+    "f2": "Half",
+    "f4": "float",
+    "f8": "double",
+    "c8": "Complex<float>",
+    "c16": "Complex<double>",
+}
+
+
+def cuda_type(dtype: np.dtype) -> str:
+    return CUDA_TYPES[f"{dtype.kind}{dtype.itemsize}"]
+
+
+def supported(dtype: np.dtype, role: str = "an array of dtype") -> np.dtype:
+    """`dtype` in native byte order, or a TypeError."""
+    if f"{dtype.kind}{dtype.itemsize}" not in CUDA_TYPES:
+        raise TypeError(
+            f"mgreduce does not support {role} {dtype}. It reduces bool, integers, float16, "
+            "float32, float64, complex64 and complex128: convert with .astype() first."
+        )
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def widest(dtype: np.dtype) -> np.dtype:
+    """float64, or complex128 for a complex dtype."""
+    return np.dtype(np.complex128 if dtype.kind == "c" else np.float64)
+
+
+def is_double(dtype: np.dtype) -> bool:
+    return dtype == widest(dtype)
+
+
+def warn_if_imaginary_is_lost(source: np.dtype, target: np.dtype, stacklevel: int) -> None:
+    if source.kind == "c" and target.kind not in "cb":
+        warnings.warn(
+            "Casting complex values to real discards the imaginary part",
+            np.exceptions.ComplexWarning,
+            stacklevel=stacklevel + 1,
+        )
+
+
+def convert(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """The twin of `convert` in numbers.cuh."""
+    if values.dtype.kind == "c" and dtype.kind not in "cb":
+        values = values.real
+    if values.dtype.kind == "f" and dtype.kind in "iu" and dtype.itemsize < 8:
+        values = values.astype(np.int64)
+    return values.astype(dtype, copy=False)

@@ -1,0 +1,45 @@
+"""Takes arrays in from any library, and hands results back to the host."""
+
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from mgreduce._backends import dispatch
+from mgreduce._backends.cuda import runtime
+from mgreduce._core.request import Array
+
+_DLPACK_GPU_DEVICES = (2, 13)  # kDLCUDA and kDLCUDAManaged
+
+
+def as_array(value: Any) -> Array:
+    """A Dask, CuPy or NumPy array, without a copy where `value` is an array already."""
+    if runtime.is_device_array(value) or isinstance(value, np.ndarray | da.Array):
+        return value
+    has_dlpack = hasattr(value, "__dlpack_device__")
+    if has_dlpack and value.__dlpack_device__()[0] in _DLPACK_GPU_DEVICES:
+        return runtime.as_device_array(value)
+    if hasattr(value, "__cuda_array_interface__"):
+        return runtime.as_device_array(value)
+    if has_dlpack and not hasattr(value, "__array__"):
+        return np.from_dlpack(value)
+    return np.asanyarray(value)
+
+
+def to_host(result: Any) -> Any:
+    """Turn a result into NumPy, lazily for a Dask array, so that a client needs no GPU.
+
+    A dict, tuple or list of results is converted item by item.
+    """
+    if isinstance(result, dict):
+        return {name: to_host(item) for name, item in result.items()}
+    if type(result) in (tuple, list):
+        return type(result)(map(to_host, result))
+    if isinstance(result, np.generic):
+        return result
+    if not isinstance(result, da.Array):
+        return dispatch.to_host(as_array(result))
+    meta = result._meta
+    if runtime.is_device_array(meta):
+        meta = np.empty((0,) * result.ndim, result.dtype)
+    return result.map_blocks(dispatch.to_host, meta=meta, token="to-host")

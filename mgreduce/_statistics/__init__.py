@@ -1,0 +1,1 @@
+"""NumPy's vocabulary of statistics, as records over accumulators."""

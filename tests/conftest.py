@@ -1,0 +1,67 @@
+import os
+import shutil
+from functools import cache
+from pathlib import Path
+
+import emulation
+import hypothesis
+import pytest
+from backends import Backend
+
+from mgreduce._pipeline.cluster import visible_gpus
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@cache
+def has_gpu():
+    return bool(visible_gpus())
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def shared_data():
+    default = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("MGREDUCE_TEST_DATA", default))
+    if not folder.is_dir():
+        pytest.skip("needs the real files: set MGREDUCE_TEST_DATA")
+    return folder
+
+
+def _backend(name, monkeypatch):
+    if name == "emulated":
+        if not shutil.which("g++"):
+            pytest.skip("the emulation needs g++")
+        emulation.install(monkeypatch)
+    return Backend(name)
+
+
+KERNEL_BACKENDS = ["emulated", pytest.param("gpu", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(params=["cpu", *KERNEL_BACKENDS])
+def backend(request, monkeypatch):
+    """Each back end in turn."""
+    return _backend(request.param, monkeypatch)
+
+
+@pytest.fixture(params=KERNEL_BACKENDS)
+def kernels(request, monkeypatch):
+    """Each back end that runs the kernels."""
+    return _backend(request.param, monkeypatch)
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    return _backend("emulated", monkeypatch)

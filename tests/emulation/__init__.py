@@ -1,0 +1,192 @@
+"""A GPU for machines without one: the real headers and planner, run by g++ on the CPU."""
+
+import ctypes
+import hashlib
+import os
+import subprocess
+import tempfile
+import threading
+import weakref
+from contextlib import contextmanager
+from functools import cache
+from math import prod
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from mgreduce._backends.cuda import runtime
+from mgreduce._backends.cuda.compile import headers
+from mgreduce._backends.cuda.plan import THREADS
+from mgreduce._backends.cuda.source import KERNEL_NAME
+
+HERE = Path(__file__).parent
+BUILD = HERE.parents[1] / "build" / "emulation"
+FLAGS = ["-std=c++20", "-shared", "-fPIC", "-ffp-contract=off", "-w", f"-I{HERE}"]
+
+_one_grid_at_a_time = threading.Lock()
+_allocations = weakref.WeakValueDictionary()
+
+
+class DeviceArray(np.ndarray):
+    """Stands for a CuPy array. Host code that computes with one has forgotten to download it."""
+
+    __array_ufunc__ = None
+    __array_priority__ = 100
+
+    def __array_finalize__(self, parent):
+        self.number = getattr(parent, "number", 0)
+
+    def __getitem__(self, index):
+        index = index if isinstance(index, tuple) else (index,)
+        return super().__getitem__(index if any(i is ... for i in index) else (*index, ...))
+
+
+@cache
+def _header_folder():
+    texts = headers() | {path.name: path.read_text() for path in HERE.glob("*.*h")}
+    folder = BUILD / hashlib.sha256(repr((sorted(texts.items()), FLAGS)).encode()).hexdigest()[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in texts.items():
+        if not (folder / name).exists():
+            with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as draft:
+                draft.write(text)
+            os.replace(draft.name, folder / name)
+    return folder
+
+
+def _build(source, optimisation, mode=ctypes.DEFAULT_MODE):
+    folder = _header_folder()
+    library = folder / f"{hashlib.sha256(source.encode()).hexdigest()[:16]}.so"
+    if not library.exists():
+        draft = f"{library}.{os.getpid()}.{threading.get_ident()}"
+        command = ["g++", f"-I{folder}", *FLAGS, optimisation, "-xc++", "-", "-o", draft]
+        done = subprocess.run(command, input=source, text=True, capture_output=True, check=False)
+        assert done.returncode == 0, done.stderr[:4000]
+        os.replace(draft, library)
+    return ctypes.CDLL(str(library), mode)
+
+
+@cache
+def _run_grid():
+    function = _build((HERE / "scheduler.cpp").read_text(), "-O2", ctypes.RTLD_GLOBAL).run_grid
+    function.restype = ctypes.c_char_p
+    return function
+
+
+class Launched(NamedTuple):
+    source: str
+    grid: tuple
+    block: tuple
+
+
+class Kernel:
+    def __init__(self, gpu, source):
+        self._gpu, self._source, self._run_grid = gpu, source, _run_grid()
+        self._library = _build(
+            f'#include "intrinsics.cuh"\n{source}\n'
+            f'extern "C" void entry(const Kernel* kernel) {{ {KERNEL_NAME}(*kernel); }}\n'
+            'extern "C" int argument_bytes() { return sizeof(Kernel); }',
+            "-O0",
+        )
+
+    def blocks_per_processor(self, threads, shared_bytes):
+        return 1024 // threads
+
+    def launch(self, grid, block, shared_bytes, arguments):
+        assert self._gpu is current_gpu(), "launched on a device that is not current"
+        assert len(arguments) == self._library.argument_bytes() <= 4096
+        assert 0 < prod(block) <= THREADS and block[2] <= 64 and shared_bytes <= 48 << 10
+        assert 0 < grid[0] < 2**31 and 0 < grid[1] < 2**16
+        self._gpu.launches.append(Launched(self._source, grid, block))
+        with _one_grid_at_a_time:
+            own = [a for a in _allocations.values() if a.number == self._gpu.number]
+            ranges = np.array([memory.bounds for memory in own], np.uint64)
+            fault = self._run_grid(
+                self._library.entry,
+                ctypes.create_string_buffer(arguments),
+                (ctypes.c_uint * 3)(*grid),
+                (ctypes.c_uint * 3)(*block),
+                shared_bytes,
+                ctypes.c_void_p(ranges.ctypes.data),
+                len(ranges),
+            )
+        assert fault is None, fault
+
+
+class _Memory:
+    """Exactly the bytes asked for, aligned as CUDA aligns them, and filled with rubbish."""
+
+    def __init__(self, size, number):
+        self._bytes = np.full(size + 256, 0xA5, np.uint8)
+        start = -(-self._bytes.ctypes.data // 256) * 256
+        self.bounds, self.number = (start, start + size), number
+        self.__array_interface__ = {"data": (start, False), "shape": (size,), "typestr": "|u1"}
+        with _one_grid_at_a_time:
+            _allocations[id(self)] = self
+
+
+_current = threading.local()
+
+
+class Gpu:
+    """The twin of runtime.Gpu."""
+
+    def __init__(self, number, processors=3):
+        self.number, self.processors = number, processors
+        self.launches = []
+        self.kernel = cache(lambda source: Kernel(self, source))
+
+    @contextmanager
+    def current(self):
+        before, _current.gpu = current_gpu(), self
+        try:
+            yield
+        finally:
+            _current.gpu = before
+
+    def empty(self, shape, dtype):
+        assert self is current_gpu(), "allocated on a device that is not current"
+        dtype = np.dtype(dtype)
+        memory = np.asarray(_Memory(prod(shape) * dtype.itemsize, self.number))
+        array = np.ndarray(shape, dtype, memory).view(DeviceArray)
+        array.number = self.number
+        return array
+
+    def zeros(self, shape, dtype):
+        array = self.empty(shape, dtype)
+        array.view(np.ndarray)[...] = 0
+        return array
+
+    def upload(self, array):
+        fortran = array.flags.f_contiguous and not array.flags.c_contiguous
+        copy = self.empty(array.T.shape if fortran else array.shape, array.dtype)
+        copy = copy.T if fortran else copy
+        copy.view(np.ndarray)[...] = array
+        return copy
+
+    def download(self, array):
+        return array.view(np.ndarray).copy(order="A")
+
+    def broadcast(self, array, shape):
+        return np.broadcast_to(array, shape, subok=True)
+
+    @staticmethod
+    def address(array):
+        return array.ctypes.data
+
+
+GPUS = [Gpu(0), Gpu(1)]
+
+
+def current_gpu():
+    return getattr(_current, "gpu", GPUS[0])
+
+
+def install(monkeypatch):
+    monkeypatch.setattr(runtime, "is_device_array", lambda array: isinstance(array, DeviceArray))
+    monkeypatch.setattr(runtime, "gpu_of", lambda array: GPUS[array.number])
+    monkeypatch.setattr(runtime, "current_gpu", current_gpu)
+    monkeypatch.setattr(runtime, "require_gpu", lambda: None)
+    for gpu in GPUS:
+        gpu.launches.clear()

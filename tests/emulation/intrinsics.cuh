@@ -1,0 +1,68 @@
+// Stands in for the package's intrinsics.cuh and for CUDA itself, so that g++ runs the kernels.
+// Every access to global memory is checked for bounds and alignment.
+#pragma once
+
+#include "scheduler.h"
+
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __grid_constant__
+#define __launch_bounds__(...)
+
+struct uint4 {
+  unsigned x, y, z, w;
+};
+
+extern "C" {
+void* memcpy(void*, const void*, unsigned long);
+double sqrt(double);
+double fma(double, double, double);
+double ldexp(double, int);
+double frexp(double, int*);
+double fabs(double);
+}
+
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
+  return static_cast<unsigned __int128>(a) * b >> 64;
+}
+
+inline int __clzll(long long x) { return x ? __builtin_clzll(x) : 64; }
+
+inline unsigned __shfl_xor_sync(unsigned, unsigned word, int lanes) {
+  return emulation::exchange(word, lanes);
+}
+
+inline void __syncthreads() { emulation::barrier(); }
+
+namespace mgreduce {
+
+inline float widen_half(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+
+inline unsigned short round_to_half(double value) {
+  return __builtin_bit_cast(unsigned short, static_cast<_Float16>(value));
+}
+
+template <class Word>
+Word load_once(const Word* address) {
+  Word word{};
+  if (emulation::may_access(address, sizeof(Word))) memcpy(&word, address, sizeof(Word));
+  return word;
+}
+
+template <class Word>
+Word load_cached(const Word* address) {
+  return load_once(address);
+}
+
+template <class Word>
+void store(Word* address, Word word) {
+  if (emulation::may_access(address, sizeof(Word))) memcpy(address, &word, sizeof(Word));
+}
+
+// On a GPU another lane can force the checked path, so some blocks always take it here.
+inline bool true_across_warp(bool condition) { return condition && blockIdx.x % 3 != 1; }
+
+inline unsigned long long* shared_words() { return emulation::shared_memory(); }
+
+}  // namespace mgreduce

@@ -1,0 +1,17 @@
+// What a kernel sees of the emulated GPU.
+#pragma once
+
+struct Dimensions {
+  unsigned x, y, z;
+};
+
+extern Dimensions threadIdx, blockIdx, blockDim, gridDim;
+
+namespace emulation {
+
+void barrier();
+unsigned exchange(unsigned word, int lanes);
+bool may_access(const void* address, unsigned long size);
+unsigned long long* shared_memory();
+
+}  // namespace emulation
