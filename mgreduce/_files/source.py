@@ -6,8 +6,9 @@ import dask
 import dask.array as da
 import numpy as np
 from dask.array.core import normalize_chunks
-from dask.base import tokenize
 from dask.utils import parse_bytes
+
+from mgreduce._pipeline.stored import from_source
 
 
 class Source(Protocol):
@@ -31,20 +32,6 @@ class Source(Protocol):
 
 
 def to_dask_array(source: Source, chunks: Any) -> da.Array:
-    """A lazy array whose graph is one Blockwise layer, with a read for each chunk."""
     if isinstance(chunks, str) and chunks == "auto":
         chunks = source.natural_chunk_shape(parse_bytes(dask.config.get("array.chunk-size")))
-    chunks = normalize_chunks(chunks, source.shape, dtype=source.dtype)
-    return da.from_array(
-        source,
-        chunks,
-        name=f"read-volume-{tokenize(source, chunks)}",
-        getitem=_read_chunk,
-        meta=np.empty((0,) * len(source.shape), source.dtype),
-        # As a task of its own, the source would draw every read towards the worker that has it.
-        inline_array=True,
-    )
-
-
-def _read_chunk(source: Source, slices: tuple[slice, ...]) -> np.ndarray:
-    return source.read(slices)
+    return from_source(source, normalize_chunks(chunks, source.shape, dtype=source.dtype))

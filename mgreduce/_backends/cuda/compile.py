@@ -13,7 +13,7 @@ from pathlib import Path
 _PACKAGE = Path(__file__).parents[2]
 _DIGEST_BYTES = hashlib.sha256().digest_size
 # Without fused multiply-adds the GPU rounds as NumPy does. Kernels ask for one with fma().
-OPTIONS = ("--std=c++17", "--ftz=false", "--fmad=false")
+OPTIONS = ("--std=c++17", "--ftz=false", "--fmad=false", "--device-as-default-execution-space")
 
 
 @cache
@@ -25,10 +25,13 @@ def headers() -> dict[str, str]:
 def compile_cubin(source: str, architecture: int) -> bytes:
     from cupy.cuda import nvrtc
 
-    program = nvrtc.createProgram(source, "mgreduce.cu", [*headers().values()], [*headers()])
+    texts = [text.encode() for text in headers().values()]
+    names = [name.encode() for name in headers()]
+    program = nvrtc.createProgram(source, "mgreduce.cu", texts, names)
     try:
         nvrtc.compileProgram(program, [*OPTIONS, f"--gpu-architecture=sm_{architecture}"])
-        return bytes(nvrtc.getCUBIN(program))
+        # CuPy cuts off the last byte, a zero, as if the cubin were a C string.
+        return bytes(nvrtc.getCUBIN(program)) + b"\0"
     except nvrtc.NVRTCError as error:
         raise RuntimeError(
             f"NVRTC {nvrtc.getVersion()} could not compile a kernel for sm_{architecture}:\n"

@@ -97,8 +97,7 @@ struct Loader {
   using Position = Cursor<streams>;
   using Leader = Nth<0, Operands...>;
 
-  // `Full` patches have all `Depth` tiles, so that their checks compile away.
-  template <class Shape, bool Full>
+  template <class Shape, bool Whole>
   struct Patch {
     Tuple<typename Operands::template Tile<Shape::width>...> tiles[Shape::outs][Shape::depth];
     int depth;
@@ -111,13 +110,13 @@ struct Loader {
           index(start.at[Position::index]),
           index_per_depth(per_depth.at[Position::index]),
           index_per_element(per_element.at[Position::index]) {
-      Position row = start;
 #pragma unroll
-      for (int d = 0; d < Shape::depth; ++d, row = row.moved(per_depth, 1)) {
-        Position tile = row;
+      for (int o = 0; o < Shape::outs; ++o) {
+        // Reading the first output's tiles again takes fewer registers than skipping a missing one.
+        Position tile = start.moved(per_out, o < valid_outs ? o : 0);
 #pragma unroll
-        for (int o = 0; o < Shape::outs; ++o, tile = tile.moved(per_out, 1)) {
-          if ((Full || d < valid_depth) && (o == 0 || o < valid_outs)) {
+        for (int d = 0; d < Shape::depth; ++d, tile = tile.moved(per_depth, 1)) {
+          if (Whole || d < valid_depth) {
             static_for<sizeof...(Operands)>([&](auto operand) {
               constexpr int k = decltype(operand)::value;
               get<k>(tiles[o][d]) =
@@ -128,7 +127,9 @@ struct Loader {
       }
     }
 
-    // The elements of the patch that belong to one of its states.
+    // The elements of the patch that belong to one of its states. In a `Full` patch no tile is
+    // missing, and the check compiles away.
+    template <bool Full>
     struct Elements {
       static constexpr int size = Shape::values_per_state;
 

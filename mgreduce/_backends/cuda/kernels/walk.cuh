@@ -76,12 +76,24 @@ struct Walk {
       const i64 tiles = u64(deep.extent - head) / depth_width;
       const i64 depth = (tiles - first_tile + pitch - 1) >> pitch_bits;
       const Position start = line.moved(deep.stride, head + first_tile * depth_width);
+#if !MG_TWO
+      const typename LoaderType::template Patch<Shape, false> patch(start, per_element, outputs.per_out, per_depth, outputs.count, int(lesser(depth, i64(Shape::depth))));
+      using PP = typename LoaderType::template Patch<Shape, false>;
+      if (true_across_warp(depth >= Shape::depth)) {
+#pragma unroll
+        for (int s = 0; s < Shape::states; ++s) FoldType::add(states[s], typename PP::template Elements<true>{patch, s});
+      } else {
+#pragma unroll
+        for (int s = 0; s < Shape::states; ++s) FoldType::add(states[s], typename PP::template Elements<false>{patch, s});
+      }
+#else
       if (true_across_warp(depth >= Shape::depth)) {
         add_patch<Shape, true>(states, start, per_element, outputs, per_depth, Shape::depth);
       } else {
         const int present = int(lesser(depth, i64(Shape::depth)));
         add_patch<Shape, false>(states, start, per_element, outputs, per_depth, present);
       }
+#endif
 
       if constexpr (Loose != Edges::none) {
         static_assert(DepthAxis == 0 && !Shape::across && Shape::outs == 1);
@@ -115,7 +127,7 @@ struct Walk {
     const Patch patch(start, per_element, outputs.per_out, per_depth, outputs.count, depth);
 #pragma unroll
     for (int s = 0; s < Form::states; ++s) {
-      FoldType::add(states[s], typename Patch::Elements{patch, s});
+      FoldType::add(states[s], typename Patch::template Elements<Full>{patch, s});
     }
   }
 };
