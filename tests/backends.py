@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+import dask
 import dask.array as da
+import emulation
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
@@ -44,7 +46,9 @@ class Backend:
         indices = np.ndindex(*map(len, chunks))
         boxes = da.core.slices_from_chunks(chunks)
         graph = {(name, *i): whole[(*box, ...)] for i, box in zip(indices, boxes, strict=True)}
-        meta = self.put(np.empty((0,) * whole.ndim, whole.dtype))
+        # Dask computes with the meta, and CuPy's own kernels know only the native byte order.
+        declared = whole.dtype if self.name == "cpu" else whole.dtype.newbyteorder("=")
+        meta = self.put(np.empty((0,) * whole.ndim, declared))
         return da.Array(graph, name, chunks, meta=meta)
 
     def holds(self, result):
@@ -52,7 +56,40 @@ class Backend:
         return runtime.is_device_array(result) == (self.name != "cpu")
 
 
+class DryGpu(emulation.Gpu):
+    """A GPU of any size that notes its launches and runs none, so nothing is compiled."""
+
+    def __init__(self):
+        super().__init__(0, processors=132)
+        self.kernel = lambda source: _DryKernel(self, source)
+        self.shared_bytes = []
+
+    def empty(self, shape, dtype):
+        # Pages that nobody touches take no memory.
+        return np.empty(shape, dtype).view(emulation.DeviceArray)
+
+    zeros = empty
+
+
+@dataclass
+class _DryKernel:
+    gpu: DryGpu
+    source: str
+
+    def blocks_per_processor(self, threads, shared_bytes):
+        return min(2048 // threads, 32)
+
+    def launch(self, grid, block, shared_bytes, arguments):
+        self.gpu.launches.append(emulation.Launched(self.source, grid, block))
+        self.gpu.shared_bytes.append(shared_bytes)
+
+
 def fetch(result):
     """Any result, computed and on the host."""
     result = mgreduce.to_host(result)
     return result.compute(scheduler="sync") if isinstance(result, da.Array) else result
+
+
+def chunks_of(result):
+    """A Dask array's chunks as its tasks made them, before any concatenation."""
+    return dask.compute(*result.to_delayed().ravel(), scheduler="sync")

@@ -5,9 +5,11 @@ from pathlib import Path
 
 import emulation
 import hypothesis
+import numpy as np
 import pytest
-from backends import Backend
+from backends import Backend, DryGpu
 
+from mgreduce._backends.cuda import runtime
 from mgreduce._pipeline.cluster import visible_gpus
 
 hypothesis.settings.register_profile(
@@ -44,7 +46,14 @@ def _backend(name, monkeypatch):
         if not shutil.which("g++"):
             pytest.skip("the emulation needs g++")
         emulation.install(monkeypatch)
+        monkeypatch.setattr(emulation.DeviceArray, "sum", _sum_of_meta)
     return Backend(name)
+
+
+def _sum_of_meta(meta):
+    # Dask makes a 0-d meta by summing an empty one, which CuPy leaves on the device.
+    assert meta.size == 0
+    return meta.view(np.ndarray).sum(keepdims=True).reshape(()).view(type(meta))
 
 
 KERNEL_BACKENDS = ["emulated", pytest.param("gpu", marks=pytest.mark.gpu)]
@@ -65,3 +74,19 @@ def kernels(request, monkeypatch):
 @pytest.fixture
 def emulated(monkeypatch):
     return _backend("emulated", monkeypatch)
+
+
+@pytest.fixture
+def launches(emulated):
+    """Every launch on the first emulated GPU since the test began."""
+    return emulation.GPUS[0].launches
+
+
+@pytest.fixture
+def dry_gpu(monkeypatch):
+    """The current GPU, which plans launches and runs none."""
+    gpu = DryGpu()
+    emulation.install(monkeypatch)
+    monkeypatch.setattr(runtime, "gpu_of", lambda array: gpu)
+    with gpu.current():
+        yield gpu

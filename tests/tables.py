@@ -1,0 +1,46 @@
+"""Requests and tables of chunks, for tests that call the back ends below the public functions."""
+
+from math import prod
+
+import numpy as np
+from samples import boxes
+
+from mgreduce._accumulators.extremum import ArgExtremum
+from mgreduce._accumulators.sum import WideSum
+from mgreduce._core.request import Filter, Output, Piece, Request, Term
+from mgreduce._statistics.formulas import ValueOf
+
+
+def float32_sum(ndim, axes):
+    single = np.dtype("f4")
+    term = Term(WideSum(np.dtype("f8")), 0, single)
+    return Request("sum", ndim, axes, (single,), (term,), (Output(ValueOf(), (0,), single),))
+
+
+def argmax_under_mask(shape, axes, dtype):
+    """The operands are the values, then flags that are true where a value counts."""
+    dtype = np.dtype(dtype)
+    term = Term(ArgExtremum(dtype, largest=True), 0, dtype, (Filter(1, "true"),))
+    output = Output(ValueOf(), (0,), np.dtype(np.int64))
+    strides = tuple(
+        prod(shape[later] for later in axes if later > axis) if axis in axes else 0
+        for axis in range(len(shape))
+    )
+    operands = (dtype, np.dtype(bool))
+    return Request("argmax", len(shape), axes, operands, (term,), (output,), index_strides=strides)
+
+
+def pieces_of(chunks, *arrays):
+    """Views of the arrays for every chunk, shuffled. An axis of length 1 broadcasts."""
+    pieces = []
+    for box in boxes(chunks):
+        views = [
+            array[
+                tuple(
+                    slice(None) if n == 1 else cut for n, cut in zip(array.shape, box, strict=True)
+                )
+            ]
+            for array in arrays[1:]
+        ]
+        pieces.append(Piece((arrays[0][box], *views), tuple(cut.start for cut in box)))
+    return [pieces[i] for i in np.random.default_rng(0).permutation(len(pieces))]

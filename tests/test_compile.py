@@ -1,0 +1,140 @@
+"""NVRTC and the disk cache, neither of which needs a GPU."""
+
+import struct
+
+import numpy as np
+import pytest
+from tables import argmax_under_mask, float32_sum, pieces_of
+
+import mgreduce
+from mgreduce._backends import dispatch
+from mgreduce._backends.cuda import compile as compiler
+from mgreduce._backends.cuda.source import KERNEL_NAME
+
+nvrtc = pytest.importorskip("cupy").cuda.nvrtc
+try:
+    ARCHITECTURES = sorted(number for number in nvrtc.getSupportedArchs() if number >= 75)
+except (ImportError, OSError, RuntimeError):
+    pytest.skip("needs the NVRTC library", allow_module_level=True)
+
+TINY = f'extern "C" __global__ void {KERNEL_NAME}(float* x) {{ *x += 1; }}'
+
+
+def assert_cubin(cubin):
+    """A whole ELF file that holds the kernel."""
+    assert cubin.startswith(b"\x7fELF") and KERNEL_NAME.encode() in cubin
+    programs, sections = struct.unpack_from("<QQ", cubin, 32)
+    sizes = struct.unpack_from("<4H", cubin, 54)
+    assert len(cubin) >= max(programs + sizes[0] * sizes[1], sections + sizes[2] * sizes[3])
+
+
+def assert_launches_compile(gpu, architecture):
+    assert gpu.launches
+    for source in {launch.source for launch in gpu.launches}:
+        assert_cubin(compiler.compile_cubin(source, architecture))
+
+
+def test_architectures_start_at_sm_75():
+    assert ARCHITECTURES[0] == 75
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_architecture(dry_gpu, architecture):
+    # Between them: vector loads, both float16 conversions, shuffles, barriers and the table.
+    mgreduce.sum(dry_gpu.empty((4096, 8), "f2"), 1)
+    pieces = pieces_of(((1, 2), (1, 1)), dry_gpu.empty((3, 2), "f4"))
+    dispatch.fold(float32_sum(2, (0,)), pieces, (2,), "auto")
+    assert_launches_compile(dry_gpu, architecture)
+
+
+def test_index_and_mask(dry_gpu):
+    pieces = pieces_of(((3, 5), (4, 4)), dry_gpu.empty((8, 8), "f4"), dry_gpu.empty((8, 8), "?"))
+    dispatch.fold(argmax_under_mask((8, 8), (0,), "f4"), pieces, (8,), "auto")
+    assert_launches_compile(dry_gpu, ARCHITECTURES[0])
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "axis"),
+    [
+        pytest.param((2**24,), "f4", None, id="everything, with its merge"),
+        pytest.param((4096, 4099), "f2", 1, id="long rows with heads and tails"),
+        pytest.param((2**20, 3), "?", 1, id="short rows"),
+        pytest.param((512, 2**14), "u1", 0, id="leading"),
+        pytest.param((512, 512, 8), "c16", 1, id="middle"),
+        pytest.param((16, 64, 16, 64, 8), ">f8", (0, 2, 4), id="alternating"),
+    ],
+)
+def test_every_layout(dry_gpu, shape, dtype, axis):
+    mgreduce.sum(dry_gpu.empty(shape, np.dtype(dtype)), axis)
+    assert_launches_compile(dry_gpu, ARCHITECTURES[-1])
+
+
+def test_error_carries_the_architecture_and_the_log():
+    with pytest.raises(RuntimeError, match=r"(?s)sm_75.*no_such_name"):
+        compiler.compile_cubin(TINY.replace("+= 1", "= no_such_name"), 75)
+
+
+class TestDiskCache:
+    @pytest.fixture(autouse=True)
+    def folder(self, tmp_path, monkeypatch):
+        monkeypatch.setenv("MGREDUCE_CACHE_DIR", str(tmp_path / "cache"))
+        return tmp_path / "cache"
+
+    @pytest.fixture
+    def compiles(self, monkeypatch):
+        compile_cubin, seen = compiler.compile_cubin, []
+
+        def note(*arguments):
+            seen.append(arguments)
+            return compile_cubin(*arguments)
+
+        monkeypatch.setattr(compiler, "compile_cubin", note)
+        return seen
+
+    def test_hit(self, folder, compiles):
+        cubin = compiler.cached_cubin(TINY, 75)
+        assert_cubin(cubin)
+        assert compiler.cached_cubin(TINY, 75) == cubin
+        assert len(compiles) == len(list(folder.iterdir())) == 1
+
+    @pytest.mark.parametrize(
+        "damage",
+        [
+            pytest.param(lambda stored: b"", id="emptied"),
+            pytest.param(lambda stored: stored[:-100], id="cut short"),
+            pytest.param(lambda stored: stored[:-1] + bytes([stored[-1] ^ 1]), id="one bit"),
+        ],
+    )
+    def test_damaged_entry_is_replaced(self, folder, compiles, damage):
+        cubin = compiler.cached_cubin(TINY, 75)
+        [entry] = folder.iterdir()
+        entry.write_bytes(damage(entry.read_bytes()))
+        assert [compiler.cached_cubin(TINY, 75) for _ in range(2)] == [cubin, cubin]
+        assert len(compiles) == 2
+
+    def test_key_follows_the_headers(self, monkeypatch):
+        source, real = '#include "step.cuh"\n' + TINY.replace("1", "STEP"), compiler.headers()
+        cubins = set()
+        for step in (1, 2):
+            texts = real | {"step.cuh": f"#define STEP {step}\n"}
+            monkeypatch.setattr(compiler, "headers", texts.copy)
+            cubins.add(compiler.cached_cubin(source, 75))
+        assert len(cubins) == 2
+
+    def test_key_follows_source_architecture_and_compiler(self, compiles, monkeypatch):
+        compiler.cached_cubin(TINY, 75)
+        compiler.cached_cubin(TINY.replace("1", "2"), 75)
+        compiler.cached_cubin(TINY, 80)
+        monkeypatch.setattr(nvrtc, "getVersion", lambda: (99, 0))
+        compiler.cached_cubin(TINY, 75)
+        assert len(compiles) == 4
+
+    def test_folder_that_cannot_be_made_costs_only_time(self, folder):
+        folder.write_text("a file is in the way")
+        assert_cubin(compiler.cached_cubin(TINY, 75))
+
+    def test_default_folder(self, tmp_path, monkeypatch):
+        monkeypatch.delenv("MGREDUCE_CACHE_DIR")
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+        compiler.cached_cubin(TINY, 75)
+        assert len(list((tmp_path / "mgreduce").iterdir())) == 1

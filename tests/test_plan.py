@@ -1,0 +1,169 @@
+"""What holds for every layout and plan, however the planner is tuned."""
+
+from math import prod
+
+import numpy as np
+import pytest
+
+import mgreduce
+from mgreduce._backends.cuda.layout import View, simplify
+from mgreduce._backends.cuda.plan import THREADS, Sizes, choose_plan
+
+SMALL = [1, 2, 3, 4, 5, 8]
+ANY = [*SMALL, 7, 16, 31, 32, 33, 36, 64, 100, 255, 256, 1000, 4096, 4099, 2**16, 10**6, 2**33]
+MOST_SHARED_BYTES = 48 << 10
+
+
+def draw_shape(random, lengths, most):
+    while True:
+        shape = tuple(random.choice(lengths, random.integers(1, 6)).tolist())
+        if prod(shape) <= most:
+            return shape
+
+
+def draw_axes(random, ndim):
+    return tuple(axis for axis in range(ndim) if random.random() < 0.5)
+
+
+def dense_strides(shape, order, item=1):
+    """`order` runs from the innermost axis. Axes that it leaves out get stride 0."""
+    strides = [0] * len(shape)
+    for axis in order:
+        strides[axis], item = item, item * shape[axis]
+    return tuple(strides)
+
+
+def draw_strides(random, shape, item):
+    """Dense half of the time, and otherwise permuted, padded, stepped, reversed or broadcast."""
+    if random.random() < 0.5:
+        return dense_strides(shape, range(len(shape))[::-1], item)
+    padded = [length + int(random.choice([0, 0, 0, 1, 4])) for length in shape]
+    steps = random.choice([1, 1, 1, 1, -1, -1, 2, 0], len(shape)).tolist()
+    stored = [length * max(step, 1) for length, step in zip(padded, steps, strict=True)]
+    strides = dense_strides(stored, random.permutation(len(shape)), item)
+    return tuple(stride * step for stride, step in zip(strides, steps, strict=True))
+
+
+def draw_table(random, shape, axes, items):
+    """Views of one to three chunks, which differ in length, alignment and sometimes strides."""
+    inner_first = range(len(shape))[::-1]
+    index = dense_strides(shape, [a for a in inner_first if a in axes], int(random.random() < 0.3))
+    output = dense_strides(shape, [a for a in inner_first if a not in axes])
+    views = []
+    for number in range(random.choice([1, 1, 2, 3])):
+        if number == 0 or random.random() < 0.3:
+            strides = [draw_strides(random, shape, item) for item in items]
+        cut = [n if number == 0 or random.random() < 0.6 else random.integers(n + 1) for n in shape]
+        phases = tuple(int(random.choice([0, 0, 0, item % 16, 1])) for item in items)
+        views.append(View(tuple(map(int, cut)), (*strides, index, output), phases))
+    return views
+
+
+def addresses(extents, strides, starts):
+    """A sorted row for each element, holding its place in every stream."""
+    elements = np.indices(extents).reshape(len(extents), prod(extents)).T
+    rows = elements @ np.array(strides, np.int64) + starts
+    return rows[np.lexsort(rows.T)]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_layout_addresses_exactly_the_same_elements(seed):
+    random = np.random.default_rng(seed)
+    for _ in range(250):
+        shape = draw_shape(random, SMALL, 2000)
+        axes = draw_axes(random, len(shape))
+        views = draw_table(random, shape, axes, [4, 1][: random.integers(1, 3)])
+        layouts = simplify(views, axes)
+        assert len({(len(lay.kept), len(lay.reduced), lay.across) for lay in layouts}) == 1
+        for view, layout in zip(views, layouts, strict=True):
+            extents, strides = zip(*layout.kept, *layout.reduced, strict=True)
+            np.testing.assert_array_equal(
+                addresses(extents, strides, layout.shifts),
+                addresses(view.shape, np.transpose(view.strides), 0),
+                err_msg=f"{views} over {axes}",
+            )
+            assert layout.outputs == prod(n for a, n in enumerate(view.shape) if a not in axes)
+            assert all(axis.strides[-1] == 0 for axis in layout.reduced if axis.extent > 1)
+            moved = np.add(view.phases, layout.shifts[: len(view.phases)])
+            assert list(layout.phases) == (moved % 16).tolist()
+
+
+def test_dense_array_in_any_order_reduces_as_one_line():
+    random = np.random.default_rng(0)
+    for _ in range(200):
+        shape = draw_shape(random, SMALL[1:], 10**5)
+        strides = dense_strides(shape, random.permutation(len(shape)), 4)
+        strides = tuple((strides * random.choice([1, -1], len(shape))).tolist())
+        still = (0,) * len(shape)
+        [layout] = simplify([View(shape, (strides, still, still), (0,))], range(len(shape)))
+        assert [(axis.extent, axis.strides[0]) for axis in layout.reduced] == [(prod(shape), 4)]
+
+
+def assert_block_fits(block, shared_bytes, case):
+    assert min(block) >= 1 and block[2] <= 64 and prod(block) <= THREADS <= 1024, case
+    assert 0 <= shared_bytes <= MOST_SHARED_BYTES, case
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_plan_fits_any_gpu(seed):
+    random = np.random.default_rng(seed)
+    for _ in range(750):
+        shape = draw_shape(random, ANY, 2**37)
+        axes = draw_axes(random, len(shape))
+        items = (int(random.choice([1, 2, 4, 8, 16])), 1, 8)[: random.choice([1, 1, 2, 3])]
+        state, result = int(random.choice([8, 16, 24, 32, 72, 128])), 1 << int(random.integers(5))
+        views = draw_table(random, shape, axes, items)
+        views = [v for v in views if all(n or a in axes for a, n in enumerate(v.shape))]
+        layouts = simplify(views, axes)
+        processors = int(random.choice([1, 20, 132, 1000]))
+        plan = choose_plan(layouts, len(views), Sizes(items, state, result), processors)
+
+        case = views, axes, items, state, result, processors, plan
+        assert_block_fits(plan.block, plan.shared_bytes(state), case)
+        assert plan.pitch.bit_count() == 1, case
+        if plan.variant.shuffles:
+            assert plan.lanes.bit_count() == 1 and prod(plan.block) % 32 == 0, case
+        for layout in layouts:
+            reach = plan.variant.outs * plan.variant.kept_width
+            assert prod(plan.kept_patches(layout)) * reach >= layout.outputs, case
+            assert_vector_loads_are_aligned(plan.variant.tile, layout, items, case)
+
+
+def assert_vector_loads_are_aligned(tile, layout, items, case):
+    for operand, item in enumerate(items):
+        if tile.accesses[operand] != "vector" or not layout.size:
+            continue
+        assert tile.width * item <= 16, case
+        assert layout.inner.extent == 1 or layout.inner.strides[operand] == item, case
+        # Where heads are peeled, a line needs only its elements' own alignment.
+        alignment = item if tile.edges == "both" else tile.width * item
+        outer = [a for a in layout.kept + layout.reduced if a is not layout.inner and a.extent > 1]
+        for offset in [layout.phases[operand], *(axis.strides[operand] for axis in outer)]:
+            assert offset % alignment == 0, case
+
+
+@pytest.mark.parametrize("processors", [1, 132, 1000])
+def test_launches_fit_any_gpu(dry_gpu, processors):
+    dry_gpu.processors, random = processors, np.random.default_rng(processors)
+    for _ in range(300):
+        shape, dtype = draw_shape(random, ANY, 2**24), random.choice(["u1", "f2", "f4", "c16"])
+        array = dry_gpu.empty(shape, dtype).transpose(random.permutation(len(shape)))
+        axes = draw_axes(random, len(shape))
+        dry_gpu.launches.clear()
+        dry_gpu.shared_bytes.clear()
+        mgreduce.sum(array, axes)
+
+        case = array.shape, array.strides, dtype, axes
+        assert 1 <= len(dry_gpu.launches) <= 2, case
+        for launch, shared_bytes in zip(dry_gpu.launches, dry_gpu.shared_bytes, strict=True):
+            assert_block_fits(launch.block, shared_bytes, case)
+            assert 0 < launch.grid[0] < 2**31 and all(0 < n < 2**16 for n in launch.grid[1:]), case
+
+
+def test_kernels_do_not_multiply_with_lengths(dry_gpu):
+    random = np.random.default_rng(0)
+    for _ in range(500):
+        array = dry_gpu.empty(tuple(random.integers(500, 5000, 2).tolist()), "f4")
+        mgreduce.sum(array, int(random.integers(2)))
+    # A kernel that held a length would give hundreds.
+    assert 0 < len({launch.source for launch in dry_gpu.launches}) < 50
