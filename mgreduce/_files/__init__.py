@@ -1,5 +1,16 @@
 """Files as Dask arrays, with one small reader a format."""
 
+from mgreduce._files.description import describe
+from mgreduce._files.errors import UnreadableFileError, printable
+from mgreduce._files.labelled import Coordinate, LabelledVolume, open_labelled
 from mgreduce._files.volume import open_volume
 
-__all__ = ["open_volume"]
+__all__ = [
+    "Coordinate",
+    "LabelledVolume",
+    "UnreadableFileError",
+    "describe",
+    "open_labelled",
+    "open_volume",
+    "printable",
+]

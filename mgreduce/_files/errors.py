@@ -1,5 +1,46 @@
-"""What a reader raises when a file's content is at fault."""
+"""What a reader raises when a file is at fault, in words that are safe to print."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+MAX_CAUSE_LENGTH = 300
+
+
+def printable(text: object) -> str:
+    """Text from a file, with escapes in place of anything that a terminal would act on."""
+    if isinstance(text, bytes):
+        text = text.decode(errors="backslashreplace")
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 class UnreadableFileError(OSError, ValueError):
-    """A file is damaged, truncated, pickled or in an unknown format. The message names it."""
+    """A file is missing, damaged, truncated, pickled or in an unknown format.
+
+    The message is one line, and names the file.
+    """
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
+
+
+class MissingFileError(UnreadableFileError, FileNotFoundError):
+    """There is nothing at the path."""
+
+
+@contextmanager
+def blamed_on(path: Path, format_name: str) -> Iterator[None]:
+    """Report any failure as the file's: on bad bytes, libraries raise all kinds of error."""
+    try:
+        yield
+    except (UnreadableFileError, ImportError, MemoryError):
+        raise
+    except FileNotFoundError as error:
+        raise MissingFileError(f"{error.filename or path} does not exist") from error
+    except PermissionError as error:
+        raise UnreadableFileError(f"{path} cannot be read: permission denied") from error
+    except Exception as error:
+        cause = str(error)[:MAX_CAUSE_LENGTH] or type(error).__name__
+        raise UnreadableFileError(
+            f"{path} is truncated or damaged, and cannot be read as {format_name}: {cause}"
+        ) from error

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.lib.format import MAGIC_PREFIX, descr_to_dtype
 
+from mgreduce._files.contents import Contents, single_array
 from mgreduce._files.contiguous import ContiguousSource, FileVersion
 from mgreduce._files.errors import UnreadableFileError
 
@@ -23,9 +24,12 @@ MAX_HEADER_BYTES = 2**18
 MAX_DIMENSIONS = 64
 
 
-def is_npy(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(len(MAGIC_PREFIX)) == MAGIC_PREFIX
+def is_npy(head: bytes) -> bool:
+    return head.startswith(MAGIC_PREFIX)
+
+
+def read_npy(path: Path) -> Contents:
+    return single_array(path, "NumPy .npy", open_npy(path))
 
 
 def open_npy(path: Path) -> ContiguousSource:

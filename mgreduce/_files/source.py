@@ -1,13 +1,12 @@
 """What every format's reader provides, and how that becomes a Dask array."""
 
+from pathlib import Path
 from typing import Any, Protocol
 
-import dask
 import dask.array as da
 import numpy as np
-from dask.array.core import normalize_chunks
-from dask.utils import parse_bytes
 
+from mgreduce._files.chunking import check_stored_chunks, choose_chunks
 from mgreduce._pipeline.stored import from_source
 
 
@@ -31,7 +30,18 @@ class Source(Protocol):
         """A value that changes whenever the array's content may have."""
 
 
-def to_dask_array(source: Source, chunks: Any) -> da.Array:
-    if isinstance(chunks, str) and chunks == "auto":
-        chunks = source.natural_chunk_shape(parse_bytes(dask.config.get("array.chunk-size")))
-    return from_source(source, normalize_chunks(chunks, source.shape, dtype=source.dtype))
+def to_dask_array(
+    source: Source, chunks: Any, path: Path, stored_chunks: tuple[int, ...] | None
+) -> da.Array:
+    if stored_chunks:
+        check_stored_chunks(path, source.shape, source.dtype, stored_chunks)
+    chosen = choose_chunks(path, source.shape, source.dtype, chunks, source.natural_chunk_shape)
+    return from_source(source, chosen)
+
+
+def box_shape(slices: tuple[slice, ...]) -> tuple[int, ...]:
+    return tuple(part.stop - part.start for part in slices)
+
+
+def native(dtype: np.dtype) -> np.dtype:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")

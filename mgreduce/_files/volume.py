@@ -1,14 +1,12 @@
-"""`open_volume`: pick a file's reader by its content."""
+"""`open_volume`: a file as a Dask array."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import dask.array as da
 from numpy.typing import DTypeLike
 
-from mgreduce._files.errors import UnreadableFileError
-from mgreduce._files.npy import is_npy, open_npy
+from mgreduce._files.formats import read_contents
 from mgreduce._files.source import to_dask_array
 
 
@@ -21,33 +19,34 @@ def open_volume(
     dtype: DTypeLike | None = None,
     offset: int = 0,
 ) -> da.Array:
-    """Open a .npy file as a lazy Dask array, in the native byte order.
+    """Open an array in a file as a lazy Dask array, in the native byte order.
 
-    Only the header is read here. Each worker opens the file and reads its own chunks, so it must
+    The file's content tells its format: .npy, Zarr, HDF5, NetCDF, TIFF, a folder of TIFF slices,
+    NIfTI or MRC. Scale and offset are applied, and CF fill values become NaN.
+
+    Only headers are read here. Each worker opens the file and reads its own chunks, so it must
     see the file at the same absolute path.
 
     Parameters
     ----------
+    var
+        Which array, in a file that holds several. `describe` lists them.
     chunks
-        Anything that Dask accepts. ``"auto"`` gives contiguous runs of the file, each at most
-        Dask's ``array.chunk-size``.
-    var, shape, dtype, offset
-        Refused for a .npy file, which holds one array and describes it itself.
+        Anything that Dask accepts. ``"auto"`` joins stored chunks up to Dask's
+        ``array.chunk-size``, and a size such as ``"64MiB"`` joins them up to that.
+    shape, dtype, offset
+        For raw binary only: the array's shape in C order, its dtype, and the bytes before it.
 
     Raises
     ------
     OSError
-        If the file is missing, truncated, damaged, pickled or in another format.
+        If the file is missing, truncated, damaged, pickled or in another format. Damage within
+        the data raises when that chunk is computed.
+    ValueError
+        If ``var`` is needed or unknown, or there would be more than 1,000,000 chunks.
+    ModuleNotFoundError
+        If the format's library is not installed.
     """
-    # Workers may have another working directory.
-    path = Path(path).expanduser().resolve()
-    path.stat()  # A missing file raises here, under its own name.
-    if not (path.is_file() and is_npy(path)):
-        raise UnreadableFileError(f"{path} is not a .npy file, the format that open_volume reads")
-    layout = {"var": var, "shape": shape, "dtype": dtype, "offset": offset or None}
-    if unused := [name for name, value in layout.items() if value is not None]:
-        raise ValueError(
-            f"{path} is a .npy file, which holds one array and describes it itself: "
-            f"leave out {', '.join(unused)}"
-        )
-    return to_dask_array(open_npy(path), chunks)
+    contents = read_contents(path, shape, dtype, offset)
+    variable = contents.select(var)
+    return to_dask_array(variable.source, chunks, contents.path, variable.stored_chunks)

@@ -1,0 +1,92 @@
+"""What a reader finds in a file, and the choice of one variable."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mgreduce._files.errors import UnreadableFileError, printable
+from mgreduce._files.source import Source
+
+# The variable's name in formats that give it none.
+UNNAMED = "data"
+MAX_CHOICES_SHOWN = 40
+
+
+@dataclass(frozen=True)
+class Variable:
+    """One array in a file. Its text has been through `printable`."""
+
+    name: str
+    source: Source
+    axes: tuple[str | None, ...]
+    stored_chunks: tuple[int, ...] | None = None
+    units: str | None = None
+    calendar: str | None = None
+    # It serves another variable, as coordinates, labels or a smaller copy do.
+    auxiliary: bool = False
+
+    def __post_init__(self) -> None:
+        if len(self.axes) != len(self.source.shape):
+            raise ValueError(f"{len(self.axes)} axis names for shape {self.source.shape}")
+        if min(self.source.shape, default=0) < 0 or min(self.stored_chunks or [1]) < 1:
+            raise ValueError(f"shape {self.source.shape} in chunks of {self.stored_chunks}")
+
+    @property
+    def is_coordinate(self) -> bool:
+        return self.axes == (self.name.rpartition("/")[2],)
+
+
+@dataclass(frozen=True)
+class Contents:
+    path: Path
+    format: str
+    variables: Sequence[Variable]
+    # Arrays that cannot be opened, each with the end of a sentence that says why.
+    refused: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not self.variables:
+            for name in self.refused:
+                raise self._refusal(name)
+            raise UnreadableFileError(f"{self.path} is {self.format}, but holds no array")
+
+    @property
+    def default(self) -> Variable | None:
+        main = [v for v in self.variables if not (v.auxiliary or v.is_coordinate)]
+        candidates = [v for v in main if v.source.shape] or main or self.variables
+        return candidates[0] if len(candidates) == 1 else None
+
+    def select(self, var: str | None) -> Variable:
+        if var is None:
+            if self.default is None:
+                raise ValueError(
+                    f"{printable(self.path)} holds several variables: "
+                    f"set var to one of {self._choices()}"
+                )
+            return self.default
+        name = printable(var).strip("/")
+        for variable in self.variables:
+            if variable.name == name:
+                return variable
+        if name in self.refused:
+            raise self._refusal(name)
+        raise ValueError(
+            f"{printable(self.path)} has no variable '{printable(var)}': "
+            f"set var to one of {self._choices()}"
+        )
+
+    def _refusal(self, name: str) -> UnreadableFileError:
+        return UnreadableFileError(f"{self.path}: variable '{name}' {self.refused[name]}")
+
+    def _choices(self) -> str:
+        main_first = sorted(self.variables, key=lambda v: v.auxiliary or v.is_coordinate)
+        shown = ", ".join(variable.name for variable in main_first[:MAX_CHOICES_SHOWN])
+        hidden = len(main_first) - MAX_CHOICES_SHOWN
+        return f"{shown} and {hidden:,} more" if hidden > 0 else shown
+
+
+def single_array(
+    path: Path, format_name: str, source: Source, axes: Sequence[str | None] | None = None
+) -> Contents:
+    names = (None,) * len(source.shape) if axes is None else tuple(axes)
+    return Contents(path, format_name, [Variable(UNNAMED, source, names)])

@@ -1,0 +1,90 @@
+"""`describe`: what a file holds, from its headers."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from mgreduce._files.formats import read_contents
+
+
+@dataclass(frozen=True)
+class VariableDescription:
+    """One array in a file.
+
+    Attributes
+    ----------
+    name
+        What to pass to `open_volume` as ``var``.
+    shape, dtype
+        As `open_volume` delivers them, after any scale, offset and fill values.
+    axes
+        A name for each axis, or None for one that the file leaves unnamed.
+    chunks
+        The shape of the pieces that the file stores, or None if it stores the array whole.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    axes: tuple[str | None, ...]
+    chunks: tuple[int, ...] | None
+
+
+@dataclass(frozen=True)
+class FileDescription:
+    """What a file holds. Print it for a table.
+
+    Attributes
+    ----------
+    format
+        The format's name, for people to read.
+    variables
+        Each array, by name.
+    default
+        The name of the variable that `open_volume` opens without ``var``, or None.
+    """
+
+    format: str
+    variables: Mapping[str, VariableDescription]
+    default: str | None
+
+    def __str__(self) -> str:
+        rows = [("variable", "shape", "dtype", "axes", "stored chunks")]
+        rows += [self._row(variable) for variable in self.variables.values()]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([f"format: {self.format}", *lines])
+
+    def _row(self, variable: VariableDescription) -> tuple[str, str, str, str, str]:
+        marked = variable.name == self.default and len(self.variables) > 1
+        return (
+            f"{variable.name} (default)" if marked else variable.name,
+            str(variable.shape),
+            str(variable.dtype),
+            ", ".join(axis or "-" for axis in variable.axes) or "-",
+            str(variable.chunks or "-"),
+        )
+
+
+def describe(
+    path: str | os.PathLike[str],
+    *,
+    shape: tuple[int, ...] | None = None,
+    dtype: DTypeLike | None = None,
+    offset: int = 0,
+) -> FileDescription:
+    """List a file's variables, with their shapes, dtypes, axis names and stored chunks.
+
+    Only headers are read. Control characters in names are replaced by escapes. The parameters
+    and the errors are those of `open_volume`.
+    """
+    contents = read_contents(path, shape, dtype, offset)
+    variables = {
+        v.name: VariableDescription(v.name, v.source.shape, v.source.dtype, v.axes, v.stored_chunks)
+        for v in contents.variables
+    }
+    default = contents.default
+    return FileDescription(contents.format, variables, default.name if default else None)

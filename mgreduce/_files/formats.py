@@ -1,0 +1,97 @@
+"""Pick a file's reader by its content."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from numpy.typing import DTypeLike
+
+from mgreduce._files import hdf5, mrc, netcdf3, nifti, npy, tiff, tiff_folder, zarr
+from mgreduce._files.contents import Contents
+from mgreduce._files.errors import MissingFileError, UnreadableFileError, blamed_on, printable
+from mgreduce._files.gzipped import read_head
+from mgreduce._files.raw import read_raw
+
+PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+
+
+class Format(NamedTuple):
+    name: str
+    read: Callable[[Path], Contents]
+
+
+def read_contents(
+    path: str | os.PathLike[str],
+    shape: tuple[int, ...] | None,
+    dtype: DTypeLike | None,
+    offset: int,
+) -> Contents:
+    # Workers may have another working directory.
+    path = Path(os.path.realpath(Path(path).expanduser()))
+    if not path.exists():
+        raise MissingFileError(f"{path} does not exist")
+    if shape is not None and dtype is not None and offset and path.is_file():
+        # The caller skips any header on purpose.
+        return read_raw(path, shape, dtype, offset)
+    with blamed_on(path, "an array"):
+        found = _folder_format(path) if path.is_dir() else _file_format(path)
+    layout = {"shape": shape, "dtype": dtype, "offset": offset or None}
+    given = ", ".join(name for name, value in layout.items() if value is not None)
+    if found is None:
+        if shape is not None and dtype is not None:
+            return read_raw(path, shape, dtype, offset)
+        if given:
+            raise ValueError(f"{printable(path)} needs both shape and dtype to be read as raw")
+        raise _unknown_format(path)
+    if given:
+        raise ValueError(
+            f"{printable(path)} is {found.name}, which describes itself: leave out {given}"
+        )
+    with blamed_on(path, found.name):
+        return found.read(path)
+
+
+def _folder_format(path: Path) -> Format:
+    if zarr.is_zarr(path):
+        return Format("Zarr", zarr.read_zarr)
+    return Format("a folder of TIFF slices", tiff_folder.read_tiff_folder)
+
+
+def _file_format(path: Path) -> Format | None:
+    if not path.is_file():
+        raise UnreadableFileError(f"{path} is neither a regular file nor a folder")
+    head, gzipped = read_head(path)
+    if not gzipped:
+        if npy.is_npy(head):
+            return Format(".npy", npy.read_npy)
+        if netcdf3.is_netcdf3(head):
+            return Format("NetCDF 3", netcdf3.read_netcdf3)
+        if tiff.is_tiff(head):
+            return Format("TIFF", tiff.read_tiff)
+        if hdf5.is_hdf5(path):
+            return Format("HDF5", hdf5.read_hdf5)
+    if nifti.is_nifti(head):
+        return Format("NIfTI", nifti.read_nifti)
+    if mrc.is_mrc(head):
+        return Format("MRC", mrc.read_mrc)
+    return None
+
+
+def _unknown_format(path: Path) -> UnreadableFileError:
+    head, gzipped = read_head(path)
+    if head.startswith(PICKLE_STARTS):
+        return UnreadableFileError(
+            f"{path} holds pickled Python objects, which are never loaded because they can run "
+            "code: save the array as .npy"
+        )
+    if gzipped or head.startswith(b"PK\x03\x04"):
+        return UnreadableFileError(
+            f"{path} is a {'gzip' if gzipped else 'zip'} archive: unpack it first. Only NIfTI "
+            "and MRC are read through gzip, and here no whole header of either was found"
+        )
+    cause = "truncated, damaged or in an unknown format" if head else "empty"
+    return UnreadableFileError(
+        f"{path} is {cause}. The formats are .npy, Zarr, HDF5, NetCDF, TIFF, NIfTI and MRC, "
+        "and raw binary if shape and dtype are given"
+    )

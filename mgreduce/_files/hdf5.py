@@ -1,0 +1,210 @@
+"""HDF5, and NetCDF 4, which is HDF5 with named dimensions. h5py reads both."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mgreduce._files import cf
+from mgreduce._files.chunking import join_stored_chunks
+from mgreduce._files.contents import Contents, Variable
+from mgreduce._files.contiguous import ContiguousSource
+from mgreduce._files.errors import printable
+from mgreduce._files.libraries import import_for
+from mgreduce._files.source import Source, box_shape, native
+from mgreduce._files.stamp import Stamp
+
+SIGNATURE = b"\x89HDF\r\n\x1a\n"
+SMALLEST_USER_BLOCK = 512
+NETCDF_BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
+# On a variable that shares its name with a dimension and is not its coordinate.
+NETCDF_NAME_PREFIX = "_nc4_non_coord_"
+
+
+def is_hdf5(path: Path) -> bool:
+    """The signature follows an optional user block, whose size is a power of two."""
+    with path.open("rb") as file:
+        position = 0
+        while found := file.read(len(SIGNATURE)):
+            if found == SIGNATURE:
+                return True
+            position = file.seek(max(SMALLEST_USER_BLOCK, 2 * position))
+    return False
+
+
+@dataclass(frozen=True)
+class Hdf5Source:
+    stamp: Stamp
+    dataset: str | bytes
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    stored_chunks: tuple[int, ...] | None
+    needs_plugins: bool
+    # The files that a virtual dataset draws on.
+    linked: tuple[Stamp, ...]
+
+    def __dask_tokenize__(self) -> object:
+        return repr(self)
+
+    def natural_chunk_shape(self, max_bytes: int) -> tuple[int, ...]:
+        stored = self.stored_chunks or (1,) * len(self.shape)
+        return join_stored_chunks(self.shape, stored, self.dtype.itemsize, max_bytes)
+
+    def read(self, slices: tuple[slice, ...]) -> np.ndarray:
+        h5py = import_for(self.stamp.path, "h5py")
+        if self.needs_plugins:
+            import_for(self.stamp.path, "hdf5plugin")
+        # h5py holds a lock of its own around every call.
+        with self.stamp.reading("HDF5"), h5py.File(self.stamp.path, "r") as file:
+            for stamp in self.linked:
+                stamp.require_unchanged()
+            dataset = file[self.dataset]
+            written = np.asarray(dataset[slices], self.dtype)
+            if written.shape == box_shape(slices):
+                return written
+            box = np.full(box_shape(slices), dataset.fillvalue, self.dtype)
+            box[tuple(map(slice, written.shape))] = written
+            return box
+
+
+def read_hdf5(path: Path) -> Contents:
+    h5py = import_for(path, "h5py")
+    stamp = Stamp.of(path)
+    with h5py.File(path, "r") as file:
+        datasets, refused = _datasets(h5py, file)
+        dimensions = {name: _dimensions(dataset, datasets) for name, dataset in datasets.items()}
+        is_netcdf = "_NCProperties" in file.attrs or any(
+            "_Netcdf4Dimid" in dataset.attrs or _is_bare_dimension(dataset)
+            for dataset in datasets.values()
+        )
+        shapes = _netcdf_shapes(datasets, dimensions) if is_netcdf else {}
+        found, seen = [], set()
+        for link, dataset in datasets.items():
+            if _is_bare_dimension(dataset):
+                continue
+            name = link.replace(NETCDF_NAME_PREFIX, "")
+            if reason := _refusal(dataset):
+                refused[name] = reason
+                continue
+            source = _source(h5py, stamp, dataset, shapes.get(link, dataset.shape))
+            axes = _axes(dataset, dimensions[link])
+            auxiliary = dataset.id in seen or dataset.is_scale
+            seen.add(dataset.id)
+            attributes = {key: dataset.attrs[key] for key in cf.ATTRIBUTES if key in dataset.attrs}
+            variable = Variable(name, source, axes, dataset.chunks, auxiliary=auxiliary)
+            found.append((variable, attributes))
+    return Contents(path, "NetCDF 4" if is_netcdf else "HDF5", cf.apply_conventions(found), refused)
+
+
+def _datasets(h5py: Any, file: Any) -> tuple[dict[str, Any], dict[str, str]]:
+    """Every name that leads to a dataset, through any kind of link, and those that lead nowhere."""
+    links: list[bytes] = []
+    file.id.links.visit(links.append)
+    datasets, broken = {}, {}
+    for link in links:
+        try:
+            target = file[link]
+        except KeyError:
+            if file.id.links.get_info(link).type == h5py.h5l.TYPE_HARD:
+                raise
+            broken[printable(link)] = "is a link to something that is missing"
+            continue
+        if isinstance(target, h5py.Dataset) and target.shape is not None:
+            datasets[printable(link)] = target
+    return datasets, broken
+
+
+def _refusal(dataset: Any) -> str | None:
+    if dataset.dtype.hasobject or dataset.dtype.shape or dataset.dtype.kind == "S":
+        return "holds text or objects, not numbers"
+    if dataset.dtype.kind == "V" and not dataset.dtype.names:
+        return "holds opaque or pickled bytes, not numbers"
+    if dataset.external:
+        return "keeps its data in raw files: open those with shape and dtype"
+    # HDF5 would deliver fill values in their place.
+    if missing := [path for path in _linked_files(dataset) if not path.is_file()]:
+        return f"draws on {missing[0]}, which does not exist"
+    return None
+
+
+def _linked_files(dataset: Any) -> list[Path]:
+    if not dataset.is_virtual:
+        return []
+    folder = Path(dataset.file.filename).parent
+    names = sorted({mapping.file_name for mapping in dataset.virtual_sources()} - {"."})
+    # HDF5 looks beside the file for one that has moved from its absolute path.
+    return [folder / n if (folder / n).exists() else folder / Path(n).name for n in names]
+
+
+def _source(h5py: Any, stamp: Stamp, dataset: Any, shape: tuple[int, ...]) -> Source:
+    if Path(dataset.file.filename) != stamp.path:  # Reached through an external link.
+        stamp = Stamp.of(Path(dataset.file.filename).resolve())
+    dtype = dataset.dtype
+    if dtype.kind in "iuf":
+        dtype = np.dtype(dtype.str)  # Without h5py's notes on enumerations.
+    properties = dataset.id.get_create_plist()
+    if (
+        properties.get_layout() == h5py.h5d.CONTIGUOUS
+        and dataset.id.get_storage_size()
+        and shape == dataset.shape
+        # HDF5 also has numbers of odd widths, which it converts on reading.
+        and dataset.id.get_type() == h5py.h5t.py_create(dtype)
+    ):
+        offset = dataset.id.get_offset()
+        return ContiguousSource(stamp.path, stamp.version, offset, shape, dtype, "C")
+    filters = {properties.get_filter(i)[0] for i in range(properties.get_nfilters())}
+    needs_plugins = any(
+        code >= h5py.h5z.FILTER_RESERVED and code != h5py.h5z.FILTER_LZF for code in filters
+    )
+    linked = tuple(map(Stamp.of, _linked_files(dataset)))
+    return Hdf5Source(
+        stamp, dataset.name, shape, native(dtype), dataset.chunks, needs_plugins, linked
+    )
+
+
+def _is_bare_dimension(dataset: Any) -> bool:
+    return (cf.text(dataset.attrs.get("NAME")) or "").startswith(NETCDF_BARE_DIMENSION)
+
+
+def _dimensions(dataset: Any, datasets: dict[str, Any]) -> list[str | None]:
+    """For each axis, the full name of the dimension scale attached to it."""
+    if not dataset.is_scale:
+        return [printable(axis[0].name) if len(axis) else None for axis in dataset.dims]
+    if dataset.ndim == 1:
+        return [printable(dataset.name)]
+    # A scale can have no scales attached, so NetCDF lists its dimensions by number.
+    numbered = {
+        int(scale.attrs["_Netcdf4Dimid"]): printable(scale.name)
+        for scale in datasets.values()
+        if scale.is_scale and "_Netcdf4Dimid" in scale.attrs
+    }
+    return [numbered.get(n) for n in dataset.attrs.get("_Netcdf4Coordinates", [-1] * dataset.ndim)]
+
+
+def _axes(dataset: Any, dimensions: list[str | None]) -> tuple[str | None, ...]:
+    labels = [cf.text(label) for label in np.ravel(dataset.attrs.get("DIMENSION_LABELS", []))]
+    if len(labels) != dataset.ndim:
+        labels = [None] * dataset.ndim
+    return tuple(
+        label or (dimension and dimension.rpartition("/")[2])
+        for label, dimension in zip(labels, dimensions, strict=True)
+    )
+
+
+def _netcdf_shapes(
+    datasets: dict[str, Any], dimensions: dict[str, list[str | None]]
+) -> dict[str, tuple[int, ...]]:
+    """An unlimited dimension is as long as its longest variable. Shorter ones end in fills."""
+    longest: dict[str | None, int] = defaultdict(int)
+    for name, dataset in datasets.items():
+        for dimension, length in zip(dimensions[name], dataset.shape, strict=True):
+            longest[dimension] = max(longest[dimension], length)
+    return {
+        name: tuple(
+            longest[dimension] if dimension else length
+            for dimension, length in zip(dimensions[name], dataset.shape, strict=True)
+        )
+        for name, dataset in datasets.items()
+    }

@@ -1,0 +1,60 @@
+"""A volume with the names, coordinates and units that label a result."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import dask.array as da
+from numpy.typing import DTypeLike
+
+from mgreduce._files.contents import Contents, Variable
+from mgreduce._files.formats import read_contents
+from mgreduce._files.source import to_dask_array
+
+
+@dataclass(frozen=True)
+class Coordinate:
+    # Lazy and 1-D. Times stay numbers, which `units` and `calendar` explain.
+    values: da.Array
+    units: str | None
+    calendar: str | None
+
+
+@dataclass(frozen=True)
+class LabelledVolume:
+    """All of its text is safe to print. `axes` and `coordinates` have one entry an axis."""
+
+    name: str
+    array: da.Array
+    units: str | None
+    axes: tuple[str | None, ...]
+    coordinates: tuple[Coordinate | None, ...]
+
+
+def open_labelled(
+    path: str | os.PathLike[str],
+    *,
+    var: str | None = None,
+    chunks: Any = "auto",
+    shape: tuple[int, ...] | None = None,
+    dtype: DTypeLike | None = None,
+    offset: int = 0,
+) -> LabelledVolume:
+    """`open_volume`, with labels."""
+    contents = read_contents(path, shape, dtype, offset)
+    variable = contents.select(var)
+    array = to_dask_array(variable.source, chunks, contents.path, variable.stored_chunks)
+    coordinates = tuple(_coordinate(contents, variable, axis) for axis in range(array.ndim))
+    return LabelledVolume(variable.name, array, variable.units, variable.axes, coordinates)
+
+
+def _coordinate(contents: Contents, variable: Variable, axis: int) -> Coordinate | None:
+    """The 1-D variable named after the axis, in the variable's group or the nearest above."""
+    by_name = {v.name: v for v in contents.variables if v.is_coordinate}
+    groups = variable.name.split("/")[:-1]
+    for depth in range(len(groups), -1, -1):
+        found = by_name.get("/".join([*groups[:depth], variable.axes[axis] or ""]))
+        if found and found.source.shape == (variable.source.shape[axis],):
+            values = to_dask_array(found.source, "auto", contents.path, found.stored_chunks)
+            return Coordinate(values, found.units, found.calendar)
+    return None

@@ -1,0 +1,43 @@
+"""NIfTI 1 and 2 in a single file, plain or gzipped. nibabel parses the header."""
+
+from pathlib import Path
+
+import numpy as np
+
+from mgreduce._files.contents import Contents, single_array
+from mgreduce._files.decoded import DecodedSource
+from mgreduce._files.gzipped import open_run, read_head
+from mgreduce._files.libraries import import_for
+from mgreduce._files.stamp import Stamp
+
+AXES = "xyztuvw"
+
+
+def is_nifti(head: bytes) -> bool:
+    return head[344:348] == b"n+1\0" or _is_version_2(head)
+
+
+def _is_version_2(head: bytes) -> bool:
+    return head[4:8] == b"n+2\0"
+
+
+def read_nifti(path: Path) -> Contents:
+    nibabel = import_for(path, "nibabel")
+    stamp = Stamp.of(path)
+    head, gzipped = read_head(path)
+    version, parse = (2, nibabel.Nifti2Header) if _is_version_2(head) else (1, nibabel.Nifti1Header)
+    # The checks would log complaints about geometry, which plays no part here.
+    header = parse(head[: parse.sizeof_hdr], check=False)
+    if header["sizeof_hdr"] != parse.sizeof_hdr or not 1 <= header["dim"][0] <= len(AXES):
+        raise ValueError("its header has a wrong size or number of axes")
+    shape, dtype = header.get_data_shape(), header.get_data_dtype()
+    if not dtype.itemsize:
+        raise ValueError(f"its data type, code {header['datatype']}, has no NumPy dtype")
+    # The standard reads a smaller offset as the first byte after the header.
+    offset = max(header.get_data_offset(), parse.single_vox_offset)
+    source = open_run(stamp, gzipped, offset, tuple(map(int, shape)), dtype, "F")
+    slope, intercept = header.get_slope_inter()
+    # The standard leaves RGB records unscaled.
+    if slope is not None and (slope, intercept) != (1, 0) and dtype.kind != "V":
+        source = DecodedSource(source, np.result_type(np.float64, dtype), slope, intercept)
+    return single_array(path, f"NIfTI {version}", source, AXES[: len(shape)])

@@ -1,0 +1,35 @@
+"""Raw binary, whose layout the caller gives."""
+
+import math
+import operator
+import warnings
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from mgreduce._files.contents import Contents, single_array
+from mgreduce._files.contiguous import ContiguousSource
+from mgreduce._files.errors import printable
+from mgreduce._files.stamp import Stamp
+
+
+def read_raw(path: Path, shape: tuple[int, ...], dtype: DTypeLike, offset: int) -> Contents:
+    try:
+        lengths = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
+        stored, offset = np.dtype(dtype), operator.index(offset)
+    except (TypeError, SyntaxError) as error:
+        raise ValueError(f"{printable(path)}: wrong shape, dtype or offset: {error}") from error
+    if min((offset, *lengths)) < 0:
+        raise ValueError(f"{printable(path)}: shape and offset cannot be negative")
+    if stored.hasobject or stored.shape or not stored.itemsize:
+        raise ValueError(f"{printable(path)}: raw binary cannot have dtype {stored}")
+    version = Stamp.of(path).version
+    source = ContiguousSource(path, version, offset, lengths, stored, "C")
+    if unread := version.size - offset - math.prod(lengths) * stored.itemsize:
+        warnings.warn(
+            f"{printable(path)} has {unread:,} bytes after an array of shape {lengths} and "
+            f"dtype {stored}: check shape, dtype and offset",
+            stacklevel=4,
+        )
+    return single_array(path, "raw binary", source)

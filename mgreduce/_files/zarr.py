@@ -1,0 +1,205 @@
+"""Zarr 2 and 3 in a folder, with the conventions of xarray and OME-Zarr."""
+
+import base64
+import hashlib
+import json
+import math
+import os
+import struct
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mgreduce._files import cf
+from mgreduce._files.chunking import join_stored_chunks, split_shard
+from mgreduce._files.contents import UNNAMED, Contents, Variable
+from mgreduce._files.errors import blamed_on, printable
+from mgreduce._files.libraries import import_for
+from mgreduce._files.source import native
+from mgreduce._files.stamp import Stamp
+
+METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
+PICKLE_CODECS = ("pickle", "numcodecs.pickle")
+MAX_FILES_IN_TOKEN = 20_000
+# OME-Zarr before version 0.3 names no axes, and always has these.
+OLD_OME_AXES = "tczyx"
+
+
+def is_zarr(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in METADATA_FILES)
+
+
+@dataclass(frozen=True)
+class ZarrSource:
+    metadata: Stamp
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    stored_chunks: tuple[int, ...]
+    shards: tuple[int, ...] | None
+
+    def __dask_tokenize__(self) -> object:
+        return repr(self), self._chunk_versions
+
+    @cached_property
+    def _chunk_versions(self) -> str:
+        """A digest of each file's size and time. With too many to list quickly, a new value."""
+        digest, count = hashlib.sha256(), 0
+        for folder, subfolders, names in os.walk(self.metadata.path.parent, followlinks=True):
+            subfolders.sort()
+            if (count := count + 1 + len(names)) > MAX_FILES_IN_TOKEN:
+                return uuid.uuid4().hex
+            with blamed_on(Path(folder), "Zarr"):
+                digest.update(repr([Stamp.of(Path(folder, n)) for n in sorted(names)]).encode())
+        return digest.hexdigest()
+
+    def natural_chunk_shape(self, max_bytes: int) -> tuple[int, ...]:
+        itemsize = self.dtype.itemsize
+        if self.shards and math.prod(map(min, self.shards, self.shape)) * itemsize > max_bytes:
+            return split_shard(self.shards, self.stored_chunks, itemsize, max_bytes)
+        stored = self.shards or self.stored_chunks
+        return join_stored_chunks(self.shape, stored, itemsize, max_bytes)
+
+    def read(self, slices: tuple[slice, ...]) -> np.ndarray:
+        folder = self.metadata.path.parent
+        with blamed_on(folder, "Zarr"):
+            # This also keeps out a pickle codec added since the metadata was checked.
+            self.metadata.require_unchanged()
+            values = _open_array(self.metadata.path)[slices]
+        return np.asarray(values, self.dtype)
+
+
+@dataclass(frozen=True)
+class _Node:
+    """An array or a group."""
+
+    parts: tuple[str, ...]
+    stamp: Stamp
+    metadata: dict[str, Any]
+    attributes: dict[str, Any]
+
+    @property
+    def is_array(self) -> bool:
+        return self.stamp.path.name == ".zarray" or self.metadata.get("node_type") == "array"
+
+    @property
+    def ome(self) -> dict[str, Any]:
+        return self.attributes.get("ome", self.attributes)
+
+
+def read_zarr(path: Path) -> Contents:
+    nodes = list(_walk(path, (), set()))
+    levels = dict(level for node in nodes for level in _ome_levels(node))
+    found, refused = [], {}
+    for node in (node for node in nodes if node.is_array):
+        name = printable("/".join(node.parts)) or UNNAMED
+        if _names_pickle_codec({**node.metadata, "attributes": None}):
+            refused[name] = (
+                "holds pickled Python objects, which are never loaded because they can run code"
+            )
+        elif (
+            # Zarr cannot even open most arrays of objects.
+            node.metadata.get("dtype") == "|O"
+            or (array := _open_array(node.stamp.path)).dtype.kind in "OSTU"
+        ):
+            refused[name] = "holds text or objects, not numbers"
+        else:
+            dtype = native(array.dtype)
+            source = ZarrSource(node.stamp, array.shape, dtype, array.chunks, array.shards)
+            if node.parts in levels:
+                axes, auxiliary = levels[node.parts]
+                attributes = node.attributes
+            else:
+                axes, auxiliary = _dimension_names(node), False
+                attributes = _cf_attributes(node, array)
+            if len(axes) != array.ndim:
+                axes = (None,) * array.ndim
+            variable = Variable(name, source, axes, array.chunks or None, auxiliary=auxiliary)
+            found.append((variable, attributes))
+    version = nodes[0].metadata["zarr_format"]
+    format_name = f"OME-Zarr (Zarr {version:d})" if levels else f"Zarr {version:d}"
+    return Contents(path, format_name, cf.apply_conventions(found), refused)
+
+
+def _open_array(metadata_file: Path) -> Any:
+    folder = metadata_file.parent
+    zarr = import_for(folder, "zarr")
+    store = zarr.storage.LocalStore(folder, read_only=True)
+    return zarr.open_array(store, mode="r", zarr_format=2 if metadata_file.name == ".zarray" else 3)
+
+
+def _walk(folder: Path, parts: tuple[str, ...], ancestors: set[Path]) -> Iterator[_Node]:
+    """Not Zarr's own walk, which gives up at the first array that it cannot open."""
+    stamp = Stamp.of(next(folder / n for n in METADATA_FILES if (folder / n).is_file()))
+    metadata = _load(stamp.path)
+    separate = folder / ".zattrs"
+    if stamp.path.name != "zarr.json" and separate.is_file():
+        node = _Node(parts, stamp, metadata, _load(separate))
+    else:
+        node = _Node(parts, stamp, metadata, metadata.get("attributes") or {})
+    yield node
+    if not node.is_array:
+        ancestors = ancestors | {folder.resolve()}
+        for child in sorted(folder.iterdir()):
+            if child.is_dir() and is_zarr(child) and child.resolve() not in ancestors:
+                yield from _walk(child, (*parts, child.name), ancestors)
+
+
+def _load(path: Path) -> dict[str, Any]:
+    with blamed_on(path, "Zarr metadata"):
+        return dict(json.loads(path.read_bytes()))
+
+
+def _names_pickle_codec(metadata: Any) -> bool:
+    """Codecs nest, inside sharding for one, so look everywhere."""
+    if isinstance(metadata, dict):
+        if metadata.get("id") in PICKLE_CODECS or metadata.get("name") in PICKLE_CODECS:
+            return True
+        metadata = list(metadata.values())
+    return isinstance(metadata, list) and any(map(_names_pickle_codec, metadata))
+
+
+def _ome_levels(
+    group: _Node,
+) -> Iterator[tuple[tuple[str, ...], tuple[tuple[str | None, ...], bool]]]:
+    """Each resolution's path, with its axes and whether it is auxiliary."""
+    is_label = "image-label" in group.ome or "labels" in group.parts
+    for number, pyramid in enumerate(group.ome.get("multiscales", [])):
+        # GeoZarr uses the same key for something else.
+        if not isinstance(pyramid, dict):
+            continue
+        axes = tuple(
+            cf.text(axis.get("name") if isinstance(axis, dict) else axis)
+            for axis in pyramid.get("axes", OLD_OME_AXES)
+        )
+        for level, dataset in enumerate(pyramid.get("datasets", [])):
+            parts = (*group.parts, *dataset["path"].split("/"))
+            yield parts, (axes, is_label or number > 0 or level > 0)
+
+
+def _dimension_names(node: _Node) -> tuple[str | None, ...]:
+    names = node.metadata.get("dimension_names") or node.attributes.get("_ARRAY_DIMENSIONS", [])
+    return tuple(map(cf.text, names))
+
+
+def _cf_attributes(node: _Node, array: Any) -> cf.Attributes:
+    """The attributes, with _FillValue recovered from where xarray puts it."""
+    attributes = dict(node.attributes)
+    fill = attributes.get("_FillValue")
+    if isinstance(fill, str) and len(fill) == 12 and fill.endswith("="):
+        (attributes["_FillValue"],) = struct.unpack("<d", base64.b64decode(fill))
+    elif (
+        fill is None
+        and "_ARRAY_DIMENSIONS" in attributes
+        and node.metadata["zarr_format"] == 2
+        and node.metadata.get("fill_value") is not None
+        and array.dtype.kind in "iuf"
+        # Zero is Zarr's default, so alone it says nothing.
+        and (array.fill_value != 0 or any(key in attributes for key in cf.PACKING))
+    ):
+        attributes["_FillValue"] = array.fill_value
+    return attributes
