@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from mgreduce._bench.table import describe_shape
+
 # Floats lie within ± this, so that float16 sums of a billion values stay finite and checkable.
 FLOAT_AMPLITUDE = 2.0**-8
 
@@ -47,7 +49,7 @@ class ArraySpec:
         )
 
     def __str__(self) -> str:
-        words = ["×".join(map(str, self.shape)), self.dtype]
+        words = [describe_shape(self.shape), self.dtype]
         if self.view == "transposed":
             words.append(f"stored as {self.order}")
         elif self.view == "fortran":

@@ -1,5 +1,6 @@
 """The hardware and the libraries that figures were measured with."""
 
+import importlib
 import os
 import platform
 import sys
@@ -7,7 +8,14 @@ from types import ModuleType
 
 from mgreduce._bench.errors import BenchmarkError
 
-_LIBRARIES = ("mgreduce", "numpy", "dask", "distributed", "dask_cuda", "cupy", "torch", "jax")
+_LIBRARIES = (
+    *("mgreduce", "numpy", "dask", "distributed", "dask_cuda", "cupy"),
+    *("torch", "jax", "zarr", "h5py", "tifffile"),
+)
+
+
+def array_module(on_gpu: bool) -> ModuleType:
+    return importlib.import_module("cupy" if on_gpu else "numpy")
 
 
 def require_cupy(alternative: str) -> ModuleType:

@@ -10,6 +10,8 @@ from mgreduce._bench.arrays import FLOAT_AMPLITUDE
 
 Axes = tuple[int, ...] | None
 
+FOUR_STATISTICS = ("min", "max", "mean", "std")
+
 # The promised accuracy of float64 accumulation, as a share of the sum of magnitudes.
 _ACCUMULATION_ERROR = 1e-14
 

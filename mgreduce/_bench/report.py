@@ -8,6 +8,9 @@ from mgreduce._bench.table import print_header, print_heading, print_list, print
 
 JSON_VERSION = 1
 
+OURS = "mgreduce"
+DASK_ARRAY = "dask.array"
+
 
 @dataclass(frozen=True)
 class Target:

@@ -25,5 +25,23 @@ def microseconds(seconds: float) -> str:
     return f"{seconds * 1e6:,.1f}"
 
 
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:,.1f}"
+
+
+def gigabytes_per_second(bandwidth: float) -> str:
+    return f"{bandwidth / 1e9:,.2f}"
+
+
+def describe_shape(shape: Sequence[int]) -> str:
+    return "×".join(map(str, shape))
+
+
+def describe_axes(axes: tuple[int, ...] | None) -> str:
+    if axes is None:
+        return "all axes"
+    return f"axis {axes[0]}" if len(axes) == 1 else f"axes {axes}"
+
+
 def percent(share: float) -> str:
     return f"{share:.1%}" if share >= 0.01 else f"{share:.2%}"

@@ -2,36 +2,46 @@
 
 import argparse
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
+from mgreduce._bench.dask import settings as dask_settings
 from mgreduce._bench.errors import BenchmarkError
-from mgreduce._bench.kernels.settings import PEERS, SUITES, Settings
+from mgreduce._bench.kernels import settings as kernels_settings
+from mgreduce._bench.kernels.settings import PEERS
 
 if TYPE_CHECKING:
     from mgreduce._bench.report import Report
 
+_Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+
 _STDOUT = Path("-")
+_WORKERS = {
+    "gpu": "dask-cuda workers with a GPU each",
+    "shared": "dask-cuda workers that share one GPU",
+    "cpu": "plain Dask workers",
+}
+_VERDICTS = "A wrong value fails the run; a missed speed target is only reported."
 
 
-def register(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+def register(subparsers: _Subparsers) -> None:
     parser = subparsers.add_parser("bench", help="measure speed on this machine")
     benchmarks = parser.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
     _register_kernels(benchmarks)
+    _register_dask(benchmarks)
 
 
-def _register_kernels(benchmarks: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+def _register_kernels(benchmarks: _Subparsers) -> None:
     parser = benchmarks.add_parser(
         "kernels",
         help="single calls, beside the memory floor and other libraries",
-        description="Time single calls beside the memory floor and other libraries. "
-        "A wrong value fails the run; a missed speed target is only reported.",
+        description=f"Time single calls beside the memory floor and other libraries. {_VERDICTS}",
     )
     parser.add_argument(
         "--suite",
         action="append",
-        choices=SUITES,
+        choices=kernels_settings.SUITES,
         help="a suite to run; may be repeated. All but cpu need a GPU (default: all)",
     )
     parser.add_argument(
@@ -46,17 +56,70 @@ def _register_kernels(benchmarks: "argparse._SubParsersAction[argparse.ArgumentP
     parser.add_argument(
         "--seed",
         type=int,
-        default=Settings.seed,
+        default=kernels_settings.Settings.seed,
         help="the seed of the random suite (default: %(default)s)",
     )
     parser.add_argument(
         "--count",
         type=_positive_integer,
-        default=Settings.count,
+        default=kernels_settings.Settings.count,
         help="the cases in the random suite (default: %(default)s)",
     )
     _add_output_options(parser)
     parser.set_defaults(run=_run_kernels)
+
+
+def _register_dask(benchmarks: _Subparsers) -> None:
+    parser = benchmarks.add_parser(
+        "dask",
+        help="lazy calls, beside dask.array on the same cluster",
+        description="Time lazy calls beside dask.array on the same cluster and chunks, "
+        f"from the call to the result. {_VERDICTS}",
+    )
+    parser.add_argument(
+        "--suite",
+        action="append",
+        choices=dask_settings.SUITES,
+        help="a suite to run; may be repeated (default: all)",
+    )
+    _add_cluster_options(parser, dask_settings.Settings.repeats)
+    parser.add_argument(
+        "--shrink",
+        type=_positive_integer,
+        metavar="N",
+        help="divide every length by N; the largest volume is 32 GiB at 1 "
+        f"(default: {_by_workers(dask_settings.DEFAULT_SHRINK)})",
+    )
+    parser.add_argument(
+        "--max-chunks",
+        type=_positive_integer,
+        metavar="N",
+        help="leave out resident volumes of more than N chunks",
+    )
+    _add_output_options(parser)
+    parser.set_defaults(run=_run_dask)
+
+
+def _add_cluster_options(
+    parser: argparse.ArgumentParser, repeats: int, workers: Sequence[str] = ("gpu", "cpu")
+) -> None:
+    parser.add_argument(
+        "--workers",
+        choices=workers,
+        default="gpu",
+        help="; ".join(f"{kind}: {_WORKERS[kind]}" for kind in workers) + " (default: gpu)",
+    )
+    parser.add_argument(
+        "--repeats",
+        type=_positive_integer,
+        default=repeats,
+        metavar="N",
+        help="calls to take the median of; the first includes compiling (default: %(default)s)",
+    )
+
+
+def _by_workers(defaults: Mapping[str, object]) -> str:
+    return ", ".join(f"{value} for {workers}" for workers, value in defaults.items())
 
 
 def _add_output_options(parser: argparse.ArgumentParser) -> None:
@@ -91,14 +154,27 @@ def _positive_integer(text: str) -> int:
 def _run_kernels(arguments: argparse.Namespace) -> int:
     from mgreduce._bench.kernels.run import run_kernels
 
-    settings = Settings(
-        suites=tuple(arguments.suite or SUITES),
+    settings = kernels_settings.Settings(
+        suites=tuple(arguments.suite or kernels_settings.SUITES),
         peers=arguments.peers,
         random_peers=arguments.random_peers,
         seed=arguments.seed,
         count=arguments.count,
     )
     return _run(lambda: run_kernels(settings), arguments)
+
+
+def _run_dask(arguments: argparse.Namespace) -> int:
+    from mgreduce._bench.dask.run import run_dask
+
+    settings = dask_settings.Settings(
+        suites=tuple(arguments.suite or dask_settings.SUITES),
+        workers=arguments.workers,
+        shrink=arguments.shrink or dask_settings.DEFAULT_SHRINK[arguments.workers],
+        repeats=arguments.repeats,
+        max_chunks=arguments.max_chunks,
+    )
+    return _run(lambda: run_dask(settings), arguments)
 
 
 def _run(benchmark: Callable[[], "Report"], arguments: argparse.Namespace) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 
 from mgreduce._bench.arrays import ArraySpec, View
 from mgreduce._bench.oracle import Axes
+from mgreduce._bench.table import describe_axes
 
 DRAWN_DTYPES = (
     "bool",
@@ -37,12 +38,6 @@ class Case:
 
     def __str__(self) -> str:
         return f"{self.array}, {describe_axes(self.axes)}"
-
-
-def describe_axes(axes: Axes) -> str:
-    if axes is None:
-        return "all axes"
-    return f"axis {axes[0]}" if len(axes) == 1 else f"axes {axes}"
 
 
 def sum_cases() -> list[Case]:

@@ -10,8 +10,6 @@ from mgreduce._bench.errors import BenchmarkError
 from mgreduce._bench.oracle import Axes
 from mgreduce._bench.timing import Call
 
-OURS = "mgreduce"
-
 Peer = Callable[[Any, Axes], Call]
 
 _XLA_ALIGNMENT = 16

@@ -6,11 +6,13 @@ from itertools import groupby
 from typing import Any
 
 from mgreduce._bench.arrays import build_array
+from mgreduce._bench.errors import one_line
 from mgreduce._bench.kernels.cases import Case
 from mgreduce._bench.kernels.floor import read_bandwidth
-from mgreduce._bench.kernels.libraries import OURS, Peer, our_sum
+from mgreduce._bench.kernels.libraries import Peer, our_sum
 from mgreduce._bench.kernels.scratch import call_with_scratch
 from mgreduce._bench.oracle import check_sum
+from mgreduce._bench.report import OURS
 from mgreduce._bench.timing import warm_seconds
 
 
@@ -67,7 +69,7 @@ def _measure(case: Case, array: Any, bandwidth: float, peers: Mapping[str, Peer]
         result, scratch_bytes = call_with_scratch(ours.start)
         check_sum(result, array, case.axes, cupy)
     except Exception as error:
-        return Measurement(case, bandwidth, failure=_one_line(error))
+        return Measurement(case, bandwidth, failure=one_line(error))
     del result
 
     seconds, skipped = {OURS: warm_seconds(ours)}, {}
@@ -75,9 +77,5 @@ def _measure(case: Case, array: Any, bandwidth: float, peers: Mapping[str, Peer]
         try:
             seconds[name] = warm_seconds(peer(array, case.axes))
         except Exception as error:
-            skipped[name] = _one_line(error)
+            skipped[name] = one_line(error)
     return Measurement(case, bandwidth, seconds, skipped, scratch_bytes)
-
-
-def _one_line(error: Exception) -> str:
-    return " ".join([f"{type(error).__name__}:", *str(error).split()])

@@ -8,9 +8,9 @@ from typing import Any
 
 from mgreduce._bench.arrays import ArraySpec, build_array
 from mgreduce._bench.kernels.cases import Case
-from mgreduce._bench.kernels.libraries import OURS, cupy_sum, our_sum
+from mgreduce._bench.kernels.libraries import cupy_sum, our_sum
 from mgreduce._bench.oracle import WrongValueError, check_sum
-from mgreduce._bench.report import Chart, SuiteResult, Target
+from mgreduce._bench.report import OURS, Chart, SuiteResult, Target
 from mgreduce._bench.table import microseconds, print_header, print_heading, print_list, print_row
 from mgreduce._bench.timing import median_seconds
 

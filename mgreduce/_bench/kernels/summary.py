@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean
 
-from mgreduce._bench.kernels.libraries import OURS
 from mgreduce._bench.kernels.measure import Measurement
+from mgreduce._bench.report import OURS
 
 TOLERATED_LAG = 0.05
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 
 from mgreduce._bench.kernels.cases import random_cases, sum_cases
-from mgreduce._bench.kernels.libraries import OURS, Peer
+from mgreduce._bench.kernels.libraries import Peer
 from mgreduce._bench.kernels.measure import Measurement, measure_cases
 from mgreduce._bench.kernels.summary import TOLERATED_LAG, find_lags, score_libraries
-from mgreduce._bench.report import Chart, SuiteResult, Target
+from mgreduce._bench.report import OURS, Chart, SuiteResult, Target
 from mgreduce._bench.table import (
     microseconds,
     percent,

@@ -1,0 +1,24 @@
+"""Runs the chosen suites on one cluster and gathers their results into one report."""
+
+from dataclasses import asdict
+
+from mgreduce._bench.clusters import connect, describe_cluster, device_of
+from mgreduce._bench.dask import suites
+from mgreduce._bench.dask.settings import Settings
+from mgreduce._bench.machine import library_versions
+from mgreduce._bench.report import Report
+
+_SUITES = {
+    "resident": suites.run_resident_suite,
+    "growth": suites.run_growth_suite,
+    "file": suites.run_file_suite,
+    "stats": suites.run_stats_suite,
+}
+
+
+def run_dask(settings: Settings) -> Report:
+    device = device_of(settings.workers)
+    with connect(settings.workers) as client:
+        recorded = asdict(settings) | describe_cluster(client)
+        results = {name: _SUITES[name](client, settings) for name in dict.fromkeys(settings.suites)}
+    return Report("dask", device, library_versions(), recorded, results)

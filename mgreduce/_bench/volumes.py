@@ -1,0 +1,102 @@
+"""float32 volumes that any worker can build a piece of, and whose statistics have closed forms."""
+
+import functools
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from mgreduce._bench.machine import array_module
+from mgreduce._bench.oracle import FOUR_STATISTICS, Axes, WrongValueError
+from mgreduce._bench.table import describe_shape
+
+DTYPE = np.dtype(np.float32)
+
+
+@dataclass(frozen=True)
+class Volume:
+    """The outer product of three vectors of integers below 2⁸, which float32 holds exactly."""
+
+    shape: tuple[int, ...]
+    on_gpu: bool = False
+
+    dtype = DTYPE
+    ndim = 3
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPE.itemsize
+
+    def __str__(self) -> str:
+        return describe_shape(self.shape)
+
+    def __getitem__(self, slices: tuple[slice, ...]) -> Any:
+        xp = array_module(self.on_gpu)
+        z, y, x = (
+            xp.asarray(factor[piece].astype(DTYPE))
+            for factor, piece in zip(_factors(self.shape), slices, strict=True)
+        )
+        return z[:, None, None] * y[:, None] * x
+
+    def to_dask(self, chunk_shape: tuple[int, ...]) -> da.Array:
+        return as_dask_array(self, chunk_shape, self.on_gpu)
+
+    def exact_sum(self, axes: Axes) -> np.ndarray:
+        total = np.ones(())
+        for axis, factor in enumerate(_factors(self.shape)):
+            reduced = axes is None or axis in axes
+            total = np.multiply.outer(total, factor.sum() if reduced else factor)
+        return np.asarray(total)
+
+    def exact_statistics(self) -> dict[str, np.ndarray]:
+        """The four statistics over all axes."""
+        factors = [factor.tolist() for factor in _factors(self.shape)]
+        mean, mean_square = (
+            math.prod(Fraction(sum(n**power for n in factor), len(factor)) for factor in factors)
+            for power in (1, 2)
+        )
+        exact = {
+            "min": math.prod(map(min, factors)),
+            "max": math.prod(map(max, factors)),
+            "mean": mean,
+            "std": math.sqrt(mean_square - mean**2),
+        }
+        return {name: np.asarray(float(exact[name])) for name in FOUR_STATISTICS}
+
+
+def as_dask_array(source: Any, chunks: Any, on_gpu: bool = False) -> da.Array:
+    """An array each of whose chunks a worker gets by slicing its own copy of `source`."""
+    meta = array_module(on_gpu).empty((0,) * source.ndim, source.dtype)
+    return da.from_array(source, chunks, name=False, asarray=False, meta=meta, inline_array=True)
+
+
+def cube_side(nbytes: int, multiple: int) -> int:
+    """The side, a multiple of `multiple`, of the cube that is nearest to `nbytes` in size."""
+    return multiple * max(1, round(math.cbrt(nbytes / DTYPE.itemsize) / multiple))
+
+
+def check_close(result: Any, exact: Any, tolerance: float) -> None:
+    """Raise `WrongValueError` unless a host array, or each in a dict, is relatively close."""
+    if isinstance(exact, dict):
+        for name, value in exact.items():
+            try:
+                check_close(result[name], value, tolerance)
+            except WrongValueError as error:
+                raise WrongValueError(f"{name}: {error}") from None
+        return
+    if (result.shape, result.dtype) != (exact.shape, DTYPE):
+        raise WrongValueError(f"got {result.dtype} {result.shape}, expected {DTYPE} {exact.shape}")
+    error_size = np.abs(result - exact)
+    if not np.all(error_size <= tolerance * exact):
+        raise WrongValueError(
+            f"a value is wrong by up to {np.max(error_size / exact):.2g} of itself"
+        )
+
+
+@functools.lru_cache(maxsize=4)
+def _factors(shape: tuple[int, ...]) -> list[np.ndarray]:
+    rng = np.random.default_rng(0)
+    return [rng.integers(1, 256, length) for length in shape]

@@ -1,0 +1,214 @@
+"""The benchmarks that run on a cluster: `dask`, `scaling` and `files`, and the parts they share."""
+
+import argparse
+import json
+import sys
+from contextlib import nullcontext
+
+import dask
+import numpy as np
+import pytest
+from distributed import Client
+
+import mgreduce
+from mgreduce._bench import cluster_timing, clusters, workers
+from mgreduce._bench.cluster_timing import Computation, Timing, time_in_turn
+from mgreduce._bench.comparison import Case, Comparison
+from mgreduce._bench.dask import run as dask_run
+from mgreduce._bench.dask import suites
+from mgreduce._bench.formats import FORMATS, open_with_dask
+from mgreduce._bench.oracle import WrongValueError
+from mgreduce._bench.stored import temporary_file
+from mgreduce._bench.volumes import Volume, check_close
+from mgreduce._cli import bench
+
+
+def run_command(*arguments):
+    parser = argparse.ArgumentParser()
+    bench.register(parser.add_subparsers())
+    parsed = parser.parse_args(["bench", *map(str, arguments)])
+    return parsed.run(parsed)
+
+
+def suites_of(capsys):
+    return json.loads(capsys.readouterr().out)["suites"]
+
+
+def whole(volume):
+    return volume[(slice(None),) * 3]
+
+
+def compared(chunks, ours, theirs, axes=None, nbytes=1):
+    times = {"mgreduce": ours, "dask.array": theirs}
+    timings = {name: Timing(time, 0, [time], 1, 0) for name, time in times.items() if time}
+    return Comparison(Case("a case", (1, 1, 1), nbytes, chunks, axes), timings)
+
+
+@pytest.fixture(autouse=True)
+def short_pause(monkeypatch):
+    monkeypatch.setattr(cluster_timing, "PAUSE_SECONDS", 0.01)
+
+
+@pytest.fixture(scope="module")
+def threaded_cluster():
+    options = {"processes": False, "n_workers": 2, "dashboard_address": ":0"}
+    with mgreduce.local_cluster(device="cpu", **options) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def client(threaded_cluster, monkeypatch):
+    """A client that the commands use too, in place of starting processes."""
+    with Client(threaded_cluster) as client:
+        monkeypatch.setattr(dask_run, "connect", lambda workers: nullcontext(client))
+        yield client
+
+
+def test_the_closed_forms_match_the_values():
+    volume = Volume((7, 5, 9))
+    values = whole(volume).astype(np.float64)
+    assert np.array_equal(volume.to_dask((3, 2, 4)).compute(scheduler="sync"), values)
+    for axes in (None, (1,), (0, 2)):
+        assert np.array_equal(volume.exact_sum(axes), values.sum(axes))
+    for name, exact in volume.exact_statistics().items():
+        assert exact == pytest.approx(getattr(values, name)(), rel=1e-14)
+
+
+@pytest.mark.parametrize(
+    "result",
+    [np.float32([3, 4.001]), np.float32([3, np.nan]), np.float64([3, 4]), np.float32([[3, 4]])],
+)
+def test_the_check_names_the_statistic_that_is_wrong(result):
+    exact = {"min": np.array([3.0, 4.0]), "max": np.array([3.0, 4.0])}
+    right = np.float32([3, 4])
+    check_close({"min": right, "max": right}, exact, 1e-7)
+    with pytest.raises(WrongValueError, match=r"^max"):
+        check_close({"min": right, "max": result}, exact, 1e-7)
+
+
+def test_computations_take_turns_and_one_failure_spares_the_rest(client):
+    calls = []
+
+    def computation(name, values, repeats):
+        def build():
+            calls.append(name)
+            return dask.delayed(np.float32)(values.pop(0))
+
+        return Computation(build, repeats, exact=np.array(1.0))
+
+    timings, errors = time_in_turn(
+        client,
+        {
+            "a": computation("a", [1, 1, 1], 3),
+            "b": computation("b", [1], 1),
+            "c": computation("c", [1, 2, 1], 3),
+        },
+    )
+    assert "".join(calls) == "abcaca"
+    assert {name: len(timing.samples) for name, timing in timings.items()} == {"a": 3, "b": 1}
+    assert timings["a"].seconds == sorted(timings["a"].samples)[1] > timings["a"].graph_seconds
+    assert list(errors) == ["c"]
+
+
+def test_a_resident_volume_is_gone_after_its_block(client):
+    with workers.resident(client, Volume((4, 4, 4)), (2, 2, 2)):
+        assert sum(map(len, client.has_what().values())) == 8
+    assert not any(client.run(lambda dask_worker: len(dask_worker.data)).values())
+
+
+def test_dask_reports_times_and_tasks(client, capsys):
+    options = ["--shrink", 64, "--repeats", 2, "--max-chunks", 8, "--json"]
+    assert run_command("dask", "--workers", "cpu", "--suite", "resident", *options) == 0
+    resident = suites_of(capsys)["resident"]
+    cases = resident["cases"]
+    assert [(case["chunks"], case["axes"]) for case in cases] == [
+        (chunks, axes) for chunks in (1, 8) for axes in (None, [1])
+    ]
+    ours, theirs = (cases[2]["timings"][name] for name in ("mgreduce", "dask.array"))
+    assert cases[2]["speed_up"] == theirs["seconds"] / ours["seconds"]
+    assert 8 < theirs["tasks"] < 16
+    assert resident["summary"]["empty_task"]["seconds"] > 0
+
+
+@pytest.mark.parametrize("suite", ["growth", "file", "stats"])
+def test_each_dask_suite_compares_right_values(client, monkeypatch, capsys, tmp_path, suite):
+    for name in ("_512_IN_64", "_2048_IN_64"):
+        monkeypatch.setattr(suites, name, suites.Grid((2, 1, 2), 256))
+    monkeypatch.setattr(suites, "_GROWTH", [suites.Grid((3, 2, 1), 128)])
+    plot = tmp_path / "run.svg"
+    options = ["--shrink", 64, "--repeats", 1, "--json", "--plot", plot]
+    assert run_command("dask", "--workers", "cpu", "--suite", suite, *options) == 0
+    cases = suites_of(capsys)[suite]["cases"]
+    assert cases
+    assert all(case["speed_up"] > 0 for case in cases)
+    assert cases[0]["name"] in plot.read_text(encoding="utf-8")
+
+
+def test_a_wrong_sum_fails_the_run_and_dask_array_is_still_timed(client, monkeypatch, capsys):
+    monkeypatch.setattr(mgreduce, "sum", lambda array, axes: array[1:].sum(axes))
+    options = ["--shrink", 64, "--repeats", 1, "--max-chunks", 1, "--json"]
+    assert run_command("dask", "--workers", "cpu", "--suite", "resident", *options) == 1
+    resident = suites_of(capsys)["resident"]
+    assert len(resident["failures"]) == 2
+    assert [list(case["timings"]) for case in resident["cases"]] == [["dask.array"]] * 2
+
+
+def test_a_volume_that_would_spill_is_a_recorded_failure(client, monkeypatch, capsys):
+    monkeypatch.setattr(workers, "_SPILL_SHARE", 1e-6)
+    assert run_command("dask", "--workers", "cpu", "--suite", "stats", "--shrink", 1) == 1
+    assert "32.00 GiB would spill" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("chunks", "enough", "too_little"),
+    [(1, 0.88, 0.86), (8, 0.88, 0.86), (64, 3.5, 3.4), (512, 10, 9.9)],
+)
+def test_resident_targets_go_by_the_slowest_case(chunks, enough, too_little):
+    for speed_up, met in [(enough, True), (too_little, False), (None, False)]:
+        [target] = suites.resident_targets([compared(chunks, 1, 50), compared(chunks, 1, speed_up)])
+        assert target.met == met
+
+
+def test_growth_is_judged_for_each_axis_by_our_own_time():
+    times = [(64, 1, None), (640, 10, None), (64, 1, (1,)), (640, 11, (1,)), (4096, 999, None)]
+    comparisons = [compared(chunks, ours, None, axes) for chunks, ours, axes in times]
+    assert [target.met for target in suites.growth_targets(comparisons)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "verdicts"), [(1, 1.9, [True, False]), (1.1, 2.2, [False, True])]
+)
+def test_each_file_target_can_be_missed_alone(ours, theirs, verdicts):
+    targets = suites.file_targets(compared(32, ours, theirs, nbytes=15e9))
+    assert [target.met for target in targets] == verdicts
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_format_reads_back_what_was_written_and_is_removed(name):
+    pytest.importorskip(FORMATS[name].library)
+    volume = Volume((19, 4, 3))
+    with temporary_file(name, volume) as path:
+        array = open_with_dask(FORMATS[name], path, volume.to_dask((6, 3, 2)), on_gpu=False)
+        assert np.array_equal(array.compute(scheduler="sync"), whole(volume))
+    assert not path.parent.exists()
+
+
+def test_a_shared_cluster_copies_its_worker_and_divides_the_memory(monkeypatch):
+    asked, local_cluster = {}, mgreduce.local_cluster
+
+    def stand_in(**options):
+        asked.update(options)
+        return local_cluster(**options | {"device": "cpu", "processes": False})
+
+    monkeypatch.setattr(mgreduce, "local_cluster", stand_in)
+    with clusters.shared_gpu_cluster(4, memory_limit="1GiB") as cluster:
+        assert len(cluster.workers) == len(cluster.scheduler.workers) == 4
+        assert {each.memory_limit for each in cluster.scheduler.workers.values()} == {2**30}
+    assert (asked["device"], asked["n_workers"], asked["device_memory_limit"]) == ("gpu", 1, 0.2)
+
+
+@pytest.mark.parametrize("command", ["dask"])
+def test_without_a_gpu_the_error_names_cpu_workers(monkeypatch, capsys, command):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    assert run_command(command) == 1
+    assert "--workers cpu" in capsys.readouterr().err
