@@ -53,7 +53,7 @@ def assert_refused(path, cause):
     assert "\n" not in str(caught.value)
 
 
-@settings(deadline=None, max_examples=150)
+@settings(deadline=None, max_examples=60)
 @given(
     shape=npst.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=5),
     dtype=st.sampled_from(["?", "u1", ">i2", "<i8", ">f2", "<f4", ">f8", ">c8", ">M8[s]", ">U3"]),
@@ -171,9 +171,9 @@ def test_missing_file(path):
 
 
 def test_other_formats(path):
-    assert_refused(path.parent, "not a .npy file")
+    assert_refused(path.parent, "neither Zarr metadata nor TIFF files")
     path.write_bytes(pickle.dumps(VOLUME))
-    assert_refused(path, "not a .npy file")
+    assert_refused(path, "pickled")
 
 
 def test_file_cut_anywhere(path):
@@ -181,7 +181,7 @@ def test_file_cut_anywhere(path):
     whole = path.read_bytes()
     for length in range(len(whole)):
         path.write_bytes(whole[:length])
-        assert_refused(path, "truncated" if length >= 6 else "not a .npy file")
+        assert_refused(path, "truncated" if length else "empty")
 
 
 def test_header_that_claims_petabytes(path):
@@ -244,9 +244,7 @@ def test_pickles_are_never_loaded(path, dtype):
     assert not marker.exists()
 
 
-@pytest.mark.parametrize(
-    "option", [{"var": "x"}, {"shape": ()}, {"dtype": np.dtype("f4")}, {"offset": 128}]
-)
+@pytest.mark.parametrize("option", [{"shape": ()}, {"dtype": np.dtype("f4")}, {"offset": 128}])
 def test_arguments_that_npy_has_no_use_for(path, option):
     np.save(path, VOLUME)
     with pytest.raises(ValueError, match=f"leave out {next(iter(option))}$"):

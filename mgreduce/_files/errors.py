@@ -41,6 +41,11 @@ def blamed_on(path: Path, format_name: str) -> Iterator[None]:
         raise UnreadableFileError(f"{path} cannot be read: permission denied") from error
     except Exception as error:
         cause = str(error)[:MAX_CAUSE_LENGTH] or type(error).__name__
-        raise UnreadableFileError(
+        failure = UnreadableFileError(
             f"{path} is truncated or damaged, and cannot be read as {format_name}: {cause}"
-        ) from error
+        )
+        try:
+            raise failure.with_traceback(error.__traceback__) from None
+        finally:
+            # Dask pickles the whole chain, and some codecs' errors cannot be unpickled.
+            failure.__context__ = None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from numpy.typing import DTypeLike
 
-from mgreduce._files import hdf5, mrc, netcdf3, nifti, npy, tiff, tiff_folder, zarr
+from mgreduce._files import cdf5, hdf5, mrc, netcdf3, nifti, npy, tiff, tiff_folder, zarr
 from mgreduce._files.contents import Contents
 from mgreduce._files.errors import MissingFileError, UnreadableFileError, blamed_on, printable
 from mgreduce._files.gzipped import read_head
@@ -67,6 +67,8 @@ def _file_format(path: Path) -> Format | None:
             return Format(".npy", npy.read_npy)
         if netcdf3.is_netcdf3(head):
             return Format("NetCDF 3", netcdf3.read_netcdf3)
+        if cdf5.is_cdf5(head):
+            return Format("NetCDF 3", cdf5.read_cdf5)
         if tiff.is_tiff(head):
             return Format("TIFF", tiff.read_tiff)
         if hdf5.is_hdf5(path):

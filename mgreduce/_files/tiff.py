@@ -38,7 +38,7 @@ def read_tiff(path: Path, *, use_ome: bool = True) -> Contents:
             raise ValueError("it has no pages")
         kind = all_series[0].kind
         # Where the data contradicts the metadata, tifffile falls back on whatever pages it finds.
-        if kind == "generic" and (tiff.is_imagej or tiff.is_shaped) and _lacks_pages(tiff):
+        if kind == "generic" and tiff.is_imagej and _imagej_planes(tiff) > len(tiff.pages):
             raise ValueError("it holds fewer images than its description claims")
         names = [UNNAMED] if len(all_series) == 1 else map(str, range(len(all_series)))
         variables = [_variable(stamp, name, s) for name, s in zip(names, all_series, strict=True)]
@@ -74,13 +74,9 @@ def _check_ome_claim(path: Path, tiff: Any) -> None:
         )
 
 
-def _lacks_pages(tiff: Any) -> bool:
-    if tiff.is_imagej:
-        claims = tiff.imagej_metadata
-        planes = math.prod(claims.get(key, 1) for key in ("frames", "slices"))
-        return max(planes, claims.get("images", 1)) > len(tiff.pages)
-    # Other programs copy the description along with one page or a crop, so it proves nothing.
-    return False
+def _imagej_planes(tiff: Any) -> int:
+    claims = tiff.imagej_metadata
+    return max(claims.get("images", 1), claims.get("frames", 1) * claims.get("slices", 1))
 
 
 def _variable(stamp: Stamp, name: str, series: Any) -> Variable:

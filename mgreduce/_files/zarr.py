@@ -22,6 +22,7 @@ from mgreduce._files.errors import blamed_on, printable
 from mgreduce._files.libraries import import_for
 from mgreduce._files.source import native
 from mgreduce._files.stamp import Stamp
+from mgreduce._files.zarr_damage import check_chunk_files
 
 METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
 PICKLE_CODECS = ("pickle", "numcodecs.pickle")
@@ -69,8 +70,9 @@ class ZarrSource:
         with blamed_on(folder, "Zarr"):
             # This also keeps out a pickle codec added since the metadata was checked.
             self.metadata.require_unchanged()
-            values = _open_array(self.metadata.path)[slices]
-        return np.asarray(values, self.dtype)
+            array = _open_array(self.metadata.path)
+            check_chunk_files(folder, array, slices)
+            return np.asarray(array[slices], self.dtype)
 
 
 @dataclass(frozen=True)
@@ -186,7 +188,7 @@ def _dimension_names(node: _Node) -> tuple[str | None, ...]:
     return tuple(map(cf.text, names))
 
 
-def _cf_attributes(node: _Node, array: Any) -> cf.Attributes:
+def _cf_attributes(node: _Node, array: Any) -> dict[str, Any]:
     """The attributes, with _FillValue recovered from where xarray puts it."""
     attributes = dict(node.attributes)
     fill = attributes.get("_FillValue")

@@ -1,0 +1,54 @@
+"""Truncated chunk files that Zarr would read as wrong numbers, with no error."""
+
+import itertools
+import math
+import os
+import struct
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from mgreduce._files.errors import UnreadableFileError
+
+BLOSC_HEADER = struct.Struct("<12xI")
+BLOSC_NAMES = ("blosc", "numcodecs.blosc")
+# In a shard's index, the offset of an inner chunk that was never written.
+ABSENT = 2**64 - 1
+
+
+def check_chunk_files(folder: Path, array: Any, slices: tuple[slice, ...]) -> None:
+    metadata = array.metadata.to_dict()
+    touched = [
+        range(part.start // step, -(-part.stop // step))
+        for part, step in zip(slices, array.shards or array.chunks, strict=True)
+    ]
+    for cell in itertools.product(*touched):
+        path = folder / array.metadata.encode_chunk_key(cell)
+        if not path.exists():  # It holds only the fill value.
+            continue
+        with path.open("rb", buffering=0) as file:
+            needed, held = _least_size(file, array, metadata), os.fstat(file.fileno()).st_size
+        if held < needed:
+            raise UnreadableFileError(
+                f"{path} is truncated: it takes at least {needed:,} bytes, and holds {held:,}"
+            )
+
+
+def _least_size(file: BinaryIO, array: Any, metadata: dict[str, Any]) -> int:
+    last = metadata["codecs"][-1] if "codecs" in metadata else metadata["compressor"] or {}
+    name = last.get("name", last.get("id"))
+    if name in BLOSC_NAMES:
+        # Blosc trusts the length in its header, and reads past the end of its input.
+        header = file.read(BLOSC_HEADER.size).ljust(BLOSC_HEADER.size, b"\0")
+        return max(BLOSC_HEADER.size, *BLOSC_HEADER.unpack(header))
+    # An index at the end is lost with the end, which its checksum shows.
+    if name == "sharding_indexed" and last["configuration"]["index_location"] == "start":
+        count = math.prod(array.shards) // math.prod(array.chunks)
+        if len(index := file.read(16 * count)) < 16 * count:
+            return 16 * count
+        big = last["configuration"]["index_codecs"][0]["configuration"]["endian"] == "big"
+        spans = np.frombuffer(index, ">u8" if big else "<u8").reshape(count, 2)
+        return int(spans[spans[:, 0] != ABSENT].sum(axis=1).max(initial=1))
+    # Zarr takes an empty shard for one that was never written.
+    return 1

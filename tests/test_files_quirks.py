@@ -1,0 +1,335 @@
+"""What is peculiar to each format. The array that was written is the oracle."""
+
+import gzip
+import json
+import re
+import struct
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+from sample_files import (
+    AXES,
+    WRITERS,
+    volume,
+    write_hdf5,
+    write_mrc,
+    write_nifti,
+    write_ome_zarr,
+    write_tiff,
+    write_tiff_folder,
+    write_tiff_pages,
+    write_zarr,
+)
+
+from mgreduce import open_volume
+from mgreduce._files import UnreadableFileError, describe, gzipped, open_labelled
+from mgreduce._files import zarr as zarr_reader
+
+VOLUME = volume()
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "file"
+
+
+def assert_holds(path, expected, **options):
+    actual = open_volume(path, **options).compute(scheduler="sync")
+    native = expected.astype(expected.dtype.newbyteorder("="))
+    np.testing.assert_array_equal(actual, native, strict=True)
+
+
+def assert_refused(path, cause, **options):
+    with pytest.raises(UnreadableFileError, match=cause) as caught:
+        open_volume(path, **options).compute(scheduler="sync")
+    assert str(path) in str(caught.value)
+
+
+def patch(path, offset, data):
+    with path.open("r+b") as file:
+        file.seek(offset)
+        file.write(data)
+
+
+@pytest.mark.parametrize("kind", ["zarr2", "hdf5", "hdf5-gzip", "nifti1", "nifti-gzip", "mrc"])
+def test_big_endian(path, kind):
+    assert_holds(WRITERS[kind](path, VOLUME.astype(">f4")), VOLUME.astype("f4"), chunks=17)
+
+
+@pytest.mark.parametrize(
+    ("kind", "axes"),
+    [
+        *((kind, AXES) for kind in ["ome-zarr2", "ome-zarr3", "tiff-imagej", "tiff-ome"]),
+        *((kind, AXES) for kind in ["tiff-folder", "mrc"]),
+        ("nifti1", ("x", "y", "z")),
+        ("tiff", (None, "y", "x")),
+        ("hdf5", (None,) * 3),
+    ],
+)
+def test_axis_names(path, kind, axes):
+    assert open_labelled(WRITERS[kind](path, VOLUME)).axes == axes
+
+
+def test_zarr_in_fortran_order(path):
+    assert_holds(write_zarr(path, VOLUME, 2, order="F"), VOLUME, chunks=17)
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3)])
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_zarr_with_no_axes_or_no_values(path, shape, zarr_format):
+    values = np.full(shape, 2.5)
+    assert_holds(write_zarr(path, values, zarr_format, chunks=(1,) * len(shape)), values)
+
+
+@pytest.mark.parametrize("limit", ["100B", "500B", "2kB", "5kB", "12kB"])
+def test_zarr_chunks_divide_or_join_shards(path, limit):
+    zarr = pytest.importorskip("zarr")
+    zarr.create_array(path, shape=(24, 120), dtype="f8", chunks=(2, 2), shards=(12, 60))
+    for length, shard in zip(open_volume(path, chunks=limit).chunksize, (12, 60), strict=True):
+        assert length % 2 == 0
+        assert shard % length == 0 or length % shard == 0
+
+
+def test_ome_zarr_lists_every_level(path):
+    described = describe(write_ome_zarr(path, VOLUME))
+    assert (list(described.variables), described.default) == (["0", "1", "labels/cells/0"], "0")
+    assert_holds(path, VOLUME[:, ::2, ::2], var="1")
+
+
+@pytest.mark.parametrize("layout", ["zarr2", "zarr3", "shard"])
+def test_truncated_blosc_chunk(path, layout):
+    zarr = pytest.importorskip("zarr")
+    if layout == "zarr2":
+        file = write_zarr(path, VOLUME, 2, compressors={"id": "blosc"}) / "0.0.0"
+    else:
+        shards = {"shape": (4, 16, 32), "index_location": "start"} if layout == "shard" else None
+        write_zarr(path, VOLUME, compressors=zarr.codecs.BloscCodec(), shards=shards)
+        file = path / "c/0/0/0"
+    assert_holds(path, VOLUME)
+    file.write_bytes(file.read_bytes()[:-5])
+    assert_refused(path, "truncated")
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_zarr_pickle_codec_is_never_run(path, zarr_format):
+    group = pytest.importorskip("zarr").open_group(path, mode="w", zarr_format=zarr_format)
+    for name in ("good", "bad"):
+        group.create_array(name, data=VOLUME)
+    opened_before = open_volume(path, var="bad")
+    file = path / "bad" / (".zarray" if zarr_format == 2 else "zarr.json")
+    metadata = json.loads(file.read_text())
+    if zarr_format == 2:
+        metadata["compressor"] = {"id": "pickle"}
+    else:
+        nested = {"codecs": [{"name": "numcodecs.pickle"}]}
+        metadata["codecs"] = [{"name": "sharding_indexed", "configuration": nested}]
+    file.write_text(json.dumps(metadata))
+    assert_holds(path, VOLUME)
+    assert_refused(path, "pickled", var="bad")
+    assert_refused(path / "bad", "pickled")
+    with pytest.raises(UnreadableFileError, match="changed"):
+        opened_before.compute()
+
+
+def test_zarr_with_damaged_metadata(path):
+    (write_zarr(path, VOLUME) / "zarr.json").write_text('{"shape": [')
+    assert_refused(path, "damaged")
+
+
+def test_zarr_with_too_many_files_to_list_gets_a_new_name_each_time(path, monkeypatch):
+    monkeypatch.setattr(zarr_reader, "MAX_FILES_IN_TOKEN", 3)
+    assert open_volume(write_zarr(path, VOLUME)).name != open_volume(path).name
+
+
+def test_hdf5_after_a_user_block_with_odd_attributes_and_groups(path):
+    with pytest.importorskip("h5py").File(path, "w", userblock_size=1024) as file:
+        file["meshes/B/r"] = VOLUME
+        file["meshes/B/r"].attrs["position"] = np.zeros(3, np.longdouble)
+        file.create_group("meshes/B/t").attrs["value"] = 0.0
+        file["note"] = "text"
+    assert list(describe(path).variables) == ["meshes/B/r"]
+    assert_holds(path, VOLUME)
+
+
+def test_hdf5_unwritten_boolean_and_record_datasets(path):
+    records = np.array([(1, 2.5)], [("tag", "u1"), ("mass", ">f8")])
+    with pytest.importorskip("h5py").File(path, "w") as file:
+        file.create_dataset("unwritten", (4,), "f4", fillvalue=3)
+        file["mask"], file["records"] = VOLUME > 50, records
+    assert_holds(path, np.full(4, 3, "f4"), var="unwritten")
+    assert_holds(path, VOLUME > 50, var="mask")
+    assert_holds(path, records, var="records")
+
+
+def test_hdf5_links_and_virtual_datasets(path):
+    h5py = pytest.importorskip("h5py")
+    other = write_hdf5(path.with_name("other.h5"), VOLUME, "a")
+    layout = h5py.VirtualLayout(VOLUME.shape, VOLUME.dtype)
+    layout[...] = h5py.VirtualSource(other.name, "a", VOLUME.shape)
+    with h5py.File(path, "w") as file:
+        file.create_virtual_dataset("virtual", layout)
+        file["soft"], file["external"] = (
+            h5py.SoftLink("/virtual"),
+            h5py.ExternalLink(other.name, "a"),
+        )
+    for var in ("virtual", "soft", "external"):
+        assert_holds(path, VOLUME, var=var)
+    other.unlink()
+    write_hdf5(path, VOLUME)
+    assert_refused(path, "other.h5, which does not exist", var="virtual")
+    assert_refused(path, "missing", var="external")
+
+
+def test_hdf5_plugin_filter(path, monkeypatch):
+    assert_holds(write_hdf5(path, VOLUME, **pytest.importorskip("hdf5plugin").Zstd()), VOLUME)
+    monkeypatch.setitem(sys.modules, "hdf5plugin", None)
+    with pytest.raises(ModuleNotFoundError, match="needs hdf5plugin"):
+        open_volume(path).compute()
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((2, 20, 37, 3), {"photometric": "rgb", "tile": (16, 16)}),
+        ((2, 3, 20, 37), {"photometric": "rgb", "planarconfig": "separate", "rowsperstrip": 6}),
+        ((20, 20, 37), {"volumetric": True, "tile": (16, 16, 16)}),
+        ((2, 1, 20, 37, 1), {"predictor": True, "byteorder": ">"}),
+        ((2, 3, 2, 20, 37), {"imagej": True}),
+        ((20, 37), {"compression": "lzw", "rowsperstrip": 3}),
+    ],
+)
+def test_compressed_tiff_layouts(path, shape, options):
+    pytest.importorskip("imagecodecs")
+    values = volume(shape, "u2")
+    write_tiff(path, values, **{"compression": "zlib"} | options)
+    for chunks in ("auto", tuple(max(1, n // 2 + 1) for n in shape)):
+        assert_holds(path, values, chunks=chunks)
+
+
+def test_imagej_stack_with_tags_for_its_first_page_only(path):
+    assert_holds(write_tiff(path, VOLUME, imagej=True, truncate=True), VOLUME)
+    path.write_bytes(path.read_bytes()[:-100])
+    assert_refused(path, "fewer images than its description claims")
+
+
+def test_tiff_series_and_thumbnails(path):
+    with pytest.importorskip("tifffile").TiffWriter(path) as tiff:
+        tiff.write(VOLUME)
+        tiff.write(VOLUME[0, ::2], subfiletype=1)
+    assert_holds(path, VOLUME)
+    write_tiff(path, VOLUME[1], append=True)
+    assert describe(path).default is None
+    assert_holds(path, VOLUME[1], var="2")
+
+
+def ome_xml(planes, files):
+    entries = "".join(
+        f'<TiffData FirstZ="{z}" IFD="0" PlaneCount="1"><UUID FileName="{name}">urn:uuid:{z}</UUID>'
+        "</TiffData>"
+        for z, name in enumerate(files)
+    )
+    return (
+        '<?xml version="1.0"?><OME UUID="urn:uuid:0"><Image ID="Image:0"><Pixels Type="int16" '
+        f'DimensionOrder="XYZCT" SizeX="37" SizeY="20" SizeZ="{planes}" SizeC="1" SizeT="1">'
+        f"{entries}</Pixels></Image></OME>"
+    )
+
+
+def test_ome_tiff_over_several_files(tmp_path):
+    names = [f"z{z}.ome.tif" for z in range(len(VOLUME))]
+    for name, page in zip(names, VOLUME, strict=True):
+        write_tiff(tmp_path / name, page, description=ome_xml(5, names), metadata=None)
+    assert_holds(tmp_path / names[0], VOLUME, chunks=(2, 15, -1))
+    assert_holds(tmp_path, VOLUME)
+    (tmp_path / names[2]).unlink()
+    assert_refused(tmp_path / names[0], "takes 5 pages, and 4 were found")
+
+
+@pytest.mark.timeout(10)
+def test_tiff_that_claims_too_much(path):
+    write_tiff(path, VOLUME[0], description=ome_xml(10**10, [path.name]), metadata=None)
+    assert_refused(path, "planes, and the limit")
+    write_tiff(path, VOLUME[0], metadata=None)
+    with pytest.importorskip("tifffile").TiffFile(path, mode="r+") as tiff:
+        tiff.pages[0].tags["ImageWidth"].overwrite(2**31)
+    assert_refused(path, "truncated")
+
+
+@pytest.mark.timeout(10)
+def test_tiff_whose_pages_form_a_loop(path):
+    with pytest.importorskip("tifffile").TiffFile(write_tiff_pages(path, VOLUME)) as tiff:
+        last_link, second = tiff.pages.next_page_offset, tiff.pages[1].offset
+    patch(path, last_link, struct.pack("<I", second))
+    assert_refused(path, "loop")
+
+
+def test_tiff_folder_takes_slices_only_and_refuses_odd_ones(path):
+    write_tiff_folder(path, VOLUME, compression="zlib")
+    (path / "slice9.tif").rename(path / "SLICE9.TIFF")
+    (path / "slice10.tif").rename(path / "slice10")
+    (path / "notes.txt").write_text("notes")
+    (path / "._slice8.tif").write_bytes(b"resource fork")
+    assert_holds(path, VOLUME)
+    write_tiff(path / "slice13.tif", VOLUME[0].astype("f4"))
+    assert_refused(path, "slice13.tif has shape .* float32")
+
+
+@pytest.mark.parametrize("suffix", [".nii", ".nii.gz"])
+def test_scaled_nifti_agrees_with_nibabel(path, suffix):
+    path = path.with_suffix(suffix)
+    write_nifti(path, volume((4, 5, 3, 6)), scaling=(0.0754, 3100.76), gzipped="gz" in suffix)
+    assert_holds(path, pytest.importorskip("nibabel").load(path).get_fdata(), chunks=3)
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+@pytest.mark.parametrize(("length", "cause"), [(30_000, "truncated"), (-4, "damaged")])
+def test_nifti_that_claims_too_much(path, compress, length, cause):
+    patch(write_nifti(path, VOLUME), 42, struct.pack("<3h", length, 30_000, 30_000))
+    path.write_bytes(compress(path.read_bytes()))
+    with pytest.raises(UnreadableFileError, match=cause):
+        describe(path)
+
+
+def test_gzip_in_several_streams(path):
+    content = write_nifti(path, VOLUME).read_bytes()
+    path.write_bytes(b"".join(map(gzip.compress, re.findall(b"(?s).{1,999}", content))))
+    assert_holds(path, VOLUME, chunks=(2, 9, 20))
+
+
+def test_gzip_is_read_in_linear_time_and_little_memory(path, monkeypatch):
+    values = volume((64, 64, 512))
+    write_nifti(path, values, gzipped=True)
+    sizes, decompress = [], gzipped._Stream._decompress
+
+    def counted(stream, most):
+        sizes.append(len(data := decompress(stream, most)))
+        return data
+
+    monkeypatch.setattr(gzipped._Stream, "_decompress", counted)
+    monkeypatch.setattr(gzipped, "STEP_BYTES", 2**12)
+    monkeypatch.setattr(gzipped, "MAX_CHECKPOINTS", 32)
+    source = gzipped.GzipSource(gzipped.Stamp.of(path), 352, values.shape, values.dtype, "F")
+    for start in range(480, -1, -32):
+        box = (slice(0, 64), slice(0, 64), slice(start, start + 32))
+        np.testing.assert_array_equal(source.read(box), values[box])
+    assert sum(sizes) < 2.5 * values.nbytes
+    tracemalloc.start()
+    needle = source.read((slice(3, 4), slice(5, 6), slice(0, 512)))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < values.nbytes / 8
+    np.testing.assert_array_equal(needle.ravel(), values[3, 5])
+
+
+def test_mrc_with_permuted_axes_an_extended_header_and_no_machine_stamp(path):
+    patch(write_mrc(path, VOLUME.astype(">f4"), (3, 1, 2), extended_bytes=160), 212, bytes(4))
+    assert_holds(path, VOLUME.astype("f4"))
+    assert open_labelled(path).axes == ("y", "x", "z")
+
+
+@pytest.mark.parametrize(("offset", "value"), [(0, 2**30), (4, -1), (12, 99), (92, 2**31 - 1)])
+def test_mrc_with_a_wrong_size_mode_or_extended_header(path, offset, value):
+    patch(write_mrc(path, VOLUME), offset, struct.pack("<i", value))
+    assert_refused(path, "truncated")
