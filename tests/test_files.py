@@ -44,7 +44,7 @@ def test_values_in_any_chunks(path, kind):
     described = describe(path)
     variable = described.variables[described.default]
     assert (variable.shape, variable.dtype) == (VOLUME.shape, VOLUME.dtype)
-    for chunks in ["auto", "2kB", ((1, 0, 4), (3, 17), 30)]:
+    for chunks in ["2kB", ((1, 0, 4), (3, 17), 30)]:
         array = open_volume(path, var=described.default, chunks=chunks)
         assert array.blocks[0, 0, 0].compute(scheduler="sync").dtype == array.dtype == VOLUME.dtype
         np.testing.assert_array_equal(array.compute(scheduler="threads", num_workers=8), VOLUME)

@@ -182,6 +182,42 @@ def test_hdf5_links_and_virtual_datasets(path):
     assert_refused(path, "missing", var="external")
 
 
+@pytest.mark.parametrize("options", [{}, {"compression": 1}, {"compression": 1, "shuffle": True}])
+def test_hdf5_with_large_chunks_some_unwritten(path, options):
+    values = volume((3, 150, 200), ">f4")
+    values[1] = 7
+    with pytest.importorskip("h5py").File(path, "w") as file:
+        options = options | {"chunks": (1, 128, 128), "fillvalue": 7}
+        dataset = file.create_dataset("a", values.shape, values.dtype, **options)
+        dataset[0], dataset[2] = values[0], values[2]
+        unfiltered = values[0, :128, :128].tobytes()
+        if "compression" in options:
+            dataset.id.write_direct_chunk((0, 0, 0), unfiltered, filter_mask=3)
+        last = dataset.id.get_chunk_info_by_coord((2, 128, 128))
+    assert_holds(path, values, chunks=(2, 100, 150))
+    if "compression" in options:
+        patch(path, last.byte_offset + last.size - 4, bytes(4))
+        assert_refused(path, "damaged")
+
+
+@pytest.mark.parametrize(
+    ("zarr_format", "options"),
+    [
+        *((2, {"compressors": {"id": name}}) for name in ("zlib", "gzip", "lz4", "bz2")),
+        (2, {"compressors": None}),
+        (2, {"fill_value": None, "chunk_key_encoding": {"name": "v2", "separator": "/"}}),
+        (3, {"serializer": {"name": "bytes", "configuration": {"endian": "big"}}}),
+        (3, {"compressors": {"name": "gzip", "configuration": {"level": 1}}}),
+        (3, {"compressors": {"name": "crc32c"}}),
+        (3, {"filters": [{"name": "transpose", "configuration": {"order": [2, 0, 1]}}]}),
+    ],
+)
+def test_zarr_codecs(path, zarr_format, options):
+    values = VOLUME.copy()
+    values[:2] = 0
+    assert_holds(write_zarr(path, values, zarr_format, (2, 16, 32), **options), values, chunks=17)
+
+
 def test_hdf5_plugin_filter(path, monkeypatch):
     assert_holds(write_hdf5(path, VOLUME, **pytest.importorskip("hdf5plugin").Zstd()), VOLUME)
     monkeypatch.setitem(sys.modules, "hdf5plugin", None)

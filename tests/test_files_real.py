@@ -125,7 +125,7 @@ def test_climate_fields(shared_data, load):
     labelled = open_labelled(shared_data / "netcdf/reduced.nc", var="sst")
     latitude = labelled.coordinates[labelled.axes.index("lat")].values.compute()
     weights = np.cos(np.radians(latitude, dtype="f8"))[:, None] * ~np.isnan(sst)
-    # The published figure is within float32's rounding of the sums. In float64 it is 17.621969.
+    # The known value is xarray's, summed in float32. In float64 it is 17.621969.
     assert np.nansum(sst * weights) / weights.sum() == pytest.approx(17.62194, rel=2e-6)
     for var in ("pr", "tas"):
         assert np.isnan(load("netcdf/bcsd_obs_1999.nc", var)).all(axis=0).sum() == 593

@@ -1,7 +1,8 @@
 """Chunks that line up with a file's own, and the limits on their number."""
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,11 @@ MAX_STORED_CHUNKS = 100_000_000
 MAX_STORED_CHUNK_BYTES = 2**32
 # Zarr and HDF5 keep kilobytes of bookkeeping for each stored chunk in a read.
 MAX_STORED_CHUNKS_A_READ = 4096
+# glibc reuses freed blocks under 32 MiB. Larger ones are fresh pages, which halve decoding's speed.
+DECODED_READ_BYTES = 30 * 2**20
 
 Shape = tuple[int, ...]
+Box = tuple[slice, ...]
 
 
 def join_stored_chunks(shape: Shape, stored: Shape, itemsize: int, max_bytes: int) -> Shape:
@@ -39,6 +43,26 @@ def join_stored_chunks(shape: Shape, stored: Shape, itemsize: int, max_bytes: in
             break
         room //= count
     return tuple(joined)
+
+
+def join_for_decoding(shape: Shape, stored: Shape, itemsize: int, max_bytes: int) -> Shape:
+    """Smaller reads than `max_bytes` allows, unless the array is so large that tasks run short."""
+    wanted = max(DECODED_READ_BYTES, math.prod(shape) * itemsize // (MAX_CHUNKS // 10))
+    return join_stored_chunks(shape, stored, itemsize, min(max_bytes, wanted))
+
+
+def overlaps(box: Box, stored: Shape) -> Iterator[tuple[Shape, Box, Box]]:
+    """Each stored chunk in a box: its place in the grid, and the overlap in it and in the box."""
+    along_axes = []
+    for part, step in zip(box, stored, strict=True):
+        along = []
+        for i in range(part.start // step, _pieces(part.stop, step)):
+            start, stop = max(i * step, part.start), min((i + 1) * step, part.stop)
+            inside = slice(start - i * step, stop - i * step)
+            along.append((i, inside, slice(start - part.start, stop - part.start)))
+        along_axes.append(along)
+    for found in itertools.product(*along_axes):
+        yield tuple(f[0] for f in found), tuple(f[1] for f in found), tuple(f[2] for f in found)
 
 
 def split_shard(shard: Shape, inner: Shape, itemsize: int, max_bytes: int) -> Shape:

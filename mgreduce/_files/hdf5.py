@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from mgreduce._files import cf
-from mgreduce._files.chunking import join_stored_chunks
+from mgreduce._files.chunking import join_for_decoding
 from mgreduce._files.contents import Contents, Variable
 from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.errors import printable
+from mgreduce._files.hdf5_direct import read_direct, suits_direct_read
 from mgreduce._files.libraries import import_for
 from mgreduce._files.source import Source, box_shape, native
 from mgreduce._files.stamp import Stamp
@@ -41,7 +42,8 @@ class Hdf5Source:
     shape: tuple[int, ...]
     dtype: np.dtype
     stored_chunks: tuple[int, ...] | None
-    needs_plugins: bool
+    filters: tuple[int, ...]
+    direct: bool
     # The files that a virtual dataset draws on.
     linked: tuple[Stamp, ...]
 
@@ -50,20 +52,23 @@ class Hdf5Source:
 
     def natural_chunk_shape(self, max_bytes: int) -> tuple[int, ...]:
         stored = self.stored_chunks or (1,) * len(self.shape)
-        return join_stored_chunks(self.shape, stored, self.dtype.itemsize, max_bytes)
+        return join_for_decoding(self.shape, stored, self.dtype.itemsize, max_bytes)
 
     def read(self, slices: tuple[slice, ...]) -> np.ndarray:
         h5py = import_for(self.stamp.path, "h5py")
-        if self.needs_plugins:
+        if any(c >= h5py.h5z.FILTER_RESERVED and c != h5py.h5z.FILTER_LZF for c in self.filters):
             import_for(self.stamp.path, "hdf5plugin")
         # h5py holds a lock of its own around every call.
         with self.stamp.reading("HDF5"), h5py.File(self.stamp.path, "r") as file:
             for stamp in self.linked:
                 stamp.require_unchanged()
             dataset = file[self.dataset]
+            if self.direct:
+                return read_direct(dataset, self.filters, slices)
             written = np.asarray(dataset[slices], self.dtype)
             if written.shape == box_shape(slices):
                 return written
+            # A NetCDF variable can end before its unlimited dimension does.
             box = np.full(box_shape(slices), dataset.fillvalue, self.dtype)
             box[tuple(map(slice, written.shape))] = written
             return box
@@ -145,22 +150,17 @@ def _source(h5py: Any, stamp: Stamp, dataset: Any, shape: tuple[int, ...]) -> So
     if dtype.kind in "iuf":
         dtype = np.dtype(dtype.str)  # Without h5py's notes on enumerations.
     properties = dataset.id.get_create_plist()
-    if (
-        properties.get_layout() == h5py.h5d.CONTIGUOUS
-        and dataset.id.get_storage_size()
-        and shape == dataset.shape
-        # HDF5 also has numbers of odd widths, which it converts on reading.
-        and dataset.id.get_type() == h5py.h5t.py_create(dtype)
-    ):
+    # HDF5 also has numbers of odd widths, which it converts on reading.
+    as_stored = shape == dataset.shape and dataset.id.get_type() == h5py.h5t.py_create(dtype)
+    is_one_run = properties.get_layout() == h5py.h5d.CONTIGUOUS and dataset.id.get_storage_size()
+    if as_stored and is_one_run:
         offset = dataset.id.get_offset()
         return ContiguousSource(stamp.path, stamp.version, offset, shape, dtype, "C")
-    filters = {properties.get_filter(i)[0] for i in range(properties.get_nfilters())}
-    needs_plugins = any(
-        code >= h5py.h5z.FILTER_RESERVED and code != h5py.h5z.FILTER_LZF for code in filters
-    )
+    filters = tuple(properties.get_filter(i)[0] for i in range(properties.get_nfilters()))
+    direct = as_stored and suits_direct_read(dataset, filters)
     linked = tuple(map(Stamp.of, _linked_files(dataset)))
     return Hdf5Source(
-        stamp, dataset.name, shape, native(dtype), dataset.chunks, needs_plugins, linked
+        stamp, dataset.name, shape, native(dtype), dataset.chunks, filters, direct, linked
     )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mgreduce._files.chunking import join_stored_chunks
+from mgreduce._files.chunking import join_for_decoding
 from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.contiguous import FileVersion
 from mgreduce._files.errors import UnreadableFileError, blamed_on
@@ -35,7 +35,7 @@ class TiffFolderSource:
         within = self.shape[1:]
         if math.prod(within) * self.dtype.itemsize > max_bytes:
             within = self.slice_chunks or (1,) * len(within)
-        return join_stored_chunks(self.shape, (1, *within), self.dtype.itemsize, max_bytes)
+        return join_for_decoding(self.shape, (1, *within), self.dtype.itemsize, max_bytes)
 
     def read(self, slices: tuple[slice, ...]) -> np.ndarray:
         box = np.empty(box_shape(slices), self.dtype)

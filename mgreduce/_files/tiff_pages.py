@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from mgreduce._files.chunking import join_stored_chunks
+from mgreduce._files.chunking import join_for_decoding, overlaps
 from mgreduce._files.libraries import import_for
 from mgreduce._files.source import box_shape
 from mgreduce._files.stamp import Stamp
@@ -103,7 +103,7 @@ class TiffPagesSource:
         stored, leading = self.layout.stored_chunks, self.layout.leading_axes
         if math.prod(self.layout.page_shape) * self.dtype.itemsize <= max_bytes:
             stored = (*stored[:leading], *self.shape[leading:])
-        return join_stored_chunks(self.shape, stored, self.dtype.itemsize, max_bytes)
+        return join_for_decoding(self.shape, stored, self.dtype.itemsize, max_bytes)
 
     def read(self, slices: tuple[slice, ...]) -> np.ndarray:
         box = np.empty(box_shape(slices), self.dtype)
@@ -146,19 +146,10 @@ class TiffPagesSource:
         """Decode only the strips or tiles that the window touches."""
         keyframe, file, steps = page.keyframe, page.parent.filehandle, self.layout.segment_shape
         grid = [-(-length // step) for length, step in zip(keyframe.shaped, steps, strict=True)]
-        touched = [
-            range(part.start // step, -(-part.stop // step))
-            for part, step in zip(window, steps, strict=True)
-        ]
-        for cell in itertools.product(*touched):
-            inside, outside = [], []
-            for i, step, part in zip(cell, steps, window, strict=True):
-                start, stop = max(i * step, part.start), min((i + 1) * step, part.stop)
-                inside.append(slice(start - i * step, stop - i * step))
-                outside.append(slice(start - part.start, stop - part.start))
+        for cell, inside, outside in overlaps(window, steps):
             index = int(np.ravel_multi_index(cell, grid))
             if not (page.dataoffsets[index] and page.databytecounts[index]):  # A sparse file.
-                out[*outside] = keyframe.nodata
+                out[outside] = keyframe.nodata
                 continue
             file.seek(page.dataoffsets[index])
             segment, _, _ = keyframe.decode(
@@ -167,4 +158,4 @@ class TiffPagesSource:
                 jpegtables=page.jpegtables,
                 jpegheader=keyframe.jpegheader,
             )
-            out[*outside] = segment[np.newaxis][*inside]
+            out[outside] = segment[np.newaxis][inside]

@@ -32,8 +32,8 @@ def open_volume(
     var
         Which array, in a file that holds several. `describe` lists them.
     chunks
-        Anything that Dask accepts. ``"auto"`` joins stored chunks up to Dask's
-        ``array.chunk-size``, and a size such as ``"64MiB"`` joins them up to that.
+        Anything that Dask accepts. ``"auto"`` lines up with the stored chunks, within Dask's
+        ``array.chunk-size``. A size such as ``"8MiB"`` does the same within that size.
     shape, dtype, offset
         For raw binary only: the array's shape in C order, its dtype, and the bytes before it.
 

@@ -16,13 +16,14 @@ from typing import Any
 import numpy as np
 
 from mgreduce._files import cf
-from mgreduce._files.chunking import join_stored_chunks, split_shard
+from mgreduce._files.chunking import join_for_decoding, split_shard
 from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.errors import blamed_on, printable
 from mgreduce._files.libraries import import_for
 from mgreduce._files.source import native
 from mgreduce._files.stamp import Stamp
 from mgreduce._files.zarr_damage import check_chunk_files
+from mgreduce._files.zarr_direct import SimpleEncoding
 
 METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
 PICKLE_CODECS = ("pickle", "numcodecs.pickle")
@@ -63,7 +64,7 @@ class ZarrSource:
         if self.shards and math.prod(map(min, self.shards, self.shape)) * itemsize > max_bytes:
             return split_shard(self.shards, self.stored_chunks, itemsize, max_bytes)
         stored = self.shards or self.stored_chunks
-        return join_stored_chunks(self.shape, stored, itemsize, max_bytes)
+        return join_for_decoding(self.shape, stored, itemsize, max_bytes)
 
     def read(self, slices: tuple[slice, ...]) -> np.ndarray:
         folder = self.metadata.path.parent
@@ -72,6 +73,8 @@ class ZarrSource:
             self.metadata.require_unchanged()
             array = _open_array(self.metadata.path)
             check_chunk_files(folder, array, slices)
+            if encoding := SimpleEncoding.of(array):
+                return encoding.read(folder, array, slices)
             return np.asarray(array[slices], self.dtype)
 
 

@@ -1,6 +1,5 @@
 """Truncated chunk files that Zarr would read as wrong numbers, with no error."""
 
-import itertools
 import math
 import os
 import struct
@@ -9,6 +8,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from mgreduce._files.chunking import overlaps
 from mgreduce._files.errors import UnreadableFileError
 
 BLOSC_HEADER = struct.Struct("<12xI")
@@ -19,11 +19,7 @@ ABSENT = 2**64 - 1
 
 def check_chunk_files(folder: Path, array: Any, slices: tuple[slice, ...]) -> None:
     metadata = array.metadata.to_dict()
-    touched = [
-        range(part.start // step, -(-part.stop // step))
-        for part, step in zip(slices, array.shards or array.chunks, strict=True)
-    ]
-    for cell in itertools.product(*touched):
+    for cell, _, _ in overlaps(slices, array.shards or array.chunks):
         path = folder / array.metadata.encode_chunk_key(cell)
         if not path.exists():  # It holds only the fill value.
             continue
