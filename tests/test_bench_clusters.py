@@ -3,7 +3,10 @@
 import argparse
 import json
 import sys
+import tempfile
+import time
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import dask
 import numpy as np
@@ -16,10 +19,17 @@ from mgreduce._bench.cluster_timing import Computation, Timing, time_in_turn
 from mgreduce._bench.comparison import Case, Comparison
 from mgreduce._bench.dask import run as dask_run
 from mgreduce._bench.dask import suites
+from mgreduce._bench.files import run as files_run
+from mgreduce._bench.files.memory import Growth, conclude_memory
+from mgreduce._bench.files.peak import Peak, peak_during
 from mgreduce._bench.formats import FORMATS, open_with_dask
 from mgreduce._bench.oracle import WrongValueError
+from mgreduce._bench.scaling import run as scaling_run
+from mgreduce._bench.scaling.model import CostModel, extrapolate_work
+from mgreduce._bench.scaling.points import Point, project
 from mgreduce._bench.stored import temporary_file
 from mgreduce._bench.volumes import Volume, check_close
+from mgreduce._bench.workers import Work
 from mgreduce._cli import bench
 
 
@@ -40,7 +50,7 @@ def whole(volume):
 
 def compared(chunks, ours, theirs, axes=None, nbytes=1):
     times = {"mgreduce": ours, "dask.array": theirs}
-    timings = {name: Timing(time, 0, [time], 1, 0) for name, time in times.items() if time}
+    timings = {name: Timing(each, 0, [each], 1, 0) for name, each in times.items() if each}
     return Comparison(Case("a case", (1, 1, 1), nbytes, chunks, axes), timings)
 
 
@@ -60,7 +70,8 @@ def threaded_cluster():
 def client(threaded_cluster, monkeypatch):
     """A client that the commands use too, in place of starting processes."""
     with Client(threaded_cluster) as client:
-        monkeypatch.setattr(dask_run, "connect", lambda workers: nullcontext(client))
+        for command in (dask_run, files_run):
+            monkeypatch.setattr(command, "connect", lambda workers: nullcontext(client))
         yield client
 
 
@@ -134,7 +145,7 @@ def test_dask_reports_times_and_tasks(client, capsys):
 def test_each_dask_suite_compares_right_values(client, monkeypatch, capsys, tmp_path, suite):
     for name in ("_512_IN_64", "_2048_IN_64"):
         monkeypatch.setattr(suites, name, suites.Grid((2, 1, 2), 256))
-    monkeypatch.setattr(suites, "_GROWTH", [suites.Grid((3, 2, 1), 128)])
+    monkeypatch.setattr(suites, "_GROWTH", [suites.Grid((3, 1, 1), 128)])
     plot = tmp_path / "run.svg"
     options = ["--shrink", 64, "--repeats", 1, "--json", "--plot", plot]
     assert run_command("dask", "--workers", "cpu", "--suite", suite, *options) == 0
@@ -207,8 +218,120 @@ def test_a_shared_cluster_copies_its_worker_and_divides_the_memory(monkeypatch):
     assert (asked["device"], asked["n_workers"], asked["device_memory_limit"]) == ("gpu", 1, 0.2)
 
 
-@pytest.mark.parametrize("command", ["dask"])
+@pytest.mark.parametrize("command", ["dask", "scaling", "files"])
 def test_without_a_gpu_the_error_names_cpu_workers(monkeypatch, capsys, command):
     monkeypatch.setitem(sys.modules, "cupy", None)
     assert run_command(command) == 1
     assert "--workers cpu" in capsys.readouterr().err
+
+
+def test_scaling_on_cpu_workers(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr("mgreduce._bench.scaling.measure._CHUNKS_PER_SIDE", 2)
+    monkeypatch.setattr("mgreduce._bench.scaling.probes._MANY_TASKS", 8)
+    plot = tmp_path / "run.svg"
+    assert (
+        run_command("scaling", "--gpus", "1,2", "--workers", "cpu", "--json", "--plot", plot) == 0
+    )
+    captured = capsys.readouterr()
+    document = json.loads(captured.out)
+    assert "stand-ins: CPU workers" in document["device"]
+    assert "Projection, not measured" in captured.err
+    assert "weak, axis 1, 2 workers" in plot.read_text(encoding="utf-8")
+    for name, growth in [("strong", 1), ("weak", 2)]:
+        suite = document["suites"][name]
+        one, two, _, _ = suite["cases"]
+        assert (one["worker_count"], two["worker_count"], two["axes"]) == (1, 2, None)
+        assert two["nbytes"] == growth * one["nbytes"]
+        assert two["speed_up"] == pytest.approx(growth * one["seconds"] / two["seconds"])
+        assert two["efficiency"] == pytest.approx(two["speed_up"] / 2)
+        assert two["model_error"] == pytest.approx(two["model_seconds"] / two["seconds"] - 1)
+        assert min(one["tasks"], two["tasks"], two["bytes_sent"]) > 0
+        assert [each["worker_count"] for each in suite["summary"]["projection"]] == [8, 64] * 2
+
+
+def test_more_gpus_than_exist_is_an_error(monkeypatch, capsys):
+    cupy = SimpleNamespace(cuda=SimpleNamespace(runtime=SimpleNamespace(getDeviceCount=lambda: 2)))
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    monkeypatch.setattr(clusters, "gpu_name", lambda: "a GPU")
+    assert run_command("scaling", "--gpus", "4,1") == 1
+    assert "4 GPUs, and this machine has 2" in capsys.readouterr().err
+
+
+def test_a_cluster_that_does_not_start_is_a_recorded_failure(monkeypatch, capsys):
+    def refuse(workers, count):
+        raise RuntimeError(f"no {count}")
+
+    monkeypatch.setattr(scaling_run, "connect", refuse)
+    assert run_command("scaling", "--gpus", "1,2", "--workers", "cpu", "--json") == 1
+    assert [text[-4:] for text in suites_of(capsys)["weak"]["failures"]] == ["no 1", "no 2"]
+
+
+def test_the_projection_matches_hand_computed_values():
+    model = CostModel(latency_seconds=1, task_seconds=0.5, read_bandwidth=10, link_bandwidth=4)
+    measured = [
+        Point("strong", None, 1, 640, Work(2, 8), 80, 0),
+        Point("weak", None, 1, 640, Work(2, 8), 80, 0),
+        Point("strong", None, 2, 640, Work(4, 4), 50, 0),
+        Point("weak", None, 2, 1280, Work(3, 12), 90, 0),
+    ]
+    strong_8, strong_64, weak_8, _ = project(measured, model)
+    assert (strong_8.seconds, strong_64.seconds) == (1 + 8 + 8 + 1, 1 + 64 + 1 + 1)
+    assert weak_8.seconds == 1 + 4.5 + 64 + 9
+    assert weak_8.efficiency(measured[1]) == pytest.approx(80 / 78.5)
+    assert extrapolate_work({2: Work(3, 10)}, 8) == (12, 40)
+
+
+def test_files_are_compared_and_removed(client, monkeypatch, capsys, tmp_path):
+    for library in ("zarr", "h5py", "tifffile"):
+        pytest.importorskip(library)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    status = run_command("files", "--workers", "cpu", "--size", "32KiB", "--repeats", 1, "--json")
+    speed, memory = suites_of(capsys).values()
+    assert (status, speed["failures"], memory["failures"]) == (0, [], [])
+    assert [case["speed_up"] > 0 for case in speed["cases"]] == [True] * 3
+    assert [case["nbytes"] for case in memory["cases"]] == [3200, 32000] * 3
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_file_that_cannot_be_written_fails_each_suite(client, capsys):
+    pytest.importorskip("h5py")
+    assert run_command("files", "--workers", "cpu", "--format", "hdf5", "--size", "1PiB", "--json")
+    for suite in suites_of(capsys).values():
+        [failure] = suite["failures"]
+        assert "set TMPDIR" in failure
+
+
+def test_the_peak_sees_memory_that_is_freed_again(client):
+    def hold(nbytes):
+        held = np.ones(nbytes, np.uint8)
+        time.sleep(0.2)
+        del held
+
+    idle = peak_during(client, lambda: None, on_gpu=False)
+    busy = peak_during(client, lambda: hold(200 * 2**20), on_gpu=False)
+    assert (busy.host_bytes - idle.host_bytes) / 2**20 == pytest.approx(200, abs=50)
+
+
+def test_growth_in_either_memory_misses_the_target():
+    large_peaks = {"flat": Peak(540, 200), "host": Peak(550, 200), "gpu": Peak(500, 250)}
+    growths = {
+        name: Growth({100: Peak(500, 200), 1000: peak}) for name, peak in large_peaks.items()
+    }
+    assert [target.met for target in conclude_memory(growths, []).targets] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["scaling", "--gpus", "1,0"],
+        ["scaling", "--gpus", ""],
+        ["scaling", "--size", "lots"],
+        ["files", "--size=-1GiB"],
+        ["files", "--workers", "shared"],
+        ["dask", "--shrink", "0"],
+    ],
+)
+def test_bad_options_are_usage_errors(arguments):
+    with pytest.raises(SystemExit) as stopped:
+        run_command(*arguments)
+    assert stopped.value.code == 2

@@ -2,6 +2,7 @@ import argparse
 import json
 import sys
 from collections import Counter
+from dataclasses import replace
 from typing import get_args
 
 import numpy as np
@@ -10,15 +11,18 @@ import pytest
 import mgreduce
 from mgreduce._bench.arrays import ArraySpec, View, build_array
 from mgreduce._bench.errors import BenchmarkError
-from mgreduce._bench.kernels import cpu, floor, throughput
+from mgreduce._bench.kernels import cases as listed
+from mgreduce._bench.kernels import cpu, floor, libraries, measure, run, targets, throughput
 from mgreduce._bench.kernels.cases import DRAWN_DTYPES, Case, random_cases, sum_cases
 from mgreduce._bench.kernels.libraries import load_peers
 from mgreduce._bench.kernels.measure import Measurement
+from mgreduce._bench.kernels.operations import operation_named, symmetric_mapping
 from mgreduce._bench.kernels.scratch import PoolEvent, peak_scratch
 from mgreduce._bench.kernels.summary import find_lags, score_libraries
 from mgreduce._bench.oracle import WrongValueError, check_sum
 from mgreduce._bench.outputs import Outputs, run_and_report
 from mgreduce._bench.report import Report
+from mgreduce._bench.statistic_oracle import check_statistic
 from mgreduce._bench.timing import Call, median_seconds, repeats_for
 from mgreduce._cli import bench
 
@@ -38,10 +42,12 @@ def accurate_sum(array, axes):
     return np.asarray(total).astype(np.zeros(0, array.dtype).sum().dtype)
 
 
-def measured(rows, seconds, **layout):
+def measured(rows, seconds, axes=(1,), operation="sum", **layout):
     """A case with 1,000 bytes in and out for each row, whose floor is `rows` seconds."""
-    case = Case(ArraySpec((rows, 249), "float32", **layout), (1,))
-    return Measurement(case, bandwidth=1000, seconds=seconds, scratch_bytes=rows)
+    case = Case(ArraySpec((rows, 249), "float32", **layout), axes, operation)
+    return Measurement(
+        case, bandwidth=1000, seconds=seconds, scratch_bytes=rows, output_bytes=4 * rows
+    )
 
 
 @pytest.fixture
@@ -84,7 +90,6 @@ def test_arrays_are_laid_out_as_described():
         assert array.flags.c_contiguous == (spec.view in ("plain", "offset"))
         assert array.flags.f_contiguous or spec.view != "fortran"
         assert (min(array.strides) < 0) == (spec.view == "reversed")
-        assert case.output_bytes == accurate_sum(array, case.axes).nbytes
 
 
 def test_data_is_seeded_and_fills_the_buffer():
@@ -141,9 +146,11 @@ def test_slow_calls_are_repeated_less(seconds, repeats):
 
 def test_scratch_is_the_peak_without_the_result():
     events = [(9000, -512), (0, 4096), (4096, 1024), (0, -4096), (0, 2048), (4096, -1024)]
-    assert peak_scratch([PoolEvent(*event) for event in events], 0, 2048) == 5120
-    assert peak_scratch([PoolEvent(512, 2048)], 512, 2048) == 0
-    assert peak_scratch([PoolEvent(512, 2048)], 1024, 48) == 2000
+    assert peak_scratch([PoolEvent(*event) for event in events], [(0, 2048)]) == 5120
+    assert peak_scratch([PoolEvent(512, 2048)], [(512, 2048)]) == 0
+    assert peak_scratch([PoolEvent(512, 2048)], [(1024, 48)]) == 2000
+    two_blocks = [PoolEvent(0, 512), PoolEvent(512, 1024)]
+    assert peak_scratch(two_blocks, [(0, 500), (512, 500), (1024, 500)]) == 36
 
 
 def test_scores_and_lags_match_hand_computed_values():
@@ -172,27 +179,28 @@ def test_scores_and_lags_match_hand_computed_values():
 )
 def test_each_listed_target_can_be_missed_alone(ours, peer, verdicts):
     measurements = [measured(1, {"mgreduce": seconds, "jax": peer}) for seconds in ours]
-    assert [target.met for target in throughput.listed_targets(measurements)] == verdicts
+    assert [target.met for target in targets.sum_targets(measurements)] == [*verdicts, True]
 
 
 def test_only_dense_views_count_as_cliffs():
     skipping = measured(1, {"mgreduce": 4.0}, view="sliced", step=2)
     for seconds, met in [(1.9, True), (2.1, False)]:
-        [target] = throughput.drawn_targets([measured(1, {"mgreduce": seconds}), skipping])
+        target, _ = targets.random_targets([measured(1, {"mgreduce": seconds}), skipping])
         assert target.met == met
 
 
 def test_a_report_keeps_skipped_peers_and_failures(monkeypatch, capsys, tmp_path):
     first, second, third = sum_cases()[:3]
     measurements = [
-        Measurement(first, 2**29 + 4, {"mgreduce": 1.25, "torch": 1.0}, scratch_bytes=2**24),
+        Measurement(first, 2**29, {"mgreduce": 1.25, "torch": 1.0}, scratch_bytes=2**24),
         Measurement(second, 3e12, {"mgreduce": 1.8e-4}, {"torch": "no such dtype"}, 0),
         Measurement(third, 3e12, failure="3 values are wrong"),
     ]
     monkeypatch.setattr(throughput, "measure_cases", lambda cases, peers: measurements)
 
     def benchmark():
-        return Report("kernels", "a GPU", {}, {}, {"sum": throughput.run_sum_suite({"torch": 0})})
+        suite = throughput.Suite("Sums", [], targets.sum_targets, {"torch": None})
+        return Report("kernels", "a GPU", {}, {}, {"sum": throughput.run_suite(suite)})
 
     outputs = Outputs(json_file=tmp_path / "run.json", plot_file=tmp_path / "run.svg")
     report = run_and_report(benchmark, outputs)
@@ -291,3 +299,139 @@ def test_bad_options_are_usage_errors(arguments):
     with pytest.raises(SystemExit) as stopped:
         run_command(*arguments)
     assert stopped.value.code == 2
+
+
+@pytest.fixture
+def numpy_as_gpu(monkeypatch):
+    """Runs the suites of large arrays on small NumPy ones, with a floor of a second a byte."""
+
+    def build_small(spec, xp):
+        kept = (3, 7, 36)
+        return build_array(
+            replace(spec, shape=tuple(n if n in kept else 5 for n in spec.shape)), xp
+        )
+
+    monkeypatch.setattr(run, "require_cupy", lambda alternative: np)
+    monkeypatch.setattr(run, "gpu_name", lambda: "no GPU")
+    monkeypatch.setattr(measure, "array_module", lambda on_gpu: np)
+    monkeypatch.setattr(measure, "build_array", build_small)
+    monkeypatch.setattr(measure, "read_bandwidth", lambda buffer: 1.0)
+    monkeypatch.setattr(measure, "call_with_scratch", lambda start: (start(), 0))
+    monkeypatch.setattr(measure, "warm_seconds", lambda call: (call.start(), 1.0)[1])
+
+
+@pytest.mark.parametrize(
+    ("suite", "count"),
+    [("sum", 40), ("family", 15), ("multi", 7), ("reproducible", 6), ("table", None)],
+)
+def test_every_listed_case_runs_and_passes_its_check(numpy_as_gpu, capsys, suite, count):
+    status = run_command("--suite", suite, "--peers", "none", "--json")
+    result = json.loads(capsys.readouterr().out)["suites"][suite]
+    assert (status, result["failures"]) == (0, [])
+    assert len(result["cases"]) == (count or len(listed.table_cases()))
+    assert list(result["summary"]["time_ratios"]) == ["default sum"] * (suite == "reproducible")
+
+
+def test_the_cases_beyond_sums_are_512_mib():
+    for case in [*listed.family_cases(), *listed.multi_cases(), *listed.reproducible_cases()]:
+        assert 2**29 <= case.array.nbytes < 1.01 * 2**29
+
+
+def test_match_chooses_cases_and_the_floor_counts_the_result(numpy_as_gpu, capsys):
+    options = ["--suite", "sum", "--suite", "multi", "--peers", "none", "--json"]
+    assert run_command(*options, "--match", "uint8, axis 0") == 0
+    suites = json.loads(capsys.readouterr().out)["suites"]
+    [case] = suites.pop("sum")["cases"]
+    assert (case["floor_seconds"], suites) == (2**29 + 5 * 5 * 8, {})
+    assert run_command(*options, "--match", "nothing") == 1
+    assert "Change --match" in capsys.readouterr().err
+
+
+def test_an_array_that_cannot_be_built_fails_only_its_own_cases(numpy_as_gpu, monkeypatch, capsys):
+    monkeypatch.setattr(measure, "read_bandwidth", lambda buffer: 1 / (buffer.itemsize - 1))
+    assert run_command("--suite", "sum", "--peers", "none", "--match", "int", "--json") == 1
+    result = json.loads(capsys.readouterr().out)["suites"]["sum"]
+    assert [case["failure"] is None for case in result["cases"]] == [False] * 3 + [True] * 3
+
+
+NUMPY_NAMES = "nansum prod mean average var nanstd min max ptp argmin argmax any all count_nonzero"
+NUMPY_ORACLES = {name: getattr(np, name) for name in NUMPY_NAMES.split()} | {
+    "rms": lambda values, axis: np.sqrt(np.mean(values**2, axis)),
+    "count": lambda values, axis: np.sum(~np.isnan(values), axis),
+}
+
+
+@pytest.mark.parametrize("name", NUMPY_ORACLES)
+@pytest.mark.parametrize("axis", [None, 0, 2])
+def test_each_statistic_is_checked_as_numpy_has_it(name, axis):
+    array, _ = build_array(ArraySpec((3, 6, 5), "float32"), np)
+    array[2, 3], array[0, :, 0] = 0, array.max()
+    axes = None if axis is None else (axis,)
+    right = np.array(NUMPY_ORACLES[name](array.astype(np.float64), axis))
+    right = right.astype(np.float32) if right.dtype.kind == "f" else right
+    check_statistic(name, right, array, axes, np)
+    wrong, last = right.copy(), right.flat[-1]
+    wrong.flat[-1] = {"b": not last, "i": last + 1, "f": last * 1.00001 + 1e-15}[right.dtype.kind]
+    with pytest.raises(WrongValueError, match="1 of"):
+        check_statistic(name, wrong, array, axes, np)
+
+
+def test_the_mapping_unpacks_an_upper_triangle_by_rows():
+    matrix = symmetric_mapping().reshape(8, 8)
+    assert np.array_equal(matrix, matrix.T)
+    assert [place for row in range(8) for place in matrix[row, row:]] == list(range(36))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "right", "wrong"),
+    [
+        ("sum_many", (3, 4, 5), lambda sums: tuple(sums), lambda sums: tuple(sums[::-1])),
+        (
+            "sum_fields",
+            (4, 5, 7),
+            lambda sums: dict(zip(["vx", "vy", "vz"], sums.T[3:6], strict=True)),
+            lambda sums: dict(zip(["vx", "vy", "vz"], sums.T[[3, 4, 6]], strict=True)),
+        ),
+        (
+            "sum_packed",
+            (4, 5, 36),
+            lambda sums: sums[:, symmetric_mapping()],
+            lambda sums: sums[:, np.sort(symmetric_mapping())],
+        ),
+    ],
+)
+def test_sums_in_the_wrong_places_are_noticed(name, shape, right, wrong):
+    array, _ = build_array(ArraySpec(shape, "float32"), np)
+    sums, axes = accurate_sum(array, 1), (0,) if name == "sum_many" else (1,)
+    operation_named(name).check(right(sums), array, axes, np)
+    with pytest.raises(WrongValueError):
+        operation_named(name).check(wrong(sums), array, axes, np)
+
+
+def test_the_peers_that_follow_numpy_compute_each_family_case():
+    array, _ = build_array(ArraySpec((3, 4, 5), "float64"), np)
+    for case in listed.family_cases():
+        result = libraries._as_numpy_has_it(np, case.operation, case.axes)(array)
+        if case.operation == "stats":
+            result = dict(zip(["min", "max", "mean", "std"], result, strict=True))
+        operation_named(case.operation).check(result, array, case.axes, np)
+
+
+@pytest.mark.parametrize(
+    ("judge", "shares", "verdicts"),
+    [
+        (targets.family_targets, [0.87, 0.87], [False, True]),
+        (targets.family_targets, [1.1, 0.74], [True, False]),
+        (targets.reproducible_targets, [0.79, 0.7], [False, True, True]),
+        (targets.reproducible_targets, [0.8, 0.61], [True, False, True]),
+        (targets.reproducible_targets, [0.9, 0.59], [True, True, False]),
+        (targets.multi_targets, [0.76, 0.74], [True, False]),
+    ],
+)
+def test_each_target_of_the_other_suites_can_be_missed_alone(judge, shares, verdicts):
+    kinds = [(None, "sum_many"), ((1,), "sum_packed")]
+    measurements = [
+        measured(1, {"mgreduce": 1 / share}, *kind)
+        for share, kind in zip(shares, kinds, strict=True)
+    ]
+    assert [target.met for target in judge(measurements)] == verdicts

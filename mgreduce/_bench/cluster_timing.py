@@ -12,7 +12,7 @@ from distributed import Client
 
 import mgreduce
 from mgreduce._bench.errors import one_line
-from mgreduce._bench.volumes import DTYPE, check_close
+from mgreduce._bench.volumes import ONE_ULP, check_close
 from mgreduce._bench.workers import Work, work_so_far
 
 # Without it the scheduler hands back the last result, or is still clearing its graph away.
@@ -23,7 +23,7 @@ class Computation(NamedTuple):
     build: Callable[[], Any]  # Returns a Dask collection, or a dict or list of them.
     repeats: int  # The first pays for compiling, which a median of three or more leaves out.
     exact: Any = None  # None leaves the result unchecked.
-    tolerance: float = float(np.finfo(DTYPE).eps)
+    tolerance: float = ONE_ULP
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ def _draw(chart: Chart, panel: "Axes") -> None:
             clip_on=False,
         )
     panel.set_yticks(rows, chart.labels, fontsize="small")
-    panel.set(title=chart.title, xlabel=chart.unit, ylim=(len(rows) - 0.5, -0.5))
+    panel.set(title=chart.title, xlabel=chart.unit, ylim=(max(len(rows), 1) - 0.5, -0.5))
     panel.set_xlim(0, 1.05 * panel.get_xlim()[1])
     panel.grid(alpha=0.3)
     panel.legend(loc="upper left", bbox_to_anchor=(1, 1))

@@ -44,4 +44,4 @@ def describe_axes(axes: tuple[int, ...] | None) -> str:
 
 
 def percent(share: float) -> str:
-    return f"{share:.1%}" if share >= 0.01 else f"{share:.2%}"
+    return f"{share:.1%}" if abs(share) >= 0.01 else f"{share:.2%}"

@@ -14,6 +14,7 @@ from mgreduce._bench.oracle import FOUR_STATISTICS, Axes, WrongValueError
 from mgreduce._bench.table import describe_shape
 
 DTYPE = np.dtype(np.float32)
+ONE_ULP = float(np.finfo(DTYPE).eps)
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def cube_side(nbytes: int, multiple: int) -> int:
     return multiple * max(1, round(math.cbrt(nbytes / DTYPE.itemsize) / multiple))
 
 
-def check_close(result: Any, exact: Any, tolerance: float) -> None:
+def check_close(result: Any, exact: Any, tolerance: float = ONE_ULP) -> None:
     """Raise `WrongValueError` unless a host array, or each in a dict, is relatively close."""
     if isinstance(exact, dict):
         for name, value in exact.items():

@@ -1,15 +1,20 @@
 """`mgreduce bench`: measure the library on this machine."""
 
 import argparse
+import contextlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
+from dask.utils import parse_bytes
+
 from mgreduce._bench.dask import settings as dask_settings
 from mgreduce._bench.errors import BenchmarkError
+from mgreduce._bench.files import settings as files_settings
 from mgreduce._bench.kernels import settings as kernels_settings
 from mgreduce._bench.kernels.settings import PEERS
+from mgreduce._bench.scaling import settings as scaling_settings
 
 if TYPE_CHECKING:
     from mgreduce._bench.report import Report
@@ -17,6 +22,7 @@ if TYPE_CHECKING:
 _Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 _STDOUT = Path("-")
+_MIN_SIZE = 1024
 _WORKERS = {
     "gpu": "dask-cuda workers with a GPU each",
     "shared": "dask-cuda workers that share one GPU",
@@ -30,6 +36,8 @@ def register(subparsers: _Subparsers) -> None:
     benchmarks = parser.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
     _register_kernels(benchmarks)
     _register_dask(benchmarks)
+    _register_scaling(benchmarks)
+    _register_files(benchmarks)
 
 
 def _register_kernels(benchmarks: _Subparsers) -> None:
@@ -38,11 +46,13 @@ def _register_kernels(benchmarks: _Subparsers) -> None:
         help="single calls, beside the memory floor and other libraries",
         description=f"Time single calls beside the memory floor and other libraries. {_VERDICTS}",
     )
+    _add_choice(parser, "suite", kernels_settings.SUITES, ". All but cpu need a GPU")
     parser.add_argument(
-        "--suite",
+        "--match",
         action="append",
-        choices=kernels_settings.SUITES,
-        help="a suite to run; may be repeated. All but cpu need a GPU (default: all)",
+        metavar="TEXT",
+        help="run only the cases whose name has TEXT, such as 'argmax' or 'axis 0'; "
+        "may be repeated. The suites overhead and cpu run whole",
     )
     parser.add_argument(
         "--peers",
@@ -76,12 +86,7 @@ def _register_dask(benchmarks: _Subparsers) -> None:
         description="Time lazy calls beside dask.array on the same cluster and chunks, "
         f"from the call to the result. {_VERDICTS}",
     )
-    parser.add_argument(
-        "--suite",
-        action="append",
-        choices=dask_settings.SUITES,
-        help="a suite to run; may be repeated (default: all)",
-    )
+    _add_choice(parser, "suite", dask_settings.SUITES)
     _add_cluster_options(parser, dask_settings.Settings.repeats)
     parser.add_argument(
         "--shrink",
@@ -98,6 +103,68 @@ def _register_dask(benchmarks: _Subparsers) -> None:
     )
     _add_output_options(parser)
     parser.set_defaults(run=_run_dask)
+
+
+def _register_scaling(benchmarks: _Subparsers) -> None:
+    parser = benchmarks.add_parser(
+        "scaling",
+        help="strong and weak scaling over GPUs, beside a cost model",
+        description="Time a sum of resident chunks on a cluster of each size, beside a cost model "
+        "and its projection. A wrong value fails the run.",
+    )
+    parser.add_argument(
+        "--gpus",
+        type=_counts,
+        default=scaling_settings.Settings.gpus,
+        metavar="COUNTS",
+        help="the numbers of workers, such as 1,2,4,8 (default: 1)",
+    )
+    _add_choice(parser, "suite", scaling_settings.SUITES)
+    _add_cluster_options(parser, scaling_settings.Settings.repeats, tuple(_WORKERS))
+    parser.add_argument(
+        "--size",
+        type=_size,
+        help="the whole volume in strong scaling, and each worker's part in weak scaling "
+        f"(default: {_by_workers(scaling_settings.DEFAULT_SIZE)})",
+    )
+    _add_output_options(parser)
+    parser.set_defaults(run=_run_scaling)
+
+
+def _register_files(benchmarks: _Subparsers) -> None:
+    parser = benchmarks.add_parser(
+        "files",
+        help="statistics of Zarr, HDF5 and TIFF files, beside dask.array",
+        description="Time four statistics of a file beside dask.array with the same library, and "
+        "compare peak memory with that for a tenth of the file. Files are written one at a time "
+        f"to the temporary folder (TMPDIR), and removed. {_VERDICTS}",
+    )
+    _add_choice(parser, "suite", files_settings.SUITES)
+    _add_choice(parser, "format", files_settings.FORMAT_NAMES)
+    _add_cluster_options(parser, files_settings.Settings.repeats)
+    parser.add_argument(
+        "--size",
+        type=_size,
+        default=files_settings.DEFAULT_SIZE,
+        help="the size of each file (default: %(default)s)",
+    )
+    _add_output_options(parser)
+    parser.set_defaults(run=_run_files)
+
+
+def _add_choice(
+    parser: argparse.ArgumentParser, noun: str, choices: Sequence[str], remark: str = ""
+) -> None:
+    parser.add_argument(
+        f"--{noun}",
+        action="append",
+        choices=choices,
+        help=f"a {noun} to run; may be repeated{remark} (default: all)",
+    )
+
+
+def _chosen(given: Sequence[str] | None, choices: Sequence[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(given or choices))
 
 
 def _add_cluster_options(
@@ -151,15 +218,27 @@ def _positive_integer(text: str) -> int:
     return int(text)
 
 
+def _counts(text: str) -> tuple[int, ...]:
+    return tuple(sorted({_positive_integer(count) for count in text.split(",")}))
+
+
+def _size(text: str) -> int:
+    with contextlib.suppress(ValueError, OverflowError):
+        if (size := parse_bytes(text)) >= _MIN_SIZE:
+            return size
+    raise argparse.ArgumentTypeError(f"{text!r} is not a size of 1KiB or more, such as 512MiB")
+
+
 def _run_kernels(arguments: argparse.Namespace) -> int:
     from mgreduce._bench.kernels.run import run_kernels
 
     settings = kernels_settings.Settings(
-        suites=tuple(arguments.suite or kernels_settings.SUITES),
+        suites=_chosen(arguments.suite, kernels_settings.SUITES),
         peers=arguments.peers,
         random_peers=arguments.random_peers,
         seed=arguments.seed,
         count=arguments.count,
+        match=tuple(arguments.match or ()),
     )
     return _run(lambda: run_kernels(settings), arguments)
 
@@ -168,13 +247,39 @@ def _run_dask(arguments: argparse.Namespace) -> int:
     from mgreduce._bench.dask.run import run_dask
 
     settings = dask_settings.Settings(
-        suites=tuple(arguments.suite or dask_settings.SUITES),
+        suites=_chosen(arguments.suite, dask_settings.SUITES),
         workers=arguments.workers,
         shrink=arguments.shrink or dask_settings.DEFAULT_SHRINK[arguments.workers],
         repeats=arguments.repeats,
         max_chunks=arguments.max_chunks,
     )
     return _run(lambda: run_dask(settings), arguments)
+
+
+def _run_scaling(arguments: argparse.Namespace) -> int:
+    from mgreduce._bench.scaling.run import run_scaling
+
+    settings = scaling_settings.Settings(
+        size=arguments.size or _size(scaling_settings.DEFAULT_SIZE[arguments.workers]),
+        gpus=arguments.gpus,
+        suites=_chosen(arguments.suite, scaling_settings.SUITES),
+        workers=arguments.workers,
+        repeats=arguments.repeats,
+    )
+    return _run(lambda: run_scaling(settings), arguments)
+
+
+def _run_files(arguments: argparse.Namespace) -> int:
+    from mgreduce._bench.files.run import run_files
+
+    settings = files_settings.Settings(
+        size=arguments.size,
+        suites=_chosen(arguments.suite, files_settings.SUITES),
+        formats=_chosen(arguments.format, files_settings.FORMAT_NAMES),
+        workers=arguments.workers,
+        repeats=arguments.repeats,
+    )
+    return _run(lambda: run_files(settings), arguments)
 
 
 def _run(benchmark: Callable[[], "Report"], arguments: argparse.Namespace) -> int:

@@ -20,5 +20,5 @@ def run_dask(settings: Settings) -> Report:
     device = device_of(settings.workers)
     with connect(settings.workers) as client:
         recorded = asdict(settings) | describe_cluster(client)
-        results = {name: _SUITES[name](client, settings) for name in dict.fromkeys(settings.suites)}
+        results = {name: _SUITES[name](client, settings) for name in settings.suites}
     return Report("dask", device, library_versions(), recorded, results)

@@ -2,13 +2,14 @@
 
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar, get_args
 
 import numpy as np
 
 from mgreduce._bench.arrays import ArraySpec, View
+from mgreduce._bench.kernels.operations import RECORD_FIELDS, REPRODUCIBLE_SUM
 from mgreduce._bench.oracle import Axes
 from mgreduce._bench.table import describe_axes
 
@@ -19,6 +20,8 @@ DRAWN_DTYPES = (
 )
 MIN_DRAWN_BYTES = 256 * 2**20  # Five times an H100's L2 cache.
 
+_CUBE = ArraySpec((512, 512, 512), "float32")
+_WHOLE_FIRST_LAST: list[Axes] = [None, (0,), (2,)]
 _TINY_LENGTHS = (2, 3, 7)
 _ROUND_LENGTH = 32
 
@@ -29,21 +32,16 @@ _Card = TypeVar("_Card")
 class Case:
     array: ArraySpec
     axes: Axes
-
-    @property
-    def output_bytes(self) -> int:
-        shape = self.array.shape
-        kept = [] if self.axes is None else np.delete(shape, self.axes).tolist()
-        return math.prod(kept) * np.zeros(0, self.array.dtype).sum().itemsize
+    operation: str = "sum"
 
     def __str__(self) -> str:
-        return f"{self.array}, {describe_axes(self.axes)}"
+        subject = self.array if self.operation == "sum" else f"{self.operation} of {self.array}"
+        return f"{subject}, {describe_axes(self.axes)}"
 
 
 def sum_cases() -> list[Case]:
     """The 40 listed cases. Those of one array are neighbours, so that they can share it."""
     partial: list[Axes] = [(0,), (1,), (2,), (0, 1), (0, 2), (1, 2)]
-    whole_first_last: list[Axes] = [None, (0,), (2,)]
     table: list[tuple[tuple[int, ...], str, list[Axes]]] = [
         ((512, 512, 512), "float32", [None, *partial]),
         ((100, 100, 32768), "float32", partial),
@@ -53,12 +51,40 @@ def sum_cases() -> list[Case]:
         ((58254, 64, 36), "float32", [(1,)]),
         ((3, 44739242), "float32", [(0,), (1,)]),
         ((128, 32, 32, 32, 32), "float32", [(0, 2, 4), (1, 3)]),
-        ((256, 512, 512), "float64", whole_first_last),
-        ((1024, 512, 512), "float16", whole_first_last),
-        ((2048, 512, 512), "uint8", whole_first_last),
-        ((1024, 512, 512), "int16", whole_first_last),
+        ((256, 512, 512), "float64", _WHOLE_FIRST_LAST),
+        ((1024, 512, 512), "float16", _WHOLE_FIRST_LAST),
+        ((2048, 512, 512), "uint8", _WHOLE_FIRST_LAST),
+        ((1024, 512, 512), "int16", _WHOLE_FIRST_LAST),
     ]
     return [Case(ArraySpec(shape, dtype), axes) for shape, dtype, sets in table for axes in sets]
+
+
+def family_cases() -> list[Case]:
+    return _on_three_axes(_CUBE, ["max", "argmax", "var", "nanmean", "stats"])
+
+
+def table_cases() -> list[Case]:
+    from mgreduce._statistics.table import STATISTICS
+
+    return _on_three_axes(_CUBE, STATISTICS)
+
+
+def reproducible_cases() -> list[Case]:
+    arrays = [_CUBE, ArraySpec((256, 512, 512), "float64")]
+    return [case for array in arrays for case in _on_three_axes(array, [REPRODUCIBLE_SUM])]
+
+
+def multi_cases() -> list[Case]:
+    """Three arrays, records of seven fields, and packed tiles, each just over 512 MiB in all."""
+    return [
+        *_on_three_axes(ArraySpec((3, 342, 256, 512), "float32"), ["sum_many"]),
+        *_on_three_axes(ArraySpec((293, 256, 256, len(RECORD_FIELDS)), "float32"), ["sum_fields"]),
+        Case(ArraySpec((58255, 64, 36), "float32"), (1,), "sum_packed"),
+    ]
+
+
+def _on_three_axes(array: ArraySpec, operations: Iterable[str]) -> list[Case]:
+    return [Case(array, axes, name) for name in operations for axes in _WHOLE_FIRST_LAST]
 
 
 def random_cases(seed: int = 0, count: int = 30, min_bytes: int = MIN_DRAWN_BYTES) -> list[Case]:

@@ -1,16 +1,18 @@
-"""How mgreduce and each peer sum a CuPy array, without copying it."""
+"""How mgreduce and each peer reduce a CuPy array, without copying it."""
 
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import methodcaller
+from types import ModuleType
 from typing import Any
 
 import mgreduce
 from mgreduce._bench.errors import BenchmarkError
-from mgreduce._bench.oracle import Axes
+from mgreduce._bench.oracle import FOUR_STATISTICS, Axes
 from mgreduce._bench.timing import Call
 
-Peer = Callable[[Any, Axes], Call]
+Peer = Callable[[Any, Axes, str], Call]  # The last argument names the operation.
 
 _XLA_ALIGNMENT = 16
 
@@ -29,8 +31,29 @@ def our_sum(array: Any, axes: Axes) -> Call:
     return Call(partial(mgreduce.sum, array, axes), wait_for_cupy)
 
 
-def cupy_sum(array: Any, axes: Axes) -> Call:
-    return Call(partial(array.sum, axes), wait_for_cupy)
+def cupy_call(array: Any, axes: Axes, operation: str) -> Call:
+    import cupy
+
+    return Call(partial(_as_numpy_has_it(cupy, operation, axes), array), wait_for_cupy)
+
+
+DEFAULT_SUM: dict[str, Peer] = {"default sum": lambda array, axes, _: our_sum(array, axes)}
+
+
+def _as_numpy_has_it(xp: ModuleType, operation: str, axes: Axes) -> Callable[[Any], Any]:
+    if operation == "stats":
+        forms = [_as_numpy_has_it(xp, name, axes) for name in FOUR_STATISTICS]
+        return lambda array: [form(array) for form in forms]
+    axis = _plain(axes)
+    # CuPy's methods cost less a call than its functions.
+    if operation.startswith("nan"):
+        return partial(getattr(xp, operation), axis=axis)
+    return methodcaller(operation, axis)
+
+
+def _plain(axes: Axes) -> int | Axes:
+    """The peers' argmax takes no tuple."""
+    return axes[0] if axes and len(axes) == 1 else axes
 
 
 def load_peers(names: Sequence[str] | None = None) -> tuple[dict[str, Peer], dict[str, str]]:
@@ -55,15 +78,27 @@ def _load_torch() -> Peer:
     if not torch.cuda.is_available():
         raise RuntimeError("PyTorch sees no GPU")
 
-    def torch_sum(array: Any, axes: Axes) -> Call:
+    forms: dict[str, Callable[[Any, Any], Any]] = {
+        "sum": lambda tensor, dim: tensor.sum() if dim is None else tensor.sum(dim),
+        # max with a dimension finds the indices too.
+        "max": lambda tensor, dim: tensor.max() if dim is None else tensor.amax(dim),
+        "argmax": lambda tensor, dim: torch.argmax(tensor, dim=dim),
+        "var": lambda tensor, dim: torch.var(tensor, dim=dim, correction=0),
+        "nanmean": lambda tensor, dim: torch.nanmean(tensor, dim=dim),
+        "stats": lambda tensor, dim: (
+            torch.aminmax(tensor, dim=dim),
+            torch.std_mean(tensor, dim=dim, correction=0),
+        ),
+    }
+
+    def torch_call(array: Any, axes: Axes, operation: str) -> Call:
         # Given one through DLPack, PyTorch aborts the process instead of raising.
         if min(array.strides) < 0:
             raise UnsupportedCaseError("PyTorch has no negative strides")
-        tensor = torch.from_dlpack(array)
-        start = tensor.sum if axes is None else partial(tensor.sum, axes)
+        start = partial(forms[operation], torch.from_dlpack(array), _plain(axes))
         return Call(start, lambda _: torch.cuda.synchronize())
 
-    return torch_sum
+    return torch_call
 
 
 def _load_jax() -> Peer:
@@ -74,10 +109,10 @@ def _load_jax() -> Peer:
     jax.config.update("jax_enable_x64", True)
     if jax.default_backend() != "gpu":
         raise RuntimeError("JAX sees no GPU")
-    return _jax_sum
+    return _jax_call
 
 
-def _jax_sum(array: Any, axes: Axes) -> Call:
+def _jax_call(array: Any, axes: Axes, operation: str) -> Call:
     import jax
 
     # JAX has no views, so it gets the axes in memory order and transposes under `jit`.
@@ -88,13 +123,15 @@ def _jax_sum(array: Any, axes: Axes) -> Call:
     if stored.data.ptr % _XLA_ALIGNMENT:
         raise UnsupportedCaseError(f"JAX needs data aligned to {_XLA_ALIGNMENT} bytes")
     restore = tuple(order.index(axis) for axis in range(array.ndim))
-    compiled = jax.jit(lambda values: values.transpose(restore).sum(axis=axes))
+    # Under one `jit`, XLA is free to fuse several statistics into one read.
+    form = _as_numpy_has_it(jax.numpy, operation, axes)
+    compiled = jax.jit(lambda values: form(values.transpose(restore)))
     start = partial(compiled, jax.numpy.from_dlpack(stored))
-    return Call(start, lambda result: result.block_until_ready())
+    return Call(start, jax.block_until_ready)
 
 
 _LOADERS: dict[str, Callable[[], Peer]] = {
-    "cupy": lambda: cupy_sum,
+    "cupy": lambda: cupy_call,
     "torch": _load_torch,
     "jax": _load_jax,
 }

@@ -1,6 +1,7 @@
 """Checks and times cases on the GPU."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from itertools import groupby
 from typing import Any
@@ -9,30 +10,38 @@ from mgreduce._bench.arrays import build_array
 from mgreduce._bench.errors import one_line
 from mgreduce._bench.kernels.cases import Case
 from mgreduce._bench.kernels.floor import read_bandwidth
-from mgreduce._bench.kernels.libraries import Peer, our_sum
+from mgreduce._bench.kernels.libraries import Peer, wait_for_cupy
+from mgreduce._bench.kernels.operations import arrays_in, operation_named
 from mgreduce._bench.kernels.scratch import call_with_scratch
-from mgreduce._bench.oracle import check_sum
+from mgreduce._bench.machine import array_module
 from mgreduce._bench.report import OURS
-from mgreduce._bench.timing import warm_seconds
+from mgreduce._bench.timing import Call, warm_seconds
+
+# With this many cases on one array, compiling them one by one takes longer than timing them.
+_MANY_KERNELS = 12
 
 
 @dataclass(frozen=True)
 class Measurement:
     case: Case
-    bandwidth: float  # Bytes a second of the read-only kernel on this case's buffer.
+    bandwidth: float | None  # Bytes a second of the read-only kernel on this case's buffer.
     seconds: dict[str, float] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)  # Why a peer has no time.
     scratch_bytes: int | None = None
     failure: str | None = None  # Why mgreduce has no time.
+    output_bytes: int = 0
 
     @property
-    def floor_seconds(self) -> float:
-        return (self.case.array.nbytes + self.case.output_bytes) / self.bandwidth
+    def floor_seconds(self) -> float | None:
+        if self.bandwidth is None:
+            return None
+        return (self.case.array.nbytes + self.output_bytes) / self.bandwidth
 
     @property
     def shares(self) -> dict[str, float]:
         """Each library's speed as a share of the floor's."""
-        return {name: self.floor_seconds / seconds for name, seconds in self.seconds.items()}
+        floor = self.floor_seconds
+        return {name: floor / seconds for name, seconds in self.seconds.items()} if floor else {}
 
     @property
     def scratch_share(self) -> float | None:
@@ -51,31 +60,48 @@ class Measurement:
 
 def measure_cases(cases: Iterable[Case], peers: Mapping[str, Peer]) -> Iterator[Measurement]:
     """Measure each case in turn. Neighbours with the same array share it and its bandwidth."""
-    import cupy
-
-    for spec, sharing in groupby(cases, key=lambda case: case.array):
-        array, buffer = build_array(spec, cupy)
-        bandwidth = read_bandwidth(buffer)
+    for spec, neighbours in groupby(cases, key=lambda case: case.array):
+        sharing = list(neighbours)
+        try:
+            array, buffer = build_array(spec, array_module(on_gpu=True))
+            bandwidth = read_bandwidth(buffer)
+        except Exception as error:
+            yield from (Measurement(case, None, failure=one_line(error)) for case in sharing)
+            continue
+        if len(sharing) >= _MANY_KERNELS:
+            _compile_side_by_side(sharing, array)
         for case in sharing:
             yield _measure(case, array, bandwidth, peers)
 
 
-def _measure(case: Case, array: Any, bandwidth: float, peers: Mapping[str, Peer]) -> Measurement:
-    import cupy
+def _compile_side_by_side(cases: Iterable[Case], array: Any) -> None:
+    """Make each call once. An error is dropped here, since measuring meets and records it."""
 
+    def call(case: Case) -> None:
+        operation_named(case.operation).bind(array, case.axes)()
+
+    with ThreadPoolExecutor() as pool:
+        for case in cases:
+            pool.submit(call, case)
+
+
+def _measure(case: Case, array: Any, bandwidth: float, peers: Mapping[str, Peer]) -> Measurement:
     # Errors are recorded instead of raised, so that one bad case doesn't hide the others.
-    ours = our_sum(array, case.axes)
+    operation = operation_named(case.operation)
     try:
+        ours = Call(operation.bind(array, case.axes), wait_for_cupy)
         result, scratch_bytes = call_with_scratch(ours.start)
-        check_sum(result, array, case.axes, cupy)
+        operation.check(result, array, case.axes, array_module(on_gpu=True))
+        output_bytes = sum(each.nbytes for each in arrays_in(result))
+        del result
+        seconds = {OURS: warm_seconds(ours)}
     except Exception as error:
         return Measurement(case, bandwidth, failure=one_line(error))
-    del result
 
-    seconds, skipped = {OURS: warm_seconds(ours)}, {}
+    skipped = {}
     for name, peer in peers.items():
         try:
-            seconds[name] = warm_seconds(peer(array, case.axes))
+            seconds[name] = warm_seconds(peer(array, case.axes, case.operation))
         except Exception as error:
             skipped[name] = one_line(error)
-    return Measurement(case, bandwidth, seconds, skipped, scratch_bytes)
+    return Measurement(case, bandwidth, seconds, skipped, scratch_bytes, None, output_bytes)

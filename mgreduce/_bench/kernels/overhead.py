@@ -8,7 +8,7 @@ from typing import Any
 
 from mgreduce._bench.arrays import ArraySpec, build_array
 from mgreduce._bench.kernels.cases import Case
-from mgreduce._bench.kernels.libraries import cupy_sum, our_sum
+from mgreduce._bench.kernels.libraries import cupy_call, our_sum
 from mgreduce._bench.oracle import WrongValueError, check_sum
 from mgreduce._bench.report import OURS, Chart, SuiteResult, Target
 from mgreduce._bench.table import microseconds, print_header, print_heading, print_list, print_row
@@ -30,7 +30,7 @@ def run_overhead_suite() -> SuiteResult:
     records: list[dict[str, Any]] = []
     failures = []
     for case in [Case(_SMALL_ARRAY, axes) for axes in (None, (0,), (1,))]:
-        calls = {OURS: our_sum(array, case.axes), "cupy": cupy_sum(array, case.axes)}
+        calls = {OURS: our_sum(array, case.axes), "cupy": cupy_call(array, case.axes, "sum")}
         try:
             check_sum(calls[OURS].start(), array, case.axes, cupy)
         except WrongValueError as error:

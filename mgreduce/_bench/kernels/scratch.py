@@ -1,7 +1,10 @@
-"""The GPU memory that a call takes from CuPy's pool beyond its result."""
+"""The GPU memory that a call takes from CuPy's pool beyond its results."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
+
+from mgreduce._bench.kernels.operations import arrays_in
 
 
 class PoolEvent(NamedTuple):
@@ -10,7 +13,7 @@ class PoolEvent(NamedTuple):
 
 
 def call_with_scratch(start: Callable[[], Any]) -> tuple[Any, int]:
-    """The CuPy array that `start` returns, and the peak bytes of its other allocations."""
+    """The CuPy arrays that `start` returns, and the peak bytes of its other allocations."""
     import cupy
 
     events: list[PoolEvent] = []
@@ -26,23 +29,29 @@ def call_with_scratch(start: Callable[[], Any]) -> tuple[Any, int]:
 
     with Recorder():
         result = start()
-    return result, peak_scratch(events, result.data.ptr, result.nbytes)
+    return result, peak_scratch(
+        events, [(each.data.ptr, each.nbytes) for each in arrays_in(result)]
+    )
 
 
-def peak_scratch(events: Sequence[PoolEvent], result_address: int, result_bytes: int) -> int:
-    """The most bytes alive at once among the blocks in `events`, less the result's own."""
-    # The pool reuses addresses, so the result lies in the last block that covers its address.
-    covering = [
-        index
-        for index, (address, size) in enumerate(events)
-        if address <= result_address < address + size
-    ]
+def peak_scratch(events: Sequence[PoolEvent], results: Iterable[tuple[int, int]]) -> int:
+    """The most bytes alive at once among the blocks in `events`, less the results' own.
+
+    Each result is given as its address and its bytes.
+    """
+    result_bytes: Counter[int] = Counter()
+    for result_address, nbytes in results:
+        # The pool reuses addresses, so a result lies in the last block that covers its address.
+        for index, (address, size) in reversed(list(enumerate(events))):
+            if address <= result_address < address + size:
+                result_bytes[index] += nbytes
+                break
     live: dict[int, int] = {}
     peak = 0
     for index, (address, size) in enumerate(events):
         if size < 0:
             live.pop(address, None)
         else:
-            live[address] = size - result_bytes if index in covering[-1:] else size
+            live[address] = size - result_bytes[index]
             peak = max(peak, sum(live.values()))
     return peak

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-SUITES = ("sum", "random", "overhead", "cpu")
+SUITES = ("sum", "random", "family", "multi", "reproducible", "table", "overhead", "cpu")
 PEERS = ("cupy", "torch", "jax")
 
 
@@ -13,3 +13,4 @@ class Settings:
     random_peers: bool = False  # Off by default: the peers compile anew for most drawn cases.
     seed: int = 0
     count: int = 30
+    match: tuple[str, ...] = ()  # Keeps the large cases whose name has one of these.

@@ -38,6 +38,24 @@ def score_libraries(measurements: Sequence[Measurement]) -> dict[str, Score]:
     }
 
 
+def time_ratios(measurements: Sequence[Measurement]) -> dict[str, float]:
+    """For each peer, the geometric mean of our time over its own."""
+    ratios: dict[str, list[float]] = {}
+    for measurement in measurements:
+        for library, seconds in measurement.seconds.items():
+            if library != OURS:
+                ratios.setdefault(library, []).append(measurement.seconds[OURS] / seconds)
+    return {peer: geometric_mean(each) for peer, each in ratios.items()}
+
+
+def by_density(measurements: Sequence[Measurement]) -> dict[str, list[Measurement]]:
+    """Memory moves in whole sectors, so a view that skips elements may never reach its floor."""
+    return {
+        "dense": [each for each in measurements if not each.case.array.skips_elements],
+        "skipping": [each for each in measurements if each.case.array.skips_elements],
+    }
+
+
 def find_lags(measurements: Sequence[Measurement]) -> list[Lag]:
     """The cases in which mgreduce is further behind the fastest peer than is tolerated."""
     lags = []

@@ -1,12 +1,14 @@
-"""The suites that time large arrays against the floor: `sum` and `random`."""
+"""Runs a suite that times large arrays against the floor, and prints and sums up its cases."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
+from typing import NamedTuple
 
-from mgreduce._bench.kernels.cases import random_cases, sum_cases
+from mgreduce._bench.kernels.cases import Case
 from mgreduce._bench.kernels.libraries import Peer
 from mgreduce._bench.kernels.measure import Measurement, measure_cases
-from mgreduce._bench.kernels.summary import TOLERATED_LAG, find_lags, score_libraries
+from mgreduce._bench.kernels.summary import by_density, find_lags, score_libraries, time_ratios
+from mgreduce._bench.kernels.targets import values_target
 from mgreduce._bench.report import OURS, Chart, SuiteResult, Target
 from mgreduce._bench.table import (
     microseconds,
@@ -17,67 +19,18 @@ from mgreduce._bench.table import (
     print_row,
 )
 
-_MIN_MEAN_SHARE = 0.94
-_MIN_LISTED_SHARE = 0.80
-_MIN_DRAWN_SHARE = 0.50
-_MAX_SCRATCH_SHARE = 0.01
+
+class Suite(NamedTuple):
+    title: str
+    cases: Sequence[Case]
+    targets: Callable[[Sequence[Measurement]], list[Target]]
+    peers: Mapping[str, Peer]
 
 
-def run_sum_suite(peers: Mapping[str, Peer]) -> SuiteResult:
-    title = "The listed sums"
-    measurements = _tabulate(title, measure_cases(sum_cases(), peers), [OURS, *peers])
-    return _conclude(title, measurements, listed_targets(measurements))
-
-
-def run_random_suite(peers: Mapping[str, Peer], seed: int, count: int) -> SuiteResult:
-    title = f"Random shapes, axes and views (seed {seed})"
-    measurements = _tabulate(title, measure_cases(random_cases(seed, count), peers), [OURS, *peers])
-    return _conclude(title, measurements, drawn_targets(measurements))
-
-
-def listed_targets(measurements: Sequence[Measurement]) -> list[Target]:
-    scores = score_libraries(measurements)
-    ours = scores.pop(OURS, None)
-    if ours is None:
-        return []
-    targets = [
-        _at_least("Geometric mean", ours.geometric_mean, _MIN_MEAN_SHARE),
-        _at_least("Worst case", ours.worst, _MIN_LISTED_SHARE),
-    ]
-    if scores:
-        lags = find_lags(measurements)
-        goal = f"No case over {TOLERATED_LAG:.0%} behind the fastest of {', '.join(scores)}"
-        targets.append(Target(goal, f"{len(lags)} behind", not lags))
-    return targets
-
-
-def drawn_targets(measurements: Sequence[Measurement]) -> list[Target]:
-    ours = score_libraries(_by_density(measurements)["dense"]).get(OURS)
-    return [_at_least("Worst dense case", ours.worst, _MIN_DRAWN_SHARE)] if ours else []
-
-
-def _at_least(name: str, share: float, minimum: float) -> Target:
-    goal = f"{name} at least {minimum:.0%} of the floor's speed"
-    return Target(goal, percent(share), share >= minimum)
-
-
-def _common_targets(measurements: Sequence[Measurement]) -> list[Target]:
-    right = sum(measurement.failure is None for measurement in measurements)
-    total = len(measurements)
-    targets = [Target("Every value right", f"{right} of {total}", right == total)]
-    scratch = [each.scratch_share for each in measurements if each.scratch_share is not None]
-    if scratch:
-        goal = f"Scratch, partials included, at most {_MAX_SCRATCH_SHARE:.0%} of the input"
-        targets.append(Target(goal, percent(max(scratch)), max(scratch) <= _MAX_SCRATCH_SHARE))
-    return targets
-
-
-def _by_density(measurements: Sequence[Measurement]) -> dict[str, list[Measurement]]:
-    """Memory moves in whole sectors, so a view that skips elements may never reach its floor."""
-    return {
-        "dense": [each for each in measurements if not each.case.array.skips_elements],
-        "skipping": [each for each in measurements if each.case.array.skips_elements],
-    }
+def run_suite(suite: Suite) -> SuiteResult:
+    title, cases, targets, peers = suite
+    measurements = _tabulate(title, measure_cases(cases, peers), [OURS, *peers])
+    return _conclude(title, measurements, [*targets(measurements), values_target(measurements)])
 
 
 def _tabulate(
@@ -89,7 +42,8 @@ def _tabulate(
     for measurement in measurements:
         times = [_time_cell(measurement, name) for name in libraries]
         scratch = "" if measurement.scratch_share is None else percent(measurement.scratch_share)
-        print_row([str(measurement.case), microseconds(measurement.floor_seconds), *times, scratch])
+        floor = microseconds(measurement.floor_seconds) if measurement.floor_seconds else ""
+        print_row([str(measurement.case), floor, *times, scratch])
         finished.append(measurement)
     return finished
 
@@ -104,9 +58,10 @@ def _time_cell(measurement: Measurement, library: str) -> str:
 def _conclude(
     title: str, measurements: Sequence[Measurement], targets: list[Target]
 ) -> SuiteResult:
-    scores = {kind: score_libraries(group) for kind, group in _by_density(measurements).items()}
+    scores = {kind: score_libraries(group) for kind, group in by_density(measurements).items()}
     lags = find_lags(measurements)
-    bandwidths = [measurement.bandwidth / 1e9 for measurement in measurements]
+    ratios = time_ratios(measurements)
+    bandwidths = [each.bandwidth / 1e9 for each in measurements if each.bandwidth] or [0.0]
     print_list(
         [
             f"The read-only kernel reached {min(bandwidths):,.0f} to {max(bandwidths):,.0f} GB/s.",
@@ -115,6 +70,10 @@ def _conclude(
                 f"worst {percent(score.worst)} ({score.worst_case})"
                 for kind, libraries in scores.items()
                 for library, score in libraries.items()
+            ),
+            *(
+                f"{OURS} takes {ratio:.2f} times as long as {peer}"
+                for peer, ratio in ratios.items()
             ),
             *(f"{percent(lag.extra_time)} behind {lag.peer}: {lag.case}" for lag in lags),
             *(
@@ -131,8 +90,8 @@ def _conclude(
     return SuiteResult(
         cases=[measurement.to_record() for measurement in measurements],
         chart=_chart(title, measurements),
-        targets=[*targets, *_common_targets(measurements)],
-        summary={**summary, "behind": [asdict(lag) for lag in lags]},
+        targets=targets,
+        summary={**summary, "time_ratios": ratios, "behind": [asdict(lag) for lag in lags]},
         failures=[f"{each.case}: {each.failure}" for each in measurements if each.failure],
     )
 

@@ -1,0 +1,1 @@
+"""`mgreduce bench files`: statistics of stored volumes, beside dask.array, and their memory."""

@@ -1,0 +1,95 @@
+"""The public calls that a case can time, each with the check of its result."""
+
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import mgreduce
+from mgreduce._bench.oracle import FOUR_STATISTICS, Axes, check_sum
+from mgreduce._bench.statistic_oracle import check_statistic
+
+REPRODUCIBLE_SUM = "reproducible sum"
+
+RECORD_FIELDS = ("x", "y", "z", "vx", "vy", "vz", "mass")
+_SUMMED_FIELDS = ("vx", "vy", "vz")
+_MATRIX_SIDE = 8
+
+
+class Operation(NamedTuple):
+    bind: Callable[[Any, Axes], Callable[[], Any]]  # Does all that shouldn't be timed.
+    check: Callable[[Any, Any, Axes, ModuleType], None]  # Takes the result, then the array.
+
+
+def operation_named(name: str) -> Operation:
+    """One of the special forms below, or else the statistic of that name."""
+    return _FORMS.get(name) or Operation(partial(_bind, name), partial(check_statistic, name))
+
+
+def arrays_in(result: Any) -> list[Any]:
+    if isinstance(result, dict):
+        return list(result.values())
+    return list(result) if isinstance(result, tuple) else [result]
+
+
+def _bind(name: str, array: Any, axes: Axes, **options: Any) -> Callable[[], Any]:
+    return partial(getattr(mgreduce, name), array, axes, **options)
+
+
+def _bind_stats(array: Any, axes: Axes) -> Callable[[], Any]:
+    return partial(mgreduce.stats, array, FOUR_STATISTICS, axis=axes)
+
+
+def _check_stats(result: Any, array: Any, axes: Axes, xp: ModuleType) -> None:
+    for name in FOUR_STATISTICS:
+        check_statistic(name, result[name], array, axes, xp)
+
+
+def _bind_many(array: Any, axes: Axes) -> Callable[[], Any]:
+    """The arrays lie along the first axis, which `axes` doesn't count."""
+    return partial(mgreduce.sum_many, list(array), axis=axes)
+
+
+def _check_many(result: Any, array: Any, axes: Axes, xp: ModuleType) -> None:
+    for total, summed in zip(result, array, strict=True):
+        check_sum(total, summed, axes, xp)
+
+
+def _bind_fields(array: Any, axes: Axes) -> Callable[[], Any]:
+    """The fields lie along the last axis."""
+    record = np.dtype([(name, array.dtype) for name in RECORD_FIELDS])
+    records = array.view(record).reshape(array.shape[:-1])
+    return partial(mgreduce.sum_fields, records, _SUMMED_FIELDS, axis=axes)
+
+
+def _check_fields(result: Any, array: Any, axes: Axes, xp: ModuleType) -> None:
+    for name in _SUMMED_FIELDS:
+        check_sum(result[name], array[..., RECORD_FIELDS.index(name)], axes, xp)
+
+
+def symmetric_mapping() -> np.ndarray:
+    """For each entry of a symmetric matrix, its place in the upper triangle packed by rows."""
+    rows, columns = np.triu_indices(_MATRIX_SIDE)
+    places = np.empty((_MATRIX_SIDE, _MATRIX_SIDE), np.intp)
+    places[rows, columns] = places[columns, rows] = np.arange(rows.size)
+    return places.reshape(-1)
+
+
+def _bind_packed(array: Any, axes: Axes) -> Callable[[], Any]:
+    return partial(mgreduce.sum_packed, array, symmetric_mapping(), axis=axes)
+
+
+def _check_packed(result: Any, array: Any, axes: Axes, xp: ModuleType) -> None:
+    check_sum(result, array.take(xp.asarray(symmetric_mapping()), axis=array.ndim - 1), axes, xp)
+
+
+_FORMS = {
+    "sum": Operation(partial(_bind, "sum"), check_sum),
+    REPRODUCIBLE_SUM: Operation(partial(_bind, "sum", reproducible=True), check_sum),
+    "stats": Operation(_bind_stats, _check_stats),
+    "sum_many": Operation(_bind_many, _check_many),
+    "sum_fields": Operation(_bind_fields, _check_fields),
+    "sum_packed": Operation(_bind_packed, _check_packed),
+}

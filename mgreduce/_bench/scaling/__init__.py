@@ -1,0 +1,1 @@
+"""`mgreduce bench scaling`: strong and weak scaling, beside a cost model."""
