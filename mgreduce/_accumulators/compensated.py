@@ -17,7 +17,8 @@ def corrected(total: np.ndarray, error: np.ndarray) -> np.ndarray:
 
 def tree_sum(values: np.ndarray) -> np.ndarray:
     """Column sums. NumPy adds pairwise only along the axis that is contiguous in memory."""
-    if values.strides[0] != values.itemsize or not values.flags.aligned:
+    alone = values.shape[1] == 1 or abs(values.strides[1]) > values.itemsize
+    if not (values.strides[0] == values.itemsize and alone and values.flags.aligned):
         while len(values) > _RUN:
             groups, spare = divmod(len(values), _RUN)
             runs = values[spare:].reshape(_RUN, groups, -1).sum(axis=0)

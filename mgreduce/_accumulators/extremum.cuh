@@ -5,67 +5,142 @@
 
 namespace mgreduce {
 
+// NumPy's argmax sees the two zeros as a tie.
+template <class T>
+MG_INLINE T without_negative_zero(T x) {
+  if constexpr (is_complex<T>) {
+    return x + T{};
+  } else if constexpr (same<T, Half>) {
+    return x.bits == 0x8000 ? Half{} : x;
+  } else if constexpr (is_float<T>) {
+    return x + T(0);
+  } else {
+    return x;
+  }
+}
+
 // Values are compared as unsigned ranks, where the highest wins. That puts -0 below +0 and NaN
 // above all, and leaves 0 to mean the worst value, or none.
 template <class T, bool Largest>
 struct Ranking {
   using Rank = Either<sizeof(T) == 8, u64, u32>;
+  using Stored = u64;
   using Bits = Either<sizeof(T) == 1, u8, Either<sizeof(T) == 2, u16, Rank>>;
 
   static constexpr Rank sign = Rank(1) << (8 * sizeof(T) - 1), all = sign | (sign - 1);
-  static constexpr bool is_signed = same<T, i8> || same<T, i16> || same<T, i32> || same<T, i64>;
 
   static MG_INLINE Rank rank(T x) {
     Rank ascending = bit_cast<Bits>(x);
     if constexpr (is_float<T>) {
       ascending ^= ascending & sign ? all : sign;
-    } else if constexpr (is_signed) {
+    } else if constexpr (is_signed<T>) {
       ascending ^= sign;
     }
     return is_nan(x) ? all : Largest ? ascending : ascending ^ all;
   }
+
+  // For floats, both NaN's rank and 0 come back as NaN.
+  static MG_INLINE T value(Rank rank) {
+    Rank bits = Largest ? rank : rank ^ all;
+    if constexpr (same<T, bool>) {
+      return bits & 1;
+    } else {
+      if constexpr (is_float<T>) bits ^= bits & sign ? sign : all;
+      if constexpr (is_signed<T>) bits ^= sign;
+      return bit_cast<T>(Bits(bits));
+    }
+  }
+};
+
+// As in NumPy, complex numbers go by their real parts, and then by their imaginary ones.
+template <class Real, bool Largest>
+struct Ranking<Complex<Real>, Largest> {
+  using Parts = Ranking<Real, Largest>;
+
+  struct Rank {
+    u64 real, imag;
+
+    MG_INLINE bool operator==(Rank z) const { return real == z.real && imag == z.imag; }
+    MG_INLINE bool operator<(Rank z) const {
+      return real < z.real || (real == z.real && imag < z.imag);
+    }
+  };
+  using Stored = Rank;
+
+  static MG_INLINE Rank rank(Complex<Real> z) {
+    if (is_nan(z)) return {Parts::all, Parts::all};
+    return {Parts::rank(without_negative_zero(z.real)), Parts::rank(z.imag)};
+  }
+
+  static MG_INLINE Complex<Real> value(Rank rank) {
+    return {Parts::value(rank.real), Parts::value(rank.imag)};
+  }
+};
+
+template <class T, bool Largest>
+struct Extremum {
+  using Order = Ranking<T, Largest>;
+  using Rank = typename Order::Rank;
+
+  typename Order::Stored rank;
+
+  template <class Batch>
+  MG_INLINE void add(const Batch& batch) {
+    Rank best = Rank(rank);
+#pragma unroll
+    for (int i = 0; i < Batch::size; ++i) {
+      best = greater(best, batch.valid(i) ? Order::rank(batch.value(i)) : Rank{});
+    }
+    rank = best;
+  }
+
+  MG_INLINE void merge(const Extremum& other) { rank = greater(Rank(rank), Rank(other.rank)); }
+  MG_INLINE T value() const { return Order::value(Rank(rank)); }
 };
 
 template <class T, bool Largest>
 struct ArgExtremum {
   using Order = Ranking<T, Largest>;
+  using Rank = typename Order::Rank;
 
-  u64 rank;
+  typename Order::Stored rank;
   u64 earliness;  // the index's complement, so that the first of equals wins and 0 means none
 
   template <class Batch>
   MG_INLINE void add(const Batch& batch) {
-    typename Order::Rank ranks[Batch::size], best = 0;
+    Rank ranks[Batch::size], best{};
 #pragma unroll
     for (int i = 0; i < Batch::size; ++i) {
-      ranks[i] = batch.valid(i) ? Order::rank(without_negative_zero(batch.value(i))) : 0;
+      ranks[i] = batch.valid(i) ? Order::rank(without_negative_zero(batch.value(i))) : Rank{};
       best = greater(best, ranks[i]);
     }
-    if (best < typename Order::Rank(rank)) return;
+    if (best < Rank(rank)) return;
+
     u64 first = ~u64(0);
+    if (batch.ascending()) {
+      int winner = -1;
 #pragma unroll
-    for (int i = 0; i < Batch::size; ++i) {
-      if (batch.valid(i) && ranks[i] == best) first = lesser(first, u64(batch.index(i)));
+      for (int i = Batch::size - 1; i >= 0; --i) {
+        if (batch.valid(i) && ranks[i] == best) winner = i;
+      }
+      if (winner >= 0) first = batch.index(winner);
+    } else {
+#pragma unroll
+      for (int i = 0; i < Batch::size; ++i) {
+        if (batch.valid(i) && ranks[i] == best) first = lesser(first, u64(batch.index(i)));
+      }
     }
     merge({best, ~first});
   }
 
   MG_INLINE void merge(const ArgExtremum& other) {
-    if (other.rank > rank || (other.rank == rank && other.earliness > earliness)) *this = other;
+    const Rank mine = Rank(rank), theirs = Rank(other.rank);
+    if (mine < theirs || (mine == theirs && earliness < other.earliness)) {
+      *this = {theirs, other.earliness};
+    }
   }
 
   MG_INLINE i64 value() const { return i64(~earliness); }
-
-  // NumPy's argmax sees the two zeros as a tie.
-  static MG_INLINE T without_negative_zero(T x) {
-    if constexpr (same<T, Half>) {
-      return x.bits == 0x8000 ? Half{} : x;
-    } else if constexpr (is_float<T>) {
-      return x + T(0);
-    } else {
-      return x;
-    }
-  }
 };
 
 }  // namespace mgreduce

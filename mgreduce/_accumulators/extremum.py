@@ -1,52 +1,135 @@
-"""Minima, maxima and where they lie. The twins are in extremum.cuh."""
+"""Minima, maxima and where they lie. The twins are in extremum.cuh.
+
+A state is a tuple of unsigned keys. States compare as tuples do, and the highest wins.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from mgreduce._core.dtypes import cuda_type
-from mgreduce._core.request import Accumulator, Fields, Slab
-
-
-def rank(values: np.ndarray, largest: bool) -> np.ndarray:
-    bits = values.view(f"u{values.itemsize}")
-    every = np.iinfo(bits.dtype).max
-    sign = bits.dtype.type(every // 2 + 1)
-    if values.dtype.kind == "f":
-        bits = bits ^ np.where(bits >= sign, every, sign)
-    elif values.dtype.kind == "i":
-        bits = bits ^ sign
-    elif values.dtype.kind == "b":
-        bits = values.astype(np.uint8)
-    ranks = bits if largest else ~bits
-    return np.where(np.isnan(values), every, ranks) if values.dtype.kind == "f" else ranks
+from mgreduce._core.twins import Accumulator, Fields, Slab
 
 
 @dataclass(frozen=True)
-class ArgExtremum(Accumulator):
+class _Ranked(Accumulator):
     dtype: np.dtype
     largest: bool
     header = "extremum.cuh"
-    needs_index = True
-    state = np.dtype([("rank", np.uint64), ("earliness", np.uint64)])
 
     @property
     def cuda_type(self) -> str:
-        return f"ArgExtremum<{cuda_type(self.dtype)}, {int(self.largest)}>"
+        return f"{type(self).__name__}<{cuda_type(self.dtype)}, {int(self.largest)}>"
 
-    def reduce(self, slab: Slab) -> Fields:
-        assert slab.indices is not None
-        ranks = rank(slab.values + self.dtype.type(0), self.largest)
-        if slab.valid is not None:
-            ranks = ranks * slab.valid
-        best = ranks.max(axis=0)
-        winners = ranks == best if slab.valid is None else (ranks == best) & slab.valid
-        earliness = winners * ~slab.indices.astype(np.uint64)[:, None]
-        return best.astype(np.uint64), earliness.max(axis=0)
+    @property
+    def state(self) -> np.dtype:
+        return np.dtype([("", np.uint64)] * (1 + (self.dtype.kind == "c") + self.needs_index))
 
     def merge(self, left: Fields, right: Fields) -> Fields:
-        take = (right[0] > left[0]) | ((right[0] == left[0]) & (right[1] > left[1]))
+        take = right[-1] > left[-1]
+        for old, new in zip(left[-2::-1], right[-2::-1], strict=True):
+            take = (new > old) | ((new == old) & take)
         return tuple(np.where(take, new, old) for old, new in zip(left, right, strict=True))
 
+    @property
+    def _numpy_is_quick(self) -> bool:
+        return self.dtype.kind != "c" and self.dtype != np.float16
+
+    def _keys(self, values: np.ndarray) -> Fields:
+        if values.dtype.kind != "c":
+            return (_rank(values, self.largest),)
+        values = np.where(np.isnan(values), values.dtype.type(complex(np.nan, np.nan)), values)
+        return _rank(values.real + 0, self.largest), _rank(values.imag, self.largest)
+
+
+@dataclass(frozen=True)
+class Extremum(_Ranked):
+    def reduce(self, slab: Slab) -> Fields:
+        if not self._numpy_is_quick:
+            return _highest(self._keys(slab.values), slab.valid)[0]
+        values = slab.values
+        if slab.valid is not None:
+            values = np.where(slab.valid, values, _worst(self.dtype, self.largest))
+        pick = np.max if self.largest else np.min
+        best = pick(values, axis=0)
+        if self.dtype.kind == "f" and not best.all():
+            # NumPy returns either zero. As integers, the floats with a sign bit are negative.
+            signs = pick(values.view(f"i{values.itemsize}"), axis=0)
+            best = np.where(best == 0, np.copysign(best, signs, dtype=best.dtype), best)
+        rank = _rank(best, self.largest).astype(np.uint64)
+        return (rank if slab.valid is None else rank * slab.valid.any(axis=0),)
+
     def value(self, state: Fields) -> np.ndarray:
-        return (~state[1]).view(np.int64)
+        if self.dtype.kind != "c":
+            return _unrank(state[0], self.dtype, self.largest)
+        parts = [_unrank(key, np.finfo(self.dtype).dtype, self.largest) for key in state]
+        return np.stack(parts, axis=-1).view(self.dtype)[..., 0]
+
+
+@dataclass(frozen=True)
+class ArgExtremum(_Ranked):
+    needs_index = True
+
+    def reduce(self, slab: Slab) -> Fields:
+        values, valid, indices = slab.values, slab.valid, slab.indices
+        assert indices is not None
+        if (indices[1:] < indices[:-1]).any():
+            order = indices.argsort()
+            values, indices = values[order], indices[order]
+            valid = None if valid is None else valid[order]
+        zero = self.dtype.type(0)  # adding it turns -0 into +0
+        if valid is None and self._numpy_is_quick:
+            rows = values.argmax(axis=0) if self.largest else values.argmin(axis=0)
+            keys = self._keys(values[rows, np.arange(len(rows))] + zero)
+            return keys[0].astype(np.uint64), ~indices[rows].astype(np.uint64)
+        keys, winners = _highest(self._keys(values + zero), valid)
+        return *keys, ~indices[winners.argmax(axis=0)].astype(np.uint64) * winners.any(axis=0)
+
+    def value(self, state: Fields) -> np.ndarray:
+        return (~state[-1]).view(np.int64)
+
+
+def _highest(keys: Fields, valid: np.ndarray | None) -> tuple[Fields, np.ndarray]:
+    """Each column's highest valid keys, and which elements have them."""
+    highest = []
+    for key in keys:
+        best = (key if valid is None else key * valid).max(axis=0)
+        valid = key == best if valid is None else (key == best) & valid
+        highest.append(best.astype(np.uint64))
+    assert valid is not None
+    return tuple(highest), valid
+
+
+def _worst(dtype: np.dtype, largest: bool) -> np.generic:
+    if dtype.kind == "f":
+        return dtype.type(-np.inf if largest else np.inf)
+    return _unrank(np.zeros(1, np.uint64), dtype, largest)[0]
+
+
+def _sign_bit(dtype: np.dtype) -> np.unsignedinteger:
+    return np.dtype(f"u{dtype.itemsize}").type(1 << 8 * dtype.itemsize - 1)
+
+
+def _rank(values: np.ndarray, largest: bool) -> np.ndarray:
+    sign = _sign_bit(values.dtype)
+    bits = values.astype(np.uint8) if values.dtype.kind == "b" else values.view(sign.dtype)
+    if values.dtype.kind == "f":
+        bits = bits ^ (-(bits >> 8 * values.itemsize - 1) | sign)
+    elif values.dtype.kind == "i":
+        bits = bits ^ sign
+    ranks = bits if largest else ~bits
+    if values.dtype.kind == "f":
+        ranks[np.isnan(values)] = np.iinfo(sign.dtype).max
+    return ranks
+
+
+def _unrank(ranks: np.ndarray, dtype: np.dtype, largest: bool) -> np.ndarray:
+    sign = _sign_bit(dtype)
+    bits = (ranks if largest else ~ranks).astype(sign.dtype)
+    if dtype.kind == "f":
+        bits = np.where(bits >= sign, bits ^ sign, ~bits)
+    elif dtype.kind == "i":
+        bits = bits ^ sign
+    elif dtype.kind == "b":
+        bits = bits & 1
+    return bits.view(dtype)

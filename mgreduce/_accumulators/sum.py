@@ -5,14 +5,30 @@ from dataclasses import dataclass
 import numpy as np
 
 from mgreduce._accumulators.compensated import corrected, rounding_error, tree_sum
-from mgreduce._core.dtypes import cuda_type
-from mgreduce._core.request import Accumulator, Fields, Slab
+from mgreduce._core.dtypes import cuda_type, widest
+from mgreduce._core.scratch import scratch_like
+from mgreduce._core.twins import Accumulator, Fields, Slab
 
 
-def valid_or_zero(slab: Slab) -> np.ndarray:
+def valid_or_zero(values: np.ndarray, valid: np.ndarray | None) -> np.ndarray:
+    return values if valid is None else np.where(valid, values, values.dtype.type(0))
+
+
+def count_valid(slab: Slab) -> np.ndarray:
     if slab.valid is None:
-        return slab.values
-    return np.where(slab.valid, slab.values, slab.values.dtype.type(0))
+        return np.full(slab.values.shape[1], len(slab.values), np.int64)
+    return slab.valid.sum(axis=0, dtype=np.int32).astype(np.int64)
+
+
+def squared_magnitude(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind == "c":
+        return values.real * values.real + values.imag * values.imag
+    return values * values
+
+
+def _summands(slab: Slab) -> np.ndarray:
+    weighted = slab.values if slab.weights is None else slab.values * slab.weights
+    return valid_or_zero(weighted, slab.valid)
 
 
 @dataclass(frozen=True)
@@ -23,7 +39,47 @@ class IntegerSum(Accumulator):
 
     def reduce(self, slab: Slab) -> Fields:
         wide = np.int64 if slab.values.dtype.kind == "i" else np.uint64
-        return (valid_or_zero(slab).sum(axis=0, dtype=wide).view(np.uint64),)
+        return (_summands(slab).sum(axis=0, dtype=wide).view(np.uint64),)
+
+    def merge(self, left: Fields, right: Fields) -> Fields:
+        return (left[0] + right[0],)
+
+    def value(self, state: Fields) -> np.ndarray:
+        return state[0]
+
+
+@dataclass(frozen=True)
+class LongSum(Accumulator):
+    header = "sum.cuh"
+    cuda_type = "LongSum"
+    state = np.dtype([("low", np.uint64), ("high", np.int64)])
+
+    def reduce(self, slab: Slab) -> Fields:
+        values = _summands(slab)
+        if values.itemsize < 8:
+            lows = values.sum(axis=0, dtype=np.int64)
+            return lows.view(np.uint64), lows >> 63
+        lows = (values & 0xFFFFFFFF).sum(axis=0, dtype=np.uint64)
+        highs = (values >> 32).sum(axis=0, dtype=np.int64)
+        return self.merge((lows, np.zeros_like(highs)), ((highs << 32).view("u8"), highs >> 32))
+
+    def merge(self, left: Fields, right: Fields) -> Fields:
+        low = left[0] + right[0]
+        return low, left[1] + right[1] + (low < right[0])
+
+    def value(self, state: Fields) -> np.ndarray:
+        low, high = state
+        return (high * 2.0**32 + (low >> 32)) * 2.0**32 + (low & 0xFFFFFFFF)
+
+
+@dataclass(frozen=True)
+class Count(Accumulator):
+    header = "sum.cuh"
+    cuda_type = "Count"
+    state = np.dtype([("total", np.int64)])
+
+    def reduce(self, slab: Slab) -> Fields:
+        return (count_valid(slab),)
 
     def merge(self, left: Fields, right: Fields) -> Fields:
         return (left[0] + right[0],)
@@ -46,7 +102,7 @@ class WideSum(Accumulator):
         return np.dtype([("total", self.wide)])
 
     def reduce(self, slab: Slab) -> Fields:
-        return (valid_or_zero(slab).sum(axis=0, dtype=self.wide),)
+        return (_summands(slab).sum(axis=0, dtype=self.wide),)
 
     def merge(self, left: Fields, right: Fields) -> Fields:
         return (left[0] + right[0],)
@@ -69,7 +125,7 @@ class CompensatedSum(Accumulator):
         return np.dtype([("total", self.wide), ("error", self.wide)])
 
     def reduce(self, slab: Slab) -> Fields:
-        total = tree_sum(valid_or_zero(slab).astype(self.wide, copy=False))
+        total = tree_sum(_summands(slab).astype(self.wide, copy=False))
         return total, np.zeros_like(total)
 
     def merge(self, left: Fields, right: Fields) -> Fields:
@@ -78,3 +134,29 @@ class CompensatedSum(Accumulator):
 
     def value(self, state: Fields) -> np.ndarray:
         return corrected(*state)
+
+
+@dataclass(frozen=True)
+class SumOfSquares(Accumulator):
+    sum: Accumulator
+    header = "sum.cuh"
+
+    @property
+    def cuda_type(self) -> str:
+        return f"SumOfSquares<{self.sum.cuda_type}>"
+
+    @property
+    def state(self) -> np.dtype:
+        return self.sum.state
+
+    def reduce(self, slab: Slab) -> Fields:
+        wide = scratch_like(slab.values, widest(slab.values.dtype))
+        wide[...] = slab.values
+        squares = squared_magnitude(wide) if wide.dtype.kind == "c" else np.square(wide, out=wide)
+        return self.sum.reduce(slab._replace(values=squares))
+
+    def merge(self, left: Fields, right: Fields) -> Fields:
+        return self.sum.merge(left, right)
+
+    def value(self, state: Fields) -> np.ndarray:
+        return self.sum.value(state)

@@ -3,50 +3,89 @@
 Partials have the same bytes as on a GPU, so either back end can continue the other's work.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from functools import reduce as fold_left
+from math import prod
+from typing import Any
 
 import numpy as np
 
-from mgreduce._backends.slabs import SLAB_ELEMENTS, Box, Slabs, as_slab
-from mgreduce._core.dtypes import convert
-from mgreduce._core.request import Fields, Filter, Finished, Piece, Request, Shape, Slab
+from mgreduce._backends.slabs import SLAB_ELEMENTS, Slabs, as_slab
+from mgreduce._core.dtypes import convert, widest, with_canonical_nan
+from mgreduce._core.request import Filter, Piece, Request, Shape, Term
+from mgreduce._core.twins import Fields, Finished, Slab
+from mgreduce._core.unread import Box, Unread
 
 States = list[Fields]  # for each term
 
+# Less than this is not worth a thread's start.
+_THREAD_ELEMENTS = 4 * SLAB_ELEMENTS
 # Infinities and NaN are results like any other, on both back ends.
 _quiet = np.errstate(all="ignore")
 
 
-@_quiet
-def fold(
-    request: Request, pieces: Sequence[Piece], shape: Shape, into: np.ndarray | None = None
-) -> np.ndarray:
-    """The partial of `pieces` for an output of `shape`, merged into `into` if that is given."""
-    partial = np.zeros((*shape, request.state_words), np.uint64) if into is None else into
-    records = _records(request, partial)
+def fold(request: Request, pieces: Sequence[Piece], shape: Shape, threads: int = 1) -> np.ndarray:
+    """The partial of `pieces` for an output of `shape`."""
+    threads, places = _useful(threads, pieces), defaultdict(list)
     for piece in pieces:
-        for box, order, states in _reduce_piece(request, piece):
-            target = records[box].transpose(order)
-            before = [tuple(f.reshape(-1) for f in term) for term in _unpack(target)]
-            _pack(target, _merge(request, before, states))
-    return partial
+        places[request.kept(piece.origin)].append(piece)
+    # Threads that share a place get a partial each, so that the order of merging is fixed.
+    shares = min(-(-threads // len(places)), max(map(len, places.values())))
+    partials = [np.zeros((*shape, request.state_words), np.uint64) for _ in range(shares)]
+
+    @_quiet
+    def add(job: tuple[np.ndarray, list[Piece]]) -> None:
+        records = _records(request, job[0])
+        for piece in job[1]:
+            for box, order, states in _reduce_piece(request, piece):
+                target = records[box].transpose(order)
+                before = [tuple(f.reshape(-1) for f in term) for term in _unpack(target)]
+                _pack(target, _merge(request, before, states))
+
+    jobs = [(partials[i], own[i::shares]) for own in places.values() for i in range(shares)]
+    _for_each(add, jobs, threads)
+    return partials[0] if shares == 1 else merge(request, partials)
 
 
-@_quiet
-def reduce(request: Request, pieces: Sequence[Piece], shape: Shape) -> list[np.ndarray]:
-    """The results for pieces that hold whole slices between them."""
+def reduce(
+    request: Request, pieces: Sequence[Piece], shape: Shape, threads: int = 1
+) -> list[np.ndarray]:
+    """The outputs for pieces that hold whole slices between them."""
     if len({request.kept(piece.origin) for piece in pieces}) < len(pieces):
-        return finalize(request, [fold(request, pieces, shape)])
+        return finalize(request, [fold(request, pieces, shape, threads)])
     first = pieces[0].arrays[0]
-    order = "F" if first.flags.f_contiguous and not first.flags.c_contiguous else "C"
-    results = [np.empty(shape, output.dtype, order) for output in request.outputs]  # type: ignore[call-overload]
-    for piece in pieces:
+    fortran = isinstance(first, np.ndarray) and first.flags.fnc
+    results = [np.empty(shape, o.dtype, "F" if fortran else "C") for o in request.outputs]
+
+    @_quiet
+    def write(piece: Piece) -> None:
         for box, axes, states in _reduce_piece(request, piece):
             for result, values in zip(results, _finalize(request, states), strict=True):
                 target = result[box].transpose(axes)
                 target[...] = values.reshape(target.shape)
+
+    _for_each(write, pieces, _useful(threads, pieces))
     return results
+
+
+def _useful(threads: int, pieces: Sequence[Piece]) -> int:
+    elements = sum(prod(piece.arrays[0].shape) for piece in pieces)
+    return max(min(threads, elements // _THREAD_ELEMENTS), 1)
+
+
+def _for_each(work: Callable[[Any], None], jobs: Iterable[Any], threads: int) -> None:
+    if threads == 1:
+        for job in jobs:
+            work(job)
+    else:
+        list(_pool(threads).map(work, jobs))
+
+
+# Shared, so that folds which run at once don't each bring a full set of threads.
+_pool = cache(lambda threads: ThreadPoolExecutor(threads, "mgreduce-fold"))
 
 
 @_quiet
@@ -79,9 +118,13 @@ def finalize(request: Request, partials: Sequence[np.ndarray]) -> list[np.ndarra
 
 def _reduce_piece(request: Request, piece: Piece) -> Iterator[tuple[tuple, list[int], States]]:
     """Flat states for each box of the output, with the box and the order of its axes."""
-    first = piece.arrays[0]
-    slabs = Slabs(first.shape, first.strides, request.axes)
-    arrays = [array.transpose(slabs.order) for array in piece.arrays]
+    whole = [array.read() if isinstance(array, Unread) else array for array in piece.arrays]
+    arrays = [
+        np.broadcast_to(_field(whole[array], dtype, offset), whole[0].shape)
+        for array, offset, dtype in request.locate([array.dtype for array in whole])
+    ]
+    slabs = Slabs(arrays[0].shape, arrays[0].strides, request.axes)
+    arrays = [array.transpose(slabs.order) for array in arrays]
     order = [request.kept_axes.index(axis) for axis in slabs.kept]
 
     for kept in slabs.kept_boxes():
@@ -104,6 +147,10 @@ def _reduce_piece(request: Request, piece: Piece) -> Iterator[tuple[tuple, list[
         yield (*box, ...), order, states
 
 
+def _field(array: np.ndarray, dtype: np.dtype, offset: int) -> np.ndarray:
+    return array if array.dtype == dtype else array.getfield(dtype, offset)
+
+
 def _indices(request: Request, origin: Shape, axes: Sequence[int], box: Box) -> np.ndarray | None:
     if request.index_strides is None:
         return None
@@ -124,17 +171,31 @@ def _reduce_slab(
     }
     return [
         term.accumulator.reduce(
-            Slab(convert(operands[term.source], term.dtype), valid.get(term.filters), indices)
+            Slab(
+                _values(term, operands), valid.get(term.filters), indices, _weights(term, operands)
+            )
         )
         for term in request.terms
     ]
+
+
+def _values(term: Term, operands: list[np.ndarray]) -> np.ndarray:
+    values = convert(operands[term.source], term.dtype)
+    return values if term.centre is None else values - convert(operands[term.centre], term.dtype)
+
+
+def _weights(term: Term, operands: list[np.ndarray]) -> np.ndarray | None:
+    if term.weight is None:
+        return None
+    return convert(operands[term.weight], widest(operands[term.weight].dtype))
 
 
 def _passes(test: Filter, operands: list[np.ndarray]) -> np.ndarray:
     values = operands[test.operand]
     if test.test == "not_nan":
         return values == values
-    return values if test.test == "true" else ~values
+    truth = values.astype(bool, copy=False)
+    return truth if test.test == "true" else ~truth
 
 
 def _merge(request: Request, left: States, right: States) -> States:
@@ -157,8 +218,8 @@ def _merge_partials(
 def _finalize(request: Request, states: States) -> list[np.ndarray]:
     finished = [Finished(t.accumulator, s) for t, s in zip(request.terms, states, strict=True)]
     return [
-        convert(output.formula.apply(*(finished[term] for term in output.terms)), output.dtype)
-        for output in request.outputs
+        with_canonical_nan(convert(formula.apply(*(finished[term] for term in terms)), dtype))
+        for formula, terms, dtype in request.outputs
     ]
 
 

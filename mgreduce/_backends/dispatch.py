@@ -3,16 +3,22 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from math import prod
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from mgreduce._backends import cpu
 from mgreduce._backends.cuda import backend as cuda
-from mgreduce._backends.cuda import runtime
+from mgreduce._backends.cuda import runtime, staging
 from mgreduce._core.request import Array, Piece, Request, Shape
+from mgreduce._core.unread import Unread
 
 Device = Literal["auto", "gpu", "cpu"]  # here, "auto" reduces data where it lies
+
+
+class _Route(NamedTuple):
+    gpu: runtime.Gpu | None
+    staged: bool  # whether the data has yet to travel there
 
 
 def to_host(array: Array) -> Array:
@@ -30,34 +36,38 @@ def to_gpu(array: Array, gpu: runtime.Gpu | None = None) -> Array:
     gpu = gpu or runtime.current_gpu()
     host = np.asarray(to_host(array))
     with gpu.current():
-        return gpu.upload(host.astype(host.dtype.newbyteorder("="), copy=False))
+        return staging.upload(gpu, host)
 
 
 def reduce_whole(request: Request, arrays: Sequence[Array], device: Device) -> list[Array]:
-    """The results for arrays that broadcast to the first one's shape."""
+    """The outputs for arrays that broadcast to the first one's shape."""
     first = arrays[0]
-    gpu = _gpu_for(first, device)
-    if gpu is None or not runtime.is_device_array(first):
+    if device == "cpu" or not runtime.is_device_array(first):
         whole = Piece(tuple(arrays), (0,) * first.ndim)
         return reduce(request, [whole], request.kept(first.shape), device)
+    gpu = runtime.gpu_of(first)
     with gpu.current():
-        return cuda.reduce_whole(gpu, request, _beside(arrays, gpu))
+        return cuda.reduce_whole(gpu, request, [first, *[to_gpu(a, gpu) for a in arrays[1:]]])
 
 
-def reduce(request: Request, pieces: Sequence[Piece], shape: Shape, device: Device) -> list[Array]:
-    """The results for pieces that hold whole slices between them."""
-    groups = _by_device(pieces, device)
-    [(gpu, placed), *others] = groups.items()
-    if others or (gpu and prod(shape) == 1):
-        return finalize(request, _fold_groups(request, groups, shape))
+def reduce(
+    request: Request, pieces: Sequence[Piece], shape: Shape, device: Device, threads: int = 1
+) -> list[Array]:
+    """The outputs for pieces that hold whole slices between them."""
+    routes = _route(pieces, device)
+    [((gpu, staged), placed), *others] = routes.items()
+    if others or staged or (gpu and prod(shape) == 1):
+        return finalize(request, _fold_routes(request, routes, shape, threads))
     if gpu is None:
-        return cpu.reduce(request, placed, shape)
+        return cpu.reduce(request, placed, shape, threads)
     with gpu.current():
         return cuda.reduce(gpu, request, placed, shape)
 
 
-def fold(request: Request, pieces: Sequence[Piece], shape: Shape, device: Device) -> Array:
-    return merge(request, _fold_groups(request, _by_device(pieces, device), shape))
+def fold(
+    request: Request, pieces: Sequence[Piece], shape: Shape, device: Device, threads: int = 1
+) -> Array:
+    return merge(request, _fold_routes(request, _route(pieces, device), shape, threads))
 
 
 def merge(request: Request, partials: Sequence[Array]) -> Array:
@@ -78,45 +88,41 @@ def finalize(request: Request, partials: Sequence[Array]) -> list[Array]:
         return cuda.finalize(gpu, request, partials)
 
 
-Groups = dict[runtime.Gpu | None, list[Piece]]
+def _route(pieces: Sequence[Piece], device: Device) -> dict[_Route, list[Piece]]:
+    """Each piece follows its first array."""
+    routes = defaultdict(list)
+    for arrays, origin in pieces:
+        if device != "cpu" and runtime.is_device_array(arrays[0]):
+            gpu = runtime.gpu_of(arrays[0])
+            beside = (arrays[0], *[to_gpu(array, gpu) for array in arrays[1:]])
+            routes[_Route(gpu, False)].append(Piece(beside, origin))
+        else:
+            route = _Route(runtime.current_gpu(), True) if device == "gpu" else _Route(None, False)
+            routes[route].append(Piece(tuple(map(_off_gpu, arrays)), origin))
+    return routes
 
 
-def _fold_groups(request: Request, groups: Groups, shape: Shape) -> list[Array]:
+def _off_gpu(array: Any) -> Any:
+    return array if isinstance(array, Unread) else np.asarray(to_host(array))
+
+
+def _fold_routes(
+    request: Request, routes: dict[_Route, list[Piece]], shape: Shape, threads: int
+) -> list[Array]:
     partials = []
-    for gpu, pieces in groups.items():
+    for (gpu, staged), pieces in routes.items():
         if gpu is None:
-            partials.append(cpu.fold(request, pieces, shape))
+            partials.append(cpu.fold(request, pieces, shape, threads))
             continue
         with gpu.current():
-            if prod(shape) == 1:
+            if staged:
+                partial = staging.fold(gpu, request, pieces, shape)
+                partials.append(gpu.download(partial) if prod(shape) == 1 else partial)
+            elif prod(shape) == 1:
                 partials.append(cpu.merge_stack(request, cuda.fold_to_host(gpu, request, pieces)))
             else:
                 partials.append(cuda.fold(gpu, request, pieces, shape))
     return partials
-
-
-def _gpu_for(array: Array, device: Device) -> runtime.Gpu | None:
-    if device == "cpu":
-        return None
-    if runtime.is_device_array(array):
-        return runtime.gpu_of(array)
-    return runtime.current_gpu() if device == "gpu" else None
-
-
-def _by_device(pieces: Sequence[Piece], device: Device) -> Groups:
-    groups = defaultdict(list)
-    for arrays, origin in pieces:
-        gpu = _gpu_for(arrays[0], device)
-        groups[gpu].append(Piece(_beside(arrays, gpu), origin))
-    return groups
-
-
-def _beside(arrays: Sequence[Array], gpu: runtime.Gpu | None) -> tuple[Array, ...]:
-    """The arrays on one device, broadcast to the first one's shape."""
-    shape = arrays[0].shape
-    moved = [to_gpu(array, gpu) if gpu else np.asarray(to_host(array)) for array in arrays]
-    broadcast = gpu.broadcast if gpu else np.broadcast_to
-    return tuple([array if array.shape == shape else broadcast(array, shape) for array in moved])
 
 
 def _together(partials: Sequence[Array]) -> tuple[runtime.Gpu | None, list[Array]]:

@@ -8,14 +8,13 @@ import numpy as np
 
 from mgreduce._backends.cuda.layout import memory_order
 from mgreduce._core.request import Shape
+from mgreduce._core.unread import Box
 
 SLAB_ELEMENTS = 1 << 18
 # Slabs at least this deep make merging their states cheap beside adding their values.
 _LEAST_DEPTH = 32
 # NumPy's loops crawl when the innermost one is shorter than this.
 _LEAST_RUN = 32
-
-Box = tuple[slice, ...]
 
 
 class Slabs:
@@ -44,10 +43,10 @@ class Slabs:
         return self._boxes(self.reduced)
 
     def _boxes(self, axes: Sequence[int]) -> Iterator[Box]:
-        return product(*(_cuts(self._shape[axis], self._steps[axis]) for axis in axes))
+        return product(*(cuts(self._shape[axis], self._steps[axis]) for axis in axes))
 
 
-def _cuts(length: int, step: int) -> list[slice]:
+def cuts(length: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 

@@ -1,7 +1,5 @@
 """The element types that mgreduce reduces."""
 
-import warnings
-
 import numpy as np
 
 CUDA_TYPES = {
@@ -34,17 +32,9 @@ def widest(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.complex128 if dtype.kind == "c" else np.float64)
 
 
-def is_double(dtype: np.dtype) -> bool:
-    return dtype == widest(dtype)
-
-
-def warn_if_imaginary_is_lost(source: np.dtype, target: np.dtype, stacklevel: int) -> None:
-    if source.kind == "c" and target.kind not in "cb":
-        warnings.warn(
-            "Casting complex values to real discards the imaginary part",
-            np.exceptions.ComplexWarning,
-            stacklevel=stacklevel + 1,
-        )
+def is_narrow(dtype: np.dtype) -> bool:
+    """Whether it is a float or complex type that float64 arithmetic has bits to spare for."""
+    return dtype.kind in "fc" and dtype != widest(dtype)
 
 
 def convert(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -54,3 +44,13 @@ def convert(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if values.dtype.kind == "f" and dtype.kind in "iu" and dtype.itemsize < 8:
         values = values.astype(np.int64)
     return values.astype(dtype, copy=False)
+
+
+def with_canonical_nan(values: np.ndarray) -> np.ndarray:
+    """The twin of `with_canonical_nan` in numbers.cuh."""
+    if values.dtype.kind not in "fc" or not np.isnan(values).any():
+        return values
+    values = np.array(values, order="C")
+    parts = values.view(values.real.dtype)
+    parts[np.isnan(parts)] = np.nan
+    return values

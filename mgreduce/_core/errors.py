@@ -1,5 +1,18 @@
-"""The errors that mgreduce raises beyond NumPy's own."""
+"""The errors that mgreduce raises beyond NumPy's own, and how it reports trouble."""
+
+import sys
+import warnings
 
 
 class GpuUnavailableError(RuntimeError):
     """A GPU was asked for, and CuPy, the driver or the device is missing."""
+
+
+def report(category: type[Exception], message: str) -> None:
+    """Raises an error, or gives a warning that points at the line which called mgreduce."""
+    if not issubclass(category, Warning):
+        raise category(message)
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("mgreduce."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

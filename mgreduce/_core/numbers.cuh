@@ -17,6 +17,9 @@ struct Complex {
   MG_INLINE Complex operator+(Complex z) const { return {real + z.real, imag + z.imag}; }
   MG_INLINE Complex operator-(Complex z) const { return {real - z.real, imag - z.imag}; }
   MG_INLINE Complex operator*(Real x) const { return {real * x, imag * x}; }
+  MG_INLINE Complex operator*(Complex z) const {
+    return {real * z.real - imag * z.imag, real * z.imag + imag * z.real};
+  }
   MG_INLINE Complex operator/(Real x) const { return {real / x, imag / x}; }
 };
 
@@ -27,6 +30,9 @@ constexpr bool is_complex<Complex<Real>> = true;
 
 template <class T>
 constexpr bool is_float = same<T, Half> || same<T, float> || same<T, double>;
+
+template <class T>
+constexpr bool is_signed = same<T, i8> || same<T, i16> || same<T, i32> || same<T, i64>;
 
 template <class To, class From>
 MG_INLINE To convert(From x) {
@@ -73,5 +79,34 @@ MG_INLINE bool is_nan(T x) {
 }
 
 MG_INLINE bool is_finite(double x) { return (bit_cast<u64>(x) >> 52 & 0x7ff) != 0x7ff; }
+
+MG_INLINE double not_a_number() { return bit_cast<double>(u64(0x7ff8) << 48); }
+
+// `exponent` lies in [-1022, 1023].
+MG_INLINE double power_of_two(int exponent) { return bit_cast<double>(u64(exponent + 1023) << 52); }
+
+// NaN with NumPy's own bits, whichever instruction made it.
+template <class T>
+MG_INLINE T with_canonical_nan(T x) {
+  if constexpr (is_complex<T>) {
+    return {with_canonical_nan(x.real), with_canonical_nan(x.imag)};
+  } else if constexpr (same<T, Half>) {
+    return is_nan(x) ? Half{0x7e00} : x;
+  } else if constexpr (same<T, float>) {
+    return bit_cast<float>(is_nan(x) ? 0x7fc00000u : bit_cast<u32>(x));
+  } else if constexpr (same<T, double>) {
+    return bit_cast<double>(is_nan(x) ? u64(0x7ff8) << 48 : bit_cast<u64>(x));
+  } else {
+    return x;
+  }
+}
+
+template <class T>
+MG_INLINE auto widen(T x) {
+  return convert<Either<is_complex<T>, Complex<double>, double>>(x);
+}
+
+MG_INLINE double squared_magnitude(double x) { return x * x; }
+MG_INLINE double squared_magnitude(Complex<double> z) { return z.real * z.real + z.imag * z.imag; }
 
 }  // namespace mgreduce

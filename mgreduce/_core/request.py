@@ -2,72 +2,17 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from mgreduce._core.twins import Accumulator, Formula
+
 Array = Any  # of NumPy or CuPy
 Shape = tuple[int, ...]
-Fields = tuple[np.ndarray, ...]  # an array of states, as one array for each field
-
-
-class Slab(NamedTuple):
-    """What a NumPy accumulator adds at once. Axis 0 is reduced and axis 1 is kept."""
-
-    values: np.ndarray
-    valid: np.ndarray | None = None
-    indices: np.ndarray | None = None  # one for each row
-
-
-class Accumulator(ABC):
-    """The NumPy twin of a CUDA accumulator. A state of all zero bytes is the identity."""
-
-    header: ClassVar[str]
-    needs_index: ClassVar[bool] = False
-
-    @property
-    @abstractmethod
-    def cuda_type(self) -> str: ...
-
-    @property
-    @abstractmethod
-    def state(self) -> np.dtype:
-        """The CUDA struct as a record type, a whole number of 8-byte words long."""
-
-    @abstractmethod
-    def reduce(self, slab: Slab) -> Fields: ...
-
-    @abstractmethod
-    def merge(self, left: Fields, right: Fields) -> Fields: ...
-
-    @abstractmethod
-    def value(self, state: Fields) -> np.ndarray: ...
-
-
-class Formula(ABC):
-    """The NumPy twin of a CUDA formula, which turns states into a result."""
-
-    header: ClassVar[str]
-
-    @property
-    def cuda_type(self) -> str:
-        return type(self).__name__
-
-    @abstractmethod
-    def apply(self, *states: Finished) -> np.ndarray: ...
-
-
-class Finished(NamedTuple):
-    """An accumulator's state once it has seen whole slices."""
-
-    accumulator: Accumulator
-    fields: Fields
-
-    def value(self) -> np.ndarray:
-        return self.accumulator.value(self.fields)
 
 
 class Filter(NamedTuple):
@@ -84,12 +29,45 @@ class Term(NamedTuple):
     source: int
     dtype: np.dtype
     filters: tuple[Filter, ...] = ()
+    centre: int | None = None  # an operand to subtract
+    weight: int | None = None  # an operand to weigh by
 
 
 class Output(NamedTuple):
     formula: Formula
     terms: tuple[int, ...]
     dtype: np.dtype
+
+
+class Part(NamedTuple):
+    """Where an operand lies: in an array as a whole, or in one number of its records."""
+
+    array: int
+    record: np.dtype | None = None  # as declared
+    field: str = ""
+    component: int = 0
+
+
+class Location(NamedTuple):
+    array: int
+    offset: int  # bytes into each element
+    dtype: np.dtype  # as stored
+
+
+class Result(NamedTuple):
+    """What the caller gets. Several outputs are stacked along new last axes of shape `trailing`."""
+
+    outputs: tuple[int, ...]
+    masks: tuple[int, ...] = ()  # for a masked array, an output for each of `outputs`
+    trailing: Shape = ()
+
+
+class Alarm(NamedTuple):
+    """Raised or warned of where a boolean output is true."""
+
+    output: int
+    category: type[Exception]
+    message: str
 
 
 @dataclass(frozen=True)
@@ -101,6 +79,18 @@ class Request:
     terms: tuple[Term, ...]
     outputs: tuple[Output, ...]
     index_strides: Shape | None = None  # on every axis, when a term needs the index
+    index_spacing: int = 0  # the length that the index gives a chunk of unknown size
+    parts: tuple[Part, ...] = ()  # by default, each operand is an array of its own
+    masked: tuple[int, ...] = ()  # masked inputs. Their masks are further arrays, after all inputs
+    results: tuple[Result, ...] = ()  # by default, each output
+    alarms: tuple[Alarm, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.parts:
+            object.__setattr__(self, "parts", tuple(map(Part, range(len(self.operands)))))
+        if not self.results:
+            plain = tuple(Result((number,)) for number in range(len(self.outputs)))
+            object.__setattr__(self, "results", plain)
 
     def __hash__(self) -> int:
         return self._hash
@@ -125,6 +115,10 @@ class Request:
     def state_words(self) -> int:
         return self.state.itemsize // 8
 
+    @cached_property
+    def outputs_are_results(self) -> bool:
+        return self.results == tuple(Result((number,)) for number in range(len(self.outputs)))
+
     def kept(self, per_axis: Any) -> tuple[Any, ...]:
         return tuple([per_axis[axis] for axis in self.kept_axes])
 
@@ -133,9 +127,17 @@ class Request:
             return 0
         return sum(start * stride for start, stride in zip(origin, self.index_strides, strict=True))
 
+    def locate(self, dtypes: Sequence[np.dtype]) -> tuple[Location, ...]:
+        """Each operand's place in arrays that really have these dtypes."""
+        locations = tuple(_locate(part, dtypes[part.array]) for part in self.parts)
+        for location, declared in zip(locations, self.operands, strict=True):
+            if location.dtype != declared and not np.can_cast(location.dtype, declared, "safe"):
+                raise TypeError(_misdeclared(location.dtype, declared))
+        return locations
+
 
 class Piece(NamedTuple):
-    """A chunk of each operand, all of one shape.
+    """A chunk of each array. They broadcast to the first one's shape.
 
     `origin` counts from the start of the whole array on reduced axes, and from the start of the
     output being made on kept ones.
@@ -143,3 +145,23 @@ class Piece(NamedTuple):
 
     arrays: tuple[Array, ...]
     origin: Shape
+
+
+def _locate(part: Part, dtype: np.dtype) -> Location:
+    if part.record is None:
+        return Location(part.array, 0, dtype)
+    # A CuPy array loses its field names when Dask spills it or sends it to another worker.
+    record = part.record if dtype == np.dtype((np.void, part.record.itemsize)) else dtype
+    if part.field not in (record.names or ()):
+        raise TypeError(_misdeclared(dtype, part.record))
+    if record[part.field].shape != part.record[part.field].shape:
+        raise TypeError(_misdeclared(dtype, part.record))
+    number, offset = record[part.field].base, (record.fields or {})[part.field][1]
+    return Location(part.array, offset + part.component * number.itemsize, number)
+
+
+def _misdeclared(stored: np.dtype, declared: np.dtype) -> str:
+    return (
+        f"A chunk has dtype {stored}, which doesn't fit the {declared} that its Dask array "
+        "declares. Declare the dtype that the chunks really have."
+    )

@@ -65,25 +65,30 @@ class ContiguousSource:
 
     def read(self, slices: tuple[slice, ...]) -> np.ndarray:
         box = tuple(part.stop - part.start for part in slices)
-        if math.prod(box) * self.dtype.itemsize == 0:
-            return np.empty(box, self.dtype)
+        stored = np.empty(box, self.stored_dtype, self.order)
+        self.read_into(slices, stored)
+        return stored.astype(self.dtype, copy=False)
+
+    def read_into(self, slices: tuple[slice, ...], out: np.ndarray) -> None:
+        """`out` is dense, with the stored dtype and order."""
+        if out.nbytes == 0:
+            return
         first = self._position([part.start for part in slices])
         last = self._position([part.stop - 1 for part in slices])
         with self.path.open("rb") as file:
             self._require_unchanged(file)
-            if last - first + 1 == math.prod(box):
-                return self._read_run(file, first, box)
-            # A box of many short runs would take a system call each.
-            mapped = np.memmap(file, self.stored_dtype, "r", self.offset, self.shape, self.order)
-            return np.array(mapped[slices], self.dtype)
-
-    def _read_run(self, file: BinaryIO, first: int, box: tuple[int, ...]) -> np.ndarray:
-        itemsize = self.stored_dtype.itemsize
-        file.seek(self.offset + first * itemsize)
-        raw = np.fromfile(file, np.uint8, math.prod(box) * itemsize)
-        self._require_unchanged(file)
-        stored = np.ndarray(box, self.stored_dtype, raw, order=self.order)
-        return stored.astype(self.dtype, copy=False)
+            if last - first + 1 == out.size:
+                file.seek(self.offset + first * out.itemsize)
+                if (
+                    file.readinto(out.reshape(-1, order=self.order).view(np.uint8).data)
+                    < out.nbytes
+                ):
+                    raise UnreadableFileError(f"{self.path} ended early while it was being read")
+            else:
+                # A box of many short runs would take a system call each.
+                mapped = np.memmap(file, out.dtype, "r", self.offset, self.shape, self.order)
+                out[...] = mapped[slices]
+            self._require_unchanged(file)
 
     def _require_unchanged(self, file: BinaryIO) -> None:
         if FileVersion.of(file) != self.version:

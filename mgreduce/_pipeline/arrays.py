@@ -1,5 +1,6 @@
 """Takes arrays in from any library, and hands results back to the host."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import dask.array as da
@@ -7,7 +8,7 @@ import numpy as np
 
 from mgreduce._backends import dispatch
 from mgreduce._backends.cuda import runtime
-from mgreduce._core.request import Array
+from mgreduce._core.request import Array, Request
 
 _DLPACK_GPU_DEVICES = (2, 13)  # kDLCUDA and kDLCUDAManaged
 
@@ -24,6 +25,27 @@ def as_array(value: Any) -> Array:
     if has_dlpack and not hasattr(value, "__array__"):
         return np.from_dlpack(value)
     return np.asanyarray(value)
+
+
+def is_masked(array: Array) -> bool:
+    return isinstance(array._meta if isinstance(array, da.Array) else array, np.ma.MaskedArray)
+
+
+def with_masks(request: Request, arrays: Sequence[Array]) -> list[Array]:
+    """Plain arrays: the inputs, then the masks of those that the request knows to be masked."""
+    inputs, masks = [], []
+    for number, array in enumerate(arrays):
+        if number in request.masked:
+            mask = np.ma.getmask(array)
+            clear = np.zeros((1,) * array.ndim, np.ma.make_mask_descr(array.dtype))
+            masks.append(clear if mask is np.ma.nomask else np.asarray(mask))
+        elif isinstance(array, np.ma.MaskedArray) and np.count_nonzero(array.mask):
+            raise TypeError(
+                "A chunk is a masked array, and its Dask array doesn't declare that. Declare it "
+                "with dask.array.ma.masked_array(a)."
+            )
+        inputs.append(array.data if isinstance(array, np.ma.MaskedArray) else array)
+    return inputs + masks
 
 
 def to_host(result: Any) -> Any:

@@ -7,100 +7,111 @@ from itertools import count
 from typing import Any
 
 import dask.array as da
-from dask.array.utils import meta_from_array
+import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 from toolz import partition_all
 
 from mgreduce._backends.cuda import runtime
 from mgreduce._backends.dispatch import Device
-from mgreduce._core.request import Request
-from mgreduce._pipeline import tasks
-from mgreduce._pipeline.schedule import Group, OutputChunk, Schedule, make_schedule
+from mgreduce._core.request import Request, Result
+from mgreduce._pipeline import stored, tasks
+from mgreduce._pipeline.grouping import group_chunks
+from mgreduce._pipeline.presentation import Presentation
+from mgreduce._pipeline.schedule import Group, OutputChunk, make_schedule
 
 
-def reduce(
-    request: Request,
-    arrays: Sequence[da.Array],
-    keepdims: bool,
-    split_every: int | None,
-    device: Device,
-) -> list[da.Array]:
+class Graph:
     """`arrays` have the first one's chunks, except on axes of length 1, which broadcast."""
-    schedule = make_schedule(request, arrays[0].chunks, split_every)
-    presentation = tasks.Presentation(runtime.is_device_array(arrays[0]._meta), keepdims)
-    builder = _Builder(request, arrays, schedule, presentation, device)
-    for output in schedule.outputs:
-        builder.add(output)
-    graph = HighLevelGraph.from_collections(builder.name, builder.layer, dependencies=arrays)
 
-    chunks = list(schedule.kept_chunks)
-    for axis in request.axes if keepdims else ():
-        chunks.insert(axis, (1,))
-    results = []
-    for number, wanted in enumerate(request.outputs):
-        name, own_graph = builder.name, graph
-        if len(request.outputs) > 1:
-            name = f"{request.label}-pick-{number}-{builder.token}"
-            picks = {}
-            for key in builder.final_keys:
-                picks[name, *key[1:]] = Task(
-                    (name, *key[1:]), operator.getitem, TaskRef(key), number
-                )
-            own_graph = HighLevelGraph(
-                {**graph.layers, name: picks}, {**graph.dependencies, name: {builder.name}}
-            )
-        meta = meta_from_array(arrays[0]._meta, ndim=len(chunks), dtype=wanted.dtype)
-        results.append(da.Array(own_graph, name, tuple(chunks), meta=meta))
-    return results
-
-
-class _Builder:
     def __init__(
         self,
         request: Request,
         arrays: Sequence[da.Array],
-        schedule: Schedule,
-        presentation: tasks.Presentation,
+        keepdims: bool,
+        split_every: int | None,
         device: Device,
     ) -> None:
-        self._request, self._presentation, self._device = request, presentation, device
-        self._fan_in = schedule.fan_in
-        self._inputs = [(array.name, [n > 1 for n in array.numblocks]) for array in arrays]
-        self.token = _token(schedule, request, self._inputs, presentation, device)
-        self.name = f"{request.label}-{self.token}"
-        self.layer: dict[Any, Task] = {}
-        self.final_keys: list[tuple[Any, ...]] = []
+        self.grouping = group_chunks(request, arrays)
+        self.schedule = make_schedule(request, arrays[0].chunks, self.grouping, split_every)
+        self._request, self._device = request, device
+        self._presentation = Presentation(runtime.is_device_array(arrays[0]._meta), keepdims)
+        self._sources = tuple(map(stored.source_of, arrays))
+        if not self._sources[0]:
+            self._sources = (None,) * len(arrays)
+        self._needed = [a for a, source in zip(arrays, self._sources, strict=True) if not source]
+        self._token = self._hash([array.name for array in arrays])
+        self._name = f"{request.label}-{self._token}"
         self._numbers = count()
+        self.tasks: dict[Any, Task] = {}
+        self._final_keys = [self._add(output) for output in self.schedule.outputs]
 
-    def add(self, output: OutputChunk) -> None:
-        index = list(output.index)
+    def results(self) -> list[da.Array]:
+        request = self._request
+        graph = HighLevelGraph.from_collections(self._name, self.tasks, dependencies=self._needed)
+        if len(request.results) == 1 and not request.results[0].trailing:
+            return [self._array(graph, self._name, request.results[0])]
+        return [self._pick(graph, number) for number in range(len(request.results))]
+
+    def _pick(self, graph: HighLevelGraph, number: int) -> da.Array:
+        result = self._request.results[number]
+        name = f"{self._request.label}-pick-{number}-{self._token}"
+        index = number if len(self._request.results) > 1 else ...
+        picks = {}
+        for final in self._final_keys:
+            key = (name, *final[1:], *[0] * len(result.trailing))
+            picks[key] = Task(key, operator.getitem, TaskRef(final), index)
+        layers, needs = {**graph.layers, name: picks}, {**graph.dependencies, name: {self._name}}
+        return self._array(HighLevelGraph(layers, needs), name, result)
+
+    def _array(self, graph: HighLevelGraph, name: str, result: Result) -> da.Array:
+        chunks = self._with_reduced_axes(self.schedule.kept_chunks, (1,))
+        chunks += tuple((length,) for length in result.trailing)
+        dtype = self._request.outputs[result.outputs[0]].dtype
+        if result.masks:
+            meta = np.ma.MaskedArray(np.empty((0,) * len(chunks), dtype))
+        elif self._presentation.on_gpu:
+            meta = runtime.empty_meta(len(chunks), dtype)
+        else:
+            meta = np.empty((0,) * len(chunks), dtype)
+        return da.Array(graph, name, chunks, meta=meta)
+
+    def _with_reduced_axes(self, per_kept_axis: Sequence[Any], filler: Any) -> tuple[Any, ...]:
+        items = list(per_kept_axis)
         for axis in self._request.axes if self._presentation.keepdims else ():
-            index.insert(axis, 0)
-        final = (self.name, *index)
-        self.final_keys.append(final)
+            items.insert(axis, filler)
+        return tuple(items)
+
+    def _add(self, output: OutputChunk) -> tuple[Any, ...]:
+        final = (self._name, *self._with_reduced_axes(output.index, 0))
         if len(output.groups) == 1:
             self._fold(final, output, output.groups[0], self._presentation)
-            return
+            return final
         partials = [self._fold(self._key("fold"), output, group) for group in output.groups]
-        while len(partials) > self._fan_in:
-            partials = [self._merge(batch) for batch in partition_all(self._fan_in, partials)]
+        while len(partials) > (fan_in := self.schedule.fan_in):
+            partials = [self._merge(batch) for batch in partition_all(fan_in, partials)]
         self._task(final, tasks.finalize_partials, self._request, self._presentation, *partials)
+        return final
 
     def _fold(
-        self,
-        key: Any,
-        output: OutputChunk,
-        group: Group,
-        presentation: tasks.Presentation | None = None,
+        self, key: Any, output: OutputChunk, group: Group, presentation: Presentation | None = None
     ) -> TaskRef:
+        rows = [(group.indices % array.numblocks).astype(int).tolist() for array in self._needed]
         chunks = [
-            TaskRef((name, *map(operator.mul, index, is_cut)))
-            for index in group.indices.tolist()
-            for name, is_cut in self._inputs
+            TaskRef((array.name, *index))
+            for indices in zip(*rows, strict=True)
+            for array, index in zip(self._needed, indices, strict=True)
         ]
         fold = tasks.Fold(
-            self._request, group.origins, group.extents, output.shape, self._device, presentation
+            self._request,
+            self._sources,
+            group.starts,
+            group.extents,
+            output.corner,
+            output.shape,
+            self._device,
+            self.grouping.kind == "resident",
+            presentation,
         )
         return self._task(key, tasks.fold_chunks, fold, *chunks)
 
@@ -110,18 +121,20 @@ class _Builder:
         return self._task(self._key("merge"), tasks.merge_partials, self._request, *partials)
 
     def _key(self, step: str) -> tuple[str, int]:
-        return f"{self._request.label}-{step}-{self.token}", next(self._numbers)
+        return f"{self._request.label}-{step}-{self._token}", next(self._numbers)
 
     def _task(self, key: Any, *call: Any) -> TaskRef:
-        self.layer[key] = Task(key, *call)
+        self.tasks[key] = Task(key, *call)
         return TaskRef(key)
 
-
-def _token(schedule: Schedule, *settings: object) -> str:
-    """The scheduler reuses a live key, so the token covers every task's exact inputs."""
-    digest = hashlib.blake2b(repr((settings, schedule.fan_in)).encode(), digest_size=16)
-    for output in schedule.outputs:
-        digest.update(repr((output.index, output.shape)).encode())
-        for group in output.groups:
-            digest.update(repr(group.indices.shape).encode() + group.indices.tobytes())
-    return digest.hexdigest()
+    def _hash(self, names: Sequence[str]) -> str:
+        """The scheduler reuses a live key, so the token covers every task's exact inputs."""
+        settings = self._request, self._presentation, self._device, self.schedule.fan_in
+        inputs = names, self.grouping.kind, len(self._needed)
+        digest = hashlib.blake2b(repr((settings, inputs)).encode(), digest_size=16)
+        for output in self.schedule.outputs:
+            digest.update(repr((output.index, output.shape)).encode())
+            for group in output.groups:
+                digest.update(repr(group.indices.shape).encode())
+                digest.update(group.indices.tobytes() + group.extents.tobytes())
+        return digest.hexdigest()

@@ -1,13 +1,14 @@
-"""Decides which chunks fold together, and into which output chunk. Builds no task."""
+"""Turns a grouping of chunks into output chunks and the folds that feed them. Builds no task."""
 
 from collections.abc import Sequence
-from itertools import product
+from itertools import pairwise
 from math import isnan, prod
 from typing import NamedTuple
 
 import numpy as np
 
 from mgreduce._core.request import Request, Shape
+from mgreduce._pipeline.grouping import Grouping, usual_chunk_bytes
 from mgreduce._pipeline.tasks import UNKNOWN
 
 Chunks = tuple[tuple[float, ...], ...]
@@ -21,13 +22,14 @@ class Group(NamedTuple):
     """The chunks of one fold task. Each array has a row for each of them."""
 
     indices: np.ndarray
-    origins: np.ndarray
+    starts: np.ndarray  # in the whole array
     extents: np.ndarray
 
 
 class OutputChunk(NamedTuple):
     index: Shape  # on the kept axes
     shape: Shape
+    corner: Shape  # its start on every axis, which is 0 on reduced ones
     groups: list[Group]
 
 
@@ -37,21 +39,78 @@ class Schedule(NamedTuple):
     fan_in: int
 
 
-def make_schedule(request: Request, chunks: Chunks, split_every: int | None) -> Schedule:
+def make_schedule(
+    request: Request, chunks: Chunks, grouping: Grouping, split_every: int | None
+) -> Schedule:
     sizes = [np.array([UNKNOWN if isnan(n) else n for n in axis], np.int64) for axis in chunks]
-    counts = [len(axis) for axis in chunks]
+    spans = [np.where(n == UNKNOWN, request.index_spacing, n) for n in sizes]
+    offsets = [np.cumsum(n) - n for n in spans]
+    owners = grouping.owners.ravel()
+    indices = np.indices(grouping.owners.shape).reshape(request.ndim, len(owners)).T
+    cuts = _output_cuts(request, sizes, indices, owners if grouping.merges_outputs else None)
+
+    cells = np.zeros(len(owners), np.int64)
+    for axis, own in cuts.items():
+        cells = cells * (len(own) - 1) + np.searchsorted(own, indices[:, axis], "right") - 1
+    order = np.lexsort((owners, cells))
+    indices, owners, cells = indices[order], owners[order], cells[order]
+    starts, extents = np.empty_like(indices), np.empty_like(indices)
+    for axis in range(request.ndim):
+        starts[:, axis] = offsets[axis][indices[:, axis]]
+        extents[:, axis] = sizes[axis][indices[:, axis]]
+
+    kept_chunks = tuple(
+        tuple(sum(chunks[axis][a:b]) for a, b in pairwise(own)) for axis, own in cuts.items()
+    )
     outputs = []
-    for place in product(*map(range, request.kept(counts))):
-        ranges: list[Sequence[int]] = [range(count) for count in counts]
-        for axis, index in zip(request.kept_axes, place, strict=True):
-            ranges[axis] = [index]
-        groups = []
-        for chunk in product(*ranges):
-            extent = [sizes[a][i] for a, i in enumerate(chunk)]
-            origin = [sizes[a][:i].sum() * (a in request.axes) for a, i in enumerate(chunk)]
-            groups.append(Group(*(np.array([row], np.int64) for row in (chunk, origin, extent))))
-        shape = tuple(request.kept(groups[0].extents[0].tolist()))
-        outputs.append(OutputChunk(place, shape, groups))
+    for index in np.ndindex(*map(len, kept_chunks)):
+        lengths = [own[i] for own, i in zip(kept_chunks, index, strict=True)]
+        corner = [0] * request.ndim
+        for (axis, own), i in zip(cuts.items(), index, strict=True):
+            corner[axis] = int(offsets[axis][own[i]])
+        shape = tuple(UNKNOWN if isnan(n) else int(n) for n in lengths)
+        outputs.append(OutputChunk(index, shape, tuple(corner), []))
+    changes = np.flatnonzero(np.diff(owners) | np.diff(cells)) + 1
+    for a, b in pairwise([0, *changes.tolist(), len(owners)]):
+        outputs[cells[a]].groups.append(Group(indices[a:b], starts[a:b], extents[a:b]))
+
     partial_bytes = max(abs(prod(output.shape)) for output in outputs) * request.state.itemsize
     fan_in = min(max(_MERGE_BYTES // max(partial_bytes, 1), _NARROW_FAN_IN), _WIDE_FAN_IN)
-    return Schedule(request.kept(chunks), outputs, split_every or fan_in)
+    return Schedule(kept_chunks, outputs, split_every or fan_in)
+
+
+def _output_cuts(
+    request: Request, sizes: Sequence[np.ndarray], indices: np.ndarray, owners: np.ndarray | None
+) -> dict[int, list[int]]:
+    """For each kept axis, the chunk numbers at which output chunks start, and then the end.
+
+    Output chunks grow up to Dask's usual size, since cutting a result apart takes more tasks
+    than folding saves. They end wherever that separates owners, who then need no partials.
+    """
+    cuts = {axis: list(range(len(sizes[axis]) + 1)) for axis in request.kept_axes}
+    if owners is None or any(UNKNOWN in sizes[axis] for axis in cuts):
+        return cuts
+    longest = {axis: max(int(sizes[axis].max()), 1) for axis in cuts}
+    for axis in reversed(request.kept_axes):
+        others = prod(longest.values()) // longest[axis]
+        room = usual_chunk_bytes() // (request.state.itemsize * others)
+        crossed = _crossed(indices[:, axis], owners, len(sizes[axis]))
+        cuts[axis], length = [0], 0
+        for number, size in enumerate(sizes[axis].tolist()):
+            if number and (length + size > room or not crossed[number]):
+                cuts[axis].append(number)
+                length = 0
+            length += size
+            longest[axis] = max(longest[axis], length)
+        cuts[axis].append(len(sizes[axis]))
+    return cuts
+
+
+def _crossed(numbers: np.ndarray, owners: np.ndarray, count: int) -> np.ndarray:
+    """For each chunk number, whether some owner has chunks both before it and from it on."""
+    first, last = np.full(owners.max() + 1, count), np.full(owners.max() + 1, -1)
+    np.minimum.at(first, owners, numbers)
+    np.maximum.at(last, owners, numbers)
+    reach = np.full(count + 1, -1)
+    np.maximum.at(reach, first, last)
+    return np.append(False, np.maximum.accumulate(reach)[:-2] >= np.arange(1, count))

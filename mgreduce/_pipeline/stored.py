@@ -1,25 +1,19 @@
 """Arrays that lie in files, which a fold task can read for itself."""
 
-from typing import Any, Protocol
+from typing import Any
 
 import dask.array as da
 import numpy as np
 from dask.base import tokenize
 
+from mgreduce._core.unread import Box, Readable
 
-class Readable(Protocol):
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def dtype(self) -> np.dtype: ...
-
-    def read(self, slices: tuple[slice, ...]) -> np.ndarray: ...
+_SOURCE = "mgreduce_source"
 
 
 def from_source(source: Readable, chunks: Any) -> da.Array:
     """A lazy array whose graph is one Blockwise layer, with a read for each chunk."""
-    return da.from_array(
+    array = da.from_array(
         source,
         chunks,
         name=f"read-volume-{tokenize(source, chunks)}",
@@ -28,7 +22,15 @@ def from_source(source: Readable, chunks: Any) -> da.Array:
         # As a task of its own, the source would draw every read towards the worker that has it.
         inline_array=True,
     )
+    setattr(array.dask.layers[array.name], _SOURCE, source)
+    return array
 
 
-def _read_chunk(source: Readable, slices: tuple[slice, ...]) -> np.ndarray:
+def source_of(array: da.Array) -> Readable | None:
+    """The file behind an array that `from_source` made, unless its reads carry annotations."""
+    layer = array.dask.layers[array.name]
+    return None if layer.annotations else getattr(layer, _SOURCE, None)
+
+
+def _read_chunk(source: Readable, slices: Box) -> np.ndarray:
     return source.read(slices)

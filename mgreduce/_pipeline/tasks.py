@@ -4,96 +4,83 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from distributed import Worker, get_worker
 
 from mgreduce._backends import dispatch
-from mgreduce._backends.cuda import runtime
 from mgreduce._core.request import Array, Piece, Request, Shape
-from mgreduce._pipeline.arrays import as_array
+from mgreduce._core.unread import Readable, Unread
+from mgreduce._pipeline.arrays import as_array, with_masks
+from mgreduce._pipeline.memory import explaining_exhaustion
+from mgreduce._pipeline.presentation import Presentation
+from mgreduce._pipeline.workers import resolve_device, this_worker
 
 UNKNOWN = -1
-
-
-def is_cuda_worker(worker: Worker) -> bool:
-    # LocalCUDACluster and `dask cuda worker` both start their workers with this preload.
-    return any(preload.name == "dask_cuda.initialize" for preload in worker.preloads)
-
-
-def resolve_device(device: dispatch.Device) -> dispatch.Device:
-    if device != "auto":
-        return device
-    try:
-        return "gpu" if is_cuda_worker(get_worker()) else "auto"
-    except ValueError:  # not on a worker
-        return "auto"
-
-
-class Presentation(NamedTuple):
-    """The form in which the caller expects results."""
-
-    on_gpu: bool
-    keepdims: bool
-
-    def apply(
-        self, request: Request, results: list[Array], gpu: runtime.Gpu | None = None
-    ) -> list[Array]:
-        results = [dispatch.to_gpu(r, gpu) if self.on_gpu else dispatch.to_host(r) for r in results]
-        if self.keepdims:
-            index = tuple(None if a in request.axes else slice(None) for a in range(request.ndim))
-            results = [result[(*index, ...)] for result in results]
-        return results if self.on_gpu else [r if r.ndim else r[()] for r in results]
 
 
 class Fold(NamedTuple):
     """Folds a group of chunks into a partial, or with a presentation, into results."""
 
     request: Request
-    origins: np.ndarray  # a row for each chunk
+    sources: tuple[Readable | None, ...]  # for each input, the file that the task reads it from
+    starts: np.ndarray  # a row for each chunk
     extents: np.ndarray  # likewise, as declared, with UNKNOWN for a size that Dask doesn't know
-    shape: Shape  # of the output chunk
+    corner: Shape  # of the output chunk
+    shape: Shape
     device: dispatch.Device
+    threaded: bool  # whether this is all of a worker's share, so that it should use all threads
     presentation: Presentation | None
 
 
 def fold_chunks(fold: Fold, *chunks: Any) -> Any:
-    """`chunks` holds every operand of the first chunk, then of the second, and so on."""
-    request, count = fold.request, len(fold.request.operands)
-    arrays = [_checked(chunk, request, i % count) for i, chunk in enumerate(chunks)]
-    pieces = [
-        Piece(tuple(arrays[row * count : (row + 1) * count]), tuple(origin))
-        for row, origin in enumerate(fold.origins.tolist())
-    ]
+    """`chunks` holds each input of the first chunk, then of the second, but for those in files."""
+    request, given = fold.request, iter(chunks)
+    pieces = []
+    rows = zip(fold.starts.tolist(), fold.extents.tolist(), strict=True)
+    for (start, extent), origin in zip(rows, (fold.starts - fold.corner).tolist(), strict=True):
+        arrays = [
+            _unread(source, start, extent) if source else _checked(next(given), request)
+            for source in fold.sources
+        ]
+        pieces.append(Piece(_lined_up(with_masks(request, arrays)), tuple(origin)))
     shape = _output_shape(fold, pieces)
-    device = resolve_device(fold.device)
-    if fold.presentation is None:
-        return dispatch.fold(request, pieces, shape, device)
-    return _present(request, fold.presentation, dispatch.reduce(request, pieces, shape, device))
+    worker = this_worker() if fold.threaded else None
+    job = (
+        request,
+        pieces,
+        shape,
+        resolve_device(fold.device),
+        worker.state.nthreads if worker else 1,
+    )
+    with explaining_exhaustion([piece.arrays[0] for piece in pieces]):
+        if fold.presentation is None:
+            return dispatch.fold(*job)
+        return _present(request, fold.presentation, dispatch.reduce(*job))
 
 
 def merge_partials(request: Request, *partials: Array) -> Array:
     _require_one_shape(partials)
-    return dispatch.merge(request, partials)
+    with explaining_exhaustion(partials, "partial result"):
+        return dispatch.merge(request, partials)
 
 
 def finalize_partials(request: Request, presentation: Presentation, *partials: Array) -> Any:
     _require_one_shape(partials)
-    return _present(request, presentation, dispatch.finalize(request, partials))
+    with explaining_exhaustion(partials, "partial result"):
+        return _present(request, presentation, dispatch.finalize(request, partials))
 
 
-def _present(request: Request, presentation: Presentation, results: list[Array]) -> Any:
-    results = presentation.apply(request, results)
+def _present(request: Request, presentation: Presentation, outputs: list[Array]) -> Any:
+    results = presentation.apply(request, outputs)
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def _checked(chunk: Any, request: Request, operand: int) -> Array:
-    array, declared = as_array(chunk), request.operands[operand]
-    if array.dtype != declared and not np.can_cast(array.dtype, declared, "safe"):
-        raise TypeError(
-            f"A chunk has dtype {array.dtype}, which doesn't fit the {declared} that its Dask "
-            "array declares. Declare the dtype that the chunks really have."
-        )
-    if isinstance(array, np.ma.MaskedArray):
-        raise TypeError("A chunk is a masked array. Fill it first, with dask.array.ma.filled.")
+def _unread(source: Readable, start: Sequence[int], extent: Sequence[int]) -> Unread:
+    axes = zip(start, extent, source.shape, strict=True)
+    box = [slice(0, 1) if whole == 1 and n else slice(at, at + n) for at, n, whole in axes]
+    return Unread(source, tuple(box))
+
+
+def _checked(chunk: Any, request: Request) -> Array:
+    array = as_array(chunk)
     if array.ndim != request.ndim:
         raise ValueError(
             f"A chunk has {array.ndim} dimensions, and its Dask array declares {request.ndim}."
@@ -101,20 +88,30 @@ def _checked(chunk: Any, request: Request, operand: int) -> Array:
     return array
 
 
+def _lined_up(arrays: Sequence[Any]) -> tuple[Any, ...]:
+    shape = arrays[0].shape
+    for array in arrays[1:]:
+        if any(own not in (1, length) for own, length in zip(array.shape, shape, strict=True)):
+            raise ValueError(f"Chunks that must line up have the shapes {shape} and {array.shape}.")
+    return tuple(arrays)
+
+
 def _output_shape(fold: Fold, pieces: Sequence[Piece]) -> Shape:
     """Kernels write where chunks say they belong, so a chunk of the wrong shape is refused."""
+    request, unknown = fold.request, fold.extents == UNKNOWN
     actual = np.array([piece.arrays[0].shape for piece in pieces], np.int64)
-    expected = np.where(fold.extents == UNKNOWN, actual[0], fold.extents)
-    wrong = actual != expected
-    if fold.request.index_strides is None:
-        wrong = wrong[:, fold.request.kept_axes]
-    if wrong.any():
-        row = wrong.any(axis=1).argmax()
+    expected = np.where(unknown, actual[0], fold.extents)
+    for axis in request.axes:
+        free = np.minimum(actual[:, axis], request.index_spacing or actual[:, axis])
+        expected[:, axis] = np.where(unknown[:, axis], free, expected[:, axis])
+    if (wrong := (actual != expected).any(axis=1)).any():
+        row = wrong.argmax()
         raise ValueError(
             f"A chunk has shape {tuple(actual[row].tolist())}, where its Dask array needs "
-            f"{tuple(expected[row].tolist())}. Declare the chunk sizes that it really has."
+            f"{tuple(expected[row].tolist())}. Declare the chunk sizes that it really has, or "
+            "call compute_chunk_sizes()."
         )
-    first = fold.request.kept(pieces[0].arrays[0].shape)
+    first = request.kept(pieces[0].arrays[0].shape)
     return tuple(real if n == UNKNOWN else n for n, real in zip(fold.shape, first, strict=True))
 
 

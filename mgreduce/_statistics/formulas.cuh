@@ -5,10 +5,112 @@
 
 namespace mgreduce {
 
-struct ValueOf {
+struct alignas(8) ValueOf {
   template <class Accumulator>
-  static MG_INLINE auto apply(const Accumulator& state) {
+  MG_INLINE auto apply(const Accumulator& state) const {
     return state.value();
+  }
+};
+
+// The value once `initial`, as a state, has joined in.
+template <class Accumulator>
+struct Seeded {
+  Accumulator seed;
+
+  MG_INLINE auto apply(Accumulator state) const {
+    state.merge(seed);
+    return state.value();
+  }
+};
+
+// `fill` where fewer than `least` elements count.
+template <class T, class Inner>
+struct Filled {
+  i64 least;
+  T fill;
+  Inner inner;
+
+  template <class Counted, class... States>
+  MG_INLINE T apply(const Counted& counted, const States&... states) const {
+    return counted.value() < least ? fill : convert<T>(inner.apply(states...));
+  }
+};
+
+// A sum over a count or a sum of weights.
+struct alignas(8) Ratio {
+  template <class Sum, class Total>
+  MG_INLINE auto apply(const Sum& sum, const Total& total) const {
+    return divide(widen(sum.value()), widen(total.value()));
+  }
+
+  template <class Wide>
+  static MG_INLINE Wide divide(Wide x, double y) {
+    return x / (y == 0 ? not_a_number() : y);
+  }
+
+  static MG_INLINE Complex<double> divide(Complex<double> x, Complex<double> y) {
+    const double size = greater(fabs(y.real), fabs(y.imag));
+    const Complex<double> conjugate{y.real / size, -y.imag / size};
+    return x * conjugate / (squared_magnitude(conjugate) * size);
+  }
+};
+
+struct alignas(8) BinnedMean {
+  template <class Sum, class Counted>
+  MG_INLINE auto apply(const Sum& sum, const Counted& counted) const {
+    return sum.over(double(counted.value()));
+  }
+};
+
+// Squares over their degrees of freedom, or `fallback` where there are none.
+struct Variance {
+  double ddof, fallback;
+
+  template <class MomentsType>
+  MG_INLINE double apply(const MomentsType& moments) const {
+    return divide(moments.value(), moments.weight);
+  }
+
+  template <class SquaresType, class Total>
+  MG_INLINE double apply(const SquaresType& squares, const Total& total) const {
+    return divide(squares.value(), double(total.value()));
+  }
+
+  MG_INLINE double divide(double squares, double total) const {
+    return squares / (total <= ddof ? fallback : total - ddof);
+  }
+};
+
+template <class Inner>
+struct Root {
+  Inner inner;
+
+  template <class... States>
+  MG_INLINE double apply(const States&... states) const {
+    return sqrt(inner.apply(states...));
+  }
+};
+
+struct alignas(8) Difference {
+  template <class High, class Low>
+  MG_INLINE auto apply(const High& high, const Low& low) const {
+    using T = decltype(high.value());
+    if constexpr (is_float<T> || is_complex<T>) {
+      return widen(high.value()) - widen(low.value());
+    } else {
+      return u64(high.value()) - u64(low.value());
+    }
+  }
+};
+
+// Whether a value lies in [low, high].
+struct Between {
+  double low, high;
+
+  template <class Accumulator>
+  MG_INLINE bool apply(const Accumulator& state) const {
+    const auto z = convert<Complex<double>>(state.value());
+    return z.imag == 0 && low <= z.real && z.real <= high;
   }
 };
 

@@ -1,15 +1,149 @@
-"""Formulas turn finished states into results. The twins are in formulas.cuh."""
+"""Formulas turn finished states into results. The twins are in formulas.cuh.
 
+Numbers that may be NaN or -0 are held as bytes, so that equal formulas compare equal.
+"""
+
+import struct
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
-from mgreduce._core.request import Finished, Formula
+from mgreduce._accumulators.binned import BinnedSum, ComplexBinnedSum
+from mgreduce._core.dtypes import convert, cuda_type, widest
+from mgreduce._core.twins import Accumulator, Finished, Formula, Slab
 
 
 @dataclass(frozen=True)
 class ValueOf(Formula):
-    header = "formulas.cuh"
-
     def apply(self, *states: Finished) -> np.ndarray:
         return states[0].value()
+
+
+@dataclass(frozen=True)
+class Seeded(Formula):
+    accumulator: Accumulator
+    seed: bytes
+
+    @classmethod
+    def by(cls, accumulator: Accumulator, initial: np.ndarray) -> Self:
+        with np.errstate(all="ignore"):
+            fields = accumulator.reduce(Slab(initial.reshape(1, 1)))
+        return cls(accumulator, b"".join(field.tobytes() for field in fields))
+
+    @property
+    def cuda_type(self) -> str:
+        return f"Seeded<{self.accumulator.cuda_type}>"
+
+    @property
+    def parameters(self) -> bytes:
+        return self.seed
+
+    def apply(self, *states: Finished) -> np.ndarray:
+        seed = np.frombuffer(self.seed, self.accumulator.state)
+        fields = tuple(seed[name] for name in seed.dtype.names or ())
+        return self.accumulator.value(self.accumulator.merge(states[0].fields, fields))
+
+
+@dataclass(frozen=True)
+class Filled(Formula):
+    least: int
+    dtype: np.dtype  # of 8 or 16 bytes
+    fill: bytes
+    inner: Formula
+
+    @classmethod
+    def below(cls, least: int, fill: np.ndarray, inner: Formula) -> Self:
+        return cls(least, fill.dtype, fill.tobytes(), inner)
+
+    @property
+    def cuda_type(self) -> str:
+        return f"Filled<{cuda_type(self.dtype)}, {self.inner.cuda_type}>"
+
+    @property
+    def parameters(self) -> bytes:
+        return struct.pack("=q", self.least) + self.fill + self.inner.parameters
+
+    def apply(self, *states: Finished) -> np.ndarray:
+        values = convert(self.inner.apply(*states[1:]), self.dtype)
+        fill = np.frombuffer(self.fill, self.dtype)
+        return np.where(states[0].value() < self.least, fill, values)
+
+
+@dataclass(frozen=True)
+class Ratio(Formula):
+    def apply(self, *states: Finished) -> np.ndarray:
+        above, below = (_widen(state.value()) for state in states)
+        below = np.where(below == 0, np.nan, below)
+        if above.dtype.kind == "c" and below.dtype.kind != "c":
+            # NumPy's complex division would turn one infinite part into two NaN.
+            return np.stack([above.real / below, above.imag / below], -1).view(above.dtype)[..., 0]
+        return above / below
+
+
+@dataclass(frozen=True)
+class BinnedMean(Formula):
+    def apply(self, *states: Finished) -> np.ndarray:
+        (accumulator, fields), counted = states
+        assert isinstance(accumulator, BinnedSum | ComplexBinnedSum)
+        return accumulator.over(fields, counted.value())
+
+
+@dataclass(frozen=True)
+class Variance(Formula):
+    ddof: float
+    nan_without_freedom: bool  # as in np.nanvar, where np.var divides by zero
+
+    @property
+    def parameters(self) -> bytes:
+        return struct.pack("=2d", self.ddof, self._fallback)
+
+    @property
+    def _fallback(self) -> float:
+        return np.nan if self.nan_without_freedom else 0.0
+
+    def apply(self, *states: Finished) -> np.ndarray:
+        # Moments hold their own total weight, as their first field.
+        total = states[1].value() if len(states) > 1 else states[0].fields[0]
+        return states[0].value() / np.where(total <= self.ddof, self._fallback, total - self.ddof)
+
+
+@dataclass(frozen=True)
+class Root(Formula):
+    inner: Formula
+
+    @property
+    def cuda_type(self) -> str:
+        return f"Root<{self.inner.cuda_type}>"
+
+    @property
+    def parameters(self) -> bytes:
+        return self.inner.parameters
+
+    def apply(self, *states: Finished) -> np.ndarray:
+        return np.sqrt(self.inner.apply(*states))
+
+
+@dataclass(frozen=True)
+class Difference(Formula):
+    def apply(self, *states: Finished) -> np.ndarray:
+        high, low = (state.value() for state in states)
+        return _widen(high) - _widen(low) if high.dtype.kind in "fc" else high - low
+
+
+@dataclass(frozen=True)
+class Between(Formula):
+    low: float
+    high: float
+
+    @property
+    def parameters(self) -> bytes:
+        return struct.pack("=2d", self.low, self.high)
+
+    def apply(self, *states: Finished) -> np.ndarray:
+        z = _widen(states[0].value())
+        return (z.imag == 0) & (self.low <= z.real) & (z.real <= self.high)
+
+
+def _widen(values: np.ndarray) -> np.ndarray:
+    return values.astype(widest(values.dtype), copy=False)

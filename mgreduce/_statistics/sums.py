@@ -1,64 +1,199 @@
-"""`sum`."""
+"""Sums of several things at once: arrays, fields of records, and packed matrices."""
 
-from functools import lru_cache
+from collections.abc import Iterable, Iterator, Sequence
+from math import prod
 from typing import Any
 
 import dask.array as da
 import numpy as np
 from numpy.typing import DTypeLike
+from toolz import partition_all
 
-from mgreduce._accumulators.sum import CompensatedSum, IntegerSum, WideSum
+from mgreduce._backends import rearrange
+from mgreduce._backends.cuda import runtime
 from mgreduce._backends.dispatch import Device
-from mgreduce._core import dtypes
-from mgreduce._core.request import Accumulator, Output, Request, Term
-from mgreduce._pipeline.arrays import as_array
-from mgreduce._pipeline.run import run
-from mgreduce._statistics.arguments import Axis, SplitEvery, fan_in, hashable_axis, reduced_axes
-from mgreduce._statistics.formulas import ValueOf
-from mgreduce._statistics.out import checked_out, deliver
+from mgreduce._core.dtypes import supported
+from mgreduce._core.request import Array
+from mgreduce._pipeline.arrays import as_array, is_masked, to_host
+from mgreduce._statistics.arguments import Axis, SplitEvery, hashable_axis, reduced_axes
+from mgreduce._statistics.call import FIRST_INPUT, execute, further_operands, prepare
+from mgreduce._statistics.compose import Subject
+from mgreduce._statistics.operands import as_where, known_shape
+from mgreduce._statistics.options import Options, as_dtype
+
+# A thread holds a value, an address and a state for each, and has 255 registers.
+MOST_SUMS_A_LAUNCH = 16
+_SUM = ("sum",)
 
 
-def sum(
-    a: Any,
+def sum_many(
+    arrays: Iterable[Any],
     axis: Axis = None,
-    dtype: DTypeLike | None = None,
     *,
+    dtype: DTypeLike | None = None,
     keepdims: bool = False,
     split_every: SplitEvery = None,
-    out: Any = None,
+    where: Any = True,
     device: Device = "auto",
-) -> Any:
-    """Sum over the given axes: lazily for a Dask array, and at once for any other."""
+    reproducible: bool = False,
+) -> tuple[Any, ...]:
+    """A tuple of the sums of arrays of one shape. Up to 16 of them share a launch.
+
+    Their dtypes may differ. The results are lazy if any input is, and otherwise of the first
+    array's kind.
+    """
+    arrays = [as_array(array) for array in arrays]
+    if not arrays:
+        raise ValueError("sum_many needs at least one array")
+    if len(shapes := {known_shape(array): None for array in arrays}) > 1:
+        raise ValueError(
+            f"sum_many needs arrays of one shape, not {' and '.join(map(str, shapes))}"
+        )
+    options = Options(as_dtype(dtype), reproducible=bool(reproducible))
+    results = []
+    for batch in partition_all(MOST_SUMS_A_LAUNCH, arrays):
+        subjects = tuple(map(Subject, range(len(batch))))
+        call = prepare("sum_many", _SUM, subjects, batch, axis, options, further_operands(where))
+        results += execute(*call, keepdims, split_every, device)
+    return tuple(results)
+
+
+def sum_fields(
+    a: Any,
+    names: str | Iterable[str] | None = None,
+    axis: Axis = None,
+    *,
+    dtype: DTypeLike | None = None,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    where: Any = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> dict[str, Any]:
+    """A dict of the sums of a structured array's fields, read in place. By default, of all.
+
+    `axis` counts the array's own axes, and a field with a shape keeps it as last axes. Up to 16
+    numbers of each record share one read.
+    """
     a = as_array(a)
-    if isinstance(a, np.ma.MaskedArray):
-        raise TypeError("a is a masked array. Fill it first, with a.filled(0).")
-    if out is not None:
-        out = checked_out(out, isinstance(a, da.Array))
-        dtype = out.dtype if dtype is None else dtype
-    wanted = None if dtype is None else np.dtype(dtype)
-    request = _request(a.dtype, a.ndim, hashable_axis(axis), wanted)
-    if wanted is not None:
-        dtypes.warn_if_imaginary_is_lost(a.dtype, wanted, stacklevel=2)
-    [result] = run(request, [a], bool(keepdims), fan_in(split_every, request.axes, a.ndim), device)
-    return result if out is None else deliver(result, out)
+    chosen = _field_names(a.dtype, names)
+    axes = reduced_axes(hashable_axis(axis), a.ndim)
+    options = Options(as_dtype(dtype), reproducible=bool(reproducible))
+    results = {}
+    for batch in _batches(a.dtype, chosen):
+        data, subjects, flags = a, tuple(Subject(0, name) for name in batch), where
+        if not _is_small(field := a.dtype[batch[0]]):
+            data, subjects = _field(a, batch[0]), FIRST_INPUT
+            if where is not True:
+                flags = as_where(where, known_shape(a))[(..., *[None] * field.ndim)]
+        call = prepare("sum_fields", _SUM, subjects, [data], axes, options, further_operands(flags))
+        results.update(zip(batch, execute(*call, keepdims, split_every, device), strict=True))
+    return {name: results[name] for name in chosen}
 
 
-@lru_cache(maxsize=1024)
-def _request(stored: np.dtype, ndim: int, axis: Axis, wanted: np.dtype | None) -> Request:
-    source = dtypes.supported(stored)
-    result = (
-        np.zeros(0, source).sum().dtype if wanted is None else dtypes.supported(wanted, "dtype")
+def sum_packed(
+    tiles: Any,
+    mapping: Any,
+    axis: Axis,
+    *,
+    dtype: DTypeLike | None = None,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    where: Any = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """Sum packed values, then expand the last axis: ``tiles.sum(axis)[..., mapping]``.
+
+    `mapping` holds integers of any shape. `axis` must leave the last axis out.
+    """
+    tiles = as_array(tiles)
+    if not tiles.ndim or tiles.ndim - 1 in reduced_axes(hashable_axis(axis), tiles.ndim):
+        raise ValueError(f"axis={axis} takes in the last axis, which holds the packed values")
+    indices = _checked_mapping(mapping, known_shape(tiles)[-1])
+    options = Options(as_dtype(dtype), reproducible=bool(reproducible))
+    call = prepare("sum_packed", _SUM, FIRST_INPUT, [tiles], axis, options, further_operands(where))
+    [packed] = execute(*call, keepdims, split_every, device)
+    if not isinstance(packed, da.Array):
+        return rearrange.take_last(packed, indices)
+    return _with_last_axes(
+        packed.rechunk({-1: -1}), 1, indices.shape, packed.dtype, rearrange.take_last, indices
     )
-    accumulator: Accumulator
-    if result.kind in "biu":
-        accumulator = IntegerSum()
-        cast = source if source.kind in "biu" and result.kind != "b" else result
-    else:
-        wide = dtypes.widest(result if source.kind == "c" else np.dtype(float))
-        narrow = source.kind in "fc" and not dtypes.is_double(source)
-        exact = narrow and not dtypes.is_double(result)
-        accumulator = WideSum(wide) if exact else CompensatedSum(wide)
-        cast = source if source.kind != "c" or result.kind == "c" else wide
-    term = Term(accumulator, 0, cast)
-    output = Output(ValueOf(), (0,), result)
-    return Request("sum", ndim, reduced_axes(axis, ndim), (source,), (term,), (output,))
+
+
+def _field_names(record: np.dtype, names: str | Iterable[str] | None) -> list[str]:
+    if not record.names:
+        raise TypeError(f"sum_fields needs a structured array, not one of dtype {record}")
+    if record.hasobject:
+        raise TypeError(
+            "sum_fields can't read records that hold Python objects. Drop those fields."
+        )
+    listed = record.names if names is None else [names] if isinstance(names, str) else names
+    if not (chosen := list(dict.fromkeys(listed))):
+        raise ValueError("names is empty. Name at least one field, or pass None for all.")
+    for name in chosen:
+        if name not in record.names:
+            raise ValueError(f"Unknown field {name!r}. Choose from: {', '.join(record.names)}.")
+        supported(record[name].base, f"the field {name!r} of dtype")
+    return chosen
+
+
+def _is_small(field: np.dtype) -> bool:
+    """A larger field spans whole memory sectors, and is summed as an array of its own."""
+    return 0 < prod(field.shape) <= MOST_SUMS_A_LAUNCH
+
+
+def _batches(record: np.dtype, names: Sequence[str]) -> Iterator[list[str]]:
+    """Neighbours in the record go together, so that few sectors are read twice."""
+    batch: list[str] = []
+    for name in sorted(names, key=lambda name: (record.fields or {})[name][1]):
+        if not _is_small(record[name]):
+            yield [name]
+        elif sum(prod(record[each].shape) for each in [*batch, name]) > MOST_SUMS_A_LAUNCH:
+            yield batch
+            batch = [name]
+        else:
+            batch.append(name)
+    if batch:
+        yield batch
+
+
+def _field(a: Array, name: str) -> Array:
+    if not isinstance(a, da.Array):
+        return rearrange.field_view(a, a.dtype, name)
+    field = a.dtype[name]
+    return _with_last_axes(a, 0, field.shape, field.base, rearrange.field_view, a.dtype, name)
+
+
+def _with_last_axes(
+    a: da.Array, dropped: int, added: tuple[int, ...], dtype: np.dtype, *call: Any
+) -> da.Array:
+    """Maps a function over chunks that replaces their last `dropped` axes by others."""
+    function, *arguments = call
+    shared, ndim = a.ndim - dropped, a.ndim - dropped + len(added)
+    meta = np.empty((0,) * ndim, dtype)
+    if runtime.is_device_array(a._meta):
+        meta = runtime.empty_meta(ndim, dtype)
+    new_axes = {a.ndim + number: length for number, length in enumerate(added)}
+    return da.blockwise(
+        function,
+        (*range(shared), *new_axes),
+        a,
+        tuple(range(a.ndim)),
+        *(item for argument in arguments for item in (argument, None)),
+        new_axes=new_axes,
+        concatenate=True,
+        meta=np.ma.MaskedArray(meta) if is_masked(a) else meta,
+    )
+
+
+def _checked_mapping(mapping: Any, packed: int | None) -> np.ndarray:
+    indices = np.asarray(to_host(as_array(mapping)))
+    if indices.dtype.kind not in "iu" and indices.size:
+        raise TypeError(f"mapping must hold integers, not {indices.dtype}")
+    if packed is None:
+        raise ValueError("The last axis has an unknown length. Call compute_chunk_sizes() first.")
+    for index in (int(indices.min()), int(indices.max())) if indices.size else ():
+        if not -packed <= index < packed:
+            raise IndexError(f"mapping holds {index}, out of range for {packed} packed values")
+    return indices.astype(np.intp)

@@ -129,6 +129,25 @@ class _Memory:
 _current = threading.local()
 
 
+class Slot:
+    """The twin of runtime.Slot. It spoils its bytes as soon as the real one may lose them."""
+
+    def __init__(self, gpu, size):
+        self.host, self._device = np.empty(size, np.uint8), gpu.empty((size,), np.uint8)
+        self.address, self._sent, self._free = gpu.address(self._device), 0, True
+
+    def send(self, size):
+        assert self._free, "reused without waiting"
+        self._device.view(np.ndarray)[:size] = self.host[:size]
+        self._sent, self._free = size, False
+
+    def release(self):
+        self.host[: self._sent] = self._device.view(np.ndarray)[: self._sent] = 0xA5
+
+    def wait(self):
+        self._free = True
+
+
 class Gpu:
     """The twin of runtime.Gpu."""
 
@@ -168,8 +187,22 @@ class Gpu:
     def download(self, array):
         return array.view(np.ndarray).copy(order="A")
 
-    def broadcast(self, array, shape):
-        return np.broadcast_to(array, shape, subok=True)
+    def slot(self, size):
+        return Slot(self, size)
+
+    def copy(self, target, source, size):
+        ctypes.memmove(target, source, size)
+
+    def view(self, array, shape, dtype, offset, strides):
+        first = array[(*[slice(1)] * array.ndim, None)].view(np.uint8)
+        start = first.reshape(-1)[offset : offset + dtype.itemsize].view(dtype)
+        return np.lib.stride_tricks.as_strided(start, shape, strides, subok=True)
+
+    def stack_last(self, arrays):
+        return self.upload(np.stack([self.download(array) for array in arrays], axis=-1))
+
+    def take_last(self, array, indices):
+        return self.upload(self.download(array)[..., indices])
 
     @staticmethod
     def address(array):

@@ -17,67 +17,127 @@ from mgreduce._backends.cuda.runtime import Gpu
 from mgreduce._backends.cuda.source import Program
 from mgreduce._core.request import Array, Piece, Request, Shape
 
+Kind = tuple[int, Shape, Shape, np.dtype]  # address modulo 16, shape, strides and dtype
+
+
+class Span(NamedTuple):
+    """An array on the GPU, without its owner."""
+
+    address: int
+    shape: Shape
+    strides: Shape
+    dtype: np.dtype
+
+
+class Placed(NamedTuple):
+    """A piece that is on the GPU."""
+
+    spans: tuple[Span, ...]
+    origin: Shape
+
+
+class _Reading(NamedTuple):
+    """How a kernel reads the operands of one kind of piece."""
+
+    stored: tuple[np.dtype, ...]
+    starts: tuple[tuple[int, int], ...]  # an array's number, and bytes from its address
+    shape: Shape
+    strides: tuple[Shape, ...]
+    phases: Shape
+
 
 class _Call(NamedTuple):
     launch: Launch | None  # None when there is no output
+    starts: tuple[tuple[int, int], ...]
     dense_shape: Shape
     transposition: Shape | None
 
 
 def reduce_whole(gpu: Gpu, request: Request, arrays: Sequence[Array]) -> list[Array]:
-    """The results for whole arrays, without synchronising. This is the path of an eager call."""
-    origin = [gpu.address(array) for array in arrays]
-    operands = [(a.dtype, a.strides, at & 15) for a, at in zip(arrays, origin, strict=True)]
-    launch, shape, transposition = _prepare_call(gpu, request, arrays[0].shape, *operands)
+    """The outputs for whole arrays, without synchronising. This is the path of an eager call."""
+    at = [gpu.address(array) for array in arrays]
+    kinds = [(p & 15, a.shape, a.strides, a.dtype) for a, p in zip(arrays, at, strict=True)]
+    launch, starts, shape, transposition = _prepare_call(gpu, request, *kinds)
     results = [gpu.empty(shape, output.dtype) for output in request.outputs]
     if launch:
+        origin = [at[array] + offset for array, offset in starts]
         launch.run(Target([*map(gpu.address, results)], Delivery.RESULTS), [*origin, 0, 0])
     return [result.transpose(transposition) for result in results] if transposition else results
 
 
 @lru_cache(maxsize=4096)
-def _prepare_call(
-    gpu: Gpu, request: Request, shape: Shape, *operands: tuple[np.dtype, Shape, int]
-) -> _Call:
-    stored, strides, phases = zip(*operands, strict=True)
-    # Results lie in the input's memory order, as NumPy's do, so that writes coalesce.
-    order = [axis for axis in memory_order(shape, strides[0]) if axis not in request.axes][::-1]
-    dense_shape = tuple(shape[axis] for axis in order)
-    view = View(shape, (*strides, *_shared_strides(request, order, dense_shape)), phases)
+def _prepare_call(gpu: Gpu, request: Request, *kinds: Kind) -> _Call:
+    program, view, starts, order = whole_view(request, kinds)
+    dense_shape = tuple(view.shape[axis] for axis in order)
     outputs = prod(dense_shape)
     return _Call(
-        single_launch(gpu, Program(request, stored), view, outputs) if outputs else None,
+        single_launch(gpu, program, view, outputs) if outputs else None,
+        starts,
         dense_shape,
         None if order == sorted(order) else tuple(map(order.index, request.kept_axes)),
     )
 
 
-def fold(
-    gpu: Gpu, request: Request, pieces: Sequence[Piece], shape: Shape, into: Array | None = None
-) -> Array:
-    """The partial of `pieces` for an output of `shape`, merged into `into` if that is given."""
-    partial = gpu.zeros((*shape, request.state_words), np.uint64) if into is None else into
-    delivery = Delivery.PARTIAL if into is None else Delivery.MERGED_PARTIAL
-    for launch, origin in _launches(gpu, request, pieces, shape):
-        launch.run(Target([gpu.address(partial)], delivery), origin)
-        delivery = Delivery.MERGED_PARTIAL
+def whole_view(
+    request: Request, kinds: Sequence[Kind]
+) -> tuple[Program, View, tuple[tuple[int, int], ...], list[int]]:
+    """How whole arrays are read, with the operands' starts and the output's axes in memory."""
+    stored, starts, shape, strides, phases = _reading(request, *kinds)
+    # Results lie in the input's memory order, as NumPy's do, so that writes coalesce.
+    order = [axis for axis in memory_order(shape, strides[0]) if axis not in request.axes][::-1]
+    shared = _shared_strides(request, order, tuple(shape[axis] for axis in order))
+    return Program(request, stored), View(shape, (*strides, *shared), phases), starts, order
+
+
+@lru_cache(maxsize=4096)
+def _reading(request: Request, *kinds: Kind) -> _Reading:
+    shape = kinds[0][1]
+    locations = request.locate([dtype for *_, dtype in kinds])
+    strides, phases = [], []
+    for array, offset, _ in locations:
+        phase, own_shape, own_strides, _ = kinds[array]
+        axes = zip(own_shape, own_strides, shape, strict=True)
+        strides.append(tuple(stride if own == length else 0 for own, stride, length in axes))
+        phases.append((phase + offset) & 15)
+    return _Reading(
+        tuple(location.dtype for location in locations),
+        tuple((location.array, location.offset) for location in locations),
+        shape,
+        tuple(strides),
+        tuple(phases),
+    )
+
+
+def fold(gpu: Gpu, request: Request, pieces: Sequence[Piece], shape: Shape) -> Array:
+    """The partial of `pieces` for an output of `shape`."""
+    partial = gpu.zeros((*shape, request.state_words), np.uint64)
+    fold_placed(gpu, request, _placed(gpu, pieces), partial, merging=False)
     return partial
+
+
+def fold_placed(
+    gpu: Gpu, request: Request, pieces: Sequence[Placed], partial: Array, merging: bool
+) -> None:
+    for launch, origin in _launches(gpu, request, pieces, partial.shape[:-1]):
+        delivery = Delivery.MERGED_PARTIAL if merging else Delivery.PARTIAL
+        launch.run(Target([gpu.address(partial)], delivery), origin)
+        merging = True
 
 
 def fold_to_host(gpu: Gpu, request: Request, pieces: Sequence[Piece]) -> np.ndarray:
     """The block partials of a reduction to one output, for the host to merge."""
     shape = (1,) * len(request.kept_axes)
-    launches = _launches(gpu, request, pieces, shape)
+    launches = _launches(gpu, request, _placed(gpu, pieces), shape)
     blocks = [gpu.download(launch.run_to_partials(origin)) for launch, origin in launches]
     return np.concatenate(blocks).reshape(-1, *shape, request.state_words)
 
 
 def reduce(gpu: Gpu, request: Request, pieces: Sequence[Piece], shape: Shape) -> list[Array]:
-    """The results for pieces that hold whole slices between them."""
-    if len({_stored(piece) for piece in pieces}) > 1:
+    """The outputs for pieces that hold whole slices between them."""
+    if len({tuple([array.dtype for array in piece.arrays]) for piece in pieces}) > 1:
         return finalize(gpu, request, [fold(gpu, request, pieces, shape)])
     results = [gpu.empty(shape, output.dtype) for output in request.outputs]
-    for launch, origin in _launches(gpu, request, pieces, shape):
+    for launch, origin in _launches(gpu, request, _placed(gpu, pieces), shape):
         launch.run(Target([*map(gpu.address, results)], Delivery.RESULTS), origin)
     return results
 
@@ -102,30 +162,37 @@ def _refold(gpu: Gpu, request: Request, partials: Sequence[Array], target: Targe
         launch.run(target, origin)
 
 
-def _stored(piece: Piece) -> tuple[np.dtype, ...]:
-    return tuple([array.dtype for array in piece.arrays])
+def _placed(gpu: Gpu, pieces: Sequence[Piece]) -> list[Placed]:
+    return [
+        Placed(tuple([Span(gpu.address(a), a.shape, a.strides, a.dtype) for a in arrays]), origin)
+        for arrays, origin in pieces
+    ]
 
 
 def _launches(
-    gpu: Gpu, request: Request, pieces: Sequence[Piece], shape: Shape
+    gpu: Gpu, request: Request, pieces: Sequence[Placed], shape: Shape
 ) -> list[tuple[Launch, Shape]]:
-    """One launch for all pieces, unless their dtypes differ."""
+    return [
+        prepare(gpu, program, chunks, prod(shape))
+        for program, chunks in tabulate(request, pieces, shape)
+    ]
+
+
+def tabulate(
+    request: Request, pieces: Sequence[Placed], shape: Shape
+) -> list[tuple[Program, list[tuple[View, Shape]]]]:
+    """One table of chunks for all pieces, unless their dtypes differ."""
     shared = _shared_strides(request, request.kept_axes, shape)
     tables = defaultdict(list)
-    for piece in pieces:
-        piece_shape = piece.arrays[0].shape
-        if 0 in piece_shape and 0 in request.kept(piece_shape):
+    for spans, origin in pieces:
+        reading = _reading(request, *[(span.address & 15, *span[1:]) for span in spans])
+        if 0 in reading.shape and 0 in request.kept(reading.shape):
             continue
-        addresses = [gpu.address(array) for array in piece.arrays]
-        strides = [array.strides for array in piece.arrays]
-        view = View(piece_shape, (*strides, *shared), tuple([at & 15 for at in addresses]))
-        place = sum(map(int.__mul__, piece.origin, shared[1]))
-        origin = (*addresses, request.first_index(piece.origin), place)
-        tables[_stored(piece)].append((view, origin))
-    return [
-        prepare(gpu, Program(request, stored), chunks, prod(shape))
-        for stored, chunks in tables.items()
-    ]
+        view = View(reading.shape, (*reading.strides, *shared), reading.phases)
+        starts = [spans[array].address + offset for array, offset in reading.starts]
+        place = sum(map(int.__mul__, origin, shared[1]))
+        tables[reading.stored].append((view, (*starts, request.first_index(origin), place)))
+    return [(Program(request, stored), chunks) for stored, chunks in tables.items()]
 
 
 def _shared_strides(request: Request, order: Sequence[int], shape: Shape) -> tuple[Shape, Shape]:

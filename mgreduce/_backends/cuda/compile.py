@@ -58,11 +58,11 @@ def cached_cubin(source: str, architecture: int) -> bytes:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
             draft.write(hashlib.sha256(cubin).digest() + cubin)
-        os.replace(draft.name, path)
+        Path(draft.name).replace(path)
     return cubin
 
 
 def _cache_folder() -> Path:
     if chosen := os.environ.get("MGREDUCE_CACHE_DIR"):
         return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "mgreduce"
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mgreduce"

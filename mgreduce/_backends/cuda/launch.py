@@ -32,51 +32,65 @@ class Target(NamedTuple):
     delivery: Delivery
 
 
-class Launch:
-    """One kernel launch, less its addresses. Its target is `outputs` dense elements."""
+class Geometry:
+    """The plan and the table for some chunks, whose target is `outputs` dense elements."""
 
     def __init__(
-        self,
-        gpu: Gpu,
-        program: Program,
-        views: Sequence[View],
-        kinds: np.ndarray,
-        origins: np.ndarray,
-        outputs: int,
+        self, program: Program, chunks: Sequence[tuple[View, Shape]], outputs: int, processors: int
     ) -> None:
-        request, sizes = program.request, program.sizes
-        layouts = simplify(views, (0,) if program.stored is None else request.axes)
-        places = len(np.unique(origins[:, -1]))
-        self.plan = plan = choose_plan(layouts, places, sizes, gpu.processors)
-        table = build_table(plan, layouts, kinds, origins)
-        single = len(kinds) == 1
+        views: dict[View, int] = {}
+        kinds = np.array([views.setdefault(view, len(views)) for view, _ in chunks])
+        origins = np.array([origin for _, origin in chunks], np.int64)
+        self.layouts = simplify([*views], (0,) if program.stored is None else program.request.axes)
+        first_kinds = kinds[np.unique(origins[:, -1], return_index=True)[1]]
+        self.plan = choose_plan(self.layouts, len(first_kinds), program.sizes, processors)
+        self.table = build_table(self.plan, self.layouts, kinds, origins)
+        self.has_gaps = sum(self.layouts[kind].outputs for kind in first_kinds) < outputs
+        self._elements = int(np.array([layout.size for layout in self.layouts])[kinds].sum())
+        self._program, self._outputs = program, outputs
+
+    def splits(self, resident_blocks: int) -> int:
+        if self._program.stored is None:
+            return 1
+        sizes = self._program.sizes
+        return choose_splits(
+            self.table.blocks,
+            self.table.steps,
+            resident_blocks,
+            self._elements * sizes.operands[0],
+            self._outputs * sizes.state,
+        )
+
+
+class Launch:
+    """One kernel launch, less its target's addresses."""
+
+    def __init__(
+        self, gpu: Gpu, program: Program, chunks: Sequence[tuple[View, Shape]], outputs: int
+    ) -> None:
+        request, single = program.request, len(chunks) == 1
+        geometry = Geometry(program, chunks, outputs, gpu.processors)
+        plan, table = geometry.plan, geometry.table
 
         self._gpu, self._request, self._outputs = gpu, request, outputs
         self._kernel = gpu.kernel(kernel_source(program, plan.variant, table=not single))
-        self._block, self._shared_bytes = plan.block, plan.shared_bytes(sizes.state)
+        self._block, self._shared_bytes = plan.block, plan.shared_bytes(program.sizes.state)
         resident = self._kernel.blocks_per_processor(prod(plan.block), self._shared_bytes)
-        elements = int(np.array([layout.size for layout in layouts])[kinds].sum())
-        self.splits = 1 if program.stored is None else choose_splits(
-            table.blocks,
-            table.steps,
-            resident * gpu.processors,
-            elements * sum(sizes.operands),
-            outputs * sizes.state,
-        )  # fmt: skip
+        self.splits = geometry.splits(resident * gpu.processors)
         self.grid = (table.blocks, self.splits, 1)
-        first_kinds = kinds[np.unique(origins[:, -1], return_index=True)[1]]
-        self.has_gaps = sum(layouts[kind].outputs for kind in first_kinds) < outputs
+        self._has_gaps = geometry.has_gaps
 
         split_places = table.split(self.splits, plan.lanes)
         words = np.concatenate([table.chunks.ravel(), split_places.ravel()])
         if not single:
             self._table = gpu.upload(words)
             address = gpu.address(self._table)
-            words = np.array([address, address + table.chunks.nbytes, places], np.int64)
-        movable = origins.shape[1] if single else 0
+            words = np.array([address, address + table.chunks.nbytes, len(split_places)], np.int64)
+        movable = len(chunks[0][1]) if single else 0
         self._shifts = words[:movable].tolist()
         self._fixed = np.append(words[movable:], plan.pitch.bit_length() - 1).tobytes()
         self._pack = struct.Struct(f"={len(request.outputs) + 2 + movable}q").pack
+        self._formulas = b"".join(output.formula.parameters for output in request.outputs)
         self._padding = [0] * (len(request.outputs) - 1)
 
     def run(self, target: Target, origin: Sequence[int] = ()) -> None:
@@ -93,7 +107,7 @@ class Launch:
 
     def run_to_partials(self, origin: Sequence[int] = ()) -> Array:
         """One launch, which leaves a partial for each split."""
-        allocate = self._gpu.zeros if self.has_gaps else self._gpu.empty
+        allocate = self._gpu.zeros if self._has_gaps else self._gpu.empty
         partials = allocate((self.splits, self._outputs, self._request.state_words), np.uint64)
         self._queue(Target([self._gpu.address(partials)], Delivery.PARTIAL), origin)
         return partials
@@ -103,14 +117,14 @@ class Launch:
         if delivery:
             addresses = [*addresses, *self._padding]
         starts = map(int.__add__, origin, self._shifts)
-        arguments = self._pack(*addresses, delivery, self._outputs, *starts) + self._fixed
+        movable = self._pack(*addresses, delivery, self._outputs, *starts)
+        arguments = self._formulas + movable + self._fixed
         self._kernel.launch(self.grid, self._block, self._shared_bytes, arguments)
 
 
 @lru_cache(maxsize=4096)
 def single_launch(gpu: Gpu, program: Program, view: View, outputs: int) -> Launch:
-    origins = np.zeros((1, len(view.strides)), np.int64)
-    return Launch(gpu, program, [view], np.zeros(1, np.intp), origins, outputs)
+    return Launch(gpu, program, [(view, (0,) * len(view.strides))], outputs)
 
 
 def prepare(
@@ -120,7 +134,4 @@ def prepare(
     if len(chunks) == 1:
         view, origin = chunks[0]
         return single_launch(gpu, program, view, outputs), origin
-    views: dict[View, int] = {}
-    kinds = np.array([views.setdefault(view, len(views)) for view, _ in chunks])
-    origins = np.array([origin for _, origin in chunks], np.int64)
-    return Launch(gpu, program, [*views], kinds, origins, outputs), ()
+    return Launch(gpu, program, chunks, outputs), ()

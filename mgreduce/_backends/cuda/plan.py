@@ -12,7 +12,14 @@ WARP = 32
 MOST_BLOCK_PARTIALS = 1024
 MOST_Z_THREADS = 64
 SCRATCH_SHARE = 0.01
-STATE_BYTES_PER_THREAD = 128
+MOST_SHARED_BYTES = 48 << 10
+LINE_BYTES = 128  # of the L1 cache
+# Several rounds of short blocks end more evenly than one of long ones: 2 to 6% on an H100.
+WAVES = 4
+STATE_BYTES_PER_THREAD = 192
+# A lane must read this many times its state to pay for shuffling it.
+READ_PER_STATE_BYTE = 8
+LEAST_ROW_LANES = 8
 ROW_LOAD_BYTES = 64
 COLUMN_LOAD_BYTES = 128
 MOST_LOADS = 16
@@ -108,7 +115,10 @@ def choose_plan(layouts: Sequence[Layout], copies: int, sizes: Sizes, processors
     layout = max(layouts, key=lambda each: each.size)
     busy = processors * BUSY_THREADS_PER_SM // copies
     planner = _plan_columns if layout.across else _plan_rows
-    return planner(layouts, layout, sizes, busy)
+    plan = planner(layouts, layout, sizes, busy)
+    while plan.shared_bytes(sizes.state) > MOST_SHARED_BYTES:
+        plan = plan._replace(lanes=plan.lanes // 2)
+    return plan
 
 
 def choose_splits(
@@ -119,7 +129,12 @@ def choose_splits(
     A block that is not split takes `steps` patches a thread, and each split writes a partial.
     """
     affordable = int(input_bytes * SCRATCH_SHARE) // partial_bytes
-    splits = min(resident_blocks // blocks, steps // 2, affordable, MOST_BLOCK_PARTIALS)
+    most = min(steps // 2, affordable, MOST_BLOCK_PARTIALS)
+    splits = min(resident_blocks // blocks, most)
+    for waves in range(2, WAVES + 1):
+        # Further waves gain little, so their partials must cost less still.
+        if (more := waves * resident_blocks // blocks) <= min(most, steps // 8, affordable // 4):
+            splits = more
     # A second launch takes longer than a few more steps.
     return splits if splits > 1 and steps > 4 else 1
 
@@ -145,6 +160,13 @@ def _most_states(sizes: Sizes) -> int:
     return _power_down(STATE_BYTES_PER_THREAD // sizes.state)
 
 
+def _lanes_idle(lanes: int, depth: int, extents: Sequence[int], tile: Tile, sizes: Sizes) -> bool:
+    """Whether so many lanes would spend much of their time on missing tiles or on shuffles."""
+    slots = ceil_div(extents[0], lanes * depth) * lanes * depth
+    read = prod(extents) * tile.width * sizes.operands[0] // lanes
+    return extents[0] < 0.8 * slots or read < READ_PER_STATE_BYTE * sizes.state
+
+
 def _plan_rows(layouts: Sequence[Layout], layout: Layout, sizes: Sizes, busy: int) -> Plan:
     tile = choose_tile(layouts, sizes.operands, most=16)
     loads = _loads(tile, sizes, ROW_LOAD_BYTES)
@@ -155,7 +177,9 @@ def _plan_rows(layouts: Sequence[Layout], layout: Layout, sizes: Sizes, busy: in
 
     depth = loads
     if depth_axis == 0 and not long_line and line > 8:
-        depth = min(loads, 4)  # more lanes a row, so that their loads share cache lines
+        depth = min(
+            loads, 4 if tile.width > 1 else 8
+        )  # more lanes a row, so that their loads share cache lines
     elif not long_line:
         depth = min(loads, max(_power_up(extents[depth_axis]), 2))
     outs = min(loads // depth, _most_states(sizes), 4)
@@ -164,14 +188,19 @@ def _plan_rows(layouts: Sequence[Layout], layout: Layout, sizes: Sizes, busy: in
         lanes = pitch = min(_power_up(ceil_div(line, depth)), WARP)
         while lanes < THREADS and line >= 4 * lanes * depth:
             lanes = pitch = 2 * lanes
+        while lanes > LEAST_ROW_LANES and _lanes_idle(lanes, depth, extents, tile, sizes):
+            lanes = pitch = lanes // 2
     else:
         lanes, pitch = line if line < WARP else min(_power_down(line), THREADS), 1
 
     variant = Variant(True, False, tile, outs, depth, depth_axis, len(layout.kept), len(extents))
     plan = Plan(variant, pitch, lanes, 1, 1)
     patches, positions = prod(plan.kept_patches(layout)), prod(plan.reduced_patches(layout))
+    # Short lines share sectors with their neighbours', which one block should read together.
+    line_bytes = max(layout.inner.extent, 1) * sizes.operands[0]
+    neighbours = max(min(layout.kept[0].extent, LINE_BYTES // line_bytes), 1)
     # With few outputs, more lanes fill the block. Splits then fill the GPU.
-    while 2 * lanes <= min(THREADS, positions) and (
+    while 2 * lanes <= min(THREADS // neighbours, positions) and (
         patches * lanes < THREADS or (patches * lanes * 32 < busy and positions >= 4 * lanes)
     ):
         lanes *= 2
@@ -208,12 +237,14 @@ def _plan_columns(layouts: Sequence[Layout], layout: Layout, sizes: Sizes, busy:
     plan = Plan(variant, 1, 1, THREADS, 1)
     kept = plan.kept_patches(layout)
     patches, positions = prod(kept), prod(plan.reduced_patches(layout))
-    breadth = kept[0] if kept[0] < 2 * WARP else WARP
-    line_bytes = layout.inner.extent * sizes.operands[0]
+    # Whether the next line in memory feeds the same outputs, so that lanes read side by side.
+    lines_stack = len(kept) == 1 or layout.reduced[0].strides[0] < layout.kept[1].strides[0]
+    breadth = kept[0] if kept[0] < 2 * WARP and lines_stack else WARP
+    line_bytes = layout.inner.extent * sizes.operands[0] if lines_stack else LINE_BYTES
 
     lanes, most_lanes = 1, min(THREADS // breadth, positions)
     while 2 * lanes <= most_lanes and (
-        lanes * line_bytes < 128 or (patches * lanes < busy and positions >= 4 * lanes)
+        lanes * line_bytes < LINE_BYTES or (patches * lanes < busy and positions >= 4 * lanes)
     ):
         lanes *= 2
     if lanes == 1:

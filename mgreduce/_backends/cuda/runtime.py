@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -26,8 +27,9 @@ class Kernel:
         self._function = module.get_function(KERNEL_NAME)
 
     def blocks_per_processor(self, threads: int, shared_bytes: int) -> int:
-        from cupy.cuda import driver
+        from cupy.cuda import Device, driver
 
+        Device().use()  # the driver needs a context, which a new thread lacks
         return int(
             driver.occupancyMaxActiveBlocksPerMultiprocessor(
                 self._function.ptr, threads, shared_bytes
@@ -44,6 +46,36 @@ class Kernel:
 @cache
 def _opaque(size: int) -> np.dtype:
     return np.dtype((np.void, size))
+
+
+class Slot:
+    """A pinned buffer with a twin on the device."""
+
+    def __init__(self, size: int, copy_stream: Any) -> None:
+        from cupy import cuda
+
+        self._cuda, self._copy_stream = cuda, copy_stream
+        self.host = np.frombuffer(cuda.alloc_pinned_memory(size), np.uint8, size)
+        # Not from the pool, which hands out memory that queued kernels may still be using.
+        self._memory = cuda.Memory(size)
+        self.address: int = self._memory.ptr
+        self._copied = cuda.Event(disable_timing=True)
+        self._consumed = cuda.Event(disable_timing=True)
+
+    def send(self, size: int) -> None:
+        """Copies to the device beside the current stream, whose later work waits for it."""
+        runtime, stream = self._cuda.runtime, self._copy_stream
+        source = self.host.ctypes.data
+        runtime.memcpyAsync(self.address, source, size, runtime.memcpyHostToDevice, stream.ptr)
+        self._copied.record(stream)
+        self._cuda.get_current_stream().wait_event(self._copied)
+
+    def release(self) -> None:
+        """The slot is free once the current stream has come this far."""
+        self._consumed.record()
+
+    def wait(self) -> None:
+        self._consumed.synchronize()
 
 
 class Gpu:
@@ -81,8 +113,27 @@ class Gpu:
     def download(self, array: Array) -> np.ndarray:
         return self._cupy.asnumpy(array, order="A")
 
-    def broadcast(self, array: Array, shape: Shape) -> Array:
-        return self._cupy.broadcast_to(array, shape)
+    def slot(self, size: int) -> Slot:
+        return Slot(size, self._copy_stream)
+
+    @cached_property
+    def _copy_stream(self) -> Any:
+        return self._cupy.cuda.Stream(non_blocking=True)
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        cuda = self._cupy.cuda
+        kind, stream = cuda.runtime.memcpyDeviceToDevice, cuda.get_current_stream()
+        cuda.runtime.memcpyAsync(target, source, size, kind, stream.ptr)
+
+    def view(self, array: Array, shape: Shape, dtype: Any, offset: int, strides: Shape) -> Array:
+        start = array.data + offset if array.size else array.data
+        return self._cupy.ndarray(shape, dtype, start, strides)
+
+    def stack_last(self, arrays: Sequence[Array]) -> Array:
+        return self._cupy.stack(arrays, axis=-1)
+
+    def take_last(self, array: Array, indices: np.ndarray) -> Array:
+        return array.take(self._cupy.asarray(indices), axis=-1)
 
     @staticmethod
     def address(array: Array) -> int:
@@ -101,6 +152,11 @@ def is_device_array(array: object) -> bool:
 
 def gpu_of(array: Array) -> Gpu:
     return _gpu(array.data.device_id)
+
+
+def empty_meta(ndim: int, dtype: np.dtype) -> Array:
+    """What Dask takes to mean chunks on a GPU."""
+    return current_gpu().empty((0,) * ndim, dtype)
 
 
 def current_gpu() -> Gpu:

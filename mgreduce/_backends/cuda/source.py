@@ -88,8 +88,9 @@ def _filter(test: Filter) -> str:
 
 def _term(term: Term) -> str:
     filters = map(_filter, term.filters)
+    further = [-1 if operand is None else operand for operand in (term.centre, term.weight)]
     cast = cuda_type(term.dtype)
-    return _instance("Term", term.accumulator.cuda_type, term.source, cast, *filters)
+    return _instance("Term", term.accumulator.cuda_type, term.source, cast, *further, *filters)
 
 
 def _output(output: Output) -> str:

@@ -1,7 +1,7 @@
 """Chooses how wide a load can be, from alignment and contiguity."""
 
 from collections.abc import Sequence
-from math import gcd
+from math import gcd, inf
 from typing import Literal, NamedTuple
 
 from mgreduce._backends.cuda.layout import Layout
@@ -11,9 +11,10 @@ Edges = Literal["none", "tail", "both"]
 
 VECTOR_BYTES = 16
 # Below this, a line has too few aligned tiles to pay for its loose ends.
-PEEL_FROM_TILES = {1: 4, 2: 8, 4: 256, 8: 1024}
-# Four bytes or halves at fixed offsets share one address calculation.
+PEEL_FROM_TILES = {1: 4, 2: 8, 4: 24, 8: 128}
+# Four elements at fixed offsets share one address calculation.
 RUN_WIDTH = 4
+RUN_FROM_EXTENT = {1: 4, 2: 4, 4: 32}
 
 
 class Tile(NamedTuple):
@@ -54,9 +55,8 @@ def choose_tile(layouts: Sequence[Layout], sizes: Sequence[int], most: int) -> T
         return tile(full)
     if not across and max(extents) >= full * PEEL_FROM_TILES[size]:
         return tile(full, "both")
-    if size > 2 or aligned * size >= 4:
-        return tile(aligned)
-    if across and min(extents) >= RUN_WIDTH:
+    barely_aligned = aligned == 1 or aligned * size < 4
+    if across and barely_aligned and min(extents) >= RUN_FROM_EXTENT.get(size, inf):
         return tile(min(RUN_WIDTH, full))
     return tile(aligned)
 

@@ -99,6 +99,8 @@ struct Loader {
 
   template <class Shape, bool Whole>
   struct Patch {
+    static constexpr int states = Shape::states;
+
     Tuple<typename Operands::template Tile<Shape::width>...> tiles[Shape::outs][Shape::depth];
     int depth;
     i64 index, index_per_depth, index_per_element;
@@ -153,6 +155,12 @@ struct Loader {
       MG_INLINE i64 index(int i) const {
         return patch.index + i / Shape::reduced_width * patch.index_per_depth +
                i % Shape::reduced_width * patch.index_per_element;
+      }
+
+      // Whether index(i) rises with i.
+      MG_INLINE bool ascending() const {
+        const i64 span = (Shape::reduced_width - 1) * patch.index_per_element;
+        return span >= 0 && patch.index_per_depth >= span;
       }
     };
   };

@@ -17,7 +17,7 @@ struct Reduce {
   Table<typename WalkType::ChunkType> table;
   i64 pitch_bits;
 
-  // blockIdx.x picks outputs. blockIdx.y picks a split: a range of the reduced axes.
+  // blockIdx.x picks outputs. blockIdx.y picks a split: a share of the reduced axes.
   MG_INLINE void run() const {
     const auto& place = table.place_of(blockIdx.x);
     const auto& first = table.first_of(place);
@@ -26,16 +26,10 @@ struct Reduce {
 
     typename WalkType::StateType states[Shape::states] = {};
     if (has_outputs) {
-#if MG_STRIDE
-      WalkType::add_chunk(states, first, kept_patch, i64(blockIdx.y) * Team::lanes() + Team::lane(), first.positions, Team::lanes() * gridDim.y, int(pitch_bits));
-#else
-      const i64 begin = blockIdx.y * place.split_positions;
-      table.visit(place, begin, begin + place.split_positions,
-                  [&](const auto& chunk, i64 from, i64 to) {
-                    WalkType::add_chunk(states, chunk, kept_patch, from + Team::lane(), to,
-                                        Team::lanes(), int(pitch_bits));
-                  });
-#endif
+      table.visit(place, Team::lanes(), [&](const auto& chunk, i64 begin, i64 end, int step) {
+        WalkType::add_chunk(states, chunk, kept_patch, begin + Team::lane(), end, step,
+                            int(pitch_bits));
+      });
     }
     Team::template merge_lanes<Shape::states>(states);
     if (!has_outputs || Team::lane() != 0) return;

@@ -17,12 +17,14 @@ MG_INLINE void write(i64 address, const T& item) {
 
 // One result: a formula over some of the terms, rounded once.
 template <class Formula, class ResultType, int... Terms>
-struct Output {
+struct alignas(8) Output {
   using Result = ResultType;
 
+  Formula formula;  // with its parameters, so that a new ddof compiles nothing
+
   template <class StateType>
-  static MG_INLINE Result finalize(const StateType& state) {
-    return convert<Result>(Formula::apply(get<Terms>(state)...));
+  MG_INLINE Result finalize(const StateType& state) const {
+    return with_canonical_nan(convert<Result>(formula.apply(get<Terms>(state)...)));
   }
 };
 
@@ -30,6 +32,7 @@ enum class Delivery : i64 { results, partial, merged_partial };
 
 template <class... Outputs>
 struct Sink {
+  Tuple<Outputs...> outputs;
   i64 addresses[sizeof...(Outputs)];  // of each result, or in the first, of the partial
   Delivery delivery;
   i64 states_per_split;
@@ -42,7 +45,7 @@ struct Sink {
     if (delivery == Delivery::results) {
       static_for<sizeof...(Outputs)>([&](auto output) {
         constexpr int k = decltype(output)::value;
-        write_results<Nth<k, Outputs...>, Count>(addresses[k], states, offset, stride, skip);
+        write_results<Count>(get<k>(outputs), addresses[k], states, offset, stride, skip);
       });
       return;
     }
@@ -57,14 +60,14 @@ struct Sink {
     }
   }
 
-  template <class Out, int Count, class StateType>
-  static MG_INLINE void write_results(i64 base, const StateType* states, i64 offset, i64 stride,
-                                      int skip) {
+  template <int Count, class Out, class StateType>
+  static MG_INLINE void write_results(const Out& output, i64 base, const StateType* states,
+                                      i64 offset, i64 stride, int skip) {
     constexpr int size = sizeof(typename Out::Result);
     constexpr int vector = size * Count < 16 ? size * Count : 16;
     Array<typename Out::Result, Count> results;
 #pragma unroll
-    for (int i = 0; i < Count; ++i) results[i] = Out::finalize(states[i]);
+    for (int i = 0; i < Count; ++i) results[i] = output.finalize(states[i]);
     const i64 address = base + offset * size;
     if (Count > 1 && stride == 1 && skip == 0 && address % vector == 0) {
       write<vector>(address, results);

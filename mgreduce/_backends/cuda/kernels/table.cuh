@@ -73,9 +73,10 @@ struct SingleChunk {
   MG_INLINE const Place& place_of(i64) const { return place; }
   MG_INLINE const ChunkType& first_of(const Place&) const { return chunk; }
 
+  // Splits take turns, so that the whole grid reads one stretch of memory at a time.
   template <class Visit>
-  MG_INLINE void visit(const Place&, i64 begin, i64 end, Visit&& body) const {
-    body(chunk, begin, lesser(end, chunk.positions));
+  MG_INLINE void visit(const Place&, int lanes, Visit&& body) const {
+    body(chunk, i64(blockIdx.y) * lanes, chunk.positions, lanes * int(gridDim.y));
   }
 };
 
@@ -93,15 +94,16 @@ struct ChunkTable {
     return chunks[place.first_chunk];
   }
 
-  // Calls body(chunk, begin, end) for each chunk that holds some of positions [begin, end).
+  // Calls body(chunk, begin, end, step) for each chunk that holds some of this split's range.
   template <class Visit>
-  MG_INLINE void visit(const Place& place, i64 begin, i64 end, Visit&& body) const {
+  MG_INLINE void visit(const Place& place, int lanes, Visit&& body) const {
+    const i64 begin = blockIdx.y * place.split_positions, end = begin + place.split_positions;
     i64 row = last_at_most(chunks, place.first_chunk, place.end_chunk,
                            &ChunkType::first_position, begin);
     for (; row < place.end_chunk && chunks[row].first_position < end; ++row) {
       const ChunkType chunk = chunks[row];
       body(chunk, greater(begin - chunk.first_position, i64(0)),
-           lesser(end - chunk.first_position, chunk.positions));
+           lesser(end - chunk.first_position, chunk.positions), lanes);
     }
   }
 };

@@ -10,7 +10,7 @@ template <int Operand, bool Wanted>
 struct Flagged {
   template <class Elements>
   static MG_INLINE bool passes(const Elements& elements, int i) {
-    return elements.template operand<Operand>(i) == Wanted;
+    return convert<bool>(elements.template operand<Operand>(i)) == Wanted;
   }
 };
 
@@ -22,8 +22,9 @@ struct NotNan {
   }
 };
 
-// One accumulator, fed with operand `Source` as `Cast` wherever the filters pass.
-template <class AccumulatorType, int Source, class Cast, class... Filters>
+// One accumulator, fed with operand `Source` as `Cast` wherever the filters pass. `Centre` is an
+// operand to subtract and `Weight` one to weigh by, or -1.
+template <class AccumulatorType, int Source, class Cast, int Centre, int Weight, class... Filters>
 struct Term {
   using Accumulator = AccumulatorType;
 
@@ -32,16 +33,30 @@ struct Term {
   struct Batch {
     using Value = Cast;
     static constexpr int size = Elements::size;
+    static constexpr bool weighted = Weight >= 0;
 
     const Elements& elements;
 
     MG_INLINE Value value(int i) const {
-      return convert<Value>(elements.template operand<Source>(i));
+      const Value own = convert<Value>(elements.template operand<Source>(i));
+      if constexpr (Centre >= 0) {
+        return own - convert<Value>(elements.template operand<Centre>(i));
+      } else {
+        return own;
+      }
+    }
+    MG_INLINE auto weight(int i) const {
+      if constexpr (weighted) {
+        return widen(elements.template operand<Weight>(i));
+      } else {
+        return 1.0;
+      }
     }
     MG_INLINE bool valid(int i) const {
       return (elements.present(i) & ... & Filters::passes(elements, i));
     }
     MG_INLINE i64 index(int i) const { return elements.index(i); }
+    MG_INLINE bool ascending() const { return elements.ascending(); }
   };
 };
 

@@ -19,6 +19,13 @@ struct Walk {
   using StateType = typename FoldType::StateType;
   using Position = typename LoaderType::Position;
   using ChunkType = Chunk<LoaderType::streams, KeptRank, ReducedRank>;
+  template <class Form, bool Whole>
+  using Patch = typename LoaderType::template Patch<Form, Whole>;
+
+  // If full and short patches shared their loads, values narrower than a register would be
+  // unpacked all at once. On an H100 that slows uint8 rows from 98% of memory speed to 74%.
+  static constexpr bool unpacks =
+      sizeof(typename LoaderType::Leader::Stored) < 4 && Shape::width > 1;
 
   // A thread's tiles along the innermost kept axis lie `patches` tiles apart, so that
   // neighbouring threads read neighbouring tiles.
@@ -76,24 +83,24 @@ struct Walk {
       const i64 tiles = u64(deep.extent - head) / depth_width;
       const i64 depth = (tiles - first_tile + pitch - 1) >> pitch_bits;
       const Position start = line.moved(deep.stride, head + first_tile * depth_width);
-#if !MG_TWO
-      const typename LoaderType::template Patch<Shape, false> patch(start, per_element, outputs.per_out, per_depth, outputs.count, int(lesser(depth, i64(Shape::depth))));
-      using PP = typename LoaderType::template Patch<Shape, false>;
-      if (true_across_warp(depth >= Shape::depth)) {
-#pragma unroll
-        for (int s = 0; s < Shape::states; ++s) FoldType::add(states[s], typename PP::template Elements<true>{patch, s});
+      const int present = int(lesser(depth, i64(Shape::depth)));
+      if constexpr (unpacks) {
+        if (true_across_warp(depth >= Shape::depth)) {
+          add<true>(states, Patch<Shape, true>(start, per_element, outputs.per_out, per_depth,
+                                               outputs.count, Shape::depth));
+        } else {
+          add<false>(states, Patch<Shape, false>(start, per_element, outputs.per_out, per_depth,
+                                                 outputs.count, present));
+        }
       } else {
-#pragma unroll
-        for (int s = 0; s < Shape::states; ++s) FoldType::add(states[s], typename PP::template Elements<false>{patch, s});
+        const Patch<Shape, false> patch(start, per_element, outputs.per_out, per_depth,
+                                        outputs.count, present);
+        if (true_across_warp(depth >= Shape::depth)) {
+          add<true>(states, patch);
+        } else {
+          add<false>(states, patch);
+        }
       }
-#else
-      if (true_across_warp(depth >= Shape::depth)) {
-        add_patch<Shape, true>(states, start, per_element, outputs, per_depth, Shape::depth);
-      } else {
-        const int present = int(lesser(depth, i64(Shape::depth)));
-        add_patch<Shape, false>(states, start, per_element, outputs, per_depth, present);
-      }
-#endif
 
       if constexpr (Loose != Edges::none) {
         static_assert(DepthAxis == 0 && !Shape::across && Shape::outs == 1);
@@ -103,8 +110,8 @@ struct Walk {
 #pragma unroll 1
         for (int loose = int(first_tile & (pitch - 1)); loose < count; loose += pitch) {
           const Position element = line.moved(deep.stride, loose < head ? loose : loose + body);
-          add_patch<PatchShape<1, 1, 1, false>, true>(states, element, per_element, outputs,
-                                                      per_depth, 1);
+          add<true>(states, Patch<PatchShape<1, 1, 1, false>, true>(element, per_element,
+                                                                    per_element, per_depth, 1, 1));
         }
       }
     }
@@ -119,15 +126,11 @@ struct Walk {
     }
   }
 
-  template <class Form, bool Full>
-  static MG_INLINE void add_patch(StateType* states, const Position& start,
-                                  const Position& per_element, const Outputs& outputs,
-                                  const Position& per_depth, int depth) {
-    using Patch = typename LoaderType::template Patch<Form, Full>;
-    const Patch patch(start, per_element, outputs.per_out, per_depth, outputs.count, depth);
+  template <bool Full, class Loaded>
+  static MG_INLINE void add(StateType* states, const Loaded& patch) {
 #pragma unroll
-    for (int s = 0; s < Form::states; ++s) {
-      FoldType::add(states[s], typename Patch::template Elements<Full>{patch, s});
+    for (int s = 0; s < Loaded::states; ++s) {
+      FoldType::add(states[s], typename Loaded::template Elements<Full>{patch, s});
     }
   }
 };

@@ -1,0 +1,86 @@
+"""The sum of squared deviations from the mean. The twin is in moments.cuh."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mgreduce._accumulators.compensated import corrected, rounding_error, tree_sum
+from mgreduce._accumulators.sum import count_valid, squared_magnitude, valid_or_zero
+from mgreduce._core.dtypes import cuda_type
+from mgreduce._core.scratch import scratch_like
+from mgreduce._core.twins import Accumulator, Fields, Slab
+
+
+@dataclass(frozen=True)
+class Moments(Accumulator):
+    wide: np.dtype
+    precise: bool
+    header = "moments.cuh"
+
+    @property
+    def cuda_type(self) -> str:
+        return f"Moments<{cuda_type(self.wide)}, {int(self.precise)}>"
+
+    @property
+    def state(self) -> np.dtype:
+        mean = [("weight", "f8"), ("pivot", self.wide), ("offset", self.wide)]
+        return np.dtype([*mean, ("squares", "f8"), ("error", "f8")][: 4 + self.precise])
+
+    def reduce(self, slab: Slab) -> Fields:
+        values, valid = slab.values, slab.valid
+        weights = None if slab.weights is None else valid_or_zero(slab.weights, valid)
+        total = count_valid(slab).astype(float) if weights is None else tree_sum(weights)
+        priority = valid if weights is None else weights
+        rows = 0 if priority is None else priority.argmax(axis=0)
+        deviations, pivot, low = self._deviations(values, values[rows, np.arange(len(total))])
+        if valid is not None:
+            np.copyto(deviations, 0, where=~valid)
+
+        if not self.precise and weights is None and self.wide.kind == "f":
+            # A slab's outlying pivot cancels at most 18 of a double's 29 spare bits.
+            moment = np.einsum("ij->j", deviations)
+            shift = moment / np.maximum(total, 1)
+            squares = np.einsum("ij,ij->j", deviations, deviations) - moment * shift
+            return total, pivot, low + shift, squares
+
+        moment = tree_sum(deviations if weights is None else deviations * weights)
+        shift = moment / np.where(total == 0, 1, total)
+        deviations -= shift
+        real = self.wide.kind == "f"
+        spread = np.square(deviations, out=deviations) if real else squared_magnitude(deviations)
+        if weights is not None:
+            spread *= weights
+        squares = tree_sum(valid_or_zero(spread, valid))
+        return (total, pivot, low + shift, squares, np.zeros_like(total))[: 4 + self.precise]
+
+    def _deviations(self, values: np.ndarray, centre: np.ndarray) -> Fields:
+        """`values` - `centre`, and `centre` as a high and a low part."""
+        deviations = scratch_like(values, self.wide)
+        if values.dtype.kind not in "iu" or values.itemsize < 8:
+            deviations[...] = values
+            pivot = centre.astype(self.wide)
+            deviations -= pivot
+            return deviations, pivot, np.zeros_like(pivot)
+        pivot, low = (centre >> 11 << 11).astype(float), (centre & 0x7FF).astype(float)
+        np.subtract(values >> 11 << 11, pivot, out=deviations)
+        deviations += (values & 0x7FF) - low
+        return deviations, pivot, low
+
+    def merge(self, left: Fields, right: Fields) -> Fields:
+        swap = left[0] < right[0]
+        heavy, pivot, offset = (np.where(swap, right[i], left[i]) for i in range(3))
+        light, weight = np.minimum(left[0], right[0]), left[0] + right[0]
+        gap = (right[1] - left[1]) + (right[2] - left[2])
+        gap = np.where(light == 0, 0, np.where(swap, -gap, gap))
+        share = np.where(light == 0, 0, light / weight)
+        offset = offset + gap * share
+        spread = right[3] + squared_magnitude(gap) * (heavy * share)
+        squares = left[3] + spread
+        if not self.precise:
+            return weight, pivot, offset, squares
+        mean = pivot + offset
+        error = left[4] + right[4] + rounding_error(left[3], spread, squares)
+        return weight, mean, rounding_error(pivot, offset, mean), squares, error
+
+    def value(self, state: Fields) -> np.ndarray:
+        return corrected(state[3], state[4]) if self.precise else state[3]

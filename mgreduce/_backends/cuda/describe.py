@@ -1,0 +1,94 @@
+"""Describes in words the kernel and the launch that some data would get. Needs no GPU."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from mgreduce._backends.cuda import runtime
+from mgreduce._backends.cuda.backend import Placed, Span, tabulate, whole_view
+from mgreduce._backends.cuda.launch import Geometry
+from mgreduce._backends.cuda.plan import WARP
+from mgreduce._core.errors import GpuUnavailableError
+from mgreduce._core.request import Array, Request, Shape
+
+_H100_PROCESSORS = 132
+# The true number is known only once the kernel is compiled.
+_USUAL_BLOCKS_PER_PROCESSOR = 4
+_NOTHING = "none, as the result is empty", "no launch"
+
+
+def describe_whole(request: Request, arrays: Sequence[Array]) -> tuple[str, str]:
+    kinds = [
+        (
+            runtime.gpu_of(a).address(a) & 15 if runtime.is_device_array(a) else 0,
+            a.shape,
+            a.strides,
+            a.dtype,
+        )
+        for a in arrays
+    ]
+    program, view, _, _ = whole_view(request, kinds)
+    if not (outputs := prod(request.kept(view.shape))):
+        return _NOTHING
+    processors, assumed = _processors()
+    geometry = Geometry(program, [(view, (0,) * len(view.strides))], outputs, processors)
+    return _kernel(geometry), _size(geometry, processors) + assumed
+
+
+def describe_launch(
+    request: Request,
+    inputs: Sequence[Any],
+    extents: Sequence[Sequence[int]],
+    origins: Sequence[Sequence[int]],
+    shape: Shape,
+) -> tuple[str, str]:
+    """For chunks of `inputs` that are not at hand, and are taken to be in C order."""
+    kinds = [(array.shape, array.dtype) for array in inputs]
+    kinds += [(kinds[i][0], np.ma.make_mask_descr(kinds[i][1])) for i in request.masked]
+    pieces = [
+        Placed(tuple(_dense(extent, *kind) for kind in kinds), tuple(origin))
+        for extent, origin in zip(extents, origins, strict=True)
+    ]
+    if not (tables := tabulate(request, pieces, shape)):
+        return _NOTHING
+    processors, assumed = _processors()
+    geometry = Geometry(*tables[0], prod(shape), processors)
+    size = f"{_size(geometry, processors)} for the first fold's {len(pieces):,} chunk(s)"
+    return _kernel(geometry), size + assumed
+
+
+def _dense(extent: Sequence[int], whole: Shape, dtype: np.dtype) -> Span:
+    shape = tuple(1 if length == 1 else n for n, length in zip(extent, whole, strict=True))
+    strides = tuple(prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape)))
+    return Span(0, shape, strides, dtype)
+
+
+def _processors() -> tuple[int, str]:
+    try:
+        return runtime.current_gpu().processors, ""
+    except GpuUnavailableError:
+        return _H100_PROCESSORS, ", taking the GPU to be an H100"
+
+
+def _kernel(geometry: Geometry) -> str:
+    plan, layout = geometry.plan, max(geometry.layouts, key=lambda each: each.size)
+    if layout.outputs == 1:
+        method = "everything reduced, by a loop over the grid and warp shuffles"
+    elif layout.across:
+        method = "columns, with neighbouring threads on neighbouring outputs"
+    elif plan.lanes >= WARP:
+        method = f"long rows, with {plan.lanes} threads on each"
+    else:
+        method = f"short rows, with {WARP // plan.lanes} to a warp"
+    if len(layout.reduced) > 1:
+        method = f"alternating axes, read as {method}"
+    variant = plan.variant
+    return f"{method}; {variant.outs * variant.depth} loads of {variant.tile.width} in flight"
+
+
+def _size(geometry: Geometry, processors: int) -> str:
+    splits = geometry.splits(processors * _USUAL_BLOCKS_PER_PROCESSOR)
+    blocks = f"{'about ' if splits > 1 else ''}{geometry.table.blocks * splits:,} block(s)"
+    return f"{blocks} of {prod(geometry.plan.block)} threads"

@@ -1,0 +1,72 @@
+"""What an accumulator and a formula provide in NumPy, beside their CUDA structs."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+Fields = tuple[np.ndarray, ...]  # an array of states, as one array for each field
+
+
+class Slab(NamedTuple):
+    """What a NumPy accumulator adds at once. Axis 0 is reduced and axis 1 is kept."""
+
+    values: np.ndarray
+    valid: np.ndarray | None = None
+    indices: np.ndarray | None = None  # one for each row
+    weights: np.ndarray | None = None  # float64 or complex128
+
+
+class Accumulator(ABC):
+    """The NumPy twin of a CUDA accumulator. A state of all zero bytes is the identity."""
+
+    header: ClassVar[str]
+    needs_index: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def cuda_type(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def state(self) -> np.dtype:
+        """The CUDA struct as a flat record type, a whole number of 8-byte words long."""
+
+    @abstractmethod
+    def reduce(self, slab: Slab) -> Fields: ...
+
+    @abstractmethod
+    def merge(self, left: Fields, right: Fields) -> Fields: ...
+
+    @abstractmethod
+    def value(self, state: Fields) -> np.ndarray: ...
+
+
+class Formula(ABC):
+    """The NumPy twin of a CUDA formula, which turns states into a result."""
+
+    header: ClassVar[str] = "formulas.cuh"
+
+    @property
+    def cuda_type(self) -> str:
+        return type(self).__name__
+
+    @property
+    def parameters(self) -> bytes:
+        """The CUDA struct's bytes, in whole words. One with no members takes a word too."""
+        return bytes(8)
+
+    @abstractmethod
+    def apply(self, *states: Finished) -> np.ndarray: ...
+
+
+class Finished(NamedTuple):
+    """An accumulator's state once it has seen whole slices."""
+
+    accumulator: Accumulator
+    fields: Fields
+
+    def value(self) -> np.ndarray:
+        return self.accumulator.value(self.fields)

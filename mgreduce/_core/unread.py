@@ -1,0 +1,57 @@
+"""Chunks that still lie in their file, so that a fold task reads them where it needs them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import prod
+from typing import Literal, Protocol, runtime_checkable
+
+import numpy as np
+
+Box = tuple[slice, ...]  # each with a start, a stop and no step
+
+
+class Readable(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def read(self, slices: Box) -> np.ndarray: ...
+
+
+@runtime_checkable
+class Streamable(Protocol):
+    """A source whose bytes need no decoding, so that any box can go straight into a buffer."""
+
+    @property
+    def stored_dtype(self) -> np.dtype: ...
+
+    @property
+    def order(self) -> Literal["C", "F"]: ...
+
+    def read_into(self, slices: Box, out: np.ndarray) -> None:
+        """`out` is dense, with the stored dtype and order."""
+
+
+@dataclass(frozen=True)
+class Unread:
+    source: Readable
+    box: Box
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple([cut.stop - cut.start for cut in self.box])
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.source.dtype.itemsize
+
+    def within(self, box: Box) -> Box:
+        """A box of this chunk, in the source's coordinates."""
+        pairs = zip(self.box, box, strict=True)
+        return tuple([slice(own.start + cut.start, own.start + cut.stop) for own, cut in pairs])
+
+    def read(self) -> np.ndarray:
+        return self.source.read(self.box)

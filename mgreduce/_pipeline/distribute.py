@@ -1,0 +1,149 @@
+"""Spreads an array's chunks evenly over the workers, and keeps them there."""
+
+import contextlib
+import uuid
+from collections.abc import Collection, Sequence
+from itertools import product
+from math import isnan
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.task_spec import Alias
+from distributed import Client, Future, futures_of, wait
+
+from mgreduce._backends import dispatch
+from mgreduce._backends.cuda import runtime
+from mgreduce._core.errors import GpuUnavailableError
+from mgreduce._pipeline import workers
+from mgreduce._pipeline.arrays import as_array, is_masked
+from mgreduce._pipeline.grouping import chunk_elements
+from mgreduce._pipeline.memory import explaining_exhaustion
+from mgreduce._pipeline.run import check_device
+
+_WATCH_SECONDS = 0.5
+_WORKER_WAIT_SECONDS = 60
+
+
+def distribute(a: Any, *, device: dispatch.Device = "auto") -> da.Array:
+    """Spread an array evenly over the current client's workers, and wait until it is there.
+
+    Each worker gets a contiguous run of chunks: in GPU memory on a dask-cuda worker, and in host
+    memory on any other. An array with fewer chunks than there are workers is first cut further.
+    Without a client, the chunks are computed in this process.
+
+    Parameters
+    ----------
+    device
+        ``"gpu"`` or ``"cpu"`` forces the kind of memory.
+
+    Returns
+    -------
+    A Dask array. It declares CuPy chunks if they are on GPUs and this process has one too.
+    Otherwise it declares NumPy chunks, and its reductions return NumPy.
+    """
+    check_device(device)
+    a = as_array(a)
+    a = a if isinstance(a, da.Array) else da.from_array(a, asarray=False)
+    client = workers.current_client()
+    if client is None:
+        return _moved(a, _device_for(a, device, False), must_be_local=True).persist()
+    if client.asynchronous:
+        raise RuntimeError("distribute waits for the workers, which an asynchronous client can't.")
+    while True:
+        if not (addresses := sorted(client.nthreads())):
+            client.wait_for_workers(1, timeout=_WORKER_WAIT_SECONDS)
+            continue
+        facts = workers.facts(client, addresses)
+        if gpu_workers := [address for address, its in facts.items() if its.is_cuda]:
+            addresses = addresses if device == "cpu" else gpu_workers
+        moved = _moved(_cut_for(a, len(addresses)), _device_for(a, device, bool(gpu_workers)))
+        if (placed := _place(client, moved, addresses)) is not None:
+            return placed
+
+
+def _device_for(a: da.Array, device: dispatch.Device, has_gpu_workers: bool) -> dispatch.Device:
+    if device == "auto":
+        device = "gpu" if has_gpu_workers or runtime.is_device_array(a._meta) else "cpu"
+    if device == "gpu" and is_masked(a):
+        raise TypeError(
+            "GPU memory can't hold a masked array. Fill it with dask.array.ma.filled, or pass "
+            'device="cpu": its chunks then go to the GPU for each reduction.'
+        )
+    return device
+
+
+def _cut_for(a: da.Array, count: int) -> da.Array:
+    if a.npartitions >= count or not a.ndim or isnan(a.size) or not a.size:
+        return a
+    axis = next((i for i, n in enumerate(a.shape) if n >= count), int(np.argmax(a.shape)))
+    edges = np.linspace(0, a.shape[axis], min(count, a.shape[axis]) + 1).astype(int)
+    return a.rechunk({axis: tuple(np.diff(edges).tolist())})
+
+
+def _moved(a: da.Array, device: dispatch.Device, must_be_local: bool = False) -> da.Array:
+    meta = a._meta if is_masked(a) else np.empty((0,) * a.ndim, a.dtype)
+    if device == "gpu":
+        try:
+            native = a.dtype if a.dtype.names else a.dtype.newbyteorder("=")
+            meta = runtime.empty_meta(a.ndim, native)
+        except GpuUnavailableError:
+            if must_be_local:
+                raise
+    # A name of its own, or the scheduler would reuse chunks wherever an earlier call put them.
+    return a.map_blocks(_move, device, meta=meta, name=f"distribute-{uuid.uuid4().hex}")
+
+
+def _move(chunk: Any, device: dispatch.Device) -> Any:
+    chunk = as_array(chunk)
+    if device == "cpu":
+        return dispatch.to_host(chunk)
+    if is_masked(chunk):
+        raise TypeError("GPU memory can't hold a masked chunk. Fill it with dask.array.ma.filled.")
+    with explaining_exhaustion([chunk]):
+        return dispatch.to_gpu(chunk)
+
+
+def _place(client: Client, a: da.Array, addresses: Sequence[str]) -> da.Array | None:
+    """The array on its workers, or None if one of them left meanwhile.
+
+    Idle workers steal tasks that are only loosely restricted. Strict restrictions hang once their
+    worker dies, so they are watched here and lifted afterwards.
+    """
+    keys = list(product([a.name], *map(range, a.numblocks)))
+    sizes = chunk_elements(a).ravel() + 1
+    turns = ((np.cumsum(sizes) - sizes / 2) * len(addresses) // sizes.sum()).astype(int)
+    tasks = dict(a.__dask_optimize__(a.dask, keys))
+    targets = {key: [addresses[turn]] for key, turn in zip(keys, turns, strict=True)}
+    # Fusion leaves each key as an alias of the task that does the work.
+    targets |= {tasks[k].target: targets[k] for k in keys if isinstance(tasks[k], Alias)}
+    pinned = {key: tasks.pop(key) for key in targets}
+    layers = {"inputs": tasks, a.name: MaterializedLayer(pinned, {"workers": targets.__getitem__})}
+    graph = HighLevelGraph(layers, {"inputs": set(), a.name: {"inputs"}})
+    placed = client.persist(da.Array(graph, a.name, a.chunks, meta=a._meta), optimize_graph=False)
+
+    try:
+        _wait(client, futures_of(placed), addresses)
+    finally:
+        client.run_on_scheduler(_lift_restrictions, list(targets))
+    return placed if _all_present(client, addresses) else None
+
+
+def _wait(client: Client, futures: Sequence[Future], addresses: Sequence[str]) -> None:
+    """Until the futures are done, one of them fails, or a worker leaves."""
+    finished = False
+    while not finished and _all_present(client, addresses):
+        with contextlib.suppress(TimeoutError):
+            finished = bool(wait(futures, timeout=_WATCH_SECONDS))
+        for future in futures:
+            if future.status in ("error", "cancelled"):
+                future.result()
+
+
+def _all_present(client: Client, addresses: Sequence[str]) -> bool:
+    return client.nthreads().keys() >= set(addresses)
+
+
+def _lift_restrictions(keys: Collection[Any], dask_scheduler: Any) -> None:
+    dask_scheduler.set_restrictions({key: None for key in keys if key in dask_scheduler.tasks})

@@ -1,0 +1,132 @@
+"""Decides which chunks one task should fold. This only steers speed: any grouping is right."""
+
+from collections.abc import Sequence
+from functools import reduce
+from math import prod
+from typing import Literal, NamedTuple
+
+import dask
+import dask.array as da
+import numpy as np
+from dask.system import CPU_COUNT
+
+from mgreduce._core.request import Request
+from mgreduce._pipeline import residence, stored, workers
+
+# Even a full worker has room for this much, so it isn't asked.
+_ALWAYS_FITS = 16 << 20
+# Of a worker's room. The rest is for partials, and for chunks on their way in.
+_UNSPILLED_SHARE, _SPILLED_SHARE = 0.75, 0.4
+# Less than this is not worth a task, and more holds up progress and the sharing of work.
+_LEAST_TASK_BYTES, _MOST_FILE_TASK_BYTES = 4 << 20, 1 << 30
+_FILE_TASKS_PER_THREAD = 4
+# Chunks no larger than their partials wait for each other, and then need fewer of those.
+_THIN_GROUP = 4
+
+
+class Grouping(NamedTuple):
+    kind: Literal["resident", "in memory", "file", "lazy"]
+    owners: np.ndarray  # for each chunk, a number that those to be folded together share
+    merges_outputs: bool = True
+    holders: np.ndarray | None = None  # for each resident chunk, a worker's address
+    on_gpu: bool = False
+
+
+def group_chunks(request: Request, arrays: Sequence[da.Array]) -> Grouping:
+    first = arrays[0]
+    # Arrays that broadcast are small, and may come from anywhere.
+    large = [array for array in arrays[1:] if repr(array.shape) == repr(first.shape)]
+    sizes = chunk_elements(first) * sum(array.dtype.itemsize for array in [first, *large])
+    in_memory = [residence.existing_chunks(array) for array in [first, *large]]
+    client = workers.current_client()
+
+    if first.npartitions == 1:
+        pass
+    elif stored.source_of(first):
+        pairs = zip(large, in_memory[1:], strict=True)
+        if all(chunks or stored.source_of(array) for array, chunks in pairs):
+            return Grouping("file", _file_blocks(request, sizes))
+    elif all(in_memory):
+        pairs = zip([first, *large], in_memory, strict=True)
+        own, *others = [residence.locate(array, chunks or []) for array, chunks in pairs]
+        if own:
+            return _by_worker(request, own, [other for other in others if other], sizes)
+        if client is None:
+            share = max(sizes.sum() / _local_threads(), _LEAST_TASK_BYTES)
+            return Grouping("in memory", _blocks(request, sizes, share))
+    return Grouping("lazy", _lazy_blocks(request, first), merges_outputs=False)
+
+
+def chunk_elements(array: da.Array) -> np.ndarray:
+    """For each chunk. One of unknown size counts as large as Dask's usual chunk."""
+    lengths = [np.array(axis, float) for axis in array.chunks]
+    elements = reduce(np.multiply.outer, lengths, np.ones(()))
+    return np.nan_to_num(elements, nan=usual_chunk_bytes() / max(array.dtype.itemsize, 1))
+
+
+def usual_chunk_bytes() -> int:
+    return dask.utils.parse_bytes(dask.config.get("array.chunk-size"))
+
+
+def _by_worker(
+    request: Request,
+    own: residence.Residence,
+    others: Sequence[residence.Residence],
+    sizes: np.ndarray,
+) -> Grouping:
+    apart = own.holders == residence.NOWHERE
+    for other in others:
+        apart |= other.holders != own.holders
+    held = {str(at): (own.holders == at) & ~apart for at in np.unique(own.holders[~apart])}
+    crowded = [address for address, its in held.items() if sizes[its].sum() > _ALWAYS_FITS]
+    facts = workers.facts(own.client, crowded)
+
+    owners = np.full(sizes.shape, -1)
+    by_place = (*request.kept_axes, *request.axes)
+    for address, its in held.items():
+        its = its.transpose(by_place)
+        own_sizes = sizes.transpose(by_place)[its]
+        run = len(own_sizes)
+        if worker := facts.get(address):
+            room = worker.device_room if own.on_gpu else worker.host_room
+            if own_sizes.sum() > room * _UNSPILLED_SHARE:
+                run = max(int(room * _SPILLED_SHARE / worker.threads / own_sizes.max()), 1)
+        owners.transpose(by_place)[its] = owners.max() + 1 + np.arange(len(own_sizes)) // run
+    owners[apart] = owners.max() + 1 + np.arange(apart.sum())
+    return Grouping("resident", owners, not apart.any(), own.holders, own.on_gpu)
+
+
+def _local_threads() -> int:
+    return dask.config.get("num_workers", None) or CPU_COUNT
+
+
+def _file_blocks(request: Request, sizes: np.ndarray) -> np.ndarray:
+    client = workers.current_client()
+    threads = sum(client.nthreads().values()) if client and workers.can_ask(client) else 0
+    share = sizes.sum() / (_FILE_TASKS_PER_THREAD * (threads or _local_threads()))
+    return _blocks(request, sizes, min(max(share, _LEAST_TASK_BYTES), _MOST_FILE_TASK_BYTES))
+
+
+def _lazy_blocks(request: Request, array: da.Array) -> np.ndarray:
+    """A chunk a task, which Dask fuses with the task that makes it, unless chunks are thin."""
+    depth = prod(max(array.chunks[axis]) for axis in request.axes)
+    thin = depth * array.dtype.itemsize <= request.state.itemsize
+    return _block_numbers(array.numblocks, request.axes, _THIN_GROUP if thin else 1)
+
+
+def _blocks(request: Request, sizes: np.ndarray, task_bytes: float) -> np.ndarray:
+    count = max(int(task_bytes / max(sizes.max(), 1)), 1)
+    return _block_numbers(sizes.shape, (*request.kept_axes, *request.axes), count)
+
+
+def _block_numbers(grid: tuple[int, ...], axes: Sequence[int], count: int) -> np.ndarray:
+    """Numbers boxes of at most `count` chunks, which fill the last of `axes` first."""
+    spans = [1] * len(grid)
+    for axis in reversed(axes):
+        boxes = -(-grid[axis] // count)
+        spans[axis] = -(-grid[axis] // boxes)
+        count //= spans[axis]
+    numbers = np.zeros((), np.int64)
+    for length, span in zip(grid, spans, strict=True):
+        numbers = np.add.outer(numbers * length, np.arange(length) // span)
+    return numbers

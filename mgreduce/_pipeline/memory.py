@@ -1,0 +1,24 @@
+"""Says what to change when a task runs out of GPU memory."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from dask.utils import format_bytes
+
+
+@contextmanager
+def explaining_exhaustion(chunks: Sequence[Any], noun: str = "chunk") -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        # CuPy's pool raises a class of its own, and RMM a plain MemoryError that names itself.
+        if not any(word in f"{type(error).__module__} {error}".lower() for word in ("cupy", "rmm")):
+            raise
+        sizes = [getattr(chunk, "nbytes", 0) for chunk in chunks]
+        raise MemoryError(
+            f"The GPU ran out of memory on {len(sizes)} {noun}(s) of up to "
+            f"{format_bytes(max(sizes))}, {format_bytes(sum(sizes))} in all ({error}). Rechunk to "
+            "smaller chunks, lower the workers' device_memory_limit so that they spill sooner, "
+            'or pass device="cpu".'
+        ) from error

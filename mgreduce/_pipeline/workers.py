@@ -1,0 +1,75 @@
+"""What a worker is and how much it can hold: asked on the worker, and remembered by the client."""
+
+import contextlib
+from collections.abc import Collection
+from math import inf
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from distributed import Client, Worker, default_client, get_worker
+
+from mgreduce._backends.dispatch import Device
+
+_PATIENCE_SECONDS = 10
+
+
+class WorkerFacts(NamedTuple):
+    is_cuda: bool
+    threads: int
+    host_room: float  # bytes that it holds before it spills
+    device_room: float
+
+
+_known: WeakKeyDictionary[Client, dict[str, WorkerFacts]] = WeakKeyDictionary()
+
+
+def is_cuda_worker(worker: Worker) -> bool:
+    # LocalCUDACluster and `dask cuda worker` both start their workers with this preload.
+    return any(preload.name == "dask_cuda.initialize" for preload in worker.preloads)
+
+
+def this_worker() -> Worker | None:
+    try:
+        return get_worker()
+    except ValueError:
+        return None
+
+
+def resolve_device(device: Device) -> Device:
+    """Host data goes to the GPU on a dask-cuda worker."""
+    worker = this_worker() if device == "auto" else None
+    return "gpu" if worker and is_cuda_worker(worker) else device
+
+
+def current_client() -> Client | None:
+    try:
+        return default_client()
+    except ValueError:
+        return None
+
+
+def can_ask(client: Client | None) -> bool:
+    """Whether a question to the cluster returns an answer, rather than something to await."""
+    return client is not None and client.status == "running" and not client.asynchronous
+
+
+def facts(client: Client, addresses: Collection[str]) -> dict[str, WorkerFacts]:
+    """Leaves out a worker that doesn't answer."""
+    known = _known.setdefault(client, {})
+    if unknown := [address for address in addresses if address not in known]:
+
+        async def ask() -> Any:
+            return await client.run(_own_facts, workers=unknown, on_error="ignore")
+
+        with contextlib.suppress(TimeoutError):
+            known.update(client.sync(ask, callback_timeout=_PATIENCE_SECONDS))
+    return {address: known[address] for address in addresses if address in known}
+
+
+def _own_facts(dask_worker: Worker) -> WorkerFacts:
+    memory = dask_worker.memory_manager
+    host_room = (memory.memory_limit or inf) * (memory.memory_target_fraction or 1)
+    # dask-cuda keeps device_memory_limit only as the size of its spill buffer.
+    device_room = getattr(getattr(dask_worker.data, "device_buffer", None), "n", inf)
+    threads = dask_worker.state.nthreads
+    return WorkerFacts(is_cuda_worker(dask_worker), threads, host_room, device_room)

@@ -1,0 +1,69 @@
+"""Lines `where`, `weights` and `mean` up with the data, without expanding them."""
+
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from mgreduce._core.request import Array, Shape
+from mgreduce._pipeline.arrays import as_array
+from mgreduce._statistics.arguments import Axis
+
+KnownShape = tuple[int | None, ...]
+
+
+def known_shape(array: Array) -> KnownShape:
+    """The shape, with None where Dask has NaN, so that equal shapes compare equal."""
+    if isinstance(array, da.Array):
+        return tuple([None if length != length else int(length) for length in array.shape])
+    return array.shape
+
+
+def as_where(where: Any, shape: KnownShape) -> Array:
+    flags = as_array(where) if hasattr(where, "dtype") else np.asarray(where, bool)
+    if flags.dtype != bool:
+        raise TypeError(f"where must be boolean, not {flags.dtype}. Pass a comparison.")
+    return _broadcastable("where", flags, shape)
+
+
+def as_centre(mean: Any, shape: KnownShape) -> Array:
+    return _broadcastable("mean", as_array(mean), shape)
+
+
+def as_weights(weights: Any, shape: KnownShape, axis: Axis) -> Array:
+    weights = as_array(weights)
+    if not 0 < weights.ndim < len(shape):
+        return _broadcastable("weights", weights, shape)
+    if axis is None:
+        raise TypeError(
+            "Axis must be specified when shapes of a and weights differ. "
+            "To broadcast the weights instead, give them as many dimensions as a."
+        )
+    axes = normalize_axis_tuple(axis, len(shape), "axis")
+    if known_shape(weights) != (needed := tuple(shape[number] for number in axes)):
+        raise ValueError(
+            "Shape of weights must be consistent with shape of a along specified axis: "
+            f"{weights.shape} is not {needed}."
+        )
+    index = tuple(slice(None) if number in axes else None for number in range(len(shape)))
+    return _compact(weights.transpose(np.argsort(axes).tolist())[index])
+
+
+def _broadcastable(name: str, array: Array, shape: KnownShape) -> Array:
+    own = known_shape(array)
+    pairs = zip(own[::-1], shape[::-1], strict=False)
+    if len(own) > len(shape) or any(length not in (1, whole) for length, whole in pairs):
+        advice = " Call compute_chunk_sizes() on both." if None in own + shape else ""
+        raise ValueError(f"{name} has shape {own}, which doesn't broadcast to {shape}.{advice}")
+    if len(own) < len(shape):
+        array = array[(*[None] * (len(shape) - len(own)), ...)]
+    return _compact(array)
+
+
+def _compact(array: Array) -> Array:
+    """Undoes a broadcast, which moving or chunking the array would otherwise expand."""
+    strides: Shape = getattr(array, "strides", ())
+    if 0 not in strides or isinstance(array, np.ma.MaskedArray) or not array.size:
+        return array
+    return array[tuple(slice(None) if stride else slice(1) for stride in strides)]

@@ -1,0 +1,69 @@
+"""The keywords that change what a statistic computes, checked and made hashable."""
+
+import operator
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mgreduce._core.dtypes import supported
+from mgreduce._pipeline.arrays import to_host
+
+
+class Scalar(NamedTuple):
+    text: str  # keeps apart what compares equal, such as 0.0 and -0.0
+    value: complex
+
+
+class Options(NamedTuple):
+    dtype: np.dtype | None = None
+    out: np.dtype | None = None
+    initial: Scalar | None = None
+    ddof: float = 0
+    min_count: int = 0
+    fill_value: int | None = None
+    returned: bool = False
+    reproducible: bool = False
+
+
+def as_dtype(dtype: Any) -> np.dtype | None:
+    return None if dtype is None else supported(np.dtype(dtype), "dtype")
+
+
+def as_initial(initial: Any) -> Scalar | None:
+    if initial is None:
+        return None
+    value = np.asarray(to_host(initial))
+    if value.ndim or not isinstance(value.item(), int | float | complex):
+        raise ValueError(f"initial must be one number, not {initial!r}")
+    return Scalar(repr(value.item()), value.item())
+
+
+def as_ddof(ddof: Any, correction: Any) -> float:
+    if correction is not None:
+        if ddof != 0:
+            raise ValueError("ddof and correction can't be provided simultaneously.")
+        ddof = correction
+    if not isinstance(ddof, Real):
+        raise TypeError(f"ddof must be a real number, not {ddof!r}")
+    return float(ddof)
+
+
+def as_min_count(min_count: Any) -> int:
+    if min_count is None:
+        return 0
+    if (count := _integer("min_count", min_count)) < 0:
+        raise ValueError(f"min_count must be 0 or more, not {count}")
+    return count
+
+
+def as_fill_value(fill_value: Any) -> int | None:
+    return None if fill_value is None else _integer("fill_value", fill_value)
+
+
+def _integer(name: str, value: Any) -> int:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if not -(2**63) <= (number := operator.index(value)) < 2**63:
+        raise ValueError(f"{name} must fit 64 bits, and {number} doesn't")
+    return number

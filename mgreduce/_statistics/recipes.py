@@ -1,0 +1,212 @@
+"""How each kind of statistic is made from accumulators and a formula."""
+
+from math import inf, ulp
+
+import numpy as np
+
+from mgreduce._accumulators import binned
+from mgreduce._accumulators.extremum import ArgExtremum, Extremum
+from mgreduce._accumulators.moments import Moments
+from mgreduce._accumulators.product import IntegerProduct, ScaledProduct
+from mgreduce._accumulators.sum import (
+    CompensatedSum,
+    IntegerSum,
+    LongSum,
+    SumOfSquares,
+    WideSum,
+)
+from mgreduce._core.dtypes import is_narrow, widest
+from mgreduce._core.request import Filter, Term
+from mgreduce._core.twins import Accumulator, Formula
+from mgreduce._statistics import formulas
+from mgreduce._statistics.formulas import Between, Filled, Ratio, Root, Seeded, ValueOf
+from mgreduce._statistics.ingredients import Check, Data, Recipe, Value, float_sum
+from mgreduce._statistics.options import Options
+
+BOOL, INDEX, DOUBLE = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64)
+_ZERO = Between(0, 0)
+
+
+def total(data: Data, multiplies: bool) -> Recipe:
+    source, options = data.dtype, data.options
+    result = data.result_dtype(np.zeros(0, source).sum().dtype if options.out is None else source)
+    may_fall_short = options.min_count > (0 if data.filters else data.length or 0)
+    if may_fall_short and result.kind in "biu":
+        if options.dtype is not None:
+            raise ValueError(f"min_count gives NaN, which the dtype {result} can't hold")
+        result = DOUBLE
+
+    accumulator: Accumulator
+    if exact := result.kind in "biu":
+        accumulator = IntegerProduct() if multiplies else IntegerSum()
+        cast = source if source.kind in "biu" and result.kind != "b" else result
+    else:
+        cast = _float_cast(source, result)
+        accumulator = ScaledProduct(widest(cast)) if multiplies else _sum(cast, result, options)
+    formula: Formula = ValueOf()
+    terms: tuple[Term, ...] = (data.term(accumulator, cast),)
+    if options.initial:
+        seed = np.array(options.initial.value, result)
+        formula = Seeded.by(accumulator, seed if exact else seed.astype(widest(cast)))
+    if may_fall_short:
+        formula = Filled.below(options.min_count, np.array(np.nan, widest(result)), formula)
+        terms = (data.count(), *terms)
+    return Recipe(
+        (Value(formula, terms, result),),
+        _limit(data) if options.reproducible and not exact else (),
+        maskable=not options.initial,
+        reproducible=exact or not multiplies,
+        loses_imaginary=source.kind == "c" and result.kind not in "cb",
+    )
+
+
+def mean(data: Data, strict: bool = False) -> Recipe:
+    """`strict` gives np.average, for which weights that sum to zero are an error."""
+    source, options = data.dtype, data.options
+    result = _inexact_result(data, _mean_dtype(data))
+    formula: Formula = Ratio()
+    checks: tuple[Check, ...] = ()
+    if data.weights:
+        cast = _float_cast(source, result)
+        summed = data.term(
+            float_sum(widest(np.result_type(cast, data.weights.dtype)), result), cast
+        )
+    elif source.kind in "biu" or result.kind in "biu":
+        summed = data.term(LongSum(), source if source.kind in "biu" else result)
+    else:
+        cast = _float_cast(source, result)
+        summed = data.term(_sum(cast, result, options), cast)
+        if options.reproducible:
+            formula, checks = formulas.BinnedMean(), _limit(data)
+
+    divisor = data.total(result)
+    empty = Check(divisor, _ZERO, RuntimeWarning, "Mean of empty slice", undefined=True)
+    if strict and data.weights:
+        message = "Weights sum to zero, can't be normalized"
+        empty = empty._replace(category=ZeroDivisionError, message=message)
+    values = Value(formula, (summed, divisor), result), Value(ValueOf(), (divisor,), result)
+    return Recipe(
+        values[: 1 + options.returned],
+        (empty, *checks),
+        reproducible=not strict and not data.weights,
+        loses_imaginary=source.kind == "c" and result.kind not in "cb",
+    )
+
+
+def root_mean_square(data: Data) -> Recipe:
+    result = _inexact_result(data, np.finfo(_mean_dtype(data)).dtype)
+    squares, divisor = data.term(SumOfSquares(float_sum(DOUBLE, result))), data.total(result)
+    empty = Check(divisor, _ZERO, RuntimeWarning, "Mean of empty slice", undefined=True)
+    return Recipe((Value(Root(Ratio()), (squares, divisor), result),), (*_no_negative(data), empty))
+
+
+def variance(data: Data, root: bool) -> Recipe:
+    result = _inexact_result(data, np.finfo(_mean_dtype(data)).dtype)
+    divisor, ddof = data.total(result), data.options.ddof
+    terms: tuple[Term, ...]
+    if data.centre:
+        cast = widest(np.result_type(data.dtype, data.centre.dtype))
+        squares = data.term(SumOfSquares(float_sum(DOUBLE, result)), cast)
+        terms = squares._replace(centre=data.centre.number), divisor
+    else:
+        terms = (data.term(Moments(widest(data.dtype), not is_narrow(result))),)
+    formula = formulas.Variance(ddof, data.skips_nan)
+    message = "Degrees of freedom <= 0 for slice."
+    too_few = Check(divisor, Between(-inf, ddof), RuntimeWarning, message, undefined=True)
+    value = Value(Root(formula) if root else formula, terms, result)
+    return Recipe((value,), (*_no_negative(data), too_few))
+
+
+def extremum(data: Data, largest: bool) -> Recipe:
+    accumulator, initial = Extremum(data.dtype, largest), data.options.initial
+    terms = (data.term(accumulator),)
+    if initial and not (data.skips_nan and initial.value != initial.value):
+        seeded = Seeded.by(accumulator, np.array(initial.value, data.dtype))
+        return Recipe((Value(seeded, terms, data.dtype),), maskable=False, reproducible=True)
+    checks = [] if initial else [_no_identity(data, "maximum" if largest else "minimum")]
+    if data.skips_nan:
+        checks.append(Check(data.count(), _ZERO, RuntimeWarning, "All-NaN slice encountered", True))
+    return Recipe((Value(ValueOf(), terms, data.dtype),), tuple(checks), reproducible=True)
+
+
+def peak_to_peak(data: Data) -> Recipe:
+    if data.dtype.kind == "b":
+        raise TypeError("ptp subtracts, which booleans don't support. Convert them to integers.")
+    terms = tuple(data.term(Extremum(data.dtype, largest)) for largest in (True, False))
+    value = Value(formulas.Difference(), terms, data.dtype)
+    return Recipe((value,), (_no_identity(data, "maximum"),), reproducible=True)
+
+
+def position(data: Data, largest: bool) -> Recipe:
+    found, fill = data.term(ArgExtremum(data.dtype, largest)), data.options.fill_value
+    checks = []
+    if fill is None:
+        message = f"attempt to get arg{'max' if largest else 'min'} of an empty sequence"
+        checks.append(Check(data.count(data.selected), _ZERO, ValueError, message))
+        if data.skips_nan:
+            message = "All-NaN slice encountered. Pass fill_value to get an index for it."
+            checks.append(Check(data.count(), _ZERO, ValueError, message))
+    value = Value(ValueOf(), (found,), INDEX)
+    if fill is not None or data.unmasked:  # np.ma.argmax gives 0 where all is masked
+        filled = Filled.below(1, np.array(fill or 0, INDEX), ValueOf())
+        value = Value(filled, (data.count(), found), INDEX)
+    return Recipe((value,), tuple(checks), maskable=False, reproducible=True)
+
+
+def truth(data: Data, of_all: bool) -> Recipe:
+    witnesses = data.count(
+        (*data.filters, Filter(data.source.number, "false" if of_all else "true"))
+    )
+    return Recipe((Value(_ZERO if of_all else ValueOf(), (witnesses,), BOOL),), reproducible=True)
+
+
+def count(data: Data, nonzero: bool) -> Recipe:
+    counted = data.count(data.filters + (Filter(data.source.number, "true"),) * nonzero)
+    return Recipe((Value(ValueOf(), (counted,), INDEX),), maskable=False, reproducible=True)
+
+
+def _float_cast(source: np.dtype, result: np.dtype) -> np.dtype:
+    """The source's own dtype, unless only one of the two is complex."""
+    return source if (source.kind == "c") == (result.kind == "c") else widest(result)
+
+
+def _sum(cast: np.dtype, result: np.dtype, options: Options) -> Accumulator:
+    narrow = is_narrow(cast) and is_narrow(result)
+    if not options.reproducible:
+        return WideSum(widest(cast)) if narrow else CompensatedSum(widest(cast))
+    real = binned.SINGLE if narrow else binned.DOUBLE
+    return binned.ComplexBinnedSum(real) if cast.kind == "c" else real
+
+
+def _mean_dtype(data: Data) -> np.dtype:
+    natural = DOUBLE if data.dtype.kind in "biu" else data.dtype
+    return np.result_type(natural, data.weights.dtype) if data.weights else natural
+
+
+def _inexact_result(data: Data, natural: np.dtype) -> np.dtype:
+    for name, dtype in ("dtype", data.options.dtype), ("out", data.options.out):
+        if data.skips_nan and dtype is not None and dtype.kind not in "fc":
+            raise TypeError(f"If a is inexact, then {name} must be inexact")
+    return data.result_dtype(natural)
+
+
+def _no_identity(data: Data, operation: str) -> Check:
+    message = f"zero-size array to reduction operation {operation} which has no identity"
+    return Check(data.count(data.selected), _ZERO, ValueError, message)
+
+
+def _no_negative(data: Data) -> tuple[Check, ...]:
+    """Chan's merge divides by sums of weights, which must not cancel."""
+    if not data.weights or data.weights.dtype.kind in "bu":
+        return ()
+    number, dtype = data.weights
+    if dtype.kind == "c":
+        raise TypeError("weights must be real for a variance or a root mean square")
+    least = Term(Extremum(dtype, largest=False), number, dtype, data.filters)
+    message = "weights must not be negative for a variance or a root mean square"
+    return (Check(least, Between(-inf, -ulp(0)), ValueError, message),)
+
+
+def _limit(data: Data) -> tuple[Check, ...]:
+    message = "reproducible=True takes at most 2**41 elements in a slice. Reduce in two steps."
+    return (Check(data.count(()), Between(binned.MOST_ELEMENTS + 1, inf), ValueError, message),)

@@ -1,0 +1,90 @@
+"""`stats`, which takes statistics by name, and `explain`, which says how it would run."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from mgreduce._backends.dispatch import Device
+from mgreduce._core.request import Array, Request
+from mgreduce._pipeline import explain as words
+from mgreduce._pipeline.arrays import as_array
+from mgreduce._statistics.arguments import Axis, SplitEvery, fan_in
+from mgreduce._statistics.call import FIRST_INPUT, execute, further_operands, prepare
+from mgreduce._statistics.options import Options, as_ddof, as_fill_value, as_min_count
+from mgreduce._statistics.table import look_up
+
+
+def stats(
+    a: Any,
+    names: str | Iterable[str],
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    where: Any = True,
+    weights: Any = None,
+    ddof: float = 0,
+    correction: float | None = None,
+    min_count: int | None = None,
+    fill_value: int | None = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> dict[str, Any]:
+    """Several statistics from one read of the data, as a dict by name.
+
+    Each keyword goes to those of the statistics that take it: `weights` changes a mean, and
+    leaves a maximum or a sum alone. Compute lazy results together, with ``dask.compute``.
+    """
+    options = Options(
+        ddof=as_ddof(ddof, correction),
+        min_count=as_min_count(min_count),
+        fill_value=as_fill_value(fill_value),
+        reproducible=bool(reproducible),
+    )
+    chosen = _chosen(names)
+    request, arrays = _prepare(a, chosen, axis, options, further_operands(where, weights))
+    results = execute(request, arrays, keepdims, split_every, device, options.fill_value)
+    return dict(zip(chosen, results, strict=True))
+
+
+def explain(
+    a: Any,
+    axis: Axis = None,
+    *,
+    names: str | Iterable[str] = "sum",
+    split_every: SplitEvery = None,
+    where: Any = True,
+    weights: Any = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> str:
+    """Say how the statistics in `names` would run, without running them.
+
+    The text gives the device, the kernel, the launch size, the tasks, and the bytes read and
+    sent. It is for people, and its wording may change.
+    """
+    options = Options(reproducible=bool(reproducible))
+    request, arrays = _prepare(a, _chosen(names), axis, options, further_operands(where, weights))
+    return words.explain(request, arrays, fan_in(split_every, request.axes, request.ndim), device)
+
+
+def _chosen(names: str | Iterable[str]) -> tuple[str, ...]:
+    listed = [names] if isinstance(names, str) else names
+    if not (chosen := tuple({look_up(name).name: None for name in listed})):
+        raise ValueError('names is empty. Name at least one statistic, such as ["mean", "std"].')
+    return chosen
+
+
+def _prepare(
+    a: Any, names: tuple[str, ...], axis: Axis, options: Options, further: dict[str, Any]
+) -> tuple[Request, list[Array]]:
+    given = {
+        "weights": "weights" in further,
+        "ddof": options.ddof != 0,
+        "min_count": options.min_count != 0,
+        "fill_value": options.fill_value is not None,
+    }
+    for keyword, is_given in given.items():
+        if is_given and not any(keyword in look_up(name).keywords for name in names):
+            raise ValueError(f"{keyword} was given, but none of {', '.join(names)} takes it")
+    label = names[0] if len(names) == 1 else "stats"
+    return prepare(label, names, FIRST_INPUT, [as_array(a)], axis, options, further)

@@ -1,0 +1,78 @@
+"""The one table of statistics. The functions, tests, benchmarks and reference all read it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from mgreduce._statistics import recipes
+from mgreduce._statistics.ingredients import Data, Recipe
+
+
+class Statistic(NamedTuple):
+    name: str
+    summary: str
+    keywords: tuple[str, ...]  # beyond those that every statistic takes
+    recipe: Callable[[Data], Recipe]
+    skips_nan: bool = False
+
+    def nan_form(self, *keywords: str) -> "Statistic":
+        summary = f"{self.summary}, skipping NaN"
+        return Statistic(f"nan{self.name}", summary, self.keywords + keywords, self.recipe, True)
+
+
+_TOTAL = ("dtype", "initial", "min_count")
+_MEAN = ("dtype", "weights")
+_VARIANCE = ("dtype", "weights", "ddof", "correction", "mean")
+
+_WITH_NAN_FORMS = [
+    Statistic("sum", "Sum", _TOTAL, partial(recipes.total, multiplies=False)),
+    Statistic("prod", "Product", _TOTAL, partial(recipes.total, multiplies=True)),
+    Statistic("mean", "Arithmetic mean", _MEAN, recipes.mean),
+    Statistic("var", "Variance", _VARIANCE, partial(recipes.variance, root=False)),
+    Statistic("std", "Standard deviation", _VARIANCE, partial(recipes.variance, root=True)),
+    Statistic("rms", "Root of the mean squared magnitude", _MEAN, recipes.root_mean_square),
+    Statistic("min", "Minimum", ("initial",), partial(recipes.extremum, largest=False)),
+    Statistic("max", "Maximum", ("initial",), partial(recipes.extremum, largest=True)),
+]
+_POSITIONS = [
+    Statistic("argmin", "Index of the first minimum", (), partial(recipes.position, largest=False)),
+    Statistic("argmax", "Index of the first maximum", (), partial(recipes.position, largest=True)),
+]
+_OTHERS = [
+    Statistic(
+        "average", "Weighted mean", ("weights", "returned"), partial(recipes.mean, strict=True)
+    ),
+    Statistic("ptp", "Maximum minus minimum", (), recipes.peak_to_peak),
+    Statistic("any", "Whether any value is true", (), partial(recipes.truth, of_all=False)),
+    Statistic("all", "Whether every value is true", (), partial(recipes.truth, of_all=True)),
+    Statistic(
+        "count",
+        "Number of values that are not NaN or masked",
+        (),
+        partial(recipes.count, nonzero=False),
+        skips_nan=True,
+    ),
+    Statistic(
+        "count_nonzero",
+        "Number of values that are not zero",
+        (),
+        partial(recipes.count, nonzero=True),
+    ),
+]
+
+STATISTICS = {
+    statistic.name: statistic
+    for statistic in [
+        *_WITH_NAN_FORMS,
+        *_POSITIONS,
+        *_OTHERS,
+        *(plain.nan_form() for plain in _WITH_NAN_FORMS),
+        *(plain.nan_form("fill_value") for plain in _POSITIONS),
+    ]
+}
+
+
+def look_up(name: str) -> Statistic:
+    if not isinstance(name, str) or name not in STATISTICS:
+        raise ValueError(f"Unknown statistic {name!r}. Choose from: {', '.join(STATISTICS)}.")
+    return STATISTICS[name]
