@@ -21,4 +21,4 @@ def explaining_exhaustion(chunks: Sequence[Any], noun: str = "chunk") -> Iterato
             f"{format_bytes(max(sizes))}, {format_bytes(sum(sizes))} in all ({error}). Rechunk to "
             "smaller chunks, lower the workers' device_memory_limit so that they spill sooner, "
             'or pass device="cpu".'
-        ) from error
+        ) from None  # a client without CuPy could not unpickle the cause
