@@ -78,7 +78,7 @@ struct BinnedSum {
   // The sum divided by `count`. Dividing before scaling keeps a mean from overflowing.
   MG_INLINE double over(double count) const {
     if (flags == nan) return not_a_number();
-    if (flags) return bit_cast<double>(u64(flags == positive_infinity ? 0x7ff : 0xfff) << 52);
+    if (flags) return flags == positive_infinity ? infinity() : -infinity();
     constexpr i64 mask = (1 << bits) - 1;
     i64 digits[Limbs], carry = 0;
 #pragma unroll

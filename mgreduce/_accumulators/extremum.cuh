@@ -77,6 +77,40 @@ struct Ranking<Complex<Real>, Largest> {
   }
 };
 
+// The highest rank among a batch's valid values.
+template <bool Largest, class Batch>
+MG_INLINE auto highest_rank(const Batch& batch) {
+  using T = typename Batch::Value;
+  using Order = Ranking<T, Largest>;
+  using Rank = typename Order::Rank;
+  if constexpr (is_float<T> && Batch::size > 4) {
+    // Both ends and any NaN are among these three, which cost less to find than every rank.
+    using Signed = Either<sizeof(T) == 8, i64, Either<sizeof(T) == 4, i32, i16>>;
+    using Bits = typename Order::Bits;
+    const T worst = convert<T>(Largest ? -infinity() : infinity());
+    Signed signed_most = Signed(Order::sign);
+    Bits most = 0, least = Order::all;
+    bool any = false;
+#pragma unroll
+    for (int i = 0; i < Batch::size; ++i) {
+      const Bits bits = bit_cast<Bits>(batch.valid(i) ? batch.value(i) : worst);
+      signed_most = greater(signed_most, Signed(bits));
+      most = greater(most, bits);
+      least = lesser(least, bits);
+      any |= batch.valid(i);
+    }
+    const Rank ends = greater(Order::rank(bit_cast<T>(most)), Order::rank(bit_cast<T>(least)));
+    return any ? greater(ends, Order::rank(bit_cast<T>(signed_most))) : Rank{};
+  } else {
+    Rank best{};
+#pragma unroll
+    for (int i = 0; i < Batch::size; ++i) {
+      best = greater(best, batch.valid(i) ? Order::rank(batch.value(i)) : Rank{});
+    }
+    return best;
+  }
+}
+
 template <class T, bool Largest>
 struct Extremum {
   using Order = Ranking<T, Largest>;
@@ -86,12 +120,7 @@ struct Extremum {
 
   template <class Batch>
   MG_INLINE void add(const Batch& batch) {
-    Rank best = Rank(rank);
-#pragma unroll
-    for (int i = 0; i < Batch::size; ++i) {
-      best = greater(best, batch.valid(i) ? Order::rank(batch.value(i)) : Rank{});
-    }
-    rank = best;
+    rank = greater(Rank(rank), highest_rank<Largest>(batch));
   }
 
   MG_INLINE void merge(const Extremum& other) { rank = greater(Rank(rank), Rank(other.rank)); }
@@ -108,29 +137,29 @@ struct ArgExtremum {
 
   template <class Batch>
   MG_INLINE void add(const Batch& batch) {
-    Rank ranks[Batch::size], best{};
-#pragma unroll
-    for (int i = 0; i < Batch::size; ++i) {
-      ranks[i] = batch.valid(i) ? Order::rank(without_negative_zero(batch.value(i))) : Rank{};
-      best = greater(best, ranks[i]);
-    }
+    const T leader = without_negative_zero(Order::value(highest_rank<Largest>(batch)));
+    const Rank best = Order::rank(leader);
     if (best < Rank(rank)) return;
 
+    // If any valid value is NaN, so is the leader.
+    const auto wins = [&](int i) {
+      return batch.valid(i) & (equal(batch.value(i), leader) | is_nan(batch.value(i)));
+    };
     u64 first = ~u64(0);
     if (batch.ascending()) {
       int winner = -1;
 #pragma unroll
       for (int i = Batch::size - 1; i >= 0; --i) {
-        if (batch.valid(i) && ranks[i] == best) winner = i;
+        if (wins(i)) winner = i;
       }
       if (winner >= 0) first = batch.index(winner);
     } else {
 #pragma unroll
       for (int i = 0; i < Batch::size; ++i) {
-        if (batch.valid(i) && ranks[i] == best) first = lesser(first, u64(batch.index(i)));
+        if (wins(i)) first = lesser(first, u64(batch.index(i)));
       }
     }
-    merge({best, ~first});
+    if (~first) merge({best, ~first});
   }
 
   MG_INLINE void merge(const ArgExtremum& other) {

@@ -23,6 +23,11 @@ MG_INLINE TwoPart<Wide> two_parts(T x) {
   }
 }
 
+MG_INLINE double plus_square(double sum, double x) { return fma(x, x, sum); }
+MG_INLINE double plus_square(double sum, Complex<double> z) {
+  return plus_square(plus_square(sum, z.real), z.imag);
+}
+
 template <bool Compensated>
 struct Squares {
   double total;
@@ -48,7 +53,7 @@ struct Squares<true> {
   MG_INLINE double value() const { return corrected(total, error); }
 };
 
-// Each batch gets two passes in registers, and joins the state by Chan's merge. The mean is held
+// Each batch is measured from one of its values, and joins the state by Chan's merge. The mean is held
 // as `pivot` + `offset`, so that differences of means keep their digits when the data lies far
 // from zero. `Precise` is for float64 results.
 template <class Wide, bool Precise>
@@ -81,18 +86,30 @@ struct Moments {
       }
     };
 
-    double total;
+    double total = 0, spread = 0;
+    Wide moment{}, shift;
     if constexpr (Batch::weighted) {
       total = pairwise_sum<Batch::size>([&](int i) { return batch.valid(i) ? batch.weight(i) : 0; });
+      moment = pairwise_sum<Batch::size>(
+          [&](int i) { return batch.valid(i) ? deviation(i) * batch.weight(i) : Wide{}; });
+      shift = total == 0 ? Wide{} : moment / total;
+      spread = pairwise_sum<Batch::size>([&](int i) {
+        return batch.valid(i) ? squared_magnitude(deviation(i) - shift) * batch.weight(i) : 0;
+      });
     } else {
-      total = pairwise_sum<Batch::size>([&](int i) { return int(batch.valid(i)); });
+      // One pass will do: an outlying pivot cancels no more bits than it takes to count a batch.
+      int count = 0;
+#pragma unroll
+      for (int i = 0; i < Batch::size; ++i) {
+        if (!batch.valid(i)) continue;
+        ++count;
+        moment = moment + deviation(i);
+        spread = plus_square(spread, deviation(i));
+      }
+      total = count;
+      shift = moment / double(greater(count, 1));
+      spread -= squared_magnitude(shift) * total;
     }
-    const Wide moment = pairwise_sum<Batch::size>(
-        [&](int i) { return batch.valid(i) ? deviation(i) * batch.weight(i) : Wide{}; });
-    const Wide shift = total == 0 ? Wide{} : moment / total;
-    const double spread = pairwise_sum<Batch::size>([&](int i) {
-      return batch.valid(i) ? squared_magnitude(deviation(i) - shift) * batch.weight(i) : 0;
-    });
     join(total, centre.high, exceeds_double<Value> ? centre.low + shift : shift, spread);
   }
 

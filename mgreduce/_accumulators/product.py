@@ -49,7 +49,9 @@ class ScaledProduct(Accumulator):
         return np.dtype([("flipped", self.wide), ("exponent", np.int64)])
 
     def reduce(self, slab: Slab) -> Fields:
-        factors = _factors(slab).astype(self.wide, copy=False)
+        # NumPy starts from 1 too, which matters for a complex infinity.
+        factors = _factors(slab).astype(self.wide)
+        factors[0] *= 1
         exponent = np.zeros(factors.shape[1], np.int64)
         while True:
             factors, powers = _split(factors)

@@ -78,9 +78,22 @@ MG_INLINE bool is_nan(T x) {
   }
 }
 
+template <class T>
+MG_INLINE bool equal(T a, T b) {
+  if constexpr (is_complex<T>) {
+    return a.real == b.real && a.imag == b.imag;
+  } else if constexpr (same<T, Half>) {
+    return convert<float>(a) == convert<float>(b);
+  } else {
+    return a == b;
+  }
+}
+
 MG_INLINE bool is_finite(double x) { return (bit_cast<u64>(x) >> 52 & 0x7ff) != 0x7ff; }
 
 MG_INLINE double not_a_number() { return bit_cast<double>(u64(0x7ff8) << 48); }
+
+MG_INLINE double infinity() { return bit_cast<double>(u64(0x7ff) << 52); }
 
 // `exponent` lies in [-1022, 1023].
 MG_INLINE double power_of_two(int exponent) { return bit_cast<double>(u64(exponent + 1023) << 52); }

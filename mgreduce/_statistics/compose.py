@@ -157,7 +157,7 @@ class _Composer:
             self._length,
             selected,
             unmasked,
-            statistic.skips_nan and source.dtype.kind in "fc",
+            statistic.skips_nan,
             further.get("weights"),
             further.get("mean"),
         )

@@ -43,9 +43,11 @@ struct alignas(8) Ratio {
     return divide(widen(sum.value()), widen(total.value()));
   }
 
-  template <class Wide>
-  static MG_INLINE Wide divide(Wide x, double y) {
-    return x / (y == 0 ? not_a_number() : y);
+  static MG_INLINE double divide(double x, double y) { return x / (y == 0 ? not_a_number() : y); }
+
+  // As in NumPy, an infinite part turns the other one into NaN.
+  static MG_INLINE Complex<double> divide(Complex<double> x, double y) {
+    return divide(x, Complex<double>{y, 0});
   }
 
   static MG_INLINE Complex<double> divide(Complex<double> x, Complex<double> y) {

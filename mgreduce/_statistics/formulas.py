@@ -74,11 +74,7 @@ class Filled(Formula):
 class Ratio(Formula):
     def apply(self, *states: Finished) -> np.ndarray:
         above, below = (_widen(state.value()) for state in states)
-        below = np.where(below == 0, np.nan, below)
-        if above.dtype.kind == "c" and below.dtype.kind != "c":
-            # NumPy's complex division would turn one infinite part into two NaN.
-            return np.stack([above.real / below, above.imag / below], -1).view(above.dtype)[..., 0]
-        return above / below
+        return above / np.where(below == 0, np.nan, below)
 
 
 @dataclass(frozen=True)

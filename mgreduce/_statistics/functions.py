@@ -37,7 +37,8 @@ def _reduce(
     a = as_array(a)
     if out is not None:
         out = checked_out(out, any(isinstance(x, da.Array) for x in (a, *further.values())))
-        options = options._replace(out=as_dtype(out.dtype))
+        if not isinstance(out, da.Array):
+            options = options._replace(out=as_dtype(out.dtype))
     request, arrays = prepare(name, (name,), FIRST_INPUT, [a], axis, options, further)
     results = execute(request, arrays, keepdims, split_every, device, options.fill_value)
     if out is not None:

@@ -51,13 +51,17 @@ class Data:
     length: int | None  # of a slice, if known
     selected: tuple[Filter, ...]  # by `where`
     unmasked: tuple[Filter, ...]
-    skips_nan: bool
+    nan_form: bool
     weights: Operand | None
     centre: Operand | None
 
     @property
     def dtype(self) -> np.dtype:
         return self.source.dtype
+
+    @property
+    def skips_nan(self) -> bool:
+        return self.nan_form and self.dtype.kind in "fc"
 
     @property
     def filters(self) -> tuple[Filter, ...]:

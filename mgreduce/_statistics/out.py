@@ -29,9 +29,10 @@ def deliver(result: Array, out: Array) -> Array:
     if repr(out.shape) != repr(result.shape):  # by repr, since unknown lengths are NaN
         raise ValueError(f"out has shape {out.shape}, and the result has shape {result.shape}")
     if isinstance(out, da.Array):
+        # As in Dask, `out` becomes the result, dtype and all.
         # Dask compares the shapes again, and NaN lengths would fail that.
         out._chunks = result.chunks
-        return handle_out(out, result.astype(out.dtype))
+        return handle_out(out, result)
     if runtime.is_device_array(out):
         gpu = runtime.gpu_of(out)
         with gpu.current():

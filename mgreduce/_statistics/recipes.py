@@ -63,7 +63,7 @@ def total(data: Data, multiplies: bool) -> Recipe:
 def mean(data: Data, strict: bool = False) -> Recipe:
     """`strict` gives np.average, for which weights that sum to zero are an error."""
     source, options = data.dtype, data.options
-    result = _inexact_result(data, _mean_dtype(data))
+    result = data.result_dtype(_mean_dtype(data))
     formula: Formula = Ratio()
     checks: tuple[Check, ...] = ()
     if data.weights:
@@ -94,14 +94,14 @@ def mean(data: Data, strict: bool = False) -> Recipe:
 
 
 def root_mean_square(data: Data) -> Recipe:
-    result = _inexact_result(data, np.finfo(_mean_dtype(data)).dtype)
+    result = data.result_dtype(np.finfo(_mean_dtype(data)).dtype)
     squares, divisor = data.term(SumOfSquares(float_sum(DOUBLE, result))), data.total(result)
     empty = Check(divisor, _ZERO, RuntimeWarning, "Mean of empty slice", undefined=True)
     return Recipe((Value(Root(Ratio()), (squares, divisor), result),), (*_no_negative(data), empty))
 
 
 def variance(data: Data, root: bool) -> Recipe:
-    result = _inexact_result(data, np.finfo(_mean_dtype(data)).dtype)
+    result = data.result_dtype(np.finfo(_mean_dtype(data)).dtype)
     divisor, ddof = data.total(result), data.options.ddof
     terms: tuple[Term, ...]
     if data.centre:
@@ -123,7 +123,7 @@ def extremum(data: Data, largest: bool) -> Recipe:
     if initial and not (data.skips_nan and initial.value != initial.value):
         seeded = Seeded.by(accumulator, np.array(initial.value, data.dtype))
         return Recipe((Value(seeded, terms, data.dtype),), maskable=False, reproducible=True)
-    checks = [] if initial else [_no_identity(data, "maximum" if largest else "minimum")]
+    checks = [] if initial else [_no_identity(data, largest)]
     if data.skips_nan:
         checks.append(Check(data.count(), _ZERO, RuntimeWarning, "All-NaN slice encountered", True))
     return Recipe((Value(ValueOf(), terms, data.dtype),), tuple(checks), reproducible=True)
@@ -134,7 +134,7 @@ def peak_to_peak(data: Data) -> Recipe:
         raise TypeError("ptp subtracts, which booleans don't support. Convert them to integers.")
     terms = tuple(data.term(Extremum(data.dtype, largest)) for largest in (True, False))
     value = Value(formulas.Difference(), terms, data.dtype)
-    return Recipe((value,), (_no_identity(data, "maximum"),), reproducible=True)
+    return Recipe((value,), (_no_identity(data, largest=True),), reproducible=True)
 
 
 def position(data: Data, largest: bool) -> Recipe:
@@ -183,14 +183,9 @@ def _mean_dtype(data: Data) -> np.dtype:
     return np.result_type(natural, data.weights.dtype) if data.weights else natural
 
 
-def _inexact_result(data: Data, natural: np.dtype) -> np.dtype:
-    for name, dtype in ("dtype", data.options.dtype), ("out", data.options.out):
-        if data.skips_nan and dtype is not None and dtype.kind not in "fc":
-            raise TypeError(f"If a is inexact, then {name} must be inexact")
-    return data.result_dtype(natural)
-
-
-def _no_identity(data: Data, operation: str) -> Check:
+def _no_identity(data: Data, largest: bool) -> Check:
+    end = "max" if largest else "min"
+    operation = f"f{end}" if data.nan_form else f"{end}imum"
     message = f"zero-size array to reduction operation {operation} which has no identity"
     return Check(data.count(data.selected), _ZERO, ValueError, message)
 

@@ -177,9 +177,8 @@ def _plan_rows(layouts: Sequence[Layout], layout: Layout, sizes: Sizes, busy: in
 
     depth = loads
     if depth_axis == 0 and not long_line and line > 8:
-        depth = min(
-            loads, 4 if tile.width > 1 else 8
-        )  # more lanes a row, so that their loads share cache lines
+        # More lanes a row, so that their loads share cache lines.
+        depth = min(loads, 4 if tile.width > 1 else 8)
     elif not long_line:
         depth = min(loads, max(_power_up(extents[depth_axis]), 2))
     outs = min(loads // depth, _most_states(sizes), 4)

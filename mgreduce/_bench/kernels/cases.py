@@ -12,6 +12,7 @@ from mgreduce._bench.arrays import ArraySpec, View
 from mgreduce._bench.kernels.operations import RECORD_FIELDS, REPRODUCIBLE_SUM
 from mgreduce._bench.oracle import Axes
 from mgreduce._bench.table import describe_axes
+from mgreduce._statistics.table import STATISTICS
 
 DRAWN_DTYPES = (
     "bool",
@@ -64,8 +65,6 @@ def family_cases() -> list[Case]:
 
 
 def table_cases() -> list[Case]:
-    from mgreduce._statistics.table import STATISTICS
-
     return _on_three_axes(_CUBE, STATISTICS)
 
 
