@@ -3,7 +3,7 @@
 import hashlib
 import operator
 from collections.abc import Sequence
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 import dask.array as da
@@ -48,7 +48,9 @@ class Graph:
 
     def results(self) -> list[da.Array]:
         request = self._request
-        graph = HighLevelGraph.from_collections(self._name, self.tasks, dependencies=self._needed)
+        # Tasks hold futures themselves, which spares Dask sending and optimizing a layer of them.
+        lazy = [array for array in self._needed if array.name not in self.grouping.futures]
+        graph = HighLevelGraph.from_collections(self._name, self.tasks, dependencies=lazy)
         if len(request.results) == 1 and not request.results[0].trailing:
             return [self._array(graph, self._name, request.results[0])]
         return [self._pick(graph, number) for number in range(len(request.results))]
@@ -96,12 +98,8 @@ class Graph:
     def _fold(
         self, key: Any, output: OutputChunk, group: Group, presentation: Presentation | None = None
     ) -> TaskRef:
-        rows = [(group.indices % array.numblocks).astype(int).tolist() for array in self._needed]
-        chunks = [
-            TaskRef((array.name, *index))
-            for indices in zip(*rows, strict=True)
-            for array, index in zip(self._needed, indices, strict=True)
-        ]
+        columns = [self._chunks(array, group.indices) for array in self._needed]
+        chunks = chain.from_iterable(zip(*columns, strict=True))
         fold = tasks.Fold(
             self._request,
             self._sources,
@@ -114,6 +112,12 @@ class Graph:
             presentation,
         )
         return self._task(key, tasks.fold_chunks, fold, *chunks)
+
+    def _chunks(self, array: da.Array, indices: np.ndarray) -> list[TaskRef]:
+        indices = indices % np.array(array.numblocks, int)
+        if (futures := self.grouping.futures.get(array.name)) is not None:
+            return futures[tuple(indices.T)].tolist()
+        return [TaskRef((array.name, *index)) for index in indices.tolist()]
 
     def _merge(self, partials: Sequence[TaskRef]) -> TaskRef:
         if len(partials) == 1:

@@ -1,6 +1,6 @@
 """Decides which chunks one task should fold. This only steers speed: any grouping is right."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from math import prod
 from typing import Literal, NamedTuple
@@ -30,6 +30,7 @@ class Grouping(NamedTuple):
     merges_outputs: bool = True
     holders: np.ndarray | None = None  # for each resident chunk, a worker's address
     on_gpu: bool = False
+    futures: Mapping[str, np.ndarray] = {}  # of each resident array, by its name
 
 
 def group_chunks(request: Request, arrays: Sequence[da.Array]) -> Grouping:
@@ -48,9 +49,9 @@ def group_chunks(request: Request, arrays: Sequence[da.Array]) -> Grouping:
             return Grouping("file", _file_blocks(request, sizes))
     elif all(in_memory):
         pairs = zip([first, *large], in_memory, strict=True)
-        own, *others = [residence.locate(array, chunks or []) for array, chunks in pairs]
-        if own:
-            return _by_worker(request, own, [other for other in others if other], sizes)
+        places = {array.name: residence.locate(array, chunks or []) for array, chunks in pairs}
+        if places[first.name]:
+            return _by_worker(request, {name: at for name, at in places.items() if at}, sizes)
         if client is None:
             share = max(sizes.sum() / _local_threads(), _LEAST_TASK_BYTES)
             return Grouping("in memory", _blocks(request, sizes, share))
@@ -69,11 +70,9 @@ def usual_chunk_bytes() -> int:
 
 
 def _by_worker(
-    request: Request,
-    own: residence.Residence,
-    others: Sequence[residence.Residence],
-    sizes: np.ndarray,
+    request: Request, places: Mapping[str, residence.Residence], sizes: np.ndarray
 ) -> Grouping:
+    own, *others = places.values()
     apart = own.holders == residence.NOWHERE
     for other in others:
         apart |= other.holders != own.holders
@@ -93,7 +92,8 @@ def _by_worker(
                 run = max(int(room * _SPILLED_SHARE / worker.threads / own_sizes.max()), 1)
         owners.transpose(by_place)[its] = owners.max() + 1 + np.arange(len(own_sizes)) // run
     owners[apart] = owners.max() + 1 + np.arange(apart.sum())
-    return Grouping("resident", owners, not apart.any(), own.holders, own.on_gpu)
+    futures = {name: place.futures for name, place in places.items()}
+    return Grouping("resident", owners, not apart.any(), own.holders, own.on_gpu, futures)
 
 
 def _local_threads() -> int:

@@ -18,6 +18,7 @@ class Residence(NamedTuple):
     """Chunks that are futures."""
 
     client: Client
+    futures: np.ndarray  # for each chunk
     holders: np.ndarray  # for each chunk, a worker's address, or NOWHERE
     on_gpu: bool
 
@@ -25,11 +26,12 @@ class Residence(NamedTuple):
 def existing_chunks(array: da.Array) -> list[Any] | None:
     """Each chunk's future or data, in C order. None if some chunk has yet to be computed."""
     layers = {name: layer for name, layer in array.dask.layers.items() if layer.is_materialized()}
-    found = []
+    own, found = layers.get(array.name, {}), []
     for key in product([array.name], *map(range, array.numblocks)):
-        chunk = _follow(layers, key)
-        if not (isinstance(chunk, Future | np.ndarray) or runtime.is_device_array(chunk)):
-            return None
+        if not isinstance(chunk := own.get(key), Future):
+            chunk = _follow(layers, key)
+            if not (isinstance(chunk, Future | np.ndarray) or runtime.is_device_array(chunk)):
+                return None
         found.append(chunk)
     return found
 
@@ -47,13 +49,15 @@ def locate(array: da.Array, chunks: list[Any]) -> Residence | None:
     if not all(isinstance(chunk, Future) for chunk in chunks) or not can_ask(chunks[0].client):
         return None
     client = chunks[0].client
-    copies = client.sync(client.scheduler.who_has, keys=[chunk.key for chunk in chunks])
-    choices = [sorted(copies.get(chunk.key, ())) or [NOWHERE] for chunk in chunks]
-    if [NOWHERE] in choices and len(workers := client.nthreads()) == 1:
-        choices = [[*workers]] * len(chunks)
-    # Replicas share the work out in contiguous runs.
-    holders = [own[i * len(own) // len(chunks)] for i, own in enumerate(choices)]
+    if len(workers := client.nthreads()) == 1:
+        holders = np.full(len(chunks), *workers)
+    else:
+        copies = client.sync(client.scheduler.who_has, keys=[chunk.key for chunk in chunks])
+        choices = [sorted(copies.get(chunk.key, ())) or [NOWHERE] for chunk in chunks]
+        # Replicas share the work out in contiguous runs.
+        holders = np.array([own[i * len(own) // len(chunks)] for i, own in enumerate(choices)])
     # A client without a GPU declares NumPy chunks wherever they are, but futures know their type.
     declared = runtime.is_device_array(array._meta)
     on_gpu = declared or getattr(chunks[0].type, "__module__", "").startswith("cupy")
-    return Residence(client, np.array(holders).reshape(array.numblocks), on_gpu)
+    futures = np.fromiter(chunks, object).reshape(array.numblocks)
+    return Residence(client, futures, holders.reshape(array.numblocks), on_gpu)

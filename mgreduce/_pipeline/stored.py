@@ -28,8 +28,8 @@ def from_source(source: Readable, chunks: Any) -> da.Array:
 
 def source_of(array: da.Array) -> Readable | None:
     """The file behind an array that `from_source` made, unless its reads carry annotations."""
-    layer = array.dask.layers[array.name]
-    return None if layer.annotations else getattr(layer, _SOURCE, None)
+    layer = array.dask.layers.get(array.name)
+    return None if layer is None or layer.annotations else getattr(layer, _SOURCE, None)
 
 
 def _read_chunk(source: Readable, slices: Box) -> np.ndarray:
