@@ -1,5 +1,8 @@
 """The scripts in examples/, run as a user would."""
 
+import ast
+import math
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -46,3 +49,72 @@ def test_sum_npy_explains_a_bad_axis(path):
     finished = sum_npy(path, "--axis", "3")
     assert finished.returncode == 2
     assert "error: axis 3 is out of bounds" in finished.stderr.lower()
+
+
+@pytest.fixture
+def example(capsys, monkeypatch):
+    """Runs an example that starts no cluster, and returns the lines that it prints."""
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        return capsys.readouterr().out.splitlines()
+
+    return run
+
+
+def test_stats_in_one_read(example):
+    planes = np.arange(40_000.0).reshape(4, -1)
+    printed = dict(line.split(" ", 1) for line in example("stats_in_one_read"))
+    assert list(printed) == ["min", "max", "mean", "std"]
+    for name, text in printed.items():
+        np.testing.assert_allclose(ast.literal_eval(text), getattr(planes, name)(1), rtol=1e-7)
+
+
+def test_sum_many(example):
+    assert example("sum_many") == ["1000 2000 3000"]
+
+
+def test_sum_fields(example):
+    assert example("sum_fields") == ["vx 500.0", "vy -1000.0", "vz 2000.0"]
+
+
+def test_sum_packed(example):
+    shape, rows = map(ast.literal_eval, example("sum_packed"))
+    assert shape == (100, 8, 8)
+    assert rows == [[64 * i for i in row] for row in (range(8), [1, *range(8, 15)])]
+
+
+def test_reproducible_sum(example):
+    _, theirs, ours = zip(*(line.split() for line in example("reproducible_sum")[1:]), strict=True)
+    assert len(set(theirs)) > 1
+    assert len(set(ours)) == 1
+    assert math.isclose(float(ours[0]), float(theirs[0]), rel_tol=1e-12)
+
+
+def test_maximum_projection(example, tmp_path):
+    import tifffile
+
+    stack = np.random.default_rng(0).integers(0, 4000, (2, 5, 6, 7), np.uint16)
+    tifffile.imwrite(tmp_path / "stack.tif", stack[:, :, None], imagej=True)
+    example("maximum_projection", tmp_path / "stack.tif", tmp_path / "out.tif")
+    np.testing.assert_array_equal(tifffile.imread(tmp_path / "out.tif"), stack.max(1))
+    with pytest.raises(FileExistsError):
+        example("maximum_projection", tmp_path / "stack.tif", tmp_path / "out.tif")
+
+
+def test_latitude_weighted_mean(example, tmp_path):
+    import xarray as xr
+
+    # The weights are 1 and 1/2, and one cell is land.
+    sst = xr.DataArray([[[30, 20], [np.nan, 5]]], {"lat": [0, 60]}, ("time", "lat", "lon"))
+    sst.to_dataset(name="sst").to_netcdf(tmp_path / "ocean.nc")
+    [line] = example("latitude_weighted_mean", tmp_path / "ocean.nc", "sst")
+    assert ast.literal_eval(line) == pytest.approx([52.5 / 2.5])
+
+
+def test_pipeline():
+    command = [sys.executable, EXAMPLES / "pipeline.py"]
+    finished = subprocess.run(command, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+    assert finished.stdout.splitlines()[-1] == str([10] * 8)

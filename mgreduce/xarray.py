@@ -1,0 +1,202 @@
+"""Importing this module adds `.mgreduce` to xarray's DataArray and Dataset."""
+
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+import mgreduce
+from mgreduce._statistics.table import STATISTICS, look_up
+
+try:
+    import xarray as xr
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        'mgreduce.xarray needs xarray. In the mgreduce checkout, run `pip install ".[xarray]"`.',
+        name=error.name,
+    ) from error
+
+__all__: list[str] = []
+
+_OWN_KEYWORDS = ("ddof", "correction", "min_count", "fill_value")
+_NAN_WEIGHTS = "weights cannot contain missing values. Replace them, with weights.fillna(0)."
+
+
+class _Accessor:
+    """mgreduce's statistics by dimension name."""
+
+    def __init__(self, data: Any) -> None:
+        self._data = data
+
+    def stats(
+        self,
+        names: str | Iterable[str],
+        dim: Any = None,
+        *,
+        skipna: bool | None = None,
+        weights: Any = None,
+        keep_attrs: bool | None = None,
+        **options: Any,
+    ) -> Any:
+        """Several statistics from one read: a Dataset of them, or for a Dataset, a dict of those.
+
+        `options` go to `mgreduce.stats`.
+        """
+        names = [names] if isinstance(names, str) else list(names)
+        results = self._reduce(names, dim, skipna, weights, keep_attrs, options)
+        return results if isinstance(self._data, xr.Dataset) else xr.Dataset(results)
+
+    def _reduce(
+        self,
+        names: Sequence[str],
+        dim: Any,
+        skipna: bool | None,
+        weights: Any,
+        keep_attrs: bool | None,
+        options: dict[str, Any],
+    ) -> dict[str, Any]:
+        data = self._data
+        if weights is not None:
+            if not any(name in ("sum", "nansum") or _takes("weights", name) for name in names):
+                raise ValueError(f"weights was given, but none of {', '.join(names)} takes it")
+            data, weights = xr.align(data, _checked_weights(weights), join="inner", copy=False)
+        dims = _dimensions(dim, {**data.sizes, **({} if weights is None else weights.sizes)})
+        if isinstance(data, xr.DataArray):
+            return _reduce_array(data, names, dims, skipna, weights, keep_attrs, options)
+
+        gone = [key for key, own in data.variables.items() if not set(own.dims).isdisjoint(dims)]
+        frame = data.drop_vars(gone)
+        # With no variables to reduce, this only treats the attributes as xarray would.
+        frame.attrs = xr.Dataset(attrs=data.attrs).reduce(np.sum, keep_attrs=keep_attrs).attrs
+        reduced = {
+            key: _reduce_array(array, names, dims, skipna, weights, keep_attrs, options)
+            for key, array in data.data_vars.items()
+            if array.dtype.kind in "biufc"
+        }
+        return {
+            name: frame.assign({key: own[name] for key, own in reduced.items()}) for name in names
+        }
+
+
+def _takes(keyword: str, name: str) -> bool:
+    return ("ddof" if keyword == "correction" else keyword) in look_up(name).keywords
+
+
+def _dimensions(dim: Any, sizes: dict[Hashable, int]) -> list[Hashable]:
+    if dim is None or dim is ...:
+        return list(sizes)
+    dims = [dim] if isinstance(dim, str) or not isinstance(dim, Iterable) else list(dim)
+    if unknown := [name for name in dims if name not in sizes]:
+        raise ValueError(f"Dimensions {unknown} not found. Choose from: {list(sizes)}.")
+    return dims
+
+
+def _checked_weights(weights: Any) -> Any:
+    if not isinstance(weights, xr.DataArray):
+        raise ValueError("weights must be a DataArray, so that its dimensions have names")
+    values = weights.data
+    if isinstance(values, da.Array):
+        return weights.copy(data=values.map_blocks(_without_nan, meta=values._meta))
+    return weights.copy(data=_without_nan(values))
+
+
+def _without_nan(weights: Any) -> Any:
+    if mgreduce.count(weights) < weights.size:
+        raise ValueError(_NAN_WEIGHTS)
+    return weights
+
+
+def _reduce_array(
+    array: Any,
+    names: Sequence[str],
+    dims: Sequence[Hashable],
+    skipna: bool | None,
+    weights: Any,
+    keep_attrs: bool | None,
+    options: dict[str, Any],
+) -> dict[str, Any]:
+    lined_up = None
+    if weights is not None:
+        if not set(weights.dims) <= set(array.dims):
+            array = xr.broadcast(array, weights)[0]
+        lined_up = weights.variable.set_dims(array.dims).data
+    dims = [name for name in dims if name in array.dims]
+    skips = skipna is not False and array.dtype.kind in "fc"
+    with warnings.catch_warnings():
+        # To xarray, a slice with no values is ordinary.
+        warnings.filterwarnings("ignore", "Mean of empty|All-NaN|Degrees of", RuntimeWarning)
+        values = _compute(array.data, names, array.get_axis_num(dims), skips, lined_up, options)
+    return {
+        name: array.reduce(lambda *_, own=own, **__: own, dims, keep_attrs=keep_attrs)
+        for name, own in values.items()
+    }
+
+
+def _compute(
+    data: Any,
+    names: Sequence[str],
+    axes: tuple[int, ...],
+    skips: bool,
+    weights: Any,
+    options: dict[str, Any],
+) -> dict[str, Any]:
+    forms = {name: _forms(name, skips) for name in names}
+    needed = [form for own in forms.values() for form in own]
+    for keyword in options.keys() & set(_OWN_KEYWORDS):
+        if not any(_takes(keyword, form) for name in names for form in _forms(name, True)):
+            raise ValueError(f"{keyword} was given, but none of {', '.join(names)} takes it")
+
+    # xarray weighs a sum too, where NumPy doesn't.
+    weighed = [form for form in needed if weights is not None and form in ("sum", "nansum")]
+    found = _stats(data * weights, weighed, axes, options) if weighed else {}
+    if others := [form for form in needed if form not in weighed]:
+        found |= _stats(data, others, axes, options | {"weights": weights})
+    return {
+        name: found[own[0]] if len(own) == 1 else found[own[0]] - found[own[1]]
+        for name, own in forms.items()
+    }
+
+
+def _forms(name: str, skips: bool) -> list[str]:
+    """The statistic to compute, or two to subtract."""
+    if skips and name == "ptp":
+        return ["nanmax", "nanmin"]
+    name = "mean" if name == "average" else name
+    return [f"nan{name}" if skips and f"nan{name}" in STATISTICS else look_up(name).name]
+
+
+def _stats(
+    data: Any, names: Sequence[str], axes: tuple[int, ...], options: dict[str, Any]
+) -> dict[str, Any]:
+    taken = {
+        keyword: value
+        for keyword, value in options.items()
+        if keyword not in (*_OWN_KEYWORDS, "weights") or any(_takes(keyword, n) for n in names)
+    }
+    return mgreduce.stats(data, names, axes, **taken)
+
+
+def _method(name: str) -> Callable[..., Any]:
+    def method(
+        self: _Accessor,
+        dim: Any = None,
+        *,
+        skipna: bool | None = None,
+        weights: Any = None,
+        keep_attrs: bool | None = None,
+        **options: Any,
+    ) -> Any:
+        return self._reduce([name], dim, skipna, weights, keep_attrs, options)[name]
+
+    method.__name__ = name
+    method.__doc__ = f"{STATISTICS[name].summary}, over the named dimensions."
+    return method
+
+
+for _name in STATISTICS:
+    if not _name.startswith("nan"):
+        setattr(_Accessor, _name, _method(_name))
+xr.register_dataarray_accessor("mgreduce")(_Accessor)
+xr.register_dataset_accessor("mgreduce")(_Accessor)

@@ -1,0 +1,138 @@
+import subprocess
+import sys
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+import xarray as xr
+
+import mgreduce
+import mgreduce.xarray
+
+pytestmark = pytest.mark.filterwarnings("ignore:Mean of empty|All-NaN|Degrees of:RuntimeWarning")
+
+
+@pytest.fixture(params=["eager", "lazy"])
+def field(request):
+    values = np.random.default_rng(0).normal(10, 3, (6, 5, 4))
+    values[1, 2, 3] = values[:, 0, 0] = np.nan
+    coordinates = {
+        "time": np.arange(6).astype("datetime64[D]"),
+        "lat": ("lat", np.linspace(-60, 60, 5), {"units": "degrees_north"}),
+        "depth": 5.0,
+        "cell": (("lat", "lon"), np.arange(20).reshape(5, 4)),
+    }
+    array = xr.DataArray(values, coordinates, ("time", "lat", "lon"), "sst", {"units": "K"})
+    return array.chunk(time=4, lat=2) if request.param == "lazy" else array
+
+
+def assert_same(found, expected):
+    xr.testing.assert_allclose(found, expected, rtol=1e-13)
+    xr.testing.assert_identical(xr.zeros_like(found), xr.zeros_like(expected))
+
+
+@pytest.mark.parametrize("name", ["sum", "prod", "mean", "var", "std", "min", "max"])
+@pytest.mark.parametrize("dim", ["time", ("lon", "lat"), None, ...])
+@pytest.mark.parametrize("skipna", [None, False])
+def test_agrees_with_xarray(field, name, dim, skipna):
+    found = getattr(field.mgreduce, name)(dim, skipna=skipna)
+    assert isinstance(found.data, da.Array) == isinstance(field.data, da.Array)
+    assert_same(found, getattr(field.compute(), name)(dim, skipna=skipna))
+
+
+@pytest.mark.parametrize("keep_attrs", [None, True, False])
+def test_keep_attrs(field, keep_attrs):
+    dataset = field.to_dataset().assign_attrs(title="ocean")
+    for data in field, dataset:
+        assert_same(
+            data.mgreduce.mean("time", keep_attrs=keep_attrs),
+            data.compute().mean("time", keep_attrs=keep_attrs),
+        )
+
+
+def test_further_statistics_and_options(field):
+    plain = field.compute()
+    assert_same(field.mgreduce.count("time"), plain.count("time"))
+    assert_same(field.mgreduce.argmax("lon"), plain.argmax("lon"))
+    assert_same(field.mgreduce.std("lat", ddof=1), plain.std("lat", ddof=1))
+    assert_same(field.mgreduce.sum("time", min_count=1), plain.sum("time", min_count=1))
+    xr.testing.assert_allclose(field.mgreduce.ptp("time"), plain.max("time") - plain.min("time"))
+
+
+@pytest.mark.parametrize("name", ["sum", "mean", "var", "std"])
+@pytest.mark.parametrize("dim", ["lat", ("lat", "lon"), "time", None])
+@pytest.mark.parametrize("skipna", [None, False])
+def test_weights_agree_with_xarray(field, name, dim, skipna):
+    # Reversed and short of a label, so that only alignment gives the right answer.
+    weights = np.cos(np.deg2rad(field.lat + 20))[:0:-1]
+    expected = getattr(field.compute().weighted(weights), name)(dim, skipna=skipna)
+    found = getattr(field.mgreduce, name)(dim, skipna=skipna, weights=weights)
+    xr.testing.assert_allclose(found, expected, rtol=1e-12)
+
+
+def test_weights_with_a_dimension_of_their_own(field):
+    weights = xr.DataArray(np.arange(1.0, 11).reshape(2, 5), dims=("member", "lat"))
+    expected = field.compute().weighted(weights).mean("lat")
+    xr.testing.assert_allclose(field.mgreduce.mean("lat", weights=weights), expected)
+
+
+def test_dataset(field):
+    dataset = xr.Dataset(
+        {
+            "sst": field,
+            "land": ("lat", np.arange(5)),
+            "note": ("time", list("abcdef")),
+        }
+    )
+    assert_same(dataset.mgreduce.mean("time"), dataset.compute().mean("time"))
+    found = dataset.mgreduce.stats(["max", "std"], "lat")
+    assert_same(found["std"][["sst", "land"]], dataset[["sst", "land"]].compute().std("lat"))
+    assert found["max"].land == 4
+
+
+def test_stats_computes_each_chunk_once():
+    made = []
+
+    def make(block_id=None):
+        made.append(block_id)
+        return np.full((2, 3), float(block_id[0]))
+
+    values = da.map_blocks(make, chunks=((2, 2, 2), (3,)), meta=np.empty((0, 0)))
+    found = xr.DataArray(values, dims=("t", "x")).mgreduce.stats(["min", "mean", "max"], "t")
+    with dask.config.set(scheduler="sync"):
+        found = found.compute()
+    assert {name: own.values.tolist() for name, own in found.items()} == {
+        "min": [0] * 3,
+        "mean": [1] * 3,
+        "max": [2] * 3,
+    }
+    assert len(made) == 3
+
+
+@pytest.mark.parametrize("dim", ["time", ("lat", "lon"), None])
+def test_reduce_takes_our_functions(field, dim):
+    assert_same(field.reduce(mgreduce.nansum, dim=dim), field.compute().sum(dim))
+
+
+def test_bad_input(field):
+    ones = xr.ones_like(field.lat)
+    with pytest.raises(ValueError, match=r"\['z'\] not found.*time"):
+        field.mgreduce.mean("z")
+    with pytest.raises(ValueError, match="must be a DataArray"):
+        field.mgreduce.mean("lat", weights=np.ones(5))
+    for weights in ones.where(ones.lat > 0), ones.where(ones.lat > 0).chunk():
+        with pytest.raises(ValueError, match="missing values"):
+            field.mgreduce.mean("lat", weights=weights).compute()
+    with pytest.raises(ValueError, match="none of max takes it"):
+        field.mgreduce.max("lat", weights=ones)
+    with pytest.raises(ValueError, match="none of mean takes it"):
+        field.mgreduce.mean("lat", ddof=1)
+    with pytest.raises(ValueError, match="Unknown statistic 'median'"):
+        field.mgreduce.stats(["median"])
+
+
+def test_missing_xarray_names_the_extra():
+    program = "import sys, mgreduce; sys.modules['xarray'] = None; import mgreduce.xarray"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert 'pip install ".[xarray]"' in done.stderr
