@@ -87,7 +87,7 @@ class BinnedSum(Accumulator):
     def _raised(self, state: Fields, lowest: np.ndarray) -> Fields:
         limbs, steps = state[: self.limbs], lowest - state[-2]
         for step in range(min(steps.max(initial=0), self.limbs)):
-            above = (0, *limbs[:-1])
+            above = (np.zeros_like(limbs[0]), *limbs[:-1])
             limbs = tuple(np.where(steps > step, a, b) for a, b in zip(above, limbs, strict=True))
         return limbs
 

@@ -119,7 +119,7 @@ def finalize(request: Request, partials: Sequence[np.ndarray]) -> list[np.ndarra
 def _reduce_piece(request: Request, piece: Piece) -> Iterator[tuple[tuple, list[int], States]]:
     """Flat states for each box of the output, with the box and the order of its axes."""
     whole = [array.read() if isinstance(array, Unread) else array for array in piece.arrays]
-    arrays = [
+    arrays: list[Any] = [
         np.broadcast_to(_field(whole[array], dtype, offset), whole[0].shape)
         for array, offset, dtype in request.locate([array.dtype for array in whole])
     ]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mgreduce._backends.cuda import runtime
+from mgreduce._core.dtypes import field_offset
 from mgreduce._core.request import Array
 
 
@@ -28,7 +29,8 @@ def field_view(records: Array, declared: np.dtype, name: str) -> Array:
     """`records[name]`, which CuPy refuses for a field that is unaligned or has a shape."""
     if not runtime.is_device_array(records):
         return records[name]
-    field, offset = ((records.dtype if records.dtype.names else declared).fields or {})[name][:2]
+    record = records.dtype if records.dtype.names else declared
+    field, offset = record[name], field_offset(record, name)
     inner = np.empty(field.shape, field.base)
     return runtime.gpu_of(records).view(
         records, records.shape + inner.shape, inner.dtype, offset, records.strides + inner.strides

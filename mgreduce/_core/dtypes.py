@@ -37,6 +37,11 @@ def is_narrow(dtype: np.dtype) -> bool:
     return dtype.kind in "fc" and dtype != widest(dtype)
 
 
+def field_offset(record: np.dtype, name: str) -> int:
+    assert record.fields is not None
+    return record.fields[name][1]
+
+
 def convert(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """The twin of `convert` in numbers.cuh."""
     if values.dtype.kind == "c" and dtype.kind not in "cb":

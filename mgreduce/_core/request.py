@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from mgreduce._core.dtypes import field_offset
 from mgreduce._core.twins import Accumulator, Formula
 
 Array = Any  # of NumPy or CuPy
@@ -156,7 +157,7 @@ def _locate(part: Part, dtype: np.dtype) -> Location:
         raise TypeError(_misdeclared(dtype, part.record))
     if record[part.field].shape != part.record[part.field].shape:
         raise TypeError(_misdeclared(dtype, part.record))
-    number, offset = record[part.field].base, (record.fields or {})[part.field][1]
+    number, offset = record[part.field].base, field_offset(record, part.field)
     return Location(part.array, offset + part.component * number.itemsize, number)
 
 

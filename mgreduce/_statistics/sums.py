@@ -12,7 +12,7 @@ from toolz import partition_all
 from mgreduce._backends import rearrange
 from mgreduce._backends.cuda import runtime
 from mgreduce._backends.dispatch import Device
-from mgreduce._core.dtypes import supported
+from mgreduce._core.dtypes import field_offset, supported
 from mgreduce._core.request import Array
 from mgreduce._pipeline.arrays import as_array, is_masked, to_host
 from mgreduce._statistics.arguments import Axis, SplitEvery, hashable_axis, reduced_axes
@@ -79,7 +79,7 @@ def sum_fields(
     chosen = _field_names(a.dtype, names)
     axes = reduced_axes(hashable_axis(axis), a.ndim)
     options = Options(as_dtype(dtype), reproducible=bool(reproducible))
-    results = {}
+    results: dict[str, Any] = {}
     for batch in _batches(a.dtype, chosen):
         data, subjects, flags = a, tuple(Subject(0, name) for name in batch), where
         if not _is_small(field := a.dtype[batch[0]]):
@@ -146,7 +146,7 @@ def _is_small(field: np.dtype) -> bool:
 def _batches(record: np.dtype, names: Sequence[str]) -> Iterator[list[str]]:
     """Neighbours in the record go together, so that few sectors are read twice."""
     batch: list[str] = []
-    for name in sorted(names, key=lambda name: (record.fields or {})[name][1]):
+    for name in sorted(names, key=lambda name: field_offset(record, name)):
         if not _is_small(record[name]):
             yield [name]
         elif sum(prod(record[each].shape) for each in [*batch, name]) > MOST_SUMS_A_LAUNCH:

@@ -19,7 +19,6 @@ WAVES = 4
 STATE_BYTES_PER_THREAD = 192
 # A lane must read this many times its state to pay for shuffling it.
 READ_PER_STATE_BYTE = 8
-LEAST_ROW_LANES = 8
 ROW_LOAD_BYTES = 64
 COLUMN_LOAD_BYTES = 128
 MOST_LOADS = 16
@@ -113,7 +112,8 @@ def _power_down(n: int) -> int:
 def choose_plan(layouts: Sequence[Layout], copies: int, sizes: Sizes, processors: int) -> Plan:
     """Plans for `copies` times the outputs of the largest layout."""
     layout = max(layouts, key=lambda each: each.size)
-    busy = processors * BUSY_THREADS_PER_SM // copies
+    # Large states make lanes dear to merge, and leave room for fewer threads anyway.
+    busy = processors * BUSY_THREADS_PER_SM // copies // (2 if sizes.state >= 32 else 1)
     planner = _plan_columns if layout.across else _plan_rows
     plan = planner(layouts, layout, sizes, busy)
     while plan.shared_bytes(sizes.state) > MOST_SHARED_BYTES:
@@ -139,6 +139,12 @@ def choose_splits(
     return splits if splits > 1 and steps > 4 else 1
 
 
+def needs_register_cap(variant: Variant, sizes: Sizes) -> bool:
+    """Left alone, such a kernel takes so many registers that only one block fits a processor."""
+    held = variant.outs * variant.kept_width * sizes.state
+    return len(sizes.operands) <= 4 and 128 <= held <= STATE_BYTES_PER_THREAD and variant.across
+
+
 def _loads(tile: Tile, sizes: Sizes, budget: int) -> int:
     """How many tiles a thread keeps in flight. An element loaded alone fills a register."""
     held = sum(
@@ -162,8 +168,11 @@ def _most_states(sizes: Sizes) -> int:
 
 def _lanes_idle(lanes: int, depth: int, extents: Sequence[int], tile: Tile, sizes: Sizes) -> bool:
     """Whether so many lanes would spend much of their time on missing tiles or on shuffles."""
+    # Fewer lanes would split cache lines, which pays only where arithmetic is the limit.
+    if lanes <= (4 if sizes.operands[0] < 4 or sizes.state > 32 else 8):
+        return False
     slots = ceil_div(extents[0], lanes * depth) * lanes * depth
-    read = prod(extents) * tile.width * sizes.operands[0] // lanes
+    read = prod(extents) * tile.width * sum(sizes.operands) // lanes
     return extents[0] < 0.8 * slots or read < READ_PER_STATE_BYTE * sizes.state
 
 
@@ -178,7 +187,7 @@ def _plan_rows(layouts: Sequence[Layout], layout: Layout, sizes: Sizes, busy: in
     depth = loads
     if depth_axis == 0 and not long_line and line > 8:
         # More lanes a row, so that their loads share cache lines.
-        depth = min(loads, 4 if tile.width > 1 else 8)
+        depth = min(loads, 4 if tile.width * sizes.operands[0] > 4 else 8)
     elif not long_line:
         depth = min(loads, max(_power_up(extents[depth_axis]), 2))
     outs = min(loads // depth, _most_states(sizes), 4)
@@ -187,7 +196,7 @@ def _plan_rows(layouts: Sequence[Layout], layout: Layout, sizes: Sizes, busy: in
         lanes = pitch = min(_power_up(ceil_div(line, depth)), WARP)
         while lanes < THREADS and line >= 4 * lanes * depth:
             lanes = pitch = 2 * lanes
-        while lanes > LEAST_ROW_LANES and _lanes_idle(lanes, depth, extents, tile, sizes):
+        while _lanes_idle(lanes, depth, extents, tile, sizes):
             lanes = pitch = lanes // 2
     else:
         lanes, pitch = line if line < WARP else min(_power_down(line), THREADS), 1
@@ -225,12 +234,14 @@ def _plan_columns(layouts: Sequence[Layout], layout: Layout, sizes: Sizes, busy:
 
     depth_axis = _deepest_axis(extents, min(loads, 8), first=0)
     depth = min(loads, max(_power_up(extents[depth_axis]), 2))
-    outs = 1
-    if tile.width == 1 or tile.accesses[0] == "vector":
-        room = _most_states(sizes) // tile.width
-        if depth < loads or (line >= 4 * WARP and tile.width * sizes.operands[0] < 8):
-            depth = min(depth, 8)
-            outs = min(4 if tile.width == 1 else max(loads // depth, 1), room, _power_up(line), 4)
+    outs, room = 1, _most_states(sizes) // tile.width
+    if tile.width == 16:
+        depth = min(depth, 4)  # sixteen states leave few registers for loads
+    underfed = depth < loads or (line >= 4 * WARP and tile.width * sizes.operands[0] < 8)
+    if room > 1 and underfed and (tile.width == 1 or tile.accesses[0] == "vector"):
+        depth = min(depth, 8)
+        outs = min(4 if tile.width == 1 else max(loads // depth, 1), room, _power_up(line), 4)
+        outs = max(outs // _power_down(len(sizes.operands)), 1)
 
     variant = Variant(False, True, tile, outs, depth, depth_axis, len(layout.kept), len(extents))
     plan = Plan(variant, 1, 1, THREADS, 1)
@@ -242,8 +253,8 @@ def _plan_columns(layouts: Sequence[Layout], layout: Layout, sizes: Sizes, busy:
     line_bytes = layout.inner.extent * sizes.operands[0] if lines_stack else LINE_BYTES
 
     lanes, most_lanes = 1, min(THREADS // breadth, positions)
-    while 2 * lanes <= most_lanes and (
-        lanes * line_bytes < LINE_BYTES or (patches * lanes < busy and positions >= 4 * lanes)
+    while 2 * lanes <= min(most_lanes, positions // 2) and (
+        lanes * line_bytes < LINE_BYTES or patches * lanes < busy
     ):
         lanes *= 2
     if lanes == 1:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mgreduce._backends.cuda.plan import THREADS, Sizes, Variant
+from mgreduce._backends.cuda.plan import THREADS, Sizes, Variant, needs_register_cap
 from mgreduce._core.dtypes import cuda_type
 from mgreduce._core.request import Filter, Output, Request, Term
 
@@ -46,13 +46,14 @@ def kernel_source(program: Program, variant: Variant, table: bool) -> str:
         "ChunkTable" if table else "SingleChunk",
         _instance("Sink", *map(_output, request.outputs)),
     )
+    bounds = f"{THREADS}, 2" if needs_register_cap(variant, program.sizes) else THREADS
     includes = "".join(f'#include "{header}"\n' for header in ["reduce.cuh", *sorted(headers)])
     return (
         f"{includes}using namespace mgreduce;\n"
         f"using DataFold = {data_fold};\n"
         f"static_assert(sizeof(DataFold::StateType) == {request.state.itemsize});\n"
         f"using Kernel = {kernel};\n"
-        f'extern "C" __global__ void __launch_bounds__({THREADS})\n'
+        f'extern "C" __global__ void __launch_bounds__({bounds})\n'
         f"{KERNEL_NAME}(const __grid_constant__ Kernel kernel) {{ kernel.run(); }}\n"
     )
 

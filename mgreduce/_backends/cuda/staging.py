@@ -13,7 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache, partial
 from itertools import product
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from dask.system import CPU_COUNT
@@ -153,7 +153,7 @@ def _cut(
     """Boxes that fit a slot, each with its arrays' places there, its size and how to fill it."""
     shape = arrays[0].shape
     order = _inner_first(arrays[0]) if order is None else order
-    dtypes = [a.source.stored_dtype if isinstance(a, Unread) else a.dtype for a in arrays]
+    dtypes = [_file(a).stored_dtype if isinstance(a, Unread) else a.dtype for a in arrays]
     room = (SLOT_BYTES - _ALIGNMENT * (len(arrays) - 1)) // sum(d.itemsize for d in dtypes)
     steps = [1] * len(shape)
     for axis in order:
@@ -177,10 +177,13 @@ def _cut(
         yield box, spans, size, partial(_fill, spans, copies)
 
 
+def _file(chunk: Unread) -> Streamable:
+    return cast(Streamable, chunk.source)  # any other has been decoded
+
+
 def _inner_first(array: Any) -> Sequence[int]:
     if isinstance(array, Unread):
-        assert isinstance(array.source, Streamable)
-        return range(len(array.box))[:: 1 if array.source.order == "F" else -1]
+        return range(len(array.box))[:: 1 if _file(array).order == "F" else -1]
     return memory_order(array.shape, array.strides)
 
 
@@ -188,8 +191,7 @@ def _fill(spans: Sequence[Span], copies: Sequence[tuple[Any, Box]], pinned: np.n
     for span, (array, box) in zip(spans, copies, strict=True):
         target = np.ndarray(span.shape, span.dtype, pinned, span.address, span.strides)
         if isinstance(array, Unread):
-            assert isinstance(array.source, Streamable)
-            array.source.read_into(array.within(box), target)
+            _file(array).read_into(array.within(box), target)
         else:
             # NumPy would copy records a field at a time.
             plain = np.dtype((np.void, span.dtype.itemsize)) if span.dtype.names else span.dtype
