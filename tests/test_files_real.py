@@ -2,11 +2,12 @@
 
 import json
 
+import dask
 import numpy as np
 import pytest
 
 import mgreduce
-from mgreduce._files import describe, open_labelled
+from mgreduce._files import describe
 
 # By file and variable: the shape, and the dtype that is delivered.
 LAYOUTS = {
@@ -36,9 +37,13 @@ LAYOUTS = {
 @pytest.fixture
 def load(shared_data):
     def load(name, var=None):
-        return mgreduce.open_volume(shared_data / name, var=var).compute().astype(np.float64)
+        return mgreduce.open_volume(shared_data / name, var=var, chunks="100kB")
 
     return load
+
+
+def computed(array, *names, **options):
+    return list(dask.compute(*mgreduce.stats(array, names, **options).values()))
 
 
 def read_with_its_library(path, var):
@@ -97,48 +102,49 @@ def test_axes(shared_data, name, axes):
 
 def test_microscope_stacks(load):
     cells, beads = load("tiff/cancer_cell_migration_crop.tif"), load("tiff/Bead_Image1_crop.tif")
-    assert (np.sum(cells == cells.max()), cells.argmax()) == (55, 378395)
-    assert np.sqrt(np.mean(cells**2)) == pytest.approx(11134.2047, abs=1e-4)
-    assert np.mean(np.sum(beads == beads.max(0), axis=0) > 1) == pytest.approx(0.77, abs=0.005)
+    assert computed(cells, "argmax", "rms") == [378395, pytest.approx(11134.2047, abs=1e-4)]
+    assert computed(cells == mgreduce.max(cells), "count_nonzero") == [55]
+    ties = mgreduce.count_nonzero(beads == mgreduce.max(beads, axis=0), axis=0)
+    assert computed(ties > 1, "mean") == pytest.approx([0.77], abs=0.005)
 
 
 def test_scans(load):
-    assert load("nifti/functional.nii").mean() == pytest.approx(3637.408513675, abs=1e-9)
-    moved = load("nifti/resampled_anat_moved.nii")
-    assert np.isnan(moved).sum() == 153
-    assert np.nanmean(moved) == pytest.approx(8442.21906, abs=1e-5)
+    functional, moved = load("nifti/functional.nii"), load("nifti/resampled_anat_moved.nii")
+    assert computed(functional, "mean") == pytest.approx([3637.408513675], abs=1e-9)
+    count, mean = computed(moved, "count", "nanmean")
+    assert (moved.size - count, mean) == (153, np.float32(8442.21906))
 
 
 def test_maps_agree_with_their_headers(load):
-    first, second = load("mrc/EMD-3197.map"), load("mrc/EMD-3001.map")
     # What an MRC header calls rms is the deviation from the mean.
-    assert [first.min(), first.max(), first.mean(), first.std()] == pytest.approx(
+    assert computed(load("mrc/EMD-3197.map"), "min", "max", "mean", "std") == pytest.approx(
         [-4.1337457, 5.576737, 0.783612, 2.399953], rel=1e-6
     )
-    assert [second.mean(), second.std()] == pytest.approx([0.0005329667, 0.15705723], rel=1e-6)
+    assert computed(load("mrc/EMD-3001.map"), "mean", "std") == pytest.approx(
+        [0.0005329667, 0.15705723], rel=1e-6
+    )
 
 
-def test_climate_fields(shared_data, load):
+def test_climate_fields(load):
     sst = load("netcdf/reduced.nc", "sst")
-    assert np.isnan(sst).sum() == 4448
-    assert np.nanmean(sst) == pytest.approx(12.99408, abs=1e-5)
-    labelled = open_labelled(shared_data / "netcdf/reduced.nc", var="sst")
-    latitude = labelled.coordinates[labelled.axes.index("lat")].values.compute()
-    weights = np.cos(np.radians(latitude, dtype="f8"))[:, None] * ~np.isnan(sst)
+    count, mean = computed(sst, "count", "nanmean")
+    assert (sst.size - count, mean) == (4448, pytest.approx(12.99408, abs=1e-5))
+    weights = np.cos(np.radians(load("netcdf/reduced.nc", "lat").astype("f8")))
     # The known value is xarray's, summed in float32. In float64 it is 17.621969.
-    assert np.nansum(sst * weights) / weights.sum() == pytest.approx(17.62194, rel=2e-6)
+    assert computed(sst, "nanmean", weights=weights[None, None, :, None]) == pytest.approx(
+        [17.62194], rel=2e-6
+    )
     for var in ("pr", "tas"):
-        assert np.isnan(load("netcdf/bcsd_obs_1999.nc", var)).all(axis=0).sum() == 593
+        counts = mgreduce.count(load("netcdf/bcsd_obs_1999.nc", var), axis=0)
+        assert computed(counts == 0, "sum") == [593]
 
 
 def test_nist_data_as_raw_binary(shared_data, tmp_path):
     for name, certified in json.loads((shared_data / "nist/certified.json").read_text()).items():
-        np.loadtxt(shared_data / "nist" / name, skiprows=certified["skiprows"]).tofile(
-            tmp_path / name
-        )
-        values = mgreduce.open_volume(
-            tmp_path / name, shape=(certified["n"],), dtype="f8"
-        ).compute()
-        assert values.mean() == pytest.approx(float(certified["mean"]), rel=1e-14)
+        path = tmp_path / name
+        np.loadtxt(shared_data / "nist" / name, skiprows=certified["skiprows"]).tofile(path)
+        values = mgreduce.open_volume(path, shape=(certified["n"],), dtype="f8")
+        mean, std = computed(values, "mean", "std", ddof=1)
+        assert mean == pytest.approx(float(certified["mean"]), rel=1e-14)
         # NumAcc4's decimal values keep only 8 digits of their spread in float64.
-        assert values.std(ddof=1) == pytest.approx(float(certified["std_ddof1"]), rel=1e-8)
+        assert std == pytest.approx(float(certified["std_ddof1"]), rel=1e-8)

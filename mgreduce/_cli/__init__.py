@@ -5,30 +5,56 @@ a function from the parsed arguments to the exit status.
 """
 
 import argparse
+import io
+import os
 import sys
 from collections.abc import Sequence
 
 import mgreduce
-from mgreduce._cli import bench, demo
+from mgreduce._cli import bench, demo, info, reduce
+from mgreduce._cli.errors import CommandError
+from mgreduce._cli.messages import say, warnings_as_lines
+from mgreduce._cli.on_threads import threads_are_busy
 from mgreduce._core.errors import GpuUnavailableError
+from mgreduce._files import keywords_as_flags
 
-COMMANDS = (demo, bench)
+COMMANDS = (reduce, info, demo, bench)
 # The user can cure these. Anything else is a bug, and keeps its traceback.
-EXPECTED_ERRORS = (GpuUnavailableError, MemoryError, ModuleNotFoundError, OSError)
-INTERRUPTED = 130  # 128 + SIGINT, as shells report it.
+EXPECTED_ERRORS = (CommandError, GpuUnavailableError, MemoryError, ModuleNotFoundError, OSError)
+# 128 + SIGINT and 128 + SIGPIPE, as shells report them.
+INTERRUPTED, PIPE_CLOSED = 130, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _build_parser().parse_args(argv)
+    """Without `argv` it is the program itself, and may end the process."""
+    is_program = argv is None
+    if is_program and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    status = _run(_build_parser().parse_args(argv))
+    if is_program and status == PIPE_CLOSED:
+        # Python flushes once more on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if is_program and status and threads_are_busy():
+        # Threads cannot be stopped, and Python would wait for them. They only read.
+        os._exit(status)
+    return status
+
+
+def _run(arguments: argparse.Namespace) -> int:
     try:
-        return arguments.run(arguments)
+        with warnings_as_lines(), keywords_as_flags():
+            status = arguments.run(arguments)
+        if sys.stdout:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        return PIPE_CLOSED
     except EXPECTED_ERRORS as error:
-        message = " ".join(str(error).splitlines()) or type(error).__name__
-        print(f"mgreduce: error: {message}", file=sys.stderr)
+        say(f"error: {str(error) or type(error).__name__}")
         return 1
     except KeyboardInterrupt:
-        print("mgreduce: interrupted", file=sys.stderr)
+        say("interrupted")
         return INTERRUPTED
+    return status
 
 
 def _build_parser() -> argparse.ArgumentParser:

@@ -2,6 +2,7 @@
 
 from mgreduce._files.description import describe
 from mgreduce._files.errors import UnreadableFileError, printable
+from mgreduce._files.keywords import keywords_as_flags
 from mgreduce._files.labelled import Coordinate, LabelledVolume, open_labelled
 from mgreduce._files.volume import open_volume
 
@@ -10,6 +11,7 @@ __all__ = [
     "LabelledVolume",
     "UnreadableFileError",
     "describe",
+    "keywords_as_flags",
     "open_labelled",
     "open_volume",
     "printable",

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mgreduce._files.errors import UnreadableFileError, printable
+from mgreduce._files.errors import UnknownVariableError, UnreadableFileError, printable
+from mgreduce._files.keywords import spelled
 from mgreduce._files.source import Source
 
 # The variable's name in formats that give it none.
@@ -61,7 +62,7 @@ class Contents:
             if self.default is None:
                 raise ValueError(
                     f"{printable(self.path)} holds several variables: "
-                    f"set var to one of {self._choices()}"
+                    f"set {spelled('var')} to one of {self._choices()}"
                 )
             return self.default
         name = printable(var).strip("/")
@@ -70,10 +71,12 @@ class Contents:
                 return variable
         if name in self.refused:
             raise self._refusal(name)
-        raise ValueError(
+        error = UnknownVariableError(
             f"{printable(self.path)} has no variable '{printable(var)}': "
-            f"set var to one of {self._choices()}"
+            f"set {spelled('var')} to one of {self._choices()}"
         )
+        error.choices = self._choices()
+        raise error
 
     def _refusal(self, name: str) -> UnreadableFileError:
         return UnreadableFileError(f"{self.path}: variable '{name}' {self.refused[name]}")

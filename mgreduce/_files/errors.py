@@ -28,6 +28,12 @@ class MissingFileError(UnreadableFileError, FileNotFoundError):
     """There is nothing at the path."""
 
 
+class UnknownVariableError(ValueError):
+    """A file has no variable of the name given."""
+
+    choices: str
+
+
 @contextmanager
 def blamed_on(path: Path, format_name: str) -> Iterator[None]:
     """Report any failure as the file's: on bad bytes, libraries raise all kinds of error."""

@@ -11,6 +11,7 @@ from mgreduce._files import cdf5, hdf5, mrc, netcdf3, nifti, npy, tiff, tiff_fol
 from mgreduce._files.contents import Contents
 from mgreduce._files.errors import MissingFileError, UnreadableFileError, blamed_on, printable
 from mgreduce._files.gzipped import read_head
+from mgreduce._files.keywords import raw_keywords, spelled
 from mgreduce._files.raw import read_raw
 
 PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
@@ -37,12 +38,12 @@ def read_contents(
     with blamed_on(path, "an array"):
         found = _folder_format(path) if path.is_dir() else _file_format(path)
     layout = {"shape": shape, "dtype": dtype, "offset": offset or None}
-    given = ", ".join(name for name, value in layout.items() if value is not None)
+    given = ", ".join(spelled(name) for name, value in layout.items() if value is not None)
     if found is None:
         if shape is not None and dtype is not None:
             return read_raw(path, shape, dtype, offset)
         if given:
-            raise ValueError(f"{printable(path)} needs both shape and dtype to be read as raw")
+            raise ValueError(f"{printable(path)} needs both {raw_keywords()} to be read as raw")
         raise _unknown_format(path)
     if given:
         raise ValueError(
@@ -95,5 +96,5 @@ def _unknown_format(path: Path) -> UnreadableFileError:
     cause = "truncated, damaged or in an unknown format" if head else "empty"
     return UnreadableFileError(
         f"{path} is {cause}. The formats are .npy, Zarr, HDF5, NetCDF, TIFF, NIfTI and MRC, "
-        "and raw binary if shape and dtype are given"
+        f"and raw binary if {raw_keywords()} are given"
     )

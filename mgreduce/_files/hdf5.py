@@ -13,6 +13,7 @@ from mgreduce._files.contents import Contents, Variable
 from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.errors import printable
 from mgreduce._files.hdf5_direct import read_direct, suits_direct_read
+from mgreduce._files.keywords import raw_keywords
 from mgreduce._files.libraries import import_for
 from mgreduce._files.source import Source, box_shape, native
 from mgreduce._files.stamp import Stamp
@@ -127,7 +128,7 @@ def _refusal(dataset: Any) -> str | None:
     if dataset.dtype.kind == "V" and not dataset.dtype.names:
         return "holds opaque or pickled bytes, not numbers"
     if dataset.external:
-        return "keeps its data in raw files: open those with shape and dtype"
+        return f"keeps its data in raw files: open those with {raw_keywords()}"
     # HDF5 would deliver fill values in their place.
     if missing := [path for path in _linked_files(dataset) if not path.is_file()]:
         return f"draws on {missing[0]}, which does not exist"

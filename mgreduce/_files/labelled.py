@@ -1,7 +1,9 @@
 """A volume with the names, coordinates and units that label a result."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, is_dataclass
+from pathlib import Path
 from typing import Any
 
 import dask.array as da
@@ -10,6 +12,7 @@ from numpy.typing import DTypeLike
 from mgreduce._files.contents import Contents, Variable
 from mgreduce._files.formats import read_contents
 from mgreduce._files.source import to_dask_array
+from mgreduce._files.tiff_folder import TiffFolderSource
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class LabelledVolume:
     units: str | None
     axes: tuple[str | None, ...]
     coordinates: tuple[Coordinate | None, ...]
+    # The path that was opened, and the other files that the values come from.
+    files: frozenset[Path]
 
 
 def open_labelled(
@@ -45,7 +50,19 @@ def open_labelled(
     variable = contents.select(var)
     array = to_dask_array(variable.source, chunks, contents.path, variable.stored_chunks)
     coordinates = tuple(_coordinate(contents, variable, axis) for axis in range(array.ndim))
-    return LabelledVolume(variable.name, array, variable.units, variable.axes, coordinates)
+    files = frozenset({contents.path, *_files_behind(variable.source)})
+    return LabelledVolume(variable.name, array, variable.units, variable.axes, coordinates, files)
+
+
+def _files_behind(part: object) -> Iterator[Path]:
+    """Sources are records, which hold their paths directly, in stamps or in other sources."""
+    if isinstance(part, TiffFolderSource):
+        yield from (part.folder / name for name, *_ in part.files)
+    elif isinstance(part, Path):
+        yield part
+    elif isinstance(part, tuple) or is_dataclass(part):
+        for inner in part if isinstance(part, tuple) else vars(part).values():
+            yield from _files_behind(inner)
 
 
 def _coordinate(contents: Contents, variable: Variable, axis: int) -> Coordinate | None:

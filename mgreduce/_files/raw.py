@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from mgreduce._files.contents import Contents, single_array
 from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.errors import printable
+from mgreduce._files.keywords import spelled
 from mgreduce._files.stamp import Stamp
 
 
@@ -29,7 +30,8 @@ def read_raw(path: Path, shape: tuple[int, ...], dtype: DTypeLike, offset: int) 
     if unread := version.size - offset - math.prod(lengths) * stored.itemsize:
         warnings.warn(
             f"{printable(path)} has {unread:,} bytes after an array of shape {lengths} and "
-            f"dtype {stored}: check shape, dtype and offset",
+            f"dtype {stored}: "
+            f"check {spelled('shape')}, {spelled('dtype')} and {spelled('offset')}",
             stacklevel=4,
         )
     return single_array(path, "raw binary", source)

@@ -20,9 +20,7 @@ class Stamp(NamedTuple):
 
     def require_unchanged(self) -> None:
         if Stamp.of(self.path) != self:
-            raise UnreadableFileError(
-                f"{self.path} has changed since it was opened: call open_volume again"
-            )
+            raise UnreadableFileError(f"{self.path} has changed since it was opened: open it again")
 
     @contextmanager
     def reading(self, format_name: str) -> Iterator[None]:

@@ -1,0 +1,90 @@
+"""What this machine has and lacks. Versions come from metadata, so a broken package is harmless."""
+
+import os
+import platform
+from importlib import metadata
+
+from dask.system import CPU_COUNT
+from dask.utils import format_bytes
+
+import mgreduce
+from mgreduce._cli.nvml import Driver, Gpu, find_driver
+from mgreduce._cli.table import aligned
+from mgreduce._pipeline.cluster import visible_gpus
+
+PACKAGES = {
+    "core": ("numpy", "dask", "distributed"),
+    "cuda": ("cupy", "dask-cuda", "numba-cuda"),
+    "files": (
+        *("h5py", "hdf5plugin", "imagecodecs", "matplotlib", "mrcfile", "netCDF4"),
+        *("nibabel", "numcodecs", "pillow", "scipy", "tifffile", "zarr"),
+    ),
+    "xarray": ("xarray",),
+}
+OTHER_NAMES = {"cupy": ("cupy-cuda13x", "cupy-cuda12x")}
+CUDA_MAJORS = (12, 13)
+
+
+def describe_machine() -> str:
+    driver = find_driver()
+    versions = {name: _version(name) for names in PACKAGES.values() for name in names}
+    rows = [
+        ("mgreduce", mgreduce.__version__),
+        ("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"),
+        ("CPU cores", str(CPU_COUNT)),
+        *_gpu_rows(driver),
+        ("", ""),
+        *((name, version or "missing") for name, version in versions.items()),
+    ]
+    advice = []
+    for group, names in PACKAGES.items():
+        if missing := [name for name in names if not versions[name]]:
+            advice.append(f"Missing {', '.join(missing)}: {_remedy(group, driver)}\n")
+    return aligned(rows) + "\n" + ("".join(advice) or "No package is missing.\n")
+
+
+def _gpu_rows(driver: Driver | str) -> list[tuple[str, str]]:
+    if isinstance(driver, str):
+        return [("GPUs", f"none: {driver}")]
+    cuda = ", for CUDA up to {}.{}".format(*driver.cuda) if driver.cuda else ""
+    rows = [("Driver", f"{driver.version or 'unknown'}{cuda}")]
+    rows += [(f"GPU {index}", _gpu_text(gpu)) for index, gpu in enumerate(driver.gpus)]
+    if not driver.gpus:
+        rows.append(("GPUs", "none"))
+    elif "CUDA_VISIBLE_DEVICES" in os.environ:
+        rows.append(
+            ("Visible GPUs", f"{', '.join(visible_gpus()) or 'none'} (CUDA_VISIBLE_DEVICES)")
+        )
+    return rows
+
+
+def _gpu_text(gpu: Gpu) -> str:
+    facts = [gpu.name or "unknown"]
+    if gpu.memory:
+        facts.append(format_bytes(gpu.memory))
+    if gpu.capability:
+        facts.append(f"compute capability {gpu.capability}")
+    return ", ".join(facts)
+
+
+def _version(name: str) -> str | None:
+    for candidate in (name, *OTHER_NAMES.get(name, ())):
+        try:
+            version = metadata.version(candidate)
+        except metadata.PackageNotFoundError:
+            continue
+        return version if candidate == name else f"{version} ({candidate})"
+    return None
+
+
+def _remedy(group: str, driver: Driver | str) -> str:
+    if group == "core":
+        return "run pip install mgreduce"
+    if group != "cuda":
+        return f'run pip install "mgreduce[{group}]"'
+    if isinstance(driver, str) or not driver.gpus:
+        return "not needed without a GPU"
+    major = min(driver.cuda[0], CUDA_MAJORS[-1]) if driver.cuda else CUDA_MAJORS[-1]
+    if major not in CUDA_MAJORS:
+        return f"first update the driver, to one for CUDA {CUDA_MAJORS[0]} or later"
+    return f'run pip install "mgreduce[cuda{major}]"'

@@ -1,0 +1,106 @@
+"""The work behind `mgreduce reduce`, apart from its parser so that it is imported only when run."""
+
+import argparse
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import dask.array as da
+
+import mgreduce
+from mgreduce._cli import on_cluster, on_threads
+from mgreduce._cli.axes import choose_axes
+from mgreduce._cli.delivery import Delivery
+from mgreduce._cli.errors import opening_file, reducing
+from mgreduce._cli.progress import Progress
+from mgreduce._cli.raw_options import raw_options
+from mgreduce._cli.result_layout import result_layout
+from mgreduce._cli.table import table_to_stream
+from mgreduce._cli.weights import open_weights
+from mgreduce._cli.workers import choose_workers
+from mgreduce._files import open_labelled
+from mgreduce._files.writers import Layout, Put, json_to_stream, open_output
+from mgreduce._files.writers.signals import STOP_SIGNALS
+
+
+class Terminated(BaseException):
+    """A signal other than Ctrl-C's asked the process to end."""
+
+
+def reduce_file(arguments: argparse.Namespace, names: Sequence[str]) -> int:
+    try:
+        with _cleaning_up_on_signals():
+            _reduce(arguments, names)
+    except Terminated as stop:
+        return 128 + stop.args[0]
+    return 0
+
+
+def _reduce(arguments: argparse.Namespace, names: Sequence[str]) -> None:
+    path = arguments.file
+    with opening_file():
+        volume = open_labelled(path, var=arguments.var, **raw_options(arguments))
+        weights, weight_files = open_weights(path, arguments.weights, volume)
+    axes = choose_axes(path, volume, arguments.axis)
+    workers = choose_workers(arguments, int(volume.array.nbytes))
+    stats = partial(
+        mgreduce.stats,
+        names=names,
+        axis=axes if len(axes) < volume.array.ndim else None,
+        ddof=arguments.ddof,
+        reproducible=arguments.reproducible,
+    )
+    # The real graph depends on the cluster, which starts only once the output has been accepted.
+    with reducing(path):
+        drafts = stats(_stand_in(volume.array), weights=_stand_in(weights))
+    layout = result_layout(volume, axes, {name: draft.dtype for name, draft in drafts.items()})
+
+    with ExitStack() as stack:
+        # Unwound in reverse: the bar goes, the file appears, and only then is anything printed.
+        puts = _open_printer(stack, arguments, layout)
+        if arguments.output:
+            inputs = volume.files | weight_files
+            puts += [
+                stack.enter_context(open_output(arguments.output, layout, inputs, arguments.force))
+            ]
+        progress = stack.enter_context(Progress())
+        client = stack.enter_context(workers)
+        with reducing(path):
+            delivery = Delivery(stats(volume.array, weights=weights, device=arguments.device), puts)
+            if client:
+                on_cluster.deliver(client, delivery, progress)
+            else:
+                on_threads.deliver(delivery, progress)
+
+
+def _stand_in(array: da.Array | None) -> da.Array | None:
+    return None if array is None else da.empty(array.shape, dtype=array.dtype, chunks=-1)
+
+
+def _open_printer(stack: ExitStack, arguments: argparse.Namespace, layout: Layout) -> list[Put]:
+    if arguments.json:
+        return [stack.enter_context(json_to_stream(sys.stdout, layout))]
+    if arguments.output:
+        return []
+    return [stack.enter_context(table_to_stream(sys.stdout, layout))]
+
+
+@contextmanager
+def _cleaning_up_on_signals() -> Iterator[None]:
+    """Batch systems and closed terminals would otherwise end the process on the spot."""
+
+    def stop(number: int, frame: object) -> None:
+        raise Terminated(number)
+
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = [n for n in STOP_SIGNALS if on_main_thread and signal.getsignal(n) == signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, stop)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)

@@ -1,0 +1,37 @@
+"""The axes, coordinates and units that a result keeps from its file."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from mgreduce._files import LabelledVolume
+from mgreduce._files.writers import Axis, Layout, Variable
+
+LOCATIONS = ("min", "max", "mean", "average")
+# These have the data's units too, but a spread or a sum of dates is no date.
+AMOUNTS = ("sum", "std", "rms", "ptp")
+
+
+def result_layout(
+    volume: LabelledVolume, reduced: Collection[int], dtypes: Mapping[str, np.dtype]
+) -> Layout:
+    return Layout(
+        [_axis(volume, number) for number in range(len(volume.axes)) if number not in reduced],
+        [Variable(name, dtype, _units(name, volume.units)) for name, dtype in dtypes.items()],
+    )
+
+
+def _axis(volume: LabelledVolume, number: int) -> Axis:
+    name, array = volume.axes[number] or f"axis_{number}", volume.array
+    axis = Axis(name, array.shape[number], array.chunks[number][0])
+    coordinate = volume.coordinates[number]
+    if coordinate is None or coordinate.values.dtype.kind not in "iuf":
+        return axis
+    values = coordinate.values.compute(scheduler="synchronous")
+    return replace(axis, coordinates=values, units=coordinate.units, calendar=coordinate.calendar)
+
+
+def _units(statistic: str, units: str | None) -> str | None:
+    kept_by = LOCATIONS if " since " in (units or "") else LOCATIONS + AMOUNTS
+    return units if statistic.removeprefix("nan") in kept_by else None

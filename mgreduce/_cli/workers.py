@@ -1,0 +1,119 @@
+"""`--device`, `--gpus` and `--scheduler`: which workers, if any, a command uses."""
+
+import argparse
+import logging
+import signal
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from multiprocessing import resource_tracker
+from typing import TYPE_CHECKING, Literal
+
+import mgreduce
+from mgreduce._cli.errors import CommandError
+from mgreduce._files.writers import uninterrupted
+from mgreduce._pipeline.cluster import visible_gpus
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+# GPU workers take seconds to start, in which threads reduce gigabytes.
+LARGE_FILE_BYTES = 4 * 2**30
+CONNECT_SECONDS = 10
+
+# Filled in the worker processes of a cluster that the command started.
+_worker_warnings: list[str] = []
+
+
+def choose_workers(
+    arguments: argparse.Namespace, nbytes: int
+) -> AbstractContextManager["Client | None"]:
+    """Refuses an impossible choice now, and starts on entering. None stands for threads."""
+    if arguments.scheduler is not None:
+        return _running_cluster(arguments.scheduler)
+    if arguments.gpus and arguments.device == "cpu":
+        raise CommandError("--gpus contradicts --device cpu: leave one out")
+    if arguments.gpus or arguments.device == "gpu":
+        _require_gpus(arguments.gpus)
+    if arguments.gpus:
+        return _own_cluster("gpu", arguments.gpus)
+    if nbytes >= LARGE_FILE_BYTES and arguments.device != "cpu" and visible_gpus():
+        return _own_cluster(arguments.device, None)
+    return nullcontext()
+
+
+def _require_gpus(count: int | None) -> None:
+    flag = f"--gpus {count}" if count else "--device gpu"
+    if not (visible := len(visible_gpus())):
+        raise CommandError(
+            f"{flag} needs an NVIDIA GPU, and none is visible: see `mgreduce info`, or leave it out"
+        )
+    if count and count > visible:
+        raise CommandError(f"{flag} asks for more GPUs than the {visible} visible here")
+
+
+@contextmanager
+def _running_cluster(address: str) -> Iterator["Client"]:
+    from distributed import Client
+
+    try:
+        if not address:  # Dask would start a cluster of its own.
+            raise ValueError("the address is empty")
+        client = Client(address, timeout=CONNECT_SECONDS)
+    except (OSError, TypeError, ValueError) as error:
+        raise CommandError(f"no Dask scheduler answers at '{address}': {error}") from error
+    with client:
+        if not client.nthreads():
+            warnings.warn(f"the scheduler at {address} has no workers yet: waiting", stacklevel=1)
+        yield client
+
+
+@contextmanager
+def _own_cluster(device: Literal["auto", "gpu"], count: int | None) -> Iterator["Client"]:
+    from distributed import Client
+
+    stack = ExitStack()
+    try:
+        with uninterrupted(), _children_deaf_to_ctrl_c():
+            # A task's error reaches the user through the client, so the logs would repeat it.
+            cluster = mgreduce.local_cluster(
+                device=device,
+                n_workers=count,
+                dashboard_address=":0",
+                silence_logs=logging.CRITICAL,
+            )
+            stack.enter_context(cluster)
+            client = stack.enter_context(Client(cluster))
+        client.run(_collect_warnings)
+        yield client
+        for messages in client.run(_collected_warnings).values():
+            for message in messages:
+                warnings.warn(message, stacklevel=1)
+    finally:
+        with uninterrupted():
+            stack.close()
+
+
+@contextmanager
+def _children_deaf_to_ctrl_c() -> Iterator[None]:
+    """A terminal signals every process. Workers would print tracebacks, and be restarted."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    resource_tracker.ensure_running()  # Starting it unblocks the signal.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _collect_warnings() -> None:
+    def collect(message: object, *details: object) -> None:
+        _worker_warnings.append(str(message))
+
+    warnings.showwarning = collect  # type: ignore[assignment]
+
+
+def _collected_warnings() -> list[str]:
+    return _worker_warnings

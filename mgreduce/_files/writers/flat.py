@@ -1,0 +1,66 @@
+"""A C-ordered array in an open file, with only a few megabytes of it in memory."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO
+
+import numpy as np
+
+from mgreduce._files.writers.layout import Box
+
+SLAB_LENGTH = 2**16
+WINDOW_BYTES = 2**22
+# Copying this much costs about as much as one more write.
+BYTES_WORTH_A_WRITE = 2**15
+
+
+@dataclass(frozen=True)
+class FlatArray:
+    """Not a memory map, which turns a full disk into a crash."""
+
+    file: IO[bytes]
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def put(self, box: Box, block: np.ndarray) -> None:
+        steps = [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
+        start = sum(part.start * step for part, step in zip(box, steps, strict=True))
+        if block.size:
+            self._scatter(start, steps, block)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Values by their position in C order. Those not yet written are 0."""
+        size = (stop - start) * self.dtype.itemsize
+        self.file.seek(self.offset + start * self.dtype.itemsize)
+        return np.frombuffer(bytearray(self.file.read(size).ljust(size, b"\0")), self.dtype)
+
+    def slabs(self) -> Iterator[np.ndarray]:
+        size = math.prod(self.shape)
+        for start in range(0, size, SLAB_LENGTH):
+            yield self.read(start, min(start + SLAB_LENGTH, size))
+
+    def _scatter(self, start: int, steps: list[int], block: np.ndarray) -> None:
+        span = 1 + sum((n - 1) * step for n, step in zip(block.shape, steps, strict=True))
+        span_bytes = span * self.dtype.itemsize
+        if span == block.size:
+            self._write(start, block)
+        elif span_bytes <= min(WINDOW_BYTES, self._count_runs(block) * BYTES_WORTH_A_WRITE):
+            window = self.read(start, start + span)
+            strides = [step * self.dtype.itemsize for step in steps]
+            np.ndarray(block.shape, self.dtype, window, strides=strides)[...] = block
+            self._write(start, window)
+        else:
+            axis = next(axis for axis, length in enumerate(block.shape) if length > 1)
+            first, second = np.array_split(block, 2, axis)
+            self._scatter(start, steps, first)
+            self._scatter(start + first.shape[axis] * steps[axis], steps, second)
+
+    def _count_runs(self, block: np.ndarray) -> int:
+        last_cut = max(axis for axis, n in enumerate(block.shape) if n != self.shape[axis])
+        return math.prod(block.shape[:last_cut])
+
+    def _write(self, start: int, values: np.ndarray) -> None:
+        self.file.seek(self.offset + start * self.dtype.itemsize)
+        self.file.write(np.ascontiguousarray(values, self.dtype).reshape(-1).view(np.uint8).data)

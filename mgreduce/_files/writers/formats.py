@@ -1,0 +1,83 @@
+"""Pick an output's writer by its name, and guard the writing."""
+
+import os
+import shutil
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from dask.utils import format_bytes
+
+from mgreduce._files.writers import csv, json, netcdf, npy, npz, png, tiff, zarr
+from mgreduce._files.writers.destination import check_not_an_input, check_replaceable
+from mgreduce._files.writers.errors import OutputError, UnsuitableFormatError
+from mgreduce._files.writers.layout import Blocks, Box, Layout, Put
+from mgreduce._files.writers.staging import staged
+
+
+class Format(NamedTuple):
+    # Entering refuses what the format cannot hold. Leaving without an error completes the file.
+    write: Callable[[Path, Layout], AbstractContextManager[Put]]
+    # The least room on disk that writing takes, as a multiple of the result's bytes.
+    room: float
+    is_folder: bool = False
+
+
+FORMATS = {
+    ".npy": Format(npy.write_npy, 1),
+    ".npz": Format(npz.write_npz, 2),
+    ".zarr": Format(zarr.write_zarr, 0, is_folder=True),
+    ".nc": Format(netcdf.write_netcdf, 1),
+    ".tif": Format(tiff.write_tiff, 0.5),
+    ".tiff": Format(tiff.write_tiff, 0.5),
+    ".csv": Format(csv.write_csv, 1),
+    ".json": Format(json.write_json, 1),
+    ".png": Format(png.write_png, 1),
+}
+SUFFIXES = tuple(FORMATS)
+
+
+@contextmanager
+def open_output(path: Path, layout: Layout, inputs: Collection[Path], force: bool) -> Iterator[Put]:
+    """Entering refuses an impossible output. It appears when the block ends without an error."""
+    if (format := FORMATS.get(path.suffix.lower())) is None:
+        raise OutputError(f"{path} names no format: end it with one of {', '.join(SUFFIXES)}")
+    target = Path(os.path.realpath(path.expanduser()))
+    with ExitStack() as stack:
+        with _blamed_on(target):
+            if not target.parent.is_dir():
+                raise OutputError(f"{target} cannot be written: there is no folder {target.parent}")
+            check_not_an_input(target, inputs)
+            check_replaceable(target, format.is_folder, force)
+            draft = stack.enter_context(staged(target, force))
+            _check_room(target, int(format.room * layout.nbytes))
+            write = stack.enter_context(format.write(draft, layout))
+
+        def put(box: Box, blocks: Blocks) -> None:
+            with _blamed_on(target):
+                write(box, blocks)
+
+        yield put
+        with _blamed_on(target):
+            stack.close()
+
+
+def _check_room(target: Path, needed: int) -> None:
+    disk = shutil.disk_usage(target.parent)
+    # Some network file systems give 0 for everything.
+    if disk.total and needed > disk.free:
+        free = format_bytes(disk.free)
+        raise OutputError(f"{target} needs {format_bytes(needed)}, and its disk has {free} free")
+
+
+@contextmanager
+def _blamed_on(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except OutputError:
+        raise
+    except (OSError, UnsuitableFormatError) as error:
+        # The error's own text would name the hidden draft.
+        cause = getattr(error, "strerror", None) or error
+        raise OutputError(f"{target} cannot be written: {cause}") from error

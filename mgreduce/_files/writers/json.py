@@ -1,0 +1,62 @@
+"""One JSON object, with each variable's nested lists under its name."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+
+from mgreduce._files.writers.flat import SLAB_LENGTH, FlatArray
+from mgreduce._files.writers.layout import Layout, Put
+from mgreduce._files.writers.spool import open_spool
+from mgreduce._files.writers.text import NON_FINITE
+
+
+@contextmanager
+def write_json(path: Path, layout: Layout) -> Iterator[Put]:
+    with path.open("w", encoding="ascii") as file, json_to_stream(file, layout, path.parent) as put:
+        yield put
+
+
+@contextmanager
+def json_to_stream(stream: TextIO, layout: Layout, folder: Path | None = None) -> Iterator[Put]:
+    """Writes nothing until all the blocks have come. They wait in `folder` if they are large."""
+    with open_spool(layout, folder) as spool:
+        yield spool.put
+        for number, (name, array) in enumerate(spool.arrays.items()):
+            stream.write(f"{', ' if number else '{'}{json.dumps(name)}: ")
+            stream.writelines(_encode(array, 0, array.shape))
+        stream.write("}\n")
+
+
+def _encode(array: FlatArray, start: int, shape: tuple[int, ...]) -> Iterator[str]:
+    """The part of `array` that begins at `start` and has `shape`, a slab at a time."""
+    if (size := math.prod(shape)) <= SLAB_LENGTH:
+        yield _dumps(array.read(start, start + size).reshape(shape))
+        return
+    row_size = size // shape[0]
+    step = max(SLAB_LENGTH // row_size, 1) * row_size
+    for at in range(start, start + size, step):
+        yield "[" if at == start else ", "
+        if row_size > SLAB_LENGTH:
+            yield from _encode(array, at, shape[1:])
+        else:
+            rows = array.read(at, min(at + step, start + size)).reshape(-1, *shape[1:])
+            yield _dumps(rows)[1:-1]
+    yield "]"
+
+
+def _dumps(values: np.ndarray) -> str:
+    is_plain = values.dtype.kind != "c" and np.isfinite(values).all()
+    return json.dumps(values.tolist() if is_plain else _spelled(values.tolist()), allow_nan=False)
+
+
+def _spelled(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_spelled, value))
+    if isinstance(value, complex):
+        return {"real": _spelled(value.real), "imag": _spelled(value.imag)}
+    return value if math.isfinite(value) else NON_FINITE[repr(value)]

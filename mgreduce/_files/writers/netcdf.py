@@ -1,0 +1,76 @@
+"""NetCDF 4, with the axes as dimensions and coordinate variables."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mgreduce._files.cdf5 import NETCDF_LOCK
+from mgreduce._files.libraries import import_for
+from mgreduce._files.writers.errors import UnsuitableFormatError
+from mgreduce._files.writers.layout import Blocks, Box, Layout, Put
+from mgreduce._files.writers.names import dimension_names
+
+# For the types that NetCDF lacks.
+STORED_AS: dict[np.dtype, np.dtype] = {
+    np.dtype(bool): np.dtype(np.int8),
+    np.dtype(np.float16): np.dtype(np.float32),
+    np.dtype(np.longdouble): np.dtype(np.float64),
+}
+
+
+@contextmanager
+def write_netcdf(path: Path, layout: Layout) -> Iterator[Put]:
+    if layout.is_complex:
+        raise UnsuitableFormatError("NetCDF has no complex numbers: write .npz or .zarr")
+    netcdf = import_for(Path(path.name), "netCDF4")
+    with _library_call():
+        dataset = netcdf.Dataset(path, "w", format="NETCDF4")
+    try:
+        with _library_call():
+            _define(dataset, layout)
+
+        def put(box: Box, blocks: Blocks) -> None:
+            with _library_call():
+                for name, block in blocks.items():
+                    dataset[name][box or ...] = block
+
+        yield put
+    finally:
+        with _library_call():
+            dataset.close()
+
+
+@contextmanager
+def _library_call() -> Iterator[None]:
+    # Not held between blocks, when other threads may be reading a NetCDF input.
+    with NETCDF_LOCK:
+        try:
+            yield
+        except RuntimeError as error:  # How the library reports a full disk.
+            raise OSError(str(error)) from error
+
+
+def _define(dataset: Any, layout: Layout) -> None:
+    dimensions = dimension_names(layout)
+    for name, axis in zip(dimensions, layout.axes, strict=True):
+        dataset.createDimension(name, axis.length)
+        if axis.coordinates is not None:
+            coordinate = _create(dataset, name, axis.coordinates.dtype, [name], axis.attributes)
+            coordinate[:] = axis.coordinates
+    for variable in layout.variables:
+        _create(dataset, variable.name, variable.dtype, dimensions, variable.attributes)
+
+
+def _create(
+    dataset: Any, name: str, dtype: np.dtype, dimensions: list[str], attributes: dict[str, str]
+) -> Any:
+    created = dataset.createVariable(
+        name, STORED_AS.get(dtype, dtype), dimensions, fill_value=False
+    )
+    created.setncatts(attributes)
+    if dtype.kind == "b":
+        created.setncattr("dtype", "bool")  # xarray's mark for booleans.
+    return created

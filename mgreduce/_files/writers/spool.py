@@ -1,0 +1,34 @@
+"""Holds blocks for the formats that must be written from start to end."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from mgreduce._files.writers.flat import FlatArray
+from mgreduce._files.writers.layout import Blocks, Box, Layout
+
+MAX_BYTES_IN_MEMORY = 2**22
+
+
+@dataclass(frozen=True)
+class Spool:
+    arrays: dict[str, FlatArray]
+
+    def put(self, box: Box, blocks: Blocks) -> None:
+        for name, array in self.arrays.items():
+            array.put(box, blocks[name])
+
+
+@contextmanager
+def open_spool(layout: Layout, folder: Path | None) -> Iterator[Spool]:
+    """A large result goes to a nameless file in `folder`, by default the temporary one."""
+    with tempfile.SpooledTemporaryFile(dir=str(folder) if folder else None) as file:
+        if layout.nbytes > MAX_BYTES_IN_MEMORY:
+            file.rollover()
+        arrays, offset = {}, 0
+        for variable in layout.variables:
+            arrays[variable.name] = FlatArray(file, offset, layout.shape, variable.dtype)
+            offset += layout.size * variable.dtype.itemsize
+        yield Spool(arrays)

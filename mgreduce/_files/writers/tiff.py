@@ -1,0 +1,110 @@
+"""An ImageJ hyperstack. Several variables become its channels."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from mgreduce._files.libraries import import_for
+from mgreduce._files.writers.errors import UnsuitableFormatError
+from mgreduce._files.writers.flat import FlatArray
+from mgreduce._files.writers.layout import Blocks, Box, Layout, Put
+
+ORDER = "TZCYX"
+LETTERS = {"t": "T", "time": "T", "z": "Z", "c": "C", "s": "C"}
+PIXEL_TYPES = (np.uint8, np.uint16, np.int16)
+# Offsets have 32 bits. Past them ImageJ expects one page of tags, followed by all the pixels.
+MAX_BYTES_WITH_ALL_PAGES = 2**32 - 2**25
+BYTES_OF_TAGS = 256
+# ImageJ holds a plane in one Java array, and TIFF gives its length in 32 bits.
+MAX_PLANE_PIXELS = 2**30 - 1
+
+
+@contextmanager
+def write_tiff(path: Path, layout: Layout) -> Iterator[Put]:
+    if layout.is_complex or not layout.axes or not layout.size:
+        raise UnsuitableFormatError(
+            "TIFF holds an image of real numbers: keep an axis with --axis if the result is "
+            "a single number, or write .npz or .csv"
+        )
+    letters = _letters(layout)
+    names = [variable.name for variable in layout.variables]
+    lengths = {"C": len(names)} | dict(zip(letters, layout.shape, strict=True))
+    shape = tuple(lengths.get(letter, 1) for letter in ORDER)
+    if math.prod(shape[-2:]) > MAX_PLANE_PIXELS:
+        raise UnsuitableFormatError(f"ImageJ cannot open planes of {shape[-2:]}: write .zarr")
+    dtype = _pixel_type(layout)
+    offset = _write_tags(path, shape, dtype, names)
+    with path.open("r+b") as file:
+        pixels = FlatArray(file, offset, shape, dtype)
+
+        def put(box: Box, blocks: Blocks) -> None:
+            for channel, name in enumerate(names):
+                parts = {"C": slice(channel, channel + 1)} | dict(zip(letters, box, strict=True))
+                where = tuple(parts.get(letter, slice(0, 1)) for letter in ORDER)
+                block = _as_pixels(blocks[name], dtype, name)
+                block = block.transpose(np.argsort([ORDER.index(letter) for letter in letters]))
+                pixels.put(where, block.reshape([part.stop - part.start for part in where]))
+
+        yield put
+
+
+def _letters(layout: Layout) -> list[str]:
+    """The place of each axis in the hyperstack."""
+    named = [LETTERS.get(axis.name.lower()) for axis in layout.axes]
+    has_samples = len(named) > 2 and named[-1] == "C"
+    image = list(range(len(named) - has_samples))[-2:]
+    letters = dict(zip(reversed(image), "XY", strict=False))
+    free = ["Z", "T", "C"] if len(layout.variables) == 1 else ["Z", "T"]
+    if len(named) - len(image) > len(free):
+        raise UnsuitableFormatError(
+            f"ImageJ allows 5 axes, of which several statistics take one, and the result has "
+            f"shape {layout.shape}: reduce more axes, or write .zarr or .nc"
+        )
+    for number, letter in enumerate(named):
+        if number not in letters and letter in free:
+            letters[number] = letter
+            free.remove(letter)
+    others = [number for number in range(len(named)) if number not in letters]
+    letters.update(zip(others, sorted(free[: len(others)], key=ORDER.index), strict=True))
+    return [letters[number] for number in range(len(named))]
+
+
+def _pixel_type(layout: Layout) -> np.dtype:
+    for pixel_type in PIXEL_TYPES:
+        if all(np.can_cast(variable.dtype, pixel_type) for variable in layout.variables):
+            return np.dtype(pixel_type)
+    return np.dtype(np.float32)
+
+
+def _write_tags(path: Path, shape: tuple[int, ...], dtype: np.dtype, names: list[str]) -> int:
+    """Returns the offset of the pixels."""
+    metadata: dict[str, object] = {"axes": ORDER}
+    if len(names) > 1:
+        metadata |= {"Labels": names * (shape[0] * shape[1]), "mode": "grayscale"}
+    nbytes = math.prod(shape) * dtype.itemsize + math.prod(shape[:3]) * BYTES_OF_TAGS
+    offset, _ = import_for(Path(path.name), "tifffile").imwrite(
+        path,
+        shape=shape,
+        dtype=dtype,
+        imagej=True,
+        photometric="minisblack",
+        metadata=metadata,
+        truncate=nbytes > MAX_BYTES_WITH_ALL_PAGES,
+        returnoffset=True,
+    )
+    return offset
+
+
+def _as_pixels(block: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        pixels = block.astype(dtype, copy=False)
+    if not np.can_cast(block.dtype, dtype) and not np.array_equal(pixels, block, equal_nan=True):
+        warnings.warn(
+            f"{name} is rounded from {block.dtype} to float32, the widest type that ImageJ has",
+            stacklevel=1,
+        )
+    return pixels

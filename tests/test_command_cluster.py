@@ -1,0 +1,133 @@
+"""`mgreduce reduce` on clusters, and as a process on a terminal or a pipe."""
+
+import os
+import re
+import select
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+import numpy as np
+import psutil
+import pytest
+from command_line import reduce, refusal
+from distributed import Client, get_task_stream
+from sample_files import volume, write_npy, write_zarr
+
+import mgreduce
+from mgreduce._cli import workers
+from mgreduce._cli.delivery import Delivery
+
+DATA = volume()
+# The command, with CPU workers standing in for those of a GPU.
+WITH_PRETEND_GPU = """
+import sys, mgreduce
+from mgreduce._cli import main, workers
+start = mgreduce.local_cluster
+mgreduce.local_cluster = lambda **options: start(**options | {"device": "cpu"})
+workers.visible_gpus = lambda: ["0"]
+sys.exit(main())
+"""
+
+
+@pytest.fixture(scope="module")
+def scheduler():
+    options = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": ":0"}
+    with mgreduce.local_cluster(device="cpu", **options) as cluster:
+        yield cluster.scheduler_address
+
+
+def test_the_client_writes_a_few_parcels_at_a_time(scheduler, tmp_path, monkeypatch):
+    data, unpack, held = volume((2, 40, 100)), Delivery.unpack, []
+    path = write_npy(tmp_path / "in", data)
+    monkeypatch.chdir(tmp_path)  # The workers are elsewhere.
+    with Client(scheduler, set_as_default=False) as observer:
+
+        def observed(*arguments):
+            held.append(sum(str(key[0]).startswith("parcel") for key in observer.who_has()))
+            unpack(*arguments)
+
+        monkeypatch.setattr(Delivery, "unpack", observed)
+        flags = f"--stat sum --stat max --axis 0 --scheduler {scheduler} -o out.npz"
+        with get_task_stream(observer) as stream:
+            reduce(path, flags, chunk_size="400B")
+    with np.load("out.npz") as found:
+        np.testing.assert_array_equal([found["sum"], found["max"]], [data.sum(0), data.max(0)])
+    assert len(held) >= 20
+    assert max(held) <= 8
+    keys = [task["key"] for task in stream.data]
+    assert len(keys) == len(set(keys))
+
+
+def test_a_workers_error_is_one_line(scheduler, tmp_path):
+    path = write_zarr(tmp_path / "in.zarr", DATA)
+    (path / "c/0/0/0").write_bytes(b"damaged")
+    assert str(path) in refusal(path, f"--scheduler {scheduler} -o", tmp_path / "out.nc")
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_no_scheduler_answers(tmp_path, monkeypatch):
+    monkeypatch.setattr(workers, "CONNECT_SECONDS", 0.2)
+    path = write_npy(tmp_path / "in", DATA)
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        for address in ("", f"tcp://127.0.0.1:{reserved.getsockname()[1]}"):
+            assert f"no Dask scheduler answers at '{address}'" in refusal(
+                path, "--scheduler", address
+            )
+
+
+@contextmanager
+def started(*arguments, **streams):
+    command = [sys.executable, "-c", WITH_PRETEND_GPU, "reduce", *map(str, arguments)]
+    environment = os.environ | {"TERM": "xterm"}
+    with subprocess.Popen(command, env=environment, start_new_session=True, **streams) as process:
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def read_terminal(terminal, until, seconds=120):
+    text, deadline = "", time.monotonic() + seconds
+    while not re.search(until, text):
+        assert select.select([terminal], [], [], max(deadline - time.monotonic(), 0))[0], text
+        text += os.read(terminal, 4096).decode()
+    return text
+
+
+@pytest.mark.parametrize("flag", ["--device=cpu", "--gpus=1"])
+def test_progress_bar_and_ctrl_c(tmp_path, flag):
+    path, size = tmp_path / "in.bin", 2**39
+    with path.open("wb") as file:
+        file.truncate(size)  # Sparse, so it takes no room.
+    flags = f"--shape {size // 2**20},{2**20} --dtype u1 --stat std --axis 1 {flag} -o".split()
+    terminal, its_end = os.openpty()
+    with started(path, *flags, tmp_path / "out.zarr", stdout=its_end, stderr=its_end) as process:
+        text = read_terminal(terminal, r"\] +\d+%  0:\d\d")
+        while flag == "--gpus=1" and len(psutil.Process(process.pid).children()) < 2:
+            text += read_terminal(terminal, "%")
+        children = psutil.Process(process.pid).children(recursive=True)
+        os.killpg(process.pid, signal.SIGINT)  # As a terminal does.
+        text += read_terminal(terminal, "interrupted\r\n")
+        assert process.wait(30) == 130
+        alive = psutil.wait_procs(children, 0.5)[1]
+        assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
+    os.close(terminal)
+    os.close(its_end)
+    assert re.fullmatch(r"(\r\x1b\[K[][# \d%:]*)+mgreduce: interrupted\r\n", text)
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_worker_warnings_and_a_closed_pipe(tmp_path):
+    path = write_npy(tmp_path / "in", np.full((1, 100_000), np.nan))
+    flags = ("--stat=nanmean", "--axis=0", "--json", "--gpus=1")
+    with started(path, *flags, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert process.stdout.read(18) == b'{"nanmean": ["NaN"'
+        process.stdout.close()
+        assert process.stderr.read() == b"mgreduce: warning: Mean of empty slice\n"
+        assert process.wait() == 141
