@@ -110,7 +110,13 @@ struct Moments {
       shift = moment / double(greater(count, 1));
       spread -= squared_magnitude(shift) * total;
     }
-    join(total, centre.high, exceeds_double<Value> ? centre.low + shift : shift, spread);
+    if constexpr (exceeds_double<Value>) {
+      // The offset keeps more digits the smaller it is.
+      const double nearest = centre.high + centre.low;
+      join(total, nearest, centre.low - (nearest - centre.high) + shift, spread);
+    } else {
+      join(total, centre.high, shift, spread);
+    }
   }
 
   MG_INLINE void merge(const Moments& other) {

@@ -99,12 +99,18 @@ def merge(request: Request, partials: Sequence[np.ndarray]) -> np.ndarray:
 
 @_quiet
 def merge_stack(request: Request, stack: np.ndarray) -> np.ndarray:
-    """Merges partials that are stacked along axis 0, in place."""
-    while len(stack) > 1:
-        half = len(stack) // 2
-        stack[:half] = merge(request, [stack[:half], stack[-half:]])
-        stack = stack[:-half]
-    return stack[0].copy()
+    """Merges one-state partials that are stacked along axis 0, as a tree."""
+    size = 1 << (len(stack) - 1).bit_length()
+    records = np.zeros(size, request.state)
+    records[: len(stack)] = _records(request, stack).reshape(-1)
+    states = _unpack(records)
+    while size := size // 2:
+        lower = [tuple([field[:size] for field in term]) for term in states]
+        upper = [tuple([field[size:] for field in term]) for term in states]
+        states = _merge(request, lower, upper)
+    merged = np.empty(stack.shape[1:], np.uint64)
+    _pack(_records(request, merged), states)
+    return merged
 
 
 @_quiet

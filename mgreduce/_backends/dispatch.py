@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from math import prod
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,10 +15,7 @@ from mgreduce._core.unread import Unread
 
 Device = Literal["auto", "gpu", "cpu"]  # here, "auto" reduces data where it lies
 
-
-class _Route(NamedTuple):
-    gpu: runtime.Gpu | None
-    staged: bool  # whether the data has yet to travel there
+_Route = tuple[runtime.Gpu | None, bool]  # a GPU, and whether the data has yet to travel there
 
 
 def to_host(array: Array) -> Array:
@@ -47,7 +44,9 @@ def reduce_whole(request: Request, arrays: Sequence[Array], device: Device) -> l
         return reduce(request, [whole], request.kept(first.shape), device)
     gpu = runtime.gpu_of(first)
     with gpu.current():
-        return cuda.reduce_whole(gpu, request, [first, *[to_gpu(a, gpu) for a in arrays[1:]]])
+        if len(arrays) > 1:
+            arrays = [to_gpu(array, gpu) for array in arrays]
+        return cuda.reduce_whole(gpu, request, arrays)
 
 
 def reduce(
@@ -90,14 +89,16 @@ def finalize(request: Request, partials: Sequence[Array]) -> list[Array]:
 
 def _route(pieces: Sequence[Piece], device: Device) -> dict[_Route, list[Piece]]:
     """Each piece follows its first array."""
-    routes = defaultdict(list)
-    for arrays, origin in pieces:
+    routes: dict[_Route, list[Piece]] = defaultdict(list)
+    for piece in pieces:
+        arrays, origin = piece
         if device != "cpu" and runtime.is_device_array(arrays[0]):
             gpu = runtime.gpu_of(arrays[0])
-            beside = (arrays[0], *[to_gpu(array, gpu) for array in arrays[1:]])
-            routes[_Route(gpu, False)].append(Piece(beside, origin))
+            if len(arrays) > 1:
+                piece = Piece(tuple([to_gpu(array, gpu) for array in arrays]), origin)
+            routes[gpu, False].append(piece)
         else:
-            route = _Route(runtime.current_gpu(), True) if device == "gpu" else _Route(None, False)
+            route = (runtime.current_gpu(), True) if device == "gpu" else (None, False)
             routes[route].append(Piece(tuple(map(_off_gpu, arrays)), origin))
     return routes
 

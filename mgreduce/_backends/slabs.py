@@ -56,7 +56,8 @@ def as_slab(box: np.ndarray, reduced_rank: int) -> np.ndarray:
     inner = memory_order(box.shape, box.strides)[0] if box.ndim else 0
     along_depth = depth >= _LEAST_RUN if inner < reduced_rank else breadth < _LEAST_RUN
     if along_depth:
-        slab = box.transpose(np.roll(range(box.ndim), -reduced_rank)).reshape(breadth, depth)
+        slab = box.transpose(*range(reduced_rank, box.ndim), *range(reduced_rank))
+        slab = slab.reshape(breadth, depth)
     else:
         slab = box.reshape(depth, breadth)
     if len(slab) > 1 and 0 < abs(slab.strides[0]) < abs(slab.strides[1]):

@@ -5,8 +5,9 @@ A partial is a C-ordered uint64 array whose last axis holds the words of one sta
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from math import prod
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
@@ -29,11 +30,9 @@ class Span(NamedTuple):
     dtype: np.dtype
 
 
-class Placed(NamedTuple):
-    """A piece that is on the GPU."""
-
-    spans: tuple[Span, ...]
-    origin: Shape
+# A piece on the GPU: what each array's Span holds, and the origin. There may be thousands, and
+# plain tuples take a fifth of the time to make.
+Placed = tuple[Sequence[tuple[int, Shape, Shape, np.dtype]], Shape]
 
 
 class _Reading(NamedTuple):
@@ -55,13 +54,20 @@ class _Call(NamedTuple):
 
 def reduce_whole(gpu: Gpu, request: Request, arrays: Sequence[Array]) -> list[Array]:
     """The outputs for whole arrays, without synchronising. This is the path of an eager call."""
-    at = [gpu.address(array) for array in arrays]
-    kinds = [(p & 15, a.shape, a.strides, a.dtype) for a, p in zip(arrays, at, strict=True)]
+    # Plain loops, since on a small array Python is most of the call's time.
+    addresses, kinds = [], []
+    for array in arrays:
+        addresses.append(address := gpu.address(array))
+        kinds.append((address & 15, array.shape, array.strides, array.dtype))
     launch, starts, shape, transposition = _prepare_call(gpu, request, *kinds)
-    results = [gpu.empty(shape, output.dtype) for output in request.outputs]
+    results, targets, origin = [], [], []
+    for output in request.outputs:
+        results.append(result := gpu.empty(shape, output.dtype))
+        targets.append(gpu.address(result))
+    for number, offset in starts:
+        origin.append(addresses[number] + offset)
     if launch:
-        origin = [at[array] + offset for array, offset in starts]
-        launch.run(Target([*map(gpu.address, results)], Delivery.RESULTS), [*origin, 0, 0])
+        launch.run(Target(targets, Delivery.RESULTS), (*origin, 0, 0))
     return [result.transpose(transposition) for result in results] if transposition else results
 
 
@@ -164,7 +170,7 @@ def _refold(gpu: Gpu, request: Request, partials: Sequence[Array], target: Targe
 
 def _placed(gpu: Gpu, pieces: Sequence[Piece]) -> list[Placed]:
     return [
-        Placed(tuple([Span(gpu.address(a), a.shape, a.strides, a.dtype) for a in arrays]), origin)
+        ([(gpu.address(a), a.shape, a.strides, a.dtype) for a in arrays], origin)
         for arrays, origin in pieces
     ]
 
@@ -183,15 +189,19 @@ def tabulate(
 ) -> list[tuple[Program, list[tuple[View, Shape]]]]:
     """One table of chunks for all pieces, unless their dtypes differ."""
     shared = _shared_strides(request, request.kept_axes, shape)
-    tables = defaultdict(list)
+    tables: dict[tuple[np.dtype, ...], list[tuple[View, Shape]]] = defaultdict(list)
+
+    @cache
+    def read_as(*kinds: Kind) -> tuple[View, Sequence[tuple[int, int]], list[tuple[View, Shape]]]:
+        stored, starts, own_shape, strides, phases = _reading(request, *kinds)
+        rows = [] if 0 in request.kept(own_shape) else tables[stored]
+        return View(own_shape, (*strides, *shared), phases), starts, rows
+
     for spans, origin in pieces:
-        reading = _reading(request, *[(span.address & 15, *span[1:]) for span in spans])
-        if 0 in reading.shape and 0 in request.kept(reading.shape):
-            continue
-        view = View(reading.shape, (*reading.strides, *shared), reading.phases)
-        starts = [spans[array].address + offset for array, offset in reading.starts]
-        place = sum(map(int.__mul__, origin, shared[1]))
-        tables[reading.stored].append((view, (*starts, request.first_index(origin), place)))
+        view, starts, rows = read_as(*[(at & 15, a, b, c) for at, a, b, c in spans])
+        addresses = [spans[array][0] + offset for array, offset in starts]
+        place = sum(map(mul, origin, shared[1]))
+        rows.append((view, (*addresses, request.first_index(origin), place)))
     return [(Program(request, stored), chunks) for stored, chunks in tables.items()]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mgreduce._backends.cuda import runtime
-from mgreduce._backends.cuda.backend import Placed, Span, tabulate, whole_view
+from mgreduce._backends.cuda.backend import Span, tabulate, whole_view
 from mgreduce._backends.cuda.launch import Geometry
 from mgreduce._backends.cuda.plan import WARP
 from mgreduce._core.errors import GpuUnavailableError
@@ -48,7 +48,7 @@ def describe_launch(
     kinds = [(array.shape, array.dtype) for array in inputs]
     kinds += [(kinds[i][0], np.ma.make_mask_descr(kinds[i][1])) for i in request.masked]
     pieces = [
-        Placed(tuple(_dense(extent, *kind) for kind in kinds), tuple(origin))
+        ([_dense(extent, *kind) for kind in kinds], tuple(origin))
         for extent, origin in zip(extents, origins, strict=True)
     ]
     if not (tables := tabulate(request, pieces, shape)):

@@ -108,6 +108,8 @@ class Gpu:
         return self._cupy.zeros(shape, dtype)
 
     def upload(self, array: np.ndarray) -> Array:
+        if not array.ndim:  # CuPy would fill it with the value, and lose the sign of a zero
+            return self._cupy.asarray(array.reshape(1)).reshape(())
         return self._cupy.asarray(array)
 
     def download(self, array: Array) -> np.ndarray:

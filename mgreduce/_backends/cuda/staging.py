@@ -18,19 +18,20 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from dask.system import CPU_COUNT
 
-from mgreduce._backends.cuda.backend import Placed, Span, fold_placed
+from mgreduce._backends.cuda.backend import Span, fold_placed
 from mgreduce._backends.cuda.layout import memory_order
 from mgreduce._backends.cuda.runtime import Gpu, Slot
 from mgreduce._backends.slabs import cuts
 from mgreduce._core.request import Array, Piece, Request, Shape
 from mgreduce._core.unread import Box, Streamable, Unread
 
-SLOT_BYTES = 8 << 20
-_SLOTS = 16
+# At half this size, Python's work on each segment costs a quarter of the speed.
+SLOT_BYTES = 16 << 20
+_SLOTS = 15
 # The other slots are in flight, so that a slot has long been free when its turn comes again.
 _FILLING_SLOTS = 12
-# A thread fills about 5 GB/s, and PCIe 5 carries 55.
-_FILLING_THREADS = 8
+# A thread fills about 4 GB/s, and PCIe 5 carries 55.
+_FILLING_THREADS = 12
 _DECODING_THREADS = 4
 _ALIGNMENT = 256
 
@@ -91,7 +92,7 @@ def fold(gpu: Gpu, request: Request, pieces: Sequence[Piece], shape: Shape) -> A
 
     def consume(spans: Sequence[Span], origin: Shape, address: int) -> None:
         moved = tuple([span._replace(address=address + span.address) for span in spans])
-        fold_placed(gpu, request, [Placed(moved, origin)], total, merging=True)
+        fold_placed(gpu, request, [(moved, origin)], total, merging=True)
 
     def segments() -> Iterator[_Segment]:
         for arrays, origin in _decoded(pieces):
