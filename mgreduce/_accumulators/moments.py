@@ -10,6 +10,10 @@ from mgreduce._core.dtypes import cuda_type
 from mgreduce._core.scratch import scratch_like
 from mgreduce._core.twins import Accumulator, Fields, Slab
 
+# One pass errs by a rounding a row, times what an outlying pivot cancels. A double has 29 bits to
+# spare for that, and a second pass is needed where this many would go.
+_MOST_ERROR_GROWTH = 2.0**26
+
 
 @dataclass(frozen=True)
 class Moments(Accumulator):
@@ -37,11 +41,12 @@ class Moments(Accumulator):
             np.copyto(deviations, 0, where=~valid)
 
         if not self.precise and weights is None and self.wide.kind == "f":
-            # A slab's outlying pivot cancels at most 18 of a double's 29 spare bits.
             moment = np.einsum("ij->j", deviations)
             shift = moment / np.maximum(total, 1)
-            squares = np.einsum("ij,ij->j", deviations, deviations) - moment * shift
-            return total, pivot, low + shift, squares
+            about_pivot = np.einsum("ij,ij->j", deviations, deviations)
+            squares = about_pivot - moment * shift
+            if not (about_pivot * len(values) > squares * _MOST_ERROR_GROWTH).any():
+                return total, pivot, low + shift, squares
 
         moment = tree_sum(deviations if weights is None else deviations * weights)
         shift = moment / np.where(total == 0, 1, total)
@@ -61,10 +66,12 @@ class Moments(Accumulator):
             pivot = centre.astype(self.wide)
             deviations -= pivot
             return deviations, pivot, np.zeros_like(pivot)
-        pivot, low = (centre >> 11 << 11).astype(float), (centre & 0x7FF).astype(float)
-        np.subtract(values >> 11 << 11, pivot, out=deviations)
+        high, low = (centre >> 11 << 11).astype(float), (centre & 0x7FF).astype(float)
+        np.subtract(values >> 11 << 11, high, out=deviations)
         deviations += (values & 0x7FF) - low
-        return deviations, pivot, low
+        # The low part joins the mean's offset, which keeps more digits the smaller it is.
+        pivot = high + low
+        return deviations, pivot, low - (pivot - high)
 
     def merge(self, left: Fields, right: Fields) -> Fields:
         swap = left[0] < right[0]

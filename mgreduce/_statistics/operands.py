@@ -33,7 +33,7 @@ def as_centre(mean: Any, shape: KnownShape) -> Array:
 
 def as_weights(weights: Any, shape: KnownShape, axis: Axis) -> Array:
     weights = as_array(weights)
-    if not 0 < weights.ndim < len(shape):
+    if not (0 < weights.ndim < len(shape) or _is_transposed(known_shape(weights), shape, axis)):
         return _broadcastable("weights", weights, shape)
     if axis is None:
         raise TypeError(
@@ -48,6 +48,13 @@ def as_weights(weights: Any, shape: KnownShape, axis: Axis) -> Array:
         )
     index = tuple(slice(None) if number in axes else None for number in range(len(shape)))
     return _compact(weights.transpose(np.argsort(axes).tolist())[index])
+
+
+def _is_transposed(own: KnownShape, shape: KnownShape, axis: Axis) -> bool:
+    """np.average reads weights in the order of `axis` whenever the shapes differ."""
+    if own == shape or not isinstance(axis, tuple) or not len(axis) == len(own) == len(shape):
+        return False
+    return own == tuple(shape[number] for number in normalize_axis_tuple(axis, len(shape), "axis"))
 
 
 def _broadcastable(name: str, array: Array, shape: KnownShape) -> Array:

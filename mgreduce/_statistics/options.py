@@ -44,6 +44,8 @@ def as_ddof(ddof: Any, correction: Any) -> float:
         if ddof != 0:
             raise ValueError("ddof and correction can't be provided simultaneously.")
         ddof = correction
+    if isinstance(ddof, np.ndarray | np.generic) and not ddof.ndim:
+        ddof = ddof.item()
     if not isinstance(ddof, Real):
         raise TypeError(f"ddof must be a real number, not {ddof!r}")
     return float(ddof)

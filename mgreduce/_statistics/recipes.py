@@ -32,7 +32,7 @@ def total(data: Data, multiplies: bool) -> Recipe:
     result = data.result_dtype(np.zeros(0, source).sum().dtype if options.out is None else source)
     may_fall_short = options.min_count > (0 if data.filters else data.length or 0)
     if may_fall_short and result.kind in "biu":
-        if options.dtype is not None:
+        if options.dtype is not None or options.out is not None:
             raise ValueError(f"min_count gives NaN, which the dtype {result} can't hold")
         result = DOUBLE
 
@@ -132,8 +132,9 @@ def extremum(data: Data, largest: bool) -> Recipe:
 def peak_to_peak(data: Data) -> Recipe:
     if data.dtype.kind == "b":
         raise TypeError("ptp subtracts, which booleans don't support. Convert them to integers.")
-    terms = tuple(data.term(Extremum(data.dtype, largest)) for largest in (True, False))
-    value = Value(formulas.Difference(), terms, data.dtype)
+    result = data.result_dtype(data.dtype)
+    terms = tuple(data.term(Extremum(result, largest), result) for largest in (True, False))
+    value = Value(formulas.Difference(), terms, result)
     return Recipe((value,), (_no_identity(data, largest=True),), reproducible=True)
 
 

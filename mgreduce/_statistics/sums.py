@@ -15,6 +15,7 @@ from mgreduce._backends.dispatch import Device
 from mgreduce._core.dtypes import field_offset, supported
 from mgreduce._core.request import Array
 from mgreduce._pipeline.arrays import as_array, is_masked, to_host
+from mgreduce._pipeline.run import aligned
 from mgreduce._statistics.arguments import Axis, SplitEvery, hashable_axis, reduced_axes
 from mgreduce._statistics.call import FIRST_INPUT, execute, further_operands, prepare
 from mgreduce._statistics.compose import Subject
@@ -39,8 +40,8 @@ def sum_many(
 ) -> tuple[Any, ...]:
     """A tuple of the sums of arrays of one shape. Up to 16 of them share a launch.
 
-    Their dtypes may differ. The results are lazy if any input is, and otherwise of the first
-    array's kind.
+    Their dtypes may differ. The results are lazy if any input is. Each lies where the first array
+    of its launch does.
     """
     arrays = [as_array(array) for array in arrays]
     if not arrays:
@@ -49,6 +50,8 @@ def sum_many(
         raise ValueError(
             f"sum_many needs arrays of one shape, not {' and '.join(map(str, shapes))}"
         )
+    if any(isinstance(array, da.Array) for array in arrays):
+        arrays = aligned(arrays)
     options = Options(as_dtype(dtype), reproducible=bool(reproducible))
     results = []
     for batch in partition_all(MOST_SUMS_A_LAUNCH, arrays):
@@ -183,6 +186,7 @@ def _with_last_axes(
         *(item for argument in arguments for item in (argument, None)),
         new_axes=new_axes,
         concatenate=True,
+        align_arrays=False,  # which takes an axis of length 1 to have one chunk
         meta=np.ma.MaskedArray(meta) if is_masked(a) else meta,
     )
 
