@@ -18,7 +18,10 @@ def in_memory(backend, values, chunks):
 
 def lazy(backend, values, chunks):
     """Chunks that are still to be computed fold one by one, and merge as a tree."""
-    array = backend.chunked(values, chunks)
+    return delayed(backend.chunked(values, chunks))
+
+
+def delayed(array):
     return array.map_blocks(_unchanged, meta=array._meta)
 
 
@@ -39,7 +42,7 @@ def device_of(backend):
 
 def computed(results):
     """Any results, computed together and on the host."""
-    return dask.compute(mgreduce.to_host(results), scheduler="sync")[0]
+    return dask.compute(mgreduce.to_host(results), scheduler="sync", optimize_graph=False)[0]
 
 
 def counting(values, chunks):

@@ -7,6 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import assert_sum, round_once
+from references import REFERENCES, expect
+from samples import sample
 
 
 @given(st.floats(allow_nan=False, allow_infinity=False), st.sampled_from(["f2", "f4", "f8"]))
@@ -40,3 +42,40 @@ def test_sum_check(values, right, wrong):
     assert_sum(right, values)
     with pytest.raises(AssertionError):
         assert_sum(wrong, values)
+
+
+@pytest.mark.parametrize("dtype", ["f8", "c16"])
+@pytest.mark.parametrize("name", [name for name in REFERENCES if hasattr(np, name)])
+def test_reference_accepts_numpy_and_refuses_a_near_miss(name, dtype):
+    values = sample((3, 7), dtype)
+    values[0, 1] = np.nan if name.startswith("nan") else 0
+    expected, right = expect(name, values, 1), getattr(np, name)(values, 1)
+    expected.check(right)
+    wrong = right * (1 + 1e-12) if right.dtype.kind in "fc" else ~right
+    with pytest.raises(AssertionError):
+        expected.check(wrong)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "keywords", "right", "wrong"),
+    [
+        ("rms", np.float64([1, 7]), {}, np.float64(5), np.float64(4)),
+        ("count", np.float64([1, np.nan]), {}, np.int64(1), np.int64(2)),
+        ("min", np.float64([0, -0.0]), {}, np.float64(-0.0), np.float64(0)),
+        ("var", np.float32([0, 2]), {}, np.float32(1), np.float32(1 + 2**-22)),
+        ("var", np.float64([7, 7]), {}, np.float64(0), np.float64(1e-300)),
+        (
+            "var",
+            np.int8([0, 4]),
+            {"weights": np.int8([3, 1]), "ddof": 1},
+            np.float64(4),
+            np.int8(4),
+        ),
+        ("sum", np.ma.masked_all(2), {}, np.ma.masked, np.float64(0)),
+    ],
+)
+def test_reference_beyond_numpy(name, values, keywords, right, wrong):
+    expected = expect(name, values, **keywords)
+    expected.check(right)
+    with pytest.raises(AssertionError):
+        expected.check(wrong)
