@@ -31,6 +31,7 @@ class Sizes(NamedTuple):
     operands: tuple[int, ...]
     state: int
     result: int
+    widest_tile: int = 16  # in elements
 
 
 class Variant(NamedTuple):
@@ -177,7 +178,7 @@ def _lanes_idle(lanes: int, depth: int, extents: Sequence[int], tile: Tile, size
 
 
 def _plan_rows(layouts: Sequence[Layout], layout: Layout, sizes: Sizes, busy: int) -> Plan:
-    tile = choose_tile(layouts, sizes.operands, most=16)
+    tile = choose_tile(layouts, sizes.operands, sizes.widest_tile)
     loads = _loads(tile, sizes, ROW_LOAD_BYTES)
     extents = [axis.extent for axis in layout.reduced]
     line = extents[0] = max(extents[0] // tile.width, 1)
@@ -223,7 +224,7 @@ def _plan_rows(layouts: Sequence[Layout], layout: Layout, sizes: Sizes, busy: in
 
 def _plan_columns(layouts: Sequence[Layout], layout: Layout, sizes: Sizes, busy: int) -> Plan:
     extents = [axis.extent for axis in layout.reduced]
-    most = _most_states(sizes)
+    most = min(_most_states(sizes), sizes.widest_tile)
     if prod(extents) * sizes.operands[0] < 16 * sizes.result:
         # Writing counts too: one store a tile fills whole sectors.
         widest = 1 if layout.inner.strides[-1] < 0 else max(16 // sizes.result, 1)

@@ -20,8 +20,10 @@ class Program(NamedTuple):
     @property
     def sizes(self) -> Sizes:
         state = self.request.state.itemsize
-        operands = (state,) if self.stored is None else tuple(d.itemsize for d in self.stored)
-        return Sizes(operands, state, max(out.dtype.itemsize for out in self.request.outputs))
+        result = max(output.dtype.itemsize for output in self.request.outputs)
+        if self.stored is None:
+            return Sizes((state,), state, result, widest_tile=1)
+        return Sizes(tuple(dtype.itemsize for dtype in self.stored), state, result)
 
 
 def kernel_source(program: Program, variant: Variant, table: bool) -> str:
