@@ -22,6 +22,7 @@ from mgreduce._pipeline.grouping import chunk_elements
 from mgreduce._pipeline.memory import explaining_exhaustion
 from mgreduce._pipeline.run import check_device
 
+_ATTEMPTS = 4  # as many workers as Dask lets one task kill
 _WATCH_SECONDS = 0.5
 _WORKER_WAIT_SECONDS = 60
 
@@ -45,22 +46,27 @@ def distribute(a: Any, *, device: dispatch.Device = "auto") -> da.Array:
     """
     check_device(device)
     a = as_array(a)
-    a = a if isinstance(a, da.Array) else da.from_array(a, asarray=False)
+    a = a if isinstance(a, da.Array) else da.from_array(a, name=False, asarray=False)
     client = workers.current_client()
     if client is None:
         return _moved(a, _device_for(a, device, False), must_be_local=True).persist()
     if client.asynchronous:
         raise RuntimeError("distribute waits for the workers, which an asynchronous client can't.")
-    while True:
-        if not (addresses := sorted(client.nthreads())):
-            client.wait_for_workers(1, timeout=_WORKER_WAIT_SECONDS)
-            continue
+    for _ in range(_ATTEMPTS):
+        client.wait_for_workers(1, timeout=_WORKER_WAIT_SECONDS)
+        addresses = sorted(client.nthreads())
         facts = workers.facts(client, addresses)
+        if not addresses or len(facts) < len(addresses):
+            continue  # a silent worker may have a GPU, so it can't be taken for a CPU worker
         if gpu_workers := [address for address, its in facts.items() if its.is_cuda]:
             addresses = addresses if device == "cpu" else gpu_workers
         moved = _moved(_cut_for(a, len(addresses)), _device_for(a, device, bool(gpu_workers)))
         if (placed := _place(client, moved, addresses)) is not None:
             return placed
+    raise RuntimeError(
+        f"distribute gave up after {_ATTEMPTS} attempts, in each of which a worker left or didn't "
+        "answer. See the workers' logs: they need mgreduce installed, and room for their chunks."
+    )
 
 
 def _device_for(a: da.Array, device: dispatch.Device, has_gpu_workers: bool) -> dispatch.Device:
@@ -123,15 +129,19 @@ def _place(client: Client, a: da.Array, addresses: Sequence[str]) -> da.Array | 
     graph = HighLevelGraph(layers, {"inputs": set(), a.name: {"inputs"}})
     placed = client.persist(da.Array(graph, a.name, a.chunks, meta=a._meta), optimize_graph=False)
 
+    futures, kept = futures_of(placed), False
     try:
-        _wait(client, futures_of(placed), addresses)
+        if _finish(client, futures, addresses):
+            client.run_on_scheduler(_lift_restrictions, list(targets))
+            kept = _all_present(client, addresses)
     finally:
-        client.run_on_scheduler(_lift_restrictions, list(targets))
-    return placed if _all_present(client, addresses) else None
+        if not kept:
+            client.cancel(futures)  # or a traceback would hold on to the workers' memory
+    return placed if kept else None
 
 
-def _wait(client: Client, futures: Sequence[Future], addresses: Sequence[str]) -> None:
-    """Until the futures are done, one of them fails, or a worker leaves."""
+def _finish(client: Client, futures: Sequence[Future], addresses: Sequence[str]) -> bool:
+    """Waits until the futures are done. False if a worker leaves first."""
     finished = False
     while not finished and _all_present(client, addresses):
         with contextlib.suppress(TimeoutError):
@@ -139,6 +149,7 @@ def _wait(client: Client, futures: Sequence[Future], addresses: Sequence[str]) -
         for future in futures:
             if future.status in ("error", "cancelled"):
                 future.result()
+    return finished
 
 
 def _all_present(client: Client, addresses: Sequence[str]) -> bool:

@@ -15,6 +15,7 @@ from mgreduce._core.request import Array, Request
 from mgreduce._pipeline import stored, tasks, workers
 from mgreduce._pipeline.arrays import with_masks
 from mgreduce._pipeline.graph import Graph
+from mgreduce._pipeline.grouping import survey
 from mgreduce._pipeline.residence import NOWHERE
 from mgreduce._pipeline.run import aligned, check_device
 
@@ -61,6 +62,8 @@ def _explain_graph(
     request: Request, arrays: Sequence[da.Array], split_every: int | None, device: Device
 ) -> dict[str, str]:
     graph = Graph(request, arrays, False, split_every, device)
+    if arrays[0].npartitions == 1:
+        graph.grouping = survey(request, arrays)
     lines = {
         "Chunks": _chunks(graph, arrays[0]),
         "Tasks": _tasks(request, graph),

@@ -14,7 +14,7 @@ from toolz import partition_all
 
 from mgreduce._backends.cuda import runtime
 from mgreduce._backends.dispatch import Device
-from mgreduce._core.request import Request, Result
+from mgreduce._core.request import Array, Request, Result
 from mgreduce._pipeline import stored, tasks
 from mgreduce._pipeline.grouping import group_chunks
 from mgreduce._pipeline.presentation import Presentation
@@ -49,7 +49,7 @@ class Graph:
     def results(self) -> list[da.Array]:
         request = self._request
         # Tasks hold futures themselves, which spares Dask sending and optimizing a layer of them.
-        lazy = [array for array in self._needed if array.name not in self.grouping.futures]
+        lazy: list[Any] = [a for a in self._needed if a.name not in self.grouping.futures]
         graph = HighLevelGraph.from_collections(self._name, self.tasks, dependencies=lazy)
         if len(request.results) == 1 and not request.results[0].trailing:
             return [self._array(graph, self._name, request.results[0])]
@@ -63,7 +63,8 @@ class Graph:
         for final in self._final_keys:
             key = (name, *final[1:], *[0] * len(result.trailing))
             picks[key] = Task(key, operator.getitem, TaskRef(final), index)
-        layers, needs = {**graph.layers, name: picks}, {**graph.dependencies, name: {self._name}}
+        layers: dict[str, Any] = {**graph.layers, name: picks}
+        needs = {**graph.dependencies, name: {self._name}}
         return self._array(HighLevelGraph(layers, needs), name, result)
 
     def _array(self, graph: HighLevelGraph, name: str, result: Result) -> da.Array:
@@ -71,7 +72,7 @@ class Graph:
         chunks += tuple((length,) for length in result.trailing)
         dtype = self._request.outputs[result.outputs[0]].dtype
         if result.masks:
-            meta = np.ma.MaskedArray(np.empty((0,) * len(chunks), dtype))
+            meta: Array = np.ma.MaskedArray(np.empty((0,) * len(chunks), dtype))
         elif self._presentation.on_gpu:
             meta = runtime.empty_meta(len(chunks), dtype)
         else:
@@ -85,7 +86,7 @@ class Graph:
         return tuple(items)
 
     def _add(self, output: OutputChunk) -> tuple[Any, ...]:
-        final = (self._name, *self._with_reduced_axes(output.index, 0))
+        final = (self._name, *self._with_reduced_axes(output.place, 0))
         if len(output.groups) == 1:
             self._fold(final, output, output.groups[0], self._presentation)
             return final
@@ -137,7 +138,7 @@ class Graph:
         inputs = names, self.grouping.kind, len(self._needed)
         digest = hashlib.blake2b(repr((settings, inputs)).encode(), digest_size=16)
         for output in self.schedule.outputs:
-            digest.update(repr((output.index, output.shape)).encode())
+            digest.update(repr((output.place, output.shape)).encode())
             for group in output.groups:
                 digest.update(repr(group.indices.shape).encode())
                 digest.update(group.indices.tobytes() + group.extents.tobytes())

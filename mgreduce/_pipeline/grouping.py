@@ -34,6 +34,12 @@ class Grouping(NamedTuple):
 
 
 def group_chunks(request: Request, arrays: Sequence[da.Array]) -> Grouping:
+    if arrays[0].npartitions == 1:  # there is no choice, so the cluster isn't asked
+        return Grouping("lazy", np.zeros(arrays[0].numblocks, int))
+    return survey(request, arrays)
+
+
+def survey(request: Request, arrays: Sequence[da.Array]) -> Grouping:
     first = arrays[0]
     # Arrays that broadcast are small, and may come from anywhere.
     large = [array for array in arrays[1:] if repr(array.shape) == repr(first.shape)]
@@ -41,9 +47,7 @@ def group_chunks(request: Request, arrays: Sequence[da.Array]) -> Grouping:
     in_memory = [residence.existing_chunks(array) for array in [first, *large]]
     client = workers.current_client()
 
-    if first.npartitions == 1:
-        pass
-    elif stored.source_of(first):
+    if stored.source_of(first):
         pairs = zip(large, in_memory[1:], strict=True)
         if all(chunks or stored.source_of(array) for array, chunks in pairs):
             return Grouping("file", _file_blocks(request, sizes))

@@ -11,9 +11,8 @@ from dask.utils import format_bytes
 def explaining_exhaustion(chunks: Sequence[Any], noun: str = "chunk") -> Iterator[None]:
     try:
         yield
-    except MemoryError as error:
-        # CuPy's pool raises a class of its own, and RMM a plain MemoryError that names itself.
-        if not any(word in f"{type(error).__module__} {error}".lower() for word in ("cupy", "rmm")):
+    except Exception as error:
+        if not _is_exhaustion(error):
             raise
         sizes = [getattr(chunk, "nbytes", 0) for chunk in chunks]
         raise MemoryError(
@@ -22,3 +21,10 @@ def explaining_exhaustion(chunks: Sequence[Any], noun: str = "chunk") -> Iterato
             "smaller chunks, lower the workers' device_memory_limit so that they spill sooner, "
             'or pass device="cpu".'
         ) from None  # a client without CuPy could not unpickle the cause
+
+
+def _is_exhaustion(error: Exception) -> bool:
+    # CuPy has a class for its pool, and others for CUDA's own errors. RMM raises a plain one.
+    if type(error).__module__.startswith("cupy"):
+        return isinstance(error, MemoryError) or "out of memory" in str(error)
+    return isinstance(error, MemoryError) and "rmm" in str(error).lower()

@@ -27,7 +27,7 @@ class Group(NamedTuple):
 
 
 class OutputChunk(NamedTuple):
-    index: Shape  # on the kept axes
+    place: Shape  # among the output chunks, on the kept axes
     shape: Shape
     corner: Shape  # its start on every axis, which is 0 on reduced ones
     groups: list[Group]

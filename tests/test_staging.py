@@ -1,0 +1,151 @@
+"""Host data on its way to the GPU, through a ring whose slots are shrunk so that it wraps."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import dask.array as da
+import emulation
+import numpy as np
+import pytest
+from backends import fetch
+
+import mgreduce
+from mgreduce._backends import dispatch
+from mgreduce._backends.cuda import runtime, staging
+from mgreduce._files.contiguous import ContiguousSource
+from mgreduce._pipeline import stored
+
+SLOT_BYTES = 1024
+HOST = np.random.default_rng(0).integers(-99, 99, (23, 7, 31)).astype("f4")
+LAYOUTS = {
+    "C": HOST,
+    "F": np.asfortranarray(HOST),
+    "big-endian": HOST.astype(">f4"),
+    "strided": np.repeat(HOST, 2, 1)[::-1, ::2],
+    "broadcast": np.broadcast_to(HOST[:, :1], HOST.shape),
+}
+
+
+@pytest.fixture(autouse=True)
+def slots(kernels, monkeypatch):
+    """The slots that a new ring has allocated."""
+    made, gpu = [], runtime.current_gpu()
+    allocate = gpu.slot
+    monkeypatch.setattr(staging, "SLOT_BYTES", SLOT_BYTES)
+    monkeypatch.setattr(staging, "_ring", cache(staging._Ring))
+    monkeypatch.setattr(gpu, "slot", lambda size: made.append(size) or allocate(size))
+    return made
+
+
+def assert_staged_sums(array, host, axes=(None, 0, 2)):
+    for axis in axes:
+        result = fetch(mgreduce.sum(array, axis, device="gpu"))
+        np.testing.assert_array_equal(result, host.sum(axis), strict=True)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_layout_passes_through_a_few_slots(slots, layout):
+    host = LAYOUTS[layout]
+    assert_staged_sums(host, host)
+    assert set(slots) == {SLOT_BYTES}
+    assert sum(slots) < host.nbytes
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_upload(slots, layout):
+    copy = dispatch.to_gpu(LAYOUTS[layout])
+    assert slots and copy.dtype == np.float32
+    assert copy.flags.f_contiguous == (layout == "F")
+    np.testing.assert_array_equal(dispatch.to_host(copy), LAYOUTS[layout])
+
+
+def test_rows_longer_than_a_slot_and_empty_chunks():
+    host = HOST.reshape(1, 7, -1)
+    assert_staged_sums(da.from_array(host, (1, (0, 3, 0, 4), 400)), host)
+
+
+def test_places_count_from_the_start_of_the_array():
+    host = np.asfortranarray(HOST)
+    for array in host, da.from_array(host, 12):
+        assert fetch(mgreduce.argmax(array, device="gpu")) == HOST.argmax()
+
+
+def test_masks_and_weights_travel_with_their_values():
+    weights = np.arange(1, 8, dtype="f4")[:, None]
+    masked = np.ma.masked_less(LAYOUTS["F"], -50)
+    found = mgreduce.average(masked, (0, 1), weights=weights[None], device="gpu")
+    used = ~masked.mask * weights.astype("f8")
+    np.testing.assert_allclose(found, (HOST * used).sum((0, 1)) / used.sum((0, 1)), rtol=2e-7)
+
+
+def test_records():
+    records = np.zeros(HOST.size, [("flag", "u1"), ("value", ">f4")])
+    records["value"] = HOST.ravel()
+    assert mgreduce.sum_fields(records, ["value"], device="gpu") == {"value": HOST.sum()}
+    assert dispatch.to_host(dispatch.to_gpu(records)).tobytes() == records.tobytes()
+
+
+@pytest.mark.parametrize("layout", ["C", "F", "big-endian"])
+def test_a_file_is_read_straight_into_the_slots(layout, tmp_path, monkeypatch):
+    np.save(tmp_path / "volume.npy", LAYOUTS[layout])
+    monkeypatch.delattr(ContiguousSource, "read")
+    assert_staged_sums(mgreduce.open_volume(tmp_path / "volume.npy", chunks=(9, 7, 20)), HOST)
+
+
+class Encoded:
+    """A source that only its own library can read."""
+
+    shape, dtype, ndim = HOST.shape, HOST.dtype, HOST.ndim
+
+    def __init__(self, damaged_from=None):
+        self.damaged_from = damaged_from
+
+    def read(self, slices):
+        if slices[0].start == self.damaged_from:
+            raise OSError("bad sector")
+        return HOST[slices]
+
+
+def test_a_source_that_needs_decoding():
+    with pytest.raises(OSError, match="bad sector"):
+        fetch(mgreduce.sum(stored.from_source(Encoded(14), (2, 7, 31)), device="gpu"))
+    assert_staged_sums(stored.from_source(Encoded(), (2, 7, 31)), HOST)
+
+
+def test_a_failed_read_leaves_the_ring_usable(tmp_path, monkeypatch):
+    def read_into(source, slices, out):
+        with lock:
+            reading.append(slices)
+        try:
+            if slices[0].start == 11:
+                raise OSError("bad sector")
+            real(source, slices, out)
+        finally:
+            with lock:
+                reading.remove(slices)
+
+    real, reading, lock = ContiguousSource.read_into, [], threading.Lock()
+    np.save(tmp_path / "volume.npy", HOST)
+    x = mgreduce.open_volume(tmp_path / "volume.npy")
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="bad sector"):
+        patch.setattr(ContiguousSource, "read_into", read_into)
+        fetch(mgreduce.sum(x, device="gpu"))
+    assert not reading
+    assert_staged_sums(x, HOST)
+
+
+def test_threads_take_turns():
+    with ThreadPoolExecutor(4) as pool:
+        totals = pool.map(lambda n: mgreduce.sum(HOST + n, device="gpu"), range(4))
+    assert list(totals) == [(HOST + n).sum() for n in range(4)]
+
+
+@pytest.mark.parametrize("kernels", ["emulated"], indirect=True)
+def test_each_gpu_has_a_ring_and_kernels_of_its_own():
+    first, second = emulation.GPUS
+    assert_staged_sums(HOST, HOST, [0])
+    launched = len(first.launches)
+    with second.current():
+        assert_staged_sums(HOST, HOST, [0])
+    assert len(first.launches) == len(second.launches) == launched > 0
