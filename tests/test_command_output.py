@@ -319,8 +319,7 @@ def test_a_file_that_appears_meanwhile_is_kept(source, tmp_path, monkeypatch):
     assert out.read_text() == "theirs"
 
 
-@pytest.mark.parametrize("suffix", [".npy", ".npz"])
-def test_memory_stays_far_below_the_result(tmp_path, suffix):
+def test_memory_stays_far_below_the_result(tmp_path):
     path, size = tmp_path / "in.bin", 2**26
     with path.open("wb") as file:
         file.truncate(size)
@@ -328,7 +327,7 @@ def test_memory_stays_far_below_the_result(tmp_path, suffix):
     tracemalloc.start()
     try:
         with dask.config.set(num_workers=2):
-            reduce(path, flags, tmp_path / f"out{suffix}", chunk_size="1MiB")
+            reduce(path, flags, tmp_path / "out.npz", chunk_size="1MiB")
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

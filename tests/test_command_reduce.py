@@ -52,6 +52,12 @@ def test_default_statistics_skip_nan(tmp_path):
     assert reduce(path) == "count    2\nnanmin   1.0\nnanmax   3.0\nnanmean  2.0\nnanstd   1.0\n"
 
 
+@pytest.mark.parametrize("dtype", ["?", "u1", "c8"])
+def test_default_statistics_suit_any_dtype(tmp_path, dtype):
+    found = reduce_to_json(write_npy(tmp_path / "in", np.array([0, 1], dtype)))
+    assert (found["count"], found["nanstd"]) == (2, 0.5)
+
+
 @pytest.mark.parametrize(
     ("flags", "axes"),
     [

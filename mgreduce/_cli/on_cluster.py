@@ -23,6 +23,7 @@ UNFINISHED_STATES = ("waiting", "queued", "no-worker", "processing")
 
 def deliver(client: "Client", delivery: Delivery, progress: Progress) -> None:
     from distributed import KilledWorker
+    from distributed.comm import CommClosedError
 
     try:
         _deliver(client, delivery, progress)
@@ -31,8 +32,8 @@ def deliver(client: "Client", delivery: Delivery, progress: Progress) -> None:
             "workers died on the same task again and again, most likely for lack of memory: "
             "see their logs, or make chunks smaller with DASK_ARRAY__CHUNK_SIZE=32MiB"
         ) from error
-    except CancelledError as error:
-        raise CommandError(f"the cluster cancelled the work, or was lost: {error}") from error
+    except (CancelledError, CommClosedError) as error:
+        raise CommandError("the scheduler was lost, or cancelled the work: see its log") from error
     except MissingFileError as error:
         raise CommandError(f"on a worker, {error}: workers must see it at that path") from error
 

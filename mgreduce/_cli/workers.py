@@ -1,6 +1,7 @@
 """`--device`, `--gpus` and `--scheduler`: which workers, if any, a command uses."""
 
 import argparse
+import asyncio
 import logging
 import signal
 import warnings
@@ -15,11 +16,12 @@ from mgreduce._files.writers import uninterrupted
 from mgreduce._pipeline.cluster import visible_gpus
 
 if TYPE_CHECKING:
-    from distributed import Client
+    from distributed import Client, LocalCluster
 
 # GPU workers take seconds to start, in which threads reduce gigabytes.
 LARGE_FILE_BYTES = 4 * 2**30
 CONNECT_SECONDS = 10
+STOP_SECONDS = 1
 
 # Filled in the worker processes of a cluster that the command started.
 _worker_warnings: list[str] = []
@@ -62,10 +64,23 @@ def _running_cluster(address: str) -> Iterator["Client"]:
         client = Client(address, timeout=CONNECT_SECONDS)
     except (OSError, TypeError, ValueError) as error:
         raise CommandError(f"no Dask scheduler answers at '{address}': {error}") from error
-    with client:
+    with _without_error_logs(), client:
         if not client.nthreads():
             warnings.warn(f"the scheduler at {address} has no workers yet: waiting", stacklevel=1)
         yield client
+
+
+@contextmanager
+def _without_error_logs() -> Iterator[None]:
+    """On losing its scheduler, a client logs tracebacks as well as raising the error."""
+    levels = {handler: handler.level for handler in logging.getLogger("distributed").handlers}
+    for handler in levels:
+        handler.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        for handler, level in levels.items():
+            handler.setLevel(level)
 
 
 @contextmanager
@@ -85,13 +100,25 @@ def _own_cluster(device: Literal["auto", "gpu"], count: int | None) -> Iterator[
             stack.enter_context(cluster)
             client = stack.enter_context(Client(cluster))
         client.run(_collect_warnings)
-        yield client
+        try:
+            yield client
+        except BaseException:
+            with uninterrupted():
+                client.close()
+                cluster.sync(_stop_workers, cluster)
+            raise
         for messages in client.run(_collected_warnings).values():
             for message in messages:
                 warnings.warn(message, stacklevel=1)
     finally:
         with uninterrupted():
             stack.close()
+
+
+async def _stop_workers(cluster: "LocalCluster") -> None:
+    """Closing the cluster would wait seconds for running tasks, which nobody wants any more."""
+    closing = [nanny.close(timeout=STOP_SECONDS) for nanny in cluster.workers.values()]
+    await asyncio.gather(*closing, return_exceptions=True)
 
 
 @contextmanager
