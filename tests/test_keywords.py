@@ -318,9 +318,8 @@ class TestWeights:
         weights[4] *= 1e-200
         weights[5, 20] = 1e40
         weights[6] = np.arange(32) == 9
-        results = mg.stats(
-            form(backend, values, (7, 16)), WEIGHTED, 1, weights=backend.put(weights)
-        )
+        array, beside = (form(backend, each, (7, 16)) for each in (values, weights))
+        results = mg.stats(array, WEIGHTED, 1, weights=beside)
         assert_statistics(computed(results), values, 1, weights=weights)
 
     def test_constant_has_no_variance(self, place):
