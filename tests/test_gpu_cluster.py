@@ -13,6 +13,7 @@ import dask.array as da
 import numpy as np
 import psutil
 import pytest
+from clusters import added_tasks
 from distributed import Client, futures_of, wait
 
 import mgreduce
@@ -123,7 +124,7 @@ class OnAnyCluster:
     def test_a_full_sum_is_one_launch_a_worker(self, client):
         x = mgreduce.distribute(pattern(SHAPE, CHUNKS))
         total = mgreduce.sum(x)
-        assert len(total.dask) - len(x.dask) == self.workers + 1
+        assert added_tasks(total, x).total() == self.workers + 1
         with counting(client) as counts:
             assert float(total.compute()) == np.float32(pattern().sum(dtype="f8"))
         assert counts["launches"] == self.workers
@@ -134,7 +135,7 @@ class OnAnyCluster:
         meta = cupy.empty((0, 0, 0), "f4")
         x = pattern(SHAPE, CHUNKS).map_blocks(cupy.asarray, meta=meta).persist()
         wait(x)
-        assert len(mgreduce.sum(x).dask) - len(x.dask) <= self.workers + 1
+        assert added_tasks(mgreduce.sum(x), x).total() <= self.workers + 1
         assert_sums(x, pattern())
 
     def test_partials_travel(self, client):
@@ -199,7 +200,7 @@ class TestTwoWorkers(OnAnyCluster):
             x = mgreduce.distribute(lazy)
             spilled = client.run(lambda dask_worker: len(dask_worker.data.device_buffer.slow))
             assert min(spilled.values()) >= 48
-            assert len(mgreduce.sum(x).dask) - len(x.dask) > host.nbytes / DEVICE_LIMIT
+            assert added_tasks(mgreduce.sum(x), x).total() > host.nbytes / DEVICE_LIMIT
             assert_sums(x, host)
         finally:
             client.run(limit_pool, None)
@@ -220,6 +221,7 @@ class TestTwoWorkers(OnAnyCluster):
     def test_a_client_without_a_gpu(self, client):
         script = """
 import sys, dask.array as da, numpy as np, mgreduce
+from clusters import added_tasks
 from distributed import Client
 host = np.arange(64 * 48, dtype="f4").reshape(64, 48)
 with Client(sys.argv[1]):

@@ -14,7 +14,7 @@ from mgreduce._pipeline.tasks import UNKNOWN
 Chunks = tuple[tuple[float, ...], ...]
 
 # A wide tree has few tasks, and a narrow one keeps few partials alive.
-_WIDE_FAN_IN, _NARROW_FAN_IN = 32, 3
+_WIDE_FAN_IN, _NARROW_FAN_IN = 32, 2
 _MERGE_BYTES = 16 << 20
 
 
