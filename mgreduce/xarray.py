@@ -14,7 +14,7 @@ try:
     import xarray as xr
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        'mgreduce.xarray needs xarray. In the mgreduce checkout, run `pip install ".[xarray]"`.',
+        'mgreduce.xarray needs xarray: run pip install "mgreduce[xarray]"',
         name=error.name,
     ) from error
 

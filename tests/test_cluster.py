@@ -141,7 +141,7 @@ def test_options_reach_the_gpu_cluster(machine):
 @pytest.mark.parametrize(("module", "name"), [("cupy", "CuPy"), ("dask_cuda", "dask-cuda")])
 def test_missing_package_is_never_silent(machine, module, name):
     machine(gpus=1, missing=[module])
-    message = rf'not installed: {name}\. .*pip install "\.\[cuda13\]"'
+    message = rf'not installed: {name}\. .*pip install "mgreduce\[cuda13\]"'
     with pytest.warns(RuntimeWarning, match=f"Using CPU workers.*{message}"):
         assert local_cluster()[0] == "cpu"
     with pytest.raises(GpuUnavailableError, match=message):

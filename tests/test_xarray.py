@@ -135,4 +135,4 @@ def test_bad_input(field):
 def test_missing_xarray_names_the_extra():
     program = "import sys, mgreduce; sys.modules['xarray'] = None; import mgreduce.xarray"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert 'pip install ".[xarray]"' in done.stderr
+    assert 'pip install "mgreduce[xarray]"' in done.stderr

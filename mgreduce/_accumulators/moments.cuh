@@ -108,7 +108,9 @@ struct Moments {
       }
       total = count;
       shift = moment / double(greater(count, 1));
-      spread -= squared_magnitude(shift) * total;
+      // Squares that overflow stay infinite. Only infinite data gives NaN.
+      const bool overflowed = sizeof(Value) == sizeof(Wide) && spread == infinity();
+      spread -= overflowed ? squared_magnitude(shift * 0.0) : squared_magnitude(shift) * total;
     }
     if constexpr (exceeds_double<Value>) {
       // The offset keeps more digits the smaller it is.

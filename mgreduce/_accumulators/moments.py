@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from mgreduce._accumulators.compensated import corrected, rounding_error, tree_sum
-from mgreduce._accumulators.sum import count_valid, squared_magnitude, valid_or_zero
+from mgreduce._accumulators.sum import count_valid, squared_magnitude, valid_or_zero, widened
 from mgreduce._core.dtypes import cuda_type
 from mgreduce._core.scratch import scratch_like
 from mgreduce._core.twins import Accumulator, Fields, Slab
 
-# One pass errs by a rounding a row, times what an outlying pivot cancels. A double has 29 bits to
-# spare for that, and a second pass is needed where this many would go.
+# One pass errs by a rounding a row, times what a distant centre cancels. A double has 29 bits to
+# spare for that, and a nearer centre is needed where this many would go.
 _MOST_ERROR_GROWTH = 2.0**26
 
 
@@ -20,6 +20,7 @@ class Moments(Accumulator):
     wide: np.dtype
     precise: bool
     header = "moments.cuh"
+    leaves_memo = True
 
     @property
     def cuda_type(self) -> str:
@@ -31,6 +32,15 @@ class Moments(Accumulator):
         return np.dtype([*mean, ("squares", "f8"), ("error", "f8")][: 4 + self.precise])
 
     def reduce(self, slab: Slab) -> Fields:
+        quick = None
+        if slab.weights is None and slab.values.dtype.kind in "biu" and slab.values.itemsize <= 2:
+            quick = _of_small_integers(slab)
+        elif slab.weights is None and slab.values.dtype.char in "ef" and not self.precise:
+            quick = _of_narrow_floats(slab)
+        fields = quick or self._in_two_passes(slab)
+        return (*fields, np.zeros_like(fields[0])) if self.precise else fields
+
+    def _in_two_passes(self, slab: Slab) -> Fields:
         values, valid = slab.values, slab.valid
         weights = None if slab.weights is None else valid_or_zero(slab.weights, valid)
         total = count_valid(slab).astype(float) if weights is None else tree_sum(weights)
@@ -40,14 +50,6 @@ class Moments(Accumulator):
         if valid is not None:
             np.copyto(deviations, 0, where=~valid)
 
-        if not self.precise and weights is None and self.wide.kind == "f":
-            moment = np.einsum("ij->j", deviations)
-            shift = moment / np.maximum(total, 1)
-            about_pivot = np.einsum("ij,ij->j", deviations, deviations)
-            squares = about_pivot - moment * shift
-            if not (about_pivot * len(values) > squares * _MOST_ERROR_GROWTH).any():
-                return total, pivot, low + shift, squares
-
         moment = tree_sum(deviations if weights is None else deviations * weights)
         shift = moment / np.where(total == 0, 1, total)
         deviations -= shift
@@ -56,7 +58,7 @@ class Moments(Accumulator):
         if weights is not None:
             spread *= weights
         squares = tree_sum(valid_or_zero(spread, valid))
-        return (total, pivot, low + shift, squares, np.zeros_like(total))[: 4 + self.precise]
+        return total, pivot, low + shift, squares
 
     def _deviations(self, values: np.ndarray, centre: np.ndarray) -> Fields:
         """`values` - `centre`, and `centre` as a high and a low part."""
@@ -91,3 +93,27 @@ class Moments(Accumulator):
 
     def value(self, state: Fields) -> np.ndarray:
         return corrected(state[3], state[4]) if self.precise else state[3]
+
+
+def _of_small_integers(slab: Slab) -> Fields:
+    """A slab's sums of 16-bit values and of their squares are exact, about any whole centre."""
+    (wide, moment), total = widened(slab), count_valid(slab).astype(float)
+    pivot = np.rint(moment / np.maximum(total, 1))
+    rest = moment - pivot * total
+    about_pivot = np.einsum("ij,ij->j", wide, wide) - pivot * (moment + rest)
+    shift = rest / np.maximum(total, 1)
+    return total, pivot, shift, about_pivot - rest * shift
+
+
+def _of_narrow_floats(slab: Slab) -> Fields:
+    (wide, moment), total = widened(slab), count_valid(slab).astype(float)
+    mean = moment / np.maximum(total, 1)
+    about_zero = np.einsum("ij,ij->j", wide, wide)
+    squares = about_zero - moment * mean
+    if not (about_zero * len(wide) > squares * _MOST_ERROR_GROWTH).any():
+        return total, mean, np.zeros_like(mean), squares
+    # The mean of a constant slab is exact, so that its deviations are 0.
+    deviations = np.subtract(wide, mean, out=scratch_like(wide, np.float64))
+    if slab.valid is not None:
+        deviations *= slab.valid
+    return total, mean, np.zeros_like(mean), np.einsum("ij,ij->j", deviations, deviations)

@@ -26,6 +26,21 @@ def squared_magnitude(values: np.ndarray) -> np.ndarray:
     return values * values
 
 
+def widened(slab: Slab) -> tuple[np.ndarray, np.ndarray]:
+    """Real values as float64, with 0 for those that don't count, and their column sums.
+
+    Widening is most of a mean's or a variance's time, so they share it. Don't write to either.
+    """
+    memo = {} if slab.memo is None else slab.memo
+    if memo.get("values") is not slab.values or memo.get("valid") is not slab.valid:
+        wide = scratch_like(slab.values, np.float64, "widened")
+        wide[...] = slab.values
+        if slab.valid is not None:
+            np.copyto(wide, 0, where=~slab.valid)
+        memo.update(values=slab.values, valid=slab.valid, wide=(wide, np.einsum("ij->j", wide)))
+    return memo["wide"]
+
+
 def _summands(slab: Slab) -> np.ndarray:
     weighted = slab.values if slab.weights is None else slab.values * slab.weights
     return valid_or_zero(weighted, slab.valid)
@@ -55,10 +70,12 @@ class LongSum(Accumulator):
     state = np.dtype([("low", np.uint64), ("high", np.int64)])
 
     def reduce(self, slab: Slab) -> Fields:
-        values = _summands(slab)
-        if values.itemsize < 8:
-            lows = values.sum(axis=0, dtype=np.int64)
+        if slab.values.itemsize < 8:
+            # A slab has so few values that their sum is exact in float64 too.
+            sums = _summands(slab).sum(0, np.int64) if slab.memo is None else widened(slab)[1]
+            lows = sums.astype(np.int64, copy=False)
             return lows.view(np.uint64), lows >> 63
+        values = _summands(slab)
         lows = (values & 0xFFFFFFFF).sum(axis=0, dtype=np.uint64)
         highs = (values >> 32).sum(axis=0, dtype=np.int64)
         return self.merge((lows, np.zeros_like(highs)), ((highs << 32).view("u8"), highs >> 32))
@@ -102,6 +119,8 @@ class WideSum(Accumulator):
         return np.dtype([("total", self.wide)])
 
     def reduce(self, slab: Slab) -> Fields:
+        if slab.memo is not None and slab.weights is None and self.wide.kind == "f":
+            return (widened(slab)[1],)
         return (_summands(slab).sum(axis=0, dtype=self.wide),)
 
     def merge(self, left: Fields, right: Fields) -> Fields:

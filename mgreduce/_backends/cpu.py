@@ -22,7 +22,7 @@ from mgreduce._core.unread import Box, Unread
 States = list[Fields]  # for each term
 
 # Less than this is not worth a thread's start.
-_THREAD_ELEMENTS = 4 * SLAB_ELEMENTS
+_THREAD_ELEMENTS = 2 * SLAB_ELEMENTS
 # Infinities and NaN are results like any other, on both back ends.
 _quiet = np.errstate(all="ignore")
 
@@ -175,14 +175,13 @@ def _reduce_slab(
         for filters in {term.filters for term in request.terms}
         if filters
     }
-    return [
-        term.accumulator.reduce(
-            Slab(
-                _values(term, operands), valid.get(term.filters), indices, _weights(term, operands)
-            )
-        )
-        for term in request.terms
-    ]
+    memo: Any = {} if any(term.accumulator.leaves_memo for term in request.terms) else None
+    states = []
+    for term in request.terms:
+        values, weights = _values(term, operands), _weights(term, operands)
+        slab = Slab(values, valid.get(term.filters), indices, weights, memo)
+        states.append(term.accumulator.reduce(slab))
+    return states
 
 
 def _values(term: Term, operands: list[np.ndarray]) -> np.ndarray:
@@ -214,7 +213,7 @@ def _merge_partials(
     request: Request, partials: Sequence[np.ndarray]
 ) -> Iterator[tuple[slice, States]]:
     flat = [_records(request, partial).reshape(-1) for partial in partials]
-    step = SLAB_ELEMENTS // 16
+    step = SLAB_ELEMENTS // 32
     for start in range(0, len(flat[0]), step):
         span = slice(start, start + step)
         states = (_unpack(records[span]) for records in flat)

@@ -10,9 +10,9 @@ from mgreduce._backends.cuda.layout import memory_order
 from mgreduce._core.request import Shape
 from mgreduce._core.unread import Box
 
-SLAB_ELEMENTS = 1 << 18
+SLAB_ELEMENTS = 1 << 19
 # Slabs at least this deep make merging their states cheap beside adding their values.
-_LEAST_DEPTH = 32
+_LEAST_DEPTH = 128
 # NumPy's loops crawl when the innermost one is shorter than this.
 _LEAST_RUN = 32
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,7 @@ class Slab(NamedTuple):
     valid: np.ndarray | None = None
     indices: np.ndarray | None = None  # one for each row
     weights: np.ndarray | None = None  # float64 or complex128
+    memo: dict[str, Any] | None = None  # lets the accumulators of one slab share their work
 
 
 class Accumulator(ABC):
@@ -24,6 +25,7 @@ class Accumulator(ABC):
 
     header: ClassVar[str]
     needs_index: ClassVar[bool] = False
+    leaves_memo: ClassVar[bool] = False
 
     @property
     @abstractmethod

@@ -92,9 +92,7 @@ class ContiguousSource:
 
     def _require_unchanged(self, file: BinaryIO) -> None:
         if FileVersion.of(file) != self.version:
-            raise UnreadableFileError(
-                f"{self.path} has changed since it was opened: call open_volume again"
-            )
+            raise UnreadableFileError(f"{self.path} has changed since it was opened: open it again")
 
     def _axes_fastest_first(self) -> range:
         axes = range(len(self.shape))

@@ -44,6 +44,8 @@ def with_masks(request: Request, arrays: Sequence[Array]) -> list[Array]:
                 "A chunk is a masked array, and its Dask array doesn't declare that. Declare it "
                 "with dask.array.ma.masked_array(a)."
             )
+        if array is np.ma.masked:  # always float64, whatever it stands for
+            array = np.zeros((), bool)
         inputs.append(array.data if isinstance(array, np.ma.MaskedArray) else array)
     return inputs + masks
 

@@ -24,8 +24,7 @@ GPU_OPTION_PREFIXES = (
     "rmm_",
 )
 INSTALL_ADVICE = (
-    'In the mgreduce checkout, run `pip install ".[cuda13]"`, '
-    'or `pip install ".[cuda12]"` with a driver older than 580.'
+    'Run pip install "mgreduce[cuda13]", or "mgreduce[cuda12]" with a driver older than 580.'
 )
 
 

@@ -72,7 +72,8 @@ class Graph:
         chunks += tuple((length,) for length in result.trailing)
         dtype = self._request.outputs[result.outputs[0]].dtype
         if result.masks:
-            meta: Array = np.ma.MaskedArray(np.empty((0,) * len(chunks), dtype))
+            # Dask would turn a 0-d meta that isn't masked into a plain one.
+            meta: Array = np.ma.masked_all((0,) * len(chunks), dtype)
         elif self._presentation.on_gpu:
             meta = runtime.empty_meta(len(chunks), dtype)
         else:

@@ -136,7 +136,11 @@ class _Composer:
             self._troubles[np.exceptions.ComplexWarning, _LOST_IMAGINARY] = None
         mask = _mask(data, recipe) if data.unmasked and recipe.maskable else None
         self._checks |= {check: None for check in recipe.checks if not (mask and check.undefined)}
-        return [(value, mask) for value in recipe.values]
+        first, *others = recipe.values
+        out = data.options.out
+        if out is not None and data.options.dtype is None and first.dtype.kind == out.kind:
+            first = first._replace(dtype=out)  # CuPy's own cast would flush subnormals
+        return [(value, mask) for value in (first, *others)]
 
     def _data(self, statistic: Statistic, subject: Subject, component: int) -> Data:
         source = self._operand(

@@ -1,15 +1,20 @@
 """One public function for each row of the table. Rows with the same keywords share a signature."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import dask.array as da
+import numpy as np
 from numpy.typing import DTypeLike
 
-from mgreduce._backends.dispatch import Device
+from mgreduce._backends.cuda import runtime
+from mgreduce._backends.dispatch import Device, reduce_whole
+from mgreduce._core.request import Request, Shape
 from mgreduce._pipeline.arrays import as_array
-from mgreduce._statistics.arguments import Axis, SplitEvery
+from mgreduce._statistics.arguments import Axis, SplitEvery, hashable_axis
 from mgreduce._statistics.call import FIRST_INPUT, execute, further_operands, prepare
+from mgreduce._statistics.compose import Job, compose
 from mgreduce._statistics.keywords import docstring
 from mgreduce._statistics.options import (
     Options,
@@ -34,6 +39,12 @@ def _reduce(
     out: Any,
     device: Device,
 ) -> Any:
+    plain = not (further or keepdims) and out is split_every is None and device == "auto"
+    if plain and runtime.is_device_array(a):
+        # The usual call on a small array, where every microsecond of Python shows.
+        request = _plain_request(name, a.dtype, a.shape, hashable_axis(axis), options)
+        if request is not None:
+            return reduce_whole(request, [a], device)[0]
     a = as_array(a)
     if out is not None:
         out = checked_out(out, any(isinstance(x, da.Array) for x in (a, *further.values())))
@@ -44,6 +55,16 @@ def _reduce(
     if out is not None:
         results[0] = deliver(results[0], out)
     return tuple(results) if options.returned else results[0]
+
+
+@lru_cache(maxsize=1024)
+def _plain_request(
+    name: str, dtype: np.dtype, shape: Shape, axis: Axis, options: Options
+) -> Request | None:
+    """The request for a GPU array, if its one output is the result with nothing to report."""
+    job = Job(name, (name,), FIRST_INPUT, ((dtype, False),), (), shape, None, axis, options, False)
+    request, troubles = compose(job)
+    return None if troubles or len(request.outputs) > 1 else request
 
 
 def _total(name: str) -> Callable[..., Any]:

@@ -177,8 +177,8 @@ def require_gpu() -> Any:
         import cupy
     except ImportError as error:
         raise GpuUnavailableError(
-            f"A GPU was asked for, but CuPy can't be imported ({error}). Install mgreduce with "
-            'the extra for your driver, pip install ".[cuda13]" or ".[cuda12]", or pass '
+            f"A GPU was asked for, but CuPy can't be imported ({error}). Run pip install "
+            '"mgreduce[cuda13]", or "mgreduce[cuda12]" with a driver older than 580, or pass '
             'device="cpu".'
         ) from error
     try:
