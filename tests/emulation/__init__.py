@@ -51,7 +51,7 @@ def _header_folder():
         if not (folder / name).exists():
             with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as draft:
                 draft.write(text)
-            os.replace(draft.name, folder / name)
+            Path(draft.name).replace(folder / name)
     return folder
 
 
@@ -63,7 +63,7 @@ def _build(source, optimisation, mode=ctypes.DEFAULT_MODE):
         command = ["g++", f"-I{folder}", *FLAGS, optimisation, "-xc++", "-", "-o", draft]
         done = subprocess.run(command, input=source, text=True, capture_output=True, check=False)
         assert done.returncode == 0, done.stderr[:4000]
-        os.replace(draft, library)
+        Path(draft).replace(library)
     return ctypes.CDLL(str(library), mode)
 
 

@@ -58,7 +58,8 @@ class Geometry:
             self.table.steps,
             resident_blocks,
             self._elements * sizes.operands[0],
-            self._outputs * sizes.state,
+            self._outputs,
+            sizes.state,
         )
 
 

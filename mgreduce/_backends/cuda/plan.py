@@ -9,7 +9,8 @@ from mgreduce._backends.cuda.tiles import Tile, choose_tile
 
 THREADS = 256
 WARP = 32
-MOST_BLOCK_PARTIALS = 1024
+MOST_BLOCK_PARTIALS = 1024  # of one output, which the host may have to add up
+MOST_SPLITS = 4096
 MOST_Z_THREADS = 64
 SCRATCH_SHARE = 0.01
 MOST_SHARED_BYTES = 48 << 10
@@ -123,14 +124,14 @@ def choose_plan(layouts: Sequence[Layout], copies: int, sizes: Sizes, processors
 
 
 def choose_splits(
-    blocks: int, steps: int, resident_blocks: int, input_bytes: int, partial_bytes: int
+    blocks: int, steps: int, resident_blocks: int, input_bytes: int, outputs: int, state_bytes: int
 ) -> int:
     """Into how many ranges to cut the reduced axes, so that the whole GPU has work.
 
     A block that is not split takes `steps` patches a thread, and each split writes a partial.
     """
-    affordable = int(input_bytes * SCRATCH_SHARE) // partial_bytes
-    most = min(steps // 2, affordable, MOST_BLOCK_PARTIALS)
+    affordable = int(input_bytes * SCRATCH_SHARE) // (outputs * state_bytes)
+    most = min(steps // 2, affordable, MOST_BLOCK_PARTIALS if outputs == 1 else MOST_SPLITS)
     splits = min(resident_blocks // blocks, most)
     for waves in range(2, WAVES + 1):
         # Further waves gain little, so their partials must cost less still.
