@@ -25,7 +25,7 @@ from mgreduce._bench.files.peak import Peak, peak_during
 from mgreduce._bench.formats import FORMATS, open_with_dask
 from mgreduce._bench.oracle import WrongValueError
 from mgreduce._bench.scaling import run as scaling_run
-from mgreduce._bench.scaling.model import CostModel, extrapolate_work
+from mgreduce._bench.scaling.model import CostModel
 from mgreduce._bench.scaling.points import Point, project
 from mgreduce._bench.stored import temporary_file
 from mgreduce._bench.volumes import Volume, check_close
@@ -228,6 +228,8 @@ def test_without_a_gpu_the_error_names_cpu_workers(monkeypatch, capsys, command)
 def test_scaling_on_cpu_workers(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr("mgreduce._bench.scaling.measure._CHUNKS_PER_SIDE", 2)
     monkeypatch.setattr("mgreduce._bench.scaling.probes._MANY_TASKS", 8)
+    monkeypatch.setattr("mgreduce._bench.scaling.probes._MANY_CHUNKS", 8)
+    monkeypatch.setattr("mgreduce._bench.scaling.probes._ROUNDS", 1)
     plot = tmp_path / "run.svg"
     assert (
         run_command("scaling", "--gpus", "1,2", "--workers", "cpu", "--json", "--plot", plot) == 0
@@ -246,7 +248,7 @@ def test_scaling_on_cpu_workers(monkeypatch, capsys, tmp_path):
         assert two["efficiency"] == pytest.approx(two["speed_up"] / 2)
         assert two["model_error"] == pytest.approx(two["model_seconds"] / two["seconds"] - 1)
         assert min(one["tasks"], two["tasks"], two["bytes_sent"]) > 0
-        assert [each["worker_count"] for each in suite["summary"]["projection"]] == [8, 64] * 2
+        assert [each["worker_count"] for each in suite["summary"]["projection"]] == [1, 8, 64] * 2
 
 
 def test_more_gpus_than_exist_is_an_error(monkeypatch, capsys):
@@ -267,18 +269,20 @@ def test_a_cluster_that_does_not_start_is_a_recorded_failure(monkeypatch, capsys
 
 
 def test_the_projection_matches_hand_computed_values():
-    model = CostModel(latency_seconds=1, task_seconds=0.5, read_bandwidth=10, link_bandwidth=4)
+    model = CostModel(1, task_seconds=0.5, chunk_seconds=0.25, read_bandwidth=10, link_bandwidth=4)
+    # A result of 64 bytes goes to the client, after all but one worker's part has come together.
     measured = [
-        Point("strong", None, 1, 640, Work(2, 8), 80, 0),
-        Point("weak", None, 1, 640, Work(2, 8), 80, 0),
-        Point("strong", None, 2, 640, Work(4, 4), 50, 0),
-        Point("weak", None, 2, 1280, Work(3, 12), 90, 0),
+        Point("strong", None, 1, 640, 4, Work(2, 64), 80, 0),
+        Point("weak", None, 1, 640, 4, Work(2, 64), 80, 0),
+        Point("strong", None, 2, 640, 4, Work(4, 96), 50, 0),
+        Point("weak", None, 2, 1280, 8, Work(3, 192), 90, 0),
     ]
-    strong_8, strong_64, weak_8, _ = project(measured, model)
-    assert (strong_8.seconds, strong_64.seconds) == (1 + 8 + 8 + 1, 1 + 64 + 1 + 1)
-    assert weak_8.seconds == 1 + 4.5 + 64 + 9
-    assert weak_8.efficiency(measured[1]) == pytest.approx(80 / 78.5)
-    assert extrapolate_work({2: Work(3, 10)}, 8) == (12, 40)
+    _, strong_8, strong_64, weak_1, weak_8, _ = project(measured, model)
+    assert (strong_8.work, strong_64.work, weak_8.work) == ((16, 120), (128, 127), (9, 960))
+    assert strong_8.seconds == 1 + 8 + 1 + 8 + 30
+    assert weak_8.seconds == 1 + 4.5 + 8 + 64 + 240
+    assert weak_8.efficiency(weak_1) == pytest.approx((1 + 1 + 1 + 64 + 16) / 317.5)
+    assert list(project(measured[:2], model)) == []
 
 
 def test_files_are_compared_and_removed(client, monkeypatch, capsys, tmp_path):

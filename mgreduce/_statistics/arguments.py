@@ -30,7 +30,7 @@ def reduced_axes(axis: Axis, ndim: int) -> tuple[int, ...]:
     # NumPy lets a scalar be reduced over axis 0 or -1.
     if axis is None or (ndim == 0 and axis in (0, -1)):
         return tuple(range(ndim))
-    return tuple(sorted(normalize_axis_tuple(axis, ndim, "axis")))
+    return tuple(sorted(normalize_axis_tuple(axis, ndim)))
 
 
 def fan_in(split_every: SplitEvery, axes: tuple[int, ...], ndim: int) -> int | None:

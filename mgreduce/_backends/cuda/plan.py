@@ -141,10 +141,14 @@ def choose_splits(
     return splits if splits > 1 and steps > 4 else 1
 
 
-def needs_register_cap(variant: Variant, sizes: Sizes) -> bool:
-    """Left alone, such a kernel takes so many registers that only one block fits a processor."""
+def least_blocks(variant: Variant, sizes: Sizes) -> int | None:
+    """How many blocks must fit a processor, where the compiler's own choice is slow."""
     held = variant.outs * variant.kept_width * sizes.state
-    return len(sizes.operands) <= 4 and 128 <= held <= STATE_BYTES_PER_THREAD and variant.across
+    if variant.across and len(sizes.operands) <= 4 and 128 <= held <= STATE_BYTES_PER_THREAD:
+        return 2  # it would take so many registers that only one fits
+    if variant.reduced_width == 16 and len(sizes.operands) == 1 and held <= 16:
+        return 4  # it would save registers by keeping fewer loads in flight
+    return None
 
 
 def _loads(tile: Tile, sizes: Sizes, budget: int) -> int:
@@ -190,9 +194,11 @@ def _plan_rows(layouts: Sequence[Layout], layout: Layout, sizes: Sizes, busy: in
     if depth_axis == 0 and not long_line and line > 8:
         # More lanes a row, so that their loads share cache lines.
         depth = min(loads, 4 if tile.width * sizes.operands[0] > 4 else 8)
+    elif depth_axis and tile.width * sum(sizes.operands) == 1 and extents[depth_axis] >= 8 * loads:
+        depth = 2 * loads  # single bytes need that many in flight
     elif not long_line:
         depth = min(loads, max(_power_up(extents[depth_axis]), 2))
-    outs = min(loads // depth, _most_states(sizes), 4)
+    outs = min(max(loads // depth, 1), _most_states(sizes), 4)
 
     if depth_axis == 0:
         lanes = pitch = min(_power_up(ceil_div(line, depth)), WARP)
@@ -242,7 +248,7 @@ def _plan_columns(layouts: Sequence[Layout], layout: Layout, sizes: Sizes, busy:
     underfed = depth < loads or (line >= 4 * WARP and tile.width * sizes.operands[0] < 8)
     if room > 1 and underfed and (tile.width == 1 or tile.accesses[0] == "vector"):
         depth = min(depth, 8)
-        outs = min(4 if tile.width == 1 else max(loads // depth, 1), room, _power_up(line), 4)
+        outs = min(4 if tile.width == 1 else min(max(loads // depth, 1), 2), room, _power_up(line))
         outs = max(outs // _power_down(len(sizes.operands)), 1)
 
     variant = Variant(False, True, tile, outs, depth, depth_axis, len(layout.kept), len(extents))

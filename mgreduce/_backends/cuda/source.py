@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mgreduce._backends.cuda.plan import THREADS, Sizes, Variant, needs_register_cap
+from mgreduce._backends.cuda.plan import THREADS, Sizes, Variant, least_blocks
 from mgreduce._core.dtypes import cuda_type
 from mgreduce._core.request import Filter, Output, Request, Term
 
@@ -48,7 +48,8 @@ def kernel_source(program: Program, variant: Variant, table: bool) -> str:
         "ChunkTable" if table else "SingleChunk",
         _instance("Sink", *map(_output, request.outputs)),
     )
-    bounds = f"{THREADS}, 2" if needs_register_cap(variant, program.sizes) else THREADS
+    blocks = least_blocks(variant, program.sizes)
+    bounds = f"{THREADS}, {blocks}" if blocks else THREADS
     includes = "".join(f'#include "{header}"\n' for header in ["reduce.cuh", *sorted(headers)])
     return (
         f"{includes}using namespace mgreduce;\n"

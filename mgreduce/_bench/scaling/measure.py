@@ -43,6 +43,16 @@ def measure_suite(
                 continue
             timing = timings[name]
             work = Work(timing.tasks, timing.bytes_sent)
-            expected = model.seconds(work, volume.nbytes, devices)
+            expected = model.seconds(work, array.npartitions, volume.nbytes, devices)
             samples = tuple(timing.samples)
-            yield Point(suite, axes, count, volume.nbytes, work, timing.seconds, expected, samples)
+            yield Point(
+                suite,
+                axes,
+                count,
+                volume.nbytes,
+                array.npartitions,
+                work,
+                timing.seconds,
+                expected,
+                samples,
+            )

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from mgreduce._bench.oracle import Axes
-from mgreduce._bench.scaling.model import CostModel, extrapolate_work
+from mgreduce._bench.scaling.model import CostModel
 from mgreduce._bench.table import describe_axes
 from mgreduce._bench.workers import Work
 
@@ -18,6 +18,7 @@ class Point:
     axes: Axes
     worker_count: int
     nbytes: int
+    chunks: int
     work: Work
     seconds: float
     model_seconds: float
@@ -69,23 +70,30 @@ def base_of(point: Point, measured: Sequence[Point]) -> Point:
 
 
 def project(measured: Sequence[Point], model: CostModel) -> Iterator[Point]:
-    """What the model expects beyond the clusters measured, with a device for each worker."""
+    """What the model expects with a device for each worker, from the smallest cluster upwards.
+
+    It takes clusters of two sizes to tell how the work grows.
+    """
     for series in dict.fromkeys(point.series for point in measured):
         points = [point for point in measured if point.series == series]
-        largest = points[-1]
-        for count in PROJECTED_COUNTS:
-            if count < largest.worker_count:
-                continue
-            grows = largest.suite == "weak"
-            nbytes = largest.nbytes * count // largest.worker_count if grows else largest.nbytes
-            work = extrapolate_work({point.worker_count: point.work for point in points}, count)
-            seconds = model.seconds(work, nbytes, count)
-            yield replace(
-                largest,
-                worker_count=count,
-                nbytes=nbytes,
-                work=work,
-                seconds=seconds,
-                model_seconds=seconds,
-                samples=(),
-            )
+        if len(points) < 2:
+            continue
+        larger = [count for count in PROJECTED_COUNTS if count > points[-1].worker_count]
+        for point in [points[0], *(_extrapolate(*points[-2:], count) for count in larger)]:
+            seconds = model.seconds(point.work, point.chunks, point.nbytes, point.worker_count)
+            yield replace(point, seconds=seconds, model_seconds=seconds, samples=())
+
+
+def _extrapolate(fewer: Point, more: Point, count: int) -> Point:
+    """Tasks are linear in the workers n. The bytes sent for each byte read are linear in 1/n,
+    since one worker keeps its part of the result."""
+    low, high = fewer.worker_count, more.worker_count
+    tasks_a_worker = max(more.work.tasks - fewer.work.tasks, 0) / (high - low)
+    low_share, high_share = (point.work.bytes_sent / point.nbytes for point in (fewer, more))
+    onwards = (1 / high - 1 / count) / (1 / low - 1 / high)
+    share = high_share + max(high_share - low_share, 0) * onwards
+    growth = count / high if more.suite == "weak" else 1
+    nbytes = round(more.nbytes * growth)
+    work = Work(round(more.work.tasks + tasks_a_worker * (count - high)), round(share * nbytes))
+    chunks = round(more.chunks * growth)
+    return replace(more, worker_count=count, nbytes=nbytes, chunks=chunks, work=work)

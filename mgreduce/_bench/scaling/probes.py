@@ -1,20 +1,23 @@
 """Measures the cost model's inputs, each apart from the reductions that the model predicts."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from distributed import Client, wait
 
 import mgreduce
-from mgreduce._bench.cluster_timing import Computation, empty_tasks, time_in_turn
+from mgreduce._bench.cluster_timing import Computation, Timing, empty_tasks, time_in_turn
 from mgreduce._bench.errors import BenchmarkError
 from mgreduce._bench.scaling.model import CostModel
 from mgreduce._bench.scaling.settings import Settings
 from mgreduce._bench.timing import Call, median_seconds, warm_seconds
 from mgreduce._bench.volumes import Volume, cube_side
+from mgreduce._bench.workers import resident
 
 _MANY_TASKS = 64
-_ROUNDS = 3
+_MANY_CHUNKS = 128
+_ROUNDS = 5
 _MAX_READ_BYTES = 512 * 2**20
 _MAX_SENT_BYTES = 16 * 2**20
 
@@ -25,20 +28,33 @@ def measure_costs(client: Client, settings: Settings) -> CostModel:
         for limit in (_MAX_READ_BYTES, _MAX_SENT_BYTES)
     )
     read_bandwidth = client.submit(_read_bandwidth, read, pure=False).result()
-    return CostModel(*_scheduling_costs(client), read_bandwidth, _link_bandwidth(client, sent))
-
-
-def _scheduling_costs(client: Client) -> tuple[float, float]:
-    """The fixed seconds of a computation, and the seconds that each task adds."""
-    counts = {"few": 1, "many": _MANY_TASKS}
-    timings, errors = time_in_turn(
-        client, {name: Computation(partial(empty_tasks, n), _ROUNDS) for name, n in counts.items()}
+    return CostModel(
+        *_scheduling_costs(client, settings), read_bandwidth, _link_bandwidth(client, sent)
     )
-    for error in errors.values():
-        raise BenchmarkError(f"the cluster can't run empty tasks ({error})")
-    few, many = timings["few"], timings["many"]
+
+
+def _scheduling_costs(client: Client, settings: Settings) -> tuple[float, float, float]:
+    """The fixed seconds of a sum, and the seconds that each task and each chunk add."""
+    few, many = (_time(client, partial(empty_tasks, count)) for count in (1, _MANY_TASKS))
     task_seconds = max(0.0, (many.seconds - few.seconds) / (many.tasks - few.tasks))
-    return max(0.0, few.seconds - few.tasks * task_seconds), task_seconds
+
+    # Chunks so small that reading them takes no time.
+    workers = len(client.nthreads())
+    counts, rest = (workers, workers + _MANY_CHUNKS), []
+    for count in counts:
+        volume = Volume((count, 8, 8), settings.on_gpu)
+        with resident(client, volume, (1, 8, 8), mgreduce.distribute) as array:
+            timing = _time(client, partial(mgreduce.sum, array))
+        rest.append(timing.seconds - timing.tasks * task_seconds)
+    chunk_seconds = max(0.0, (rest[1] - rest[0]) / _MANY_CHUNKS)
+    return max(0.0, rest[0] - workers * chunk_seconds), task_seconds, chunk_seconds
+
+
+def _time(client: Client, build: Callable[[], Any]) -> Timing:
+    timings, errors = time_in_turn(client, {"probe": Computation(build, _ROUNDS)})
+    if errors:
+        raise BenchmarkError(f"the cluster can't run a small computation ({errors['probe']})")
+    return timings["probe"]
 
 
 def _read_bandwidth(volume: Volume) -> float:

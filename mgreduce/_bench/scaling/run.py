@@ -54,7 +54,7 @@ def run_scaling(settings: Settings) -> Report:
     print_list(f"The model for {count} worker(s): {model}" for count, model in models.items())
 
     projected = list(project(points, models[max(models)])) if models else []
-    _print_projection(projected, points, "GPU" if settings.on_gpu else "CPU core")
+    _print_projection(projected, "GPU" if settings.on_gpu else "CPU core")
     results = {
         suite: _conclude(
             suite,
@@ -111,17 +111,18 @@ def _cells(point: Point, measured: Sequence[Point]) -> list[str]:
     ]
 
 
-def _print_projection(projected: Sequence[Point], measured: Sequence[Point], device: str) -> None:
+def _print_projection(projected: Sequence[Point], device: str) -> None:
     print_heading(f"Projection, not measured: the model with a {device} for each worker")
+    if not projected:
+        print_list(["None: it takes clusters of two sizes to tell how the work grows."])
+        return
     print_header(_COLUMNS)
     for point in projected:
-        print_row(_cells(point, measured))
+        print_row(_cells(point, projected))
     print_list(
         [
-            "Tasks and bytes sent continue the line through the two largest clusters measured, "
-            "or grow in proportion if there was one.",
-            "The costs are the largest cluster's, with its loopback link. The model has no term "
-            "for the number of chunks, which grows in weak scaling.",
+            "Tasks and bytes sent continue the trend of the two largest clusters measured.",
+            "The costs are the largest cluster's, with its loopback link.",
         ]
     )
 
@@ -148,7 +149,7 @@ def _conclude(
     )
     summary = {
         "models": [{"worker_count": count, **asdict(model)} for count, model in models.items()],
-        "projection": [point.to_record(base_of(point, points)) for point in projected],
+        "projection": [point.to_record(base_of(point, projected)) for point in projected],
     }
     right = Target("Every value right", f"{len(failures)} failed", not failures)
     records = [point.to_record(base) for point, base in pairs]
