@@ -59,9 +59,12 @@ class _Accessor:
     ) -> dict[str, Any]:
         data = self._data
         if weights is not None:
-            if not any(name in ("sum", "nansum") or _takes("weights", name) for name in names):
+            if not any(map(_is_weighted, names)):
                 raise ValueError(f"weights was given, but none of {', '.join(names)} takes it")
             data, weights = xr.align(data, _checked_weights(weights), join="inner", copy=False)
+        if isinstance(where := options.get("where"), xr.DataArray):
+            xr.align(self._data, where, join="exact", copy=False)
+            options = options | {"where": xr.align(data, where, join="left", copy=False)[1]}
         dims = _dimensions(dim, {**data.sizes, **({} if weights is None else weights.sizes)})
         if isinstance(data, xr.DataArray):
             return _reduce_array(data, names, dims, skipna, weights, keep_attrs, options)
@@ -82,6 +85,10 @@ class _Accessor:
 
 def _takes(keyword: str, name: str) -> bool:
     return ("ddof" if keyword == "correction" else keyword) in look_up(name).keywords
+
+
+def _is_weighted(name: str) -> bool:
+    return name in ("sum", "nansum") or _takes("weights", name)
 
 
 def _dimensions(dim: Any, sizes: dict[Hashable, int]) -> list[Hashable]:
@@ -117,21 +124,40 @@ def _reduce_array(
     keep_attrs: bool | None,
     options: dict[str, Any],
 ) -> dict[str, Any]:
-    lined_up = None
-    if weights is not None:
-        if not set(weights.dims) <= set(array.dims):
-            array = xr.broadcast(array, weights)[0]
-        lined_up = weights.variable.set_dims(array.dims).data
+    if weights is not None and not set(weights.dims) <= set(array.dims):
+        # Repeating the data along the weights' own dimensions would multiply a count.
+        if plain := [name for name in names if not _is_weighted(name)]:
+            own = {k: v for k, v in options.items() if k not in ("ddof", "correction")}
+            found = _reduce_array(array, plain, dims, skipna, None, keep_attrs, own)
+            rest = [name for name in names if name not in plain]
+            own = {k: v for k, v in options.items() if k != "fill_value"}
+            found |= _reduce_array(array, rest, dims, skipna, weights, keep_attrs, own)
+            return {name: found[name] for name in names}
+        array = xr.broadcast(array, weights)[0]
+    lined_up = None if weights is None else _lined_up(weights, array)
+    if isinstance(options.get("where"), xr.DataArray):
+        options = options | {"where": _lined_up(options["where"], array)}
     dims = [name for name in dims if name in array.dims]
-    skips = skipna is not False and array.dtype.kind in "fc"
+    # xarray leaves NaN as it is in an array that has none of the dimensions.
+    untouched = array.ndim > 0 and not dims and weights is None
+    skips = skipna is not False and array.dtype.kind in "fc" and not untouched
+    # xarray puts the dimensions back itself.
+    labels = {"keep_attrs": keep_attrs, "keepdims": options.get("keepdims", False)}
+    options = options | {"keepdims": False}
     with warnings.catch_warnings():
         # To xarray, a slice with no values is ordinary.
         warnings.filterwarnings("ignore", "Mean of empty|All-NaN|Degrees of", RuntimeWarning)
         values = _compute(array.data, names, array.get_axis_num(dims), skips, lined_up, options)
     return {
-        name: array.reduce(lambda *_, own=own, **__: own, dims, keep_attrs=keep_attrs)
+        name: array.reduce(lambda *_, own=own, **__: own, dims, **labels)
         for name, own in values.items()
     }
+
+
+def _lined_up(operand: Any, array: Any) -> Any:
+    if extra := [name for name in operand.dims if name not in array.dims]:
+        raise ValueError(f"where has dimensions {extra}, which {array.name or 'the data'} lacks")
+    return operand.variable.set_dims(array.dims).data
 
 
 def _compute(
@@ -150,13 +176,19 @@ def _compute(
 
     # xarray weighs a sum too, where NumPy doesn't.
     weighed = [form for form in needed if weights is not None and form in ("sum", "nansum")]
-    found = _stats(data * weights, weighed, axes, options) if weighed else {}
+    found = _stats(_product(data, weights), weighed, axes, options) if weighed else {}
     if others := [form for form in needed if form not in weighed]:
         found |= _stats(data, others, axes, options | {"weights": weights})
     return {
         name: found[own[0]] if len(own) == 1 else found[own[0]] - found[own[1]]
         for name, own in forms.items()
     }
+
+
+def _product(data: Any, weights: Any) -> Any:
+    """Integers are multiplied in 64 bits, as they are summed, so that 200 * 2 is not 144."""
+    kind = np.result_type(data.dtype, weights.dtype).kind
+    return data * (weights.astype(f"{kind}8") if kind in "iu" else weights)
 
 
 def _forms(name: str, skips: bool) -> list[str]:

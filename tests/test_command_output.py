@@ -117,6 +117,28 @@ def test_labels_are_kept(tmp_path, suffix, engine):
     assert reduce_to_json(out, "--var count --stat sum") == {"sum": DATA.size}
 
 
+@pytest.mark.parametrize(("dtype", "value"), [("u1", 255), ("u2", 65535), ("i2", -32767)])
+def test_netcdf_does_not_mask_saturated_pixels(tmp_path, dtype, value):
+    path, out = write_npy(tmp_path / "in", np.full((2, 1), value, dtype)), tmp_path / "out.nc"
+    reduce(path, "--stat max --axis 0 -o", out)
+    with pytest.importorskip("netCDF4").Dataset(out) as dataset:
+        assert dataset["max"][:].tolist() == [value]
+
+
+def test_dates_keep_their_calendar(tmp_path):
+    dates, out = {"units": "days since 2000-01-01", "calendar": "360_day"}, tmp_path / "out.nc"
+    reduce(write_hdf5(tmp_path / "in", DATA, attributes=dates), "--stat max --stat std -o", out)
+    found = xarray.load_dataset(out, decode_times=False)
+    assert (found["max"].attrs, found["std"].attrs) == (dates, {})
+
+
+def test_a_private_output_stays_private(tmp_path):
+    out = tmp_path / "out.npz"
+    out.touch(0o600)
+    reduce(write_npy(tmp_path / "in", DATA), "--force -o", out)
+    assert out.stat().st_mode & 0o777 == 0o600
+
+
 def test_awkward_axis_names(tmp_path):
     labels = ["reduced", "../a", "max", "=1+1", "a;@b", "=1+1"]
     path = write_hdf5(tmp_path / "in.h5", volume((2,) * 6), "v")

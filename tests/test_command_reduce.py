@@ -102,6 +102,35 @@ def test_weights(tmp_path):
     assert "none of max" in refusal(path, "--var field --weights area --stat max")
 
 
+def test_weights_on_a_square_grid_with_few_names(tmp_path):
+    data, lat = volume((3, 4, 4), "f8"), np.array([0.0, 30, 60, 80])
+    path = write_hdf5(tmp_path / "in.h5", data, "v")
+    with pytest.importorskip("h5py").File(path, "a") as file:
+        file["lat"], file["plain"], file["scale"], file["zero"] = lat, lat, lat, np.zeros((4, 4))
+        file["v"].dims[1].label = file["scale"].dims[0].label = "lat"
+    expected = np.average(data, weights=np.broadcast_to(lat[:, None], data.shape))
+    for name in ("lat", "scale"):
+        found = reduce_to_json(path, f"--var v --stat mean --weights {name}")
+        assert found["mean"] == pytest.approx(expected)
+    command = ("reduce", path, "--var", "v", "--stat", "mean", "--weights")
+    assert "fit several axes" in run(*command, "plain").err
+    assert "does not apply to sum" in run(*command, "lat", "--stat", "sum").err
+    assert "sum to zero" in refusal(path, "--var v --stat average --weights zero")
+
+
+def test_reproducible_suits_the_default_statistics(tmp_path):
+    path = write_npy(tmp_path / "in", volume(dtype="f4"))
+    assert list(reduce_to_json(path, "--reproducible")) == ["count", "nanmin", "nanmax", "nanmean"]
+    assert "--reproducible doesn't" in refusal(path, "--reproducible --stat std")
+
+
+def test_odd_paths(npy, monkeypatch):
+    monkeypatch.chdir(npy.parent)
+    reduce(npy, "--stat max --axis 0 -o ~draft.npy")
+    assert reduce_to_json("~draft.npy", "--stat max") == {"max": DATA.max()}
+    assert "remote address" in run("reduce", "s3://bucket/scan.zarr").err
+
+
 def test_raw_binary(tmp_path):
     path = tmp_path / "dump.bin"
     path.write_bytes(bytes(7) + DATA.astype(">i2").tobytes())

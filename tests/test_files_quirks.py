@@ -369,3 +369,93 @@ def test_mrc_with_permuted_axes_an_extended_header_and_no_machine_stamp(path):
 def test_mrc_with_a_wrong_size_mode_or_extended_header(path, offset, value):
     patch(write_mrc(path, VOLUME), offset, struct.pack("<i", value))
     assert_refused(path, "truncated")
+
+
+def test_hdf5_links_to_groups(path):
+    h5py = pytest.importorskip("h5py")
+    other = path.with_name("other.h5")
+    with h5py.File(other, "w") as file:
+        file.create_dataset("g/a", data=VOLUME, chunks=True)
+        file["g/back"] = h5py.ExternalLink(path.name, "/")
+    with h5py.File(path, "w") as file:
+        file["external"] = h5py.ExternalLink(other.name, "g")
+        file.create_dataset("real/a", data=VOLUME + 1, chunks=True)
+        file["alias"], file["twin"] = h5py.SoftLink("/real"), file["real"]
+        file["real/loop"] = h5py.SoftLink("/")
+    assert describe(path).default is None
+    assert_holds(path, VOLUME, var="external/a")
+    for var in ("real/a", "alias/a", "twin/a"):
+        assert_holds(path, VOLUME + 1, var=var)
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (("other.h5", "gone"), "'gone' in .*other.h5, which does not exist"),
+        ((".", "gone"), "'gone' in .*file, which does not exist"),
+        (("other.h5", "virtual"), "lost.h5, which does not exist"),
+        ((".", "virtual"), "draws on itself"),
+    ],
+)
+def test_hdf5_virtual_dataset_with_a_missing_source(path, source, cause):
+    h5py = pytest.importorskip("h5py")
+    for holder, drawn in {path.with_name("other.h5"): ("lost.h5", "a"), path: source}.items():
+        layout = h5py.VirtualLayout((3,), "f8")
+        layout[...] = h5py.VirtualSource(*drawn, (3,))
+        with h5py.File(holder, "w") as file:
+            file.create_virtual_dataset("virtual", layout)
+            file["exposure"] = [1.0, 2.0]
+    assert_refused(path, cause, var="virtual")
+    with pytest.raises(ValueError, match=f"one of exposure.*{cause}"):
+        open_volume(path)
+
+
+def test_hdf5_virtual_dataset_with_a_short_source(path):
+    h5py = pytest.importorskip("h5py")
+    with h5py.File(path, "w") as file:
+        file.create_dataset("frames", data=np.arange(3.0), maxshape=(None,))
+        source = h5py.VirtualSource(".", "frames", (9,), maxshape=(None,))
+        for name, part in {"whole": 3, "long": 4, "growing": h5py.h5s.UNLIMITED}.items():
+            layout = h5py.VirtualLayout((min(part, 4),), "f8", maxshape=(None,))
+            layout[:part] = source[:part]
+            file.create_virtual_dataset(name, layout)
+    assert_holds(path, np.arange(3.0), var="whole")
+    assert_holds(path, np.arange(3.0), var="growing")
+    assert_refused(path, "more of 'frames'", var="long")
+
+
+def test_hdf5_odd_variables_leave_the_others_readable(path):
+    h5py = pytest.importorskip("h5py")
+    with h5py.File(path, "w") as file:
+        file["a"], file["bands"], file["scale"] = VOLUME, VOLUME, np.arange(len(VOLUME))
+        file["bands"].attrs["scale_factor"] = [1.0, 2.0]
+        file["a"].dims[0].attach_scale(file["scale"])
+        int24 = h5py.h5t.STD_I32LE.copy()
+        int24.set_size(3)
+        h5py.h5d.create(file.id, b"int24", int24, h5py.h5s.create_simple((3,)))
+        del file["scale"]
+    assert_holds(path, VOLUME, var="a")
+    assert_refused(path, "scale_factor", var="bands")
+    with pytest.warns(UserWarning, match="'int24' is damaged or not supported.*1 more"):
+        assert list(describe(path).variables) == ["a"]
+
+
+def test_zarr_unknown_codec_leaves_the_others_readable(path):
+    group = pytest.importorskip("zarr").open_group(path, mode="w")
+    for name in "ab":
+        group.create_array(name, data=VOLUME)
+    metadata = path / "b" / "zarr.json"
+    metadata.write_text(metadata.read_text().replace("zstd", "novel"))
+    assert_holds(path, VOLUME, var="a")
+    assert_refused(path, "novel", var="b")
+
+
+@pytest.mark.parametrize("compression", [None, "zlib"])
+def test_tiff_calibration_and_missing_pixels(path, compression):
+    stored = np.array([[31768, 32768], [0, 65535]], "u2")
+    calibration = {"cf": 0, "c0": -32768.0, "c1": 1.0}
+    write = pytest.importorskip("tifffile").imwrite
+    write(path, stored, compression=compression, imagej=True, metadata=calibration)
+    assert_holds(path, stored - 32768.0)
+    write(path, stored, compression=compression, extratags=[(42113, "s", 0, "65535", True)])
+    assert_holds(path, np.where(stored == 65535, np.nan, stored).astype("f4"))

@@ -77,6 +77,36 @@ def test_weights_with_a_dimension_of_their_own(field):
     xr.testing.assert_allclose(field.mgreduce.mean("lat", weights=weights), expected)
 
 
+def test_weights_repeat_no_value_in_a_count(field):
+    weights = xr.DataArray([1.0, 2.0], dims="member")
+    found = field.mgreduce.stats(["count", "std"], weights=weights, ddof=1)
+    assert found["count"] == field.count()
+
+
+def test_small_integer_weights_do_not_wrap():
+    values = xr.DataArray(np.full(3, 200, "u1"), dims="x")
+    assert values.mgreduce.sum(weights=xr.full_like(values, 2)) == 1200
+
+
+def test_where_goes_by_name(field):
+    square = field.isel(lat=slice(4))
+    for mask in square.lat > -20, (square > 10).T:
+        assert_same(square.mgreduce.sum("time", where=mask), square.where(mask).sum("time"))
+    with pytest.raises(ValueError, match="align"):
+        square.mgreduce.sum(where=(square.lat > -20)[::-1])
+
+
+@pytest.mark.parametrize("dim", ["lat", None])
+def test_keepdims(field, dim):
+    for data in field, field.to_dataset():
+        assert_same(data.mgreduce.max(dim, keepdims=True), data.compute().max(dim, keepdims=True))
+
+
+def test_a_variable_without_the_dimension_keeps_its_nan(field):
+    dataset = xr.Dataset({"sst": field, "depths": ("lat", [1, np.nan, 3, 4, 5])})
+    assert_same(dataset.mgreduce.sum("time"), dataset.compute().sum("time"))
+
+
 def test_dataset(field):
     dataset = xr.Dataset(
         {

@@ -27,5 +27,6 @@ def reducing(path: Path) -> Iterator[None]:
         yield
     except UnreadableFileError:
         raise
-    except (TypeError, ValueError) as error:
-        raise CommandError(f"{path} cannot be reduced: {error}") from error
+    except (TypeError, ValueError, ZeroDivisionError) as error:
+        cause = str(error).replace("reproducible=True", "--reproducible")
+        raise CommandError(f"{path} cannot be reduced: {cause}") from error

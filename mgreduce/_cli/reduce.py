@@ -34,7 +34,11 @@ def register(subparsers: argparse._SubParsersAction) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from mgreduce._cli.reduce_run import reduce_file
 
-    return reduce_file(arguments, arguments.stat or DEFAULT_STATISTICS)
+    # A standard deviation has no reproducible form.
+    defaults = [
+        name for name in DEFAULT_STATISTICS if name != "nanstd" or not arguments.reproducible
+    ]
+    return reduce_file(arguments, arguments.stat or defaults)
 
 
 def _add_statistic_options(parser: argparse.ArgumentParser) -> None:

@@ -4,6 +4,7 @@ import argparse
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -56,6 +57,8 @@ def _reduce(arguments: argparse.Namespace, names: Sequence[str]) -> None:
     # The real graph depends on the cluster, which starts only once the output has been accepted.
     with reducing(path):
         drafts = stats(_stand_in(volume.array), weights=_stand_in(weights))
+    if weights is not None and (sums := [name for name in drafts if name in ("sum", "nansum")]):
+        warnings.warn(f"--weights does not apply to {' or '.join(sums)}", stacklevel=1)
     layout = result_layout(volume, axes, {name: draft.dtype for name, draft in drafts.items()})
 
     with ExitStack() as stack:

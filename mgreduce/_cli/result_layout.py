@@ -18,7 +18,7 @@ def result_layout(
 ) -> Layout:
     return Layout(
         [_axis(volume, number) for number in range(len(volume.axes)) if number not in reduced],
-        [Variable(name, dtype, _units(name, volume.units)) for name, dtype in dtypes.items()],
+        [_variable(volume, name, dtype) for name, dtype in dtypes.items()],
     )
 
 
@@ -32,6 +32,8 @@ def _axis(volume: LabelledVolume, number: int) -> Axis:
     return replace(axis, coordinates=values, units=coordinate.units, calendar=coordinate.calendar)
 
 
-def _units(statistic: str, units: str | None) -> str | None:
-    kept_by = LOCATIONS if " since " in (units or "") else LOCATIONS + AMOUNTS
-    return units if statistic.removeprefix("nan") in kept_by else None
+def _variable(volume: LabelledVolume, statistic: str, dtype: np.dtype) -> Variable:
+    kept_by = LOCATIONS if " since " in (volume.units or "") else LOCATIONS + AMOUNTS
+    if statistic.removeprefix("nan") in kept_by:
+        return Variable(statistic, dtype, volume.units, volume.calendar)
+    return Variable(statistic, dtype)

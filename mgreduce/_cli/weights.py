@@ -1,6 +1,7 @@
 """`--weights`: another variable of the file, or its cosine, lined up with the data."""
 
 import re
+import warnings
 from pathlib import Path
 
 import dask.array as da
@@ -42,17 +43,34 @@ def open_weights(
 
 def _places(path: Path, weights: LabelledVolume, volume: LabelledVolume) -> list[int]:
     """The volume's axis for each of the weights': by name, or else the last ones, as in NumPy."""
-    shape, count = volume.array.shape, len(weights.axes)
-    if all(weights.axes) and all(volume.axes) and weights.axes != volume.axes:
-        places = [volume.axes.index(name) for name in weights.axes if name in volume.axes]
+    shape, lengths, names = volume.array.shape, weights.array.shape, weights.axes
+    if names == (None,) and (own := weights.name.rpartition("/")[2]) in volume.axes:
+        names = (own,)
+    by_name = all(name and volume.axes.count(name) == 1 for name in names)
+    if by_name:
+        places = [volume.axes.index(name) for name in names]
     else:
-        places = list(range(len(shape)))[max(len(shape) - count, 0) :]
-    pairs = zip(places, weights.array.shape, strict=False)
-    if len(set(places)) < count or any(length not in (1, shape[at]) for at, length in pairs):
+        places = list(range(len(shape)))[max(len(shape) - len(names), 0) :]
+    if len(set(places)) < len(names) or any(
+        length not in (1, shape[at]) or _contradicts(name, at, volume)
+        for at, length, name in zip(places, lengths, names, strict=True)
+    ):
         raise CommandError(
             f"{path}: the weights {_outline(weights)} don't line up with {_outline(volume)}"
         )
+    if not by_name and len(lengths) == 1 and lengths[0] > 1 and shape.count(lengths[0]) > 1:
+        warnings.warn(
+            f"{path}: the weights {_outline(weights)} fit several axes of {_outline(volume)}, "
+            "and go along the last",
+            stacklevel=1,
+        )
     return places
+
+
+def _contradicts(name: str | None, at: int, volume: LabelledVolume) -> bool:
+    if name is None or name == volume.axes[at]:
+        return False
+    return volume.axes[at] is not None or name in volume.axes
 
 
 def _outline(volume: LabelledVolume) -> str:

@@ -62,7 +62,7 @@ def read_cdf5(path: Path) -> Contents:
             axes = tuple(map(printable, stored.dimensions))
             attributes = {k: stored.getncattr(k) for k in cf.ATTRIBUTES if k in stored.ncattrs()}
             found.append((Variable(printable(name), source, axes), attributes))
-    return Contents(path, FORMAT, cf.apply_conventions(found), refused)
+    return cf.apply_conventions(path, FORMAT, found, refused)
 
 
 def _require_whole(netcdf: Any, stamp: Stamp, dataset: Any) -> None:

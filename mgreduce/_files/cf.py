@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mgreduce._files.contents import Variable
+from mgreduce._files.contents import Contents, Variable
 from mgreduce._files.decoded import DecodedSource
-from mgreduce._files.errors import printable
+from mgreduce._files.errors import printable, setting_aside
 from mgreduce._files.source import Source
 
 PACKING = ("scale_factor", "add_offset")
@@ -20,23 +21,31 @@ ATTRIBUTES = (*PACKING, *FILLS, *REFERENCES, "_Unsigned", "units", "calendar")
 Attributes = Mapping[str, Any]
 
 
-def apply_conventions(found: Sequence[tuple[Variable, Attributes]]) -> list[Variable]:
+def apply_conventions(
+    path: Path,
+    format_name: str,
+    found: Sequence[tuple[Variable, Attributes]],
+    refused: Mapping[str, str],
+    unreadable: Mapping[str, str] | None = None,
+) -> Contents:
     serving = {
         (variable.name.rpartition("/")[0], name)
         for variable, attributes in found
         for key in REFERENCES
         for name in (text(attributes.get(key)) or "").split()
     }
-    return [
-        replace(
-            variable,
-            source=_decoded(variable.source, attributes),
-            units=text(attributes.get("units")),
-            calendar=text(attributes.get("calendar")),
-            auxiliary=variable.auxiliary or variable.name.rpartition("/")[::2] in serving,
-        )
-        for variable, attributes in found
-    ]
+    variables, failures = [], dict(unreadable or {})
+    for variable, attributes in found:
+        with setting_aside(variable.name, failures):
+            labelled = replace(
+                variable,
+                source=decoded(variable.source, attributes),
+                units=text(attributes.get("units")),
+                calendar=text(attributes.get("calendar")),
+                auxiliary=variable.auxiliary or variable.name.rpartition("/")[::2] in serving,
+            )
+            variables.append(labelled)
+    return Contents(path, format_name, variables, refused, failures)
 
 
 def text(attribute: Any) -> str | None:
@@ -45,7 +54,7 @@ def text(attribute: Any) -> str | None:
     return printable(attribute) or None if isinstance(attribute, str | bytes) else None
 
 
-def _decoded(source: Source, attributes: Attributes) -> Source:
+def decoded(source: Source, attributes: Attributes) -> Source:
     stored = source.dtype
     if stored.kind not in "iuf":
         return source

@@ -42,35 +42,39 @@ class Contents:
     path: Path
     format: str
     variables: Sequence[Variable]
-    # Arrays that cannot be opened, each with the end of a sentence that says why.
+    # Arrays that hold no numbers, each with the end of a sentence that says so.
     refused: Mapping[str, str] = field(default_factory=dict)
+    # The same for arrays that fail to open. One may be the main array, so none is the default.
+    unreadable: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not self.variables:
-            for name in self.refused:
-                raise self._refusal(name)
+            for name in (*self.unreadable, *self.refused):
+                raise self.refusal(name)
             raise UnreadableFileError(f"{self.path} is {self.format}, but holds no array")
 
     @property
     def default(self) -> Variable | None:
         main = [v for v in self.variables if not (v.auxiliary or v.is_coordinate)]
         candidates = [v for v in main if v.source.shape] or main or self.variables
-        return candidates[0] if len(candidates) == 1 else None
+        return candidates[0] if len(candidates) == 1 and not self.unreadable else None
 
     def select(self, var: str | None) -> Variable:
         if var is None:
             if self.default is None:
+                failures = [f". '{name}' {why}" for name, why in self.unreadable.items()]
                 raise ValueError(
                     f"{printable(self.path)} holds several variables: "
                     f"set {spelled('var')} to one of {self._choices()}"
+                    + printable("".join(failures[:1]))
                 )
             return self.default
         name = printable(var).strip("/")
         for variable in self.variables:
             if variable.name == name:
                 return variable
-        if name in self.refused:
-            raise self._refusal(name)
+        if name in self.refused or name in self.unreadable:
+            raise self.refusal(name)
         error = UnknownVariableError(
             f"{printable(self.path)} has no variable '{printable(var)}': "
             f"set {spelled('var')} to one of {self._choices()}"
@@ -78,8 +82,9 @@ class Contents:
         error.choices = self._choices()
         raise error
 
-    def _refusal(self, name: str) -> UnreadableFileError:
-        return UnreadableFileError(f"{self.path}: variable '{name}' {self.refused[name]}")
+    def refusal(self, name: str) -> UnreadableFileError:
+        why = self.unreadable.get(name) or self.refused[name]
+        return UnreadableFileError(f"{self.path}: variable '{name}' {why}")
 
     def _choices(self) -> str:
         main_first = sorted(self.variables, key=lambda v: v.auxiliary or v.is_coordinate)

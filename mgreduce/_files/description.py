@@ -1,6 +1,7 @@
 """`describe`: what a file holds, from its headers."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -82,6 +83,9 @@ def describe(
     and the errors are those of `open_volume`.
     """
     contents = read_contents(path, shape, dtype, offset)
+    if failed := list(contents.unreadable):
+        more = f". {len(failed) - 1:,} more cannot be opened" if failed[1:] else ""
+        warnings.warn(f"{contents.refusal(failed[0])}{more}", stacklevel=2)
     variables = {
         v.name: VariableDescription(v.name, v.source.shape, v.source.dtype, v.axes, v.stored_chunks)
         for v in contents.variables

@@ -45,13 +45,31 @@ def blamed_on(path: Path, format_name: str) -> Iterator[None]:
         raise MissingFileError(f"{error.filename or path} does not exist") from error
     except PermissionError as error:
         raise UnreadableFileError(f"{path} cannot be read: permission denied") from error
+    except BlockingIOError as error:
+        raise UnreadableFileError(
+            f"{path} is locked by a program that has it open for writing: close it there"
+        ) from error
     except Exception as error:
-        cause = str(error)[:MAX_CAUSE_LENGTH] or type(error).__name__
         failure = UnreadableFileError(
-            f"{path} is truncated or damaged, and cannot be read as {format_name}: {cause}"
+            f"{path} is truncated or damaged, and cannot be read as {format_name}: {_cause(error)}"
         )
         try:
             raise failure.with_traceback(error.__traceback__) from None
         finally:
             # Dask pickles the whole chain, and some codecs' errors cannot be unpickled.
             failure.__context__ = None
+
+
+@contextmanager
+def setting_aside(name: str, unreadable: dict[str, str]) -> Iterator[None]:
+    """Note why one variable fails, so that the file's others still open."""
+    try:
+        yield
+    except (UnreadableFileError, ImportError, MemoryError):
+        raise
+    except Exception as error:
+        unreadable[name] = f"is damaged or not supported: {_cause(error)}"
+
+
+def _cause(error: Exception) -> str:
+    return str(error)[:MAX_CAUSE_LENGTH] or type(error).__name__

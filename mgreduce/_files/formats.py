@@ -1,6 +1,7 @@
 """Pick a file's reader by its content."""
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -28,8 +29,11 @@ def read_contents(
     dtype: DTypeLike | None,
     offset: int,
 ) -> Contents:
+    # A Path keeps only one of an address's two slashes.
+    if re.match(r"\w{2,}:/", os.fspath(path)) and not Path(path).exists():
+        raise MissingFileError(f"{path} is a remote address: download the file, or mount it")
     # Workers may have another working directory.
-    path = Path(os.path.realpath(Path(path).expanduser()))
+    path = resolved(path)
     if not path.exists():
         raise MissingFileError(f"{path} does not exist")
     if shape is not None and dtype is not None and offset and path.is_file():
@@ -51,6 +55,11 @@ def read_contents(
         )
     with blamed_on(path, found.name):
         return found.read(path)
+
+
+def resolved(path: str | os.PathLike[str]) -> Path:
+    # Path's own methods raise RuntimeError for a name such as ~draft.tif, or a loop of links.
+    return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111
 
 
 def _folder_format(path: Path) -> Format:

@@ -11,8 +11,9 @@ from mgreduce._files import cf
 from mgreduce._files.chunking import join_for_decoding
 from mgreduce._files.contents import Contents, Variable
 from mgreduce._files.contiguous import ContiguousSource
-from mgreduce._files.errors import printable
+from mgreduce._files.errors import printable, setting_aside
 from mgreduce._files.hdf5_direct import read_direct, suits_direct_read
+from mgreduce._files.hdf5_links import drawn_on, filters_of, find_datasets
 from mgreduce._files.keywords import raw_keywords
 from mgreduce._files.libraries import import_for
 from mgreduce._files.source import Source, box_shape, native
@@ -43,6 +44,7 @@ class Hdf5Source:
     shape: tuple[int, ...]
     dtype: np.dtype
     stored_chunks: tuple[int, ...] | None
+    # For a virtual dataset, those of its sources.
     filters: tuple[int, ...]
     direct: bool
     # The files that a virtual dataset draws on.
@@ -79,69 +81,44 @@ def read_hdf5(path: Path) -> Contents:
     h5py = import_for(path, "h5py")
     stamp = Stamp.of(path)
     with h5py.File(path, "r") as file:
-        datasets, refused = _datasets(h5py, file)
+        datasets, unreadable = find_datasets(h5py, file)
         dimensions = {name: _dimensions(dataset, datasets) for name, dataset in datasets.items()}
         is_netcdf = "_NCProperties" in file.attrs or any(
             "_Netcdf4Dimid" in dataset.attrs or _is_bare_dimension(dataset)
             for dataset in datasets.values()
         )
         shapes = _netcdf_shapes(datasets, dimensions) if is_netcdf else {}
-        found, seen = [], set()
+        found, refused, seen = [], {}, set()
         for link, dataset in datasets.items():
             if _is_bare_dimension(dataset):
                 continue
             name = link.replace(NETCDF_NAME_PREFIX, "")
-            if reason := _refusal(dataset):
-                refused[name] = reason
-                continue
-            source = _source(h5py, stamp, dataset, shapes.get(link, dataset.shape))
-            axes = _axes(dataset, dimensions[link])
-            auxiliary = dataset.id in seen or dataset.is_scale
-            seen.add(dataset.id)
-            attributes = {key: dataset.attrs[key] for key in cf.ATTRIBUTES if key in dataset.attrs}
-            variable = Variable(name, source, axes, dataset.chunks, auxiliary=auxiliary)
-            found.append((variable, attributes))
-    return Contents(path, "NetCDF 4" if is_netcdf else "HDF5", cf.apply_conventions(found), refused)
+            with setting_aside(name, unreadable):
+                if reason := _refusal(dataset.dtype):
+                    refused[name] = reason
+                    continue
+                if dataset.external:
+                    unreadable[name] = (
+                        f"keeps its data in raw files: open those with {raw_keywords()}"
+                    )
+                    continue
+                source = _source(h5py, stamp, dataset, shapes.get(link, dataset.shape))
+                axes = _axes(dataset, dimensions[link])
+                auxiliary = dataset.id in seen or dataset.is_scale
+                seen.add(dataset.id)
+                attributes = {k: dataset.attrs[k] for k in cf.ATTRIBUTES if k in dataset.attrs}
+                variable = Variable(name, source, axes, dataset.chunks, auxiliary=auxiliary)
+                found.append((variable, attributes))
+    format_name = "NetCDF 4" if is_netcdf else "HDF5"
+    return cf.apply_conventions(path, format_name, found, refused, unreadable)
 
 
-def _datasets(h5py: Any, file: Any) -> tuple[dict[str, Any], dict[str, str]]:
-    """Every name that leads to a dataset, through any kind of link, and those that lead nowhere."""
-    links: list[bytes] = []
-    file.id.links.visit(links.append)
-    datasets, broken = {}, {}
-    for link in links:
-        try:
-            target = file[link]
-        except KeyError:
-            if file.id.links.get_info(link).type == h5py.h5l.TYPE_HARD:
-                raise
-            broken[printable(link)] = "is a link to something that is missing"
-            continue
-        if isinstance(target, h5py.Dataset) and target.shape is not None:
-            datasets[printable(link)] = target
-    return datasets, broken
-
-
-def _refusal(dataset: Any) -> str | None:
-    if dataset.dtype.hasobject or dataset.dtype.shape or dataset.dtype.kind == "S":
+def _refusal(dtype: np.dtype) -> str | None:
+    if dtype.hasobject or dtype.shape or dtype.kind == "S":
         return "holds text or objects, not numbers"
-    if dataset.dtype.kind == "V" and not dataset.dtype.names:
+    if dtype.kind == "V" and not dtype.names:
         return "holds opaque or pickled bytes, not numbers"
-    if dataset.external:
-        return f"keeps its data in raw files: open those with {raw_keywords()}"
-    # HDF5 would deliver fill values in their place.
-    if missing := [path for path in _linked_files(dataset) if not path.is_file()]:
-        return f"draws on {missing[0]}, which does not exist"
     return None
-
-
-def _linked_files(dataset: Any) -> list[Path]:
-    if not dataset.is_virtual:
-        return []
-    folder = Path(dataset.file.filename).parent
-    names = sorted({mapping.file_name for mapping in dataset.virtual_sources()} - {"."})
-    # HDF5 looks beside the file for one that has moved from its absolute path.
-    return [folder / n if (folder / n).exists() else folder / Path(n).name for n in names]
 
 
 def _source(h5py: Any, stamp: Stamp, dataset: Any, shape: tuple[int, ...]) -> Source:
@@ -157,9 +134,9 @@ def _source(h5py: Any, stamp: Stamp, dataset: Any, shape: tuple[int, ...]) -> So
     if as_stored and is_one_run:
         offset = dataset.id.get_offset()
         return ContiguousSource(stamp.path, stamp.version, offset, shape, dtype, "C")
-    filters = tuple(properties.get_filter(i)[0] for i in range(properties.get_nfilters()))
+    files, filters = drawn_on(h5py, dataset) if dataset.is_virtual else ([], filters_of(dataset))
     direct = as_stored and suits_direct_read(dataset, filters)
-    linked = tuple(map(Stamp.of, _linked_files(dataset)))
+    linked = tuple(map(Stamp.of, files))
     return Hdf5Source(
         stamp, dataset.name, shape, native(dtype), dataset.chunks, filters, direct, linked
     )
@@ -172,7 +149,7 @@ def _is_bare_dimension(dataset: Any) -> bool:
 def _dimensions(dataset: Any, datasets: dict[str, Any]) -> list[str | None]:
     """For each axis, the full name of the dimension scale attached to it."""
     if not dataset.is_scale:
-        return [printable(axis[0].name) if len(axis) else None for axis in dataset.dims]
+        return list(map(_scale_name, dataset.dims))
     if dataset.ndim == 1:
         return [printable(dataset.name)]
     # A scale can have no scales attached, so NetCDF lists its dimensions by number.
@@ -182,6 +159,14 @@ def _dimensions(dataset: Any, datasets: dict[str, Any]) -> list[str | None]:
         if scale.is_scale and "_Netcdf4Dimid" in scale.attrs
     }
     return [numbered.get(n) for n in dataset.attrs.get("_Netcdf4Coordinates", [-1] * dataset.ndim)]
+
+
+def _scale_name(axis: Any) -> str | None:
+    try:
+        name = axis[0].name if len(axis) else None
+    except (KeyError, RuntimeError):  # The scale was deleted, or left behind by a copy.
+        return None
+    return name and printable(name)
 
 
 def _axes(dataset: Any, dimensions: list[str | None]) -> tuple[str | None, ...]:

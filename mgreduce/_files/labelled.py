@@ -30,6 +30,7 @@ class LabelledVolume:
     name: str
     array: da.Array
     units: str | None
+    calendar: str | None
     axes: tuple[str | None, ...]
     coordinates: tuple[Coordinate | None, ...]
     # The path that was opened, and the other files that the values come from.
@@ -51,7 +52,9 @@ def open_labelled(
     array = to_dask_array(variable.source, chunks, contents.path, variable.stored_chunks)
     coordinates = tuple(_coordinate(contents, variable, axis) for axis in range(array.ndim))
     files = frozenset({contents.path, *_files_behind(variable.source)})
-    return LabelledVolume(variable.name, array, variable.units, variable.axes, coordinates, files)
+    return LabelledVolume(
+        variable.name, array, variable.units, variable.calendar, variable.axes, coordinates, files
+    )
 
 
 def _files_behind(part: object) -> Iterator[Path]:

@@ -74,7 +74,7 @@ def read_netcdf3(path: Path) -> Contents:
             axes = tuple(map(_name, stored.dimensions))
             attributes = {k: getattr(stored, k) for k in cf.ATTRIBUTES if hasattr(stored, k)}
             found.append((Variable(name, _source(stamp, stored.data), axes), attributes))
-    return Contents(path, FORMAT, cf.apply_conventions(found), refused)
+    return cf.apply_conventions(path, FORMAT, found, refused)
 
 
 def _name(latin1: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mgreduce._files import cf
 from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.errors import UnreadableFileError
@@ -89,14 +90,26 @@ def _variable(stamp: Stamp, name: str, series: Any) -> Variable:
         else None
         for letter in series.axes
     )
-    auxiliary = keyframe.is_reduced
+    auxiliary, meaning = keyframe.is_reduced, _meaning_of_values(keyframe)
     in_this_file = not series.is_multifile and Path(keyframe.parent.filehandle.path) == stamp.path
     if in_this_file and series.dataoffset is not None:
         dtype = keyframe.dtype.newbyteorder(keyframe.parent.byteorder)
         run = ContiguousSource(stamp.path, stamp.version, int(series.dataoffset), shape, dtype, "C")
-        return Variable(name, run, axes, auxiliary=auxiliary)
+        return Variable(name, cf.decoded(run, meaning), axes, auxiliary=auxiliary)
     source = _pages_source(stamp, series, shape)
-    return Variable(name, source, axes, source.layout.stored_chunks, auxiliary=auxiliary)
+    stored_chunks = source.layout.stored_chunks
+    return Variable(name, cf.decoded(source, meaning), axes, stored_chunks, auxiliary=auxiliary)
+
+
+def _meaning_of_values(keyframe: Any) -> dict[str, Any]:
+    """GDAL's mark for missing pixels and ImageJ's straight-line calibration, in CF's terms."""
+    meaning = {"_FillValue": keyframe.tags.valueof("GDAL_NODATA")}
+    imagej = keyframe.parent.imagej_metadata or {}
+    # ImageJ also saves signed pixels this way, as unsigned ones with an offset of -32768.
+    if imagej.get("cf") == 0 and keyframe.dtype.kind == "u":
+        meaning["add_offset"] = float(imagej.get("c0", 0))
+        meaning["scale_factor"] = float(imagej.get("c1", 1))
+    return meaning
 
 
 def _pages_source(stamp: Stamp, series: Any, shape: tuple[int, ...]) -> TiffPagesSource:

@@ -18,7 +18,7 @@ import numpy as np
 from mgreduce._files import cf
 from mgreduce._files.chunking import join_for_decoding, split_shard
 from mgreduce._files.contents import UNNAMED, Contents, Variable
-from mgreduce._files.errors import blamed_on, printable
+from mgreduce._files.errors import blamed_on, printable, setting_aside
 from mgreduce._files.libraries import import_for
 from mgreduce._files.source import native
 from mgreduce._files.stamp import Stamp
@@ -99,20 +99,22 @@ class _Node:
 def read_zarr(path: Path) -> Contents:
     nodes = list(_walk(path, (), set()))
     levels = dict(level for node in nodes for level in _ome_levels(node))
-    found, refused = [], {}
+    found, refused, unreadable = [], {}, dict[str, str]()
     for node in (node for node in nodes if node.is_array):
         name = printable("/".join(node.parts)) or UNNAMED
         if _names_pickle_codec({**node.metadata, "attributes": None}):
             refused[name] = (
                 "holds pickled Python objects, which are never loaded because they can run code"
             )
-        elif (
-            # Zarr cannot even open most arrays of objects.
-            node.metadata.get("dtype") == "|O"
-            or (array := _open_array(node.stamp.path)).dtype.kind in "OSTU"
-        ):
-            refused[name] = "holds text or objects, not numbers"
-        else:
+            continue
+        with setting_aside(name, unreadable):
+            if (
+                # Zarr cannot even open most arrays of objects.
+                node.metadata.get("dtype") == "|O"
+                or (array := _open_array(node.stamp.path)).dtype.kind in "OSTU"
+            ):
+                refused[name] = "holds text or objects, not numbers"
+                continue
             dtype = native(array.dtype)
             source = ZarrSource(node.stamp, array.shape, dtype, array.chunks, array.shards)
             if node.parts in levels:
@@ -127,7 +129,7 @@ def read_zarr(path: Path) -> Contents:
             found.append((variable, attributes))
     version = nodes[0].metadata["zarr_format"]
     format_name = f"OME-Zarr (Zarr {version:d})" if levels else f"Zarr {version:d}"
-    return Contents(path, format_name, cf.apply_conventions(found), refused)
+    return cf.apply_conventions(path, format_name, found, refused, unreadable)
 
 
 def _open_array(metadata_file: Path) -> Any:

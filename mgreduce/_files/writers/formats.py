@@ -1,6 +1,5 @@
 """Pick an output's writer by its name, and guard the writing."""
 
-import os
 import shutil
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -9,6 +8,7 @@ from typing import NamedTuple
 
 from dask.utils import format_bytes
 
+from mgreduce._files.formats import resolved
 from mgreduce._files.writers import csv, json, netcdf, npy, npz, png, tiff, zarr
 from mgreduce._files.writers.destination import check_not_an_input, check_replaceable
 from mgreduce._files.writers.errors import OutputError, UnsuitableFormatError
@@ -43,7 +43,7 @@ def open_output(path: Path, layout: Layout, inputs: Collection[Path], force: boo
     """Entering refuses an impossible output. It appears when the block ends without an error."""
     if (format := FORMATS.get(path.suffix.lower())) is None:
         raise OutputError(f"{path} names no format: end it with one of {', '.join(SUFFIXES)}")
-    target = Path(os.path.realpath(path.expanduser()))
+    target = resolved(path)
     with ExitStack() as stack:
         with _blamed_on(target):
             if not target.parent.is_dir():

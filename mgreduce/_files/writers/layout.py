@@ -25,8 +25,7 @@ class Axis:
 
     @property
     def attributes(self) -> dict[str, str]:
-        given = {"units": self.units, "calendar": self.calendar}
-        return {key: text for key, text in given.items() if text}
+        return _attributes(self)
 
     def labels(self, indices: np.ndarray) -> np.ndarray:
         return indices if self.coordinates is None else self.coordinates[indices]
@@ -37,10 +36,16 @@ class Variable:
     name: str
     dtype: np.dtype
     units: str | None = None
+    calendar: str | None = None
 
     @property
     def attributes(self) -> dict[str, str]:
-        return {"units": self.units} if self.units else {}
+        return _attributes(self)
+
+
+def _attributes(item: Axis | Variable) -> dict[str, str]:
+    given = {"units": item.units, "calendar": item.calendar}
+    return {key: text for key, text in given.items() if text}
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,15 @@ from mgreduce._files.writers.errors import UnsuitableFormatError
 from mgreduce._files.writers.layout import Blocks, Box, Layout, Put
 from mgreduce._files.writers.names import dimension_names
 
-# For the types that NetCDF lacks.
 STORED_AS: dict[np.dtype, np.dtype] = {
+    # NetCDF lacks these.
     np.dtype(bool): np.dtype(np.int8),
     np.dtype(np.float16): np.dtype(np.float32),
     np.dtype(np.longdouble): np.dtype(np.float64),
+    # Readers mask each type's default fill, and in these it is a saturated pixel, such as 65535.
+    np.dtype(np.int16): np.dtype(np.int32),
+    np.dtype(np.uint16): np.dtype(np.uint32),
+    np.dtype(np.uint32): np.dtype(np.uint64),
 }
 
 

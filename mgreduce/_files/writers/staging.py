@@ -26,6 +26,9 @@ def staged(target: Path, force: bool) -> Iterator[Path]:
         with uninterrupted():
             # Something may have appeared there in the meantime.
             check_replaceable(target, draft.is_dir(), force)
+            if target.exists() and target.is_dir() == draft.is_dir():
+                with suppress(OSError):  # Some file systems have no permissions.
+                    shutil.copymode(target, draft)
             if draft.is_dir() and target.exists():
                 _swap(draft, target)
             else:
