@@ -15,9 +15,12 @@ parser.add_argument("stack", type=Path, help="a TIFF, a folder of slices, or any
 parser.add_argument("output", type=Path, help="the TIFF to write")
 arguments = parser.parse_args()
 
+try:
+    stack = mgreduce.open_volume(arguments.stack)
+except (OSError, ValueError) as error:
+    parser.error(str(error))
 contents = mgreduce.describe(arguments.stack)
 axes = contents.variables[contents.default].axes
-stack = mgreduce.open_volume(arguments.stack)
 projection = mgreduce.max(stack, axis=axes.index("z") if "z" in axes else 0).compute()
 
 with arguments.output.open("xb") as file:  # never replaces a file

@@ -70,7 +70,7 @@ def holders(client, array):
 def added_tasks(result, *inputs):
     """How many tasks of each name `result` has beyond those of its inputs."""
     keys = set(result.dask).difference(*[array.dask for array in inputs])
-    return Counter(map(key_split, keys))
+    return Counter(key_split(key) for key in keys if not isinstance(result.dask[key], list))
 
 
 def assert_equal(result, expected):

@@ -8,6 +8,7 @@ import dask.array as da
 import numpy as np
 import pytest
 from clusters import VOLUME, added_tasks, assert_equal, assert_sums, lazy
+from dask.graph_manipulation import bind, clone
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -181,3 +182,35 @@ def test_other_errors_are_not_blamed_on_gpu_memory(error):
     with pytest.raises(type(error)) as caught, explaining_exhaustion([VOLUME]):
         raise error
     assert caught.value is error
+
+
+@pytest.mark.parametrize("names", [["sum"], ["sum", "max"]])
+def test_results_can_be_cloned_and_bound(names):
+    x, events = lazy(), []
+    result = mgreduce.stats(x, names, 0)["sum"]
+    assert set(clone(result).dask).isdisjoint(result.dask)
+    assert_equal(clone(result), VOLUME.sum(0))
+    assert_equal(bind(result, dask.delayed(events.append)("first"), omit=x), VOLUME.sum(0))
+    assert events == ["first"]
+
+
+def test_a_chunk_of_length_one_is_not_taken_for_a_broadcast():
+    x = da.arange(1.0, 9, chunks=4)
+    whole, sparse = x[x > 0], x[x % 4 == 0]
+    for result in (
+        mgreduce.sum_many([whole, sparse]),
+        mgreduce.mean(whole, weights=sparse),
+        mgreduce.sum(whole, where=sparse > 5),
+    ):
+        with pytest.raises(ValueError, match=r"line up have the shapes \(4,\) and \(1,\)"):
+            dask.compute(result)
+
+
+def test_wrapped_dask_arrays_stay_lazy():
+    xr = pytest.importorskip("xarray")
+    for wrapped in xr.DataArray(lazy()), list(lazy()):
+        result = mgreduce.sum(wrapped, 0)
+        assert isinstance(result, da.Array)
+        assert_equal(result, VOLUME.sum(0))
+    with pytest.raises(TypeError, match="lazy Delayed"):
+        mgreduce.sum(dask.delayed(np.ones)(3))

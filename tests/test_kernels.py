@@ -391,3 +391,9 @@ class TestOnARealGpu:
         result = mgreduce.sum(foreign(cupy.asarray(values).T), 1)
         assert type(result) is cupy.ndarray
         assert_sum(fetch(result), values.T, 1)
+
+
+def test_a_fold_of_only_empty_chunks_is_the_identity(kernels):
+    request, empty = float32_sum(2, (0,)), kernels.put(np.ones((2, 0), "f4"))
+    partial = dispatch.fold(request, [Piece((empty,), (0, 1))], (1,), "auto")
+    assert fetch(partial).tolist() == [[0]]

@@ -259,6 +259,14 @@ class TestMinCount:
 
 
 class TestOut:
+    def test_a_scalar_clears_the_mask(self):
+        assert mg.sum(np.ma.array([1.0, 2]), out=np.ma.array(0.0, mask=True)).tolist() == 3
+
+    def test_widening_keeps_subnormals(self, backend):
+        out = backend.put(np.zeros(1))
+        mg.max(backend.put(np.float32([[2.0**-140, 0]])), 1, out=out)
+        assert computed(out).tolist() == [2.0**-140]
+
     @pytest.mark.parametrize("name", STATISTICS)
     def test_is_filled_and_returned(self, name):
         function = getattr(mg, name)
@@ -305,6 +313,11 @@ class TestOut:
 
 
 class TestWeights:
+    def test_squares_beyond_float64(self, backend):
+        values = backend.put(np.array([1, 2, 1e200]))
+        assert computed(mg.var(values, weights=np.array([1.0, 1, 0]))) == 0.25
+        assert computed(mg.var(values)) == inf
+
     @pytest.mark.parametrize("form", [eager, lazy])
     def test_hard_weights(self, backend, form):
         """Each row weighs the same values, of which three lie far out."""

@@ -191,7 +191,8 @@ def test_a_worker_folds_no_more_at_once_than_it_has_room_for(client, monkeypatch
     x = scattered(client, SHUFFLED)
     for axis in None, 0, 1:
         result = mgreduce.sum(x, axis)
-        most = max(len(task.dependencies & set(x.dask)) for task in result.dask.values())
+        tasks = [task for task in result.dask.values() if not isinstance(task, list)]
+        most = max(len(task.dependencies & set(x.dask)) for task in tasks)
         assert 1 < most <= room / 2 / (4 * np.prod(CHUNKS))
         assert_equal(result, VOLUME.sum(axis))
 
@@ -230,3 +231,14 @@ def test_200_calls_leak_nothing(forgetful_client, monkeypatch):
     before = live_objects_after(10)
     assert live_objects_after(200) - before < 100
     assert len(partials) >= 2 * 210
+
+
+def test_a_published_result_keeps_its_input(client):
+    x = persisted(lazy())
+    result = mgreduce.stats(x, ["sum", "max"], 0)["sum"]
+    assert set(futures_of(result)) == set(futures_of(x))
+    client.publish_dataset(profile=result)
+    del x, result
+    gc.collect()
+    assert_equal(client.get_dataset("profile"), VOLUME.sum(0))
+    client.unpublish_dataset("profile")

@@ -189,6 +189,13 @@ class TestFields:
 
 
 class TestPacked:
+    def test_a_mapping_and_its_transpose_get_tasks_of_their_own(self):
+        tiles, mapping = da.arange(16).reshape(4, 4), np.array([[0, 1], [2, 3]])
+        straight, turned = da.compute(
+            *(mgreduce.sum_packed(tiles, m, 0) for m in (mapping, mapping.T))
+        )
+        assert (straight.tolist(), turned.tolist()) == ([[24, 28], [32, 36]], [[24, 32], [28, 36]])
+
     @pytest.mark.parametrize("form", [eager, in_memory])
     def test_symmetric_tiles(self, backend, form):
         tiles = sample((4, 64, 36))

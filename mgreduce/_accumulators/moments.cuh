@@ -23,6 +23,11 @@ MG_INLINE TwoPart<Wide> two_parts(T x) {
   }
 }
 
+MG_INLINE double dot(double x, double y) { return x * y; }
+MG_INLINE double dot(Complex<double> x, Complex<double> y) {
+  return x.real * y.real + x.imag * y.imag;
+}
+
 MG_INLINE double plus_square(double sum, double x) { return fma(x, x, sum); }
 MG_INLINE double plus_square(double sum, Complex<double> z) {
   return plus_square(plus_square(sum, z.real), z.imag);
@@ -94,7 +99,9 @@ struct Moments {
           [&](int i) { return batch.valid(i) ? deviation(i) * batch.weight(i) : Wide{}; });
       shift = total == 0 ? Wide{} : moment / total;
       spread = pairwise_sum<Batch::size>([&](int i) {
-        return batch.valid(i) ? squared_magnitude(deviation(i) - shift) * batch.weight(i) : 0;
+        // Weighing first keeps a huge value of weight 0 from overflowing.
+        const Wide gap = deviation(i) - shift;
+        return batch.valid(i) ? dot(gap * batch.weight(i), gap) : 0;
       });
     } else {
       // One pass will do: an outlying pivot cancels no more bits than it takes to count a batch.

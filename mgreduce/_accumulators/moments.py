@@ -53,10 +53,13 @@ class Moments(Accumulator):
         moment = tree_sum(deviations if weights is None else deviations * weights)
         shift = moment / np.where(total == 0, 1, total)
         deviations -= shift
-        real = self.wide.kind == "f"
-        spread = np.square(deviations, out=deviations) if real else squared_magnitude(deviations)
         if weights is not None:
-            spread *= weights
+            # Weighing first keeps a huge value of weight 0 from overflowing.
+            spread = (deviations * weights * deviations.conj()).real
+        elif self.wide.kind == "f":
+            spread = np.square(deviations, out=deviations)
+        else:
+            spread = squared_magnitude(deviations)
         squares = tree_sum(valid_or_zero(spread, valid))
         return total, pivot, low + shift, squares
 

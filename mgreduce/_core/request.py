@@ -164,5 +164,5 @@ def _locate(part: Part, dtype: np.dtype) -> Location:
 def _misdeclared(stored: np.dtype, declared: np.dtype) -> str:
     return (
         f"A chunk has dtype {stored}, which doesn't fit the {declared} that its Dask array "
-        "declares. Declare the dtype that the chunks really have."
+        "declares. Declare the dtype that the chunks really have, for instance with .astype()."
     )

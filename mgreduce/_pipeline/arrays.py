@@ -5,6 +5,7 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+from dask.base import is_dask_collection
 
 from mgreduce._backends import dispatch
 from mgreduce._backends.cuda import runtime
@@ -17,6 +18,9 @@ def as_array(value: Any) -> Array:
     """A Dask, CuPy or NumPy array, without a copy where `value` is an array already."""
     if runtime.is_device_array(value) or isinstance(value, np.ndarray | da.Array):
         return value
+    # NumPy would compute these whole, at once and in this process.
+    if is_dask_collection(value) or (isinstance(value, list | tuple) and _holds_dask(value)):
+        return _as_dask_array(value)
     has_dlpack = hasattr(value, "__dlpack_device__")
     if has_dlpack and value.__dlpack_device__()[0] in _DLPACK_GPU_DEVICES:
         return runtime.as_device_array(value)
@@ -25,6 +29,18 @@ def as_array(value: Any) -> Array:
     if has_dlpack and not hasattr(value, "__array__"):
         return np.from_dlpack(value)
     return np.asanyarray(value)
+
+
+def _holds_dask(items: Sequence[Any]) -> bool:
+    return da.Array in map(type, items)
+
+
+def _as_dask_array(value: Any) -> da.Array:
+    if isinstance(value, list | tuple):
+        return da.stack([da.asanyarray(item) for item in value])
+    if type(value).__module__.startswith("xarray.") and hasattr(type(value), "data"):
+        return value.data
+    raise TypeError(f"A lazy {type(value).__name__} is not an array. Convert it to a Dask array.")
 
 
 def is_masked(array: Array) -> bool:

@@ -38,7 +38,7 @@ def local_cluster(*, device: Literal["auto", "gpu", "cpu"] = "auto", **kwargs: A
     ----------
     device
         ``"auto"`` uses the visible GPUs, and warns if it can't for want of a package.
-        ``"gpu"`` raises ``GpuUnavailableError`` rather than use CPU workers.
+        ``"gpu"`` raises a ``RuntimeError`` rather than use CPU workers.
         ``"cpu"`` ignores the GPUs.
     **kwargs
         Passed to the cluster. CPU workers ignore dask-cuda's own options, such as

@@ -17,6 +17,7 @@ from mgreduce._backends.dispatch import Device
 from mgreduce._core.request import Array, Request, Result
 from mgreduce._pipeline import stored, tasks
 from mgreduce._pipeline.grouping import group_chunks
+from mgreduce._pipeline.layer import TaskLayer
 from mgreduce._pipeline.presentation import Presentation
 from mgreduce._pipeline.schedule import Group, OutputChunk, make_schedule
 
@@ -40,6 +41,12 @@ class Graph:
         if not self._sources[0]:
             self._sources = (None,) * len(arrays)
         self._needed = [a for a, source in zip(arrays, self._sources, strict=True) if not source]
+        self._stretched = tuple(
+            tuple(
+                own == 1 != whole for own, whole in zip(array.shape, arrays[0].shape, strict=True)
+            )
+            for array in arrays
+        )
         self._token = self._hash([array.name for array in arrays])
         self._name = f"{request.label}-{self._token}"
         self._numbers = count()
@@ -50,7 +57,10 @@ class Graph:
         request = self._request
         # Tasks hold futures themselves, which spares Dask sending and optimizing a layer of them.
         lazy: list[Any] = [a for a in self._needed if a.name not in self.grouping.futures]
-        graph = HighLevelGraph.from_collections(self._name, self.tasks, dependencies=lazy)
+        layer: dict[Any, Any] = dict(self.tasks)
+        if futures := [*chain.from_iterable(own.flat for own in self.grouping.futures.values())]:
+            layer[f"inputs-{self._token}"] = futures  # for futures_of to find. Culling drops it
+        graph = HighLevelGraph.from_collections(self._name, TaskLayer(layer), dependencies=lazy)
         if len(request.results) == 1 and not request.results[0].trailing:
             return [self._array(graph, self._name, request.results[0])]
         return [self._pick(graph, number) for number in range(len(request.results))]
@@ -63,7 +73,7 @@ class Graph:
         for final in self._final_keys:
             key = (name, *final[1:], *[0] * len(result.trailing))
             picks[key] = Task(key, operator.getitem, TaskRef(final), index)
-        layers: dict[str, Any] = {**graph.layers, name: picks}
+        layers: dict[str, Any] = {**graph.layers, name: TaskLayer(picks)}
         needs = {**graph.dependencies, name: {self._name}}
         return self._array(HighLevelGraph(layers, needs), name, result)
 
@@ -105,6 +115,7 @@ class Graph:
         fold = tasks.Fold(
             self._request,
             self._sources,
+            self._stretched,
             group.starts,
             group.extents,
             output.corner,

@@ -21,6 +21,7 @@ class Fold(NamedTuple):
 
     request: Request
     sources: tuple[Readable | None, ...]  # for each input, the file that the task reads it from
+    stretched: tuple[tuple[bool, ...], ...]  # for each input, the axes that it broadcasts along
     starts: np.ndarray  # a row for each chunk
     extents: np.ndarray  # likewise, as declared, with UNKNOWN for a size that Dask doesn't know
     corner: Shape  # of the output chunk
@@ -40,7 +41,9 @@ def fold_chunks(fold: Fold, *chunks: Any) -> Any:
             _unread(source, start, extent) if source else _checked(next(given), request)
             for source in fold.sources
         ]
-        pieces.append(Piece(_lined_up(with_masks(request, arrays)), tuple(origin)))
+        if len(arrays) > 1:
+            _require_lined_up(arrays, fold.stretched)
+        pieces.append(Piece(tuple(with_masks(request, arrays)), tuple(origin)))
     shape = _output_shape(fold, pieces)
     worker = this_worker() if fold.threaded else None
     job = (
@@ -88,12 +91,11 @@ def _checked(chunk: Any, request: Request) -> Array:
     return array
 
 
-def _lined_up(arrays: Sequence[Any]) -> tuple[Any, ...]:
+def _require_lined_up(arrays: Sequence[Any], stretched: Sequence[Sequence[bool]]) -> None:
     shape = arrays[0].shape
-    for array in arrays[1:]:
-        if any(own not in (1, length) for own, length in zip(array.shape, shape, strict=True)):
+    for array, axes in zip(arrays[1:], stretched[1:], strict=True):
+        if array.shape != tuple([1 if flat else n for n, flat in zip(shape, axes, strict=True)]):
             raise ValueError(f"Chunks that must line up have the shapes {shape} and {array.shape}.")
-    return tuple(arrays)
 
 
 def _output_shape(fold: Fold, pieces: Sequence[Piece]) -> Shape:

@@ -39,6 +39,6 @@ def deliver(result: Array, out: Array) -> Array:
             out[...] = to_gpu(result, gpu)
     else:
         np.copyto(out, to_host(result), casting="unsafe")
-        if isinstance(out, np.ma.MaskedArray) and isinstance(result, np.ma.MaskedArray):
-            out.mask = result.mask
+        if isinstance(out, np.ma.MaskedArray):
+            out.mask = np.ma.getmask(result)
     return out

@@ -200,4 +200,5 @@ def _checked_mapping(mapping: Any, packed: int | None) -> np.ndarray:
     for index in (int(indices.min()), int(indices.max())) if indices.size else ():
         if not -packed <= index < packed:
             raise IndexError(f"mapping holds {index}, out of range for {packed} packed values")
-    return indices.astype(np.intp)
+    # Dask gives a square array and its transpose one token, unless both are in C order.
+    return indices.astype(np.intp, order="C")

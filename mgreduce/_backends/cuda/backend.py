@@ -135,6 +135,8 @@ def fold_to_host(gpu: Gpu, request: Request, pieces: Sequence[Piece]) -> np.ndar
     shape = (1,) * len(request.kept_axes)
     launches = _launches(gpu, request, _placed(gpu, pieces), shape)
     blocks = [gpu.download(launch.run_to_partials(origin)) for launch, origin in launches]
+    if not blocks:  # every piece is empty on a kept axis
+        return np.zeros((1, *shape, request.state_words), np.uint64)
     return np.concatenate(blocks).reshape(-1, *shape, request.state_words)
 
 

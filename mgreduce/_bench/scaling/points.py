@@ -79,7 +79,10 @@ def project(measured: Sequence[Point], model: CostModel) -> Iterator[Point]:
         if len(points) < 2:
             continue
         larger = [count for count in PROJECTED_COUNTS if count > points[-1].worker_count]
-        for point in [points[0], *(_extrapolate(*points[-2:], count) for count in larger)]:
+        for point in [
+            points[0],
+            *(_extrapolate(points[-2], points[-1], count) for count in larger),
+        ]:
             seconds = model.seconds(point.work, point.chunks, point.nbytes, point.worker_count)
             yield replace(point, seconds=seconds, model_seconds=seconds, samples=())
 
