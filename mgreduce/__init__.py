@@ -1,42 +1,12 @@
 """Array reductions at memory speed, on one GPU, many, or none."""
 
-from mgreduce._files import describe, open_volume
-from mgreduce._pipeline.arrays import to_host
-from mgreduce._pipeline.cluster import local_cluster
-from mgreduce._pipeline.distribute import distribute
-from mgreduce._statistics.functions import public as _public
-from mgreduce._statistics.several import explain, stats
-from mgreduce._statistics.sums import sum_fields, sum_many, sum_packed
+import typing as _typing
 
-sum = _public("sum")
-prod = _public("prod")
-mean = _public("mean")
-var = _public("var")
-std = _public("std")
-rms = _public("rms")
-min = _public("min")
-max = _public("max")
-argmin = _public("argmin")
-argmax = _public("argmax")
-average = _public("average")
-ptp = _public("ptp")
-any = _public("any")
-all = _public("all")
-count = _public("count")
-count_nonzero = _public("count_nonzero")
-nansum = _public("nansum")
-nanprod = _public("nanprod")
-nanmean = _public("nanmean")
-nanvar = _public("nanvar")
-nanstd = _public("nanstd")
-nanrms = _public("nanrms")
-nanmin = _public("nanmin")
-nanmax = _public("nanmax")
-nanargmin = _public("nanargmin")
-nanargmax = _public("nanargmax")
+if _typing.TYPE_CHECKING:
+    from mgreduce._api import *  # noqa: F403
 
 __version__ = "0.1.0"
-__all__ = [
+__all__ = [  # noqa: F405
     "all",
     "any",
     "argmax",
@@ -74,3 +44,17 @@ __all__ = [
     "to_host",
     "var",
 ]
+
+
+# Importing Dask takes a second, which the command must be able to get ahead of.
+def __getattr__(name: str) -> _typing.Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'mgreduce' has no attribute {name!r}")
+    from mgreduce import _api
+
+    globals()[name] = getattr(_api, name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

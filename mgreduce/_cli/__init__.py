@@ -5,7 +5,6 @@ a function from the parsed arguments to the exit status.
 """
 
 import argparse
-import gc
 import io
 import os
 import sys
@@ -29,8 +28,6 @@ INTERRUPTED, PIPE_CLOSED = 130, 141
 def main(argv: Sequence[str] | None = None) -> int:
     """Without `argv` it is the program itself, and may end the process."""
     is_program = argv is None
-    if is_program:
-        gc.freeze()  # Collections, and above all the last, skip what the imports made.
     if is_program and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     status = _run(_build_parser().parse_args(argv))
