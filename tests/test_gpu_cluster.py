@@ -221,7 +221,6 @@ class TestTwoWorkers(OnAnyCluster):
     def test_a_client_without_a_gpu(self, client):
         script = """
 import sys, dask.array as da, numpy as np, mgreduce
-from clusters import added_tasks
 from distributed import Client
 host = np.arange(64 * 48, dtype="f4").reshape(64, 48)
 with Client(sys.argv[1]):
