@@ -58,8 +58,8 @@ struct Squares<true> {
   MG_INLINE double value() const { return corrected(total, error); }
 };
 
-// Each batch is measured from one of its values, and joins the state by Chan's merge. The mean is held
-// as `pivot` + `offset`, so that differences of means keep their digits when the data lies far
+// Each batch is measured from one of its values, and joins the state by Chan's merge. The mean is
+// held as `pivot` + `offset`, so that differences of means keep their digits when the data lies far
 // from zero. `Precise` is for float64 results.
 template <class Wide, bool Precise>
 struct Moments {
@@ -94,7 +94,8 @@ struct Moments {
     double total = 0, spread = 0;
     Wide moment{}, shift;
     if constexpr (Batch::weighted) {
-      total = pairwise_sum<Batch::size>([&](int i) { return batch.valid(i) ? batch.weight(i) : 0; });
+      total =
+          pairwise_sum<Batch::size>([&](int i) { return batch.valid(i) ? batch.weight(i) : 0; });
       moment = pairwise_sum<Batch::size>(
           [&](int i) { return batch.valid(i) ? deviation(i) * batch.weight(i) : Wide{}; });
       shift = total == 0 ? Wide{} : moment / total;
