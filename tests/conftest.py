@@ -5,7 +5,6 @@ from pathlib import Path
 
 import emulation
 import hypothesis
-import numpy as np
 import pytest
 from backends import Backend, DryGpu
 
@@ -46,14 +45,7 @@ def _backend(name, monkeypatch):
         if not shutil.which("g++"):
             pytest.skip("the emulation needs g++")
         emulation.install(monkeypatch)
-        monkeypatch.setattr(emulation.DeviceArray, "sum", _sum_of_meta)
     return Backend(name)
-
-
-def _sum_of_meta(meta):
-    # Dask makes a 0-d meta by summing an empty one, which CuPy leaves on the device.
-    assert meta.size == 0
-    return meta.view(np.ndarray).sum(keepdims=True).reshape(()).view(type(meta))
 
 
 KERNEL_BACKENDS = ["emulated", pytest.param("gpu", marks=pytest.mark.gpu)]

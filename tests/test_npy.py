@@ -249,3 +249,8 @@ def test_arguments_that_npy_has_no_use_for(path, option):
     np.save(path, VOLUME)
     with pytest.raises(ValueError, match=f"leave out {next(iter(option))}$"):
         open_volume(path, **option)
+
+
+def test_records_of_no_bytes_make_one_chunk(tmp_path):
+    np.save(tmp_path / "empty.npy", np.zeros(3, []))
+    assert open_volume(tmp_path / "empty.npy").chunks == ((3,),)

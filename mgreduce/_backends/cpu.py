@@ -17,7 +17,7 @@ from mgreduce._backends.slabs import SLAB_ELEMENTS, Slabs, as_slab
 from mgreduce._core.dtypes import convert, widest, with_canonical_nan
 from mgreduce._core.request import Filter, Piece, Request, Shape, Term
 from mgreduce._core.twins import Fields, Finished, Slab
-from mgreduce._core.unread import Box, Unread
+from mgreduce._core.unread import Box, Unread, box_shape
 
 States = list[Fields]  # for each term
 
@@ -144,7 +144,7 @@ def _reduce_piece(request: Request, piece: Piece) -> Iterator[tuple[tuple, list[
             added = _reduce_slab(request, operands, indices)
             states = added if states is None else _merge(request, states, added)
         if states is None:
-            size = np.prod([cut.stop - cut.start for cut in kept], dtype=int)
+            size = prod(box_shape(kept))
             states = _unpack(np.zeros(size, request.state))
         box = [
             slice(piece.origin[axis] + cut.start, piece.origin[axis] + cut.stop)

@@ -18,6 +18,11 @@ Device = Literal["auto", "gpu", "cpu"]  # here, "auto" reduces data where it lie
 _Route = tuple[runtime.Gpu | None, bool]  # a GPU, and whether the data has yet to travel there
 
 
+def check_device(device: Any) -> None:
+    if device not in ("auto", "gpu", "cpu"):
+        raise ValueError(f"device must be 'auto', 'gpu' or 'cpu', not {device!r}")
+
+
 def to_host(array: Array) -> Array:
     if not runtime.is_device_array(array):
         return array

@@ -24,6 +24,10 @@ def supported(dtype: np.dtype, role: str = "an array of dtype") -> np.dtype:
             f"mgreduce does not support {role} {dtype}. It reduces bool, integers, float16, "
             "float32, float64, complex64 and complex128: convert with .astype() first."
         )
+    return native(dtype)
+
+
+def native(dtype: np.dtype) -> np.dtype:
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 

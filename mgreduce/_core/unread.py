@@ -11,14 +11,20 @@ import numpy as np
 Box = tuple[slice, ...]  # each with a start, a stop and no step
 
 
+def box_shape(box: Box) -> tuple[int, ...]:
+    return tuple([cut.stop - cut.start for cut in box])
+
+
 class Readable(Protocol):
     @property
     def shape(self) -> tuple[int, ...]: ...
 
     @property
-    def dtype(self) -> np.dtype: ...
+    def dtype(self) -> np.dtype:
+        """The dtype that `read` delivers."""
 
-    def read(self, slices: Box) -> np.ndarray: ...
+    def read(self, slices: Box) -> np.ndarray:
+        """Opens the file and reads a box."""
 
 
 @runtime_checkable
@@ -42,7 +48,7 @@ class Unread:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple([cut.stop - cut.start for cut in self.box])
+        return box_shape(self.box)
 
     @property
     def nbytes(self) -> int:

@@ -29,7 +29,7 @@ Box = tuple[slice, ...]
 
 def join_stored_chunks(shape: Shape, stored: Shape, itemsize: int, max_bytes: int) -> Shape:
     """As many whole stored chunks as fit, and at least one, taken along the last axes first."""
-    if 0 in shape:
+    if 0 in shape or not itemsize:
         return shape
     joined = list(map(min, shape, stored))
     room = max(1, max_bytes // (math.prod(joined) * itemsize))

@@ -8,6 +8,9 @@ from typing import BinaryIO, Literal, NamedTuple, Self
 
 import numpy as np
 
+from mgreduce._core.dtypes import native
+from mgreduce._core.unread import box_shape
+from mgreduce._files.chunking import join_stored_chunks
 from mgreduce._files.errors import UnreadableFileError
 
 
@@ -45,27 +48,16 @@ class ContiguousSource:
     @property
     def dtype(self) -> np.dtype:
         # CuPy, and much else downstream, knows only the native byte order.
-        stored = self.stored_dtype
-        return stored if stored.isnative else stored.newbyteorder("=")
+        return native(self.stored_dtype)
 
     def natural_chunk_shape(self, max_bytes: int) -> tuple[int, ...]:
         """Whole fast axes, an even share of the next, and 1 along the rest: a single run."""
-        if math.prod(self.shape) * self.dtype.itemsize <= max_bytes:
-            return self.shape
-        room = max(1, max_bytes // self.dtype.itemsize)
-        chunk_shape = [1] * len(self.shape)
-        for axis in self._axes_fastest_first():
-            length = self.shape[axis]
-            pieces = math.ceil(length / room)
-            chunk_shape[axis] = math.ceil(length / pieces)
-            if pieces > 1:
-                break
-            room //= length
-        return tuple(chunk_shape)
+        slowest_first = slice(None, None, -1 if self.order == "F" else 1)
+        shape, element = self.shape[slowest_first], (1,) * len(self.shape)
+        return join_stored_chunks(shape, element, self.dtype.itemsize, max_bytes)[slowest_first]
 
     def read(self, slices: tuple[slice, ...]) -> np.ndarray:
-        box = tuple(part.stop - part.start for part in slices)
-        stored = np.empty(box, self.stored_dtype, self.order)
+        stored = np.empty(box_shape(slices), self.stored_dtype, self.order)
         self.read_into(slices, stored)
         return stored.astype(self.dtype, copy=False)
 
@@ -94,13 +86,9 @@ class ContiguousSource:
         if FileVersion.of(file) != self.version:
             raise UnreadableFileError(f"{self.path} has changed since it was opened: open it again")
 
-    def _axes_fastest_first(self) -> range:
-        axes = range(len(self.shape))
-        return axes if self.order == "F" else axes[::-1]
-
     def _position(self, index: list[int]) -> int:
         """How many elements lie before this one in the file."""
-        position = 0
-        for axis in reversed(self._axes_fastest_first()):
+        axes, position = range(len(self.shape)), 0
+        for axis in reversed(axes) if self.order == "F" else axes:
             position = position * self.shape[axis] + index[axis]
         return position

@@ -15,10 +15,12 @@ from typing import Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
 
+from mgreduce._core.dtypes import native
+from mgreduce._core.unread import box_shape
 from mgreduce._files.chunking import join_stored_chunks
 from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.errors import UnreadableFileError
-from mgreduce._files.source import Source, box_shape, native
+from mgreduce._files.source import Source
 from mgreduce._files.stamp import Stamp
 
 GZIP_MAGIC = b"\x1f\x8b\x08"

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from mgreduce._core.dtypes import native
+from mgreduce._core.unread import box_shape
 from mgreduce._files import cf
 from mgreduce._files.chunking import join_for_decoding
 from mgreduce._files.contents import Contents, Variable
@@ -16,7 +18,7 @@ from mgreduce._files.hdf5_direct import read_direct, suits_direct_read
 from mgreduce._files.hdf5_links import drawn_on, filters_of, find_datasets
 from mgreduce._files.keywords import raw_keywords
 from mgreduce._files.libraries import import_for
-from mgreduce._files.source import Source, box_shape, native
+from mgreduce._files.source import Source
 from mgreduce._files.stamp import Stamp
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from mgreduce._core.dtypes import native
+from mgreduce._core.unread import box_shape
 from mgreduce._files.chunking import overlaps
-from mgreduce._files.source import box_shape, native
 
 DEFLATE, SHUFFLE = 1, 2
 PIPELINES = ((), (DEFLATE,), (SHUFFLE, DEFLATE))

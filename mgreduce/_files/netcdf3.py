@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from mgreduce._core.dtypes import native
 from mgreduce._files import cf
 from mgreduce._files.chunking import join_stored_chunks
 from mgreduce._files.contents import Contents, Variable
 from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.errors import printable
 from mgreduce._files.libraries import import_for
-from mgreduce._files.source import Source, native
+from mgreduce._files.source import Source
 from mgreduce._files.stamp import Stamp
 
 FORMAT = "NetCDF 3"

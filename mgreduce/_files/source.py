@@ -4,27 +4,17 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import dask.array as da
-import numpy as np
 
+from mgreduce._core.unread import Readable
 from mgreduce._files.chunking import check_stored_chunks, choose_chunks
 from mgreduce._pipeline.stored import from_source
 
 
-class Source(Protocol):
+class Source(Readable, Protocol):
     """An array in a file. It travels in the graph, so it holds no data and no open handle."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def dtype(self) -> np.dtype:
-        """The dtype that `read` delivers."""
 
     def natural_chunk_shape(self, max_bytes: int) -> tuple[int, ...]:
         """The shape of a chunk that is cheap to read."""
-
-    def read(self, slices: tuple[slice, ...]) -> np.ndarray:
-        """Open the file and read a box: one slice an axis, with a start, a stop and no step."""
 
     def __dask_tokenize__(self) -> object:
         """A value that changes whenever the array's content may have."""
@@ -37,11 +27,3 @@ def to_dask_array(
         check_stored_chunks(path, source.shape, source.dtype, stored_chunks)
     chosen = choose_chunks(path, source.shape, source.dtype, chunks, source.natural_chunk_shape)
     return from_source(source, chosen)
-
-
-def box_shape(slices: tuple[slice, ...]) -> tuple[int, ...]:
-    return tuple(part.stop - part.start for part in slices)
-
-
-def native(dtype: np.dtype) -> np.dtype:
-    return dtype if dtype.isnative else dtype.newbyteorder("=")

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from mgreduce._core.unread import box_shape
 from mgreduce._files.chunking import join_for_decoding
 from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.contiguous import FileVersion
 from mgreduce._files.errors import UnreadableFileError, blamed_on
-from mgreduce._files.source import box_shape
 from mgreduce._files.stamp import Stamp
 from mgreduce._files.tiff import is_tiff, read_tiff
 

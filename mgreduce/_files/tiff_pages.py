@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from mgreduce._core.unread import box_shape
 from mgreduce._files.chunking import join_for_decoding, overlaps
 from mgreduce._files.libraries import import_for
-from mgreduce._files.source import box_shape
 from mgreduce._files.stamp import Stamp
 
 _reading = ContextVar("reading_tiff", default=False)

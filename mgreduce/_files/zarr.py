@@ -15,12 +15,12 @@ from typing import Any
 
 import numpy as np
 
+from mgreduce._core.dtypes import native
 from mgreduce._files import cf
 from mgreduce._files.chunking import join_for_decoding, split_shard
 from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.errors import blamed_on, printable, setting_aside
 from mgreduce._files.libraries import import_for
-from mgreduce._files.source import native
 from mgreduce._files.stamp import Stamp
 from mgreduce._files.zarr_damage import check_chunk_files
 from mgreduce._files.zarr_direct import SimpleEncoding

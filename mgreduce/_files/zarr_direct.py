@@ -8,9 +8,10 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
+from mgreduce._core.dtypes import native
+from mgreduce._core.unread import box_shape
 from mgreduce._files.chunking import overlaps
 from mgreduce._files.libraries import import_for
-from mgreduce._files.source import box_shape, native
 
 # Their streams describe themselves, so decoding needs no settings.
 COMPRESSORS = ("blosc", "gzip", "lz4", "zlib", "zstd")

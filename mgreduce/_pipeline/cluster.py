@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from distributed import LocalCluster
 
+from mgreduce._backends.dispatch import check_device
 from mgreduce._core.errors import GpuUnavailableError
 
 LOOPBACK = "127.0.0.1"
@@ -44,8 +45,7 @@ def local_cluster(*, device: Literal["auto", "gpu", "cpu"] = "auto", **kwargs: A
         Passed to the cluster. CPU workers ignore dask-cuda's own options, such as
         ``device_memory_limit``, so that one script runs on any machine.
     """
-    if device not in ("auto", "gpu", "cpu"):
-        raise ValueError(f"device must be 'auto', 'gpu' or 'cpu', not {device!r}")
+    check_device(device)
     options = _on_loopback(kwargs)
     gpus = [] if device == "cpu" else visible_gpus(options.get("CUDA_VISIBLE_DEVICES"))
     if gpus:

@@ -20,7 +20,6 @@ from mgreduce._pipeline import workers
 from mgreduce._pipeline.arrays import as_array, is_masked
 from mgreduce._pipeline.grouping import chunk_elements
 from mgreduce._pipeline.memory import explaining_exhaustion
-from mgreduce._pipeline.run import check_device
 
 _ATTEMPTS = 4  # as many workers as Dask lets one task kill
 _WATCH_SECONDS = 0.5
@@ -44,7 +43,7 @@ def distribute(a: Any, *, device: dispatch.Device = "auto") -> da.Array:
     A Dask array. It declares CuPy chunks if they are on GPUs and this process has one too.
     Otherwise it declares NumPy chunks, and its reductions return NumPy.
     """
-    check_device(device)
+    dispatch.check_device(device)
     a = as_array(a)
     a = a if isinstance(a, da.Array) else da.from_array(a, name=False, asarray=False)
     client = workers.current_client()

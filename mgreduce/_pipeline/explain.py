@@ -9,7 +9,7 @@ from dask.utils import format_bytes
 
 from mgreduce._backends.cuda import runtime
 from mgreduce._backends.cuda.describe import describe_launch, describe_whole
-from mgreduce._backends.dispatch import Device
+from mgreduce._backends.dispatch import Device, check_device
 from mgreduce._backends.slabs import SLAB_ELEMENTS
 from mgreduce._core.request import Array, Request
 from mgreduce._pipeline import stored, tasks, workers
@@ -17,7 +17,7 @@ from mgreduce._pipeline.arrays import with_masks
 from mgreduce._pipeline.graph import Graph
 from mgreduce._pipeline.grouping import survey
 from mgreduce._pipeline.residence import NOWHERE
-from mgreduce._pipeline.run import aligned, check_device
+from mgreduce._pipeline.run import aligned
 
 _ON_CPU = {
     "Device": "the CPU",

@@ -8,6 +8,7 @@ import dask.array as da
 from distributed import LocalCluster
 
 from mgreduce._backends.cuda import runtime
+from mgreduce._backends.dispatch import check_device
 from mgreduce._core.request import Array, Request
 from mgreduce._pipeline import eager
 from mgreduce._pipeline.graph import Graph
@@ -27,11 +28,6 @@ def run(
     if device == "gpu" and _runs_on_this_machine():
         runtime.require_gpu()
     return Graph(request, aligned(arrays), keepdims, split_every, device).results()
-
-
-def check_device(device: Any) -> None:
-    if device not in ("auto", "gpu", "cpu"):
-        raise ValueError(f"device must be 'auto', 'gpu' or 'cpu', not {device!r}")
 
 
 def _runs_on_this_machine() -> bool:

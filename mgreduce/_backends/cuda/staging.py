@@ -23,7 +23,7 @@ from mgreduce._backends.cuda.layout import memory_order
 from mgreduce._backends.cuda.runtime import Gpu, Slot
 from mgreduce._backends.slabs import cuts
 from mgreduce._core.request import Array, Piece, Request, Shape
-from mgreduce._core.unread import Box, Streamable, Unread
+from mgreduce._core.unread import Box, Streamable, Unread, box_shape
 
 # At half this size, Python's work on each segment costs a quarter of the speed.
 SLOT_BYTES = 16 << 20
@@ -167,7 +167,7 @@ def _cut(
             own = tuple(
                 [cut if n > 1 else slice(0, 1) for cut, n in zip(box, array.shape, strict=True)]
             )
-            extents = tuple([cut.stop - cut.start for cut in own])
+            extents = box_shape(own)
             strides, stride = [0] * len(shape), dtype.itemsize
             for axis in _inner_first(array) if isinstance(array, Unread) else order:
                 strides[axis], stride = stride, stride * extents[axis]

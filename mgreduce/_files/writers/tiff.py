@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mgreduce._core.unread import box_shape
 from mgreduce._files.libraries import import_for
 from mgreduce._files.writers.errors import UnsuitableFormatError
 from mgreduce._files.writers.flat import FlatArray
@@ -47,7 +48,7 @@ def write_tiff(path: Path, layout: Layout) -> Iterator[Put]:
                 where = tuple(parts.get(letter, slice(0, 1)) for letter in ORDER)
                 block = _as_pixels(blocks[name], dtype, name)
                 block = block.transpose(np.argsort([ORDER.index(letter) for letter in letters]))
-                pixels.put(where, block.reshape([part.stop - part.start for part in where]))
+                pixels.put(where, block.reshape(box_shape(where)))
 
         yield put
 
