@@ -5,10 +5,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-# CUDA 13 needs driver 580 and compute capability 7.5 on every GPU. CUDA 12 needs driver 525.
+# CUDA 13 needs driver 580 and compute capability 7.5 on every GPU. CUDA 12 needs 525 and 7.0.
 ifndef CUDA
 CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
-	| awk -F', *' '$$1 + 0 >= 525 { usable = 1; if ($$1 + 0 < 580 || $$2 + 0 < 7.5) old = 1 } \
+	| awk -F', *' '$$1 + 0 >= 525 && $$2 + 0 >= 7 { usable = 1; if ($$1 + 0 < 580 || $$2 + 0 < 7.5) old = 1 } \
 		END { print !usable ? "none" : old ? "cuda12" : "cuda13" }')
 endif
 

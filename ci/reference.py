@@ -1,38 +1,20 @@
-"""Writes the tables of docs/api.md from the table of statistics. Run it after changing one."""
+"""Writes the table of statistics in docs/api.md. Run it after changing a statistic."""
 
 from pathlib import Path
 
-from mgreduce._statistics.keywords import SHARED, SPECIFIC
 from mgreduce._statistics.table import STATISTICS
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 
 
-def table(header: list[str], rows: list[list[str]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
-
-
-def code(names: tuple[str, ...]) -> str:
-    return ", ".join(f"`{name}`" for name in names)
-
-
 def updated(page: str) -> str:
-    tables = {
-        "statistics": table(
-            ["Function", "Result", "Further keywords"],
-            [[f"`{row.name}`", row.summary, code(row.keywords)] for row in STATISTICS.values()],
-        ),
-        "keywords": table(
-            ["Keyword", "Meaning"],
-            [[f"`{name}`", meaning] for name, meaning in (SHARED | SPECIFIC).items()],
-        ),
-    }
-    for name, text in tables.items():
-        start, end = f"<!-- {name}: written by ci/reference.py -->\n", "<!-- end -->"
-        before, rest = page.split(start)
-        page = before + start + text + rest[rest.index(end) :]
-    return page
+    rows = [["Function", "Result", "Further keywords"], ["---"] * 3]
+    for row in STATISTICS.values():
+        rows.append([f"`{row.name}`", row.summary, ", ".join(f"`{k}`" for k in row.keywords)])
+    start, end = "<!-- statistics: written by ci/reference.py -->\n", "<!-- end -->"
+    before, rest = page.split(start)
+    table = "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
+    return before + start + table + rest[rest.index(end) :]
 
 
 if __name__ == "__main__":

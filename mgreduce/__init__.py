@@ -47,13 +47,16 @@ __all__ = [  # noqa: F405
 
 
 # Importing Dask takes a second, which the command must be able to get ahead of.
-def __getattr__(name: str) -> _typing.Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'mgreduce' has no attribute {name!r}")
-    from mgreduce import _api
+# A type checker that saw this function would accept any name.
+if not _typing.TYPE_CHECKING:
 
-    globals()[name] = getattr(_api, name)
-    return globals()[name]
+    def __getattr__(name: str) -> _typing.Any:
+        if name not in __all__:
+            raise AttributeError(f"module 'mgreduce' has no attribute {name!r}")
+        from mgreduce import _api
+
+        globals()[name] = getattr(_api, name)
+        return globals()[name]
 
 
 def __dir__() -> list[str]:

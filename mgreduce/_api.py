@@ -5,36 +5,34 @@ from mgreduce._files import open_volume as open_volume
 from mgreduce._pipeline.arrays import to_host as to_host
 from mgreduce._pipeline.cluster import local_cluster as local_cluster
 from mgreduce._pipeline.distribute import distribute as distribute
-from mgreduce._statistics.functions import public as _public
+from mgreduce._statistics.functions import all as all
+from mgreduce._statistics.functions import any as any
+from mgreduce._statistics.functions import argmax as argmax
+from mgreduce._statistics.functions import argmin as argmin
+from mgreduce._statistics.functions import average as average
+from mgreduce._statistics.functions import count as count
+from mgreduce._statistics.functions import count_nonzero as count_nonzero
+from mgreduce._statistics.functions import max as max
+from mgreduce._statistics.functions import mean as mean
+from mgreduce._statistics.functions import min as min
+from mgreduce._statistics.functions import nanargmax as nanargmax
+from mgreduce._statistics.functions import nanargmin as nanargmin
+from mgreduce._statistics.functions import nanmax as nanmax
+from mgreduce._statistics.functions import nanmean as nanmean
+from mgreduce._statistics.functions import nanmin as nanmin
+from mgreduce._statistics.functions import nanprod as nanprod
+from mgreduce._statistics.functions import nanrms as nanrms
+from mgreduce._statistics.functions import nanstd as nanstd
+from mgreduce._statistics.functions import nansum as nansum
+from mgreduce._statistics.functions import nanvar as nanvar
+from mgreduce._statistics.functions import prod as prod
+from mgreduce._statistics.functions import ptp as ptp
+from mgreduce._statistics.functions import rms as rms
+from mgreduce._statistics.functions import std as std
+from mgreduce._statistics.functions import sum as sum
+from mgreduce._statistics.functions import var as var
 from mgreduce._statistics.several import explain as explain
 from mgreduce._statistics.several import stats as stats
 from mgreduce._statistics.sums import sum_fields as sum_fields
 from mgreduce._statistics.sums import sum_many as sum_many
 from mgreduce._statistics.sums import sum_packed as sum_packed
-
-sum = _public("sum")
-prod = _public("prod")
-mean = _public("mean")
-var = _public("var")
-std = _public("std")
-rms = _public("rms")
-min = _public("min")
-max = _public("max")
-argmin = _public("argmin")
-argmax = _public("argmax")
-average = _public("average")
-ptp = _public("ptp")
-any = _public("any")
-all = _public("all")
-count = _public("count")
-count_nonzero = _public("count_nonzero")
-nansum = _public("nansum")
-nanprod = _public("nanprod")
-nanmean = _public("nanmean")
-nanvar = _public("nanvar")
-nanstd = _public("nanstd")
-nanrms = _public("nanrms")
-nanmin = _public("nanmin")
-nanmax = _public("nanmax")
-nanargmin = _public("nanargmin")
-nanargmax = _public("nanargmax")

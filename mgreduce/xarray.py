@@ -103,7 +103,7 @@ def _dimensions(dim: Any, sizes: dict[Hashable, int]) -> list[Hashable]:
 def _checked_weights(weights: Any) -> Any:
     if not isinstance(weights, xr.DataArray):
         raise ValueError("weights must be a DataArray, so that its dimensions have names")
-    values = weights.data
+    values = _plain(weights.data)
     if isinstance(values, da.Array):
         return weights.copy(data=values.map_blocks(_without_nan, meta=values._meta))
     return weights.copy(data=_without_nan(values))
@@ -140,24 +140,44 @@ def _reduce_array(
     dims = [name for name in dims if name in array.dims]
     # xarray leaves NaN as it is in an array that has none of the dimensions.
     untouched = array.ndim > 0 and not dims and weights is None
-    skips = skipna is not False and array.dtype.kind in "fc" and not untouched
+    data = _plain(array.data)
+    skips = skipna is not False and data.dtype.kind in "fc" and not untouched
+    if skips and _is_nullable(array) and {"any", "count_nonzero"} & {*names}:
+        # NaN is true, and a missing value is not.
+        options = options | {"where": (data == data) & options.get("where", True)}
+    if untouched and options.get("min_count"):
+        options = options | {"min_count": 0}
     # xarray puts the dimensions back itself.
     labels = {"keep_attrs": keep_attrs, "keepdims": options.get("keepdims", False)}
     options = options | {"keepdims": False}
     with warnings.catch_warnings():
         # To xarray, a slice with no values is ordinary.
         warnings.filterwarnings("ignore", "Mean of empty|All-NaN|Degrees of", RuntimeWarning)
-        values = _compute(array.data, names, array.get_axis_num(dims), skips, lined_up, options)
+        values = _compute(data, names, array.get_axis_num(dims), skips, lined_up, options)
     return {
         name: array.reduce(lambda *_, own=own, **__: own, dims, **labels)
         for name, own in values.items()
     }
 
 
+def _is_nullable(data: Any) -> bool:
+    return hasattr(data.dtype, "numpy_dtype")
+
+
+def _plain(data: Any) -> Any:
+    """pandas' nullable numbers as NumPy's, with NaN for a missing value."""
+    if not _is_nullable(data):
+        return data
+    if not data.isna().any():
+        return data.to_numpy(data.dtype.numpy_dtype)
+    floats = data.dtype.numpy_dtype if data.dtype.kind == "f" else np.float64
+    return data.to_numpy(floats, na_value=np.nan)
+
+
 def _lined_up(operand: Any, array: Any) -> Any:
     if extra := [name for name in operand.dims if name not in array.dims]:
         raise ValueError(f"where has dimensions {extra}, which {array.name or 'the data'} lacks")
-    return operand.variable.set_dims(array.dims).data
+    return operand.variable.copy(data=_plain(operand.data)).set_dims(array.dims).data
 
 
 def _compute(

@@ -9,7 +9,7 @@ import pytest
 from backends import Backend, DryGpu
 
 from mgreduce._backends.cuda import runtime
-from mgreduce._pipeline.cluster import visible_gpus
+from mgreduce._backends.cuda.driver import visible_gpus
 
 hypothesis.settings.register_profile(
     "seeded",

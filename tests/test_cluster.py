@@ -1,6 +1,5 @@
 """`local_cluster`: real CPU clusters, and the choice of cluster with a stand-in driver."""
 
-import ctypes
 import importlib.util
 import subprocess
 import sys
@@ -9,40 +8,25 @@ import types
 import psutil
 import pytest
 from distributed import Client, LocalCluster
+from drivers import pretend_driver
 
 from mgreduce import local_cluster
+from mgreduce._backends.cuda.driver import visible_gpus
 from mgreduce._core.errors import GpuUnavailableError
 from mgreduce._pipeline import cluster as cluster_module
-from mgreduce._pipeline.cluster import visible_gpus
-
-
-class FakeNvml:
-    def __init__(self, count, status=0):
-        self.count, self.status = count, status
-
-    def nvmlInit_v2(self):
-        return self.status
-
-    def nvmlDeviceGetCount_v2(self, reference):
-        ctypes.cast(reference, ctypes.POINTER(ctypes.c_uint))[0] = self.count
-        return 0
-
-    def nvmlShutdown(self):
-        return 0
 
 
 @pytest.fixture
 def machine(monkeypatch):
     """Describe a machine. Its clusters are only (kind, options) pairs."""
 
-    def describe(gpus, missing=(), driver_status=0):
+    def describe(gpus, missing=(), driver_status=0, capability=(9, 0)):
         dask_cuda = types.ModuleType("dask_cuda")
         dask_cuda.LocalCUDACluster = lambda **options: ("gpu", options)
         monkeypatch.setitem(sys.modules, "dask_cuda", dask_cuda)
         monkeypatch.setattr(cluster_module, "LocalCluster", lambda **options: ("cpu", options))
-        monkeypatch.setattr(ctypes, "CDLL", lambda name: FakeNvml(gpus, driver_status))
+        pretend_driver(monkeypatch, gpus, 13000, capability, driver_status)
         monkeypatch.setattr(importlib.util, "find_spec", lambda name: name not in missing or None)
-        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         return dask_cuda
 
     return describe
@@ -145,6 +129,17 @@ def test_missing_package_is_never_silent(machine, module, name):
     with pytest.warns(RuntimeWarning, match=f"Using CPU workers.*{message}"):
         assert local_cluster()[0] == "cpu"
     with pytest.raises(GpuUnavailableError, match=message):
+        local_cluster(device="gpu")
+
+
+def test_old_cards(machine):
+    machine(gpus=1, missing=["cupy"], capability=(7, 0))
+    with pytest.raises(GpuUnavailableError, match=r"mgreduce\[cuda12\]"):
+        local_cluster(device="gpu")
+    machine(gpus=1, capability=(6, 1))
+    with pytest.warns(RuntimeWarning, match=r"Using CPU workers. GPU 0 is too old.* has 6\.1"):
+        assert local_cluster()[0] == "cpu"
+    with pytest.raises(GpuUnavailableError, match="too old"):
         local_cluster(device="gpu")
 
 

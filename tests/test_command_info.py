@@ -1,52 +1,24 @@
 """`mgreduce info`."""
 
-import ctypes
 import re
 import sys
 from importlib import metadata
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from command_line import run
+from drivers import pretend_driver
 from sample_files import volume, write_netcdf
 
+import mgreduce
 from mgreduce._cli import machine
 
 NOT_SUPPORTED = 3
 
 
-def answering(*values):
-    """An NVML function, which puts its answers where its last pointers point."""
-
-    def function(*arguments):
-        pointers = [a for a in arguments if isinstance(a, ctypes.Array | ctypes._Pointer)]
-        for pointer, value in zip(pointers, values, strict=True):
-            if isinstance(value, bytes):
-                pointer.value = value
-            else:
-                pointer[0] = value
-        return 0
-
-    return function
-
-
 @pytest.fixture
 def nvml(monkeypatch):
-    library = SimpleNamespace(
-        nvmlInit_v2=answering(),
-        nvmlShutdown=answering(),
-        nvmlSystemGetDriverVersion=answering(b"570.1"),
-        nvmlSystemGetCudaDriverVersion=answering(12080),
-        nvmlDeviceGetCount_v2=answering(2),
-        nvmlDeviceGetHandleByIndex_v2=answering(1),
-        nvmlDeviceGetName=answering(b"Test GPU"),
-        nvmlDeviceGetMemoryInfo=answering(80 * 2**30),
-        nvmlDeviceGetCudaComputeCapability=answering(9, 0),
-    )
-    monkeypatch.setattr(ctypes, "CDLL", lambda name: library)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    return library
+    return pretend_driver(monkeypatch)
 
 
 def info(*arguments):
@@ -79,6 +51,25 @@ def test_gpus_and_what_is_missing(nvml, monkeypatch):
     assert "GPU 1 Test GPU, 80.00 GiB, compute capability 9.0\n" in text
     assert 'Missing dask-cuda: run pip install "mgreduce[cuda12]"' in text
     assert 'Missing h5py, zarr: run pip install "mgreduce[files]"' in text
+
+
+@pytest.mark.parametrize(
+    ("cuda", "capability", "advice"),
+    [
+        (13000, (9, 0), 'run pip install "mgreduce[cuda13]"'),
+        (14000, (7, 5), 'run pip install "mgreduce[cuda13]"'),
+        (13000, (7, 0), 'run pip install "mgreduce[cuda12]"'),
+        (11080, (8, 0), "first update the driver"),
+        (13000, (6, 1), "no package helps"),
+    ],
+)
+def test_advice_fits_the_driver_and_the_card(monkeypatch, cuda, capability, advice):
+    pretend_driver(monkeypatch, cuda=cuda, capability=capability)
+    monkeypatch.setattr(machine, "_version", lambda name: None if name == "cupy" else "1.0")
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    assert f"Missing cupy: {advice}" in info()
+    with pytest.raises(RuntimeError, match=re.escape(advice)):
+        mgreduce.sum(np.ones(3), device="gpu")
 
 
 def test_a_driver_that_fails(nvml):

@@ -10,6 +10,7 @@ import mgreduce
 from mgreduce._backends import dispatch
 from mgreduce._backends.cuda import compile as compiler
 from mgreduce._backends.cuda.source import KERNEL_NAME
+from mgreduce._core.errors import GpuUnavailableError
 
 nvrtc = pytest.importorskip("cupy").cuda.nvrtc
 try:
@@ -31,7 +32,7 @@ def assert_cubin(cubin):
 def assert_launches_compile(gpu, architecture):
     assert gpu.launches
     for source in {launch.source for launch in gpu.launches}:
-        assert_cubin(compiler.compile_cubin(source, architecture))
+        assert_cubin(compiler.compile_kernel(source, architecture))
 
 
 def test_architectures_start_at_sm_75():
@@ -69,9 +70,26 @@ def test_every_layout(dry_gpu, shape, dtype, axis):
     assert_launches_compile(dry_gpu, ARCHITECTURES[-1])
 
 
+def test_card_newer_than_nvrtc_gets_ptx(dry_gpu):
+    mgreduce.sum(dry_gpu.empty((4096, 8), "f4"), 1)
+    ptx = compiler.compile_kernel(dry_gpu.launches[0].source, ARCHITECTURES[-1] + 30)
+    assert f".target sm_{ARCHITECTURES[-1]}".encode() in ptx and KERNEL_NAME.encode() in ptx
+    assert ptx.endswith(b"\0") and b".ftz" not in ptx
+
+
+@pytest.mark.parametrize(
+    ("architecture", "cause"),
+    [(61, "7.0 or more, and this one has 6.1"), (70, r"capability 7.0.*mgreduce\[cuda12\]")],
+)
+def test_old_card_is_refused(monkeypatch, architecture, cause):
+    monkeypatch.setattr(nvrtc, "getSupportedArchs", lambda: ARCHITECTURES)
+    with pytest.raises(GpuUnavailableError, match=cause):
+        compiler.cached_kernel(TINY, architecture)
+
+
 def test_error_carries_the_architecture_and_the_log():
     with pytest.raises(RuntimeError, match=r"(?s)sm_75.*no_such_name"):
-        compiler.compile_cubin(TINY.replace("+= 1", "= no_such_name"), 75)
+        compiler.compile_kernel(TINY.replace("+= 1", "= no_such_name"), 75)
 
 
 class TestDiskCache:
@@ -82,19 +100,19 @@ class TestDiskCache:
 
     @pytest.fixture
     def compiles(self, monkeypatch):
-        compile_cubin, seen = compiler.compile_cubin, []
+        compile_kernel, seen = compiler.compile_kernel, []
 
         def note(*arguments):
             seen.append(arguments)
-            return compile_cubin(*arguments)
+            return compile_kernel(*arguments)
 
-        monkeypatch.setattr(compiler, "compile_cubin", note)
+        monkeypatch.setattr(compiler, "compile_kernel", note)
         return seen
 
     def test_hit(self, folder, compiles):
-        cubin = compiler.cached_cubin(TINY, 75)
+        cubin = compiler.cached_kernel(TINY, 75)
         assert_cubin(cubin)
-        assert compiler.cached_cubin(TINY, 75) == cubin
+        assert compiler.cached_kernel(TINY, 75) == cubin
         assert len(compiles) == len(list(folder.iterdir())) == 1
 
     @pytest.mark.parametrize(
@@ -106,10 +124,10 @@ class TestDiskCache:
         ],
     )
     def test_damaged_entry_is_replaced(self, folder, compiles, damage):
-        cubin = compiler.cached_cubin(TINY, 75)
+        cubin = compiler.cached_kernel(TINY, 75)
         [entry] = folder.iterdir()
         entry.write_bytes(damage(entry.read_bytes()))
-        assert [compiler.cached_cubin(TINY, 75) for _ in range(2)] == [cubin, cubin]
+        assert [compiler.cached_kernel(TINY, 75) for _ in range(2)] == [cubin, cubin]
         assert len(compiles) == 2
 
     def test_key_follows_the_headers(self, monkeypatch):
@@ -118,23 +136,23 @@ class TestDiskCache:
         for step in (1, 2):
             texts = real | {"step.cuh": f"#define STEP {step}\n"}
             monkeypatch.setattr(compiler, "headers", texts.copy)
-            cubins.add(compiler.cached_cubin(source, 75))
+            cubins.add(compiler.cached_kernel(source, 75))
         assert len(cubins) == 2
 
     def test_key_follows_source_architecture_and_compiler(self, compiles, monkeypatch):
-        compiler.cached_cubin(TINY, 75)
-        compiler.cached_cubin(TINY.replace("1", "2"), 75)
-        compiler.cached_cubin(TINY, 80)
+        compiler.cached_kernel(TINY, 75)
+        compiler.cached_kernel(TINY.replace("1", "2"), 75)
+        compiler.cached_kernel(TINY, 80)
         monkeypatch.setattr(nvrtc, "getVersion", lambda: (99, 0))
-        compiler.cached_cubin(TINY, 75)
+        compiler.cached_kernel(TINY, 75)
         assert len(compiles) == 4
 
     def test_folder_that_cannot_be_made_costs_only_time(self, folder):
         folder.write_text("a file is in the way")
-        assert_cubin(compiler.cached_cubin(TINY, 75))
+        assert_cubin(compiler.cached_kernel(TINY, 75))
 
     def test_default_folder(self, tmp_path, monkeypatch):
         monkeypatch.delenv("MGREDUCE_CACHE_DIR")
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-        compiler.cached_cubin(TINY, 75)
+        compiler.cached_kernel(TINY, 75)
         assert len(list((tmp_path / "mgreduce").iterdir())) == 1

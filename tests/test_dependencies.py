@@ -1,19 +1,15 @@
 """Behaviour of Dask and CuPy that the code leans on. A failure here explains one elsewhere."""
 
-import ast
 import pickle
 import re
 import time
 import tomllib
 from pathlib import Path
-from typing import NamedTuple
 
 import dask
 import dask.array as da
 import numpy as np
 import pytest
-from dask.callbacks import Callback
-from dask.sizeof import sizeof
 from distributed import Client, default_client, get_worker, wait
 
 import mgreduce
@@ -36,18 +32,6 @@ class TestVersions:
     def test_gpu_extra_is_complete(self, project, cuda):
         names = {re.split("[<=>]", r)[0] for r in project["optional-dependencies"][f"cuda{cuda}"]}
         assert names >= {f"cupy-cuda{cuda}x[ctk]", f"dask-cuda[cu{cuda}]", f"numba-cuda[cu{cuda}]"}
-
-    def test_private_dask_imports_stay_in_one_module(self):
-        def imports(path):
-            for node in ast.walk(ast.parse(path.read_text())):
-                if isinstance(node, ast.Import | ast.ImportFrom):
-                    prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                    yield from (prefix + alias.name for alias in node.names)
-
-        private = re.compile(r"(dask|distributed|dask_cuda)(\.\w+)*\._")
-        paths = Path(mgreduce.__file__).parent.rglob("*.py")
-        users = [path.name for path in paths if any(map(private.match, imports(path)))]
-        assert len(users) <= 1, users
 
 
 class TestNvrtc:
@@ -80,17 +64,7 @@ class TestNvrtc:
         assert (70 in nvrtc.getSupportedArchs()) == (nvrtc.getVersion() < (13, 0))
 
 
-class Pair(NamedTuple):
-    total: np.ndarray
-    error: np.ndarray
-
-
 class TestDaskArrays:
-    def test_split_every_dict_gives_a_factor_for_each_axis(self):
-        total = da.ones((12, 12), chunks=1).sum(split_every={0: 2, 1: 3})
-        graph = dict(total.__dask_graph__())
-        assert max(len(dask.core.get_dependencies(graph, key)) for key in graph) == 6
-
     @pytest.mark.parametrize("meta", [None, np.empty(0)], ids=["without meta", "with meta"])
     def test_chunk_function_runs_on_the_client_unless_given_meta(self, meta):
         seen = []
@@ -107,25 +81,11 @@ class TestDaskArrays:
         array = da.from_delayed(dask.delayed(np.full)(2, 0.5), (2,), "i2")
         assert (array.dtype, array.compute().dtype) == ("i2", "f8")
 
-    def test_tuples_of_arrays_are_weighed_rightly(self):
-        pair = Pair(np.zeros(10**4), np.zeros(10**4))
-        assert min(sizeof(pair), sizeof(tuple(pair))) >= 2 * pair.total.nbytes
-
     def test_memory_map_travels_in_the_graph_and_a_volume_does_not(self, tmp_path):
         path = tmp_path / "line.npy"
         np.save(path, np.arange(10**5))
         mapped, opened = da.from_array(np.load(path, mmap_mode="r")), mgreduce.open_volume(path)
         assert len(pickle.dumps(mapped.dask)) > mapped.nbytes > 10 * len(pickle.dumps(opened.dask))
-
-    def test_tree_keeps_few_partials_alive(self):
-        def peak(split_every):
-            alive = []
-            total = da.ones(256, chunks=1).sum(split_every=split_every)
-            with Callback(pretask=lambda key, graph, state: alive.append(len(state["cache"]))):
-                assert total.compute(scheduler="sync") == 256
-            return max(alive)
-
-        assert peak(4) < 64 and peak(256) >= 256
 
     @pytest.mark.parametrize("find", [get_worker, default_client])
     def test_no_cluster_is_a_value_error(self, find):

@@ -1,10 +1,14 @@
+import doctest
+import inspect
 import re
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import mgreduce
+from mgreduce._statistics.table import STATISTICS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -25,3 +29,24 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.+)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("name", STATISTICS)
+def test_docstring_has_a_true_example_and_the_reference_every_keyword(name):
+    function = getattr(mgreduce, name)
+    assert f">>> mgreduce.{name}(" in function.__doc__
+    assert_examples_hold(function.__doc__)
+    page = (ROOT / "docs" / "api.md").read_text("utf-8")
+    keywords = inspect.signature(function).parameters.keys() - {"a"}
+    assert [keyword for keyword in keywords if f"\n| `{keyword}` |" not in page] == []
+
+
+def test_readme_opens_with_lines_that_run():
+    assert_examples_hold(PAGES[0].read_text("utf-8").split("```")[1], {})
+
+
+def assert_examples_hold(text, names=None):
+    names = {"np": np, "mgreduce": mgreduce} if names is None else names
+    test = doctest.DocTestParser().get_doctest(text, names, "example", None, 0)
+    failed, tried = doctest.DocTestRunner().run(test)
+    assert tried and not failed

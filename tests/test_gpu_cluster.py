@@ -18,8 +18,8 @@ from distributed import Client, futures_of, wait
 
 import mgreduce
 from mgreduce._backends.cuda import runtime
+from mgreduce._backends.cuda.driver import visible_gpus
 from mgreduce._bench.clusters import shared_gpu_cluster
-from mgreduce._pipeline.cluster import visible_gpus
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(150)]
 

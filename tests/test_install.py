@@ -1,6 +1,7 @@
 """The package as users get it: from a wheel or a git URL, outside the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -81,6 +82,24 @@ print(mgreduce.sum(dask.array.arange(101, chunks=7)).compute())
     assert total == "5050"
     assert kernel_sources(site) == kernel_sources(CHECKOUT)
     assert mgreduce.__version__ in run(site / "bin" / "mgreduce", "--version", **elsewhere)
+
+
+def test_a_users_mypy_sees_the_signatures(wheel, tmp_path):
+    pytest.importorskip("mypy")
+    # mypy trusts an installed package only if it says that it is typed.
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
+    [site] = tmp_path.glob("env/lib/*/site-packages")
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(site)
+    lines = ["import mgreduce", "mgreduce.std([1], axsi=0)", "mgreduce.summ([1])"]
+    lines += ["mgreduce.max([1], device='cuda')", "mgreduce.std([1], axis=0, ddof=1)"]
+    lines += [f"mgreduce.{name}" for name in mgreduce.__all__]
+    (tmp_path / "user.py").write_text("\n".join(lines))
+    command = [sys.executable, "-m", "mypy", "--python-executable", "env/bin/python", "user.py"]
+    bare = {"PATH": os.environ["PATH"]}
+    report = subprocess.run(command, cwd=tmp_path, env=bare, capture_output=True, text=True).stdout
+    found = re.findall(r"user.py:(\d+): error: .*\[(.+)\]", report)
+    assert found == [("2", "call-arg"), ("3", "attr-defined"), ("4", "arg-type")], report
 
 
 def test_import_loads_no_gpu_package():

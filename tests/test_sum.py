@@ -222,7 +222,7 @@ class TestDevices:
     @pytest.mark.parametrize("array", [MATRIX, never_computed()], ids=["eager", "dask"])
     def test_gpu_without_cupy(self, monkeypatch, array):
         monkeypatch.setitem(sys.modules, "cupy", None)
-        with pytest.raises(GpuUnavailableError, match=r"CuPy.*pip install.*cuda13"):
+        with pytest.raises(GpuUnavailableError, match=r"CuPy.*pip install.*cuda1[23]"):
             mgreduce.sum(array, device="gpu")
 
     def test_gpu_without_a_driver_or_device(self):

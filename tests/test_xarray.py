@@ -4,6 +4,7 @@ import sys
 import dask
 import dask.array as da
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 
@@ -166,3 +167,28 @@ def test_missing_xarray_names_the_extra():
     program = "import sys, mgreduce; sys.modules['xarray'] = None; import mgreduce.xarray"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert 'pip install "mgreduce[xarray]"' in done.stderr
+
+
+@pytest.mark.parametrize("name", ["sum", "prod"])
+def test_min_count_spares_variables_without_the_dimension(name):
+    data = xr.Dataset({"rain": (("t", "x"), np.ones((3, 2))), "area": ("x", [10.0, np.nan])})
+    data["cells"] = "x", [3, 4]
+    for count in 2, 4:
+        found = getattr(data.mgreduce, name)("t", min_count=count)
+        xr.testing.assert_identical(found, getattr(data, name)("t", min_count=count))
+
+
+@pytest.mark.parametrize("dtype", ["Int64", "UInt8", "Float32"])
+def test_nullable_numbers(dtype):
+    data = xr.DataArray(pd.array([1, None, 0, 5], dtype), dims="x")
+    right = {"sum": 6, "mean": 2, "max": 5, "argmax": 3, "count": 3, "count_nonzero": 2}
+    assert {name: getattr(data.mgreduce, name)().item() for name in right} == right
+    assert np.isnan(data.mgreduce.sum(skipna=False))
+    assert xr.Dataset({"a": data}).mgreduce.sum().a == 6
+    with pytest.raises(ValueError, match="missing values"):
+        xr.ones_like(data, float).mgreduce.mean(weights=data)
+
+
+def test_nullable_without_gaps_stays_exact_and_a_gap_is_not_true():
+    assert xr.DataArray(pd.array([2**60, 1], "Int64")).mgreduce.sum().item() == 2**60 + 1
+    assert not xr.DataArray(pd.array([False, None], "boolean")).mgreduce.any()

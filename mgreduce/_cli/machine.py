@@ -8,9 +8,8 @@ from dask.system import CPU_COUNT
 from dask.utils import format_bytes
 
 import mgreduce
-from mgreduce._cli.nvml import Driver, Gpu, find_driver
+from mgreduce._backends.cuda.driver import Card, Driver, find_driver, install_advice, visible_gpus
 from mgreduce._cli.table import aligned
-from mgreduce._pipeline.cluster import visible_gpus
 
 PACKAGES = {
     "core": ("numpy", "dask", "distributed"),
@@ -22,7 +21,6 @@ PACKAGES = {
     "xarray": ("xarray",),
 }
 OTHER_NAMES = {"cupy": ("cupy-cuda13x", "cupy-cuda12x")}
-CUDA_MAJORS = (12, 13)
 
 
 def describe_machine() -> str:
@@ -48,8 +46,8 @@ def _gpu_rows(driver: Driver | str) -> list[tuple[str, str]]:
         return [("GPUs", f"none: {driver}")]
     cuda = ", for CUDA up to {}.{}".format(*driver.cuda) if driver.cuda else ""
     rows = [("Driver", f"{driver.version or 'unknown'}{cuda}")]
-    rows += [(f"GPU {index}", _gpu_text(gpu)) for index, gpu in enumerate(driver.gpus)]
-    if not driver.gpus:
+    rows += [(f"GPU {index}", _gpu_text(gpu)) for index, gpu in enumerate(driver.cards)]
+    if not driver.cards:
         rows.append(("GPUs", "none"))
     elif "CUDA_VISIBLE_DEVICES" in os.environ:
         rows.append(
@@ -58,12 +56,12 @@ def _gpu_rows(driver: Driver | str) -> list[tuple[str, str]]:
     return rows
 
 
-def _gpu_text(gpu: Gpu) -> str:
+def _gpu_text(gpu: Card) -> str:
     facts = [gpu.name or "unknown"]
     if gpu.memory:
         facts.append(format_bytes(gpu.memory))
-    if gpu.capability:
-        facts.append(f"compute capability {gpu.capability}")
+    if gpu.architecture:
+        facts.append(f"compute capability {gpu.architecture / 10}")
     return ", ".join(facts)
 
 
@@ -82,9 +80,6 @@ def _remedy(group: str, driver: Driver | str) -> str:
         return "run pip install mgreduce"
     if group != "cuda":
         return f'run pip install "mgreduce[{group}]"'
-    if isinstance(driver, str) or not driver.gpus:
+    if isinstance(driver, str) or not driver.cards:
         return "not needed without a GPU"
-    major = min(driver.cuda[0], CUDA_MAJORS[-1]) if driver.cuda else CUDA_MAJORS[-1]
-    if major not in CUDA_MAJORS:
-        return f"first update the driver, to one for CUDA {CUDA_MAJORS[0]} or later"
-    return f'run pip install "mgreduce[cuda{major}]"'
+    return install_advice()

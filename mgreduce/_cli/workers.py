@@ -11,9 +11,9 @@ from multiprocessing import resource_tracker
 from typing import TYPE_CHECKING, Literal
 
 import mgreduce
+from mgreduce._backends.cuda.driver import visible_gpus
 from mgreduce._cli.errors import CommandError
 from mgreduce._files.writers import uninterrupted
-from mgreduce._pipeline.cluster import visible_gpus
 
 if TYPE_CHECKING:
     from distributed import Client, LocalCluster

@@ -1,5 +1,7 @@
 """The element types that mgreduce reduces."""
 
+from functools import lru_cache
+
 import numpy as np
 
 CUDA_TYPES = {
@@ -39,6 +41,11 @@ def widest(dtype: np.dtype) -> np.dtype:
 def is_narrow(dtype: np.dtype) -> bool:
     """Whether it is a float or complex type that float64 arithmetic has bits to spare for."""
     return dtype.kind in "fc" and dtype != widest(dtype)
+
+
+@lru_cache(maxsize=64)  # it takes as long as a record has fields, and each of them asks
+def mask_dtype(dtype: np.dtype) -> np.dtype:
+    return np.ma.make_mask_descr(dtype)
 
 
 def field_offset(record: np.dtype, name: str) -> int:

@@ -44,7 +44,7 @@ class Part(NamedTuple):
     """Where an operand lies: in an array as a whole, or in one number of its records."""
 
     array: int
-    record: np.dtype | None = None  # as declared
+    record: np.dtype | None = None  # as declared, less its other fields
     field: str = ""
     component: int = 0
 
@@ -153,7 +153,7 @@ def _locate(part: Part, dtype: np.dtype) -> Location:
         return Location(part.array, 0, dtype)
     # A CuPy array loses its field names when Dask spills it or sends it to another worker.
     record = part.record if dtype == np.dtype((np.void, part.record.itemsize)) else dtype
-    if part.field not in (record.names or ()):
+    if part.field not in (record.fields or ()):
         raise TypeError(_misdeclared(dtype, part.record))
     if record[part.field].shape != part.record[part.field].shape:
         raise TypeError(_misdeclared(dtype, part.record))

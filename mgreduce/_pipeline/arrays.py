@@ -9,37 +9,58 @@ from dask.base import is_dask_collection
 
 from mgreduce._backends import dispatch
 from mgreduce._backends.cuda import runtime
+from mgreduce._core.dtypes import mask_dtype
 from mgreduce._core.request import Array, Request
 
 _DLPACK_GPU_DEVICES = (2, 13)  # kDLCUDA and kDLCUDAManaged
+_QUERY_PLANNING = (
+    "mgreduce doesn't support Dask's experimental array.query-planning. Turn that setting off "
+    "before dask.array is imported."
+)
 
 
 def as_array(value: Any) -> Array:
     """A Dask, CuPy or NumPy array, without a copy where `value` is an array already."""
-    if runtime.is_device_array(value) or isinstance(value, np.ndarray | da.Array):
+    if runtime.is_device_array(value) or isinstance(value, np.ndarray):
+        return value
+    if isinstance(value, da.Array):
+        if not hasattr(value, "__dask_layers__"):
+            raise TypeError(_QUERY_PLANNING)
         return value
     # NumPy would compute these whole, at once and in this process.
-    if is_dask_collection(value) or (isinstance(value, list | tuple) and _holds_dask(value)):
+    if is_dask_collection(value) or _is_lazy_list(value):
         return _as_dask_array(value)
     has_dlpack = hasattr(value, "__dlpack_device__")
     if has_dlpack and value.__dlpack_device__()[0] in _DLPACK_GPU_DEVICES:
-        return runtime.as_device_array(value)
+        return runtime.borrow(value)
     if hasattr(value, "__cuda_array_interface__"):
-        return runtime.as_device_array(value)
+        return runtime.borrow(value)
     if has_dlpack and not hasattr(value, "__array__"):
         return np.from_dlpack(value)
+    if hasattr(value, "nnz"):  # SciPy's, CuPy's and pydata's, which NumPy takes for one object
+        raise TypeError(
+            f"mgreduce reduces dense arrays, and a {type(value).__name__} is sparse. Use its own "
+            "methods, or make it dense with .todense(): for a Dask array, in map_blocks."
+        )
     return np.asanyarray(value)
 
 
 def _holds_dask(items: Sequence[Any]) -> bool:
-    return da.Array in map(type, items)
+    kinds = set(map(type, items))  # long lists of numbers are the usual case
+    if any(hasattr(kind, "__dask_graph__") for kind in kinds):
+        return any(is_dask_collection(item) or _is_lazy_list(item) for item in items)
+    return any(issubclass(kind, list | tuple) for kind in kinds) and any(map(_is_lazy_list, items))
+
+
+def _is_lazy_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) and _holds_dask(value)
 
 
 def _as_dask_array(value: Any) -> da.Array:
     if isinstance(value, list | tuple):
-        return da.stack([da.asanyarray(item) for item in value])
+        return da.stack([da.asanyarray(as_array(item)) for item in value])
     if type(value).__module__.startswith("xarray.") and hasattr(type(value), "data"):
-        return value.data
+        return as_array(value.data)
     raise TypeError(f"A lazy {type(value).__name__} is not an array. Convert it to a Dask array.")
 
 
@@ -53,7 +74,7 @@ def with_masks(request: Request, arrays: Sequence[Array]) -> list[Array]:
     for number, array in enumerate(arrays):
         if number in request.masked:
             mask = np.ma.getmask(array)
-            clear = np.zeros((1,) * array.ndim, np.ma.make_mask_descr(array.dtype))
+            clear = np.zeros((1,) * array.ndim, mask_dtype(array.dtype))
             masks.append(clear if mask is np.ma.nomask else np.asarray(mask))
         elif isinstance(array, np.ma.MaskedArray) and np.count_nonzero(array.mask):
             raise TypeError(

@@ -1,14 +1,17 @@
 """A local Dask cluster that fits the machine."""
 
-import ctypes
 import importlib.util
-import os
 import warnings
-from collections.abc import Sequence
 from typing import Any, Literal
 
 from distributed import LocalCluster
 
+from mgreduce._backends.cuda.driver import (
+    install_advice,
+    installed_cards,
+    visible_gpus,
+    why_too_old,
+)
 from mgreduce._backends.dispatch import check_device
 from mgreduce._core.errors import GpuUnavailableError
 
@@ -24,9 +27,6 @@ GPU_OPTION_PREFIXES = (
     "pre_import",
     "rmm_",
 )
-INSTALL_ADVICE = (
-    'Run pip install "mgreduce[cuda13]", or "mgreduce[cuda12]" with a driver older than 580.'
-)
 
 
 def local_cluster(*, device: Literal["auto", "gpu", "cpu"] = "auto", **kwargs: Any) -> LocalCluster:
@@ -38,7 +38,7 @@ def local_cluster(*, device: Literal["auto", "gpu", "cpu"] = "auto", **kwargs: A
     Parameters
     ----------
     device
-        ``"auto"`` uses the visible GPUs, and warns if it can't for want of a package.
+        ``"auto"`` uses the visible GPUs, and warns if one is too old or a package is missing.
         ``"gpu"`` raises a ``RuntimeError`` rather than use CPU workers.
         ``"cpu"`` ignores the GPUs.
     **kwargs
@@ -50,6 +50,7 @@ def local_cluster(*, device: Literal["auto", "gpu", "cpu"] = "auto", **kwargs: A
     gpus = [] if device == "cpu" else visible_gpus(options.get("CUDA_VISIBLE_DEVICES"))
     if gpus:
         try:
+            _require_new_enough(gpus)
             cuda_cluster = _import_cuda_cluster()
         except GpuUnavailableError as error:
             if device == "gpu":
@@ -65,41 +66,8 @@ def local_cluster(*, device: Literal["auto", "gpu", "cpu"] = "auto", **kwargs: A
     )
 
 
-def visible_gpus(selection: str | Sequence[int | str] | None = None) -> list[str]:
-    """The indices or UUIDs of the GPUs in `selection`, by default ``CUDA_VISIBLE_DEVICES``."""
-    installed = [str(index) for index in range(_count_installed_gpus())]
-    if selection is None:
-        selection = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if selection is None or not installed:
-        return installed
-    entries = selection.split(",") if isinstance(selection, str) else selection
-    visible: list[str] = []
-    for entry in (str(entry).strip() for entry in entries):
-        # CUDA ignores everything from the first entry that names no device, such as -1.
-        if entry not in installed and not entry.startswith(("GPU-", "MIG-")):
-            break
-        if entry not in visible:
-            visible.append(entry)
-    return visible
-
-
-def _count_installed_gpus() -> int:
-    # NVML comes with the driver, so it sees GPUs that no Python package is installed for.
-    # Unlike cuInit, it neither freezes CUDA_VISIBLE_DEVICES nor makes a later fork unsafe.
-    try:
-        nvml = ctypes.CDLL("nvml.dll" if os.name == "nt" else "libnvidia-ml.so.1")
-    except OSError:
-        return 0
-    if nvml.nvmlInit_v2() != 0:
-        return 0
-    count = ctypes.c_uint()
-    failed = nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))
-    nvml.nvmlShutdown()
-    return 0 if failed else count.value
-
-
 def _why_no_gpu_is_visible() -> str:
-    if installed := _count_installed_gpus():
+    if installed := len(installed_cards()):
         return (
             f"CUDA_VISIBLE_DEVICES selects none of this machine's {installed} GPU(s). "
             "Unset it or name a GPU in it, or choose the device 'cpu'."
@@ -110,19 +78,29 @@ def _why_no_gpu_is_visible() -> str:
     )
 
 
+def _require_new_enough(gpus: list[str]) -> None:
+    for index, card in enumerate(installed_cards()):
+        if str(index) in gpus and (reason := why_too_old(card.architecture)):
+            raise GpuUnavailableError(
+                f"GPU {index} is too old: {reason}. Leave it out of CUDA_VISIBLE_DEVICES."
+            )
+
+
 def _import_cuda_cluster() -> type[LocalCluster]:
     missing = [
         name for module, name in GPU_PACKAGES.items() if not importlib.util.find_spec(module)
     ]
     if missing:
         raise GpuUnavailableError(
-            f"A GPU is visible, but these are not installed: {', '.join(missing)}. {INSTALL_ADVICE}"
+            f"A GPU is visible, but these are not installed: {', '.join(missing)}. "
+            f"To use it, {install_advice()}."
         )
     try:
         from dask_cuda import LocalCUDACluster
     except ImportError as error:
         raise GpuUnavailableError(
-            f"A GPU is visible, but dask-cuda doesn't import ({error}). {INSTALL_ADVICE}"
+            f"A GPU is visible, but dask-cuda doesn't import ({error}). "
+            f"To use it, {install_advice()}."
         ) from error
     return LocalCUDACluster
 

@@ -52,7 +52,7 @@ def distribute(a: Any, *, device: dispatch.Device = "auto") -> da.Array:
     if client.asynchronous:
         raise RuntimeError("distribute waits for the workers, which an asynchronous client can't.")
     for _ in range(_ATTEMPTS):
-        client.wait_for_workers(1, timeout=_WORKER_WAIT_SECONDS)
+        _wait_for_a_worker(client)
         addresses = sorted(client.nthreads())
         facts = workers.facts(client, addresses)
         if not addresses or len(facts) < len(addresses):
@@ -66,6 +66,16 @@ def distribute(a: Any, *, device: dispatch.Device = "auto") -> da.Array:
         f"distribute gave up after {_ATTEMPTS} attempts, in each of which a worker left or didn't "
         "answer. See the workers' logs: they need mgreduce installed, and room for their chunks."
     )
+
+
+def _wait_for_a_worker(client: Client) -> None:
+    if not client.nthreads():
+        # An adaptive cluster starts a worker only for a task.
+        demand = client.submit(int, pure=False)
+        try:
+            client.wait_for_workers(1, timeout=_WORKER_WAIT_SECONDS)
+        finally:
+            demand.release()
 
 
 def _device_for(a: da.Array, device: dispatch.Device, has_gpu_workers: bool) -> dispatch.Device:
@@ -97,16 +107,17 @@ def _moved(a: da.Array, device: dispatch.Device, must_be_local: bool = False) ->
             if must_be_local:
                 raise
     # A name of its own, or the scheduler would reuse chunks wherever an earlier call put them.
-    return a.map_blocks(_move, device, meta=meta, name=f"distribute-{uuid.uuid4().hex}")
+    home = workers.home_gpu(a._meta, device)
+    return a.map_blocks(_move, device, home, meta=meta, name=f"distribute-{uuid.uuid4().hex}")
 
 
-def _move(chunk: Any, device: dispatch.Device) -> Any:
+def _move(chunk: Any, device: dispatch.Device, home: int) -> Any:
     chunk = as_array(chunk)
     if device == "cpu":
         return dispatch.to_host(chunk)
     if is_masked(chunk):
         raise TypeError("GPU memory can't hold a masked chunk. Fill it with dask.array.ma.filled.")
-    with explaining_exhaustion([chunk]):
+    with workers.task_context(home), explaining_exhaustion([chunk]):
         return dispatch.to_gpu(chunk)
 
 

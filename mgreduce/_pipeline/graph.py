@@ -20,6 +20,7 @@ from mgreduce._pipeline.grouping import group_chunks
 from mgreduce._pipeline.layer import TaskLayer
 from mgreduce._pipeline.presentation import Presentation
 from mgreduce._pipeline.schedule import Group, OutputChunk, make_schedule
+from mgreduce._pipeline.workers import home_gpu
 
 
 class Graph:
@@ -37,6 +38,7 @@ class Graph:
         self.schedule = make_schedule(request, arrays[0].chunks, self.grouping, split_every)
         self._request, self._device = request, device
         self._presentation = Presentation(runtime.is_device_array(arrays[0]._meta), keepdims)
+        self._home = home_gpu(arrays[0]._meta, device)
         self._sources = tuple(map(stored.source_of, arrays))
         if not self._sources[0]:
             self._sources = (None,) * len(arrays)
@@ -85,7 +87,8 @@ class Graph:
             # Dask would turn a 0-d meta that isn't masked into a plain one.
             meta: Array = np.ma.masked_all((0,) * len(chunks), dtype)
         elif self._presentation.on_gpu:
-            meta = runtime.empty_meta(len(chunks), dtype)
+            with runtime.on_gpu(self._home):
+                meta = runtime.empty_meta(len(chunks), dtype)
         else:
             meta = np.empty((0,) * len(chunks), dtype)
         return da.Array(graph, name, chunks, meta=meta)
@@ -104,7 +107,9 @@ class Graph:
         partials = [self._fold(self._key("fold"), output, group) for group in output.groups]
         while len(partials) > (fan_in := self.schedule.fan_in):
             partials = [self._merge(batch) for batch in partition_all(fan_in, partials)]
-        self._task(final, tasks.finalize_partials, self._request, self._presentation, *partials)
+        self._task(
+            final, tasks.finalize_partials, self._request, self._presentation, self._home, *partials
+        )
         return final
 
     def _fold(
@@ -121,6 +126,7 @@ class Graph:
             output.corner,
             output.shape,
             self._device,
+            self._home,
             self.grouping.kind == "resident",
             presentation,
         )
@@ -146,7 +152,7 @@ class Graph:
 
     def _hash(self, names: Sequence[str]) -> str:
         """The scheduler reuses a live key, so the token covers every task's exact inputs."""
-        settings = self._request, self._presentation, self._device, self.schedule.fan_in
+        settings = self._request, self._presentation, self._device, self._home, self.schedule.fan_in
         inputs = names, self.grouping.kind, len(self._needed)
         digest = hashlib.blake2b(repr((settings, inputs)).encode(), digest_size=16)
         for output in self.schedule.outputs:

@@ -11,7 +11,7 @@ from mgreduce._core.unread import Readable, Unread
 from mgreduce._pipeline.arrays import as_array, with_masks
 from mgreduce._pipeline.memory import explaining_exhaustion
 from mgreduce._pipeline.presentation import Presentation
-from mgreduce._pipeline.workers import resolve_device, this_worker
+from mgreduce._pipeline.workers import resolve_device, task_context, this_worker
 
 UNKNOWN = -1
 
@@ -27,6 +27,7 @@ class Fold(NamedTuple):
     corner: Shape  # of the output chunk
     shape: Shape
     device: dispatch.Device
+    home: int  # the caller's GPU
     threaded: bool  # whether this is all of a worker's share, so that it should use all threads
     presentation: Presentation | None
 
@@ -53,7 +54,7 @@ def fold_chunks(fold: Fold, *chunks: Any) -> Any:
         resolve_device(fold.device),
         worker.state.nthreads if worker else 1,
     )
-    with explaining_exhaustion([piece.arrays[0] for piece in pieces]):
+    with task_context(fold.home), explaining_exhaustion([piece.arrays[0] for piece in pieces]):
         if fold.presentation is None:
             return dispatch.fold(*job)
         return _present(request, fold.presentation, dispatch.reduce(*job))
@@ -65,9 +66,11 @@ def merge_partials(request: Request, *partials: Array) -> Array:
         return dispatch.merge(request, partials)
 
 
-def finalize_partials(request: Request, presentation: Presentation, *partials: Array) -> Any:
+def finalize_partials(
+    request: Request, presentation: Presentation, home: int, *partials: Array
+) -> Any:
     _require_one_shape(partials)
-    with explaining_exhaustion(partials, "partial result"):
+    with task_context(home), explaining_exhaustion(partials, "partial result"):
         return _present(request, presentation, dispatch.finalize(request, partials))
 
 

@@ -1,22 +1,97 @@
 """The path that every public function takes, from its arguments to its results."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import dask.array as da
+import numpy as np
 
 from mgreduce._backends.cuda import runtime
-from mgreduce._backends.dispatch import Device
+from mgreduce._backends.dispatch import Device, reduce_whole
 from mgreduce._core.errors import report
-from mgreduce._core.request import Array, Request
-from mgreduce._pipeline.arrays import is_masked
+from mgreduce._core.request import Array, Request, Shape
+from mgreduce._pipeline.arrays import as_array, is_masked
 from mgreduce._pipeline.run import run
 from mgreduce._statistics import operands, positions
 from mgreduce._statistics.arguments import Axis, SplitEvery, fan_in, hashable_axis
 from mgreduce._statistics.compose import Job, Subject, compose
-from mgreduce._statistics.options import Options
+from mgreduce._statistics.options import (
+    Options,
+    as_ddof,
+    as_dtype,
+    as_fill_value,
+    as_initial,
+    as_min_count,
+)
+from mgreduce._statistics.out import checked_out, deliver
 
 FIRST_INPUT = (Subject(0),)
+_WITHOUT_IDENTITY = ("min", "max", "nanmin", "nanmax")
+
+
+def reduce_one(
+    name: str,
+    a: Any,
+    axis: Axis,
+    keepdims: bool,
+    split_every: SplitEvery,
+    out: Any,
+    where: Any,
+    device: Device,
+    reproducible: bool,
+    dtype: Any = None,
+    initial: Any = None,
+    min_count: int | None = None,
+    weights: Any = None,
+    returned: bool = False,
+    ddof: float = 0,
+    correction: float | None = None,
+    mean: Any = None,
+    fill_value: int | None = None,
+) -> Any:
+    if where is not True and initial is None and name in _WITHOUT_IDENTITY:
+        raise ValueError(
+            f"reduction operation '{name}' does not have an identity, so to use a where mask "
+            "one has to specify 'initial'"
+        )
+    options = Options(
+        as_dtype(dtype),
+        None,
+        as_initial(initial),
+        as_ddof(ddof, correction),
+        as_min_count(min_count),
+        as_fill_value(fill_value),
+        bool(returned),
+        bool(reproducible),
+    )
+    further = further_operands(where, weights, mean)
+    plain = not (further or keepdims) and out is split_every is None and device == "auto"
+    if plain and runtime.is_device_array(a):
+        # The usual call on a small array, where every microsecond of Python shows.
+        request = _plain_request(name, a.dtype, a.shape, hashable_axis(axis), options)
+        if request is not None:
+            return reduce_whole(request, [a], device)[0]
+    a = as_array(a)
+    if out is not None:
+        out = checked_out(out, any(isinstance(x, da.Array) for x in (a, *further.values())))
+        if not isinstance(out, da.Array):
+            options = options._replace(out=as_dtype(out.dtype))
+    request, arrays = prepare(name, (name,), FIRST_INPUT, [a], axis, options, further)
+    results = execute(request, arrays, keepdims, split_every, device, options.fill_value)
+    if out is not None:
+        results[0] = deliver(results[0], out)
+    return tuple(results) if options.returned else results[0]
+
+
+@lru_cache(maxsize=1024)
+def _plain_request(
+    name: str, dtype: np.dtype, shape: Shape, axis: Axis, options: Options
+) -> Request | None:
+    """The request for a GPU array, if its one output is the result with nothing to report."""
+    job = Job(name, (name,), FIRST_INPUT, ((dtype, False),), (), shape, None, axis, options, False)
+    request, troubles = compose(job)
+    return None if troubles or len(request.outputs) > 1 else request
 
 
 def prepare(

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from mgreduce._accumulators.sum import Count
-from mgreduce._core.dtypes import supported
+from mgreduce._core.dtypes import mask_dtype, supported
 from mgreduce._core.request import Alarm, Filter, Output, Part, Request, Result, Shape, Term
 from mgreduce._statistics.arguments import Axis, reduced_axes
 from mgreduce._statistics.formulas import Between
@@ -170,7 +170,7 @@ class _Composer:
         if subject.input not in self._masked:
             return ()
         array = len(self._job.inputs) + self._masked.index(subject.input)
-        dtype = np.ma.make_mask_descr(self._job.inputs[subject.input][0])
+        dtype = mask_dtype(self._job.inputs[subject.input][0])
         return (Filter(self._operand(array, dtype, subject, component).number, "false"),)
 
     def _operand(
@@ -179,7 +179,7 @@ class _Composer:
         if subject.field is None:
             part, declared = Part(array), supported(dtype)
         else:
-            part = Part(array, dtype, subject.field, component)
+            part = Part(array, dtype[[subject.field]], subject.field, component)
             declared = supported(dtype[subject.field].base, f"the field {subject.field!r} of dtype")
         return Operand(_number(self._operands, (part, declared)), declared)
 

@@ -1,243 +1,559 @@
-"""One public function for each row of the table. Rows with the same keywords share a signature."""
+"""The statistics as functions, written out so that editors and type checkers can read them.
 
-from collections.abc import Callable
-from functools import lru_cache
+Each hands all its arguments to `reduce_one`. docs/api.md explains the keywords.
+"""
+
 from typing import Any
 
-import dask.array as da
-import numpy as np
 from numpy.typing import DTypeLike
 
-from mgreduce._backends.cuda import runtime
-from mgreduce._backends.dispatch import Device, reduce_whole
-from mgreduce._core.request import Request, Shape
-from mgreduce._pipeline.arrays import as_array
-from mgreduce._statistics.arguments import Axis, SplitEvery, hashable_axis
-from mgreduce._statistics.call import FIRST_INPUT, execute, further_operands, prepare
-from mgreduce._statistics.compose import Job, compose
-from mgreduce._statistics.keywords import docstring
-from mgreduce._statistics.options import (
-    Options,
-    as_ddof,
-    as_dtype,
-    as_fill_value,
-    as_initial,
-    as_min_count,
-)
-from mgreduce._statistics.out import checked_out, deliver
-from mgreduce._statistics.table import STATISTICS
+from mgreduce._backends.dispatch import Device
+from mgreduce._statistics.arguments import Axis, SplitEvery
+from mgreduce._statistics.call import reduce_one
 
 
-def _reduce(
-    name: str,
+def sum(
     a: Any,
-    axis: Axis,
-    options: Options,
-    further: dict[str, Any],
-    keepdims: bool,
-    split_every: SplitEvery,
-    out: Any,
-    device: Device,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    initial: Any = None,
+    min_count: int | None = None,
+    device: Device = "auto",
+    reproducible: bool = False,
 ) -> Any:
-    plain = not (further or keepdims) and out is split_every is None and device == "auto"
-    if plain and runtime.is_device_array(a):
-        # The usual call on a small array, where every microsecond of Python shows.
-        request = _plain_request(name, a.dtype, a.shape, hashable_axis(axis), options)
-        if request is not None:
-            return reduce_whole(request, [a], device)[0]
-    a = as_array(a)
-    if out is not None:
-        out = checked_out(out, any(isinstance(x, da.Array) for x in (a, *further.values())))
-        if not isinstance(out, da.Array):
-            options = options._replace(out=as_dtype(out.dtype))
-    request, arrays = prepare(name, (name,), FIRST_INPUT, [a], axis, options, further)
-    results = execute(request, arrays, keepdims, split_every, device, options.fill_value)
-    if out is not None:
-        results[0] = deliver(results[0], out)
-    return tuple(results) if options.returned else results[0]
+    """The sum over the given axes. Floats are added in a wider type, and rounded once.
+
+    >>> mgreduce.sum(np.array([[1, 2], [3, 4]]), axis=1)
+    array([3, 7])
+    """
+    return reduce_one("sum", **locals())
 
 
-@lru_cache(maxsize=1024)
-def _plain_request(
-    name: str, dtype: np.dtype, shape: Shape, axis: Axis, options: Options
-) -> Request | None:
-    """The request for a GPU array, if its one output is the result with nothing to report."""
-    job = Job(name, (name,), FIRST_INPUT, ((dtype, False),), (), shape, None, axis, options, False)
-    request, troubles = compose(job)
-    return None if troubles or len(request.outputs) > 1 else request
+def prod(
+    a: Any,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    initial: Any = None,
+    min_count: int | None = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The product over the given axes.
+
+    >>> mgreduce.prod(np.array([[1, 2], [3, 4]]), axis=0)
+    array([3, 8])
+    """
+    return reduce_one("prod", **locals())
 
 
-def _total(name: str) -> Callable[..., Any]:
-    def function(
-        a: Any,
-        axis: Axis = None,
-        dtype: DTypeLike | None = None,
-        *,
-        keepdims: bool = False,
-        split_every: SplitEvery = None,
-        out: Any = None,
-        where: Any = True,
-        initial: Any = None,
-        min_count: int | None = None,
-        device: Device = "auto",
-        reproducible: bool = False,
-    ) -> Any:
-        options = Options(
-            as_dtype(dtype),
-            initial=as_initial(initial),
-            min_count=as_min_count(min_count),
-            reproducible=bool(reproducible),
-        )
-        further = further_operands(where)
-        return _reduce(name, a, axis, options, further, keepdims, split_every, out, device)
+def mean(
+    a: Any,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The arithmetic mean over the given axes, weighted if `weights` is given.
 
-    return function
+    >>> mgreduce.mean(np.array([[1, 2], [3, 6]]), axis=1, weights=[1, 3])
+    array([1.75, 5.25])
+    """
+    return reduce_one("mean", **locals())
 
 
-def _mean(name: str) -> Callable[..., Any]:
-    def function(
-        a: Any,
-        axis: Axis = None,
-        dtype: DTypeLike | None = None,
-        *,
-        keepdims: bool = False,
-        split_every: SplitEvery = None,
-        out: Any = None,
-        where: Any = True,
-        weights: Any = None,
-        device: Device = "auto",
-        reproducible: bool = False,
-    ) -> Any:
-        options = Options(as_dtype(dtype), reproducible=bool(reproducible))
-        further = further_operands(where, weights)
-        return _reduce(name, a, axis, options, further, keepdims, split_every, out, device)
+def var(
+    a: Any,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    ddof: float = 0,
+    correction: float | None = None,
+    mean: Any = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The variance over the given axes.
 
-    return function
+    The divisor is the count, or the sum of `weights`, minus `ddof`. `mean` gives the centre,
+    shaped as with `keepdims`.
 
-
-def _average(name: str) -> Callable[..., Any]:
-    def function(
-        a: Any,
-        axis: Axis = None,
-        *,
-        keepdims: bool = False,
-        split_every: SplitEvery = None,
-        out: Any = None,
-        where: Any = True,
-        weights: Any = None,
-        returned: bool = False,
-        device: Device = "auto",
-        reproducible: bool = False,
-    ) -> Any:
-        options = Options(returned=bool(returned), reproducible=bool(reproducible))
-        further = further_operands(where, weights)
-        return _reduce(name, a, axis, options, further, keepdims, split_every, out, device)
-
-    return function
+    >>> mgreduce.var(np.array([1, 2, 6]), ddof=1)
+    np.float64(7.0)
+    """
+    return reduce_one("var", **locals())
 
 
-def _variance(name: str) -> Callable[..., Any]:
-    def function(
-        a: Any,
-        axis: Axis = None,
-        dtype: DTypeLike | None = None,
-        *,
-        keepdims: bool = False,
-        split_every: SplitEvery = None,
-        out: Any = None,
-        where: Any = True,
-        weights: Any = None,
-        ddof: float = 0,
-        correction: float | None = None,
-        mean: Any = None,
-        device: Device = "auto",
-        reproducible: bool = False,
-    ) -> Any:
-        ddof = as_ddof(ddof, correction)
-        options = Options(as_dtype(dtype), ddof=ddof, reproducible=bool(reproducible))
-        further = further_operands(where, weights, mean)
-        return _reduce(name, a, axis, options, further, keepdims, split_every, out, device)
+def std(
+    a: Any,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    ddof: float = 0,
+    correction: float | None = None,
+    mean: Any = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The standard deviation over the given axes: the root of `var`.
 
-    return function
-
-
-def _extremum(name: str) -> Callable[..., Any]:
-    def function(
-        a: Any,
-        axis: Axis = None,
-        *,
-        keepdims: bool = False,
-        split_every: SplitEvery = None,
-        out: Any = None,
-        where: Any = True,
-        initial: Any = None,
-        device: Device = "auto",
-        reproducible: bool = False,
-    ) -> Any:
-        if where is not True and initial is None:
-            raise ValueError(
-                f"reduction operation '{name}' does not have an identity, so to use a where mask "
-                "one has to specify 'initial'"
-            )
-        options = Options(initial=as_initial(initial), reproducible=bool(reproducible))
-        further = further_operands(where)
-        return _reduce(name, a, axis, options, further, keepdims, split_every, out, device)
-
-    return function
+    >>> mgreduce.std(np.array([[1, 3], [2, 8]]), axis=1)
+    array([1., 3.])
+    """
+    return reduce_one("std", **locals())
 
 
-def _filled(name: str) -> Callable[..., Any]:
-    def function(
-        a: Any,
-        axis: Axis = None,
-        *,
-        keepdims: bool = False,
-        split_every: SplitEvery = None,
-        out: Any = None,
-        where: Any = True,
-        fill_value: int | None = None,
-        device: Device = "auto",
-        reproducible: bool = False,
-    ) -> Any:
-        options = Options(fill_value=as_fill_value(fill_value), reproducible=bool(reproducible))
-        further = further_operands(where)
-        return _reduce(name, a, axis, options, further, keepdims, split_every, out, device)
+def rms(
+    a: Any,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The root of the mean squared magnitude over the given axes.
 
-    return function
-
-
-def _plain(name: str) -> Callable[..., Any]:
-    def function(
-        a: Any,
-        axis: Axis = None,
-        *,
-        keepdims: bool = False,
-        split_every: SplitEvery = None,
-        out: Any = None,
-        where: Any = True,
-        device: Device = "auto",
-        reproducible: bool = False,
-    ) -> Any:
-        options, further = Options(reproducible=bool(reproducible)), further_operands(where)
-        return _reduce(name, a, axis, options, further, keepdims, split_every, out, device)
-
-    return function
+    >>> mgreduce.rms(np.array([1, -7]))
+    np.float64(5.0)
+    """
+    return reduce_one("rms", **locals())
 
 
-_SIGNATURES: dict[tuple[str, ...], Callable[[str], Callable[..., Any]]] = {
-    ("dtype", "initial", "min_count"): _total,
-    ("dtype", "weights"): _mean,
-    ("weights", "returned"): _average,
-    ("dtype", "weights", "ddof", "correction", "mean"): _variance,
-    ("initial",): _extremum,
-    ("fill_value",): _filled,
-    (): _plain,
-}
+def min(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    initial: Any = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The minimum over the given axes. Beside `where` it needs `initial`.
+
+    >>> mgreduce.min(np.array([[4, 1], [3, 9]]), axis=0)
+    array([3, 1])
+    """
+    return reduce_one("min", **locals())
 
 
-def public(name: str) -> Callable[..., Any]:
-    """The function, named so that pickle finds it in the package."""
-    function = _SIGNATURES[STATISTICS[name].keywords](name)
-    function.__name__ = function.__qualname__ = name
-    function.__module__, function.__doc__ = "mgreduce", docstring(STATISTICS[name])
-    return function
+def max(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    initial: Any = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The maximum over the given axes. Beside `where` it needs `initial`.
+
+    >>> mgreduce.max(np.array([[4, 1], [3, 9]]), axis=0)
+    array([4, 9])
+    """
+    return reduce_one("max", **locals())
+
+
+def argmin(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The index of the first minimum. Over several axes it is flat, in C order.
+
+    >>> mgreduce.argmin(np.array([[4, 1], [3, 9]]), axis=1)
+    array([1, 0])
+    """
+    return reduce_one("argmin", **locals())
+
+
+def argmax(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The index of the first maximum. Over several axes it is flat, in C order.
+
+    >>> mgreduce.argmax(np.array([[4, 1], [9, 9]]))
+    np.int64(2)
+    """
+    return reduce_one("argmax", **locals())
+
+
+def average(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    returned: bool = False,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The weighted mean. Weights that sum to zero are an error.
+
+    With `returned`, the result is a pair: the mean and the sum of the weights.
+
+    >>> mgreduce.average(np.array([1, 5]), weights=[3, 1], returned=True)
+    (np.float64(2.0), np.float64(4.0))
+    """
+    return reduce_one("average", **locals())
+
+
+def ptp(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The maximum minus the minimum, in the input's dtype.
+
+    >>> mgreduce.ptp(np.array([[4, 1], [3, 9]]), axis=1)
+    array([3, 6])
+    """
+    return reduce_one("ptp", **locals())
+
+
+def any(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """Whether any value over the given axes is true.
+
+    >>> mgreduce.any(np.array([[0, 0], [0, 2]]), axis=1)
+    array([False,  True])
+    """
+    return reduce_one("any", **locals())
+
+
+def all(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """Whether every value over the given axes is true.
+
+    >>> mgreduce.all(np.array([[1, 0], [1, 2]]), axis=1)
+    array([False,  True])
+    """
+    return reduce_one("all", **locals())
+
+
+def count(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The number of values that are neither NaN nor masked.
+
+    >>> mgreduce.count(np.array([0, np.nan, 2]))
+    np.int64(2)
+    """
+    return reduce_one("count", **locals())
+
+
+def count_nonzero(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The number of values that are not zero.
+
+    >>> mgreduce.count_nonzero(np.array([[0, 5], [7, 2]]), axis=1)
+    array([1, 2])
+    """
+    return reduce_one("count_nonzero", **locals())
+
+
+def nansum(
+    a: Any,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    initial: Any = None,
+    min_count: int | None = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """`sum`, skipping NaN. A slice with fewer than `min_count` values gives NaN.
+
+    >>> mgreduce.nansum(np.array([[1, 2], [3, np.nan]]), axis=1, min_count=2)
+    array([ 3., nan])
+    """
+    return reduce_one("nansum", **locals())
+
+
+def nanprod(
+    a: Any,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    initial: Any = None,
+    min_count: int | None = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """`prod`, skipping NaN.
+
+    >>> mgreduce.nanprod(np.array([2, np.nan, 4]))
+    np.float64(8.0)
+    """
+    return reduce_one("nanprod", **locals())
+
+
+def nanmean(
+    a: Any,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """`mean`, skipping NaN and its weight.
+
+    >>> mgreduce.nanmean(np.array([2, np.nan, 4]))
+    np.float64(3.0)
+    """
+    return reduce_one("nanmean", **locals())
+
+
+def nanvar(
+    a: Any,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    ddof: float = 0,
+    correction: float | None = None,
+    mean: Any = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """`var`, skipping NaN.
+
+    >>> mgreduce.nanvar(np.array([2, np.nan, 6]))
+    np.float64(4.0)
+    """
+    return reduce_one("nanvar", **locals())
+
+
+def nanstd(
+    a: Any,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    ddof: float = 0,
+    correction: float | None = None,
+    mean: Any = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """`std`, skipping NaN.
+
+    >>> mgreduce.nanstd(np.array([2, np.nan, 6]))
+    np.float64(2.0)
+    """
+    return reduce_one("nanstd", **locals())
+
+
+def nanrms(
+    a: Any,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """`rms`, skipping NaN.
+
+    >>> mgreduce.nanrms(np.array([1, np.nan, -7]))
+    np.float64(5.0)
+    """
+    return reduce_one("nanrms", **locals())
+
+
+def nanmin(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    initial: Any = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """`min`, skipping NaN.
+
+    >>> mgreduce.nanmin(np.array([np.nan, 4, 2]))
+    np.float64(2.0)
+    """
+    return reduce_one("nanmin", **locals())
+
+
+def nanmax(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    initial: Any = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """`max`, skipping NaN.
+
+    >>> mgreduce.nanmax(np.array([np.nan, 4, 2]))
+    np.float64(4.0)
+    """
+    return reduce_one("nanmax", **locals())
+
+
+def nanargmin(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    fill_value: int | None = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """`argmin`, skipping NaN. A slice that is all NaN gives `fill_value`, or else an error.
+
+    >>> mgreduce.nanargmin(np.array([np.nan, 4, 2]))
+    np.int64(2)
+    """
+    return reduce_one("nanargmin", **locals())
+
+
+def nanargmax(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    fill_value: int | None = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """`argmax`, skipping NaN. A slice that is all NaN gives `fill_value`, or else an error.
+
+    >>> mgreduce.nanargmax(np.array([[1, 5], [np.nan, np.nan]]), axis=1, fill_value=-1)
+    array([ 1, -1])
+    """
+    return reduce_one("nanargmax", **locals())

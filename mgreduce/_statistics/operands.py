@@ -21,7 +21,9 @@ def known_shape(array: Array) -> KnownShape:
 
 
 def as_where(where: Any, shape: KnownShape) -> Array:
-    flags = as_array(where) if hasattr(where, "dtype") else np.asarray(where, bool)
+    flags = as_array(where)
+    if where is None or isinstance(where, list | tuple | int | float):  # as NumPy takes them
+        flags = flags.astype(bool)
     if flags.dtype != bool:
         raise TypeError(f"where must be boolean, not {flags.dtype}. Pass a comparison.")
     return _broadcastable("where", flags, shape)
@@ -41,13 +43,19 @@ def as_weights(weights: Any, shape: KnownShape, axis: Axis) -> Array:
             "To broadcast the weights instead, give them as many dimensions as a."
         )
     axes = normalize_axis_tuple(axis, len(shape), "axis")
-    if known_shape(weights) != (needed := tuple(shape[number] for number in axes)):
+    if not _fits(known_shape(weights), needed := tuple(shape[number] for number in axes)):
         raise ValueError(
             "Shape of weights must be consistent with shape of a along specified axis: "
-            f"{weights.shape} is not {needed}."
+            f"{weights.shape} doesn't broadcast to {needed}."
         )
     index = tuple(slice(None) if number in axes else None for number in range(len(shape)))
     return _compact(weights.transpose(np.argsort(axes).tolist())[index])
+
+
+def _fits(own: KnownShape, whole: KnownShape) -> bool:
+    return len(own) == len(whole) and all(
+        n in (1, all_) for n, all_ in zip(own, whole, strict=True)
+    )
 
 
 def _is_transposed(own: KnownShape, shape: KnownShape, axis: Axis) -> bool:
@@ -59,8 +67,7 @@ def _is_transposed(own: KnownShape, shape: KnownShape, axis: Axis) -> bool:
 
 def _broadcastable(name: str, array: Array, shape: KnownShape) -> Array:
     own = known_shape(array)
-    pairs = zip(own[::-1], shape[::-1], strict=False)
-    if len(own) > len(shape) or any(length not in (1, whole) for length, whole in pairs):
+    if not _fits((1,) * (len(shape) - len(own)) + own, shape):
         advice = " Call compute_chunk_sizes() on both." if None in own + shape else ""
         raise ValueError(f"{name} has shape {own}, which doesn't broadcast to {shape}.{advice}")
     if len(own) < len(shape):

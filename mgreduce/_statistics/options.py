@@ -40,6 +40,8 @@ def as_initial(initial: Any) -> Scalar | None:
 
 
 def as_ddof(ddof: Any, correction: Any) -> float:
+    if type(ddof) is int and correction is None:  # spares a small call the slower checks
+        return float(ddof)
     if correction is not None:
         if ddof != 0:
             raise ValueError("ddof and correction can't be provided simultaneously.")

@@ -60,4 +60,8 @@ def _translate(found: Array, lengths: list[Any], request: Request, fill_value: i
             along = np.cumsum([0, *own])[chunk] + within
         index = index * np.sum(own) + along
     index = np.where(spaced == UNFOUND, fill_value or 0, index)
-    return dispatch.to_gpu(index) if runtime.is_device_array(found) else index[()]
+    return (
+        dispatch.to_gpu(index, runtime.gpu_of(found))
+        if runtime.is_device_array(found)
+        else index[()]
+    )

@@ -134,8 +134,9 @@ def _field_names(record: np.dtype, names: str | Iterable[str] | None) -> list[st
     listed = record.names if names is None else [names] if isinstance(names, str) else names
     if not (chosen := list(dict.fromkeys(listed))):
         raise ValueError("names is empty. Name at least one field, or pass None for all.")
+    known = set(record.names)
     for name in chosen:
-        if name not in record.names:
+        if name not in known:
             raise ValueError(f"Unknown field {name!r}. Choose from: {', '.join(record.names)}.")
         supported(record[name].base, f"the field {name!r} of dtype")
     return chosen

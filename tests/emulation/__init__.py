@@ -219,6 +219,7 @@ def current_gpu():
 def install(monkeypatch):
     monkeypatch.setattr(runtime, "is_device_array", lambda array: isinstance(array, DeviceArray))
     monkeypatch.setattr(runtime, "gpu_of", lambda array: GPUS[array.number])
+    monkeypatch.setattr(runtime, "numbered", GPUS.__getitem__)
     monkeypatch.setattr(runtime, "current_gpu", current_gpu)
     monkeypatch.setattr(runtime, "require_gpu", lambda: None)
     for gpu in GPUS:

@@ -1,4 +1,4 @@
-"""Compiles kernels with NVRTC, and keeps the cubins on disk.
+"""Compiles kernels with NVRTC, and keeps them on disk.
 
 NVRTC is called directly because CuPy's own compile step flushes float32 subnormals to zero.
 """
@@ -7,8 +7,12 @@ import contextlib
 import hashlib
 import os
 import tempfile
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+
+from mgreduce._backends.cuda.driver import why_too_old
+from mgreduce._core.errors import GpuUnavailableError
 
 _PACKAGE = Path(__file__).parents[2]
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -22,44 +26,60 @@ def headers() -> dict[str, str]:
     return {path.name: path.read_text() for path in sorted(_PACKAGE.rglob("*.cuh"))}
 
 
-def compile_cubin(source: str, architecture: int) -> bytes:
+def _target(architecture: int, supported: Sequence[int]) -> str:
+    """Machine code, or for a card that NVRTC doesn't know, PTX for the driver to finish."""
+    if reason := why_too_old(architecture):
+        raise GpuUnavailableError(f'{reason}. Pass device="cpu".')
+    if architecture < min(supported):
+        raise GpuUnavailableError(
+            f"The installed CUDA no longer compiles for compute capability {architecture / 10}. "
+            'Uninstall cupy-cuda13x and run pip install "mgreduce[cuda12]", or pass device="cpu".'
+        )
+    nearest = max(number for number in supported if number <= architecture)
+    return f"sm_{nearest}" if nearest == architecture else f"compute_{nearest}"
+
+
+def compile_kernel(source: str, architecture: int) -> bytes:
+    """A cubin or PTX. The driver loads either."""
     from cupy.cuda import nvrtc
 
+    target = _target(architecture, nvrtc.getSupportedArchs())
     texts = [text.encode() for text in headers().values()]
     names = [name.encode() for name in headers()]
     program = nvrtc.createProgram(source, "mgreduce.cu", texts, names)
     try:
-        nvrtc.compileProgram(program, [*OPTIONS, f"--gpu-architecture=sm_{architecture}"])
-        # CuPy cuts off the last byte, a zero, as if the cubin were a C string.
-        return bytes(nvrtc.getCUBIN(program)) + b"\0"
+        nvrtc.compileProgram(program, [*OPTIONS, f"--gpu-architecture={target}"])
+        product = nvrtc.getCUBIN if target.startswith("sm_") else nvrtc.getPTX
+        # CuPy cuts off the last byte, a zero, as if either were a C string.
+        return bytes(product(program)) + b"\0"
     except nvrtc.NVRTCError as error:
         raise RuntimeError(
-            f"NVRTC {nvrtc.getVersion()} could not compile a kernel for sm_{architecture}:\n"
+            f"NVRTC {nvrtc.getVersion()} could not compile a kernel for {target}:\n"
             f"{nvrtc.getProgramLog(program)}"
         ) from error
     finally:
         nvrtc.destroyProgram(program)
 
 
-def cached_cubin(source: str, architecture: int) -> bytes:
+def cached_kernel(source: str, architecture: int) -> bytes:
     from cupy.cuda import nvrtc
 
     identity = repr((source, architecture, OPTIONS, nvrtc.getVersion(), headers()))
-    path = _cache_folder() / f"{hashlib.sha256(identity.encode()).hexdigest()}.cubin"
+    path = _cache_folder() / f"{hashlib.sha256(identity.encode()).hexdigest()}.kernel"
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
-        digest, cubin = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-        if hashlib.sha256(cubin).digest() == digest:
-            return cubin
+        digest, image = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+        if hashlib.sha256(image).digest() == digest:
+            return image
 
-    cubin = compile_cubin(source, architecture)
+    image = compile_kernel(source, architecture)
     # A cache that can't be written costs only time. The rename keeps workers from racing.
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
-            draft.write(hashlib.sha256(cubin).digest() + cubin)
+            draft.write(hashlib.sha256(image).digest() + image)
         Path(draft.name).replace(path)
-    return cubin
+    return image
 
 
 def _cache_folder() -> Path:

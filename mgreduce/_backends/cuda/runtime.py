@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from mgreduce._backends.cuda.compile import cached_cubin
+from mgreduce._backends.cuda.compile import cached_kernel
+from mgreduce._backends.cuda.driver import install_advice
 from mgreduce._backends.cuda.source import KERNEL_NAME
 from mgreduce._core.errors import GpuUnavailableError
 from mgreduce._core.request import Array, Shape
@@ -19,11 +20,11 @@ _ALREADY_CURRENT = nullcontext()
 
 
 class Kernel:
-    def __init__(self, cubin: bytes) -> None:
+    def __init__(self, image: bytes) -> None:
         from cupy.cuda import Module
 
         module = Module()
-        module.load(cubin)
+        module.load(image)
         self._function = module.get_function(KERNEL_NAME)
 
     def blocks_per_processor(self, threads: int, shared_bytes: int) -> int:
@@ -52,12 +53,15 @@ class Slot:
     """A pinned buffer with a twin on the device."""
 
     def __init__(self, size: int, copy_stream: Any) -> None:
-        from cupy import cuda
+        from cupy import cuda, get_default_memory_pool
 
         self._cuda, self._copy_stream = cuda, copy_stream
         self.host = np.frombuffer(cuda.alloc_pinned_memory(size), np.uint8, size)
-        # Not from the pool, which hands out memory that queued kernels may still be using.
-        self._memory = cuda.Memory(size)
+        # A slot lasts, so it mustn't be cut from a large cached block, which it would pin.
+        get_default_memory_pool().free_all_blocks()
+        self._memory = cuda.alloc(size)
+        # A pool hands out memory that kernels queued on this stream may still be using.
+        cuda.get_current_stream().synchronize()
         self.address: int = self._memory.ptr
         self._copied = cuda.Event(disable_timing=True)
         self._consumed = cuda.Event(disable_timing=True)
@@ -98,7 +102,7 @@ class Gpu:
 
     def kernel(self, source: str) -> Kernel:
         if source not in self._kernels:
-            self._kernels[source] = Kernel(cached_cubin(source, self._architecture))
+            self._kernels[source] = Kernel(cached_kernel(source, self._architecture))
         return self._kernels[source]
 
     def empty(self, shape: Shape, dtype: Any) -> Array:
@@ -143,7 +147,7 @@ class Gpu:
 
 
 @cache
-def _gpu(number: int) -> Gpu:
+def numbered(number: int) -> Gpu:
     return Gpu(number)
 
 
@@ -153,7 +157,12 @@ def is_device_array(array: object) -> bool:
 
 
 def gpu_of(array: Array) -> Gpu:
-    return _gpu(array.data.device_id)
+    return numbered(array.data.device_id)
+
+
+def on_gpu(number: int) -> AbstractContextManager[Any]:
+    """Makes a GPU current. Every thread starts on 0, which thus needs neither CuPy nor a GPU."""
+    return numbered(number).current() if number else _ALREADY_CURRENT
 
 
 def empty_meta(ndim: int, dtype: np.dtype) -> Array:
@@ -162,13 +171,42 @@ def empty_meta(ndim: int, dtype: np.dtype) -> Array:
 
 
 def current_gpu() -> Gpu:
-    return _gpu(require_gpu().cuda.runtime.getDevice())
+    return numbered(require_gpu().cuda.runtime.getDevice())
 
 
-def as_device_array(foreign: object) -> Array:
-    """A CuPy view of another library's GPU array."""
+class _Loan:
+    """Keeps another library's array until the work queued on it is done.
+
+    DLPack and the CUDA array interface order streams only on entry. The owner may overwrite or
+    reuse the memory, on a stream that we can't know, as soon as we let go. So letting go waits.
+    """
+
+    def __init__(self, view: Array, stream: Any) -> None:
+        self._view, self._stream = view, stream
+
+    def __del__(self) -> None:
+        with self._view.device:
+            self._stream.synchronize()
+
+
+def borrow(foreign: Any) -> Array:
+    """A CuPy view of another library's GPU array, on the device that holds it."""
     cupy = require_gpu()
-    return cupy.from_dlpack(foreign) if hasattr(foreign, "__dlpack__") else cupy.asarray(foreign)
+    if hasattr(foreign, "__dlpack__"):
+        view = cupy.from_dlpack(foreign)
+    else:
+        address = foreign.__cuda_array_interface__["data"][0]  # 0 for an empty array
+        number = cupy.cuda.runtime.pointerGetAttributes(address).device if address else None
+        with cupy.cuda.Device(number):  # from any other, CuPy would copy it
+            view = cupy.asarray(foreign)
+    with view.device:
+        if not view.size:
+            return cupy.empty(view.shape, view.dtype)
+        loan = _Loan(view, cupy.cuda.get_current_stream())
+        memory = cupy.cuda.UnownedMemory(view.data.ptr, view.nbytes, loan, view.device.id)
+        return cupy.ndarray(
+            view.shape, view.dtype, cupy.cuda.MemoryPointer(memory, 0), view.strides
+        )
 
 
 def require_gpu() -> Any:
@@ -177,9 +215,8 @@ def require_gpu() -> Any:
         import cupy
     except ImportError as error:
         raise GpuUnavailableError(
-            f"A GPU was asked for, but CuPy can't be imported ({error}). Run pip install "
-            '"mgreduce[cuda13]", or "mgreduce[cuda12]" with a driver older than 580, or pass '
-            'device="cpu".'
+            f"A GPU was asked for, but CuPy can't be imported ({error}). "
+            f'Pass device="cpu", or {install_advice()}.'
         ) from error
     try:
         cupy.cuda.runtime.getDeviceCount()
