@@ -1,9 +1,11 @@
 """`mgreduce reduce -o`: each format as its own library reads it, and what is never damaged."""
 
 import csv
+import errno
 import io
 import json
 import os
+import resource
 import shutil
 import signal
 import tracemalloc
@@ -265,6 +267,37 @@ def test_a_folder_without_room_or_permission(source, reads, tmp_path, monkeypatc
     if not os.access(locked, os.W_OK):
         assert "out.nc cannot be written: Permission" in refusal(source, "-o", locked / "out.nc")
     assert reads == []
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("room", [0, 3000])
+def test_a_failed_write_gives_the_systems_cause(tmp_path, suffix, room):
+    path, out = write_npy(tmp_path / "in", volume((2, 100, 100))), tmp_path / f"out{suffix}"
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        complaint = refusal(path, "--stat max --axis 0 -o", out)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert f"{out} cannot be written: {os.strerror(errno.EFBIG)}" in complaint
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("name", ["..\\in", "a\\b/out", "\udce9/\udce9", "%d#mode=zarr?[*]@1"])
+def test_an_odd_name_means_only_itself(tmp_path, suffix, name):
+    path, out = write_npy(tmp_path / f"in{suffix}", DATA), tmp_path / f"{name}{suffix}"
+    out.parent.mkdir(exist_ok=True)
+    before = snapshot(tmp_path)
+    reduce(path, "--stat max --axis 0 -o", out)
+    plain = out.rename(tmp_path / f"plain{suffix}")
+    if suffix == ".png":
+        with Image.open(plain) as image:
+            assert image.size[::-1] == DATA.shape[1:]
+    else:
+        np.testing.assert_array_equal(read_back(plain, ["max"], DATA.shape[1:]), [DATA.max(0)])
+    (shutil.rmtree if plain.is_dir() else os.remove)(plain)
+    assert snapshot(tmp_path) == before
 
 
 def test_no_input_is_replaced(tmp_path):

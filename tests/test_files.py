@@ -52,6 +52,16 @@ def test_values_in_any_chunks(path, kind):
 
 
 @every_format
+def test_an_odd_name_means_only_itself(tmp_path, kind):
+    (tmp_path / "a").mkdir()
+    WRITERS[kind](tmp_path / "a/b", VOLUME + 1)
+    path = WRITERS[kind](tmp_path / "plain", VOLUME)
+    for name in ("a\\b", "\udce9%d#mode=zarr?[*]@1"):
+        path = path.rename(tmp_path / name)
+        np.testing.assert_array_equal(open_volume(path), VOLUME)
+
+
+@every_format
 def test_source_travels_without_data_or_handles(path, kind):
     pickled = pickle.dumps(source_of(WRITERS[kind](path, VOLUME)))
     assert len(pickled) < VOLUME.nbytes / 4

@@ -1,10 +1,11 @@
 """NetCDF 3 with 64-bit data (CDF-5), which only the netCDF C library reads."""
 
 import mmap
+import os
 import threading
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -27,6 +28,11 @@ def is_cdf5(head: bytes) -> bool:
     return head.startswith(b"CDF\x05")
 
 
+def name_for_netcdf(file: IO[bytes]) -> str:
+    """The library takes a backslash in a path for a slash, and refuses one that isn't UTF-8."""
+    return file.name if os.name == "nt" else f"/dev/fd/{file.fileno()}"
+
+
 @dataclass(frozen=True)
 class Cdf5Source:
     stamp: Stamp
@@ -43,7 +49,12 @@ class Cdf5Source:
 
     def read(self, slices: tuple[slice, ...]) -> np.ndarray:
         netcdf = import_for(self.stamp.path, "netCDF4")
-        with self.stamp.reading(FORMAT), NETCDF_LOCK, netcdf.Dataset(self.stamp.path) as dataset:
+        with (
+            self.stamp.reading(FORMAT),
+            NETCDF_LOCK,
+            self.stamp.path.open("rb") as file,
+            netcdf.Dataset(name_for_netcdf(file)) as dataset,
+        ):
             dataset.set_auto_maskandscale(False)
             values = dataset.variables[self.variable][slices]
             return np.asarray(values, self.dtype).reshape(box_shape(slices))
@@ -53,7 +64,7 @@ def read_cdf5(path: Path) -> Contents:
     netcdf = import_for(path, "netCDF4")
     stamp = Stamp.of(path)
     found, refused = [], {}
-    with NETCDF_LOCK, netcdf.Dataset(path) as dataset:
+    with NETCDF_LOCK, path.open("rb") as file, netcdf.Dataset(name_for_netcdf(file)) as dataset:
         _require_whole(netcdf, stamp, dataset)
         for name, stored in dataset.variables.items():
             if stored.dtype.kind == "S":

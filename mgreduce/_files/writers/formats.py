@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,7 +58,13 @@ def open_output(path: Path, layout: Layout, inputs: Collection[Path], force: boo
             with _blamed_on(target):
                 write(box, blocks)
 
-        yield put
+        try:
+            yield put
+        except BaseException as error:
+            # Closing the draft may fail too, which must not hide the first cause.
+            with suppress(OSError):
+                stack.__exit__(type(error), error, error.__traceback__)
+            raise
         with _blamed_on(target):
             stack.close()
 

@@ -1,13 +1,15 @@
 """NetCDF 4, with the axes as dimensions and coordinate variables."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
-from mgreduce._files.cdf5 import NETCDF_LOCK
+from mgreduce._files.cdf5 import NETCDF_LOCK, name_for_netcdf
 from mgreduce._files.libraries import import_for
 from mgreduce._files.writers.errors import UnsuitableFormatError
 from mgreduce._files.writers.layout import Blocks, Box, Layout, Put
@@ -23,6 +25,8 @@ STORED_AS: dict[np.dtype, np.dtype] = {
     np.dtype(np.uint16): np.dtype(np.uint32),
     np.dtype(np.uint32): np.dtype(np.uint64),
 }
+# More than a file system leaves free in the last block of a file.
+PROBE_BYTES = 2**20
 
 
 @contextmanager
@@ -30,31 +34,38 @@ def write_netcdf(path: Path, layout: Layout) -> Iterator[Put]:
     if layout.is_complex:
         raise UnsuitableFormatError("NetCDF has no complex numbers: write .npz or .zarr")
     netcdf = import_for(Path(path.name), "netCDF4")
-    with _library_call():
-        dataset = netcdf.Dataset(path, "w", format="NETCDF4")
-    try:
-        with _library_call():
-            _define(dataset, layout)
+    with path.open("x+b") as file:
+        library_call = partial(_library_call, file, layout.nbytes)
+        with library_call():
+            dataset = netcdf.Dataset(name_for_netcdf(file), "w", format="NETCDF4")
+        try:
+            with library_call():
+                _define(dataset, layout)
 
-        def put(box: Box, blocks: Blocks) -> None:
-            with _library_call():
-                for name, block in blocks.items():
-                    dataset[name][box or ...] = block
+            def put(box: Box, blocks: Blocks) -> None:
+                with library_call():
+                    for name, block in blocks.items():
+                        dataset[name][box or ...] = block
 
-        yield put
-    finally:
-        with _library_call():
-            dataset.close()
+            yield put
+        finally:
+            with library_call():
+                dataset.close()
 
 
 @contextmanager
-def _library_call() -> Iterator[None]:
+def _library_call(file: IO[bytes], nbytes: int) -> Iterator[None]:
     # Not held between blocks, when other threads may be reading a NetCDF input.
     with NETCDF_LOCK:
         try:
             yield
-        except RuntimeError as error:  # How the library reports a full disk.
-            raise OSError(str(error)) from error
+        except (RuntimeError, PermissionError) as error:
+            # The library calls any failed write "HDF error" or "Permission denied". One more
+            # write, past the end of the lost draft, raises the system's own cause.
+            file.seek(nbytes, os.SEEK_END)
+            file.write(bytes(PROBE_BYTES))
+            os.fsync(file.fileno())
+            raise OSError(getattr(error, "strerror", None) or str(error)) from error
 
 
 def _define(dataset: Any, layout: Layout) -> None:
