@@ -1,9 +1,10 @@
 """NetCDF 3, classic and with 64-bit offsets. SciPy parses the header."""
 
+import math
 import mmap
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,9 @@ from mgreduce._files.source import Source
 from mgreduce._files.stamp import Stamp
 
 FORMAT = "NetCDF 3"
+VARIABLES_TAG = 11
+# In place of the number of records, in a file that was written as a stream.
+UNCOUNTED = 2**32 - 1
 
 
 def is_netcdf3(head: bytes) -> bool:
@@ -52,30 +56,72 @@ class RecordSource:
             return np.array(whole[slices], self.dtype)
 
 
+class _Entry(NamedTuple):
+    """A variable in the header, as SciPy's `_read_var` gives it."""
+
+    name: str
+    dimensions: tuple[str, ...]
+    # The unlimited axis comes first, as None.
+    shape: tuple[Any, ...]
+    attributes: dict[str, Any]
+    typecode: str
+    itemsize: int
+    dtype: str
+    offset: int
+    # It has 32 bits, so it is wrong for a large variable.
+    claimed_bytes: int
+
+    @property
+    def has_records(self) -> bool:
+        return None in self.shape[:1]
+
+    @property
+    def run_bytes(self) -> int:
+        """The size of one record, or of the whole if it has none."""
+        return math.prod(self.shape[self.has_records :]) * self.itemsize
+
+
 def read_netcdf3(path: Path) -> Contents:
-    netcdf_file = import_for(path, "scipy.io").netcdf_file
-
-    class Header(netcdf_file):  # type: ignore[misc, valid-type]
-        def __setattr__(self, name: str, value: Any) -> None:
-            # SciPy lets a global attribute called "mode" or "variables" replace its own state.
-            if not isinstance(value, bytes | np.generic) or name not in vars(self):
-                super().__setattr__(name, value)
-
-        def __del__(self) -> None:
-            """The map goes with its last view. SciPy would warn about those still alive."""
-
     stamp = Stamp.of(path)
+    entries, records = _read_header(path)
+    runs = [entry.run_bytes for entry in entries if entry.has_records]
+    # Each run is padded to 4 bytes, unless it is the only one.
+    step = runs[0] if len(runs) == 1 else sum(run + -run % 4 for run in runs)
+    if records == UNCOUNTED and runs:
+        records = (stamp.version.size - min(e.offset for e in entries if e.has_records)) // step
     found, refused = [], {}
-    with path.open("rb") as file:
-        for raw_name, stored in Header(file, mmap=True).variables.items():
-            name = _name(raw_name)
-            if stored.data.dtype.kind == "S":
-                refused[name] = "holds text, not numbers"
-                continue
-            axes = tuple(map(_name, stored.dimensions))
-            attributes = {k: getattr(stored, k) for k in cf.ATTRIBUTES if hasattr(stored, k)}
-            found.append((Variable(name, _source(stamp, stored.data), axes), attributes))
+    for entry in entries:
+        name, source = _name(entry.name), _source(stamp, entry, records, step)
+        if source.dtype.kind == "S":
+            refused[name] = "holds text, not numbers"
+        else:
+            axes = tuple(map(_name, entry.dimensions))
+            found.append((Variable(name, source, axes), entry.attributes))
     return cf.apply_conventions(path, FORMAT, found, refused)
+
+
+def _read_header(path: Path) -> tuple[list[_Entry], int]:
+    """The variables and the number of records.
+
+    SciPy's own objects fail on records of 2 GiB, and let an attribute called "data" or "mode"
+    replace their state. So only its parsing is used.
+    """
+
+    class Header(import_for(path, "scipy.io").netcdf_file):  # type: ignore[misc]
+        def _unpack_int(self) -> int:
+            return super()._unpack_int() % 2**32  # Lengths have no sign.
+
+        def _read_gatt_array(self) -> None:
+            self._read_att_array()
+
+        def _read_var_array(self) -> None:
+            if (tag := self._unpack_int()) not in (0, VARIABLES_TAG):
+                raise ValueError(f"its list of variables has the tag {tag}")
+            self.entries = [_Entry(*self._read_var()) for _ in range(self._unpack_int())]
+
+    with path.open("rb") as file:
+        header = Header(file)
+        return header.entries, header._recs
 
 
 def _name(latin1: str) -> str:
@@ -83,12 +129,15 @@ def _name(latin1: str) -> str:
     return printable(latin1.encode("latin1"))
 
 
-def _source(stamp: Stamp, view: np.ndarray) -> Source:
-    """Find a variable in the file from where SciPy's view of it lies in the memory map."""
-    whole = view
-    while isinstance(whole.base, np.ndarray):
-        whole = whole.base
-    offset = view.ctypes.data - whole.ctypes.data if view.size else 0
-    if view.flags.c_contiguous:
-        return ContiguousSource(stamp.path, stamp.version, offset, view.shape, view.dtype, "C")
-    return RecordSource(stamp, offset, view.shape, view.strides, view.dtype)
+def _source(stamp: Stamp, entry: _Entry, records: int, step: int) -> Source:
+    dtype, offset, shape = np.dtype(entry.dtype), int(entry.offset), entry.shape
+    if entry.has_records:
+        shape = (records, *shape[1:])
+        if not records:
+            offset = 0
+        elif records > 1 and step > entry.run_bytes:
+            if offset + (records - 1) * step + entry.run_bytes > stamp.version.size:
+                raise ValueError("its header claims more data than it holds")
+            inner = [math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(1, len(shape))]
+            return RecordSource(stamp, offset, shape, (step, *inner), dtype)
+    return ContiguousSource(stamp.path, stamp.version, offset, shape, dtype, "C")
