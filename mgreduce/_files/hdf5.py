@@ -1,6 +1,7 @@
 """HDF5, and NetCDF 4, which is HDF5 with named dimensions. h5py reads both."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -84,7 +85,7 @@ def read_hdf5(path: Path) -> Contents:
     stamp = Stamp.of(path)
     with h5py.File(path, "r") as file:
         datasets, unreadable = find_datasets(h5py, file)
-        dimensions = {name: _dimensions(dataset, datasets) for name, dataset in datasets.items()}
+        dimensions = _dimensions(h5py, datasets)
         is_netcdf = "_NCProperties" in file.attrs or any(
             "_Netcdf4Dimid" in dataset.attrs or _is_bare_dimension(dataset)
             for dataset in datasets.values()
@@ -148,27 +149,36 @@ def _is_bare_dimension(dataset: Any) -> bool:
     return (cf.text(dataset.attrs.get("NAME")) or "").startswith(NETCDF_BARE_DIMENSION)
 
 
-def _dimensions(dataset: Any, datasets: dict[str, Any]) -> list[str | None]:
-    """For each axis, the full name of the dimension scale attached to it."""
-    if not dataset.is_scale:
-        return list(map(_scale_name, dataset.dims))
-    if dataset.ndim == 1:
-        return [printable(dataset.name)]
-    # A scale can have no scales attached, so NetCDF lists its dimensions by number.
-    numbered = {
-        int(scale.attrs["_Netcdf4Dimid"]): printable(scale.name)
-        for scale in datasets.values()
-        if scale.is_scale and "_Netcdf4Dimid" in scale.attrs
+def _dimensions(h5py: Any, datasets: dict[str, Any]) -> dict[str, list[str | None]]:
+    """For each axis of each dataset, the full name of the dimension scale attached to it."""
+    scales = [dataset for dataset in datasets.values() if dataset.is_scale]
+    # To name an attached scale, HDF5 would search the whole file each time.
+    names = {
+        scale.id: scale.name
+        for scale in scales
+        if scale.file.id.links.get_info(h5py.h5i.get_name(scale.id)).type == h5py.h5l.TYPE_HARD
     }
-    return [numbered.get(n) for n in dataset.attrs.get("_Netcdf4Coordinates", [-1] * dataset.ndim)]
+    numbered = {
+        int(scale.attrs["_Netcdf4Dimid"]): scale.name
+        for scale in scales
+        if "_Netcdf4Dimid" in scale.attrs
+    }
 
+    def attached(axis: Any) -> str | None:
+        try:
+            return names.get((scale := axis[0]).id) or scale.name if len(axis) else None
+        except (KeyError, RuntimeError):  # The scale was deleted, or left behind by a copy.
+            return None
 
-def _scale_name(axis: Any) -> str | None:
-    try:
-        name = axis[0].name if len(axis) else None
-    except (KeyError, RuntimeError):  # The scale was deleted, or left behind by a copy.
-        return None
-    return name and printable(name)
+    def along(dataset: Any) -> Iterable[str | None]:
+        if not dataset.is_scale:
+            return map(attached, dataset.dims)
+        if dataset.ndim == 1:
+            return [dataset.name]
+        # A scale can have no scales attached, so NetCDF lists its dimensions by number.
+        return map(numbered.get, dataset.attrs.get("_Netcdf4Coordinates", [-1] * dataset.ndim))
+
+    return {link: [n and printable(n) for n in along(d)] for link, d in datasets.items()}
 
 
 def _axes(dataset: Any, dimensions: list[str | None]) -> tuple[str | None, ...]:

@@ -41,13 +41,15 @@ def _decode(
 ) -> np.ndarray | None:
     """A chunk's bytes. None if it was never written, skipped a filter or is damaged."""
     try:
-        skipped_filters, data = dataset_id.read_direct_chunk(corner)
+        # Without a buffer, h5py allocates a random size if no chunk was ever written.
+        room = np.empty(count * itemsize + count * itemsize // 8, np.uint8)
+        skipped_filters, data = dataset_id.read_direct_chunk(corner, out=room)
         if DEFLATE in filters:
             inflater = zlib.decompressobj()
             data = inflater.decompress(data, count * itemsize + 1)
             if not inflater.eof:
                 return None
-    except (OSError, RuntimeError, zlib.error):
+    except (OSError, RuntimeError, ValueError, zlib.error):
         return None
     if skipped_filters or len(data) != count * itemsize:
         return None
