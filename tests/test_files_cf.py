@@ -44,6 +44,15 @@ def test_decoding(path, kind, case):
         np.testing.assert_array_equal(array, expected.field)
 
 
+@pytest.mark.parametrize(("fill", "delivered"), [({}, "i1"), ({"_FillValue": 255}, "f4")])
+def test_unsigned_bytes_marked_as_signed(path, fill, delivered):
+    stored = 255 - volume(dtype="u1")
+    array = open_volume(write_netcdf(path, stored, attributes={"_Unsigned": "false", **fill}))
+    assert array.compute().dtype == array.dtype == delivered
+    with xarray.open_dataset(path, engine="netcdf4") as expected:
+        np.testing.assert_array_equal(array, expected.field)
+
+
 def test_fill_values_given_in_another_type(path):
     write_hdf5(path, np.array([1, 1e20], "f4"), "wider", {"missing_value": 1e20})
     write_hdf5(path, np.array([1, -999], "f4"), "text", {"missing_value": "-999"})

@@ -1,18 +1,24 @@
 """What is peculiar to NetCDF. netCDF4 is the oracle."""
 
 import os
+import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
-from sample_files import volume
+from command_line import reduce_to_json, run
+from sample_files import volume, write_hdf5, write_zarr
 
 from mgreduce import describe, open_volume
 from mgreduce._files import UnreadableFileError
+from mgreduce._pipeline.stored import source_of
 
 netCDF4 = pytest.importorskip("netCDF4")
 h5py = pytest.importorskip("h5py")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 FORMATS = ["NETCDF3_CLASSIC", "NETCDF3_64BIT_DATA", "NETCDF4"]
+F4, I1, I2, NAN = np.float32, np.int8, np.int16, np.nan
 
 
 @pytest.fixture
@@ -20,7 +26,7 @@ def path(tmp_path):
     return tmp_path / "file"
 
 
-def write_line(path, values, dtype, format="NETCDF4", unwritten=0, **attributes):
+def write_line(path, values, dtype, /, format="NETCDF4", unwritten=0, **attributes):
     with netCDF4.Dataset(path, "w", format=format) as dataset:
         dataset.createDimension("x", len(values) + unwritten)
         line = dataset.createVariable(
@@ -32,9 +38,9 @@ def write_line(path, values, dtype, format="NETCDF4", unwritten=0, **attributes)
     return path
 
 
-def as_netcdf4_reads(path, var="v"):
-    with netCDF4.Dataset(path) as dataset:
-        return dataset[var][:].astype("f8").filled(np.nan)
+def as_netcdf4_reads(path):
+    with netCDF4.Dataset(path) as dataset, np.errstate(over="ignore"):
+        return dataset["v"][:].astype("f8").filled(np.nan)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -107,3 +113,136 @@ def test_hdf5_never_searches_the_file_for_a_dimensions_name(path, monkeypatch):
     assert {name: v.axes for name, v in describe(path).variables.items()} == dict.fromkeys(
         "abc", ("x",)
     )
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("attributes", [{}, {"missing_value": 2}, {"scale_factor": F4(100)}])
+def test_floats_never_written_are_nan(path, format, dtype, attributes):
+    found = open_volume(write_line(path, [1, 2], dtype, format, 1, **attributes)).compute()
+    np.testing.assert_array_equal(found, as_netcdf4_reads(path))
+    assert (found.dtype, np.isnan(found[-1])) == (dtype, True)
+
+
+@pytest.mark.parametrize("format", ["NETCDF3_CLASSIC", "NETCDF4"])
+def test_a_run_of_floats_is_masked_in_the_callers_buffer(path, format):
+    source = source_of(open_volume(write_line(path, [1, 2], "f4", format, 1)))
+    out = np.empty(2, source.stored_dtype, source.order)
+    source.read_into((slice(1, 3),), out)
+    np.testing.assert_array_equal(out, [2, NAN])
+
+
+def test_default_fill_is_data_beside_another_fill_and_outside_netcdf(path):
+    values = F4([netCDF4.default_fillvals["f4"]])
+    assert open_volume(write_line(path, values, "f4", _FillValue=-1)).compute() == values
+    assert open_volume(write_hdf5(path.with_name("plain"), values)).compute() == values
+
+
+@pytest.mark.parametrize("dtype", ["i2", "u2", "i4", "u4", "i8", "u8"])
+def test_integers_never_written_stay_with_a_warning(path, dtype):
+    array = open_volume(write_line(path, [1], dtype, unwritten=1), chunks=1)
+    assert array[0].compute() == 1
+    with pytest.warns(UserWarning, match="'v' stores .* default fill"):
+        assert array.compute().tolist() == [1, netCDF4.default_fillvals[dtype]]
+    write_line(path, [1], dtype, unwritten=1, missing_value=netCDF4.default_fillvals[dtype])
+    np.testing.assert_array_equal(open_volume(path), [1, NAN])
+
+
+def test_short_variable_written_without_filling(path):
+    with netCDF4.Dataset(path, "w") as dataset:
+        dataset.createDimension("t", None)
+        dataset.createVariable("t", "f4", "t")[:] = [1, 2, 3]
+        dataset.createVariable("v", "f4", "t", fill_value=False)[0] = 5
+    np.testing.assert_array_equal(open_volume(path), as_netcdf4_reads(path))
+
+
+# The stored dtype and values, and the attributes.
+RANGES = {
+    "flags": ("i1", [-1, 0, 100, 101, 120], {"valid_range": I1([0, 100]), "_FillValue": 120}),
+    "min": ("f4", [0, 0.1, NAN, np.inf], {"valid_min": F4(0.1)}),
+    "max": ("i4", [-5, 7, 8], {"valid_max": 7}),
+    "both": ("f8", [0, 1, 2, 3], {"valid_min": 1.0, "valid_max": 2.0}),
+    "range-wins": ("i2", [0, 1, 2, 3], {"valid_range": I2([1, 2]), "valid_max": I2(1)}),
+    "packed": ("i2", [-32767, 0, 10, 11], {"valid_range": I2([0, 10]), "scale_factor": -0.5}),
+    "packed-floats": ("i2", [0, 10, 11], {"valid_max": 10.0, "scale_factor": F4(0.5)}),
+    "unsigned": ("i1", [0, 1, -56, -55], {"valid_range": I1([1, -56]), "_Unsigned": "true"}),
+}
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("case", RANGES)
+def test_valid_range(path, format, case):
+    dtype, values, attributes = RANGES[case]
+    array = open_volume(write_line(path, values, dtype, format, **attributes), valid_range=True)
+    assert array.compute().dtype == array.dtype
+    np.testing.assert_array_equal(array, as_netcdf4_reads(path))
+    with pytest.warns(UserWarning, match="'v' has valid_.*valid_range=True") as caught:
+        assert open_volume(path).name != array.name
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values", "attributes", "expected"),
+    [
+        ("i2", [-1, 0, 3, 4], {"scale_factor": 0.1, "valid_range": [0, 0.3]}, [NAN, 0, 0.3, NAN]),
+        ("i2", [1, 2], {"scale_factor": -2.0, "add_offset": 9.0, "valid_min": 7.0}, [7, NAN]),
+        ("i1", [1, -56, -55], {"valid_range": I2([0, 200])}, [1, 200, NAN]),
+        ("i1", [1, -56, -55], {"valid_max": I2(200), "_Unsigned": "true"}, [1, 200, NAN]),
+        ("u1", [254, 255, 1], {"valid_min": I1(-1), "_Unsigned": "false"}, [NAN, -1, 1]),
+        ("f4", [0.1, 0.2], {"valid_range": [-1e300, 0.1]}, [F4(0.1), NAN]),
+        ("i8", [2**60, 2**60 + 1], {"valid_max": 2**60}, [2**60, NAN]),
+    ],
+)
+def test_valid_range_in_another_type(path, dtype, values, attributes, expected):
+    """netCDF4 ignores most of these."""
+    array = open_volume(write_line(path, values, dtype, **attributes), valid_range=True)
+    np.testing.assert_allclose(array, expected, rtol=1e-15)
+
+
+@pytest.mark.parametrize("write", [write_hdf5, write_zarr])
+def test_valid_range_in_hdf5_and_zarr(path, write):
+    values = volume()
+    write(path, values, attributes={"valid_range": [10, 50]})
+    expected = np.ma.masked_outside(F4(values), 10, 50).filled(NAN)
+    np.testing.assert_array_equal(open_volume(path, valid_range=True), expected)
+
+
+@pytest.mark.parametrize("limits", ["0 to 9", [1, 2, 3], [9, 0]])
+def test_faulty_valid_range_fails_only_if_applied(path, limits):
+    write_line(path, [1, 20], "i2", valid_range=limits)
+    with pytest.warns(UserWarning, match="valid_range"):
+        np.testing.assert_array_equal(open_volume(path).compute(), I2([1, 20]), strict=True)
+    with pytest.raises(UnreadableFileError, match=r"'v' .*valid.range"):
+        open_volume(path, valid_range=True)
+
+
+def test_valid_range_in_the_command(path):
+    warnings.simplefilter("default")
+    with netCDF4.Dataset(write_line(path, [10, 30, 251], "u1", valid_max=100), "a") as dataset:
+        dataset.createVariable("x", "f4", "x").valid_min = 0
+        dataset.createVariable("w", "f4", "x").valid_min = 0
+        dataset["w"][:] = [1, 3, -1]
+    out, warning = run("reduce", path, "--var=v", "--stat=max")[1:]
+    assert out.split() == ["max", "251"]
+    assert warning.count("\n") == 1
+    assert "has valid_max" in warning and "give --valid-range" in warning
+    assert reduce_to_json(path, "--var v --stat nanmax --valid-range") == {"nanmax": 30}
+    found = reduce_to_json(path, "--var v --stat nanmean --weights w --valid-range")
+    assert found == {"nanmean": 25}
+
+
+@pytest.mark.parametrize("name", ["minc1-no-att", "minc1_4d", "minc2-no-att", "small"])
+def test_minc_is_named(name):
+    path = Path(pytest.importorskip("nibabel").__file__).parent / f"tests/data/{name}.mnc"
+    var = "minc-2.0/image/0/image" if h5py.is_hdf5(path) else "image"
+    with pytest.warns(UserWarning, match="MINC image, whose sign and scaling are not applied"):
+        open_volume(path, var=var, valid_range=True)
+
+
+@pytest.mark.parametrize(("key", "harmless"), [("unitSI", 1), ("Offset", 0), ("MissingValue", -9)])
+def test_another_conventions_attribute_is_named(path, key, harmless):
+    write_hdf5(path, F4([1, 5]), "quiet", {key: harmless, "_FillValue": -9})
+    write_hdf5(path, F4([1, 5]), "loud", {key: 5})
+    np.testing.assert_array_equal(open_volume(path, var="quiet"), [1, 5])
+    with pytest.warns(UserWarning, match=f"'loud' has {key}, .* not applied"):
+        np.testing.assert_array_equal(open_volume(path, var="loud"), [1, 5])

@@ -45,6 +45,11 @@ def _add_statistic_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("what to compute")
     group.add_argument("--var", metavar="NAME", help="the variable, in a file that holds several")
     group.add_argument(
+        "--valid-range",
+        action="store_true",
+        help="treat values outside the file's valid_range, valid_min or valid_max as missing",
+    )
+    group.add_argument(
         "--stat",
         action="append",
         choices=STATISTICS,

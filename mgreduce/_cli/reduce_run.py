@@ -41,10 +41,12 @@ def reduce_file(arguments: argparse.Namespace, names: Sequence[str]) -> int:
 
 
 def _reduce(arguments: argparse.Namespace, names: Sequence[str]) -> None:
-    path = arguments.file
+    path, valid_range = arguments.file, arguments.valid_range
     with opening_file():
-        volume = open_labelled(path, var=arguments.var, **raw_options(arguments))
-        weights, weight_files = open_weights(path, arguments.weights, volume)
+        volume = open_labelled(
+            path, var=arguments.var, valid_range=valid_range, **raw_options(arguments)
+        )
+        weights, weight_files = open_weights(path, arguments.weights, volume, valid_range)
     axes = choose_axes(path, volume, arguments.axis)
     workers = choose_workers(arguments, int(volume.array.nbytes))
     stats = partial(

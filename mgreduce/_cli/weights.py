@@ -13,7 +13,7 @@ from mgreduce._files.errors import UnknownVariableError
 
 
 def open_weights(
-    path: Path, text: str | None, volume: LabelledVolume
+    path: Path, text: str | None, volume: LabelledVolume, valid_range: bool
 ) -> tuple[da.Array | None, frozenset[Path]]:
     """Weights that broadcast to the volume, and the files that they come from."""
     if text is None:
@@ -21,7 +21,7 @@ def open_weights(
     cosine = re.fullmatch(r"cos\((.+)\)", text)
     name = cosine[1] if cosine else text
     try:
-        weights = open_labelled(path, var=name)
+        weights = open_labelled(path, var=name, valid_range=valid_range)
     except UnknownVariableError as error:
         raise CommandError(
             f"{path} has no variable '{name}': set --weights to NAME or 'cos(NAME)', "

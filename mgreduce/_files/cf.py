@@ -1,24 +1,46 @@
 """The CF conventions' attributes, as NetCDF, HDF5 and Zarr files carry them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mgreduce._files.contents import Contents, Variable
-from mgreduce._files.decoded import DecodedSource
+from mgreduce._files.contents import Contents, ValidRange, Variable
+from mgreduce._files.contiguous import ContiguousSource
+from mgreduce._files.decoded import UNLIMITED, DecodedRun, DecodedSource
 from mgreduce._files.errors import printable, setting_aside
 from mgreduce._files.source import Source
 
 PACKING = ("scale_factor", "add_offset")
 FILLS = ("_FillValue", "missing_value")
+LIMITS = ("valid_range", "valid_min", "valid_max")
 # Each lists the variables that serve its owner.
 REFERENCES = ("bounds", "climatology", "coordinates", "grid_mapping")
-ATTRIBUTES = (*PACKING, *FILLS, *REFERENCES, "_Unsigned", "units", "calendar")
+# Other conventions' scales, offsets and fills, with the value that changes nothing, if any.
+FOREIGN: dict[str, Any] = {
+    **dict.fromkeys(("unitSI", "scaling_factor", "ScaleFactor", "Slope"), 1),
+    **dict.fromkeys(("Offset", "Intercept"), 0),
+    **dict.fromkeys(("FillValue", "MissingValue")),
+}
+# Only MINC 1 has these attributes, and only MINC 2 this path.
+MINC_ATTRIBUTES, MINC_IMAGE = ("signtype", "image-max"), r"minc-2\.0/image/\d+/image"
+ATTRIBUTES = (
+    *(*PACKING, *FILLS, *LIMITS, *REFERENCES, *FOREIGN, *MINC_ATTRIBUTES),
+    *("_Unsigned", "units", "calendar"),
+)
+# What NetCDF puts in a cell that was never written, if the variable has no _FillValue.
+DEFAULT_FILLS = {
+    **{"i1": -127, "i2": -32767, "i4": 1 - 2**31, "i8": 2 - 2**63},
+    **{"u1": 255, "u2": 65535, "u4": 2**32 - 1, "u8": 2**64 - 2},
+    **dict.fromkeys(("f4", "f8"), 9.969209968386869e36),
+}
 
 Attributes = Mapping[str, Any]
+Limits = tuple[Any, Any]  # Each is a NumPy number, whose dtype matters, or None.
 
 
 def apply_conventions(
@@ -37,15 +59,50 @@ def apply_conventions(
     variables, failures = [], dict(unreadable or {})
     for variable, attributes in found:
         with setting_aside(variable.name, failures):
+            stored, suspect = variable.source, None
+            # Bytes have too few values to spare one, so NetCDF's readers assume no fill for them.
+            if format_name.startswith("NetCDF") and stored.dtype.itemsize > 1:
+                attributes, suspect = _with_default_fill(path, variable, attributes)
+            decode = partial(decoded, stored, attributes, suspect=suspect)
+            limits = " and ".join(key for key in LIMITS if key in attributes)
             labelled = replace(
                 variable,
-                source=decoded(variable.source, attributes),
+                source=decode(),
                 units=text(attributes.get("units")),
                 calendar=text(attributes.get("calendar")),
                 auxiliary=variable.auxiliary or variable.name.rpartition("/")[::2] in serving,
+                unapplied=tuple(_unapplied(variable, attributes)),
+                valid_range=ValidRange(limits, partial(decode, limited=True)) if limits else None,
             )
             variables.append(labelled)
     return Contents(path, format_name, variables, refused, failures)
+
+
+def _with_default_fill(
+    path: Path, variable: Variable, attributes: Attributes
+) -> tuple[Attributes, tuple[float, str] | None]:
+    """In floats it is missing. In integers it may be data, such as a saturated pixel."""
+    dtype = variable.source.dtype
+    if "_FillValue" in attributes or (fill := DEFAULT_FILLS.get(dtype.str[1:])) is None:
+        return attributes, None
+    if dtype.kind == "f":
+        return {**attributes, "_FillValue": fill}, None
+    warning = (
+        f"{printable(path)}: variable '{variable.name}' stores {fill}, NetCDF's default fill for "
+        "cells never written, which is read as data: set its _FillValue if it means missing"
+    )
+    return attributes, (fill, warning)
+
+
+def _unapplied(variable: Variable, attributes: Attributes) -> Iterator[str]:
+    is_minc = attributes.keys() & MINC_ATTRIBUTES or re.fullmatch(MINC_IMAGE, variable.name)
+    if is_minc and variable.source.dtype.kind in "iu":
+        yield "is a MINC image, whose sign and scaling are not applied: convert it to NIfTI"
+    for key in sorted(FOREIGN.keys() & attributes.keys()):
+        numbers = _numbers(attributes[key])
+        harmless = _fills(attributes) if FOREIGN[key] is None else [FOREIGN[key]]
+        if not (np.isin(numbers, harmless) | np.isnan(numbers)).all():
+            yield f"has {key}, which is no CF attribute and is not applied"
 
 
 def text(attribute: Any) -> str | None:
@@ -54,28 +111,102 @@ def text(attribute: Any) -> str | None:
     return printable(attribute) or None if isinstance(attribute, str | bytes) else None
 
 
-def decoded(source: Source, attributes: Attributes) -> Source:
+def decoded(
+    source: Source,
+    attributes: Attributes,
+    *,
+    limited: bool = False,
+    suspect: tuple[float, str] | None = None,
+) -> Source:
+    """With `limited`, values outside the valid range are missing too."""
     stored = source.dtype
     if stored.kind not in "iuf":
         return source
-    unsigned = stored.kind == "i" and (text(attributes.get("_Unsigned")) or "").lower() == "true"
-    packing = {key: _numbers(attributes[key]) for key in PACKING if key in attributes}
-    for key, numbers in packing.items():
-        if numbers.size != 1 or not np.isfinite(numbers).all():
-            raise ValueError(f"{key} is {attributes[key]!r}, and not one finite number")
-    scale = float(packing["scale_factor"][0]) if "scale_factor" in packing else 1
-    offset = float(packing["add_offset"][0]) if "add_offset" in packing else 0
-    fills = [n for key in FILLS if key in attributes for n in _numbers(attributes[key]).tolist()]
-    missing = tuple(sorted(set(_as_stored(fills, stored, unsigned))))
+    packing = {key: _counted(attributes, key, 1)[0] for key in PACKING if key in attributes}
+    if not np.isfinite(list(packing.values())).all():
+        raise ValueError(f"its {' and '.join(packing)} must be finite")
+    scale, offset = float(packing.get("scale_factor", 1)), float(packing.get("add_offset", 0))
+    limits = _limits(attributes) if limited else (None, None)
+    meant = _meant_dtype(stored, attributes, limits)
+    valid = _valid(limits, stored, meant, packing)
+    missing = tuple(sorted(set(_as_stored(_fills(attributes), stored, meant))))
+    if suspect and (
+        suspect[0] in missing or not valid[0] <= _recast(suspect[0], stored, meant) <= valid[1]
+    ):
+        suspect = None
     if scale != 1 or offset != 0:
-        dtype = np.result_type(np.float32, stored, *(n.dtype for n in packing.values()))
-    elif missing:
+        dtype = np.result_type(np.float32, stored, *packing.values())
+    elif missing or valid != UNLIMITED:
         dtype = stored if stored.kind == "f" else np.result_type(np.float32, stored)
-    elif unsigned:
-        dtype = np.dtype(f"u{stored.itemsize}")
+    elif meant != stored or suspect:
+        dtype = meant
     else:
         return source
-    return DecodedSource(source, dtype, scale, offset, missing, unsigned)
+    unsigned = None if meant == stored else meant.kind == "u"
+    decoding = (dtype, scale, offset, missing, unsigned, valid, suspect)
+    if dtype == stored and isinstance(source, ContiguousSource):
+        return DecodedRun(source, *decoding)
+    return DecodedSource(source, *decoding)
+
+
+def _meant_dtype(stored: np.dtype, attributes: Attributes, limits: Limits) -> np.dtype:
+    """The stored dtype, with the sign that the attributes give it."""
+    said = str(text(mark := attributes.get("_Unsigned")) or mark).lower()
+    kind = {"true": "u", "false": "i"}.get(said)
+    low, high = limits
+    # Before _Unsigned, a range such as 0 to 255 marked bytes as unsigned.
+    if kind is None and stored == "i1" and low is not None and high is not None:
+        is_packed = any(key in attributes for key in PACKING) and high.dtype.kind == "f"
+        kind = "u" if low >= 0 and 127 < high <= 255 and not is_packed else None
+    return np.dtype(f"{kind}{stored.itemsize}") if kind and stored.kind != "f" else stored
+
+
+def _limits(attributes: Attributes) -> Limits:
+    if "valid_range" in attributes:
+        low, high = _counted(attributes, "valid_range", 2)
+    else:
+        low, high = (_counted(attributes, k, 1)[0] if k in attributes else None for k in LIMITS[1:])
+    return low, high
+
+
+def _valid(
+    limits: Limits, stored: np.dtype, meant: np.dtype, packing: Mapping[str, np.number]
+) -> tuple[float, float]:
+    """The limits as numbers to compare with the stored ones, once those have their sign."""
+    valid = list(UNLIMITED)
+    for end, limit in enumerate(limits):
+        if limit is None or np.isnan(limit):
+            continue
+        with np.errstate(all="ignore"):
+            if stored.kind == "f":
+                valid[end] = float(stored.type(limit))
+            elif _is_unpacked(limit, packing):
+                scale, offset = packing.get("scale_factor", 1), packing.get("add_offset", 0)
+                # Rounded as the values were, so that one on the limit stays valid.
+                valid[end ^ int(scale < 0)] = float(np.rint((np.float64(limit) - offset) / scale))
+            else:
+                valid[end] = _recast(limit.item(), stored, meant)
+    if valid[0] > valid[1]:
+        raise ValueError(f"its valid range, from {limits[0]} to {limits[1]}, holds no value")
+    return valid[0], valid[1]
+
+
+def _is_unpacked(limit: np.number, packing: Mapping[str, np.number]) -> bool:
+    """CF wants limits in stored units, but some files give floats in the unpacked ones."""
+    if not packing or limit.dtype.kind != "f":
+        return False
+    return limit.dtype == np.result_type(*packing.values()) or not float(limit).is_integer()
+
+
+def _fills(attributes: Attributes) -> list[float]:
+    return [n for key in FILLS if key in attributes for n in _numbers(attributes[key]).tolist()]
+
+
+def _counted(attributes: Attributes, key: str, count: int) -> np.ndarray:
+    if (numbers := _numbers(attributes[key])).size != count:
+        wanted = "one number" if count == 1 else f"{count} numbers"
+        raise ValueError(f"{key} is {attributes[key]!r}, and not {wanted}")
+    return numbers
 
 
 def _numbers(attribute: Any) -> np.ndarray:
@@ -89,7 +220,7 @@ def _numbers(attribute: Any) -> np.ndarray:
         return np.empty(0)
 
 
-def _as_stored(fills: list[float], stored: np.dtype, unsigned: bool) -> Iterable[float]:
+def _as_stored(fills: list[float], stored: np.dtype, meant: np.dtype) -> Iterable[float]:
     """The fill values as the file would hold them. NaN needs no replacing."""
     for fill in fills:
         if stored.kind == "f":
@@ -98,8 +229,13 @@ def _as_stored(fills: list[float], stored: np.dtype, unsigned: bool) -> Iterable
             if np.isfinite(rounded) or np.isinf(fill):
                 yield rounded
         elif float(fill).is_integer():
-            limits = np.iinfo(stored)
-            if unsigned and limits.max < fill < 2**limits.bits:
-                fill -= 2**limits.bits
-            if limits.min <= fill <= limits.max:
-                yield int(fill)
+            whole = _recast(int(fill), meant, stored)
+            if np.iinfo(stored).min <= whole <= np.iinfo(stored).max:
+                yield whole
+
+
+def _recast(number: float, given: np.dtype, wanted: np.dtype) -> float:
+    """The same bits as an integer of another sign. A number that `given` cannot hold stays."""
+    if float(number).is_integer() and np.iinfo(given).min <= number <= np.iinfo(given).max:
+        return np.array(number, given).view(wanted).item()
+    return number

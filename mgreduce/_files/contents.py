@@ -1,8 +1,9 @@
 """What a reader finds in a file, and the choice of one variable."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from mgreduce._files.errors import UnknownVariableError, UnreadableFileError, printable
 from mgreduce._files.keywords import spelled
@@ -11,6 +12,13 @@ from mgreduce._files.source import Source
 # The variable's name in formats that give it none.
 UNNAMED = "data"
 MAX_CHOICES_SHOWN = 40
+
+
+class ValidRange(NamedTuple):
+    # The names of the attributes that give it.
+    attributes: str
+    # Makes the source with NaN outside it. A faulty range raises only here, with ValueError.
+    apply: Callable[[], Source]
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,9 @@ class Variable:
     calendar: str | None = None
     # It serves another variable, as coordinates, labels or a smaller copy do.
     auxiliary: bool = False
+    # What the file says of its values and we don't apply, each as the end of a warning.
+    unapplied: tuple[str, ...] = ()
+    valid_range: ValidRange | None = None
 
     def __post_init__(self) -> None:
         if len(self.axes) != len(self.source.shape):

@@ -1,10 +1,16 @@
 """Stored numbers turned into the values that they stand for."""
 
+import math
+import warnings
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
+from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.source import Source
+
+UNLIMITED = (-math.inf, math.inf)
 
 
 @dataclass(frozen=True)
@@ -16,11 +22,15 @@ class DecodedSource:
     scale: float = 1
     offset: float = 0
     missing: tuple[float, ...] = ()
-    # The signed integers in the file stand for unsigned ones.
-    unsigned: bool = False
+    # Whether the integers stand for unsigned ones or signed ones, if their dtype is wrong.
+    unsigned: bool | None = None
+    # Values outside these limits, before scaling, become NaN too.
+    valid: tuple[float, float] = UNLIMITED
+    # A stored value that stays, and the warning to give on meeting it.
+    suspect: tuple[float, str] | None = None
 
     def __dask_tokenize__(self) -> object:
-        decoding = (self.dtype, self.scale, self.offset, self.missing, self.unsigned)
+        decoding = (self.dtype, self.scale, self.offset, self.missing, self.unsigned, self.valid)
         return self.stored.__dask_tokenize__(), repr(decoding)
 
     @property
@@ -32,16 +42,42 @@ class DecodedSource:
         return self.stored.natural_chunk_shape(stored_bytes)
 
     def read(self, slices: tuple[slice, ...]) -> np.ndarray:
-        stored = self.stored.read(slices)
+        return self._decode(self.stored.read(slices), self.dtype)
+
+    def _decode(self, stored: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        """In place, if `stored` already has the dtype."""
+        if self.suspect and (stored == self.suspect[0]).any():
+            warnings.warn(self.suspect[1], stacklevel=1)
         masks = [stored == value for value in self.missing]
-        if self.unsigned:
-            stored = stored.view(f"u{stored.itemsize}")
-        values = stored.astype(self.dtype, copy=False)
+        if self.unsigned is not None:
+            stored = stored.view(f"{'u' if self.unsigned else 'i'}{stored.itemsize}")
+        if self.valid != UNLIMITED:
+            masks += [stored < self.valid[0], stored > self.valid[1]]
+        values = stored.astype(dtype, copy=False)
         # Before scaling, which a fill value near the largest float would overflow.
-        for mask in masks:
+        for mask in filter(np.any, masks):
             np.copyto(values, np.nan, where=mask)
         if self.scale != 1:
             values *= self.scale
         if self.offset != 0:
             values += self.offset
         return values
+
+
+@dataclass(frozen=True)
+class DecodedRun(DecodedSource):
+    """A plain run that keeps its dtype, so it can still be read straight into a buffer."""
+
+    stored: ContiguousSource
+
+    @property
+    def stored_dtype(self) -> np.dtype:
+        return self.stored.stored_dtype
+
+    @property
+    def order(self) -> Literal["C", "F"]:
+        return self.stored.order
+
+    def read_into(self, slices: tuple[slice, ...], out: np.ndarray) -> None:
+        self.stored.read_into(slices, out)
+        self._decode(out, out.dtype)

@@ -75,7 +75,9 @@ class Hdf5Source:
             if written.shape == box_shape(slices):
                 return written
             # A NetCDF variable can end before its unlimited dimension does.
-            box = np.full(box_shape(slices), dataset.fillvalue, self.dtype)
+            # HDF5's own fill value is 0 if the variable was written without filling.
+            default = cf.DEFAULT_FILLS.get(self.dtype.str[1:], dataset.fillvalue)
+            box = np.full(box_shape(slices), dataset.attrs.get("_FillValue", default), self.dtype)
             box[tuple(map(slice, written.shape))] = written
             return box
 

@@ -20,5 +20,9 @@ def spelled(keyword: str) -> str:
     return _prefix.get() + keyword
 
 
+def switched_on(keyword: str) -> str:
+    return spelled(keyword).replace("_", "-") if _prefix.get() else f"{keyword}=True"
+
+
 def raw_keywords() -> str:
     return f"{spelled('shape')} and {spelled('dtype')}"

@@ -13,6 +13,7 @@ from mgreduce._files.contents import Contents, Variable
 from mgreduce._files.formats import read_contents
 from mgreduce._files.source import to_dask_array
 from mgreduce._files.tiff_folder import TiffFolderSource
+from mgreduce._files.volume import choose_variable
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,11 @@ def open_labelled(
     shape: tuple[int, ...] | None = None,
     dtype: DTypeLike | None = None,
     offset: int = 0,
+    valid_range: bool = False,
 ) -> LabelledVolume:
     """`open_volume`, with labels."""
     contents = read_contents(path, shape, dtype, offset)
-    variable = contents.select(var)
+    variable = choose_variable(contents, var, valid_range)
     array = to_dask_array(variable.source, chunks, contents.path, variable.stored_chunks)
     coordinates = tuple(_coordinate(contents, variable, axis) for axis in range(array.ndim))
     files = frozenset({contents.path, *_files_behind(variable.source)})

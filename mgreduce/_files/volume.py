@@ -1,12 +1,17 @@
 """`open_volume`: a file as a Dask array."""
 
 import os
+import warnings
+from dataclasses import replace
 from typing import Any
 
 import dask.array as da
 from numpy.typing import DTypeLike
 
+from mgreduce._files.contents import Contents, Variable
+from mgreduce._files.errors import UnreadableFileError, printable
 from mgreduce._files.formats import read_contents
+from mgreduce._files.keywords import switched_on
 from mgreduce._files.source import to_dask_array
 
 
@@ -18,6 +23,7 @@ def open_volume(
     shape: tuple[int, ...] | None = None,
     dtype: DTypeLike | None = None,
     offset: int = 0,
+    valid_range: bool = False,
 ) -> da.Array:
     """Open an array in a file as a lazy Dask array, in the native byte order.
 
@@ -36,6 +42,9 @@ def open_volume(
         ``array.chunk-size``. A size such as ``"8MiB"`` does the same within that size.
     shape, dtype, offset
         For raw binary only: the array's shape in C order, its dtype, and the bytes before it.
+    valid_range
+        Whether values outside a variable's ``valid_range``, ``valid_min`` or ``valid_max`` become
+        NaN. Otherwise they stay, with a warning.
 
     Raises
     ------
@@ -48,5 +57,25 @@ def open_volume(
         If the format's library is not installed.
     """
     contents = read_contents(path, shape, dtype, offset)
-    variable = contents.select(var)
+    variable = choose_variable(contents, var, valid_range)
     return to_dask_array(variable.source, chunks, contents.path, variable.stored_chunks)
+
+
+def choose_variable(contents: Contents, var: str | None, valid_range: bool) -> Variable:
+    """The variable to read, with a warning for whatever of its meaning is not applied."""
+    variable = contents.select(var)
+    subject = f"{printable(contents.path)}: variable '{variable.name}'"
+    for feature in variable.unapplied:
+        warnings.warn(f"{subject} {feature}", stacklevel=3)
+    if variable.valid_range and valid_range:
+        try:
+            return replace(variable, source=variable.valid_range.apply())
+        except ValueError as error:
+            raise UnreadableFileError(f"{subject} cannot be limited: {error}") from error
+    if variable.valid_range:
+        warnings.warn(
+            f"{subject} has {variable.valid_range.attributes}, and values outside are read as "
+            f"data: give {switched_on('valid_range')} to make them NaN",
+            stacklevel=3,
+        )
+    return variable
