@@ -106,6 +106,13 @@ def test_dtypes_and_odd_shapes(tmp_path, suffix, shape):
         assert (found.shape, found.dtype.kind) == (expected.shape, expected.dtype.kind)
 
 
+@pytest.mark.parametrize("suffix", SUFFIXES[:-1])
+def test_range_of_signed_integers_does_not_wrap(tmp_path, suffix):
+    path = write_npy(tmp_path / "in", np.int16([[-10000, 1], [30000, 3]]))
+    reduce(path, "--stat ptp --axis 0 -o", out := tmp_path / f"out{suffix}")
+    np.testing.assert_array_equal(read_back(out, ["ptp"], (2,)), [[40000, 2]])
+
+
 @pytest.mark.parametrize(("suffix", "engine"), [(".nc", "netcdf4"), (".zarr", "zarr")])
 def test_labels_are_kept(tmp_path, suffix, engine):
     path, out = tmp_path / "in.nc", tmp_path / f"out{suffix}"

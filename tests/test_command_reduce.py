@@ -47,6 +47,13 @@ def test_every_statistic(tmp_path):
         np.testing.assert_allclose(values, expected, rtol=1e-13, err_msg=name)
 
 
+@pytest.mark.parametrize("bits", [8, 16, 32, 64])
+def test_range_of_signed_integers_does_not_wrap(tmp_path, bits):
+    ends = np.array([-(2 ** (bits - 1)), 2 ** (bits - 1) - 1], f"i{bits // 8}")
+    finished = run("reduce", write_npy(tmp_path / "in", ends), "--stat=ptp")
+    assert (finished.out.split(), finished.err) == (["ptp", str(2**bits - 1)], "")
+
+
 def test_default_statistics_skip_nan(tmp_path):
     path = write_npy(tmp_path / "in", np.array([1, np.nan, 3]))
     assert reduce(path) == "count    2\nnanmin   1.0\nnanmax   3.0\nnanmean  2.0\nnanstd   1.0\n"

@@ -14,16 +14,21 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
 import mgreduce
-from mgreduce._files.writers import Put
+from mgreduce._files.writers import Layout, Put
 
 Key = Any
 
 
 class Delivery:
-    def __init__(self, results: Mapping[str, da.Array], puts: Sequence[Put]) -> None:
-        """The results have the same chunks, as those of one `stats` call do."""
+    def __init__(
+        self, results: Mapping[str, da.Array], layout: Layout, puts: Sequence[Put]
+    ) -> None:
+        """The results have the same chunks, as those of one `stats` call do.
+
+        They are delivered with the dtypes of the layout, which lists them in the same order.
+        """
         on_host = [mgreduce.to_host(result) for result in results.values()]
-        self._names, self._puts = list(results), puts
+        self._variables, self._puts = layout.variables, puts
         self._edges = [[0, *accumulate(lengths)] for lengths in on_host[0].chunks]
         self._name = f"parcel-{uuid.uuid4().hex}"
         self.graph = dict(HighLevelGraph.merge(*(array.dask for array in on_host)))
@@ -43,7 +48,10 @@ class Delivery:
     def unpack(self, key: Key, parcel: list[np.ndarray]) -> None:
         """Empties the parcel, because Dask holds on to it."""
         box = tuple(slice(at[i], at[i + 1]) for at, i in zip(self._edges, key[1:], strict=True))
-        blocks = dict(zip(self._names, parcel, strict=True))
+        blocks = {
+            variable.name: block.astype(variable.dtype, copy=False)
+            for variable, block in zip(self._variables, parcel, strict=True)
+        }
         parcel.clear()
         if all(part.stop > part.start for part in box):
             for put in self._puts:

@@ -74,7 +74,8 @@ def _reduce(arguments: argparse.Namespace, names: Sequence[str]) -> None:
         progress = stack.enter_context(Progress())
         client = stack.enter_context(workers)
         with reducing(path):
-            delivery = Delivery(stats(volume.array, weights=weights, device=arguments.device), puts)
+            results = stats(volume.array, weights=weights, device=arguments.device)
+            delivery = Delivery(results, layout, puts)
             if client:
                 on_cluster.deliver(client, delivery, progress)
             else:

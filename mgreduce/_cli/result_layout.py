@@ -33,6 +33,9 @@ def _axis(volume: LabelledVolume, number: int) -> Axis:
 
 
 def _variable(volume: LabelledVolume, statistic: str, dtype: np.dtype) -> Variable:
+    if statistic == "ptp" and dtype.kind == "i":
+        # The difference can pass the largest signed value. It wraps, so its bits are right.
+        dtype = np.dtype(f"u{dtype.itemsize}")
     kept_by = LOCATIONS if " since " in (volume.units or "") else LOCATIONS + AMOUNTS
     if statistic.removeprefix("nan") in kept_by:
         return Variable(statistic, dtype, volume.units, volume.calendar)
