@@ -11,6 +11,8 @@ from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.source import Source
 
 UNLIMITED = (-math.inf, math.inf)
+# Few enough values that their mask stays in the cache.
+SEARCH_LENGTH = 2**18
 
 
 @dataclass(frozen=True)
@@ -46,16 +48,16 @@ class DecodedSource:
 
     def _decode(self, stored: np.ndarray, dtype: np.dtype) -> np.ndarray:
         """In place, if `stored` already has the dtype."""
-        if self.suspect and (stored == self.suspect[0]).any():
+        if self.suspect and _holds(stored, self.suspect[0]):
             warnings.warn(self.suspect[1], stacklevel=1)
-        masks = [stored == value for value in self.missing]
+        masks = [stored == value for value in self.missing if _holds(stored, value)]
         if self.unsigned is not None:
             stored = stored.view(f"{'u' if self.unsigned else 'i'}{stored.itemsize}")
         if self.valid != UNLIMITED:
             masks += [stored < self.valid[0], stored > self.valid[1]]
         values = stored.astype(dtype, copy=False)
         # Before scaling, which a fill value near the largest float would overflow.
-        for mask in filter(np.any, masks):
+        for mask in masks:
             np.copyto(values, np.nan, where=mask)
         if self.scale != 1:
             values *= self.scale
@@ -81,3 +83,12 @@ class DecodedRun(DecodedSource):
     def read_into(self, slices: tuple[slice, ...], out: np.ndarray) -> None:
         self.stored.read_into(slices, out)
         self._decode(out, out.dtype)
+
+
+def _holds(stored: np.ndarray, value: float) -> bool:
+    """Most chunks hold no fill, and a search costs far less than a whole mask."""
+    flat, wanted = stored.ravel("K"), np.array(value, stored.dtype)
+    if not stored.dtype.isnative and value:  # Bits need no swapping, but zero has two forms.
+        flat, wanted = flat.view(f"u{flat.itemsize}"), wanted.view(f"u{flat.itemsize}")
+    starts = range(0, flat.size, SEARCH_LENGTH)
+    return any((flat[start : start + SEARCH_LENGTH] == wanted).any() for start in starts)
