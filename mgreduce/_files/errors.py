@@ -1,6 +1,7 @@
 """What a reader raises when a file is at fault, in words that are safe to print."""
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,6 +13,12 @@ def printable(text: object) -> str:
     if isinstance(text, bytes):
         text = text.decode(errors="backslashreplace")
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def warn_about(path: Path, caveats: Iterable[str]) -> None:
+    """For a reader to call. Each caveat ends a sentence that begins with the file's name."""
+    for caveat in caveats:
+        warnings.warn(printable(f"{path} {caveat}"), stacklevel=5)
 
 
 class UnreadableFileError(OSError, ValueError):
@@ -39,7 +46,7 @@ def blamed_on(path: Path, format_name: str) -> Iterator[None]:
     """Report any failure as the file's: on bad bytes, libraries raise all kinds of error."""
     try:
         yield
-    except (UnreadableFileError, ImportError, MemoryError):
+    except (UnreadableFileError, ImportError, MemoryError, UserWarning):
         raise
     except FileNotFoundError as error:
         raise MissingFileError(f"{error.filename or path} does not exist") from error

@@ -17,6 +17,13 @@ from mgreduce._files.raw import read_raw
 
 PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
+ARCHIVES = {
+    b"PK\x03\x04": "a zip",
+    b"BZh": "a bzip2",
+    b"\xfd7zXZ\0": "an xz",
+    b"\x28\xb5\x2f\xfd": "a Zstandard",
+}
+
 
 class Format(NamedTuple):
     name: str
@@ -85,7 +92,7 @@ def _file_format(path: Path) -> Format | None:
             return Format("HDF5", hdf5.read_hdf5)
     if nifti.is_nifti(head):
         return Format("NIfTI", nifti.read_nifti)
-    if mrc.is_mrc(head):
+    if mrc.is_mrc(head, None if gzipped else path.stat().st_size):
         return Format("MRC", mrc.read_mrc)
     return None
 
@@ -97,11 +104,18 @@ def _unknown_format(path: Path) -> UnreadableFileError:
             f"{path} holds pickled Python objects, which are never loaded because they can run "
             "code: save the array as .npy"
         )
-    if gzipped or head.startswith(b"PK\x03\x04"):
+    if nifti.is_header_of_a_pair(head):
         return UnreadableFileError(
-            f"{path} is a {'gzip' if gzipped else 'zip'} archive: unpack it first. Only NIfTI "
-            "and MRC are read through gzip, and here no whole header of either was found"
+            f"{path} is the header of a NIfTI pair, .hdr with .img: save the image as one .nii"
         )
+    if gzipped:
+        return UnreadableFileError(
+            f"{path} is a gzip archive: unpack it first. Only NIfTI and MRC are read through "
+            "gzip, and here no whole header of either was found"
+        )
+    for start, kind in ARCHIVES.items():
+        if head.startswith(start):
+            return UnreadableFileError(f"{path} is {kind} archive: unpack it first")
     cause = "truncated, damaged or in an unknown format" if head else "empty"
     return UnreadableFileError(
         f"{path} is {cause}. The formats are .npy, Zarr, HDF5, NetCDF, TIFF, NIfTI and MRC, "

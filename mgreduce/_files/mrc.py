@@ -1,21 +1,37 @@
 """MRC and CCP4 maps, plain or gzipped. mrcfile parses the header."""
 
+import math
+import struct
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mgreduce._files.contents import Contents, single_array
+from mgreduce._files.errors import UnreadableFileError, warn_about
 from mgreduce._files.gzipped import open_run, read_head
 from mgreduce._files.libraries import import_for
 from mgreduce._files.stamp import Stamp
 
 HEADER_BYTES = 1024
 AXES = {1: "x", 2: "y", 3: "z"}
+# mrcfile has no dtype for these.
+UNREAD_MODES = {3: "complex 16-bit integers", 16: "RGB", 101: "4-bit values"}
+# IMOD puts its stamp and a word of flags in the header's spare bytes.
+IMOD_OFFSET, IMOD_STAMP, IMOD_SIGNED, IMOD_4_BIT = 152, 1146047817, 1, 16
 
 
-def is_mrc(head: bytes) -> bool:
-    return head[208:211] == b"MAP" and head[211:212] in (b" ", b"\0")
+def is_mrc(head: bytes, file_size: int | None) -> bool:
+    """`file_size` is None for a compressed file."""
+    if head[208:212] in (b"MAP ", b"MAP\0"):
+        return True
+    if len(head) < HEADER_BYTES:
+        return False
+    # Old files have no mark. Their axis codes and their exact size tell them from raw binary.
+    words = struct.unpack_from(f"{_byte_order(head)}24i", head)
+    lengths, codes, start = words[:3], words[16:19], HEADER_BYTES + words[23]
+    sizes = [start + math.prod(lengths) * itemsize for itemsize in (1, 2, 4, 8)]
+    return sorted(codes) == sorted(AXES) and min(lengths) > 0 and file_size in (None, *sizes)
 
 
 def read_mrc(path: Path) -> Contents:
@@ -29,8 +45,22 @@ def read_mrc(path: Path) -> Contents:
     header = np.frombuffer(head, layout, count=1).reshape(()).view(np.recarray)
     if header.nsymbt < 0:
         raise ValueError(f"it claims an extended header of {header.nsymbt} bytes")
+    if held := UNREAD_MODES.get(int(header.mode)):
+        raise UnreadableFileError(
+            f"{path} is MRC of mode {header.mode}, {held}, which is not read: convert it to mode 2"
+        )
     shape = tuple(map(int, mrcfile.utils.data_shape_from_header(header)))
     dtype = mrcfile.utils.data_dtype_from_header(header)
+    if header.mode == 0:
+        mark, flags = struct.unpack_from(f"{_byte_order(head)}2i", head, IMOD_OFFSET)
+        by_imod = mark == IMOD_STAMP
+        # Bytes are signed in the standard, but older programs wrote unsigned ones.
+        unsigned = (
+            not flags & IMOD_SIGNED if by_imod else header.dmin >= 0 and 127 < header.dmax < 256
+        )
+        dtype = np.dtype("u1" if unsigned else "i1")
+        if by_imod and flags & IMOD_4_BIT:
+            warn_about(path, ["holds two 4-bit values in each byte, which are not unpacked"])
     source = open_run(stamp, gzipped, HEADER_BYTES + int(header.nsymbt), shape, dtype, "C")
     return single_array(path, "MRC", source, _axes(header)[-len(shape) :])
 

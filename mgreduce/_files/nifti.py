@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mgreduce._files.contents import Contents, single_array
+from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.decoded import DecodedSource
 from mgreduce._files.gzipped import open_run, read_head
 from mgreduce._files.libraries import import_for
@@ -15,6 +15,10 @@ AXES = "xyztuvw"
 
 def is_nifti(head: bytes) -> bool:
     return head[344:348] == b"n+1\0" or _is_version_2(head)
+
+
+def is_header_of_a_pair(head: bytes) -> bool:
+    return head[344:348] == b"ni1\0" or head[4:8] == b"ni2\0"
 
 
 def _is_version_2(head: bytes) -> bool:
@@ -30,14 +34,18 @@ def read_nifti(path: Path) -> Contents:
     header = parse(head[: parse.sizeof_hdr], check=False)
     if header["sizeof_hdr"] != parse.sizeof_hdr or not 1 <= header["dim"][0] <= len(AXES):
         raise ValueError("its header has a wrong size or number of axes")
-    shape, dtype = header.get_data_shape(), header.get_data_dtype()
+    shape, dtype = tuple(map(int, header.get_data_shape())), header.get_data_dtype()
     if not dtype.itemsize:
         raise ValueError(f"its data type, code {header['datatype']}, has no NumPy dtype")
     # The standard reads a smaller offset as the first byte after the header.
     offset = max(header.get_data_offset(), parse.single_vox_offset)
-    source = open_run(stamp, gzipped, offset, tuple(map(int, shape)), dtype, "F")
+    source, axes = open_run(stamp, gzipped, offset, shape, dtype, "F"), tuple(AXES[: len(shape)])
+    if dtype.names:
+        # RGB or RGBA, which the standard leaves unscaled. Statistics take numbers, not records.
+        samples = open_run(stamp, gzipped, offset, (len(dtype.names), *shape), dtype[0], "F")
+        records = Variable(UNNAMED, source, axes, auxiliary=True)
+        return Contents(path, f"NIfTI {version}", [Variable("rgb", samples, ("s", *axes)), records])
     slope, intercept = header.get_slope_inter()
-    # The standard leaves RGB records unscaled.
-    if slope is not None and (slope, intercept) != (1, 0) and dtype.kind != "V":
+    if slope is not None and (slope, intercept) != (1, 0):
         source = DecodedSource(source, np.result_type(np.float64, dtype), slope, intercept)
-    return single_array(path, f"NIfTI {version}", source, AXES[: len(shape)])
+    return Contents(path, f"NIfTI {version}", [Variable(UNNAMED, source, axes)])
