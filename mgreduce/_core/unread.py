@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from math import prod
-from typing import Literal, Protocol, runtime_checkable
+from typing import Literal, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
@@ -25,6 +25,14 @@ class Readable(Protocol):
 
     def read(self, slices: Box) -> np.ndarray:
         """Opens the file and reads a box."""
+
+
+_Source = TypeVar("_Source", bound=Readable)
+
+
+def narrowed(source: _Source, box: Box) -> _Source:
+    """What a task needs to read within `box`: one that lists pages or files drops the others."""
+    return source.narrowed(box) if hasattr(source, "narrowed") else source
 
 
 @runtime_checkable

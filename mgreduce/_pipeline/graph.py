@@ -119,7 +119,7 @@ class Graph:
         chunks = chain.from_iterable(zip(*columns, strict=True))
         fold = tasks.Fold(
             self._request,
-            self._sources,
+            tuple(s and tasks.source_for(s, group.starts, group.extents) for s in self._sources),
             self._stretched,
             group.starts,
             group.extents,

@@ -7,7 +7,7 @@ import numpy as np
 
 from mgreduce._backends import dispatch
 from mgreduce._core.request import Array, Piece, Request, Shape
-from mgreduce._core.unread import Readable, Unread
+from mgreduce._core.unread import Readable, Unread, narrowed
 from mgreduce._pipeline.arrays import as_array, with_masks
 from mgreduce._pipeline.memory import explaining_exhaustion
 from mgreduce._pipeline.presentation import Presentation
@@ -77,6 +77,12 @@ def finalize_partials(
 def _present(request: Request, presentation: Presentation, outputs: list[Array]) -> Any:
     results = presentation.apply(request, outputs)
     return results[0] if len(results) == 1 else tuple(results)
+
+
+def source_for(source: Readable, starts: np.ndarray, extents: np.ndarray) -> Readable:
+    """As much of a source as a fold of these chunks needs."""
+    low, high = starts.min(axis=0), (starts + extents).max(axis=0)
+    return narrowed(source, _unread(source, low.tolist(), (high - low).tolist()).box)
 
 
 def _unread(source: Readable, start: Sequence[int], extent: Sequence[int]) -> Unread:
