@@ -12,7 +12,6 @@ from numpy.typing import DTypeLike
 from mgreduce._files.contents import Contents, Variable
 from mgreduce._files.formats import read_contents
 from mgreduce._files.source import to_dask_array
-from mgreduce._files.tiff_folder import TiffFolderSource
 from mgreduce._files.volume import choose_variable
 
 
@@ -61,8 +60,8 @@ def open_labelled(
 
 def _files_behind(part: object) -> Iterator[Path]:
     """Sources are records, which hold their paths directly, in stamps or in other sources."""
-    if isinstance(part, TiffFolderSource):
-        yield from (part.folder / name for name, *_ in part.files)
+    if isinstance(part, dict):
+        yield from _files_behind(tuple(part.values()))
     elif isinstance(part, Path):
         yield part
     elif isinstance(part, tuple) or is_dataclass(part):

@@ -1,52 +1,108 @@
 """TIFF, with ImageJ's and OME's axes. tifffile finds the series of pages."""
 
+import functools
 import math
 import re
 import struct
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 
-from mgreduce._files import cf
 from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.contiguous import ContiguousSource
-from mgreduce._files.errors import UnreadableFileError
+from mgreduce._files.errors import UnreadableFileError, blamed_on, warn_about
+from mgreduce._files.gzipped import read_head
+from mgreduce._files.libraries import import_for
+from mgreduce._files.source import Source
 from mgreduce._files.stamp import Stamp
-from mgreduce._files.tiff_pages import PageLayout, TiffPagesSource, open_tiff
+from mgreduce._files.tiff_pages import Page, PageLayout, TiffPagesSource, open_tiff
+from mgreduce._files.tiff_values import meaning_of, sample_axis, sidecar_caveats, with_meaning
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 # tifffile's letters for "other" and "sequence of images".
 UNNAMED_AXES = "QI"
 # tifffile makes a list with an entry for each plane that OME metadata claims.
 MAX_OME_PLANES = 10_000_000
-# In other kinds, tifffile corrects or invents pages, so a page's offset does not lead back to it.
-PLAIN_KINDS = ("generic", "imagej", "ome", "shaped", "uniform")
+FORMATS = {"ome": "OME-TIFF", "imagej": "ImageJ TIFF"}
 
 
 def is_tiff(head: bytes) -> bool:
     return head.startswith(SIGNATURES)
 
 
-def read_tiff(path: Path, *, use_ome: bool = True) -> Contents:
-    """Without `use_ome`, the file stands alone even if its metadata names others."""
-    stamp = Stamp.of(path)
-    with open_tiff(path, use_ome) as tiff:
-        _check_page_chain(tiff)
+def read_tiff(path: Path) -> Contents:
+    contents, caveats = _read(path, path)
+    warn_about(path, caveats)
+    return contents
+
+
+def read_alone(path: Path) -> tuple[Contents, list[str]]:
+    """The file's own pages, even if its OME metadata names other files, and their caveats."""
+    return _read(path, path, is_ome=False)
+
+
+def _read(path: Path, opened: Path, **options: Any) -> tuple[Contents, list[str]]:
+    """The images of `path`, going by the metadata of `opened`, which may be another of its set."""
+    stamp_of, caveats = functools.cache(Stamp.of), sidecar_caveats(path)
+    stamp_of(path)  # Before its tags are read, so that any later change shows.
+    with open_tiff(opened, **options) as tiff:
+        page_count = _count_pages(tiff)
+        if tiff.is_scanimage and len(tiff.pages) < page_count:
+            # tifffile counts an old ScanImage file's pages from its size, and misses the last.
+            return _read(path, opened, **options, is_scanimage=False)
         _check_ome_claim(path, tiff)
         all_series = tiff.series
+        if opened != path or "omexml" in options:
+            all_series = [
+                s for s in all_series if s.kind == "ome" and path in map(_file_of, filter(None, s))
+            ]
         if not all_series:
-            raise ValueError("it has no pages")
+            raise ValueError("no image was found in it")
         kind = all_series[0].kind
         # Where the data contradicts the metadata, tifffile falls back on whatever pages it finds.
         if kind == "generic" and tiff.is_imagej and _imagej_planes(tiff) > len(tiff.pages):
             raise ValueError("it holds fewer images than its description claims")
-        names = [UNNAMED] if len(all_series) == 1 else map(str, range(len(all_series)))
-        variables = [_variable(stamp, name, s) for name, s in zip(names, all_series, strict=True)]
-    return Contents(path, {"ome": "OME-TIFF", "imagej": "ImageJ TIFF"}.get(kind, "TIFF"), variables)
+        if (left := page_count - sum(len(at) for s in tiff.series for at in s.levels)) > 0:
+            caveats.append(f"has {left:,} page(s) that its metadata leaves out, which are not read")
+        if "is_ome" in options and any(s.is_multifile for s in all_series):
+            caveats.append("reads as its whole set of files: open it, and not its folder")
+        variables = _variables(all_series, stamp_of, caveats)
+        own = Contents(path, FORMATS.get(kind, "TIFF"), variables)
+        if tiff.is_ome and kind in ("generic", "imagej"):
+            try:
+                return _read_ome_set(own, tiff.ome_metadata)
+            except (OSError, ValueError, ElementTree.ParseError) as error:
+                caveats.append(f"is read as its own pages, without its OME metadata: {error}")
+    return own, list(dict.fromkeys(caveats))
 
 
-def _check_page_chain(tiff: Any) -> None:
+def _read_ome_set(own: Contents, xml: str) -> tuple[Contents, list[str]]:
+    """A file of a set may only name the one that holds the metadata, as XML or in a TIFF."""
+    path, stub = own.path, ElementTree.fromstring(xml).find("{*}BinaryOnly")
+    if stub is None:
+        raise ValueError("that does not match the pages")
+    holder = path.parent / stub.get("MetadataFile", "")
+    if not holder.is_file() or holder.samefile(path):
+        raise ValueError(f"that is in {holder}, which was not found")
+    with blamed_on(holder, "an OME set"):
+        if is_tiff(read_head(holder)[0]):
+            whole, caveats = _read(path, holder)
+        else:
+            whole, caveats = _read(path, path, omexml=holder.read_text("utf-8-sig"))
+    taken = {variable.name for variable in whole.variables}
+    others = [replace(v, auxiliary=True) for v in own.variables if v.name not in taken]
+    return replace(whole, variables=[*whole.variables, *others]), caveats
+
+
+def _file_of(page: Any) -> Path:
+    return Path(page.parent.filehandle.path)
+
+
+def _count_pages(tiff: Any) -> int:
     """At a broken link tifffile only logs, and delivers a shorter stack."""
     file, layout = tiff.filehandle, tiff.tiff
     offset, seen = tiff.pages.first.offset if tiff.pages else 0, set()
@@ -61,6 +117,7 @@ def _check_page_chain(tiff: Any) -> None:
             (offset,) = struct.unpack(layout.offsetformat, file.read(layout.offsetsize))
         except struct.error:
             raise ValueError(f"page {len(seen)} lies beyond the end of the file") from None
+    return len(seen)
 
 
 def _check_ome_claim(path: Path, tiff: Any) -> None:
@@ -80,56 +137,86 @@ def _imagej_planes(tiff: Any) -> int:
     return max(claims.get("images", 1), claims.get("frames", 1) * claims.get("slices", 1))
 
 
-def _variable(stamp: Stamp, name: str, series: Any) -> Variable:
+def _variables(
+    all_series: list[Any], stamp_of: Callable[[Path], Stamp], caveats: list[str]
+) -> list[Variable]:
+    names = [UNNAMED] if len(all_series) == 1 else map(str, range(len(all_series)))
+    named = dict(zip(names, all_series, strict=True))
+    if (stack := _appended_frames(all_series)) is not None:
+        named = {UNNAMED: stack} | named
+    images = [s for s in named.values() if not (s.keyframe.is_mask or s.keyframe.is_reduced)]
+    masks = {}
+    for mask in (s for s in all_series if s.keyframe.is_mask and not s.keyframe.is_reduced):
+        owners = [s for s in images if mask.shape in (s.shape, _without_samples(s))]
+        if len(owners) == 1 and id(owners[0]) not in masks:
+            masks[id(owners[0])] = _stored(mask, stamp_of, 0)[0]
+        elif images:
+            caveats.append("has a mask that fits no single image, and is not applied")
+    variables = []
+    for name, series in named.items():
+        keyframe = series.keyframe
+        if keyframe.dtype is None or series.transform is not None:
+            raise ValueError("its kind of pixel is not supported")
+        meaning = meaning_of(series, caveats)
+        stored, chunks = _stored(series, stamp_of, meaning.nodata[0] if meaning.nodata else 0)
+        source = with_meaning(stored, keyframe, meaning, masks.get(id(series)))
+        axes = tuple(
+            letter.lower()
+            if letter.isascii() and letter.isalpha() and letter not in UNNAMED_AXES
+            else None
+            for letter in series.axes
+        )
+        auxiliary = (
+            keyframe.is_reduced or keyframe.is_mask or (stack is not None and name != UNNAMED)
+        )
+        variables.append(Variable(name, source, axes, chunks, auxiliary=auxiliary))
+    return variables
+
+
+def _appended_frames(all_series: list[Any]) -> Any:
+    """tifffile makes a series of each write. Those of a loop are alike, and form one stack."""
+    first = all_series[0]
+    kinds = {(s.kind, s.name, s.shape, s.axes, s.dtype, s.keyframe.subfiletype) for s in all_series}
+    if first.kind != "shaped" or len(all_series) == 1 or len(kinds) > 1:
+        return None
+    if any(s.is_truncated or not s.size or s.keyframe.is_subifd for s in all_series):
+        return None
+    pages, shape = [page for s in all_series for page in s], (len(all_series), *first.shape)
+    make = import_for(_file_of(first.keyframe), "tifffile").TiffPageSeries
+    return make(pages, shape, first.dtype, f"I{first.axes}", kind="generic", squeeze=False)
+
+
+def _without_samples(series: Any) -> tuple[int, ...]:
+    axis = sample_axis(series.keyframe)
+    return series.shape if axis is None else tuple(np.delete(series.shape, axis))
+
+
+def _stored(
+    series: Any, stamp_of: Callable[[Path], Stamp], absent: float
+) -> tuple[Source, tuple[int, ...] | None]:
+    """The numbers as the files hold them, and the shape of their strips or tiles."""
     keyframe, shape = series.keyframe, tuple(map(int, series.shape))
-    if keyframe.dtype is None or series.transform is not None:
-        raise ValueError("its kind of pixel is not supported")
-    axes = tuple(
-        letter.lower()
-        if letter.isascii() and letter.isalpha() and letter not in UNNAMED_AXES
-        else None
-        for letter in series.axes
-    )
-    auxiliary, meaning = keyframe.is_reduced, _meaning_of_values(keyframe)
-    in_this_file = not series.is_multifile and Path(keyframe.parent.filehandle.path) == stamp.path
-    if in_this_file and series.dataoffset is not None:
-        dtype = keyframe.dtype.newbyteorder(keyframe.parent.byteorder)
-        run = ContiguousSource(stamp.path, stamp.version, int(series.dataoffset), shape, dtype, "C")
-        return Variable(name, cf.decoded(run, meaning), axes, auxiliary=auxiliary)
-    source = _pages_source(stamp, series, shape)
-    stored_chunks = source.layout.stored_chunks
-    return Variable(name, cf.decoded(source, meaning), axes, stored_chunks, auxiliary=auxiliary)
-
-
-def _meaning_of_values(keyframe: Any) -> dict[str, Any]:
-    """GDAL's mark for missing pixels and ImageJ's straight-line calibration, in CF's terms."""
-    meaning = {"_FillValue": keyframe.tags.valueof("GDAL_NODATA")}
-    imagej = keyframe.parent.imagej_metadata or {}
-    # ImageJ also saves signed pixels this way, as unsigned ones with an offset of -32768.
-    if imagej.get("cf") == 0 and keyframe.dtype.kind == "u":
-        meaning["add_offset"] = float(imagej.get("c0", 0))
-        meaning["scale_factor"] = float(imagej.get("c1", 1))
-    return meaning
-
-
-def _pages_source(stamp: Stamp, series: Any, shape: tuple[int, ...]) -> TiffPagesSource:
-    keyframe = series.keyframe
-    pages = [page for page in series if page is not None]
+    # An offset of 0 stands for a strip that a sparse file leaves out.
+    if not series.is_multifile and series.dataoffset:
+        dtype, offset = keyframe.dtype.newbyteorder(keyframe.parent.byteorder), series.dataoffset
+        return ContiguousSource(*stamp_of(_file_of(keyframe)), int(offset), shape, dtype, "C"), None
+    pages = [page for page in series if page is not None and (page.offset or any(page.dataoffsets))]
     if len(pages) * keyframe.size != math.prod(shape):
         raise ValueError(
             f"shape {shape} takes {math.prod(shape) // keyframe.size:,} pages, "
             f"and {len(pages):,} were found"
         )
-    for page in pages:
+    places = {}
+    for number, page in enumerate(pages):
         _check_page(page)
+        stamp, segments = stamp_of(_file_of(page)), (page.dataoffsets, page.databytecounts)
+        # tifffile corrects the strips of LSM files, and finds pages with no tags from an index.
+        if series.kind == "lsm" or not page.offset:
+            places[number] = Page(stamp, page.keyframe.offset, segments)
+        else:
+            places[number] = Page(stamp, page.offset)
     layout = PageLayout.of(shape, keyframe)
-    if series.kind not in PLAIN_KINDS and not series.is_multifile:
-        return TiffPagesSource((stamp,), shape, keyframe.dtype, layout, series.index)
-    paths = [page.parent.filehandle.path for page in pages]
-    numbers = {path: number for number, path in enumerate(dict.fromkeys(paths))}
-    table = [(numbers[path], page.offset) for path, page in zip(paths, pages, strict=True)]
-    stamps = tuple(Stamp.of(Path(path)) for path in numbers)
-    return TiffPagesSource(stamps, shape, keyframe.dtype, layout, np.array(table, np.int64))
+    return TiffPagesSource(shape, keyframe.dtype, layout, places, absent), layout.stored_chunks
 
 
 def _check_page(page: Any) -> None:
@@ -138,5 +225,5 @@ def _check_page(page: Any) -> None:
         raise ValueError("a page has too few strips or tiles for its size")
     ends = map(sum, zip(offsets, counts, strict=False))
     end = offsets[0] + keyframe.nbytes if keyframe.is_contiguous else max(ends)
-    if end > page.parent.filehandle.size:
+    if any(offsets) and end > page.parent.filehandle.size:
         raise ValueError("a page's data lies beyond the end of the file")

@@ -2,34 +2,40 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
-from mgreduce._core.unread import box_shape
+from mgreduce._core.unread import Box, box_shape
 from mgreduce._files.chunking import join_for_decoding
 from mgreduce._files.contents import UNNAMED, Contents, Variable
-from mgreduce._files.contiguous import FileVersion
-from mgreduce._files.errors import UnreadableFileError, blamed_on
+from mgreduce._files.errors import UnreadableFileError, blamed_on, warn_about
 from mgreduce._files.stamp import Stamp
-from mgreduce._files.tiff import is_tiff, read_tiff
+from mgreduce._files.tiff import is_tiff, read_alone
 
 SUFFIXES = (".tif", ".tiff")
+# GDAL keeps an image's mask and overviews in TIFF files beside it.
+SIDECARS = (".msk", ".ovr")
 
 
 @dataclass(frozen=True)
 class TiffFolderSource:
-    folder: Path
-    # Each file's name, size and time. Plain tuples, since thousands travel with every task.
-    files: tuple[tuple[str, int, int], ...]
+    files: dict[int, Stamp]
     shape: tuple[int, ...]
     dtype: np.dtype
     # The first file's own stored chunks.
     slice_chunks: tuple[int, ...] | None
+    first_name: str
+    # The first file's, which were given on opening, so that the others need not repeat them.
+    caveats: tuple[str, ...]
 
     def __dask_tokenize__(self) -> object:
         return repr(self)
+
+    def narrowed(self, box: Box) -> Self:
+        return replace(self, files={z: self.files[z] for z in range(box[0].start, box[0].stop)})
 
     def natural_chunk_shape(self, max_bytes: int) -> tuple[int, ...]:
         within = self.shape[1:]
@@ -39,16 +45,18 @@ class TiffFolderSource:
 
     def read(self, slices: tuple[slice, ...]) -> np.ndarray:
         box = np.empty(box_shape(slices), self.dtype)
-        for (name, *version), out in zip(self.files[slices[0]], box, strict=True):
-            path = self.folder / name
-            with Stamp(path, FileVersion(*version)).reading("TIFF"):
-                source = _only_image(path).source
+        for z, out in enumerate(box, slices[0].start):
+            path = self.files[z].path
+            with self.files[z].reading("TIFF"):
+                image, caveats = _only_image(path)
+                source = image.source
                 if (source.shape, source.dtype) != (self.shape[1:], self.dtype):
                     raise UnreadableFileError(
                         f"{path} has shape {source.shape} and dtype {source.dtype}, but the "
-                        f"first slice, {self.files[0][0]}, has {self.shape[1:]} and {self.dtype}"
+                        f"first slice, {self.first_name}, has {self.shape[1:]} and {self.dtype}"
                     )
                 out[...] = source.read(slices[1:])
+            warn_about(path, (caveat for caveat in caveats if caveat not in self.caveats))
         return box
 
 
@@ -56,17 +64,19 @@ def read_tiff_folder(folder: Path) -> Contents:
     paths = sorted(filter(_is_slice, folder.iterdir()), key=_natural_order)
     if not paths:
         raise UnreadableFileError(f"{folder} is a folder with neither Zarr metadata nor TIFF files")
-    files = tuple((path.name, *Stamp.of(path).version) for path in paths)
-    first = _only_image(paths[0])
+    files = dict(enumerate(map(Stamp.of, paths)))
+    first, caveats = _only_image(paths[0])
+    warn_about(paths[0], caveats)
     shape, dtype = (len(paths), *first.source.shape), first.source.dtype
-    source = TiffFolderSource(folder, files, shape, dtype, first.stored_chunks)
+    source = TiffFolderSource(files, shape, dtype, first.stored_chunks, paths[0].name, (*caveats,))
     axes = ("z" if set(first.axes) <= set("yxsc") else None, *first.axes)
     stored = first.stored_chunks and (1, *first.stored_chunks)
     return Contents(folder, "TIFF slices", [Variable(UNNAMED, source, axes, stored)])
 
 
 def _is_slice(path: Path) -> bool:
-    if path.name.startswith("."):  # macOS leaves a ._name.tif beside each file.
+    # macOS leaves a ._name.tif beside each file.
+    if path.name.startswith(".") or path.suffix.lower() in SIDECARS:
         return False
     # The name is enough, so that a damaged slice is reported and not left out.
     if path.suffix.lower() in SUFFIXES:
@@ -83,9 +93,9 @@ def _natural_order(path: Path) -> tuple[list[str | int], str]:
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], path.name
 
 
-def _only_image(path: Path) -> Variable:
+def _only_image(path: Path) -> tuple[Variable, list[str]]:
     with blamed_on(path, "TIFF"):
-        image = read_tiff(path, use_ome=False).default
-    if image is None:
+        contents, caveats = read_alone(path)
+    if contents.default is None:
         raise UnreadableFileError(f"{path} holds several series, so it cannot be one slice")
-    return image
+    return contents.default, caveats

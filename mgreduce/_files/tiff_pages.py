@@ -1,22 +1,23 @@
 """A TIFF series read page by page: compressed, tiled, with gaps, or over several files."""
 
-import hashlib
 import itertools
 import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from mgreduce._core.unread import box_shape
+from mgreduce._core.unread import Box, box_shape
 from mgreduce._files.chunking import join_for_decoding, overlaps
 from mgreduce._files.libraries import import_for
 from mgreduce._files.stamp import Stamp
+
+LERC = 34887
 
 _reading = ContextVar("reading_tiff", default=False)
 
@@ -26,13 +27,13 @@ def _is_not_from_our_read(record: logging.LogRecord) -> bool:
 
 
 @contextmanager
-def open_tiff(path: Path, use_ome: bool = True) -> Iterator[Any]:
+def open_tiff(path: Path, **options: Any) -> Iterator[Any]:
     tifffile = import_for(path, "tifffile")
     # Damage that matters raises one error here. tifffile would log lines of its own beside it.
     logging.getLogger("tifffile").addFilter(_is_not_from_our_read)
     token = _reading.set(True)
     try:
-        with tifffile.TiffFile(path, **({} if use_ome else {"is_ome": False})) as tiff:
+        with tifffile.TiffFile(path, **options) as tiff:
             yield tiff
     except Exception as error:
         if "imagecodecs" in str(error):
@@ -85,19 +86,29 @@ class PageLayout(NamedTuple):
         return tuple(given.get(axis, slice(0, 1)) for axis in range(len(self.page_shape)))
 
 
+class Page(NamedTuple):
+    """Where a page lies, so that no read walks the pages before its own."""
+
+    file: Stamp
+    tags_offset: int
+    # The offsets and sizes of its strips, where the tags have wrong ones or are another page's.
+    segments: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class TiffPagesSource:
-    files: tuple[Stamp, ...]
     shape: tuple[int, ...]
     dtype: np.dtype
     layout: PageLayout
-    # A row for each page: its file's number and its offset, so that no read walks the pages
-    # before its own. Or else the number of the series in which tifffile finds them again.
-    pages: np.ndarray | int
+    pages: dict[int, Page]
+    # What a strip or tile stands for when a sparse file leaves it out.
+    absent: float
 
     def __dask_tokenize__(self) -> object:
-        pages = hashlib.sha256(np.asarray(self.pages).tobytes()).hexdigest()
-        return repr((self.files, self.shape, self.dtype, pages))
+        return repr(self)
+
+    def narrowed(self, box: Box) -> Self:
+        return replace(self, pages={number: self.pages[number] for number in self._numbers(box)})
 
     def natural_chunk_shape(self, max_bytes: int) -> tuple[int, ...]:
         stored, leading = self.layout.stored_chunks, self.layout.leading_axes
@@ -109,53 +120,72 @@ class TiffPagesSource:
         box = np.empty(box_shape(slices), self.dtype)
         if not box.size:
             return box
-        numbers = [0]
-        for length, part in zip(self.shape, slices[: self.layout.leading_axes], strict=False):
-            numbers = [n * length + i for n in numbers for i in range(part.start, part.stop)]
-        window = self.layout.window(slices)
-        parts = zip(numbers, box.reshape(-1, *box_shape(window)), strict=True)
-        for file_number, group in itertools.groupby(parts, lambda part: self._file_of(part[0])):
-            stamp = self.files[file_number]
-            with stamp.reading("TIFF"), open_tiff(stamp.path) as tiff:
-                for number, out in group:
-                    self._read_window(self._page(tiff, number), window, out)
+        window, pages = (
+            self.layout.window(slices),
+            map(self.pages.__getitem__, self._numbers(slices)),
+        )
+        parts = zip(pages, box.reshape(-1, *box_shape(window)), strict=True)
+        for stamp, group in itertools.groupby(parts, lambda part: part[0].file):
+            # tifffile would go through all the pages of these two kinds on opening.
+            with (
+                stamp.reading("TIFF"),
+                open_tiff(stamp.path, is_lsm=False, is_scanimage=False) as tiff,
+            ):
+                for page, out in group:
+                    self._read_window(_load(tiff, page), window, out)
         return box
 
-    def _file_of(self, number: int) -> int:
-        return 0 if isinstance(self.pages, int) else int(self.pages[number, 0])
-
-    def _page(self, tiff: Any, number: int) -> Any:
-        if isinstance(self.pages, int):
-            return tiff.series[self.pages][number]
-        tiff.filehandle.seek(int(self.pages[number, 1]))
-        # A whole page, not a frame that borrows the first's tags: compression may differ.
-        return import_for(Path(tiff.filehandle.path), "tifffile").TiffPage(tiff, number)
+    def _numbers(self, box: Box) -> list[int]:
+        numbers = [0]
+        for length, part in zip(self.shape, box[: self.layout.leading_axes], strict=False):
+            numbers = [n * length + i for n in numbers for i in range(part.start, part.stop)]
+        return numbers
 
     def _read_window(self, page: Any, window: tuple[slice, ...], out: np.ndarray) -> None:
-        keyframe = page.keyframe
-        if keyframe.shaped != self.layout.page_shape or keyframe.dtype != self.dtype:
+        if page.shaped != self.layout.page_shape or page.dtype != self.dtype:
             raise ValueError("its pages differ in shape or dtype")
-        if out.shape == self.layout.page_shape:
+        # tifffile's own is 0 for many a value that fits, such as the dtype's greatest.
+        page.nodata = self.absent
+        whole = out.shape == page.shaped
+        if not any(page.dataoffsets):
+            out[...] = self.absent
+        elif page.compression == LERC or not (whole or page.is_contiguous):
+            _read_segments(page, PageLayout.of(self.shape, page).segment_shape, window, out)
+        elif whole:
             page.asarray(out=out, maxworkers=1)
-        elif PageLayout.of(self.shape, keyframe) == self.layout and not keyframe.is_contiguous:
-            self._read_segments(page, window, out)
         else:
             out[...] = page.asarray(squeeze=False, maxworkers=1)[window]
 
-    def _read_segments(self, page: Any, window: tuple[slice, ...], out: np.ndarray) -> None:
-        """Decode only the strips or tiles that the window touches."""
-        keyframe, file, steps = page.keyframe, page.parent.filehandle, self.layout.segment_shape
-        grid = [-(-length // step) for length, step in zip(keyframe.shaped, steps, strict=True)]
-        for cell, inside, outside in overlaps(window, steps):
-            index = int(np.ravel_multi_index(cell, grid))
-            if not (page.dataoffsets[index] and page.databytecounts[index]):  # A sparse file.
-                out[outside] = keyframe.nodata
-                continue
-            file.seek(page.dataoffsets[index])
-            segment, _, _ = keyframe.decode(
-                file.read(page.databytecounts[index]),
-                index,
-                jpegtables=page.jpegtables,
-                jpegheader=keyframe.jpegheader,
-            )
-            out[outside] = segment[np.newaxis][inside]
+
+def _load(tiff: Any, place: Page) -> Any:
+    """A whole page, not a frame that borrows the first's tags: compression may differ."""
+    if tiff.is_ndpi:  # tifffile has corrected the dtype of the pages that it holds.
+        return next(page for page in tiff.pages if page.offset == place.tags_offset)
+    tiff.filehandle.seek(place.tags_offset)
+    page = import_for(place.file.path, "tifffile").TiffPage(tiff, 0)
+    if place.segments:
+        page.dataoffsets, page.databytecounts = place.segments
+    return page
+
+
+def _read_segments(page: Any, steps: tuple[int, ...], window: Box, out: np.ndarray) -> None:
+    """Decode only the strips or tiles that the window touches."""
+    # Before any seek, since the first use of `decode` moves the file's position.
+    decode, file = page.decode, page.parent.filehandle
+    grid = [-(-length // step) for length, step in zip(page.shaped, steps, strict=True)]
+    for cell, inside, outside in overlaps(window, steps):
+        index = int(np.ravel_multi_index(cell, grid))
+        if not (page.dataoffsets[index] and page.databytecounts[index]):
+            out[outside] = page.nodata
+            continue
+        file.seek(page.dataoffsets[index])
+        data = file.read(page.databytecounts[index])
+        segment, _, _ = decode(data, index, jpegtables=page.jpegtables, jpegheader=page.jpegheader)
+        if page.compression == LERC and page.dtype.kind == "f":
+            # LERC stores NaN as a mask, or as one for each band, which tifffile drops.
+            values, valid = import_for(Path(file.path), "imagecodecs").lerc_decode(data, masks=True)
+            if valid is not None:
+                values[~valid] = np.nan
+                segment = np.moveaxis(values, 0, -1) if valid.ndim == 3 else values
+                segment = np.atleast_3d(segment)[np.newaxis]
+        out[outside] = segment[np.newaxis][inside]
