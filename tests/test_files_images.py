@@ -412,9 +412,13 @@ class TestNifti:
         samples = volume((4, 5, 6, len(fields)), "u1")
         records = samples.view([(field, "u1") for field in fields])[..., 0]
         nibabel.save(nibabel.Nifti1Image(records, np.eye(4)), tmp_path / name)
-        assert_holds(tmp_path / name, np.moveaxis(samples, 3, 0))
-        assert_holds(tmp_path / name, records, var="data")
-        assert open_labelled(tmp_path / name).axes == ("s", "x", "y", "z")
+        assert_holds(tmp_path / name, np.moveaxis(samples, 3, 0), var="rgb")
+        assert open_labelled(tmp_path / name, var="rgb").axes == ("s", "x", "y", "z")
+        with pytest.warns(UserWarning, match="colour record.* to rgb"):
+            opened = mgreduce.open_volume(tmp_path / name)
+        assert mgreduce.sum_fields(opened)["G"].compute() == samples[..., 1].sum()
+        with pytest.raises(TypeError, match=r"records.*sum_fields"):
+            mgreduce.mean(opened)
 
     def test_a_pair_is_named(self, tmp_path):
         nibabel = pytest.importorskip("nibabel")

@@ -21,6 +21,11 @@ def cuda_type(dtype: np.dtype) -> str:
 
 def supported(dtype: np.dtype, role: str = "an array of dtype") -> np.dtype:
     """`dtype` in native byte order, or a TypeError."""
+    if dtype.names:
+        raise TypeError(
+            f"mgreduce does not support {role} {dtype}, which holds records. Reduce one field, "
+            f"as in a[{dtype.names[0]!r}], or use sum_fields."
+        )
     if f"{dtype.kind}{dtype.itemsize}" not in CUDA_TYPES:
         raise TypeError(
             f"mgreduce does not support {role} {dtype}. It reduces bool, integers, float16, "

@@ -7,6 +7,7 @@ import numpy as np
 from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.decoded import DecodedSource
 from mgreduce._files.gzipped import open_run, read_head
+from mgreduce._files.keywords import spelled
 from mgreduce._files.libraries import import_for
 from mgreduce._files.stamp import Stamp
 
@@ -43,8 +44,10 @@ def read_nifti(path: Path) -> Contents:
     if dtype.names:
         # RGB or RGBA, which the standard leaves unscaled. Statistics take numbers, not records.
         samples = open_run(stamp, gzipped, offset, (len(dtype.names), *shape), dtype[0], "F")
-        records = Variable(UNNAMED, source, axes, auxiliary=True)
-        return Contents(path, f"NIfTI {version}", [Variable("rgb", samples, ("s", *axes)), records])
+        as_bytes = Variable("rgb", samples, ("s", *axes), auxiliary=True)
+        advice = f"holds a colour record for each voxel: for numbers, set {spelled('var')} to rgb"
+        records = Variable(UNNAMED, source, axes, unapplied=(advice,))
+        return Contents(path, f"NIfTI {version}", [records, as_bytes])
     slope, intercept = header.get_slope_inter()
     if slope is not None and (slope, intercept) != (1, 0):
         source = DecodedSource(source, np.result_type(np.float64, dtype), slope, intercept)
