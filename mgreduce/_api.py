@@ -5,6 +5,8 @@ from mgreduce._files import open_volume as open_volume
 from mgreduce._pipeline.arrays import to_host as to_host
 from mgreduce._pipeline.cluster import local_cluster as local_cluster
 from mgreduce._pipeline.distribute import distribute as distribute
+from mgreduce._statistics.by_name import explain as explain
+from mgreduce._statistics.by_name import stats as stats
 from mgreduce._statistics.functions import all as all
 from mgreduce._statistics.functions import any as any
 from mgreduce._statistics.functions import argmax as argmax
@@ -31,8 +33,6 @@ from mgreduce._statistics.functions import rms as rms
 from mgreduce._statistics.functions import std as std
 from mgreduce._statistics.functions import sum as sum
 from mgreduce._statistics.functions import var as var
-from mgreduce._statistics.several import explain as explain
-from mgreduce._statistics.several import stats as stats
 from mgreduce._statistics.sums import sum_fields as sum_fields
 from mgreduce._statistics.sums import sum_many as sum_many
 from mgreduce._statistics.sums import sum_packed as sum_packed

@@ -8,6 +8,7 @@ import dask.array as da
 import numpy as np
 
 import mgreduce
+from mgreduce._pipeline.dask_internals import meta_of
 from mgreduce._statistics.table import STATISTICS, look_up
 
 try:
@@ -105,7 +106,7 @@ def _checked_weights(weights: Any) -> Any:
         raise ValueError("weights must be a DataArray, so that its dimensions have names")
     values = _plain(weights.data)
     if isinstance(values, da.Array):
-        return weights.copy(data=values.map_blocks(_without_nan, meta=values._meta))
+        return weights.copy(data=values.map_blocks(_without_nan, meta=meta_of(values)))
     return weights.copy(data=_without_nan(values))
 
 

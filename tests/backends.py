@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 import mgreduce
-from mgreduce._backends import dispatch
+from mgreduce._backends import moving
 from mgreduce._backends.cuda import runtime
 
 
@@ -23,13 +23,13 @@ class Backend:
         if self.name == "cpu":
             return host
         if host.size == 0:
-            return dispatch.to_gpu(host)
+            return moving.to_gpu(host)
         low, high = byte_bounds(host)
         lead = low % 16
         offset = lead + host.ctypes.data - low
         raw = np.zeros(lead + high - low, np.uint8)
         np.ndarray(host.shape, host.dtype, raw, offset, host.strides)[...] = host
-        memory = dispatch.to_gpu(raw)
+        memory = moving.to_gpu(raw)
         if self.name == "gpu":
             import cupy
 

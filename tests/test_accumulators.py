@@ -19,7 +19,7 @@ from mgreduce._accumulators.sum import (
     SumOfSquares,
     WideSum,
 )
-from mgreduce._backends import cpu, dispatch
+from mgreduce._backends import cpu, dispatch, moving
 from mgreduce._core.request import Filter, Output, Piece, Request, Term
 from mgreduce._core.twins import Accumulator, Slab
 from mgreduce._statistics.formulas import ValueOf
@@ -157,12 +157,12 @@ def test_twins_agree_and_continue_each_other(kernels):
 
     def half(start, put):
         piece = Piece(tuple(put(array[start : start + 24]) for array in arrays), (start, 0))
-        return dispatch.fold(request, [piece], shape, "auto")
+        return dispatch.PreparedFold(request, [piece], shape, "auto").partial()
 
     models = cpu.reduce(request, [Piece(tuple(arrays), (0, 0))], shape)
     on_gpu, on_host = half(0, kernels.put), half(24, np.asarray)
     assert kernels.holds(on_gpu)
-    for partials in [on_host, on_gpu], [on_host, dispatch.to_host(on_gpu)]:
+    for partials in [on_host, on_gpu], [on_host, moving.to_host(on_gpu)]:
         results = dispatch.finalize(request, partials)
         for found, model, (_, _, tolerance) in zip(results, models, LAWFUL, strict=True):
-            assert_agree(dispatch.to_host(found), model, tolerance)
+            assert_agree(moving.to_host(found), model, tolerance)

@@ -44,13 +44,13 @@ def test_every_architecture(dry_gpu, architecture):
     # Between them: vector loads, both float16 conversions, shuffles, barriers and the table.
     mgreduce.sum(dry_gpu.empty((4096, 8), "f2"), 1)
     pieces = pieces_of(((1, 2), (1, 1)), dry_gpu.empty((3, 2), "f4"))
-    dispatch.fold(float32_sum(2, (0,)), pieces, (2,), "auto")
+    dispatch.PreparedFold(float32_sum(2, (0,)), pieces, (2,), "auto").partial()
     assert_launches_compile(dry_gpu, architecture)
 
 
 def test_index_and_mask(dry_gpu):
     pieces = pieces_of(((3, 5), (4, 4)), dry_gpu.empty((8, 8), "f4"), dry_gpu.empty((8, 8), "?"))
-    dispatch.fold(argmax_under_mask((8, 8), (0,), "f4"), pieces, (8,), "auto")
+    dispatch.PreparedFold(argmax_under_mask((8, 8), (0,), "f4"), pieces, (8,), "auto").partial()
     assert_launches_compile(dry_gpu, ARCHITECTURES[0])
 
 

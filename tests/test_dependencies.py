@@ -1,5 +1,6 @@
 """Behaviour of Dask and CuPy that the code leans on. A failure here explains one elsewhere."""
 
+import ast
 import pickle
 import re
 import time
@@ -32,6 +33,19 @@ class TestVersions:
     def test_gpu_extra_is_complete(self, project, cuda):
         names = {re.split("[<=>]", r)[0] for r in project["optional-dependencies"][f"cuda{cuda}"]}
         assert names >= {f"cupy-cuda{cuda}x[ctk]", f"dask-cuda[cu{cuda}]", f"numba-cuda[cu{cuda}]"}
+
+    def test_one_module_touches_dasks_internals(self):
+        private = {"_meta", "_chunks", "layers", "__dask_optimize__", "__dask_layers__"}
+
+        def touches(node):
+            if isinstance(node, ast.ImportFrom):
+                return re.match(r"(dask|distributed|dask_cuda)(\.\w+)*\._", node.module)
+            if isinstance(node, ast.Attribute):
+                return node.attr in private and getattr(node.value, "id", None) != "self"
+
+        paths = Path(mgreduce.__file__).parent.rglob("*.py")
+        users = [p.name for p in paths if any(map(touches, ast.walk(ast.parse(p.read_text()))))]
+        assert users == ["dask_internals.py"]
 
 
 class TestNvrtc:

@@ -26,7 +26,9 @@ from distributed import Client, futures_of
 import mgreduce
 from mgreduce._backends.cuda import runtime
 from mgreduce._core.errors import GpuUnavailableError
+from mgreduce._pipeline import distribute as distribute_module
 from mgreduce._pipeline import workers
+from mgreduce._pipeline.arrays import empty_meta
 
 pytestmark = pytest.mark.timeout(3 * PATIENCE)
 FEW = (2, 4, 16)  # 12 chunks
@@ -199,10 +201,12 @@ class TestOnGpuWorkers:
         assert launches
 
     def test_a_client_without_a_gpu_gets_numpy(self, client, monkeypatch):
-        def no_gpu(ndim, dtype):
+        def no_gpu():
             raise GpuUnavailableError
 
-        monkeypatch.setattr(runtime, "empty_meta", no_gpu)
+        monkeypatch.setattr(
+            distribute_module, "empty_meta", lambda *own: no_gpu() if own[2] else empty_meta(*own)
+        )
         x = mgreduce.distribute(lazy(chunks=(2, 6, 8)))
         assert libraries(client, x) == {"gpu"}
         result = mgreduce.sum(x, 1).compute()

@@ -35,7 +35,7 @@ def groupings(draw):
     if draw(st.booleans()):
         owners = np.sort(owners, axis=None).reshape(grid)
     host = rng.integers(-9, 9, tuple(map(sum, chunks)))
-    return host, chunks, axes, Grouping("resident", owners, draw(st.booleans()))
+    return host, chunks, axes, Grouping(owners, draw(st.booleans()))
 
 
 @settings(max_examples=120)
@@ -168,7 +168,7 @@ def test_running_out_of_gpu_memory_names_the_chunk_size_and_the_cure(error, monk
     def fail(*arguments):
         raise error
 
-    monkeypatch.setattr(tasks.dispatch, "fold", fail)
+    monkeypatch.setattr(tasks.dispatch.PreparedFold, "partial", fail)
     message = r"GPU ran out of memory.*4\.00 MiB.*smaller chunks.*device_memory_limit"
     with pytest.raises(MemoryError, match=message) as caught:
         mgreduce.sum(da.ones(2**20, chunks=2**19)).compute()

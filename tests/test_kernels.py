@@ -18,7 +18,7 @@ from samples import OnlyCudaInterface, OnlyDlpack, sample, whole_numbers
 from tables import argmax_under_mask, float32_sum, pieces_of
 
 import mgreduce
-from mgreduce._backends import dispatch
+from mgreduce._backends import dispatch, moving
 from mgreduce._backends.cuda import runtime
 from mgreduce._core.request import Piece
 
@@ -101,7 +101,7 @@ class TestLayouts:
     def test_odd_line_that_fills_its_allocation(self, kernels):
         for length in range(2065, 2080):
             values = whole_numbers(length, "u1", seed=length)
-            check(dispatch.to_gpu(values), values)
+            check(moving.to_gpu(values), values)
 
     @pytest.mark.parametrize(
         ("shapes", "axis"),
@@ -144,7 +144,9 @@ class TestTable:
     @pytest.mark.parametrize("axes", [(0,), (2,), (0, 2), (0, 1, 2)], ids=str)
     def test_ragged_and_empty_chunks_in_one_launch(self, kernels, queued, axes):
         request, pieces = float32_sum(3, axes), pieces_of(RAGGED, kernels.put(VOLUME))
-        [result] = dispatch.reduce(request, pieces, request.kept(VOLUME.shape), "auto")
+        [result] = dispatch.PreparedFold(
+            request, pieces, request.kept(VOLUME.shape), "auto"
+        ).results()
         assert_whole_sum(fetch(result), VOLUME, axes)
         assert len(queued) <= 2  # a second one may merge splits
 
@@ -153,7 +155,7 @@ class TestTable:
         request, pieces = float32_sum(3, axes), pieces_of(RAGGED, kernels.put(VOLUME))
         shape = request.kept(VOLUME.shape)
         first, second, third = (
-            dispatch.fold(request, pieces[i::3], shape, device)
+            dispatch.PreparedFold(request, pieces[i::3], shape, device).partial()
             for i, device in enumerate(["auto", "cpu", "auto"])
         )
         merged = dispatch.merge(request, [first, second])
@@ -165,16 +167,16 @@ class TestTable:
         values = whole_numbers((rows, 32))
         pieces = pieces_of(((3, rows - 3), (4, 8, 12, 8)), kernels.put(values))
         request = float32_sum(2, (0,))
-        partial = dispatch.fold(
+        partial = dispatch.PreparedFold(
             request, [p for p in pieces if p.origin[1] in (4, 24)], (32,), "auto"
-        )
+        ).partial()
         values[:, :4] = values[:, 12:24] = 0
         assert_whole_sum(finished(request, partial), values, 0)
 
     def test_place_whose_chunks_are_all_empty_is_zero(self, kernels):
         array = kernels.put(MATRIX)
         pieces = [Piece((array[:0, :4],), (0, 0)), Piece((array[:, 4:],), (0, 4))]
-        [result] = dispatch.reduce(float32_sum(2, (0,)), pieces, (8,), "auto")
+        [result] = dispatch.PreparedFold(float32_sum(2, (0,)), pieces, (8,), "auto").results()
         assert fetch(result).tolist() == [0] * 4 + MATRIX[:, 4:].sum(0, int).tolist()
 
     @pytest.mark.parametrize("axis", [0, 1])
@@ -182,20 +184,20 @@ class TestTable:
         parts = [MATRIX, MATRIX.T, MATRIX[::-1, ::-1], np.broadcast_to(MATRIX[3], (8, 8))]
         pieces = [Piece((kernels.put(part),), (8 * i, 0)) for i, part in enumerate(parts)]
         request = float32_sum(2, (axis,))
-        [result] = dispatch.reduce(request, pieces, request.kept((32, 8)), "auto")
+        [result] = dispatch.PreparedFold(request, pieces, request.kept((32, 8)), "auto").results()
         assert_whole_sum(fetch(result), np.concatenate(parts), axis)
 
     def test_chunks_of_different_dtypes(self, kernels):
         parts = [MATRIX, MATRIX.astype("i2"), MATRIX]
         pieces = [Piece((kernels.put(part),), (8 * i, 0)) for i, part in enumerate(parts)]
-        [result] = dispatch.reduce(float32_sum(2, (0,)), pieces, (8,), "auto")
+        [result] = dispatch.PreparedFold(float32_sum(2, (0,)), pieces, (8,), "auto").results()
         assert_whole_sum(fetch(result), np.concatenate(parts), 0)
 
     def test_splits_that_cross_chunks(self, kernels, queued):
         rows = (2_000_001 if kernels.name == "gpu" else 9001, 0, 13, 4000, 1, 2985)
         values = whole_numbers((sum(rows), 8))
         pieces = pieces_of((rows, (4, 4)), kernels.put(values))
-        [result] = dispatch.reduce(float32_sum(2, (0,)), pieces, (8,), "auto")
+        [result] = dispatch.PreparedFold(float32_sum(2, (0,)), pieces, (8,), "auto").results()
         assert_whole_sum(fetch(result), values, 0)
         assert queued[0].blocks > 2
 
@@ -203,9 +205,9 @@ class TestTable:
         unit = 40_000 if kernels.name == "gpu" else 100
         sizes = tuple(unit * (i % 17) for i in range(150))
         values = whole_numbers(sum(sizes))
-        [result] = dispatch.reduce(
+        [result] = dispatch.PreparedFold(
             float32_sum(1, (0,)), pieces_of((sizes,), kernels.put(values)), (), "auto"
-        )
+        ).results()
         assert_whole_sum(fetch(result), values)
         [launch] = queued
         assert 1 < launch.blocks <= MOST_BLOCK_PARTIALS
@@ -214,7 +216,7 @@ class TestTable:
         dry_gpu.processors = 5000
         chunk = dry_gpu.empty(2**24, "f4")
         pieces = [Piece((chunk,), (i * chunk.size,)) for i in range(500)]
-        dispatch.fold(float32_sum(1, (0,)), pieces, (), "auto")
+        dispatch.PreparedFold(float32_sum(1, (0,)), pieces, (), "auto").partial()
         [launch] = dry_gpu.launches
         assert 1 < prod(launch.grid) <= MOST_BLOCK_PARTIALS
 
@@ -223,7 +225,7 @@ def check_argmax(backend, values, mask, axes, chunks):
     request = argmax_under_mask(values.shape, axes, values.dtype)
     pieces = pieces_of(chunks, backend.put(values), backend.put(mask))
     shape, expected = request.kept(values.shape), masked_argmax(values, mask, axes)
-    [result] = dispatch.reduce(request, pieces, shape, "auto")
+    [result] = dispatch.PreparedFold(request, pieces, shape, "auto").results()
     assert fetch(result).ravel().tolist() == expected
     return request, pieces, expected
 
@@ -248,7 +250,10 @@ class TestArgmaxUnderAMask:
 
     def test_through_partials(self, backend):
         request, pieces, expected = check_argmax(backend, *self.data(), (0,), RAGGED)
-        halves = [dispatch.fold(request, pieces[i::2], (9, 40), "auto") for i in range(2)]
+        halves = [
+            dispatch.PreparedFold(request, pieces[i::2], (9, 40), "auto").partial()
+            for i in range(2)
+        ]
         assert finished(request, *halves).ravel().tolist() == expected
 
     def test_first_in_c_order_whatever_the_memory_order(self, backend):
@@ -279,14 +284,14 @@ class TestSecondGpu:
     @pytest.mark.parametrize("device", ["auto", "gpu", "cpu"])
     @pytest.mark.parametrize("axis", [None, 0])
     def test_result_stays_beside_its_input(self, second, launches, axis, device):
-        result = mgreduce.sum(dispatch.to_gpu(MATRIX, second), axis, device=device)
+        result = mgreduce.sum(moving.to_gpu(MATRIX, second), axis, device=device)
         assert_whole_sum(fetch(result), MATRIX, axis)
         assert (result.number, launches) == (1, [])
         assert emulation.current_gpu().number == 0
 
     def test_splits_merge_where_they_were_made(self, second, launches):
         values = whole_numbers((2, 96 * 1009))
-        check(dispatch.to_gpu(values, second), values, 1)
+        check(moving.to_gpu(values, second), values, 1)
         assert second.launches and not launches
 
     @pytest.mark.parametrize("axis", [None, 0])
@@ -303,16 +308,16 @@ class TestSecondGpu:
 
     @pytest.mark.parametrize("axes", [(0,), (0, 1)], ids=str)
     def test_table_across_both(self, second, launches, axes):
-        halves = dispatch.to_gpu(MATRIX[:4]), dispatch.to_gpu(MATRIX[4:], second)
+        halves = moving.to_gpu(MATRIX[:4]), moving.to_gpu(MATRIX[4:], second)
         pieces = [Piece((half,), (4 * i, 0)) for i, half in enumerate(halves)]
         request = float32_sum(2, axes)
-        [result] = dispatch.reduce(request, pieces, request.kept((8, 8)), "auto")
+        [result] = dispatch.PreparedFold(request, pieces, request.kept((8, 8)), "auto").results()
         assert_whole_sum(fetch(result), MATRIX, axes)
         assert second.launches and launches
 
     def test_out_on_the_other_gpu(self, second):
-        out = dispatch.to_gpu(np.zeros(8, "f4"), second)
-        mgreduce.sum(dispatch.to_gpu(MATRIX), 0, out=out)
+        out = moving.to_gpu(np.zeros(8, "f4"), second)
+        mgreduce.sum(moving.to_gpu(MATRIX), 0, out=out)
         assert_whole_sum(fetch(out), MATRIX, 0)
 
 
@@ -395,5 +400,5 @@ class TestOnARealGpu:
 
 def test_a_fold_of_only_empty_chunks_is_the_identity(kernels):
     request, empty = float32_sum(2, (0,)), kernels.put(np.ones((2, 0), "f4"))
-    partial = dispatch.fold(request, [Piece((empty,), (0, 1))], (1,), "auto")
+    partial = dispatch.PreparedFold(request, [Piece((empty,), (0, 1))], (1,), "auto").partial()
     assert fetch(partial).tolist() == [[0]]

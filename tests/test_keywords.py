@@ -80,7 +80,7 @@ AS_IN_NUMPY = [
     ("average", SMALL, {"axis": 1, "weights": [1, nan, 1]}),
     ("average", SMALL, {"axis": 1, "weights": [1, -1, 0]}),
     ("average", SMALL, {"axis": 0, "weights": [1, 2, 3]}),
-    ("average", SMALL, {"axis": 1, "weights": [2]}),
+    ("average", SMALL, {"axis": 1, "weights": [2, 1]}),
     ("average", SMALL, {"weights": [1, 2, 3]}),
     ("average", SMALL, {"axis": (1, 0), "weights": SMALL.T**2}),
     ("average", SMALL[:, :2], {"axis": (1, 0), "weights": SMALL[:, :2] ** 2}),

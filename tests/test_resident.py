@@ -225,8 +225,8 @@ def test_200_calls_leak_nothing(forgetful_client, monkeypatch):
         ours = [n for kind, n in kinds.items() if str(kind.__module__).startswith("mgreduce")]
         return sum(ours) + kinds[Future] + sum(partial() is not None for partial in partials)
 
-    client, fold, partials = forgetful_client, dispatch.fold, []
-    monkeypatch.setattr(dispatch, "fold", watched_fold)
+    client, fold, partials = forgetful_client, dispatch.PreparedFold.partial, []
+    monkeypatch.setattr(dispatch.PreparedFold, "partial", watched_fold)
     arrays = [scattered(client, [0, 1], chunks=(4, 12, 16)) for _ in range(10)]
     before = live_objects_after(10)
     assert live_objects_after(200) - before < 100

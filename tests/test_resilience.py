@@ -64,16 +64,16 @@ def test_a_worker_lost_before_the_computation(client):
     np.testing.assert_equal(dask.compute(built_before, built_after), (VOLUME.sum(1), VOLUME.sum(0)))
 
 
-@pytest.mark.parametrize("step", ["fold", "finalize"])
+@pytest.mark.parametrize("step", [(dispatch.PreparedFold, "partial"), (dispatch, "finalize")])
 def test_a_worker_lost_in_the_middle_of_a_task(client, monkeypatch, step):
-    x, real, fate = mgreduce.distribute(lazy(chunks=FEW)), getattr(dispatch, step), [leave]
+    x, real, fate = mgreduce.distribute(lazy(chunks=FEW)), getattr(*step), [leave]
 
     def fatal_once(*arguments):
         with suppress(IndexError):
             fate.pop()()
         return real(*arguments)
 
-    monkeypatch.setattr(dispatch, step, fatal_once)
+    monkeypatch.setattr(*step, fatal_once)
     assert_sums(x, axes=[0])
     assert len(client.nthreads()) == 1
 
@@ -118,14 +118,18 @@ def test_scattered_chunks_that_are_lost_for_good(client):
 
 
 def test_scattered_chunks_lost_in_the_middle_of_a_fold(client, monkeypatch):
-    x, real, fate = scattered(client, [0, 1] * 4, chunks=FEW), dispatch.fold, [leave]
+    x, real, fate = (
+        scattered(client, [0, 1] * 4, chunks=FEW),
+        dispatch.PreparedFold.partial,
+        [leave],
+    )
 
     def fatal_once(*arguments):
         with suppress(IndexError):
             fate.pop()()
         return real(*arguments)
 
-    monkeypatch.setattr(dispatch, "fold", fatal_once)
+    monkeypatch.setattr(dispatch.PreparedFold, "partial", fatal_once)
     with pytest.raises(CancelledError):
         mgreduce.sum(x).compute()
 

@@ -11,10 +11,10 @@ import pytest
 from backends import fetch
 
 import mgreduce
-from mgreduce._backends import dispatch
+from mgreduce._backends import moving
 from mgreduce._backends.cuda import runtime, staging
 from mgreduce._files.contiguous import ContiguousSource
-from mgreduce._pipeline import stored
+from mgreduce._pipeline.dask_internals import from_file
 
 SLOT_BYTES = 1024
 HOST = np.random.default_rng(0).integers(-99, 99, (23, 7, 31)).astype("f4")
@@ -54,10 +54,10 @@ def test_any_layout_passes_through_a_few_slots(slots, layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_upload(slots, layout):
-    copy = dispatch.to_gpu(LAYOUTS[layout])
+    copy = moving.to_gpu(LAYOUTS[layout])
     assert slots and copy.dtype == np.float32
     assert copy.flags.f_contiguous == (layout == "F")
-    np.testing.assert_array_equal(dispatch.to_host(copy), LAYOUTS[layout])
+    np.testing.assert_array_equal(moving.to_host(copy), LAYOUTS[layout])
 
 
 def test_rows_longer_than_a_slot_and_empty_chunks():
@@ -83,7 +83,7 @@ def test_records():
     records = np.zeros(HOST.size, [("flag", "u1"), ("value", ">f4")])
     records["value"] = HOST.ravel()
     assert mgreduce.sum_fields(records, ["value"], device="gpu") == {"value": HOST.sum()}
-    assert dispatch.to_host(dispatch.to_gpu(records)).tobytes() == records.tobytes()
+    assert moving.to_host(moving.to_gpu(records)).tobytes() == records.tobytes()
 
 
 @pytest.mark.parametrize("layout", ["C", "F", "big-endian"])
@@ -109,8 +109,8 @@ class Encoded:
 
 def test_a_source_that_needs_decoding():
     with pytest.raises(OSError, match="bad sector"):
-        fetch(mgreduce.sum(stored.from_source(Encoded(14), (2, 7, 31)), device="gpu"))
-    assert_staged_sums(stored.from_source(Encoded(), (2, 7, 31)), HOST)
+        fetch(mgreduce.sum(from_file(Encoded(14), (2, 7, 31)), device="gpu"))
+    assert_staged_sums(from_file(Encoded(), (2, 7, 31)), HOST)
 
 
 def test_a_failed_read_leaves_the_ring_usable(tmp_path, monkeypatch):

@@ -8,8 +8,8 @@ from references import assert_statistics
 from samples import sample
 
 import mgreduce
-from mgreduce._statistics.options import Options
-from mgreduce._statistics.several import _prepare
+from mgreduce._statistics.by_name import _prepare
+from mgreduce._statistics.scalar_keywords import Options
 from mgreduce._statistics.table import STATISTICS
 
 X = sample((8, 16))

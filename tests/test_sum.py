@@ -447,7 +447,7 @@ class TestErrorsAtTheCall:
 
     @pytest.mark.parametrize("dtype", ["O", "U3", "S3", "T", "M8[s]", "m8[s]", "V8", "f4,f4"])
     def test_unsupported_dtype(self, make, dtype):
-        with pytest.raises(TypeError, match=r"does not support.*astype"):
+        with pytest.raises(TypeError, match=r"does not support.*(astype|sum_fields)"):
             mgreduce.sum(make((4, 4), dtype))
 
 

@@ -14,14 +14,14 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
 import mgreduce
-from mgreduce._files.writers import Layout, Put
+from mgreduce._files.writers import OutputLayout, Put
 
 Key = Any
 
 
 class Delivery:
     def __init__(
-        self, results: Mapping[str, da.Array], layout: Layout, puts: Sequence[Put]
+        self, results: Mapping[str, da.Array], layout: OutputLayout, puts: Sequence[Put]
     ) -> None:
         """The results have the same chunks, as those of one `stats` call do.
 

@@ -23,7 +23,7 @@ from mgreduce._cli.table import table_to_stream
 from mgreduce._cli.weights import open_weights
 from mgreduce._cli.workers import choose_workers
 from mgreduce._files import open_labelled
-from mgreduce._files.writers import Layout, Put, json_to_stream, open_output
+from mgreduce._files.writers import OutputLayout, Put, json_to_stream, open_output
 from mgreduce._files.writers.signals import STOP_SIGNALS
 
 
@@ -86,7 +86,9 @@ def _stand_in(array: da.Array | None) -> da.Array | None:
     return None if array is None else da.empty(array.shape, dtype=array.dtype, chunks=-1)
 
 
-def _open_printer(stack: ExitStack, arguments: argparse.Namespace, layout: Layout) -> list[Put]:
+def _open_printer(
+    stack: ExitStack, arguments: argparse.Namespace, layout: OutputLayout
+) -> list[Put]:
     if arguments.json:
         return [stack.enter_context(json_to_stream(sys.stdout, layout))]
     if arguments.output:

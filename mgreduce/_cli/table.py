@@ -6,7 +6,7 @@ from typing import TextIO
 
 import numpy as np
 
-from mgreduce._files.writers import Blocks, Box, Layout, Put
+from mgreduce._files.writers import Blocks, Box, OutputLayout, Put
 from mgreduce._files.writers.text import as_text
 
 MAX_ROWS = 100
@@ -14,7 +14,7 @@ ROWS_AT_EACH_END = 10
 
 
 @contextmanager
-def table_to_stream(stream: TextIO, layout: Layout) -> Iterator[Put]:
+def table_to_stream(stream: TextIO, layout: OutputLayout) -> Iterator[Put]:
     """Keeps only the values that it will show."""
     is_cut = layout.size > MAX_ROWS
     ends = np.arange(ROWS_AT_EACH_END)

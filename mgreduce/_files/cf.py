@@ -13,7 +13,7 @@ from mgreduce._files.contents import Contents, ValidRange, Variable
 from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.decoded import UNLIMITED, DecodedRun, DecodedSource
 from mgreduce._files.errors import printable, setting_aside
-from mgreduce._files.source import Source
+from mgreduce._files.source import StoredArray
 
 PACKING = ("scale_factor", "add_offset")
 FILLS = ("_FillValue", "missing_value")
@@ -112,12 +112,12 @@ def text(attribute: Any) -> str | None:
 
 
 def decoded(
-    source: Source,
+    source: StoredArray,
     attributes: Attributes,
     *,
     limited: bool = False,
     suspect: tuple[float, str] | None = None,
-) -> Source:
+) -> StoredArray:
     """With `limited`, values outside the valid range are missing too."""
     stored = source.dtype
     if stored.kind not in "iuf":

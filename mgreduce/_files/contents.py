@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mgreduce._files.errors import UnknownVariableError, UnreadableFileError, printable
-from mgreduce._files.keywords import spelled
-from mgreduce._files.source import Source
+from mgreduce._files.keyword_spelling import spelled
+from mgreduce._files.source import StoredArray
 
 # The variable's name in formats that give it none.
 UNNAMED = "data"
@@ -18,7 +18,7 @@ class ValidRange(NamedTuple):
     # The names of the attributes that give it.
     attributes: str
     # Makes the source with NaN outside it. A faulty range raises only here, with ValueError.
-    apply: Callable[[], Source]
+    apply: Callable[[], StoredArray]
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Variable:
     """One array in a file. Its text has been through `printable`."""
 
     name: str
-    source: Source
+    source: StoredArray
     axes: tuple[str | None, ...]
     stored_chunks: tuple[int, ...] | None = None
     units: str | None = None
@@ -105,7 +105,7 @@ class Contents:
 
 
 def single_array(
-    path: Path, format_name: str, source: Source, axes: Sequence[str | None] | None = None
+    path: Path, format_name: str, source: StoredArray, axes: Sequence[str | None] | None = None
 ) -> Contents:
     names = (None,) * len(source.shape) if axes is None else tuple(axes)
     return Contents(path, format_name, [Variable(UNNAMED, source, names)])

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from mgreduce._files.contiguous import ContiguousSource
-from mgreduce._files.source import Source
+from mgreduce._files.source import StoredArray
 
 UNLIMITED = (-math.inf, math.inf)
 # Few enough values that their mask stays in the cache.
@@ -19,7 +19,7 @@ SEARCH_LENGTH = 2**18
 class DecodedSource:
     """``stored * scale + offset``, and NaN where the stored value is one of `missing`."""
 
-    stored: Source
+    stored: StoredArray
     dtype: np.dtype
     scale: float = 1
     offset: float = 0

@@ -12,7 +12,7 @@ from mgreduce._files import cdf5, hdf5, mrc, netcdf3, nifti, npy, tiff, tiff_fol
 from mgreduce._files.contents import Contents
 from mgreduce._files.errors import MissingFileError, UnreadableFileError, blamed_on, printable
 from mgreduce._files.gzipped import read_head
-from mgreduce._files.keywords import raw_keywords, spelled
+from mgreduce._files.keyword_spelling import raw_keywords, spelled
 from mgreduce._files.raw import read_raw
 
 PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")

@@ -20,7 +20,7 @@ from mgreduce._core.unread import box_shape
 from mgreduce._files.chunking import join_stored_chunks
 from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.errors import UnreadableFileError
-from mgreduce._files.source import Source
+from mgreduce._files.source import StoredArray
 from mgreduce._files.stamp import Stamp
 
 GZIP_MAGIC = b"\x1f\x8b\x08"
@@ -56,7 +56,7 @@ def open_run(
     shape: tuple[int, ...],
     dtype: np.dtype,
     order: Literal["C", "F"],
-) -> Source:
+) -> StoredArray:
     if min((offset, *shape)) < 0:
         raise ValueError(f"its header claims shape {shape} at byte {offset}")
     if gzipped:

@@ -17,9 +17,9 @@ from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.errors import printable, setting_aside
 from mgreduce._files.hdf5_direct import read_direct, suits_direct_read
 from mgreduce._files.hdf5_links import drawn_on, filters_of, find_datasets
-from mgreduce._files.keywords import raw_keywords
+from mgreduce._files.keyword_spelling import raw_keywords
 from mgreduce._files.libraries import import_for
-from mgreduce._files.source import Source
+from mgreduce._files.source import StoredArray
 from mgreduce._files.stamp import Stamp
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -126,7 +126,7 @@ def _refusal(dtype: np.dtype) -> str | None:
     return None
 
 
-def _source(h5py: Any, stamp: Stamp, dataset: Any, shape: tuple[int, ...]) -> Source:
+def _source(h5py: Any, stamp: Stamp, dataset: Any, shape: tuple[int, ...]) -> StoredArray:
     if Path(dataset.file.filename) != stamp.path:  # Reached through an external link.
         stamp = Stamp.of(Path(dataset.file.filename).resolve())
     dtype = dataset.dtype

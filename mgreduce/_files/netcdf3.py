@@ -15,7 +15,7 @@ from mgreduce._files.contents import Contents, Variable
 from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.errors import printable
 from mgreduce._files.libraries import import_for
-from mgreduce._files.source import Source
+from mgreduce._files.source import StoredArray
 from mgreduce._files.stamp import Stamp
 
 FORMAT = "NetCDF 3"
@@ -129,7 +129,7 @@ def _name(latin1: str) -> str:
     return printable(latin1.encode("latin1"))
 
 
-def _source(stamp: Stamp, entry: _Entry, records: int, step: int) -> Source:
+def _source(stamp: Stamp, entry: _Entry, records: int, step: int) -> StoredArray:
     dtype, offset, shape = np.dtype(entry.dtype), int(entry.offset), entry.shape
     if entry.has_records:
         shape = (records, *shape[1:])

@@ -7,7 +7,7 @@ import numpy as np
 from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.decoded import DecodedSource
 from mgreduce._files.gzipped import open_run, read_head
-from mgreduce._files.keywords import spelled
+from mgreduce._files.keyword_spelling import spelled
 from mgreduce._files.libraries import import_for
 from mgreduce._files.stamp import Stamp
 

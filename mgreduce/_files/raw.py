@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from mgreduce._files.contents import Contents, single_array
 from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.errors import printable
-from mgreduce._files.keywords import spelled
+from mgreduce._files.keyword_spelling import spelled
 from mgreduce._files.stamp import Stamp
 
 

@@ -7,10 +7,10 @@ import dask.array as da
 
 from mgreduce._core.unread import Readable
 from mgreduce._files.chunking import check_stored_chunks, choose_chunks
-from mgreduce._pipeline.stored import from_source
+from mgreduce._pipeline.dask_internals import from_file
 
 
-class Source(Readable, Protocol):
+class StoredArray(Readable, Protocol):
     """An array in a file. It travels in the graph, so it holds no data and no open handle."""
 
     def natural_chunk_shape(self, max_bytes: int) -> tuple[int, ...]:
@@ -21,9 +21,9 @@ class Source(Readable, Protocol):
 
 
 def to_dask_array(
-    source: Source, chunks: Any, path: Path, stored_chunks: tuple[int, ...] | None
+    source: StoredArray, chunks: Any, path: Path, stored_chunks: tuple[int, ...] | None
 ) -> da.Array:
     if stored_chunks:
         check_stored_chunks(path, source.shape, source.dtype, stored_chunks)
     chosen = choose_chunks(path, source.shape, source.dtype, chunks, source.natural_chunk_shape)
-    return from_source(source, chosen)
+    return from_file(source, chosen)

@@ -17,7 +17,7 @@ from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.errors import UnreadableFileError, blamed_on, warn_about
 from mgreduce._files.gzipped import read_head
 from mgreduce._files.libraries import import_for
-from mgreduce._files.source import Source
+from mgreduce._files.source import StoredArray
 from mgreduce._files.stamp import Stamp
 from mgreduce._files.tiff_pages import Page, PageLayout, TiffPagesSource, open_tiff
 from mgreduce._files.tiff_values import meaning_of, sample_axis, sidecar_caveats, with_meaning
@@ -193,7 +193,7 @@ def _without_samples(series: Any) -> tuple[int, ...]:
 
 def _stored(
     series: Any, stamp_of: Callable[[Path], Stamp], absent: float
-) -> tuple[Source, tuple[int, ...] | None]:
+) -> tuple[StoredArray, tuple[int, ...] | None]:
     """The numbers as the files hold them, and the shape of their strips or tiles."""
     keyframe, shape = series.keyframe, tuple(map(int, series.shape))
     # An offset of 0 stands for a strip that a sparse file leaves out.

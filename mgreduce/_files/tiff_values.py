@@ -13,7 +13,7 @@ import numpy as np
 
 from mgreduce._core.unread import Box, narrowed
 from mgreduce._files.decoded import DecodedSource
-from mgreduce._files.source import Source
+from mgreduce._files.source import StoredArray
 
 GDAL_TAGS = ("GDAL_NODATA", "GDAL_METADATA")
 
@@ -36,7 +36,7 @@ class BandsSource(DecodedSource):
     meaning: Meaning
     band_axis: int | None
     # It has the image's shape, with or without the bands.
-    mask: Source | None
+    mask: StoredArray | None
 
     def __dask_tokenize__(self) -> object:
         mask = self.mask and self.mask.__dask_tokenize__()
@@ -60,7 +60,7 @@ class BandsSource(DecodedSource):
             bands_last += self.meaning.offsets[bands]
         return values
 
-    def _in_mask(self, mask: Source, box: Box) -> Box:
+    def _in_mask(self, mask: StoredArray, box: Box) -> Box:
         if self.band_axis is None or mask.shape == self.shape:
             return box
         return box[: self.band_axis] + box[self.band_axis :][1:]
@@ -71,7 +71,9 @@ def sample_axis(page: Any) -> int | None:
     return page.axes.index("S") - len(page.axes) if "S" in page.axes else None
 
 
-def with_meaning(stored: Source, page: Any, meaning: Meaning, mask: Source | None) -> Source:
+def with_meaning(
+    stored: StoredArray, page: Any, meaning: Meaning, mask: StoredArray | None
+) -> StoredArray:
     missing = tuple(value for value in meaning.nodata if not math.isnan(value))
     if meaning.is_scaled:
         dtype = np.result_type(np.float64, stored.dtype)

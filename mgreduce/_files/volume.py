@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from mgreduce._files.contents import Contents, Variable
 from mgreduce._files.errors import UnreadableFileError, printable
 from mgreduce._files.formats import read_contents
-from mgreduce._files.keywords import switched_on
+from mgreduce._files.keyword_spelling import switched_on
 from mgreduce._files.source import to_dask_array
 
 

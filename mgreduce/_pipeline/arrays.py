@@ -1,16 +1,18 @@
 """Takes arrays in from any library, and hands results back to the host."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import dask.array as da
 import numpy as np
 from dask.base import is_dask_collection
 
-from mgreduce._backends import dispatch
-from mgreduce._backends.cuda import runtime
+from mgreduce._backends import moving
 from mgreduce._core.dtypes import mask_dtype
 from mgreduce._core.request import Array, Request
+from mgreduce._pipeline.dask_internals import has_layers, meta_of
+
+KnownShape = tuple[int | None, ...]
 
 _DLPACK_GPU_DEVICES = (2, 13)  # kDLCUDA and kDLCUDAManaged
 _QUERY_PLANNING = (
@@ -21,10 +23,10 @@ _QUERY_PLANNING = (
 
 def as_array(value: Any) -> Array:
     """A Dask, CuPy or NumPy array, without a copy where `value` is an array already."""
-    if runtime.is_device_array(value) or isinstance(value, np.ndarray):
+    if moving.is_on_gpu(value) or isinstance(value, np.ndarray):
         return value
     if isinstance(value, da.Array):
-        if not hasattr(value, "__dask_layers__"):
+        if not has_layers(value):
             raise TypeError(_QUERY_PLANNING)
         return value
     # NumPy would compute these whole, at once and in this process.
@@ -32,9 +34,9 @@ def as_array(value: Any) -> Array:
         return _as_dask_array(value)
     has_dlpack = hasattr(value, "__dlpack_device__")
     if has_dlpack and value.__dlpack_device__()[0] in _DLPACK_GPU_DEVICES:
-        return runtime.borrow(value)
+        return moving.borrow(value)
     if hasattr(value, "__cuda_array_interface__"):
-        return runtime.borrow(value)
+        return moving.borrow(value)
     if has_dlpack and not hasattr(value, "__array__"):
         return np.from_dlpack(value)
     if hasattr(value, "nnz"):  # SciPy's, CuPy's and pydata's, which NumPy takes for one object
@@ -64,8 +66,26 @@ def _as_dask_array(value: Any) -> da.Array:
     raise TypeError(f"A lazy {type(value).__name__} is not an array. Convert it to a Dask array.")
 
 
+def known_shape(array: Array) -> KnownShape:
+    """The shape, with None where Dask has NaN, so that equal shapes compare equal."""
+    if isinstance(array, da.Array):
+        return tuple([None if length != length else int(length) for length in array.shape])
+    return array.shape
+
+
+def is_lazy(arrays: Iterable[Any]) -> bool:
+    return any(isinstance(array, da.Array) for array in arrays)
+
+
+def empty_meta(ndim: int, dtype: np.dtype, on_gpu: bool, masked: bool = False) -> Array:
+    """What Dask takes to mean chunks of that kind."""
+    if masked:  # Dask would turn a 0-d meta that isn't masked into a plain one
+        return np.ma.masked_all((0,) * ndim, dtype)
+    return moving.empty((0,) * ndim, dtype, on_gpu)
+
+
 def is_masked(array: Array) -> bool:
-    return isinstance(array._meta if isinstance(array, da.Array) else array, np.ma.MaskedArray)
+    return isinstance(meta_of(array), np.ma.MaskedArray)
 
 
 def with_masks(request: Request, arrays: Sequence[Array]) -> list[Array]:
@@ -99,8 +119,28 @@ def to_host(result: Any) -> Any:
     if isinstance(result, np.generic):
         return result
     if not isinstance(result, da.Array):
-        return dispatch.to_host(as_array(result))
-    meta = result._meta
-    if runtime.is_device_array(meta):
+        return moving.to_host(as_array(result))
+    meta = meta_of(result)
+    if moving.is_on_gpu(meta):
         meta = np.empty((0,) * result.ndim, result.dtype)
-    return result.map_blocks(dispatch.to_host, meta=meta, token="to-host")
+    return result.map_blocks(moving.to_host, meta=meta, token="to-host")
+
+
+def with_last_axes(
+    a: da.Array, dropped: int, added: tuple[int, ...], dtype: np.dtype, *call: Any
+) -> da.Array:
+    """Maps a function over chunks that replaces their last `dropped` axes by others."""
+    function, *arguments = call
+    shared, ndim = a.ndim - dropped, a.ndim - dropped + len(added)
+    new_axes = {a.ndim + number: length for number, length in enumerate(added)}
+    return da.blockwise(
+        function,
+        (*range(shared), *new_axes),
+        a,
+        tuple(range(a.ndim)),
+        *(item for argument in arguments for item in (argument, None)),
+        new_axes=new_axes,
+        concatenate=True,
+        align_arrays=False,  # which takes an axis of length 1 to have one chunk
+        meta=empty_meta(ndim, dtype, moving.is_on_gpu(meta_of(a)), is_masked(a)),
+    )

@@ -9,15 +9,15 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
-from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
-from dask.task_spec import Alias
 from distributed import Client, Future, futures_of, wait
 
-from mgreduce._backends import dispatch
-from mgreduce._backends.cuda import runtime
+from mgreduce._backends import dispatch, moving
+from mgreduce._core.dtypes import native
 from mgreduce._core.errors import GpuUnavailableError
 from mgreduce._pipeline import workers
-from mgreduce._pipeline.arrays import as_array, is_masked
+from mgreduce._pipeline.arrays import as_array, empty_meta, is_masked
+from mgreduce._pipeline.dask_internals import meta_of, restricted
+from mgreduce._pipeline.devices import DeviceChoice, choose_device
 from mgreduce._pipeline.grouping import chunk_elements
 from mgreduce._pipeline.memory import explaining_exhaustion
 
@@ -80,7 +80,7 @@ def _wait_for_a_worker(client: Client) -> None:
 
 def _device_for(a: da.Array, device: dispatch.Device, has_gpu_workers: bool) -> dispatch.Device:
     if device == "auto":
-        device = "gpu" if has_gpu_workers or runtime.is_device_array(a._meta) else "cpu"
+        device = "gpu" if has_gpu_workers or moving.is_on_gpu(meta_of(a)) else "cpu"
     if device == "gpu" and is_masked(a):
         raise TypeError(
             "GPU memory can't hold a masked array. Fill it with dask.array.ma.filled, or pass "
@@ -98,27 +98,28 @@ def _cut_for(a: da.Array, count: int) -> da.Array:
 
 
 def _moved(a: da.Array, device: dispatch.Device, must_be_local: bool = False) -> da.Array:
-    meta = a._meta if is_masked(a) else np.empty((0,) * a.ndim, a.dtype)
-    if device == "gpu":
+    choice, meta = choose_device(device, meta_of(a)), empty_meta(a.ndim, a.dtype, False)
+    if is_masked(a):
+        meta = meta_of(a)
+    elif device == "gpu":
         try:
-            native = a.dtype if a.dtype.names else a.dtype.newbyteorder("=")
-            meta = runtime.empty_meta(a.ndim, native)
+            with moving.using_gpu(choice.home):
+                meta = empty_meta(a.ndim, a.dtype if a.dtype.names else native(a.dtype), True)
         except GpuUnavailableError:
             if must_be_local:
                 raise
     # A name of its own, or the scheduler would reuse chunks wherever an earlier call put them.
-    home = workers.home_gpu(a._meta, device)
-    return a.map_blocks(_move, device, home, meta=meta, name=f"distribute-{uuid.uuid4().hex}")
+    return a.map_blocks(_move, choice, meta=meta, name=f"distribute-{uuid.uuid4().hex}")
 
 
-def _move(chunk: Any, device: dispatch.Device, home: int) -> Any:
+def _move(chunk: Any, device: DeviceChoice) -> Any:
     chunk = as_array(chunk)
-    if device == "cpu":
-        return dispatch.to_host(chunk)
+    if device.asked == "cpu":
+        return moving.to_host(chunk)
     if is_masked(chunk):
         raise TypeError("GPU memory can't hold a masked chunk. Fill it with dask.array.ma.filled.")
-    with workers.task_context(home), explaining_exhaustion([chunk]):
-        return dispatch.to_gpu(chunk)
+    with device.entered(workers.this_worker()), explaining_exhaustion([chunk]):
+        return moving.to_gpu(chunk)
 
 
 def _place(client: Client, a: da.Array, addresses: Sequence[str]) -> da.Array | None:
@@ -130,19 +131,14 @@ def _place(client: Client, a: da.Array, addresses: Sequence[str]) -> da.Array | 
     keys = list(product([a.name], *map(range, a.numblocks)))
     sizes = chunk_elements(a).ravel() + 1
     turns = ((np.cumsum(sizes) - sizes / 2) * len(addresses) // sizes.sum()).astype(int)
-    tasks = dict(a.__dask_optimize__(a.dask, keys))
     targets = {key: [addresses[turn]] for key, turn in zip(keys, turns, strict=True)}
-    # Fusion leaves each key as an alias of the task that does the work.
-    targets |= {tasks[k].target: targets[k] for k in keys if isinstance(tasks[k], Alias)}
-    pinned = {key: tasks.pop(key) for key in targets}
-    layers = {"inputs": tasks, a.name: MaterializedLayer(pinned, {"workers": targets.__getitem__})}
-    graph = HighLevelGraph(layers, {"inputs": set(), a.name: {"inputs"}})
-    placed = client.persist(da.Array(graph, a.name, a.chunks, meta=a._meta), optimize_graph=False)
+    bound, bound_keys = restricted(a, targets)
+    placed = client.persist(bound, optimize_graph=False)
 
     futures, kept = futures_of(placed), False
     try:
         if _finish(client, futures, addresses):
-            client.run_on_scheduler(_lift_restrictions, list(targets))
+            client.run_on_scheduler(_lift_restrictions, bound_keys)
             kept = _all_present(client, addresses)
     finally:
         if not kept:

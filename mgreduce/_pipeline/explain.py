@@ -1,23 +1,21 @@
 """Says in words how a request would run, without running it."""
 
-from collections.abc import Sequence
 from math import isnan, prod
 
-import dask.array as da
 import numpy as np
 from dask.utils import format_bytes
 
-from mgreduce._backends.cuda import runtime
 from mgreduce._backends.cuda.describe import describe_launch, describe_whole
-from mgreduce._backends.dispatch import Device, check_device
+from mgreduce._backends.moving import is_on_gpu
 from mgreduce._backends.slabs import SLAB_ELEMENTS
-from mgreduce._core.request import Array, Request
-from mgreduce._pipeline import stored, tasks, workers
+from mgreduce._core.request import Request
+from mgreduce._pipeline import tasks, workers
 from mgreduce._pipeline.arrays import with_masks
 from mgreduce._pipeline.graph import Graph
-from mgreduce._pipeline.grouping import survey
-from mgreduce._pipeline.residence import NOWHERE
-from mgreduce._pipeline.run import aligned
+from mgreduce._pipeline.reduction import Reduction
+from mgreduce._pipeline.routes import Eager, Route
+from mgreduce._pipeline.schedule import Schedule
+from mgreduce._pipeline.sources import NOWHERE, InFile, InProcess, Resident
 
 _ON_CPU = {
     "Device": "the CPU",
@@ -28,15 +26,13 @@ _ON_GPU = "the GPU that holds the data"
 _STAGED = "a GPU, which the host data streams to through pinned buffers"
 
 
-def explain(
-    request: Request, arrays: Sequence[Array], split_every: int | None, device: Device
-) -> str:
-    check_device(device)
-    first = arrays[0]
-    if any(isinstance(array, da.Array) for array in arrays):
-        lines = _explain_graph(request, aligned(arrays), split_every, device)
+def describe_route(route: Route) -> str:
+    if isinstance(route, Eager):
+        request, arrays, lines = route.request, route.arrays, _explain_call(route)
     else:
-        lines = _explain_call(request, arrays, device)
+        request, arrays = route.reduction.request, [array for array, _ in route.reduction.inputs]
+        lines = _explain_lazy(route.reduction)
+    first = arrays[0]
     lines["Bytes read"] = f"{_size(sum(array.nbytes for array in arrays))}, once"
     title = f"{request.label} over axes {request.axes} of a {first.shape} {first.dtype} array"
     order = ["Device", "Kernel", "Launch size", "Chunks", "Tasks", "Bytes read", "Bytes sent"]
@@ -45,34 +41,33 @@ def explain(
     )
 
 
-def _explain_call(request: Request, arrays: Sequence[Array], device: Device) -> dict[str, str]:
+def _explain_call(route: Eager) -> dict[str, str]:
     lines = {"Tasks": "none; the call runs at once", "Bytes sent": "none between workers"}
-    resident = runtime.is_device_array(arrays[0])
-    if device == "cpu" or not (resident or workers.resolve_device(device) == "gpu"):
+    resident, worker = is_on_gpu(route.arrays[0]), workers.this_worker()
+    device = route.device.on_worker(worker is not None and workers.is_cuda_worker(worker))
+    if device == "cpu" or not (resident or device == "gpu"):
         return lines | _ON_CPU
-    kernel, size = describe_whole(request, with_masks(request, arrays))
-    return lines | {
-        "Device": _ON_GPU if resident else _STAGED,
-        "Kernel": kernel,
-        "Launch size": size,
-    }
+    return lines | _on_gpu(
+        resident, *describe_whole(route.request, with_masks(route.request, route.arrays))
+    )
 
 
-def _explain_graph(
-    request: Request, arrays: Sequence[da.Array], split_every: int | None, device: Device
-) -> dict[str, str]:
-    graph = Graph(request, arrays, False, split_every, device)
-    if arrays[0].npartitions == 1:
-        graph.grouping = survey(request, arrays)
+def _on_gpu(resident: bool, kernel: str, size: str) -> dict[str, str]:
+    return {"Device": _ON_GPU if resident else _STAGED, "Kernel": kernel, "Launch size": size}
+
+
+def _explain_lazy(reduction: Reduction) -> dict[str, str]:
+    request, source, graph = reduction.request, reduction.inputs[0].source, Graph(reduction)
     lines = {
-        "Chunks": _chunks(graph, arrays[0]),
+        "Chunks": _chunks(reduction),
         "Tasks": _tasks(request, graph),
-        "Bytes sent": _sent(request, graph, arrays[0]),
+        "Bytes sent": _sent(reduction, graph.schedule),
     }
-    resident = graph.grouping.on_gpu or runtime.is_device_array(arrays[0]._meta)
-    if device == "cpu" or not (resident or device == "gpu" or _has_gpu_workers()):
+    resident = source.on_gpu if isinstance(source, Resident) else reduction.device.results_on_gpu
+    device = reduction.device.on_worker(_has_gpu_workers())
+    if device == "cpu" or not (resident or device == "gpu"):
         return lines | _ON_CPU
-    output = graph.schedule.outputs[0]
+    arrays, output = [array for array, _ in reduction.inputs], graph.schedule.outputs[0]
     group = output.groups[0]
     if (group.extents == tasks.UNKNOWN).any():
         kernel = size = "chosen once the chunks' sizes are known"
@@ -81,11 +76,7 @@ def _explain_graph(
         origins = (group.starts - output.corner)[rows].tolist()
         extents = group.extents[rows].tolist()
         kernel, size = describe_launch(request, arrays, extents, origins, output.shape)
-    return lines | {
-        "Device": _ON_GPU if resident else _STAGED,
-        "Kernel": kernel,
-        "Launch size": size,
-    }
+    return lines | _on_gpu(resident, kernel, size)
 
 
 def _has_gpu_workers() -> bool:
@@ -95,16 +86,17 @@ def _has_gpu_workers() -> bool:
     return any(worker.is_cuda for worker in workers.facts(client, client.nthreads()).values())
 
 
-def _chunks(graph: Graph, array: da.Array) -> str:
-    count, holders = f"{array.npartitions:,}", graph.grouping.holders
-    if holders is not None:
+def _chunks(reduction: Reduction) -> str:
+    count, source = f"{reduction.first.npartitions:,}", reduction.inputs[0].source
+    if isinstance(source, Resident):
+        holders = source.holders
         text = f"{count}, resident on {len(set(holders.ravel()) - {NOWHERE})} worker(s)"
         if pending := int((holders == NOWHERE).sum()):
             text += f"; {pending:,} are not there yet, and fold one by one unless you wait for them"
         return text
-    if stored.source_of(array):
+    if isinstance(source, InFile):
         return f"{count}, in a file that the fold tasks read for themselves"
-    if graph.grouping.kind == "in memory":
+    if isinstance(source, InProcess):
         return f"{count}, in this process"
     return f"{count}, folded as they appear"
 
@@ -119,9 +111,10 @@ def _tasks(request: Request, graph: Graph) -> str:
     return text + (f", {picks:,} to pick the results apart" if picks else "")
 
 
-def _sent(request: Request, graph: Graph, array: da.Array) -> str:
-    holders, states = graph.grouping.holders, 0.0
-    for output in graph.schedule.outputs:
+def _sent(reduction: Reduction, schedule: Schedule) -> str:
+    request, (array, source), states = reduction.request, reduction.inputs[0], 0.0
+    holders = source.holders if isinstance(source, Resident) else None
+    for output in schedule.outputs:
         senders = len(output.groups)
         if holders is not None and NOWHERE not in holders:
             senders = len({holders[tuple(group.indices[0])] for group in output.groups})

@@ -1,9 +1,9 @@
 """Decides which chunks one task should fold. This only steers speed: any grouping is right."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from math import prod
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import dask
 import dask.array as da
@@ -11,7 +11,8 @@ import numpy as np
 from dask.system import CPU_COUNT
 
 from mgreduce._core.request import Request
-from mgreduce._pipeline import residence, stored, workers
+from mgreduce._pipeline import workers
+from mgreduce._pipeline.sources import NOWHERE, InFile, InProcess, Input, Resident, Uncomputed
 
 # Even a full worker has room for this much, so it isn't asked.
 _ALWAYS_FITS = 16 << 20
@@ -25,41 +26,26 @@ _THIN_GROUP = 4
 
 
 class Grouping(NamedTuple):
-    kind: Literal["resident", "in memory", "file", "lazy"]
     owners: np.ndarray  # for each chunk, a number that those to be folded together share
     merges_outputs: bool = True
-    holders: np.ndarray | None = None  # for each resident chunk, a worker's address
-    on_gpu: bool = False
-    futures: Mapping[str, np.ndarray] = {}  # of each resident array, by its name
 
 
-def group_chunks(request: Request, arrays: Sequence[da.Array]) -> Grouping:
-    if arrays[0].npartitions == 1:  # there is no choice, so the cluster isn't asked
-        return Grouping("lazy", np.zeros(arrays[0].numblocks, int))
-    return survey(request, arrays)
-
-
-def survey(request: Request, arrays: Sequence[da.Array]) -> Grouping:
-    first = arrays[0]
+def group_chunks(request: Request, inputs: Sequence[Input]) -> Grouping:
+    (first, source), *others = inputs
     # Arrays that broadcast are small, and may come from anywhere.
-    large = [array for array in arrays[1:] if repr(array.shape) == repr(first.shape)]
-    sizes = chunk_elements(first) * sum(array.dtype.itemsize for array in [first, *large])
-    in_memory = [residence.existing_chunks(array) for array in [first, *large]]
-    client = workers.current_client()
+    large = [inputs[0], *(each for each in others if repr(each.array.shape) == repr(first.shape))]
+    sizes = chunk_elements(first) * sum(array.dtype.itemsize for array, _ in large)
+    kinds = {type(each.source) for each in large}
 
-    if stored.source_of(first):
-        pairs = zip(large, in_memory[1:], strict=True)
-        if all(chunks or stored.source_of(array) for array, chunks in pairs):
-            return Grouping("file", _file_blocks(request, sizes))
-    elif all(in_memory):
-        pairs = zip([first, *large], in_memory, strict=True)
-        places = {array.name: residence.locate(array, chunks or []) for array, chunks in pairs}
-        if places[first.name]:
-            return _by_worker(request, {name: at for name, at in places.items() if at}, sizes)
-        if client is None:
+    if isinstance(source, InFile) and Uncomputed not in kinds:
+        return Grouping(_file_blocks(request, sizes))
+    if kinds <= {Resident, InProcess}:
+        if isinstance(source, Resident):
+            return _by_worker(request, [s for _, s in large if isinstance(s, Resident)], sizes)
+        if workers.current_client() is None:
             share = max(sizes.sum() / _local_threads(), _LEAST_TASK_BYTES)
-            return Grouping("in memory", _blocks(request, sizes, share))
-    return Grouping("lazy", _lazy_blocks(request, first), merges_outputs=False)
+            return Grouping(_blocks(request, sizes, share))
+    return Grouping(_lazy_blocks(request, first), merges_outputs=False)
 
 
 def chunk_elements(array: da.Array) -> np.ndarray:
@@ -73,11 +59,9 @@ def usual_chunk_bytes() -> int:
     return dask.utils.parse_bytes(dask.config.get("array.chunk-size"))
 
 
-def _by_worker(
-    request: Request, places: Mapping[str, residence.Residence], sizes: np.ndarray
-) -> Grouping:
-    own, *others = places.values()
-    apart = own.holders == residence.NOWHERE
+def _by_worker(request: Request, residents: Sequence[Resident], sizes: np.ndarray) -> Grouping:
+    own, *others = residents
+    apart = own.holders == NOWHERE
     for other in others:
         apart |= other.holders != own.holders
     held = {str(at): (own.holders == at) & ~apart for at in np.unique(own.holders[~apart])}
@@ -96,8 +80,7 @@ def _by_worker(
                 run = max(int(room * _SPILLED_SHARE / worker.threads / own_sizes.max()), 1)
         owners.transpose(by_place)[its] = owners.max() + 1 + np.arange(len(own_sizes)) // run
     owners[apart] = owners.max() + 1 + np.arange(apart.sum())
-    futures = {name: place.futures for name, place in places.items()}
-    return Grouping("resident", owners, not apart.any(), own.holders, own.on_gpu, futures)
+    return Grouping(owners, not apart.any())
 
 
 def _local_threads() -> int:

@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mgreduce._backends import dispatch, rearrange
-from mgreduce._backends.cuda import runtime
+from mgreduce._backends import moving
 from mgreduce._core.errors import report
 from mgreduce._core.request import Array, Request, Result, Shape
 
@@ -14,30 +13,29 @@ class Presentation(NamedTuple):
     on_gpu: bool
     keepdims: bool
 
-    def apply(
-        self, request: Request, outputs: list[Array], gpu: runtime.Gpu | None = None
-    ) -> list[Array]:
+    def apply(self, request: Request, outputs: list[Array], model: Array = None) -> list[Array]:
+        """GPU results go beside `model`. Without it they stay put, or go to the current GPU."""
         for output, category, message in request.alarms:
-            if dispatch.to_host(outputs[output]).any():
+            if moving.to_host(outputs[output]).any():
                 report(category, message)
-        return [self._result(request, result, outputs, gpu) for result in request.results]
+        return [self._result(request, result, outputs, model) for result in request.results]
 
     def _result(
-        self, request: Request, result: Result, outputs: list[Array], gpu: runtime.Gpu | None
+        self, request: Request, result: Result, outputs: list[Array], model: Array
     ) -> Array:
         values = self._shaped(request, [outputs[i] for i in result.outputs], result.trailing)
         if self.on_gpu and not result.masks:
-            return dispatch.to_gpu(values, gpu)
-        values = dispatch.to_host(values)
+            return moving.to_gpu(values) if model is None else moving.beside(values, model)
+        values = moving.to_host(values)
         if result.masks:
             mask = self._shaped(request, [outputs[i] for i in result.masks], result.trailing)
-            values = np.ma.MaskedArray(values, dispatch.to_host(mask))
+            values = np.ma.MaskedArray(values, moving.to_host(mask))
         return values if values.ndim else values[()]
 
     def _shaped(self, request: Request, parts: list[Array], trailing: Shape) -> Array:
         array = parts[0]
         if trailing:
-            array = rearrange.stack_last(parts).reshape(array.shape + trailing)
+            array = moving.stack_last(parts).reshape(array.shape + trailing)
         if self.keepdims:
             index = [None if axis in request.axes else slice(None) for axis in range(request.ndim)]
             array = array[(*index, ...)]

@@ -4,60 +4,63 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from distributed import Worker
 
 from mgreduce._backends import dispatch
 from mgreduce._core.request import Array, Piece, Request, Shape
 from mgreduce._core.unread import Readable, Unread, narrowed
 from mgreduce._pipeline.arrays import as_array, with_masks
+from mgreduce._pipeline.devices import DeviceChoice
 from mgreduce._pipeline.memory import explaining_exhaustion
 from mgreduce._pipeline.presentation import Presentation
-from mgreduce._pipeline.workers import resolve_device, task_context, this_worker
+from mgreduce._pipeline.workers import this_worker
 
 UNKNOWN = -1
 
 
 class Fold(NamedTuple):
-    """Folds a group of chunks into a partial, or with a presentation, into results."""
+    """How to fold a group of chunks into one output chunk."""
 
     request: Request
-    sources: tuple[Readable | None, ...]  # for each input, the file that the task reads it from
+    files: tuple[Readable | None, ...]  # for each input, the file that the task reads it from
     stretched: tuple[tuple[bool, ...], ...]  # for each input, the axes that it broadcasts along
     starts: np.ndarray  # a row for each chunk
     extents: np.ndarray  # likewise, as declared, with UNKNOWN for a size that Dask doesn't know
     corner: Shape  # of the output chunk
     shape: Shape
-    device: dispatch.Device
-    home: int  # the caller's GPU
+    device: DeviceChoice
     threaded: bool  # whether this is all of a worker's share, so that it should use all threads
-    presentation: Presentation | None
+
+    def pieces(self, chunks: Sequence[Any]) -> list[Piece]:
+        """`chunks` holds each input of the first chunk, then of the second, but not files."""
+        request, given = self.request, iter(chunks)
+        pieces = []
+        rows = self.starts.tolist(), self.extents.tolist(), (self.starts - self.corner).tolist()
+        for start, extent, origin in zip(*rows, strict=True):
+            arrays = [
+                _unread(file, start, extent) if file else _checked(next(given), request)
+                for file in self.files
+            ]
+            if len(arrays) > 1:
+                _require_lined_up(arrays, self.stretched)
+            pieces.append(Piece(tuple(with_masks(request, arrays)), tuple(origin)))
+        return pieces
+
+    def prepare(self, pieces: Sequence[Piece], worker: Worker | None) -> dispatch.PreparedFold:
+        shape = _output_shape(self, pieces)
+        threads = worker.state.nthreads if worker and self.threaded else 1
+        with self.device.entered(worker) as device:
+            return dispatch.PreparedFold(self.request, pieces, shape, device, threads)
 
 
-def fold_chunks(fold: Fold, *chunks: Any) -> Any:
-    """`chunks` holds each input of the first chunk, then of the second, but for those in files."""
-    request, given = fold.request, iter(chunks)
-    pieces = []
-    rows = zip(fold.starts.tolist(), fold.extents.tolist(), strict=True)
-    for (start, extent), origin in zip(rows, (fold.starts - fold.corner).tolist(), strict=True):
-        arrays = [
-            _unread(source, start, extent) if source else _checked(next(given), request)
-            for source in fold.sources
-        ]
-        if len(arrays) > 1:
-            _require_lined_up(arrays, fold.stretched)
-        pieces.append(Piece(tuple(with_masks(request, arrays)), tuple(origin)))
-    shape = _output_shape(fold, pieces)
-    worker = this_worker() if fold.threaded else None
-    job = (
-        request,
-        pieces,
-        shape,
-        resolve_device(fold.device),
-        worker.state.nthreads if worker else 1,
-    )
-    with task_context(fold.home), explaining_exhaustion([piece.arrays[0] for piece in pieces]):
-        if fold.presentation is None:
-            return dispatch.fold(*job)
-        return _present(request, fold.presentation, dispatch.reduce(*job))
+def fold_chunks(fold: Fold, presentation: Presentation | None, *chunks: Any) -> Any:
+    """A partial, or with a presentation, the results."""
+    worker, pieces = this_worker(), fold.pieces(chunks)
+    with fold.device.entered(worker), explaining_exhaustion([own.arrays[0] for own in pieces]):
+        prepared = fold.prepare(pieces, worker)
+        if presentation is None:
+            return prepared.partial()
+        return _present(fold.request, presentation, prepared.results())
 
 
 def merge_partials(request: Request, *partials: Array) -> Array:
@@ -67,10 +70,10 @@ def merge_partials(request: Request, *partials: Array) -> Array:
 
 
 def finalize_partials(
-    request: Request, presentation: Presentation, home: int, *partials: Array
+    request: Request, presentation: Presentation, device: DeviceChoice, *partials: Array
 ) -> Any:
     _require_one_shape(partials)
-    with task_context(home), explaining_exhaustion(partials, "partial result"):
+    with device.entered(this_worker()), explaining_exhaustion(partials, "partial result"):
         return _present(request, presentation, dispatch.finalize(request, partials))
 
 
@@ -79,7 +82,7 @@ def _present(request: Request, presentation: Presentation, outputs: list[Array])
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def source_for(source: Readable, starts: np.ndarray, extents: np.ndarray) -> Readable:
+def part_of(source: Readable, starts: np.ndarray, extents: np.ndarray) -> Readable:
     """As much of a source as a fold of these chunks needs."""
     low, high = starts.min(axis=0), (starts + extents).max(axis=0)
     return narrowed(source, _unread(source, low.tolist(), (high - low).tolist()).box)

@@ -2,18 +2,13 @@
 
 import contextlib
 from collections.abc import Collection
-from contextlib import AbstractContextManager
 from math import inf
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from distributed import Client, Worker, default_client, get_worker
 
-from mgreduce._backends.cuda import runtime
-from mgreduce._backends.dispatch import Device
-from mgreduce._core.errors import GpuUnavailableError
-from mgreduce._core.request import Array
-from mgreduce._pipeline.serializers import share_one_gpu_allocator
+from mgreduce._backends import spilling
 
 _PATIENCE_SECONDS = 10
 
@@ -38,30 +33,6 @@ def this_worker() -> Worker | None:
         return get_worker()
     except ValueError:
         return None
-
-
-def resolve_device(device: Device) -> Device:
-    """Host data goes to the GPU on a dask-cuda worker."""
-    worker = this_worker() if device == "auto" else None
-    return "gpu" if worker and is_cuda_worker(worker) else device
-
-
-def home_gpu(meta: Array, device: Device) -> int:
-    """The caller's GPU, for a lazy result's tasks: they run in other threads, which start on 0."""
-    if runtime.is_device_array(meta):
-        return runtime.gpu_of(meta).number
-    with contextlib.suppress(GpuUnavailableError):  # a client needs none
-        return runtime.current_gpu().number if device == "gpu" else 0
-    return 0
-
-
-def task_context(home: int) -> AbstractContextManager[Any]:
-    """A cluster's worker has a GPU of its own, whatever the caller's was."""
-    if (worker := this_worker()) is None:
-        return runtime.on_gpu(home)
-    if is_cuda_worker(worker):
-        share_one_gpu_allocator()
-    return contextlib.nullcontext()
 
 
 def current_client() -> Client | None:
@@ -91,7 +62,7 @@ def facts(client: Client, addresses: Collection[str]) -> dict[str, WorkerFacts]:
 
 def _own_facts(dask_worker: Worker) -> WorkerFacts:
     if is_cuda_worker(dask_worker):
-        share_one_gpu_allocator()  # before a fold's chunks come back from the host
+        spilling.share_one_gpu_allocator()  # before a fold's chunks come back from the host
     memory = dask_worker.memory_manager
     host_room = (memory.memory_limit or inf) * (memory.memory_target_fraction or 1)
     # dask-cuda keeps device_memory_limit only as the size of its spill buffer.

@@ -9,12 +9,12 @@ import numpy as np
 from mgreduce._accumulators.sum import Count
 from mgreduce._core.dtypes import mask_dtype, supported
 from mgreduce._core.request import Alarm, Filter, Output, Part, Request, Result, Shape, Term
-from mgreduce._statistics.arguments import Axis, reduced_axes
+from mgreduce._pipeline.arrays import KnownShape
+from mgreduce._pipeline.positions import index_layout
+from mgreduce._statistics.axes import Axis, reduced_axes
 from mgreduce._statistics.formulas import Between
-from mgreduce._statistics.ingredients import Check, Data, Operand, Recipe, Value
-from mgreduce._statistics.operands import KnownShape
-from mgreduce._statistics.options import Options
-from mgreduce._statistics.positions import index_layout
+from mgreduce._statistics.recipe_types import Check, Data, Operand, Recipe, Value
+from mgreduce._statistics.scalar_keywords import Options
 from mgreduce._statistics.table import Statistic, look_up
 
 _Item = TypeVar("_Item")

@@ -8,8 +8,8 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from mgreduce._backends.dispatch import Device
-from mgreduce._statistics.arguments import Axis, SplitEvery
-from mgreduce._statistics.call import reduce_one
+from mgreduce._statistics.axes import Axis, SplitEvery
+from mgreduce._statistics.submit import reduce_one
 
 
 def sum(

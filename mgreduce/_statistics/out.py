@@ -4,11 +4,10 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
-from dask.array.core import handle_out
 
-from mgreduce._backends.cuda import runtime
-from mgreduce._backends.dispatch import to_gpu, to_host
+from mgreduce._backends import moving
 from mgreduce._core.request import Array
+from mgreduce._pipeline.dask_internals import become
 
 
 def checked_out(out: Any, lazy: bool) -> Array:
@@ -20,7 +19,7 @@ def checked_out(out: Any, lazy: bool) -> Array:
             f"out must be a Dask array when the input is one, not {type(out).__name__}. "
             "To fill another array, assign the computed result to it."
         )
-    if not lazy and not (isinstance(out, np.ndarray) or runtime.is_device_array(out)):
+    if not lazy and not (isinstance(out, np.ndarray) or moving.is_on_gpu(out)):
         raise TypeError(f"out must be a NumPy or CuPy array, not {type(out).__name__}")
     return out
 
@@ -29,16 +28,8 @@ def deliver(result: Array, out: Array) -> Array:
     if repr(out.shape) != repr(result.shape):  # by repr, since unknown lengths are NaN
         raise ValueError(f"out has shape {out.shape}, and the result has shape {result.shape}")
     if isinstance(out, da.Array):
-        # As in Dask, `out` becomes the result, dtype and all.
-        # Dask compares the shapes again, and NaN lengths would fail that.
-        out._chunks = result.chunks
-        return handle_out(out, result)
-    if runtime.is_device_array(out):
-        gpu = runtime.gpu_of(out)
-        with gpu.current():
-            out[...] = to_gpu(result, gpu)
-    else:
-        np.copyto(out, to_host(result), casting="unsafe")
-        if isinstance(out, np.ma.MaskedArray):
-            out.mask = np.ma.getmask(result)
+        return become(out, result)
+    moving.assign(out, result)
+    if isinstance(out, np.ma.MaskedArray):
+        out.mask = np.ma.getmask(result)
     return out

@@ -20,8 +20,8 @@ from mgreduce._core.request import Filter, Term
 from mgreduce._core.twins import Accumulator, Formula
 from mgreduce._statistics import formulas
 from mgreduce._statistics.formulas import Between, Filled, Ratio, Root, Seeded, ValueOf
-from mgreduce._statistics.ingredients import Check, Data, Recipe, Value, float_sum
-from mgreduce._statistics.options import Options
+from mgreduce._statistics.recipe_types import Check, Data, Recipe, Value, float_sum
+from mgreduce._statistics.scalar_keywords import Options
 
 BOOL, INDEX, DOUBLE = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64)
 _ZERO = Between(0, 0)

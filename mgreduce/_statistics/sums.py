@@ -9,18 +9,17 @@ import numpy as np
 from numpy.typing import DTypeLike
 from toolz import partition_all
 
-from mgreduce._backends import rearrange
-from mgreduce._backends.cuda import runtime
+from mgreduce._backends import moving
 from mgreduce._backends.dispatch import Device
 from mgreduce._core.dtypes import field_offset, supported
 from mgreduce._core.request import Array
-from mgreduce._pipeline.arrays import as_array, is_masked, to_host
-from mgreduce._pipeline.run import aligned
-from mgreduce._statistics.arguments import Axis, SplitEvery, hashable_axis, reduced_axes
-from mgreduce._statistics.call import FIRST_INPUT, execute, further_operands, prepare
+from mgreduce._pipeline.arrays import as_array, is_lazy, known_shape, to_host, with_last_axes
+from mgreduce._pipeline.routes import aligned
+from mgreduce._statistics.array_keywords import as_where
+from mgreduce._statistics.axes import Axis, SplitEvery, hashable_axis, reduced_axes
 from mgreduce._statistics.compose import Subject
-from mgreduce._statistics.operands import as_where, known_shape
-from mgreduce._statistics.options import Options, as_dtype
+from mgreduce._statistics.scalar_keywords import Options, as_dtype
+from mgreduce._statistics.submit import FIRST_INPUT, execute, further_operands, prepare
 
 # A thread holds a value, an address and a state for each, and has 255 registers.
 MOST_SUMS_A_LAUNCH = 16
@@ -50,7 +49,7 @@ def sum_many(
         raise ValueError(
             f"sum_many needs arrays of one shape, not {' and '.join(map(str, shapes))}"
         )
-    if any(isinstance(array, da.Array) for array in arrays):
+    if is_lazy(arrays):
         arrays = aligned(arrays)
     options = Options(as_dtype(dtype), reproducible=bool(reproducible))
     results = []
@@ -118,9 +117,9 @@ def sum_packed(
     call = prepare("sum_packed", _SUM, FIRST_INPUT, [tiles], axis, options, further_operands(where))
     [packed] = execute(*call, keepdims, split_every, device)
     if not isinstance(packed, da.Array):
-        return rearrange.take_last(packed, indices)
-    return _with_last_axes(
-        packed.rechunk({-1: -1}), 1, indices.shape, packed.dtype, rearrange.take_last, indices
+        return moving.take_last(packed, indices)
+    return with_last_axes(
+        packed.rechunk({-1: -1}), 1, indices.shape, packed.dtype, moving.take_last, indices
     )
 
 
@@ -164,32 +163,9 @@ def _batches(record: np.dtype, names: Sequence[str]) -> Iterator[list[str]]:
 
 def _field(a: Array, name: str) -> Array:
     if not isinstance(a, da.Array):
-        return rearrange.field_view(a, a.dtype, name)
+        return moving.field_view(a, a.dtype, name)
     field = a.dtype[name]
-    return _with_last_axes(a, 0, field.shape, field.base, rearrange.field_view, a.dtype, name)
-
-
-def _with_last_axes(
-    a: da.Array, dropped: int, added: tuple[int, ...], dtype: np.dtype, *call: Any
-) -> da.Array:
-    """Maps a function over chunks that replaces their last `dropped` axes by others."""
-    function, *arguments = call
-    shared, ndim = a.ndim - dropped, a.ndim - dropped + len(added)
-    meta = np.empty((0,) * ndim, dtype)
-    if runtime.is_device_array(a._meta):
-        meta = runtime.empty_meta(ndim, dtype)
-    new_axes = {a.ndim + number: length for number, length in enumerate(added)}
-    return da.blockwise(
-        function,
-        (*range(shared), *new_axes),
-        a,
-        tuple(range(a.ndim)),
-        *(item for argument in arguments for item in (argument, None)),
-        new_axes=new_axes,
-        concatenate=True,
-        align_arrays=False,  # which takes an axis of length 1 to have one chunk
-        meta=np.ma.MaskedArray(meta) if is_masked(a) else meta,
-    )
+    return with_last_axes(a, 0, field.shape, field.base, moving.field_view, a.dtype, name)
 
 
 def _checked_mapping(mapping: Any, packed: int | None) -> np.ndarray:

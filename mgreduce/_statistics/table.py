@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from mgreduce._statistics import recipes
-from mgreduce._statistics.ingredients import Data, Recipe
+from mgreduce._statistics.recipe_types import Data, Recipe
 
 
 class Statistic(NamedTuple):

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mgreduce._backends import spilling
 from mgreduce._backends.cuda import runtime
 from mgreduce._backends.cuda.compile import headers
 from mgreduce._backends.cuda.plan import THREADS
@@ -222,5 +223,6 @@ def install(monkeypatch):
     monkeypatch.setattr(runtime, "numbered", GPUS.__getitem__)
     monkeypatch.setattr(runtime, "current_gpu", current_gpu)
     monkeypatch.setattr(runtime, "require_gpu", lambda: None)
+    monkeypatch.setattr(spilling, "share_one_gpu_allocator", lambda: None)
     for gpu in GPUS:
         gpu.launches.clear()

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mgreduce._backends.cuda.launch import Delivery, Launch, Target, prepare, single_launch
+from mgreduce._backends.cuda.launch import Launch, Sink, Writes, prepare, single_launch
 from mgreduce._backends.cuda.layout import View, memory_order
 from mgreduce._backends.cuda.runtime import Gpu
 from mgreduce._backends.cuda.source import Program
@@ -67,7 +67,7 @@ def reduce_whole(gpu: Gpu, request: Request, arrays: Sequence[Array]) -> list[Ar
     for number, offset in starts:
         origin.append(addresses[number] + offset)
     if launch:
-        launch.run(Target(targets, Delivery.RESULTS), (*origin, 0, 0))
+        launch.run(Sink(targets, Writes.RESULTS), (*origin, 0, 0))
     return [result.transpose(transposition) for result in results] if transposition else results
 
 
@@ -114,60 +114,66 @@ def _reading(request: Request, *kinds: Kind) -> _Reading:
     )
 
 
-def fold(gpu: Gpu, request: Request, pieces: Sequence[Piece], shape: Shape) -> Array:
-    """The partial of `pieces` for an output of `shape`."""
-    partial = gpu.zeros((*shape, request.state_words), np.uint64)
-    fold_placed(gpu, request, _placed(gpu, pieces), partial, merging=False)
-    return partial
+class Launches:
+    """Those that fold some pieces into an output of `shape`. They hold addresses, and no array."""
+
+    def __init__(self, gpu: Gpu, request: Request, pieces: Sequence[Piece], shape: Shape) -> None:
+        self._gpu, self._request, self._shape = gpu, request, shape
+        self._launches = _launches(gpu, request, _placed(gpu, pieces), shape)
+
+    def partial(self) -> Array:
+        partial = self._gpu.zeros((*self._shape, self._request.state_words), np.uint64)
+        _fold_into(self._gpu.address(partial), self._launches, merging=False)
+        return partial
+
+    def block_partials(self) -> np.ndarray:
+        """Of a reduction to one output, for the host to merge."""
+        each = (*self._shape, self._request.state_words)
+        blocks = [self._gpu.download(launch.run_to_partials(at)) for launch, at in self._launches]
+        if not blocks:  # every piece is empty on a kept axis
+            return np.zeros((1, *each), np.uint64)
+        return np.concatenate(blocks).reshape(-1, *each)
+
+    def results(self) -> list[Array]:
+        """The outputs, for pieces that hold whole slices between them."""
+        gpu = self._gpu
+        if len(self._launches) > 1:
+            return finalize(gpu, self._request, [self.partial()])
+        results = [gpu.empty(self._shape, output.dtype) for output in self._request.outputs]
+        for launch, origin in self._launches:
+            launch.run(Sink([*map(gpu.address, results)], Writes.RESULTS), origin)
+        return results
 
 
-def fold_placed(
-    gpu: Gpu, request: Request, pieces: Sequence[Placed], partial: Array, merging: bool
-) -> None:
-    for launch, origin in _launches(gpu, request, pieces, partial.shape[:-1]):
-        delivery = Delivery.MERGED_PARTIAL if merging else Delivery.PARTIAL
-        launch.run(Target([gpu.address(partial)], delivery), origin)
+def add_to_partial(gpu: Gpu, request: Request, pieces: Sequence[Placed], partial: Array) -> None:
+    launches = _launches(gpu, request, pieces, partial.shape[:-1])
+    _fold_into(gpu.address(partial), launches, merging=True)
+
+
+def _fold_into(address: int, launches: Sequence[tuple[Launch, Shape]], merging: bool) -> None:
+    for launch, origin in launches:
+        launch.run(Sink([address], Writes.MERGED_PARTIAL if merging else Writes.PARTIAL), origin)
         merging = True
-
-
-def fold_to_host(gpu: Gpu, request: Request, pieces: Sequence[Piece]) -> np.ndarray:
-    """The block partials of a reduction to one output, for the host to merge."""
-    shape = (1,) * len(request.kept_axes)
-    launches = _launches(gpu, request, _placed(gpu, pieces), shape)
-    blocks = [gpu.download(launch.run_to_partials(origin)) for launch, origin in launches]
-    if not blocks:  # every piece is empty on a kept axis
-        return np.zeros((1, *shape, request.state_words), np.uint64)
-    return np.concatenate(blocks).reshape(-1, *shape, request.state_words)
-
-
-def reduce(gpu: Gpu, request: Request, pieces: Sequence[Piece], shape: Shape) -> list[Array]:
-    """The outputs for pieces that hold whole slices between them."""
-    if len({tuple([array.dtype for array in piece.arrays]) for piece in pieces}) > 1:
-        return finalize(gpu, request, [fold(gpu, request, pieces, shape)])
-    results = [gpu.empty(shape, output.dtype) for output in request.outputs]
-    for launch, origin in _launches(gpu, request, _placed(gpu, pieces), shape):
-        launch.run(Target([*map(gpu.address, results)], Delivery.RESULTS), origin)
-    return results
 
 
 def merge(gpu: Gpu, request: Request, partials: Sequence[Array]) -> Array:
     merged = gpu.empty(partials[0].shape, np.uint64)
-    _refold(gpu, request, partials, Target([gpu.address(merged)], Delivery.PARTIAL))
+    _refold(gpu, request, partials, Sink([gpu.address(merged)], Writes.PARTIAL))
     return merged
 
 
 def finalize(gpu: Gpu, request: Request, partials: Sequence[Array]) -> list[Array]:
     results = [gpu.empty(partials[0].shape[:-1], output.dtype) for output in request.outputs]
-    _refold(gpu, request, partials, Target([*map(gpu.address, results)], Delivery.RESULTS))
+    _refold(gpu, request, partials, Sink([*map(gpu.address, results)], Writes.RESULTS))
     return results
 
 
-def _refold(gpu: Gpu, request: Request, partials: Sequence[Array], target: Target) -> None:
+def _refold(gpu: Gpu, request: Request, partials: Sequence[Array], sink: Sink) -> None:
     if outputs := prod(partials[0].shape[:-1]):
         view = View((1, outputs), ((0, request.state.itemsize), (0, 0), (0, 1)), (0,))
         chunks = [(view, (gpu.address(partial), 0, 0)) for partial in partials]
         launch, origin = prepare(gpu, Program(request, None), chunks, outputs)
-        launch.run(target, origin)
+        launch.run(sink, origin)
 
 
 def _placed(gpu: Gpu, pieces: Sequence[Piece]) -> list[Placed]:

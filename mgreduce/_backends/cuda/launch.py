@@ -1,4 +1,4 @@
-"""Prepares and queues the launches that reduce a table of chunks into a target."""
+"""Prepares and queues the launches that reduce a table of chunks into a sink."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from mgreduce._backends.cuda.table import build_table
 from mgreduce._core.request import Array, Shape
 
 
-class Delivery(IntEnum):
+class Writes(IntEnum):
     """As in sink.cuh."""
 
     RESULTS = 0
@@ -27,13 +27,13 @@ class Delivery(IntEnum):
     MERGED_PARTIAL = 2
 
 
-class Target(NamedTuple):
+class Sink(NamedTuple):
     addresses: Sequence[int]  # one for each output, or a partial's alone
-    delivery: Delivery
+    writes: Writes
 
 
 class Geometry:
-    """The plan and the table for some chunks, whose target is `outputs` dense elements."""
+    """The plan and the table for some chunks, whose sink is `outputs` dense elements."""
 
     def __init__(
         self, program: Program, chunks: Sequence[tuple[View, Shape]], outputs: int, processors: int
@@ -64,7 +64,7 @@ class Geometry:
 
 
 class Launch:
-    """One kernel launch, less its target's addresses."""
+    """One kernel launch, less its sink's addresses."""
 
     def __init__(
         self, gpu: Gpu, program: Program, chunks: Sequence[tuple[View, Shape]], outputs: int
@@ -94,31 +94,31 @@ class Launch:
         self._formulas = b"".join(output.formula.parameters for output in request.outputs)
         self._padding = [0] * (len(request.outputs) - 1)
 
-    def run(self, target: Target, origin: Sequence[int] = ()) -> None:
+    def run(self, sink: Sink, origin: Sequence[int] = ()) -> None:
         """`origin` holds the start of each stream of a single chunk."""
         if self.splits == 1:
-            self._queue(target, origin)
+            self._queue(sink, origin)
             return
         partials = self.run_to_partials(origin)
         state_bytes = self._request.state.itemsize
         strides = ((self._outputs * state_bytes, state_bytes), (0, 0), (0, 1))
         view = View((self.splits, self._outputs), strides, (0,))
         merge = single_launch(self._gpu, Program(self._request, None), view, self._outputs)
-        merge.run(target, (self._gpu.address(partials), 0, 0))
+        merge.run(sink, (self._gpu.address(partials), 0, 0))
 
     def run_to_partials(self, origin: Sequence[int] = ()) -> Array:
         """One launch, which leaves a partial for each split."""
         allocate = self._gpu.zeros if self._has_gaps else self._gpu.empty
         partials = allocate((self.splits, self._outputs, self._request.state_words), np.uint64)
-        self._queue(Target([self._gpu.address(partials)], Delivery.PARTIAL), origin)
+        self._queue(Sink([self._gpu.address(partials)], Writes.PARTIAL), origin)
         return partials
 
-    def _queue(self, target: Target, origin: Sequence[int]) -> None:
-        addresses, delivery = target
-        if delivery:
+    def _queue(self, sink: Sink, origin: Sequence[int]) -> None:
+        addresses, writes = sink
+        if writes:
             addresses = [*addresses, *self._padding]
         starts = map(int.__add__, origin, self._shifts)
-        movable = self._pack(*addresses, delivery, self._outputs, *starts)
+        movable = self._pack(*addresses, writes, self._outputs, *starts)
         arguments = self._formulas + movable + self._fixed
         self._kernel.launch(self.grid, self._block, self._shared_bytes, arguments)
 

@@ -15,7 +15,7 @@ class View(NamedTuple):
     phases: Shape  # each operand's address modulo 16
 
 
-class Axis(NamedTuple):
+class Dimension(NamedTuple):
     extent: int
     strides: Shape  # for each stream
 
@@ -23,14 +23,14 @@ class Axis(NamedTuple):
 class Layout(NamedTuple):
     """Axes run from the innermost outwards. There is at least one of each kind."""
 
-    kept: tuple[Axis, ...]
-    reduced: tuple[Axis, ...]
+    kept: tuple[Dimension, ...]
+    reduced: tuple[Dimension, ...]
     across: bool  # whether the innermost axis of all is kept
     shifts: Shape  # how far reversing axes moved each stream's start
     phases: Shape
 
     @property
-    def inner(self) -> Axis:
+    def inner(self) -> Dimension:
         return self.kept[0] if self.across else self.reduced[0]
 
     @property
@@ -54,12 +54,14 @@ def simplify(views: Sequence[View], reduced_axes: Sequence[int]) -> tuple[Layout
     largest = max(views, key=lambda view: prod(view.shape))
     streams = len(largest.strides)
     shifts = [[0] * streams for _ in views]
-    kept: list[list[Axis]] = []
-    reduced: list[list[Axis]] = []
+    kept: list[list[Dimension]] = []
+    reduced: list[list[Dimension]] = []
     across = None
 
     for number in memory_order(largest.shape, largest.strides[0]):
-        axes = [Axis(view.shape[number], tuple(s[number] for s in view.strides)) for view in views]
+        axes = [
+            Dimension(view.shape[number], tuple(s[number] for s in view.strides)) for view in views
+        ]
         if all(axis.extent == 1 for axis in axes):
             continue
         if largest.strides[0][number] < 0:
@@ -72,7 +74,7 @@ def simplify(views: Sequence[View], reduced_axes: Sequence[int]) -> tuple[Layout
         else:
             group.append(axes)
 
-    unit = (Axis(1, (0,) * streams),)
+    unit = (Dimension(1, (0,) * streams),)
     return tuple(
         Layout(
             kept=tuple(axes[i] for axes in kept) or unit,
@@ -85,15 +87,15 @@ def simplify(views: Sequence[View], reduced_axes: Sequence[int]) -> tuple[Layout
     )
 
 
-def _reverse(axis: Axis, shifts: list[int]) -> Axis:
+def _reverse(axis: Dimension, shifts: list[int]) -> Dimension:
     for stream, stride in enumerate(axis.strides):
         shifts[stream] += stride * max(axis.extent - 1, 0)
-    return Axis(axis.extent, tuple(-stride for stride in axis.strides))
+    return Dimension(axis.extent, tuple(-stride for stride in axis.strides))
 
 
-def _join(inner: Axis, outer: Axis) -> Axis | None:
+def _join(inner: Dimension, outer: Dimension) -> Dimension | None:
     if inner.extent == 1:
         return outer
     if outer.extent == 1 or outer.strides == tuple(s * inner.extent for s in inner.strides):
-        return Axis(inner.extent * outer.extent, inner.strides)
+        return Dimension(inner.extent * outer.extent, inner.strides)
     return None

@@ -165,11 +165,6 @@ def on_gpu(number: int) -> AbstractContextManager[Any]:
     return numbered(number).current() if number else _ALREADY_CURRENT
 
 
-def empty_meta(ndim: int, dtype: np.dtype) -> Array:
-    """What Dask takes to mean chunks on a GPU."""
-    return current_gpu().empty((0,) * ndim, dtype)
-
-
 def current_gpu() -> Gpu:
     return numbered(require_gpu().cuda.runtime.getDevice())
 

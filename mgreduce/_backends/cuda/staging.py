@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from dask.system import CPU_COUNT
 
-from mgreduce._backends.cuda.backend import Span, fold_placed
+from mgreduce._backends.cuda.backend import Span, add_to_partial
 from mgreduce._backends.cuda.layout import memory_order
 from mgreduce._backends.cuda.runtime import Gpu, Slot
 from mgreduce._backends.slabs import cuts
@@ -92,7 +92,7 @@ def fold(gpu: Gpu, request: Request, pieces: Sequence[Piece], shape: Shape) -> A
 
     def consume(spans: Sequence[Span], origin: Shape, address: int) -> None:
         moved = tuple([span._replace(address=address + span.address) for span in spans])
-        fold_placed(gpu, request, [(moved, origin)], total, merging=True)
+        add_to_partial(gpu, request, [(moved, origin)], total)
 
     def segments() -> Iterator[_Segment]:
         for arrays, origin in _decoded(pieces):

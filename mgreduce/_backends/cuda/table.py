@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mgreduce._backends.cuda.layout import Axis, Layout
+from mgreduce._backends.cuda.layout import Dimension, Layout
 from mgreduce._backends.cuda.plan import Plan, ceil_div
 
 
@@ -55,7 +55,7 @@ def _chunk_words(plan: Plan, layout: Layout) -> list[int]:
     return words
 
 
-def _axis_words(axis: Axis, patches: int) -> list[int]:
+def _axis_words(axis: Dimension, patches: int) -> list[int]:
     # With this rounded-up reciprocal, a multiply and a shift divide any 63-bit number exactly.
     divisor = max(patches, 1)
     shift = (divisor - 1).bit_length()

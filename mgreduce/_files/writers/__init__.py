@@ -3,18 +3,25 @@
 from mgreduce._files.writers.errors import OutputError
 from mgreduce._files.writers.formats import SUFFIXES, open_output
 from mgreduce._files.writers.json import json_to_stream
-from mgreduce._files.writers.layout import Axis, Blocks, Box, Layout, Put, Variable
+from mgreduce._files.writers.layout import (
+    Blocks,
+    Box,
+    OutputAxis,
+    OutputLayout,
+    OutputVariable,
+    Put,
+)
 from mgreduce._files.writers.signals import uninterrupted
 
 __all__ = [
     "SUFFIXES",
-    "Axis",
     "Blocks",
     "Box",
-    "Layout",
+    "OutputAxis",
     "OutputError",
+    "OutputLayout",
+    "OutputVariable",
     "Put",
-    "Variable",
     "json_to_stream",
     "open_output",
     "uninterrupted",

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mgreduce._files.writers.layout import Layout, Put
+from mgreduce._files.writers.layout import OutputLayout, Put
 from mgreduce._files.writers.spool import open_spool
 from mgreduce._files.writers.text import as_text
 
@@ -18,7 +18,7 @@ FORMULA_START = re.compile(r'(^|[;,])(?=[\s"]*[-+=@＝＋－＠])')
 
 
 @contextmanager
-def write_csv(path: Path, layout: Layout) -> Iterator[Put]:
+def write_csv(path: Path, layout: OutputLayout) -> Iterator[Put]:
     with open_spool(layout, path.parent) as spool:
         yield spool.put
         with path.open("w", encoding="utf-8", newline="") as file:
@@ -33,7 +33,7 @@ def write_csv(path: Path, layout: Layout) -> Iterator[Put]:
                 writer.writerows(zip(*map(as_text, columns), strict=True))
 
 
-def _header(layout: Layout) -> list[str]:
+def _header(layout: OutputLayout) -> list[str]:
     names = [FORMULA_START.sub(r"\1'", axis.name) for axis in layout.axes]
     for variable in layout.variables:
         parts = (".real", ".imag") if variable.dtype.kind == "c" else ("",)

@@ -12,34 +12,36 @@ from mgreduce._files.formats import resolved
 from mgreduce._files.writers import csv, json, netcdf, npy, npz, png, tiff, zarr
 from mgreduce._files.writers.destination import check_not_an_input, check_replaceable
 from mgreduce._files.writers.errors import OutputError, UnsuitableFormatError
-from mgreduce._files.writers.layout import Blocks, Box, Layout, Put
+from mgreduce._files.writers.layout import Blocks, Box, OutputLayout, Put
 from mgreduce._files.writers.staging import staged
 
 
-class Format(NamedTuple):
+class OutputFormat(NamedTuple):
     # Entering refuses what the format cannot hold. Leaving without an error completes the file.
-    write: Callable[[Path, Layout], AbstractContextManager[Put]]
+    write: Callable[[Path, OutputLayout], AbstractContextManager[Put]]
     # The least room on disk that writing takes, as a multiple of the result's bytes.
     room: float
     is_folder: bool = False
 
 
 FORMATS = {
-    ".npy": Format(npy.write_npy, 1),
-    ".npz": Format(npz.write_npz, 2),
-    ".zarr": Format(zarr.write_zarr, 0, is_folder=True),
-    ".nc": Format(netcdf.write_netcdf, 1),
-    ".tif": Format(tiff.write_tiff, 0.5),
-    ".tiff": Format(tiff.write_tiff, 0.5),
-    ".csv": Format(csv.write_csv, 1),
-    ".json": Format(json.write_json, 1),
-    ".png": Format(png.write_png, 1),
+    ".npy": OutputFormat(npy.write_npy, 1),
+    ".npz": OutputFormat(npz.write_npz, 2),
+    ".zarr": OutputFormat(zarr.write_zarr, 0, is_folder=True),
+    ".nc": OutputFormat(netcdf.write_netcdf, 1),
+    ".tif": OutputFormat(tiff.write_tiff, 0.5),
+    ".tiff": OutputFormat(tiff.write_tiff, 0.5),
+    ".csv": OutputFormat(csv.write_csv, 1),
+    ".json": OutputFormat(json.write_json, 1),
+    ".png": OutputFormat(png.write_png, 1),
 }
 SUFFIXES = tuple(FORMATS)
 
 
 @contextmanager
-def open_output(path: Path, layout: Layout, inputs: Collection[Path], force: bool) -> Iterator[Put]:
+def open_output(
+    path: Path, layout: OutputLayout, inputs: Collection[Path], force: bool
+) -> Iterator[Put]:
     """Entering refuses an impossible output. It appears when the block ends without an error."""
     if (format := FORMATS.get(path.suffix.lower())) is None:
         raise OutputError(f"{path} names no format: end it with one of {', '.join(SUFFIXES)}")

@@ -10,19 +10,21 @@ from typing import Any, TextIO
 import numpy as np
 
 from mgreduce._files.writers.flat import SLAB_LENGTH, FlatArray
-from mgreduce._files.writers.layout import Layout, Put
+from mgreduce._files.writers.layout import OutputLayout, Put
 from mgreduce._files.writers.spool import open_spool
 from mgreduce._files.writers.text import NON_FINITE
 
 
 @contextmanager
-def write_json(path: Path, layout: Layout) -> Iterator[Put]:
+def write_json(path: Path, layout: OutputLayout) -> Iterator[Put]:
     with path.open("w", encoding="ascii") as file, json_to_stream(file, layout, path.parent) as put:
         yield put
 
 
 @contextmanager
-def json_to_stream(stream: TextIO, layout: Layout, folder: Path | None = None) -> Iterator[Put]:
+def json_to_stream(
+    stream: TextIO, layout: OutputLayout, folder: Path | None = None
+) -> Iterator[Put]:
     """Writes nothing until all the blocks have come. They wait in `folder` if they are large."""
     with open_spool(layout, folder) as spool:
         yield spool.put

@@ -14,7 +14,7 @@ Put: TypeAlias = Callable[[Box, Blocks], None]
 
 
 @dataclass(frozen=True)
-class Axis:
+class OutputAxis:
     name: str
     length: int
     # Most boxes start at a multiple of this.
@@ -32,7 +32,7 @@ class Axis:
 
 
 @dataclass(frozen=True)
-class Variable:
+class OutputVariable:
     name: str
     dtype: np.dtype
     units: str | None = None
@@ -43,17 +43,17 @@ class Variable:
         return _attributes(self)
 
 
-def _attributes(item: Axis | Variable) -> dict[str, str]:
+def _attributes(item: OutputAxis | OutputVariable) -> dict[str, str]:
     given = {"units": item.units, "calendar": item.calendar}
     return {key: text for key, text in given.items() if text}
 
 
 @dataclass(frozen=True)
-class Layout:
+class OutputLayout:
     """Variables on the same axes. All of its text is safe to print."""
 
-    axes: Sequence[Axis]
-    variables: Sequence[Variable]
+    axes: Sequence[OutputAxis]
+    variables: Sequence[OutputVariable]
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from mgreduce._files.libraries import import_for
 from mgreduce._files.writers.flat import FlatArray
-from mgreduce._files.writers.layout import Axis, Layout, Put, Variable
+from mgreduce._files.writers.layout import OutputAxis, OutputLayout, OutputVariable, Put
 from mgreduce._files.writers.spool import open_spool
 
 WIDTH_INCHES, PANEL_INCHES, MARGIN_INCHES = 8, 2, 1.5
@@ -20,7 +20,7 @@ MAX_DOTTED_POINTS = 400
 
 
 @contextmanager
-def write_line_plot(path: Path, layout: Layout) -> Iterator[Put]:
+def write_line_plot(path: Path, layout: OutputLayout) -> Iterator[Put]:
     figures = import_for(Path(path.name), "matplotlib.figure")
     [axis] = layout.axes
     with open_spool(layout, path.parent) as spool:
@@ -49,5 +49,5 @@ def _points(array: FlatArray) -> tuple[np.ndarray, np.ndarray]:
     return np.repeat(starts, 2), np.array(extremes, np.float64).ravel()
 
 
-def _caption(item: Axis | Variable) -> str:
+def _caption(item: OutputAxis | OutputVariable) -> str:
     return f"{item.name} ({item.units})" if item.units else item.name

@@ -2,13 +2,13 @@
 
 import re
 
-from mgreduce._files.writers.layout import Layout
+from mgreduce._files.writers.layout import OutputLayout
 
 # Both formats allow 255 bytes, and a character takes up to 4.
 MAX_LENGTH = 60
 
 
-def dimension_names(layout: Layout) -> list[str]:
+def dimension_names(layout: OutputLayout) -> list[str]:
     """Each can also name a coordinate variable, which in Zarr is a folder."""
     taken = {"zarr.json", *(variable.name for variable in layout.variables)}
     names = []

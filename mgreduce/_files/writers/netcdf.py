@@ -12,7 +12,7 @@ import numpy as np
 from mgreduce._files.cdf5 import NETCDF_LOCK, name_for_netcdf
 from mgreduce._files.libraries import import_for
 from mgreduce._files.writers.errors import UnsuitableFormatError
-from mgreduce._files.writers.layout import Blocks, Box, Layout, Put
+from mgreduce._files.writers.layout import Blocks, Box, OutputLayout, Put
 from mgreduce._files.writers.names import dimension_names
 
 STORED_AS: dict[np.dtype, np.dtype] = {
@@ -30,7 +30,7 @@ PROBE_BYTES = 2**20
 
 
 @contextmanager
-def write_netcdf(path: Path, layout: Layout) -> Iterator[Put]:
+def write_netcdf(path: Path, layout: OutputLayout) -> Iterator[Put]:
     if layout.is_complex:
         raise UnsuitableFormatError("NetCDF has no complex numbers: write .npz or .zarr")
     netcdf = import_for(Path(path.name), "netCDF4")
@@ -68,7 +68,7 @@ def _library_call(file: IO[bytes], nbytes: int) -> Iterator[None]:
             raise OSError(getattr(error, "strerror", None) or str(error)) from error
 
 
-def _define(dataset: Any, layout: Layout) -> None:
+def _define(dataset: Any, layout: OutputLayout) -> None:
     dimensions = dimension_names(layout)
     for name, axis in zip(dimensions, layout.axes, strict=True):
         dataset.createDimension(name, axis.length)

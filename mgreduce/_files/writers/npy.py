@@ -9,11 +9,11 @@ import numpy as np
 
 from mgreduce._files.writers.errors import UnsuitableFormatError
 from mgreduce._files.writers.flat import FlatArray
-from mgreduce._files.writers.layout import Layout, Put
+from mgreduce._files.writers.layout import OutputLayout, Put
 
 
 @contextmanager
-def write_npy(path: Path, layout: Layout) -> Iterator[Put]:
+def write_npy(path: Path, layout: OutputLayout) -> Iterator[Put]:
     if len(layout.variables) > 1:
         raise UnsuitableFormatError(
             f".npy holds one statistic, not {len(layout.variables)}: "

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from mgreduce._files.writers.layout import Layout, Put
+from mgreduce._files.writers.layout import OutputLayout, Put
 from mgreduce._files.writers.npy import write_header
 from mgreduce._files.writers.spool import open_spool
 
 
 @contextmanager
-def write_npz(path: Path, layout: Layout) -> Iterator[Put]:
+def write_npz(path: Path, layout: OutputLayout) -> Iterator[Put]:
     with open_spool(layout, path.parent) as spool:
         yield spool.put
         with zipfile.ZipFile(path, "w") as archive:

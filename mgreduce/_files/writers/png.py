@@ -9,7 +9,7 @@ import numpy as np
 from mgreduce._files.libraries import import_for
 from mgreduce._files.writers.errors import UnsuitableFormatError
 from mgreduce._files.writers.flat import SLAB_LENGTH, FlatArray
-from mgreduce._files.writers.layout import Blocks, Box, Layout, Put
+from mgreduce._files.writers.layout import Blocks, Box, OutputLayout, Put
 from mgreduce._files.writers.line_plot import write_line_plot
 from mgreduce._files.writers.spool import open_spool
 
@@ -19,7 +19,7 @@ WHITE = 255
 
 
 @contextmanager
-def write_png(path: Path, layout: Layout) -> Iterator[Put]:
+def write_png(path: Path, layout: OutputLayout) -> Iterator[Put]:
     long_axes = [axis for axis in layout.axes if axis.length != 1]
     if layout.is_complex:
         raise UnsuitableFormatError("PNG cannot show complex numbers: write .npz or .zarr")
@@ -29,7 +29,7 @@ def write_png(path: Path, layout: Layout) -> Iterator[Put]:
             "choose the axes to reduce with --axis, or write .npz, .zarr or .nc"
         )
     write = write_line_plot if len(long_axes) == 1 else _write_image
-    with write(path, Layout(long_axes, layout.variables)) as put:
+    with write(path, OutputLayout(long_axes, layout.variables)) as put:
 
         def put_without_short_axes(box: Box, blocks: Blocks) -> None:
             short = tuple(number for number, length in enumerate(layout.shape) if length == 1)
@@ -40,7 +40,7 @@ def write_png(path: Path, layout: Layout) -> Iterator[Put]:
 
 
 @contextmanager
-def _write_image(path: Path, layout: Layout) -> Iterator[Put]:
+def _write_image(path: Path, layout: OutputLayout) -> Iterator[Put]:
     if len(layout.variables) > 1:
         raise UnsuitableFormatError(
             f"a PNG image shows one statistic, not {len(layout.variables)}: "

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mgreduce._files.writers.flat import FlatArray
-from mgreduce._files.writers.layout import Blocks, Box, Layout
+from mgreduce._files.writers.layout import Blocks, Box, OutputLayout
 
 MAX_BYTES_IN_MEMORY = 2**22
 
@@ -22,7 +22,7 @@ class Spool:
 
 
 @contextmanager
-def open_spool(layout: Layout, folder: Path | None) -> Iterator[Spool]:
+def open_spool(layout: OutputLayout, folder: Path | None) -> Iterator[Spool]:
     """A large result goes to a nameless file in `folder`, by default the temporary one."""
     with tempfile.SpooledTemporaryFile(dir=str(folder) if folder else None) as file:
         if layout.nbytes > MAX_BYTES_IN_MEMORY:

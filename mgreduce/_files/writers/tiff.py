@@ -12,7 +12,7 @@ from mgreduce._core.unread import box_shape
 from mgreduce._files.libraries import import_for
 from mgreduce._files.writers.errors import UnsuitableFormatError
 from mgreduce._files.writers.flat import FlatArray
-from mgreduce._files.writers.layout import Blocks, Box, Layout, Put
+from mgreduce._files.writers.layout import Blocks, Box, OutputLayout, Put
 
 ORDER = "TZCYX"
 LETTERS = {"t": "T", "time": "T", "z": "Z", "c": "C", "s": "C"}
@@ -25,7 +25,7 @@ MAX_PLANE_PIXELS = 2**30 - 1
 
 
 @contextmanager
-def write_tiff(path: Path, layout: Layout) -> Iterator[Put]:
+def write_tiff(path: Path, layout: OutputLayout) -> Iterator[Put]:
     if layout.is_complex or not layout.axes or not layout.size:
         raise UnsuitableFormatError(
             "TIFF holds an image of real numbers: keep an axis with --axis if the result is "
@@ -53,7 +53,7 @@ def write_tiff(path: Path, layout: Layout) -> Iterator[Put]:
         yield put
 
 
-def _letters(layout: Layout) -> list[str]:
+def _letters(layout: OutputLayout) -> list[str]:
     """The place of each axis in the hyperstack."""
     named = [LETTERS.get(axis.name.lower()) for axis in layout.axes]
     has_samples = len(named) > 2 and named[-1] == "C"
@@ -74,7 +74,7 @@ def _letters(layout: Layout) -> list[str]:
     return [letters[number] for number in range(len(named))]
 
 
-def _pixel_type(layout: Layout) -> np.dtype:
+def _pixel_type(layout: OutputLayout) -> np.dtype:
     for pixel_type in PIXEL_TYPES:
         if all(np.can_cast(variable.dtype, pixel_type) for variable in layout.variables):
             return np.dtype(pixel_type)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mgreduce._files.chunking import join_stored_chunks
 from mgreduce._files.libraries import import_for
-from mgreduce._files.writers.layout import Blocks, Box, Layout, Put
+from mgreduce._files.writers.layout import Blocks, Box, OutputLayout, Put
 from mgreduce._files.writers.names import dimension_names
 from mgreduce._files.writers.signals import uninterrupted
 
@@ -16,7 +16,7 @@ CHUNK_BYTES = 2**22
 
 
 @contextmanager
-def write_zarr(path: Path, layout: Layout) -> Iterator[Put]:
+def write_zarr(path: Path, layout: OutputLayout) -> Iterator[Put]:
     zarr = import_for(Path(path.name), "zarr")
     dimensions = dimension_names(layout)
     # Zarr writes on threads of its own, which Ctrl-C would leave writing into a deleted folder.
@@ -51,7 +51,7 @@ def write_zarr(path: Path, layout: Layout) -> Iterator[Put]:
     yield put
 
 
-def _chunk_shape(layout: Layout, itemsize: int) -> tuple[int, ...]:
+def _chunk_shape(layout: OutputLayout, itemsize: int) -> tuple[int, ...]:
     """Shaped like the boxes, since a chunk is rewritten for each box that touches it."""
     shape = tuple(max(axis.length, 1) for axis in layout.axes)
     box = tuple(max(axis.chunk, 1) for axis in layout.axes)

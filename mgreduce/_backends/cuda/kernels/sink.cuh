@@ -28,13 +28,13 @@ struct alignas(8) Output {
   }
 };
 
-enum class Delivery : i64 { results, partial, merged_partial };
+enum class Writes : i64 { results, partial, merged_partial };
 
 template <class... Outputs>
 struct Sink {
   Tuple<Outputs...> outputs;
   i64 addresses[sizeof...(Outputs)];  // of each result, or in the first, of the partial
-  Delivery delivery;
+  Writes writes;
   i64 states_per_split;
 
   // Delivers `Count` states to elements offset, offset + stride, ... of the output, but for the
@@ -42,7 +42,7 @@ struct Sink {
   template <int Count, class StateType>
   MG_INLINE void deliver(const StateType* states, i64 offset, i64 stride, int skip,
                          int split) const {
-    if (delivery == Delivery::results) {
+    if (writes == Writes::results) {
       static_for<sizeof...(Outputs)>([&](auto output) {
         constexpr int k = decltype(output)::value;
         write_results<Count>(get<k>(outputs), addresses[k], states, offset, stride, skip);
@@ -55,7 +55,7 @@ struct Sink {
       const i64 element = split * states_per_split + offset + i * stride;
       const i64 address = addresses[0] + element * i64(sizeof(StateType));
       StateType state = states[i];
-      if (delivery == Delivery::merged_partial) merge(state, read<StateType, 8, true>(address));
+      if (writes == Writes::merged_partial) merge(state, read<StateType, 8, true>(address));
       write<8>(address, state);
     }
   }

@@ -22,7 +22,7 @@ struct Cursor {
 };
 
 template <int Streams>
-struct Axis {
+struct Dimension {
   i64 extent;   // in elements
   i64 patches;  // how many patches cover it
   u64 reciprocal, shift;
@@ -43,8 +43,8 @@ struct Chunk {
   i64 first_position;  // counts on from the earlier chunks of the same place
   i64 positions;       // patches along the reduced axes
   i64 kept_patches;
-  Axis<Streams> kept[KeptRank];
-  Axis<Streams> reduced[ReducedRank];
+  Dimension<Streams> kept[KeptRank];
+  Dimension<Streams> reduced[ReducedRank];
 };
 
 // The chunks that feed one box of the output.

@@ -10,7 +10,7 @@ from mgreduce._core.dtypes import is_narrow, widest
 from mgreduce._core.request import Filter, Term
 from mgreduce._core.twins import Accumulator, Formula
 from mgreduce._statistics.formulas import Between
-from mgreduce._statistics.options import Options
+from mgreduce._statistics.scalar_keywords import Options
 
 
 class Operand(NamedTuple):

@@ -1,4 +1,4 @@
-"""Mends two of Dask's deserializers, which would otherwise lose chunks that we send or spill."""
+"""Makes Dask's spilling and CuPy's allocations agree."""
 
 import sys
 from functools import cache
@@ -6,17 +6,6 @@ from typing import Any
 
 import numpy as np
 from distributed.protocol import cuda_deserialize, dask_deserialize
-
-_load_masked_as_dask_does = dask_deserialize.dispatch(np.ma.MaskedArray)
-
-
-@dask_deserialize.register(np.ma.MaskedArray)
-def _load_masked(header: dict[str, Any], frames: list[Any]) -> np.ma.MaskedArray:
-    """NumPy refuses its own default fill value when it is named for 8 or 16 bits."""
-    _, fill = header["fill-value"]
-    if type(fill) is int and fill == np.ma.default_fill_value(0):
-        header = header | {"fill-value": (False, None)}
-    return _load_masked_as_dask_does(header, frames)
 
 
 @cache

@@ -12,10 +12,10 @@ import dask
 import dask.array as da
 import numpy as np
 
-from mgreduce._backends import dispatch
-from mgreduce._backends.cuda import runtime
+from mgreduce._backends import moving
 from mgreduce._core.request import Array, Request, Shape
-from mgreduce._statistics.operands import KnownShape, known_shape
+from mgreduce._pipeline.arrays import KnownShape, known_shape
+from mgreduce._pipeline.dask_internals import meta_of
 
 UNFOUND = -1  # stands in for fill_value until the index is translated
 _INDEX_BITS = 62
@@ -42,7 +42,7 @@ def translated(found: da.Array, a: da.Array, request: Request, fill_value: int |
         measured = (dask.delayed(_length, pure=True)(chunk, axis) for chunk in line)
         lengths.append(list(measured) if shape[axis] is None else shape[axis])
     known = dask.delayed(list, pure=True)(lengths)
-    return found.map_blocks(_translate, known, request, fill_value, meta=found._meta)
+    return found.map_blocks(_translate, known, request, fill_value, meta=meta_of(found))
 
 
 def _length(chunk: Array, axis: int) -> int:
@@ -51,7 +51,7 @@ def _length(chunk: Array, axis: int) -> int:
 
 def _translate(found: Array, lengths: list[Any], request: Request, fill_value: int | None) -> Array:
     assert request.index_strides is not None
-    spaced = np.asarray(dispatch.to_host(found))
+    spaced = np.asarray(moving.to_host(found))
     rest, index = np.maximum(spaced, 0), np.zeros_like(spaced)
     for axis, own in zip(request.axes, lengths, strict=True):
         along, rest = np.divmod(rest, request.index_strides[axis])
@@ -60,8 +60,4 @@ def _translate(found: Array, lengths: list[Any], request: Request, fill_value: i
             along = np.cumsum([0, *own])[chunk] + within
         index = index * np.sum(own) + along
     index = np.where(spaced == UNFOUND, fill_value or 0, index)
-    return (
-        dispatch.to_gpu(index, runtime.gpu_of(found))
-        if runtime.is_device_array(found)
-        else index[()]
-    )
+    return moving.beside(index, found) if moving.is_on_gpu(found) else index[()]

@@ -7,16 +7,18 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from mgreduce._backends.cuda import runtime
+from mgreduce._backends import moving
 from mgreduce._backends.dispatch import Device, reduce_whole
 from mgreduce._core.errors import report
 from mgreduce._core.request import Array, Request, Shape
-from mgreduce._pipeline.arrays import as_array, is_masked
-from mgreduce._pipeline.run import run
-from mgreduce._statistics import operands, positions
-from mgreduce._statistics.arguments import Axis, SplitEvery, fan_in, hashable_axis
+from mgreduce._pipeline import positions
+from mgreduce._pipeline.arrays import as_array, is_lazy, is_masked, known_shape
+from mgreduce._pipeline.routes import choose_route
+from mgreduce._statistics.array_keywords import as_centre, as_weights, as_where
+from mgreduce._statistics.axes import Axis, SplitEvery, fan_in, hashable_axis
 from mgreduce._statistics.compose import Job, Subject, compose
-from mgreduce._statistics.options import (
+from mgreduce._statistics.out import checked_out, deliver
+from mgreduce._statistics.scalar_keywords import (
     Options,
     as_ddof,
     as_dtype,
@@ -24,7 +26,6 @@ from mgreduce._statistics.options import (
     as_initial,
     as_min_count,
 )
-from mgreduce._statistics.out import checked_out, deliver
 
 FIRST_INPUT = (Subject(0),)
 _WITHOUT_IDENTITY = ("min", "max", "nanmin", "nanmax")
@@ -67,14 +68,14 @@ def reduce_one(
     )
     further = further_operands(where, weights, mean)
     plain = not (further or keepdims) and out is split_every is None and device == "auto"
-    if plain and runtime.is_device_array(a):
+    if plain and moving.is_on_gpu(a):
         # The usual call on a small array, where every microsecond of Python shows.
         request = _plain_request(name, a.dtype, a.shape, hashable_axis(axis), options)
         if request is not None:
             return reduce_whole(request, [a], device)[0]
     a = as_array(a)
     if out is not None:
-        out = checked_out(out, any(isinstance(x, da.Array) for x in (a, *further.values())))
+        out = checked_out(out, is_lazy([a, *further.values()]))
         if not isinstance(out, da.Array):
             options = options._replace(out=as_dtype(out.dtype))
     request, arrays = prepare(name, (name,), FIRST_INPUT, [a], axis, options, further)
@@ -105,16 +106,14 @@ def prepare(
 ) -> tuple[Request, list[Array]]:
     """The request and its inputs. `further` holds those of where, weights and mean that are set."""
     first, axis = data[0], hashable_axis(axis)
-    shape, arrays = operands.known_shape(first), list(data)
+    shape, arrays = known_shape(first), list(data)
     for role, value in further.items():
         if role == "weights":
-            arrays.append(operands.as_weights(value, shape, axis))
+            arrays.append(as_weights(value, shape, axis))
         else:
-            arrays.append(
-                (operands.as_where if role == "where" else operands.as_centre)(value, shape)
-            )
+            arrays.append((as_where if role == "where" else as_centre)(value, shape))
     grid = first.numblocks if None in shape else None
-    may_wait = not runtime.is_device_array(first) or any(isinstance(a, da.Array) for a in arrays)
+    may_wait = not moving.is_on_gpu(first) or is_lazy(arrays)
     inputs = tuple([(array.dtype, is_masked(array)) for array in arrays])
     job = Job(label, names, subjects, inputs, tuple(further), shape, grid, axis, options, may_wait)
     request, troubles = compose(job)
@@ -134,7 +133,7 @@ def execute(
     fill_value: int | None = None,
 ) -> list[Array]:
     merged = fan_in(split_every, request.axes, request.ndim)
-    results = run(request, arrays, bool(keepdims), merged, device)
+    results = choose_route(request, arrays, bool(keepdims), merged, device).results()
     if request.index_spacing:
         for number, result in enumerate(request.results):
             terms = request.outputs[result.outputs[0]].terms

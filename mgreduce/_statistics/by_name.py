@@ -5,11 +5,12 @@ from typing import Any
 
 from mgreduce._backends.dispatch import Device
 from mgreduce._core.request import Array, Request
-from mgreduce._pipeline import explain as words
 from mgreduce._pipeline.arrays import as_array
-from mgreduce._statistics.arguments import Axis, SplitEvery, fan_in
-from mgreduce._statistics.call import FIRST_INPUT, execute, further_operands, prepare
-from mgreduce._statistics.options import Options, as_ddof, as_fill_value, as_min_count
+from mgreduce._pipeline.explain import describe_route
+from mgreduce._pipeline.routes import choose_route
+from mgreduce._statistics.axes import Axis, SplitEvery, fan_in
+from mgreduce._statistics.scalar_keywords import Options, as_ddof, as_fill_value, as_min_count
+from mgreduce._statistics.submit import FIRST_INPUT, execute, further_operands, prepare
 from mgreduce._statistics.table import look_up
 
 
@@ -64,7 +65,8 @@ def explain(
     """
     options = Options(reproducible=bool(reproducible))
     request, arrays = _prepare(a, _chosen(names), axis, options, further_operands(where, weights))
-    return words.explain(request, arrays, fan_in(split_every, request.axes, request.ndim), device)
+    merged = fan_in(split_every, request.axes, request.ndim)
+    return describe_route(choose_route(request, arrays, False, merged, device))
 
 
 def _chosen(names: str | Iterable[str]) -> tuple[str, ...]:

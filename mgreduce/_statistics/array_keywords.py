@@ -2,22 +2,12 @@
 
 from typing import Any
 
-import dask.array as da
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from mgreduce._core.request import Array, Shape
-from mgreduce._pipeline.arrays import as_array
-from mgreduce._statistics.arguments import Axis
-
-KnownShape = tuple[int | None, ...]
-
-
-def known_shape(array: Array) -> KnownShape:
-    """The shape, with None where Dask has NaN, so that equal shapes compare equal."""
-    if isinstance(array, da.Array):
-        return tuple([None if length != length else int(length) for length in array.shape])
-    return array.shape
+from mgreduce._pipeline.arrays import KnownShape, as_array, known_shape
+from mgreduce._statistics.axes import Axis
 
 
 def as_where(where: Any, shape: KnownShape) -> Array:

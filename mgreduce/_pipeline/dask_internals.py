@@ -1,0 +1,141 @@
+"""The one module that reads Dask's graphs, and touches what Dask doesn't make public."""
+
+from collections.abc import Hashable, Mapping
+from itertools import product
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.array.core import handle_out
+from dask.base import clone_key, tokenize
+from dask.blockwise import BlockwiseDep, blockwise
+from dask.graph_manipulation import chunks as bound_chunks
+from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
+from dask.layers import ArraySliceDep
+from dask.task_spec import Alias, DataNode, Task, TaskRef
+from distributed import Future
+from distributed.protocol import dask_deserialize
+
+from mgreduce._backends.moving import is_on_gpu
+from mgreduce._core.request import Array
+from mgreduce._core.unread import Readable, Unread, narrowed
+
+_FILE = "mgreduce_file"
+
+
+def has_layers(array: da.Array) -> bool:
+    """Under `array.query-planning`, `da.Array` is another class, which has none."""
+    return hasattr(array, "__dask_layers__")
+
+
+def meta_of(array: Array) -> Array:
+    """An array of the type that a Dask array declares for its chunks. Any other is its own."""
+    return array._meta if isinstance(array, da.Array) else array
+
+
+def become(out: da.Array, result: da.Array) -> da.Array:
+    """As in Dask, `out` becomes the result, dtype and all."""
+    out._chunks = result.chunks  # Dask compares the shapes, and NaN lengths would fail that
+    return handle_out(out, result)
+
+
+def with_layer(graph: HighLevelGraph, name: str, layer: Layer, needs: str) -> HighLevelGraph:
+    return HighLevelGraph({**graph.layers, name: layer}, {**graph.dependencies, name: {needs}})
+
+
+def restricted(array: da.Array, workers: Mapping[Any, list[str]]) -> tuple[da.Array, list[Any]]:
+    """The array, optimized, with each chunk bound to its workers. Then all the keys so bound."""
+    tasks = dict(array.__dask_optimize__(array.dask, list(workers)))
+    # Fusion leaves each key as an alias of the task that does the work.
+    targets = {tasks[k].target: own for k, own in workers.items() if isinstance(tasks[k], Alias)}
+    targets |= workers
+    bound = MaterializedLayer({k: tasks.pop(k) for k in targets}, {"workers": targets.__getitem__})
+    needs: dict[str, set[str]] = {"inputs": set(), array.name: {"inputs"}}
+    graph = HighLevelGraph({"inputs": tasks, array.name: bound}, needs)
+    return da.Array(graph, array.name, array.chunks, meta=array._meta), list(targets)
+
+
+def existing_chunks(array: da.Array) -> list[Any] | None:
+    """Each chunk's future or data, in C order. None if some chunk has yet to be computed."""
+    layers = {name: layer for name, layer in array.dask.layers.items() if layer.is_materialized()}
+    own, found = layers.get(array.name, {}), []
+    for key in product([array.name], *map(range, array.numblocks)):
+        if not isinstance(chunk := own.get(key), Future):
+            chunk = _follow(layers, key)
+            if not (isinstance(chunk, Future | np.ndarray) or is_on_gpu(chunk)):
+                return None
+        found.append(chunk)
+    return found
+
+
+def _follow(layers: dict[str, Any], key: Any) -> Any:
+    """The value of a key, through the aliases that renaming and concatenating leave."""
+    while isinstance(name := key[0] if isinstance(key, tuple) and key else key, str):
+        value = layers.get(name, {}).get(key)
+        key = value.target if isinstance(value, Alias) else value
+    return key.value if isinstance(key, DataNode) else key
+
+
+class _UnreadChunks(BlockwiseDep):
+    """Each task holds its source. As a task itself, it would draw every read to one worker."""
+
+    produces_tasks = False
+
+    def __init__(self, source: Readable, chunks: Any) -> None:
+        # Not a base class: Dask names those by their chunks alone, and would mix up two files.
+        self.boxes = ArraySliceDep(chunks)
+        self.numblocks = self.boxes.numblocks
+        self.source, self.token = source, tokenize(source, chunks)
+
+    def __dask_tokenize__(self) -> str:
+        return self.token
+
+    def __getitem__(self, index: tuple[int, ...]) -> Unread:
+        box = self.boxes[index]
+        return Unread(narrowed(self.source, box), box)
+
+
+def from_file(source: Readable, chunks: Any) -> da.Array:
+    """A lazy array whose graph is one Blockwise layer, with a read for each chunk."""
+    chunks = da.core.normalize_chunks(chunks, source.shape, dtype=source.dtype)
+    unread = _UnreadChunks(source, chunks)
+    name, axes = f"read-volume-{unread.token}", tuple(range(len(source.shape)))
+    # As in from_array: the scheduler holds back a data producer until there is room for its result.
+    layer = blockwise(Unread.read, name, axes, unread, axes, numblocks={}, _data_producer=True)
+    setattr(layer, _FILE, source)
+    meta = np.empty((0,) * len(axes), source.dtype)
+    return da.Array(HighLevelGraph.from_collections(name, layer), name, chunks, meta=meta)
+
+
+def file_of(array: da.Array) -> Readable | None:
+    """The file behind an array that `from_file` made, unless its reads carry annotations."""
+    layer = array.dask.layers.get(array.name)
+    return None if layer is None or layer.annotations else getattr(layer, _FILE, None)
+
+
+class TaskLayer(MaterializedLayer):
+    """Dask's own `clone` renames the keys inside tuples, and not those inside a Task."""
+
+    def clone(self, keys: set, seed: Hashable, bind_to: Any = None) -> tuple[Layer, bool]:
+        cloned, bound = {}, False
+        for key, task in self.items():
+            if key in keys and isinstance(task, Task):
+                renamed: Any = {name: clone_key(name, seed) for name in task.dependencies & keys}
+                key = clone_key(key, seed)
+                task = task.substitute(renamed, key)
+                if bind_to is not None and not renamed:
+                    task, bound = Task(key, bound_chunks.bind, task, TaskRef(bind_to)), True
+            cloned[key] = task
+        return TaskLayer(cloned), bound
+
+
+_load_masked_as_dask_does = dask_deserialize.dispatch(np.ma.MaskedArray)
+
+
+@dask_deserialize.register(np.ma.MaskedArray)
+def _load_masked(header: dict[str, Any], frames: list[Any]) -> np.ma.MaskedArray:
+    """NumPy refuses its own default fill value when it is named for 8 or 16 bits."""
+    _, fill = header["fill-value"]
+    if type(fill) is int and fill == np.ma.default_fill_value(0):
+        header = header | {"fill-value": (False, None)}
+    return _load_masked_as_dask_does(header, frames)

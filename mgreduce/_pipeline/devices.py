@@ -1,0 +1,41 @@
+"""The one decision of which device does the work, and where its results then lie."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+from distributed import Worker
+
+from mgreduce._backends import moving, spilling
+from mgreduce._backends.dispatch import Device, check_device
+from mgreduce._core.errors import GpuUnavailableError
+from mgreduce._core.request import Array
+from mgreduce._pipeline import workers
+
+
+class DeviceChoice(NamedTuple):
+    asked: Device
+    results_on_gpu: bool
+    home: int  # the caller's GPU. Tasks run in other threads, which start on GPU 0
+
+    def on_worker(self, is_cuda: bool) -> Device:
+        """Host data goes to the GPU on a dask-cuda worker."""
+        return "gpu" if is_cuda and self.asked == "auto" else self.asked
+
+    @contextmanager
+    def entered(self, worker: Worker | None) -> Iterator[Device]:
+        """For the thread that does the work. A cluster's worker has a GPU of its own."""
+        if is_cuda := worker is not None and workers.is_cuda_worker(worker):
+            spilling.share_one_gpu_allocator()
+        with moving.using_gpu(0 if worker else self.home):
+            yield self.on_worker(is_cuda)
+
+
+def choose_device(device: Any, meta: Array) -> DeviceChoice:
+    """For data of the same kind as `meta`."""
+    check_device(device)
+    on_gpu = moving.is_on_gpu(meta)
+    if on_gpu or device == "gpu":
+        with suppress(GpuUnavailableError):  # a client needs none
+            return DeviceChoice(device, on_gpu, moving.gpu_number(meta))
+    return DeviceChoice(device, on_gpu, 0)
