@@ -4,22 +4,29 @@ import argparse
 import contextlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from dask.utils import parse_bytes
 
-from mgreduce._bench.dask import settings as dask_settings
 from mgreduce._bench.errors import BenchmarkError
-from mgreduce._bench.files import settings as files_settings
-from mgreduce._bench.kernels import settings as kernels_settings
-from mgreduce._bench.kernels.settings import PEERS
-from mgreduce._bench.scaling import settings as scaling_settings
+from mgreduce._bench.settings import (
+    DASK_SHRINK,
+    FILES_SIZE,
+    PEERS,
+    SCALING_SIZE,
+    DaskSettings,
+    FilesSettings,
+    KernelsSettings,
+    ScalingSettings,
+)
 
 if TYPE_CHECKING:
     from mgreduce._bench.report import Report
 
 _Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+_Settings = TypeVar("_Settings")
 
 _STDOUT = Path("-")
 _MIN_SIZE = 1024
@@ -34,10 +41,10 @@ _VERDICTS = "A wrong value fails the run; a missed speed target is only reported
 def register(subparsers: _Subparsers) -> None:
     parser = subparsers.add_parser("bench", help="measure speed on this machine")
     benchmarks = parser.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
-    _register_kernels(benchmarks)
-    _register_dask(benchmarks)
-    _register_scaling(benchmarks)
-    _register_files(benchmarks)
+    for add in (_register_kernels, _register_dask, _register_scaling, _register_files):
+        add(benchmarks)
+    for benchmark in benchmarks.choices.values():
+        _add_output_options(benchmark)
 
 
 def _register_kernels(benchmarks: _Subparsers) -> None:
@@ -46,7 +53,7 @@ def _register_kernels(benchmarks: _Subparsers) -> None:
         help="single calls, beside the memory floor and other libraries",
         description=f"Time single calls beside the memory floor and other libraries. {_VERDICTS}",
     )
-    _add_choice(parser, "suite", kernels_settings.SUITES, ". All but cpu need a GPU")
+    _add_choice(parser, "suite", KernelsSettings.suites, ". All but cpu need a GPU")
     parser.add_argument(
         "--match",
         action="append",
@@ -66,16 +73,15 @@ def _register_kernels(benchmarks: _Subparsers) -> None:
     parser.add_argument(
         "--seed",
         type=int,
-        default=kernels_settings.Settings.seed,
+        default=KernelsSettings.seed,
         help="the seed of the random suite (default: %(default)s)",
     )
     parser.add_argument(
         "--count",
         type=_positive_integer,
-        default=kernels_settings.Settings.count,
+        default=KernelsSettings.count,
         help="the cases in the random suite (default: %(default)s)",
     )
-    _add_output_options(parser)
     parser.set_defaults(run=_run_kernels)
 
 
@@ -86,14 +92,14 @@ def _register_dask(benchmarks: _Subparsers) -> None:
         description="Time lazy calls beside dask.array on the same cluster and chunks, "
         f"from the call to the result. {_VERDICTS}",
     )
-    _add_choice(parser, "suite", dask_settings.SUITES)
-    _add_cluster_options(parser, dask_settings.Settings.repeats)
+    _add_choice(parser, "suite", DaskSettings.suites)
+    _add_cluster_options(parser, DaskSettings.repeats)
     parser.add_argument(
         "--shrink",
         type=_positive_integer,
         metavar="N",
         help="divide every length by N; the largest volume is 32 GiB at 1 "
-        f"(default: {_by_workers(dask_settings.DEFAULT_SHRINK)})",
+        f"(default: {_by_workers(DASK_SHRINK)})",
     )
     parser.add_argument(
         "--max-chunks",
@@ -101,7 +107,6 @@ def _register_dask(benchmarks: _Subparsers) -> None:
         metavar="N",
         help="leave out resident volumes of more than N chunks",
     )
-    _add_output_options(parser)
     parser.set_defaults(run=_run_dask)
 
 
@@ -115,19 +120,17 @@ def _register_scaling(benchmarks: _Subparsers) -> None:
     parser.add_argument(
         "--gpus",
         type=_counts,
-        default=scaling_settings.Settings.gpus,
         metavar="COUNTS",
         help="the numbers of workers, such as 1,2,4,8 (default: 1)",
     )
-    _add_choice(parser, "suite", scaling_settings.SUITES)
-    _add_cluster_options(parser, scaling_settings.Settings.repeats, tuple(_WORKERS))
+    _add_choice(parser, "suite", ScalingSettings.suites)
+    _add_cluster_options(parser, ScalingSettings.repeats, tuple(_WORKERS))
     parser.add_argument(
         "--size",
         type=_size,
         help="the whole volume in strong scaling, and each worker's part in weak scaling "
-        f"(default: {_by_workers(scaling_settings.DEFAULT_SIZE)})",
+        f"(default: {_by_workers(SCALING_SIZE)})",
     )
-    _add_output_options(parser)
     parser.set_defaults(run=_run_scaling)
 
 
@@ -139,16 +142,15 @@ def _register_files(benchmarks: _Subparsers) -> None:
         "compare peak memory with that for a tenth of the file. Files are written one at a time "
         f"to the temporary folder (TMPDIR), and removed. {_VERDICTS}",
     )
-    _add_choice(parser, "suite", files_settings.SUITES)
-    _add_choice(parser, "format", files_settings.FORMAT_NAMES)
-    _add_cluster_options(parser, files_settings.Settings.repeats)
+    _add_choice(parser, "suite", FilesSettings.suites)
+    _add_choice(parser, "format", FilesSettings.formats)
+    _add_cluster_options(parser, FilesSettings.repeats)
     parser.add_argument(
         "--size",
         type=_size,
-        default=files_settings.DEFAULT_SIZE,
+        default=FILES_SIZE,
         help="the size of each file (default: %(default)s)",
     )
-    _add_output_options(parser)
     parser.set_defaults(run=_run_files)
 
 
@@ -158,13 +160,10 @@ def _add_choice(
     parser.add_argument(
         f"--{noun}",
         action="append",
+        dest=f"{noun}s",
         choices=choices,
         help=f"a {noun} to run; may be repeated{remark} (default: all)",
     )
-
-
-def _chosen(given: Sequence[str] | None, choices: Sequence[str]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(given or choices))
 
 
 def _add_cluster_options(
@@ -232,59 +231,48 @@ def _size(text: str) -> int:
 def _run_kernels(arguments: argparse.Namespace) -> int:
     from mgreduce._bench.kernels.run import run_kernels
 
-    settings = kernels_settings.Settings(
-        suites=_chosen(arguments.suite, kernels_settings.SUITES),
-        peers=arguments.peers,
-        random_peers=arguments.random_peers,
-        seed=arguments.seed,
-        count=arguments.count,
-        match=tuple(arguments.match or ()),
-    )
-    return _run(lambda: run_kernels(settings), arguments)
+    return _run(run_kernels, KernelsSettings, arguments, match=tuple(arguments.match or ()))
 
 
 def _run_dask(arguments: argparse.Namespace) -> int:
     from mgreduce._bench.dask.run import run_dask
 
-    settings = dask_settings.Settings(
-        suites=_chosen(arguments.suite, dask_settings.SUITES),
-        workers=arguments.workers,
-        shrink=arguments.shrink or dask_settings.DEFAULT_SHRINK[arguments.workers],
-        repeats=arguments.repeats,
-        max_chunks=arguments.max_chunks,
-    )
-    return _run(lambda: run_dask(settings), arguments)
+    shrink = arguments.shrink or DASK_SHRINK[arguments.workers]
+    return _run(run_dask, DaskSettings, arguments, shrink=shrink)
 
 
 def _run_scaling(arguments: argparse.Namespace) -> int:
     from mgreduce._bench.scaling.run import run_scaling
 
-    settings = scaling_settings.Settings(
-        size=arguments.size or _size(scaling_settings.DEFAULT_SIZE[arguments.workers]),
-        gpus=arguments.gpus,
-        suites=_chosen(arguments.suite, scaling_settings.SUITES),
-        workers=arguments.workers,
-        repeats=arguments.repeats,
-    )
-    return _run(lambda: run_scaling(settings), arguments)
+    size = arguments.size or _size(SCALING_SIZE[arguments.workers])
+    return _run(run_scaling, ScalingSettings, arguments, size=size)
 
 
 def _run_files(arguments: argparse.Namespace) -> int:
     from mgreduce._bench.files.run import run_files
 
-    settings = files_settings.Settings(
-        size=arguments.size,
-        suites=_chosen(arguments.suite, files_settings.SUITES),
-        formats=_chosen(arguments.format, files_settings.FORMAT_NAMES),
-        workers=arguments.workers,
-        repeats=arguments.repeats,
-    )
-    return _run(lambda: run_files(settings), arguments)
+    return _run(run_files, FilesSettings, arguments)
 
 
-def _run(benchmark: Callable[[], "Report"], arguments: argparse.Namespace) -> int:
+def _given(kind: type, arguments: argparse.Namespace) -> dict[str, Any]:
+    """The options that are fields of `kind`. A choice that is repeated counts once."""
+    options = {field.name: getattr(arguments, field.name) for field in fields(kind)}
+    return {
+        name: tuple(dict.fromkeys(value)) if isinstance(value, list) else value
+        for name, value in options.items()
+        if value is not None
+    }
+
+
+def _run(
+    benchmark: Callable[[_Settings], "Report"],
+    kind: type[_Settings],
+    arguments: argparse.Namespace,
+    **worked_out: Any,
+) -> int:
     from mgreduce._bench.outputs import Outputs, run_and_report
 
+    settings = kind(**_given(kind, arguments) | worked_out)
     to_stdout = arguments.json == _STDOUT
     outputs = Outputs(
         json_file=None if to_stdout else arguments.json,
@@ -293,7 +281,7 @@ def _run(benchmark: Callable[[], "Report"], arguments: argparse.Namespace) -> in
         overwrite=arguments.force,
     )
     try:
-        report = run_and_report(benchmark, outputs)
+        report = run_and_report(lambda: benchmark(settings), outputs)
     except BenchmarkError as error:
         print(f"mgreduce: error: {error}", file=sys.stderr)
         return 1

@@ -4,9 +4,9 @@ from dataclasses import asdict
 
 from mgreduce._bench.clusters import connect, describe_cluster, device_of
 from mgreduce._bench.dask import suites
-from mgreduce._bench.dask.settings import Settings
 from mgreduce._bench.machine import library_versions
 from mgreduce._bench.report import Report
+from mgreduce._bench.settings import DaskSettings
 
 _SUITES = {
     "resident": suites.run_resident_suite,
@@ -16,7 +16,7 @@ _SUITES = {
 }
 
 
-def run_dask(settings: Settings) -> Report:
+def run_dask(settings: DaskSettings) -> Report:
     device = device_of(settings.workers)
     with connect(settings.workers) as client:
         recorded = asdict(settings) | describe_cluster(client)

@@ -20,10 +20,10 @@ from mgreduce._bench.comparison import (
     speed_target,
     tabulate,
 )
-from mgreduce._bench.dask.settings import Settings
 from mgreduce._bench.errors import one_line
 from mgreduce._bench.oracle import FOUR_STATISTICS, Axes
 from mgreduce._bench.report import OURS, SuiteResult, Target
+from mgreduce._bench.settings import DaskSettings
 from mgreduce._bench.stored import compare_on_file, failed_on_file, temporary_file
 from mgreduce._bench.table import describe_axes, gigabytes_per_second, milliseconds, print_list
 from mgreduce._bench.volumes import Volume
@@ -59,7 +59,7 @@ _MIN_STATS_SPEED_UP = {"gpu": 8.0, "cpu": 1.0}
 _Measure = Callable[[Client, Case, Volume, da.Array, int], Comparison]
 
 
-def run_resident_suite(client: Client, settings: Settings) -> SuiteResult:
+def run_resident_suite(client: Client, settings: DaskSettings) -> SuiteResult:
     title = "Sums of resident chunks"
     done = tabulate(title, _on_grids(client, settings, _RESIDENT, _SUM_AXES, _compare_sums))
     result = conclude(title, done, resident_targets(done) if settings.on_gpu else [])
@@ -74,13 +74,13 @@ def run_resident_suite(client: Client, settings: Settings) -> SuiteResult:
     )
 
 
-def run_growth_suite(client: Client, settings: Settings) -> SuiteResult:
+def run_growth_suite(client: Client, settings: DaskSettings) -> SuiteResult:
     title = "More chunks of one size"
     done = tabulate(title, _on_grids(client, settings, _GROWTH, _SUM_AXES, _compare_sums))
     return conclude(title, done, growth_targets(done))
 
 
-def run_stats_suite(client: Client, settings: Settings) -> SuiteResult:
+def run_stats_suite(client: Client, settings: DaskSettings) -> SuiteResult:
     title = f"{', '.join(FOUR_STATISTICS)} of resident chunks"
     grids = (_512_IN_64, _2048_IN_64)
     done = tabulate(title, _on_grids(client, settings, grids, [None], _compare_statistics))
@@ -88,7 +88,7 @@ def run_stats_suite(client: Client, settings: Settings) -> SuiteResult:
     return conclude(title, done, targets)
 
 
-def run_file_suite(client: Client, settings: Settings) -> SuiteResult:
+def run_file_suite(client: Client, settings: DaskSettings) -> SuiteResult:
     title = "The sum of a cached file"
     [done] = tabulate(title, _on_file(client, settings))
     return conclude(title, [done], file_targets(done) if settings.on_gpu else [])
@@ -133,7 +133,7 @@ def file_targets(comparison: Comparison) -> list[Target]:
 
 def _on_grids(
     client: Client,
-    settings: Settings,
+    settings: DaskSettings,
     grids: Iterable[Grid],
     axes_sets: Sequence[Axes],
     measure: _Measure,
@@ -184,7 +184,7 @@ def _affordable_repeats(chunks: int, axes: Axes, repeats: int) -> int:
     return 1 if chunks <= 640 or axes is None else 0
 
 
-def _on_file(client: Client, settings: Settings) -> Iterator[Comparison]:
+def _on_file(client: Client, settings: DaskSettings) -> Iterator[Comparison]:
     volume = Volume((max(1, _FILE_SIDE // settings.shrink),) * 3)
     sums, exact = (mgreduce.sum, da.sum), volume.exact_sum(None)
     try:

@@ -12,16 +12,16 @@ from mgreduce._bench.clusters import connect, describe_cluster, device_of
 from mgreduce._bench.comparison import Comparison, conclude, four_apart, speed_target, tabulate
 from mgreduce._bench.errors import BenchmarkError, one_line
 from mgreduce._bench.files.memory import GROWTH, Growth, conclude_memory, measure_growth
-from mgreduce._bench.files.settings import Settings
 from mgreduce._bench.formats import FORMATS
 from mgreduce._bench.machine import library_versions
 from mgreduce._bench.oracle import FOUR_STATISTICS
 from mgreduce._bench.report import Report, SuiteResult
+from mgreduce._bench.settings import FilesSettings
 from mgreduce._bench.stored import compare_on_file, failed_on_file, temporary_file
 from mgreduce._bench.volumes import Volume, cube_side
 
 
-def run_files(settings: Settings) -> Report:
+def run_files(settings: FilesSettings) -> Report:
     _require_libraries(settings.formats)
     device = device_of(settings.workers)
     with connect(settings.workers) as client:
@@ -40,7 +40,7 @@ def _require_libraries(format_names: tuple[str, ...]) -> None:
 
 
 class _Run:
-    def __init__(self, client: Client, settings: Settings) -> None:
+    def __init__(self, client: Client, settings: FilesSettings) -> None:
         self._client, self._settings = client, settings
         side = cube_side(settings.size, 1)
         self._volume = Volume((side + -side % GROWTH, side, side))

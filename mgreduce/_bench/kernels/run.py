@@ -8,16 +8,16 @@ from mgreduce._bench.kernels import cases, targets
 from mgreduce._bench.kernels.cpu import run_cpu_suite
 from mgreduce._bench.kernels.libraries import DEFAULT_SUM, Peer, load_peers
 from mgreduce._bench.kernels.overhead import run_overhead_suite
-from mgreduce._bench.kernels.settings import Settings
 from mgreduce._bench.kernels.throughput import Suite, run_suite
 from mgreduce._bench.machine import cpu_name, gpu_name, library_versions, require_cupy
 from mgreduce._bench.report import Report, SuiteResult
+from mgreduce._bench.settings import KernelsSettings
 from mgreduce._bench.table import print_list
 
 _OTHER_SUITES = {"overhead": run_overhead_suite, "cpu": run_cpu_suite}
 
 
-def run_kernels(settings: Settings) -> Report:
+def run_kernels(settings: KernelsSettings) -> Report:
     chosen = settings.suites
     devices = []
     if set(chosen) - {"cpu"}:
@@ -45,11 +45,11 @@ def run_kernels(settings: Settings) -> Report:
     return Report("kernels", " and ".join(devices), library_versions(), recorded, results)
 
 
-def _matches(name: str, settings: Settings) -> bool:
+def _matches(name: str, settings: KernelsSettings) -> bool:
     return not settings.match or any(text in name for text in settings.match)
 
 
-def _suite(name: str, settings: Settings, peers: Mapping[str, Peer]) -> Suite:
+def _suite(name: str, settings: KernelsSettings, peers: Mapping[str, Peer]) -> Suite:
     suites: dict[str, Callable[[], Suite]] = {
         "sum": lambda: Suite("The listed sums", cases.sum_cases(), targets.sum_targets, peers),
         "random": lambda: Suite(

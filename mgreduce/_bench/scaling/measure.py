@@ -12,7 +12,7 @@ from mgreduce._bench.cluster_timing import Computation, time_in_turn
 from mgreduce._bench.oracle import Axes
 from mgreduce._bench.scaling.model import CostModel
 from mgreduce._bench.scaling.points import Point, name_point
-from mgreduce._bench.scaling.settings import Settings
+from mgreduce._bench.settings import ScalingSettings
 from mgreduce._bench.volumes import Volume, cube_side
 from mgreduce._bench.workers import Work, resident
 
@@ -26,7 +26,7 @@ class Failure(NamedTuple):
 
 
 def measure_suite(
-    client: Client, settings: Settings, suite: str, count: int, model: CostModel
+    client: Client, settings: ScalingSettings, suite: str, count: int, model: CostModel
 ) -> Iterator[Point | Failure]:
     side = cube_side(settings.size, _CHUNKS_PER_SIDE)
     volume = Volume((side * count if suite == "weak" else side, side, side), settings.on_gpu)

@@ -10,7 +10,7 @@ import mgreduce
 from mgreduce._bench.cluster_timing import Computation, Timing, empty_tasks, time_in_turn
 from mgreduce._bench.errors import BenchmarkError
 from mgreduce._bench.scaling.model import CostModel
-from mgreduce._bench.scaling.settings import Settings
+from mgreduce._bench.settings import ScalingSettings
 from mgreduce._bench.timing import Call, median_seconds, warm_seconds
 from mgreduce._bench.volumes import Volume, cube_side
 from mgreduce._bench.workers import resident
@@ -22,7 +22,7 @@ _MAX_READ_BYTES = 512 * 2**20
 _MAX_SENT_BYTES = 16 * 2**20
 
 
-def measure_costs(client: Client, settings: Settings) -> CostModel:
+def measure_costs(client: Client, settings: ScalingSettings) -> CostModel:
     read, sent = (
         Volume((cube_side(min(settings.size, limit), 1),) * 3, settings.on_gpu)
         for limit in (_MAX_READ_BYTES, _MAX_SENT_BYTES)
@@ -33,7 +33,7 @@ def measure_costs(client: Client, settings: Settings) -> CostModel:
     )
 
 
-def _scheduling_costs(client: Client, settings: Settings) -> tuple[float, float, float]:
+def _scheduling_costs(client: Client, settings: ScalingSettings) -> tuple[float, float, float]:
     """The fixed seconds of a sum, and the seconds that each task and each chunk add."""
     few, many = (_time(client, partial(empty_tasks, count)) for count in (1, _MANY_TASKS))
     task_seconds = max(0.0, (many.seconds - few.seconds) / (many.tasks - few.tasks))

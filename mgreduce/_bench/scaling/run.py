@@ -13,7 +13,7 @@ from mgreduce._bench.scaling.measure import Failure, measure_suite
 from mgreduce._bench.scaling.model import CostModel
 from mgreduce._bench.scaling.points import Point, base_of, project
 from mgreduce._bench.scaling.probes import measure_costs
-from mgreduce._bench.scaling.settings import Settings
+from mgreduce._bench.settings import ScalingSettings
 from mgreduce._bench.table import (
     gigabytes_per_second,
     milliseconds,
@@ -32,7 +32,7 @@ _WORKERS = {
 _COLUMNS = ("Case", "Size", "Tasks", "Sent", "ms", "GB/s", "Speed-up", "Efficiency")
 
 
-def run_scaling(settings: Settings) -> Report:
+def run_scaling(settings: ScalingSettings) -> Report:
     device = f"{device_of(settings.workers)} ({_WORKERS[settings.workers]})"
     if settings.workers == "gpu":
         _require_gpus(max(settings.gpus))
@@ -78,7 +78,7 @@ def _require_gpus(count: int) -> None:
 
 
 def _on_cluster(
-    settings: Settings, count: int, models: dict[int, CostModel]
+    settings: ScalingSettings, count: int, models: dict[int, CostModel]
 ) -> Iterator[Point | Failure]:
     """Measure each suite on `count` workers, and add their cost model to `models`."""
 
