@@ -23,12 +23,12 @@ from mgreduce._bench.files import run as files_run
 from mgreduce._bench.files.memory import Growth, conclude_memory
 from mgreduce._bench.files.peak import Peak, peak_during
 from mgreduce._bench.formats import FORMATS, open_with_dask
-from mgreduce._bench.oracle import WrongValueError
+from mgreduce._bench.oracle import WrongValueError, check_close
 from mgreduce._bench.scaling import run as scaling_run
 from mgreduce._bench.scaling.model import CostModel
 from mgreduce._bench.scaling.points import Point, project
 from mgreduce._bench.stored import temporary_file
-from mgreduce._bench.volumes import Volume, check_close
+from mgreduce._bench.volumes import Volume
 from mgreduce._bench.workers import Work
 from mgreduce._cli import bench
 

@@ -19,10 +19,9 @@ from mgreduce._bench.kernels.measure import Measurement
 from mgreduce._bench.kernels.operations import operation_named, symmetric_mapping
 from mgreduce._bench.kernels.scratch import PoolEvent, peak_scratch
 from mgreduce._bench.kernels.summary import find_lags, score_libraries
-from mgreduce._bench.oracle import WrongValueError, check_sum
+from mgreduce._bench.oracle import WrongValueError, check_statistic, check_sum
 from mgreduce._bench.outputs import Outputs, run_and_report
 from mgreduce._bench.report import Report
-from mgreduce._bench.statistic_oracle import check_statistic
 from mgreduce._bench.timing import Call, median_seconds, repeats_for
 from mgreduce._cli import bench
 

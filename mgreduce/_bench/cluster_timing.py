@@ -12,7 +12,7 @@ from distributed import Client
 
 import mgreduce
 from mgreduce._bench.errors import one_line
-from mgreduce._bench.volumes import ONE_ULP, check_close
+from mgreduce._bench.oracle import ONE_ULP, check_close
 from mgreduce._bench.workers import Work, work_so_far
 
 # Without it the scheduler hands back the last result, or is still clearing its graph away.

@@ -1,9 +1,9 @@
-"""Checks a sum against pairwise additions in float64 or int64, on the array's own device."""
+"""Checks results: against closed forms, or against pairwise steps on the array's own device."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,50 +12,137 @@ from mgreduce._bench.arrays import FLOAT_AMPLITUDE
 Axes = tuple[int, ...] | None
 
 FOUR_STATISTICS = ("min", "max", "mean", "std")
+ONE_ULP = float(np.finfo(np.float32).eps)
 
 # The promised accuracy of float64 accumulation, as a share of the sum of magnitudes.
-ACCUMULATION_ERROR = 1e-14
+_ACCUMULATION_ERROR = 1e-14
 
 
 class WrongValueError(Exception):
     """A result disagrees with the oracle."""
 
 
+class _Slices:
+    """The array widened, with a row for each reduced position and a column for each result."""
+
+    def __init__(self, array: Any, axes: Axes, xp: ModuleType) -> None:
+        reduced = range(array.ndim) if axes is None else axes
+        kept = [axis for axis in range(array.ndim) if axis not in reduced]
+        self.xp = xp
+        self.result_shape = tuple(array.shape[axis] for axis in kept)
+        self.length = math.prod(array.shape[axis] for axis in reduced)
+        self.values = _widen(array.transpose([*reduced, *kept])).reshape(self.length, -1)
+
+    def fold(self, combine: str, values: Any = None) -> Any:
+        """Reduce the rows pairwise, with the ufunc of that name.
+
+        The libraries' own sums add long runs in order, which is less accurate than the value
+        under test, and CuPy's take seconds to compile for each dtype.
+        """
+        ufunc = getattr(self.xp, combine)
+        values = self.values if values is None else values
+        while (length := len(values)) > 1:
+            half = length // 2
+            folded = ufunc(values[:half], values[half : 2 * half])
+            if length % 2:
+                first = folded[:1]
+                ufunc(first, values[-1:], out=first)
+            values = folded
+        return values.reshape(-1)
+
+    def mean(self, values: Any = None) -> Any:
+        return self.fold("add", values) / self.length
+
+    def mean_square(self, about: Any = 0.0) -> Any:
+        deviations = self.values - about
+        return self.mean(deviations * deviations)
+
+    def count(self, flags: Any) -> Any:
+        return self.fold("add", flags.astype(np.float64))
+
+    def first(self, combine: str) -> Any:
+        rows = self.xp.arange(self.length, dtype=np.float64)[:, None]
+        found = self.xp.where(self.values == self.fold(combine), rows, float(self.length))
+        return self.fold("minimum", found)
+
+
+class _Oracle(NamedTuple):
+    expected: Callable[[_Slices], Any]
+    dtype: type | None = None  # None is the array's.
+    rounded: bool = False
+
+
+_ORACLES = {
+    "sum": _Oracle(lambda s: s.fold("add"), rounded=True),
+    "prod": _Oracle(lambda s: s.fold("multiply"), rounded=True),
+    "mean": _Oracle(_Slices.mean, rounded=True),
+    "average": _Oracle(_Slices.mean, rounded=True),
+    "var": _Oracle(lambda s: s.mean_square(s.mean()), rounded=True),
+    "std": _Oracle(lambda s: s.xp.sqrt(s.mean_square(s.mean())), rounded=True),
+    "rms": _Oracle(lambda s: s.xp.sqrt(s.mean_square()), rounded=True),
+    "min": _Oracle(lambda s: s.fold("minimum")),
+    "max": _Oracle(lambda s: s.fold("maximum")),
+    "ptp": _Oracle(lambda s: s.fold("maximum") - s.fold("minimum"), rounded=True),
+    "argmin": _Oracle(lambda s: s.first("minimum"), np.intp),
+    "argmax": _Oracle(lambda s: s.first("maximum"), np.intp),
+    "any": _Oracle(lambda s: s.count(s.values != 0) > 0, np.bool_),
+    "all": _Oracle(lambda s: s.count(s.values == 0) == 0, np.bool_),
+    "count": _Oracle(lambda s: s.count(s.values == s.values), np.intp),
+    "count_nonzero": _Oracle(lambda s: s.count(s.values != 0), np.intp),
+}
+
+
 def check_sum(result: Any, array: Any, axes: Axes, xp: ModuleType) -> None:
     """Raise `WrongValueError` unless `result` is the sum of `array`, made by `build_array`."""
-    reduced = reduced_axes(array, axes)
+    slices = _Slices(array, axes, xp)
     dtype = np.zeros(0, array.dtype).sum().dtype
-    check_form(result, array, axes, dtype)
+    _check_form(result, slices.result_shape, dtype)
+    relative = absolute = 0.0
+    if dtype.kind in "fc":
+        precision = np.finfo(dtype)
+        relative = float(precision.eps)
+        magnitudes = FLOAT_AMPLITUDE * slices.length
+        absolute = _ACCUMULATION_ERROR * magnitudes + float(precision.smallest_subnormal)
+    _check_values(result, slices.fold("add"), xp, relative, absolute)
 
-    expected = _widen(array)
-    lengths = list(array.shape)
-    for axis in reduced:
-        around = expected.reshape(math.prod(lengths[:axis]), lengths[axis], -1)
-        expected = fold_pairwise(around, xp.add)
-        lengths[axis] = 1
 
-    if dtype.kind in "iu":
-        check_values(result, expected, xp)
+def check_statistic(name: str, result: Any, array: Any, axes: Axes, xp: ModuleType) -> None:
+    """As `check_sum`, for any statistic of real floats without NaN."""
+    plain_name = name.removeprefix("nan")
+    oracle, slices = _ORACLES[plain_name], _Slices(array, axes, xp)
+    _check_form(result, slices.result_shape, np.dtype(oracle.dtype or array.dtype))
+    relative = absolute = 0.0
+    if oracle.rounded:
+        # One epsilon is promised, and the result's own rounding comes on top.
+        relative = 2 * float(np.finfo(array.dtype).eps)
+        terms = slices.length if plain_name == "sum" else 1
+        absolute = _ACCUMULATION_ERROR * FLOAT_AMPLITUDE * terms
+    _check_values(result, oracle.expected(slices), xp, relative, absolute)
+
+
+def check_close(result: Any, exact: Any, tolerance: float = ONE_ULP) -> None:
+    """Raise `WrongValueError` unless a float32 host array, or each in a dict, is near `exact`."""
+    if isinstance(exact, dict):
+        for name, value in exact.items():
+            try:
+                check_close(result[name], value, tolerance)
+            except WrongValueError as error:
+                raise WrongValueError(f"{name}: {error}") from None
         return
-    precision = np.finfo(dtype)
-    magnitudes = FLOAT_AMPLITUDE * math.prod(array.shape[axis] for axis in reduced)
-    slack = ACCUMULATION_ERROR * magnitudes + float(precision.smallest_subnormal)
-    check_values(result, expected, xp, float(precision.eps), slack)
+    _check_form(result, exact.shape, np.dtype(np.float32))
+    error_size = np.abs(result - exact)
+    if not np.all(error_size <= tolerance * exact):
+        worst = np.max(error_size / exact)
+        raise WrongValueError(f"a value is wrong by up to {worst:.2g} of itself")
 
 
-def reduced_axes(array: Any, axes: Axes) -> Sequence[int]:
-    return range(array.ndim) if axes is None else axes
-
-
-def check_form(result: Any, array: Any, axes: Axes, dtype: np.dtype) -> None:
-    reduced = reduced_axes(array, axes)
-    shape = tuple(length for axis, length in enumerate(array.shape) if axis not in reduced)
+def _check_form(result: Any, shape: tuple[int, ...], dtype: np.dtype) -> None:
     if (result.shape, result.dtype) != (shape, dtype):
         raise WrongValueError(f"got {result.dtype} {result.shape}, expected {dtype} {shape}")
 
 
-def check_values(
-    result: Any, expected: Any, xp: ModuleType, relative: float = 0.0, absolute: float = 0.0
+def _check_values(
+    result: Any, expected: Any, xp: ModuleType, relative: float, absolute: float
 ) -> None:
     """`expected` is flat and wide. With no tolerance, the values must be equal."""
     actual = _widen(xp.asarray(result))
@@ -77,19 +164,3 @@ def _widen(array: Any) -> Any:
     if array.dtype.kind == "c":
         return array.astype(np.complex128, order="C").reshape(-1).view(np.float64)
     return array.astype(np.float64 if array.dtype.kind == "f" else np.int64, order="C").reshape(-1)
-
-
-def fold_pairwise(values: Any, combine: Callable[..., Any]) -> Any:
-    """Reduce with a ufunc over the middle of three axes.
-
-    The libraries' own sums add long runs in order, which is less accurate than the value under
-    test, and CuPy's take seconds to compile for each dtype.
-    """
-    while (length := values.shape[1]) > 1:
-        half = length // 2
-        folded = combine(values[:, :half], values[:, half : 2 * half])
-        if length % 2:
-            first = folded[:, :1]
-            combine(first, values[:, -1:], out=first)
-        values = folded
-    return values.reshape(-1)

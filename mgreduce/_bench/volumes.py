@@ -10,11 +10,10 @@ import dask.array as da
 import numpy as np
 
 from mgreduce._bench.machine import array_module
-from mgreduce._bench.oracle import FOUR_STATISTICS, Axes, WrongValueError
+from mgreduce._bench.oracle import FOUR_STATISTICS, Axes
 from mgreduce._bench.table import describe_shape
 
 DTYPE = np.dtype(np.float32)
-ONE_ULP = float(np.finfo(DTYPE).eps)
 
 
 @dataclass(frozen=True)
@@ -77,24 +76,6 @@ def as_dask_array(source: Any, chunks: Any, on_gpu: bool = False) -> da.Array:
 def cube_side(nbytes: int, multiple: int) -> int:
     """The side, a multiple of `multiple`, of the cube that is nearest to `nbytes` in size."""
     return multiple * max(1, round(math.cbrt(nbytes / DTYPE.itemsize) / multiple))
-
-
-def check_close(result: Any, exact: Any, tolerance: float = ONE_ULP) -> None:
-    """Raise `WrongValueError` unless a host array, or each in a dict, is relatively close."""
-    if isinstance(exact, dict):
-        for name, value in exact.items():
-            try:
-                check_close(result[name], value, tolerance)
-            except WrongValueError as error:
-                raise WrongValueError(f"{name}: {error}") from None
-        return
-    if (result.shape, result.dtype) != (exact.shape, DTYPE):
-        raise WrongValueError(f"got {result.dtype} {result.shape}, expected {DTYPE} {exact.shape}")
-    error_size = np.abs(result - exact)
-    if not np.all(error_size <= tolerance * exact):
-        raise WrongValueError(
-            f"a value is wrong by up to {np.max(error_size / exact):.2g} of itself"
-        )
 
 
 @functools.lru_cache(maxsize=4)

@@ -10,11 +10,11 @@ from distributed import Client
 
 import mgreduce
 from mgreduce._bench.files.peak import Peak, peak_during
-from mgreduce._bench.oracle import FOUR_STATISTICS
+from mgreduce._bench.oracle import FOUR_STATISTICS, check_close
 from mgreduce._bench.report import Chart, SuiteResult, Target
 from mgreduce._bench.stored import temporary_file
 from mgreduce._bench.table import percent, print_header, print_heading, print_row
-from mgreduce._bench.volumes import Volume, check_close
+from mgreduce._bench.volumes import Volume
 
 GROWTH = 10
 

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import mgreduce
-from mgreduce._bench.oracle import FOUR_STATISTICS, Axes, check_sum
-from mgreduce._bench.statistic_oracle import check_statistic
+from mgreduce._bench.oracle import FOUR_STATISTICS, Axes, check_statistic, check_sum
 
 REPRODUCIBLE_SUM = "reproducible sum"
 
