@@ -165,7 +165,7 @@ def test_a_wrong_sum_fails_the_run_and_dask_array_is_still_timed(client, monkeyp
 
 
 def test_a_volume_that_would_spill_is_a_recorded_failure(client, monkeypatch, capsys):
-    monkeypatch.setattr(workers, "_SPILL_SHARE", 1e-6)
+    monkeypatch.setattr(workers, "SPILL_SHARE", 1e-6)
     assert run_command("dask", "--workers", "cpu", "--suite", "stats", "--shrink", 1) == 1
     assert "32.00 GiB would spill" in capsys.readouterr().out
 

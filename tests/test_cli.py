@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import mgreduce
+from mgreduce._bench.volumes import Volume
 from mgreduce._cli import demo, demo_run, main
 
 
@@ -85,9 +86,10 @@ def test_demo_refuses_a_volume_beyond_memory(threaded_cluster, monkeypatch, caps
 
 @pytest.mark.parametrize("axis", demo_run.AXES)
 def test_closed_form_matches_summing_the_volume(axis):
-    factors = np.random.default_rng(1).integers(1, 256, (3, 5))
-    volume = np.einsum("i,j,k->ijk", *factors)
-    np.testing.assert_array_equal(demo_run._exact_sum(factors, axis), volume.sum(axis))
+    volume = Volume((5, 5, 5))
+    values = volume[(slice(None),) * 3].astype(np.int64)
+    exact = volume.exact_sum(None if axis is None else (axis,))
+    np.testing.assert_array_equal(exact, values.sum(axis))
 
 
 def test_missing_gpu_is_one_line():

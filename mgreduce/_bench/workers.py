@@ -13,7 +13,7 @@ from mgreduce._bench.errors import BenchmarkError
 from mgreduce._bench.machine import array_module
 from mgreduce._bench.volumes import Volume
 
-_SPILL_SHARE = 0.6  # Dask starts to spill at this share of a worker's memory.
+SPILL_SHARE = 0.6  # Dask starts to spill at this share of a worker's memory.
 _RELEASE_SECONDS = 30
 
 
@@ -52,6 +52,13 @@ def resident(
             time.sleep(0.02)
 
 
+def own_memory(on_gpu: bool, dask_worker: Any) -> int:
+    """For `Client.run`: the bytes of a worker's GPU, or of its share of the host."""
+    if on_gpu:
+        return array_module(on_gpu).cuda.Device().mem_info[1]
+    return dask_worker.memory_manager.memory_limit
+
+
 def _own_work(dask_worker: Any) -> tuple[int, int]:
     return dask_worker.state.executed_count, dask_worker.transfer_outgoing_bytes_total
 
@@ -61,8 +68,6 @@ def _own_key_count(dask_worker: Any) -> int:
 
 
 def _own_room(on_gpu: bool, dask_worker: Any) -> int:
-    if not on_gpu:
-        return int(_SPILL_SHARE * dask_worker.memory_manager.memory_limit)
     # dask-cuda's store has a limit unless the GPU shares the host's memory.
-    limit = getattr(getattr(dask_worker.data, "device_buffer", None), "n", None)
-    return int(limit or _SPILL_SHARE * array_module(on_gpu).cuda.Device().mem_info[1])
+    limit = on_gpu and getattr(getattr(dask_worker.data, "device_buffer", None), "n", None)
+    return int(limit or SPILL_SHARE * own_memory(on_gpu, dask_worker))

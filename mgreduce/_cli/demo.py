@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-# The exact total stays within int64 up to here.
+# Up to here float64 holds the exact sums over one axis, and rounds the total only once.
 MAX_SIZE = 8192
 
 
