@@ -20,8 +20,7 @@ from mgreduce._bench.comparison import Case, Comparison
 from mgreduce._bench.dask import run as dask_run
 from mgreduce._bench.dask import suites
 from mgreduce._bench.files import run as files_run
-from mgreduce._bench.files.memory import Growth, conclude_memory
-from mgreduce._bench.files.peak import Peak, peak_during
+from mgreduce._bench.files.memory import Growth, Peak, conclude_memory, peak_during
 from mgreduce._bench.formats import FORMATS, open_with_dask
 from mgreduce._bench.oracle import WrongValueError, check_close
 from mgreduce._bench.scaling import run as scaling_run

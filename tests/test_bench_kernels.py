@@ -15,10 +15,9 @@ from mgreduce._bench.kernels import cases as listed
 from mgreduce._bench.kernels import cpu, floor, libraries, measure, run, targets, throughput
 from mgreduce._bench.kernels.cases import DRAWN_DTYPES, Case, random_cases, sum_cases
 from mgreduce._bench.kernels.libraries import load_peers
-from mgreduce._bench.kernels.measure import Measurement
+from mgreduce._bench.kernels.measure import Measurement, PoolEvent, peak_scratch
 from mgreduce._bench.kernels.operations import operation_named, symmetric_mapping
-from mgreduce._bench.kernels.scratch import PoolEvent, peak_scratch
-from mgreduce._bench.kernels.summary import find_lags, score_libraries
+from mgreduce._bench.kernels.targets import find_lags, score_libraries
 from mgreduce._bench.oracle import WrongValueError, check_statistic, check_sum
 from mgreduce._bench.outputs import Outputs, run_and_report
 from mgreduce._bench.report import Report

@@ -1,15 +1,19 @@
 """The `memory` suite: the workers' peak memory on a file, and on one ten times as large."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import dask
+import psutil  # type: ignore[import-untyped]
 from dask.utils import format_bytes
 from distributed import Client
 
 import mgreduce
-from mgreduce._bench.files.peak import Peak, peak_during
+from mgreduce._bench.machine import array_module
 from mgreduce._bench.oracle import FOUR_STATISTICS, check_close
 from mgreduce._bench.report import Chart, SuiteResult, Target
 from mgreduce._bench.stored import temporary_file
@@ -21,6 +25,12 @@ GROWTH = 10
 # The small file needs more chunks than a cluster reads at once, or its peak is just its size.
 _CHUNKS_OF_SMALL_FILE = 48
 _MAX_KEPT_SHARE = 0.05
+_SAMPLE_SECONDS = 0.005
+
+
+class Peak(NamedTuple):
+    host_bytes: int  # The resident sets of all workers together, sampled.
+    gpu_bytes: int  # What CuPy's pools grew to.
 
 
 @dataclass(frozen=True)
@@ -89,3 +99,28 @@ def conclude_memory(growths: Mapping[str, Growth], failures: list[str]) -> Suite
     ]
     summary = {"kept_shares": {name: growth.kept_share for name, growth in growths.items()}}
     return SuiteResult(records, chart, targets, summary, failures)
+
+
+def peak_during(client: Client, work: Callable[[], object], on_gpu: bool) -> Peak:
+    # Workers that are threads share a process.
+    processes = [psutil.Process(pid) for pid in set(client.run(os.getpid).values())]
+    if on_gpu:
+        client.run(_empty_pool)
+    host_bytes = 0
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(work)
+        while True:
+            host_bytes = max(host_bytes, sum(each.memory_info().rss for each in processes))
+            if wait([running], _SAMPLE_SECONDS).done:
+                break
+        running.result()
+    return Peak(host_bytes, sum(client.run(_pool_bytes).values()) if on_gpu else 0)
+
+
+def _empty_pool() -> None:
+    array_module(on_gpu=True).get_default_memory_pool().free_all_blocks()
+
+
+def _pool_bytes() -> int:
+    """The pool keeps what is freed, so its size is a high-water mark."""
+    return array_module(on_gpu=True).get_default_memory_pool().total_bytes()

@@ -1,10 +1,11 @@
-"""Checks and times cases on the GPU."""
+"""Checks and times cases on the GPU, and counts the scratch that each takes from CuPy's pool."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from mgreduce._bench.arrays import build_array
 from mgreduce._bench.errors import one_line
@@ -12,7 +13,6 @@ from mgreduce._bench.kernels.cases import Case
 from mgreduce._bench.kernels.floor import read_bandwidth
 from mgreduce._bench.kernels.libraries import Peer, wait_for_cupy
 from mgreduce._bench.kernels.operations import arrays_in, operation_named
-from mgreduce._bench.kernels.scratch import call_with_scratch
 from mgreduce._bench.machine import array_module
 from mgreduce._bench.report import OURS
 from mgreduce._bench.timing import Call, warm_seconds
@@ -105,3 +105,53 @@ def _measure(case: Case, array: Any, bandwidth: float, peers: Mapping[str, Peer]
         except Exception as error:
             skipped[name] = one_line(error)
     return Measurement(case, bandwidth, seconds, skipped, scratch_bytes, None, output_bytes)
+
+
+class PoolEvent(NamedTuple):
+    address: int
+    size: int  # Negative when the block is freed.
+
+
+def call_with_scratch(start: Callable[[], Any]) -> tuple[Any, int]:
+    """The CuPy arrays that `start` returns, and the peak bytes of its other allocations."""
+    import cupy
+
+    events: list[PoolEvent] = []
+
+    class Recorder(cupy.cuda.MemoryHook):
+        name = "mgreduce-scratch"
+
+        def malloc_postprocess(self, *, mem_ptr: int, mem_size: int, **_: int) -> None:
+            events.append(PoolEvent(mem_ptr, mem_size))
+
+        def free_postprocess(self, *, mem_ptr: int, mem_size: int, **_: int) -> None:
+            events.append(PoolEvent(mem_ptr, -mem_size))
+
+    with Recorder():
+        result = start()
+    return result, peak_scratch(
+        events, [(each.data.ptr, each.nbytes) for each in arrays_in(result)]
+    )
+
+
+def peak_scratch(events: Sequence[PoolEvent], results: Iterable[tuple[int, int]]) -> int:
+    """The most bytes alive at once among the blocks in `events`, less the results' own.
+
+    Each result is given as its address and its bytes.
+    """
+    result_bytes: Counter[int] = Counter()
+    for result_address, nbytes in results:
+        # The pool reuses addresses, so a result lies in the last block that covers its address.
+        for index, (address, size) in reversed(list(enumerate(events))):
+            if address <= result_address < address + size:
+                result_bytes[index] += nbytes
+                break
+    live: dict[int, int] = {}
+    peak = 0
+    for index, (address, size) in enumerate(events):
+        if size < 0:
+            live.pop(address, None)
+        else:
+            live[address] = size - result_bytes[index]
+            peak = max(peak, sum(live.values()))
+    return peak

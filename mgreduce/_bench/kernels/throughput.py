@@ -7,8 +7,13 @@ from typing import NamedTuple
 from mgreduce._bench.kernels.cases import Case
 from mgreduce._bench.kernels.libraries import Peer
 from mgreduce._bench.kernels.measure import Measurement, measure_cases
-from mgreduce._bench.kernels.summary import by_density, find_lags, score_libraries, time_ratios
-from mgreduce._bench.kernels.targets import values_target
+from mgreduce._bench.kernels.targets import (
+    by_density,
+    find_lags,
+    score_libraries,
+    time_ratios,
+    values_target,
+)
 from mgreduce._bench.report import OURS, Chart, SuiteResult, Target
 from mgreduce._bench.table import (
     microseconds,
