@@ -20,7 +20,7 @@ _SLAB_PLANES = 8
 _WRITING_THREADS = min(8, os.cpu_count() or 1)
 
 
-class Format(NamedTuple):
+class FileKind(NamedTuple):
     """Files are uncompressed, so that reading doesn't hide all else, and stored plane by plane."""
 
     library: str
@@ -44,7 +44,7 @@ class _OpenedByWorkers:
         return self.read(self.path, slices)
 
 
-def open_with_dask(file_format: Format, path: Path, like: da.Array, on_gpu: bool) -> da.Array:
+def open_with_dask(file_format: FileKind, path: Path, like: da.Array, on_gpu: bool) -> da.Array:
     """The file as a user of dask.array would open it, in the chunks of `like`."""
     array = as_dask_array(_OpenedByWorkers(file_format.read, path, like.shape), like.chunks)
     if not on_gpu:
@@ -127,8 +127,8 @@ def _read_tiff(path: Path, slices: Slices) -> np.ndarray:
 
 
 FORMATS = {
-    "npy": Format("numpy", ".npy", _write_npy, _read_npy),
-    "zarr": Format("zarr", ".zarr", _write_zarr, _read_zarr),
-    "hdf5": Format("h5py", ".h5", _write_hdf5, _read_hdf5),
-    "tiff": Format("tifffile", ".tif", _write_tiff, _read_tiff),
+    "npy": FileKind("numpy", ".npy", _write_npy, _read_npy),
+    "zarr": FileKind("zarr", ".zarr", _write_zarr, _read_zarr),
+    "hdf5": FileKind("h5py", ".h5", _write_hdf5, _read_hdf5),
+    "tiff": FileKind("tifffile", ".tif", _write_tiff, _read_tiff),
 }
