@@ -12,6 +12,7 @@ __all__ = [  # noqa: F405
     "argmax",
     "argmin",
     "average",
+    "compute",
     "count",
     "count_nonzero",
     "describe",

@@ -1,14 +1,18 @@
 """Small CPU clusters, and ways to see and to disturb what they do."""
 
+import shutil
+import subprocess
 import time
 from collections import Counter
 from contextlib import contextmanager
+from unittest import mock
 
 import dask
 import dask.array as da
 import numpy as np
+import pytest
 from dask.utils import key_split
-from distributed import Client, futures_of, get_worker, wait
+from distributed import Client, Security, futures_of, get_worker, wait
 from distributed.core import Status
 
 import mgreduce
@@ -101,3 +105,30 @@ def leave():
     worker = get_worker()
     worker.loop.add_callback(worker.close, executor_wait=False)
     until(lambda: worker.status == Status.closed)
+
+
+def tasks_run(client):
+    return sum(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
+
+
+@contextmanager
+def directly():
+    """Fails if anything in the block hands a graph to the scheduler."""
+    with mock.patch.object(Client, "get", side_effect=AssertionError("a graph ran"), autospec=True):
+        yield
+
+
+def self_signed(folder):
+    """Settings for TLS, with a new certificate that is its own authority."""
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl")
+    key, certificate = str(folder / "key.pem"), str(folder / "certificate.pem")
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=localhost"
+    command = [*request.split(), "-keyout", key, "-out", certificate]
+    subprocess.run(command, check=True, capture_output=True)
+    files = {
+        f"tls_{role}_{kind}": path
+        for role in ("client", "scheduler", "worker")
+        for kind, path in (("key", key), ("cert", certificate))
+    }
+    return Security(require_encryption=True, tls_ca_file=certificate, **files)

@@ -91,6 +91,10 @@ class TestDaskArrays:
         assert np.isnan(chosen.chunks).all()
         assert [len(chunk) for chunk in dask.compute(*chosen.to_delayed())] == [0, 2]
 
+    def test_compute_keeps_the_order_of_kinds_that_are_side_by_side(self):
+        values = da.arange(5)
+        assert dask.compute(values.max(), values.sum(), dask.delayed(abs)(-1)) == (4, 10, 1)
+
     def test_declared_dtype_is_not_checked(self):
         array = da.from_delayed(dask.delayed(np.full)(2, 0.5), (2,), "i2")
         assert (array.dtype, array.compute().dtype) == ("i2", "f8")

@@ -182,6 +182,10 @@ class TestOnGpuWorkers:
         for axis in EVERY_AXIS:
             launches.clear()
             assert_equal(mgreduce.sum(x, axis), VOLUME.sum(axis))
+            assert len(launches) == 2, axis
+            launches.clear()
+            with dask.config.set({"mgreduce.direct": False}):
+                assert_equal(mgreduce.sum(x, axis), VOLUME.sum(axis))
             finalizing = axis in (0, (0, 1), (0, 2))  # a lone state finishes on the host
             assert len(launches) == 2 + finalizing, axis
 

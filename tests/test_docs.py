@@ -4,6 +4,7 @@ import re
 import runpy
 from pathlib import Path
 
+import dask.array as da
 import numpy as np
 import pytest
 
@@ -39,6 +40,10 @@ def test_docstring_has_a_true_example_and_the_reference_every_keyword(name):
     page = (ROOT / "docs" / "api.md").read_text("utf-8")
     keywords = inspect.signature(function).parameters.keys() - {"a"}
     assert [keyword for keyword in keywords if f"\n| `{keyword}` |" not in page] == []
+
+
+def test_the_example_of_compute():
+    assert_examples_hold(mgreduce.compute.__doc__, {"da": da, "mgreduce": mgreduce})
 
 
 def test_readme_opens_with_lines_that_run():

@@ -2,6 +2,7 @@
 
 import re
 
+import dask
 import dask.array as da
 import numpy as np
 import pytest
@@ -66,6 +67,11 @@ def test_resident_chunks():
         x = scattered(client, [0] * 32 + [1] * 32)
         for axis, partial_bytes in (0, 12 * 16 * 8), (1, 0):
             lines = explained(x, axis)
+            assert lines["Route"].startswith("direct") and lines["Tasks"].startswith("none")
+            assert sizes(lines["Bytes sent"]) == [0, 2 * partial_bytes or VOLUME.sum(axis).nbytes]
+            with dask.config.set({"mgreduce.direct": False}):
+                lines = explained(x, axis)
+            assert lines["Route"].startswith("graph")
             assert lines["Chunks"] == "64, resident on 2 worker(s)"
             assert first_number(lines["Tasks"]) == added_tasks(mgreduce.sum(x, axis), x).total()
             assert sizes(lines["Bytes sent"]) == [partial_bytes, VOLUME.sum(axis).nbytes]

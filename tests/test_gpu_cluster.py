@@ -13,7 +13,7 @@ import dask.array as da
 import numpy as np
 import psutil
 import pytest
-from clusters import added_tasks
+from clusters import added_tasks, directly, self_signed
 from distributed import Client, futures_of, wait
 
 import mgreduce
@@ -37,11 +37,12 @@ def pattern(shape=SHAPE, chunks=None):
     return ((7 * i[:, None, None] + 3 * j[:, None] + k) % 251).astype("f4")
 
 
-def assert_sums(x, host, axes=(None, 0, 1)):
+def assert_sums(x, host, axes=(None, 0, 1), routes=(mgreduce.compute, dask.compute)):
     for axis in axes:
-        result = mgreduce.to_host(mgreduce.sum(x, axis)).compute()
         expected = host.sum(axis, dtype="f8").astype("f4")
-        np.testing.assert_array_equal(result, expected, strict=True, err_msg=f"axis={axis}")
+        for compute in routes:
+            [result] = compute(mgreduce.to_host(mgreduce.sum(x, axis)))
+            np.testing.assert_array_equal(result, expected, strict=True, err_msg=f"axis={axis}")
 
 
 def chunk_counts(client, x):
@@ -83,6 +84,7 @@ def counting(client):
 def limit_pool(spare):
     import cupy
 
+    mgreduce.sum(np.ones(2**26, "f4"), device="gpu")  # the pinned ring's twins come from the pool
     pool = cupy.get_default_memory_pool()
     pool.free_all_blocks()
     pool.set_limit(size=0 if spare is None else pool.total_bytes() + spare)
@@ -96,9 +98,16 @@ def die_once(chunk, marker):
 
 
 @pytest.fixture(scope="class")
-def client(request):
+def client(request, tmp_path_factory):
+    options = {"device_memory_limit": DEVICE_LIMIT}
+    if request.cls.protocol != "tcp":
+        options |= {"protocol": request.cls.protocol, "host": "127.0.0.1"}
+    if request.cls.protocol == "ucx":
+        pytest.importorskip("distributed_ucxx")
+    if request.cls.protocol == "tls":
+        options["security"] = self_signed(tmp_path_factory.mktemp("tls"))
     with (
-        shared_gpu_cluster(request.cls.workers, device_memory_limit=DEVICE_LIMIT) as cluster,
+        shared_gpu_cluster(request.cls.workers, **options) as cluster,
         Client(cluster) as client,
     ):
         client.run(start_counting)
@@ -107,6 +116,7 @@ def client(request):
 
 class OnAnyCluster:
     workers: int
+    protocol = "tcp"
 
     def test_distribute_spreads_cupy_chunks_evenly(self, client):
         import cupy
@@ -148,15 +158,54 @@ class OnAnyCluster:
         np.testing.assert_array_equal(found["argmax"], host.argmax(0))
         np.testing.assert_allclose(found["std"], host.std(0, dtype="f8"), rtol=2e-7)
 
+    def test_large_results_by_the_direct_route(self, client):
+        import cupy
+
+        shape = (8, 700, 601)
+        x, host = mgreduce.distribute(pattern(shape, (1, 350, -1))), pattern(shape)
+        with directly():
+            assert_sums(x, host, [None, 0, 1, ()], [mgreduce.compute])
+            with dask.config.set({"array.chunk-size": "2MiB"}):
+                lazy = mgreduce.stats(x, ["min", "argmax", "std"], 0), mgreduce.sum(x, 0)
+                found, total = mgreduce.compute(*lazy)
+        assert {type(array) for array in [*found.values(), total]} == {cupy.ndarray}
+        np.testing.assert_array_equal(total.get(), host.sum(0))
+        np.testing.assert_array_equal(found["min"].get(), host.min(0))
+        np.testing.assert_array_equal(found["argmax"].get(), host.argmax(0))
+        np.testing.assert_allclose(found["std"].get(), host.std(0, dtype="f8"), rtol=2e-7)
+
+    def test_a_repeat_reads_chunks_that_changed_or_came_back_from_the_host(self, client):
+        def double(dask_worker):
+            for key in dask_worker.data.device_keys:
+                chunk = dask_worker.data[key]
+                chunk *= 2
+
+        def spill_and_return(dask_worker):
+            data = dask_worker.data
+            while data.device_buffer.fast:
+                data.device_buffer.fast.evict()
+            for key in sorted(data.device_keys, key=str, reverse=True):  # to other addresses
+                data[key]
+
+        x, host = mgreduce.distribute(pattern(SHAPE, CHUNKS)), pattern()
+        weights = np.arange(SHAPE[0], dtype="f4")
+        with directly():
+            for change, factor in (id, 1), (spill_and_return, 1), (double, 2):
+                client.run(lambda dask_worker, change=change: change(dask_worker))
+                assert_sums(x, factor * host, routes=[mgreduce.compute])
+                mean = mgreduce.mean(x, 0, weights=weights).compute().get()
+                np.testing.assert_allclose(mean, factor * np.average(host, 0, weights), rtol=1e-6)
+
     def test_reproducible_sums_have_the_bits_of_the_cpu(self, client):
         rng = np.random.default_rng(0)
         host = (rng.standard_normal(SHAPE) * 10.0 ** rng.integers(-12, 12, SHAPE)).astype("f4")
         lazy = da.from_array(host, (13, 50, 33))
         for x in mgreduce.distribute(lazy), lazy:
             for axis in None, 0:
-                result = mgreduce.to_host(mgreduce.sum(x, axis, reproducible=True)).compute()
+                lazy_sum = mgreduce.to_host(mgreduce.sum(x, axis, reproducible=True))
+                result, [by_graph] = lazy_sum.compute(), dask.compute(lazy_sum)
                 expected = mgreduce.sum(host, axis, reproducible=True, device="cpu")
-                assert result.tobytes() == expected.tobytes()
+                assert result.tobytes() == by_graph.tobytes() == expected.tobytes()
 
 
 class TestTwoWorkers(OnAnyCluster):
@@ -170,7 +219,7 @@ class TestTwoWorkers(OnAnyCluster):
         for array in resident, x + 0:
             with counting(client) as counts:
                 assert_sums(array, host)
-            assert counts["pinned bytes"] == 3 * host.nbytes
+            assert counts["pinned bytes"] == 6 * host.nbytes
         assert type(mgreduce.sum(resident, 1).compute()) is np.ndarray
         assert "pinned buffers" in mgreduce.explain(resident, 1)
         with counting(client) as counts:
@@ -184,7 +233,7 @@ class TestTwoWorkers(OnAnyCluster):
         x = mgreduce.open_volume(tmp_path / "volume.npy")
         with counting(client) as counts:
             assert_sums(x, host)
-        assert counts["pinned bytes"] == 3 * host.nbytes
+        assert counts["pinned bytes"] == 6 * host.nbytes
 
     def test_distribute_uploads_large_chunks_in_order(self, client):
         shape = (48, 512, 512)
@@ -243,6 +292,14 @@ with Client(sys.argv[1]):
             assert done.returncode == 0, done.stderr
         assert "the GPU that holds the data" in done.stdout
         assert counts["launches"] >= 3
+
+
+class TestOverUcx(OnAnyCluster):
+    workers, protocol = 4, "ucx"
+
+
+class TestOverTls(OnAnyCluster):
+    workers, protocol = 2, "tls"
 
 
 class TestFourWorkers(OnAnyCluster):

@@ -1,4 +1,4 @@
-"""Chunks that are on the workers already: one fold task a worker, and an ordinary lazy result."""
+"""The graph of chunks that are on the workers already: one fold task a worker."""
 
 import gc
 import weakref
@@ -37,6 +37,12 @@ FEW, FEW_OWNERS = (4, 6, 8), [0, 1, 1, 0, 1, 0, 0, 1]
 def client():
     with connected(2) as client:
         yield client
+
+
+@pytest.fixture(autouse=True)
+def by_the_graph():
+    with dask.config.set({"mgreduce.direct": False}):
+        yield
 
 
 @pytest.fixture
@@ -87,6 +93,7 @@ def test_two_groupings_alive_at_once(client):
     alive = client.get(before.dask, fold, sync=False)
     wait(alive, timeout=PATIENCE)
     client.replicate(futures_of(x))
+    mgreduce.explain(x)  # which looks up where the chunks are now
     after = mgreduce.sum(x)
     assert_equal(after, VOLUME.sum())
     assert dask.compute(before, after) == (VOLUME.sum(), VOLUME.sum())

@@ -74,7 +74,7 @@ def test_a_worker_lost_in_the_middle_of_a_task(client, monkeypatch, step):
         return real(*arguments)
 
     monkeypatch.setattr(*step, fatal_once)
-    assert_sums(x, axes=[0])
+    np.testing.assert_array_equal(dask.compute(mgreduce.sum(x, 0))[0], VOLUME.sum(0))
     assert len(client.nthreads()) == 1
 
 
@@ -131,7 +131,7 @@ def test_scattered_chunks_lost_in_the_middle_of_a_fold(client, monkeypatch):
 
     monkeypatch.setattr(dispatch.PreparedFold, "partial", fatal_once)
     with pytest.raises(CancelledError):
-        mgreduce.sum(x).compute()
+        dask.compute(mgreduce.sum(x))
 
 
 def failing(chunk):

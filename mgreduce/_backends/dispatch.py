@@ -11,6 +11,7 @@ from mgreduce._backends import cpu
 from mgreduce._backends.cuda import backend as cuda
 from mgreduce._backends.cuda import runtime, staging
 from mgreduce._backends.moving import to_gpu, to_host
+from mgreduce._backends.slabs import joined
 from mgreduce._core.request import Array, Piece, Request, Shape
 from mgreduce._core.unread import Unread
 
@@ -51,10 +52,21 @@ class PreparedFold:
         self._request, self._shape, self._threads = request, shape, threads
         self._pieces = _by_processor(pieces, device)
         self._launches = {}
+        # A launch knows only addresses, so one that reads a copy must keep it.
+        given = {id(array) for piece in pieces for array in piece.arrays}
+        used = (a for own in self._pieces.values() for piece in own for a in piece.arrays)
+        self._has_copies = not given.issuperset(map(id, used))
         for (gpu, staged), own in self._pieces.items():
             if gpu and not staged:
                 with gpu.current():
                     self._launches[gpu] = cuda.Launches(gpu, request, own, shape)
+
+    def let_go(self) -> bool:
+        """Stops holding the arrays, if their addresses will do. Then the caller must hold them."""
+        if self._has_copies or len(self._launches) < len(self._pieces):
+            return False
+        self._pieces = {processor: [] for processor in self._pieces}
+        return True
 
     def partial(self) -> Array:
         return merge(self._request, self._partials())
@@ -65,7 +77,9 @@ class PreparedFold:
         if others or staged or (gpu and prod(self._shape) == 1):
             return finalize(self._request, self._partials())
         if gpu is None:
-            return cpu.reduce(self._request, pieces, self._shape, self._threads)
+            return cpu.reduce(
+                self._request, joined(self._request, pieces), self._shape, self._threads
+            )
         with gpu.current():
             return self._launches[gpu].results()
 
@@ -73,7 +87,7 @@ class PreparedFold:
         request, shape, partials = self._request, self._shape, []
         for (gpu, staged), pieces in self._pieces.items():
             if gpu is None:
-                partials.append(cpu.fold(request, pieces, shape, self._threads))
+                partials.append(cpu.fold(request, joined(request, pieces), shape, self._threads))
                 continue
             with gpu.current():
                 if staged:

@@ -10,6 +10,9 @@ from mgreduce._backends.cuda import runtime, staging
 from mgreduce._core.dtypes import field_offset
 from mgreduce._core.request import Array, Shape
 
+# Below this, a plain copy to the host is as quick as any.
+_LEAST_BULK_BYTES = 64 << 10
+
 
 def is_on_gpu(array: object) -> bool:
     return runtime.is_device_array(array)
@@ -64,8 +67,41 @@ def assign(target: Array, values: Array) -> None:
     if not is_on_gpu(target):
         np.copyto(target, to_host(values), casting="unsafe")
         return
-    with runtime.gpu_of(target).current():
-        target[...] = beside(values, target)
+    gpu = runtime.gpu_of(target)
+    with gpu.current():
+        if isinstance(values, np.ndarray) and not is_on_gpu(values) and _fits(target, values):
+            gpu.write(target, values)
+        else:
+            target[...] = to_gpu(values, gpu)
+
+
+def _fits(target: Array, values: np.ndarray) -> bool:
+    return target.flags.c_contiguous and (target.shape, target.dtype) == (
+        values.shape,
+        values.dtype,
+    )
+
+
+def finished(array: Array) -> Array:
+    """`array`, once the work that was queued for it is done."""
+    if is_on_gpu(array):
+        with (gpu := runtime.gpu_of(array)).current():
+            gpu.synchronize()
+    return array
+
+
+def is_bulk(array: Array) -> bool:
+    return array.nbytes >= _LEAST_BULK_BYTES
+
+
+def for_sending(array: Array, may_stay_on_gpu: bool) -> Array:
+    """A dense array, ready for a connection to read from any thread."""
+    if not is_on_gpu(array) or not is_bulk(array):
+        return to_host(array)
+    if may_stay_on_gpu:
+        return finished(array)
+    with (gpu := runtime.gpu_of(array)).current():
+        return gpu.download_pinned(array)
 
 
 def stack_last(arrays: Sequence[Array]) -> Array:

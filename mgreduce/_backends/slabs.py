@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 from itertools import product
 from math import prod
+from typing import Any
 
 import numpy as np
 
 from mgreduce._backends.cuda.layout import memory_order
-from mgreduce._core.request import Shape
+from mgreduce._core.request import Piece, Request, Shape
 from mgreduce._core.unread import Box
 
 SLAB_ELEMENTS = 1 << 19
@@ -15,6 +16,8 @@ SLAB_ELEMENTS = 1 << 19
 _LEAST_DEPTH = 128
 # NumPy's loops crawl when the innermost one is shorter than this.
 _LEAST_RUN = 32
+# Joining copies, so it is for little data in all. A piece costs 40 µs before its first element.
+_MOST_JOINED_ELEMENTS, _SMALL_PIECE_ELEMENTS = 4 * SLAB_ELEMENTS, 1 << 15
 
 
 class Slabs:
@@ -44,6 +47,46 @@ class Slabs:
 
     def _boxes(self, axes: Sequence[int]) -> Iterator[Box]:
         return product(*(cuts(self._shape[axis], self._steps[axis]) for axis in axes))
+
+
+def joined(request: Request, pieces: Sequence[Piece]) -> Sequence[Piece]:
+    """Fewer pieces with the same elements, where they are small and lie side by side."""
+    first = pieces[0].arrays
+    kinds = [array.dtype if isinstance(array, np.ndarray) else None for array in first]
+    if len(pieces) == 1 or any(kind is None or kind.names for kind in kinds):
+        return pieces
+    total = sum(piece.arrays[0].size for piece in pieces)
+    if total > min(_MOST_JOINED_ELEMENTS, _SMALL_PIECE_ELEMENTS * len(pieces)) or any(
+        (array.shape, array.dtype) != (arrays[0].shape, kind)
+        for arrays, _ in pieces
+        for array, kind in zip(arrays, kinds, strict=True)
+    ):
+        return pieces
+    for axis in reversed(request.axes):
+        pieces = _joined_along(axis, pieces)
+    # Pieces must feed the same outputs or different ones, and never some of each.
+    if len({request.kept(piece.origin) for piece in pieces}) == len(pieces):
+        for axis in reversed(request.kept_axes):
+            pieces = _joined_along(axis, pieces)
+    return pieces
+
+
+def _joined_along(axis: int, pieces: Sequence[Piece]) -> list[Piece]:
+    runs: list[list[Piece]] = []
+    ends: dict[tuple[Any, ...], list[Piece]] = {}  # runs, by what a piece that goes on must be
+    for piece in pieces:
+        origin, shape = piece.origin, piece.arrays[0].shape
+        across = origin[:axis], origin[axis + 1 :], shape[:axis], shape[axis + 1 :]
+        if (run := ends.pop((origin[axis], across), None)) is None:
+            runs.append(run := [])
+        run.append(piece)
+        ends[origin[axis] + shape[axis], across] = run
+    return [
+        Piece(tuple([np.concatenate(each, axis) for each in zip(*arrays, strict=True)]), origins[0])
+        if len(arrays) > 1
+        else Piece(arrays[0], origins[0])
+        for arrays, origins in (zip(*run, strict=True) for run in runs)
+    ]
 
 
 def cuts(length: int, step: int) -> list[slice]:

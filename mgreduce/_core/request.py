@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -103,6 +104,11 @@ class Request:
     @cached_property
     def _hash(self) -> int:
         return hash(self.__reduce__()[1])
+
+    @cached_property
+    def token(self) -> str:
+        """The same in every process, unlike the hash."""
+        return hashlib.blake2b(repr(self).encode(), digest_size=16).hexdigest()
 
     @cached_property
     def kept_axes(self) -> tuple[int, ...]:

@@ -5,12 +5,13 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
-from dask.base import is_dask_collection
+from dask.base import is_dask_collection, tokenize
 
 from mgreduce._backends import moving
 from mgreduce._core.dtypes import mask_dtype
 from mgreduce._core.request import Array, Request
 from mgreduce._pipeline.dask_internals import has_layers, meta_of
+from mgreduce._pipeline.shortcuts import follow
 
 KnownShape = tuple[int | None, ...]
 
@@ -120,10 +121,13 @@ def to_host(result: Any) -> Any:
         return result
     if not isinstance(result, da.Array):
         return moving.to_host(as_array(result))
-    meta = meta_of(result)
-    if moving.is_on_gpu(meta):
-        meta = np.empty((0,) * result.ndim, result.dtype)
-    return result.map_blocks(moving.to_host, meta=meta, token="to-host")
+    on_gpu = moving.is_on_gpu(meta := meta_of(result))
+    axes, name = tuple(range(result.ndim)), f"to-host-{tokenize(result.name)}"
+    meta = empty_meta(result.ndim, result.dtype, False) if on_gpu else meta
+    moved = da.blockwise(
+        moving.to_host, axes, result, axes, name=name, align_arrays=False, meta=meta
+    )
+    return follow(result, moved, np.asarray if on_gpu else moving.to_host, to_host=True)
 
 
 def with_last_axes(

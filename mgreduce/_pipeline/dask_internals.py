@@ -1,8 +1,10 @@
 """The one module that reads Dask's graphs, and touches what Dask doesn't make public."""
 
-from collections.abc import Hashable, Mapping
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cache, cached_property, wraps
 from itertools import product
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import dask.array as da
 import numpy as np
@@ -13,7 +15,7 @@ from dask.graph_manipulation import chunks as bound_chunks
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.layers import ArraySliceDep
 from dask.task_spec import Alias, DataNode, Task, TaskRef
-from distributed import Future
+from distributed import Future, Worker
 from distributed.protocol import dask_deserialize
 
 from mgreduce._backends.moving import is_on_gpu
@@ -21,6 +23,24 @@ from mgreduce._core.request import Array
 from mgreduce._core.unread import Readable, Unread, narrowed
 
 _FILE = "mgreduce_file"
+_Value = TypeVar("_Value")
+
+
+class ByIdentity(Generic[_Value]):
+    """Notes on graphs and layers, which can't be hashed. A note goes when its subject does.
+
+    An attribute would be copied and pickled along with them.
+    """
+
+    def __init__(self) -> None:
+        self._notes: dict[int, tuple[weakref.ref, _Value]] = {}
+
+    def __setitem__(self, subject: object, note: _Value) -> None:
+        notes, key = self._notes, id(subject)
+        notes[key] = weakref.ref(subject, lambda _: notes.pop(key, None)), note
+
+    def get(self, subject: object) -> _Value | None:
+        return found[1] if (found := self._notes.get(id(subject))) else None
 
 
 def has_layers(array: da.Array) -> bool:
@@ -31,6 +51,45 @@ def has_layers(array: da.Array) -> bool:
 def meta_of(array: Array) -> Array:
     """An array of the type that a Dask array declares for its chunks. Any other is its own."""
     return array._meta if isinstance(array, da.Array) else array
+
+
+def top_layer(array: da.Array) -> Layer | None:
+    return array.dask.layers.get(array.name) if has_layers(array) else None
+
+
+def snapshot(array: da.Array) -> da.Array:
+    """A twin that changes in place don't reach. `array.copy()` would check every chunk's size."""
+    twin: Any = object.__new__(da.Array)
+    twin.dask, twin._name, twin._meta = array.dask, array.name, array._meta
+    twin._chunks = array.chunks
+    vars(twin).update(vars(array))  # cached properties, such as the shape
+    return twin
+
+
+@cache
+def intercept_compute(wanted: Callable[[da.Array], Any], instead: Callable[..., Any]) -> None:
+    """Makes `array.compute()` call `instead([array], keywords)` for the arrays that are `wanted`.
+
+    A subclass won't do: xarray refuses to mix two types of chunked array.
+    """
+    as_dask_does = da.Array.compute
+
+    @wraps(as_dask_does)
+    def compute(self: da.Array, **kwargs: Any) -> Any:
+        return instead([self], kwargs)[0] if wanted(self) else as_dask_does(self, **kwargs)
+
+    da.Array.compute = compute  # type: ignore[method-assign, assignment]
+
+
+def unspilled(worker: Worker, keys: Sequence[Any]) -> list[Any]:
+    """The values, with None for any that is absent, or that would have to be brought back."""
+    data: Any = worker.data
+    if not hasattr(data, "device_keys"):
+        return list(map(getattr(getattr(data, "fast", data), "d", data).get, keys))
+    # dask-cuda's host store also holds the GPU chunks that it has spilled.
+    if keys[0] in data.device_keys and data.device_keys.issuperset(keys):
+        return list(map(data.device.get, keys))
+    return [(data.device if key in data.device_keys else data.host).get(key) for key in keys]
 
 
 def become(out: da.Array, result: da.Array) -> da.Array:
@@ -109,7 +168,7 @@ def from_file(source: Readable, chunks: Any) -> da.Array:
 
 def file_of(array: da.Array) -> Readable | None:
     """The file behind an array that `from_file` made, unless its reads carry annotations."""
-    layer = array.dask.layers.get(array.name)
+    layer = top_layer(array)
     return None if layer is None or layer.annotations else getattr(layer, _FILE, None)
 
 
@@ -127,6 +186,25 @@ class TaskLayer(MaterializedLayer):
                     task, bound = Task(key, bound_chunks.bind, task, TaskRef(bind_to)), True
             cloned[key] = task
         return TaskLayer(cloned), bound
+
+
+class DeferredLayer(TaskLayer):
+    """Makes its tasks only when they are looked at, which the direct route never does."""
+
+    def __init__(self, make_tasks: Callable[[], dict[Any, Any]]) -> None:
+        Layer.__init__(self)
+        self._make_tasks = make_tasks
+
+    @cached_property
+    def mapping(self) -> dict[Any, Any]:  # type: ignore[override]
+        return self._make_tasks()
+
+    def is_materialized(self) -> bool:
+        return "mapping" in vars(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        notes = {name: vars(self)[name] for name in ("annotations", "collection_annotations")}
+        return TaskLayer, (self.mapping,), notes
 
 
 _load_masked_as_dask_does = dask_deserialize.dispatch(np.ma.MaskedArray)

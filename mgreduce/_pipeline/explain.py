@@ -2,6 +2,7 @@
 
 from math import isnan, prod
 
+import dask
 import numpy as np
 from dask.utils import format_bytes
 
@@ -11,6 +12,8 @@ from mgreduce._backends.slabs import SLAB_ELEMENTS
 from mgreduce._core.request import Request
 from mgreduce._pipeline import tasks, workers
 from mgreduce._pipeline.arrays import with_masks
+from mgreduce._pipeline.direct.plan import Obstacle, Portion
+from mgreduce._pipeline.direct.run import rehearse
 from mgreduce._pipeline.graph import Graph
 from mgreduce._pipeline.reduction import Reduction
 from mgreduce._pipeline.routes import Eager, Route
@@ -35,14 +38,27 @@ def describe_route(route: Route) -> str:
     first = arrays[0]
     lines["Bytes read"] = f"{_size(sum(array.nbytes for array in arrays))}, once"
     title = f"{request.label} over axes {request.axes} of a {first.shape} {first.dtype} array"
-    order = ["Device", "Kernel", "Launch size", "Chunks", "Tasks", "Bytes read", "Bytes sent"]
+    order = [
+        "Route",
+        "Device",
+        "Kernel",
+        "Launch size",
+        "Chunks",
+        "Tasks",
+        "Bytes read",
+        "Bytes sent",
+    ]
     return "\n".join(
         [title, *(f"{name + ':':<13}{lines[name]}" for name in order if name in lines)]
     )
 
 
 def _explain_call(route: Eager) -> dict[str, str]:
-    lines = {"Tasks": "none; the call runs at once", "Bytes sent": "none between workers"}
+    lines = {
+        "Route": "eager, since no input is a Dask array",
+        "Tasks": "none; the call runs at once",
+        "Bytes sent": "none between workers",
+    }
     resident, worker = is_on_gpu(route.arrays[0]), workers.this_worker()
     device = route.device.on_worker(worker is not None and workers.is_cuda_worker(worker))
     if device == "cpu" or not (resident or device == "gpu"):
@@ -57,12 +73,21 @@ def _on_gpu(resident: bool, kernel: str, size: str) -> dict[str, str]:
 
 
 def _explain_lazy(reduction: Reduction) -> dict[str, str]:
+    for each in reduction.residents:
+        each.locate()
     request, source, graph = reduction.request, reduction.inputs[0].source, Graph(reduction)
-    lines = {
-        "Chunks": _chunks(reduction),
-        "Tasks": _tasks(request, graph),
-        "Bytes sent": _sent(reduction, graph.schedule),
-    }
+    lines = {"Chunks": _chunks(reduction), "Tasks": _tasks(request, graph)}
+    try:
+        if isinstance(source, Resident) and dask.get_annotations():
+            raise Obstacle("annotations are for the scheduler")
+        portions = rehearse(reduction)
+    except Obstacle as obstacle:
+        lines["Route"] = f"graph, since {obstacle}"
+        lines["Bytes sent"] = _sent(reduction, graph.schedule)
+    else:
+        lines["Route"] = "direct, since every input is at hand on the workers"
+        lines["Tasks"] = f"none. Through dask.compute, {lines['Tasks']}"
+        lines["Bytes sent"] = _sent_directly(reduction, portions)
     resident = source.on_gpu if isinstance(source, Resident) else reduction.device.results_on_gpu
     device = reduction.device.on_worker(_has_gpu_workers())
     if device == "cpu" or not (resident or device == "gpu"):
@@ -102,11 +127,11 @@ def _chunks(reduction: Reduction) -> str:
 
 
 def _tasks(request: Request, graph: Graph) -> str:
-    outputs = graph.schedule.outputs
+    outputs, total = graph.schedule.outputs, len(graph.tasks())
     folds = sum(len(output.groups) for output in outputs)
     picks = len(outputs) * len(request.results) if len(request.results) > 1 else 0
-    text = f"{len(graph.tasks) + picks:,} for {len(outputs):,} output chunk(s): {folds:,} to fold"
-    if combining := len(graph.tasks) - folds:
+    text = f"{total + picks:,} for {len(outputs):,} output chunk(s): {folds:,} to fold"
+    if combining := total - folds:
         text += f", {combining:,} to combine up to {graph.schedule.fan_in} partials each"
     return text + (f", {picks:,} to pick the results apart" if picks else "")
 
@@ -122,14 +147,28 @@ def _sent(reduction: Reduction, schedule: Schedule) -> str:
             states += (
                 np.nan if tasks.UNKNOWN in output.shape else (senders - 1) * prod(output.shape)
             )
-    result_bytes = prod(request.kept(array.shape)) * sum(
-        request.outputs[number].dtype.itemsize for own in request.results for number in own.outputs
-    )
+    result_bytes = prod(request.kept(array.shape)) * _bytes_a_result(request)
     bound = "about" if holders is not None else "at most"
     return (
         f"{bound} {_size(states * request.state.itemsize)} of partials between workers, "
         f"then {_size(result_bytes)} of results to the client"
     )
+
+
+def _sent_directly(reduction: Reduction, portions: list[Portion]) -> str:
+    between_workers = to_client = 0
+    for output, parts, finisher, partial_bytes in portions:
+        if finisher == "client":
+            to_client += len(parts) * partial_bytes
+        else:
+            between_workers += (len(parts) - 1) * partial_bytes
+            to_client += prod(output.shape) * _bytes_a_result(reduction.request)
+    partials = f"{_size(between_workers)} of partials between workers"
+    return f"{partials}, then {_size(to_client)} to the client"
+
+
+def _bytes_a_result(request: Request) -> int:
+    return sum(request.outputs[n].dtype.itemsize for own in request.results for n in own.outputs)
 
 
 def _size(count: float) -> str:

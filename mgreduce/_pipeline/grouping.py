@@ -60,11 +60,11 @@ def usual_chunk_bytes() -> int:
 
 
 def _by_worker(request: Request, residents: Sequence[Resident], sizes: np.ndarray) -> Grouping:
-    own, *others = residents
-    apart = own.holders == NOWHERE
+    own, (holders, *others) = residents[0], [each.holders for each in residents]
+    apart = np.asarray(holders == NOWHERE)
     for other in others:
-        apart |= other.holders != own.holders
-    held = {str(at): (own.holders == at) & ~apart for at in np.unique(own.holders[~apart])}
+        apart |= other != holders
+    held = {str(at): (holders == at) & ~apart for at in np.unique(holders[~apart])}
     crowded = [address for address, its in held.items() if sizes[its].sum() > _ALWAYS_FITS]
     facts = workers.facts(own.client, crowded)
 

@@ -12,7 +12,7 @@ def explaining_exhaustion(chunks: Sequence[Any], noun: str = "chunk") -> Iterato
     try:
         yield
     except Exception as error:
-        if not _is_exhaustion(error):
+        if not is_exhaustion(error):
             raise
         sizes = [getattr(chunk, "nbytes", 0) for chunk in chunks]
         raise MemoryError(
@@ -23,7 +23,7 @@ def explaining_exhaustion(chunks: Sequence[Any], noun: str = "chunk") -> Iterato
         ) from None  # a client without CuPy could not unpickle the cause
 
 
-def _is_exhaustion(error: Exception) -> bool:
+def is_exhaustion(error: Exception) -> bool:
     # CuPy has a class for its pool, and others for CUDA's own errors. RMM raises a plain one.
     if type(error).__module__.startswith("cupy"):
         return isinstance(error, MemoryError) or "out of memory" in str(error)

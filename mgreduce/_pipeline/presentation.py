@@ -15,13 +15,17 @@ class Presentation(NamedTuple):
 
     def apply(self, request: Request, outputs: list[Array], model: Array = None) -> list[Array]:
         """GPU results go beside `model`. Without it they stay put, or go to the current GPU."""
+        self.raise_alarms(request, outputs)
+        return [self.result(request, result, outputs, model) for result in request.results]
+
+    @staticmethod
+    def raise_alarms(request: Request, outputs: list[Array]) -> None:
         for output, category, message in request.alarms:
             if moving.to_host(outputs[output]).any():
                 report(category, message)
-        return [self._result(request, result, outputs, model) for result in request.results]
 
-    def _result(
-        self, request: Request, result: Result, outputs: list[Array], model: Array
+    def result(
+        self, request: Request, result: Result, outputs: list[Array], model: Array = None
     ) -> Array:
         values = self._shaped(request, [outputs[i] for i in result.outputs], result.trailing)
         if self.on_gpu and not result.masks:

@@ -4,18 +4,21 @@ from collections.abc import Sequence
 from math import isnan
 from typing import Any, NamedTuple
 
+import dask
 import dask.array as da
 from distributed import LocalCluster
 
 from mgreduce._backends import dispatch, moving
 from mgreduce._core.request import Array, Request
 from mgreduce._pipeline.arrays import is_lazy, with_masks
-from mgreduce._pipeline.dask_internals import meta_of
+from mgreduce._pipeline.compute import compute_each
+from mgreduce._pipeline.dask_internals import intercept_compute, meta_of
 from mgreduce._pipeline.devices import DeviceChoice, choose_device
 from mgreduce._pipeline.graph import Graph
 from mgreduce._pipeline.presentation import Presentation
 from mgreduce._pipeline.reduction import Reduction
-from mgreduce._pipeline.sources import as_input
+from mgreduce._pipeline.shortcuts import Shortcut, mark, shortcut_to
+from mgreduce._pipeline.sources import Resident, as_input
 from mgreduce._pipeline.workers import current_client, this_worker
 
 
@@ -36,14 +39,19 @@ class Eager(NamedTuple):
 
 
 class Lazy(NamedTuple):
-    """Gives Dask arrays."""
+    """Gives Dask arrays with a whole graph. Those of resident chunks try the direct route first."""
 
     reduction: Reduction
 
     def results(self) -> list[Array]:
         if self.reduction.device.asked == "gpu" and _runs_on_this_machine():
             moving.require_gpu()
-        return Graph(self.reduction).results()
+        results = Graph(self.reduction).results()
+        if isinstance(self.reduction.inputs[0].source, Resident) and not dask.get_annotations():
+            intercept_compute(shortcut_to, compute_each)
+            for number, result in enumerate(results):
+                mark(result, Shortcut(self.reduction, number, moving.is_on_gpu(meta_of(result))))
+        return results
 
 
 Route = Eager | Lazy
@@ -78,7 +86,7 @@ def aligned(arrays: Sequence[Array]) -> list[da.Array]:
         )
         if not isinstance(array, da.Array):
             array = da.from_array(array, chunks, asarray=False)
-        elif repr(array.chunks) != repr(chunks):  # by repr, since unknown lengths are NaN
+        elif array.chunks != chunks and repr(array.chunks) != repr(chunks):  # unknown ones are NaN
             array = array.rechunk(chunks)
         results.append(array)
         model = results[0]

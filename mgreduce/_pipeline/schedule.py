@@ -1,5 +1,6 @@
 """Turns a grouping of chunks into output chunks and the folds that feed them. Builds no task."""
 
+import hashlib
 from collections.abc import Sequence
 from itertools import pairwise
 from math import isnan, prod
@@ -37,6 +38,7 @@ class Schedule(NamedTuple):
     kept_chunks: Chunks
     outputs: list[OutputChunk]
     fan_in: int
+    digest: str  # of which chunks each fold takes
 
 
 def make_schedule(
@@ -76,7 +78,9 @@ def make_schedule(
 
     partial_bytes = max(abs(prod(output.shape)) for output in outputs) * request.state.itemsize
     fan_in = min(max(_MERGE_BYTES // max(partial_bytes, 1), _NARROW_FAN_IN), _WIDE_FAN_IN)
-    return Schedule(kept_chunks, outputs, split_every or fan_in)
+    digest = hashlib.blake2b(repr(cuts).encode(), digest_size=16)
+    digest.update(np.concatenate([indices.ravel(), extents.ravel(), changes]).tobytes())
+    return Schedule(kept_chunks, outputs, split_every or fan_in, digest.hexdigest())
 
 
 def _output_cuts(

@@ -1,5 +1,7 @@
 """Where an input's chunks are: in this process, on workers, in a file, or yet to be computed."""
 
+from contextlib import suppress
+from itertools import count
 from typing import Any, NamedTuple
 
 import dask.array as da
@@ -8,10 +10,17 @@ from distributed import Client, Future
 
 from mgreduce._backends.moving import is_on_gpu
 from mgreduce._core.unread import Readable
-from mgreduce._pipeline.dask_internals import existing_chunks, file_of, meta_of
+from mgreduce._pipeline.dask_internals import (
+    ByIdentity,
+    existing_chunks,
+    file_of,
+    meta_of,
+    snapshot,
+)
 from mgreduce._pipeline.workers import can_ask
 
 NOWHERE = ""
+_versions = count()
 
 
 class InProcess(NamedTuple):
@@ -27,12 +36,32 @@ class Uncomputed(NamedTuple):
 
 
 class Resident:
-    """Chunks that are futures."""
+    """Chunks that are futures, and where they were last seen."""
 
     def __init__(self, futures: np.ndarray, declared_on_gpu: bool) -> None:
         self.futures, self._declared_on_gpu = futures, declared_on_gpu
         self.client: Client = futures.flat[0].client
-        self.holders = self._ask()  # for each chunk, a worker's address, or NOWHERE
+        self.holders = np.full(futures.shape, NOWHERE)  # for each chunk, a worker's address
+        self.version, self._complete = next(_versions), False
+        self.memory: dict[Any, Any] = {}  # of plans that follow from the holders
+
+    def locate(self) -> bool:
+        """Asks the scheduler where the chunks are now. True if any has moved."""
+        return can_ask(self.client) and self.client.sync(self._locate)
+
+    def locate_missing(self) -> None:
+        if not self._complete:
+            self.locate()
+
+    def locate_in_passing(self) -> None:
+        """For the next call. Dask reads graphs under a lock that its event loop may wait for."""
+
+        async def quietly() -> None:
+            with suppress(OSError, RuntimeError):  # the client is closing
+                await self._locate()
+
+        if self.client.status == "running" and self.client.loop:
+            self.client.loop.add_callback(quietly)
 
     @property
     def on_gpu(self) -> bool:
@@ -40,15 +69,22 @@ class Resident:
         kind = self.futures.flat[0].type
         return self._declared_on_gpu or getattr(kind, "__module__", "").startswith("cupy")
 
-    def _ask(self) -> np.ndarray:
-        client, count = self.client, self.futures.size
-        if len(workers := client.nthreads()) == 1:
+    async def _locate(self) -> bool:
+        if ((holders := await self._ask()) == self.holders).all():
+            return False
+        self.holders, self._complete = holders, NOWHERE not in holders
+        self.version, self.memory = next(_versions), {}
+        return True
+
+    async def _ask(self) -> np.ndarray:
+        scheduler: Any = self.client.scheduler
+        if len(workers := await scheduler.ncores()) == 1:
             return np.full(self.futures.shape, *workers)
         keys = [future.key for future in self.futures.flat]
-        copies = client.sync(client.scheduler.who_has, keys=keys)
+        copies = await scheduler.who_has(keys=keys)
         choices = [sorted(copies.get(key, ())) or [NOWHERE] for key in keys]
         # Replicas share the work out in contiguous runs.
-        holders = [own[i * len(own) // count] for i, own in enumerate(choices)]
+        holders = [own[i * len(own) // len(keys)] for i, own in enumerate(choices)]
         return np.array(holders).reshape(self.futures.shape)
 
 
@@ -60,8 +96,20 @@ class Input(NamedTuple):
     source: Source
 
 
+# Reading a graph costs Python for each chunk, which a repeat must not.
+_residents: ByIdentity[tuple[tuple[Any, ...], Resident]] = ByIdentity()
+
+
 def as_input(array: da.Array) -> Input:
-    return Input(array, _source_of(array))
+    """As it is now: a Dask array can be changed in place."""
+    array = snapshot(array)
+    form, known = (array.name, array.chunks), _residents.get(array.dask)
+    source = known[1] if known and known[0] == form else _source_of(array)
+    if isinstance(source, Resident):
+        if not can_ask(source.client):
+            return Input(array, Uncomputed())
+        _residents[array.dask] = form, source
+    return Input(array, source)
 
 
 def _source_of(array: da.Array) -> Source:
@@ -69,11 +117,11 @@ def _source_of(array: da.Array) -> Source:
         return InFile(file)
     if (chunks := existing_chunks(array)) is None:
         return Uncomputed()
-    grid: Any = np.fromiter(chunks, object).reshape(array.numblocks)
+    grid = np.fromiter(chunks, object).reshape(array.numblocks)
     futures = sum(isinstance(chunk, Future) for chunk in chunks)
     if not futures:
         return InProcess(grid)
-    if futures == len(chunks) and can_ask(chunks[0].client):
+    if futures == len(chunks):
         return Resident(grid, is_on_gpu(meta_of(array)))
     return Uncomputed()
 

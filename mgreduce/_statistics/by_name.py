@@ -60,8 +60,8 @@ def explain(
 ) -> str:
     """Say how the statistics in `names` would run, without running them.
 
-    The text gives the device, the kernel, the launch size, the tasks, and the bytes read and
-    sent. It is for people, and its wording may change.
+    The text gives the route, the device, the kernel, the launch size, the tasks, and the bytes
+    read and sent. It is for people, and its wording may change.
     """
     options = Options(reproducible=bool(reproducible))
     request, arrays = _prepare(a, _chosen(names), axis, options, further_operands(where, weights))

@@ -1,6 +1,7 @@
 """Sums of several things at once: arrays, fields of records, and packed matrices."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -15,6 +16,7 @@ from mgreduce._core.dtypes import field_offset, supported
 from mgreduce._core.request import Array
 from mgreduce._pipeline.arrays import as_array, is_lazy, known_shape, to_host, with_last_axes
 from mgreduce._pipeline.routes import aligned
+from mgreduce._pipeline.shortcuts import follow
 from mgreduce._statistics.array_keywords import as_where
 from mgreduce._statistics.axes import Axis, SplitEvery, hashable_axis, reduced_axes
 from mgreduce._statistics.compose import Subject
@@ -118,9 +120,9 @@ def sum_packed(
     [packed] = execute(*call, keepdims, split_every, device)
     if not isinstance(packed, da.Array):
         return moving.take_last(packed, indices)
-    return with_last_axes(
-        packed.rechunk({-1: -1}), 1, indices.shape, packed.dtype, moving.take_last, indices
-    )
+    whole = packed.rechunk({-1: -1}) if packed.numblocks[-1] > 1 else packed
+    expanded = with_last_axes(whole, 1, indices.shape, packed.dtype, moving.take_last, indices)
+    return follow(packed, expanded, partial(moving.take_last, indices=indices))
 
 
 def _field_names(record: np.dtype, names: str | Iterable[str] | None) -> list[str]:

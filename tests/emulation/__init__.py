@@ -188,6 +188,14 @@ class Gpu:
     def download(self, array):
         return array.view(np.ndarray).copy(order="A")
 
+    download_pinned = download
+
+    def write(self, target, host):
+        target.view(np.ndarray)[...] = host
+
+    def synchronize(self):
+        pass
+
     def slot(self, size):
         return Slot(self, size)
 

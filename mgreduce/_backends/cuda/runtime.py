@@ -119,6 +119,17 @@ class Gpu:
     def download(self, array: Array) -> np.ndarray:
         return self._cupy.asnumpy(array, order="A")
 
+    def download_pinned(self, array: Array) -> np.ndarray:
+        """Several times as fast for a large array. CuPy's pool takes the memory back afterwards."""
+        memory = self._cupy.cuda.alloc_pinned_memory(array.nbytes)
+        return array.get(out=np.frombuffer(memory, array.dtype, array.size).reshape(array.shape))
+
+    def write(self, target: Array, host: np.ndarray) -> None:
+        target.set(host)
+
+    def synchronize(self) -> None:
+        self._cupy.cuda.get_current_stream().synchronize()
+
     def slot(self, size: int) -> Slot:
         return Slot(size, self._copy_stream)
 

@@ -1,0 +1,106 @@
+"""Computes results by the direct route where it is open, and by their graphs elsewhere."""
+
+import logging
+import sys
+import traceback
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import dask
+from dask.base import unpack_collections
+from toolz import concat, groupby
+
+from mgreduce._pipeline.direct.plan import Obstacle, client_of
+from mgreduce._pipeline.direct.run import Gathering, run_directly
+from mgreduce._pipeline.shortcuts import Shortcut, shortcut_to
+
+_log = logging.getLogger("mgreduce")
+# Any other keyword says something about the scheduler, and so asks for it.
+_HARMLESS = {"traverse", "optimize_graph"}
+
+
+def compute(*things: Any, **kwargs: Any) -> tuple[Any, ...]:
+    """Compute several lazy things at once, as ``dask.compute`` does.
+
+    Reductions of chunks that are on the workers skip the scheduler, and share one round trip.
+    They may be inside lists, dicts or xarray objects. All else goes to ``dask.compute``.
+
+    >>> x = da.arange(6.0, chunks=2)
+    >>> mgreduce.compute(mgreduce.sum(x), mgreduce.stats(x, ["min", "max"]))
+    (np.float64(15.0), {'min': np.float64(0.0), 'max': np.float64(5.0)})
+    """
+    collections, repack = unpack_collections(*things, traverse=kwargs.get("traverse", True))
+    if not collections:
+        return things
+    return repack(compute_each(collections, kwargs))
+
+
+def compute_each(collections: list[Any], kwargs: dict[str, Any]) -> list[Any]:
+    asks_for_scheduler = any(v is not None for k, v in kwargs.items() if k not in _HARMLESS)
+    arrays = [] if asks_for_scheduler else [a for each in collections for a in _arrays_in(each)]
+    values = _compute_directly(arrays)
+    done = [_with_values(each, values) for each in collections] if values else list(collections)
+    # dask.compute returns its results out of order if it is given two kinds in turn.
+    lazy = [number for number, each in enumerate(done) if dask.is_dask_collection(each)]
+    by_kind = groupby(lambda number: getattr(done[number], "__dask_optimize__", None), lazy)
+    if left := [*concat(by_kind.values())]:
+        computed = dask.compute(*[done[number] for number in left], **kwargs | {"traverse": False})
+        for number, value in zip(left, computed, strict=True):
+            done[number] = value
+    return done
+
+
+def _compute_directly(arrays: list[Any]) -> dict[str, Any]:
+    """By name, the values of those that could be."""
+    wanted: dict[int, dict[str, Shortcut]] = defaultdict(dict)
+    for array in arrays:
+        if shortcut := shortcut_to(array):
+            wanted[id(shortcut.reduction)][array.name] = shortcut
+    by_client = defaultdict(list)
+    values: dict[str, Any] = {}
+    for shortcuts in wanted.values():
+        with _or_the_graph():
+            own = Gathering(next(iter(shortcuts.values())).reduction, shortcuts)
+            by_client[client_of(own.reduction)].append(own)
+    for client, gatherings in by_client.items():
+        with _or_the_graph():
+            values.update(run_directly(client, gatherings))
+    return values
+
+
+@contextmanager
+def _or_the_graph() -> Iterator[None]:
+    try:
+        yield
+    except Obstacle as obstacle:
+        _log.debug("The graph runs, since %s", str(obstacle))
+        traceback.clear_frames(obstacle.__traceback__)  # or a cycle could keep chunks alive
+
+
+def _variables(thing: Any) -> list[Any] | None:
+    """Those of an xarray object that hold Dask arrays."""
+    xarray = sys.modules.get("xarray")
+    if xarray is None or not isinstance(thing, xarray.Variable | xarray.DataArray | xarray.Dataset):
+        return None
+    if isinstance(thing, xarray.DataArray):
+        variables = [thing.variable, *thing.coords.variables.values()]
+    else:
+        variables = list(thing.variables.values()) if isinstance(thing, xarray.Dataset) else [thing]
+    return [variable for variable in variables if variable.chunks is not None]
+
+
+def _arrays_in(thing: Any) -> list[Any]:
+    variables = _variables(thing)
+    return [thing] if variables is None else [variable.data for variable in variables]
+
+
+def _with_values(thing: Any, values: dict[str, Any]) -> Any:
+    if _variables(thing) is None:
+        return values.get(thing.name, thing) if shortcut_to(thing) else thing
+    thing = thing.copy(deep=False)
+    for variable in _variables(thing) or ():
+        if shortcut_to(variable.data) and variable.data.name in values:
+            variable.data = values[variable.data.name]
+    return thing

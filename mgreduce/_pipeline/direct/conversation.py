@@ -1,0 +1,186 @@
+"""Talks to the workers, on the client's event loop and over Dask's own connections.
+
+Nothing here times out, since a busy worker looks like a frozen one. The scheduler decides that.
+"""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Callable, Collection, Coroutine, Mapping
+from contextlib import nullcontext
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from distributed import Client
+from distributed.comm import Comm
+from distributed.core import clean_exception
+
+from mgreduce._pipeline.direct.messages import OPERATION, Message, Order, carries_gpu_arrays
+from mgreduce._pipeline.direct.plan import Obstacle
+from mgreduce._pipeline.direct.service import install
+
+_WATCH_SECONDS = 0.25
+# A worker that has just answered through the scheduler answers us as soon, if we can reach it.
+_GREETING_SECONDS = 0.5
+
+
+class Outdated(Obstacle):
+    """The chunks may be elsewhere by now."""
+
+
+class _Contacts:
+    def __init__(self) -> None:
+        # Each gives the worker's identity once it has answered us, or None if it can't be reached.
+        self.greetings: dict[str, asyncio.Future[str | None]] = {}
+        self.patient = True
+        # A merge holds a connection to each worker while it waits, and there are only so many.
+        self.merging = asyncio.Lock()
+
+
+_contacts: WeakKeyDictionary[Client, _Contacts] = WeakKeyDictionary()
+
+
+async def converse(
+    client: Client,
+    orders: Mapping[str, list[Order]],
+    pickled_job: Callable[[str], bytes],
+    takes_gpu: bool,
+) -> dict[str, Message]:
+    """Each worker's reply. Raises `Obstacle`, or a worker's own error."""
+    work = asyncio.ensure_future(_converse(client, orders, pickled_job, takes_gpu))
+    watch = asyncio.ensure_future(_watch(client, orders.keys()))
+    try:
+        await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
+        return (work if work.done() else watch).result()
+    except OSError as error:
+        raise Outdated(f"a connection failed: {error}") from None
+    finally:
+        work.cancel(), watch.cancel()
+        del work, watch  # they hold the error, whose traceback holds this frame
+
+
+async def _watch(client: Client, addresses: Collection[str]) -> Any:
+    while True:
+        await asyncio.sleep(_WATCH_SECONDS)
+        if gone := set(addresses) - (await client.scheduler.ncores()).keys():
+            raise Outdated(f"{gone.pop()} has left the cluster")
+
+
+async def _converse(
+    client: Client,
+    orders: Mapping[str, list[Order]],
+    pickled_job: Callable[[str], bytes],
+    takes_gpu: bool,
+) -> dict[str, Message]:
+    contacts, call = (
+        _contacts.get(client) or _contacts.setdefault(client, _Contacts()),
+        uuid.uuid4(),
+    )
+    identities = await _identities(client, contacts, orders.keys())
+    peers = {at for at, own in orders.items() if any(o.finisher == "peers" for o in own)}
+    if len(peers) > client.rpc.limit // 2:
+        raise Obstacle("the client's connection_limit is too low for so many workers")
+    everyone = asyncio.Barrier(max(len(peers), 1))
+
+    async def talk(address: str, comm: Comm) -> Message:
+        opening = _opening(identities[address], call.hex, orders[address])
+        reply = await _ask(comm, opening | {"takes_gpu": takes_gpu and carries_gpu_arrays(address)})
+        if reply and "unknown" in reply:
+            reply = await _ask(comm, [pickled_job(token) for token in reply["unknown"]])
+        if address in peers and reply and "arrays" in reply:
+            await everyone.wait()
+            merged = _checked(await _ask(comm, "merge"))
+            reply["arrays"] = (*reply["arrays"], *merged["arrays"])
+            await everyone.wait()
+            await comm.write("release")
+        return reply
+
+    async def connected(address: str) -> Message:
+        comm = await client.rpc.connect(address)
+        try:
+            reply = await talk(address, comm)
+        except BaseException:
+            comm.abort()  # which also tells the worker to drop what it holds
+            raise
+        finally:
+            client.rpc.reuse(address, comm)
+        if reply is None or reply.get("stranger"):
+            contacts.greetings.pop(address, None)  # a new worker has taken the address
+        return _checked(reply)
+
+    async with contacts.merging if peers else nullcontext():
+        return dict(zip(orders, await _all([*map(connected, orders)]), strict=True))
+
+
+def _opening(identity: str, call: str, orders: list[Order]) -> Message:
+    listed = [tuple(order) for order in orders]
+    return {"op": OPERATION, "identity": identity, "call": call, "orders": listed}
+
+
+async def _ask(comm: Comm, message: Any) -> Any:
+    await comm.write(message, on_error="raise")
+    return await comm.read()
+
+
+def _checked(reply: Message | None) -> Message:
+    if reply is None or "obstacle" in reply:
+        raise Outdated(reply["obstacle"] if reply else "a worker has been restarted")
+    if "arrays" not in reply:
+        _, error, traceback = clean_exception(**reply.get("error", reply))
+        assert error is not None
+        raise error.with_traceback(traceback)
+    return reply
+
+
+async def _all(coroutines: list[Coroutine[Any, Any, Message]]) -> list[Message]:
+    """As `asyncio.gather`, but the first error stops the others."""
+    if len(coroutines) == 1:
+        return [await coroutines[0]]
+    tasks = [asyncio.ensure_future(coroutine) for coroutine in coroutines]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def _identities(
+    client: Client, contacts: _Contacts, addresses: Collection[str]
+) -> dict[str, str]:
+    greetings = contacts.greetings
+    if new := [address for address in addresses if address not in greetings]:
+        installed = await client.run(install, workers=new, on_error="ignore")
+        for address in installed.keys() - greetings.keys():
+            greetings[address] = asyncio.ensure_future(_greet(client, address, installed[address]))
+    while contacts.patient and (late := await _still_pending(greetings, addresses)):
+        began = time.monotonic()
+        await client.run(install, workers=late, on_error="ignore")
+        was_busy = time.monotonic() - began > _GREETING_SECONDS
+        # Greetings go on after this, so that a worker that was only slow is used next time.
+        contacts.patient = was_busy or not await _still_pending(greetings, late)
+    identities = {}
+    for address in addresses:
+        greeting = greetings.get(address)
+        if not (greeting and greeting.done() and (identity := greeting.result())):
+            raise Obstacle(f"the client can't reach {address} directly")
+        identities[address] = identity
+    return identities
+
+
+async def _still_pending(
+    greetings: Mapping[str, asyncio.Future[Any]], addresses: Collection[str]
+) -> list[str]:
+    """After a short wait."""
+    if pending := {at: own for at in addresses if (own := greetings.get(at)) and not own.done()}:
+        await asyncio.wait(pending.values(), timeout=_GREETING_SECONDS)
+    return [address for address, greeting in pending.items() if not greeting.done()]
+
+
+async def _greet(client: Client, address: str, identity: str) -> str | None:
+    """Through a tunnel, the same address may be quite another server."""
+    try:
+        ask = getattr(client.rpc(address), OPERATION)
+        reply = await ask(identity=identity, call=uuid.uuid4().hex, orders=[], takes_gpu=False)
+    except Exception:
+        return None
+    return identity if reply and "arrays" in reply else None

@@ -1,0 +1,133 @@
+"""Decides whether a reduction can go direct, and what each worker then folds."""
+
+import uuid
+from itertools import chain
+from math import isnan, prod
+from operator import attrgetter
+from typing import Any, Literal, NamedTuple
+
+import dask
+import numpy as np
+from dask.base import get_scheduler
+from distributed import Client
+
+from mgreduce._pipeline import tasks
+from mgreduce._pipeline.grouping import Grouping
+from mgreduce._pipeline.reduction import Reduction
+from mgreduce._pipeline.schedule import Group, OutputChunk, make_schedule
+from mgreduce._pipeline.sources import NOWHERE, InProcess, Resident, pick
+from mgreduce._pipeline.workers import can_ask
+
+# Who finishes an output chunk: its only worker, the client, or all its workers, a share each.
+Finisher = Literal["worker", "client", "peers"]
+
+# Up to here, sending the partials to the client is quicker than two more round trips.
+_CLIENT_MERGE_BYTES = 1 << 20
+# Arrays of this process travel with the request. Workers keep only small ones for a repeat.
+_MOST_SENT_BYTES, _MOST_KEPT_BYTES = 64 << 20, 256 << 10
+
+
+class Obstacle(Exception):
+    """Why the graph has to run."""
+
+
+class Job(NamedTuple):
+    """One fold, as its worker gets it."""
+
+    fold: tasks.Fold
+    keys: tuple[list[Any] | None, ...]  # for each input, its chunks' keys if it is resident
+    values: tuple[list[Any] | None, ...]  # and otherwise the chunks themselves
+    numbers: bytes  # the chunks' places in the grid, as flat int64 indices
+    worth_keeping: bool
+
+
+class Part(NamedTuple):
+    """What one worker holds of an output chunk's input."""
+
+    worker: str
+    token: str  # names the job, which is sent only if the worker doesn't have it
+    group: Group
+
+
+class Portion(NamedTuple):
+    output: OutputChunk
+    parts: list[Part]
+    finisher: Finisher
+    partial_bytes: int
+
+
+def client_of(reduction: Reduction) -> Client:
+    source = reduction.inputs[0].source
+    if not isinstance(source, Resident):
+        raise Obstacle("the chunks are not on workers")
+    return source.client
+
+
+def plan(reduction: Reduction) -> list[Portion]:
+    """Raises `Obstacle`. A repeat costs no Python for each chunk."""
+    client = client_of(reduction)
+    if not dask.config.get("mgreduce.direct", True):
+        raise Obstacle("the setting mgreduce.direct is off")
+    chosen = getattr(get_scheduler(), "__self__", None)
+    if not (can_ask(client) and can_ask(chosen) and _same_scheduler(client, chosen)):
+        raise Obstacle("the chunks' cluster is not the current scheduler")
+    if client.direct_to_workers is False:
+        raise Obstacle("the client has direct_to_workers=False")
+    for source in reduction.residents:
+        if set(map(attrgetter("status"), source.futures.flat)) != {"finished"}:
+            raise Obstacle("some chunks are not there yet, or are lost")
+        source.locate_missing()
+    return reduction.remembered(_plan, reduction.device)
+
+
+def _same_scheduler(client: Client, other: Any) -> bool:
+    return other is client or other.scheduler.address == client.scheduler.address
+
+
+def _plan(reduction: Reduction) -> list[Portion]:
+    request, first = reduction.request, reduction.first
+    if not all(isinstance(source, Resident | InProcess) for _, source in reduction.inputs):
+        raise Obstacle("a further operand has yet to be computed")
+    if not _travelling_bytes(reduction) <= _MOST_SENT_BYTES:
+        raise Obstacle("a further operand is large, and not on the workers")
+    if any(map(isnan, request.kept(first.shape))) or request.index_spacing:
+        raise Obstacle("the result depends on chunk sizes that are unknown")
+    holders, *others = (source.holders for source in reduction.residents)
+    if NOWHERE in holders:
+        raise Obstacle("some chunks are on no worker")
+    if any((other != holders).any() for other in others):
+        raise Obstacle("chunks that belong together lie on different workers")
+
+    owners = np.unique(holders, return_inverse=True)[1].reshape(holders.shape)
+    portions = []
+    for output in make_schedule(request, first.chunks, Grouping(owners), None).outputs:
+        parts = [
+            Part(str(holders[tuple(group.indices[0])]), uuid.uuid4().hex, group)
+            for group in output.groups
+        ]
+        size = prod(output.shape) * request.state.itemsize
+        shared: Finisher = "client" if size * len(parts) <= _CLIENT_MERGE_BYTES else "peers"
+        portions.append(Portion(output, parts, shared if len(parts) > 1 else "worker", size))
+    return portions
+
+
+def _travelling_bytes(reduction: Reduction) -> float:
+    sent = (own.chunks.flat for _, own in reduction.inputs if isinstance(own, InProcess))
+    return sum(chunk.nbytes for chunk in chain.from_iterable(sent))
+
+
+def job_for(reduction: Reduction, portion: Portion, part: Part) -> Job:
+    indices, sources = part.group.indices, [source for _, source in reduction.inputs]
+    keys = [
+        [future.key for future in pick(own.futures, indices)] if isinstance(own, Resident) else None
+        for own in sources
+    ]
+    values = [pick(own.chunks, indices) if isinstance(own, InProcess) else None for own in sources]
+    grid = np.arange(reduction.first.npartitions, dtype=np.int64).reshape(reduction.first.numblocks)
+    return Job(
+        reduction.fold(portion.output, part.group),
+        tuple(keys),
+        tuple(values),
+        np.array(pick(grid, indices), np.int64).tobytes(),
+        _travelling_bytes(reduction) <= _MOST_KEPT_BYTES,
+    )

@@ -1,0 +1,50 @@
+"""Marks the lazy results that can be had without running their graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+import dask.array as da
+
+from mgreduce._core.request import Array
+from mgreduce._pipeline.dask_internals import ByIdentity, top_layer
+
+if TYPE_CHECKING:
+    from mgreduce._pipeline.reduction import Reduction
+
+
+class Shortcut(NamedTuple):
+    reduction: Reduction
+    number: int  # of the request's results
+    on_gpu: bool
+    steps: tuple[Callable[[Array], Array], ...] = ()  # that lead from that result to this one
+
+    def result(self, outputs: list[Array]) -> Array:
+        request, presentation = self.reduction.request, self.reduction.presentation
+        own = request.results[self.number]
+        value = presentation._replace(on_gpu=self.on_gpu).result(request, own, outputs)
+        for step in self.steps:
+            value = step(value)
+        return value
+
+
+# By the layer that makes the result: an array that is changed in place gets another.
+_shortcuts: ByIdentity[Shortcut] = ByIdentity()
+
+
+def mark(result: da.Array, shortcut: Shortcut) -> None:
+    _shortcuts[top_layer(result)] = shortcut
+
+
+def shortcut_to(array: object) -> Shortcut | None:
+    return _shortcuts.get(top_layer(array)) if isinstance(array, da.Array) else None
+
+
+def follow(
+    result: da.Array, derived: da.Array, step: Callable[[Array], Array], to_host: bool = False
+) -> da.Array:
+    """`derived`, which keeps the route of `result`. `step` makes its value from that one's."""
+    if old := shortcut_to(result):
+        mark(derived, old._replace(on_gpu=old.on_gpu and not to_host, steps=(*old.steps, step)))
+    return derived

@@ -1,0 +1,297 @@
+"""The cluster changes before or during a direct call: the right answer, and no hang."""
+
+import os
+import signal
+import sys
+import threading
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import suppress
+
+import dask
+import numpy as np
+import pytest
+from clusters import (
+    PATIENCE,
+    VOLUME,
+    added_tasks,
+    connected,
+    directly,
+    holders,
+    lazy,
+    remove_worker,
+    scattered,
+    self_signed,
+    until,
+)
+from distributed import futures_of, wait
+from distributed.core import Status
+
+import mgreduce
+from mgreduce._backends import dispatch
+from mgreduce._pipeline.direct import conversation, plan, service
+
+pytestmark = pytest.mark.timeout(3 * PATIENCE)
+FEW = (4, 6, 8)
+
+
+@pytest.fixture(autouse=True)
+def peers_merge(monkeypatch):
+    """The longest conversation. A full sum still takes the short one."""
+    monkeypatch.setattr(plan, "_CLIENT_MERGE_BYTES", 100)
+
+
+@pytest.fixture
+def client():
+    with connected(2) as client:
+        yield client
+
+
+def assert_right(x):
+    for axis in None, 0, 1:
+        np.testing.assert_array_equal(mgreduce.sum(x, axis).compute(), VOLUME.sum(axis))
+
+
+def assert_direct(x):
+    with directly():
+        assert_right(x)
+
+
+def prepared():
+    x = mgreduce.distribute(lazy(chunks=FEW))
+    assert_direct(x)
+    return x
+
+
+def worker_at(client, address):
+    return next(each for each in client.cluster.workers.values() if each.address == address)
+
+
+def assert_nothing_is_held(client):
+    services = [w.handlers[service.OPERATION].__self__ for w in client.cluster.workers.values()]
+    running = [own for own in services if own._worker.status == Status.running]
+    until(lambda: not any(own._partials for own in running))
+
+
+class Stall:
+    """Holds up the first thread that comes to a step, until the block ends."""
+
+    def __init__(self, monkeypatch, owner, name):
+        self.reached, self._go, real = threading.Event(), threading.Event(), getattr(owner, name)
+        first = [True]
+
+        def stalling(*arguments):
+            with suppress(IndexError):
+                first.pop()
+                self.reached.set()
+                assert self._go.wait(PATIENCE)
+            return real(*arguments)
+
+        monkeypatch.setattr(owner, name, stalling)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self._go.set()
+
+
+STEPS = pytest.mark.parametrize(
+    "step", [(dispatch.PreparedFold, "partial"), (dispatch, "finalize")], ids=["fold", "merge"]
+)
+
+
+def test_workers_come_and_go_and_chunks_move(client):
+    x = prepared()
+    built_before = mgreduce.sum(x, 0)
+    client.cluster.scale(3)
+    client.wait_for_workers(3, timeout=PATIENCE)
+    assert_direct(x)
+    client.retire_workers([holders(client, x)[0]], close_workers=False)
+    assert_direct(x)
+    client.replicate(futures_of(x))
+    assert_direct(x)
+    client.replicate(futures_of(x), n=1)
+    assert_direct(x)
+    np.testing.assert_array_equal(built_before.compute(), VOLUME.sum(0))
+
+
+def test_the_graph_follows_chunks_that_have_moved(client):
+    x = scattered(client, [0, 1] * 4, chunks=FEW)
+    assert_direct(x)
+    client.retire_workers([holders(client, x)[0]], close_workers=False)
+    assert dask.compute(mgreduce.sum(x)) == (VOLUME.sum(),)
+    until(lambda: added_tasks(mgreduce.sum(x), x) == {"sum": 1})
+
+
+def test_a_lost_worker(client):
+    x = prepared()
+    remove_worker(client, holders(client, x)[0])
+    assert_right(x)
+    wait(x, timeout=PATIENCE)
+    assert_direct(x)
+
+
+@STEPS
+@pytest.mark.parametrize("event", ["lost", "retired", "released"])
+def test_in_the_middle_of_a_call(client, monkeypatch, step, event):
+    x = prepared()
+    with ThreadPoolExecutor(1) as caller:
+        with Stall(monkeypatch, *step) as stall:
+            call = caller.submit(mgreduce.sum(x, 0).compute)
+            assert stall.reached.wait(PATIENCE)
+            if event == "lost":
+                remove_worker(client, holders(client, x)[0])
+            elif event == "retired":
+                client.retire_workers([holders(client, x)[0]], close_workers=False)
+            else:
+                client.cancel(x)
+                until(lambda: not any(len(w.data) for w in client.cluster.workers.values()))
+        try:
+            np.testing.assert_array_equal(call.result(PATIENCE), VOLUME.sum(0))
+        except CancelledError:  # unless both had taken their chunks by then
+            assert event == "released"
+    assert_nothing_is_held(client)
+
+
+def test_released_chunks_are_an_error(client):
+    x = prepared()
+    result = mgreduce.sum(x)
+    client.cancel(x)
+    with pytest.raises(CancelledError):
+        result.compute()
+
+
+def test_a_paused_worker_still_answers(client):
+    x = prepared()
+    client.run(lambda dask_worker: setattr(dask_worker, "status", Status.paused))
+    assert_direct(x)
+
+
+def test_spilled_chunks_are_left_to_the_graph():
+    def spill(dask_worker):
+        while dask_worker.data.fast:
+            dask_worker.data.evict()
+
+    with connected(2, memory_limit="1TB") as client:
+        x = prepared()
+        client.run(spill)
+        assert "graph, since a chunk has left the memory" in mgreduce.explain(x)
+        assert_right(x)
+        assert_direct(x)
+
+
+@pytest.mark.parametrize("failure", ["refused", "silent", "another server"])
+def test_a_client_that_reaches_only_the_scheduler(client, monkeypatch, failure):
+    x, connect, attempts = mgreduce.distribute(lazy(chunks=FEW)), client.rpc.connect, []
+    one, other = addresses = list(client.nthreads())
+
+    async def through_a_tunnel(address, timeout=None):
+        if address in addresses:
+            attempts.append(address)
+            if failure == "refused":
+                raise ConnectionRefusedError(address)
+            if failure == "silent":
+                await conversation.asyncio.sleep(PATIENCE)
+            address = other if address == one else one
+        return await connect(address, timeout)
+
+    monkeypatch.setattr(client.rpc, "connect", through_a_tunnel)
+    monkeypatch.setattr(conversation, "_GREETING_SECONDS", 0.1)
+    assert_right(x)
+    assert "can't reach" in mgreduce.explain(x)
+    assert len(attempts) == 2
+
+
+def test_workers_that_cannot_reach_each_other(client, monkeypatch):
+    x = prepared()
+
+    async def refuse(**message):
+        raise ConnectionRefusedError
+
+    for worker in client.cluster.workers.values():
+        worker.handlers["mgreduce_shares"] = refuse
+    assert_right(x)
+    assert_nothing_is_held(client)
+
+
+def test_only_running_out_of_memory_is_left_to_the_graph(client, monkeypatch):
+    x, real, errors = (
+        prepared(),
+        dispatch.PreparedFold.partial,
+        [LookupError("a fault"), MemoryError()],
+    )
+
+    def failing(self):
+        with suppress(IndexError):
+            raise fate.pop()
+        return real(self)
+
+    monkeypatch.setattr(dispatch.PreparedFold, "partial", failing)
+    fate = errors[1:]
+    assert_right(x)
+    fate = errors[:1]
+    with pytest.raises(LookupError, match="a fault"):
+        mgreduce.sum(x, 0).compute()
+    assert_direct(x)
+    assert_nothing_is_held(client)
+
+
+@STEPS
+def test_ctrl_c_returns_while_the_workers_are_still_at_it(client, monkeypatch, step):
+    if threading.current_thread() is not threading.main_thread():
+        pytest.skip("only the main thread gets signals")
+    x = prepared()
+    with Stall(monkeypatch, *step) as stall:
+        main = threading.get_ident()
+        press = lambda: stall.reached.wait(PATIENCE) and signal.pthread_kill(main, signal.SIGINT)  # noqa: E731
+        with pytest.raises(KeyboardInterrupt):
+            threading.Thread(target=press).start()
+            mgreduce.sum(x, 0).compute()
+        assert_direct(x)
+    assert_nothing_is_held(client)
+
+
+def hold_the_interpreter(seconds):
+    import ctypes
+
+    ctypes.PyDLL(None).sleep(seconds)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="uses signals")
+def test_busy_frozen_and_killed_processes():
+    with connected(3, processes=True) as client:
+        x = mgreduce.distribute(lazy(chunks=(2, 6, 8)))
+        pids, scheduler = client.run(os.getpid), client.cluster.scheduler
+        busy, frozen, killed = pids
+        for _ in "before the first contact", "and after it":
+            hog = client.submit(hold_the_interpreter, 2, workers=[busy], pure=False)
+            until(lambda: scheduler.workers[busy].processing)
+            assert_direct(x)
+            hog.result(PATIENCE)
+
+        os.kill(pids[frozen], signal.SIGSTOP)
+        try:
+            with ThreadPoolExecutor(1) as caller:
+                call = caller.submit(assert_right, x)
+                with pytest.raises(TimeoutError):
+                    call.result(1)
+                # As the scheduler does by itself after distributed.scheduler.worker-ttl.
+                client.sync(scheduler.remove_worker, frozen, stimulus_id="frozen")
+                call.result(PATIENCE)
+        finally:
+            os.kill(pids[frozen], signal.SIGKILL)
+
+        wait(x, timeout=PATIENCE)
+        assert_right(x)
+        os.kill(pids[killed], signal.SIGKILL)
+        assert_right(x)
+
+
+@pytest.mark.parametrize("protocol", ["tls", "inproc"])
+def test_other_protocols(protocol, tmp_path):
+    options = {"protocol": protocol}
+    if protocol == "tls":
+        options |= {"security": self_signed(tmp_path), "host": "127.0.0.1"}
+    with connected(2, **options) as client:
+        assert all(address.startswith(protocol) for address in client.nthreads())
+        prepared()
