@@ -26,6 +26,7 @@ from mgreduce._bench.oracle import WrongValueError, check_close
 from mgreduce._bench.scaling import run as scaling_run
 from mgreduce._bench.scaling.model import CostModel
 from mgreduce._bench.scaling.points import Point, project
+from mgreduce._bench.settings import ScalingSettings
 from mgreduce._bench.stored import temporary_file
 from mgreduce._bench.volumes import Volume
 from mgreduce._bench.workers import Work
@@ -47,10 +48,10 @@ def whole(volume):
     return volume[(slice(None),) * 3]
 
 
-def compared(chunks, ours, theirs, axes=None, nbytes=1):
-    times = {"mgreduce": ours, "dask.array": theirs}
+def compared(chunks, ours, theirs, axes=None, nbytes=1, graph=None, floor=None):
+    times = {"mgreduce": ours, "dask.array": theirs, "mgreduce by dask.compute": graph}
     timings = {name: Timing(each, 0, [each], 1, 0) for name, each in times.items() if each}
-    return Comparison(Case("a case", (1, 1, 1), nbytes, chunks, axes), timings)
+    return Comparison(Case("a case", (1, 1, 1), nbytes, chunks, axes, floor), timings)
 
 
 @pytest.fixture(autouse=True)
@@ -137,13 +138,13 @@ def test_dask_reports_times_and_tasks(client, capsys):
     ours, theirs = (cases[2]["timings"][name] for name in ("mgreduce", "dask.array"))
     assert cases[2]["speed_up"] == theirs["seconds"] / ours["seconds"]
     assert 8 < theirs["tasks"] < 16
+    assert ours["tasks"] == 0 < cases[2]["timings"]["mgreduce by dask.compute"]["tasks"] <= 4
     assert resident["summary"]["empty_task"]["seconds"] > 0
 
 
 @pytest.mark.parametrize("suite", ["growth", "file", "stats"])
 def test_each_dask_suite_compares_right_values(client, monkeypatch, capsys, tmp_path, suite):
-    for name in ("_512_IN_64", "_2048_IN_64"):
-        monkeypatch.setattr(suites, name, suites.Grid((2, 1, 2), 256))
+    monkeypatch.setattr(suites, "_STATS", [suites.Grid((2, 1, 2), 256)])
     monkeypatch.setattr(suites, "_GROWTH", [suites.Grid((3, 1, 1), 128)])
     plot = tmp_path / "run.svg"
     options = ["--shrink", 64, "--repeats", 1, "--json", "--plot", plot]
@@ -159,7 +160,7 @@ def test_a_wrong_sum_fails_the_run_and_dask_array_is_still_timed(client, monkeyp
     options = ["--shrink", 64, "--repeats", 1, "--max-chunks", 1, "--json"]
     assert run_command("dask", "--workers", "cpu", "--suite", "resident", *options) == 1
     resident = suites_of(capsys)["resident"]
-    assert len(resident["failures"]) == 2
+    assert len(resident["failures"]) == 4
     assert [list(case["timings"]) for case in resident["cases"]] == [["dask.array"]] * 2
 
 
@@ -170,19 +171,38 @@ def test_a_volume_that_would_spill_is_a_recorded_failure(client, monkeypatch, ca
 
 
 @pytest.mark.parametrize(
-    ("chunks", "enough", "too_little"),
-    [(1, 0.88, 0.86), (8, 0.88, 0.86), (64, 3.5, 3.4), (512, 10, 9.9)],
+    ("ours", "graph", "verdicts"),
+    [
+        (1, 10, [True] * 3),
+        (1.1, 10, [False, True, True]),
+        (2.1, 10.1, [False] * 3),
+        (None, None, [False] * 3),
+    ],
 )
-def test_resident_targets_go_by_the_slowest_case(chunks, enough, too_little):
-    for speed_up, met in [(enough, True), (too_little, False), (None, False)]:
-        [target] = suites.resident_targets([compared(chunks, 1, 50), compared(chunks, 1, speed_up)])
-        assert target.met == met
+def test_each_bar_of_a_grid_is_judged(ours, graph, verdicts):
+    bars = [suites.Bars(along=bar) for bar in (30, 0.35, 3, 15)]
+    grid, comparison = (
+        suites.Grid((4, 4, 4), 8, *bars),
+        compared(64, ours, 30, graph=graph, floor=0.7),
+    )
+    assert [t.met for t in suites.grid_targets(grid, "along", comparison, True)] == verdicts
+    assert [t.met for t in suites.grid_targets(grid, "along", comparison, False)] == verdicts[1:2]
+    assert suites.grid_targets(grid, "whole", comparison, True) == []
 
 
 def test_growth_is_judged_for_each_axis_by_our_own_time():
-    times = [(64, 1, None), (640, 10, None), (64, 1, (1,)), (640, 11, (1,)), (4096, 999, None)]
-    comparisons = [compared(chunks, ours, None, axes) for chunks, ours, axes in times]
-    assert [target.met for target in suites.growth_targets(comparisons)] == [True, False]
+    rows = [
+        (64, 1, 0.001, 0.001),
+        (640, 10, 0.0099, 0.0101),
+        (64, 64, 0.02, 0.03),
+        (4096, 64, 0.0231, 0.0329),
+    ]
+    comparisons = [
+        compared(chunks, ours, None, axes, nbytes)
+        for chunks, nbytes, *times in rows
+        for ours, axes in zip(times, (None, (1,)), strict=True)
+    ]
+    assert [t.met for t in suites.growth_targets(comparisons, True)] == [True, False, False, True]
 
 
 @pytest.mark.parametrize(
@@ -225,29 +245,32 @@ def test_without_a_gpu_the_error_names_cpu_workers(monkeypatch, capsys, command)
 
 
 def test_scaling_on_cpu_workers(monkeypatch, capsys, tmp_path):
-    monkeypatch.setattr("mgreduce._bench.scaling.measure._CHUNKS_PER_SIDE", 2)
+    monkeypatch.setattr("mgreduce._bench.scaling.points._GRID", (2, 2, 2))
+    monkeypatch.setattr("mgreduce._bench.scaling.probes._LARGE_PLANE", 2**18)
     monkeypatch.setattr("mgreduce._bench.scaling.probes._MANY_TASKS", 8)
     monkeypatch.setattr("mgreduce._bench.scaling.probes._MANY_CHUNKS", 8)
     monkeypatch.setattr("mgreduce._bench.scaling.probes._ROUNDS", 1)
     plot = tmp_path / "run.svg"
-    assert (
-        run_command("scaling", "--gpus", "1,2", "--workers", "cpu", "--json", "--plot", plot) == 0
-    )
+    options = ["--workers", "cpu", "--size", "1MiB", "--repeats", 2, "--json", "--plot", plot]
+    assert run_command("scaling", "--gpus", "1,2", *options) == 0
     captured = capsys.readouterr()
     document = json.loads(captured.out)
     assert "stand-ins: CPU workers" in document["device"]
     assert "Projection, not measured" in captured.err
-    assert "weak, axis 1, 2 workers" in plot.read_text(encoding="utf-8")
+    for text in "Weak scaling", "Efficiency", "dask.array, axis 1", "mgreduce, axis 0", "ideal":
+        assert text in plot.read_text(encoding="utf-8")
     for name, growth in [("strong", 1), ("weak", 2)]:
         suite = document["suites"][name]
-        one, two, _, _ = suite["cases"]
+        one, two, *_ = suite["cases"]
         assert (one["worker_count"], two["worker_count"], two["axes"]) == (1, 2, None)
         assert two["nbytes"] == growth * one["nbytes"]
         assert two["speed_up"] == pytest.approx(growth * one["seconds"] / two["seconds"])
         assert two["efficiency"] == pytest.approx(two["speed_up"] / 2)
         assert two["model_error"] == pytest.approx(two["model_seconds"] / two["seconds"] - 1)
-        assert min(one["tasks"], two["tasks"], two["bytes_sent"]) > 0
-        assert [each["worker_count"] for each in suite["summary"]["projection"]] == [1, 8, 64] * 2
+        assert [(case["tasks"], case["bytes_sent"]) for case in (one, two)] == [(0, 4), (0, 16)]
+        assert two["dask_array_seconds"] > 0
+        assert [each["worker_count"] for each in suite["summary"]["projection"]] == [1, 8, 64] * 3
+    assert len(document["suites"]["strong"]["targets"]) == 4
 
 
 def test_more_gpus_than_exist_is_an_error(monkeypatch, capsys):
@@ -268,20 +291,45 @@ def test_a_cluster_that_does_not_start_is_a_recorded_failure(monkeypatch, capsys
 
 
 def test_the_projection_matches_hand_computed_values():
-    model = CostModel(1, task_seconds=0.5, chunk_seconds=0.25, read_bandwidth=10, link_bandwidth=4)
-    # A result of 64 bytes goes to the client, after all but one worker's part has come together.
-    measured = [
-        Point("strong", None, 1, 640, 4, Work(2, 64), 80, 0),
-        Point("weak", None, 1, 640, 4, Work(2, 64), 80, 0),
-        Point("strong", None, 2, 640, 4, Work(4, 96), 50, 0),
-        Point("weak", None, 2, 1280, 8, Work(3, 192), 90, 0),
-    ]
-    _, strong_8, strong_64, weak_1, weak_8, _ = project(measured, model)
-    assert (strong_8.work, strong_64.work, weak_8.work) == ((16, 120), (128, 127), (9, 960))
-    assert strong_8.seconds == 1 + 8 + 1 + 8 + 30
-    assert weak_8.seconds == 1 + 4.5 + 8 + 64 + 240
-    assert weak_8.efficiency(weak_1) == pytest.approx((1 + 1 + 1 + 64 + 16) / 317.5)
-    assert list(project(measured[:2], model)) == []
+    mib = 2**20
+    model = CostModel(1, 99, 0.25, 1024 * mib, 2 * mib, 0.5, 3, 1 / mib)
+    settings = ScalingSettings(
+        size=32768 * mib, weak_size=4096 * mib, gpus=(1, 8), workers="shared"
+    )
+    points = {str(point): point for point in project(settings, model)}
+    # Each worker sends its one state, of 8 bytes.
+    assert [points[f"strong, all axes, {n} workers"].work for n in (8, 64)] == [(0, 64), (0, 512)]
+    # All 8 share 2048² states. Each fetches 7 eighths of 32 MiB, and the client gets 16 MiB.
+    shared = points["strong, axis 0, 8 workers"]
+    assert shared.work == (0, (7 * 32 + 16) * mib)
+    assert shared.seconds == 2 * (1 + 3.5) + 16 + 4 + 8 + 7 * 3 + 28
+    # Each worker has a 1024³ volume of its own, and finishes its part of the result.
+    weak = points["weak, axis 1, 8 workers"]
+    assert (weak.work, weak.seconds) == ((0, 32 * mib), 4.5 + 128 + 4 + 16)
+    assert weak.efficiency(points["weak, axis 1, 1 worker"]) == pytest.approx(23 / 152.5)
+
+
+@pytest.mark.parametrize(
+    ("workers", "protocol", "verdicts"),
+    [
+        ("shared", "tcp", [True]),
+        ("shared", "ucx", [True, False]),
+        ("cpu", "tcp", [True, False]),
+        ("gpu", "tcp", []),
+    ],
+)
+def test_scaling_targets(workers, protocol, verdicts):
+    times = {
+        (1, None): 1,
+        (2, None): 0.66,
+        (8, None): 1.25,
+        (1, (0,)): 1,
+        (2, (0,)): 0.7,
+        (8, (0,)): 2.1,
+    }
+    points = [Point("strong", axes, n, 1, 1, Work(0, 0), t, t) for (n, axes), t in times.items()]
+    settings = ScalingSettings(size=1, weak_size=1, workers=workers, protocol=protocol)
+    assert [target.met for target in scaling_run.speed_targets(settings, points)] == verdicts
 
 
 def test_files_are_compared_and_removed(client, monkeypatch, capsys, tmp_path):

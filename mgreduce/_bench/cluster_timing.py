@@ -1,4 +1,4 @@
-"""Times lazy computations on a cluster, from the call that builds the graph to the result."""
+"""Times lazy computations on a cluster, from the call to the result."""
 
 import statistics
 import time
@@ -24,12 +24,13 @@ class Computation(NamedTuple):
     repeats: int  # The first pays for compiling, which a median of three or more leaves out.
     exact: Any = None  # None leaves the result unchecked.
     tolerance: float = ONE_ULP
+    compute: Callable[[Any], Any] = mgreduce.compute
 
 
 @dataclass(frozen=True)
 class Timing:
     seconds: float  # The median of the samples.
-    graph_seconds: float  # The part of that spent in building the graph.
+    graph_seconds: float  # The part of that spent in the call, which builds the lazy result.
     samples: list[float]
     tasks: int  # As the workers counted them.
     bytes_sent: int
@@ -68,7 +69,7 @@ def _time_once(computation: Computation) -> tuple[float, float]:
     began = time.perf_counter()
     lazy = computation.build()
     built = time.perf_counter()
-    [result] = dask.compute(lazy)
+    [result] = computation.compute(lazy)
     finished = time.perf_counter()
     if computation.exact is not None:
         check_close(mgreduce.to_host(result), computation.exact, computation.tolerance)

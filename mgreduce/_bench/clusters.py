@@ -10,6 +10,7 @@ from distributed.system import MEMORY_LIMIT
 
 import mgreduce
 from mgreduce._bench.machine import cpu_name, gpu_name, require_cupy
+from mgreduce._bench.settings import ClusterSettings
 
 _DEVICE_MEMORY_SHARE = 0.8  # What dask-cuda gives a worker that has a GPU to itself.
 _START_SECONDS = 120
@@ -43,19 +44,20 @@ async def _until_started(cluster: LocalCluster) -> None:
 
 
 @contextmanager
-def connect(workers: str, count: int | None = None) -> Iterator[Client]:
-    """A client of a new cluster of `count` one-thread workers: "gpu", "shared" or "cpu".
+def connect(settings: ClusterSettings, count: int | None = None) -> Iterator[Client]:
+    """A client of a new cluster of `count` one-thread workers.
 
     With no count, it has one GPU, or all the CPU's cores as Dask arranges them.
     """
     starting: AbstractContextManager[LocalCluster]
-    if workers == "shared":
-        starting = shared_gpu_cluster(count or 1)
-    elif workers == "gpu":
-        starting = mgreduce.local_cluster(device="gpu", n_workers=count or 1, **_ANY_PORT)
+    options: dict[str, Any] = {**_ANY_PORT, "protocol": settings.protocol, "host": "127.0.0.1"}
+    if settings.workers == "shared":
+        starting = shared_gpu_cluster(count or 1, **options)
+    elif settings.workers == "gpu":
+        starting = mgreduce.local_cluster(device="gpu", n_workers=count or 1, **options)
     else:
         size = {"n_workers": count, "threads_per_worker": 1} if count else {}
-        starting = mgreduce.local_cluster(device="cpu", **size, **_ANY_PORT)
+        starting = mgreduce.local_cluster(device="cpu", **size, **options)
     with starting as cluster, Client(cluster) as client:
         yield client
 

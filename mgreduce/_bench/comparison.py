@@ -4,23 +4,24 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import dask
 import dask.array as da
 from distributed import Client
 
 from mgreduce._bench.cluster_timing import Computation, Timing, time_in_turn
-from mgreduce._bench.oracle import FOUR_STATISTICS
-from mgreduce._bench.report import DASK_ARRAY, OURS, Chart, SuiteResult, Target
+from mgreduce._bench.oracle import FOUR_STATISTICS, Axes
+from mgreduce._bench.report import DASK_ARRAY, OUR_GRAPH, OURS, Chart, SuiteResult, Target
 from mgreduce._bench.table import (
     gigabytes_per_second,
     milliseconds,
+    percent,
     print_header,
     print_heading,
     print_row,
 )
 
-_LIBRARIES = (OURS, DASK_ARRAY)
-_COLUMNS = ("ms", "graph ms", "tasks", "GB/s")
-_PEER_TOLERANCE = 1e-3  # dask.array accumulates in float32.
+PEER_TOLERANCE = 1e-3  # dask.array accumulates in float32.
+_COLUMNS = ("ms", "Call ms", "GB/s", "Of the floor", "Speed-up")
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Case:
     nbytes: int
     chunks: int | None  # None if the case failed before they were known.
     axes: tuple[int, ...] | None = None
+    floor_seconds: float | None = None  # To read as many bytes on the GPU, and do nothing else.
 
 
 @dataclass(frozen=True)
@@ -38,11 +40,16 @@ class Comparison:
     timings: dict[str, Timing] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)  # Why a library has no timing.
 
-    @property
-    def speed_up(self) -> float | None:
-        if self.timings.keys() != set(_LIBRARIES):
+    def speed_up(self, ours: str = OURS) -> float | None:
+        if not self.timings.keys() >= {ours, DASK_ARRAY}:
             return None
-        return self.timings[DASK_ARRAY].seconds / self.timings[OURS].seconds
+        return self.timings[DASK_ARRAY].seconds / self.timings[ours].seconds
+
+    @property
+    def share(self) -> float | None:
+        """Of the floor's speed."""
+        floor, timing = self.case.floor_seconds, self.timings.get(OURS)
+        return floor / timing.seconds if floor and timing else None
 
     @property
     def bandwidths(self) -> dict[str, float]:
@@ -54,7 +61,9 @@ class Comparison:
             "timings": {name: asdict(timing) for name, timing in self.timings.items()},
             "errors": self.errors,
             "bandwidths": self.bandwidths,
-            "speed_up": self.speed_up,
+            "speed_up": self.speed_up(),
+            "graph_speed_up": self.speed_up(OUR_GRAPH),
+            "share": self.share,
         }
 
 
@@ -66,12 +75,25 @@ def compare(
     exact: Any,
     repeats: int,
     peer_repeats: int,
+    both_routes: bool = False,
 ) -> Comparison:
     computations = {
         OURS: Computation(ours, repeats, exact),
-        DASK_ARRAY: Computation(theirs, min(repeats, peer_repeats), exact, _PEER_TOLERANCE),
+        OUR_GRAPH: Computation(ours, repeats * both_routes, exact, compute=dask.compute),
+        DASK_ARRAY: Computation(
+            theirs, min(repeats, peer_repeats), exact, PEER_TOLERANCE, dask.compute
+        ),
     }
     return Comparison(case, *time_in_turn(client, computations))
+
+
+def affordable_repeats(chunks: int, axes: Axes, repeats: int) -> int:
+    """dask.array takes 2 to 3 ms a chunk, and no target needs its time beyond 512 chunks."""
+    if chunks < 64:
+        return repeats
+    if chunks <= 512:
+        return min(repeats, 3)
+    return 1 if chunks <= 640 or axes is None else 0
 
 
 def four_apart(array: da.Array) -> dict[str, da.Array]:
@@ -81,20 +103,19 @@ def four_apart(array: da.Array) -> dict[str, da.Array]:
 
 def tabulate(title: str, comparisons: Iterable[Comparison]) -> list[Comparison]:
     print_heading(title)
-    headings = (f"{library} {column}" for library in _LIBRARIES for column in _COLUMNS)
-    print_header(["Case", *headings, "Speed-up"])
+    print_header(["Case", *_COLUMNS, "By the graph, ms", "Its speed-up", f"{DASK_ARRAY} ms"])
     finished = []
     for comparison in comparisons:
-        cells = (cell for library in _LIBRARIES for cell in _cells(comparison, library))
-        speed_up = "" if comparison.speed_up is None else f"{comparison.speed_up:.2f}"
-        print_row([comparison.case.name, *cells, speed_up])
+        print_row([comparison.case.name, *_cells(comparison)])
         finished.append(comparison)
     return finished
 
 
-def speed_target(where: str, comparisons: Iterable[Comparison], minimum: float) -> list[Target]:
+def speed_target(
+    where: str, comparisons: Iterable[Comparison], minimum: float, ours: str = OURS
+) -> list[Target]:
     """A target for the slowest of `comparisons`. One that couldn't be compared misses it."""
-    speed_ups = [comparison.speed_up for comparison in comparisons]
+    speed_ups = [comparison.speed_up(ours) for comparison in comparisons]
     if not speed_ups:
         return []
     goal = f"{where}: at least {minimum:.3g} times the speed of {DASK_ARRAY}"
@@ -109,23 +130,31 @@ def conclude(title: str, comparisons: Sequence[Comparison], targets: list[Target
         title,
         f"Times the speed of {DASK_ARRAY}",
         [comparison.case.name for comparison in comparisons],
-        {OURS: [comparison.speed_up for comparison in comparisons]},
+        {name: [each.speed_up(name) for each in comparisons] for name in (OURS, OUR_GRAPH)},
     )
     failures = [
-        f"{each.case.name}: {each.errors[OURS]}" for each in comparisons if OURS in each.errors
+        f"{each.case.name}{', by the graph' * (name == OUR_GRAPH)}: {error}"
+        for each in comparisons
+        for name, error in each.errors.items()
+        if name != DASK_ARRAY
     ]
     records = [comparison.to_record() for comparison in comparisons]
     return SuiteResult(records, chart, targets, failures=failures)
 
 
-def _cells(comparison: Comparison, library: str) -> list[str]:
-    timing = comparison.timings.get(library)
-    if timing is None:
-        error = comparison.errors.get(library)
-        return [f"FAILED {error}" if error else "not run", *[""] * (len(_COLUMNS) - 1)]
-    return [
-        milliseconds(timing.seconds),
-        milliseconds(timing.graph_seconds),
-        f"{timing.tasks:,}",
-        gigabytes_per_second(comparison.bandwidths[library]),
-    ]
+def _cells(comparison: Comparison) -> list[str]:
+    def time_of(name: str) -> str:
+        if name in comparison.errors:
+            return f"FAILED {comparison.errors[name]}"
+        return milliseconds(timings[name].seconds) if name in timings else ""
+
+    def times(name: str) -> str:
+        return "" if (speed_up := comparison.speed_up(name)) is None else f"{speed_up:.1f}"
+
+    timings, share = comparison.timings, comparison.share
+    details = ["", ""]
+    if OURS in timings:
+        building = f"{timings[OURS].graph_seconds * 1e3:.2f}"
+        details = [building, gigabytes_per_second(comparison.bandwidths[OURS])]
+    ours = [time_of(OURS), *details, percent(share) if share else "", times(OURS)]
+    return [*ours, time_of(OUR_GRAPH), times(OUR_GRAPH), time_of(DASK_ARRAY)]

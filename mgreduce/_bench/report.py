@@ -9,6 +9,7 @@ from mgreduce._bench.table import print_header, print_heading, print_list, print
 JSON_VERSION = 1
 
 OURS = "mgreduce"
+OUR_GRAPH = "mgreduce by dask.compute"
 DASK_ARRAY = "dask.array"
 
 
@@ -30,9 +31,17 @@ class Chart:
 
 
 @dataclass(frozen=True)
+class Curves:
+    """Speed-ups against the number of workers. A library's colour is the same for all axes."""
+
+    title: str
+    speed_ups: dict[tuple[str, str], dict[int, float]]  # By library and axes, then by workers.
+
+
+@dataclass(frozen=True)
 class SuiteResult:
     cases: list[dict[str, Any]]
-    chart: Chart
+    chart: Chart | Curves
     targets: list[Target]
     summary: dict[str, Any] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)  # Wrong values and errors, never slowness.

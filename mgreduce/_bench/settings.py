@@ -3,6 +3,7 @@
 A field is filled from the option of the same name, and recorded under that name in the JSON.
 """
 
+import os
 from dataclasses import dataclass
 
 PEERS = ("cupy", "torch", "jax")
@@ -10,8 +11,6 @@ KERNELS_SUITES = ("sum", "random", "family", "multi", "reproducible", "table", "
 
 # The largest volume takes 32 GiB at full size, and 512 MiB at a quarter of each length.
 DASK_SHRINK = {"gpu": 1, "cpu": 4}
-# Workers that share a GPU must fit the whole of the largest weak-scaling volume into it.
-SCALING_SIZE = {"gpu": "8GiB", "shared": "4GiB", "cpu": "16MiB"}
 FILES_SIZE = "4GiB"
 
 
@@ -29,6 +28,7 @@ class KernelsSettings:
 class ClusterSettings:
     suites: tuple[str, ...] = ()
     workers: str = "gpu"
+    protocol: str = "tcp"
     repeats: int = 5
 
     @property
@@ -46,8 +46,13 @@ class DaskSettings(ClusterSettings):
 @dataclass(frozen=True, kw_only=True)
 class ScalingSettings(ClusterSettings):
     suites: tuple[str, ...] = ("strong", "weak")
-    size: int  # The bytes of the strong-scaling volume, and of each worker's in weak scaling.
+    size: int  # The bytes of the strong-scaling volume.
+    weak_size: int  # Those of each worker's part in weak scaling.
     gpus: tuple[int, ...] = (1,)  # In rising order.
+
+    def devices(self, workers: int) -> int:
+        """How many read side by side."""
+        return {"gpu": workers, "shared": 1, "cpu": min(workers, os.cpu_count() or 1)}[self.workers]
 
 
 @dataclass(frozen=True, kw_only=True)

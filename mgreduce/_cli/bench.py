@@ -15,7 +15,6 @@ from mgreduce._bench.settings import (
     DASK_SHRINK,
     FILES_SIZE,
     PEERS,
-    SCALING_SIZE,
     DaskSettings,
     FilesSettings,
     KernelsSettings,
@@ -114,8 +113,8 @@ def _register_scaling(benchmarks: _Subparsers) -> None:
     parser = benchmarks.add_parser(
         "scaling",
         help="strong and weak scaling over GPUs, beside a cost model",
-        description="Time a sum of resident chunks on a cluster of each size, beside a cost model "
-        "and its projection. A wrong value fails the run.",
+        description="Time a sum of resident chunks on a cluster of each size, beside dask.array, "
+        f"a cost model and its projection. {_VERDICTS}",
     )
     parser.add_argument(
         "--gpus",
@@ -129,7 +128,7 @@ def _register_scaling(benchmarks: _Subparsers) -> None:
         "--size",
         type=_size,
         help="the whole volume in strong scaling, and each worker's part in weak scaling "
-        f"(default: {_by_workers(SCALING_SIZE)})",
+        "(default: up to 32GiB, as half of the GPUs' memory allows, or 512MiB for cpu)",
     )
     parser.set_defaults(run=_run_scaling)
 
@@ -174,6 +173,11 @@ def _add_cluster_options(
         choices=workers,
         default="gpu",
         help="; ".join(f"{kind}: {_WORKERS[kind]}" for kind in workers) + " (default: gpu)",
+    )
+    parser.add_argument(
+        "--protocol",
+        choices=("tcp", "ucx"),
+        help="how the client and the workers talk; ucx needs its extra (default: tcp)",
     )
     parser.add_argument(
         "--repeats",
@@ -242,9 +246,12 @@ def _run_dask(arguments: argparse.Namespace) -> int:
 
 
 def _run_scaling(arguments: argparse.Namespace) -> int:
-    from mgreduce._bench.scaling.run import run_scaling
+    from mgreduce._bench.scaling.run import default_sizes, run_scaling
 
-    size = arguments.size or _size(SCALING_SIZE[arguments.workers])
+    counts = arguments.gpus or ScalingSettings.gpus
+    size, arguments.weak_size = default_sizes(arguments.workers, counts)
+    if arguments.size:
+        size = arguments.weak_size = arguments.size
     return _run(run_scaling, ScalingSettings, arguments, size=size)
 
 

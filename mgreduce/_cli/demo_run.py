@@ -17,7 +17,6 @@ from mgreduce._bench.workers import SPILL_SHARE, own_memory
 
 AXES = (None, 0, 1, 2)
 TIMED_RUNS = 3
-RELEASE_SECONDS = 2
 CHUNK_BYTES = 128 * 2**20
 
 
@@ -40,7 +39,7 @@ def sum_and_report(size: int, device: Literal["auto", "gpu", "cpu"]) -> bool:
         print(f"{'axis':>4}  {'ms':>9}  {'GB/s':>8}  check")
         verdicts = []
         for axis in AXES:
-            seconds, results = _time_sum(client, array, axis)
+            seconds, results = _time_sum(array, axis)
             exact = volume.exact_sum(None if axis is None else (axis,))
             verdicts.append(all(_within_one_ulp(result, exact) for result in results))
             print(
@@ -49,7 +48,7 @@ def sum_and_report(size: int, device: Literal["auto", "gpu", "cpu"]) -> bool:
                 flush=True,
             )
     print(
-        f"\nTimes run from the call to the result on the host, Dask's scheduling included: "
+        f"\nTimes run from the call to the result on the host: "
         f"the best of {TIMED_RUNS}\nafter a warm-up. The check is against exact integer sums, "
         "to 1 ulp."
     )
@@ -73,13 +72,9 @@ def _slab_shape(volume: Volume, workers: int) -> tuple[int, ...]:
     return math.ceil(volume.shape[0] / chunk_count), *volume.shape[1:]
 
 
-def _time_sum(client: Client, array: da.Array, axis: int | None) -> tuple[float, list[np.ndarray]]:
+def _time_sum(array: da.Array, axis: int | None) -> tuple[float, list[np.ndarray]]:
     times, results = [], []
     for _ in range(1 + TIMED_RUNS):
-        # The scheduler reuses a result that it hasn't released yet, which would time nothing.
-        deadline = time.perf_counter() + RELEASE_SECONDS
-        while len(client.who_has()) > array.npartitions and time.perf_counter() < deadline:
-            time.sleep(0.005)
         start = time.perf_counter()
         total = mgreduce.to_host(mgreduce.sum(array, axis=axis))
         results.append(total.compute())

@@ -12,7 +12,7 @@ from mgreduce._backends.slabs import SLAB_ELEMENTS
 from mgreduce._core.request import Request
 from mgreduce._pipeline import tasks, workers
 from mgreduce._pipeline.arrays import with_masks
-from mgreduce._pipeline.direct.plan import Obstacle, Portion
+from mgreduce._pipeline.direct.plan import Obstacle, traffic
 from mgreduce._pipeline.direct.run import rehearse
 from mgreduce._pipeline.graph import Graph
 from mgreduce._pipeline.reduction import Reduction
@@ -87,7 +87,9 @@ def _explain_lazy(reduction: Reduction) -> dict[str, str]:
     else:
         lines["Route"] = "direct, since every input is at hand on the workers"
         lines["Tasks"] = f"none. Through dask.compute, {lines['Tasks']}"
-        lines["Bytes sent"] = _sent_directly(reduction, portions)
+        lines["Bytes sent"] = "{} of partials between workers, then {} to the client".format(
+            *map(_size, traffic(request, portions))
+        )
     resident = source.on_gpu if isinstance(source, Resident) else reduction.device.results_on_gpu
     device = reduction.device.on_worker(_has_gpu_workers())
     if device == "cpu" or not (resident or device == "gpu"):
@@ -147,28 +149,14 @@ def _sent(reduction: Reduction, schedule: Schedule) -> str:
             states += (
                 np.nan if tasks.UNKNOWN in output.shape else (senders - 1) * prod(output.shape)
             )
-    result_bytes = prod(request.kept(array.shape)) * _bytes_a_result(request)
+    result_bytes = prod(request.kept(array.shape)) * sum(
+        request.outputs[n].dtype.itemsize for own in request.results for n in own.outputs
+    )
     bound = "about" if holders is not None else "at most"
     return (
         f"{bound} {_size(states * request.state.itemsize)} of partials between workers, "
         f"then {_size(result_bytes)} of results to the client"
     )
-
-
-def _sent_directly(reduction: Reduction, portions: list[Portion]) -> str:
-    between_workers = to_client = 0
-    for output, parts, finisher, partial_bytes in portions:
-        if finisher == "client":
-            to_client += len(parts) * partial_bytes
-        else:
-            between_workers += (len(parts) - 1) * partial_bytes
-            to_client += prod(output.shape) * _bytes_a_result(reduction.request)
-    partials = f"{_size(between_workers)} of partials between workers"
-    return f"{partials}, then {_size(to_client)} to the client"
-
-
-def _bytes_a_result(request: Request) -> int:
-    return sum(request.outputs[n].dtype.itemsize for own in request.results for n in own.outputs)
 
 
 def _size(count: float) -> str:

@@ -18,7 +18,7 @@ _SUITES = {
 
 def run_dask(settings: DaskSettings) -> Report:
     device = device_of(settings.workers)
-    with connect(settings.workers) as client:
+    with connect(settings) as client:
         recorded = asdict(settings) | describe_cluster(client)
         results = {name: _SUITES[name](client, settings) for name in settings.suites}
     return Report("dask", device, library_versions(), recorded, results)

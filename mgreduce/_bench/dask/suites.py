@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from typing import NamedTuple
+from itertools import permutations
+from typing import Any, NamedTuple
 
 import dask.array as da
 from distributed import Client
@@ -14,6 +15,7 @@ from mgreduce._bench.cluster_timing import Computation, empty_tasks, time_in_tur
 from mgreduce._bench.comparison import (
     Case,
     Comparison,
+    affordable_repeats,
     compare,
     conclude,
     four_apart,
@@ -21,48 +23,72 @@ from mgreduce._bench.comparison import (
     tabulate,
 )
 from mgreduce._bench.errors import one_line
+from mgreduce._bench.kernels.floor import read_bandwidth
 from mgreduce._bench.oracle import FOUR_STATISTICS, Axes
-from mgreduce._bench.report import OURS, SuiteResult, Target
+from mgreduce._bench.report import OUR_GRAPH, OURS, SuiteResult, Target
 from mgreduce._bench.settings import DaskSettings
 from mgreduce._bench.stored import compare_on_file, failed_on_file, temporary_file
-from mgreduce._bench.table import describe_axes, gigabytes_per_second, milliseconds, print_list
-from mgreduce._bench.volumes import Volume
+from mgreduce._bench.table import (
+    describe_axes,
+    gigabytes_per_second,
+    milliseconds,
+    percent,
+    print_list,
+)
+from mgreduce._bench.volumes import Volume, cube_side
 from mgreduce._bench.workers import resident
 
 
+class Bars(NamedTuple):
+    """For a sum over all axes, a sum over axis 1, and four statistics. None is no bar."""
+
+    whole: float | None = None
+    along: float | None = None
+    four: float | None = None
+
+
 class Grid(NamedTuple):
-    """A volume, as the cubic chunks along each axis and their side."""
+    """A volume, as the cubic chunks along each axis and their side, and what it is held to."""
 
     counts: tuple[int, int, int]
     side: int
+    speed_ups: Bars = Bars()  # Over dask.array, on a GPU.
+    shares: Bars = Bars()  # Of the floor's speed.
+    graph_speed_ups: Bars = Bars()
+    cpu_speed_ups: Bars = Bars()
 
 
-_512_IN_64, _2048_IN_64 = Grid((4, 4, 4), 128), Grid((4, 4, 4), 512)
+_LEVEL = 1 / 1.15  # Within the noise.
+_512_IN_1 = Grid((1, 1, 1), 512, Bars(4, 4, 8), graph_speed_ups=Bars(_LEVEL, _LEVEL))
+_512_IN_64 = Grid((4, 4, 4), 128, Bars(30, 25, 100), Bars(), Bars(3.5, 3.5, 8), Bars(four=1))
+_2048_IN_64 = Grid((4, 4, 4), 512, Bars(), Bars(0.7, 0.35, 0.6), Bars(3.5, 3.5, 8), Bars(four=1))
 _RESIDENT = (
-    Grid((1, 1, 1), 512),
-    Grid((2, 2, 2), 256),
+    _512_IN_1,
+    Grid((2, 2, 2), 256, graph_speed_ups=Bars(_LEVEL, _LEVEL)),
+    Grid((4, 4, 4), 32, cpu_speed_ups=Bars(15, 15)),
     _512_IN_64,
     _2048_IN_64,
-    Grid((8, 8, 8), 256),
+    Grid((8, 8, 8), 256, shares=Bars(0.7, 0.35), graph_speed_ups=Bars(10, 10)),
 )
-_GROWTH = (_512_IN_64, Grid((10, 8, 8), 128), Grid((16, 16, 16), 128))
+_STATS = (_512_IN_1, _512_IN_64, _2048_IN_64)
+_GROWTH = (
+    Grid((4, 4, 4), 128),
+    Grid((10, 8, 8), 128),
+    Grid((4, 4, 4), 512),
+    Grid((16, 16, 16), 128),
+)
 _FILE_SIDE = 1024
-_SUM_AXES: tuple[Axes, ...] = (None, (1,))
+_SUMS: dict[str, Axes] = {"whole": None, "along": (1,)}
 
-_NOISE = 1.15
-_MIN_SPEED_UPS = {(1, 8): 1 / _NOISE, (64,): 3.5, (512,): 10.0}
 _GROWTH_JUDGED = (64, 640)
+_MOST_SECONDS_FOR_CHUNKS = 3e-3  # What 4,096 chunks may add to 64 of the same total size.
 _MIN_FILE_BANDWIDTH = 15e9
 _MIN_FILE_SPEED_UP = 2.0
-_MIN_STATS_SPEED_UP = {"gpu": 8.0, "cpu": 1.0}
-
-_Measure = Callable[[Client, Case, Volume, da.Array, int], Comparison]
+_FLOOR_BUFFER_BYTES = 1 << 30
 
 
 def run_resident_suite(client: Client, settings: DaskSettings) -> SuiteResult:
-    title = "Sums of resident chunks"
-    done = tabulate(title, _on_grids(client, settings, _RESIDENT, _SUM_AXES, _compare_sums))
-    result = conclude(title, done, resident_targets(done) if settings.on_gpu else [])
+    result = _run_grids(client, settings, "Sums of resident chunks", _RESIDENT, _SUMS)
 
     empty = {"empty_task": Computation(partial(empty_tasks, 1), settings.repeats)}
     timings, errors = time_in_turn(client, empty)
@@ -75,17 +101,12 @@ def run_resident_suite(client: Client, settings: DaskSettings) -> SuiteResult:
 
 
 def run_growth_suite(client: Client, settings: DaskSettings) -> SuiteResult:
-    title = "More chunks of one size"
-    done = tabulate(title, _on_grids(client, settings, _GROWTH, _SUM_AXES, _compare_sums))
-    return conclude(title, done, growth_targets(done))
+    return _run_grids(client, settings, "More chunks", _GROWTH, _SUMS, growth_targets)
 
 
 def run_stats_suite(client: Client, settings: DaskSettings) -> SuiteResult:
     title = f"{', '.join(FOUR_STATISTICS)} of resident chunks"
-    grids = (_512_IN_64, _2048_IN_64)
-    done = tabulate(title, _on_grids(client, settings, grids, [None], _compare_statistics))
-    targets = speed_target("Four statistics", done, _MIN_STATS_SPEED_UP[settings.workers])
-    return conclude(title, done, targets)
+    return _run_grids(client, settings, title, _STATS, {"four": None})
 
 
 def run_file_suite(client: Client, settings: DaskSettings) -> SuiteResult:
@@ -94,31 +115,38 @@ def run_file_suite(client: Client, settings: DaskSettings) -> SuiteResult:
     return conclude(title, [done], file_targets(done) if settings.on_gpu else [])
 
 
-def resident_targets(comparisons: Sequence[Comparison]) -> list[Target]:
-    return [
-        target
-        for counts, minimum in _MIN_SPEED_UPS.items()
-        for target in speed_target(
-            f"{' or '.join(map(str, counts))} chunks",
-            (each for each in comparisons if each.case.chunks in counts),
-            minimum,
+def grid_targets(grid: Grid, kind: str, comparison: Comparison, on_gpu: bool) -> list[Target]:
+    name, targets = comparison.case.name, []
+    if bar := getattr(grid.speed_ups if on_gpu else grid.cpu_speed_ups, kind):
+        targets += speed_target(name, [comparison], bar)
+    if on_gpu and (bar := getattr(grid.shares, kind)):
+        share = comparison.share or 0
+        targets.append(
+            Target(f"{name}: {bar:.0%} of the floor's speed", percent(share), share >= bar)
         )
+    if on_gpu and (bar := getattr(grid.graph_speed_ups, kind)):
+        targets += speed_target(f"{name}, by the graph", [comparison], bar, OUR_GRAPH)
+    return targets
+
+
+def growth_targets(comparisons: Sequence[Comparison], on_gpu: bool) -> list[Target]:
+    timed = [
+        (each.case, each.timings[OURS].seconds) for each in comparisons if OURS in each.timings
     ]
-
-
-def growth_targets(comparisons: Sequence[Comparison]) -> list[Target]:
-    few, many = _GROWTH_JUDGED
-    seconds = {
-        (each.case.chunks, each.case.axes): each.timings[OURS].seconds
-        for each in comparisons
-        if OURS in each.timings
-    }
     targets = []
-    for axes in _SUM_AXES:
-        if (few, axes) in seconds and (many, axes) in seconds:
-            growth = seconds[many, axes] / seconds[few, axes]
-            goal = f"{few} to {many} chunks, {describe_axes(axes)}: time grows no faster than data"
-            targets.append(Target(goal, f"{growth:.2f} times", growth <= many / few))
+    for (few, less), (many, more) in permutations(timed, 2):
+        if few.axes != many.axes:
+            continue
+        span, growth = f"{few.chunks} to {many.chunks:,} chunks", many.nbytes / few.nbytes
+        if (few.chunks, many.chunks) == _GROWTH_JUDGED and growth > 1:
+            goal = f"{span}, {describe_axes(few.axes)}: time grows no faster than data"
+            targets.append(Target(goal, f"{more / less:.2f} times", more / less <= growth))
+        elif on_gpu and growth == 1 and few.chunks == _GROWTH_JUDGED[0]:
+            most = _MOST_SECONDS_FOR_CHUNKS
+            goal = (
+                f"{span} of one volume, {describe_axes(few.axes)}: at most {most * 1e3:g} ms more"
+            )
+            targets.append(Target(goal, f"{milliseconds(more - less)} ms", more - less <= most))
     return targets
 
 
@@ -131,57 +159,78 @@ def file_targets(comparison: Comparison) -> list[Target]:
     ]
 
 
-def _on_grids(
+def _run_grids(
     client: Client,
     settings: DaskSettings,
+    title: str,
     grids: Iterable[Grid],
-    axes_sets: Sequence[Axes],
-    measure: _Measure,
+    kinds: dict[str, Axes],
+    joint_targets: Callable[[Sequence[Comparison], bool], list[Target]] | None = None,
+) -> SuiteResult:
+    bandwidth = client.submit(_read_bandwidth).result() if settings.on_gpu else None
+    targets = []
+
+    def comparisons() -> Iterator[Comparison]:
+        for grid in grids:
+            if math.prod(grid.counts) <= (settings.max_chunks or math.inf):
+                own = _on_grid(client, settings, grid, kinds, bandwidth)
+                for kind, comparison in zip(kinds, own, strict=True):
+                    targets.extend(grid_targets(grid, kind, comparison, settings.on_gpu))
+                    yield comparison
+
+    done = tabulate(title, comparisons())
+    return conclude(title, done, joint_targets(done, settings.on_gpu) if joint_targets else targets)
+
+
+def _read_bandwidth() -> float:
+    # Not zeros, which a GPU may read faster than real data.
+    return read_bandwidth(
+        Volume((cube_side(_FLOOR_BUFFER_BYTES, 4),) * 3, True)[(slice(None),) * 3]
+    )
+
+
+def _on_grid(
+    client: Client,
+    settings: DaskSettings,
+    grid: Grid,
+    kinds: dict[str, Axes],
+    bandwidth: float | None,
 ) -> Iterator[Comparison]:
-    for counts, full_side in grids:
-        chunks, side = math.prod(counts), max(1, full_side // settings.shrink)
-        if chunks > (settings.max_chunks or chunks):
-            continue
-        volume = Volume(tuple(count * side for count in counts), settings.on_gpu)
-        name = f"{volume} in {chunks:,}"
-        waiting = [
-            Case(f"{name}, {describe_axes(axes)}", volume.shape, volume.nbytes, chunks, axes)
-            for axes in axes_sets
-        ]
-        try:
-            with resident(client, volume, (side,) * 3) as array:
-                while waiting:
-                    yield measure(client, waiting[0], volume, array, settings.repeats)
-                    del waiting[0]
-        except Exception as error:
-            if not waiting:
-                raise
-            yield from (Comparison(case, errors={OURS: one_line(error)}) for case in waiting)
+    chunks, side = math.prod(grid.counts), max(1, grid.side // settings.shrink)
+    volume = Volume(tuple(count * side for count in grid.counts), settings.on_gpu)
+    floor = bandwidth and volume.nbytes / bandwidth
+    waiting = {
+        kind: Case(
+            f"{volume} in {chunks:,}, {describe_axes(axes)}",
+            volume.shape,
+            volume.nbytes,
+            chunks,
+            axes,
+            floor,
+        )
+        for kind, axes in kinds.items()
+    }
+    try:
+        with resident(client, volume, (side,) * 3) as array:
+            for kind, case in list(waiting.items()):
+                yield _compare(client, case, volume, array, kind == "four", settings.repeats)
+                del waiting[kind]
+    except Exception as error:
+        if not waiting:
+            raise
+        yield from (Comparison(case, errors={OURS: one_line(error)}) for case in waiting.values())
 
 
-def _compare_sums(
-    client: Client, case: Case, volume: Volume, array: da.Array, repeats: int
+def _compare(
+    client: Client, case: Case, volume: Volume, array: da.Array, four: bool, repeats: int
 ) -> Comparison:
-    ours, theirs = partial(mgreduce.sum, array, case.axes), partial(array.sum, case.axes)
-    peer_repeats = _affordable_repeats(array.npartitions, case.axes, repeats)
-    return compare(client, case, ours, theirs, volume.exact_sum(case.axes), repeats, peer_repeats)
-
-
-def _compare_statistics(
-    client: Client, case: Case, volume: Volume, array: da.Array, repeats: int
-) -> Comparison:
-    ours, theirs = partial(mgreduce.stats, array, FOUR_STATISTICS), partial(four_apart, array)
-    peer_repeats = _affordable_repeats(array.npartitions, case.axes, repeats)
-    return compare(client, case, ours, theirs, volume.exact_statistics(), repeats, peer_repeats)
-
-
-def _affordable_repeats(chunks: int, axes: Axes, repeats: int) -> int:
-    """dask.array takes 2 to 3 ms a chunk, and no target needs its time beyond 512 chunks."""
-    if chunks < 64:
-        return repeats
-    if chunks <= 512:
-        return 3
-    return 1 if chunks <= 640 or axes is None else 0
+    ours: Callable[[], Any] = partial(mgreduce.sum, array, case.axes)
+    theirs: Callable[[], Any] = partial(array.sum, case.axes)
+    if four:
+        ours, theirs = partial(mgreduce.stats, array, FOUR_STATISTICS), partial(four_apart, array)
+    exact = volume.exact_statistics() if four else volume.exact_sum(case.axes)
+    peer_repeats = affordable_repeats(array.npartitions, case.axes, repeats)
+    return compare(client, case, ours, theirs, exact, repeats, peer_repeats, both_routes=True)
 
 
 def _on_file(client: Client, settings: DaskSettings) -> Iterator[Comparison]:

@@ -24,7 +24,7 @@ from mgreduce._bench.volumes import Volume, cube_side
 def run_files(settings: FilesSettings) -> Report:
     _require_libraries(settings.formats)
     device = device_of(settings.workers)
-    with connect(settings.workers) as client:
+    with connect(settings) as client:
         recorded = asdict(settings) | describe_cluster(client)
         results = _Run(client, settings).results()
     return Report("files", device, library_versions(), recorded, results)

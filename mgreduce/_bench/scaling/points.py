@@ -1,14 +1,20 @@
 """A sum's time on a cluster of one size, measured or projected."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from mgreduce._bench.oracle import Axes
-from mgreduce._bench.scaling.model import CostModel
+from mgreduce._bench.scaling.model import CostModel, load_of
+from mgreduce._bench.settings import ScalingSettings
 from mgreduce._bench.table import describe_axes
+from mgreduce._bench.volumes import cube_side
 from mgreduce._bench.workers import Work
+from mgreduce._core.request import Shape
 
+# Up to 8 workers finish their own part of a sum over axis 1, and all share one over axis 0.
+AXES: tuple[Axes, ...] = (None, (1,), (0,))
+_GRID = (8, 4, 2)
 PROJECTED_COUNTS = (8, 64)
 
 
@@ -23,6 +29,7 @@ class Point:
     seconds: float
     model_seconds: float
     samples: tuple[float, ...] = ()  # Empty in a projection.
+    dask_array_seconds: float | None = None
 
     @property
     def series(self) -> tuple[str, Axes]:
@@ -40,6 +47,11 @@ class Point:
         """By bytes a second, so that it means the same in strong and in weak scaling."""
         return self.bandwidth / base.bandwidth
 
+    def dask_array_speed_up(self, base: "Point") -> float | None:
+        if not (self.dask_array_seconds and base.dask_array_seconds):
+            return None
+        return self.nbytes / base.nbytes * base.dask_array_seconds / self.dask_array_seconds
+
     def efficiency(self, base: "Point") -> float:
         return self.speed_up(base) * base.worker_count / self.worker_count
 
@@ -53,7 +65,7 @@ class Point:
         }
         if self.samples:
             return {"name": str(self), **record, "model_error": self.model_error}
-        del record["samples"], record["seconds"]
+        del record["samples"], record["seconds"], record["dask_array_seconds"]
         return {"name": str(self), **record}
 
     def __str__(self) -> str:
@@ -64,39 +76,28 @@ def name_point(suite: str, axes: Axes, worker_count: int) -> str:
     return f"{suite}, {describe_axes(axes)}, {worker_count} worker{'s' * (worker_count > 1)}"
 
 
+def geometry(settings: ScalingSettings, suite: str, count: int) -> tuple[Shape, Shape]:
+    """The volume's shape on `count` workers, and its chunks'."""
+    weak = suite == "weak"
+    side = cube_side(settings.weak_size if weak else settings.size, max(_GRID))
+    return (side * count if weak else side, side, side), tuple(side // n for n in _GRID)
+
+
 def base_of(point: Point, measured: Sequence[Point]) -> Point:
     """The smallest cluster's point in the same series. `measured` is in rising order."""
     return next(each for each in measured if each.series == point.series)
 
 
-def project(measured: Sequence[Point], model: CostModel) -> Iterator[Point]:
-    """What the model expects with a device for each worker, from the smallest cluster upwards.
-
-    It takes clusters of two sizes to tell how the work grows.
-    """
-    for series in dict.fromkeys(point.series for point in measured):
-        points = [point for point in measured if point.series == series]
-        if len(points) < 2:
-            continue
-        larger = [count for count in PROJECTED_COUNTS if count > points[-1].worker_count]
-        for point in [
-            points[0],
-            *(_extrapolate(points[-2], points[-1], count) for count in larger),
-        ]:
-            seconds = model.seconds(point.work, point.chunks, point.nbytes, point.worker_count)
-            yield replace(point, seconds=seconds, model_seconds=seconds, samples=())
-
-
-def _extrapolate(fewer: Point, more: Point, count: int) -> Point:
-    """Tasks are linear in the workers n. The bytes sent for each byte read are linear in 1/n,
-    since one worker keeps its part of the result."""
-    low, high = fewer.worker_count, more.worker_count
-    tasks_a_worker = max(more.work.tasks - fewer.work.tasks, 0) / (high - low)
-    low_share, high_share = (point.work.bytes_sent / point.nbytes for point in (fewer, more))
-    onwards = (1 / high - 1 / count) / (1 / low - 1 / high)
-    share = high_share + max(high_share - low_share, 0) * onwards
-    growth = count / high if more.suite == "weak" else 1
-    nbytes = round(more.nbytes * growth)
-    work = Work(round(more.work.tasks + tasks_a_worker * (count - high)), round(share * nbytes))
-    chunks = round(more.chunks * growth)
-    return replace(more, worker_count=count, nbytes=nbytes, chunks=chunks, work=work)
+def project(settings: ScalingSettings, model: CostModel) -> Iterator[Point]:
+    """What the model expects with a device for each worker, from the smallest cluster upwards."""
+    measured = max(settings.gpus) if settings.workers == "gpu" else min(settings.gpus)
+    counts = [min(settings.gpus), *(count for count in PROJECTED_COUNTS if count > measured)]
+    for suite in settings.suites:
+        for axes in AXES:
+            for count in counts:
+                load = load_of(*geometry(settings, suite, count), axes, count)
+                work = Work(load.tasks, load.bytes_to_client + load.bytes_between_workers)
+                seconds = model.seconds(load, devices=count)
+                yield Point(
+                    suite, axes, count, load.bytes_read, load.chunks, work, seconds, seconds
+                )

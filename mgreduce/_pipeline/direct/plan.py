@@ -11,10 +11,11 @@ import numpy as np
 from dask.base import get_scheduler
 from distributed import Client
 
+from mgreduce._core.request import Request
 from mgreduce._pipeline import tasks
 from mgreduce._pipeline.grouping import Grouping
 from mgreduce._pipeline.reduction import Reduction
-from mgreduce._pipeline.schedule import Group, OutputChunk, make_schedule
+from mgreduce._pipeline.schedule import Chunks, Group, OutputChunk, make_schedule
 from mgreduce._pipeline.sources import NOWHERE, InProcess, Resident, pick
 from mgreduce._pipeline.workers import can_ask
 
@@ -97,10 +98,13 @@ def _plan(reduction: Reduction) -> list[Portion]:
         raise Obstacle("some chunks are on no worker")
     if any((other != holders).any() for other in others):
         raise Obstacle("chunks that belong together lie on different workers")
+    return portions_of(request, first.chunks, holders)
 
+
+def portions_of(request: Request, chunks: Chunks, holders: np.ndarray) -> list[Portion]:
     owners = np.unique(holders, return_inverse=True)[1].reshape(holders.shape)
     portions = []
-    for output in make_schedule(request, first.chunks, Grouping(owners), None).outputs:
+    for output in make_schedule(request, chunks, Grouping(owners), None).outputs:
         parts = [
             Part(str(holders[tuple(group.indices[0])]), uuid.uuid4().hex, group)
             for group in output.groups
@@ -109,6 +113,18 @@ def _plan(reduction: Reduction) -> list[Portion]:
         shared: Finisher = "client" if size * len(parts) <= _CLIENT_MERGE_BYTES else "peers"
         portions.append(Portion(output, parts, shared if len(parts) > 1 else "worker", size))
     return portions
+
+
+def traffic(request: Request, portions: list[Portion]) -> tuple[int, int]:
+    """The bytes that go between workers, and those that go to the client."""
+    between_workers = to_client = 0
+    for output, parts, finisher, partial_bytes in portions:
+        if finisher == "client":
+            to_client += len(parts) * partial_bytes
+        else:
+            between_workers += (len(parts) - 1) * partial_bytes
+            to_client += prod(output.shape) * sum(own.dtype.itemsize for own in request.outputs)
+    return between_workers, to_client
 
 
 def _travelling_bytes(reduction: Reduction) -> float:
