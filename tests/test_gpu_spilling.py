@@ -13,7 +13,7 @@ pytestmark = [
     pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="needs the GPU to itself"),
 ]
 
-FREE, VOLUME, CHUNK = 3 << 30, 9 << 29, 64 << 20
+FREE, VOLUME, CHUNK = 6 << 30, 9 << 30, 64 << 20
 
 
 def take_all_but(free, dask_worker):

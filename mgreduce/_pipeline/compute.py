@@ -4,7 +4,7 @@ import logging
 import sys
 import traceback
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,17 +31,30 @@ def compute(*things: Any, **kwargs: Any) -> tuple[Any, ...]:
     >>> mgreduce.compute(mgreduce.sum(x), mgreduce.stats(x, ["min", "max"]))
     (np.float64(15.0), {'min': np.float64(0.0), 'max': np.float64(5.0)})
     """
-    collections, repack = unpack_collections(*things, traverse=kwargs.get("traverse", True))
-    if not collections:
-        return things
-    return repack(compute_each(collections, kwargs))
+    traverse = kwargs.get("traverse", True)
+    # Dask's own traversal takes a seventh of a call, so plain containers of results skip it.
+    items: list[Any] = []
+    _mapped(things, items.append)
+    if traverse and all(map(shortcut_to, items)):
+        values = iter(compute_each(items, kwargs))
+        return _mapped(things, lambda _: next(values))
+    collections, repack = unpack_collections(*things, traverse=traverse)
+    return repack(compute_each(collections, kwargs)) if collections else things
 
 
-def compute_each(collections: list[Any], kwargs: dict[str, Any]) -> list[Any]:
+def _mapped(thing: Any, function: Callable[[Any], Any]) -> Any:
+    if type(thing) in (list, tuple):
+        return type(thing)([_mapped(item, function) for item in thing])
+    if type(thing) is dict and all(type(key) is str for key in thing):
+        return {key: _mapped(item, function) for key, item in thing.items()}
+    return function(thing)
+
+
+def compute_each(things: list[Any], kwargs: dict[str, Any]) -> list[Any]:
     asks_for_scheduler = any(v is not None for k, v in kwargs.items() if k not in _HARMLESS)
-    arrays = [] if asks_for_scheduler else [a for each in collections for a in _arrays_in(each)]
+    arrays = [] if asks_for_scheduler else [a for each in things for a in _arrays_in(each)]
     values = _compute_directly(arrays)
-    done = [_with_values(each, values) for each in collections] if values else list(collections)
+    done = [_with_values(each, values) for each in things] if values else list(things)
     # dask.compute returns its results out of order if it is given two kinds in turn.
     lazy = [number for number, each in enumerate(done) if dask.is_dask_collection(each)]
     by_kind = groupby(lambda number: getattr(done[number], "__dask_optimize__", None), lazy)

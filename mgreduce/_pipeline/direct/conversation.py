@@ -6,22 +6,30 @@ Nothing here times out, since a busy worker looks like a frozen one. The schedul
 import asyncio
 import time
 import uuid
-from collections.abc import Callable, Collection, Coroutine, Mapping
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from contextlib import nullcontext, suppress
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from distributed import Client
 from distributed.comm import Comm
 from distributed.core import clean_exception
 
-from mgreduce._pipeline.direct.messages import OPERATION, Message, Order, carries_gpu_arrays
+from mgreduce._pipeline.direct.messages import (
+    OPERATION,
+    Message,
+    Order,
+    all_or_none,
+    carries_gpu_arrays,
+    opening,
+)
 from mgreduce._pipeline.direct.plan import Obstacle
 from mgreduce._pipeline.direct.service import install
 
 _WATCH_SECONDS = 0.25
 # A worker that has just answered through the scheduler answers us as soon, if we can reach it.
 _GREETING_SECONDS = 0.5
+_T = TypeVar("_T")
 
 
 class Outdated(Obstacle):
@@ -40,30 +48,47 @@ class _Contacts:
 _contacts: WeakKeyDictionary[Client, _Contacts] = WeakKeyDictionary()
 
 
-async def converse(
+def converse(
     client: Client,
     orders: Mapping[str, list[Order]],
     pickled_job: Callable[[str], bytes],
     takes_gpu: bool,
 ) -> dict[str, Message]:
     """Each worker's reply. Raises `Obstacle`, or a worker's own error."""
-    work = asyncio.ensure_future(_converse(client, orders, pickled_job, takes_gpu))
-    watch = asyncio.ensure_future(_watch(client, orders.keys()))
+    loop: Any = client.loop
+    work = _watched(client, orders.keys(), _converse(client, orders, pickled_job, takes_gpu))
+    # Client.sync would take four more turns of the event loop.
+    future = asyncio.run_coroutine_threadsafe(work, loop.asyncio_loop)
     try:
-        await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
-        return (work if work.done() else watch).result()
-    except OSError as error:
-        raise Outdated(f"a connection failed: {error}") from None
+        return future.result()
     finally:
-        work.cancel(), watch.cancel()
-        del work, watch  # they hold the error, whose traceback holds this frame
+        future.cancel()  # after Ctrl-C
+        del future  # it holds the error, whose traceback holds this frame
 
 
-async def _watch(client: Client, addresses: Collection[str]) -> Any:
-    while True:
-        await asyncio.sleep(_WATCH_SECONDS)
-        if gone := set(addresses) - (await client.scheduler.ncores()).keys():
-            raise Outdated(f"{gone.pop()} has left the cluster")
+async def _watched(client: Client, addresses: Collection[str], work: Awaitable[_T]) -> _T:
+    """Gives the work up once one of its workers has left the cluster."""
+
+    async def watch() -> None:
+        with suppress(OSError, RuntimeError):  # the scheduler has gone
+            while (await client.scheduler.ncores()).keys() >= set(addresses):
+                await asyncio.sleep(_WATCH_SECONDS)
+        patience.reschedule(0)
+
+    watchers: list[asyncio.Future[None]] = []
+    timer = asyncio.get_running_loop().call_later(
+        _WATCH_SECONDS, lambda: watchers.append(asyncio.ensure_future(watch()))
+    )
+    try:
+        async with asyncio.timeout(None) as patience:
+            return await work
+    except OSError as error:  # which TimeoutError is too
+        cause = "a worker has left the cluster" if patience.expired() else str(error)
+        raise Outdated(f"a connection failed: {cause}") from None
+    finally:
+        timer.cancel()
+        for watcher in watchers:
+            watcher.cancel()
 
 
 async def _converse(
@@ -72,49 +97,35 @@ async def _converse(
     pickled_job: Callable[[str], bytes],
     takes_gpu: bool,
 ) -> dict[str, Message]:
-    contacts, call = (
-        _contacts.get(client) or _contacts.setdefault(client, _Contacts()),
-        uuid.uuid4(),
-    )
+    contacts = _contacts.get(client) or _contacts.setdefault(client, _Contacts())
     identities = await _identities(client, contacts, orders.keys())
     peers = {at for at, own in orders.items() if any(o.finisher == "peers" for o in own)}
     if len(peers) > client.rpc.limit // 2:
         raise Obstacle("the client's connection_limit is too low for so many workers")
-    everyone = asyncio.Barrier(max(len(peers), 1))
+    call, everyone = (uuid.uuid4().hex, asyncio.Barrier(len(peers))) if peers else ("", None)
 
-    async def talk(address: str, comm: Comm) -> Message:
-        opening = _opening(identities[address], call.hex, orders[address])
-        reply = await _ask(comm, opening | {"takes_gpu": takes_gpu and carries_gpu_arrays(address)})
-        if reply and "unknown" in reply:
-            reply = await _ask(comm, [pickled_job(token) for token in reply["unknown"]])
-        if address in peers and reply and "arrays" in reply:
-            await everyone.wait()
-            merged = _checked(await _ask(comm, "merge"))
-            reply["arrays"] = (*reply["arrays"], *merged["arrays"])
-            await everyone.wait()
-            await comm.write("release")
-        return reply
-
-    async def connected(address: str) -> Message:
+    async def talk(address: str) -> Message:
+        on_gpu = takes_gpu and carries_gpu_arrays(address)
         comm = await client.rpc.connect(address)
         try:
-            reply = await talk(address, comm)
+            reply = await _ask(comm, opening(identities[address], call, orders[address], on_gpu))
+            if reply and "unknown" in reply:
+                reply = await _ask(comm, [pickled_job(token) for token in reply["unknown"]])
+            if reply is None or reply.get("stranger"):
+                contacts.greetings.pop(address, None)  # a new worker has taken the address
+            elif everyone and address in peers:
+                if "arrays" in reply:
+                    await everyone.wait()
+                await comm.write("release")
         except BaseException:
             comm.abort()  # which also tells the worker to drop what it holds
             raise
         finally:
             client.rpc.reuse(address, comm)
-        if reply is None or reply.get("stranger"):
-            contacts.greetings.pop(address, None)  # a new worker has taken the address
         return _checked(reply)
 
     async with contacts.merging if peers else nullcontext():
-        return dict(zip(orders, await _all([*map(connected, orders)]), strict=True))
-
-
-def _opening(identity: str, call: str, orders: list[Order]) -> Message:
-    listed = [tuple(order) for order in orders]
-    return {"op": OPERATION, "identity": identity, "call": call, "orders": listed}
+        return dict(zip(orders, await all_or_none([*map(talk, orders)]), strict=True))
 
 
 async def _ask(comm: Comm, message: Any) -> Any:
@@ -130,18 +141,6 @@ def _checked(reply: Message | None) -> Message:
         assert error is not None
         raise error.with_traceback(traceback)
     return reply
-
-
-async def _all(coroutines: list[Coroutine[Any, Any, Message]]) -> list[Message]:
-    """As `asyncio.gather`, but the first error stops the others."""
-    if len(coroutines) == 1:
-        return [await coroutines[0]]
-    tasks = [asyncio.ensure_future(coroutine) for coroutine in coroutines]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
 
 
 async def _identities(
@@ -180,7 +179,7 @@ async def _greet(client: Client, address: str, identity: str) -> str | None:
     """Through a tunnel, the same address may be quite another server."""
     try:
         ask = getattr(client.rpc(address), OPERATION)
-        reply = await ask(identity=identity, call=uuid.uuid4().hex, orders=[], takes_gpu=False)
+        reply = await ask(request=opening(identity, "", [], False)["request"])
     except Exception:
         return None
     return identity if reply and "arrays" in reply else None

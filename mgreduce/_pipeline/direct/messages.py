@@ -1,13 +1,15 @@
 """What a client and a worker say to each other.
 
-  client: the orders                worker: "unknown", if it lacks their jobs
-  client: those jobs                worker: "arrays" and "folded", or "obstacle", or "error"
-and if workers share a large output chunk, once all have folded:
-  client: "merge"                   worker: "arrays", having fetched its share from each peer
-  client: "release"
+  client: the orders          worker: "unknown", if it lacks their jobs
+client: those jobs          worker: "arrays" and "folded", or "obstacle", or "error"
+
+Workers that share a large output chunk each fetch their share of the others' partials before they
+reply. They hold their own until the client, having heard from all, says "release" or hangs up.
 """
 
-from collections.abc import Sequence
+import asyncio
+import pickle
+from collections.abc import Coroutine, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,8 +26,6 @@ Message = dict[str, Any]
 
 
 class Order(NamedTuple):
-    """Travels as a plain tuple."""
-
     token: str
     finisher: Finisher | None  # None only looks for the chunks
     outputs: Sequence[int]  # the request's that are wanted
@@ -43,6 +43,11 @@ def carries_gpu_arrays(address: str) -> bool:
     return address.startswith("ucx")
 
 
+def opening(identity: str, call: str, orders: list[Order], takes_gpu: bool) -> Message:
+    # As bytes, since Dask weighs every item of a message in Python.
+    return {"op": OPERATION, "request": pickle.dumps((identity, call, orders, takes_gpu))}
+
+
 def packed(arrays: Sequence[Array]) -> list[Any]:
     """Keep these in lists: an inproc:// connection doesn't look for arrays inside tuples."""
     return [
@@ -58,3 +63,15 @@ def unpacked(items: Sequence[Any]) -> list[Array]:
         np.ndarray(item[0], item[1], bytearray(item[2])) if isinstance(item, tuple) else item
         for item in items
     ]
+
+
+async def all_or_none(coroutines: list[Coroutine[Any, Any, Any]]) -> list[Any]:
+    """As `asyncio.gather`, but the first error stops the others."""
+    if len(coroutines) == 1:
+        return [await coroutines[0]]
+    tasks = [asyncio.ensure_future(coroutine) for coroutine in coroutines]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

@@ -141,7 +141,7 @@ def _round_trip(
             orders[part.worker].append(order)
             jobs[part.token] = outputs.reduction, portion, part
     takes_gpu = any(any(outputs.on_gpu.values()) for outputs, _ in slots)
-    replies = client.sync(converse, client, orders, lambda t: dumps(job_for(*jobs[t])), takes_gpu)
+    replies = converse(client, orders, lambda t: dumps(job_for(*jobs[t])), takes_gpu)
     if only_look:
         return []
     sent: dict[tuple[int, str], Sequence[Array]] = {}

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, repeat
+from math import prod
 from operator import call, is_, is_not
 from typing import Any
 
@@ -22,6 +23,7 @@ from mgreduce._pipeline.direct.messages import (
     OPERATION,
     Message,
     Order,
+    all_or_none,
     carries_gpu_arrays,
     packed,
     share_of,
@@ -29,10 +31,12 @@ from mgreduce._pipeline.direct.messages import (
 )
 from mgreduce._pipeline.direct.plan import Job, Obstacle
 from mgreduce._pipeline.memory import is_exhaustion
+from mgreduce._pipeline.workers import is_cuda_worker
 
 _MOST_JOBS = 256
 # More than one, so that a long call that was given up doesn't hold up the next.
 _THREADS = 4
+_PEER_WAIT_SECONDS = 0.5
 
 
 def install(dask_worker: Worker) -> str:
@@ -94,45 +98,42 @@ class _Service:
         self._worker = worker
         self._jobs: dict[str, _KeptJob] = {}
         self._partials: dict[str, dict[int, Array]] = {}  # of the calls under way, by slot
+        self._news = asyncio.Event()  # that some call's partials are ready
         # The worker shuts down the executors that it knows of.
         self._threads = worker.executors["mgreduce"] = ThreadPoolExecutor(_THREADS, "mgreduce")
 
-    async def reduce(
-        self, comm: Comm, identity: str, call: str, orders: Sequence[Any], takes_gpu: bool
-    ) -> Message | Status:
+    async def reduce(self, comm: Comm, request: bytes) -> Message | Status:
+        identity, call, orders, takes_gpu = pickle.loads(request)
         if identity != self._worker.id:
             return {"obstacle": "another worker answers at the same address", "stranger": True}
-        orders = [Order(*order) for order in orders]
         jobs = await self._find_jobs(comm, [order.token for order in orders])
         work = list(zip(orders, jobs, strict=True))
-        shared = [(order, kept.job) for order, kept in work if order.finisher == "peers"]
-        partials = self._partials[call] = {}
+        if all(order.finisher != "peers" for order in orders):
+            return await _answer(self._run(self._fold, work, {}, takes_gpu))
+        # The partials live exactly as long as the connection wants them, so nothing expires.
+        release = asyncio.ensure_future(comm.read())
+        reply = asyncio.ensure_future(_answer(self._fold_and_merge(call, work, takes_gpu)))
         try:
-            reply = await _answer(self._run(self._fold, work, partials, takes_gpu))
-            if "arrays" not in reply or not shared:
-                return reply
-            await comm.write(reply)
-            await comm.read()
-            # The partials live exactly as long as the connection wants them, so nothing expires.
-            release = asyncio.ensure_future(comm.read())
-            merging = asyncio.ensure_future(_answer(self._merge(call, shared, takes_gpu)))
-            try:
-                await asyncio.wait([release, merging], return_when=asyncio.FIRST_COMPLETED)
-                if not release.done():
-                    await comm.write(merging.result())
-                await release
-            finally:
-                release.cancel(), merging.cancel()
-            return Status.dont_reply
+            await asyncio.wait([release, reply], return_when=asyncio.FIRST_COMPLETED)
+            if not release.done():
+                await comm.write(reply.result())
+            await release
         finally:
-            self._partials.pop(call).clear()
+            release.cancel()
+            reply.cancel()
+            self._partials.pop(call, None)
+        return Status.dont_reply
 
     async def shares(self, call: str, wanted: Sequence[Any], takes_gpu: bool) -> list[Any] | None:
-        """For a peer. None if the call was given up."""
-        if not (partials := self._partials.get(call)):
+        """For a peer, which asks again if it gets None: this call may never come here."""
+        try:
+            async with asyncio.timeout(_PEER_WAIT_SECONDS):
+                while call not in self._partials:
+                    await self._news.wait()
+        except TimeoutError:
             return None
-        shares = [partials[slot][start:stop] for slot, start, stop in wanted]
-        if takes_gpu and all(map(moving.is_bulk, shares)):  # finished before the client was told
+        shares = [self._partials[call][slot][start:stop] for slot, start, stop in wanted]
+        if takes_gpu and all(map(moving.is_bulk, shares)):
             return self._packed(shares)
         return await self._run(self._sendable, shares, takes_gpu)
 
@@ -178,36 +179,49 @@ class _Service:
             arrays.append([order.slot, sent])
         return {"arrays": arrays, "folded": [kept.job.numbers for _, kept in work]}
 
-    async def _merge(self, call: str, shared: list[tuple[Order, Job]], takes_gpu: bool) -> Message:
-        partials, wanted = self._partials[call], defaultdict(list)
-        shares: dict[tuple[int, str], Array] = {}
+    async def _fold_and_merge(
+        self, call: str, work: list[tuple[Order, _KeptJob]], takes_gpu: bool
+    ) -> Message:
+        shared = [(order, kept.job.fold) for order, kept in work if order.finisher == "peers"]
+        spans = {o.slot: share_of(prod(fold.shape), o.position, len(o.peers)) for o, fold in shared}
+        wanted, me = defaultdict(list), shared[0][0].peers[shared[0][0].position]
         for order, _ in shared:
-            span = share_of(len(partials[order.slot]), order.position, len(order.peers))
-            shares[order.slot, order.peers[order.position]] = partials[order.slot][span]
-            for peer in {*order.peers} - {order.peers[order.position]}:
-                wanted[peer].append((order.slot, span.start, span.stop))
-        on_gpu = all(map(moving.is_on_gpu, partials.values()))
+            for peer in {*order.peers} - {me}:
+                wanted[peer].append((order.slot, spans[order.slot].start, spans[order.slot].stop))
+        partials: dict[int, Array] = {}
+        shares: dict[tuple[int, str], Array] = {}
+        on_gpu = is_cuda_worker(self._worker) and all(f.device.asked != "cpu" for _, f in shared)
+
+        async def fold() -> Message:
+            reply = await self._run(self._fold, work, partials, takes_gpu)
+            shares.update({(slot, me): partials[slot][span] for slot, span in spans.items()})
+            self._partials[call] = partials
+            self._news.set()
+            self._news.clear()
+            return reply
 
         async def fetch(peer: str) -> None:
+            ask, found = self._worker.rpc(peer).mgreduce_shares, None
             as_they_are = on_gpu and carries_gpu_arrays(peer)
-            ask = self._worker.rpc(peer).mgreduce_shares
-            if (found := await ask(call=call, wanted=wanted[peer], takes_gpu=as_they_are)) is None:
-                raise Obstacle(f"{peer} has given the call up")
-            shares.update(
-                {(s, peer): own for (s, *_), own in zip(wanted[peer], unpacked(found), strict=True)}
-            )
+            while found is None:
+                found = await ask(call=call, wanted=wanted[peer], takes_gpu=as_they_are)
+            for (slot, *_), share in zip(wanted[peer], unpacked(found), strict=True):
+                shares[slot, peer] = share
 
-        def finalize() -> Message:
+        def finalize() -> list[Any]:
             arrays = []
-            for order, job in shared:
-                ordered = [shares[order.slot, peer] for peer in order.peers]
-                outputs = dispatch.finalize(job.fold.request, ordered)
-                sent = self._sendable([outputs[n] for n in order.outputs], takes_gpu)
+            for order, own in shared:
+                outputs = dispatch.finalize(
+                    own.request, [shares[order.slot, p] for p in order.peers]
+                )
+                sent = self._sendable([outputs[number] for number in order.outputs], takes_gpu)
                 arrays.append([order.slot, sent])
-            return {"arrays": arrays}
+            return arrays
 
-        await asyncio.gather(*map(fetch, wanted))
-        return await self._run(finalize)
+        # Asking first lets each share leave as soon as it is made.
+        reply, *_ = await all_or_none([fold(), *map(fetch, wanted)])
+        reply["arrays"] += await self._run(finalize)
+        return reply
 
     def _sendable(self, arrays: list[Array], takes_gpu: bool) -> list[Any]:
         return self._packed([moving.for_sending(array, takes_gpu) for array in arrays])
