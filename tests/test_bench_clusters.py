@@ -302,7 +302,7 @@ def test_the_projection_matches_hand_computed_values():
     # All 8 share 2048² states. Each fetches 7 eighths of 32 MiB, and the client gets 16 MiB.
     shared = points["strong, axis 0, 8 workers"]
     assert shared.work == (0, (7 * 32 + 16) * mib)
-    assert shared.seconds == 2 * (1 + 3.5) + 16 + 4 + 8 + 7 * 3 + 28
+    assert shared.seconds == 1 + 3.5 + 16 + 4 + 8 + 7 * 3 + 28
     # Each worker has a 1024³ volume of its own, and finishes its part of the result.
     weak = points["weak, axis 1, 8 workers"]
     assert (weak.work, weak.seconds) == ((0, 32 * mib), 4.5 + 128 + 4 + 16)

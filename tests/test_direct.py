@@ -25,13 +25,14 @@ from clusters import (
     until,
 )
 from distributed import Client, Future, futures_of
+from distributed.comm import Comm
 from problems import random_problem
 from references import expect
 
 import mgreduce
-from mgreduce._backends import dispatch
+from mgreduce._backends import dispatch, moving
 from mgreduce._pipeline import tasks, workers
-from mgreduce._pipeline.direct import plan, run, service
+from mgreduce._pipeline.direct import conversation, messages, plan, run, service
 from mgreduce._statistics.table import STATISTICS
 
 THIRDS = sorted(np.arange(64) % 3)
@@ -324,6 +325,30 @@ class TestOnGpuWorkers:
                 assert (type(found), type(on_host)) == (emulation.DeviceArray, np.ndarray)
                 assert equal(mgreduce.to_host(found), VOLUME.sum(axis))
                 assert equal(on_host, VOLUME.sum(axis))
+
+    def test_gpu_arrays_go_through_the_endpoint_of_a_ucx_connection(
+        self, client, gpu_workers, monkeypatch
+    ):
+        class Endpoint:
+            def __init__(self, comm):
+                self._comm = comm
+
+            async def send(self, array):
+                sent.append(array.nbytes)
+                await self._comm.write(array.tobytes())
+
+            async def recv(self, array):
+                array.view(np.ndarray)[...] = np.frombuffer(await self._comm.read(), np.uint8)
+
+        sent, x = [], mgreduce.distribute(lazy(chunks=(1, 12, 16)))
+        monkeypatch.setattr(Comm, "ep", property(Endpoint), raising=False)
+        monkeypatch.setattr(moving, "_LEAST_BULK_BYTES", 0)
+        monkeypatch.setattr(plan, "_CLIENT_MERGE_BYTES", 0)
+        for module in messages, conversation:
+            monkeypatch.setattr(module, "carries_gpu_arrays", lambda address: True)
+        with directly():
+            assert equal(mgreduce.to_host(mgreduce.sum(x, 0).compute()), VOLUME.sum(0))
+        assert sorted(sent) == [64 * 4] * 3 + [64 * 8] * 6
 
     def test_a_repeat_is_one_launch_a_worker_and_no_preparing(
         self, client, gpu_workers, launches, monkeypatch

@@ -67,7 +67,7 @@ def worker_at(client, address):
 
 
 def assert_nothing_is_held(client):
-    services = [w.handlers[service.OPERATION].__self__ for w in client.cluster.workers.values()]
+    services = [w.handlers[service.REDUCE].__self__ for w in client.cluster.workers.values()]
     running = [own for own in services if own._worker.status == Status.running]
     until(lambda: not any(own._partials for own in running))
 
@@ -205,8 +205,8 @@ def test_a_client_that_reaches_only_the_scheduler(client, monkeypatch, failure):
 def test_workers_that_cannot_reach_each_other(client, monkeypatch):
     x = prepared()
 
-    async def refuse(**message):
-        raise ConnectionRefusedError
+    async def refuse(comm, request):
+        comm.abort()
 
     for worker in client.cluster.workers.values():
         worker.handlers["mgreduce_shares"] = refuse

@@ -17,6 +17,9 @@ from mgreduce._core.unread import Unread
 
 Device = Literal["auto", "gpu", "cpu"]  # here, "auto" reduces data where it lies
 
+# The host adds up a sum's block partials in 0.15 ms, and those of four statistics in 1.3.
+_MOST_WORDS_FOR_THE_HOST = 2
+
 _Processor = tuple[runtime.Gpu | None, bool]  # a GPU, and whether the data has yet to travel there
 
 
@@ -93,10 +96,12 @@ class PreparedFold:
                 if staged:
                     partial = staging.fold(gpu, request, pieces, shape)
                     partials.append(gpu.download(partial) if prod(shape) == 1 else partial)
-                elif prod(shape) == 1:
+                elif prod(shape) != 1:
+                    partials.append(self._launches[gpu].partial())
+                elif request.state_words <= _MOST_WORDS_FOR_THE_HOST:
                     partials.append(cpu.merge_stack(request, self._launches[gpu].block_partials()))
                 else:
-                    partials.append(self._launches[gpu].partial())
+                    partials.append(gpu.download(self._launches[gpu].partial()))
         return partials
 
 

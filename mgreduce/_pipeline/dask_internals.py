@@ -1,7 +1,8 @@
 """The one module that reads Dask's graphs, and touches what Dask doesn't make public."""
 
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, cached_property, wraps
 from itertools import product
 from typing import Any, Generic, TypeVar
@@ -81,14 +82,19 @@ def intercept_compute(wanted: Callable[[da.Array], Any], instead: Callable[..., 
     da.Array.compute = compute  # type: ignore[method-assign, assignment]
 
 
+def own_keys(worker: Worker, keys: Iterable[Any]) -> list[Any]:
+    """The worker's own objects for equal keys, which its dicts find without comparing them."""
+    return [getattr(worker.state.tasks.get(key), "key", key) for key in keys]
+
+
 def unspilled(worker: Worker, keys: Sequence[Any]) -> list[Any]:
     """The values, with None for any that is absent, or that would have to be brought back."""
     data: Any = worker.data
     if not hasattr(data, "device_keys"):
         return list(map(getattr(getattr(data, "fast", data), "d", data).get, keys))
+    with suppress(KeyError):
+        return list(map(data.device.__getitem__, keys))
     # dask-cuda's host store also holds the GPU chunks that it has spilled.
-    if keys[0] in data.device_keys and data.device_keys.issuperset(keys):
-        return list(map(data.device.get, keys))
     return [(data.device if key in data.device_keys else data.host).get(key) for key in keys]
 
 

@@ -42,7 +42,7 @@ def load_of(shape: Shape, chunk_shape: Shape, axes: Axes, workers: int) -> Load:
 class CostModel:
     latency_seconds: float  # Of a call to one worker.
     task_seconds: float  # Only the graph route has tasks.
-    chunk_seconds: float  # The client checks that each chunk is still there.
+    chunk_seconds: float  # A worker checks that each chunk is still there.
     read_bandwidth: float  # Bytes a second, of one device.
     link_bandwidth: float  # To the client.
     worker_seconds: float = 0  # The client writes to each further worker, and reads its reply.
@@ -58,7 +58,6 @@ class CostModel:
             + load.chunks * self.chunk_seconds
             + load.bytes_read / (devices * self.read_bandwidth)
             + load.bytes_to_client / self.link_bandwidth
-            + (load.peers > 1) * round_trip
             + (load.peers - 1) * self.peer_seconds
             + load.bytes_between_workers / load.workers * self.peer_byte_seconds
         )

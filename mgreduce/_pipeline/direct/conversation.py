@@ -16,12 +16,13 @@ from distributed.comm import Comm
 from distributed.core import clean_exception
 
 from mgreduce._pipeline.direct.messages import (
-    OPERATION,
-    Message,
+    REDUCE,
     Order,
+    Reply,
     all_or_none,
+    ask,
     carries_gpu_arrays,
-    opening,
+    receive,
 )
 from mgreduce._pipeline.direct.plan import Obstacle
 from mgreduce._pipeline.direct.service import install
@@ -29,6 +30,8 @@ from mgreduce._pipeline.direct.service import install
 _WATCH_SECONDS = 0.25
 # A worker that has just answered through the scheduler answers us as soon, if we can reach it.
 _GREETING_SECONDS = 0.5
+# The caller has its results by then, and doesn't have to wait for the interpreter.
+_RELEASE_SECONDS = 0.002
 _T = TypeVar("_T")
 
 
@@ -43,6 +46,7 @@ class _Contacts:
         self.patient = True
         # A merge holds a connection to each worker while it waits, and there are only so many.
         self.merging = asyncio.Lock()
+        self.releases: set[asyncio.Future[None]] = set()  # the event loop doesn't hold its tasks
 
 
 _contacts: WeakKeyDictionary[Client, _Contacts] = WeakKeyDictionary()
@@ -53,7 +57,7 @@ def converse(
     orders: Mapping[str, list[Order]],
     pickled_job: Callable[[str], bytes],
     takes_gpu: bool,
-) -> dict[str, Message]:
+) -> dict[str, Reply]:
     """Each worker's reply. Raises `Obstacle`, or a worker's own error."""
     loop: Any = client.loop
     work = _watched(client, orders.keys(), _converse(client, orders, pickled_job, takes_gpu))
@@ -96,48 +100,54 @@ async def _converse(
     orders: Mapping[str, list[Order]],
     pickled_job: Callable[[str], bytes],
     takes_gpu: bool,
-) -> dict[str, Message]:
+) -> dict[str, Reply]:
     contacts = _contacts.get(client) or _contacts.setdefault(client, _Contacts())
     identities = await _identities(client, contacts, orders.keys())
     peers = {at for at, own in orders.items() if any(o.finisher == "peers" for o in own)}
     if len(peers) > client.rpc.limit // 2:
         raise Obstacle("the client's connection_limit is too low for so many workers")
-    call, everyone = (uuid.uuid4().hex, asyncio.Barrier(len(peers))) if peers else ("", None)
+    call, comms = uuid.uuid4().hex if peers else "", {}
 
-    async def talk(address: str) -> Message:
+    async def talk(address: str) -> Reply:
+        comm = comms[address] = await client.rpc.connect(address)
         on_gpu = takes_gpu and carries_gpu_arrays(address)
-        comm = await client.rpc.connect(address)
-        try:
-            reply = await _ask(comm, opening(identities[address], call, orders[address], on_gpu))
-            if reply and "unknown" in reply:
-                reply = await _ask(comm, [pickled_job(token) for token in reply["unknown"]])
-            if reply is None or reply.get("stranger"):
-                contacts.greetings.pop(address, None)  # a new worker has taken the address
-            elif everyone and address in peers:
-                if "arrays" in reply:
-                    await everyone.wait()
-                await comm.write("release")
-        except BaseException:
-            comm.abort()  # which also tells the worker to drop what it holds
-            raise
-        finally:
-            client.rpc.reuse(address, comm)
+        reply = await ask(comm, REDUCE, identities[address], call, orders[address], on_gpu)
+        if reply.unknown:
+            await comm.write([pickled_job(token) for token in reply.unknown])
+            reply = await receive(comm)
+        if address not in peers:
+            client.rpc.reuse(address, comms.pop(address))
+        if reply.stranger:
+            contacts.greetings.pop(address, None)  # a new worker has taken the address
         return _checked(reply)
 
-    async with contacts.merging if peers else nullcontext():
-        return dict(zip(orders, await all_or_none([*map(talk, orders)]), strict=True))
+    try:
+        async with contacts.merging if peers else nullcontext():
+            replies = await all_or_none([*map(talk, orders)])
+    except BaseException:
+        for address, comm in comms.items():
+            comm.abort()  # which also tells the worker to drop what it holds
+            client.rpc.reuse(address, comm)
+        raise
+    if comms:
+        contacts.releases.add(releasing := asyncio.ensure_future(_release(client, comms)))
+        releasing.add_done_callback(contacts.releases.discard)
+    return dict(zip(orders, replies, strict=True))
 
 
-async def _ask(comm: Comm, message: Any) -> Any:
-    await comm.write(message, on_error="raise")
-    return await comm.read()
+async def _release(client: Client, comms: Mapping[str, Comm]) -> None:
+    await asyncio.sleep(_RELEASE_SECONDS)
+    for address, comm in comms.items():
+        with suppress(OSError):
+            await comm.write("release")
+        client.rpc.reuse(address, comm)
 
 
-def _checked(reply: Message | None) -> Message:
-    if reply is None or "obstacle" in reply:
-        raise Outdated(reply["obstacle"] if reply else "a worker has been restarted")
-    if "arrays" not in reply:
-        _, error, traceback = clean_exception(**reply.get("error", reply))
+def _checked(reply: Reply) -> Reply:
+    if reply.obstacle or reply.stranger:
+        raise Outdated(reply.obstacle or "a worker has been restarted")
+    if reply.error:
+        _, error, traceback = clean_exception(**reply.error)
         assert error is not None
         raise error.with_traceback(traceback)
     return reply
@@ -177,9 +187,10 @@ async def _still_pending(
 
 async def _greet(client: Client, address: str, identity: str) -> str | None:
     """Through a tunnel, the same address may be quite another server."""
-    try:
-        ask = getattr(client.rpc(address), OPERATION)
-        reply = await ask(request=opening(identity, "", [], False)["request"])
-    except Exception:
-        return None
-    return identity if reply and "arrays" in reply else None
+    with suppress(Exception):
+        comm = await client.rpc.connect(address)
+        try:
+            return None if (await ask(comm, REDUCE, identity, "", [], False)).stranger else identity
+        finally:
+            client.rpc.reuse(address, comm)
+    return None

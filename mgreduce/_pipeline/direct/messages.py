@@ -1,8 +1,6 @@
-"""What a client and a worker say to each other.
+"""What a client and a worker say to each other, and how arrays travel with it.
 
-  client: the orders          worker: "unknown", if it lacks their jobs
-client: those jobs          worker: "arrays" and "folded", or "obstacle", or "error"
-
+The client sends its orders. A worker that lacks their jobs asks for them first, and then replies.
 Workers that share a large output chunk each fetch their share of the others' partials before they
 reply. They hold their own until the client, having heard from all, says "release" or hangs up.
 """
@@ -13,16 +11,16 @@ from collections.abc import Coroutine, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from distributed.comm import Comm, CommClosedError
 from distributed.protocol import to_serialize
 
+from mgreduce._backends import moving
 from mgreduce._core.request import Array
 from mgreduce._pipeline.direct.plan import Finisher
 
-OPERATION = "mgreduce_reduce"
+REDUCE, SHARES = "mgreduce_reduce", "mgreduce_shares"
 # Up to here a copy is quicker than Dask's serializer, which takes 0.3 ms there and back.
 _MOST_INLINE_BYTES = 32 << 10
-
-Message = dict[str, Any]
 
 
 class Order(NamedTuple):
@@ -34,6 +32,17 @@ class Order(NamedTuple):
     position: int  # this worker's, among the peers
 
 
+class Reply(NamedTuple):
+    """With none of the last four fields set, the orders were carried out."""
+
+    arrays: dict[int, list[Array]]  # by slot
+    folded: Sequence[bytes] = ()  # for each order, its chunks' numbers
+    unknown: Sequence[str] = ()  # the tokens of jobs that the worker needs first
+    obstacle: str = ""
+    error: dict[str, Any] | None = None  # as Dask sends a task's
+    stranger: bool = False  # whether it isn't the worker that was meant
+
+
 def share_of(size: int, position: int, peers: int) -> slice:
     """Of a flattened output chunk."""
     return slice(size * position // peers, size * (position + 1) // peers)
@@ -43,26 +52,62 @@ def carries_gpu_arrays(address: str) -> bool:
     return address.startswith("ucx")
 
 
-def opening(identity: str, call: str, orders: list[Order], takes_gpu: bool) -> Message:
+async def ask(comm: Comm, operation: str, *arguments: Any) -> Reply:
     # As bytes, since Dask weighs every item of a message in Python.
-    return {"op": OPERATION, "request": pickle.dumps((identity, call, orders, takes_gpu))}
+    await comm.write({"op": operation, "request": pickle.dumps(arguments)})
+    return await receive(comm)
 
 
-def packed(arrays: Sequence[Array]) -> list[Any]:
-    """Keep these in lists: an inproc:// connection doesn't look for arrays inside tuples."""
-    return [
-        (array.shape, array.dtype.str, array.tobytes())
-        if array.nbytes <= _MOST_INLINE_BYTES
-        else to_serialize(array)
-        for array in arrays
-    ]
+async def send(comm: Comm, reply: Reply) -> None:
+    """Its arrays are as `moving.for_sending` leaves them."""
+    on_host, on_gpu = [], []
+
+    def described(array: Array) -> tuple[Any, ...]:
+        if moving.is_on_gpu(array):
+            on_gpu.append(array)
+        elif array.nbytes > _MOST_INLINE_BYTES:
+            on_host.append(to_serialize(array))
+            return ()
+        return array.shape, array.dtype.str, None if moving.is_on_gpu(array) else array.tobytes()
+
+    forms = {slot: [*map(described, arrays)] for slot, arrays in reply.arrays.items()}
+    await comm.write([pickle.dumps((forms, *reply[1:])), *on_host], on_error="raise")
+    for array in on_gpu:
+        await _over_ucx(comm, "send", array)
 
 
-def unpacked(items: Sequence[Any]) -> list[Array]:
-    return [
-        np.ndarray(item[0], item[1], bytearray(item[2])) if isinstance(item, tuple) else item
-        for item in items
-    ]
+async def receive(comm: Comm) -> Reply:
+    if not isinstance(message := await comm.read(), list | tuple):
+        # Dask's own answer, from a server that doesn't have our operation, or has blocked it.
+        return Reply({}, stranger=True)
+    (forms, *others), on_host, on_gpu = pickle.loads(message[0]), iter(message[1:]), []
+
+    def made(form: tuple[Any, ...]) -> Array:
+        if not form:
+            return next(on_host)
+        shape, dtype, content = form
+        if content is not None:
+            return np.ndarray(shape, dtype, bytearray(content))
+        on_gpu.append(moving.empty(shape, np.dtype(dtype), on_gpu=True))
+        return on_gpu[-1]
+
+    arrays = {slot: [*map(made, own)] for slot, own in forms.items()}
+    for array in on_gpu:
+        # UCX knows no streams, and queued work may still use memory that the pool hands out.
+        await _over_ucx(comm, "recv", moving.finished(array))
+    return Reply(arrays, *others)
+
+
+async def _over_ucx(comm: Any, direction: str, array: Array) -> None:
+    """Through the connection's endpoint, so that the array lands in memory from CuPy's pool.
+
+    Dask would allocate and free each array with CUDA itself, which takes longer than the transfer.
+    """
+    try:
+        await getattr(comm.ep, direction)(array.reshape(-1).view(np.uint8))
+    except Exception as error:
+        comm.abort()
+        raise CommClosedError(f"UCX could not {direction} an array: {error!r}") from error
 
 
 async def all_or_none(coroutines: list[Coroutine[Any, Any, Any]]) -> list[Any]:

@@ -3,7 +3,6 @@
 import uuid
 from itertools import chain
 from math import isnan, prod
-from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 import dask
@@ -75,7 +74,8 @@ def plan(reduction: Reduction) -> list[Portion]:
     if client.direct_to_workers is False:
         raise Obstacle("the client has direct_to_workers=False")
     for source in reduction.residents:
-        if set(map(attrgetter("status"), source.futures.flat)) != {"finished"}:
+        # Only to save a vain attempt. The workers look for every chunk.
+        if not source.futures.flat[0].status == source.futures.flat[-1].status == "finished":
             raise Obstacle("some chunks are not there yet, or are lost")
         source.locate_missing()
     return reduction.remembered(_plan, reduction.device)

@@ -12,7 +12,7 @@ from distributed.protocol.pickle import dumps
 from mgreduce._backends import dispatch, moving
 from mgreduce._core.request import Array
 from mgreduce._pipeline.direct.conversation import Outdated, converse
-from mgreduce._pipeline.direct.messages import Order, share_of, unpacked
+from mgreduce._pipeline.direct.messages import Order, share_of
 from mgreduce._pipeline.direct.plan import Obstacle, Portion, client_of, job_for, plan
 from mgreduce._pipeline.reduction import Reduction
 from mgreduce._pipeline.shortcuts import Shortcut
@@ -146,7 +146,7 @@ def _round_trip(
         return []
     sent: dict[tuple[int, str], Sequence[Array]] = {}
     for worker, reply in replies.items():
-        sent |= {(number, worker): unpacked(arrays) for number, arrays in reply["arrays"]}
-        for order, numbers in zip(orders[worker], reply["folded"], strict=True):
+        sent |= {(number, worker): arrays for number, arrays in reply.arrays.items()}
+        for order, numbers in zip(orders[worker], reply.folded, strict=True):
             slots[order.slot].outputs.folded.append(numbers)
     return [[sent[n, part.worker] for part in slot.portion.parts] for n, slot in enumerate(slots)]
