@@ -134,18 +134,15 @@ def _reduce_array(
             own = {k: v for k, v in options.items() if k != "fill_value"}
             found |= _reduce_array(array, rest, dims, skipna, weights, keep_attrs, own)
             return {name: found[name] for name in names}
-        array = xr.broadcast(array, weights)[0]
+        array = xr.broadcast(array.copy(deep=False, data=_plain(array.data)), weights)[0]
     lined_up = None if weights is None else _lined_up(weights, array)
     if isinstance(options.get("where"), xr.DataArray):
         options = options | {"where": _lined_up(options["where"], array)}
     dims = [name for name in dims if name in array.dims]
     # xarray leaves NaN as it is in an array that has none of the dimensions.
     untouched = array.ndim > 0 and not dims and weights is None
-    data = _plain(array.data)
+    data, axes = _plain(array.data), array.get_axis_num(dims)
     skips = skipna is not False and data.dtype.kind in "fc" and not untouched
-    if skips and _is_nullable(array) and {"any", "count_nonzero"} & {*names}:
-        # NaN is true, and a missing value is not.
-        options = options | {"where": (data == data) & options.get("where", True)}
     if untouched and options.get("min_count"):
         options = options | {"min_count": 0}
     # xarray puts the dimensions back itself.
@@ -154,7 +151,10 @@ def _reduce_array(
     with warnings.catch_warnings():
         # To xarray, a slice with no values is ordinary.
         warnings.filterwarnings("ignore", "Mean of empty|All-NaN|Degrees of", RuntimeWarning)
-        values = _compute(data, names, array.get_axis_num(dims), skips, lined_up, options)
+        values = _compute(data, names, axes, skips, lined_up, options)
+    if _is_nullable(array) and (truths := [n for n in names if n in ("any", "count_nonzero")]):
+        # NaN is true, and a missing value is not.
+        values |= _stats(np.nan_to_num(data), truths, axes, options)
     return {
         name: array.reduce(lambda *_, own=own, **__: own, dims, **labels)
         for name, own in values.items()

@@ -192,3 +192,19 @@ def test_nullable_numbers(dtype):
 def test_nullable_without_gaps_stays_exact_and_a_gap_is_not_true():
     assert xr.DataArray(pd.array([2**60, 1], "Int64")).mgreduce.sum().item() == 2**60 + 1
     assert not xr.DataArray(pd.array([False, None], "boolean")).mgreduce.any()
+
+
+def test_a_gap_in_nullable_numbers_is_not_true_in_any_company():
+    data = xr.DataArray(pd.array([0, None, 5], "Int64"), dims="x")
+    found = data.mgreduce.stats(["any", "count_nonzero", "max", "std"], ddof=1)
+    assert [found[name].item() for name in found] == [True, 1, 5, pytest.approx(12.5**0.5)]
+    assert data.mgreduce.count_nonzero(skipna=False) == 1
+    beside = xr.Dataset({"flag": data, "rain": ("t", [1.0])}).mgreduce.any("t")
+    assert beside.flag.values.tolist() == [False, False, True]
+
+
+def test_nullable_numbers_without_the_dimension_of_the_weights():
+    data = xr.Dataset({"rain": ("t", [1.0, 4.0]), "area": ("x", pd.array([3, None], "Int64"))})
+    found = data.mgreduce.mean("t", weights=xr.DataArray([2.0, 1.0], dims="t"))
+    assert found.rain == 2
+    np.testing.assert_array_equal(found.area, [3, np.nan])
