@@ -124,8 +124,8 @@ class TestSeries:
                 assert tiff.is_micromanager
         (tmp_path / "NDTiff.index").write_bytes(index)
         assert_holds(tmp_path / "a.tif", STACK)
-        with pytest.warns(UserWarning, match="whole set of files"):
-            describe(tmp_path)
+        with pytest.warns(UserWarning, match="starts with a.tif, which .*whole set of files"):
+            open_volume(tmp_path)
 
     @pytest.mark.parametrize("compression", [None, "zlib"])
     @pytest.mark.parametrize("shape", [(3, 20, 37), (3, 2, 20, 37), (3, 1, 20, 37), (3, 1, 7)])
@@ -303,6 +303,12 @@ class TestValues:
         for scale in (2, 3):
             write_tiff(path, PAGE, append=True, extratags=gdal_tags(scales=[scale]), **PLAIN)
         assert_warns_and_holds(path, "pages that differ", np.stack([PAGE * 2.0] * 2))
+
+    def test_a_series_gives_only_its_own_warnings(self, path):
+        write_tiff(path, PAGE, extratags=gdal_tags("none"))
+        write_tiff(path, PAGE[:2], append=True)
+        assert_warns_and_holds(path, "variable '0' has GDAL nodata 'none'", PAGE, var="0")
+        assert_holds(path, PAGE[:2], var="1")
 
     def test_files_that_gdal_keeps_beside_an_image(self, path):
         write_tiff(path, PAGE)

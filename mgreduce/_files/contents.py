@@ -33,7 +33,7 @@ class Variable:
     calendar: str | None = None
     # It serves another variable, as coordinates, labels or a smaller copy do.
     auxiliary: bool = False
-    # What the file says of its values and we don't apply, each as the end of a warning.
+    # What the file says of its values and we don't apply, each as the end of a warning on opening.
     unapplied: tuple[str, ...] = ()
     valid_range: ValidRange | None = None
 
@@ -104,8 +104,5 @@ class Contents:
         return f"{shown} and {hidden:,} more" if hidden > 0 else shown
 
 
-def single_array(
-    path: Path, format_name: str, source: StoredArray, axes: Sequence[str | None] | None = None
-) -> Contents:
-    names = (None,) * len(source.shape) if axes is None else tuple(axes)
-    return Contents(path, format_name, [Variable(UNNAMED, source, names)])
+def single_array(path: Path, format_name: str, source: StoredArray) -> Contents:
+    return Contents(path, format_name, [Variable(UNNAMED, source, (None,) * len(source.shape))])

@@ -1,7 +1,6 @@
 """What a reader raises when a file is at fault, in words that are safe to print."""
 
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,12 +12,6 @@ def printable(text: object) -> str:
     if isinstance(text, bytes):
         text = text.decode(errors="backslashreplace")
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
-
-
-def warn_about(path: Path, caveats: Iterable[str]) -> None:
-    """For a reader to call. Each caveat ends a sentence that begins with the file's name."""
-    for caveat in caveats:
-        warnings.warn(printable(f"{path} {caveat}"), stacklevel=5)
 
 
 class UnreadableFileError(OSError, ValueError):

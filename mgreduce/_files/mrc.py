@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from mgreduce._files.contents import Contents, single_array
-from mgreduce._files.errors import UnreadableFileError, warn_about
+from mgreduce._files.contents import UNNAMED, Contents, Variable
+from mgreduce._files.errors import UnreadableFileError
 from mgreduce._files.gzipped import open_run, read_head
 from mgreduce._files.libraries import import_for
 from mgreduce._files.stamp import Stamp
@@ -51,6 +51,7 @@ def read_mrc(path: Path) -> Contents:
         )
     shape = tuple(map(int, mrcfile.utils.data_shape_from_header(header)))
     dtype = mrcfile.utils.data_dtype_from_header(header)
+    unapplied: tuple[str, ...] = ()
     if header.mode == 0:
         mark, flags = struct.unpack_from(f"{_byte_order(head)}2i", head, IMOD_OFFSET)
         by_imod = mark == IMOD_STAMP
@@ -60,9 +61,10 @@ def read_mrc(path: Path) -> Contents:
         )
         dtype = np.dtype("u1" if unsigned else "i1")
         if by_imod and flags & IMOD_4_BIT:
-            warn_about(path, ["holds two 4-bit values in each byte, which are not unpacked"])
+            unapplied = ("holds two 4-bit values in each byte, which are not unpacked",)
     source = open_run(stamp, gzipped, HEADER_BYTES + int(header.nsymbt), shape, dtype, "C")
-    return single_array(path, "MRC", source, _axes(header)[-len(shape) :])
+    axes = _axes(header)[-len(shape) :]
+    return Contents(path, "MRC", [Variable(UNNAMED, source, axes, unapplied=unapplied)])
 
 
 def _byte_order(head: bytes) -> str:

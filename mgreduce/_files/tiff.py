@@ -14,7 +14,7 @@ import numpy as np
 
 from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.contiguous import ContiguousSource
-from mgreduce._files.errors import UnreadableFileError, blamed_on, warn_about
+from mgreduce._files.errors import UnreadableFileError, blamed_on
 from mgreduce._files.gzipped import read_head
 from mgreduce._files.libraries import import_for
 from mgreduce._files.source import StoredArray
@@ -35,17 +35,15 @@ def is_tiff(head: bytes) -> bool:
 
 
 def read_tiff(path: Path) -> Contents:
-    contents, caveats = _read(path, path)
-    warn_about(path, caveats)
-    return contents
+    return _read(path, path)
 
 
-def read_alone(path: Path) -> tuple[Contents, list[str]]:
-    """The file's own pages, even if its OME metadata names other files, and their caveats."""
+def read_alone(path: Path) -> Contents:
+    """The file's own pages, even if its OME metadata names other files."""
     return _read(path, path, is_ome=False)
 
 
-def _read(path: Path, opened: Path, **options: Any) -> tuple[Contents, list[str]]:
+def _read(path: Path, opened: Path, **options: Any) -> Contents:
     """The images of `path`, going by the metadata of `opened`, which may be another of its set."""
     stamp_of, caveats = functools.cache(Stamp.of), sidecar_caveats(path)
     stamp_of(path)  # Before its tags are read, so that any later change shows.
@@ -76,11 +74,12 @@ def _read(path: Path, opened: Path, **options: Any) -> tuple[Contents, list[str]
             try:
                 return _read_ome_set(own, tiff.ome_metadata)
             except (OSError, ValueError, ElementTree.ParseError) as error:
-                caveats.append(f"is read as its own pages, without its OME metadata: {error}")
-    return own, list(dict.fromkeys(caveats))
+                why = f"is read as its own pages, without its OME metadata: {error}"
+                variables = [replace(v, unapplied=(*v.unapplied, why)) for v in variables]
+    return replace(own, variables=variables)
 
 
-def _read_ome_set(own: Contents, xml: str) -> tuple[Contents, list[str]]:
+def _read_ome_set(own: Contents, xml: str) -> Contents:
     """A file of a set may only name the one that holds the metadata, as XML or in a TIFF."""
     path, stub = own.path, ElementTree.fromstring(xml).find("{*}BinaryOnly")
     if stub is None:
@@ -90,12 +89,12 @@ def _read_ome_set(own: Contents, xml: str) -> tuple[Contents, list[str]]:
         raise ValueError(f"that is in {holder}, which was not found")
     with blamed_on(holder, "an OME set"):
         if is_tiff(read_head(holder)[0]):
-            whole, caveats = _read(path, holder)
+            whole = _read(path, holder)
         else:
-            whole, caveats = _read(path, path, omexml=holder.read_text("utf-8-sig"))
+            whole = _read(path, path, omexml=holder.read_text("utf-8-sig"))
     taken = {variable.name for variable in whole.variables}
     others = [replace(v, auxiliary=True) for v in own.variables if v.name not in taken]
-    return replace(whole, variables=[*whole.variables, *others]), caveats
+    return replace(whole, variables=[*whole.variables, *others])
 
 
 def _file_of(page: Any) -> Path:
@@ -157,7 +156,7 @@ def _variables(
         keyframe = series.keyframe
         if keyframe.dtype is None or series.transform is not None:
             raise ValueError("its kind of pixel is not supported")
-        meaning = meaning_of(series, caveats)
+        meaning = meaning_of(series, own := [*caveats])
         stored, chunks = _stored(series, stamp_of, meaning.nodata[0] if meaning.nodata else 0)
         source = with_meaning(stored, keyframe, meaning, masks.get(id(series)))
         axes = tuple(
@@ -169,7 +168,8 @@ def _variables(
         auxiliary = (
             keyframe.is_reduced or keyframe.is_mask or (stack is not None and name != UNNAMED)
         )
-        variables.append(Variable(name, source, axes, chunks, auxiliary=auxiliary))
+        variable = Variable(name, source, axes, chunks, auxiliary=auxiliary)
+        variables.append(replace(variable, unapplied=tuple(dict.fromkeys(own))))
     return variables
 
 

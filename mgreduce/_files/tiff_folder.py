@@ -8,10 +8,11 @@ from typing import Self
 
 import numpy as np
 
+from mgreduce._core.errors import report
 from mgreduce._core.unread import Box, box_shape
 from mgreduce._files.chunking import join_for_decoding
 from mgreduce._files.contents import UNNAMED, Contents, Variable
-from mgreduce._files.errors import UnreadableFileError, blamed_on, warn_about
+from mgreduce._files.errors import UnreadableFileError, blamed_on, printable
 from mgreduce._files.stamp import Stamp
 from mgreduce._files.tiff import is_tiff, read_alone
 
@@ -29,7 +30,7 @@ class TiffFolderSource:
     slice_chunks: tuple[int, ...] | None
     first_name: str
     # The first file's, which were given on opening, so that the others need not repeat them.
-    caveats: tuple[str, ...]
+    unapplied: tuple[str, ...]
 
     def __dask_tokenize__(self) -> object:
         return repr(self)
@@ -48,7 +49,7 @@ class TiffFolderSource:
         for z, out in enumerate(box, slices[0].start):
             path = self.files[z].path
             with self.files[z].reading("TIFF"):
-                image, caveats = _only_image(path)
+                image = _only_image(path)
                 source = image.source
                 if (source.shape, source.dtype) != (self.shape[1:], self.dtype):
                     raise UnreadableFileError(
@@ -56,7 +57,9 @@ class TiffFolderSource:
                         f"first slice, {self.first_name}, has {self.shape[1:]} and {self.dtype}"
                     )
                 out[...] = source.read(slices[1:])
-            warn_about(path, (caveat for caveat in caveats if caveat not in self.caveats))
+            for feature in image.unapplied:
+                if feature not in self.unapplied:
+                    report(UserWarning, printable(f"{path} {feature}"))
         return box
 
 
@@ -65,13 +68,14 @@ def read_tiff_folder(folder: Path) -> Contents:
     if not paths:
         raise UnreadableFileError(f"{folder} is a folder with neither Zarr metadata nor TIFF files")
     files = dict(enumerate(map(Stamp.of, paths)))
-    first, caveats = _only_image(paths[0])
-    warn_about(paths[0], caveats)
+    first, name = _only_image(paths[0]), paths[0].name
     shape, dtype = (len(paths), *first.source.shape), first.source.dtype
-    source = TiffFolderSource(files, shape, dtype, first.stored_chunks, paths[0].name, (*caveats,))
+    source = TiffFolderSource(files, shape, dtype, first.stored_chunks, name, first.unapplied)
     axes = ("z" if set(first.axes) <= set("yxsc") else None, *first.axes)
     stored = first.stored_chunks and (1, *first.stored_chunks)
-    return Contents(folder, "TIFF slices", [Variable(UNNAMED, source, axes, stored)])
+    unapplied = tuple(f"starts with {name}, which {feature}" for feature in first.unapplied)
+    variable = Variable(UNNAMED, source, axes, stored, unapplied=unapplied)
+    return Contents(folder, "TIFF slices", [variable])
 
 
 def _is_slice(path: Path) -> bool:
@@ -93,9 +97,9 @@ def _natural_order(path: Path) -> tuple[list[str | int], str]:
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], path.name
 
 
-def _only_image(path: Path) -> tuple[Variable, list[str]]:
+def _only_image(path: Path) -> Variable:
     with blamed_on(path, "TIFF"):
-        contents, caveats = read_alone(path)
+        contents = read_alone(path)
     if contents.default is None:
         raise UnreadableFileError(f"{path} holds several series, so it cannot be one slice")
-    return contents.default, caveats
+    return contents.default

@@ -1,14 +1,14 @@
 """`open_volume`: a file as a Dask array."""
 
 import os
-import warnings
 from dataclasses import replace
 from typing import Any
 
 import dask.array as da
 from numpy.typing import DTypeLike
 
-from mgreduce._files.contents import Contents, Variable
+from mgreduce._core.errors import report
+from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.errors import UnreadableFileError, printable
 from mgreduce._files.formats import read_contents
 from mgreduce._files.keyword_spelling import switched_on
@@ -64,18 +64,20 @@ def open_volume(
 def choose_variable(contents: Contents, var: str | None, valid_range: bool) -> Variable:
     """The variable to read, with a warning for whatever of its meaning is not applied."""
     variable = contents.select(var)
-    subject = f"{printable(contents.path)}: variable '{variable.name}'"
+    subject = printable(contents.path)
+    if variable.name != UNNAMED or len(contents.variables) > 1:
+        subject += f": variable '{variable.name}'"
     for feature in variable.unapplied:
-        warnings.warn(f"{subject} {feature}", stacklevel=3)
+        report(UserWarning, f"{subject} {printable(feature)}")
     if variable.valid_range and valid_range:
         try:
             return replace(variable, source=variable.valid_range.apply())
         except ValueError as error:
             raise UnreadableFileError(f"{subject} cannot be limited: {error}") from error
     if variable.valid_range:
-        warnings.warn(
+        report(
+            UserWarning,
             f"{subject} has {variable.valid_range.attributes}, and values outside are read as "
             f"data: give {switched_on('valid_range')} to make them NaN",
-            stacklevel=3,
         )
     return variable
