@@ -10,6 +10,7 @@ import pytest
 from command_line import reduce, reduce_to_json, refusal, run
 from sample_files import WRITERS, volume, write_hdf5, write_netcdf, write_npy
 
+import mgreduce
 from mgreduce._cli import main, workers
 from mgreduce._statistics.table import STATISTICS
 
@@ -40,10 +41,8 @@ def test_every_statistic(tmp_path):
     flags = " ".join(f"--stat {name}" for name in STATISTICS)
     found = reduce_to_json(write_npy(tmp_path / "in", data), f"{flags} --axis 0")
     assert list(found) == list(STATISTICS)
-    rms = np.sqrt(np.mean(data**2, axis=0))
-    others = {"rms": rms, "nanrms": rms, "count": [3] * 4}
     for name, values in found.items():
-        expected = others[name] if name in others else getattr(np, name)(data, axis=0)
+        expected = getattr(np if hasattr(np, name) else mgreduce, name)(data, axis=0)
         np.testing.assert_allclose(values, expected, rtol=1e-13, err_msg=name)
 
 
@@ -223,7 +222,8 @@ def test_other_bad_files(tmp_path):
     for name in ("a.npy", "b.npy"):
         assert re.search(f"{name}.*pickle", refusal(tmp_path / name))
     np.save(tmp_path / "records.npy", np.zeros(3, "i4,f4"))
-    assert "records.npy cannot be reduced" in refusal(tmp_path / "records.npy")
+    said = refusal(tmp_path / "records.npy")
+    assert said.endswith("records.npy cannot be reduced: 'data' holds records, not numbers\n")
     np.save(tmp_path / "nan.npy", [np.nan])
     assert "All-NaN" in refusal(tmp_path / "nan.npy", "--stat nanargmax")
 

@@ -15,7 +15,7 @@ import mgreduce
 from mgreduce._cli import on_cluster, on_threads
 from mgreduce._cli.axes import choose_axes
 from mgreduce._cli.delivery import Delivery
-from mgreduce._cli.errors import opening_file, reducing
+from mgreduce._cli.errors import CommandError, opening_file, reducing
 from mgreduce._cli.progress import Progress
 from mgreduce._cli.raw_options import raw_options
 from mgreduce._cli.result_layout import result_layout
@@ -47,6 +47,8 @@ def _reduce(arguments: argparse.Namespace, names: Sequence[str]) -> None:
             path, var=arguments.var, valid_range=valid_range, **raw_options(arguments)
         )
         weights, weight_files = open_weights(path, arguments.weights, volume, valid_range)
+    if volume.array.dtype.names:  # The library's advice is for Python.
+        raise CommandError(f"{path} cannot be reduced: '{volume.name}' holds records, not numbers")
     axes = choose_axes(path, volume, arguments.axis)
     workers = choose_workers(arguments, int(volume.array.nbytes))
     stats = partial(
