@@ -4,6 +4,7 @@ import os
 import pickle
 import subprocess
 import sys
+from collections import deque
 
 import dask.array as da
 import emulation
@@ -23,7 +24,7 @@ GRID = np.arange(24.0).reshape(4, 6)
 
 def test_nested_lists_of_dask_arrays_stay_lazy():
     row = da.from_array(GRID[0], 2)
-    total = mgreduce.sum([[row, GRID[1]], (row * 2, row)], axis=(0, 1))
+    total = mgreduce.sum([[row, GRID[1]], deque((row * 2, row))], axis=(0, 1))
     assert isinstance(total, da.Array)
     np.testing.assert_array_equal(total.compute(), 4 * GRID[0] + GRID[1])
     picked = mgreduce.sum(GRID[:2], where=[row > 2, row < 1])

@@ -92,7 +92,7 @@ def test_a_users_mypy_sees_the_signatures(wheel, tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(site)
     lines = ["import mgreduce", "mgreduce.std([1], axsi=0)", "mgreduce.summ([1])"]
-    lines += ["mgreduce.max([1], device='cuda')", "mgreduce.std([1], axis=0, ddof=1)"]
+    lines += ["mgreduce.max([1], device='cuda')", "mgreduce.std([1], axis=[0], ddof=1)"]
     lines += [f"mgreduce.{name}" for name in mgreduce.__all__]
     (tmp_path / "user.py").write_text("\n".join(lines))
     command = [sys.executable, "-m", "mypy", "--python-executable", "env/bin/python", "user.py"]

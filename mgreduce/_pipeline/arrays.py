@@ -1,5 +1,6 @@
 """Takes arrays in from any library, and hands results back to the host."""
 
+from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from mgreduce._pipeline.shortcuts import follow
 
 KnownShape = tuple[int | None, ...]
 
+_SEQUENCES = (list, tuple, deque)
 _DLPACK_GPU_DEVICES = (2, 13)  # kDLCUDA and kDLCUDAManaged
 _QUERY_PLANNING = (
     "mgreduce doesn't support Dask's experimental array.query-planning. Turn that setting off "
@@ -52,15 +54,15 @@ def _holds_dask(items: Sequence[Any]) -> bool:
     kinds = set(map(type, items))  # long lists of numbers are the usual case
     if any(hasattr(kind, "__dask_graph__") for kind in kinds):
         return any(is_dask_collection(item) or _is_lazy_list(item) for item in items)
-    return any(issubclass(kind, list | tuple) for kind in kinds) and any(map(_is_lazy_list, items))
+    return any(issubclass(kind, _SEQUENCES) for kind in kinds) and any(map(_is_lazy_list, items))
 
 
 def _is_lazy_list(value: Any) -> bool:
-    return isinstance(value, list | tuple) and _holds_dask(value)
+    return isinstance(value, _SEQUENCES) and _holds_dask(value)
 
 
 def _as_dask_array(value: Any) -> da.Array:
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return da.stack([da.asanyarray(as_array(item)) for item in value])
     if type(value).__module__.startswith("xarray.") and hasattr(type(value), "data"):
         return as_array(value.data)

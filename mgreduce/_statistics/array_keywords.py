@@ -7,7 +7,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from mgreduce._core.request import Array, Shape
 from mgreduce._pipeline.arrays import KnownShape, as_array, known_shape
-from mgreduce._statistics.axes import Axis
+from mgreduce._statistics.axes import PlainAxis
 
 
 def as_where(where: Any, shape: KnownShape) -> Array:
@@ -23,7 +23,7 @@ def as_centre(mean: Any, shape: KnownShape) -> Array:
     return _broadcastable("mean", as_array(mean), shape)
 
 
-def as_weights(weights: Any, shape: KnownShape, axis: Axis) -> Array:
+def as_weights(weights: Any, shape: KnownShape, axis: PlainAxis) -> Array:
     weights = as_array(weights)
     if not (0 < weights.ndim < len(shape) or _is_transposed(known_shape(weights), shape, axis)):
         return _broadcastable("weights", weights, shape)
@@ -48,7 +48,7 @@ def _fits(own: KnownShape, whole: KnownShape) -> bool:
     )
 
 
-def _is_transposed(own: KnownShape, shape: KnownShape, axis: Axis) -> bool:
+def _is_transposed(own: KnownShape, shape: KnownShape, axis: PlainAxis) -> bool:
     """np.average reads weights in the order of `axis` whenever the shapes differ."""
     if own == shape or not isinstance(axis, tuple) or not len(axis) == len(own) == len(shape):
         return False

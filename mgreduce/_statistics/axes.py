@@ -1,17 +1,18 @@
 """Checks the arguments that every statistic shares."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import prod
-from typing import Any
+from typing import Any, SupportsIndex
 
 from numpy.lib.array_utils import normalize_axis_tuple
 
-Axis = int | tuple[int, ...] | None
+Axis = SupportsIndex | Sequence[SupportsIndex] | None  # as callers give it
+PlainAxis = int | tuple[int, ...] | None
 SplitEvery = int | Mapping[int, int] | None
 
 
-def hashable_axis(axis: Any) -> Axis:
+def hashable_axis(axis: Any) -> PlainAxis:
     """`axis` as plain ints, so that equal requests meet in a cache."""
     if axis is None or type(axis) is int:
         return axis
@@ -26,7 +27,7 @@ def _axis_number(number: Any) -> int:
     return operator.index(number)
 
 
-def reduced_axes(axis: Axis, ndim: int) -> tuple[int, ...]:
+def reduced_axes(axis: PlainAxis, ndim: int) -> tuple[int, ...]:
     # NumPy lets a scalar be reduced over axis 0 or -1.
     if axis is None or (ndim == 0 and axis in (0, -1)):
         return tuple(range(ndim))

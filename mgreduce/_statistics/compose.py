@@ -11,7 +11,7 @@ from mgreduce._core.dtypes import mask_dtype, supported
 from mgreduce._core.request import Alarm, Filter, Output, Part, Request, Result, Shape, Term
 from mgreduce._pipeline.arrays import KnownShape
 from mgreduce._pipeline.positions import index_layout
-from mgreduce._statistics.axes import Axis, reduced_axes
+from mgreduce._statistics.axes import PlainAxis, reduced_axes
 from mgreduce._statistics.formulas import Between
 from mgreduce._statistics.recipe_types import Check, Data, Operand, Recipe, Value
 from mgreduce._statistics.scalar_keywords import Options
@@ -44,7 +44,7 @@ class Job(NamedTuple):
     roles: tuple[str, ...]  # of the last inputs: "where", "weights" or "mean"
     shape: KnownShape
     grid: Shape | None  # the number of chunks on each axis, where some sizes are unknown
-    axis: Axis
+    axis: PlainAxis
     options: Options
     may_wait: bool  # whether it may synchronise with a GPU just to give a warning
 

@@ -15,7 +15,7 @@ from mgreduce._pipeline import positions
 from mgreduce._pipeline.arrays import as_array, is_lazy, is_masked, known_shape
 from mgreduce._pipeline.routes import choose_route
 from mgreduce._statistics.array_keywords import as_centre, as_weights, as_where
-from mgreduce._statistics.axes import Axis, SplitEvery, fan_in, hashable_axis
+from mgreduce._statistics.axes import Axis, PlainAxis, SplitEvery, fan_in, hashable_axis
 from mgreduce._statistics.compose import Job, Subject, compose
 from mgreduce._statistics.out import checked_out, deliver
 from mgreduce._statistics.scalar_keywords import (
@@ -87,7 +87,7 @@ def reduce_one(
 
 @lru_cache(maxsize=1024)
 def _plain_request(
-    name: str, dtype: np.dtype, shape: Shape, axis: Axis, options: Options
+    name: str, dtype: np.dtype, shape: Shape, axis: PlainAxis, options: Options
 ) -> Request | None:
     """The request for a GPU array, if its one output is the result with nothing to report."""
     job = Job(name, (name,), FIRST_INPUT, ((dtype, False),), (), shape, None, axis, options, False)
