@@ -219,6 +219,22 @@ def test_several_results_share_a_round_trip(client, monkeypatch):
     assert mgreduce.compute() == () and mgreduce.compute([1]) == ([1],)
 
 
+def test_operands_that_share_a_name_keep_their_own_values(client):
+    x = scattered(client, THIRDS)
+    with directly():
+        for mask in VOLUME > 0, VOLUME < 0:
+            where = da.from_array(mask, x.chunks, name="mask")
+            assert mgreduce.sum(x, where=where).compute() == VOLUME[mask].sum()
+
+
+def test_two_results_share_no_memory(client):
+    result = mgreduce.sum(scattered(client, THIRDS), 0)
+    with directly():
+        one, other = mgreduce.compute(result, mgreduce.to_host(result))
+    one += 1
+    assert equal(other, VOLUME.sum(0))
+
+
 def test_a_chunk_that_counts_twice_is_noticed(client, monkeypatch):
     x, real = scattered(client, THIRDS), run.job_for
     mgreduce.sum(x)  # notes the holders, before every worker has every chunk
@@ -247,6 +263,13 @@ class TestWhenTheGraphRuns:
             assert self.check(client, lambda f: f(x), "annotations") == VOLUME.sum()
         with dask.config.set(scheduler="sync"):
             assert "not the current scheduler" in mgreduce.explain(x)
+
+        class Wrapper:
+            def get(self, *arguments, **keywords):
+                return client.get(*arguments, **keywords)
+
+        with dask.config.set(scheduler=Wrapper().get):
+            assert mgreduce.sum(x).compute() == VOLUME.sum()
 
     def test_operands(self, client):
         x, mask = scattered(client, THIRDS), VOLUME > 0
@@ -427,14 +450,17 @@ def test_deleting_the_array_frees_the_workers_without_a_collection(client, finis
         gc.enable()
 
 
-def test_5000_calls_leak_nothing(client):
+def test_5000_calls_leak_nothing(client, monkeypatch):
     def live_objects_after(calls):
         for number in range(calls):
-            assert mgreduce.sum(x, initial=number % 400).compute() == total + number % 400
+            array = alone if number % 10 else shared
+            assert mgreduce.sum(array, initial=number % 400).compute() == total + number % 400
         gc.collect()
         return Counter(map(type, gc.get_objects()))
 
-    x, total = scattered(client, [0], chunks=-1), VOLUME.sum()
+    monkeypatch.setattr(plan, "_CLIENT_MERGE_BYTES", 0)
+    alone, total = scattered(client, [0], chunks=-1), VOLUME.sum()
+    shared = scattered(client, [0, 1], chunks=(4, -1, -1))
     before = live_objects_after(400)
     growth = live_objects_after(5000) - before
     assert growth[Future] == 0

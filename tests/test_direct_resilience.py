@@ -1,9 +1,12 @@
 """The cluster changes before or during a direct call: the right answer, and no hang."""
 
+import gc
 import os
 import signal
 import sys
 import threading
+import time
+import weakref
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
 
@@ -18,6 +21,7 @@ from clusters import (
     directly,
     holders,
     lazy,
+    persisted,
     remove_worker,
     scattered,
     self_signed,
@@ -28,7 +32,8 @@ from distributed.core import Status
 
 import mgreduce
 from mgreduce._backends import dispatch
-from mgreduce._pipeline.direct import conversation, plan, service
+from mgreduce._pipeline import sources
+from mgreduce._pipeline.direct import contacts, plan, service
 
 pytestmark = pytest.mark.timeout(3 * PATIENCE)
 FEW = (4, 6, 8)
@@ -42,7 +47,7 @@ def peers_merge(monkeypatch):
 
 @pytest.fixture
 def client():
-    with connected(2) as client:
+    with dask.config.set({"distributed.admin.low-level-log-length": 0}), connected(2) as client:
         yield client
 
 
@@ -123,6 +128,25 @@ def test_the_graph_follows_chunks_that_have_moved(client):
     until(lambda: added_tasks(mgreduce.sum(x), x) == {"sum": 1})
 
 
+def test_old_holders_are_not_trusted(client, monkeypatch):
+    monkeypatch.setattr(sources, "_TRUST_SECONDS", 0)
+    x = scattered(client, [0, 1] * 4, chunks=FEW)
+    assert_direct(x)
+    client.retire_workers([holders(client, x)[0]], close_workers=False)
+    assert added_tasks(mgreduce.sum(x), x) == {"sum": 1}
+
+
+def test_a_scheduler_with_an_idle_timeout_sees_direct_calls(monkeypatch):
+    with connected(1, scheduler_kwargs={"idle_timeout": 1.5}) as client:
+        x, end = prepared(), time.monotonic() + 2.5
+        while time.monotonic() < end:
+            assert_direct(x)
+        real = dispatch.PreparedFold.results
+        monkeypatch.setattr(dispatch.PreparedFold, "results", lambda s: time.sleep(2.5) or real(s))
+        assert mgreduce.sum(x).compute() == VOLUME.sum()
+        assert client.cluster.scheduler.status == Status.running
+
+
 def test_a_lost_worker(client):
     x = prepared()
     remove_worker(client, holders(client, x)[0])
@@ -191,15 +215,77 @@ def test_a_client_that_reaches_only_the_scheduler(client, monkeypatch, failure):
             if failure == "refused":
                 raise ConnectionRefusedError(address)
             if failure == "silent":
-                await conversation.asyncio.sleep(PATIENCE)
+                await contacts.asyncio.sleep(PATIENCE)
             address = other if address == one else one
         return await connect(address, timeout)
 
     monkeypatch.setattr(client.rpc, "connect", through_a_tunnel)
-    monkeypatch.setattr(conversation, "_GREETING_SECONDS", 0.1)
+    monkeypatch.setattr(contacts, "_GREETING_SECONDS", 0.1)
     assert_right(x)
     assert "can't reach" in mgreduce.explain(x)
     assert len(attempts) == 2
+
+
+def test_a_worker_that_could_not_be_reached_is_tried_again(client, monkeypatch):
+    x, connect, addresses = (
+        mgreduce.distribute(lazy(chunks=FEW)),
+        client.rpc.connect,
+        [*client.nthreads()],
+    )
+
+    async def flaky(address, timeout=None):
+        if address in addresses:
+            addresses.remove(address)
+            raise ConnectionRefusedError(address)
+        return await connect(address, timeout)
+
+    monkeypatch.setattr(client.rpc, "connect", flaky)
+    monkeypatch.setattr(contacts, "_RETRY_SECONDS", 0)
+    assert "can't reach" in mgreduce.explain(x)
+    assert_direct(x)
+
+
+def test_a_scheduler_that_blocks_calls_to_workers():
+    with connected(2, scheduler_kwargs={"blocked_handlers": ["broadcast"]}):
+        x = persisted(lazy(chunks=FEW))
+        assert_right(x)
+        assert "graph, since the scheduler refuses" in mgreduce.explain(x)
+
+
+def test_closing_the_client_cancels_a_call(client, monkeypatch):
+    x = prepared()
+    with ThreadPoolExecutor(1) as caller, Stall(monkeypatch, dispatch, "finalize") as stall:
+        call = caller.submit(mgreduce.sum(x, 0).compute)
+        assert stall.reached.wait(PATIENCE)
+        client.close()
+        with pytest.raises(CancelledError):
+            call.result(PATIENCE)
+
+
+@pytest.mark.parametrize("axis", [None, 0])
+@pytest.mark.parametrize("trouble", ["moved", "no memory"])
+def test_a_failed_attempt_keeps_no_chunk_alive(client, monkeypatch, trouble, axis):
+    def failing_once(self):
+        monkeypatch.undo()
+        raise MemoryError
+
+    x = prepared()
+    gc.disable()
+    try:
+        result = mgreduce.sum(x, axis)
+        if trouble == "moved":
+            client.retire_workers([holders(client, x)[0]], close_workers=False)
+        else:
+            monkeypatch.setattr(dispatch.PreparedFold, "partial", failing_once)
+        workers = [worker_at(client, address) for address in client.nthreads()]
+        held = (own for w in workers for key, own in list(w.data.items()) if key[0] == x.name)
+        chunks = [*map(weakref.ref, held)]
+        assert len(chunks) >= x.npartitions
+        np.testing.assert_array_equal(result.compute(), VOLUME.sum(axis))
+        del x, result
+        until(lambda: all(chunk() is None for chunk in chunks))
+    finally:
+        gc.enable()
 
 
 def test_workers_that_cannot_reach_each_other(client, monkeypatch):

@@ -9,7 +9,7 @@ from dask.utils import format_bytes
 
 import mgreduce
 from mgreduce._backends.cuda.driver import Card, Driver, find_driver, install_advice, visible_gpus
-from mgreduce._cli.table import aligned
+from mgreduce._files.writers.text import aligned
 
 PACKAGES = {
     "core": ("numpy", "dask", "distributed"),

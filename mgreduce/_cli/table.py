@@ -1,13 +1,13 @@
 """Results as a table for people."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
 import numpy as np
 
 from mgreduce._files.writers import Blocks, Box, OutputLayout, Put
-from mgreduce._files.writers.text import as_text
+from mgreduce._files.writers.text import aligned, as_text
 
 MAX_ROWS = 100
 ROWS_AT_EACH_END = 10
@@ -40,9 +40,3 @@ def table_to_stream(stream: TextIO, layout: OutputLayout) -> Iterator[Put]:
     stream.write(aligned([header, *rows], ">"))
     if is_cut:
         stream.write(f"{layout.size:,} rows, of shape {layout.shape}. -o or --json gives all.\n")
-
-
-def aligned(rows: Sequence[Sequence[str]], side: str = "<") -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    formats = [f"{side}{width}" for width in widths]
-    return "".join("  ".join(map(format, row, formats)).rstrip() + "\n" for row in rows)

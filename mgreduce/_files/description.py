@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mgreduce._files.formats import read_contents
+from mgreduce._files.writers.text import aligned
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,7 @@ class FileDescription:
     def __str__(self) -> str:
         rows = [("variable", "shape", "dtype", "axes", "stored chunks")]
         rows += [self._row(variable) for variable in self.variables.values()]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([f"format: {self.format}", *lines])
+        return f"format: {self.format}\n{aligned(rows)}".rstrip()
 
     def _row(self, variable: VariableDescription) -> tuple[str, str, str, str, str]:
         marked = variable.name == self.default and len(self.variables) > 1

@@ -31,7 +31,7 @@ class Graph:
     def __init__(self, reduction: Reduction) -> None:
         self._reduction, self._request = reduction, reduction.request
         for source in reduction.residents:
-            source.locate_missing()
+            source.locate_unless_known()
         self.schedule = reduction.remembered(_schedule, reduction.split_every)
         self._token = _token(reduction, self.schedule)
         self._name = f"{self._request.label}-{self._token}"

@@ -1,7 +1,9 @@
 """Where an input's chunks are: in this process, on workers, in a file, or yet to be computed."""
 
+import time
 from contextlib import suppress
 from itertools import count
+from math import inf
 from typing import Any, NamedTuple
 
 import dask.array as da
@@ -21,10 +23,13 @@ from mgreduce._pipeline.workers import can_ask
 
 NOWHERE = ""
 _versions = count()
+# A graph that is built on old holders moves chunks, and asking costs as much as a direct call.
+_TRUST_SECONDS = 5.0
 
 
 class InProcess(NamedTuple):
     chunks: np.ndarray  # of objects, in the shape of the grid
+    nbytes: int
 
 
 class InFile(NamedTuple):
@@ -42,16 +47,21 @@ class Resident:
         self.futures, self._declared_on_gpu = futures, declared_on_gpu
         self.client: Client = futures.flat[0].client
         self.holders = np.full(futures.shape, NOWHERE)  # for each chunk, a worker's address
-        self.version, self._complete = next(_versions), False
+        self.version = next(_versions)
+        self._known_until = -inf
         self.memory: dict[Any, Any] = {}  # of plans that follow from the holders
 
     def locate(self) -> bool:
         """Asks the scheduler where the chunks are now. True if any has moved."""
         return can_ask(self.client) and self.client.sync(self._locate)
 
-    def locate_missing(self) -> None:
-        if not self._complete:
+    def locate_unless_known(self) -> None:
+        if time.monotonic() > self._known_until:
             self.locate()
+
+    def confirm(self) -> None:
+        """The holders have just been found to be right."""
+        self._known_until = time.monotonic() + _TRUST_SECONDS
 
     def locate_in_passing(self) -> None:
         """For the next call. Dask reads graphs under a lock that its event loop may wait for."""
@@ -70,9 +80,12 @@ class Resident:
         return self._declared_on_gpu or getattr(kind, "__module__", "").startswith("cupy")
 
     async def _locate(self) -> bool:
-        if ((holders := await self._ask()) == self.holders).all():
+        holders, self._known_until = await self._ask(), -inf
+        if NOWHERE not in holders:
+            self.confirm()
+        if (holders == self.holders).all():
             return False
-        self.holders, self._complete = holders, NOWHERE not in holders
+        self.holders = holders
         self.version, self.memory = next(_versions), {}
         return True
 
@@ -120,8 +133,8 @@ def _source_of(array: da.Array) -> Source:
     grid = np.fromiter(chunks, object).reshape(array.numblocks)
     futures = sum(isinstance(chunk, Future) for chunk in chunks)
     if not futures:
-        return InProcess(grid)
-    if futures == len(chunks):
+        return InProcess(grid, sum(chunk.nbytes for chunk in chunks))
+    if futures == len(chunks) and chunks[0].client:
         return Resident(grid, is_on_gpu(meta_of(array)))
     return Uncomputed()
 

@@ -55,7 +55,7 @@ def facts(client: Client, addresses: Collection[str]) -> dict[str, WorkerFacts]:
         async def ask() -> Any:
             return await client.run(_own_facts, workers=unknown, on_error="ignore")
 
-        with contextlib.suppress(TimeoutError):
+        with contextlib.suppress(TimeoutError, ValueError):  # the latter from blocked_handlers
             known.update(client.sync(ask, callback_timeout=_PATIENCE_SECONDS))
     return {address: known[address] for address in addresses if address in known}
 

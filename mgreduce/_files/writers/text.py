@@ -1,4 +1,6 @@
-"""Numbers as text."""
+"""Numbers and tables as text."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,3 +10,9 @@ NON_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 def as_text(values: np.ndarray) -> list[str]:
     """The fewest digits that give each value back in its own dtype."""
     return [NON_FINITE.get(text, text) for text in map(str, values)]
+
+
+def aligned(rows: Sequence[Sequence[str]], side: str = "<") -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    formats = [f"{side}{width}" for width in widths]
+    return "".join("  ".join(map(format, row, formats)).rstrip() + "\n" for row in rows)

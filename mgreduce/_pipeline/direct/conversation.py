@@ -4,17 +4,17 @@ Nothing here times out, since a busy worker looks like a frozen one. The schedul
 """
 
 import asyncio
-import time
 import uuid
 from collections.abc import Awaitable, Callable, Collection, Mapping
+from concurrent.futures import CancelledError
 from contextlib import nullcontext, suppress
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 from distributed import Client
 from distributed.comm import Comm
 from distributed.core import clean_exception
 
+from mgreduce._pipeline.direct.contacts import contacts_of
 from mgreduce._pipeline.direct.messages import (
     REDUCE,
     Order,
@@ -25,11 +25,8 @@ from mgreduce._pipeline.direct.messages import (
     receive,
 )
 from mgreduce._pipeline.direct.plan import Obstacle
-from mgreduce._pipeline.direct.service import install
 
 _WATCH_SECONDS = 0.25
-# A worker that has just answered through the scheduler answers us as soon, if we can reach it.
-_GREETING_SECONDS = 0.5
 # The caller has its results by then, and doesn't have to wait for the interpreter.
 _RELEASE_SECONDS = 0.002
 _T = TypeVar("_T")
@@ -37,19 +34,6 @@ _T = TypeVar("_T")
 
 class Outdated(Obstacle):
     """The chunks may be elsewhere by now."""
-
-
-class _Contacts:
-    def __init__(self) -> None:
-        # Each gives the worker's identity once it has answered us, or None if it can't be reached.
-        self.greetings: dict[str, asyncio.Future[str | None]] = {}
-        self.patient = True
-        # A merge holds a connection to each worker while it waits, and there are only so many.
-        self.merging = asyncio.Lock()
-        self.releases: set[asyncio.Future[None]] = set()  # the event loop doesn't hold its tasks
-
-
-_contacts: WeakKeyDictionary[Client, _Contacts] = WeakKeyDictionary()
 
 
 def converse(
@@ -64,10 +48,24 @@ def converse(
     # Client.sync would take four more turns of the event loop.
     future = asyncio.run_coroutine_threadsafe(work, loop.asyncio_loop)
     try:
-        return future.result()
+        while True:
+            # A closing client stops its event loop, and then nothing would end the wait.
+            with suppress(TimeoutError):
+                return future.result(_WATCH_SECONDS)
+            if future.done():
+                return future.result()
+            _require_open(client)
+    except Exception:
+        _require_open(client)
+        raise
     finally:
         future.cancel()  # after Ctrl-C
         del future  # it holds the error, whose traceback holds this frame
+
+
+def _require_open(client: Client) -> None:
+    if client.status in ("closing", "closed"):
+        raise CancelledError("The client was closed during the call.") from None
 
 
 async def _watched(client: Client, addresses: Collection[str], work: Awaitable[_T]) -> _T:
@@ -75,7 +73,8 @@ async def _watched(client: Client, addresses: Collection[str], work: Awaitable[_
 
     async def watch() -> None:
         with suppress(OSError, RuntimeError):  # the scheduler has gone
-            while (await client.scheduler.ncores()).keys() >= set(addresses):
+            while client.scheduler and (await client.scheduler.ncores()).keys() >= set(addresses):
+                await contacts_of(client).keep_awake(client)
                 await asyncio.sleep(_WATCH_SECONDS)
         patience.reschedule(0)
 
@@ -101,8 +100,9 @@ async def _converse(
     pickled_job: Callable[[str], bytes],
     takes_gpu: bool,
 ) -> dict[str, Reply]:
-    contacts = _contacts.get(client) or _contacts.setdefault(client, _Contacts())
-    identities = await _identities(client, contacts, orders.keys())
+    contacts = contacts_of(client)
+    identities = await contacts.identities(client, orders.keys())
+    await contacts.keep_awake(client)
     peers = {at for at, own in orders.items() if any(o.finisher == "peers" for o in own)}
     if len(peers) > client.rpc.limit // 2:
         raise Obstacle("the client's connection_limit is too low for so many workers")
@@ -118,7 +118,7 @@ async def _converse(
         if address not in peers:
             client.rpc.reuse(address, comms.pop(address))
         if reply.stranger:
-            contacts.greetings.pop(address, None)  # a new worker has taken the address
+            contacts.forget(address)  # a new worker has taken the address
         return _checked(reply)
 
     try:
@@ -151,46 +151,3 @@ def _checked(reply: Reply) -> Reply:
         assert error is not None
         raise error.with_traceback(traceback)
     return reply
-
-
-async def _identities(
-    client: Client, contacts: _Contacts, addresses: Collection[str]
-) -> dict[str, str]:
-    greetings = contacts.greetings
-    if new := [address for address in addresses if address not in greetings]:
-        installed = await client.run(install, workers=new, on_error="ignore")
-        for address in installed.keys() - greetings.keys():
-            greetings[address] = asyncio.ensure_future(_greet(client, address, installed[address]))
-    while contacts.patient and (late := await _still_pending(greetings, addresses)):
-        began = time.monotonic()
-        await client.run(install, workers=late, on_error="ignore")
-        was_busy = time.monotonic() - began > _GREETING_SECONDS
-        # Greetings go on after this, so that a worker that was only slow is used next time.
-        contacts.patient = was_busy or not await _still_pending(greetings, late)
-    identities = {}
-    for address in addresses:
-        greeting = greetings.get(address)
-        if not (greeting and greeting.done() and (identity := greeting.result())):
-            raise Obstacle(f"the client can't reach {address} directly")
-        identities[address] = identity
-    return identities
-
-
-async def _still_pending(
-    greetings: Mapping[str, asyncio.Future[Any]], addresses: Collection[str]
-) -> list[str]:
-    """After a short wait."""
-    if pending := {at: own for at in addresses if (own := greetings.get(at)) and not own.done()}:
-        await asyncio.wait(pending.values(), timeout=_GREETING_SECONDS)
-    return [address for address, greeting in pending.items() if not greeting.done()]
-
-
-async def _greet(client: Client, address: str, identity: str) -> str | None:
-    """Through a tunnel, the same address may be quite another server."""
-    with suppress(Exception):
-        comm = await client.rpc.connect(address)
-        try:
-            return None if (await ask(comm, REDUCE, identity, "", [], False)).stranger else identity
-        finally:
-            client.rpc.reuse(address, comm)
-    return None

@@ -118,5 +118,5 @@ async def all_or_none(coroutines: list[Coroutine[Any, Any, Any]]) -> list[Any]:
     try:
         return await asyncio.gather(*tasks)
     finally:
-        for task in tasks:
-            task.cancel()
+        while tasks:  # a failed one holds its error, whose traceback holds this frame
+            tasks.pop().cancel()

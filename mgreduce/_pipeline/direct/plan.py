@@ -1,7 +1,8 @@
 """Decides whether a reduction can go direct, and what each worker then folds."""
 
+import hashlib
+import pickle
 import uuid
-from itertools import chain
 from math import isnan, prod
 from typing import Any, Literal, NamedTuple
 
@@ -69,7 +70,7 @@ def plan(reduction: Reduction) -> list[Portion]:
     if not dask.config.get("mgreduce.direct", True):
         raise Obstacle("the setting mgreduce.direct is off")
     chosen = getattr(get_scheduler(), "__self__", None)
-    if not (can_ask(client) and can_ask(chosen) and _same_scheduler(client, chosen)):
+    if not (can_ask(client) and _same_scheduler(client, chosen)):
         raise Obstacle("the chunks' cluster is not the current scheduler")
     if client.direct_to_workers is False:
         raise Obstacle("the client has direct_to_workers=False")
@@ -77,12 +78,22 @@ def plan(reduction: Reduction) -> list[Portion]:
         # Only to save a vain attempt. The workers look for every chunk.
         if not source.futures.flat[0].status == source.futures.flat[-1].status == "finished":
             raise Obstacle("some chunks are not there yet, or are lost")
-        source.locate_missing()
-    return reduction.remembered(_plan, reduction.device)
+        source.locate_unless_known()
+    return reduction.remembered(_plan, reduction.device, _digest_of_kept_values(reduction))
 
 
 def _same_scheduler(client: Client, other: Any) -> bool:
+    if not (isinstance(other, Client) and can_ask(other)):
+        return False
     return other is client or other.scheduler.address == client.scheduler.address
+
+
+def _digest_of_kept_values(reduction: Reduction) -> bytes:
+    """A user may give two arrays one name, and workers must not take one's job for the other's."""
+    if not 0 < _travelling_bytes(reduction) <= _MOST_KEPT_BYTES:
+        return b""
+    values = [own.chunks for _, own in reduction.inputs if isinstance(own, InProcess)]
+    return hashlib.blake2b(pickle.dumps(values), digest_size=16).digest()
 
 
 def _plan(reduction: Reduction) -> list[Portion]:
@@ -127,9 +138,8 @@ def traffic(request: Request, portions: list[Portion]) -> tuple[int, int]:
     return between_workers, to_client
 
 
-def _travelling_bytes(reduction: Reduction) -> float:
-    sent = (own.chunks.flat for _, own in reduction.inputs if isinstance(own, InProcess))
-    return sum(chunk.nbytes for chunk in chain.from_iterable(sent))
+def _travelling_bytes(reduction: Reduction) -> int:
+    return sum(own.nbytes for _, own in reduction.inputs if isinstance(own, InProcess))
 
 
 def job_for(reduction: Reduction, portion: Portion, part: Part) -> Job:

@@ -1,5 +1,6 @@
 """Runs reductions by the direct route, and puts their results together on the client."""
 
+import traceback
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from math import prod
@@ -84,7 +85,8 @@ def run_directly(client: Client, gatherings: list[Gathering]) -> dict[str, Array
     """The results by name, or `Obstacle`. They share their round trips."""
     try:
         _gather(client, gatherings)
-    except Outdated:
+    except Outdated as outdated:
+        traceback.clear_frames(outdated.__traceback__)  # or a cycle could keep chunks alive
         residents = {source for own in gatherings for source in own.reduction.residents}
         if not sum(source.locate() for source in residents):
             raise
@@ -93,7 +95,16 @@ def run_directly(client: Client, gatherings: list[Gathering]) -> dict[str, Array
     results = {}
     for own in gatherings:
         own.reduction.presentation.raise_alarms(own.reduction.request, own.arrays)
-        results.update({name: each.result(own.arrays) for name, each in own.shortcuts.items()})
+        for source in own.reduction.residents:
+            source.confirm()
+        used: set[int] = set()
+        for name, each in own.shortcuts.items():
+            # Results may be changed in place, so no two share memory.
+            arrays = (
+                [a if a is None else a.copy() for a in own.arrays] if each.number in used else None
+            )
+            results[name] = each.result(arrays or own.arrays)
+            used.add(each.number)
     return results
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import traceback
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -181,11 +182,17 @@ async def _caught(work: Awaitable[Reply]) -> Reply:
     """What the graph may get past is an obstacle. Any other error is the caller's to see."""
     try:
         return await work
-    except (Obstacle, OSError) as error:
-        return Reply({}, obstacle=str(error) or repr(error))
     except Exception as error:
-        if is_exhaustion(error) or isinstance(error, MemoryError):
-            return Reply({}, obstacle="a worker ran out of memory")
-        # Dask has wrapped them for its own serializer, having checked that they pickle.
-        message = {name: getattr(item, "data", item) for name, item in error_message(error).items()}
-        return Reply({}, error=message)
+        reply = _failure(error)
+        traceback.clear_frames(error.__traceback__)  # or a cycle could keep chunks alive
+        return reply
+
+
+def _failure(error: Exception) -> Reply:
+    if isinstance(error, Obstacle | OSError):
+        return Reply({}, obstacle=str(error) or repr(error))
+    if is_exhaustion(error) or isinstance(error, MemoryError):
+        return Reply({}, obstacle="a worker ran out of memory")
+    # Dask has wrapped them for its own serializer, having checked that they pickle.
+    message = {name: getattr(item, "data", item) for name, item in error_message(error).items()}
+    return Reply({}, error=message)
