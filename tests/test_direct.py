@@ -31,8 +31,8 @@ from references import expect
 
 import mgreduce
 from mgreduce._backends import dispatch, moving
-from mgreduce._pipeline import tasks, workers
-from mgreduce._pipeline.direct import conversation, messages, plan, run, service
+from mgreduce._pipeline import sources, tasks, workers
+from mgreduce._pipeline.direct import conversation, plan, run, service
 from mgreduce._statistics.table import STATISTICS
 
 THIRDS = sorted(np.arange(64) % 3)
@@ -349,6 +349,26 @@ class TestOnGpuWorkers:
                 assert equal(mgreduce.to_host(found), VOLUME.sum(axis))
                 assert equal(on_host, VOLUME.sum(axis))
 
+    def test_a_large_result_travels_in_pieces(self, client, gpu_workers, monkeypatch):
+        def noted(self, work, *others):
+            batches.append(len(work))
+            if len(batches) == failing:
+                raise MemoryError
+            return real(self, work, *others)
+
+        monkeypatch.setattr(plan, "_LEAST_PIECE_BYTES", 256)
+        monkeypatch.setattr(service, "_BATCH_BYTES", 256)
+        real, batches, failing = service._Service._fold, [], None
+        monkeypatch.setattr(service._Service, "_fold", noted)
+        monkeypatch.setattr(sources.Resident, "on_gpu", True)
+        x = scattered(client, [0] * 64)
+        with directly():
+            assert equal(mgreduce.sum(x, 1), VOLUME.sum(1))
+        assert batches == [1] * 4
+        failing = 7
+        assert equal(mgreduce.sum(x, 1), VOLUME.sum(1))
+        assert len(batches) == failing
+
     def test_gpu_arrays_go_through_the_endpoint_of_a_ucx_connection(
         self, client, gpu_workers, monkeypatch
     ):
@@ -367,7 +387,7 @@ class TestOnGpuWorkers:
         monkeypatch.setattr(Comm, "ep", property(Endpoint), raising=False)
         monkeypatch.setattr(moving, "_LEAST_BULK_BYTES", 0)
         monkeypatch.setattr(plan, "_CLIENT_MERGE_BYTES", 0)
-        for module in messages, conversation:
+        for module in service, conversation:
             monkeypatch.setattr(module, "carries_gpu_arrays", lambda address: True)
         with directly():
             assert equal(mgreduce.to_host(mgreduce.sum(x, 0).compute()), VOLUME.sum(0))

@@ -47,7 +47,9 @@ def peers_merge(monkeypatch):
 
 @pytest.fixture
 def client():
-    with dask.config.set({"distributed.admin.low-level-log-length": 0}), connected(2) as client:
+    # Dask keeps its last messages, and leaves `scheduler` set if a client closes inside `with`.
+    settings = {"distributed.admin.low-level-log-length": 0, "scheduler": None}
+    with dask.config.set(settings), connected(2) as client:
         yield client
 
 
@@ -120,15 +122,7 @@ def test_workers_come_and_go_and_chunks_move(client):
     np.testing.assert_array_equal(built_before.compute(), VOLUME.sum(0))
 
 
-def test_the_graph_follows_chunks_that_have_moved(client):
-    x = scattered(client, [0, 1] * 4, chunks=FEW)
-    assert_direct(x)
-    client.retire_workers([holders(client, x)[0]], close_workers=False)
-    assert dask.compute(mgreduce.sum(x)) == (VOLUME.sum(),)
-    until(lambda: added_tasks(mgreduce.sum(x), x) == {"sum": 1})
-
-
-def test_old_holders_are_not_trusted(client, monkeypatch):
+def test_the_graph_follows_chunks_that_have_moved(client, monkeypatch):
     monkeypatch.setattr(sources, "_TRUST_SECONDS", 0)
     x = scattered(client, [0, 1] * 4, chunks=FEW)
     assert_direct(x)

@@ -30,6 +30,7 @@ class Graph:
 
     def __init__(self, reduction: Reduction) -> None:
         self._reduction, self._request = reduction, reduction.request
+        # Not when the tasks are made: Dask holds a lock then, which its event loop may wait for.
         for source in reduction.residents:
             source.locate_unless_known()
         self.schedule = reduction.remembered(_schedule, reduction.split_every)
@@ -58,8 +59,6 @@ class Graph:
 
     def _layer(self) -> dict[Any, Any]:
         layer: dict[Any, Any] = self.tasks()
-        for source in self._reduction.residents:
-            source.locate_in_passing()
         if futures := [f for source in self._reduction.residents for f in source.futures.flat]:
             layer[f"inputs-{self._token}"] = futures  # for futures_of to find. Culling drops it
         return layer

@@ -42,14 +42,20 @@ class Schedule(NamedTuple):
 
 
 def make_schedule(
-    request: Request, chunks: Chunks, grouping: Grouping, split_every: int | None
+    request: Request,
+    chunks: Chunks,
+    grouping: Grouping,
+    split_every: int | None,
+    output_bytes: int | None = None,
 ) -> Schedule:
+    """Output chunks grow until their states fill `output_bytes`, by default Dask's usual size."""
     sizes = [np.array([UNKNOWN if isnan(n) else n for n in axis], np.int64) for axis in chunks]
     spans = [np.where(n == UNKNOWN, request.index_spacing, n) for n in sizes]
     offsets = [np.cumsum(n) - n for n in spans]
     owners = grouping.owners.ravel()
     indices = np.indices(grouping.owners.shape).reshape(request.ndim, len(owners)).T
-    cuts = _output_cuts(request, sizes, indices, owners if grouping.merges_outputs else None)
+    merging = owners if grouping.merges_outputs else None
+    cuts = _output_cuts(request, sizes, indices, merging, output_bytes or usual_chunk_bytes())
 
     cells = np.zeros(len(owners), np.int64)
     for axis, own in cuts.items():
@@ -84,11 +90,15 @@ def make_schedule(
 
 
 def _output_cuts(
-    request: Request, sizes: Sequence[np.ndarray], indices: np.ndarray, owners: np.ndarray | None
+    request: Request,
+    sizes: Sequence[np.ndarray],
+    indices: np.ndarray,
+    owners: np.ndarray | None,
+    most: int,
 ) -> dict[int, list[int]]:
     """For each kept axis, the chunk numbers at which output chunks start, and then the end.
 
-    Output chunks grow up to Dask's usual size, since cutting a result apart takes more tasks
+    Output chunks grow up to `most` bytes, since cutting a result apart takes more tasks
     than folding saves. They end wherever that separates owners, who then need no partials.
     """
     cuts = {axis: list(range(len(sizes[axis]) + 1)) for axis in request.kept_axes}
@@ -97,7 +107,7 @@ def _output_cuts(
     longest = {axis: max(int(sizes[axis].max()), 1) for axis in cuts}
     for axis in reversed(request.kept_axes):
         others = prod(longest.values()) // longest[axis]
-        room = usual_chunk_bytes() // (request.state.itemsize * others)
+        room = most // (request.state.itemsize * others)
         crossed = _crossed(indices[:, axis], owners, len(sizes[axis]))
         cuts[axis], length = [0], 0
         for number, size in enumerate(sizes[axis].tolist()):

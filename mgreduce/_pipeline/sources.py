@@ -1,7 +1,6 @@
 """Where an input's chunks are: in this process, on workers, in a file, or yet to be computed."""
 
 import time
-from contextlib import suppress
 from itertools import count
 from math import inf
 from typing import Any, NamedTuple
@@ -62,16 +61,6 @@ class Resident:
     def confirm(self) -> None:
         """The holders have just been found to be right."""
         self._known_until = time.monotonic() + _TRUST_SECONDS
-
-    def locate_in_passing(self) -> None:
-        """For the next call. Dask reads graphs under a lock that its event loop may wait for."""
-
-        async def quietly() -> None:
-            with suppress(OSError, RuntimeError):  # the client is closing
-                await self._locate()
-
-        if self.client.status == "running" and self.client.loop:
-            self.client.loop.add_callback(quietly)
 
     @property
     def on_gpu(self) -> bool:

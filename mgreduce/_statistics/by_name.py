@@ -33,7 +33,7 @@ def stats(
     """Several statistics from one read of the data, as a dict by name.
 
     Each keyword goes to those of the statistics that take it: `weights` changes a mean, and
-    leaves a maximum or a sum alone. Compute lazy results together, with ``dask.compute``.
+    leaves a maximum or a sum alone. Compute lazy results together, with `mgreduce.compute`.
     """
     options = Options(
         ddof=as_ddof(ddof, correction),

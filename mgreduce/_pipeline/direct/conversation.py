@@ -21,10 +21,9 @@ from mgreduce._pipeline.direct.messages import (
     Reply,
     all_or_none,
     ask,
-    carries_gpu_arrays,
     receive,
 )
-from mgreduce._pipeline.direct.plan import Obstacle
+from mgreduce._pipeline.direct.plan import Obstacle, carries_gpu_arrays
 
 _WATCH_SECONDS = 0.25
 # The caller has its results by then, and doesn't have to wait for the interpreter.
@@ -115,6 +114,10 @@ async def _converse(
         if reply.unknown:
             await comm.write([pickled_job(token) for token in reply.unknown])
             reply = await receive(comm)
+        while reply.more:
+            rest = await receive(comm)
+            arrays, folded = reply.arrays | rest.arrays, [*reply.folded, *rest.folded]
+            reply = rest._replace(arrays=arrays, folded=folded)
         if address not in peers:
             client.rpc.reuse(address, comms.pop(address))
         if reply.stranger:

@@ -1,6 +1,7 @@
 """What a client and a worker say to each other, and how arrays travel with it.
 
-The client sends its orders. A worker that lacks their jobs asks for them first, and then replies.
+The client sends its orders. A worker that lacks their jobs asks for them first, and then replies,
+in several parts if the results are large.
 Workers that share a large output chunk each fetch their share of the others' partials before they
 reply. They hold their own until the client, having heard from all, says "release" or hangs up.
 """
@@ -37,6 +38,7 @@ class Reply(NamedTuple):
 
     arrays: dict[int, list[Array]]  # by slot
     folded: Sequence[bytes] = ()  # for each order, its chunks' numbers
+    more: bool = False  # whether another reply follows, for the next orders
     unknown: Sequence[str] = ()  # the tokens of jobs that the worker needs first
     obstacle: str = ""
     error: dict[str, Any] | None = None  # as Dask sends a task's
@@ -46,10 +48,6 @@ class Reply(NamedTuple):
 def share_of(size: int, position: int, peers: int) -> slice:
     """Of a flattened output chunk."""
     return slice(size * position // peers, size * (position + 1) // peers)
-
-
-def carries_gpu_arrays(address: str) -> bool:
-    return address.startswith("ucx")
 
 
 async def ask(comm: Comm, operation: str, *arguments: Any) -> Reply:

@@ -24,6 +24,8 @@ Finisher = Literal["worker", "client", "peers"]
 
 # Up to here, sending the partials to the client is quicker than two more round trips.
 _CLIENT_MERGE_BYTES = 1 << 20
+# A large result takes as long to send as to make, so one piece travels while the next is made.
+_LEAST_PIECE_BYTES, _MOST_PIECES = 8 << 20, 8
 # Arrays of this process travel with the request. Workers keep only small ones for a repeat.
 _MOST_SENT_BYTES, _MOST_KEPT_BYTES = 64 << 20, 256 << 10
 
@@ -109,13 +111,28 @@ def _plan(reduction: Reduction) -> list[Portion]:
         raise Obstacle("some chunks are on no worker")
     if any((other != holders).any() for other in others):
         raise Obstacle("chunks that belong together lie on different workers")
-    return portions_of(request, first.chunks, holders)
+    portions = portions_of(request, first.chunks, holders)
+    if reduction.residents[0].on_gpu and all(map(_travels_alone_by_the_host, portions)):
+        whole = max(portion.partial_bytes for portion in portions)
+        if whole > (piece := max(_LEAST_PIECE_BYTES, whole // _MOST_PIECES)):
+            return portions_of(request, first.chunks, holders, piece)
+    return portions
 
 
-def portions_of(request: Request, chunks: Chunks, holders: np.ndarray) -> list[Portion]:
+def carries_gpu_arrays(address: str) -> bool:
+    return address.startswith("ucx")
+
+
+def _travels_alone_by_the_host(portion: Portion) -> bool:
+    return portion.finisher == "worker" and not carries_gpu_arrays(portion.parts[0].worker)
+
+
+def portions_of(
+    request: Request, chunks: Chunks, holders: np.ndarray, output_bytes: int | None = None
+) -> list[Portion]:
     owners = np.unique(holders, return_inverse=True)[1].reshape(holders.shape)
     portions = []
-    for output in make_schedule(request, chunks, Grouping(owners), None).outputs:
+    for output in make_schedule(request, chunks, Grouping(owners), None, output_bytes).outputs:
         parts = [
             Part(str(holders[tuple(group.indices[0])]), uuid.uuid4().hex, group)
             for group in output.groups

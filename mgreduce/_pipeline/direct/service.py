@@ -19,12 +19,14 @@ from mgreduce._pipeline import workers
 from mgreduce._pipeline.direct import messages
 from mgreduce._pipeline.direct.jobs import KeptJob, KeptJobs
 from mgreduce._pipeline.direct.messages import REDUCE, SHARES, Order, Reply
-from mgreduce._pipeline.direct.plan import Obstacle
+from mgreduce._pipeline.direct.plan import Obstacle, carries_gpu_arrays
 from mgreduce._pipeline.memory import is_exhaustion
 
 # More than one, so that a long call that was given up doesn't hold up the next.
 _THREADS = 4
 _PEER_WAIT_SECONDS = 0.5
+# Of states. A further reply costs as much as sending a MiB.
+_BATCH_BYTES = 4 << 20
 
 _Work = list[tuple[Order, KeptJob]]
 _Span = tuple[int, slice]  # a slot, and some of its flattened states
@@ -52,7 +54,7 @@ class _Service:
             return await self._send(comm, Reply({}, stranger=True))
         work = await self._with_jobs(comm, orders)
         if all(order.finisher != "peers" for order in orders):
-            return await self._send(comm, await _caught(self._run(self._fold, work, {}, takes_gpu)))
+            return await self._fold_and_send(comm, work, takes_gpu)
         # The partials live exactly as long as the connection wants them, so nothing expires.
         release = asyncio.ensure_future(comm.read())
         reply = asyncio.ensure_future(_caught(self._fold_and_merge(call, work, takes_gpu)))
@@ -90,6 +92,19 @@ class _Service:
         self._worker.transfer_outgoing_bytes_total += sum(sizes)
         await messages.send(comm, reply)
         return Status.dont_reply
+
+    async def _fold_and_send(self, comm: Comm, work: _Work, takes_gpu: bool) -> Status:
+        """Each batch is folded while the one before it travels."""
+        batches = _batches(work)
+        folding = self._run(self._fold, batches.pop(0), {}, takes_gpu)
+        try:
+            while (reply := await _caught(folding)).folded and batches:
+                folding = self._run(self._fold, batches.pop(0), {}, takes_gpu)
+                await self._send(comm, reply._replace(more=True))
+        finally:
+            folding.cancel()
+            del folding  # it holds any error, whose traceback may hold this frame
+        return await self._send(comm, reply)
 
     async def _with_jobs(self, comm: Comm, orders: list[Order]) -> _Work:
         found = {order.token: kept for order in orders if (kept := self._jobs.find(order.token))}
@@ -160,7 +175,7 @@ class _Service:
     async def _fetch(
         self, peer: str, call: str, spans: list[_Span], on_gpu: bool
     ) -> dict[int, list[Array]]:
-        takes_gpu, pool = on_gpu and messages.carries_gpu_arrays(peer), self._worker.rpc
+        takes_gpu, pool = on_gpu and carries_gpu_arrays(peer), self._worker.rpc
         comm = await pool.connect(peer)
         try:
             while not (reply := await messages.ask(comm, SHARES, call, spans, takes_gpu)).arrays:
@@ -172,6 +187,18 @@ class _Service:
         finally:
             pool.reuse(peer, comm)
         return reply.arrays
+
+
+def _batches(work: _Work) -> list[_Work]:
+    batches: list[_Work] = [[]]
+    size = 0
+    for order, kept in work:
+        if size >= _BATCH_BYTES:
+            batches.append([])
+            size = 0
+        batches[-1].append((order, kept))
+        size += prod(kept.job.fold.shape) * kept.job.fold.request.state.itemsize
+    return batches
 
 
 def _sendable(arrays: Sequence[Array], takes_gpu: bool) -> list[Array]:
