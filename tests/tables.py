@@ -7,27 +7,34 @@ from samples import boxes
 
 from mgreduce._accumulators.extremum import ArgExtremum
 from mgreduce._accumulators.sum import WideSum
-from mgreduce._core.request import Filter, Output, Piece, Request, Term
+from mgreduce._core.expression import Node
+from mgreduce._core.request import Output, Piece, Request, Term
 from mgreduce._statistics.formulas import ValueOf
+
+
+def loads(*dtypes):
+    """A request's operands, and a node for each."""
+    dtypes = tuple(map(np.dtype, dtypes))
+    return dtypes, tuple(Node("load", (), dtype, number) for number, dtype in enumerate(dtypes))
 
 
 def float32_sum(ndim, axes):
     single = np.dtype("f4")
-    term = Term(WideSum(np.dtype("f8")), 0, single)
-    return Request("sum", ndim, axes, (single,), (term,), (Output(ValueOf(), (0,), single),))
+    term = Term(WideSum(np.dtype("f8")), 0)
+    return Request("sum", ndim, axes, *loads(single), (term,), (Output(ValueOf(), (0,), single),))
 
 
 def argmax_under_mask(shape, axes, dtype):
     """The operands are the values, then flags that are true where a value counts."""
     dtype = np.dtype(dtype)
-    term = Term(ArgExtremum(dtype, largest=True), 0, dtype, (Filter(1, "true"),))
+    term = Term(ArgExtremum(dtype, largest=True), 0, valid=1)
     output = Output(ValueOf(), (0,), np.dtype(np.int64))
     strides = tuple(
         prod(shape[later] for later in axes if later > axis) if axis in axes else 0
         for axis in range(len(shape))
     )
-    operands = (dtype, np.dtype(bool))
-    return Request("argmax", len(shape), axes, operands, (term,), (output,), index_strides=strides)
+    operands = loads(dtype, bool)
+    return Request("argmax", len(shape), axes, *operands, (term,), (output,), index_strides=strides)
 
 
 def pieces_of(chunks, *arrays):

@@ -6,6 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 from samples import sample
+from tables import loads
 
 from mgreduce._accumulators import binned
 from mgreduce._accumulators.extremum import ArgExtremum, Extremum
@@ -20,7 +21,7 @@ from mgreduce._accumulators.sum import (
     WideSum,
 )
 from mgreduce._backends import cpu, dispatch, moving
-from mgreduce._core.request import Filter, Output, Piece, Request, Term
+from mgreduce._core.request import Output, Piece, Request, Term
 from mgreduce._core.twins import Accumulator, Slab
 from mgreduce._statistics.formulas import ValueOf
 
@@ -140,13 +141,12 @@ def test_any_split_merges_to_the_whole(accumulator, dtype, tolerance, filtered):
 
 def test_twins_agree_and_continue_each_other(kernels):
     dtypes = (F4, I8, C8)
-    flagged = (Filter(len(dtypes), "true"),)
     request = Request(
         "laws",
         2,
         (0,),
-        (*dtypes, np.dtype(bool)),
-        tuple(Term(row[0], dtypes.index(row[1]), row[1], flagged) for row in LAWFUL),
+        *loads(*dtypes, bool),
+        tuple(Term(row[0], dtypes.index(row[1]), valid=len(dtypes)) for row in LAWFUL),
         tuple(
             Output(ValueOf(), (number,), row[0].value(identity(row[0])).dtype)
             for number, row in enumerate(LAWFUL)

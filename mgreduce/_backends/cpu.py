@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from mgreduce._backends.evaluation import evaluate
 from mgreduce._backends.slabs import SLAB_ELEMENTS, Slabs, as_slab
 from mgreduce._core.dtypes import convert, widest, with_canonical_nan
-from mgreduce._core.request import Filter, Piece, Request, Shape, Term
+from mgreduce._core.request import Piece, Request, Shape
 from mgreduce._core.twins import Fields, Finished, Slab
 from mgreduce._core.unread import Box, Unread, box_shape
 
@@ -170,37 +171,14 @@ def _indices(request: Request, origin: Shape, axes: Sequence[int], box: Box) -> 
 def _reduce_slab(
     request: Request, operands: list[np.ndarray], indices: np.ndarray | None
 ) -> States:
-    valid = {
-        filters: fold_left(np.logical_and, (_passes(test, operands) for test in filters))
-        for filters in {term.filters for term in request.terms}
-        if filters
-    }
+    values: Any = {None: None, **evaluate(request, operands)}
     memo: Any = {} if any(term.accumulator.leaves_memo for term in request.terms) else None
     states = []
-    for term in request.terms:
-        values, weights = _values(term, operands), _weights(term, operands)
-        slab = Slab(values, valid.get(term.filters), indices, weights, memo)
-        states.append(term.accumulator.reduce(slab))
+    for accumulator, source, partner, valid, weight in request.terms:
+        weights = None if weight is None else convert(values[weight], widest(values[weight].dtype))
+        slab = Slab(values[source], values[valid], indices, weights, memo, values[partner])
+        states.append(accumulator.reduce(slab))
     return states
-
-
-def _values(term: Term, operands: list[np.ndarray]) -> np.ndarray:
-    values = convert(operands[term.source], term.dtype)
-    return values if term.centre is None else values - convert(operands[term.centre], term.dtype)
-
-
-def _weights(term: Term, operands: list[np.ndarray]) -> np.ndarray | None:
-    if term.weight is None:
-        return None
-    return convert(operands[term.weight], widest(operands[term.weight].dtype))
-
-
-def _passes(test: Filter, operands: list[np.ndarray]) -> np.ndarray:
-    values = operands[test.operand]
-    if test.test == "not_nan":
-        return values == values
-    truth = values.astype(bool, copy=False)
-    return truth if test.test == "true" else ~truth
 
 
 def _merge(request: Request, left: States, right: States) -> States:

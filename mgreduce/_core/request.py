@@ -3,36 +3,37 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mgreduce._core.dtypes import field_offset
+from mgreduce._core.expression import Node
 from mgreduce._core.twins import Accumulator, Formula
 
 Array = Any  # of NumPy or CuPy
 Shape = tuple[int, ...]
 
 
-class Filter(NamedTuple):
-    """Only elements count where this operand passes the test."""
-
-    operand: int
-    test: Literal["true", "false", "not_nan"]
-
-
 class Term(NamedTuple):
-    """One accumulator, fed with an operand's values cast to `dtype`."""
+    """One accumulator, and the nodes that feed it."""
 
     accumulator: Accumulator
     source: int
-    dtype: np.dtype
-    filters: tuple[Filter, ...] = ()
-    centre: int | None = None  # an operand to subtract
-    weight: int | None = None  # an operand to weigh by
+    partner: int | None = None  # the second value of a pair
+    valid: int | None = None  # only elements count where this is true
+    weight: int | None = None
+
+    @property
+    def nodes(self) -> list[int]:
+        return [node for node in self[1:] if isinstance(node, int)]
+
+    def renumbered(self, moved: Mapping[int, int]) -> Term:
+        nodes: list[Any] = [moved[node] if isinstance(node, int) else None for node in self[1:]]
+        return Term(self.accumulator, *nodes)
 
 
 class Output(NamedTuple):
@@ -78,6 +79,7 @@ class Request:
     ndim: int
     axes: tuple[int, ...]  # sorted
     operands: tuple[np.dtype, ...]  # as declared, in native byte order
+    nodes: tuple[Node, ...]
     terms: tuple[Term, ...]
     outputs: tuple[Output, ...]
     index_strides: Shape | None = None  # on every axis, when a term needs the index
@@ -86,6 +88,7 @@ class Request:
     masked: tuple[int, ...] = ()  # masked inputs. Their masks are further arrays, after all inputs
     results: tuple[Result, ...] = ()  # by default, each output
     alarms: tuple[Alarm, ...] = ()
+    reproducible: bool = False
 
     def __post_init__(self) -> None:
         if not self.parts:
@@ -125,6 +128,10 @@ class Request:
     @cached_property
     def outputs_are_results(self) -> bool:
         return self.results == tuple(Result((number,)) for number in range(len(self.outputs)))
+
+    @property
+    def roots(self) -> list[int]:
+        return [node for term in self.terms for node in term.nodes]
 
     def kept(self, per_axis: Any) -> tuple[Any, ...]:
         return tuple([per_axis[axis] for axis in self.kept_axes])

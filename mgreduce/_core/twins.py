@@ -18,6 +18,7 @@ class Slab(NamedTuple):
     indices: np.ndarray | None = None  # one for each row
     weights: np.ndarray | None = None  # float64 or complex128
     memo: dict[str, Any] | None = None  # lets the accumulators of one slab share their work
+    partners: np.ndarray | None = None  # the second values of pairs
 
 
 class Accumulator(ABC):

@@ -8,12 +8,13 @@ import numpy as np
 
 from mgreduce._accumulators.sum import Count
 from mgreduce._core.dtypes import mask_dtype, supported
-from mgreduce._core.request import Alarm, Filter, Output, Part, Request, Result, Shape, Term
+from mgreduce._core.expression import Nodes
+from mgreduce._core.request import Alarm, Output, Part, Request, Result, Shape, Term
 from mgreduce._pipeline.arrays import KnownShape
 from mgreduce._pipeline.positions import index_layout
 from mgreduce._statistics.axes import PlainAxis, reduced_axes
 from mgreduce._statistics.formulas import Between
-from mgreduce._statistics.recipe_types import Check, Data, Operand, Recipe, Value
+from mgreduce._statistics.recipe_types import Check, Data, Filters, Operand, Recipe, Value
 from mgreduce._statistics.scalar_keywords import Options
 from mgreduce._statistics.table import Statistic, look_up
 
@@ -77,6 +78,7 @@ class _Composer:
         self._masked = tuple(number for number, (_, masked) in enumerate(job.inputs) if masked)
         self._roles = dict(zip(job.roles[::-1], range(len(job.inputs))[::-1], strict=False))
         self._operands: dict[tuple[Part, np.dtype], int] = {}
+        self._nodes = Nodes()
         self._terms: dict[Term, int] = {}
         self._outputs: list[Output] = []
         self._results: list[Result] = []
@@ -96,7 +98,7 @@ class _Composer:
         for term, limits, category, message, _ in self._checks:
             if (
                 isinstance(term.accumulator, Count)
-                and not term.filters
+                and term.valid is None
                 and self._length is not None
             ):
                 if limits.low <= self._length <= limits.high:
@@ -105,12 +107,15 @@ class _Composer:
                 alarms.append(Alarm(self._output(Value(limits, (term,), _BOOL)), category, message))
         indexed = any(term.accumulator.needs_index for term in self._terms)
         strides, spacing = index_layout(job.shape, job.grid, self._axes) if indexed else (None, 0)
+        nodes = Nodes()
+        moved = nodes.include(self._nodes.items, (n for term in self._terms for n in term.nodes))
         request = Request(
             job.label,
             len(job.shape),
             self._axes,
             tuple(dtype for _, dtype in self._operands),
-            tuple(self._terms),
+            tuple(nodes.items),
+            tuple(term.renumbered(moved) for term in self._terms),
             tuple(self._outputs),
             strides,
             spacing,
@@ -118,6 +123,7 @@ class _Composer:
             self._masked,
             tuple(self._results),
             tuple(alarms),
+            job.options.reproducible,
         )
         return Composed(request, tuple(self._troubles))
 
@@ -152,10 +158,11 @@ class _Composer:
             if role == "where" or role in statistic.keywords:
                 further[role] = self._operand(number, self._job.inputs[number][0], Subject(number))
                 unmasked += self._unmasked(Subject(number))
-        selected = (Filter(further["where"].number, "true"),) if "where" in further else ()
+        selected = (further["where"].number,) if "where" in further else ()
         given = self._job.options._asdict()
         taken = {"out", "reproducible", *statistic.keywords} & given.keys()
         return Data(
+            self._nodes,
             source,
             Options(**{name: given[name] for name in taken}),
             self._length,
@@ -166,12 +173,12 @@ class _Composer:
             further.get("mean"),
         )
 
-    def _unmasked(self, subject: Subject, component: int = 0) -> tuple[Filter, ...]:
+    def _unmasked(self, subject: Subject, component: int = 0) -> Filters:
         if subject.input not in self._masked:
             return ()
         array = len(self._job.inputs) + self._masked.index(subject.input)
         dtype = mask_dtype(self._job.inputs[subject.input][0])
-        return (Filter(self._operand(array, dtype, subject, component).number, "false"),)
+        return (self._nodes.is_false(self._operand(array, dtype, subject, component).number),)
 
     def _operand(
         self, array: int, dtype: np.dtype, subject: Subject, component: int = 0
@@ -181,7 +188,9 @@ class _Composer:
         else:
             part = Part(array, dtype[[subject.field]], subject.field, component)
             declared = supported(dtype[subject.field].base, f"the field {subject.field!r} of dtype")
-        return Operand(_number(self._operands, (part, declared)), declared)
+        return Operand(
+            self._nodes.load(_number(self._operands, (part, declared)), declared), declared
+        )
 
     def _output(self, value: Value) -> int:
         terms = tuple(_number(self._terms, term) for term in value.terms)

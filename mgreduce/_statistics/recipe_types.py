@@ -7,14 +7,17 @@ import numpy as np
 
 from mgreduce._accumulators.sum import CompensatedSum, Count, WideSum
 from mgreduce._core.dtypes import is_narrow, widest
-from mgreduce._core.request import Filter, Term
+from mgreduce._core.expression import BOOL, Nodes
+from mgreduce._core.request import Term
 from mgreduce._core.twins import Accumulator, Formula
 from mgreduce._statistics.formulas import Between
 from mgreduce._statistics.scalar_keywords import Options
 
+Filters = tuple[int, ...]  # boolean nodes, all true where an element counts
+
 
 class Operand(NamedTuple):
-    number: int
+    number: int  # of its node
     dtype: np.dtype
 
 
@@ -46,11 +49,12 @@ class Recipe(NamedTuple):
 class Data:
     """What a recipe works on. It sees no array, axis or device."""
 
+    nodes: Nodes
     source: Operand
     options: Options
     length: int | None  # of a slice, if known
-    selected: tuple[Filter, ...]  # by `where`
-    unmasked: tuple[Filter, ...]
+    selected: Filters  # by `where`
+    unmasked: Filters
     nan_form: bool
     weights: Operand | None
     centre: Operand | None
@@ -64,25 +68,27 @@ class Data:
         return self.nan_form and self.dtype.kind in "fc"
 
     @property
-    def filters(self) -> tuple[Filter, ...]:
-        numbers = (Filter(self.source.number, "not_nan"),) * self.skips_nan
+    def filters(self) -> Filters:
+        numbers = (self.nodes.apply("not_nan", BOOL, self.source.number),) if self.skips_nan else ()
         return self.selected + self.unmasked + numbers
 
     def term(self, accumulator: Accumulator, cast: np.dtype | None = None) -> Term:
-        cast = self.dtype if cast is None else cast
+        source = self.nodes.cast(self.source.number, self.dtype if cast is None else cast)
         weight = self.weights.number if self.weights else None
-        return Term(accumulator, self.source.number, cast, self.filters, None, weight)
+        return self.unweighted(accumulator, source)._replace(weight=weight)
 
-    def count(self, filters: tuple[Filter, ...] | None = None) -> Term:
-        filters = self.filters if filters is None else filters
-        return Term(Count(), self.source.number, self.dtype, filters)
+    def unweighted(self, accumulator: Accumulator, source: int) -> Term:
+        return Term(accumulator, source, valid=self.nodes.all_of(self.filters))
+
+    def count(self, filters: Filters | None = None) -> Term:
+        valid = self.nodes.all_of(self.filters if filters is None else filters)
+        return Term(Count(), self.source.number, valid=valid)
 
     def total(self, result: np.dtype) -> Term:
         """What a mean divides by."""
         if not self.weights:
             return self.count()
-        number, dtype = self.weights
-        return Term(float_sum(widest(dtype), result), number, dtype, self.filters)
+        return self.unweighted(float_sum(widest(self.weights.dtype), result), self.weights.number)
 
     def result_dtype(self, natural: np.dtype) -> np.dtype:
         if self.options.dtype is not None:

@@ -16,7 +16,7 @@ from mgreduce._accumulators.sum import (
     WideSum,
 )
 from mgreduce._core.dtypes import is_narrow, widest
-from mgreduce._core.request import Filter, Term
+from mgreduce._core.request import Term
 from mgreduce._core.twins import Accumulator, Formula
 from mgreduce._statistics import formulas
 from mgreduce._statistics.formulas import Between, Filled, Ratio, Root, Seeded, ValueOf
@@ -107,7 +107,9 @@ def variance(data: Data, root: bool) -> Recipe:
     if data.centre:
         cast = widest(np.result_type(data.dtype, data.centre.dtype))
         squares = data.term(SumOfSquares(float_sum(DOUBLE, result)), cast)
-        terms = squares._replace(centre=data.centre.number), divisor
+        centre = data.nodes.cast(data.centre.number, cast)
+        deviations = data.nodes.apply("subtract", cast, squares.source, centre)
+        terms = squares._replace(source=deviations), divisor
     else:
         terms = (data.term(Moments(widest(data.dtype), not is_narrow(result))),)
     formula = formulas.Variance(ddof, data.skips_nan)
@@ -155,14 +157,13 @@ def position(data: Data, largest: bool) -> Recipe:
 
 
 def truth(data: Data, of_all: bool) -> Recipe:
-    witnesses = data.count(
-        (*data.filters, Filter(data.source.number, "false" if of_all else "true"))
-    )
+    test = data.nodes.is_false if of_all else data.nodes.is_true
+    witnesses = data.count((*data.filters, test(data.source.number)))
     return Recipe((Value(_ZERO if of_all else ValueOf(), (witnesses,), BOOL),), reproducible=True)
 
 
 def count(data: Data, nonzero: bool) -> Recipe:
-    counted = data.count(data.filters + (Filter(data.source.number, "true"),) * nonzero)
+    counted = data.count(data.filters + (data.nodes.is_true(data.source.number),) * nonzero)
     return Recipe((Value(ValueOf(), (counted,), INDEX),), maskable=False, reproducible=True)
 
 
@@ -198,7 +199,7 @@ def _no_negative(data: Data) -> tuple[Check, ...]:
     number, dtype = data.weights
     if dtype.kind == "c":
         raise TypeError("weights must be real for a variance or a root mean square")
-    least = Term(Extremum(dtype, largest=False), number, dtype, data.filters)
+    least = data.unweighted(Extremum(dtype, largest=False), number)
     message = "weights must not be negative for a variance or a root mean square"
     return (Check(least, Between(-inf, -ulp(0)), ValueError, message),)
 

@@ -7,6 +7,7 @@
 #define __device__
 #define __global__
 #define __forceinline__ inline
+#define __noinline__
 #define __grid_constant__
 #define __launch_bounds__(...)
 
@@ -16,11 +17,15 @@ struct uint4 {
 
 extern "C" {
 void* memcpy(void*, const void*, unsigned long);
-double sqrt(double);
 double fma(double, double, double);
 double ldexp(double, int);
 double frexp(double, int*);
-double fabs(double);
+#define ONE(name) double name(double); float name##f(float);
+#define TWO(name) double name(double, double);
+ONE(fabs) ONE(floor) ONE(ceil) ONE(trunc) ONE(rint) ONE(sqrt) ONE(cbrt) ONE(exp) ONE(exp2)
+ONE(expm1) ONE(log) ONE(log2) ONE(log10) ONE(log1p) ONE(sin) ONE(cos) ONE(tan) ONE(asin) ONE(acos)
+ONE(atan) ONE(sinh) ONE(cosh) ONE(tanh) ONE(asinh) ONE(acosh) ONE(atanh)
+TWO(pow) TWO(atan2) TWO(fmod) TWO(hypot) TWO(copysign)
 }
 
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {

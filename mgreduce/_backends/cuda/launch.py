@@ -90,6 +90,7 @@ class Launch:
         movable = len(chunks[0][1]) if single else 0
         self._shifts = words[:movable].tolist()
         self._fixed = np.append(words[movable:], plan.pitch.bit_length() - 1).tobytes()
+        self._fixed += program.numbers
         self._pack = struct.Struct(f"={len(request.outputs) + 2 + movable}q").pack
         self._formulas = b"".join(output.formula.parameters for output in request.outputs)
         self._padding = [0] * (len(request.outputs) - 1)

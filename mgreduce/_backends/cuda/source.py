@@ -6,9 +6,13 @@ import numpy as np
 
 from mgreduce._backends.cuda.plan import THREADS, Sizes, Variant, least_blocks
 from mgreduce._core.dtypes import cuda_type
-from mgreduce._core.request import Filter, Output, Request, Term
+from mgreduce._core.expression import Node
+from mgreduce._core.request import Output, Request, Term
 
 KERNEL_NAME = "mgreduce_kernel"
+# What a statistic itself needs. The compiler finds the repeats among so few instructions.
+_CHEAP = {"load", "cast", "not_nan", "logical_not", "logical_and", "subtract"}
+_MOST_CHEAP_STEPS_AN_OPERAND = 3
 
 
 class Program(NamedTuple):
@@ -25,16 +29,32 @@ class Program(NamedTuple):
             return Sizes((state,), state, result, widest_tile=1)
         return Sizes(tuple(dtype.itemsize for dtype in self.stored), state, result)
 
+    @property
+    def numbers(self) -> bytes:
+        """The last of the kernel's arguments. A struct takes a word even if it needs none."""
+        nodes = () if self.stored is None else self.request.nodes
+        return b"".join(map(_padded, nodes)) or bytes(8)
+
+
+def _padded(node: Node) -> bytes:
+    return node.detail.ljust(8, b"\0") if node.operation == "number" else b""
+
 
 def kernel_source(program: Program, variant: Variant, table: bool) -> str:
     request = program.request
     headers = {term.accumulator.header for term in request.terms}
     headers |= {output.formula.header for output in request.outputs}
-    data_fold = _instance("Fold", *map(_term, request.terms))
+    if program.stored is None:
+        # Partials merge alike whatever expression made them, and so share their kernels.
+        state = _instance("State", *(term.accumulator.cuda_type for term in request.terms))
+        fold = _instance("Refold", state)
+    else:
+        headers.add("operations.cuh")
+        fold = _instance("Fold", _expression(request), *map(_term, request.terms))
     walk = _instance(
         "Walk",
         _instance("Loader", *_operands(program, variant)),
-        "Refold<DataFold::StateType>" if program.stored is None else "DataFold",
+        "DataFold",
         _instance("PatchShape", variant.tile.width, variant.outs, variant.depth, +variant.across),
         variant.kept_rank,
         variant.reduced_rank,
@@ -53,7 +73,7 @@ def kernel_source(program: Program, variant: Variant, table: bool) -> str:
     includes = "".join(f'#include "{header}"\n' for header in ["reduce.cuh", *sorted(headers)])
     return (
         f"{includes}using namespace mgreduce;\n"
-        f"using DataFold = {data_fold};\n"
+        f"using DataFold = {fold};\n"
         f"static_assert(sizeof(DataFold::StateType) == {request.state.itemsize});\n"
         f"using Kernel = {kernel};\n"
         f'extern "C" __global__ void __launch_bounds__({bounds})\n'
@@ -84,17 +104,25 @@ def _operands(program: Program, variant: Variant) -> list[str]:
     ]
 
 
-def _filter(test: Filter) -> str:
-    if test.test == "not_nan":
-        return _instance("NotNan", test.operand)
-    return _instance("Flagged", test.operand, test.test)
+def _expression(request: Request) -> str:
+    nodes, words = [], 0
+    for node in request.nodes:
+        own = cuda_type(node.dtype)
+        if node.operation == "load":
+            nodes.append(_instance("Load", node.detail, own))
+        elif node.operation == "number":
+            nodes.append(_instance("Number", words, own))
+            words += len(_padded(node)) // 8
+        else:
+            nodes.append(_instance("Step", f"op::{node.operation}", own, *node.inputs))
+    few = len(nodes) <= (1 + _MOST_CHEAP_STEPS_AN_OPERAND) * len(request.operands)
+    cheap = few and all(node.operation in _CHEAP for node in request.nodes)
+    return _instance("Expression", int(not cheap), max(words, 1), *nodes)
 
 
 def _term(term: Term) -> str:
-    filters = map(_filter, term.filters)
-    further = [-1 if operand is None else operand for operand in (term.centre, term.weight)]
-    cast = cuda_type(term.dtype)
-    return _instance("Term", term.accumulator.cuda_type, term.source, cast, *further, *filters)
+    nodes = [-1 if node is None else node for node in term[1:]]
+    return _instance("Term", term.accumulator.cuda_type, *nodes)
 
 
 def _output(output: Output) -> str:

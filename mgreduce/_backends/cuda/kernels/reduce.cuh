@@ -16,6 +16,7 @@ struct Reduce {
   SinkType sink;
   Table<typename WalkType::ChunkType> table;
   i64 pitch_bits;
+  typename WalkType::Folding fold;
 
   // blockIdx.x picks outputs. blockIdx.y picks a split: a share of the reduced axes.
   MG_INLINE void run() const {
@@ -27,7 +28,7 @@ struct Reduce {
     typename WalkType::StateType states[Shape::states] = {};
     if (has_outputs) {
       table.visit(place, Team::lanes(), [&](const auto& chunk, i64 begin, i64 end, int step) {
-        WalkType::add_chunk(states, chunk, kept_patch, begin + Team::lane(), end, step,
+        WalkType::add_chunk(fold, states, chunk, kept_patch, begin + Team::lane(), end, step,
                             int(pitch_bits));
       });
     }

@@ -1,62 +1,45 @@
-// Binds accumulators to operands, and composes several accumulators into one.
+// Binds accumulators to an expression's nodes, and composes several accumulators into one.
 #pragma once
 
-#include "numbers.cuh"
+#include "expression.cuh"
 
 namespace mgreduce {
 
-// Filters say which elements count.
-template <int Operand, bool Wanted>
-struct Flagged {
-  template <class Elements>
-  static MG_INLINE bool passes(const Elements& elements, int i) {
-    return convert<bool>(elements.template operand<Operand>(i)) == Wanted;
-  }
-};
-
-template <int Operand>
-struct NotNan {
-  template <class Elements>
-  static MG_INLINE bool passes(const Elements& elements, int i) {
-    return !is_nan(elements.template operand<Operand>(i));
-  }
-};
-
-// One accumulator, fed with operand `Source` as `Cast` wherever the filters pass. `Centre` is an
-// operand to subtract and `Weight` one to weigh by, or -1.
-template <class AccumulatorType, int Source, class Cast, int Centre, int Weight, class... Filters>
+// One accumulator, fed with node `Source` wherever node `Valid` is true. `Partner` is the second
+// value of a pair. All but `Source` may be -1.
+template <class AccumulatorType, int Source, int Partner, int Valid, int Weight>
 struct Term {
   using Accumulator = AccumulatorType;
 
   // All that an accumulator sees of memory.
-  template <class Elements>
+  template <class Nodes>
   struct Batch {
-    using Value = Cast;
-    static constexpr int size = Elements::size;
+    using Value = typename Nodes::template Value<Source>;
+    static constexpr int size = Nodes::size;
     static constexpr bool weighted = Weight >= 0;
 
-    const Elements& elements;
+    const Nodes& nodes;
 
-    MG_INLINE Value value(int i) const {
-      const Value own = convert<Value>(elements.template operand<Source>(i));
-      if constexpr (Centre >= 0) {
-        return own - convert<Value>(elements.template operand<Centre>(i));
-      } else {
-        return own;
-      }
+    MG_INLINE Value value(int i) const { return nodes.template node<Source>(i); }
+    MG_INLINE auto partner(int i) const {
+      return nodes.template node<(Partner < 0 ? Source : Partner)>(i);
     }
     MG_INLINE auto weight(int i) const {
       if constexpr (weighted) {
-        return widen(elements.template operand<Weight>(i));
+        return widen(nodes.template node<Weight>(i));
       } else {
         return 1.0;
       }
     }
     MG_INLINE bool valid(int i) const {
-      return (elements.present(i) & ... & Filters::passes(elements, i));
+      if constexpr (Valid >= 0) {
+        return nodes.elements.present(i) & nodes.template node<Valid>(i);
+      } else {
+        return nodes.elements.present(i);
+      }
     }
-    MG_INLINE i64 index(int i) const { return elements.index(i); }
-    MG_INLINE bool ascending() const { return elements.ascending(); }
+    MG_INLINE i64 index(int i) const { return nodes.elements.index(i); }
+    MG_INLINE bool ascending() const { return nodes.elements.ascending(); }
   };
 };
 
@@ -73,22 +56,26 @@ MG_INLINE void merge(State<Accumulators...>& state, const State<Accumulators...>
 }
 
 // Folds data into a state.
-template <class... Terms>
+template <class ExpressionType, class... Terms>
 struct Fold {
   using StateType = State<typename Terms::Accumulator...>;
 
+  ExpressionType expression;
+
   template <class Elements>
-  static MG_INLINE void add(StateType& state, const Elements& elements) {
+  MG_INLINE void add(StateType& state, const Elements& elements) const {
+    using Nodes = typename ExpressionType::template Evaluated<Elements>;
+    const Nodes nodes(elements, expression);
     static_for<sizeof...(Terms)>([&](auto term) {
       constexpr int t = decltype(term)::value;
-      get<t>(state).add(typename Nth<t, Terms...>::template Batch<Elements>{elements});
+      get<t>(state).add(typename Nth<t, Terms...>::template Batch<Nodes>{nodes});
     });
   }
 };
 
 // Folds partials into a state, so that the same kernels also merge and finalize.
 template <class Stored>
-struct Refold {
+struct alignas(8) Refold {
   using StateType = Stored;
 
   template <class Elements>

@@ -16,6 +16,7 @@ template <class LoaderType, class FoldType, class Shape, int KeptRank, int Reduc
           int DepthAxis, Edges Loose>
 struct Walk {
   using PatchType = Shape;
+  using Folding = FoldType;
   using StateType = typename FoldType::StateType;
   using Position = typename LoaderType::Position;
   using ChunkType = Chunk<LoaderType::streams, KeptRank, ReducedRank>;
@@ -56,8 +57,8 @@ struct Walk {
 
   // Adds the patches at positions begin, begin + step, ... of the reduced axes. A patch's tiles
   // lie 2^pitch_bits tiles apart on the depth axis, and the next patches fill the gaps.
-  static MG_INLINE void add_chunk(StateType* states, const ChunkType& chunk, i64 kept_patch,
-                                  i64 begin, i64 end, int step, int pitch_bits) {
+  static MG_INLINE void add_chunk(const FoldType& fold, StateType* states, const ChunkType& chunk,
+                                  i64 kept_patch, i64 begin, i64 end, int step, int pitch_bits) {
     constexpr int depth_width = DepthAxis == 0 ? Shape::reduced_width : 1;
     const Outputs outputs = locate_outputs(chunk, kept_patch);
     const auto& deep = chunk.reduced[DepthAxis];
@@ -86,19 +87,21 @@ struct Walk {
       const int present = int(lesser(depth, i64(Shape::depth)));
       if constexpr (unpacks) {
         if (true_across_warp(depth >= Shape::depth)) {
-          add<true>(states, Patch<Shape, true>(start, per_element, outputs.per_out, per_depth,
-                                               outputs.count, Shape::depth));
+          add<true>(fold, states,
+                    Patch<Shape, true>(start, per_element, outputs.per_out, per_depth,
+                                       outputs.count, Shape::depth));
         } else {
-          add<false>(states, Patch<Shape, false>(start, per_element, outputs.per_out, per_depth,
-                                                 outputs.count, present));
+          add<false>(fold, states,
+                     Patch<Shape, false>(start, per_element, outputs.per_out, per_depth,
+                                         outputs.count, present));
         }
       } else {
         const Patch<Shape, false> patch(start, per_element, outputs.per_out, per_depth,
                                         outputs.count, present);
         if (true_across_warp(depth >= Shape::depth)) {
-          add<true>(states, patch);
+          add<true>(fold, states, patch);
         } else {
-          add<false>(states, patch);
+          add<false>(fold, states, patch);
         }
       }
 
@@ -110,8 +113,9 @@ struct Walk {
 #pragma unroll 1
         for (int loose = int(first_tile & (pitch - 1)); loose < count; loose += pitch) {
           const Position element = line.moved(deep.stride, loose < head ? loose : loose + body);
-          add<true>(states, Patch<PatchShape<1, 1, 1, false>, true>(element, per_element,
-                                                                    per_element, per_depth, 1, 1));
+          add<true>(fold, states,
+                    Patch<PatchShape<1, 1, 1, false>, true>(element, per_element, per_element,
+                                                            per_depth, 1, 1));
         }
       }
     }
@@ -127,10 +131,10 @@ struct Walk {
   }
 
   template <bool Full, class Loaded>
-  static MG_INLINE void add(StateType* states, const Loaded& patch) {
+  static MG_INLINE void add(const FoldType& fold, StateType* states, const Loaded& patch) {
 #pragma unroll
     for (int s = 0; s < Loaded::states; ++s) {
-      FoldType::add(states[s], typename Loaded::template Elements<Full>{patch, s});
+      fold.add(states[s], typename Loaded::template Elements<Full>{patch, s});
     }
   }
 };
