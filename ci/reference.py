@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from mgreduce._statistics.table import STATISTICS
+from mgreduce._statistics.table import PAIR_STATISTICS, STATISTICS
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 
 
 def updated(page: str) -> str:
     rows = [["Function", "Result", "Further keywords"], ["---"] * 3]
-    for row in STATISTICS.values():
+    for row in (STATISTICS | PAIR_STATISTICS).values():
         rows.append([f"`{row.name}`", row.summary, ", ".join(f"`{k}`" for k in row.keywords)])
     start, end = "<!-- statistics: written by ci/reference.py -->\n", "<!-- end -->"
     before, rest = page.split(start)

@@ -1,7 +1,8 @@
 """Importing this module adds `.mgreduce` to xarray's DataArray and Dataset."""
 
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import dask.array as da
@@ -21,7 +22,8 @@ except ModuleNotFoundError as error:
 
 __all__: list[str] = []
 
-_OWN_KEYWORDS = ("ddof", "correction", "min_count", "fill_value")
+_MOMENT_KEYWORDS = ("ddof", "correction", "bias", "fisher")
+_OWN_KEYWORDS = (*_MOMENT_KEYWORDS, "min_count", "fill_value")
 _NAN_WEIGHTS = "weights cannot contain missing values. Replace them, with weights.fillna(0)."
 
 
@@ -84,6 +86,99 @@ class _Accessor:
         }
 
 
+class _ArrayAccessor(_Accessor):
+    """mgreduce's statistics by dimension name, with those of two arrays."""
+
+    def cov(
+        self,
+        other: Any,
+        dim: Any = None,
+        *,
+        ddof: float = 1,
+        skipna: bool | None = None,
+        weights: Any = None,
+        **options: Any,
+    ) -> Any:
+        """The covariance with `other` over the named dimensions, as `xarray.cov` gives it."""
+        pair = _Pair(self._data, other, dim, weights, options)
+        function = mgreduce.cov if skipna is False else mgreduce.nancov
+        if weights is None or ddof == 0:
+            return pair.reduce(function, ddof=ddof)
+        # xarray takes ddof from the number of pairs, and not from the sum of their weights.
+        biased, count = pair.reduce(function, ddof=0), pair.count()
+        factor = count / (count - ddof).where(count > ddof)
+        return biased.copy(data=(biased * factor.astype(biased.dtype)).data)
+
+    def corr(
+        self,
+        other: Any,
+        dim: Any = None,
+        *,
+        skipna: bool | None = None,
+        weights: Any = None,
+        **options: Any,
+    ) -> Any:
+        """The correlation with `other` over the named dimensions, as `xarray.corr` gives it."""
+        pair = _Pair(self._data, other, dim, weights, options)
+        return pair.reduce(mgreduce.corr if skipna is False else mgreduce.nancorr)
+
+
+class _Pair:
+    """Two DataArrays and their weights, aligned by label and broadcast by name."""
+
+    def __init__(self, a: Any, b: Any, dim: Any, weights: Any, options: dict[str, Any]) -> None:
+        if not isinstance(b, xr.DataArray):
+            raise TypeError(f"other must be a DataArray, not {type(b).__name__}")
+        if isinstance(where := options.get("where"), xr.DataArray):
+            xr.align(a, where, join="exact", copy=False)
+        a, b = (own.copy(deep=False, data=_plain(own.data)) for own in (a, b))
+        a, b = self._unweighted = xr.align(a, b, join="inner", copy=False)
+        # Arithmetic on stand-ins settles the dimensions, coordinates, name and attributes.
+        self._frame = _stand_in(a) & _stand_in(b)
+        if weights is not None:
+            a, b, weights = xr.align(a, b, _checked_weights(weights), join="inner", copy=False)
+            if not set(weights.dims) <= set(self._frame.dims):
+                a = xr.broadcast(a, weights)[0]
+            self._frame = self._frame & _stand_in(weights).drop_attrs().rename(self._frame.name)
+        self._arrays, self._weights, self._options = (a, b), weights, options
+        self._dims = _dimensions(dim, dict(self._frame.sizes))
+
+    def reduce(self, function: Callable[..., Any], **own: Any) -> Any:
+        frame, options = self._frame, self._options_for(self._frame) | own
+        if isinstance(options.get("where"), xr.DataArray):
+            options["where"] = _lined_up(options["where"], frame)
+        if self._weights is not None:
+            options["weights"] = _lined_up(self._weights, frame)
+        keepdims = options.pop("keepdims", False)
+        a, b = (_lined_up(array, frame) for array in self._arrays)
+        with _allowing_empty_slices():
+            values = function(a, b, frame.get_axis_num(self._dims), **options)
+        return frame.reduce(lambda *_, **__: values, self._dims, keepdims=keepdims)
+
+    def count(self) -> Any:
+        """The complete pairs, whether or not they have a weight."""
+        complete = self._unweighted[0].notnull() & self._unweighted[1].notnull()
+        dims = [name for name in self._dims if name in complete.dims]
+        return complete.mgreduce.count_nonzero(dims, **self._options_for(complete))
+
+    def _options_for(self, array: Any) -> dict[str, Any]:
+        if not isinstance(where := self._options.get("where"), xr.DataArray):
+            return self._options
+        return self._options | {"where": xr.align(array, where, join="left", copy=False)[1]}
+
+
+def _stand_in(array: Any) -> Any:
+    return array.copy(deep=False, data=da.empty(array.shape, dtype=bool, chunks=-1))
+
+
+@contextmanager
+def _allowing_empty_slices() -> Iterator[None]:
+    """To xarray, a slice with no values is ordinary."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Mean of empty|All-NaN|Degrees of", RuntimeWarning)
+        yield
+
+
 def _takes(keyword: str, name: str) -> bool:
     return ("ddof" if keyword == "correction" else keyword) in look_up(name).keywords
 
@@ -128,7 +223,7 @@ def _reduce_array(
     if weights is not None and not set(weights.dims) <= set(array.dims):
         # Repeating the data along the weights' own dimensions would multiply a count.
         if plain := [name for name in names if not _is_weighted(name)]:
-            own = {k: v for k, v in options.items() if k not in ("ddof", "correction")}
+            own = {k: v for k, v in options.items() if k not in _MOMENT_KEYWORDS}
             found = _reduce_array(array, plain, dims, skipna, None, keep_attrs, own)
             rest = [name for name in names if name not in plain]
             own = {k: v for k, v in options.items() if k != "fill_value"}
@@ -148,9 +243,7 @@ def _reduce_array(
     # xarray puts the dimensions back itself.
     labels = {"keep_attrs": keep_attrs, "keepdims": options.get("keepdims", False)}
     options = options | {"keepdims": False}
-    with warnings.catch_warnings():
-        # To xarray, a slice with no values is ordinary.
-        warnings.filterwarnings("ignore", "Mean of empty|All-NaN|Degrees of", RuntimeWarning)
+    with _allowing_empty_slices():
         values = _compute(data, names, axes, skips, lined_up, options)
     if _is_nullable(array) and (truths := [n for n in names if n in ("any", "count_nonzero")]):
         # NaN is true, and a missing value is not.
@@ -251,5 +344,5 @@ def _method(name: str) -> Callable[..., Any]:
 for _name in STATISTICS:
     if not _name.startswith("nan"):
         setattr(_Accessor, _name, _method(_name))
-xr.register_dataarray_accessor("mgreduce")(_Accessor)
+xr.register_dataarray_accessor("mgreduce")(_ArrayAccessor)
 xr.register_dataset_accessor("mgreduce")(_Accessor)

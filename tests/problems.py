@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from samples import DTYPES, record_field, sample, shifted
 
+REAL_DTYPES = [dtype for dtype in DTYPES if np.dtype(dtype).kind != "c"]
+
 
 class Problem(NamedTuple):
     values: np.ndarray
@@ -105,7 +107,25 @@ def random_problem(seed, dtypes=DTYPES, lengths=(1, 2, 3, 4, 5, 7), keywords=Tru
         chosen |= {key: value for key, value in options.items() if random.random() < 0.3}
         if shape and random.random() < 0.2:
             values = np.ma.MaskedArray(values, random.random(shape) < pick(random, [0, 0.3, 0.9]))
+        chosen |= {
+            key: False for number, key in enumerate(["bias", "fisher"]) if seed >> number & 1
+        }
     return Problem(values, axis, random_chunks(random, shape), chosen)
+
+
+def random_pair(seed):
+    """A problem, and two real arrays that broadcast to its shape. Either or both may be smaller."""
+    problem, random = random_problem(seed, REAL_DTYPES), np.random.default_rng([seed, 1])
+    shape = problem.values.shape
+    owners = [pick(random, ["ab", "ab", "ab", "a", "b"]) for _ in shape]
+    a = problem.values[(*(slice(None if "a" in own else 1) for own in owners), ...)]
+    lengths = [n if "b" in own else 1 for n, own in zip(shape, owners, strict=True)]
+    while lengths[:1] == [1] and random.random() < 0.7:
+        del lengths[0]
+    b = random_layout(random, random_values(random, tuple(lengths), pick(random, REAL_DTYPES)))
+    if b.ndim and random.random() < 0.15:
+        b = np.ma.MaskedArray(b, random.random(b.shape) < 0.3)
+    return problem, *((a, b) if seed % 2 else (b, a))
 
 
 def hard_rows(dtype, length=100):

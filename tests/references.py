@@ -17,6 +17,7 @@ from oracle import FLOAT64_BOUND, FLOAT64_ROUNDING, as_integers, round_once, sli
 FLOAT64_VARIANCE_BOUND = Fraction(1, 10**13)
 # Two doubles hold the mean of integers beyond 2**53 only to within 2**-43.
 LONG_INTEGER_VARIANCE_BOUND = Fraction(1, 10**11)
+NARROW_MOMENT_BOUND = Fraction(1, 10**8)
 MASKED = "masked"
 # Multiplying or dividing a complex infinity gives NaN in parts that depend on the order.
 NOT_FINITE = "not finite"
@@ -38,6 +39,7 @@ class Slice:
     weights: np.ndarray | None
     centre: np.ndarray | None
     selected: int  # how many elements `where` chose, with NaN and masked ones
+    partners: np.ndarray | None = None
 
     @cached_property
     def exact_weights(self):
@@ -148,12 +150,16 @@ def _squares(piece, centre):
     return squares
 
 
+def _root(number):
+    above, below = number.as_integer_ratio()
+    return Fraction(math.isqrt(above * below << 256), below << 128)
+
+
 def _relative(exact, dtype, root, float64_bound=FLOAT64_VARIANCE_BOUND):
     if isinstance(exact, float):
         return [math.sqrt(exact) if root else exact]
     if root:
-        above, below = exact.as_integer_ratio()
-        exact = Fraction(math.isqrt(above * below << 256), below << 128)
+        exact = _root(exact)
     # Half an epsilon here and half in the final rounding make the one that is promised.
     info = np.finfo(dtype)
     bound = float64_bound if info.bits == 64 else Fraction(1, 2 ** (info.nmant + 1))
@@ -174,6 +180,89 @@ def root_mean_square(piece, dtype):
     if not piece.total:
         return [math.nan]
     return _relative(_squares(piece, np.zeros(len(piece.values))) / piece.total, dtype, root=True)
+
+
+def _deviations(piece, values):
+    """Each value's deviation from the mean as an integer, and the unit that those count."""
+    integers, unit = as_integers(values)
+    weights, _ = piece.exact_weights
+    moment = sum(map(int.__mul__, integers.tolist(), weights))
+    return integers * sum(weights) - moment, Fraction(unit) / sum(weights)
+
+
+def _moment(piece, *factors):
+    """The weighted mean of the product of the factors' deviations."""
+    integers, units = zip(*(_deviations(piece, values) for values in factors), strict=True)
+    return piece.weighted_sum(math.prod(integers).tolist()) * math.prod(units) / piece.total
+
+
+def _moment_bound(piece, dtype):
+    """The error that is allowed before the final rounding, as a share of the result's scale."""
+    if np.finfo(dtype).bits < 64:
+        return NARROW_MOMENT_BOUND
+    arrays = [own for own in (piece.values, piece.partners) if own is not None]
+    long = any(own.dtype.kind in "iu" and (abs(own * 1.0) > 2**53).any() for own in arrays)
+    return LONG_INTEGER_VARIANCE_BOUND if long else FLOAT64_VARIANCE_BOUND
+
+
+def _has_moments(piece, *arrays):
+    return piece.total and all(np.isfinite(values).all() for values in arrays)
+
+
+def _shape_moments(piece):
+    """The skewness and Pearson's kurtosis, or None where there are none."""
+    x = piece.values
+    if not _has_moments(piece, x) or not (second := _moment(piece, x, x)):
+        return None
+    return _moment(piece, x, x, x) / _root(second**3), _moment(piece, x, x, x, x) / second**2
+
+
+def skewness(piece, dtype, bias=True):
+    if not (moments := _shape_moments(piece)):
+        return [math.nan]
+    (skew, pearson), n = moments, piece.total
+    factor = 1 if bias or n <= 2 else _root(n * (n - 1)) / (n - 2)
+    return [Near(skew * factor, _moment_bound(piece, dtype) * _root(pearson) * factor)]
+
+
+def kurtosis(piece, dtype, fisher=True, bias=True):
+    if not (moments := _shape_moments(piece)):
+        return [math.nan]
+    pearson, n = moments[1], piece.total
+    factor, normal = 1, 3
+    if not bias and n > 3:
+        factor, normal = (own / ((n - 2) * (n - 3)) for own in (n**2 - 1, 3 * (n - 1) ** 2))
+    exact = pearson * factor - normal + (0 if fisher else 3)
+    return [Near(exact, _moment_bound(piece, dtype) * pearson * factor)]
+
+
+def _pair_moments(piece):
+    """The covariance, and the product of the standard deviations, which bounds it."""
+    x, y = piece.values, piece.partners
+    return _moment(piece, x, y), _root(_moment(piece, x, x) * _moment(piece, y, y))
+
+
+def covariance(piece, dtype, ddof=1, *, nan_without_freedom=False):
+    if not piece.total and ddof < 0 and np.isfinite([piece.values, piece.partners]).all():
+        return [_exactly(0)]
+    if not _has_moments(piece, piece.values, piece.partners):
+        return [math.nan]
+    (moment, scale), freedom = _pair_moments(piece), piece.total - Fraction(ddof)
+    slack = _moment_bound(piece, dtype) * scale
+    if freedom > 0:
+        return [Near(moment * piece.total / freedom, slack * piece.total / freedom)]
+    if not scale or (
+        nan_without_freedom and "f" in piece.values.dtype.kind + piece.partners.dtype.kind
+    ):
+        return [math.nan]
+    return NOT_FINITE if abs(moment) <= slack else [math.inf if moment > 0 else -math.inf]
+
+
+def correlation(piece, dtype):
+    if not _has_moments(piece, piece.values, piece.partners):
+        return [math.nan]
+    moment, scale = _pair_moments(piece)
+    return [Near(moment / scale, _moment_bound(piece, dtype)) if scale else math.nan]
 
 
 def _first_extreme(values, largest, zeros_differ):
@@ -252,6 +341,7 @@ class Reference(NamedTuple):
     keywords: tuple = ()
     skips_nan: bool = False
     maskable: bool = True
+    takes_complex: bool = True
 
 
 _TOTAL = ("initial", "min_count")
@@ -262,6 +352,10 @@ _INDEX = _like(np.argmax)
 def _nan_variance(root):
     answer = partial(variance, root=root, nan_without_freedom=True)
     return Reference(answer, _real_like_average, _VARIANCE, skips_nan=True)
+
+
+def _of_real(answer, *keywords):
+    return Reference(answer, _real_like_average, ("weights", *keywords), takes_complex=False)
 
 
 def _nan_position(largest):
@@ -277,6 +371,8 @@ REFERENCES = {
     "var": Reference(partial(variance, root=False), _real_like_average, _VARIANCE),
     "std": Reference(partial(variance, root=True), _real_like_average, _VARIANCE),
     "rms": Reference(root_mean_square, _real_like_average, ("weights",)),
+    "skew": _of_real(skewness, "bias"),
+    "kurtosis": _of_real(kurtosis, "fisher", "bias"),
     "min": Reference(partial(extremum, largest=False), _unchanged, ("initial",)),
     "max": Reference(partial(extremum, largest=True), _unchanged, ("initial",)),
     "ptp": Reference(peak_to_peak, _unchanged),
@@ -293,7 +389,14 @@ REFERENCES = {
 }
 REFERENCES |= {
     f"nan{name}": REFERENCES[name]._replace(skips_nan=True)
-    for name in ["sum", "prod", "mean", "rms", "min", "max"]
+    for name in ["sum", "prod", "mean", "rms", "skew", "kurtosis", "min", "max"]
+}
+_nan_covariance = partial(covariance, nan_without_freedom=True)
+PAIR_REFERENCES = {
+    "cov": _of_real(covariance, "ddof"),
+    "corr": _of_real(correlation),
+    "nancov": _of_real(_nan_covariance, "ddof")._replace(skips_nan=True),
+    "nancorr": _of_real(correlation)._replace(skips_nan=True),
 }
 
 
@@ -349,6 +452,8 @@ def expect(name, values, axis=None, *, keepdims=False, where=True, dtype=None, *
     keywords = {key: keywords[key] for key in reference.keywords if keywords.get(key) is not None}
     weights, centre = keywords.pop("weights", None), keywords.pop("mean", None)
     dtype = np.dtype(dtype or reference.dtype(values.dtype, weights))
+    if values.dtype.kind == "c" and not reference.takes_complex:
+        return Expected(name, dtype, (), [TypeError])
 
     def rows(operand):
         return slices(np.broadcast_to(np.ma.getdata(operand), values.shape), axis)
@@ -372,6 +477,29 @@ def expect(name, values, axis=None, *, keepdims=False, where=True, dtype=None, *
         answers.append(answer)
     shape = np.zeros(values.shape, bool).any(axis, keepdims=keepdims).shape
     return Expected(name, dtype, shape, answers)
+
+
+@np.errstate(all="ignore")
+def expect_pair(name, a, b, axis=None, *, keepdims=False, where=True, weights=None, ddof=1):
+    """As `expect`, for two real arrays that broadcast."""
+    reference, shape = PAIR_REFERENCES[name], np.broadcast_shapes(a.shape, b.shape)
+    keywords = {"ddof": ddof} if "ddof" in reference.keywords else {}
+    dtype = np.result_type(*(reference.dtype(own.dtype, weights) for own in (a, b)))
+
+    def rows(operand):
+        return slices(np.broadcast_to(np.ma.getdata(operand), shape), axis)
+
+    masks = [rows(np.ma.getmaskarray(own)) for own in (a, b, weights) if np.ma.isMaskedArray(own)]
+    x, y, counted = rows(a), rows(b), rows(where) & ~sum(masks, np.False_)
+    if reference.skips_nan:
+        counted = counted & (x == x) & (y == y)
+    answers = []
+    for number, keep in enumerate(counted):
+        own = None if weights is None else rows(weights)[number][keep]
+        piece = Slice(x[number][keep], None, own, None, 0, y[number][keep])
+        hidden = masks and piece.total <= keywords.get("ddof", 0)
+        answers.append(MASKED if hidden else reference.answer(piece, dtype, **keywords))
+    return Expected(name, dtype, np.zeros(shape, bool).any(axis, keepdims=keepdims).shape, answers)
 
 
 def _is_hidden(reference, piece, unmasked, keywords):

@@ -9,7 +9,9 @@ from samples import sample
 from tables import loads
 
 from mgreduce._accumulators import binned
+from mgreduce._accumulators.comoments import CoMoments
 from mgreduce._accumulators.extremum import ArgExtremum, Extremum
+from mgreduce._accumulators.higher_moments import HigherMoments
 from mgreduce._accumulators.moments import Moments
 from mgreduce._accumulators.product import IntegerProduct, ScaledProduct
 from mgreduce._accumulators.sum import (
@@ -46,11 +48,17 @@ LAWFUL = [
     (Moments(F8, precise=False), F4, 1e-10),
     (Moments(F8, precise=True), I8, CLOSE),
     (Moments(C16, precise=True), C8, CLOSE),
+    (CoMoments(precise=False), F4, 1e-10),
+    (CoMoments(precise=True), I8, CLOSE),
+    (HigherMoments(precise=False), F4, 1e-10),
+    (HigherMoments(precise=True), F4, CLOSE),
+    (HigherMoments(precise=True), I8, CLOSE),
     (binned.SINGLE, F4, EXACT),
     (binned.DOUBLE, F4, EXACT),
     (binned.ComplexBinnedSum(binned.SINGLE), C8, EXACT),
 ]
 SHAPE = (48, 6)
+PARTNERS = sample(SHAPE, F8, seed=2) + 100
 
 each_accumulator = pytest.mark.parametrize(
     ("accumulator", "dtype", "tolerance"), LAWFUL, ids=[row[0].cuda_type for row in LAWFUL]
@@ -79,7 +87,8 @@ def valid_flags():
 
 
 def state_of(accumulator, values, valid, rows):
-    return accumulator.reduce(Slab(values[rows], None if valid is None else valid[rows], rows))
+    slab = Slab(values[rows], None if valid is None else valid[rows], rows)
+    return accumulator.reduce(slab._replace(partners=PARTNERS[rows]))
 
 
 def identity(accumulator):
@@ -145,15 +154,15 @@ def test_twins_agree_and_continue_each_other(kernels):
         "laws",
         2,
         (0,),
-        *loads(*dtypes, bool),
-        tuple(Term(row[0], dtypes.index(row[1]), valid=len(dtypes)) for row in LAWFUL),
+        *loads(*dtypes, F8, bool),
+        tuple(Term(row[0], dtypes.index(row[1]), partner=3, valid=4) for row in LAWFUL),
         tuple(
             Output(ValueOf(), (number,), row[0].value(identity(row[0])).dtype)
             for number, row in enumerate(LAWFUL)
         ),
         index_strides=(1, 0),
     )
-    arrays, shape = [*map(values_of, dtypes), valid_flags()], SHAPE[1:]
+    arrays, shape = [*map(values_of, dtypes), PARTNERS, valid_flags()], SHAPE[1:]
 
     def half(start, put):
         piece = Piece(tuple(put(array[start : start + 24]) for array in arrays), (start, 0))

@@ -7,6 +7,7 @@ from typing import get_args
 
 import numpy as np
 import pytest
+from scipy import stats
 
 import mgreduce
 from mgreduce._bench.arrays import ArraySpec, View, build_array
@@ -355,6 +356,8 @@ def test_an_array_that_cannot_be_built_fails_only_its_own_cases(numpy_as_gpu, mo
 NUMPY_NAMES = "nansum prod mean average var nanstd min max ptp argmin argmax any all count_nonzero"
 NUMPY_ORACLES = {name: getattr(np, name) for name in NUMPY_NAMES.split()} | {
     "rms": lambda values, axis: np.sqrt(np.mean(values**2, axis)),
+    "skew": lambda values, axis: stats.skew(values, axis),
+    "kurtosis": lambda values, axis: stats.kurtosis(values, axis),
     "count": lambda values, axis: np.sum(~np.isnan(values), axis),
 }
 

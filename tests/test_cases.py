@@ -101,6 +101,26 @@ CASES = {
         3.4,
         "f8",
     ),
+    "pairs cov": (
+        lambda A: mg.nancov(A(np.array([1, 2, nan, 6]), 2), A(np.array([2, 4, 9, nan]), 2)),
+        1,
+        "f8",
+    ),
+    "pairs corr": (
+        lambda A: mg.nancorr(
+            A(np.array([-9, 9, 0, 0, nan]), 2), A(np.array([-4, 4, nan, nan, 0]), 2)
+        ),
+        1,
+        "f8",
+    ),
+    "constant corr": (lambda A: mg.corr(A(np.full(3, 0.1), 2), A(np.full(3, 0.7), 2)), nan, "f8"),
+    "large mean cov": (
+        lambda A: mg.cov(A(1e9 + np.arange(4.0), 3), A(1e9 - 2 * np.arange(4.0), 3)),
+        -10 / 3,
+        "f8",
+    ),
+    "large mean skew": (lambda A: mg.skew(A(f4(2**20) + f4([0, 0, 0, 4]), 3)), 2 / 3**0.5, "f4"),
+    "large mean kurtosis": (lambda A: mg.kurtosis(A(1e9 + np.array([0, 1.0] * 3), 4)), -2, "f8"),
     "complex": (lambda A: mg.var(A(np.array([1j, -1j, 3j, -3j]), 2)), 5, "f8"),
 }
 

@@ -70,6 +70,15 @@ def test_every_layout(dry_gpu, shape, dtype, axis):
     assert_launches_compile(dry_gpu, ARCHITECTURES[-1])
 
 
+@pytest.mark.parametrize(("dtype", "weights"), [("f4", None), ("i8", None), ("f8", "u1")])
+def test_moments_of_pairs_and_of_higher_orders(dry_gpu, dtype, weights):
+    a, b = dry_gpu.empty((64, 4096), dtype), dry_gpu.empty((64, 1), "f2")
+    weights = weights and dry_gpu.empty(a.shape, weights)
+    mgreduce.nancorr(a, b, 0, weights=weights)
+    mgreduce.stats(a, ["skew", "kurtosis"], 1, weights=weights)
+    assert_launches_compile(dry_gpu, ARCHITECTURES[-1])
+
+
 def test_card_newer_than_nvrtc_gets_ptx(dry_gpu):
     mgreduce.sum(dry_gpu.empty((4096, 8), "f4"), 1)
     ptx = compiler.compile_kernel(dry_gpu.launches[0].source, ARCHITECTURES[-1] + 30)

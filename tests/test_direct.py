@@ -27,13 +27,13 @@ from clusters import (
 from distributed import Client, Future, futures_of
 from distributed.comm import Comm
 from problems import random_problem
-from references import expect
+from references import expect, expect_pair
 
 import mgreduce
 from mgreduce._backends import dispatch, moving
 from mgreduce._pipeline import sources, tasks, workers
 from mgreduce._pipeline.direct import conversation, plan, run, service
-from mgreduce._statistics.table import STATISTICS
+from mgreduce._statistics.table import PAIR_STATISTICS, STATISTICS
 
 THIRDS = sorted(np.arange(64) % 3)
 SHUFFLED = np.random.default_rng(0).permutation(THIRDS).tolist()
@@ -127,6 +127,18 @@ def test_every_statistic(client, name):
         assert "All-NaN slice" in str(found)
     else:
         expect(name, values, 0).check(found)
+
+
+@pytest.mark.parametrize("name", PAIR_STATISTICS)
+@pytest.mark.parametrize("smaller", [np.s_[:], np.s_[:, :1, :1]], ids=["equal", "series"])
+def test_pairs(client, finisher, name, smaller):
+    b = VOLUME / 50
+    b[:, 3, 5] = b[2, 7, 1] = np.nan
+    a = np.cos(VOLUME)[smaller]
+    x = mgreduce.distribute(da.from_array(a, FEW))
+    y = scattered(client, [0, 1, 2, 0, 1, 2, 0, 1], b, FEW)
+    found = assert_routes_agree(lambda: getattr(mgreduce, name)(x, y, 0))
+    expect_pair(name, a, b, 0).check(found)
 
 
 def test_reproducible_bits(client, finisher):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import mgreduce
-from mgreduce._statistics.table import STATISTICS
+from mgreduce._statistics.table import PAIR_STATISTICS, STATISTICS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -32,13 +32,13 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-@pytest.mark.parametrize("name", STATISTICS)
+@pytest.mark.parametrize("name", STATISTICS | PAIR_STATISTICS)
 def test_docstring_has_a_true_example_and_the_reference_every_keyword(name):
     function = getattr(mgreduce, name)
     assert f">>> mgreduce.{name}(" in function.__doc__
     assert_examples_hold(function.__doc__)
     page = (ROOT / "docs" / "api.md").read_text("utf-8")
-    keywords = inspect.signature(function).parameters.keys() - {"a"}
+    keywords = inspect.signature(function).parameters.keys() - {"a", "b"}
     assert [keyword for keyword in keywords if f"\n| `{keyword}` |" not in page] == []
 
 

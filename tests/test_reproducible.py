@@ -236,7 +236,7 @@ class TestLimits:
     @pytest.mark.parametrize("name", STATISTICS)
     def test_what_is_supported(self, name, dtype):
         function, values = getattr(mgreduce, name), sample(5, dtype)
-        inexact = ["var", "std", "rms", "average", "prod" if dtype == "f4" else ""]
+        inexact = ["var", "std", "rms", "skew", "kurtosis", "average"] + ["prod"] * (dtype == "f4")
         if name.removeprefix("nan") in inexact:
             with pytest.raises(ValueError, match=rf"support {name} of .* supports sum, nansum"):
                 function(values, reproducible=True)

@@ -47,6 +47,7 @@ def check_problem(problem, array, names=STATISTICS, **changes):
 
 def check_all(array, values, axis, **keywords):
     names = [name for name in STATISTICS if (name, values.dtype) != ("ptp", bool)]
+    names = [name for name in names if REFERENCES[name].takes_complex or values.dtype.kind != "c"]
     results = computed(mgreduce.stats(array, names, axis, fill_value=-1, **keywords))
     assert_statistics(results, values, axis, fill_value=-1, **keywords)
 
@@ -58,7 +59,7 @@ class TestTable:
     def test_has_each_nan_form_that_numpy_has(self):
         plain = {name for name in STATISTICS if not name.startswith("nan")}
         forms = {f"nan{name}" for name in plain if hasattr(np, f"nan{name}")}
-        assert STATISTICS.keys() - plain == forms | {"nanrms"}
+        assert STATISTICS.keys() - plain == forms | {"nanrms", "nanskew", "nankurtosis"}
 
     @pytest.mark.parametrize("name", STATISTICS)
     def test_function_matches_its_row(self, name):
@@ -83,6 +84,8 @@ class TestTable:
             "ddof": 1,
             "mean": sample((5, 1), seed=1),
             "fill_value": -7,
+            "bias": False,
+            "fisher": False,
             "keepdims": True,
         }
         keywords = taken([name], offered)
@@ -214,6 +217,11 @@ class TestAccuracy:
         weights = np.array([[1.0, 100, 1, 100]])
         found = mgreduce.var(lazy(backend, values, (-1, 2)), 1, weights=weights)
         expect("var", values, 1, weights=weights).check(computed(found))
+
+    def test_a_skipped_nan_beside_weights_of_zero(self, backend):
+        values, weights = np.array([np.nan, 5, 1, 3]), np.array([1.0, 0, 1, 2])
+        results = mgreduce.stats(lazy(backend, values, 2), ["nanvar", "nanskew"], weights=weights)
+        assert_statistics(computed(results), values, weights=weights)
 
     def test_many_chunks_lose_nothing(self):
         values = 1e9 + sample(600, "f8")

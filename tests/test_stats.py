@@ -43,6 +43,7 @@ def test_takes_one_launch(dry_gpu):
         (["mean"], ["sum", "average"]),
         (["nanmean"], ["nansum", "count"]),
         (["var"], ["std"]),
+        (["skew"], ["kurtosis"]),
         (["min", "max"], ["ptp"]),
         (["any"], ["count_nonzero"]),
     ],

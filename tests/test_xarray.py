@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from scipy import stats
 
 import mgreduce
 import mgreduce.xarray
@@ -70,6 +71,86 @@ def test_weights_agree_with_xarray(field, name, dim, skipna):
     expected = getattr(field.compute().weighted(weights), name)(dim, skipna=skipna)
     found = getattr(field.mgreduce, name)(dim, skipna=skipna, weights=weights)
     xr.testing.assert_allclose(found, expected, rtol=1e-12)
+
+
+@pytest.mark.parametrize("name", ["skew", "kurtosis"])
+@pytest.mark.parametrize(("skipna", "policy"), [(None, "omit"), (False, "propagate")])
+def test_shape_of_a_distribution_agrees_with_scipy(field, name, skipna, policy):
+    field = field.isel(lon=slice(1, None))
+    options = {"bias": False} | ({"fisher": False} if name == "kurtosis" else {})
+    expected = field.compute().reduce(getattr(stats, name), "time", nan_policy=policy, **options)
+    found = getattr(field.mgreduce, name)("time", skipna=skipna, **options)
+    xr.testing.assert_allclose(found, expected, rtol=1e-11)
+
+
+def test_bias_goes_only_to_the_statistics_that_take_it(field):
+    weights = xr.DataArray([1.0, 2], dims="member")
+    found = field.mgreduce.stats(["max", "skew"], "time", weights=weights, bias=False)
+    expected = field.mgreduce.skew("time", bias=False)
+    xr.testing.assert_allclose(found["skew"].isel(member=0), expected)
+    with pytest.raises(ValueError, match="fisher was given"):
+        field.mgreduce.skew("time", fisher=False)
+
+
+def partner_of(field, kind):
+    noise = np.random.default_rng(1).normal(size=field.shape)
+    noise[3, 1] = np.nan
+    whole = (field.compute().fillna(0) + noise).rename("air").assign_attrs(units="C", height=2)
+    whole = whole.drop_vars("cell").assign_coords(depth=7.0)
+    return {
+        "itself": field,
+        "transposed and shifted": whole.transpose().isel(time=slice(None, 0, -1)),
+        "series": whole.isel(lat=2, lon=1),
+        "own dimension": whole.isel(lat=2, drop=True).rename(lon="member"),
+    }[kind]
+
+
+PARTNERS = ["itself", "transposed and shifted", "series", "own dimension"]
+
+
+@pytest.mark.parametrize("name", ["cov", "corr"])
+@pytest.mark.parametrize("kind", PARTNERS)
+@pytest.mark.parametrize("dim", ["time", ("lon", "time"), None])
+def test_pairs_agree_with_xarray(field, name, kind, dim):
+    other = partner_of(field, kind)
+    for a, b in (field, other), (other, field):
+        found = getattr(a.mgreduce, name)(b, dim)
+        assert isinstance(found.data, da.Array) == isinstance(field.data, da.Array)
+        expected = getattr(xr, name)(a.compute(), b.compute(), dim)
+        xr.testing.assert_allclose(found, expected, rtol=1e-12)
+        xr.testing.assert_identical(xr.zeros_like(found), xr.zeros_like(expected))
+
+
+@pytest.mark.parametrize(("name", "options"), [("cov", {}), ("cov", {"ddof": 0}), ("corr", {})])
+@pytest.mark.parametrize("kind", PARTNERS)
+@pytest.mark.parametrize("dim", ["time", ("lat", "time"), None])
+def test_weighted_pairs_agree_with_xarray(field, name, options, kind, dim):
+    other, weights = partner_of(field, kind), np.cos(np.deg2rad(field.lat + 20))[:0:-1]
+    for own in weights, weights * xr.DataArray([1, 3], dims="scenario"):
+        found = getattr(field.mgreduce, name)(other, dim, weights=own, **options)
+        expected = getattr(xr, name)(field.compute(), other.compute(), dim, weights=own, **options)
+        xr.testing.assert_allclose(found, expected.transpose(*found.dims), rtol=1e-12)
+
+
+def test_pairs_take_skipna_where_and_keepdims(field):
+    plain, other = field.compute(), partner_of(field, "series")
+    expected = xr.cov(plain, other, "time", ddof=2).where(plain.notnull().all("time").variable)
+    found = field.mgreduce.cov(other, "time", ddof=2, skipna=False)
+    xr.testing.assert_allclose(found, expected)
+    late, weights = plain.time > plain.time[1], plain.lat + 70
+    for own in None, weights:
+        found = field.mgreduce.cov(other, "time", where=late, weights=own, keepdims=True)
+        expected = xr.cov(plain.where(late), other, "time", weights=own)
+        xr.testing.assert_allclose(found.squeeze("time"), expected)
+
+
+def test_pairs_refuse_what_has_no_names(field):
+    with pytest.raises(TypeError, match="other must be a DataArray"):
+        field.mgreduce.cov(field.values)
+    with pytest.raises(ValueError, match="not found"):
+        field.mgreduce.corr(field, "height")
+    with pytest.raises(ValueError, match="takes two arrays"):
+        field.mgreduce.stats(["mean", "cov"])
 
 
 def test_weights_with_a_dimension_of_their_own(field):

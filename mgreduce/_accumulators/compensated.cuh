@@ -21,4 +21,33 @@ MG_INLINE Complex<double> corrected(Complex<double> total, Complex<double> error
   return {corrected(total.real, error.real), corrected(total.imag, error.imag)};
 }
 
+template <bool Compensated>
+struct RunningSum {
+  double total;
+
+  MG_INLINE void increase(double amount) { total += amount; }
+  MG_INLINE void merge(const RunningSum& other) { total += other.total; }
+  MG_INLINE double value() const { return total; }
+};
+
+template <>
+struct RunningSum<true> {
+  double total, error;
+
+  MG_INLINE void increase(double amount) {
+    const double sum = total + amount;
+    error += rounding_error(total, amount, sum);
+    total = sum;
+  }
+  MG_INLINE void merge(const RunningSum& other) {
+    increase(other.total);
+    error += other.error;
+  }
+  MG_INLINE void scale(double power_of_two) {
+    total *= power_of_two;
+    error *= power_of_two;
+  }
+  MG_INLINE double value() const { return corrected(total, error); }
+};
+
 }  // namespace mgreduce

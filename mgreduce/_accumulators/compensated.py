@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from mgreduce._core.twins import Fields
+
 # Adding this many values one after another errs by less than 2e-15 of their magnitudes.
 _RUN = 16
 
@@ -13,6 +15,21 @@ def rounding_error(a: np.ndarray, b: np.ndarray, total: np.ndarray) -> np.ndarra
 
 def corrected(total: np.ndarray, error: np.ndarray) -> np.ndarray:
     return total + np.nan_to_num(error, nan=0, posinf=0, neginf=0)
+
+
+def increased(running: Fields, amount: np.ndarray) -> Fields:
+    """A running sum is a total, then its error if it is compensated."""
+    total = running[0] + amount
+    return total, *(error + rounding_error(running[0], amount, total) for error in running[1:])
+
+
+def merged(left: Fields, right: Fields) -> Fields:
+    total, *errors = increased(left, right[0])
+    return total, *map(np.add, errors, right[1:])
+
+
+def value_of(running: Fields) -> np.ndarray:
+    return corrected(*running) if len(running) > 1 else running[0]
 
 
 def tree_sum(values: np.ndarray) -> np.ndarray:

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mgreduce._accumulators.compensated import corrected, rounding_error, tree_sum
-from mgreduce._accumulators.sum import count_valid, squared_magnitude, valid_or_zero, widened
+from mgreduce._accumulators.compensated import increased, merged, tree_sum, value_of
+from mgreduce._accumulators.deviations import Blend, centred, weights_and_total
+from mgreduce._accumulators.sum import count_valid, squared_magnitude, widened
 from mgreduce._core.dtypes import cuda_type
 from mgreduce._core.scratch import scratch_like
 from mgreduce._core.twins import Accumulator, Fields, Slab
@@ -41,18 +42,8 @@ class Moments(Accumulator):
         return (*fields, np.zeros_like(fields[0])) if self.precise else fields
 
     def _in_two_passes(self, slab: Slab) -> Fields:
-        values, valid = slab.values, slab.valid
-        weights = None if slab.weights is None else valid_or_zero(slab.weights, valid)
-        total = count_valid(slab).astype(float) if weights is None else tree_sum(weights)
-        priority = valid if weights is None else weights
-        rows = 0 if priority is None else priority.argmax(axis=0)
-        deviations, pivot, low = self._deviations(values, values[rows, np.arange(len(total))])
-        if valid is not None:
-            np.copyto(deviations, 0, where=~valid)
-
-        moment = tree_sum(deviations if weights is None else deviations * weights)
-        shift = moment / np.where(total == 0, 1, total)
-        deviations -= shift
+        weights, total = weights_and_total(slab)
+        deviations, *mean = centred(slab.values, slab.valid, weights, total)
         if weights is not None:
             # Weighing first keeps a huge value of weight 0 from overflowing.
             spread = (deviations * weights * deviations.conj()).real
@@ -60,42 +51,16 @@ class Moments(Accumulator):
             spread = np.square(deviations, out=deviations)
         else:
             spread = squared_magnitude(deviations)
-        squares = tree_sum(valid_or_zero(spread, valid))
-        return total, pivot, low + shift, squares
-
-    def _deviations(self, values: np.ndarray, centre: np.ndarray) -> Fields:
-        """`values` - `centre`, and `centre` as a high and a low part."""
-        deviations = scratch_like(values, self.wide)
-        if values.dtype.kind not in "iu" or values.itemsize < 8:
-            deviations[...] = values
-            pivot = centre.astype(self.wide)
-            deviations -= pivot
-            return deviations, pivot, np.zeros_like(pivot)
-        high, low = (centre >> 11 << 11).astype(float), (centre & 0x7FF).astype(float)
-        np.subtract(values >> 11 << 11, high, out=deviations)
-        deviations += (values & 0x7FF) - low
-        # The low part joins the mean's offset, which keeps more digits the smaller it is.
-        pivot = high + low
-        return deviations, pivot, low - (pivot - high)
+        return total, *mean, tree_sum(spread)
 
     def merge(self, left: Fields, right: Fields) -> Fields:
-        swap = left[0] < right[0]
-        heavy, pivot, offset = (np.where(swap, right[i], left[i]) for i in range(3))
-        light, weight = np.minimum(left[0], right[0]), left[0] + right[0]
-        gap = (right[1] - left[1]) + (right[2] - left[2])
-        gap = np.where(light == 0, 0, np.where(swap, -gap, gap))
-        share = np.where(light == 0, 0, light / weight)
-        offset = offset + gap * share
-        spread = right[3] + squared_magnitude(gap) * (heavy * share)
-        squares = left[3] + spread
-        if not self.precise:
-            return weight, pivot, offset, squares
-        mean = pivot + offset
-        error = left[4] + right[4] + rounding_error(left[3], spread, squares)
-        return weight, mean, rounding_error(pivot, offset, mean), squares, error
+        blend = Blend(left[0], right[0])
+        gap, *mean = blend.means(left[1:3], right[1:3], self.precise)
+        spread = squared_magnitude(gap) * blend.gap_weight
+        return blend.weight, *mean, *merged(left[3:], increased(right[3:], spread))
 
     def value(self, state: Fields) -> np.ndarray:
-        return corrected(state[3], state[4]) if self.precise else state[3]
+        return value_of(state[3:])
 
 
 def _of_small_integers(slab: Slab) -> Fields:

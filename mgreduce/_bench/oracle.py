@@ -16,6 +16,8 @@ ONE_ULP = float(np.finfo(np.float32).eps)
 
 # The promised accuracy of float64 accumulation, as a share of the sum of magnitudes.
 _ACCUMULATION_ERROR = 1e-14
+# Skewness and kurtosis have no units, and are promised to 1e-13 of a kurtosis of about 2.
+_STANDARD_SCALE = 20.0
 
 
 class WrongValueError(Exception):
@@ -57,6 +59,12 @@ class _Slices:
         deviations = self.values - about
         return self.mean(deviations * deviations)
 
+    def standard_moment(self, power: int) -> Any:
+        mean = self.mean()
+        variance = self.mean_square(mean)
+        scale = self.xp.where(variance > 0, variance, np.nan) ** (power / 2)
+        return self.mean((self.values - mean) ** power) / scale
+
     def count(self, flags: Any) -> Any:
         return self.fold("add", flags.astype(np.float64))
 
@@ -70,6 +78,7 @@ class _Oracle(NamedTuple):
     expected: Callable[[_Slices], Any]
     dtype: type | None = None  # None is the array's.
     rounded: bool = False
+    scale: float = FLOAT_AMPLITUDE  # of the terms that may cancel in it
 
 
 _ORACLES = {
@@ -80,6 +89,8 @@ _ORACLES = {
     "var": _Oracle(lambda s: s.mean_square(s.mean()), rounded=True),
     "std": _Oracle(lambda s: s.xp.sqrt(s.mean_square(s.mean())), rounded=True),
     "rms": _Oracle(lambda s: s.xp.sqrt(s.mean_square()), rounded=True),
+    "skew": _Oracle(lambda s: s.standard_moment(3), rounded=True, scale=_STANDARD_SCALE),
+    "kurtosis": _Oracle(lambda s: s.standard_moment(4) - 3, rounded=True, scale=_STANDARD_SCALE),
     "min": _Oracle(lambda s: s.fold("minimum")),
     "max": _Oracle(lambda s: s.fold("maximum")),
     "ptp": _Oracle(lambda s: s.fold("maximum") - s.fold("minimum"), rounded=True),
@@ -116,7 +127,7 @@ def check_statistic(name: str, result: Any, array: Any, axes: Axes, xp: ModuleTy
         # One epsilon is promised, and the result's own rounding comes on top.
         relative = 2 * float(np.finfo(array.dtype).eps)
         terms = slices.length if plain_name == "sum" else 1
-        absolute = _ACCUMULATION_ERROR * FLOAT_AMPLITUDE * terms
+        absolute = _ACCUMULATION_ERROR * oracle.scale * terms
     _check_values(result, oracle.expected(slices), xp, relative, absolute)
 
 
@@ -148,6 +159,7 @@ def _check_values(
     actual = _widen(xp.asarray(result))
     if relative or absolute:
         close = abs(actual - expected) <= abs(expected) * relative + absolute
+        close |= xp.isnan(actual) & xp.isnan(expected)  # a constant has no skewness
     else:
         close = actual == expected
     close = close if xp is np else close.get()

@@ -64,7 +64,7 @@ def _add_statistic_options(parser: argparse.ArgumentParser) -> None:
         "--weights",
         metavar="NAME",
         help="a variable of the file, or its cosine as in 'cos(lat)', "
-        "to weight mean, average, var, std, rms and their nan forms",
+        "to weight mean, average, var, std, rms, skew, kurtosis and their nan forms",
     )
     group.add_argument(
         "--ddof",

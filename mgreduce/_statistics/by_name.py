@@ -27,6 +27,8 @@ def stats(
     correction: float | None = None,
     min_count: int | None = None,
     fill_value: int | None = None,
+    bias: bool = True,
+    fisher: bool = True,
     device: Device = "auto",
     reproducible: bool = False,
 ) -> dict[str, Any]:
@@ -40,6 +42,8 @@ def stats(
         min_count=as_min_count(min_count),
         fill_value=as_fill_value(fill_value),
         reproducible=bool(reproducible),
+        bias=bool(bias),
+        fisher=bool(fisher),
     )
     chosen = _chosen(names)
     request, arrays = _prepare(a, chosen, axis, options, further_operands(where, weights))
@@ -84,6 +88,8 @@ def _prepare(
         "ddof": options.ddof != 0,
         "min_count": options.min_count != 0,
         "fill_value": options.fill_value is not None,
+        "bias": not options.bias,
+        "fisher": not options.fisher,
     }
     for keyword, is_given in given.items():
         if is_given and not any(keyword in look_up(name).keywords for name in names):

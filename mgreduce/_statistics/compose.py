@@ -16,7 +16,7 @@ from mgreduce._statistics.axes import PlainAxis, reduced_axes
 from mgreduce._statistics.formulas import Between
 from mgreduce._statistics.recipe_types import Check, Data, Filters, Operand, Recipe, Value
 from mgreduce._statistics.scalar_keywords import Options
-from mgreduce._statistics.table import Statistic, look_up
+from mgreduce._statistics.table import PAIR_STATISTICS, Statistic, look_up
 
 _Item = TypeVar("_Item")
 _BOOL = np.dtype(bool)
@@ -42,7 +42,7 @@ class Job(NamedTuple):
     names: tuple[str, ...]
     subjects: tuple[Subject, ...]
     inputs: tuple[tuple[np.dtype, bool], ...]  # each one's dtype, and whether it is masked
-    roles: tuple[str, ...]  # of the last inputs: "where", "weights" or "mean"
+    roles: tuple[str, ...]  # of the last inputs: "where", "weights", "mean" or "partner"
     shape: KnownShape
     grid: Shape | None  # the number of chunks on each axis, where some sizes are unknown
     axis: PlainAxis
@@ -60,7 +60,7 @@ def compose(job: Job) -> Composed:
     composer = _Composer(job)
     for subject in job.subjects:
         for name in job.names:
-            composer.add(look_up(name), subject)
+            composer.add(PAIR_STATISTICS.get(name) or look_up(name), subject)
     return composer.finish()
 
 
@@ -155,7 +155,7 @@ class _Composer:
         unmasked = self._unmasked(subject, component)
         further = {}
         for role, number in self._roles.items():
-            if role == "where" or role in statistic.keywords:
+            if role in ("where", "partner") or role in statistic.keywords:
                 further[role] = self._operand(number, self._job.inputs[number][0], Subject(number))
                 unmasked += self._unmasked(Subject(number))
         selected = (further["where"].number,) if "where" in further else ()
@@ -171,6 +171,7 @@ class _Composer:
             statistic.skips_nan,
             further.get("weights"),
             further.get("mean"),
+            further.get("partner"),
         )
 
     def _unmasked(self, subject: Subject, component: int = 0) -> Filters:

@@ -64,7 +64,7 @@ struct alignas(8) BinnedMean {
   }
 };
 
-// Squares over their degrees of freedom, or `fallback` where there are none.
+// Squares or products over their degrees of freedom, or `fallback` where there are none.
 struct Variance {
   double ddof, fallback;
 
@@ -80,6 +80,36 @@ struct Variance {
 
   MG_INLINE double divide(double squares, double total) const {
     return squares / (total <= ddof ? fallback : total - ddof);
+  }
+};
+
+struct alignas(8) Correlation {
+  template <class CoMomentsType>
+  MG_INLINE double apply(const CoMomentsType& moments) const {
+    return moments.correlation();
+  }
+};
+
+// As in SciPy, here and in `Kurtosis`, a sample too small to correct keeps its biased value.
+struct Skewness {
+  i64 bias;
+
+  template <class MomentsType>
+  MG_INLINE double apply(const MomentsType& moments) const {
+    const double n = moments.weight, biased = moments.skewness();
+    return bias || n <= 2 ? biased : biased * (sqrt(n * (n - 1)) / (n - 2));
+  }
+};
+
+struct Kurtosis {
+  i64 bias, fisher;
+
+  template <class MomentsType>
+  MG_INLINE double apply(const MomentsType& moments) const {
+    const double n = moments.weight, biased = moments.value() - 3;
+    const double excess =
+        bias || n <= 3 ? biased : ((n + 1) * biased + 6) / (n - 2) * ((n - 1) / (n - 3));
+    return fisher ? excess : excess + 3;
   }
 };
 

@@ -10,6 +10,8 @@ from typing import Self
 import numpy as np
 
 from mgreduce._accumulators.binned import BinnedSum, ComplexBinnedSum
+from mgreduce._accumulators.comoments import CoMoments
+from mgreduce._accumulators.higher_moments import HigherMoments
 from mgreduce._core.dtypes import convert, cuda_type, widest
 from mgreduce._core.twins import Accumulator, Finished, Formula, Slab
 
@@ -102,6 +104,48 @@ class Variance(Formula):
         # Moments hold their own total weight, as their first field.
         total = states[1].value() if len(states) > 1 else states[0].fields[0]
         return states[0].value() / np.where(total <= self.ddof, self._fallback, total - self.ddof)
+
+
+@dataclass(frozen=True)
+class Correlation(Formula):
+    def apply(self, *states: Finished) -> np.ndarray:
+        [(accumulator, fields)] = states
+        assert isinstance(accumulator, CoMoments)
+        return accumulator.correlation(fields)
+
+
+@dataclass(frozen=True)
+class Skewness(Formula):
+    bias: bool
+
+    @property
+    def parameters(self) -> bytes:
+        return struct.pack("=q", self.bias)
+
+    def apply(self, *states: Finished) -> np.ndarray:
+        [(accumulator, fields)] = states
+        assert isinstance(accumulator, HigherMoments)
+        n, biased = fields[0], accumulator.skewness(fields)
+        if self.bias:
+            return biased
+        return np.where(n <= 2, biased, biased * (np.sqrt(n * (n - 1)) / (n - 2)))
+
+
+@dataclass(frozen=True)
+class Kurtosis(Formula):
+    bias: bool
+    fisher: bool
+
+    @property
+    def parameters(self) -> bytes:
+        return struct.pack("=2q", self.bias, self.fisher)
+
+    def apply(self, *states: Finished) -> np.ndarray:
+        n, excess = states[0].fields[0], states[0].value() - 3
+        if not self.bias:
+            unbiased = ((n + 1) * excess + 6) / (n - 2) * ((n - 1) / (n - 3))
+            excess = np.where(n <= 3, excess, unbiased)
+        return excess if self.fisher else excess + 3
 
 
 @dataclass(frozen=True)

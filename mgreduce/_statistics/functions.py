@@ -1,6 +1,6 @@
 """The statistics as functions, written out so that editors and type checkers can read them.
 
-Each hands all its arguments to `reduce_one`. docs/api.md explains the keywords.
+Each hands all its arguments to `reduce_one` or `reduce_pair`. docs/api.md explains the keywords.
 """
 
 from typing import Any
@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 
 from mgreduce._backends.dispatch import Device
 from mgreduce._statistics.axes import Axis, SplitEvery
+from mgreduce._statistics.pairs import reduce_pair
 from mgreduce._statistics.submit import reduce_one
 
 
@@ -147,6 +148,100 @@ def rms(
     np.float64(5.0)
     """
     return reduce_one("rms", **locals())
+
+
+def skew(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    bias: bool = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The skewness over the given axes, as in SciPy. A constant gives NaN.
+
+    `bias=False` corrects for the size of the sample: the count, or the sum of `weights`.
+
+    >>> mgreduce.skew(np.array([0, 0, 0, 0, 5]))
+    np.float64(1.5)
+    """
+    return reduce_one("skew", **locals())
+
+
+def kurtosis(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    fisher: bool = True,
+    bias: bool = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The kurtosis over the given axes, as in SciPy. A constant gives NaN.
+
+    A normal distribution has 0, or 3 with `fisher=False`. `bias` is as in `skew`.
+
+    >>> mgreduce.kurtosis(np.array([0, 1, 0, 1]))
+    np.float64(-2.0)
+    """
+    return reduce_one("kurtosis", **locals())
+
+
+def cov(
+    a: Any,
+    b: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    ddof: float = 1,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The covariance of two arrays that broadcast, over the given axes. It is not NumPy's matrix.
+
+    The divisor is the count, or the sum of `weights`, minus `ddof`.
+
+    >>> mgreduce.cov(np.array([[1, 2, 3], [6, 4, 2]]), np.array([0, 1, 2]), axis=1)
+    array([ 1., -2.])
+    """
+    return reduce_pair("cov", **locals())
+
+
+def corr(
+    a: Any,
+    b: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """Pearson's correlation of two arrays that broadcast, over the given axes.
+
+    It lies within [-1, 1], and is NaN where either array is constant.
+
+    >>> mgreduce.corr(np.array([[1, 3, 2], [6, 4, 2]]), np.array([0, 1, 2]), axis=1)
+    array([ 0.5, -1. ])
+    """
+    return reduce_pair("corr", **locals())
 
 
 def min(
@@ -477,6 +572,92 @@ def nanrms(
     np.float64(5.0)
     """
     return reduce_one("nanrms", **locals())
+
+
+def nanskew(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    bias: bool = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """`skew`, skipping NaN.
+
+    >>> mgreduce.nanskew(np.array([0, 0, np.nan, 0, 0, 5]))
+    np.float64(1.5)
+    """
+    return reduce_one("nanskew", **locals())
+
+
+def nankurtosis(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    fisher: bool = True,
+    bias: bool = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """`kurtosis`, skipping NaN.
+
+    >>> mgreduce.nankurtosis(np.array([0, np.nan, 1]), fisher=False)
+    np.float64(1.0)
+    """
+    return reduce_one("nankurtosis", **locals())
+
+
+def nancov(
+    a: Any,
+    b: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    ddof: float = 1,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """`cov` of the pairs in which neither value is NaN.
+
+    >>> mgreduce.nancov(np.array([1, 2, np.nan, 6]), np.array([2, 4, 9, np.nan]))
+    np.float64(1.0)
+    """
+    return reduce_pair("nancov", **locals())
+
+
+def nancorr(
+    a: Any,
+    b: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """`corr` of the pairs in which neither value is NaN.
+
+    >>> mgreduce.nancorr(np.array([1, 2, np.nan, 6]), np.array([4, 2, 9, np.nan]))
+    np.float64(-1.0)
+    """
+    return reduce_pair("nancorr", **locals())
 
 
 def nanmin(

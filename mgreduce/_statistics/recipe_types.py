@@ -58,24 +58,31 @@ class Data:
     nan_form: bool
     weights: Operand | None
     centre: Operand | None
+    partner: Operand | None  # the second array of a pair
 
     @property
     def dtype(self) -> np.dtype:
         return self.source.dtype
 
     @property
+    def measured(self) -> tuple[Operand, ...]:
+        return (self.source, self.partner) if self.partner else (self.source,)
+
+    @property
     def skips_nan(self) -> bool:
-        return self.nan_form and self.dtype.kind in "fc"
+        return self.nan_form and any(own.dtype.kind in "fc" for own in self.measured)
 
     @property
     def filters(self) -> Filters:
-        numbers = (self.nodes.apply("not_nan", BOOL, self.source.number),) if self.skips_nan else ()
+        tested = [own for own in self.measured if self.nan_form and own.dtype.kind in "fc"]
+        numbers = tuple(self.nodes.apply("not_nan", BOOL, own.number) for own in tested)
         return self.selected + self.unmasked + numbers
 
     def term(self, accumulator: Accumulator, cast: np.dtype | None = None) -> Term:
         source = self.nodes.cast(self.source.number, self.dtype if cast is None else cast)
         weight = self.weights.number if self.weights else None
-        return self.unweighted(accumulator, source)._replace(weight=weight)
+        partner = self.partner.number if self.partner else None
+        return self.unweighted(accumulator, source)._replace(partner=partner, weight=weight)
 
     def unweighted(self, accumulator: Accumulator, source: int) -> Term:
         return Term(accumulator, source, valid=self.nodes.all_of(self.filters))

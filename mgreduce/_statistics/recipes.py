@@ -5,7 +5,9 @@ from math import inf, ulp
 import numpy as np
 
 from mgreduce._accumulators import binned
+from mgreduce._accumulators.comoments import CoMoments
 from mgreduce._accumulators.extremum import ArgExtremum, Extremum
+from mgreduce._accumulators.higher_moments import HigherMoments
 from mgreduce._accumulators.moments import Moments
 from mgreduce._accumulators.product import IntegerProduct, ScaledProduct
 from mgreduce._accumulators.sum import (
@@ -113,10 +115,34 @@ def variance(data: Data, root: bool) -> Recipe:
     else:
         terms = (data.term(Moments(widest(data.dtype), not is_narrow(result))),)
     formula = formulas.Variance(ddof, data.skips_nan)
-    message = "Degrees of freedom <= 0 for slice."
-    too_few = Check(divisor, Between(-inf, ddof), RuntimeWarning, message, undefined=True)
     value = Value(Root(formula) if root else formula, terms, result)
-    return Recipe((value,), (*_no_negative(data), too_few))
+    return Recipe((value,), (*_no_negative(data), _too_few(divisor, ddof)))
+
+
+def covariance(data: Data) -> Recipe:
+    return _from_moments(data, CoMoments, formulas.Variance(data.options.ddof, data.skips_nan))
+
+
+def correlation(data: Data) -> Recipe:
+    return _from_moments(data, CoMoments, formulas.Correlation())
+
+
+def skewness(data: Data) -> Recipe:
+    return _from_moments(data, HigherMoments, formulas.Skewness(data.options.bias))
+
+
+def kurtosis(data: Data) -> Recipe:
+    formula = formulas.Kurtosis(data.options.bias, data.options.fisher)
+    return _from_moments(data, HigherMoments, formula)
+
+
+def _from_moments(data: Data, moments: type[CoMoments | HigherMoments], formula: Formula) -> Recipe:
+    if any(own.dtype.kind == "c" for own in data.measured):
+        names = "cov and corr" if data.partner else "skew and kurtosis"
+        raise TypeError(f"{names} take real numbers, not complex ones. Pass .real, .imag or abs().")
+    result = data.result_dtype(np.finfo(_mean_dtype(data)).dtype)
+    value = Value(formula, (data.term(moments(precise=not is_narrow(result))),), result)
+    return Recipe((value,), (*_no_negative(data), _too_few(data.total(result), data.options.ddof)))
 
 
 def extremum(data: Data, largest: bool) -> Recipe:
@@ -181,8 +207,13 @@ def _sum(cast: np.dtype, result: np.dtype, options: Options) -> Accumulator:
 
 
 def _mean_dtype(data: Data) -> np.dtype:
-    natural = DOUBLE if data.dtype.kind in "biu" else data.dtype
-    return np.result_type(natural, data.weights.dtype) if data.weights else natural
+    means = [DOUBLE if own.dtype.kind in "biu" else own.dtype for own in data.measured]
+    return np.result_type(*means, data.weights.dtype) if data.weights else np.result_type(*means)
+
+
+def _too_few(divisor: Term, ddof: float) -> Check:
+    message = "Degrees of freedom <= 0 for slice."
+    return Check(divisor, Between(-inf, ddof), RuntimeWarning, message, undefined=True)
 
 
 def _no_identity(data: Data, largest: bool) -> Check:
@@ -198,9 +229,9 @@ def _no_negative(data: Data) -> tuple[Check, ...]:
         return ()
     number, dtype = data.weights
     if dtype.kind == "c":
-        raise TypeError("weights must be real for a variance or a root mean square")
+        raise TypeError("weights must be real for a variance, another moment or a root mean square")
     least = data.unweighted(Extremum(dtype, largest=False), number)
-    message = "weights must not be negative for a variance or a root mean square"
+    message = "weights must not be negative for a variance, another moment or a root mean square"
     return (Check(least, Between(-inf, -ulp(0)), ValueError, message),)
 
 

@@ -24,6 +24,8 @@ class Options(NamedTuple):
     fill_value: int | None = None
     returned: bool = False
     reproducible: bool = False
+    bias: bool = True
+    fisher: bool = True
 
 
 def as_dtype(dtype: Any) -> np.dtype | None:

@@ -50,6 +50,9 @@ def reduce_one(
     correction: float | None = None,
     mean: Any = None,
     fill_value: int | None = None,
+    bias: bool = True,
+    fisher: bool = True,
+    partner: Array = None,
 ) -> Any:
     if where is not True and initial is None and name in _WITHOUT_IDENTITY:
         raise ValueError(
@@ -65,8 +68,12 @@ def reduce_one(
         as_fill_value(fill_value),
         bool(returned),
         bool(reproducible),
+        bool(bias),
+        bool(fisher),
     )
     further = further_operands(where, weights, mean)
+    if partner is not None:
+        further["partner"] = partner
     plain = not (further or keepdims) and out is split_every is None and device == "auto"
     if plain and moving.is_on_gpu(a):
         # The usual call on a small array, where every microsecond of Python shows.
@@ -104,7 +111,7 @@ def prepare(
     options: Options,
     further: Mapping[str, Any],
 ) -> tuple[Request, list[Array]]:
-    """The request and its inputs. `further` holds those of where, weights and mean that are set."""
+    """The request and its inputs. `further` holds any where, weights, mean and partner."""
     first, axis = data[0], hashable_axis(axis)
     shape, arrays = known_shape(first), list(data)
     for role, value in further.items():

@@ -31,6 +31,8 @@ _WITH_NAN_FORMS = [
     Statistic("var", "Variance", _VARIANCE, partial(recipes.variance, root=False)),
     Statistic("std", "Standard deviation", _VARIANCE, partial(recipes.variance, root=True)),
     Statistic("rms", "Root of the mean squared magnitude", _MEAN, recipes.root_mean_square),
+    Statistic("skew", "Skewness", ("weights", "bias"), recipes.skewness),
+    Statistic("kurtosis", "Kurtosis", ("weights", "fisher", "bias"), recipes.kurtosis),
     Statistic("min", "Minimum", ("initial",), partial(recipes.extremum, largest=False)),
     Statistic("max", "Maximum", ("initial",), partial(recipes.extremum, largest=True)),
 ]
@@ -71,8 +73,20 @@ STATISTICS = {
     ]
 }
 
+_OF_PAIRS = [
+    Statistic("cov", "Covariance", ("weights", "ddof"), recipes.covariance),
+    Statistic("corr", "Pearson's correlation", ("weights",), recipes.correlation),
+]
+# These take two arrays, so `stats` and the command don't offer them.
+PAIR_STATISTICS = {
+    statistic.name: statistic
+    for statistic in [*_OF_PAIRS, *(plain.nan_form() for plain in _OF_PAIRS)]
+}
+
 
 def look_up(name: str) -> Statistic:
+    if isinstance(name, str) and name in PAIR_STATISTICS:
+        raise ValueError(f"{name} takes two arrays. Call mgreduce.{name}(a, b).")
     if not isinstance(name, str) or name not in STATISTICS:
         raise ValueError(f"Unknown statistic {name!r}. Choose from: {', '.join(STATISTICS)}.")
     return STATISTICS[name]
