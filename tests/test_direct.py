@@ -129,16 +129,17 @@ def test_every_statistic(client, name):
         expect(name, values, 0).check(found)
 
 
+@pytest.mark.filterwarnings("ignore:Degrees of freedom:RuntimeWarning")
 @pytest.mark.parametrize("name", PAIR_STATISTICS)
-@pytest.mark.parametrize("smaller", [np.s_[:], np.s_[:, :1, :1]], ids=["equal", "series"])
-def test_pairs(client, finisher, name, smaller):
-    b = VOLUME / 50
+def test_pairs(client, finisher, name):
+    a, b = np.cos(VOLUME), VOLUME / 50
     b[:, 3, 5] = b[2, 7, 1] = np.nan
-    a = np.cos(VOLUME)[smaller]
-    x = mgreduce.distribute(da.from_array(a, FEW))
-    y = scattered(client, [0, 1, 2, 0, 1, 2, 0, 1], b, FEW)
-    found = assert_routes_agree(lambda: getattr(mgreduce, name)(x, y, 0))
-    expect_pair(name, a, b, 0).check(found)
+    x, y = (scattered(client, [0, 1, 2, 0, 1, 2, 0, 1], own, FEW) for own in (a, b))
+    function, series = getattr(mgreduce, name), a[:, :1, :1]
+    expect_pair(name, a, b, 0).check(assert_routes_agree(lambda: function(x, y, 0)))
+    expect_pair(name, series, b, 0).check(assert_routes_agree(lambda: function(series, y, 0)))
+    apart = scattered(client, [2] * 8, a, FEW)
+    expect_pair(name, a, b, 0).check(function(apart, y, 0).compute())
 
 
 def test_reproducible_bits(client, finisher):

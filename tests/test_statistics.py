@@ -218,10 +218,11 @@ class TestAccuracy:
         found = mgreduce.var(lazy(backend, values, (-1, 2)), 1, weights=weights)
         expect("var", values, 1, weights=weights).check(computed(found))
 
-    def test_a_skipped_nan_beside_weights_of_zero(self, backend):
-        values, weights = np.array([np.nan, 5, 1, 3]), np.array([1.0, 0, 1, 2])
-        results = mgreduce.stats(lazy(backend, values, 2), ["nanvar", "nanskew"], weights=weights)
-        assert_statistics(computed(results), values, weights=weights)
+    def test_a_skipped_nan_before_a_long_run_of_weight_zero(self):
+        values, weights = sample(2**20 + 9, "f8"), np.repeat([0.0, 1], [2**20, 9])
+        values[0] = np.nan
+        results = mgreduce.stats(values, ["nanvar", "nanskew"], weights=weights)
+        assert_statistics(results, values[-9:])
 
     def test_many_chunks_lose_nothing(self):
         values = 1e9 + sample(600, "f8")
