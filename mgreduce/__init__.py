@@ -21,6 +21,7 @@ __all__ = [  # noqa: F405
     "distribute",
     "explain",
     "kurtosis",
+    "lazy",
     "local_cluster",
     "max",
     "mean",

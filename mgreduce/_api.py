@@ -6,6 +6,7 @@ from mgreduce._pipeline.arrays import to_host as to_host
 from mgreduce._pipeline.cluster import local_cluster as local_cluster
 from mgreduce._pipeline.compute import compute as compute
 from mgreduce._pipeline.distribute import distribute as distribute
+from mgreduce._pipeline.lazy import lazy as lazy
 from mgreduce._statistics.by_name import explain as explain
 from mgreduce._statistics.by_name import stats as stats
 from mgreduce._statistics.functions import all as all

@@ -12,7 +12,7 @@ from sample_files import volume, write_hdf5, write_zarr
 from mgreduce import describe, open_volume
 from mgreduce._files import UnreadableFileError
 from mgreduce._files.decoded import SEARCH_LENGTH
-from mgreduce._pipeline.dask_internals import file_of
+from mgreduce._pipeline.dask_internals import Chunked, file_of
 
 netCDF4 = pytest.importorskip("netCDF4")
 h5py = pytest.importorskip("h5py")
@@ -129,7 +129,9 @@ def test_floats_never_written_are_nan(path, format, dtype, attributes):
 @pytest.mark.parametrize(("last", "fill"), [(netCDF4.default_fillvals["f4"], None), (-0.0, 0)])
 def test_a_run_of_floats_is_masked_in_the_callers_buffer(path, format, last, fill):
     values = np.append(np.ones(SEARCH_LENGTH), last)
-    source = file_of(open_volume(write_line(path, values, "f4", format, _FillValue=fill)))
+    source = file_of(
+        Chunked.of(open_volume(write_line(path, values, "f4", format, _FillValue=fill)))
+    )
     out = np.empty(values.size, source.stored_dtype, source.order)
     source.read_into((slice(0, values.size),), out)
     np.testing.assert_array_equal(out, np.append(values[:-1], NAN))

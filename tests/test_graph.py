@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import mgreduce
 from mgreduce._pipeline import graph, tasks
-from mgreduce._pipeline.grouping import Grouping
 from mgreduce._pipeline.memory import explaining_exhaustion
+from mgreduce._pipeline.schedule import Grouping
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +45,7 @@ def test_any_grouping_folds_each_chunk_once_for_numpys_answer(case, split_every,
     x, axis = da.from_array(host, chunks), axes[0] if len(axes) == 1 else None
     options = {"split_every": split_every, "keepdims": keepdims}
     with pytest.MonkeyPatch.context() as patch, dask.config.set({"array.chunk-size": room}):
-        patch.setattr(graph, "group_chunks", lambda request, arrays: grouping)
+        patch.setattr(graph, "group_chunks", lambda reduction: grouping)
         total, place = mgreduce.sum(x, axes, **options), mgreduce.argmax(x, axis, **options)
 
     folded = Counter()
@@ -91,19 +91,39 @@ def test_the_same_call_has_the_same_keys():
 
 
 def test_tasks_are_named_for_the_statistic_and_the_step():
-    x = lazy()
+    x = da.ones((8, 12, 16), chunks=(2, 3, 4))
     names = added_tasks(mgreduce.argmax(x, split_every=8), x)
     assert names == {"argmax-fold": 64, "argmax-merge": 8, "argmax": 1}
     names = added_tasks(mgreduce.stats(x, ["min", "sum"], split_every=64)["sum"], x)
     assert names == {"stats-fold": 64, "stats": 1, "stats-pick": 1}
 
 
-def test_a_lazy_chunk_is_folded_by_the_task_that_makes_it():
-    total = mgreduce.sum(da.ones((8, 64), chunks=(1, 64)) + 1)
-    optimized = total.__dask_optimize__(total.dask, total.__dask_keys__())
-    working = [task for task in optimized.values() if isinstance(task, dask.task_spec.Task)]
-    assert len(working) == 8 + 1
-    assert total.compute() == 2 * 8 * 64
+def _ones():
+    return da.ones((8, 64), chunks=(1, 64), name=f"ones-{np.random.default_rng().integers(2**62)}")
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: _ones() + 1,
+        lambda: _ones().map_blocks(np.cumsum, axis=1),
+        lambda: _ones().map_blocks(np.copy).T * _ones().map_blocks(np.flip).T,
+        lambda: da.random.default_rng(0).integers(0, 9, (8, 64), chunks=(1, 64)),
+        lambda: da.random.default_rng(0).integers(0, 9, (8, 64), chunks=(1, 64)).round() * 2,
+        lambda: lazy(np.ones((8, 64)), (1, 64)),
+    ],
+)
+def test_a_lazy_chunk_is_folded_by_the_task_that_makes_it(build):
+    x = build()
+    total = mgreduce.sum(x)
+    assert len(total.__dask_optimize__(total.dask, total.__dask_keys__())) == 8 + 1
+    assert total.compute() == x.compute().sum()
+
+
+def test_a_chunk_with_whole_slices_is_one_task_too():
+    rows = mgreduce.sum(_ones().map_blocks(np.copy), 1)
+    assert len(rows.__dask_optimize__(rows.dask, rows.__dask_keys__())) == 8
+    assert_equal(rows, np.full(8, 64.0))
 
 
 def test_results_computed_together_make_each_chunk_once():

@@ -1,7 +1,7 @@
 """Runs each step on the back end that holds its data, or on the one asked for."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, Literal
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from mgreduce._backends import cpu
 from mgreduce._backends.cuda import backend as cuda
-from mgreduce._backends.cuda import runtime, staging
+from mgreduce._backends.cuda import runtime, splitting, staging
 from mgreduce._backends.moving import to_gpu, to_host
 from mgreduce._backends.slabs import joined
 from mgreduce._core.request import Array, Piece, Request, Shape
@@ -31,7 +31,7 @@ def check_device(device: Any) -> None:
 def reduce_whole(request: Request, arrays: Sequence[Array], device: Device) -> list[Array]:
     """The outputs for arrays that broadcast to the first one's shape."""
     first = arrays[0]
-    if device == "cpu" or not runtime.is_device_array(first):
+    if device == "cpu" or not runtime.is_device_array(first) or splitting.stages_of(request):
         whole = Piece(tuple(arrays), (0,) * first.ndim)
         return PreparedFold(request, [whole], request.kept(first.shape), device).results()
     gpu = runtime.gpu_of(first)
@@ -54,15 +54,16 @@ class PreparedFold:
     ) -> None:
         self._request, self._shape, self._threads = request, shape, threads
         self._pieces = _by_processor(pieces, device)
-        self._launches = {}
+        self._launches: dict[runtime.Gpu, cuda.Launches | splitting.Launches] = {}
         # A launch knows only addresses, so one that reads a copy must keep it.
         given = {id(array) for piece in pieces for array in piece.arrays}
         used = (a for own in self._pieces.values() for piece in own for a in piece.arrays)
         self._has_copies = not given.issuperset(map(id, used))
         for (gpu, staged), own in self._pieces.items():
             if gpu and not staged:
+                kind = splitting.Launches if splitting.stages_of(request) else cuda.Launches
                 with gpu.current():
-                    self._launches[gpu] = cuda.Launches(gpu, request, own, shape)
+                    self._launches[gpu] = kind(gpu, request, own, shape)
 
     def let_go(self) -> bool:
         """Stops holding the arrays, if their addresses will do. Then the caller must hold them."""
@@ -103,6 +104,29 @@ class PreparedFold:
                 else:
                     partials.append(gpu.download(self._launches[gpu].partial()))
         return partials
+
+
+class PieceByPiece:
+    """Like a `PreparedFold`, for pieces that have to be made. One exists at a time."""
+
+    def __init__(
+        self, request: Request, pieces: Sequence[Callable[[], Piece]], shape: Shape, device: Device
+    ) -> None:
+        self._request, self._pieces, self._shape, self._device = request, pieces, shape, device
+
+    def let_go(self) -> bool:
+        return False
+
+    def partial(self) -> Array:
+        request = self._request
+        total: list[Array] = []
+        for make in self._pieces:
+            added = PreparedFold(request, [make()], self._shape, self._device).partial()
+            total = [merge(request, [*total, added])]
+        return total[0]
+
+    def results(self) -> list[Array]:
+        return finalize(self._request, [self.partial()])
 
 
 def merge(request: Request, partials: Sequence[Array]) -> Array:

@@ -130,3 +130,14 @@ def field_view(records: Array, declared: np.dtype, name: str) -> Array:
     return runtime.gpu_of(records).view(
         records, records.shape + inner.shape, inner.dtype, offset, records.strides + inner.strides
     )
+
+
+def broadcast(array: Array, shape: Shape) -> Array:
+    if array.shape == shape:
+        return array
+    if not runtime.is_device_array(array):
+        return np.broadcast_to(array, shape)
+    np.broadcast_to(np.broadcast_to(0, array.shape), shape)  # which raises if it doesn't fit
+    own = [0 if n == 1 else stride for n, stride in zip(array.shape, array.strides, strict=True)]
+    strides = (0,) * (len(shape) - len(own)) + tuple(own)
+    return runtime.gpu_of(array).view(array, shape, array.dtype, 0, strides)

@@ -89,6 +89,15 @@ def _joined_along(axis: int, pieces: Sequence[Piece]) -> list[Piece]:
     ]
 
 
+def boxes(shape: Shape, inner_first: Sequence[int], room: int) -> Iterator[Box]:
+    """Of at most `room` elements."""
+    steps = [1] * len(shape)
+    for axis in inner_first:
+        steps[axis] = max(min(shape[axis], room), 1)
+        room //= steps[axis]
+    return product(*map(cuts, shape, steps))
+
+
 def cuts(length: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
-from typing import Literal, Protocol, TypeVar, runtime_checkable
+from typing import Any, Literal, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
+
+from mgreduce._core.views import View, compact_shape, from_hull
 
 Box = tuple[slice, ...]  # each with a start, a stop and no step
 
@@ -69,3 +71,50 @@ class Unread:
 
     def read(self) -> np.ndarray:
         return self.source.read(self.box)
+
+
+@dataclass(frozen=True)
+class _Viewed:
+    source: Readable
+    view: View
+    shape: tuple[int, ...]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.source.dtype
+
+    def _hull(self, box: Box) -> Box:
+        starts, extents = [cut.start for cut in box], box_shape(box)
+        return tuple([own.hull(starts, extents) for own in self.view])
+
+    def read(self, slices: Box) -> np.ndarray:
+        part = from_hull(self.source.read(self._hull(slices)), self.view, len(slices))
+        return np.broadcast_to(part, box_shape(slices))
+
+    def narrowed(self, box: Box) -> _Viewed:
+        return replace(self, source=narrowed(self.source, self._hull(box)))
+
+
+@dataclass(frozen=True)
+class _Cropped(_Viewed):
+    source: Any  # streamable too
+
+    @property
+    def stored_dtype(self) -> np.dtype:
+        return self.source.stored_dtype
+
+    @property
+    def order(self) -> Literal["C", "F"]:
+        return self.source.order
+
+    def read_into(self, slices: Box, out: np.ndarray) -> None:
+        hull = self._hull(slices)
+        self.source.read_into(hull, out.reshape(box_shape(hull), order=self.order))
+
+
+def view_of(source: Readable, view: View, shape: tuple[int, ...]) -> Readable:
+    """A source that reads no more than the view spans."""
+    axes = [own.axis for own in view if own.axis is not None]
+    dense = axes == sorted(axes) and all(own.step == 1 for own in view)
+    crops = dense and compact_shape(view, shape) == shape and isinstance(source, Streamable)
+    return (_Cropped if crops else _Viewed)(source, view, shape)

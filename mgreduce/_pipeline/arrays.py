@@ -1,5 +1,6 @@
 """Takes arrays in from any library, and hands results back to the host."""
 
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from dask.base import is_dask_collection, tokenize
 
 from mgreduce._backends import moving
 from mgreduce._core.dtypes import mask_dtype
-from mgreduce._core.request import Array, Request
+from mgreduce._core.request import Array, Request, Shape
 from mgreduce._pipeline.dask_internals import has_layers, meta_of
 from mgreduce._pipeline.shortcuts import follow
 
@@ -24,9 +25,32 @@ _QUERY_PLANNING = (
 )
 
 
+class Unevaluated(ABC):
+    """What `lazy` makes. It passes for an array until a route is chosen."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def _lies_on_gpu(self) -> bool: ...
+
+    @abstractmethod
+    def _as_dask(self) -> da.Array: ...
+
+
+def is_at_once_on_gpu(arrays: Sequence[Array]) -> bool:
+    """Whether a call on these is queued on a GPU, and can return without waiting for it."""
+    first = arrays[0]
+    on_gpu = first._lies_on_gpu() if isinstance(first, Unevaluated) else moving.is_on_gpu(first)
+    return on_gpu and not is_lazy(arrays)
+
+
+def without_expression(array: Array) -> Array:
+    return array._as_dask() if isinstance(array, Unevaluated) else array
+
+
 def as_array(value: Any) -> Array:
-    """A Dask, CuPy or NumPy array, without a copy where `value` is an array already."""
-    if moving.is_on_gpu(value) or isinstance(value, np.ndarray):
+    """A Dask, CuPy or NumPy array or an expression, without a copy where `value` is one already."""
+    if moving.is_on_gpu(value) or isinstance(value, np.ndarray | Unevaluated):
         return value
     if isinstance(value, da.Array):
         if not has_layers(value):
@@ -67,6 +91,15 @@ def _as_dask_array(value: Any) -> da.Array:
     if type(value).__module__.startswith("xarray.") and hasattr(type(value), "data"):
         return as_array(value.data)
     raise TypeError(f"A lazy {type(value).__name__} is not an array. Convert it to a Dask array.")
+
+
+def compact(array: Array) -> Array:
+    """Undoes a broadcast, which moving or chunking the array would otherwise expand."""
+    strides: Shape = getattr(array, "strides", ())
+    if 0 not in strides or isinstance(array, np.ma.MaskedArray) or not array.size:
+        return array
+    small = array[tuple(slice(None) if stride else slice(1) for stride in strides)]
+    return array if small.shape == array.shape else small
 
 
 def known_shape(array: Array) -> KnownShape:
@@ -121,6 +154,8 @@ def to_host(result: Any) -> Any:
         return type(result)(map(to_host, result))
     if isinstance(result, np.generic):
         return result
+    if isinstance(result, Unevaluated):
+        raise TypeError("to_host takes results, and an expression has no values. Reduce it first.")
     if not isinstance(result, da.Array):
         return moving.to_host(as_array(result))
     on_gpu = moving.is_on_gpu(meta := meta_of(result))
@@ -129,7 +164,7 @@ def to_host(result: Any) -> Any:
     moved = da.blockwise(
         moving.to_host, axes, result, axes, name=name, align_arrays=False, meta=meta
     )
-    return follow(result, moved, np.asarray if on_gpu else moving.to_host, to_host=True)
+    return follow(result, moved, np.asarray if on_gpu else moving.to_host, to_host, on_host=True)
 
 
 def with_last_axes(

@@ -14,7 +14,8 @@ from toolz import concat, groupby
 
 from mgreduce._pipeline.direct.plan import Obstacle, client_of
 from mgreduce._pipeline.direct.run import Gathering, run_directly
-from mgreduce._pipeline.shortcuts import Shortcut, shortcut_to
+from mgreduce._pipeline.sharing import sharing_launches
+from mgreduce._pipeline.shortcuts import Shortcut, direct_shortcut_to, shortcut_to
 
 _log = logging.getLogger("mgreduce")
 # Any other keyword says something about the scheduler, and so asks for it.
@@ -24,8 +25,9 @@ _HARMLESS = {"traverse", "optimize_graph"}
 def compute(*things: Any, **kwargs: Any) -> tuple[Any, ...]:
     """Compute several lazy things at once, as ``dask.compute`` does.
 
-    Reductions of chunks that are on the workers skip the scheduler, and share one round trip.
-    They may be inside lists, dicts or xarray objects. All else goes to ``dask.compute``.
+    Reductions of the same sources along the same axes share one read. Those of chunks that are
+    on the workers skip the scheduler, and share one round trip. They may be inside lists, dicts
+    or xarray objects. All else goes to ``dask.compute``.
 
     >>> x = da.arange(6.0, chunks=2)
     >>> mgreduce.compute(mgreduce.sum(x), mgreduce.stats(x, ["min", "max"]))
@@ -52,8 +54,9 @@ def _mapped(thing: Any, function: Callable[[Any], Any]) -> Any:
 
 def compute_each(things: list[Any], kwargs: dict[str, Any]) -> list[Any]:
     asks_for_scheduler = any(v is not None for k, v in kwargs.items() if k not in _HARMLESS)
-    arrays = [] if asks_for_scheduler else [a for each in things for a in _arrays_in(each)]
-    values = _compute_directly(arrays)
+    if shared := sharing_launches(_arrays_in(things)):
+        things = [_with_values(each, shared) for each in things]
+    values = {} if asks_for_scheduler else _compute_directly(_arrays_in(things))
     done = [_with_values(each, values) for each in things] if values else list(things)
     # dask.compute returns its results out of order if it is given two kinds in turn.
     lazy = [number for number, each in enumerate(done) if dask.is_dask_collection(each)]
@@ -69,7 +72,7 @@ def _compute_directly(arrays: list[Any]) -> dict[str, Any]:
     """By name, the values of those that could be."""
     wanted: dict[int, dict[str, Shortcut]] = defaultdict(dict)
     for array in arrays:
-        if shortcut := shortcut_to(array):
+        if shortcut := direct_shortcut_to(array):
             wanted[id(shortcut.reduction)][array.name] = shortcut
     by_client = defaultdict(list)
     values: dict[str, Any] = {}
@@ -104,9 +107,12 @@ def _variables(thing: Any) -> list[Any] | None:
     return [variable for variable in variables if variable.chunks is not None]
 
 
-def _arrays_in(thing: Any) -> list[Any]:
-    variables = _variables(thing)
-    return [thing] if variables is None else [variable.data for variable in variables]
+def _arrays_in(things: list[Any]) -> list[Any]:
+    arrays = []
+    for thing in things:
+        variables = _variables(thing)
+        arrays += [thing] if variables is None else [variable.data for variable in variables]
+    return arrays
 
 
 def _with_values(thing: Any, values: dict[str, Any]) -> Any:

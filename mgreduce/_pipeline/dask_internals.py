@@ -1,21 +1,24 @@
-"""The one module that reads Dask's graphs, and touches what Dask doesn't make public."""
+"""All that touches what Dask doesn't make public, but for the reading in `dask_layers.py`."""
 
+import operator
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, cached_property, wraps
 from itertools import product
-from typing import Any, Generic, TypeVar
+from math import prod
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import dask.array as da
 import numpy as np
 from dask.array.core import handle_out
 from dask.base import clone_key, tokenize
-from dask.blockwise import BlockwiseDep, blockwise
+from dask.blockwise import Blockwise, BlockwiseDep, BlockwiseDepDict, blockwise
 from dask.graph_manipulation import chunks as bound_chunks
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.layers import ArraySliceDep
 from dask.task_spec import Alias, DataNode, Task, TaskRef
+from dask.utils import key_split, typename
 from distributed import Future, Worker
 from distributed.protocol import dask_deserialize
 
@@ -58,13 +61,34 @@ def top_layer(array: da.Array) -> Layer | None:
     return array.dask.layers.get(array.name) if has_layers(array) else None
 
 
-def snapshot(array: da.Array) -> da.Array:
-    """A twin that changes in place don't reach. `array.copy()` would check every chunk's size."""
-    twin: Any = object.__new__(da.Array)
-    twin.dask, twin._name, twin._meta = array.dask, array.name, array._meta
-    twin._chunks = array.chunks
-    vars(twin).update(vars(array))  # cached properties, such as the shape
-    return twin
+class Chunked(NamedTuple):
+    """A Dask array as it is now: it can be changed in place. Or one inside another's graph."""
+
+    graph: HighLevelGraph
+    name: str
+    chunks: tuple[tuple[Any, ...], ...]
+    dtype: np.dtype
+    shape: tuple[Any, ...]
+    kind: str  # the name of the type that it declares for its chunks
+    on_gpu: bool
+
+    @classmethod
+    def of(cls, array: da.Array) -> "Chunked":
+        meta = array._meta
+        described = array.dask, array.name, array.chunks, array.dtype, array.shape
+        return cls(*described, typename(type(meta)), is_on_gpu(meta))
+
+    @property
+    def layer(self) -> Layer | None:
+        return self.graph.layers.get(self.name)
+
+    @property
+    def numblocks(self) -> tuple[int, ...]:
+        return tuple(map(len, self.chunks))
+
+    @property
+    def npartitions(self) -> int:
+        return prod(self.numblocks)
 
 
 @cache
@@ -104,8 +128,62 @@ def become(out: da.Array, result: da.Array) -> da.Array:
     return handle_out(out, result)
 
 
-def with_layer(graph: HighLevelGraph, name: str, layer: Layer, needs: str) -> HighLevelGraph:
-    return HighLevelGraph({**graph.layers, name: layer}, {**graph.dependencies, name: {needs}})
+def with_layer(graph: HighLevelGraph, name: str, layer: Layer, *needs: str) -> HighLevelGraph:
+    return HighLevelGraph({**graph.layers, name: layer}, {**graph.dependencies, name: {*needs}})
+
+
+def graph_over(arrays: Sequence[Chunked], name: str, layer: Layer) -> HighLevelGraph:
+    """`layer`, and only what makes `arrays`. Dask fuses no layer that another one reads too."""
+    whole = {id(array.graph): array.graph for array in arrays}.values()
+    graph = HighLevelGraph.merge(*whole)
+    if any(array.layer is None for array in arrays):  # Dask has optimized it, under other names
+        return with_layer(graph, name, layer, *graph.layers)
+    return with_layer(graph, name, layer, *(array.name for array in arrays)).cull_layers([name])
+
+
+class _Functions(BlockwiseDepDict):
+    def __init__(self, name: str, functions: dict[Any, Any], numblocks: tuple[int, ...]) -> None:
+        super().__init__(functions)
+        self.name, self.numblocks = name, numblocks
+
+    def __dask_tokenize__(self) -> str:
+        return self.name
+
+
+def for_each_chunk(
+    name: str,
+    functions: dict[Any, Any],
+    numblocks: tuple[int, ...],
+    arrays: Sequence[tuple[Chunked, Sequence[int]]],
+) -> HighLevelGraph:
+    """Calls each place's function on the arrays' chunks. Each array's axes are among the places'.
+
+    Dask joins such a layer with those before it, and leaves no alias for the scheduler to run.
+    """
+    axes = tuple(range(len(numblocks)))
+    pairs: list[Any] = [_Functions(name, functions, numblocks), axes]
+    pairs += [item for array, own in arrays for item in (array.name, own)]
+    blocks = {array.name: array.numblocks for array, _ in arrays}
+    layer = blockwise(operator.call, name, axes, *pairs, numblocks=blocks)
+    return graph_over([array for array, _ in arrays], name, layer)
+
+
+def prefix_without_alias(arrays: Sequence[Chunked]) -> str | None:
+    """What a layer from `for_each_chunk` must be called, if Dask will join it task by task.
+
+    It then renames each task, and leaves an alias, unless the names start alike.
+    """
+    seen: set[str] = set()
+    found, waiting = {}, [(array.graph, array.name) for array in arrays]
+    while waiting:
+        graph, name = waiting.pop()
+        if isinstance(layer := graph.layers.get(name), Blockwise):
+            waiting += [(graph, own) for own in graph.dependencies[name] - seen]
+            seen |= graph.dependencies[name]
+        elif layer and len(layer) >= arrays[0].npartitions:
+            found[name] = next(iter(layer.values()))
+    made = [name for name, task in found.items() if not isinstance(task, Future)]
+    return key_split(made[0]) if len(made) == len(found) == 1 else None
 
 
 def restricted(array: da.Array, workers: Mapping[Any, list[str]]) -> tuple[da.Array, list[Any]]:
@@ -120,9 +198,9 @@ def restricted(array: da.Array, workers: Mapping[Any, list[str]]) -> tuple[da.Ar
     return da.Array(graph, array.name, array.chunks, meta=array._meta), list(targets)
 
 
-def existing_chunks(array: da.Array) -> list[Any] | None:
+def existing_chunks(array: Chunked) -> list[Any] | None:
     """Each chunk's future or data, in C order. None if some chunk has yet to be computed."""
-    layers = {name: layer for name, layer in array.dask.layers.items() if layer.is_materialized()}
+    layers: Any = {name: own for name, own in array.graph.layers.items() if own.is_materialized()}
     own, found = layers.get(array.name, {}), []
     for key in product([array.name], *map(range, array.numblocks)):
         if not isinstance(chunk := own.get(key), Future):
@@ -172,9 +250,9 @@ def from_file(source: Readable, chunks: Any) -> da.Array:
     return da.Array(HighLevelGraph.from_collections(name, layer), name, chunks, meta=meta)
 
 
-def file_of(array: da.Array) -> Readable | None:
+def file_of(array: Chunked) -> Readable | None:
     """The file behind an array that `from_file` made, unless its reads carry annotations."""
-    layer = top_layer(array)
+    layer = array.layer
     return None if layer is None or layer.annotations else getattr(layer, _FILE, None)
 
 

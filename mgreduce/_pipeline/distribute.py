@@ -15,8 +15,8 @@ from mgreduce._backends import dispatch, moving
 from mgreduce._core.dtypes import native
 from mgreduce._core.errors import GpuUnavailableError
 from mgreduce._pipeline import workers
-from mgreduce._pipeline.arrays import as_array, empty_meta, is_masked
-from mgreduce._pipeline.dask_internals import meta_of, restricted
+from mgreduce._pipeline.arrays import as_array, empty_meta, is_masked, without_expression
+from mgreduce._pipeline.dask_internals import Chunked, meta_of, restricted
 from mgreduce._pipeline.devices import DeviceChoice, choose_device
 from mgreduce._pipeline.grouping import chunk_elements
 from mgreduce._pipeline.memory import explaining_exhaustion
@@ -44,7 +44,7 @@ def distribute(a: Any, *, device: dispatch.Device = "auto") -> da.Array:
     Otherwise it declares NumPy chunks, and its reductions return NumPy.
     """
     dispatch.check_device(device)
-    a = as_array(a)
+    a = without_expression(as_array(a))
     a = a if isinstance(a, da.Array) else da.from_array(a, name=False, asarray=False)
     client = workers.current_client()
     if client is None:
@@ -129,7 +129,7 @@ def _place(client: Client, a: da.Array, addresses: Sequence[str]) -> da.Array | 
     worker dies, so they are watched here and lifted afterwards.
     """
     keys = list(product([a.name], *map(range, a.numblocks)))
-    sizes = chunk_elements(a).ravel() + 1
+    sizes = chunk_elements(Chunked.of(a)).ravel() + 1
     turns = ((np.cumsum(sizes) - sizes / 2) * len(addresses) // sizes.sum()).astype(int)
     targets = {key: [addresses[turn]] for key, turn in zip(keys, turns, strict=True)}
     bound, bound_keys = restricted(a, targets)

@@ -1,24 +1,27 @@
 """Says in words how a request would run, without running it."""
 
 from math import isnan, prod
+from string import ascii_lowercase
 
 import dask
 import numpy as np
-from dask.utils import format_bytes
+from dask.utils import format_bytes, key_split
 
 from mgreduce._backends.cuda.describe import describe_launch, describe_whole
+from mgreduce._backends.cuda.splitting import stages_of
 from mgreduce._backends.moving import is_on_gpu
 from mgreduce._backends.slabs import SLAB_ELEMENTS
-from mgreduce._core.request import Request
+from mgreduce._core.request import Request, Shape
+from mgreduce._core.views import broadcasting, compact_shape
 from mgreduce._pipeline import tasks, workers
-from mgreduce._pipeline.arrays import with_masks
+from mgreduce._pipeline.arrays import compact, with_masks
 from mgreduce._pipeline.direct.plan import Obstacle, traffic
 from mgreduce._pipeline.direct.run import rehearse
 from mgreduce._pipeline.graph import Graph
 from mgreduce._pipeline.reduction import Reduction
 from mgreduce._pipeline.routes import Eager, Route
 from mgreduce._pipeline.schedule import Schedule
-from mgreduce._pipeline.sources import NOWHERE, InFile, InProcess, Resident
+from mgreduce._pipeline.sources import NOWHERE, InFile, InProcess, Input, Resident, Uncomputed
 
 _ON_CPU = {
     "Device": "the CPU",
@@ -27,30 +30,66 @@ _ON_CPU = {
 }
 _ON_GPU = "the GPU that holds the data"
 _STAGED = "a GPU, which the host data streams to through pinned buffers"
+_NEXT_LINE = "\n" + " " * 13
+_PLACES = {
+    Resident: "on the workers",
+    InFile: "in a file",
+    InProcess: "in this process",
+    Uncomputed: "yet to be computed",
+}
+_ORDER = (
+    *("Route", "Expression", "Sources", "Not fused", "Device", "Kernel", "Launch size"),
+    *("Chunks", "Tasks", "Bytes read", "Bytes sent"),
+)
 
 
 def describe_route(route: Route) -> str:
     if isinstance(route, Eager):
-        request, arrays, lines = route.request, route.arrays, _explain_call(route)
+        request, script, first = route.request, route.script, route.arrays[0]
+        lines, shape, dtype = _explain_call(route), first.shape, first.dtype
+        sizes = [compact(array).nbytes if script else array.nbytes for array in route.arrays]
+        sources = [f"{compact(array).shape} {array.dtype}" for array in route.arrays]
+        if script:
+            dtype = script.dtype_of(script.roots[0])
     else:
-        request, arrays = route.reduction.request, [array for array, _ in route.reduction.inputs]
-        lines = _explain_lazy(route.reduction)
-    first = arrays[0]
-    lines["Bytes read"] = f"{_size(sum(array.nbytes for array in arrays))}, once"
-    title = f"{request.label} over axes {request.axes} of a {first.shape} {first.dtype} array"
-    order = [
-        "Route",
-        "Device",
-        "Kernel",
-        "Launch size",
-        "Chunks",
-        "Tasks",
-        "Bytes read",
-        "Bytes sent",
-    ]
-    return "\n".join(
-        [title, *(f"{name + ':':<13}{lines[name]}" for name in order if name in lines)]
+        reduction, inputs = route.reduction, route.reduction.inputs
+        request, script = reduction.request, reduction.unfused and reduction.unfused.script
+        lines, shape, dtype = _explain_lazy(reduction), reduction.first.shape, reduction.first.dtype
+        sizes = [_elements(each, shape) * each.array.dtype.itemsize for each in inputs]
+        sources = [_source(each, shape) for each in inputs]
+        if stops := [
+            f"what makes {_name(number)}, since {each.stop}"
+            for number, each in enumerate(inputs)
+            if isinstance(each.source, Uncomputed) and each.stop
+        ]:
+            lines["Not fused"] = _NEXT_LINE.join(stops)
+    if script or "Not fused" in lines:
+        names = [_name(number) for number in range(len(sources))]
+        lines["Expression"] = _NEXT_LINE.join(script.printed(names) if script else names)
+        lines["Sources"] = _NEXT_LINE.join(map("{}: {}".format, names, sources))
+    if lines["Device"] != _ON_CPU["Device"] and stages_of(request):
+        lines["Kernel"] += f"; after {len(stages_of(request)) - 1} for parts of the expression"
+    lines["Bytes read"] = f"{_size(sum(sizes))}, once"
+    title = f"{request.label} over axes {request.axes} of a {shape} {dtype} array"
+    return "\n".join([title, *(f"{n + ':':<13}{lines[n]}" for n in _ORDER if n in lines)])
+
+
+def _name(leaf: int) -> str:
+    return ascii_lowercase[leaf] if leaf < len(ascii_lowercase) else f"x{leaf}"
+
+
+def _elements(each: Input, shape: Shape) -> float:
+    return prod(compact_shape(each.cut.view, shape) if each.cut else each.shape)
+
+
+def _source(each: Input, shape: Shape) -> str:
+    array, place = each.array, _PLACES[type(each.source)]
+    text = f"{key_split(array.name)}, {array.shape} {array.dtype}, {place}"
+    whole = each.cut is None or (
+        each.cut.view == broadcasting(array.shape, shape)
+        and prod(array.shape) == _elements(each, shape)
     )
+    return text if whole else f"a view of {text}"
 
 
 def _explain_call(route: Eager) -> dict[str, str]:
@@ -94,7 +133,7 @@ def _explain_lazy(reduction: Reduction) -> dict[str, str]:
     device = reduction.device.on_worker(_has_gpu_workers())
     if device == "cpu" or not (resident or device == "gpu"):
         return lines | _ON_CPU
-    arrays, output = [array for array, _ in reduction.inputs], graph.schedule.outputs[0]
+    arrays, output = [(a.shape, a.array.dtype) for a in reduction.inputs], graph.schedule.outputs[0]
     group = output.groups[0]
     if (group.extents == tasks.UNKNOWN).any():
         kernel = size = "chosen once the chunks' sizes are known"
@@ -116,7 +155,7 @@ def _has_gpu_workers() -> bool:
 def _chunks(reduction: Reduction) -> str:
     count, source = f"{reduction.first.npartitions:,}", reduction.inputs[0].source
     if isinstance(source, Resident):
-        holders = source.holders
+        [holders] = reduction.holders(reduction.inputs[:1])
         text = f"{count}, resident on {len(set(holders.ravel()) - {NOWHERE})} worker(s)"
         if pending := int((holders == NOWHERE).sum()):
             text += f"; {pending:,} are not there yet, and fold one by one unless you wait for them"
@@ -129,7 +168,7 @@ def _chunks(reduction: Reduction) -> str:
 
 
 def _tasks(request: Request, graph: Graph) -> str:
-    outputs, total = graph.schedule.outputs, len(graph.tasks())
+    outputs, total = graph.schedule.outputs, graph.task_count
     folds = sum(len(output.groups) for output in outputs)
     picks = len(outputs) * len(request.results) if len(request.results) > 1 else 0
     text = f"{total + picks:,} for {len(outputs):,} output chunk(s): {folds:,} to fold"
@@ -139,8 +178,8 @@ def _tasks(request: Request, graph: Graph) -> str:
 
 
 def _sent(reduction: Reduction, schedule: Schedule) -> str:
-    request, (array, source), states = reduction.request, reduction.inputs[0], 0.0
-    holders = source.holders if isinstance(source, Resident) else None
+    request, array, states = reduction.request, reduction.first, 0.0
+    holders = next(iter(reduction.holders(reduction.inputs[:1])), None)
     for output in schedule.outputs:
         senders = len(output.groups)
         if holders is not None and NOWHERE not in holders:

@@ -5,24 +5,41 @@ import operator
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain, count
-from typing import Any
+from typing import Any, NamedTuple, Self
 
+import dask
 import dask.array as da
-import numpy as np
 from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import Alias, Task, TaskRef
 from toolz import partition_all
 
-from mgreduce._backends.moving import using_gpu
+from mgreduce._backends.moving import is_on_gpu, using_gpu
 from mgreduce._core.request import Result
 from mgreduce._pipeline import tasks
 from mgreduce._pipeline.arrays import empty_meta
-from mgreduce._pipeline.dask_internals import DeferredLayer, with_layer
+from mgreduce._pipeline.dask_internals import (
+    Chunked,
+    DeferredLayer,
+    for_each_chunk,
+    graph_over,
+    meta_of,
+    prefix_without_alias,
+    with_layer,
+)
 from mgreduce._pipeline.grouping import group_chunks
 from mgreduce._pipeline.presentation import Presentation
 from mgreduce._pipeline.reduction import Reduction
 from mgreduce._pipeline.schedule import Group, OutputChunk, Schedule, make_schedule
-from mgreduce._pipeline.sources import Input, Resident, pick
+from mgreduce._pipeline.shortcuts import Shortcut, mark
+from mgreduce._pipeline.sources import Input, Resident, Uncomputed, pick
+
+
+def marked_results(reduction: Reduction) -> list[da.Array]:
+    results = Graph(reduction).results()
+    if not dask.get_annotations():  # which only this graph would honour
+        for number, result in enumerate(results):
+            mark(result, Shortcut(reduction, number, is_on_gpu(meta_of(result))))
+    return results
 
 
 class Graph:
@@ -36,29 +53,40 @@ class Graph:
         self.schedule = reduction.remembered(_schedule, reduction.split_every)
         self._token = _token(reduction, self.schedule)
         self._name = f"{self._request.label}-{self._token}"
+        self._chunkwise = _Chunkwise.of(reduction, self.schedule, self._token)
 
     def results(self) -> list[da.Array]:
-        reduction, results = self._reduction, self._request.results
-        # Tasks hold futures themselves, which spares Dask sending and optimizing a layer of them.
-        lazy: list[Any] = [a for a, own in reduction.from_dask if not isinstance(own, Resident)]
-        graph = HighLevelGraph.from_collections(self._name, DeferredLayer(self._layer), lazy)
+        results, layer = self._request.results, DeferredLayer(self._layer)
+        if self._chunkwise:
+            graph = with_layer(self._chunkwise.graph(), self._name, layer, self._chunkwise.name)
+        else:
+            # Tasks hold futures themselves, which spares Dask optimizing a layer of them.
+            inputs = self._reduction.from_dask
+            arrays = [each.array for each in inputs if not isinstance(each.source, Resident)]
+            graph = graph_over(arrays, self._name, layer)
         if len(results) == 1 and not results[0].trailing:
             return [self._array(graph, self._name, results[0])]
-        arrays = []
+        picked = []
         for number, result in enumerate(results):
             name = f"{self._request.label}-pick-{number}-{self._token}"
             picks = DeferredLayer(partial(self._picks, name, number))
-            arrays.append(self._array(with_layer(graph, name, picks, self._name), name, result))
-        return arrays
+            picked.append(self._array(with_layer(graph, name, picks, self._name), name, result))
+        return picked
 
-    def tasks(self) -> dict[Any, Task]:
-        tree = _Tree(self._reduction, self.schedule.fan_in, self._token)
+    @property
+    def task_count(self) -> int:
+        own = sum(isinstance(task, Task) for task in self._tasks().values())
+        return own + (self._reduction.first.npartitions if self._chunkwise else 0)
+
+    def _tasks(self) -> dict[Any, Any]:
+        folded = self._chunkwise.name if self._chunkwise else None
+        tree = _Tree(self._reduction, self.schedule.fan_in, self._token, folded)
         for output in self.schedule.outputs:
             tree.add(self._final_key(output), output)
         return tree.tasks
 
     def _layer(self) -> dict[Any, Any]:
-        layer: dict[Any, Any] = self.tasks()
+        layer = self._tasks()
         if futures := [f for source in self._reduction.residents for f in source.futures.flat]:
             layer[f"inputs-{self._token}"] = futures  # for futures_of to find. Culling drops it
         return layer
@@ -89,12 +117,62 @@ class Graph:
         return tuple(items)
 
 
+class _Chunkwise(NamedTuple):
+    """Folds of one chunk each, in a layer that Dask joins with those that make the chunks."""
+
+    name: str
+    reduction: Reduction
+    schedule: Schedule
+    arrays: list[tuple[Chunked, Sequence[int]]]
+
+    @classmethod
+    def of(cls, reduction: Reduction, schedule: Schedule, token: str) -> Self | None:
+        if not any(isinstance(each.source, Uncomputed) for each in reduction.large):
+            return None
+        if sum(len(output.groups) for output in schedule.outputs) < reduction.first.npartitions:
+            return None
+        arrays: list[Any] = [(a.array, _axes_in_step(a, reduction)) for a in reduction.from_dask]
+        if any(axes is None or array.layer is None for array, axes in arrays):
+            return None
+        label = reduction.request.label
+        name = f"{label}-fold-{token}"
+        if len(schedule.outputs[0].groups) == 1:
+            name = f"{label}-{token}-fold"  # which Dask joins with the result's key, as one name
+        elif prefix := prefix_without_alias([array for array, _ in arrays]):
+            name = f"{prefix}-{token}-{label}-fold"
+        return cls(name, reduction, schedule, arrays)
+
+    def graph(self) -> HighLevelGraph:
+        reduction, folds = self.reduction, {}
+        for output in self.schedule.outputs:
+            presentation = reduction.presentation if len(output.groups) == 1 else None
+            for group in output.groups:
+                fold = partial(tasks.fold_chunks, reduction.fold(output, group), presentation)
+                folds[tuple(group.indices[0].tolist())] = fold
+        return for_each_chunk(self.name, folds, reduction.first.numblocks, self.arrays)
+
+
+def _axes_in_step(each: Input, reduction: Reduction) -> Sequence[int] | None:
+    """For each axis of the input, one of the reduction's. An axis of one chunk takes any."""
+    chunks = reduction.first.chunks
+    if each.cut is None:
+        return range(len(chunks))
+    axes: list[int | None] = []
+    for (axis, start, step), own in zip(each.cut.view, each.array.chunks, strict=True):
+        if len(own) > 1 and (axis is None or (start, step, own) != (0, 1, chunks[axis])):
+            return None
+        axes.append(axis if len(own) > 1 else None)
+    spare = (axis for axis in range(len(chunks)) if axis not in axes)
+    return [next(spare) if a is None else a for a in axes] if len(axes) <= len(chunks) else None
+
+
 class _Tree:
-    def __init__(self, reduction: Reduction, fan_in: int, token: str) -> None:
+    def __init__(self, reduction: Reduction, fan_in: int, token: str, folded: str | None) -> None:
+        """`folded` names a layer that has folded each chunk already."""
         self._reduction, self._request, self._fan_in = reduction, reduction.request, fan_in
-        self._token, self._numbers = token, count()
+        self._token, self._numbers, self._folded = token, count(), folded
         self._inputs = reduction.from_dask
-        self.tasks: dict[Any, Task] = {}
+        self.tasks: dict[Any, Task | Alias] = {}
 
     def add(self, final: Any, output: OutputChunk) -> None:
         presentation, device = self._reduction.presentation, self._reduction.device
@@ -109,16 +187,21 @@ class _Tree:
     def _fold(
         self, key: Any, output: OutputChunk, group: Group, presentation: Presentation | None = None
     ) -> TaskRef:
-        columns = [self._chunks(each, group.indices) for each in self._inputs]
+        if self._folded:
+            folded = (self._folded, *group.indices[0].tolist())
+            if presentation:
+                self.tasks[key] = Alias(key, folded)
+            return TaskRef(folded)
+        columns = [self._chunks(each, group) for each in self._inputs]
         chunks = chain.from_iterable(zip(*columns, strict=True))
         fold = self._reduction.fold(output, group)
         return self._task(key, tasks.fold_chunks, fold, presentation, *chunks)
 
-    def _chunks(self, each: Input, indices: np.ndarray) -> list[TaskRef]:
+    def _chunks(self, each: Input, group: Group) -> list[TaskRef]:
+        places = each.places(group.indices, group.starts)
         if isinstance(each.source, Resident):
-            return pick(each.source.futures, indices)
-        indices = indices % np.array(each.array.numblocks, int)
-        return [TaskRef((each.array.name, *index)) for index in indices.tolist()]
+            return pick(each.source.futures, places)
+        return [TaskRef((each.array.name, *place)) for place in places.tolist()]
 
     def _merge(self, partials: Sequence[TaskRef]) -> TaskRef:
         if len(partials) == 1:
@@ -134,13 +217,14 @@ class _Tree:
 
 
 def _schedule(reduction: Reduction) -> Schedule:
-    request, grouping = reduction.request, group_chunks(reduction.request, reduction.inputs)
+    request, grouping = reduction.request, group_chunks(reduction)
     return make_schedule(request, reduction.first.chunks, grouping, reduction.split_every)
 
 
 def _token(reduction: Reduction, schedule: Schedule) -> str:
     """The scheduler reuses a live key, so the token covers every task's exact inputs."""
-    inputs = [(array.name, type(source).__name__) for array, source in reduction.inputs]
+    inputs = [(each.array.name, type(each.source).__name__) for each in reduction.inputs]
+    called = [array.name for array in reduction.called]
     settings = reduction.request.token, reduction.presentation, reduction.device, schedule.fan_in
-    text = repr((settings, inputs, schedule.digest))
+    text = repr((settings, inputs, called, schedule.digest))
     return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()

@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 from functools import reduce
 from math import prod
-from typing import NamedTuple
 
 import dask
-import dask.array as da
 import numpy as np
 from dask.system import CPU_COUNT
 
 from mgreduce._core.request import Request
 from mgreduce._pipeline import workers
+from mgreduce._pipeline.dask_internals import Chunked
+from mgreduce._pipeline.reduction import Reduction
+from mgreduce._pipeline.schedule import Grouping, usual_chunk_bytes
 from mgreduce._pipeline.sources import NOWHERE, InFile, InProcess, Input, Resident, Uncomputed
 
 # Even a full worker has room for this much, so it isn't asked.
@@ -25,42 +26,44 @@ _FILE_TASKS_PER_THREAD = 4
 _THIN_GROUP = 4
 
 
-class Grouping(NamedTuple):
-    owners: np.ndarray  # for each chunk, a number that those to be folded together share
-    merges_outputs: bool = True
-
-
-def group_chunks(request: Request, inputs: Sequence[Input]) -> Grouping:
-    (first, source), *others = inputs
-    # Arrays that broadcast are small, and may come from anywhere.
-    large = [inputs[0], *(each for each in others if repr(each.array.shape) == repr(first.shape))]
-    sizes = chunk_elements(first) * sum(array.dtype.itemsize for array, _ in large)
+def group_chunks(reduction: Reduction) -> Grouping:
+    request, first, source = reduction.request, reduction.first, reduction.inputs[0].source
+    large = reduction.large
+    sizes = np.zeros(first.numblocks)
+    for each in reduction.inputs:
+        if each.cut and isinstance(each.source, Resident):  # a task holds the whole chunk
+            sizes += each.spread(chunk_elements(each.array), first.chunks) * _itemsize(each)
+        elif any(each is own for own in large):
+            sizes += chunk_elements(first) * _itemsize(each)
     kinds = {type(each.source) for each in large}
 
     if isinstance(source, InFile) and Uncomputed not in kinds:
         return Grouping(_file_blocks(request, sizes))
     if kinds <= {Resident, InProcess}:
         if isinstance(source, Resident):
-            return _by_worker(request, [s for _, s in large if isinstance(s, Resident)], sizes)
+            return _by_worker(request, source, reduction.holders(large), sizes)
         if workers.current_client() is None:
             share = max(sizes.sum() / _local_threads(), _LEAST_TASK_BYTES)
             return Grouping(_blocks(request, sizes, share))
-    return Grouping(_lazy_blocks(request, first), merges_outputs=False)
+    element_bytes = sum(map(_itemsize, large))
+    return Grouping(_lazy_blocks(request, first, element_bytes), merges_outputs=False)
 
 
-def chunk_elements(array: da.Array) -> np.ndarray:
+def _itemsize(each: Input) -> int:
+    return each.array.dtype.itemsize
+
+
+def chunk_elements(array: Chunked) -> np.ndarray:
     """For each chunk. One of unknown size counts as large as Dask's usual chunk."""
     lengths = [np.array(axis, float) for axis in array.chunks]
     elements = reduce(np.multiply.outer, lengths, np.ones(()))
     return np.nan_to_num(elements, nan=usual_chunk_bytes() / max(array.dtype.itemsize, 1))
 
 
-def usual_chunk_bytes() -> int:
-    return dask.utils.parse_bytes(dask.config.get("array.chunk-size"))
-
-
-def _by_worker(request: Request, residents: Sequence[Resident], sizes: np.ndarray) -> Grouping:
-    own, (holders, *others) = residents[0], [each.holders for each in residents]
+def _by_worker(
+    request: Request, own: Resident, each_holders: Sequence[np.ndarray], sizes: np.ndarray
+) -> Grouping:
+    holders, *others = each_holders
     apart = np.asarray(holders == NOWHERE)
     for other in others:
         apart |= other != holders
@@ -94,10 +97,10 @@ def _file_blocks(request: Request, sizes: np.ndarray) -> np.ndarray:
     return _blocks(request, sizes, min(max(share, _LEAST_TASK_BYTES), _MOST_FILE_TASK_BYTES))
 
 
-def _lazy_blocks(request: Request, array: da.Array) -> np.ndarray:
+def _lazy_blocks(request: Request, array: Chunked, element_bytes: int) -> np.ndarray:
     """A chunk a task, which Dask fuses with the task that makes it, unless chunks are thin."""
     depth = prod(max(array.chunks[axis]) for axis in request.axes)
-    thin = depth * array.dtype.itemsize <= request.state.itemsize
+    thin = depth * element_bytes <= request.state.itemsize
     return _block_numbers(array.numblocks, request.axes, _THIN_GROUP if thin else 1)
 
 

@@ -1,36 +1,66 @@
 """A lazy call, with all that it takes to run it by any route."""
 
-from collections.abc import Callable, Hashable
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-import dask.array as da
+import numpy as np
 
 from mgreduce._core.request import Request
+from mgreduce._core.unread import Readable, view_of
 from mgreduce._pipeline import tasks
+from mgreduce._pipeline.dask_internals import Chunked
 from mgreduce._pipeline.devices import DeviceChoice
-from mgreduce._pipeline.grouping import usual_chunk_bytes
 from mgreduce._pipeline.presentation import Presentation
-from mgreduce._pipeline.schedule import Group, OutputChunk
-from mgreduce._pipeline.sources import InFile, Input, Resident
+from mgreduce._pipeline.schedule import Group, OutputChunk, usual_chunk_bytes
+from mgreduce._pipeline.sources import InFile, Input, Resident, Source
 
 _MOST_REMEMBERED = 256
 _Plan = TypeVar("_Plan")
 
 
 class Reduction(NamedTuple):
+    """It is over the sources that the called arrays are made of."""
+
     request: Request
-    inputs: tuple[Input, ...]  # with the first one's chunks, except on axes that broadcast
+    inputs: tuple[Input, ...]  # the first has the whole shape
+    called: tuple[Chunked, ...]  # with the first one's chunks, except on axes that broadcast
+    unfused: tasks.Unfused | None  # None if the inputs are the called arrays themselves
     presentation: Presentation
     device: DeviceChoice
     split_every: int | None
 
     @property
-    def first(self) -> da.Array:
-        return self.inputs[0].array
+    def called_request(self) -> Request:
+        return self.unfused.request if self.unfused else self.request
+
+    @property
+    def first(self) -> Chunked:
+        return self.called[0]
+
+    @property
+    def sources(self) -> list[Source]:
+        return [each.source for each in self.inputs]
+
+    @property
+    def is_resident(self) -> bool:
+        return isinstance(self.inputs[0].source, Resident)
 
     @property
     def residents(self) -> list[Resident]:
-        return [source for _, source in self.inputs if isinstance(source, Resident)]
+        return [source for source in self.sources if isinstance(source, Resident)]
+
+    @property
+    def large(self) -> list[Input]:
+        """Those that aren't broadcast. The others are small, and may come from anywhere."""
+        return [each for each in self.inputs if repr(each.shape) == repr(self.inputs[0].shape)]
+
+    def holders(self, inputs: Sequence[Input]) -> list[np.ndarray]:
+        """For each that is resident, who holds its part of each of our chunks."""
+        return [
+            each.spread(each.source.holders, self.first.chunks)
+            for each in inputs
+            if isinstance(each.source, Resident)
+        ]
 
     def remembered(self, make: Callable[["Reduction"], _Plan], *settings: Hashable) -> _Plan:
         """`make(self)`, kept with a resident input while no chunk is known to have moved.
@@ -39,10 +69,11 @@ class Reduction(NamedTuple):
         """
         if not isinstance(source := self.inputs[0].source, Resident):
             return make(self)
-        inputs = tuple(
-            [(a.name, repr(type(own)), getattr(own, "version", 0)) for a, own in self.inputs]
-        )
-        key = make, self.request, inputs, source.on_gpu, usual_chunk_bytes(), *settings
+        inputs: Any = [
+            (a.name, type(own), getattr(own, "version", 0)) for a, own, *_ in self.inputs
+        ]
+        names = [array.name for array in self.called]
+        key = make, self.request, *inputs, *names, source.on_gpu, usual_chunk_bytes(), *settings
         memory = source.memory
         made = memory[key] = memory.pop(key, None) or make(self)
         if len(memory) > _MOST_REMEMBERED:
@@ -57,16 +88,36 @@ class Reduction(NamedTuple):
         return isinstance(self.inputs[0].source, InFile) and isinstance(each.source, InFile)
 
     def fold(self, output: OutputChunk, group: Group) -> tasks.Fold:
-        files = tuple(
-            tasks.part_of(each.source.file, group.starts, group.extents)
-            if isinstance(each.source, InFile) and self._is_read_by_folds(each)
-            else None
-            for each in self.inputs
+        files = tuple(self._file(each, group) for each in self.inputs)
+        cuts = tuple(
+            None if file else _cuts(each, group)
+            for each, file in zip(self.inputs, files, strict=True)
         )
-        stretched = tuple(
-            tuple(own == 1 != whole for own, whole in zip(a.shape, self.first.shape, strict=True))
-            for a, _ in self.inputs
-        )
-        threaded = isinstance(self.inputs[0].source, Resident)
+        stretched = tuple(map(self._stretched, self.inputs))
         where = group.starts, group.extents, output.corner, output.shape
-        return tasks.Fold(self.request, files, stretched, *where, self.device, threaded)
+        how = self.request, self.unfused, files, cuts, stretched
+        return tasks.Fold(*how, *where, self.device, self.is_resident)
+
+    def _file(self, each: Input, group: Group) -> Readable | None:
+        if not (isinstance(each.source, InFile) and self._is_read_by_folds(each)):
+            return None
+        file = each.source.file
+        file = view_of(file, each.cut.view, each.shape) if each.cut else file
+        return tasks.part_of(file, group.starts, group.extents)
+
+    def _stretched(self, each: Input) -> tuple[bool, ...]:
+        lengths = zip(each.shape, self.first.shape, strict=True)
+        if each.cut and not self._is_read_by_folds(each):
+            used = {along.axis for along in each.cut.view}
+            return tuple(axis not in used for axis in range(self.request.ndim))
+        return tuple(own == 1 != whole for own, whole in lengths)
+
+
+def _cuts(each: Input, group: Group) -> tasks.Cuts | None:
+    if each.cut is None:
+        return None
+    places = each.places(group.indices, group.starts)
+    corners, ends = np.empty_like(places), np.empty_like(places)
+    for axis, edges in enumerate(each.cut.edges):
+        corners[:, axis], ends[:, axis] = edges[places[:, axis]], edges[places[:, axis] + 1]
+    return tasks.Cuts(each.cut.view, corners, ends - corners)

@@ -4,21 +4,23 @@ from collections.abc import Sequence
 from math import isnan
 from typing import Any, NamedTuple
 
-import dask
 import dask.array as da
 from distributed import LocalCluster
 
 from mgreduce._backends import dispatch, moving
+from mgreduce._core.fusion import fused
 from mgreduce._core.request import Array, Request
-from mgreduce._pipeline.arrays import is_lazy, with_masks
+from mgreduce._core.trees import Script
+from mgreduce._pipeline.arrays import is_lazy, with_masks, without_expression
 from mgreduce._pipeline.compute import compute_each
-from mgreduce._pipeline.dask_internals import intercept_compute, meta_of
+from mgreduce._pipeline.dask_internals import Chunked, intercept_compute, meta_of
 from mgreduce._pipeline.devices import DeviceChoice, choose_device
-from mgreduce._pipeline.graph import Graph
+from mgreduce._pipeline.fusing import reduction_of
+from mgreduce._pipeline.graph import marked_results
+from mgreduce._pipeline.lazy import Expression, flattened
 from mgreduce._pipeline.presentation import Presentation
 from mgreduce._pipeline.reduction import Reduction
-from mgreduce._pipeline.shortcuts import Shortcut, mark, shortcut_to
-from mgreduce._pipeline.sources import Resident, as_input
+from mgreduce._pipeline.shortcuts import direct_shortcut_to
 from mgreduce._pipeline.workers import current_client, this_worker
 
 
@@ -29,6 +31,7 @@ class Eager(NamedTuple):
     arrays: Sequence[Array]
     presentation: Presentation
     device: DeviceChoice
+    script: Script | None = None  # of the expressions that the arrays are the leaves of
 
     def results(self) -> list[Array]:
         request, arrays = self.request, self.arrays
@@ -46,12 +49,9 @@ class Lazy(NamedTuple):
     def results(self) -> list[Array]:
         if self.reduction.device.asked == "gpu" and _runs_on_this_machine():
             moving.require_gpu()
-        results = Graph(self.reduction).results()
-        if isinstance(self.reduction.inputs[0].source, Resident) and not dask.get_annotations():
-            intercept_compute(shortcut_to, compute_each)
-            for number, result in enumerate(results):
-                mark(result, Shortcut(self.reduction, number, moving.is_on_gpu(meta_of(result))))
-        return results
+        if self.reduction.is_resident:
+            intercept_compute(direct_shortcut_to, compute_each)
+        return marked_results(self.reduction)
 
 
 Route = Eager | Lazy
@@ -61,13 +61,18 @@ def choose_route(
     request: Request, arrays: Sequence[Array], keepdims: bool, split_every: int | None, device: Any
 ) -> Route:
     """Every array has the first one's number of dimensions, and broadcasts to its shape."""
-    lazy = is_lazy(arrays)
-    arrays = aligned(arrays) if lazy else arrays
+    lazy, script = is_lazy(arrays), None
+    if lazy:
+        arrays = aligned(arrays)
+    elif any(isinstance(array, Expression) for array in arrays):
+        script, arrays = flattened(arrays, request.reproducible)
+        request = fused(request, script)
     choice = choose_device(device, meta_of(arrays[0]))
     presentation = Presentation(choice.results_on_gpu, keepdims)
     if not lazy:
-        return Eager(request, arrays, presentation, choice)
-    return Lazy(Reduction(request, tuple(map(as_input, arrays)), presentation, choice, split_every))
+        return Eager(request, arrays, presentation, choice, script)
+    called = tuple(map(Chunked.of, arrays))
+    return Lazy(reduction_of(request, called, presentation, choice, split_every))
 
 
 def _runs_on_this_machine() -> bool:
@@ -79,7 +84,7 @@ def aligned(arrays: Sequence[Array]) -> list[da.Array]:
     """Dask arrays with the chunks of the first, on the axes where they don't broadcast."""
     model = next(array for array in arrays if isinstance(array, da.Array))
     results: list[da.Array] = []
-    for array in arrays:
+    for array in map(without_expression, arrays):
         chunks = tuple(
             own if length == total or isnan(length) else (length,)
             for own, length, total in zip(model.chunks, array.shape, model.shape, strict=True)

@@ -6,10 +6,10 @@ from itertools import pairwise
 from math import isnan, prod
 from typing import NamedTuple
 
+import dask
 import numpy as np
 
 from mgreduce._core.request import Request, Shape
-from mgreduce._pipeline.grouping import Grouping, usual_chunk_bytes
 from mgreduce._pipeline.tasks import UNKNOWN
 
 Chunks = tuple[tuple[float, ...], ...]
@@ -17,6 +17,11 @@ Chunks = tuple[tuple[float, ...], ...]
 # A wide tree has few tasks, and a narrow one keeps few partials alive.
 _WIDE_FAN_IN, _NARROW_FAN_IN = 32, 2
 _MERGE_BYTES = 16 << 20
+
+
+class Grouping(NamedTuple):
+    owners: np.ndarray  # for each chunk, a number that those to be folded together share
+    merges_outputs: bool = True
 
 
 class Group(NamedTuple):
@@ -39,6 +44,10 @@ class Schedule(NamedTuple):
     outputs: list[OutputChunk]
     fan_in: int
     digest: str  # of which chunks each fold takes
+
+
+def usual_chunk_bytes() -> int:
+    return dask.utils.parse_bytes(dask.config.get("array.chunk-size"))
 
 
 def make_schedule(

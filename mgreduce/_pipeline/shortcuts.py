@@ -1,4 +1,4 @@
-"""Marks the lazy results that can be had without running their graph."""
+"""Marks lazy results with their reduction, so that they can be had without their own graph."""
 
 from __future__ import annotations
 
@@ -19,6 +19,12 @@ class Shortcut(NamedTuple):
     number: int  # of the request's results
     on_gpu: bool
     steps: tuple[Callable[[Array], Array], ...] = ()  # that lead from that result to this one
+    lazy_steps: tuple[Callable[[da.Array], da.Array], ...] = ()  # the same, for a Dask array
+
+    def derived(self, result: da.Array) -> da.Array:
+        for step in self.lazy_steps:
+            result = step(result)
+        return result
 
     def result(self, outputs: list[Array]) -> Array:
         request, presentation = self.reduction.request, self.reduction.presentation
@@ -41,10 +47,20 @@ def shortcut_to(array: object) -> Shortcut | None:
     return _shortcuts.get(top_layer(array)) if isinstance(array, da.Array) else None
 
 
+def direct_shortcut_to(array: object) -> Shortcut | None:
+    shortcut = shortcut_to(array)
+    return shortcut if shortcut and shortcut.reduction.is_resident else None
+
+
 def follow(
-    result: da.Array, derived: da.Array, step: Callable[[Array], Array], to_host: bool = False
+    result: da.Array,
+    derived: da.Array,
+    step: Callable[[Array], Array],
+    lazy_step: Callable[[da.Array], da.Array],
+    on_host: bool = False,
 ) -> da.Array:
     """`derived`, which keeps the route of `result`. `step` makes its value from that one's."""
     if old := shortcut_to(result):
-        mark(derived, old._replace(on_gpu=old.on_gpu and not to_host, steps=(*old.steps, step)))
+        steps = (*old.steps, step), (*old.lazy_steps, lazy_step)
+        mark(derived, Shortcut(old.reduction, old.number, old.on_gpu and not on_host, *steps))
     return derived

@@ -1,23 +1,17 @@
 """Where an input's chunks are: in this process, on workers, in a file, or yet to be computed."""
 
 import time
+from collections.abc import Sequence
 from itertools import count
 from math import inf
 from typing import Any, NamedTuple
 
-import dask.array as da
 import numpy as np
 from distributed import Client, Future
 
-from mgreduce._backends.moving import is_on_gpu
 from mgreduce._core.unread import Readable
-from mgreduce._pipeline.dask_internals import (
-    ByIdentity,
-    existing_chunks,
-    file_of,
-    meta_of,
-    snapshot,
-)
+from mgreduce._core.views import View
+from mgreduce._pipeline.dask_internals import ByIdentity, Chunked, existing_chunks, file_of
 from mgreduce._pipeline.workers import can_ask
 
 NOWHERE = ""
@@ -93,28 +87,61 @@ class Resident:
 Source = InProcess | Resident | InFile | Uncomputed
 
 
+class Cut(NamedTuple):
+    """A view of a chunked array. Each chunk of the view lies within one of the array's."""
+
+    view: View
+    edges: tuple[np.ndarray, ...]  # of the array's chunks, on each axis
+
+    def blocks(self, starts: Any) -> list[Any]:
+        """Of the chunks that hold the view's elements at `starts`. Both are by axis."""
+        found = []
+        for (axis, start, step), edges in zip(self.view, self.edges, strict=True):
+            at = start if axis is None else start + step * starts[axis]
+            found.append(np.searchsorted(edges[1:-1], at, "right"))
+        return found
+
+
 class Input(NamedTuple):
-    array: da.Array
+    array: Chunked
     source: Source
+    shape: tuple[Any, ...]  # on the reduction's axes, with 1 where it is broadcast
+    cut: Cut | None = None  # without one, its axes and chunks are the reduction's
+    stop: str = ""  # why the step that makes it isn't fused
+
+    def places(self, indices: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """For each row of the reduction's chunks, the place of the chunk that it reads."""
+        if self.cut is None:
+            return indices % np.array(self.array.numblocks, int)
+        places = np.empty((len(starts), len(self.cut.view)), np.int64)
+        for axis, blocks in enumerate(self.cut.blocks(starts.T)):
+            places[:, axis] = blocks
+        return places
+
+    def spread(self, grid: np.ndarray, chunks: Sequence[Sequence[Any]]) -> np.ndarray:
+        """`grid` has an item for each of its chunks, and the result for each of `chunks`."""
+        if self.cut:
+            starts = np.ix_(*(np.cumsum(axis) - axis for axis in chunks))
+            grid = grid[(*self.cut.blocks(starts), ...)]
+        return np.broadcast_to(grid, tuple(map(len, chunks)))
 
 
 # Reading a graph costs Python for each chunk, which a repeat must not.
 _residents: ByIdentity[tuple[tuple[Any, ...], Resident]] = ByIdentity()
 
 
-def as_input(array: da.Array) -> Input:
-    """As it is now: a Dask array can be changed in place."""
-    array = snapshot(array)
-    form, known = (array.name, array.chunks), _residents.get(array.dask)
+def source_of(array: Chunked) -> Source:
+    subject = array.graph if array.layer is None else array.layer
+    form, known = (array.name, array.chunks), _residents.get(subject)
     source = known[1] if known and known[0] == form else _source_of(array)
     if isinstance(source, Resident):
         if not can_ask(source.client):
-            return Input(array, Uncomputed())
-        _residents[array.dask] = form, source
-    return Input(array, source)
+            return Uncomputed()
+        _residents[subject] = form, source
+    return source
 
 
-def _source_of(array: da.Array) -> Source:
+def _source_of(array: Chunked) -> Source:
     if file := file_of(array):
         return InFile(file)
     if (chunks := existing_chunks(array)) is None:
@@ -124,12 +151,12 @@ def _source_of(array: da.Array) -> Source:
     if not futures:
         return InProcess(grid, sum(chunk.nbytes for chunk in chunks))
     if futures == len(chunks) and chunks[0].client:
-        return Resident(grid, is_on_gpu(meta_of(array)))
+        return Resident(grid, array.on_gpu)
     return Uncomputed()
 
 
 def pick(grid: np.ndarray, indices: np.ndarray) -> list[Any]:
-    """The objects at each row of `indices`. An axis of one chunk broadcasts."""
+    """The objects at each row of `indices`."""
     if not grid.ndim:
         return [grid.item()] * len(indices)
-    return grid[tuple((indices % grid.shape).T)].tolist()
+    return grid[tuple(indices.T)].tolist()

@@ -1,14 +1,18 @@
 """What the graph's tasks run on a worker."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from distributed import Worker
 
-from mgreduce._backends import dispatch
+from mgreduce._backends import dispatch, moving
+from mgreduce._core.dtypes import native
 from mgreduce._core.request import Array, Piece, Request, Shape
+from mgreduce._core.trees import Script
 from mgreduce._core.unread import Readable, Unread, narrowed
+from mgreduce._core.views import View, from_hull
 from mgreduce._pipeline.arrays import as_array, with_masks
 from mgreduce._pipeline.devices import DeviceChoice
 from mgreduce._pipeline.memory import explaining_exhaustion
@@ -17,12 +21,62 @@ from mgreduce._pipeline.workers import this_worker
 
 UNKNOWN = -1
 
+Prepared = dispatch.PreparedFold | dispatch.PieceByPiece
+
+
+class Unfused(NamedTuple):
+    """What a fused request stands for."""
+
+    script: Script
+    request: Request
+
+    def suits(self, rows: Sequence[Sequence[Any]]) -> bool:
+        """Whether the chunks are what their arrays declare, so that fusing changes no value."""
+        computed, dtypes = self.script.computed_leaves, self.script.dtypes
+        return all(
+            _is_plain(chunk, dtypes[leaf]) if leaf in computed else not _is_number(chunk)
+            for row in rows
+            for leaf, chunk in enumerate(row)
+        )
+
+
+def _is_number(chunk: Any) -> bool:
+    """One of Python's own, which takes the dtype of what it meets."""
+    return type(chunk) in (bool, int, float, complex)
+
+
+def _is_plain(chunk: Any, declared: np.dtype) -> bool:
+    if isinstance(chunk, Unread):
+        return True
+    plain = type(chunk) in (np.ndarray, np.memmap) or isinstance(chunk, np.generic)
+    return (plain or moving.is_on_gpu(chunk)) and native(chunk.dtype) == native(declared)
+
+
+class Cuts(NamedTuple):
+    """How a fold views the chunks of one input. Each array has a row for each chunk."""
+
+    view: View
+    corners: np.ndarray  # in the input's own indices
+    shapes: np.ndarray  # as declared
+
+    def apply(self, chunk: Any, row: int, start: Sequence[int], extent: Sequence[int]) -> Any:
+        if _is_number(chunk) and not self.view:
+            return chunk
+        array, declared = as_array(chunk), tuple(self.shapes[row].tolist())
+        if array.shape != declared:
+            raise ValueError(_misshapen(array.shape, declared))
+        hulls = zip(self.view, self.corners[row].tolist(), strict=True)
+        box = [along._replace(start=along.start - at).hull(start, extent) for along, at in hulls]
+        return from_hull(array[(*box, ...)], self.view, len(extent))
+
 
 class Fold(NamedTuple):
     """How to fold a group of chunks into one output chunk."""
 
     request: Request
+    unfused: Unfused | None
     files: tuple[Readable | None, ...]  # for each input, the file that the task reads it from
+    cuts: tuple[Cuts | None, ...]  # for each input
     stretched: tuple[tuple[bool, ...], ...]  # for each input, the axes that it broadcasts along
     starts: np.ndarray  # a row for each chunk
     extents: np.ndarray  # likewise, as declared, with UNKNOWN for a size that Dask doesn't know
@@ -31,36 +85,67 @@ class Fold(NamedTuple):
     device: DeviceChoice
     threaded: bool  # whether this is all of a worker's share, so that it should use all threads
 
-    def pieces(self, chunks: Sequence[Any]) -> list[Piece]:
+    def prepare(self, chunks: Sequence[Any], worker: Worker | None) -> Prepared:
         """`chunks` holds each input of the first chunk, then of the second, but not files."""
-        request, given = self.request, iter(chunks)
-        pieces = []
-        rows = self.starts.tolist(), self.extents.tolist(), (self.starts - self.corner).tolist()
-        for start, extent, origin in zip(*rows, strict=True):
-            arrays = [
-                _unread(file, start, extent) if file else _checked(next(given), request)
-                for file in self.files
-            ]
-            if len(arrays) > 1:
-                _require_lined_up(arrays, self.stretched)
-            pieces.append(Piece(tuple(with_masks(request, arrays)), tuple(origin)))
-        return pieces
-
-    def prepare(self, pieces: Sequence[Piece], worker: Worker | None) -> dispatch.PreparedFold:
-        shape = _output_shape(self, pieces)
+        given = iter(chunks)
+        rows: list[list[Any]] = []
+        boxes = zip(self.starts.tolist(), self.extents.tolist(), strict=True)
+        for row, box in enumerate(boxes):
+            rows.append([])
+            for file, cuts in zip(self.files, self.cuts, strict=True):
+                chunk = _unread(file, *box) if file else next(given)
+                rows[-1].append(cuts.apply(chunk, row, *box) if cuts else chunk)
         threads = worker.state.nthreads if worker and self.threaded else 1
         with self.device.entered(worker) as device:
+            if self.unfused and not self.unfused.suits(rows):
+                pieces = _stepwise(self, self.unfused, rows)
+                return dispatch.PieceByPiece(self.unfused.request, pieces, self.shape, device)
+            pieces = self._pieces(rows)
+            shape = _output_shape(self, pieces)
             return dispatch.PreparedFold(self.request, pieces, shape, device, threads)
+
+    def _pieces(self, rows: Sequence[Sequence[Any]]) -> list[Piece]:
+        request, pieces = self.request, []
+        places = self.extents.tolist(), (self.starts - self.corner).tolist()
+        for row, extent, origin in zip(rows, *places, strict=True):
+            arrays = with_masks(request, [_checked(chunk, request) for chunk in row])
+            if self.cuts[0]:
+                arrays[0] = moving.broadcast(arrays[0], tuple(extent))
+            if len(row) > 1:
+                _require_lined_up(arrays, self.stretched)
+            pieces.append(Piece(tuple(arrays), tuple(origin)))
+        return pieces
+
+
+def _stepwise(fold: Fold, unfused: Unfused, rows: Sequence[Sequence[Any]]) -> list[Any]:
+    """Functions that each make a piece as Dask would have."""
+
+    def piece(row: Sequence[Any], extent: list[int], origin: list[int]) -> Piece:
+        for chunk, axes in zip(row, fold.stretched, strict=True):
+            needed = tuple([1 if flat else n for n, flat in zip(extent, axes, strict=True)])
+            if getattr(chunk, "shape", needed) != needed:
+                raise ValueError(_misshapen(chunk.shape, needed))
+        values = unfused.script.evaluate([a.read() if isinstance(a, Unread) else a for a in row])
+        arrays = with_masks(unfused.request, [as_array(value) for value in values])
+        return Piece(tuple([moving.broadcast(a, tuple(extent)) for a in arrays]), tuple(origin))
+
+    places = fold.extents.tolist(), (fold.starts - fold.corner).tolist()
+    return [partial(piece, *each) for each in zip(rows, *places, strict=True)]
 
 
 def fold_chunks(fold: Fold, presentation: Presentation | None, *chunks: Any) -> Any:
     """A partial, or with a presentation, the results."""
-    worker, pieces = this_worker(), fold.pieces(chunks)
-    with fold.device.entered(worker), explaining_exhaustion([own.arrays[0] for own in pieces]):
-        prepared = fold.prepare(pieces, worker)
+    worker = this_worker()
+    with fold.device.entered(worker), explaining_exhaustion(chunks or _unread_chunks(fold)):
+        prepared = fold.prepare(chunks, worker)
         if presentation is None:
             return prepared.partial()
         return _present(fold.request, presentation, prepared.results())
+
+
+def _unread_chunks(fold: Fold) -> list[Unread]:
+    boxes = zip(fold.starts.tolist(), fold.extents.tolist(), strict=True)
+    return [_unread(file, *box) for box in boxes for file in fold.files[:1] if file]
 
 
 def merge_partials(request: Request, *partials: Array) -> Array:
@@ -95,6 +180,8 @@ def _unread(source: Readable, start: Sequence[int], extent: Sequence[int]) -> Un
 
 
 def _checked(chunk: Any, request: Request) -> Array:
+    if isinstance(chunk, Unread):
+        return chunk
     array = as_array(chunk)
     if array.ndim != request.ndim:
         raise ValueError(
@@ -105,7 +192,7 @@ def _checked(chunk: Any, request: Request) -> Array:
 
 def _require_lined_up(arrays: Sequence[Any], stretched: Sequence[Sequence[bool]]) -> None:
     shape = arrays[0].shape
-    for array, axes in zip(arrays[1:], stretched[1:], strict=True):
+    for array, axes in zip(arrays[1:], stretched[1:], strict=False):
         if array.shape != tuple([1 if flat else n for n, flat in zip(shape, axes, strict=True)]):
             raise ValueError(f"Chunks that must line up have the shapes {shape} and {array.shape}.")
 
@@ -120,13 +207,16 @@ def _output_shape(fold: Fold, pieces: Sequence[Piece]) -> Shape:
         expected[:, axis] = np.where(unknown[:, axis], free, expected[:, axis])
     if (wrong := (actual != expected).any(axis=1)).any():
         row = wrong.argmax()
-        raise ValueError(
-            f"A chunk has shape {tuple(actual[row].tolist())}, where its Dask array needs "
-            f"{tuple(expected[row].tolist())}. Declare the chunk sizes that it really has, or "
-            "call compute_chunk_sizes()."
-        )
+        raise ValueError(_misshapen(tuple(actual[row].tolist()), tuple(expected[row].tolist())))
     first = request.kept(pieces[0].arrays[0].shape)
     return tuple(real if n == UNKNOWN else n for n, real in zip(fold.shape, first, strict=True))
+
+
+def _misshapen(actual: Shape, needed: Shape) -> str:
+    return (
+        f"A chunk has shape {actual}, where its Dask array needs {needed}. Declare the chunk "
+        "sizes that it really has, or call compute_chunk_sizes()."
+    )
 
 
 def _require_one_shape(partials: Sequence[Array]) -> None:

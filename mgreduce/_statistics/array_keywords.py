@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from mgreduce._core.request import Array, Shape
-from mgreduce._pipeline.arrays import KnownShape, as_array, known_shape
+from mgreduce._core.request import Array
+from mgreduce._pipeline.arrays import KnownShape, as_array, compact, known_shape
 from mgreduce._statistics.axes import PlainAxis
 
 
@@ -39,7 +39,7 @@ def as_weights(weights: Any, shape: KnownShape, axis: PlainAxis) -> Array:
             f"{weights.shape} doesn't broadcast to {needed}."
         )
     index = tuple(slice(None) if number in axes else None for number in range(len(shape)))
-    return _compact(weights.transpose(np.argsort(axes).tolist())[index])
+    return compact(weights.transpose(np.argsort(axes).tolist())[index])
 
 
 def _fits(own: KnownShape, whole: KnownShape) -> bool:
@@ -62,12 +62,4 @@ def _broadcastable(name: str, array: Array, shape: KnownShape) -> Array:
         raise ValueError(f"{name} has shape {own}, which doesn't broadcast to {shape}.{advice}")
     if len(own) < len(shape):
         array = array[(*[None] * (len(shape) - len(own)), ...)]
-    return _compact(array)
-
-
-def _compact(array: Array) -> Array:
-    """Undoes a broadcast, which moving or chunking the array would otherwise expand."""
-    strides: Shape = getattr(array, "strides", ())
-    if 0 not in strides or isinstance(array, np.ma.MaskedArray) or not array.size:
-        return array
-    return array[tuple(slice(None) if stride else slice(1) for stride in strides)]
+    return compact(array)

@@ -12,7 +12,7 @@ from mgreduce._backends.dispatch import Device, reduce_whole
 from mgreduce._core.errors import report
 from mgreduce._core.request import Array, Request, Shape
 from mgreduce._pipeline import positions
-from mgreduce._pipeline.arrays import as_array, is_lazy, is_masked, known_shape
+from mgreduce._pipeline.arrays import as_array, is_at_once_on_gpu, is_lazy, is_masked, known_shape
 from mgreduce._pipeline.routes import choose_route
 from mgreduce._statistics.array_keywords import as_centre, as_weights, as_where
 from mgreduce._statistics.axes import Axis, PlainAxis, SplitEvery, fan_in, hashable_axis
@@ -120,7 +120,7 @@ def prepare(
         else:
             arrays.append((as_where if role == "where" else as_centre)(value, shape))
     grid = first.numblocks if None in shape else None
-    may_wait = not moving.is_on_gpu(first) or is_lazy(arrays)
+    may_wait = not is_at_once_on_gpu(arrays)
     inputs = tuple([(array.dtype, is_masked(array)) for array in arrays])
     job = Job(label, names, subjects, inputs, tuple(further), shape, grid, axis, options, may_wait)
     request, troubles = compose(job)

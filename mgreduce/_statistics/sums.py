@@ -118,11 +118,16 @@ def sum_packed(
     options = Options(as_dtype(dtype), reproducible=bool(reproducible))
     call = prepare("sum_packed", _SUM, FIRST_INPUT, [tiles], axis, options, further_operands(where))
     [packed] = execute(*call, keepdims, split_every, device)
+    return _expanded(packed, indices)
+
+
+def _expanded(packed: Array, indices: np.ndarray) -> Array:
     if not isinstance(packed, da.Array):
         return moving.take_last(packed, indices)
     whole = packed.rechunk({-1: -1}) if packed.numblocks[-1] > 1 else packed
     expanded = with_last_axes(whole, 1, indices.shape, packed.dtype, moving.take_last, indices)
-    return follow(packed, expanded, partial(moving.take_last, indices=indices))
+    step = partial(_expanded, indices=indices)
+    return follow(packed, expanded, step, step)
 
 
 def _field_names(record: np.dtype, names: str | Iterable[str] | None) -> list[str]:

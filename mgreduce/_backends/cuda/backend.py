@@ -59,6 +59,15 @@ def reduce_whole(gpu: Gpu, request: Request, arrays: Sequence[Array]) -> list[Ar
     for array in arrays:
         addresses.append(address := gpu.address(array))
         kinds.append((address & 15, array.shape, array.strides, array.dtype))
+    return _reduce(gpu, request, addresses, kinds)
+
+
+def reduce_spans(gpu: Gpu, request: Request, spans: Sequence[Span]) -> list[Array]:
+    kinds = [(span.address & 15, *span[1:]) for span in spans]
+    return _reduce(gpu, request, [span.address for span in spans], kinds)
+
+
+def _reduce(gpu: Gpu, request: Request, addresses: list[int], kinds: list[Kind]) -> list[Array]:
     launch, starts, shape, transposition = _prepare_call(gpu, request, *kinds)
     results, targets, origin = [], [], []
     for output in request.outputs:
@@ -119,7 +128,7 @@ class Launches:
 
     def __init__(self, gpu: Gpu, request: Request, pieces: Sequence[Piece], shape: Shape) -> None:
         self._gpu, self._request, self._shape = gpu, request, shape
-        self._launches = _launches(gpu, request, _placed(gpu, pieces), shape)
+        self._launches = _launches(gpu, request, placed(gpu, pieces), shape)
 
     def partial(self) -> Array:
         partial = self._gpu.zeros((*self._shape, self._request.state_words), np.uint64)
@@ -176,7 +185,7 @@ def _refold(gpu: Gpu, request: Request, partials: Sequence[Array], sink: Sink) -
         launch.run(sink, origin)
 
 
-def _placed(gpu: Gpu, pieces: Sequence[Piece]) -> list[Placed]:
+def placed(gpu: Gpu, pieces: Sequence[Piece]) -> list[Placed]:
     return [
         ([(gpu.address(a), a.shape, a.strides, a.dtype) for a in arrays], origin)
         for arrays, origin in pieces

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
 
 import numpy as np
 
@@ -39,13 +38,13 @@ def describe_whole(request: Request, arrays: Sequence[Array]) -> tuple[str, str]
 
 def describe_launch(
     request: Request,
-    inputs: Sequence[Any],
+    inputs: Sequence[tuple[Shape, np.dtype]],
     extents: Sequence[Sequence[int]],
     origins: Sequence[Sequence[int]],
     shape: Shape,
 ) -> tuple[str, str]:
     """For chunks of `inputs` that are not at hand, and are taken to be in C order."""
-    kinds = [(array.shape, array.dtype) for array in inputs]
+    kinds = list(inputs)
     kinds += [(kinds[i][0], np.ma.make_mask_descr(kinds[i][1])) for i in request.masked]
     pieces = [
         ([_dense(extent, *kind) for kind in kinds], tuple(origin))

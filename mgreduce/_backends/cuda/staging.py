@@ -11,17 +11,17 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache, partial
-from itertools import product
 from math import prod
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 from dask.system import CPU_COUNT
 
-from mgreduce._backends.cuda.backend import Span, add_to_partial
+from mgreduce._backends.cuda.backend import Span
 from mgreduce._backends.cuda.layout import memory_order
 from mgreduce._backends.cuda.runtime import Gpu, Slot
-from mgreduce._backends.slabs import cuts
+from mgreduce._backends.cuda.splitting import add_to_partial
+from mgreduce._backends.slabs import boxes
 from mgreduce._core.request import Array, Piece, Request, Shape
 from mgreduce._core.unread import Box, Streamable, Unread, box_shape
 
@@ -156,12 +156,7 @@ def _cut(
     order = _inner_first(arrays[0]) if order is None else order
     dtypes = [_file(a).stored_dtype if isinstance(a, Unread) else a.dtype for a in arrays]
     room = (SLOT_BYTES - _ALIGNMENT * (len(arrays) - 1)) // sum(d.itemsize for d in dtypes)
-    steps = [1] * len(shape)
-    for axis in order:
-        steps[axis] = max(min(shape[axis], room), 1)
-        room //= steps[axis]
-
-    for box in product(*map(cuts, shape, steps)):
+    for box in boxes(shape, order, room):
         spans, copies, size = [], [], 0
         for array, dtype in zip(arrays, dtypes, strict=True):
             own = tuple(

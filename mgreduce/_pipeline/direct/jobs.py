@@ -8,10 +8,11 @@ from typing import Any
 
 from distributed import Worker
 
-from mgreduce._backends import dispatch, moving
+from mgreduce._backends import moving
 from mgreduce._pipeline.arrays import is_masked
 from mgreduce._pipeline.dask_internals import own_keys, unspilled
 from mgreduce._pipeline.direct.plan import Job, Obstacle
+from mgreduce._pipeline.tasks import Prepared
 
 _MOST_JOBS = 256
 
@@ -22,7 +23,7 @@ class KeptJob:
     def __init__(self, job: Job, worker: Worker, forget: Callable[[Any], object]) -> None:
         self.job, self._worker, self._forget = job, worker, forget
         self._keys = own_keys(worker, chain.from_iterable(filter(None, job.keys)))
-        self._state: tuple[list[weakref.ref], dispatch.PreparedFold | None, Any] = [], None, None
+        self._state: tuple[list[weakref.ref], Prepared | None, Any] = [], None, None
 
     def chunks(self) -> list[Any]:
         chunks = unspilled(self._worker, self._keys)
@@ -30,14 +31,14 @@ class KeptJob:
             raise Obstacle(f"a chunk has left the memory of {self._worker.address}")
         return chunks
 
-    def prepared(self, chunks: list[Any]) -> dispatch.PreparedFold:
+    def prepared(self, chunks: list[Any]) -> Prepared:
         """Good for as long as the caller holds `chunks`."""
         watched, prepared, _ = self._state
         if prepared and all(map(is_, chunks, map(call, watched))):
             return prepared
         columns = self._columns(chunks)
-        pieces = self.job.fold.pieces([*chain.from_iterable(zip(*columns, strict=True))])
-        prepared = self.job.fold.prepare(pieces, self._worker)
+        rows = [*chain.from_iterable(zip(*columns, strict=True))]
+        prepared = self.job.fold.prepare(rows, self._worker)
         if all(map(moving.is_on_gpu, chunks)) and prepared.let_go():
             own = [c for c, keys in zip(columns, self.job.keys, strict=True) if keys is None]
             self._state = [weakref.ref(chunk, self._forget) for chunk in chunks], prepared, own

@@ -13,9 +13,8 @@ from distributed import Client
 
 from mgreduce._core.request import Request
 from mgreduce._pipeline import tasks
-from mgreduce._pipeline.grouping import Grouping
 from mgreduce._pipeline.reduction import Reduction
-from mgreduce._pipeline.schedule import Chunks, Group, OutputChunk, make_schedule
+from mgreduce._pipeline.schedule import Chunks, Group, Grouping, OutputChunk, make_schedule
 from mgreduce._pipeline.sources import NOWHERE, InProcess, Resident, pick
 from mgreduce._pipeline.workers import can_ask
 
@@ -94,19 +93,19 @@ def _digest_of_kept_values(reduction: Reduction) -> bytes:
     """A user may give two arrays one name, and workers must not take one's job for the other's."""
     if not 0 < _travelling_bytes(reduction) <= _MOST_KEPT_BYTES:
         return b""
-    values = [own.chunks for _, own in reduction.inputs if isinstance(own, InProcess)]
+    values = [own.chunks for own in reduction.sources if isinstance(own, InProcess)]
     return hashlib.blake2b(pickle.dumps(values), digest_size=16).digest()
 
 
 def _plan(reduction: Reduction) -> list[Portion]:
     request, first = reduction.request, reduction.first
-    if not all(isinstance(source, Resident | InProcess) for _, source in reduction.inputs):
+    if not all(isinstance(source, Resident | InProcess) for source in reduction.sources):
         raise Obstacle("a further operand has yet to be computed")
     if not _travelling_bytes(reduction) <= _MOST_SENT_BYTES:
         raise Obstacle("a further operand is large, and not on the workers")
     if any(map(isnan, request.kept(first.shape))) or request.index_spacing:
         raise Obstacle("the result depends on chunk sizes that are unknown")
-    holders, *others = (source.holders for source in reduction.residents)
+    holders, *others = reduction.holders(reduction.inputs)
     if NOWHERE in holders:
         raise Obstacle("some chunks are on no worker")
     if any((other != holders).any() for other in others):
@@ -156,16 +155,17 @@ def traffic(request: Request, portions: list[Portion]) -> tuple[int, int]:
 
 
 def _travelling_bytes(reduction: Reduction) -> int:
-    return sum(own.nbytes for _, own in reduction.inputs if isinstance(own, InProcess))
+    return sum(own.nbytes for own in reduction.sources if isinstance(own, InProcess))
 
 
 def job_for(reduction: Reduction, portion: Portion, part: Part) -> Job:
-    indices, sources = part.group.indices, [source for _, source in reduction.inputs]
+    indices, starts, _ = part.group
+    sources = [(each.source, each.places(indices, starts)) for each in reduction.inputs]
     keys = [
-        [future.key for future in pick(own.futures, indices)] if isinstance(own, Resident) else None
-        for own in sources
+        [future.key for future in pick(own.futures, at)] if isinstance(own, Resident) else None
+        for own, at in sources
     ]
-    values = [pick(own.chunks, indices) if isinstance(own, InProcess) else None for own in sources]
+    values = [pick(own.chunks, at) if isinstance(own, InProcess) else None for own, at in sources]
     grid = np.arange(reduction.first.npartitions, dtype=np.int64).reshape(reduction.first.numblocks)
     return Job(
         reduction.fold(portion.output, part.group),

@@ -1,0 +1,106 @@
+"""Makes one request of a request and the steps before it, or of several requests."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+
+import numpy as np
+
+from mgreduce._core.calls import lowered
+from mgreduce._core.dtypes import native
+from mgreduce._core.expression import Node, Nodes
+from mgreduce._core.request import Alarm, Output, Part, Request, Result, Term
+from mgreduce._core.trees import Script
+
+
+class _Operands:
+    def __init__(self) -> None:
+        self.nodes = Nodes()
+        self._numbers: dict[tuple[Part, np.dtype], int] = {}
+
+    def load(self, part: Part, dtype: np.dtype) -> int:
+        return self.nodes.load(self._numbers.setdefault((part, dtype), len(self._numbers)), dtype)
+
+    def into(self, request: Request, terms: Sequence[Term], masked: Sequence[int]) -> Request:
+        nodes = Nodes()
+        moved = nodes.include(self.nodes.items, [n for term in terms for n in term.nodes])
+        return replace(
+            request,
+            operands=tuple(dtype for _, dtype in self._numbers),
+            parts=tuple(part for part, _ in self._numbers),
+            nodes=tuple(nodes.items),
+            terms=tuple(term.renumbered(moved) for term in terms),
+            masked=tuple(masked),
+        )
+
+
+@lru_cache(maxsize=1024)
+def fused(request: Request, script: Script) -> Request:
+    """Over the script's leaves. Its partials and outputs are those of `request`."""
+    operands, inputs = _Operands(), len(script.roots)
+    nodes, leaves = operands.nodes, [script.steps[root].inputs[0] for root in script.roots]
+    masked = sorted({leaves[number] for number in request.masked})
+    # Kernels follow the first operand through memory.
+    first = request.parts[0]._replace(array=0) if script.dtypes[0].names else Part(0)
+    operands.load(first, request.operands[0] if first.record else native(script.dtypes[0]))
+
+    values: dict[int, int] = {}
+    for number, (call, own) in enumerate(script.steps):
+        if call:
+            arrays = [values[each] for each in own]
+            step = lowered(call, tuple(map(nodes.dtype, arrays)))
+            moved = nodes.include(step.nodes.items, [step.root], partial(_argument, arrays))
+            values[number] = moved[step.root]
+        elif not (dtype := script.dtypes[own[0]]).names:
+            values[number] = operands.load(Part(own[0]), native(dtype))
+
+    def load(node: Node) -> int:
+        part = request.parts[node.detail]
+        if part.array >= inputs:
+            array = len(script.dtypes) + masked.index(leaves[request.masked[part.array - inputs]])
+        elif part.record is None:
+            return values[script.roots[part.array]]
+        else:
+            array = leaves[part.array]
+        return operands.load(part._replace(array=array), node.dtype)
+
+    moved = nodes.include(request.nodes, request.roots, load)
+    return operands.into(request, [term.renumbered(moved) for term in request.terms], masked)
+
+
+def _argument(arrays: Sequence[int], load: Node) -> int:
+    return arrays[load.detail]
+
+
+@lru_cache(maxsize=256)
+def joined(requests: tuple[Request, ...], inputs: tuple[tuple[int, ...], ...]) -> Request:
+    """Gives all their results, in order. `inputs` has the new numbers of each one's inputs."""
+    operands, count = _Operands(), max(map(max, inputs)) + 1
+    pairs = list(zip(requests, inputs, strict=True))
+    masked = sorted({own[number] for request, own in pairs for number in request.masked})
+    terms: dict[Term, int] = {}
+    outputs: list[Output] = []
+    results: list[Result] = []
+    alarms: list[Alarm] = []
+    for request, own in pairs:
+        arrays = [*own, *(count + masked.index(own[number]) for number in request.masked)]
+        loads = [
+            operands.load(part._replace(array=arrays[part.array]), dtype)
+            for part, dtype in zip(request.parts, request.operands, strict=True)
+        ]
+        moved = operands.nodes.include(request.nodes, request.roots, partial(_argument, loads))
+        numbers = [terms.setdefault(term.renumbered(moved), len(terms)) for term in request.terms]
+        shifted = len(outputs).__add__
+        for formula, used, dtype in request.outputs:
+            outputs.append(Output(formula, tuple([numbers[term] for term in used]), dtype))
+        for values, masks, trailing in request.results:
+            results.append(Result((*map(shifted, values),), (*map(shifted, masks),), trailing))
+        alarms += [alarm._replace(output=shifted(alarm.output)) for alarm in request.alarms]
+    return replace(
+        operands.into(requests[0], list(terms), masked),
+        label="stats",
+        outputs=tuple(outputs),
+        results=tuple(results),
+        alarms=tuple(alarms),
+        index_strides=next(filter(None, (request.index_strides for request in requests)), None),
+    )

@@ -1,0 +1,127 @@
+"""Elementwise calls and views over arrays, as both front ends find them, and then in a row."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mgreduce._core.calls import SYMBOLS, Call, lowered, name_of
+from mgreduce._core.dtypes import native
+from mgreduce._core.request import Shape
+from mgreduce._core.views import View, broadcasting, through
+
+_MOST_PRINTED = 400  # characters. A step that is used twice is printed twice
+
+
+@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
+class Tree:
+    """A call of its branches, a view of its one branch, or with none, just its `holder`."""
+
+    shape: Shape
+    dtype: np.dtype
+    call: Call | None = None
+    branches: Sequence[tuple[Tree, View]] = ()
+    holder: Any = None  # what has the values, or can make them
+
+
+class Step(NamedTuple):
+    call: Call | None  # None reads the leaf whose number is its one input
+    inputs: tuple[int, ...]
+
+
+class Script(NamedTuple):
+    """Each step follows its inputs. Views have moved to the leaves."""
+
+    steps: tuple[Step, ...]
+    roots: tuple[int, ...]  # for each input of the request
+    dtypes: tuple[np.dtype, ...]  # that the leaves declare
+
+    @property
+    def computed_leaves(self) -> set[int]:
+        inputs = (self.steps[own] for step in self.steps if step.call for own in step.inputs)
+        return {step.inputs[0] for step in inputs if not step.call}
+
+    def dtype_of(self, step: int) -> np.dtype:
+        dtypes: list[np.dtype] = []
+        for call, inputs in self.steps[: step + 1]:
+            given = tuple([native(dtypes[own]) for own in inputs]) if call else ()
+            dtypes.append(lowered(call, given).dtype if call else self.dtypes[inputs[0]])
+        return dtypes[step]
+
+    def evaluate(self, leaves: Sequence[Any]) -> list[Any]:
+        """The roots, from the user's own calls, one at a time."""
+        last = {own: at for at, step in enumerate(self.steps) if step.call for own in step.inputs}
+        values: dict[int, Any] = {}
+        for number, (call, inputs) in enumerate(self.steps):
+            values[number] = call(*map(values.get, inputs)) if call else leaves[inputs[0]]
+            for own in set(inputs).difference(self.roots) if call else ():
+                if last[own] == number:
+                    del values[own]
+        return [values[root] for root in self.roots]
+
+    def printed(self, leaves: Sequence[str]) -> list[str]:
+        """The roots as Python would write them."""
+        texts: list[str] = []
+        for call, inputs in self.steps:
+            text = _printed(call, [texts[own] for own in inputs]) if call else leaves[inputs[0]]
+            texts.append(text if len(text) <= _MOST_PRINTED else f"(…{text[-_MOST_PRINTED // 2 :]}")
+        return [texts[root][1:-1] if texts[root][0] == "(" else texts[root] for root in self.roots]
+
+
+def _printed(call: Call, arrays: list[str]) -> str:
+    name = str(name_of(call.function))
+    texts = [arrays.pop(0) if own is None else str(own.value) for own in call.arguments]
+    if symbol := SYMBOLS.get(name):
+        return f"({symbol}{texts[0]})" if len(texts) == 1 else f"({texts[0]} {symbol} {texts[1]})"
+    return f"{name}({', '.join(text[1:-1] if text[0] == '(' else text for text in texts)})"
+
+
+class Leaf(NamedTuple):
+    tree: Tree
+    view: View
+
+
+def flatten(
+    roots: Sequence[Tree],
+    rank: Callable[[Leaf], Any],
+    is_leaf: Callable[[Tree, int], bool] = lambda tree, seen: False,
+) -> tuple[Script, list[Leaf]]:
+    """For trees that broadcast to the first one's shape. The leaf of the highest `rank` leads.
+
+    `is_leaf` may end a branch early. It is told how many have been followed.
+    """
+    shape = roots[0].shape
+    starts = [Leaf(root, broadcasting(root.shape, shape)) for root in roots]
+    steps: list[Step] = []
+    leaves: list[Leaf] = []
+    numbers: dict[Leaf, int] = {}
+    opened: dict[Leaf, list[Leaf]] = {}
+    waiting = starts[::-1]  # no recursion: a loop can build a tree of any depth
+    while waiting:
+        tree, view = own = waiting.pop()
+        if own in numbers:
+            continue
+        if own in opened:
+            inputs = tuple([numbers[each] for each in opened[own]])
+            if tree.call is None:
+                numbers[own] = inputs[0]
+                continue
+            steps.append(Step(tree.call, inputs))
+        elif tree.branches and not is_leaf(tree, len(opened)):
+            opened[own] = [Leaf(branch, through(view, link)) for branch, link in tree.branches]
+            waiting += own, *opened[own][::-1]
+            continue
+        else:
+            steps.append(Step(None, (len(leaves),)))
+            leaves.append(own)
+        numbers[own] = len(steps) - 1
+
+    if len(leaves) > 1 and (best := leaves.index(max(leaves, key=rank))):
+        leaves[0], leaves[best] = leaves[best], leaves[0]
+        one, other = numbers[leaves[0]], numbers[leaves[best]]
+        steps[one], steps[other] = steps[other], steps[one]
+    dtypes = tuple([leaf.tree.dtype for leaf in leaves])
+    return Script(tuple(steps), tuple([numbers[own] for own in starts]), dtypes), leaves

@@ -1,0 +1,73 @@
+"""Slices, transposes and broadcasts, as one map from a result's indices to an array's."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from mgreduce._core.request import Array, Shape
+
+
+class Along(NamedTuple):
+    """One axis of the array. Its index is `start + step * i`, for the result's i on `axis`."""
+
+    axis: int | None  # None if the index is always `start`
+    start: int = 0
+    step: int = 1
+
+    def hull(self, starts: Sequence[int], extents: Sequence[int]) -> slice:
+        """What a box of the result spans of this axis."""
+        if self.axis is None:
+            return slice(self.start, self.start + 1)
+        first = self.start + self.step * starts[self.axis]
+        if not extents[self.axis]:
+            return slice(0, 0)
+        last = first + self.step * (extents[self.axis] - 1)
+        return slice(min(first, last), max(first, last) + 1)
+
+
+View = tuple[Along, ...]  # for each of the array's axes
+
+
+def broadcasting(own: Shape, shape: Shape) -> View:
+    """How NumPy lines an array up with a result of `shape`."""
+    lead = len(shape) - len(own)
+    return tuple([Along(None if n == 1 else lead + axis) for axis, n in enumerate(own)])
+
+
+def transposing(order: Sequence[int]) -> View:
+    return tuple([Along(list(order).index(axis)) for axis in range(len(order))])
+
+
+def through(outer: View, inner: View) -> View:
+    """Where `outer` leads from a result to an array, and `inner` from that one to another."""
+    view = []
+    for own in inner:
+        if own.axis is None:
+            view.append(own)
+            continue
+        axis, start, step = outer[own.axis]
+        view.append(
+            Along(axis, own.start + own.step * start, 1 if axis is None else own.step * step)
+        )
+    return tuple(view)
+
+
+def compact_shape(view: View, shape: Shape) -> Shape:
+    """`shape`, with 1 on the axes that the array is broadcast along."""
+    used = {own.axis for own in view}
+    return tuple([n if axis in used else 1 for axis, n in enumerate(shape)])
+
+
+def from_hull(part: Array, view: View, ndim: int) -> Array:
+    """Views the part of an array that a box spans as that box, but for broadcasting."""
+    index = [0 if axis is None else slice(None, None, step) for axis, _, step in view]
+    axes = [own.axis for own in view if own.axis is not None]
+    part = part[(*index, ...)].transpose(sorted(range(len(axes)), key=axes.__getitem__))
+    return part[(*[slice(None) if axis in axes else None for axis in range(ndim)], ...)]
+
+
+def viewed(array: Array, view: View, shape: Shape) -> Array:
+    """`array` in the compact shape."""
+    if array.shape == shape and view == broadcasting(shape, shape):
+        return array
+    hull = [own.hull((0,) * len(shape), shape) for own in view]
+    return from_hull(array[(*hull, ...)], view, len(shape))

@@ -1,0 +1,90 @@
+"""Turns a request on Dask arrays into one on the sources that those are made of."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import cache
+from math import prod
+
+import numpy as np
+
+from mgreduce._core.fusion import fused
+from mgreduce._core.request import Request
+from mgreduce._core.trees import Leaf, Tree, flatten
+from mgreduce._core.unread import Streamable
+from mgreduce._core.views import broadcasting, compact_shape
+from mgreduce._pipeline.dask_internals import Chunked
+from mgreduce._pipeline.dask_layers import Reader
+from mgreduce._pipeline.devices import DeviceChoice
+from mgreduce._pipeline.presentation import Presentation
+from mgreduce._pipeline.reduction import Reduction
+from mgreduce._pipeline.sources import Cut, InFile, Input, Resident, Source, Uncomputed, source_of
+from mgreduce._pipeline.tasks import Unfused
+
+# A step counts once for each view of it, so a stencil that is applied again and again has many.
+_MOST_STEPS = 512
+
+
+def reduction_of(
+    request: Request,
+    called: tuple[Chunked, ...],
+    presentation: Presentation,
+    device: DeviceChoice,
+    split_every: int | None,
+) -> Reduction:
+    settings, first = (presentation, device, split_every), called[0]
+    source = cache(lambda tree: source_of(tree.holder.array))
+    reader = Reader(request.reproducible, lambda tree: not isinstance(source(tree), Uncomputed))
+    trees = [reader.tree(array, _MOST_STEPS if prod(first.shape) > 0 else 0) for array in called]
+    if not any(tree.branches for tree in trees):
+        inputs = [
+            Input(array, source(tree), array.shape, stop=tree.holder.stop)
+            for array, tree in zip(called, trees, strict=True)
+        ]
+        return Reduction(request, tuple(inputs), called, None, *settings)
+
+    def rank(leaf: Leaf) -> tuple[bool, ...]:
+        whole, own = compact_shape(leaf.view, first.shape) == first.shape, source(leaf.tree)
+        on_gpu = leaf.tree.holder.array.on_gpu
+        return whole, on_gpu, isinstance(own, Resident), isinstance(own, InFile)
+
+    script, leaves = flatten(trees, rank, _is_too_far)
+    inputs = [_input(leaf, source(leaf.tree), first, leaf is leaves[0]) for leaf in leaves]
+    unfused = Unfused(script, request)
+    return Reduction(fused(request, script), _read_once(inputs, first), called, unfused, *settings)
+
+
+def _is_too_far(tree: Tree, followed: int) -> bool:
+    return followed >= _MOST_STEPS
+
+
+def _input(leaf: Leaf, source: Source, first: Chunked, leads: bool) -> Input:
+    array, stop = leaf.tree.holder
+    stop = stop or f"it lies behind {_MOST_STEPS} other steps"
+    shape = first.shape if leads else compact_shape(leaf.view, first.shape)
+    if (array.shape, leaf.view) == (shape, broadcasting(shape, shape)) and all(
+        own == whole or (own == (1,) and not leads)
+        for own, whole in zip(array.chunks, first.chunks, strict=True)
+    ):
+        return Input(array, source, shape, stop=stop)
+    edges = tuple([np.cumsum((0, *axis)) for axis in array.chunks])
+    return Input(array, source, shape, Cut(leaf.view, edges), stop)
+
+
+def _read_once(inputs: Sequence[Input], first: Chunked) -> tuple[Input, ...]:
+    """Where folds would read or decode a part of a file twice, Dask reads each chunk for them."""
+    views = Counter(each.array.name for each in inputs)
+
+    def is_read_twice(each: Input) -> bool:
+        if not (isinstance(each.source, InFile) and each.cut):
+            return False
+        if isinstance(each.source.file, Streamable) or each.shape != first.shape:
+            return False
+        numbers = np.arange(each.array.npartitions).reshape(each.array.numblocks)
+        return len(np.unique(each.spread(numbers, first.chunks))) < first.npartitions
+
+    return tuple(
+        each._replace(source=Uncomputed(), stop="several folds share each of its chunks")
+        if is_read_twice(each) or (isinstance(each.source, InFile) and views[each.array.name] > 1)
+        else each
+        for each in inputs
+    )

@@ -1,0 +1,81 @@
+"""Joins lazy reductions of the same sources and axes, so that they share a launch."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from math import isnan, prod
+from typing import Any
+
+import dask.array as da
+
+from mgreduce._core.fusion import joined
+from mgreduce._pipeline.fusing import reduction_of
+from mgreduce._pipeline.graph import marked_results
+from mgreduce._pipeline.reduction import Reduction
+from mgreduce._pipeline.shortcuts import Shortcut, shortcut_to
+
+# A thread keeps a state in its registers, which hold 1,020 bytes.
+_MOST_STATE_BYTES = 512
+
+
+def sharing_launches(arrays: Iterable[Any]) -> dict[str, da.Array]:
+    """By name, equal results in place of those that can share."""
+    wanted: dict[int, dict[str, Shortcut]] = defaultdict(dict)
+    reductions = {}
+    for array in arrays:
+        if shortcut := shortcut_to(array):
+            wanted[id(shortcut.reduction)][array.name] = shortcut
+            reductions[id(shortcut.reduction)] = shortcut.reduction
+    replacements = {}
+    for family in _families(list(reductions.values())) if len(reductions) > 1 else ():
+        for together in _launches(family):
+            results = marked_results(_joined(together))
+            for reduction in together:
+                for name, shortcut in wanted[id(reduction)].items():
+                    replacements[name] = shortcut.derived(results[shortcut.number])
+                results = results[len(reduction.request.results) :]
+    return replacements
+
+
+def _families(reductions: Sequence[Reduction]) -> Iterable[list[Reduction]]:
+    """Those that are linked by large sources, directly or through others."""
+    parents: dict[Hashable, Hashable] = {}
+
+    def root(item: Hashable) -> Hashable:
+        while (parent := parents.setdefault(item, item)) != item:
+            parents[item], item = parents[parent], parents[parent]
+        return item
+
+    for number, own in enumerate(reductions):
+        if isnan(prod(own.first.shape)):
+            continue
+        request = own.request
+        kind = own.first.chunks, request.axes, request.reproducible
+        settings = own.presentation, own.device, own.split_every
+        for each in own.large:
+            source = kind, settings, each.array.name, each.cut and each.cut.view
+            parents[root(source)] = root(number)
+    families = defaultdict(list)
+    for number, own in enumerate(reductions):
+        families[root(number)].append(own)
+    return families.values()
+
+
+def _launches(family: Sequence[Reduction]) -> Iterator[list[Reduction]]:
+    launches: list[list[Reduction]] = [[]]
+    for own in family:
+        if sum(each.request.state.itemsize for each in (*launches[-1], own)) > _MOST_STATE_BYTES:
+            launches.append([])
+        launches[-1].append(own)
+    return (together for together in launches if len(together) > 1)
+
+
+def _joined(reductions: Sequence[Reduction]) -> Reduction:
+    called = {array[1:4]: array for own in reductions for array in own.called}
+    numbers = {key: number for number, key in enumerate(called)}
+    request = joined(
+        tuple([own.called_request for own in reductions]),
+        tuple([tuple([numbers[array[1:4]] for array in own.called]) for own in reductions]),
+    )
+    first = reductions[0]
+    settings = first.presentation, first.device, first.split_every
+    return reduction_of(request, tuple(called.values()), *settings)
