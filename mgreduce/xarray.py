@@ -9,6 +9,7 @@ import dask.array as da
 import numpy as np
 
 import mgreduce
+from mgreduce._pipeline.arrays import is_lazy, is_masked
 from mgreduce._pipeline.dask_internals import meta_of
 from mgreduce._statistics.table import STATISTICS, look_up
 
@@ -302,6 +303,8 @@ def _compute(
 def _product(data: Any, weights: Any) -> Any:
     """Integers are multiplied in 64 bits, as they are summed, so that 200 * 2 is not 144."""
     kind = np.result_type(data.dtype, weights.dtype).kind
+    if not (is_masked(data) or is_masked(weights) or is_lazy([data, weights])):
+        data, weights = mgreduce.lazy(data), mgreduce.lazy(weights)
     return data * (weights.astype(f"{kind}8") if kind in "iu" else weights)
 
 

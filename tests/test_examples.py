@@ -118,3 +118,15 @@ def test_pipeline():
     finished = subprocess.run(command, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
     assert finished.stdout.splitlines()[-1] == str([10] * 8)
+
+
+def test_turbulence():
+    command = [sys.executable, EXAMPLES / "turbulence.py", "--side", "32"]
+    finished = subprocess.run(command, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+    found = {
+        name: float(value) for name, value in map(str.split, finished.stdout.splitlines()[-9:])
+    }
+    # A sine's mean square is a half, and those of different periods are uncorrelated.
+    stresses = {"u'u'": 0.02, "u'v'": -0.01, "u'w'": 0, "v'v'": 0.01, "v'w'": 0.005, "w'w'": 0.005}
+    assert found == pytest.approx({"u": 1, "v": 0, "w": 0, **stresses}, abs=1e-4)

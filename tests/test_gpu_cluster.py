@@ -139,6 +139,22 @@ class OnAnyCluster:
             assert float(total.compute()) == np.float32(pattern().sum(dtype="f8"))
         assert counts["launches"] == self.workers
 
+    def test_expressions_are_one_launch_a_worker(self, client):
+        def build(a, b):
+            return np.where(a > 100, (a - b) ** 2, b * 2)[1:, ::-1].T
+
+        a, b = (mgreduce.distribute(pattern(SHAPE, CHUNKS) % n) for n in (251, 7))
+        right = build(pattern(), pattern() % 7)
+        with counting(client) as counts, directly():
+            total, top = mgreduce.compute(mgreduce.sum(build(a, b)), mgreduce.max(build(a, b)))
+        assert (float(total), float(top)) == (np.float32(right.sum(dtype="f8")), right.max())
+        assert counts["launches"] == self.workers
+        assert_sums(build(a, b), right)
+        assert_sums(a[1:] - a[:-1], np.diff(pattern(), axis=0), [0])
+        assert_sums(a.map_blocks(lambda chunk: chunk + 1) * b, (pattern() + 1) * (pattern() % 7))
+        wrong = da.Array(a.dask, a.name, a.chunks, meta=a._meta.astype("i2"))
+        assert_sums(wrong.astype("f4") + 1, pattern() + 1, [1])
+
     def test_plain_persist(self, client):
         import cupy
 

@@ -6,6 +6,7 @@ from itertools import count
 
 import numpy as np
 
+from mgreduce._core.expression import Node
 from mgreduce._core.operations import OPERATIONS, UFUNCS
 from mgreduce._core.request import Request
 from mgreduce._core.scratch import scratch_like
@@ -17,7 +18,8 @@ _VIEWS = ("real", "imag", "cast")
 def evaluate(request: Request, operands: Sequence[np.ndarray]) -> dict[int, np.ndarray]:
     """The nodes that terms read. They are good until this thread's next call."""
     values: dict[int, np.ndarray] = {}
-    for number, (node, (slot, done)) in enumerate(zip(request.nodes, _plan(request), strict=True)):
+    plan = _plan(request.nodes, tuple(request.roots))
+    for number, (node, (slot, done)) in enumerate(zip(request.nodes, plan, strict=True)):
         inputs = [values[own] for own in node.inputs]
         if node.operation == "load":
             value = operands[node.detail]
@@ -35,10 +37,9 @@ def evaluate(request: Request, operands: Sequence[np.ndarray]) -> dict[int, np.n
 
 
 @lru_cache(maxsize=1024)
-def _plan(request: Request) -> list[tuple[str, list[int]]]:
+def _plan(nodes: tuple[Node, ...], roots: tuple[int, ...]) -> list[tuple[str, list[int]]]:
     """For each node, its working array's name, and the nodes that nothing needs after it."""
-    nodes = request.nodes
-    last = dict.fromkeys(request.roots, len(nodes))
+    last = dict.fromkeys(roots, len(nodes))
     for number, node in reversed(list(enumerate(nodes))):
         for own in node.inputs:
             until = last.get(number, number) if node.operation in _VIEWS else number

@@ -131,8 +131,20 @@ def check_statistic(name: str, result: Any, array: Any, axes: Axes, xp: ModuleTy
     _check_values(result, oracle.expected(slices), xp, relative, absolute)
 
 
+def check_correlation(result: Any, pair: list[Any], axes: Axes, xp: ModuleType) -> None:
+    a, b = (_Slices(array, axes, xp) for array in pair)
+    _check_form(result, a.result_shape, pair[0].dtype)
+    together = a.mean((a.values - a.mean()) * (b.values - b.mean()))
+    expected = together / xp.sqrt(a.mean_square(a.mean()) * b.mean_square(b.mean()))
+    relative = 2 * float(np.finfo(result.dtype).eps)
+    _check_values(result, expected, xp, relative, _ACCUMULATION_ERROR * _STANDARD_SCALE)
+
+
 def check_close(result: Any, exact: Any, tolerance: float = ONE_ULP) -> None:
-    """Raise `WrongValueError` unless a float32 host array, or each in a dict, is near `exact`."""
+    """Raise `WrongValueError` unless a host array, or each in a dict, is near `exact`.
+
+    It must be float32, unless `exact` counts something.
+    """
     if isinstance(exact, dict):
         for name, value in exact.items():
             try:
@@ -140,7 +152,7 @@ def check_close(result: Any, exact: Any, tolerance: float = ONE_ULP) -> None:
             except WrongValueError as error:
                 raise WrongValueError(f"{name}: {error}") from None
         return
-    _check_form(result, exact.shape, np.dtype(np.float32))
+    _check_form(result, exact.shape, exact.dtype if exact.dtype.kind == "i" else np.dtype("f4"))
     error_size = np.abs(result - exact)
     if not np.all(error_size <= tolerance * exact):
         worst = np.max(error_size / exact)

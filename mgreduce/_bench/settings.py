@@ -7,7 +7,17 @@ import os
 from dataclasses import dataclass
 
 PEERS = ("cupy", "torch", "jax")
-KERNELS_SUITES = ("sum", "random", "family", "multi", "reproducible", "table", "overhead", "cpu")
+KERNELS_SUITES = (
+    "sum",
+    "random",
+    "family",
+    "multi",
+    "expression",
+    "reproducible",
+    "table",
+    "overhead",
+    "cpu",
+)
 
 # The largest volume takes 32 GiB at full size, and 512 MiB at a quarter of each length.
 DASK_SHRINK = {"gpu": 1, "cpu": 4}
@@ -38,7 +48,7 @@ class ClusterSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class DaskSettings(ClusterSettings):
-    suites: tuple[str, ...] = ("resident", "growth", "file", "stats")
+    suites: tuple[str, ...] = ("resident", "growth", "file", "stats", "pipelines")
     shrink: int  # Divides every length. The numbers of chunks stay.
     max_chunks: int | None = None
 

@@ -34,8 +34,9 @@ def reduction_of(
     settings, first = (presentation, device, split_every), called[0]
     source = cache(lambda tree: source_of(tree.holder.array))
     reader = Reader(request.reproducible, lambda tree: not isinstance(source(tree), Uncomputed))
-    trees = [reader.tree(array, _MOST_STEPS if prod(first.shape) > 0 else 0) for array in called]
-    if not any(tree.branches for tree in trees):
+    is_sized = prod(first.shape) > 0  # and so not NaN
+    trees = [reader.tree(array, _MOST_STEPS * is_sized) for array in called]
+    if not (is_sized and (len(set(trees)) < len(trees) or any(tree.branches for tree in trees))):
         inputs = [
             Input(array, source(tree), array.shape, stop=tree.holder.stop)
             for array, tree in zip(called, trees, strict=True)

@@ -4,8 +4,10 @@ import ctypes
 import hashlib
 import os
 import subprocess
+import sys
 import tempfile
 import threading
+import traceback
 import weakref
 from contextlib import contextmanager
 from functools import cache
@@ -32,8 +34,24 @@ _allocations = weakref.WeakValueDictionary()
 class DeviceArray(np.ndarray):
     """Stands for a CuPy array. Host code that computes with one has forgotten to download it."""
 
-    __array_ufunc__ = None
     __array_priority__ = 100
+
+    def __array_ufunc__(self, ufunc, method, *inputs, **keywords):
+        # Dask finds out what type a step gives by trying it on an empty array.
+        if all(
+            frame.f_code.co_name != "compute_meta"
+            for frame, _ in traceback.walk_stack(sys._getframe())
+        ):
+            raise TypeError(f"the host computes {ufunc.__name__} of an array on the GPU")
+        plain = [np.asarray(own) if isinstance(own, DeviceArray) else own for own in inputs]
+        return np.asarray(getattr(ufunc, method)(*plain, **keywords)).view(DeviceArray)
+
+    def __array_function__(self, function, *call):
+        result = super().__array_function__(function, *call)
+        if function in (np.where, np.broadcast_to) and type(result) is np.ndarray:
+            result = result.view(DeviceArray)
+            result.number = self.number
+        return result
 
     def __array_finalize__(self, parent):
         self.number = getattr(parent, "number", 0)

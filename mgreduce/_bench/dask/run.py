@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 from mgreduce._bench.clusters import connect, describe_cluster, device_of
 from mgreduce._bench.dask import suites
+from mgreduce._bench.dask.pipelines import run_pipelines_suite
 from mgreduce._bench.machine import library_versions
 from mgreduce._bench.report import Report
 from mgreduce._bench.settings import DaskSettings
@@ -13,6 +14,7 @@ _SUITES = {
     "growth": suites.run_growth_suite,
     "file": suites.run_file_suite,
     "stats": suites.run_stats_suite,
+    "pipelines": run_pipelines_suite,
 }
 
 

@@ -9,7 +9,7 @@ from typing import TypeVar, get_args
 import numpy as np
 
 from mgreduce._bench.arrays import ArraySpec, View
-from mgreduce._bench.kernels.operations import RECORD_FIELDS, REPRODUCIBLE_SUM
+from mgreduce._bench.kernels.operations import FUSED, RECORD_FIELDS, REPRODUCIBLE_SUM
 from mgreduce._bench.oracle import Axes
 from mgreduce._bench.table import describe_axes
 from mgreduce._statistics.table import STATISTICS
@@ -79,6 +79,13 @@ def multi_cases() -> list[Case]:
         *_on_three_axes(ArraySpec((3, 342, 256, 512), "float32"), ["sum_many"]),
         *_on_three_axes(ArraySpec((293, 256, 256, len(RECORD_FIELDS)), "float32"), ["sum_fields"]),
         Case(ArraySpec((58255, 64, 36), "float32"), (1,), "sum_packed"),
+    ]
+
+
+def expression_cases() -> list[Case]:
+    return [
+        Case(replace(_CUBE, shape=(fused.arrays, *_CUBE.shape)), fused.axes, name)
+        for name, fused in FUSED.items()
     ]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import mgreduce
 from mgreduce._bench.errors import BenchmarkError
+from mgreduce._bench.kernels.operations import FUSED, Fused
 from mgreduce._bench.oracle import FOUR_STATISTICS, Axes
 from mgreduce._bench.timing import Call
 
@@ -34,6 +35,8 @@ def our_sum(array: Any, axes: Axes) -> Call:
 def cupy_call(array: Any, axes: Axes, operation: str) -> Call:
     import cupy
 
+    if operation in FUSED:
+        return Call(partial(_unfused, cupy, FUSED[operation], axes, *array), wait_for_cupy)
     return Call(partial(_as_numpy_has_it(cupy, operation, axes), array), wait_for_cupy)
 
 
@@ -49,6 +52,18 @@ def _as_numpy_has_it(xp: ModuleType, operation: str, axes: Axes) -> Callable[[An
     if operation.startswith("nan"):
         return partial(getattr(xp, operation), axis=axis)
     return methodcaller(operation, axis)
+
+
+def _unfused(xp: Any, fused: Fused, axes: Axes, *arrays: Any) -> Any:
+    """As CuPy, PyTorch and JAX all spell it. None of them has corr or kurtosis along axes."""
+    values, axis = fused.values(xp, *arrays), tuple(range(arrays[0].ndim)) if axes is None else axes
+    if fused.statistic not in ("corr", "kurtosis"):
+        return getattr(xp, {"max": "amax"}.get(fused.statistic, fused.statistic))(values[0], axis)
+    a, *others = (own - own.mean(axis, keepdims=True) for own in values)
+    if not others:
+        return ((a * a) ** 2).mean(axis) / (a * a).mean(axis) ** 2 - 3
+    [b] = others
+    return (a * b).sum(axis) / xp.sqrt((a * a).sum(axis) * (b * b).sum(axis))
 
 
 def _plain(axes: Axes) -> int | Axes:
@@ -95,7 +110,10 @@ def _load_torch() -> Peer:
         # Given one through DLPack, PyTorch aborts the process instead of raising.
         if min(array.strides) < 0:
             raise UnsupportedCaseError("PyTorch has no negative strides")
-        start = partial(forms[operation], torch.from_dlpack(array), _plain(axes))
+        if operation in FUSED:
+            start = partial(_unfused, torch, FUSED[operation], axes, *torch.from_dlpack(array))
+        else:
+            start = partial(forms[operation], torch.from_dlpack(array), _plain(axes))
         return Call(start, lambda _: torch.cuda.synchronize())
 
     return torch_call
@@ -115,6 +133,9 @@ def _load_jax() -> Peer:
 def _jax_call(array: Any, axes: Axes, operation: str) -> Call:
     import jax
 
+    if operation in FUSED:
+        fused = jax.jit(partial(_unfused, jax.numpy, FUSED[operation], axes))
+        return Call(partial(fused, *map(jax.numpy.from_dlpack, array)), jax.block_until_ready)
     # JAX has no views, so it gets the axes in memory order and transposes under `jit`.
     order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
     stored = array.transpose(order)

@@ -8,7 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import mgreduce
-from mgreduce._bench.oracle import FOUR_STATISTICS, Axes, check_statistic, check_sum
+from mgreduce._bench.oracle import (
+    FOUR_STATISTICS,
+    Axes,
+    check_correlation,
+    check_statistic,
+    check_sum,
+)
 
 REPRODUCIBLE_SUM = "reproducible sum"
 
@@ -22,8 +28,34 @@ class Operation(NamedTuple):
     check: Callable[[Any, Any, Axes, ModuleType], None]  # Takes the result, then the array.
 
 
+class Fused(NamedTuple):
+    """A statistic of expressions over some arrays, which lie along a case's first axis."""
+
+    statistic: str
+    values: Callable[..., list[Any]]  # Takes an array library, then the arrays.
+    arrays: int
+    axes: Axes
+    bar: float | None = None  # As a share of the floor's speed.
+
+
+FUSED = {
+    "sum((a - b)²)": Fused("sum", lambda _, a, b: [(a - b) ** 2], 2, None, 0.85),
+    "sum(a b)": Fused("sum", lambda _, a, b: [a * b], 2, (0,)),
+    "mean(where(a > b, a, 0))": Fused("mean", lambda xp, a, b: [xp.where(a > b, a, 0)], 2, (2,)),
+    "corr(a, b)": Fused("corr", lambda _, a, b: [a, b], 2, (0,), 0.8),
+    "mean(sqrt(a² + b² + c²))": Fused(
+        "mean", lambda xp, a, b, c: [xp.sqrt(a**2 + b**2 + c**2)], 3, (0, 2), 0.85
+    ),
+    "kurtosis(a)": Fused("kurtosis", lambda _, a: [a], 1, None, 0.7),
+    "max(abs(a - 0.5))": Fused("max", lambda _, a: [abs(a - 0.5)], 1, (1,)),
+    "sum(exp(-a²))": Fused("sum", lambda xp, a: [xp.exp(-(a**2))], 1, None),
+}
+
+
 def operation_named(name: str) -> Operation:
-    """One of the special forms below, or else the statistic of that name."""
+    """An expression, one of the special forms below, or else the statistic of that name."""
+    if name in FUSED:
+        return Operation(partial(_bind_fused, FUSED[name]), partial(_check_fused, FUSED[name]))
     return _FORMS.get(name) or Operation(partial(_bind, name), partial(check_statistic, name))
 
 
@@ -35,6 +67,19 @@ def arrays_in(result: Any) -> list[Any]:
 
 def _bind(name: str, array: Any, axes: Axes, **options: Any) -> Callable[[], Any]:
     return partial(getattr(mgreduce, name), array, axes, **options)
+
+
+def _bind_fused(fused: Fused, array: Any, axes: Axes) -> Callable[[], Any]:
+    statistic, arrays = getattr(mgreduce, fused.statistic), list(array)
+    return lambda: statistic(*fused.values(np, *map(mgreduce.lazy, arrays)), axes)
+
+
+def _check_fused(fused: Fused, result: Any, array: Any, axes: Axes, xp: ModuleType) -> None:
+    values = fused.values(xp, *array)
+    if fused.statistic == "corr":
+        check_correlation(result, values, axes, xp)
+    else:
+        check_statistic(fused.statistic, result, values[0], axes, xp)
 
 
 def _bind_stats(array: Any, axes: Axes) -> Callable[[], Any]:

@@ -26,7 +26,7 @@ def run_kernels(settings: KernelsSettings) -> Report:
     if "cpu" in chosen:
         devices.append(cpu_name())
 
-    with_peers = {"sum", "family", *(["random"] if settings.random_peers else [])}
+    with_peers = {"sum", "family", "expression", *(["random"] if settings.random_peers else [])}
     peers, absent = load_peers(settings.peers if with_peers.intersection(chosen) else ())
     if absent:
         print_list(f"Left out {name}: {reason}" for name, reason in absent.items())
@@ -63,6 +63,9 @@ def _suite(name: str, settings: KernelsSettings, peers: Mapping[str, Peer]) -> S
         ),
         "multi": lambda: Suite(
             "Several sums from one read", cases.multi_cases(), targets.multi_targets, peers
+        ),
+        "expression": lambda: Suite(
+            "Statistics of expressions", cases.expression_cases(), targets.expression_targets, peers
         ),
         "reproducible": lambda: Suite(
             "Reproducible sums",

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 
 from mgreduce._bench.kernels.measure import Measurement
+from mgreduce._bench.kernels.operations import FUSED
 from mgreduce._bench.report import OURS, Target
 from mgreduce._bench.table import percent
 
@@ -93,6 +94,15 @@ def multi_targets(measurements: Sequence[Measurement]) -> list[Target]:
         target
         for name in dict.fromkeys(each.case.operation for each in measurements)
         for target in _worst(name, [m for m in measurements if m.case.operation == name], 0.75)
+    ]
+
+
+def expression_targets(measurements: Sequence[Measurement]) -> list[Target]:
+    bars = [(each, FUSED[each.case.operation].bar) for each in measurements]
+    return [
+        *(own for each, bar in bars if bar for own in _worst(each.case.operation, [each], bar)),
+        *_no_lags(measurements),
+        *_scratch(measurements),
     ]
 
 

@@ -1,0 +1,97 @@
+"""Expressions over chunks that are on workers."""
+
+import gc
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+from clusters import VOLUME, connected, directly, lazy, scattered, tasks_run, until
+from expressions import Program, assert_same_bits
+from numpy.testing import assert_allclose, assert_array_equal
+
+import mgreduce as mg
+from mgreduce._backends import dispatch
+from mgreduce._pipeline import workers
+
+OTHER = VOLUME[::-1, ::-1] + 1
+HALVES = [0] * 32 + [1] * 32
+PIPELINES = [
+    ("sum", lambda a, b: (a - b) ** 2, None),
+    ("mean", lambda a, b: a * b, (0, 2)),
+    ("max", lambda a, b: abs(a[1:] - 0.5), None),
+    ("sum", lambda a, b: a.T, 0),
+    ("sum", lambda a, b: a > 0.9, 0),
+    ("argmax", lambda a, b: (a * np.arange(16))[::-3, 5] - b[::-3, 0], 0),
+]
+
+
+@pytest.fixture(scope="module")
+def client():
+    with dask.config.set({"distributed.admin.low-level-log-length": 0}), connected(2) as client:
+        yield client
+
+
+@pytest.mark.parametrize(("name", "build", "axis"), PIPELINES)
+def test_pipelines_go_direct_and_their_graphs_stay_small(client, name, build, axis):
+    a, b = scattered(client, HALVES), scattered(client, HALVES, OTHER)
+    result, right = getattr(mg, name)(build(a, b), axis), getattr(build(VOLUME, OTHER), name)(axis)
+    with directly():
+        assert_allclose(result.compute(), right, rtol=1e-6, strict=True)
+    before = tasks_run(client)
+    assert_allclose(dask.compute(result)[0], right, rtol=1e-6, strict=True)
+    assert tasks_run(client) - before <= 8
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("seed", range(400, 420))
+def test_random_programs_by_both_routes(client, seed):
+    program = Program(seed)
+    x = program(map(mg.distribute, map(da.from_array, program.sources, program.chunks)))
+    for compute in mg.compute, dask.compute:
+        assert_same_bits(compute(mg.max(x.real, ()))[0], program.value.real)
+
+
+def test_views_across_workers_and_operands_yet_to_be_computed(client):
+    a = scattered(client, HALVES)
+    assert "lie on different workers" in mg.explain(a[1:] - a[:-1])
+    assert_array_equal(mg.sum(a[1:] - a[:-1], 1).compute(), np.diff(VOLUME, axis=0).sum(1))
+    assert mg.max(a - a.min(0)).compute() == (VOLUME - VOLUME.min(0)).max()
+    assert mg.sum(a * lazy(OTHER)).compute() == (VOLUME * OTHER).sum()
+
+
+def test_resident_chunks_of_another_dtype_than_declared(client):
+    a = scattered(client, HALVES, VOLUME / 8)
+    a = da.Array(a.dask, a.name, a.chunks, dtype="i2")
+    with directly():
+        assert_array_equal(mg.sum(a.T.astype("f8") * 8, 0).compute(), VOLUME.T.sum(0))
+
+
+def test_launches_are_shared_and_kept(client, emulated, launches, monkeypatch):
+    def noted(self, *arguments):
+        prepared.append(arguments[0].label)
+        real(self, *arguments)
+
+    monkeypatch.setattr(workers, "is_cuda_worker", lambda worker: True)
+    monkeypatch.setattr(workers, "_known", {})
+    real, prepared = dispatch.PreparedFold.__init__, []
+    monkeypatch.setattr(dispatch.PreparedFold, "__init__", noted)
+    a, b = (mg.distribute(lazy(own, (2, 6, 16))) for own in (VOLUME, OTHER))
+    for _ in range(3):
+        with directly():
+            [found] = mg.compute(mg.to_host([mg.sum(a[1:] * b[1:]), mg.max(a[1:] - 1)]))
+        assert found == [(VOLUME * OTHER)[1:].sum(), VOLUME[1:].max() - 1]
+    assert prepared == ["stats"] * 2
+    assert sum("Expression<" in each.source for each in launches) == 3 * 2
+
+
+def test_an_expression_keeps_no_chunk_alive(client):
+    def held():
+        gc.collect()
+        return sum(client.run(lambda dask_worker: len(dask_worker.data)).values())
+
+    a = mg.distribute(lazy())
+    results = mg.sum(a[1:].T + 1, 0), mg.max(a[1:].T, 0)
+    mg.compute(results)
+    del a, results
+    until(lambda: not held())
