@@ -34,7 +34,7 @@ class TestVersions:
         names = {re.split("[<=>]", r)[0] for r in project["optional-dependencies"][f"cuda{cuda}"]}
         assert names >= {f"cupy-cuda{cuda}x[ctk]", f"dask-cuda[cu{cuda}]", f"numba-cuda[cu{cuda}]"}
 
-    def test_one_module_touches_dasks_internals(self):
+    def test_two_modules_touch_dasks_internals(self):
         private = {"_meta", "_chunks", "layers", "__dask_optimize__", "__dask_layers__"}
 
         def touches(node):
@@ -45,7 +45,7 @@ class TestVersions:
 
         paths = Path(mgreduce.__file__).parent.rglob("*.py")
         users = [p.name for p in paths if any(map(touches, ast.walk(ast.parse(p.read_text()))))]
-        assert users == ["dask_internals.py"]
+        assert sorted(users) == ["dask_internals.py", "dask_layers.py"]
 
 
 class TestNvrtc:

@@ -287,12 +287,13 @@ class TestWhenTheGraphRuns:
     def test_operands(self, client):
         x, mask = scattered(client, THIRDS), VOLUME > 0
         for where, why in (
-            (x > 0, "yet to be computed"),
+            (x.map_blocks(lambda chunk: chunk > 0), "yet to be computed"),
             (scattered(client, SLABS, mask), "different"),
         ):
             found = self.check(client, lambda f, w=where: f(x, where=w), why)
             assert found == VOLUME[mask].sum()
-        assert self.check(client, lambda f: f(x + 1), "not on workers") == (VOLUME + 1).sum()
+        rounded = x.map_blocks(lambda chunk: chunk.round())
+        assert self.check(client, lambda f: f(rounded), "not on workers") == VOLUME.round().sum()
 
 
 class TestStillADaskArray:
@@ -414,7 +415,7 @@ class TestOnGpuWorkers:
         assert mgreduce.to_host(mgreduce.sum(x, where=mask)).compute() == right
         launches.clear()
         for owner, name in (
-            (tasks.Fold, "pieces"),
+            (tasks.Fold, "prepare"),
             (dispatch.PreparedFold, "__init__"),
             (run, "job_for"),
         ):

@@ -46,6 +46,12 @@ def test_the_example_of_compute():
     assert_examples_hold(mgreduce.compute.__doc__, {"da": da, "mgreduce": mgreduce})
 
 
+def test_the_examples_of_lazy():
+    assert_examples_hold(mgreduce.lazy.__doc__)
+    page = (ROOT / "docs" / "expressions.md").read_text("utf-8")
+    assert_examples_hold(page.split("```pycon")[1].split("```")[0], {})
+
+
 def test_readme_opens_with_lines_that_run():
     assert_examples_hold(PAGES[0].read_text("utf-8").split("```")[1], {})
 

@@ -14,6 +14,7 @@ from forms import counting
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mgreduce as mg
+from mgreduce._core.operations import UFUNCS
 from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._pipeline import dask_layers
 from mgreduce._pipeline.shortcuts import shortcut_to
@@ -195,12 +196,77 @@ def test_scratch_does_not_grow_with_the_input():
             for x in mg.lazy(a), da.from_array(a, -1):
                 tracemalloc.reset_peak()
                 before = tracemalloc.get_traced_memory()[0]
-                assert fetch(mg.sum(np.where(x > 0, (x - 3) ** 2, x).astype("f8"))) == 4 * a.size
+                total = mg.sum(np.where(x > 0, (x - 3) ** 2, x).astype("f8"))
+                assert dask.compute(total, scheduler="sync") == (4 * a.size,)
                 yield tracemalloc.get_traced_memory()[1] - before
         finally:
             tracemalloc.stop()
 
+    max(peak(2048))  # makes this thread's working arrays
     assert max(peak(8192)) < max(peak(2048)) + 2**20 < 8192 * 2048
+
+
+@pytest.mark.parametrize("in_files", [False, True])
+def test_a_fold_holds_chunks_of_few_sources(in_files, tmp_path):
+    def member(number):
+        if not in_files:
+            return da.ones(2**16).map_blocks(lambda chunk: chunk * number, dtype=float)
+        np.save(tmp_path / f"{number}.npy", np.full(2**16, float(number)))
+        return mg.open_volume(tmp_path / f"{number}.npy")
+
+    members = list(map(member, range(40)))
+    results = mg.max(sum(members)), [mg.max(own - members[1]) for own in members]
+    for result, right in zip(results, [780, list(range(-1, 39))], strict=True):
+        tracemalloc.start()
+        try:
+            assert mg.compute(result, scheduler="sync") == (right,)
+            assert tracemalloc.get_traced_memory()[1] < 20 * members[0].nbytes
+        finally:
+            tracemalloc.stop()
+
+
+def test_a_step_on_a_broadcast_operand_is_taken_once_a_value(monkeypatch):
+    def cos(values, out):
+        sizes.append(values.size)
+        return np.cos(values, out=out)
+
+    sizes, latitude = [], np.linspace(-1, 1, HOST.shape[1])[:, None]
+    expression = HOST * np.cos(mg.lazy(latitude))
+    monkeypatch.setitem(UFUNCS, "cos", UFUNCS["cos"]._replace(function=cos))
+    assert_allclose(mg.sum(expression, 0), (HOST * np.cos(latitude)).sum(0))
+    assert sizes == [latitude.size]
+
+
+@pytest.mark.parametrize("wrap", [mg.lazy, lambda a: da.from_array(a, -1).persist()])
+def test_the_work_of_a_repeated_stencil_grows_in_step(wrap):
+    def smoothed(u, v, times):
+        for _ in range(times):
+            u, v = u[2:] + u[:-2] - v[1:-1], v[2:] - v[:-2] + u[1:-1]
+        return u
+
+    a, b = np.random.default_rng(0).integers(-9, 9, (2, 300))
+    for times in 1, 3, 40:
+        expression = smoothed(wrap(a), wrap(b), times)
+        assert_array_equal(fetch(mg.max(expression, ())), smoothed(a, b, times))
+        assert mg.explain(expression).count(" int64") < 40  # its sources
+
+
+@pytest.mark.parametrize("chunks", [((0, 2), (0, 2)), ((1, 0, 1), (2, 0))])
+def test_empty_chunks_beside_a_view(chunks):
+    a = np.arange(4.0).reshape(2, 2)
+    x = da.from_array(a, chunks).map_blocks(lambda chunk: chunk)
+    assert fetch(mg.sum(x - x[0])) == 4
+    assert fetch(mg.sum(x.T * x[:, 0])) == 10
+
+
+def test_an_axis_of_one_element_with_an_empty_chunk():
+    x = da.from_array([5.0], ((0, 1),))
+    assert fetch(mg.sum(x, where=np.array([True]))) == 5
+
+
+def test_an_index_of_no_axes_shares_a_launch():
+    x = da.from_array(HOST, 3)[1, 1, 1]
+    assert mg.compute(mg.sum(x), mg.argmax(x)) == (HOST[1, 1, 1], 0)
 
 
 @pytest.fixture
@@ -306,6 +372,15 @@ def test_explain_prints_the_expression_and_what_stopped_it():
 def test_lazy_names_what_it_lacks(use, name):
     with pytest.raises(TypeError, match=name):
         use(mg.lazy(HOST))
+
+
+def test_lazy_takes_cupys_functions():
+    cupy, x = pytest.importorskip("cupy"), mg.lazy(HOST)
+    found = cupy.where(x > 9, cupy.maximum(cupy.sqrt(x), 5), cupy.clip(x, 2, 4))
+    expected = np.where(HOST > 9, np.maximum(np.sqrt(HOST), 5), HOST.clip(2, 4))
+    assert_array_equal(mg.max(found, ()), expected, strict=True)
+    with pytest.raises(TypeError, match="sinc"):
+        cupy.sinc(x)
 
 
 def test_lazy_raises_numpys_own_errors():

@@ -204,3 +204,14 @@ def test_depth_is_no_limit(wrap):
     for _ in range(1200 if wrap is mg.lazy else 600):
         total = total + x
     assert fetch(mg.sum(total)) == 6 * (1201 if wrap is mg.lazy else 601)
+
+
+@pytest.mark.gpu
+def test_a_cupy_array_on_the_left_joins_the_expression():
+    import cupy
+
+    host = np.arange(6, dtype="f4")
+    a, x = cupy.asarray(host), mg.lazy(cupy.asarray(host[::-1]))
+    found = cupy.where(a > x, a - x, np.maximum(a, x) * cupy.sqrt(x))
+    right = np.where(host > 2, host - host[::-1], host[::-1] * np.sqrt(host[::-1]))
+    assert_same_bits(fetch(mg.max(found, ())), right)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from mgreduce._backends.evaluation import evaluate
-from mgreduce._backends.slabs import SLAB_ELEMENTS, Slabs, as_slab
+from mgreduce._backends.slabs import SLAB_ELEMENTS, Slabs
 from mgreduce._core.dtypes import convert, widest, with_canonical_nan
 from mgreduce._core.request import Piece, Request, Shape
 from mgreduce._core.twins import Fields, Finished, Slab
@@ -137,12 +137,9 @@ def _reduce_piece(request: Request, piece: Piece) -> Iterator[tuple[tuple, list[
     for kept in slabs.kept_boxes():
         states = None
         for reduced in slabs.reduced_boxes():
-            operands = [
-                convert(as_slab(array[(*reduced, *kept, ...)], len(reduced)), declared)
-                for array, declared in zip(arrays, request.operands, strict=True)
-            ]
+            boxes = [array[(*reduced, *kept, ...)] for array in arrays]
             indices = _indices(request, piece.origin, slabs.reduced, reduced)
-            added = _reduce_slab(request, operands, indices)
+            added = _reduce_slab(request, evaluate(request, boxes, len(reduced)), indices)
             states = added if states is None else _merge(request, states, added)
         if states is None:
             size = prod(box_shape(kept))
@@ -169,9 +166,9 @@ def _indices(request: Request, origin: Shape, axes: Sequence[int], box: Box) -> 
 
 
 def _reduce_slab(
-    request: Request, operands: list[np.ndarray], indices: np.ndarray | None
+    request: Request, nodes: dict[int, np.ndarray], indices: np.ndarray | None
 ) -> States:
-    values: Any = {None: None, **evaluate(request, operands)}
+    values: Any = {None: None, **nodes}
     memo: Any = {} if any(term.accumulator.leaves_memo for term in request.terms) else None
     states = []
     for accumulator, source, partner, valid, weight in request.terms:

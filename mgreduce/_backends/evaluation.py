@@ -6,34 +6,60 @@ from itertools import count
 
 import numpy as np
 
+from mgreduce._backends.slabs import as_slab
+from mgreduce._core.dtypes import convert
 from mgreduce._core.expression import Node
 from mgreduce._core.operations import OPERATIONS, UFUNCS
 from mgreduce._core.request import Request
 from mgreduce._core.scratch import scratch_like
+from mgreduce._core.views import compact
 
 # Their results may be views of an input, which therefore has to last.
 _VIEWS = ("real", "imag", "cast")
 
 
-def evaluate(request: Request, operands: Sequence[np.ndarray]) -> dict[int, np.ndarray]:
-    """The nodes that terms read. They are good until this thread's next call."""
-    values: dict[int, np.ndarray] = {}
+def evaluate(request: Request, boxes: Sequence[np.ndarray], reduced: int) -> dict[int, np.ndarray]:
+    """The nodes that terms read, as slabs. They are good until this thread's next call.
+
+    `boxes` has each operand in one shape, whose first `reduced` axes are the reduced ones.
+    """
+    model, shape = as_slab(boxes[0], reduced), boxes[0].shape
+    slabs: dict[int, np.ndarray] = {}
+    # A step on broadcast operands, such as cos(latitude), is taken once for each of their values.
+    small: dict[int, np.ndarray] = {}
+
+    def slab(number: int) -> np.ndarray:
+        if number not in slabs:
+            slabs[number] = as_slab(np.broadcast_to(small[number], shape), reduced)
+        return slabs[number]
+
     plan = _plan(request.nodes, tuple(request.roots))
     for number, (node, (slot, done)) in enumerate(zip(request.nodes, plan, strict=True)):
-        inputs = [values[own] for own in node.inputs]
-        if node.operation == "load":
-            value = operands[node.detail]
-        elif node.operation == "number":
-            value = np.frombuffer(node.detail, node.dtype).reshape(())
-        elif node.operation in UFUNCS:
-            out = scratch_like(operands[0], node.dtype, slot)
-            value = UFUNCS[node.operation].function(*inputs, out=out)
+        if node.operation == "number":
+            small[number] = slabs[number] = np.frombuffer(node.detail, node.dtype).reshape(())
+        elif node.operation == "load":
+            box = boxes[node.detail]
+            if (own := compact(box)) is not box:
+                small[number] = convert(own, node.dtype)
+            else:
+                slabs[number] = convert(as_slab(box, reduced) if node.detail else model, node.dtype)
+        elif all(own in small for own in node.inputs) and (
+            np.broadcast(*(inputs := [small[own] for own in node.inputs])).size < model.size
+        ):
+            small[number] = _applied(node, inputs, None)
         else:
-            value = OPERATIONS[node.operation].function(*inputs, dtype=node.dtype)
-        values[number] = value
-        for own in done:
-            del values[own]
-    return values
+            out = scratch_like(model, node.dtype, slot) if slot else None
+            slabs[number] = _applied(node, [slab(own) for own in node.inputs], out)
+        for each in done:
+            slabs.pop(each, None)
+            small.pop(each, None)
+    return {number: slab(number) for number in request.roots}
+
+
+def _applied(node: Node, inputs: Sequence[np.ndarray], out: np.ndarray | None) -> np.ndarray:
+    if node.operation in UFUNCS:
+        return UFUNCS[node.operation].function(*inputs, out=out)
+    return OPERATIONS[node.operation].function(*inputs, dtype=node.dtype)
 
 
 @lru_cache(maxsize=1024)

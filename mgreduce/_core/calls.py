@@ -237,7 +237,8 @@ class _Lowering:
     def _power(self, dtype: np.dtype, base: _Argument, exponent: _Argument) -> int:
         if not isinstance(exponent, Literal):
             if dtype.kind == "i" and self.nodes.dtype(exponent).kind == "i":
-                raise self._lacking()  # NumPy raises if it meets a negative exponent
+                # NumPy raises if it meets a negative one.
+                raise LackingError("an integer's power with an array of signed exponents")
             return self._ufunc("power", base, exponent)
         # NumPy has exact short cuts. Only sqrt gives NaN for -inf.
         if exponent.value == 2:

@@ -96,11 +96,12 @@ def joined(requests: tuple[Request, ...], inputs: tuple[tuple[int, ...], ...]) -
         for values, masks, trailing in request.results:
             results.append(Result((*map(shifted, values),), (*map(shifted, masks),), trailing))
         alarms += [alarm._replace(output=shifted(alarm.output)) for alarm in request.alarms]
+    strides = [request.index_strides for request in requests if request.index_strides is not None]
     return replace(
         operands.into(requests[0], list(terms), masked),
         label="stats",
         outputs=tuple(outputs),
         results=tuple(results),
         alarms=tuple(alarms),
-        index_strides=next(filter(None, (request.index_strides for request in requests)), None),
+        index_strides=strides[0] if strides else None,
     )

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +13,11 @@ import numpy as np
 from mgreduce._core.calls import SYMBOLS, Call, lowered, name_of
 from mgreduce._core.dtypes import native
 from mgreduce._core.request import Shape
-from mgreduce._core.views import View, broadcasting, through
+from mgreduce._core.views import View, broadcasting, compact_shape, through
 
 _MOST_PRINTED = 400  # characters. A step that is used twice is printed twice
+# A step is taken again for each view of it. Fusing may multiply the work by this much.
+_MOST_REPETITION = 3
 
 
 @dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
@@ -84,14 +88,47 @@ class Leaf(NamedTuple):
     view: View
 
 
+def in_order(roots: Sequence[Tree]) -> list[Tree]:
+    """Each tree once, after its branches."""
+    done: dict[Tree, None] = {}
+    waiting = list(roots)  # no recursion: a loop can build a tree of any depth
+    while waiting:
+        if (tree := waiting.pop()) not in done:
+            if missing := [branch for branch, _ in tree.branches if branch not in done]:
+                waiting += tree, *missing
+            else:
+                done[tree] = None
+    return list(done)
+
+
+def _too_often_viewed(starts: Sequence[Leaf], shape: Shape) -> set[Tree]:
+    """Where to stop, in a stencil of a stencil of a stencil."""
+    views: dict[Tree, set[View]] = defaultdict(set)
+    for tree, view in starts:
+        views[tree].add(view)
+    ends, fused, stepwise = set(), 0, 0
+    for tree in reversed(in_order(list(views))):
+        if tree.call and views[tree]:
+            work = sum(prod(compact_shape(view, shape)) for view in views[tree])
+            once = min(work, prod(tree.shape))
+            if fused + work > _MOST_REPETITION * (stepwise + once):
+                ends.add(tree)
+                continue
+            fused, stepwise = fused + work, stepwise + once
+        for branch, link in tree.branches:
+            views[branch].update(through(view, link) for view in views[tree])
+    return ends
+
+
 def flatten(
     roots: Sequence[Tree],
     rank: Callable[[Leaf], Any],
-    is_leaf: Callable[[Tree, int], bool] = lambda tree, seen: False,
+    is_leaf: Callable[[Tree, int], bool],
+    ends: set[Tree] | None = None,
 ) -> tuple[Script, list[Leaf]]:
     """For trees that broadcast to the first one's shape. The leaf of the highest `rank` leads.
 
-    `is_leaf` may end a branch early. It is told how many have been followed.
+    A leaf may have branches. `is_leaf` can ask for that, and is told how many have been followed.
     """
     shape = roots[0].shape
     starts = [Leaf(root, broadcasting(root.shape, shape)) for root in roots]
@@ -99,7 +136,8 @@ def flatten(
     leaves: list[Leaf] = []
     numbers: dict[Leaf, int] = {}
     opened: dict[Leaf, list[Leaf]] = {}
-    waiting = starts[::-1]  # no recursion: a loop can build a tree of any depth
+    first_views: dict[Tree, View] = {}
+    waiting = starts[::-1]
     while waiting:
         tree, view = own = waiting.pop()
         if own in numbers:
@@ -110,7 +148,9 @@ def flatten(
                 numbers[own] = inputs[0]
                 continue
             steps.append(Step(tree.call, inputs))
-        elif tree.branches and not is_leaf(tree, len(opened)):
+        elif tree.branches and not (is_leaf(tree, len(opened)) or tree in (ends or ())):
+            if ends is None and tree.call and first_views.setdefault(tree, view) != view:
+                return flatten(roots, rank, is_leaf, _too_often_viewed(starts, shape))
             opened[own] = [Leaf(branch, through(view, link)) for branch, link in tree.branches]
             waiting += own, *opened[own][::-1]
             continue

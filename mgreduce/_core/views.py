@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from mgreduce._core.request import Array, Shape
 
 
@@ -55,6 +57,15 @@ def compact_shape(view: View, shape: Shape) -> Shape:
     """`shape`, with 1 on the axes that the array is broadcast along."""
     used = {own.axis for own in view}
     return tuple([n if axis in used else 1 for axis, n in enumerate(shape)])
+
+
+def compact(array: Array) -> Array:
+    """Undoes a broadcast, which moving or chunking the array would otherwise expand."""
+    strides: Shape = getattr(array, "strides", ())
+    if 0 not in strides or isinstance(array, np.ma.MaskedArray) or not array.size:
+        return array
+    small = array[tuple(slice(None) if stride else slice(1) for stride in strides)]
+    return array if small.shape == array.shape else small
 
 
 def from_hull(part: Array, view: View, ndim: int) -> Array:

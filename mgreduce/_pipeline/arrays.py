@@ -11,7 +11,7 @@ from dask.base import is_dask_collection, tokenize
 
 from mgreduce._backends import moving
 from mgreduce._core.dtypes import mask_dtype
-from mgreduce._core.request import Array, Request, Shape
+from mgreduce._core.request import Array, Request
 from mgreduce._pipeline.dask_internals import has_layers, meta_of
 from mgreduce._pipeline.shortcuts import follow
 
@@ -91,15 +91,6 @@ def _as_dask_array(value: Any) -> da.Array:
     if type(value).__module__.startswith("xarray.") and hasattr(type(value), "data"):
         return as_array(value.data)
     raise TypeError(f"A lazy {type(value).__name__} is not an array. Convert it to a Dask array.")
-
-
-def compact(array: Array) -> Array:
-    """Undoes a broadcast, which moving or chunking the array would otherwise expand."""
-    strides: Shape = getattr(array, "strides", ())
-    if 0 not in strides or isinstance(array, np.ma.MaskedArray) or not array.size:
-        return array
-    small = array[tuple(slice(None) if stride else slice(1) for stride in strides)]
-    return array if small.shape == array.shape else small
 
 
 def known_shape(array: Array) -> KnownShape:

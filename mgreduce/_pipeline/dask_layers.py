@@ -6,7 +6,6 @@ source, which Dask computes as it would anyway.
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
 from itertools import accumulate, chain, pairwise, product
 from math import isnan, prod
 from typing import Any, NamedTuple
@@ -23,6 +22,7 @@ from mgreduce._core.dtypes import native
 from mgreduce._core.trees import Tree
 from mgreduce._core.views import Along, View, broadcasting, transposing
 from mgreduce._pipeline.dask_internals import ByIdentity, Chunked
+from mgreduce._pipeline.sources import MOST_ABSENT, Absent, Source, Uncomputed
 
 Chunks = tuple[tuple[int, ...], ...]
 _UNSIZED = "the array is empty, or has chunks of unknown size"
@@ -48,11 +48,10 @@ class _Reading(NamedTuple):
 class Reader:
     """Makes a tree of each array. Those of one reader share what their graphs share."""
 
-    def __init__(self, exact_only: bool, is_at_hand: Callable[[Tree], bool]) -> None:
-        """Only sources that are at hand are sliced. Dask narrows the making of any other."""
-        self._exact_only, self._is_at_hand = exact_only, cache(is_at_hand)
+    def __init__(self, exact_only: bool, source: Callable[[Tree], Source]) -> None:
+        self._exact_only, self._source = exact_only, source
         self._trees: dict[tuple[str, Chunks, np.dtype], Tree] = {}
-        self._leaves_at_hand: dict[Tree, bool] = {}
+        self._absent: dict[Tree, frozenset[Tree]] = {}  # the leaves that aren't in memory
 
     def tree(self, top: Chunked, most: int) -> Tree:
         """It follows at most `most` layers."""
@@ -77,22 +76,20 @@ class Reader:
 
     def _grown(self, own: Chunked, reading: _Reading) -> Tree:
         branches = [(self._trees[each[1:4]], view) for each, view in reading.branches]
-        if reading.cuts and not self._all_at_hand(branches[0][0]):
+        absent = frozenset().union(*(self._absent_under(branch) for branch, _ in branches))
+        # Dask narrows the making of what is sliced, which a fold can't.
+        if reading.cuts and any(isinstance(self._source(leaf), Uncomputed) for leaf in absent):
             return _source(own, "it cuts chunks that have yet to be computed")
-        return Tree(own.shape, own.dtype, reading.call, branches, Held(own))
+        if sum(prod(leaf.shape) >= prod(own.shape) for leaf in absent) > MOST_ABSENT:
+            return _source(own, f"a fold would hold chunks of over {MOST_ABSENT} arrays at once")
+        tree = Tree(own.shape, own.dtype, reading.call, branches, Held(own))
+        self._absent[tree] = absent
+        return tree
 
-    def _all_at_hand(self, top: Tree) -> bool:
-        known, waiting = self._leaves_at_hand, [top]
-        while waiting:
-            if (tree := waiting.pop()) in known:
-                continue
-            if unknown := [branch for branch, _ in tree.branches if branch not in known]:
-                waiting += tree, *unknown
-            elif tree.branches:
-                known[tree] = all(known[branch] for branch, _ in tree.branches)
-            else:
-                known[tree] = self._is_at_hand(tree)
-        return known[top]
+    def _absent_under(self, tree: Tree) -> frozenset[Tree]:
+        if tree.branches:
+            return self._absent[tree]
+        return frozenset([tree] if isinstance(self._source(tree), Absent) else [])
 
 
 def _source(own: Chunked, stop: str) -> Tree:

@@ -12,9 +12,9 @@ from mgreduce._backends.cuda.splitting import stages_of
 from mgreduce._backends.moving import is_on_gpu
 from mgreduce._backends.slabs import SLAB_ELEMENTS
 from mgreduce._core.request import Request, Shape
-from mgreduce._core.views import broadcasting, compact_shape
+from mgreduce._core.views import broadcasting, compact, compact_shape
 from mgreduce._pipeline import tasks, workers
-from mgreduce._pipeline.arrays import compact, with_masks
+from mgreduce._pipeline.arrays import with_masks
 from mgreduce._pipeline.direct.plan import Obstacle, traffic
 from mgreduce._pipeline.direct.run import rehearse
 from mgreduce._pipeline.graph import Graph

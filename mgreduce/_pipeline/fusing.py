@@ -20,7 +20,7 @@ from mgreduce._pipeline.reduction import Reduction
 from mgreduce._pipeline.sources import Cut, InFile, Input, Resident, Source, Uncomputed, source_of
 from mgreduce._pipeline.tasks import Unfused
 
-# A step counts once for each view of it, so a stencil that is applied again and again has many.
+# Reading and compiling more would take longer than the temporaries that it saves.
 _MOST_STEPS = 512
 
 
@@ -33,7 +33,7 @@ def reduction_of(
 ) -> Reduction:
     settings, first = (presentation, device, split_every), called[0]
     source = cache(lambda tree: source_of(tree.holder.array))
-    reader = Reader(request.reproducible, lambda tree: not isinstance(source(tree), Uncomputed))
+    reader = Reader(request.reproducible, source)
     is_sized = prod(first.shape) > 0  # and so not NaN
     trees = [reader.tree(array, _MOST_STEPS * is_sized) for array in called]
     if not (is_sized and (len(set(trees)) < len(trees) or any(tree.branches for tree in trees))):
@@ -60,7 +60,7 @@ def _is_too_far(tree: Tree, followed: int) -> bool:
 
 def _input(leaf: Leaf, source: Source, first: Chunked, leads: bool) -> Input:
     array, stop = leaf.tree.holder
-    stop = stop or f"it lies behind {_MOST_STEPS} other steps"
+    stop = stop or "its views would take too many steps"
     shape = first.shape if leads else compact_shape(leaf.view, first.shape)
     if (array.shape, leaf.view) == (shape, broadcasting(shape, shape)) and all(
         own == whole or (own == (1,) and not leads)

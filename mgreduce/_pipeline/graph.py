@@ -129,6 +129,8 @@ class _Chunkwise(NamedTuple):
     def of(cls, reduction: Reduction, schedule: Schedule, token: str) -> Self | None:
         if not any(isinstance(each.source, Uncomputed) for each in reduction.large):
             return None
+        if reduction.request.index_spacing:  # other tasks measure the chunks, unseen by Dask's join
+            return None
         if sum(len(output.groups) for output in schedule.outputs) < reduction.first.npartitions:
             return None
         arrays: list[Any] = [(a.array, _axes_in_step(a, reduction)) for a in reduction.from_dask]
@@ -160,6 +162,8 @@ def _axes_in_step(each: Input, reduction: Reduction) -> Sequence[int] | None:
     axes: list[int | None] = []
     for (axis, start, step), own in zip(each.cut.view, each.array.chunks, strict=True):
         if len(own) > 1 and (axis is None or (start, step, own) != (0, 1, chunks[axis])):
+            return None
+        if len(own) > 1 and 0 in own:  # a cut takes the next chunk in place of an empty one
             return None
         axes.append(axis if len(own) > 1 else None)
     spare = (axis for axis in range(len(chunks)) if axis not in axes)

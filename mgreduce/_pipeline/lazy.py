@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, NoReturn, TypeVar, overload
@@ -16,9 +17,17 @@ from mgreduce._backends import moving
 from mgreduce._core.calls import Call, LackingError, Literal, astype, lowered, name_of
 from mgreduce._core.dtypes import native, supported
 from mgreduce._core.request import Array, Shape
-from mgreduce._core.trees import Leaf, Script, Tree, flatten
-from mgreduce._core.views import Along, View, broadcasting, compact_shape, transposing, viewed
-from mgreduce._pipeline.arrays import Unevaluated, as_array, compact, is_masked
+from mgreduce._core.trees import Leaf, Script, Tree, flatten, in_order
+from mgreduce._core.views import (
+    Along,
+    View,
+    broadcasting,
+    compact,
+    compact_shape,
+    transposing,
+    viewed,
+)
+from mgreduce._pipeline.arrays import Unevaluated, as_array, is_masked
 
 _DaskArray = TypeVar("_DaskArray", bound=da.Array)
 _leaves: weakref.WeakValueDictionary[Any, Tree] = weakref.WeakValueDictionary()
@@ -108,8 +117,8 @@ class Expression(Unevaluated):
     def astype(self, dtype: DTypeLike, copy: bool = True) -> Expression:
         return _called(astype, self, np.dtype(dtype))
 
-    def clip(self, min: Any = None, max: Any = None) -> Expression:
-        return _called(np.clip, self, min, max)
+    def clip(self, min: Any = None, max: Any = None, out: None = None) -> Expression:
+        return np.clip(self, min, max, out=out)  # type: ignore[call-overload]
 
     def transpose(self, *axes: Any) -> Expression:
         return _reordered(np.ndarray.transpose, self, *axes)
@@ -152,6 +161,13 @@ class Expression(Unevaluated):
         if keywords.pop("out", None) is not None:
             _lacks(f"{function.__name__} with out=")
         return _FUNCTIONS[function](*inputs, **keywords)
+
+    def __cupy_override_elementwise_kernel__(self, kernel: Any, *inputs: Any, **given: Any) -> Any:
+        """CuPy's ufuncs ask this. Its own bear NumPy's names, after a prefix."""
+        name = kernel.name.removeprefix("cupy_")
+        if name == kernel.name or not name_of(function := getattr(np, name, None)):
+            _lacks(name)
+        return function(*inputs, **given)
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_") or not hasattr(np.ndarray, name):
@@ -272,7 +288,8 @@ def flattened(arrays: Sequence[Any], exact_only: bool = False) -> tuple[Script, 
         return compact_shape(leaf.view, shape) == shape, moving.is_on_gpu(leaf.tree.holder)
 
     script, leaves = flatten(trees, rank, lambda tree, _: exact_only and _is_inexact(tree))
-    views = [viewed(_values(tree), view, shape) for tree, view in leaves]
+    made = _stepwise(unfused) if (unfused := [tree for tree, _ in leaves if tree.branches]) else {}
+    views = [viewed(made.get(tree, tree.holder), view, shape) for tree, view in leaves]
     return script, [moving.broadcast(views[0], shape), *views[1:]]
 
 
@@ -281,11 +298,19 @@ def _is_inexact(tree: Tree) -> bool:
     return tree.call is not None and lowered(tree.call, dtypes).inexact
 
 
-def _values(tree: Tree) -> Array:
-    """For a step that isn't fused, as the arrays' own library computes them."""
-    if not tree.branches:
-        return tree.holder
-    script, arrays = flattened([Expression(tree, False)])
-    with np.errstate(all="ignore"):
-        [values] = script.evaluate([moving.beside(array, arrays[0]) for array in arrays])
-    return moving.broadcast(as_array(values), tree.shape)
+def _stepwise(wanted: Sequence[Tree]) -> dict[Tree, Array]:
+    """Steps that aren't fused, as the arrays' own library computes them."""
+    order, values = in_order(wanted), {}
+    uses = Counter([*wanted, *(branch for tree in order for branch, _ in tree.branches)])
+    for tree in order:
+        arrays = [viewed(values[own], view, tree.shape) for own, view in tree.branches]
+        for branch, _ in tree.branches:
+            uses[branch] -= 1
+            if not uses[branch]:
+                del values[branch]
+        if tree.call:
+            lead = max(arrays, key=moving.is_on_gpu)
+            with np.errstate(all="ignore"):
+                arrays = [as_array(tree.call(*[moving.beside(own, lead) for own in arrays]))]
+        values[tree] = moving.broadcast(arrays[0], tree.shape) if arrays else tree.holder
+    return values

@@ -106,11 +106,15 @@ class Reduction(NamedTuple):
         return tasks.part_of(file, group.starts, group.extents)
 
     def _stretched(self, each: Input) -> tuple[bool, ...]:
-        lengths = zip(each.shape, self.first.shape, strict=True)
-        if each.cut and not self._is_read_by_folds(each):
+        if self._is_read_by_folds(each):
+            lengths = zip(each.shape, self.first.shape, strict=True)
+            return tuple(own == 1 != whole for own, whole in lengths)
+        if each.cut:
             used = {along.axis for along in each.cut.view}
             return tuple(axis not in used for axis in range(self.request.ndim))
-        return tuple(own == 1 != whole for own, whole in lengths)
+        # By chunks, since an axis of length 1 can have empty ones too.
+        chunks = zip(each.array.chunks, self.first.chunks, strict=True)
+        return tuple(own == (1,) != whole for own, whole in chunks)
 
 
 def _cuts(each: Input, group: Group) -> tasks.Cuts | None:

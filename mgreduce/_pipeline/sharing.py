@@ -12,6 +12,7 @@ from mgreduce._pipeline.fusing import reduction_of
 from mgreduce._pipeline.graph import marked_results
 from mgreduce._pipeline.reduction import Reduction
 from mgreduce._pipeline.shortcuts import Shortcut, shortcut_to
+from mgreduce._pipeline.sources import MOST_ABSENT, Absent
 
 # A thread keeps a state in its registers, which hold 1,020 bytes.
 _MOST_STATE_BYTES = 512
@@ -63,10 +64,16 @@ def _families(reductions: Sequence[Reduction]) -> Iterable[list[Reduction]]:
 def _launches(family: Sequence[Reduction]) -> Iterator[list[Reduction]]:
     launches: list[list[Reduction]] = [[]]
     for own in family:
-        if sum(each.request.state.itemsize for each in (*launches[-1], own)) > _MOST_STATE_BYTES:
+        if not _fit_together([*launches[-1], own]):
             launches.append([])
         launches[-1].append(own)
     return (together for together in launches if len(together) > 1)
+
+
+def _fit_together(reductions: Sequence[Reduction]) -> bool:
+    absent = {a.array.name for own in reductions for a in own.large if isinstance(a.source, Absent)}
+    state_bytes = sum(own.request.state.itemsize for own in reductions)
+    return state_bytes <= _MOST_STATE_BYTES and len(absent) <= MOST_ABSENT
 
 
 def _joined(reductions: Sequence[Reduction]) -> Reduction:

@@ -85,6 +85,9 @@ class Resident:
 
 
 Source = InProcess | Resident | InFile | Uncomputed
+Absent = InFile | Uncomputed
+# A fold holds a chunk of each such source at once, where Dask's own steps hold three.
+MOST_ABSENT = 6
 
 
 class Cut(NamedTuple):

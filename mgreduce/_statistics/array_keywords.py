@@ -6,7 +6,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from mgreduce._core.request import Array
-from mgreduce._pipeline.arrays import KnownShape, as_array, compact, known_shape
+from mgreduce._core.views import compact
+from mgreduce._pipeline.arrays import KnownShape, as_array, known_shape
 from mgreduce._statistics.axes import PlainAxis
 
 

@@ -72,8 +72,8 @@ def _comparisons(client: Client, settings: DaskSettings, side: int) -> Iterator[
     chunks, cube = (side // _CHUNKS_A_SIDE,) * 3, Volume((side,) * 3, settings.on_gpu)
     with dask.config.set({"array.backend": "cupy" if settings.on_gpu else "numpy"}):
         random = da.random.default_rng(0).random(cube.shape, DTYPE, chunks=chunks)
-    with resident(client, Volume((2 * side, side, side), settings.on_gpu), chunks) as both:
-        a, b = dask.persist(both[:side] * _SCALE, both[side:] * _SCALE)
+    with resident(client, Volume((side, side, 2 * side), settings.on_gpu), chunks) as both:
+        a, b = dask.persist(both[..., :side] * _SCALE, both[..., side:] * _SCALE)
         try:
             wait([a, b])
             fields = Fields(a, b, cube.to_dask(chunks), random)

@@ -48,6 +48,7 @@ FUSED = {
     ),
     "kurtosis(a)": Fused("kurtosis", lambda _, a: [a], 1, None, 0.7),
     "max(abs(a - 0.5))": Fused("max", lambda _, a: [abs(a - 0.5)], 1, (1,)),
+    "sum(a cos(latitude))": Fused("sum", lambda xp, a: [a * xp.cos(a[0, :, :1])], 1, (1, 2)),
     "sum(exp(-a²))": Fused("sum", lambda xp, a: [xp.exp(-(a**2))], 1, None),
 }
 
