@@ -142,7 +142,7 @@ def test_dask_reports_times_and_tasks(client, capsys):
     assert resident["summary"]["empty_task"]["seconds"] > 0
 
 
-@pytest.mark.parametrize("suite", ["growth", "file", "stats"])
+@pytest.mark.parametrize("suite", ["growth", "file", "stats", "pipelines"])
 def test_each_dask_suite_compares_right_values(client, monkeypatch, capsys, tmp_path, suite):
     monkeypatch.setattr(suites, "_STATS", [suites.Grid((2, 1, 2), 256)])
     monkeypatch.setattr(suites, "_GROWTH", [suites.Grid((3, 1, 1), 128)])

@@ -17,7 +17,7 @@ from mgreduce._bench.kernels import cpu, floor, libraries, measure, run, targets
 from mgreduce._bench.kernels.cases import DRAWN_DTYPES, Case, random_cases, sum_cases
 from mgreduce._bench.kernels.libraries import load_peers
 from mgreduce._bench.kernels.measure import Measurement, PoolEvent, peak_scratch
-from mgreduce._bench.kernels.operations import operation_named, symmetric_mapping
+from mgreduce._bench.kernels.operations import FUSED, operation_named, symmetric_mapping
 from mgreduce._bench.kernels.targets import find_lags, score_libraries
 from mgreduce._bench.oracle import WrongValueError, check_statistic, check_sum
 from mgreduce._bench.outputs import Outputs, run_and_report
@@ -305,7 +305,7 @@ def numpy_as_gpu(monkeypatch):
     """Runs the suites of large arrays on small NumPy ones, with a floor of a second a byte."""
 
     def build_small(spec, xp):
-        kept = (3, 7, 36)
+        kept = (1, 2, 3, 7, 36)
         return build_array(
             replace(spec, shape=tuple(n if n in kept else 5 for n in spec.shape)), xp
         )
@@ -321,7 +321,14 @@ def numpy_as_gpu(monkeypatch):
 
 @pytest.mark.parametrize(
     ("suite", "count"),
-    [("sum", 40), ("family", 15), ("multi", 7), ("reproducible", 6), ("table", None)],
+    [
+        ("sum", 40),
+        ("family", 15),
+        ("multi", 7),
+        ("reproducible", 6),
+        ("table", None),
+        ("expression", 9),
+    ],
 )
 def test_every_listed_case_runs_and_passes_its_check(numpy_as_gpu, capsys, suite, count):
     status = run_command("--suite", suite, "--peers", "none", "--json")
@@ -407,6 +414,15 @@ def test_sums_in_the_wrong_places_are_noticed(name, shape, right, wrong):
     operation_named(name).check(right(sums), array, axes, np)
     with pytest.raises(WrongValueError):
         operation_named(name).check(wrong(sums), array, axes, np)
+
+
+def test_the_peers_compute_each_expression_and_a_wrong_one_is_noticed():
+    for name, fused in FUSED.items():
+        array, _ = build_array(ArraySpec((fused.arrays, 3, 4, 5), "float64"), np)
+        result = libraries._unfused(np, fused, fused.axes, *array)
+        operation_named(name).check(result, array, fused.axes, np)
+        with pytest.raises(WrongValueError):
+            operation_named(name).check(result * 1.001, array, fused.axes, np)
 
 
 def test_the_peers_that_follow_numpy_compute_each_family_case():
