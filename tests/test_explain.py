@@ -38,7 +38,8 @@ def test_it_counts_the_tasks_that_the_graph_has(axis, names):
     x = lazy()
     results = mgreduce.stats(x, names, axis, split_every=3).values()
     keys = set().union(*[result.dask for result in results]) - set(x.dask)
-    assert first_number(explained(x, axis, names=names, split_every=3)["Tasks"]) == len(keys)
+    text = mgreduce.explain(x, axis, names=names, split_every=3)
+    assert first_number(text.split("Through dask.compute, ")[1]) == len(keys)
 
 
 def test_it_computes_nothing():

@@ -1,6 +1,7 @@
 """Expressions over chunks that are on workers."""
 
 import gc
+import tempfile
 
 import dask
 import dask.array as da
@@ -95,3 +96,59 @@ def test_an_expression_keeps_no_chunk_alive(client):
     mg.compute(results)
     del a, results
     until(lambda: not held())
+
+
+def opaque(array):
+    return array.map_blocks(lambda chunk: chunk * 2, dtype=array.dtype)
+
+
+class TestBatches:
+    @pytest.mark.parametrize("axis", [None, 0, (1, 2)])
+    @pytest.mark.parametrize("resident", [False, True])
+    def test_a_result_alone_takes_fewer_tasks_than_chunks(self, client, axis, resident):
+        a, b = scattered(client, HALVES) if resident else lazy(), scattered(client, HALVES, OTHER)
+        right, before = VOLUME * 2 - OTHER, tasks_run(client)
+        assert_array_equal(mg.sum(opaque(a) - b, axis).compute(), right.sum(axis))
+        assert tasks_run(client) - before < a.npartitions / 2
+        results = mg.to_host(mg.stats(opaque(a) - b, ["max", "argmax"], axis))
+        np.testing.assert_equal(mg.compute(results), dask.compute(results))
+        assert "A fold makes its own chunks" in mg.explain(opaque(a) - b, axis)
+
+    def test_resident_chunks_stay_where_they_are(self, client):
+        def holdings():
+            return sum(map(len, client.who_has(a).values()))
+
+        a = scattered(client, [0, 1] * 32)
+        assert mg.sum(opaque(a)).compute() == VOLUME.sum() * 2
+        assert holdings() == 64
+
+    @pytest.mark.parametrize("scheduler", ["threads", None])
+    def test_no_chunk_is_made_twice(self, client, scheduler, tmp_path):
+        def noted(chunk):
+            tempfile.NamedTemporaryFile(dir=tmp_path, delete=False).close()
+            return chunk
+
+        x = lazy().map_blocks(noted, meta=VOLUME[:0])
+        cases = [
+            (mg.sum(x), VOLUME.sum()),
+            (mg.sum(x * opaque(x)), (VOLUME**2).sum() * 2),
+            (mg.max(x - x.min()), np.ptp(VOLUME)),
+            ([mg.sum(x), x.max()], [VOLUME.sum(), VOLUME.max()]),
+            ([mg.max(x), mg.max(mg.max(x, 0))], [VOLUME.max()] * 2),
+        ]
+        with dask.config.set({"scheduler": scheduler} if scheduler else {}):
+            for number, (result, right) in enumerate(cases, 1):
+                until(lambda: all(k[0] != x.name for k in [*client.cluster.scheduler.tasks]))
+                assert mg.compute(result) == (right,)
+                assert len(list(tmp_path.iterdir())) == number * x.npartitions
+
+    def test_annotated_and_large_chunks_keep_their_tasks(self, client):
+        with dask.annotate(retries=2):
+            annotated = opaque(lazy())
+        assert "its own chunks" not in mg.explain(annotated)
+        with dask.config.set({"array.chunk-size": VOLUME.nbytes // 64}):
+            assert "its own chunks" not in mg.explain(opaque(lazy()))
+
+    def test_an_error_reaches_the_caller(self, client):
+        with pytest.raises(ZeroDivisionError):
+            mg.sum(lazy().map_blocks(lambda _: 1 / 0, meta=VOLUME[:0])).compute()

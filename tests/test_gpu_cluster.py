@@ -152,6 +152,7 @@ class OnAnyCluster:
         assert_sums(build(a, b), right)
         assert_sums(a[1:] - a[:-1], np.diff(pattern(), axis=0), [0])
         assert_sums(a.map_blocks(lambda chunk: chunk + 1) * b, (pattern() + 1) * (pattern() % 7))
+        assert_sums(da.from_array(pattern(), CHUNKS).map_blocks(lambda chunk: -chunk), -pattern())
         wrong = da.Array(a.dask, a.name, a.chunks, meta=a._meta.astype("i2"))
         assert_sums(wrong.astype("f4") + 1, pattern() + 1, [1])
 

@@ -1,6 +1,7 @@
 """Slices, transposes and broadcasts, as one map from a result's indices to an array's."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +30,7 @@ class Along(NamedTuple):
 View = tuple[Along, ...]  # for each of the array's axes
 
 
+@lru_cache(maxsize=1024)
 def broadcasting(own: Shape, shape: Shape) -> View:
     """How NumPy lines an array up with a result of `shape`."""
     lead = len(shape) - len(own)
@@ -39,6 +41,7 @@ def transposing(order: Sequence[int]) -> View:
     return tuple([Along(list(order).index(axis)) for axis in range(len(order))])
 
 
+@lru_cache(maxsize=1024)
 def through(outer: View, inner: View) -> View:
     """Where `outer` leads from a result to an array, and `inner` from that one to another."""
     view = []

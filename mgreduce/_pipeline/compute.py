@@ -4,7 +4,7 @@ import logging
 import sys
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ import dask
 from dask.base import unpack_collections
 from toolz import concat, groupby
 
+from mgreduce._pipeline.batching import in_batches
 from mgreduce._pipeline.direct.plan import Obstacle, client_of
 from mgreduce._pipeline.direct.run import Gathering, run_directly
 from mgreduce._pipeline.sharing import sharing_launches
@@ -62,7 +63,10 @@ def compute_each(things: list[Any], kwargs: dict[str, Any]) -> list[Any]:
     lazy = [number for number, each in enumerate(done) if dask.is_dask_collection(each)]
     by_kind = groupby(lambda number: getattr(done[number], "__dask_optimize__", None), lazy)
     if left := [*concat(by_kind.values())]:
-        computed = dask.compute(*[done[number] for number in left], **kwargs | {"traverse": False})
+        wanted: Sequence[Any] = [done[number] for number in left]
+        if not asks_for_scheduler and kwargs.get("optimize_graph", True):
+            wanted = in_batches(wanted)
+        computed = dask.compute(*wanted, **kwargs | {"traverse": False})
         for number, value in zip(left, computed, strict=True):
             done[number] = value
     return done

@@ -11,6 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import dask.array as da
 import numpy as np
+from dask._task_spec import convert_legacy_graph
 from dask.array.core import handle_out
 from dask.base import clone_key, tokenize
 from dask.blockwise import Blockwise, BlockwiseDep, BlockwiseDepDict, blockwise
@@ -184,6 +185,27 @@ def prefix_without_alias(arrays: Sequence[Chunked]) -> str | None:
             found[name] = next(iter(layer.values()))
     made = [name for name, task in found.items() if not isinstance(task, Future)]
     return key_split(made[0]) if len(made) == len(found) == 1 else None
+
+
+def makers_of(arrays: Sequence[Chunked]) -> list[list[Task]] | None:
+    """Each chunk's one task, in C order. None if they need other tasks, or are annotated."""
+    graph = graph_over(arrays, "makers", MaterializedLayer({}))
+    if any(layer.annotations for layer in graph.layers.values()):
+        return None
+    keys = [[*product([array.name], *map(range, array.numblocks))] for array in arrays]
+    tasks = convert_legacy_graph(dict(da.Array.__dask_optimize__(graph, keys)))
+
+    def made_by(key: Any) -> Any:
+        while isinstance(task := tasks.get(key), Alias) and task.target != key:
+            key = task.target
+        return task
+
+    makers = [list(map(made_by, own)) for own in keys]
+    every = [task for own in makers for task in own]
+    if not all(isinstance(task, Task) for task in every) or len(set(map(id, every))) < len(every):
+        return None
+    needed = (made_by(key) for task in every for key in task.dependencies)
+    return None if any(isinstance(own, Task | DataNode) for own in needed) else makers
 
 
 def restricted(array: da.Array, workers: Mapping[Any, list[str]]) -> tuple[da.Array, list[Any]]:

@@ -15,6 +15,7 @@ from mgreduce._core.request import Request, Shape
 from mgreduce._core.views import broadcasting, compact, compact_shape
 from mgreduce._pipeline import tasks, workers
 from mgreduce._pipeline.arrays import with_masks
+from mgreduce._pipeline.batching import batched
 from mgreduce._pipeline.direct.plan import Obstacle, traffic
 from mgreduce._pipeline.direct.run import rehearse
 from mgreduce._pipeline.graph import Graph
@@ -122,6 +123,10 @@ def _explain_lazy(reduction: Reduction) -> dict[str, str]:
         portions = rehearse(reduction)
     except Obstacle as obstacle:
         lines["Route"] = f"graph, since {obstacle}"
+        if alone := batched(reduction):
+            graph = Graph(alone)
+            own = f"{_tasks(request, graph)}. A fold makes its own chunks."
+            lines["Tasks"] = f"{own}{_NEXT_LINE}Through dask.compute, {lines['Tasks']}"
         lines["Bytes sent"] = _sent(reduction, graph.schedule)
     else:
         lines["Route"] = "direct, since every input is at hand on the workers"

@@ -31,7 +31,7 @@ from mgreduce._pipeline.presentation import Presentation
 from mgreduce._pipeline.reduction import Reduction
 from mgreduce._pipeline.schedule import Group, OutputChunk, Schedule, make_schedule
 from mgreduce._pipeline.shortcuts import Shortcut, mark
-from mgreduce._pipeline.sources import Input, Resident, Uncomputed, pick
+from mgreduce._pipeline.sources import Input, MadeInFolds, Resident, Uncomputed, pick
 
 
 def marked_results(reduction: Reduction) -> list[da.Array]:
@@ -62,7 +62,7 @@ class Graph:
         else:
             # Tasks hold futures themselves, which spares Dask optimizing a layer of them.
             inputs = self._reduction.from_dask
-            arrays = [each.array for each in inputs if not isinstance(each.source, Resident)]
+            arrays = [a.array for a in inputs if not isinstance(a.source, Resident | MadeInFolds)]
             graph = graph_over(arrays, self._name, layer)
         if len(results) == 1 and not results[0].trailing:
             return [self._array(graph, self._name, results[0])]
@@ -205,6 +205,8 @@ class _Tree:
         places = each.places(group.indices, group.starts)
         if isinstance(each.source, Resident):
             return pick(each.source.futures, places)
+        if isinstance(each.source, MadeInFolds):
+            return pick(each.source.tasks, places)
         return [TaskRef((each.array.name, *place)) for place in places.tolist()]
 
     def _merge(self, partials: Sequence[TaskRef]) -> TaskRef:

@@ -13,7 +13,15 @@ from mgreduce._pipeline import workers
 from mgreduce._pipeline.dask_internals import Chunked
 from mgreduce._pipeline.reduction import Reduction
 from mgreduce._pipeline.schedule import Grouping, usual_chunk_bytes
-from mgreduce._pipeline.sources import NOWHERE, InFile, InProcess, Input, Resident, Uncomputed
+from mgreduce._pipeline.sources import (
+    NOWHERE,
+    InFile,
+    InProcess,
+    Input,
+    MadeInFolds,
+    Resident,
+    Uncomputed,
+)
 
 # Even a full worker has room for this much, so it isn't asked.
 _ALWAYS_FITS = 16 << 20
@@ -21,7 +29,9 @@ _ALWAYS_FITS = 16 << 20
 _UNSPILLED_SHARE, _SPILLED_SHARE = 0.75, 0.4
 # Less than this is not worth a task, and more holds up progress and the sharing of work.
 _LEAST_TASK_BYTES, _MOST_FILE_TASK_BYTES = 4 << 20, 1 << 30
-_FILE_TASKS_PER_THREAD = 4
+_TASKS_PER_THREAD = 4
+# In Dask's usual chunks. A task holds all that it makes, and a GPU needs more to be worth one.
+_HOST_BATCH, _GPU_BATCH = 0.25, 2
 # Chunks no larger than their partials wait for each other, and then need fewer of those.
 _THIN_GROUP = 4
 
@@ -37,8 +47,11 @@ def group_chunks(reduction: Reduction) -> Grouping:
             sizes += chunk_elements(first) * _itemsize(each)
     kinds = {type(each.source) for each in large}
 
+    if MadeInFolds in kinds:
+        return _batches(reduction, sizes)
     if isinstance(source, InFile) and Uncomputed not in kinds:
-        return Grouping(_file_blocks(request, sizes))
+        share = min(max(_share(sizes), _LEAST_TASK_BYTES), _MOST_FILE_TASK_BYTES)
+        return Grouping(_blocks(request, sizes, share))
     if kinds <= {Resident, InProcess}:
         if isinstance(source, Resident):
             return _by_worker(request, source, reduction.holders(large), sizes)
@@ -90,11 +103,26 @@ def _local_threads() -> int:
     return dask.config.get("num_workers", None) or CPU_COUNT
 
 
-def _file_blocks(request: Request, sizes: np.ndarray) -> np.ndarray:
+def _share(sizes: np.ndarray) -> float:
+    """The bytes of a task, if each thread is to have a few."""
     client = workers.current_client()
     threads = sum(client.nthreads().values()) if client and workers.can_ask(client) else 0
-    share = sizes.sum() / (_FILE_TASKS_PER_THREAD * (threads or _local_threads()))
-    return _blocks(request, sizes, min(max(share, _LEAST_TASK_BYTES), _MOST_FILE_TASK_BYTES))
+    return sizes.sum() / (_TASKS_PER_THREAD * (threads or _local_threads()))
+
+
+def batch_bytes(sizes: np.ndarray, on_gpu: bool) -> float:
+    return min(_share(sizes), usual_chunk_bytes() * (_GPU_BATCH if on_gpu else _HOST_BATCH))
+
+
+def _batches(reduction: Reduction, sizes: np.ndarray) -> Grouping:
+    """A task's chunks come from one worker's, which then need not travel."""
+    made = [source for source in reduction.sources if isinstance(source, MadeInFolds)]
+    sizes = sizes + sum(source.bytes_read for source in made)
+    columns = [_blocks(reduction.request, sizes, batch_bytes(sizes, reduction.first.on_gpu))]
+    for holders in *reduction.holders(reduction.large), *(source.holders for source in made):
+        columns.append(np.unique(holders, return_inverse=True)[1])
+    rows = np.stack([column.ravel() for column in columns], 1)
+    return Grouping(np.unique(rows, axis=0, return_inverse=True)[1].reshape(sizes.shape))
 
 
 def _lazy_blocks(request: Request, array: Chunked, element_bytes: int) -> np.ndarray:

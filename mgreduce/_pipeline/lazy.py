@@ -118,7 +118,7 @@ class Expression(Unevaluated):
         return _called(astype, self, np.dtype(dtype))
 
     def clip(self, min: Any = None, max: Any = None, out: None = None) -> Expression:
-        return np.clip(self, min, max, out=out)  # type: ignore[call-overload]
+        return self.__array_function__(np.clip, (), (self, min, max), {"out": out})
 
     def transpose(self, *axes: Any) -> Expression:
         return _reordered(np.ndarray.transpose, self, *axes)
@@ -165,7 +165,8 @@ class Expression(Unevaluated):
     def __cupy_override_elementwise_kernel__(self, kernel: Any, *inputs: Any, **given: Any) -> Any:
         """CuPy's ufuncs ask this. Its own bear NumPy's names, after a prefix."""
         name = kernel.name.removeprefix("cupy_")
-        if name == kernel.name or not name_of(function := getattr(np, name, None)):
+        function: Any = getattr(np, name, None)
+        if name == kernel.name or not name_of(function):
             _lacks(name)
         return function(*inputs, **given)
 
@@ -300,7 +301,8 @@ def _is_inexact(tree: Tree) -> bool:
 
 def _stepwise(wanted: Sequence[Tree]) -> dict[Tree, Array]:
     """Steps that aren't fused, as the arrays' own library computes them."""
-    order, values = in_order(wanted), {}
+    order = in_order(wanted)
+    values: dict[Tree, Array] = {}
     uses = Counter([*wanted, *(branch for tree in order for branch, _ in tree.branches)])
     for tree in order:
         arrays = [viewed(values[own], view, tree.shape) for own, view in tree.branches]

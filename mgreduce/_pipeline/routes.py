@@ -20,7 +20,7 @@ from mgreduce._pipeline.graph import marked_results
 from mgreduce._pipeline.lazy import Expression, flattened
 from mgreduce._pipeline.presentation import Presentation
 from mgreduce._pipeline.reduction import Reduction
-from mgreduce._pipeline.shortcuts import direct_shortcut_to
+from mgreduce._pipeline.shortcuts import shortcut_to
 from mgreduce._pipeline.workers import current_client, this_worker
 
 
@@ -49,8 +49,7 @@ class Lazy(NamedTuple):
     def results(self) -> list[Array]:
         if self.reduction.device.asked == "gpu" and _runs_on_this_machine():
             moving.require_gpu()
-        if self.reduction.is_resident:
-            intercept_compute(direct_shortcut_to, compute_each)
+        intercept_compute(shortcut_to, compute_each)
         return marked_results(self.reduction)
 
 

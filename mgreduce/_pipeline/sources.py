@@ -33,6 +33,14 @@ class Uncomputed(NamedTuple):
     pass
 
 
+class MadeInFolds(NamedTuple):
+    """Uncomputed chunks whose tasks run inside the folds. Each array has the shape of the grid."""
+
+    tasks: np.ndarray
+    holders: np.ndarray  # of the resident chunks that a task reads, if any
+    bytes_read: np.ndarray  # of those
+
+
 class Resident:
     """Chunks that are futures, and where they were last seen."""
 
@@ -84,7 +92,7 @@ class Resident:
         return np.array(holders).reshape(self.futures.shape)
 
 
-Source = InProcess | Resident | InFile | Uncomputed
+Source = InProcess | Resident | InFile | Uncomputed | MadeInFolds
 Absent = InFile | Uncomputed
 # A fold holds a chunk of each such source at once, where Dask's own steps hold three.
 MOST_ABSENT = 6

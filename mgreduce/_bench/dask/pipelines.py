@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import dask
 import dask.array as da
 import numpy as np
-from distributed import Client, futures_of, wait
+from distributed import Client, futures_of
 
 import mgreduce
 from mgreduce._bench.comparison import Case, Comparison, compare, conclude, speed_target, tabulate
@@ -73,9 +73,8 @@ def _comparisons(client: Client, settings: DaskSettings, side: int) -> Iterator[
     with dask.config.set({"array.backend": "cupy" if settings.on_gpu else "numpy"}):
         random = da.random.default_rng(0).random(cube.shape, DTYPE, chunks=chunks)
     with resident(client, Volume((side, side, 2 * side), settings.on_gpu), chunks) as both:
-        a, b = dask.persist(both[..., :side] * _SCALE, both[..., side:] * _SCALE)
+        a, b = (mgreduce.distribute(own * _SCALE) for own in (both[..., :side], both[..., side:]))
         try:
-            wait([a, b])
             fields = Fields(a, b, cube.to_dask(chunks), random)
             for name, pipeline in _PIPELINES.items():
                 case = Case(name, cube.shape, cube.nbytes, a.npartitions, pipeline.axes)

@@ -1,0 +1,85 @@
+"""Makes and folds several small chunks in one task, where nothing else wants them.
+
+A result's own graph can't: what is computed beside it may read the same chunks, and they would
+then be made twice. So this is only for a reduction that is computed alone.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.base import get_scheduler
+from dask.task_spec import Task
+from distributed import Client
+
+from mgreduce._pipeline.dask_internals import makers_of
+from mgreduce._pipeline.graph import Graph
+from mgreduce._pipeline.grouping import batch_bytes, chunk_elements
+from mgreduce._pipeline.reduction import Reduction
+from mgreduce._pipeline.shortcuts import shortcut_to
+from mgreduce._pipeline.sources import NOWHERE, Absent, MadeInFolds, Uncomputed
+from mgreduce._pipeline.workers import can_ask, current_client
+
+
+def in_batches(things: Sequence[Any]) -> Sequence[Any]:
+    """Equal results with fewer tasks, if all are one reduction's. Otherwise `things`."""
+    shortcuts = [*filter(None, map(shortcut_to, things))]
+    if len(shortcuts) < len(things) or len({id(own.reduction) for own in shortcuts}) != 1:
+        return things
+    if (reduction := batched(shortcuts[0].reduction)) is None:
+        return things
+    results: list[da.Array] = Graph(reduction).results()
+    return [own.derived(results[own.number]) for own in shortcuts]
+
+
+def batched(reduction: Reduction) -> Reduction | None:
+    """None unless its chunks are small, and each comes from a task of its own."""
+    first, client = reduction.first, current_client()
+    absent = [each for each in reduction.from_dask if isinstance(each.source, Absent)]
+    if not any(isinstance(each.source, Uncomputed) for each in absent):
+        return None
+    if any(each.cut or each.array.chunks != first.chunks for each in absent):
+        return None
+    if np.isnan(first.shape).any() or getattr(get_scheduler(), "__self__", None) is not client:
+        return None
+    sizes = chunk_elements(first) * sum(each.array.dtype.itemsize for each in reduction.large)
+    if client and not can_ask(client):
+        return None
+    if not 0 < 2 * sizes.max() <= batch_bytes(sizes, first.on_gpu):
+        return None
+    if not (makers := makers_of([each.array for each in absent])):
+        return None
+    if not (sources := _sources(makers, first.numblocks, client)):
+        return None
+    made = {each.array.name: source for each, source in zip(absent, sources, strict=True)}
+    inputs = [a._replace(source=made.get(a.array.name, a.source)) for a in reduction.inputs]
+    return reduction._replace(inputs=tuple(inputs))
+
+
+def _sources(
+    makers: Sequence[Sequence[Task]], grid: tuple[int, ...], client: Client | None
+) -> list[MadeInFolds] | None:
+    keys = list({key for own in makers for task in own for key in task.dependencies})
+    copies: dict[Any, list[str]] = {}
+    nbytes: dict[Any, int] = {}
+    if keys and client:
+        scheduler: Any = client.scheduler
+        copies = client.sync(scheduler.who_has, keys=keys)
+        if all(copies.values()):
+            nbytes = client.nbytes(keys, summary=False)
+    if len(nbytes) < len(keys):
+        return None
+
+    def holder(task: Task) -> str:
+        largest = max(task.dependencies, key=nbytes.__getitem__, default=None)
+        return min(copies.get(largest, [NOWHERE]))
+
+    return [
+        MadeInFolds(
+            np.fromiter(own, object).reshape(grid),
+            np.reshape([holder(task) for task in own], grid),
+            np.reshape([sum(map(nbytes.__getitem__, task.dependencies)) for task in own], grid),
+        )
+        for own in makers
+    ]
