@@ -233,7 +233,7 @@ class TestTwoWorkers(OnAnyCluster):
         x, host = pattern(shape, (24, 512, 512)), pattern(shape)
         resident = x.persist()
         wait(resident)
-        for array in resident, x + 0:
+        for array in resident, x.map_blocks(np.copy):
             with counting(client) as counts:
                 assert_sums(array, host)
             assert counts["pinned bytes"] == 6 * host.nbytes

@@ -56,47 +56,58 @@ struct Array {
   MG_INLINE const T& operator[](int i) const { return items[i]; }
 };
 
-// Members lie in order, like a C struct's, so NumPy can describe the same bytes.
-template <class Head, class... Tail>
-struct Tuple {
-  Head head;
-  Tuple<Tail...> tail;
-};
-template <class Head>
-struct Tuple<Head> {
-  Head head;
+// What follows has no recursive function. Inlining those costs the square of their depth.
+template <int... Numbers>
+struct Sequence {};
+template <int Count, int... Numbers>
+struct Counted : Counted<Count - 1, Count - 1, Numbers...> {};
+template <int... Numbers>
+struct Counted<0, Numbers...> {
+  using Type = Sequence<Numbers...>;
 };
 
-template <int Position, class Items>
-MG_INLINE auto& get(Items& items) {
-  if constexpr (Position == 0) {
-    return items.head;
-  } else {
-    return get<Position - 1>(items.tail);
-  }
+template <int Position, class T>
+struct Member {
+  using Type = T;
+  T item;
+};
+template <class Positions, class... Types>
+struct Members;
+template <int... Positions, class... Types>
+struct Members<Sequence<Positions...>, Types...> : Member<Positions, Types>... {};
+
+// Members lie in order, like a C struct's, so NumPy can describe the same bytes.
+template <class... Types>
+struct Tuple : Members<typename Counted<sizeof...(Types)>::Type, Types...> {};
+
+template <int Position, class T>
+MG_INLINE T& get(Member<Position, T>& member) {
+  return member.item;
+}
+template <int Position, class T>
+MG_INLINE const T& get(const Member<Position, T>& member) {
+  return member.item;
 }
 
-template <int Position, class Head, class... Tail>
-struct TypeAt : TypeAt<Position - 1, Tail...> {};
-template <class Head, class... Tail>
-struct TypeAt<0, Head, Tail...> {
-  using Type = Head;
-};
+template <int Position, class T>
+Member<Position, T> member_at(const Member<Position, T>*);
 template <int Position, class... Types>
-using Nth = typename TypeAt<Position, Types...>::Type;
+using Nth = typename decltype(member_at<Position>(static_cast<Tuple<Types...>*>(nullptr)))::Type;
 
 template <int Number>
 struct Constant {
   static constexpr int value = Number;
 };
 
+template <class Body, int... Numbers>
+MG_INLINE void for_each(Sequence<Numbers...>, Body& body) {
+  (body(Constant<Numbers>{}), ...);
+}
+
 // A loop whose counter can be a template argument.
 template <int Count, class Body>
 MG_INLINE void static_for(Body&& body) {
-  if constexpr (Count > 0) {
-    static_for<Count - 1>(body);
-    body(Constant<Count - 1>{});
-  }
+  for_each(typename Counted<Count>::Type{}, body);
 }
 
 // Adds term(First) to term(First + Count - 1) as a tree: less rounding, and a shorter wait.
