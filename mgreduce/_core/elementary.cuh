@@ -35,7 +35,11 @@ MG_BOTH(sin) MG_BOTH(cos) MG_BOTH(asin) MG_BOTH(acos) MG_BOTH(atan) MG_BOTH(cosh
 MG_IN_DOUBLE(tan) MG_IN_DOUBLE(sinh) MG_IN_DOUBLE(asinh) MG_IN_DOUBLE(acosh) MG_IN_DOUBLE(atanh)
 MG_PAIR_IN_DOUBLE(pow) MG_PAIR_IN_DOUBLE(atan2) MG_PAIR_IN_DOUBLE(fmod)
 
-MG_CALLED double hypot(double x, double y) { return ::hypot(x, y); }
+// CUDA's may err by 2 ulp, which turns the largest double into infinity.
+MG_CALLED double hypot(double x, double y) {
+  const double a = fabs(x), b = fabs(y);
+  return a < b * 0x1p-27 ? b : b < a * 0x1p-27 ? a : ::hypot(x, y);
+}
 // A double holds a float's square exactly.
 MG_INLINE float hypot(float x, float y) {
   const bool infinite = fabs(x) == infinity() || fabs(y) == infinity();

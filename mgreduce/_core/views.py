@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -56,6 +56,7 @@ def through(outer: View, inner: View) -> View:
     return tuple(view)
 
 
+@lru_cache(maxsize=1024)
 def compact_shape(view: View, shape: Shape) -> Shape:
     """`shape`, with 1 on the axes that the array is broadcast along."""
     used = {own.axis for own in view}
@@ -73,10 +74,16 @@ def compact(array: Array) -> Array:
 
 def from_hull(part: Array, view: View, ndim: int) -> Array:
     """Views the part of an array that a box spans as that box, but for broadcasting."""
-    index = [0 if axis is None else slice(None, None, step) for axis, _, step in view]
+    steps, order, spread = _from_hull(view, ndim)
+    return part[steps].transpose(order)[spread]
+
+
+@lru_cache(maxsize=1024)
+def _from_hull(view: View, ndim: int) -> tuple[tuple[Any, ...], ...]:
+    steps = [0 if axis is None else slice(None, None, step) for axis, _, step in view]
     axes = [own.axis for own in view if own.axis is not None]
-    part = part[(*index, ...)].transpose(sorted(range(len(axes)), key=axes.__getitem__))
-    return part[(*[slice(None) if axis in axes else None for axis in range(ndim)], ...)]
+    spread = [slice(None) if axis in axes else None for axis in range(ndim)]
+    return (*steps, ...), tuple(sorted(range(len(axes)), key=axes.__getitem__)), (*spread, ...)
 
 
 def viewed(array: Array, view: View, shape: Shape) -> Array:

@@ -6,6 +6,7 @@ import operator
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from math import prod
 from typing import Any, NoReturn, TypeVar, overload
 
@@ -31,6 +32,7 @@ from mgreduce._pipeline.arrays import Unevaluated, as_array, is_masked
 
 _DaskArray = TypeVar("_DaskArray", bound=da.Array)
 _leaves: weakref.WeakValueDictionary[Any, Tree] = weakref.WeakValueDictionary()
+_joint_shape = lru_cache(maxsize=1024)(np.broadcast_shapes)
 
 
 class _MissingError(TypeError, AttributeError):
@@ -132,7 +134,7 @@ class Expression(Unevaluated):
             whole_number = isinstance(item, int | np.integer) and not isinstance(item, bool)
             if not (whole_number or item is None or item is ... or isinstance(item, slice)):
                 _lacks(f"an index of type {type(item).__name__}, only slices and integers")
-        shape = np.broadcast_to(0, self.shape)[index].shape  # raises NumPy's own errors
+        shape = _hollow(self.shape)[index].shape  # raises NumPy's own errors
         rest = [slice(None)] * (self.ndim - sum(i is not None and i is not ... for i in items))
         at = items.index(...) if ... in items else len(items)
         view: list[Along] = []
@@ -185,7 +187,7 @@ class Expression(Unevaluated):
         _lacks("matmul")
 
     def __len__(self) -> int:
-        return len(np.broadcast_to(0, self.shape))
+        return len(_hollow(self.shape))
 
     def __repr__(self) -> str:
         return f"<mgreduce.lazy expression of shape {self.shape} and dtype {self.dtype}>"
@@ -224,6 +226,11 @@ def lazy(a: Any) -> Any:
     return Expression(_leaf(array), moving.is_on_gpu(array))
 
 
+def _hollow(shape: Shape) -> np.ndarray:
+    """An array to ask NumPy about shapes with."""
+    return np.ndarray(shape, bool, b"\0", 0, (0,) * len(shape))
+
+
 def _leaf(array: Array) -> Tree:
     """One for each array, which is then loaded once."""
     key = id(array), array.shape, array.dtype
@@ -231,20 +238,25 @@ def _leaf(array: Array) -> Tree:
 
 
 def _called(function: Callable[..., Any], *arguments: Any) -> Any:
-    literals = tuple(map(Literal.of, arguments))
-    given = zip(arguments, literals, strict=True)
-    arrays: list[Any] = [lazy(own) for own, literal in given if literal is None]
-    call = Call(function, literals)
-    if any(isinstance(own, da.Array) for own in arrays):
+    # One plain loop, since a call's Python takes nearly as long as a kernel on 512³.
+    literals: list[Literal | None] = []
+    arrays: list[Any] = []
+    for own in arguments:
+        is_expression = type(own) is Expression
+        literals.append(literal := None if is_expression else Literal.of(own))
+        if literal is None:
+            arrays.append(own if is_expression else lazy(own))
+    call = Call(function, tuple(literals))
+    if set(map(type, arrays)) != {Expression}:
         return call(*[own._as_dask() if isinstance(own, Expression) else own for own in arrays])
+    trees = [own._tree for own in arrays]
     try:
-        dtype = lowered(call, tuple([native(own.dtype) for own in arrays])).dtype
+        dtype = lowered(call, tuple([native(tree.dtype) for tree in trees])).dtype
     except LackingError as error:
         _lacks(str(error))
-    shapes = {own.shape for own in arrays}
-    shape = np.broadcast_shapes(*shapes) if len(shapes) > 1 else arrays[0].shape
-    branches = [(own._tree, broadcasting(own.shape, shape)) for own in arrays]
-    return Expression(Tree(shape, dtype, call, branches), any(own._on_gpu for own in arrays))
+    shape = _joint_shape(*[tree.shape for tree in trees])
+    branches = [(tree, broadcasting(tree.shape, shape)) for tree in trees]
+    return Expression(Tree(shape, dtype, call, branches), True in [own._on_gpu for own in arrays])
 
 
 def _reordered(function: Any, a: Expression, *arguments: Any, **keywords: Any) -> Expression:
@@ -253,7 +265,7 @@ def _reordered(function: Any, a: Expression, *arguments: Any, **keywords: Any) -
 
 
 def _broadcast_to(array: Expression, shape: Any, subok: bool = False) -> Expression:
-    shape = np.broadcast_to(np.broadcast_to(0, array.shape), shape).shape
+    shape = np.broadcast_to(_hollow(array.shape), shape).shape
     return array._viewed(broadcasting(array.shape, shape), shape)
 
 

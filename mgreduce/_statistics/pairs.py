@@ -53,7 +53,7 @@ def _broadcast(array: Array, partner: Array, shape: Any) -> Array:
         parts = ma.getdata(array), ma.getmaskarray(array)
         return ma.masked_array(*(_broadcast(part, partner, shape) for part in parts))
     if not lazy:
-        return np.broadcast_to(array, shape, subok=isinstance(array, np.ndarray))
+        return moving.broadcast(array, shape)
     theirs = partner.chunks if isinstance(partner, da.Array) else [(n,) for n in shape]
     stretched = [axis for axis, length in enumerate(shape) if array.shape[axis] != length]
     chunks = tuple(theirs[i] if i in stretched else own for i, own in enumerate(array.chunks))

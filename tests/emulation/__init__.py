@@ -47,6 +47,8 @@ class DeviceArray(np.ndarray):
         return np.asarray(getattr(ufunc, method)(*plain, **keywords)).view(DeviceArray)
 
     def __array_function__(self, function, *call):
+        if "subok" in call[-1]:
+            raise TypeError(f"CuPy's {function.__name__} takes no subok")
         result = super().__array_function__(function, *call)
         if function in (np.where, np.broadcast_to) and type(result) is np.ndarray:
             result = result.view(DeviceArray)

@@ -156,6 +156,7 @@ def _loads(tile: Tile, sizes: Sizes, budget: int) -> int:
     held = sum(
         tile.width * size if access == "vector" else tile.width * max(size, 4)
         for size, access in zip(sizes.operands, tile.accesses, strict=True)
+        if access != "repeated"  # counting its one element would halve the loads: up to 15% slower
     )
     return min(_power_down(budget // held), MOST_LOADS)
 
