@@ -2,6 +2,7 @@
 
 import gc
 import tempfile
+import weakref
 
 import dask
 import dask.array as da
@@ -13,7 +14,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import mgreduce as mg
 from mgreduce._backends import dispatch
-from mgreduce._pipeline import workers
+from mgreduce._bench.volumes import Volume
+from mgreduce._pipeline import batching, workers
 
 OTHER = VOLUME[::-1, ::-1] + 1
 HALVES = [0] * 32 + [1] * 32
@@ -148,6 +150,28 @@ class TestBatches:
         assert "its own chunks" not in mg.explain(annotated)
         with dask.config.set({"array.chunk-size": VOLUME.nbytes // 64}):
             assert "its own chunks" not in mg.explain(opaque(lazy()))
+
+    def test_chunks_that_share_an_open_file(self, client):
+        x = da.from_array(Volume((8, 8, 8)), 2, meta=VOLUME[:0])
+        before = tasks_run(client)
+        assert mg.sum(x).compute() == np.float32(Volume((8, 8, 8)).exact_sum(None))
+        assert tasks_run(client) - before < x.npartitions / 2
+
+    def test_a_view_does_not_keep_its_array(self, client, monkeypatch):
+        def first_of_many(_):
+            assert not any(own() is not None for own in made)
+            made.append(weakref.ref(array := np.ones(100)))
+            return array[:1]
+
+        made, x = [], da.ones(64, chunks=1)
+        monkeypatch.setattr(batching, "current_client", lambda: None)
+        with dask.config.set(scheduler="sync"):
+            x = x.map_blocks(first_of_many, meta=x._meta)
+            assert "its own chunks" in mg.explain(x)
+            assert mg.sum(x).compute() == 64
+
+    def test_a_batch_leaves_work_for_workers_that_join(self, client):
+        assert " 64 to fold" in mg.explain(opaque(da.ones(1024, chunks=1)))
 
     def test_an_error_reaches_the_caller(self, client):
         with pytest.raises(ZeroDivisionError):

@@ -4,14 +4,17 @@ A result's own graph can't: what is computed beside it may read the same chunks,
 then be made twice. So this is only for a reduction that is computed alone.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from math import inf
 from typing import Any
 
+import dask
 import dask.array as da
 import numpy as np
 from dask.base import get_scheduler
 from dask.task_spec import Task
 from distributed import Client
+from toolz import concat
 
 from mgreduce._pipeline.dask_internals import makers_of
 from mgreduce._pipeline.graph import Graph
@@ -44,13 +47,16 @@ def batched(reduction: Reduction) -> Reduction | None:
     if np.isnan(first.shape).any() or getattr(get_scheduler(), "__self__", None) is not client:
         return None
     sizes = chunk_elements(first) * sum(each.array.dtype.itemsize for each in reduction.large)
-    if client and not can_ask(client):
+    # With no worker yet, or with the user's own pool, the number of threads is unknown.
+    if client and not (can_ask(client) and client.nthreads()):
+        return None
+    if not client and dask.config.get("pool", None):
         return None
     if not 0 < 2 * sizes.max() <= batch_bytes(sizes, first.on_gpu):
         return None
-    if not (makers := makers_of([each.array for each in absent])):
+    if not (found := makers_of([each.array for each in absent])):
         return None
-    if not (sources := _sources(makers, first.numblocks, client)):
+    if not (sources := _sources(*found, first.numblocks, client)):
         return None
     made = {each.array.name: source for each, source in zip(absent, sources, strict=True)}
     inputs = [a._replace(source=made.get(a.array.name, a.source)) for a in reduction.inputs]
@@ -58,9 +64,13 @@ def batched(reduction: Reduction) -> Reduction | None:
 
 
 def _sources(
-    makers: Sequence[Sequence[Task]], grid: tuple[int, ...], client: Client | None
+    makers: Sequence[Sequence[Task]],
+    shared: dict[Any, Any],
+    grid: tuple[int, ...],
+    client: Client | None,
 ) -> list[MadeInFolds] | None:
-    keys = list({key for own in makers for task in own for key in task.dependencies})
+    reads = [[task.dependencies.difference(shared) for task in own] for own in makers]
+    keys = list(set(concat(concat(reads))))
     copies: dict[Any, list[str]] = {}
     nbytes: dict[Any, int] = {}
     if keys and client:
@@ -71,15 +81,22 @@ def _sources(
     if len(nbytes) < len(keys):
         return None
 
-    def holder(task: Task) -> str:
-        largest = max(task.dependencies, key=nbytes.__getitem__, default=None)
-        return min(copies.get(largest, [NOWHERE]))
+    def holder(read: Iterable[Any]) -> str:
+        return min(copies.get(max(read, key=nbytes.__getitem__, default=None), [NOWHERE]))
 
     return [
         MadeInFolds(
-            np.fromiter(own, object).reshape(grid),
-            np.reshape([holder(task) for task in own], grid),
-            np.reshape([sum(map(nbytes.__getitem__, task.dependencies)) for task in own], grid),
+            np.fromiter((Task(None, _detached, task) for task in tasks), object).reshape(grid),
+            np.reshape([*map(holder, own)], grid),
+            np.reshape([sum(map(nbytes.__getitem__, read)) for read in own], grid),
+            shared,
         )
-        for own in makers
+        for tasks, own in zip(makers, reads, strict=True)
     ]
+
+
+def _detached(chunk: Any) -> Any:
+    """A view, as in `load(name)[0]`, would keep all of its array while the batch is made."""
+    base = getattr(chunk, "base", None)
+    is_small_part = base is not None and getattr(base, "nbytes", inf) > 2 * chunk.nbytes
+    return chunk.copy() if is_small_part else chunk

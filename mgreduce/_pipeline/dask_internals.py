@@ -187,8 +187,11 @@ def prefix_without_alias(arrays: Sequence[Chunked]) -> str | None:
     return key_split(made[0]) if len(made) == len(found) == 1 else None
 
 
-def makers_of(arrays: Sequence[Chunked]) -> list[list[Task]] | None:
-    """Each chunk's one task, in C order. None if they need other tasks, or are annotated."""
+def makers_of(arrays: Sequence[Chunked]) -> tuple[list[list[Task]], dict[Any, DataNode]] | None:
+    """Each chunk's one task, in C order, and the objects that those share, such as an open file.
+
+    None if they need other tasks, or are annotated.
+    """
     graph = graph_over(arrays, "makers", MaterializedLayer({}))
     if any(layer.annotations for layer in graph.layers.values()):
         return None
@@ -204,8 +207,10 @@ def makers_of(arrays: Sequence[Chunked]) -> list[list[Task]] | None:
     every = [task for own in makers for task in own]
     if not all(isinstance(task, Task) for task in every) or len(set(map(id, every))) < len(every):
         return None
-    needed = (made_by(key) for task in every for key in task.dependencies)
-    return None if any(isinstance(own, Task | DataNode) for own in needed) else makers
+    needed = {key for task in every for key in task.dependencies}
+    shared = {key: own for key in needed if isinstance(own := tasks.get(key), DataNode)}
+    others = map(made_by, needed.difference(shared))
+    return None if any(isinstance(own, Task | DataNode) for own in others) else (makers, shared)
 
 
 def restricted(array: da.Array, workers: Mapping[Any, list[str]]) -> tuple[da.Array, list[Any]]:

@@ -87,6 +87,8 @@ class Graph:
 
     def _layer(self) -> dict[Any, Any]:
         layer = self._tasks()
+        for own in self._reduction.sources:
+            layer |= own.shared if isinstance(own, MadeInFolds) else {}
         if futures := [f for source in self._reduction.residents for f in source.futures.flat]:
             layer[f"inputs-{self._token}"] = futures  # for futures_of to find. Culling drops it
         return layer

@@ -32,6 +32,8 @@ _LEAST_TASK_BYTES, _MOST_FILE_TASK_BYTES = 4 << 20, 1 << 30
 _TASKS_PER_THREAD = 4
 # In Dask's usual chunks. A task holds all that it makes, and a GPU needs more to be worth one.
 _HOST_BATCH, _GPU_BATCH = 0.25, 2
+# A chunk may be slow to make, and workers that join later need tasks to take.
+_MOST_BATCHED_CHUNKS = 16
 # Chunks no larger than their partials wait for each other, and then need fewer of those.
 _THIN_GROUP = 4
 
@@ -111,7 +113,8 @@ def _share(sizes: np.ndarray) -> float:
 
 
 def batch_bytes(sizes: np.ndarray, on_gpu: bool) -> float:
-    return min(_share(sizes), usual_chunk_bytes() * (_GPU_BATCH if on_gpu else _HOST_BATCH))
+    room = usual_chunk_bytes() * (_GPU_BATCH if on_gpu else _HOST_BATCH)
+    return min(_share(sizes), room, _MOST_BATCHED_CHUNKS * sizes.max())
 
 
 def _batches(reduction: Reduction, sizes: np.ndarray) -> Grouping:

@@ -34,11 +34,12 @@ class Uncomputed(NamedTuple):
 
 
 class MadeInFolds(NamedTuple):
-    """Uncomputed chunks whose tasks run inside the folds. Each array has the shape of the grid."""
+    """Uncomputed chunks whose tasks run inside the folds. Arrays have the shape of the grid."""
 
     tasks: np.ndarray
     holders: np.ndarray  # of the resident chunks that a task reads, if any
     bytes_read: np.ndarray  # of those
+    shared: dict[Any, Any]  # the part of the graph that the tasks need
 
 
 class Resident:
