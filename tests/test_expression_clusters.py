@@ -164,7 +164,8 @@ class TestBatches:
             return array[:1]
 
         made, x = [], da.ones(64, chunks=1)
-        monkeypatch.setattr(batching, "current_client", lambda: None)
+        for module in batching, workers:
+            monkeypatch.setattr(module, "current_client", lambda: None)
         with dask.config.set(scheduler="sync"):
             x = x.map_blocks(first_of_many, meta=x._meta)
             assert "its own chunks" in mg.explain(x)

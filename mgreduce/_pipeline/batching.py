@@ -8,21 +8,19 @@ from collections.abc import Iterable, Sequence
 from math import inf
 from typing import Any
 
-import dask
 import dask.array as da
 import numpy as np
-from dask.base import get_scheduler
 from dask.task_spec import Task
 from distributed import Client
 from toolz import concat
 
 from mgreduce._pipeline.dask_internals import makers_of
 from mgreduce._pipeline.graph import Graph
-from mgreduce._pipeline.grouping import batch_bytes, chunk_elements
+from mgreduce._pipeline.grouping import batch_bytes, chunk_elements, known_threads
 from mgreduce._pipeline.reduction import Reduction
 from mgreduce._pipeline.shortcuts import shortcut_to
 from mgreduce._pipeline.sources import NOWHERE, Absent, MadeInFolds, Uncomputed
-from mgreduce._pipeline.workers import can_ask, current_client
+from mgreduce._pipeline.workers import current_client, scheduling_client
 
 
 def in_batches(things: Sequence[Any]) -> Sequence[Any]:
@@ -44,19 +42,15 @@ def batched(reduction: Reduction) -> Reduction | None:
         return None
     if any(each.cut or each.array.chunks != first.chunks for each in absent):
         return None
-    if np.isnan(first.shape).any() or getattr(get_scheduler(), "__self__", None) is not client:
+    if np.isnan(first.shape).any() or scheduling_client() is not client:
         return None
     sizes = chunk_elements(first) * sum(each.array.dtype.itemsize for each in reduction.large)
-    # With no worker yet, or with the user's own pool, the number of threads is unknown.
-    if client and not (can_ask(client) and client.nthreads()):
-        return None
-    if not client and dask.config.get("pool", None):
-        return None
-    if not 0 < 2 * sizes.max() <= batch_bytes(sizes, first.on_gpu):
+    threads = known_threads()
+    if not (threads and 0 < 2 * sizes.max() <= batch_bytes(sizes, first.on_gpu, threads)):
         return None
     if not (found := makers_of([each.array for each in absent])):
         return None
-    if not (sources := _sources(*found, first.numblocks, client)):
+    if not (sources := _sources(*found, first.numblocks, client, threads)):
         return None
     made = {each.array.name: source for each, source in zip(absent, sources, strict=True)}
     inputs = [a._replace(source=made.get(a.array.name, a.source)) for a in reduction.inputs]
@@ -68,6 +62,7 @@ def _sources(
     shared: dict[Any, Any],
     grid: tuple[int, ...],
     client: Client | None,
+    threads: int,
 ) -> list[MadeInFolds] | None:
     reads = [[task.dependencies.difference(shared) for task in own] for own in makers]
     keys = list(set(concat(concat(reads))))
@@ -90,6 +85,7 @@ def _sources(
             np.reshape([*map(holder, own)], grid),
             np.reshape([sum(map(nbytes.__getitem__, read)) for read in own], grid),
             shared,
+            threads,
         )
         for tasks, own in zip(makers, reads, strict=True)
     ]

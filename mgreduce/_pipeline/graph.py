@@ -163,11 +163,13 @@ def _axes_in_step(each: Input, reduction: Reduction) -> Sequence[int] | None:
         return range(len(chunks))
     axes: list[int | None] = []
     for (axis, start, step), own in zip(each.cut.view, each.array.chunks, strict=True):
-        if len(own) > 1 and (axis is None or (start, step, own) != (0, 1, chunks[axis])):
+        if len(own) == 1:
+            axes.append(None)
+            continue
+        # In place of an empty chunk, a cut takes the next one.
+        if axis is None or (start, step, own) != (0, 1, chunks[axis]) or 0 in own:
             return None
-        if len(own) > 1 and 0 in own:  # a cut takes the next chunk in place of an empty one
-            return None
-        axes.append(axis if len(own) > 1 else None)
+        axes.append(axis)
     spare = (axis for axis in range(len(chunks)) if axis not in axes)
     return [next(spare) if a is None else a for a in axes] if len(axes) <= len(chunks) else None
 

@@ -52,8 +52,7 @@ def group_chunks(reduction: Reduction) -> Grouping:
     if MadeInFolds in kinds:
         return _batches(reduction, sizes)
     if isinstance(source, InFile) and Uncomputed not in kinds:
-        share = min(max(_share(sizes), _LEAST_TASK_BYTES), _MOST_FILE_TASK_BYTES)
-        return Grouping(_blocks(request, sizes, share))
+        return Grouping(_file_blocks(request, sizes))
     if kinds <= {Resident, InProcess}:
         if isinstance(source, Resident):
             return _by_worker(request, source, reduction.holders(large), sizes)
@@ -105,23 +104,39 @@ def _local_threads() -> int:
     return dask.config.get("num_workers", None) or CPU_COUNT
 
 
-def _share(sizes: np.ndarray) -> float:
-    """The bytes of a task, if each thread is to have a few."""
+def _cluster_threads() -> int:
     client = workers.current_client()
-    threads = sum(client.nthreads().values()) if client and workers.can_ask(client) else 0
-    return sizes.sum() / (_TASKS_PER_THREAD * (threads or _local_threads()))
+    return sum(client.nthreads().values()) if client and workers.can_ask(client) else 0
 
 
-def batch_bytes(sizes: np.ndarray, on_gpu: bool) -> float:
+def known_threads() -> int:
+    """0 with no worker yet, or with the user's own pool."""
+    if workers.current_client():
+        return _cluster_threads()
+    return 0 if dask.config.get("pool", None) else _local_threads()
+
+
+def _share(sizes: np.ndarray, threads: int) -> float:
+    """The bytes of a task, if each thread is to have a few."""
+    return sizes.sum() / (_TASKS_PER_THREAD * threads)
+
+
+def _file_blocks(request: Request, sizes: np.ndarray) -> np.ndarray:
+    share = _share(sizes, _cluster_threads() or _local_threads())
+    return _blocks(request, sizes, min(max(share, _LEAST_TASK_BYTES), _MOST_FILE_TASK_BYTES))
+
+
+def batch_bytes(sizes: np.ndarray, on_gpu: bool, threads: int) -> float:
     room = usual_chunk_bytes() * (_GPU_BATCH if on_gpu else _HOST_BATCH)
-    return min(_share(sizes), room, _MOST_BATCHED_CHUNKS * sizes.max())
+    return min(_share(sizes, threads), room, _MOST_BATCHED_CHUNKS * sizes.max())
 
 
 def _batches(reduction: Reduction, sizes: np.ndarray) -> Grouping:
     """A task's chunks come from one worker's, which then need not travel."""
     made = [source for source in reduction.sources if isinstance(source, MadeInFolds)]
     sizes = sizes + sum(source.bytes_read for source in made)
-    columns = [_blocks(reduction.request, sizes, batch_bytes(sizes, reduction.first.on_gpu))]
+    task_bytes = batch_bytes(sizes, reduction.first.on_gpu, made[0].threads)
+    columns = [_blocks(reduction.request, sizes, task_bytes)]
     for holders in *reduction.holders(reduction.large), *(source.holders for source in made):
         columns.append(np.unique(holders, return_inverse=True)[1])
     rows = np.stack([column.ravel() for column in columns], 1)

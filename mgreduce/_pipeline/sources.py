@@ -40,6 +40,7 @@ class MadeInFolds(NamedTuple):
     holders: np.ndarray  # of the resident chunks that a task reads, if any
     bytes_read: np.ndarray  # of those
     shared: dict[Any, Any]  # the part of the graph that the tasks need
+    threads: int  # that there are to run the folds
 
 
 class Resident:

@@ -6,6 +6,7 @@ from math import inf
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from dask.base import get_scheduler
 from distributed import Client, Worker, default_client, get_worker
 
 from mgreduce._backends import spilling
@@ -40,6 +41,11 @@ def current_client() -> Client | None:
         return default_client()
     except ValueError:
         return None
+
+
+def scheduling_client() -> Any:
+    """Whose method `dask.compute` would call now. None for Dask's local schedulers."""
+    return getattr(get_scheduler(), "__self__", None)
 
 
 def can_ask(client: Client | None) -> bool:

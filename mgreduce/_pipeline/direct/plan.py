@@ -8,7 +8,6 @@ from typing import Any, Literal, NamedTuple
 
 import dask
 import numpy as np
-from dask.base import get_scheduler
 from distributed import Client
 
 from mgreduce._core.request import Request
@@ -16,7 +15,7 @@ from mgreduce._pipeline import tasks
 from mgreduce._pipeline.reduction import Reduction
 from mgreduce._pipeline.schedule import Chunks, Group, Grouping, OutputChunk, make_schedule
 from mgreduce._pipeline.sources import NOWHERE, InProcess, Resident, pick
-from mgreduce._pipeline.workers import can_ask
+from mgreduce._pipeline.workers import can_ask, scheduling_client
 
 # Who finishes an output chunk: its only worker, the client, or all its workers, a share each.
 Finisher = Literal["worker", "client", "peers"]
@@ -70,8 +69,7 @@ def plan(reduction: Reduction) -> list[Portion]:
     client = client_of(reduction)
     if not dask.config.get("mgreduce.direct", True):
         raise Obstacle("the setting mgreduce.direct is off")
-    chosen = getattr(get_scheduler(), "__self__", None)
-    if not (can_ask(client) and _same_scheduler(client, chosen)):
+    if not (can_ask(client) and _same_scheduler(client, scheduling_client())):
         raise Obstacle("the chunks' cluster is not the current scheduler")
     if client.direct_to_workers is False:
         raise Obstacle("the client has direct_to_workers=False")
