@@ -7,6 +7,8 @@ from mgreduce._pipeline.cluster import local_cluster as local_cluster
 from mgreduce._pipeline.compute import compute as compute
 from mgreduce._pipeline.distribute import distribute as distribute
 from mgreduce._pipeline.lazy import lazy as lazy
+from mgreduce._statistics.by_group import coarsen as coarsen
+from mgreduce._statistics.by_group import stats_by as stats_by
 from mgreduce._statistics.by_name import explain as explain
 from mgreduce._statistics.by_name import stats as stats
 from mgreduce._statistics.functions import all as all
@@ -43,6 +45,8 @@ from mgreduce._statistics.functions import skew as skew
 from mgreduce._statistics.functions import std as std
 from mgreduce._statistics.functions import sum as sum
 from mgreduce._statistics.functions import var as var
+from mgreduce._statistics.histograms import bincount as bincount
+from mgreduce._statistics.histograms import histogram as histogram
 from mgreduce._statistics.sums import sum_fields as sum_fields
 from mgreduce._statistics.sums import sum_many as sum_many
 from mgreduce._statistics.sums import sum_packed as sum_packed

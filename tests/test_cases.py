@@ -38,6 +38,10 @@ def test_long_leading_axis(backend, name, rows, value, chunks, right):
     assert_right(getattr(mg, name)(array, axis=0), [right] * 2, value.dtype)
 
 
+def by(a, labels, name, **keywords):
+    return mg.stats_by(a, labels, name, **keywords)[name]
+
+
 CASES = {
     "float16 mean": (lambda A: mg.mean(A(np.full(400, 250, f2), 100)), 250, "f2"),
     "float16 var": (lambda A: mg.var(A(np.tile(f2([-20, 20]), 200), 100)), 400, "f2"),
@@ -121,6 +125,73 @@ CASES = {
     ),
     "large mean skew": (lambda A: mg.skew(A(f4(2**20) + f4([0, 0, 0, 4]), 3)), 2 / 3**0.5, "f4"),
     "large mean kurtosis": (lambda A: mg.kurtosis(A(1e9 + np.array([0, 1.0] * 3), 4)), -2, "f8"),
+    "groups: large mean": (
+        lambda A: by(A(1e9 + np.array([0, 1, 2, 5.0]), 3), np.array([0, 1, 0, 1]), "std"),
+        [1, 2],
+        "f8",
+    ),
+    "groups: all missing": (
+        lambda A: by(A(np.array([nan, 4, nan, 5]), 2), np.array([0, 1, 0, 1]), "nansum"),
+        [0, 9],
+        "f8",
+    ),
+    "groups: an empty one stays": (
+        lambda A: by(
+            A(np.array([2, 4, 9.0]), 2), np.array([1, 2, 25]), "mean", bins=[0, 10, 20, 30]
+        ),
+        [3, nan, 9],
+        "f8",
+    ),
+    "groups: labels out of range": (
+        lambda A: by(A(np.arange(1, 5), 2), A(np.array([0, -1, 7, 1]), 3), "sum", size=2),
+        [1, 4],
+        "i8",
+    ),
+    "groups: NaN among binned values": (
+        lambda A: by(A(np.array([1, 50, 3.0]), 2), np.array([0, nan, 0]), "mean", bins=[0, 1]),
+        [2],
+        "f8",
+    ),
+    "groups: along an axis": (
+        lambda A: by(A(np.arange(6).reshape(3, 2), 2), np.array([1, 0, 1]), "sum", axis=0),
+        [[2, 3], [4, 6]],
+        "i8",
+    ),
+    "groups: ties": (
+        lambda A: by(A(np.array([5, 7, 5, 7]), 1), np.array([0, 1, 0, 1]), "argmax", size=3),
+        [0, 1, -1],
+        "i8",
+    ),
+    "bins: a small one after a large one": (
+        lambda A: mg.histogram(A(np.array([0.5, 2]), 1), [0, 1, 3], weights=np.array([1e18, 3]))[0],
+        [1e18, 3],
+        "f8",
+    ),
+    "bins: the last edge is closed": (
+        lambda A: mg.histogram(A(np.array([0, 1, 2, 3.0]), 3), 3)[0],
+        [1, 1, 2],
+        "i8",
+    ),
+    "bins: range of small integers": (
+        lambda A: mg.histogram(A(np.int8([-120, -1, 5, 120]), 2), 3)[0],
+        [1, 2, 1],
+        "i8",
+    ),
+    "bins: values on edges": (
+        lambda A: mg.histogram(A(np.linspace(0, 1, 11), 4), 10, (0, 1))[0],
+        [1] * 9 + [2],
+        "i8",
+    ),
+    "windows across chunks": (
+        lambda A: mg.coarsen(A(np.arange(13.0), 4), {0: 3}, boundary="trim"),
+        [1, 4, 7, 10],
+        "f8",
+    ),
+    "a short last window": (
+        lambda A: mg.coarsen(A(np.arange(5.0), 2), {0: 3}, boundary="pad"),
+        [1, 3.5],
+        "f8",
+    ),
     "complex": (lambda A: mg.var(A(np.array([1j, -1j, 3j, -3j]), 2)), 5, "f8"),
 }
 
@@ -145,6 +216,13 @@ def test_filtered_chunks(backend, form, name, length, chunks, above, right):
         sizes = tuple((values > above).reshape(-1, chunks).sum(axis=1).tolist())
         array = without_sizes(form(backend, values[values > above], (sizes,)))
     assert_right(getattr(mg, name)(array), right, "f8")
+
+
+@pytest.mark.parametrize("form", [in_memory, lazy])
+def test_minlength_is_not_the_length(backend, form):
+    counts = mg.bincount(form(backend, np.array([0, 1, 1, 5]), 2), minlength=3)
+    assert np.isnan(counts.shape[0])
+    assert computed(counts).tolist() == [1, 2, 0, 0, 0, 1]
 
 
 def test_declared_dtype_lies(backend):

@@ -73,17 +73,20 @@ class ArgExtremum(_Ranked):
     def reduce(self, slab: Slab) -> Fields:
         values, valid, indices = slab.values, slab.valid, slab.indices
         assert indices is not None
-        if (indices[1:] < indices[:-1]).any():
+        if indices.ndim == 1 and (indices[1:] < indices[:-1]).any():
             order = indices.argsort()
             values, indices = values[order], indices[order]
             valid = None if valid is None else valid[order]
+        indices = np.broadcast_to(indices.reshape(len(values), -1), values.shape)
+        columns = np.arange(values.shape[1])
         zero = self.dtype.type(0)  # adding it turns -0 into +0
         if valid is None and self._numpy_is_quick:
             rows = values.argmax(axis=0) if self.largest else values.argmin(axis=0)
-            keys = self._keys(values[rows, np.arange(len(rows))] + zero)
-            return keys[0].astype(np.uint64), ~indices[rows].astype(np.uint64)
+            keys = self._keys(values[rows, columns] + zero)
+            return keys[0].astype(np.uint64), ~indices[rows, columns].astype(np.uint64)
         keys, winners = _highest(self._keys(values + zero), valid)
-        return *keys, ~indices[winners.argmax(axis=0)].astype(np.uint64) * winners.any(axis=0)
+        first = indices[winners.argmax(axis=0), columns]
+        return *keys, ~first.astype(np.uint64) * winners.any(axis=0)
 
     def value(self, state: Fields) -> np.ndarray:
         return (~state[-1]).view(np.int64)

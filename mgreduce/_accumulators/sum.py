@@ -98,6 +98,9 @@ class Count(Accumulator):
     def reduce(self, slab: Slab) -> Fields:
         return (count_valid(slab),)
 
+    def tally(self, slab: Slab, keys: np.ndarray, count: int) -> Fields:
+        return (np.bincount(keys if slab.valid is None else keys[slab.valid], minlength=count),)
+
     def merge(self, left: Fields, right: Fields) -> Fields:
         return (left[0] + right[0],)
 
@@ -122,6 +125,9 @@ class WideSum(Accumulator):
         if slab.memo is not None and slab.weights is None and self.wide.kind == "f":
             return (widened(slab)[1],)
         return (_summands(slab).sum(axis=0, dtype=self.wide),)
+
+    def tally(self, slab: Slab, keys: np.ndarray, count: int) -> Fields | None:
+        return (np.bincount(keys, _summands(slab), count),) if self.wide.kind == "f" else None
 
     def merge(self, left: Fields, right: Fields) -> Fields:
         return (left[0] + right[0],)

@@ -12,15 +12,18 @@ from math import prod
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
-from mgreduce._backends.evaluation import evaluate
+from mgreduce._backends.evaluation import States, evaluate, slabs_of_terms
+from mgreduce._backends.labelled import by_label
 from mgreduce._backends.slabs import SLAB_ELEMENTS, Slabs
-from mgreduce._core.dtypes import convert, widest, with_canonical_nan
+from mgreduce._core.dtypes import convert, with_canonical_nan
 from mgreduce._core.request import Piece, Request, Shape
-from mgreduce._core.twins import Fields, Finished, Slab
+from mgreduce._core.twins import Finished
+from mgreduce._core.unfolding import unfolded, unfoldings
 from mgreduce._core.unread import Box, Unread, box_shape
 
-States = list[Fields]  # for each term
+_Evaluated = Iterator[tuple[dict[int, np.ndarray], np.ndarray | None]]  # nodes, and indices
 
 # Less than this is not worth a thread's start.
 _THREAD_ELEMENTS = 2 * SLAB_ELEMENTS
@@ -28,25 +31,31 @@ _THREAD_ELEMENTS = 2 * SLAB_ELEMENTS
 _quiet = np.errstate(all="ignore")
 
 
-def fold(request: Request, pieces: Sequence[Piece], shape: Shape, threads: int = 1) -> np.ndarray:
-    """The partial of `pieces` for an output of `shape`."""
-    threads, places = _useful(threads, pieces), defaultdict(list)
-    for piece in pieces:
-        places[request.kept(piece.origin)].append(piece)
+def fold(
+    request: Request,
+    pieces: Sequence[Piece],
+    shape: Shape,
+    threads: int = 1,
+    met: np.ndarray | None = None,
+) -> np.ndarray:
+    """The partial of `pieces` for an output of `shape`. It marks in `met` the labels that occur."""
+    threads, places = _useful(threads, pieces), _by_place(request, pieces)
     # Threads that share a place get a partial each, so that the order of merging is fixed.
-    shares = min(-(-threads // len(places)), max(map(len, places.values())))
+    shares = min(-(-threads // len(places)), max(map(len, places)))
     partials = [np.zeros((*shape, request.state_words), np.uint64) for _ in range(shares)]
 
     @_quiet
     def add(job: tuple[np.ndarray, list[Piece]]) -> None:
-        records = _records(request, job[0])
         for piece in job[1]:
-            for box, order, states in _reduce_piece(request, piece):
-                target = records[box].transpose(order)
-                before = [tuple(f.reshape(-1) for f in term) for term in _unpack(target)]
-                _pack(target, _merge(request, before, states))
+            if request.labels:
+                _add_by_label(request, piece, job[0], met)
+            elif request.groups:
+                for view in _unfolded(request, piece, may_overlap=True):
+                    _add(unfolded(request), view, job[0])
+            else:
+                _add(request, piece, job[0])
 
-    jobs = [(partials[i], own[i::shares]) for own in places.values() for i in range(shares)]
+    jobs = [(partials[i], own[i::shares]) for own in places for i in range(shares)]
     _for_each(add, jobs, threads)
     return partials[0] if shares == 1 else merge(request, partials)
 
@@ -55,21 +64,82 @@ def reduce(
     request: Request, pieces: Sequence[Piece], shape: Shape, threads: int = 1
 ) -> list[np.ndarray]:
     """The outputs for pieces that hold whole slices between them."""
-    if len({request.kept(piece.origin) for piece in pieces}) < len(pieces):
+    if request.unfolds and not any(isinstance(a, Unread) for own in pieces for a in own.arrays):
+        views = [view for piece in pieces for view in _unfolded(request, piece)]
+        return _reduce_views(unfolded(request), views, shape, threads)
+    if request.groups or len(_by_place(request, pieces)) < len(pieces):
         return finalize(request, [fold(request, pieces, shape, threads)])
     first = pieces[0].arrays[0]
     fortran = isinstance(first, np.ndarray) and first.flags.fnc
     results = [np.empty(shape, o.dtype, "F" if fortran else "C") for o in request.outputs]
-
-    @_quiet
-    def write(piece: Piece) -> None:
-        for box, axes, states in _reduce_piece(request, piece):
-            for result, values in zip(results, _finalize(request, states), strict=True):
-                target = result[box].transpose(axes)
-                target[...] = values.reshape(target.shape)
-
-    _for_each(write, pieces, _useful(threads, pieces))
+    _for_each(lambda piece: _write(request, results, piece), pieces, _useful(threads, pieces))
     return results
+
+
+@_quiet
+def _reduce_views(
+    request: Request, views: Sequence[Piece], shape: Shape, threads: int
+) -> list[np.ndarray]:
+    """With a partial for one place at a time, and only where several views feed it."""
+    results = [np.empty(shape, output.dtype) for output in request.outputs]
+    places, rank = _by_place(request, views), len(shape)
+    if sum(prod(own[0].arrays[0].shape[:rank]) for own in places) < prod(shape):
+        nothing = _finalize(request, _unpack(np.zeros(1, request.state)))
+        for result, [value] in zip(results, nothing, strict=True):
+            result[...] = value
+
+    def write(own: list[Piece]) -> None:
+        if len(own) == 1:
+            return _write(request, results, own[0])
+        corner, extents = own[0].origin[:rank], own[0].arrays[0].shape[:rank]
+        moved = [Piece(arrays, (0,) * rank + origin[rank:]) for arrays, origin in own]
+        box = tuple([slice(at, at + n) for at, n in zip(corner, extents, strict=True)])
+        for result, values in zip(results, reduce(request, moved, extents), strict=True):
+            result[box] = values
+
+    _for_each(write, places, _useful(threads, views))
+    return results
+
+
+def _by_place(request: Request, pieces: Sequence[Piece]) -> list[list[Piece]]:
+    places = defaultdict(list)
+    for piece in pieces:
+        places[request.kept(piece.origin)].append(piece)
+    return list(places.values())
+
+
+@_quiet
+def _write(request: Request, results: Sequence[np.ndarray], piece: Piece) -> None:
+    for box, axes, states in _reduce_piece(request, piece):
+        for result, values in zip(results, _finalize(request, states), strict=True):
+            target = result[box].transpose(axes)
+            target[...] = values.reshape(target.shape)
+
+
+def _add(request: Request, piece: Piece, total: np.ndarray) -> None:
+    for box, order, states in _reduce_piece(request, piece):
+        _merge_into(request, _records(request, total)[box].transpose(order), states)
+
+
+def _add_by_label(
+    request: Request, piece: Piece, total: np.ndarray, met: np.ndarray | None
+) -> None:
+    by_group = np.moveaxis(total, request.group_axis, 0)
+    for box, order, evaluated in _evaluate_piece(request, piece):
+        target = by_group[(slice(None), *box)].transpose(0, *[1 + axis for axis in order], -1)
+        for nodes, indices in evaluated:
+            for groups, columns, states in by_label(request, nodes, indices):
+                within = () if columns is None else np.unravel_index(columns, target.shape[1:-1])
+                words = np.ascontiguousarray(target[(groups, *within)])
+                _merge_into(request, _records(request, words), states)
+                target[(groups, *within)] = words
+                if met is not None:
+                    met[groups] = True
+
+
+def _merge_into(request: Request, records: np.ndarray, states: States) -> None:
+    before = [tuple(field.reshape(-1) for field in term) for term in _unpack(records)]
+    _pack(records, _merge(request, before, states))
 
 
 def _useful(threads: int, pieces: Sequence[Piece]) -> int:
@@ -125,7 +195,22 @@ def finalize(request: Request, partials: Sequence[np.ndarray]) -> list[np.ndarra
 
 def _reduce_piece(request: Request, piece: Piece) -> Iterator[tuple[tuple, list[int], States]]:
     """Flat states for each box of the output, with the box and the order of its axes."""
-    whole = [array.read() if isinstance(array, Unread) else array for array in piece.arrays]
+    for box, order, evaluated in _evaluate_piece(request, piece):
+        states = None
+        for nodes, indices in evaluated:
+            slabs = zip(request.terms, slabs_of_terms(request, nodes, indices), strict=True)
+            added = [term.accumulator.reduce(slab) for term, slab in slabs]
+            states = added if states is None else _merge(request, states, added)
+        if states is None:
+            states = _unpack(np.zeros(prod(box_shape(box[:-1])), request.state))
+        yield box, order, states
+
+
+def _evaluate_piece(
+    request: Request, piece: Piece
+) -> Iterator[tuple[tuple, list[int], _Evaluated]]:
+    """The slabs of each box of the kept axes, with the box and the order of its axes."""
+    whole = _read(piece)
     arrays: list[Any] = [
         np.broadcast_to(_field(whole[array], dtype, offset), whole[0].shape)
         for array, offset, dtype in request.locate([array.dtype for array in whole])
@@ -134,21 +219,34 @@ def _reduce_piece(request: Request, piece: Piece) -> Iterator[tuple[tuple, list[
     arrays = [array.transpose(slabs.order) for array in arrays]
     order = [request.kept_axes.index(axis) for axis in slabs.kept]
 
-    for kept in slabs.kept_boxes():
-        states = None
+    def evaluated(kept: Box) -> _Evaluated:
         for reduced in slabs.reduced_boxes():
             boxes = [array[(*reduced, *kept, ...)] for array in arrays]
             indices = _indices(request, piece.origin, slabs.reduced, reduced)
-            added = _reduce_slab(request, evaluate(request, boxes, len(reduced)), indices)
-            states = added if states is None else _merge(request, states, added)
-        if states is None:
-            size = prod(box_shape(kept))
-            states = _unpack(np.zeros(size, request.state))
+            yield evaluate(request, boxes, len(reduced)), indices
+
+    for kept in slabs.kept_boxes():
         box = [
             slice(piece.origin[axis] + cut.start, piece.origin[axis] + cut.stop)
             for axis, cut in sorted(zip(slabs.kept, kept, strict=True))
         ]
-        yield (*box, ...), order, states
+        yield (*box, ...), order, evaluated(kept)
+
+
+def _read(piece: Piece) -> list[np.ndarray]:
+    return [array.read() if isinstance(array, Unread) else array for array in piece.arrays]
+
+
+def _unfolded(request: Request, piece: Piece, may_overlap: bool = False) -> Iterator[Piece]:
+    whole = _read(piece)
+    for unfolding in unfoldings(request, whole[0].shape, piece.origin, may_overlap):
+        views = []
+        for array in whole:
+            starts = zip(unfolding.skipped, array.shape, strict=True)
+            rest = array[tuple([slice(0 if n == 1 else at, None) for at, n in starts])]
+            strides = unfolding.of(array.shape, array.strides)[1]
+            views.append(as_strided(rest, unfolding.shape, strides, writeable=False))
+        yield Piece(tuple(views), unfolding.origin)
 
 
 def _field(array: np.ndarray, dtype: np.dtype, offset: int) -> np.ndarray:
@@ -163,19 +261,6 @@ def _indices(request: Request, origin: Shape, axes: Sequence[int], box: Box) -> 
         steps = np.arange(cut.start, cut.stop) * request.index_strides[axis]
         indices = np.add.outer(indices, steps).ravel()
     return indices
-
-
-def _reduce_slab(
-    request: Request, nodes: dict[int, np.ndarray], indices: np.ndarray | None
-) -> States:
-    values: Any = {None: None, **nodes}
-    memo: Any = {} if any(term.accumulator.leaves_memo for term in request.terms) else None
-    states = []
-    for accumulator, source, partner, valid, weight in request.terms:
-        weights = None if weight is None else convert(values[weight], widest(values[weight].dtype))
-        slab = Slab(values[source], values[valid], indices, weights, memo, values[partner])
-        states.append(accumulator.reduce(slab))
-    return states
 
 
 def _merge(request: Request, left: States, right: States) -> States:

@@ -33,7 +33,7 @@ def reduce_whole(request: Request, arrays: Sequence[Array], device: Device) -> l
     first = arrays[0]
     if device == "cpu" or not runtime.is_device_array(first) or splitting.stages_of(request):
         whole = Piece(tuple(arrays), (0,) * first.ndim)
-        return PreparedFold(request, [whole], request.kept(first.shape), device).results()
+        return PreparedFold(request, [whole], request.output_shape(first.shape), device).results()
     gpu = runtime.gpu_of(first)
     with gpu.current():
         if len(arrays) > 1:
@@ -52,7 +52,7 @@ class PreparedFold:
         device: Device,
         threads: int = 1,
     ) -> None:
-        self._request, self._shape, self._threads = request, shape, threads
+        self._request, self.shape, self._threads = request, shape, threads
         self._pieces = _by_processor(pieces, device)
         self._launches: dict[runtime.Gpu, cuda.Launches | splitting.Launches] = {}
         # A launch knows only addresses, so one that reads a copy must keep it.
@@ -72,26 +72,28 @@ class PreparedFold:
         self._pieces = {processor: [] for processor in self._pieces}
         return True
 
-    def partial(self) -> Array:
-        return merge(self._request, self._partials())
+    def partial(self, met: np.ndarray | None = None) -> Array:
+        """If the CPU does all the work, it marks in `met` the labels that occur."""
+        return merge(self._request, self._partials(met if len(self._pieces) == 1 else None))
 
     def results(self) -> list[Array]:
         """The outputs, for pieces that hold whole slices between them."""
         [((gpu, staged), pieces), *others] = self._pieces.items()
-        if others or staged or (gpu and prod(self._shape) == 1):
+        if others or staged or (gpu and prod(self.shape) == 1):
             return finalize(self._request, self._partials())
         if gpu is None:
             return cpu.reduce(
-                self._request, joined(self._request, pieces), self._shape, self._threads
+                self._request, joined(self._request, pieces), self.shape, self._threads
             )
         with gpu.current():
             return self._launches[gpu].results()
 
-    def _partials(self) -> list[Array]:
-        request, shape, partials = self._request, self._shape, []
+    def _partials(self, met: np.ndarray | None = None) -> list[Array]:
+        request, shape, partials = self._request, self.shape, []
         for (gpu, staged), pieces in self._pieces.items():
             if gpu is None:
-                partials.append(cpu.fold(request, joined(request, pieces), shape, self._threads))
+                pieces = list(joined(request, pieces))
+                partials.append(cpu.fold(request, pieces, shape, self._threads, met))
                 continue
             with gpu.current():
                 if staged:
@@ -112,21 +114,24 @@ class PieceByPiece:
     def __init__(
         self, request: Request, pieces: Sequence[Callable[[], Piece]], shape: Shape, device: Device
     ) -> None:
-        self._request, self._pieces, self._shape, self._device = request, pieces, shape, device
+        self._request, self._pieces, self.shape, self._device = request, pieces, shape, device
 
     def let_go(self) -> bool:
         return False
 
-    def partial(self) -> Array:
+    def partial(self, met: np.ndarray | None = None) -> Array:
         request = self._request
         total: list[Array] = []
         for make in self._pieces:
-            added = PreparedFold(request, [make()], self._shape, self._device).partial()
+            added = PreparedFold(request, [make()], self.shape, self._device).partial()
             total = [merge(request, [*total, added])]
         return total[0]
 
     def results(self) -> list[Array]:
         return finalize(self._request, [self.partial()])
+
+
+Prepared = PreparedFold | PieceByPiece
 
 
 def merge(request: Request, partials: Sequence[Array]) -> Array:

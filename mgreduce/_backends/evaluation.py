@@ -3,16 +3,20 @@
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import count
+from typing import Any
 
 import numpy as np
 
 from mgreduce._backends.slabs import as_slab
-from mgreduce._core.dtypes import convert
+from mgreduce._core.dtypes import convert, widest
 from mgreduce._core.expression import Node
 from mgreduce._core.operations import OPERATIONS, UFUNCS
 from mgreduce._core.request import Request
 from mgreduce._core.scratch import scratch_like
+from mgreduce._core.twins import Fields, Slab
 from mgreduce._core.views import compact
+
+States = list[Fields]  # for each term
 
 # Their results may be views of an input, which therefore has to last.
 _VIEWS = ("real", "imag", "cast")
@@ -54,6 +58,25 @@ def evaluate(request: Request, boxes: Sequence[np.ndarray], reduced: int) -> dic
             slabs.pop(each, None)
             small.pop(each, None)
     return {number: slab(number) for number in request.roots}
+
+
+def slabs_of_terms(
+    request: Request,
+    nodes: dict[int, np.ndarray],
+    indices: np.ndarray | None,
+    present: np.ndarray | None = None,
+) -> list[Slab]:
+    """What each term adds. Only elements count where `present` is true."""
+    values: Any = {None: None, **nodes}
+    valid: Any = {term.valid: values[term.valid] for term in request.terms}
+    if present is not None:
+        valid = {node: present if own is None else own & present for node, own in valid.items()}
+    memo: Any = {} if any(term.accumulator.leaves_memo for term in request.terms) else None
+    slabs = []
+    for _, source, partner, filtered, weight, _ in request.terms:
+        weights = None if weight is None else convert(values[weight], widest(values[weight].dtype))
+        slabs.append(Slab(values[source], valid[filtered], indices, weights, memo, values[partner]))
+    return slabs
 
 
 def _applied(node: Node, inputs: Sequence[np.ndarray], out: np.ndarray | None) -> np.ndarray:

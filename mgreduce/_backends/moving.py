@@ -27,6 +27,11 @@ def gpu_number(array: Array = None) -> int:
     return (runtime.gpu_of(array) if is_on_gpu(array) else runtime.current_gpu()).number
 
 
+def gpu_memory(array: Array) -> int:
+    """Of the GPU that holds `array`."""
+    return runtime.gpu_of(array).memory
+
+
 def using_gpu(number: int) -> AbstractContextManager[Any]:
     return runtime.on_gpu(number)
 
@@ -112,12 +117,36 @@ def stack_last(arrays: Sequence[Array]) -> Array:
         return gpu.stack_last(arrays)
 
 
-def take_last(array: Array, indices: np.ndarray) -> Array:
-    if not runtime.is_device_array(array):
-        return array[..., indices]
-    gpu = runtime.gpu_of(array)
-    with gpu.current():
-        return gpu.take_last(array, indices)
+def take(array: Array, indices: np.ndarray, axis: int = -1) -> Array:
+    if not is_on_gpu(array):
+        return array.take(indices, axis)
+    with (gpu := runtime.gpu_of(array)).current():
+        return gpu.take(array, indices, axis)
+
+
+def put(array: Array, indices: np.ndarray, axis: int, values: Array) -> None:
+    """The reverse of `take`, wherever the values lie."""
+    if not is_on_gpu(array):
+        array[(slice(None),) * axis + (indices,)] = to_host(values)
+        return
+    with (gpu := runtime.gpu_of(array)).current():
+        gpu.put(array, indices, axis, to_gpu(values, gpu))
+
+
+def any_along(array: Array, axis: int) -> np.ndarray:
+    """For each index of an axis, whether anything there is not zero."""
+    others = tuple(other for other in range(array.ndim) if other != axis)
+    if not is_on_gpu(array):
+        return array.any(others)
+    with (gpu := runtime.gpu_of(array)).current():
+        return gpu.download(gpu.any(array, others))
+
+
+def zeros_beside(model: Array, shape: Shape) -> Array:
+    if not is_on_gpu(model):
+        return np.zeros(shape, model.dtype)
+    with (gpu := runtime.gpu_of(model)).current():
+        return gpu.zeros(shape, model.dtype)
 
 
 def field_view(records: Array, declared: np.dtype, name: str) -> Array:

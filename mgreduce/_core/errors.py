@@ -8,6 +8,10 @@ class GpuUnavailableError(RuntimeError):
     """A GPU was asked for, and CuPy, the driver or the device is missing."""
 
 
+class TooManyGroupsError(MemoryError, ValueError):
+    """Their states can't fit in memory. NumPy raises either of the two for such a size."""
+
+
 def report(category: type[Exception], message: str) -> None:
     """Raises an error, or gives a warning that points at the line which called mgreduce."""
     if not issubclass(category, Warning):

@@ -43,4 +43,62 @@ __device__ inline unsigned long long* shared_words() {
   return words;
 }
 
+// The compiler can then use the instructions for global memory, and not the generic ones.
+template <class T>
+__device__ inline T* global_address(long long address) {
+  return static_cast<T*>(__cvta_global_to_generic(address));
+}
+
+// Gives the value before.
+template <class T>
+__device__ inline T atomic_add(T* address, T amount) {
+  return atomicAdd(address, amount);
+}
+
+template <class T>
+__device__ inline void atomic_max(T* address, T value) {
+  atomicMax(address, value);
+}
+
+// Writes `key` if the word is 0, and gives what it then holds.
+__device__ inline unsigned long long claim(unsigned long long* address, unsigned long long key) {
+  const unsigned long long before = atomicCAS(address, 0ull, key);
+  return before ? before : key;
+}
+
+// For words that other threads write too.
+__device__ inline unsigned long long load_fresh(const unsigned long long* address) {
+  return *static_cast<const volatile unsigned long long*>(address);
+}
+
+__device__ inline void store_fresh(unsigned long long* address, unsigned long long word) {
+  *static_cast<volatile unsigned long long*>(address) = word;
+}
+
+template <bool InShared>
+__device__ inline bool try_lock(unsigned* lock) {
+  unsigned before;
+  if constexpr (InShared) {
+    asm volatile("atom.acquire.cta.shared.exch.b32 %0, [%1], 1;"
+                 : "=r"(before)
+                 : "r"(unsigned(__cvta_generic_to_shared(lock)))
+                 : "memory");
+  } else {
+    asm volatile("atom.acquire.gpu.exch.b32 %0, [%1], 1;" : "=r"(before) : "l"(lock) : "memory");
+  }
+  return before == 0;
+}
+
+template <bool InShared>
+__device__ inline void unlock(unsigned* lock) {
+  if constexpr (InShared) {
+    asm volatile("{ .reg .b32 before; atom.release.cta.shared.exch.b32 before, [%0], 0; }"
+                 :
+                 : "r"(unsigned(__cvta_generic_to_shared(lock)))
+                 : "memory");
+  } else {
+    asm volatile("st.release.gpu.b32 [%0], 0;" : : "l"(lock) : "memory");
+  }
+}
+
 }  // namespace mgreduce

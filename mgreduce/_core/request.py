@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from mgreduce._core.dtypes import field_offset
 from mgreduce._core.expression import Node
+from mgreduce._core.groups import UNKNOWN, GroupAxis, Labels
 from mgreduce._core.twins import Accumulator, Formula
 
 Array = Any  # of NumPy or CuPy
@@ -26,6 +27,7 @@ class Term(NamedTuple):
     partner: int | None = None  # the second value of a pair
     valid: int | None = None  # only elements count where this is true
     weight: int | None = None
+    label: int | None = None  # for `Labels`. All of a request's terms have the same
 
     @property
     def nodes(self) -> list[int]:
@@ -89,6 +91,7 @@ class Request:
     results: tuple[Result, ...] = ()  # by default, each output
     alarms: tuple[Alarm, ...] = ()
     reproducible: bool = False
+    groups: tuple[GroupAxis, ...] = ()  # one of labels or runs, or any number of windows
 
     def __post_init__(self) -> None:
         if not self.parts:
@@ -118,6 +121,39 @@ class Request:
         return tuple(axis for axis in range(self.ndim) if axis not in self.axes)
 
     @cached_property
+    def output_axes(self) -> tuple[int | GroupAxis, ...]:
+        """The kept axes, with the groups' among them."""
+        by_place = {own.replaces: own for own in self.groups}
+        places = [a for a in range(self.ndim) if a not in self.dropped_axes]
+        return (*[by_place.get(a, a) for a in places], *filter(None, [by_place.get(None)]))
+
+    @cached_property
+    def dropped_axes(self) -> tuple[int, ...]:
+        """Those that `keepdims` puts back."""
+        replaced = [own.replaces for own in self.groups]
+        return tuple([axis for axis in self.axes if axis not in replaced])
+
+    @cached_property
+    def labels(self) -> Labels | None:
+        return next((own for own in self.groups if isinstance(own, Labels)), None)
+
+    @property
+    def unfolds(self) -> bool:
+        """Whether its groups are runs or windows."""
+        return bool(self.groups) and self.labels is None
+
+    @property
+    def group_axis(self) -> int:
+        """The first of the output's axes that isn't a kept one."""
+        return self.output_axes.index(self.groups[0])
+
+    @cached_property
+    def for_partials(self) -> Request:
+        """Less the tables of runs and edges, which only a fold needs."""
+        bare = tuple([Labels(own.replaces, UNKNOWN) for own in self.groups])
+        return replace(self, groups=bare) if bare else self
+
+    @cached_property
     def state(self) -> np.dtype:
         return np.dtype([("", term.accumulator.state) for term in self.terms])
 
@@ -135,6 +171,9 @@ class Request:
 
     def kept(self, per_axis: Any) -> tuple[Any, ...]:
         return tuple([per_axis[axis] for axis in self.kept_axes])
+
+    def output_shape(self, shape: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple([shape[a] if isinstance(a, int) else a.size for a in self.output_axes])
 
     def first_index(self, origin: Shape) -> int:
         if self.index_strides is None:

@@ -15,7 +15,7 @@ class Slab(NamedTuple):
 
     values: np.ndarray
     valid: np.ndarray | None = None
-    indices: np.ndarray | None = None  # one for each row
+    indices: np.ndarray | None = None  # for each row or each value, and then rising down a column
     weights: np.ndarray | None = None  # float64 or complex128
     memo: dict[str, Any] | None = None  # lets the accumulators of one slab share their work
     partners: np.ndarray | None = None  # the second values of pairs
@@ -39,6 +39,10 @@ class Accumulator(ABC):
 
     @abstractmethod
     def reduce(self, slab: Slab) -> Fields: ...
+
+    def tally(self, slab: Slab, keys: np.ndarray, count: int) -> Fields | None:
+        """The state for each key below `count`, if NumPy can make it without sorting the keys."""
+        return None
 
     @abstractmethod
     def merge(self, left: Fields, right: Fields) -> Fields: ...

@@ -6,6 +6,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import dask
@@ -16,7 +17,7 @@ from mgreduce._pipeline.batching import in_batches
 from mgreduce._pipeline.direct.plan import Obstacle, client_of
 from mgreduce._pipeline.direct.run import Gathering, run_directly
 from mgreduce._pipeline.sharing import sharing_launches
-from mgreduce._pipeline.shortcuts import Shortcut, direct_shortcut_to, shortcut_to
+from mgreduce._pipeline.shortcuts import Shortcut, direct_shortcut_to, is_marked, pending_of
 
 _log = logging.getLogger("mgreduce")
 # Any other keyword says something about the scheduler, and so asks for it.
@@ -38,7 +39,7 @@ def compute(*things: Any, **kwargs: Any) -> tuple[Any, ...]:
     # Dask's own traversal takes a seventh of a call, so plain containers of results skip it.
     items: list[Any] = []
     _mapped(things, items.append)
-    if traverse and all(map(shortcut_to, items)):
+    if traverse and all(map(is_marked, items)):
         values = iter(compute_each(items, kwargs))
         return _mapped(things, lambda _: next(values))
     collections, repack = unpack_collections(*things, traverse=traverse)
@@ -55,6 +56,8 @@ def _mapped(thing: Any, function: Callable[[Any], Any]) -> Any:
 
 def compute_each(things: list[Any], kwargs: dict[str, Any]) -> list[Any]:
     asks_for_scheduler = any(v is not None for k, v in kwargs.items() if k not in _HARMLESS)
+    while later := _after_a_pass(_arrays_in(things), kwargs):
+        things = [_with_values(each, later) for each in things]
     if shared := sharing_launches(_arrays_in(things)):
         things = [_with_values(each, shared) for each in things]
     values = {} if asks_for_scheduler else _compute_directly(_arrays_in(things))
@@ -70,6 +73,19 @@ def compute_each(things: list[Any], kwargs: dict[str, Any]) -> list[Any]:
         for number, value in zip(left, computed, strict=True):
             done[number] = value
     return done
+
+
+def _after_a_pass(arrays: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """By name, what is left to compute of those that wait for an earlier pass."""
+    waiting = {array.name: own for array in arrays if (own := pending_of(array))}
+    jobs = {id(own.passes): own.passes for own in waiting.values()}
+    if not jobs:
+        return {}
+    values = iter(compute_each([*concat(job.survey for job in jobs.values())], kwargs))
+    results = {
+        key: job.conclude(job.decide(*islice(values, len(job.survey)))) for key, job in jobs.items()
+    }
+    return {name: own.result(results[id(own.passes)]) for name, own in waiting.items()}
 
 
 def _compute_directly(arrays: list[Any]) -> dict[str, Any]:
@@ -121,9 +137,9 @@ def _arrays_in(things: list[Any]) -> list[Any]:
 
 def _with_values(thing: Any, values: dict[str, Any]) -> Any:
     if _variables(thing) is None:
-        return values.get(thing.name, thing) if shortcut_to(thing) else thing
+        return values.get(thing.name, thing) if is_marked(thing) else thing
     thing = thing.copy(deep=False)
     for variable in _variables(thing) or ():
-        if shortcut_to(variable.data) and variable.data.name in values:
+        if is_marked(variable.data) and variable.data.name in values:
             variable.data = values[variable.data.name]
     return thing

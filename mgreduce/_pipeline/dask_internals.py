@@ -213,6 +213,39 @@ def makers_of(arrays: Sequence[Chunked]) -> tuple[list[list[Task]], dict[Any, Da
     return None if any(isinstance(own, Task | DataNode) for own in others) else (makers, shared)
 
 
+def made_again(arrays: Sequence[Chunked], after: Chunked) -> list[Chunked]:
+    """The same arrays under other names, from tasks that start once `after`'s one chunk is made."""
+    if not arrays:
+        return []
+    graph, seed = graph_over(arrays, "again", MaterializedLayer({})), after.name
+    keys: list[Any] = [
+        key for array in arrays for key in product([array.name], *map(range, array.numblocks))
+    ]
+
+    def cloned() -> dict[Any, Any]:
+        tasks = convert_legacy_graph(dict(da.Array.__dask_optimize__(graph, keys)))
+        renamed: Any = {
+            key: clone_key(key, seed)
+            for key, own in tasks.items()
+            if isinstance(own, Task) or (isinstance(own, Alias) and own.target != key)
+        }
+        layer = {key: own for key, own in tasks.items() if key not in renamed}
+        for key, new in renamed.items():
+            inputs = {name: renamed[name] for name in tasks[key].dependencies if name in renamed}
+            layer[new] = tasks[key].substitute(inputs, new)
+            if not inputs:
+                layer[new] = Task(new, bound_chunks.bind, layer[new], TaskRef((seed,)))
+        for key in set(keys).difference(renamed):
+            layer[clone_key(key, seed)] = Alias(clone_key(key, seed), key)
+        return layer
+
+    names = [clone_key(array.name, seed) for array in arrays]
+    whole = with_layer(after.graph, names[0], DeferredLayer(cloned), after.name)
+    return [
+        array._replace(graph=whole, name=name) for array, name in zip(arrays, names, strict=True)
+    ]
+
+
 def restricted(array: da.Array, workers: Mapping[Any, list[str]]) -> tuple[da.Array, list[Any]]:
     """The array, optimized, with each chunk bound to its workers. Then all the keys so bound."""
     tasks = dict(array.__dask_optimize__(array.dask, list(workers)))

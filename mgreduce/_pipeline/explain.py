@@ -11,9 +11,10 @@ from mgreduce._backends.cuda.describe import describe_launch, describe_whole
 from mgreduce._backends.cuda.splitting import stages_of
 from mgreduce._backends.moving import is_on_gpu
 from mgreduce._backends.slabs import SLAB_ELEMENTS
+from mgreduce._core.groups import UNKNOWN
 from mgreduce._core.request import Request, Shape
 from mgreduce._core.views import broadcasting, compact, compact_shape
-from mgreduce._pipeline import tasks, workers
+from mgreduce._pipeline import workers
 from mgreduce._pipeline.arrays import with_masks
 from mgreduce._pipeline.batching import batched
 from mgreduce._pipeline.direct.plan import Obstacle, traffic
@@ -140,7 +141,7 @@ def _explain_lazy(reduction: Reduction) -> dict[str, str]:
         return lines | _ON_CPU
     arrays, output = [(a.shape, a.array.dtype) for a in reduction.inputs], graph.schedule.outputs[0]
     group = output.groups[0]
-    if (group.extents == tasks.UNKNOWN).any():
+    if (group.extents == UNKNOWN).any():
         kernel = size = "chosen once the chunks' sizes are known"
     else:
         rows = slice(None if resident else 1)
@@ -190,9 +191,7 @@ def _sent(reduction: Reduction, schedule: Schedule) -> str:
         if holders is not None and NOWHERE not in holders:
             senders = len({holders[tuple(group.indices[0])] for group in output.groups})
         if senders > 1:
-            states += (
-                np.nan if tasks.UNKNOWN in output.shape else (senders - 1) * prod(output.shape)
-            )
+            states += np.nan if UNKNOWN in output.shape else (senders - 1) * prod(output.shape)
     result_bytes = prod(request.kept(array.shape)) * sum(
         request.outputs[n].dtype.itemsize for own in request.results for n in own.outputs
     )

@@ -9,15 +9,25 @@ import numpy as np
 
 from mgreduce._core.fusion import fused
 from mgreduce._core.request import Request
-from mgreduce._core.trees import Leaf, Tree, flatten
+from mgreduce._core.trees import Leaf, Script, Tree, flatten
 from mgreduce._core.unread import Streamable
-from mgreduce._core.views import broadcasting, compact_shape
-from mgreduce._pipeline.dask_internals import Chunked
+from mgreduce._core.views import View, broadcasting, compact_shape
+from mgreduce._pipeline.cohorts import cohorts_of, parted
+from mgreduce._pipeline.dask_internals import Chunked, made_again
 from mgreduce._pipeline.dask_layers import Reader
 from mgreduce._pipeline.devices import DeviceChoice
 from mgreduce._pipeline.presentation import Presentation
 from mgreduce._pipeline.reduction import Reduction
-from mgreduce._pipeline.sources import Cut, InFile, Input, Resident, Source, Uncomputed, source_of
+from mgreduce._pipeline.sources import (
+    Absent,
+    Cut,
+    InFile,
+    Input,
+    Resident,
+    Source,
+    Uncomputed,
+    source_of,
+)
 from mgreduce._pipeline.tasks import Unfused
 
 # Reading and compiling more would take longer than the temporaries that it saves.
@@ -30,8 +40,28 @@ def reduction_of(
     presentation: Presentation,
     device: DeviceChoice,
     split_every: int | None,
+    awaited: Chunked | None = None,
 ) -> Reduction:
-    settings, first = (presentation, device, split_every), called[0]
+    whole, unfused = called[0], None
+    inputs, script = _inputs(request, called)
+    if script:
+        request, unfused = fused(request, script), Unfused(script, request)
+    cohorts = cohorts_of(request, whole.chunks, whole.dtype.itemsize) if request.groups else ()
+    first = whole._replace(chunks=parted(whole.chunks, cohorts)) if cohorts else whole
+    if any(own.axis is not None and own.parts != whole.chunks[own.axis] for own in cohorts):
+        inputs = [
+            each._replace(cut=each.cut or _cut(each.array, broadcasting(each.shape, first.shape)))
+            for each in inputs
+        ]
+    if script or inputs[0].cut:
+        inputs = _read_once(inputs, first)
+    settings = presentation, device, split_every, first, cohorts
+    reduction = Reduction(request, tuple(inputs), called, unfused, *settings)
+    return _after(reduction, awaited) if awaited else reduction
+
+
+def _inputs(request: Request, called: tuple[Chunked, ...]) -> tuple[list[Input], Script | None]:
+    first = called[0]
     source = cache(lambda tree: source_of(tree.holder.array))
     reader = Reader(request.reproducible, source)
     is_sized = prod(first.shape) > 0  # and so not NaN
@@ -41,7 +71,7 @@ def reduction_of(
             Input(array, source(tree), array.shape, stop=tree.holder.stop)
             for array, tree in zip(called, trees, strict=True)
         ]
-        return Reduction(request, tuple(inputs), called, None, *settings)
+        return inputs, None
 
     def rank(leaf: Leaf) -> tuple[bool, ...]:
         whole, own = compact_shape(leaf.view, first.shape) == first.shape, source(leaf.tree)
@@ -49,9 +79,18 @@ def reduction_of(
         return whole, on_gpu, isinstance(own, Resident), isinstance(own, InFile)
 
     script, leaves = flatten(trees, rank, _is_too_far)
-    inputs = [_input(leaf, source(leaf.tree), first, leaf is leaves[0]) for leaf in leaves]
-    unfused = Unfused(script, request)
-    return Reduction(fused(request, script), _read_once(inputs, first), called, unfused, *settings)
+    return [_input(leaf, source(leaf.tree), first, leaf is leaves[0]) for leaf in leaves], script
+
+
+def _after(reduction: Reduction, awaited: Chunked) -> Reduction:
+    """A later pass makes its lazy chunks again. Sharing the first's would hold them all."""
+    again = [each for each in reduction.from_dask if isinstance(each.source, Absent)]
+    made = dict(zip(map(id, again), made_again([a.array for a in again], awaited), strict=True))
+    inputs = [
+        each._replace(array=made[id(each)], source=Uncomputed()) if id(each) in made else each
+        for each in reduction.inputs
+    ]
+    return reduction._replace(inputs=tuple(inputs), awaited=awaited)
 
 
 def _is_too_far(tree: Tree, followed: int) -> bool:
@@ -67,11 +106,14 @@ def _input(leaf: Leaf, source: Source, first: Chunked, leads: bool) -> Input:
         for own, whole in zip(array.chunks, first.chunks, strict=True)
     ):
         return Input(array, source, shape, stop=stop)
-    edges = tuple([np.cumsum((0, *axis)) for axis in array.chunks])
-    return Input(array, source, shape, Cut(leaf.view, edges), stop)
+    return Input(array, source, shape, _cut(array, leaf.view), stop)
 
 
-def _read_once(inputs: Sequence[Input], first: Chunked) -> tuple[Input, ...]:
+def _cut(array: Chunked, view: View) -> Cut:
+    return Cut(view, tuple([np.cumsum((0, *axis)) for axis in array.chunks]))
+
+
+def _read_once(inputs: Sequence[Input], first: Chunked) -> list[Input]:
     """Where folds would read or decode a part of a file twice, Dask reads each chunk for them."""
     views = Counter(each.array.name for each in inputs)
 
@@ -83,9 +125,9 @@ def _read_once(inputs: Sequence[Input], first: Chunked) -> tuple[Input, ...]:
         numbers = np.arange(each.array.npartitions).reshape(each.array.numblocks)
         return len(np.unique(each.spread(numbers, first.chunks))) < first.npartitions
 
-    return tuple(
+    return [
         each._replace(source=Uncomputed(), stop="several folds share each of its chunks")
         if is_read_twice(each) or (isinstance(each.source, InFile) and views[each.array.name] > 1)
         else each
         for each in inputs
-    )
+    ]

@@ -36,7 +36,8 @@ from mgreduce._pipeline.sources import Input, MadeInFolds, Resident, Uncomputed,
 
 def marked_results(reduction: Reduction) -> list[da.Array]:
     results = Graph(reduction).results()
-    if not dask.get_annotations():  # which only this graph would honour
+    # Only this graph would honour annotations, or wait for an earlier pass.
+    if not (dask.get_annotations() or reduction.awaited):
         for number, result in enumerate(results):
             mark(result, Shortcut(reduction, number, is_on_gpu(meta_of(result))))
     return results
@@ -63,6 +64,7 @@ class Graph:
             # Tasks hold futures themselves, which spares Dask optimizing a layer of them.
             inputs = self._reduction.from_dask
             arrays = [a.array for a in inputs if not isinstance(a.source, Resident | MadeInFolds)]
+            arrays += filter(None, [self._reduction.awaited])
             graph = graph_over(arrays, self._name, layer)
         if len(results) == 1 and not results[0].trailing:
             return [self._array(graph, self._name, results[0])]
@@ -105,16 +107,16 @@ class Graph:
         return self._name, *self._with_reduced_axes(output.place, 0)
 
     def _array(self, graph: HighLevelGraph, name: str, result: Result) -> da.Array:
-        chunks = self._with_reduced_axes(self.schedule.kept_chunks, (1,))
+        chunks = self._with_reduced_axes(self.schedule.output_chunks, (1,))
         chunks += tuple((length,) for length in result.trailing)
         dtype, device = self._request.outputs[result.outputs[0]].dtype, self._reduction.device
         with using_gpu(device.home):
             meta = empty_meta(len(chunks), dtype, device.results_on_gpu, bool(result.masks))
         return da.Array(graph, name, chunks, meta=meta)
 
-    def _with_reduced_axes(self, per_kept_axis: Sequence[Any], filler: Any) -> tuple[Any, ...]:
-        items = list(per_kept_axis)
-        for axis in self._request.axes if self._reduction.presentation.keepdims else ():
+    def _with_reduced_axes(self, per_output_axis: Sequence[Any], filler: Any) -> tuple[Any, ...]:
+        items = list(per_output_axis)
+        for axis in self._request.dropped_axes if self._reduction.presentation.keepdims else ():
             items.insert(axis, filler)
         return tuple(items)
 
@@ -132,6 +134,8 @@ class _Chunkwise(NamedTuple):
         if not any(isinstance(each.source, Uncomputed) for each in reduction.large):
             return None
         if reduction.request.index_spacing:  # other tasks measure the chunks, unseen by Dask's join
+            return None
+        if reduction.awaited or reduction.first.numblocks != reduction.called[0].numblocks:
             return None
         if sum(len(output.groups) for output in schedule.outputs) < reduction.first.npartitions:
             return None
@@ -177,7 +181,8 @@ def _axes_in_step(each: Input, reduction: Reduction) -> Sequence[int] | None:
 class _Tree:
     def __init__(self, reduction: Reduction, fan_in: int, token: str, folded: str | None) -> None:
         """`folded` names a layer that has folded each chunk already."""
-        self._reduction, self._request, self._fan_in = reduction, reduction.request, fan_in
+        self._reduction, self._fan_in = reduction, fan_in
+        self._request = reduction.request.for_partials
         self._token, self._numbers, self._folded = token, count(), folded
         self._inputs = reduction.from_dask
         self.tasks: dict[Any, Task | Alias] = {}
@@ -203,6 +208,9 @@ class _Tree:
         columns = [self._chunks(each, group) for each in self._inputs]
         chunks = chain.from_iterable(zip(*columns, strict=True))
         fold = self._reduction.fold(output, group)
+        if awaited := self._reduction.awaited:
+            labels = TaskRef((awaited.name,))
+            return self._task(key, tasks.fold_once_known, labels, fold, presentation, *chunks)
         return self._task(key, tasks.fold_chunks, fold, presentation, *chunks)
 
     def _chunks(self, each: Input, group: Group) -> list[TaskRef]:
@@ -228,13 +236,14 @@ class _Tree:
 
 def _schedule(reduction: Reduction) -> Schedule:
     request, grouping = reduction.request, group_chunks(reduction)
-    return make_schedule(request, reduction.first.chunks, grouping, reduction.split_every)
+    chunks, cohorts = reduction.first.chunks, reduction.cohorts
+    return make_schedule(request, chunks, grouping, reduction.split_every, cohorts=cohorts)
 
 
 def _token(reduction: Reduction, schedule: Schedule) -> str:
     """The scheduler reuses a live key, so the token covers every task's exact inputs."""
     inputs = [(each.array.name, type(each.source).__name__) for each in reduction.inputs]
-    called = [array.name for array in reduction.called]
+    called = [array.name for array in filter(None, [*reduction.called, reduction.awaited])]
     settings = reduction.request.token, reduction.presentation, reduction.device, schedule.fan_in
     text = repr((settings, inputs, called, schedule.digest))
     return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()

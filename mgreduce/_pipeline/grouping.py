@@ -39,6 +39,15 @@ _THIN_GROUP = 4
 
 
 def group_chunks(reduction: Reduction) -> Grouping:
+    """Where cohorts cut a chunk, its parts follow it, or the neighbour that they complete."""
+    owners, merges = _group_whole_chunks(reduction._replace(first=reduction.called[0]))
+    for own in reduction.cohorts:
+        if own.axis is not None:
+            owners = owners.take(own.homes if reduction.is_resident else own.leaders, own.axis)
+    return Grouping(owners, merges)
+
+
+def _group_whole_chunks(reduction: Reduction) -> Grouping:
     request, first, source = reduction.request, reduction.first, reduction.inputs[0].source
     large = reduction.large
     sizes = np.zeros(first.numblocks)

@@ -1,10 +1,36 @@
-"""Says what to change when a task runs out of GPU memory."""
+"""Says what to change when work won't fit in memory, or a task has run out of a GPU's."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from math import isfinite
 from typing import Any
 
 from dask.utils import format_bytes
+from distributed.system import MEMORY_LIMIT
+
+from mgreduce._backends import moving
+from mgreduce._core.errors import TooManyGroupsError
+from mgreduce._pipeline import workers
+
+_ALWAYS_FITS = 256 << 20
+
+
+def require_room_for(groups: float, state_bytes: int, data: Any = None) -> None:
+    """Beside `data`, or without it, here or on any worker."""
+    if not (needed := groups * state_bytes) > _ALWAYS_FITS:
+        return
+    room: float = moving.gpu_memory(data) if moving.is_on_gpu(data) else MEMORY_LIMIT
+    if needed > room and data is None and workers.can_ask(client := workers.current_client()):
+        assert client is not None
+        others = [own.host_room for own in workers.facts(client, client.nthreads()).values()]
+        room = max([room, *filter(isfinite, others)])
+    if needed > room:
+        raise TooManyGroupsError(
+            f"{groups:,} groups or bins, over all slices, take {needed:,} bytes "
+            f"({format_bytes(int(needed))}) at {state_bytes} each, and the memory holds "
+            f"{format_bytes(int(room))}. Ask for fewer. Labels that are far apart can be numbered "
+            "from 0 with np.unique(labels, return_inverse=True)."
+        )
 
 
 @contextmanager

@@ -41,6 +41,7 @@ class Presentation(NamedTuple):
         if trailing:
             array = moving.stack_last(parts).reshape(array.shape + trailing)
         if self.keepdims:
-            index = [None if axis in request.axes else slice(None) for axis in range(request.ndim)]
+            dropped = request.dropped_axes
+            index = [None if axis in dropped else slice(None) for axis in range(request.ndim)]
             array = array[(*index, ...)]
         return array

@@ -5,9 +5,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from mgreduce._core.groups import Strided
 from mgreduce._core.request import Request
 from mgreduce._core.unread import Readable, view_of
 from mgreduce._pipeline import tasks
+from mgreduce._pipeline.cohorts import Cohorts
 from mgreduce._pipeline.dask_internals import Chunked
 from mgreduce._pipeline.devices import DeviceChoice
 from mgreduce._pipeline.presentation import Presentation
@@ -28,14 +30,13 @@ class Reduction(NamedTuple):
     presentation: Presentation
     device: DeviceChoice
     split_every: int | None
+    first: Chunked  # the first of `called`, with its chunks cut where cohorts part
+    cohorts: tuple[Cohorts, ...]  # for each of the request's groups
+    awaited: Chunked | None = None  # its one chunk is the `Labels` that an earlier pass finds
 
     @property
     def called_request(self) -> Request:
         return self.unfused.request if self.unfused else self.request
-
-    @property
-    def first(self) -> Chunked:
-        return self.called[0]
 
     @property
     def sources(self) -> list[Source]:
@@ -95,7 +96,11 @@ class Reduction(NamedTuple):
         )
         stretched = tuple(map(self._stretched, self.inputs))
         where = group.starts, group.extents, output.corner, output.shape
-        how = self.request, self.unfused, files, cuts, stretched
+        request, unfused = self.request, self.unfused
+        if request.unfolds:
+            groups = _narrowed(request, output, group)
+            request, unfused = tasks.with_groups(request, unfused, groups)
+        how = request, unfused, files, cuts, stretched
         return tasks.Fold(*how, *where, self.device, self.is_resident)
 
     def _file(self, each: Input, group: Group) -> Readable | None:
@@ -115,6 +120,16 @@ class Reduction(NamedTuple):
         # By chunks, since an axis of length 1 can have empty ones too.
         chunks = zip(each.array.chunks, self.first.chunks, strict=True)
         return tuple(own == (1,) != whole for own, whole in chunks)
+
+
+def _narrowed(request: Request, output: OutputChunk, group: Group) -> tuple[Strided, ...]:
+    """As much of the runs and windows as one fold needs, numbered for its output."""
+    starts, stops = group.starts.min(0).tolist(), (group.starts + group.extents).max(0).tolist()
+    return tuple(
+        own.narrowed(first, size, starts[own.axis], stops[own.axis])
+        for own, first, size in zip(request.output_axes, output.start, output.shape, strict=True)
+        if isinstance(own, Strided)
+    )
 
 
 def _cuts(each: Input, group: Group) -> tasks.Cuts | None:

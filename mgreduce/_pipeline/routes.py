@@ -1,7 +1,7 @@
 """Chooses how a request runs, and on which device. `explain` describes the same choice."""
 
 from collections.abc import Sequence
-from math import isnan
+from math import isnan, prod
 from typing import Any, NamedTuple
 
 import dask.array as da
@@ -18,9 +18,10 @@ from mgreduce._pipeline.devices import DeviceChoice, choose_device
 from mgreduce._pipeline.fusing import reduction_of
 from mgreduce._pipeline.graph import marked_results
 from mgreduce._pipeline.lazy import Expression, flattened
+from mgreduce._pipeline.memory import require_room_for
 from mgreduce._pipeline.presentation import Presentation
 from mgreduce._pipeline.reduction import Reduction
-from mgreduce._pipeline.shortcuts import shortcut_to
+from mgreduce._pipeline.shortcuts import is_marked
 from mgreduce._pipeline.workers import current_client, this_worker
 
 
@@ -49,7 +50,7 @@ class Lazy(NamedTuple):
     def results(self) -> list[Array]:
         if self.reduction.device.asked == "gpu" and _runs_on_this_machine():
             moving.require_gpu()
-        intercept_compute(shortcut_to, compute_each)
+        intercept_compute(is_marked, compute_each)
         return marked_results(self.reduction)
 
 
@@ -57,10 +58,15 @@ Route = Eager | Lazy
 
 
 def choose_route(
-    request: Request, arrays: Sequence[Array], keepdims: bool, split_every: int | None, device: Any
+    request: Request,
+    arrays: Sequence[Array],
+    keepdims: bool,
+    split_every: int | None,
+    device: Any,
+    awaited: da.Array | None = None,
 ) -> Route:
     """Every array has the first one's number of dimensions, and broadcasts to its shape."""
-    lazy, script = is_lazy(arrays), None
+    lazy, script = is_lazy([*arrays, awaited]), None
     if lazy:
         arrays = aligned(arrays)
     elif any(isinstance(array, Expression) for array in arrays):
@@ -69,9 +75,22 @@ def choose_route(
     choice = choose_device(device, meta_of(arrays[0]))
     presentation = Presentation(choice.results_on_gpu, keepdims)
     if not lazy:
+        if request.groups:
+            _require_room(request, request.output_shape(arrays[0].shape), arrays[0])
         return Eager(request, arrays, presentation, choice, script)
-    called = tuple(map(Chunked.of, arrays))
-    return Lazy(reduction_of(request, called, presentation, choice, split_every))
+    called, later = tuple(map(Chunked.of, arrays)), None if awaited is None else Chunked.of(awaited)
+    reduction = reduction_of(request, called, presentation, choice, split_every, later)
+    if request.groups:
+        largest = [*request.kept([*map(max, reduction.first.chunks)])]
+        _require_room(request, largest + [max(own.lengths) for own in reduction.cohorts], None)
+    return Lazy(reduction)
+
+
+def _require_room(request: Request, shape: Sequence[float], data: Array) -> None:
+    """Runs and windows of an array that is at hand are finished without a partial."""
+    finished = sum(output.dtype.itemsize for output in request.outputs)
+    each = finished if request.unfolds and data is not None else request.state.itemsize
+    require_room_for(prod(shape), each, data)
 
 
 def _runs_on_this_machine() -> bool:
@@ -81,7 +100,9 @@ def _runs_on_this_machine() -> bool:
 
 def aligned(arrays: Sequence[Array]) -> list[da.Array]:
     """Dask arrays with the chunks of the first, on the axes where they don't broadcast."""
-    model = next(array for array in arrays if isinstance(array, da.Array))
+    model = next((array for array in arrays if isinstance(array, da.Array)), None)
+    if model is None:
+        model = da.empty(arrays[0].shape, chunks=-1)
     results: list[da.Array] = []
     for array in map(without_expression, arrays):
         chunks = tuple(

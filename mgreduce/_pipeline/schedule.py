@@ -2,17 +2,16 @@
 
 import hashlib
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from math import isnan, prod
 from typing import NamedTuple
 
 import dask
 import numpy as np
 
+from mgreduce._core.groups import UNKNOWN
 from mgreduce._core.request import Request, Shape
-from mgreduce._pipeline.tasks import UNKNOWN
-
-Chunks = tuple[tuple[float, ...], ...]
+from mgreduce._pipeline.cohorts import Chunks, Cohorts
 
 # A wide tree has few tasks, and a narrow one keeps few partials alive.
 _WIDE_FAN_IN, _NARROW_FAN_IN = 32, 2
@@ -33,17 +32,23 @@ class Group(NamedTuple):
 
 
 class OutputChunk(NamedTuple):
-    place: Shape  # among the output chunks, on the kept axes
+    place: Shape  # among the output chunks
     shape: Shape
-    corner: Shape  # its start on every axis, which is 0 on reduced ones
+    start: Shape  # in the output
+    corner: Shape  # its start on each of the data's axes, which is 0 on reduced ones
     groups: list[Group]
 
 
 class Schedule(NamedTuple):
-    kept_chunks: Chunks
+    output_chunks: Chunks
     outputs: list[OutputChunk]
     fan_in: int
     digest: str  # of which chunks each fold takes
+
+
+class _OutputAxis(NamedTuple):
+    lengths: Sequence[float]  # of the blocks that output chunks are made of
+    blocks: np.ndarray  # for each of the data's chunks, the one that it feeds
 
 
 def usual_chunk_bytes() -> int:
@@ -56,6 +61,7 @@ def make_schedule(
     grouping: Grouping,
     split_every: int | None,
     output_bytes: int | None = None,
+    cohorts: Sequence[Cohorts] = (),
 ) -> Schedule:
     """Output chunks grow until their states fill `output_bytes`, by default Dask's usual size."""
     sizes = [np.array([UNKNOWN if isnan(n) else n for n in axis], np.int64) for axis in chunks]
@@ -64,11 +70,12 @@ def make_schedule(
     owners = grouping.owners.ravel()
     indices = np.indices(grouping.owners.shape).reshape(request.ndim, len(owners)).T
     merging = owners if grouping.merges_outputs else None
-    cuts = _output_cuts(request, sizes, indices, merging, output_bytes or usual_chunk_bytes())
+    axes = _output_axes(request, chunks, cohorts, indices)
+    cuts = _output_cuts(axes, merging, output_bytes or usual_chunk_bytes(), request)
 
     cells = np.zeros(len(owners), np.int64)
-    for axis, own in cuts.items():
-        cells = cells * (len(own) - 1) + np.searchsorted(own, indices[:, axis], "right") - 1
+    for (_, blocks), own in zip(axes, cuts, strict=True):
+        cells = cells * (len(own) - 1) + np.searchsorted(own, blocks, "right") - 1
     order = np.lexsort((owners, cells))
     indices, owners, cells = indices[order], owners[order], cells[order]
     starts, extents = np.empty_like(indices), np.empty_like(indices)
@@ -76,17 +83,22 @@ def make_schedule(
         starts[:, axis] = offsets[axis][indices[:, axis]]
         extents[:, axis] = sizes[axis][indices[:, axis]]
 
-    kept_chunks = tuple(
-        tuple(sum(chunks[axis][a:b]) for a, b in pairwise(own)) for axis, own in cuts.items()
+    output_chunks = tuple(
+        tuple(sum(lengths[a:b]) for a, b in pairwise(own))
+        for (lengths, _), own in zip(axes, cuts, strict=True)
     )
+    declared = [[UNKNOWN if isnan(n) else int(n) for n in own] for own in output_chunks]
+    firsts = [
+        list(accumulate((request.index_spacing if n == UNKNOWN else n for n in own), initial=0))
+        for own in declared
+    ]
     outputs = []
-    for index in np.ndindex(*map(len, kept_chunks)):
-        lengths = [own[i] for own, i in zip(kept_chunks, index, strict=True)]
-        corner = [0] * request.ndim
-        for (axis, own), i in zip(cuts.items(), index, strict=True):
-            corner[axis] = int(offsets[axis][own[i]])
-        shape = tuple(UNKNOWN if isnan(n) else int(n) for n in lengths)
-        outputs.append(OutputChunk(index, shape, tuple(corner), []))
+    for index in np.ndindex(*map(len, declared)):
+        shape = tuple([own[i] for own, i in zip(declared, index, strict=True)])
+        start = tuple([own[i] for own, i in zip(firsts, index, strict=True)])
+        by_axis = dict(zip(request.output_axes, start, strict=True))
+        corner = tuple([by_axis.get(axis, 0) for axis in range(request.ndim)])
+        outputs.append(OutputChunk(index, shape, start, corner, []))
     changes = np.flatnonzero(np.diff(owners) | np.diff(cells)) + 1
     for a, b in pairwise([0, *changes.tolist(), len(owners)]):
         outputs[cells[a]].groups.append(Group(indices[a:b], starts[a:b], extents[a:b]))
@@ -95,42 +107,51 @@ def make_schedule(
     fan_in = min(max(_MERGE_BYTES // max(partial_bytes, 1), _NARROW_FAN_IN), _WIDE_FAN_IN)
     digest = hashlib.blake2b(repr(cuts).encode(), digest_size=16)
     digest.update(np.concatenate([indices.ravel(), extents.ravel(), changes]).tobytes())
-    return Schedule(kept_chunks, outputs, split_every or fan_in, digest.hexdigest())
+    return Schedule(output_chunks, outputs, split_every or fan_in, digest.hexdigest())
+
+
+def _output_axes(
+    request: Request, chunks: Chunks, cohorts: Sequence[Cohorts], indices: np.ndarray
+) -> list[_OutputAxis]:
+    of_groups, axes = iter(cohorts), []
+    for axis in request.output_axes:
+        if isinstance(axis, int):
+            axes.append(_OutputAxis(chunks[axis], indices[:, axis]))
+        elif (own := next(of_groups)).axis is None:
+            axes.append(_OutputAxis(own.lengths, np.zeros(len(indices), np.int64)))
+        else:
+            axes.append(_OutputAxis(own.lengths, np.array(own.numbers)[indices[:, own.axis]]))
+    return axes
 
 
 def _output_cuts(
-    request: Request,
-    sizes: Sequence[np.ndarray],
-    indices: np.ndarray,
-    owners: np.ndarray | None,
-    most: int,
-) -> dict[int, list[int]]:
-    """For each kept axis, the chunk numbers at which output chunks start, and then the end.
+    axes: Sequence[_OutputAxis], owners: np.ndarray | None, most: int, request: Request
+) -> list[list[int]]:
+    """For each axis, the blocks at which output chunks start, and then the end.
 
     Output chunks grow up to `most` bytes, since cutting a result apart takes more tasks
     than folding saves. They end wherever that separates owners, who then need no partials.
     """
-    cuts = {axis: list(range(len(sizes[axis]) + 1)) for axis in request.kept_axes}
-    if owners is None or any(UNKNOWN in sizes[axis] for axis in cuts):
+    cuts = [list(range(len(lengths) + 1)) for lengths, _ in axes]
+    if owners is None or any(isnan(sum(lengths)) for lengths, _ in axes):
         return cuts
-    longest = {axis: max(int(sizes[axis].max()), 1) for axis in cuts}
-    for axis in reversed(request.kept_axes):
-        others = prod(longest.values()) // longest[axis]
-        room = most // (request.state.itemsize * others)
-        crossed = _crossed(indices[:, axis], owners, len(sizes[axis]))
-        cuts[axis], length = [0], 0
-        for number, size in enumerate(sizes[axis].tolist()):
+    longest = [max(*lengths, 1) for lengths, _ in axes]
+    for axis, (lengths, blocks) in reversed(list(enumerate(axes))):
+        room = most // (request.state.itemsize * (prod(longest) // longest[axis]))
+        crossed = _crossed(blocks, owners, len(lengths))
+        cuts[axis], length = [0], 0.0
+        for number, size in enumerate(lengths):
             if number and (length + size > room or not crossed[number]):
                 cuts[axis].append(number)
                 length = 0
             length += size
             longest[axis] = max(longest[axis], length)
-        cuts[axis].append(len(sizes[axis]))
+        cuts[axis].append(len(lengths))
     return cuts
 
 
 def _crossed(numbers: np.ndarray, owners: np.ndarray, count: int) -> np.ndarray:
-    """For each chunk number, whether some owner has chunks both before it and from it on."""
+    """For each block, whether some owner has chunks both before it and from it on."""
     first, last = np.full(owners.max() + 1, count), np.full(owners.max() + 1, -1)
     np.minimum.at(first, owners, numbers)
     np.maximum.at(last, owners, numbers)

@@ -7,6 +7,7 @@ from typing import Any
 
 import dask.array as da
 
+from mgreduce._core.expression import needed
 from mgreduce._core.fusion import joined
 from mgreduce._pipeline.fusing import reduction_of
 from mgreduce._pipeline.graph import marked_results
@@ -50,7 +51,7 @@ def _families(reductions: Sequence[Reduction]) -> Iterable[list[Reduction]]:
         if isnan(prod(own.first.shape)):
             continue
         request = own.request
-        kind = own.first.chunks, request.axes, request.reproducible
+        kind = own.first.chunks, request.axes, request.reproducible, _grouped_by(own)
         settings = own.presentation, own.device, own.split_every
         for each in own.large:
             source = kind, settings, each.array.name, each.cut and each.cut.view
@@ -59,6 +60,14 @@ def _families(reductions: Sequence[Reduction]) -> Iterable[list[Reduction]]:
     for number, own in enumerate(reductions):
         families[root(number)].append(own)
     return families.values()
+
+
+def _grouped_by(reduction: Reduction) -> Hashable:
+    request = reduction.called_request
+    if (label := request.terms[0].label) is None:
+        return request.groups
+    load = request.nodes[needed(request.nodes, [label])[0]]
+    return request.groups, reduction.called[request.parts[load.detail].array].name
 
 
 def _launches(family: Sequence[Reduction]) -> Iterator[list[Reduction]]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from functools import reduce
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import dask.array as da
 
@@ -35,16 +36,45 @@ class Shortcut(NamedTuple):
         return value
 
 
+class Passes(NamedTuple):
+    """A job whose results are `conclude(decide(*values))`, for the values of `survey`."""
+
+    survey: tuple[Array, ...]
+    decide: Callable[..., Any]
+    conclude: Callable[[Any], list[Array]]
+
+
+class Pending(NamedTuple):
+    passes: Passes
+    number: int  # of its results
+    steps: tuple[Callable[[Array], Array], ...] = ()  # for an array that is lazy or not
+
+    def result(self, results: list[Array]) -> Array:
+        return reduce(lambda value, step: step(value), self.steps, results[self.number])
+
+
 # By the layer that makes the result: an array that is changed in place gets another.
-_shortcuts: ByIdentity[Shortcut] = ByIdentity()
+_shortcuts: ByIdentity[Shortcut | Pending] = ByIdentity()
 
 
-def mark(result: da.Array, shortcut: Shortcut) -> None:
+def mark(result: da.Array, shortcut: Shortcut | Pending) -> None:
     _shortcuts[top_layer(result)] = shortcut
 
 
-def shortcut_to(array: object) -> Shortcut | None:
+def _mark_of(array: object) -> Shortcut | Pending | None:
     return _shortcuts.get(top_layer(array)) if isinstance(array, da.Array) else None
+
+
+def is_marked(array: object) -> bool:
+    return _mark_of(array) is not None
+
+
+def shortcut_to(array: object) -> Shortcut | None:
+    return own if isinstance(own := _mark_of(array), Shortcut) else None
+
+
+def pending_of(array: object) -> Pending | None:
+    return own if isinstance(own := _mark_of(array), Pending) else None
 
 
 def direct_shortcut_to(array: object) -> Shortcut | None:
@@ -63,4 +93,6 @@ def follow(
     if old := shortcut_to(result):
         steps = (*old.steps, step), (*old.lazy_steps, lazy_step)
         mark(derived, Shortcut(old.reduction, old.number, old.on_gpu and not on_host, *steps))
+    elif pending := pending_of(result):
+        mark(derived, pending._replace(steps=(*pending.steps, lazy_step)))
     return derived

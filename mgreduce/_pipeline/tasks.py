@@ -1,14 +1,16 @@
 """What the graph's tasks run on a worker."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from distributed import Worker
 
-from mgreduce._backends import dispatch, moving
+from mgreduce._backends import dispatch, moving, sparse
 from mgreduce._core.dtypes import native
+from mgreduce._core.groups import UNKNOWN, GroupAxis, Labels
 from mgreduce._core.request import Array, Piece, Request, Shape
 from mgreduce._core.trees import Script
 from mgreduce._core.unread import Readable, Unread, narrowed
@@ -18,10 +20,6 @@ from mgreduce._pipeline.devices import DeviceChoice
 from mgreduce._pipeline.memory import explaining_exhaustion
 from mgreduce._pipeline.presentation import Presentation
 from mgreduce._pipeline.workers import this_worker
-
-UNKNOWN = -1
-
-Prepared = dispatch.PreparedFold | dispatch.PieceByPiece
 
 
 class Unfused(NamedTuple):
@@ -38,6 +36,13 @@ class Unfused(NamedTuple):
             for row in rows
             for leaf, chunk in enumerate(row)
         )
+
+
+def with_groups(
+    request: Request, unfused: Unfused | None, groups: tuple[GroupAxis, ...]
+) -> tuple[Request, Unfused | None]:
+    called = unfused and unfused._replace(request=replace(unfused.request, groups=groups))
+    return replace(request, groups=groups), called
 
 
 def _is_number(chunk: Any) -> bool:
@@ -85,7 +90,7 @@ class Fold(NamedTuple):
     device: DeviceChoice
     threaded: bool  # whether this is all of a worker's share, so that it should use all threads
 
-    def prepare(self, chunks: Sequence[Any], worker: Worker | None) -> Prepared:
+    def prepare(self, chunks: Sequence[Any], worker: Worker | None) -> dispatch.Prepared:
         """`chunks` holds each input of the first chunk, then of the second, but not files."""
         given = iter(chunks)
         rows: list[list[Any]] = []
@@ -139,8 +144,17 @@ def fold_chunks(fold: Fold, presentation: Presentation | None, *chunks: Any) -> 
     with fold.device.entered(worker), explaining_exhaustion(chunks or _unread_chunks(fold)):
         prepared = fold.prepare(chunks, worker)
         if presentation is None:
-            return prepared.partial()
+            return sparse.partial_of(fold.request, prepared)
         return _present(fold.request, presentation, prepared.results())
+
+
+def fold_once_known(labels: Labels, fold: Fold, *arguments: Any) -> Any:
+    """`fold_chunks`, for groups that an earlier pass has found."""
+    request, unfused = with_groups(fold.request, fold.unfused, (labels,))
+    shape = list(fold.shape)
+    shape[request.group_axis] = labels.size
+    fold = fold._replace(request=request, unfused=unfused, shape=tuple(shape))
+    return fold_chunks(fold, *arguments)
 
 
 def _unread_chunks(fold: Fold) -> list[Unread]:
@@ -148,18 +162,18 @@ def _unread_chunks(fold: Fold) -> list[Unread]:
     return [_unread(file, *box) for box in boxes for file in fold.files[:1] if file]
 
 
-def merge_partials(request: Request, *partials: Array) -> Array:
-    _require_one_shape(partials)
+def merge_partials(request: Request, *partials: sparse.Partial) -> sparse.Partial:
+    _require_one_shape(request, partials)
     with explaining_exhaustion(partials, "partial result"):
-        return dispatch.merge(request, partials)
+        return sparse.merge(request, partials)
 
 
 def finalize_partials(
-    request: Request, presentation: Presentation, device: DeviceChoice, *partials: Array
+    request: Request, presentation: Presentation, device: DeviceChoice, *partials: sparse.Partial
 ) -> Any:
-    _require_one_shape(partials)
+    _require_one_shape(request, partials)
     with device.entered(this_worker()), explaining_exhaustion(partials, "partial result"):
-        return _present(request, presentation, dispatch.finalize(request, partials))
+        return _present(request, presentation, sparse.finalize(request, partials))
 
 
 def _present(request: Request, presentation: Presentation, outputs: list[Array]) -> Any:
@@ -208,7 +222,7 @@ def _output_shape(fold: Fold, pieces: Sequence[Piece]) -> Shape:
     if (wrong := (actual != expected).any(axis=1)).any():
         row = wrong.argmax()
         raise ValueError(_misshapen(tuple(actual[row].tolist()), tuple(expected[row].tolist())))
-    first = request.kept(pieces[0].arrays[0].shape)
+    first = request.output_shape(pieces[0].arrays[0].shape)
     return tuple(real if n == UNKNOWN else n for n, real in zip(fold.shape, first, strict=True))
 
 
@@ -219,6 +233,6 @@ def _misshapen(actual: Shape, needed: Shape) -> str:
     )
 
 
-def _require_one_shape(partials: Sequence[Array]) -> None:
-    if len(shapes := {partial.shape[:-1] for partial in partials}) > 1:
+def _require_one_shape(request: Request, partials: Sequence[sparse.Partial]) -> None:
+    if len(shapes := {sparse.shape_of(request, partial) for partial in partials}) > 1:
         raise ValueError(f"Chunks that must line up have the kept shapes {sorted(shapes)}.")

@@ -1,8 +1,7 @@
-"""Lines `where`, `weights` and `mean` up with the data, without expanding them."""
+"""Lines `where`, `weights`, `mean` and `by` up with the data, without expanding them."""
 
 from typing import Any
 
-import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from mgreduce._core.request import Array
@@ -24,23 +23,25 @@ def as_centre(mean: Any, shape: KnownShape) -> Array:
     return _broadcastable("mean", as_array(mean), shape)
 
 
-def as_weights(weights: Any, shape: KnownShape, axis: PlainAxis) -> Array:
-    weights = as_array(weights)
-    if not (0 < weights.ndim < len(shape) or _is_transposed(known_shape(weights), shape, axis)):
-        return _broadcastable("weights", weights, shape)
+def along_axes(name: str, given: Any, shape: KnownShape, axis: PlainAxis) -> Array:
+    """As np.average lines its weights up: with the reduced axes, if they have fewer dimensions."""
+    array = as_array(given)
+    if not (0 < array.ndim < len(shape) or _is_transposed(known_shape(array), shape, axis)):
+        return _broadcastable(name, array, shape)
     if axis is None:
         raise TypeError(
-            "Axis must be specified when shapes of a and weights differ. "
-            "To broadcast the weights instead, give them as many dimensions as a."
+            f"Axis must be specified when shapes of a and {name} differ. "
+            f"To broadcast {name} instead, use as many dimensions as a has."
         )
     axes = normalize_axis_tuple(axis, len(shape), "axis")
-    if not _fits(known_shape(weights), needed := tuple(shape[number] for number in axes)):
+    if not _fits(known_shape(array), needed := tuple(shape[number] for number in axes)):
         raise ValueError(
-            "Shape of weights must be consistent with shape of a along specified axis: "
-            f"{weights.shape} doesn't broadcast to {needed}."
+            f"Shape of {name} must be consistent with shape of a along specified axis: "
+            f"{array.shape} doesn't broadcast to {needed}."
         )
     index = tuple(slice(None) if number in axes else None for number in range(len(shape)))
-    return compact(weights.transpose(np.argsort(axes).tolist())[index])
+    order = sorted(range(len(axes)), key=axes.__getitem__)
+    return compact(array.transpose(order)[index])
 
 
 def _fits(own: KnownShape, whole: KnownShape) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from mgreduce._backends.dispatch import Device
+from mgreduce._core.groups import GroupAxis
 from mgreduce._core.request import Array, Request
 from mgreduce._pipeline.arrays import as_array
 from mgreduce._pipeline.explain import describe_route
@@ -37,16 +38,9 @@ def stats(
     Each keyword goes to those of the statistics that take it: `weights` changes a mean, and
     leaves a maximum or a sum alone. Compute lazy results together, with `mgreduce.compute`.
     """
-    options = Options(
-        ddof=as_ddof(ddof, correction),
-        min_count=as_min_count(min_count),
-        fill_value=as_fill_value(fill_value),
-        reproducible=bool(reproducible),
-        bias=bool(bias),
-        fisher=bool(fisher),
-    )
-    chosen = _chosen(names)
-    request, arrays = _prepare(a, chosen, axis, options, further_operands(where, weights))
+    options = options_of(ddof, correction, min_count, fill_value, bias, fisher, reproducible)
+    chosen = chosen_names(names)
+    request, arrays = prepare_named(a, chosen, axis, options, further_operands(where, weights))
     results = execute(request, arrays, keepdims, split_every, device, options.fill_value)
     return dict(zip(chosen, results, strict=True))
 
@@ -68,20 +62,45 @@ def explain(
     read and sent. It is for people, and its wording may change.
     """
     options = Options(reproducible=bool(reproducible))
-    request, arrays = _prepare(a, _chosen(names), axis, options, further_operands(where, weights))
+    further = further_operands(where, weights)
+    request, arrays = prepare_named(a, chosen_names(names), axis, options, further)
     merged = fan_in(split_every, request.axes, request.ndim)
     return describe_route(choose_route(request, arrays, False, merged, device))
 
 
-def _chosen(names: str | Iterable[str]) -> tuple[str, ...]:
+def options_of(
+    ddof: Any = 0,
+    correction: Any = None,
+    min_count: Any = None,
+    fill_value: Any = None,
+    bias: Any = True,
+    fisher: Any = True,
+    reproducible: Any = False,
+) -> Options:
+    return Options(
+        ddof=as_ddof(ddof, correction),
+        min_count=as_min_count(min_count),
+        fill_value=as_fill_value(fill_value),
+        reproducible=bool(reproducible),
+        bias=bool(bias),
+        fisher=bool(fisher),
+    )
+
+
+def chosen_names(names: str | Iterable[str]) -> tuple[str, ...]:
     listed = [names] if isinstance(names, str) else names
     if not (chosen := tuple({look_up(name).name: None for name in listed})):
         raise ValueError('names is empty. Name at least one statistic, such as ["mean", "std"].')
     return chosen
 
 
-def _prepare(
-    a: Any, names: tuple[str, ...], axis: Axis, options: Options, further: dict[str, Any]
+def prepare_named(
+    a: Any,
+    names: tuple[str, ...],
+    axis: Axis,
+    options: Options,
+    further: dict[str, Any],
+    groups: tuple[GroupAxis, ...] = (),
 ) -> tuple[Request, list[Array]]:
     given = {
         "weights": "weights" in further,
@@ -95,4 +114,4 @@ def _prepare(
         if is_given and not any(keyword in look_up(name).keywords for name in names):
             raise ValueError(f"{keyword} was given, but none of {', '.join(names)} takes it")
     label = names[0] if len(names) == 1 else "stats"
-    return prepare(label, names, FIRST_INPUT, [as_array(a)], axis, options, further)
+    return prepare(label, names, FIRST_INPUT, [as_array(a)], axis, options, further, groups)

@@ -2,24 +2,26 @@
 
 from functools import lru_cache
 from math import prod
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from mgreduce._accumulators.sum import Count
-from mgreduce._core.dtypes import mask_dtype, supported
+from mgreduce._core.dtypes import convert, mask_dtype, supported, widest
 from mgreduce._core.expression import Nodes
+from mgreduce._core.groups import GroupAxis, Labels, Windows
 from mgreduce._core.request import Alarm, Output, Part, Request, Result, Shape, Term
 from mgreduce._pipeline.arrays import KnownShape
 from mgreduce._pipeline.positions import index_layout
 from mgreduce._statistics.axes import PlainAxis, reduced_axes
-from mgreduce._statistics.formulas import Between
+from mgreduce._statistics.formulas import Between, Filled
 from mgreduce._statistics.recipe_types import Check, Data, Filters, Operand, Recipe, Value
 from mgreduce._statistics.scalar_keywords import Options
-from mgreduce._statistics.table import PAIR_STATISTICS, Statistic, look_up
+from mgreduce._statistics.table import PAIR_STATISTICS, TALLY, Statistic, look_up
 
 _Item = TypeVar("_Item")
 _BOOL = np.dtype(bool)
+_UNLISTED = PAIR_STATISTICS | {TALLY.name: TALLY}
 _LOST_IMAGINARY = "Casting complex values to real discards the imaginary part"
 _REPRODUCIBLE = (
     "sum, nansum, mean and nanmean without weights, sum_many, sum_fields and sum_packed, and the "
@@ -42,12 +44,13 @@ class Job(NamedTuple):
     names: tuple[str, ...]
     subjects: tuple[Subject, ...]
     inputs: tuple[tuple[np.dtype, bool], ...]  # each one's dtype, and whether it is masked
-    roles: tuple[str, ...]  # of the last inputs: "where", "weights", "mean" or "partner"
+    roles: tuple[str, ...]  # of the last inputs: "where", "weights", "mean", "partner" or "by"
     shape: KnownShape
     grid: Shape | None  # the number of chunks on each axis, where some sizes are unknown
     axis: PlainAxis
     options: Options
     may_wait: bool  # whether it may synchronise with a GPU just to give a warning
+    groups: tuple[GroupAxis, ...] = ()  # labels are the first input, unless one has the role "by"
 
 
 class Composed(NamedTuple):
@@ -60,7 +63,7 @@ def compose(job: Job) -> Composed:
     composer = _Composer(job)
     for subject in job.subjects:
         for name in job.names:
-            composer.add(PAIR_STATISTICS.get(name) or look_up(name), subject)
+            composer.add(_UNLISTED.get(name) or look_up(name), subject)
     return composer.finish()
 
 
@@ -72,9 +75,12 @@ class _Composer:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._axes = reduced_axes(job.axis, len(job.shape))
-        lengths = [job.shape[axis] for axis in self._axes]
+        windows = {own.axis: own.length for own in job.groups if isinstance(own, Windows)}
+        self._slice = tuple([windows.get(axis, n) for axis, n in enumerate(job.shape)])
+        lengths = [self._slice[axis] for axis in self._axes]
         known = [length for length in lengths if length is not None]
-        self._length = prod(known) if known == lengths or 0 in known else None
+        self._longest = prod(known) if known == lengths or 0 in known else None
+        self._length = None if job.groups else self._longest
         self._masked = tuple(number for number, (_, masked) in enumerate(job.inputs) if masked)
         self._roles = dict(zip(job.roles[::-1], range(len(job.inputs))[::-1], strict=False))
         self._operands: dict[tuple[Part, np.dtype], int] = {}
@@ -96,26 +102,33 @@ class _Composer:
     def finish(self) -> Composed:
         job, alarms = self._job, []
         for term, limits, category, message, _ in self._checks:
-            if (
-                isinstance(term.accumulator, Count)
-                and term.valid is None
-                and self._length is not None
-            ):
+            counts_all = isinstance(term.accumulator, Count) and term.valid is None
+            if job.options.empty is not None and limits.low <= 0 <= limits.high:
+                continue
+            if counts_all and self._longest is not None and self._longest < limits.low:
+                continue
+            if counts_all and self._length is not None:
                 if limits.low <= self._length <= limits.high:
                     self._troubles[category, message] = None
             elif job.may_wait or not issubclass(category, Warning):
                 alarms.append(Alarm(self._output(Value(limits, (term,), _BOOL)), category, message))
         indexed = any(term.accumulator.needs_index for term in self._terms)
-        strides, spacing = index_layout(job.shape, job.grid, self._axes) if indexed else (None, 0)
+        strides, spacing = index_layout(self._slice, job.grid, self._axes) if indexed else (None, 0)
+        if spacing and any("arg" in name for name, _ in job.options.empty or ()):
+            raise ValueError(
+                "empty takes an index only for known chunk sizes. Compute those first."
+            )
+        label = self._label()
+        terms = [term._replace(label=label) for term in self._terms]
         nodes = Nodes()
-        moved = nodes.include(self._nodes.items, (n for term in self._terms for n in term.nodes))
+        moved = nodes.include(self._nodes.items, (n for term in terms for n in term.nodes))
         request = Request(
             job.label,
             len(job.shape),
             self._axes,
             tuple(dtype for _, dtype in self._operands),
             tuple(nodes.items),
-            tuple(term.renumbered(moved) for term in self._terms),
+            tuple(term.renumbered(moved) for term in terms),
             tuple(self._outputs),
             strides,
             spacing,
@@ -124,8 +137,17 @@ class _Composer:
             tuple(self._results),
             tuple(alarms),
             job.options.reproducible,
+            job.groups,
         )
         return Composed(request, tuple(self._troubles))
+
+    def _label(self) -> int | None:
+        labels = next((own for own in self._job.groups if isinstance(own, Labels)), None)
+        if labels is None:
+            return None
+        number = self._roles.get("by", 0)
+        node = self._operand(number, self._job.inputs[number][0], Subject(number)).number
+        return self._nodes.cast(node, labels.bins.dtype) if labels.bins else node
 
     def _make(
         self, statistic: Statistic, subject: Subject, component: int
@@ -146,7 +168,10 @@ class _Composer:
         out = data.options.out
         if out is not None and data.options.dtype is None and first.dtype.kind == out.kind:
             first = first._replace(dtype=out)  # CuPy's own cast would flush subnormals
-        return [(value, mask) for value in (first, *others)]
+        given = dict(data.options.empty or ()).get(statistic.name)
+        if given or (data.options.empty is not None and recipe.empty is not None):
+            first = _or_if_empty(first, data, given.value if given else recipe.empty)
+        return [(value, None if given else mask) for value in (first, *others)]
 
     def _data(self, statistic: Statistic, subject: Subject, component: int) -> Data:
         source = self._operand(
@@ -158,9 +183,11 @@ class _Composer:
             if role in ("where", "partner") or role in statistic.keywords:
                 further[role] = self._operand(number, self._job.inputs[number][0], Subject(number))
                 unmasked += self._unmasked(Subject(number))
-        selected = (further["where"].number,) if "where" in further else ()
+        selected: Filters = (further["where"].number,) if "where" in further else ()
+        if "by" in self._roles:
+            selected += self._unmasked(Subject(self._roles["by"]))
         given = self._job.options._asdict()
-        taken = {"out", "reproducible", *statistic.keywords} & given.keys()
+        taken = {"out", "reproducible", "empty", *statistic.keywords} & given.keys()
         return Data(
             self._nodes,
             source,
@@ -204,3 +231,16 @@ def _mask(data: Data, recipe: Recipe) -> Value:
         if check.undefined:
             return Value(check.range, (check.term,), _BOOL)
     return Value(Between(0, 0), (data.count(data.selected + data.unmasked),), _BOOL)
+
+
+def _or_if_empty(value: Value, data: Data, number: Any) -> Value:
+    """In a wider dtype, if the statistic's own can't hold the number."""
+    dtype = value.dtype
+    with np.errstate(all="ignore"):
+        fits = np.array(number.real).astype(dtype).item() == number
+    if not fits:
+        is_integer = dtype.kind in "biu" and isinstance(number, int)
+        dtype = np.result_type(dtype, np.min_scalar_type(number) if is_integer else number)
+    wide = widest(dtype) if dtype.kind in "fc" else np.dtype("u8" if dtype.kind == "u" else "i8")
+    formula = Filled.below(1, convert(np.array(number), wide), value.formula, value.dtype)
+    return Value(formula, (data.count(data.selected + data.unmasked), *value.terms), dtype)

@@ -24,7 +24,7 @@ struct Seeded {
 };
 
 // `fill` where fewer than `least` elements count.
-template <class T, class Inner>
+template <class T, class Inner, class Own>
 struct Filled {
   i64 least;
   T fill;
@@ -32,7 +32,7 @@ struct Filled {
 
   template <class Counted, class... States>
   MG_INLINE T apply(const Counted& counted, const States&... states) const {
-    return counted.value() < least ? fill : convert<T>(inner.apply(states...));
+    return counted.value() < least ? fill : convert<T>(convert<Own>(inner.apply(states...)));
   }
 };
 

@@ -53,21 +53,24 @@ class Filled(Formula):
     dtype: np.dtype  # of 8 or 16 bytes
     fill: bytes
     inner: Formula
+    own: np.dtype  # what the inner value is rounded or wrapped to first
 
     @classmethod
-    def below(cls, least: int, fill: np.ndarray, inner: Formula) -> Self:
-        return cls(least, fill.dtype, fill.tobytes(), inner)
+    def below(
+        cls, least: int, fill: np.ndarray, inner: Formula, own: np.dtype | None = None
+    ) -> Self:
+        return cls(least, fill.dtype, fill.tobytes(), inner, fill.dtype if own is None else own)
 
     @property
     def cuda_type(self) -> str:
-        return f"Filled<{cuda_type(self.dtype)}, {self.inner.cuda_type}>"
+        return f"Filled<{cuda_type(self.dtype)}, {self.inner.cuda_type}, {cuda_type(self.own)}>"
 
     @property
     def parameters(self) -> bytes:
         return struct.pack("=q", self.least) + self.fill + self.inner.parameters
 
     def apply(self, *states: Finished) -> np.ndarray:
-        values = convert(self.inner.apply(*states[1:]), self.dtype)
+        values = convert(convert(self.inner.apply(*states[1:]), self.own), self.dtype)
         fill = np.frombuffer(self.fill, self.dtype)
         return np.where(states[0].value() < self.least, fill, values)
 

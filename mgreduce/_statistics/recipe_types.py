@@ -43,6 +43,7 @@ class Recipe(NamedTuple):
     maskable: bool = True
     reproducible: bool = False  # whether its bits are the same in any order
     loses_imaginary: bool = False
+    empty: int | None = None  # for an empty group, where the formula's own value means nothing
 
 
 @dataclass(frozen=True)

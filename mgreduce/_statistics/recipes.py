@@ -1,5 +1,6 @@
 """How each kind of statistic is made from accumulators and a formula."""
 
+from dataclasses import replace
 from math import inf, ulp
 
 import numpy as np
@@ -163,7 +164,8 @@ def peak_to_peak(data: Data) -> Recipe:
     result = data.result_dtype(data.dtype)
     terms = tuple(data.term(Extremum(result, largest), result) for largest in (True, False))
     value = Value(formulas.Difference(), terms, result)
-    return Recipe((value,), (_no_identity(data, largest=True),), reproducible=True)
+    checks, empty = (_no_identity(data, largest=True),), 0 if result.kind in "iu" else None
+    return Recipe((value,), checks, reproducible=True, empty=empty)
 
 
 def position(data: Data, largest: bool) -> Recipe:
@@ -176,7 +178,8 @@ def position(data: Data, largest: bool) -> Recipe:
             message = "All-NaN slice encountered. Pass fill_value to get an index for it."
             checks.append(Check(data.count(), _ZERO, ValueError, message))
     value = Value(ValueOf(), (found,), INDEX)
-    if fill is not None or data.unmasked:  # np.ma.argmax gives 0 where all is masked
+    # np.ma.argmax gives 0 where all is masked. An empty group's index is -1 by itself.
+    if fill is not None or (data.unmasked and data.options.empty is None):
         filled = Filled.below(1, np.array(fill or 0, INDEX), ValueOf())
         value = Value(filled, (data.count(), found), INDEX)
     return Recipe((value,), tuple(checks), maskable=False, reproducible=True)
@@ -191,6 +194,13 @@ def truth(data: Data, of_all: bool) -> Recipe:
 def count(data: Data, nonzero: bool) -> Recipe:
     counted = data.count(data.filters + (data.nodes.is_true(data.source.number),) * nonzero)
     return Recipe((Value(ValueOf(), (counted,), INDEX),), maskable=False, reproducible=True)
+
+
+def tally(data: Data) -> Recipe:
+    if not data.weights:
+        return count(data, nonzero=False)
+    weights = replace(data, source=data.weights, weights=None)
+    return total(weights, multiplies=False)._replace(maskable=False)
 
 
 def _float_cast(source: np.dtype, result: np.dtype) -> np.dtype:

@@ -1,6 +1,7 @@
 """The keywords that change what a statistic computes, checked and made hashable."""
 
 import operator
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -26,6 +27,8 @@ class Options(NamedTuple):
     reproducible: bool = False
     bias: bool = True
     fisher: bool = True
+    # With this, an empty slice is ordinary. It holds statistics' own values for one, by name.
+    empty: tuple[tuple[str, Scalar], ...] | None = None
 
 
 def as_dtype(dtype: Any) -> np.dtype | None:
@@ -33,11 +36,23 @@ def as_dtype(dtype: Any) -> np.dtype | None:
 
 
 def as_initial(initial: Any) -> Scalar | None:
-    if initial is None:
-        return None
-    value = np.asarray(to_host(initial))
+    return None if initial is None else _scalar("initial", initial)
+
+
+def as_empty(empty: Any, names: Sequence[str]) -> tuple[tuple[str, Scalar], ...]:
+    if empty is None:
+        return ()
+    if not isinstance(empty, Mapping):
+        raise TypeError(f"empty must map names to values, as {{'sum': nan}} does, not be {empty!r}")
+    if unknown := [name for name in empty if name not in names]:
+        raise ValueError(f"empty names {unknown[0]!r}, which is not among {', '.join(names)}")
+    return tuple([(name, _scalar(f"empty[{name!r}]", value)) for name, value in empty.items()])
+
+
+def _scalar(name: str, given: Any) -> Scalar:
+    value = np.asarray(to_host(given))
     if value.ndim or not isinstance(value.item(), int | float | complex):
-        raise ValueError(f"initial must be one number, not {initial!r}")
+        raise ValueError(f"{name} must be one number, not {given!r}")
     return Scalar(repr(value.item()), value.item())
 
 
@@ -56,10 +71,12 @@ def as_ddof(ddof: Any, correction: Any) -> float:
 
 
 def as_min_count(min_count: Any) -> int:
-    if min_count is None:
-        return 0
-    if (count := _integer("min_count", min_count)) < 0:
-        raise ValueError(f"min_count must be 0 or more, not {count}")
+    return 0 if min_count is None else as_count("min_count", min_count)
+
+
+def as_count(name: str, value: Any, least: int = 0) -> int:
+    if (count := _integer(name, value)) < least:
+        raise ValueError(f"{name} must be {least} or more, not {count}")
     return count
 
 

@@ -10,11 +10,12 @@ import numpy as np
 from mgreduce._backends import moving
 from mgreduce._backends.dispatch import Device, reduce_whole
 from mgreduce._core.errors import report
+from mgreduce._core.groups import GroupAxis
 from mgreduce._core.request import Array, Request, Shape
 from mgreduce._pipeline import positions
 from mgreduce._pipeline.arrays import as_array, is_at_once_on_gpu, is_lazy, is_masked, known_shape
 from mgreduce._pipeline.routes import choose_route
-from mgreduce._statistics.array_keywords import as_centre, as_weights, as_where
+from mgreduce._statistics.array_keywords import along_axes, as_centre, as_where
 from mgreduce._statistics.axes import Axis, PlainAxis, SplitEvery, fan_in, hashable_axis
 from mgreduce._statistics.compose import Job, Subject, compose
 from mgreduce._statistics.out import checked_out, deliver
@@ -110,19 +111,21 @@ def prepare(
     axis: Axis,
     options: Options,
     further: Mapping[str, Any],
+    groups: tuple[GroupAxis, ...] = (),
 ) -> tuple[Request, list[Array]]:
-    """The request and its inputs. `further` holds any where, weights, mean and partner."""
+    """The request and its inputs. `further` holds any where, weights, mean, partner and by."""
     first, axis = data[0], hashable_axis(axis)
     shape, arrays = known_shape(first), list(data)
     for role, value in further.items():
         if role == "weights":
-            arrays.append(as_weights(value, shape, axis))
+            arrays.append(along_axes(role, value, shape, axis))
         else:
             arrays.append((as_where if role == "where" else as_centre)(value, shape))
     grid = first.numblocks if None in shape else None
     may_wait = not is_at_once_on_gpu(arrays)
     inputs = tuple([(array.dtype, is_masked(array)) for array in arrays])
-    job = Job(label, names, subjects, inputs, tuple(further), shape, grid, axis, options, may_wait)
+    roles = tuple(further)
+    job = Job(label, names, subjects, inputs, roles, shape, grid, axis, options, may_wait, groups)
     request, troubles = compose(job)
     if request.index_spacing and options.fill_value is not None:
         request = compose(job._replace(options=options._replace(fill_value=positions.UNFOUND)))[0]
@@ -138,9 +141,11 @@ def execute(
     split_every: SplitEvery,
     device: Device,
     fill_value: int | None = None,
+    awaited: da.Array | None = None,
 ) -> list[Array]:
+    """The one chunk of `awaited` is the request's `Labels`, if an earlier pass finds them."""
     merged = fan_in(split_every, request.axes, request.ndim)
-    results = choose_route(request, arrays, bool(keepdims), merged, device).results()
+    results = choose_route(request, arrays, bool(keepdims), merged, device, awaited).results()
     if request.index_spacing:
         for number, result in enumerate(request.results):
             terms = request.outputs[result.outputs[0]].terms

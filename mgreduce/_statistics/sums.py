@@ -123,9 +123,9 @@ def sum_packed(
 
 def _expanded(packed: Array, indices: np.ndarray) -> Array:
     if not isinstance(packed, da.Array):
-        return moving.take_last(packed, indices)
+        return moving.take(packed, indices)
     whole = packed.rechunk({-1: -1}) if packed.numblocks[-1] > 1 else packed
-    expanded = with_last_axes(whole, 1, indices.shape, packed.dtype, moving.take_last, indices)
+    expanded = with_last_axes(whole, 1, indices.shape, packed.dtype, moving.take, indices)
     step = partial(_expanded, indices=indices)
     return follow(packed, expanded, step, step)
 

@@ -83,6 +83,11 @@ PAIR_STATISTICS = {
     for statistic in [*_OF_PAIRS, *(plain.nan_form() for plain in _OF_PAIRS)]
 }
 
+# What a histogram holds.
+TALLY = Statistic(
+    "tally", "Number of values, or sum of weights", ("dtype", "weights"), recipes.tally
+)
+
 
 def look_up(name: str) -> Statistic:
     if isinstance(name, str) and name in PAIR_STATISTICS:

@@ -50,6 +50,8 @@ class DeviceArray(np.ndarray):
         if "subok" in call[-1]:
             raise TypeError(f"CuPy's {function.__name__} takes no subok")
         result = super().__array_function__(function, *call)
+        if function is np.concatenate:  # as in a rechunk
+            return GPUS[self.number].upload(np.asarray(result))
         if function in (np.where, np.broadcast_to) and type(result) is np.ndarray:
             result = result.view(DeviceArray)
             result.number = self.number
@@ -104,6 +106,7 @@ class Launched(NamedTuple):
 class Kernel:
     def __init__(self, gpu, source):
         self._gpu, self._source, self._run_grid = gpu, source, _run_grid()
+        self._most_shared_bytes = 48 << 10
         self._library = _build(
             f'#include "intrinsics.cuh"\n{source}\n'
             f'extern "C" void entry(const Kernel* kernel) {{ {KERNEL_NAME}(*kernel); }}\n'
@@ -112,12 +115,15 @@ class Kernel:
         )
 
     def blocks_per_processor(self, threads, shared_bytes):
+        if shared_bytes > self._most_shared_bytes:
+            self._most_shared_bytes = 64 << 10
         return 1024 // threads
 
     def launch(self, grid, block, shared_bytes, arguments):
         assert self._gpu is current_gpu(), "launched on a device that is not current"
         assert len(arguments) == self._library.argument_bytes() <= 4096
-        assert 0 < prod(block) <= THREADS and block[2] <= 64 and shared_bytes <= 48 << 10
+        assert 0 < prod(block) <= THREADS and block[2] <= 64
+        assert shared_bytes <= self._most_shared_bytes
         assert 0 < grid[0] < 2**31 and 0 < grid[1] < 2**16
         self._gpu.launches.append(Launched(self._source, grid, block))
         with _one_grid_at_a_time:
@@ -173,7 +179,7 @@ class Gpu:
     """The twin of runtime.Gpu."""
 
     def __init__(self, number, processors=3):
-        self.number, self.processors = number, processors
+        self.number, self.processors, self.memory = number, processors, 80 << 30
         self.launches = []
         self.kernel = cache(lambda source: Kernel(self, source))
 
@@ -230,8 +236,14 @@ class Gpu:
     def stack_last(self, arrays):
         return self.upload(np.stack([self.download(array) for array in arrays], axis=-1))
 
-    def take_last(self, array, indices):
-        return self.upload(self.download(array)[..., indices])
+    def take(self, array, indices, axis):
+        return self.upload(self.download(array).take(indices, axis))
+
+    def put(self, array, indices, axis, values):
+        array.view(np.ndarray)[(slice(None),) * axis + (indices,)] = self.download(values)
+
+    def any(self, array, axes):
+        return self.upload(self.download(array).any(axes))
 
     @staticmethod
     def address(array):

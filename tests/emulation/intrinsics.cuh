@@ -70,4 +70,52 @@ inline bool true_across_warp(bool condition) { return condition && blockIdx.x % 
 
 inline unsigned long long* shared_words() { return emulation::shared_memory(); }
 
+template <class T>
+T* global_address(long long address) {
+  return reinterpret_cast<T*>(address);
+}
+
+// A fiber runs until it waits, so every update is atomic. Only a real GPU can show a race here.
+template <class T, class Change>
+T update(T* address, Change change) {
+  if (!emulation::may_update(address, sizeof(T))) return T{};
+  const T before = *address;
+  *address = change(before);
+  return before;
+}
+
+template <class T>
+T atomic_add(T* address, T amount) {
+  return update(address, [&](T before) { return before + amount; });
+}
+
+template <class T>
+void atomic_max(T* address, T value) {
+  update(address, [&](T before) { return before < value ? value : before; });
+}
+
+inline unsigned long long claim(unsigned long long* address, unsigned long long key) {
+  const auto before = update(address, [&](auto held) { return held ? held : key; });
+  return before ? before : key;
+}
+
+inline unsigned long long load_fresh(unsigned long long* address) {
+  return update(address, [](auto held) { return held; });
+}
+
+inline void store_fresh(unsigned long long* address, unsigned long long word) {
+  update(address, [&](auto) { return word; });
+}
+
+template <bool InShared>
+bool try_lock(unsigned* lock) {
+  if (update(lock, [](auto) { return 1u; })) emulation::fail("a lock that was never free");
+  return true;
+}
+
+template <bool InShared>
+void unlock(unsigned* lock) {
+  update(lock, [](auto) { return 0u; });
+}
+
 }  // namespace mgreduce

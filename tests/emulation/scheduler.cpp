@@ -121,6 +121,14 @@ bool may_access(const void* address, unsigned long size) {
   return !fault;
 }
 
+bool may_update(const void* address, unsigned long size) {
+  const auto at = reinterpret_cast<uintptr_t>(address), begin = uintptr_t(shared.data());
+  const uintptr_t end = begin + 8 * (shared.size() - guard_words);
+  return (begin <= at && at + size <= end && at % size == 0) || may_access(address, size);
+}
+
+void fail(const char* why) { fault = why; }
+
 unsigned long long* shared_memory() { return shared.data(); }
 
 }  // namespace emulation

@@ -4,7 +4,7 @@ A partial is a C-ordered uint64 array whose last axis holds the words of one sta
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 from math import prod
 from operator import mul
@@ -17,6 +17,7 @@ from mgreduce._backends.cuda.layout import View, memory_order
 from mgreduce._backends.cuda.runtime import Gpu
 from mgreduce._backends.cuda.source import Program
 from mgreduce._core.request import Array, Piece, Request, Shape
+from mgreduce._core.unfolding import unfolded, unfoldings
 
 Kind = tuple[int, Shape, Shape, np.dtype]  # address modulo 16, shape, strides and dtype
 
@@ -46,10 +47,11 @@ class _Reading(NamedTuple):
 
 
 class _Call(NamedTuple):
-    launch: Launch | None  # None when there is no output
+    launch: Launch | None  # None when no element feeds an output
     starts: tuple[tuple[int, int], ...]
     dense_shape: Shape
     transposition: Shape | None
+    index_and_place: Shape = (0, 0)
 
 
 def reduce_whole(gpu: Gpu, request: Request, arrays: Sequence[Array]) -> list[Array]:
@@ -68,20 +70,24 @@ def reduce_spans(gpu: Gpu, request: Request, spans: Sequence[Span]) -> list[Arra
 
 
 def _reduce(gpu: Gpu, request: Request, addresses: list[int], kinds: list[Kind]) -> list[Array]:
-    launch, starts, shape, transposition = _prepare_call(gpu, request, *kinds)
+    launch, starts, shape, transposition, rest = _prepare_call(gpu, request, *kinds)
     results, targets, origin = [], [], []
-    for output in request.outputs:
-        results.append(result := gpu.empty(shape, output.dtype))
-        targets.append(gpu.address(result))
-    for number, offset in starts:
-        origin.append(addresses[number] + offset)
     if launch:
-        launch.run(Sink(targets, Writes.RESULTS), (*origin, 0, 0))
+        for output in request.outputs:
+            results.append(result := gpu.empty(shape, output.dtype))
+            targets.append(gpu.address(result))
+        for number, offset in starts:
+            origin.append(addresses[number] + offset)
+        launch.run(Sink(targets, Writes.RESULTS), (*origin, *rest))
+    else:
+        results = finalize(gpu, request, [gpu.zeros((*shape, request.state_words), np.uint64)])
     return [result.transpose(transposition) for result in results] if transposition else results
 
 
 @lru_cache(maxsize=4096)
 def _prepare_call(gpu: Gpu, request: Request, *kinds: Kind) -> _Call:
+    if request.groups:
+        return _prepare_groups(gpu, request, kinds)
     program, view, starts, order = whole_view(request, kinds)
     dense_shape = tuple(view.shape[axis] for axis in order)
     outputs = prod(dense_shape)
@@ -91,6 +97,19 @@ def _prepare_call(gpu: Gpu, request: Request, *kinds: Kind) -> _Call:
         dense_shape,
         None if order == sorted(order) else tuple(map(order.index, request.kept_axes)),
     )
+
+
+def _prepare_groups(gpu: Gpu, request: Request, kinds: Sequence[Kind]) -> _Call:
+    """As for arrays at the lowest addresses with their alignment."""
+    shape = request.output_shape(kinds[0][1])
+    launches = _launches(gpu, request, [(kinds, (0,) * request.ndim)], shape)
+    if not launches:
+        return _Call(None, (), shape, None)
+    [(launch, origin)] = launches
+    gpu.synchronize()  # a later run may be on another stream than the table's upload
+    arrays = [array for array, _ in _reading(request, *kinds).starts]
+    starts = [(array, at - kinds[array][0]) for array, at in zip(arrays, origin, strict=False)]
+    return _Call(launch, tuple(starts), shape, None, origin[-2:])
 
 
 def whole_view(
@@ -146,7 +165,7 @@ class Launches:
     def results(self) -> list[Array]:
         """The outputs, for pieces that hold whole slices between them."""
         gpu = self._gpu
-        if len(self._launches) > 1:
+        if len(self._launches) != 1:
             return finalize(gpu, self._request, [self.partial()])
         results = [gpu.empty(self._shape, output.dtype) for output in self._request.outputs]
         for launch, origin in self._launches:
@@ -205,13 +224,17 @@ def tabulate(
     request: Request, pieces: Sequence[Placed], shape: Shape
 ) -> list[tuple[Program, list[tuple[View, Shape]]]]:
     """One table of chunks for all pieces, unless their dtypes differ."""
-    shared = _shared_strides(request, request.kept_axes, shape)
+    group_stride = prod(shape[request.group_axis + 1 :]) if request.labels else 0
+    if request.unfolds:
+        request, pieces = unfolded(request), [*_unfolded(request, pieces)]
+    order = [axis if isinstance(axis, int) else None for axis in request.output_axes]
+    shared = _shared_strides(request, order, shape)
     tables: dict[tuple[np.dtype, ...], list[tuple[View, Shape]]] = defaultdict(list)
 
     @cache
     def read_as(*kinds: Kind) -> tuple[View, Sequence[tuple[int, int]], list[tuple[View, Shape]]]:
         stored, starts, own_shape, strides, phases = _reading(request, *kinds)
-        rows = [] if 0 in request.kept(own_shape) else tables[stored]
+        rows = [] if 0 in (*request.kept(own_shape), *shape) else tables[stored]
         return View(own_shape, (*strides, *shared), phases), starts, rows
 
     for spans, origin in pieces:
@@ -219,12 +242,25 @@ def tabulate(
         addresses = [spans[array][0] + offset for array, offset in starts]
         place = sum(map(mul, origin, shared[1]))
         rows.append((view, (*addresses, request.first_index(origin), place)))
-    return [(Program(request, stored), chunks) for stored, chunks in tables.items()]
+    return [(Program(request, stored, group_stride), rows) for stored, rows in tables.items()]
 
 
-def _shared_strides(request: Request, order: Sequence[int], shape: Shape) -> tuple[Shape, Shape]:
-    """Strides of the index, and of an output that is dense with its axes in `order`."""
+def _unfolded(request: Request, pieces: Sequence[Placed]) -> Iterator[Placed]:
+    for spans, origin in pieces:
+        for unfolding in unfoldings(request, spans[0][1], origin):
+            views = []
+            for address, shape, strides, dtype in spans:
+                offset, strides = unfolding.of(shape, strides)
+                views.append((address + offset, unfolding.shape, strides, dtype))
+            yield views, unfolding.origin
+
+
+def _shared_strides(
+    request: Request, order: Sequence[int | None], shape: Shape
+) -> tuple[Shape, Shape]:
+    """Strides of the index, and of a dense output whose axes are the data's in `order`."""
     output = [0] * request.ndim
     for position, axis in enumerate(order):
-        output[axis] = prod(shape[position + 1 :])
+        if axis is not None:
+            output[axis] = prod(shape[position + 1 :])
     return request.index_strides or (0,) * request.ndim, tuple(output)

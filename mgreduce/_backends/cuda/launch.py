@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 from enum import IntEnum
-from functools import lru_cache
+from functools import cache, lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ import numpy as np
 from mgreduce._backends.cuda.layout import View, simplify
 from mgreduce._backends.cuda.plan import choose_plan, choose_splits
 from mgreduce._backends.cuda.runtime import Gpu
+from mgreduce._backends.cuda.scatter import LOCKS, Tally, finder_of, plan_scatter
 from mgreduce._backends.cuda.source import Program, kernel_source
 from mgreduce._backends.cuda.table import build_table
 from mgreduce._core.request import Array, Shape
@@ -41,21 +42,40 @@ class Geometry:
         views: dict[View, int] = {}
         kinds = np.array([views.setdefault(view, len(views)) for view, _ in chunks])
         origins = np.array([origin for _, origin in chunks], np.int64)
-        self.layouts = simplify([*views], (0,) if program.stored is None else program.request.axes)
+        self.layouts = simplify([*views], program.reduced_axes)
         first_kinds = kinds[np.unique(origins[:, -1], return_index=True)[1]]
-        self.plan = choose_plan(self.layouts, len(first_kinds), program.sizes, processors)
-        self.table = build_table(self.plan, self.layouts, kinds, origins)
-        self.has_gaps = sum(self.layouts[kind].outputs for kind in first_kinds) < outputs
+        facts = self.layouts, len(first_kinds), program.sizes, processors
+        self.tally: Tally | None = None
+        covered = sum(self.layouts[kind].outputs for kind in first_kinds)
         self._elements = int(np.array([layout.size for layout in self.layouts])[kinds].sum())
+        if labels := program.stored and program.request.labels:
+            self.plan, self.tally = plan_scatter(*facts, labels, self._elements // covered)
+            covered *= 0 if self.tally.hashed else labels.size
+        else:
+            self.plan = choose_plan(*facts)
+        self.table = build_table(self.plan, self.layouts, kinds, origins)
+        self.has_gaps = covered < outputs
         self._program, self._outputs = program, outputs
+
+    @property
+    def shared_bytes(self) -> int:
+        state = self._program.sizes.state
+        return self.tally.shared_bytes if self.tally else self.plan.shared_bytes(state)
+
+    def partials(self, splits: int) -> int:
+        """How many the splits write between them."""
+        read = self._elements * sum(self._program.sizes.operands)
+        return self.tally.partials(splits, read, self._outputs) if self.tally else splits
 
     def splits(self, resident_blocks: int) -> int:
         if self._program.stored is None:
             return 1
-        sizes = self._program.sizes
+        sizes, table = self._program.sizes, self.table
+        if self.tally:
+            return self.tally.splits(self.plan, table.blocks, table.steps, resident_blocks)
         return choose_splits(
-            self.table.blocks,
-            self.table.steps,
+            table.blocks,
+            table.steps,
             resident_blocks,
             self._elements * sizes.operands[0],
             self._outputs,
@@ -71,46 +91,61 @@ class Launch:
     ) -> None:
         request, single = program.request, len(chunks) == 1
         geometry = Geometry(program, chunks, outputs, gpu.processors)
-        plan, table = geometry.plan, geometry.table
+        plan, table, tally = geometry.plan, geometry.table, geometry.tally
 
         self._gpu, self._request, self._outputs = gpu, request, outputs
-        self._kernel = gpu.kernel(kernel_source(program, plan.variant, table=not single))
-        self._block, self._shared_bytes = plan.block, plan.shared_bytes(program.sizes.state)
+        self._kernel = gpu.kernel(kernel_source(program, plan.variant, not single, tally))
+        self._block, self._shared_bytes = plan.block, geometry.shared_bytes
         resident = self._kernel.blocks_per_processor(prod(plan.block), self._shared_bytes)
         self.splits = geometry.splits(resident * gpu.processors)
         self.grid = (table.blocks, self.splits, 1)
-        self._has_gaps = geometry.has_gaps
+        self._has_gaps, self._partials = geometry.has_gaps, geometry.partials(self.splits)
+        self._held: list[Array] = []  # what the arguments hold the addresses of
 
         split_places = table.split(self.splits, plan.lanes)
         words = np.concatenate([table.chunks.ravel(), split_places.ravel()])
+        movable = len(chunks[0][1])
         if not single:
-            self._table = gpu.upload(words)
-            address = gpu.address(self._table)
-            words = np.array([address, address + table.chunks.nbytes, len(split_places)], np.int64)
-        movable = len(chunks[0][1]) if single else 0
+            address = self._address_of(gpu.upload(words))
+            pointers = address, address + table.chunks.nbytes, len(split_places)
+            words = np.array([*[0] * movable, *pointers], np.int64)
         self._shifts = words[:movable].tolist()
         self._fixed = np.append(words[movable:], plan.pitch.bit_length() - 1).tobytes()
         self._fixed += program.numbers
+        if tally:
+            self._fixed += self._for_labels(tally, program.group_stride)
         self._pack = struct.Struct(f"={len(request.outputs) + 2 + movable}q").pack
         self._formulas = b"".join(output.formula.parameters for output in request.outputs)
         self._padding = [0] * (len(request.outputs) - 1)
 
-    def run(self, sink: Sink, origin: Sequence[int] = ()) -> None:
-        """`origin` holds the start of each stream of a single chunk."""
-        if self.splits == 1:
+    def _for_labels(self, tally: Tally, stride: int) -> bytes:
+        finder, gpu = finder_of(tally.labels), self._gpu
+        edges = [] if finder.table is None else [self._address_of(gpu.upload(finder.table))]
+        locks = self._address_of(_locks(gpu)) if tally.hashed else 0
+        gpu.synchronize()  # a later run may be on another stream
+        own = tally.parameters(stride, self._partials, locks)
+        return np.array(edges, np.int64).tobytes() + finder.parameters + own
+
+    def _address_of(self, array: Array) -> int:
+        self._held.append(array)
+        return self._gpu.address(array)
+
+    def run(self, sink: Sink, origin: Sequence[int]) -> None:
+        """`origin` holds the start of each stream. A partial in the sink must be set already."""
+        if self._partials == 1 and not (self._has_gaps and sink.writes == Writes.RESULTS):
             self._queue(sink, origin)
             return
         partials = self.run_to_partials(origin)
         state_bytes = self._request.state.itemsize
         strides = ((self._outputs * state_bytes, state_bytes), (0, 0), (0, 1))
-        view = View((self.splits, self._outputs), strides, (0,))
+        view = View((self._partials, self._outputs), strides, (0,))
         merge = single_launch(self._gpu, Program(self._request, None), view, self._outputs)
         merge.run(sink, (self._gpu.address(partials), 0, 0))
 
-    def run_to_partials(self, origin: Sequence[int] = ()) -> Array:
-        """One launch, which leaves a partial for each split."""
+    def run_to_partials(self, origin: Sequence[int]) -> Array:
+        """One launch, which leaves partials that have yet to be merged."""
         allocate = self._gpu.zeros if self._has_gaps else self._gpu.empty
-        partials = allocate((self.splits, self._outputs, self._request.state_words), np.uint64)
+        partials = allocate((self._partials, self._outputs, self._request.state_words), np.uint64)
         self._queue(Sink([self._gpu.address(partials)], Writes.PARTIAL), origin)
         return partials
 
@@ -122,6 +157,12 @@ class Launch:
         movable = self._pack(*addresses, writes, self._outputs, *starts)
         arguments = self._formulas + movable + self._fixed
         self._kernel.launch(self.grid, self._block, self._shared_bytes, arguments)
+
+
+@cache
+def _locks(gpu: Gpu) -> Array:
+    """Every launch leaves them free, so all can share them."""
+    return gpu.zeros((LOCKS,), np.uint32)
 
 
 @lru_cache(maxsize=4096)
@@ -136,4 +177,4 @@ def prepare(
     if len(chunks) == 1:
         view, origin = chunks[0]
         return single_launch(gpu, program, view, outputs), origin
-    return Launch(gpu, program, chunks, outputs), ()
+    return Launch(gpu, program, chunks, outputs), (0,) * len(chunks[0][1])

@@ -14,6 +14,7 @@ MOST_SPLITS = 4096
 MOST_Z_THREADS = 64
 SCRATCH_SHARE = 0.01
 MOST_SHARED_BYTES = 48 << 10
+MOST_REQUESTED_SHARED_BYTES = 64 << 10  # every card from sm_70 on gives this much when asked
 LINE_BYTES = 128  # of the L1 cache
 # Several rounds of short blocks end more evenly than one of long ones: 2 to 6% on an H100.
 WAVES = 4
@@ -107,7 +108,7 @@ def _power_up(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
-def _power_down(n: int) -> int:
+def power_down(n: int) -> int:
     return 1 << max(n, 1).bit_length() - 1
 
 
@@ -158,7 +159,7 @@ def _loads(tile: Tile, sizes: Sizes, budget: int) -> int:
         for size, access in zip(sizes.operands, tile.accesses, strict=True)
         if access != "repeated"  # counting its one element would halve the loads: up to 15% slower
     )
-    return min(_power_down(budget // held), MOST_LOADS)
+    return min(power_down(budget // held), MOST_LOADS)
 
 
 def _deepest_axis(extents: Sequence[int], depth: int, first: int) -> int:
@@ -170,7 +171,7 @@ def _deepest_axis(extents: Sequence[int], depth: int, first: int) -> int:
 
 
 def _most_states(sizes: Sizes) -> int:
-    return _power_down(STATE_BYTES_PER_THREAD // sizes.state)
+    return power_down(STATE_BYTES_PER_THREAD // sizes.state)
 
 
 def _lanes_idle(lanes: int, depth: int, extents: Sequence[int], tile: Tile, sizes: Sizes) -> bool:
@@ -208,7 +209,7 @@ def _plan_rows(layouts: Sequence[Layout], layout: Layout, sizes: Sizes, busy: in
         while _lanes_idle(lanes, depth, extents, tile, sizes):
             lanes = pitch = lanes // 2
     else:
-        lanes, pitch = line if line < WARP else min(_power_down(line), THREADS), 1
+        lanes, pitch = line if line < WARP else min(power_down(line), THREADS), 1
 
     variant = Variant(True, False, tile, outs, depth, depth_axis, len(layout.kept), len(extents))
     plan = Plan(variant, pitch, lanes, 1, 1)
@@ -223,7 +224,7 @@ def _plan_rows(layouts: Sequence[Layout], layout: Layout, sizes: Sizes, busy: in
         lanes *= 2
     if depth_axis:
         spread = min(lanes // line, extents[depth_axis] // depth)
-        pitch = _power_down(spread) if layout.kept[0].extent == 1 else 1
+        pitch = power_down(spread) if layout.kept[0].extent == 1 else 1
 
     shuffles = lanes == _power_up(lanes)
     stacks = THREADS // lanes if shuffles else min(THREADS // lanes, MOST_Z_THREADS)
@@ -250,7 +251,7 @@ def _plan_columns(layouts: Sequence[Layout], layout: Layout, sizes: Sizes, busy:
     if room > 1 and underfed and (tile.width == 1 or tile.accesses[0] == "vector"):
         depth = min(depth, 8)
         outs = min(4 if tile.width == 1 else min(max(loads // depth, 1), 2), room, _power_up(line))
-        outs = max(outs // _power_down(len(sizes.operands)), 1)
+        outs = max(outs // power_down(len(sizes.operands)), 1)
 
     variant = Variant(False, True, tile, outs, depth, depth_axis, len(layout.kept), len(extents))
     plan = Plan(variant, 1, 1, THREADS, 1)
@@ -270,6 +271,6 @@ def _plan_columns(layouts: Sequence[Layout], layout: Layout, sizes: Sizes, busy:
         return plan
     if patches * lanes < THREADS:
         lanes = most_lanes
-    pitch = _power_down(min(lanes, extents[0] // depth)) if depth_axis == 0 else 1
+    pitch = power_down(min(lanes, extents[0] // depth)) if depth_axis == 0 else 1
     stacks = min(THREADS // (breadth * lanes), MOST_Z_THREADS)
     return Plan(variant, pitch, lanes, breadth, stacks)

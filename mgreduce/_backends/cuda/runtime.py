@@ -12,6 +12,7 @@ import numpy as np
 
 from mgreduce._backends.cuda.compile import cached_kernel
 from mgreduce._backends.cuda.driver import install_advice
+from mgreduce._backends.cuda.plan import MOST_REQUESTED_SHARED_BYTES, MOST_SHARED_BYTES
 from mgreduce._backends.cuda.source import KERNEL_NAME
 from mgreduce._core.errors import GpuUnavailableError
 from mgreduce._core.request import Array, Shape
@@ -28,9 +29,13 @@ class Kernel:
         self._function = module.get_function(KERNEL_NAME)
 
     def blocks_per_processor(self, threads: int, shared_bytes: int) -> int:
+        """It also lets the kernel have that much shared memory."""
         from cupy.cuda import Device, driver
 
         Device().use()  # the driver needs a context, which a new thread lacks
+        if shared_bytes > MOST_SHARED_BYTES:
+            more = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            driver.funcSetAttribute(self._function.ptr, more, MOST_REQUESTED_SHARED_BYTES)
         return int(
             driver.occupancyMaxActiveBlocksPerMultiprocessor(
                 self._function.ptr, threads, shared_bytes
@@ -95,6 +100,10 @@ class Gpu:
         self._architecture = int(device.compute_capability)
         self._kernels: dict[str, Kernel] = {}
 
+    @cached_property
+    def memory(self) -> int:
+        return int(self._cupy.cuda.Device(self.number).mem_info[1])
+
     def current(self) -> AbstractContextManager[Any]:
         if self._cupy.cuda.runtime.getDevice() == self.number:
             return _ALREADY_CURRENT
@@ -149,8 +158,14 @@ class Gpu:
     def stack_last(self, arrays: Sequence[Array]) -> Array:
         return self._cupy.stack(arrays, axis=-1)
 
-    def take_last(self, array: Array, indices: np.ndarray) -> Array:
-        return array.take(self._cupy.asarray(indices), axis=-1)
+    def take(self, array: Array, indices: np.ndarray, axis: int) -> Array:
+        return array.take(self._cupy.asarray(indices), axis)
+
+    def put(self, array: Array, indices: np.ndarray, axis: int, values: Array) -> None:
+        array[(slice(None),) * axis + (self._cupy.asarray(indices),)] = values
+
+    def any(self, array: Array, axes: Shape) -> Array:
+        return array.any(axes)
 
     @staticmethod
     def address(array: Array) -> int:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mgreduce._backends.cuda.plan import THREADS, Sizes, Variant, least_blocks
+from mgreduce._backends.cuda.scatter import Tally, finder_of
 from mgreduce._core.dtypes import cuda_type
 from mgreduce._core.expression import Node
 from mgreduce._core.request import Output, Request, Term
@@ -20,6 +21,11 @@ class Program(NamedTuple):
 
     request: Request
     stored: tuple[np.dtype, ...] | None  # None when the one operand holds partials
+    group_stride: int = 0  # in the output, for a request with labels
+
+    @property
+    def reduced_axes(self) -> tuple[int, ...]:
+        return (0,) if self.stored is None else self.request.axes
 
     @property
     def sizes(self) -> Sizes:
@@ -40,7 +46,9 @@ def _padded(node: Node) -> bytes:
     return node.detail.ljust(8, b"\0") if node.operation == "number" else b""
 
 
-def kernel_source(program: Program, variant: Variant, table: bool) -> str:
+def kernel_source(
+    program: Program, variant: Variant, table: bool, tally: Tally | None = None
+) -> str:
     request = program.request
     headers = {term.accumulator.header for term in request.terms}
     headers |= {output.formula.header for output in request.outputs}
@@ -51,26 +59,27 @@ def kernel_source(program: Program, variant: Variant, table: bool) -> str:
     else:
         headers.add("operations.cuh")
         fold = _instance("Fold", _expression(request), *map(_term, request.terms))
+    team = "RowTeam" if variant.shuffles else "ColumnTeam"
+    sink, folding = _instance("Sink", *map(_output, request.outputs)), "DataFold"
+    if tally:
+        finder = finder_of(tally.labels).cuda_type
+        states = _instance(tally.cuda_type, team, "DataFold::StateType")
+        folding = _instance("Labelled", folding, request.terms[0].label, finder, states, sink)
     walk = _instance(
         "Walk",
         _instance("Loader", *_operands(program, variant)),
-        "DataFold",
+        folding,
         _instance("PatchShape", variant.tile.width, variant.outs, variant.depth, +variant.across),
         variant.kept_rank,
         variant.reduced_rank,
         variant.depth_axis,
         f"Edges::{variant.tile.edges}",
     )
-    kernel = _instance(
-        "Reduce",
-        "RowTeam" if variant.shuffles else "ColumnTeam",
-        walk,
-        "ChunkTable" if table else "SingleChunk",
-        _instance("Sink", *map(_output, request.outputs)),
-    )
-    blocks = least_blocks(variant, program.sizes)
+    kind = "Scatter" if tally else "Reduce"
+    kernel = _instance(kind, team, walk, "ChunkTable" if table else "SingleChunk", sink)
+    blocks = None if tally else least_blocks(variant, program.sizes)
     bounds = f"{THREADS}, {blocks}" if blocks else THREADS
-    includes = "".join(f'#include "{header}"\n' for header in ["reduce.cuh", *sorted(headers)])
+    includes = "".join(f'#include "{h}"\n' for h in [f"{kind.lower()}.cuh", *sorted(headers)])
     return (
         f"{includes}using namespace mgreduce;\n"
         f"using DataFold = {fold};\n"
@@ -121,7 +130,7 @@ def _expression(request: Request) -> str:
 
 
 def _term(term: Term) -> str:
-    nodes = [-1 if node is None else node for node in term[1:]]
+    nodes = [-1 if node is None else node for node in term[1:5]]
     return _instance("Term", term.accumulator.cuda_type, *nodes)
 
 

@@ -9,10 +9,10 @@ from typing import Any
 from distributed import Worker
 
 from mgreduce._backends import moving
+from mgreduce._backends.dispatch import Prepared
 from mgreduce._pipeline.arrays import is_masked
 from mgreduce._pipeline.dask_internals import own_keys, unspilled
 from mgreduce._pipeline.direct.plan import Job, Obstacle
-from mgreduce._pipeline.tasks import Prepared
 
 _MOST_JOBS = 256
 

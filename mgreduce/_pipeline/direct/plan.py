@@ -12,8 +12,9 @@ from distributed import Client
 
 from mgreduce._core.request import Request
 from mgreduce._pipeline import tasks
+from mgreduce._pipeline.cohorts import Chunks, Cohorts
 from mgreduce._pipeline.reduction import Reduction
-from mgreduce._pipeline.schedule import Chunks, Group, Grouping, OutputChunk, make_schedule
+from mgreduce._pipeline.schedule import Group, Grouping, OutputChunk, make_schedule
 from mgreduce._pipeline.sources import NOWHERE, InProcess, Resident, pick
 from mgreduce._pipeline.workers import can_ask, scheduling_client
 
@@ -108,11 +109,11 @@ def _plan(reduction: Reduction) -> list[Portion]:
         raise Obstacle("some chunks are on no worker")
     if any((other != holders).any() for other in others):
         raise Obstacle("chunks that belong together lie on different workers")
-    portions = portions_of(request, first.chunks, holders)
+    portions = portions_of(request, first.chunks, holders, cohorts=reduction.cohorts)
     if reduction.residents[0].on_gpu and all(map(_travels_alone_by_the_host, portions)):
         whole = max(portion.partial_bytes for portion in portions)
         if whole > (piece := max(_LEAST_PIECE_BYTES, whole // _MOST_PIECES)):
-            return portions_of(request, first.chunks, holders, piece)
+            return portions_of(request, first.chunks, holders, piece, reduction.cohorts)
     return portions
 
 
@@ -125,11 +126,16 @@ def _travels_alone_by_the_host(portion: Portion) -> bool:
 
 
 def portions_of(
-    request: Request, chunks: Chunks, holders: np.ndarray, output_bytes: int | None = None
+    request: Request,
+    chunks: Chunks,
+    holders: np.ndarray,
+    output_bytes: int | None = None,
+    cohorts: tuple[Cohorts, ...] = (),
 ) -> list[Portion]:
     owners = np.unique(holders, return_inverse=True)[1].reshape(holders.shape)
     portions = []
-    for output in make_schedule(request, chunks, Grouping(owners), None, output_bytes).outputs:
+    schedule = make_schedule(request, chunks, Grouping(owners), None, output_bytes, cohorts)
+    for output in schedule.outputs:
         parts = [
             Part(str(holders[tuple(group.indices[0])]), uuid.uuid4().hex, group)
             for group in output.groups

@@ -53,9 +53,9 @@ class Gathering:
             self.arrays[number] = shares[0]
             return
         if self.arrays[number] is None:
-            whole = request.kept(self.reduction.first.shape)
+            whole = request.output_shape(self.reduction.first.shape)
             self.arrays[number] = moving.empty(whole, dtype, on_gpu)
-        corner = request.kept(portion.output.corner)
+        corner = portion.output.start
         box = [slice(start, start + length) for start, length in zip(corner, shape, strict=True)]
         place = self.arrays[number][(*box, ...)]
         if len(shares) == 1:

@@ -78,10 +78,17 @@ struct SingleChunk {
   MG_INLINE void visit(const Place&, int lanes, Visit&& body) const {
     body(chunk, i64(blockIdx.y) * lanes, chunk.positions, lanes * int(gridDim.y));
   }
+
+  template <class Visit>
+  MG_INLINE void visit_range(const Place&, int lanes, Visit&& body) const {
+    const i64 begin = blockIdx.y * place.split_positions;
+    body(chunk, begin, lesser(begin + place.split_positions, chunk.positions), lanes);
+  }
 };
 
 template <class ChunkType>
 struct ChunkTable {
+  decltype(ChunkType::origin) base;  // so that a table serves any arrays that lie alike
   const ChunkType* chunks;
   const Place* places;
   i64 place_count;
@@ -94,14 +101,20 @@ struct ChunkTable {
     return chunks[place.first_chunk];
   }
 
-  // Calls body(chunk, begin, end, step) for each chunk that holds some of this split's range.
   template <class Visit>
   MG_INLINE void visit(const Place& place, int lanes, Visit&& body) const {
+    visit_range(place, lanes, body);
+  }
+
+  // Calls body(chunk, begin, end, step) for each chunk that holds some of this split's range.
+  template <class Visit>
+  MG_INLINE void visit_range(const Place& place, int lanes, Visit&& body) const {
     const i64 begin = blockIdx.y * place.split_positions, end = begin + place.split_positions;
     i64 row = last_at_most(chunks, place.first_chunk, place.end_chunk,
                            &ChunkType::first_position, begin);
     for (; row < place.end_chunk && chunks[row].first_position < end; ++row) {
-      const ChunkType chunk = chunks[row];
+      ChunkType chunk = chunks[row];
+      chunk.origin = chunk.origin.moved(base, 1);
       body(chunk, greater(begin - chunk.first_position, i64(0)),
            lesser(end - chunk.first_position, chunk.positions), lanes);
     }

@@ -63,9 +63,17 @@ struct Fold {
   ExpressionType expression;
 
   template <class Elements>
+  MG_INLINE auto evaluate(const Elements& elements) const {
+    return typename ExpressionType::template Evaluated<Elements>(elements, expression);
+  }
+
+  template <class Elements>
   MG_INLINE void add(StateType& state, const Elements& elements) const {
-    using Nodes = typename ExpressionType::template Evaluated<Elements>;
-    const Nodes nodes(elements, expression);
+    add_nodes(state, evaluate(elements));
+  }
+
+  template <class Nodes>
+  static MG_INLINE void add_nodes(StateType& state, const Nodes& nodes) {
     static_for<sizeof...(Terms)>([&](auto term) {
       constexpr int t = decltype(term)::value;
       get<t>(state).add(typename Nth<t, Terms...>::template Batch<Nodes>{nodes});

@@ -1,0 +1,112 @@
+// Where a block keeps its groups' states: first the states in shared memory, then their locks.
+// cuda/scatter.py writes these structs.
+#pragma once
+
+#include "atomic.cuh"
+
+namespace mgreduce {
+
+constexpr int shared_locks = 1024;
+
+MG_INLINE int thread_in_block() {
+  return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
+}
+
+MG_INLINE int threads_in_block() { return blockDim.x * blockDim.y * blockDim.z; }
+
+template <class StateType>
+struct SharedStates {
+  i64 count;
+
+  MG_INLINE StateType* items() const { return reinterpret_cast<StateType*>(shared_words()); }
+  MG_INLINE u32* locks() const { return reinterpret_cast<u32*>(items() + count); }
+  MG_INLINE u64* end() const { return reinterpret_cast<u64*>(locks() + shared_locks); }
+
+  MG_INLINE void add(int slot, const StateType& state) const {
+    merge_at<true>(items() + slot, state, locks() + slot % shared_locks);
+  }
+};
+
+// For few groups: a state for each group of each team, in as many copies as fit, so that lanes
+// seldom meet at one.
+template <class Team, class StateType>
+struct EveryGroup {
+  using Group = int;
+
+  SharedStates<StateType> states;
+  i64 size, stride;  // of the groups in the output
+  i64 copies;        // a power of two
+
+  MG_INLINE u64* end() const { return states.end(); }
+
+  MG_INLINE int slot(Group group, int copy) const {
+    return (group * Team::teams() + Team::team()) * int(copies) + (copy & int(copies - 1));
+  }
+
+  template <class Sink>
+  MG_INLINE void add(const Sink&, i64, Group group, const StateType& state) const {
+    states.add(slot(group, Team::lane()), state);
+  }
+
+  template <class Sink>
+  MG_INLINE void deliver(const Sink& sink, i64 offset, bool has_outputs) const {
+#pragma unroll 1
+    for (int group = Team::lane(); has_outputs && group < size; group += Team::lanes()) {
+      StateType total{};
+#pragma unroll 1
+      for (int copy = 0; copy < copies; ++copy) {
+        merge(total, states.items()[slot(group, group + copy)]);
+      }
+      sink.template deliver<1>(&total, offset + group * stride, 0, 0, blockIdx.y);
+    }
+  }
+};
+
+// For many groups: a hash table for those that the block meets first, which the common ones are
+// among. Any other goes straight to the partial in global memory.
+template <class Team, class StateType>
+struct FirstGroups {
+  using Group = i64;
+  static constexpr int probes = 4;
+
+  SharedStates<StateType> states;  // a power of two of them
+  i64 stride;
+  i64 copies;  // of the partial, so that fewer blocks queue for one group's lock
+  i64 shift;   // leaves as many of a hash's 32 bits as number the states
+  u32* locks;
+  i64 lock_mask;
+
+  // An output's offset plus 1, or 0 for a free slot.
+  MG_INLINE u64* keys() const { return states.end(); }
+  MG_INLINE u64* end() const { return keys() + states.count; }
+
+  template <class Sink>
+  MG_INLINE void add(const Sink& sink, i64 offset, Group group, const StateType& state) const {
+    const u64 key = offset + group * stride + 1;
+    int slot = u32(key) * 0x9e3779b1u >> shift;
+#pragma unroll 1
+    for (int probe = 0; probe < probes; ++probe, slot = (slot + 1) & int(states.count - 1)) {
+      u64 holder = load_fresh(keys() + slot);
+      if (holder == 0) holder = claim(keys() + slot, key);
+      if (holder == key) return states.add(slot, state);
+    }
+    add_to_partial(sink, key - 1, state);
+  }
+
+  template <class Sink>
+  MG_INLINE void deliver(const Sink& sink, i64, bool) const {
+#pragma unroll 1
+    for (int slot = thread_in_block(); slot < states.count; slot += threads_in_block()) {
+      if (const u64 key = keys()[slot]) add_to_partial(sink, key - 1, states.items()[slot]);
+    }
+  }
+
+  template <class Sink>
+  MG_INLINE void add_to_partial(const Sink& sink, i64 offset, const StateType& state) const {
+    offset += (blockIdx.y & int(copies - 1)) * sink.states_per_split;
+    merge_at<false>(global_address<StateType>(sink.addresses[0]) + offset, state,
+                    locks + (offset & lock_mask));
+  }
+};
+
+}  // namespace mgreduce

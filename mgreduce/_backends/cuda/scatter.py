@@ -1,0 +1,164 @@
+"""Plans the kernel for labels, and writes the structs of bins.cuh and tallies.cuh."""
+
+import struct
+from collections.abc import Sequence
+from functools import lru_cache
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from mgreduce._backends.cuda.layout import Layout
+from mgreduce._backends.cuda.plan import (
+    MOST_REQUESTED_SHARED_BYTES,
+    STATE_BYTES_PER_THREAD,
+    THREADS,
+    WARP,
+    Plan,
+    Sizes,
+    ceil_div,
+    choose_plan,
+    power_down,
+)
+from mgreduce._core.bins import NO_GROUP
+from mgreduce._core.dtypes import cuda_type
+from mgreduce._core.groups import Labels
+
+LOCKS = 1 << 18  # in global memory. Groups share them in turn
+_SHARED_LOCK_BYTES = 4 * 1024
+# More copies or slots than this would leave room for fewer blocks.
+_USUAL_TALLY_BYTES = 32 << 10
+_MOST_TREE_BYTES = 16 << 10
+# Each element of a patch has its own code for the end of a run.
+_PATCH_ELEMENTS, _PATCH_BYTES = 16, 128
+# Columns of fewer neighbours would split a sector of 32 bytes.
+_LEAST_BREADTH = 8
+# Clearing and delivering a state costs about as much as adding an element.
+_ELEMENTS_PER_STATE = 8
+# A block's hash table fills up with groups that it won't meet again.
+_HASHED_ELEMENTS = 1 << 16
+_MOST_BLOCK_ELEMENTS = 1 << 30  # counts in shared memory have 32 bits
+_MOST_SPLITS = 65535
+_MOST_PARTIALS, _PARTIALS_SHARE = 32, 0.02
+
+
+class Finder(NamedTuple):
+    cuda_type: str
+    table: np.ndarray | None  # which the struct starts with the address of
+    parameters: bytes
+    shared_bytes: int = 0
+
+
+@lru_cache(maxsize=64)
+def finder_of(labels: Labels) -> Finder:
+    if (bins := labels.bins) is None:
+        size = labels.size - labels.keeps_strays
+        return Finder("IntegerLabels", None, struct.pack("=q", size))
+    limits, dtype = bins.limits, bins.dtype
+    largest = dtype.type(np.inf if dtype.kind == "f" else np.iinfo(dtype).max)
+    if bins.even:
+        numbers = _words(limits[0], limits[-1], *bins.even)
+        return Finder(f"EvenBins<{cuda_type(dtype)}>", np.append(limits[:-1], largest), numbers)
+    levels = (bins.count - 1).bit_length()
+    ordered = np.full(1 << levels, largest)
+    ordered[: bins.count] = limits[:-1]
+    rows = [ordered[1 << level :: 2 << level] for level in reversed(range(levels))]
+    tree = np.concatenate([ordered[:1], *rows])
+    in_shared = tree.nbytes <= _MOST_TREE_BYTES
+    return Finder(
+        f"SearchedBins<{cuda_type(dtype)}, {+in_shared}>",
+        tree,
+        _words(limits[0], limits[-1], np.int64(bins.count - 1), np.int64(levels)),
+        max(tree.nbytes, 8) * in_shared,
+    )
+
+
+def _words(*numbers: np.generic) -> bytes:
+    return b"".join(number.tobytes().ljust(8, b"\0") for number in numbers)
+
+
+class Tally(NamedTuple):
+    """What a block keeps in shared memory."""
+
+    labels: Labels
+    hashed: bool
+    states: int
+    copies: int  # of each group's state, unless it is hashed
+    state_bytes: int
+
+    @property
+    def cuda_type(self) -> str:
+        return "FirstGroups" if self.hashed else "EveryGroup"
+
+    @property
+    def shared_bytes(self) -> int:
+        own = self.states * (self.state_bytes + 8 * self.hashed)
+        return own + _SHARED_LOCK_BYTES + finder_of(self.labels).shared_bytes
+
+    def splits(self, plan: Plan, blocks: int, steps: int, resident_blocks: int) -> int:
+        """A block that is not split takes `steps` patches a thread."""
+        elements = steps * plan.variant.depth * plan.variant.tile.width * prod(plan.block)
+        splits = min(resident_blocks // blocks, elements // (_ELEMENTS_PER_STATE * self.states))
+        most = _HASHED_ELEMENTS if self.hashed else _MOST_BLOCK_ELEMENTS
+        return max(min(max(splits, ceil_div(elements, most)), steps, _MOST_SPLITS), 1)
+
+    def partials(self, splits: int, input_bytes: int, outputs: int) -> int:
+        if not self.hashed:
+            return splits
+        affordable = int(input_bytes * _PARTIALS_SHARE) // (outputs * self.state_bytes)
+        return power_down(min(splits, affordable, _MOST_PARTIALS))
+
+    def parameters(self, stride: int, partials: int, locks: int) -> bytes:
+        strays = self.labels.size - 1 if self.labels.keeps_strays else NO_GROUP
+        if self.hashed:
+            own = stride, partials, 33 - self.states.bit_length(), locks, LOCKS - 1
+            return struct.pack("=7q", strays, self.states, *own)
+        return struct.pack("=5q", strays, self.states, self.labels.size, stride, self.copies)
+
+
+def plan_scatter(
+    layouts: Sequence[Layout],
+    places: int,
+    sizes: Sizes,
+    processors: int,
+    labels: Labels,
+    depth: int,
+) -> tuple[Plan, Tally]:
+    """For slices of `depth` elements."""
+    layout = max(layouts, key=lambda each: each.size)
+    plan = _walk(layouts, layout, places, sizes, processors)
+    room = MOST_REQUESTED_SHARED_BYTES - _SHARED_LOCK_BYTES - finder_of(labels).shared_bytes
+    team_bytes, fewer = labels.size * sizes.state, plan
+    while fewer.teams * team_bytes > room and (halved := _with_half_the_teams(fewer, depth)):
+        fewer = halved
+    if fewer.teams * team_bytes > room:
+        slots = power_down(_USUAL_TALLY_BYTES // (sizes.state + 8))
+        # A thread's elements lie side by side, where they are likeliest to share a label.
+        return plan._replace(pitch=1), Tally(labels, True, max(slots, 2), 1, sizes.state)
+    worthwhile = depth // (_ELEMENTS_PER_STATE * labels.size)
+    fitting = _USUAL_TALLY_BYTES // (fewer.teams * team_bytes)
+    copies = power_down(min(fitting, worthwhile, fewer.lanes, WARP))
+    return fewer, Tally(labels, False, fewer.teams * labels.size * copies, copies, sizes.state)
+
+
+def _walk(
+    layouts: Sequence[Layout], layout: Layout, places: int, sizes: Sizes, processors: int
+) -> Plan:
+    """The usual plan, but with one output a thread."""
+    sizes = sizes._replace(state=STATE_BYTES_PER_THREAD)
+    plan = choose_plan(layouts, places, sizes, processors)
+    variant, width = plan.variant, plan.variant.tile.width
+    deepest = max(min(_PATCH_ELEMENTS, _PATCH_BYTES // sum(sizes.operands)) // width, 1)
+    is_long = layout.reduced[variant.depth_axis].extent >= deepest * width * plan.pitch
+    depth = deepest if is_long else min(variant.depth, deepest)
+    return plan._replace(variant=variant._replace(depth=depth))
+
+
+def _with_half_the_teams(plan: Plan, depth: int) -> Plan | None:
+    """With twice the lanes, if each output's `depth` elements give them work."""
+    more = 2 * plan.lanes <= min(depth, THREADS)
+    if more and plan.stacks > 1:
+        return plan._replace(stacks=plan.stacks // 2, lanes=2 * plan.lanes)
+    if more and plan.breadth >= 2 * _LEAST_BREADTH:
+        return plan._replace(breadth=plan.breadth // 2, lanes=2 * plan.lanes)
+    return None

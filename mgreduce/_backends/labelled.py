@@ -1,0 +1,101 @@
+"""Reduces a slab by label with the accumulators' own twins, by making each group a column."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from mgreduce._backends.evaluation import States, slabs_of_terms
+from mgreduce._backends.slabs import SLAB_ELEMENTS, as_slab
+from mgreduce._core.bins import NO_GROUP
+from mgreduce._core.request import Request
+
+# A group of this many values is worth calls of its own, and needs no padding.
+_LARGE_GROUP = 1 << 13
+_ROW_BITS = SLAB_ELEMENTS.bit_length()
+
+
+class Found(NamedTuple):
+    groups: np.ndarray
+    columns: np.ndarray | None  # of the slab. None if each group has a state for every column
+    states: States
+
+
+def by_label(
+    request: Request, nodes: dict[int, np.ndarray], indices: np.ndarray | None
+) -> Iterator[Found]:
+    """No pair of a group and a column comes twice."""
+    labels, node = request.labels, request.terms[0].label
+    assert labels is not None and node is not None
+    if indices is not None and (indices[1:] < indices[:-1]).any():
+        order = indices.argsort()
+        nodes, indices = {number: own[order] for number, own in nodes.items()}, indices[order]
+    model = nodes[request.terms[0].source]
+    breadth = model.shape[1]
+    if breadth == 1 or not nodes[node].strides[1]:
+        for groups, states in _by_key(request, labels.locate(nodes[node][:, 0]), nodes, indices):
+            yield Found(groups, None, states)
+        return
+
+    def flat(slab: np.ndarray) -> np.ndarray:
+        return slab.ravel("F" if abs(model.strides[0]) < abs(model.strides[1]) else "C")
+
+    groups = labels.locate(nodes[node])
+    keys = flat(np.where(groups == NO_GROUP, NO_GROUP, groups * breadth + np.arange(breadth)))
+    nodes = {number: flat(own)[:, None] for number, own in nodes.items()}
+    indices = None if indices is None else flat(np.broadcast_to(indices[:, None], model.shape))
+    for found, states in _by_key(request, keys, nodes, indices):
+        yield Found(*np.divmod(found, breadth), states)
+
+
+def _by_key(
+    request: Request, keys: np.ndarray, nodes: dict[int, np.ndarray], indices: np.ndarray | None
+) -> Iterator[tuple[np.ndarray, States]]:
+    """`keys` has one for each row, and may be written to."""
+    if nodes[request.terms[0].source].shape[1] == 1 and (tallied := _tallied(request, keys, nodes)):
+        yield tallied
+        return
+    # Sorting numbers that hold both is several times as fast as a stable argsort.
+    packed = keys << _ROW_BITS | np.arange(len(keys))
+    packed.sort()
+    packed = packed[packed.searchsorted(0) :]
+    keys, order = packed >> _ROW_BITS, packed & (1 << _ROW_BITS) - 1
+    starts = np.flatnonzero(np.diff(keys, prepend=NO_GROUP))
+    lengths, breadth = np.diff(starts, append=len(keys)), nodes[request.terms[0].source].shape[1]
+    # Groups within a factor of two of each other share a slab.
+    kinds = np.where(lengths * breadth < _LARGE_GROUP, np.frexp(lengths - 1)[1], ~starts)
+    fed = {node for term in request.terms for node in term._replace(label=None).nodes}
+    for kind in np.unique(kinds):
+        own = np.flatnonzero(kinds == kind)
+        steps = np.arange(lengths[own].max())[:, None]
+        rows, present = order[starts[own] + np.minimum(steps, lengths[own] - 1)], None
+        if lengths[own].min() < len(steps):
+            present = np.repeat(steps < lengths[own], breadth, axis=1)
+        gathered = {number: _gathered(nodes[number], rows) for number in fed}
+        places = None if indices is None else np.repeat(indices[rows], breadth, axis=1)
+        slabs = slabs_of_terms(request, gathered, places, present)
+        pairs = zip(request.terms, slabs, strict=True)
+        yield keys[starts[own]], [term.accumulator.reduce(slab) for term, slab in pairs]
+
+
+def _gathered(slab: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    if rows.shape[1] == 1 and slab.flags.f_contiguous:
+        return slab.T.take(rows[:, 0], axis=1).T
+    return as_slab(slab[rows], 1)
+
+
+def _tallied(
+    request: Request, keys: np.ndarray, nodes: dict[int, np.ndarray]
+) -> tuple[np.ndarray, States] | None:
+    low, high = int(keys.min()), int(keys.max())
+    if high - low > len(keys):
+        return None
+    shifted, states = keys - low if low else keys, []
+    slabs = slabs_of_terms(request, {number: own[:, 0] for number, own in nodes.items()}, None)
+    for term, slab in zip(request.terms, slabs, strict=True):
+        if (fields := term.accumulator.tally(slab, shifted, high - low + 1)) is None:
+            return None
+        states.append(fields)
+    met = np.flatnonzero(np.logical_or.reduce([field != 0 for own in states for field in own]))
+    met = met[met + low != NO_GROUP]
+    return met + low, [tuple([field[met] for field in own]) for own in states]

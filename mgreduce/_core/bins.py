@@ -1,0 +1,81 @@
+"""Finds the bin that each value falls in. The twin is in bins.cuh."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+NO_GROUP = -1
+# A guess that errs by less than half a bin is settled by one comparison with the nearest edge.
+_MOST_MARGIN = 0.25
+# The kernel rounds a guess by adding 1.5 × 2²³ to it.
+_MOST_EVEN_BINS = 1 << 21
+
+
+def compared_as(values: np.dtype, edges: np.dtype) -> np.dtype:
+    """The cheapest dtype in which values compare with edges just as they do in NumPy."""
+    if np.can_cast(values, np.float32):
+        return np.dtype(np.float32)
+    common = np.result_type(values, edges)
+    return common if common.kind in "iu" and values.itemsize == 8 else np.dtype(np.float64)
+
+
+@dataclass(frozen=True)
+class Bins:
+    dtype: np.dtype  # of the values
+    # The least value of each bin, then the greatest of the last. As bytes, so that it hashes.
+    content: bytes
+
+    @classmethod
+    def between(cls, edges: np.ndarray, dtype: np.dtype) -> Bins:
+        """Each bin holds its lower edge, and the last one its upper edge too."""
+        with np.errstate(over="ignore"):
+            limits = edges.astype(dtype)
+        if dtype == np.float32:  # an edge may lie between two values
+            low, high, lows, highs = limits[:-1], limits[-1:], edges[:-1], edges[-1:]
+            np.nextafter(low, np.float32(np.inf), out=low, where=low < lows)
+            np.nextafter(high, np.float32(-np.inf), out=high, where=high > highs)
+        return cls(dtype, limits.tobytes())
+
+    def __reduce__(self) -> tuple[type, tuple[np.dtype, bytes]]:
+        return Bins, (self.dtype, self.content)
+
+    @property
+    def limits(self) -> np.ndarray:
+        return np.frombuffer(self.content, self.dtype)
+
+    @property
+    def count(self) -> int:
+        return len(self.content) // self.dtype.itemsize - 1
+
+    @cached_property
+    def even(self) -> tuple[np.floating, np.floating] | None:
+        """A scale, and the most by which (value - low) × scale then misses an edge's number.
+
+        That guess never falls as the value rises, so its error at the edges bounds it everywhere.
+        """
+        if self.dtype.kind != "f" or self.count > _MOST_EVEN_BINS:
+            return None
+        limits = self.limits
+        with np.errstate(all="ignore"):
+            scale = self.dtype.type(self.count) / (limits[-1] - limits[0])
+            errors = (limits - limits[0]) * scale - np.arange(len(limits), dtype=self.dtype)
+        margin = np.abs(errors).max()
+        return (scale, margin) if margin <= _MOST_MARGIN else None
+
+    def locate(self, values: np.ndarray) -> np.ndarray:
+        limits = self.limits
+        outside = ~((values >= limits[0]) & (values <= limits[-1]))
+        if self.even:
+            guess = values - limits[0]
+            guess *= self.even[0]
+            found = np.rint(guess, out=guess).astype(np.intp)
+            found -= values < np.append(limits[:-1], self.dtype.type(np.inf)).take(
+                found, mode="clip"
+            )
+        else:
+            found = np.searchsorted(limits[1:-1], values, "right")
+        np.copyto(found, NO_GROUP, where=outside)
+        return found

@@ -1,0 +1,124 @@
+"""The axes that groups add to an output, and which elements belong to each group."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from mgreduce._core.bins import NO_GROUP, Bins
+
+UNKNOWN = -1  # a length that Dask doesn't know
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Each element has its own label, or with `bins`, a value that falls in one of them."""
+
+    replaces: int | None  # the reduced axis whose place the groups take. None puts them last
+    size: int  # UNKNOWN until an earlier pass has found it
+    bins: Bins | None = None
+    keeps_strays: bool = False  # whether the last group takes the elements that no other does
+
+    def locate(self, values: np.ndarray) -> np.ndarray:
+        """The twin of `Labelled` in scatter.cuh."""
+        if self.bins:
+            found = self.bins.locate(values)
+        else:
+            found = values.astype(np.intp)
+            np.copyto(found, NO_GROUP, where=found.view(np.uintp) >= self.size)
+        if self.keeps_strays:
+            np.copyto(found, self.size - 1, where=found == NO_GROUP)
+        return found
+
+
+class Stretch(NamedTuple):
+    """Elements of one axis that strides alone can sort into neighbouring groups."""
+
+    start: int
+    length: int  # of each group's run
+    group: int
+    groups: int = 1
+    repeats: int = 1  # how many runs each group has
+    spacing: int = 0  # from one of those to the next
+    first_index: int = 0  # as argmax counts
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Neighbouring runs of one length along an axis. The last may be short, or left out."""
+
+    replaces: int
+    size: int
+    length: int
+    first: int = 0  # the window that the output starts with
+
+    @property
+    def axis(self) -> int:
+        return self.replaces
+
+    def narrowed(self, first: int, size: int, start: int, stop: int) -> Windows:
+        return replace(self, first=first, size=size)
+
+    def stretches(self, start: int, stop: int, may_repeat: bool) -> Iterator[Stretch]:
+        length = self.length
+        start, stop = max(start, self.first * length), min(stop, (self.first + self.size) * length)
+        while start < stop:
+            window, index = divmod(start, length)
+            whole = 0 if index else (stop - start) // length
+            own = length if whole else min(length - index, stop - start)
+            yield Stretch(start, own, window - self.first, max(whole, 1), first_index=index)
+            start += own * max(whole, 1)
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Labels that vary along one axis only, as runs of equal ones."""
+
+    replaces: int
+    size: int
+    axis: int
+    content: bytes  # the starts, then the stops, then the groups. As bytes, so that it hashes
+
+    @classmethod
+    def of(cls, groups: np.ndarray, replaces: int, size: int, axis: int) -> Runs:
+        starts = np.flatnonzero(np.diff(groups, prepend=NO_GROUP - 1))
+        table = np.stack([starts, np.append(starts, len(groups))[1:], groups[starts]])
+        return cls(replaces, size, axis, table[:, table[2] != NO_GROUP].astype(np.int64).tobytes())
+
+    @property
+    def table(self) -> np.ndarray:
+        return np.frombuffer(self.content, np.int64).reshape(3, -1)
+
+    def within(self, start: int, stop: int) -> np.ndarray:
+        starts, stops, _ = table = self.table
+        return table[:, stops.searchsorted(start, "right") : starts.searchsorted(stop)]
+
+    def narrowed(self, first: int, size: int, start: int, stop: int) -> Runs:
+        """For an output of `size` groups from `first` on, and elements from `start` to `stop`."""
+        table = self.within(start, stop) - [[0], [0], [first]]
+        content = table[:, (table[2] >= 0) & (table[2] < size)].tobytes()
+        return replace(self, size=size, content=content)
+
+    def stretches(self, start: int, stop: int, may_repeat: bool) -> Iterator[Stretch]:
+        """A group's runs become one stretch for as long as they recur evenly, as months do."""
+        open_ones: dict[tuple[int, int], Stretch] = {}
+        for low, high, group in zip(*self.within(start, stop).tolist(), strict=True):
+            low = max(low, start)
+            if (length := min(high, stop) - low) <= 0:
+                continue
+            if before := open_ones.get((group, length)):
+                spacing = before.spacing or low - before.start
+                if may_repeat and low == before.start + before.repeats * spacing:
+                    more = before._replace(repeats=before.repeats + 1, spacing=spacing)
+                    open_ones[group, length] = more
+                    continue
+                yield before
+            open_ones[group, length] = Stretch(low, length, group, first_index=low)
+        yield from open_ones.values()
+
+
+Strided = Runs | Windows
+GroupAxis = Labels | Strided

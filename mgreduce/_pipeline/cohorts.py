@@ -1,0 +1,113 @@
+"""Cuts an axis of groups into cohorts, which can be finished apart, and the chunks to match.
+
+Memory then follows the groups that a few chunks meet, and not all that there are.
+"""
+
+from collections import Counter
+from functools import lru_cache
+from itertools import pairwise
+from math import isnan, nan, prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mgreduce._core.groups import UNKNOWN, GroupAxis, Labels, Runs, Windows
+from mgreduce._core.request import Request
+
+Chunks = tuple[tuple[Any, ...], ...]
+
+# States that fill less than this are not worth the tasks of an output chunk of their own.
+_LEAST_COHORT_BYTES = 1 << 20
+# Every fold may write all windows if they are this small beside its chunk.
+_TRIFLING_SHARE = 1 / 16
+
+
+class Cohorts(NamedTuple):
+    """Of one axis of groups. Each part of the data's axis lies in one chunk and one cohort."""
+
+    lengths: tuple[Any, ...]  # in groups
+    axis: int | None = None  # of the data. None if there is one cohort, and nothing is cut
+    parts: tuple[int, ...] = ()
+    numbers: tuple[int, ...] = ()  # each part's cohort
+    homes: tuple[int, ...] = ()  # each part's chunk
+    leaders: tuple[int, ...] = ()  # the chunk that each part is best folded with
+
+
+@lru_cache(maxsize=256)
+def cohorts_of(request: Request, chunks: Chunks, itemsize: int) -> tuple[Cohorts, ...]:
+    """For each of the request's `groups`."""
+    elements = prod(map(max, chunks))
+    if request.labels or not elements or isnan(sum(map(sum, chunks))):
+        return tuple(map(_whole, request.groups))
+    group_bytes = prod(request.kept([*map(max, chunks)])) * request.state.itemsize
+    if isinstance(runs := request.groups[0], Runs):
+        return (_of_runs(runs, chunks[runs.axis], _LEAST_COHORT_BYTES // group_bytes),)
+    windows: Any = request.groups
+    if group_bytes * prod(own.size for own in windows) <= elements * itemsize * _TRIFLING_SHARE:
+        return tuple(map(_whole, windows))
+    # A partial for each side of a chunk would outweigh the neighbours that a fold can hold instead.
+    joins = prod(own.length for own in windows) * itemsize <= request.state.itemsize << len(windows)
+    return tuple(_of_windows(own, chunks[own.axis], joins) for own in windows)
+
+
+def parted(chunks: Chunks, cohorts: tuple[Cohorts, ...]) -> Chunks:
+    parts = {own.axis: own.parts for own in cohorts}
+    return tuple([parts.get(axis, own) for axis, own in enumerate(chunks)])
+
+
+def _whole(groups: GroupAxis) -> Cohorts:
+    return Cohorts((nan if isinstance(groups, Labels) and groups.size == UNKNOWN else groups.size,))
+
+
+def _of_windows(windows: Windows, chunks: tuple[int, ...], joins: bool) -> Cohorts:
+    """A cohort is the windows that start in one chunk."""
+    firsts = np.unique(-(-np.cumsum((0, *chunks)) // windows.length))
+    cuts = firsts[firsts < windows.size]
+    own = _cut(windows, chunks, cuts, cuts * windows.length, np.arange(len(cuts)))
+    if not joins:
+        return own
+    homes = np.array(own.homes)
+    is_head = np.append(homes[:-1] == homes[1:], False)
+    return own._replace(leaders=tuple(np.where(is_head, np.roll(homes, 1), homes).tolist()))
+
+
+def _of_runs(runs: Runs, chunks: tuple[int, ...], least: int) -> Cohorts:
+    """About as wide as the groups that a chunk meets, and cut where most chunks' groups begin."""
+    edges = np.cumsum((0, *chunks)).tolist()
+    met = [set(runs.within(*span)[2].tolist()) for span in pairwise(edges)]
+    if not (met := [own for own in met if own]):
+        return _whole(runs)
+    starts, _, groups = runs.table
+    used, beginnings = np.unique(groups), Counter(map(min, met))
+    width = max(least, int(np.median([len(own) for own in met])))
+    cuts = [int(used[0])]
+    while used[-1] - cuts[-1] >= width + width // 4:
+        low, high = used.searchsorted([cuts[-1] + (width + 1) // 2, cuts[-1] + width + width // 4])
+        near = used[low : max(high, low + 1)].tolist()
+        cuts.append(max(near, key=lambda at: (beginnings[at], -abs(at - cuts[-1] - width))))
+    if len(cuts) == 1:
+        return _whole(runs)
+    numbers = np.digitize(groups, cuts) - 1
+    changes = np.flatnonzero(np.diff(numbers, prepend=-1))
+    return _cut(runs, chunks, np.array([0, *cuts[1:]]), starts[changes], numbers[changes])
+
+
+def _cut(
+    groups: Runs | Windows,
+    chunks: tuple[int, ...],
+    cuts: np.ndarray,
+    starts: np.ndarray,
+    numbers: np.ndarray,
+) -> Cohorts:
+    """Cohorts begin at the groups in `cuts`. The elements from each start on feed its number."""
+    edges = np.cumsum((0, *chunks))
+    parts = np.union1d(edges, starts[1:])
+    homes = tuple((edges.searchsorted(parts[:-1], "right") - 1).tolist())
+    return Cohorts(
+        tuple(np.diff(cuts, append=groups.size).tolist()),
+        groups.axis,
+        tuple(np.diff(parts).tolist()),
+        tuple(numbers[starts[1:].searchsorted(parts[:-1], "right")].tolist()),
+        homes,
+        homes,
+    )

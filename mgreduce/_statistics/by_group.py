@@ -1,0 +1,246 @@
+"""`stats_by` and `coarsen`: the statistics of each group, and of each window."""
+
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from math import prod
+from typing import Any, Literal
+
+import dask.array as da
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from mgreduce._backends import moving
+from mgreduce._backends.dispatch import Device
+from mgreduce._core.bins import NO_GROUP, Bins, compared_as
+from mgreduce._core.dtypes import supported
+from mgreduce._core.groups import GroupAxis, Labels, Runs, Windows
+from mgreduce._core.request import Array
+from mgreduce._pipeline.arrays import as_array, known_shape, to_host
+from mgreduce._statistics.array_keywords import along_axes
+from mgreduce._statistics.axes import Axis, SplitEvery, hashable_axis, reduced_axes
+from mgreduce._statistics.by_name import chosen_names, options_of, prepare_named
+from mgreduce._statistics.scalar_keywords import Options, as_count, as_empty
+from mgreduce._statistics.submit import FIRST_INPUT, execute, further_operands, prepare
+
+Boundary = Literal["exact", "trim", "pad"]
+
+# A run costs some 50 µs of Python in each chunk. So it takes long runs, or few, to beat labels.
+_LEAST_RUN_ELEMENTS, _FEW_RUNS = 1 << 12, 64
+# But only runs let a large output be made a few groups at a time.
+_MANY_OUTPUTS, _LEAST_ACROSS = 1 << 16, 128
+# Looking for runs must cost little beside the reduction. On a GPU it means waiting for the labels.
+_SHORT_AXIS, _LEAST_ELEMENTS_A_LABEL = 1 << 16, 1024
+
+
+def stats_by(
+    a: Any,
+    by: Any,
+    names: str | Iterable[str],
+    axis: Axis = None,
+    *,
+    size: int | None = None,
+    bins: Any = None,
+    empty: Mapping[str, Any] | None = None,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    where: Any = True,
+    weights: Any = None,
+    ddof: float = 0,
+    correction: float | None = None,
+    min_count: int | None = None,
+    fill_value: int | None = None,
+    bias: bool = True,
+    fisher: bool = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> dict[str, Any]:
+    """`stats` for each group, from one read. The groups take the place of the first reduced axis.
+
+    `by` holds integer labels, and lines up with `a` as `weights` do. Labels outside
+    ``range(size)`` are left out. With the edges `bins`, it holds values that fall between them as
+    in `histogram`. Dask labels need one of the two. `empty` maps statistics' names to their values
+    for a group with no member.
+
+    >>> mgreduce.stats_by([1.0, 2, 3, 6], [0, 2, 0, 2], ["count", "mean"])
+    {'count': array([2, 0, 2]), 'mean': array([ 2., nan,  4.])}
+    """
+    chosen = chosen_names(names)
+    options = options_of(ddof, correction, min_count, fill_value, bias, fisher, reproducible)
+    options = options._replace(empty=as_empty(empty, chosen))
+    further, same = further_operands(where, weights), by is a
+    a, axis = as_array(a), hashable_axis(axis)
+    by = a if same else along_axes("by", by, known_shape(a), axis)
+    groups = _groups_of(a, by, reduced_axes(axis, a.ndim), size, bins)
+    if isinstance(groups, Labels) and not same:
+        further["by"] = by
+    request, arrays = prepare_named(a, chosen, axis, options, further, (groups,))
+    fill = NO_GROUP if fill_value is None else fill_value
+    results = execute(request, arrays, keepdims, split_every, device, fill)
+    return dict(zip(chosen, results, strict=True))
+
+
+def _groups_of(a: Array, by: Array, axes: tuple[int, ...], size: Any, bins: Any) -> GroupAxis:
+    dtype, replaces = supported(by.dtype, "labels of dtype"), axes[0] if axes else None
+    size = None if size is None else as_count("size", size)
+    found = None if bins is None else bins_for(dtype, as_edges(bins))
+    if found and size not in (None, found.count):
+        raise ValueError(f"size is {size}, and bins has the edges of {found.count} groups")
+    if not found and dtype.kind not in "biu":
+        raise TypeError(
+            f"by holds {dtype} values, and labels must be integers. Pass the edges to group them "
+            "between as bins, or convert them with .astype(int)."
+        )
+    size = found.count if found else size
+    if (along := _only_axis(a, by, axes)) is not None:
+        by = moving.to_host(by)
+        line = np.ma.getdata(by).tobytes(), by.dtype, np.ma.getmaskarray(by).tobytes()
+        runs = _runs(*line, axes[0], size, found, along)
+        if _pays(runs, a, axes):
+            return runs
+        size = runs.size
+    return Labels(replaces, _size_for(by) if size is None else size, found)
+
+
+def as_edges(bins: Any) -> np.ndarray:
+    if isinstance(edges := as_array(bins), da.Array):
+        raise TypeError("bins must be at hand, and not a Dask array. Compute them first.")
+    edges = np.asarray(to_host(edges))
+    if edges.ndim != 1 or len(edges) < 2:
+        raise ValueError(f"bins must be 1d, with at least two edges, and has shape {edges.shape}")
+    if edges.dtype.kind not in "biuf":
+        raise TypeError(f"bins must be real numbers, not {edges.dtype}")
+    if not (rising := edges[:-1] <= edges[1:]).all():
+        at = rising.argmin()
+        raise ValueError(
+            f"bins must increase monotonically, but {edges[at + 1]} follows {edges[at]}"
+        )
+    return edges
+
+
+def bins_for(values: np.dtype, edges: np.ndarray) -> Bins:
+    if values.kind == "c":
+        raise TypeError("Complex values have no bins. Pass .real, .imag or abs().")
+    return Bins.between(edges, compared_as(values, edges.dtype))
+
+
+def _size_for(by: Array) -> int:
+    if isinstance(by, da.Array):
+        raise ValueError(
+            "by is a Dask array, whose labels aren't known yet. Pass their number as size, "
+            "which is int(mgreduce.max(by)) + 1, or pass bins."
+        )
+    request, arrays = prepare("max", ("max",), FIRST_INPUT, [by], None, Options(empty=()), {})
+    [most] = to_host(execute(request, arrays, False, None, "auto"))
+    return 0 if np.ma.is_masked(most) or not by.size else max(int(most) + 1, 0)
+
+
+def _only_axis(a: Array, by: Array, axes: tuple[int, ...]) -> int | None:
+    """The reduced axis that labels which are at hand vary along, if it is worth a look."""
+    on_gpu = moving.is_on_gpu(by)
+    varying = [axis for axis, length in enumerate(by.shape) if length != 1]
+    if len(varying) != 1 or varying[0] not in axes or not (on_gpu or isinstance(by, np.ndarray)):
+        return None
+    is_small = a.size >= by.size * _LEAST_ELEMENTS_A_LABEL
+    is_free = isinstance(a, da.Array) or not on_gpu
+    return varying[0] if is_small or (is_free and by.size <= _SHORT_AXIS) else None
+
+
+@lru_cache(maxsize=16)
+def _runs(
+    content: bytes,
+    dtype: np.dtype,
+    mask: bytes,
+    replaces: int,
+    size: int | None,
+    bins: Bins | None,
+    axis: int,
+) -> Runs:
+    values, hidden = np.frombuffer(content, dtype), np.frombuffer(mask, bool)
+    size = _size_for(values[~hidden]) if size is None else size
+    with np.errstate(all="ignore"):
+        groups = Labels(replaces, size, bins).locate(values.astype(bins.dtype) if bins else values)
+    return Runs.of(np.where(hidden, NO_GROUP, groups), replaces, size, axis)
+
+
+def _pays(runs: Runs, a: Array, axes: tuple[int, ...]) -> bool:
+    chunk = [max(own) for own in a.chunks] if isinstance(a, da.Array) else a.shape
+    count, across = runs.table.shape[1], prod(chunk) / max(chunk[runs.axis], 1)
+    outputs = runs.size * prod(n for axis, n in enumerate(chunk) if axis not in axes)
+    is_long = across * a.shape[runs.axis] >= count * _LEAST_RUN_ELEMENTS
+    return count <= _FEW_RUNS or is_long or (outputs >= _MANY_OUTPUTS and across >= _LEAST_ACROSS)
+
+
+def coarsen(
+    a: Any,
+    factors: Mapping[int, int],
+    name: str = "mean",
+    *,
+    boundary: Boundary = "exact",
+    split_every: SplitEvery = None,
+    where: Any = True,
+    weights: Any = None,
+    ddof: float = 0,
+    correction: float | None = None,
+    min_count: int | None = None,
+    fill_value: int | None = None,
+    bias: bool = True,
+    fisher: bool = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """One statistic of each window, for any chunking. `factors` maps axes to windows' lengths.
+
+    Where a length doesn't divide its axis, `boundary` "exact" is an error, "trim" leaves the rest
+    out, and "pad" makes it a short last window.
+
+    >>> mgreduce.coarsen(np.arange(5.0), {0: 2}, boundary="pad")
+    array([0.5, 2.5, 4. ])
+    """
+    if not isinstance(name, str):
+        raise TypeError(f'name must be one statistic, such as "mean", not {name!r}')
+    options = options_of(ddof, correction, min_count, fill_value, bias, fisher, reproducible)
+    further = further_operands(where, weights)
+    return of_windows(a, factors, (name,), boundary, options, further, split_every, device)[0]
+
+
+def of_windows(
+    a: Any,
+    factors: Mapping[int, int],
+    names: Iterable[str],
+    boundary: Boundary | Mapping[int, Boundary],
+    options: Options,
+    further: dict[str, Any],
+    split_every: SplitEvery = None,
+    device: Device = "auto",
+) -> list[Array]:
+    if not isinstance(factors, Mapping):
+        raise TypeError(f"factors must map axes to lengths, as {{0: 2}} does, not be {factors!r}")
+    a = as_array(a)
+    axes = normalize_axis_tuple(tuple(factors), a.ndim, "factors")
+    windows = [
+        _windows(known_shape(a), axis, length, _for_key(boundary, key))
+        for axis, (key, length) in zip(axes, factors.items(), strict=True)
+    ]
+    groups = tuple(sorted(windows, key=lambda own: own.axis))
+    options = options._replace(empty=())
+    request, arrays = prepare_named(a, chosen_names(names), axes, options, further, groups)
+    return execute(request, arrays, False, split_every, device)
+
+
+def _for_key(boundary: Boundary | Mapping[int, Boundary], key: int) -> Boundary:
+    return boundary.get(key, "exact") if isinstance(boundary, Mapping) else boundary
+
+
+def _windows(shape: tuple[int | None, ...], axis: int, length: Any, boundary: str) -> Windows:
+    if boundary not in ("exact", "trim", "pad"):
+        raise ValueError(f"boundary must be 'exact', 'trim' or 'pad', not {boundary!r}")
+    length, whole = as_count(f"The window's length on axis {axis}", length, least=1), shape[axis]
+    if whole is None:
+        raise ValueError(f"Axis {axis} has chunks of unknown size. Call compute_chunk_sizes().")
+    count, rest = divmod(whole, length)
+    if rest and boundary == "exact":
+        raise ValueError(
+            f"Windows of {length} don't divide axis {axis}, of length {whole}. "
+            "Pass boundary='trim' or 'pad'."
+        )
+    return Windows(axis, count + (rest > 0 and boundary == "pad"), length)
