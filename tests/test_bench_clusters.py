@@ -14,9 +14,10 @@ import pytest
 from distributed import Client
 
 import mgreduce
-from mgreduce._bench import cluster_timing, clusters, workers
+from mgreduce._bench import cluster_timing, clusters, groups, workers
 from mgreduce._bench.cluster_timing import Computation, Timing, time_in_turn
 from mgreduce._bench.comparison import Case, Comparison
+from mgreduce._bench.dask import groups as dask_groups
 from mgreduce._bench.dask import run as dask_run
 from mgreduce._bench.dask import suites
 from mgreduce._bench.files import run as files_run
@@ -26,7 +27,7 @@ from mgreduce._bench.oracle import WrongValueError, check_close
 from mgreduce._bench.scaling import run as scaling_run
 from mgreduce._bench.scaling.model import CostModel
 from mgreduce._bench.scaling.points import Point, project
-from mgreduce._bench.settings import ScalingSettings
+from mgreduce._bench.settings import DaskSettings, ScalingSettings
 from mgreduce._bench.stored import temporary_file
 from mgreduce._bench.volumes import Volume
 from mgreduce._bench.workers import Work
@@ -162,6 +163,65 @@ def test_a_wrong_sum_fails_the_run_and_dask_array_is_still_timed(client, monkeyp
     resident = suites_of(capsys)["resident"]
     assert len(resident["failures"]) == 4
     assert [list(case["timings"]) for case in resident["cases"]] == [["dask.array"]] * 2
+
+
+@pytest.fixture
+def run_groups(client, monkeypatch, capsys):
+    monkeypatch.setattr(dask_groups, "_CHUNKS_A_SIDE", 2)
+
+    def run(status=0):
+        options = ["--suite", "groups", "--shrink", 10, "--repeats", 1, "--json"]
+        assert run_command("dask", "--workers", "cpu", *options) == status
+        assert not any(client.has_what().values())
+        return suites_of(capsys)["groups"]
+
+    return run
+
+
+def test_groups_are_timed_beside_dask_array_and_flox(run_groups):
+    pytest.importorskip("flox")
+    cases = run_groups()["cases"]
+    assert [case["peer"] for case in cases] == ["dask.array", "flox", "flox", "flox"]
+    assert all(case["speed_up"] > 0 and case["graph_speed_up"] > 0 for case in cases)
+
+
+def test_flox_falls_back_to_host_chunks_and_each_row_has_a_bar(client, monkeypatch):
+    pytest.importorskip("flox")
+    distribute, by_flox, on_host = mgreduce.distribute, groups.by_flox, []
+
+    def place(array, device="auto"):
+        on_host.append(device == "cpu")
+        return distribute(array)
+
+    monkeypatch.setattr(mgreduce, "distribute", place)
+    monkeypatch.setattr(groups, "by_flox", lambda *a: by_flox(*a) if on_host[-1] else 1 / 0)
+    monkeypatch.setattr(dask_groups, "_CHUNKS_A_SIDE", 2)
+    monkeypatch.setattr(dask_groups, "_ROWS", dict(list(dask_groups._ROWS.items())[:3]))
+    monkeypatch.setattr(dask_groups, "Volume", lambda shape, on_gpu: Volume(shape))
+    monkeypatch.setattr(dask_groups, "array_module", lambda on_gpu: np)
+    result = dask_groups.run_groups_suite(client, DaskSettings(shrink=10, repeats=1))
+    for case in result.cases[1:]:
+        assert case["remark"].endswith("on host chunks")
+        assert case["speed_up"] > 0
+        assert "ZeroDivisionError" in case["skipped"]["flox, engine numpy, GPU chunks"]
+    peers = [target.goal.split("10 times the speed of ")[1] for target in result.targets]
+    assert (peers, result.failures) == (["dask.array", "flox", "flox"], [])
+
+
+def test_without_flox_our_groups_are_still_timed(run_groups, monkeypatch):
+    monkeypatch.setitem(sys.modules, "flox", None)
+    for case in run_groups()["cases"][1:]:
+        assert (case["speed_up"], case["errors"]) == (None, {})
+        assert "mgreduce" in case["timings"]
+        assert "flox can't run. ModuleNotFoundError" in case["remark"]
+
+
+@pytest.mark.filterwarnings("ignore:divide by zero")
+def test_groups_in_the_wrong_order_fail_the_run(run_groups, monkeypatch):
+    ours = groups.ours
+    monkeypatch.setitem(sys.modules, "flox", None)
+    monkeypatch.setattr(groups, "ours", lambda *a: {k: v[::-1] for k, v in ours(*a).items()})
+    assert len(run_groups(status=1)["failures"]) == 8
 
 
 def test_a_volume_that_would_spill_is_a_recorded_failure(client, monkeypatch, capsys):

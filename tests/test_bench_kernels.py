@@ -10,8 +10,10 @@ import pytest
 from scipy import stats
 
 import mgreduce
+from mgreduce._bench import groups
 from mgreduce._bench.arrays import ArraySpec, View, build_array
 from mgreduce._bench.errors import BenchmarkError
+from mgreduce._bench.groups import GROUPED
 from mgreduce._bench.kernels import cases as listed
 from mgreduce._bench.kernels import cpu, floor, libraries, measure, run, targets, throughput
 from mgreduce._bench.kernels.cases import DRAWN_DTYPES, Case, random_cases, sum_cases
@@ -22,7 +24,7 @@ from mgreduce._bench.kernels.targets import find_lags, score_libraries
 from mgreduce._bench.oracle import WrongValueError, check_statistic, check_sum
 from mgreduce._bench.outputs import Outputs, run_and_report
 from mgreduce._bench.report import Report
-from mgreduce._bench.timing import Call, median_seconds, repeats_for
+from mgreduce._bench.timing import Call, median_seconds, repeats_for, warm_seconds
 from mgreduce._cli import bench
 
 SMALL_DRAW = random_cases(seed=1, count=84, min_bytes=2**15)
@@ -52,6 +54,7 @@ def measured(rows, seconds, axes=(1,), operation="sum", **layout):
 @pytest.fixture
 def tiny_volume(monkeypatch):
     monkeypatch.setattr(cpu, "VOLUME", ArraySpec((8, 6, 10), "float32"))
+    monkeypatch.setattr(cpu, "GROUPED_VOLUME", ArraySpec((40, 4, 6), "float32"))
 
 
 def test_there_are_forty_distinct_sum_cases_far_above_the_cache():
@@ -316,7 +319,7 @@ def numpy_as_gpu(monkeypatch):
     monkeypatch.setattr(measure, "build_array", build_small)
     monkeypatch.setattr(measure, "read_bandwidth", lambda buffer: 1.0)
     monkeypatch.setattr(measure, "call_with_scratch", lambda start: (start(), 0))
-    monkeypatch.setattr(measure, "warm_seconds", lambda call: (call.start(), 1.0)[1])
+    monkeypatch.setattr(measure, "warm_seconds", lambda call, *_: (call.start(), 1.0)[1])
 
 
 @pytest.mark.parametrize(
@@ -452,3 +455,88 @@ def test_each_target_of_the_other_suites_can_be_missed_alone(judge, shares, verd
         for share, kind in zip(shares, kinds, strict=True)
     ]
     assert [target.met for target in judge(measurements)] == verdicts
+
+
+GROUPED_SHAPE = (366, 4, 34)  # Has every month, and several cubes.
+
+
+def grouped_array(name):
+    return build_array(ArraySpec(GROUPED_SHAPE, GROUPED[name].dtype), np)[0]
+
+
+@pytest.mark.parametrize("name", GROUPED)
+def test_each_grouped_case_passes_its_check_and_one_wrong_value_is_noticed(name):
+    array, operation = grouped_array(name), operation_named(name)
+    result = operation.bind(array, None)()
+    operation.check(result, array, None, np)
+    assert tuple(result) == GROUPED[name].names
+    for statistic, right in result.items():
+        wrong = right.copy()
+        wrong.flat[np.nanargmax(right)] += 1 if right.dtype.kind in "iu" else np.nanmax(right) / 1e5
+        with pytest.raises(WrongValueError, match="1 of"):
+            operation.check(result | {statistic: wrong}, array, None, np)
+
+
+@pytest.mark.filterwarnings("ignore:index_reduce")
+@pytest.mark.parametrize("library", ["numpy", "torch", "jax"])
+@pytest.mark.parametrize("name", [name for name, row in GROUPED.items() if row.with_peers])
+def test_each_idiom_of_the_peers_computes_its_grouped_case(name, library):
+    forms = getattr(libraries, f"_{library.replace('numpy', 'cupy')}_forms")
+    row, array = GROUPED[name], grouped_array(name)
+    calls = libraries._grouped(forms(pytest.importorskip(library)), row, array)
+    expected = groups.expected(row.names, *groups.inputs(row, array))
+    for call in [calls] if isinstance(calls, Call) else calls.values():
+        result = call.start()
+        results = result if len(expected) > 1 else [result]
+        for own, wide in zip(results, expected.values(), strict=True):
+            np.testing.assert_allclose(np.ravel(own), wide.ravel(), atol=1e-4 * abs(wide).max())
+
+
+def test_the_groups_suite_counts_labels_and_keeps_each_peers_fastest_idiom(
+    numpy_as_gpu, monkeypatch, capsys
+):
+    def peer(*_):
+        broken = Call(lambda: 1 / 0, id)
+        return {"slow": Call(lambda: 3.0, id), "broken": broken, "fast": Call(lambda: 2.0, id)}
+
+    monkeypatch.setattr(listed, "_CUBE", ArraySpec((36, 2, 36), "float32"))
+    monkeypatch.setattr(run, "load_peers", lambda names: ({"cupy": peer}, {}))
+    monkeypatch.setattr(measure, "estimate_seconds", lambda call: call.start())
+    assert run_command("--suite", "groups", "--json") == 0
+    suite = json.loads(capsys.readouterr().out)["suites"]["groups"]
+    cases = {case["case"]["operation"]: case for case in suite["cases"]}
+    assert list(cases) == list(GROUPED)
+    assert cases["sum (1,000 at random)"]["floor_seconds"] == 36 * 2 * 36 * 8 + 4000
+    for case in cases.values():
+        assert (case["idioms"], list(case["skipped"])) == ({"cupy": "fast"}, ["cupy's broken"])
+
+
+@pytest.mark.parametrize(
+    ("ours", "peer", "verdicts"), [(1.9, 1.91, [True, True]), (2.1, 2.09, [False, False])]
+)
+def test_a_grouped_case_must_reach_its_bar_and_lead(ours, peer, verdicts):
+    seconds = {"mgreduce": ours, "cupy": 9.0, "jax": peer}
+    names = "sum (1,000 at random)", "sum (4 at random)"
+    measurements = [measured(1, seconds, operation=name) for name in names]
+    assert [target.met for target in targets.group_targets(measurements)] == verdicts
+
+
+def test_a_very_slow_call_is_not_made_again_after_its_estimate():
+    assert warm_seconds(Call(pytest.fail, id), estimate=0.5) == 0.5
+
+
+def test_only_an_engine_of_flox_that_is_right_is_chosen(monkeypatch):
+    values, keywords = np.float32([1, 2, 4]), {"by": np.array([0, 1, 0]), "size": 2}
+    results = {"numpy": np.array([5, np.nan]), "flox": np.array([5, 2]), "numba": np.array([2, 5])}
+    monkeypatch.setattr(groups, "by_flox", lambda *arguments: results[arguments[-1]])
+    engine, errors = groups.try_flox("sum", values, keywords)
+    assert (engine, list(errors)) == ("flox", ["numpy", "numba", "numbagg"])
+
+
+def test_the_cpu_suite_checks_groups_and_needs_no_flox(tiny_volume, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "flox", None)
+    monkeypatch.setattr(mgreduce, "histogram", lambda *_, **__: (np.zeros(256, int), None))
+    assert run_command("--suite", "cpu", "--json") == 1
+    suite = json.loads(capsys.readouterr().out)["suites"]["cpu"]
+    assert [failure[:9] for failure in suite["failures"]] == ["histogram"] * 2
+    assert [case["ratio"] for case in suite["summary"]["groups"]] == [None] * 4

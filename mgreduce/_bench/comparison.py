@@ -9,7 +9,7 @@ import dask.array as da
 from distributed import Client
 
 from mgreduce._bench.cluster_timing import Computation, Timing, time_in_turn
-from mgreduce._bench.oracle import FOUR_STATISTICS, Axes
+from mgreduce._bench.oracle import FOUR_STATISTICS, PEER_TOLERANCE, Axes
 from mgreduce._bench.report import DASK_ARRAY, OUR_GRAPH, OURS, Chart, SuiteResult, Target
 from mgreduce._bench.table import (
     gigabytes_per_second,
@@ -20,7 +20,6 @@ from mgreduce._bench.table import (
     print_row,
 )
 
-PEER_TOLERANCE = 1e-3  # dask.array accumulates in float32.
 _COLUMNS = ("ms", "Call ms", "GB/s", "Of the floor", "Speed-up")
 
 
@@ -32,6 +31,8 @@ class Case:
     chunks: int | None  # None if the case failed before they were known.
     axes: tuple[int, ...] | None = None
     floor_seconds: float | None = None  # To read as many bytes on the GPU, and do nothing else.
+    peer: str = DASK_ARRAY
+    remark: str = ""  # How the peer ran.
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,12 @@ class Comparison:
     case: Case
     timings: dict[str, Timing] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)  # Why a library has no timing.
+    skipped: dict[str, str] = field(default_factory=dict)  # The peer's forms that can't run.
 
     def speed_up(self, ours: str = OURS) -> float | None:
-        if not self.timings.keys() >= {ours, DASK_ARRAY}:
+        if not self.timings.keys() >= {ours, self.case.peer}:
             return None
-        return self.timings[DASK_ARRAY].seconds / self.timings[ours].seconds
+        return self.timings[self.case.peer].seconds / self.timings[ours].seconds
 
     @property
     def share(self) -> float | None:
@@ -60,6 +62,7 @@ class Comparison:
         return asdict(self.case) | {
             "timings": {name: asdict(timing) for name, timing in self.timings.items()},
             "errors": self.errors,
+            "skipped": self.skipped,
             "bandwidths": self.bandwidths,
             "speed_up": self.speed_up(),
             "graph_speed_up": self.speed_up(OUR_GRAPH),
@@ -80,7 +83,7 @@ def compare(
     computations = {
         OURS: Computation(ours, repeats, exact),
         OUR_GRAPH: Computation(ours, repeats * both_routes, exact, compute=dask.compute),
-        DASK_ARRAY: Computation(
+        case.peer: Computation(
             theirs, min(repeats, peer_repeats), exact, PEER_TOLERANCE, dask.compute
         ),
     }
@@ -101,34 +104,39 @@ def four_apart(array: da.Array) -> dict[str, da.Array]:
     return {name: getattr(array, name)() for name in FOUR_STATISTICS}
 
 
-def tabulate(title: str, comparisons: Iterable[Comparison]) -> list[Comparison]:
+def tabulate(
+    title: str, comparisons: Iterable[Comparison], peer: str = DASK_ARRAY
+) -> list[Comparison]:
     print_heading(title)
-    print_header(["Case", *_COLUMNS, "By the graph, ms", "Its speed-up", f"{DASK_ARRAY} ms"])
+    print_header(["Case", *_COLUMNS, "By the graph, ms", "Its speed-up", f"{peer} ms"])
     finished = []
     for comparison in comparisons:
-        print_row([comparison.case.name, *_cells(comparison)])
+        name = ", ".join(filter(None, [comparison.case.name, comparison.case.remark]))
+        print_row([name, *_cells(comparison)])
         finished.append(comparison)
     return finished
 
 
 def speed_target(
-    where: str, comparisons: Iterable[Comparison], minimum: float, ours: str = OURS
+    where: str, comparisons: Sequence[Comparison], minimum: float, ours: str = OURS
 ) -> list[Target]:
     """A target for the slowest of `comparisons`. One that couldn't be compared misses it."""
     speed_ups = [comparison.speed_up(ours) for comparison in comparisons]
     if not speed_ups:
         return []
-    goal = f"{where}: at least {minimum:.3g} times the speed of {DASK_ARRAY}"
+    goal = f"{where}: at least {minimum:.3g} times the speed of {comparisons[0].case.peer}"
     if None in speed_ups:
         return [Target(goal, "not measured", False)]
     worst = min(filter(None, speed_ups))
     return [Target(goal, f"{worst:.2f} times", worst >= minimum)]
 
 
-def conclude(title: str, comparisons: Sequence[Comparison], targets: list[Target]) -> SuiteResult:
+def conclude(
+    title: str, comparisons: Sequence[Comparison], targets: list[Target], peer: str = DASK_ARRAY
+) -> SuiteResult:
     chart = Chart(
         title,
-        f"Times the speed of {DASK_ARRAY}",
+        f"Times the speed of {peer}",
         [comparison.case.name for comparison in comparisons],
         {name: [each.speed_up(name) for each in comparisons] for name in (OURS, OUR_GRAPH)},
     )
@@ -136,7 +144,7 @@ def conclude(title: str, comparisons: Sequence[Comparison], targets: list[Target
         f"{each.case.name}{', by the graph' * (name == OUR_GRAPH)}: {error}"
         for each in comparisons
         for name, error in each.errors.items()
-        if name != DASK_ARRAY
+        if name != each.case.peer
     ]
     records = [comparison.to_record() for comparison in comparisons]
     return SuiteResult(records, chart, targets, failures=failures)
@@ -157,4 +165,4 @@ def _cells(comparison: Comparison) -> list[str]:
         building = f"{timings[OURS].graph_seconds * 1e3:.2f}"
         details = [building, gigabytes_per_second(comparison.bandwidths[OURS])]
     ours = [time_of(OURS), *details, percent(share) if share else "", times(OURS)]
-    return [*ours, time_of(OUR_GRAPH), times(OUR_GRAPH), time_of(DASK_ARRAY)]
+    return [*ours, time_of(OUR_GRAPH), times(OUR_GRAPH), time_of(comparison.case.peer)]

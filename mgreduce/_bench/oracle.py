@@ -1,7 +1,8 @@
 """Checks results: against closed forms, or against pairwise steps on the array's own device."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cache
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ Axes = tuple[int, ...] | None
 
 FOUR_STATISTICS = ("min", "max", "mean", "std")
 ONE_ULP = float(np.finfo(np.float32).eps)
+PEER_TOLERANCE = 1e-3  # The peers accumulate in float32.
 
 # The promised accuracy of float64 accumulation, as a share of the sum of magnitudes.
 _ACCUMULATION_ERROR = 1e-14
@@ -140,6 +142,42 @@ def check_correlation(result: Any, pair: list[Any], axes: Axes, xp: ModuleType) 
     _check_values(result, expected, xp, relative, _ACCUMULATION_ERROR * _STANDARD_SCALE)
 
 
+def by_group(
+    names: Sequence[str], values: Any, places: Any, shape: tuple[int, ...], xp: ModuleType
+) -> dict[str, Any]:
+    """Wide statistics of `shape`, given the flat place in them of each value."""
+    wide, places = values.astype(np.float64).reshape(-1), places.reshape(-1)
+
+    def scatter(terms: Any, ufunc: Any = xp.add, start: float = 0.0) -> Any:
+        totals = xp.full(math.prod(shape), start, np.float64)
+        ufunc.at(totals, places, terms)
+        return totals
+
+    count, total = cache(lambda: scatter(1.0)), cache(lambda: scatter(wide))
+    forms: dict[str, Callable[[], Any]] = {
+        "count": lambda: count().astype(np.int64),
+        "sum": total,
+        "mean": lambda: total() / count(),
+        "std": lambda: xp.sqrt(scatter(xp.square(wide - (total() / count())[places])) / count()),
+        "max": lambda: xp.where(count() > 0, scatter(wide, xp.maximum, -np.inf), np.nan),
+    }
+    with np.errstate(invalid="ignore"):  # An empty group has no mean.
+        return {name: forms[name]().reshape(shape) for name in names}
+
+
+def check_groups(result: Any, expected: dict[str, Any], array: Any, xp: ModuleType) -> None:
+    """As `check_statistic`, for the results that `by_group` gives the `expected` values of."""
+    for name, wide in expected.items():
+        dtype = np.dtype(_ORACLES[name].dtype or np.zeros(0, array.dtype).sum().dtype)
+        _check_form(result[name], wide.shape, dtype)
+        relative = absolute = 0.0
+        if _ORACLES[name].rounded and dtype.kind == "f":
+            relative = 2 * float(np.finfo(dtype).eps)
+            terms = array.size / wide.size if name == "sum" else 1
+            absolute = _ACCUMULATION_ERROR * FLOAT_AMPLITUDE * terms
+        _check_values(result[name], wide.reshape(-1), xp, relative, absolute)
+
+
 def check_close(result: Any, exact: Any, tolerance: float = ONE_ULP) -> None:
     """Raise `WrongValueError` unless a host array, or each in a dict, is near `exact`.
 
@@ -171,9 +209,10 @@ def _check_values(
     actual = _widen(xp.asarray(result))
     if relative or absolute:
         close = abs(actual - expected) <= abs(expected) * relative + absolute
-        close |= xp.isnan(actual) & xp.isnan(expected)  # a constant has no skewness
     else:
         close = actual == expected
+    if actual.dtype.kind == "f":  # A constant has no skewness, and an empty group no maximum.
+        close |= xp.isnan(actual) & xp.isnan(expected)
     close = close if xp is np else close.get()
     if not close.all():
         first = int(close.argmin())

@@ -13,6 +13,7 @@ KERNELS_SUITES = (
     "family",
     "multi",
     "expression",
+    "groups",
     "reproducible",
     "table",
     "overhead",
@@ -48,7 +49,7 @@ class ClusterSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class DaskSettings(ClusterSettings):
-    suites: tuple[str, ...] = ("resident", "growth", "file", "stats", "pipelines")
+    suites: tuple[str, ...] = ("resident", "growth", "file", "stats", "pipelines", "groups")
     shrink: int  # Divides every length. The numbers of chunks stay.
     max_chunks: int | None = None
 

@@ -39,8 +39,14 @@ def repeats_for(seconds: float) -> tuple[int, int]:
     return max(1, affordable // ROUNDS), min(ROUNDS, affordable)
 
 
-def warm_seconds(call: Call) -> float:
-    """Seconds a call once it is compiled, with fewer repeats if it is slow."""
+def estimate_seconds(call: Call) -> float:
+    """Seconds of the second call. The first may compile."""
     call.wait(call.start())
-    estimate = median_seconds(call, calls=1, rounds=1)
-    return median_seconds(call, *repeats_for(estimate))
+    return median_seconds(call, calls=1, rounds=1)
+
+
+def warm_seconds(call: Call, estimate: float | None = None) -> float:
+    """Seconds a call once it is compiled, with fewer repeats if it is slow."""
+    estimate = estimate or estimate_seconds(call)
+    repeats = repeats_for(estimate)
+    return estimate if repeats == (1, 1) else median_seconds(call, *repeats)

@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 from mgreduce._bench.clusters import connect, describe_cluster, device_of
 from mgreduce._bench.dask import suites
+from mgreduce._bench.dask.groups import run_groups_suite
 from mgreduce._bench.dask.pipelines import run_pipelines_suite
 from mgreduce._bench.machine import library_versions
 from mgreduce._bench.report import Report
@@ -15,6 +16,7 @@ _SUITES = {
     "file": suites.run_file_suite,
     "stats": suites.run_stats_suite,
     "pipelines": run_pipelines_suite,
+    "groups": run_groups_suite,
 }
 
 

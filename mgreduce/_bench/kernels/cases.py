@@ -9,6 +9,7 @@ from typing import TypeVar, get_args
 import numpy as np
 
 from mgreduce._bench.arrays import ArraySpec, View
+from mgreduce._bench.groups import GROUPED
 from mgreduce._bench.kernels.operations import FUSED, RECORD_FIELDS, REPRODUCIBLE_SUM
 from mgreduce._bench.oracle import Axes
 from mgreduce._bench.table import describe_axes
@@ -87,6 +88,10 @@ def expression_cases() -> list[Case]:
         Case(replace(_CUBE, shape=(fused.arrays, *_CUBE.shape)), fused.axes, name)
         for name, fused in FUSED.items()
     ]
+
+
+def group_cases() -> list[Case]:
+    return [Case(replace(_CUBE, dtype=row.dtype), row.axes, name) for name, row in GROUPED.items()]
 
 
 def _on_three_axes(array: ArraySpec, operations: Iterable[str]) -> list[Case]:

@@ -1,4 +1,4 @@
-"""The `cpu` suite: what wide accumulation costs beside dask.array's own float32 sum."""
+"""The `cpu` suite: what wide accumulation costs beside dask.array, NumPy and flox."""
 
 from functools import partial
 from typing import Any
@@ -7,18 +7,28 @@ import dask.array as da
 import numpy as np
 
 import mgreduce
+from mgreduce._bench import groups
 from mgreduce._bench.arrays import ArraySpec, build_array
 from mgreduce._bench.kernels.cases import Case
-from mgreduce._bench.oracle import WrongValueError, check_sum
+from mgreduce._bench.oracle import WrongValueError, check_groups, check_sum
 from mgreduce._bench.report import DASK_ARRAY, OURS, Chart, SuiteResult, Target
 from mgreduce._bench.table import milliseconds, print_header, print_heading, print_row
 from mgreduce._bench.timing import Call, median_seconds
 
 VOLUME = ArraySpec((256, 512, 512), "float32")
+GROUPED_VOLUME = ArraySpec((256, 256, 256), "float32")
 
 # Eight chunks, large enough for the arithmetic to outweigh the scheduling.
 _CHUNKS_PER_AXIS = 2
 _MAX_RATIO = 3.5
+_GROUPED = (
+    "histogram (256 bins)",
+    "histogram (4,096 uneven bins)",
+    "sum (cubes of 16³)",
+    "sum (1,000 at random)",
+    "mean (days by month, host labels)",
+    "mean (months by month)",
+)
 
 
 def run_cpu_suite() -> SuiteResult:
@@ -62,7 +72,35 @@ def run_cpu_suite() -> SuiteResult:
             for name in (OURS, DASK_ARRAY)
         },
     )
-    return SuiteResult(records, chart, targets, failures=failures)
+    print_heading(f"Groups of {GROUPED_VOLUME} on one core")
+    print_header(["Case", f"{OURS} ms", "Peer ms", "Ratio", "Peer"])
+    array, grouped = build_array(GROUPED_VOLUME, np)[0], []
+    for name in _GROUPED:
+        try:
+            grouped.append(_time_groups(name, array))
+        except WrongValueError as error:
+            failures.append(f"{name}: {error}")
+    return SuiteResult(records, chart, targets, {"groups": grouped}, failures)
+
+
+def _time_groups(name: str, array: np.ndarray) -> dict[str, Any]:
+    row = groups.GROUPED[name]
+    values, keywords = groups.inputs(row, array)
+    starts: dict[str, Any] = {OURS: partial(groups.ours, row.names, values, keywords, device="cpu")}
+    check_groups(starts[OURS](), groups.expected(row.names, values, keywords), array, np)
+    if "bins" in keywords:
+        peer, remark = "numpy", "np.histogram"
+        starts[peer] = partial(np.histogram, values, **keywords)
+    else:
+        peer, (engine, errors) = groups.FLOX, groups.try_flox(row.names[0], values, keywords)
+        remark = f"{peer}, engine {engine}" if engine else f"{peer} can't run. {errors['numpy']}"
+        if engine:
+            starts[peer] = partial(groups.by_flox, row.names[0], values, keywords, engine)
+    seconds = {own: median_seconds(Call(start, id), 1, 3) for own, start in starts.items()}
+    ratio = seconds[OURS] / seconds[peer] if peer in seconds else None
+    theirs = [milliseconds(seconds[peer]), f"{ratio:.2f}"] if ratio else ["", ""]
+    print_row([name, milliseconds(seconds[OURS]), *theirs, remark])
+    return {"name": name, "seconds": seconds, "ratio": ratio, "remark": remark}
 
 
 def _compute(lazy: da.Array) -> Any:

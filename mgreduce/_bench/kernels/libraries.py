@@ -5,21 +5,37 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from operator import methodcaller
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 import mgreduce
 from mgreduce._bench.errors import BenchmarkError
+from mgreduce._bench.groups import GROUPED, Grouped, inputs, module_of
 from mgreduce._bench.kernels.operations import FUSED, Fused
 from mgreduce._bench.oracle import FOUR_STATISTICS, Axes
 from mgreduce._bench.timing import Call
 
-Peer = Callable[[Any, Axes, str], Call]  # The last argument names the operation.
+Calls = Call | dict[str, Call]  # Of several idioms, the fastest counts.
+Peer = Callable[[Any, Axes, str], Calls]  # The last argument names the operation.
 
 _XLA_ALIGNMENT = 16
 
 
 class UnsupportedCaseError(Exception):
-    """A peer can't take this array in place."""
+    """A peer can't take this array in place, or would take too long."""
+
+
+class GroupForms(NamedTuple):
+    """What a library has for groups. All but the histograms take flat labels and a size."""
+
+    call: Callable[..., Call]  # Takes a function of the library's arrays, then CuPy's arrays.
+    even_bins: Callable[[Any, int, tuple[float, float]], Any]
+    given_bins: Callable[[Any, Any], Any]
+    sums: dict[str, Callable[[Any, Any, int], Any]]  # The first also adds whole rows.
+    tally: Callable[[Any, int], Any]
+    maximum: Callable[[Any, Any, int], Any]
+    pools: dict[str, Callable[..., Any]]  # Means of windows of some `side`.
 
 
 def wait_for_cupy(_result: object = None) -> None:
@@ -38,6 +54,12 @@ def cupy_call(array: Any, axes: Axes, operation: str) -> Call:
     if operation in FUSED:
         return Call(partial(_unfused, cupy, FUSED[operation], axes, *array), wait_for_cupy)
     return Call(partial(_as_numpy_has_it(cupy, operation, axes), array), wait_for_cupy)
+
+
+def _cupy_calls(array: Any, axes: Axes, operation: str) -> Calls:
+    if operation in GROUPED:
+        return _grouped(_cupy_forms(module_of(array)), GROUPED[operation], array)
+    return cupy_call(array, axes, operation)
 
 
 DEFAULT_SUM: dict[str, Peer] = {"default sum": lambda array, axes, _: our_sum(array, axes)}
@@ -64,6 +86,123 @@ def _unfused(xp: Any, fused: Fused, axes: Axes, *arrays: Any) -> Any:
         return ((a * a) ** 2).mean(axis) / (a * a).mean(axis) ** 2 - 3
     [b] = others
     return (a * b).sum(axis) / xp.sqrt((a * a).sum(axis) * (b * b).sum(axis))
+
+
+def _grouped(forms: GroupForms, row: Grouped, array: Any) -> Calls:
+    if not row.with_peers:
+        raise UnsupportedCaseError("its atomic operations on one address would take seconds")
+    (values, keywords), xp = inputs(row, array), module_of(array)
+    flat = values.reshape(-1)
+    if "range" in keywords:
+        return forms.call(lambda a: forms.even_bins(a, keywords["bins"], keywords["range"]), flat)
+    if "bins" in keywords:
+        return forms.call(forms.given_bins, flat, xp.asarray(keywords["bins"]))
+    if "factors" in keywords:
+        side, pools = keywords["factors"][0], {"reshape": _mean_of_windows, **forms.pools}
+        return {name: forms.call(partial(own, side=side), values) for name, own in pools.items()}
+
+    labels, size = xp.asarray(keywords["by"]).reshape(-1), keywords["size"]
+    if row.axes is None:
+        reduce = partial(_by_label, forms, row.names, size)
+        return {
+            name: forms.call(partial(reduce, add), labels, flat) for name, add in forms.sums.items()
+        }
+    # What depends on the labels alone is made beforehand, and isn't timed.
+    one_hot = (np.arange(size)[:, None] == mgreduce.to_host(labels)).astype(np.float32)
+    is_mean, counts = row.names == ("mean",), one_hot.sum(1, keepdims=True)
+    rows, (name, add) = values.reshape(len(values), -1), next(iter(forms.sums.items()))
+
+    def scatter(labels: Any, rows: Any, counts: Any) -> Any:
+        return add(labels, rows, size) / counts if is_mean else add(labels, rows, size)
+
+    weights = xp.asarray(one_hot / counts if is_mean else one_hot)
+    return {
+        name: forms.call(scatter, labels, rows, xp.asarray(counts)),
+        "one-hot product": forms.call(lambda left, right: left @ right, weights, rows),
+    }
+
+
+def _by_label(
+    forms: GroupForms, names: tuple[str, ...], size: int, add: Any, labels: Any, values: Any
+) -> Any:
+    total = add(labels, values, size)
+    if names == ("sum",):
+        return total
+    count = forms.tally(labels, size)
+    mean = total / count
+    variance = add(labels, values * values, size) / count - mean * mean
+    return count, mean, variance**0.5, forms.maximum(labels, values, size)
+
+
+def _mean_of_windows(array: Any, side: int) -> Any:
+    split = [own for length in array.shape for own in (length // side, side)]
+    return array.reshape(split).mean((1, 3, 5))
+
+
+def _cupy_forms(xp: ModuleType) -> GroupForms:
+    def scatter(ufunc: Any, start: float, labels: Any, values: Any, size: int) -> Any:
+        totals = xp.full((size, *values.shape[1:]), start, np.float32)
+        ufunc.at(totals, labels, values.astype(np.float32, copy=False))
+        return totals
+
+    return GroupForms(
+        lambda function, *arrays: Call(partial(function, *arrays), wait_for_cupy),
+        lambda values, bins, ends: xp.histogram(values, bins, ends)[0],
+        lambda values, edges: xp.histogram(values, edges)[0],
+        {"add.at": partial(scatter, xp.add, 0), "bincount": xp.bincount},
+        lambda labels, size: xp.bincount(labels, minlength=size),
+        partial(scatter, xp.maximum, -np.inf),
+        {},
+    )
+
+
+def _torch_forms(torch: ModuleType) -> GroupForms:
+    def call(function: Any, *arrays: Any) -> Call:
+        start = partial(function, *map(torch.from_dlpack, arrays))
+        return Call(start, lambda _: torch.cuda.synchronize())
+
+    def given_bins(values: Any, edges: Any) -> Any:
+        places = torch.bucketize(values, edges[1:-1], out_int32=True, right=True)
+        return torch.bincount(places, minlength=len(edges) - 1)
+
+    def index_add(labels: Any, values: Any, size: int) -> Any:
+        values = values.float()
+        return values.new_zeros((size, *values.shape[1:])).index_add_(0, labels, values)
+
+    def maximum(labels: Any, values: Any, size: int) -> Any:
+        return values.new_full((size,), -np.inf).index_reduce_(0, labels, values, "amax")
+
+    return GroupForms(
+        call,
+        lambda values, bins, ends: torch.histc(values.float(), bins, *ends),
+        given_bins,
+        {
+            "index_add_": index_add,
+            "bincount": lambda labels, values, size: torch.bincount(labels, values.float(), size),
+        },
+        lambda labels, size: torch.bincount(labels, minlength=size),
+        maximum,
+        {"avg_pool3d": lambda values, side: torch.nn.functional.avg_pool3d(values[None], side)},
+    )
+
+
+def _jax_forms(jax: ModuleType) -> GroupForms:
+    def call(function: Any, *arrays: Any) -> Call:
+        start = partial(jax.jit(function), *map(jax.numpy.from_dlpack, arrays))
+        return Call(start, jax.block_until_ready)
+
+    def segment_sum(labels: Any, values: Any, size: int) -> Any:
+        return jax.ops.segment_sum(values.astype(np.float32), labels, size)
+
+    return GroupForms(
+        call,
+        lambda values, bins, ends: jax.numpy.histogram(values, bins, ends)[0],
+        lambda values, edges: jax.numpy.histogram(values, edges)[0],
+        {"segment_sum": segment_sum},
+        lambda labels, size: jax.numpy.bincount(labels, length=size),
+        lambda labels, values, size: jax.ops.segment_max(values, labels, size),
+        {},
+    )
 
 
 def _plain(axes: Axes) -> int | Axes:
@@ -106,7 +245,9 @@ def _load_torch() -> Peer:
         ),
     }
 
-    def torch_call(array: Any, axes: Axes, operation: str) -> Call:
+    def torch_call(array: Any, axes: Axes, operation: str) -> Calls:
+        if operation in GROUPED:
+            return _grouped(_torch_forms(torch), GROUPED[operation], array)
         # Given one through DLPack, PyTorch aborts the process instead of raising.
         if min(array.strides) < 0:
             raise UnsupportedCaseError("PyTorch has no negative strides")
@@ -125,14 +266,18 @@ def _load_jax() -> Peer:
     import jax
 
     jax.config.update("jax_enable_x64", True)
+    # Otherwise a matrix product rounds float32 to 11 bits.
+    jax.config.update("jax_default_matmul_precision", "highest")
     if jax.default_backend() != "gpu":
         raise RuntimeError("JAX sees no GPU")
     return _jax_call
 
 
-def _jax_call(array: Any, axes: Axes, operation: str) -> Call:
+def _jax_call(array: Any, axes: Axes, operation: str) -> Calls:
     import jax
 
+    if operation in GROUPED:
+        return _grouped(_jax_forms(jax), GROUPED[operation], array)
     if operation in FUSED:
         fused = jax.jit(partial(_unfused, jax.numpy, FUSED[operation], axes))
         return Call(partial(fused, *map(jax.numpy.from_dlpack, array)), jax.block_until_ready)
@@ -152,7 +297,7 @@ def _jax_call(array: Any, axes: Axes, operation: str) -> Call:
 
 
 _LOADERS: dict[str, Callable[[], Peer]] = {
-    "cupy": lambda: cupy_call,
+    "cupy": lambda: _cupy_calls,
     "torch": _load_torch,
     "jax": _load_jax,
 }

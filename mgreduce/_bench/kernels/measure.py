@@ -15,7 +15,7 @@ from mgreduce._bench.kernels.libraries import Peer, wait_for_cupy
 from mgreduce._bench.kernels.operations import arrays_in, operation_named
 from mgreduce._bench.machine import array_module
 from mgreduce._bench.report import OURS
-from mgreduce._bench.timing import Call, warm_seconds
+from mgreduce._bench.timing import Call, estimate_seconds, warm_seconds
 
 # With this many cases on one array, compiling them one by one takes longer than timing them.
 _MANY_KERNELS = 12
@@ -30,12 +30,14 @@ class Measurement:
     scratch_bytes: int | None = None
     failure: str | None = None  # Why mgreduce has no time.
     output_bytes: int = 0
+    label_bytes: int = 0
+    idioms: dict[str, str] = field(default_factory=dict)  # The fastest, where a peer has several.
 
     @property
     def floor_seconds(self) -> float | None:
         if self.bandwidth is None:
             return None
-        return (self.case.array.nbytes + self.output_bytes) / self.bandwidth
+        return (self.case.array.nbytes + self.label_bytes + self.output_bytes) / self.bandwidth
 
     @property
     def shares(self) -> dict[str, float]:
@@ -93,18 +95,32 @@ def _measure(case: Case, array: Any, bandwidth: float, peers: Mapping[str, Peer]
         result, scratch_bytes = call_with_scratch(ours.start)
         operation.check(result, array, case.axes, array_module(on_gpu=True))
         output_bytes = sum(each.nbytes for each in arrays_in(result))
+        label_bytes = operation.label_bytes(array)
         del result
         seconds = {OURS: warm_seconds(ours)}
     except Exception as error:
         return Measurement(case, bandwidth, failure=one_line(error))
 
-    skipped = {}
+    skipped, idioms = {}, {}
     for name, peer in peers.items():
         try:
-            seconds[name] = warm_seconds(peer(array, case.axes, case.operation))
+            calls = peer(array, case.axes, case.operation)
+            if isinstance(calls, Call):
+                seconds[name] = warm_seconds(calls)
+                continue
+            estimates = {}
+            for idiom, call in calls.items():
+                try:
+                    estimates[idiom] = estimate_seconds(call)
+                except Exception as error:
+                    skipped[f"{name}'s {idiom}"] = one_line(error)
+            if estimates:
+                idioms[name] = best = min(estimates, key=estimates.__getitem__)
+                seconds[name] = warm_seconds(calls[best], estimates[best])
         except Exception as error:
             skipped[name] = one_line(error)
-    return Measurement(case, bandwidth, seconds, skipped, scratch_bytes, None, output_bytes)
+    sizes = output_bytes, label_bytes
+    return Measurement(case, bandwidth, seconds, skipped, scratch_bytes, None, *sizes, idioms)
 
 
 class PoolEvent(NamedTuple):

@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import mgreduce
+from mgreduce._bench import groups
+from mgreduce._bench.groups import GROUPED, Grouped
 from mgreduce._bench.oracle import (
     FOUR_STATISTICS,
     Axes,
     check_correlation,
+    check_groups,
     check_statistic,
     check_sum,
 )
@@ -26,6 +29,7 @@ _MATRIX_SIDE = 8
 class Operation(NamedTuple):
     bind: Callable[[Any, Axes], Callable[[], Any]]  # Does all that shouldn't be timed.
     check: Callable[[Any, Any, Axes, ModuleType], None]  # Takes the result, then the array.
+    label_bytes: Callable[[Any], int] = lambda _: 0
 
 
 class Fused(NamedTuple):
@@ -54,7 +58,10 @@ FUSED = {
 
 
 def operation_named(name: str) -> Operation:
-    """An expression, one of the special forms below, or else the statistic of that name."""
+    """A row of `GROUPED` or `FUSED`, a special form below, or else the statistic of that name."""
+    if name in GROUPED:
+        steps: list[Any] = [_bind_grouped, _check_grouped, _label_bytes]
+        return Operation(*(partial(step, GROUPED[name]) for step in steps))
     if name in FUSED:
         return Operation(partial(_bind_fused, FUSED[name]), partial(_check_fused, FUSED[name]))
     return _FORMS.get(name) or Operation(partial(_bind, name), partial(check_statistic, name))
@@ -81,6 +88,19 @@ def _check_fused(fused: Fused, result: Any, array: Any, axes: Axes, xp: ModuleTy
         check_correlation(result, values, axes, xp)
     else:
         check_statistic(fused.statistic, result, values[0], axes, xp)
+
+
+def _bind_grouped(row: Grouped, array: Any, _: Axes) -> Callable[[], Any]:
+    return partial(groups.ours, row.names, *groups.inputs(row, array))
+
+
+def _check_grouped(row: Grouped, result: Any, array: Any, _: Axes, xp: ModuleType) -> None:
+    check_groups(result, groups.expected(row.names, *groups.inputs(row, array)), array, xp)
+
+
+def _label_bytes(row: Grouped, array: Any) -> int:
+    _, keywords = groups.inputs(row, array)
+    return keywords["by"].nbytes if "by" in keywords else 0
 
 
 def _bind_stats(array: Any, axes: Axes) -> Callable[[], Any]:

@@ -26,7 +26,13 @@ def run_kernels(settings: KernelsSettings) -> Report:
     if "cpu" in chosen:
         devices.append(cpu_name())
 
-    with_peers = {"sum", "family", "expression", *(["random"] if settings.random_peers else [])}
+    with_peers = {
+        "sum",
+        "family",
+        "expression",
+        "groups",
+        *(["random"] if settings.random_peers else []),
+    }
     peers, absent = load_peers(settings.peers if with_peers.intersection(chosen) else ())
     if absent:
         print_list(f"Left out {name}: {reason}" for name, reason in absent.items())
@@ -66,6 +72,9 @@ def _suite(name: str, settings: KernelsSettings, peers: Mapping[str, Peer]) -> S
         ),
         "expression": lambda: Suite(
             "Statistics of expressions", cases.expression_cases(), targets.expression_targets, peers
+        ),
+        "groups": lambda: Suite(
+            "Bins, labels and windows", cases.group_cases(), targets.group_targets, peers
         ),
         "reproducible": lambda: Suite(
             "Reproducible sums",

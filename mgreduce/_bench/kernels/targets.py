@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean
 
+from mgreduce._bench.groups import GROUPED
 from mgreduce._bench.kernels.measure import Measurement
 from mgreduce._bench.kernels.operations import FUSED
 from mgreduce._bench.report import OURS, Target
@@ -104,6 +105,17 @@ def expression_targets(measurements: Sequence[Measurement]) -> list[Target]:
         *_no_lags(measurements),
         *_scratch(measurements),
     ]
+
+
+def group_targets(measurements: Sequence[Measurement]) -> list[Target]:
+    targets = []
+    for each in measurements:
+        if bar := GROUPED[name := each.case.operation].bar:
+            targets += _worst(name, [each], bar)
+            if ratios := time_ratios([each]):
+                goal, worst = f"{name} ahead of {', '.join(ratios)}", max(ratios.values())
+                targets.append(Target(goal, f"{1 / worst:.2f} times as fast", worst < 1))
+    return targets
 
 
 def reproducible_targets(measurements: Sequence[Measurement]) -> list[Target]:

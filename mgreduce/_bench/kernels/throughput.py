@@ -56,7 +56,8 @@ def _tabulate(
 def _time_cell(measurement: Measurement, library: str) -> str:
     if library in measurement.seconds:
         share = percent(measurement.shares[library])
-        return f"{microseconds(measurement.seconds[library])} ({share})"
+        idiom = f" by {measurement.idioms[library]}" if library in measurement.idioms else ""
+        return f"{microseconds(measurement.seconds[library])} ({share}){idiom}"
     return f"FAILED {measurement.failure}" if library == OURS else "not run"
 
 

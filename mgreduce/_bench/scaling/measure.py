@@ -9,7 +9,8 @@ from distributed import Client
 
 import mgreduce
 from mgreduce._bench.cluster_timing import Computation, time_in_turn
-from mgreduce._bench.comparison import PEER_TOLERANCE, affordable_repeats
+from mgreduce._bench.comparison import affordable_repeats
+from mgreduce._bench.oracle import PEER_TOLERANCE
 from mgreduce._bench.scaling.model import CostModel, load_of
 from mgreduce._bench.scaling.points import AXES, Point, geometry, name_point
 from mgreduce._bench.settings import ScalingSettings
