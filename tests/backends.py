@@ -62,7 +62,7 @@ class DryGpu(emulation.Gpu):
     def __init__(self):
         super().__init__(0, processors=132)
         self.kernel = lambda source: _DryKernel(self, source)
-        self.shared_bytes = []
+        self.shared_bytes, self.shared_bytes_used = 113 << 10, []
 
     def empty(self, shape, dtype):
         # Pages that nobody touches take no memory.
@@ -81,7 +81,7 @@ class _DryKernel:
 
     def launch(self, grid, block, shared_bytes, arguments):
         self.gpu.launches.append(emulation.Launched(self.source, grid, block))
-        self.gpu.shared_bytes.append(shared_bytes)
+        self.gpu.shared_bytes_used.append(shared_bytes)
 
 
 def fetch(result):

@@ -418,3 +418,47 @@ class TestCosts:
             found = dask.compute(total, scheduler="sync")[0]
         assert (found[::step] == 8).all() and found.sum() == by.size
         assert sum(sizes) < 3 * found.nbytes
+
+
+@pytest.mark.gpu
+class TestThreadsThatMeet:
+    """Only a real GPU can show a lost update."""
+
+    @pytest.mark.parametrize("names", [["count", "sum", "max"], ["count", "var", "argmax"]])
+    @pytest.mark.parametrize(
+        ("size", "hot"), [(3, 0), (1000, 0.5), (5000, 0), (300_000, 0), (300_000, 0.9), (10**6, 1)]
+    )
+    def test_contended_groups(self, names, size, hot):
+        cupy, random = pytest.importorskip("cupy"), np.random.default_rng(0)
+        values = whole_numbers(3_000_001, "f8")
+        by = np.where(random.random(values.shape) < hot, 1, random.integers(0, size, values.shape))
+        found = computed(mg.stats_by(cupy.asarray(values), cupy.asarray(by), names, size=size))
+        counts, sums = np.bincount(by, minlength=size), np.bincount(by, values, size)
+        order = np.lexsort((-values, by))
+        firsts = order[np.searchsorted(by[order], np.arange(size)).clip(max=len(by) - 1)]
+        with np.errstate(all="ignore"):
+            expected = {
+                "count": counts,
+                "sum": sums,
+                "max": np.where(counts, values[firsts], np.nan),
+                "var": (np.bincount(by, values**2, size) * counts - sums**2) / counts**2,
+                "argmax": np.where(counts, firsts, -1),
+            }
+        for name, own in found.items():
+            np.testing.assert_allclose(own, expected[name], 1e-13)
+
+    @pytest.mark.parametrize("size", [2, 10**5])
+    def test_small_values_after_a_large_one(self, size):
+        cupy = pytest.importorskip("cupy")
+        values, by = np.full(2**22, 0.1), np.arange(2**22) % 2
+        values[:2] = 1e15
+        found = computed(mg.stats_by(cupy.asarray(values), cupy.asarray(by), "sum", size=size))
+        np.testing.assert_allclose(found["sum"][:2], 1e15 + 0.1 * (2**21 - 1), 1e-15)
+
+    @pytest.mark.parametrize("bins", [4, 10**5])
+    def test_counts_past_32_bits(self, bins):
+        cupy = pytest.importorskip("cupy")
+        values = cupy.ones(2**32 + 5, "u1")
+        values[-2:] = 0
+        counts = computed(mg.histogram(values, bins, (0, 1))[0])
+        assert (counts[0], counts[-1], counts.sum()) == (2, 2**32 + 3, 2**32 + 5)

@@ -150,12 +150,12 @@ def test_launches_fit_any_gpu(dry_gpu, processors):
         array = dry_gpu.empty(shape, dtype).transpose(random.permutation(len(shape)))
         axes = draw_axes(random, len(shape))
         dry_gpu.launches.clear()
-        dry_gpu.shared_bytes.clear()
+        dry_gpu.shared_bytes_used.clear()
         mgreduce.sum(array, axes)
 
         case = array.shape, array.strides, dtype, axes
         assert 1 <= len(dry_gpu.launches) <= 2, case
-        for launch, shared_bytes in zip(dry_gpu.launches, dry_gpu.shared_bytes, strict=True):
+        for launch, shared_bytes in zip(dry_gpu.launches, dry_gpu.shared_bytes_used, strict=True):
             assert_block_fits(launch.block, shared_bytes, case)
             assert 0 < launch.grid[0] < 2**31 and all(0 < n < 2**16 for n in launch.grid[1:]), case
 

@@ -8,7 +8,7 @@ from references import assert_statistics
 from samples import sample
 
 import mgreduce
-from mgreduce._statistics.by_name import _prepare
+from mgreduce._statistics.by_name import prepare_named
 from mgreduce._statistics.scalar_keywords import Options
 from mgreduce._statistics.table import STATISTICS
 
@@ -50,7 +50,7 @@ def test_takes_one_launch(dry_gpu):
 )
 def test_accumulators_are_shared(names, free):
     def terms(names):
-        return _prepare(X, tuple(names), 0, Options(), {})[0].terms
+        return prepare_named(X, tuple(names), 0, Options(), {})[0].terms
 
     assert terms(names + free) == terms(names)
 

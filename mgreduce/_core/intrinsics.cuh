@@ -38,6 +38,12 @@ __device__ inline bool true_across_warp(bool condition) {
   return __all_sync(__activemask(), condition);
 }
 
+__device__ inline unsigned active_lanes() { return __activemask(); }
+
+__device__ inline bool true_for_any(unsigned lanes, bool condition) {
+  return __any_sync(lanes, condition);
+}
+
 __device__ inline unsigned long long* shared_words() {
   extern __shared__ unsigned long long words[];
   return words;
@@ -46,7 +52,9 @@ __device__ inline unsigned long long* shared_words() {
 // The compiler can then use the instructions for global memory, and not the generic ones.
 template <class T>
 __device__ inline T* global_address(long long address) {
-  return static_cast<T*>(__cvta_global_to_generic(address));
+  T* pointer = reinterpret_cast<T*>(address);
+  __builtin_assume(__isGlobal(pointer));  // NVRTC 13.0 hangs on __cvta_global_to_generic
+  return pointer;
 }
 
 // Gives the value before.
@@ -67,12 +75,18 @@ __device__ inline unsigned long long claim(unsigned long long* address, unsigned
 }
 
 // For words that other threads write too.
+template <bool InShared>
 __device__ inline unsigned long long load_fresh(const unsigned long long* address) {
-  return *static_cast<const volatile unsigned long long*>(address);
+  return InShared ? *static_cast<const volatile unsigned long long*>(address) : __ldcg(address);
 }
 
+template <bool InShared>
 __device__ inline void store_fresh(unsigned long long* address, unsigned long long word) {
-  *static_cast<volatile unsigned long long*>(address) = word;
+  if constexpr (InShared) {
+    *static_cast<volatile unsigned long long*>(address) = word;
+  } else {
+    __stcg(address, word);
+  }
 }
 
 template <bool InShared>

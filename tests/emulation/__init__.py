@@ -116,7 +116,7 @@ class Kernel:
 
     def blocks_per_processor(self, threads, shared_bytes):
         if shared_bytes > self._most_shared_bytes:
-            self._most_shared_bytes = 64 << 10
+            self._most_shared_bytes = self._gpu.shared_bytes
         return 1024 // threads
 
     def launch(self, grid, block, shared_bytes, arguments):
@@ -180,7 +180,7 @@ class Gpu:
 
     def __init__(self, number, processors=3):
         self.number, self.processors, self.memory = number, processors, 80 << 30
-        self.launches = []
+        self.launches, self.shared_bytes = [], 64 << 10
         self.kernel = cache(lambda source: Kernel(self, source))
 
     @contextmanager

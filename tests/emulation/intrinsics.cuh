@@ -68,6 +68,9 @@ void store(Word* address, Word word) {
 // On a GPU another lane can force the checked path, so some blocks always take it here.
 inline bool true_across_warp(bool condition) { return condition && blockIdx.x % 3 != 1; }
 
+inline unsigned active_lanes() { return 1; }
+inline bool true_for_any(unsigned, bool condition) { return condition; }
+
 inline unsigned long long* shared_words() { return emulation::shared_memory(); }
 
 template <class T>
@@ -99,11 +102,13 @@ inline unsigned long long claim(unsigned long long* address, unsigned long long 
   return before ? before : key;
 }
 
-inline unsigned long long load_fresh(unsigned long long* address) {
+template <bool InShared>
+unsigned long long load_fresh(unsigned long long* address) {
   return update(address, [](auto held) { return held; });
 }
 
-inline void store_fresh(unsigned long long* address, unsigned long long word) {
+template <bool InShared>
+void store_fresh(unsigned long long* address, unsigned long long word) {
   update(address, [&](auto) { return word; });
 }
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mgreduce._backends.cuda.layout import View, simplify
-from mgreduce._backends.cuda.plan import choose_plan, choose_splits
+from mgreduce._backends.cuda.plan import MOST_SHARED_BYTES, choose_plan, choose_splits
 from mgreduce._backends.cuda.runtime import Gpu
 from mgreduce._backends.cuda.scatter import LOCKS, Tally, finder_of, plan_scatter
 from mgreduce._backends.cuda.source import Program, kernel_source
@@ -37,7 +37,12 @@ class Geometry:
     """The plan and the table for some chunks, whose sink is `outputs` dense elements."""
 
     def __init__(
-        self, program: Program, chunks: Sequence[tuple[View, Shape]], outputs: int, processors: int
+        self,
+        program: Program,
+        chunks: Sequence[tuple[View, Shape]],
+        outputs: int,
+        processors: int,
+        shared_bytes: int = MOST_SHARED_BYTES,
     ) -> None:
         views: dict[View, int] = {}
         kinds = np.array([views.setdefault(view, len(views)) for view, _ in chunks])
@@ -49,7 +54,9 @@ class Geometry:
         covered = sum(self.layouts[kind].outputs for kind in first_kinds)
         self._elements = int(np.array([layout.size for layout in self.layouts])[kinds].sum())
         if labels := program.stored and program.request.labels:
-            self.plan, self.tally = plan_scatter(*facts, labels, self._elements // covered)
+            self.plan, self.tally = plan_scatter(
+                *facts, labels, self._elements // covered, shared_bytes
+            )
             covered *= 0 if self.tally.hashed else labels.size
         else:
             self.plan = choose_plan(*facts)
@@ -90,7 +97,7 @@ class Launch:
         self, gpu: Gpu, program: Program, chunks: Sequence[tuple[View, Shape]], outputs: int
     ) -> None:
         request, single = program.request, len(chunks) == 1
-        geometry = Geometry(program, chunks, outputs, gpu.processors)
+        geometry = Geometry(program, chunks, outputs, gpu.processors, gpu.shared_bytes)
         plan, table, tally = geometry.plan, geometry.table, geometry.tally
 
         self._gpu, self._request, self._outputs = gpu, request, outputs

@@ -14,7 +14,6 @@ MOST_SPLITS = 4096
 MOST_Z_THREADS = 64
 SCRATCH_SHARE = 0.01
 MOST_SHARED_BYTES = 48 << 10
-MOST_REQUESTED_SHARED_BYTES = 64 << 10  # every card from sm_70 on gives this much when asked
 LINE_BYTES = 128  # of the L1 cache
 # Several rounds of short blocks end more evenly than one of long ones: 2 to 6% on an H100.
 WAVES = 4

@@ -12,7 +12,7 @@ import numpy as np
 
 from mgreduce._backends.cuda.compile import cached_kernel
 from mgreduce._backends.cuda.driver import install_advice
-from mgreduce._backends.cuda.plan import MOST_REQUESTED_SHARED_BYTES, MOST_SHARED_BYTES
+from mgreduce._backends.cuda.plan import MOST_SHARED_BYTES
 from mgreduce._backends.cuda.source import KERNEL_NAME
 from mgreduce._core.errors import GpuUnavailableError
 from mgreduce._core.request import Array, Shape
@@ -21,12 +21,13 @@ _ALREADY_CURRENT = nullcontext()
 
 
 class Kernel:
-    def __init__(self, image: bytes) -> None:
+    def __init__(self, image: bytes, most_shared_bytes: int) -> None:
         from cupy.cuda import Module
 
         module = Module()
         module.load(image)
         self._function = module.get_function(KERNEL_NAME)
+        self._most_shared_bytes = most_shared_bytes
 
     def blocks_per_processor(self, threads: int, shared_bytes: int) -> int:
         """It also lets the kernel have that much shared memory."""
@@ -35,7 +36,7 @@ class Kernel:
         Device().use()  # the driver needs a context, which a new thread lacks
         if shared_bytes > MOST_SHARED_BYTES:
             more = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            driver.funcSetAttribute(self._function.ptr, more, MOST_REQUESTED_SHARED_BYTES)
+            driver.funcSetAttribute(self._function.ptr, more, self._most_shared_bytes)
         return int(
             driver.occupancyMaxActiveBlocksPerMultiprocessor(
                 self._function.ptr, threads, shared_bytes
@@ -97,6 +98,9 @@ class Gpu:
         self.number = number
         device = cupy.cuda.Device(number)
         self.processors: int = device.attributes["MultiProcessorCount"]
+        # What a block may take and leave room for a second one. The driver keeps 1 KiB for each.
+        half = device.attributes["MaxSharedMemoryPerMultiprocessor"] // 2 - 1024
+        self.shared_bytes: int = max(half, MOST_SHARED_BYTES)
         self._architecture = int(device.compute_capability)
         self._kernels: dict[str, Kernel] = {}
 
@@ -111,7 +115,9 @@ class Gpu:
 
     def kernel(self, source: str) -> Kernel:
         if source not in self._kernels:
-            self._kernels[source] = Kernel(cached_kernel(source, self._architecture))
+            self._kernels[source] = Kernel(
+                cached_kernel(source, self._architecture), self.shared_bytes
+            )
         return self._kernels[source]
 
     def empty(self, shape: Shape, dtype: Any) -> Array:

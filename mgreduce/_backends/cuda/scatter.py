@@ -10,7 +10,6 @@ import numpy as np
 
 from mgreduce._backends.cuda.layout import Layout
 from mgreduce._backends.cuda.plan import (
-    MOST_REQUESTED_SHARED_BYTES,
     STATE_BYTES_PER_THREAD,
     THREADS,
     WARP,
@@ -27,9 +26,9 @@ from mgreduce._core.groups import Labels
 LOCKS = 1 << 18  # in global memory. Groups share them in turn
 _SHARED_LOCK_BYTES = 4 * 1024
 # More copies or slots than this would leave room for fewer blocks.
-_USUAL_TALLY_BYTES = 32 << 10
+_USUAL_TALLY_BYTES, _USUAL_SLOTS = 32 << 10, 2048
 _MOST_TREE_BYTES = 16 << 10
-# Each element of a patch has its own code for the end of a run.
+# Each element of a patch has its own code for the end of a run, so large states get fewer.
 _PATCH_ELEMENTS, _PATCH_BYTES = 16, 128
 # Columns of fewer neighbours would split a sector of 32 bytes.
 _LEAST_BREADTH = 8
@@ -57,7 +56,7 @@ def finder_of(labels: Labels) -> Finder:
     limits, dtype = bins.limits, bins.dtype
     largest = dtype.type(np.inf if dtype.kind == "f" else np.iinfo(dtype).max)
     if bins.even:
-        numbers = _words(limits[0], limits[-1], *bins.even)
+        numbers = _words(limits[0], limits[-1], *bins.even, np.int64(bins.count))
         return Finder(f"EvenBins<{cuda_type(dtype)}>", np.append(limits[:-1], largest), numbers)
     levels = (bins.count - 1).bit_length()
     ordered = np.full(1 << levels, largest)
@@ -95,6 +94,11 @@ class Tally(NamedTuple):
         own = self.states * (self.state_bytes + 8 * self.hashed)
         return own + _SHARED_LOCK_BYTES + finder_of(self.labels).shared_bytes
 
+    @property
+    def least_blocks(self) -> int:
+        """On a processor. One block's loads then hide behind the others' atomics."""
+        return 4 if self.state_bytes <= 24 else 2
+
     def splits(self, plan: Plan, blocks: int, steps: int, resident_blocks: int) -> int:
         """A block that is not split takes `steps` patches a thread."""
         elements = steps * plan.variant.depth * plan.variant.tile.width * prod(plan.block)
@@ -123,16 +127,17 @@ def plan_scatter(
     processors: int,
     labels: Labels,
     depth: int,
+    shared_bytes: int,
 ) -> tuple[Plan, Tally]:
-    """For slices of `depth` elements."""
+    """For slices of `depth` elements, and blocks that may have `shared_bytes`."""
     layout = max(layouts, key=lambda each: each.size)
     plan = _walk(layouts, layout, places, sizes, processors)
-    room = MOST_REQUESTED_SHARED_BYTES - _SHARED_LOCK_BYTES - finder_of(labels).shared_bytes
+    room = shared_bytes - _SHARED_LOCK_BYTES - finder_of(labels).shared_bytes
     team_bytes, fewer = labels.size * sizes.state, plan
     while fewer.teams * team_bytes > room and (halved := _with_half_the_teams(fewer, depth)):
         fewer = halved
     if fewer.teams * team_bytes > room:
-        slots = power_down(_USUAL_TALLY_BYTES // (sizes.state + 8))
+        slots = power_down(min(_USUAL_SLOTS, room // (sizes.state + 8)))
         # A thread's elements lie side by side, where they are likeliest to share a label.
         return plan._replace(pitch=1), Tally(labels, True, max(slots, 2), 1, sizes.state)
     worthwhile = depth // (_ELEMENTS_PER_STATE * labels.size)
@@ -145,10 +150,11 @@ def _walk(
     layouts: Sequence[Layout], layout: Layout, places: int, sizes: Sizes, processors: int
 ) -> Plan:
     """The usual plan, but with one output a thread."""
-    sizes = sizes._replace(state=STATE_BYTES_PER_THREAD)
+    elements = _PATCH_ELEMENTS // (1 if sizes.state <= 24 else 2 if sizes.state <= 64 else 4)
+    sizes = sizes._replace(state=STATE_BYTES_PER_THREAD, widest_tile=elements)
     plan = choose_plan(layouts, places, sizes, processors)
     variant, width = plan.variant, plan.variant.tile.width
-    deepest = max(min(_PATCH_ELEMENTS, _PATCH_BYTES // sum(sizes.operands)) // width, 1)
+    deepest = power_down(min(elements, _PATCH_BYTES // sum(sizes.operands)) // width)
     is_long = layout.reduced[variant.depth_axis].extent >= deepest * width * plan.pitch
     depth = deepest if is_long else min(variant.depth, deepest)
     return plan._replace(variant=variant._replace(depth=depth))

@@ -77,7 +77,7 @@ def kernel_source(
     )
     kind = "Scatter" if tally else "Reduce"
     kernel = _instance(kind, team, walk, "ChunkTable" if table else "SingleChunk", sink)
-    blocks = None if tally else least_blocks(variant, program.sizes)
+    blocks = tally.least_blocks if tally else least_blocks(variant, program.sizes)
     bounds = f"{THREADS}, {blocks}" if blocks else THREADS
     includes = "".join(f'#include "{h}"\n' for h in [f"{kind.lower()}.cuh", *sorted(headers)])
     return (

@@ -70,19 +70,22 @@ MG_INLINE void merge_at(State<Accumulators...>* target, const State<Accumulators
   using StateType = State<Accumulators...>;
   if constexpr (needs_lock<StateType>) {
     constexpr int words = sizeof(StateType) / 8;
-    // The work is inside the loop, so that a lane with the lock never waits for one without.
-    for (bool done = false; !done;) {
-      if (!try_lock<InShared>(lock)) continue;
+    // Without the vote the compiler moves the work behind the loop, where a lane with the lock
+    // waits for those without.
+    const u32 lanes = active_lanes();
+    for (bool waiting = true; true_for_any(lanes, waiting);) {
+      if (!waiting || !try_lock<InShared>(lock)) continue;
+      u64* own = reinterpret_cast<u64*>(target);
       Array<u64, words> stored;
 #pragma unroll
-      for (int w = 0; w < words; ++w) stored[w] = load_fresh(reinterpret_cast<u64*>(target) + w);
+      for (int w = 0; w < words; ++w) stored[w] = load_fresh<InShared>(own + w);
       auto merged = bit_cast<StateType>(stored);
       merge(merged, state);
       stored = bit_cast<Array<u64, words>>(merged);
 #pragma unroll
-      for (int w = 0; w < words; ++w) store_fresh(reinterpret_cast<u64*>(target) + w, stored[w]);
+      for (int w = 0; w < words; ++w) store_fresh<InShared>(own + w, stored[w]);
       unlock<InShared>(lock);
-      done = true;
+      waiting = false;
     }
   } else {
     static_for<sizeof...(Accumulators)>([&](auto term) {

@@ -54,7 +54,17 @@ struct Labelled {
   MG_INLINE void add(StateType& state, const Elements& elements) const {
     const auto nodes = fold.evaluate(elements);
     Group groups[Elements::size];
-    finder.find(groups, tally.end(), [&](int i) { return nodes.template node<Label>(i); });
+    finder.find(groups, Group(stray_group), tally.end(),
+                [&](int i) { return nodes.template node<Label>(i); });
+    if constexpr (Tally::is_quick) {
+#pragma unroll
+      for (int i = 0; i < Elements::size; ++i) {
+        Accumulators one{};
+        fold.add_nodes(one, OneOf<decltype(nodes)>{{nodes, i}});
+        if (elements.present(i) & (groups[i] >= 0)) tally.add(state.sink, 0, groups[i], one);
+      }
+      return;
+    }
     bool alike = true;
 #pragma unroll
     for (int i = 0; i < Elements::size; ++i) {
@@ -65,12 +75,12 @@ struct Labelled {
       fold.add_nodes(state.run, nodes);
       return;
     }
-#pragma unroll
-    for (int i = 0; i < Elements::size; ++i) {
-      if (!elements.present(i)) break;
+    static_for<Elements::size>([&](auto element) {
+      constexpr int i = decltype(element)::value;
+      if (!elements.present(i)) return;
       turn_to(state, groups[i]);
       fold.add_nodes(state.run, OneOf<decltype(nodes)>{{nodes, i}});
-    }
+    });
   }
 
   MG_INLINE void turn_to(StateType& state, Group group) const {
@@ -81,12 +91,11 @@ struct Labelled {
   }
 
   MG_INLINE void hand_in(const StateType& state) const {
-    const Group group = state.group == -1 ? Group(stray_group) : state.group;
-    if (group < 0) return;
+    if (state.group < 0) return;
     if constexpr (needs_lock<Accumulators>) {
-      hand_in_by_call(state.sink, state.offset, group, state.run);
+      hand_in_by_call(state.sink, state.offset, state.group, state.run);
     } else {
-      tally.add(state.sink, state.offset, group, state.run);
+      tally.add(state.sink, state.offset, state.group, state.run);
     }
   }
 
@@ -96,6 +105,10 @@ struct Labelled {
     tally.add(sink, offset, group, run);
   }
 };
+
+template <class FoldType, int Label, class Finder, class Tally, class SinkType>
+constexpr bool is_bulky<Labelled<FoldType, Label, Finder, Tally, SinkType>> =
+    sizeof(typename FoldType::StateType) > 24;
 
 template <class Team, class WalkType, template <class> class Table, class SinkType>
 struct Scatter {
@@ -122,7 +135,7 @@ struct Scatter {
     const i64 offset =
         WalkType::locate_outputs(first, kept_patch).start.at[WalkType::Position::output];
     if (has_outputs) {
-      typename WalkType::StateType state{sink, offset, -2, {}};
+      typename WalkType::StateType state{sink, offset, -1, {}};
       // A block keeps to one stretch of memory, where it meets few groups.
       table.visit_range(place, Team::lanes(), [&](const auto& chunk, i64 begin, i64 end, int step) {
         WalkType::add_chunk(labelled, &state, chunk, kept_patch, begin + Team::lane(), end, step,

@@ -32,6 +32,8 @@ struct SharedStates {
 template <class Team, class StateType>
 struct EveryGroup {
   using Group = int;
+  // Counting takes one instruction, which is less than looking for runs does.
+  static constexpr bool is_quick = same<StateType, State<Count>>;
 
   SharedStates<StateType> states;
   i64 size, stride;  // of the groups in the output
@@ -40,7 +42,8 @@ struct EveryGroup {
   MG_INLINE u64* end() const { return states.end(); }
 
   MG_INLINE int slot(Group group, int copy) const {
-    return (group * Team::teams() + Team::team()) * int(copies) + (copy & int(copies - 1));
+    const int first = Team::team() * int(copies) + (copy & int(copies - 1));
+    return group * (Team::teams() * int(copies)) + first;
   }
 
   template <class Sink>
@@ -67,6 +70,7 @@ struct EveryGroup {
 template <class Team, class StateType>
 struct FirstGroups {
   using Group = i64;
+  static constexpr bool is_quick = false;
   static constexpr int probes = 4;
 
   SharedStates<StateType> states;  // a power of two of them
@@ -84,13 +88,18 @@ struct FirstGroups {
   MG_INLINE void add(const Sink& sink, i64 offset, Group group, const StateType& state) const {
     const u64 key = offset + group * stride + 1;
     int slot = u32(key) * 0x9e3779b1u >> shift;
+    u64 holder;
 #pragma unroll 1
-    for (int probe = 0; probe < probes; ++probe, slot = (slot + 1) & int(states.count - 1)) {
-      u64 holder = load_fresh(keys() + slot);
+    for (int probe = 1;; ++probe, slot = (slot + 1) & int(states.count - 1)) {
+      holder = load_fresh<true>(keys() + slot);
       if (holder == 0) holder = claim(keys() + slot, key);
-      if (holder == key) return states.add(slot, state);
+      if ((holder == key) | (probe == probes)) break;
     }
-    add_to_partial(sink, key - 1, state);
+    if (holder == key) {
+      states.add(slot, state);
+    } else {
+      add_to_partial(sink, key - 1, state);
+    }
   }
 
   template <class Sink>

@@ -12,6 +12,10 @@ enum class Edges {
   both,  // at aligned addresses, with loose elements at both ends
 };
 
+// Whether a fold has too much code for a second copy that serves full patches.
+template <class FoldType>
+constexpr bool is_bulky = false;
+
 template <class LoaderType, class FoldType, class Shape, int KeptRank, int ReducedRank,
           int DepthAxis, Edges Loose>
 struct Walk {
@@ -85,7 +89,11 @@ struct Walk {
       const i64 depth = (tiles - first_tile + pitch - 1) >> pitch_bits;
       const Position start = line.moved(deep.stride, head + first_tile * depth_width);
       const int present = int(lesser(depth, i64(Shape::depth)));
-      if constexpr (unpacks) {
+      if constexpr (is_bulky<FoldType>) {
+        add<false>(fold, states,
+                   Patch<Shape, false>(start, per_element, outputs.per_out, per_depth,
+                                       outputs.count, present));
+      } else if constexpr (unpacks) {
         if (true_across_warp(depth >= Shape::depth)) {
           add<true>(fold, states,
                     Patch<Shape, true>(start, per_element, outputs.per_out, per_depth,
