@@ -113,6 +113,28 @@ def test_latitude_weighted_mean(example, tmp_path):
     assert ast.literal_eval(line) == pytest.approx([52.5 / 2.5])
 
 
+def table(lines):
+    return np.array([line.split() for line in lines[1:]], float)
+
+
+def test_monthly_climatology(example):
+    months, means, spreads = table(example("monthly_climatology")).T
+    assert months.tolist() == list(range(1, 13))
+    assert means[[0, 6]] == pytest.approx([275, 295], abs=0.3)
+    assert spreads == pytest.approx(3.2, abs=0.3)
+
+
+def test_labelled_cells(example):
+    rows = table(example("labelled_cells"))
+    assert rows[:, 2] == pytest.approx([120, 220, 320, 420, 520], abs=2)
+    assert rows[2, 3:] == pytest.approx([16, 48, 48], abs=0.1)
+
+
+def test_radial_spectrum(example):
+    # A wave's energy is a quarter of its squared amplitude.
+    assert table(example("radial_spectrum"))[:, [0, 2]].tolist() == [[5, 1], [12, 0.25]]
+
+
 def test_pipeline():
     command = [sys.executable, EXAMPLES / "pipeline.py"]
     finished = subprocess.run(command, capture_output=True, text=True)
