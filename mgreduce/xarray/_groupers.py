@@ -1,0 +1,158 @@
+"""Has xarray's groupers make the codes and coordinates.
+
+Only this module calls `Grouper.factorize`. xarray's own GroupBy would stack the data, a copy.
+"""
+
+import copy
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+from xarray.groupers import BinGrouper, Grouper, Resampler, TimeResampler, UniqueGrouper
+
+import mgreduce
+from mgreduce._backends import moving
+from mgreduce._core.bins import NO_GROUP
+from mgreduce._pipeline.dask_internals import meta_of
+
+Choice = tuple[Any, Grouper]  # a name or a DataArray, and how its values make groups
+
+
+class Key(NamedTuple):
+    """One dimension of groups."""
+
+    name: Hashable
+    size: int
+    coordinates: xr.Dataset
+    dims: tuple[Hashable, ...]  # of the variable that it groups by
+    codes: xr.Variable  # NO_GROUP, or a position along the new dimension
+    # What `stats_by` can take in place of lazy codes, which only a task on the host can make.
+    source: xr.Variable | None = None
+    edges: np.ndarray | None = None
+
+
+def named(group: Any, groupers: dict[str, Any]) -> list[Choice]:
+    if (group is None) == (not groupers):
+        raise ValueError('groupby takes either a group, such as "time.month", or keywords')
+    if isinstance(group, Grouper):
+        raise TypeError(f"Name what to group by, as in groupby(time={type(group).__name__}(...))")
+    if group is None or isinstance(group, Mapping):
+        choices = list((group or groupers).items())
+    else:
+        choices = [(own, UniqueGrouper()) for own in (group if _is_list(group) else [group])]
+    if not choices:
+        raise ValueError("groupby needs something to group by, and was given an empty collection")
+    for name, grouper in choices:
+        if not isinstance(grouper, Grouper):
+            raise TypeError(f"{name} must be one of xarray.groupers, not {grouper!r}")
+    return choices
+
+
+def _is_list(group: Any) -> bool:
+    return isinstance(group, Sequence) and not isinstance(group, str)
+
+
+def resampled(periods: dict[Any, Any], **options: Any) -> Choice:
+    if len(periods) != 1:
+        raise ValueError(f"resample takes one dimension, and was given {list(periods)}")
+    [(name, period)] = periods.items()
+    return name, period if isinstance(period, Resampler) else TimeResampler(period, **options)
+
+
+def key_of(data: Any, group: Any, grouper: Grouper) -> Key:
+    values, grouper = _resolved(data, group), copy.deepcopy(grouper)  # factorizing changes it
+    is_lazy = values.chunks is not None
+    if is_lazy:
+        _require_known_groups(values.name, grouper)
+    encoded = grouper.factorize(_on_host(values))
+    [name], index = encoded.unique_coord.dims, encoded.full_index
+    coordinates = xr.Dataset(coords=encoded.coords)
+    if encoded.unique_coord.size != len(index):
+        coordinates = coordinates.reindex({name: index.rename(name)})
+    is_bare_dimension = isinstance(group, Hashable) and name in set(data.dims) - set(data.coords)
+    if is_bare_dimension and isinstance(grouper, UniqueGrouper) and grouper.labels is None:
+        coordinates = xr.Dataset()
+    key = Key(name, len(index), coordinates, values.dims, encoded.codes.variable)
+    return _with_source(key, values.variable, grouper) if is_lazy else key
+
+
+def _on_host(values: Any) -> Any:
+    if not moving.is_on_gpu(meta_of(values.data)):
+        return values
+    return values.copy(deep=False, data=mgreduce.to_host(values.data))
+
+
+def _resolved(data: Any, group: Any) -> Any:
+    if isinstance(group, xr.Variable):
+        group = xr.DataArray(group)
+    if isinstance(group, xr.DataArray):
+        if foreign := [name for name in group.dims if name not in data.dims]:
+            raise ValueError(f"The group has dimensions {foreign}, which the data lacks")
+        try:
+            xr.align(data, group, join="exact", copy=False)
+        except ValueError as error:
+            raise ValueError(f"The group doesn't line up with the data: {error}") from error
+        values = group.rename("group") if group.name is None else group
+    elif not isinstance(group, Hashable):
+        raise TypeError(f"The group must be a name or a DataArray, not {type(group).__name__}")
+    else:
+        try:
+            # A DataArray would take any other key for an index.
+            values = (data if isinstance(group, str) else _as_dataset(data))[group]
+        except (AttributeError, KeyError) as error:
+            known = list(data.variables if isinstance(data, xr.Dataset) else data.coords)
+            raise KeyError(f"There is no {group!r} to group by. Choose from: {known}.") from error
+    if not values.ndim or not values.size:
+        raise ValueError(f"{values.name} has shape {values.shape}, and so makes no groups")
+    return values
+
+
+def _as_dataset(data: Any) -> xr.Dataset:
+    return data if isinstance(data, xr.Dataset) else data.coords.to_dataset()
+
+
+def _require_known_groups(name: Hashable, grouper: Grouper) -> None:
+    if isinstance(grouper, UniqueGrouper) and grouper.labels is None:
+        remedy = f"group by {name}=UniqueGrouper(labels=...)"
+    elif isinstance(grouper, BinGrouper) and isinstance(grouper.bins, int | np.integer):
+        remedy = "pass the edges as bins"
+    elif not isinstance(grouper, UniqueGrouper | BinGrouper) and _is_of_xarray(grouper):
+        remedy = "make it an index"
+    else:
+        return
+    raise ValueError(f"{name} is lazy, so its groups aren't known yet. Compute it, or {remedy}.")
+
+
+def _is_of_xarray(grouper: Grouper) -> bool:
+    return type(grouper).__module__ == Grouper.__module__
+
+
+def _with_source(key: Key, values: xr.Variable, grouper: Grouper) -> Key:
+    if type(grouper) is UniqueGrouper and values.dtype.kind in "iu":
+        is_own_code = np.array_equal(np.asarray(grouper.labels), np.arange(key.size))
+        return key._replace(source=values) if is_own_code else key
+    if type(grouper) is not BinGrouper or values.dtype.kind not in "iuf":
+        return key
+    given = np.asarray(grouper.bins)
+    # Past 2⁵³, a double can't tell an integer from its neighbours.
+    if given.dtype.kind not in "iuf" or (abs(given[np.isfinite(given)]) >= 2**53).any():
+        return key
+    # In `stats_by` each bin holds its lower edge, and the last one its upper edge too.
+    edges = np.unique(given).astype(np.float64)
+    if grouper.right:
+        opened = slice(int(grouper.include_lowest), -1)
+        edges[opened] = np.nextafter(edges[opened], np.inf)
+    else:
+        edges[-1] = np.nextafter(edges[-1], -np.inf)
+    # Labels that repeat, or are out of order, number the bins in their own way.
+    return key._replace(source=values, edges=edges) if grouper.labels is None else key
+
+
+def joint_codes(keys: Sequence[Key]) -> xr.Variable:
+    """The position among all combinations of groups, in C order."""
+    joint = keys[0].codes
+    for key in keys[1:]:
+        is_member = (joint != NO_GROUP) & (key.codes != NO_GROUP)
+        joint = (joint.astype(np.int64) * key.size + key.codes).where(is_member, NO_GROUP)
+    return joint

@@ -1,0 +1,195 @@
+"""The statistics of each group: what `groupby`, `groupby_bins` and `resample` return."""
+
+from collections.abc import Hashable, Sequence
+from functools import partial
+from math import nan, prod
+from operator import methodcaller
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+import mgreduce
+from mgreduce._core.bins import NO_GROUP
+from mgreduce.xarray._groupers import Choice, Key, joint_codes, key_of
+from mgreduce.xarray._operands import coordinates_without, is_numeric, plain
+from mgreduce.xarray._parts import EXTREMES, Parts, alone, keeping_attrs, xarray_statistic
+from mgreduce.xarray._reducing import (
+    Call,
+    Statistics,
+    array_over_dimensions,
+    over_dimensions,
+    values_of,
+)
+from mgreduce.xarray._results import labelled, nan_unless, then, with_room_for_nan
+
+_TRUTHS = ("any", "all")
+_JOINT = "__joint_code__"
+
+
+class Grouped(Statistics):
+    """mgreduce's statistics of each group. By default, `dim` is what the groups lie along."""
+
+    def __init__(self, data: Any, choices: Sequence[Choice]) -> None:
+        super().__init__(data)
+        self._keys = [key_of(data, group, grouper) for group, grouper in choices]
+        if len({key.name for key in self._keys}) < len(self._keys):
+            raise ValueError(f"The groups' names must differ, and are {_names(self._keys)}")
+        self._dims = list({name: None for key in self._keys for name in key.dims})
+        only = self._keys[0] if len(self._keys) == 1 else None
+        self._edges = only.edges if only else None
+        by = only.source if only and only.source is not None else joint_codes(self._keys)
+        self._by = _with_indexes(by, data)
+
+    def __repr__(self) -> str:
+        sizes = ", ".join(f"{key.name}: {key.size}" for key in self._keys)
+        return f"<mgreduce groups ({sizes}) of a {type(self._data).__name__}>"
+
+    def _chosen(self, dim: Any) -> Any:
+        return self._dims if dim is None else dim
+
+    def _reduce(self, data: Any, call: Call) -> dict[str, Any]:
+        call, by = keeping_attrs(call), self._by
+        if set(self._dims).isdisjoint(call.dims):
+            return over_dimensions(data, call)
+        if call.weights is not None:  # which may have cost the data some labels
+            by = xr.align(data, by, join="left", copy=False)[1]
+        return _Groups(data, self._keys, by.variable, self._edges, call).reduce(data, call)
+
+
+def _with_indexes(by: xr.Variable, data: Any) -> Any:
+    coordinates = coordinates_without(data, set(data.dims) - set(by.dims))
+    indexed = coordinates.drop_vars(set(coordinates.coords) - set(coordinates.xindexes))
+    return xr.DataArray(by, indexed.coords)
+
+
+def _names(keys: Sequence[Key]) -> list[Hashable]:
+    return [key.name for key in keys]
+
+
+class _Groups(Parts):
+    def __init__(
+        self,
+        data: Any,
+        keys: Sequence[Key],
+        by: xr.Variable,
+        edges: np.ndarray | None,
+        call: Call,
+    ) -> None:
+        self._keys, self._by, self._edges = keys, by, edges
+        self._sizes = {key.name: key.size for key in keys}
+        self._size = prod(self._sizes.values())
+        self._of_dataset = isinstance(data, xr.Dataset)
+        # Seasons that overlap have a row of codes for each set that doesn't.
+        self._overlaps = [name for name in by.dims if name not in data.dims]
+        if self._overlaps and any("arg" in name for name in call.names):
+            raise ValueError("argmin and argmax don't support groups that overlap")
+        if taken := [name for name in self._sizes if name in data.dims and name not in call.dims]:
+            raise ValueError(
+                f"The groups are named {taken[0]!r}, as is a dimension that isn't reduced. "
+                "Rename the group, or add that dimension to dim."
+            )
+        self._occupied = None if by.chunks is not None else self._occupancy(call.dims)
+        coordinates = coordinates_without(data, call.dims).drop_vars(self._sizes, errors="ignore")
+        if not self._of_dataset and self._is_each_element():
+            coordinates = coordinates_without(data, set(call.dims) - set(by.dims))
+        for key in keys:
+            coordinates = coordinates.assign_coords(key.coordinates.coords)
+        super().__init__(coordinates)
+
+    def _is_each_element(self) -> bool:
+        """Whether a dimension is grouped by itself, and stays as it is."""
+        if self._by.dims != tuple(self._sizes) or self._by.chunks is not None:
+            return False
+        return np.array_equal(self._by.values, np.arange(self._size))
+
+    def _occupancy(self, dims: Sequence[Hashable]) -> xr.Variable:
+        """Whether each group has a member, along those of the codes' dimensions that stay."""
+        kept = {k: n for k, n in self._by.sizes.items() if k not in (*dims, *self._overlaps)}
+        codes = self._by.transpose(*kept, ...).values
+        rows = prod(kept.values())
+        flags = np.zeros((rows, self._size + 1), bool)  # NO_GROUP marks the last column
+        flags[np.arange(rows)[:, None], codes.reshape(rows, codes.size // max(rows, 1))] = True
+        sizes = kept | self._sizes
+        return xr.Variable(tuple(sizes), flags[:, :-1].reshape(tuple(sizes.values())))
+
+    def reduce_array(self, array: Any, call: Call) -> dict[str, Any]:
+        if set(array.dims).isdisjoint(self._by.dims):
+            found = array_over_dimensions(array, call)
+            return {name: self.repeated(own) for name, own in found.items()}
+        if lacking := {k: n for k, n in self._by.sizes.items() if k not in array.dims}:
+            array = array.copy(deep=False, data=plain(array.data)).expand_dims(lacking)
+        call = call._replace(dims=[*self._overlaps, *call.dims])
+        first = min(array.get_axis_num([name for name in call.dims if name in array.dims]))
+        kept = [name for name in array.dims if name not in call.dims]
+        dims = [*kept[:first], *self._sizes, *kept[first:]]
+        order = self._order(array.dims, kept)
+        shape = tuple({**array.sizes, **self._sizes}[name] for name in dims)
+        reducer = partial(self._stats, self._by.set_dims(array.dims).data)
+        coordinates = coordinates_without(array, call.dims).drop_vars(self._sizes, errors="ignore")
+        found = {}
+        for name, values in values_of(array, call, reducer).items():
+            if len(self._sizes) > 1:
+                values = then(values, methodcaller("reshape", shape))
+            if order != dims:
+                values = then(values, methodcaller("transpose", [*map(dims.index, order)]))
+            attrs = array.attrs if call.keep_attrs else None
+            found[name] = labelled(values, order, coordinates, array.name, attrs)
+            if "where" in call.options and self._occupied is not None and "arg" not in name:
+                found[name] = nan_unless(found[name], self._occupied)
+        return found
+
+    def _stats(
+        self, by: Any, data: Any, names: Sequence[str], axes: tuple[int, ...], **options: Any
+    ) -> dict[str, Any]:
+        """As in xarray, a group with no member is NaN. One that `where` empties has members."""
+        selects, is_known = "where" in options, self._occupied is not None
+        has_gaps = self._occupied is None or not self._occupied.values.all()
+        if has_gaps and not (selects and is_known):
+            filled = [name for name in names if "arg" not in name]
+        else:
+            filled = [name for name in names if selects and name in EXTREMES]
+        empty = dict.fromkeys(filled, nan)
+        groups: dict[str, Any] = {"size": self._size, "bins": self._edges, "empty": empty}
+        found = mgreduce.stats_by(data, by, names, axes, **groups, **options)
+        for name in filled:
+            if name in _TRUTHS or name.removeprefix("nan") in EXTREMES:
+                dtype = with_room_for_nan(np.dtype(bool) if name in _TRUTHS else data.dtype)
+                if found[name].dtype != dtype:
+                    found[name] = then(found[name], methodcaller("astype", dtype))
+        return found
+
+    def _order(self, dims: Sequence[Hashable], kept: list[Hashable]) -> list[Hashable]:
+        """The result's dimensions, in the order that xarray gives them without flox."""
+        key, *others = self._keys
+        if self._of_dataset and not others:
+            return [key.name, *kept]
+        if others or len(key.dims) > 1:
+            return [*kept, *self._sizes]
+        [along] = key.dims
+        return [key.name if name == along else name for name in dims if name in (along, *kept)]
+
+    def repeated(self, array: Any) -> Any:
+        array = array.drop_vars(self._sizes, errors="ignore")
+        repeated = array.expand_dims(self._sizes).transpose(*self._order((), list(array.dims)))
+        if self._occupied is None or self._occupied.ndim > len(self._sizes):
+            return repeated
+        if is_numeric(array):
+            return nan_unless(repeated, self._occupied)
+        return repeated if self._occupied.values.all() else repeated.where(self._occupied)
+
+    def by_xarray(self, variable: xr.Variable, name: str, call: Call) -> xr.Variable:
+        if set(variable.dims).isdisjoint(self._by.dims):
+            dims = [own for own in call.dims if own in variable.dims]
+            return self.repeated(xarray_statistic(alone(variable), name, call, dims)).variable
+        if self._by.chunks is not None or self._overlaps:
+            raise NotImplementedError("xarray needs one code for each element, at hand")
+        variable = variable.set_dims({**variable.sizes, **self._by.sizes})
+        codes = xr.DataArray(self._by.where(self._by != NO_GROUP), name=_JOINT)
+        dims = [own for own in call.dims if own in variable.dims]
+        # xarray stacks the dimensions of the codes, and then knows them by no name.
+        dim = ... if len(dims) == variable.ndim else None if set(dims) == set(codes.dims) else dims
+        found = xarray_statistic(alone(variable).groupby(codes), name, call, dim)
+        every = found.reindex({_JOINT: np.arange(self._size, dtype=float)}).variable
+        kept = [own for own in variable.dims if own not in dims]
+        return every.unstack({_JOINT: self._sizes}).transpose(*self._order((), kept))

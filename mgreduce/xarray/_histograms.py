@@ -1,0 +1,99 @@
+"""`histogram`, with the bins as a dimension."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+import mgreduce
+from mgreduce._pipeline.arrays import as_array, is_lazy
+from mgreduce._statistics.array_keywords import as_where
+from mgreduce.xarray._operands import (
+    aligned,
+    coordinates_without,
+    dimensions,
+    is_numeric,
+    lined_up,
+    plain,
+    repeated_for,
+    sizes_with,
+)
+from mgreduce.xarray._results import labelled, then
+
+
+def histogram(
+    data: Any, bins: Any, ends: Any, dim: Any, weights: Any, options: dict[str, Any]
+) -> Any:
+    """In a Dataset, each variable of numbers that has one of the dimensions gets its own bins."""
+    if "keepdims" in options:
+        raise TypeError("histogram takes no keepdims. Use expand_dims on the result.")
+    data, weights, options = aligned(data, weights, options)
+    dims = dimensions(dim, sizes_with(data, weights))
+    if isinstance(data, xr.DataArray):
+        return _of_array(data, bins, ends, dims, weights, options)
+    return xr.Dataset(
+        {
+            key: _of_array(array, bins, ends, dims, weights, options)
+            for key, array in data.data_vars.items()
+            if is_numeric(array) and not set(array.dims).isdisjoint(dims)
+        }
+    )
+
+
+def _of_array(
+    array: Any,
+    bins: Any,
+    ends: Any,
+    dims: Sequence[Hashable],
+    weights: Any,
+    options: dict[str, Any],
+) -> Any:
+    prefix, suffix = ("", "") if array.name is None else (f"{array.name}_", f"_{array.name}")
+    if (along := f"{prefix}bin") in array.dims and along not in dims:
+        raise ValueError(f"The bins would be named {along!r}, as a dimension is. Rename the data.")
+    if weights is not None:
+        if not set(weights.dims) <= set(array.dims):
+            array = repeated_for(array, weights)
+        options = options | {"weights": lined_up(weights, array)}
+    if isinstance(options.get("where"), xr.DataArray):
+        options = options | {"where": lined_up(options["where"], array)}
+    values, dims = plain(array.data), [name for name in dims if name in array.dims]
+    needs_range = ends is None and not np.ndim(bins)
+    if isinstance(bins, str) and is_lazy([values, *options.values()]):
+        raise ValueError(
+            f"With the rule {bins!r}, the number of bins of lazy data isn't known yet, and xarray "
+            "needs it. Pass the number of bins, or their edges."
+        )
+    if needs_range and values.dtype.kind == "f":
+        options = options | {"where": _without_nan(values, options.get("where", True))}
+    counts, edges = mgreduce.histogram(values, bins, ends, axis=array.get_axis_num(dims), **options)
+    waits = needs_range or (not np.ndim(bins) and is_lazy([as_array(end) for end in ends]))
+    if is_lazy([edges]) and not waits:
+        edges = mgreduce.histogram(np.empty(0, values.dtype), bins, ends, device="cpu")[1]
+    coordinates = coordinates_without(array, dims).assign_coords(
+        _bin_coordinates(along, mgreduce.to_host(edges), array.attrs)
+    )
+    kept = [name for name in array.dims if name not in dims]
+    return labelled(counts, [*kept, along], coordinates, f"histogram{suffix}", None)
+
+
+def _without_nan(values: Any, where: Any) -> Any:
+    numbers = ~np.isnan(mgreduce.lazy(values))
+    if where is True:
+        return numbers
+    where = as_where(where, values.shape)
+    if is_lazy([where]) and not is_lazy([values]):
+        return where & ~np.isnan(values)
+    return numbers & where
+
+
+def _bin_coordinates(name: str, edges: Any, attrs: dict[Any, Any]) -> xr.Coordinates:
+    parts = {
+        name: lambda edges: edges[:-1] / 2 + edges[1:] / 2,  # whose sum could overflow
+        f"{name}_lower": lambda edges: edges[:-1],
+        f"{name}_upper": lambda edges: edges[1:],
+    }
+    variables = {key: xr.Variable(name, then(edges, part), attrs) for key, part in parts.items()}
+    # An index would compute them.
+    return xr.Coordinates(variables, indexes={} if is_lazy([edges]) else None)

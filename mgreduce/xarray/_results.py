@@ -1,0 +1,49 @@
+"""Small steps on results. Where they can, they leave a lazy one its direct route."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+
+from mgreduce._backends import moving
+from mgreduce._pipeline.dask_internals import meta_of
+from mgreduce._pipeline.shortcuts import follow
+
+Step = Callable[[Any], Any]
+
+
+def then(result: Any, step: Step, lazy_step: Step | None = None) -> Any:
+    """`step(result)`. A Dask array goes to `lazy_step` instead, if there is one."""
+    if not isinstance(result, da.Array):
+        return step(result)
+    if (derived := (lazy_step or step)(result)) is result:
+        return result
+    return follow(result, derived, step, partial(then, step=step, lazy_step=lazy_step))
+
+
+def with_room_for_nan(dtype: np.dtype) -> np.dtype:
+    """As xarray promotes, but that its truth values become objects, which no GPU holds."""
+    if dtype.kind in "fc":
+        return dtype
+    return np.dtype(np.float32 if dtype.itemsize <= 2 else np.float64)
+
+
+def nan_unless(array: Any, flags: xr.Variable) -> Any:
+    """`flags` are on the host, wherever the array is."""
+    if flags.values.all():
+        return array
+    values = array.data.astype(with_room_for_nan(array.dtype))
+    model = meta_of(values) if isinstance(values, da.Array) else values
+    kept = moving.beside(np.array(flags.set_dims(array.dims).values), model)
+    return array.copy(deep=False, data=np.where(kept, values, values.dtype.type(np.nan)))
+
+
+def labelled(
+    values: Any, dims: Sequence[Hashable], coordinates: xr.Dataset, name: Hashable, attrs: Any
+) -> xr.DataArray:
+    array = xr.DataArray(values, coordinates.coords, dims, attrs=attrs)
+    array.name = name  # in place of None, xarray would take a Dask array's own
+    return array
