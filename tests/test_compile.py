@@ -165,3 +165,14 @@ class TestDiskCache:
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
         compiler.cached_kernel(TINY, 75)
         assert len(list((tmp_path / "mgreduce").iterdir())) == 1
+
+
+@pytest.mark.parametrize("architecture", [ARCHITECTURES[0], ARCHITECTURES[-1]])
+def test_labels_and_bins(dry_gpu, architecture):
+    # Between them: both tallies with and without locks, and every finder.
+    a, by = dry_gpu.empty((64, 4096), "f4"), dry_gpu.empty((64, 4096), "i4")
+    mgreduce.histogram(a, 256, (0, 1))
+    mgreduce.stats_by(a, by, "sum", size=10**5)
+    mgreduce.stats_by(a, by, "argmax", size=10**5)
+    mgreduce.stats_by(a, a, "std", bins=[0, 1, 10])
+    assert_launches_compile(dry_gpu, architecture)

@@ -15,7 +15,7 @@ from references import REFERENCES
 from samples import DTYPES, record_field, sample, shifted, whole_numbers
 
 import mgreduce as mg
-from mgreduce._backends import sparse
+from mgreduce._backends import moving, sparse
 from mgreduce._pipeline import cohorts
 
 SHAPE, CHUNKS = (11, 6, 20), ((4, 0, 5, 2), (1, 5), (7, 13))
@@ -129,6 +129,16 @@ class TestLayouts:
         values, by = sample((50, 8)), np.arange(50) // period % 4
         found = mg.stats_by(in_memory(backend, values, (23, 8)), backend.put(by), "mean", 0)
         assert_by_group(computed(found), values, by[:, None], 4, 0)
+
+    def test_labels_on_the_gpu_that_change_in_place(self, kernels):
+        values = whole_numbers((6, 1024))
+        array, by = kernels.put(values), kernels.put(np.zeros(6, int))
+        for now in [0, 0, 0, 1, 1, 1], [0, 0, 0, 1, 1, 1], [1, 1, 1, 0, 0, 0]:
+            moving.assign(by, np.array(now))
+            expected = [values[np.equal(now, own)].sum(0) for own in range(2)]
+            np.testing.assert_array_equal(
+                computed(mg.stats_by(array, by, "sum", 0))["sum"], expected
+            )
 
     @settings(max_examples=150)
     @given(st.data())

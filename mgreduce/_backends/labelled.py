@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mgreduce._accumulators.sum import Count
 from mgreduce._backends.evaluation import States, slabs_of_terms
 from mgreduce._backends.slabs import SLAB_ELEMENTS, as_slab
 from mgreduce._core.bins import NO_GROUP
@@ -32,6 +33,9 @@ def by_label(
         nodes, indices = {number: own[order] for number, own in nodes.items()}, indices[order]
     model = nodes[request.terms[0].source]
     breadth = model.shape[1]
+    if breadth == 1 and (counts := _counted_by_sorting(request, nodes)) is not None:
+        yield Found(met := np.flatnonzero(counts), None, [(counts[met],)])
+        return
     if breadth == 1 or not nodes[node].strides[1]:
         for groups, states in _by_key(request, labels.locate(nodes[node][:, 0]), nodes, indices):
             yield Found(groups, None, states)
@@ -46,6 +50,17 @@ def by_label(
     indices = None if indices is None else flat(np.broadcast_to(indices[:, None], model.shape))
     for found, states in _by_key(request, keys, nodes, indices):
         yield Found(*np.divmod(found, breadth), states)
+
+
+def _counted_by_sorting(request: Request, nodes: dict[int, np.ndarray]) -> np.ndarray | None:
+    """A plain histogram of uneven bins."""
+    labels, (term, *others) = request.labels, request.terms
+    if others or not isinstance(term.accumulator, Count) or term.label is None:
+        return None
+    values = nodes[term.label][:, 0]
+    if not (labels and labels.bins and labels.bins.scale is None and not labels.keeps_strays):
+        return None
+    return labels.bins.tally(values if term.valid is None else values[nodes[term.valid][:, 0]])
 
 
 def _by_key(

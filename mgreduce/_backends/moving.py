@@ -1,6 +1,6 @@
 """Says where arrays lie, and moves them and their elements. The layers above know no CuPy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -50,6 +50,12 @@ def to_host(array: Array) -> Array:
     gpu = runtime.gpu_of(array)
     with gpu.current():
         return gpu.download(array)
+
+
+def to_host_later(array: Array) -> Callable[[], np.ndarray]:
+    """Queues the copy of a GPU array. The function waits for that, and for nothing after it."""
+    with (gpu := runtime.gpu_of(array)).current():
+        return gpu.download_later(array)
 
 
 def to_gpu(array: Array, gpu: runtime.Gpu | None = None) -> Array:

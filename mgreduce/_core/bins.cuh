@@ -21,81 +21,70 @@ struct IntegerLabels {
   }
 };
 
-// Guesses by arithmetic, and reads edges only if some guess lies within `margin` of one.
-template <class Real>
-struct EvenBins {
-  const Real* edges;  // the lower ones, then infinity
-  alignas(8) Real low;
-  alignas(8) Real high;
-  alignas(8) Real scale;
-  alignas(8) Real margin;
-  i64 count;
+template <class T, bool InShared>
+struct EdgeTable {
+  const T* items;
+  i64 length;
 
-  MG_INLINE void prepare(u64*, int, int) const {}
+  MG_INLINE void prepare(u64* shared, int thread, int threads) const {
+    for (int i = thread; InShared && i < length; i += threads) {
+      reinterpret_cast<T*>(shared)[i] = load_cached(items + i);
+    }
+  }
+
+  MG_INLINE T at(const u64* shared, u32 i) const {
+    return InShared ? reinterpret_cast<const T*>(shared)[i] : load_cached(items + i);
+  }
+};
+
+// Arithmetic finds the nearest edge, and one comparison the side of it. The table has each bin's
+// least value, then the least beyond the last bin, then minus infinity for values far outside.
+template <class Real, bool InShared>
+struct EvenBins : EdgeTable<Real, InShared> {
+  alignas(8) Real low;
+  alignas(8) Real scale;
 
   template <class Group, int Count, class Read>
-  MG_INLINE void find(Group (&groups)[Count], Group none, const u64*, Read&& value) const {
+  MG_INLINE void find(Group (&groups)[Count], Group none, const u64* shared, Read&& value) const {
     using Bits = Either<same<Real, float>, u32, u64>;
     // Adding it rounds to a whole number, which is left in the low bits.
     constexpr Real rounder = same<Real, float> ? 0x1.8p23 : 0x1.8p52;
-    bool is_doubtful = false;
+    const u32 far = this->length - 1;
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      const Real place = (value(i) - low) * scale, rounded = place + rounder;
-      const Real past = place - (rounded - rounder);
-      const Bits is_below = bit_cast<Bits>(past) >> (8 * sizeof(Bits) - 1);
-      // A value far outside, or NaN, gives a huge number.
-      const Bits bin = bit_cast<Bits>(rounded) - bit_cast<Bits>(rounder) - is_below;
-      groups[i] = bin < Bits(count) ? Group(bin) : none;
-      is_doubtful |= (same<Real, float> ? fabsf(past) : Real(fabs(past))) <= margin;
-    }
-    if (!is_doubtful) return;
-    const Real second = load_cached(edges + 1);
-#pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      const Real x = value(i);
-      const u32 near = groups[i] != none ? u32(groups[i]) : x < second ? 0 : u32(count) - 1;
-      const int step = (x >= load_cached(edges + near + 1)) - (x < load_cached(edges + near));
-      groups[i] = (x >= low) & (x <= high) ? Group(near + step) : none;
+      const Real x = value(i), rounded = (x - low) * scale + rounder;
+      const u32 nearest = lesser(bit_cast<Bits>(rounded) - bit_cast<Bits>(rounder), Bits(far));
+      const u32 bin = nearest - (x < this->at(shared, nearest));
+      groups[i] = bin < far - 1 ? Group(bin) : none;
     }
   }
 };
 
-// Searches a binary tree of the inner edges. It lies level by level, so that a warp's lanes meet
-// in few banks of shared memory.
+// Searches a binary tree of the inner edges, from item 1 on and filled up with the largest T. It
+// lies level by level, so that a warp's lanes meet in few banks of shared memory.
 template <class T, bool InShared>
-struct SearchedBins {
-  const T* tree;  // from item 1 on, filled up with the largest T
+struct SearchedBins : EdgeTable<T, InShared> {
   alignas(8) T low;
   alignas(8) T high;
-  i64 last, levels;
-
-  MG_INLINE void prepare(u64* shared, int thread, int threads) const {
-    if constexpr (InShared) {
-      for (int i = thread; i < 1 << levels; i += threads) {
-        reinterpret_cast<T*>(shared)[i] = load_cached(tree + i);
-      }
-    }
-  }
+  i64 last;
 
   template <class Group, int Count, class Read>
   MG_INLINE void find(Group (&groups)[Count], Group none, const u64* shared, Read&& value) const {
+    const u32 leaves = this->length;
     u32 nodes[Count];
 #pragma unroll
     for (int i = 0; i < Count; ++i) nodes[i] = 1;
 #pragma unroll 1
-    for (int level = 0; level < levels; ++level) {
+    for (u32 width = 1; width < leaves; width *= 2) {
 #pragma unroll
       for (int i = 0; i < Count; ++i) {
-        const T edge =
-            InShared ? reinterpret_cast<const T*>(shared)[nodes[i]] : load_cached(tree + nodes[i]);
-        nodes[i] = 2 * nodes[i] + (value(i) >= edge);
+        nodes[i] = 2 * nodes[i] + (value(i) >= this->at(shared, nodes[i]));
       }
     }
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
       const bool inside = (value(i) >= low) & (value(i) <= high);
-      groups[i] = inside ? Group(lesser(nodes[i] - (1u << levels), u32(last))) : none;
+      groups[i] = inside ? Group(lesser(nodes[i] - leaves, u32(last))) : none;
     }
   }
 };

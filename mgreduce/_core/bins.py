@@ -9,7 +9,7 @@ import numpy as np
 
 NO_GROUP = -1
 # A guess that errs by less than half a bin is settled by one comparison with the nearest edge.
-_MOST_MARGIN = 0.25
+_MOST_ERROR = 0.25
 # The kernel rounds a guess by adding 1.5 × 2²³ to it.
 _MOST_EVEN_BINS = 1 << 21
 
@@ -51,8 +51,8 @@ class Bins:
         return len(self.content) // self.dtype.itemsize - 1
 
     @cached_property
-    def even(self) -> tuple[np.floating, np.floating] | None:
-        """A scale, and the most by which (value - low) × scale then misses an edge's number.
+    def scale(self) -> np.floating | None:
+        """For even bins, by which (value - low) × scale is near enough to count them.
 
         That guess never falls as the value rises, so its error at the edges bounds it everywhere.
         """
@@ -62,20 +62,29 @@ class Bins:
         with np.errstate(all="ignore"):
             scale = self.dtype.type(self.count) / (limits[-1] - limits[0])
             errors = (limits - limits[0]) * scale - np.arange(len(limits), dtype=self.dtype)
-        margin = np.abs(errors).max()
-        return (scale, margin) if margin <= _MOST_MARGIN else None
+        return scale if np.abs(errors).max() <= _MOST_ERROR else None
+
+    @cached_property
+    def beginnings(self) -> np.ndarray:
+        """The least float of each bin, and the least beyond the last."""
+        with np.errstate(over="ignore"):
+            return np.append(self.limits[:-1], np.nextafter(self.limits[-1], np.inf))
 
     def locate(self, values: np.ndarray) -> np.ndarray:
         limits = self.limits
         outside = ~((values >= limits[0]) & (values <= limits[-1]))
-        if self.even:
-            guess = values - limits[0]
-            guess *= self.even[0]
-            found = np.rint(guess, out=guess).astype(np.intp)
-            found -= values < np.append(limits[:-1], self.dtype.type(np.inf)).take(
-                found, mode="clip"
-            )
-        else:
+        if self.scale is None:
             found = np.searchsorted(limits[1:-1], values, "right")
+        else:
+            guess = values - limits[0]
+            guess *= self.scale
+            found = np.rint(guess, out=guess).astype(np.intp)
+            found -= values < self.beginnings.take(found, mode="clip")
         np.copyto(found, NO_GROUP, where=outside)
         return found
+
+    def tally(self, values: np.ndarray) -> np.ndarray:
+        """How many fall in each bin. Sorting them is far quicker than a search for each."""
+        ordered = np.sort(values)
+        end = ordered.searchsorted(self.limits[-1], "right")
+        return np.diff(ordered.searchsorted(self.limits[:-1]), append=end).clip(min=0)

@@ -40,6 +40,8 @@ __device__ inline bool true_across_warp(bool condition) {
 
 __device__ inline unsigned active_lanes() { return __activemask(); }
 
+__device__ inline void converge(unsigned lanes) { __syncwarp(lanes); }
+
 __device__ inline bool true_for_any(unsigned lanes, bool condition) {
   return __any_sync(lanes, condition);
 }
@@ -75,15 +77,19 @@ __device__ inline unsigned long long claim(unsigned long long* address, unsigned
 }
 
 // For words that other threads write too.
-template <bool InShared>
-__device__ inline unsigned long long load_fresh(const unsigned long long* address) {
-  return InShared ? *static_cast<const volatile unsigned long long*>(address) : __ldcg(address);
+template <bool InShared, class Word>
+__device__ inline Word load_fresh(const Word* address) {
+  if constexpr (InShared) {
+    return *static_cast<const volatile Word*>(address);
+  } else {
+    return __ldcg(address);
+  }
 }
 
-template <bool InShared>
-__device__ inline void store_fresh(unsigned long long* address, unsigned long long word) {
+template <bool InShared, class Word>
+__device__ inline void store_fresh(Word* address, Word word) {
   if constexpr (InShared) {
-    *static_cast<volatile unsigned long long*>(address) = word;
+    *static_cast<volatile Word*>(address) = word;
   } else {
     __stcg(address, word);
   }

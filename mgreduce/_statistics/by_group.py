@@ -1,6 +1,7 @@
 """`stats_by` and `coarsen`: the statistics of each group, and of each window."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from math import prod
 from typing import Any, Literal
@@ -15,13 +16,15 @@ from mgreduce._core.bins import NO_GROUP, Bins, compared_as
 from mgreduce._core.dtypes import supported
 from mgreduce._core.groups import GroupAxis, Labels, Runs, Windows
 from mgreduce._core.request import Array
-from mgreduce._pipeline.arrays import as_array, known_shape, to_host
+from mgreduce._pipeline.arrays import as_array, is_at_once_on_gpu, known_shape, to_host
+from mgreduce._pipeline.dask_internals import ByIdentity
 from mgreduce._statistics.array_keywords import along_axes
 from mgreduce._statistics.axes import Axis, SplitEvery, hashable_axis, reduced_axes
 from mgreduce._statistics.by_name import chosen_names, options_of, prepare_named
 from mgreduce._statistics.scalar_keywords import Options, as_count, as_empty
 from mgreduce._statistics.submit import FIRST_INPUT, execute, further_operands, prepare
 
+_Results = dict[str, Any]
 Boundary = Literal["exact", "trim", "pad"]
 
 # A run costs some 50 µs of Python in each chunk. So it takes long runs, or few, to beat labels.
@@ -67,16 +70,37 @@ def stats_by(
     chosen = chosen_names(names)
     options = options_of(ddof, correction, min_count, fill_value, bias, fisher, reproducible)
     options = options._replace(empty=as_empty(empty, chosen))
-    further, same = further_operands(where, weights), by is a
+    given, same = by, by is a
     a, axis = as_array(a), hashable_axis(axis)
-    by = a if same else along_axes("by", by, known_shape(a), axis)
-    groups = _groups_of(a, by, reduced_axes(axis, a.ndim), size, bins)
-    if isinstance(groups, Labels) and not same:
-        further["by"] = by
-    request, arrays = prepare_named(a, chosen, axis, options, further, (groups,))
-    fill = NO_GROUP if fill_value is None else fill_value
-    results = execute(request, arrays, keepdims, split_every, device, fill)
-    return dict(zip(chosen, results, strict=True))
+    by, axes = a if same else along_axes("by", by, known_shape(a), axis), reduced_axes(axis, a.ndim)
+
+    def grouped_by(by: Array) -> dict[str, Any]:
+        groups, further = _groups_of(a, by, axes, size, bins), further_operands(where, weights)
+        if isinstance(groups, Labels) and not same:
+            further["by"] = by
+        request, arrays = prepare_named(a, chosen, axis, options, further, (groups,))
+        fill = NO_GROUP if fill_value is None else fill_value
+        results = execute(request, arrays, keepdims, split_every, device, fill)
+        return dict(zip(chosen, results, strict=True))
+
+    if moving.is_on_gpu(given) and is_at_once_on_gpu([a]) and _only_axis(a, by, axes) is not None:
+        return _with_labels_fetched(given, by, grouped_by)
+    return grouped_by(by)
+
+
+_last_fetched: ByIdentity[np.ndarray] = ByIdentity()
+
+
+def _with_labels_fetched(given: Array, by: Array, call: Callable[[Array], _Results]) -> _Results:
+    """Waiting for labels idles the GPU. So a repeat starts with the last ones, and then checks."""
+    fetched, last = moving.to_host_later(by), _last_fetched.get(given)
+    if last is not None and (last.shape, last.dtype) == (by.shape, by.dtype):
+        with suppress(ValueError):  # if the labels are the same, it comes again
+            results = call(last)
+            if fetched().tobytes() == last.tobytes():
+                return results
+    last = _last_fetched[given] = fetched().copy()
+    return call(last)
 
 
 def _groups_of(a: Array, by: Array, axes: tuple[int, ...], size: Any, bins: Any) -> GroupAxis:

@@ -216,6 +216,9 @@ class Gpu:
 
     download_pinned = download
 
+    def download_later(self, array):
+        return self.download(array).copy
+
     def write(self, target, host):
         target.view(np.ndarray)[...] = host
 

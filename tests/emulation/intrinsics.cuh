@@ -69,6 +69,7 @@ void store(Word* address, Word word) {
 inline bool true_across_warp(bool condition) { return condition && blockIdx.x % 3 != 1; }
 
 inline unsigned active_lanes() { return 1; }
+inline void converge(unsigned) {}
 inline bool true_for_any(unsigned, bool condition) { return condition; }
 
 inline unsigned long long* shared_words() { return emulation::shared_memory(); }
@@ -102,13 +103,13 @@ inline unsigned long long claim(unsigned long long* address, unsigned long long 
   return before ? before : key;
 }
 
-template <bool InShared>
-unsigned long long load_fresh(unsigned long long* address) {
+template <bool InShared, class Word>
+Word load_fresh(Word* address) {
   return update(address, [](auto held) { return held; });
 }
 
-template <bool InShared>
-void store_fresh(unsigned long long* address, unsigned long long word) {
+template <bool InShared, class Word>
+void store_fresh(Word* address, Word word) {
   update(address, [&](auto) { return word; });
 }
 

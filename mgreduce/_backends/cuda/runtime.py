@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, cached_property
 from typing import Any
@@ -134,10 +134,19 @@ class Gpu:
     def download(self, array: Array) -> np.ndarray:
         return self._cupy.asnumpy(array, order="A")
 
-    def download_pinned(self, array: Array) -> np.ndarray:
+    def download_pinned(self, array: Array, blocking: bool = True) -> np.ndarray:
         """Several times as fast for a large array. CuPy's pool takes the memory back afterwards."""
         memory = self._cupy.cuda.alloc_pinned_memory(array.nbytes)
-        return array.get(out=np.frombuffer(memory, array.dtype, array.size).reshape(array.shape))
+        host = np.frombuffer(memory, array.dtype, array.size).reshape(array.shape)
+        return array.get(out=host, blocking=blocking)
+
+    def download_later(self, array: Array) -> Callable[[], np.ndarray]:
+        host, copied = (
+            self.download_pinned(array, False),
+            self._cupy.cuda.Event(disable_timing=True),
+        )
+        copied.record()
+        return lambda: copied.synchronize() or host
 
     def write(self, target: Array, host: np.ndarray) -> None:
         target.set(host)

@@ -12,7 +12,6 @@ from mgreduce._backends.cuda.layout import Layout
 from mgreduce._backends.cuda.plan import (
     STATE_BYTES_PER_THREAD,
     THREADS,
-    WARP,
     Plan,
     Sizes,
     ceil_div,
@@ -26,16 +25,18 @@ from mgreduce._core.groups import Labels
 LOCKS = 1 << 18  # in global memory. Groups share them in turn
 _SHARED_LOCK_BYTES = 4 * 1024
 # More copies or slots than this would leave room for fewer blocks.
-_USUAL_TALLY_BYTES, _USUAL_SLOTS = 32 << 10, 2048
-_MOST_TREE_BYTES = 16 << 10
-# Each element of a patch has its own code for the end of a run, so large states get fewer.
-_PATCH_ELEMENTS, _PATCH_BYTES = 16, 128
+_USUAL_TALLY_BYTES, _USUAL_SLOTS = 32 << 10, 1024
+_MOST_EDGE_BYTES = 20 << 10  # in shared memory
+# On an H100, twice as many make a sum by label up to twice as slow, for lack of registers.
+_PATCH_ELEMENTS, _PATCH_BYTES = 8, 128
+_MOST_LIGHT_STATE_BYTES = 24  # as in scatter.cuh
+_MOST_COPIES = 128
 # Columns of fewer neighbours would split a sector of 32 bytes.
 _LEAST_BREADTH = 8
 # Clearing and delivering a state costs about as much as adding an element.
 _ELEMENTS_PER_STATE = 8
 # A block's hash table fills up with groups that it won't meet again.
-_HASHED_ELEMENTS = 1 << 16
+_HASHED_ELEMENTS = 1 << 17
 _MOST_BLOCK_ELEMENTS = 1 << 30  # counts in shared memory have 32 bits
 _MOST_SPLITS = 65535
 _MOST_PARTIALS, _PARTIALS_SHARE = 32, 0.02
@@ -54,22 +55,27 @@ def finder_of(labels: Labels) -> Finder:
         size = labels.size - labels.keeps_strays
         return Finder("IntegerLabels", None, struct.pack("=q", size))
     limits, dtype = bins.limits, bins.dtype
-    largest = dtype.type(np.inf if dtype.kind == "f" else np.iinfo(dtype).max)
-    if bins.even:
-        numbers = _words(limits[0], limits[-1], *bins.even, np.int64(bins.count))
-        return Finder(f"EvenBins<{cuda_type(dtype)}>", np.append(limits[:-1], largest), numbers)
-    levels = (bins.count - 1).bit_length()
-    ordered = np.full(1 << levels, largest)
-    ordered[: bins.count] = limits[:-1]
-    rows = [ordered[1 << level :: 2 << level] for level in reversed(range(levels))]
-    tree = np.concatenate([ordered[:1], *rows])
-    in_shared = tree.nbytes <= _MOST_TREE_BYTES
+    if bins.scale is not None:
+        kind, table = "EvenBins", np.append(bins.beginnings, dtype.type(-np.inf))
+        numbers: tuple[np.generic, ...] = limits[0], bins.scale
+    else:
+        kind, table = "SearchedBins", _as_tree(limits[:-1])
+        numbers = limits[0], limits[-1], np.int64(bins.count - 1)
+    in_shared = table.nbytes <= _MOST_EDGE_BYTES
     return Finder(
-        f"SearchedBins<{cuda_type(dtype)}, {+in_shared}>",
-        tree,
-        _words(limits[0], limits[-1], np.int64(bins.count - 1), np.int64(levels)),
-        max(tree.nbytes, 8) * in_shared,
+        f"{kind}<{cuda_type(dtype)}, {+in_shared}>",
+        table,
+        _words(np.int64(len(table)), *numbers),
+        ceil_div(table.nbytes, 8) * 8 * in_shared,
     )
+
+
+def _as_tree(edges: np.ndarray) -> np.ndarray:
+    levels, dtype = (len(edges) - 1).bit_length(), edges.dtype
+    ordered = np.full(1 << levels, np.inf if dtype.kind == "f" else np.iinfo(dtype).max, dtype)
+    ordered[: len(edges)] = edges
+    rows = [ordered[1 << level :: 2 << level] for level in reversed(range(levels))]
+    return np.concatenate([ordered[:1], *rows])
 
 
 def _words(*numbers: np.generic) -> bytes:
@@ -91,13 +97,13 @@ class Tally(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        own = self.states * (self.state_bytes + 8 * self.hashed)
+        own = self.states * (_spaced(self.state_bytes) + 8 * self.hashed)
         return own + _SHARED_LOCK_BYTES + finder_of(self.labels).shared_bytes
 
     @property
     def least_blocks(self) -> int:
         """On a processor. One block's loads then hide behind the others' atomics."""
-        return 4 if self.state_bytes <= 24 else 2
+        return 4 if self.state_bytes <= _MOST_LIGHT_STATE_BYTES else 2
 
     def splits(self, plan: Plan, blocks: int, steps: int, resident_blocks: int) -> int:
         """A block that is not split takes `steps` patches a thread."""
@@ -133,31 +139,39 @@ def plan_scatter(
     layout = max(layouts, key=lambda each: each.size)
     plan = _walk(layouts, layout, places, sizes, processors)
     room = shared_bytes - _SHARED_LOCK_BYTES - finder_of(labels).shared_bytes
-    team_bytes, fewer = labels.size * sizes.state, plan
+    team_bytes, fewer = labels.size * _spaced(sizes.state), plan
     while fewer.teams * team_bytes > room and (halved := _with_half_the_teams(fewer, depth)):
         fewer = halved
     if fewer.teams * team_bytes > room:
-        slots = power_down(min(_USUAL_SLOTS, room // (sizes.state + 8)))
-        # A thread's elements lie side by side, where they are likeliest to share a label.
-        return plan._replace(pitch=1), Tally(labels, True, max(slots, 2), 1, sizes.state)
+        slots = power_down(min(_USUAL_SLOTS, room // (_spaced(sizes.state) + 8)))
+        return plan, Tally(labels, True, max(slots, 2), 1, sizes.state)
     worthwhile = depth // (_ELEMENTS_PER_STATE * labels.size)
-    fitting = _USUAL_TALLY_BYTES // (fewer.teams * team_bytes)
-    copies = power_down(min(fitting, worthwhile, fewer.lanes, WARP))
+    usual = min(_USUAL_TALLY_BYTES, room) if sizes.state <= _MOST_LIGHT_STATE_BYTES else room
+    fitting = usual // (fewer.teams * team_bytes)
+    copies = power_down(min(fitting, worthwhile, fewer.lanes, _MOST_COPIES))
     return fewer, Tally(labels, False, fewer.teams * labels.size * copies, copies, sizes.state)
+
+
+def _spaced(state_bytes: int) -> int:
+    """In shared memory, as in tallies.cuh."""
+    return state_bytes | 8
 
 
 def _walk(
     layouts: Sequence[Layout], layout: Layout, places: int, sizes: Sizes, processors: int
 ) -> Plan:
     """The usual plan, but with one output a thread."""
-    elements = _PATCH_ELEMENTS // (1 if sizes.state <= 24 else 2 if sizes.state <= 64 else 4)
+    is_count = sizes.state == 8 and len(sizes.operands) == 1
+    elements = _PATCH_ELEMENTS * (2 if is_count else 1)
     sizes = sizes._replace(state=STATE_BYTES_PER_THREAD, widest_tile=elements)
     plan = choose_plan(layouts, places, sizes, processors)
-    variant, width = plan.variant, plan.variant.tile.width
-    deepest = power_down(min(elements, _PATCH_BYTES // sum(sizes.operands)) // width)
-    is_long = layout.reduced[variant.depth_axis].extent >= deepest * width * plan.pitch
+    # A thread's elements lie side by side, where they are likeliest to share a label. A count
+    # looks for no runs, and reads 5% faster if its neighbours' lie between them.
+    variant, pitch = plan.variant, plan.pitch if is_count else 1
+    deepest = power_down(min(elements, _PATCH_BYTES // sum(sizes.operands)) // variant.tile.width)
+    is_long = layout.reduced[variant.depth_axis].extent >= deepest * variant.reduced_width * pitch
     depth = deepest if is_long else min(variant.depth, deepest)
-    return plan._replace(variant=variant._replace(depth=depth))
+    return plan._replace(variant=variant._replace(depth=depth), pitch=pitch)
 
 
 def _with_half_the_teams(plan: Plan, depth: int) -> Plan | None:

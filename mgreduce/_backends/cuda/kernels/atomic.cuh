@@ -69,19 +69,21 @@ MG_INLINE void merge_at(State<Accumulators...>* target, const State<Accumulators
                         u32* lock) {
   using StateType = State<Accumulators...>;
   if constexpr (needs_lock<StateType>) {
-    constexpr int words = sizeof(StateType) / 8;
+    // Each access to global memory is a trip of its own, so those are as wide as can be.
+    using Word = Either<!InShared && sizeof(StateType) % 16 == 0, uint4, u64>;
+    constexpr int words = sizeof(StateType) / sizeof(Word);
     // Without the vote the compiler moves the work behind the loop, where a lane with the lock
     // waits for those without.
     const u32 lanes = active_lanes();
     for (bool waiting = true; true_for_any(lanes, waiting);) {
       if (!waiting || !try_lock<InShared>(lock)) continue;
-      u64* own = reinterpret_cast<u64*>(target);
-      Array<u64, words> stored;
+      Word* own = reinterpret_cast<Word*>(target);
+      Array<Word, words> stored;
 #pragma unroll
       for (int w = 0; w < words; ++w) stored[w] = load_fresh<InShared>(own + w);
       auto merged = bit_cast<StateType>(stored);
       merge(merged, state);
-      stored = bit_cast<Array<u64, words>>(merged);
+      stored = bit_cast<Array<Word, words>>(merged);
 #pragma unroll
       for (int w = 0; w < words; ++w) store_fresh<InShared>(own + w, stored[w]);
       unlock<InShared>(lock);

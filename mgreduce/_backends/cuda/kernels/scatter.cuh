@@ -10,25 +10,26 @@
 
 namespace mgreduce {
 
-// One element of a patch, as a batch of its own.
-template <class Nodes>
-struct OneOf {
-  static constexpr int size = 1;
+// `Size` elements of a patch from `first` on, less those whose bit in `chosen` is clear.
+template <class Nodes, int Size>
+struct SomeOf {
+  static constexpr int size = Size;
   template <int N>
   using Value = typename Nodes::template Value<N>;
 
   struct {
     const Nodes& all;
-    int i;
+    int first;
+    u32 chosen;
 
-    MG_INLINE bool present(int) const { return true; }
-    MG_INLINE i64 index(int) const { return all.elements.index(i); }
-    MG_INLINE bool ascending() const { return true; }
+    MG_INLINE bool present(int i) const { return chosen >> i & 1; }
+    MG_INLINE i64 index(int i) const { return all.elements.index(first + i); }
+    MG_INLINE bool ascending() const { return Size == 1 || all.elements.ascending(); }
   } elements;
 
   template <int N>
-  MG_INLINE Value<N> node(int) const {
-    return elements.all.template node<N>(elements.i);
+  MG_INLINE Value<N> node(int i) const {
+    return elements.all.template node<N>(elements.first + i);
   }
 };
 
@@ -38,11 +39,21 @@ struct Labelled {
   using Group = typename Tally::Group;
   using Accumulators = typename FoldType::StateType;
 
+  // Whether the end of a run takes little enough code to have a copy for each element.
+  static constexpr bool is_light = sizeof(Accumulators) <= 24 && !needs_lock<Accumulators>;
+
+  struct Run {
+    Group group = -1;
+    Accumulators states = {};
+  };
+
   struct StateType {
     const SinkType& sink;
     i64 offset;  // of the thread's outputs
-    Group group;
-    Accumulators run;
+    Run run;
+    // Of a label that keeps coming back, as a background does. All threads would queue for it.
+    Run common;
+    int credit;  // how many runs of other labels it takes to oust that one
   };
 
   FoldType fold;
@@ -52,63 +63,116 @@ struct Labelled {
 
   template <class Elements>
   MG_INLINE void add(StateType& state, const Elements& elements) const {
+    constexpr int size = Elements::size;
     const auto nodes = fold.evaluate(elements);
-    Group groups[Elements::size];
+    Group groups[size];
     finder.find(groups, Group(stray_group), tally.end(),
                 [&](int i) { return nodes.template node<Label>(i); });
     if constexpr (Tally::is_quick) {
 #pragma unroll
-      for (int i = 0; i < Elements::size; ++i) {
-        Accumulators one{};
-        fold.add_nodes(one, OneOf<decltype(nodes)>{{nodes, i}});
-        if (elements.present(i) & (groups[i] >= 0)) tally.add(state.sink, 0, groups[i], one);
+      for (int i = 0; i < size; ++i) {
+        Run one{groups[i]};
+        fold.add_nodes(one.states, SomeOf<decltype(nodes), 1>{{nodes, i, 1}});
+        if (elements.present(i)) hand_in(state, one);
       }
-      return;
-    }
-    bool alike = true;
+    } else {
+      const u32 lanes = active_lanes();
+      if constexpr (is_light) {
+        int changes = 0;
 #pragma unroll
-    for (int i = 0; i < Elements::size; ++i) {
-      alike &= (groups[i] == groups[0]) | !elements.present(i);
+        for (int i = 1; i < size; ++i) changes += groups[i] != groups[i - 1];
+        if (true_for_any(lanes, changes > 2)) return add_each(state, nodes, groups, lanes);
+      }
+      add_by_group(state, nodes, groups, lanes);
     }
-    if (true_across_warp(alike)) {
-      if (elements.present(0)) turn_to(state, groups[0]);
-      fold.add_nodes(state.run, nodes);
-      return;
-    }
-    static_for<Elements::size>([&](auto element) {
+  }
+
+  template <class Nodes, int Size>
+  MG_INLINE void add_each(StateType& state, const Nodes& nodes, const Group (&groups)[Size],
+                          u32 lanes) const {
+    static_for<Size>([&](auto element) {
       constexpr int i = decltype(element)::value;
-      if (!elements.present(i)) return;
-      turn_to(state, groups[i]);
-      fold.add_nodes(state.run, OneOf<decltype(nodes)>{{nodes, i}});
+      const bool present = nodes.elements.present(i);
+      turn_to(state, present ? groups[i] : state.run.group, lanes);
+      fold.add_nodes(state.run.states, SomeOf<Nodes, 1>{{nodes, i, present}});
     });
   }
 
-  MG_INLINE void turn_to(StateType& state, Group group) const {
-    if (group == state.group) return;
-    hand_in(state);
-    state.group = group;
-    state.run = {};
+  // A warp pays for a run's end whenever one of its lanes meets one. Here all meet them at once.
+  template <class Nodes, int Size>
+  MG_INLINE void add_by_group(StateType& state, const Nodes& nodes, const Group (&groups)[Size],
+                              u32 lanes) const {
+    u32 left = 0;
+#pragma unroll
+    for (int i = 0; i < Size; ++i) left |= nodes.elements.present(i) << i;
+#pragma unroll 1
+    do {
+      Group group = state.run.group;
+      u32 members = 0;
+#pragma unroll
+      for (int i = Size - 1; i >= 0; --i) group = left >> i & 1 ? groups[i] : group;
+#pragma unroll
+      for (int i = 0; i < Size; ++i) members |= (groups[i] == group) << i;
+      turn_to(state, group, lanes);
+      fold.add_nodes(state.run.states, SomeOf<Nodes, Size>{{nodes, 0, members & left}});
+      left &= ~members;
+    } while (true_for_any(lanes, left));
   }
 
-  MG_INLINE void hand_in(const StateType& state) const {
-    if (state.group < 0) return;
-    if constexpr (needs_lock<Accumulators>) {
-      hand_in_by_call(state.sink, state.offset, state.group, state.run);
-    } else {
-      tally.add(state.sink, state.offset, state.group, state.run);
+  MG_INLINE void turn_to(StateType& state, Group group, u32 lanes) const {
+    if (group != state.run.group) {
+      end_run(state);
+      state.run = {group};
+    }
+    // Lanes that have spun on a lock or a word would stay apart: up to 6 times slower on an H100.
+    converge(lanes);
+  }
+
+  MG_INLINE void end_run(StateType& state) const {
+    Run ended = state.run;
+    if (ended.group < 0) return;
+    if (ended.group == state.common.group) {
+      merge(state.common.states, ended.states);
+      state.credit = lesser(state.credit + 8, 32);
+      return;
+    }
+    if (--state.credit < 0) {
+      ended = state.common;
+      state.common = state.run;
+      state.credit = 2;
+    }
+    hand_in(state, ended);
+  }
+
+  // The whole block comes here. Neighbours merge what they have of one group, and only one of them
+  // queues for it.
+  MG_INLINE void finish(StateType& state, int team) const {
+    if constexpr (!Tally::is_quick) {
+      const bool is_whole_warp = (thread_in_block() | 31) < threads_in_block();
+#pragma unroll 1
+      for (int turn = 0; turn < 2; ++turn) {
+        Run own = turn ? state.common : state.run;
+#pragma unroll 1
+        for (int distance = 1; is_whole_warp && distance < 32; distance *= 2) {
+          const Accumulators theirs = exchanged(own.states, distance);
+          const Group their_group = exchanged(own.group, distance);
+          if ((exchanged(team, distance) != team) | (their_group != own.group)) continue;
+          merge(own.states, theirs);
+          if (thread_in_block() & distance) own.group = -1;
+        }
+        hand_in(state, own);
+      }
     }
   }
 
-  // A copy for each element of a patch would take seconds to compile.
-  __device__ __noinline__ void hand_in_by_call(const SinkType& sink, i64 offset, Group group,
-                                               Accumulators run) const {
-    tally.add(sink, offset, group, run);
+  MG_INLINE void hand_in(const StateType& state, const Run& run) const {
+    if (run.group >= 0) tally.add(state.sink, state.offset, run.group, run.states);
   }
 };
 
 template <class FoldType, int Label, class Finder, class Tally, class SinkType>
 constexpr bool is_bulky<Labelled<FoldType, Label, Finder, Tally, SinkType>> =
-    sizeof(typename FoldType::StateType) > 24;
+    !Labelled<FoldType, Label, Finder, Tally, SinkType>::is_light;
 
 template <class Team, class WalkType, template <class> class Table, class SinkType>
 struct Scatter {
@@ -134,15 +198,15 @@ struct Scatter {
     const bool has_outputs = kept_patch < first.kept_patches;
     const i64 offset =
         WalkType::locate_outputs(first, kept_patch).start.at[WalkType::Position::output];
+    typename WalkType::StateType state{sink, offset};
     if (has_outputs) {
-      typename WalkType::StateType state{sink, offset, -1, {}};
       // A block keeps to one stretch of memory, where it meets few groups.
       table.visit_range(place, Team::lanes(), [&](const auto& chunk, i64 begin, i64 end, int step) {
         WalkType::add_chunk(labelled, &state, chunk, kept_patch, begin + Team::lane(), end, step,
                             int(pitch_bits));
       });
-      labelled.hand_in(state);
     }
+    labelled.finish(state, Team::team());
     __syncthreads();
     tally.deliver(sink, offset, has_outputs);
   }

@@ -18,12 +18,17 @@ template <class StateType>
 struct SharedStates {
   i64 count;
 
-  MG_INLINE StateType* items() const { return reinterpret_cast<StateType*>(shared_words()); }
-  MG_INLINE u32* locks() const { return reinterpret_cast<u32*>(items() + count); }
+  // An odd number of words apart, they spread over all banks.
+  static constexpr int spacing = sizeof(StateType) / 8 | 1;
+
+  MG_INLINE StateType* at(int slot) const {
+    return reinterpret_cast<StateType*>(shared_words() + slot * spacing);
+  }
+  MG_INLINE u32* locks() const { return reinterpret_cast<u32*>(at(count)); }
   MG_INLINE u64* end() const { return reinterpret_cast<u64*>(locks() + shared_locks); }
 
   MG_INLINE void add(int slot, const StateType& state) const {
-    merge_at<true>(items() + slot, state, locks() + slot % shared_locks);
+    merge_at<true>(at(slot), state, locks() + (slot & (shared_locks - 1)));
   }
 };
 
@@ -58,7 +63,7 @@ struct EveryGroup {
       StateType total{};
 #pragma unroll 1
       for (int copy = 0; copy < copies; ++copy) {
-        merge(total, states.items()[slot(group, group + copy)]);
+        merge(total, *states.at(slot(group, group + copy)));
       }
       sink.template deliver<1>(&total, offset + group * stride, 0, 0, blockIdx.y);
     }
@@ -71,7 +76,7 @@ template <class Team, class StateType>
 struct FirstGroups {
   using Group = i64;
   static constexpr bool is_quick = false;
-  static constexpr int probes = 4;
+  static constexpr int probes = 2;
 
   SharedStates<StateType> states;  // a power of two of them
   i64 stride;
@@ -106,7 +111,7 @@ struct FirstGroups {
   MG_INLINE void deliver(const Sink& sink, i64, bool) const {
 #pragma unroll 1
     for (int slot = thread_in_block(); slot < states.count; slot += threads_in_block()) {
-      if (const u64 key = keys()[slot]) add_to_partial(sink, key - 1, states.items()[slot]);
+      if (const u64 key = keys()[slot]) add_to_partial(sink, key - 1, *states.at(slot));
     }
   }
 

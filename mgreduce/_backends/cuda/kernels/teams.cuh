@@ -7,6 +7,15 @@
 
 namespace mgreduce {
 
+// What the lane `distance` away in the warp holds. The whole warp must ask.
+template <class T>
+MG_INLINE T exchanged(const T& own, int distance) {
+  auto words = bit_cast<Array<u32, sizeof(T) / 4>>(own);
+#pragma unroll
+  for (u32& word : words.items) word = __shfl_xor_sync(0xffffffff, word, distance);
+  return bit_cast<T>(words);
+}
+
 // Lanes are neighbouring threads, a power of two of them: from part of a warp to a whole block.
 struct RowTeam {
   static constexpr int warp = 32;
@@ -42,12 +51,7 @@ struct RowTeam {
 #pragma unroll 1
     for (int distance = width / 2; distance > 0; distance /= 2) {
 #pragma unroll
-      for (int s = 0; s < Count; ++s) {
-        auto words = bit_cast<Array<u32, sizeof(StateType) / 4>>(states[s]);
-#pragma unroll
-        for (u32& word : words.items) word = __shfl_xor_sync(0xffffffff, word, distance);
-        merge(states[s], bit_cast<StateType>(words));
-      }
+      for (int s = 0; s < Count; ++s) merge(states[s], exchanged(states[s], distance));
     }
   }
 };
