@@ -131,6 +131,25 @@ class OnAnyCluster:
         assert "the GPU that holds the data" in text
         assert f"resident on {self.workers} worker(s)" in text
 
+    def test_groups_bins_and_windows(self, client):
+        host, x = pattern(), mgreduce.distribute(pattern(SHAPE, CHUNKS))
+        months, cells = np.arange(64) // 5 % 12, host.astype("i4") * 400
+        results = (
+            mgreduce.histogram(x, 50),
+            mgreduce.stats_by(x, x.astype("i4") * 400, "count", size=10**6)["count"],
+            mgreduce.stats_by(x, months, "max", 0)["max"],
+            mgreduce.coarsen(x, {0: 3, 2: 8}, "sum", boundary="trim"),
+        )
+        expected = (
+            np.histogram(host, 50),
+            np.bincount(cells.ravel(), minlength=10**6),
+            np.stack([host[months == own].max(0) for own in range(12)]),
+            host[:63].reshape(21, 3, 96, 10, 8).sum((1, 4)),
+        )
+        with directly():
+            np.testing.assert_equal(mgreduce.compute(*mgreduce.to_host(results)), expected)
+        np.testing.assert_equal(dask.compute(*mgreduce.to_host(results)), expected)
+
     def test_a_full_sum_is_one_launch_a_worker(self, client):
         x = mgreduce.distribute(pattern(SHAPE, CHUNKS))
         total = mgreduce.sum(x)

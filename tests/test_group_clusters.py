@@ -54,7 +54,7 @@ def client():
         yield client
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def resident(client):
     return scattered(client, OWNERS), scattered(client, OWNERS, LABELS)
 
