@@ -47,6 +47,12 @@ from mgreduce._statistics.functions import sum as sum
 from mgreduce._statistics.functions import var as var
 from mgreduce._statistics.histograms import bincount as bincount
 from mgreduce._statistics.histograms import histogram as histogram
+from mgreduce._statistics.quantiles import median as median
+from mgreduce._statistics.quantiles import nanmedian as nanmedian
+from mgreduce._statistics.quantiles import nanpercentile as nanpercentile
+from mgreduce._statistics.quantiles import nanquantile as nanquantile
+from mgreduce._statistics.quantiles import percentile as percentile
+from mgreduce._statistics.quantiles import quantile as quantile
 from mgreduce._statistics.sums import sum_fields as sum_fields
 from mgreduce._statistics.sums import sum_many as sum_many
 from mgreduce._statistics.sums import sum_packed as sum_packed

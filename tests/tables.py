@@ -9,7 +9,7 @@ from mgreduce._accumulators.extremum import ArgExtremum
 from mgreduce._accumulators.sum import WideSum
 from mgreduce._core.expression import Node
 from mgreduce._core.request import Output, Piece, Request, Term
-from mgreduce._statistics.formulas import ValueOf
+from mgreduce._core.twins import ValueOf
 
 
 def loads(*dtypes):

@@ -24,8 +24,7 @@ from mgreduce._accumulators.sum import (
 )
 from mgreduce._backends import cpu, dispatch, moving
 from mgreduce._core.request import Output, Piece, Request, Term
-from mgreduce._core.twins import Accumulator, Slab
-from mgreduce._statistics.formulas import ValueOf
+from mgreduce._core.twins import Accumulator, Slab, ValueOf
 
 I8, F4, F8, C8, C16 = map(np.dtype, ["i8", "f4", "f8", "c8", "c16"])
 EXACT, CLOSE = 0, 1e-13

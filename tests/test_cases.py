@@ -192,6 +192,34 @@ CASES = {
         [1, 3.5],
         "f8",
     ),
+    "quantiles: any chunks": (
+        lambda A: mg.percentile(A(np.array([9, 1, 2, 8, 3, 4, 100.0]), 2), 50),
+        4,
+        "f8",
+    ),
+    "beside an infinity": (lambda A: mg.quantile(A(np.array([2, 7, inf]), 2), 0.5), 7, "f8"),
+    "between equal infinities": (
+        lambda A: mg.quantile(A(np.array([-inf, -inf, -inf, 6]), 2), 0.25),
+        -inf,
+        "f8",
+    ),
+    "quantiles: integer overflow": (
+        lambda A: mg.quantile(A(np.int8([-100, 120]), 1), 0.5),
+        10,
+        "f8",
+    ),
+    "quantiles: float overflow": (lambda A: mg.median(A(f4([3e38, 3e38]), 1)), 3e38, "f4"),
+    "float16 and a long slice": (
+        lambda A: mg.percentile(A(np.repeat(f2([1, 2, 3]), 30000), 40000), 50),
+        2,
+        "f2",
+    ),
+    "quantiles: a constant": (
+        lambda A: mg.percentile(A(np.full(131, 0.7), 50), np.arange(0, 101, 20)),
+        [0.7] * 6,
+        "f8",
+    ),
+    "NaN median": (lambda A: mg.median(A(np.array([6, nan, 2]), 2)), nan, "f8"),
     "complex": (lambda A: mg.var(A(np.array([1j, -1j, 3j, -3j]), 2)), 5, "f8"),
 }
 
@@ -205,7 +233,8 @@ def test_case(backend, form, case):
 
 @pytest.mark.parametrize("form", [in_memory, lazy])
 @pytest.mark.parametrize(
-    ("name", "length", "chunks", "above", "right"), [("std", 8, 1, 5, 0.5), ("nanmin", 6, 2, 2, 3)]
+    ("name", "length", "chunks", "above", "right"),
+    [("std", 8, 1, 5, 0.5), ("nanmin", 6, 2, 2, 3), ("median", 8, 2, 2, 5)],
 )
 def test_filtered_chunks(backend, form, name, length, chunks, above, right):
     values = np.arange(float(length))
@@ -235,6 +264,17 @@ def test_declared_dtype_lies(backend):
 def test_masks(backend):
     array = da.from_array(np.ma.masked_equal([2.0, -999, 4, -999], -999), 2)
     assert_right(mg.mean(array, device=device_of(backend)), 3, "f8")
+
+
+def test_masked_quantile(backend):
+    array = da.from_array(np.ma.masked_equal([4, 99, 2, 99, 99.0], 99), 2)
+    assert_right(mg.quantile(array, 0.5, device=device_of(backend)), 3, "f8")
+
+
+def test_median_of_nothing_but_nan(backend):
+    array = backend.chunked(np.array([[nan, nan, nan], [1, nan, 4]]), 2)
+    with pytest.warns(RuntimeWarning, match="All-NaN slice"):
+        assert_right(mg.nanmedian(array, axis=1), [nan, 2.5], "f8")
 
 
 def test_bad_axis(backend):

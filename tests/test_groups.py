@@ -417,6 +417,15 @@ class TestCosts:
         assert (found == np.arange(366)[:, None]).all()
         assert peak < fields.nbytes / 4
 
+    def test_a_long_axis_is_resampled_in_cohorts(self):
+        steps = da.zeros((200_000, 900), chunks=(4000, -1), dtype="f4")
+        found = mg.stats_by(steps, np.arange(200_000) // 4, "mean", 0)["mean"]
+        assert max(found.chunks[0]) <= 2000
+
+    def test_labels_that_jump_about_leave_chunks_whole(self):
+        steps, by = da.zeros((4000, 4096), chunks=(20, -1)), labels(4000, 800)
+        assert len(mg.stats_by(steps, by, "mean", 0)["mean"].dask) < 8 * steps.npartitions
+
     def test_partials_hold_the_groups_that_they_met(self):
         size, step = 10**7, 10**7 // 200
         by = (da.arange(200 * 8, chunks=8) // 8 * step).map_blocks(np.copy)

@@ -106,6 +106,17 @@ def test_each_slice(backend, form, axis, density):
     assert_same(found, (np.reshape(counts, (*kept, 6)), edges))
 
 
+@pytest.mark.parametrize(
+    ("values", "rule", "ends"),
+    [
+        ([4.6, 5, 5.3], "sqrt", (5, 5)),
+        (np.random.default_rng(0).random(999).astype("f2"), "rice", (0, 1)),
+    ],
+)
+def test_rules_within_a_range(values, rule, ends):
+    assert_same(mg.histogram(values, rule, ends), np.histogram(values, rule, ends))
+
+
 def test_keepdims():
     found = mg.histogram(da.ones((4, 5, 6), chunks=3), 7, axis=(0, 2), keepdims=True)[0]
     assert found.shape == found.compute().shape == (1, 5, 1, 7)

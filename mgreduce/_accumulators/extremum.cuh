@@ -1,7 +1,7 @@
 // Minima, maxima and where they lie. The twins are in extremum.py.
 #pragma once
 
-#include "numbers.cuh"
+#include "keys.cuh"
 
 namespace mgreduce {
 
@@ -18,39 +18,6 @@ MG_INLINE T without_negative_zero(T x) {
     return x;
   }
 }
-
-// Values are compared as unsigned ranks, where the highest wins. That puts -0 below +0 and NaN
-// above all, and leaves 0 to mean the worst value, or none.
-template <class T, bool Largest>
-struct Ranking {
-  using Rank = Either<sizeof(T) == 8, u64, u32>;
-  using Stored = u64;
-  using Bits = Either<sizeof(T) == 1, u8, Either<sizeof(T) == 2, u16, Rank>>;
-
-  static constexpr Rank sign = Rank(1) << (8 * sizeof(T) - 1), all = sign | (sign - 1);
-
-  static MG_INLINE Rank rank(T x) {
-    Rank ascending = bit_cast<Bits>(x);
-    if constexpr (is_float<T>) {
-      ascending ^= ascending & sign ? all : sign;
-    } else if constexpr (is_signed<T>) {
-      ascending ^= sign;
-    }
-    return is_nan(x) ? all : Largest ? ascending : ascending ^ all;
-  }
-
-  // For floats, both NaN's rank and 0 come back as NaN.
-  static MG_INLINE T value(Rank rank) {
-    Rank bits = Largest ? rank : rank ^ all;
-    if constexpr (same<T, bool>) {
-      return bits & 1;
-    } else {
-      if constexpr (is_float<T>) bits ^= bits & sign ? sign : all;
-      if constexpr (is_signed<T>) bits ^= sign;
-      return bit_cast<T>(Bits(bits));
-    }
-  }
-};
 
 // As in NumPy, complex numbers go by their real parts, and then by their imaginary ones.
 template <class Real, bool Largest>

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mgreduce._core.dtypes import cuda_type
+from mgreduce._core.keys import keys_of, values_of
 from mgreduce._core.twins import Accumulator, Fields, Slab
 
 
@@ -37,9 +38,9 @@ class _Ranked(Accumulator):
 
     def _keys(self, values: np.ndarray) -> Fields:
         if values.dtype.kind != "c":
-            return (_rank(values, self.largest),)
+            return (keys_of(values, self.largest),)
         values = np.where(np.isnan(values), values.dtype.type(complex(np.nan, np.nan)), values)
-        return _rank(values.real + 0, self.largest), _rank(values.imag, self.largest)
+        return keys_of(values.real + 0, self.largest), keys_of(values.imag, self.largest)
 
 
 @dataclass(frozen=True)
@@ -56,13 +57,13 @@ class Extremum(_Ranked):
             # NumPy returns either zero. As integers, the floats with a sign bit are negative.
             signs = pick(values.view(f"i{values.itemsize}"), axis=0)
             best = np.where(best == 0, np.copysign(best, signs, dtype=best.dtype), best)
-        rank = _rank(best, self.largest).astype(np.uint64)
+        rank = keys_of(best, self.largest).astype(np.uint64)
         return (rank if slab.valid is None else rank * slab.valid.any(axis=0),)
 
     def value(self, state: Fields) -> np.ndarray:
         if self.dtype.kind != "c":
-            return _unrank(state[0], self.dtype, self.largest)
-        parts = [_unrank(key, np.finfo(self.dtype).dtype, self.largest) for key in state]
+            return values_of(state[0], self.dtype, self.largest)
+        parts = [values_of(key, np.finfo(self.dtype).dtype, self.largest) for key in state]
         return np.stack(parts, axis=-1).view(self.dtype)[..., 0]
 
 
@@ -106,33 +107,4 @@ def _highest(keys: Fields, valid: np.ndarray | None) -> tuple[Fields, np.ndarray
 def _worst(dtype: np.dtype, largest: bool) -> np.generic:
     if dtype.kind == "f":
         return dtype.type(-np.inf if largest else np.inf)
-    return _unrank(np.zeros(1, np.uint64), dtype, largest)[0]
-
-
-def _sign_bit(dtype: np.dtype) -> np.unsignedinteger:
-    return np.dtype(f"u{dtype.itemsize}").type(1 << 8 * dtype.itemsize - 1)
-
-
-def _rank(values: np.ndarray, largest: bool) -> np.ndarray:
-    sign = _sign_bit(values.dtype)
-    bits = values.astype(np.uint8) if values.dtype.kind == "b" else values.view(sign.dtype)
-    if values.dtype.kind == "f":
-        bits = bits ^ (-(bits >> 8 * values.itemsize - 1) | sign)
-    elif values.dtype.kind == "i":
-        bits = bits ^ sign
-    ranks = bits if largest else ~bits
-    if values.dtype.kind == "f":
-        ranks[np.isnan(values)] = np.iinfo(sign.dtype).max
-    return ranks
-
-
-def _unrank(ranks: np.ndarray, dtype: np.dtype, largest: bool) -> np.ndarray:
-    sign = _sign_bit(dtype)
-    bits = (ranks if largest else ~ranks).astype(sign.dtype)
-    if dtype.kind == "f":
-        bits = np.where(bits >= sign, bits ^ sign, ~bits)
-    elif dtype.kind == "i":
-        bits = bits ^ sign
-    elif dtype.kind == "b":
-        bits = bits & 1
-    return bits.view(dtype)
+    return values_of(np.zeros(1, np.uint64), dtype, largest)[0]

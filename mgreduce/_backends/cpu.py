@@ -39,7 +39,7 @@ def fold(
     met: np.ndarray | None = None,
 ) -> np.ndarray:
     """The partial of `pieces` for an output of `shape`. It marks in `met` the labels that occur."""
-    threads, places = _useful(threads, pieces), _by_place(request, pieces)
+    threads, places = useful_threads(threads, pieces), by_place(request, pieces)
     # Threads that share a place get a partial each, so that the order of merging is fixed.
     shares = min(-(-threads // len(places)), max(map(len, places)))
     partials = [np.zeros((*shape, request.state_words), np.uint64) for _ in range(shares)]
@@ -50,13 +50,13 @@ def fold(
             if request.labels:
                 _add_by_label(request, piece, job[0], met)
             elif request.groups:
-                for view in _unfolded(request, piece, may_overlap=True):
+                for view in unfolded_views(request, piece, may_overlap=True):
                     _add(unfolded(request), view, job[0])
             else:
                 _add(request, piece, job[0])
 
     jobs = [(partials[i], own[i::shares]) for own in places for i in range(shares)]
-    _for_each(add, jobs, threads)
+    for_each(add, jobs, threads)
     return partials[0] if shares == 1 else merge(request, partials)
 
 
@@ -65,14 +65,14 @@ def reduce(
 ) -> list[np.ndarray]:
     """The outputs for pieces that hold whole slices between them."""
     if request.unfolds and not any(isinstance(a, Unread) for own in pieces for a in own.arrays):
-        views = [view for piece in pieces for view in _unfolded(request, piece)]
+        views = [view for piece in pieces for view in unfolded_views(request, piece)]
         return _reduce_views(unfolded(request), views, shape, threads)
-    if request.groups or len(_by_place(request, pieces)) < len(pieces):
+    if request.groups or len(by_place(request, pieces)) < len(pieces):
         return finalize(request, [fold(request, pieces, shape, threads)])
     first = pieces[0].arrays[0]
     fortran = isinstance(first, np.ndarray) and first.flags.fnc
     results = [np.empty(shape, o.dtype, "F" if fortran else "C") for o in request.outputs]
-    _for_each(lambda piece: _write(request, results, piece), pieces, _useful(threads, pieces))
+    for_each(lambda piece: _write(request, results, piece), pieces, useful_threads(threads, pieces))
     return results
 
 
@@ -82,7 +82,7 @@ def _reduce_views(
 ) -> list[np.ndarray]:
     """With a partial for one place at a time, and only where several views feed it."""
     results = [np.empty(shape, output.dtype) for output in request.outputs]
-    places, rank = _by_place(request, views), len(shape)
+    places, rank = by_place(request, views), len(shape)
     if sum(prod(own[0].arrays[0].shape[:rank]) for own in places) < prod(shape):
         nothing = _finalize(request, _unpack(np.zeros(1, request.state)))
         for result, [value] in zip(results, nothing, strict=True):
@@ -97,11 +97,11 @@ def _reduce_views(
         for result, values in zip(results, reduce(request, moved, extents), strict=True):
             result[box] = values
 
-    _for_each(write, places, _useful(threads, views))
+    for_each(write, places, useful_threads(threads, views))
     return results
 
 
-def _by_place(request: Request, pieces: Sequence[Piece]) -> list[list[Piece]]:
+def by_place(request: Request, pieces: Sequence[Piece]) -> list[list[Piece]]:
     places = defaultdict(list)
     for piece in pieces:
         places[request.kept(piece.origin)].append(piece)
@@ -125,10 +125,13 @@ def _add_by_label(
     request: Request, piece: Piece, total: np.ndarray, met: np.ndarray | None
 ) -> None:
     by_group = np.moveaxis(total, request.group_axis, 0)
-    for box, order, evaluated in _evaluate_piece(request, piece):
+    for box, order, evaluated in evaluate_piece(request, piece):
         target = by_group[(slice(None), *box)].transpose(0, *[1 + axis for axis in order], -1)
+        prefixes = None
+        if request.labels and (digits := request.labels.digits) and digits.number:
+            prefixes = digits.prefixes[box].transpose(*order, -1).reshape(-1, digits.targets)
         for nodes, indices in evaluated:
-            for groups, columns, states in by_label(request, nodes, indices):
+            for groups, columns, states in by_label(request, nodes, indices, prefixes):
                 within = () if columns is None else np.unravel_index(columns, target.shape[1:-1])
                 words = np.ascontiguousarray(target[(groups, *within)])
                 _merge_into(request, _records(request, words), states)
@@ -142,12 +145,12 @@ def _merge_into(request: Request, records: np.ndarray, states: States) -> None:
     _pack(records, _merge(request, before, states))
 
 
-def _useful(threads: int, pieces: Sequence[Piece]) -> int:
+def useful_threads(threads: int, pieces: Sequence[Piece]) -> int:
     elements = sum(prod(piece.arrays[0].shape) for piece in pieces)
     return max(min(threads, elements // _THREAD_ELEMENTS), 1)
 
 
-def _for_each(work: Callable[[Any], None], jobs: Iterable[Any], threads: int) -> None:
+def for_each(work: Callable[[Any], None], jobs: Iterable[Any], threads: int) -> None:
     if threads == 1:
         for job in jobs:
             work(job)
@@ -195,7 +198,7 @@ def finalize(request: Request, partials: Sequence[np.ndarray]) -> list[np.ndarra
 
 def _reduce_piece(request: Request, piece: Piece) -> Iterator[tuple[tuple, list[int], States]]:
     """Flat states for each box of the output, with the box and the order of its axes."""
-    for box, order, evaluated in _evaluate_piece(request, piece):
+    for box, order, evaluated in evaluate_piece(request, piece):
         states = None
         for nodes, indices in evaluated:
             slabs = zip(request.terms, slabs_of_terms(request, nodes, indices), strict=True)
@@ -206,11 +209,9 @@ def _reduce_piece(request: Request, piece: Piece) -> Iterator[tuple[tuple, list[
         yield box, order, states
 
 
-def _evaluate_piece(
-    request: Request, piece: Piece
-) -> Iterator[tuple[tuple, list[int], _Evaluated]]:
+def evaluate_piece(request: Request, piece: Piece) -> Iterator[tuple[tuple, list[int], _Evaluated]]:
     """The slabs of each box of the kept axes, with the box and the order of its axes."""
-    whole = _read(piece)
+    whole = read(piece)
     arrays: list[Any] = [
         np.broadcast_to(_field(whole[array], dtype, offset), whole[0].shape)
         for array, offset, dtype in request.locate([array.dtype for array in whole])
@@ -233,12 +234,12 @@ def _evaluate_piece(
         yield (*box, ...), order, evaluated(kept)
 
 
-def _read(piece: Piece) -> list[np.ndarray]:
+def read(piece: Piece) -> list[np.ndarray]:
     return [array.read() if isinstance(array, Unread) else array for array in piece.arrays]
 
 
-def _unfolded(request: Request, piece: Piece, may_overlap: bool = False) -> Iterator[Piece]:
-    whole = _read(piece)
+def unfolded_views(request: Request, piece: Piece, may_overlap: bool = False) -> Iterator[Piece]:
+    whole = read(piece)
     for unfolding in unfoldings(request, whole[0].shape, piece.origin, may_overlap):
         views = []
         for array in whole:

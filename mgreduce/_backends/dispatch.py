@@ -7,10 +7,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mgreduce._backends import cpu
+from mgreduce._backends import cpu, selection
 from mgreduce._backends.cuda import backend as cuda
 from mgreduce._backends.cuda import runtime, splitting, staging
-from mgreduce._backends.moving import to_gpu, to_host
+from mgreduce._backends.cuda.selection import Selector, select_whole
+from mgreduce._backends.moving import assign, to_gpu, to_host
 from mgreduce._backends.slabs import joined
 from mgreduce._core.request import Array, Piece, Request, Shape
 from mgreduce._core.unread import Unread
@@ -31,14 +32,23 @@ def check_device(device: Any) -> None:
 def reduce_whole(request: Request, arrays: Sequence[Array], device: Device) -> list[Array]:
     """The outputs for arrays that broadcast to the first one's shape."""
     first = arrays[0]
-    if device == "cpu" or not runtime.is_device_array(first) or splitting.stages_of(request):
+    selects = request.selects
+    is_split = not selects and splitting.stages_of(request)
+    if device == "cpu" or not runtime.is_device_array(first) or is_split:
         whole = Piece(tuple(arrays), (0,) * first.ndim)
-        return PreparedFold(request, [whole], request.output_shape(first.shape), device).results()
+        return prepare(request, [whole], request.output_shape(first.shape), device).results()
     gpu = runtime.gpu_of(first)
     with gpu.current():
         if len(arrays) > 1:
             arrays = [to_gpu(array, gpu) for array in arrays]
-        return cuda.reduce_whole(gpu, request, arrays)
+        return (select_whole if selects else cuda.reduce_whole)(gpu, request, arrays)
+
+
+def prepare(
+    request: Request, pieces: Sequence[Piece], shape: Shape, device: Device, threads: int = 1
+) -> "PreparedFold | PreparedSelection":
+    kind = PreparedSelection if request.selects else PreparedFold
+    return kind(request, pieces, shape, device, threads)
 
 
 class PreparedFold:
@@ -108,6 +118,61 @@ class PreparedFold:
         return partials
 
 
+class PreparedSelection:
+    """Like a `PreparedFold`, for quantiles. They have no partials."""
+
+    def __init__(
+        self, request: Request, pieces: Sequence[Piece], shape: Shape, device: Device, threads: int
+    ) -> None:
+        self._request, self.shape, self._threads = request, shape, threads
+        on_gpu = [own for piece in pieces if runtime.is_device_array(own := piece.arrays[0])]
+        self._gpu, self._selector, self._given = None, None, pieces
+        if on_gpu and device != "cpu":
+            self._gpu = gpu = runtime.gpu_of(on_gpu[0])
+            self._pieces = [_on_gpu(piece, gpu) for piece in pieces]
+            with gpu.current():
+                self._selector = Selector(gpu, request, cuda.placed(gpu, self._pieces), shape)
+        else:
+            self._gpu = runtime.current_gpu() if device == "gpu" else None
+            self._pieces = [Piece(tuple(map(_off_gpu, arrays)), at) for arrays, at in pieces]
+
+    def let_go(self) -> bool:
+        given, used = (
+            [id(a) for p in own for a in p.arrays] for own in (self._given, self._pieces)
+        )
+        if self._selector is None or given != used:
+            return False
+        self._given = self._pieces = []
+        return True
+
+    def partial(self, met: np.ndarray | None = None) -> Array:
+        raise NotImplementedError("a quantile needs whole slices")
+
+    def results(self) -> list[Array]:
+        if self._gpu is None:
+            return selection.select(self._request, self._pieces, self.shape, self._threads)
+        with self._gpu.current():
+            return (
+                self._selector.results() if self._selector else self._a_strip_at_a_time(self._gpu)
+            )
+
+    def _a_strip_at_a_time(self, gpu: runtime.Gpu) -> list[Array]:
+        request = self._request
+        outputs = [gpu.empty(self.shape, output.dtype) for output in request.outputs]
+        for box, strip in selection.strips(request, self._pieces):
+            pieces = [_on_gpu(piece, gpu) for piece in strip]
+            found = Selector(
+                gpu, request, cuda.placed(gpu, pieces), outputs[0][box].shape
+            ).results()
+            for output, values in zip(outputs, found, strict=True):
+                assign(output[box], values)
+        return outputs
+
+
+def _on_gpu(piece: Piece, gpu: runtime.Gpu) -> Piece:
+    return Piece(tuple([to_gpu(array, gpu) for array in cpu.read(piece)]), piece.origin)
+
+
 class PieceByPiece:
     """Like a `PreparedFold`, for pieces that have to be made. One exists at a time."""
 
@@ -128,10 +193,13 @@ class PieceByPiece:
         return total[0]
 
     def results(self) -> list[Array]:
+        if self._request.selects:
+            pieces = [make() for make in self._pieces]
+            return prepare(self._request, pieces, self.shape, self._device).results()
         return finalize(self._request, [self.partial()])
 
 
-Prepared = PreparedFold | PieceByPiece
+Prepared = PreparedFold | PreparedSelection | PieceByPiece
 
 
 def merge(request: Request, partials: Sequence[Array]) -> Array:

@@ -19,7 +19,7 @@ from mgreduce._core.views import compact
 States = list[Fields]  # for each term
 
 # Their results may be views of an input, which therefore has to last.
-_VIEWS = ("real", "imag", "cast")
+_VIEWS = ("real", "imag", "cast", "key")
 
 
 def evaluate(request: Request, boxes: Sequence[np.ndarray], reduced: int) -> dict[int, np.ndarray]:

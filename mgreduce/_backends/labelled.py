@@ -23,9 +23,12 @@ class Found(NamedTuple):
 
 
 def by_label(
-    request: Request, nodes: dict[int, np.ndarray], indices: np.ndarray | None
+    request: Request,
+    nodes: dict[int, np.ndarray],
+    indices: np.ndarray | None,
+    prefixes: np.ndarray | None,
 ) -> Iterator[Found]:
-    """No pair of a group and a column comes twice."""
+    """No pair of a group and a column comes twice. `prefixes` are the columns', for digits."""
     labels, node = request.labels, request.terms[0].label
     assert labels is not None and node is not None
     if indices is not None and (indices[1:] < indices[:-1]).any():
@@ -36,15 +39,16 @@ def by_label(
     if breadth == 1 and (counts := _counted_by_sorting(request, nodes)) is not None:
         yield Found(met := np.flatnonzero(counts), None, [(counts[met],)])
         return
-    if breadth == 1 or not nodes[node].strides[1]:
-        for groups, states in _by_key(request, labels.locate(nodes[node][:, 0]), nodes, indices):
+    if breadth == 1 or not (nodes[node].strides[1] or labels.digits):
+        keys = labels.locate(nodes[node][:, :1], prefixes)[:, 0]
+        for groups, states in _by_key(request, keys, nodes, indices):
             yield Found(groups, None, states)
         return
 
     def flat(slab: np.ndarray) -> np.ndarray:
         return slab.ravel("F" if abs(model.strides[0]) < abs(model.strides[1]) else "C")
 
-    groups = labels.locate(nodes[node])
+    groups = labels.locate(nodes[node], prefixes)
     keys = flat(np.where(groups == NO_GROUP, NO_GROUP, groups * breadth + np.arange(breadth)))
     nodes = {number: flat(own)[:, None] for number, own in nodes.items()}
     indices = None if indices is None else flat(np.broadcast_to(indices[:, None], model.shape))
@@ -66,7 +70,7 @@ def _counted_by_sorting(request: Request, nodes: dict[int, np.ndarray]) -> np.nd
 def _by_key(
     request: Request, keys: np.ndarray, nodes: dict[int, np.ndarray], indices: np.ndarray | None
 ) -> Iterator[tuple[np.ndarray, States]]:
-    """`keys` has one for each row, and may be written to."""
+    """`keys` has one for each row."""
     if nodes[request.terms[0].source].shape[1] == 1 and (tallied := _tallied(request, keys, nodes)):
         yield tallied
         return

@@ -115,12 +115,12 @@ def for_sending(array: Array, may_stay_on_gpu: bool) -> Array:
         return gpu.download_pinned(array)
 
 
-def stack_last(arrays: Sequence[Array]) -> Array:
+def stack(arrays: Sequence[Array], axis: int) -> Array:
     if not runtime.is_device_array(arrays[0]):
-        return np.stack(arrays, axis=-1)
+        return np.stack(arrays, axis)
     gpu = runtime.gpu_of(arrays[0])
     with gpu.current():
-        return gpu.stack_last(arrays)
+        return gpu.stack(arrays, axis)
 
 
 def take(array: Array, indices: np.ndarray, axis: int = -1) -> Array:

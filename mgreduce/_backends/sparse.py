@@ -1,12 +1,12 @@
 """Partials that hold only the groups that their tasks met."""
 
 from collections.abc import Sequence
-from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from mgreduce._backends import dispatch, moving
+from mgreduce._core.groups import Runs
 from mgreduce._core.request import Array, Request, Shape
 
 # Below this, leaving groups out saves less than it costs.
@@ -30,7 +30,9 @@ def partial_of(request: Request, prepared: dispatch.Prepared) -> Partial:
     partial = prepared.partial(met)
     if partial.nbytes < _LEAST_BYTES:
         return partial
-    if not (request.labels and met.any() and not moving.is_on_gpu(partial)):
+    if isinstance(runs := request.groups[0], Runs):
+        met[runs.table[2]] = True
+    elif not (request.labels and met.any()):
         met = moving.any_along(partial, axis)
     groups = np.flatnonzero(met)
     if 2 * len(groups) > len(met):
@@ -50,7 +52,9 @@ def merge(request: Request, partials: Sequence[Partial]) -> Partial:
     if not sparse:
         return dispatch.merge(request, partials)
     size, dense = sparse[0].size, [own for own in partials if not isinstance(own, Sparse)]
-    groups = reduce(np.union1d, [own.groups for own in sparse])
+    # A stable sort merges sorted runs, several times as fast as np.unique hashes them.
+    groups = np.sort(np.concatenate([own.groups for own in sparse]), kind="stable")
+    groups = groups[np.diff(groups, prepend=-1) != 0]
     if dense or 2 * len(groups) > size:
         return dispatch.merge(request, [*dense, _spread(request, sparse, np.arange(size))])
     return Sparse(groups, _spread(request, sparse, groups), size)

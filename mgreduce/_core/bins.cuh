@@ -6,13 +6,19 @@
 
 namespace mgreduce {
 
-struct IntegerLabels {
+struct SameForEverySlice {
+  struct Slice {};
+
+  MG_INLINE Slice slice_at(i64) const { return {}; }
+};
+
+struct IntegerLabels : SameForEverySlice {
   i64 size;
 
   MG_INLINE void prepare(u64*, int, int) const {}
 
   template <class Group, int Count, class Read>
-  MG_INLINE void find(Group (&groups)[Count], Group none, const u64*, Read&& label) const {
+  MG_INLINE void find(Group (&groups)[Count], Group none, const u64*, Slice, Read&& label) const {
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
       const u64 own = label(i);
@@ -22,7 +28,7 @@ struct IntegerLabels {
 };
 
 template <class T, bool InShared>
-struct EdgeTable {
+struct EdgeTable : SameForEverySlice {
   const T* items;
   i64 length;
 
@@ -45,7 +51,8 @@ struct EvenBins : EdgeTable<Real, InShared> {
   alignas(8) Real scale;
 
   template <class Group, int Count, class Read>
-  MG_INLINE void find(Group (&groups)[Count], Group none, const u64* shared, Read&& value) const {
+  MG_INLINE void find(Group (&groups)[Count], Group none, const u64* shared,
+                      SameForEverySlice::Slice, Read&& value) const {
     using Bits = Either<same<Real, float>, u32, u64>;
     // Adding it rounds to a whole number, which is left in the low bits.
     constexpr Real rounder = same<Real, float> ? 0x1.8p23 : 0x1.8p52;
@@ -69,7 +76,8 @@ struct SearchedBins : EdgeTable<T, InShared> {
   i64 last;
 
   template <class Group, int Count, class Read>
-  MG_INLINE void find(Group (&groups)[Count], Group none, const u64* shared, Read&& value) const {
+  MG_INLINE void find(Group (&groups)[Count], Group none, const u64* shared,
+                      SameForEverySlice::Slice, Read&& value) const {
     const u32 leaves = this->length;
     u32 nodes[Count];
 #pragma unroll

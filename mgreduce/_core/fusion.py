@@ -93,8 +93,8 @@ def joined(requests: tuple[Request, ...], inputs: tuple[tuple[int, ...], ...]) -
         shifted = len(outputs).__add__
         for formula, used, dtype in request.outputs:
             outputs.append(Output(formula, tuple([numbers[term] for term in used]), dtype))
-        for values, masks, trailing in request.results:
-            results.append(Result((*map(shifted, values),), (*map(shifted, masks),), trailing))
+        for values, masks, *axes in request.results:
+            results.append(Result((*map(shifted, values),), (*map(shifted, masks),), *axes))
         alarms += [alarm._replace(output=shifted(alarm.output)) for alarm in request.alarms]
     strides = [request.index_strides for request in requests if request.index_strides is not None]
     return replace(

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mgreduce._core.bins import NO_GROUP, Bins
+from mgreduce._core.digits import Digits
 
 UNKNOWN = -1  # a length that Dask doesn't know
 
@@ -21,10 +22,13 @@ class Labels:
     size: int  # UNKNOWN until an earlier pass has found it
     bins: Bins | None = None
     keeps_strays: bool = False  # whether the last group takes the elements that no other does
+    digits: Digits | None = None  # in place of bins, for keys
 
-    def locate(self, values: np.ndarray) -> np.ndarray:
-        """The twin of `Labelled` in scatter.cuh."""
-        if self.bins:
+    def locate(self, values: np.ndarray, prefixes: np.ndarray | None = None) -> np.ndarray:
+        """The twins are the finders in bins.cuh and digits.cuh."""
+        if self.digits:
+            found = self.digits.locate(values, prefixes)
+        elif self.bins:
             found = self.bins.locate(values)
         else:
             found = values.astype(np.intp)

@@ -38,6 +38,9 @@ __device__ inline bool true_across_warp(bool condition) {
   return __all_sync(__activemask(), condition);
 }
 
+// For a guess, which needs no exact quotient.
+__device__ inline float quick_ratio(float x, float y) { return __fdividef(x, y); }
+
 __device__ inline unsigned active_lanes() { return __activemask(); }
 
 __device__ inline void converge(unsigned lanes) { __syncwarp(lanes); }
@@ -47,7 +50,7 @@ __device__ inline bool true_for_any(unsigned lanes, bool condition) {
 }
 
 __device__ inline unsigned long long* shared_words() {
-  extern __shared__ unsigned long long words[];
+  extern __shared__ __align__(16) unsigned long long words[];
   return words;
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "elementary.cuh"
+#include "keys.cuh"
 
 namespace mgreduce::op {
 
@@ -17,6 +18,7 @@ namespace mgreduce::op {
 #define MG_BINARY(name, ...) MG_OPERATION(name, (T x, U y), __VA_ARGS__)
 
 MG_UNARY(cast, convert<R>(x));
+MG_UNARY(key, R(Ranking<T, true>::rank(x)));
 MG_UNARY(to_integer, truncated<R>(x));
 MG_OPERATION(where, (bool chosen, T x, T y), chosen ? x : y);
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mgreduce._core.dtypes import convert
+from mgreduce._core.keys import keys_of
 
 
 class Operation(NamedTuple):
@@ -43,6 +44,7 @@ OPERATIONS = UFUNCS | {
     "real": Operation(partial(_ignoring_dtype, np.real), "c"),
     "imag": Operation(partial(_ignoring_dtype, np.imag), _ANY),
     "not_nan": Operation(lambda values, dtype: values == values, "fc"),
+    "key": Operation(lambda values, dtype: keys_of(values), "iuf"),
     "cast": Operation(convert, _ANY),
     # Unlike a cast, it gives what astype gives for a float that the integer can't hold.
     "to_integer": Operation(np.asarray, "f"),

@@ -60,11 +60,12 @@ class Location(NamedTuple):
 
 
 class Result(NamedTuple):
-    """What the caller gets. Several outputs are stacked along new last axes of shape `trailing`."""
+    """What the caller gets. Several outputs are stacked along new last or first axes."""
 
     outputs: tuple[int, ...]
     masks: tuple[int, ...] = ()  # for a masked array, an output for each of `outputs`
     trailing: Shape = ()
+    leading: Shape = ()
 
 
 class Alarm(NamedTuple):
@@ -136,6 +137,11 @@ class Request:
     @cached_property
     def labels(self) -> Labels | None:
         return next((own for own in self.groups if isinstance(own, Labels)), None)
+
+    @property
+    def selects(self) -> bool:
+        """Whether its outputs are quantiles."""
+        return self.terms[0].accumulator.selects
 
     @property
     def unfolds(self) -> bool:

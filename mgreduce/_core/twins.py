@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ class Accumulator(ABC):
     header: ClassVar[str]
     needs_index: ClassVar[bool] = False
     leaves_memo: ClassVar[bool] = False
+    selects: ClassVar[bool] = False  # whether it needs whole slices, and so has no partials
 
     @property
     @abstractmethod
@@ -67,6 +69,12 @@ class Formula(ABC):
 
     @abstractmethod
     def apply(self, *states: Finished) -> np.ndarray: ...
+
+
+@dataclass(frozen=True)
+class ValueOf(Formula):
+    def apply(self, *states: Finished) -> np.ndarray:
+        return states[0].value()
 
 
 class Finished(NamedTuple):

@@ -20,10 +20,12 @@ Chunks = tuple[tuple[Any, ...], ...]
 _LEAST_COHORT_BYTES = 1 << 20
 # Every fold may write all windows if they are this small beside its chunk.
 _TRIFLING_SHARE = 1 / 16
+# Labels that jump about would cut chunks into slivers, each with a task and a partial.
+_MOST_PARTS_A_CHUNK = 3
 
 
 class Cohorts(NamedTuple):
-    """Of one axis of groups. Each part of the data's axis lies in one chunk and one cohort."""
+    """Of an axis of groups or strips. Each part of the data lies in one chunk and one cohort."""
 
     lengths: tuple[Any, ...]  # in groups
     axis: int | None = None  # of the data. None if there is one cohort, and nothing is cut
@@ -41,9 +43,14 @@ def cohorts_of(request: Request, chunks: Chunks, itemsize: int) -> tuple[Cohorts
         return tuple(map(_whole, request.groups))
     group_bytes = prod(request.kept([*map(max, chunks)])) * request.state.itemsize
     if isinstance(runs := request.groups[0], Runs):
+        if request.selects:
+            return (_whole(runs),)
         return (_of_runs(runs, chunks[runs.axis], _LEAST_COHORT_BYTES // group_bytes),)
     windows: Any = request.groups
-    if group_bytes * prod(own.size for own in windows) <= elements * itemsize * _TRIFLING_SHARE:
+    count = prod(own.size for own in windows)
+    if not count or (
+        group_bytes * count <= elements * itemsize * _TRIFLING_SHARE and not request.selects
+    ):
         return tuple(map(_whole, windows))
     # A partial for each side of a chunk would outweigh the neighbours that a fold can hold instead.
     joins = prod(own.length for own in windows) * itemsize <= request.state.itemsize << len(windows)
@@ -78,18 +85,25 @@ def _of_runs(runs: Runs, chunks: tuple[int, ...], least: int) -> Cohorts:
     if not (met := [own for own in met if own]):
         return _whole(runs)
     starts, _, groups = runs.table
-    used, beginnings = np.unique(groups), Counter(map(min, met))
+    used, beginnings = np.sort(groups), Counter(map(min, met))
+    used = used[np.diff(used, prepend=-1) != 0]
     width = max(least, int(np.median([len(own) for own in met])))
+    while len(cuts := _cuts_among(used, beginnings, width)) > 1:
+        numbers = np.digitize(groups, cuts) - 1
+        changes = np.flatnonzero(np.diff(numbers, prepend=-1))
+        if len(changes) <= _MOST_PARTS_A_CHUNK * len(chunks):
+            return _cut(runs, chunks, np.array([0, *cuts[1:]]), starts[changes], numbers[changes])
+        width *= 4
+    return _whole(runs)
+
+
+def _cuts_among(used: np.ndarray, beginnings: Counter[int], width: int) -> list[int]:
     cuts = [int(used[0])]
     while used[-1] - cuts[-1] >= width + width // 4:
         low, high = used.searchsorted([cuts[-1] + (width + 1) // 2, cuts[-1] + width + width // 4])
         near = used[low : max(high, low + 1)].tolist()
         cuts.append(max(near, key=lambda at: (beginnings[at], -abs(at - cuts[-1] - width))))
-    if len(cuts) == 1:
-        return _whole(runs)
-    numbers = np.digitize(groups, cuts) - 1
-    changes = np.flatnonzero(np.diff(numbers, prepend=-1))
-    return _cut(runs, chunks, np.array([0, *cuts[1:]]), starts[changes], numbers[changes])
+    return cuts
 
 
 def _cut(

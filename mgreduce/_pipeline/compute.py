@@ -16,8 +16,9 @@ from toolz import concat, groupby
 from mgreduce._pipeline.batching import in_batches
 from mgreduce._pipeline.direct.plan import Obstacle, client_of
 from mgreduce._pipeline.direct.run import Gathering, run_directly
+from mgreduce._pipeline.passes import after
 from mgreduce._pipeline.sharing import sharing_launches
-from mgreduce._pipeline.shortcuts import Shortcut, direct_shortcut_to, is_marked, pending_of
+from mgreduce._pipeline.shortcuts import Passes, Shortcut, direct_shortcut_to, is_marked, pending_of
 
 _log = logging.getLogger("mgreduce")
 # Any other keyword says something about the scheduler, and so asks for it.
@@ -56,7 +57,7 @@ def _mapped(thing: Any, function: Callable[[Any], Any]) -> Any:
 
 def compute_each(things: list[Any], kwargs: dict[str, Any]) -> list[Any]:
     asks_for_scheduler = any(v is not None for k, v in kwargs.items() if k not in _HARMLESS)
-    while later := _after_a_pass(_arrays_in(things), kwargs):
+    if later := _after_earlier_passes(_arrays_in(things), kwargs):
         things = [_with_values(each, later) for each in things]
     if shared := sharing_launches(_arrays_in(things)):
         things = [_with_values(each, shared) for each in things]
@@ -75,17 +76,14 @@ def compute_each(things: list[Any], kwargs: dict[str, Any]) -> list[Any]:
     return done
 
 
-def _after_a_pass(arrays: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+def _after_earlier_passes(arrays: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """By name, what is left to compute of those that wait for an earlier pass."""
     waiting = {array.name: own for array in arrays if (own := pending_of(array))}
-    jobs = {id(own.passes): own.passes for own in waiting.values()}
-    if not jobs:
-        return {}
-    values = iter(compute_each([*concat(job.survey for job in jobs.values())], kwargs))
-    results = {
-        key: job.conclude(job.decide(*islice(values, len(job.survey)))) for key, job in jobs.items()
-    }
-    return {name: own.result(results[id(own.passes)]) for name, own in waiting.items()}
+    steps: dict[int, Any] = {id(own.passes): own.passes for own in waiting.values()}
+    while due := {job: own for job, own in steps.items() if isinstance(own, Passes)}:
+        values = iter(compute_each([*concat(own.survey for own in due.values())], kwargs))
+        steps |= {job: after(own, islice(values, len(own.survey))) for job, own in due.items()}
+    return {name: own.result(steps[id(own.passes)]) for name, own in waiting.items()}
 
 
 def _compute_directly(arrays: list[Any]) -> dict[str, Any]:

@@ -7,10 +7,12 @@ import dask
 import numpy as np
 from dask.utils import format_bytes, key_split
 
-from mgreduce._backends.cuda.describe import describe_launch, describe_whole
+from mgreduce._accumulators.order import Selection
+from mgreduce._backends.cuda.describe import describe_launch, describe_selection, describe_whole
 from mgreduce._backends.cuda.splitting import stages_of
 from mgreduce._backends.moving import is_on_gpu
 from mgreduce._backends.slabs import SLAB_ELEMENTS
+from mgreduce._core.digits import WIDTHS
 from mgreduce._core.groups import UNKNOWN
 from mgreduce._core.request import Request, Shape
 from mgreduce._core.views import broadcasting, compact, compact_shape
@@ -21,7 +23,7 @@ from mgreduce._pipeline.direct.plan import Obstacle, traffic
 from mgreduce._pipeline.direct.run import rehearse
 from mgreduce._pipeline.graph import Graph
 from mgreduce._pipeline.reduction import Reduction
-from mgreduce._pipeline.routes import Eager, Route
+from mgreduce._pipeline.routes import Eager, InPasses, Lazy, Route
 from mgreduce._pipeline.schedule import Schedule
 from mgreduce._pipeline.sources import NOWHERE, InFile, InProcess, Input, Resident, Uncomputed
 
@@ -32,6 +34,7 @@ _ON_CPU = {
 }
 _ON_GPU = "the GPU that holds the data"
 _STAGED = "a GPU, which the host data streams to through pinned buffers"
+_BY_DIGITS = "slices are few and long, so passes count their digits, of {} bits. Only counts travel"
 _NEXT_LINE = "\n" + " " * 13
 _PLACES = {
     Resident: "on the workers",
@@ -40,12 +43,25 @@ _PLACES = {
     Uncomputed: "yet to be computed",
 }
 _ORDER = (
-    *("Route", "Expression", "Sources", "Not fused", "Device", "Kernel", "Launch size"),
+    *(
+        "Route",
+        "Expression",
+        "Sources",
+        "Not fused",
+        "Quantiles",
+        "Device",
+        "Kernel",
+        "Launch size",
+    ),
     *("Chunks", "Tasks", "Bytes read", "Bytes sent"),
 )
 
 
 def describe_route(route: Route) -> str:
+    reads, passes = "once", route if isinstance(route, InPasses) else None
+    if passes:
+        route, reads = passes.route_of(passes.digits[0]), f"in each of {len(passes.digits)} passes"
+    assert not isinstance(route, InPasses)
     if isinstance(route, Eager):
         request, script, first = route.request, route.script, route.arrays[0]
         lines, shape, dtype = _explain_call(route), first.shape, first.dtype
@@ -69,11 +85,32 @@ def describe_route(route: Route) -> str:
         names = [_name(number) for number in range(len(sources))]
         lines["Expression"] = _NEXT_LINE.join(script.printed(names) if script else names)
         lines["Sources"] = _NEXT_LINE.join(map("{}: {}".format, names, sources))
-    if lines["Device"] != _ON_CPU["Device"] and stages_of(request):
+    if passes:
+        lines["Quantiles"] = _BY_DIGITS.format(_widths(passes.request))
+    elif request.selects:
+        lines |= _selection(route, request, shape, lines["Device"] == _ON_CPU["Device"])
+    elif lines["Device"] != _ON_CPU["Device"] and stages_of(request):
         lines["Kernel"] += f"; after {len(stages_of(request)) - 1} for parts of the expression"
-    lines["Bytes read"] = f"{_size(sum(sizes))}, once"
+    lines["Bytes read"] = f"{_size(sum(sizes))}, {lines.pop('reads', reads)}"
     title = f"{request.label} over axes {request.axes} of a {shape} {dtype} array"
     return "\n".join([title, *(f"{n + ':':<13}{lines[n]}" for n in _ORDER if n in lines)])
+
+
+def _widths(request: Request) -> str:
+    return ", ".join(map(str, WIDTHS[Selection.of(request).dtype.itemsize]))
+
+
+def _selection(route: Eager | Lazy, request: Request, shape: Shape, on_cpu: bool) -> dict[str, str]:
+    method = "each slice lies in one piece, and is selected from in one read"
+    if isinstance(route, Lazy):
+        called = route.reduction.called[0]
+        if route.is_rechunked or any(called.numblocks[axis] > 1 for axis in request.axes):
+            how = "by a rechunk" if route.is_rechunked else "by the fold that selects from it"
+            method = f"slices cross chunks, so a strip of them at a time is brought together {how}"
+    if on_cpu:
+        return {"Quantiles": method, "Kernel": "NumPy, on blocks of whole slices"}
+    kernel, size, reads = describe_selection(request, prod(shape[axis] for axis in request.axes))
+    return {"Quantiles": method, "Kernel": kernel, "Launch size": size, "reads": reads}
 
 
 def _name(leaf: int) -> str:

@@ -12,7 +12,7 @@ from mgreduce._core.request import Request
 from mgreduce._core.trees import Leaf, Script, Tree, flatten
 from mgreduce._core.unread import Streamable
 from mgreduce._core.views import View, broadcasting, compact_shape
-from mgreduce._pipeline.cohorts import cohorts_of, parted
+from mgreduce._pipeline.cohorts import Cohorts, cohorts_of, parted
 from mgreduce._pipeline.dask_internals import Chunked, made_again
 from mgreduce._pipeline.dask_layers import Reader
 from mgreduce._pipeline.devices import DeviceChoice
@@ -28,6 +28,7 @@ from mgreduce._pipeline.sources import (
     Uncomputed,
     source_of,
 )
+from mgreduce._pipeline.strips import strips_of
 from mgreduce._pipeline.tasks import Unfused
 
 # Reading and compiling more would take longer than the temporaries that it saves.
@@ -43,17 +44,20 @@ def reduction_of(
     awaited: Chunked | None = None,
 ) -> Reduction:
     whole, unfused = called[0], None
+    strips: tuple[Cohorts, ...] = ()
     inputs, script = _inputs(request, called)
     if script:
         request, unfused = fused(request, script), Unfused(script, request)
     cohorts = cohorts_of(request, whole.chunks, whole.dtype.itemsize) if request.groups else ()
+    if request.selects and isinstance(inputs[0].source, InFile):
+        cohorts += (strips := strips_of(request, whole.chunks, whole.dtype.itemsize))
     first = whole._replace(chunks=parted(whole.chunks, cohorts)) if cohorts else whole
     if any(own.axis is not None and own.parts != whole.chunks[own.axis] for own in cohorts):
         inputs = [
             each._replace(cut=each.cut or _cut(each.array, broadcasting(each.shape, first.shape)))
             for each in inputs
         ]
-    if script or inputs[0].cut:
+    if (script or inputs[0].cut) and not strips:  # which would rather decode again than hold
         inputs = _read_once(inputs, first)
     settings = presentation, device, split_every, first, cohorts
     reduction = Reduction(request, tuple(inputs), called, unfused, *settings)

@@ -14,7 +14,7 @@ from dask.task_spec import Alias, Task, TaskRef
 from toolz import partition_all
 
 from mgreduce._backends.moving import is_on_gpu, using_gpu
-from mgreduce._core.request import Result
+from mgreduce._core.request import Array, Request, Result
 from mgreduce._pipeline import tasks
 from mgreduce._pipeline.arrays import empty_meta
 from mgreduce._pipeline.dask_internals import (
@@ -26,6 +26,7 @@ from mgreduce._pipeline.dask_internals import (
     prefix_without_alias,
     with_layer,
 )
+from mgreduce._pipeline.devices import DeviceChoice
 from mgreduce._pipeline.grouping import group_chunks
 from mgreduce._pipeline.presentation import Presentation
 from mgreduce._pipeline.reduction import Reduction
@@ -41,6 +42,12 @@ def marked_results(reduction: Reduction) -> list[da.Array]:
         for number, result in enumerate(results):
             mark(result, Shortcut(reduction, number, is_on_gpu(meta_of(result))))
     return results
+
+
+def meta_for(request: Request, result: Result, ndim: int, device: DeviceChoice) -> Array:
+    dtype = request.outputs[result.outputs[0]].dtype
+    with using_gpu(device.home):
+        return empty_meta(ndim, dtype, device.results_on_gpu, bool(result.masks))
 
 
 class Graph:
@@ -66,7 +73,7 @@ class Graph:
             arrays = [a.array for a in inputs if not isinstance(a.source, Resident | MadeInFolds)]
             arrays += filter(None, [self._reduction.awaited])
             graph = graph_over(arrays, self._name, layer)
-        if len(results) == 1 and not results[0].trailing:
+        if len(results) == 1 and not (results[0].trailing or results[0].leading):
             return [self._array(graph, self._name, results[0])]
         picked = []
         for number, result in enumerate(results):
@@ -98,8 +105,9 @@ class Graph:
     def _picks(self, name: str, number: int) -> dict[Any, Task]:
         results, picks = self._request.results, {}
         index = number if len(results) > 1 else ...
+        *_, trailing, leading = results[number]
         for final in map(self._final_key, self.schedule.outputs):
-            key = (name, *final[1:], *[0] * len(results[number].trailing))
+            key = (name, *[0] * len(leading), *final[1:], *[0] * len(trailing))
             picks[key] = Task(key, operator.getitem, TaskRef(final), index)
         return picks
 
@@ -108,10 +116,8 @@ class Graph:
 
     def _array(self, graph: HighLevelGraph, name: str, result: Result) -> da.Array:
         chunks = self._with_reduced_axes(self.schedule.output_chunks, (1,))
-        chunks += tuple((length,) for length in result.trailing)
-        dtype, device = self._request.outputs[result.outputs[0]].dtype, self._reduction.device
-        with using_gpu(device.home):
-            meta = empty_meta(len(chunks), dtype, device.results_on_gpu, bool(result.masks))
+        chunks = (*zip(result.leading), *chunks, *zip(result.trailing))
+        meta = meta_for(self._request, result, len(chunks), self._reduction.device)
         return da.Array(graph, name, chunks, meta=meta)
 
     def _with_reduced_axes(self, per_output_axis: Sequence[Any], filler: Any) -> tuple[Any, ...]:

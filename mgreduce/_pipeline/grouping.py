@@ -1,4 +1,4 @@
-"""Decides which chunks one task should fold. This only steers speed: any grouping is right."""
+"""Decides which chunks one task should fold. Except for quantiles, any grouping is right."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -22,6 +22,7 @@ from mgreduce._pipeline.sources import (
     Resident,
     Uncomputed,
 )
+from mgreduce._pipeline.strips import is_shared, places_of, strips_of
 
 # Even a full worker has room for this much, so it isn't asked.
 _ALWAYS_FITS = 16 << 20
@@ -39,6 +40,31 @@ _THIN_GROUP = 4
 
 
 def group_chunks(reduction: Reduction) -> Grouping:
+    owners, merges = _group_parts(reduction)
+    if reduction.request.selects:
+        places = places_of(reduction.request, reduction.first.numblocks, reduction.cohorts)
+        owners = np.where(is_shared(places, owners), owners.max() + 1 + places, owners)
+    return Grouping(owners, merges)
+
+
+def has_scattered_strips(reduction: Reduction) -> bool:
+    """Whether a fold of whole slices would have to collect more than a strip."""
+    request, whole = reduction.request, reduction.called[0]
+    if all(isinstance(each.source, InFile | InProcess) for each in reduction.large):
+        return False
+    if not strips_of(request, whole.chunks, whole.dtype.itemsize):
+        return False
+    for source in reduction.residents:
+        source.locate_unless_known()
+    return reduction.remembered(_shares_places)
+
+
+def _shares_places(reduction: Reduction) -> bool:
+    places = places_of(reduction.request, reduction.first.numblocks, reduction.cohorts)
+    return bool(is_shared(places, _group_parts(reduction).owners).any())
+
+
+def _group_parts(reduction: Reduction) -> Grouping:
     """Where cohorts cut a chunk, its parts follow it, or the neighbour that they complete."""
     owners, merges = _group_whole_chunks(reduction._replace(first=reduction.called[0]))
     for own in reduction.cohorts:

@@ -29,7 +29,8 @@ def require_room_for(groups: float, state_bytes: int, data: Any = None) -> None:
             f"{groups:,} groups or bins, over all slices, take {needed:,} bytes "
             f"({format_bytes(int(needed))}) at {state_bytes} each, and the memory holds "
             f"{format_bytes(int(room))}. Ask for fewer. Labels that are far apart can be numbered "
-            "from 0 with np.unique(labels, return_inverse=True)."
+            "from 0 with np.unique(labels, return_inverse=True). Dask labels along one axis are "
+            "best computed first: few groups are then held at a time."
         )
 
 

@@ -5,8 +5,10 @@ travels in it as the one chunk of a 0-d array. Its own `.compute()` takes one pa
 instead, so that each can go by the direct route.
 """
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import dask
@@ -23,17 +25,26 @@ Findings = Any  # any object, or a lazy one
 _ANY_OBJECT = np.empty((), object)
 
 
-def in_passes(
-    survey: Sequence[Array],
-    decide: Callable[..., Any],
-    conclude: Callable[[Findings], list[Array]],
-) -> list[Array]:
-    """`conclude(decide(*survey))`. `decide` gets the survey's small results on the host."""
-    passes = Passes(tuple(survey), partial(_on_host, decide), conclude)
-    if not is_lazy(survey):
-        return conclude(passes.decide(*survey))
-    whole = [own.rechunk(-1) if isinstance(own, da.Array) else own for own in survey]
-    return _marked(conclude(_lazily(passes.decide, whole, (), _ANY_OBJECT)), passes)
+def run(first: Passes) -> list[Array]:
+    """The results, which are lazy if the first survey is."""
+    step: Passes | list[Array] = first
+    while isinstance(step, Passes):
+        if is_lazy(first.survey):
+            whole = [own.rechunk(-1) if isinstance(own, da.Array) else own for own in step.survey]
+            step = step.conclude(_lazily(partial(_on_host, step.decide), whole, (), _ANY_OBJECT))
+        else:
+            step = after(step, step.survey)
+    return _marked(step, first) if is_lazy(first.survey) else step
+
+
+def after(step: Passes, values: Iterable[Any]) -> Passes | list[Array]:
+    """What follows once the survey has these values."""
+    return step.conclude(_on_host(step.decide, *values))
+
+
+def as_it_is_now(array: Array) -> Array:
+    """A Dask array may be changed in place before a later pass."""
+    return copy.copy(array) if isinstance(array, da.Array) else array
 
 
 def _on_host(decide: Callable[..., Any], *values: Array) -> Any:
@@ -61,6 +72,13 @@ def _lazily(
 
 def part_of(found: Findings, pick: Callable[[Any], Any]) -> Findings:
     return _lazily(pick, [found], (), _ANY_OBJECT) if isinstance(found, da.Array) else pick(found)
+
+
+def arrays_in(found: Findings, forms: Sequence[tuple[tuple[int, ...], Array]]) -> list[Array]:
+    """A list of arrays that a pass has found, given each one's shape and meta."""
+    if not isinstance(found, da.Array):
+        return found
+    return [_lazily(itemgetter(number), [found], *form) for number, form in enumerate(forms)]
 
 
 def vector_beside(values: Findings, model: Array, length: float, dtype: np.dtype) -> Array:

@@ -6,7 +6,7 @@ import numpy as np
 
 from mgreduce._backends import moving
 from mgreduce._core.errors import report
-from mgreduce._core.request import Array, Request, Result, Shape
+from mgreduce._core.request import Array, Request, Result
 
 
 class Presentation(NamedTuple):
@@ -27,21 +27,21 @@ class Presentation(NamedTuple):
     def result(
         self, request: Request, result: Result, outputs: list[Array], model: Array = None
     ) -> Array:
-        values = self._shaped(request, [outputs[i] for i in result.outputs], result.trailing)
+        values = self._shaped(request, [outputs[i] for i in result.outputs], result)
         if self.on_gpu and not result.masks:
             return moving.to_gpu(values) if model is None else moving.beside(values, model)
         values = moving.to_host(values)
         if result.masks:
-            mask = self._shaped(request, [outputs[i] for i in result.masks], result.trailing)
+            mask = self._shaped(request, [outputs[i] for i in result.masks], result)
             values = np.ma.MaskedArray(values, moving.to_host(mask))
         return values if values.ndim else values[()]
 
-    def _shaped(self, request: Request, parts: list[Array], trailing: Shape) -> Array:
-        array = parts[0]
-        if trailing:
-            array = moving.stack_last(parts).reshape(array.shape + trailing)
+    def _shaped(self, request: Request, parts: list[Array], result: Result) -> Array:
         if self.keepdims:
             dropped = request.dropped_axes
             index = [None if axis in dropped else slice(None) for axis in range(request.ndim)]
-            array = array[(*index, ...)]
-        return array
+            parts = [part[(*index, ...)] for part in parts]
+        if not (result.leading or result.trailing):
+            return parts[0]
+        shape = result.leading + parts[0].shape + result.trailing
+        return moving.stack(parts, 0 if result.leading else -1).reshape(shape)

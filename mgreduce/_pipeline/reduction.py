@@ -31,7 +31,7 @@ class Reduction(NamedTuple):
     device: DeviceChoice
     split_every: int | None
     first: Chunked  # the first of `called`, with its chunks cut where cohorts part
-    cohorts: tuple[Cohorts, ...]  # for each of the request's groups
+    cohorts: tuple[Cohorts, ...]  # for each of the request's groups, and then any strips
     awaited: Chunked | None = None  # its one chunk is the `Labels` that an earlier pass finds
 
     @property
@@ -76,7 +76,8 @@ class Reduction(NamedTuple):
         names = [array.name for array in self.called]
         key = make, self.request, *inputs, *names, source.on_gpu, usual_chunk_bytes(), *settings
         memory = source.memory
-        made = memory[key] = memory.pop(key, None) or make(self)
+        made = memory.pop(key, None)
+        made = memory[key] = make(self) if made is None else made
         if len(memory) > _MOST_REMEMBERED:
             memory.pop(next(iter(list(memory))), None)
         return made
@@ -101,7 +102,8 @@ class Reduction(NamedTuple):
             groups = _narrowed(request, output, group)
             request, unfused = tasks.with_groups(request, unfused, groups)
         how = request, unfused, files, cuts, stretched
-        return tasks.Fold(*how, *where, self.device, self.is_resident)
+        fold, labels = tasks.Fold(*how, *where, self.device, self.is_resident), request.labels
+        return tasks.with_labels(fold, labels) if labels and labels.digits else fold
 
     def _file(self, each: Input, group: Group) -> Readable | None:
         if not (isinstance(each.source, InFile) and self._is_read_by_folds(each)):

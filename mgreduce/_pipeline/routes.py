@@ -1,27 +1,35 @@
 """Chooses how a request runs, and on which device. `explain` describes the same choice."""
 
 from collections.abc import Sequence
+from functools import partial
 from math import isnan, prod
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import dask.array as da
 from distributed import LocalCluster
 
+from mgreduce._accumulators import narrowing
+from mgreduce._accumulators.order import Selection
 from mgreduce._backends import dispatch, moving
+from mgreduce._core.digits import Digits
 from mgreduce._core.fusion import fused
-from mgreduce._core.request import Array, Request
+from mgreduce._core.request import Array, Request, Shape
 from mgreduce._core.trees import Script
-from mgreduce._pipeline.arrays import is_lazy, with_masks, without_expression
+from mgreduce._pipeline import passes
+from mgreduce._pipeline.arrays import is_lazy, to_host, with_masks, without_expression
 from mgreduce._pipeline.compute import compute_each
 from mgreduce._pipeline.dask_internals import Chunked, intercept_compute, meta_of
 from mgreduce._pipeline.devices import DeviceChoice, choose_device
 from mgreduce._pipeline.fusing import reduction_of
-from mgreduce._pipeline.graph import marked_results
+from mgreduce._pipeline.graph import marked_results, meta_for
+from mgreduce._pipeline.grouping import has_scattered_strips
 from mgreduce._pipeline.lazy import Expression, flattened
 from mgreduce._pipeline.memory import require_room_for
 from mgreduce._pipeline.presentation import Presentation
 from mgreduce._pipeline.reduction import Reduction
-from mgreduce._pipeline.shortcuts import is_marked
+from mgreduce._pipeline.shortcuts import Passes, is_marked
+from mgreduce._pipeline.strips import in_strips, takes_passes
 from mgreduce._pipeline.workers import current_client, this_worker
 
 
@@ -46,6 +54,7 @@ class Lazy(NamedTuple):
     """Gives Dask arrays with a whole graph. Those of resident chunks try the direct route first."""
 
     reduction: Reduction
+    is_rechunked: bool = False  # into strips of whole slices
 
     def results(self) -> list[Array]:
         if self.reduction.device.asked == "gpu" and _runs_on_this_machine():
@@ -54,7 +63,61 @@ class Lazy(NamedTuple):
         return marked_results(self.reduction)
 
 
-Route = Eager | Lazy
+class InPasses(NamedTuple):
+    """Selects quantiles by counting digits. Each pass takes a route of its own."""
+
+    request: Request
+    arrays: Sequence[Array]
+    presentation: Presentation
+    device: DeviceChoice
+    split_every: int | None
+
+    def results(self) -> list[Array]:
+        return passes.run(self._pass(0, None))
+
+    @property
+    def digits(self) -> list[Digits]:
+        return narrowing.passes_of(Selection.of(self.request))
+
+    def route_of(self, digits: Digits, awaited: da.Array | None = None) -> "Route":
+        request = narrowing.counting(self.request, digits)
+        return choose_route(
+            request, self.arrays, False, self.split_every, self.device.asked, awaited
+        )
+
+    def _pass(self, number: int, found: passes.Findings) -> Any:
+        """Or after the last, the results."""
+        if number == len(self.digits):
+            present = partial(_presented, self.request, self.presentation, self.device)
+            return passes.arrays_in(passes.part_of(found, present), self._forms())
+        digits, decide = self.digits[number], partial(narrowing.narrowed, self.request)
+        if isinstance(found, da.Array):
+            labels = passes.part_of(found, methodcaller("labels", self.request))
+            survey = [*to_host(self.route_of(digits, labels).results()), found]
+        else:
+            digits = found.labels(self.request).digits if found else digits
+            survey, decide = to_host(self.route_of(digits).results()), partial(decide, before=found)
+        return Passes(survey, decide, partial(self._pass, number + 1))
+
+    def _forms(self) -> list[tuple[Shape, Array]]:
+        request, whole = self.request, self.arrays[0].shape
+        shape = request.kept(whole)
+        if self.presentation.keepdims:
+            shape = tuple([1 if axis in request.axes else n for axis, n in enumerate(whole)])
+        return [
+            (own.leading + shape, meta_for(request, own, len(own.leading + shape), self.device))
+            for own in request.results
+        ]
+
+
+def _presented(
+    request: Request, presentation: Presentation, device: DeviceChoice, found: narrowing.Progress
+) -> list[Array]:
+    with device.entered(this_worker()):
+        return presentation.apply(request, found.outputs(request))
+
+
+Route = Eager | Lazy | InPasses
 
 
 def choose_route(
@@ -69,7 +132,13 @@ def choose_route(
     lazy, script = is_lazy([*arrays, awaited]), None
     if lazy:
         arrays = aligned(arrays)
-    elif any(isinstance(array, Expression) for array in arrays):
+    if request.selects and takes_passes(request, arrays):
+        choice = choose_device(device, meta_of(arrays[0]))
+        kept = [*map(passes.as_it_is_now, arrays)]
+        return InPasses(
+            request, kept, Presentation(choice.results_on_gpu, keepdims), choice, split_every
+        )
+    if not lazy and any(isinstance(array, Expression) for array in arrays):
         script, arrays = flattened(arrays, request.reproducible)
         request = fused(request, script)
     choice = choose_device(device, meta_of(arrays[0]))
@@ -80,10 +149,13 @@ def choose_route(
         return Eager(request, arrays, presentation, choice, script)
     called, later = tuple(map(Chunked.of, arrays)), None if awaited is None else Chunked.of(awaited)
     reduction = reduction_of(request, called, presentation, choice, split_every, later)
+    if is_rechunked := request.selects and has_scattered_strips(reduction):
+        called = tuple(map(Chunked.of, aligned([in_strips(request, arrays[0]), *arrays[1:]])))
+        reduction = reduction_of(request, called, presentation, choice, split_every)
     if request.groups:
         largest = [*request.kept([*map(max, reduction.first.chunks)])]
         _require_room(request, largest + [max(own.lengths) for own in reduction.cohorts], None)
-    return Lazy(reduction)
+    return Lazy(reduction, is_rechunked)
 
 
 def _require_room(request: Request, shape: Sequence[float], data: Array) -> None:

@@ -103,6 +103,10 @@ def make_schedule(
     for a, b in pairwise([0, *changes.tolist(), len(owners)]):
         outputs[cells[a]].groups.append(Group(indices[a:b], starts[a:b], extents[a:b]))
 
+    if request.selects and merging is not None and any(len(own.groups) > 1 for own in outputs):
+        apart = grouping._replace(merges_outputs=False)  # quantiles have no partials to merge
+        return make_schedule(request, chunks, apart, split_every, output_bytes, cohorts)
+
     partial_bytes = max(abs(prod(output.shape)) for output in outputs) * request.state.itemsize
     fan_in = min(max(_MERGE_BYTES // max(partial_bytes, 1), _NARROW_FAN_IN), _WIDE_FAN_IN)
     digest = hashlib.blake2b(repr(cuts).encode(), digest_size=16)

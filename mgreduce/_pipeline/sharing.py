@@ -48,7 +48,7 @@ def _families(reductions: Sequence[Reduction]) -> Iterable[list[Reduction]]:
         return item
 
     for number, own in enumerate(reductions):
-        if isnan(prod(own.first.shape)):
+        if isnan(prod(own.first.shape)) or own.request.selects:
             continue
         request = own.request
         kind = own.first.chunks, request.axes, request.reproducible, _grouped_by(own)

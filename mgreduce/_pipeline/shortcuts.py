@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -37,11 +37,15 @@ class Shortcut(NamedTuple):
 
 
 class Passes(NamedTuple):
-    """A job whose results are `conclude(decide(*values))`, for the values of `survey`."""
+    """A pass and what follows it: `conclude(decide(*values))`, for the values of `survey`.
 
-    survey: tuple[Array, ...]
+    `decide` gets them on the host. `conclude` gives the results or the next pass, and takes lazy
+    findings too.
+    """
+
+    survey: Sequence[Array]
     decide: Callable[..., Any]
-    conclude: Callable[[Any], list[Array]]
+    conclude: Callable[[Any], Passes | list[Array]]
 
 
 class Pending(NamedTuple):

@@ -107,7 +107,7 @@ class Fold(NamedTuple):
                 return dispatch.PieceByPiece(self.unfused.request, pieces, self.shape, device)
             pieces = self._pieces(rows)
             shape = _output_shape(self, pieces)
-            return dispatch.PreparedFold(self.request, pieces, shape, device, threads)
+            return dispatch.prepare(self.request, pieces, shape, device, threads)
 
     def _pieces(self, rows: Sequence[Sequence[Any]]) -> list[Piece]:
         request, pieces = self.request, []
@@ -150,11 +150,18 @@ def fold_chunks(fold: Fold, presentation: Presentation | None, *chunks: Any) -> 
 
 def fold_once_known(labels: Labels, fold: Fold, *arguments: Any) -> Any:
     """`fold_chunks`, for groups that an earlier pass has found."""
+    return fold_chunks(with_labels(fold, labels), *arguments)
+
+
+def with_labels(fold: Fold, labels: Labels) -> Fold:
+    """Of digits, it takes the prefixes of its own slices."""
+    if labels.digits:
+        own = labels.digits.narrowed(fold.request.kept(fold.corner), fold.shape[:-1])
+        labels = replace(labels, digits=own)
     request, unfused = with_groups(fold.request, fold.unfused, (labels,))
     shape = list(fold.shape)
     shape[request.group_axis] = labels.size
-    fold = fold._replace(request=request, unfused=unfused, shape=tuple(shape))
-    return fold_chunks(fold, *arguments)
+    return fold._replace(request=request, unfused=unfused, shape=tuple(shape))
 
 
 def _unread_chunks(fold: Fold) -> list[Unread]:

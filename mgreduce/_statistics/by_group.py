@@ -23,6 +23,7 @@ from mgreduce._statistics.axes import Axis, SplitEvery, hashable_axis, reduced_a
 from mgreduce._statistics.by_name import chosen_names, options_of, prepare_named
 from mgreduce._statistics.scalar_keywords import Options, as_count, as_empty
 from mgreduce._statistics.submit import FIRST_INPUT, execute, further_operands, prepare
+from mgreduce._statistics.table import selects
 
 _Results = dict[str, Any]
 Boundary = Literal["exact", "trim", "pad"]
@@ -31,8 +32,7 @@ Boundary = Literal["exact", "trim", "pad"]
 _LEAST_RUN_ELEMENTS, _FEW_RUNS = 1 << 12, 64
 # But only runs let a large output be made a few groups at a time.
 _MANY_OUTPUTS, _LEAST_ACROSS = 1 << 16, 128
-# Looking for runs must cost little beside the reduction. On a GPU it means waiting for the labels.
-_SHORT_AXIS, _LEAST_ELEMENTS_A_LABEL = 1 << 16, 1024
+_SHORT_AXIS, _LEAST_ELEMENTS_A_FETCHED_LABEL = 1 << 16, 1024
 
 
 def stats_by(
@@ -70,20 +70,27 @@ def stats_by(
     chosen = chosen_names(names)
     options = options_of(ddof, correction, min_count, fill_value, bias, fisher, reproducible)
     options = options._replace(empty=as_empty(empty, chosen))
-    given, same = by, by is a
+    given, same, needs_runs = by, by is a, any(map(selects, chosen))
     a, axis = as_array(a), hashable_axis(axis)
     by, axes = a if same else along_axes("by", by, known_shape(a), axis), reduced_axes(axis, a.ndim)
 
     def grouped_by(by: Array) -> dict[str, Any]:
-        groups, further = _groups_of(a, by, axes, size, bins), further_operands(where, weights)
+        groups, further = (
+            _groups_of(a, by, axes, size, bins, needs_runs),
+            further_operands(where, weights),
+        )
         if isinstance(groups, Labels) and not same:
             further["by"] = by
-        request, arrays = prepare_named(a, chosen, axis, options, further, (groups,))
+        calls = prepare_named(a, chosen, axis, options, further, (groups,))
         fill = NO_GROUP if fill_value is None else fill_value
-        results = execute(request, arrays, keepdims, split_every, device, fill)
-        return dict(zip(chosen, results, strict=True))
+        return calls.results(keepdims, split_every, device, fill)
 
-    if moving.is_on_gpu(given) and is_at_once_on_gpu([a]) and _only_axis(a, by, axes) is not None:
+    if (
+        moving.is_on_gpu(given)
+        and is_at_once_on_gpu([a])
+        and _may_pay(a, by)
+        and _only_axis(by, axes) is not None
+    ):
         return _with_labels_fetched(given, by, grouped_by)
     return grouped_by(by)
 
@@ -103,7 +110,9 @@ def _with_labels_fetched(given: Array, by: Array, call: Callable[[Array], _Resul
     return call(last)
 
 
-def _groups_of(a: Array, by: Array, axes: tuple[int, ...], size: Any, bins: Any) -> GroupAxis:
+def _groups_of(
+    a: Array, by: Array, axes: tuple[int, ...], size: Any, bins: Any, needs_runs: bool
+) -> GroupAxis:
     dtype, replaces = supported(by.dtype, "labels of dtype"), axes[0] if axes else None
     size = None if size is None else as_count("size", size)
     found = None if bins is None else bins_for(dtype, as_edges(bins))
@@ -115,11 +124,17 @@ def _groups_of(a: Array, by: Array, axes: tuple[int, ...], size: Any, bins: Any)
             "between as bins, or convert them with .astype(int)."
         )
     size = found.count if found else size
-    if (along := _only_axis(a, by, axes)) is not None:
+    along = _only_axis(by, axes)
+    if needs_runs and along is None:
+        raise ValueError(
+            "A median or a percentile by group takes NumPy or CuPy labels that vary along one "
+            "reduced axis, such as months. For others, call quantile with where= for each group."
+        )
+    if along is not None and (needs_runs or _may_pay(a, by)):
         by = moving.to_host(by)
         line = np.ma.getdata(by).tobytes(), by.dtype, np.ma.getmaskarray(by).tobytes()
         runs = _runs(*line, axes[0], size, found, along)
-        if _pays(runs, a, axes):
+        if needs_runs or _pays(runs, a, axes):
             return runs
         size = runs.size
     return Labels(replaces, _size_for(by) if size is None else size, found)
@@ -158,15 +173,18 @@ def _size_for(by: Array) -> int:
     return 0 if np.ma.is_masked(most) or not by.size else max(int(most) + 1, 0)
 
 
-def _only_axis(a: Array, by: Array, axes: tuple[int, ...]) -> int | None:
-    """The reduced axis that labels which are at hand vary along, if it is worth a look."""
-    on_gpu = moving.is_on_gpu(by)
+def _only_axis(by: Array, axes: tuple[int, ...]) -> int | None:
+    """The reduced axis that labels which are at hand vary along."""
     varying = [axis for axis, length in enumerate(by.shape) if length != 1]
-    if len(varying) != 1 or varying[0] not in axes or not (on_gpu or isinstance(by, np.ndarray)):
-        return None
-    is_small = a.size >= by.size * _LEAST_ELEMENTS_A_LABEL
-    is_free = isinstance(a, da.Array) or not on_gpu
-    return varying[0] if is_small or (is_free and by.size <= _SHORT_AXIS) else None
+    is_at_hand = moving.is_on_gpu(by) or isinstance(by, np.ndarray)
+    return varying[0] if is_at_hand and len(varying) == 1 and varying[0] in axes else None
+
+
+def _may_pay(a: Array, by: Array) -> bool:
+    """Looking for runs must cost little beside the reduction."""
+    if moving.is_on_gpu(by) and not isinstance(a, da.Array):
+        return a.size >= by.size * _LEAST_ELEMENTS_A_FETCHED_LABEL
+    return by.size <= _SHORT_AXIS or a.size >= by.size * _LEAST_ACROSS
 
 
 @lru_cache(maxsize=16)
@@ -247,8 +265,8 @@ def of_windows(
     ]
     groups = tuple(sorted(windows, key=lambda own: own.axis))
     options = options._replace(empty=())
-    request, arrays = prepare_named(a, chosen_names(names), axes, options, further, groups)
-    return execute(request, arrays, False, split_every, device)
+    calls = prepare_named(a, chosen_names(names), axes, options, further, groups)
+    return list(calls.results(False, split_every, device).values())
 
 
 def _for_key(boundary: Boundary | Mapping[int, Boundary], key: int) -> Boundary:

@@ -1,7 +1,7 @@
 """`stats`, which takes statistics by name, and `explain`, which says how it would run."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from mgreduce._backends.dispatch import Device
 from mgreduce._core.groups import GroupAxis
@@ -12,7 +12,7 @@ from mgreduce._pipeline.routes import choose_route
 from mgreduce._statistics.axes import Axis, SplitEvery, fan_in
 from mgreduce._statistics.scalar_keywords import Options, as_ddof, as_fill_value, as_min_count
 from mgreduce._statistics.submit import FIRST_INPUT, execute, further_operands, prepare
-from mgreduce._statistics.table import look_up
+from mgreduce._statistics.table import NO_WEIGHTS, look_up, selects
 
 
 def stats(
@@ -37,12 +37,11 @@ def stats(
 
     Each keyword goes to those of the statistics that take it: `weights` changes a mean, and
     leaves a maximum or a sum alone. Compute lazy results together, with `mgreduce.compute`.
+    Medians and percentiles, such as "nanp99.9", share reads of their own.
     """
     options = options_of(ddof, correction, min_count, fill_value, bias, fisher, reproducible)
-    chosen = chosen_names(names)
-    request, arrays = prepare_named(a, chosen, axis, options, further_operands(where, weights))
-    results = execute(request, arrays, keepdims, split_every, device, options.fill_value)
-    return dict(zip(chosen, results, strict=True))
+    calls = prepare_named(a, chosen_names(names), axis, options, further_operands(where, weights))
+    return calls.results(keepdims, split_every, device, options.fill_value)
 
 
 def explain(
@@ -63,9 +62,15 @@ def explain(
     """
     options = Options(reproducible=bool(reproducible))
     further = further_operands(where, weights)
-    request, arrays = prepare_named(a, chosen_names(names), axis, options, further)
-    merged = fan_in(split_every, request.axes, request.ndim)
-    return describe_route(choose_route(request, arrays, False, merged, device))
+    routes = [
+        choose_route(
+            request, arrays, False, fan_in(split_every, request.axes, request.ndim), device
+        )
+        for _, request, arrays in prepare_named(
+            a, chosen_names(names), axis, options, further
+        ).parts
+    ]
+    return "\n\n".join(map(describe_route, routes))
 
 
 def options_of(
@@ -94,6 +99,22 @@ def chosen_names(names: str | Iterable[str]) -> tuple[str, ...]:
     return chosen
 
 
+class Calls(NamedTuple):
+    """Quantiles are selected and not accumulated, so they have a request of their own."""
+
+    names: tuple[str, ...]
+    parts: list[tuple[tuple[str, ...], Request, list[Array]]]
+
+    def results(
+        self, keepdims: bool, split_every: SplitEvery, device: Device, fill_value: int | None = None
+    ) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for names, request, arrays in self.parts:
+            results = execute(request, arrays, keepdims, split_every, device, fill_value)
+            found.update(zip(names, results, strict=True))
+        return {name: found[name] for name in self.names}
+
+
 def prepare_named(
     a: Any,
     names: tuple[str, ...],
@@ -101,7 +122,10 @@ def prepare_named(
     options: Options,
     further: dict[str, Any],
     groups: tuple[GroupAxis, ...] = (),
-) -> tuple[Request, list[Array]]:
+) -> Calls:
+    ordered = tuple(filter(selects, names))
+    if ordered and "weights" in further:
+        raise ValueError(NO_WEIGHTS)
     given = {
         "weights": "weights" in further,
         "ddof": options.ddof != 0,
@@ -113,5 +137,8 @@ def prepare_named(
     for keyword, is_given in given.items():
         if is_given and not any(keyword in look_up(name).keywords for name in names):
             raise ValueError(f"{keyword} was given, but none of {', '.join(names)} takes it")
-    label = names[0] if len(names) == 1 else "stats"
-    return prepare(label, names, FIRST_INPUT, [as_array(a)], axis, options, further, groups)
+    data, parts = [as_array(a)], []
+    for own in filter(None, [tuple([name for name in names if name not in ordered]), ordered]):
+        label = own[0].replace(".", "_") if len(own) == 1 else "stats"
+        parts.append((own, *prepare(label, own, FIRST_INPUT, data, axis, options, further, groups)))
+    return Calls(names, parts)

@@ -1,11 +1,13 @@
 """Composes statistics into one request, in which equal accumulators are shared."""
 
+from dataclasses import replace
 from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from mgreduce._accumulators.order import Quantile
 from mgreduce._accumulators.sum import Count
 from mgreduce._core.dtypes import convert, mask_dtype, supported, widest
 from mgreduce._core.expression import Nodes
@@ -17,11 +19,10 @@ from mgreduce._statistics.axes import PlainAxis, reduced_axes
 from mgreduce._statistics.formulas import Between, Filled
 from mgreduce._statistics.recipe_types import Check, Data, Filters, Operand, Recipe, Value
 from mgreduce._statistics.scalar_keywords import Options
-from mgreduce._statistics.table import PAIR_STATISTICS, TALLY, Statistic, look_up
+from mgreduce._statistics.table import UNLISTED, Statistic, look_up
 
 _Item = TypeVar("_Item")
 _BOOL = np.dtype(bool)
-_UNLISTED = PAIR_STATISTICS | {TALLY.name: TALLY}
 _LOST_IMAGINARY = "Casting complex values to real discards the imaginary part"
 _REPRODUCIBLE = (
     "sum, nansum, mean and nanmean without weights, sum_many, sum_fields and sum_packed, and the "
@@ -63,7 +64,7 @@ def compose(job: Job) -> Composed:
     composer = _Composer(job)
     for subject in job.subjects:
         for name in job.names:
-            composer.add(_UNLISTED.get(name) or look_up(name), subject)
+            composer.add(UNLISTED.get(name) or look_up(name), subject)
     return composer.finish()
 
 
@@ -235,6 +236,8 @@ def _mask(data: Data, recipe: Recipe) -> Value:
 
 def _or_if_empty(value: Value, data: Data, number: Any) -> Value:
     """In a wider dtype, if the statistic's own can't hold the number."""
+    if isinstance(value.formula, Quantile):
+        return value._replace(formula=replace(value.formula, empty=repr(float(number))))
     dtype = value.dtype
     with np.errstate(all="ignore"):
         fits = np.array(number.real).astype(dtype).item() == number

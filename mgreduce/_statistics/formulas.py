@@ -17,12 +17,6 @@ from mgreduce._core.twins import Accumulator, Finished, Formula, Slab
 
 
 @dataclass(frozen=True)
-class ValueOf(Formula):
-    def apply(self, *states: Finished) -> np.ndarray:
-        return states[0].value()
-
-
-@dataclass(frozen=True)
 class Seeded(Formula):
     accumulator: Accumulator
     seed: bytes

@@ -1,6 +1,5 @@
 """`histogram` and `bincount`, which count or weigh the elements of each group."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -21,6 +20,7 @@ from mgreduce._pipeline import passes
 from mgreduce._pipeline.arrays import as_array, is_lazy, known_shape, to_host
 from mgreduce._pipeline.lazy import lazy
 from mgreduce._pipeline.memory import require_room_for
+from mgreduce._pipeline.shortcuts import Passes
 from mgreduce._statistics import functions
 from mgreduce._statistics.array_keywords import along_axes, as_where
 from mgreduce._statistics.axes import Axis, PlainAxis, SplitEvery, hashable_axis
@@ -62,7 +62,7 @@ class _Call(NamedTuple):
         groups = (Labels(None, 1, within),) if within else ()
         names, options = ("min", "max", TALLY.name), Options(empty=())
         call = prepare("range", names, FIRST_INPUT, [self.a], None, options, where, groups)
-        return execute(*call, False, self.split_every, self.device)
+        return to_host(execute(*call, False, self.split_every, self.device))
 
     def tally(self, labels: passes.Findings, expected: Labels) -> Array:
         """`expected` stands in for labels that are lazy."""
@@ -74,17 +74,12 @@ class _Call(NamedTuple):
 
 
 def _lined_up(a: Any, axis: PlainAxis, where: Any, weights: Any) -> tuple[Array, dict[str, Array]]:
-    """Dask arrays are copied, since they may be changed in place before a later pass."""
     a, further = as_array(a), {}
     if where is not True:
         further["where"] = as_where(where, known_shape(a))
     if weights is not None:
         further["weights"] = along_axes("weights", weights, known_shape(a), axis)
-    return _as_it_is_now(a), {role: _as_it_is_now(own) for role, own in further.items()}
-
-
-def _as_it_is_now(array: Array) -> Array:
-    return copy.copy(array) if isinstance(array, da.Array) else array
+    return passes.as_it_is_now(a), {role: passes.as_it_is_now(own) for role, own in further.items()}
 
 
 def histogram(
@@ -187,7 +182,7 @@ def _after_survey(
     size = UNKNOWN if isinstance(bins, str) else bins + strays
     bare = Bins(compared_as(dtype, model.edges.dtype), b"")
     expected = _Found(Labels(None, size, bare, strays), model.edges)
-    counts, edges = passes.in_passes(survey, decide, partial(_concluded, call, expected, density))
+    counts, edges = passes.run(Passes(survey, decide, partial(_concluded, call, expected, density)))
     return counts, edges
 
 
@@ -201,7 +196,9 @@ def _from_survey(
         spread = int(high) - int(low) if dtype.kind in "iu" else high - low
         width = spread / _RULES[bins](int(count)) if count else 0
         least = 1 if dtype.kind in "iu" else 0
-        delta = ends[1] - ends[0] if ends and dtype.kind == "f" else last - first
+        delta = (
+            (np.subtract(ends[1], ends[0], dtype=float) or np.float64(1)) if ends else last - first
+        )
         bins = _as_number(int(np.ceil(delta / max(width, least))) if width else 1)
     return _with_edges(dtype, np.histogram_bin_edges(extremes, bins, ends), keeps_strays)
 
@@ -269,7 +266,7 @@ def bincount(
     expected = _Found(Labels(None, UNKNOWN, None, is_lazy(survey)))
     decide = partial(_from_extremes, expected.labels, least)
     conclude = partial(_concluded, call, expected, False)
-    return passes.in_passes(survey, decide, conclude)[0]
+    return passes.run(Passes(survey, decide, conclude))[0]
 
 
 def _from_extremes(labels: Labels, least: int, low: Any, high: Any, count: Any) -> _Found:

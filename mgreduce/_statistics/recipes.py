@@ -10,6 +10,7 @@ from mgreduce._accumulators.comoments import CoMoments
 from mgreduce._accumulators.extremum import ArgExtremum, Extremum
 from mgreduce._accumulators.higher_moments import HigherMoments
 from mgreduce._accumulators.moments import Moments
+from mgreduce._accumulators.order import METHODS, Ordered, Quantile
 from mgreduce._accumulators.product import IntegerProduct, ScaledProduct
 from mgreduce._accumulators.sum import (
     CompensatedSum,
@@ -19,10 +20,11 @@ from mgreduce._accumulators.sum import (
     WideSum,
 )
 from mgreduce._core.dtypes import is_narrow, widest
+from mgreduce._core.keys import key_dtype
 from mgreduce._core.request import Term
-from mgreduce._core.twins import Accumulator, Formula
+from mgreduce._core.twins import Accumulator, Formula, ValueOf
 from mgreduce._statistics import formulas
-from mgreduce._statistics.formulas import Between, Filled, Ratio, Root, Seeded, ValueOf
+from mgreduce._statistics.formulas import Between, Filled, Ratio, Root, Seeded
 from mgreduce._statistics.recipe_types import Check, Data, Recipe, Value, float_sum
 from mgreduce._statistics.scalar_keywords import Options
 
@@ -201,6 +203,25 @@ def tally(data: Data) -> Recipe:
         return count(data, nonzero=False)
     weights = replace(data, source=data.weights, weights=None)
     return total(weights, multiplies=False)._replace(maskable=False)
+
+
+def quantiles(data: Data, q: float | None = None) -> Recipe:
+    if data.dtype.kind == "c":
+        raise TypeError("Complex numbers have no median or quantiles. Pass .real, .imag or abs().")
+    nodes, dtype = data.nodes, np.dtype(np.uint8) if data.dtype.kind == "b" else data.dtype
+    keys = nodes.apply("key", key_dtype(dtype), nodes.cast(data.source.number, dtype))
+    members = data.selected + data.unmasked
+    term = Term(Ordered(dtype, data.skips_nan), keys, valid=nodes.all_of(members))
+    result, method = data.result_dtype(_mean_dtype(data)), METHODS[data.options.method]
+    wanted = data.options.q if q is None else (q,)
+    values = tuple([Value(Quantile(own, method), (term,), result) for own in wanted])
+    message = "All-NaN slice encountered" if data.skips_nan else "Quantile of an empty slice"
+    empty = Check(term, _ZERO, RuntimeWarning, message, undefined=True)
+    if result.kind != "f":
+        message = f"A slice is empty, and its quantile's dtype {result} has no NaN"
+        empty = empty._replace(category=ValueError, message=message)
+    may_be_empty = members or data.skips_nan or not data.length
+    return Recipe(values, (empty,) if may_be_empty else (), reproducible=True)
 
 
 def _float_cast(source: np.dtype, result: np.dtype) -> np.dtype:

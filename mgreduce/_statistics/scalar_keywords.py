@@ -27,6 +27,8 @@ class Options(NamedTuple):
     reproducible: bool = False
     bias: bool = True
     fisher: bool = True
+    q: tuple[float, ...] = ()
+    method: str = "linear"
     # With this, an empty slice is ordinary. It holds statistics' own values for one, by name.
     empty: tuple[tuple[str, Scalar], ...] | None = None
 

@@ -1,5 +1,6 @@
 """The one table of statistics. The functions, tests, benchmarks and reference all read it."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -89,9 +90,31 @@ TALLY = Statistic(
 )
 
 
+_QUANTILE = Statistic("quantile", "Quantiles", ("dtype", "q", "method"), recipes.quantiles)
+# Only their own functions reach these.
+UNLISTED = PAIR_STATISTICS | {own.name: own for own in (TALLY, _QUANTILE, _QUANTILE.nan_form())}
+
+PERCENTILE_NAMES = "median, nanmedian, or a percentile such as p95 or nanp99.9"
+NO_WEIGHTS = "A median or a quantile takes no weights. Compute it in a call of its own, without."
+
+
+def selects(name: str) -> bool:
+    """Whether it names a median or a percentile."""
+    return isinstance(name, str) and _PERCENTILE.fullmatch(name) is not None
+
+
+_PERCENTILE = re.compile(r"(nan)?(?:median|p([0-9]+(?:\.[0-9]+)?))")
+
+
 def look_up(name: str) -> Statistic:
+    if isinstance(name, str) and name in STATISTICS:
+        return STATISTICS[name]
     if isinstance(name, str) and name in PAIR_STATISTICS:
         raise ValueError(f"{name} takes two arrays. Call mgreduce.{name}(a, b).")
-    if not isinstance(name, str) or name not in STATISTICS:
-        raise ValueError(f"Unknown statistic {name!r}. Choose from: {', '.join(STATISTICS)}.")
-    return STATISTICS[name]
+    if not (isinstance(name, str) and (found := _PERCENTILE.fullmatch(name))):
+        choices = f"{', '.join(STATISTICS)}, {PERCENTILE_NAMES}"
+        raise ValueError(f"Unknown statistic {name!r}. Choose from: {choices}.")
+    if (percent := float(found[2] or 50)) > 100:
+        raise ValueError(f"Percentiles must be in the range [0, 100], and {name} isn't")
+    recipe = partial(recipes.quantiles, q=percent / 100)
+    return Statistic(name, f"Percentile {percent:g}", (), recipe, skips_nan=bool(found[1]))

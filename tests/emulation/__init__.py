@@ -236,8 +236,8 @@ class Gpu:
         start = first.reshape(-1)[offset : offset + dtype.itemsize].view(dtype)
         return np.lib.stride_tricks.as_strided(start, shape, strides, subok=True)
 
-    def stack_last(self, arrays):
-        return self.upload(np.stack([self.download(array) for array in arrays], axis=-1))
+    def stack(self, arrays, axis):
+        return self.upload(np.stack([self.download(array) for array in arrays], axis))
 
     def take(self, array, indices, axis):
         return self.upload(self.download(array).take(indices, axis))

@@ -70,7 +70,14 @@ inline bool true_across_warp(bool condition) { return condition && blockIdx.x % 
 
 inline unsigned active_lanes() { return 1; }
 inline void converge(unsigned) {}
-inline bool true_for_any(unsigned, bool condition) { return condition; }
+inline float quick_ratio(float x, float y) { return x / y; }
+
+inline bool true_for_any(unsigned lanes, bool condition) {
+  for (int lane = 1; lanes != 1 && lane < 32; lane *= 2) {
+    condition |= emulation::exchange(condition, lane);
+  }
+  return condition;
+}
 
 inline unsigned long long* shared_words() { return emulation::shared_memory(); }
 

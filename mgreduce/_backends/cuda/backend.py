@@ -226,7 +226,7 @@ def tabulate(
     """One table of chunks for all pieces, unless their dtypes differ."""
     group_stride = prod(shape[request.group_axis + 1 :]) if request.labels else 0
     if request.unfolds:
-        request, pieces = unfolded(request), [*_unfolded(request, pieces)]
+        request, pieces = unfolded(request), [*unfolded_pieces(request, pieces)]
     order = [axis if isinstance(axis, int) else None for axis in request.output_axes]
     shared = _shared_strides(request, order, shape)
     tables: dict[tuple[np.dtype, ...], list[tuple[View, Shape]]] = defaultdict(list)
@@ -245,7 +245,7 @@ def tabulate(
     return [(Program(request, stored, group_stride), rows) for stored, rows in tables.items()]
 
 
-def _unfolded(request: Request, pieces: Sequence[Placed]) -> Iterator[Placed]:
+def unfolded_pieces(request: Request, pieces: Sequence[Placed]) -> Iterator[Placed]:
     for spans, origin in pieces:
         for unfolding in unfoldings(request, spans[0][1], origin):
             views = []

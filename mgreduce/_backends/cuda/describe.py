@@ -1,24 +1,44 @@
 """Describes in words the kernel and the launch that some data would get. Needs no GPU."""
 
 from collections.abc import Sequence
-from math import prod
+from math import isnan, prod
 
 import numpy as np
 
+from mgreduce._accumulators.order import Selection
 from mgreduce._backends.cuda import runtime
 from mgreduce._backends.cuda.backend import Span, tabulate, whole_view
 from mgreduce._backends.cuda.launch import Geometry
-from mgreduce._backends.cuda.plan import WARP
+from mgreduce._backends.cuda.plan import THREADS, WARP
+from mgreduce._backends.cuda.selection import Holding
+from mgreduce._core.digits import WIDTHS
 from mgreduce._core.errors import GpuUnavailableError
 from mgreduce._core.request import Array, Request, Shape
 
-_H100_PROCESSORS = 132
+_H100_PROCESSORS, _H100_SHARED_BYTES = 132, 113 << 10
 # The true number is known only once the kernel is compiled.
 _USUAL_BLOCKS_PER_PROCESSOR = 4
 _NOTHING = "none, as the result is empty", "no launch"
 
 
+def describe_selection(request: Request, length: float) -> tuple[str, str, str]:
+    """The kernel, the launch and the reads, for slices of `length` elements."""
+    dtype = Selection.of(request).dtype
+    if isnan(length):
+        return "chosen once the chunks' sizes are known", "likewise", "once"
+    if Holding.of(dtype, [int(length)]).slice_bytes <= _H100_SHARED_BYTES:
+        kernel = "slices' keys in shared memory, where a few lanes search each for a rank"
+        return kernel, f"a block of {THREADS} threads for every few slices", "once"
+    count = len(WIDTHS[dtype.itemsize])
+    kernel = "counts of digits, since a slice exceeds shared memory"
+    return kernel, f"{count} passes, with no wait for the host", f"{count} times in GPU memory"
+
+
 def describe_whole(request: Request, arrays: Sequence[Array]) -> tuple[str, str]:
+    if request.groups:
+        inputs = [(array.shape, array.dtype) for array in arrays]
+        whole = [arrays[0].shape], [(0,) * request.ndim], request.output_shape(arrays[0].shape)
+        return describe_launch(request, inputs, *whole)
     kinds = [
         (
             runtime.gpu_of(a).address(a) & 15 if runtime.is_device_array(a) else 0,
@@ -73,7 +93,9 @@ def _processors() -> tuple[int, str]:
 
 def _kernel(geometry: Geometry) -> str:
     plan, layout = geometry.plan, max(geometry.layouts, key=lambda each: each.size)
-    if layout.outputs == 1:
+    if geometry.tally:
+        method = "labels, into a table of states in shared memory"
+    elif layout.outputs == 1:
         method = "everything reduced, by a loop over the grid and warp shuffles"
     elif layout.across:
         method = "columns, with neighbouring threads on neighbouring outputs"

@@ -12,11 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from mgreduce._backends.cuda.layout import View, simplify
-from mgreduce._backends.cuda.plan import MOST_SHARED_BYTES, choose_plan, choose_splits
+from mgreduce._backends.cuda.plan import MOST_SHARED_BYTES, Plan, choose_plan, choose_splits
 from mgreduce._backends.cuda.runtime import Gpu
 from mgreduce._backends.cuda.scatter import LOCKS, Tally, finder_of, plan_scatter
 from mgreduce._backends.cuda.source import Program, kernel_source
-from mgreduce._backends.cuda.table import build_table
+from mgreduce._backends.cuda.table import Table, build_table
 from mgreduce._core.request import Array, Shape
 
 
@@ -55,9 +55,9 @@ class Geometry:
         self._elements = int(np.array([layout.size for layout in self.layouts])[kinds].sum())
         if labels := program.stored and program.request.labels:
             self.plan, self.tally = plan_scatter(
-                *facts, labels, self._elements // covered, shared_bytes
+                *facts, program.request, self._elements // covered, shared_bytes
             )
-            covered *= 0 if self.tally.hashed else labels.size
+            covered *= labels.size
         else:
             self.plan = choose_plan(*facts)
         self.table = build_table(self.plan, self.layouts, kinds, origins)
@@ -106,64 +106,78 @@ class Launch:
         resident = self._kernel.blocks_per_processor(prod(plan.block), self._shared_bytes)
         self.splits = geometry.splits(resident * gpu.processors)
         self.grid = (table.blocks, self.splits, 1)
-        self._has_gaps, self._partials = geometry.has_gaps, geometry.partials(self.splits)
-        self._held: list[Array] = []  # what the arguments hold the addresses of
-
-        split_places = table.split(self.splits, plan.lanes)
-        words = np.concatenate([table.chunks.ravel(), split_places.ravel()])
+        self._partials = geometry.partials(self.splits)
+        self._has_gaps = geometry.has_gaps or bool(tally and tally.adds_to_partials(self.splits))
         movable = len(chunks[0][1])
-        if not single:
-            address = self._address_of(gpu.upload(words))
-            pointers = address, address + table.chunks.nbytes, len(split_places)
-            words = np.array([*[0] * movable, *pointers], np.int64)
-        self._shifts = words[:movable].tolist()
-        self._fixed = np.append(words[movable:], plan.pitch.bit_length() - 1).tobytes()
-        self._fixed += program.numbers
+        held, self._shifts, words = located_table(gpu, plan, table, self.splits, movable)
+        self._held = [held]  # what the arguments hold the addresses of
+        self._fixed, self._finder_table, self._last = words + program.numbers, b"", b""
         if tally:
-            self._fixed += self._for_labels(tally, program.group_stride)
+            self._prepare_labels(tally, program.group_stride)
         self._pack = struct.Struct(f"={len(request.outputs) + 2 + movable}q").pack
         self._formulas = b"".join(output.formula.parameters for output in request.outputs)
         self._padding = [0] * (len(request.outputs) - 1)
 
-    def _for_labels(self, tally: Tally, stride: int) -> bytes:
+    def _prepare_labels(self, tally: Tally, stride: int) -> None:
         finder, gpu = finder_of(tally.labels), self._gpu
-        edges = [] if finder.table is None else [self._address_of(gpu.upload(finder.table))]
+        if finder.table is not None:
+            self._finder_table = struct.pack("=q", self._address_of(gpu.upload(finder.table)))
         locks = self._address_of(_locks(gpu)) if tally.hashed else 0
+        self._last = finder.parameters + tally.parameters(stride, self._partials, locks)
         gpu.synchronize()  # a later run may be on another stream
-        own = tally.parameters(stride, self._partials, locks)
-        return np.array(edges, np.int64).tobytes() + finder.parameters + own
 
     def _address_of(self, array: Array) -> int:
         self._held.append(array)
         return self._gpu.address(array)
 
-    def run(self, sink: Sink, origin: Sequence[int]) -> None:
-        """`origin` holds the start of each stream. A partial in the sink must be set already."""
+    def run(self, sink: Sink, origin: Sequence[int], prefixes: int = 0) -> None:
+        """`origin` holds the start of each stream. A partial in the sink must be set already.
+
+        `prefixes` is the address of those for digits, if the request doesn't hold them.
+        """
         if self._partials == 1 and not (self._has_gaps and sink.writes == Writes.RESULTS):
-            self._queue(sink, origin)
+            self._queue(sink, origin, prefixes)
             return
-        partials = self.run_to_partials(origin)
+        partials = self.run_to_partials(origin, prefixes)
         state_bytes = self._request.state.itemsize
         strides = ((self._outputs * state_bytes, state_bytes), (0, 0), (0, 1))
         view = View((self._partials, self._outputs), strides, (0,))
         merge = single_launch(self._gpu, Program(self._request, None), view, self._outputs)
         merge.run(sink, (self._gpu.address(partials), 0, 0))
 
-    def run_to_partials(self, origin: Sequence[int]) -> Array:
+    def run_to_partials(self, origin: Sequence[int], prefixes: int = 0) -> Array:
         """One launch, which leaves partials that have yet to be merged."""
         allocate = self._gpu.zeros if self._has_gaps else self._gpu.empty
         partials = allocate((self._partials, self._outputs, self._request.state_words), np.uint64)
-        self._queue(Sink([self._gpu.address(partials)], Writes.PARTIAL), origin)
+        self._queue(Sink([self._gpu.address(partials)], Writes.PARTIAL), origin, prefixes)
         return partials
 
-    def _queue(self, sink: Sink, origin: Sequence[int]) -> None:
+    def _queue(self, sink: Sink, origin: Sequence[int], prefixes: int) -> None:
         addresses, writes = sink
         if writes:
             addresses = [*addresses, *self._padding]
         starts = map(int.__add__, origin, self._shifts)
         movable = self._pack(*addresses, writes, self._outputs, *starts)
-        arguments = self._formulas + movable + self._fixed
+        table = (
+            struct.pack("=q", prefixes) if prefixes and self._finder_table else self._finder_table
+        )
+        arguments = self._formulas + movable + self._fixed + table + self._last
         self._kernel.launch(self.grid, self._block, self._shared_bytes, arguments)
+
+
+def located_table(
+    gpu: Gpu, plan: Plan, table: Table, splits: int, streams: int
+) -> tuple[Array, list[int], bytes]:
+    """What must stay on the GPU, and the arguments: each stream's start, and the words after."""
+    places, held = table.split(splits, plan.lanes), None
+    words = np.concatenate([table.chunks.ravel(), places.ravel()])
+    if len(table.chunks) > 1:
+        address = gpu.address(held := gpu.upload(words))
+        words = np.array(
+            [*[0] * streams, address, address + table.chunks.nbytes, len(places)], "i8"
+        )
+    rest = np.append(words[streams:], plan.pitch.bit_length() - 1)
+    return held, words[:streams].tolist(), rest.tobytes()
 
 
 @cache

@@ -273,3 +273,23 @@ def _plan_columns(layouts: Sequence[Layout], layout: Layout, sizes: Sizes, busy:
     pitch = power_down(min(lanes, extents[0] // depth)) if depth_axis == 0 else 1
     stacks = min(THREADS // (breadth * lanes), MOST_Z_THREADS)
     return Plan(variant, pitch, lanes, breadth, stacks)
+
+
+def plan_for_slices(layouts: Sequence[Layout], sizes: Sizes, slices: int) -> Plan:
+    """For blocks that each take so many outputs, a power of two."""
+    layout = max(layouts, key=lambda each: each.size)
+    most = min(slices, layout.inner.extent, 4) if layout.across else 16
+    tile = choose_tile(layouts, sizes.operands, power_down(most))
+    teams = slices // tile.width if layout.across else slices
+    lanes, extents = THREADS // teams, [axis.extent for axis in layout.reduced]
+    extents[0] = extents[0] if layout.across else max(extents[0] // tile.width, 1)
+    # Each of a patch's elements becomes a key in a register.
+    loads = min(_loads(tile, sizes, COLUMN_LOAD_BYTES), 32 // tile.width)
+    depth_axis = 0 if tile.edges != "none" else max(range(len(extents)), key=extents.__getitem__)
+    depth = min(loads, _power_up(ceil_div(extents[depth_axis], lanes)))
+    ranks = len(layout.kept), len(extents)
+    variant = Variant(not layout.across, layout.across, tile, 1, depth, depth_axis, *ranks)
+    pitch = 1 if depth_axis else min(lanes, _power_up(ceil_div(extents[0], depth)))
+    if layout.across:
+        return Plan(variant, pitch, lanes, teams, 1)
+    return Plan(variant, pitch, lanes, 1, teams)

@@ -170,8 +170,8 @@ class Gpu:
         start = array.data + offset if array.size else array.data
         return self._cupy.ndarray(shape, dtype, start, strides)
 
-    def stack_last(self, arrays: Sequence[Array]) -> Array:
-        return self._cupy.stack(arrays, axis=-1)
+    def stack(self, arrays: Sequence[Array], axis: int) -> Array:
+        return self._cupy.stack(arrays, axis)
 
     def take(self, array: Array, indices: np.ndarray, axis: int) -> Array:
         return array.take(self._cupy.asarray(indices), axis)

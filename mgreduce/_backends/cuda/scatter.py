@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mgreduce._accumulators.sum import Count
 from mgreduce._backends.cuda.layout import Layout
 from mgreduce._backends.cuda.plan import (
     STATE_BYTES_PER_THREAD,
     THREADS,
+    WARP,
     Plan,
     Sizes,
     ceil_div,
@@ -19,8 +21,10 @@ from mgreduce._backends.cuda.plan import (
     power_down,
 )
 from mgreduce._core.bins import NO_GROUP
+from mgreduce._core.digits import Digits
 from mgreduce._core.dtypes import cuda_type
 from mgreduce._core.groups import Labels
+from mgreduce._core.request import Request
 
 LOCKS = 1 << 18  # in global memory. Groups share them in turn
 _SHARED_LOCK_BYTES = 4 * 1024
@@ -31,8 +35,8 @@ _MOST_EDGE_BYTES = 20 << 10  # in shared memory
 _PATCH_ELEMENTS, _PATCH_BYTES = 8, 128
 _MOST_LIGHT_STATE_BYTES = 24  # as in scatter.cuh
 _MOST_COPIES = 128
-# Columns of fewer neighbours would split a sector of 32 bytes.
-_LEAST_BREADTH = 8
+# Columns of fewer neighbours would use less than half of a sector's 32 bytes.
+_LEAST_BREADTH = 4
 # Clearing and delivering a state costs about as much as adding an element.
 _ELEMENTS_PER_STATE = 8
 # A block's hash table fills up with groups that it won't meet again.
@@ -51,6 +55,8 @@ class Finder(NamedTuple):
 
 @lru_cache(maxsize=64)
 def finder_of(labels: Labels) -> Finder:
+    if labels.digits:
+        return _of_digits(labels.digits)
     if (bins := labels.bins) is None:
         size = labels.size - labels.keeps_strays
         return Finder("IntegerLabels", None, struct.pack("=q", size))
@@ -68,6 +74,16 @@ def finder_of(labels: Labels) -> Finder:
         _words(np.int64(len(table)), *numbers),
         ceil_div(table.nbytes, 8) * 8 * in_shared,
     )
+
+
+def _of_digits(digits: Digits) -> Finder:
+    if not digits.number:
+        return Finder("FirstDigit", None, struct.pack("=q", digits.shift))
+    key = "u64" if digits.dtype.itemsize == 8 else "u32"
+    parameters = struct.pack("=3q", digits.targets, digits.shift, digits.width)
+    # Without prefixes, each run is given their address.
+    prefixes = np.frombuffer(digits.content or bytes(8), np.uint64)
+    return Finder(f"LaterDigit<{key}, {int(digits.targets == 2)}>", prefixes, parameters)
 
 
 def _as_tree(edges: np.ndarray) -> np.ndarray:
@@ -90,6 +106,7 @@ class Tally(NamedTuple):
     states: int
     copies: int  # of each group's state, unless it is hashed
     state_bytes: int
+    only_counts: bool
 
     @property
     def cuda_type(self) -> str:
@@ -97,8 +114,10 @@ class Tally(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        own = self.states * (_spaced(self.state_bytes) + 8 * self.hashed)
-        return own + _SHARED_LOCK_BYTES + finder_of(self.labels).shared_bytes
+        own = self.states * (_spaced(self.state_bytes) + 8 * self.hashed) + _SHARED_LOCK_BYTES
+        if self.only_counts and not self.hashed:
+            own = ceil_div(self.states, 2) * 8
+        return own + finder_of(self.labels).shared_bytes
 
     @property
     def least_blocks(self) -> int:
@@ -112,9 +131,13 @@ class Tally(NamedTuple):
         most = _HASHED_ELEMENTS if self.hashed else _MOST_BLOCK_ELEMENTS
         return max(min(max(splits, ceil_div(elements, most)), steps, _MOST_SPLITS), 1)
 
+    def adds_to_partials(self, splits: int) -> bool:
+        """Rather than writing them."""
+        return self.hashed or (self.only_counts and splits > 1)
+
     def partials(self, splits: int, input_bytes: int, outputs: int) -> int:
         if not self.hashed:
-            return splits
+            return 1 if self.only_counts else splits
         affordable = int(input_bytes * _PARTIALS_SHARE) // (outputs * self.state_bytes)
         return power_down(min(splits, affordable, _MOST_PARTIALS))
 
@@ -131,25 +154,31 @@ def plan_scatter(
     places: int,
     sizes: Sizes,
     processors: int,
-    labels: Labels,
+    request: Request,
     depth: int,
     shared_bytes: int,
 ) -> tuple[Plan, Tally]:
     """For slices of `depth` elements, and blocks that may have `shared_bytes`."""
-    layout = max(layouts, key=lambda each: each.size)
-    plan = _walk(layouts, layout, places, sizes, processors)
+    layout, labels = max(layouts, key=lambda each: each.size), request.labels
+    assert labels is not None
+    only_counts = [term.accumulator for term in request.terms] == [Count()]
+    plan = _walk(layouts, layout, places, sizes, processors, only_counts)
     room = shared_bytes - _SHARED_LOCK_BYTES - finder_of(labels).shared_bytes
-    team_bytes, fewer = labels.size * _spaced(sizes.state), plan
+    team_bytes, fewer = labels.size * (4 if only_counts else _spaced(sizes.state)), plan
     while fewer.teams * team_bytes > room and (halved := _with_half_the_teams(fewer, depth)):
         fewer = halved
     if fewer.teams * team_bytes > room:
         slots = power_down(min(_USUAL_SLOTS, room // (_spaced(sizes.state) + 8)))
-        return plan, Tally(labels, True, max(slots, 2), 1, sizes.state)
+        return plan, Tally(labels, True, max(slots, 2), 1, sizes.state, only_counts)
     worthwhile = depth // (_ELEMENTS_PER_STATE * labels.size)
     usual = min(_USUAL_TALLY_BYTES, room) if sizes.state <= _MOST_LIGHT_STATE_BYTES else room
     fitting = usual // (fewer.teams * team_bytes)
-    copies = power_down(min(fitting, worthwhile, fewer.lanes, _MOST_COPIES))
-    return fewer, Tally(labels, False, fewer.teams * labels.size * copies, copies, sizes.state)
+    copies = power_down(
+        min(fitting, worthwhile, fewer.lanes, WARP if only_counts else _MOST_COPIES)
+    )
+    return fewer, Tally(
+        labels, False, fewer.teams * labels.size * copies, copies, sizes.state, only_counts
+    )
 
 
 def _spaced(state_bytes: int) -> int:
@@ -158,10 +187,14 @@ def _spaced(state_bytes: int) -> int:
 
 
 def _walk(
-    layouts: Sequence[Layout], layout: Layout, places: int, sizes: Sizes, processors: int
+    layouts: Sequence[Layout],
+    layout: Layout,
+    places: int,
+    sizes: Sizes,
+    processors: int,
+    is_count: bool,
 ) -> Plan:
     """The usual plan, but with one output a thread."""
-    is_count = sizes.state == 8 and len(sizes.operands) == 1
     elements = _PATCH_ELEMENTS * (2 if is_count else 1)
     sizes = sizes._replace(state=STATE_BYTES_PER_THREAD, widest_tile=elements)
     plan = choose_plan(layouts, places, sizes, processors)

@@ -1,9 +1,11 @@
 """Names the template instance that serves a request. All logic is in the headers."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from mgreduce._accumulators.order import Selection
 from mgreduce._backends.cuda.plan import THREADS, Sizes, Variant, least_blocks
 from mgreduce._backends.cuda.scatter import Tally, finder_of
 from mgreduce._core.dtypes import cuda_type
@@ -12,7 +14,7 @@ from mgreduce._core.request import Output, Request, Term
 
 KERNEL_NAME = "mgreduce_kernel"
 # What a statistic itself needs. The compiler finds the repeats among so few instructions.
-_CHEAP = {"load", "cast", "not_nan", "logical_not", "logical_and", "subtract"}
+_CHEAP = {"load", "cast", "not_nan", "logical_not", "logical_and", "subtract", "key"}
 _MOST_CHEAP_STEPS_AN_OPERAND = 3
 
 
@@ -59,35 +61,66 @@ def kernel_source(
     else:
         headers.add("operations.cuh")
         fold = _instance("Fold", _expression(request), *map(_term, request.terms))
-    team = "RowTeam" if variant.shuffles else "ColumnTeam"
     sink, folding = _instance("Sink", *map(_output, request.outputs)), "DataFold"
     if tally:
         finder = finder_of(tally.labels).cuda_type
-        states = _instance(tally.cuda_type, team, "DataFold::StateType")
+        states = _instance(tally.cuda_type, _team(variant), "DataFold::StateType")
         folding = _instance("Labelled", folding, request.terms[0].label, finder, states, sink)
+    kind = "Scatter" if tally else "Reduce"
+    return _source(
+        [f"{kind.lower()}.cuh", *sorted(headers)],
+        _instance(kind, *_walking(program, variant, folding, table), sink),
+        tally.least_blocks if tally else least_blocks(variant, program.sizes),
+        f"using DataFold = {fold};\n"
+        f"static_assert(sizeof(DataFold::StateType) == {request.state.itemsize});\n",
+    )
+
+
+def select_source(program: Program, variant: Variant, table: bool) -> str:
+    request = program.request
+    fold, values = _instance("Fold", _expression(request)), cuda_type(Selection.of(request).dtype)
+    gather = _instance("Gather", fold, _term(request.terms[0]), values, variant.reduced_width)
+    kernel = _instance("Select", *_walking(program, variant, gather, table), _quantiles(request))
+    return _source(["select.cuh", "operations.cuh"], kernel, blocks=3)
+
+
+def narrow_source(request: Request) -> str:
+    return _source(["narrow.cuh"], _instance("Narrow", _quantiles(request)))
+
+
+def _source(headers: Sequence[str], kernel: str, blocks: int | None = None, types: str = "") -> str:
+    """`blocks` of the kernel must fit on a processor."""
+    includes = "".join(f'#include "{header}"\n' for header in headers)
+    bounds = f"{THREADS}, {blocks}" if blocks else THREADS
+    return (
+        f"{includes}using namespace mgreduce;\n{types}"
+        f"using Kernel = {kernel};\n"
+        f'extern "C" __global__ void __launch_bounds__({bounds})\n'
+        f"{KERNEL_NAME}(const __grid_constant__ Kernel kernel) {{ kernel.run(); }}\n"
+    )
+
+
+def _team(variant: Variant) -> str:
+    return "RowTeam" if variant.shuffles else "ColumnTeam"
+
+
+def _walking(program: Program, variant: Variant, fold: str, table: bool) -> tuple[str, str, str]:
     walk = _instance(
         "Walk",
         _instance("Loader", *_operands(program, variant)),
-        folding,
+        fold,
         _instance("PatchShape", variant.tile.width, variant.outs, variant.depth, +variant.across),
         variant.kept_rank,
         variant.reduced_rank,
         variant.depth_axis,
         f"Edges::{variant.tile.edges}",
     )
-    kind = "Scatter" if tally else "Reduce"
-    kernel = _instance(kind, team, walk, "ChunkTable" if table else "SingleChunk", sink)
-    blocks = tally.least_blocks if tally else least_blocks(variant, program.sizes)
-    bounds = f"{THREADS}, {blocks}" if blocks else THREADS
-    includes = "".join(f'#include "{h}"\n' for h in [f"{kind.lower()}.cuh", *sorted(headers)])
-    return (
-        f"{includes}using namespace mgreduce;\n"
-        f"using DataFold = {fold};\n"
-        f"static_assert(sizeof(DataFold::StateType) == {request.state.itemsize});\n"
-        f"using Kernel = {kernel};\n"
-        f'extern "C" __global__ void __launch_bounds__({bounds})\n'
-        f"{KERNEL_NAME}(const __grid_constant__ Kernel kernel) {{ kernel.run(); }}\n"
-    )
+    return _team(variant), walk, "ChunkTable" if table else "SingleChunk"
+
+
+def _quantiles(request: Request) -> str:
+    selection = Selection.of(request)
+    return _instance("Quantiles", cuda_type(selection.dtype), cuda_type(selection.result))
 
 
 def _instance(template: str, *arguments: object) -> str:

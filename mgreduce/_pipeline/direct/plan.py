@@ -110,6 +110,8 @@ def _plan(reduction: Reduction) -> list[Portion]:
     if any((other != holders).any() for other in others):
         raise Obstacle("chunks that belong together lie on different workers")
     portions = portions_of(request, first.chunks, holders, cohorts=reduction.cohorts)
+    if request.selects and any(len(portion.parts) > 1 for portion in portions):
+        raise Obstacle("a quantile's slices lie across workers")
     if reduction.residents[0].on_gpu and all(map(_travels_alone_by_the_host, portions)):
         whole = max(portion.partial_bytes for portion in portions)
         if whole > (piece := max(_LEAST_PIECE_BYTES, whole // _MOST_PIECES)):

@@ -2,7 +2,7 @@
 // each run of equal labels in its registers, and then hands that state to the block's tally.
 #pragma once
 
-#include "bins.cuh"
+#include "digits.cuh"
 #include "sink.cuh"
 #include "tallies.cuh"
 #include "teams.cuh"
@@ -50,6 +50,7 @@ struct Labelled {
   struct StateType {
     const SinkType& sink;
     i64 offset;  // of the thread's outputs
+    typename Finder::Slice slice;
     Run run;
     // Of a label that keeps coming back, as a background does. All threads would queue for it.
     Run common;
@@ -66,7 +67,7 @@ struct Labelled {
     constexpr int size = Elements::size;
     const auto nodes = fold.evaluate(elements);
     Group groups[size];
-    finder.find(groups, Group(stray_group), tally.end(),
+    finder.find(groups, Group(stray_group), tally.end(), state.slice,
                 [&](int i) { return nodes.template node<Label>(i); });
     if constexpr (Tally::is_quick) {
 #pragma unroll
@@ -198,7 +199,8 @@ struct Scatter {
     const bool has_outputs = kept_patch < first.kept_patches;
     const i64 offset =
         WalkType::locate_outputs(first, kept_patch).start.at[WalkType::Position::output];
-    typename WalkType::StateType state{sink, offset};
+    typename WalkType::StateType state{sink, offset,
+                                       labelled.finder.slice_at(has_outputs ? offset : 0)};
     if (has_outputs) {
       // A block keeps to one stretch of memory, where it meets few groups.
       table.visit_range(place, Team::lanes(), [&](const auto& chunk, i64 begin, i64 end, int step) {

@@ -3,16 +3,11 @@
 #pragma once
 
 #include "atomic.cuh"
+#include "teams.cuh"
 
 namespace mgreduce {
 
 constexpr int shared_locks = 1024;
-
-MG_INLINE int thread_in_block() {
-  return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
-}
-
-MG_INLINE int threads_in_block() { return blockDim.x * blockDim.y * blockDim.z; }
 
 template <class StateType>
 struct SharedStates {
@@ -37,14 +32,18 @@ struct SharedStates {
 template <class Team, class StateType>
 struct EveryGroup {
   using Group = int;
-  // Counting takes one instruction, which is less than looking for runs does.
+  // Counting takes one instruction, which is less than looking for runs does. It needs no lock, and
+  // half a word: no block counts past 32 bits.
   static constexpr bool is_quick = same<StateType, State<Count>>;
 
   SharedStates<StateType> states;
   i64 size, stride;  // of the groups in the output
   i64 copies;        // a power of two
 
-  MG_INLINE u64* end() const { return states.end(); }
+  MG_INLINE u32* counts() const { return reinterpret_cast<u32*>(shared_words()); }
+  MG_INLINE u64* end() const {
+    return is_quick ? shared_words() + (states.count + 1) / 2 : states.end();
+  }
 
   MG_INLINE int slot(Group group, int copy) const {
     const int first = Team::team() * int(copies) + (copy & int(copies - 1));
@@ -53,7 +52,11 @@ struct EveryGroup {
 
   template <class Sink>
   MG_INLINE void add(const Sink&, i64, Group group, const StateType& state) const {
-    states.add(slot(group, Team::lane()), state);
+    if constexpr (is_quick) {
+      atomic_add(counts() + slot(group, Team::lane()), u32(get<0>(state).total));
+    } else {
+      states.add(slot(group, Team::lane()), state);
+    }
   }
 
   template <class Sink>
@@ -62,10 +65,23 @@ struct EveryGroup {
     for (int group = Team::lane(); has_outputs && group < size; group += Team::lanes()) {
       StateType total{};
 #pragma unroll 1
-      for (int copy = 0; copy < copies; ++copy) {
-        merge(total, *states.at(slot(group, group + copy)));
+      for (int copy = group; copy < group + copies; ++copy) {
+        if constexpr (is_quick) {
+          get<0>(total).total += counts()[slot(group, copy)];
+        } else {
+          merge(total, *states.at(slot(group, copy)));
+        }
       }
-      sink.template deliver<1>(&total, offset + group * stride, 0, 0, blockIdx.y);
+      const i64 place = offset + group * stride;
+      if constexpr (is_quick) {
+        // Splits add their counts to one partial.
+        if (gridDim.y > 1) {
+          auto* target = global_address<StateType>(sink.addresses[0]) + place;
+          if (get<0>(total).total) merge_at<false>(target, total, nullptr);
+          continue;
+        }
+      }
+      sink.template deliver<1>(&total, place, 0, 0, blockIdx.y);
     }
   }
 };

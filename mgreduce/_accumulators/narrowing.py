@@ -1,0 +1,94 @@
+"""Finds order statistics a digit at a time, from counts alone. The twin is in narrow.cuh."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+
+from mgreduce._accumulators.order import Selection, in_order_of_outputs
+from mgreduce._accumulators.sum import Count
+from mgreduce._core.digits import WIDTHS, Digits
+from mgreduce._core.groups import Labels
+from mgreduce._core.keys import key_dtype
+from mgreduce._core.request import Output, Request, Shape
+from mgreduce._core.twins import ValueOf
+
+
+def passes_of(selection: Selection) -> list[Digits]:
+    """Less their prefixes. Each quantile has two targets: its rank, and the next."""
+    keys, targets = key_dtype(selection.dtype), 2 * len(selection.q)
+    return [Digits(keys, n, targets if n else 1) for n in range(len(WIDTHS[keys.itemsize]))]
+
+
+def labels_for(digits: Digits) -> Labels:
+    return Labels(None, digits.size, digits=digits)
+
+
+@lru_cache(maxsize=256)
+def counting(request: Request, digits: Digits) -> Request:
+    """The request for one pass."""
+    term = request.terms[0]._replace(accumulator=Count(), label=request.terms[0].source)
+    outputs, groups = (Output(ValueOf(), (0,), np.dtype(np.int64)),), (labels_for(digits),)
+    return replace(request, terms=(term,), outputs=outputs, results=(), alarms=(), groups=groups)
+
+
+@dataclass(frozen=True, eq=False)
+class Progress:
+    """What the passes so far have found. Arrays have a row for each slice."""
+
+    passes: int
+    shape: Shape  # of the slices
+    values: np.ndarray  # how many aren't NaN
+    nans: np.ndarray
+    # For each target: the digits of its key, how many keys have them, and its rank among those.
+    prefixes: np.ndarray
+    candidates: np.ndarray
+    ranks: np.ndarray
+
+    def labels(self, request: Request) -> Labels:
+        digits = passes_of(Selection.of(request))[self.passes]
+        content = np.sort(self.prefixes, axis=1).tobytes()
+        return labels_for(replace(digits, slices=self.shape, content=content))
+
+    def outputs(self, request: Request) -> list[np.ndarray]:
+        """After the last pass."""
+        keys = self.prefixes[:, 0::2], self.prefixes[:, 1::2]
+        found = Selection.of(request).values(*keys, self.values, self.nans)
+        rows = [*np.ascontiguousarray(found.T), self.values + self.nans == 0, self.values == 0]
+        shaped = [row.reshape(self.shape) for row in rows]
+        return in_order_of_outputs(request, shaped[:-2], shaped[-2:])
+
+
+def narrowed(request: Request, counts: np.ndarray, before: Progress | None = None) -> Progress:
+    selection = Selection.of(request)
+    digits = passes_of(selection)[before.passes if before else 0]
+    tables = counts.reshape(-1, digits.targets, 1 << digits.width)
+    before = before or _at_the_start(selection, tables[:, 0], counts.shape[:-1])
+    prefixes, candidates, ranks = (np.empty_like(before.ranks) for _ in range(3))
+    slices = np.arange(len(tables))
+    for target, (prefix, rank) in enumerate(zip(before.prefixes.T, before.ranks.T, strict=True)):
+        own = tables[slices, (before.prefixes < prefix[:, None]).sum(axis=1)]
+        up_to = own.cumsum(axis=1)
+        if (up_to[:, -1] != before.candidates[:, target]).any():
+            raise RuntimeError(
+                "The data changed between two of the passes that a quantile takes. Persist it, "
+                "or make its chunks the same every time."
+            )
+        digit = (up_to[:, :-1] <= rank[:, None]).sum(axis=1)
+        prefixes[:, target] = prefix.view(np.int64) << digits.width | digit
+        candidates[:, target] = own[slices, digit]
+        ranks[:, target] = rank - up_to[slices, digit] + own[slices, digit]
+    found = prefixes.view(np.uint64), candidates, ranks
+    return Progress(before.passes + 1, before.shape, before.values, before.nans, *found)
+
+
+def _at_the_start(selection: Selection, counts: np.ndarray, shape: Shape) -> Progress:
+    everything, nans = counts.sum(axis=1), counts[:, -1] * (selection.dtype.kind == "f")
+    first, share = selection.ranks(everything - nans)
+    ranks = np.stack([first, first + (share > 0)], axis=-1).reshape(len(counts), 2 * first.shape[1])
+    candidates = np.broadcast_to(everything[:, None], ranks.shape)
+    return Progress(
+        0, shape, everything - nans, nans, np.zeros(ranks.shape, "u8"), candidates, ranks
+    )

@@ -1,0 +1,168 @@
+"""Quantiles: which order statistics each needs, and how it lies between them.
+
+They have no small state that merges, so a back end selects them from whole slices, or from the
+counts of digits. The twin is in order.cuh.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from mgreduce._core.dtypes import with_canonical_nan
+from mgreduce._core.keys import values_of
+from mgreduce._core.request import Request
+from mgreduce._core.twins import Accumulator, Formula
+
+
+class Rule(IntEnum):
+    """What to take where the position lies between two ranks. As in order.cuh."""
+
+    BETWEEN, LOWER, HIGHER, NEAREST, MIDPOINT, AVERAGED, CLOSEST = range(7)
+
+
+class Method(NamedTuple):
+    """The position is (n - fewer) × q + (alpha + q × slope) - back, rounded in NumPy's order."""
+
+    rule: Rule
+    fewer: float = 1
+    alpha: float = 0
+    slope: float = 0
+    back: float = 0
+
+    @property
+    def is_discrete(self) -> bool:
+        return self.rule not in (Rule.BETWEEN, Rule.MIDPOINT, Rule.AVERAGED)
+
+
+def _plotting(alpha: float, beta: float) -> Method:
+    return Method(Rule.BETWEEN, 0, alpha, 1 - alpha - beta, 1)
+
+
+METHODS = {
+    "inverted_cdf": Method(Rule.HIGHER, 0, back=1),
+    "averaged_inverted_cdf": Method(Rule.AVERAGED, 0, back=1),
+    "closest_observation": Method(Rule.CLOSEST, 0, -1, back=0.5),
+    "interpolated_inverted_cdf": _plotting(0, 1),
+    "hazen": _plotting(0.5, 0.5),
+    "weibull": _plotting(0, 0),
+    "linear": Method(Rule.BETWEEN),
+    "median_unbiased": _plotting(1 / 3, 1 / 3),
+    "normal_unbiased": _plotting(3 / 8, 3 / 8),
+    "lower": Method(Rule.LOWER),
+    "higher": Method(Rule.HIGHER),
+    "midpoint": Method(Rule.MIDPOINT),
+    "nearest": Method(Rule.NEAREST),
+}
+
+
+def _has_no_state(*_: Any) -> NoReturn:
+    raise NotImplementedError("a quantile needs whole slices")
+
+
+@dataclass(frozen=True)
+class Ordered(Accumulator):
+    """Stands for a slice's keys. Its value is their number."""
+
+    dtype: np.dtype  # of the values
+    skips_nan: bool
+    header, cuda_type, selects = "order.cuh", "void", True
+    state = np.dtype([("count", np.int64)])
+    reduce = merge = value = _has_no_state  # type: ignore[assignment]
+
+
+@dataclass(frozen=True)
+class Quantile(Formula):
+    q: float
+    method: Method
+    empty: str = "nan"  # for a slice with no member. As text, so that it equals itself
+    apply = _has_no_state
+
+
+class Selection(NamedTuple):
+    """The quantiles among a request's outputs. Each other output says which slices are empty."""
+
+    dtype: np.dtype
+    result: np.dtype
+    method: Method
+    q: np.ndarray
+    empty: np.ndarray
+    skips_nan: np.ndarray
+
+    @classmethod
+    def of(cls, request: Request) -> "Selection":
+        rows: list[Any] = [
+            (formula, request.terms[terms[0]].accumulator, dtype)
+            for formula, terms, dtype in request.outputs
+            if isinstance(formula, Quantile)
+        ]
+        columns = zip(*[(f.q, float(f.empty), a.skips_nan) for f, a, _ in rows], strict=True)
+        formula, ordered, result = rows[0]
+        return cls(ordered.dtype, result, formula.method, *map(np.array, columns))
+
+    @property
+    def offsets(self) -> np.ndarray:
+        return self.method.alpha + self.q * self.method.slope
+
+    def ranks(self, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each slice and q, a rank, and the share of the way from it to the next."""
+        rule, fewer, _, _, back = self.method
+        last = counts[:, None] - 1.0
+        position = (counts[:, None] - float(fewer)) * self.q + self.offsets - back
+        rank = np.floor(position)
+        share = position - rank
+        steps_up = {
+            Rule.HIGHER: share > 0,
+            Rule.AVERAGED: share > 0,
+            Rule.NEAREST: np.rint(position) > rank,
+            Rule.CLOSEST: (share > 0) | (rank % 2 == 0),
+        }.get(rule, False)
+        if rule != Rule.BETWEEN:
+            is_halfway = {Rule.MIDPOINT: share > 0, Rule.AVERAGED: share == 0}.get(rule, False)
+            rank, share = rank + steps_up, np.where(is_halfway, 0.5, np.zeros_like(share))
+        share[(rank < 0) | (rank >= last)] = 0
+        return np.minimum(rank, last).clip(min=0).astype(np.int64), share
+
+    @np.errstate(all="ignore")
+    def values(
+        self, low: np.ndarray, high: np.ndarray, counts: np.ndarray, nans: Any
+    ) -> np.ndarray:
+        """From the keys at `ranks` and after them. `counts` leaves NaN out."""
+        a, b = values_of(low, self.dtype), values_of(high, self.dtype)
+        share = self.ranks(counts)[1]
+        if self.result.kind != "f":
+            return np.where(counts[:, None] > 0, a, 0).astype(self.result)
+        between = _floats_between if self.dtype.kind == "f" else _integers_between
+        found = np.where((share == 0) | (a == b), a, between(a, b, share))
+        has_nan = (nans > 0)[:, None]
+        found = np.where(counts[:, None] > 0, found, np.where(has_nan, np.nan, self.empty))
+        found[has_nan & ~self.skips_nan] = np.nan
+        return with_canonical_nan(found.astype(self.result))
+
+
+def _floats_between(low: np.ndarray, high: np.ndarray, share: np.ndarray) -> np.ndarray:
+    a, b = low.astype(float), high.astype(float)
+    from_nearer = np.where(share < 0.5, a + (b - a) * share, b - (b - a) * (1 - share))
+    found = np.where(share == 0.5, (a + b) / 2, from_nearer)
+    return np.where(np.isfinite(found), found, a * (1 - share) + b * share)
+
+
+def _integers_between(low: np.ndarray, high: np.ndarray, share: np.ndarray) -> np.ndarray:
+    """In two halves, each of which a double holds exactly."""
+    a, b = (own.astype(f"{own.dtype.kind}8") for own in (low, high))
+    if low.itemsize < 8:
+        return _floats_between(a, b, share)
+    upper = _floats_between(a >> 32, b >> 32, share)
+    return upper * 2.0**32 + _floats_between(a & 0xFFFFFFFF, b & 0xFFFFFFFF, share)
+
+
+def in_order_of_outputs(request: Request, quantiles: Sequence[Any], empties: Sequence[Any]) -> list:
+    """`empties` says where a slice has no value at all, and then where it has none but NaN."""
+    rows = iter(quantiles)
+    terms: Any = request.terms
+    return [
+        next(rows) if isinstance(formula, Quantile) else empties[terms[term].accumulator.skips_nan]
+        for formula, [term], _ in request.outputs
+    ]

@@ -1,0 +1,178 @@
+"""Selects quantiles on a GPU: in one read if a block can hold a slice, and else by digits."""
+
+import struct
+from collections import Counter
+from collections.abc import Sequence
+from functools import lru_cache
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from mgreduce._accumulators.narrowing import counting, passes_of
+from mgreduce._accumulators.order import Selection, in_order_of_outputs
+from mgreduce._backends.cuda import backend
+from mgreduce._backends.cuda.backend import Kind, Placed
+from mgreduce._backends.cuda.launch import Sink, Writes, located_table, prepare
+from mgreduce._backends.cuda.layout import View, memory_order, simplify
+from mgreduce._backends.cuda.plan import THREADS, WARP, ceil_div, plan_for_slices, power_down
+from mgreduce._backends.cuda.runtime import Gpu
+from mgreduce._backends.cuda.source import Program, narrow_source, select_source
+from mgreduce._backends.cuda.table import build_table
+from mgreduce._backends.selection import outputs_of_nothing
+from mgreduce._core.request import Array, Request, Shape
+from mgreduce._core.unfolding import unfolded
+
+_Rows = Sequence[tuple[View, Shape]]
+_SUMMARY_BYTES = {4: 24, 8: 32}  # as in select.cuh, by the bytes of a key
+# Three such blocks fit on an H100's processor, so that one loads while another searches.
+_USUAL_BLOCK_BYTES = 72 << 10
+
+
+class Holding(NamedTuple):
+    """How a block holds its slices in shared memory."""
+
+    shortest: int  # in keys
+    vectors: int  # of 16 bytes, for the longest
+    slice_bytes: int
+
+    @classmethod
+    def of(cls, dtype: np.dtype, lengths: Sequence[int]) -> "Holding":
+        key_bytes = max(dtype.itemsize, 4)
+        vectors = max(ceil_div(max(lengths) * key_bytes, 16), 1)
+        # An odd number of vectors apart, neighbouring slices lie in different banks.
+        return cls(min(lengths), vectors, 16 * (vectors | 1) + _SUMMARY_BYTES[key_bytes])
+
+
+class Selector:
+    """The launches for pieces that hold whole slices between them. It holds no array of theirs."""
+
+    def __init__(self, gpu: Gpu, request: Request, pieces: Sequence[Placed], shape: Shape) -> None:
+        self._gpu, self._request, self._shape = gpu, request, shape
+        self._selection = own = Selection.of(request)
+        wanted = np.stack([own.q, own.offsets, own.empty, own.skips_nan.astype("i8").view("f8")], 1)
+        self._wanted = gpu.upload(wanted)
+        settings = gpu.address(self._wanted), len(own.q), own.method.rule
+        self._settings = struct.pack(
+            "=4q2d", prod(shape), *settings, own.method.fewer, own.method.back
+        )
+        if request.groups:
+            request, pieces = unfolded(request), [*backend.unfolded_pieces(request, pieces)]
+        self._steps: _InOneRead | _ByDigits | None = None
+        if tables := backend.tabulate(request, pieces, shape):
+            program, rows = _only(tables)
+            rows, lengths = _with_places_among_keys(request, rows)
+            holding = Holding.of(own.dtype, lengths)
+            if holding.slice_bytes <= gpu.shared_bytes:
+                self._steps = _InOneRead(gpu, program, rows, holding, prod(shape))
+            else:
+                self._steps = _ByDigits(gpu, request, pieces, shape)
+        gpu.synchronize()  # a later run may be on another stream than the uploads
+
+    def results(self, shifts: Sequence[int] = ()) -> list[Array]:
+        """`shifts` moves each array's address."""
+        gpu, request, shape = self._gpu, self._request, self._shape
+        count = len(self._selection.q)
+        if self._steps is None or self._steps.has_gaps:
+            quantiles, empties = map(gpu.upload, outputs_of_nothing(request, shape))
+        else:
+            quantiles = gpu.empty((count, *shape), self._selection.result)
+            empties = gpu.empty((2, *shape), bool) if len(request.outputs) > count else None
+        if self._steps:
+            targets = gpu.address(quantiles), 0 if empties is None else gpu.address(empties)
+            moves = [shifts[part.array] if shifts else 0 for part in request.parts]
+            self._steps.run(struct.pack("=2q", *targets) + self._settings, [*moves, 0, 0])
+        flags = () if empties is None else (empties[0], empties[1])
+        return in_order_of_outputs(request, [quantiles[n] for n in range(count)], flags)
+
+
+def select_whole(gpu: Gpu, request: Request, arrays: Sequence[Array]) -> list[Array]:
+    addresses = [*map(gpu.address, arrays)]
+    kinds = [
+        (at & 15, a.shape, a.strides, a.dtype) for at, a in zip(addresses, arrays, strict=True)
+    ]
+    return _for_whole(gpu, request, *kinds).results([at & -16 for at in addresses])
+
+
+@lru_cache(maxsize=256)
+def _for_whole(gpu: Gpu, request: Request, *kinds: Kind) -> Selector:
+    return Selector(gpu, request, [(kinds, (0,) * request.ndim)], request.output_shape(kinds[0][1]))
+
+
+def _only(tables: Sequence[tuple[Program, _Rows]]) -> tuple[Program, _Rows]:
+    if len(tables) > 1:
+        raise TypeError(
+            f"Chunks have the dtypes {tables[0][0].stored} and {tables[1][0].stored}, and a GPU "
+            "selects from one at a time. Give them the same, with .astype()."
+        )
+    return tables[0]
+
+
+def _with_places_among_keys(request: Request, rows: _Rows) -> tuple[_Rows, list[int]]:
+    """The index then counts through each slice's chunks in turn. Also gives the slices' lengths."""
+    lengths: Counter[int] = Counter()
+    views: dict[View, tuple[View, int]] = {}
+    placed = []
+    for view, (*addresses, _, place) in rows:
+        if view not in views:
+            strides, length = [0] * request.ndim, 1
+            for axis in memory_order(view.shape, view.strides[0]):
+                if axis in request.axes:
+                    strides[axis], length = length, length * view.shape[axis]
+            streams = *view.strides[:-2], tuple(strides), view.strides[-1]
+            views[view] = view._replace(strides=streams), length
+        placed.append((views[view][0], (*addresses, lengths[place], place)))
+        lengths[place] += views[view][1]
+    return placed, list(lengths.values())
+
+
+class _InOneRead:
+    def __init__(self, gpu: Gpu, program: Program, rows: _Rows, holding: Holding, outputs: int):
+        views: dict[View, int] = {}
+        kinds = np.array([views.setdefault(view, len(views)) for view, _ in rows])
+        origins = np.array([origin for _, origin in rows], np.int64)
+        layouts = simplify([*views], program.request.axes)
+        firsts = kinds[np.unique(origins[:, -1], return_index=True)[1]]
+        self.has_gaps = sum(layouts[kind].outputs for kind in firsts) < outputs
+
+        room = min(_USUAL_BLOCK_BYTES, gpu.shared_bytes) // holding.slice_bytes
+        slices = power_down(min(room, THREADS, 2 * max(own.outputs for own in layouts) - 1))
+        plan = plan_for_slices(layouts, program.sizes, slices)
+        table = build_table(plan, layouts, kinds, origins)
+        self._kernel = gpu.kernel(select_source(program, plan.variant, len(rows) > 1))
+        self._size = (table.blocks, 1, 1), plan.block, slices * holding.slice_bytes
+        self._kernel.blocks_per_processor(THREADS, self._size[2])
+        self._table, self._starts, words = located_table(gpu, plan, table, 1, len(rows[0][1]))
+        lanes = min(THREADS // slices, WARP, power_down(holding.vectors // 4))
+        own = holding.shortest, holding.vectors, holding.vectors | 1, lanes
+        self._rest = words + program.numbers + struct.pack("=4q", *own)
+
+    def run(self, quantiles: bytes, moves: Sequence[int]) -> None:
+        starts = struct.pack(f"={len(moves)}q", *map(int.__add__, moves, self._starts))
+        self._kernel.launch(*self._size, quantiles + starts + self._rest)
+
+
+class _ByDigits:
+    has_gaps = False
+
+    def __init__(self, gpu: Gpu, request: Request, pieces: Sequence[Placed], shape: Shape) -> None:
+        selection = Selection.of(request)
+        self._gpu, self._slices, self._targets = gpu, prod(shape), 2 * len(selection.q)
+        self._narrow, self._passes = gpu.kernel(narrow_source(request)), []
+        for digits in passes_of(selection):
+            tables = backend.tabulate(counting(request, digits), pieces, (*shape, digits.size))
+            self._passes.append((digits, *prepare(gpu, *_only(tables), self._slices * digits.size)))
+
+    def run(self, quantiles: bytes, moves: Sequence[int]) -> None:
+        gpu, slices = self._gpu, self._slices
+        records = gpu.empty((slices * (3 * self._targets + 2),), np.uint64)
+        for digits, launch, origin in self._passes:
+            counts = gpu.zeros((slices, digits.size), np.uint64)
+            addresses = gpu.address(records), gpu.address(counts)
+            starts = [*map(int.__add__, origin, moves)]
+            launch.run(Sink(addresses[1:], Writes.PARTIAL), starts, addresses[0])
+            step = struct.pack("=3q", digits.width, digits.number == 0, digits.shift == 0)
+            arguments = struct.pack("=2q", *addresses) + quantiles + step
+            self._narrow.launch(
+                (slices, 1, 1), (min(WARP * self._targets, THREADS), 1, 1), 0, arguments
+            )

@@ -1,0 +1,164 @@
+"""Selects quantiles from host arrays, a cache-sized block of whole slices at a time."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from mgreduce._accumulators.order import Selection, in_order_of_outputs
+from mgreduce._backends import cpu
+from mgreduce._backends.cuda.layout import memory_order
+from mgreduce._backends.slabs import SLAB_ELEMENTS, boxes
+from mgreduce._core.keys import key_dtype
+from mgreduce._core.request import Piece, Request, Shape
+from mgreduce._core.unfolding import unfolded
+from mgreduce._core.unread import Box, box_shape
+
+# NumPy orders rows this short with vector instructions, in less time than a call for each takes.
+_MOST_SORTED = 1 << 12
+_MOST_PARTITIONS = 8
+_STRIP_ELEMENTS = 1 << 26
+
+
+def outputs_of_nothing(request: Request, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
+    """The quantiles and the flags, as they are for slices with no member."""
+    selection, none = Selection.of(request), np.zeros(1, np.int64)
+    keys = np.zeros((1, len(selection.q)), np.uint64)
+    [values] = selection.values(keys, keys, none, none)
+    return np.repeat(values, prod(shape)).reshape(len(values), *shape), np.ones((2, *shape), bool)
+
+
+def select(
+    request: Request, pieces: Sequence[Piece], shape: Shape, threads: int
+) -> list[np.ndarray]:
+    """The outputs for pieces that hold whole slices between them. One place is read at a time."""
+    quantiles, empties = outputs_of_nothing(request, shape)
+    for views in _places(request, pieces):
+        plain = request
+        if request.groups:
+            views = [view for piece in views for view in cpu.unfolded_views(request, piece)]
+            plain = unfolded(request)
+        jobs = [
+            (place, box) for place in cpu.by_place(plain, views) for box in _blocks(plain, place)
+        ]
+        write = partial(_write, plain, Selection.of(request), quantiles, empties)
+        cpu.for_each(write, jobs, cpu.useful_threads(threads, views))
+    rows = [[whole[number, ...] for number in range(len(whole))] for whole in (quantiles, empties)]
+    return in_order_of_outputs(request, *rows)
+
+
+def strips(request: Request, pieces: Sequence[Piece]) -> Iterator[tuple[tuple, list[Piece]]]:
+    """Boxes of the output whose data is of a bounded size, each with its pieces."""
+    for place in _places(request, pieces):
+        for box in _boxes(request, place, _STRIP_ELEMENTS):
+            cuts: dict[Any, slice] = dict(
+                zip(request.kept_axes, _moved(request, place, box), strict=True)
+            )
+            target = [cuts.get(axis, slice(None)) for axis in request.output_axes]
+            yield (*target, ...), [_part(request, piece, box) for piece in place]
+
+
+def _places(request: Request, pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
+    """The pieces that share each, read when it is reached."""
+    with_outputs = [piece for piece in pieces if 0 not in request.kept(piece.arrays[0].shape)]
+    for own in cpu.by_place(request, with_outputs):
+        yield [Piece(tuple(cpu.read(piece)), piece.origin) for piece in own]
+
+
+def _length(request: Request, place: Sequence[Piece]) -> int:
+    return sum(prod(piece.arrays[0].shape[axis] for axis in request.axes) for piece in place)
+
+
+def _boxes(request: Request, place: Sequence[Piece], elements: int) -> Iterator[Box]:
+    """Of the kept axes."""
+    shape, strides = map(request.kept, (place[0].arrays[0].shape, place[0].arrays[0].strides))
+    room = elements // max(_length(request, place), 1)
+    return boxes(shape, memory_order(shape, strides), max(room, 1))
+
+
+def _blocks(request: Request, place: Sequence[Piece]) -> Iterable[Box]:
+    # Each piece costs some Python in each block.
+    elements = SLAB_ELEMENTS * min(len(place), 32)
+    return _boxes(request, place, elements) if _length(request, place) else ()
+
+
+def _moved(request: Request, place: Sequence[Piece], box: Box) -> list[slice]:
+    """Into the output."""
+    corner = request.kept(place[0].origin)
+    return [slice(at + cut.start, at + cut.stop) for at, cut in zip(corner, box, strict=True)]
+
+
+def _part(request: Request, piece: Piece, box: Box) -> Piece:
+    """For an output that is just the box."""
+    cuts, shape = dict(zip(request.kept_axes, box, strict=True)), piece.arrays[0].shape
+    arrays = []
+    for array in piece.arrays:
+        own = {axis: cut for axis, cut in cuts.items() if array.shape[axis] == shape[axis]}
+        arrays.append(array[(*[own.get(axis, slice(None)) for axis in range(len(shape))], ...)])
+    return Piece(
+        tuple(arrays), tuple([0 if a in cuts else at for a, at in enumerate(piece.origin)])
+    )
+
+
+@np.errstate(all="ignore")
+def _write(
+    request: Request,
+    selection: Selection,
+    quantiles: np.ndarray,
+    empties: np.ndarray,
+    job: tuple[Sequence[Piece], Box],
+) -> None:
+    place, box = job
+    keys, values, nans = _gathered(request, selection, place, box)
+    ranks, shares = selection.ranks(values)
+    found = _order_statistics(keys, np.concatenate([ranks, ranks + (shares > 0)], axis=1))
+    target = _moved(request, place, box)
+    low, high = np.split(found, 2, axis=1)
+    rows = selection.values(low, high, values, nans).T
+    quantiles[:, *target] = rows.reshape(-1, *box_shape(box))
+    empties[:, *target] = np.reshape([values + nans == 0, values == 0], (2, *box_shape(box)))
+
+
+def _gathered(
+    request: Request, selection: Selection, place: Sequence[Piece], box: Box
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A row of keys for each slice, its number of values, and of NaN. The rest are the highest."""
+    dtype, term = key_dtype(selection.dtype), request.terms[0]
+    highest = np.iinfo(dtype).max
+    # NumPy has vector instructions for ordering 32 bits on more processors than for fewer.
+    keys = np.empty((*box_shape(box), _length(request, place)), np.promote_types(dtype, "u4"))
+    tallies, start = np.zeros((*box_shape(box), 2), np.int64), 0
+    for piece in place:
+        for inner, order, evaluated in cpu.evaluate_piece(request, _part(request, piece, box)):
+            target, tally = (own[inner].transpose(*order, -1) for own in (keys, tallies))
+            at, kept = start, target.shape[:-1]
+            for nodes, _ in evaluated:
+                own, valid = nodes[term.source], None if term.valid is None else nodes[term.valid]
+                tally[..., 0] += len(own) if valid is None else valid.sum(axis=0).reshape(kept)
+                if selection.dtype.kind == "f" and own.max() == highest:
+                    is_nan = own == highest if valid is None else (own == highest) & valid
+                    tally[..., 1] += is_nan.sum(axis=0).reshape(kept)
+                own = own if valid is None else np.where(valid, own, highest)
+                target[..., at : at + len(own)] = own.T.reshape(*kept, -1)
+                at += len(own)
+        start += _length(request, [piece])
+    everything, nans = tallies.reshape(-1, 2).T
+    return keys.reshape(len(nans), -1), everything - nans, nans
+
+
+def _order_statistics(keys: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+    if keys.shape[1] <= _MOST_SORTED or ranks.shape[1] > 2 * _MOST_PARTITIONS:
+        keys.sort()
+    else:
+        for row, own in zip(keys, ranks, strict=True):
+            done = 0
+            for rank in np.unique(own).tolist():
+                if rank == done:
+                    least = rank + row[rank:].argmin()
+                    row[[rank, least]] = row[[least, rank]]
+                else:
+                    row[done:].partition(rank - done)
+                done = rank + 1
+    return np.take_along_axis(keys, ranks, axis=1)

@@ -1,0 +1,60 @@
+"""Labels for one pass of a selection: the next digit of each key that is still a candidate."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mgreduce._core.bins import NO_GROUP
+
+# By the key's bytes. The first digit is wide enough to tell NaN from infinity, and later ones so
+# narrow that shared memory holds the counts for a dozen quantiles.
+WIDTHS = {1: (8,), 2: (8, 8), 4: (12, 10, 10), 8: (13, 11, 10, 10, 10, 10)}
+
+
+@dataclass(frozen=True)
+class Digits:
+    """A key's group is its digit, after all those of the prefixes before the first that it has."""
+
+    dtype: np.dtype  # of the keys
+    number: int  # of the pass
+    targets: int = 1  # how many prefixes a slice has. The first pass has one, of no bits
+    slices: tuple[int, ...] = ()  # their shape
+    content: bytes = b""  # each one's prefixes, sorted, as uint64. As bytes, so that it hashes
+
+    @property
+    def width(self) -> int:
+        return WIDTHS[self.dtype.itemsize][self.number]
+
+    @property
+    def shift(self) -> int:
+        """How many bits are left for later passes."""
+        return sum(WIDTHS[self.dtype.itemsize][self.number + 1 :])
+
+    @property
+    def size(self) -> int:
+        return self.targets << self.width
+
+    @property
+    def prefixes(self) -> np.ndarray:
+        return np.frombuffer(self.content, np.uint64).reshape(*self.slices, self.targets)
+
+    def narrowed(self, start: tuple[int, ...], shape: tuple[int, ...]) -> Digits:
+        if not self.content:
+            return self
+        box = tuple([slice(at, at + length) for at, length in zip(start, shape, strict=True)])
+        return replace(self, slices=shape, content=self.prefixes[box].tobytes())
+
+    def locate(self, keys: np.ndarray, prefixes: np.ndarray | None) -> np.ndarray:
+        """The twin is in digits.cuh. `prefixes` has a row for each column of the keys."""
+        known = keys >> self.shift
+        if prefixes is None:
+            return known.astype(np.intp)
+        found, heads = np.full(keys.shape, NO_GROUP, np.intp), known >> self.width
+        is_new = np.diff(prefixes, axis=1).any(axis=0)
+        for target in [*np.flatnonzero(is_new)[::-1] + 1, 0]:
+            chosen = np.nonzero(heads == prefixes[:, target].astype(keys.dtype))
+            digits = (known[chosen] & (1 << self.width) - 1).astype(np.intp)
+            found[chosen] = digits + (int(target) << self.width)
+        return found
