@@ -224,6 +224,33 @@ def test_groups_in_the_wrong_order_fail_the_run(run_groups, monkeypatch):
     assert len(run_groups(status=1)["failures"]) == 8
 
 
+@pytest.mark.parametrize("shape", [(7, 5, 9), (8, 6, 4), (300, 20, 30), (1, 1, 1)])
+@pytest.mark.parametrize("axes", [None, (0,), (2,)])
+def test_the_exact_median_matches_the_values(shape, axes):
+    volume = Volume(shape)
+    assert np.array_equal(volume.exact_median(axes), np.median(whole(volume).astype(float), axes))
+
+
+def test_medians_are_timed_beside_the_sum_and_dask_array(client, monkeypatch, capsys):
+    grids = [suites.Grid((3, 2, 2), 256), suites.Grid((2, 2, 2), 128)]
+    monkeypatch.setattr(suites, "_MEDIANS", dict(zip(grids, suites._MEDIANS.values(), strict=True)))
+    command = ["dask", "--workers", "cpu", "--suite", "quantiles", "--shrink", 64, "--repeats", 1]
+    assert run_command(*command, "--json") == 0
+    cases = suites_of(capsys)["quantiles"]["cases"]
+    assert [len(case["timings"]) for case in cases] == [2, 2, 3, 3]
+    monkeypatch.setattr(mgreduce, "median", mgreduce.mean)
+    for most, wrong in [(12, 6), (8, 4)]:
+        assert run_command(*command, "--max-chunks", most, "--json") == 1
+        assert len(suites_of(capsys)["quantiles"]["failures"]) == wrong
+
+
+@pytest.mark.parametrize(("ours", "met"), [(5, True), (5.1, False), (None, False)])
+def test_each_median_target_can_be_missed(ours, met):
+    done = [compared(512, 1, None), compared(512, ours, None), compared(64, ours, 25, (0,))]
+    assert [target.met for target in suites.median_targets(done)] == [met] * 2
+    assert [target.met for target in suites.median_targets(done[2:])] == [met]
+
+
 def test_a_volume_that_would_spill_is_a_recorded_failure(client, monkeypatch, capsys):
     monkeypatch.setattr(workers, "SPILL_SHARE", 1e-6)
     assert run_command("dask", "--workers", "cpu", "--suite", "stats", "--shrink", 1) == 1
@@ -400,8 +427,19 @@ def test_files_are_compared_and_removed(client, monkeypatch, capsys, tmp_path):
     speed, memory = suites_of(capsys).values()
     assert (status, speed["failures"], memory["failures"]) == (0, [], [])
     assert [case["speed_up"] > 0 for case in speed["cases"]] == [True] * 3
-    assert [case["nbytes"] for case in memory["cases"]] == [3200, 32000] * 3
+    assert [case["nbytes"] for case in memory["cases"]] == [3200, 32000] * 6
+    assert [case["format"] for case in memory["cases"][:4]] == ["zarr"] * 4
+    assert list(memory["summary"]["kept_shares"])[:2] == ["zarr", "zarr, median"]
     assert not list(tmp_path.iterdir())
+
+
+def test_a_wrong_median_of_a_file_fails_the_run(client, monkeypatch, capsys):
+    pytest.importorskip("h5py")
+    monkeypatch.setattr(mgreduce, "median", mgreduce.mean)
+    options = ["--suite", "memory", "--format", "hdf5", "--size", "32KiB", "--json"]
+    assert run_command("files", "--workers", "cpu", *options) == 1
+    [failure] = suites_of(capsys)["memory"]["failures"]
+    assert failure.startswith("hdf5, median: WrongValueError")
 
 
 def test_a_file_that_cannot_be_written_fails_each_suite(client, capsys):

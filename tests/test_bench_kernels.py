@@ -331,6 +331,7 @@ def numpy_as_gpu(monkeypatch):
         ("reproducible", 6),
         ("table", None),
         ("expression", 9),
+        ("quantiles", 18),
     ],
 )
 def test_every_listed_case_runs_and_passes_its_check(numpy_as_gpu, capsys, suite, count):
@@ -540,3 +541,75 @@ def test_the_cpu_suite_checks_groups_and_needs_no_flox(tiny_volume, monkeypatch,
     suite = json.loads(capsys.readouterr().out)["suites"]["cpu"]
     assert [failure[:9] for failure in suite["failures"]] == ["histogram"] * 2
     assert [case["ratio"] for case in suite["summary"]["groups"]] == [None] * 4
+
+
+def small_array(case):
+    return build_array(replace(case.array, shape=(9, 6, 40)), np)[0]
+
+
+@pytest.mark.parametrize("case", listed.quantile_cases(), ids=str)
+def test_each_quantile_case_is_about_512_mib_and_one_wrong_value_is_noticed(case):
+    assert 2**29 <= case.array.nbytes < 1.1 * 2**29
+    array, operation = small_array(case), operation_named(case.operation)
+    result = np.array(operation.bind(array, case.axes)())
+    operation.check(result, array, case.axes, np)
+    with pytest.raises(WrongValueError, match="got"):
+        operation.check(result[np.newaxis], array, case.axes, np)
+    result.flat[-1] = result.flat[-1] * (1 + 1e-6) + 1e-12
+    with pytest.raises(WrongValueError, match="1 of"):
+        operation.check(result, array, case.axes, np)
+
+
+def test_the_data_of_quantiles_is_as_described():
+    def values(kind, dtype="float32"):
+        return build_array(ArraySpec((10**5,), dtype, values=kind), np)[0]
+
+    assert stats.normaltest(values("normal")).pvalue > 0.01
+    assert stats.normaltest(values("normal", "uint16").astype(float)).pvalue > 0.01
+    assert np.array_equal(values("sorted"), np.sort(values("normal")))
+    assert [np.unique(values(kind)).size for kind in ("constant", "tied")] == [1, 8]
+
+
+@pytest.mark.parametrize("library", ["numpy", "jax.numpy"])
+def test_the_peers_that_follow_numpy_compute_each_median(library):
+    for case in listed.MEDIAN_BARS:
+        form = libraries._as_numpy_has_it(pytest.importorskip(library), "median", case.axes)
+        array = small_array(case)
+        np.testing.assert_allclose(form(array), np.median(array, case.axes), atol=1e-6)
+
+
+def test_the_peers_sit_out_the_relative_rows_and_their_errors_stop_nothing(
+    numpy_as_gpu, monkeypatch, capsys
+):
+    monkeypatch.setattr(run, "load_peers", lambda names: ({"cupy": lambda *_: 1 / 0}, {}))
+    assert run_command("--suite", "quantiles", "--json") == 0
+    suite = json.loads(capsys.readouterr().out)["suites"]["quantiles"]
+    assert [len(case["skipped"]) for case in suite["cases"]] == [1] * 3 + [0] * 8 + [1] * 7
+    assert len(suite["targets"]) == 3 + 8 + 1
+
+
+@pytest.mark.parametrize("factor", [0.99, 1.01])
+def test_each_quantile_target_is_judged_at_its_bar(factor):
+    whole, first, last = (factor / bar for bar in (0.25, 0.45, 0.55))
+    relative = [factor * most * base for most in (2, 3, 3, 3) for base in (whole, last)]
+    measurements = [
+        Measurement(case, 2**29, {"mgreduce": seconds})
+        for case, seconds in zip(
+            listed.quantile_cases(), [whole, first, last, *relative], strict=False
+        )
+    ]
+    assert [target.met for target in targets.quantile_targets(measurements)] == [factor < 1] * 11
+    assert targets.quantile_targets(measurements[3:]) == []
+
+
+def test_the_cpu_suite_checks_medians_and_needs_no_numbagg(tiny_volume, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "numbagg", None)
+    monkeypatch.setattr(mgreduce, "nanmedian", lambda a, axes, device: np.median(a, axes and 0))
+    assert run_command("--suite", "cpu", "--json") == 1
+    suite = json.loads(capsys.readouterr().out)["suites"]["cpu"]
+    assert [failure[:17] for failure in suite["failures"]] == ["nanmedian, axis 2"]
+    for case in suite["summary"]["quantiles"]:
+        assert (list(case["seconds"]), list(case["skipped"])) == (
+            ["mgreduce", "numpy"],
+            ["numbagg"],
+        )

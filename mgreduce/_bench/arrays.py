@@ -1,7 +1,9 @@
 """Seeded random inputs, described apart from their data and built by NumPy or CuPy."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from types import ModuleType
 from typing import Any, Literal
 
@@ -18,6 +20,14 @@ _PERIOD = 1_048_573
 
 View = Literal["plain", "transposed", "fortran", "reversed", "offset", "sliced"]
 
+# Each is made of normal values that have no period, which would tie each rank with its neighbours.
+_FROM_NORMAL: dict[str, Callable[[Any, ModuleType], Any]] = {
+    "normal": lambda values, _: values,
+    "sorted": lambda values, xp: xp.sort(values),
+    "constant": lambda values, xp: xp.full_like(values, 1 / 3),
+    "tied": lambda values, xp: xp.floor(values).clip(-4, 3),  # 8 values
+}
+
 
 @dataclass(frozen=True)
 class ArraySpec:
@@ -31,6 +41,7 @@ class ArraySpec:
     sliced_axis: int = 0  # The axis that `step` and `padding` apply to.
     step: int = 1
     padding: int = 0  # Unused positions at the end of that axis.
+    values: str = "uniform"  # Or a key of `_FROM_NORMAL`.
 
     @property
     def nbytes(self) -> int:
@@ -50,6 +61,8 @@ class ArraySpec:
 
     def __str__(self) -> str:
         words = [describe_shape(self.shape), self.dtype]
+        if self.values != "uniform":
+            words.append(self.values)
         if self.view == "transposed":
             words.append(f"stored as {self.order}")
         elif self.view == "fortran":
@@ -68,12 +81,21 @@ def build_array(spec: ArraySpec, xp: ModuleType, seed: int = 0) -> tuple[Any, An
     """The array and the flat buffer that it is a view of. `xp` is NumPy or CuPy."""
     stored = spec.stored_shape
     order = spec.order or tuple(range(len(stored)))
-    buffer = _random_buffer(spec.offset + math.prod(stored), np.dtype(spec.dtype), xp, seed)
+    fill = _random_buffer if spec.values == "uniform" else partial(_normal_buffer, spec.values)
+    buffer = fill(spec.offset + math.prod(stored), np.dtype(spec.dtype), xp, seed)
     in_memory = buffer[spec.offset :].reshape([stored[axis] for axis in order])
     whole = in_memory.transpose([order.index(axis) for axis in range(len(order))])
     before = (slice(None),) * spec.sliced_axis
     unpadded = whole[(*before, slice(stored[spec.sliced_axis] - spec.padding))]
     return unpadded[(*before, slice(None, None, spec.step))], buffer
+
+
+def _normal_buffer(kind: str, size: int, dtype: np.dtype, xp: ModuleType, seed: int) -> Any:
+    drawn = np.float64 if dtype == np.float64 else np.float32
+    values = _FROM_NORMAL[kind](xp.random.default_rng(seed).standard_normal(size, dtype=drawn), xp)
+    if dtype.kind in "iu":  # The range holds 8 deviations on each side.
+        values = (values + 8) * (np.iinfo(dtype).max / 16)
+    return values.astype(dtype, copy=False)
 
 
 def _random_buffer(size: int, dtype: np.dtype, xp: ModuleType, seed: int) -> Any:

@@ -142,6 +142,21 @@ def check_correlation(result: Any, pair: list[Any], axes: Axes, xp: ModuleType) 
     _check_values(result, expected, xp, relative, _ACCUMULATION_ERROR * _STANDARD_SCALE)
 
 
+def check_quantiles(q: Any, result: Any, array: Any, axes: Axes, xp: ModuleType) -> None:
+    """As `check_sum`, against a full sort over all axes or one. Floats are of about unit size."""
+    ordered = xp.sort(array.reshape(-1) if axes is None else xp.moveaxis(array, axes[0], -1))
+    sample, parts = np.ones(1, array.dtype), []
+    _check_form(result, np.shape(q) + ordered.shape[:-1], np.quantile(sample, q).dtype)
+    for rank in (np.ravel(q) * (ordered.shape[-1] - 1)).tolist():
+        low, high = (
+            ordered[..., own(rank)].astype(np.float64).reshape(-1)
+            for own in (math.floor, math.ceil)
+        )
+        parts.append(low + (high - low) * (rank % 1))
+    relative = float(np.finfo(np.median(sample).dtype).eps)
+    _check_values(result, xp.concatenate(parts), xp, relative, _ACCUMULATION_ERROR)
+
+
 def by_group(
     names: Sequence[str], values: Any, places: Any, shape: tuple[int, ...], xp: ModuleType
 ) -> dict[str, Any]:

@@ -14,6 +14,7 @@ KERNELS_SUITES = (
     "multi",
     "expression",
     "groups",
+    "quantiles",
     "reproducible",
     "table",
     "overhead",
@@ -49,7 +50,15 @@ class ClusterSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class DaskSettings(ClusterSettings):
-    suites: tuple[str, ...] = ("resident", "growth", "file", "stats", "pipelines", "groups")
+    suites: tuple[str, ...] = (
+        "resident",
+        "growth",
+        "file",
+        "stats",
+        "pipelines",
+        "groups",
+        "quantiles",
+    )
     shrink: int  # Divides every length. The numbers of chunks stay.
     max_chunks: int | None = None
 

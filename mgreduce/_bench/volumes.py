@@ -51,6 +51,20 @@ class Volume:
             total = np.multiply.outer(total, factor.sum() if reduced else factor)
         return np.asarray(total)
 
+    def exact_median(self, axes: Axes = None) -> np.ndarray:
+        """Along one axis, or over all from the count of each value."""
+        z, y, x = factors = _factors(self.shape)
+        if axes is not None:
+            others = [factor for axis, factor in enumerate(factors) if axis not in axes]
+            return np.outer(*others) * np.median(factors[axes[0]])
+        (plane, in_plane), (row, in_row) = (
+            np.unique(values, return_counts=True) for values in (np.outer(z, y), x)
+        )
+        counts = np.bincount(np.outer(plane, row).ravel(), np.outer(in_plane, in_row).ravel())
+        size = math.prod(self.shape)
+        middle = np.searchsorted(counts.cumsum(), [(size - 1) // 2, size // 2], side="right")
+        return np.asarray(middle.mean())
+
     def exact_statistics(self) -> dict[str, np.ndarray]:
         """The four statistics over all axes."""
         factors = [factor.tolist() for factor in _factors(self.shape)]

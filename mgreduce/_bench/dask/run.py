@@ -17,6 +17,7 @@ _SUITES = {
     "stats": suites.run_stats_suite,
     "pipelines": run_pipelines_suite,
     "groups": run_groups_suite,
+    "quantiles": suites.run_quantiles_suite,
 }
 
 

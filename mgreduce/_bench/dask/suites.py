@@ -58,6 +58,12 @@ class Grid(NamedTuple):
     cpu_speed_ups: Bars = Bars()
 
 
+class Row(NamedTuple):
+    statistic: str  # "sum", "median", or "stats" for four.
+    axes: Axes = None
+    with_peer: bool = True
+
+
 _LEVEL = 1 / 1.15  # Within the noise.
 _512_IN_1 = Grid((1, 1, 1), 512, Bars(4, 4, 8), graph_speed_ups=Bars(_LEVEL, _LEVEL))
 _512_IN_64 = Grid((4, 4, 4), 128, Bars(30, 25, 100), Bars(), Bars(3.5, 3.5, 8), Bars(four=1))
@@ -78,12 +84,19 @@ _GROWTH = (
     Grid((16, 16, 16), 128),
 )
 _FILE_SIDE = 1024
-_SUMS: dict[str, Axes] = {"whole": None, "along": (1,)}
+_SUMS = {"whole": Row("sum"), "along": Row("sum", (1,))}
+_MEDIANS = {
+    # dask.array has no median over all axes.
+    Grid((8, 8, 8), 256): [Row("sum", with_peer=False), Row("median", with_peer=False)],
+    Grid((4, 4, 4), 128): [Row("median", (0,)), Row("median", (2,))],
+}
 
 _GROWTH_JUDGED = (64, 640)
 _MOST_SECONDS_FOR_CHUNKS = 3e-3  # What 4,096 chunks may add to 64 of the same total size.
 _MIN_FILE_BANDWIDTH = 15e9
 _MIN_FILE_SPEED_UP = 2.0
+_MOST_SUMS_A_MEDIAN = 5
+_MIN_MEDIAN_SPEED_UP = 5
 _FLOOR_BUFFER_BYTES = 1 << 30
 
 
@@ -106,7 +119,20 @@ def run_growth_suite(client: Client, settings: DaskSettings) -> SuiteResult:
 
 def run_stats_suite(client: Client, settings: DaskSettings) -> SuiteResult:
     title = f"{', '.join(FOUR_STATISTICS)} of resident chunks"
-    return _run_grids(client, settings, title, _STATS, {"four": None})
+    return _run_grids(client, settings, title, _STATS, {"four": Row("stats")})
+
+
+def run_quantiles_suite(client: Client, settings: DaskSettings) -> SuiteResult:
+    title = "Medians of resident chunks"
+    bandwidth = client.submit(_read_bandwidth).result() if settings.on_gpu else None
+    comparisons = (
+        comparison
+        for grid, rows in _MEDIANS.items()
+        if math.prod(grid.counts) <= (settings.max_chunks or math.inf)
+        for comparison in _on_grid(client, settings, grid, rows, bandwidth)
+    )
+    done = tabulate(title, comparisons)
+    return conclude(title, done, median_targets(done) if settings.on_gpu else [])
 
 
 def run_file_suite(client: Client, settings: DaskSettings) -> SuiteResult:
@@ -150,6 +176,21 @@ def growth_targets(comparisons: Sequence[Comparison], on_gpu: bool) -> list[Targ
     return targets
 
 
+def median_targets(comparisons: Sequence[Comparison]) -> list[Target]:
+    """Of those over all axes, the sum comes first."""
+    targets = []
+    if whole := [each for each in comparisons if each.case.axes is None]:
+        total, median = (each.timings.get(OURS) for each in whole)
+        ratio = median.seconds / total.seconds if total and median else None
+        goal = f"{whole[1].case.name}: at most {_MOST_SUMS_A_MEDIAN} times as long as the sum"
+        measured = f"{ratio:.2f} times" if ratio else "not measured"
+        targets.append(Target(goal, measured, (ratio or math.inf) <= _MOST_SUMS_A_MEDIAN))
+    for each in comparisons:
+        if each.case.axes is not None:
+            targets += speed_target(each.case.name, [each], _MIN_MEDIAN_SPEED_UP)
+    return targets
+
+
 def file_targets(comparison: Comparison) -> list[Target]:
     bandwidth = comparison.bandwidths.get(OURS, 0.0)
     goal = f"At least {_MIN_FILE_BANDWIDTH / 1e9:.0f} GB/s"
@@ -164,7 +205,7 @@ def _run_grids(
     settings: DaskSettings,
     title: str,
     grids: Iterable[Grid],
-    kinds: dict[str, Axes],
+    kinds: dict[str, Row],
     joint_targets: Callable[[Sequence[Comparison], bool], list[Target]] | None = None,
 ) -> SuiteResult:
     bandwidth = client.submit(_read_bandwidth).result() if settings.on_gpu else None
@@ -173,7 +214,7 @@ def _run_grids(
     def comparisons() -> Iterator[Comparison]:
         for grid in grids:
             if math.prod(grid.counts) <= (settings.max_chunks or math.inf):
-                own = _on_grid(client, settings, grid, kinds, bandwidth)
+                own = _on_grid(client, settings, grid, kinds.values(), bandwidth)
                 for kind, comparison in zip(kinds, own, strict=True):
                     targets.extend(grid_targets(grid, kind, comparison, settings.on_gpu))
                     yield comparison
@@ -193,28 +234,29 @@ def _on_grid(
     client: Client,
     settings: DaskSettings,
     grid: Grid,
-    kinds: dict[str, Axes],
+    rows: Iterable[Row],
     bandwidth: float | None,
 ) -> Iterator[Comparison]:
     chunks, side = math.prod(grid.counts), max(1, grid.side // settings.shrink)
     volume = Volume(tuple(count * side for count in grid.counts), settings.on_gpu)
     floor = bandwidth and volume.nbytes / bandwidth
     waiting = {
-        kind: Case(
-            f"{volume} in {chunks:,}, {describe_axes(axes)}",
+        row: Case(
+            "median of " * (row.statistic == "median")
+            + f"{volume} in {chunks:,}, {describe_axes(row.axes)}",
             volume.shape,
             volume.nbytes,
             chunks,
-            axes,
+            row.axes,
             floor,
         )
-        for kind, axes in kinds.items()
+        for row in rows
     }
     try:
         with resident(client, volume, (side,) * 3) as array:
-            for kind, case in list(waiting.items()):
-                yield _compare(client, case, volume, array, kind == "four", settings.repeats)
-                del waiting[kind]
+            for row, case in list(waiting.items()):
+                yield _compare(client, case, volume, array, row, settings.repeats)
+                del waiting[row]
     except Exception as error:
         if not waiting:
             raise
@@ -222,14 +264,18 @@ def _on_grid(
 
 
 def _compare(
-    client: Client, case: Case, volume: Volume, array: da.Array, four: bool, repeats: int
+    client: Client, case: Case, volume: Volume, array: da.Array, row: Row, repeats: int
 ) -> Comparison:
-    ours: Callable[[], Any] = partial(mgreduce.sum, array, case.axes)
-    theirs: Callable[[], Any] = partial(array.sum, case.axes)
-    if four:
+    exact: Any
+    if row.statistic == "stats":
         ours, theirs = partial(mgreduce.stats, array, FOUR_STATISTICS), partial(four_apart, array)
-    exact = volume.exact_statistics() if four else volume.exact_sum(case.axes)
-    peer_repeats = affordable_repeats(array.npartitions, case.axes, repeats)
+        exact = volume.exact_statistics()
+    else:
+        ours, theirs = (
+            partial(getattr(own, row.statistic), array, row.axes) for own in (mgreduce, da)
+        )
+        exact = (volume.exact_sum if row.statistic == "sum" else volume.exact_median)(row.axes)
+    peer_repeats = affordable_repeats(array.npartitions, case.axes, repeats) * row.with_peer
     return compare(client, case, ours, theirs, exact, repeats, peer_repeats, both_routes=True)
 
 

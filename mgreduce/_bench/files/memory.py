@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import dask
 import psutil  # type: ignore[import-untyped]
@@ -21,6 +21,11 @@ from mgreduce._bench.table import percent, print_header, print_heading, print_ro
 from mgreduce._bench.volumes import Volume
 
 GROWTH = 10
+# Each reduction and its exact value, by what it adds to the name of a case.
+REDUCTIONS: dict[str, tuple[Callable[[Any], Any], Callable[[Volume], Any]]] = {
+    "": (lambda array: mgreduce.stats(array, FOUR_STATISTICS), Volume.exact_statistics),
+    ", median": (lambda array: mgreduce.median(array), Volume.exact_median),
+}
 
 # The small file needs more chunks than a cluster reads at once, or its peak is just its size.
 _CHUNKS_OF_SMALL_FILE = 48
@@ -47,17 +52,19 @@ class Growth:
 
 
 def measure_growth(
-    client: Client, format_name: str, path: Path, volume: Volume, on_gpu: bool
+    client: Client, format_name: str, path: Path, volume: Volume, on_gpu: bool, suffix: str
 ) -> Growth:
     """`path` holds `volume`, the larger of the two."""
     small = Volume((volume.shape[0] // GROWTH, *volume.shape[1:]))
     chunks = (max(1, small.shape[0] // _CHUNKS_OF_SMALL_FILE), -1, -1)
+    ours, exact_of = REDUCTIONS[suffix]
 
     def peak_on(path: Path, volume: Volume) -> Peak:
+        exact = exact_of(volume)
+
         def reduce() -> None:
-            lazy = mgreduce.stats(mgreduce.open_volume(path, chunks=chunks), FOUR_STATISTICS)
-            [result] = dask.compute(lazy)
-            check_close(mgreduce.to_host(result), volume.exact_statistics())
+            [result] = dask.compute(ours(mgreduce.open_volume(path, chunks=chunks)))
+            check_close(mgreduce.to_host(result), exact)
 
         return peak_during(client, reduce, on_gpu)
 
@@ -72,9 +79,10 @@ def conclude_memory(growths: Mapping[str, Growth], failures: list[str]) -> Suite
     print_header(["Case", "Host", "GPU"])
     peaks = {}
     records = []
-    for format_name, growth in growths.items():
+    for case, growth in growths.items():
+        format_name = case.partition(",")[0]
         for nbytes, peak in growth.peaks.items():
-            name = f"{format_name}, {format_bytes(nbytes)}"
+            name = f"{case}, {format_bytes(nbytes)}"
             print_row([name, *map(format_bytes, peak)])
             peaks[name] = peak
             records.append(

@@ -11,7 +11,7 @@ import mgreduce
 from mgreduce._bench.clusters import connect, describe_cluster, device_of
 from mgreduce._bench.comparison import Comparison, conclude, four_apart, speed_target, tabulate
 from mgreduce._bench.errors import BenchmarkError, one_line
-from mgreduce._bench.files.memory import GROWTH, Growth, conclude_memory, measure_growth
+from mgreduce._bench.files.memory import GROWTH, REDUCTIONS, Growth, conclude_memory, measure_growth
 from mgreduce._bench.formats import FORMATS
 from mgreduce._bench.machine import library_versions
 from mgreduce._bench.oracle import FOUR_STATISTICS
@@ -79,10 +79,12 @@ class _Run:
 
     def _measure_memory(self, name: str, path: Path) -> None:
         on_gpu = self._settings.on_gpu
-        try:
-            self._growths[name] = measure_growth(self._client, name, path, self._volume, on_gpu)
-        except Exception as error:
-            self._memory_failures.append(f"{name}: {one_line(error)}")
+        for suffix in REDUCTIONS:
+            try:
+                growth = measure_growth(self._client, name, path, self._volume, on_gpu, suffix)
+                self._growths[name + suffix] = growth
+            except Exception as error:
+                self._memory_failures.append(f"{name}{suffix}: {one_line(error)}")
 
     def _compare(self, name: str, path: Path) -> Comparison:
         return compare_on_file(

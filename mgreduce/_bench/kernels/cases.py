@@ -4,13 +4,18 @@ import math
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar, get_args
+from typing import Any, TypeVar, get_args
 
 import numpy as np
 
 from mgreduce._bench.arrays import ArraySpec, View
 from mgreduce._bench.groups import GROUPED
-from mgreduce._bench.kernels.operations import FUSED, RECORD_FIELDS, REPRODUCIBLE_SUM
+from mgreduce._bench.kernels.operations import (
+    FIVE_QUANTILES,
+    FUSED,
+    RECORD_FIELDS,
+    REPRODUCIBLE_SUM,
+)
 from mgreduce._bench.oracle import Axes
 from mgreduce._bench.table import describe_axes
 from mgreduce._statistics.table import STATISTICS
@@ -35,10 +40,42 @@ class Case:
     array: ArraySpec
     axes: Axes
     operation: str = "sum"
+    with_peers: bool = True
 
     def __str__(self) -> str:
         subject = self.array if self.operation == "sum" else f"{self.operation} of {self.array}"
         return f"{subject}, {describe_axes(self.axes)}"
+
+
+def _median(axes: Axes, values: str = "normal", **changes: Any) -> Case:
+    return Case(replace(_CUBE, values=values, **changes), axes, "median")
+
+
+# Shares of the floor's speed.
+MEDIAN_BARS = {_median(None): 0.25, _median((0,)): 0.45, _median((2,)): 0.55}
+# Each case, the median of normal data that it is held to, and how many times as long it may take.
+RELATIVE_BARS = {
+    replace(_median(axes, values), operation=name, with_peers=False): (_median(axes), most)
+    for name, values, most in [
+        (FIVE_QUANTILES, "normal", 2),
+        ("median", "sorted", 3),
+        ("median", "constant", 3),
+        ("median", "tied", 3),
+    ]
+    for axes in (None, (2,))
+}
+
+
+def quantile_cases() -> list[Case]:
+    reported: list[tuple[tuple[int, ...], str, list[Axes]]] = [
+        ((1024, 512, 512), "uint16", [None, (0,)]),
+        ((256, 512, 512), "float64", [None, (0,)]),
+        ((9, 4001, 4001), "float32", [(0,)]),
+        ((14600, 96, 96), "float32", [(0,)]),
+        ((96, 96, 14600), "float32", [(2,)]),
+    ]
+    others = [_median(axes, shape=s, dtype=dtype) for s, dtype, sets in reported for axes in sets]
+    return [*MEDIAN_BARS, *RELATIVE_BARS, *others]
 
 
 def sum_cases() -> list[Case]:

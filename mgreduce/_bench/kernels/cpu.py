@@ -1,6 +1,8 @@
-"""The `cpu` suite: what wide accumulation costs beside dask.array, NumPy and flox."""
+"""The `cpu` suite: what wide accumulation costs beside dask.array, NumPy, flox and numbagg."""
 
+from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import dask.array as da
@@ -9,10 +11,17 @@ import numpy as np
 import mgreduce
 from mgreduce._bench import groups
 from mgreduce._bench.arrays import ArraySpec, build_array
+from mgreduce._bench.errors import one_line
 from mgreduce._bench.kernels.cases import Case
-from mgreduce._bench.oracle import WrongValueError, check_groups, check_sum
+from mgreduce._bench.oracle import Axes, WrongValueError, check_groups, check_quantiles, check_sum
 from mgreduce._bench.report import DASK_ARRAY, OURS, Chart, SuiteResult, Target
-from mgreduce._bench.table import milliseconds, print_header, print_heading, print_row
+from mgreduce._bench.table import (
+    describe_axes,
+    milliseconds,
+    print_header,
+    print_heading,
+    print_row,
+)
 from mgreduce._bench.timing import Call, median_seconds
 
 VOLUME = ArraySpec((256, 512, 512), "float32")
@@ -21,6 +30,7 @@ GROUPED_VOLUME = ArraySpec((256, 256, 256), "float32")
 # Eight chunks, large enough for the arithmetic to outweigh the scheduling.
 _CHUNKS_PER_AXIS = 2
 _MAX_RATIO = 3.5
+_MEDIAN_PEERS = ("numpy", "numbagg")
 _GROUPED = (
     "histogram (256 bins)",
     "histogram (4,096 uneven bins)",
@@ -80,7 +90,32 @@ def run_cpu_suite() -> SuiteResult:
             grouped.append(_time_groups(name, array))
         except WrongValueError as error:
             failures.append(f"{name}: {error}")
-    return SuiteResult(records, chart, targets, {"groups": grouped}, failures)
+    normal = replace(GROUPED_VOLUME, values="normal")
+    print_heading(f"nanmedian of {normal}")
+    print_header(["Case", *(f"{name} ms" for name in (OURS, *_MEDIAN_PEERS))])
+    array, medians = build_array(normal, np)[0], []
+    for axes in (None, (0,), (2,)):
+        try:
+            medians.append(_time_nanmedian(array, axes))
+        except WrongValueError as error:
+            failures.append(f"nanmedian, {describe_axes(axes)}: {error}")
+    summary = {"groups": grouped, "quantiles": medians}
+    return SuiteResult(records, chart, targets, summary, failures)
+
+
+def _time_nanmedian(array: np.ndarray, axes: Axes) -> dict[str, Any]:
+    ours = partial(mgreduce.nanmedian, array, axes, device="cpu")
+    check_quantiles(0.5, ours(), array, axes, np)
+    seconds, skipped = {OURS: median_seconds(Call(ours, id), 1, 3)}, {}
+    for peer in _MEDIAN_PEERS:
+        try:
+            start = partial(import_module(peer).nanmedian, array, axis=axes)
+            seconds[peer] = median_seconds(Call(start, id), 1, 3)  # The first may compile.
+        except Exception as error:
+            skipped[peer] = one_line(error)
+    cells = {own: milliseconds(each) for own, each in seconds.items()} | skipped
+    print_row([describe_axes(axes), *(cells[own] for own in (OURS, *_MEDIAN_PEERS))])
+    return {"name": f"nanmedian, {describe_axes(axes)}", "seconds": seconds, "skipped": skipped}
 
 
 def _time_groups(name: str, array: np.ndarray) -> dict[str, Any]:

@@ -71,7 +71,7 @@ def _as_numpy_has_it(xp: ModuleType, operation: str, axes: Axes) -> Callable[[An
         return lambda array: [form(array) for form in forms]
     axis = _plain(axes)
     # CuPy's methods cost less a call than its functions.
-    if operation.startswith("nan"):
+    if operation.startswith("nan") or operation == "median":
         return partial(getattr(xp, operation), axis=axis)
     return methodcaller(operation, axis)
 
@@ -239,6 +239,8 @@ def _load_torch() -> Peer:
         "argmax": lambda tensor, dim: torch.argmax(tensor, dim=dim),
         "var": lambda tensor, dim: torch.var(tensor, dim=dim, correction=0),
         "nanmean": lambda tensor, dim: torch.nanmean(tensor, dim=dim),
+        # The lower of the middle two, which is less work. torch.quantile refuses large inputs.
+        "median": lambda tensor, dim: tensor.median() if dim is None else tensor.median(dim).values,
         "stats": lambda tensor, dim: (
             torch.aminmax(tensor, dim=dim),
             torch.std_mean(tensor, dim=dim, correction=0),

@@ -102,7 +102,7 @@ def _measure(case: Case, array: Any, bandwidth: float, peers: Mapping[str, Peer]
         return Measurement(case, bandwidth, failure=one_line(error))
 
     skipped, idioms = {}, {}
-    for name, peer in peers.items():
+    for name, peer in peers.items() if case.with_peers else ():
         try:
             calls = peer(array, case.axes, case.operation)
             if isinstance(calls, Call):

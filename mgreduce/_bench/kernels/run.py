@@ -31,6 +31,7 @@ def run_kernels(settings: KernelsSettings) -> Report:
         "family",
         "expression",
         "groups",
+        "quantiles",
         *(["random"] if settings.random_peers else []),
     }
     peers, absent = load_peers(settings.peers if with_peers.intersection(chosen) else ())
@@ -75,6 +76,9 @@ def _suite(name: str, settings: KernelsSettings, peers: Mapping[str, Peer]) -> S
         ),
         "groups": lambda: Suite(
             "Bins, labels and windows", cases.group_cases(), targets.group_targets, peers
+        ),
+        "quantiles": lambda: Suite(
+            "Medians and quantiles", cases.quantile_cases(), targets.quantile_targets, peers
         ),
         "reproducible": lambda: Suite(
             "Reproducible sums",

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 
 from mgreduce._bench.groups import GROUPED
+from mgreduce._bench.kernels.cases import MEDIAN_BARS, RELATIVE_BARS
 from mgreduce._bench.kernels.measure import Measurement
 from mgreduce._bench.kernels.operations import FUSED
 from mgreduce._bench.report import OURS, Target
@@ -115,6 +116,19 @@ def group_targets(measurements: Sequence[Measurement]) -> list[Target]:
             if ratios := time_ratios([each]):
                 goal, worst = f"{name} ahead of {', '.join(ratios)}", max(ratios.values())
                 targets.append(Target(goal, f"{1 / worst:.2f} times as fast", worst < 1))
+    return targets
+
+
+def quantile_targets(measurements: Sequence[Measurement]) -> list[Target]:
+    timed, targets = {each.case: each for each in measurements if OURS in each.seconds}, []
+    for case, each in timed.items():
+        if case in MEDIAN_BARS:
+            targets += _worst(str(case), [each], MEDIAN_BARS[case])
+        elif case in RELATIVE_BARS and RELATIVE_BARS[case][0] in timed:
+            base, most = RELATIVE_BARS[case]
+            ratio = each.seconds[OURS] / timed[base].seconds[OURS]
+            goal = f"{case} at most {most} times as long as the median of normal data"
+            targets.append(Target(goal, f"{ratio:.2f} times", ratio <= most))
     return targets
 
 
