@@ -13,12 +13,13 @@ from contextlib import contextmanager, suppress
 import numpy as np
 import psutil
 import pytest
-from command_line import reduce, refusal
+from command_line import reduce, reduce_to_json, refusal
+from dask.optimization import cull
 from distributed import Client, get_task_stream
 from sample_files import volume, write_npy, write_zarr
 
 import mgreduce
-from mgreduce._cli import workers
+from mgreduce._cli import on_cluster, workers
 from mgreduce._cli.delivery import Delivery
 
 DATA = volume()
@@ -60,6 +61,29 @@ def test_the_client_writes_a_few_parcels_at_a_time(scheduler, tmp_path, monkeypa
     assert max(held) <= 8
     keys = [task["key"] for task in stream.data]
     assert len(keys) == len(set(keys))
+
+
+@pytest.mark.parametrize(
+    ("shape", "stored", "axis", "size", "is_one_parcel"),
+    [((40, 24, 50), (4, 6, 50), 0, "5kB", False), ((6, 70_000), (1, 20_000), 1, "80kB", True)],
+    ids=["strips", "passes"],
+)
+def test_no_task_of_a_median_runs_twice(
+    scheduler, tmp_path, monkeypatch, shape, stored, axis, size, is_one_parcel
+):
+    data, deliver, steps = volume(shape, "f4"), on_cluster.deliver, []
+    path = write_zarr(tmp_path / "in.zarr", data, chunks=stored)
+
+    def observed(client, delivery, progress):
+        steps.extend(cull(delivery.graph, [key])[0] for key in delivery.parcels)
+        deliver(client, delivery, progress)
+
+    monkeypatch.setattr(on_cluster, "deliver", observed)
+    flags = f"--stat max --stat median --axis {axis} --scheduler {scheduler}"
+    found = reduce_to_json(path, flags, chunk_size=size)
+    assert found == {"max": data.max(axis).tolist(), "median": np.median(data, axis).tolist()}
+    assert sum(map(len, steps)) == len(set().union(*steps))
+    assert (len(steps) == 1) == is_one_parcel
 
 
 def test_a_workers_error_is_one_line(scheduler, tmp_path):

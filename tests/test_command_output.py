@@ -71,7 +71,7 @@ def read_back(path, names, shape):
             return list(tifffile.imread(path).reshape(-1, *shape))
         case ".json":
             return [json.loads(path.read_text())[name] for name in names]
-    table = np.genfromtxt(path, delimiter=",", names=True)
+    table = np.genfromtxt(path, delimiter=",", names=True, deletechars="")
     return [table[name].reshape(shape) for name in names]
 
 
@@ -92,6 +92,19 @@ def test_chunk_by_chunk_from_one_read(source, reads, suffix, axis):
     assert len(reads) > 10
     assert sum(reads) == DATA.size
     assert set(source.parent.iterdir()) == {source, out}
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES[:-1])
+@pytest.mark.parametrize("axis", [0, 2])
+def test_percentiles_beside_other_statistics(source, reads, suffix, axis):
+    expected = {"nanp99.9": np.percentile(DATA, 99.9, axis)}
+    if suffix != ".npy":
+        expected |= {"mean": DATA.mean(axis), "median": np.median(DATA, axis)}
+    out, flags = source.with_name(f"out{suffix}"), " ".join(f"--stat {name}" for name in expected)
+    reduce(source, f"{flags} --axis {axis} -o", out, chunk_size="800B")
+    found = read_back(out, list(expected), expected["nanp99.9"].shape)
+    np.testing.assert_allclose(found, list(expected.values()), rtol=1e-6)
+    assert sum(reads) == DATA.size * min(len(expected), 2)
 
 
 @pytest.mark.parametrize("suffix", [".npz", ".zarr", ".nc"])
@@ -119,10 +132,11 @@ def test_labels_are_kept(tmp_path, suffix, engine):
     write_netcdf(path, DATA, format="NETCDF3_64BIT_DATA", attributes={"units": "K"})
     with pytest.importorskip("netCDF4").Dataset(path, "a") as dataset:
         dataset["z"].setncatts({"units": "days since 2000-01-01", "calendar": "standard"})
-    reduce(path, "--stat mean --stat count --axis y -o", out, chunk_size="2kB")
+    reduce(path, "--stat mean --stat count --stat p2.5 --axis y -o", out, chunk_size="2kB")
     found = xarray.load_dataset(out, engine=engine)
     xarray.testing.assert_allclose(found["mean"], xarray.load_dataset(path).field.mean("y"))
     assert (found["mean"].units, found["count"].attrs, found.x.units) == ("K", {}, "m")
+    assert found["p2.5"].units == "K"
     assert reduce_to_json(out, "--var count --stat sum") == {"sum": DATA.size}
 
 

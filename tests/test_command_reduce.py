@@ -259,7 +259,10 @@ def test_missing_extra(netcdf, npy, monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [
-        ("--stat median", "nanmean"),
+        ("--stat mode", "nanmean"),
+        ("--stat p", "such as p95"),
+        ("--stat p101", "[0, 100], and p101 isn't"),
+        ("--stat cov", "the command reads one"),
         ("--gpus 0", "1 or more"),
         ("--gpus 1 --scheduler x", "not allowed with"),
         ("--shape 3,-1", "not a shape"),
@@ -269,6 +272,10 @@ def test_usage_errors(capsys, flags, complaint):
     with pytest.raises(SystemExit, match="2"):
         main(["reduce", "in.npy", *flags.split()])
     assert complaint in capsys.readouterr().err
+
+
+def test_percentiles_take_no_weights(netcdf):
+    assert "p95 takes no --weights" in refusal(netcdf, "--stat mean --stat p95 --weights x")
 
 
 def test_impossible_devices(npy, monkeypatch):

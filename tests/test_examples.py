@@ -103,6 +103,13 @@ def test_maximum_projection(example, tmp_path):
         example("maximum_projection", tmp_path / "stack.tif", tmp_path / "out.tif")
 
 
+def test_median_projection(example):
+    rows = [line.split() for line in example("median_projection")[1:]]
+    greatest = {name: float(value) for name, _, value in rows}
+    assert greatest["stack"] == 65535
+    assert [greatest["limits"], greatest["projection"]] == pytest.approx([1000, 1000], rel=0.05)
+
+
 def test_latitude_weighted_mean(example, tmp_path):
     import xarray as xr
 

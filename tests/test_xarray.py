@@ -11,6 +11,7 @@ from scipy import stats
 
 import mgreduce
 import mgreduce.xarray
+from mgreduce._pipeline.shortcuts import is_marked
 
 pytestmark = pytest.mark.filterwarnings("ignore:Mean of empty|All-NaN|Degrees of:RuntimeWarning")
 
@@ -34,7 +35,7 @@ def assert_same(found, expected):
     xr.testing.assert_identical(xr.zeros_like(found), xr.zeros_like(expected))
 
 
-@pytest.mark.parametrize("name", ["sum", "prod", "mean", "var", "std", "min", "max"])
+@pytest.mark.parametrize("name", ["sum", "prod", "mean", "var", "std", "min", "max", "median"])
 @pytest.mark.parametrize("dim", ["time", ("lon", "lat"), None, ...])
 @pytest.mark.parametrize("skipna", [None, False])
 def test_agrees_with_xarray(field, name, dim, skipna):
@@ -51,6 +52,60 @@ def test_keep_attrs(field, keep_attrs):
             data.mgreduce.mean("time", keep_attrs=keep_attrs),
             data.compute().mean("time", keep_attrs=keep_attrs),
         )
+
+
+@pytest.mark.parametrize("q", [0.3, [0.9], [0.5, 0, 0.07]])
+@pytest.mark.parametrize("dim", ["time", ("lon", "lat"), None])
+@pytest.mark.parametrize("skipna", [None, False])
+def test_quantile_agrees_with_xarray(field, q, dim, skipna):
+    found = field.mgreduce.quantile(q, dim, skipna=skipna)
+    assert is_marked(found.data) == isinstance(field.data, da.Array)
+    assert_same(found, field.compute().quantile(q, dim, skipna=skipna))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "i2"])
+@pytest.mark.parametrize("method", ["linear", "lower", "hazen"])
+@pytest.mark.parametrize("q", [0.3, [0.3, 1]])
+def test_quantile_methods_and_dtypes(field, dtype, method, q):
+    data = field.fillna(0).astype(dtype)
+    found = data.mgreduce.quantile(q, "time", method=method)
+    expected = data.compute().quantile(q, "time", method=method, skipna=False)
+    assert found.dtype == expected.dtype
+    xr.testing.assert_allclose(found, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("keep_attrs", [None, True, False])
+def test_quantile_and_median_of_a_dataset(field, keep_attrs):
+    others = {"cells": ("lon", [3, 4, 5, 6]), "names": ("lon", list("abcd")), "scale": 2.5}
+    data = xr.Dataset({"sst": field, **others}, attrs={"title": "ocean"})
+    for name, *q in ("median",), ("quantile", 0.2), ("quantile", [0.2, 0.7]):
+        found = getattr(data.mgreduce, name)(*q, "time", keep_attrs=keep_attrs)
+        expected = getattr(data.compute(), name)(*q, "time", keep_attrs=keep_attrs)
+        if keep_attrs is False:  # which xarray's quantile ignores for a variable
+            expected.sst.attrs.clear()
+        assert found.dtypes == expected.dtypes
+        assert_same(found, expected)
+
+
+@pytest.mark.parametrize("skipna", [None, False])
+def test_percentiles_by_name_and_where(field, skipna):
+    expected = field.compute().quantile(0.999, "time", skipna=skipna).values
+    found = field.mgreduce.stats(["mean", "p99.9"], "time", skipna=skipna)
+    np.testing.assert_allclose(found["p99.9"], expected, rtol=1e-13)
+    found = field.mgreduce.quantile(0.5, "lat", skipna=skipna, where=field.lat > 0)
+    assert_same(found, field.compute()[:, 3:].quantile(0.5, "lat", skipna=skipna))
+
+
+def test_what_quantiles_refuse(field):
+    for q in 1.5, np.nan, [[0.5]]:
+        with pytest.raises(ValueError, match="from 0 to 1"):
+            field.mgreduce.quantile(q)
+    with pytest.raises(ValueError, match="not found"):
+        field.mgreduce.quantile(0.5, "height")
+    with pytest.raises(ValueError, match="no weights"):
+        field.mgreduce.stats(["sum", "median"], weights=field.lat)
+    with pytest.raises(ValueError, match="no weights"):
+        field.mgreduce.quantile(0.5, weights=field.lat)
 
 
 def test_further_statistics_and_options(field):
@@ -240,8 +295,8 @@ def test_bad_input(field):
         field.mgreduce.max("lat", weights=ones)
     with pytest.raises(ValueError, match="none of mean takes it"):
         field.mgreduce.mean("lat", ddof=1)
-    with pytest.raises(ValueError, match="Unknown statistic 'median'"):
-        field.mgreduce.stats(["median"])
+    with pytest.raises(ValueError, match="Unknown statistic 'mode'"):
+        field.mgreduce.stats(["mode"])
 
 
 def test_missing_xarray_names_the_extra():

@@ -21,7 +21,7 @@ needs_seasons = pytest.mark.skipif(
     not hasattr(groupers, "SeasonGrouper"), reason="needs a newer xarray"
 )
 
-NAMES = ["sum", "prod", "mean", "var", "std", "min", "max", "count"]
+NAMES = ["sum", "prod", "mean", "var", "std", "min", "max", "count", "median"]
 # Nothing falls in the spring of 2001.
 TIMES = pd.date_range("2000-01-10", periods=44, freq="20D").delete(slice(20, 28))
 REGIONS = np.array([[1, 1, 2, 2], [1, np.nan, 2, 2], [7, 7, 7, 2], [7, 7, np.nan, 1], [1, 2, 7, 7]])
@@ -195,12 +195,65 @@ def test_seasons(field, seasons):
 def test_seasons_that_overlap(field):
     seasons = {"DJFM": [12, 1, 2, 3], "MAMJ": [3, 4, 5, 6]}
     grouped = field.mgreduce.groupby(time=groupers.SeasonGrouper(list(seasons)))
-    assert grouped.mean().dims == ("lat", "season", "lon")
+    assert grouped.mean().dims == ("lat", "lon", "season")
     for name, months in seasons.items():
         expected = field.compute().sel(time=field.time.dt.month.isin(months)).mean("time")
         assert_same(grouped.mean().sel(season=name, drop=True), expected)
     with pytest.raises(ValueError, match="overlap"):
         grouped.argmax()
+
+
+def with_other_values(field):
+    words = np.resize(["a", "", "", "c", ""], len(TIMES))
+    others = {
+        "word": ("time", words),
+        "seen": (("lon", "time"), np.stack([TIMES + pd.Timedelta(days=n) for n in range(4)])),
+        "label": ("lon", ["", "b", "c", ""]),
+        "title": "ocean",
+    }
+    return xr.Dataset({"sst": field, **others})
+
+
+@needs_seasons
+def test_seasons_that_overlap_keep_times_and_strings(field):
+    def by_season(data):
+        return data.groupby(time=groupers.SeasonGrouper(["DJFM", "MAMJ"]))
+
+    data = with_other_values(field.reset_coords(drop=True)).drop_vars("label")
+    check(data, lambda data: by_season(data).max())
+    check(data, lambda data: by_season(data).min(...))
+    check(data.sst, lambda data: by_season(data).max())
+
+
+@pytest.mark.parametrize("name", ["any", "all"])
+def test_truth_of_times_and_strings(field, name):
+    data = with_other_values(field.reset_coords(drop=True))
+    check(data, lambda data: getattr(data.groupby("time.month"), name)())
+    check(data, lambda data: getattr(data.coarsen(time=2), name)())
+
+
+ALONG_ONE = ["virtual", "strings", "two along one", "empty bins", "years", "empty periods"]
+
+
+@pytest.mark.parametrize("grouping", ALONG_ONE)
+def test_medians_of_groups(dataset, grouping):
+    check(dataset, lambda data: GROUPINGS[grouping](data).median())
+    check(dataset.sst, lambda data: GROUPINGS[grouping](data).median(..., skipna=False))
+
+
+@pytest.mark.parametrize("grouping", ["virtual", "strings", "empty bins", "empty periods"])
+@pytest.mark.parametrize("q", [0.07, [0.5, 1e-7, 0.5, 1]])
+def test_quantiles_of_groups(dataset, grouping, q):
+    check(dataset, lambda data: GROUPINGS[grouping](data).quantile(q))
+    # NumPy's dtype changes if the first slice is all NaN.
+    check(dataset.sst[1:].astype("f4"), lambda data: GROUPINGS[grouping](data).quantile(q), 1e-6)
+
+
+def test_what_quantiles_of_groups_refuse(field):
+    with pytest.raises(ValueError, match="only method='linear'"):
+        field.mgreduce.groupby("zone").quantile(0.5, method="lower")
+    with pytest.raises(ValueError, match="along one reduced axis"):
+        field.mgreduce.groupby("region").median()
 
 
 @needs_seasons

@@ -41,7 +41,7 @@ def deliver(client: "Client", delivery: Delivery, progress: Progress) -> None:
 def _deliver(client: "Client", delivery: Delivery, progress: Progress) -> None:
     """Asks for a few parcels at a time, or workers would pile them up faster than they are written.
 
-    A chunk of the file feeds only one parcel, so it is still read once.
+    A chunk of the file feeds only one parcel, so no task runs twice.
     """
     from distributed import wait
 

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from mgreduce._cli.raw_options import add_raw_options, whole_number
-from mgreduce._statistics.table import STATISTICS
+from mgreduce._statistics.table import PAIR_STATISTICS, PERCENTILE_NAMES, STATISTICS, look_up
 
 # They skip NaN, which is what a file's missing values become.
 DEFAULT_STATISTICS = ("count", "nanmin", "nanmax", "nanmean", "nanstd")
@@ -14,7 +14,8 @@ def register(subparsers: argparse._SubParsersAction) -> None:
     parser = subparsers.add_parser(
         "reduce",
         help="compute statistics of a file",
-        description="Compute statistics of a file, all from one read.",
+        description="Compute statistics of a file, all from one read. "
+        "Medians and percentiles are exact, and share further reads.",
         epilog="example: mgreduce reduce stack.tif --stat max --axis z -o projection.png",
         allow_abbrev=False,
     )
@@ -52,10 +53,10 @@ def _add_statistic_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--stat",
         action="append",
-        choices=STATISTICS,
+        type=_statistic,
         metavar="NAME",
         help=f"a statistic; may be repeated (default: {', '.join(DEFAULT_STATISTICS)}). "
-        f"One of {', '.join(STATISTICS)}",
+        f"One of {', '.join(STATISTICS)}, {PERCENTILE_NAMES}",
     )
     group.add_argument(
         "--axis", action="append", help="a name or a number; may be repeated (default: all)"
@@ -64,7 +65,8 @@ def _add_statistic_options(parser: argparse.ArgumentParser) -> None:
         "--weights",
         metavar="NAME",
         help="a variable of the file, or its cosine as in 'cos(lat)', "
-        "to weight mean, average, var, std, rms, skew, kurtosis and their nan forms",
+        "to weight mean, average, var, std, rms, skew, kurtosis and their nan forms. "
+        "Not with a median or a percentile",
     )
     group.add_argument(
         "--ddof",
@@ -106,6 +108,16 @@ def _add_worker_options(parser: argparse.ArgumentParser) -> None:
     cluster.add_argument(
         "--scheduler", metavar="ADDRESS", help="use a running Dask cluster, whose workers see FILE"
     )
+
+
+def _statistic(name: str) -> str:
+    try:
+        # The library's advice on a statistic of two arrays is for Python.
+        if name in PAIR_STATISTICS:
+            raise ValueError(f"{name} takes two arrays, and the command reads one")
+        return look_up(name).name
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
 
 
 def _gpu_count(text: str) -> int:

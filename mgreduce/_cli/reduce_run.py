@@ -25,6 +25,7 @@ from mgreduce._cli.workers import choose_workers
 from mgreduce._files import open_labelled
 from mgreduce._files.writers import OutputLayout, Put, json_to_stream, open_output
 from mgreduce._files.writers.signals import STOP_SIGNALS
+from mgreduce._statistics.table import selects
 
 
 class Terminated(BaseException):
@@ -42,6 +43,8 @@ def reduce_file(arguments: argparse.Namespace, names: Sequence[str]) -> int:
 
 def _reduce(arguments: argparse.Namespace, names: Sequence[str]) -> None:
     path, valid_range = arguments.file, arguments.valid_range
+    if arguments.weights is not None and (name := next(filter(selects, names), None)):
+        raise CommandError(f"{name} takes no --weights: compute it in a command of its own")
     with opening_file():
         volume = open_labelled(
             path, var=arguments.var, valid_range=valid_range, **raw_options(arguments)

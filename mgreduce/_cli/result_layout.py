@@ -7,6 +7,7 @@ import numpy as np
 
 from mgreduce._files import LabelledVolume
 from mgreduce._files.writers import OutputAxis, OutputLayout, OutputVariable
+from mgreduce._statistics.table import selects
 
 LOCATIONS = ("min", "max", "mean", "average")
 # These have the data's units too, but a spread or a sum of dates is no date.
@@ -37,6 +38,6 @@ def _variable(volume: LabelledVolume, statistic: str, dtype: np.dtype) -> Output
         # The difference can pass the largest signed value. It wraps, so its bits are right.
         dtype = np.dtype(f"u{dtype.itemsize}")
     kept_by = LOCATIONS if " since " in (volume.units or "") else LOCATIONS + AMOUNTS
-    if statistic.removeprefix("nan") in kept_by:
+    if statistic.removeprefix("nan") in kept_by or selects(statistic):
         return OutputVariable(statistic, dtype, volume.units, volume.calendar)
     return OutputVariable(statistic, dtype)

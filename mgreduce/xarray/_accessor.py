@@ -11,6 +11,7 @@ from mgreduce.xarray._groups import Grouped
 from mgreduce.xarray._histograms import histogram
 from mgreduce.xarray._pairs import Pair
 from mgreduce.xarray._positions import label_of_extreme
+from mgreduce.xarray._quantiles import quantile
 from mgreduce.xarray._reducing import Call, Statistics, over_dimensions
 from mgreduce.xarray._windows import Coarsened
 
@@ -20,6 +21,22 @@ class Accessor(Statistics):
 
     def _reduce(self, data: Any, call: Call) -> dict[str, Any]:
         return over_dimensions(data, call)
+
+    def quantile(
+        self,
+        q: Any,
+        dim: Any = None,
+        *,
+        method: str = "linear",
+        skipna: bool | None = None,
+        keep_attrs: bool | None = None,
+        **options: Any,
+    ) -> Any:
+        """The quantiles `q` over the named dimensions, as in xarray, for any chunking.
+
+        `options` go to `mgreduce.quantile`.
+        """
+        return quantile(self._data, q, dim, skipna, keep_attrs, options | {"method": method})
 
     def groupby(self, group: Any = None, **groupers: Any) -> Grouped:
         """The statistics of each group, as in xarray's `groupby`.

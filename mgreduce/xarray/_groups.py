@@ -12,8 +12,9 @@ import xarray as xr
 import mgreduce
 from mgreduce._core.bins import NO_GROUP
 from mgreduce.xarray._groupers import Choice, Key, joint_codes, key_of
-from mgreduce.xarray._operands import coordinates_without, is_numeric, plain
-from mgreduce.xarray._parts import EXTREMES, Parts, alone, keeping_attrs, xarray_statistic
+from mgreduce.xarray._operands import coordinates_without, dimensions, is_numeric, plain
+from mgreduce.xarray._parts import EXTREMES, TRUTHS, Parts, alone, keeping_attrs, xarray_statistic
+from mgreduce.xarray._quantiles import QUANTILE, as_shares, is_reduced, joined, percentile_names
 from mgreduce.xarray._reducing import (
     Call,
     Statistics,
@@ -23,8 +24,7 @@ from mgreduce.xarray._reducing import (
 )
 from mgreduce.xarray._results import labelled, nan_unless, then, with_room_for_nan
 
-_TRUTHS = ("any", "all")
-_JOINT = "__joint_code__"
+_JOINT, _MEMBER = "__joint_code__", "__member__"
 
 
 class Grouped(Statistics):
@@ -44,6 +44,36 @@ class Grouped(Statistics):
     def __repr__(self) -> str:
         sizes = ", ".join(f"{key.name}: {key.size}" for key in self._keys)
         return f"<mgreduce groups ({sizes}) of a {type(self._data).__name__}>"
+
+    def quantile(
+        self,
+        q: Any,
+        dim: Any = None,
+        *,
+        method: str = "linear",
+        skipna: bool | None = None,
+        keep_attrs: bool | None = None,
+        **options: Any,
+    ) -> Any:
+        """The quantiles `q` of each group, by the linear method."""
+        if method != "linear":
+            raise ValueError(f"The quantiles of groups take only method='linear', not {method!r}")
+        names = percentile_names(shares := as_shares(q))
+        found = self._call(names, dim, skipna, None, keep_attrs, options)
+        each = [found[name] for name in names]
+        scalars = [name for name, own in each[0].coords.items() if not own.ndim]
+        first = each[0].drop_vars(scalars)  # as xarray's quantile does
+        frame = first.coords.to_dataset().assign_coords({QUANTILE: shares})
+        if isinstance(first, xr.DataArray):
+            whole = joined(each, shares, first.ndim)
+            return labelled(whole.data, whole.dims, frame, first.name, first.attrs)
+        dims = dimensions(self._chosen(dim), dict(self._data.sizes))
+        reduced = {
+            key: joined([own[key] for own in each], shares, int(len(self._keys) == 1))
+            for key in first.data_vars
+            if is_reduced(self._data[key], dims)
+        }
+        return first.assign(reduced).assign_coords(frame.coords)
 
     def _chosen(self, dim: Any) -> Any:
         return self._dims if dim is None else dim
@@ -153,8 +183,8 @@ class _Groups(Parts):
         groups: dict[str, Any] = {"size": self._size, "bins": self._edges, "empty": empty}
         found = mgreduce.stats_by(data, by, names, axes, **groups, **options)
         for name in filled:
-            if name in _TRUTHS or name.removeprefix("nan") in EXTREMES:
-                dtype = with_room_for_nan(np.dtype(bool) if name in _TRUTHS else data.dtype)
+            if name in TRUTHS or name.removeprefix("nan") in EXTREMES:
+                dtype = with_room_for_nan(np.dtype(bool) if name in TRUTHS else data.dtype)
                 if found[name].dtype != dtype:
                     found[name] = then(found[name], methodcaller("astype", dtype))
         return found
@@ -164,7 +194,7 @@ class _Groups(Parts):
         key, *others = self._keys
         if self._of_dataset and not others:
             return [key.name, *kept]
-        if others or len(key.dims) > 1:
+        if others or len(key.dims) > 1 or self._overlaps:
             return [*kept, *self._sizes]
         [along] = key.dims
         return [key.name if name == along else name for name in dims if name in (along, *kept)]
@@ -182,14 +212,14 @@ class _Groups(Parts):
         if set(variable.dims).isdisjoint(self._by.dims):
             dims = [own for own in call.dims if own in variable.dims]
             return self.repeated(xarray_statistic(alone(variable), name, call, dims)).variable
-        if self._by.chunks is not None or self._overlaps:
-            raise NotImplementedError("xarray needs one code for each element, at hand")
+        dims, along = [*self._overlaps, *call.dims], self._by.dims
+        if self._by.chunks is not None or not set(along) <= set(dims):
+            raise NotImplementedError("xarray needs codes at hand, and reduces all of their axes")
         variable = variable.set_dims({**variable.sizes, **self._by.sizes})
-        codes = xr.DataArray(self._by.where(self._by != NO_GROUP), name=_JOINT)
-        dims = [own for own in call.dims if own in variable.dims]
-        # xarray stacks the dimensions of the codes, and then knows them by no name.
-        dim = ... if len(dims) == variable.ndim else None if set(dims) == set(codes.dims) else dims
-        found = xarray_statistic(alone(variable).groupby(codes), name, call, dim)
+        codes = xr.DataArray(self._by.where(self._by != NO_GROUP).stack({_MEMBER: along}))
+        stacked = variable.stack({_MEMBER: along})
+        dim = [own for own in (_MEMBER, *dims) if own in stacked.dims]
+        found = xarray_statistic(alone(stacked).groupby(codes.rename(_JOINT)), name, call, dim)
         every = found.reindex({_JOINT: np.arange(self._size, dtype=float)}).variable
         kept = [own for own in variable.dims if own not in dims]
         return every.unstack({_JOINT: self._sizes}).transpose(*self._order((), kept))

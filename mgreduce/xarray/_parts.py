@@ -10,6 +10,7 @@ from mgreduce.xarray._operands import is_numeric
 from mgreduce.xarray._reducing import OWN_KEYWORDS, Call, reduce_array
 
 EXTREMES = ("min", "max", "ptp")
+TRUTHS = ("any", "all")
 _KEYWORDS = ("where", *OWN_KEYWORDS, "device", "reproducible", "split_every")
 _ALONE = "__alone__"
 _REFUSALS = (KeyError, NotImplementedError, TypeError, ValueError)
@@ -18,6 +19,8 @@ _OF_ANY_DTYPE = ("count", "min", "max", "mean")
 
 class Parts(ABC):
     """One way to divide an object, and its statistics."""
+
+    reduces_every_variable = True  # even one that has none of the dimensions
 
     def __init__(self, coordinates: xr.Dataset) -> None:
         self.coordinates = coordinates  # of the result
@@ -66,6 +69,13 @@ class Parts(ABC):
         found = {}
         if set(array.dims).isdisjoint(call.dims):
             found = dict.fromkeys(call.names, self.repeated(array))
+            if not self.reduces_every_variable:
+                return found
+        if truths := [name for name in call.names if name in TRUTHS]:
+            options = {k: v for k, v in call.options.items() if k not in OWN_KEYWORDS}
+            own = call._replace(names=truths, weights=None, options=options)
+            with suppress(*_REFUSALS):
+                found |= self.reduce_array(array.astype(bool), own)
         if call.weights is None and "where" not in call.options:
             for name in set(call.names).intersection(_OF_ANY_DTYPE):
                 with suppress(*_REFUSALS), xr.set_options(use_flox=False):

@@ -11,7 +11,7 @@ import xarray as xr
 
 import mgreduce
 from mgreduce._pipeline.arrays import is_lazy, is_masked
-from mgreduce._statistics.table import STATISTICS, look_up
+from mgreduce._statistics.table import NO_WEIGHTS, STATISTICS, look_up, selects
 from mgreduce.xarray._operands import (
     aligned,
     dimensions,
@@ -59,7 +59,7 @@ class Statistics(ABC):
     ) -> Any:
         """Several statistics from one read: a Dataset of them, or for a Dataset, a dict of those.
 
-        `options` go to `mgreduce.stats`.
+        Names may be percentiles, such as "p95". `options` go to `mgreduce.stats`.
         """
         names = [names] if isinstance(names, str) else list(names)
         results = self._call(names, dim, skipna, weights, keep_attrs, options)
@@ -74,6 +74,8 @@ class Statistics(ABC):
         keep_attrs: bool | None,
         options: dict[str, Any],
     ) -> dict[str, Any]:
+        if weights is not None and any(map(selects, names)):
+            raise ValueError(NO_WEIGHTS)
         if weights is not None and not any(map(_is_weighted, names)):
             raise ValueError(f"weights was given, but none of {', '.join(names)} takes it")
         data, weights, options = aligned(self._data, weights, options)
@@ -101,11 +103,11 @@ def _method(name: str) -> Callable[..., Any]:
         return self._call([name], dim, skipna, weights, keep_attrs, options)[name]
 
     method.__name__ = name
-    method.__doc__ = f"{STATISTICS[name].summary}, over the named dimensions."
+    method.__doc__ = f"{look_up(name).summary}, over the named dimensions."
     return method
 
 
-for _name in STATISTICS:
+for _name in (*STATISTICS, "median"):
     if not _name.startswith("nan"):
         setattr(Statistics, _name, _method(_name))
 
@@ -170,6 +172,8 @@ def values_of(array: Any, call: Call, reducer: Reducer) -> dict[str, Any]:
         options = options | {"min_count": 0}
     with allowing_empty_slices():
         values = _compute(reducer, data, names, axes, skips, weights, options)
+    if untouched and "where" not in options:  # integers stay integers
+        values |= dict.fromkeys(filter(selects, names), data)
     if is_nullable(array) and (truths := [n for n in names if n in ("any", "count_nonzero")]):
         # NaN is true, and a missing value is not.
         values |= _stats(reducer, np.nan_to_num(data), truths, axes, options)
@@ -231,7 +235,8 @@ def _forms(name: str, skips: bool) -> list[str]:
     if skips and name == "ptp":
         return ["nanmax", "nanmin"]
     name = "mean" if name == "average" else name
-    return [f"nan{name}" if skips and f"nan{name}" in STATISTICS else look_up(name).name]
+    name, nan_form = look_up(name).name, f"nan{name}"
+    return [nan_form if skips and (nan_form in STATISTICS or selects(nan_form)) else name]
 
 
 def _stats(

@@ -96,6 +96,8 @@ def _choice(keyword: str, given: Any, name: Hashable, allowed: tuple[str, ...]) 
 
 
 class _Windows(Parts):
+    reduces_every_variable = False
+
     def __init__(
         self, data: Any, windows: dict[Hashable, _Window], coord_func: Any, call: Call
     ) -> None:
@@ -166,8 +168,6 @@ class _Windows(Parts):
         return array.variable
 
     def by_xarray(self, variable: xr.Variable, name: str, call: Call) -> xr.Variable:
-        if set(variable.dims).isdisjoint(self._windows):
-            return variable
         return xarray_statistic(self._of_xarray(alone(variable)), name, call).variable
 
 

@@ -1,0 +1,77 @@
+"""Quantiles, labelled as xarray labels them."""
+
+from collections.abc import Hashable, Sequence
+from operator import methodcaller
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+import mgreduce
+from mgreduce.xarray._operands import aligned, dimensions, is_numeric, lined_up, plain
+from mgreduce.xarray._reducing import allowing_empty_slices
+from mgreduce.xarray._results import labelled, then
+
+QUANTILE = "quantile"
+
+
+def as_shares(q: Any) -> np.ndarray:
+    shares = np.asarray(q, np.float64)
+    if shares.ndim > 1 or not ((shares >= 0) & (shares <= 1)).all():
+        raise ValueError(f"q must be a number or a sequence of them, from 0 to 1, not {q!r}")
+    return shares
+
+
+def quantile(
+    data: Any, q: Any, dim: Any, skipna: bool | None, keep_attrs: bool | None, options: Any
+) -> Any:
+    if "keepdims" in options:
+        raise TypeError("quantile takes no keepdims, as in xarray")
+    data, _, options = aligned(data, None, options)
+    shares, dims = as_shares(q), dimensions(dim, dict(data.sizes))
+    # With no variables to reduce, this only treats coordinates and attributes as xarray would.
+    frame = data.coords.to_dataset().assign_attrs(data.attrs)
+    frame = frame.quantile(shares, set(dims) & set(frame.dims), keep_attrs=keep_attrs)
+    if isinstance(data, xr.DataArray):
+        found = _of_array(data, shares, dims, skipna, options)
+        return labelled(found.data, found.dims, frame, data.name, frame.attrs)
+    for key, array in data.data_vars.items():
+        if is_reduced(array, dims):
+            own = quantile(array, shares, set(dims) & set(array.dims), skipna, keep_attrs, options)
+            frame[key] = own.variable
+        elif set(dims).isdisjoint(array.dims):
+            frame[key] = array.variable
+    return frame
+
+
+def is_reduced(array: Any, dims: Sequence[Hashable]) -> bool:
+    """In a Dataset, xarray takes quantiles of scalars too."""
+    return is_numeric(array) and not (array.ndim and set(dims).isdisjoint(array.dims))
+
+
+def _of_array(
+    array: Any, shares: np.ndarray, dims: Sequence[Hashable], skipna: bool | None, options: Any
+) -> xr.Variable:
+    if isinstance(options.get("where"), xr.DataArray):
+        options = options | {"where": lined_up(options["where"], array)}
+    data = plain(array.data)
+    skips = skipna is not False and data.dtype.kind == "f"
+    function = mgreduce.nanquantile if skips else mgreduce.quantile
+    with allowing_empty_slices():
+        values = function(data, shares, array.get_axis_num(dims), **options)
+    kept = [name for name in array.dims if name not in dims]
+    return xr.Variable([QUANTILE] * shares.ndim + kept, values)
+
+
+def percentile_names(shares: np.ndarray) -> list[str]:
+    return [f"p{np.format_float_positional(abs(100 * own), trim='-')}" for own in shares.flat]
+
+
+def joined(arrays: Sequence[Any], shares: np.ndarray, axis: int) -> xr.Variable:
+    """Percentiles as float64, along a new axis unless `shares` is a scalar."""
+    widen = methodcaller("astype", np.float64)
+    parts = [own.variable.copy(deep=False, data=then(own.data, widen)) for own in arrays]
+    if not shares.ndim:
+        return parts[0]
+    dims = parts[0].dims
+    return xr.Variable.concat(parts, QUANTILE).transpose(*dims[:axis], QUANTILE, *dims[axis:])
