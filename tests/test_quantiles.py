@@ -83,8 +83,9 @@ def across_chunks(request):
 
 @pytest.mark.parametrize("dtype", REAL)
 class TestEveryDtype:
-    def test_short_slices(self, backend, dtype):
-        values = awkward((5, 64), dtype)
+    @pytest.mark.parametrize("length", [64, 1040], ids=["ordered", "searched"])
+    def test_short_slices(self, backend, dtype, length):
+        values = awkward((5, length), dtype)
         assert_quantiles(mg.quantile(backend.put(values), Q, 1), values, Q, 1)
 
     def test_by_digits(self, by_digits, dtype):
@@ -104,6 +105,18 @@ def test_long_slices_in_one_piece(backend, dtype, method, q):
         values[1, ::7] = np.nan
     found = mg.nanquantile(backend.put(values), q, 1, method=method)
     assert_quantiles(found, values, q, 1, method, skips_nan=True)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f4"])
+def test_every_rank_by_search(kernels, dtype):
+    values = awkward(1100, dtype)
+    found = mg.quantile(kernels.put(values), q := np.arange(0.5, 1099, 3) / 1099)
+    assert_quantiles(found, values, q)
+
+
+def test_many_quantiles_of_a_long_slice(kernels):
+    values, q = sample(BEYOND_SHARED_MEMORY, "u2"), np.linspace(0, 1, 9)
+    assert_quantiles(mg.quantile(kernels.put(values), q), values, q)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -126,12 +139,13 @@ def test_every_method(backend, method):
         np.sign,
         lambda a: np.exp(25 * a),
         lambda a: np.where(a > 2.2, np.float32(1e37), a * np.float32(1e-40)),
-        lambda a: np.where(a > 0.5, np.nan, a),
+        lambda a: np.where(a > 0.5, -np.float32(np.nan), a),
     ],
     ids=["sorted", "constant", "two values", "wide", "outliers", "NaN"],
 )
-def test_any_spread_of_values(backend, make):
-    values = make(sample((9, 512)))
+@pytest.mark.parametrize("length", [500, 1100], ids=["ordered", "searched"])
+def test_any_spread_of_values(backend, make, length):
+    values = make(sample((9, length)))
     for function, skips in (mg.quantile, False), (mg.nanquantile, True):
         assert_quantiles(function(backend.put(values), Q, 1), values, Q, 1, skips_nan=skips)
 

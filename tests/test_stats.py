@@ -99,7 +99,7 @@ def test_keywords_go_only_to_those_that_take_them():
 @pytest.mark.parametrize(
     ("names", "keywords", "words"),
     [
-        (["mean", "median"], {}, "Unknown statistic 'median'. Choose from: .*nanstd"),
+        (["mean", "mode"], {}, "Unknown statistic 'mode'. Choose from: .*nanstd"),
         ([np.mean], {}, "Unknown statistic"),
         ([], {}, "names is empty"),
         (["max"], {"weights": X}, "weights was given"),

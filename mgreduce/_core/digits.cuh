@@ -17,22 +17,24 @@ struct FirstDigit : SameForEverySlice {
   }
 };
 
-// One quantile has two targets, which fit in registers. More are searched for.
-template <class Key, bool Two>
+// `Held` is the number of targets, if their prefixes fit in registers. With 0 they are searched for.
+template <class Key, int Held>
 struct LaterDigit {
   const u64* prefixes;
   i64 targets, shift, width;
 
   struct Slice {
     const u64* prefixes;
-    Key first, second;
+    Key held[Held + !Held];
   };
 
   MG_INLINE void prepare(u64*, int, int) const {}
 
   MG_INLINE Slice slice_at(i64 offset) const {
-    const u64* own = prefixes + (offset >> width);
-    return {own, at(own, 0), at(own, 1)};
+    Slice slice{prefixes + (offset >> width)};
+#pragma unroll
+    for (int target = 0; target < Held; ++target) slice.held[target] = at(slice.prefixes, target);
+    return slice;
   }
 
   static MG_INLINE Key at(const u64* own, int target) {
@@ -45,11 +47,15 @@ struct LaterDigit {
     const int bins = 1 << width;
     const auto head = [&](int i) { return Key(key(i)) >> int(shift + width); };
     const auto digit = [&](int i) { return int(key(i) >> int(shift)) & (bins - 1); };
-    if constexpr (Two) {
+    if constexpr (Held > 0) {
 #pragma unroll
       for (int i = 0; i < Count; ++i) {
-        const Group second = head(i) == slice.second ? bins + digit(i) : none;
-        groups[i] = head(i) == slice.first ? digit(i) : second;
+        int found = -1;
+#pragma unroll
+        for (int target = Held - 1; target >= 0; --target) {
+          found = head(i) == slice.held[target] ? target : found;
+        }
+        groups[i] = found * bins + digit(i);  // any negative group is left out
       }
     } else {
       int found[Count] = {};

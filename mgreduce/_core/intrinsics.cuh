@@ -38,6 +38,26 @@ __device__ inline bool true_across_warp(bool condition) {
   return __all_sync(__activemask(), condition);
 }
 
+// Any NaN becomes 0x7fffffff, as in every float32 operation on a GPU, and nothing else changes.
+__device__ inline float with_highest_nan(float x) {
+  asm("add.rn.f32 %0, %0, 0f80000000;" : "+f"(x));
+  return x;
+}
+
+// The compiler's own code takes three instructions, each of which waits for the last.
+__device__ inline void count_if_at_most(int& count, unsigned key, unsigned pivot) {
+  asm("{ .reg .u32 gap; sub.cc.u32 gap, %2, %1; subc.s32 %0, %0, -1; }"
+      : "+r"(count)
+      : "r"(key), "r"(pivot));
+}
+
+__device__ inline void count_if_at_most(int& count, unsigned long long key,
+                                        unsigned long long pivot) {
+  asm("{ .reg .u64 gap; sub.cc.u64 gap, %2, %1; subc.s32 %0, %0, -1; }"
+      : "+r"(count)
+      : "l"(key), "l"(pivot));
+}
+
 // For a guess, which needs no exact quotient.
 __device__ inline float quick_ratio(float x, float y) { return __fdividef(x, y); }
 

@@ -70,6 +70,13 @@ inline bool true_across_warp(bool condition) { return condition && blockIdx.x % 
 
 inline unsigned active_lanes() { return 1; }
 inline void converge(unsigned) {}
+template <class Key>
+void count_if_at_most(int& count, Key key, Key pivot) {
+  count += key <= pivot;
+}
+
+inline float with_highest_nan(float x) { return x == x ? x : __builtin_bit_cast(float, ~0u >> 1); }
+
 inline float quick_ratio(float x, float y) { return x / y; }
 
 inline bool true_for_any(unsigned lanes, bool condition) {

@@ -23,13 +23,14 @@ _NOTHING = "none, as the result is empty", "no launch"
 
 def describe_selection(request: Request, length: float) -> tuple[str, str, str]:
     """The kernel, the launch and the reads, for slices of `length` elements."""
-    dtype = Selection.of(request).dtype
+    selection = Selection.of(request)
     if isnan(length):
         return "chosen once the chunks' sizes are known", "likewise", "once"
-    if Holding.of(dtype, [int(length)]).slice_bytes <= _H100_SHARED_BYTES:
-        kernel = "slices' keys in shared memory, where a few lanes search each for a rank"
+    if (holding := Holding.of(selection, [int(length)])).slice_bytes <= _H100_SHARED_BYTES:
+        how = "order each by a network" if holding.sorted_keys else "search each for a rank"
+        kernel = f"slices' keys in shared memory, where a few lanes {how}"
         return kernel, f"a block of {THREADS} threads for every few slices", "once"
-    count = len(WIDTHS[dtype.itemsize])
+    count = len(WIDTHS[selection.dtype.itemsize])
     kernel = "counts of digits, since a slice exceeds shared memory"
     return kernel, f"{count} passes, with no wait for the host", f"{count} times in GPU memory"
 

@@ -35,6 +35,7 @@ _MOST_EDGE_BYTES = 20 << 10  # in shared memory
 _PATCH_ELEMENTS, _PATCH_BYTES = 8, 128
 _MOST_LIGHT_STATE_BYTES = 24  # as in scatter.cuh
 _MOST_COPIES = 128
+_MOST_HELD_PREFIXES = 14  # comparing with each then costs as much as searching them
 # Columns of fewer neighbours would use less than half of a sector's 32 bytes.
 _LEAST_BREADTH = 4
 # Clearing and delivering a state costs about as much as adding an element.
@@ -81,9 +82,10 @@ def _of_digits(digits: Digits) -> Finder:
         return Finder("FirstDigit", None, struct.pack("=q", digits.shift))
     key = "u64" if digits.dtype.itemsize == 8 else "u32"
     parameters = struct.pack("=3q", digits.targets, digits.shift, digits.width)
+    held = digits.targets if digits.targets <= _MOST_HELD_PREFIXES else 0
     # Without prefixes, each run is given their address.
     prefixes = np.frombuffer(digits.content or bytes(8), np.uint64)
-    return Finder(f"LaterDigit<{key}, {int(digits.targets == 2)}>", prefixes, parameters)
+    return Finder(f"LaterDigit<{key}, {held}>", prefixes, parameters)
 
 
 def _as_tree(edges: np.ndarray) -> np.ndarray:

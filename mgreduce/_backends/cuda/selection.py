@@ -27,6 +27,7 @@ _Rows = Sequence[tuple[View, Shape]]
 _SUMMARY_BYTES = {4: 24, 8: 32}  # as in select.cuh, by the bytes of a key
 # Three such blocks fit on an H100's processor, so that one loads while another searches.
 _USUAL_BLOCK_BYTES = 72 << 10
+_LANE_BYTES = 128  # of keys that a lane sorts in its registers
 
 
 class Holding(NamedTuple):
@@ -35,13 +36,20 @@ class Holding(NamedTuple):
     shortest: int  # in keys
     vectors: int  # of 16 bytes, for the longest
     slice_bytes: int
+    sorted_keys: int  # how many a sorting network takes, or 0 for a search
 
     @classmethod
-    def of(cls, dtype: np.dtype, lengths: Sequence[int]) -> "Holding":
-        key_bytes = max(dtype.itemsize, 4)
-        vectors = max(ceil_div(max(lengths) * key_bytes, 16), 1)
+    def of(cls, selection: Selection, lengths: Sequence[int]) -> "Holding":
+        key_bytes, longest = max(selection.dtype.itemsize, 4), max(*lengths, 1)
+        levels = max((longest - 1).bit_length(), 2)
+        padded = 1 << levels
+        # In instructions a key, fitted to times on an H100.
+        sorting, search = levels * (levels + 1) / 2 * padded / longest, 24 + 1500 / longest
+        sorts = sorting <= search * len(selection.q) and padded * key_bytes <= WARP * _LANE_BYTES
+        vectors = ceil_div((padded if sorts else longest) * key_bytes, 16)
         # An odd number of vectors apart, neighbouring slices lie in different banks.
-        return cls(min(lengths), vectors, 16 * (vectors | 1) + _SUMMARY_BYTES[key_bytes])
+        slice_bytes = 16 * (vectors | 1) + _SUMMARY_BYTES[key_bytes]
+        return cls(min(lengths), vectors, slice_bytes, padded * sorts)
 
 
 class Selector:
@@ -62,7 +70,7 @@ class Selector:
         if tables := backend.tabulate(request, pieces, shape):
             program, rows = _only(tables)
             rows, lengths = _with_places_among_keys(request, rows)
-            holding = Holding.of(own.dtype, lengths)
+            holding = Holding.of(own, lengths)
             if holding.slice_bytes <= gpu.shared_bytes:
                 self._steps = _InOneRead(gpu, program, rows, holding, prod(shape))
             else:
@@ -139,13 +147,16 @@ class _InOneRead:
         slices = power_down(min(room, THREADS, 2 * max(own.outputs for own in layouts) - 1))
         plan = plan_for_slices(layouts, program.sizes, slices)
         table = build_table(plan, layouts, kinds, origins)
-        self._kernel = gpu.kernel(select_source(program, plan.variant, len(rows) > 1))
+        lanes = min(THREADS // slices, WARP, power_down(holding.vectors // 4))
+        if holding.sorted_keys:
+            lanes = ceil_div(16 * holding.vectors, _LANE_BYTES)
+        ranking = lanes, holding.sorted_keys // lanes
+        self._kernel = gpu.kernel(select_source(program, plan.variant, len(rows) > 1, *ranking))
         self._size = (table.blocks, 1, 1), plan.block, slices * holding.slice_bytes
         self._kernel.blocks_per_processor(THREADS, self._size[2])
         self._table, self._starts, words = located_table(gpu, plan, table, 1, len(rows[0][1]))
-        lanes = min(THREADS // slices, WARP, power_down(holding.vectors // 4))
-        own = holding.shortest, holding.vectors, holding.vectors | 1, lanes
-        self._rest = words + program.numbers + struct.pack("=4q", *own)
+        own = holding.shortest, holding.vectors, holding.vectors | 1
+        self._rest = words + program.numbers + struct.pack("=3q", *own)
 
     def run(self, quantiles: bytes, moves: Sequence[int]) -> None:
         starts = struct.pack(f"={len(moves)}q", *map(int.__add__, moves, self._starts))

@@ -76,11 +76,21 @@ def kernel_source(
     )
 
 
-def select_source(program: Program, variant: Variant, table: bool) -> str:
+def select_source(
+    program: Program, variant: Variant, table: bool, lanes: int, sorted_keys: int
+) -> str:
+    """Each of a slice's `lanes` sorts so many keys, or with 0, they search."""
     request = program.request
     fold, values = _instance("Fold", _expression(request)), cuda_type(Selection.of(request).dtype)
     gather = _instance("Gather", fold, _term(request.terms[0]), values, variant.reduced_width)
-    kernel = _instance("Select", *_walking(program, variant, gather, table), _quantiles(request))
+    ranks = (
+        f"Network<{values}, {lanes}, {sorted_keys}>"
+        if sorted_keys
+        else f"Search<{values}, {lanes}>"
+    )
+    kernel = _instance(
+        "Select", *_walking(program, variant, gather, table), _quantiles(request), ranks
+    )
     return _source(["select.cuh", "operations.cuh"], kernel, blocks=3)
 
 

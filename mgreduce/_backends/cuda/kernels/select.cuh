@@ -1,18 +1,12 @@
 // The kernel for quantiles of slices that fit in shared memory. A block walks memory as reduce.cuh
-// does, and leaves its slices' keys there. Then a few lanes search each for a rank.
+// does, and leaves its slices' keys there. Then a few lanes find each one's ranks.
 #pragma once
 
 #include "order.cuh"
-#include "teams.cuh"
+#include "ranks.cuh"
 #include "walk.cuh"
 
 namespace mgreduce {
-
-template <class Key>
-constexpr Key blank = ~Key(0);  // in place of NaN, and of what doesn't count
-
-template <class Key>
-using KeyVector = Array<Key, 16 / sizeof(Key)>;
 
 // Stands for a fold in a walk. An element's index is its place among its slice's keys.
 template <class FoldType, class TermType, class T, int Width>
@@ -53,141 +47,31 @@ struct Gather {
       }
     }
 
-    constexpr int vector = 16 / sizeof(Key), step = Width % vector || size % vector ? 1 : vector;
+    constexpr int vector = 16 / sizeof(Key);
+    if constexpr (Width % vector == 0 && size % Width == 0) {
+      const int first = elements.index(0), next_tile = size > Width ? elements.index(Width) : 0;
+      if (int(elements.index(1)) == first + 1 && (first | next_tile) % vector == 0) {
 #pragma unroll
-    for (int i = 0; i < size; i += step) {
-      if (!elements.present(i)) continue;
-      const int place = elements.index(i);
-      if constexpr (step > 1) {
-        if (place % step == 0 && int(elements.index(i + 1)) == place + 1) {
+        for (int i = 0; i < size; i += vector) {
           KeyVector<Key> some;
 #pragma unroll
-          for (int k = 0; k < step; ++k) some[k] = keys[i + k];
-          *reinterpret_cast<uint4*>(state.keys + place) = bit_cast<uint4>(some);
-          continue;
+          for (int k = 0; k < vector; ++k) some[k] = keys[i + k];
+          const int place = first + i / Width * (next_tile - first) + i % Width;
+          auto* target = reinterpret_cast<uint4*>(state.keys + place);
+          if (elements.present(i)) *target = bit_cast<uint4>(some);
         }
+        return;
       }
+    }
 #pragma unroll
-      for (int k = 0; k < step; ++k) state.keys[int(elements.index(i + k))] = keys[i + k];
+    for (int i = 0; i < size; ++i) {
+      if (elements.present(i)) state.keys[int(elements.index(i))] = keys[i];
     }
   }
 };
 
-// One slice's keys, for `lanes` neighbouring threads. The whole warp calls each function together.
-template <class T>
-struct Search {
-  using Order = Ranking<T, true>;
-  using Key = typename Order::Rank;
-  // Up to here, ranking every key is quicker than searching.
-  static constexpr int most_ranked_vectors = 4;
-
-  const uint4* vectors;
-  int length, lanes;
-
-  struct Pair {
-    Key low, high;
-  };
-
-  template <class Visit>
-  MG_INLINE void for_each_key(Visit&& visit) const {
-#pragma unroll 4
-    for (int i = thread_in_block() & (lanes - 1); i < length; i += lanes) {
-      const auto keys = bit_cast<KeyVector<Key>>(uint4(vectors[i]));
-#pragma unroll
-      for (Key key : keys.items) visit(key);
-    }
-  }
-
-  MG_INLINE int count_up_to(Key pivot) const {
-    int count = 0;
-    for_each_key([&](Key key) { count += key <= pivot; });
-    for (int distance = 1; distance < lanes; distance *= 2) count += exchanged(count, distance);
-    return count;
-  }
-
-  // The highest key up to `top`, and the lowest from `bottom` on. The wrong side wraps far away.
-  MG_INLINE Pair nearest(Key top, Key bottom) const {
-    Key under = blank<Key>, over = blank<Key>;
-    for_each_key([&](Key key) {
-      under = lesser(under, Key(top - key));
-      over = lesser(over, Key(key - bottom));
-    });
-    for (int distance = 1; distance < lanes; distance *= 2) {
-      under = lesser(under, exchanged(under, distance));
-      over = lesser(over, exchanged(over, distance));
-    }
-    return {top - under, bottom + over};
-  }
-
-  // The keys at `rank` and after it, among `values` that lie from `low` to `high`.
-  MG_INLINE Pair at(int rank, int values, Key low, Key high) const {
-    if (length <= most_ranked_vectors && lanes == 1) return by_ranking(rank);
-    int below = 0, up_to = values;
-    int poor = 0, idle = 0;  // steps in a row that left most keys, and steps that left all
-    while (true) {
-      const bool is_open = low < high && up_to > rank + 1;
-      if (!true_for_any(all_lanes, is_open)) break;
-      if (true_for_any(all_lanes, is_open && idle > 1)) {
-        // The range is mostly empty, as with ties or beside an outlier.
-        const Pair ends = nearest(high, low);
-        if (is_open) low = ends.high, high = ends.low;
-        idle = 0;
-        continue;
-      }
-      const int before = up_to - below;
-      const Key pivot = guess(low, high, quick_ratio(rank + 1 - below, before), poor);
-      const int count = count_up_to(pivot);
-      if (!is_open) continue;
-      if (count > rank) {
-        high = pivot, up_to = count;
-      } else {
-        low = pivot + 1, below = count;
-      }
-      poor = 4 * (up_to - below) > 3 * before ? poor + 1 : 0;
-      idle += up_to - below == before;
-    }
-    const Pair around = nearest(high, high + 1);
-    return up_to > rank + 1 ? Pair{high, high} : around;
-  }
-
-  // Where the rank would lie among evenly spread values, which takes half as many steps as
-  // bisecting. After poor steps it moves to the middle, and then bisects the keys, which must end.
-  static MG_INLINE Key guess(Key low, Key high, float share, int poor) {
-    const float margin = lesser(0.25f * poor, 0.5f);
-    share = lesser(greater(share, margin), 1 - margin);
-    Key pivot = low + (high - low) / 2;
-    if (poor > 3) return pivot;
-    if constexpr (is_float<T>) {
-      using Real = Either<sizeof(T) == 8, double, float>;
-      const Real a = convert<Real>(Order::value(low)), b = convert<Real>(Order::value(high));
-      pivot = Order::rank(convert<T>(a + (b - a) * share));
-    } else {
-      pivot = low + Key(float((high - low) / 2) * share) * 2;
-    }
-    return lesser(greater(pivot, low), Key(high - 1));
-  }
-
-  MG_INLINE Pair by_ranking(int rank) const {
-    Pair found{blank<Key>, blank<Key>};
-#pragma unroll 1
-    for (int i = 0; i < length; ++i) {
-      const auto own = bit_cast<KeyVector<Key>>(uint4(vectors[i]));
-      int counts[16 / sizeof(Key)] = {};
-      for_each_key([&](Key key) {
-#pragma unroll
-        for (int k = 0; k < 16 / int(sizeof(Key)); ++k) counts[k] += key <= own[k];
-      });
-#pragma unroll
-      for (int k = 0; k < 16 / int(sizeof(Key)); ++k) {
-        if (counts[k] > rank) found.low = lesser(found.low, own[k]);
-        if (counts[k] > rank + 1) found.high = lesser(found.high, own[k]);
-      }
-    }
-    return found;
-  }
-};
-
-template <class Team, class WalkType, template <class> class Table, class QuantilesType>
+template <class Team, class WalkType, template <class> class Table, class QuantilesType,
+          class Ranks>
 struct Select {
   using Shape = typename WalkType::PatchType;
   using Position = typename WalkType::Position;
@@ -206,7 +90,6 @@ struct Select {
   i64 shortest;  // of the slices, in keys
   i64 length;    // of the longest, in vectors
   i64 spacing;   // of the slices, in vectors
-  i64 lanes;     // that search one
 
   MG_INLINE int slices() const { return Team::teams() * Shape::states; }
   MG_INLINE uint4* vectors_of(int slice) const {
@@ -217,21 +100,50 @@ struct Select {
   MG_INLINE void run() const {
     load();
     __syncthreads();
-    // Teams take pairs of a slice and a quantile. Those without one keep their warp company.
-    const int teams = threads_in_block() / int(lanes), pairs = slices() * quantiles.count;
-    const int team = thread_in_block() / int(lanes), in_warp = thread_in_block() % 32 / int(lanes);
+    if constexpr (Ranks::sorts) {
+      sort_and_pick();
+    } else {
+      search();
+    }
+  }
+
+  // Calls body(item, exists) in each team. Those without an item keep their warp company.
+  template <class Body>
+  static MG_INLINE void share_out(int items, Body&& body) {
+    const int team = thread_in_block() / Ranks::lanes, in_warp = team % (32 / Ranks::lanes);
 #pragma unroll 1
-    for (int pair = team; pair - in_warp < pairs; pair += teams) {
-      const int slice = pair & (slices() - 1), number = lesser(pair, pairs - 1) / slices();
+    for (int item = team; item - in_warp < items; item += threads_in_block() / Ranks::lanes) {
+      body(lesser(item, items - 1), item < items);
+    }
+  }
+
+  MG_INLINE void search() const {
+    share_out(slices() * quantiles.count, [&](int pair, bool exists) {
+      const int slice = pair & (slices() - 1), number = pair / slices();
       const Summary own = summaries()[slice];
-      const bool is_wanted = pair < pairs && own.output >= 0;
-      const auto [rank, share] = quantiles.rank(number, own.values);
-      const Search<typename QuantilesType::Value> search{vectors_of(slice), int(length), int(lanes)};
-      const auto [low, high] =
-          search.at(rank, is_wanted ? own.values : 0, ~own.least_flipped, own.most);
-      if (is_wanted && (thread_in_block() & int(lanes - 1)) == 0) {
-        quantiles.deliver(number, own.output, low, high, share, own.values, own.nans);
+      const bool is_wanted = exists && own.output >= 0;
+      const Rank wanted = quantiles.rank(number, own.values);
+      const auto [low, high] = Ranks{vectors_of(slice), int(length)}.at(
+          wanted.rank, is_wanted ? own.values : 0, ~own.least_flipped, own.most);
+      if (is_wanted && thread_in_block() % Ranks::lanes == 0) {
+        quantiles.deliver(number, own.output, low, high, wanted.share, own.values, own.nans);
       }
+    });
+  }
+
+  MG_INLINE void sort_and_pick() const {
+    share_out(slices(), [&](int slice, bool exists) { Ranks::sort(vectors_of(slice), exists); });
+    __syncthreads();
+    const int pairs = slices() * quantiles.count;
+#pragma unroll 1
+    for (int pair = thread_in_block(); pair < pairs; pair += threads_in_block()) {
+      const int slice = pair & (slices() - 1), number = pair / slices();
+      const Summary own = summaries()[slice];
+      if (own.output < 0) continue;
+      const auto [rank, share] = quantiles.rank(number, own.values);
+      const Key low = Ranks::at(vectors_of(slice), rank);
+      const Key high = Ranks::at(vectors_of(slice), rank + (share > 0));
+      quantiles.deliver(number, own.output, low, high, share, own.values, own.nans);
     }
   }
 
@@ -264,8 +176,10 @@ struct Select {
 #pragma unroll
     for (int s = 0; s < Shape::states; ++s) {
       Summary& own = summaries()[s * Team::teams() + Team::team()];
-      atomic_max(&own.least_flipped, Key(~states[s].least));
-      atomic_max(&own.most, states[s].most);
+      if constexpr (!Ranks::sorts) {
+        atomic_max(&own.least_flipped, Key(~states[s].least));
+        atomic_max(&own.most, states[s].most);
+      }
       atomic_add(&own.values, states[s].values);
       if (states[s].nans) atomic_max(&own.nans, 1u);
     }
