@@ -150,6 +150,13 @@ class OnAnyCluster:
             np.testing.assert_equal(mgreduce.compute(*mgreduce.to_host(results)), expected)
         np.testing.assert_equal(dask.compute(*mgreduce.to_host(results)), expected)
 
+    def test_medians_over_all_axes_and_across_chunks(self, client):
+        host, x = pattern(), mgreduce.distribute(pattern(SHAPE, CHUNKS))
+        results = mgreduce.to_host([mgreduce.median(x, axis) for axis in (None, 0, 2)])
+        expected = [np.median(host, axis) for axis in (None, 0, 2)]
+        np.testing.assert_equal(mgreduce.compute(*results), expected)
+        np.testing.assert_equal(dask.compute(*results), expected)
+
     def test_a_full_sum_is_one_launch_a_worker(self, client):
         x = mgreduce.distribute(pattern(SHAPE, CHUNKS))
         total = mgreduce.sum(x)

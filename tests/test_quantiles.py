@@ -35,7 +35,7 @@ def exact(values, q, method, dtype, skips_nan):
     rank, share = divmod(np.quantile(np.arange(len(numbers), dtype=float), q, method=method), 1)
     a, b = numbers[int(rank)], numbers[int(rank) + bool(share)]
     if a == b or not np.isfinite([float(a), float(b)]).all():
-        return (a if a == b else a + b,) * 2
+        return (a if a == b != 0 else a + b,) * 2
     found = Fraction(a) + (Fraction(b) - Fraction(a)) * Fraction(share)
     slack = (abs(Fraction(a)) + abs(Fraction(b))) * Fraction(len(numbers), 2**52)
     return round_once(found - slack, dtype), round_once(found + slack, dtype)
@@ -44,7 +44,8 @@ def exact(values, q, method, dtype, skips_nan):
 def assert_quantiles(result, values, q, axis=None, method="linear", where=True, skips_nan=False):
     found, data = computed(result), values.astype("u1") if values.dtype == bool else values
     model = np.quantile(np.ones(1, data.dtype.newbyteorder("=")), q, method=method)
-    assert found.dtype == result.dtype == model.dtype
+    keeps_bool = values.dtype == bool and model.dtype == data.dtype
+    assert found.dtype == result.dtype == (bool if keeps_bool else model.dtype)
     assert found.shape == model.shape + np.zeros(values.shape, bool).any(axis).shape
     rows = list(
         zip(slices(data, axis), slices(np.broadcast_to(where, data.shape), axis), strict=True)
@@ -428,3 +429,29 @@ class TestLargeOnAGpu:
         values[-3:] = cupy.asarray([1000, 2000, 2001])
         q = 1 - np.array([3.5, 2.5, 1.5, 0.5]) / (values.size - 1)
         assert mg.quantile(values, q, method="higher").tolist() == [300, 1000, 2000, 2001]
+
+
+@pytest.mark.parametrize("pair", [(-1, 0), (-1, 1), (-(2**40), 2**40 + 1), (-(2**62), 2**62 + 3)])
+def test_wide_integers_on_both_sides_of_zero(backend, pair):
+    values, q = np.array(pair, "i8"), [0.1, 0.499, 0.5 + 1e-11]
+    assert_quantiles(mg.quantile(backend.put(values), q), values, q)
+
+
+def test_between_the_two_zeros_is_the_positive_one(backend):
+    assert repr(computed(mg.median(backend.put(np.array([-0.0, 0.0])))).item()) == "0.0"
+
+
+def test_bool_stays_bool_where_an_element_is_picked(backend):
+    values = np.array([[True, False, True], [False, False, True]])
+    found = computed(mg.quantile(backend.put(values), 0.5, 1, method="lower"))
+    np.testing.assert_array_equal(found, np.array([True, False]), strict=True)
+
+
+def test_a_group_along_an_axis_of_one_element():
+    found = mg.stats_by(np.arange(3.0)[None], np.array([1]), "median", 0)["median"]
+    np.testing.assert_array_equal(found, [[np.nan] * 3, [0, 1, 2]])
+
+
+def test_an_empty_group_has_no_complex_quantile():
+    with pytest.raises(TypeError, match="A quantile is real"):
+        mg.stats_by(np.arange(4.0), [0, 2, 0, 2], "median", empty={"median": 1j})

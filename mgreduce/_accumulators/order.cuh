@@ -26,12 +26,15 @@ MG_INLINE double floats_between(double a, double b, double share) {
 
 template <class T>
 MG_INLINE double between(T a, T b, double share) {
-  if constexpr (is_float<T> || sizeof(T) < 8) {
-    return floats_between(convert<double>(a), convert<double>(b), share);
-  } else {
-    // In two halves, each of which a double holds exactly.
-    return floats_between(a >> 32, b >> 32, share) * 0x1p32 + floats_between(u32(a), u32(b), share);
+  const double low = convert<double>(a), high = convert<double>(b);
+  if constexpr (!is_float<T> && sizeof(T) == 8) {
+    // Large ones in two halves, each of which a double holds. Small ones' halves could cancel.
+    if (low <= -0x1p53 || high >= 0x1p53) {
+      return floats_between(a >> 32, b >> 32, share) * 0x1p32 +
+             floats_between(u32(a), u32(b), share);
+    }
   }
+  return floats_between(low, high, share);
 }
 
 template <class T, class Result>
@@ -78,7 +81,7 @@ struct Quantiles {
     Result result = values ? convert<Result>(a) : Result{};
     if constexpr (is_float<Result>) {
       const Wanted own = at(number);
-      if (share != 0 && !equal(a, b)) result = convert<Result>(between(a, b, share));
+      if (share != 0 && low != high) result = convert<Result>(between(a, b, share));
       if (!values) result = convert<Result>(own.empty);
       if (has_nan && !(values && own.skips_nan)) result = convert<Result>(not_a_number());
     }

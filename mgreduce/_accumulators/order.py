@@ -135,7 +135,7 @@ class Selection(NamedTuple):
         if self.result.kind != "f":
             return np.where(counts[:, None] > 0, a, 0).astype(self.result)
         between = _floats_between if self.dtype.kind == "f" else _integers_between
-        found = np.where((share == 0) | (a == b), a, between(a, b, share))
+        found = np.where((share == 0) | (low == high), a, between(a, b, share))
         has_nan = (nans > 0)[:, None]
         found = np.where(counts[:, None] > 0, found, np.where(has_nan, np.nan, self.empty))
         found[has_nan & ~self.skips_nan] = np.nan
@@ -150,12 +150,14 @@ def _floats_between(low: np.ndarray, high: np.ndarray, share: np.ndarray) -> np.
 
 
 def _integers_between(low: np.ndarray, high: np.ndarray, share: np.ndarray) -> np.ndarray:
-    """In two halves, each of which a double holds exactly."""
+    """Large ones in two halves, each of which a double holds. Small ones' halves could cancel."""
     a, b = (own.astype(f"{own.dtype.kind}8") for own in (low, high))
+    whole = _floats_between(a, b, share)
     if low.itemsize < 8:
-        return _floats_between(a, b, share)
+        return whole
     upper = _floats_between(a >> 32, b >> 32, share)
-    return upper * 2.0**32 + _floats_between(a & 0xFFFFFFFF, b & 0xFFFFFFFF, share)
+    halves = upper * 2.0**32 + _floats_between(a & 0xFFFFFFFF, b & 0xFFFFFFFF, share)
+    return np.where(np.maximum(abs(a.astype(float)), abs(b.astype(float))) < 2**53, whole, halves)
 
 
 def in_order_of_outputs(request: Request, quantiles: Sequence[Any], empties: Sequence[Any]) -> list:

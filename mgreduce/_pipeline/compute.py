@@ -83,7 +83,10 @@ def _after_earlier_passes(arrays: list[Any], kwargs: dict[str, Any]) -> dict[str
     while due := {job: own for job, own in steps.items() if isinstance(own, Passes)}:
         values = iter(compute_each([*concat(own.survey for own in due.values())], kwargs))
         steps |= {job: after(own, islice(values, len(own.survey))) for job, own in due.items()}
-    return {name: own.result(steps[id(own.passes)]) for name, own in waiting.items()}
+    left = {name: own.result(steps[id(own.passes)]) for name, own in waiting.items()}
+    # What a conclusion gives may itself be marked, as a histogram's edges are.
+    further = _after_earlier_passes([*left.values()], kwargs) if left else {}
+    return {name: _with_values(own, further) for name, own in left.items()}
 
 
 def _compute_directly(arrays: list[Any]) -> dict[str, Any]:

@@ -125,6 +125,8 @@ def _groups_of(
         )
     size = found.count if found else size
     along = _only_axis(by, axes)
+    if needs_runs and by.size == 1 and not isinstance(by, da.Array):
+        along = next((axis for axis in axes if a.shape[axis] == 1), None)
     if needs_runs and along is None:
         raise ValueError(
             "A median or a percentile by group takes NumPy or CuPy labels that vary along one "

@@ -237,6 +237,8 @@ def _mask(data: Data, recipe: Recipe) -> Value:
 def _or_if_empty(value: Value, data: Data, number: Any) -> Value:
     """In a wider dtype, if the statistic's own can't hold the number."""
     if isinstance(value.formula, Quantile):
+        if isinstance(number, complex):
+            raise TypeError(f"A quantile is real, and empty gives it the value {number}")
         return value._replace(formula=replace(value.formula, empty=repr(float(number))))
     dtype = value.dtype
     with np.errstate(all="ignore"):

@@ -206,7 +206,8 @@ def _result_dtype(
         return np.median(values).dtype
     sample: Any = np.zeros(1, np.uint8 if q.kind == "b" else q)
     sample = sample.item() if is_weak else sample
-    return np.asarray(getattr(np, name)(values, sample, method=method)).dtype
+    found = np.asarray(getattr(np, name)(values, sample, method=method)).dtype
+    return dtype if dtype.kind == "b" and found == values.dtype else found
 
 
 @lru_cache(maxsize=256)

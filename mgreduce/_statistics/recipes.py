@@ -218,7 +218,10 @@ def quantiles(data: Data, q: float | None = None) -> Recipe:
     message = "All-NaN slice encountered" if data.skips_nan else "Quantile of an empty slice"
     empty = Check(term, _ZERO, RuntimeWarning, message, undefined=True)
     if result.kind != "f":
-        message = f"A slice is empty, and its quantile's dtype {result} has no NaN"
+        message = (
+            f"A slice is empty, and its quantile's dtype {result} has no NaN. Convert the data "
+            "with .astype(float), or pass a masked array."
+        )
         empty = empty._replace(category=ValueError, message=message)
     may_be_empty = members or data.skips_nan or not data.length
     return Recipe(values, (empty,) if may_be_empty else (), reproducible=True)
