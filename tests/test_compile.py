@@ -176,3 +176,11 @@ def test_labels_and_bins(dry_gpu, architecture):
     mgreduce.stats_by(a, by, "argmax", size=10**5)
     mgreduce.stats_by(a, a, "std", bins=[0, 1, 10])
     assert_launches_compile(dry_gpu, architecture)
+
+
+@pytest.mark.parametrize("architecture", [ARCHITECTURES[0], ARCHITECTURES[-1]])
+def test_quantiles(dry_gpu, architecture):
+    # A sorting network, a search, and passes over digits.
+    for shape, dtype in ((64, 100), "f4"), ((64, 4096), "i8"), ((2, 10**6), "u2"):
+        mgreduce.median(dry_gpu.empty(shape, dtype), 1)
+    assert_launches_compile(dry_gpu, architecture)
