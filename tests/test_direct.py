@@ -6,6 +6,7 @@ import pickle
 import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import dask
 import dask.array as da
@@ -445,10 +446,12 @@ class TestOnGpuWorkers:
     def test_deleting_the_array_frees_the_gpu(self, client, gpu_workers):
         gc.collect()
         before = set(emulation._allocations)
-        x = mgreduce.distribute(lazy())
-        assert mgreduce.to_host(mgreduce.mean(x, 0, weights=np.ones(8))).compute().shape == (12, 16)
         gc.disable()
         try:
+            with mock.patch("mgreduce._pipeline.distribute._WATCH_SECONDS", 0.001):
+                x = mgreduce.distribute(lazy())
+            mean = mgreduce.to_host(mgreduce.mean(x, 0, weights=np.ones(8))).compute()
+            assert mean.shape == (12, 16)
             del x
             until(lambda: set(emulation._allocations) <= before)
         finally:

@@ -1,6 +1,6 @@
 """Spreads an array's chunks evenly over the workers, and keeps them there."""
 
-import contextlib
+import time
 import uuid
 from collections.abc import Collection, Sequence
 from itertools import product
@@ -9,7 +9,7 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
-from distributed import Client, Future, futures_of, wait
+from distributed import Client, Future, futures_of
 
 from mgreduce._backends import dispatch, moving
 from mgreduce._core.dtypes import native
@@ -23,6 +23,7 @@ from mgreduce._pipeline.memory import explaining_exhaustion
 
 _ATTEMPTS = 4  # as many workers as Dask lets one task kill
 _WATCH_SECONDS = 0.5
+_POLL_SECONDS = 0.002
 _WORKER_WAIT_SECONDS = 60
 
 
@@ -148,14 +149,19 @@ def _place(client: Client, a: da.Array, addresses: Sequence[str]) -> da.Array | 
 
 def _finish(client: Client, futures: Sequence[Future], addresses: Sequence[str]) -> bool:
     """Waits until the futures are done. False if a worker leaves first."""
-    finished = False
-    while not finished and _all_present(client, addresses):
-        with contextlib.suppress(TimeoutError):
-            finished = bool(wait(futures, timeout=_WATCH_SECONDS))
+    # Dask's `wait` leaves a reference cycle when it times out, which would keep the chunks alive.
+    pending = list(futures)
+    while pending and _all_present(client, addresses):
+        next_watch = time.monotonic() + _WATCH_SECONDS
+        while pending and time.monotonic() < next_watch:
+            if pending[-1].done():
+                pending.pop()
+            else:
+                time.sleep(_POLL_SECONDS)
         for future in futures:
             if future.status in ("error", "cancelled"):
                 future.result()
-    return finished
+    return not pending
 
 
 def _all_present(client: Client, addresses: Sequence[str]) -> bool:
