@@ -32,10 +32,6 @@ class Method(NamedTuple):
     slope: float = 0
     back: float = 0
 
-    @property
-    def is_discrete(self) -> bool:
-        return self.rule not in (Rule.BETWEEN, Rule.MIDPOINT, Rule.AVERAGED)
-
 
 def _plotting(alpha: float, beta: float) -> Method:
     return Method(Rule.BETWEEN, 0, alpha, 1 - alpha - beta, 1)

@@ -7,12 +7,10 @@ import dask
 import numpy as np
 from dask.utils import format_bytes, key_split
 
-from mgreduce._accumulators.order import Selection
 from mgreduce._backends.cuda.describe import describe_launch, describe_selection, describe_whole
 from mgreduce._backends.cuda.splitting import stages_of
 from mgreduce._backends.moving import is_on_gpu
 from mgreduce._backends.slabs import SLAB_ELEMENTS
-from mgreduce._core.digits import WIDTHS
 from mgreduce._core.groups import UNKNOWN
 from mgreduce._core.request import Request, Shape
 from mgreduce._core.views import broadcasting, compact, compact_shape
@@ -86,7 +84,7 @@ def describe_route(route: Route) -> str:
         lines["Expression"] = _NEXT_LINE.join(script.printed(names) if script else names)
         lines["Sources"] = _NEXT_LINE.join(map("{}: {}".format, names, sources))
     if passes:
-        lines["Quantiles"] = _BY_DIGITS.format(_widths(passes.request))
+        lines["Quantiles"] = _BY_DIGITS.format(", ".join(str(own.width) for own in passes.digits))
     elif request.selects:
         lines |= _selection(route, request, shape, lines["Device"] == _ON_CPU["Device"])
     elif lines["Device"] != _ON_CPU["Device"] and stages_of(request):
@@ -94,10 +92,6 @@ def describe_route(route: Route) -> str:
     lines["Bytes read"] = f"{_size(sum(sizes))}, {lines.pop('reads', reads)}"
     title = f"{request.label} over axes {request.axes} of a {shape} {dtype} array"
     return "\n".join([title, *(f"{n + ':':<13}{lines[n]}" for n in _ORDER if n in lines)])
-
-
-def _widths(request: Request) -> str:
-    return ", ".join(map(str, WIDTHS[Selection.of(request).dtype.itemsize]))
 
 
 def _selection(route: Eager | Lazy, request: Request, shape: Shape, on_cpu: bool) -> dict[str, str]:

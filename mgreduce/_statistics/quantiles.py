@@ -166,13 +166,13 @@ def _select(
         raise ValueError(f"{method!r} is not a valid method. Use one of: {', '.join(METHODS)}.")
     a, further = as_array(a), further_operands(where)
     out = None if out is None else checked_out(out, is_lazy([a, *further.values()]))
-    given = _as_q(q, 100 if name.endswith("percentile") else 1)
+    whole = 100 if name.endswith("percentile") else 1
+    given = _as_q(q, whole)
     dtype = _result_dtype(
         name.removeprefix("nan"), supported(a.dtype), given.dtype, type(q) in (int, float), method
     )
-    shares = given.astype(float).ravel() / (100 if name.endswith("percentile") else 1)
-    options = Options(dtype, q=tuple(shares.tolist()) or (0,), method=method)
-    options = options._replace(reproducible=bool(reproducible))
+    shares = tuple((given.astype(float).ravel() / whole).tolist()) or (0,)
+    options = Options(dtype, reproducible=bool(reproducible), q=shares, method=method)
     statistic = "nanquantile" if name.startswith("nan") else "quantile"
     request, arrays = prepare(name, (statistic,), FIRST_INPUT, [a], axis, options, further)
     request = _as_one_result(request, given.shape if given.size else (1,))

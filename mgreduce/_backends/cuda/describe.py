@@ -5,13 +5,13 @@ from math import isnan, prod
 
 import numpy as np
 
+from mgreduce._accumulators.narrowing import passes_of
 from mgreduce._accumulators.order import Selection
 from mgreduce._backends.cuda import runtime
 from mgreduce._backends.cuda.backend import Span, tabulate, whole_view
 from mgreduce._backends.cuda.launch import Geometry
 from mgreduce._backends.cuda.plan import THREADS, WARP
 from mgreduce._backends.cuda.selection import Holding
-from mgreduce._core.digits import WIDTHS
 from mgreduce._core.errors import GpuUnavailableError
 from mgreduce._core.request import Array, Request, Shape
 
@@ -30,7 +30,7 @@ def describe_selection(request: Request, length: float) -> tuple[str, str, str]:
         how = "order each by a network" if holding.sorted_keys else "search each for a rank"
         kernel = f"slices' keys in shared memory, where a few lanes {how}"
         return kernel, f"a block of {THREADS} threads for every few slices", "once"
-    count = len(WIDTHS[selection.dtype.itemsize])
+    count = len(passes_of(selection))
     kernel = "counts of digits, since a slice exceeds shared memory"
     return kernel, f"{count} passes, with no wait for the host", f"{count} times in GPU memory"
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mgreduce._backends.cuda.layout import View, simplify
+from mgreduce._backends.cuda.layout import Layout, View, simplify
 from mgreduce._backends.cuda.plan import MOST_SHARED_BYTES, Plan, choose_plan, choose_splits
 from mgreduce._backends.cuda.runtime import Gpu
 from mgreduce._backends.cuda.scatter import LOCKS, Tally, finder_of, plan_scatter
@@ -33,6 +33,17 @@ class Sink(NamedTuple):
     writes: Writes
 
 
+def by_layout(
+    chunks: Sequence[tuple[View, Shape]], axes: tuple[int, ...]
+) -> tuple[Sequence[Layout], np.ndarray, np.ndarray, np.ndarray]:
+    """The layouts, each chunk's number among them, its origin, and each place's first number."""
+    views: dict[View, int] = {}
+    kinds = np.array([views.setdefault(view, len(views)) for view, _ in chunks])
+    origins = np.array([origin for _, origin in chunks], np.int64)
+    first_kinds = kinds[np.unique(origins[:, -1], return_index=True)[1]]
+    return simplify([*views], axes), kinds, origins, first_kinds
+
+
 class Geometry:
     """The plan and the table for some chunks, whose sink is `outputs` dense elements."""
 
@@ -44,11 +55,7 @@ class Geometry:
         processors: int,
         shared_bytes: int = MOST_SHARED_BYTES,
     ) -> None:
-        views: dict[View, int] = {}
-        kinds = np.array([views.setdefault(view, len(views)) for view, _ in chunks])
-        origins = np.array([origin for _, origin in chunks], np.int64)
-        self.layouts = simplify([*views], program.reduced_axes)
-        first_kinds = kinds[np.unique(origins[:, -1], return_index=True)[1]]
+        self.layouts, kinds, origins, first_kinds = by_layout(chunks, program.reduced_axes)
         facts = self.layouts, len(first_kinds), program.sizes, processors
         self.tally: Tally | None = None
         covered = sum(self.layouts[kind].outputs for kind in first_kinds)

@@ -13,8 +13,8 @@ from mgreduce._accumulators.narrowing import counting, passes_of
 from mgreduce._accumulators.order import Selection, in_order_of_outputs
 from mgreduce._backends.cuda import backend
 from mgreduce._backends.cuda.backend import Kind, Placed
-from mgreduce._backends.cuda.launch import Sink, Writes, located_table, prepare
-from mgreduce._backends.cuda.layout import View, memory_order, simplify
+from mgreduce._backends.cuda.launch import Sink, Writes, by_layout, located_table, prepare
+from mgreduce._backends.cuda.layout import View, memory_order
 from mgreduce._backends.cuda.plan import THREADS, WARP, ceil_div, plan_for_slices, power_down
 from mgreduce._backends.cuda.runtime import Gpu
 from mgreduce._backends.cuda.source import Program, narrow_source, select_source
@@ -136,11 +136,7 @@ def _with_places_among_keys(request: Request, rows: _Rows) -> tuple[_Rows, list[
 
 class _InOneRead:
     def __init__(self, gpu: Gpu, program: Program, rows: _Rows, holding: Holding, outputs: int):
-        views: dict[View, int] = {}
-        kinds = np.array([views.setdefault(view, len(views)) for view, _ in rows])
-        origins = np.array([origin for _, origin in rows], np.int64)
-        layouts = simplify([*views], program.request.axes)
-        firsts = kinds[np.unique(origins[:, -1], return_index=True)[1]]
+        layouts, kinds, origins, firsts = by_layout(rows, program.reduced_axes)
         self.has_gaps = sum(layouts[kind].outputs for kind in firsts) < outputs
 
         room = min(_USUAL_BLOCK_BYTES, gpu.shared_bytes) // holding.slice_bytes
