@@ -16,18 +16,25 @@ from mgreduce._bench.errors import BenchmarkError
 from mgreduce._bench.groups import GROUPED
 from mgreduce._bench.kernels import cases as listed
 from mgreduce._bench.kernels import cpu, floor, libraries, measure, run, targets, throughput
-from mgreduce._bench.kernels.cases import DRAWN_DTYPES, Case, random_cases, sum_cases
+from mgreduce._bench.kernels.cases import (
+    DRAWN_DTYPES,
+    DRAWN_STATISTICS,
+    Case,
+    random_cases,
+    sum_cases,
+)
 from mgreduce._bench.kernels.libraries import load_peers
 from mgreduce._bench.kernels.measure import Measurement, PoolEvent, peak_scratch
-from mgreduce._bench.kernels.operations import FUSED, operation_named, symmetric_mapping
+from mgreduce._bench.kernels.operations import FUSED, arrays_in, operation_named, symmetric_mapping
 from mgreduce._bench.kernels.targets import find_lags, score_libraries
 from mgreduce._bench.oracle import WrongValueError, check_statistic, check_sum
 from mgreduce._bench.outputs import Outputs, run_and_report
 from mgreduce._bench.report import Report
+from mgreduce._bench.settings import KernelsSettings
 from mgreduce._bench.timing import Call, median_seconds, repeats_for, warm_seconds
 from mgreduce._cli import bench
 
-SMALL_DRAW = random_cases(seed=1, count=84, min_bytes=2**15)
+SMALL_DRAW = random_cases(seed=1, count=310, min_bytes=2**13)
 
 
 def run_command(*arguments):
@@ -70,15 +77,82 @@ def test_the_draw_depends_only_on_its_seed():
 
 @pytest.mark.parametrize("seed", range(5))
 def test_the_draw_is_large_and_varied(seed):
-    arrays = [case.array for case in random_cases(seed)]
+    cases = random_cases(seed, KernelsSettings.count)
+    assert {case.operation for case in cases} == set(DRAWN_STATISTICS)
+    arrays = [case.array for case in cases]
     lengths = {length for array in arrays for length in array.shape}
     assert all(2**28 <= array.nbytes < 2**30 for array in arrays)
     assert {array.dtype for array in arrays} == set(DRAWN_DTYPES)
-    assert Counter(array.view for array in arrays) == dict.fromkeys(get_args(View), 5)
+    assert Counter(array.view for array in arrays) == dict.fromkeys(get_args(View), 6)
     assert {len(array.shape) for array in arrays} == {1, 2, 3, 4, 5}
     assert {2, 3, 7} <= lengths
     assert {length % 2 for length in lengths if length > 1000} == {0, 1}
     assert max(lengths) > 10**7
+
+
+def test_statistics_and_dtypes_come_up_equally_often():
+    assert Counter(case.operation for case in SMALL_DRAW) == dict.fromkeys(DRAWN_STATISTICS, 10)
+    assert set(Counter(case.array.dtype for case in SMALL_DRAW).values()) == {22, 23}
+
+
+def test_the_forms_that_skip_nan_meet_some_but_no_slice_of_nothing_else():
+    for case in SMALL_DRAW:
+        array, _ = build_array(case.array, np)
+        skips = case.operation.startswith("nan") or case.operation == "count"
+        assert np.isnan(array).any() == (skips and array.dtype.kind in "fc")
+        assert not np.isnan(array).all(case.axes).any()
+    array, _ = build_array(ArraySpec((2, 101, 103), "float32", has_nan=True), np)
+    assert not any(np.isnan(array).all(axis).any() for axis in range(3))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "complex64"])
+def test_a_long_product_neither_vanishes_nor_overflows(dtype):
+    array, _ = build_array(ArraySpec((2**21,), dtype, values="factors"), np)
+    product = array.prod(dtype=complex if array.dtype.kind in "fc" else None)
+    assert product % 2 if dtype == "int8" else 0.5 < abs(product) < 2
+
+
+def spoilt(right):
+    wrong = np.array(right)
+    last = wrong.flat[-1]
+    if wrong.dtype.kind in "fc":
+        step = max(1e-4, 8 * np.finfo(wrong.dtype).eps)
+        wrong.flat[-1] = 1 if np.isnan(last) else last * (1 + step) + 1e-6
+    else:
+        wrong.flat[-1] = last ^ True
+    return wrong
+
+
+def test_each_drawn_case_passes_its_check_and_one_wrong_value_is_noticed():
+    for case in SMALL_DRAW:
+        array, operation = build_array(case.array, np)[0], operation_named(case.operation)
+        result = operation.bind(array, case.axes)()
+        operation.check(result, array, case.axes, np)
+        wrong = result | {"std": spoilt(result["std"])} if type(result) is dict else spoilt(result)
+        with pytest.raises(WrongValueError, match="1 of"):
+            operation.check(wrong, array, case.axes, np)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("name", "values", "dtype", "right", "wrong"),
+    [
+        ("prod", [300, -300], "float16", -np.inf, np.inf),
+        ("sum", [6e4, 5e3], "float16", 6.5e4, np.inf),
+        ("nanmean", [np.nan, np.nan], "float32", np.nan, 0),
+        ("nanmax", [np.nan, np.nan], "float32", np.nan, -np.inf),
+        ("max", [1 + 1j, 1 + 2j, 3j], "complex64", 1 + 2j, 1 + 3j),
+        ("max", [2**63, 1], "uint64", 2**63, 1),
+        ("ptp", [-100, 100], "int8", -56, 127),
+        ("std", [2**62, 2**62 + 2], "int64", 1.0, 0.0),
+    ],
+)
+def test_the_check_holds_at_the_edges_of_each_dtype(name, values, dtype, right, wrong):
+    array = np.array(values, dtype)
+    cast = getattr(np, name)(array).dtype.type
+    check_statistic(name, cast(right), array, None, np)
+    with pytest.raises(WrongValueError, match="1 of"):
+        check_statistic(name, cast(wrong), array, None, np)
 
 
 def test_arrays_are_laid_out_as_described():
@@ -105,7 +179,7 @@ def test_data_is_seeded_and_fills_the_buffer():
 
 def test_the_check_accepts_right_sums_and_notices_one_missing_element():
     for case in SMALL_DRAW:
-        array, _ = build_array(case.array, np)
+        array, _ = build_array(replace(case.array, values="uniform", has_nan=False), np)
         result = accurate_sum(array, case.axes)
         check_sum(result, array, case.axes, np)
         array[np.unravel_index(np.argmax(abs(array)), array.shape)] = 0
@@ -184,11 +258,20 @@ def test_each_listed_target_can_be_missed_alone(ours, peer, verdicts):
     assert [target.met for target in targets.sum_targets(measurements)] == [*verdicts, True]
 
 
-def test_only_dense_views_count_as_cliffs():
-    skipping = measured(1, {"mgreduce": 4.0}, view="sliced", step=2)
-    for seconds, met in [(1.9, True), (2.1, False)]:
-        target, _ = targets.random_targets([measured(1, {"mgreduce": seconds}), skipping])
-        assert target.met == met
+@pytest.mark.parametrize(
+    ("ours", "jax", "verdicts"),
+    [
+        ([1.21, 1.21], 1.16, [True, True, True]),
+        ([1.21, 1.21], 1.15, [True, True, False]),
+        ([1.23, 1.23], 2.0, [False, True, True]),
+        ([0.9, 1.55], 2.0, [True, False, True]),
+    ],
+)
+def test_each_everyday_target_can_be_missed_alone_and_holds_for_dense_draws(ours, jax, verdicts):
+    dense = [measured(1, {"mgreduce": seconds, "jax": jax, "torch": 0.5}) for seconds in ours]
+    skipping = measured(1, {"mgreduce": 4.0, "jax": 1.0}, view="sliced", step=2)
+    assert [target.met for target in targets.everyday_targets(dense)] == verdicts
+    assert [own.met for own in targets.random_targets([*dense, skipping])] == [*verdicts, True]
 
 
 def test_a_report_keeps_skipped_peers_and_failures(monkeypatch, capsys, tmp_path):
@@ -318,6 +401,7 @@ def numpy_as_gpu(monkeypatch):
     monkeypatch.setattr(measure, "array_module", lambda on_gpu: np)
     monkeypatch.setattr(measure, "build_array", build_small)
     monkeypatch.setattr(measure, "read_bandwidth", lambda buffer: 1.0)
+    monkeypatch.setattr(measure, "empty_cupy_pool", lambda: None)
     monkeypatch.setattr(measure, "call_with_scratch", lambda start: (start(), 0))
     monkeypatch.setattr(measure, "warm_seconds", lambda call, *_: (call.start(), 1.0)[1])
 
@@ -326,6 +410,7 @@ def numpy_as_gpu(monkeypatch):
     ("suite", "count"),
     [
         ("sum", 40),
+        ("everyday", 12),
         ("family", 15),
         ("multi", 7),
         ("reproducible", 6),
@@ -429,13 +514,18 @@ def test_the_peers_compute_each_expression_and_a_wrong_one_is_noticed():
             operation_named(name).check(result * 1.001, array, fused.axes, np)
 
 
-def test_the_peers_that_follow_numpy_compute_each_family_case():
-    array, _ = build_array(ArraySpec((3, 4, 5), "float64"), np)
-    for case in listed.family_cases():
-        result = libraries._as_numpy_has_it(np, case.operation, case.axes)(array)
-        if case.operation == "stats":
-            result = dict(zip(["min", "max", "mean", "std"], result, strict=True))
-        operation_named(case.operation).check(result, array, case.axes, np)
+@pytest.mark.parametrize("library", ["numpy", "jax.numpy"])
+@pytest.mark.parametrize("name", DRAWN_STATISTICS)
+def test_the_peers_that_follow_numpy_compute_each_statistic(library, name):
+    xp = pytest.importorskip(library)
+    for axes in (None, (1,), (0, 2)):
+        case = listed._with_data_for(name, ArraySpec((3, 4, 5), "float32"), axes)
+        array, _ = build_array(case.array, np)
+        result = libraries._as_numpy_has_it(xp, name, axes)(xp.asarray(array))
+        ours = arrays_in(operation_named(name).bind(array, axes)())
+        for own, right in zip(result if name == "stats" else [result], ours, strict=True):
+            assert own.shape == right.shape
+            np.testing.assert_allclose(own, right, rtol=1e-3)
 
 
 @pytest.mark.parametrize(

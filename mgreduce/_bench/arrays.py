@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from types import ModuleType
 from typing import Any, Literal
 
@@ -17,6 +16,11 @@ FLOAT_AMPLITUDE = 2.0**-8
 # Values repeat with this period, which is prime so that it lines up with no row or block.
 # Drawing every value would take longer than the measurements.
 _PERIOD = 1_048_573
+
+# Factors lie within this share of unit size, so that a product of a billion stays in range.
+_FACTOR_SPREAD = 2.0**-10
+# About one value in 100 is missing. The first of these that divides no stride sets the spacing.
+_GAP_PRIMES = (101, 103, 107, 109, 113, 127)
 
 View = Literal["plain", "transposed", "fortran", "reversed", "offset", "sliced"]
 
@@ -41,7 +45,8 @@ class ArraySpec:
     sliced_axis: int = 0  # The axis that `step` and `padding` apply to.
     step: int = 1
     padding: int = 0  # Unused positions at the end of that axis.
-    values: str = "uniform"  # Or a key of `_FROM_NORMAL`.
+    values: str = "uniform"  # Or "factors", "half zeros", or a key of `_FROM_NORMAL`.
+    has_nan: bool = False  # Never in two neighbours along an axis, so no slice is all NaN.
 
     @property
     def nbytes(self) -> int:
@@ -63,6 +68,8 @@ class ArraySpec:
         words = [describe_shape(self.shape), self.dtype]
         if self.values != "uniform":
             words.append(self.values)
+        if self.has_nan:
+            words.append("with NaN")
         if self.view == "transposed":
             words.append(f"stored as {self.order}")
         elif self.view == "fortran":
@@ -81,8 +88,10 @@ def build_array(spec: ArraySpec, xp: ModuleType, seed: int = 0) -> tuple[Any, An
     """The array and the flat buffer that it is a view of. `xp` is NumPy or CuPy."""
     stored = spec.stored_shape
     order = spec.order or tuple(range(len(stored)))
-    fill = _random_buffer if spec.values == "uniform" else partial(_normal_buffer, spec.values)
-    buffer = fill(spec.offset + math.prod(stored), np.dtype(spec.dtype), xp, seed)
+    fill = _normal_buffer if spec.values in _FROM_NORMAL else _random_buffer
+    buffer = fill(spec.values, spec.offset + math.prod(stored), np.dtype(spec.dtype), xp, seed)
+    if spec.has_nan:
+        buffer[:: next(prime for prime in _GAP_PRIMES if math.prod(stored) % prime)] = np.nan
     in_memory = buffer[spec.offset :].reshape([stored[axis] for axis in order])
     whole = in_memory.transpose([order.index(axis) for axis in range(len(order))])
     before = (slice(None),) * spec.sliced_axis
@@ -98,10 +107,10 @@ def _normal_buffer(kind: str, size: int, dtype: np.dtype, xp: ModuleType, seed: 
     return values.astype(dtype, copy=False)
 
 
-def _random_buffer(size: int, dtype: np.dtype, xp: ModuleType, seed: int) -> Any:
+def _random_buffer(kind: str, size: int, dtype: np.dtype, xp: ModuleType, seed: int) -> Any:
     buffer = xp.empty(size, dtype)
     filled = min(size, _PERIOD)
-    xp.copyto(buffer[:filled], xp.asarray(_random_values(filled, dtype, seed)))
+    xp.copyto(buffer[:filled], xp.asarray(_random_values(kind, filled, dtype, seed)))
     while filled < size:
         count = min(filled, size - filled)
         xp.copyto(buffer[filled : filled + count], buffer[:count])
@@ -109,12 +118,22 @@ def _random_buffer(size: int, dtype: np.dtype, xp: ModuleType, seed: int) -> Any
     return buffer
 
 
-def _random_values(size: int, dtype: np.dtype, seed: int) -> np.ndarray:
+def _random_values(kind: str, size: int, dtype: np.dtype, seed: int) -> np.ndarray:
     rng = np.random.default_rng(seed)
     if dtype.kind == "b":
         return rng.random(size) < 0.5
     if dtype.kind in "iu":
-        return np.frombuffer(rng.bytes(size * dtype.itemsize), dtype).copy()
-    parts = 2 if dtype.kind == "c" else 1
-    values = rng.uniform(-FLOAT_AMPLITUDE, FLOAT_AMPLITUDE, size * parts)
-    return values.astype(np.finfo(dtype).dtype).view(dtype)
+        values = np.frombuffer(rng.bytes(size * dtype.itemsize), dtype).copy()
+        if kind == "factors":  # 64 even factors would wrap to zero.
+            values |= 1
+    elif kind == "factors":
+        logarithms = rng.uniform(-_FACTOR_SPREAD, _FACTOR_SPREAD, size)
+        turns = np.exp(2j * np.pi * rng.random(size))
+        signs = turns if dtype.kind == "c" else np.sign(turns.real)
+        values = (signs * np.exp(logarithms - logarithms.mean())).astype(dtype)
+    else:
+        parts = rng.uniform(-FLOAT_AMPLITUDE, FLOAT_AMPLITUDE, size * (1 + (dtype.kind == "c")))
+        values = parts.astype(np.finfo(dtype).dtype).view(dtype)
+    if kind == "half zeros":
+        values[rng.random(size) < 0.5] = 0
+    return values

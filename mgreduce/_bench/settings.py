@@ -9,6 +9,7 @@ from dataclasses import dataclass
 PEERS = ("cupy", "torch", "jax")
 KERNELS_SUITES = (
     "sum",
+    "everyday",
     "random",
     "family",
     "multi",
@@ -32,7 +33,7 @@ class KernelsSettings:
     peers: tuple[str, ...] | None = None  # None is every peer that is installed.
     random_peers: bool = False  # Off by default: the peers compile anew for most drawn cases.
     seed: int = 0
-    count: int = 30
+    count: int = 36  # Enough for every statistic to come up.
     match: tuple[str, ...] = ()  # Keeps the large cases whose name has one of these.
 
 

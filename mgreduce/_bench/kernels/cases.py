@@ -15,6 +15,7 @@ from mgreduce._bench.kernels.operations import (
     FUSED,
     RECORD_FIELDS,
     REPRODUCIBLE_SUM,
+    operation_named,
 )
 from mgreduce._bench.oracle import Axes
 from mgreduce._bench.table import describe_axes
@@ -25,12 +26,18 @@ DRAWN_DTYPES = (
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
     *("float16", "float32", "float64", "complex64", "complex128"),
 )
+DRAWN_STATISTICS = (*STATISTICS, "stats")
 MIN_DRAWN_BYTES = 256 * 2**20  # Five times an H100's L2 cache.
 
 _CUBE = ArraySpec((512, 512, 512), "float32")
 _WHOLE_FIRST_LAST: list[Axes] = [None, (0,), (2,)]
 _TINY_LENGTHS = (2, 3, 7)
 _ROUND_LENGTH = 32
+# On uniform data these would be 0, true or the slice's length, which would leave little to check.
+_VALUES_FOR = {
+    **dict.fromkeys(("prod", "nanprod"), "factors"),
+    **dict.fromkeys(("any", "all", "count_nonzero"), "half zeros"),
+}
 
 _Card = TypeVar("_Card")
 
@@ -98,6 +105,33 @@ def sum_cases() -> list[Case]:
     return [Case(ArraySpec(shape, dtype), axes) for shape, dtype, sets in table for axes in sets]
 
 
+def everyday_cases() -> list[Case]:
+    """Colour video, a tomogram, daily fields, a few exposures, a brain scan and a volume."""
+    table: list[tuple[tuple[int, ...], str, list[tuple[str, Axes]]]] = [
+        ((90, 1080, 1921, 3), "uint8", [("mean", (0,)), ("std", (0, 1, 2)), ("max", (3,))]),
+        ((301, 1001, 999), "uint16", [("max", (0,)), ("argmax", (0,))]),
+        ((301, 1001, 999), "uint16", [("std", (1,)), ("std", None)]),
+        ((730, 361, 721), "float32", [("nanstd", (0,))]),
+        ((365, 361, 721), "float64", [("nanvar", (1, 2))]),
+        ((9, 4001, 4001), "float32", [("std", (0,))]),
+        ((91, 109, 91, 150), "float32", [("std", (3,))]),
+        ((512, 512, 512), "float32", [("nanargmax", (0,))]),
+    ]
+    return [
+        _with_data_for(name, ArraySpec(shape, dtype), axes)
+        for shape, dtype, calls in table
+        for name, axes in calls
+    ]
+
+
+def _with_data_for(name: str, array: ArraySpec, axes: Axes) -> Case:
+    skips_nan = name in STATISTICS and STATISTICS[name].skips_nan
+    has_nan = skips_nan and np.dtype(array.dtype).kind in "fc"
+    return Case(
+        replace(array, values=_VALUES_FOR.get(name, "uniform"), has_nan=has_nan), axes, name
+    )
+
+
 def family_cases() -> list[Case]:
     return _on_three_axes(_CUBE, ["max", "argmax", "var", "nanmean", "stats"])
 
@@ -135,24 +169,36 @@ def _on_three_axes(array: ArraySpec, operations: Iterable[str]) -> list[Case]:
     return [Case(array, axes, name) for name in operations for axes in _WHOLE_FIRST_LAST]
 
 
-def random_cases(seed: int = 0, count: int = 30, min_bytes: int = MIN_DRAWN_BYTES) -> list[Case]:
-    """A draw in which dtypes, views and dimensions each come up equally often.
+def random_cases(seed: int, count: int, min_bytes: int = MIN_DRAWN_BYTES) -> list[Case]:
+    """A draw in which statistics, dtypes, views and dimensions each come up equally often.
 
     A larger `count` extends the same draw.
     """
     rng = random.Random(seed)
-    dtypes = _deal(DRAWN_DTYPES, rng)
+    names, dtypes = _deal(DRAWN_STATISTICS, rng), _deal(DRAWN_DTYPES, rng)
     views: Iterator[View] = _deal(get_args(View), rng)
     ndims = _deal(range(1, 6), rng)
-    cases = []
+    cases, in_hand = [], list[str]()
     for _ in range(count):
-        dtype, view, ndim = next(dtypes), next(views), next(ndims)
+        name, view, ndim = next(names), next(views), next(ndims)
+        # A dtype that this statistic refuses waits for the next.
+        while not (dtype := next((own for own in in_hand if accepts(name, own)), None)):
+            in_hand.append(next(dtypes))
+        in_hand.remove(dtype)
         if view in ("transposed", "fortran"):
             ndim = max(ndim, 2)
         size = math.ceil(min_bytes * 2 ** rng.random() / np.dtype(dtype).itemsize)
         array = _draw_layout(ArraySpec(_draw_shape(size, ndim, rng), dtype, view), rng)
-        cases.append(Case(array, _draw_axes(ndim, rng)))
+        cases.append(_with_data_for(name, array, _draw_axes(ndim, rng)))
     return cases
+
+
+def accepts(name: str, dtype: str) -> bool:
+    try:
+        operation_named(name).bind(np.arange(2).astype(dtype), None)()
+    except TypeError:
+        return False
+    return True
 
 
 def _deal(cards: Sequence[_Card], rng: random.Random) -> Iterator[_Card]:

@@ -20,6 +20,11 @@ Calls = Call | dict[str, Call]  # Of several idioms, the fastest counts.
 Peer = Callable[[Any, Axes, str], Calls]  # The last argument names the operation.
 
 _XLA_ALIGNMENT = 16
+_TORCH_AS_NUMPY = (
+    *("sum", "nansum", "prod", "mean", "nanmean"),
+    *("argmin", "argmax", "any", "all", "count_nonzero"),
+)
+_METHODS = ("sum", "prod", "mean", "var", "std", "min", "max", "argmin", "argmax", "any", "all")
 
 
 class UnsupportedCaseError(Exception):
@@ -42,6 +47,12 @@ def wait_for_cupy(_result: object = None) -> None:
     import cupy
 
     cupy.cuda.runtime.deviceSynchronize()
+
+
+def empty_cupy_pool() -> None:
+    import cupy
+
+    cupy.get_default_memory_pool().free_all_blocks()
 
 
 def our_sum(array: Any, axes: Axes) -> Call:
@@ -69,11 +80,40 @@ def _as_numpy_has_it(xp: ModuleType, operation: str, axes: Axes) -> Callable[[An
     if operation == "stats":
         forms = [_as_numpy_has_it(xp, name, axes) for name in FOUR_STATISTICS]
         return lambda array: [form(array) for form in forms]
-    axis = _plain(axes)
+    axis, plain_name = _plain(axes), operation.removeprefix("nan")
+    if plain_name in _COMPOSED:
+        mean = xp.mean if operation == plain_name else xp.nanmean
+        return partial(_COMPOSED[plain_name], xp, partial(mean, axis=axis, keepdims=True), axis)
+    if plain_name in ("argmin", "argmax") and isinstance(axis, tuple):
+        return lambda array: getattr(xp, operation)(_merged_last(xp, array, axis), axis=-1)
     # CuPy's methods cost less a call than its functions.
-    if operation.startswith("nan") or operation == "median":
-        return partial(getattr(xp, operation), axis=axis)
-    return methodcaller(operation, axis)
+    if operation in _METHODS:
+        return methodcaller(operation, axis)
+    return partial(getattr(xp, operation), axis=axis)
+
+
+def _merged_last(xp: ModuleType, array: Any, axes: tuple[int, ...]) -> Any:
+    moved = xp.moveaxis(array, axes, tuple(range(-len(axes), 0)))
+    return moved.reshape(*moved.shape[: -len(axes)], -1)
+
+
+def _standard_moment(power: int, xp: ModuleType, mean: Any, axis: Any, array: Any) -> Any:
+    deviations = array - mean(array)
+    moment = mean(deviations**power) / mean(deviations**2) ** (power / 2)
+    return xp.squeeze(moment - 3 if power == 4 else moment, axis)
+
+
+def _root_mean_square(xp: ModuleType, mean: Any, axis: Any, array: Any) -> Any:
+    return xp.squeeze(xp.sqrt(mean(abs(array * 1.0) ** 2)), axis)
+
+
+# What NumPy has no function for.
+_COMPOSED: dict[str, Callable[..., Any]] = {
+    "rms": _root_mean_square,
+    "skew": partial(_standard_moment, 3),
+    "kurtosis": partial(_standard_moment, 4),
+    "count": lambda xp, _, axis, array: xp.sum(array == array, axis),
+}
 
 
 def _unfused(xp: Any, fused: Fused, axes: Axes, *arrays: Any) -> Any:
@@ -232,13 +272,16 @@ def _load_torch() -> Peer:
     if not torch.cuda.is_available():
         raise RuntimeError("PyTorch sees no GPU")
 
+    def by_dim(function: Any, tensor: Any, dim: Any) -> Any:
+        return function(tensor) if dim is None else function(tensor, dim=dim)
+
     forms: dict[str, Callable[[Any, Any], Any]] = {
-        "sum": lambda tensor, dim: tensor.sum() if dim is None else tensor.sum(dim),
         # max with a dimension finds the indices too.
         "max": lambda tensor, dim: tensor.max() if dim is None else tensor.amax(dim),
-        "argmax": lambda tensor, dim: torch.argmax(tensor, dim=dim),
+        "min": lambda tensor, dim: tensor.min() if dim is None else tensor.amin(dim),
         "var": lambda tensor, dim: torch.var(tensor, dim=dim, correction=0),
-        "nanmean": lambda tensor, dim: torch.nanmean(tensor, dim=dim),
+        "std": lambda tensor, dim: torch.std(tensor, dim=dim, correction=0),
+        **{name: partial(by_dim, getattr(torch, name)) for name in _TORCH_AS_NUMPY},
         # The lower of the middle two, which is less work. torch.quantile refuses large inputs.
         "median": lambda tensor, dim: tensor.median() if dim is None else tensor.median(dim).values,
         "stats": lambda tensor, dim: (
@@ -248,6 +291,7 @@ def _load_torch() -> Peer:
     }
 
     def torch_call(array: Any, axes: Axes, operation: str) -> Calls:
+        torch.cuda.empty_cache()  # No other library can use what earlier cases left there.
         if operation in GROUPED:
             return _grouped(_torch_forms(torch), GROUPED[operation], array)
         # Given one through DLPack, PyTorch aborts the process instead of raising.
@@ -255,8 +299,10 @@ def _load_torch() -> Peer:
             raise UnsupportedCaseError("PyTorch has no negative strides")
         if operation in FUSED:
             start = partial(_unfused, torch, FUSED[operation], axes, *torch.from_dlpack(array))
-        else:
+        elif operation in forms:
             start = partial(forms[operation], torch.from_dlpack(array), _plain(axes))
+        else:
+            raise UnsupportedCaseError(f"PyTorch has no {operation}")
         return Call(start, lambda _: torch.cuda.synchronize())
 
     return torch_call

@@ -3,22 +3,24 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from mgreduce import to_host
 from mgreduce._bench.arrays import build_array
 from mgreduce._bench.errors import one_line
-from mgreduce._bench.kernels.cases import Case
+from mgreduce._bench.kernels.cases import DRAWN_STATISTICS, Case
 from mgreduce._bench.kernels.floor import read_bandwidth
-from mgreduce._bench.kernels.libraries import Peer, wait_for_cupy
+from mgreduce._bench.kernels.libraries import Peer, empty_cupy_pool, wait_for_cupy
 from mgreduce._bench.kernels.operations import arrays_in, operation_named
 from mgreduce._bench.machine import array_module
 from mgreduce._bench.report import OURS
 from mgreduce._bench.timing import Call, estimate_seconds, warm_seconds
 
-# With this many cases on one array, compiling them one by one takes longer than timing them.
-_MANY_KERNELS = 12
+# Each thread holds an array and a result, of up to 4 GiB together.
+_COMPILING_THREADS = 12
+_REHEARSAL_LENGTH = 5
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,9 @@ class Measurement:
         }
 
 
-def measure_cases(cases: Iterable[Case], peers: Mapping[str, Peer]) -> Iterator[Measurement]:
+def measure_cases(cases: Sequence[Case], peers: Mapping[str, Peer]) -> Iterator[Measurement]:
     """Measure each case in turn. Neighbours with the same array share it and its bandwidth."""
+    _compile_side_by_side(cases)
     for spec, neighbours in groupby(cases, key=lambda case: case.array):
         sharing = list(neighbours)
         try:
@@ -70,21 +73,33 @@ def measure_cases(cases: Iterable[Case], peers: Mapping[str, Peer]) -> Iterator[
         except Exception as error:
             yield from (Measurement(case, None, failure=one_line(error)) for case in sharing)
             continue
-        if len(sharing) >= _MANY_KERNELS:
-            _compile_side_by_side(sharing, array)
         for case in sharing:
             yield _measure(case, array, bandwidth, peers)
 
 
-def _compile_side_by_side(cases: Iterable[Case], array: Any) -> None:
-    """Make each call once. An error is dropped here, since measuring meets and records it."""
+def _compile_side_by_side(cases: Iterable[Case]) -> None:
+    """Compiling one kernel after another would take longer than all the timing.
+
+    An error is dropped here, since measuring meets and records it.
+    """
+    xp = array_module(on_gpu=True)
 
     def call(case: Case) -> None:
-        operation_named(case.operation).bind(array, case.axes)()
+        operation_named(case.operation).bind(build_array(case.array, xp)[0], case.axes)()
 
-    with ThreadPoolExecutor() as pool:
+    def check(case: Case) -> None:
+        """CuPy compiles most of the same kernels for a small array, which the CPU reduces."""
+        shape = tuple(min(length, _REHEARSAL_LENGTH) for length in case.array.shape)
+        array = build_array(replace(case.array, shape=shape), xp)[0]
+        operation = operation_named(case.operation)
+        operation.check(operation.bind(to_host(array), case.axes)(), array, case.axes, xp)
+
+    with ThreadPoolExecutor(_COMPILING_THREADS) as pool:
         for case in cases:
             pool.submit(call, case)
+            if case.operation in DRAWN_STATISTICS:
+                pool.submit(check, case)
+    empty_cupy_pool()
 
 
 def _measure(case: Case, array: Any, bandwidth: float, peers: Mapping[str, Peer]) -> Measurement:
@@ -97,6 +112,7 @@ def _measure(case: Case, array: Any, bandwidth: float, peers: Mapping[str, Peer]
         output_bytes = sum(each.nbytes for each in arrays_in(result))
         label_bytes = operation.label_bytes(array)
         del result
+        empty_cupy_pool()  # The peers can't use the many gigabytes that the check left there.
         seconds = {OURS: warm_seconds(ours)}
     except Exception as error:
         return Measurement(case, bandwidth, failure=one_line(error))

@@ -154,7 +154,6 @@ def _check_packed(result: Any, array: Any, axes: Axes, xp: ModuleType) -> None:
 
 
 _FORMS = {
-    "sum": Operation(partial(_bind, "sum"), check_sum),
     REPRODUCIBLE_SUM: Operation(partial(_bind, "sum", reproducible=True), check_sum),
     "stats": Operation(_bind_stats, _check_stats),
     "sum_many": Operation(_bind_many, _check_many),

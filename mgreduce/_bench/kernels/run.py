@@ -28,6 +28,7 @@ def run_kernels(settings: KernelsSettings) -> Report:
 
     with_peers = {
         "sum",
+        "everyday",
         "family",
         "expression",
         "groups",
@@ -59,8 +60,11 @@ def _matches(name: str, settings: KernelsSettings) -> bool:
 def _suite(name: str, settings: KernelsSettings, peers: Mapping[str, Peer]) -> Suite:
     suites: dict[str, Callable[[], Suite]] = {
         "sum": lambda: Suite("The listed sums", cases.sum_cases(), targets.sum_targets, peers),
+        "everyday": lambda: Suite(
+            "Everyday shapes", cases.everyday_cases(), targets.everyday_targets, peers
+        ),
         "random": lambda: Suite(
-            f"Random shapes, axes and views (seed {settings.seed})",
+            f"Random statistics, dtypes, shapes, axes and views (seed {settings.seed})",
             cases.random_cases(settings.seed, settings.count),
             targets.random_targets,
             peers,

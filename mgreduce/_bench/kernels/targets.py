@@ -1,7 +1,7 @@
 """The few figures that sum up a suite of large arrays, and what they are held to."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from statistics import geometric_mean
 
 from mgreduce._bench.groups import GROUPED
@@ -61,11 +61,17 @@ def by_density(measurements: Sequence[Measurement]) -> dict[str, list[Measuremen
     }
 
 
-def find_lags(measurements: Sequence[Measurement]) -> list[Lag]:
-    """The cases in which mgreduce is further behind the fastest peer than is tolerated."""
+def find_lags(
+    measurements: Sequence[Measurement], peers: Collection[str] | None = None
+) -> list[Lag]:
+    """The cases in which mgreduce is further behind the fastest of `peers` than is tolerated."""
     lags = []
     for measurement in measurements:
-        seconds = measurement.seconds
+        seconds = {
+            name: own
+            for name, own in measurement.seconds.items()
+            if peers is None or name in (OURS, *peers)
+        }
         if OURS in seconds:
             fastest = min(seconds, key=seconds.__getitem__)
             extra_time = seconds[OURS] / seconds[fastest] - 1
@@ -82,9 +88,13 @@ def sum_targets(measurements: Sequence[Measurement]) -> list[Target]:
     ]
 
 
+def everyday_targets(measurements: Sequence[Measurement]) -> list[Target]:
+    return [*_shares(measurements, mean=0.82, worst=0.65), *_no_lags(measurements, ["jax"])]
+
+
 def random_targets(measurements: Sequence[Measurement]) -> list[Target]:
-    dense = by_density(measurements)["dense"]
-    return [*_worst("Worst dense case", dense, 0.50), *_scratch(measurements)]
+    dense = everyday_targets(by_density(measurements)["dense"])
+    return [*(replace(own, goal=f"Dense: {own.goal}") for own in dense), *_scratch(measurements)]
 
 
 def family_targets(measurements: Sequence[Measurement]) -> list[Target]:
@@ -162,10 +172,12 @@ def _at_least(name: str, share: float, minimum: float) -> Target:
     return Target(goal, percent(share), share >= minimum)
 
 
-def _no_lags(measurements: Sequence[Measurement]) -> list[Target]:
-    peers = [name for name in score_libraries(measurements) if name != OURS]
-    lags = find_lags(measurements)
-    goal = f"No case over {_TOLERATED_LAG:.0%} behind the fastest of {', '.join(peers)}"
+def _no_lags(measurements: Sequence[Measurement], only: Collection[str] = ()) -> list[Target]:
+    timed = [name for name in score_libraries(measurements) if name != OURS]
+    peers = [name for name in timed if name in (only or timed)]
+    lags = find_lags(measurements, peers)
+    rival = f"{'the fastest of ' * (len(peers) > 1)}{', '.join(peers)}"
+    goal = f"No case over {_TOLERATED_LAG:.0%} behind {rival}"
     return [Target(goal, f"{len(lags)} behind", not lags)] if peers else []
 
 
