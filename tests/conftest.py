@@ -11,6 +11,9 @@ from backends import Backend, DryGpu
 from mgreduce._backends.cuda import runtime
 from mgreduce._backends.cuda.driver import visible_gpus
 
+# Otherwise the path that a test takes would depend on which tests ran before it.
+os.environ.setdefault("MGREDUCE_COMPILE", "never")
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,

@@ -1,12 +1,10 @@
-"""Folds, merges and finalizes host arrays with the accumulators' NumPy twins.
+"""Folds, merges and finalizes host arrays with a compiled kernel or the accumulators' NumPy twins.
 
 Partials have the same bytes as on a GPU, so either back end can continue the other's work.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from collections.abc import Iterator, Sequence
 from functools import reduce as fold_left
 from math import prod
 from typing import Any
@@ -14,9 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from mgreduce._backends.compiled.kernel import Kernel, kernel_for
 from mgreduce._backends.evaluation import States, evaluate, slabs_of_terms
 from mgreduce._backends.labelled import by_label
 from mgreduce._backends.slabs import SLAB_ELEMENTS, Slabs
+from mgreduce._backends.threads import elements_in, for_each, shared_out, useful_threads
 from mgreduce._core.dtypes import convert, with_canonical_nan
 from mgreduce._core.request import Piece, Request, Shape
 from mgreduce._core.twins import Finished
@@ -25,8 +25,6 @@ from mgreduce._core.unread import Box, Unread, box_shape
 
 _Evaluated = Iterator[tuple[dict[int, np.ndarray], np.ndarray | None]]  # nodes, and indices
 
-# Less than this is not worth a thread's start.
-_THREAD_ELEMENTS = 2 * SLAB_ELEMENTS
 # Infinities and NaN are results like any other, on both back ends.
 _quiet = np.errstate(all="ignore")
 
@@ -39,7 +37,19 @@ def fold(
     met: np.ndarray | None = None,
 ) -> np.ndarray:
     """The partial of `pieces` for an output of `shape`. It marks in `met` the labels that occur."""
-    threads, places = useful_threads(threads, pieces), by_place(request, pieces)
+    return _fold(kernel_for(request, elements_in(pieces)), request, pieces, shape, threads, met)
+
+
+def _fold(
+    kernel: Kernel | None,
+    request: Request,
+    pieces: Sequence[Piece],
+    shape: Shape,
+    threads: int,
+    met: np.ndarray | None = None,
+) -> np.ndarray:
+    threads = useful_threads(threads, pieces)
+    places = by_place(request, shared_out(request, pieces, prod(shape), threads))
     # Threads that share a place get a partial each, so that the order of merging is fixed.
     shares = min(-(-threads // len(places)), max(map(len, places)))
     partials = [np.zeros((*shape, request.state_words), np.uint64) for _ in range(shares)]
@@ -51,9 +61,9 @@ def fold(
                 _add_by_label(request, piece, job[0], met)
             elif request.groups:
                 for view in unfolded_views(request, piece, may_overlap=True):
-                    _add(unfolded(request), view, job[0])
+                    _add(kernel, unfolded(request), view, job[0])
             else:
-                _add(request, piece, job[0])
+                _add(kernel, request, piece, job[0])
 
     jobs = [(partials[i], own[i::shares]) for own in places for i in range(shares)]
     for_each(add, jobs, threads)
@@ -64,25 +74,33 @@ def reduce(
     request: Request, pieces: Sequence[Piece], shape: Shape, threads: int = 1
 ) -> list[np.ndarray]:
     """The outputs for pieces that hold whole slices between them."""
+    return _reduce(kernel_for(request, elements_in(pieces)), request, pieces, shape, threads)
+
+
+def _reduce(
+    kernel: Kernel | None, request: Request, pieces: Sequence[Piece], shape: Shape, threads: int
+) -> list[np.ndarray]:
     if request.unfolds and not any(isinstance(a, Unread) for own in pieces for a in own.arrays):
         views = [view for piece in pieces for view in unfolded_views(request, piece)]
-        return _reduce_views(unfolded(request), views, shape, threads)
+        return _reduce_views(kernel, unfolded(request), views, shape, threads)
+    first, threads = pieces[0].arrays[0], useful_threads(threads, pieces)
+    pieces = shared_out(request, pieces, prod(shape), threads)
     if request.groups or len(by_place(request, pieces)) < len(pieces):
-        return finalize(request, [fold(request, pieces, shape, threads)])
-    first = pieces[0].arrays[0]
+        return finalize(request, [_fold(kernel, request, pieces, shape, threads)])
     fortran = isinstance(first, np.ndarray) and first.flags.fnc
     results = [np.empty(shape, o.dtype, "F" if fortran else "C") for o in request.outputs]
-    for_each(lambda piece: _write(request, results, piece), pieces, useful_threads(threads, pieces))
+    for_each(lambda piece: _write(kernel, request, results, piece), pieces, threads)
     return results
 
 
 @_quiet
 def _reduce_views(
-    request: Request, views: Sequence[Piece], shape: Shape, threads: int
+    kernel: Kernel | None, request: Request, views: Sequence[Piece], shape: Shape, threads: int
 ) -> list[np.ndarray]:
     """With a partial for one place at a time, and only where several views feed it."""
     results = [np.empty(shape, output.dtype) for output in request.outputs]
-    places, rank = by_place(request, views), len(shape)
+    threads = useful_threads(threads, views)
+    places, rank = by_place(request, shared_out(request, views, prod(shape), threads)), len(shape)
     if sum(prod(own[0].arrays[0].shape[:rank]) for own in places) < prod(shape):
         nothing = _finalize(request, _unpack(np.zeros(1, request.state)))
         for result, [value] in zip(results, nothing, strict=True):
@@ -90,14 +108,15 @@ def _reduce_views(
 
     def write(own: list[Piece]) -> None:
         if len(own) == 1:
-            return _write(request, results, own[0])
+            return _write(kernel, request, results, own[0])
         corner, extents = own[0].origin[:rank], own[0].arrays[0].shape[:rank]
         moved = [Piece(arrays, (0,) * rank + origin[rank:]) for arrays, origin in own]
         box = tuple([slice(at, at + n) for at, n in zip(corner, extents, strict=True)])
-        for result, values in zip(results, reduce(request, moved, extents), strict=True):
+        found = _reduce(kernel, request, moved, extents, threads if len(places) == 1 else 1)
+        for result, values in zip(results, found, strict=True):
             result[box] = values
 
-    for_each(write, places, useful_threads(threads, views))
+    for_each(write, places, threads if len(places) > 1 else 1)
     return results
 
 
@@ -109,14 +128,22 @@ def by_place(request: Request, pieces: Sequence[Piece]) -> list[list[Piece]]:
 
 
 @_quiet
-def _write(request: Request, results: Sequence[np.ndarray], piece: Piece) -> None:
+def _write(
+    kernel: Kernel | None, request: Request, results: Sequence[np.ndarray], piece: Piece
+) -> None:
+    piece = Piece(tuple(read(piece)), piece.origin)
+    if kernel and kernel.write(request, piece, results):
+        return
     for box, axes, states in _reduce_piece(request, piece):
         for result, values in zip(results, _finalize(request, states), strict=True):
             target = result[box].transpose(axes)
             target[...] = values.reshape(target.shape)
 
 
-def _add(request: Request, piece: Piece, total: np.ndarray) -> None:
+def _add(kernel: Kernel | None, request: Request, piece: Piece, total: np.ndarray) -> None:
+    piece = Piece(tuple(read(piece)), piece.origin)
+    if kernel and kernel.add(request, piece, total):
+        return
     for box, order, states in _reduce_piece(request, piece):
         _merge_into(request, _records(request, total)[box].transpose(order), states)
 
@@ -143,23 +170,6 @@ def _add_by_label(
 def _merge_into(request: Request, records: np.ndarray, states: States) -> None:
     before = [tuple(field.reshape(-1) for field in term) for term in _unpack(records)]
     _pack(records, _merge(request, before, states))
-
-
-def useful_threads(threads: int, pieces: Sequence[Piece]) -> int:
-    elements = sum(prod(piece.arrays[0].shape) for piece in pieces)
-    return max(min(threads, elements // _THREAD_ELEMENTS), 1)
-
-
-def for_each(work: Callable[[Any], None], jobs: Iterable[Any], threads: int) -> None:
-    if threads == 1:
-        for job in jobs:
-            work(job)
-    else:
-        list(_pool(threads).map(work, jobs))
-
-
-# Shared, so that folds which run at once don't each bring a full set of threads.
-_pool = cache(lambda threads: ThreadPoolExecutor(threads, "mgreduce-fold"))
 
 
 @_quiet

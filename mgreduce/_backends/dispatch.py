@@ -8,11 +8,13 @@ from typing import Any, Literal
 import numpy as np
 
 from mgreduce._backends import cpu, selection
+from mgreduce._backends.compiled.kernel import expect
 from mgreduce._backends.cuda import backend as cuda
 from mgreduce._backends.cuda import runtime, splitting, staging
 from mgreduce._backends.cuda.selection import Selector, select_whole
 from mgreduce._backends.moving import assign, to_gpu, to_host
 from mgreduce._backends.slabs import joined
+from mgreduce._backends.threads import for_eager_call
 from mgreduce._core.request import Array, Piece, Request, Shape
 from mgreduce._core.unread import Unread
 
@@ -36,7 +38,8 @@ def reduce_whole(request: Request, arrays: Sequence[Array], device: Device) -> l
     is_split = not selects and splitting.stages_of(request)
     if device == "cpu" or not runtime.is_device_array(first) or is_split:
         whole = Piece(tuple(arrays), (0,) * first.ndim)
-        return prepare(request, [whole], request.output_shape(first.shape), device).results()
+        shape, threads = request.output_shape(first.shape), for_eager_call(first.size)
+        return prepare(request, [whole], shape, device, threads).results()
     gpu = runtime.gpu_of(first)
     with gpu.current():
         if len(arrays) > 1:
@@ -81,6 +84,11 @@ class PreparedFold:
             return False
         self._pieces = {processor: [] for processor in self._pieces}
         return True
+
+    def expect(self, elements: int) -> None:
+        """Says how large the job is that this is a part of, which may repay compiling."""
+        if (None, False) in self._pieces:
+            expect(self._request, elements)
 
     def partial(self, met: np.ndarray | None = None) -> Array:
         """If the CPU does all the work, it marks in `met` the labels that occur."""

@@ -11,6 +11,7 @@ from mgreduce._accumulators.order import Selection, in_order_of_outputs
 from mgreduce._backends import cpu
 from mgreduce._backends.cuda.layout import memory_order
 from mgreduce._backends.slabs import SLAB_ELEMENTS, boxes
+from mgreduce._backends.threads import for_each, useful_threads
 from mgreduce._core.keys import key_dtype
 from mgreduce._core.request import Piece, Request, Shape
 from mgreduce._core.unfolding import unfolded
@@ -44,7 +45,7 @@ def select(
             (place, box) for place in cpu.by_place(plain, views) for box in _blocks(plain, place)
         ]
         write = partial(_write, plain, Selection.of(request), quantiles, empties)
-        cpu.for_each(write, jobs, cpu.useful_threads(threads, views))
+        for_each(write, jobs, useful_threads(threads, views))
     rows = [[whole[number, ...] for number in range(len(whole))] for whole in (quantiles, empties)]
     return in_order_of_outputs(request, *rows)
 

@@ -1,6 +1,7 @@
 """A lazy call, with all that it takes to run it by any route."""
 
 from collections.abc import Callable, Hashable, Sequence
+from math import isnan, prod
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -102,7 +103,9 @@ class Reduction(NamedTuple):
             groups = _narrowed(request, output, group)
             request, unfused = tasks.with_groups(request, unfused, groups)
         how = request, unfused, files, cuts, stretched
-        fold, labels = tasks.Fold(*how, *where, self.device, self.is_resident), request.labels
+        elements = 0 if isnan(size := prod(self.first.shape)) else int(size)
+        fold = tasks.Fold(*how, *where, self.device, self.is_resident, elements)
+        labels = request.labels
         return tasks.with_labels(fold, labels) if labels and labels.digits else fold
 
     def _file(self, each: Input, group: Group) -> Readable | None:

@@ -89,6 +89,7 @@ class Fold(NamedTuple):
     shape: Shape
     device: DeviceChoice
     threaded: bool  # whether this is all of a worker's share, so that it should use all threads
+    elements: int  # of the whole reduction, or 0 if Dask doesn't know
 
     def prepare(self, chunks: Sequence[Any], worker: Worker | None) -> dispatch.Prepared:
         """`chunks` holds each input of the first chunk, then of the second, but not files."""
@@ -107,7 +108,10 @@ class Fold(NamedTuple):
                 return dispatch.PieceByPiece(self.unfused.request, pieces, self.shape, device)
             pieces = self._pieces(rows)
             shape = _output_shape(self, pieces)
-            return dispatch.prepare(self.request, pieces, shape, device, threads)
+            prepared = dispatch.prepare(self.request, pieces, shape, device, threads)
+            if isinstance(prepared, dispatch.PreparedFold):
+                prepared.expect(self.elements)
+            return prepared
 
     def _pieces(self, rows: Sequence[Sequence[Any]]) -> list[Piece]:
         request, pieces = self.request, []

@@ -3,27 +3,19 @@
 NVRTC is called directly because CuPy's own compile step flushes float32 subnormals to zero.
 """
 
-import contextlib
-import hashlib
-import os
-import tempfile
 from collections.abc import Sequence
-from functools import cache
-from pathlib import Path
 
+from mgreduce._backends import disk_cache
 from mgreduce._backends.cuda.driver import why_too_old
 from mgreduce._core.errors import GpuUnavailableError
 
-_PACKAGE = Path(__file__).parents[2]
-_DIGEST_BYTES = hashlib.sha256().digest_size
 # Without fused multiply-adds the GPU rounds as NumPy does. Kernels ask for one with fma().
 OPTIONS = ("--std=c++17", "--ftz=false", "--fmad=false", "--device-as-default-execution-space")
 
 
-@cache
 def headers() -> dict[str, str]:
     """Every CUDA header of the package, by the name that includes it."""
-    return {path.name: path.read_text() for path in sorted(_PACKAGE.rglob("*.cuh"))}
+    return disk_cache.package_files("*.cuh")
 
 
 def _target(architecture: int, supported: Sequence[int]) -> str:
@@ -64,25 +56,8 @@ def compile_kernel(source: str, architecture: int) -> bytes:
 def cached_kernel(source: str, architecture: int) -> bytes:
     from cupy.cuda import nvrtc
 
-    identity = repr((source, architecture, OPTIONS, nvrtc.getVersion(), headers()))
-    path = _cache_folder() / f"{hashlib.sha256(identity.encode()).hexdigest()}.kernel"
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        digest, image = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-        if hashlib.sha256(image).digest() == digest:
-            return image
-
-    image = compile_kernel(source, architecture)
-    # A cache that can't be written costs only time. The rename keeps workers from racing.
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
-            draft.write(hashlib.sha256(image).digest() + image)
-        Path(draft.name).replace(path)
+    identity = source, architecture, OPTIONS, nvrtc.getVersion(), headers()
+    path = disk_cache.path_for(identity, ".kernel")
+    if (image := disk_cache.read(path)) is None:
+        disk_cache.write(path, image := compile_kernel(source, architecture))
     return image
-
-
-def _cache_folder() -> Path:
-    if chosen := os.environ.get("MGREDUCE_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mgreduce"

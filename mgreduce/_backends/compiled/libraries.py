@@ -1,0 +1,108 @@
+"""Decides when a library is worth loading or compiling, and does either once."""
+
+import ctypes
+import os
+import threading
+from dataclasses import dataclass, field
+
+from mgreduce._backends.compiled import toolchain
+from mgreduce._core.errors import report
+
+VARIABLE, MODES = "MGREDUCE_COMPILE", ("auto", "never", "always")
+# In elements, for which the twins take 0.5 to 6 ns each. Finding a library on disk takes 20 ms
+# the first time and 2 ms after that. Compiling takes about a second, once for each machine.
+LEAST_TO_LOAD, LEAST_TO_COMPILE = 1 << 22, 1 << 25
+
+
+@dataclass
+class _Entry:
+    library: ctypes.CDLL | None = None
+    elements: int = 0  # that the twins have folded in its place
+    tried: int = 0  # the greater of the two thresholds that has been acted on
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+class Libraries:
+    def __init__(self) -> None:
+        self._entries: dict[str, _Entry] = {}
+        self._in_background = threading.Lock()
+        self._warned = threading.Lock()
+        self.failure: str | None = None  # after which nothing more is compiled
+
+    def get(self, source: str, elements: int, counts: bool = True) -> ctypes.CDLL | None:
+        """For a job of so many elements. Those too small to wait for a library add up to one."""
+        if (chosen := mode()) == "never":
+            return None
+        entry = self._entries.get(source) or self._entries.setdefault(source, _Entry())
+        if entry.library is None:
+            entry.elements += elements * counts
+            if step := _step(LEAST_TO_COMPILE if chosen == "always" else elements):
+                self._obtain(source, entry, step)
+            if _step(entry.elements) > entry.tried and entry.library is None:
+                self._obtain_later(source, entry)
+            if self.failure and self._warned.acquire(blocking=False):
+                report(RuntimeWarning, _failed(self.failure))
+        return entry.library
+
+    def would_serve(self, source: str, elements: int) -> bool:
+        """What `get` would find, without compiling."""
+        if (chosen := mode()) == "never" or not (command := toolchain.find_command()):
+            return False
+        if self._entries.get(source, _Entry()).library:
+            return True
+        if self.failure or not (
+            step := LEAST_TO_COMPILE if chosen == "always" else _step(elements)
+        ):
+            return False
+        try:
+            compiler = toolchain.compiler_for(command)
+        except toolchain.CompilerError:
+            return False
+        return step == LEAST_TO_COMPILE or compiler.cached(source) is not None
+
+    def _obtain(self, source: str, entry: _Entry, step: int) -> None:
+        if entry.tried >= step:
+            return
+        with entry.lock:
+            if entry.library or entry.tried >= step:
+                return
+            try:
+                if not self.failure and (command := toolchain.find_command()):
+                    compiler = toolchain.compiler_for(command)
+                    entry.library = compiler.cached(source)
+                    entry.tried = LEAST_TO_LOAD
+                    if entry.library is None and step == LEAST_TO_COMPILE:
+                        entry.library = compiler.build(source)
+            except toolchain.CompilerError as error:
+                self.failure = str(error)
+            entry.tried = step
+
+    def _obtain_later(self, source: str, entry: _Entry) -> None:
+        def obtain() -> None:
+            with self._in_background:
+                self._obtain(source, entry, _step(entry.elements))
+
+        if not self._in_background.locked():
+            threading.Thread(target=obtain, name="mgreduce-compile").start()
+
+
+def mode() -> str:
+    if (chosen := os.environ.get(VARIABLE) or MODES[0]) not in MODES:
+        raise ValueError(f"{VARIABLE} must be 'auto', 'never' or 'always', not {chosen!r}")
+    return chosen
+
+
+def _step(elements: int) -> int:
+    return max(least for least in (0, LEAST_TO_LOAD, LEAST_TO_COMPILE) if elements >= least)
+
+
+def _failed(reason: str) -> str:
+    return (
+        f"mgreduce could not compile its CPU code, and uses slower NumPy code. {reason}\n"
+        f"Name another compiler in CXX, or set {VARIABLE}=never."
+    )
+
+
+LIBRARIES = Libraries()
+if hasattr(os, "register_at_fork"):  # a lock's holder doesn't live on in the child
+    os.register_at_fork(after_in_child=lambda: Libraries.__init__(LIBRARIES))

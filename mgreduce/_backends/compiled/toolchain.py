@@ -1,0 +1,115 @@
+"""Finds the system's C++ compiler, and builds and loads libraries with it."""
+
+import contextlib
+import ctypes
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from mgreduce._backends import disk_cache
+
+# No option may change a value. Without traps and errno, both sides of a branch can be computed.
+_OPTIONS = (
+    *("-std=c++20", "-O3", "-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno"),
+    *("-fno-strict-aliasing", "-fno-exceptions", "-fvisibility=hidden", "-fPIC", "-w"),
+)
+# Loops over lanes have no remainder, and copies of loops only lengthen the compile.
+_GCC_OPTIONS = (
+    *("--param=vect-epilogues-nomask=0", "-fno-unswitch-loops", "-fno-split-loops"),
+    *("-fno-split-paths", "-fno-thread-jumps"),
+)
+_NATIVE = {
+    "x86_64": ("-march=native", "-mprefer-vector-width=512"),
+    "aarch64": ("-mcpu=native",),
+    "ppc64le": ("-mcpu=native",),
+}
+_PATIENCE_SECONDS = 120
+
+
+class CompilerError(RuntimeError):
+    pass
+
+
+class Compiler(NamedTuple):
+    command: tuple[str, ...]  # with its options
+    macros: str  # that it predefines. They show its version, and what "native" means here
+
+    @property
+    def version(self) -> str:
+        return self.macros.partition("#define __VERSION__ ")[2].partition("\n")[0].strip('"')
+
+    def cached(self, source: str) -> ctypes.CDLL | None:
+        path = self._path(source)
+        with contextlib.suppress(OSError):
+            if disk_cache.read(path):
+                return ctypes.CDLL(str(path))
+        return None
+
+    def build(self, source: str) -> ctypes.CDLL:
+        try:
+            with tempfile.TemporaryDirectory(prefix="mgreduce-") as folder:
+                for name, text in _headers().items():
+                    Path(folder, name).write_text(text)
+                library = Path(folder, self._path(source).name)
+                _run([*self.command, f"-I{folder}", "-shared", "-o", str(library)], source)
+                disk_cache.write(self._path(source), library.read_bytes())
+                # Either folder may be one that code can't run from.
+                return self.cached(source) or ctypes.CDLL(str(library))
+        except OSError as error:
+            raise CompilerError(str(error)) from error
+
+    def _path(self, source: str) -> Path:
+        return disk_cache.path_for((source, self, _headers()), ".so")
+
+
+def find_command() -> tuple[str, ...] | None:
+    """Runs nothing."""
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for name, *options in [chosen] if chosen else [["g++"], ["clang++"], ["c++"]]:
+        if path := shutil.which(name):
+            return path, *options
+    return None
+
+
+@cache
+def compiler_for(command: tuple[str, ...]) -> Compiler:
+    command = *command, *_OPTIONS, *_NATIVE.get(platform.machine(), ())
+    macros = _run([*command, "-E", "-dM"], "")
+    if "__clang__" not in macros:
+        command += _GCC_OPTIONS
+    return Compiler(command, "\n".join(sorted(macros.splitlines())))
+
+
+@cache
+def _headers() -> dict[str, str]:
+    texts = disk_cache.package_files("*.cuh") | disk_cache.package_files("*.h")
+    texts["intrinsics.cuh"] = texts.pop("intrinsics.h")
+    # GCC ignores CUDA's spelling, and a loop over lanes vectorises only with no loop inside it.
+    unroll = "#pragma unroll\n", "#pragma GCC unroll 64\n"
+    return {name: text.replace(*unroll) for name, text in texts.items()}
+
+
+def _run(command: list[str], source: str) -> str:
+    try:
+        done = subprocess.run(
+            [*command, "-xc++", "-"],
+            input=source,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_PATIENCE_SECONDS,
+            check=False,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise CompilerError(str(error)) from error
+    if done.returncode:
+        errors = [line for line in done.stderr.splitlines() if "error" in line]
+        reason = errors[0] if errors else done.stderr.strip() or f"exit status {done.returncode}"
+        raise CompilerError(f"{command[0]}: {reason[:500]}")
+    return done.stdout

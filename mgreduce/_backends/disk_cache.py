@@ -1,0 +1,46 @@
+"""Keeps compiled code on disk. A cache that is damaged or can't be written costs only time."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from functools import cache
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parents[1]
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+@cache
+def package_files(pattern: str) -> dict[str, str]:
+    """The text of each, by its bare name."""
+    return {path.name: path.read_text() for path in sorted(_PACKAGE.rglob(pattern))}
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("MGREDUCE_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mgreduce"
+
+
+def path_for(identity: object, suffix: str) -> Path:
+    """The `repr` of `identity` must show everything that the code depends on."""
+    return folder() / f"{hashlib.sha256(repr(identity).encode()).hexdigest()}{suffix}"
+
+
+def read(path: Path) -> bytes | None:
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        image, digest = stored[:-_DIGEST_BYTES], stored[-_DIGEST_BYTES:]
+        if hashlib.sha256(image).digest() == digest:
+            return image
+    return None
+
+
+def write(path: Path, image: bytes) -> None:
+    """The digest comes last, where a loader ignores it. The rename keeps processes from racing."""
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
+            draft.write(image + hashlib.sha256(image).digest())
+        Path(draft.name).replace(path)

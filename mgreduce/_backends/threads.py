@@ -1,0 +1,93 @@
+"""Shares the work on host arrays among threads."""
+
+import multiprocessing
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from itertools import pairwise
+from math import prod
+from typing import Any
+
+from dask.system import CPU_COUNT
+
+from mgreduce._backends.cuda.layout import memory_order
+from mgreduce._core.request import Piece, Request
+from mgreduce._core.unread import Unread
+
+VARIABLE = "MGREDUCE_THREADS"
+# Less than this is not worth waking a thread for, which takes 50 µs.
+THREAD_ELEMENTS = 1 << 20
+# Threads that read shorter stretches of the same rows would fetch each other's bytes.
+_LEAST_STRETCH_BYTES = 4096
+# A state costs as much to clear and merge as several elements do to add.
+_ELEMENTS_PER_STATE = 16
+
+
+def most_threads() -> int:
+    if chosen := os.environ.get(VARIABLE):
+        if not (chosen.isdecimal() and int(chosen)):
+            raise ValueError(f"{VARIABLE} must be a positive whole number, not {chosen!r}")
+        return int(chosen)
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else CPU_COUNT
+    return min(allowed, CPU_COUNT)
+
+
+def for_eager_call(elements: int) -> int:
+    """Any other thread or a child process, such as Dask's, is one of several already."""
+    if elements < 2 * THREAD_ELEMENTS or threading.current_thread() is not threading.main_thread():
+        return 1
+    return 1 if multiprocessing.parent_process() else most_threads()
+
+
+def elements_in(pieces: Sequence[Piece]) -> int:
+    return sum(prod(piece.arrays[0].shape) for piece in pieces)
+
+
+def useful_threads(threads: int, pieces: Sequence[Piece]) -> int:
+    return threads if threads == 1 else max(min(threads, elements_in(pieces) // THREAD_ELEMENTS), 1)
+
+
+def shared_out(
+    request: Request, pieces: Sequence[Piece], states: int, threads: int
+) -> Sequence[Piece]:
+    """A lone piece cut into one for each thread. A partial of it has so many `states`."""
+    if threads == 1 or len(pieces) != 1 or any(isinstance(a, Unread) for a in pieces[0].arrays):
+        return pieces
+    [(arrays, origin)] = pieces
+    shape, strides = arrays[0].shape, arrays[0].strides
+
+    def parts_along(axis: int) -> int:
+        most = shape[axis] * abs(strides[axis]) // _LEAST_STRETCH_BYTES
+        if axis in request.axes:
+            most = min(most, prod(shape) // (states * _ELEMENTS_PER_STATE))
+        return max(min(threads, shape[axis], most), 1)
+
+    def merit(axis: int) -> tuple[float, bool]:
+        speed_up = shape[axis] / -(-shape[axis] // parts_along(axis))
+        return round(speed_up / threads, 1), axis not in request.axes
+
+    axis = max(memory_order(shape, strides)[::-1], key=merit)
+    parts, before = parts_along(axis), (slice(None),) * axis
+    return [
+        Piece(
+            tuple([a if a.shape[axis] == 1 else a[(*before, slice(start, stop))] for a in arrays]),
+            (*origin[:axis], origin[axis] + start, *origin[axis + 1 :]),
+        )
+        for start, stop in pairwise(shape[axis] * part // parts for part in range(parts + 1))
+    ]
+
+
+def for_each(work: Callable[[Any], None], jobs: Iterable[Any], threads: int) -> None:
+    if threads == 1:
+        for job in jobs:
+            work(job)
+    else:
+        list(_pool(threads).map(work, jobs))
+
+
+# Shared, so that folds which run at once don't each bring a full set of threads.
+_pool = cache(lambda threads: ThreadPoolExecutor(threads, "mgreduce-fold"))
+if hasattr(os, "register_at_fork"):  # a pool's threads don't live on in the child
+    os.register_at_fork(after_in_child=_pool.cache_clear)
