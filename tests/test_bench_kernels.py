@@ -1,8 +1,11 @@
 import argparse
 import json
+import os
 import sys
+import threading
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from typing import get_args
 
 import numpy as np
@@ -10,6 +13,7 @@ import pytest
 from scipy import stats
 
 import mgreduce
+from mgreduce._backends.compiled import toolchain
 from mgreduce._bench import groups
 from mgreduce._bench.arrays import ArraySpec, View, build_array
 from mgreduce._bench.errors import BenchmarkError
@@ -31,10 +35,11 @@ from mgreduce._bench.oracle import WrongValueError, check_statistic, check_sum
 from mgreduce._bench.outputs import Outputs, run_and_report
 from mgreduce._bench.report import Report
 from mgreduce._bench.settings import KernelsSettings
-from mgreduce._bench.timing import Call, median_seconds, repeats_for, warm_seconds
+from mgreduce._bench.timing import Call, least_seconds, median_seconds, repeats_for, warm_seconds
 from mgreduce._cli import bench
 
 SMALL_DRAW = random_cases(seed=1, count=310, min_bytes=2**13)
+OUR_TIME = {"mgreduce": 0.5}
 
 
 def run_command(*arguments):
@@ -60,8 +65,12 @@ def measured(rows, seconds, axes=(1,), operation="sum", **layout):
 
 @pytest.fixture
 def tiny_volume(monkeypatch):
-    monkeypatch.setattr(cpu, "VOLUME", ArraySpec((8, 6, 10), "float32"))
-    monkeypatch.setattr(cpu, "GROUPED_VOLUME", ArraySpec((40, 4, 6), "float32"))
+    monkeypatch.setenv("MGREDUCE_COMPILE", "never")
+    monkeypatch.setitem(sys.modules, "numbagg", None)  # It compiles for a minute.
+    monkeypatch.setattr(cpu, "least_seconds", lambda starts: dict.fromkeys(starts, 1.0) | OUR_TIME)
+    monkeypatch.setattr(cpu, "VOLUME", ArraySpec((8, 6, 11), "float32"))
+    monkeypatch.setattr(cpu, "CHUNKED_VOLUME", ArraySpec((8, 6, 10), "float32"))
+    monkeypatch.setattr(cpu, "GROUPED_VOLUME", ArraySpec((366, 4, 6), "float32"))
 
 
 def test_there_are_forty_distinct_sum_cases_far_above_the_cache():
@@ -332,14 +341,94 @@ def test_json_on_stdout_is_all_that_goes_there(tiny_volume, capsys):
     assert "CPU" in document["device"]
     assert document["libraries"]["numpy"] == np.__version__
     cases = document["suites"]["cpu"]["cases"]
-    assert len(cases) == 4
+    assert len(cases) == 6
     for case in cases:
         assert case["ratio"] == case["seconds"]["mgreduce"] / case["seconds"]["dask.array"]
-    assert "| 8×6×10 float32, axis 2 |" in captured.err
+    assert "| 8×6×10 float32, axis 2 | twins | 500 | dask.array 1000 | 2.00 |" in captured.err
+    counts = {key: len(own) for key, own in document["suites"]["cpu"]["summary"].items()}
+    assert counts == {"statistics": 39, "groups": 7, "quantiles": 9, "small": 3}
+    assert "Left out numbagg: ModuleNotFoundError" in captured.err
+
+
+@pytest.mark.skipif(not toolchain.find_command(), reason="needs a C++ compiler")
+def test_a_cpu_case_is_timed_on_the_path_that_repeated_calls_reach(
+    tiny_volume, monkeypatch, capsys
+):
+    monkeypatch.setenv("MGREDUCE_COMPILE", "auto")
+    monkeypatch.setattr(cpu, "VOLUME", ArraySpec((40, 40, 40), "float32"))
+    cases = ["--match", "Statistics: 40×40×40 float32, all", "--match", "16 float32, all"]
+    assert run_command("--suite", "cpu", *cases, "--json") == 0
+    summary = json.loads(capsys.readouterr().out)["suites"]["cpu"]["summary"]
+    assert [case["path"] for own in summary.values() for case in own] == ["compiled", "twins"]
+
+
+def test_match_chooses_cpu_cases_by_name_or_heading(tiny_volume, capsys):
+    assert run_command("--suite", "cpu", "--match", "argmax", "--match", "Small", "--json") == 0
+    suite = json.loads(capsys.readouterr().out)["suites"]["cpu"]
+    assert [len(own) for own in (suite["cases"], *suite["summary"].values())] == [0, 3, 0, 0, 3]
+    assert run_command("--suite", "cpu", "--match", "nothing") == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can pin threads")
+def test_the_cpu_suite_takes_one_core_and_gives_the_others_back(tiny_volume, monkeypatch):
+    def cores():
+        return set().union(*(os.sched_getaffinity(own.native_id) for own in threading.enumerate()))
+
+    def timed(starts):
+        during.append(len(cores()))
+        return dict.fromkeys(starts, 1.0)
+
+    before, during = cores(), []
+    monkeypatch.setattr(cpu, "least_seconds", timed)
+    assert run_command("--suite", "cpu", "--match", "Dask") == 0
+    assert (during, cores()) == ([1] * 6, before)
+
+
+@pytest.mark.parametrize("peer", ["numpy", "dask.array", "flox", "numbagg", "bottleneck"])
+def test_each_peer_on_the_cpu_computes_its_cases(monkeypatch, peer):
+    pytest.importorskip(peer)
+    monkeypatch.setattr(groups, "_FLOX_ENGINES", ["numpy"])
+    for section in cpu.sections().values():
+        for case in section.cases.values():
+            shape = (*case.array.shape[:-3], 366, 4, 6)
+            calls = section.calls(case, build_array(replace(case.array, shape=shape), np)[0])
+            if peer in calls.peers and (case.axes == (0,) or case.operation in GROUPED):
+                [right] = arrays_in(calls.ours())
+                theirs = np.nan_to_num(calls.peers[peer]()())  # flox's sum of no values
+                np.testing.assert_allclose(theirs, right, atol=1e-5 * abs(right).max())
+
+
+@pytest.mark.parametrize(
+    ("key", "speeds", "verdicts"),
+    [
+        ("statistics", [0.81, 2.8], [True, True]),
+        ("statistics", [0.81, 2.7], [False, True]),
+        ("statistics", [0.79, 9], [True, False]),
+        *((key, [0.99, 9], [False]) for key in ("cases", "groups", "quantiles")),
+        ("groups", [1.01, None], [True]),
+        ("small", [0.099], [False]),
+        ("small", [0.101], [True]),
+    ],
+)
+def test_each_cpu_target_is_judged_at_its_bar(key, speeds, verdicts):
+    records = [{"ratio": speed and 1 / speed, "seconds": {}} for speed in speeds]
+    assert [own.met for own in cpu.section_targets(cpu.sections()[key], records)] == verdicts
+
+
+def test_the_best_round_counts_and_a_hopeless_peer_runs_once(monkeypatch):
+    now, costs = [0.0], {"ours": [3, 2, 1, 2, 5, 2], "slow": [50]}
+
+    def spend(name):
+        now[0] += costs[name].pop(0)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("time.perf_counter", lambda: now[0])
+        seconds = least_seconds({name: partial(spend, name) for name in costs})
+    assert seconds == {"ours": 1, "slow": 50}
 
 
 def test_a_wrong_value_fails_the_run(tiny_volume, monkeypatch, capsys):
-    monkeypatch.setattr(mgreduce, "sum", lambda array, axis, device: array.max(axis))
+    monkeypatch.setattr(mgreduce, "sum", lambda array, axis: array.max(axis))
     assert run_command("--suite", "cpu") == 1
     assert "FAILED 8×6×10 float32, axis 0" in capsys.readouterr().out
 
@@ -519,7 +608,7 @@ def test_the_peers_compute_each_expression_and_a_wrong_one_is_noticed():
 def test_the_peers_that_follow_numpy_compute_each_statistic(library, name):
     xp = pytest.importorskip(library)
     for axes in (None, (1,), (0, 2)):
-        case = listed._with_data_for(name, ArraySpec((3, 4, 5), "float32"), axes)
+        case = listed.with_data_for(name, ArraySpec((3, 4, 5), "float32"), axes)
         array, _ = build_array(case.array, np)
         result = libraries._as_numpy_has_it(xp, name, axes)(xp.asarray(array))
         ours = arrays_in(operation_named(name).bind(array, axes)())
@@ -630,7 +719,8 @@ def test_the_cpu_suite_checks_groups_and_needs_no_flox(tiny_volume, monkeypatch,
     assert run_command("--suite", "cpu", "--json") == 1
     suite = json.loads(capsys.readouterr().out)["suites"]["cpu"]
     assert [failure[:9] for failure in suite["failures"]] == ["histogram"] * 2
-    assert [case["ratio"] for case in suite["summary"]["groups"]] == [None] * 4
+    assert [case["remark"] for case in suite["summary"]["groups"]] == ["numpy"] * 5
+    assert "flox" in suite["summary"]["groups"][0]["skipped"]
 
 
 def small_array(case):
@@ -693,8 +783,7 @@ def test_each_quantile_target_is_judged_at_its_bar(factor):
 
 
 def test_the_cpu_suite_checks_medians_and_needs_no_numbagg(tiny_volume, monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "numbagg", None)
-    monkeypatch.setattr(mgreduce, "nanmedian", lambda a, axes, device: np.median(a, axes and 0))
+    monkeypatch.setattr(mgreduce, "nanmedian", lambda a, axes: np.median(a, axes and 0))
     assert run_command("--suite", "cpu", "--json") == 1
     suite = json.loads(capsys.readouterr().out)["suites"]["cpu"]
     assert [failure[:17] for failure in suite["failures"]] == ["nanmedian, axis 2"]

@@ -10,7 +10,7 @@ from mgreduce._bench.errors import BenchmarkError
 
 _LIBRARIES = (
     *("mgreduce", "numpy", "dask", "distributed", "dask_cuda", "cupy"),
-    *("torch", "jax", "zarr", "h5py", "tifffile", "flox", "numbagg"),
+    *("torch", "jax", "zarr", "h5py", "tifffile", "flox", "numbagg", "bottleneck"),
 )
 
 

@@ -34,7 +34,7 @@ class KernelsSettings:
     random_peers: bool = False  # Off by default: the peers compile anew for most drawn cases.
     seed: int = 0
     count: int = 36  # Enough for every statistic to come up.
-    match: tuple[str, ...] = ()  # Keeps the large cases whose name has one of these.
+    match: tuple[str, ...] = ()  # Keeps the cases whose name has one of these.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -58,13 +58,13 @@ def _register_kernels(benchmarks: _Subparsers) -> None:
         action="append",
         metavar="TEXT",
         help="run only the cases whose name has TEXT, such as 'argmax' or 'axis 0'; "
-        "may be repeated. The suites overhead and cpu run whole",
+        "may be repeated. In the cpu suite, a heading counts too. overhead runs whole",
     )
     parser.add_argument(
         "--peers",
         type=_peer_names,
         metavar="NAMES",
-        help=f"some of {','.join(PEERS)}, or none (default: those installed)",
+        help=f"the peers on a GPU: some of {','.join(PEERS)}, or none (default: those installed)",
     )
     parser.add_argument(
         "--random-peers", action="store_true", help="time the peers in the random suite too"

@@ -30,7 +30,7 @@ DRAWN_STATISTICS = (*STATISTICS, "stats")
 MIN_DRAWN_BYTES = 256 * 2**20  # Five times an H100's L2 cache.
 
 _CUBE = ArraySpec((512, 512, 512), "float32")
-_WHOLE_FIRST_LAST: list[Axes] = [None, (0,), (2,)]
+WHOLE_FIRST_LAST: list[Axes] = [None, (0,), (2,)]
 _TINY_LENGTHS = (2, 3, 7)
 _ROUND_LENGTH = 32
 # On uniform data these would be 0, true or the slice's length, which would leave little to check.
@@ -97,10 +97,10 @@ def sum_cases() -> list[Case]:
         ((58254, 64, 36), "float32", [(1,)]),
         ((3, 44739242), "float32", [(0,), (1,)]),
         ((128, 32, 32, 32, 32), "float32", [(0, 2, 4), (1, 3)]),
-        ((256, 512, 512), "float64", _WHOLE_FIRST_LAST),
-        ((1024, 512, 512), "float16", _WHOLE_FIRST_LAST),
-        ((2048, 512, 512), "uint8", _WHOLE_FIRST_LAST),
-        ((1024, 512, 512), "int16", _WHOLE_FIRST_LAST),
+        ((256, 512, 512), "float64", WHOLE_FIRST_LAST),
+        ((1024, 512, 512), "float16", WHOLE_FIRST_LAST),
+        ((2048, 512, 512), "uint8", WHOLE_FIRST_LAST),
+        ((1024, 512, 512), "int16", WHOLE_FIRST_LAST),
     ]
     return [Case(ArraySpec(shape, dtype), axes) for shape, dtype, sets in table for axes in sets]
 
@@ -118,13 +118,13 @@ def everyday_cases() -> list[Case]:
         ((512, 512, 512), "float32", [("nanargmax", (0,))]),
     ]
     return [
-        _with_data_for(name, ArraySpec(shape, dtype), axes)
+        with_data_for(name, ArraySpec(shape, dtype), axes)
         for shape, dtype, calls in table
         for name, axes in calls
     ]
 
 
-def _with_data_for(name: str, array: ArraySpec, axes: Axes) -> Case:
+def with_data_for(name: str, array: ArraySpec, axes: Axes) -> Case:
     skips_nan = name in STATISTICS and STATISTICS[name].skips_nan
     has_nan = skips_nan and np.dtype(array.dtype).kind in "fc"
     return Case(
@@ -166,7 +166,7 @@ def group_cases() -> list[Case]:
 
 
 def _on_three_axes(array: ArraySpec, operations: Iterable[str]) -> list[Case]:
-    return [Case(array, axes, name) for name in operations for axes in _WHOLE_FIRST_LAST]
+    return [Case(array, axes, name) for name in operations for axes in WHOLE_FIRST_LAST]
 
 
 def random_cases(seed: int, count: int, min_bytes: int = MIN_DRAWN_BYTES) -> list[Case]:
@@ -189,7 +189,7 @@ def random_cases(seed: int, count: int, min_bytes: int = MIN_DRAWN_BYTES) -> lis
             ndim = max(ndim, 2)
         size = math.ceil(min_bytes * 2 ** rng.random() / np.dtype(dtype).itemsize)
         array = _draw_layout(ArraySpec(_draw_shape(size, ndim, rng), dtype, view), rng)
-        cases.append(_with_data_for(name, array, _draw_axes(ndim, rng)))
+        cases.append(with_data_for(name, array, _draw_axes(ndim, rng)))
     return cases
 
 

@@ -1,36 +1,39 @@
-"""The `cpu` suite: what wide accumulation costs beside dask.array, NumPy, flox and numbagg."""
+"""The `cpu` suite: warm calls on one core, beside NumPy, numbagg, Bottleneck, flox and Dask."""
 
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
-from importlib import import_module
-from typing import Any
+from functools import lru_cache, partial
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
-import dask.array as da
 import numpy as np
 
-import mgreduce
-from mgreduce._bench import groups
+from mgreduce._backends import threads
+from mgreduce._backends.compiled import libraries
 from mgreduce._bench.arrays import ArraySpec, build_array
 from mgreduce._bench.errors import one_line
-from mgreduce._bench.kernels.cases import Case
-from mgreduce._bench.oracle import Axes, WrongValueError, check_groups, check_quantiles, check_sum
-from mgreduce._bench.report import DASK_ARRAY, OURS, Chart, SuiteResult, Target
-from mgreduce._bench.table import (
-    describe_axes,
-    milliseconds,
-    print_header,
-    print_heading,
-    print_row,
-)
-from mgreduce._bench.timing import Call, median_seconds
+from mgreduce._bench.kernels.cases import WHOLE_FIRST_LAST, Case, with_data_for
+from mgreduce._bench.kernels.cpu_calls import Calls, Start, calls_on_chunks, calls_on_host
+from mgreduce._bench.kernels.operations import FIVE_QUANTILES, FUSED, operation_named
+from mgreduce._bench.report import OURS, Chart, SuiteResult, Target
+from mgreduce._bench.table import describe_axes, print_header, print_heading, print_list, print_row
+from mgreduce._bench.timing import least_seconds
 
-VOLUME = ArraySpec((256, 512, 512), "float32")
+VOLUME = ArraySpec((256, 400, 500), "float32")
+CHUNKED_VOLUME = ArraySpec((256, 512, 512), "float32")
 GROUPED_VOLUME = ArraySpec((256, 256, 256), "float32")
+SMALL_VOLUME = ArraySpec((16, 16, 16), "float32")
 
-# Eight chunks, large enough for the arithmetic to outweigh the scheduling.
-_CHUNKS_PER_AXIS = 2
-_MAX_RATIO = 3.5
-_MEDIAN_PEERS = ("numpy", "numbagg")
+_STATISTICS = {
+    "float32": ("sum", "mean", "max", "argmax", "std", "nanmean", "nanmax", "nanstd"),
+    "float64": ("sum", "nanmean"),
+    "uint16": ("sum", "max", "std"),
+}
+_EXPRESSIONS = ("sum((a - b)²)", "sum(a b)")
 _GROUPED = (
     "histogram (256 bins)",
     "histogram (4,096 uneven bins)",
@@ -38,105 +41,158 @@ _GROUPED = (
     "sum (1,000 at random)",
     "mean (days by month, host labels)",
     "mean (months by month)",
+    "mean (2×2×2 windows)",
 )
+_QUANTILES = ("nanmedian", "median", FIVE_QUANTILES)
+
+Record = dict[str, Any]
 
 
-def run_cpu_suite() -> SuiteResult:
-    title = "Dask arrays on the CPU"
-    print_heading(title)
-    print_header(["Case", f"{OURS} ms", f"{DASK_ARRAY} ms", "Ratio"])
-    array, _ = build_array(VOLUME, np)
-    chunks = tuple(length // _CHUNKS_PER_AXIS for length in VOLUME.shape)
-    sliced = da.from_array(array, chunks, name=False)
-    volume = sliced.map_blocks(np.ascontiguousarray, meta=sliced).persist(scheduler="threads")
+class Section(NamedTuple):
+    title: str
+    cases: dict[str, Case]  # By name.
+    calls: Callable[[Case, np.ndarray], Calls] = calls_on_host
+    worst: float = 1.0  # This and `mean` are bars, as multiples of the fastest peer's speed.
+    mean: float | None = None
 
-    records: list[dict[str, Any]] = []
-    failures = []
-    for case in [Case(VOLUME, axes) for axes in (None, (0,), (1,), (2,))]:
-        calls = {
-            OURS: Call(partial(mgreduce.sum, volume, case.axes, device="cpu"), _compute),
-            DASK_ARRAY: Call(partial(volume.sum, case.axes), _compute),
-        }
-        try:
-            check_sum(_compute(calls[OURS].start()), array, case.axes, np)
-        except WrongValueError as error:
-            failures.append(f"{case}: {error}")
-            continue
-        _compute(calls[DASK_ARRAY].start())
-        seconds = {name: median_seconds(call, calls=1) for name, call in calls.items()}
-        ratio = seconds[OURS] / seconds[DASK_ARRAY]
-        print_row([str(case), *map(milliseconds, seconds.values()), f"{ratio:.2f}"])
-        records.append({"name": str(case), "seconds": seconds, "ratio": ratio})
 
-    targets = []
-    if records:
-        worst = max(record["ratio"] for record in records)
-        goal = f"At most {_MAX_RATIO} times the time of {DASK_ARRAY}"
-        targets.append(Target(goal, f"{worst:.2f} times", worst <= _MAX_RATIO))
-    chart = Chart(
-        title,
-        "ms",
-        [record["name"] for record in records],
-        {
-            name: [record["seconds"][name] * 1e3 for record in records]
-            for name in (OURS, DASK_ARRAY)
-        },
-    )
-    print_heading(f"Groups of {GROUPED_VOLUME} on one core")
-    print_header(["Case", f"{OURS} ms", "Peer ms", "Ratio", "Peer"])
-    array, grouped = build_array(GROUPED_VOLUME, np)[0], []
-    for name in _GROUPED:
-        try:
-            grouped.append(_time_groups(name, array))
-        except WrongValueError as error:
-            failures.append(f"{name}: {error}")
+def sections() -> dict[str, Section]:
+    """By their places in the JSON: the suite's `cases`, and then the entries of its `summary`."""
+    chunked = [Case(CHUNKED_VOLUME, axes) for axes in (None, (0,), (1,), (2,))]
+    for name in _EXPRESSIONS:
+        shape = (FUSED[name].arrays, *CHUNKED_VOLUME.shape)
+        chunked.append(Case(replace(CHUNKED_VOLUME, shape=shape), FUSED[name].axes, name))
+    statistics = [
+        with_data_for(name, replace(VOLUME, dtype=dtype), axes)
+        for dtype, names in _STATISTICS.items()
+        for name in names
+        for axes in WHOLE_FIRST_LAST
+    ]
+    grouped = {name: Case(GROUPED_VOLUME, None, name) for name in _GROUPED}
     normal = replace(GROUPED_VOLUME, values="normal")
-    print_heading(f"nanmedian of {normal}")
-    print_header(["Case", *(f"{name} ms" for name in (OURS, *_MEDIAN_PEERS))])
-    array, medians = build_array(normal, np)[0], []
-    for axes in (None, (0,), (2,)):
-        try:
-            medians.append(_time_nanmedian(array, axes))
-        except WrongValueError as error:
-            failures.append(f"nanmedian, {describe_axes(axes)}: {error}")
-    summary = {"groups": grouped, "quantiles": medians}
-    return SuiteResult(records, chart, targets, summary, failures)
+    quantiles = {
+        f"{name}, {describe_axes(axes)}": Case(normal, axes, name)
+        for name in _QUANTILES
+        for axes in WHOLE_FIRST_LAST
+    }
+    small = [Case(SMALL_VOLUME, axes) for axes in WHOLE_FIRST_LAST]
+    return {
+        "cases": Section("Dask arrays", _named(chunked), calls_on_chunks),
+        "statistics": Section("Statistics", _named(statistics), worst=0.8, mean=1.5),
+        "groups": Section(f"Groups of {GROUPED_VOLUME}", grouped),
+        "quantiles": Section(f"Quantiles of {normal}", quantiles),
+        "small": Section("Small calls", _named(small), partial(calls_on_host, only="numpy"), 0.1),
+    }
 
 
-def _time_nanmedian(array: np.ndarray, axes: Axes) -> dict[str, Any]:
-    ours = partial(mgreduce.nanmedian, array, axes, device="cpu")
-    check_quantiles(0.5, ours(), array, axes, np)
-    seconds, skipped = {OURS: median_seconds(Call(ours, id), 1, 3)}, {}
-    for peer in _MEDIAN_PEERS:
+def _named(cases: Sequence[Case]) -> dict[str, Case]:
+    return {str(case): case for case in cases}
+
+
+def run_cpu_suite(matches: Callable[[str], bool]) -> SuiteResult | None:
+    """None if no case `matches` by its section's title and its name."""
+    records: dict[str, list[Record]] = {}
+    failures: list[str] = []
+    targets = []
+    with _on_one_core():
+        for key, section in sections().items():
+            cases = {n: c for n, c in section.cases.items() if matches(f"{section.title}: {n}")}
+            records[key] = _run_section(section._replace(cases=cases), failures) if cases else []
+            targets += section_targets(section, records[key])
+    timed = [record for own in records.values() for record in own]
+    if not (timed or failures):
+        return None
+    speeds = {OURS: [record["ratio"] and 1 / record["ratio"] for record in timed]}
+    names = [record["name"] for record in timed]
+    chart = Chart("On one core", "Times the fastest peer's speed", names, speeds)
+    return SuiteResult(records.pop("cases"), chart, targets, records, failures)
+
+
+def section_targets(section: Section, records: Sequence[Record]) -> list[Target]:
+    speeds = [1 / record["ratio"] for record in records if record["ratio"]]
+    peers = dict.fromkeys(name for own in records for name in own["seconds"] if name != OURS)
+    rival = f"{'the fastest of ' * (len(peers) > 1)}{', '.join(peers)}"
+    if not speeds:
+        return []
+    scores = {"geometric mean": geometric_mean(speeds), "worst case": min(speeds)}
+    return [
+        Target(
+            f"{section.title}: {name} at least {bar:g} times the speed of {rival}",
+            f"{score:.2f} times",
+            score >= bar,
+        )
+        for (name, score), bar in zip(scores.items(), (section.mean, section.worst), strict=True)
+        if bar
+    ]
+
+
+def _run_section(section: Section, failures: list[str]) -> list[Record]:
+    print_heading(f"{section.title} on one core")
+    print_header(["Case", "Path", f"{OURS} ms", "Peers' ms", "Times the fastest's speed"])
+    records, build = [], lru_cache(maxsize=1)(build_array)
+    for name, case in section.cases.items():
+        # Errors are recorded instead of raised, so that one bad case doesn't hide the others.
         try:
-            start = partial(import_module(peer).nanmedian, array, axis=axes)
-            seconds[peer] = median_seconds(Call(start, id), 1, 3)  # The first may compile.
+            array = build(case.array, np)[0]
+            record = _measure(case, array, section.calls(case, array))
+        except Exception as error:
+            failures.append(f"{name}: {one_line(error)}")
+            continue
+        records.append({"name": name, **record})
+        times = {own: f"{seconds * 1e3:.4g}" for own, seconds in record["seconds"].items()}
+        ours, speed = times.pop(OURS), f"{1 / record['ratio']:.2f}" if record["ratio"] else ""
+        print_row([name, record["path"], ours, ", ".join(map(" ".join, times.items())), speed])
+    if skipped := {each: None for record in records for each in record["skipped"].items()}:
+        print_list(f"Left out {peer}: {reason}" for peer, reason in skipped)
+    return records
+
+
+def _measure(case: Case, array: np.ndarray, calls: Calls) -> Record:
+    result, path = _warm_result(calls.ours)
+    operation_named(case.operation).check(result, array, case.axes, np)
+    starts: dict[str, Start] = {OURS: calls.ours}
+    skipped = {}
+    for peer, prepare in calls.peers.items():
+        try:
+            start = prepare()
+            start()  # It may compile.
+            starts[peer] = start
         except Exception as error:
             skipped[peer] = one_line(error)
-    cells = {own: milliseconds(each) for own, each in seconds.items()} | skipped
-    print_row([describe_axes(axes), *(cells[own] for own in (OURS, *_MEDIAN_PEERS))])
-    return {"name": f"nanmedian, {describe_axes(axes)}", "seconds": seconds, "skipped": skipped}
+    seconds = least_seconds(starts)
+    fastest = min(seconds.keys() - {OURS}, key=seconds.__getitem__, default=None)
+    ratio = fastest and seconds[OURS] / seconds[fastest]
+    return {"path": path, "seconds": seconds, "ratio": ratio, "remark": fastest, "skipped": skipped}
 
 
-def _time_groups(name: str, array: np.ndarray) -> dict[str, Any]:
-    row = groups.GROUPED[name]
-    values, keywords = groups.inputs(row, array)
-    starts: dict[str, Any] = {OURS: partial(groups.ours, row.names, values, keywords, device="cpu")}
-    check_groups(starts[OURS](), groups.expected(row.names, values, keywords), array, np)
-    if "bins" in keywords:
-        peer, remark = "numpy", "np.histogram"
-        starts[peer] = partial(np.histogram, values, **keywords)
-    else:
-        peer, (engine, errors) = groups.FLOX, groups.try_flox(row.names[0], values, keywords)
-        remark = f"{peer}, engine {engine}" if engine else f"{peer} can't run. {errors['numpy']}"
-        if engine:
-            starts[peer] = partial(groups.by_flox, row.names[0], values, keywords, engine)
-    seconds = {own: median_seconds(Call(start, id), 1, 3) for own, start in starts.items()}
-    ratio = seconds[OURS] / seconds[peer] if peer in seconds else None
-    theirs = [milliseconds(seconds[peer]), f"{ratio:.2f}"] if ratio else ["", ""]
-    print_row([name, milliseconds(seconds[OURS]), *theirs, remark])
-    return {"name": name, "seconds": seconds, "ratio": ratio, "remark": remark}
+def _warm_result(start: Start) -> tuple[Any, str]:
+    """The result of a call that a program has made many times, and the path that it took."""
+    eagerly = "never" if libraries.mode() == "never" else "always"
+    with patch.dict(os.environ, {libraries.VARIABLE: eagerly}):
+        start()
+    get, served = libraries.LIBRARIES.get, []
+
+    def watched(*arguments: Any, **keywords: Any) -> Any:
+        served.append(library := get(*arguments, **keywords))
+        return library
+
+    with patch.object(libraries.LIBRARIES, "get", watched):
+        return start(), "compiled" if any(served) else "twins"
 
 
-def _compute(lazy: da.Array) -> Any:
-    return lazy.compute(scheduler="threads")
+@contextmanager
+def _on_one_core() -> Iterator[None]:
+    """The libraries are asked for one thread each, and on Linux all threads share a core."""
+    with patch.dict(os.environ, {threads.VARIABLE: "1"}):
+        allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+        _pin_threads(set(sorted(allowed)[-1:]))
+        try:
+            yield
+        finally:
+            _pin_threads(allowed)
+
+
+def _pin_threads(cores: set[int]) -> None:
+    for thread in Path("/proc/self/task").glob("*"):
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread.name), cores)

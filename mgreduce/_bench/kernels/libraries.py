@@ -80,7 +80,7 @@ def _as_numpy_has_it(xp: ModuleType, operation: str, axes: Axes) -> Callable[[An
     if operation == "stats":
         forms = [_as_numpy_has_it(xp, name, axes) for name in FOUR_STATISTICS]
         return lambda array: [form(array) for form in forms]
-    axis, plain_name = _plain(axes), operation.removeprefix("nan")
+    axis, plain_name = plain_axis(axes), operation.removeprefix("nan")
     if plain_name in _COMPOSED:
         mean = xp.mean if operation == plain_name else xp.nanmean
         return partial(_COMPOSED[plain_name], xp, partial(mean, axis=axis, keepdims=True), axis)
@@ -138,7 +138,7 @@ def _grouped(forms: GroupForms, row: Grouped, array: Any) -> Calls:
     if "bins" in keywords:
         return forms.call(forms.given_bins, flat, xp.asarray(keywords["bins"]))
     if "factors" in keywords:
-        side, pools = keywords["factors"][0], {"reshape": _mean_of_windows, **forms.pools}
+        side, pools = keywords["factors"][0], {"reshape": mean_of_windows, **forms.pools}
         return {name: forms.call(partial(own, side=side), values) for name, own in pools.items()}
 
     labels, size = xp.asarray(keywords["by"]).reshape(-1), keywords["size"]
@@ -174,9 +174,10 @@ def _by_label(
     return count, mean, variance**0.5, forms.maximum(labels, values, size)
 
 
-def _mean_of_windows(array: Any, side: int) -> Any:
+def mean_of_windows(array: Any, side: int, mean: Any = None) -> Any:
     split = [own for length in array.shape for own in (length // side, side)]
-    return array.reshape(split).mean((1, 3, 5))
+    windows = array.reshape(split)
+    return mean(windows, axis=(1, 3, 5)) if mean else windows.mean((1, 3, 5))
 
 
 def _cupy_forms(xp: ModuleType) -> GroupForms:
@@ -245,7 +246,7 @@ def _jax_forms(jax: ModuleType) -> GroupForms:
     )
 
 
-def _plain(axes: Axes) -> int | Axes:
+def plain_axis(axes: Axes) -> int | Axes:
     """The peers' argmax takes no tuple."""
     return axes[0] if axes and len(axes) == 1 else axes
 
@@ -300,7 +301,7 @@ def _load_torch() -> Peer:
         if operation in FUSED:
             start = partial(_unfused, torch, FUSED[operation], axes, *torch.from_dlpack(array))
         elif operation in forms:
-            start = partial(forms[operation], torch.from_dlpack(array), _plain(axes))
+            start = partial(forms[operation], torch.from_dlpack(array), plain_axis(axes))
         else:
             raise UnsupportedCaseError(f"PyTorch has no {operation}")
         return Call(start, lambda _: torch.cuda.synchronize())

@@ -26,7 +26,7 @@ FIVE_QUANTILES = "five quantiles"
 RECORD_FIELDS = ("x", "y", "z", "vx", "vy", "vz", "mass")
 _SUMMED_FIELDS = ("vx", "vy", "vz")
 _MATRIX_SIDE = 8
-_FIVE = (0.05, 0.25, 0.5, 0.75, 0.95)
+FIVE = (0.05, 0.25, 0.5, 0.75, 0.95)
 
 
 class Operation(NamedTuple):
@@ -160,8 +160,9 @@ _FORMS = {
     "sum_fields": Operation(_bind_fields, _check_fields),
     "sum_packed": Operation(_bind_packed, _check_packed),
     "median": Operation(partial(_bind, "median"), partial(check_quantiles, 0.5)),
+    "nanmedian": Operation(partial(_bind, "nanmedian"), partial(check_quantiles, 0.5)),
     FIVE_QUANTILES: Operation(
-        lambda array, axes: partial(mgreduce.quantile, array, _FIVE, axes),
-        partial(check_quantiles, _FIVE),
+        lambda array, axes: partial(mgreduce.quantile, array, FIVE, axes),
+        partial(check_quantiles, FIVE),
     ),
 }

@@ -14,8 +14,6 @@ from mgreduce._bench.report import Report, SuiteResult
 from mgreduce._bench.settings import KernelsSettings
 from mgreduce._bench.table import print_list
 
-_OTHER_SUITES = {"overhead": run_overhead_suite, "cpu": run_cpu_suite}
-
 
 def run_kernels(settings: KernelsSettings) -> Report:
     chosen = settings.suites
@@ -41,12 +39,15 @@ def run_kernels(settings: KernelsSettings) -> Report:
 
     results: dict[str, SuiteResult] = {}
     for name in chosen:
-        if name in _OTHER_SUITES:
-            results[name] = _OTHER_SUITES[name]()
-            continue
-        suite = _suite(name, settings, peers if name in with_peers else {})
-        if matching := [case for case in suite.cases if _matches(str(case), settings)]:
-            results[name] = run_suite(suite._replace(cases=matching))
+        if name == "overhead":
+            results[name] = run_overhead_suite()
+        elif name == "cpu":
+            if result := run_cpu_suite(lambda text: _matches(text, settings)):
+                results[name] = result
+        else:
+            suite = _suite(name, settings, peers if name in with_peers else {})
+            if matching := [case for case in suite.cases if _matches(str(case), settings)]:
+                results[name] = run_suite(suite._replace(cases=matching))
     if not results:
         raise BenchmarkError(f"no case's name has {' or '.join(settings.match)}. Change --match.")
     recorded = asdict(settings) | {"peers": list(peers), "absent_peers": absent}
