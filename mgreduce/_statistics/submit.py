@@ -14,6 +14,7 @@ from mgreduce._core.groups import GroupAxis
 from mgreduce._core.request import Array, Request, Shape
 from mgreduce._pipeline import positions
 from mgreduce._pipeline.arrays import as_array, is_at_once_on_gpu, is_lazy, is_masked, known_shape
+from mgreduce._pipeline.presentation import Presentation
 from mgreduce._pipeline.routes import choose_route
 from mgreduce._statistics.array_keywords import along_axes, as_centre, as_where
 from mgreduce._statistics.axes import Axis, PlainAxis, SplitEvery, fan_in, hashable_axis
@@ -80,7 +81,9 @@ def reduce_one(
         # The usual call on a small array, where every microsecond of Python shows.
         request = _plain_request(name, a.dtype, a.shape, hashable_axis(axis), options)
         if request is not None:
-            return reduce_whole(request, [a], device)[0]
+            outputs = reduce_whole(request, [a], device)
+            Presentation.raise_alarms(request, outputs)
+            return outputs[0]
     a = as_array(a)
     if out is not None:
         out = checked_out(out, is_lazy([a, *further.values()]))
@@ -97,10 +100,10 @@ def reduce_one(
 def _plain_request(
     name: str, dtype: np.dtype, shape: Shape, axis: PlainAxis, options: Options
 ) -> Request | None:
-    """The request for a GPU array, if its one output is the result with nothing to report."""
+    """The request for a GPU array, if its first output is the result and the others are alarms."""
     job = Job(name, (name,), FIRST_INPUT, ((dtype, False),), (), shape, None, axis, options, False)
     request, troubles = compose(job)
-    return None if troubles or len(request.outputs) > 1 else request
+    return None if troubles or len(request.outputs) > 1 + len(request.alarms) else request
 
 
 def prepare(

@@ -204,6 +204,11 @@ class Gpu:
         array.view(np.ndarray)[...] = 0
         return array
 
+    def flag(self):
+        flag = self.empty((), bool).view(np.ndarray)
+        flag[()] = False
+        return flag, flag.ctypes.data
+
     def upload(self, array):
         fortran = array.flags.f_contiguous and not array.flags.c_contiguous
         copy = self.empty(array.T.shape if fortran else array.shape, array.dtype)

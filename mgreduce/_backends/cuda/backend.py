@@ -55,7 +55,10 @@ class _Call(NamedTuple):
 
 
 def reduce_whole(gpu: Gpu, request: Request, arrays: Sequence[Array]) -> list[Array]:
-    """The outputs for whole arrays, without synchronising. This is the path of an eager call."""
+    """The outputs for whole arrays. This is the path of an eager call.
+
+    It synchronises only if the request has alarms, each of which is then one flag on the host.
+    """
     # Plain loops, since on a small array Python is most of the call's time.
     addresses, kinds = [], []
     for array in arrays:
@@ -71,17 +74,27 @@ def reduce_spans(gpu: Gpu, request: Request, spans: Sequence[Span]) -> list[Arra
 
 def _reduce(gpu: Gpu, request: Request, addresses: list[int], kinds: list[Kind]) -> list[Array]:
     launch, starts, shape, transposition, rest = _prepare_call(gpu, request, *kinds)
-    results, targets, origin = [], [], []
-    if launch:
-        for output in request.outputs:
-            results.append(result := gpu.empty(shape, output.dtype))
-            targets.append(gpu.address(result))
-        for number, offset in starts:
-            origin.append(addresses[number] + offset)
-        launch.run(Sink(targets, Writes.RESULTS), (*origin, *rest))
-    else:
+    if not launch:
         results = finalize(gpu, request, [gpu.zeros((*shape, request.state_words), np.uint64)])
-    return [result.transpose(transposition) for result in results] if transposition else results
+        return [own.transpose(transposition) for own in results] if transposition else results
+    results, targets, origin = [], [], []
+    alarms = [alarm.output for alarm in request.alarms]
+    for number, output in enumerate(request.outputs):
+        if number in alarms:
+            result, address = gpu.flag()
+            targets.append(-address)
+        else:
+            result = gpu.empty(shape, output.dtype)
+            targets.append(gpu.address(result))
+            if transposition:
+                result = result.transpose(transposition)
+        results.append(result)
+    for number, offset in starts:
+        origin.append(addresses[number] + offset)
+    launch.run(Sink(targets, Writes.RESULTS), (*origin, *rest))
+    if alarms:
+        gpu.synchronize()
+    return results
 
 
 @lru_cache(maxsize=4096)

@@ -126,6 +126,13 @@ class Gpu:
     def zeros(self, shape: Shape, dtype: Any) -> Array:
         return self._cupy.zeros(shape, dtype)
 
+    def flag(self) -> tuple[np.ndarray, int]:
+        """False in the host's memory, and the address at which a kernel can set it."""
+        memory = self._cupy.cuda.alloc_pinned_memory(1)
+        flag = np.ndarray((), bool, memory)
+        flag[()] = False
+        return flag, memory.ptr
+
     def upload(self, array: np.ndarray) -> Array:
         if not array.ndim:  # CuPy would fill it with the value, and lose the sign of a zero
             return self._cupy.asarray(array.reshape(1)).reshape(())

@@ -15,25 +15,14 @@ MG_INLINE void write(i64 address, const T& item) {
   }
 }
 
-// One result: a formula over some of the terms, rounded once.
-template <class Formula, class ResultType, int... Terms>
-struct alignas(8) Output {
-  using Result = ResultType;
-
-  Formula formula;  // with its parameters, so that a new ddof compiles nothing
-
-  template <class StateType>
-  MG_INLINE Result finalize(const StateType& state) const {
-    return with_canonical_nan(convert<Result>(formula.apply(get<Terms>(state)...)));
-  }
-};
-
 enum class Writes : i64 { results, partial, merged_partial };
 
 template <class... Outputs>
 struct Sink {
   Tuple<Outputs...> outputs;
-  i64 addresses[sizeof...(Outputs)];  // of each result, or in the first, of the partial
+  // Of each result, or in the first, of the partial. A negative one is that of a flag, which is set
+  // if any of a boolean result is true.
+  i64 addresses[sizeof...(Outputs)];
   Writes writes;
   i64 states_per_split;
 
@@ -68,6 +57,15 @@ struct Sink {
     Array<typename Out::Result, Count> results;
 #pragma unroll
     for (int i = 0; i < Count; ++i) results[i] = output.finalize(states[i]);
+    if constexpr (same<typename Out::Result, bool>) {
+      if (base < 0) {
+        bool any = false;
+#pragma unroll
+        for (int i = 0; i < Count; ++i) any |= results[i];
+        if (any) write<1>(-base, true);
+        return;
+      }
+    }
     const i64 address = base + offset * size;
     if (Count > 1 && stride == 1 && skip == 0 && address % vector == 0) {
       write<vector>(address, results);

@@ -94,4 +94,17 @@ struct alignas(8) Refold {
   }
 };
 
+// One result: a formula over some of the terms, rounded once.
+template <class Formula, class ResultType, int... Terms>
+struct alignas(8) Output {
+  using Result = ResultType;
+
+  Formula formula;  // with its parameters, so that a new ddof compiles nothing
+
+  template <class StateType>
+  MG_INLINE Result finalize(const StateType& state) const {
+    return with_canonical_nan(convert<Result>(formula.apply(get<Terms>(state)...)));
+  }
+};
+
 }  // namespace mgreduce
