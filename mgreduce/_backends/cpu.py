@@ -36,7 +36,7 @@ def fold(
     threads: int = 1,
     met: np.ndarray | None = None,
 ) -> np.ndarray:
-    """The partial of `pieces` for an output of `shape`. It marks in `met` the labels that occur."""
+    """The partial of `pieces` for an output of `shape`. The twins mark in `met` the labels met."""
     return _fold(kernel_for(request, elements_in(pieces)), request, pieces, shape, threads, met)
 
 
@@ -57,13 +57,11 @@ def _fold(
     @_quiet
     def add(job: tuple[np.ndarray, list[Piece]]) -> None:
         for piece in job[1]:
-            if request.labels:
-                _add_by_label(request, piece, job[0], met)
-            elif request.groups:
+            if request.unfolds:
                 for view in unfolded_views(request, piece, may_overlap=True):
                     _add(kernel, unfolded(request), view, job[0])
             else:
-                _add(kernel, request, piece, job[0])
+                _add(kernel, request, piece, job[0], None if kernel else met)
 
     jobs = [(partials[i], own[i::shares]) for own in places for i in range(shares)]
     for_each(add, jobs, threads)
@@ -140,10 +138,18 @@ def _write(
             target[...] = values.reshape(target.shape)
 
 
-def _add(kernel: Kernel | None, request: Request, piece: Piece, total: np.ndarray) -> None:
+def _add(
+    kernel: Kernel | None,
+    request: Request,
+    piece: Piece,
+    total: np.ndarray,
+    met: np.ndarray | None = None,
+) -> None:
     piece = Piece(tuple(read(piece)), piece.origin)
     if kernel and kernel.add(request, piece, total):
         return
+    if request.labels:
+        return _add_by_label(request, piece, total, met)
     for box, order, states in _reduce_piece(request, piece):
         _merge_into(request, _records(request, total)[box].transpose(order), states)
 

@@ -2,55 +2,37 @@
 // instructions. It knows no statistic.
 #pragma once
 
-#include "lanes.h"
-#include "sink.cuh"
+#include "walk.h"
 
 namespace mgreduce {
 
-// A row of the same word of every state, so that neighbouring lanes load and store as vectors.
-template <class State, int Capacity>
-struct LaneStates {
-  static constexpr int words = sizeof(State) / 8;
-  // The excess takes padded lanes, and staggers the rows among the cache's sets.
-  static constexpr int pitch = Capacity + 72;
-
-  struct alignas(vector_bytes) Storage {
-    u64 items[words * pitch];
-  };
-
-  u64* items;
-
-  // Word by word: GCC would move a whole state as one wide integer, which no vector holds.
-  MG_INLINE State at(i64 lane) const {
-    State state;
-#pragma unroll
-    for (int w = 0; w < words; ++w) reinterpret_cast<u64*>(&state)[w] = items[w * pitch + lane];
-    return state;
+// A lone accumulator may be able to tell at little cost that a batch would change nothing.
+template <class ExpressionType, class First, class... Others, class State, class Elements>
+MG_INLINE bool may_change(const Fold<ExpressionType, First, Others...>& fold, const State& state,
+                          const Elements& elements) {
+  auto nodes = fold.evaluate(elements);
+  const typename First::template Batch<decltype(nodes)> batch{nodes};
+  if constexpr (sizeof...(Others) == 0 && requires { get<0>(state).may_change(batch); }) {
+    return get<0>(state).may_change(batch);
+  } else {
+    return true;
   }
+}
 
-  MG_INLINE void set(i64 lane, const State& state) const {
-#pragma unroll
-    for (int w = 0; w < words; ++w) items[w * pitch + lane] = reinterpret_cast<const u64*>(&state)[w];
-  }
-
-  MG_INLINE void clear(i64 lanes) const {
-    for (int w = 0; w < words; ++w) memset(items + w * pitch, 0, lanes * 8);
-  }
-};
-
-template <class ReaderType, class FoldType, int Capacity, int Deep, int Shallow, class... Outputs>
+template <class WalkType, class FoldType, int Capacity, class... Outputs>
 struct LaneFold {
-  static constexpr int streams = ReaderType::streams, width = ReaderType::width;
-  using Position = Cursor<streams>;
   using State = typename FoldType::StateType;
   using States = LaneStates<State, Capacity>;
-  using Tile = typename ReaderType::Tile;
-  using Copies = typename ReaderType::template Copies<Deep>;
+  using TileType = typename WalkType::TileType;
 
-  const Plan<streams>* plan;
-  Position origin;
+  // After so many batches of random data, most hold no new extreme for any of 16 lanes.
+  static constexpr int settling_batches = 32;
+  // Units with few lanes are finished together, so that merges and formulas fill vectors.
+  static constexpr int most_units = 64;
+
+  WalkType walk;
   i64 addresses[sizeof...(Outputs)];  // of each result, or in the first, of the partial
-  Writes writes;
+  i64 has_partial;
   Tuple<Outputs...> outputs;
   FoldType fold;
 
@@ -62,74 +44,62 @@ struct LaneFold {
   MG_INLINE void run() const {
     typename States::Storage storage[2];
     const States states{storage[0].items}, spare{storage[1].items};
-    Copies copies;
-    // Units with few lanes are finished together, so that merges and formulas fill vectors.
-    constexpr int most_units = 64;
+    typename WalkType::Copies copies;
     Target targets[most_units];
-    const i64 lanes = plan->ways * plan->columns;
-    const int units = plan->ways == 1 ? 1 : lesser(Capacity / lanes, i64(most_units));
+    const i64 lanes = walk.plan->ways * walk.plan->columns;
+    const int units = walk.plan->ways == 1 ? 1 : lesser(Capacity / lanes, i64(most_units));
 
-    Odometer<streams> unit(plan->loops, plan->kept_count, origin);
+    auto unit = walk.units();
     for (bool more = true; more;) {
-      states.clear(round_up(units * lanes, width));
+      states.clear(round_up(units * lanes, WalkType::width));
       int count = 0;
       for (; more && count < units; ++count, more = unit.advance()) {
-        targets[count] = {unit.position.at[Position::output], plan->columns_at(unit)};
-        add_unit(states, count * lanes, unit.position, targets[count].columns, copies);
+        targets[count] = {unit.position.output(), walk.columns_of(unit)};
+        i64 batches = 0;
+        walk.each_tile(unit, copies, [&](const TileType& tile, Window window, bool is_whole) {
+          const States own{states.items + count * lanes + window.first};
+          batches += window.first == 0;
+          if (is_whole) {
+            add<WalkType::deep, true>(own, tile, window.lanes, batches > settling_batches);
+          } else {
+            add<WalkType::shallow, false>(own, tile, window.lanes, false);
+          }
+        });
       }
       deliver(merge_ways(states, spare, count), targets, count);
     }
   }
 
-  MG_INLINE void add_unit(States states, i64 first_state, const Position& start, int columns,
-                          Copies& copies) const {
-    const i64 ways = plan->ways, extent = plan->depth.extent;
-    const int lanes = ways * columns;
-    Odometer<streams> outer(plan->loops + plan->kept_count, plan->reduced_count, start);
-    do {
-      for (i64 done = 0; done < extent;) {
-        const bool is_whole = extent - done >= Deep * ways;
-        const int depth = is_whole ? Deep : Shallow, taken = lesser(extent - done, depth * ways);
-        const int rows = (taken + ways - 1) >> __builtin_ctz(ways);
-        const Position at = outer.position.moved(plan->depth.stride, done);
-        for (int first = 0; first < lanes; first += segment) {
-          const Window window{rows, first, lesser(lanes - first, segment), lanes,
-                              taken * columns - first};
-          const Tile tile =
-              ReaderType::template tile_at<Deep>(*plan, origin, at, window, depth, copies);
-          if (is_whole) {
-            add_tile<Deep, true>(states, first_state + first, tile, window.lanes);
-          } else {
-            add_tile<Shallow, false>(states, first_state + first, tile, window.lanes);
-          }
-        }
-        done += taken;
-      }
-    } while (outer.advance());
-  }
-
   template <int Depth, bool Whole>
-  __attribute__((flatten)) MG_INLINE void add_tile(States states, i64 first, const Tile tile,
-                                                   i64 lanes) const {
+  MG_INLINE void add(States states, const TileType tile, i64 lanes, bool is_settled) const {
+    using Elements = typename TileType::template Elements<Depth, Whole>;
     const FoldType own = fold;
-    const i64 padded = round_up(lanes, width);
-    MG_EACH_LANE
-    for (i64 lane = 0; lane < padded; ++lane) {
-      State state = states.at(first + lane);
-      own.add(state, typename ReaderType::template Elements<Depth, Whole>(tile, lane));
-      states.set(first + lane, state);
+    for (i64 first = 0; first < lanes; first += WalkType::width) {
+      tile.template prefetch<Depth>(first);
+      if (is_settled) {
+        int changes = 0;
+        side_by_side<WalkType::width>(first, [&](i64 lane) {
+          changes |= may_change(own, states.at(lane), Elements(tile, lane));
+        });
+        if (!changes) continue;
+      }
+      side_by_side<WalkType::width>(first, [&](i64 lane) {
+        State state = states.at(lane);
+        own.add(state, Elements(tile, lane));
+        states.set(lane, state);
+      });
     }
   }
 
   // Leaves one state for each column of each unit.
   MG_INLINE States merge_ways(States from, States to, i64 units) const {
-    const i64 ways = plan->ways, columns = plan->columns;
+    const i64 ways = walk.plan->ways, columns = walk.plan->columns;
     const auto turn = [&] {
       const States before = from;
       from = to;
       to = before;
     };
-    if (ways > 1 && columns > 1) {
+    if (ways > 1 && columns > 1) {  // a column's ways must be neighbours
       for (i64 unit = 0, lane = 0; unit < units; ++unit) {
         for (i64 way = 0; way < ways; ++way) {
           for (i64 column = 0; column < columns; ++column) {
@@ -140,42 +110,39 @@ struct LaneFold {
       turn();
     }
     for (i64 left = ways / 2; left > 0; left /= 2, turn()) {
-      const i64 padded = round_up(units * columns * left, 16);
-      MG_EACH_LANE
-      for (i64 lane = 0; lane < padded; ++lane) {
+      each_lane(units * columns * left, [&](i64 lane) {
         State state = from.at(2 * lane);
         merge(state, from.at(2 * lane + 1));
         to.set(lane, state);
-      }
+      });
     }
     return from;
   }
 
   MG_INLINE void deliver(States states, const Target* targets, int units) const {
-    if (writes == Writes::merged_partial) {
+    if (has_partial) {
       auto* partial = reinterpret_cast<State*>(addresses[0]);
       each_output(targets, units, [&](i64 lane, i64 at) { merge(partial[at], states.at(lane)); });
       return;
     }
-    const i64 padded = round_up(units * plan->columns, 64);
     static_for<sizeof...(Outputs)>([&](auto number) {
       constexpr int k = decltype(number)::value;
       using Result = typename Nth<k, Outputs...>::Result;
       const auto output = get<k>(outputs);
       Result finished[Capacity], *results = reinterpret_cast<Result*>(addresses[k]);
-      MG_EACH_LANE
-      for (i64 lane = 0; lane < padded; ++lane) finished[lane] = output.finalize(states.at(lane));
+      each_lane(units * walk.plan->columns,
+                [&](i64 lane) { finished[lane] = output.finalize(states.at(lane)); });
       each_output(targets, units, [&](i64 lane, i64 at) { results[at] = finished[lane]; });
     });
   }
 
   template <class Write>
   MG_INLINE void each_output(const Target* targets, int units, Write&& write) const {
-    const LaneTable table = plan->lanes[Position::output];
+    const LaneTable table = walk.plan->outputs;
     for (i64 unit = 0, first = 0; unit < units; first += targets[unit++].columns) {
-      const auto [start, columns] = targets[unit];
+      const i64 start = targets[unit].start, columns = targets[unit].columns;
       if (table.spacing == Spacing::adjacent) {
-        MG_EACH_LANE
+        MG_INDEPENDENT
         for (i64 column = 0; column < columns; ++column) write(first + column, start + column);
       } else {
         for (i64 column = 0; column < columns; ++column) {

@@ -6,11 +6,6 @@
 #define __forceinline__ inline __attribute__((always_inline))
 #define __noinline__ __attribute__((noinline))
 
-struct uint4 {
-  unsigned x, y, z, w;
-};
-extern uint4 blockIdx, gridDim;
-
 extern "C" {
 void* memcpy(void*, const void*, __SIZE_TYPE__);
 void* memset(void*, int, __SIZE_TYPE__);
@@ -24,10 +19,6 @@ MG_ONE(exp) MG_ONE(exp2) MG_ONE(expm1) MG_ONE(log) MG_ONE(log2) MG_ONE(log10) MG
 MG_ONE(sin) MG_ONE(cos) MG_ONE(tan) MG_ONE(asin) MG_ONE(acos) MG_ONE(atan)
 MG_ONE(sinh) MG_ONE(cosh) MG_ONE(tanh) MG_ONE(asinh) MG_ONE(acosh) MG_ONE(atanh)
 MG_TWO(pow) MG_TWO(atan2) MG_TWO(fmod) MG_TWO(hypot) MG_TWO(copysign)
-}
-
-__forceinline__ unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
-  return static_cast<unsigned __int128>(a) * b >> 64;
 }
 
 namespace mgreduce {
@@ -56,16 +47,6 @@ __forceinline__ float with_highest_nan(float x) {
 template <class Word>
 __forceinline__ Word load_cached(const Word* address) {
   return *address;
-}
-
-template <class Word>
-__forceinline__ Word load_once(const Word* address) {
-  return *address;
-}
-
-template <class Word>
-__forceinline__ void store(Word* address, Word word) {
-  *address = word;
 }
 
 }  // namespace mgreduce

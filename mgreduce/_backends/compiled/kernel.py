@@ -10,7 +10,6 @@ import numpy as np
 from mgreduce._backends.compiled.libraries import LEAST_TO_LOAD, LIBRARIES, mode
 from mgreduce._backends.compiled.plan import plan_walk
 from mgreduce._backends.compiled.source import ENTRY_NAME, Program, program_of
-from mgreduce._backends.cuda.launch import Writes
 from mgreduce._backends.cuda.layout import View
 from mgreduce._core.dtypes import native
 from mgreduce._core.request import Piece, Request, Shape
@@ -28,12 +27,15 @@ class Kernel(NamedTuple):
     def write(self, request: Request, piece: Piece, results: Sequence[np.ndarray]) -> bool:
         """Finishes whole slices. The results all lie alike."""
         strides = [stride // results[0].itemsize for stride in results[0].strides]
-        return self._run(request, piece, strides, [*map(_address, results), Writes.RESULTS])
+        return self._run(request, piece, strides, [*map(_address, results), False])
 
     def add(self, request: Request, piece: Piece, partial: np.ndarray) -> bool:
         strides = [stride // request.state.itemsize for stride in partial.strides[:-1]]
-        sink = [_address(partial)] * len(request.outputs)
-        return self._run(request, piece, strides, [*sink, Writes.MERGED_PARTIAL])
+        if request.labels:
+            sink = [_address(partial), strides[request.group_axis]]
+        else:
+            sink = [*[_address(partial)] * len(request.outputs), True]
+        return self._run(request, piece, strides, sink)
 
     def _run(self, request: Request, piece: Piece, output: list[int], sink: list[int]) -> bool:
         arrays, origin = piece
@@ -41,11 +43,12 @@ class Kernel(NamedTuple):
         stored = tuple([location.dtype for location in locations])
         if 0 in shape or tuple(map(native, stored)) != request.operands:
             return False
-        places = dict(zip(request.output_axes, output, strict=True))
+        pairs = zip(request.output_axes, output, strict=True)
+        places = {axis: stride for axis, stride in pairs if isinstance(axis, int)}
         placing = tuple([places.get(axis, 0) for axis in range(len(shape))])
         strides = [_broadcast_strides(arrays[location.array], shape) for location in locations]
         view = View(shape, (*strides, request.index_strides or (0,) * len(shape), placing), ())
-        plan = plan_walk(view, request.axes, stored, self.program.capacity)
+        plan = plan_walk(view, request.axes, stored, self.program.room)
         starts = [_address(arrays[array]) + offset for array, offset, _ in locations]
         starts += request.first_index(origin), sum(map(mul, origin, placing))
         words = plan.address, *map(add, starts, plan.shifts), *sink

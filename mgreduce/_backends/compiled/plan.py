@@ -1,8 +1,10 @@
-"""Chooses which elements lie side by side in lanes, and writes the structs of lanes.h.
+"""Chooses which elements lie side by side in lanes, and writes the `Plan` of walk.h.
 
 A *unit* is some neighbouring outputs, its `columns`. It is read in rows along one reduced axis,
 the `depth`. Where columns are too few to fill vectors, a row takes several steps of that axis at
 once, its `ways`. So a unit has `ways` × `columns` lanes, and a long row is one column in many ways.
+
+The times below are of one core of an EPYC with AVX-512.
 """
 
 from collections.abc import Sequence
@@ -16,14 +18,28 @@ import numpy as np
 from mgreduce._backends.cuda.layout import Dimension, Layout, View, simplify
 from mgreduce._core.request import Shape
 
-VECTOR_BYTES, SEGMENT = 64, 256  # as in lanes.h
-LEAST_ROWS = 2
-LONG_ROWS = 64
-MOST_WAYS = 1024
+SEGMENT, LEAST_WIDTH, MOST_WIDTH = 256, 16, 64  # as in the headers
+# Rows in a batch. With 16, values spill from registers, and rows of 500 take 10 to 20% longer.
+DEEP, SHALLOW = 8, 4
+# Merging a way costs about as much as adding a batch to it, so it must get some rows.
+LEAST_ROWS = 1
+LONG_ROWS = 256
+LONG_WAYS = 64
+# A float32 sum of rows takes 10.4 ms with 2 KiB, 8.2 with 4 and 7.2 with 8, which is memory's pace.
+_AHEAD_BYTES = 8 << 10
+# Wide rows are streams of their own, and the L1 cache can't hold a batch of them.
+_WIDE_BATCH_BYTES, _AHEAD_IN_A_ROW = 32 << 10, 1 << 10
+
+
+class Room(NamedTuple):
+    """What a library was compiled for, in lanes."""
+
+    width: int  # that it takes at once
+    capacity: int  # that it has states for
 
 
 class Spacing(IntEnum):
-    """As in lanes.h."""
+    """As in input.h."""
 
     ADJACENT = 0
     REPEATED = 1
@@ -48,52 +64,53 @@ class Plan(NamedTuple):
     held: tuple[np.ndarray, ...]
 
 
-def choose_lanes(layout: Layout, width: int, capacity: int) -> Lanes:
-    """For vectors of `width` lanes, and room for `capacity` states."""
-    kept, reduced = layout.kept, layout.reduced
+def choose_lanes(layout: Layout, room: Room) -> Lanes:
+    kept, reduced, (width, capacity) = layout.kept, layout.reduced, room
     longest = max(range(len(reduced)), key=lambda axis: reduced[axis].extent)
     if not layout.across and reduced[0].extent >= LEAST_ROWS * width:
-        return _in_ways(layout, 0, 0, width, capacity)
+        return _in_ways(layout, 0, 0, room)
     few = min(capacity // width, 4 * width)
-    if layout.across and kept[0].extent <= few and reduced[0].extent >= 8 * width:
-        return _in_ways(layout, 1, 0, width, capacity)
+    if layout.across and kept[0].extent <= few and reduced[0].extent >= DEEP * width:
+        return _in_ways(layout, 1, 0, room)
     if layout.outputs < min(width, few) and reduced[longest].extent >= width:
-        return _in_ways(layout, len(kept), longest, width, capacity)
-
-    # Lanes that have to be copied are taken a segment at a time, which stays in the cache.
-    is_wide = layout.across and kept[0].extent >= width
-    room, whole = capacity if is_wide else SEGMENT, 0
-    while not is_wide and whole + 1 < len(kept) and 2 * kept[whole].extent <= room:
-        room //= kept[whole].extent
-        whole += 1
-    extent, strides = kept[whole]
-    step = min(extent, room)
-    stretches = Dimension(-(-extent // step), tuple([step * stride for stride in strides]))
-    last = prod(axis.extent for axis in kept[:whole]) * ((extent - 1) % step + 1)
-    inner = (*kept[:whole], Dimension(step, strides))
-    return Lanes(inner, (stretches, *kept[whole + 1 :]), last, 0, 1)
+        return _in_ways(layout, len(kept), longest, room)
+    return _in_columns(layout, room)
 
 
-def _in_ways(layout: Layout, inner: int, depth: int, width: int, capacity: int) -> Lanes:
+def _in_ways(layout: Layout, inner: int, depth: int, room: Room) -> Lanes:
+    """With so many `inner` kept axes in a unit."""
     columns, ways = prod(axis.extent for axis in layout.kept[:inner]), 1
-    while columns * ways % width:
+    while columns * ways % room.width:
         ways *= 2
-    extent = layout.reduced[depth].extent
-    while 2 * ways * columns <= min(capacity, MOST_WAYS) and 2 * ways * LONG_ROWS <= extent:
+    while 2 * ways * columns <= LONG_WAYS and ways * LONG_ROWS <= layout.reduced[depth].extent:
         ways *= 2
     once = Dimension(1, (0,) * len(layout.shifts))
     return Lanes(layout.kept[:inner], layout.kept[inner:] or (once,), columns, depth, ways)
 
 
-def width_of(stored: Sequence[np.dtype]) -> int:
-    """As in lanes.h."""
-    return max(VECTOR_BYTES // min(dtype.itemsize for dtype in stored), 8)
+def _in_columns(layout: Layout, room: Room) -> Lanes:
+    """A unit is a stretch of one kept axis, with all of any short ones inside it."""
+    kept = layout.kept
+    is_wide = layout.across and kept[0].extent >= room.width
+    lanes, whole = room.capacity if is_wide else SEGMENT, 0
+    while not is_wide and whole + 1 < len(kept) and 2 * kept[whole].extent <= lanes:
+        lanes //= kept[whole].extent
+        whole += 1
+    extent, strides = kept[whole]
+    step = min(extent, lanes)
+    last = prod(axis.extent for axis in kept[:whole]) * ((extent - 1) % step + 1)
+    inner = (*kept[:whole], Dimension(step, strides))
+    return Lanes(inner, (_in_steps(kept[whole], step), *kept[whole + 1 :]), last, 0, 1)
+
+
+def _in_steps(axis: Dimension, step: int) -> Dimension:
+    return Dimension(-(-axis.extent // step), tuple([step * stride for stride in axis.strides]))
 
 
 @lru_cache(maxsize=256)
-def plan_walk(view: View, axes: Shape, stored: tuple[np.dtype, ...], capacity: int) -> Plan:
+def plan_walk(view: View, axes: Shape, stored: tuple[np.dtype, ...], room: Room) -> Plan:
     [layout] = simplify([view], axes)
-    lanes = choose_lanes(layout, width_of(stored), capacity)
+    lanes = choose_lanes(layout, room)
     reduced, shifts = list(layout.reduced), layout.shifts
     extent, strides = reduced.pop(lanes.depth)
     if strides[-2] < 0:  # a batch's indices must rise
@@ -101,15 +118,17 @@ def plan_walk(view: View, axes: Shape, stored: tuple[np.dtype, ...], capacity: i
         strides = tuple([-stride for stride in strides])
 
     offsets = _offsets([*lanes.inner, Dimension(lanes.ways, strides)])
-    words = [lanes.columns, lanes.last_columns, lanes.ways, extent, *strides]
-    for stream, own in enumerate(offsets):
-        dtype = stored[stream] if stream < len(stored) else np.dtype(np.uint8)
-        count = lanes.columns * (1 if stream == len(offsets) - 1 else lanes.ways)
-        reach = sum(
-            max((n - 1) * s, 0) for n, s in zip(view.shape, view.strides[stream], strict=True)
-        )
-        end = reach + dtype.itemsize - shifts[stream]
-        words += own.ctypes.data, _spacing(own[:count], dtype.itemsize), not dtype.isnative, end
+    loops = _in_steps(Dimension(extent, strides), DEEP * lanes.ways), *reduced, *lanes.outer
+    words, count = [lanes.columns, lanes.last_columns, lanes.ways, extent, *strides], lanes.columns
+    for stream, dtype in enumerate(stored):
+        own, size = offsets[stream, : count * lanes.ways], dtype.itemsize
+        spans = [(n - 1) * s for n, s in zip(view.shape, view.strides[stream], strict=True)]
+        begin = sum([span for span in spans if span < 0]) - shifts[stream]
+        ahead = _ahead(loops, stream, min(DEEP, extent) * len(own) * size)
+        words += own.ctypes.data, _spacing(own, size), not dtype.isnative, ahead
+        words += begin, begin + sum(map(abs, spans)) + size
+    for own in offsets[-2:, :count]:
+        words += own.ctypes.data, _spacing(own, 1), 0, 0, 0, 0
     words += len(lanes.outer), len(reduced)
     for axis in (*lanes.outer, *reduced):
         words += axis.extent, *axis.strides
@@ -119,13 +138,24 @@ def plan_walk(view: View, axes: Shape, stored: tuple[np.dtype, ...], capacity: i
 
 def _offsets(axes: Sequence[Dimension]) -> np.ndarray:
     """Of each stream's lanes, with a vector's worth of padding."""
-    extents = [axis.extent for axis in axes[::-1]]
-    steps = np.indices(extents).reshape(len(axes), -1)
-    offsets = np.array([axis.strides for axis in axes[::-1]], np.int64).T @ steps
-    return np.pad(offsets, ((0, 0), (0, VECTOR_BYTES)))
+    steps = np.indices([axis.extent for axis in axes[::-1]]).reshape(len(axes), -1)
+    offsets = np.zeros((len(axes[0].strides), steps.shape[1] + MOST_WIDTH), np.int64)
+    offsets[:, :-MOST_WIDTH] = np.array([axis.strides for axis in axes[::-1]]).T @ steps
+    return offsets
 
 
 def _spacing(offsets: np.ndarray, size: int) -> Spacing:
-    if (np.diff(offsets) == size).all():
+    if (offsets[1:] - offsets[:-1] == size).all():
         return Spacing.ADJACENT
     return Spacing.SCATTERED if offsets.any() else Spacing.REPEATED
+
+
+def _ahead(loops: Sequence[Dimension], stream: int, batch_bytes: int) -> int:
+    """From an element to the one that the loops reach some `_AHEAD_BYTES` later."""
+    if batch_bytes > _WIDE_BATCH_BYTES:
+        return _AHEAD_IN_A_ROW
+    for extent, strides in loops:
+        if 2 * (turns := -(-_AHEAD_BYTES // batch_bytes)) <= extent:
+            return turns * strides[stream]
+        batch_bytes *= extent
+    return 0

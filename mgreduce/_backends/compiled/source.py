@@ -3,48 +3,70 @@
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
+from mgreduce._backends.compiled.plan import DEEP, LEAST_WIDTH, MOST_WIDTH, SEGMENT, SHALLOW, Room
 from mgreduce._backends.cuda import source as cuda
+from mgreduce._backends.cuda.scatter import finder_of
+from mgreduce._core.bins import NO_GROUP
 from mgreduce._core.dtypes import cuda_type
 from mgreduce._core.expression import Node
+from mgreduce._core.groups import Labels
 from mgreduce._core.operations import OPERATIONS
 from mgreduce._core.request import Request
 
 ENTRY_NAME = "mgreduce_run"
-# The lanes' states fill half of an L1 cache.
-_STATE_BYTES, _LEAST_CAPACITY = 32 << 10, 256
+_VECTOR_BYTES = 64
+# The lanes' states stay in the L1 cache. With 8 KiB, wide columns take 10 to 30% longer.
+_STATE_BYTES = 32 << 10
 # Beyond these, compiling takes many seconds, and a thread's stack may not hold the lanes.
 _MOST_OPERANDS, _MOST_NODES, _MOST_STATE_BYTES = 8, 64, 512
-DEEP, SHALLOW = 8, 4
+_MOST_GROUPS = (1 << 31) - 1
+
+_instance = cuda._instance
 
 
 class Program(NamedTuple):
     source: str
-    capacity: int  # in lanes
+    room: Room
     parameters: bytes  # the last of the arguments
+    held: np.ndarray | None = None  # what they hold the address of
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=256)
 def program_of(request: Request) -> Program | None:
     if why_not_compiled(request):
         return None
-    fitting = _STATE_BYTES // request.state.itemsize
-    capacity = max(1 << fitting.bit_length() - 1, _LEAST_CAPACITY)
-    reader = cuda._instance("Reader", *(f"Input<{cuda_type(own)}>" for own in request.operands))
-    fold = cuda._instance("Fold", cuda._expression(request), *map(cuda._term, request.terms))
-    outputs = map(cuda._output, request.outputs)
-    kernel = cuda._instance("LaneFold", reader, fold, capacity, DEEP, SHALLOW, *outputs)
-    formulas = b"".join(output.formula.parameters for output in request.outputs)
+    fold = _instance("Fold", cuda._expression(request), *map(cuda._term, request.terms))
     numbers = cuda.Program(request, request.operands).numbers
-    return Program(_source(request, "fold.h", kernel), capacity, formulas + numbers)
+    if request.labels:
+        return _scatter(request, request.labels, fold, numbers)
+    width = max(_VECTOR_BYTES // min(own.itemsize for own in request.operands), LEAST_WIDTH)
+    capacity = max(1 << (_STATE_BYTES // request.state.itemsize).bit_length() - 1, SEGMENT)
+    outputs = map(cuda._output, request.outputs)
+    kernel = _instance("LaneFold", _walk(request, width), fold, capacity, *outputs)
+    formulas = b"".join(output.formula.parameters for output in request.outputs)
+    return Program(_source(request, "fold.h", kernel), Room(width, capacity), formulas + numbers)
+
+
+def _scatter(request: Request, labels: Labels, fold: str, numbers: bytes) -> Program:
+    finder, walk = finder_of(labels), _walk(request, MOST_WIDTH)
+    kernel = _instance("LaneScatter", walk, fold, request.terms[0].label, finder.cuda_type)
+    strays = labels.size - 1 if labels.keeps_strays else NO_GROUP
+    words = [strays, 0] if finder.table is None else [strays, *[finder.table.ctypes.data] * 2]
+    parameters = np.array(words, np.int64).tobytes() + finder.parameters + numbers
+    room = Room(MOST_WIDTH, 1024)
+    return Program(_source(request, "scatter.h", kernel), room, parameters, finder.table)
 
 
 def why_not_compiled(request: Request) -> str | None:
-    if request.selects or request.labels:
+    if request.selects:
         return "NumPy's sorting is as quick"
     if slow := next(filter(_calls_the_math_library, request.nodes), None):
         return f"NumPy's {slow.operation} is quicker than the C library's"
-    sizes = len(request.operands), len(request.nodes), request.state.itemsize
-    if any(map(int.__gt__, sizes, (_MOST_OPERANDS, _MOST_NODES, _MOST_STATE_BYTES))):
+    groups = request.labels.size if request.labels else 0
+    sizes = len(request.operands), len(request.nodes), request.state.itemsize, groups
+    if any(map(int.__gt__, sizes, (_MOST_OPERANDS, _MOST_NODES, _MOST_STATE_BYTES, _MOST_GROUPS))):
         return "the request is too large to compile"
     return None
 
@@ -54,16 +76,19 @@ def _calls_the_math_library(node: Node) -> bool:
     return operation is not None and "f" in operation.inexact and node.dtype.kind in "fc"
 
 
+def _walk(request: Request, width: int) -> str:
+    inputs = [_instance("Input", cuda_type(dtype)) for dtype in request.operands]
+    return _instance("Walk", width, DEEP, SHALLOW, *inputs)
+
+
 def _source(request: Request, header: str, kernel: str) -> str:
     headers = {term.accumulator.header for term in request.terms}
-    headers |= {output.formula.header for output in request.outputs}
-    includes = "".join(
-        f'#include "{name}"\n' for name in (header, "operations.cuh", *sorted(headers))
-    )
+    headers |= {"operations.cuh", *(output.formula.header for output in request.outputs)}
+    includes = "".join(f'#include "{name}"\n' for name in (header, *sorted(headers)))
     return (
         f"{includes}using namespace mgreduce;\n"
         f"using Kernel = {kernel};\n"
         f"static_assert(sizeof(Kernel::State) == {request.state.itemsize});\n"
-        'extern "C" __attribute__((visibility("default")))\n'
+        'extern "C" __attribute__((visibility("default"), flatten))\n'
         f"void {ENTRY_NAME}(const Kernel* kernel) {{ kernel->run(); }}\n"
     )

@@ -1,0 +1,104 @@
+// Reads one operand: where it lies if its lanes are side by side, and otherwise from a copy.
+#pragma once
+
+#include "lanes.h"
+
+namespace mgreduce {
+
+// Lanes are copied this many at a time, so that the copies stay in the L1 cache.
+constexpr int segment = 256;
+
+enum class Spacing : i64 { adjacent, repeated, scattered };
+
+// Where one stream's lanes lie. plan.py writes it.
+struct LaneTable {
+  const i64* offsets;
+  Spacing spacing;
+  i64 swapped;
+  i64 ahead;       // how far to prefetch
+  i64 begin, end;  // of the array's bytes, from the walk's start
+};
+
+struct Rows {
+  i64 start, stride, ahead = 0;
+};
+
+// Some rows of `lanes` lanes, from lane `first` of `pitch`. The last row may end early.
+struct Window {
+  int rows, first, lanes, pitch;
+  int limit;  // row r has an element in lane `first` + l if r * pitch + l < limit
+
+  MG_INLINE int lanes_in(int row) const { return lesser(lanes, limit - row * pitch); }
+};
+
+template <class T>
+MG_INLINE T load(i64 address) {
+  typedef T Unaligned __attribute__((aligned(1)));
+  return *reinterpret_cast<const Unaligned*>(address);
+}
+
+template <class ValueType>
+struct Input {
+  using Value = ValueType;
+  static constexpr int size = sizeof(Value), part = is_complex<Value> ? size / 2 : size;
+  using Part = Either<part == 8, u64, Either<part == 4, u32, Either<part == 2, u16, u8>>>;
+
+  static MG_INLINE Value read(const Rows& rows, int row, i64 lane) {
+    const i64 address = rows.start + row * rows.stride + lane * size;
+    if constexpr (is_complex<Value>) {
+      using Real = decltype(Value::real);
+      return {load<Real>(address), load<Real>(address + part)};
+    } else if constexpr (same<Value, Half>) {
+      return {load<u16>(address)};
+    } else if constexpr (same<Value, bool>) {
+      return load<u8>(address) != 0;  // NumPy counts any such byte as true
+    } else {
+      return load<Value>(address);
+    }
+  }
+
+  // `rows` count from the walk's start. Padding may lie anywhere among the array's own bytes.
+  static MG_INLINE bool lies_ready(Rows rows, const LaneTable& table, i64 count, int lanes) {
+    const i64 last = rows.start + (count - 1) * rows.stride;
+    return table.spacing == Spacing::adjacent && !table.swapped && last >= table.begin &&
+           greater(rows.start, last) + lanes * size <= table.end;
+  }
+
+  template <int Depth>
+  struct alignas(line_bytes) Copy {
+    Part items[Depth][segment][size / part];
+
+    __noinline__ Rows of(Rows rows, Window window, LaneTable table) {
+      const i64* offsets = table.offsets + window.first;
+      for (int row = 0; row < window.rows; ++row, rows.start += rows.stride) {
+        const int lanes = window.lanes_in(row);
+        if (lanes <= 0) break;
+        if (table.spacing == Spacing::adjacent) {
+          memcpy(items[row], reinterpret_cast<const void*>(rows.start + offsets[0]), lanes * size);
+        } else if (table.spacing == Spacing::repeated) {
+          MG_INDEPENDENT
+          for (int lane = 0; lane < lanes; ++lane) take(row, lane, rows.start);
+        } else {
+#pragma GCC unroll 8
+          for (int lane = 0; lane < lanes; ++lane) take(row, lane, rows.start + offsets[lane]);
+        }
+        if (table.swapped) swap(items[row][0], lanes * (size / part));
+      }
+      return {i64(items), sizeof(items[0])};
+    }
+
+    MG_INLINE void take(int row, int lane, i64 address) {
+      for (int i = 0; i < size / part; ++i) items[row][lane][i] = load<Part>(address + i * part);
+    }
+
+    static MG_INLINE void swap(Part* parts, int count) {
+      for (int i = 0; i < count; ++i) {
+        if constexpr (part == 2) parts[i] = __builtin_bswap16(parts[i]);
+        if constexpr (part == 4) parts[i] = __builtin_bswap32(parts[i]);
+        if constexpr (part == 8) parts[i] = __builtin_bswap64(parts[i]);
+      }
+    }
+  };
+};
+
+}  // namespace mgreduce

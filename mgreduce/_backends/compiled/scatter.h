@@ -1,0 +1,115 @@
+// The fold by label: vector instructions find each element's state in the partial, and then each
+// element, or each run of them, is added to it. It knows no statistic.
+#pragma once
+
+#include "walk.h"
+#include "digits.cuh"
+
+namespace mgreduce {
+
+template <class WalkType, class FoldType, int Label, class Finder>
+struct LaneScatter {
+  using State = typename FoldType::StateType;
+  using TileType = typename WalkType::TileType;
+  using One = typename TileType::template Elements<1, true>;
+  static constexpr int width = WalkType::width, run_length = 8, none = -1;
+
+  WalkType walk;
+  State* partial;
+  i64 group_stride;
+  i64 strays;       // the group for elements that have none, or `none`
+  const u64* table;  // the finder's
+  Finder finder;
+  FoldType fold;
+
+  MG_INLINE void run() const {
+    typename WalkType::Copies copies;
+    // Elements of no group go here, since a branch for each would often be mispredicted.
+    State bin[width] = {};
+    auto unit = walk.units();
+    do {
+      walk.each_tile(unit, copies, [&](TileType tile, Window window, bool) {
+        const i64* columns = walk.plan->outputs.offsets + window.first;
+        for (int row = 0; row < window.rows; ++row, tile.drop_row()) {
+          const int lanes = window.lanes_in(row);
+          for (int first = 0; first < lanes; first += width) {
+            const int count = lesser(lanes - first, width);
+            tile.template prefetch<1>(first);
+            int groups[width];
+            find(groups, tile, first, count, unit.position.output(), columns + first);
+            State* states[width];
+            if (locate(states, groups, partial + unit.position.output(), columns + first, bin)) {
+              add(states, tile, first, count);
+            }
+          }
+        }
+      });
+    } while (unit.advance());
+  }
+
+  MG_INLINE void find(int (&groups)[width], const TileType tile, int first, int count, i64 output,
+                      const i64* columns) const {
+    const FoldType own_fold = fold;
+    const Finder own = finder;
+    const auto label_at = [&](i64 lane) {
+      const One one(tile, first + lane);
+      return own_fold.evaluate(one).template node<Label>(0);
+    };
+    decltype(label_at(0)) labels[width];
+    side_by_side<width>(0, [&](i64 lane) { labels[lane] = label_at(lane); });
+    if (same<typename Finder::Slice, SameForEverySlice::Slice> || walk.plan->columns == 1) {
+      own.find(groups, none, table, own.slice_at(output), [&](int lane) { return labels[lane]; });
+      return;
+    }
+    for (int lane = 0; lane < width; ++lane) {
+      int group[1] = {none};
+      if (lane < count) {
+        const auto slice = own.slice_at(output + columns[lane]);
+        own.find(group, none, table, slice, [&](int) { return labels[lane]; });
+      }
+      groups[lane] = group[0];
+    }
+  }
+
+  // Gives false if no element has a group.
+  MG_INLINE bool locate(State** states, const int* groups, State* start, const i64* columns,
+                        State* bin) const {
+    const int otherwise = strays;
+    int all = otherwise;
+    side_by_side<width>(0, [&](i64 lane) { all &= groups[lane]; });
+    if (all < 0) return false;
+    const i64 stride = group_stride;
+    side_by_side<width>(0, [&](i64 lane) {
+      const int group = groups[lane] < 0 ? otherwise : groups[lane];
+      State* own = start + columns[lane] + group * stride;
+      states[lane] = group < 0 ? bin + lane : own;
+    });
+    return true;
+  }
+
+  MG_INLINE void add(State* const* states, const TileType tile, int first, int count) const {
+    const FoldType own = fold;
+    const TileType along = tile.along_lanes();
+    int lane = 0;
+    for (; lane + run_length <= count; lane += run_length) {
+      if (is_run(states + lane)) {
+        using Run = typename TileType::template Elements<run_length, true>;
+        own.add(*states[lane], Run(along, first + lane));
+      } else {
+#pragma GCC unroll 4
+        for (int i = lane; i < lane + run_length; ++i) own.add(*states[i], One(tile, first + i));
+      }
+    }
+    for (; lane < count; ++lane) own.add(*states[lane], One(tile, first + lane));
+  }
+
+  // Such lanes are ways of one column, so their indices rise evenly.
+  static MG_INLINE bool is_run(State* const* states) {
+    u64 differences = 0;
+#pragma unroll
+    for (int i = 1; i < run_length; ++i) differences |= u64(states[i]) ^ u64(states[0]);
+    return !differences;
+  }
+};
+
+}  // namespace mgreduce

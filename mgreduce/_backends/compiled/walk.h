@@ -1,0 +1,226 @@
+// Walks the operands in tiles: a few rows of lanes. plan.py explains the walk, and writes `Plan`.
+#pragma once
+
+#include "input.h"
+
+namespace mgreduce {
+
+constexpr int most_axes = 64;
+
+// Moves in step with the elements: each operand's address, the index, and the place in the output.
+template <int Streams>
+struct Position {
+  i64 at[Streams];
+
+  MG_INLINE i64 index() const { return at[Streams - 2]; }
+  MG_INLINE i64 output() const { return at[Streams - 1]; }
+
+  MG_INLINE Position moved(const Position& stride, i64 steps) const {
+    Position next;
+#pragma unroll
+    for (int s = 0; s < Streams; ++s) next.at[s] = at[s] + stride.at[s] * steps;
+    return next;
+  }
+};
+
+template <int Streams>
+struct Loop {
+  i64 extent;
+  Position<Streams> stride;
+};
+
+// Counts through nested loops, the first fastest.
+template <int Streams>
+struct Odometer {
+  const Loop<Streams>* loops;
+  i64 count;
+  Position<Streams> position;
+  i64 digits[most_axes];
+
+  MG_INLINE Odometer(const Loop<Streams>* own, i64 own_count, const Position<Streams>& start)
+      : loops(own), count(own_count), position(start) {
+    for (int i = 0; i < count; ++i) digits[i] = 0;
+  }
+
+  // Gives false when it is back at the start.
+  MG_INLINE bool advance() {
+    for (int i = 0; i < count; ++i) {
+      position = position.moved(loops[i].stride, 1);
+      if (++digits[i] < loops[i].extent) return true;
+      position = position.moved(loops[i].stride, -digits[i]);
+      digits[i] = 0;
+    }
+    return false;
+  }
+};
+
+template <int Streams>
+struct Plan {
+  i64 columns, last_columns, ways;
+  Loop<Streams> depth;
+  LaneTable operands[Streams - 2], indices, outputs;
+  i64 kept_count, reduced_count;
+  Loop<Streams> loops[2 * most_axes];  // the kept ones, then the reduced
+};
+
+// Rows of every operand, from which whole vectors of `Width` lanes may be read.
+template <int Width, class... Inputs>
+struct Tile {
+  static constexpr int operands = sizeof...(Inputs);
+
+  Rows rows[operands];
+  const i64* lane_indices;
+  i64 index, index_per_row;
+  int pitch, limit;  // as in its window
+
+  // The processor's own prefetching loses track of short loops: rows took up to 5 times as long.
+  template <int Depth>
+  MG_INLINE void prefetch(i64 lane) const {
+    static_for<operands>([&](auto operand) {
+      constexpr int k = decltype(operand)::value, size = Nth<k, Inputs...>::size;
+#pragma unroll
+      for (int row = 0; row < Depth; ++row) {
+        const i64 start = rows[k].start + rows[k].ahead + row * rows[k].stride + lane * size;
+#pragma unroll
+        for (int at = 0; at < Width * size; at += line_bytes) {
+          __builtin_prefetch(reinterpret_cast<const void*>(start + at));
+        }
+      }
+      asm volatile("");  // or GCC drops a function that only prefetches
+    });
+  }
+
+  MG_INLINE void drop_row() {
+#pragma unroll
+    for (Rows& own : rows) own.start += own.stride;
+    index += index_per_row;
+  }
+
+  // A view whose rows are neighbouring lanes.
+  MG_INLINE Tile along_lanes() const {
+    Tile view = *this;
+    static_for<operands>([&](auto operand) {
+      constexpr int k = decltype(operand)::value;
+      view.rows[k].stride = Nth<k, Inputs...>::size;
+    });
+    view.index_per_row = lane_indices[1] - lane_indices[0];
+    return view;
+  }
+
+  // One lane's elements. All are loaded at once, since a load under a condition may not vectorise.
+  template <int Depth, bool Whole>
+  struct Elements {
+    static constexpr int size = Depth;
+
+    Tuple<Array<typename Inputs::Value, Depth>...> values;
+    i64 first_index, index_per_row;
+    int pitch, left;
+
+    MG_INLINE Elements(const Tile& tile, i64 lane)
+        : first_index(tile.index + tile.lane_indices[lane]),
+          index_per_row(tile.index_per_row),
+          pitch(tile.pitch),
+          left(tile.limit - int(lane)) {
+      static_for<operands>([&](auto operand) {
+        constexpr int k = decltype(operand)::value;
+#pragma unroll
+        for (int i = 0; i < Depth; ++i) {
+          get<k>(values)[i] = Nth<k, Inputs...>::read(tile.rows[k], i, lane);
+        }
+      });
+    }
+
+    template <int K>
+    MG_INLINE auto operand(int i) const {
+      return get<K>(values)[i];
+    }
+    MG_INLINE bool present(int i) const { return Whole || i * pitch < left; }
+    MG_INLINE i64 index(int i) const { return first_index + i * index_per_row; }
+    MG_INLINE bool ascending() const { return true; }
+  };
+};
+
+// Tiles have `Deep` whole rows while there are so many, and then up to `Shallow` rows.
+template <int Width, int Deep, int Shallow, class... Inputs>
+struct Walk {
+  static constexpr int width = Width, deep = Deep, shallow = Shallow;
+  static constexpr int operands = sizeof...(Inputs), streams = operands + 2;
+  using Place = Position<streams>;
+  using TileType = Tile<Width, Inputs...>;
+  using Copies = Tuple<typename Inputs::template Copy<Deep>...>;
+
+  const Plan<streams>* plan;
+  Place origin;
+
+  MG_INLINE Odometer<streams> units() const { return {plan->loops, plan->kept_count, origin}; }
+
+  MG_INLINE i64 columns_of(const Odometer<streams>& unit) const {
+    return unit.digits[0] + 1 < plan->loops[0].extent ? plan->columns : plan->last_columns;
+  }
+
+  // Calls visit(tile, window, is_whole).
+  template <class Visit>
+  MG_INLINE void each_tile(const Odometer<streams>& unit, Copies& copies, Visit&& visit) const {
+    const i64 ways = plan->ways, extent = plan->depth.extent;
+    const int columns = columns_of(unit), lanes = ways * columns, way_bits = __builtin_ctz(ways);
+    const Place per_step = plan->depth.stride, per_row = Place{}.moved(per_step, ways);
+    const i64 rows_read = round_up(extent, Shallow * ways) >> way_bits;
+    Odometer<streams> outer(plan->loops + plan->kept_count, plan->reduced_count, unit.position);
+    do {
+      Place at = outer.position;
+      const bool in_place = lies_ready(at, per_row, rows_read, lanes);
+      const int step = in_place ? lanes : segment;
+      for (i64 left = extent; left > 0;) {
+        const bool is_whole = left >= Deep * ways;
+        const int depth = is_whole ? Deep : Shallow, taken = lesser(left, depth * ways);
+        const int rows = (taken + ways - 1) >> way_bits;
+        for (int first = 0; first < lanes; first += step) {
+          const Window window{rows, first, lesser(lanes - first, step), lanes,
+                              taken * columns - first};
+          TileType tile = tile_at(at, per_row, window);
+          if (!in_place) make_ready(tile, window, depth, copies);
+          visit(tile, window, is_whole);
+        }
+        left -= taken;
+        at = at.moved(per_step, taken);
+      }
+    } while (outer.advance());
+  }
+
+  MG_INLINE TileType tile_at(const Place& at, const Place& per_row, const Window& window) const {
+    const i64* indices = plan->indices.offsets + window.first;
+    TileType tile{{}, indices, at.index(), per_row.index(), window.pitch, window.limit};
+#pragma unroll
+    for (int k = 0; k < operands; ++k) {
+      tile.rows[k] = {at.at[k], per_row.at[k], plan->operands[k].ahead};
+    }
+    return tile;
+  }
+
+  MG_INLINE bool lies_ready(const Place& at, const Place& per_row, i64 rows, int lanes) const {
+    bool ready = true;
+    static_for<operands>([&](auto operand) {
+      constexpr int k = decltype(operand)::value;
+      ready &= Nth<k, Inputs...>::lies_ready({at.at[k] - origin.at[k], per_row.at[k]},
+                                             plan->operands[k], rows, round_up(lanes, Width));
+    });
+    return ready;
+  }
+
+  MG_INLINE void make_ready(TileType& tile, const Window& window, int rows, Copies& copies) const {
+    static_for<operands>([&](auto operand) {
+      constexpr int k = decltype(operand)::value;
+      using Own = Nth<k, Inputs...>;
+      Rows& own = tile.rows[k];
+      const i64 start = own.start + window.first * Own::size;
+      if (Own::lies_ready({start - origin.at[k], own.stride}, plan->operands[k], rows,
+                          round_up(window.lanes, Width))) {
+        own.start = start;
+      } else {
+        own = get<k>(copies).of(own, window, plan->operands[k]);
+      }
+    });
+  }
+};
+
+}  // namespace mgreduce
