@@ -14,6 +14,8 @@ def rounding_error(a: np.ndarray, b: np.ndarray, total: np.ndarray) -> np.ndarra
 
 
 def corrected(total: np.ndarray, error: np.ndarray) -> np.ndarray:
+    if np.count_nonzero(np.isfinite(error)) == error.size:
+        return total + error
     return total + np.nan_to_num(error, nan=0, posinf=0, neginf=0)
 
 
@@ -42,4 +44,4 @@ def tree_sum(values: np.ndarray) -> np.ndarray:
             if spare:
                 runs[0] += values[:spare].sum(axis=0)
             values = runs
-    return values.sum(axis=0)
+    return np.add.reduce(values, 0)

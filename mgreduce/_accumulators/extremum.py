@@ -8,8 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from mgreduce._core.dtypes import cuda_type
-from mgreduce._core.keys import keys_of, values_of
-from mgreduce._core.twins import Accumulator, Fields, Slab
+from mgreduce._core.keys import key_dtype, keys_of, values_of
+from mgreduce._core.scratch import scratch_like
+from mgreduce._core.twins import Accumulator, Fields, IndexGrid, Slab
+
+# NumPy's argmax copies columns into rows. Beyond this size, three passes in place are quicker.
+_MOST_TO_TRANSPOSE = 1 << 13
 
 
 @dataclass(frozen=True)
@@ -42,21 +46,36 @@ class _Ranked(Accumulator):
         values = np.where(np.isnan(values), values.dtype.type(complex(np.nan, np.nan)), values)
         return keys_of(values.real + 0, self.largest), keys_of(values.imag, self.largest)
 
+    def _best(self, slab: Slab) -> tuple[np.ndarray, np.ndarray]:
+        """Each column's extreme, with either sign if it is 0, and the values that it is one of."""
+        values, valid = slab.values, slab.valid
+        if valid is not None and self.dtype.kind == "f":
+            # If only NaN is left out, nothing need be copied. The comparison proves that it is, and
+            # catches fmax forgetting all that came before a signalling NaN.
+            best = _by_column(np.fmax if self.largest else np.fmin, values)
+            beaten = scratch_like(values, bool, "flags")
+            (np.less_equal if self.largest else np.greater_equal)(values, best, out=beaten)
+            if not np.not_equal(beaten, valid, out=beaten).any():
+                return best, values
+        if valid is not None:
+            values = np.where(valid, values, _worst(self.dtype, self.largest))
+        return _by_column(np.maximum if self.largest else np.minimum, values), values
+
 
 @dataclass(frozen=True)
 class Extremum(_Ranked):
     def reduce(self, slab: Slab) -> Fields:
         if not self._numpy_is_quick:
             return _highest(self._keys(slab.values), slab.valid)[0]
-        values = slab.values
-        if slab.valid is not None:
-            values = np.where(slab.valid, values, _worst(self.dtype, self.largest))
-        pick = np.max if self.largest else np.min
-        best = pick(values, axis=0)
-        if self.dtype.kind == "f" and not best.all():
-            # NumPy returns either zero. As integers, the floats with a sign bit are negative.
-            signs = pick(values.view(f"i{values.itemsize}"), axis=0)
-            best = np.where(best == 0, np.copysign(best, signs, dtype=best.dtype), best)
+        best, values = self._best(slab)
+        if self.dtype.kind == "f" and np.count_nonzero(best) < len(best):
+            # NumPy returns either zero, and only their bits tell them apart.
+            winner, bits = (
+                np.array(0.0 if self.largest else -0.0, self.dtype),
+                key_dtype(self.dtype),
+            )
+            is_there = (values.view(bits) == winner.view(bits)).any(axis=0)
+            best = np.where(best == 0, np.where(is_there, winner, -winner), best)
         rank = keys_of(best, self.largest).astype(np.uint64)
         return (rank if slab.valid is None else rank * slab.valid.any(axis=0),)
 
@@ -74,23 +93,63 @@ class ArgExtremum(_Ranked):
     def reduce(self, slab: Slab) -> Fields:
         values, valid, indices = slab.values, slab.valid, slab.indices
         assert indices is not None
-        if indices.ndim == 1 and (indices[1:] < indices[:-1]).any():
-            order = indices.argsort()
-            values, indices = values[order], indices[order]
-            valid = None if valid is None else valid[order]
-        indices = np.broadcast_to(indices.reshape(len(values), -1), values.shape)
-        columns = np.arange(values.shape[1])
         zero = self.dtype.type(0)  # adding it turns -0 into +0
-        if valid is None and self._numpy_is_quick:
+        if not self._numpy_is_quick:
+            keys, winners = _highest(self._keys(values + zero), valid)
+            return *keys, _first_index(winners, indices)
+        as_it_lies = _has_long_columns(values) or values.size <= _MOST_TO_TRANSPOSE
+        if valid is None and as_it_lies and _rise(indices):
             rows = values.argmax(axis=0) if self.largest else values.argmin(axis=0)
-            keys = self._keys(values[rows, columns] + zero)
-            return keys[0].astype(np.uint64), ~indices[rows, columns].astype(np.uint64)
-        keys, winners = _highest(self._keys(values + zero), valid)
-        first = indices[winners.argmax(axis=0), columns]
-        return *keys, ~first.astype(np.uint64) * winners.any(axis=0)
+            best, first = values[rows, np.arange(len(rows))], _index_keys(indices, rows)
+        else:
+            best = self._best(slab)[0]
+            winners = np.equal(values, best, out=scratch_like(values, bool, "flags"))
+            if np.count_nonzero(best != best):
+                winners |= values != values
+            if valid is not None:
+                winners &= valid
+            first = _first_index(winners, indices)
+        return keys_of(best + zero, self.largest).astype(np.uint64) * (first != 0), first
 
     def value(self, state: Fields) -> np.ndarray:
         return (~state[-1]).view(np.int64)
+
+
+def _has_long_columns(values: np.ndarray) -> bool:
+    """Whether memory runs down the columns."""
+    return values.shape[1] == 1 or abs(values.strides[0]) < abs(values.strides[1])
+
+
+def _by_column(pick: np.ufunc, values: np.ndarray) -> np.ndarray:
+    if values.shape[1] > 1 and values.flags.f_contiguous:  # a third of reduce's cost for each
+        return pick.reduceat(values.ravel("F"), np.arange(0, values.size, len(values)))
+    return pick.reduce(values, 0)
+
+
+def _rise(indices: np.ndarray | IndexGrid) -> bool:
+    if isinstance(indices, IndexGrid):
+        return indices.rises
+    return indices.ndim == 2 or not (indices[1:] < indices[:-1]).any()
+
+
+def _index_keys(indices: np.ndarray | IndexGrid, rows: np.ndarray) -> np.ndarray:
+    """Of one row in each column. The lowest index has the highest key."""
+    if isinstance(indices, IndexGrid) or indices.ndim == 1:
+        return ~indices[rows].astype(np.uint64)
+    return ~indices[rows, np.arange(len(rows))].astype(np.uint64)
+
+
+def _first_index(winners: np.ndarray, indices: np.ndarray | IndexGrid) -> np.ndarray:
+    """The key of each column's first winner, or 0 if it has none."""
+    if not _rise(indices):
+        return (~np.asarray(indices).astype(np.uint64)[:, None] * winners).max(axis=0)
+    if _has_long_columns(winners):
+        rows = winners.argmax(axis=0)
+        return _index_keys(indices, rows) * winners[rows, np.arange(len(rows))]
+    depth = len(winners)
+    countdown = np.arange(depth, 0, -1, dtype=np.min_scalar_type(depth))[:, None]
+    left = np.multiply(winners, countdown, out=scratch_like(winners, countdown.dtype)).max(axis=0)
+    return _index_keys(indices, depth - np.maximum(left, 1).astype(np.intp)) * (left != 0)
 
 
 def _highest(keys: Fields, valid: np.ndarray | None) -> tuple[Fields, np.ndarray]:

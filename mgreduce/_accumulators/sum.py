@@ -6,18 +6,33 @@ import numpy as np
 
 from mgreduce._accumulators.compensated import corrected, rounding_error, tree_sum
 from mgreduce._core.dtypes import cuda_type, widest
+from mgreduce._core.keys import key_dtype
 from mgreduce._core.scratch import scratch_like
 from mgreduce._core.twins import Accumulator, Fields, Slab
 
+# The sum of this many 16-bit values fits 32 bits, in which NumPy adds twice as fast as in 64.
+_SHORT_RUN = 1 << 15
+
 
 def valid_or_zero(values: np.ndarray, valid: np.ndarray | None) -> np.ndarray:
-    return values if valid is None else np.where(valid, values, values.dtype.type(0))
+    if valid is None:
+        return values
+    if values.dtype.kind in "bc":
+        return np.where(valid, values, values.dtype.type(0))
+    # Unlike np.where, a product of the bits has no branch to mispredict.
+    return (values.view(key_dtype(values.dtype)) * valid).view(values.dtype)
 
 
 def count_valid(slab: Slab) -> np.ndarray:
+    depth, breadth = slab.values.shape
+    counts = np.empty(breadth, np.int64)
     if slab.valid is None:
-        return np.full(slab.values.shape[1], len(slab.values), np.int64)
-    return slab.valid.sum(axis=0, dtype=np.int32).astype(np.int64)
+        counts.fill(depth)
+    elif breadth == 1:
+        counts.fill(np.count_nonzero(slab.valid))
+    else:
+        counts[...] = np.add.reduce(slab.valid, 0, np.min_scalar_type(depth))
+    return counts
 
 
 def squared_magnitude(values: np.ndarray) -> np.ndarray:
@@ -34,9 +49,7 @@ def widened(slab: Slab) -> tuple[np.ndarray, np.ndarray]:
     memo = {} if slab.memo is None else slab.memo
     if memo.get("values") is not slab.values or memo.get("valid") is not slab.valid:
         wide = scratch_like(slab.values, np.float64, "widened")
-        wide[...] = slab.values
-        if slab.valid is not None:
-            np.copyto(wide, 0, where=~slab.valid)
+        wide[...] = valid_or_zero(slab.values, slab.valid)
         memo.update(values=slab.values, valid=slab.valid, wide=(wide, np.einsum("ij->j", wide)))
     return memo["wide"]
 
@@ -46,6 +59,15 @@ def _summands(slab: Slab) -> np.ndarray:
     return valid_or_zero(weighted, slab.valid)
 
 
+def _integer_sums(values: np.ndarray) -> np.ndarray:
+    """Column sums as int64, which wrap."""
+    if values.itemsize > 2 or values.size < _SHORT_RUN:
+        wide = np.uint64 if values.dtype.kind == "u" else np.int64  # which spares 64 bits a cast
+        return np.add.reduce(values, 0, wide).view(np.int64)
+    runs = (values[start : start + _SHORT_RUN] for start in range(0, len(values), _SHORT_RUN))
+    return np.add.reduce([np.add.reduce(run, 0, np.int32) for run in runs], 0, np.int64)
+
+
 @dataclass(frozen=True)
 class IntegerSum(Accumulator):
     header = "sum.cuh"
@@ -53,8 +75,7 @@ class IntegerSum(Accumulator):
     state = np.dtype([("total", np.uint64)])
 
     def reduce(self, slab: Slab) -> Fields:
-        wide = np.int64 if slab.values.dtype.kind == "i" else np.uint64
-        return (_summands(slab).sum(axis=0, dtype=wide).view(np.uint64),)
+        return (_integer_sums(_summands(slab)).view(np.uint64),)
 
     def merge(self, left: Fields, right: Fields) -> Fields:
         return (left[0] + right[0],)
@@ -72,7 +93,7 @@ class LongSum(Accumulator):
     def reduce(self, slab: Slab) -> Fields:
         if slab.values.itemsize < 8:
             # A slab has so few values that their sum is exact in float64 too.
-            sums = _summands(slab).sum(0, np.int64) if slab.memo is None else widened(slab)[1]
+            sums = _integer_sums(_summands(slab)) if slab.memo is None else widened(slab)[1]
             lows = sums.astype(np.int64, copy=False)
             return lows.view(np.uint64), lows >> 63
         values = _summands(slab)
@@ -124,7 +145,7 @@ class WideSum(Accumulator):
     def reduce(self, slab: Slab) -> Fields:
         if slab.memo is not None and slab.weights is None and self.wide.kind == "f":
             return (widened(slab)[1],)
-        return (_summands(slab).sum(axis=0, dtype=self.wide),)
+        return (np.add.reduce(_summands(slab), 0, self.wide),)
 
     def tally(self, slab: Slab, keys: np.ndarray, count: int) -> Fields | None:
         return (np.bincount(keys, _summands(slab), count),) if self.wide.kind == "f" else None

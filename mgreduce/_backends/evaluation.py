@@ -13,10 +13,12 @@ from mgreduce._core.expression import Node
 from mgreduce._core.operations import OPERATIONS, UFUNCS
 from mgreduce._core.request import Request
 from mgreduce._core.scratch import scratch_like
-from mgreduce._core.twins import Fields, Slab
+from mgreduce._core.twins import Fields, IndexGrid, Slab
 from mgreduce._core.views import compact
 
 States = list[Fields]  # for each term
+# A node's number, the node, its working array's name, and the nodes that nothing needs after it.
+_Step = tuple[int, Node, str, list[int]]
 
 # Their results may be views of an input, which therefore has to last.
 _VIEWS = ("real", "imag", "cast", "key")
@@ -37,8 +39,8 @@ def evaluate(request: Request, boxes: Sequence[np.ndarray], reduced: int) -> dic
             slabs[number] = as_slab(np.broadcast_to(small[number], shape), reduced)
         return slabs[number]
 
-    plan = _plan(request.nodes, tuple(request.roots))
-    for number, (node, (slot, done)) in enumerate(zip(request.nodes, plan, strict=True)):
+    roots = tuple(request.roots)
+    for number, node, slot, done in _plan(request.nodes, roots):
         if node.operation == "number":
             small[number] = slabs[number] = np.frombuffer(node.detail, node.dtype).reshape(())
         elif node.operation == "load":
@@ -57,13 +59,13 @@ def evaluate(request: Request, boxes: Sequence[np.ndarray], reduced: int) -> dic
         for each in done:
             slabs.pop(each, None)
             small.pop(each, None)
-    return {number: slab(number) for number in request.roots}
+    return {number: slab(number) for number in roots}
 
 
 def slabs_of_terms(
     request: Request,
     nodes: dict[int, np.ndarray],
-    indices: np.ndarray | None,
+    indices: np.ndarray | IndexGrid | None,
     present: np.ndarray | None = None,
 ) -> list[Slab]:
     """What each term adds. Only elements count where `present` is true."""
@@ -86,8 +88,7 @@ def _applied(node: Node, inputs: Sequence[np.ndarray], out: np.ndarray | None) -
 
 
 @lru_cache(maxsize=1024)
-def _plan(nodes: tuple[Node, ...], roots: tuple[int, ...]) -> list[tuple[str, list[int]]]:
-    """For each node, its working array's name, and the nodes that nothing needs after it."""
+def _plan(nodes: tuple[Node, ...], roots: tuple[int, ...]) -> list[_Step]:
     last = dict.fromkeys(roots, len(nodes))
     for number, node in reversed(list(enumerate(nodes))):
         for own in node.inputs:
@@ -103,4 +104,4 @@ def _plan(nodes: tuple[Node, ...], roots: tuple[int, ...]) -> list[tuple[str, li
         if node.operation in UFUNCS:
             plan[number] = free.pop() if free else next(fresh), done
         free += filter(None, (plan[own][0] for own in done))
-    return plan
+    return [(number, node, *plan[number]) for number, node in enumerate(nodes)]

@@ -1,6 +1,7 @@
 """Cuts a host chunk into cache-sized boxes, and presents each as a 2-D slab."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import product
 from math import prod
 from typing import Any
@@ -9,7 +10,8 @@ import numpy as np
 
 from mgreduce._backends.cuda.layout import memory_order
 from mgreduce._core.request import Piece, Request, Shape
-from mgreduce._core.unread import Box
+from mgreduce._core.twins import IndexGrid
+from mgreduce._core.unread import Box, box_shape
 
 SLAB_ELEMENTS = 1 << 19
 # Slabs at least this deep make merging their states cheap beside adding their values.
@@ -38,6 +40,18 @@ class Slabs:
             self._steps[axis] = step
             room //= step
             kept_room //= 1 if axis in reduced_axes else step
+
+    @property
+    def is_one(self) -> bool:
+        return tuple(self._steps) == self._shape
+
+    def indices(self, request: Request, origin: Shape, reduced: Box) -> IndexGrid | None:
+        """Of the rows of a box, if a term needs them."""
+        if request.index_strides is None:
+            return None
+        strides = tuple([request.index_strides[axis] for axis in self.reduced])
+        skipped = sum(cut.start * stride for cut, stride in zip(reduced, strides, strict=True))
+        return IndexGrid(request.first_index(origin) + skipped, box_shape(reduced), strides)
 
     def kept_boxes(self) -> Iterator[Box]:
         return self._boxes(self.kept)
@@ -104,14 +118,19 @@ def cuts(length: int, step: int) -> list[slice]:
 
 def as_slab(box: np.ndarray, reduced_rank: int) -> np.ndarray:
     """`box` as (reduced, kept), copied only where that makes NumPy's loops long."""
-    depth, breadth = prod(box.shape[:reduced_rank]), prod(box.shape[reduced_rank:])
-    inner = memory_order(box.shape, box.strides)[0] if box.ndim else 0
-    along_depth = depth >= _LEAST_RUN if inner < reduced_rank else breadth < _LEAST_RUN
-    if along_depth:
-        slab = box.transpose(*range(reduced_rank, box.ndim), *range(reduced_rank))
-        slab = slab.reshape(breadth, depth)
-    else:
-        slab = box.reshape(depth, breadth)
+    along_depth, order, shape = _slab_form(box.shape, box.strides, reduced_rank)
+    slab = box.transpose(order).reshape(shape)
     if len(slab) > 1 and 0 < abs(slab.strides[0]) < abs(slab.strides[1]):
         slab = slab.copy()
     return slab.T if along_depth else slab
+
+
+@lru_cache(maxsize=1024)
+def _slab_form(shape: Shape, strides: Shape, reduced_rank: int) -> tuple[bool, Shape, Shape]:
+    """Whether NumPy's inner loop is to run along the depth, and how to put that loop last."""
+    reduced, kept = range(reduced_rank), range(reduced_rank, len(shape))
+    depth, breadth = prod(shape[:reduced_rank]), prod(shape[reduced_rank:])
+    inner = memory_order(shape, strides)[0] if shape else 0
+    if depth >= _LEAST_RUN if inner < reduced_rank else breadth < _LEAST_RUN:
+        return True, (*kept, *reduced), (breadth, depth)
+    return False, (*reduced, *kept), (depth, breadth)

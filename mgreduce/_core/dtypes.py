@@ -69,7 +69,7 @@ def convert(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 def with_canonical_nan(values: np.ndarray) -> np.ndarray:
     """The twin of `with_canonical_nan` in numbers.cuh."""
-    if values.dtype.kind not in "fc" or not np.isnan(values).any():
+    if values.dtype.kind not in "fc" or not np.count_nonzero(np.isnan(values)):
         return values
     values = np.array(values, order="C")
     parts = values.view(values.real.dtype)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -11,12 +12,44 @@ import numpy as np
 Fields = tuple[np.ndarray, ...]  # an array of states, as one array for each field
 
 
+@dataclass(frozen=True)
+class IndexGrid:
+    """The indices of a slab's rows, where those form a box. Listing them all takes long."""
+
+    first: int
+    extents: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @cached_property
+    def rises(self) -> bool:
+        span = 0
+        for extent, stride in zip(self.extents[::-1], self.strides[::-1], strict=True):
+            if extent > 1 and stride < span:
+                return False
+            span += (extent - 1) * stride
+        return True
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        indices: Any = self.first
+        for extent, stride in zip(self.extents[:0:-1], self.strides[:0:-1], strict=True):
+            rows, steps = np.divmod(rows, extent)
+            indices = steps * stride + indices
+        return rows * sum(self.strides[:1]) + indices
+
+    def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
+        indices = np.array([self.first], np.int64)
+        for extent, stride in zip(self.extents, self.strides, strict=True):
+            indices = np.add.outer(indices, np.arange(extent) * stride).ravel()
+        return indices
+
+
 class Slab(NamedTuple):
     """What a NumPy accumulator adds at once. Axis 0 is reduced and axis 1 is kept."""
 
     values: np.ndarray
     valid: np.ndarray | None = None
-    indices: np.ndarray | None = None  # for each row or each value, and then rising down a column
+    # For each row or each value, and then rising down a column.
+    indices: np.ndarray | IndexGrid | None = None
     weights: np.ndarray | None = None  # float64 or complex128
     memo: dict[str, Any] | None = None  # lets the accumulators of one slab share their work
     partners: np.ndarray | None = None  # the second values of pairs
