@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import reduce as fold_left
 from math import prod
+from operator import call
 from typing import Any
 
 import numpy as np
@@ -56,12 +57,17 @@ def _fold(
 
     @_quiet
     def add(job: tuple[np.ndarray, list[Piece]]) -> None:
-        for piece in job[1]:
+        total, own = job
+        # Files are read a piece at a time.
+        for batch in [own] if _are_read(own) else ([_read(piece)] for piece in own):
+            plain = unfolded(request) if request.unfolds else request
             if request.unfolds:
-                for view in unfolded_views(request, piece, may_overlap=True):
-                    _add(kernel, unfolded(request), view, job[0])
-            else:
-                _add(kernel, request, piece, job[0], None if kernel else met)
+                batch = [v for p in batch for v in unfolded_views(request, p, may_overlap=True)]
+            for piece in kernel.add(plain, batch, total) if kernel else batch:
+                if request.labels:
+                    _add_by_label(request, piece, total, None if kernel else met)
+                else:
+                    _add(plain, piece, total)
 
     jobs = [(partials[i], own[i::shares]) for own in places for i in range(shares)]
     for_each(add, jobs, threads)
@@ -78,17 +84,22 @@ def reduce(
 def _reduce(
     kernel: Kernel | None, request: Request, pieces: Sequence[Piece], shape: Shape, threads: int
 ) -> list[np.ndarray]:
-    if request.unfolds and not any(isinstance(a, Unread) for own in pieces for a in own.arrays):
+    if request.unfolds and _are_read(pieces):
         views = [view for piece in pieces for view in unfolded_views(request, piece)]
         return _reduce_views(kernel, unfolded(request), views, shape, threads)
     first, threads = pieces[0].arrays[0], useful_threads(threads, pieces)
     pieces = shared_out(request, pieces, prod(shape), threads)
-    if request.groups or len(by_place(request, pieces)) < len(pieces):
-        return finalize(request, [_fold(kernel, request, pieces, shape, threads)])
-    fortran = isinstance(first, np.ndarray) and first.flags.fnc
+    places, fortran = by_place(request, pieces), isinstance(first, np.ndarray) and first.flags.fnc
     results = [np.empty(shape, o.dtype, "F" if fortran else "C") for o in request.outputs]
-    for_each(lambda piece: _write(kernel, request, results, piece), pieces, threads)
-    return results
+    if not request.groups and len(places) == len(pieces):
+        for_each(lambda piece: _write(kernel, request, results, piece), pieces, threads)
+        return results
+    if kernel and not request.groups and len(places) >= threads and _are_read(pieces):
+        calls = [kernel.writing(request, place, results) for place in places]
+        if all(calls):
+            for_each(call, calls, threads)
+            return results
+    return finalize(request, [_fold(kernel, request, pieces, shape, threads)])
 
 
 @_quiet
@@ -107,10 +118,13 @@ def _reduce_views(
     def write(own: list[Piece]) -> None:
         if len(own) == 1:
             return _write(kernel, request, results, own[0])
+        inner = threads if len(places) == 1 else 1
+        if kernel and inner == 1 and (writing := kernel.writing(request, own, results)):
+            return writing()
         corner, extents = own[0].origin[:rank], own[0].arrays[0].shape[:rank]
         moved = [Piece(arrays, (0,) * rank + origin[rank:]) for arrays, origin in own]
         box = tuple([slice(at, at + n) for at, n in zip(corner, extents, strict=True)])
-        found = _reduce(kernel, request, moved, extents, threads if len(places) == 1 else 1)
+        found = _reduce(kernel, request, moved, extents, inner)
         for result, values in zip(results, found, strict=True):
             result[box] = values
 
@@ -129,27 +143,16 @@ def by_place(request: Request, pieces: Sequence[Piece]) -> list[list[Piece]]:
 def _write(
     kernel: Kernel | None, request: Request, results: Sequence[np.ndarray], piece: Piece
 ) -> None:
-    piece = Piece(tuple(read(piece)), piece.origin)
-    if kernel and kernel.write(request, piece, results):
-        return
+    piece = _read(piece)
+    if kernel and (writing := kernel.writing(request, [piece], results)):
+        return writing()
     for box, axes, states in _reduce_piece(request, piece):
         for result, values in zip(results, _finalize(request, states), strict=True):
             target = result[box].transpose(axes)
             target[...] = values.reshape(target.shape)
 
 
-def _add(
-    kernel: Kernel | None,
-    request: Request,
-    piece: Piece,
-    total: np.ndarray,
-    met: np.ndarray | None = None,
-) -> None:
-    piece = Piece(tuple(read(piece)), piece.origin)
-    if kernel and kernel.add(request, piece, total):
-        return
-    if request.labels:
-        return _add_by_label(request, piece, total, met)
+def _add(request: Request, piece: Piece, total: np.ndarray) -> None:
     for box, order, states in _reduce_piece(request, piece):
         _merge_into(request, _records(request, total)[box].transpose(order), states)
 
@@ -252,6 +255,14 @@ def evaluate_piece(request: Request, piece: Piece) -> Iterator[tuple[tuple, list
 
 def read(piece: Piece) -> list[np.ndarray]:
     return [array.read() if isinstance(array, Unread) else array for array in piece.arrays]
+
+
+def _read(piece: Piece) -> Piece:
+    return Piece(tuple(read(piece)), piece.origin)
+
+
+def _are_read(pieces: Sequence[Piece]) -> bool:
+    return not any(isinstance(array, Unread) for piece in pieces for array in piece.arrays)
 
 
 def unfolded_views(request: Request, piece: Piece, may_overlap: bool = False) -> Iterator[Piece]:

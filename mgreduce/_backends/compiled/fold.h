@@ -19,18 +19,18 @@ MG_INLINE bool may_change(const Fold<ExpressionType, First, Others...>& fold, co
   }
 }
 
-template <class WalkType, class FoldType, int Capacity, class... Outputs>
+template <class SourceType, class FoldType, int Capacity, class... Outputs>
 struct LaneFold {
+  using WalkType = Walk<SourceType>;
   using State = typename FoldType::StateType;
   using States = LaneStates<State, Capacity>;
-  using TileType = typename WalkType::TileType;
+  using TileType = typename SourceType::TileType;
 
   // After so many batches of random data, most hold no new extreme for any of 16 lanes.
   static constexpr int settling_batches = 32;
   // Units with few lanes are finished together, so that merges and formulas fill vectors.
   static constexpr int most_units = 64;
 
-  WalkType walk;
   i64 addresses[sizeof...(Outputs)];  // of each result, or in the first, of the partial
   i64 has_partial;
   Tuple<Outputs...> outputs;
@@ -41,17 +41,17 @@ struct LaneFold {
     i64 start, columns;
   };
 
-  MG_INLINE void run() const {
+  MG_INLINE void run(const WalkType& walk) const {
     typename States::Storage storage[2];
     const States states{storage[0].items}, spare{storage[1].items};
-    typename WalkType::Copies copies;
+    typename SourceType::Copies copies;
     Target targets[most_units];
-    const i64 lanes = walk.plan->ways * walk.plan->columns;
-    const int units = walk.plan->ways == 1 ? 1 : lesser(Capacity / lanes, i64(most_units));
+    const i64 lanes = walk.plan().ways * walk.plan().columns;
+    const int units = walk.plan().ways == 1 ? 1 : lesser(Capacity / lanes, i64(most_units));
 
     auto unit = walk.units();
     for (bool more = true; more;) {
-      states.clear(round_up(units * lanes, WalkType::width));
+      states.clear(round_up(units * lanes, SourceType::width));
       int count = 0;
       for (; more && count < units; ++count, more = unit.advance()) {
         targets[count] = {unit.position.output(), walk.columns_of(unit)};
@@ -60,13 +60,13 @@ struct LaneFold {
           const States own{states.items + count * lanes + window.first};
           batches += window.first == 0;
           if (is_whole) {
-            add<WalkType::deep, true>(own, tile, window.lanes, batches > settling_batches);
+            add<SourceType::deep, true>(own, tile, window.lanes, batches > settling_batches);
           } else {
-            add<WalkType::shallow, false>(own, tile, window.lanes, false);
+            add<SourceType::shallow, false>(own, tile, window.lanes, false);
           }
         });
       }
-      deliver(merge_ways(states, spare, count), targets, count);
+      deliver(walk, merge_ways(walk, states, spare, count), targets, count);
     }
   }
 
@@ -74,16 +74,16 @@ struct LaneFold {
   MG_INLINE void add(States states, const TileType tile, i64 lanes, bool is_settled) const {
     using Elements = typename TileType::template Elements<Depth, Whole>;
     const FoldType own = fold;
-    for (i64 first = 0; first < lanes; first += WalkType::width) {
-      tile.template prefetch<Depth>(first);
+    for (i64 first = 0; first < lanes; first += SourceType::width) {
+      tile.template prefetch<Depth, Whole>(first);
       if (is_settled) {
         int changes = 0;
-        side_by_side<WalkType::width>(first, [&](i64 lane) {
+        side_by_side<SourceType::width>(first, [&](i64 lane) {
           changes |= may_change(own, states.at(lane), Elements(tile, lane));
         });
         if (!changes) continue;
       }
-      side_by_side<WalkType::width>(first, [&](i64 lane) {
+      side_by_side<SourceType::width>(first, [&](i64 lane) {
         State state = states.at(lane);
         own.add(state, Elements(tile, lane));
         states.set(lane, state);
@@ -92,8 +92,8 @@ struct LaneFold {
   }
 
   // Leaves one state for each column of each unit.
-  MG_INLINE States merge_ways(States from, States to, i64 units) const {
-    const i64 ways = walk.plan->ways, columns = walk.plan->columns;
+  MG_INLINE States merge_ways(const WalkType& walk, States from, States to, i64 units) const {
+    const i64 ways = walk.plan().ways, columns = walk.plan().columns;
     const auto turn = [&] {
       const States before = from;
       from = to;
@@ -119,10 +119,13 @@ struct LaneFold {
     return from;
   }
 
-  MG_INLINE void deliver(States states, const Target* targets, int units) const {
+  MG_INLINE void deliver(const WalkType& walk, States states, const Target* targets,
+                         int units) const {
+    const LaneTable& table = walk.plan().outputs;
     if (has_partial) {
       auto* partial = reinterpret_cast<State*>(addresses[0]);
-      each_output(targets, units, [&](i64 lane, i64 at) { merge(partial[at], states.at(lane)); });
+      each_output(table, targets, units,
+                  [&](i64 lane, i64 at) { merge(partial[at], states.at(lane)); });
       return;
     }
     static_for<sizeof...(Outputs)>([&](auto number) {
@@ -130,15 +133,15 @@ struct LaneFold {
       using Result = typename Nth<k, Outputs...>::Result;
       const auto output = get<k>(outputs);
       Result finished[Capacity], *results = reinterpret_cast<Result*>(addresses[k]);
-      each_lane(units * walk.plan->columns,
+      each_lane(units * walk.plan().columns,
                 [&](i64 lane) { finished[lane] = output.finalize(states.at(lane)); });
-      each_output(targets, units, [&](i64 lane, i64 at) { results[at] = finished[lane]; });
+      each_output(table, targets, units, [&](i64 lane, i64 at) { results[at] = finished[lane]; });
     });
   }
 
   template <class Write>
-  MG_INLINE void each_output(const Target* targets, int units, Write&& write) const {
-    const LaneTable table = walk.plan->outputs;
+  static MG_INLINE void each_output(const LaneTable table, const Target* targets, int units,
+                                    Write&& write) {
     for (i64 unit = 0, first = 0; unit < units; first += targets[unit++].columns) {
       const i64 start = targets[unit].start, columns = targets[unit].columns;
       if (table.spacing == Spacing::adjacent) {

@@ -37,6 +37,11 @@ MG_INLINE T load(i64 address) {
   return *reinterpret_cast<const Unaligned*>(address);
 }
 
+MG_INLINE void prefetch_line(i64 address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
+  asm volatile("");  // or GCC drops a function that only prefetches
+}
+
 template <class ValueType>
 struct Input {
   using Value = ValueType;
@@ -70,21 +75,40 @@ struct Input {
 
     __noinline__ Rows of(Rows rows, Window window, LaneTable table) {
       const i64* offsets = table.offsets + window.first;
-      for (int row = 0; row < window.rows; ++row, rows.start += rows.stride) {
-        const int lanes = window.lanes_in(row);
-        if (lanes <= 0) break;
+      int gathered = 0;
+      if (table.spacing == Spacing::scattered && window.lanes_in(window.rows - 1) == window.lanes) {
+        static_for<Depth>([&](auto less) {
+          constexpr int count = decltype(less)::value + 1;
+          if (window.rows == count) gather<count>(rows, offsets, window.lanes);
+        });
+        gathered = window.rows;
+      }
+      for (int row = gathered; row < window.rows; ++row) {
+        const i64 start = rows.start + row * rows.stride;
+        const int lanes = greater(window.lanes_in(row), 0);
         if (table.spacing == Spacing::adjacent) {
-          memcpy(items[row], reinterpret_cast<const void*>(rows.start + offsets[0]), lanes * size);
+          memcpy(items[row], reinterpret_cast<const void*>(start + offsets[0]), lanes * size);
         } else if (table.spacing == Spacing::repeated) {
           MG_INDEPENDENT
-          for (int lane = 0; lane < lanes; ++lane) take(row, lane, rows.start);
+          for (int lane = 0; lane < lanes; ++lane) take(row, lane, start);
         } else {
-#pragma GCC unroll 8
-          for (int lane = 0; lane < lanes; ++lane) take(row, lane, rows.start + offsets[lane]);
+          for (int lane = 0; lane < lanes; ++lane) take(row, lane, start + offsets[lane]);
         }
-        if (table.swapped) swap(items[row][0], lanes * (size / part));
+      }
+      for (int row = 0; table.swapped && row < window.rows; ++row) {
+        swap(items[row][0], window.lanes * (size / part));
       }
       return {i64(items), sizeof(items[0])};
+    }
+
+    template <int Count>
+    MG_INLINE void gather(const Rows rows, const i64* offsets, int lanes) {
+      for (int lane = 0; lane < lanes; ++lane) {
+        const i64 start = rows.start + offsets[lane];
+        prefetch_line(start + rows.ahead + lane % Count * rows.stride);  // the rows take turns
+#pragma unroll
+        for (int row = 0; row < Count; ++row) take(row, lane, start + row * rows.stride);
+      }
     }
 
     MG_INLINE void take(int row, int lane, i64 address) {

@@ -1,14 +1,15 @@
 """Calls a compiled fold on host arrays, without the GIL."""
 
 import struct
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from operator import add, mul
 from typing import NamedTuple
 
 import numpy as np
 
 from mgreduce._backends.compiled.libraries import LEAST_TO_LOAD, LIBRARIES, mode
-from mgreduce._backends.compiled.plan import plan_walk
+from mgreduce._backends.compiled.plan import Plan, plan_walk
 from mgreduce._backends.compiled.source import ENTRY_NAME, Program, program_of
 from mgreduce._backends.cuda.layout import View
 from mgreduce._core.dtypes import native
@@ -18,42 +19,69 @@ from mgreduce._core.request import Piece, Request, Shape
 _LEAST_ELEMENTS = 1 << 14
 
 
+class _Source(NamedTuple):
+    """As in walk.h."""
+
+    plan: Plan
+    origin: Shape
+
+
 class Kernel(NamedTuple):
-    """Its methods take pieces that have been read. They give false where the twins must serve."""
+    """Its methods take pieces that have been read."""
 
     program: Program
-    function: Callable[[bytes], None]
+    function: Callable[[bytes, bytes], None]
 
-    def write(self, request: Request, piece: Piece, results: Sequence[np.ndarray]) -> bool:
-        """Finishes whole slices. The results all lie alike."""
+    def writing(
+        self, request: Request, place: Sequence[Piece], results: Sequence[np.ndarray]
+    ) -> Callable[[], None] | None:
+        """What finishes the slices of one place, if one call can. The results all lie alike."""
         strides = [stride // results[0].itemsize for stride in results[0].strides]
-        return self._run(request, piece, strides, [*map(_address, results), False])
+        walks, refused = self._walks(request, place, strides)
+        if refused or len(walks) != 1:
+            return None
+        return lambda: self._run(walks[0], [*map(_address, results), False])
 
-    def add(self, request: Request, piece: Piece, partial: np.ndarray) -> bool:
+    def add(self, request: Request, pieces: Sequence[Piece], partial: np.ndarray) -> list[Piece]:
+        """Gives back the pieces that it can't read."""
         strides = [stride // request.state.itemsize for stride in partial.strides[:-1]]
         if request.labels:
             sink = [_address(partial), strides[request.group_axis]]
         else:
             sink = [*[_address(partial)] * len(request.outputs), True]
-        return self._run(request, piece, strides, sink)
+        walks, refused = self._walks(request, pieces, strides)
+        for sources in walks:
+            self._run(sources, sink)
+        return refused
 
-    def _run(self, request: Request, piece: Piece, output: list[int], sink: list[int]) -> bool:
-        arrays, origin = piece
-        locations, shape = request.locate([array.dtype for array in arrays]), arrays[0].shape
-        stored = tuple([location.dtype for location in locations])
-        if 0 in shape or tuple(map(native, stored)) != request.operands:
-            return False
-        pairs = zip(request.output_axes, output, strict=True)
-        places = {axis: stride for axis, stride in pairs if isinstance(axis, int)}
-        placing = tuple([places.get(axis, 0) for axis in range(len(shape))])
-        strides = [_broadcast_strides(arrays[location.array], shape) for location in locations]
-        view = View(shape, (*strides, request.index_strides or (0,) * len(shape), placing), ())
-        plan = plan_walk(view, request.axes, stored, self.program.room)
-        starts = [_address(arrays[array]) + offset for array, offset, _ in locations]
-        starts += request.first_index(origin), sum(map(mul, origin, placing))
-        words = plan.address, *map(add, starts, plan.shifts), *sink
-        self.function(struct.pack(f"={len(words)}q", *words) + self.program.parameters)
-        return True
+    def _walks(
+        self, request: Request, pieces: Sequence[Piece], output_strides: Sequence[int]
+    ) -> tuple[list[list[_Source]], list[Piece]]:
+        """Pieces share a walk if they have the same units. Misdeclared ones are refused."""
+        along = dict(zip(request.output_axes, output_strides, strict=True))
+        placing = tuple([along.get(axis, 0) for axis in range(request.ndim)])
+        shared = request.index_strides or (0,) * request.ndim, placing
+        walks: dict[Hashable, list[_Source]] = defaultdict(list)
+        refused = []
+        for piece in pieces:
+            arrays, origin = piece
+            locations, shape = request.locate([array.dtype for array in arrays]), arrays[0].shape
+            stored = tuple([location.dtype for location in locations])
+            if tuple(map(native, stored)) != request.operands:
+                refused.append(piece)
+            elif 0 not in shape:
+                strides = [_broadcast_strides(arrays[own.array], shape) for own in locations]
+                view = View(shape, (*strides, *shared), ())
+                plan = plan_walk(view, request.axes, stored, self.program.room)
+                starts = [_address(arrays[array]) + offset for array, offset, _ in locations]
+                starts += request.first_index(origin), sum(map(mul, origin, placing))
+                source = _Source(plan, tuple(map(add, starts, plan.shifts)))
+                walks[source.origin[-1], plan.units].append(source)
+        return list(walks.values()), refused
+
+    def _run(self, sources: Sequence[_Source], sink: Sequence[int]) -> None:
+        walk = [len(sources)] + [word for plan, at in sources for word in (plan.address, *at)]
+        self.function(_packed(sink) + self.program.parameters, _packed(walk))
 
 
 def kernel_for(request: Request, elements: int) -> Kernel | None:
@@ -69,6 +97,10 @@ def expect(request: Request, elements: int) -> None:
     """Before each part of a job of so many elements, so that all its parts take the same path."""
     if elements >= LEAST_TO_LOAD and (program := program_of(request)):
         LIBRARIES.get(program.source, elements, counts=False)
+
+
+def _packed(words: Sequence[int]) -> bytes:
+    return struct.pack(f"={len(words)}q", *words)
 
 
 def _address(array: np.ndarray) -> int:

@@ -7,7 +7,7 @@ once, its `ways`. So a unit has `ways` × `columns` lanes, and a long row is one
 The times below are of one core of an EPYC with AVX-512.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from enum import IntEnum
 from functools import lru_cache
 from math import prod
@@ -21,14 +21,15 @@ from mgreduce._core.request import Shape
 SEGMENT, LEAST_WIDTH, MOST_WIDTH = 256, 16, 64  # as in the headers
 # Rows in a batch. With 16, values spill from registers, and rows of 500 take 10 to 20% longer.
 DEEP, SHALLOW = 8, 4
-# Merging a way costs about as much as adding a batch to it, so it must get some rows.
-LEAST_ROWS = 1
-LONG_ROWS = 256
-LONG_WAYS = 64
+# Shorter rows are quicker copied side by side: float32 sums of 24 take 12 ms so, and 24 in ways.
+_LEAST_ROWS = 3
+# Rows this far apart compete for one set of the cache. Deep batches of two such operands then take
+# 60 ms where shallow ones take 31.
+_CACHE_WAY_BYTES = 4 << 10
 # A float32 sum of rows takes 10.4 ms with 2 KiB, 8.2 with 4 and 7.2 with 8, which is memory's pace.
 _AHEAD_BYTES = 8 << 10
 # Wide rows are streams of their own, and the L1 cache can't hold a batch of them.
-_WIDE_BATCH_BYTES, _AHEAD_IN_A_ROW = 32 << 10, 1 << 10
+_WIDE_ROW_BYTES, _AHEAD_IN_A_ROW = 4 << 10, 1 << 10
 
 
 class Room(NamedTuple):
@@ -61,13 +62,14 @@ class Lanes(NamedTuple):
 class Plan(NamedTuple):
     address: int  # of the struct
     shifts: Shape  # from each stream's first element to the walk's
+    units: Hashable  # equal for plans whose lanes feed the same outputs
     held: tuple[np.ndarray, ...]
 
 
 def choose_lanes(layout: Layout, room: Room) -> Lanes:
     kept, reduced, (width, capacity) = layout.kept, layout.reduced, room
     longest = max(range(len(reduced)), key=lambda axis: reduced[axis].extent)
-    if not layout.across and reduced[0].extent >= LEAST_ROWS * width:
+    if not layout.across and reduced[0].extent >= _LEAST_ROWS * width:
         return _in_ways(layout, 0, 0, room)
     few = min(capacity // width, 4 * width)
     if layout.across and kept[0].extent <= few and reduced[0].extent >= DEEP * width:
@@ -82,8 +84,6 @@ def _in_ways(layout: Layout, inner: int, depth: int, room: Room) -> Lanes:
     columns, ways = prod(axis.extent for axis in layout.kept[:inner]), 1
     while columns * ways % room.width:
         ways *= 2
-    while 2 * ways * columns <= LONG_WAYS and ways * LONG_ROWS <= layout.reduced[depth].extent:
-        ways *= 2
     once = Dimension(1, (0,) * len(layout.shifts))
     return Lanes(layout.kept[:inner], layout.kept[inner:] or (once,), columns, depth, ways)
 
@@ -93,7 +93,9 @@ def _in_columns(layout: Layout, room: Room) -> Lanes:
     kept = layout.kept
     is_wide = layout.across and kept[0].extent >= room.width
     lanes, whole = room.capacity if is_wide else SEGMENT, 0
-    while not is_wide and whole + 1 < len(kept) and 2 * kept[whole].extent <= lanes:
+    while whole + 1 < len(kept) and 2 * kept[whole].extent <= lanes:
+        if is_wide and not _goes_on(*kept[whole : whole + 2]):
+            break
         lanes //= kept[whole].extent
         whole += 1
     extent, strides = kept[whole]
@@ -101,6 +103,11 @@ def _in_columns(layout: Layout, room: Room) -> Lanes:
     last = prod(axis.extent for axis in kept[:whole]) * ((extent - 1) % step + 1)
     inner = (*kept[:whole], Dimension(step, strides))
     return Lanes(inner, (_in_steps(kept[whole], step), *kept[whole + 1 :]), last, 0, 1)
+
+
+def _goes_on(inner: Dimension, outer: Dimension) -> bool:
+    """In every operand. A chunk's rows often do, where those of its part of the output don't."""
+    return outer.strides[:-2] == tuple([inner.extent * stride for stride in inner.strides[:-2]])
 
 
 def _in_steps(axis: Dimension, step: int) -> Dimension:
@@ -119,12 +126,16 @@ def plan_walk(view: View, axes: Shape, stored: tuple[np.dtype, ...], room: Room)
 
     offsets = _offsets([*lanes.inner, Dimension(lanes.ways, strides)])
     loops = _in_steps(Dimension(extent, strides), DEEP * lanes.ways), *reduced, *lanes.outer
-    words, count = [lanes.columns, lanes.last_columns, lanes.ways, extent, *strides], lanes.columns
+    count = lanes.columns
+    # Reduced axes inside the depth share its cache lines, so they turn after every batch.
+    stretch = DEEP * lanes.ways if lanes.depth else extent
+    crowded = sum(s != 0 and s % _CACHE_WAY_BYTES == 0 for s in strides[: len(stored)]) > 1
+    words = [count, lanes.last_columns, lanes.ways, crowded, stretch, extent, *strides]
     for stream, dtype in enumerate(stored):
         own, size = offsets[stream, : count * lanes.ways], dtype.itemsize
         spans = [(n - 1) * s for n, s in zip(view.shape, view.strides[stream], strict=True)]
         begin = sum([span for span in spans if span < 0]) - shifts[stream]
-        ahead = _ahead(loops, stream, min(DEEP, extent) * len(own) * size)
+        ahead = _ahead(loops, stream, len(own) * size, min(DEEP, -(-extent // lanes.ways)))
         words += own.ctypes.data, _spacing(own, size), not dtype.isnative, ahead
         words += begin, begin + sum(map(abs, spans)) + size
     for own in offsets[-2:, :count]:
@@ -133,7 +144,9 @@ def plan_walk(view: View, axes: Shape, stored: tuple[np.dtype, ...], room: Room)
     for axis in (*lanes.outer, *reduced):
         words += axis.extent, *axis.strides
     struct = np.array(words, np.int64)
-    return Plan(struct.ctypes.data, shifts, (struct, offsets))
+    outputs = [(axis.extent, axis.strides[-1]) for axis in (*lanes.inner, *lanes.outer)]
+    units = *words[:3], len(lanes.inner), *outputs
+    return Plan(struct.ctypes.data, shifts, units, (struct, offsets))
 
 
 def _offsets(axes: Sequence[Dimension]) -> np.ndarray:
@@ -150,12 +163,14 @@ def _spacing(offsets: np.ndarray, size: int) -> Spacing:
     return Spacing.SCATTERED if offsets.any() else Spacing.REPEATED
 
 
-def _ahead(loops: Sequence[Dimension], stream: int, batch_bytes: int) -> int:
+def _ahead(loops: Sequence[Dimension], stream: int, row_bytes: int, rows: int) -> int:
     """From an element to the one that the loops reach some `_AHEAD_BYTES` later."""
-    if batch_bytes > _WIDE_BATCH_BYTES:
+    if row_bytes > _WIDE_ROW_BYTES:
         return _AHEAD_IN_A_ROW
+    batch_bytes = rows * row_bytes
     for extent, strides in loops:
-        if 2 * (turns := -(-_AHEAD_BYTES // batch_bytes)) <= extent:
+        turns = -(-_AHEAD_BYTES // batch_bytes)
+        if 2 * turns <= extent and abs(turns * strides[stream]) >= _AHEAD_BYTES // 2:
             return turns * strides[stream]
         batch_bytes *= extent
     return 0

@@ -7,14 +7,14 @@
 
 namespace mgreduce {
 
-template <class WalkType, class FoldType, int Label, class Finder>
+template <class SourceType, class FoldType, int Label, class Finder>
 struct LaneScatter {
+  using WalkType = Walk<SourceType>;
   using State = typename FoldType::StateType;
-  using TileType = typename WalkType::TileType;
+  using TileType = typename SourceType::TileType;
   using One = typename TileType::template Elements<1, true>;
-  static constexpr int width = WalkType::width, run_length = 8, none = -1;
+  static constexpr int width = SourceType::width, run_length = 8, none = -1;
 
-  WalkType walk;
   State* partial;
   i64 group_stride;
   i64 strays;       // the group for elements that have none, or `none`
@@ -22,21 +22,22 @@ struct LaneScatter {
   Finder finder;
   FoldType fold;
 
-  MG_INLINE void run() const {
-    typename WalkType::Copies copies;
+  MG_INLINE void run(const WalkType& walk) const {
+    typename SourceType::Copies copies;
     // Elements of no group go here, since a branch for each would often be mispredicted.
     State bin[width] = {};
     auto unit = walk.units();
     do {
       walk.each_tile(unit, copies, [&](TileType tile, Window window, bool) {
-        const i64* columns = walk.plan->outputs.offsets + window.first;
+        const i64* columns = walk.plan().outputs.offsets + window.first;
         for (int row = 0; row < window.rows; ++row, tile.drop_row()) {
           const int lanes = window.lanes_in(row);
           for (int first = 0; first < lanes; first += width) {
             const int count = lesser(lanes - first, width);
-            tile.template prefetch<1>(first);
+            tile.template prefetch<1, true>(first);
             int groups[width];
-            find(groups, tile, first, count, unit.position.output(), columns + first);
+            const i64* own = walk.plan().columns == 1 ? nullptr : columns + first;
+            find(groups, tile, first, count, unit.position.output(), own);
             State* states[width];
             if (locate(states, groups, partial + unit.position.output(), columns + first, bin)) {
               add(states, tile, first, count);
@@ -47,6 +48,7 @@ struct LaneScatter {
     } while (unit.advance());
   }
 
+  // `columns` is null if every lane is of the same slice.
   MG_INLINE void find(int (&groups)[width], const TileType tile, int first, int count, i64 output,
                       const i64* columns) const {
     const FoldType own_fold = fold;
@@ -57,7 +59,7 @@ struct LaneScatter {
     };
     decltype(label_at(0)) labels[width];
     side_by_side<width>(0, [&](i64 lane) { labels[lane] = label_at(lane); });
-    if (same<typename Finder::Slice, SameForEverySlice::Slice> || walk.plan->columns == 1) {
+    if (same<typename Finder::Slice, SameForEverySlice::Slice> || !columns) {
       own.find(groups, none, table, own.slice_at(output), [&](int lane) { return labels[lane]; });
       return;
     }

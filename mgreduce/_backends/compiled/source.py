@@ -78,7 +78,7 @@ def _calls_the_math_library(node: Node) -> bool:
 
 def _walk(request: Request, width: int) -> str:
     inputs = [_instance("Input", cuda_type(dtype)) for dtype in request.operands]
-    return _instance("Walk", width, DEEP, SHALLOW, *inputs)
+    return _instance("Source", width, DEEP, SHALLOW, *inputs)
 
 
 def _source(request: Request, header: str, kernel: str) -> str:
@@ -90,5 +90,6 @@ def _source(request: Request, header: str, kernel: str) -> str:
         f"using Kernel = {kernel};\n"
         f"static_assert(sizeof(Kernel::State) == {request.state.itemsize});\n"
         'extern "C" __attribute__((visibility("default"), flatten))\n'
-        f"void {ENTRY_NAME}(const Kernel* kernel) {{ kernel->run(); }}\n"
+        f"void {ENTRY_NAME}(const Kernel* kernel, const Kernel::WalkType* walk) "
+        "{ kernel->run(*walk); }\n"
     )

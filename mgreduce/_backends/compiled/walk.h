@@ -56,7 +56,8 @@ struct Odometer {
 
 template <int Streams>
 struct Plan {
-  i64 columns, last_columns, ways;
+  i64 columns, last_columns, ways, stays_shallow;
+  i64 stretch;  // how many steps of the depth to take before the other reduced loops turn
   Loop<Streams> depth;
   LaneTable operands[Streams - 2], indices, outputs;
   i64 kept_count, reduced_count;
@@ -71,22 +72,26 @@ struct Tile {
   Rows rows[operands];
   const i64* lane_indices;
   i64 index, index_per_row;
-  int pitch, limit;  // as in its window
+  int count, pitch, limit;  // as in its window
+
+  // A row that is missing reads the last one again.
+  template <bool Whole>
+  MG_INLINE int readable(int row) const {
+    return Whole ? row : lesser(row, count - 1);
+  }
 
   // The processor's own prefetching loses track of short loops: rows took up to 5 times as long.
-  template <int Depth>
+  template <int Depth, bool Whole>
   MG_INLINE void prefetch(i64 lane) const {
     static_for<operands>([&](auto operand) {
       constexpr int k = decltype(operand)::value, size = Nth<k, Inputs...>::size;
 #pragma unroll
       for (int row = 0; row < Depth; ++row) {
-        const i64 start = rows[k].start + rows[k].ahead + row * rows[k].stride + lane * size;
+        const i64 start =
+            rows[k].start + rows[k].ahead + readable<Whole>(row) * rows[k].stride + lane * size;
 #pragma unroll
-        for (int at = 0; at < Width * size; at += line_bytes) {
-          __builtin_prefetch(reinterpret_cast<const void*>(start + at));
-        }
+        for (int at = 0; at < Width * size; at += line_bytes) prefetch_line(start + at);
       }
-      asm volatile("");  // or GCC drops a function that only prefetches
     });
   }
 
@@ -125,7 +130,7 @@ struct Tile {
         constexpr int k = decltype(operand)::value;
 #pragma unroll
         for (int i = 0; i < Depth; ++i) {
-          get<k>(values)[i] = Nth<k, Inputs...>::read(tile.rows[k], i, lane);
+          get<k>(values)[i] = Nth<k, Inputs...>::read(tile.rows[k], tile.readable<Whole>(i), lane);
         }
       });
     }
@@ -140,9 +145,9 @@ struct Tile {
   };
 };
 
-// Tiles have `Deep` whole rows while there are so many, and then up to `Shallow` rows.
+// One piece. Its tiles have `Deep` whole rows while there are so many, and then up to `Shallow`.
 template <int Width, int Deep, int Shallow, class... Inputs>
-struct Walk {
+struct Source {
   static constexpr int width = Width, deep = Deep, shallow = Shallow;
   static constexpr int operands = sizeof...(Inputs), streams = operands + 2;
   using Place = Position<streams>;
@@ -152,44 +157,46 @@ struct Walk {
   const Plan<streams>* plan;
   Place origin;
 
-  MG_INLINE Odometer<streams> units() const { return {plan->loops, plan->kept_count, origin}; }
-
-  MG_INLINE i64 columns_of(const Odometer<streams>& unit) const {
-    return unit.digits[0] + 1 < plan->loops[0].extent ? plan->columns : plan->last_columns;
+  // Calls visit(tile, window, is_whole) for one unit.
+  template <class Visit>
+  MG_INLINE void each_tile(const Place& start, int columns, Copies& copies, Visit&& visit) const {
+    for (i64 done = 0; done < plan->depth.extent; done += plan->stretch) {
+      Odometer<streams> outer(plan->loops + plan->kept_count, plan->reduced_count,
+                              start.moved(plan->depth.stride, done));
+      const i64 steps = lesser(plan->stretch, plan->depth.extent - done);
+      do {
+        descend(outer.position, steps, columns, copies, visit);
+      } while (outer.advance());
+    }
   }
 
-  // Calls visit(tile, window, is_whole).
   template <class Visit>
-  MG_INLINE void each_tile(const Odometer<streams>& unit, Copies& copies, Visit&& visit) const {
-    const i64 ways = plan->ways, extent = plan->depth.extent;
-    const int columns = columns_of(unit), lanes = ways * columns, way_bits = __builtin_ctz(ways);
+  MG_INLINE void descend(Place at, i64 steps, int columns, Copies& copies, Visit& visit) const {
+    const i64 ways = plan->ways, least_deep = plan->stays_shallow ? steps + 1 : Deep * ways;
+    const int lanes = ways * columns, way_bits = __builtin_ctz(ways);
     const Place per_step = plan->depth.stride, per_row = Place{}.moved(per_step, ways);
-    const i64 rows_read = round_up(extent, Shallow * ways) >> way_bits;
-    Odometer<streams> outer(plan->loops + plan->kept_count, plan->reduced_count, unit.position);
-    do {
-      Place at = outer.position;
-      const bool in_place = lies_ready(at, per_row, rows_read, lanes);
-      const int step = in_place ? lanes : segment;
-      for (i64 left = extent; left > 0;) {
-        const bool is_whole = left >= Deep * ways;
-        const int depth = is_whole ? Deep : Shallow, taken = lesser(left, depth * ways);
-        const int rows = (taken + ways - 1) >> way_bits;
-        for (int first = 0; first < lanes; first += step) {
-          const Window window{rows, first, lesser(lanes - first, step), lanes,
-                              taken * columns - first};
-          TileType tile = tile_at(at, per_row, window);
-          if (!in_place) make_ready(tile, window, depth, copies);
-          visit(tile, window, is_whole);
-        }
-        left -= taken;
-        at = at.moved(per_step, taken);
+    const bool in_place = lies_ready(at, per_row, (steps + ways - 1) >> way_bits, lanes);
+    const int at_once = in_place ? lanes : segment;
+    while (steps > 0) {
+      const bool is_whole = steps >= least_deep;
+      const int taken = is_whole ? Deep * ways : lesser(steps, Shallow * ways);
+      const int rows = (taken + ways - 1) >> way_bits;
+      for (int first = 0; first < lanes; first += at_once) {
+        const Window window{rows, first, lesser(lanes - first, at_once), lanes,
+                            taken * columns - first};
+        TileType tile = tile_at(at, per_row, window);
+        if (!in_place) make_ready(tile, window, copies);
+        visit(tile, window, is_whole);
       }
-    } while (outer.advance());
+      steps -= taken;
+      at = at.moved(per_step, taken);
+    }
   }
 
   MG_INLINE TileType tile_at(const Place& at, const Place& per_row, const Window& window) const {
     const i64* indices = plan->indices.offsets + window.first;
-    TileType tile{{}, indices, at.index(), per_row.index(), window.pitch, window.limit};
+    TileType tile{{},          indices,      at.index(),  per_row.index(),
+                  window.rows, window.pitch, window.limit};
 #pragma unroll
     for (int k = 0; k < operands; ++k) {
       tile.rows[k] = {at.at[k], per_row.at[k], plan->operands[k].ahead};
@@ -207,19 +214,49 @@ struct Walk {
     return ready;
   }
 
-  MG_INLINE void make_ready(TileType& tile, const Window& window, int rows, Copies& copies) const {
+  MG_INLINE void make_ready(TileType& tile, const Window& window, Copies& copies) const {
     static_for<operands>([&](auto operand) {
       constexpr int k = decltype(operand)::value;
       using Own = Nth<k, Inputs...>;
       Rows& own = tile.rows[k];
       const i64 start = own.start + window.first * Own::size;
-      if (Own::lies_ready({start - origin.at[k], own.stride}, plan->operands[k], rows,
+      if (Own::lies_ready({start - origin.at[k], own.stride}, plan->operands[k], window.rows,
                           round_up(window.lanes, Width))) {
         own.start = start;
       } else {
         own = get<k>(copies).of(own, window, plan->operands[k]);
       }
     });
+  }
+};
+
+// Pieces that have the same units.
+template <class SourceType>
+struct Walk {
+  using Unit = Odometer<SourceType::streams>;
+
+  i64 count;
+  SourceType sources[];
+
+  MG_INLINE const auto& plan() const { return *sources[0].plan; }
+  MG_INLINE Unit units() const { return {plan().loops, plan().kept_count, sources[0].origin}; }
+
+  MG_INLINE i64 columns_of(const Unit& unit) const {
+    return unit.digits[0] + 1 < plan().loops[0].extent ? plan().columns : plan().last_columns;
+  }
+
+  template <class Visit>
+  MG_INLINE void each_tile(const Unit& unit, typename SourceType::Copies& copies,
+                           Visit&& visit) const {
+    auto start = unit.position;
+    for (const SourceType* source = sources;;) {
+      source->each_tile(start, columns_of(unit), copies, visit);
+      if (++source == sources + count) return;
+      start = source->origin;
+      for (int i = 0; i < unit.count; ++i) {
+        start = start.moved(source->plan->loops[i].stride, unit.digits[i]);
+      }
+    }
   }
 };
 
