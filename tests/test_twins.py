@@ -1,4 +1,4 @@
-"""The twins' quick ways, which only large slabs or particular layouts reach."""
+"""The twins' quick ways, which only certain sizes or layouts reach."""
 
 import math
 
@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 
 import mgreduce
+from mgreduce._backends import cpu, dispatch
 from mgreduce._core.twins import IndexGrid
+from mgreduce._statistics import submit
+from mgreduce._statistics.table import STATISTICS
 
 SIGNALLING_NAN = np.uint32(0x7F800001).view(np.float32)
 pytestmark = pytest.mark.filterwarnings("ignore:All-NaN")
@@ -92,3 +95,38 @@ def test_a_grid_of_indices_is_its_listing(extents, strides):
     listed = [7 + sum(map(math.prod, zip(at, strides, strict=True))) for at in np.ndindex(extents)]
     assert np.asarray(grid).tolist() == grid[np.arange(len(listed))].tolist() == listed
     assert grid.rises == (listed == sorted(listed))
+
+
+SMALL = np.arange(2 * 40 * 3, dtype=np.float32).reshape(2, 40, 3) % 7 / 3
+VIEWS = [SMALL, np.asfortranarray(SMALL), SMALL.transpose(1, 2, 0), SMALL[:, ::-2].astype(">f8")]
+
+
+@pytest.mark.parametrize("name", STATISTICS)
+def test_one_slab_gives_the_bits_types_and_order_of_the_general_path(name, monkeypatch):
+    def results():
+        return [
+            getattr(mgreduce, name)(array, axis, keepdims=keepdims)
+            for array in VIEWS
+            for axis, keepdims in [(None, False), (0, False), (1, True), ((2, 0), False)]
+        ]
+
+    with monkeypatch.context() as patch:
+        patch.delattr(cpu, "reduce")
+        quick = results()
+    monkeypatch.setattr(dispatch, "one_slab", lambda *_: None)
+    monkeypatch.setattr(submit, "_plain_request", lambda *_: None)
+    for found, model in zip(quick, results(), strict=True):
+        assert (type(found), found.dtype, found.shape) == (type(model), model.dtype, model.shape)
+        assert (found.strides, found.tobytes()) == (model.strides, model.tobytes())
+
+
+def test_a_small_call_warns_every_time_and_owns_its_result():
+    array = np.full((1, 3), np.nan)
+    for _ in range(2):
+        with pytest.warns(RuntimeWarning, match="Mean of empty slice") as caught:
+            mgreduce.nanmean(array, 0)
+        assert caught[0].filename == __file__
+    row = np.ones((1, 3))
+    first, second = mgreduce.max(row, 0), mgreduce.max(row + 1, 0)
+    assert (first.tolist(), second.tolist()) == ([1] * 3, [2] * 3)
+    assert not np.shares_memory(first, row)

@@ -8,11 +8,12 @@ from typing import Any, Literal
 import numpy as np
 
 from mgreduce._backends import cpu, selection
-from mgreduce._backends.compiled.kernel import expect
+from mgreduce._backends.compiled.kernel import expect, kernel_for
 from mgreduce._backends.cuda import backend as cuda
 from mgreduce._backends.cuda import runtime, splitting, staging
 from mgreduce._backends.cuda.selection import Selector, select_whole
 from mgreduce._backends.moving import assign, to_gpu, to_host
+from mgreduce._backends.one_slab import one_slab
 from mgreduce._backends.slabs import joined
 from mgreduce._backends.threads import for_eager_call
 from mgreduce._core.request import Array, Piece, Request, Shape
@@ -34,6 +35,10 @@ def check_device(device: Any) -> None:
 def reduce_whole(request: Request, arrays: Sequence[Array], device: Device) -> list[Array]:
     """The outputs for arrays that broadcast to the first one's shape."""
     first = arrays[0]
+    if device != "gpu" and all(type(array) is np.ndarray for array in arrays):
+        planned = one_slab(request, first)
+        if planned and not kernel_for(request, first.size):
+            return planned.reduce(arrays)
     selects = request.selects
     is_split = not selects and splitting.stages_of(request)
     if device == "cpu" or not runtime.is_device_array(first) or is_split:

@@ -16,6 +16,7 @@ from mgreduce._pipeline import positions
 from mgreduce._pipeline.arrays import as_array, is_at_once_on_gpu, is_lazy, is_masked, known_shape
 from mgreduce._pipeline.presentation import Presentation
 from mgreduce._pipeline.routes import choose_route
+from mgreduce._pipeline.workers import this_worker
 from mgreduce._statistics.array_keywords import along_axes, as_centre, as_where
 from mgreduce._statistics.axes import Axis, PlainAxis, SplitEvery, fan_in, hashable_axis
 from mgreduce._statistics.compose import Job, Subject, compose
@@ -76,11 +77,16 @@ def reduce_one(
     further = further_operands(where, weights, mean)
     if partner is not None:
         further["partner"] = partner
-    plain = not (further or keepdims) and out is split_every is None and device == "auto"
-    if plain and moving.is_on_gpu(a):
-        # The usual call on a small array, where every microsecond of Python shows.
-        request = _plain_request(name, a.dtype, a.shape, hashable_axis(axis), options)
-        if request is not None:
+    # The usual calls on a small array, where every microsecond of Python shows.
+    plain = not further and out is split_every is None and device == "auto"
+    if plain and type(a) is np.ndarray and this_worker() is None:  # a worker may use its GPU
+        if request := _plain_request(name, a.dtype, a.shape, hashable_axis(axis), options, True):
+            outputs = reduce_whole(request, [a], device)
+            results = Presentation(False, bool(keepdims)).apply(request, outputs)
+            return tuple(results) if options.returned else results[0]
+    elif plain and not keepdims and moving.is_on_gpu(a):
+        request = _plain_request(name, a.dtype, a.shape, hashable_axis(axis), options, False)
+        if request is not None and len(request.outputs) == 1 + len(request.alarms):
             outputs = reduce_whole(request, [a], device)
             Presentation.raise_alarms(request, outputs)
             return outputs[0]
@@ -98,12 +104,13 @@ def reduce_one(
 
 @lru_cache(maxsize=1024)
 def _plain_request(
-    name: str, dtype: np.dtype, shape: Shape, axis: PlainAxis, options: Options
+    name: str, dtype: np.dtype, shape: Shape, axis: PlainAxis, options: Options, may_wait: bool
 ) -> Request | None:
-    """The request for a GPU array, if its first output is the result and the others are alarms."""
-    job = Job(name, (name,), FIRST_INPUT, ((dtype, False),), (), shape, None, axis, options, False)
+    """The request for one array and no further operands, unless it is certain to give trouble."""
+    inputs = ((dtype, False),)
+    job = Job(name, (name,), FIRST_INPUT, inputs, (), shape, None, axis, options, may_wait)
     request, troubles = compose(job)
-    return None if troubles or len(request.outputs) > 1 + len(request.alarms) else request
+    return None if troubles else request
 
 
 def prepare(
