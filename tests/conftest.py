@@ -8,6 +8,8 @@ import hypothesis
 import pytest
 from backends import Backend, DryGpu
 
+from mgreduce._backends import cpu, one_slab
+from mgreduce._backends.compiled import libraries, toolchain
 from mgreduce._backends.cuda import runtime
 from mgreduce._backends.cuda.driver import visible_gpus
 
@@ -69,6 +71,22 @@ def kernels(request, monkeypatch):
 @pytest.fixture
 def emulated(monkeypatch):
     return _backend("emulated", monkeypatch)
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The CPU with compiled folds at any size. A test fails if the twins fold in their place."""
+    if not toolchain.find_command():
+        pytest.skip("needs a C++ compiler")
+    monkeypatch.setenv("MGREDUCE_COMPILE", "always")
+    monkeypatch.setenv("MGREDUCE_CACHE_DIR", str(emulation.BUILD.parent / "compiled"))
+
+    def refuse(*_):
+        pytest.fail(f"the twins ran. The compiler said: {libraries.LIBRARIES.failure}")
+
+    monkeypatch.setattr(cpu, "evaluate_piece", refuse)
+    monkeypatch.setattr(one_slab.OneSlab, "reduce", refuse)
+    return Backend("cpu")
 
 
 @pytest.fixture

@@ -24,7 +24,8 @@ def run(*command, **options):
 
 
 def kernel_sources(root):
-    return {path.relative_to(root).as_posix() for path in root.glob("mgreduce/**/*.cuh")}
+    paths = [*root.glob("mgreduce/**/*.cuh"), *root.glob("mgreduce/**/*.h")]
+    return {path.relative_to(root).as_posix() for path in paths}
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +61,7 @@ def test_wheel_holds_every_kernel_source_and_only_the_package(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
     assert kernel_sources(CHECKOUT)
-    assert {name for name in names if name.endswith(".cuh")} == kernel_sources(CHECKOUT)
+    assert {name for name in names if name.endswith((".cuh", ".h"))} == kernel_sources(CHECKOUT)
     top_level = {name.split("/")[0] for name in names}
     assert top_level == {"mgreduce", f"mgreduce-{mgreduce.__version__}.dist-info"}
 

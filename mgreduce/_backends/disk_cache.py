@@ -20,7 +20,10 @@ def package_files(pattern: str) -> dict[str, str]:
 def folder() -> Path:
     if chosen := os.environ.get("MGREDUCE_CACHE_DIR"):
         return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mgreduce"
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mgreduce"
+    except RuntimeError:  # a user without a home, as in some containers
+        return Path(os.devnull)
 
 
 def path_for(identity: object, suffix: str) -> Path:

@@ -80,11 +80,16 @@ def shared_out(
 
 
 def for_each(work: Callable[[Any], None], jobs: Iterable[Any], threads: int) -> None:
-    if threads == 1:
-        for job in jobs:
+    waiting = iter(list(jobs))
+
+    def drain(_: int) -> None:
+        for job in waiting:
             work(job)
+
+    if threads == 1:
+        drain(0)
     else:
-        list(_pool(threads).map(work, jobs))
+        list(_pool(max(threads, most_threads())).map(drain, range(threads)))
 
 
 # Shared, so that folds which run at once don't each bring a full set of threads.

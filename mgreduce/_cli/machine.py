@@ -8,6 +8,7 @@ from dask.system import CPU_COUNT
 from dask.utils import format_bytes
 
 import mgreduce
+from mgreduce._backends.compiled.describe import describe_path
 from mgreduce._backends.cuda.driver import Card, Driver, find_driver, install_advice, visible_gpus
 from mgreduce._files.writers.text import aligned
 
@@ -30,6 +31,7 @@ def describe_machine() -> str:
         ("mgreduce", mgreduce.__version__),
         ("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"),
         ("CPU cores", str(CPU_COUNT)),
+        ("CPU path", describe_path()),
         *_gpu_rows(driver),
         ("", ""),
         *((name, version or "missing") for name, version in versions.items()),

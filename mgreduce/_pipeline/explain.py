@@ -7,12 +7,13 @@ import dask
 import numpy as np
 from dask.utils import format_bytes, key_split
 
+from mgreduce._backends.compiled.describe import why_twins
 from mgreduce._backends.cuda.describe import describe_launch, describe_selection, describe_whole
 from mgreduce._backends.cuda.splitting import stages_of
 from mgreduce._backends.moving import is_on_gpu
-from mgreduce._backends.slabs import SLAB_ELEMENTS
+from mgreduce._backends.threads import for_eager_call, useful_threads
 from mgreduce._core.groups import UNKNOWN
-from mgreduce._core.request import Request, Shape
+from mgreduce._core.request import Piece, Request, Shape
 from mgreduce._core.views import broadcasting, compact, compact_shape
 from mgreduce._pipeline import workers
 from mgreduce._pipeline.arrays import with_masks
@@ -25,11 +26,7 @@ from mgreduce._pipeline.routes import Eager, InPasses, Lazy, Route
 from mgreduce._pipeline.schedule import Schedule
 from mgreduce._pipeline.sources import NOWHERE, InFile, InProcess, Input, Resident, Uncomputed
 
-_ON_CPU = {
-    "Device": "the CPU",
-    "Kernel": "the accumulators' NumPy twins",
-    "Launch size": f"no launch; slabs of at most {SLAB_ELEMENTS:,} elements",
-}
+_ON_CPU = "the CPU"
 _ON_GPU = "the GPU that holds the data"
 _STAGED = "a GPU, which the host data streams to through pinned buffers"
 _BY_DIGITS = "slices are few and long, so passes count their digits, of {} bits. Only counts travel"
@@ -86,8 +83,8 @@ def describe_route(route: Route) -> str:
     if passes:
         lines["Quantiles"] = _BY_DIGITS.format(", ".join(str(own.width) for own in passes.digits))
     elif request.selects:
-        lines |= _selection(route, request, shape, lines["Device"] == _ON_CPU["Device"])
-    elif lines["Device"] != _ON_CPU["Device"] and stages_of(request):
+        lines |= _selection(route, request, shape, lines["Device"] == _ON_CPU)
+    elif lines["Device"] != _ON_CPU and stages_of(request):
         lines["Kernel"] += f"; after {len(stages_of(request)) - 1} for parts of the expression"
     lines["Bytes read"] = f"{_size(sum(sizes))}, {lines.pop('reads', reads)}"
     title = f"{request.label} over axes {request.axes} of a {shape} {dtype} array"
@@ -134,10 +131,19 @@ def _explain_call(route: Eager) -> dict[str, str]:
     resident, worker = is_on_gpu(route.arrays[0]), workers.this_worker()
     device = route.device.on_worker(worker is not None and workers.is_cuda_worker(worker))
     if device == "cpu" or not (resident or device == "gpu"):
-        return lines | _ON_CPU
+        size = route.arrays[0].size
+        threads = useful_threads(for_eager_call(size), [Piece(tuple(route.arrays), ())])
+        return lines | _on_cpu(route.request, size, f"{threads} thread(s)")
     return lines | _on_gpu(
         resident, *describe_whole(route.request, with_masks(route.request, route.arrays))
     )
+
+
+def _on_cpu(request: Request, elements: int, threads: str) -> dict[str, str]:
+    kernel = "the accumulators, compiled to vector instructions"
+    if reason := why_twins(request, elements):
+        kernel = f"the accumulators' NumPy twins, since {reason}"
+    return {"Device": _ON_CPU, "Kernel": kernel, "Launch size": f"no launch; {threads}"}
 
 
 def _on_gpu(resident: bool, kernel: str, size: str) -> dict[str, str]:
@@ -169,7 +175,7 @@ def _explain_lazy(reduction: Reduction) -> dict[str, str]:
     resident = source.on_gpu if isinstance(source, Resident) else reduction.device.results_on_gpu
     device = reduction.device.on_worker(_has_gpu_workers())
     if device == "cpu" or not (resident or device == "gpu"):
-        return lines | _ON_CPU
+        return lines | _on_cpu(request, reduction.elements, "the tasks' own threads")
     arrays, output = [(a.shape, a.array.dtype) for a in reduction.inputs], graph.schedule.outputs[0]
     group = output.groups[0]
     if (group.extents == UNKNOWN).any():

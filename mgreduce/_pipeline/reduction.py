@@ -84,6 +84,11 @@ class Reduction(NamedTuple):
         return made
 
     @property
+    def elements(self) -> int:
+        """Or 0 if Dask doesn't know."""
+        return 0 if isnan(size := prod(self.first.shape)) else int(size)
+
+    @property
     def from_dask(self) -> list[Input]:
         return [each for each in self.inputs if not self._is_read_by_folds(each)]
 
@@ -103,8 +108,7 @@ class Reduction(NamedTuple):
             groups = _narrowed(request, output, group)
             request, unfused = tasks.with_groups(request, unfused, groups)
         how = request, unfused, files, cuts, stretched
-        elements = 0 if isnan(size := prod(self.first.shape)) else int(size)
-        fold = tasks.Fold(*how, *where, self.device, self.is_resident, elements)
+        fold = tasks.Fold(*how, *where, self.device, self.is_resident, self.elements)
         labels = request.labels
         return tasks.with_labels(fold, labels) if labels and labels.digits else fold
 

@@ -17,6 +17,7 @@ from mgreduce._core.request import Piece, Request, Shape
 
 # Planning a new layout takes 60 µs, in which the twins fold about this many elements.
 _LEAST_ELEMENTS = 1 << 14
+_CACHE_BYTES = 1 << 20  # of a core's own, roughly
 
 
 class _Source(NamedTuple):
@@ -46,7 +47,7 @@ class Kernel(NamedTuple):
         """Gives back the pieces that it can't read."""
         strides = [stride // request.state.itemsize for stride in partial.strides[:-1]]
         if request.labels:
-            sink = [_address(partial), strides[request.group_axis]]
+            sink = [_address(partial), strides[request.group_axis], partial.nbytes > _CACHE_BYTES]
         else:
             sink = [*[_address(partial)] * len(request.outputs), True]
         walks, refused = self._walks(request, pieces, strides)
@@ -86,11 +87,15 @@ class Kernel(NamedTuple):
 
 def kernel_for(request: Request, elements: int) -> Kernel | None:
     """For a job of so many elements, if one is at hand or worth the wait."""
-    if elements < _LEAST_ELEMENTS and mode() != "always":
+    if not is_worth_planning(elements):
         return None
     program = program_of(request)
     library = program and LIBRARIES.get(program.source, elements)
     return Kernel(program, getattr(library, ENTRY_NAME)) if program and library else None
+
+
+def is_worth_planning(elements: int) -> bool:
+    return elements >= _LEAST_ELEMENTS or mode() == "always"
 
 
 def expect(request: Request, elements: int) -> None:

@@ -1,5 +1,6 @@
 """Decides when a library is worth loading or compiling, and does either once."""
 
+import contextlib
 import ctypes
 import os
 import threading
@@ -10,7 +11,7 @@ from mgreduce._core.errors import report
 
 VARIABLE, MODES = "MGREDUCE_COMPILE", ("auto", "never", "always")
 # In elements, for which the twins take 0.5 to 6 ns each. Finding a library on disk takes 20 ms
-# the first time and 2 ms after that. Compiling takes about a second, once for each machine.
+# the first time and 2 ms after that. Compiling takes 0.4 to 1 s, once for each machine.
 LEAST_TO_LOAD, LEAST_TO_COMPILE = 1 << 22, 1 << 25
 
 
@@ -31,34 +32,21 @@ class Libraries:
 
     def get(self, source: str, elements: int, counts: bool = True) -> ctypes.CDLL | None:
         """For a job of so many elements. Those too small to wait for a library add up to one."""
-        if (chosen := mode()) == "never":
+        if mode() == "never":
             return None
         entry = self._entries.get(source) or self._entries.setdefault(source, _Entry())
         if entry.library is None:
             entry.elements += elements * counts
-            if step := _step(LEAST_TO_COMPILE if chosen == "always" else elements):
+            if step := step_for(elements):
                 self._obtain(source, entry, step)
-            if _step(entry.elements) > entry.tried and entry.library is None:
+            if step_for(entry.elements) > entry.tried and entry.library is None:
                 self._obtain_later(source, entry)
             if self.failure and self._warned.acquire(blocking=False):
                 report(RuntimeWarning, _failed(self.failure))
         return entry.library
 
-    def would_serve(self, source: str, elements: int) -> bool:
-        """What `get` would find, without compiling."""
-        if (chosen := mode()) == "never" or not (command := toolchain.find_command()):
-            return False
-        if self._entries.get(source, _Entry()).library:
-            return True
-        if self.failure or not (
-            step := LEAST_TO_COMPILE if chosen == "always" else _step(elements)
-        ):
-            return False
-        try:
-            compiler = toolchain.compiler_for(command)
-        except toolchain.CompilerError:
-            return False
-        return step == LEAST_TO_COMPILE or compiler.cached(source) is not None
+    def has(self, source: str) -> bool:
+        return source in self._entries and self._entries[source].library is not None
 
     def _obtain(self, source: str, entry: _Entry, step: int) -> None:
         if entry.tried >= step:
@@ -70,7 +58,7 @@ class Libraries:
                 if not self.failure and (command := toolchain.find_command()):
                     compiler = toolchain.compiler_for(command)
                     entry.library = compiler.cached(source)
-                    entry.tried = LEAST_TO_LOAD
+                    entry.tried = LEAST_TO_LOAD  # so that modest jobs don't wait for the lock
                     if entry.library is None and step == LEAST_TO_COMPILE:
                         entry.library = compiler.build(source)
             except toolchain.CompilerError as error:
@@ -80,10 +68,11 @@ class Libraries:
     def _obtain_later(self, source: str, entry: _Entry) -> None:
         def obtain() -> None:
             with self._in_background:
-                self._obtain(source, entry, _step(entry.elements))
+                self._obtain(source, entry, step_for(entry.elements))
 
         if not self._in_background.locked():
-            threading.Thread(target=obtain, name="mgreduce-compile").start()
+            with contextlib.suppress(RuntimeError):  # no thread can start, as at exit
+                threading.Thread(target=obtain, name="mgreduce-compile").start()
 
 
 def mode() -> str:
@@ -92,7 +81,10 @@ def mode() -> str:
     return chosen
 
 
-def _step(elements: int) -> int:
+def step_for(elements: int) -> int:
+    """The greater of the thresholds that they reach, or 0."""
+    if mode() == "always":
+        return LEAST_TO_COMPILE
     return max(least for least in (0, LEAST_TO_LOAD, LEAST_TO_COMPILE) if elements >= least)
 
 

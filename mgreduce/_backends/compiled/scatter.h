@@ -17,7 +17,8 @@ struct LaneScatter {
 
   State* partial;
   i64 group_stride;
-  i64 strays;       // the group for elements that have none, or `none`
+  i64 exceeds_cache;
+  i64 strays;        // the group for elements that have none, or `none`
   const u64* table;  // the finder's
   Finder finder;
   FoldType fold;
@@ -25,21 +26,21 @@ struct LaneScatter {
   MG_INLINE void run(const WalkType& walk) const {
     typename SourceType::Copies copies;
     // Elements of no group go here, since a branch for each would often be mispredicted.
-    State bin[width] = {};
+    State spare[width] = {};
     auto unit = walk.units();
     do {
       walk.each_tile(unit, copies, [&](TileType tile, Window window, bool) {
-        const i64* columns = walk.plan().outputs.offsets + window.first;
+        const i64 output = unit.position.output();
         for (int row = 0; row < window.rows; ++row, tile.drop_row()) {
           const int lanes = window.lanes_in(row);
           for (int first = 0; first < lanes; first += width) {
+            const i64* columns = walk.plan().outputs.offsets + window.first + first;
             const int count = lesser(lanes - first, width);
             tile.template prefetch<1, true>(first);
-            int groups[width];
-            const i64* own = walk.plan().columns == 1 ? nullptr : columns + first;
-            find(groups, tile, first, count, unit.position.output(), own);
-            State* states[width];
-            if (locate(states, groups, partial + unit.position.output(), columns + first, bin)) {
+            alignas(line_bytes) int groups[width];
+            find(groups, tile, first, count, output, walk.plan().columns == 1 ? nullptr : columns);
+            alignas(line_bytes) State* states[width];
+            if (locate(states, groups, partial + output, columns, spare)) {
               add(states, tile, first, count);
             }
           }
@@ -57,49 +58,53 @@ struct LaneScatter {
       const One one(tile, first + lane);
       return own_fold.evaluate(one).template node<Label>(0);
     };
-    decltype(label_at(0)) labels[width];
-    side_by_side<width>(0, [&](i64 lane) { labels[lane] = label_at(lane); });
     if (same<typename Finder::Slice, SameForEverySlice::Slice> || !columns) {
-      own.find(groups, none, table, own.slice_at(output), [&](int lane) { return labels[lane]; });
+      own.find(groups, none, table, own.slice_at(output), label_at);
       return;
     }
     for (int lane = 0; lane < width; ++lane) {
       int group[1] = {none};
       if (lane < count) {
         const auto slice = own.slice_at(output + columns[lane]);
-        own.find(group, none, table, slice, [&](int) { return labels[lane]; });
+        own.find(group, none, table, slice, [&](int) { return label_at(lane); });
       }
       groups[lane] = group[0];
     }
   }
 
-  // Gives false if no element has a group.
+  // Gives false if no element has a group, as is usual in the later passes of a selection.
   MG_INLINE bool locate(State** states, const int* groups, State* start, const i64* columns,
-                        State* bin) const {
+                        State* spare) const {
     const int otherwise = strays;
-    int all = otherwise;
-    side_by_side<width>(0, [&](i64 lane) { all &= groups[lane]; });
-    if (all < 0) return false;
+    if constexpr (!same<typename Finder::Slice, SameForEverySlice::Slice>) {
+      int all = otherwise;
+      for (int lane = 0; lane < width; ++lane) all &= groups[lane];
+      if (all < 0) return false;
+    }
     const i64 stride = group_stride;
     side_by_side<width>(0, [&](i64 lane) {
       const int group = groups[lane] < 0 ? otherwise : groups[lane];
       State* own = start + columns[lane] + group * stride;
-      states[lane] = group < 0 ? bin + lane : own;
+      states[lane] = group < 0 ? spare + lane : own;
     });
     return true;
   }
 
   MG_INLINE void add(State* const* states, const TileType tile, int first, int count) const {
     const FoldType own = fold;
+    for (int lane = 0; exceeds_cache && lane < count; ++lane) prefetch_line(i64(states[lane]));
+    const bool has_runs = is_run(states) | is_run(states + width / 2);
     const TileType along = tile.along_lanes();
     int lane = 0;
     for (; lane + run_length <= count; lane += run_length) {
-      if (is_run(states + lane)) {
+      if (has_runs && is_run(states + lane)) {
         using Run = typename TileType::template Elements<run_length, true>;
         own.add(*states[lane], Run(along, first + lane));
       } else {
-#pragma GCC unroll 4
-        for (int i = lane; i < lane + run_length; ++i) own.add(*states[i], One(tile, first + i));
+#pragma GCC unroll 8
+        for (int i = 0; i < run_length; ++i) {
+          own.add(*states[lane + i], One(tile, first + lane + i));
+        }
       }
     }
     for (; lane < count; ++lane) own.add(*states[lane], One(tile, first + lane));

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import os
 import platform
-import shlex
 import shutil
 import subprocess
 import tempfile
@@ -19,10 +18,10 @@ _OPTIONS = (
     *("-std=c++20", "-O3", "-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno"),
     *("-fno-strict-aliasing", "-fno-exceptions", "-fvisibility=hidden", "-fPIC", "-w"),
 )
-# Loops over lanes have no remainder, and copies of loops only lengthen the compile.
+# GCC vectorises a loop only while its body stays in one piece, and lanes leave no remainder.
 _GCC_OPTIONS = (
     *("--param=vect-epilogues-nomask=0", "-fno-unswitch-loops", "-fno-split-loops"),
-    *("-fno-split-paths", "-fno-thread-jumps"),
+    *("-fno-split-paths", "-fno-thread-jumps", "-fno-tree-slp-vectorize"),
 )
 _NATIVE = {
     "x86_64": ("-march=native", "-mprefer-vector-width=512"),
@@ -70,7 +69,9 @@ class Compiler(NamedTuple):
 
 def find_command() -> tuple[str, ...] | None:
     """Runs nothing."""
-    chosen = shlex.split(os.environ.get("CXX", ""))
+    if os.name != "posix":
+        return None
+    chosen = os.environ.get("CXX", "").split()
     for name, *options in [chosen] if chosen else [["g++"], ["clang++"], ["c++"]]:
         if path := shutil.which(name):
             return path, *options

@@ -1,0 +1,45 @@
+"""Says in words which CPU path runs, and why. It compiles nothing."""
+
+from mgreduce._backends.compiled import libraries, toolchain
+from mgreduce._backends.compiled.kernel import is_worth_planning
+from mgreduce._backends.compiled.source import program_of, why_not_compiled
+from mgreduce._core.request import Request
+
+
+def describe_path() -> str:
+    """For this machine."""
+    if isinstance(compiler := _compiler(), str):
+        return f"NumPy, since {compiler}"
+    when = "always" if libraries.mode() == "always" else "for large inputs"
+    return f"compiled {when}, by {compiler.command[0]} {compiler.version}"
+
+
+def why_twins(request: Request, elements: int) -> str | None:
+    """None if a job of so many elements would run compiled code."""
+    if not (program := program_of(request)):
+        return why_not_compiled(request)
+    if libraries.mode() == "never":
+        return str(_compiler())
+    if not is_worth_planning(elements):
+        return "the input is small"
+    if libraries.LIBRARIES.has(program.source):
+        return None
+    if isinstance(compiler := _compiler(), str):
+        return compiler
+    step = libraries.step_for(elements)
+    if step == libraries.LEAST_TO_COMPILE or (step and compiler.cached(program.source)):
+        return None
+    return "the work doesn't yet repay compiling"
+
+
+def _compiler() -> toolchain.Compiler | str:
+    """Or why there is none to use."""
+    if libraries.mode() == "never":
+        return f"{libraries.VARIABLE} is 'never'"
+    if not (command := toolchain.find_command()):
+        return "no C++ compiler was found"
+    try:
+        failure = libraries.LIBRARIES.failure
+        return f"compiling failed: {failure}" if failure else toolchain.compiler_for(command)
+    except toolchain.CompilerError as error:
+        return f"compiling failed: {error}"
