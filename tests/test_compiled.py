@@ -205,7 +205,7 @@ class TestGroups:
     @pytest.mark.parametrize("axis", [0, 1])
     def test_runs(self, compiled, axis):
         values = sample((30, 30))
-        months = np.arange(30) // 2 % 4
+        months = np.arange(30) // 2 % 5 - 1
         for array in values, compiled.chunked(values, 13):
             found = computed(mgreduce.stats_by(array, months, self.NAMES, axis, size=5))
             assert_by_group(found, values, np.expand_dims(months, 1 - axis), 5, axis)

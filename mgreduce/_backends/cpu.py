@@ -14,6 +14,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from mgreduce._backends.compiled.kernel import Kernel, kernel_for
+from mgreduce._backends.compiled.runs import as_labels
 from mgreduce._backends.evaluation import States, evaluate, slabs_of_terms
 from mgreduce._backends.labelled import by_label
 from mgreduce._backends.slabs import SLAB_ELEMENTS, Slabs
@@ -38,7 +39,18 @@ def fold(
     met: np.ndarray | None = None,
 ) -> np.ndarray:
     """The partial of `pieces` for an output of `shape`. The twins mark in `met` the labels met."""
-    return _fold(kernel_for(request, elements_in(pieces)), request, pieces, shape, threads, met)
+    return _fold(*_with_kernel(request, pieces), shape, threads, met)
+
+
+def _with_kernel(
+    request: Request, pieces: Sequence[Piece]
+) -> tuple[Kernel | None, Request, Sequence[Piece]]:
+    """The compiled kernel, if any, and the work in the form that suits it."""
+    elements = elements_in(pieces)
+    if labelled := as_labels(request, pieces):
+        kernel = kernel_for(labelled[0], elements)
+        return (kernel, *labelled) if kernel else (None, request, pieces)
+    return kernel_for(request, elements), request, pieces
 
 
 def _fold(
@@ -78,7 +90,7 @@ def reduce(
     request: Request, pieces: Sequence[Piece], shape: Shape, threads: int = 1
 ) -> list[np.ndarray]:
     """The outputs for pieces that hold whole slices between them."""
-    return _reduce(kernel_for(request, elements_in(pieces)), request, pieces, shape, threads)
+    return _reduce(*_with_kernel(request, pieces), shape, threads)
 
 
 def _reduce(
