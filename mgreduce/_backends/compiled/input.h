@@ -87,7 +87,9 @@ struct Input {
         const i64 start = rows.start + row * rows.stride;
         const int lanes = greater(window.lanes_in(row), 0);
         if (table.spacing == Spacing::adjacent) {
-          memcpy(items[row], reinterpret_cast<const void*>(start + offsets[0]), lanes * size);
+          const i64 from = start + offsets[0];
+          for (int i = 0; i < lanes * size; i += line_bytes) prefetch_line(from + rows.ahead + i);
+          memcpy(items[row], reinterpret_cast<const void*>(from), lanes * size);
         } else if (table.spacing == Spacing::repeated) {
           MG_INDEPENDENT
           for (int lane = 0; lane < lanes; ++lane) take(row, lane, start);

@@ -3,7 +3,13 @@
 #pragma once
 
 #define __device__
+// The entry point is flattened. GCC's flattening stops at a function that is marked always_inline,
+// and the lambdas inside one are then inlined too late to vectorise.
+#ifdef __clang__
 #define __forceinline__ inline __attribute__((always_inline))
+#else
+#define __forceinline__ inline
+#endif
 #define __noinline__ __attribute__((noinline))
 
 extern "C" {

@@ -23,6 +23,8 @@ SEGMENT, LEAST_WIDTH, MOST_WIDTH = 256, 16, 64  # as in the headers
 DEEP, SHALLOW = 8, 4
 # Shorter rows are quicker copied side by side: float32 sums of 24 take 12 ms so, and 24 in ways.
 _LEAST_ROWS = 3
+# Lanes that are copied cost a call for each row, so rows that can afford the merges get more.
+_LONG_ROW_LANES, _LONG_ROW_BATCHES = 64, 16
 # Rows this far apart compete for one set of the cache. Deep batches of two such operands then take
 # 60 ms where shallow ones take 31.
 _CACHE_WAY_BYTES = 4 << 10
@@ -82,7 +84,10 @@ def choose_lanes(layout: Layout, room: Room) -> Lanes:
 def _in_ways(layout: Layout, inner: int, depth: int, room: Room) -> Lanes:
     """With so many `inner` kept axes in a unit."""
     columns, ways = prod(axis.extent for axis in layout.kept[:inner]), 1
+    extent = layout.reduced[depth].extent
     while columns * ways % room.width:
+        ways *= 2
+    while 2 * ways * columns <= _LONG_ROW_LANES and ways * _LONG_ROW_BATCHES * DEEP <= extent:
         ways *= 2
     once = Dimension(1, (0,) * len(layout.shifts))
     return Lanes(layout.kept[:inner], layout.kept[inner:] or (once,), columns, depth, ways)

@@ -21,6 +21,7 @@ _VECTOR_BYTES = 64
 _STATE_BYTES = 32 << 10
 # Beyond these, compiling takes many seconds, and a thread's stack may not hold the lanes.
 _MOST_OPERANDS, _MOST_NODES, _MOST_STATE_BYTES = 8, 64, 512
+_DIVISIONS = ("floor_divide", "remainder", "fmod")
 _MOST_GROUPS = (1 << 31) - 1
 
 _instance = cuda._instance
@@ -62,8 +63,9 @@ def _scatter(request: Request, labels: Labels, fold: str, numbers: bytes) -> Pro
 def why_not_compiled(request: Request) -> str | None:
     if request.selects:
         return "NumPy's sorting is as quick"
-    if slow := next(filter(_calls_the_math_library, request.nodes), None):
-        return f"NumPy's {slow.operation} is quicker than the C library's"
+    slow = next((node for node in request.nodes if _is_scalar(node, request)), None)
+    if slow and not request.labels:  # by label, the twins lose more than that
+        return f"NumPy's {slow.operation} is quicker than the compiler's"
     groups = request.labels.size if request.labels else 0
     sizes = len(request.operands), len(request.nodes), request.state.itemsize, groups
     if any(map(int.__gt__, sizes, (_MOST_OPERANDS, _MOST_NODES, _MOST_STATE_BYTES, _MOST_GROUPS))):
@@ -71,9 +73,12 @@ def why_not_compiled(request: Request) -> str | None:
     return None
 
 
-def _calls_the_math_library(node: Node) -> bool:
-    operation = OPERATIONS.get(node.operation)
-    return operation is not None and "f" in operation.inexact and node.dtype.kind in "fc"
+def _is_scalar(node: Node, request: Request) -> bool:
+    """Whether it is compiled to a call for each element, which takes 3 to 7 times NumPy's time."""
+    if node.operation not in OPERATIONS or node.operation in ("multiply", "square"):
+        return False
+    kind = request.nodes[node.inputs[0]].dtype.kind
+    return node.operation in _DIVISIONS or kind in OPERATIONS[node.operation].inexact
 
 
 def _walk(request: Request, width: int) -> str:
