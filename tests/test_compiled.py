@@ -228,6 +228,12 @@ class TestGroups:
         model = np.histogram(values.astype("f8"), edges)[0]
         np.testing.assert_array_equal(mgreduce.histogram(values, edges)[0], model)
 
+    @pytest.mark.parametrize("dtype", ["i2", "f2"])
+    def test_uneven_bins_of_every_16_bit_value(self, dtype):
+        values, edges = np.arange(1 << 16, dtype="u2").view(dtype), [-900, -0.5, 0, 1, 7, 3000]
+        model = np.histogram(values.astype("f8"), edges)[0]
+        np.testing.assert_array_equal(mgreduce.histogram(values, edges)[0], model)
+
     def test_few_of_many_groups_in_each_chunk(self, compiled):
         labels = np.arange(900) * 211
         found = fetch(mgreduce.bincount(compiled.chunked(labels, 100)))

@@ -7,6 +7,17 @@
 
 namespace mgreduce {
 
+// A finder, as in bins.cuh, for values so narrow that a table holds the group of each.
+template <class Bits>
+struct LookedUp : SameForEverySlice {
+  const int* items;
+
+  template <int Count, class Read>
+  MG_INLINE void find(int (&groups)[Count], int, const u64*, Slice, Read&& value) const {
+    for (int i = 0; i < Count; ++i) groups[i] = items[bit_cast<Bits>(value(i))];
+  }
+};
+
 template <class SourceType, class FoldType, int Label, class Finder>
 struct LaneScatter {
   using WalkType = Walk<SourceType>;

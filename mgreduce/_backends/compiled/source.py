@@ -7,7 +7,7 @@ import numpy as np
 
 from mgreduce._backends.compiled.plan import DEEP, LEAST_WIDTH, MOST_WIDTH, SEGMENT, SHALLOW, Room
 from mgreduce._backends.cuda import source as cuda
-from mgreduce._backends.cuda.scatter import finder_of
+from mgreduce._backends.cuda.scatter import Finder, finder_of
 from mgreduce._core.bins import NO_GROUP
 from mgreduce._core.dtypes import cuda_type
 from mgreduce._core.expression import Node
@@ -22,6 +22,8 @@ _STATE_BYTES = 32 << 10
 # Beyond these, compiling takes many seconds, and a thread's stack may not hold the lanes.
 _MOST_OPERANDS, _MOST_NODES, _MOST_STATE_BYTES = 8, 64, 512
 _DIVISIONS = ("floor_divide", "remainder", "fmod")
+# The groups of more columns than this would seldom stay in the cache.
+_LABELLED_COLUMNS = 1024
 _MOST_GROUPS = (1 << 31) - 1
 
 _instance = cuda._instance
@@ -51,13 +53,28 @@ def program_of(request: Request) -> Program | None:
 
 
 def _scatter(request: Request, labels: Labels, fold: str, numbers: bytes) -> Program:
-    finder, walk = finder_of(labels), _walk(request, MOST_WIDTH)
-    kernel = _instance("LaneScatter", walk, fold, request.terms[0].label, finder.cuda_type)
+    (finder, node), walk = _finder(request, labels), _walk(request, MOST_WIDTH)
+    kernel = _instance("LaneScatter", walk, fold, node, finder.cuda_type)
     strays = labels.size - 1 if labels.keeps_strays else NO_GROUP
     words = [strays, 0] if finder.table is None else [strays, *[finder.table.ctypes.data] * 2]
     parameters = np.array(words, np.int64).tobytes() + finder.parameters + numbers
-    room = Room(MOST_WIDTH, 1024)
+    room = Room(MOST_WIDTH, _LABELLED_COLUMNS)
     return Program(_source(request, "scatter.h", kernel), room, parameters, finder.table)
+
+
+def _finder(request: Request, labels: Labels) -> tuple[Finder, int]:
+    """With the node that it reads. A table takes a third of the time of a search."""
+    number, bins = request.terms[0].label, labels.bins
+    assert number is not None
+    node = request.nodes[number]
+    if bins and bins.scale is None and node.operation == "cast":
+        narrow = request.nodes[node.inputs[0]].dtype
+        if narrow.itemsize <= 2:
+            every = np.arange(1 << 8 * narrow.itemsize, dtype=f"u{narrow.itemsize}")
+            with np.errstate(invalid="ignore"):
+                table = bins.locate(every.view(narrow).astype(bins.dtype)).astype(np.int32)
+            return Finder(_instance("LookedUp", cuda_type(every.dtype)), table, b""), node.inputs[0]
+    return finder_of(labels), number
 
 
 def why_not_compiled(request: Request) -> str | None:
