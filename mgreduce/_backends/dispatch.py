@@ -35,7 +35,7 @@ def check_device(device: Any) -> None:
 def reduce_whole(request: Request, arrays: Sequence[Array], device: Device) -> list[Array]:
     """The outputs for arrays that broadcast to the first one's shape."""
     first = arrays[0]
-    if device != "gpu" and all(type(array) is np.ndarray for array in arrays):
+    if device != "gpu" and set(map(type, arrays)) == {np.ndarray}:
         planned = one_slab(request, first)
         if planned and not kernel_for(request, first.size):
             return planned.reduce(arrays)

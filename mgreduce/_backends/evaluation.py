@@ -30,6 +30,9 @@ def evaluate(request: Request, boxes: Sequence[np.ndarray], reduced: int) -> dic
     `boxes` has each operand in one shape, whose first `reduced` axes are the reduced ones.
     """
     model, shape = as_slab(boxes[0], reduced), boxes[0].shape
+    last = request.nodes[-1]
+    if len(request.nodes) == 1 and last.detail == 0 and 0 not in boxes[0].strides:
+        return {0: convert(model, last.dtype)}  # the first operand, as it is
     slabs: dict[int, np.ndarray] = {}
     # A step on broadcast operands, such as cos(latitude), is taken once for each of their values.
     small: dict[int, np.ndarray] = {}
@@ -70,10 +73,13 @@ def slabs_of_terms(
 ) -> list[Slab]:
     """What each term adds. Only elements count where `present` is true."""
     values: Any = {None: None, **nodes}
-    valid: Any = {term.valid: values[term.valid] for term in request.terms}
+    valid: Any = values
     if present is not None:
-        valid = {node: present if own is None else own & present for node, own in valid.items()}
-    memo: Any = {} if any(term.accumulator.leaves_memo for term in request.terms) else None
+        filters = {term.valid for term in request.terms}
+        valid = {node: present if node is None else values[node] & present for node in filters}
+    memo: Any = None
+    for term in request.terms:
+        memo = {} if term.accumulator.leaves_memo else memo
     slabs = []
     for _, source, partner, filtered, weight, _ in request.terms:
         weights = None if weight is None else convert(values[weight], widest(values[weight].dtype))

@@ -20,39 +20,38 @@ class OneSlab(NamedTuple):
     request: Request
     order: list[int]  # of the arrays' axes in the slab
     indices: IndexGrid | None
-    shape: Shape  # of a result
-    kept_order: list[int]  # of a result's axes in the slab
+    kept_shape: Shape  # in the slab's order
+    restore: Shape  # transposes that to a result's
+    layout: Literal["C", "F"]
 
     @np.errstate(all="ignore")
     def reduce(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        request, order, indices, shape, kept_order = self
-        first, boxes = arrays[0], []
+        request, order, indices, kept_shape, restore, layout = self
+        shape, boxes = arrays[0].shape, []
         for part in request.parts:
             array = arrays[part.array]
-            whole = array if array.shape == first.shape else np.broadcast_to(array, first.shape)
+            whole = array if array.shape == shape else np.broadcast_to(array, shape)
             boxes.append(whole.transpose(order))
         slabs = slabs_of_terms(request, evaluate(request, boxes, len(request.axes)), indices)
-        states = [t.accumulator.reduce(own) for t, own in zip(request.terms, slabs, strict=True)]
-        results = []
-        layout: Literal["C", "F"] = "F" if first.flags.fnc else "C"
-        for values in _finalize(request, states):
-            results.append(result := np.empty(shape, values.dtype, layout))
-            target = result.transpose(kept_order)
-            target[...] = values.reshape(target.shape)
-        return results
+        states = [term.accumulator.reduce(slabs[i]) for i, term in enumerate(request.terms)]
+        outputs = _finalize(request, states)
+        return [values.reshape(kept_shape).transpose(restore).copy(layout) for values in outputs]
 
 
 def one_slab(request: Request, first: np.ndarray) -> OneSlab | None:
     """None unless a single slab holds all of a plain request."""
-    return None if request.groups else _planned(request, first.shape, first.strides)
+    if request.groups:
+        return None
+    return _planned(request, first.shape, first.strides, first.flags.fnc)
 
 
 @lru_cache(maxsize=1024)
-def _planned(request: Request, shape: Shape, strides: Shape) -> OneSlab | None:
+def _planned(request: Request, shape: Shape, strides: Shape, is_fortran: bool) -> OneSlab | None:
     slabs = Slabs(shape, strides, request.axes)
     if request.selects or not slabs.is_one or any(part.record for part in request.parts):
         return None
     whole = tuple([slice(0, shape[axis]) for axis in slabs.reduced])
     indices = slabs.indices(request, (0,) * len(shape), whole)
-    kept_order = [request.kept_axes.index(axis) for axis in slabs.kept]
-    return OneSlab(request, slabs.order, indices, request.kept(shape), kept_order)
+    kept_shape = tuple([shape[axis] for axis in slabs.kept])
+    restore = tuple([slabs.kept.index(axis) for axis in request.kept_axes])
+    return OneSlab(request, slabs.order, indices, kept_shape, restore, "F" if is_fortran else "C")

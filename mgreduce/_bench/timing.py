@@ -11,8 +11,8 @@ ROUNDS = 5
 # Beyond this, one wait is lost in a call's time, and a full count of calls would only cost time.
 _SLOW_CALL_SECONDS = 2e-3
 _SLOW_TOTAL_SECONDS = 0.1
-# A round of calls on the CPU lasts this long, so that reading the clock is lost in it.
-_ROUND_SECONDS = 5e-3
+# A round of calls on the CPU is long beside reading the clock, and short beside a time slice.
+_ROUND_SECONDS = 5e-4
 # No disturbance makes a call this much slower than it is, so more rounds wouldn't make it win.
 _HOPELESS = 4
 
@@ -38,7 +38,8 @@ def median_seconds(call: Call, calls: int = CALLS_PER_WAIT, rounds: int = ROUNDS
 def least_seconds(starts: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
     """Seconds a call in the best round. They take turns, so that a busy spell hits all alike."""
     least = {name: median_seconds(Call(start, id), 1, 1) for name, start in starts.items()}
-    for _ in range(ROUNDS):
+    quick_rounds = _SLOW_TOTAL_SECONDS / max(_ROUND_SECONDS, *least.values())
+    for _ in range(max(ROUNDS, int(quick_rounds))):
         for name, start in starts.items():
             if least[name] < max(_SLOW_TOTAL_SECONDS, _HOPELESS * min(least.values())):
                 calls = max(1, int(_ROUND_SECONDS / least[name]))

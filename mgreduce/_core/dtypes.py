@@ -60,6 +60,8 @@ def field_offset(record: np.dtype, name: str) -> int:
 
 def convert(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """The twin of `convert` in numbers.cuh."""
+    if values.dtype is dtype:
+        return values
     if values.dtype.kind == "c" and dtype.kind not in "cb":
         values = values.real
     if values.dtype.kind == "f" and dtype.kind in "iu" and dtype.itemsize < 8:

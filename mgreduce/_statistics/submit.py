@@ -78,18 +78,14 @@ def reduce_one(
     if partner is not None:
         further["partner"] = partner
     # The usual calls on a small array, where every microsecond of Python shows.
-    plain = not further and out is split_every is None and device == "auto"
-    if plain and type(a) is np.ndarray and this_worker() is None:  # a worker may use its GPU
-        if request := _plain_request(name, a.dtype, a.shape, hashable_axis(axis), options, True):
-            outputs = reduce_whole(request, [a], device)
-            results = Presentation(False, bool(keepdims)).apply(request, outputs)
-            return tuple(results) if options.returned else results[0]
-    elif plain and not keepdims and moving.is_on_gpu(a):
-        request = _plain_request(name, a.dtype, a.shape, hashable_axis(axis), options, False)
-        if request is not None and len(request.outputs) == 1 + len(request.alarms):
-            outputs = reduce_whole(request, [a], device)
-            Presentation.raise_alarms(request, outputs)
-            return outputs[0]
+    if not (further or keepdims or returned) and out is split_every is None and device == "auto":
+        on_host = type(a) is np.ndarray and this_worker() is None  # a worker may use its GPU
+        if on_host or moving.is_on_gpu(a):
+            request = _plain_request(name, a.dtype, a.shape, hashable_axis(axis), options, on_host)
+            if request is not None:
+                outputs = reduce_whole(request, [a], device)
+                Presentation.raise_alarms(request, outputs)
+                return outputs[0][()] if on_host and not outputs[0].ndim else outputs[0]
     a = as_array(a)
     if out is not None:
         out = checked_out(out, is_lazy([a, *further.values()]))
@@ -106,11 +102,11 @@ def reduce_one(
 def _plain_request(
     name: str, dtype: np.dtype, shape: Shape, axis: PlainAxis, options: Options, may_wait: bool
 ) -> Request | None:
-    """The request for one array and no further operands, unless it is certain to give trouble."""
+    """The request for one array, if its first output is the result and the others are alarms."""
     inputs = ((dtype, False),)
     job = Job(name, (name,), FIRST_INPUT, inputs, (), shape, None, axis, options, may_wait)
     request, troubles = compose(job)
-    return None if troubles else request
+    return None if troubles or len(request.outputs) > 1 + len(request.alarms) else request
 
 
 def prepare(
