@@ -16,7 +16,7 @@ import mgreduce
 from mgreduce._backends import threads
 from mgreduce._backends.compiled import kernel, libraries, toolchain
 
-LOADS, COMPILES = 1 << 16, 1 << 19  # the thresholds, scaled down
+LOADS, COMPILES = 1 << 18, 1 << 21  # the thresholds, scaled down
 REAL = toolchain.find_command()
 
 pytestmark = pytest.mark.skipif(not REAL, reason="needs a C++ compiler")
@@ -37,6 +37,7 @@ class Machine:
         monkeypatch.setattr(libraries, "LEAST_TO_COMPILE", COMPILES)
         for module in libraries, kernel:
             monkeypatch.setattr(module, "LEAST_TO_LOAD", LOADS)
+        monkeypatch.setenv("MGREDUCE_THREADS", "1")
         self.runs, real = 0, kernel.Kernel._run
 
         def counted(*arguments):
@@ -102,13 +103,13 @@ def explained(array):
 
 class TestWhen:
     def test_a_large_call_compiles_and_smaller_ones_then_use_the_library(self, machine):
-        paths = [machine.path_of(n) for n in (LOADS, COMPILES, 1 << 14, 100)]
+        paths = [machine.path_of(n) for n in (LOADS, COMPILES, 1 << 16, 100)]
         assert (paths, machine.builds) == (["twins", "compiled", "compiled", "twins"], 1)
 
     def test_a_library_on_disk_serves_a_modest_call(self, machine):
         machine.path_of(COMPILES)
         machine.restart()
-        assert [machine.path_of(n) for n in (1 << 14, LOADS)] == ["twins", "compiled"]
+        assert [machine.path_of(n) for n in (1 << 16, LOADS)] == ["twins", "compiled"]
         assert machine.builds == 1
 
     def test_modest_calls_add_up_and_never_wait(self, machine):
@@ -120,7 +121,7 @@ class TestWhen:
 
     def test_every_chunk_of_a_large_dask_array_is_compiled(self, machine, monkeypatch):
         monkeypatch.setattr("mgreduce._backends.cpu.evaluate_piece", None)
-        array = da.ones(COMPILES, dtype="f4", chunks=1 << 15).map_blocks(np.copy)
+        array = da.ones(COMPILES, dtype="f4", chunks=1 << 16).map_blocks(np.copy)
         assert mgreduce.sum(array).compute(scheduler="threads", num_workers=4) == COMPILES
         assert machine.builds == 1
 

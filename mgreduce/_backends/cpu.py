@@ -4,7 +4,8 @@ Partials have the same bytes as on a GPU, so either back end can continue the ot
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial as bound
 from functools import reduce as fold_left
 from math import prod
 from operator import call
@@ -101,17 +102,30 @@ def _reduce(
         return _reduce_views(kernel, unfolded(request), views, shape, threads)
     first, threads = pieces[0].arrays[0], useful_threads(threads, pieces)
     pieces = shared_out(request, pieces, prod(shape), threads)
-    places, fortran = by_place(request, pieces), isinstance(first, np.ndarray) and first.flags.fnc
-    results = [np.empty(shape, o.dtype, "F" if fortran else "C") for o in request.outputs]
-    if not request.groups and len(places) == len(pieces):
-        for_each(lambda piece: _write(kernel, request, results, piece), pieces, threads)
-        return results
-    if kernel and not request.groups and len(places) >= threads and _are_read(pieces):
-        calls = [kernel.writing(request, place, results) for place in places]
-        if all(calls):
-            for_each(call, calls, threads)
+    if not request.groups:
+        fortran = isinstance(first, np.ndarray) and first.flags.fnc
+        results = [np.empty(shape, o.dtype, "F" if fortran else "C") for o in request.outputs]
+        if writes := _writes(kernel, request, pieces, results, threads):
+            for_each(call, writes, threads)
             return results
     return finalize(request, [_fold(kernel, request, pieces, shape, threads)])
+
+
+def _writes(
+    kernel: Kernel | None,
+    request: Request,
+    pieces: Sequence[Piece],
+    results: Sequence[np.ndarray],
+    threads: int,
+) -> Sequence[Callable[[], None]]:
+    """One for each place, or none if it takes a partial to finish them or to use the threads."""
+    places = by_place(request, pieces)
+    if len(places) == len(pieces):
+        return [bound(_write, kernel, request, results, piece) for piece in pieces]
+    if not (kernel and len(places) >= threads and _are_read(pieces)):
+        return []
+    writes = [own for place in places if (own := kernel.writing(request, place, results))]
+    return writes if len(writes) == len(places) else []
 
 
 @_quiet

@@ -31,10 +31,11 @@ struct Window {
   MG_INLINE int lanes_in(int row) const { return lesser(lanes, limit - row * pitch); }
 };
 
+// Clang sees that lanes are adjacent only if they are added to a pointer.
 template <class T>
-MG_INLINE T load(i64 address) {
+MG_INLINE T load(i64 address, i64 index = 0) {
   typedef T Unaligned __attribute__((aligned(1)));
-  return *reinterpret_cast<const Unaligned*>(address);
+  return reinterpret_cast<const Unaligned*>(address)[index];
 }
 
 MG_INLINE void prefetch_line(i64 address) {
@@ -49,16 +50,16 @@ struct Input {
   using Part = Either<part == 8, u64, Either<part == 4, u32, Either<part == 2, u16, u8>>>;
 
   static MG_INLINE Value read(const Rows& rows, int row, i64 lane) {
-    const i64 address = rows.start + row * rows.stride + lane * size;
+    const i64 address = rows.start + row * rows.stride;
     if constexpr (is_complex<Value>) {
       using Real = decltype(Value::real);
-      return {load<Real>(address), load<Real>(address + part)};
+      return {load<Real>(address, 2 * lane), load<Real>(address, 2 * lane + 1)};
     } else if constexpr (same<Value, Half>) {
-      return {load<u16>(address)};
+      return {load<u16>(address, lane)};
     } else if constexpr (same<Value, bool>) {
-      return load<u8>(address) != 0;  // NumPy counts any such byte as true
+      return load<u8>(address, lane) != 0;  // NumPy counts any such byte as true
     } else {
-      return load<Value>(address);
+      return load<Value>(address, lane);
     }
   }
 

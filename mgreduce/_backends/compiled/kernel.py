@@ -15,9 +15,10 @@ from mgreduce._backends.cuda.layout import View
 from mgreduce._core.dtypes import native
 from mgreduce._core.request import Piece, Request, Shape
 
-# Planning a new layout takes 60 µs, in which the twins fold about this many elements.
-_LEAST_ELEMENTS = 1 << 14
-_CACHE_BYTES = 1 << 20  # of a core's own, roughly
+# The twins sum this many floats in the 50 µs that a compiled call takes whatever its size.
+_LEAST_ELEMENTS = 1 << 16
+# A core's own cache, roughly. The states of a larger partial are prefetched.
+_CACHE_BYTES = 1 << 20
 
 
 class _Source(NamedTuple):

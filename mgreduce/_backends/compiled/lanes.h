@@ -18,10 +18,13 @@ constexpr int line_bytes = 64, least_width = 16, most_width = 64;
 // `step` is a power of two.
 MG_INLINE i64 round_up(i64 count, i64 step) { return (count + step - 1) & -step; }
 
-// Knowing their number, the compiler picks no vectors of more lanes.
+// Knowing their number, GCC picks no vectors of more lanes. Clang would pick fewer.
 template <int Width, class Body>
 MG_INLINE void side_by_side(i64 first, Body&& body) {
   MG_INDEPENDENT
+#ifdef __clang__
+#pragma clang loop vectorize_width(Width)
+#endif
 #pragma GCC unroll 1
   for (i64 lane = 0; lane < Width; ++lane) body(first + lane);
 }

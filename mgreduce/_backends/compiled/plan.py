@@ -119,7 +119,7 @@ def _in_steps(axis: Dimension, step: int) -> Dimension:
     return Dimension(-(-axis.extent // step), tuple([step * stride for stride in axis.strides]))
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=128)
 def plan_walk(view: View, axes: Shape, stored: tuple[np.dtype, ...], room: Room) -> Plan:
     [layout] = simplify([view], axes)
     lanes = choose_lanes(layout, room)

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import platform
+import re
 import shutil
 import subprocess
 import tempfile
@@ -41,7 +42,8 @@ class Compiler(NamedTuple):
 
     @property
     def version(self) -> str:
-        return self.macros.partition("#define __VERSION__ ")[2].partition("\n")[0].strip('"')
+        found = re.search(r"#define __VERSION__ \D*([\d.]+)", self.macros)
+        return found[1] if found else ""
 
     def cached(self, source: str) -> ctypes.CDLL | None:
         path = self._path(source)
@@ -107,6 +109,7 @@ def _run(command: list[str], source: str) -> str:
             errors="replace",
             timeout=_PATIENCE_SECONDS,
             check=False,
+            start_new_session=True,  # or Ctrl-C would make a compile in the background fail
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise CompilerError(str(error)) from error
