@@ -53,41 +53,52 @@ struct LaneFold {
     for (bool more = true; more;) {
       states.clear(round_up(units * lanes, SourceType::width));
       int count = 0;
-      for (; more && count < units; ++count, more = unit.advance()) {
-        targets[count] = {unit.position.output(), walk.columns_of(unit)};
-        i64 batches = 0;
-        walk.each_tile(unit, copies, [&](const TileType& tile, Window window, bool is_whole) {
-          const States own{states.items + count * lanes + window.first};
-          batches += window.first == 0;
-          if (is_whole) {
-            add<SourceType::deep, true>(own, tile, window.lanes, batches > settling_batches);
-          } else {
-            add<SourceType::shallow, false>(own, tile, window.lanes, false);
-          }
-        });
+      while (more && count < units) {
+        const i64 in_line = walk.plan().loops[0].extent - unit.digits[0];
+        const int together = lesser(lesser(walk.plan().together, in_line), i64(units - count));
+        add_units(walk, unit, together, {states.items + count * lanes}, copies);
+        for (int i = 0; i < together; ++i, more = unit.advance()) {
+          targets[count++] = {unit.position.output(), walk.columns_of(unit)};
+        }
       }
       deliver(walk, merge_ways(walk, states, spare, count), targets, count);
     }
   }
 
+  MG_INLINE void add_units(const WalkType& walk, const typename WalkType::Unit& unit, int units,
+                           States states, typename SourceType::Copies& copies) const {
+    i64 batches = 0;
+    walk.each_tile(unit, units, copies, [&](const TileType& tile, Window window, bool is_whole) {
+      const States own{states.items + window.unit * window.pitch + window.first};
+      batches += window.first == 0 && window.unit == 0;
+      if (is_whole) {
+        add<SourceType::deep, true>(own, tile, window, batches > settling_batches);
+      } else {
+        add<SourceType::shallow, false>(own, tile, window, false);
+      }
+    });
+  }
+
   template <int Depth, bool Whole>
-  MG_INLINE void add(States states, const TileType tile, i64 lanes, bool is_settled) const {
+  MG_INLINE void add(States states, TileType tile, const Window window, bool is_settled) const {
     using Elements = typename TileType::template Elements<Depth, Whole>;
     const FoldType own = fold;
-    for (i64 first = 0; first < lanes; first += SourceType::width) {
-      tile.template prefetch<Depth, Whole>(first);
-      if (is_settled) {
-        int changes = 0;
+    for (int unit = 0; unit < window.units; ++unit, tile.next_unit(), states.items += tile.pitch) {
+      for (i64 first = 0; first < window.lanes; first += SourceType::width) {
+        tile.template prefetch<Depth, Whole>(first);
+        if (is_settled) {
+          int changes = 0;
+          side_by_side<SourceType::width>(first, [&](i64 lane) {
+            changes |= may_change(own, states.at(lane), Elements(tile, lane));
+          });
+          if (!changes) continue;
+        }
         side_by_side<SourceType::width>(first, [&](i64 lane) {
-          changes |= may_change(own, states.at(lane), Elements(tile, lane));
+          State state = states.at(lane);
+          own.add(state, Elements(tile, lane));
+          states.set(lane, state);
         });
-        if (!changes) continue;
       }
-      side_by_side<SourceType::width>(first, [&](i64 lane) {
-        State state = states.at(lane);
-        own.add(state, Elements(tile, lane));
-        states.set(lane, state);
-      });
     }
   }
 

@@ -20,13 +20,15 @@ struct LaneTable {
 };
 
 struct Rows {
-  i64 start, stride, ahead = 0;
+  i64 start, stride, ahead = 0, per_unit = 0;
 };
 
 // Some rows of `lanes` lanes, from lane `first` of `pitch`. The last row may end early.
+// It lies alike in `units` neighbouring units, from `unit` on.
 struct Window {
   int rows, first, lanes, pitch;
   int limit;  // row r has an element in lane `first` + l if r * pitch + l < limit
+  int unit, units;
 
   MG_INLINE int lanes_in(int row) const { return lesser(lanes, limit - row * pitch); }
 };

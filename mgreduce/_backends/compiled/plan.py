@@ -134,8 +134,10 @@ def plan_walk(view: View, axes: Shape, stored: tuple[np.dtype, ...], room: Room)
     count = lanes.columns
     # Reduced axes inside the depth share its cache lines, so they turn after every batch.
     stretch = DEEP * lanes.ways if lanes.depth else extent
+    # Short rows share the cost of finding their tiles, as far as prefetching reaches.
+    together = max(_AHEAD_BYTES // (count * extent * stored[0].itemsize), 1)
     crowded = sum(s != 0 and s % _CACHE_WAY_BYTES == 0 for s in strides[: len(stored)]) > 1
-    words = [count, lanes.last_columns, lanes.ways, crowded, stretch, extent, *strides]
+    words = [count, lanes.last_columns, lanes.ways, crowded, together, stretch, extent, *strides]
     for stream, dtype in enumerate(stored):
         own, size = offsets[stream, : count * lanes.ways], dtype.itemsize
         spans = [(n - 1) * s for n, s in zip(view.shape, view.strides[stream], strict=True)]

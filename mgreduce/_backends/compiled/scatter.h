@@ -40,7 +40,7 @@ struct LaneScatter {
     State spare[width] = {};
     auto unit = walk.units();
     do {
-      walk.each_tile(unit, copies, [&](TileType tile, Window window, bool) {
+      walk.each_tile(unit, 1, copies, [&](TileType tile, Window window, bool) {
         const i64 output = unit.position.output();
         for (int row = 0; row < window.rows; ++row, tile.drop_row()) {
           const int lanes = window.lanes_in(row);

@@ -57,7 +57,8 @@ struct Odometer {
 template <int Streams>
 struct Plan {
   i64 columns, last_columns, ways, stays_shallow;
-  i64 stretch;  // how many steps of the depth to take before the other reduced loops turn
+  i64 together;  // how many units may be read at once
+  i64 stretch;   // how many steps of the depth to take before the other reduced loops turn
   Loop<Streams> depth;
   LaneTable operands[Streams - 2], indices, outputs;
   i64 kept_count, reduced_count;
@@ -93,6 +94,11 @@ struct Tile {
         for (int at = 0; at < Width * size; at += line_bytes) prefetch_line(start + at);
       }
     });
+  }
+
+  MG_INLINE void next_unit() {
+#pragma unroll
+    for (Rows& own : rows) own.start += own.per_unit;
   }
 
   MG_INLINE void drop_row() {
@@ -157,36 +163,43 @@ struct Source {
   const Plan<streams>* plan;
   Place origin;
 
-  // Calls visit(tile, window, is_whole) for one unit.
+  // Calls visit(tile, window, is_whole) for some neighbouring units.
   template <class Visit>
-  MG_INLINE void each_tile(const Place& start, int columns, Copies& copies, Visit&& visit) const {
+  MG_INLINE void each_tile(const Place& start, int columns, int units, Copies& copies,
+                           Visit&& visit) const {
     for (i64 done = 0; done < plan->depth.extent; done += plan->stretch) {
       Odometer<streams> outer(plan->loops + plan->kept_count, plan->reduced_count,
                               start.moved(plan->depth.stride, done));
       const i64 steps = lesser(plan->stretch, plan->depth.extent - done);
       do {
-        descend(outer.position, steps, columns, copies, visit);
+        descend(outer.position, steps, columns, units, copies, visit);
       } while (outer.advance());
     }
   }
 
   template <class Visit>
-  MG_INLINE void descend(Place at, i64 steps, int columns, Copies& copies, Visit& visit) const {
+  MG_INLINE void descend(Place at, i64 steps, int columns, int units, Copies& copies,
+                         Visit& visit) const {
     const i64 ways = plan->ways, least_deep = plan->stays_shallow ? steps + 1 : Deep * ways;
     const int lanes = ways * columns, way_bits = __builtin_ctz(ways);
     const Place per_step = plan->depth.stride, per_row = Place{}.moved(per_step, ways);
-    const bool in_place = lies_ready(at, per_row, (steps + ways - 1) >> way_bits, lanes);
-    const int at_once = in_place ? lanes : segment;
+    const Place& per_unit = plan->loops[0].stride;
+    const i64 all_rows = (steps + ways - 1) >> way_bits;
+    const bool in_place = lies_ready(at, per_row, all_rows, lanes) &&
+                          lies_ready(at.moved(per_unit, units - 1), per_row, all_rows, lanes);
+    const int lane_step = in_place ? lanes : segment, unit_step = in_place ? units : 1;
     while (steps > 0) {
       const bool is_whole = steps >= least_deep;
       const int taken = is_whole ? Deep * ways : lesser(steps, Shallow * ways);
       const int rows = (taken + ways - 1) >> way_bits;
-      for (int first = 0; first < lanes; first += at_once) {
-        const Window window{rows, first, lesser(lanes - first, at_once), lanes,
-                            taken * columns - first};
-        TileType tile = tile_at(at, per_row, window);
-        if (!in_place) make_ready(tile, window, copies);
-        visit(tile, window, is_whole);
+      for (int unit = 0; unit < units; unit += unit_step) {
+        for (int first = 0; first < lanes; first += lane_step) {
+          const int own = lesser(lanes - first, lane_step), limit = taken * columns - first;
+          const Window window{rows, first, own, lanes, limit, unit, unit_step};
+          TileType tile = tile_at(at.moved(per_unit, unit), per_row, window);
+          if (!in_place) make_ready(tile, window, copies);
+          visit(tile, window, is_whole);
+        }
       }
       steps -= taken;
       at = at.moved(per_step, taken);
@@ -199,7 +212,7 @@ struct Source {
                   window.rows, window.pitch, window.limit};
 #pragma unroll
     for (int k = 0; k < operands; ++k) {
-      tile.rows[k] = {at.at[k], per_row.at[k], plan->operands[k].ahead};
+      tile.rows[k] = {at.at[k], per_row.at[k], plan->operands[k].ahead, plan->loops[0].stride.at[k]};
     }
     return tile;
   }
@@ -246,11 +259,11 @@ struct Walk {
   }
 
   template <class Visit>
-  MG_INLINE void each_tile(const Unit& unit, typename SourceType::Copies& copies,
+  MG_INLINE void each_tile(const Unit& unit, int units, typename SourceType::Copies& copies,
                            Visit&& visit) const {
     auto start = unit.position;
     for (const SourceType* source = sources;;) {
-      source->each_tile(start, columns_of(unit), copies, visit);
+      source->each_tile(start, columns_of(unit), units, copies, visit);
       if (++source == sources + count) return;
       start = source->origin;
       for (int i = 0; i < unit.count; ++i) {
