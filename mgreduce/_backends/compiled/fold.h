@@ -19,12 +19,12 @@ MG_INLINE bool may_change(const Fold<ExpressionType, First, Others...>& fold, co
   }
 }
 
-template <class SourceType, class FoldType, int Capacity, class... Outputs>
+template <class PieceType, class FoldType, int Capacity, class... Outputs>
 struct LaneFold {
-  using WalkType = Walk<SourceType>;
+  using WalkType = Walk<PieceType>;
   using State = typename FoldType::StateType;
   using States = LaneStates<State, Capacity>;
-  using TileType = typename SourceType::TileType;
+  using TileType = typename PieceType::TileType;
 
   // After so many batches of random data, most hold no new extreme for any of 16 lanes.
   static constexpr int settling_batches = 32;
@@ -44,14 +44,14 @@ struct LaneFold {
   MG_INLINE void run(const WalkType& walk) const {
     typename States::Storage storage[2];
     const States states{storage[0].items}, spare{storage[1].items};
-    typename SourceType::Copies copies;
+    typename PieceType::Copies copies;
     Target targets[most_units];
     const i64 lanes = walk.plan().ways * walk.plan().columns;
     const int units = walk.plan().ways == 1 ? 1 : lesser(Capacity / lanes, i64(most_units));
 
     auto unit = walk.units();
     for (bool more = true; more;) {
-      states.clear(round_up(units * lanes, SourceType::width));
+      states.clear(round_up(units * lanes, PieceType::width));
       int count = 0;
       while (more && count < units) {
         const i64 in_line = walk.plan().loops[0].extent - unit.digits[0];
@@ -66,34 +66,34 @@ struct LaneFold {
   }
 
   MG_INLINE void add_units(const WalkType& walk, const typename WalkType::Unit& unit, int units,
-                           States states, typename SourceType::Copies& copies) const {
+                           States states, typename PieceType::Copies& copies) const {
     i64 batches = 0;
-    walk.each_tile(unit, units, copies, [&](const TileType& tile, Window window, bool is_whole) {
-      const States own{states.items + window.unit * window.pitch + window.first};
-      batches += window.first == 0 && window.unit == 0;
+    walk.each_tile(unit, units, copies, [&](const TileType& tile, Frame frame, bool is_whole) {
+      const States own{states.items + frame.unit * frame.pitch + frame.first};
+      batches += frame.first == 0 && frame.unit == 0;
       if (is_whole) {
-        add<SourceType::deep, true>(own, tile, window, batches > settling_batches);
+        add<PieceType::deep, true>(own, tile, frame, batches > settling_batches);
       } else {
-        add<SourceType::shallow, false>(own, tile, window, false);
+        add<PieceType::shallow, false>(own, tile, frame, false);
       }
     });
   }
 
   template <int Depth, bool Whole>
-  MG_INLINE void add(States states, TileType tile, const Window window, bool is_settled) const {
+  MG_INLINE void add(States states, TileType tile, const Frame frame, bool is_settled) const {
     using Elements = typename TileType::template Elements<Depth, Whole>;
     const FoldType own = fold;
-    for (int unit = 0; unit < window.units; ++unit, tile.next_unit(), states.items += tile.pitch) {
-      for (i64 first = 0; first < window.lanes; first += SourceType::width) {
+    for (int unit = 0; unit < frame.units; ++unit, tile.next_unit(), states.items += tile.pitch) {
+      for (i64 first = 0; first < frame.lanes; first += PieceType::width) {
         tile.template prefetch<Depth, Whole>(first);
         if (is_settled) {
           int changes = 0;
-          side_by_side<SourceType::width>(first, [&](i64 lane) {
+          side_by_side<PieceType::width>(first, [&](i64 lane) {
             changes |= may_change(own, states.at(lane), Elements(tile, lane));
           });
           if (!changes) continue;
         }
-        side_by_side<SourceType::width>(first, [&](i64 lane) {
+        side_by_side<PieceType::width>(first, [&](i64 lane) {
           State state = states.at(lane);
           own.add(state, Elements(tile, lane));
           states.set(lane, state);

@@ -25,7 +25,7 @@ struct Rows {
 
 // Some rows of `lanes` lanes, from lane `first` of `pitch`. The last row may end early.
 // It lies alike in `units` neighbouring units, from `unit` on.
-struct Window {
+struct Frame {
   int rows, first, lanes, pitch;
   int limit;  // row r has an element in lane `first` + l if r * pitch + l < limit
   int unit, units;
@@ -76,19 +76,19 @@ struct Input {
   struct alignas(line_bytes) Copy {
     Part items[Depth][segment][size / part];
 
-    __noinline__ Rows of(Rows rows, Window window, LaneTable table) {
-      const i64* offsets = table.offsets + window.first;
+    __noinline__ Rows of(Rows rows, Frame frame, LaneTable table) {
+      const i64* offsets = table.offsets + frame.first;
       int gathered = 0;
-      if (table.spacing == Spacing::scattered && window.lanes_in(window.rows - 1) == window.lanes) {
+      if (table.spacing == Spacing::scattered && frame.lanes_in(frame.rows - 1) == frame.lanes) {
         static_for<Depth>([&](auto less) {
           constexpr int count = decltype(less)::value + 1;
-          if (window.rows == count) gather<count>(rows, offsets, window.lanes);
+          if (frame.rows == count) gather<count>(rows, offsets, frame.lanes);
         });
-        gathered = window.rows;
+        gathered = frame.rows;
       }
-      for (int row = gathered; row < window.rows; ++row) {
+      for (int row = gathered; row < frame.rows; ++row) {
         const i64 start = rows.start + row * rows.stride;
-        const int lanes = greater(window.lanes_in(row), 0);
+        const int lanes = greater(frame.lanes_in(row), 0);
         if (table.spacing == Spacing::adjacent) {
           const i64 from = start + offsets[0];
           for (int i = 0; i < lanes * size; i += line_bytes) prefetch_line(from + rows.ahead + i);
@@ -100,8 +100,8 @@ struct Input {
           for (int lane = 0; lane < lanes; ++lane) take(row, lane, start + offsets[lane]);
         }
       }
-      for (int row = 0; table.swapped && row < window.rows; ++row) {
-        swap(items[row][0], window.lanes * (size / part));
+      for (int row = 0; table.swapped && row < frame.rows; ++row) {
+        swap(items[row][0], frame.lanes * (size / part));
       }
       return {i64(items), sizeof(items[0])};
     }

@@ -1,5 +1,5 @@
-// Takes the place of intrinsics.cuh and of CUDA's built-ins. Nothing here branches or calls a
-// library, so that loops over lanes still vectorise. Standard headers would triple the compile time.
+// Takes the place of intrinsics.cuh and of CUDA's built-ins. Nothing here calls a library, so that
+// loops over lanes still vectorise. Standard headers would lengthen every compile.
 #pragma once
 
 #define __device__

@@ -21,7 +21,7 @@ _LEAST_ELEMENTS = 1 << 16
 _CACHE_BYTES = 1 << 20
 
 
-class _Source(NamedTuple):
+class _PieceWalk(NamedTuple):
     """As in walk.h."""
 
     plan: Plan
@@ -52,18 +52,18 @@ class Kernel(NamedTuple):
         else:
             sink = [*[_address(partial)] * len(request.outputs), True]
         walks, refused = self._walks(request, pieces, strides)
-        for sources in walks:
-            self._run(sources, sink)
+        for walk in walks:
+            self._run(walk, sink)
         return refused
 
     def _walks(
         self, request: Request, pieces: Sequence[Piece], output_strides: Sequence[int]
-    ) -> tuple[list[list[_Source]], list[Piece]]:
+    ) -> tuple[list[list[_PieceWalk]], list[Piece]]:
         """Pieces share a walk if they have the same units. Misdeclared ones are refused."""
         along = dict(zip(request.output_axes, output_strides, strict=True))
         placing = tuple([along.get(axis, 0) for axis in range(request.ndim)])
         shared = request.index_strides or (0,) * request.ndim, placing
-        walks: dict[Hashable, list[_Source]] = defaultdict(list)
+        walks: dict[Hashable, list[_PieceWalk]] = defaultdict(list)
         refused = []
         for piece in pieces:
             arrays, origin = piece
@@ -77,13 +77,13 @@ class Kernel(NamedTuple):
                 plan = plan_walk(view, request.axes, stored, self.program.room)
                 starts = [_address(arrays[array]) + offset for array, offset, _ in locations]
                 starts += request.first_index(origin), sum(map(mul, origin, placing))
-                source = _Source(plan, tuple(map(add, starts, plan.shifts)))
-                walks[source.origin[-1], plan.units].append(source)
+                own = _PieceWalk(plan, tuple(map(add, starts, plan.shifts)))
+                walks[own.origin[-1], plan.units].append(own)
         return list(walks.values()), refused
 
-    def _run(self, sources: Sequence[_Source], sink: Sequence[int]) -> None:
-        walk = [len(sources)] + [word for plan, at in sources for word in (plan.address, *at)]
-        self.function(_packed(sink) + self.program.parameters, _packed(walk))
+    def _run(self, walk: Sequence[_PieceWalk], sink: Sequence[int]) -> None:
+        words = [len(walk)] + [word for plan, at in walk for word in (plan.address, *at)]
+        self.function(_packed(sink) + self.program.parameters, _packed(words))
 
 
 def kernel_for(request: Request, elements: int) -> Kernel | None:

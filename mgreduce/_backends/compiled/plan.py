@@ -19,8 +19,6 @@ from mgreduce._backends.cuda.layout import Dimension, Layout, View, simplify
 from mgreduce._core.request import Shape
 
 SEGMENT, LEAST_WIDTH, MOST_WIDTH = 256, 16, 64  # as in the headers
-# Rows in a batch. With 16, values spill from registers, and rows of 500 take 10 to 20% longer.
-DEEP, SHALLOW = 8, 4
 # Shorter rows are quicker copied side by side: float32 sums of 24 take 12 ms so, and 24 in ways.
 _LEAST_ROWS = 3
 # Lanes that are copied cost a call for each row, so rows that can afford the merges get more.
@@ -35,10 +33,11 @@ _WIDE_ROW_BYTES, _AHEAD_IN_A_ROW = 4 << 10, 1 << 10
 
 
 class Room(NamedTuple):
-    """What a library was compiled for, in lanes."""
+    """What a library was compiled for."""
 
-    width: int  # that it takes at once
-    capacity: int  # that it has states for
+    width: int  # the lanes that it takes at once
+    capacity: int  # the lanes that it has states for
+    deep: int  # the rows in a whole batch
 
 
 class Spacing(IntEnum):
@@ -69,12 +68,13 @@ class Plan(NamedTuple):
 
 
 def choose_lanes(layout: Layout, room: Room) -> Lanes:
-    kept, reduced, (width, capacity) = layout.kept, layout.reduced, room
+    kept, reduced, (width, capacity, deep) = layout.kept, layout.reduced, room
     longest = max(range(len(reduced)), key=lambda axis: reduced[axis].extent)
     if not layout.across and reduced[0].extent >= _LEAST_ROWS * width:
         return _in_ways(layout, 0, 0, room)
+    # In up to `width` ways these fit the states. More would waste little as padded vectors.
     few = min(capacity // width, 4 * width)
-    if layout.across and kept[0].extent <= few and reduced[0].extent >= DEEP * width:
+    if layout.across and kept[0].extent <= few and reduced[0].extent >= deep * width:
         return _in_ways(layout, 1, 0, room)
     if layout.outputs < min(width, few) and reduced[longest].extent >= width:
         return _in_ways(layout, len(kept), longest, room)
@@ -87,7 +87,7 @@ def _in_ways(layout: Layout, inner: int, depth: int, room: Room) -> Lanes:
     extent = layout.reduced[depth].extent
     while columns * ways % room.width:
         ways *= 2
-    while 2 * ways * columns <= _LONG_ROW_LANES and ways * _LONG_ROW_BATCHES * DEEP <= extent:
+    while 2 * ways * columns <= _LONG_ROW_LANES and ways * _LONG_ROW_BATCHES * room.deep <= extent:
         ways *= 2
     once = Dimension(1, (0,) * len(layout.shifts))
     return Lanes(layout.kept[:inner], layout.kept[inner:] or (once,), columns, depth, ways)
@@ -129,31 +129,41 @@ def plan_walk(view: View, axes: Shape, stored: tuple[np.dtype, ...], room: Room)
         shifts = tuple([at + (extent - 1) * s for at, s in zip(shifts, strides, strict=True)])
         strides = tuple([-stride for stride in strides])
 
+    depth, columns = Dimension(extent, strides), lanes.columns
     offsets = _offsets([*lanes.inner, Dimension(lanes.ways, strides)])
-    loops = _in_steps(Dimension(extent, strides), DEEP * lanes.ways), *reduced, *lanes.outer
-    count = lanes.columns
-    # Reduced axes inside the depth share its cache lines, so they turn after every batch.
-    stretch = DEEP * lanes.ways if lanes.depth else extent
-    # Short rows share the cost of finding their tiles, as far as prefetching reaches.
-    together = max(_AHEAD_BYTES // (count * extent * stored[0].itemsize), 1)
-    crowded = sum(s != 0 and s % _CACHE_WAY_BYTES == 0 for s in strides[: len(stored)]) > 1
-    words = [count, lanes.last_columns, lanes.ways, crowded, together, stretch, extent, *strides]
+    loops = _in_steps(depth, room.deep * lanes.ways), *reduced, *lanes.outer
+    words = [columns, lanes.last_columns, lanes.ways, *_pace(lanes, depth, stored, room)]
+    words += extent, *strides
     for stream, dtype in enumerate(stored):
-        own, size = offsets[stream, : count * lanes.ways], dtype.itemsize
-        spans = [(n - 1) * s for n, s in zip(view.shape, view.strides[stream], strict=True)]
-        begin = sum([span for span in spans if span < 0]) - shifts[stream]
-        ahead = _ahead(loops, stream, len(own) * size, min(DEEP, -(-extent // lanes.ways)))
+        own, size = offsets[stream, : columns * lanes.ways], dtype.itemsize
+        ahead = _ahead(loops, stream, len(own) * size, min(room.deep, -(-extent // lanes.ways)))
         words += own.ctypes.data, _spacing(own, size), not dtype.isnative, ahead
-        words += begin, begin + sum(map(abs, spans)) + size
-    for own in offsets[-2:, :count]:
+        words += [end - shifts[stream] for end in _bounds(view.shape, view.strides[stream], size)]
+    for own in offsets[-2:, :columns]:
         words += own.ctypes.data, _spacing(own, 1), 0, 0, 0, 0
     words += len(lanes.outer), len(reduced)
     for axis in (*lanes.outer, *reduced):
         words += axis.extent, *axis.strides
     struct = np.array(words, np.int64)
     outputs = [(axis.extent, axis.strides[-1]) for axis in (*lanes.inner, *lanes.outer)]
-    units = *words[:3], len(lanes.inner), *outputs
+    units = lanes.last_columns, lanes.ways, len(lanes.inner), *outputs
     return Plan(struct.ctypes.data, shifts, units, (struct, offsets))
+
+
+def _pace(lanes: Lanes, depth: Dimension, stored: Sequence[np.dtype], room: Room) -> Shape:
+    """The struct's `stays_shallow`, `together` and `stretch`."""
+    crowding = sum(s != 0 and s % _CACHE_WAY_BYTES == 0 for s in depth.strides[: len(stored)])
+    # Short rows share the cost of finding their tiles, as far as prefetching reaches.
+    together = max(_AHEAD_BYTES // (lanes.columns * depth.extent * stored[0].itemsize), 1)
+    # Reduced axes inside the depth share its cache lines, so they turn after every batch.
+    stretch = room.deep * lanes.ways if lanes.depth else depth.extent
+    return crowding > 1, together, stretch
+
+
+def _bounds(shape: Shape, strides: Shape, size: int) -> tuple[int, int]:
+    """Of an array's bytes, from its first element."""
+    spans = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
+    return sum([min(span, 0) for span in spans]), sum([max(span, 0) for span in spans]) + size
 
 
 def _offsets(axes: Sequence[Dimension]) -> np.ndarray:

@@ -18,13 +18,13 @@ struct LookedUp : SameForEverySlice {
   }
 };
 
-template <class SourceType, class FoldType, int Label, class Finder>
+template <class PieceType, class FoldType, int Label, class Finder>
 struct LaneScatter {
-  using WalkType = Walk<SourceType>;
+  using WalkType = Walk<PieceType>;
   using State = typename FoldType::StateType;
-  using TileType = typename SourceType::TileType;
+  using TileType = typename PieceType::TileType;
   using One = typename TileType::template Elements<1, true>;
-  static constexpr int width = SourceType::width, run_length = 8, none = -1;
+  static constexpr int width = PieceType::width, run_length = 8, none = -1;
 
   State* partial;
   i64 group_stride;
@@ -35,17 +35,17 @@ struct LaneScatter {
   FoldType fold;
 
   MG_INLINE void run(const WalkType& walk) const {
-    typename SourceType::Copies copies;
+    typename PieceType::Copies copies;
     // Elements of no group go here, since a branch for each would often be mispredicted.
     State spare[width] = {};
     auto unit = walk.units();
     do {
-      walk.each_tile(unit, 1, copies, [&](TileType tile, Window window, bool) {
+      walk.each_tile(unit, 1, copies, [&](TileType tile, Frame frame, bool) {
         const i64 output = unit.position.output();
-        for (int row = 0; row < window.rows; ++row, tile.drop_row()) {
-          const int lanes = window.lanes_in(row);
+        for (int row = 0; row < frame.rows; ++row, tile.drop_row()) {
+          const int lanes = frame.lanes_in(row);
           for (int first = 0; first < lanes; first += width) {
-            const i64* columns = walk.plan().outputs.offsets + window.first + first;
+            const i64* columns = walk.plan().outputs.offsets + frame.first + first;
             const int count = lesser(lanes - first, width);
             tile.template prefetch<1, true>(first);
             alignas(line_bytes) int groups[width];

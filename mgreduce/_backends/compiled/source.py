@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mgreduce._backends.compiled.plan import DEEP, LEAST_WIDTH, MOST_WIDTH, SEGMENT, SHALLOW, Room
+from mgreduce._backends.compiled.plan import LEAST_WIDTH, MOST_WIDTH, SEGMENT, Room
 from mgreduce._backends.cuda import source as cuda
 from mgreduce._backends.cuda.scatter import Finder, finder_of
 from mgreduce._core.bins import NO_GROUP
@@ -17,6 +17,9 @@ from mgreduce._core.request import Request
 
 ENTRY_NAME = "mgreduce_run"
 _VECTOR_BYTES = 64
+# Rows in a batch. With 16, more is left to shallow batches, and rows of 500 take 10 to 20% longer.
+# But an index costs more to merge, and a lone argmax of long rows then takes 20% less.
+_SHALLOW, _DEEP, _DEEP_FOR_AN_INDEX = 4, 8, 16
 # The lanes' states stay in the L1 cache. With 8 KiB, wide columns take 10 to 30% longer.
 _STATE_BYTES = 32 << 10
 # Beyond these, compiling takes many seconds, and a thread's stack may not hold the lanes.
@@ -46,19 +49,20 @@ def program_of(request: Request) -> Program | None:
         return _scatter(request, request.labels, fold, numbers)
     width = max(_VECTOR_BYTES // min(own.itemsize for own in request.operands), LEAST_WIDTH)
     capacity = max(1 << (_STATE_BYTES // request.state.itemsize).bit_length() - 1, SEGMENT)
+    finds_an_index = request.index_strides is not None and len(request.terms) == 1
+    room = Room(width, capacity, _DEEP_FOR_AN_INDEX if finds_an_index else _DEEP)
     outputs = map(cuda._output, request.outputs)
-    kernel = _instance("LaneFold", _walk(request, width), fold, capacity, *outputs)
+    kernel = _instance("LaneFold", _walk(request, room), fold, capacity, *outputs)
     formulas = b"".join(output.formula.parameters for output in request.outputs)
-    return Program(_source(request, "fold.h", kernel), Room(width, capacity), formulas + numbers)
+    return Program(_source(request, "fold.h", kernel), room, formulas + numbers)
 
 
 def _scatter(request: Request, labels: Labels, fold: str, numbers: bytes) -> Program:
-    (finder, node), walk = _finder(request, labels), _walk(request, MOST_WIDTH)
-    kernel = _instance("LaneScatter", walk, fold, node, finder.cuda_type)
+    (finder, node), room = _finder(request, labels), Room(MOST_WIDTH, _LABELLED_COLUMNS, _DEEP)
+    kernel = _instance("LaneScatter", _walk(request, room), fold, node, finder.cuda_type)
     strays = labels.size - 1 if labels.keeps_strays else NO_GROUP
     words = [strays, 0] if finder.table is None else [strays, *[finder.table.ctypes.data] * 2]
     parameters = np.array(words, np.int64).tobytes() + finder.parameters + numbers
-    room = Room(MOST_WIDTH, _LABELLED_COLUMNS)
     return Program(_source(request, "scatter.h", kernel), room, parameters, finder.table)
 
 
@@ -98,9 +102,9 @@ def _is_scalar(node: Node, request: Request) -> bool:
     return node.operation in _DIVISIONS or kind in OPERATIONS[node.operation].inexact
 
 
-def _walk(request: Request, width: int) -> str:
+def _walk(request: Request, room: Room) -> str:
     inputs = [_instance("Input", cuda_type(dtype)) for dtype in request.operands]
-    return _instance("Source", width, DEEP, SHALLOW, *inputs)
+    return _instance("PieceWalk", room.width, room.deep, _SHALLOW, *inputs)
 
 
 def _source(request: Request, header: str, kernel: str) -> str:

@@ -94,7 +94,7 @@ def _headers() -> dict[str, str]:
     texts = disk_cache.package_files("*.cuh") | disk_cache.package_files("*.h")
     texts["intrinsics.cuh"] = texts.pop("intrinsics.h")
     # GCC ignores CUDA's spelling, and a loop over lanes vectorises only with no loop inside it.
-    # The finders' loops are longer than this: they are over lanes, and stay loops.
+    # The finders' loops are longer than 16: they are over lanes, and stay loops.
     unroll = "#pragma unroll\n", "#pragma GCC unroll 16\n"
     return {name: text.replace(*unroll) for name, text in texts.items()}
 

@@ -56,7 +56,8 @@ struct Odometer {
 
 template <int Streams>
 struct Plan {
-  i64 columns, last_columns, ways, stays_shallow;
+  i64 columns, last_columns, ways;
+  i64 stays_shallow;
   i64 together;  // how many units may be read at once
   i64 stretch;   // how many steps of the depth to take before the other reduced loops turn
   Loop<Streams> depth;
@@ -73,7 +74,7 @@ struct Tile {
   Rows rows[operands];
   const i64* lane_indices;
   i64 index, index_per_row;
-  int count, pitch, limit;  // as in its window
+  int count, pitch, limit;  // as in its frame
 
   // A row that is missing reads the last one again.
   template <bool Whole>
@@ -153,19 +154,19 @@ struct Tile {
 
 // One piece. Its tiles have `Deep` whole rows while there are so many, and then up to `Shallow`.
 template <int Width, int Deep, int Shallow, class... Inputs>
-struct Source {
+struct PieceWalk {
   static constexpr int width = Width, deep = Deep, shallow = Shallow;
   static constexpr int operands = sizeof...(Inputs), streams = operands + 2;
-  using Place = Position<streams>;
+  using Point = Position<streams>;
   using TileType = Tile<Width, Inputs...>;
   using Copies = Tuple<typename Inputs::template Copy<Deep>...>;
 
   const Plan<streams>* plan;
-  Place origin;
+  Point origin;
 
-  // Calls visit(tile, window, is_whole) for some neighbouring units.
+  // Calls visit(tile, frame, is_whole) for some neighbouring units.
   template <class Visit>
-  MG_INLINE void each_tile(const Place& start, int columns, int units, Copies& copies,
+  MG_INLINE void each_tile(const Point& start, int columns, int units, Copies& copies,
                            Visit&& visit) const {
     for (i64 done = 0; done < plan->depth.extent; done += plan->stretch) {
       Odometer<streams> outer(plan->loops + plan->kept_count, plan->reduced_count,
@@ -178,12 +179,12 @@ struct Source {
   }
 
   template <class Visit>
-  MG_INLINE void descend(Place at, i64 steps, int columns, int units, Copies& copies,
+  MG_INLINE void descend(Point at, i64 steps, int columns, int units, Copies& copies,
                          Visit& visit) const {
     const i64 ways = plan->ways, least_deep = plan->stays_shallow ? steps + 1 : Deep * ways;
     const int lanes = ways * columns, way_bits = __builtin_ctz(ways);
-    const Place per_step = plan->depth.stride, per_row = Place{}.moved(per_step, ways);
-    const Place& per_unit = plan->loops[0].stride;
+    const Point per_step = plan->depth.stride, per_row = Point{}.moved(per_step, ways);
+    const Point& per_unit = plan->loops[0].stride;
     const i64 all_rows = (steps + ways - 1) >> way_bits;
     const bool in_place = lies_ready(at, per_row, all_rows, lanes) &&
                           lies_ready(at.moved(per_unit, units - 1), per_row, all_rows, lanes);
@@ -195,10 +196,10 @@ struct Source {
       for (int unit = 0; unit < units; unit += unit_step) {
         for (int first = 0; first < lanes; first += lane_step) {
           const int own = lesser(lanes - first, lane_step), limit = taken * columns - first;
-          const Window window{rows, first, own, lanes, limit, unit, unit_step};
-          TileType tile = tile_at(at.moved(per_unit, unit), per_row, window);
-          if (!in_place) make_ready(tile, window, copies);
-          visit(tile, window, is_whole);
+          const Frame frame{rows, first, own, lanes, limit, unit, unit_step};
+          TileType tile = tile_at(at.moved(per_unit, unit), per_row, frame);
+          if (!in_place) make_ready(tile, frame, copies);
+          visit(tile, frame, is_whole);
         }
       }
       steps -= taken;
@@ -206,18 +207,22 @@ struct Source {
     }
   }
 
-  MG_INLINE TileType tile_at(const Place& at, const Place& per_row, const Window& window) const {
-    const i64* indices = plan->indices.offsets + window.first;
-    TileType tile{{},          indices,      at.index(),  per_row.index(),
-                  window.rows, window.pitch, window.limit};
+  MG_INLINE TileType tile_at(const Point& at, const Point& per_row, const Frame& frame) const {
+    TileType tile{.lane_indices = plan->indices.offsets + frame.first,
+                  .index = at.index(),
+                  .index_per_row = per_row.index(),
+                  .count = frame.rows,
+                  .pitch = frame.pitch,
+                  .limit = frame.limit};
 #pragma unroll
     for (int k = 0; k < operands; ++k) {
-      tile.rows[k] = {at.at[k], per_row.at[k], plan->operands[k].ahead, plan->loops[0].stride.at[k]};
+      const i64 per_unit = plan->loops[0].stride.at[k];
+      tile.rows[k] = {at.at[k], per_row.at[k], plan->operands[k].ahead, per_unit};
     }
     return tile;
   }
 
-  MG_INLINE bool lies_ready(const Place& at, const Place& per_row, i64 rows, int lanes) const {
+  MG_INLINE bool lies_ready(const Point& at, const Point& per_row, i64 rows, int lanes) const {
     bool ready = true;
     static_for<operands>([&](auto operand) {
       constexpr int k = decltype(operand)::value;
@@ -227,47 +232,47 @@ struct Source {
     return ready;
   }
 
-  MG_INLINE void make_ready(TileType& tile, const Window& window, Copies& copies) const {
+  MG_INLINE void make_ready(TileType& tile, const Frame& frame, Copies& copies) const {
     static_for<operands>([&](auto operand) {
       constexpr int k = decltype(operand)::value;
       using Own = Nth<k, Inputs...>;
       Rows& own = tile.rows[k];
-      const i64 start = own.start + window.first * Own::size;
-      if (Own::lies_ready({start - origin.at[k], own.stride}, plan->operands[k], window.rows,
-                          round_up(window.lanes, Width))) {
+      const i64 start = own.start + frame.first * Own::size;
+      if (Own::lies_ready({start - origin.at[k], own.stride}, plan->operands[k], frame.rows,
+                          round_up(frame.lanes, Width))) {
         own.start = start;
       } else {
-        own = get<k>(copies).of(own, window, plan->operands[k]);
+        own = get<k>(copies).of(own, frame, plan->operands[k]);
       }
     });
   }
 };
 
 // Pieces that have the same units.
-template <class SourceType>
+template <class PieceType>
 struct Walk {
-  using Unit = Odometer<SourceType::streams>;
+  using Unit = Odometer<PieceType::streams>;
 
   i64 count;
-  SourceType sources[];
+  PieceType pieces[];
 
-  MG_INLINE const auto& plan() const { return *sources[0].plan; }
-  MG_INLINE Unit units() const { return {plan().loops, plan().kept_count, sources[0].origin}; }
+  MG_INLINE const auto& plan() const { return *pieces[0].plan; }
+  MG_INLINE Unit units() const { return {plan().loops, plan().kept_count, pieces[0].origin}; }
 
   MG_INLINE i64 columns_of(const Unit& unit) const {
     return unit.digits[0] + 1 < plan().loops[0].extent ? plan().columns : plan().last_columns;
   }
 
   template <class Visit>
-  MG_INLINE void each_tile(const Unit& unit, int units, typename SourceType::Copies& copies,
+  MG_INLINE void each_tile(const Unit& unit, int units, typename PieceType::Copies& copies,
                            Visit&& visit) const {
     auto start = unit.position;
-    for (const SourceType* source = sources;;) {
-      source->each_tile(start, columns_of(unit), units, copies, visit);
-      if (++source == sources + count) return;
-      start = source->origin;
+    for (const PieceType* piece = pieces;;) {
+      piece->each_tile(start, columns_of(unit), units, copies, visit);
+      if (++piece == pieces + count) return;
+      start = piece->origin;
       for (int i = 0; i < unit.count; ++i) {
-        start = start.moved(source->plan->loops[i].stride, unit.digits[i]);
+        start = start.moved(piece->plan->loops[i].stride, unit.digits[i]);
       }
     }
   }
