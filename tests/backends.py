@@ -70,6 +70,9 @@ class DryGpu(emulation.Gpu):
 
     zeros = empty
 
+    def tickets(self):
+        return 0
+
 
 @dataclass
 class _DryKernel:

@@ -10,7 +10,8 @@ from backends import Backend, DryGpu
 
 from mgreduce._backends import cpu, one_slab
 from mgreduce._backends.compiled import libraries, toolchain
-from mgreduce._backends.cuda import runtime
+from mgreduce._backends.cuda import backend as cuda_backend
+from mgreduce._backends.cuda import launch, runtime, selection, sizing
 from mgreduce._backends.cuda.driver import visible_gpus
 
 # Otherwise the path that a test takes would depend on which tests ran before it.
@@ -103,3 +104,15 @@ def dry_gpu(monkeypatch):
     monkeypatch.setattr(runtime, "gpu_of", lambda array: gpu)
     with gpu.current():
         yield gpu
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """Small arrays get the kernels of large ones, and not the general one."""
+    caches = cuda_backend._prepare_call, launch.single_launch, selection._for_whole
+    monkeypatch.setattr(sizing, "SMALL_ELEMENTS", -1)
+    for own in caches:
+        own.cache_clear()
+    yield
+    for own in caches:
+        own.cache_clear()

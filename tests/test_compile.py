@@ -18,6 +18,7 @@ try:
 except (ImportError, OSError, RuntimeError):
     pytest.skip("needs the NVRTC library", allow_module_level=True)
 
+pytestmark = pytest.mark.usefixtures("as_if_large")
 TINY = f'extern "C" __global__ void {KERNEL_NAME}(float* x) {{ *x += 1; }}'
 
 
@@ -45,6 +46,13 @@ def test_every_architecture(dry_gpu, architecture):
     mgreduce.sum(dry_gpu.empty((4096, 8), "f2"), 1)
     pieces = pieces_of(((1, 2), (1, 1)), dry_gpu.empty((3, 2), "f4"))
     dispatch.PreparedFold(float32_sum(2, (0,)), pieces, (2,), "auto").partial()
+    assert_launches_compile(dry_gpu, architecture)
+
+
+@pytest.mark.parametrize("architecture", [ARCHITECTURES[0], ARCHITECTURES[-1]])
+def test_subtotals_of_unaligned_words(dry_gpu, architecture):
+    for dtype in "i1", "u2", "f2":
+        mgreduce.stats(dry_gpu.empty((999, 4099), dtype), ["argmin", "max", "kurtosis"], 0)
     assert_launches_compile(dry_gpu, architecture)
 
 

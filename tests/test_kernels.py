@@ -22,6 +22,7 @@ from mgreduce._backends import dispatch, moving
 from mgreduce._backends.cuda import runtime
 from mgreduce._core.request import Piece
 
+pytestmark = pytest.mark.usefixtures("as_if_large")
 MOST_BLOCK_PARTIALS = 1024
 MATRIX = whole_numbers((8, 8))
 

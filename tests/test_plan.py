@@ -7,7 +7,8 @@ import pytest
 
 import mgreduce
 from mgreduce._backends.cuda.layout import View, simplify
-from mgreduce._backends.cuda.plan import THREADS, Sizes, choose_plan
+from mgreduce._backends.cuda.plan import THREADS, Sizes
+from mgreduce._backends.cuda.variants import general_plans, plans_for
 
 SMALL = [1, 2, 3, 4, 5, 8]
 ANY = [*SMALL, 7, 16, 31, 32, 33, 36, 64, 100, 255, 256, 1000, 4096, 4099, 2**16, 10**6, 2**33]
@@ -112,33 +113,50 @@ def test_plan_fits_any_gpu(seed):
         axes = draw_axes(random, len(shape))
         items = (int(random.choice([1, 2, 4, 8, 16])), 1, 8)[: random.choice([1, 1, 2, 3])]
         state, result = int(random.choice([8, 16, 24, 32, 72, 128])), 1 << int(random.integers(5))
+        is_of_partials = random.random() < 0.1
+        items = (state,) if is_of_partials else items
         views = draw_table(random, shape, axes, items)
         views = [v for v in views if all(n or a in axes for a, n in enumerate(v.shape))]
-        layouts = simplify(views, axes)
-        processors = int(random.choice([1, 20, 132, 1000]))
-        plan = choose_plan(layouts, len(views), Sizes(items, state, result), processors)
+        given = simplify(views, axes)
+        sizes = Sizes(items, state, result, int(is_of_partials), int(random.choice([0, 1 << 12])))
+        is_whole = len(views) == 1 and not is_of_partials and random.random() < 0.7
+        is_general = random.random() < 0.1
+        layouts, plans = (
+            general_plans(given, sizes) if is_general else plans_for(given, sizes, is_whole)
+        )
 
-        case = views, axes, items, state, result, processors, plan
-        assert_block_fits(plan.block, plan.shared_bytes(state), case)
-        assert plan.pitch.bit_count() == 1, case
-        if plan.variant.shuffles:
-            assert plan.lanes.bit_count() == 1 and prod(plan.block) % 32 == 0, case
+        case = views, axes, sizes, plans
+        assert [(own.size, own.outputs) for own in layouts] == [(n.size, n.outputs) for n in given]
+        [variant] = {plan.variant for plan in plans}
+        assert variant.values_per_state <= (96 if items[0] < 4 else 32), case
+        for plan in plans:
+            assert_block_fits(plan.block, plan.shared_bytes(state), case)
+            assert plan.pitch.bit_count() == 1, case
+            if variant.shuffles:
+                assert plan.lanes.bit_count() == 1 and prod(plan.block) % 32 == 0, case
+            for layout in layouts:
+                assert prod(plan.kept_patches(layout)) * variant.states >= layout.outputs, case
         for layout in layouts:
-            reach = plan.variant.outs * plan.variant.kept_width
-            assert prod(plan.kept_patches(layout)) * reach >= layout.outputs, case
-            assert_vector_loads_are_aligned(plan.variant.tile, layout, items, case)
+            assert variant.kept_width <= layout.kept[0].extent, case
+            assert_runs_are_aligned(variant.tile, layout, items, case)
 
 
-def assert_vector_loads_are_aligned(tile, layout, items, case):
+def assert_runs_are_aligned(tile, layout, items, case):
     for operand, item in enumerate(items):
-        if tile.accesses[operand] != "vector" or not layout.size:
+        assert item <= 16 or tile.elements == 1, case
+        if tile.accesses[operand] != "run" or not layout.size:
             continue
-        assert tile.width * item <= 16, case
-        assert layout.inner.extent == 1 or layout.inner.strides[operand] == item, case
-        # Where heads are peeled, a line needs only its elements' own alignment.
-        alignment = item if tile.edges == "both" else tile.width * item
-        outer = [a for a in layout.kept + layout.reduced if a is not layout.inner and a.extent > 1]
-        for offset in [layout.phases[operand], *(axis.strides[operand] for axis in outer)]:
+        line, step = layout.inner, layout.inner.strides[operand]
+        assert tile.width == 1 or line.extent == 1 or step == item * tile.members, case
+        assert not layout.bundle or layout.bundle.strides[operand] == item, case
+        # Where tiles start at aligned addresses, a line needs only its elements' own alignment.
+        alignment = tile.alignments[operand]
+        alignment = min(alignment, item) if tile.edges == "both" else alignment
+        outer = [a for a in layout.kept + layout.reduced if a is not line and a.extent > 1]
+        starts = [*range(0, min(line.extent, 2 * tile.width), tile.width)]
+        starts += [line.extent - tile.width] * layout.across
+        offsets = [layout.phases[operand] + step * start for start in starts]
+        for offset in [*offsets, *(axis.strides[operand] for axis in outer)]:
             assert offset % alignment == 0, case
 
 
@@ -167,3 +185,13 @@ def test_kernels_do_not_multiply_with_lengths(dry_gpu):
         mgreduce.sum(array, int(random.integers(2)))
     # A kernel that held a length would give hundreds.
     assert 0 < len({launch.source for launch in dry_gpu.launches}) < 50
+
+
+def test_small_arrays_share_a_few_kernels(dry_gpu):
+    random = np.random.default_rng(0)
+    shapes = [draw_shape(random, ANY, 2**18) for _ in range(600)] + [(2,) * 18] * 20
+    for shape in shapes:
+        array = dry_gpu.empty(shape, "f4").transpose(random.permutation(len(shape)))
+        steps = tuple(slice(None, None, random.choice([1, 1, -1, 2])) for _ in shape[:5])
+        mgreduce.sum(array[steps], draw_axes(random, len(shape)))
+    assert 0 < len({launch.source for launch in dry_gpu.launches}) <= 4

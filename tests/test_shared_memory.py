@@ -13,12 +13,16 @@ pytestmark = pytest.mark.gpu
 
 PRELUDE = """
 import cupy, mgreduce as mg
-cupy.cuda.set_allocator(None)  # a pool would hide a stray write
+from mgreduce._backends.cuda import sizing
+sizing.SMALL_ELEMENTS = 0  # for the kernels of large arrays
+# A pool would hide a stray write. Loads are of whole vectors.
+cupy.cuda.set_allocator(lambda n: cupy.cuda.MemoryPointer(cupy.cuda.Memory(n + -n % 16), 0))
 a = cupy.random.default_rng(0).standard_normal((37, 41, 53), "f4")
 by = (a * 4).astype("i8")
 by[0, 0, :4] = cupy.asarray([2**40, -(2**40), 300_000, 299_999])
 """
 CALLS = {
+    "plain": "[mg.std(x, axis) for x in (a, by.astype('u1')[1:]) for axis in (0, 2, (0, 1), None)]",
     "atomic": "mg.histogram(a, 64), [mg.stats_by(a, by, 'sum', size=n) for n in (5, 300_000)]",
     "locked": "[mg.stats_by(a, by, ['max', 'std'], size=n) for n in (5, 300_000)]",
     "selection": "[mg.median(a, axis) for axis in (0, 2, (1, 2), None)]",

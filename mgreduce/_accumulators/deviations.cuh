@@ -3,6 +3,7 @@
 #pragma once
 
 #include "compensated.cuh"
+#include "subtotal.cuh"
 
 namespace mgreduce {
 
@@ -77,11 +78,10 @@ struct Pivot {
 };
 
 // The heaviest value can't lie far from the mean without adding to the result. So sums about it
-// cancel no more bits than it takes to count a batch.
-template <class Wide, class Batch, class Read>
-MG_INLINE auto heaviest_pivot(const Batch& batch, Read&& value) {
-  using Value = decltype(value(0));
-  Value heaviest{};
+// cancel no more bits than it takes to count the values.
+template <class Batch, class Read>
+MG_INLINE auto heaviest_value(const Batch& batch, Read&& value) {
+  decltype(value(0)) heaviest{};
   double most = 0;
 #pragma unroll
   for (int i = Batch::size - 1; i >= 0; --i) {
@@ -90,8 +90,38 @@ MG_INLINE auto heaviest_pivot(const Batch& batch, Read&& value) {
       most = batch.weight(i);
     }
   }
-  return Pivot<Wide, Value>{two_parts<Wide>(heaviest)};
+  return heaviest;
 }
+
+template <class Wide, class Value>
+MG_INLINE Pivot<Wide, Value> pivot_at(Value value) {
+  return {two_parts<Wide>(value)};
+}
+
+template <class Wide, class Batch, class Read>
+MG_INLINE auto heaviest_pivot(const Batch& batch, Read&& value) {
+  return pivot_at<Wide>(heaviest_value(batch, value));
+}
+
+// The start of a subtotal that measures all its values from the first. That cancels up to 12 bits,
+// which only a narrow result has to spare.
+template <class Wide, class Value>
+struct FromFirst {
+  int count;
+  Value first;
+
+  // Gives each value's deviation, which is 0 for one that doesn't count.
+  template <class Batch>
+  MG_INLINE auto measure(const Batch& batch) {
+    if (count == 0) first = heaviest_value(batch, [&](int i) { return batch.value(i); });
+    count += batch.count();
+    return [&batch, first = first, pivot = pivot_at<Wide>(first)](int i) {
+      return pivot.deviation(batch.value_or(i, first));
+    };
+  }
+
+  MG_INLINE double reciprocal() const { return 1 / double(greater(count, 1)); }
+};
 
 // A constant for a full batch without weights or filters, so that nothing divides by it.
 template <class Batch>
@@ -99,7 +129,7 @@ MG_INLINE double total_weight(const Batch& batch) {
   if constexpr (Batch::weighted) {
     return pairwise_sum<Batch::size>([&](int i) { return batch.valid(i) ? batch.weight(i) : 0; });
   } else {
-    return pairwise_sum<Batch::size>([&](int i) { return int(batch.valid(i)); });
+    return batch.count();
   }
 }
 

@@ -11,12 +11,12 @@ struct BatchSums {
 };
 
 // The last two sums are times `unit`. The compiler drops those that a caller doesn't use.
-template <class Batch, class Deviation>
+template <bool ZeroIfInvalid = false, class Batch, class Deviation>
 MG_INLINE BatchSums sum_powers(const Batch& batch, Deviation&& deviation, double unit = 1) {
   BatchSums sums{};
 #pragma unroll
   for (int i = 0; i < Batch::size; ++i) {
-    if (!batch.valid(i)) continue;
+    if (!ZeroIfInvalid && !batch.valid(i)) continue;
     // Weighing first keeps a huge value of weight 0 from overflowing.
     const double x = deviation(i), weighed = x * batch.weight(i), square = weighed * x;
     sums.first += weighed;
@@ -62,6 +62,17 @@ struct PowerSums {
     cubes.increase(distance * fma(3.0, old, added));
   }
 
+  // Moving sums from a pivot to the mean saves further passes, but cancels a few bits.
+  static MG_INLINE PowerSums about_mean(const BatchSums& sums, double shift) {
+    const auto [first, second, third, fourth] = sums;
+    PowerSums own{};
+    const double squares = own.squares.total = fma(-shift, first, second);
+    own.cubes.total = fma(-shift, fma(2.0, squares, second), third) * own.unit();
+    own.fourths.total =
+        fma(-shift, fma(-3 * shift, second + squares, 4 * third), fourth) * own.unit();
+    return own;
+  }
+
   // Both are measured from the same point.
   MG_INLINE void merge(PowerSums other) {
     auto both = squares;
@@ -82,20 +93,31 @@ struct HigherMoments {
 
   template <class Batch>
   MG_INLINE void add(const Batch& batch) {
+    if constexpr (Batch::is_first) {
+      *this = of(batch);
+    } else {
+      merge(of(batch));
+    }
+  }
+
+  template <class Batch>
+  static MG_INLINE HigherMoments of(const Batch& batch) {
     const auto pivot = heaviest_pivot<double>(batch, [&](int i) { return batch.value(i); });
     const auto deviation = [&](int i) { return pivot.deviation(batch.value(i)); };
-    const double total = total_weight(batch);
-    const auto [first, second, third, fourth] = sum_powers(batch, deviation);
-    const double shift = first / (total == 0 ? 1 : total);
+    const double total = total_weight(batch), divisor = total == 0 ? 1 : total;
+    const BatchSums from_pivot = sum_powers(batch, deviation);
+    const double shift =
+        Batch::weighted ? from_pivot.first / divisor : from_pivot.first * (1 / divisor);
 
     PowerSums<Precise> own{};
-    // Moving sums from the pivot to the mean saves further passes, but cancels a few bits. A narrow
-    // result has those to spare, and so do the nearly exact sums of small integers.
+    // A narrow result has bits to spare, and so do the nearly exact sums of small integers.
     if constexpr (!Precise || (!Batch::weighted && sizeof(typename Batch::Value) <= 2)) {
-      const double squares = own.squares.total = fma(-shift, first, second);
-      own.cubes.total = fma(-shift, fma(2.0, squares, second), third) * own.unit();
-      own.fourths.total =
-          fma(-shift, fma(-3 * shift, second + squares, 4 * third), fourth) * own.unit();
+      own = PowerSums<Precise>::about_mean(from_pivot, shift);
+    } else if constexpr (!Batch::weighted && !same<typename Batch::Value, double>) {
+      const BatchSums sums = sum_powers(batch, [&](int i) { return deviation(i) - shift; });
+      own.squares.total = sums.second;  // no other type's powers can overflow
+      own.cubes.total = sums.third * own.unit();
+      own.fourths.total = sums.fourth * own.unit();
     } else {
       const auto from_mean = [&](int i) { return deviation(i) - shift; };
       own.squares.total = sum_powers(batch, from_mean).second;
@@ -103,7 +125,7 @@ struct HigherMoments {
       own.cubes.total = scaled.third;
       own.fourths.total = scaled.fourth;
     }
-    merge({total, pivot.template plus<Precise>(shift), own});
+    return {total, pivot.template plus<Precise>(shift), own};
   }
 
   MG_INLINE void merge(HigherMoments other) {
@@ -120,16 +142,101 @@ struct HigherMoments {
     sums.merge(other.sums);
   }
 
-  MG_INLINE double skewness() const { return per_square(sums.cubes) / sqrt(variance()); }
+  MG_INLINE double skewness() const { return per_square(sums.cubes, sqrt(variance())); }
 
   // Pearson's kurtosis, which is 3 for a normal distribution.
-  MG_INLINE double value() const { return per_square(sums.fourths) / variance(); }
+  MG_INLINE double value() const { return per_square(sums.fourths, variance()); }
 
   MG_INLINE double variance() const { return usable_variance(sums.squares.value(), weight); }
 
-  MG_INLINE double per_square(const RunningSum<Precise>& powers) const {
-    return powers.value() / (sums.squares.value() * sums.unit());
+  MG_INLINE double per_square(const RunningSum<Precise>& powers, double further) const {
+    return powers.value() / (sums.squares.value() * sums.unit() * further);
   }
 };
+
+template <class Value>
+struct PowersFromFirst : FromFirst<double, Value> {
+  BatchSums sums;
+
+  template <class Batch>
+  MG_INLINE void add(const Batch& batch) {
+    const BatchSums own = sum_powers<true>(batch, this->measure(batch));
+    sums = {sums.first + own.first, sums.second + own.second, sums.third + own.third,
+            sums.fourth + own.fourth};
+  }
+
+  MG_INLINE HigherMoments<false> settled() const {
+    const double shift = sums.first * this->reciprocal();
+    return {double(this->count), pivot_at<double>(this->first).template plus<false>(shift),
+            PowerSums<false>::about_mean(sums, shift)};
+  }
+};
+
+// Exact sums of powers, which are moved exactly to the integer nearest the mean. No value lies nearer
+// the mean than that, so the last step cancels next to nothing.
+template <bool Precise, class Value>
+struct ExactPowers {
+  // Measured from here, eight fourth powers add up within four times the bits of a value.
+  static constexpr int origin =
+      is_signed<Value> || same<Value, bool> ? 0 : 1 << (8 * sizeof(Value) - 1);
+
+  int count;
+  i32 total;
+  typename IntegerSums<Value>::Squares squares;
+  i64 cubes;
+  u64 fourths, upper_fourths;  // the latter count 2^32 each, and only 16-bit values need them
+
+  template <class Batch>
+  MG_INLINE void add(const Batch& batch) {
+    static_assert(Batch::size <= 512, "a batch's cubes of bytes must add up within 32 bits");
+    Either<sizeof(Value) == 1, i32, i64> own_cubes = 0;
+    decltype(squares) eight = 0;
+#pragma unroll
+    for (int i = 0; i < Batch::size; ++i) {
+      const i32 x = integer_or(batch, i, origin) - origin, square = x * x;
+      total += x;
+      squares += u32(square);
+      own_cubes += decltype(own_cubes)(square) * x;
+      eight += decltype(eight)(u32(square)) * u32(square);
+      if (i % 8 == 7 || i == Batch::size - 1) {
+        fourths += u32(eight);
+        upper_fourths += u64(eight) >> 32;
+        eight = 0;
+      }
+    }
+    count += batch.count();
+    cubes += own_cubes;
+  }
+
+  template <class T>
+  MG_INLINE Array<T, 4> about(T m) const {
+    Array<T, 4> sums{T(total), T(squares), T(cubes), T(fourths) + T(upper_fourths) * T(1ull << 32)};
+    T zeroth = count;
+#pragma unroll
+    for (int lowest = 0; lowest < 4; ++lowest) {
+#pragma unroll
+      for (int k = 3; k >= lowest; --k) sums[k] -= m * (k ? sums[k - 1] : zeroth);
+    }
+    return sums;
+  }
+
+  MG_INLINE HigherMoments<Precise> settled() const {
+    const double reciprocal = 1 / double(greater(count, 1));
+    const double nearest = rint(total * reciprocal);
+    const auto exact = about(u64(i64(i32(nearest))));
+    BatchSums sums{double(i32(exact[0])), double(exact[1]), double(i64(exact[2])), double(exact[3])};
+    if constexpr (sizeof(Value) == 2) {
+      // Fourth powers take up to 79 bits. An estimate tells how often their sum wrapped.
+      sums.fourth += rint((about(nearest)[3] - sums.fourth) * 0x1p-64) * 0x1p64;
+    }
+    const double shift = sums.first * reciprocal;
+    return {double(count), {nearest + origin, shift}, PowerSums<Precise>::about_mean(sums, shift)};
+  }
+};
+
+template <bool Precise, class Value>
+struct Subtotal<HigherMoments<Precise>, Value>
+    : Either<is_short_integer<Value>, ExactPowers<Precise, Value>,
+             Either<Precise, Itself<HigherMoments<Precise>>, PowersFromFirst<Value>>> {};
 
 }  // namespace mgreduce

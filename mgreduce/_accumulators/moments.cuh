@@ -15,48 +15,91 @@ MG_INLINE double plus_square(double sum, Complex<double> z) {
   return plus_square(plus_square(sum, z.real), z.imag);
 }
 
+template <class State, class Wide, class Value>
+struct SquaresFromFirst : FromFirst<Wide, Value> {
+  Wide moment;
+  double spread;
+
+  template <class Batch>
+  MG_INLINE void add(const Batch& batch) {
+    const auto deviation = this->measure(batch);
+#pragma unroll
+    for (int i = 0; i < Batch::size; ++i) {
+      moment = moment + deviation(i);
+      spread = plus_square(spread, deviation(i));
+    }
+  }
+
+  MG_INLINE State settled() const {
+    const Wide shift = moment * this->reciprocal();
+    // Squares that overflow stay infinite. Only infinite data gives NaN.
+    const bool overflowed = sizeof(Value) == sizeof(Wide) && spread == infinity();
+    const double excess = overflowed ? squared_magnitude(shift * 0.0) : dot(shift, moment);
+    const auto mean = pivot_at<Wide>(this->first).template plus<State::precise>(shift);
+    return {double(this->count), mean, {spread - excess}};
+  }
+};
+
+template <class State, class Value>
+struct ExactSquares : IntegerSums<Value> {
+  int count;
+
+  template <class Batch>
+  MG_INLINE void add(const Batch& batch) {
+    IntegerSums<Value>::add(batch);
+    count += batch.count();
+  }
+
+  MG_INLINE State settled() const {
+    const double n = count, total = this->total, reciprocal = 1 / double(greater(count, 1));
+    const double mean = total * reciprocal, rest = fma(-mean, n, total) * reciprocal;
+    const i64 scaled = i64(u64(this->squares) * u32(count)) - i64(this->total) * this->total;
+    return {n, {mean, rest}, {double(scaled) * reciprocal}};
+  }
+};
+
 // Each batch is measured from one of its values, and joins the state by Chan's merge. `Precise` is
 // for float64 results.
 template <class Wide, bool Precise>
 struct Moments {
+  static constexpr bool precise = Precise;
+
+  template <class Value>
+  using Sums = Either<is_short_integer<Value>, ExactSquares<Moments, Value>,
+                      SquaresFromFirst<Moments, Wide, Value>>;
+
   double weight;
   Mean<Wide, Precise> mean;
   RunningSum<Precise> squares;
 
   template <class Batch>
   MG_INLINE void add(const Batch& batch) {
-    using Value = typename Batch::Value;
-    const auto pivot = heaviest_pivot<Wide>(batch, [&](int i) { return batch.value(i); });
-    const auto deviation = [&](int i) { return pivot.deviation(batch.value(i)); };
+    const Moments own = of(batch);
+    if constexpr (Batch::is_first) {
+      *this = own;
+    } else {
+      join(own.weight, own.mean, own.squares.total);
+    }
+  }
 
-    double total = 0, spread = 0;
-    Wide moment{}, shift;
+  template <class Batch>
+  static MG_INLINE Moments of(const Batch& batch) {
     if constexpr (Batch::weighted) {
-      total = total_weight(batch);
-      moment = pairwise_sum<Batch::size>(
+      const auto pivot = heaviest_pivot<Wide>(batch, [&](int i) { return batch.value(i); });
+      const auto deviation = [&](int i) { return pivot.deviation(batch.value(i)); };
+      const double total = total_weight(batch);
+      const Wide moment = pairwise_sum<Batch::size>(
           [&](int i) { return batch.valid(i) ? deviation(i) * batch.weight(i) : Wide{}; });
-      shift = total == 0 ? Wide{} : moment / total;
-      spread = pairwise_sum<Batch::size>([&](int i) {
+      const Wide shift = total == 0 ? Wide{} : moment / total;
+      const double spread = pairwise_sum<Batch::size>([&](int i) {
         // Weighing first keeps a huge value of weight 0 from overflowing.
         const Wide gap = deviation(i) - shift;
         return batch.valid(i) ? dot(gap * batch.weight(i), gap) : 0;
       });
+      return {total, pivot.template plus<Precise>(shift), {spread}};
     } else {
-      int count = 0;
-#pragma unroll
-      for (int i = 0; i < Batch::size; ++i) {
-        if (!batch.valid(i)) continue;
-        ++count;
-        moment = moment + deviation(i);
-        spread = plus_square(spread, deviation(i));
-      }
-      total = count;
-      shift = moment / double(greater(count, 1));
-      // Squares that overflow stay infinite. Only infinite data gives NaN.
-      const bool overflowed = sizeof(Value) == sizeof(Wide) && spread == infinity();
-      spread -= overflowed ? squared_magnitude(shift * 0.0) : squared_magnitude(shift) * total;
+      return state_of<Sums<typename Batch::Value>>(batch);
     }
-    join(total, pivot.template plus<Precise>(shift), spread);
   }
 
   MG_INLINE void merge(const Moments& other) {
@@ -79,5 +122,11 @@ struct Moments {
     squares.increase(spread);
   }
 };
+
+template <class Wide, bool Precise, class Value>
+struct Subtotal<Moments<Wide, Precise>, Value>
+    : Either<is_short_integer<Value> || !Precise,
+             typename Moments<Wide, Precise>::template Sums<Value>,
+             Itself<Moments<Wide, Precise>>> {};
 
 }  // namespace mgreduce

@@ -3,7 +3,7 @@
 // Zero bytes must be the identity, so a state holds its product's bits XOR those of 1.
 #pragma once
 
-#include "numbers.cuh"
+#include "subtotal.cuh"
 
 namespace mgreduce {
 
@@ -13,9 +13,17 @@ struct IntegerProduct {
 
   template <class Batch>
   MG_INLINE void add(const Batch& batch) {
+    // As many narrow factors as fill 32 bits are multiplied there, at a third of the cost.
+    using Value = typename Batch::Value;
+    using Part = Either<sizeof(Value) <= 2, Either<is_signed<Value>, i32, u32>, u64>;
+    constexpr int factors = sizeof(Value) <= 2 ? 4 / sizeof(Value) : 1;
     u64 product = value();
+    Part part = 1;
 #pragma unroll
-    for (int i = 0; i < Batch::size; ++i) product *= batch.valid(i) ? u64(batch.value(i)) : 1;
+    for (int i = 0; i < Batch::size; ++i) {
+      part *= Part(integer_or(batch, i, 1));
+      if (i % factors == factors - 1 || i == Batch::size - 1) product *= u64(part), part = 1;
+    }
     flipped = product ^ 1;
   }
 

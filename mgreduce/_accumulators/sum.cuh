@@ -2,6 +2,7 @@
 #pragma once
 
 #include "compensated.cuh"
+#include "subtotal.cuh"
 
 namespace mgreduce {
 
@@ -12,14 +13,14 @@ struct IntegerSum {
   template <class Batch>
   MG_INLINE void add(const Batch& batch) {
     // A batch of narrow values fits 32 bits, where adding costs half as much.
-    using Subtotal = Either<sizeof(typename Batch::Value) <= 2, i32, u64>;
-    Subtotal subtotal = 0;
+    using Sum = Either<sizeof(typename Batch::Value) <= 2, i32, u64>;
+    Sum sum = 0;
 #pragma unroll
-    for (int i = 0; i < Batch::size; ++i) {
-      subtotal += batch.valid(i) ? Subtotal(batch.value(i)) : 0;
-    }
-    total += u64(subtotal);
+    for (int i = 0; i < Batch::size; ++i) sum += Sum(integer_or(batch, i, 0));
+    total += u64(sum);
   }
+
+  static MG_INLINE IntegerSum of(i64 sum) { return {u64(sum)}; }
 
   MG_INLINE void merge(const IntegerSum& other) { total += other.total; }
   MG_INLINE u64 value() const { return total; }
@@ -33,11 +34,10 @@ struct LongSum {
   template <class Batch>
   MG_INLINE void add(const Batch& batch) {
     using Value = typename Batch::Value;
-    using Subtotal = Either<sizeof(Value) <= 2, i32, i64>;
-    Subtotal lows = 0, highs = 0;
+    Either<sizeof(Value) <= 2, i32, i64> lows = 0, highs = 0;
 #pragma unroll
     for (int i = 0; i < Batch::size; ++i) {
-      const Value value = batch.valid(i) ? batch.value(i) : Value{};
+      const auto value = integer_or(batch, i, 0);
       if constexpr (sizeof(Value) == 8) {
         lows += u32(value);
         highs += value >> 32;
@@ -45,9 +45,11 @@ struct LongSum {
         lows += value;
       }
     }
-    merge({u64(i64(lows)), i64(lows) >> 63});
+    merge(of(lows));
     if constexpr (sizeof(Value) == 8) merge({u64(highs) << 32, highs >> 32});
   }
+
+  static MG_INLINE LongSum of(i64 sum) { return {u64(sum), sum >> 63}; }
 
   MG_INLINE void merge(const LongSum& other) {
     low += other.low;
@@ -56,6 +58,7 @@ struct LongSum {
 
   // From the top down, where any cancellation is exact.
   MG_INLINE double value() const {
+    if (high == i64(low) >> 63) return double(i64(low));
     return (double(high) * 0x1p32 + double(low >> 32)) * 0x1p32 + double(u32(low));
   }
 };
@@ -66,15 +69,37 @@ struct Count {
 
   template <class Batch>
   MG_INLINE void add(const Batch& batch) {
-    int subtotal = 0;
-#pragma unroll
-    for (int i = 0; i < Batch::size; ++i) subtotal += batch.valid(i);
-    total += subtotal;
+    total += batch.count();
   }
 
   MG_INLINE void merge(const Count& other) { total += other.total; }
   MG_INLINE i64 value() const { return total; }
 };
+
+template <class Value>
+struct Subtotal<Count, Value> {
+  int total;
+
+  template <class Batch>
+  MG_INLINE void add(const Batch& batch) {
+    total += batch.count();
+  }
+
+  MG_INLINE Count settled() const { return {total}; }
+};
+
+template <class Sum, class Value>
+struct ShortSum : IntegerSums<Value> {
+  MG_INLINE Sum settled() const { return Sum::of(this->total); }
+};
+
+template <class Value>
+struct Subtotal<IntegerSum, Value>
+    : Either<is_short_integer<Value>, ShortSum<IntegerSum, Value>, Itself<IntegerSum>> {};
+
+template <class Value>
+struct Subtotal<LongSum, Value>
+    : Either<is_short_integer<Value>, ShortSum<LongSum, Value>, Itself<LongSum>> {};
 
 template <class Wide, class Batch>
 MG_INLINE Wide batch_total(const Batch& batch) {
@@ -108,7 +133,11 @@ struct CompensatedSum {
 
   template <class Batch>
   MG_INLINE void add(const Batch& batch) {
-    increase(batch_total<Wide>(batch));
+    if constexpr (Batch::is_first) {
+      total = total + batch_total<Wide>(batch);
+    } else {
+      increase(batch_total<Wide>(batch));
+    }
   }
 
   MG_INLINE void merge(const CompensatedSum& other) {
@@ -125,6 +154,11 @@ struct CompensatedSum {
   }
 };
 
+template <class Accumulator, class Value>
+struct ShortSquares : IntegerSums<Value> {
+  MG_INLINE Accumulator settled() const { return {{double(this->squares)}}; }
+};
+
 // Feeds a float sum with the squared magnitudes of the values.
 template <class Sum>
 struct SumOfSquares {
@@ -138,11 +172,21 @@ struct SumOfSquares {
 
   template <class Batch>
   MG_INLINE void add(const Batch& batch) {
-    sum.add(Squares<Batch>{batch});
+    using Value = typename Batch::Value;
+    if constexpr (Batch::is_first && is_short_integer<Value> && !Batch::weighted) {
+      *this = state_of<ShortSquares<SumOfSquares, Value>>(batch);
+    } else {
+      sum.add(Squares<Batch>{batch});
+    }
   }
 
   MG_INLINE void merge(const SumOfSquares& other) { sum.merge(other.sum); }
   MG_INLINE double value() const { return sum.value(); }
 };
+
+template <class Sum, class Value>
+struct Subtotal<SumOfSquares<Sum>, Value>
+    : Either<is_short_integer<Value>, ShortSquares<SumOfSquares<Sum>, Value>,
+             Itself<SumOfSquares<Sum>>> {};
 
 }  // namespace mgreduce

@@ -44,6 +44,41 @@ __device__ inline float with_highest_nan(float x) {
   return x;
 }
 
+// The word that starts `phase` bytes into two neighbouring ones.
+__device__ inline unsigned word_from(unsigned low, unsigned high, unsigned phase) {
+  asm("prmt.b32.f4e %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(phase));
+  return low;
+}
+
+// A byte or a half of a word. The compiler's own code takes up to three instructions, and then goes
+// on in 16 bits, which a GPU has to widen again at every step.
+template <int Size, bool Signed>
+__device__ inline int extended_part(unsigned word, int number) {
+  const int top = Size * number + Size - 1, fill = Signed ? 8 + top : 4;
+  const int selector = Size == 1 ? number + fill * 0x1110 : 2 * number + top * 0x10 + fill * 0x1100;
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(selector));
+  return word;
+}
+
+// All of them from a `count` of 32 on, and none below 1.
+__device__ inline unsigned lowest_bits(int count) { return __funnelshift_lc(~0u, 0, max(count, 0)); }
+
+// The whole block comes here. The last of `blocks` sees what all the others wrote before they came,
+// and leaves the ticket at zero again.
+__device__ inline bool arrives_last(unsigned* ticket, unsigned blocks) {
+  __syncthreads();
+  bool is_last = false;
+  if ((threadIdx.x | threadIdx.y | threadIdx.z) == 0) {
+    unsigned before;
+    asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "l"(ticket), "r"(blocks - 1)
+                 : "memory");
+    is_last = before == blocks - 1;
+  }
+  return __syncthreads_or(is_last);
+}
+
 // The compiler's own code takes three instructions, each of which waits for the last.
 __device__ inline void count_if_at_most(int& count, unsigned key, unsigned pivot) {
   asm("{ .reg .u32 gap; sub.cc.u32 gap, %2, %1; subc.s32 %0, %0, -1; }"

@@ -16,14 +16,18 @@ struct Ranking {
   static constexpr Rank sign = Rank(1) << (8 * sizeof(T) - 1), all = sign | (sign - 1);
 
   static MG_INLINE Rank rank(T x) {
-    if constexpr (same<T, float> && Largest) x = with_highest_nan(x);
+    if constexpr (same<T, float> && Largest) return rank_of_number(with_highest_nan(x));
+    return is_nan(x) ? all : rank_of_number(x);
+  }
+
+  static MG_INLINE Rank rank_of_number(T x) {
     Rank ascending = bit_cast<Bits>(x);
     if constexpr (is_float<T>) {
       ascending ^= (-(ascending >> (8 * sizeof(T) - 1)) & all) | sign;
     } else if constexpr (is_signed<T>) {
       ascending ^= sign;
     }
-    return is_nan(x) && !(same<T, float> && Largest) ? all : Largest ? ascending : ascending ^ all;
+    return Largest ? ascending : ascending ^ all;
   }
 
   // For floats, both NaN's rank and 0 come back as NaN.

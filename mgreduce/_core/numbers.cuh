@@ -70,7 +70,7 @@ MG_INLINE bool is_nan(T x) {
   if constexpr (is_complex<T>) {
     return is_nan(x.real) || is_nan(x.imag);
   } else if constexpr (same<T, Half>) {
-    return (x.bits & 0x7fff) > 0x7c00;
+    return is_nan(convert<float>(x));
   } else if constexpr (is_float<T>) {
     return x != x;
   } else {

@@ -74,6 +74,7 @@ class Alarm(NamedTuple):
     output: int
     category: type[Exception]
     message: str
+    of_emptiness: bool = False  # whether one value that counts clears a slice
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ class Presentation(NamedTuple):
 
     @staticmethod
     def raise_alarms(request: Request, outputs: list[Array]) -> None:
-        for output, category, message in request.alarms:
+        for output, category, message, _ in request.alarms:
             if moving.to_host(outputs[output]).any():
                 report(category, message)
 

@@ -112,7 +112,9 @@ class _Composer:
                 if limits.low <= self._length <= limits.high:
                     self._troubles[category, message] = None
             elif job.may_wait or not issubclass(category, Warning):
-                alarms.append(Alarm(self._output(Value(limits, (term,), _BOOL)), category, message))
+                output = self._output(Value(limits, (term,), _BOOL))
+                is_found = isinstance(term.accumulator, Count) or term.accumulator.needs_index
+                alarms.append(Alarm(output, category, message, is_found and limits.high <= 0))
         indexed = any(term.accumulator.needs_index for term in self._terms)
         strides, spacing = index_layout(self._slice, job.grid, self._axes) if indexed else (None, 0)
         if spacing and any("arg" in name for name, _ in job.options.empty or ()):

@@ -176,9 +176,9 @@ def position(data: Data, largest: bool) -> Recipe:
     if fill is None:
         message = f"attempt to get arg{'max' if largest else 'min'} of an empty sequence"
         checks.append(Check(data.count(data.selected), _ZERO, ValueError, message))
-        if data.skips_nan:
+        if data.skips_nan and data.options.empty is None:
             message = "All-NaN slice encountered. Pass fill_value to get an index for it."
-            checks.append(Check(data.count(), _ZERO, ValueError, message))
+            checks.append(Check(found, Between(-1, -1), ValueError, message))
     value = Value(ValueOf(), (found,), INDEX)
     # np.ma.argmax gives 0 where all is masked. An empty group's index is -1 by itself.
     if fill is not None or (data.unmasked and data.options.empty is None):

@@ -145,7 +145,7 @@ class _Memory:
     """Exactly the bytes asked for, aligned as CUDA aligns them, and filled with rubbish."""
 
     def __init__(self, size, number):
-        self._bytes = np.full(size + 256, 0xA5, np.uint8)
+        self._bytes = np.full(size + 256 + 16, 0xA5, np.uint8)
         start = -(-self._bytes.ctypes.data // 256) * 256
         self.bounds, self.number = (start, start + size), number
         self.__array_interface__ = {"data": (start, False), "shape": (size,), "typestr": "|u1"}
@@ -182,6 +182,7 @@ class Gpu:
         self.number, self.processors, self.memory = number, processors, 80 << 30
         self.launches, self.shared_bytes = [], 64 << 10
         self.kernel = cache(lambda source: Kernel(self, source))
+        self._tickets = cache(lambda: self.zeros((runtime.TICKETS,), np.uint32))
 
     @contextmanager
     def current(self):
@@ -203,6 +204,10 @@ class Gpu:
         array = self.empty(shape, dtype)
         array.view(np.ndarray)[...] = 0
         return array
+
+    def tickets(self):
+        assert not self._tickets().view(np.ndarray).any(), "an earlier launch left a ticket"
+        return self.address(self._tickets())
 
     def flag(self):
         flag = self.empty((), bool).view(np.ndarray)
@@ -229,6 +234,9 @@ class Gpu:
 
     def synchronize(self):
         pass
+
+    def mark(self):
+        return lambda: None
 
     def slot(self, size):
         return Slot(self, size)

@@ -51,7 +51,7 @@ inline unsigned short round_to_half(double value) {
 template <class Word>
 Word load_once(const Word* address) {
   Word word{};
-  if (emulation::may_access(address, sizeof(Word))) memcpy(&word, address, sizeof(Word));
+  if (emulation::may_read(address, sizeof(Word))) memcpy(&word, address, sizeof(Word));
   return word;
 }
 
@@ -125,6 +125,28 @@ Word load_fresh(Word* address) {
 template <bool InShared, class Word>
 void store_fresh(Word* address, Word word) {
   update(address, [&](auto) { return word; });
+}
+
+inline unsigned word_from(unsigned low, unsigned high, unsigned phase) {
+  return (static_cast<unsigned long long>(high) << 32 | low) >> phase % 4 * 8;
+}
+
+template <int Size, bool Signed>
+int extended_part(unsigned word, int number) {
+  word <<= 32 - 8 * Size * (number + 1);
+  return Signed ? int(word) >> (32 - 8 * Size) : word >> (32 - 8 * Size);
+}
+
+inline unsigned lowest_bits(int count) { return count < 1 ? 0 : count < 32 ? ~(~0u << count) : ~0u; }
+
+inline bool arrives_last(unsigned* ticket, unsigned blocks) {
+  static bool is_last;
+  emulation::barrier();
+  if ((threadIdx.x | threadIdx.y | threadIdx.z) == 0) {
+    is_last = update(ticket, [&](auto held) { return (held + 1) % blocks; }) == blocks - 1;
+  }
+  emulation::barrier();
+  return is_last;
 }
 
 template <bool InShared>

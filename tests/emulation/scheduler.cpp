@@ -121,6 +121,10 @@ bool may_access(const void* address, unsigned long size) {
   return !fault;
 }
 
+bool may_read(const void* address, unsigned long size) {
+  return may_access(address, reinterpret_cast<uintptr_t>(address) % size ? size : 1);
+}
+
 bool may_update(const void* address, unsigned long size) {
   const auto at = reinterpret_cast<uintptr_t>(address), begin = uintptr_t(shared.data());
   const uintptr_t end = begin + 8 * (shared.size() - guard_words);

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mgreduce._backends.cuda import sizing
 from mgreduce._backends.cuda.launch import Launch, Sink, Writes, prepare, single_launch
 from mgreduce._backends.cuda.layout import View, memory_order
 from mgreduce._backends.cuda.runtime import Gpu
@@ -20,6 +21,8 @@ from mgreduce._core.request import Array, Piece, Request, Shape
 from mgreduce._core.unfolding import unfolded, unfoldings
 
 Kind = tuple[int, Shape, Shape, np.dtype]  # address modulo 16, shape, strides and dtype
+# Waiting for a whole launch leaves an H100 idle for 45 µs, and a probe costs it at most a tenth.
+_PROBE_LENGTH, _PROBE_FROM_LENGTH = 8, 256
 
 
 class Span(NamedTuple):
@@ -52,12 +55,13 @@ class _Call(NamedTuple):
     dense_shape: Shape
     transposition: Shape | None
     index_and_place: Shape = (0, 0)
+    probe: "_Call | None" = None
 
 
 def reduce_whole(gpu: Gpu, request: Request, arrays: Sequence[Array]) -> list[Array]:
     """The outputs for whole arrays. This is the path of an eager call.
 
-    It synchronises only if the request has alarms, each of which is then one flag on the host.
+    It waits for the GPU only if the request has alarms, each of which is then a flag on the host.
     """
     # Plain loops, since on a small array Python is most of the call's time.
     addresses, kinds = [], []
@@ -73,7 +77,24 @@ def reduce_spans(gpu: Gpu, request: Request, spans: Sequence[Span]) -> list[Arra
 
 
 def _reduce(gpu: Gpu, request: Request, addresses: list[int], kinds: list[Kind]) -> list[Array]:
-    launch, starts, shape, transposition, rest = _prepare_call(gpu, request, *kinds)
+    call = _prepare_call(gpu, request, *kinds)
+    if not request.alarms:
+        return _queue(gpu, request, call, addresses)
+    if not call.probe:
+        results = _queue(gpu, request, call, addresses)
+        gpu.synchronize()
+        return results
+    # The host waits only for the probe, while the GPU goes on with the whole.
+    probed, wait = _queue(gpu, request, call.probe, addresses), gpu.mark()
+    results = _queue(gpu, request, call, addresses)
+    wait()
+    if any(probed[alarm.output] for alarm in request.alarms):
+        gpu.synchronize()
+    return results
+
+
+def _queue(gpu: Gpu, request: Request, call: _Call, addresses: list[int]) -> list[Array]:
+    launch, starts, shape, transposition, rest, _ = call
     if not launch:
         results = finalize(gpu, request, [gpu.zeros((*shape, request.state_words), np.uint64)])
         return [own.transpose(transposition) for own in results] if transposition else results
@@ -92,8 +113,6 @@ def _reduce(gpu: Gpu, request: Request, addresses: list[int], kinds: list[Kind])
     for number, offset in starts:
         origin.append(addresses[number] + offset)
     launch.run(Sink(targets, Writes.RESULTS), (*origin, *rest))
-    if alarms:
-        gpu.synchronize()
     return results
 
 
@@ -109,7 +128,24 @@ def _prepare_call(gpu: Gpu, request: Request, *kinds: Kind) -> _Call:
         starts,
         dense_shape,
         None if order == sorted(order) else tuple(map(order.index, request.kept_axes)),
+        probe=_probe(gpu, request, kinds) if request.alarms else None,
     )
+
+
+def _probe(gpu: Gpu, request: Request, kinds: Sequence[Kind]) -> _Call | None:
+    """The same call on the first few values of each slice. If none is empty there, none is."""
+    shape, strides = list(kinds[0][1]), kinds[0][2]
+    length = prod(shape[axis] for axis in request.axes)
+    is_worthwhile = length >= _PROBE_FROM_LENGTH and prod(shape) > sizing.SMALL_ELEMENTS
+    if not (is_worthwhile and all(alarm.of_emptiness for alarm in request.alarms)):
+        return None
+    wanted = _PROBE_LENGTH
+    for axis in memory_order(tuple(shape), strides):
+        if axis in request.axes:
+            shape[axis] = min(shape[axis], wanted)
+            wanted //= shape[axis]
+    cut = [(phase, tuple(map(min, own, shape)), *rest) for phase, own, *rest in kinds]
+    return _prepare_call(gpu, request, *cut)
 
 
 def _prepare_groups(gpu: Gpu, request: Request, kinds: Sequence[Kind]) -> _Call:
@@ -133,7 +169,8 @@ def whole_view(
     # Results lie in the input's memory order, as NumPy's do, so that writes coalesce.
     order = [axis for axis in memory_order(shape, strides[0]) if axis not in request.axes][::-1]
     shared = _shared_strides(request, order, tuple(shape[axis] for axis in order))
-    return Program(request, stored), View(shape, (*strides, *shared), phases), starts, order
+    view = View(shape, (*strides, *shared), phases)
+    return Program(request, stored, is_whole=True), view, starts, order
 
 
 @lru_cache(maxsize=4096)

@@ -10,14 +10,14 @@ from mgreduce._accumulators.order import Selection
 from mgreduce._backends.cuda import runtime
 from mgreduce._backends.cuda.backend import Span, tabulate, whole_view
 from mgreduce._backends.cuda.launch import Geometry
-from mgreduce._backends.cuda.plan import THREADS, WARP
+from mgreduce._backends.cuda.layout import largest_of
+from mgreduce._backends.cuda.plan import THREADS, WARP, Plan
 from mgreduce._backends.cuda.selection import Holding
+from mgreduce._backends.cuda.variants import USUAL_BLOCKS_PER_PROCESSOR, USUAL_PROCESSORS
 from mgreduce._core.errors import GpuUnavailableError
 from mgreduce._core.request import Array, Request, Shape
 
-_H100_PROCESSORS, _H100_SHARED_BYTES = 132, 113 << 10
-# The true number is known only once the kernel is compiled.
-_USUAL_BLOCKS_PER_PROCESSOR = 4
+_H100_SHARED_BYTES = 113 << 10
 _NOTHING = "none, as the result is empty", "no launch"
 
 
@@ -54,7 +54,8 @@ def describe_whole(request: Request, arrays: Sequence[Array]) -> tuple[str, str]
         return _NOTHING
     processors, assumed = _processors()
     geometry = Geometry(program, [(view, (0,) * len(view.strides))], outputs, processors)
-    return _kernel(geometry), _size(geometry, processors) + assumed
+    kernel, size = _described(geometry)
+    return kernel, size + assumed
 
 
 def describe_launch(
@@ -75,8 +76,8 @@ def describe_launch(
         return _NOTHING
     processors, assumed = _processors()
     geometry = Geometry(*tables[0], prod(shape), processors)
-    size = f"{_size(geometry, processors)} for the first fold's {len(pieces):,} chunk(s)"
-    return _kernel(geometry), size + assumed
+    kernel, size = _described(geometry)
+    return kernel, f"{size} for the first fold's {len(pieces):,} chunk(s){assumed}"
 
 
 def _dense(extent: Sequence[int], whole: Shape, dtype: np.dtype) -> Span:
@@ -89,28 +90,31 @@ def _processors() -> tuple[int, str]:
     try:
         return runtime.current_gpu().processors, ""
     except GpuUnavailableError:
-        return _H100_PROCESSORS, ", taking the GPU to be an H100"
+        return USUAL_PROCESSORS, ", taking the GPU to be an H100"
 
 
-def _kernel(geometry: Geometry) -> str:
-    plan, layout = geometry.plan, max(geometry.layouts, key=lambda each: each.size)
+def _described(geometry: Geometry) -> tuple[str, str]:
+    # The true number of blocks is known only once the kernel is compiled.
+    plan, table, splits = geometry.sized(lambda *_: USUAL_BLOCKS_PER_PROCESSOR)
+    blocks = f"{'about ' if splits > 1 else ''}{table.blocks * splits:,} block(s)"
+    return _kernel(geometry, plan), f"{blocks} of {prod(plan.block)} threads"
+
+
+def _kernel(geometry: Geometry, plan: Plan) -> str:
+    variant, layout = plan.variant, largest_of(geometry.layouts)
     if geometry.tally:
         method = "labels, into a table of states in shared memory"
     elif layout.outputs == 1:
-        method = "everything reduced, by a loop over the grid and warp shuffles"
+        merging = "warp shuffles" if variant.shuffles else "a tree in shared memory"
+        method = f"everything reduced, by a loop over the grid and {merging}"
+    elif layout.bundle:
+        method = f"{'short rows' if layout.across else 'few columns'}, {layout.members} at a time"
     elif layout.across:
         method = "columns, with neighbouring threads on neighbouring outputs"
     elif plan.lanes >= WARP:
         method = f"long rows, with {plan.lanes} threads on each"
     else:
         method = f"short rows, with {WARP // plan.lanes} to a warp"
-    if len(layout.reduced) > 1:
+    if sum(axis.extent > 1 for axis in layout.reduced) + (layout.across and layout.members > 1) > 1:
         method = f"alternating axes, read as {method}"
-    variant = plan.variant
-    return f"{method}; {variant.outs * variant.depth} loads of {variant.tile.width} in flight"
-
-
-def _size(geometry: Geometry, processors: int) -> str:
-    splits = geometry.splits(processors * _USUAL_BLOCKS_PER_PROCESSOR)
-    blocks = f"{'about ' if splits > 1 else ''}{geometry.table.blocks * splits:,} block(s)"
-    return f"{blocks} of {prod(geometry.plan.block)} threads"
+    return f"{method}; {variant.outs * variant.depth} loads of {variant.tile.elements} in flight"

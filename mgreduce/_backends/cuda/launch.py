@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import cache, lru_cache
-from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
-from mgreduce._backends.cuda.layout import Layout, View, simplify
-from mgreduce._backends.cuda.plan import MOST_SHARED_BYTES, Plan, choose_plan, choose_splits
-from mgreduce._backends.cuda.runtime import Gpu
+from mgreduce._backends.cuda.layout import Layout, View, largest_of, simplify
+from mgreduce._backends.cuda.plan import MOST_SHARED_BYTES, MOST_SPLITS, THREADS, Plan
+from mgreduce._backends.cuda.runtime import TICKETS, Gpu
 from mgreduce._backends.cuda.scatter import LOCKS, Tally, finder_of, plan_scatter
+from mgreduce._backends.cuda.sizing import Job, cheapest, least_splits, splits_can_meet
 from mgreduce._backends.cuda.source import Program, kernel_source
 from mgreduce._backends.cuda.table import Table, build_table
+from mgreduce._backends.cuda.variants import general_plans, plans_for
 from mgreduce._core.request import Array, Shape
 
 
@@ -45,7 +46,7 @@ def by_layout(
 
 
 class Geometry:
-    """The plan and the table for some chunks, whose sink is `outputs` dense elements."""
+    """The variant for some chunks, whose sink is `outputs` dense elements, and then their table."""
 
     def __init__(
         self,
@@ -55,46 +56,61 @@ class Geometry:
         processors: int,
         shared_bytes: int = MOST_SHARED_BYTES,
     ) -> None:
-        self.layouts, kinds, origins, first_kinds = by_layout(chunks, program.reduced_axes)
-        facts = self.layouts, len(first_kinds), program.sizes, processors
-        self.tally: Tally | None = None
-        covered = sum(self.layouts[kind].outputs for kind in first_kinds)
-        self._elements = int(np.array([layout.size for layout in self.layouts])[kinds].sum())
-        if labels := program.stored and program.request.labels:
-            self.plan, self.tally = plan_scatter(
-                *facts, program.request, self._elements // covered, shared_bytes
-            )
-            covered *= labels.size
-        else:
-            self.plan = choose_plan(*facts)
-        self.table = build_table(self.plan, self.layouts, kinds, origins)
-        self.has_gaps = covered < outputs
-        self._program, self._outputs = program, outputs
+        layouts, self._kinds, self._origins, first_kinds = by_layout(chunks, program.reduced_axes)
+        self._program, self._outputs, self._processors = program, outputs, processors
+        self._is_single, sizes = len(chunks) == 1, program.sizes
+        covered = sum(layouts[kind].outputs for kind in first_kinds)
+        self._elements = int(np.array([layout.size for layout in layouts])[self._kinds].sum())
+        largest = largest_of(layouts)
+        each_place = self._elements * largest.outputs / (covered * max(largest.size, 1))
+        job = Job(largest, sizes, len(first_kinds), each_place)
 
-    @property
-    def shared_bytes(self) -> int:
-        state = self._program.sizes.state
-        return self.tally.shared_bytes if self.tally else self.plan.shared_bytes(state)
+        self.tally: Tally | None = None
+        if labels := program.stored and program.request.labels:
+            facts = job, processors, program.request, shared_bytes
+            self.layouts, plan, self.tally = plan_scatter(layouts, *facts)
+            self._plans, covered = [plan], covered * labels.size
+        elif job.is_small:
+            self.layouts, self._plans = general_plans(layouts, sizes)
+        else:
+            self.layouts, self._plans = plans_for(layouts, sizes, program.is_whole)
+        self._job = job._replace(layout=largest_of(self.layouts))
+        self.has_gaps = covered < outputs
+        self.subtotals = bool(sizes.subtotal_length) and not self.tally
+
+    def source(self) -> str:
+        variant, is_table = self._plans[0].variant, not self._is_single
+        return kernel_source(self._program, variant, is_table, self.tally, self.subtotals)
+
+    def shared_bytes(self, plan: Plan) -> int:
+        return self.tally.shared_bytes if self.tally else plan.shared_bytes(self._job.sizes.state)
+
+    def sized(self, blocks_per_processor: Callable[[int, int], int]) -> tuple[Plan, Table, int]:
+        """With the number of splits. The function takes a block's threads and shared bytes."""
+        plan, job, processors = self._plans[-1], self._job, self._processors
+        each = blocks_per_processor(THREADS, self.shared_bytes(plan))
+        if self.tally:
+            table = build_table(plan, self.layouts, self._kinds, self._origins)
+            return (
+                plan,
+                table,
+                self.tally.splits(plan, table.blocks, table.steps, processors * each),
+            )
+        plan, splits = cheapest(
+            self._plans, job, processors, each, self._program.stored is not None
+        )
+        table = build_table(plan, self.layouts, self._kinds, self._origins)
+        if self.subtotals:
+            # The job is an average, and the table knows the longest slices.
+            needed = least_splits(plan, job.sizes, table.steps)
+            self.subtotals = needed <= MOST_SPLITS
+            splits = max(splits, min(needed, MOST_SPLITS))
+        return plan, table, splits
 
     def partials(self, splits: int) -> int:
         """How many the splits write between them."""
-        read = self._elements * sum(self._program.sizes.operands)
+        read = self._elements * sum(self._job.sizes.operands)
         return self.tally.partials(splits, read, self._outputs) if self.tally else splits
-
-    def splits(self, resident_blocks: int) -> int:
-        if self._program.stored is None:
-            return 1
-        sizes, table = self._program.sizes, self.table
-        if self.tally:
-            return self.tally.splits(self.plan, table.blocks, table.steps, resident_blocks)
-        return choose_splits(
-            table.blocks,
-            table.steps,
-            resident_blocks,
-            self._elements * sizes.operands[0],
-            self._outputs,
-            sizes.state,
-        )
 
 
 class Launch:
@@ -103,20 +119,19 @@ class Launch:
     def __init__(
         self, gpu: Gpu, program: Program, chunks: Sequence[tuple[View, Shape]], outputs: int
     ) -> None:
-        request, single = program.request, len(chunks) == 1
+        self._gpu, self._request, self._outputs = gpu, (request := program.request), outputs
         geometry = Geometry(program, chunks, outputs, gpu.processors, gpu.shared_bytes)
-        plan, table, tally = geometry.plan, geometry.table, geometry.tally
-
-        self._gpu, self._request, self._outputs = gpu, request, outputs
-        self._kernel = gpu.kernel(kernel_source(program, plan.variant, not single, tally))
-        self._block, self._shared_bytes = plan.block, geometry.shared_bytes
-        resident = self._kernel.blocks_per_processor(prod(plan.block), self._shared_bytes)
-        self.splits = geometry.splits(resident * gpu.processors)
-        self.grid = (table.blocks, self.splits, 1)
-        self._partials = geometry.partials(self.splits)
-        self._has_gaps = geometry.has_gaps or bool(tally and tally.adds_to_partials(self.splits))
+        plan, table, splits = geometry.sized(gpu.kernel(geometry.source()).blocks_per_processor)
+        self._kernel, tally = gpu.kernel(geometry.source()), geometry.tally
+        self.grid, self._block = (table.blocks, splits, 1), plan.block
+        self._shared_bytes, self._partials = geometry.shared_bytes(plan), geometry.partials(splits)
+        self._has_gaps = geometry.has_gaps or bool(tally and tally.adds_to_partials(splits))
+        self._no_meeting, self._meeting_words = b"" if tally else bytes(16), 0
+        if not tally and table.blocks <= TICKETS and splits_can_meet(plan, program.sizes, splits):
+            states = table.blocks * splits * plan.teams * plan.variant.states
+            self._meeting_words = states * request.state_words
         movable = len(chunks[0][1])
-        held, self._shifts, words = located_table(gpu, plan, table, self.splits, movable)
+        held, self._shifts, words = located_table(gpu, plan, table, splits, movable)
         self._held = [held]  # what the arguments hold the addresses of
         self._fixed, self._finder_table, self._last = words + program.numbers, b"", b""
         if tally:
@@ -142,9 +157,14 @@ class Launch:
 
         `prefixes` is the address of those for digits, if the request doesn't hold them.
         """
-        if self._partials == 1 and not (self._has_gaps and sink.writes == Writes.RESULTS):
-            self._queue(sink, origin, prefixes)
-            return
+        if not (self._has_gaps and sink.writes == Writes.RESULTS):
+            if self._partials == 1:
+                return self._queue(sink, origin, prefixes)
+            if self._meeting_words:
+                gpu = self._gpu
+                states = gpu.empty((self._meeting_words,), np.uint64)
+                meeting = struct.pack("=2q", gpu.address(states), gpu.tickets())
+                return self._queue(sink, origin, prefixes, meeting)
         partials = self.run_to_partials(origin, prefixes)
         state_bytes = self._request.state.itemsize
         strides = ((self._outputs * state_bytes, state_bytes), (0, 0), (0, 1))
@@ -159,7 +179,9 @@ class Launch:
         self._queue(Sink([self._gpu.address(partials)], Writes.PARTIAL), origin, prefixes)
         return partials
 
-    def _queue(self, sink: Sink, origin: Sequence[int], prefixes: int) -> None:
+    def _queue(
+        self, sink: Sink, origin: Sequence[int], prefixes: int, meeting: bytes = b""
+    ) -> None:
         addresses, writes = sink
         if writes:
             addresses = [*addresses, *self._padding]
@@ -168,7 +190,8 @@ class Launch:
         table = (
             struct.pack("=q", prefixes) if prefixes and self._finder_table else self._finder_table
         )
-        arguments = self._formulas + movable + self._fixed + table + self._last
+        first = meeting or self._no_meeting
+        arguments = first + self._formulas + movable + self._fixed + table + self._last
         self._kernel.launch(self.grid, self._block, self._shared_bytes, arguments)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from math import inf, prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mgreduce._core.request import Shape
 
@@ -28,6 +28,12 @@ class Layout(NamedTuple):
     across: bool  # whether the innermost axis of all is kept
     shifts: Shape  # how far reversing axes moved each stream's start
     phases: Shape
+    # A short axis further in than all of those, and of the other kind than `inner`.
+    bundle: Dimension | None = None
+
+    @property
+    def members(self) -> int:
+        return self.bundle.extent if self.bundle else 1
 
     @property
     def inner(self) -> Dimension:
@@ -35,11 +41,11 @@ class Layout(NamedTuple):
 
     @property
     def outputs(self) -> int:
-        return prod(axis.extent for axis in self.kept)
+        return prod(axis.extent for axis in self.kept) * (1 if self.across else self.members)
 
     @property
     def size(self) -> int:
-        return self.outputs * prod(axis.extent for axis in self.reduced)
+        return prod(axis.extent for axis in self.kept + self.reduced) * self.members
 
 
 def memory_order(shape: Shape, strides: Shape) -> list[int]:
@@ -85,6 +91,29 @@ def simplify(views: Sequence[View], reduced_axes: Sequence[int]) -> tuple[Layout
         )
         for i, view in enumerate(views)
     )
+
+
+def largest_of(layouts: Sequence[Layout]) -> Layout:
+    return max(layouts, key=lambda each: each.size)
+
+
+def bundled(layout: Layout) -> Layout:
+    """With its innermost axis as the bundle."""
+    side = "kept" if layout.across else "reduced"
+    bundle, *rest = getattr(layout, side)
+    axes: dict[str, Any] = {side: tuple(rest) or (_unit(layout),)}
+    return layout._replace(across=not layout.across, bundle=bundle, **axes)
+
+
+def with_ranks(layout: Layout, rank: int) -> Layout:
+    units = (_unit(layout),) * rank
+    return layout._replace(
+        kept=(layout.kept + units)[:rank], reduced=(layout.reduced + units)[:rank]
+    )
+
+
+def _unit(layout: Layout) -> Dimension:
+    return Dimension(1, (0,) * len(layout.shifts))
 
 
 def _reverse(axis: Dimension, shifts: list[int]) -> Dimension:

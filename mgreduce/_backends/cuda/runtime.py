@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, cached_property
@@ -17,6 +18,7 @@ from mgreduce._backends.cuda.source import KERNEL_NAME
 from mgreduce._core.errors import GpuUnavailableError
 from mgreduce._core.request import Array, Shape
 
+TICKETS = 2048  # for as many blocks. With more, the GPU is full without splits
 _ALREADY_CURRENT = nullcontext()
 
 
@@ -103,6 +105,7 @@ class Gpu:
         self.shared_bytes: int = max(half, MOST_SHARED_BYTES)
         self._architecture = int(device.compute_capability)
         self._kernels: dict[str, Kernel] = {}
+        self._of_thread = threading.local()
 
     @cached_property
     def memory(self) -> int:
@@ -126,6 +129,17 @@ class Gpu:
     def zeros(self, shape: Shape, dtype: Any) -> Array:
         return self._cupy.zeros(shape, dtype)
 
+    def tickets(self) -> int:
+        """The address of zeroed words, which every launch must leave so.
+
+        Only launches that follow one another can share them: those of one stream. The handle of a
+        thread's default stream is the same in all threads.
+        """
+        by_stream, stream = vars(self._of_thread), self._cupy.cuda.get_current_stream().ptr
+        if stream not in by_stream:
+            by_stream[stream] = self.zeros((TICKETS,), np.uint32)
+        return by_stream[stream].data.ptr
+
     def flag(self) -> tuple[np.ndarray, int]:
         """False in the host's memory, and the address at which a kernel can set it."""
         memory = self._cupy.cuda.alloc_pinned_memory(1)
@@ -148,12 +162,14 @@ class Gpu:
         return array.get(out=host, blocking=blocking)
 
     def download_later(self, array: Array) -> Callable[[], np.ndarray]:
-        host, copied = (
-            self.download_pinned(array, False),
-            self._cupy.cuda.Event(disable_timing=True),
-        )
-        copied.record()
-        return lambda: copied.synchronize() or host
+        host, wait = self.download_pinned(array, False), self.mark()
+        return lambda: wait() or host
+
+    def mark(self) -> Callable[[], Any]:
+        """Gives a function that waits until the current stream has come this far."""
+        event = self._cupy.cuda.Event(disable_timing=True)
+        event.record()
+        return event.synchronize
 
     def write(self, target: Array, host: np.ndarray) -> None:
         target.set(host)

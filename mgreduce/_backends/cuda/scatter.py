@@ -9,17 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from mgreduce._accumulators.sum import Count
-from mgreduce._backends.cuda.layout import Layout
-from mgreduce._backends.cuda.plan import (
-    STATE_BYTES_PER_THREAD,
-    THREADS,
-    WARP,
-    Plan,
-    Sizes,
-    ceil_div,
-    choose_plan,
-    power_down,
-)
+from mgreduce._backends.cuda.layout import Layout, largest_of
+from mgreduce._backends.cuda.plan import MOST_SPLITS, THREADS, WARP, Plan, ceil_div, power_down
+from mgreduce._backends.cuda.sizing import Job, cheapest
+from mgreduce._backends.cuda.variants import STATE_BYTES_PER_THREAD, general_plans, plans_for
 from mgreduce._core.bins import NO_GROUP
 from mgreduce._core.digits import Digits
 from mgreduce._core.dtypes import cuda_type
@@ -43,7 +36,6 @@ _ELEMENTS_PER_STATE = 8
 # A block's hash table fills up with groups that it won't meet again.
 _HASHED_ELEMENTS = 1 << 17
 _MOST_BLOCK_ELEMENTS = 1 << 30  # counts in shared memory have 32 bits
-_MOST_SPLITS = 65535
 _MOST_PARTIALS, _PARTIALS_SHARE = 32, 0.02
 
 
@@ -131,7 +123,7 @@ class Tally(NamedTuple):
         elements = steps * plan.variant.depth * plan.variant.tile.width * prod(plan.block)
         splits = min(resident_blocks // blocks, elements // (_ELEMENTS_PER_STATE * self.states))
         most = _HASHED_ELEMENTS if self.hashed else _MOST_BLOCK_ELEMENTS
-        return max(min(max(splits, ceil_div(elements, most)), steps, _MOST_SPLITS), 1)
+        return max(min(max(splits, ceil_div(elements, most)), steps, MOST_SPLITS), 1)
 
     def adds_to_partials(self, splits: int) -> bool:
         """Rather than writing them."""
@@ -152,35 +144,28 @@ class Tally(NamedTuple):
 
 
 def plan_scatter(
-    layouts: Sequence[Layout],
-    places: int,
-    sizes: Sizes,
-    processors: int,
-    request: Request,
-    depth: int,
-    shared_bytes: int,
-) -> tuple[Plan, Tally]:
-    """For slices of `depth` elements, and blocks that may have `shared_bytes`."""
-    layout, labels = max(layouts, key=lambda each: each.size), request.labels
+    layouts: Sequence[Layout], job: Job, processors: int, request: Request, shared_bytes: int
+) -> tuple[Sequence[Layout], Plan, Tally]:
+    """For blocks that may have `shared_bytes`."""
+    sizes, labels, depth = job.sizes, request.labels, job.slice_length
     assert labels is not None
     only_counts = [term.accumulator for term in request.terms] == [Count()]
-    plan = _walk(layouts, layout, places, sizes, processors, only_counts)
+    layouts, plan = _walk(layouts, job, processors, only_counts)
     room = shared_bytes - _SHARED_LOCK_BYTES - finder_of(labels).shared_bytes
     team_bytes, fewer = labels.size * (4 if only_counts else _spaced(sizes.state)), plan
     while fewer.teams * team_bytes > room and (halved := _with_half_the_teams(fewer, depth)):
         fewer = halved
     if fewer.teams * team_bytes > room:
         slots = power_down(min(_USUAL_SLOTS, room // (_spaced(sizes.state) + 8)))
-        return plan, Tally(labels, True, max(slots, 2), 1, sizes.state, only_counts)
+        return layouts, plan, Tally(labels, True, max(slots, 2), 1, sizes.state, only_counts)
     worthwhile = depth // (_ELEMENTS_PER_STATE * labels.size)
     usual = min(_USUAL_TALLY_BYTES, room) if sizes.state <= _MOST_LIGHT_STATE_BYTES else room
     fitting = usual // (fewer.teams * team_bytes)
     copies = power_down(
         min(fitting, worthwhile, fewer.lanes, WARP if only_counts else _MOST_COPIES)
     )
-    return fewer, Tally(
-        labels, False, fewer.teams * labels.size * copies, copies, sizes.state, only_counts
-    )
+    states = fewer.teams * labels.size * copies
+    return layouts, fewer, Tally(labels, False, states, copies, sizes.state, only_counts)
 
 
 def _spaced(state_bytes: int) -> int:
@@ -189,24 +174,28 @@ def _spaced(state_bytes: int) -> int:
 
 
 def _walk(
-    layouts: Sequence[Layout],
-    layout: Layout,
-    places: int,
-    sizes: Sizes,
-    processors: int,
-    is_count: bool,
-) -> Plan:
+    layouts: Sequence[Layout], job: Job, processors: int, is_count: bool
+) -> tuple[Sequence[Layout], Plan]:
     """The usual plan, but with one output a thread."""
     elements = _PATCH_ELEMENTS * (2 if is_count else 1)
-    sizes = sizes._replace(state=STATE_BYTES_PER_THREAD, widest_tile=elements)
-    plan = choose_plan(layouts, places, sizes, processors)
+    sizes = job.sizes._replace(widest_tile=elements, subtotal_length=0)
+    one_state = sizes._replace(state=STATE_BYTES_PER_THREAD)
+    if job.is_small:
+        layouts, plans = general_plans(layouts, one_state)
+    else:
+        layouts, plans = plans_for(layouts, one_state)
+    layout = largest_of(layouts)
+    # A tally splits the work in its own way, so more lanes need only fill the blocks.
+    plan, _ = cheapest(plans, job._replace(layout=layout, sizes=one_state), processors, 2)
+    if job.is_small:
+        return layouts, plan
     # A thread's elements lie side by side, where they are likeliest to share a label. A count
     # looks for no runs, and reads 5% faster if its neighbours' lie between them.
     variant, pitch = plan.variant, plan.pitch if is_count else 1
     deepest = power_down(min(elements, _PATCH_BYTES // sum(sizes.operands)) // variant.tile.width)
     is_long = layout.reduced[variant.depth_axis].extent >= deepest * variant.reduced_width * pitch
     depth = deepest if is_long else min(variant.depth, deepest)
-    return plan._replace(variant=variant._replace(depth=depth), pitch=pitch)
+    return layouts, plan._replace(variant=variant._replace(depth=depth), pitch=pitch)
 
 
 def _with_half_the_teams(plan: Plan, depth: int) -> Plan | None:

@@ -5,9 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mgreduce._accumulators.higher_moments import HigherMoments
+from mgreduce._accumulators.moments import Moments
 from mgreduce._accumulators.order import Selection
-from mgreduce._backends.cuda.plan import THREADS, Sizes, Variant, least_blocks
+from mgreduce._backends.cuda.plan import THREADS, Sizes, Variant
 from mgreduce._backends.cuda.scatter import Tally, finder_of
+from mgreduce._backends.cuda.variants import least_blocks
 from mgreduce._core.dtypes import cuda_type
 from mgreduce._core.expression import Node
 from mgreduce._core.request import Output, Request, Term
@@ -24,6 +27,7 @@ class Program(NamedTuple):
     request: Request
     stored: tuple[np.dtype, ...] | None  # None when the one operand holds partials
     group_stride: int = 0  # in the output, for a request with labels
+    is_whole: bool = False  # whether it reads one array of whole slices, and so writes results
 
     @property
     def reduced_axes(self) -> tuple[int, ...]:
@@ -35,7 +39,9 @@ class Program(NamedTuple):
         result = max(output.dtype.itemsize for output in self.request.outputs)
         if self.stored is None:
             return Sizes((state,), state, result, widest_tile=1)
-        return Sizes(tuple(dtype.itemsize for dtype in self.stored), state, result)
+        operands = tuple(dtype.itemsize for dtype in self.stored)
+        is_indexed = self.request.index_strides is not None
+        return Sizes(operands, state, result, 0, _subtotal_length(self.request), is_indexed)
 
     @property
     def numbers(self) -> bytes:
@@ -44,12 +50,23 @@ class Program(NamedTuple):
         return b"".join(map(_padded, nodes)) or bytes(8)
 
 
+def _subtotal_length(request: Request) -> int:
+    """As in subtotal.cuh, or 0 where subtotals would gain nothing."""
+    terms = [term for term in request.terms if term.weight is None]
+    dtypes = [request.nodes[term.source].dtype for term in terms]
+    for term, dtype in zip(terms, dtypes, strict=True):
+        own, is_exact = term.accumulator, dtype.kind in "biu" and dtype.itemsize <= 2
+        if isinstance(own, Moments | HigherMoments) and not (own.precise or is_exact):
+            return 1 << 12
+    return 1 << 15 if any(dtype.itemsize <= 2 for dtype in dtypes) else 0
+
+
 def _padded(node: Node) -> bytes:
     return node.detail.ljust(8, b"\0") if node.operation == "number" else b""
 
 
 def kernel_source(
-    program: Program, variant: Variant, table: bool, tally: Tally | None = None
+    program: Program, variant: Variant, table: bool, tally: Tally | None, subtotals: bool
 ) -> str:
     request = program.request
     headers = {term.accumulator.header for term in request.terms}
@@ -60,7 +77,8 @@ def kernel_source(
         fold = _instance("Refold", state)
     else:
         headers.add("operations.cuh")
-        fold = _instance("Fold", _expression(request), *map(_term, request.terms))
+        how = "FoldOnce" if variant.adds_once else "FoldSubtotals" if subtotals else "Fold"
+        fold = _instance(how, _expression(request), *map(_term, request.terms))
     sink, folding = _instance("Sink", *map(_output, request.outputs)), "DataFold"
     if tally:
         finder = finder_of(tally.labels).cuda_type
@@ -72,7 +90,7 @@ def kernel_source(
         _instance(kind, *_walking(program, variant, folding, table), sink),
         tally.least_blocks if tally else least_blocks(variant, program.sizes),
         f"using DataFold = {fold};\n"
-        f"static_assert(sizeof(DataFold::StateType) == {request.state.itemsize});\n",
+        f"static_assert(sizeof(DataFold::Settled) == {request.state.itemsize});\n",
     )
 
 
@@ -115,15 +133,17 @@ def _team(variant: Variant) -> str:
 
 
 def _walking(program: Program, variant: Variant, fold: str, table: bool) -> tuple[str, str, str]:
+    tile = variant.tile
+    patch = tile.width, variant.outs, variant.depth, +variant.across, tile.members, variant.order
     walk = _instance(
         "Walk",
         _instance("Loader", *_operands(program, variant)),
         fold,
-        _instance("PatchShape", variant.tile.width, variant.outs, variant.depth, +variant.across),
+        _instance("PatchShape", *patch),
         variant.kept_rank,
         variant.reduced_rank,
         variant.depth_axis,
-        f"Edges::{variant.tile.edges}",
+        f"Edges::{tile.edges}",
     )
     return _team(variant), walk, "ChunkTable" if table else "SingleChunk"
 

@@ -50,6 +50,7 @@ def build_table(
 def _chunk_words(plan: Plan, layout: Layout) -> list[int]:
     kept, reduced = plan.kept_patches(layout), plan.reduced_patches(layout)
     words = [*layout.shifts, 0, prod(reduced), prod(kept)]
+    words += layout.bundle.strides if layout.bundle else [0] * len(layout.shifts)
     for axis, patches in zip(layout.kept + layout.reduced, kept + reduced, strict=True):
         words += _axis_words(axis, patches)
     return words

@@ -1,64 +1,100 @@
 """Chooses how wide a load can be, from alignment and contiguity."""
 
 from collections.abc import Sequence
-from math import gcd, inf
+from math import gcd
 from typing import Literal, NamedTuple
 
 from mgreduce._backends.cuda.layout import Layout
 
-Access = Literal["vector", "run", "strided", "repeated"]
+Access = Literal["run", "strided", "repeated"]
 Edges = Literal["none", "tail", "both"]
 
-VECTOR_BYTES = 16
-# Below this, a line has too few aligned tiles to pay for its loose ends.
-PEEL_FROM_TILES = {1: 4, 2: 8, 4: 24, 8: 128}
-# Four elements at fixed offsets share one address calculation.
-RUN_WIDTH = 4
-RUN_FROM_EXTENT = {1: 4, 2: 4, 4: 32}
+VECTOR_BYTES, WORD_BYTES = 16, 4
+# The tiles at a row's two ends are half empty on average. That pays at once for narrow types, whose
+# single loads are slow, and last for 8 bytes, which gain little from a vector.
+PEEL_FROM_TILES = {1: 2, 2: 2, 4: 16, 8: 128}
+# A last tile of columns repeats some of its neighbour's, which is then a tenth of the work at most.
+RUN_FROM_TILES = 8
 
 
 class Tile(NamedTuple):
     width: int
     edges: Edges
     accesses: tuple[Access, ...]  # for each operand
-    alignments: tuple[int, ...]  # of each operand's elements
+    alignments: tuple[int, ...]  # of each operand's runs, or else of its elements
+    members: int = 1  # elements in each of the `width` steps
+
+    @property
+    def elements(self) -> int:
+        return self.width * self.members
+
+    def register_bytes(self, sizes: Sequence[int]) -> int:
+        """An element loaded alone fills a register, and an unaligned run takes one more."""
+        held = 0
+        for size, access, alignment in zip(sizes, self.accesses, self.alignments, strict=True):
+            if access == "run":
+                excess = max(WORD_BYTES - alignment, 0) if alignment < self.elements * size else 0
+                held += -(-(self.elements * size + excess) // WORD_BYTES) * WORD_BYTES
+            elif access == "strided":
+                held += self.elements * max(size, WORD_BYTES)
+        # Counting a repeated element too would halve the loads: up to 15% slower on an H100.
+        return held or WORD_BYTES
 
 
 def choose_tile(layouts: Sequence[Layout], sizes: Sequence[int], most: int) -> Tile:
-    """The tile for operands with these item sizes, at `most` elements wide."""
-    operands = range(len(sizes))
-    starts = [_line_alignment(layouts, k) for k in operands]
-    steps = [{lay.inner.strides[k] for lay in layouts if lay.inner.extent > 1} for k in operands]
-    alignments = tuple(gcd(starts[k], sizes[k], *steps[k]) for k in operands)
-    contiguous = [steps[k] == {sizes[k]} and alignments[k] == sizes[k] for k in operands]
-
-    def tile(width: int, edges: Edges = "none") -> Tile:
-        def access(k: int) -> Access:
-            if width == 1 or not contiguous[k]:
-                return "repeated" if width > 1 and steps[k] == {0} else "strided"
-            if edges == "both":
-                return "vector" if _in_phase(layouts, sizes, k) else "run"
-            whole = all(lay.inner.extent % width == 0 for lay in layouts)
-            return "vector" if whole and starts[k] % (width * sizes[k]) == 0 else "run"
-
-        return Tile(width, edges, tuple(map(access, operands)), alignments)
-
-    if not contiguous[0]:
-        return tile(1)
-    size = sizes[0]
-    full = min(most, VECTOR_BYTES // max(sizes[k] for k in operands if contiguous[k]))
+    """The tile for operands with these item sizes. Its width is a power of two, up to `most`."""
+    pairs = tile_of(layouts, sizes, 2)
+    if most == 1 or pairs.accesses[0] != "run":
+        return tile_of(layouts, sizes, 1)
+    size, start = sizes[0], _line_alignment(layouts, 0)
+    runs = [own for own, access in zip(sizes, pairs.accesses, strict=True) if access == "run"]
+    full = min(most, VECTOR_BYTES // max(runs))
     extents = [layout.inner.extent for layout in layouts]
-    aligned = gcd(full, starts[0] // size, *extents)
-    across = layouts[0].across
+    aligned = gcd(full, start // size, *extents) if start % size == 0 else 1
 
     if aligned == full:
-        return tile(full)
-    if not across and max(extents) >= full * PEEL_FROM_TILES[size]:
-        return tile(full, "both")
-    barely_aligned = aligned == 1 or aligned * size < 4
-    if across and barely_aligned and min(extents) >= RUN_FROM_EXTENT.get(size, inf):
-        return tile(min(RUN_WIDTH, full))
-    return tile(aligned)
+        return tile_of(layouts, sizes, full)
+    if not layouts[0].across:
+        room = max(extents) // PEEL_FROM_TILES[size]
+        width = min(full, 1 << max(room, 1).bit_length() - 1)
+        if start % size == 0 and width > aligned and (width == full or size < WORD_BYTES):
+            return tile_of(layouts, sizes, width, "both")
+    elif size < WORD_BYTES and aligned * size < 2 * WORD_BYTES:
+        return tile_of(layouts, sizes, min(full, 1 << min(extents).bit_length() - 1))
+    elif size == WORD_BYTES and min(extents) >= RUN_FROM_TILES * full:
+        return tile_of(layouts, sizes, full)  # its loads share one address calculation
+    return tile_of(layouts, sizes, aligned)
+
+
+def tile_of(
+    layouts: Sequence[Layout], sizes: Sequence[int], width: int, edges: Edges = "none"
+) -> Tile:
+    ways = [_way_to_read(layouts, sizes, k, width, edges) for k in range(len(sizes))]
+    accesses, alignments = zip(*ways, strict=True)
+    return Tile(width, edges, accesses, alignments, layouts[0].members)
+
+
+def _way_to_read(
+    layouts: Sequence[Layout], sizes: Sequence[int], operand: int, width: int, edges: Edges
+) -> tuple[Access, int]:
+    size, members, start = sizes[operand], layouts[0].members, _line_alignment(layouts, operand)
+    lines = [layout.inner for layout in layouts if layout.inner.extent > 1]
+    steps = {line.strides[operand] for line in lines}
+    within = {layout.bundle.strides[operand] for layout in layouts if layout.bundle}
+    of_elements = gcd(start, size, *steps, *within)
+    if width * members == 1:
+        return "strided", of_elements
+    if within <= {0} and (width == 1 or steps <= {0}):
+        return "repeated", of_elements
+    if not (within <= {size} and (width == 1 or steps <= {members * size})):
+        return "strided", of_elements
+    if edges == "both":
+        return "run", width * size if _in_phase(layouts, sizes, operand) else of_elements
+    # Where later tiles start. The last of a kept axis steps back to end with it.
+    starts = [width * line.strides[operand] for line in lines if line.extent > width]
+    if layouts[0].across:
+        starts += [(line.extent - width) * line.strides[operand] for line in lines]
+    return "run", gcd(start, 1 << (width * members * size - 1).bit_length(), *starts)
 
 
 def _line_alignment(layouts: Sequence[Layout], operand: int) -> int:

@@ -8,12 +8,18 @@ namespace mgreduce {
 template <int Operand, class T>
 struct Load {
   using Type = T;
+  static constexpr int operand = Operand;
 
   template <class Inputs>
   static MG_INLINE T compute(const Inputs& inputs) {
     return inputs.elements.template operand<Operand>(inputs.i);
   }
 };
+
+template <class Node>
+constexpr bool is_load = false;
+template <int Operand, class T>
+constexpr bool is_load<Load<Operand, T>> = true;
 
 // It comes with the launch, so a new value compiles nothing.
 template <int Offset, class T>
@@ -70,6 +76,8 @@ struct Expression {
     static constexpr int size = Elements::size;
     template <int N>
     using Value = Type<N>;
+    template <int N>
+    using Node = Nth<N, Nodes...>;
 
     const Elements& elements;
     const u64* numbers;

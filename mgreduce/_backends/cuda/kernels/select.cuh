@@ -48,7 +48,7 @@ struct Gather {
     }
 
     constexpr int vector = 16 / sizeof(Key);
-    if constexpr (Width % vector == 0 && size % Width == 0) {
+    if constexpr (Width % vector == 0 && Elements::has_whole_tiles) {
       const int first = elements.index(0), next_tile = size > Width ? elements.index(Width) : 0;
       if (int(elements.index(1)) == first + 1 && (first | next_tile) % vector == 0) {
 #pragma unroll
@@ -164,7 +164,7 @@ struct Select {
         states[s].keys[i] = blank<Key>;
       }
       const i64 output = outputs.start.moved(first.kept[0].stride, s).at[Position::output];
-      const bool is_own = has_outputs && (Shape::states == 1 || s >= outputs.repeated);
+      const bool is_own = has_outputs && (Shape::states == 1 || s >= outputs.repeated[0]);
       if (Team::lane() == 0) summaries()[slice] = {is_own ? output : -1};
     }
     __syncthreads();

@@ -28,10 +28,10 @@ struct Sink {
 
   // Delivers `Count` states to elements offset, offset + stride, ... of the output, but for the
   // first `skip`.
-  template <int Count, class StateType>
+  template <int Count, bool OnlyResults = false, class StateType>
   MG_INLINE void deliver(const StateType* states, i64 offset, i64 stride, int skip,
                          int split) const {
-    if (writes == Writes::results) {
+    if (OnlyResults || writes == Writes::results) {
       static_for<sizeof...(Outputs)>([&](auto output) {
         constexpr int k = decltype(output)::value;
         write_results<Count>(get<k>(outputs), addresses[k], states, offset, stride, skip);
@@ -53,7 +53,7 @@ struct Sink {
   static MG_INLINE void write_results(const Out& output, i64 base, const StateType* states,
                                       i64 offset, i64 stride, int skip) {
     constexpr int size = sizeof(typename Out::Result);
-    constexpr int vector = size * Count < 16 ? size * Count : 16;
+    constexpr int vector = (size * Count | 16) & -(size * Count | 16);
     Array<typename Out::Result, Count> results;
 #pragma unroll
     for (int i = 0; i < Count; ++i) results[i] = output.finalize(states[i]);
@@ -67,8 +67,16 @@ struct Sink {
       }
     }
     const i64 address = base + offset * size;
-    if (Count > 1 && stride == 1 && skip == 0 && address % vector == 0) {
+    const i64 lowest = address - (Count - 1) * size;
+    if (vector > size && stride == 1 && skip == 0 && address % vector == 0) {
       write<vector>(address, results);
+    } else if (vector > size && stride == -1 && skip == 0 && lowest % vector == 0) {
+      auto reversed = results;
+#pragma unroll
+      for (int i = 0; i < Count; ++i) reversed[i] = results[Count - 1 - i];
+      write<vector>(lowest, reversed);
+    } else if (Count > 1 && stride == 1 && skip == 0) {
+      write<size>(address, results);
     } else {
 #pragma unroll
       for (int i = 0; i < Count; ++i) {

@@ -43,6 +43,7 @@ struct Chunk {
   i64 first_position;  // counts on from the earlier chunks of the same place
   i64 positions;       // patches along the reduced axes
   i64 kept_patches;
+  Cursor<Streams> per_member;
   Dimension<Streams> kept[KeptRank];
   Dimension<Streams> reduced[ReducedRank];
 };

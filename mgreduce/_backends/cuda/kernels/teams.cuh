@@ -8,6 +8,7 @@
 namespace mgreduce {
 
 constexpr u32 all_lanes = 0xffffffff;
+constexpr int most_threads = 256;  // of a block, as in plan.py
 
 MG_INLINE int thread_in_block() {
   return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
@@ -74,8 +75,7 @@ struct ColumnTeam {
   // In each round the upper lanes hand their states to the lower ones.
   template <int Count, class StateType>
   static MG_INLINE void merge_lanes(StateType* states) {
-    constexpr int words = sizeof(StateType) / 8;
-    const int slots = lanes() / 2 * teams();
+    constexpr int words = sizeof(StateType) / 8, slots = most_threads / 2;
 #pragma unroll 1
     for (int active = lanes(); active > 1; active = (active + 1) / 2) {
       const int receivers = (active + 1) / 2;

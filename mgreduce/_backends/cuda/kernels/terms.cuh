@@ -2,8 +2,16 @@
 #pragma once
 
 #include "expression.cuh"
+#include "subtotal.cuh"
 
 namespace mgreduce {
+
+// Whether the loader has quicker ways than asking each element if it is present.
+template <class Nodes, class = void>
+constexpr bool knows_absent = false;
+template <class Nodes>
+constexpr bool knows_absent<Nodes, decltype(void(static_cast<Nodes*>(nullptr)->elements.count()))> =
+    true;
 
 // One accumulator, fed with node `Source` wherever node `Valid` is true. `Partner` is the second
 // value of a pair. All but `Source` may be -1.
@@ -11,12 +19,17 @@ template <class AccumulatorType, int Source, int Partner, int Valid, int Weight>
 struct Term {
   using Accumulator = AccumulatorType;
 
+  template <class ExpressionType>
+  using Running = Either<Weight >= 0, Itself<Accumulator>,
+                         Subtotal<Accumulator, typename ExpressionType::template Type<Source>>>;
+
   // All that an accumulator sees of memory.
-  template <class Nodes>
+  template <class Nodes, bool First = false>
   struct Batch {
     using Value = typename Nodes::template Value<Source>;
     static constexpr int size = Nodes::size;
     static constexpr bool weighted = Weight >= 0;
+    static constexpr bool is_first = First;  // whether the state is known to be the identity
 
     const Nodes& nodes;
 
@@ -37,6 +50,23 @@ struct Term {
       } else {
         return nodes.elements.present(i);
       }
+    }
+    template <class As = Value>
+    MG_INLINE As value_or(int i, Value fallback) const {
+      if constexpr (Valid < 0 && knows_absent<Nodes>) {
+        using Own = typename Nodes::template Node<Source>;
+        if constexpr (is_load<Own>) {
+          return nodes.elements.template operand_or<Own::operand, As>(i, fallback);
+        }
+      }
+      return valid(i) ? value(i) : fallback;
+    }
+    MG_INLINE int count() const {
+      if constexpr (Valid < 0 && knows_absent<Nodes>) return nodes.elements.count();
+      int count = 0;
+#pragma unroll
+      for (int i = 0; i < size; ++i) count += valid(i);
+      return count;
     }
     MG_INLINE i64 index(int i) const { return nodes.elements.index(i); }
     MG_INLINE bool ascending() const { return nodes.elements.ascending(); }
@@ -59,8 +89,12 @@ MG_INLINE void merge(State<Accumulators...>& state, const State<Accumulators...>
 template <class ExpressionType, class... Terms>
 struct Fold {
   using StateType = State<typename Terms::Accumulator...>;
+  using Settled = StateType;
+  static constexpr bool adds_once = false;
 
   ExpressionType expression;
+
+  static MG_INLINE Settled settled(const StateType& state) { return state; }
 
   template <class Elements>
   MG_INLINE auto evaluate(const Elements& elements) const {
@@ -72,12 +106,44 @@ struct Fold {
     add_nodes(state, evaluate(elements));
   }
 
-  template <class Nodes>
-  static MG_INLINE void add_nodes(StateType& state, const Nodes& nodes) {
+  template <bool First = false, class States, class Nodes>
+  static MG_INLINE void add_nodes(States& state, const Nodes& nodes) {
     static_for<sizeof...(Terms)>([&](auto term) {
       constexpr int t = decltype(term)::value;
-      get<t>(state).add(typename Nth<t, Terms...>::template Batch<Nodes>{nodes});
+      get<t>(state).add(typename Nth<t, Terms...>::template Batch<Nodes, First>{nodes});
     });
+  }
+};
+
+// For states that get one batch in all.
+template <class ExpressionType, class... Terms>
+struct FoldOnce : Fold<ExpressionType, Terms...> {
+  static constexpr bool adds_once = true;
+
+  template <class States, class Elements>
+  MG_INLINE void add(States& state, const Elements& elements) const {
+    this->template add_nodes<true>(state, this->evaluate(elements));
+  }
+};
+
+// For states that get no more values than a subtotal takes.
+template <class ExpressionType, class... Terms>
+struct FoldSubtotals : Fold<ExpressionType, Terms...> {
+  using StateType = Tuple<typename Terms::template Running<ExpressionType>...>;
+  using Settled = State<typename Terms::Accumulator...>;
+
+  template <class Elements>
+  MG_INLINE void add(StateType& state, const Elements& elements) const {
+    this->add_nodes(state, this->evaluate(elements));
+  }
+
+  static MG_INLINE Settled settled(const StateType& subtotals) {
+    Settled state;
+    static_for<sizeof...(Terms)>([&](auto term) {
+      constexpr int t = decltype(term)::value;
+      get<t>(state) = get<t>(subtotals).settled();
+    });
+    return state;
   }
 };
 
@@ -85,6 +151,10 @@ struct Fold {
 template <class Stored>
 struct alignas(8) Refold {
   using StateType = Stored;
+  using Settled = Stored;
+  static constexpr bool adds_once = false;
+
+  static MG_INLINE Settled settled(const StateType& state) { return state; }
 
   template <class Elements>
   static MG_INLINE void add(StateType& state, const Elements& elements) {

@@ -8,8 +8,8 @@ namespace mgreduce {
 // How a line of the innermost reduced axis is cut into tiles.
 enum class Edges {
   none,  // into whole tiles
-  tail,  // from its start, with loose elements at its end
-  both,  // at aligned addresses, with loose elements at both ends
+  tail,  // from its start, so that the last tile may overhang
+  both,  // at aligned addresses, so that the first may too
 };
 
 // Whether a fold has too much code for a second copy that serves full patches.
@@ -24,33 +24,41 @@ struct Walk {
   using StateType = typename FoldType::StateType;
   using Position = typename LoaderType::Position;
   using ChunkType = Chunk<LoaderType::streams, KeptRank, ReducedRank>;
-  template <class Form, bool Whole>
-  using Patch = typename LoaderType::template Patch<Form, Whole>;
+  using Strides = typename LoaderType::template Strides<Shape::outs>;
+  template <bool Whole>
+  using Patch = typename LoaderType::template Patch<Shape, Whole, Loose != Edges::none>;
+
+  static_assert(Loose == Edges::none || (DepthAxis == 0 && !Shape::across && Shape::outs == 1));
 
   // If full and short patches shared their loads, values narrower than a register would be
-  // unpacked all at once. On an H100 that slows uint8 rows from 98% of memory speed to 74%.
-  static constexpr bool unpacks =
-      sizeof(typename LoaderType::Leader::Stored) < 4 && Shape::width > 1;
+  // unpacked all at once. On an H100 that slows uint8 rows from 98% of memory speed to 74%. And at
+  // edges, members and further operands would check each of their loads.
+  static constexpr bool loads_apart =
+      (LoaderType::Leader::size < 4 && Shape::width * Shape::members > 1) ||
+      (Loose != Edges::none && Shape::members + LoaderType::streams > 4);
+
+  static constexpr int depth_width = DepthAxis == 0 ? Shape::reduced_width : 1;
 
   // A thread's tiles along the innermost kept axis lie `patches` tiles apart, so that
-  // neighbouring threads read neighbouring tiles.
+  // neighbouring threads read neighbouring tiles. One that would overhang steps back, and repeats
+  // its neighbour's work instead: that takes fewer registers than skipping what is missing.
   struct Outputs {
     Position start;
-    Position per_out;
-    int count;
-    int repeated;  // leading outputs of the tile that its neighbour delivers
+    Array<Position, Shape::outs> offsets;
+    Array<int, Shape::outs> repeated;  // leading steps of each tile that another one delivers
   };
 
   static MG_INLINE Outputs locate_outputs(const ChunkType& chunk, i64 patch) {
     const auto& inner = chunk.kept[0];
     const i64 first = (KeptRank > 1 ? inner.take_digit(patch) : patch) * Shape::kept_width;
-    const i64 pitch = inner.patches * Shape::kept_width;
-    // A last tile that would overhang steps back, and repeats its neighbour's work instead.
-    const i64 last = inner.extent - Shape::kept_width;
-    Outputs outputs{chunk.origin.moved(inner.stride, lesser(first, last)),
-                    Position{}.moved(inner.stride, pitch), 1, int(greater(first - last, i64(0)))};
+    const i64 last = inner.extent - Shape::kept_width, own = lesser(first, last);
+    Outputs outputs{chunk.origin.moved(inner.stride, own)};
 #pragma unroll
-    for (int o = 1; o < Shape::outs; ++o) outputs.count += first + o * pitch <= last;
+    for (int o = 0; o < Shape::outs; ++o) {
+      const i64 wanted = first + o * inner.patches * Shape::kept_width, at = lesser(wanted, last);
+      outputs.offsets[o] = Position{}.moved(inner.stride, at - own);
+      outputs.repeated[o] = int(wanted - at);
+    }
 #pragma unroll
     for (int a = 1; a < KeptRank; ++a) {
       const i64 digit = a + 1 < KeptRank ? chunk.kept[a].take_digit(patch) : patch;
@@ -59,16 +67,33 @@ struct Walk {
     return outputs;
   }
 
+  // How far apart in the output a tile's states lie.
+  static MG_INLINE i64 output_stride(const ChunkType& chunk) {
+    return (Shape::across ? chunk.kept[0].stride : chunk.per_member).at[Position::output];
+  }
+
+  static MG_INLINE Strides strides_of(const ChunkType& chunk, const Outputs& outputs, int pitch) {
+    return {chunk.per_member, (Shape::across ? chunk.kept[0] : chunk.reduced[0]).stride,
+            Position{}.moved(chunk.reduced[DepthAxis].stride, pitch * depth_width),
+            outputs.offsets};
+  }
+
+  // For slices that are exactly one patch. Their tiles often share sectors, and on an H100 run up
+  // to 20% faster if those stay cached.
+  static MG_INLINE void add_only_patch(const FoldType& fold, StateType* states,
+                                       const ChunkType& chunk, const Outputs& outputs) {
+    const Patch<true> patch(outputs.start, strides_of(chunk, outputs, 1), {Shape::depth}, false);
+    add<true>(fold, states, patch);
+  }
+
   // Adds the patches at positions begin, begin + step, ... of the reduced axes. A patch's tiles
   // lie 2^pitch_bits tiles apart on the depth axis, and the next patches fill the gaps.
   static MG_INLINE void add_chunk(const FoldType& fold, StateType* states, const ChunkType& chunk,
                                   i64 kept_patch, i64 begin, i64 end, int step, int pitch_bits) {
-    constexpr int depth_width = DepthAxis == 0 ? Shape::reduced_width : 1;
     const Outputs outputs = locate_outputs(chunk, kept_patch);
     const auto& deep = chunk.reduced[DepthAxis];
     const int pitch = 1 << pitch_bits;
-    const Position per_depth = Position{}.moved(deep.stride, pitch * depth_width);
-    const Position& per_element = (Shape::across ? chunk.kept[0] : chunk.reduced[0]).stride;
+    const auto strides = strides_of(chunk, outputs, pitch);
 
 #pragma unroll 1
     for (i64 position = begin; position < end; position += step) {
@@ -84,58 +109,45 @@ struct Walk {
         }
       }
 
-      const int head = loose_head(line, deep.extent);
-      const i64 tiles = u64(deep.extent - head) / depth_width;
-      const i64 depth = (tiles - first_tile + pitch - 1) >> pitch_bits;
-      const Position start = line.moved(deep.stride, head + first_tile * depth_width);
-      const int present = int(lesser(depth, i64(Shape::depth)));
+      const int head = overhang(line);
+      const i64 first_step = first_tile * depth_width - head;
+      const Position start = line.moved(deep.stride, first_step);
+      const Presence present = presence(first_tile ? 0 : head, deep.extent - first_step, pitch_bits);
+      const bool is_full =
+          present.steps.begin == 0 && present.steps.end == Shape::depth * depth_width;
       if constexpr (is_bulky<FoldType>) {
-        add<false>(fold, states,
-                   Patch<Shape, false>(start, per_element, outputs.per_out, per_depth,
-                                       outputs.count, present));
-      } else if constexpr (unpacks) {
-        if (true_across_warp(depth >= Shape::depth)) {
-          add<true>(fold, states,
-                    Patch<Shape, true>(start, per_element, outputs.per_out, per_depth,
-                                       outputs.count, Shape::depth));
+        add<false>(fold, states, Patch<false>(start, strides, present));
+      } else if constexpr (loads_apart) {
+        if (true_across_warp(is_full)) {
+          add<true>(fold, states, Patch<true>(start, strides, present));
         } else {
-          add<false>(fold, states,
-                     Patch<Shape, false>(start, per_element, outputs.per_out, per_depth,
-                                         outputs.count, present));
+          add<false>(fold, states, Patch<false>(start, strides, present));
         }
       } else {
-        const Patch<Shape, false> patch(start, per_element, outputs.per_out, per_depth,
-                                        outputs.count, present);
-        if (true_across_warp(depth >= Shape::depth)) {
+        const Patch<false> patch(start, strides, present);
+        if (true_across_warp(is_full)) {
           add<true>(fold, states, patch);
         } else {
           add<false>(fold, states, patch);
         }
       }
-
-      if constexpr (Loose != Edges::none) {
-        static_assert(DepthAxis == 0 && !Shape::across && Shape::outs == 1);
-        // The line's first `pitch` patches share out its loose elements.
-        const i64 body = tiles * Shape::width;
-        const int count = first_tile < pitch ? int(deep.extent - body) : 0;
-#pragma unroll 1
-        for (int loose = int(first_tile & (pitch - 1)); loose < count; loose += pitch) {
-          const Position element = line.moved(deep.stride, loose < head ? loose : loose + body);
-          add<true>(fold, states,
-                    Patch<PatchShape<1, 1, 1, false>, true>(element, per_element, per_element,
-                                                            per_depth, 1, 1));
-        }
-      }
     }
   }
 
-  static MG_INLINE int loose_head(const Position& line, i64 extent) {
-    if constexpr (Loose == Edges::both) {
-      constexpr int size = sizeof(typename LoaderType::Leader::Stored);
-      return int(lesser(i64(u32(-line.at[0]) % (size * Shape::width) / size), extent));
-    } else {
-      return 0;
-    }
+  // How many steps before its line the first tile starts.
+  static MG_INLINE int overhang(const Position& line) {
+    constexpr int size = LoaderType::Leader::size;
+    return Loose == Edges::both ? u32(line.at[0]) % (size * Shape::width) / size : 0;
+  }
+
+  // `left` steps lie between the patch's start and the end of its line.
+  static MG_INLINE Presence presence(int head, i64 left, int pitch_bits) {
+    const int apart = depth_width << pitch_bits;
+    const u32 near = u32(greater(lesser(left, i64(Shape::depth) * apart), i64(0)));
+    const int depth = (near + apart - 1) / depth_width >> pitch_bits;
+    if constexpr (Loose == Edges::none) return {depth, {0, depth * depth_width}};
+    const int last = lesser(int(near) - (depth - 1) * apart, int(depth_width));
+    return {depth, {head, (depth - 1) * depth_width + last}};
   }
 
   template <bool Full, class Loaded>

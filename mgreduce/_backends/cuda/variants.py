@@ -1,0 +1,368 @@
+"""Pure functions from layouts to a kernel's variant, and to the shapes that its blocks can have.
+
+Figures are shares of an H100's memory speed.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from math import prod
+
+from mgreduce._backends.cuda.layout import Layout, bundled, largest_of, with_ranks
+from mgreduce._backends.cuda.plan import (
+    MOST_SHARED_BYTES,
+    THREADS,
+    UNKNOWN_ORDER,
+    WARP,
+    Plan,
+    Sizes,
+    Variant,
+    ceil_div,
+    power_down,
+    power_up,
+    tiles_in_line,
+)
+from mgreduce._backends.cuda.sizing import Job, cheapest, launch_time
+from mgreduce._backends.cuda.tiles import VECTOR_BYTES, WORD_BYTES, Tile, choose_tile, tile_of
+
+MOST_Z_THREADS = 64  # CUDA's limit
+SECTOR_BYTES = 32  # the least that memory delivers
+# Kept and reduced axes of the general variants. Nine of each hold any dense array of 2^18 elements.
+GENERAL_RANKS = (3, 9)
+
+# Two blocks fit on a processor at 128 registers a thread: 48 for states, 48 for loads, and the rest
+# for addresses. Short types' subtotals are smaller than their states, which need no room for loads.
+STATE_BYTES_PER_THREAD, SETTLED_BYTES_PER_THREAD = 192, 320
+# Columns have more states and so fewer threads, which each need more in flight: 7% over 128 bytes.
+ROW_LOAD_BYTES, COLUMN_LOAD_BYTES = 64, 192
+# Less beside the largest states, and where a third block is to fit. Spilling costs a quarter.
+CROWDED_LOAD_BYTES, THREE_BLOCKS_LOAD_BYTES = 128, 96
+MOST_LOADS, MOST_OUTS = 16, 8  # each takes an address of its own, and time to compile
+# Sixteen columns with an index each run at 48%, and eight at 67%.
+WIDEST_COLUMNS = 8
+# A thread's results fill one store where it reads less than this many times as much. A mean of 90
+# bytes, at 11 times, runs at 87% without that limit and at 77% with it.
+READ_PER_RESULT = 4
+# One thread takes a whole row. Wider types could share it among lanes without waste, but 88 bytes
+# of float16 then run at 44%, against 64%.
+SHORT_LINE_BYTES = {True: 128, False: 64}  # by whether the type is narrow
+MOST_KEPT_MEMBERS = 8  # more are as wide as a tile of columns
+# Of a slice that is one patch. Shorter ones are taken several to a thread until they fill the
+# first, which gains 2% over twice that.
+ONLY_PATCH_BYTES = 48, 160
+USUAL_PROCESSORS, USUAL_BLOCKS_PER_PROCESSOR = 132, 4  # so that a variant doesn't depend on the GPU
+
+
+def general_plans(layouts: Sequence[Layout], sizes: Sizes) -> tuple[list[Layout], list[Plan]]:
+    """One variant for nearly any layout, which loads an element at a time."""
+    needed = max(len(layouts[0].kept), len(layouts[0].reduced))
+    rank = next((own for own in GENERAL_RANKS if own >= needed), needed)
+    layouts = [with_ranks(layout, rank) for layout in layouts]
+    layout = largest_of(layouts)
+    variant = Variant(False, False, tile_of(layouts, sizes.operands, 1), 1, 4, 0, rank, rank)
+    breadths = {min(layout.outputs, own) for own in (WARP, 4)} if layout.across else [1]
+    plans = [plan for own in sorted(breadths) for plan in _side_by_side(variant, layout, own)]
+    return layouts, _fitting(plans, sizes)
+
+
+def plans_for(
+    layouts: Sequence[Layout], sizes: Sizes, is_whole: bool = False
+) -> tuple[Sequence[Layout], list[Plan]]:
+    """The layouts as the variant sees them, and its plans. `is_whole` is as in a `Program`."""
+    if _can_bundle(layouts, sizes):
+        layouts = [*map(bundled, layouts)]
+    layout = largest_of(layouts)
+    variant = _only_patch(layout, sizes) if is_whole else None
+    variant = variant or (_columns if layout.across else _rows)(layouts, layout, sizes)
+    variant = variant._replace(order=_order(variant, layouts))
+    if variant.adds_once:
+        return layouts, [Plan(variant, 1, 1, THREADS, 1)]
+    plans = _column_plans(variant, layout, sizes) if layout.across else _row_plans(variant, layout)
+    return layouts, _fitting(plans, sizes)
+
+
+def plan_for_slices(layouts: Sequence[Layout], sizes: Sizes, slices: int) -> Plan:
+    """For blocks that each take so many outputs, a power of two."""
+    layout = largest_of(layouts)
+    most = min(slices, layout.inner.extent, 4) if layout.across else VECTOR_BYTES
+    tile = choose_tile(layouts, sizes.operands, power_down(most))
+    teams = slices // tile.width if layout.across else slices
+    lanes, extents = THREADS // teams, [axis.extent for axis in layout.reduced]
+    extents[0] = extents[0] if layout.across else max(tiles_in_line(tile, layout), 1)
+    # Each of a patch's elements becomes a key in a register.
+    loads = min(_loads(tile, sizes, COLUMN_LOAD_BYTES), 32 // tile.width)
+    depth_axis = 0 if tile.edges != "none" else max(range(len(extents)), key=extents.__getitem__)
+    depth = min(loads, power_up(ceil_div(extents[depth_axis], lanes)))
+    ranks = len(layout.kept), len(extents)
+    variant = Variant(not layout.across, layout.across, tile, 1, depth, depth_axis, *ranks)
+    pitch = 1 if depth_axis else min(lanes, power_up(ceil_div(extents[0], depth)))
+    if layout.across:
+        return Plan(variant, pitch, lanes, teams, 1)
+    return Plan(variant, pitch, lanes, 1, teams)
+
+
+def least_blocks(variant: Variant, sizes: Sizes) -> int | None:
+    """How many blocks must fit a processor, where the compiler's own choice is slow."""
+    held = variant.states * sizes.state
+    if len(sizes.operands) > 4 or held > SETTLED_BYTES_PER_THREAD:
+        return None
+    if variant.adds_once:
+        return 4 if sizes.is_heavy else None  # divisions wait long: 91% against 48%
+    if variant.across and held >= 128 and _has_light_subtotals(sizes):
+        return 3  # 93% against 76% with two
+    if sizes.merges_each_batch or (variant.states > 1 and held >= 128):
+        return 2  # it would take so many registers that only one fits
+    if variant.reduced_width == 16 and len(sizes.operands) == 1 and held <= 16:
+        return 4  # it would save registers by keeping fewer loads in flight
+    return None
+
+
+def _has_light_subtotals(sizes: Sizes) -> bool:
+    return sizes.is_narrow and len(sizes.operands) == 1 and not (sizes.is_heavy or sizes.is_indexed)
+
+
+def _fitting(plans: Iterable[Plan], sizes: Sizes) -> list[Plan]:
+    return [plan for plan in plans if plan.shared_bytes(sizes.state) <= MOST_SHARED_BYTES]
+
+
+def _most_states(sizes: Sizes) -> int:
+    are_short = sizes.subtotal_length and sizes.is_narrow
+    room = SETTLED_BYTES_PER_THREAD if are_short else STATE_BYTES_PER_THREAD
+    return min(max(room // sizes.state, 1), VECTOR_BYTES)
+
+
+def _most_values(sizes: Sizes) -> int:
+    """Of a batch. Moments cancel as many bits as it takes to count them, unless they are exact."""
+    return 96 if sizes.is_narrow else 32
+
+
+def _loads(tile: Tile, sizes: Sizes, budget: int) -> int:
+    """How many tiles a thread keeps in flight."""
+    return min(power_down(budget // tile.register_bytes(sizes.operands)), MOST_LOADS)
+
+
+def _is_short_line(layouts: Sequence[Layout], sizes: Sizes) -> bool:
+    """Whether one thread had better load the whole of an innermost line."""
+    extent, members = layouts[0].inner.extent, layouts[0].members
+    if sizes.widest_tile or extent < 2 or any(own.inner.extent != extent for own in layouts):
+        return False
+    if extent * members > _most_values(sizes):
+        return False
+    tile = tile_of(layouts, sizes.operands, extent)
+    most = SHORT_LINE_BYTES[sizes.is_narrow and tile.alignments[0] < VECTOR_BYTES]
+    return tile.register_bytes(sizes.operands) <= most + WORD_BYTES
+
+
+def _can_bundle(layouts: Sequence[Layout], sizes: Sizes) -> bool:
+    layout = largest_of(layouts)
+    own, others = (layout.kept, layout.reduced) if layout.across else (layout.reduced, layout.kept)
+    # The axis that follows in memory must be of the other kind.
+    if others[0].extent == 1 or (own[1:] and 0 < own[1].strides[0] < others[0].strides[0]):
+        return False
+    if layout.across:
+        is_vector = choose_tile(layouts, sizes.operands, VECTOR_BYTES).alignments[0] == VECTOR_BYTES
+        if is_vector or layout.inner.extent > min(_most_states(sizes), MOST_KEPT_MEMBERS):
+            return False
+    return _is_short_line(layouts, sizes)
+
+
+def _deepest_axis(extents: Sequence[int], depth: int, first: int) -> int:
+    """The innermost axis from `first` on that nearly fills a patch, or else the longest of all."""
+    filling = (axis for axis in range(first, len(extents)) if extents[axis] >= 0.75 * depth)
+    return next(filling, max(range(len(extents)), key=extents.__getitem__))
+
+
+def _evened(extent: int, most: int) -> int:
+    """The least size with which as few parts cover an axis. From 8 parts on it hardly matters."""
+    return ceil_div(extent, ceil_div(extent, most)) if 0 < extent < 8 * most else most
+
+
+def _only_patch(layout: Layout, sizes: Sizes) -> Variant | None:
+    """For slices that a thread can hold whole. It then needs no loop, and no state to merge."""
+    length, depth = layout.size // layout.outputs, layout.reduced[0].extent
+    if len(layout.reduced) > 1 or not 0 < length <= _most_values(sizes):
+        return None
+    least, most = ONLY_PATCH_BYTES
+    states = power_down(SETTLED_BYTES_PER_THREAD // sizes.state)
+    if layout.across:
+        tile = _column_tile([layout], sizes, states)
+        while tile.width > 1 and depth * tile.register_bytes(sizes.operands) > most:
+            tile = _column_tile([layout], sizes, power_down(tile.width - 1))
+    elif _is_short_line([layout], sizes):
+        tile, depth = tile_of([layout], sizes.operands, depth), 1
+    else:
+        return None
+    held = depth * tile.register_bytes(sizes.operands)
+    if depth > MOST_LOADS or held > most:
+        return None
+    variant = Variant(False, layout.across, tile, 1, depth, 0, len(layout.kept), 1, adds_once=True)
+    tiles = ceil_div(layout.kept[0].extent, variant.kept_width)
+    outs = power_down(
+        min(power_up(ceil_div(least, held)), states // variant.states, MOST_OUTS, tiles)
+    )
+    return variant._replace(outs=outs)
+
+
+def _column_tile(layouts: Sequence[Layout], sizes: Sizes, most: int = VECTOR_BYTES) -> Tile:
+    layout, size = largest_of(layouts), sizes.operands[0]
+    most = min(most, power_down(_most_states(sizes)), sizes.widest_tile or most)
+    if sizes.state > 8 or layout.bundle:
+        most = min(most, WIDEST_COLUMNS)
+    if layout.size // layout.outputs * size < READ_PER_RESULT * sizes.result:
+        most = min(most, _results_in_a_store(layout, sizes))
+
+    if layout.bundle:
+        # Words further apart than two vectors would queue for the L1 cache's banks.
+        fitting = power_down(2 * VECTOR_BYTES // (layout.members * sum(sizes.operands)))
+        width = min(most, fitting, WIDEST_COLUMNS // size) if sizes.is_narrow else 1
+        width = width if tile_of(layouts, sizes.operands, width).accesses[0] == "run" else 1
+    else:
+        tile = choose_tile(layouts, sizes.operands, most)
+        if tile.width == 1 or not sizes.is_narrow or tile.alignments[0] == tile.width * size:
+            return tile
+        width = min(most, max(VECTOR_BYTES // max(sizes.operands), 1), WIDEST_COLUMNS)
+    shortest = min(own.inner.extent for own in layouts)
+    return tile_of(layouts, sizes.operands, _evened(shortest, width))
+
+
+def _results_in_a_store(layout: Layout, sizes: Sizes) -> int:
+    """Stores that fill only part of each sector run at 71%, against 94%."""
+    if sizes.is_heavy and layout.members * sizes.operands[0] < WORD_BYTES:
+        # Arithmetic is the limit here, so loading whole words gains more: 70% against 65%.
+        return max(VECTOR_BYTES // sizes.result, WORD_BYTES // sizes.operands[0])
+    line, *outer = layout.kept
+    starts = [axis.strides[-1] for axis in outer] + [line.extent * (line.strides[-1] < 0)]
+    is_aligned = all(start * sizes.result % VECTOR_BYTES == 0 for start in starts)
+    store = VECTOR_BYTES if is_aligned or sizes.result > WORD_BYTES else VECTOR_BYTES // 2
+    return max(store // sizes.result, 1)
+
+
+def _columns(layouts: Sequence[Layout], layout: Layout, sizes: Sizes) -> Variant:
+    extents, tile = [axis.extent for axis in layout.reduced], _column_tile(layouts, sizes)
+    budget = COLUMN_LOAD_BYTES if sizes.state < 56 else CROWDED_LOAD_BYTES
+    if tile.width * sizes.state >= 128 and _has_light_subtotals(sizes):
+        budget = THREE_BLOCKS_LOAD_BYTES
+    loads = min(_loads(tile, sizes, budget), _most_values(sizes) // tile.members)
+    depth_axis = _deepest_axis(extents, min(loads, 8), first=0)
+    depth, outs = min(loads, max(extents[depth_axis], 1)), 1
+
+    # More outputs make up for a shallow patch, or for loads of less than 8 bytes.
+    line = ceil_div(layout.inner.extent, tile.width)
+    room = power_down(_most_states(sizes)) // tile.width
+    if room > 1 and (depth < loads or (line >= 4 * WARP and tile.elements * sizes.operands[0] < 8)):
+        depth = min(depth, 8)
+        outs = 4 if tile.elements == 1 else min(loads // depth, 2)
+        outs = max(min(outs, room, power_up(line)) // power_down(len(sizes.operands)), 1)
+    depth = _evened(extents[depth_axis], depth)
+    return Variant(False, True, tile, outs, depth, depth_axis, len(layout.kept), len(extents))
+
+
+def _row_tile(layouts: Sequence[Layout], sizes: Sizes) -> Tile:
+    members, size = layouts[0].members, sizes.operands[0]
+    if members == 1:
+        tile = choose_tile(layouts, sizes.operands, sizes.widest_tile or VECTOR_BYTES)
+        is_poor = tile.edges != "none" or tile.width * size < 2 * WORD_BYTES
+        if is_poor and _is_short_line(layouts, sizes):
+            return tile_of(layouts, sizes.operands, layouts[0].inner.extent)
+        return tile
+    # Whole words, so that tiles are aligned wherever their line is.
+    width = max(WORD_BYTES // size, power_down(VECTOR_BYTES // (members * size)))
+    if len(sizes.operands) > 2 or tile_of(layouts, sizes.operands, width).accesses[0] != "run":
+        width = 1
+    is_whole = all(layout.inner.extent % width == 0 for layout in layouts)
+    return tile_of(layouts, sizes.operands, width, "none" if is_whole else "tail")
+
+
+def _rows(layouts: Sequence[Layout], layout: Layout, sizes: Sizes) -> Variant:
+    tile = _row_tile(layouts, sizes)
+    # A state that is merged or added to for each batch wants large ones.
+    budget = ROW_LOAD_BYTES * (2 if sizes.merges_each_batch or tile.members > 1 else 1)
+    deepest = max(_most_values(sizes) // tile.width, 1)
+    loads = min(_loads(tile, sizes, budget), deepest)
+    extents = [axis.extent for axis in layout.reduced]
+    line = extents[0] = max(tiles_in_line(tile, layout), 1)
+    # Eight lanes read a whole cache line at once, if a line fills their patches.
+    is_long = line > 8 * loads or tile.edges != "none"
+    depth_axis = 0 if is_long else _deepest_axis(extents, loads, first=1)
+    usual = Variant(True, False, tile, 1, loads, depth_axis, len(layout.kept), len(extents))
+    if depth_axis:
+        depth = _evened(extents[depth_axis], loads)
+        outs = min(loads // depth, _most_states(sizes) // tile.members, 4, layout.kept[0].extent)
+        shuffles = line >= WARP or line == power_up(line)
+        return usual._replace(shuffles=shuffles, outs=power_down(outs), depth=depth)
+    if line >= 8 * WARP * loads:  # at most one step of a warp's eight is partly empty
+        return usual
+
+    def time(variant: Variant) -> float:
+        job, gpu = Job(layout, sizes), (USUAL_PROCESSORS, USUAL_BLOCKS_PER_PROCESSOR)
+        plan, splits = cheapest([*_row_plans(variant, layout)], job, *gpu)
+        return launch_time(plan, job, splits, *gpu)
+
+    depths = range(max(min(loads * 3 // 4, line), 1), min(loads * 3 // 2, deepest) + 1)
+    best = min([usual._replace(depth=depth) for depth in depths], key=time)
+    return best if time(best) < 0.97 * time(usual) else usual  # or it isn't worth another kernel
+
+
+def _row_plans(variant: Variant, layout: Layout) -> Iterator[Plan]:
+    line, deep = max(tiles_in_line(variant.tile, layout), 1), layout.reduced[variant.depth_axis]
+    lanes = min(line if line < WARP else power_down(line), THREADS) if variant.depth_axis else 1
+    while lanes <= THREADS:
+        if variant.depth_axis == 0:
+            pitch = min(lanes, power_up(ceil_div(line, variant.depth)))
+            # Lanes that would find a line's last patches a fifth empty take further lines instead.
+            while (
+                len(layout.reduced) > 1 and pitch > 8 and -line % (pitch * variant.depth) > line / 4
+            ):
+                pitch //= 2
+        elif layout.kept[0].extent == 1:
+            pitch = power_down(min(lanes // line, deep.extent // variant.depth))
+        else:
+            pitch = 1
+        stacks = THREADS // lanes if variant.shuffles else min(THREADS // lanes, MOST_Z_THREADS)
+        yield (plan := Plan(variant, pitch, lanes, 1, stacks))
+        if plan.steps(layout) <= 1:
+            return
+        lanes *= 2
+
+
+def _column_plans(variant: Variant, layout: Layout, sizes: Sizes) -> Iterator[Plan]:
+    # The kept axes that lie within one step of the first reduced one.
+    patches, step = Plan(variant, 1, 1, 1, 1).kept_patches(layout), layout.reduced[0].strides[0]
+    inner = prod(n for n, axis in zip(patches, layout.kept, strict=True) if axis.strides[0] < step)
+    if (inner := max(inner, patches[0])) < 2 * WARP:  # whole lines, so that lanes read side by side
+        yield from _side_by_side(variant, layout, inner)
+        return
+    yield from _side_by_side(variant, layout, WARP)
+    breadth = WARP // 2
+    while breadth * variant.tile.elements * sizes.operands[0] >= SECTOR_BYTES:
+        yield from (
+            own for own in _side_by_side(variant, layout, breadth) if own.lanes * breadth == THREADS
+        )
+        breadth //= 2
+
+
+def _side_by_side(variant: Variant, layout: Layout, breadth: int) -> Iterator[Plan]:
+    """With lanes that lie `breadth` threads apart."""
+    yield (plan := Plan(variant, 1, 1, THREADS, 1))
+    most = min(THREADS // breadth, plan.steps(layout))
+    deep = layout.reduced[0].extent // variant.depth if variant.depth_axis == 0 else 1
+    for lanes in sorted({1 << bits for bits in range(most.bit_length())} | {most}):
+        if lanes > 1 and (stacks := THREADS // (breadth * lanes)) <= MOST_Z_THREADS:
+            yield Plan(variant, power_down(min(lanes, deep)), lanes, breadth, stacks)
+
+
+def _order(variant: Variant, layouts: Sequence[Layout]) -> int:
+    """In which the indices of a patch's values rise, as in loader.cuh."""
+    orders = set()
+    for layout in layouts:
+        deep = layout.reduced[variant.depth_axis]
+        along = (layout.bundle if variant.across else layout.reduced[0]) or deep
+        per_place, per_depth = along.strides[-2], deep.strides[-2]
+        if not (per_place or per_depth):
+            return UNKNOWN_ORDER
+        if along is deep or abs(per_depth) > (along.extent - 1) * abs(per_place):
+            depth_first = False
+        elif abs(per_place) > (deep.extent - 1) * abs(per_depth):
+            depth_first = True
+        else:
+            return UNKNOWN_ORDER
+        orders.add((per_place < 0) + 2 * (per_depth < 0) + 4 * depth_first)
+    return orders.pop() if len(orders) == 1 else UNKNOWN_ORDER
