@@ -41,9 +41,9 @@ WIDEST_COLUMNS = 8
 # A thread's results fill one store where it reads less than this many times as much. A mean of 90
 # bytes, at 11 times, runs at 87% without that limit and at 77% with it.
 READ_PER_RESULT = 4
-# One thread takes a whole row. Wider types could share it among lanes without waste, but 88 bytes
-# of float16 then run at 44%, against 64%.
-SHORT_LINE_BYTES = {True: 128, False: 64}  # by whether the type is narrow
+# One thread takes a whole row of the first length, or of the second if sharing it among lanes would
+# take masks or heavy merges. Shared, 88 bytes of float16 run at 44%, against 64%.
+SHORT_LINE_BYTES = 64, 128
 MOST_KEPT_MEMBERS = 8  # more are as wide as a tile of columns
 # Of a slice that is one patch. Shorter ones are taken several to a thread until they fill the
 # first, which gains 2% over twice that.
@@ -147,7 +147,8 @@ def _is_short_line(layouts: Sequence[Layout], sizes: Sizes) -> bool:
     if extent * members > _most_values(sizes):
         return False
     tile = tile_of(layouts, sizes.operands, extent)
-    most = SHORT_LINE_BYTES[sizes.is_narrow and tile.alignments[0] < VECTOR_BYTES]
+    is_dear_to_share = sizes.is_heavy or (sizes.is_narrow and tile.alignments[0] < VECTOR_BYTES)
+    most = SHORT_LINE_BYTES[is_dear_to_share]
     return tile.register_bytes(sizes.operands) <= most + WORD_BYTES
 
 
@@ -282,12 +283,14 @@ def _rows(layouts: Sequence[Layout], layout: Layout, sizes: Sizes) -> Variant:
     # Eight lanes read a whole cache line at once, if a line fills their patches.
     is_long = line > 8 * loads or tile.edges != "none"
     depth_axis = 0 if is_long else _deepest_axis(extents, loads, first=1)
-    usual = Variant(True, False, tile, 1, loads, depth_axis, len(layout.kept), len(extents))
+    usual = along = Variant(True, False, tile, 1, loads, 0, len(layout.kept), len(extents))
     if depth_axis:
         depth = _evened(extents[depth_axis], loads)
         outs = min(loads // depth, _most_states(sizes) // tile.members, 4, layout.kept[0].extent)
         shuffles = line >= WARP or line == power_up(line)
-        return usual._replace(shuffles=shuffles, outs=power_down(outs), depth=depth)
+        usual = along._replace(
+            shuffles=shuffles, outs=power_down(outs), depth=depth, depth_axis=depth_axis
+        )
     if line >= 8 * WARP * loads:  # at most one step of a warp's eight is partly empty
         return usual
 
@@ -297,8 +300,9 @@ def _rows(layouts: Sequence[Layout], layout: Layout, sizes: Sizes) -> Variant:
         return launch_time(plan, job, splits, *gpu)
 
     depths = range(max(min(loads * 3 // 4, line), 1), min(loads * 3 // 2, deepest) + 1)
-    best = min([usual._replace(depth=depth) for depth in depths], key=time)
-    return best if time(best) < 0.97 * time(usual) else usual  # or it isn't worth another kernel
+    best = min([along._replace(depth=depth) for depth in depths], key=time)
+    # A smaller gain isn't worth another kernel, and across axes it is within the model's error.
+    return best if time(best) < (0.9 if depth_axis else 0.97) * time(usual) else usual
 
 
 def _row_plans(variant: Variant, layout: Layout) -> Iterator[Plan]:
