@@ -192,7 +192,8 @@ def _only_patch(layout: Layout, sizes: Sizes) -> Variant | None:
     else:
         return None
     held = depth * tile.register_bytes(sizes.operands)
-    if depth > MOST_LOADS or held > most:
+    # Heavy states take long to settle, and so gain from more loads than others.
+    if depth > MOST_LOADS * (1 + sizes.is_heavy) or held > most:
         return None
     variant = Variant(False, layout.across, tile, 1, depth, 0, len(layout.kept), 1, adds_once=True)
     tiles = ceil_div(layout.kept[0].extent, variant.kept_width)
@@ -260,16 +261,17 @@ def _row_tile(layouts: Sequence[Layout], sizes: Sizes) -> Tile:
     members, size = layouts[0].members, sizes.operands[0]
     if members == 1:
         tile = choose_tile(layouts, sizes.operands, sizes.widest_tile or VECTOR_BYTES)
-        is_poor = tile.edges != "none" or tile.width * size < 2 * WORD_BYTES
-        if is_poor and _is_short_line(layouts, sizes):
-            return tile_of(layouts, sizes.operands, layouts[0].inner.extent)
-        return tile
-    # Whole words, so that tiles are aligned wherever their line is.
-    width = max(WORD_BYTES // size, power_down(VECTOR_BYTES // (members * size)))
-    if len(sizes.operands) > 2 or tile_of(layouts, sizes.operands, width).accesses[0] != "run":
-        width = 1
-    is_whole = all(layout.inner.extent % width == 0 for layout in layouts)
-    return tile_of(layouts, sizes.operands, width, "none" if is_whole else "tail")
+    else:
+        # Whole words, so that tiles are aligned wherever their line is.
+        width = max(WORD_BYTES // size, power_down(VECTOR_BYTES // (members * size)))
+        if len(sizes.operands) > 2 or tile_of(layouts, sizes.operands, width).accesses[0] != "run":
+            width = 1
+        is_whole = all(layout.inner.extent % width == 0 for layout in layouts)
+        tile = tile_of(layouts, sizes.operands, width, "none" if is_whole else "tail")
+    is_poor = tile.edges != "none" or tile.elements * size < 2 * WORD_BYTES
+    if is_poor and _is_short_line(layouts, sizes):
+        return tile_of(layouts, sizes.operands, layouts[0].inner.extent)
+    return tile
 
 
 def _rows(layouts: Sequence[Layout], layout: Layout, sizes: Sizes) -> Variant:
