@@ -37,6 +37,14 @@ def narrowed(source: _Source, box: Box) -> _Source:
     return source.narrowed(box) if hasattr(source, "narrowed") else source
 
 
+def read_into(source: Readable, box: Box, out: np.ndarray) -> None:
+    """Without a copy, if the source has such a method. `out` may have any strides."""
+    if hasattr(source, "read_into") and not isinstance(source, Streamable):
+        source.read_into(box, out)
+    else:
+        out[...] = source.read(box)
+
+
 @runtime_checkable
 class Streamable(Protocol):
     """A source whose bytes need no decoding, so that any box can go straight into a buffer."""

@@ -2,21 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mgreduce._core.dtypes import native
-from mgreduce._core.unread import box_shape
 from mgreduce._files import cf
-from mgreduce._files.chunking import join_for_decoding
 from mgreduce._files.contents import Contents, Variable
 from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.errors import printable, setting_aside
-from mgreduce._files.hdf5_direct import read_direct, suits_direct_read
+from mgreduce._files.hdf5_direct import suits_direct_read
 from mgreduce._files.hdf5_links import drawn_on, filters_of, find_datasets
+from mgreduce._files.hdf5_source import Hdf5Source
 from mgreduce._files.keyword_spelling import raw_keywords
 from mgreduce._files.libraries import import_for
 from mgreduce._files.source import StoredArray
@@ -38,48 +36,6 @@ def is_hdf5(path: Path) -> bool:
                 return True
             position = file.seek(max(SMALLEST_USER_BLOCK, 2 * position))
     return False
-
-
-@dataclass(frozen=True)
-class Hdf5Source:
-    stamp: Stamp
-    dataset: str | bytes
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    stored_chunks: tuple[int, ...] | None
-    # For a virtual dataset, those of its sources.
-    filters: tuple[int, ...]
-    direct: bool
-    # The files that a virtual dataset draws on.
-    linked: tuple[Stamp, ...]
-
-    def __dask_tokenize__(self) -> object:
-        return repr(self)
-
-    def natural_chunk_shape(self, max_bytes: int) -> tuple[int, ...]:
-        stored = self.stored_chunks or (1,) * len(self.shape)
-        return join_for_decoding(self.shape, stored, self.dtype.itemsize, max_bytes)
-
-    def read(self, slices: tuple[slice, ...]) -> np.ndarray:
-        h5py = import_for(self.stamp.path, "h5py")
-        if any(c >= h5py.h5z.FILTER_RESERVED and c != h5py.h5z.FILTER_LZF for c in self.filters):
-            import_for(self.stamp.path, "hdf5plugin")
-        # h5py holds a lock of its own around every call.
-        with self.stamp.reading("HDF5"), h5py.File(self.stamp.path, "r") as file:
-            for stamp in self.linked:
-                stamp.require_unchanged()
-            dataset = file[self.dataset]
-            if self.direct:
-                return read_direct(dataset, self.filters, slices)
-            written = np.asarray(dataset[slices], self.dtype)
-            if written.shape == box_shape(slices):
-                return written
-            # A NetCDF variable can end before its unlimited dimension does.
-            # HDF5's own fill value is 0 if the variable was written without filling.
-            default = cf.DEFAULT_FILLS.get(self.dtype.str[1:], dataset.fillvalue)
-            box = np.full(box_shape(slices), dataset.attrs.get("_FillValue", default), self.dtype)
-            box[tuple(map(slice, written.shape))] = written
-            return box
 
 
 def read_hdf5(path: Path) -> Contents:
