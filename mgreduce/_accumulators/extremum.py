@@ -21,6 +21,7 @@ class _Ranked(Accumulator):
     dtype: np.dtype
     largest: bool
     header = "extremum.cuh"
+    is_idempotent = True
 
     @property
     def cuda_type(self) -> str:

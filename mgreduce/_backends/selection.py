@@ -154,12 +154,20 @@ def _order_statistics(keys: np.ndarray, ranks: np.ndarray) -> np.ndarray:
         keys.sort()
     else:
         for row, own in zip(keys, ranks, strict=True):
-            done = 0
-            for rank in np.unique(own).tolist():
-                if rank == done:
-                    least = rank + row[rank:].argmin()
-                    row[[rank, least]] = row[[least, rank]]
-                else:
-                    row[done:].partition(rank - done)
-                done = rank + 1
+            _place_ranks(row, np.unique(own))
     return np.take_along_axis(keys, ranks, axis=1)
+
+
+def _place_ranks(row: np.ndarray, ranks: np.ndarray) -> None:
+    """Takes the most central first. NumPy's partition has vector instructions only for one."""
+    if not len(ranks):
+        return
+    middle = np.abs(ranks - len(row) // 2).argmin()
+    rank = ranks[middle]
+    if rank in (0, len(row) - 1):
+        end = row.argmax() if rank else row.argmin()
+        row[[rank, end]] = row[[end, rank]]
+    else:
+        row.partition(rank)
+    _place_ranks(row[:rank], ranks[:middle])
+    _place_ranks(row[rank + 1 :], ranks[middle + 1 :] - rank - 1)

@@ -61,6 +61,7 @@ class Accumulator(ABC):
     header: ClassVar[str]
     needs_index: ClassVar[bool] = False
     leaves_memo: ClassVar[bool] = False
+    is_idempotent: ClassVar[bool] = False  # whether adding an element twice changes nothing
     selects: ClassVar[bool] = False  # whether it needs whole slices, and so has no partials
 
     @property

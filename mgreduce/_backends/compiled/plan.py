@@ -21,13 +21,14 @@ from mgreduce._core.request import Shape
 SEGMENT, LEAST_WIDTH, MOST_WIDTH = 256, 16, 64  # as in the headers
 # Shorter rows are quicker copied side by side: float32 sums of 24 take 12 ms so, and 24 in ways.
 _LEAST_ROWS = 3
-# Lanes that are copied cost a call for each row, so rows that can afford the merges get more.
-_LONG_ROW_LANES, _LONG_ROW_BATCHES = 64, 16
+# Rows that can afford the merges get more lanes: copied ones cost a call for each row, and the rows
+# of a batch become streams of their own. An argmax takes 17 ms with 64, and 11 with 256.
+_LONG_ROW_LANES, _LONG_ROW_BATCHES = SEGMENT, 16
 # Rows this far apart compete for one set of the cache. Deep batches of two such operands then take
 # 60 ms where shallow ones take 31.
 _CACHE_WAY_BYTES = 4 << 10
-# A float32 sum of rows takes 10.4 ms with 2 KiB, 8.2 with 4 and 7.2 with 8, which is memory's pace.
-_AHEAD_BYTES = 8 << 10
+# A float32 sum of rows takes 25 ms with 2 KiB, 15 with 4, 13 with 8, 10 with 16 and 12 with 32.
+_AHEAD_BYTES = 16 << 10
 # Wide rows are streams of their own, and the L1 cache can't hold a batch of them.
 _WIDE_ROW_BYTES, _AHEAD_IN_A_ROW = 4 << 10, 1 << 10
 
@@ -38,6 +39,7 @@ class Room(NamedTuple):
     width: int  # the lanes that it takes at once
     capacity: int  # the lanes that it has states for
     deep: int  # the rows in a whole batch
+    may_repeat: bool = False  # whether batches may overlap
 
 
 class Spacing(IntEnum):
@@ -68,7 +70,7 @@ class Plan(NamedTuple):
 
 
 def choose_lanes(layout: Layout, room: Room) -> Lanes:
-    kept, reduced, (width, capacity, deep) = layout.kept, layout.reduced, room
+    kept, reduced, (width, capacity, deep, _) = layout.kept, layout.reduced, room
     longest = max(range(len(reduced)), key=lambda axis: reduced[axis].extent)
     if not layout.across and reduced[0].extent >= _LEAST_ROWS * width:
         return _in_ways(layout, 0, 0, room)
@@ -151,13 +153,13 @@ def plan_walk(view: View, axes: Shape, stored: tuple[np.dtype, ...], room: Room)
 
 
 def _pace(lanes: Lanes, depth: Dimension, stored: Sequence[np.dtype], room: Room) -> Shape:
-    """The struct's `stays_shallow`, `together` and `stretch`."""
+    """The struct's `stays_shallow`, `may_repeat`, `together` and `stretch`."""
     crowding = sum(s != 0 and s % _CACHE_WAY_BYTES == 0 for s in depth.strides[: len(stored)])
     # Short rows share the cost of finding their tiles, as far as prefetching reaches.
     together = max(_AHEAD_BYTES // (lanes.columns * depth.extent * stored[0].itemsize), 1)
     # Reduced axes inside the depth share its cache lines, so they turn after every batch.
     stretch = room.deep * lanes.ways if lanes.depth else depth.extent
-    return crowding > 1, together, stretch
+    return crowding > 1, room.may_repeat, together, stretch
 
 
 def _bounds(shape: Shape, strides: Shape, size: int) -> tuple[int, int]:

@@ -50,7 +50,8 @@ def program_of(request: Request) -> Program | None:
     width = max(_VECTOR_BYTES // min(own.itemsize for own in request.operands), LEAST_WIDTH)
     capacity = max(1 << (_STATE_BYTES // request.state.itemsize).bit_length() - 1, SEGMENT)
     finds_an_index = request.index_strides is not None and len(request.terms) == 1
-    room = Room(width, capacity, _DEEP_FOR_AN_INDEX if finds_an_index else _DEEP)
+    may_repeat = all(term.accumulator.is_idempotent for term in request.terms)
+    room = Room(width, capacity, _DEEP_FOR_AN_INDEX if finds_an_index else _DEEP, may_repeat)
     outputs = map(cuda._output, request.outputs)
     kernel = _instance("LaneFold", _walk(request, room), fold, capacity, *outputs)
     formulas = b"".join(output.formula.parameters for output in request.outputs)

@@ -57,7 +57,7 @@ struct Odometer {
 template <int Streams>
 struct Plan {
   i64 columns, last_columns, ways;
-  i64 stays_shallow;
+  i64 stays_shallow, may_repeat;
   i64 together;  // how many units may be read at once
   i64 stretch;   // how many steps of the depth to take before the other reduced loops turn
   Loop<Streams> depth;
@@ -189,7 +189,12 @@ struct PieceWalk {
     const bool in_place = lies_ready(at, per_row, all_rows, lanes) &&
                           lies_ready(at.moved(per_unit, units - 1), per_row, all_rows, lanes);
     const int lane_step = in_place ? lanes : segment, unit_step = in_place ? units : 1;
+    const bool may_step_back = plan->may_repeat && steps >= least_deep;
     while (steps > 0) {
+      if (may_step_back && steps < least_deep) {  // one whole batch costs less than shallow ones
+        at = at.moved(per_step, steps - least_deep);
+        steps = least_deep;
+      }
       const bool is_whole = steps >= least_deep;
       const int taken = is_whole ? Deep * ways : lesser(steps, Shallow * ways);
       const int rows = (taken + ways - 1) >> way_bits;
