@@ -28,9 +28,11 @@ FOREIGN: dict[str, Any] = {
 }
 # Only MINC 1 has these attributes, and only MINC 2 this path.
 MINC_ATTRIBUTES, MINC_IMAGE = ("signtype", "image-max"), r"minc-2\.0/image/\d+/image"
+# Text that a Variable keeps, under the same names.
+LABELS = ("units", "calendar", "long_name", "standard_name", "cell_methods")
 ATTRIBUTES = (
     *(*PACKING, *FILLS, *LIMITS, *REFERENCES, *FOREIGN, *MINC_ATTRIBUTES),
-    *("_Unsigned", "units", "calendar"),
+    *(*LABELS, "_Unsigned"),
 )
 # What NetCDF puts in a cell that was never written, if the variable has no _FillValue.
 DEFAULT_FILLS = {
@@ -65,11 +67,11 @@ def apply_conventions(
                 attributes, suspect = _with_default_fill(path, variable, attributes)
             decode = partial(decoded, stored, attributes, suspect=suspect)
             limits = " and ".join(key for key in LIMITS if key in attributes)
+            labels: dict[str, Any] = {key: text(attributes.get(key)) for key in LABELS}
             labelled = replace(
                 variable,
                 source=decode(),
-                units=text(attributes.get("units")),
-                calendar=text(attributes.get("calendar")),
+                **labels,
                 auxiliary=variable.auxiliary or variable.name.rpartition("/")[::2] in serving,
                 unapplied=tuple(_unapplied(variable, attributes)),
                 valid_range=ValidRange(limits, partial(decode, limited=True)) if limits else None,

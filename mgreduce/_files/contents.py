@@ -8,6 +8,7 @@ from typing import NamedTuple
 from mgreduce._files.errors import UnknownVariableError, UnreadableFileError, printable
 from mgreduce._files.keyword_spelling import spelled
 from mgreduce._files.source import StoredArray
+from mgreduce._files.spacing import Spacing
 
 # The variable's name in formats that give it none.
 UNNAMED = "data"
@@ -31,6 +32,11 @@ class Variable:
     stored_chunks: tuple[int, ...] | None = None
     units: str | None = None
     calendar: str | None = None
+    long_name: str | None = None
+    standard_name: str | None = None
+    cell_methods: str | None = None
+    # One for each axis, or none at all.
+    spacings: tuple[Spacing | None, ...] = ()
     # It serves another variable, as coordinates, labels or a smaller copy do.
     auxiliary: bool = False
     # What the file says of its values and we don't apply, each as the end of a warning on opening.
