@@ -17,10 +17,18 @@ from mgreduce._cli.messages import say, warnings_as_lines
 from mgreduce._cli.on_threads import threads_are_busy
 from mgreduce._core.errors import GpuUnavailableError
 from mgreduce._files import keywords_as_flags
+from mgreduce._files.errors import UnknownVariableError
 
 COMMANDS = (reduce, info, demo, bench)
 # The user can cure these. Anything else is a bug, and keeps its traceback.
-EXPECTED_ERRORS = (CommandError, GpuUnavailableError, MemoryError, ModuleNotFoundError, OSError)
+EXPECTED_ERRORS = (
+    CommandError,
+    GpuUnavailableError,
+    MemoryError,
+    ModuleNotFoundError,
+    OSError,
+    UnknownVariableError,
+)
 # 128 + SIGINT and 128 + SIGPIPE, as shells report them.
 INTERRUPTED, PIPE_CLOSED = 130, 141
 

@@ -6,8 +6,8 @@ Parcels come to this process to be written, so workers never need to see the out
 import uuid
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
-from typing import Any
+from itertools import accumulate, pairwise, product, starmap
+from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
@@ -15,33 +15,28 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
 
 import mgreduce
-from mgreduce._files.writers import Box, OutputLayout, Put
+from mgreduce._files.writers import Box, Put
 
 Key = Any
 
 
+class Order(NamedTuple):
+    """Results of one shape, and what takes their blocks."""
+
+    results: Mapping[str, da.Array]
+    put: Put
+
+
 class Delivery:
-    def __init__(
-        self, results: Mapping[str, da.Array], layout: OutputLayout, puts: Sequence[Put]
-    ) -> None:
-        """The results get the dtypes of the layout, which lists them in the same order."""
-        on_host = [mgreduce.to_host(result) for result in results.values()]
-        self._variables, self._puts = layout.variables, puts
-        edges = [[[0, *accumulate(lengths)] for lengths in array.chunks] for array in on_host]
-        # Quantiles have chunks of their own. Cut only where all do, so that parcels share no task.
-        self._edges = [
-            sorted(set(at).intersection(*rest)) for at, *rest in zip(*edges, strict=True)
-        ]
+    def __init__(self, orders: Sequence[Order]) -> None:
         self._name = f"parcel-{uuid.uuid4().hex}"
-        self.graph = dict(HighLevelGraph.merge(*(array.dask for array in on_host)))
-        grid = tuple(len(at) - 1 for at in self._edges)
-        self.parcels = [(self._name, *index) for index in np.ndindex(grid)]
-        for key in self.parcels:
-            box = self._box(key)
-            blocks = [_within(box, at, (own.name,)) for own, at in zip(on_host, edges, strict=True)]
-            self.graph[key] = Task(key, _pack, *blocks)
+        self._addresses: dict[Key, tuple[Order, Box]] = {}
+        self.graph: dict[Key, Any] = {}
         # The last steps take no time, and there are more of them with each statistic.
-        self.instant_steps = {array.name for array in [*results.values(), *on_host]}
+        self.instant_steps: set[str] = set()
+        for order in orders:
+            self._add(order)
+        self.parcels = list(self._addresses)
 
     def is_parcel(self, key: Key) -> bool:
         return step_of(key) == self._name
@@ -51,16 +46,22 @@ class Delivery:
 
     def unpack(self, key: Key, parcel: list[np.ndarray]) -> None:
         """Empties the parcel, because Dask holds on to it."""
-        blocks = {
-            variable.name: block.astype(variable.dtype, copy=False)
-            for variable, block in zip(self._variables, parcel, strict=True)
-        }
+        order, box = self._addresses[key]
+        blocks = dict(zip(order.results, parcel, strict=True))
         parcel.clear()
-        for put in self._puts:
-            put(self._box(key), blocks)
+        order.put(box, blocks)
 
-    def _box(self, key: Key) -> Box:
-        return tuple(slice(at[i], at[i + 1]) for at, i in zip(self._edges, key[1:], strict=True))
+    def _add(self, order: Order) -> None:
+        on_host = [mgreduce.to_host(result) for result in order.results.values()]
+        self.graph.update(HighLevelGraph.merge(*(array.dask for array in on_host)))
+        self.instant_steps |= {array.name for array in [*order.results.values(), *on_host]}
+        edges = [[[0, *accumulate(lengths)] for lengths in array.chunks] for array in on_host]
+        # Quantiles have chunks of their own. Cut only where all do.
+        cuts = [sorted(set(at).intersection(*rest)) for at, *rest in zip(*edges, strict=True)]
+        for box in product(*(starmap(slice, pairwise(at)) for at in cuts)):
+            key = (self._name, len(self._addresses))
+            blocks = [_within(box, at, (own.name,)) for own, at in zip(on_host, edges, strict=True)]
+            self.graph[key], self._addresses[key] = Task(key, _pack, *blocks), (order, box)
 
 
 def step_of(key: Key) -> str:

@@ -1,10 +1,13 @@
 """Errors that end a command with one line and no traceback."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from mgreduce._files import UnreadableFileError
+from mgreduce._files.errors import UnknownVariableError
+
+FLAGS = {"reproducible=True": "--reproducible", "fill_value": "--fill-value"}
 
 
 class CommandError(Exception):
@@ -16,17 +19,19 @@ def opening_file() -> Iterator[None]:
     """The readers' complaints about their arguments already name the file."""
     try:
         yield
+    except (UnknownVariableError, UnreadableFileError):  # Some callers add advice to these.
+        raise
     except ValueError as error:
         raise CommandError(str(error)) from error
 
 
 @contextmanager
-def reducing(path: Path) -> Iterator[None]:
+def reducing(title: str) -> Iterator[None]:
     """The statistics refuse some data, such as records, or an all-NaN slice for nanargmax."""
     try:
         yield
     except UnreadableFileError:
         raise
     except (TypeError, ValueError, ZeroDivisionError) as error:
-        cause = str(error).replace("reproducible=True", "--reproducible")
-        raise CommandError(f"{path} cannot be reduced: {cause}") from error
+        cause = re.sub("|".join(FLAGS), lambda found: FLAGS[found[0]], str(error))
+        raise CommandError(f"{title} cannot be reduced: {cause}") from error

@@ -1,11 +1,10 @@
 """`mgreduce info`: what this machine has and lacks, or what a file holds."""
 
 import argparse
-from pathlib import Path
 
 import mgreduce
 from mgreduce._cli.errors import CommandError, opening_file
-from mgreduce._cli.raw_options import add_raw_options, raw_options
+from mgreduce._cli.inputs import add_input_options, input_names, input_options
 
 
 def register(subparsers: argparse._SubParsersAction) -> None:
@@ -16,18 +15,18 @@ def register(subparsers: argparse._SubParsersAction) -> None:
         "With FILE, show its variables, shapes, dtypes, axes and stored chunks.",
         allow_abbrev=False,
     )
-    parser.add_argument("file", nargs="?", type=Path, metavar="FILE", help="a file to describe")
-    add_raw_options(parser)
+    parser.add_argument("files", nargs="*", metavar="FILE", help="as `mgreduce reduce` takes it")
+    add_input_options(parser)
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.file is not None:
+    if arguments.files:
         with opening_file():
-            description = mgreduce.describe(arguments.file, **raw_options(arguments))
+            description = mgreduce.describe(input_names(arguments), **input_options(arguments))
         print(description)
-    elif any(raw_options(arguments).values()):
-        raise CommandError("--shape, --dtype and --offset describe a FILE, and none is given")
+    elif any(input_options(arguments).values()):
+        raise CommandError("these flags say how to read a FILE, and none is given")
     else:
         from mgreduce._cli.machine import describe_machine
 

@@ -1,12 +1,13 @@
 """Runs a delivery on a Dask cluster."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from dask.optimization import cull
+from dask.order import order
 
 from mgreduce._cli.delivery import Delivery, Key, step_of
 from mgreduce._cli.errors import CommandError
@@ -41,20 +42,30 @@ def deliver(client: "Client", delivery: Delivery, progress: Progress) -> None:
 def _deliver(client: "Client", delivery: Delivery, progress: Progress) -> None:
     """Asks for a few parcels at a time, or workers would pile them up faster than they are written.
 
-    A chunk of the file feeds only one parcel, so no task runs twice.
+    Groups and windows that cross chunks make parcels share tasks. Such parcels are asked for one
+    after the other, and what they share is held in between, so that no task runs twice.
     """
     from distributed import wait
 
-    waiting = deque(delivery.parcels)
+    waiting = deque(sorted(delivery.parcels, key=order(delivery.graph).__getitem__))
+    unsent = cull(delivery.graph, delivery.parcels)[1]
+    unsent_users = Counter(key for needs in unsent.values() for key in needs)
+    held: dict[Key, Future] = {}
     running: dict[Future, int] = {}  # The work in each.
-    total, done = delivery.count_work(delivery.graph), 0
+    total, done = delivery.count_work(unsent), 0
     while waiting or running:
         room = PARCELS_PER_THREAD * max(sum(client.nthreads().values()), 1)
         while waiting and len(running) < room:
             key = waiting.popleft()
             graph, _ = cull(delivery.graph, [key])
-            [future] = client.get(graph, [key], sync=False)
-            running[future] = delivery.count_work(graph)
+            new = [own for own in graph if own in unsent]
+            unsent_users.subtract(need for own in new for need in unsent.pop(own))
+            shared = [own for own in new if unsent_users[own]]
+            future, *kept = client.get(graph, [key, *shared], sync=False)
+            held.update(zip(shared, kept, strict=True))
+            for own in [own for own in graph if own in held and not unsent_users[own]]:
+                held.pop(own).release()
+            running[future] = delivery.count_work(new)
         with suppress(TimeoutError):
             wait(list(running), POLL_SECONDS, "FIRST_COMPLETED")
         for future in [future for future in running if future.done()]:

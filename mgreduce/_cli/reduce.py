@@ -1,13 +1,23 @@
 """`mgreduce reduce`: statistics of a file."""
 
 import argparse
+import math
+import re
 from pathlib import Path
 
-from mgreduce._cli.raw_options import add_raw_options, whole_number
-from mgreduce._statistics.table import PAIR_STATISTICS, PERCENTILE_NAMES, STATISTICS, look_up
+from mgreduce._cli.errors import CommandError
+from mgreduce._cli.inputs import add_input_options, whole_number
+from mgreduce._statistics.table import (
+    PAIR_STATISTICS,
+    PERCENTILE_NAMES,
+    STATISTICS,
+    look_up,
+    selects,
+)
 
 # They skip NaN, which is what a file's missing values become.
 DEFAULT_STATISTICS = ("count", "nanmin", "nanmax", "nanmean", "nanstd")
+GOES_WITH = {"by_var": "by", "boundary": "coarsen", "range": "histogram", "cmap": "figure"}
 
 
 def register(subparsers: argparse._SubParsersAction) -> None:
@@ -19,32 +29,67 @@ def register(subparsers: argparse._SubParsersAction) -> None:
         epilog="example: mgreduce reduce stack.tif --stat max --axis z -o projection.png",
         allow_abbrev=False,
     )
+    # As from Python 3.14, so that -5,5 and -1=0:9 are values and not flags.
+    parser._negative_number_matcher = re.compile(r"-\.?\d")
     parser.add_argument(
-        "file",
-        type=Path,
+        "files",
+        nargs="+",
         metavar="FILE",
-        help=".npy, Zarr, HDF5, NetCDF, TIFF, a folder of TIFF slices, NIfTI, MRC or raw binary",
+        help=".npy, Zarr, HDF5, NetCDF, TIFF, a folder of TIFF slices, NIfTI, MRC or raw binary. "
+        "Several names or a glob are joined, and Zarr may be at a remote address",
     )
     _add_statistic_options(parser)
+    _add_group_options(parser)
     _add_output_options(parser)
     _add_worker_options(parser)
-    add_raw_options(parser)
+    add_input_options(parser)
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
     from mgreduce._cli.reduce_run import reduce_file
 
+    _check_combination(arguments)
     # A standard deviation has no reproducible form.
     defaults = [
         name for name in DEFAULT_STATISTICS if name != "nanstd" or not arguments.reproducible
     ]
-    return reduce_file(arguments, arguments.stat or defaults)
+    names = arguments.stat or (["nanmean"] if arguments.coarsen else defaults)
+    arguments.stat = list(dict.fromkeys(names))
+    return reduce_file(arguments)
+
+
+def _check_combination(arguments: argparse.Namespace) -> None:
+    given = {
+        key for key, value in vars(arguments).items() if value is not None and value is not False
+    }
+    for key, needed in GOES_WITH.items():
+        if key in given and needed not in given:
+            raise CommandError(f"--{key.replace('_', '-')} goes with --{needed}")
+    is_png = arguments.output and arguments.output.suffix.lower() == ".png"
+    for key in ("figure", "contrast"):
+        if key in given and not is_png:
+            raise CommandError(f"--{key} is for a picture: add -o with a name that ends in .png")
+    if arguments.histogram and (given & {"stat", "fill_value"} or arguments.ddof):
+        raise CommandError("--histogram gives counts, and takes no --stat, --ddof or --fill-value")
+    if "weights" in given and (name := next(filter(selects, arguments.stat or ()), None)):
+        raise CommandError(f"{name} takes no --weights: compute it in a command of its own")
 
 
 def _add_statistic_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("what to compute")
-    group.add_argument("--var", metavar="NAME", help="the variable, in a file that holds several")
+    group.add_argument(
+        "--var",
+        action="append",
+        metavar="NAME",
+        help="the variable, in a file that holds several; may be repeated",
+    )
+    group.add_argument(
+        "--select",
+        action="append",
+        metavar="AXIS=INDEX",
+        help="read only an index or a slice, such as z=5, z=10:20 or 0=::2; may be repeated",
+    )
     group.add_argument(
         "--valid-range",
         action="store_true",
@@ -52,14 +97,14 @@ def _add_statistic_options(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--stat",
-        action="append",
-        type=_statistic,
+        action="extend",
+        type=_statistics,
         metavar="NAME",
-        help=f"a statistic; may be repeated (default: {', '.join(DEFAULT_STATISTICS)}). "
-        f"One of {', '.join(STATISTICS)}, {PERCENTILE_NAMES}",
+        help=f"statistics, with commas or repeated (default: {', '.join(DEFAULT_STATISTICS)}). "
+        f"Any of {', '.join(STATISTICS)}, {PERCENTILE_NAMES}",
     )
     group.add_argument(
-        "--axis", action="append", help="a name or a number; may be repeated (default: all)"
+        "--axis", action="append", help="names or numbers, with commas or repeated (default: all)"
     )
     group.add_argument(
         "--weights",
@@ -76,7 +121,45 @@ def _add_statistic_options(parser: argparse.ArgumentParser) -> None:
         help="var and std divide by the count minus N (default: 0)",
     )
     group.add_argument(
+        "--fill-value",
+        type=int,
+        metavar="N",
+        help="the index that nanargmin and nanargmax give where all values are missing",
+    )
+    group.add_argument(
         "--reproducible", action="store_true", help="the same bits on any workers and devices"
+    )
+
+
+def _add_group_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("groups, windows and histograms")
+    kind = group.add_mutually_exclusive_group()
+    kind.add_argument(
+        "--by",
+        metavar="LABELS",
+        help="statistics for each label of a variable or a file, "
+        "or for a part of the date, such as time.month, time.year or time.season",
+    )
+    group.add_argument(
+        "--by-var", metavar="NAME", help="the variable, in a label file that holds several"
+    )
+    kind.add_argument(
+        "--coarsen",
+        action="append",
+        metavar="AXIS=N",
+        help="statistics of each N neighbours (default: nanmean); may be repeated",
+    )
+    group.add_argument(
+        "--boundary",
+        choices=("trim", "pad"),
+        help="where N doesn't divide the axis, leave the rest out or make it a short window",
+    )
+    kind.add_argument("--histogram", type=_bin_count, metavar="N", help="counts in N equal bins")
+    group.add_argument(
+        "--range",
+        type=_range,
+        metavar="LOW,HIGH",
+        help="the ends of the bins (default: the extremes, from a further read)",
     )
 
 
@@ -91,6 +174,17 @@ def _add_output_options(parser: argparse.ArgumentParser) -> None:
         help="write .npy, .npz, .zarr, .nc, .tif, .csv, .json or .png",
     )
     group.add_argument("--force", action="store_true", help="replace OUT if it exists")
+    group = parser.add_argument_group("pictures, with -o OUT.png")
+    group.add_argument(
+        "--contrast",
+        type=_percentiles,
+        metavar="LOW,HIGH",
+        help="the percentiles at the ends of the scale, such as 0.1,99.9 (default: the extremes)",
+    )
+    group.add_argument("--figure", action="store_true", help="draw axes, titles and a colour bar")
+    group.add_argument(
+        "--cmap", metavar="NAME", help="matplotlib's colour map for --figure (default: viridis)"
+    )
 
 
 def _add_worker_options(parser: argparse.ArgumentParser) -> None:
@@ -110,6 +204,10 @@ def _add_worker_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _statistics(text: str) -> list[str]:
+    return [_statistic(name.strip()) for name in text.split(",")]
+
+
 def _statistic(name: str) -> str:
     try:
         # The library's advice on a statistic of two arrays is for Python.
@@ -118,6 +216,29 @@ def _statistic(name: str) -> str:
         return look_up(name).name
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def _range(text: str) -> tuple[float, float]:
+    try:
+        low, high = map(float, text.split(","))
+    except ValueError:
+        low = high = math.nan
+    if not -math.inf < low < high < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not two numbers LOW,HIGH that rise")
+    return low, high
+
+
+def _percentiles(text: str) -> tuple[float, float]:
+    low, high = _range(text)
+    if low < 0 or high > 100:
+        raise argparse.ArgumentTypeError(f"{text!r} is not two percentiles, from 0 to 100")
+    return low, high
+
+
+def _bin_count(text: str) -> int:
+    if (count := whole_number(text)) < 1:
+        raise argparse.ArgumentTypeError("give 1 or more bins")
+    return count
 
 
 def _gpu_count(text: str) -> int:

@@ -1,42 +1,92 @@
 """Results as a table for people."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from math import prod
 from typing import TextIO
 
 import numpy as np
 
+from mgreduce._cli.jobs import Job
 from mgreduce._files.writers import Blocks, Box, OutputLayout, Put
-from mgreduce._files.writers.text import aligned, as_text
+from mgreduce._files.writers.dates import date_texts
+from mgreduce._files.writers.text import aligned, as_text, label_texts
 
 MAX_ROWS = 100
 ROWS_AT_EACH_END = 10
 
 
 @contextmanager
-def table_to_stream(stream: TextIO, layout: OutputLayout) -> Iterator[Put]:
-    """Keeps only the values that it will show."""
-    is_cut = layout.size > MAX_ROWS
-    ends = np.arange(ROWS_AT_EACH_END)
-    positions = np.append(ends, layout.size - 1 - ends[::-1]) if is_cut else np.arange(layout.size)
-    indices = [np.unravel_index(position, layout.shape) for position in positions]
-    columns = {v.name: np.empty(len(positions), v.dtype) for v in layout.variables}
+def tables_to_stream(
+    stream: TextIO, layouts: Sequence[OutputLayout], jobs: Sequence[Job]
+) -> Iterator[Put]:
+    tables = [_Table(layout, job) for layout, job in zip(layouts, jobs, strict=True)]
 
     def put(box: Box, blocks: Blocks) -> None:
-        for row, index in enumerate(indices):
-            if all(part.start <= at < part.stop for at, part in zip(index, box, strict=True)):
-                inside = tuple(at - part.start for at, part in zip(index, box, strict=True))
-                for name, column in columns.items():
-                    column[row] = blocks[name][inside]
+        next(table for table in tables if table.values.keys() == blocks.keys()).put(box, blocks)
 
     yield put
-    if not layout.axes:
-        stream.write(aligned([(name, *as_text(column)) for name, column in columns.items()]))
-        return
-    header = (*(axis.name for axis in layout.axes), *columns)
-    rows = list(zip(*map(as_text, [*layout.labels(positions), *columns.values()]), strict=True))
-    if is_cut:
-        rows.insert(ROWS_AT_EACH_END, ("...",) * len(header))
-    stream.write(aligned([header, *rows], ">"))
-    if is_cut:
-        stream.write(f"{layout.size:,} rows, of shape {layout.shape}. -o or --json gives all.\n")
+    headings = [f"{layout.source}\n" if layouts[1:] else "" for layout in layouts]
+    stream.write("\n".join(h + table.text() for h, table in zip(headings, tables, strict=True)))
+
+
+class _Table:
+    """Keeps only the values that it will show."""
+
+    def __init__(self, layout: OutputLayout, job: Job) -> None:
+        self.layout, self.job, self.is_cut = layout, job, layout.size > MAX_ROWS
+        ends = np.arange(ROWS_AT_EACH_END if self.is_cut else layout.size)
+        positions = np.append(ends, layout.size - 1 - ends[::-1]) if self.is_cut else ends
+        self.indices = layout.unravel(positions)
+        self.values = {own.name: np.empty(len(positions), own.dtype) for own in layout.variables}
+
+    def put(self, box: Box, blocks: Blocks) -> None:
+        parts, inside = list(zip(self.indices, box, strict=True)), np.True_
+        for at, part in parts:
+            inside = inside & (part.start <= at) & (at < part.stop)
+        within = tuple(at[inside] - part.start for at, part in parts)
+        for name, block in blocks.items():
+            self.values[name][inside] = block[within]
+
+    def text(self) -> str:
+        layout, columns = self.layout, list(self._columns())
+        if not layout.axes:
+            return aligned([(name, *texts) for name, texts in columns])
+        rows = list(zip(*([name, *texts] for name, texts in columns), strict=True))
+        if not self.is_cut:
+            return aligned(rows, ">")
+        rows.insert(1 + ROWS_AT_EACH_END, ("...",) * len(columns))
+        note = f"{layout.size:,} rows, of shape {layout.shape}. -o or --json gives all.\n"
+        return aligned(rows, ">") + note
+
+    def _columns(self) -> Iterator[tuple[str, list[str]]]:
+        for axis, at in zip(self.layout.axes, self.indices, strict=True):
+            for side, bound in axis.bounds.items():
+                yield side, date_texts(bound[at], axis.attributes) or as_text(bound[at])
+            if not axis.bounds:
+                yield axis.name, label_texts(axis, at)
+        for variable in self.layout.variables:
+            values = self.values[variable.name]
+            yield variable.statistic, date_texts(values, variable.attributes) or as_text(values)
+        for variable in self.layout.variables:
+            if variable.statistic.removeprefix("nan") in ("argmin", "argmax"):
+                yield from self._by_axis(variable.statistic, self.values[variable.name])
+
+    def _by_axis(self, statistic: str, flat: np.ndarray) -> Iterator[tuple[str, list[str]]]:
+        """The file's own index along each searched axis, and its coordinate."""
+        job, region = self.job, self.job.region
+        lengths = {number: len(region.indices(number)) for number in job.reduced} | job.windows
+        numbers = sorted(lengths)
+        shape = [lengths[number] for number in numbers]
+        is_found = (flat >= 0) & (flat < prod(shape))
+        if not numbers or not is_found.any():
+            return
+        for number, at in zip(numbers, np.unravel_index(flat * is_found, shape), strict=True):
+            axis = region.axis(number)
+            if number in job.windows:
+                at = at + self.indices[list(job.kept).index(number)] * job.windows[number]
+                at = at.clip(max=axis.length - 1)  # A fill value may lie past a short window.
+            texts = [str(axis.indices[own]) for own in at]
+            if axis.coordinates is not None:
+                texts = [f"{i} ({c})" for i, c in zip(texts, label_texts(axis, at), strict=True)]
+            yield f"{statistic}.{axis.name}", list(np.where(is_found, texts, "-"))

@@ -1,9 +1,10 @@
 """Results as files, written block by block, with one small writer a format."""
 
 from mgreduce._files.writers.errors import OutputError
-from mgreduce._files.writers.formats import SUFFIXES, open_output
+from mgreduce._files.writers.formats import open_output, rehearse
 from mgreduce._files.writers.json import json_to_stream
 from mgreduce._files.writers.layout import (
+    Attributes,
     Blocks,
     Box,
     OutputAxis,
@@ -11,18 +12,21 @@ from mgreduce._files.writers.layout import (
     OutputVariable,
     Put,
 )
+from mgreduce._files.writers.png import PictureStyle
 from mgreduce._files.writers.signals import uninterrupted
 
 __all__ = [
-    "SUFFIXES",
+    "Attributes",
     "Blocks",
     "Box",
     "OutputAxis",
     "OutputError",
     "OutputLayout",
     "OutputVariable",
+    "PictureStyle",
     "Put",
     "json_to_stream",
     "open_output",
+    "rehearse",
     "uninterrupted",
 ]

@@ -2,14 +2,15 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
-from mgreduce._files.writers.layout import OutputLayout, Put
-from mgreduce._files.writers.spool import open_spool
+from mgreduce._files.writers.dates import date_texts, is_time
+from mgreduce._files.writers.layout import OutputAxis, OutputLayout, Put, on_shared_axes
+from mgreduce._files.writers.spool import Spool, open_spool
 from mgreduce._files.writers.text import as_text
 
 ROWS_AT_ONCE = 2**13
@@ -18,24 +19,43 @@ FORMULA_START = re.compile(r'(^|[;,])(?=[\s"]*[-+=@＝＋－＠])')
 
 
 @contextmanager
-def write_csv(path: Path, layout: OutputLayout) -> Iterator[Put]:
-    with open_spool(layout, path.parent) as spool:
+def write_csv(path: Path, layouts: Sequence[OutputLayout]) -> Iterator[Put]:
+    layout = on_shared_axes(layouts)
+    with open_spool([layout], path.parent) as spool:
         yield spool.put
+        notes = [_notes(axis) for axis in layout.axes]
         with path.open("w", encoding="utf-8", newline="") as file:
             writer = csv.writer(file, lineterminator="\n")
-            writer.writerow(_header(layout))
-            for start in range(0, layout.size, ROWS_AT_ONCE):
+            for start in range(0, max(layout.size, 1), ROWS_AT_ONCE):
                 stop = min(start + ROWS_AT_ONCE, layout.size)
-                columns = layout.labels(np.arange(start, stop))
-                for array in spool.arrays.values():
-                    values = array.read(start, stop)
-                    columns += [values.real, values.imag] if values.dtype.kind == "c" else [values]
+                names, columns = zip(*_columns(layout, notes, spool, start, stop), strict=True)
+                if not start:
+                    writer.writerow(FORMULA_START.sub(r"\1'", name) for name in names)
                 writer.writerows(zip(*map(as_text, columns), strict=True))
 
 
-def _header(layout: OutputLayout) -> list[str]:
-    names = [FORMULA_START.sub(r"\1'", axis.name) for axis in layout.axes]
+def _notes(axis: OutputAxis) -> dict[str, np.ndarray]:
+    """What explains an axis's numbers, by the end of its column's name."""
+    dates = None if axis.coordinates is None else date_texts(axis.coordinates, axis.attributes)
+    return axis.bounds | ({} if dates is None else {"date": np.array(dates, object)})
+
+
+def _columns(
+    layout: OutputLayout, notes: list[dict[str, np.ndarray]], spool: Spool, start: int, stop: int
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Dates and bounds come last, so that the numbers' columns are the same without them."""
+    indices = layout.unravel(np.arange(start, stop))
+    for axis, along in zip(layout.axes, indices, strict=True):
+        yield axis.name, axis.labels(along)
+    results = {name: array.read(start, stop) for name, array in spool.arrays.items()}
+    for name, values in results.items():
+        if values.dtype.kind == "c":
+            yield from [(f"{name}.real", values.real), (f"{name}.imag", values.imag)]
+        else:
+            yield name, values
+    for axis, own, along in zip(layout.axes, notes, indices, strict=True):
+        yield from [(f"{axis.name}.{ending}", note[along]) for ending, note in own.items()]
     for variable in layout.variables:
-        parts = (".real", ".imag") if variable.dtype.kind == "c" else ("",)
-        names += [variable.name + part for part in parts]
-    return names
+        if is_time(variable.attributes):
+            dates = date_texts(results[variable.name], variable.attributes, is_brief=False)
+            yield f"{variable.name}.date", np.array(dates or [""] * (stop - start))

@@ -1,7 +1,7 @@
 """Pick an output's writer by its name, and guard the writing."""
 
 import shutil
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from dask.utils import format_bytes
 
 from mgreduce._files.formats import resolved
-from mgreduce._files.writers import csv, json, netcdf, npy, npz, png, tiff, zarr
+from mgreduce._files.writers import csv, json, netcdf, npy, png, tiff, zarr
 from mgreduce._files.writers.destination import check_not_an_input, check_replaceable
 from mgreduce._files.writers.errors import OutputError, UnsuitableFormatError
 from mgreduce._files.writers.layout import Blocks, Box, OutputLayout, Put
@@ -17,8 +17,9 @@ from mgreduce._files.writers.staging import staged
 
 
 class OutputFormat(NamedTuple):
+    # Takes a path and the layouts, and for PNG a style.
     # Entering refuses what the format cannot hold. Leaving without an error completes the file.
-    write: Callable[[Path, OutputLayout], AbstractContextManager[Put]]
+    write: Callable[..., AbstractContextManager[Put]]
     # The least room on disk that writing takes, as a multiple of the result's bytes.
     room: float
     is_folder: bool = False
@@ -26,7 +27,7 @@ class OutputFormat(NamedTuple):
 
 FORMATS = {
     ".npy": OutputFormat(npy.write_npy, 1),
-    ".npz": OutputFormat(npz.write_npz, 2),
+    ".npz": OutputFormat(npy.write_npz, 2),
     ".zarr": OutputFormat(zarr.write_zarr, 0, is_folder=True),
     ".nc": OutputFormat(netcdf.write_netcdf, 1),
     ".tif": OutputFormat(tiff.write_tiff, 0.5),
@@ -40,7 +41,11 @@ SUFFIXES = tuple(FORMATS)
 
 @contextmanager
 def open_output(
-    path: Path, layout: OutputLayout, inputs: Collection[Path], force: bool
+    path: Path,
+    layouts: Sequence[OutputLayout],
+    inputs: Collection[Path],
+    force: bool,
+    style: png.PictureStyle,
 ) -> Iterator[Put]:
     """Entering refuses an impossible output. It appears when the block ends without an error."""
     if (format := FORMATS.get(path.suffix.lower())) is None:
@@ -53,8 +58,9 @@ def open_output(
             check_not_an_input(target, inputs)
             check_replaceable(target, format.is_folder, force)
             draft = stack.enter_context(staged(target, force))
-            _check_room(target, int(format.room * layout.nbytes))
-            write = stack.enter_context(format.write(draft, layout))
+            _check_room(target, int(format.room * sum(layout.nbytes for layout in layouts)))
+            options = [style] if format.write is png.write_png else []
+            write = stack.enter_context(format.write(draft, layouts, *options))
 
         def put(box: Box, blocks: Blocks) -> None:
             with _blamed_on(target):
@@ -69,6 +75,16 @@ def open_output(
             raise
         with _blamed_on(target):
             stack.close()
+
+
+class _Rehearsal(Exception):
+    """Makes an output vanish as an error does."""
+
+
+def rehearse(output: AbstractContextManager[Put]) -> None:
+    """Raises what opening the output would, and leaves nothing."""
+    with suppress(_Rehearsal), output:
+        raise _Rehearsal
 
 
 def _check_room(target: Path, needed: int) -> None:

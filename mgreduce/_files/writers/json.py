@@ -1,8 +1,8 @@
-"""One JSON object, with each variable's nested lists under its name."""
+"""One JSON object of nested lists by statistic, or for several variables one such for each."""
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -11,27 +11,43 @@ import numpy as np
 
 from mgreduce._files.writers.flat import SLAB_LENGTH, FlatArray
 from mgreduce._files.writers.layout import OutputLayout, Put
-from mgreduce._files.writers.spool import open_spool
+from mgreduce._files.writers.spool import Spool, open_spool
 from mgreduce._files.writers.text import NON_FINITE
 
 
 @contextmanager
-def write_json(path: Path, layout: OutputLayout) -> Iterator[Put]:
-    with path.open("w", encoding="ascii") as file, json_to_stream(file, layout, path.parent) as put:
+def write_json(path: Path, layouts: Sequence[OutputLayout]) -> Iterator[Put]:
+    with (
+        path.open("w", encoding="ascii") as file,
+        json_to_stream(file, layouts, path.parent) as put,
+    ):
         yield put
 
 
 @contextmanager
 def json_to_stream(
-    stream: TextIO, layout: OutputLayout, folder: Path | None = None
+    stream: TextIO, layouts: Sequence[OutputLayout], folder: Path | None = None
 ) -> Iterator[Put]:
     """Writes nothing until all the blocks have come. They wait in `folder` if they are large."""
-    with open_spool(layout, folder) as spool:
+    with open_spool(layouts, folder) as spool:
         yield spool.put
-        for number, (name, array) in enumerate(spool.arrays.items()):
-            stream.write(f"{', ' if number else '{'}{json.dumps(name)}: ")
-            stream.writelines(_encode(array, 0, array.shape))
-        stream.write("}\n")
+        objects = {layout.source: _object(_members(layout, spool)) for layout in layouts}
+        stream.writelines(_object(objects) if len(layouts) > 1 else objects[layouts[0].source])
+        stream.write("\n")
+
+
+def _members(layout: OutputLayout, spool: Spool) -> dict[str, Iterable[str]]:
+    members: dict[str, Iterable[str]] = {
+        own.statistic: _encode(spool.arrays[own.name], 0, layout.shape) for own in layout.variables
+    }
+    return members | {key: [json.dumps(own.tolist())] for key, own in layout.legend.items()}
+
+
+def _object(members: Mapping[str, Iterable[str]]) -> Iterator[str]:
+    for number, (key, pieces) in enumerate(members.items()):
+        yield f"{', ' if number else '{'}{json.dumps(key)}: "
+        yield from pieces
+    yield "}"
 
 
 def _encode(array: FlatArray, start: int, shape: tuple[int, ...]) -> Iterator[str]:

@@ -2,58 +2,93 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import numpy as np
 
+from mgreduce._files.spacing import Spacing
+from mgreduce._files.writers.errors import UnsuitableFormatError
+
 Box: TypeAlias = tuple[slice, ...]
 Blocks: TypeAlias = Mapping[str, np.ndarray]
-# Takes the values of every variable in one box. Boxes come in any order, on one thread.
+# By their names in the CF conventions: units, calendar, long_name and so on.
+Attributes: TypeAlias = Mapping[str, str]
+# Takes the values of one layout's variables in one box. Boxes come in any order, on one thread.
 Put: TypeAlias = Callable[[Box, Blocks], None]
+
+# The long_name of a coordinate that only says where a cut or coarsened axis lay.
+INPUT_INDEX = "index in the input"
 
 
 @dataclass(frozen=True)
 class OutputAxis:
     name: str
-    length: int
-    # Most boxes start at a multiple of this.
-    chunk: int
+    # Where each position lies in the input. A window lies at its start.
+    indices: range
     coordinates: np.ndarray | None = None
-    units: str | None = None
-    calendar: str | None = None
+    attributes: Attributes = field(default_factory=dict)
+    # From one index of the input to the next.
+    spacing: Spacing | None = None
+    # Of a histogram's bins, whose centres are the coordinates.
+    edges: np.ndarray | None = None
+    # Then the coordinates are labels, which measure nothing.
+    holds_groups: bool = False
+    # Boxes are about this long.
+    chunk: int = 1
 
     @property
-    def attributes(self) -> dict[str, str]:
-        return _attributes(self)
+    def length(self) -> int:
+        return len(self.indices)
 
-    def labels(self, indices: np.ndarray) -> np.ndarray:
-        return indices if self.coordinates is None else self.coordinates[indices]
+    @property
+    def pixel_size(self) -> Spacing | None:
+        if self.spacing is None:
+            return None
+        return Spacing(abs(self.spacing.step * self.indices.step), self.spacing.unit)
+
+    @property
+    def bounds(self) -> dict[str, np.ndarray]:
+        return {} if self.edges is None else {"lower": self.edges[:-1], "upper": self.edges[1:]}
+
+    def labels(self, at: np.ndarray | None = None) -> np.ndarray:
+        """The coordinates or else the indices of some positions, by default of all."""
+        at = np.arange(self.length) if at is None else at
+        if self.coordinates is None:
+            return self.indices.start + self.indices.step * at
+        return self.coordinates[at]
+
+    def matches(self, other: "OutputAxis") -> bool:
+        if (self.name, self.indices) != (other.name, other.indices):
+            return False
+        if self.coordinates is None or other.coordinates is None:
+            return self.coordinates is other.coordinates
+        same_values = self.coordinates.tobytes() == other.coordinates.tobytes()
+        return same_values and self.attributes == other.attributes
 
 
 @dataclass(frozen=True)
 class OutputVariable:
-    name: str
+    statistic: str
     dtype: np.dtype
-    units: str | None = None
-    calendar: str | None = None
+    attributes: Attributes = field(default_factory=dict)
+    # Tells it from the same statistic of another variable of the input.
+    prefix: str = ""
 
     @property
-    def attributes(self) -> dict[str, str]:
-        return _attributes(self)
-
-
-def _attributes(item: OutputAxis | OutputVariable) -> dict[str, str]:
-    given = {"units": item.units, "calendar": item.calendar}
-    return {key: text for key, text in given.items() if text}
+    def name(self) -> str:
+        return self.prefix + self.statistic
 
 
 @dataclass(frozen=True)
 class OutputLayout:
-    """Variables on the same axes. All of its text is safe to print."""
+    """The results for one variable of the input. All of its text is safe to print."""
 
+    source: str
     axes: Sequence[OutputAxis]
     variables: Sequence[OutputVariable]
+    # Axes of the input that a single index took away.
+    fixed: Sequence[OutputAxis] = ()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -71,7 +106,28 @@ class OutputLayout:
     def is_complex(self) -> bool:
         return any(variable.dtype.kind == "c" for variable in self.variables)
 
-    def labels(self, positions: np.ndarray) -> list[np.ndarray]:
-        """For each axis, the coordinates or else the indices of positions counted in C order."""
-        indices = np.unravel_index(positions, self.shape) if self.axes else ()
-        return [axis.labels(along) for axis, along in zip(self.axes, indices, strict=True)]
+    @property
+    def legend(self) -> dict[str, np.ndarray]:
+        """What the input cannot tell of the results, for the formats that have no coordinates."""
+        for axis in self.axes:
+            if axis.holds_groups:
+                return {"labels": axis.labels()}
+            if axis.edges is not None:
+                return {"edges": axis.edges}
+        return {}
+
+    def unravel(self, positions: np.ndarray) -> tuple[np.ndarray, ...]:
+        """For each axis, the indices of positions that are counted in C order."""
+        return np.unravel_index(positions, self.shape) if self.axes else ()
+
+
+def on_shared_axes(layouts: Sequence[OutputLayout]) -> OutputLayout:
+    """All the variables in one layout, for a format that has one set of axes."""
+    first = layouts[0]
+    for other in layouts[1:]:
+        if other.shape != first.shape or not all(map(OutputAxis.matches, first.axes, other.axes)):
+            raise UnsuitableFormatError(
+                f"the results for '{first.source}' and '{other.source}' lie on different axes: "
+                "give one --var, or write .nc, .zarr, .npz or .json"
+            )
+    return replace(first, variables=[own for layout in layouts for own in layout.variables])

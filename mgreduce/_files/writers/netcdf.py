@@ -1,7 +1,7 @@
 """NetCDF 4, with the axes as dimensions and coordinate variables."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -11,9 +11,9 @@ import numpy as np
 
 from mgreduce._files.cdf5 import NETCDF_LOCK, name_for_netcdf
 from mgreduce._files.libraries import import_for
+from mgreduce._files.writers.dataset import NamedArray, named_arrays
 from mgreduce._files.writers.errors import UnsuitableFormatError
 from mgreduce._files.writers.layout import Blocks, Box, OutputLayout, Put
-from mgreduce._files.writers.names import dimension_names
 
 STORED_AS: dict[np.dtype, np.dtype] = {
     # NetCDF lacks these.
@@ -30,17 +30,18 @@ PROBE_BYTES = 2**20
 
 
 @contextmanager
-def write_netcdf(path: Path, layout: OutputLayout) -> Iterator[Put]:
-    if layout.is_complex:
+def write_netcdf(path: Path, layouts: Sequence[OutputLayout]) -> Iterator[Put]:
+    if any(layout.is_complex for layout in layouts):
         raise UnsuitableFormatError("NetCDF has no complex numbers: write .npz or .zarr")
     netcdf = import_for(Path(path.name), "netCDF4")
     with path.open("x+b") as file:
-        library_call = partial(_library_call, file, layout.nbytes)
+        library_call = partial(_library_call, file, sum(layout.nbytes for layout in layouts))
         with library_call():
             dataset = netcdf.Dataset(name_for_netcdf(file), "w", format="NETCDF4")
         try:
             with library_call():
-                _define(dataset, layout)
+                for array in named_arrays(layouts):
+                    _define(dataset, array)
 
             def put(box: Box, blocks: Blocks) -> None:
                 with library_call():
@@ -68,24 +69,14 @@ def _library_call(file: IO[bytes], nbytes: int) -> Iterator[None]:
             raise OSError(getattr(error, "strerror", None) or str(error)) from error
 
 
-def _define(dataset: Any, layout: OutputLayout) -> None:
-    dimensions = dimension_names(layout)
-    for name, axis in zip(dimensions, layout.axes, strict=True):
-        dataset.createDimension(name, axis.length)
-        if axis.coordinates is not None:
-            coordinate = _create(dataset, name, axis.coordinates.dtype, [name], axis.attributes)
-            coordinate[:] = axis.coordinates
-    for variable in layout.variables:
-        _create(dataset, variable.name, variable.dtype, dimensions, variable.attributes)
-
-
-def _create(
-    dataset: Any, name: str, dtype: np.dtype, dimensions: list[str], attributes: dict[str, str]
-) -> Any:
-    created = dataset.createVariable(
-        name, STORED_AS.get(dtype, dtype), dimensions, fill_value=False
-    )
-    created.setncatts(attributes)
-    if dtype.kind == "b":
+def _define(dataset: Any, array: NamedArray) -> None:
+    for name, axis in array.axes.items():
+        if name not in dataset.dimensions:
+            dataset.createDimension(name, axis.length)
+    stored = STORED_AS.get(array.dtype, array.dtype)
+    created = dataset.createVariable(array.name, stored, list(array.axes), fill_value=False)
+    created.setncatts(array.attributes)
+    if array.dtype.kind == "b":
         created.setncattr("dtype", "bool")  # xarray's mark for booleans.
-    return created
+    if array.values is not None:
+        created[...] = array.values

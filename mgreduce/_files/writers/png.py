@@ -1,79 +1,176 @@
-"""PNG: a grey image of a 2-D result, or a line plot of a 1-D one."""
+"""PNG: a pixel for each value of a 2-D result, a line plot of a 1-D one, or a figure."""
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from mgreduce._files.libraries import import_for
 from mgreduce._files.writers.errors import UnsuitableFormatError
 from mgreduce._files.writers.flat import SLAB_LENGTH, FlatArray
-from mgreduce._files.writers.layout import Blocks, Box, OutputLayout, Put
-from mgreduce._files.writers.line_plot import write_line_plot
+from mgreduce._files.writers.layout import (
+    Blocks,
+    Box,
+    OutputAxis,
+    OutputLayout,
+    Put,
+    on_shared_axes,
+)
+from mgreduce._files.writers.plots import Panel, colour_map, draw_images, draw_lines
+from mgreduce._files.writers.shading import Limits, find_limits, is_nearly_black, shades
 from mgreduce._files.writers.spool import open_spool
 
 # The image is held whole, at a few bytes a pixel.
 MAX_PIXELS = 2**27
+MAX_PANELS = 24
 WHITE = 255
+COLOURS = ("red", "green", "blue")
+CHANNEL_NAMES = ("c", "s", "ch", "channel", "channels", "band", "rgb", "color", "colour")
+
+
+class PictureStyle(NamedTuple):
+    # The percentiles at the two ends of the scale, in place of the extremes.
+    contrast: tuple[float, float] | None = None
+    is_figure: bool = False
+    cmap: str | None = None
 
 
 @contextmanager
-def write_png(path: Path, layout: OutputLayout) -> Iterator[Put]:
-    long_axes = [axis for axis in layout.axes if axis.length != 1]
-    if layout.is_complex:
+def write_png(path: Path, layouts: Sequence[OutputLayout], style: PictureStyle) -> Iterator[Put]:
+    whole = on_shared_axes(layouts)
+    if whole.is_complex:
         raise UnsuitableFormatError("PNG cannot show complex numbers: write .npz or .zarr")
-    if len(long_axes) not in (1, 2) or not layout.size:
+    long = [number for number, length in enumerate(whole.shape) if length != 1]
+    # Three long axes are stored as planes across this one.
+    split = _channel_axis(whole, long)
+    if in_colour := split is not None:
+        long.remove(split)
+    elif len(long) == 3 and style.is_figure:
+        split = long.pop(0)
+    count = 1 if split is None else whole.shape[split]
+    short = [axis for axis in whole.axes if axis.length == 1]
+    shown = replace(whole, axes=[whole.axes[n] for n in long], fixed=[*whole.fixed, *short])
+    _check(whole, shown, style, len(whole.variables) * (1 if in_colour else count))
+    import_for(Path(path.name), "matplotlib" if style.is_figure or len(long) == 1 else "PIL")
+    cmap = colour_map(style.cmap) if style.is_figure else None
+    if style.cmap and in_colour:
+        raise UnsuitableFormatError("three channels are shown in colour: leave out --cmap")
+    parts = [
+        replace(own, prefix=f"{n}/{own.prefix}") for own in whole.variables for n in range(count)
+    ]
+
+    with open_spool([replace(shown, variables=parts)], path.parent) as spool:
+        planes = {
+            own.name: [spool.arrays[f"{n}/{own.name}"] for n in range(count)]
+            for own in whole.variables
+        }
+
+        def put(box: Box, blocks: Blocks) -> None:
+            within = tuple(box[number] for number in long)
+            for name, block in blocks.items():
+                shape = [block.shape[number] for number in long]
+                stack = block[None] if split is None else np.moveaxis(block, split, 0)
+                for number, plane in enumerate(stack, 0 if split is None else box[split].start):
+                    planes[name][number].put(within, plane.reshape(shape))
+
+        yield put
+        if len(long) == 1:
+            lines = [planes[own.name][0] for own in whole.variables]
+            draw_lines(path, shown, lines, style.is_figure)
+            return
+        # A photograph keeps its hues. A microscope's channels, which come first, each need a scale.
+        is_apart = split is not None and in_colour and split < long[-1]
+        panels = []
+        for variable in whole.variables:
+            own = planes[variable.name]
+            limits = _limits(own, style, is_apart)
+            if split is None or in_colour:
+                panels.append(Panel(variable, own, limits))
+            else:
+                facets = _positions(whole.axes[split])
+                panels += [Panel(variable, [own[n]], limits[:1], at) for n, at in enumerate(facets)]
+        if style.is_figure:
+            draw_images(path, shown, panels, cmap)
+        else:
+            _write_pixels(path, *panels)
+
+
+def _channel_axis(layout: OutputLayout, long: list[int]) -> int | None:
+    """Three slices or three months are no colours, so the name must allow it."""
+    for number in reversed(long if len(long) == 3 else []):
+        axis = layout.axes[number]
+        is_unnamed = axis.name.startswith("axis_")
+        if axis.length == len(COLOURS) and (is_unnamed or axis.name.lower() in CHANNEL_NAMES):
+            return number
+    return None
+
+
+def _check(whole: OutputLayout, shown: OutputLayout, style: PictureStyle, panels: int) -> None:
+    if len(shown.axes) not in (1, 2) or not whole.size:
         raise UnsuitableFormatError(
-            f"PNG shows a 1-D or 2-D result, and this one has shape {layout.shape}: "
-            "choose the axes to reduce with --axis, or write .npz, .zarr or .nc"
+            f"PNG shows a 1-D or 2-D result, or three channels, and this one has shape "
+            f"{whole.shape}: leave fewer axes with --axis or --select, or write .npz, .zarr or .nc"
         )
-    write = write_line_plot if len(long_axes) == 1 else _write_image
-    with write(path, OutputLayout(long_axes, layout.variables)) as put:
-
-        def put_without_short_axes(box: Box, blocks: Blocks) -> None:
-            short = tuple(number for number, length in enumerate(layout.shape) if length == 1)
-            kept = tuple(part for number, part in enumerate(box) if number not in short)
-            put(kept, {name: block.squeeze(short) for name, block in blocks.items()})
-
-        yield put_without_short_axes
-
-
-@contextmanager
-def _write_image(path: Path, layout: OutputLayout) -> Iterator[Put]:
-    if len(layout.variables) > 1:
+    if len(shown.axes) == 1:
+        if style.contrast or style.cmap:
+            raise UnsuitableFormatError("a 1-D result is a line, with no --contrast or --cmap")
+    elif panels > 1 and not style.is_figure:
         raise UnsuitableFormatError(
-            f"a PNG image shows one statistic, not {len(layout.variables)}: "
-            "give one --stat, or write .tif"
+            f"a PNG image shows one statistic of one variable, not {panels} results: "
+            "give one --stat and one --var, add --figure, or write .tif"
         )
-    if layout.size > MAX_PIXELS:
+    elif panels > MAX_PANELS:
         raise UnsuitableFormatError(
-            f"a PNG image may have {MAX_PIXELS:,} pixels, not {layout.size:,}: write .tif or .zarr"
+            f"a figure has up to {MAX_PANELS} panels, and results of shape {whole.shape} need "
+            f"{panels}: leave fewer with --axis or --select, or write .tif"
         )
-    images = import_for(Path(path.name), "PIL.Image")
-    notes = import_for(Path(path.name), "PIL.PngImagePlugin").PngInfo()
-    with open_spool(layout, path.parent) as spool:
-        yield spool.put
-        [(name, array)] = spool.arrays.items()
-        low, high = _finite_range(array)
-        notes.add_text("Comment", f"{name}: black is {low!r}, white is {high!r}")
-        images.fromarray(_shaded(array, low, high)).save(path, "PNG", pnginfo=notes)
+    elif whole.size > MAX_PIXELS:
+        raise UnsuitableFormatError(
+            f"a PNG image may have {MAX_PIXELS:,} pixels, not {whole.size:,}: "
+            "shrink it with --coarsen, or write .tif or .zarr"
+        )
 
 
-def _finite_range(array: FlatArray) -> tuple[float, float]:
-    finite = (slab[np.isfinite(slab)] for slab in array.slabs())
-    ends = [float(end) for slab in finite if slab.size for end in (slab.min(), slab.max())]
-    return min(ends, default=0.0), max(ends, default=0.0)
+def _positions(axis: OutputAxis) -> list[OutputAxis]:
+    labels = axis.labels()[:, None]
+    return [replace(axis, indices=range(1), coordinates=label) for label in labels]
 
 
-def _shaded(array: FlatArray, low: float, high: float) -> np.ndarray:
-    """Grey levels, with an opacity beside each if there is NaN."""
-    pixels = np.empty((*array.shape, 2), np.uint8)
-    # Halves, because the whole range of float64 overflows.
-    half_range = high / 2 - low / 2 or 1
-    for number, slab in enumerate(array.slabs()):
-        shades = (slab.astype(np.float64) / 2 - low / 2) / half_range
-        grey, opacity = pixels.reshape(-1, 2)[number * SLAB_LENGTH :][:SLAB_LENGTH].T
-        grey[:] = np.rint(np.nan_to_num(shades).clip(0, 1) * WHITE)
-        opacity[:] = np.where(np.isnan(shades), 0, WHITE)
-    return pixels[..., 0] if pixels[..., 1].all() else pixels
+def _limits(planes: list[FlatArray], style: PictureStyle, is_apart: bool) -> list[Limits]:
+    scales = [[plane] for plane in planes] if is_apart else [planes]
+    found = [find_limits(scale, style.contrast) for scale in scales]
+    limits = found if is_apart else found * len(planes)
+    if style.contrast is None and is_nearly_black(planes, limits):
+        warnings.warn(
+            "the picture is nearly black, because a few bright values set its scale: "
+            "try --contrast 0.1,99.9",
+            stacklevel=1,
+        )
+    return limits
+
+
+def _write_pixels(path: Path, panel: Panel) -> None:
+    """Grey or colour, with an opacity beside each pixel if there is NaN."""
+    from PIL import Image, PngImagePlugin
+
+    pixels = np.full((*panel.planes[0].shape, len(panel.planes) + 1), WHITE, np.uint8)
+    for channel, (plane, limits) in enumerate(zip(panel.planes, panel.limits, strict=True)):
+        for number, slab in enumerate(plane.slabs()):
+            levels = shades(slab, limits)
+            run = pixels.reshape(-1, pixels.shape[-1])[number * SLAB_LENGTH :][:SLAB_LENGTH]
+            run[:, channel] = np.rint(np.nan_to_num(levels) * WHITE)
+            run[np.isnan(levels), -1] = 0
+    if pixels[..., -1].all():
+        pixels = pixels[..., 0] if len(panel.planes) == 1 else pixels[..., :-1]
+    brightest = ("white",) if len(panel.planes) == 1 else COLOURS
+    scales = [
+        f"black is {low!r}, {colour} is {high!r}"
+        for colour, (low, high) in zip(brightest, panel.limits, strict=True)
+    ]
+    notes = PngImagePlugin.PngInfo()
+    notes.add_text("Comment", f"{panel.variable.name}: {'; '.join(scales)}")
+    Image.fromarray(pixels).save(path, "PNG", pnginfo=notes)

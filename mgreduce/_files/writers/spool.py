@@ -1,7 +1,7 @@
 """Holds blocks for the formats that must be written from start to end."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,18 +17,19 @@ class Spool:
     arrays: dict[str, FlatArray]
 
     def put(self, box: Box, blocks: Blocks) -> None:
-        for name, array in self.arrays.items():
-            array.put(box, blocks[name])
+        for name, block in blocks.items():
+            self.arrays[name].put(box, block)
 
 
 @contextmanager
-def open_spool(layout: OutputLayout, folder: Path | None) -> Iterator[Spool]:
+def open_spool(layouts: Sequence[OutputLayout], folder: Path | None) -> Iterator[Spool]:
     """A large result goes to a nameless file in `folder`, by default the temporary one."""
     with tempfile.SpooledTemporaryFile(dir=str(folder) if folder else None) as file:
-        if layout.nbytes > MAX_BYTES_IN_MEMORY:
+        if sum(layout.nbytes for layout in layouts) > MAX_BYTES_IN_MEMORY:
             file.rollover()
         arrays, offset = {}, 0
-        for variable in layout.variables:
-            arrays[variable.name] = FlatArray(file, offset, layout.shape, variable.dtype)
-            offset += layout.size * variable.dtype.itemsize
+        for layout in layouts:
+            for variable in layout.variables:
+                arrays[variable.name] = FlatArray(file, offset, layout.shape, variable.dtype)
+                offset += layout.size * variable.dtype.itemsize
         yield Spool(arrays)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,12 +10,15 @@ import numpy as np
 
 from mgreduce._core.unread import box_shape
 from mgreduce._files.libraries import import_for
+from mgreduce._files.spacing import Spacing
 from mgreduce._files.writers.errors import UnsuitableFormatError
 from mgreduce._files.writers.flat import FlatArray
-from mgreduce._files.writers.layout import Blocks, Box, OutputLayout, Put
+from mgreduce._files.writers.layout import Blocks, Box, OutputLayout, Put, on_shared_axes
 
 ORDER = "TZCYX"
 LETTERS = {"t": "T", "time": "T", "z": "Z", "c": "C", "s": "C"}
+STEP_KEYS = {"Z": "spacing", "T": "finterval"}
+UNIT_KEYS = {"X": "unit", "Y": "yunit", "Z": "zunit", "T": "tunit"}
 PIXEL_TYPES = (np.uint8, np.uint16, np.int16)
 # Offsets have 32 bits. Past them ImageJ expects one page of tags, followed by all the pixels.
 MAX_BYTES_WITH_ALL_PAGES = 2**32 - 2**25
@@ -25,7 +28,8 @@ MAX_PLANE_PIXELS = 2**30 - 1
 
 
 @contextmanager
-def write_tiff(path: Path, layout: OutputLayout) -> Iterator[Put]:
+def write_tiff(path: Path, layouts: Sequence[OutputLayout]) -> Iterator[Put]:
+    layout = on_shared_axes(layouts)
     if layout.is_complex or not layout.axes or not layout.size:
         raise UnsuitableFormatError(
             "TIFF holds an image of real numbers: keep an axis with --axis if the result is "
@@ -38,15 +42,17 @@ def write_tiff(path: Path, layout: OutputLayout) -> Iterator[Put]:
     if math.prod(shape[-2:]) > MAX_PLANE_PIXELS:
         raise UnsuitableFormatError(f"ImageJ cannot open planes of {shape[-2:]}: write .zarr")
     dtype = _pixel_type(layout)
-    offset = _write_tags(path, shape, dtype, names)
+    sizes = {letter: axis.pixel_size for letter, axis in zip(letters, layout.axes, strict=True)}
+    offset = _write_tags(path, shape, dtype, names, {k: size for k, size in sizes.items() if size})
     with path.open("r+b") as file:
         pixels = FlatArray(file, offset, shape, dtype)
 
         def put(box: Box, blocks: Blocks) -> None:
-            for channel, name in enumerate(names):
+            for name, block in blocks.items():
+                channel = names.index(name)
                 parts = {"C": slice(channel, channel + 1)} | dict(zip(letters, box, strict=True))
                 where = tuple(parts.get(letter, slice(0, 1)) for letter in ORDER)
-                block = _as_pixels(blocks[name], dtype, name)
+                block = _as_pixels(block, dtype, name)
                 block = block.transpose(np.argsort([ORDER.index(letter) for letter in letters]))
                 pixels.put(where, block.reshape(box_shape(where)))
 
@@ -81,9 +87,11 @@ def _pixel_type(layout: OutputLayout) -> np.dtype:
     return np.dtype(np.float32)
 
 
-def _write_tags(path: Path, shape: tuple[int, ...], dtype: np.dtype, names: list[str]) -> int:
+def _write_tags(
+    path: Path, shape: tuple[int, ...], dtype: np.dtype, names: list[str], sizes: dict[str, Spacing]
+) -> int:
     """Returns the offset of the pixels."""
-    metadata: dict[str, object] = {"axes": ORDER}
+    metadata: dict[str, object] = {"axes": ORDER} | _calibration(sizes)
     if len(names) > 1:
         metadata |= {"Labels": names * (shape[0] * shape[1]), "mode": "grayscale"}
     nbytes = math.prod(shape) * dtype.itemsize + math.prod(shape[:3]) * BYTES_OF_TAGS
@@ -94,10 +102,22 @@ def _write_tags(path: Path, shape: tuple[int, ...], dtype: np.dtype, names: list
         imagej=True,
         photometric="minisblack",
         metadata=metadata,
+        resolution=[1 / sizes[k].step if k in sizes else 1 for k in "XY"] if sizes else None,
         truncate=nbytes > MAX_BYTES_WITH_ALL_PAGES,
         returnoffset=True,
     )
     return offset
+
+
+def _calibration(sizes: dict[str, Spacing]) -> dict[str, object]:
+    """ImageJ's keys for units, and for the steps that TIFF's resolution doesn't hold."""
+    found: dict[str, object] = {key: sizes[k].step for k, key in STEP_KEYS.items() if k in sizes}
+    units = {k: (sizes[k].unit if k in sizes else None) or "pixel" for k in UNIT_KEYS}
+    for letter, key in UNIT_KEYS.items():
+        if (letter in sizes) if letter != "X" else sizes.keys() & {"X", "Y", "Z"}:
+            # The description is ASCII, with Java's escapes.
+            found[key] = "".join(c if c.isascii() else f"\\u{ord(c):04X}" for c in units[letter])
+    return found
 
 
 def _as_pixels(block: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:

@@ -1,0 +1,78 @@
+"""FILE, and the flags that say how to read it."""
+
+import argparse
+import json
+import re
+from typing import Any
+
+from mgreduce._cli.errors import opening_file
+from mgreduce._files import LabelledVolume, open_labelled
+
+
+def add_input_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--storage-option",
+        action="append",
+        type=_storage_option,
+        metavar="KEY=VALUE",
+        help="for a remote address, as fsspec takes it, such as anon=true; may be repeated",
+    )
+    group = parser.add_argument_group("raw binary files")
+    group.add_argument("--shape", type=_shape, help="the lengths in C order, such as 64,512,512")
+    group.add_argument("--dtype", help="a NumPy dtype, such as uint16, or '>u2' for big-endian")
+    group.add_argument(
+        "--offset", type=whole_number, default=0, metavar="BYTES", help="the size of a header"
+    )
+
+
+def input_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    raw = {"shape": arguments.shape, "dtype": arguments.dtype, "offset": arguments.offset}
+    return raw | remote_options(arguments)
+
+
+def remote_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {"storage_options": dict(arguments.storage_option)} if arguments.storage_option else {}
+
+
+def input_names(arguments: argparse.Namespace) -> Any:
+    return arguments.files if arguments.files[1:] else arguments.files[0]
+
+
+def input_title(arguments: argparse.Namespace) -> str:
+    """What messages call the input."""
+    first, *others = arguments.files
+    return f"{first} with {len(others):,} more" if others else first
+
+
+def open_variables(arguments: argparse.Namespace) -> dict[str, LabelledVolume]:
+    """Those of `--var`, by name."""
+    name, *others = arguments.var or [None]
+    limits = {"valid_range": arguments.valid_range}
+    with opening_file():
+        first = open_labelled(
+            input_names(arguments), var=name, **limits, **input_options(arguments)
+        )
+        volumes = [first, *(first.sibling(other, **limits) for other in others)]
+    return {volume.name: volume for volume in volumes}
+
+
+def whole_number(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"\d+( *[,x] *\d+)*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a shape, such as 64,512,512")
+    return tuple(map(int, re.findall(r"\d+", text)))
+
+
+def _storage_option(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):  # The text may be a secret, so it isn't repeated.
+        raise argparse.ArgumentTypeError("give KEY=VALUE, such as anon=true")
+    try:
+        return key, json.loads(value.lower() if value in ("True", "False") else value)
+    except ValueError:
+        return key, value

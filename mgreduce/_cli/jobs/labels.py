@@ -1,0 +1,140 @@
+"""`--by`: labels from a part of the dates, a variable, or another file."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import dask.array as da
+import numpy as np
+
+from mgreduce._cli.errors import CommandError, opening_file
+from mgreduce._cli.inputs import remote_options
+from mgreduce._cli.jobs.lining_up import find_places, lined_up
+from mgreduce._cli.region import Region, attributes_of
+from mgreduce._files import Coordinate, LabelledVolume, open_labelled
+from mgreduce._files.contents import UNNAMED
+from mgreduce._files.errors import MissingFileError, UnknownVariableError
+from mgreduce._files.writers import Attributes
+from mgreduce._files.writers.dates import as_dates
+
+SEASONS = ("DJF", "MAM", "JJA", "SON")
+# By xarray's names for them.
+DATE_PARTS: dict[str, Callable[[Any], int]] = {
+    "year": attrgetter("year"),
+    "season": lambda date: date.month % 12 // 3,
+    "quarter": lambda date: (date.month + 2) // 3,
+    "month": attrgetter("month"),
+    "day": attrgetter("day"),
+    "dayofyear": attrgetter("dayofyr"),
+    "dayofweek": attrgetter("dayofwk"),
+    "hour": attrgetter("hour"),
+    "minute": attrgetter("minute"),
+    "second": attrgetter("second"),
+}
+
+
+class Labels(NamedTuple):
+    name: str
+    # They broadcast to the region. NaN belongs to no group.
+    values: da.Array
+    # The file's axes that they lie along.
+    places: Sequence[int]
+    attributes: Attributes
+    files: frozenset[Path] = frozenset()
+    # What to call the labels 0, 1 and so on.
+    words: Sequence[str] = ()
+
+
+def open_labels(arguments: argparse.Namespace, region: Region, reduced: Sequence[int]) -> Labels:
+    """Labels that have no axis names may lie along the `reduced` axes."""
+    text = arguments.by
+    stem, _, part = text.rpartition(".")
+    if part in DATE_PARTS and len(found := region.find(stem)) == 1:
+        return _date_part(region, stem, region.volume.coordinates[found[0]], found, part)
+    try:
+        with opening_file():
+            name = stem if stem and part in DATE_PARTS else text
+            volume = region.volume.sibling(name, valid_range=arguments.valid_range)
+    except UnknownVariableError as error:
+        volume = _label_file(arguments, region, error.choices)
+        places = find_places(region, volume, f"labels of {text}", reduced)
+        _check_coordinates(region, volume, places, text)
+    else:
+        if arguments.by_var is not None:
+            raise CommandError(f"--by-var goes with a label file, and {text} is a variable")
+        places = find_places(region, volume, "labels", reduced)
+        if stem and part in DATE_PARTS:
+            times = Coordinate(volume.array, volume.units, volume.calendar)
+            return _date_part(region, stem, times, places, part)
+    if (dtype := volume.array.dtype).kind not in "biuf":
+        raise CommandError(f"--by {text} holds {dtype}, and labels must be whole numbers")
+    name = "label" if volume.name == UNNAMED else volume.name.rpartition("/")[2]
+    values = lined_up(region, volume.array, places)
+    values = values.astype(np.uint8) if dtype.kind == "b" else values
+    return Labels(name, values, places, attributes_of(volume), volume.files)
+
+
+def distinct(labels: np.ndarray, text: str) -> np.ndarray:
+    found = np.unique(labels)
+    if found.dtype.kind != "f":
+        return found
+    found = found[~np.isnan(found)]
+    if (odd := found[(found != np.rint(found)) | (abs(found.astype(float)) >= 2**63)]).size:
+        raise CommandError(f"--by {text} holds {odd[0]!s}, and labels must be whole numbers")
+    return found
+
+
+def _date_part(
+    region: Region, name: str, times: Coordinate | None, places: list[int], part: str
+) -> Labels:
+    dates = None
+    if times is not None:
+        dates = as_dates(times.values.compute(scheduler="synchronous"), attributes_of(times))
+    if dates is None:
+        units = f"'{times.units}'" if times and times.units else "none"
+        raise CommandError(
+            f"--by {name}.{part} needs dates, in units such as 'days since 2000-01-01', "
+            f"and in {region.title} {name} has {units}"
+        )
+    parts = [np.nan if date is None else DATE_PARTS[part](date) for date in dates.flat]
+    values = lined_up(region, da.from_array(np.reshape(parts, dates.shape)), places)
+    words = SEASONS if part == "season" else ()
+    return Labels(part, values, places, {"long_name": f"{part} of {name}"}, words=words)
+
+
+def _label_file(arguments: argparse.Namespace, region: Region, variables: str) -> LabelledVolume:
+    text = arguments.by
+    options = remote_options(arguments) if "://" in text else {}
+    try:
+        with opening_file():
+            volume = open_labelled(text, var=arguments.by_var, **options)
+    except MissingFileError as error:
+        raise CommandError(
+            f"--by {text} is no file, no variable of {region.title} ({variables}), and no part of "
+            f"a date (time.{', '.join(DATE_PARTS)})"
+        ) from error
+    except (CommandError, UnknownVariableError) as error:
+        raise CommandError(str(error).replace("set --var", "set --by-var")) from error
+    # Another program may have its own names for the same axes.
+    names = tuple(name if name in region.volume.axes else None for name in volume.axes)
+    return replace(volume, axes=names)
+
+
+def _check_coordinates(
+    region: Region, labels: LabelledVolume, places: Sequence[int], text: str
+) -> None:
+    """A mask with its latitudes the other way round has the right shape, and the wrong places."""
+    for at, theirs in zip(places, labels.coordinates, strict=True):
+        ours = region.volume.coordinates[at]
+        if not (ours and theirs) or theirs.values.size < 2 or " since " in (ours.units or ""):
+            continue
+        first, second = da.compute(ours.values, theirs.values, scheduler="synchronous")
+        if not np.allclose(first, second, 1e-6, abs(np.diff(first.astype(float))).min() / 4):
+            raise CommandError(
+                f"{region.title}: the labels of {text} have other coordinates along "
+                f"{region.name(at)}: {second[0]!s} to {second[-1]!s}, "
+                f"for {first[0]!s} to {first[-1]!s}"
+            )

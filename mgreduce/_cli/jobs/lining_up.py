@@ -1,0 +1,62 @@
+"""Weights and labels, lined up with the data and selected like it."""
+
+import warnings
+from collections.abc import Sequence
+
+import dask.array as da
+import numpy as np
+
+from mgreduce._cli.errors import CommandError
+from mgreduce._cli.region import Region
+from mgreduce._files import LabelledVolume
+
+
+def find_places(
+    region: Region, other: LabelledVolume, role: str, preferred: Sequence[int] = ()
+) -> list[int]:
+    """The file's axis for each of `other`'s: by name, or else the preferred or the last ones."""
+    volume = region.volume
+    shape, lengths, names = volume.array.shape, other.array.shape, other.axes
+    if names == (None,) and (own := other.name.rpartition("/")[2]) in volume.axes:
+        names = (own,)
+    if by_name := all(name and volume.axes.count(name) == 1 for name in names):
+        places = [volume.axes.index(name) for name in names]
+    elif is_preferred := tuple(shape[at] for at in preferred) == lengths:
+        places = list(preferred)
+    else:
+        places = list(range(len(shape)))[max(len(shape) - len(names), 0) :]
+    subject = f"{region.title}: the {role} {_outline(other)}"
+    if len(set(places)) < len(names) or any(
+        length not in (1, shape[at]) or _contradicts(name, at, volume)
+        for at, length, name in zip(places, lengths, names, strict=True)
+    ):
+        raise CommandError(f"{subject} don't line up with {_outline(volume)}")
+    is_guess = not (by_name or is_preferred)
+    if is_guess and len(lengths) == 1 and lengths[0] > 1 and shape.count(lengths[0]) > 1:
+        warnings.warn(
+            f"{subject} fit several axes of {_outline(volume)}, and go along the last", stacklevel=1
+        )
+    return places
+
+
+def lined_up(region: Region, values: da.Array, places: Sequence[int]) -> da.Array:
+    """Values along the file's axes `places`, so that they broadcast to the region's array."""
+    index = [
+        region.index[at] if length > 1 else slice(None) if at in region.numbers else 0
+        for at, length in zip(places, values.shape, strict=True)
+    ]
+    left = [at for at in places if at in region.numbers]
+    widened = tuple(slice(None) if at in left else None for at in region.numbers)
+    return values[tuple(index)].transpose(np.argsort(left).tolist())[widened]
+
+
+def _contradicts(name: str | None, at: int, volume: LabelledVolume) -> bool:
+    if name is None or name == volume.axes[at]:
+        return False
+    return volume.axes[at] is not None or name in volume.axes
+
+
+def _outline(volume: LabelledVolume) -> str:
+    axes = zip(volume.axes, volume.array.shape, strict=True)
+    lengths = ", ".join(f"{name}: {length}" if name else str(length) for name, length in axes)
+    return f"'{volume.name}' ({lengths})"

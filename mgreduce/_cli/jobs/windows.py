@@ -1,0 +1,66 @@
+"""`--coarsen`: statistics of neighbours."""
+
+import argparse
+from dataclasses import replace
+
+import mgreduce
+from mgreduce._cli.errors import CommandError
+from mgreduce._cli.jobs.along_axes import Job, Results
+from mgreduce._cli.region import Region
+from mgreduce._files.writers import OutputAxis
+from mgreduce._statistics.by_group import Boundary, of_windows
+from mgreduce._statistics.by_name import options_of
+from mgreduce._statistics.submit import further_operands
+
+
+class WindowJob(Job):
+    """An axis of `--axis` is one window."""
+
+    def __init__(self, arguments: argparse.Namespace, region: Region, prefix: str) -> None:
+        super().__init__(arguments, region, prefix)
+        self.reduced = self.reduced if arguments.axis else []
+        for number, text in region.assignments("--coarsen", arguments.coarsen, "2"):
+            name, length = region.name(number), len(region.indices(number))
+            flag = f"--coarsen {name}={text}"
+            if not text.isdecimal() or not (window := int(text)):
+                raise CommandError(f"{flag} needs a whole number from 1 up")
+            if number in self.reduced or number not in region.numbers:
+                raise CommandError(f"{flag} names an axis that --axis or --select takes away")
+            if window > length and arguments.boundary != "pad":
+                raise CommandError(f"{flag} is longer than that axis, of length {length:,}")
+            if length % window and not arguments.boundary:
+                raise CommandError(
+                    f"{flag} doesn't divide the length {length:,}: add --boundary trim to leave "
+                    "the rest out, or --boundary pad for a short last window"
+                )
+            self.windows[number] = min(window, length)
+
+    def results(self) -> Results:
+        region, arguments = self.region, self.arguments
+        lengths = self.windows | {number: len(region.indices(number)) for number in self.reduced}
+        # `coarsen` itself takes one statistic, and would read the file for each.
+        results = of_windows(
+            region.array,
+            {region.numbers.index(number): length for number, length in lengths.items()},
+            arguments.stat,
+            arguments.boundary or "exact",
+            options_of(
+                arguments.ddof, fill_value=arguments.fill_value, reproducible=arguments.reproducible
+            ),
+            further_operands(True, self.weights),
+            device=arguments.device,
+        )
+        index = tuple(0 if number in self.reduced else slice(None) for number in region.numbers)
+        on_host = mgreduce.to_host(results)
+        return {name: own[index] for name, own in zip(arguments.stat, on_host, strict=True)}
+
+    def axes(self) -> list[OutputAxis]:
+        return [self._coarse(axis, self.windows.get(n, 1)) for n, axis in self.kept.items()]
+
+    def _coarse(self, axis: OutputAxis, window: int) -> OutputAxis:
+        boundary: Boundary = self.arguments.boundary or "exact"
+        stop = axis.length if boundary == "pad" else axis.length - axis.length % window
+        centres = axis.coordinates
+        if centres is not None and window > 1:
+            centres = mgreduce.coarsen(centres, {0: window}, boundary=boundary, device="cpu")
+        return replace(axis, indices=axis.indices[:stop:window], coordinates=centres)

@@ -1,0 +1,122 @@
+"""How a figure shows an axis: where its positions lie, which way is up, and what the ticks say."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mgreduce._files.writers.date_ticks import mark_dates
+from mgreduce._files.writers.dates import as_dates
+from mgreduce._files.writers.layout import INPUT_INDEX, Attributes, OutputAxis
+from mgreduce._files.writers.text import label_texts
+
+METRES = {"m": 1, "km": 1e3, "cm": 1e-2, "mm": 1e-3, "µm": 1e-6, "um": 1e-6, "nm": 1e-9, "Å": 1e-10}
+DOWNWARD_UNITS = ("pa", "hpa", "mb", "mbar", "millibar", "millibars", "dbar")
+TIME_NAMES = ("t", "time")
+# A true aspect past this leaves a sliver.
+MAX_ELONGATION = 12
+MAX_NAMED_TICKS = 12
+
+
+@dataclass(frozen=True)
+class Ruler:
+    axis: OutputAxis
+    # The position at index i lies at `scale` times its label, or without a scale at i itself.
+    scale: float | None
+    attributes: Attributes = field(default_factory=dict)
+
+    def places(self, at: np.ndarray) -> np.ndarray:
+        return at if self.scale is None else self.axis.labels(at) * self.scale
+
+    def edges(self, step: int = 1) -> np.ndarray:
+        """Of cells that each hold `step` positions."""
+        if (edges := self.axis.edges) is None:
+            centres = self.places(np.arange(self.axis.length)).astype(np.float64)
+            padded = np.pad(centres, 1, "reflect", reflect_type="odd")
+            edges = (padded[:-1] + padded[1:]) / 2
+        return np.append(edges[:-1:step], edges[-1])
+
+    @property
+    def span(self) -> float:
+        return float(np.ptp(self.edges()))
+
+    @property
+    def rises(self) -> bool:
+        """Coordinates rise upwards, but for depth and pressure. An image's rows count downwards."""
+        if not _has_coordinates(self.axis) or self.scale is None:
+            return False
+        names = f"{self.axis.name} {self.attributes.get('standard_name')}".lower()
+        units = self.attributes.get("units", "").lower()
+        return "depth" not in names and units not in DOWNWARD_UNITS
+
+    def mark(self, drawn: Any) -> None:
+        """Sets the label and the ticks of one of matplotlib's axes."""
+        drawn.set_label_text(caption(self.axis.name, self.attributes), parse_math=False)
+        if self.scale is None:
+            at = np.arange(0, self.axis.length, -(-self.axis.length // MAX_NAMED_TICKS))
+            drawn.set_ticks(at, label_texts(self.axis, at))
+        else:
+            mark_dates(drawn, self.attributes)
+
+
+def ruler_for(axis: OutputAxis, is_figure: bool) -> Ruler:
+    if axis.coordinates is None:
+        if is_figure and axis.spacing and axis.spacing.unit:
+            return Ruler(axis, abs(axis.spacing.step), {"units": axis.spacing.unit})
+        return Ruler(axis, 1)
+    if axis.holds_groups or (is_figure and not _is_monotonic(axis.coordinates)):
+        return Ruler(axis, None, axis.attributes)
+    return Ruler(axis, 1, axis.attributes)
+
+
+def _is_monotonic(values: np.ndarray) -> bool:
+    return bool((values[1:] > values[:-1]).all() or (values[1:] < values[:-1]).all())
+
+
+def _has_coordinates(axis: OutputAxis) -> bool:
+    return axis.coordinates is not None and axis.attributes.get("long_name") != INPUT_INDEX
+
+
+def _direction(axis: OutputAxis) -> str | None:
+    """Whether a map has it as "x" or as "y"."""
+    words = {axis.name.lower(), axis.attributes.get("units"), axis.attributes.get("standard_name")}
+    if words & {"x", "lon", "longitude", "degrees_east", "degree_east"}:
+        return "x"
+    return "y" if words & {"y", "lat", "latitude", "degrees_north", "degree_north"} else None
+
+
+def is_sideways(rows: OutputAxis, columns: OutputAxis) -> bool:
+    return _has_coordinates(rows) and (_direction(rows), _direction(columns)) == ("x", "y")
+
+
+def aspect(rows: Ruler, columns: Ruler) -> float | None:
+    """How long a unit is drawn down, against one across. None if they don't compare."""
+    axes = rows.axis, columns.axis
+    down, across = (ruler.attributes.get("units") for ruler in (rows, columns))
+    if rows.scale is None or columns.scale is None or any(a.edges is not None for a in axes):
+        return None
+    if down in METRES and across in METRES:
+        ratio = METRES[down] / METRES[across]
+    elif "degree" in f"{down}{across}" and tuple(map(_direction, axes)) == ("y", "x"):
+        # Degrees of longitude are shorter away from the equator.
+        ratio = 1 / max(math.cos(math.radians(rows.edges()[[0, -1]].mean())), 0.1)
+    elif down != across or any(axis.name.lower() in TIME_NAMES for axis in axes):
+        return None
+    elif not down and axes[0].spacing and axes[1].spacing and axes[0].coordinates is None:
+        ratio = abs(axes[0].spacing.step / axes[1].spacing.step)
+    else:
+        ratio = 1
+    elongation = ratio * rows.span / columns.span
+    return ratio if 1 / MAX_ELONGATION <= elongation <= MAX_ELONGATION else None
+
+
+def caption(name: str, attributes: Attributes) -> str:
+    """Ticks that are dates need no units."""
+    has_units = "units" in attributes and as_dates(np.zeros(1), attributes) is None
+    return f"{name} ({attributes['units']})" if has_units else name
+
+
+def where(fixed: Sequence[OutputAxis]) -> str:
+    return ", ".join(f"{axis.name} = {label_texts(axis, np.arange(1))[0]}" for axis in fixed)
