@@ -47,13 +47,13 @@ def source(tmp_path):
 @pytest.fixture
 def reads(monkeypatch):
     """The size of each read of a Zarr input."""
-    sizes, read = [], ZarrSource.read
+    sizes, read = [], ZarrSource.read_into
 
-    def counted(self, slices):
-        sizes.append((box := read(self, slices)).size)
-        return box
+    def counted(self, slices, out):
+        sizes.append(out.size)
+        read(self, slices, out)
 
-    monkeypatch.setattr(ZarrSource, "read", counted)
+    monkeypatch.setattr(ZarrSource, "read_into", counted)
     return sizes
 
 
@@ -135,7 +135,8 @@ def test_labels_are_kept(tmp_path, suffix, engine):
     reduce(path, "--stat mean --stat count --stat p2.5 --axis y -o", out, chunk_size="2kB")
     found = xarray.load_dataset(out, engine=engine)
     xarray.testing.assert_allclose(found["mean"], xarray.load_dataset(path).field.mean("y"))
-    assert (found["mean"].units, found["count"].attrs, found.x.units) == ("K", {}, "m")
+    assert (found["mean"].units, found.x.units) == ("K", "m")
+    assert found["count"].attrs == {"long_name": "count of field"}
     assert found["p2.5"].units == "K"
     assert reduce_to_json(out, "--var count --stat sum") == {"sum": DATA.size}
 
@@ -152,7 +153,8 @@ def test_dates_keep_their_calendar(tmp_path):
     dates, out = {"units": "days since 2000-01-01", "calendar": "360_day"}, tmp_path / "out.nc"
     reduce(write_hdf5(tmp_path / "in", DATA, attributes=dates), "--stat max --stat std -o", out)
     found = xarray.load_dataset(out, decode_times=False)
-    assert (found["max"].attrs, found["std"].attrs) == (dates, {})
+    assert dates.items() <= found["max"].attrs.items()
+    assert dates.keys().isdisjoint(found["std"].attrs)
 
 
 def test_a_private_output_stays_private(tmp_path):

@@ -188,7 +188,9 @@ def test_a_source_is_loaded_once_and_a_new_number_compiles_nothing(emulated, lau
     assert source.count("Operand<") == 2
 
 
-def test_scratch_does_not_grow_with_the_input():
+def test_scratch_does_not_grow_with_the_input(monkeypatch):
+    monkeypatch.setenv("MGREDUCE_THREADS", "1")  # each thread has its own
+
     def peak(rows):
         a = np.ones((rows, 2048), "f4")
         tracemalloc.start()
@@ -271,13 +273,13 @@ def test_an_index_of_no_axes_shares_a_launch():
 
 @pytest.fixture
 def bytes_read(monkeypatch):
-    sizes, read = [], ContiguousSource.read
+    sizes, read = [], ContiguousSource.read_into
 
-    def noted(self, box):
-        sizes.append((values := read(self, box)).nbytes)
-        return values
+    def noted(self, box, out):
+        sizes.append(out.nbytes)
+        read(self, box, out)
 
-    monkeypatch.setattr(ContiguousSource, "read", noted)
+    monkeypatch.setattr(ContiguousSource, "read_into", noted)
     return sizes
 
 
@@ -411,7 +413,8 @@ def test_lazy_goes_wherever_an_array_does():
     assert mg.sum_fields(records, where=mg.lazy(np.arange(4)) > 0) == {"a": 3, "b": 3}
 
 
-def test_the_accessors_weighted_sum_makes_no_temporary():
+def test_the_accessors_weighted_sum_makes_no_temporary(monkeypatch):
+    monkeypatch.setenv("MGREDUCE_THREADS", "1")  # each thread has its own scratch
     xr = pytest.importorskip("xarray")
     pytest.importorskip("mgreduce.xarray")
     data = xr.DataArray(np.ones((4096, 2048), "f4"), dims=["y", "x"])

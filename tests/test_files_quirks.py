@@ -24,8 +24,7 @@ from sample_files import (
 )
 
 from mgreduce import open_volume
-from mgreduce._files import UnreadableFileError, describe, gzipped, open_labelled
-from mgreduce._files import zarr as zarr_reader
+from mgreduce._files import UnreadableFileError, describe, gzipped, open_labelled, zarr_source
 
 VOLUME = volume()
 
@@ -139,7 +138,7 @@ def test_zarr_with_damaged_metadata(path):
 
 
 def test_zarr_with_too_many_files_to_list_gets_a_new_name_each_time(path, monkeypatch):
-    monkeypatch.setattr(zarr_reader, "MAX_FILES_IN_TOKEN", 3)
+    monkeypatch.setattr(zarr_source, "MAX_FILES_IN_TOKEN", 3)
     assert open_volume(write_zarr(path, VOLUME)).name != open_volume(path).name
 
 

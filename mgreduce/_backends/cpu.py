@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial as bound
 from functools import reduce as fold_left
 from math import prod
-from operator import call
+from operator import add, call
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from mgreduce._backends import reading
 from mgreduce._backends.compiled.kernel import Kernel, kernel_for
 from mgreduce._backends.compiled.runs import as_labels
 from mgreduce._backends.evaluation import States, evaluate, slabs_of_terms
@@ -21,7 +22,7 @@ from mgreduce._backends.labelled import by_label
 from mgreduce._backends.slabs import SLAB_ELEMENTS, Slabs
 from mgreduce._backends.threads import elements_in, for_each, shared_out, useful_threads
 from mgreduce._core.dtypes import convert, with_canonical_nan
-from mgreduce._core.request import Piece, Request, Shape
+from mgreduce._core.request import Consumer, Piece, Request, Shape
 from mgreduce._core.twins import Finished
 from mgreduce._core.unfolding import unfolded, unfoldings
 from mgreduce._core.unread import Box, Unread, box_shape
@@ -68,23 +69,43 @@ def _fold(
     shares = min(-(-threads // len(places)), max(map(len, places)))
     partials = [np.zeros((*shape, request.state_words), np.uint64) for _ in range(shares)]
 
-    @_quiet
-    def add(job: tuple[np.ndarray, list[Piece]]) -> None:
+    def add_share(job: tuple[np.ndarray, list[Piece]]) -> None:
         total, own = job
-        # Files are read a piece at a time.
-        for batch in [own] if _are_read(own) else ([_read(piece)] for piece in own):
-            plain = unfolded(request) if request.unfolds else request
-            if request.unfolds:
-                batch = [v for p in batch for v in unfolded_views(request, p, may_overlap=True)]
-            for piece in kernel.add(plain, batch, total) if kernel else batch:
-                if request.labels:
-                    _add_by_label(request, piece, total, None if kernel else met)
-                else:
-                    _add(plain, piece, total)
+        for batch in [own] if _are_read(own) else zip(reading.in_turn([request], own)):
+            _add_all(kernel, request, batch, total, met)
 
     jobs = [(partials[i], own[i::shares]) for own in places for i in range(shares)]
-    for_each(add, jobs, threads)
+    for_each(add_share, jobs, threads)
     return partials[0] if shares == 1 else merge(request, partials)
+
+
+def fold_together(consumers: Sequence[Consumer], pieces: Sequence[Piece]) -> list[np.ndarray]:
+    """Each one's partial, from one read of pieces in files."""
+    requests = [own.request for own in consumers]
+    kernels = [kernel_for(request, elements_in(pieces)) for request in requests]
+    totals = [np.zeros((*own.shape, own.request.state_words), np.uint64) for own in consumers]
+    for arrays, origin in reading.in_turn(requests, pieces):
+        for kernel, (request, _, shift), total in zip(kernels, consumers, totals, strict=True):
+            _add_all(kernel, request, [Piece(arrays, tuple(map(add, origin, shift)))], total, None)
+    return totals
+
+
+@_quiet
+def _add_all(
+    kernel: Kernel | None,
+    request: Request,
+    pieces: Sequence[Piece],
+    total: np.ndarray,
+    met: np.ndarray | None,
+) -> None:
+    plain = unfolded(request) if request.unfolds else request
+    if request.unfolds:
+        pieces = [view for own in pieces for view in unfolded_views(request, own, may_overlap=True)]
+    for piece in kernel.add(plain, pieces, total) if kernel else pieces:
+        if request.labels:
+            _add_by_label(request, piece, total, None if kernel else met)
+        else:
+            _add(plain, piece, total)
 
 
 def reduce(
@@ -169,7 +190,7 @@ def by_place(request: Request, pieces: Sequence[Piece]) -> list[list[Piece]]:
 def _write(
     kernel: Kernel | None, request: Request, results: Sequence[np.ndarray], piece: Piece
 ) -> None:
-    piece = _read(piece)
+    piece = Piece(tuple(read(piece)), piece.origin)
     if kernel and (writing := kernel.writing(request, [piece], results)):
         return writing()
     for box, axes, states in _reduce_piece(request, piece):
@@ -281,10 +302,6 @@ def evaluate_piece(request: Request, piece: Piece) -> Iterator[tuple[tuple, list
 
 def read(piece: Piece) -> list[np.ndarray]:
     return [array.read() if isinstance(array, Unread) else array for array in piece.arrays]
-
-
-def _read(piece: Piece) -> Piece:
-    return Piece(tuple(read(piece)), piece.origin)
 
 
 def _are_read(pieces: Sequence[Piece]) -> bool:

@@ -16,7 +16,7 @@ from mgreduce._backends.moving import assign, to_gpu, to_host
 from mgreduce._backends.one_slab import one_slab
 from mgreduce._backends.slabs import joined
 from mgreduce._backends.threads import for_eager_call
-from mgreduce._core.request import Array, Piece, Request, Shape
+from mgreduce._core.request import Array, Consumer, Piece, Request, Shape
 from mgreduce._core.unread import Unread
 
 Device = Literal["auto", "gpu", "cpu"]  # here, "auto" reduces data where it lies
@@ -120,8 +120,8 @@ class PreparedFold:
                 continue
             with gpu.current():
                 if staged:
-                    partial = staging.fold(gpu, request, pieces, shape)
-                    partials.append(gpu.download(partial) if prod(shape) == 1 else partial)
+                    alone = Consumer(request, shape, (0,) * request.ndim)
+                    partials += _staged(gpu, [alone], pieces)
                 elif prod(shape) != 1:
                     partials.append(self._launches[gpu].partial())
                 elif request.state_words <= _MOST_WORDS_FOR_THE_HOST:
@@ -129,6 +129,24 @@ class PreparedFold:
                 else:
                     partials.append(gpu.download(self._launches[gpu].partial()))
         return partials
+
+
+def _staged(
+    gpu: runtime.Gpu, consumers: Sequence[Consumer], pieces: Sequence[Piece]
+) -> list[Array]:
+    partials = staging.fold(gpu, consumers, pieces)
+    return [gpu.download(own) if prod(own.shape[:-1]) == 1 else own for own in partials]
+
+
+def fold_together(
+    consumers: Sequence[Consumer], pieces: Sequence[Piece], device: Device, elements: int
+) -> list[Array]:
+    """Each one's partial, from one read of pieces in files. The whole job has so many elements."""
+    if device == "gpu":
+        return _staged(runtime.current_gpu(), consumers, pieces)
+    for own in consumers:
+        expect(own.request, elements)
+    return cpu.fold_together(consumers, pieces)
 
 
 class PreparedSelection:

@@ -21,6 +21,19 @@ class _Operands:
     def load(self, part: Part, dtype: np.dtype) -> int:
         return self.nodes.load(self._numbers.setdefault((part, dtype), len(self._numbers)), dtype)
 
+    def run(self, script: Script, first_array: int = 0) -> dict[int, int]:
+        """The node of each step. The leaves are the arrays from `first_array` on."""
+        nodes, values = self.nodes, dict[int, int]()
+        for number, (call, own) in enumerate(script.steps):
+            if call:
+                arrays = [values[each] for each in own]
+                step = lowered(call, tuple(map(nodes.dtype, arrays)))
+                moved = nodes.include(step.nodes.items, [step.root], partial(_argument, arrays))
+                values[number] = moved[step.root]
+            elif not (dtype := script.dtypes[own[0]]).names:
+                values[number] = self.load(Part(first_array + own[0]), native(dtype))
+        return values
+
     def into(self, request: Request, terms: Sequence[Term], masked: Sequence[int]) -> Request:
         nodes = Nodes()
         moved = nodes.include(self.nodes.items, [n for term in terms for n in term.nodes])
@@ -44,15 +57,7 @@ def fused(request: Request, script: Script) -> Request:
     first = request.parts[0]._replace(array=0) if script.dtypes[0].names else Part(0)
     operands.load(first, request.operands[0] if first.record else native(script.dtypes[0]))
 
-    values: dict[int, int] = {}
-    for number, (call, own) in enumerate(script.steps):
-        if call:
-            arrays = [values[each] for each in own]
-            step = lowered(call, tuple(map(nodes.dtype, arrays)))
-            moved = nodes.include(step.nodes.items, [step.root], partial(_argument, arrays))
-            values[number] = moved[step.root]
-        elif not (dtype := script.dtypes[own[0]]).names:
-            values[number] = operands.load(Part(own[0]), native(dtype))
+    values = operands.run(script)
 
     def load(node: Node) -> int:
         part = request.parts[node.detail]
@@ -66,6 +71,25 @@ def fused(request: Request, script: Script) -> Request:
 
     moved = nodes.include(request.nodes, request.roots, load)
     return operands.into(request, [term.renumbered(moved) for term in request.terms], masked)
+
+
+@lru_cache(maxsize=1024)
+def unpacking(request: Request, array: int, script: Script) -> Request:
+    """For pieces in which one array has given way to the one leaf of `script`."""
+    operands, leaf = _Operands(), native(script.dtypes[0])
+    loads = [
+        operands.load(part, leaf if part.array == array else dtype)
+        for part, dtype in zip(request.parts, request.operands, strict=True)
+    ]
+    nodes, value = operands.nodes, operands.run(script, array)[script.roots[0]]
+
+    def load(node: Node) -> int:
+        is_packed = request.parts[node.detail].array == array
+        return nodes.cast(value, node.dtype) if is_packed else loads[node.detail]
+
+    moved = nodes.include(request.nodes, request.roots, load)
+    terms = [term.renumbered(moved) for term in request.terms]
+    return operands.into(request, terms, request.masked)
 
 
 def _argument(arrays: Sequence[int], load: Node) -> int:

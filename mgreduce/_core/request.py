@@ -207,6 +207,14 @@ class Piece(NamedTuple):
     origin: Shape
 
 
+class Consumer(NamedTuple):
+    """One of the requests that some pieces feed in one read."""
+
+    request: Request
+    shape: Shape  # of its output
+    shift: Shape  # from the pieces' origins to its own
+
+
 def _locate(part: Part, dtype: np.dtype) -> Location:
     if part.record is None:
         return Location(part.array, 0, dtype)

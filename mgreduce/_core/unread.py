@@ -1,16 +1,24 @@
-"""Chunks that still lie in their file, so that a fold task reads them where it needs them."""
+"""Chunks that still lie in their file, so that a fold task reads them where it needs them.
+
+A source needs only `Readable`. The functions here ask it for what else it may offer.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any, Literal, Protocol, TypeVar, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
-from mgreduce._core.views import View, compact_shape, from_hull
+from mgreduce._core.trees import Script
+from mgreduce._core.views import Along, View, compact_shape, from_hull
 
 Box = tuple[slice, ...]  # each with a start, a stop and no step
+
+# Skipping less than this saves less time than a further read takes.
+_LEAST_SKIPPED_BYTES = 64 << 10
 
 
 def box_shape(box: Box) -> tuple[int, ...]:
@@ -29,6 +37,33 @@ class Readable(Protocol):
         """Opens the file and reads a box."""
 
 
+@runtime_checkable
+class Streamable(Protocol):
+    """A source whose bytes need no decoding, so that any box costs only its own."""
+
+    @property
+    def stored_dtype(self) -> np.dtype: ...
+
+    @property
+    def order(self) -> Literal["C", "F"]: ...
+
+    def read_into(self, slices: Box, out: np.ndarray) -> None: ...
+
+
+class Grid(NamedTuple):
+    """The cells in which a source is decoded. Boxes that share none repeat no work."""
+
+    steps: tuple[int, ...]
+    corner: tuple[int, ...]  # of any one cell
+
+
+class Packed(NamedTuple):
+    """A source as it is stored, and the steps from its one leaf to the values."""
+
+    stored: Any
+    script: Script
+
+
 _Source = TypeVar("_Source", bound=Readable)
 
 
@@ -38,25 +73,33 @@ def narrowed(source: _Source, box: Box) -> _Source:
 
 
 def read_into(source: Readable, box: Box, out: np.ndarray) -> None:
-    """Without a copy, if the source has such a method. `out` may have any strides."""
-    if hasattr(source, "read_into") and not isinstance(source, Streamable):
-        source.read_into(box, out)
+    """Into any strides. It saves a copy if `out` is dense, as `layout_of` describes."""
+    if own := getattr(source, "read_into", None):
+        own(box, out)
     else:
         out[...] = source.read(box)
 
 
-@runtime_checkable
-class Streamable(Protocol):
-    """A source whose bytes need no decoding, so that any box can go straight into a buffer."""
+def layout_of(source: Any) -> tuple[np.dtype, Sequence[int]]:
+    """The dtype that is quickest to read into, and the axes from the innermost outwards."""
+    if hasattr(source, "read_layout"):
+        return source.read_layout
+    dtype = source.stored_dtype if isinstance(source, Streamable) else source.dtype
+    return dtype, range(len(source.shape))[:: 1 if getattr(source, "order", "C") == "F" else -1]
 
-    @property
-    def stored_dtype(self) -> np.dtype: ...
 
-    @property
-    def order(self) -> Literal["C", "F"]: ...
+def grid_of(source: Readable, box: Box) -> Grid | None:
+    """Within `box`. None if that is best read at once."""
+    if hasattr(source, "grid"):
+        return source.grid(box)
+    grain = getattr(source, "grain", None)
+    return Grid(grain, (0,) * len(grain)) if grain else None
 
-    def read_into(self, slices: Box, out: np.ndarray) -> None:
-        """`out` is dense, with the stored dtype and order."""
+
+def packed_of(source: Readable, box: Box) -> Packed | None:
+    """If `box` is stored as narrower numbers, from which an expression gives its values."""
+    own = getattr(source, "packed", None)
+    return own(box) if own else None
 
 
 @dataclass(frozen=True)
@@ -72,17 +115,28 @@ class Unread:
     def nbytes(self) -> int:
         return prod(self.shape) * self.source.dtype.itemsize
 
-    def within(self, box: Box) -> Box:
-        """A box of this chunk, in the source's coordinates."""
+    def part(self, box: Box) -> Unread:
         pairs = zip(self.box, box, strict=True)
-        return tuple([slice(own.start + cut.start, own.start + cut.stop) for own, cut in pairs])
+        moved = [slice(own.start + cut.start, own.start + cut.stop) for own, cut in pairs]
+        return Unread(self.source, tuple(moved))
+
+    def sliced(self, index: Sequence[slice]) -> Unread:
+        """With any steps."""
+        taken = [range(own.start, own.stop)[cut] for own, cut in zip(self.box, index, strict=True)]
+        if all(own.step == 1 and own for own in taken):
+            return Unread(self.source, tuple([slice(own.start, own.stop) for own in taken]))
+        view = tuple([Along(axis, own.start, own.step) for axis, own in enumerate(taken)])
+        shape = tuple(map(len, taken))
+        return Unread(Viewed(self.source, view, shape), tuple([slice(0, n) for n in shape]))
 
     def read(self) -> np.ndarray:
         return self.source.read(self.box)
 
 
 @dataclass(frozen=True)
-class _Viewed:
+class Viewed:
+    """A source that reads no more than a view of another needs."""
+
     source: Readable
     view: View
     shape: tuple[int, ...]
@@ -91,38 +145,65 @@ class _Viewed:
     def dtype(self) -> np.dtype:
         return self.source.dtype
 
+    @property
+    def read_layout(self) -> tuple[np.dtype, Sequence[int]]:
+        dtype, order = layout_of(self.source)
+        used = [axis for own in order if (axis := self.view[own].axis) is not None]
+        return dtype, used + [axis for axis in range(len(self.shape)) if axis not in used]
+
+    def narrowed(self, box: Box) -> Viewed:
+        return replace(self, source=narrowed(self.source, self._hull(box)))
+
+    def packed(self, box: Box) -> Packed | None:
+        found = packed_of(self.source, self._hull(box))
+        return found and found._replace(stored=replace(self, source=found.stored))
+
+    def grid(self, box: Box) -> Grid | None:
+        inner = grid_of(self.source, self._hull(box))
+        if inner is None or compact_shape(self.view, self.shape) != self.shape:
+            return None
+        steps, corner = [max(n, 1) for n in self.shape], [0] * len(self.shape)
+        for (axis, start, step), cell, at in zip(self.view, *inner, strict=True):
+            if axis is not None and (abs(step) >= cell or cell % step == 0):
+                steps[axis] = max(cell // abs(step), 1)
+                corner[axis] = -((start - at) // step) if step > 0 else (start - at) // -step + 1
+        return Grid(tuple(steps), tuple(corner))
+
+    def read(self, slices: Box) -> np.ndarray:
+        shape = box_shape(slices)
+        if 0 in shape:
+            return np.empty(shape, self.dtype)
+        if (axis := self._skipping_axis(slices)) is not None:
+            before, cut, after = slices[:axis], slices[axis], slices[axis + 1 :]
+            each = [(*before, slice(i, i + 1), *after) for i in range(cut.start, cut.stop)]
+            return np.concatenate([self.read(box) for box in each], axis)
+        part = from_hull(self.source.read(self._hull(slices)), self.view, len(slices))
+        return part if part.shape == shape else np.broadcast_to(part, shape)
+
+    def read_into(self, slices: Box, out: np.ndarray) -> None:
+        hull = self._hull(slices)
+        if any(own.step != 1 for own in self.view) or prod(box_shape(hull)) != out.size:
+            out[...] = self.read(slices)
+            return
+        used = [own.axis for own in self.view if own.axis is not None]
+        turned = out.transpose(used + [axis for axis in range(out.ndim) if axis not in used])
+        read_into(self.source, hull, turned.reshape(box_shape(hull)))  # only lengths of 1 differ
+
     def _hull(self, box: Box) -> Box:
         starts, extents = [cut.start for cut in box], box_shape(box)
         return tuple([own.hull(starts, extents) for own in self.view])
 
-    def read(self, slices: Box) -> np.ndarray:
-        part = from_hull(self.source.read(self._hull(slices)), self.view, len(slices))
-        return np.broadcast_to(part, box_shape(slices))
-
-    def narrowed(self, box: Box) -> _Viewed:
-        return replace(self, source=narrowed(self.source, self._hull(box)))
-
-
-@dataclass(frozen=True)
-class _Cropped(_Viewed):
-    source: Any  # streamable too
-
-    @property
-    def stored_dtype(self) -> np.dtype:
-        return self.source.stored_dtype
-
-    @property
-    def order(self) -> Literal["C", "F"]:
-        return self.source.order
-
-    def read_into(self, slices: Box, out: np.ndarray) -> None:
-        hull = self._hull(slices)
-        self.source.read_into(hull, out.reshape(box_shape(hull), order=self.order))
-
-
-def view_of(source: Readable, view: View, shape: tuple[int, ...]) -> Readable:
-    """A source that reads no more than the view spans."""
-    axes = [own.axis for own in view if own.axis is not None]
-    dense = axes == sorted(axes) and all(own.step == 1 for own in view)
-    crops = dense and compact_shape(view, shape) == shape and isinstance(source, Streamable)
-    return (_Cropped if crops else _Viewed)(source, view, shape)
+    def _skipping_axis(self, box: Box) -> int | None:
+        """One whose steps pass over enough whole cells to be worth a read for each."""
+        hull = self._hull(box)
+        if (grid := grid_of(self.source, hull)) is None:
+            return None
+        extents, order = box_shape(hull), layout_of(self.source)[1]
+        for place, own in reversed(list(enumerate(order))):
+            (axis, _, step), cell = self.view[own], grid.steps[own]
+            if axis is not None and box[axis].stop - box[axis].start > 1 and abs(step) > cell:
+                across = [extents[a] for a in order[:place]]
+                across += [grid.steps[a] for a in order[place + 1 :]]
+                if (abs(step) - cell) * prod(across) * self.dtype.itemsize >= _LEAST_SKIPPED_BYTES:
+                    return axis
+        return None

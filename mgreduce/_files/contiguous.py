@@ -50,11 +50,15 @@ class ContiguousSource:
         # CuPy, and much else downstream, knows only the native byte order.
         return native(self.stored_dtype)
 
+    @property
+    def grain(self) -> tuple[int, ...]:
+        return (1,) * len(self.shape)
+
     def natural_chunk_shape(self, max_bytes: int) -> tuple[int, ...]:
         """Whole fast axes, an even share of the next, and 1 along the rest: a single run."""
         slowest_first = slice(None, None, -1 if self.order == "F" else 1)
-        shape, element = self.shape[slowest_first], (1,) * len(self.shape)
-        return join_stored_chunks(shape, element, self.dtype.itemsize, max_bytes)[slowest_first]
+        shape = self.shape[slowest_first]
+        return join_stored_chunks(shape, self.grain, self.dtype.itemsize, max_bytes)[slowest_first]
 
     def read(self, slices: tuple[slice, ...]) -> np.ndarray:
         stored = np.empty(box_shape(slices), self.stored_dtype, self.order)
@@ -62,24 +66,21 @@ class ContiguousSource:
         return stored.astype(self.dtype, copy=False)
 
     def read_into(self, slices: tuple[slice, ...], out: np.ndarray) -> None:
-        """`out` is dense, with the stored dtype and order."""
         if out.nbytes == 0:
             return
         first = self._position([part.start for part in slices])
         last = self._position([part.stop - 1 for part in slices])
+        is_as_stored = out.dtype == self.stored_dtype and out.flags[self.order]
         with self.path.open("rb") as file:
             self._require_unchanged(file)
-            if last - first + 1 == out.size:
+            if is_as_stored and last - first + 1 == out.size:
                 file.seek(self.offset + first * out.itemsize)
-                if (
-                    file.readinto(out.reshape(-1, order=self.order).view(np.uint8).data)
-                    < out.nbytes
-                ):
+                if file.readinto(out.ravel(self.order).view(np.uint8).data) < out.nbytes:
                     raise UnreadableFileError(f"{self.path} ended early while it was being read")
             else:
                 # A box of many short runs would take a system call each.
-                mapped = np.memmap(file, out.dtype, "r", self.offset, self.shape, self.order)
-                out[...] = mapped[slices]
+                layout = self.offset, self.shape, self.order
+                out[...] = np.memmap(file, self.stored_dtype, "r", *layout)[slices]
             self._require_unchanged(file)
 
     def _require_unchanged(self, file: BinaryIO) -> None:

@@ -2,11 +2,18 @@
 
 import math
 import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
 
+from mgreduce._core.calls import Call, astype
+from mgreduce._core.calls import Literal as Number
+from mgreduce._core.dtypes import native
+from mgreduce._core.trees import Script, Step
+from mgreduce._core.unread import Box, Grid, Packed, grid_of, layout_of, read_into
 from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.source import StoredArray
 
@@ -43,8 +50,60 @@ class DecodedSource:
         stored_bytes = max_bytes * self.stored.dtype.itemsize // self.dtype.itemsize
         return self.stored.natural_chunk_shape(stored_bytes)
 
-    def read(self, slices: tuple[slice, ...]) -> np.ndarray:
+    @property
+    def read_layout(self) -> tuple[np.dtype, Sequence[int]]:
+        dtype, order = layout_of(self.stored)
+        return dtype if self.dtype == self.stored.dtype else self.dtype, order
+
+    def grid(self, box: Box) -> Grid | None:
+        return grid_of(self.stored, box)
+
+    def read(self, slices: Box) -> np.ndarray:
         return self._decode(self.stored.read(slices), self.dtype)
+
+    def read_into(self, slices: Box, out: np.ndarray) -> None:
+        if native(out.dtype) == self.stored.dtype == self.dtype:
+            read_into(self.stored, slices, out)
+            self._decode(out, out.dtype)
+        else:
+            out[...] = self.read(slices)
+
+    def packed(self, box: Box) -> Packed | None:
+        stored = self.stored
+        if stored.dtype.kind not in "iu" or self.dtype.kind != "f":
+            return None
+        if self.suspect:
+            stored = DecodedSource(stored, stored.dtype, suspect=self.suspect)
+        return Packed(stored, self._script)
+
+    @cached_property
+    def _script(self) -> Script:
+        """The steps of `_decode`, which give the same bits."""
+        steps = [Step(None, (0,))]
+
+        def step(function: Callable[..., Any], *arguments: Any) -> Step:
+            numbers = tuple([None if isinstance(a, Step) else Number.of(a) for a in arguments])
+            inputs = tuple([steps.index(a) for a in arguments if isinstance(a, Step)])
+            steps.append(Step(Call(function, numbers), inputs))
+            return steps[-1]
+
+        values = steps[0]
+        masks = [step(np.equal, values, missing) for missing in self.missing]
+        if self.unsigned is not None:
+            values = step(astype, values, self._signed_as_meant(self.stored.dtype))
+        if self.valid != UNLIMITED:
+            masks += [step(np.less, values, self.valid[0]), step(np.greater, values, self.valid[1])]
+        values = step(astype, values, self.dtype)
+        if self.scale != 1:
+            values = step(np.multiply, values, self.scale)
+        if self.offset != 0:
+            values = step(np.add, values, self.offset)
+        for mask in masks:
+            values = step(np.where, mask, math.nan, values)
+        return Script(tuple(steps), (len(steps) - 1,), (self.stored.dtype,))
+
+    def _signed_as_meant(self, stored: np.dtype) -> np.dtype:
+        return np.dtype(f"{stored.byteorder}{'u' if self.unsigned else 'i'}{stored.itemsize}")
 
     def _decode(self, stored: np.ndarray, dtype: np.dtype) -> np.ndarray:
         """In place, if `stored` already has the dtype."""
@@ -52,7 +111,7 @@ class DecodedSource:
             warnings.warn(self.suspect[1], stacklevel=1)
         masks = [stored == value for value in self.missing if _holds(stored, value)]
         if self.unsigned is not None:
-            stored = stored.view(f"{'u' if self.unsigned else 'i'}{stored.itemsize}")
+            stored = stored.view(self._signed_as_meant(stored.dtype))
         if self.valid != UNLIMITED:
             masks += [stored < self.valid[0], stored > self.valid[1]]
         values = stored.astype(dtype, copy=False)
@@ -68,7 +127,7 @@ class DecodedSource:
 
 @dataclass(frozen=True)
 class DecodedRun(DecodedSource):
-    """A plain run that keeps its dtype, so it can still be read straight into a buffer."""
+    """A plain run that keeps its dtype, so any box still costs only its own bytes."""
 
     stored: ContiguousSource
 
@@ -79,10 +138,6 @@ class DecodedRun(DecodedSource):
     @property
     def order(self) -> Literal["C", "F"]:
         return self.stored.order
-
-    def read_into(self, slices: tuple[slice, ...], out: np.ndarray) -> None:
-        self.stored.read_into(slices, out)
-        self._decode(out, out.dtype)
 
 
 def _holds(stored: np.ndarray, value: float) -> bool:

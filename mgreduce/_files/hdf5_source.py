@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mgreduce._core.unread import box_shape
+from mgreduce._core.unread import Box, box_shape
 from mgreduce._files import cf
 from mgreduce._files.chunking import join_for_decoding
 from mgreduce._files.hdf5_direct import read_direct
@@ -32,7 +32,16 @@ class Hdf5Source:
         stored = self.stored_chunks or (1,) * len(self.shape)
         return join_for_decoding(self.shape, stored, self.dtype.itemsize, max_bytes)
 
-    def read(self, slices: tuple[slice, ...]) -> np.ndarray:
+    @property
+    def grain(self) -> tuple[int, ...] | None:
+        """Other reads take turns, so parts would gain nothing."""
+        return self.stored_chunks if self.direct else None
+
+    def read(self, slices: Box) -> np.ndarray:
+        self.read_into(slices, box := np.empty(box_shape(slices), self.dtype))
+        return box
+
+    def read_into(self, slices: Box, out: np.ndarray) -> None:
         h5py = import_for(self.stamp.path, "h5py")
         if any(c >= h5py.h5z.FILTER_RESERVED and c != h5py.h5z.FILTER_LZF for c in self.filters):
             import_for(self.stamp.path, "hdf5plugin")
@@ -42,13 +51,11 @@ class Hdf5Source:
                 stamp.require_unchanged()
             dataset = file[self.dataset]
             if self.direct:
-                return read_direct(dataset, self.filters, slices)
-            written = np.asarray(dataset[slices], self.dtype)
-            if written.shape == box_shape(slices):
-                return written
-            # A NetCDF variable can end before its unlimited dimension does.
-            # HDF5's own fill value is 0 if the variable was written without filling.
-            default = cf.DEFAULT_FILLS.get(self.dtype.str[1:], dataset.fillvalue)
-            box = np.full(box_shape(slices), dataset.attrs.get("_FillValue", default), self.dtype)
-            box[tuple(map(slice, written.shape))] = written
-            return box
+                return read_direct(dataset, self.filters, slices, out)
+            written = np.asarray(dataset[slices])
+            if written.shape != out.shape:
+                # A NetCDF variable can end before its unlimited dimension does.
+                # HDF5's own fill value is 0 if the variable was written without filling.
+                default = cf.DEFAULT_FILLS.get(self.dtype.str[1:], dataset.fillvalue)
+                out[...] = np.array(dataset.attrs.get("_FillValue", default), self.dtype).flat[0]
+            out[tuple(map(slice, written.shape))] = written

@@ -116,10 +116,22 @@ class TiffPagesSource:
             stored = (*stored[:leading], *self.shape[leading:])
         return join_for_decoding(self.shape, stored, self.dtype.itemsize, max_bytes)
 
-    def read(self, slices: tuple[slice, ...]) -> np.ndarray:
-        box = np.empty(box_shape(slices), self.dtype)
+    @property
+    def grain(self) -> tuple[int, ...]:
+        """Whole pages, since each read parses a page's tags anew."""
+        leading = self.layout.leading_axes
+        return (*(1,) * leading, *self.shape[leading:])
+
+    def read(self, slices: Box) -> np.ndarray:
+        self.read_into(slices, box := np.empty(box_shape(slices), self.dtype))
+        return box
+
+    def read_into(self, slices: Box, box: np.ndarray) -> None:
         if not box.size:
-            return box
+            return
+        if not box.flags.c_contiguous or box.dtype != self.dtype:
+            box[...] = self.read(slices)
+            return
         window, pages = (
             self.layout.window(slices),
             map(self.pages.__getitem__, self._numbers(slices)),
@@ -133,7 +145,6 @@ class TiffPagesSource:
             ):
                 for page, out in group:
                     self._read_window(_load(tiff, page), window, out)
-        return box
 
     def _numbers(self, box: Box) -> list[int]:
         numbers = [0]

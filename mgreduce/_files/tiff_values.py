@@ -37,6 +37,7 @@ class BandsSource(DecodedSource):
     band_axis: int | None
     # It has the image's shape, with or without the bands.
     mask: StoredArray | None
+    read_into = packed = None  # type: ignore[assignment]  # They would leave those out.
 
     def __dask_tokenize__(self) -> object:
         mask = self.mask and self.mask.__dask_tokenize__()

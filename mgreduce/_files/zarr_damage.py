@@ -24,11 +24,14 @@ def check_chunk_files(folder: Path, array: Any, slices: tuple[slice, ...]) -> No
         if not path.exists():  # It holds only the fill value.
             continue
         with path.open("rb", buffering=0) as file:
-            needed, held = _least_size(file, array, metadata), os.fstat(file.fileno()).st_size
-        if held < needed:
-            raise UnreadableFileError(
-                f"{path} is truncated: it takes at least {needed:,} bytes, and holds {held:,}"
-            )
+            require_size(path, _least_size(file, array, metadata), os.fstat(file.fileno()).st_size)
+
+
+def require_size(path: Path, needed: int, held: int) -> None:
+    if held < needed:
+        raise UnreadableFileError(
+            f"{path} is truncated: it takes at least {needed:,} bytes, and holds {held:,}"
+        )
 
 
 def _least_size(file: BinaryIO, array: Any, metadata: dict[str, Any]) -> int:

@@ -3,28 +3,40 @@
 Zarr's own reads all pass through one event loop a process, which copies every chunk.
 """
 
+import math
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
-from mgreduce._core.dtypes import native
-from mgreduce._core.unread import box_shape
+from mgreduce._core.unread import Box
 from mgreduce._files.chunking import overlaps
 from mgreduce._files.libraries import import_for
+from mgreduce._files.zarr_damage import ABSENT, BLOSC_HEADER, require_size
 
 # Their streams describe themselves, so decoding needs no settings.
 COMPRESSORS = ("blosc", "gzip", "lz4", "zlib", "zstd")
+# These decode into a buffer, but don't say how much of it they have filled.
+IN_PLACE = ("blosc", "lz4", "zstd")
+# So its last byte is set to this first. Few arrays end in it, and they are only decoded twice.
+UNWRITTEN = 0xA7
+LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
+CHECKSUM_BYTES = 4
 
 
 class SimpleEncoding(NamedTuple):
-    compressor: str | None
+    folder: Path
+    array: Any
+    chunk_shape: tuple[int, ...]
+    codec: Any
     dtype: np.dtype
     order: Literal["C", "F"]
+    index_location: str | None  # In each shard.
 
     @classmethod
-    def of(cls, array: Any) -> Self | None:
-        metadata = array.metadata.to_dict()
+    def of(cls, folder: Path, array: Any) -> Self | None:
+        metadata, location = array.metadata.to_dict(), None
+        numcodecs = import_for(folder, "numcodecs")
         if array.dtype.kind not in "biufc" or array.filters or metadata.get("storage_transformers"):
             return None
         if metadata["zarr_format"] == 2:
@@ -32,6 +44,13 @@ class SimpleEncoding(NamedTuple):
             dtype, order = array.dtype, metadata["order"]
         else:
             serializer, *compressors = metadata["codecs"]
+            if serializer["name"] == "sharding_indexed" and not compressors:
+                sharding = serializer["configuration"]
+                usual = [*sharding["index_codecs"]] == [LITTLE_ENDIAN, {"name": "crc32c"}]
+                if not (usual and hasattr(numcodecs, "CRC32C")):
+                    return None
+                serializer, *compressors = sharding["codecs"]
+                location = sharding["index_location"]
             if serializer["name"] != "bytes":
                 return None
             names = [compressor["name"] for compressor in compressors]
@@ -39,20 +58,61 @@ class SimpleEncoding(NamedTuple):
             dtype, order = array.dtype.newbyteorder(endian), "C"
         if len(names) > 1 or not set(names) <= set(COMPRESSORS):
             return None
-        return cls(names[0] if names else None, dtype, order)
+        codec = numcodecs.get_codec({"id": names[0]}) if names else None
+        return cls(folder, array, array.chunks, codec, dtype, order, location)
 
-    def read(self, folder: Path, array: Any, slices: tuple[slice, ...]) -> np.ndarray:
-        codec = self.compressor and import_for(folder, "numcodecs").get_codec(
-            {"id": self.compressor}
-        )
-        chunk_shape = array.chunks
-        box = np.empty(box_shape(slices), native(self.dtype))
-        for cell, inside, outside in overlaps(slices, chunk_shape):
+    def read_into(self, slices: Box, out: np.ndarray) -> None:
+        for cell, inside, outside in overlaps(slices, self.array.shards or self.chunk_shape):
+            path = self.folder / self.array.metadata.encode_chunk_key(cell)
+            target = out[outside or ...]
             try:
-                data = (folder / array.metadata.encode_chunk_key(cell)).read_bytes()
+                file = path.open("rb")
             except FileNotFoundError:
-                box[outside] = 0 if array.fill_value is None else array.fill_value
+                target[...] = 0 if self.array.fill_value is None else self.array.fill_value
                 continue
-            values = np.frombuffer(codec.decode(data) if codec else data, self.dtype)
-            box[outside] = values.reshape(chunk_shape, order=self.order)[inside]
-        return box
+            with file:
+                if self.index_location:
+                    self._read_shard(path, file, inside, target)
+                else:
+                    self._decode(path, file, None, inside, target)
+
+    def _read_shard(self, path: Path, file: Any, slices: Box, out: np.ndarray) -> None:
+        grid = [n // step for n, step in zip(self.array.shards, self.chunk_shape, strict=True)]
+        size = 16 * math.prod(grid) + CHECKSUM_BYTES
+        require_size(path, size, held := file.seek(0, 2))
+        file.seek(0 if self.index_location == "start" else held - size)
+        checked = import_for(path, "numcodecs").CRC32C(location="end").decode(file.read(size))
+        index = np.frombuffer(checked, "<u8").reshape(*grid, 2)
+        for cell, inside, outside in overlaps(slices, self.chunk_shape):
+            start, length = index[cell].tolist()
+            if start == ABSENT:
+                out[outside] = self.array.fill_value
+            else:
+                require_size(path, start + length, held)
+                file.seek(start)
+                self._decode(path, file, length, inside, out[outside or ...])
+
+    def _decode(
+        self, path: Path, file: Any, length: int | None, inside: Box, out: np.ndarray
+    ) -> None:
+        """The chunk at the file's position. With no length, it ends with the file."""
+        is_whole = (out.shape, out.dtype) == (self.chunk_shape, self.dtype)
+        room = out.ravel(self.order).view(np.uint8) if is_whole and out.flags[self.order] else None
+        if self.codec is None and room is not None and length in (None, len(room)):
+            require_size(path, len(room), file.readinto(room.data))
+            if length is None and file.read(1):
+                raise ValueError(f"{path.name} is larger than a chunk")
+            return
+        data = file.read(length)
+        name = self.codec and self.codec.codec_id
+        if name == "blosc":
+            header = data[: BLOSC_HEADER.size].ljust(BLOSC_HEADER.size, b"\0")
+            require_size(path, max(BLOSC_HEADER.size, *BLOSC_HEADER.unpack(header)), len(data))
+        require_size(path, 1, len(data))
+        if name in IN_PLACE and room is not None:
+            room[-1] = UNWRITTEN
+            self.codec.decode(data, room)
+            if room[-1] != UNWRITTEN:
+                return
+        values = np.frombuffer(self.codec.decode(data) if self.codec else data, self.dtype)
+        out[...] = values.reshape(self.chunk_shape, order=self.order)[inside]

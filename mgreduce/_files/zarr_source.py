@@ -4,13 +4,16 @@ import hashlib
 import math
 import os
 import uuid
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from mgreduce._core.unread import Box, Grid, box_shape
 from mgreduce._files.chunking import join_for_decoding, split_shard
 from mgreduce._files.errors import blamed_on
 from mgreduce._files.libraries import import_for
@@ -28,6 +31,8 @@ class ZarrSource:
     dtype: np.dtype
     stored_chunks: tuple[int, ...]
     shards: tuple[int, ...] | None
+    # Tells one opening from the next, since a store made anew may keep its size and time.
+    _opening: bytes = field(default_factory=lambda: uuid.uuid4().bytes, repr=False, compare=False)
 
     def __dask_tokenize__(self) -> object:
         return repr(self), self._chunk_versions
@@ -51,16 +56,36 @@ class ZarrSource:
         stored = self.shards or self.stored_chunks
         return join_for_decoding(self.shape, stored, itemsize, max_bytes)
 
-    def read(self, slices: tuple[slice, ...]) -> np.ndarray:
-        folder = self.metadata.path.parent
-        with blamed_on(folder, "Zarr"):
+    def grid(self, box: Box) -> Grid | None:
+        with self._opened() as (_, encoding):
+            return encoding and Grid(self.stored_chunks, (0,) * len(box))
+
+    def read(self, slices: Box) -> np.ndarray:
+        self.read_into(slices, box := np.empty(box_shape(slices), self.dtype))
+        return box
+
+    def read_into(self, slices: Box, out: np.ndarray) -> None:
+        with self._opened() as (array, encoding):
             # This also keeps out a pickle codec added since the metadata was checked.
             self.metadata.require_unchanged()
-            array = open_array(self.metadata.path)
-            check_chunk_files(folder, array, slices)
-            if encoding := SimpleEncoding.of(array):
-                return encoding.read(folder, array, slices)
-            return np.asarray(array[slices], self.dtype)
+            if encoding:
+                encoding.read_into(slices, out)
+            else:
+                check_chunk_files(self.metadata.path.parent, array, slices)
+                out[...] = array[slices]
+
+    @contextmanager
+    def _opened(self) -> Iterator[tuple[Any, SimpleEncoding | None]]:
+        with blamed_on(self.metadata.path.parent, "Zarr"):
+            yield _opened_once(self.metadata, self._opening)
+
+
+@lru_cache(maxsize=256)
+def _opened_once(metadata: Stamp, opening: bytes) -> tuple[Any, SimpleEncoding | None]:
+    """Opening takes as long as decoding a megabyte. An array holds no file open."""
+    metadata.require_unchanged()
+    array = open_array(metadata.path)
+    return array, SimpleEncoding.of(metadata.path.parent, array)
 
 
 def open_array(metadata_file: Path) -> Any:

@@ -16,6 +16,7 @@ from toolz import concat, groupby
 from mgreduce._pipeline.batching import in_batches
 from mgreduce._pipeline.direct.plan import Obstacle, client_of
 from mgreduce._pipeline.direct.run import Gathering, run_directly
+from mgreduce._pipeline.one_read import sharing_reads
 from mgreduce._pipeline.passes import after
 from mgreduce._pipeline.sharing import sharing_launches
 from mgreduce._pipeline.shortcuts import Passes, Shortcut, direct_shortcut_to, is_marked, pending_of
@@ -28,9 +29,9 @@ _HARMLESS = {"traverse", "optimize_graph"}
 def compute(*things: Any, **kwargs: Any) -> tuple[Any, ...]:
     """Compute several lazy things at once, as ``dask.compute`` does.
 
-    Reductions of the same sources along the same axes share one read. Those of chunks that are
-    on the workers skip the scheduler, and share one round trip. They may be inside lists, dicts
-    or xarray objects. All else goes to ``dask.compute``.
+    Reductions of the same sources along the same axes share one read, and those of one file do
+    along any axes. Those of chunks that are on the workers skip the scheduler, and share one round
+    trip. They may be inside lists, dicts or xarray objects. All else goes to ``dask.compute``.
 
     >>> x = da.arange(6.0, chunks=2)
     >>> mgreduce.compute(mgreduce.sum(x), mgreduce.stats(x, ["min", "max"]))
@@ -59,8 +60,9 @@ def compute_each(things: list[Any], kwargs: dict[str, Any]) -> list[Any]:
     asks_for_scheduler = any(v is not None for k, v in kwargs.items() if k not in _HARMLESS)
     if later := _after_earlier_passes(_arrays_in(things), kwargs):
         things = [_with_values(each, later) for each in things]
-    if shared := sharing_launches(_arrays_in(things)):
-        things = [_with_values(each, shared) for each in things]
+    for sharing in sharing_launches, sharing_reads:
+        if shared := sharing(_arrays_in(things)):
+            things = [_with_values(each, shared) for each in things]
     values = {} if asks_for_scheduler else _compute_directly(_arrays_in(things))
     done = [_with_values(each, values) for each in things] if values else list(things)
     # dask.compute returns its results out of order if it is given two kinds in turn.

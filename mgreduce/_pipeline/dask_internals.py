@@ -4,15 +4,17 @@ import operator
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache, cached_property, wraps
 from itertools import product
 from math import prod
+from numbers import Integral
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import dask.array as da
 import numpy as np
 from dask._task_spec import convert_legacy_graph
-from dask.array.core import handle_out
+from dask.array.core import getter, handle_out
 from dask.base import clone_key, tokenize
 from dask.blockwise import Blockwise, BlockwiseDep, BlockwiseDepDict, blockwise
 from dask.graph_manipulation import chunks as bound_chunks
@@ -20,12 +22,14 @@ from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.layers import ArraySliceDep
 from dask.task_spec import Alias, DataNode, Task, TaskRef
 from dask.utils import key_split, typename
-from distributed import Future, Worker
+from distributed import Future, Worker, secede, threadpoolexecutor
 from distributed.protocol import dask_deserialize
 
 from mgreduce._backends.moving import is_on_gpu
+from mgreduce._backends.reading import on_threads
 from mgreduce._core.request import Array
 from mgreduce._core.unread import Readable, Unread, narrowed
+from mgreduce._pipeline.workers import threads_for_reading
 
 _FILE = "mgreduce_file"
 _Value = TypeVar("_Value")
@@ -279,6 +283,32 @@ def _follow(layers: dict[str, Any], key: Any) -> Any:
     return key.value if isinstance(key, DataNode) else key
 
 
+def make_way(worker: Worker) -> None:
+    """Lets the worker start its next task beside this one's end, unless one is ending already."""
+    in_pool = getattr(threadpoolexecutor.thread_state, "proceed", False)
+    if in_pool and not worker.state.long_running:
+        secede()
+
+
+@dataclass(frozen=True)
+class _Indexable:
+    """Dask joins a slice of a chunk with the `getter` that reads it, and passes both as one."""
+
+    chunk: Unread
+
+    def __getitem__(self, index: tuple[Any, ...]) -> np.ndarray:
+        shape, threads = self.chunk.shape, threads_for_reading()
+        if not all(own is None or isinstance(own, slice | Integral) for own in index):
+            return on_threads(self.chunk, threads)[index]
+        cuts, rest = [], list[Any]()
+        for own in index:
+            if own is not None:
+                cuts.append(own if isinstance(own, slice) else slice(own, own + 1 or None))
+            rest.append(None if own is None else slice(None) if isinstance(own, slice) else 0)
+        cuts += [slice(None)] * (len(shape) - len(cuts))
+        return on_threads(self.chunk.sliced(cuts), threads)[(*rest, ...)]
+
+
 class _UnreadChunks(BlockwiseDep):
     """Each task holds its source. As a task itself, it would draw every read to one worker."""
 
@@ -293,9 +323,9 @@ class _UnreadChunks(BlockwiseDep):
     def __dask_tokenize__(self) -> str:
         return self.token
 
-    def __getitem__(self, index: tuple[int, ...]) -> Unread:
+    def __getitem__(self, index: tuple[int, ...]) -> _Indexable:
         box = self.boxes[index]
-        return Unread(narrowed(self.source, box), box)
+        return _Indexable(Unread(narrowed(self.source, box), box))
 
 
 def from_file(source: Readable, chunks: Any) -> da.Array:
@@ -304,7 +334,8 @@ def from_file(source: Readable, chunks: Any) -> da.Array:
     unread = _UnreadChunks(source, chunks)
     name, axes = f"read-volume-{unread.token}", tuple(range(len(source.shape)))
     # As in from_array: the scheduler holds back a data producer until there is room for its result.
-    layer = blockwise(Unread.read, name, axes, unread, axes, numblocks={}, _data_producer=True)
+    arguments = unread, axes, (slice(None),) * len(axes), None
+    layer = blockwise(getter, name, axes, *arguments, numblocks={}, _data_producer=True)
     setattr(layer, _FILE, source)
     meta = np.empty((0,) * len(axes), source.dtype)
     return da.Array(HighLevelGraph.from_collections(name, layer), name, chunks, meta=meta)

@@ -50,23 +50,33 @@ def meta_for(request: Request, result: Result, ndim: int, device: DeviceChoice) 
         return empty_meta(ndim, dtype, device.results_on_gpu, bool(result.masks))
 
 
+class Folded(NamedTuple):
+    """A layer with the value of each of a schedule's folds, at the index of its first chunk."""
+
+    name: str
+    schedule: Schedule
+    graph: HighLevelGraph
+
+
 class Graph:
     """Names the results and chunks them at once. Their tasks are made when Dask looks at them."""
 
-    def __init__(self, reduction: Reduction) -> None:
+    def __init__(self, reduction: Reduction, folded: Folded | None = None) -> None:
         self._reduction, self._request = reduction, reduction.request
         # Not when the tasks are made: Dask holds a lock then, which its event loop may wait for.
         for source in reduction.residents:
             source.locate_unless_known()
-        self.schedule = reduction.remembered(_schedule, reduction.split_every)
-        self._token = _token(reduction, self.schedule)
+        self.schedule = (
+            folded.schedule if folded else reduction.remembered(_schedule, reduction.split_every)
+        )
+        self._token = token_of(reduction, self.schedule, folded and folded.name)
         self._name = f"{self._request.label}-{self._token}"
-        self._chunkwise = _Chunkwise.of(reduction, self.schedule, self._token)
+        self._folded = folded or _Chunkwise.of(reduction, self.schedule, self._token)
 
     def results(self) -> list[da.Array]:
         results, layer = self._request.results, DeferredLayer(self._layer)
-        if self._chunkwise:
-            graph = with_layer(self._chunkwise.graph(), self._name, layer, self._chunkwise.name)
+        if self._folded:
+            graph = with_layer(self._folded.graph, self._name, layer, self._folded.name)
         else:
             # Tasks hold futures themselves, which spares Dask optimizing a layer of them.
             inputs = self._reduction.from_dask
@@ -85,10 +95,10 @@ class Graph:
     @property
     def task_count(self) -> int:
         own = sum(isinstance(task, Task) for task in self._tasks().values())
-        return own + (self._reduction.first.npartitions if self._chunkwise else 0)
+        return own + (self._reduction.first.npartitions if self._folded else 0)
 
     def _tasks(self) -> dict[Any, Any]:
-        folded = self._chunkwise.name if self._chunkwise else None
+        folded = self._folded.name if self._folded else None
         tree = _Tree(self._reduction, self.schedule.fan_in, self._token, folded)
         for output in self.schedule.outputs:
             tree.add(self._final_key(output), output)
@@ -156,6 +166,7 @@ class _Chunkwise(NamedTuple):
             name = f"{prefix}-{token}-{label}-fold"
         return cls(name, reduction, schedule, arrays)
 
+    @property
     def graph(self) -> HighLevelGraph:
         reduction, folds = self.reduction, {}
         for output in self.schedule.outputs:
@@ -186,7 +197,7 @@ def _axes_in_step(each: Input, reduction: Reduction) -> Sequence[int] | None:
 
 class _Tree:
     def __init__(self, reduction: Reduction, fan_in: int, token: str, folded: str | None) -> None:
-        """`folded` names a layer that has folded each chunk already."""
+        """`folded` names a layer that has done the folds already."""
         self._reduction, self._fan_in = reduction, fan_in
         self._request = reduction.request.for_partials
         self._token, self._numbers, self._folded = token, count(), folded
@@ -246,10 +257,10 @@ def _schedule(reduction: Reduction) -> Schedule:
     return make_schedule(request, chunks, grouping, reduction.split_every, cohorts=cohorts)
 
 
-def _token(reduction: Reduction, schedule: Schedule) -> str:
+def token_of(reduction: Reduction, schedule: Schedule, folded: str | None = None) -> str:
     """The scheduler reuses a live key, so the token covers every task's exact inputs."""
     inputs = [(each.array.name, type(each.source).__name__) for each in reduction.inputs]
     called = [array.name for array in filter(None, [*reduction.called, reduction.awaited])]
     settings = reduction.request.token, reduction.presentation, reduction.device, schedule.fan_in
-    text = repr((settings, inputs, called, schedule.digest))
+    text = repr((settings, inputs, called, schedule.digest, folded))
     return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()

@@ -37,6 +37,8 @@ _HOST_BATCH, _GPU_BATCH = 0.25, 2
 _MOST_BATCHED_CHUNKS = 16
 # Chunks no larger than their partials wait for each other, and then need fewer of those.
 _THIN_GROUP = 4
+# In Dask's usual chunks, the partials of a task that serves several reductions.
+_PARTIAL_CHUNKS = 2
 
 
 def group_chunks(reduction: Reduction) -> Grouping:
@@ -87,7 +89,7 @@ def _group_whole_chunks(reduction: Reduction) -> Grouping:
     if MadeInFolds in kinds:
         return _batches(reduction, sizes)
     if isinstance(source, InFile) and Uncomputed not in kinds:
-        return Grouping(_file_blocks(request, sizes))
+        return Grouping(_blocks(request, sizes, _file_task_bytes(sizes)))
     if kinds <= {Resident, InProcess}:
         if isinstance(source, Resident):
             return _by_worker(request, source, reduction.holders(large), sizes)
@@ -156,9 +158,34 @@ def _share(sizes: np.ndarray, threads: int) -> float:
     return sizes.sum() / (_TASKS_PER_THREAD * threads)
 
 
-def _file_blocks(request: Request, sizes: np.ndarray) -> np.ndarray:
+def _file_task_bytes(sizes: np.ndarray) -> float:
     share = _share(sizes, _cluster_threads() or _local_threads())
-    return _blocks(request, sizes, min(max(share, _LEAST_TASK_BYTES), _MOST_FILE_TASK_BYTES))
+    return min(max(share, _LEAST_TASK_BYTES), _MOST_FILE_TASK_BYTES)
+
+
+def blocks_for_all(reductions: Sequence[Reduction]) -> Grouping:
+    """One for reductions of the same chunks in files, along any axes. Their partials stay small."""
+    first, each = reductions[0].first, sum(map(_itemsize, reductions[0].large))
+    sizes, axes = chunk_elements(first) * each, range(len(first.shape))
+    count = max(int(_file_task_bytes(sizes) / max(sizes.max(), 1)), 1)
+    longest = np.array([*map(max, first.chunks)])
+
+    def partial_bytes(spans: Sequence[int]) -> int:
+        extents = np.minimum(longest * spans, first.shape).tolist()
+        requests = (own.request for own in reductions)
+        return sum(prod(own.output_shape(extents)) * own.state.itemsize for own in requests)
+
+    # Grows along the axis that adds the least to the partials, which makes a block near a cube.
+    spans = [1] * len(axes)
+    room = max(_PARTIAL_CHUNKS * usual_chunk_bytes(), partial_bytes(spans))
+    while True:
+        larger = [
+            [*spans[:a], min(2 * spans[a], first.numblocks[a]), *spans[a + 1 :]] for a in axes
+        ]
+        fit = [s for s in larger if prod(spans) < prod(s) <= count and partial_bytes(s) <= room]
+        if not fit:
+            return Grouping(_numbered(first.numblocks, spans))
+        spans = min(fit[::-1], key=lambda own: partial_bytes(own) / prod(own))
 
 
 def batch_bytes(sizes: np.ndarray, on_gpu: bool, threads: int) -> float:
@@ -197,6 +224,10 @@ def _block_numbers(grid: tuple[int, ...], axes: Sequence[int], count: int) -> np
         boxes = -(-grid[axis] // count)
         spans[axis] = -(-grid[axis] // boxes)
         count //= spans[axis]
+    return _numbered(grid, spans)
+
+
+def _numbered(grid: tuple[int, ...], spans: Sequence[int]) -> np.ndarray:
     numbers = np.zeros((), np.int64)
     for length, span in zip(grid, spans, strict=True):
         numbers = np.add.outer(numbers * length, np.arange(length) // span)

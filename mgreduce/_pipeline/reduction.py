@@ -8,7 +8,7 @@ import numpy as np
 
 from mgreduce._core.groups import Strided
 from mgreduce._core.request import Request
-from mgreduce._core.unread import Readable, view_of
+from mgreduce._core.unread import Readable, Viewed
 from mgreduce._pipeline import tasks
 from mgreduce._pipeline.cohorts import Cohorts
 from mgreduce._pipeline.dask_internals import Chunked
@@ -116,7 +116,7 @@ class Reduction(NamedTuple):
         if not (isinstance(each.source, InFile) and self._is_read_by_folds(each)):
             return None
         file = each.source.file
-        file = view_of(file, each.cut.view, each.shape) if each.cut else file
+        file = Viewed(file, each.cut.view, each.shape) if each.cut else file
         return tasks.part_of(file, group.starts, group.extents)
 
     def _stretched(self, each: Input) -> tuple[bool, ...]:

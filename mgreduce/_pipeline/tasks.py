@@ -1,25 +1,29 @@
 """What the graph's tasks run on a worker."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from operator import sub
 from typing import Any, NamedTuple
 
 import numpy as np
 from distributed import Worker
 
-from mgreduce._backends import dispatch, moving, sparse
+from mgreduce._backends import dispatch, moving, reading, sparse
+from mgreduce._backends.cuda.staging import Pace, paced
 from mgreduce._core.dtypes import native
 from mgreduce._core.groups import UNKNOWN, GroupAxis, Labels
-from mgreduce._core.request import Array, Piece, Request, Shape
+from mgreduce._core.request import Array, Consumer, Piece, Request, Shape
 from mgreduce._core.trees import Script
 from mgreduce._core.unread import Readable, Unread, narrowed
 from mgreduce._core.views import View, from_hull
 from mgreduce._pipeline.arrays import as_array, with_masks
+from mgreduce._pipeline.dask_internals import make_way
 from mgreduce._pipeline.devices import DeviceChoice
 from mgreduce._pipeline.memory import explaining_exhaustion
 from mgreduce._pipeline.presentation import Presentation
-from mgreduce._pipeline.workers import this_worker
+from mgreduce._pipeline.workers import cores_of, this_worker
 
 
 class Unfused(NamedTuple):
@@ -92,6 +96,21 @@ class Fold(NamedTuple):
     elements: int  # of the whole reduction, or 0 if Dask doesn't know
 
     def prepare(self, chunks: Sequence[Any], worker: Worker | None) -> dispatch.Prepared:
+        rows = self._rows(chunks)
+        threads = worker.state.nthreads if worker and self.threaded else 1
+        with self.device.entered(worker) as device:
+            if self.unfused and not self.unfused.suits(rows):
+                pieces = _stepwise(self, self.unfused, rows)
+                return dispatch.PieceByPiece(self.unfused.request, pieces, self.shape, device)
+            pieces = self._pieces(rows)
+            shape = _output_shape(self, pieces)
+            request, stored = reading.as_stored(self.request, pieces)
+            prepared = dispatch.prepare(request, stored, shape, device, threads)
+            if isinstance(prepared, dispatch.PreparedFold):
+                prepared.expect(self.elements)
+            return prepared
+
+    def _rows(self, chunks: Sequence[Any]) -> list[list[Any]]:
         """`chunks` holds each input of the first chunk, then of the second, but not files."""
         given = iter(chunks)
         rows: list[list[Any]] = []
@@ -101,17 +120,7 @@ class Fold(NamedTuple):
             for file, cuts in zip(self.files, self.cuts, strict=True):
                 chunk = _unread(file, *box) if file else next(given)
                 rows[-1].append(cuts.apply(chunk, row, *box) if cuts else chunk)
-        threads = worker.state.nthreads if worker and self.threaded else 1
-        with self.device.entered(worker) as device:
-            if self.unfused and not self.unfused.suits(rows):
-                pieces = _stepwise(self, self.unfused, rows)
-                return dispatch.PieceByPiece(self.unfused.request, pieces, self.shape, device)
-            pieces = self._pieces(rows)
-            shape = _output_shape(self, pieces)
-            prepared = dispatch.prepare(self.request, pieces, shape, device, threads)
-            if isinstance(prepared, dispatch.PreparedFold):
-                prepared.expect(self.elements)
-            return prepared
+        return rows
 
     def _pieces(self, rows: Sequence[Sequence[Any]]) -> list[Piece]:
         request, pieces = self.request, []
@@ -145,11 +154,38 @@ def _stepwise(fold: Fold, unfused: Unfused, rows: Sequence[Sequence[Any]]) -> li
 def fold_chunks(fold: Fold, presentation: Presentation | None, *chunks: Any) -> Any:
     """A partial, or with a presentation, the results."""
     worker = this_worker()
-    with fold.device.entered(worker), explaining_exhaustion(chunks or _unread_chunks(fold)):
+    with _running(fold, worker, chunks):
         prepared = fold.prepare(chunks, worker)
         if presentation is None:
             return sparse.partial_of(fold.request, prepared)
         return _present(fold.request, presentation, prepared.results())
+
+
+def fold_together(folds: Sequence[tuple[Fold, Presentation | None]]) -> tuple[Any, ...]:
+    """`fold_chunks` for each, from one read of the same chunks of the same files."""
+    first, worker = folds[0][0], this_worker()
+    pieces, consumers = first._pieces(first._rows(())), []
+    for fold, _ in folds:
+        request, stored = reading.as_stored(fold.request, pieces)
+        shift = tuple(map(sub, first.corner, fold.corner))
+        consumers.append(Consumer(request, fold.shape, shift))
+    with _running(first, worker, ()) as device:
+        partials = dispatch.fold_together(consumers, stored, device, first.elements)
+        return tuple(
+            _present(fold.request, how, dispatch.finalize(fold.request, [own])) if how else own
+            for (fold, how), own in zip(folds, partials, strict=True)
+        )
+
+
+@contextmanager
+def _running(fold: Fold, worker: Worker | None, chunks: Sequence[Any]) -> Iterator[dispatch.Device]:
+    with ExitStack() as stack:
+        device = stack.enter_context(fold.device.entered(worker))
+        stack.enter_context(explaining_exhaustion(chunks or _unread_chunks(fold)))
+        if worker and device == "gpu" and fold.files[0]:
+            # The next task's reads keep the cores busy while the last of these go to the GPU.
+            stack.enter_context(paced(Pace(cores_of(worker), partial(make_way, worker))))
+        yield device
 
 
 def fold_once_known(labels: Labels, fold: Fold, *arguments: Any) -> Any:

@@ -1,6 +1,8 @@
 """What a worker is and how much it can hold: asked on the worker, and remembered by the client."""
 
 import contextlib
+import os
+import time
 from collections.abc import Collection
 from math import inf
 from typing import Any, NamedTuple
@@ -8,10 +10,14 @@ from weakref import WeakKeyDictionary
 
 from dask.base import get_scheduler
 from distributed import Client, Worker, default_client, get_worker
+from distributed.comm import get_address_host
+from distributed.utils import sync
 
 from mgreduce._backends import spilling
+from mgreduce._backends.threads import most_threads
 
 _PATIENCE_SECONDS = 10
+_RECOUNT_SECONDS = 30
 
 
 class WorkerFacts(NamedTuple):
@@ -22,6 +28,7 @@ class WorkerFacts(NamedTuple):
 
 
 _known: WeakKeyDictionary[Client, dict[str, WorkerFacts]] = WeakKeyDictionary()
+_neighbours: WeakKeyDictionary[Worker, tuple[float, int]] = WeakKeyDictionary()
 
 
 def is_cuda_worker(worker: Worker) -> bool:
@@ -75,3 +82,24 @@ def _own_facts(dask_worker: Worker) -> WorkerFacts:
     device_room = getattr(getattr(dask_worker.data, "device_buffer", None), "n", inf)
     threads = dask_worker.state.nthreads
     return WorkerFacts(is_cuda_worker(dask_worker), threads, host_room, device_room)
+
+
+def cores_of(worker: Worker) -> int:
+    """Its share of its machine's."""
+    counted, neighbours = _neighbours.get(worker, (-inf, 1))
+    if time.monotonic() > counted + _RECOUNT_SECONDS:
+        with contextlib.suppress(OSError):  # which a timeout is too
+            scheduler: Any = worker.scheduler
+            everyone = sync(worker.loop, scheduler.ncores, callback_timeout=_PATIENCE_SECONDS)
+            host = get_address_host(worker.contact_address or worker.address)
+            neighbours = max([*map(get_address_host, everyone)].count(host), 1)
+        _neighbours[worker] = time.monotonic(), neighbours
+    return min(most_threads(), -(-(os.cpu_count() or 1) // neighbours))
+
+
+def threads_for_reading() -> int:
+    """A dask-cuda worker runs one task at a time. Any other has a task for each core."""
+    worker = this_worker()
+    if worker is None or not is_cuda_worker(worker):
+        return 1
+    return max(cores_of(worker) // worker.state.nthreads, 1)

@@ -1,7 +1,7 @@
-"""Streams host data to a GPU through a ring of pinned buffers.
+"""Streams host data and files to a GPU through a ring of pinned buffers.
 
-Threads fill the buffers ahead, a stream of its own copies them, and the current stream consumes
-them, all at the same time.
+Threads read and decode into the buffers ahead, a stream of its own copies them, and the current
+stream consumes them, all at the same time.
 """
 
 from __future__ import annotations
@@ -10,30 +10,53 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, partial
-from math import prod
-from typing import Any, NamedTuple, cast
+from operator import add
+from typing import Any, NamedTuple
 
 import numpy as np
-from dask.system import CPU_COUNT
 
+from mgreduce._backends import reading
 from mgreduce._backends.cuda.backend import Span
-from mgreduce._backends.cuda.layout import memory_order
 from mgreduce._backends.cuda.runtime import Gpu, Slot
 from mgreduce._backends.cuda.splitting import add_to_partial
 from mgreduce._backends.slabs import boxes
-from mgreduce._core.request import Array, Piece, Request, Shape
-from mgreduce._core.unread import Box, Streamable, Unread, box_shape
+from mgreduce._backends.threads import most_threads
+from mgreduce._core.request import Array, Consumer, Piece, Shape
+from mgreduce._core.unread import Unread, read_into
 
-# At half this size, Python's work on each segment costs a quarter of the speed.
+# At half this size, Python's work on each slot costs a quarter of the speed.
 SLOT_BYTES = 16 << 20
-_SLOTS = 15
-# The other slots are in flight, so that a slot has long been free when its turn comes again.
-_FILLING_SLOTS = 12
-# A thread fills about 4 GB/s, and PCIe 5 carries 55.
-_FILLING_THREADS = 12
-_DECODING_THREADS = 4
-_ALIGNMENT = 256
+# A thread copies 2 to 4 GB/s, and PCIe 5 carries 55. Decoding gives several threads a slot.
+_LEAST_FILLING, _MOST_FILLING = 4, 24
+# So many more are in flight, so that a slot has long been free when its turn comes again.
+_SPARE_SLOTS = 3
+# Of pieces that can't be decoded in parts, and so wait in ordinary memory.
+_MOST_BYTES_AHEAD = 512 << 20
+_PARTS_OF_A_RUN = 2
+
+
+class Pace(NamedTuple):
+    threads: int
+    when_draining: Callable[[], None] = lambda: None  # once the last part is with a thread
+
+
+_pace: ContextVar[Pace | None] = ContextVar("pace", default=None)
+
+
+@contextmanager
+def paced(pace: Pace) -> Iterator[None]:
+    token = _pace.set(pace)
+    try:
+        yield
+    finally:
+        _pace.reset(token)
+
+
+def _current_pace() -> Pace:
+    return _pace.get() or Pace(most_threads())
 
 
 class _Segment(NamedTuple):
@@ -42,66 +65,119 @@ class _Segment(NamedTuple):
     consume: Callable[[int], None]  # gets their address on the device
 
 
+class _Filling(NamedTuple):
+    slot: Slot
+    segments: list[tuple[int, _Segment]]  # with their offsets
+    jobs: list[Future[None]]
+
+
 class _Ring:
+    """One caller at a time starts to fill slots, while earlier ones send their last."""
+
     def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
-        self._slots: dict[int, Slot] = {}
-        self._lock = threading.Lock()
-        self._fillers = ThreadPoolExecutor(min(_FILLING_THREADS, CPU_COUNT), "mgreduce-stage")
+        self._gpu, self._count = gpu, 0
+        self._free: deque[Slot] = deque()
+        self._turn, self._freed = threading.Lock(), threading.Condition()
 
-    def stream(self, segments: Iterable[_Segment]) -> None:
-        filling: deque[tuple[_Segment, Slot, Future[None]]] = deque()
-        with self._lock:
-            try:
-                for number, segment in enumerate(segments):
-                    slot = self._free_slot(number % _SLOTS, segment.size)
-                    filling.append((segment, slot, self._fillers.submit(segment.fill, slot.host)))
-                    while filling and (len(filling) >= _FILLING_SLOTS or filling[0][2].done()):
-                        self._send(*filling[0])
-                        filling.popleft()
-                while filling:
-                    self._send(*filling[0])
-                    filling.popleft()
-            finally:
-                # After an error, no thread may still write to a slot that the next call takes.
-                wait([filled for _, _, filled in filling])
+    def stream(self, segments: Iterable[_Segment], pace: Pace) -> None:
+        filling: deque[_Filling] = deque()
+        most = min(max(pace.threads, _LEAST_FILLING), _MOST_FILLING)
+        fillers = _fillers(pace.threads)
+        try:
+            with self._turn:
+                for load in _slot_loads(segments):
+                    while filling and (len(filling) >= most or self._is_dry(most)):
+                        self._send(filling)
+                    filling.append(own := _Filling(self._slot(most), load, []))
+                    if (size := _end_of(load)) > len(own.slot.host):  # a single huge record
+                        filling[-1] = own = own._replace(slot=self._gpu.slot(size))
+                    own.jobs.extend(fillers.submit(s.fill, own.slot.host[at:]) for at, s in load)
+                    while filling and all(job.done() for job in filling[0].jobs):
+                        self._send(filling)
+            pace.when_draining()
+            while filling:
+                self._send(filling)
+        finally:
+            # After an error, no thread may still write to a slot that the next call takes.
+            jobs = [job for own in filling for job in own.jobs]
+            wait([job for job in jobs if not job.cancel()])
+            for own in filling:
+                self._give_back(own.slot)
 
-    def _free_slot(self, number: int, size: int) -> Slot:
-        if slot := self._slots.get(number):
-            slot.wait()
-        if not slot or len(slot.host) < size:
-            slot = self._slots[number] = self._gpu.slot(max(size, SLOT_BYTES))
+    def _is_dry(self, most: int) -> bool:
+        return not self._free and self._count >= most + _SPARE_SLOTS
+
+    def _slot(self, most: int) -> Slot:
+        if self._count < most + _SPARE_SLOTS and len(self._free) < _SPARE_SLOTS:
+            slot = self._gpu.slot(SLOT_BYTES)
+            self._count += 1
+            return slot
+        with self._freed:
+            self._freed.wait_for(lambda: self._free)
+            slot = self._free.popleft()
+        slot.wait()
         return slot
 
-    @staticmethod
-    def _send(segment: _Segment, slot: Slot, filled: Future[None]) -> None:
-        filled.result()
+    def _give_back(self, slot: Slot) -> None:
+        with self._freed:
+            self._free.append(slot)
+            self._freed.notify()
+
+    def _send(self, filling: deque[_Filling]) -> None:
+        slot, load, jobs = filling[0]
+        for job in jobs:
+            job.result()
         try:
-            slot.send(segment.size)
-            segment.consume(slot.address)
+            slot.send(_end_of(load))
+            for offset, segment in load:
+                segment.consume(slot.address + offset)
         finally:
             slot.release()
+        self._give_back(filling.popleft().slot)
 
 
 _ring = cache(_Ring)
+_fillers = cache(lambda threads: ThreadPoolExecutor(threads, "mgreduce-stage"))
 
 
-def fold(gpu: Gpu, request: Request, pieces: Sequence[Piece], shape: Shape) -> Array:
-    """The partial of pieces whose arrays are on the host or in files."""
-    total = gpu.zeros((*shape, request.state_words), np.uint64)
+def _slot_loads(segments: Iterable[_Segment]) -> Iterator[list[tuple[int, _Segment]]]:
+    load: list[tuple[int, _Segment]] = []
+    for segment in segments:
+        offset = reading.aligned(_end_of(load)) if load else 0
+        if load and offset + segment.size > SLOT_BYTES:
+            yield load
+            load, offset = [], 0
+        load.append((offset, segment))
+    if load:
+        yield load
+
+
+def _end_of(load: Sequence[tuple[int, _Segment]]) -> int:
+    return load[-1][0] + load[-1][1].size
+
+
+def fold(gpu: Gpu, consumers: Sequence[Consumer], pieces: Sequence[Piece]) -> list[Array]:
+    """Each one's partial of pieces whose arrays are on the host or in files."""
+    totals = [gpu.zeros((*own.shape, own.request.state_words), np.uint64) for own in consumers]
+    pace = _current_pace()
 
     def consume(spans: Sequence[Span], origin: Shape, address: int) -> None:
-        moved = tuple([span._replace(address=address + span.address) for span in spans])
-        add_to_partial(gpu, request, [(moved, origin)], total)
+        moved = tuple([(address + span.address, *span[1:]) for span in spans])
+        for (request, _, shift), total in zip(consumers, totals, strict=True):
+            add_to_partial(gpu, request, [(moved, tuple(map(add, origin, shift)))], total)
 
     def segments() -> Iterator[_Segment]:
-        for arrays, origin in _decoded(pieces):
-            for box, spans, size, fill in _cut(arrays):
-                start = tuple([at + cut.start for at, cut in zip(origin, box, strict=True)])
-                yield _Segment(size, fill, partial(consume, spans, start))
+        for piece in _ready_to_cut(pieces, pace.threads):
+            first, room = piece.arrays[0], _room(piece) // _PARTS_OF_A_RUN
+            room = min(room, reading.PART_BYTES) if reading.needs_decoding(piece) else room
+            each = sum(reading.layout(array)[0].itemsize for array in piece.arrays)
+            for box in reading.boxes_of(first, room // each):
+                arrays, origin = reading.part_of(piece, box)
+                spans, size = _places(arrays, reading.layout(first)[1])
+                yield _Segment(size, partial(_fill, spans, arrays), partial(consume, spans, origin))
 
-    _ring(gpu).stream(segments())
-    return total
+    _ring(gpu).stream(segments(), pace)
+    return totals
 
 
 def upload(gpu: Gpu, host: np.ndarray) -> Array:
@@ -112,83 +188,59 @@ def upload(gpu: Gpu, host: np.ndarray) -> Array:
             return gpu.upload(host)
     if host.flags.f_contiguous and not host.flags.c_contiguous:
         return upload(gpu, host.T).T
-    copy = gpu.empty(host.shape, host.dtype)
+    copy, order = gpu.empty(host.shape, host.dtype), range(host.ndim)[::-1]
 
     def segments() -> Iterator[_Segment]:
         target = gpu.address(copy)
-        for _, [span], _, fill in _cut([host], range(host.ndim)[::-1]):
-            size = prod(span.shape) * host.itemsize
-            yield _Segment(size, fill, partial(gpu.copy, target, size=size))
+        for box in boxes(host.shape, order, SLOT_BYTES // host.itemsize):
+            spans, size = _places(part := [host[box or ...]], order)
+            yield _Segment(size, partial(_fill, spans, part), partial(gpu.copy, target, size=size))
             target += size
 
-    _ring(gpu).stream(segments())
+    _ring(gpu).stream(segments(), Pace(_current_pace().threads))
     return copy
 
 
-def _decoded(pieces: Sequence[Piece]) -> Iterator[Piece]:
-    """The pieces in order, with a few of those that need a file's library read ahead."""
+def _room(piece: Piece) -> int:
+    """Of a slot, less what aligning the arrays may take."""
+    return SLOT_BYTES - reading.aligned(1) * (len(piece.arrays) - 1)
 
-    def needs_decoding(array: Any) -> bool:
-        return isinstance(array, Unread) and not isinstance(array.source, Streamable)
 
-    def decode(piece: Piece) -> Piece:
-        arrays = [a.read() if needs_decoding(a) else a for a in piece.arrays]
-        return Piece(tuple(arrays), piece.origin)
-
-    if not any(map(needs_decoding, pieces[0].arrays)):
+def _ready_to_cut(pieces: Sequence[Piece], threads: int) -> Iterator[Piece]:
+    """The pieces in order. What must be read whole is, a few pieces ahead."""
+    uncut = [reading.uncut(piece, _room(piece)) for piece in pieces]
+    if not any(uncut):
         yield from pieces
         return
-    with ThreadPoolExecutor(_DECODING_THREADS, "mgreduce-read") as readers:
+    sizes = (sum(p.arrays[n].nbytes for n in own) for p, own in zip(pieces, uncut, strict=True))
+    most = max(min(threads, _MOST_BYTES_AHEAD // max(*sizes, 1)), 2)
+    with ThreadPoolExecutor(min(most, threads), "mgreduce-read") as readers:
         ahead: deque[Future[Piece]] = deque()
-        for piece in pieces:
-            ahead.append(readers.submit(decode, piece))
-            if len(ahead) >= _DECODING_THREADS:
+        for piece, numbers in zip(pieces, uncut, strict=True):
+            ahead.append(readers.submit(reading.with_read, piece, numbers))
+            if len(ahead) >= most:
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()
 
 
-def _cut(
-    arrays: Sequence[Any], order: Sequence[int] | None = None
-) -> Iterator[tuple[Box, list[Span], int, Callable[[np.ndarray], None]]]:
-    """Boxes that fit a slot, each with its arrays' places there, its size and how to fill it."""
-    shape = arrays[0].shape
-    order = _inner_first(arrays[0]) if order is None else order
-    dtypes = [_file(a).stored_dtype if isinstance(a, Unread) else a.dtype for a in arrays]
-    room = (SLOT_BYTES - _ALIGNMENT * (len(arrays) - 1)) // sum(d.itemsize for d in dtypes)
-    for box in boxes(shape, order, room):
-        spans, copies, size = [], [], 0
-        for array, dtype in zip(arrays, dtypes, strict=True):
-            own = tuple(
-                [cut if n > 1 else slice(0, 1) for cut, n in zip(box, array.shape, strict=True)]
-            )
-            extents = box_shape(own)
-            strides, stride = [0] * len(shape), dtype.itemsize
-            for axis in _inner_first(array) if isinstance(array, Unread) else order:
-                strides[axis], stride = stride, stride * extents[axis]
-            offset = size + -size % _ALIGNMENT
-            spans.append(Span(offset, extents, tuple(strides), dtype))
-            copies.append((array, own))
-            size = offset + stride
-        yield box, spans, size, partial(_fill, spans, copies)
+def _places(arrays: Sequence[Any], order: Sequence[int]) -> tuple[list[Span], int]:
+    """Where the arrays lie in a segment, and its size. Those in memory are copied in `order`."""
+    spans, size = [], 0
+    for array in arrays:
+        dtype, own = reading.layout(array) if isinstance(array, Unread) else (array.dtype, order)
+        strides = reading.dense_strides(array.shape, dtype.itemsize, own)
+        spans.append(Span(reading.aligned(size), array.shape, strides, dtype))
+        size = spans[-1].address + array.nbytes
+    return spans, size
 
 
-def _file(chunk: Unread) -> Streamable:
-    return cast(Streamable, chunk.source)  # any other has been decoded
-
-
-def _inner_first(array: Any) -> Sequence[int]:
-    if isinstance(array, Unread):
-        return range(len(array.box))[:: 1 if _file(array).order == "F" else -1]
-    return memory_order(array.shape, array.strides)
-
-
-def _fill(spans: Sequence[Span], copies: Sequence[tuple[Any, Box]], pinned: np.ndarray) -> None:
-    for span, (array, box) in zip(spans, copies, strict=True):
+def _fill(spans: Sequence[Span], arrays: Sequence[Any], pinned: np.ndarray) -> None:
+    for span, array in zip(spans, arrays, strict=True):
         target = np.ndarray(span.shape, span.dtype, pinned, span.address, span.strides)
         if isinstance(array, Unread):
-            _file(array).read_into(array.within(box), target)
+            read_into(array.source, array.box, target)
         else:
             # NumPy would copy records a field at a time.
             plain = np.dtype((np.void, span.dtype.itemsize)) if span.dtype.names else span.dtype
-            np.copyto(target.view(plain), array[(*box, ...)].view(plain))
+            np.copyto(target.view(plain), array.view(plain))

@@ -1,0 +1,183 @@
+"""Cuts pieces that lie in files into parts, which decode apart and straight into a buffer."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from mgreduce._backends.cuda.layout import memory_order
+from mgreduce._backends.threads import for_each
+from mgreduce._core.fusion import unpacking
+from mgreduce._core.request import Piece, Request, Shape
+from mgreduce._core.unread import (
+    Box,
+    Grid,
+    Unread,
+    box_shape,
+    grid_of,
+    layout_of,
+    packed_of,
+    read_into,
+)
+
+# A part takes about 0.1 ms of Python, and a core decodes this much in 5.
+PART_BYTES = 4 << 20
+_ALIGNMENT = 256
+# A part's states cost as much to load and store as its values do to add, unless those are more.
+_LEAST_BYTES_PER_STATE_BYTE = 4
+
+
+def as_stored(request: Request, pieces: Sequence[Piece]) -> tuple[Request, Sequence[Piece]]:
+    """With files' packed integers as they are, and their scaling in the request's expression."""
+    for number, first in enumerate(pieces[0].arrays):
+        if not isinstance(first, Unread):
+            continue
+        chunks = [piece.arrays[number] for piece in pieces]
+        found = [own for chunk in chunks if (own := packed_of(chunk.source, chunk.box))]
+        if len(found) == len(pieces) and len({own.script for own in found}) == 1:
+            request = unpacking(request, number, found[0].script)
+            pieces = [
+                Piece((*arrays[:number], Unread(own.stored, chunk.box), *arrays[number + 1 :]), at)
+                for (arrays, at), chunk, own in zip(pieces, chunks, found, strict=True)
+            ]
+    return request, pieces
+
+
+def layout(array: Any) -> tuple[np.dtype, Sequence[int]]:
+    """Of a host array or an unread one: its dtype, and its axes from the innermost outwards."""
+    if isinstance(array, Unread):
+        return layout_of(array.source)
+    return array.dtype, memory_order(array.shape, array.strides)
+
+
+def dense_strides(shape: Shape, itemsize: int, inner_first: Sequence[int]) -> Shape:
+    strides = [0] * len(shape)
+    for axis in inner_first:
+        strides[axis], itemsize = itemsize, itemsize * shape[axis]
+    return tuple(strides)
+
+
+def aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
+
+
+def _cells(array: Any) -> Grid | None:
+    """Counted from the array's own start."""
+    if not isinstance(array, Unread):
+        return Grid((1,) * array.ndim, (0,) * array.ndim)
+    if (grid := grid_of(array.source, array.box)) is None:
+        return None
+    axes = zip(*grid, array.box, strict=True)
+    return Grid(grid.steps, tuple([-((cut.start - at) % step) for step, at, cut in axes]))
+
+
+def _is_cut_anywhere(grid: Grid | None) -> bool:
+    return grid is not None and prod(grid.steps) == 1
+
+
+def needs_decoding(piece: Piece) -> bool:
+    return not all(_is_cut_anywhere(_cells(array)) for array in piece.arrays)
+
+
+def uncut(piece: Piece, most_bytes: float) -> list[int]:
+    """The arrays that must be read whole before `parts` of at most that size can be taken."""
+    first, *others = grids = [*map(_cells, piece.arrays)]
+    shape, each = piece.arrays[0].shape, sum(layout(array)[0].itemsize for array in piece.arrays)
+    leads = first is not None and (
+        _is_cut_anywhere(first) or prod(map(min, first.steps, shape)) * each <= most_bytes
+    )
+    whole = [] if leads else [0]
+    for number, array in enumerate(piece.arrays[1:], 1):
+        follows = _is_cut_anywhere(grids[number]) or (leads and others[number - 1] == first)
+        if isinstance(array, Unread) and not (follows and array.shape == shape):
+            whole.append(number)
+    return whole
+
+
+def with_read(piece: Piece, numbers: Sequence[int]) -> Piece:
+    arrays = [a.read() if n in numbers else a for n, a in enumerate(piece.arrays)]
+    return Piece(tuple(arrays), piece.origin)
+
+
+def boxes_of(array: Any, elements: int) -> list[Box]:
+    """Of whole cells: as many as make up so many `elements`, and at least one."""
+    shape = array.shape
+    if 0 in shape or (grid := _cells(array)) is None:
+        return [] if 0 in shape else [tuple([slice(0, n) for n in shape])]
+    steps = list(grid.steps)
+    for axis in layout(array)[1]:
+        across = prod(map(min, steps, shape)) // min(steps[axis], shape[axis])
+        whole = shape[axis] * across <= elements
+        steps[axis] *= shape[axis] + 1 if whole else max(elements // (across * steps[axis]), 1)
+    lines = [
+        [slice(max(at, 0), min(at + step, length)) for at in range(first, length, step)]
+        for first, length, step in zip(grid.corner, shape, steps, strict=True)
+    ]
+    return list(product(*lines))
+
+
+def part_of(piece: Piece, box: Box) -> Piece:
+    arrays = []
+    for array in piece.arrays:
+        own = tuple(
+            [cut if n > 1 else slice(0, 1) for cut, n in zip(box, array.shape, strict=True)]
+        )
+        arrays.append(array.part(own) if isinstance(array, Unread) else array[(*own, ...)])
+    starts = zip(piece.origin, box, strict=True)
+    return Piece(tuple(arrays), tuple([at + cut.start for at, cut in starts]))
+
+
+def in_turn(requests: Sequence[Request], pieces: Sequence[Piece]) -> Iterator[Piece]:
+    """Host pieces with the same elements. Each is good until the next is asked for."""
+    # Fresh memory costs a page fault for every 4 KiB, and those queue among a process's threads.
+    buffer = np.empty(0, np.uint8)
+    for piece in pieces:
+        piece = with_read(piece, uncut(piece, np.inf))
+        for box in _boxes_for(requests, piece):
+            arrays, origin = part_of(piece, box)
+            unread = [array for array in arrays if isinstance(array, Unread)]
+            if (size := sum(aligned(array.nbytes) for array in unread)) > len(buffer):
+                buffer = np.empty(size, np.uint8)
+            done, offset = [], 0
+            for array in arrays:
+                if isinstance(array, Unread):
+                    dtype, order = layout(array)
+                    strides = dense_strides(array.shape, dtype.itemsize, order)
+                    out = np.ndarray(array.shape, dtype, buffer, offset, strides)
+                    read_into(array.source, array.box, out)
+                    array, offset = out, offset + aligned(out.nbytes)
+                done.append(array)
+            yield Piece(tuple(done), origin)
+
+
+def _boxes_for(requests: Sequence[Request], piece: Piece) -> list[Box]:
+    first = piece.arrays[0]
+    itemsize = max(layout(first)[0].itemsize, 1)
+    elements = PART_BYTES // itemsize if isinstance(first, Unread) else prod(first.shape)
+
+    def is_too_thin(request: Request, extents: Shape) -> bool:
+        depth, deepest = (
+            prod(own[axis] for axis in request.axes) for own in (extents, first.shape)
+        )
+        enough = _LEAST_BYTES_PER_STATE_BYTE * request.state.itemsize // itemsize
+        return depth < min(enough, deepest)
+
+    while len(boxes := boxes_of(first, elements)) > 1:
+        extents = max(map(box_shape, boxes), key=prod)
+        if not any(is_too_thin(request, extents) for request in requests):
+            break
+        elements *= 2
+    return boxes
+
+
+def on_threads(chunk: Unread, threads: int) -> np.ndarray:
+    dtype, order = chunk.source.dtype, layout(chunk)[1]
+    if threads == 1 or len(boxes := boxes_of(chunk, PART_BYTES // max(dtype.itemsize, 1))) < 2:
+        return chunk.read()
+    outer_first = list(order)[::-1]
+    out = np.empty([chunk.shape[axis] for axis in outer_first], dtype)
+    out = out.transpose(np.argsort(outer_first))
+    for_each(lambda box: read_into(chunk.source, chunk.part(box).box, out[box]), boxes, threads)
+    return out

@@ -1,0 +1,261 @@
+"""How much of a file is read, how often, in which parts, and where packed integers are scaled."""
+
+import os
+from collections import Counter
+
+import dask
+import numpy as np
+import pytest
+from clusters import PATIENCE, connected
+from distributed import Event
+from numpy.testing import assert_allclose, assert_array_equal
+from sample_files import WRITERS, volume, write_hdf5, write_netcdf, write_npy, write_zarr
+
+import mgreduce as mg
+from mgreduce._backends import reading
+from mgreduce._backends.cuda import staging
+from mgreduce._core import unread
+from mgreduce._files.contiguous import ContiguousSource
+from mgreduce._files.zarr_direct import UNWRITTEN, SimpleEncoding
+from mgreduce._pipeline import dask_internals, grouping, workers
+
+VOLUME = volume((12, 20, 37))
+INDICES = [
+    np.s_[10:12],
+    np.s_[3],
+    np.s_[-1, :, None, 5:30],
+    np.s_[::5],
+    np.s_[9:1:-3, 7],
+    np.s_[:, ::9, ::-17],
+    np.s_[2, 3, 4],
+    np.s_[5:5],
+]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "volume"
+
+
+@pytest.fixture
+def device(backend):
+    return "cpu" if backend.name == "cpu" else "gpu"
+
+
+@pytest.fixture
+def small_parts(monkeypatch):
+    monkeypatch.setattr(reading, "PART_BYTES", 700)
+    monkeypatch.setattr(grouping, "_LEAST_TASK_BYTES", 4000)
+
+
+@pytest.fixture
+def bytes_read(monkeypatch):
+    sizes, read = [], ContiguousSource.read_into
+
+    def noted(self, box, out):
+        sizes.append(out.nbytes)
+        read(self, box, out)
+
+    monkeypatch.setattr(ContiguousSource, "read_into", noted)
+    return sizes
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """The file of each Zarr chunk, each time that it is decoded."""
+    paths, decode = [], SimpleEncoding._decode
+
+    def noted(self, path, *rest):
+        paths.append(path)
+        decode(self, path, *rest)
+
+    monkeypatch.setattr(SimpleEncoding, "_decode", noted)
+    return paths
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_every_format_in_parts_and_slices(backend, device, path, kind, small_parts):
+    array = mg.open_volume(WRITERS[kind](path, VOLUME), chunks=(7, 20, 21))
+    assert_array_equal(mg.sum(array, 0, device=device).compute(), VOLUME.sum(0))
+    inner = np.s_[1:, 3:, ::-2]
+    assert_array_equal(mg.sum(array[inner], 0, device=device).compute(), VOLUME[inner].sum(0))
+    for index in INDICES if device == "cpu" else ():
+        assert_array_equal(array[index].compute(), VOLUME[index], strict=True)
+
+
+@pytest.mark.parametrize("kind", ["npy", "zarr3-sharded", "tiff-tiled", "nifti1"])
+def test_a_chunk_read_by_several_threads(path, kind, small_parts, monkeypatch):
+    monkeypatch.setattr(dask_internals, "threads_for_reading", lambda: 3)
+    array = mg.open_volume(WRITERS[kind](path, VOLUME), chunks=-1)
+    for index in [..., *INDICES, np.s_[[1, 7, 2]]]:
+        assert_array_equal(array[index].compute(), VOLUME[index], strict=True)
+
+
+@pytest.mark.parametrize("index", [np.s_[10:12], np.s_[3], np.s_[::5], np.s_[:, 4:6]])
+@pytest.mark.parametrize("use", [lambda a: a, lambda a: a + 1, lambda a: mg.sum(a, ())])
+def test_a_slice_reads_only_itself(path, bytes_read, monkeypatch, index, use):
+    monkeypatch.setattr(unread, "_LEAST_SKIPPED_BYTES", 1000)
+    found = use(mg.open_volume(write_npy(path, VOLUME))[index]).compute()
+    assert_array_equal(found, use(VOLUME[index]))
+    assert sum(bytes_read) == VOLUME[index].nbytes
+
+
+def test_a_slice_decodes_only_its_stored_chunks(path, decoded):
+    array = mg.open_volume(write_zarr(path, VOLUME, chunks=(2, 10, 37)))
+    assert_array_equal(array[10:12, :7].compute(), VOLUME[10:12, :7])
+    assert len(decoded) == 1
+
+
+def projections(array, **options):
+    return [
+        mg.max(array, 0, **options),
+        mg.argmax(array, 1, **options),
+        mg.stats(array, ["sum", "min"], 2, **options),
+        mg.argmin(array, **options),
+        mg.sum(array * 2 + 1, (0, 2), **options),
+    ]
+
+
+def assert_projections(found, host):
+    assert_array_equal(found[0], host.max(0))
+    assert_array_equal(found[1], host.argmax(1))
+    assert_array_equal([found[2]["sum"], found[2]["min"]], [host.sum(2), host.min(2)])
+    assert found[3] == host.argmin()
+    assert_array_equal(found[4], (host * 2 + 1).sum((0, 2)))
+
+
+class TestOneRead:
+    @pytest.mark.parametrize("chunks", ["auto", (4, 8, 16)])
+    def test_projections(self, backend, device, path, decoded, small_parts, chunks):
+        array = mg.open_volume(write_zarr(path, VOLUME), chunks=chunks)
+        assert_projections(mg.compute(*projections(array, device=device)), VOLUME)
+        assert Counter(Counter(decoded).values()) == {1: 6 * 3 * 3}
+
+    def test_projections_of_a_region(self, path, bytes_read):
+        array, region = mg.open_volume(write_npy(path, VOLUME), chunks=5), np.s_[2:9, 4:]
+        assert_projections(mg.compute(*projections(array[region])), VOLUME[region])
+        assert sum(bytes_read) == VOLUME[region].nbytes
+
+    def test_overlapping_regions_and_other_kinds(self, path, bytes_read):
+        array = mg.open_volume(write_npy(path, VOLUME), chunks=(4, 20, 37))
+        by = np.arange(12) % 3
+        found = mg.compute(
+            mg.sum(array[1:], 0),
+            mg.max(array[:-1], 1),
+            mg.coarsen(array, {0: 2}, "max"),
+            mg.stats_by(array, by[:, None, None], ["sum"], 0),
+            mg.histogram(array, 4, (0, 120))[0],
+        )
+        assert_array_equal(found[0], VOLUME[1:].sum(0))
+        assert_array_equal(found[1], VOLUME[:-1].max(1))
+        assert_array_equal(found[2], np.maximum(VOLUME[::2], VOLUME[1::2]))
+        assert_array_equal(found[3]["sum"], [VOLUME[by == n].sum(0) for n in range(3)])
+        assert_array_equal(found[4], np.histogram(VOLUME, 4, (0, 120))[0])
+        assert sum(bytes_read) == VOLUME.nbytes
+
+    def test_groups_beside_a_projection(self, backend, device, path, bytes_read, small_parts):
+        array = mg.open_volume(write_npy(path, VOLUME), chunks=(5, 8, 37))
+        counts, top = mg.compute(
+            mg.histogram(array, 4, (0, 120), axis=(1, 2), device=device)[0],
+            mg.max(array, 0, device=device),
+        )
+        assert_array_equal(counts, [np.histogram(plane, 4, (0, 120))[0] for plane in VOLUME])
+        assert_array_equal(top, VOLUME.max(0))
+        assert sum(bytes_read) == VOLUME.nbytes
+
+    def test_on_a_cluster(self, path, decoded, small_parts):
+        with connected(2):
+            array = mg.open_volume(write_zarr(path, VOLUME), chunks=(4, 8, 16))
+            assert_projections(mg.compute(*projections(array)), VOLUME)
+        assert set(Counter(decoded).values()) == {1}
+
+    def test_dask_compute_reads_for_each_reduction(self, path, bytes_read):
+        """As the manual says."""
+        array = mg.open_volume(write_npy(path, VOLUME))
+        dask.compute(*[mg.max(array, axis) for axis in range(3)])
+        assert sum(bytes_read) == 3 * VOLUME.nbytes
+
+
+PACKINGS = [
+    {"scale_factor": np.float32(0.1), "add_offset": np.float32(273.15), "_FillValue": 7},
+    {"scale_factor": 1 / 3, "missing_value": np.array([-5, 9], "i2")},
+    {"add_offset": np.float32(0.3), "_Unsigned": "true", "_FillValue": -1},
+    {"scale_factor": np.float32(3e-3), "valid_range": np.array([-40, 50], "i2")},
+]
+
+
+@pytest.mark.parametrize("attributes", PACKINGS)
+@pytest.mark.parametrize("format", ["NETCDF4", "NETCDF3_CLASSIC"])
+def test_packed_integers_travel_as_stored(backend, device, path, monkeypatch, attributes, format):
+    write_netcdf(path, VOLUME - 60, format, attributes=attributes)
+    array = mg.open_volume(path, chunks=(5, 20, 37), valid_range=True)
+    host, widths, read = array.compute(), set(), unread.read_into
+
+    def noted(source, box, out):
+        widths.add(out.itemsize)
+        read(source, box, out)
+
+    for module in reading, staging:
+        monkeypatch.setattr(module, "read_into", noted)
+    assert 0 < np.isnan(host).sum() < host.size
+    assert_array_equal(mg.max(array[None], 0, device=device).compute(), host, strict=True)
+    total = mg.nansum(array * 2, 0, device=device).compute()
+    assert_allclose(total, np.nansum(host * 2, 0, "f8"), 2e-7, 1e-12)
+    assert widths == {2}
+
+
+class TestDecodingInPlace:
+    def stored(self, path, array, codec):
+        compressor = {"id": codec} if codec else None
+        return write_zarr(path, array, 2, array.shape, compressors=compressor)
+
+    @pytest.mark.parametrize("codec", ["zstd", "lz4", "blosc", None])
+    @pytest.mark.parametrize("rows", [3, 5])
+    def test_a_chunk_of_another_size_is_refused(self, tmp_path, codec, rows):
+        path = self.stored(tmp_path / "a", volume((4, 8, 16)), codec)
+        other = self.stored(tmp_path / "b", volume((rows, 8, 16)), codec)
+        (other / "0.0.0").replace(path / "0.0.0")
+        with pytest.raises(OSError, match=str(path)):
+            mg.sum(mg.open_volume(path)).compute()
+
+    def test_a_chunk_that_ends_in_the_mark(self, path):
+        values = np.full((4, 8, 16), UNWRITTEN, "u1")
+        assert mg.sum(mg.open_volume(self.stored(path, values, "zstd"))).compute() == values.sum()
+
+    def test_shuffled_hdf5_chunks(self, backend, device, path):
+        values = volume((5, 130, 300), ">i4")
+        write_hdf5(path, values, chunks=(2, 100, 128), compression="gzip", shuffle=True)
+        assert_array_equal(mg.sum(mg.open_volume(path), 0, device=device).compute(), values.sum(0))
+
+
+def test_a_read_that_fails_leaves_the_ring_whole(kernels, path, monkeypatch, small_parts):
+    monkeypatch.setattr(staging, "SLOT_BYTES", 1024)
+    array = mg.open_volume(write_zarr(path, VOLUME))
+    kept = (chunk := path / "c/3/1/1").read_bytes()
+    chunk.write_bytes(kept[:9])
+    for _ in range(9):  # more than the ring has slots
+        with pytest.raises(OSError, match="damaged"):
+            mg.sum(array, device="gpu").compute()
+    chunk.write_bytes(kept)
+    assert mg.sum(array, device="gpu").compute() == VOLUME.sum()
+
+
+def test_a_task_that_makes_way_lets_only_the_next_one_start():
+    def work(number):
+        dask_internals.make_way(workers.this_worker())
+        Event(f"started {number}").set()
+        return Event("end").wait(PATIENCE)
+
+    with connected(1) as client:
+        tasks = [client.submit(work, number, priority=-number) for number in range(3)]
+        assert all(Event(f"started {number}").wait(PATIENCE) for number in range(2))
+        assert not Event("started 2").wait(0.3)
+        Event("end").set()
+        assert client.gather(tasks) == [True] * 3
+
+
+def test_workers_on_one_machine_share_its_cores(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 12)
+    monkeypatch.setenv("MGREDUCE_THREADS", "12")
+    with connected(3) as client:
+        assert client.submit(lambda: workers.cores_of(workers.this_worker())).result() == 4
