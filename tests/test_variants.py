@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from math import prod
 
+import dask.array as da
 import numpy as np
 import pytest
 from backends import Backend, fetch
@@ -108,6 +109,60 @@ def test_subtotals_hold_the_largest_values(kernels, monkeypatch, dtype, most_spl
     for name, own in exact.items():
         tolerance = 2.0**-23 if dtype == "f4" else 1e-13
         np.testing.assert_allclose(found[name], [*map(float, own)], tolerance, err_msg=name)
+
+
+@pytest.mark.parametrize("last", ["broadcast", "strided"])
+def test_chunk_with_lines_of_one_element_among_unaligned_ones(kernels, last):
+    """Its strides along them mean nothing, and here differ from those of the other chunk."""
+    values, where = whole_numbers((6, 202), "u1"), np.arange(6).reshape(6, 1) % 2 == 0
+    if last == "broadcast":
+        found = mgreduce.sum(kernels.chunked(values, (6, 201)), 1, where=where)
+        np.testing.assert_array_equal(fetch(found), values.sum(1, where=where))
+    else:
+        parts = values[:, :201].copy(), values[:, 201].copy()[:, None]
+        array = da.concatenate([kernels.chunked(part, -1) for part in parts], 1)
+        np.testing.assert_array_equal(fetch(mgreduce.sum(array, 1)), values.sum(1))
+        np.testing.assert_array_equal(fetch(mgreduce.median(array, 1)), np.median(values, 1))
+
+
+def test_variance_of_constant_bytes_is_zero_whatever_the_lanes_count(kernels):
+    values = np.repeat(np.arange(256, dtype="u1")[:, None], 1000, 1)
+    where = np.random.default_rng(0).random(values.shape) < 0.9
+    assert not fetch(mgreduce.var(kernels.put(values), 1, where=kernels.put(where))).any()
+
+
+class TestLongBatchesThatStartWithAnOutlier:
+    """Sums about the first value cancel the most there."""
+
+    def rows(self, dtype, length):
+        random, top = np.random.default_rng(0), np.iinfo(dtype).max
+        values = np.repeat(random.integers(top // 2, top, (300, 1)), length, 1).astype(dtype)
+        values[:, 0] = random.integers(20, size=300)
+        return values
+
+    @pytest.mark.parametrize(("dtype", "length"), [("u1", 96), ("u2", 64)])
+    def test_kurtosis(self, kernels, dtype, length):
+        found = fetch(mgreduce.kurtosis(kernels.put(self.rows(dtype, length)), 1, fisher=False))
+        np.testing.assert_allclose(found, length**2 / (length - 1) - 3, 1e-13)
+
+    def test_variance_of_scaled_bytes(self, kernels):
+        values, scale = self.rows("u1", 96), np.float64(0.1)
+        found = fetch(mgreduce.var(kernels.chunked(values, -1) * scale, 1))
+        gaps = values[:, 1] * scale - values[:, 0] * scale
+        np.testing.assert_allclose(found, gaps**2 * 95 / 96**2, 1e-13)
+
+
+def test_states_too_large_for_lanes_to_share_on_short_lines(kernels):
+    values = whole_numbers((33, 40, 5), "f8")
+    for found in mgreduce.sum_many([kernels.put(values)] * 9, (0, 2), reproducible=True):
+        np.testing.assert_array_equal(fetch(found), values.sum((0, 2)))
+
+
+def test_general_variant_of_many_operands_fits_the_arguments(emulated, monkeypatch):
+    monkeypatch.setattr(sizing, "SMALL_ELEMENTS", 1 << 20)
+    values, axes = np.ma.masked_equal(whole_numbers((2,) * 7), 1), (0, 2, 4, 6)
+    for found in mgreduce.sum_many([values] * 16, axes, device="gpu"):
+        np.testing.assert_array_equal(found, values.sum(axes))
 
 
 class TestAllNanSlices:

@@ -84,6 +84,9 @@ struct PowerSums {
   }
 };
 
+template <bool Precise, class Value>
+struct ExactPowers;
+
 // As `Moments`, with Pébay's merge: both sides are measured anew from their joint mean.
 template <bool Precise>
 struct HigherMoments {
@@ -102,6 +105,11 @@ struct HigherMoments {
 
   template <class Batch>
   static MG_INLINE HigherMoments of(const Batch& batch) {
+    using Value = typename Batch::Value;
+    // Rounded sums of more values would cancel more bits than a float64 result has to spare.
+    if constexpr (Precise && is_short_integer<Value> && !Batch::weighted && Batch::size > 32) {
+      return state_of<ExactPowers<Precise, Value>>(batch);
+    }
     const auto pivot = heaviest_pivot<double>(batch, [&](int i) { return batch.value(i); });
     const auto deviation = [&](int i) { return pivot.deviation(batch.value(i)); };
     const double total = total_weight(batch), divisor = total == 0 ? 1 : total;
@@ -111,9 +119,9 @@ struct HigherMoments {
 
     PowerSums<Precise> own{};
     // A narrow result has bits to spare, and so do the nearly exact sums of small integers.
-    if constexpr (!Precise || (!Batch::weighted && sizeof(typename Batch::Value) <= 2)) {
+    if constexpr (!Precise || (!Batch::weighted && sizeof(Value) <= 2)) {
       own = PowerSums<Precise>::about_mean(from_pivot, shift);
-    } else if constexpr (!Batch::weighted && !same<typename Batch::Value, double>) {
+    } else if constexpr (!Batch::weighted && !same<Value, double>) {
       const BatchSums sums = sum_powers(batch, [&](int i) { return deviation(i) - shift; });
       own.squares.total = sums.second;  // no other type's powers can overflow
       own.cubes.total = sums.third * own.unit();

@@ -80,6 +80,7 @@ def simplify(views: Sequence[View], reduced_axes: Sequence[int]) -> tuple[Layout
         else:
             group.append(axes)
 
+    kept, reduced = [*map(_alike, kept)], [*map(_alike, reduced)]
     unit = (Dimension(1, (0,) * streams),)
     return tuple(
         Layout(
@@ -114,6 +115,12 @@ def with_ranks(layout: Layout, rank: int) -> Layout:
 
 def _unit(layout: Layout) -> Dimension:
     return Dimension(1, (0,) * len(layout.shifts))
+
+
+def _alike(axes: list[Dimension]) -> list[Dimension]:
+    """An axis of length 1 may have any strides, but a tile that overhangs it steps back by them."""
+    longest = max(axes, key=lambda axis: axis.extent)
+    return [axis if axis.extent > 1 else longest._replace(extent=axis.extent) for axis in axes]
 
 
 def _reverse(axis: Dimension, shifts: list[int]) -> Dimension:

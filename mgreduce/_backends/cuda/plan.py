@@ -22,6 +22,7 @@ class Sizes(NamedTuple):
     widest_tile: int = 0  # in elements, if there is a limit
     subtotal_length: int = 0  # how many values the accumulators' subtotals take, if they have any
     is_indexed: bool = False
+    is_delicate: bool = False  # whether moments round, and their results have few bits to spare
 
     @property
     def is_narrow(self) -> bool:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mgreduce._accumulators.comoments import CoMoments
 from mgreduce._accumulators.higher_moments import HigherMoments
 from mgreduce._accumulators.moments import Moments
 from mgreduce._accumulators.order import Selection
@@ -41,7 +42,8 @@ class Program(NamedTuple):
             return Sizes((state,), state, result, widest_tile=1)
         operands = tuple(dtype.itemsize for dtype in self.stored)
         is_indexed = self.request.index_strides is not None
-        return Sizes(operands, state, result, 0, _subtotal_length(self.request), is_indexed)
+        length, is_delicate = _subtotal_length(self.request), _is_delicate(self.request)
+        return Sizes(operands, state, result, 0, length, is_indexed, is_delicate)
 
     @property
     def numbers(self) -> bytes:
@@ -55,10 +57,24 @@ def _subtotal_length(request: Request) -> int:
     terms = [term for term in request.terms if term.weight is None]
     dtypes = [request.nodes[term.source].dtype for term in terms]
     for term, dtype in zip(terms, dtypes, strict=True):
-        own, is_exact = term.accumulator, dtype.kind in "biu" and dtype.itemsize <= 2
+        own, is_exact = term.accumulator, _is_short_integer(dtype)
         if isinstance(own, Moments | HigherMoments) and not (own.precise or is_exact):
             return 1 << 12
     return 1 << 15 if any(dtype.itemsize <= 2 for dtype in dtypes) else 0
+
+
+def _is_delicate(request: Request) -> bool:
+    """It goes by the nodes, since an expression may turn bytes into any floats."""
+    for own, source, partner, _, weight, _ in request.terms:
+        if isinstance(own, Moments | HigherMoments | CoMoments) and own.precise:
+            dtypes = [request.nodes[node].dtype for node in (source, partner) if node is not None]
+            if weight is not None or not all(map(_is_short_integer, dtypes)):
+                return True
+    return False
+
+
+def _is_short_integer(dtype: np.dtype) -> bool:
+    return dtype.kind in "biu" and dtype.itemsize <= 2
 
 
 def _padded(node: Node) -> bytes:

@@ -27,6 +27,8 @@ MOST_Z_THREADS = 64  # CUDA's limit
 SECTOR_BYTES = 32  # the least that memory delivers
 # Kept and reduced axes of the general variants. Nine of each hold any dense array of 2^18 elements.
 GENERAL_RANKS = (3, 9)
+# Every axis holds a stride for each operand, and older drivers take only 4 KiB of arguments.
+MOST_GENERAL_OPERANDS = 8
 
 # Two blocks fit on a processor at 128 registers a thread: 48 for states, 48 for loads, and the rest
 # for addresses. Short types' subtotals are smaller than their states, which need no room for loads.
@@ -54,7 +56,8 @@ USUAL_PROCESSORS, USUAL_BLOCKS_PER_PROCESSOR = 132, 4  # so that a variant doesn
 def general_plans(layouts: Sequence[Layout], sizes: Sizes) -> tuple[list[Layout], list[Plan]]:
     """One variant for nearly any layout, which loads an element at a time."""
     needed = max(len(layouts[0].kept), len(layouts[0].reduced))
-    rank = next((own for own in GENERAL_RANKS if own >= needed), needed)
+    ranks = GENERAL_RANKS[: 1 if len(sizes.operands) > MOST_GENERAL_OPERANDS else None]
+    rank = next((own for own in ranks if own >= needed), needed)
     layouts = [with_ranks(layout, rank) for layout in layouts]
     layout = largest_of(layouts)
     variant = Variant(False, False, tile_of(layouts, sizes.operands, 1), 1, 4, 0, rank, rank)
@@ -131,7 +134,7 @@ def _most_states(sizes: Sizes) -> int:
 
 def _most_values(sizes: Sizes) -> int:
     """Of a batch. Moments cancel as many bits as it takes to count them, unless they are exact."""
-    return 96 if sizes.is_narrow else 32
+    return 96 if sizes.is_narrow and not sizes.is_delicate else 32
 
 
 def _loads(tile: Tile, sizes: Sizes, budget: int) -> int:
@@ -293,6 +296,8 @@ def _rows(layouts: Sequence[Layout], layout: Layout, sizes: Sizes) -> Variant:
         usual = along._replace(
             shuffles=shuffles, outs=power_down(outs), depth=depth, depth_axis=depth_axis
         )
+        if not _fitting(_row_plans(usual, layout), sizes):  # it needs a lane for each tile
+            return along
     if line >= 8 * WARP * loads:  # at most one step of a warp's eight is partly empty
         return usual
 
