@@ -164,6 +164,22 @@ def test_a_long_sum_keeps_its_bound():
     assert abs(mgreduce.sum(values) - 300_000.1) <= 1e-14 * 300_000.1
 
 
+@pytest.mark.parametrize("by_label", [False, True])
+def test_a_long_sum_of_weights_does_not_drift(by_label):
+    """Equal weights change none of these, and rounding their sum goes the same way every time."""
+    period, names = np.array([5.1, 5.7, 5.3, 6.9, 5.0]), ["var", "kurtosis"]
+    values = np.lib.stride_tricks.sliding_window_view(np.resize(period, 100_079), 80)
+    weights = np.full((len(values), 1), 0.1)
+    if by_label:
+        by = np.broadcast_to(np.array([0, 1, -1, 2]), (len(values), 4))
+        found = mgreduce.stats_by(values[:, :4], by, names, size=3, weights=weights)
+    else:
+        found = mgreduce.stats(values, names, 0, weights=weights)
+    kurtosis = np.mean((period - period.mean()) ** 4) / period.var() ** 2
+    np.testing.assert_allclose(found["var"], period.var(), 1e-14)
+    np.testing.assert_allclose(found["kurtosis"] + 3, kurtosis, 1e-14)
+
+
 def test_numbers_and_parameters_are_not_compiled_in():
     values = sample((3, 100), "f8")
     for number in 0, 1:

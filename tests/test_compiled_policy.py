@@ -13,7 +13,7 @@ import pytest
 from command_line import run
 
 import mgreduce
-from mgreduce._backends import threads
+from mgreduce._backends import disk_cache, threads
 from mgreduce._backends.compiled import kernel, libraries, toolchain
 
 LOADS, COMPILES = 1 << 18, 1 << 21  # the thresholds, scaled down
@@ -176,6 +176,47 @@ class TestTrouble:
     def test_a_cache_that_cannot_be_written(self, machine):
         machine.cache.write_text("not a folder")
         assert machine.path_of(COMPILES) == "compiled"
+
+    def test_a_failed_write_leaves_no_draft(self, tmp_path):
+        (tmp_path / "taken").mkdir()
+        disk_cache.write(tmp_path / "taken", b"code")
+        assert [path.name for path in tmp_path.iterdir()] == ["taken"]
+
+    def test_a_cache_in_the_working_folder(self, machine, monkeypatch, tmp_path):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setenv("MGREDUCE_CACHE_DIR", ".")
+        machine.path_of(COMPILES)
+        machine.restart()
+        assert machine.path_of(LOADS) == "compiled"
+
+    def test_the_users_headers_and_fast_math_stay_out(self, tmp_path):
+        """In a process of its own, since fast math would make all of it flush subnormals."""
+        (tmp_path / "sum.cuh").write_text("#error the user's own")
+        script = "import mgreduce, numpy; print(mgreduce.nansum(numpy.array([5e-324, numpy.nan])))"
+        variables = os.environ | {"MGREDUCE_COMPILE": "always", "MGREDUCE_CACHE_DIR": str(tmp_path)}
+        variables["CXX"] = " ".join([*REAL, "-ffast-math", "-funsafe-math-optimizations"])
+        command = [sys.executable, "-W", "error::RuntimeWarning", "-c", script]
+        assert subprocess.check_output(command, env=variables, cwd=tmp_path) == b"5e-324\n"
+
+    def test_a_forked_childs_exit_spares_a_build(self, machine):
+        machine.path_of(COMPILES)
+        machine.gate.unlink()
+        machine.install(first=f"touch {machine.gate}.reached")
+        script = f"""
+import mgreduce, numpy, os, sys, threading, time
+call = threading.Thread(target=lambda: print(mgreduce.sum(numpy.ones(9, 'f4'))))
+call.start()
+while call.is_alive() and not os.path.exists('{machine.gate}.reached'):
+    time.sleep(0.01)
+if not os.fork():
+    sys.exit()
+os.wait()
+open('{machine.gate}', 'w').close()
+"""
+        fresh = machine.cache / "fresh"
+        variables = os.environ | {"MGREDUCE_COMPILE": "always", "MGREDUCE_CACHE_DIR": str(fresh)}
+        command = [sys.executable, "-W", "error::RuntimeWarning", "-c", script]
+        assert subprocess.check_output(command, env=variables) == b"9.0\n"
 
     def test_another_processor_gets_its_own_library(self, machine):
         machine.path_of(COMPILES)

@@ -14,7 +14,7 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 @cache
 def package_files(pattern: str) -> dict[str, str]:
     """The text of each, by its bare name."""
-    return {path.name: path.read_text() for path in sorted(_PACKAGE.rglob(pattern))}
+    return {path.name: path.read_text("utf-8") for path in sorted(_PACKAGE.rglob(pattern))}
 
 
 def folder() -> Path:
@@ -44,6 +44,10 @@ def write(path: Path, image: bytes) -> None:
     """The digest comes last, where a loader ignores it. The rename keeps processes from racing."""
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
-            draft.write(image + hashlib.sha256(image).digest())
-        Path(draft.name).replace(path)
+        descriptor, name = tempfile.mkstemp(dir=path.parent)
+        try:
+            with os.fdopen(descriptor, "wb") as draft:
+                draft.write(image + hashlib.sha256(image).digest())
+            Path(name).replace(path)
+        finally:  # or every process would leave one on a full disk
+            Path(name).unlink(missing_ok=True)

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "walk.h"
+#include "weights.h"
 
 namespace mgreduce {
 
@@ -19,7 +20,7 @@ MG_INLINE bool may_change(const Fold<ExpressionType, First, Others...>& fold, co
   }
 }
 
-template <class PieceType, class FoldType, int Capacity, class... Outputs>
+template <class PieceType, class FoldType, bool Carries, int Capacity, class... Outputs>
 struct LaneFold {
   using WalkType = Walk<PieceType>;
   using State = typename FoldType::StateType;
@@ -52,6 +53,7 @@ struct LaneFold {
     auto unit = walk.units();
     for (bool more = true; more;) {
       states.clear(round_up(units * lanes, PieceType::width));
+      if constexpr (Carries) spare.clear(round_up(units * lanes, PieceType::width));
       int count = 0;
       while (more && count < units) {
         const i64 in_line = walk.plan().loops[0].extent - unit.digits[0];
@@ -95,7 +97,14 @@ struct LaneFold {
         }
         side_by_side<PieceType::width>(first, [&](i64 lane) {
           State state = states.at(lane);
-          own.add(state, Elements(tile, lane));
+          if constexpr (Carries) {
+            const States carries{states.items + sizeof(typename States::Storage) / 8};  // the spare
+            State carry = carries.at(lane);
+            add_carrying(own, state, carry, Elements(tile, lane));
+            carries.set(lane, carry);
+          } else {
+            own.add(state, Elements(tile, lane));
+          }
           states.set(lane, state);
         });
       }

@@ -48,7 +48,9 @@ class Kernel(NamedTuple):
         """Gives back the pieces that it can't read."""
         strides = [stride // request.state.itemsize for stride in partial.strides[:-1]]
         if request.labels:
-            sink = [_address(partial), strides[request.group_axis], partial.nbytes > _CACHE_BYTES]
+            carries = np.zeros(partial.size * self.program.needs_carries, partial.dtype)
+            sink = [_address(partial), _address(carries)]
+            sink += strides[request.group_axis], partial.nbytes > _CACHE_BYTES
         else:
             sink = [*[_address(partial)] * len(request.outputs), True]
         walks, refused = self._walks(request, pieces, strides)

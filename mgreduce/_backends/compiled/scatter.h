@@ -3,6 +3,7 @@
 #pragma once
 
 #include "walk.h"
+#include "weights.h"
 #include "digits.cuh"
 
 namespace mgreduce {
@@ -18,7 +19,7 @@ struct LookedUp : SameForEverySlice {
   }
 };
 
-template <class PieceType, class FoldType, int Label, class Finder>
+template <class PieceType, class FoldType, bool Carries, int Label, class Finder>
 struct LaneScatter {
   using WalkType = Walk<PieceType>;
   using State = typename FoldType::StateType;
@@ -26,7 +27,7 @@ struct LaneScatter {
   using One = typename TileType::template Elements<1, true>;
   static constexpr int width = PieceType::width, run_length = 8, none = -1;
 
-  State* partial;
+  State *partial, *carries;  // which lie alike
   i64 group_stride;
   i64 exceeds_cache;
   i64 strays;        // the group for elements that have none, or `none`
@@ -52,7 +53,7 @@ struct LaneScatter {
             find(groups, tile, first, count, output, walk.plan().columns == 1 ? nullptr : columns);
             alignas(line_bytes) State* states[width];
             if (locate(states, groups, partial + output, columns, spare)) {
-              add(states, tile, first, count);
+              add(states, spare, tile, first, count);
             }
           }
         }
@@ -101,8 +102,16 @@ struct LaneScatter {
     return true;
   }
 
-  MG_INLINE void add(State* const* states, const TileType tile, int first, int count) const {
+  MG_INLINE void add(State* const* states, const State* spare, const TileType tile, int first,
+                     int count) const {
     const FoldType own = fold;
+    const auto add_to = [&](int lane, const auto& elements) {
+      if constexpr (!Carries) {
+        own.add(*states[lane], elements);
+      } else if (states[lane] != spare + lane) {
+        add_carrying(own, *states[lane], carries[states[lane] - partial], elements);
+      }
+    };
     for (int lane = 0; exceeds_cache && lane < count; ++lane) prefetch_line(i64(states[lane]));
     const bool has_runs = is_run(states) | is_run(states + width / 2);
     const TileType along = tile.along_lanes();
@@ -110,15 +119,13 @@ struct LaneScatter {
     for (; lane + run_length <= count; lane += run_length) {
       if (has_runs && is_run(states + lane)) {
         using Run = typename TileType::template Elements<run_length, true>;
-        own.add(*states[lane], Run(along, first + lane));
+        add_to(lane, Run(along, first + lane));
       } else {
 #pragma GCC unroll 8
-        for (int i = 0; i < run_length; ++i) {
-          own.add(*states[lane + i], One(tile, first + lane + i));
-        }
+        for (int i = 0; i < run_length; ++i) add_to(lane + i, One(tile, first + lane + i));
       }
     }
-    for (; lane < count; ++lane) own.add(*states[lane], One(tile, first + lane));
+    for (; lane < count; ++lane) add_to(lane, One(tile, first + lane));
   }
 
   // Such lanes are ways of one column, so their indices rise evenly.

@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mgreduce._accumulators.comoments import CoMoments
+from mgreduce._accumulators.higher_moments import HigherMoments
+from mgreduce._accumulators.moments import Moments
 from mgreduce._backends.compiled.plan import LEAST_WIDTH, MOST_WIDTH, SEGMENT, Room
 from mgreduce._backends.cuda import source as cuda
 from mgreduce._backends.cuda.scatter import Finder, finder_of
@@ -37,6 +40,7 @@ class Program(NamedTuple):
     room: Room
     parameters: bytes  # the last of the arguments
     held: np.ndarray | None = None  # what they hold the address of
+    needs_carries: bool = False  # an array like the partial, for weights.h
 
 
 @lru_cache(maxsize=256)
@@ -53,18 +57,27 @@ def program_of(request: Request) -> Program | None:
     may_repeat = all(term.accumulator.is_idempotent for term in request.terms)
     room = Room(width, capacity, _DEEP_FOR_AN_INDEX if finds_an_index else _DEEP, may_repeat)
     outputs = map(cuda._output, request.outputs)
-    kernel = _instance("LaneFold", _walk(request, room), fold, capacity, *outputs)
+    carries = int(_carries_weights(request))
+    kernel = _instance("LaneFold", _walk(request, room), fold, carries, capacity, *outputs)
     formulas = b"".join(output.formula.parameters for output in request.outputs)
     return Program(_source(request, "fold.h", kernel), room, formulas + numbers)
 
 
 def _scatter(request: Request, labels: Labels, fold: str, numbers: bytes) -> Program:
     (finder, node), room = _finder(request, labels), Room(MOST_WIDTH, _LABELLED_COLUMNS, _DEEP)
-    kernel = _instance("LaneScatter", _walk(request, room), fold, node, finder.cuda_type)
+    walk, carries = _walk(request, room), _carries_weights(request)
+    kernel = _instance("LaneScatter", walk, fold, int(carries), node, finder.cuda_type)
     strays = labels.size - 1 if labels.keeps_strays else NO_GROUP
     words = [strays, 0] if finder.table is None else [strays, *[finder.table.ctypes.data] * 2]
     parameters = np.array(words, np.int64).tobytes() + finder.parameters + numbers
-    return Program(_source(request, "scatter.h", kernel), room, parameters, finder.table)
+    return Program(_source(request, "scatter.h", kernel), room, parameters, finder.table, carries)
+
+
+def _carries_weights(request: Request) -> bool:
+    """Narrower results have bits to spare for the drift."""
+    weighted = [term.accumulator for term in request.terms if term.weight is not None]
+    kinds = Moments, HigherMoments, CoMoments
+    return any(isinstance(own, kinds) and own.precise for own in weighted)
 
 
 def _finder(request: Request, labels: Labels) -> tuple[Finder, int]:

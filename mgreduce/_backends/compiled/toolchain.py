@@ -16,6 +16,8 @@ from mgreduce._backends import disk_cache
 
 # No option may change a value. Without traps and errno, both sides of a branch can be computed.
 _OPTIONS = (
+    # First, since they undo the later ones too. CXX may bring fast math, as Intel's compiler does.
+    *("-fno-fast-math", "-fno-unsafe-math-optimizations"),
     *("-std=c++20", "-O3", "-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno"),
     *("-fno-strict-aliasing", "-fno-exceptions", "-fvisibility=hidden", "-fPIC", "-w"),
 )
@@ -49,16 +51,20 @@ class Compiler(NamedTuple):
         path = self._path(source)
         with contextlib.suppress(OSError):
             if disk_cache.read(path):
-                return ctypes.CDLL(str(path))
+                return ctypes.CDLL(str(path.absolute()))  # a bare name would be searched for
         return None
 
     def build(self, source: str) -> ctypes.CDLL:
         try:
-            with tempfile.TemporaryDirectory(prefix="mgreduce-") as folder:
-                for name, text in _headers().items():
-                    Path(folder, name).write_text(text)
+            with contextlib.ExitStack() as stack:
+                # A TemporaryDirectory would also be deleted by a forked child's exit.
+                folder = tempfile.mkdtemp(prefix="mgreduce-")
+                stack.callback(shutil.rmtree, folder, ignore_errors=True)
+                # From standard input, the source would include the working folder's headers first.
+                for name, text in (_headers() | {"main.cpp": source}).items():
+                    Path(folder, name).write_text(text, "utf-8")
                 library = Path(folder, self._path(source).name)
-                _run([*self.command, f"-I{folder}", "-shared", "-o", str(library)], source)
+                _run([*self.command, "-shared", "-o", str(library), f"{folder}/main.cpp"])
                 disk_cache.write(self._path(source), library.read_bytes())
                 # Either folder may be one that code can't run from.
                 return self.cached(source) or ctypes.CDLL(str(library))
@@ -83,7 +89,7 @@ def find_command() -> tuple[str, ...] | None:
 @cache
 def compiler_for(command: tuple[str, ...]) -> Compiler:
     command = *command, *_OPTIONS, *_NATIVE.get(platform.machine(), ())
-    macros = _run([*command, "-E", "-dM"], "")
+    macros = _run([*command, "-E", "-dM", "-xc++", "-"])
     if "__clang__" not in macros:
         command += _GCC_OPTIONS
     return Compiler(command, "\n".join(sorted(macros.splitlines())))
@@ -99,11 +105,11 @@ def _headers() -> dict[str, str]:
     return {name: text.replace(*unroll) for name, text in texts.items()}
 
 
-def _run(command: list[str], source: str) -> str:
+def _run(command: list[str]) -> str:
     try:
         done = subprocess.run(
-            [*command, "-xc++", "-"],
-            input=source,
+            command,
+            stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
             errors="replace",
