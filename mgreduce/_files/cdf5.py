@@ -73,7 +73,8 @@ def read_cdf5(path: Path) -> Contents:
             source = Cdf5Source(stamp, name, stored.shape, native(stored.dtype))
             axes = tuple(map(printable, stored.dimensions))
             attributes = {k: stored.getncattr(k) for k in cf.ATTRIBUTES if k in stored.ncattrs()}
-            found.append((Variable(printable(name), source, axes), attributes))
+            unlimited = tuple(i for i, axis in enumerate(stored.get_dims()) if axis.isunlimited())
+            found.append((Variable(printable(name), source, axes, unlimited=unlimited), attributes))
     return cf.apply_conventions(path, FORMAT, found, refused)
 
 

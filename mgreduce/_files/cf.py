@@ -46,7 +46,7 @@ Limits = tuple[Any, Any]  # Each is a NumPy number, whose dtype matters, or None
 
 
 def apply_conventions(
-    path: Path,
+    path: Path | str,
     format_name: str,
     found: Sequence[tuple[Variable, Attributes]],
     refused: Mapping[str, str],
@@ -58,6 +58,15 @@ def apply_conventions(
         for key in REFERENCES
         for name in (text(attributes.get(key)) or "").split()
     }
+    # Bounds need not repeat their coordinate's units.
+    inherited = {
+        (variable.name.rpartition("/")[0], text(attributes[key])): {
+            label: attributes.get(label) for label in ("units", "calendar")
+        }
+        for variable, attributes in found
+        for key in ("bounds", "climatology")
+        if key in attributes
+    }
     variables, failures = [], dict(unreadable or {})
     for variable, attributes in found:
         with setting_aside(variable.name, failures):
@@ -67,12 +76,15 @@ def apply_conventions(
                 attributes, suspect = _with_default_fill(path, variable, attributes)
             decode = partial(decoded, stored, attributes, suspect=suspect)
             limits = " and ".join(key for key in LIMITS if key in attributes)
-            labels: dict[str, Any] = {key: text(attributes.get(key)) for key in LABELS}
+            place = variable.name.rpartition("/")[::2]
+            stated = {**inherited.get(place, {}), **attributes}
+            labels: dict[str, Any] = {key: text(stated.get(key)) for key in LABELS}
             labelled = replace(
                 variable,
                 source=decode(),
                 **labels,
-                auxiliary=variable.auxiliary or variable.name.rpartition("/")[::2] in serving,
+                auxiliary=variable.auxiliary or place in serving,
+                referenced=place in serving,
                 unapplied=tuple(_unapplied(variable, attributes)),
                 valid_range=ValidRange(limits, partial(decode, limited=True)) if limits else None,
             )
@@ -81,7 +93,7 @@ def apply_conventions(
 
 
 def _with_default_fill(
-    path: Path, variable: Variable, attributes: Attributes
+    path: Path | str, variable: Variable, attributes: Attributes
 ) -> tuple[Attributes, tuple[float, str] | None]:
     """In floats it is missing. In integers it may be data, such as a saturated pixel."""
     dtype = variable.source.dtype

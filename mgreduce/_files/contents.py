@@ -39,9 +39,15 @@ class Variable:
     spacings: tuple[Spacing | None, ...] = ()
     # It serves another variable, as coordinates, labels or a smaller copy do.
     auxiliary: bool = False
+    # Another variable's CF attributes name it, as its coordinates, bounds or grid mapping.
+    referenced: bool = False
+    # The axes along which the file can grow.
+    unlimited: tuple[int, ...] = ()
     # What the file says of its values and we don't apply, each as the end of a warning on opening.
     unapplied: tuple[str, ...] = ()
     valid_range: ValidRange | None = None
+    # A check that costs too much to make for variables that are never opened. It raises.
+    verify: Callable[[], None] | None = None
 
     def __post_init__(self) -> None:
         if len(self.axes) != len(self.source.shape):
@@ -56,13 +62,20 @@ class Variable:
 
 @dataclass(frozen=True)
 class Contents:
-    path: Path
+    # Or the words for a remote address or several files, which messages show.
+    path: Path | str
     format: str
     variables: Sequence[Variable]
     # Arrays that hold no numbers, each with the end of a sentence that says so.
     refused: Mapping[str, str] = field(default_factory=dict)
     # The same for arrays that fail to open. One may be the main array, so none is the default.
     unreadable: Mapping[str, str] = field(default_factory=dict)
+    # The variable that the file itself marks as its main one.
+    marked: str | None = None
+    # Every local file that was joined, whether or not a given variable is read from it.
+    joined: frozenset[Path] = frozenset()
+    # False if a server lists nothing, so that there may be more variables than were asked for.
+    complete: bool = True
 
     def __post_init__(self) -> None:
         if not self.variables:
@@ -72,11 +85,15 @@ class Contents:
 
     @property
     def default(self) -> Variable | None:
+        if self.marked:
+            return next((v for v in self.variables if v.name == self.marked), None)
         main = [v for v in self.variables if not (v.auxiliary or v.is_coordinate)]
         candidates = [v for v in main if v.source.shape] or main or self.variables
         return candidates[0] if len(candidates) == 1 and not self.unreadable else None
 
     def select(self, var: str | None) -> Variable:
+        if var is None and self.marked:
+            var = self.marked
         if var is None:
             if self.default is None:
                 failures = [f". '{name}' {why}" for name, why in self.unreadable.items()]

@@ -35,7 +35,7 @@ class UnknownVariableError(ValueError):
 
 
 @contextmanager
-def blamed_on(path: Path, format_name: str) -> Iterator[None]:
+def blamed_on(path: Path | str, format_name: str) -> Iterator[None]:
     """Report any failure as the file's: on bad bytes, libraries raise all kinds of error."""
     try:
         yield

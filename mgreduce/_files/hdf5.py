@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mgreduce._core.dtypes import native
-from mgreduce._files import cf
+from mgreduce._files import cf, nexus
 from mgreduce._files.contents import Contents, Variable
 from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.errors import printable, setting_aside
@@ -49,6 +50,7 @@ def read_hdf5(path: Path) -> Contents:
             for dataset in datasets.values()
         )
         shapes = _netcdf_shapes(datasets, dimensions) if is_netcdf else {}
+        marks = nexus.Marks(None, {}) if is_netcdf else nexus.read_marks(file, datasets)
         found, refused, seen = [], {}, set()
         for link, dataset in datasets.items():
             if _is_bare_dimension(dataset):
@@ -65,13 +67,20 @@ def read_hdf5(path: Path) -> Contents:
                     continue
                 source = _source(h5py, stamp, dataset, shapes.get(link, dataset.shape))
                 axes = _axes(dataset, dimensions[link])
+                if not any(axes):
+                    axes = marks.axes.get(link, axes)
+                unlimited = tuple(i for i, most in enumerate(dataset.maxshape) if most is None)
                 auxiliary = dataset.id in seen or dataset.is_scale
                 seen.add(dataset.id)
-                attributes = {k: dataset.attrs[k] for k in cf.ATTRIBUTES if k in dataset.attrs}
-                variable = Variable(name, source, axes, dataset.chunks, auxiliary=auxiliary)
+                attributes = {k: dataset.attrs[k] for k in dataset.attrs if k in cf.ATTRIBUTES}
+                variable = Variable(
+                    name, source, axes, dataset.chunks, auxiliary=auxiliary, unlimited=unlimited
+                )
                 found.append((variable, attributes))
     format_name = "NetCDF 4" if is_netcdf else "HDF5"
-    return cf.apply_conventions(path, format_name, found, refused, unreadable)
+    contents = cf.apply_conventions(path, format_name, found, refused, unreadable)
+    is_there = marks.default in datasets or marks.default in unreadable
+    return replace(contents, marked=marks.default if is_there else None)
 
 
 def _refusal(dtype: np.dtype) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any
 from mgreduce._files.errors import printable
 
 
-def import_for(path: Path, module: str) -> Any:
+def import_for(path: Path | str, module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

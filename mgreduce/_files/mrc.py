@@ -11,6 +11,7 @@ from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.errors import UnreadableFileError
 from mgreduce._files.gzipped import open_run, read_head
 from mgreduce._files.libraries import import_for
+from mgreduce._files.spacing import Spacing, stated_spacing
 from mgreduce._files.stamp import Stamp
 
 HEADER_BYTES = 1024
@@ -64,7 +65,19 @@ def read_mrc(path: Path) -> Contents:
             unapplied = ("holds two 4-bit values in each byte, which are not unpacked",)
     source = open_run(stamp, gzipped, HEADER_BYTES + int(header.nsymbt), shape, dtype, "C")
     axes = _axes(header)[-len(shape) :]
-    return Contents(path, "MRC", [Variable(UNNAMED, source, axes, unapplied=unapplied)])
+    spacings = tuple(map(_voxel_size(header).get, axes))
+    variable = Variable(UNNAMED, source, axes, unapplied=unapplied, spacings=spacings)
+    return Contents(path, "MRC", [variable])
+
+
+def _voxel_size(header: Any) -> dict[str | None, Spacing | None]:
+    """The cell and its sampling go by x, y and z, in whichever order the axes are stored."""
+    with np.errstate(all="ignore"):
+        steps = {x: header.cella[x] / np.float32(header[f"m{x}"]) for x in AXES.values()}
+    # Programs that know of no size make the cell as large as its sampling.
+    if all(step == 1 for step in steps.values()):
+        return {}
+    return {axis: stated_spacing(step, "Å") for axis, step in steps.items()}
 
 
 def _byte_order(head: bytes) -> str:

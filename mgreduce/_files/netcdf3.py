@@ -45,9 +45,12 @@ class RecordSource:
     def dtype(self) -> np.dtype:
         return native(self.stored_dtype)
 
+    @property
+    def grain(self) -> tuple[int, ...]:
+        return (1,) * len(self.shape)
+
     def natural_chunk_shape(self, max_bytes: int) -> tuple[int, ...]:
-        element = (1,) * len(self.shape)
-        return join_stored_chunks(self.shape, element, self.dtype.itemsize, max_bytes)
+        return join_stored_chunks(self.shape, self.grain, self.dtype.itemsize, max_bytes)
 
     def read(self, slices: tuple[slice, ...]) -> np.ndarray:
         with self.stamp.reading(FORMAT), self.stamp.path.open("rb") as file:
@@ -96,7 +99,8 @@ def read_netcdf3(path: Path) -> Contents:
             refused[name] = "holds text, not numbers"
         else:
             axes = tuple(map(_name, entry.dimensions))
-            found.append((Variable(name, source, axes), entry.attributes))
+            unlimited = (0,) if entry.has_records else ()
+            found.append((Variable(name, source, axes, unlimited=unlimited), entry.attributes))
     return cf.apply_conventions(path, FORMAT, found, refused)
 
 

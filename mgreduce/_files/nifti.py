@@ -1,6 +1,7 @@
 """NIfTI 1 and 2 in a single file, plain or gzipped. nibabel parses the header."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -9,9 +10,12 @@ from mgreduce._files.decoded import DecodedSource
 from mgreduce._files.gzipped import open_run, read_head
 from mgreduce._files.keyword_spelling import spelled
 from mgreduce._files.libraries import import_for
+from mgreduce._files.spacing import Spacing, stated_spacing
 from mgreduce._files.stamp import Stamp
 
 AXES = "xyztuvw"
+# The codes in xyzt_units, whose low three bits are for space and next three for time.
+UNITS = {1: "m", 2: "mm", 3: "µm", 8: "s", 16: "ms", 24: "µs", 32: "Hz", 40: "ppm", 48: "rad/s"}
 
 
 def is_nifti(head: bytes) -> bool:
@@ -41,14 +45,23 @@ def read_nifti(path: Path) -> Contents:
     # The standard reads a smaller offset as the first byte after the header.
     offset = max(header.get_data_offset(), parse.single_vox_offset)
     source, axes = open_run(stamp, gzipped, offset, shape, dtype, "F"), tuple(AXES[: len(shape)])
+    spacings = _spacings(header)[: len(shape)]
     if dtype.names:
         # RGB or RGBA, which the standard leaves unscaled. Statistics take numbers, not records.
         samples = open_run(stamp, gzipped, offset, (len(dtype.names), *shape), dtype[0], "F")
-        as_bytes = Variable("rgb", samples, ("s", *axes), auxiliary=True)
+        as_bytes = Variable(
+            "rgb", samples, ("s", *axes), auxiliary=True, spacings=(None, *spacings)
+        )
         advice = f"holds a colour record for each voxel: for numbers, set {spelled('var')} to rgb"
-        records = Variable(UNNAMED, source, axes, unapplied=(advice,))
+        records = Variable(UNNAMED, source, axes, unapplied=(advice,), spacings=spacings)
         return Contents(path, f"NIfTI {version}", [records, as_bytes])
     slope, intercept = header.get_slope_inter()
     if slope is not None and (slope, intercept) != (1, 0):
         source = DecodedSource(source, np.result_type(np.float64, dtype), slope, intercept)
-    return Contents(path, f"NIfTI {version}", [Variable(UNNAMED, source, axes)])
+    return Contents(path, f"NIfTI {version}", [Variable(UNNAMED, source, axes, spacings=spacings)])
+
+
+def _spacings(header: Any) -> tuple[Spacing | None, ...]:
+    code = int(header["xyzt_units"])
+    units = [UNITS.get(code & 0o07)] * 3 + [UNITS.get(code & 0o70)] + [None] * 3
+    return tuple(map(stated_spacing, header["pixdim"][1:], units))

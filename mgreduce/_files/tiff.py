@@ -20,6 +20,7 @@ from mgreduce._files.libraries import import_for
 from mgreduce._files.source import StoredArray
 from mgreduce._files.stamp import Stamp
 from mgreduce._files.tiff_pages import Page, PageLayout, TiffPagesSource, open_tiff
+from mgreduce._files.tiff_spacing import ByLetter, ome_spacings, spacings_of
 from mgreduce._files.tiff_values import meaning_of, sample_axis, sidecar_caveats, with_meaning
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -68,7 +69,8 @@ def _read(path: Path, opened: Path, **options: Any) -> Contents:
             caveats.append(f"has {left:,} page(s) that its metadata leaves out, which are not read")
         if "is_ome" in options and any(s.is_multifile for s in all_series):
             caveats.append("reads as its whole set of files: open it, and not its folder")
-        variables = _variables(all_series, stamp_of, caveats)
+        from_ome = ome_spacings(tiff, options.get("omexml") or tiff.ome_metadata)
+        variables = _variables(all_series, stamp_of, caveats, from_ome)
         own = Contents(path, FORMATS.get(kind, "TIFF"), variables)
         if tiff.is_ome and kind in ("generic", "imagej"):
             try:
@@ -137,7 +139,10 @@ def _imagej_planes(tiff: Any) -> int:
 
 
 def _variables(
-    all_series: list[Any], stamp_of: Callable[[Path], Stamp], caveats: list[str]
+    all_series: list[Any],
+    stamp_of: Callable[[Path], Stamp],
+    caveats: list[str],
+    from_ome: dict[int, ByLetter],
 ) -> list[Variable]:
     names = [UNNAMED] if len(all_series) == 1 else map(str, range(len(all_series)))
     named = dict(zip(names, all_series, strict=True))
@@ -168,7 +173,8 @@ def _variables(
         auxiliary = (
             keyframe.is_reduced or keyframe.is_mask or (stack is not None and name != UNNAMED)
         )
-        variable = Variable(name, source, axes, chunks, auxiliary=auxiliary)
+        spacings = spacings_of(series, from_ome.get(id(series), {}))
+        variable = Variable(name, source, axes, chunks, auxiliary=auxiliary, spacings=spacings)
         variables.append(replace(variable, unapplied=tuple(dict.fromkeys(own))))
     return variables
 

@@ -35,6 +35,11 @@ class TiffFolderSource:
     def __dask_tokenize__(self) -> object:
         return repr(self)
 
+    @property
+    def grain(self) -> tuple[int, ...]:
+        """Whole slices, since every read parses its file's header."""
+        return (1, *self.shape[1:])
+
     def narrowed(self, box: Box) -> Self:
         return replace(self, files={z: self.files[z] for z in range(box[0].start, box[0].stop)})
 
@@ -74,7 +79,8 @@ def read_tiff_folder(folder: Path) -> Contents:
     axes = ("z" if set(first.axes) <= set("yxsc") else None, *first.axes)
     stored = first.stored_chunks and (1, *first.stored_chunks)
     unapplied = tuple(f"starts with {name}, which {feature}" for feature in first.unapplied)
-    variable = Variable(UNNAMED, source, axes, stored, unapplied=unapplied)
+    spacings = (None, *first.spacings)
+    variable = Variable(UNNAMED, source, axes, stored, unapplied=unapplied, spacings=spacings)
     return Contents(folder, "TIFF slices", [variable])
 
 

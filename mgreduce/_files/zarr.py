@@ -2,16 +2,18 @@
 
 import base64
 import json
+import math
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mgreduce._core.dtypes import native
 from mgreduce._files import cf
 from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.errors import blamed_on, printable, setting_aside
+from mgreduce._files.spacing import Spacing, stated_spacing
 from mgreduce._files.stamp import Stamp
 from mgreduce._files.zarr_source import ZarrSource, open_array
 
@@ -65,14 +67,16 @@ def read_zarr(path: Path) -> Contents:
             dtype = native(array.dtype)
             source = ZarrSource(node.stamp, array.shape, dtype, array.chunks, array.shards)
             if node.parts in levels:
-                axes, auxiliary = levels[node.parts]
+                axes, spacings, auxiliary = levels[node.parts]
                 attributes = node.attributes
             else:
-                axes, auxiliary = _dimension_names(node), False
+                axes, spacings, auxiliary = _dimension_names(node), (), False
                 attributes = _cf_attributes(node, array)
             if len(axes) != array.ndim:
-                axes = (None,) * array.ndim
-            variable = Variable(name, source, axes, array.chunks or None, auxiliary=auxiliary)
+                axes, spacings = (None,) * array.ndim, ()
+            variable = Variable(
+                name, source, axes, array.chunks or None, spacings=spacings, auxiliary=auxiliary
+            )
             found.append((variable, attributes))
     version = nodes[0].metadata["zarr_format"]
     format_name = f"OME-Zarr (Zarr {version:d})" if levels else f"Zarr {version:d}"
@@ -110,22 +114,40 @@ def _names_pickle_codec(metadata: Any) -> bool:
     return isinstance(metadata, list) and any(map(_names_pickle_codec, metadata))
 
 
-def _ome_levels(
-    group: _Node,
-) -> Iterator[tuple[tuple[str, ...], tuple[tuple[str | None, ...], bool]]]:
-    """Each resolution's path, with its axes and whether it is auxiliary."""
+class _Level(NamedTuple):
+    """One resolution of an OME-Zarr image."""
+
+    axes: tuple[str | None, ...]
+    spacings: tuple[Spacing | None, ...]
+    auxiliary: bool
+
+
+def _ome_levels(group: _Node) -> Iterator[tuple[tuple[str, ...], _Level]]:
     is_label = "image-label" in group.ome or "labels" in group.parts
     for number, pyramid in enumerate(group.ome.get("multiscales", [])):
         # GeoZarr uses the same key for something else.
         if not isinstance(pyramid, dict):
             continue
-        axes = tuple(
-            cf.text(axis.get("name") if isinstance(axis, dict) else axis)
-            for axis in pyramid.get("axes", OLD_OME_AXES)
-        )
+        stated = pyramid.get("axes", OLD_OME_AXES)
+        axes = [axis if isinstance(axis, dict) else {"name": axis} for axis in stated]
+        names = tuple(cf.text(axis.get("name")) for axis in axes)
         for level, dataset in enumerate(pyramid.get("datasets", [])):
             parts = (*group.parts, *dataset["path"].split("/"))
-            yield parts, (axes, is_label or number > 0 or level > 0)
+            spacings = _ome_spacings(axes, pyramid, dataset)
+            yield parts, _Level(names, spacings, is_label or number > 0 or level > 0)
+
+
+def _ome_spacings(axes: list[dict[str, Any]], *owners: Any) -> tuple[Spacing | None, ...]:
+    """A level's scale, times that of its whole image. A malformed one costs only the spacings."""
+    try:
+        steps = [step for owner in owners for step in owner.get("coordinateTransformations", [])]
+        scales = [step["scale"] for step in steps if step["type"] == "scale"]
+        return tuple(
+            stated_spacing(math.prod(factors) if scales else None, axis.get("unit"))
+            for axis, *factors in zip(axes, *scales, strict=True)
+        )
+    except (KeyError, TypeError, ValueError):
+        return ()
 
 
 def _dimension_names(node: _Node) -> tuple[str | None, ...]:
