@@ -9,8 +9,10 @@ from command_line import reduce, reduce_to_json, refusal, run
 from numpy.testing import assert_allclose, assert_array_equal
 from sample_files import volume, write_hdf5, write_npy, write_tiff
 
+import mgreduce
 from mgreduce._cli import inputs
 from mgreduce._cli.delivery import Delivery
+from mgreduce._files.contiguous import ContiguousSource
 
 xarray = pytest.importorskip("xarray")
 tifffile = pytest.importorskip("tifffile")
@@ -77,6 +79,7 @@ def written(path, flags, out, engine="netcdf4"):
         ("--select y=-3:99,0=::-2 --axis -1,-2", DATA[::-2, -3:].sum((1, 2))),
         ("--select x=4:-99:-1 --axis z,y", DATA[..., 4::-1].sum((0, 1))),
         ("--select z=1 --axis z", DATA[1]),
+        (f"--select z=2::{2**70} --axis y,x", DATA[2:3].sum((1, 2))),
         ("--select z=1,y=2,x=3", DATA[1, 2, 3]),
     ],
 )
@@ -118,7 +121,9 @@ def test_fill_value(tmp_path):
     for flags in ("--axis 1", "--coarsen 0=1 --axis 1"):
         found = reduce_to_json(path, f"--stat nanargmax {flags} --fill-value -7")
         assert found == {"nanargmax": [-7, 1]}
-    assert table(path, "--stat nanargmax --axis 1 --fill-value -1")[1] == ["0", "-1", "-"]
+    assert table(path, "--stat nanargmax --axis 1 --fill-value -1")[1] == ["0", "-1"]
+    rows = table(path, "--stat nanargmax --axis 1 --select 1=1: --fill-value -1")
+    assert rows[1:] == [["0", "-1", "-"], ["1", "0", "1"]]
     assert "Pass --fill-value" in refusal(path, "--stat nanargmax --axis 1")
     assert "--fill-value was given" in refusal(path, "--stat max --fill-value 0")
 
@@ -274,6 +279,44 @@ def test_several_variables(climate, known, tmp_path):
     assert "lie on different axes" in refusal(climate, flags, "-o", tmp_path / "out.csv")
     reduce(climate, flags.replace("--var region", ""), "-o", tmp_path / "out.tif", **SMALL)
     assert_allclose(tifffile.imread(tmp_path / "out.tif"), [expected.rain, expected.heat], 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("flags", "size"),
+    [
+        ("--stat min,std,argmax --select 0=2:4", DATA[2:4].size),
+        ("--stat min,std --coarsen 0=3,1=4", DATA.size),
+        ("--histogram 4 --range 0,9", DATA.size),
+    ],
+)
+def test_each_value_is_read_once(tmp_path, monkeypatch, flags, size):
+    sizes, read = [], ContiguousSource.read_into
+
+    def counted(self, box, out):
+        sizes.append(out.size)
+        read(self, box, out)
+
+    monkeypatch.setattr(ContiguousSource, "read_into", counted)
+    reduce(write_npy(tmp_path / "in", DATA), flags, **SMALL)
+    assert sum(sizes) == size
+
+
+def test_jobs_on_a_cluster(climate, known):
+    options = {"n_workers": 1, "processes": False, "dashboard_address": ":0"}
+    with mgreduce.local_cluster(device="cpu", **options) as cluster:
+
+        def remotely(flags):
+            flags = f"--var rain {flags} --scheduler {cluster.scheduler_address}"
+            return reduce_to_json(climate, flags, chunk_size="1500B")
+
+        found = remotely("--var heat --by time.year --axis time --stat nanmax")
+        for name in ("rain", "heat"):
+            expected = known[name].groupby("time.year").max()
+            assert_allclose(np.array(found[name]["nanmax"], float), expected)
+        expected = known.rain.groupby(known.region).sum(...)
+        assert_allclose(remotely("--by region --stat sum")["sum"], expected)
+        assert_allclose(remotely("--coarsen time=5")["nanmean"], known.rain.coarsen(time=5).mean())
+        assert remotely("--histogram 4")["counts"] == np.histogram(known.rain, 4)[0].tolist()
 
 
 @pytest.mark.parametrize("calendar", ["standard", "360_day"])

@@ -104,8 +104,9 @@ class Region:
             )
         if isinstance(chosen, int):
             return chosen
-        # Dask misreads some ends that lie outside the axis.
-        return slice(chosen.start, None if chosen.stop < 0 else chosen.stop, chosen.step)
+        # Dask misreads some ends that lie outside the axis, and a step must fit 64 bits.
+        step = max(-length, min(chosen.step, length))
+        return slice(chosen.start, None if chosen.stop < 0 else chosen.stop, step)
 
 
 def attributes_of(item: LabelledVolume | Coordinate) -> dict[str, str]:

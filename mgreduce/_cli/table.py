@@ -83,6 +83,9 @@ class _Table:
             return
         for number, at in zip(numbers, np.unravel_index(flat * is_found, shape), strict=True):
             axis = region.axis(number)
+            is_plain = axis.coordinates is None and axis.indices == range(shape[0])
+            if len(numbers) == 1 and is_plain:  # It would repeat the flat index.
+                return
             if number in job.windows:
                 at = at + self.indices[list(job.kept).index(number)] * job.windows[number]
                 at = at.clip(max=axis.length - 1)  # A fill value may lie past a short window.

@@ -19,6 +19,8 @@ class HistogramJob(Job):
         super().__init__(arguments, region, prefix)
         if region.array.dtype.kind == "c":
             raise CommandError(f"{region.title} holds complex numbers, which have no --histogram")
+        if not (arguments.range or region.array.size):
+            raise CommandError(f"{region.title} holds no values to set the bins by: give --range")
         self.range = arguments.range
 
     def survey(self, fetch: Fetch) -> None:

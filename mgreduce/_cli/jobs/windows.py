@@ -26,7 +26,7 @@ class WindowJob(Job):
                 raise CommandError(f"{flag} needs a whole number from 1 up")
             if number in self.reduced or number not in region.numbers:
                 raise CommandError(f"{flag} names an axis that --axis or --select takes away")
-            if window > length and arguments.boundary != "pad":
+            if window > length and (arguments.boundary != "pad" or not length):
                 raise CommandError(f"{flag} is longer than that axis, of length {length:,}")
             if length % window and not arguments.boundary:
                 raise CommandError(

@@ -24,7 +24,8 @@ MAX_POINTS, MAX_SIDE = 8192, 2048
 # Dots show the values that have NaN on both sides.
 MAX_DOTTED_POINTS = 400
 # Missing values get the first that is far enough from every colour of the map, in RGB.
-MISSING_COLOURS, LEAST_DISTANCE = ("lightgrey", "khaki", "cyan", "magenta", "black"), 0.25
+MISSING_COLOURS = ("lightgrey", "grey", "khaki", "cyan", "magenta", "black")
+LEAST_DISTANCE = 0.25
 # Text from a file is no formula.
 PLAIN: dict[str, Any] = {"parse_math": False}
 
@@ -90,7 +91,9 @@ def colour_map(name: str | None) -> Any:
     return cmap.with_extremes(bad=colour)
 
 
-def draw_images(path: Path, layout: OutputLayout, panels: Sequence[Panel], cmap: Any) -> None:
+def draw_images(
+    path: Path, layout: OutputLayout, panels: Sequence[Panel], cmap: Any, is_clipped: bool
+) -> None:
     """A grid of panels. Those of one variable share a colour bar."""
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
@@ -121,7 +124,9 @@ def draw_images(path: Path, layout: OutputLayout, panels: Sequence[Panel], cmap:
     for panel in panels[::per_variable]:
         variable, plots = panel.variable, shared[panel.variable.name]
         if len(panel.planes) == 1:
-            bar = figure.colorbar(plots[0].images[0], ax=plots)
+            bar = figure.colorbar(
+                plots[0].images[0], ax=plots, extend="both" if is_clipped else "neither"
+            )
             bar.set_label(caption(variable.name, variable.attributes), **PLAIN)
             mark_dates(bar.ax.yaxis, variable.attributes)
     if per_variable > 1 and len(variables) == 1:
@@ -150,7 +155,7 @@ def _draw_image(
     else:
         plot.pcolorfast(*edges, np.dstack([np.nan_to_num(levels), ~gaps]))
     plot.set_xlim(edges[0].min(), edges[0].max())
-    plot.set_ylim(sorted(edges[1][[0, -1]], reverse=not rows.rises))
+    plot.set_ylim(sorted(edges[1][[0, -1]], reverse=not rows.rises(is_turned)))
     columns.mark(plot.xaxis)
     rows.mark(plot.yaxis)
     return bool(gaps.any())

@@ -21,6 +21,7 @@ from mgreduce._files.writers.layout import (
     on_shared_axes,
 )
 from mgreduce._files.writers.plots import Panel, colour_map, draw_images, draw_lines
+from mgreduce._files.writers.rulers import direction, has_south_on_top
 from mgreduce._files.writers.shading import Limits, find_limits, is_nearly_black, shades
 from mgreduce._files.writers.spool import open_spool
 
@@ -50,7 +51,7 @@ def write_png(path: Path, layouts: Sequence[OutputLayout], style: PictureStyle) 
     if in_colour := split is not None:
         long.remove(split)
     elif len(long) == 3 and style.is_figure:
-        split = long.pop(0)
+        long.remove(split := _panel_axis(whole, long))
     count = 1 if split is None else whole.shape[split]
     short = [axis for axis in whole.axes if axis.length == 1]
     shown = replace(whole, axes=[whole.axes[n] for n in long], fixed=[*whole.fixed, *short])
@@ -94,8 +95,12 @@ def write_png(path: Path, layouts: Sequence[OutputLayout], style: PictureStyle) 
                 facets = _positions(whole.axes[split])
                 panels += [Panel(variable, [own[n]], limits[:1], at) for n, at in enumerate(facets)]
         if style.is_figure:
-            draw_images(path, shown, panels, cmap)
+            draw_images(path, shown, panels, cmap, is_clipped=style.contrast is not None)
         else:
+            if has_south_on_top(shown.axes[0]):
+                warnings.warn(
+                    "the first row is on top, so north is down: try --figure", stacklevel=1
+                )
             _write_pixels(path, *panels)
 
 
@@ -107,6 +112,12 @@ def _channel_axis(layout: OutputLayout, long: list[int]) -> int | None:
         if axis.length == len(COLOURS) and (is_unnamed or axis.name.lower() in CHANNEL_NAMES):
             return number
     return None
+
+
+def _panel_axis(layout: OutputLayout, long: list[int]) -> int:
+    """The first that is short enough, and doesn't cut across a map or an image."""
+    axes = layout.axes
+    return min(long, key=lambda n: (direction(axes[n]) in ("x", "y"), axes[n].length > MAX_PANELS))
 
 
 def _check(whole: OutputLayout, shown: OutputLayout, style: PictureStyle, panels: int) -> None:

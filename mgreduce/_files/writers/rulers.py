@@ -14,6 +14,12 @@ from mgreduce._files.writers.text import label_texts
 
 METRES = {"m": 1, "km": 1e3, "cm": 1e-2, "mm": 1e-3, "µm": 1e-6, "um": 1e-6, "nm": 1e-9, "Å": 1e-10}
 DOWNWARD_UNITS = ("pa", "hpa", "mb", "mbar", "millibar", "millibars", "dbar")
+# The names, units and standard names that tell each.
+DIRECTIONS = {
+    "x": {"x", "lon", "longitude", "degrees_east", "degree_east"},
+    "y": {"y", "lat", "latitude", "degrees_north", "degree_north"},
+    "z": {"z", "depth", "height", "altitude"},
+}
 TIME_NAMES = ("t", "time")
 # A true aspect past this leaves a sliver.
 MAX_ELONGATION = 12
@@ -42,10 +48,9 @@ class Ruler:
     def span(self) -> float:
         return float(np.ptp(self.edges()))
 
-    @property
-    def rises(self) -> bool:
+    def rises(self, is_turned: bool) -> bool:
         """Coordinates rise upwards, but for depth and pressure. An image's rows count downwards."""
-        if not _has_coordinates(self.axis) or self.scale is None:
+        if not (is_turned or _has_coordinates(self.axis)) or self.scale is None:
             return False
         names = f"{self.axis.name} {self.attributes.get('standard_name')}".lower()
         units = self.attributes.get("units", "").lower()
@@ -57,6 +62,8 @@ class Ruler:
         if self.scale is None:
             at = np.arange(0, self.axis.length, -(-self.axis.length // MAX_NAMED_TICKS))
             drawn.set_ticks(at, label_texts(self.axis, at))
+        elif self.axis.coordinates is None and not self.attributes:
+            drawn.get_major_locator().set_params(integer=True)
         else:
             mark_dates(drawn, self.attributes)
 
@@ -79,16 +86,22 @@ def _has_coordinates(axis: OutputAxis) -> bool:
     return axis.coordinates is not None and axis.attributes.get("long_name") != INPUT_INDEX
 
 
-def _direction(axis: OutputAxis) -> str | None:
-    """Whether a map has it as "x" or as "y"."""
+def direction(axis: OutputAxis) -> str | None:
     words = {axis.name.lower(), axis.attributes.get("units"), axis.attributes.get("standard_name")}
-    if words & {"x", "lon", "longitude", "degrees_east", "degree_east"}:
-        return "x"
-    return "y" if words & {"y", "lat", "latitude", "degrees_north", "degree_north"} else None
+    return next((letter for letter, own in DIRECTIONS.items() if words & own), None)
 
 
 def is_sideways(rows: OutputAxis, columns: OutputAxis) -> bool:
-    return _has_coordinates(rows) and (_direction(rows), _direction(columns)) == ("x", "y")
+    """As in NIfTI, or in a map that has longitude first."""
+    return (direction(rows), direction(columns)) in (("x", "y"), ("x", "z"), ("y", "z"))
+
+
+def has_south_on_top(rows: OutputAxis) -> bool:
+    if direction(rows) != "y" or rows.coordinates is None:
+        return False
+    return (
+        "degree" in rows.attributes.get("units", "") and rows.coordinates[0] < rows.coordinates[-1]
+    )
 
 
 def aspect(rows: Ruler, columns: Ruler) -> float | None:
@@ -99,7 +112,7 @@ def aspect(rows: Ruler, columns: Ruler) -> float | None:
         return None
     if down in METRES and across in METRES:
         ratio = METRES[down] / METRES[across]
-    elif "degree" in f"{down}{across}" and tuple(map(_direction, axes)) == ("y", "x"):
+    elif "degree" in f"{down}{across}" and tuple(map(direction, axes)) == ("y", "x"):
         # Degrees of longitude are shorter away from the equator.
         ratio = 1 / max(math.cos(math.radians(rows.edges()[[0, -1]].mean())), 0.1)
     elif down != across or any(axis.name.lower() in TIME_NAMES for axis in axes):
