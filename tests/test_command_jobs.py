@@ -334,6 +334,13 @@ def test_dates_in_tables_and_csv(tmp_path, calendar):
     assert rows[1] == ["20.25", str(known.rain[1].values.max()), dates[1]]
 
 
+def test_nanoseconds_are_dates(tmp_path):
+    times = np.array(["2001-02-03T04:05:06.007008", "2024-02-29"], "M8[ns]")
+    encoding = {"time": {"units": "nanoseconds since 1970-01-01"}}
+    xarray.DataArray([1, 2], {"time": times}).to_netcdf(path := tmp_path / "in", encoding=encoding)
+    assert_array_equal([np.datetime64(row[0]) for row in table(path, "--coarsen 0=1")[1:]], times)
+
+
 def test_times_that_are_no_dates_stay_numbers(tmp_path):
     path = write_hdf5(tmp_path / "in", DATA, attributes={"units": "months since 2000-01-01"})
     assert table(path, "--stat max") == [["max", str(DATA.max())]]

@@ -1,20 +1,25 @@
 """Ticks at round dates, in any CF calendar."""
 
+import warnings
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from mgreduce._files.writers.dates import as_dates, date_texts
+from mgreduce._files.writers.dates import as_dates, cftime_units, date_texts
 from mgreduce._files.writers.layout import Attributes
 
 
 def mark_dates(drawn: Any, attributes: Attributes) -> None:
     """Sets the ticks of one of matplotlib's axes, if its numbers are times."""
     low, high = ends = np.sort(drawn.get_view_interval())
-    if (dates := as_dates(ends, attributes)) is None:
-        return
-    ticks = np.array(_round_times(dates[0], dates[1], attributes["units"]))
+    with warnings.catch_warnings():
+        # A plot's margin may reach before the year 1.
+        warnings.filterwarnings("ignore", "this date/calendar/year zero convention")
+        if (dates := as_dates(ends, attributes)) is None:
+            return
+        units, ratio = cftime_units(attributes)
+        ticks = np.array(_round_times(dates[0], dates[1], units)) * ratio
     ticks = ticks[(low <= ticks) & (ticks <= high)]
     ticks = ticks if len(ticks) > 1 else np.linspace(low, high, 3)
     texts = date_texts(ticks, attributes) or []

@@ -14,15 +14,22 @@ def is_time(attributes: Attributes) -> bool:
     return " since " in attributes.get("units", "")
 
 
+def cftime_units(attributes: Attributes) -> tuple[str, int]:
+    """And how many of the given units make one: xarray writes nanoseconds, which cftime lacks."""
+    units = attributes["units"].replace("nanoseconds", "microseconds")
+    return units, 1 if units == attributes["units"] else 1000
+
+
 def as_dates(values: np.ndarray, attributes: Attributes) -> np.ndarray | None:
     """cftime's dates, and None for NaN. None for them all if the numbers stand for no dates."""
     if not is_time(attributes) or values.dtype.kind not in "iuf":
         return None
     cftime = import_for(Path("Showing dates"), "cftime")
     dates, known = np.full(values.shape, None), np.isfinite(values)
-    calendar = attributes.get("calendar", "standard")
+    (units, ratio), calendar = cftime_units(attributes), attributes.get("calendar", "standard")
+    times = values[known] // ratio if ratio > 1 else values[known]
     try:
-        dates[known] = cftime.num2date(values[known], attributes["units"], calendar)
+        dates[known] = cftime.num2date(times, units, calendar)
     except (OverflowError, TypeError, ValueError):  # Such as months, which have no one length.
         return None
     return dates
