@@ -424,10 +424,13 @@ def test_files_are_compared_and_removed(client, monkeypatch, capsys, tmp_path):
         pytest.importorskip(library)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     status = run_command("files", "--workers", "cpu", "--size", "32KiB", "--repeats", 1, "--json")
-    speed, memory = suites_of(capsys).values()
-    assert (status, speed["failures"], memory["failures"]) == (0, [], [])
-    assert [case["speed_up"] > 0 for case in speed["cases"]] == [True] * 3
-    assert [case["nbytes"] for case in memory["cases"]] == [3200, 32000] * 6
+    speed, memory, decoding, command = suites = suites_of(capsys).values()
+    assert (status, [own["failures"] for own in suites]) == (0, [[]] * 4)
+    assert [case["speed_up"] > 0 for case in speed["cases"]] == [True] * 4
+    assert [len(case["seconds"]) for case in decoding["cases"] + command["cases"]] == [3] * 3 + [
+        2
+    ] * 2
+    assert [case["nbytes"] for case in memory["cases"]] == [3200, 32000] * 8
     assert [case["format"] for case in memory["cases"][:4]] == ["zarr"] * 4
     assert list(memory["summary"]["kept_shares"])[:2] == ["zarr", "zarr, median"]
     assert not list(tmp_path.iterdir())
@@ -442,9 +445,19 @@ def test_a_wrong_median_of_a_file_fails_the_run(client, monkeypatch, capsys):
     assert failure.startswith("hdf5, median: WrongValueError")
 
 
+def test_a_wrong_statistic_of_a_compressed_file_fails_the_run(client, monkeypatch, capsys):
+    pytest.importorskip("tifffile")
+    stats = mgreduce.stats
+    monkeypatch.setattr(mgreduce, "stats", lambda array, names: stats(array[1:], names))
+    options = ["--suite", "decoding", "--format", "tiff", "--size", "32KiB", "--json"]
+    assert run_command("files", "--workers", "cpu", *options) == 1
+    [failure] = suites_of(capsys)["decoding"]["failures"]
+    assert "WrongValueError" in failure
+
+
 def test_a_file_that_cannot_be_written_fails_each_suite(client, capsys):
-    pytest.importorskip("h5py")
-    assert run_command("files", "--workers", "cpu", "--format", "hdf5", "--size", "1PiB", "--json")
+    pytest.importorskip("zarr")
+    assert run_command("files", "--workers", "cpu", "--format", "zarr", "--size", "1PiB", "--json")
     for suite in suites_of(capsys).values():
         [failure] = suite["failures"]
         assert "set TMPDIR" in failure

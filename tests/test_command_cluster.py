@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from argparse import Namespace
 from contextlib import contextmanager, suppress
 
 import numpy as np
@@ -155,3 +156,31 @@ def test_worker_warnings_and_a_closed_pipe(tmp_path):
         process.stdout.close()
         assert process.stderr.read() == b"mgreduce: warning: Mean of empty slice\n"
         assert process.wait() == 141
+
+
+@pytest.mark.parametrize(
+    ("stat", "elements", "compiler", "expected"),
+    [
+        ("std", 2**33, ["c++"], "auto"),
+        ("std", 2**38, ["c++"], "gpu"),
+        ("std", 2**33, None, "gpu"),
+        ("median", 2**33, ["c++"], "gpu"),
+        ("median", 2**28, ["c++"], "auto"),
+    ],
+)
+def test_the_default_takes_a_gpu_for_long_work(monkeypatch, stat, elements, compiler, expected):
+    monkeypatch.setenv("MGREDUCE_THREADS", "16")
+    monkeypatch.setenv("MGREDUCE_COMPILE", "auto")
+    monkeypatch.setattr(workers.toolchain, "find_command", lambda: compiler)
+    monkeypatch.setattr(workers, "visible_gpus", lambda: ["0"])
+    monkeypatch.setattr(workers, "require_gpu", lambda: None)
+    arguments = Namespace(device="auto", scheduler=None, gpus=None, stat=[stat])
+    assert workers.choose_device(arguments, elements) == expected
+
+
+def test_the_default_warns_of_a_gpu_that_it_cannot_use(monkeypatch):
+    monkeypatch.setattr(workers, "visible_gpus", lambda: ["0"])
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    arguments = Namespace(device="auto", scheduler=None, gpus=None, stat=["sum"])
+    with pytest.warns(RuntimeWarning, match="Using the CPU.*CuPy"):
+        assert workers.choose_device(arguments, 2**50) == "cpu"

@@ -15,6 +15,7 @@ import psutil
 import pytest
 from clusters import added_tasks, directly, self_signed
 from distributed import Client, futures_of, wait
+from sample_files import write_zarr
 
 import mgreduce
 from mgreduce._backends.cuda import runtime
@@ -277,6 +278,15 @@ class TestTwoWorkers(OnAnyCluster):
         with counting(client) as counts:
             assert_sums(x, host)
         assert counts["pinned bytes"] == 6 * host.nbytes
+
+    def test_projections_of_a_compressed_file_share_one_read(self, client, tmp_path):
+        host = pattern((320, 512, 512)).astype("i2")
+        x = mgreduce.open_volume(write_zarr(tmp_path / "a", host, chunks=(64, 128, 128)))
+        with counting(client) as counts:
+            found = mgreduce.compute(*[mgreduce.sum(x, axis) for axis in range(3)])
+        for axis, own in enumerate(found):
+            assert np.array_equal(own, host.sum(axis))
+        assert counts["pinned bytes"] == host.nbytes
 
     def test_distribute_uploads_large_chunks_in_order(self, client):
         shape = (48, 512, 512)

@@ -78,7 +78,7 @@ class ScalingSettings(ClusterSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class FilesSettings(ClusterSettings):
-    suites: tuple[str, ...] = ("speed", "memory")
+    suites: tuple[str, ...] = ("speed", "memory", "decoding", "command")
     repeats: int = 3
     size: int  # The bytes of each file. The memory suite adds one of a tenth of that.
-    formats: tuple[str, ...] = ("zarr", "hdf5", "tiff")
+    formats: tuple[str, ...] = ("zarr", "hdf5", "tiff", "npy")

@@ -22,17 +22,21 @@ _PEER_REPEATS = 3
 
 
 @contextmanager
-def temporary_file(format_name: str, volume: Volume) -> Iterator[Path]:
-    """`volume` in a file that has just been written, and so is in the page cache."""
-    file_format = FORMATS[format_name]
+def temporary_path(format_name: str, nbytes: int) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="mgreduce-bench-") as folder:
-        if (free := shutil.disk_usage(folder).free) < volume.nbytes:
+        if (free := shutil.disk_usage(folder).free) < nbytes:
             raise BenchmarkError(
                 f"{Path(folder).parent} has {format_bytes(free)} free, and the file takes "
-                f"{format_bytes(volume.nbytes)}. Choose a smaller size, or set TMPDIR."
+                f"{format_bytes(nbytes)}. Choose a smaller size, or set TMPDIR."
             )
-        path = Path(folder, "volume").with_suffix(file_format.suffix)
-        file_format.write(path, volume)
+        yield Path(folder, "volume").with_suffix(FORMATS[format_name].suffix)
+
+
+@contextmanager
+def temporary_file(format_name: str, volume: Volume) -> Iterator[Path]:
+    """`volume` in a file that has just been written, and so is in the page cache."""
+    with temporary_path(format_name, volume.nbytes) as path:
+        FORMATS[format_name].write(path, volume)
         yield path
 
 

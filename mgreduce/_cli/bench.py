@@ -136,9 +136,10 @@ def _register_scaling(benchmarks: _Subparsers) -> None:
 def _register_files(benchmarks: _Subparsers) -> None:
     parser = benchmarks.add_parser(
         "files",
-        help="statistics of Zarr, HDF5 and TIFF files, beside dask.array",
-        description="Time four statistics of a file beside dask.array with the same library, and "
-        "compare peak memory with that for a tenth of the file. Files are written one at a time "
+        help="statistics of .npy, Zarr, HDF5 and TIFF files, plain and compressed",
+        description="Time four statistics of a plain file beside dask.array, and of a compressed "
+        "one beside decoding alone. Compare peak memory with that for a tenth of the file, and the "
+        "command's default device with the others. Files are written one at a time "
         f"to the temporary folder (TMPDIR), and removed. {_VERDICTS}",
     )
     _add_choice(parser, "suite", FilesSettings.suites)

@@ -19,7 +19,7 @@ from mgreduce._cli.jobs import Job, Results, choose_job
 from mgreduce._cli.progress import Progress
 from mgreduce._cli.region import Region
 from mgreduce._cli.table import tables_to_stream
-from mgreduce._cli.workers import choose_workers
+from mgreduce._cli.workers import choose_device, choose_workers
 from mgreduce._files.writers import (
     Blocks,
     Box,
@@ -54,6 +54,7 @@ def _reduce(arguments: argparse.Namespace) -> None:
     jobs, title = _open_jobs(arguments), input_title(arguments)
     with reducing(title):
         drafts = [job.layout() for job in jobs]
+    arguments.device = choose_device(arguments, sum(int(job.region.array.size) for job in jobs))
     workers = choose_workers(arguments, sum(int(job.region.array.nbytes) for job in jobs))
     if arguments.output:
         # Its axes may depend on a first pass, and the graph on the cluster. Neither is started

@@ -11,20 +11,51 @@ from multiprocessing import resource_tracker
 from typing import TYPE_CHECKING, Literal
 
 import mgreduce
+from mgreduce._backends.compiled import libraries, toolchain
 from mgreduce._backends.cuda.driver import visible_gpus
+from mgreduce._backends.cuda.runtime import require_gpu
+from mgreduce._backends.threads import most_threads
 from mgreduce._cli.errors import CommandError
+from mgreduce._core.errors import GpuUnavailableError
 from mgreduce._files.writers import uninterrupted
+from mgreduce._pipeline.cluster import require_new_enough
+from mgreduce._statistics.table import STATISTICS
 
 if TYPE_CHECKING:
     from distributed import Client, LocalCluster
 
-# GPU workers take seconds to start, in which threads reduce gigabytes.
-LARGE_FILE_BYTES = 4 * 2**30
+# To import CuPy, make a context and load the kernels, on an H100's host.
+GPU_START_SECONDS = 2.5
+# For one core to reduce an element: by compiled code, and by NumPy's, which quantiles use too.
+COMPILED_SECONDS, NUMPY_SECONDS = 0.5e-9, 3e-9
+NUMPY_CORES = 4  # More threads only wait for the GIL.
+# One GPU takes in this much while workers for several start.
+CLUSTER_BYTES = 256 * 2**30
 CONNECT_SECONDS = 10
 STOP_SECONDS = 1
 
 # Filled in the worker processes of a cluster that the command started.
 _worker_warnings: list[str] = []
+
+
+def choose_device(arguments: argparse.Namespace, elements: int) -> str:
+    """The command's own threads take the GPU only for work that outlasts its start."""
+    if arguments.device != "auto" or arguments.scheduler is not None or arguments.gpus:
+        return arguments.device
+    has_quantile = not STATISTICS.keys() >= {*(arguments.stat or ())}
+    if has_quantile or libraries.mode() == "never" or not toolchain.find_command():
+        seconds = elements * NUMPY_SECONDS / min(most_threads(), NUMPY_CORES)
+    else:
+        seconds = elements * COMPILED_SECONDS / most_threads()
+    if seconds <= GPU_START_SECONDS or not (gpus := visible_gpus()):
+        return "auto"
+    try:
+        require_new_enough(gpus)
+        require_gpu()
+    except GpuUnavailableError as error:
+        warnings.warn(f"Using the CPU. {error}", RuntimeWarning, stacklevel=1)
+        return "cpu"
+    return "gpu"
 
 
 def choose_workers(
@@ -39,8 +70,8 @@ def choose_workers(
         _require_gpus(arguments.gpus)
     if arguments.gpus:
         return _own_cluster("gpu", arguments.gpus)
-    if nbytes >= LARGE_FILE_BYTES and arguments.device != "cpu" and visible_gpus():
-        return _own_cluster(arguments.device, None)
+    if arguments.device == "gpu" and nbytes >= CLUSTER_BYTES and len(visible_gpus()) > 1:
+        return _own_cluster("auto", None)
     return nullcontext()
 
 

@@ -50,7 +50,7 @@ def local_cluster(*, device: Literal["auto", "gpu", "cpu"] = "auto", **kwargs: A
     gpus = [] if device == "cpu" else visible_gpus(options.get("CUDA_VISIBLE_DEVICES"))
     if gpus:
         try:
-            _require_new_enough(gpus)
+            require_new_enough(gpus)
             cuda_cluster = _import_cuda_cluster()
         except GpuUnavailableError as error:
             if device == "gpu":
@@ -78,7 +78,7 @@ def _why_no_gpu_is_visible() -> str:
     )
 
 
-def _require_new_enough(gpus: list[str]) -> None:
+def require_new_enough(gpus: list[str]) -> None:
     for index, card in enumerate(installed_cards()):
         if str(index) in gpus and (reason := why_too_old(card.architecture)):
             raise GpuUnavailableError(

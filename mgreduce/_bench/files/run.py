@@ -11,14 +11,17 @@ import mgreduce
 from mgreduce._bench.clusters import connect, describe_cluster, device_of
 from mgreduce._bench.comparison import Comparison, conclude, four_apart, speed_target, tabulate
 from mgreduce._bench.errors import BenchmarkError, one_line
+from mgreduce._bench.files.compressed import run_command, run_decoding
 from mgreduce._bench.files.memory import GROWTH, REDUCTIONS, Growth, conclude_memory, measure_growth
 from mgreduce._bench.formats import FORMATS
 from mgreduce._bench.machine import library_versions
 from mgreduce._bench.oracle import FOUR_STATISTICS
-from mgreduce._bench.report import Report, SuiteResult
+from mgreduce._bench.report import OURS, Report, SuiteResult, Target
 from mgreduce._bench.settings import FilesSettings
 from mgreduce._bench.stored import compare_on_file, failed_on_file, temporary_file
 from mgreduce._bench.volumes import Volume, cube_side
+
+_LEAST_NPY_SPEED = 20e9
 
 
 def run_files(settings: FilesSettings) -> Report:
@@ -55,12 +58,23 @@ class _Run:
             targets = [
                 target for each in done for target in speed_target(each.case.name, [each], 1)
             ]
-            results["speed"] = conclude(title, done, targets)
-        else:
+            results["speed"] = conclude(title, done, [*targets, *self._npy_target(done)])
+        elif "memory" in self._settings.suites:
             list(self._visit_files())
         if "memory" in self._settings.suites:
             results["memory"] = conclude_memory(self._growths, self._memory_failures)
+        if "decoding" in self._settings.suites:
+            results["decoding"] = run_decoding(self._client, self._settings)
+        if "command" in self._settings.suites:
+            results["command"] = run_command(self._settings)
         return results
+
+    def _npy_target(self, done: list[Comparison]) -> Iterator[Target]:
+        for name, each in zip(self._settings.formats, done, strict=True):
+            if name == "npy" and self._settings.on_gpu:
+                speed = each.bandwidths.get(OURS, 0)
+                goal = f"{each.case.name}: at least {_LEAST_NPY_SPEED / 1e9:.0f} GB/s"
+                yield Target(goal, f"{speed / 1e9:.1f} GB/s", speed >= _LEAST_NPY_SPEED)
 
     def _visit_files(self) -> Iterator[Comparison]:
         """One file exists at a time, and serves both suites."""
