@@ -16,7 +16,7 @@ from mgreduce import open_volume
 from mgreduce._core.unread import Streamable
 from mgreduce._files import UnreadableFileError, describe, open_labelled
 from mgreduce._files.contiguous import ContiguousSource
-from mgreduce._files.formats import read_contents
+from mgreduce._files.formats import read_file
 
 VOLUME = volume()
 every_format = pytest.mark.parametrize("kind", WRITERS)
@@ -28,7 +28,7 @@ def path(tmp_path):
 
 
 def source_of(path):
-    return read_contents(path, None, None, 0).select(None).source
+    return read_file(path, None, None, 0).select(None).source
 
 
 def data_file(path):
@@ -246,7 +246,7 @@ def test_raw(path, offset):
     path.write_bytes(bytes(offset) + VOLUME.astype(">f4").tobytes())
     layout = {"shape": VOLUME.shape, "dtype": ">f4", "offset": offset}
     assert describe(path, **layout).variables["data"].dtype == np.float32
-    assert isinstance(read_contents(path, **layout).default.source, ContiguousSource)
+    assert isinstance(read_file(path, **layout).default.source, ContiguousSource)
     np.testing.assert_array_equal(open_volume(path, chunks=9, **layout), VOLUME)
     with pytest.warns(UserWarning, match="7,400 bytes after"):
         open_volume(path, **layout | {"dtype": "i2"})

@@ -74,7 +74,15 @@ def split_shard(shard: Shape, inner: Shape, itemsize: int, max_bytes: int) -> Sh
     )
 
 
-def check_stored_chunks(path: Path, shape: Shape, dtype: np.dtype, stored: Shape) -> None:
+def join_chunks_or_shards(
+    shape: Shape, stored: Shape, shard: Shape | None, itemsize: int, max_bytes: int
+) -> Shape:
+    if shard and math.prod(map(min, shard, shape)) * itemsize > max_bytes:
+        return split_shard(shard, stored, itemsize, max_bytes)
+    return join_for_decoding(shape, shard or stored, itemsize, max_bytes)
+
+
+def check_stored_chunks(path: Path | str, shape: Shape, dtype: np.dtype, stored: Shape) -> None:
     if (count := math.prod(map(_pieces, shape, stored))) > MAX_STORED_CHUNKS:
         raise UnreadableFileError(
             f"{path} claims {count:,} stored chunks, and the limit is {MAX_STORED_CHUNKS:,}"
@@ -87,7 +95,7 @@ def check_stored_chunks(path: Path, shape: Shape, dtype: np.dtype, stored: Shape
 
 
 def choose_chunks(
-    path: Path, shape: Shape, dtype: np.dtype, chunks: Any, natural: Callable[[int], Shape]
+    path: Path | str, shape: Shape, dtype: np.dtype, chunks: Any, natural: Callable[[int], Shape]
 ) -> tuple[Shape, ...]:
     """Dask's chunk tuples, counted before they are built."""
     requests = _one_request_an_axis(chunks, len(shape))
@@ -106,7 +114,7 @@ def choose_chunks(
     return normalize_chunks(tuple(requests), shape, dtype=dtype)
 
 
-def _check_count(path: Path, shape: Shape, count: int) -> None:
+def _check_count(path: Path | str, shape: Shape, count: int) -> None:
     if count > MAX_CHUNKS:
         raise ValueError(
             f"{printable(path)} has shape {shape}, which makes {count:,} chunks, and the limit "

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,6 +60,10 @@ class Variable:
     def is_coordinate(self) -> bool:
         return self.axes == (self.name.rpartition("/")[2],)
 
+    @property
+    def is_main(self) -> bool:
+        return not (self.auxiliary or self.is_coordinate)
+
 
 @dataclass(frozen=True)
 class Contents:
@@ -74,8 +79,6 @@ class Contents:
     marked: str | None = None
     # Every local file that was joined, whether or not a given variable is read from it.
     joined: frozenset[Path] = frozenset()
-    # False if a server lists nothing, so that there may be more variables than were asked for.
-    complete: bool = True
 
     def __post_init__(self) -> None:
         if not self.variables:
@@ -83,11 +86,19 @@ class Contents:
                 raise self.refusal(name)
             raise UnreadableFileError(f"{self.path} is {self.format}, but holds no array")
 
+    @cached_property
+    def named(self) -> dict[str, Variable]:
+        return {variable.name: variable for variable in self.variables}
+
+    @cached_property
+    def referenced(self) -> list[Variable]:
+        return [variable for variable in self.variables if variable.referenced]
+
     @property
     def default(self) -> Variable | None:
         if self.marked:
-            return next((v for v in self.variables if v.name == self.marked), None)
-        main = [v for v in self.variables if not (v.auxiliary or v.is_coordinate)]
+            return self.named.get(self.marked)
+        main = [v for v in self.variables if v.is_main]
         candidates = [v for v in main if v.source.shape] or main or self.variables
         return candidates[0] if len(candidates) == 1 and not self.unreadable else None
 
@@ -104,9 +115,8 @@ class Contents:
                 )
             return self.default
         name = printable(var).strip("/")
-        for variable in self.variables:
-            if variable.name == name:
-                return variable
+        if name in self.named:
+            return self.named[name]
         if name in self.refused or name in self.unreadable:
             raise self.refusal(name)
         error = UnknownVariableError(
@@ -116,12 +126,21 @@ class Contents:
         error.choices = self._choices()
         raise error
 
+    def coordinate(self, variable: Variable, axis: int) -> Variable | None:
+        """The 1-D variable named after the axis, in the variable's group or the nearest above."""
+        groups, length = variable.name.split("/")[:-1], variable.source.shape[axis]
+        for depth in range(len(groups), -1, -1):
+            found = self.named.get("/".join([*groups[:depth], variable.axes[axis] or ""]))
+            if found and found.is_coordinate and found.source.shape == (length,):
+                return found
+        return None
+
     def refusal(self, name: str) -> UnreadableFileError:
         why = self.unreadable.get(name) or self.refused[name]
         return UnreadableFileError(f"{self.path}: variable '{name}' {why}")
 
     def _choices(self) -> str:
-        main_first = sorted(self.variables, key=lambda v: v.auxiliary or v.is_coordinate)
+        main_first = sorted(self.variables, key=lambda v: not v.is_main)
         shown = ", ".join(variable.name for variable in main_first[:MAX_CHOICES_SHOWN])
         hidden = len(main_first) - MAX_CHOICES_SHOWN
         return f"{shown} and {hidden:,} more" if hidden > 0 else shown

@@ -1,14 +1,15 @@
 """`describe`: what a file holds, from its headers."""
 
-import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from mgreduce._files.formats import read_contents
+from mgreduce._files.inputs import read_contents
+from mgreduce._files.names import Names
 from mgreduce._files.writers.text import aligned
 
 
@@ -70,18 +71,19 @@ class FileDescription:
 
 
 def describe(
-    path: str | os.PathLike[str],
+    path: Names,
     *,
     shape: tuple[int, ...] | None = None,
     dtype: DTypeLike | None = None,
     offset: int = 0,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> FileDescription:
     """List a file's variables, with their shapes, dtypes, axis names and stored chunks.
 
-    Only headers are read. Control characters in names are replaced by escapes. The parameters
-    and the errors are those of `open_volume`.
+    Only headers are read, and the coordinate that puts several files in order. Control characters
+    in names are replaced by escapes. The parameters and the errors are those of `open_volume`.
     """
-    contents = read_contents(path, shape, dtype, offset)
+    contents = read_contents(path, shape, dtype, offset, storage_options)
     if failed := list(contents.unreadable):
         more = f". {len(failed) - 1:,} more cannot be opened" if failed[1:] else ""
         warnings.warn(f"{contents.refusal(failed[0])}{more}", stacklevel=2)

@@ -1,14 +1,25 @@
 """Pick a file's reader by its content."""
 
 import os
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from numpy.typing import DTypeLike
 
-from mgreduce._files import cdf5, hdf5, mrc, netcdf3, nifti, npy, tiff, tiff_folder, zarr
+from mgreduce._files import (
+    cdf5,
+    hdf5,
+    mrc,
+    netcdf3,
+    nifti,
+    npy,
+    tiff,
+    tiff_folder,
+    zarr,
+    zarr_stores,
+)
+from mgreduce._files.addresses import Address
 from mgreduce._files.contents import Contents
 from mgreduce._files.errors import MissingFileError, UnreadableFileError, blamed_on, printable
 from mgreduce._files.gzipped import read_head
@@ -17,8 +28,8 @@ from mgreduce._files.raw import read_raw
 
 PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
+ZIP_START = b"PK\x03\x04"
 ARCHIVES = {
-    b"PK\x03\x04": "a zip",
     b"BZh": "a bzip2",
     b"\xfd7zXZ\0": "an xz",
     b"\x28\xb5\x2f\xfd": "a Zstandard",
@@ -30,15 +41,17 @@ class Format(NamedTuple):
     read: Callable[[Path], Contents]
 
 
-def read_contents(
-    path: str | os.PathLike[str],
-    shape: tuple[int, ...] | None,
-    dtype: DTypeLike | None,
-    offset: int,
+def read_file(
+    path: Path | Address, shape: tuple[int, ...] | None, dtype: DTypeLike | None, offset: int
 ) -> Contents:
-    # A Path keeps only one of an address's two slashes.
-    if re.match(r"\w{2,}:/", os.fspath(path)) and not Path(path).exists():
-        raise MissingFileError(f"{path} is a remote address: download the file, or mount it")
+    layout = {"shape": shape, "dtype": dtype, "offset": offset or None}
+    given = ", ".join(spelled(name) for name, value in layout.items() if value is not None)
+    if isinstance(path, Address):
+        if given:
+            raise ValueError(
+                f"{path} is a remote address, where only Zarr is read: leave out {given}"
+            )
+        return zarr_stores.read_remote_zarr(path)
     # Workers may have another working directory.
     path = resolved(path)
     if not path.exists():
@@ -48,8 +61,6 @@ def read_contents(
         return read_raw(path, shape, dtype, offset)
     with blamed_on(path, "an array"):
         found = _folder_format(path) if path.is_dir() else _file_format(path)
-    layout = {"shape": shape, "dtype": dtype, "offset": offset or None}
-    given = ", ".join(spelled(name) for name, value in layout.items() if value is not None)
     if found is None:
         if shape is not None and dtype is not None:
             return read_raw(path, shape, dtype, offset)
@@ -88,6 +99,8 @@ def _file_format(path: Path) -> Format | None:
             return Format("NetCDF 3", cdf5.read_cdf5)
         if tiff.is_tiff(head):
             return Format("TIFF", tiff.read_tiff)
+        if head.startswith(ZIP_START) and zarr_stores.is_zipped_zarr(path):
+            return Format("Zarr", zarr_stores.read_zipped_zarr)
         if hdf5.is_hdf5(path):
             return Format("HDF5", hdf5.read_hdf5)
     if nifti.is_nifti(head):
@@ -112,6 +125,10 @@ def _unknown_format(path: Path) -> UnreadableFileError:
         return UnreadableFileError(
             f"{path} is a gzip archive: unpack it first. Only NIfTI and MRC are read through "
             "gzip, and here no whole header of either was found"
+        )
+    if head.startswith(ZIP_START):
+        return UnreadableFileError(
+            f"{path} is a zip archive that is truncated, or holds no Zarr store: unpack it first"
         )
     for start, kind in ARCHIVES.items():
         if head.startswith(start):

@@ -1,8 +1,7 @@
 """A volume with the names, coordinates and units that label a result."""
 
-import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, is_dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,8 @@ import dask.array as da
 from numpy.typing import DTypeLike
 
 from mgreduce._files.contents import Contents, Variable
-from mgreduce._files.formats import read_contents
+from mgreduce._files.inputs import files_behind, read_contents
+from mgreduce._files.names import Names
 from mgreduce._files.source import to_dask_array
 from mgreduce._files.spacing import Spacing
 from mgreduce._files.volume import choose_variable
@@ -36,7 +36,7 @@ class LabelledVolume:
     calendar: str | None
     axes: tuple[str | None, ...]
     coordinates: tuple[Coordinate | None, ...]
-    # The path that was opened, and the other files that the values come from.
+    # The local paths that were opened, and the other files that the values come from.
     files: frozenset[Path]
     long_name: str | None
     standard_name: str | None
@@ -52,7 +52,7 @@ class LabelledVolume:
 
 
 def open_labelled(
-    path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+    path: Names,
     *,
     var: str | None = None,
     chunks: Any = "auto",
@@ -63,8 +63,8 @@ def open_labelled(
     storage_options: Mapping[str, Any] | None = None,
 ) -> LabelledVolume:
     """`open_volume`, with labels."""
-    (name,) = [path] if isinstance(path, str | os.PathLike) else path
-    return _labelled(read_contents(name, shape, dtype, offset), var, chunks, valid_range)
+    contents = read_contents(path, shape, dtype, offset, storage_options)
+    return _labelled(contents, var, chunks, valid_range)
 
 
 def _labelled(
@@ -73,7 +73,7 @@ def _labelled(
     variable = choose_variable(contents, var, valid_range)
     array = to_dask_array(variable.source, chunks, contents.path, variable.stored_chunks)
     coordinates = tuple(_coordinate(contents, variable, axis) for axis in range(array.ndim))
-    files = frozenset({contents.path, *_files_behind(variable.source)})
+    files = contents.joined.union(files_behind((contents.path, variable.source)))
     return LabelledVolume(
         name=variable.name,
         array=array,
@@ -90,26 +90,8 @@ def _labelled(
     )
 
 
-def _files_behind(part: object) -> Iterator[Path]:
-    """Sources are records, which hold their paths directly, in stamps or in other sources."""
-    if isinstance(part, dict):
-        yield from _files_behind(tuple(part.values()))
-    elif isinstance(part, Path):
-        yield part
-    elif isinstance(part, tuple) or is_dataclass(part):
-        for inner in part if isinstance(part, tuple) else vars(part).values():
-            yield from _files_behind(inner)
-
-
 def _coordinate(contents: Contents, variable: Variable, axis: int) -> Coordinate | None:
-    """The 1-D variable named after the axis, in the variable's group or the nearest above."""
-    by_name = {v.name: v for v in contents.variables if v.is_coordinate}
-    groups = variable.name.split("/")[:-1]
-    for depth in range(len(groups), -1, -1):
-        found = by_name.get("/".join([*groups[:depth], variable.axes[axis] or ""]))
-        if found and found.source.shape == (variable.source.shape[axis],):
-            values = to_dask_array(found.source, "auto", contents.path, found.stored_chunks)
-            return Coordinate(
-                values, found.units, found.calendar, found.long_name, found.standard_name
-            )
-    return None
+    if not (found := contents.coordinate(variable, axis)):
+        return None
+    values = to_dask_array(found.source, "auto", contents.path, found.stored_chunks)
+    return Coordinate(values, found.units, found.calendar, found.long_name, found.standard_name)

@@ -2,12 +2,12 @@
 
 import math
 import operator
-import warnings
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from mgreduce._core.errors import report
 from mgreduce._files.contents import Contents, single_array
 from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.errors import printable
@@ -28,10 +28,10 @@ def read_raw(path: Path, shape: tuple[int, ...], dtype: DTypeLike, offset: int) 
     version = Stamp.of(path).version
     source = ContiguousSource(path, version, offset, lengths, stored, "C")
     if unread := version.size - offset - math.prod(lengths) * stored.itemsize:
-        warnings.warn(
+        report(
+            UserWarning,
             f"{printable(path)} has {unread:,} bytes after an array of shape {lengths} and "
             f"dtype {stored}: "
             f"check {spelled('shape')}, {spelled('dtype')} and {spelled('offset')}",
-            stacklevel=4,
         )
     return single_array(path, "raw binary", source)

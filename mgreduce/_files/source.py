@@ -21,7 +21,7 @@ class StoredArray(Readable, Protocol):
 
 
 def to_dask_array(
-    source: StoredArray, chunks: Any, path: Path, stored_chunks: tuple[int, ...] | None
+    source: StoredArray, chunks: Any, path: Path | str, stored_chunks: tuple[int, ...] | None
 ) -> da.Array:
     if stored_chunks:
         check_stored_chunks(path, source.shape, source.dtype, stored_chunks)

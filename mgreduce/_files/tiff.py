@@ -74,16 +74,16 @@ def _read(path: Path, opened: Path, **options: Any) -> Contents:
         own = Contents(path, FORMATS.get(kind, "TIFF"), variables)
         if tiff.is_ome and kind in ("generic", "imagej"):
             try:
-                return _read_ome_set(own, tiff.ome_metadata)
+                return _read_ome_set(path, own, tiff.ome_metadata)
             except (OSError, ValueError, ElementTree.ParseError) as error:
                 why = f"is read as its own pages, without its OME metadata: {error}"
                 variables = [replace(v, unapplied=(*v.unapplied, why)) for v in variables]
     return replace(own, variables=variables)
 
 
-def _read_ome_set(own: Contents, xml: str) -> Contents:
+def _read_ome_set(path: Path, own: Contents, xml: str) -> Contents:
     """A file of a set may only name the one that holds the metadata, as XML or in a TIFF."""
-    path, stub = own.path, ElementTree.fromstring(xml).find("{*}BinaryOnly")
+    stub = ElementTree.fromstring(xml).find("{*}BinaryOnly")
     if stub is None:
         raise ValueError("that does not match the pages")
     holder = path.parent / stub.get("MetadataFile", "")

@@ -1,7 +1,6 @@
 """A folder of TIFF files, stacked along a new first axis in natural order."""
 
 import math
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -13,6 +12,7 @@ from mgreduce._core.unread import Box, box_shape
 from mgreduce._files.chunking import join_for_decoding
 from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.errors import UnreadableFileError, blamed_on, printable
+from mgreduce._files.names import natural_order
 from mgreduce._files.stamp import Stamp
 from mgreduce._files.tiff import is_tiff, read_alone
 
@@ -69,19 +69,23 @@ class TiffFolderSource:
 
 
 def read_tiff_folder(folder: Path) -> Contents:
-    paths = sorted(filter(_is_slice, folder.iterdir()), key=_natural_order)
+    paths = sorted(filter(_is_slice, folder.iterdir()), key=natural_order)
     if not paths:
         raise UnreadableFileError(f"{folder} is a folder with neither Zarr metadata nor TIFF files")
     files = dict(enumerate(map(Stamp.of, paths)))
     first, name = _only_image(paths[0]), paths[0].name
     shape, dtype = (len(paths), *first.source.shape), first.source.dtype
     source = TiffFolderSource(files, shape, dtype, first.stored_chunks, name, first.unapplied)
-    axes = ("z" if set(first.axes) <= set("yxsc") else None, *first.axes)
+    axes = (stacking_axis(first.axes), *first.axes)
     stored = first.stored_chunks and (1, *first.stored_chunks)
     unapplied = tuple(f"starts with {name}, which {feature}" for feature in first.unapplied)
     spacings = (None, *first.spacings)
     variable = Variable(UNNAMED, source, axes, stored, unapplied=unapplied, spacings=spacings)
     return Contents(folder, "TIFF slices", [variable])
+
+
+def stacking_axis(axes: tuple[str | None, ...]) -> str | None:
+    return "z" if set(axes) <= set("yxsc") else None
 
 
 def _is_slice(path: Path) -> bool:
@@ -95,12 +99,6 @@ def _is_slice(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         return is_tiff(file.read(4))
-
-
-def _natural_order(path: Path) -> tuple[list[str | int], str]:
-    """Runs of digits compare as numbers, so that 2 comes before 10."""
-    parts = re.split(r"([0-9]+)", path.name.casefold())
-    return [int(part) if i % 2 else part for i, part in enumerate(parts)], path.name
 
 
 def _only_image(path: Path) -> Variable:

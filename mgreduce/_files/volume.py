@@ -1,6 +1,6 @@
 """`open_volume`: a file as a Dask array."""
 
-import os
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,13 +10,14 @@ from numpy.typing import DTypeLike
 from mgreduce._core.errors import report
 from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.errors import UnreadableFileError, printable
-from mgreduce._files.formats import read_contents
+from mgreduce._files.inputs import read_contents
 from mgreduce._files.keyword_spelling import switched_on
+from mgreduce._files.names import Names
 from mgreduce._files.source import to_dask_array
 
 
 def open_volume(
-    path: str | os.PathLike[str],
+    path: Names,
     *,
     var: str | None = None,
     chunks: Any = "auto",
@@ -24,17 +25,22 @@ def open_volume(
     dtype: DTypeLike | None = None,
     offset: int = 0,
     valid_range: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> da.Array:
-    """Open an array in a file as a lazy Dask array, in the native byte order.
+    """Open an array in one file or several as a lazy Dask array, in the native byte order.
 
     The file's content tells its format: .npy, Zarr, HDF5, NetCDF, TIFF, a folder of TIFF slices,
     NIfTI or MRC. Scale and offset are applied, and CF fill values become NaN.
 
-    Only headers are read here. Each worker opens the file and reads its own chunks, so it must
-    see the file at the same absolute path.
+    Only headers are read here, and the coordinates of several files. Each worker opens the file
+    and reads its own chunks, so it must see the file at the same absolute path.
 
     Parameters
     ----------
+    path
+        A name, a pattern such as ``"sst_*.nc"``, the address of a remote Zarr store, or a list of
+        those. Several files join along their time or record axis, in the order of its coordinate.
+        Without such an axis they stack on a new first one, in the natural order of their names.
     var
         Which array, in a file that holds several. `describe` lists them.
     chunks
@@ -45,18 +51,21 @@ def open_volume(
     valid_range
         Whether values outside a variable's ``valid_range``, ``valid_min`` or ``valid_max`` become
         NaN. Otherwise they stay, with a warning.
+    storage_options
+        For a remote address: fsspec's options, such as credentials.
 
     Raises
     ------
     OSError
-        If the file is missing, truncated, damaged, pickled or in another format. Damage within
-        the data raises when that chunk is computed.
+        If the file is missing, truncated, damaged, pickled or in another format, if several don't
+        fit together, or if an address cannot be reached. Damage within the data, and a download
+        that fails, raise when that chunk is computed.
     ValueError
         If ``var`` is needed or unknown, or there would be more than 1,000,000 chunks.
     ModuleNotFoundError
         If the format's library is not installed.
     """
-    contents = read_contents(path, shape, dtype, offset)
+    contents = read_contents(path, shape, dtype, offset, storage_options)
     variable = choose_variable(contents, var, valid_range)
     return to_dask_array(variable.source, chunks, contents.path, variable.stored_chunks)
 
@@ -64,6 +73,8 @@ def open_volume(
 def choose_variable(contents: Contents, var: str | None, valid_range: bool) -> Variable:
     """The variable to read, with a warning for whatever of its meaning is not applied."""
     variable = contents.select(var)
+    if variable.verify:
+        variable.verify()
     subject = printable(contents.path)
     if variable.name != UNNAMED or len(contents.variables) > 1:
         subject += f": variable '{variable.name}'"

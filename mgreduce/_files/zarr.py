@@ -1,11 +1,12 @@
-"""Zarr 2 and 3 in a folder, with the conventions of xarray and OME-Zarr."""
+"""Zarr 2 and 3, with the conventions of xarray and OME-Zarr, and the walk of a local folder."""
 
 import base64
 import json
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from mgreduce._core.dtypes import native
 from mgreduce._files import cf
 from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.errors import blamed_on, printable, setting_aside
+from mgreduce._files.source import StoredArray
 from mgreduce._files.spacing import Spacing, stated_spacing
 from mgreduce._files.stamp import Stamp
 from mgreduce._files.zarr_source import ZarrSource, open_array
@@ -28,17 +30,26 @@ def is_zarr(folder: Path) -> bool:
 
 
 @dataclass(frozen=True)
-class _Node:
+class Node:
     """An array or a group."""
 
     parts: tuple[str, ...]
-    stamp: Stamp
+    metadata_file: str
     metadata: dict[str, Any]
-    attributes: dict[str, Any]
+    # Zarr 2 keeps them in .zattrs.
+    separate_attributes: dict[str, Any] | None
+    # Gives Zarr's array and our source.
+    open: Callable[[], tuple[Any, StoredArray]]
 
     @property
     def is_array(self) -> bool:
-        return self.stamp.path.name == ".zarray" or self.metadata.get("node_type") == "array"
+        return self.metadata_file == ".zarray" or self.metadata.get("node_type") == "array"
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        if self.metadata_file != "zarr.json" and self.separate_attributes is not None:
+            return self.separate_attributes
+        return self.metadata.get("attributes") or {}
 
     @property
     def ome(self) -> dict[str, Any]:
@@ -46,7 +57,10 @@ class _Node:
 
 
 def read_zarr(path: Path) -> Contents:
-    nodes = list(_walk(path, (), set()))
+    return contents_of(path, list(_walk(path, (), set())))
+
+
+def contents_of(path: Path | str, nodes: list[Node]) -> Contents:
     levels = dict(level for node in nodes for level in _ome_levels(node))
     found, refused, unreadable = [], {}, dict[str, str]()
     for node in (node for node in nodes if node.is_array):
@@ -57,15 +71,14 @@ def read_zarr(path: Path) -> Contents:
             )
             continue
         with setting_aside(name, unreadable):
+            # Zarr cannot even open most arrays of objects.
             if (
-                # Zarr cannot even open most arrays of objects.
                 node.metadata.get("dtype") == "|O"
-                or (array := open_array(node.stamp.path)).dtype.kind in "OSTU"
+                or (opened := node.open())[0].dtype.kind in "OSTU"
             ):
                 refused[name] = "holds text or objects, not numbers"
                 continue
-            dtype = native(array.dtype)
-            source = ZarrSource(node.stamp, array.shape, dtype, array.chunks, array.shards)
+            array, source = opened
             if node.parts in levels:
                 axes, spacings, auxiliary = levels[node.parts]
                 attributes = node.attributes
@@ -83,21 +96,25 @@ def read_zarr(path: Path) -> Contents:
     return cf.apply_conventions(path, format_name, found, refused, unreadable)
 
 
-def _walk(folder: Path, parts: tuple[str, ...], ancestors: set[Path]) -> Iterator[_Node]:
+def _walk(folder: Path, parts: tuple[str, ...], ancestors: set[Path]) -> Iterator[Node]:
     """Not Zarr's own walk, which gives up at the first array that it cannot open."""
     stamp = Stamp.of(next(folder / n for n in METADATA_FILES if (folder / n).is_file()))
-    metadata = _load(stamp.path)
-    separate = folder / ".zattrs"
-    if stamp.path.name != "zarr.json" and separate.is_file():
-        node = _Node(parts, stamp, metadata, _load(separate))
-    else:
-        node = _Node(parts, stamp, metadata, metadata.get("attributes") or {})
+    metadata, attributes = _load(stamp.path), folder / ".zattrs"
+    separate = (
+        _load(attributes) if stamp.path.name != "zarr.json" and attributes.is_file() else None
+    )
+    node = Node(parts, stamp.path.name, metadata, separate, partial(_opened, stamp))
     yield node
     if not node.is_array:
         ancestors = ancestors | {folder.resolve()}
         for child in sorted(folder.iterdir()):
             if child.is_dir() and is_zarr(child) and child.resolve() not in ancestors:
                 yield from _walk(child, (*parts, child.name), ancestors)
+
+
+def _opened(metadata: Stamp) -> tuple[Any, StoredArray]:
+    array = open_array(metadata.path)
+    return array, ZarrSource(metadata, array.shape, native(array.dtype), array.chunks, array.shards)
 
 
 def _load(path: Path) -> dict[str, Any]:
@@ -122,7 +139,7 @@ class _Level(NamedTuple):
     auxiliary: bool
 
 
-def _ome_levels(group: _Node) -> Iterator[tuple[tuple[str, ...], _Level]]:
+def _ome_levels(group: Node) -> Iterator[tuple[tuple[str, ...], _Level]]:
     is_label = "image-label" in group.ome or "labels" in group.parts
     for number, pyramid in enumerate(group.ome.get("multiscales", [])):
         # GeoZarr uses the same key for something else.
@@ -150,12 +167,12 @@ def _ome_spacings(axes: list[dict[str, Any]], *owners: Any) -> tuple[Spacing | N
         return ()
 
 
-def _dimension_names(node: _Node) -> tuple[str | None, ...]:
+def _dimension_names(node: Node) -> tuple[str | None, ...]:
     names = node.metadata.get("dimension_names") or node.attributes.get("_ARRAY_DIMENSIONS", [])
     return tuple(map(cf.text, names))
 
 
-def _cf_attributes(node: _Node, array: Any) -> dict[str, Any]:
+def _cf_attributes(node: Node, array: Any) -> dict[str, Any]:
     """The attributes, with _FillValue recovered from where xarray puts it."""
     attributes = dict(node.attributes)
     fill = attributes.get("_FillValue")

@@ -1,7 +1,6 @@
 """Reads boxes of a Zarr array in a local folder."""
 
 import hashlib
-import math
 import os
 import uuid
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from mgreduce._core.unread import Box, Grid, box_shape
-from mgreduce._files.chunking import join_for_decoding, split_shard
+from mgreduce._files.chunking import join_chunks_or_shards
 from mgreduce._files.errors import blamed_on
 from mgreduce._files.libraries import import_for
 from mgreduce._files.stamp import Stamp
@@ -46,15 +45,15 @@ class ZarrSource:
             if (count := count + 1 + len(names)) > MAX_FILES_IN_TOKEN:
                 return uuid.uuid4().hex
             with blamed_on(Path(folder), "Zarr"):
-                digest.update(repr([Stamp.of(Path(folder, n)) for n in sorted(names)]).encode())
+                # A Path for each file would take longer than its status does.
+                found = [(name, os.stat(f"{folder}/{name}")) for name in sorted(names)]  # noqa: PTH116
+            versions = [(name, own.st_size, own.st_mtime_ns) for name, own in found]
+            digest.update(repr((folder, versions)).encode())
         return digest.hexdigest()
 
     def natural_chunk_shape(self, max_bytes: int) -> tuple[int, ...]:
-        itemsize = self.dtype.itemsize
-        if self.shards and math.prod(map(min, self.shards, self.shape)) * itemsize > max_bytes:
-            return split_shard(self.shards, self.stored_chunks, itemsize, max_bytes)
-        stored = self.shards or self.stored_chunks
-        return join_for_decoding(self.shape, stored, itemsize, max_bytes)
+        stored = self.stored_chunks, self.shards
+        return join_chunks_or_shards(self.shape, *stored, self.dtype.itemsize, max_bytes)
 
     def grid(self, box: Box) -> Grid | None:
         with self._opened() as (_, encoding):

@@ -1,0 +1,144 @@
+"""Reads boxes of one array that lies in several files."""
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from typing import Any, Self
+
+import numpy as np
+
+from mgreduce._core.unread import (
+    Box,
+    Grid,
+    Packed,
+    box_shape,
+    grid_of,
+    layout_of,
+    narrowed,
+    packed_of,
+    read_into,
+)
+from mgreduce._files.chunking import DECODED_READ_BYTES
+from mgreduce._files.source import StoredArray
+
+# Opening a file takes up to a millisecond, so more would leave the other workers idle.
+MAX_FILES_A_CHUNK = 256
+
+
+@dataclass(frozen=True)
+class JoinedSource:
+    parts: tuple[StoredArray, ...]
+    # Along the axis: where each part starts, and where the last one ends.
+    edges: tuple[int, ...]
+    axis: int
+    # Whether the axis is a new first one, which the parts lack.
+    stacked: bool
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @classmethod
+    def of(cls, parts: Sequence[StoredArray], axis: int | None) -> Self:
+        """With no axis, the parts are stacked."""
+        shapes = [(1, *part.shape) if axis is None else part.shape for part in parts]
+        along = axis or 0
+        edges = tuple(accumulate((shape[along] for shape in shapes), initial=0))
+        shape = _with(shapes[0], along, edges[-1])
+        dtype = np.result_type(*{part.dtype for part in parts})
+        return cls(tuple(parts), edges, along, axis is None, shape, dtype)
+
+    def __dask_tokenize__(self) -> object:
+        return self.axis, self.stacked, repr([part.__dask_tokenize__() for part in self.parts])
+
+    def natural_chunk_shape(self, max_bytes: int) -> tuple[Any, ...]:
+        """Along the axis, each chunk's own length: a piece of one file, or several whole ones."""
+        if 0 in self.shape or not self.dtype.itemsize:
+            return self.shape
+        largest = max(self.parts, key=lambda part: math.prod(part.shape))
+        own = largest.natural_chunk_shape(max_bytes * largest.dtype.itemsize // self.dtype.itemsize)
+        within = (1, *own) if self.stacked else own
+        step = within[self.axis]
+        record_bytes = math.prod(within) // step * self.dtype.itemsize
+        room = min(max_bytes, DECODED_READ_BYTES) // record_bytes
+        lengths: list[int] = []
+        files = 0  # The whole ones in the last chunk.
+        for start, stop in pairwise(self.edges):
+            length = stop - start
+            if 0 < files < MAX_FILES_A_CHUNK and lengths[-1] + length <= room:
+                lengths[-1] += length
+                files += 1
+            elif length:
+                lengths += [min(step, length - at) for at in range(0, length, step)]
+                files = int(length <= step)
+        return _with(within, self.axis, tuple(lengths))
+
+    @property
+    def read_layout(self) -> tuple[np.dtype, Sequence[int]]:
+        order = layout_of(self.parts[0])[1]
+        return self.dtype, [*(axis + 1 for axis in order), 0] if self.stacked else order
+
+    def narrowed(self, box: Box) -> Self:
+        if not (met := list(self._met(box))):
+            return replace(self, parts=self.parts[:1], edges=self.edges[:2])
+        parts = tuple(narrowed(self.parts[number], inside) for number, inside, _ in met)
+        edges = (*(self.edges[number] for number, _, _ in met), self.edges[met[-1][0] + 1])
+        return replace(self, parts=parts, edges=edges)
+
+    def grid(self, box: Box) -> Grid | None:
+        """If the files' cells continue one another. A file that has none is one cell."""
+        grids = set()
+        for number, inside, _ in self._met(box):
+            part = self.parts[number]
+            steps, corner = grid_of(part, inside) or (part.shape, (0,) * len(part.shape))
+            if self.stacked:
+                steps, corner = (1, *steps), (0, *corner)
+            start = (self.edges[number] + corner[self.axis]) % steps[self.axis]
+            grids.add(Grid(steps, _with(corner, self.axis, start)))
+        return grids.pop() if len(grids) == 1 else None
+
+    def packed(self, box: Box) -> Packed | None:
+        near, found = self.narrowed(box), []
+        for number, inside, _ in near._met(box):
+            part = near.parts[number]
+            if part.dtype != self.dtype or not (own := packed_of(part, inside)):
+                return None
+            found.append(own)
+        if len({own.script for own in found}) != 1:
+            return None
+        parts = tuple(own.stored for own in found)
+        return Packed(replace(near, parts=parts, dtype=parts[0].dtype), found[0].script)
+
+    def read(self, slices: Box) -> np.ndarray:
+        outer_first = list(self.read_layout[1])[::-1]
+        shape = box_shape(slices)
+        out = np.empty([shape[axis] for axis in outer_first], self.dtype)
+        self.read_into(slices, out := out.transpose(np.argsort(outer_first)))
+        return out
+
+    def read_into(self, slices: Box, out: np.ndarray) -> None:
+        for number, inside, outside in self._met(slices):
+            part, target = self.parts[number], out[outside]
+            if part.dtype == out.dtype:
+                read_into(part, inside, target)
+            else:
+                target[...] = part.read(inside)
+
+    def _met(self, box: Box) -> Iterator[tuple[int, Box, tuple[Any, ...]]]:
+        """Each part with values in the box: its number, and their place in it and in the box."""
+        if 0 in box_shape(box):
+            return
+        cut, before = box[self.axis], (slice(None),) * self.axis
+        first = bisect_right(self.edges, cut.start) - 1
+        for number in range(first, bisect_left(self.edges, cut.stop)):
+            edge = self.edges[number]
+            start, stop = max(edge, cut.start), min(self.edges[number + 1], cut.stop)
+            if self.stacked:
+                yield number, box[1:], (start - cut.start, ...)
+            elif start < stop:
+                inside = _with(box, self.axis, slice(start - edge, stop - edge))
+                yield number, inside, (*before, slice(start - cut.start, stop - cut.start))
+
+
+def _with(items: tuple[Any, ...], place: int, item: Any) -> tuple[Any, ...]:
+    return (*items[:place], item, *items[place + 1 :])

@@ -1,0 +1,161 @@
+"""The contents of several files as one: joined along their time or record axis, or stacked."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from mgreduce._files.contents import UNNAMED, Contents, ValidRange, Variable
+from mgreduce._files.copies import Copies, MismatchError
+from mgreduce._files.errors import UnreadableFileError
+from mgreduce._files.joined_source import JoinedSource
+from mgreduce._files.tiff_folder import stacking_axis
+from mgreduce._files.times import is_time
+
+
+def joined(files: Sequence[Contents]) -> Contents:
+    """The files come in natural order. A variable that doesn't join leaves the others usable."""
+    first, joiner = files[0], _Joiner(files)
+    variables, failures = [], {}
+    for name in dict.fromkeys(name for file in files for name in (*file.named, *file.unreadable)):
+        try:
+            variables.append(joiner.variable(name))
+        except MismatchError as error:
+            failures[name] = str(error)
+    main = [variable for variable in first.variables if variable.is_main] or first.variables
+    if all(variable.name in failures for variable in main):
+        name = max(main, key=lambda variable: len(variable.axes)).name
+        raise _refusal(name, failures[name])
+    return Contents(
+        f"{first.path} (and {len(files) - 1:,} more)",
+        f"{' and '.join(dict.fromkeys(file.format for file in files))}, in {len(files):,} files",
+        variables,
+        first.refused,
+        failures,
+        marked=first.default.name if first.default else None,
+        joined=frozenset(file.path for file in files if isinstance(file.path, Path)),
+    )
+
+
+def _refusal(name: str, why: object) -> UnreadableFileError:
+    subject = "the array" if name == UNNAMED else f"variable '{name}'"
+    return UnreadableFileError(f"the files cannot be joined: {subject} {why}")
+
+
+class _Joiner:
+    def __init__(self, files: Sequence[Contents]) -> None:
+        self.files, self.first = files, files[0]
+        self.record_axes = {v.name: _record_axis(self.first, v) for v in self.first.variables}
+        # Beside a named record axis, what lacks it is constant, as a land mask is.
+        self.has_constants = any(
+            axis is not None and self.first.named[name].axes[axis]
+            for name, axis in self.record_axes.items()
+        )
+        self.orders: dict[str, list[int]] = {}
+        self.verified: set[str] = set()
+
+    def variable(self, name: str) -> Variable:
+        copies = Copies.of(self.files, name)
+        first, axis = copies.variables[0], self.record_axes[name]
+        copies.require_same_shape(but=axis)
+        if self._is_constant(first):
+            copies.in_one_unit()
+            return replace(first, verify=partial(self._verify, [name]))
+        if axis is not None and (key := _ordering_variable(self.first, first, axis)):
+            if key.name not in self.orders:
+                try:
+                    self.orders[key.name] = _order(Copies.of(self.files, key.name))
+                except MismatchError as error:
+                    raise MismatchError(f"is ordered by '{key.name}', which {error}") from None
+            copies = copies.taken(self.orders[key.name])
+        return replace(
+            self._joined(copies, axis), verify=partial(self._verify, self._coordinates_of(first))
+        )
+
+    def _joined(self, copies: Copies, axis: int | None) -> Variable:
+        def limited() -> JoinedSource:
+            return JoinedSource.of(copies.limited().in_one_unit().sources, axis)
+
+        copies.require_common_dtype()
+        alike = copies.in_one_unit()
+        whole = alike.labels()
+        limits = next((own.valid_range for own in copies.variables if own.valid_range), None)
+        axes, chunks, spacings = whole.axes, whole.stored_chunks, whole.spacings
+        if axis is None:
+            axes = (stacking_axis(axes) if "TIFF" in self.first.format else None, *axes)
+            chunks, spacings = chunks and (1, *chunks), spacings and (None, *spacings)
+        return replace(
+            whole,
+            source=JoinedSource.of(alike.sources, axis),
+            axes=axes,
+            stored_chunks=chunks,
+            spacings=spacings,
+            valid_range=limits and ValidRange(limits.attributes, limited),
+        )
+
+    def _is_constant(self, variable: Variable) -> bool:
+        is_joined = self.record_axes[variable.name] is not None
+        return not is_joined and (variable.is_coordinate or self.has_constants)
+
+    def _coordinates_of(self, variable: Variable) -> list[str]:
+        """The constant ones that place its values, such as lat(lat) or lat(y, x)."""
+        along = [self.first.coordinate(variable, axis) for axis in range(len(variable.axes))]
+        referenced = [
+            own
+            for own in self.first.referenced
+            if own.axes and None not in own.axes and set(own.axes) <= set(variable.axes)
+        ]
+        return [own.name for own in (*along, *referenced) if own and self._is_constant(own)]
+
+    def _verify(self, names: Sequence[str]) -> None:
+        for name in names:
+            try:
+                if name not in self.verified:
+                    Copies.of(self.files, name).in_one_unit().require_same_values()
+            except MismatchError as error:
+                raise _refusal(name, error) from None
+            self.verified.add(name)
+
+
+def _record_axis(file: Contents, variable: Variable) -> int | None:
+    """Its time axis, or else the only one along which the file can grow."""
+    dated = [
+        axis
+        for axis, name in enumerate(variable.axes)
+        if (name or "").lower() == "time"
+        or ((coordinate := file.coordinate(variable, axis)) and is_time(coordinate))
+    ]
+    if dated:
+        return next((axis for axis in dated if axis in variable.unlimited), dated[0])
+    return variable.unlimited[0] if len(variable.unlimited) == 1 else None
+
+
+def _ordering_variable(file: Contents, variable: Variable, axis: int) -> Variable | None:
+    """The axis's coordinate, or else times along it that the file's variables refer to."""
+    along = (variable.axes[axis] or "",)
+    dates = (own for own in file.referenced if own.axes == along and is_time(own))
+    return file.coordinate(variable, axis) or next(dates, None)
+
+
+def _order(coordinates: Copies) -> list[int]:
+    """The files' numbers, by rising coordinate, or by falling if it falls within them."""
+    coordinates.require_same_shape(but=0)
+    paths, spans, empty, falls = coordinates.paths, [], [], set()
+    for number, source in enumerate(coordinates.in_one_unit().sources):
+        values = source.read((slice(0, source.shape[0]),))
+        if (values != values).any():
+            raise MismatchError(f"has missing values in {paths[number]}")
+        if not len(values):
+            empty.append(number)
+            continue
+        spans.append((np.min(values), np.max(values), number))
+        if len(values) > 1:
+            falls.add(bool(values[0] > values[-1]))
+    spans.sort()
+    for (_, end, one), (start, _, other) in pairwise(spans):
+        if start <= end:
+            raise MismatchError(f"overlaps in {paths[one]} and {paths[other]}")
+    return [number for _, _, number in spans[:: -1 if falls == {True} else 1]] + empty

@@ -1,0 +1,54 @@
+"""From what a caller names to the files that are meant: lists, patterns and addresses."""
+
+import glob
+import os
+import re
+from collections.abc import Iterable, Mapping
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from mgreduce._files.addresses import Address
+from mgreduce._files.errors import MissingFileError, printable
+
+Name = str | os.PathLike[str]
+Names = Name | Iterable[Name]
+
+
+def named_files(names: Names, storage_options: Mapping[str, Any] | None) -> list[Path | Address]:
+    """At least one, in natural order."""
+    listed = [names] if isinstance(names, str | os.PathLike) else names
+    found = [file for name in listed for file in _meant_by(os.fspath(name), storage_options or {})]
+    if not found:
+        raise ValueError("the list of files is empty")
+    found.sort(key=natural_order)
+    for file, following in pairwise(found):
+        if file == following:
+            raise ValueError(f"{printable(file)} is named twice")
+    return found
+
+
+def natural_order(name: object) -> tuple[list[str | int], str]:
+    """Runs of digits compare as numbers, so that 2 comes before 10."""
+    parts = re.split(r"([0-9]+)", str(name).casefold())
+    return [int(part) if i % 2 else part for i, part in enumerate(parts)], str(name)
+
+
+def _meant_by(name: str, storage_options: Mapping[str, Any]) -> list[Path] | list[Address]:
+    if not os.path.lexists(name):
+        # A Path keeps only one of an address's two slashes.
+        if local := re.fullmatch(r"file:(?://?localhost|//)?(/.*)", name):
+            name = unquote(local[1])
+        elif remote := re.fullmatch(r"(\w[\w+:]+)://?(.*)", name):
+            return [Address(f"{remote[1].lower()}://{remote[2]}", dict(storage_options))]
+    # Path's own method raises RuntimeError for a name such as ~draft.tif.
+    path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111
+    # So a folder that exists as written is no pattern either.
+    there = next(own for own in (path, *path.parents) if os.path.lexists(own))
+    if not glob.has_magic(pattern := str(path.relative_to(there))):
+        return [path]
+    # Unlike Path.glob, this leaves out hidden files, such as macOS's ._name.tif.
+    if matches := glob.glob(pattern, root_dir=there, recursive=True):  # noqa: PTH207
+        return [there / match for match in matches]
+    raise MissingFileError(f"{path} does not exist, and as a pattern it matches no file")

@@ -1,0 +1,87 @@
+"""Reads boxes of a Zarr array in a zip or at a remote address, through Zarr's own decoding."""
+
+import asyncio
+import io
+import json
+import uuid
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from fsspec.asyn import AsyncFileSystem
+
+from mgreduce._core.unread import Box
+from mgreduce._files.addresses import Address
+from mgreduce._files.archive import Archive
+from mgreduce._files.chunking import join_chunks_or_shards
+from mgreduce._files.errors import UnreadableFileError, blamed_on
+from mgreduce._files.libraries import import_for
+from mgreduce._files.zarr_damage import _least_size
+
+
+@dataclass(frozen=True)
+class FetchedZarrSource:
+    store: Address | Archive
+    path: str
+    # As it was checked for pickle codecs, in JSON. It is never fetched again.
+    metadata: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    stored_chunks: tuple[int, ...]
+    shards: tuple[int, ...] | None
+    # Nothing says when a remote store changes, so each opening has its own keys.
+    _opening: str = field(default_factory=lambda: uuid.uuid4().hex, compare=False)
+
+    def __dask_tokenize__(self) -> object:
+        return self._opening if isinstance(self.store, Address) else (self.store.stamp, self.path)
+
+    def natural_chunk_shape(self, max_bytes: int) -> tuple[int, ...]:
+        stored = self.stored_chunks, self.shards
+        return join_chunks_or_shards(self.shape, *stored, self.dtype.itemsize, max_bytes)
+
+    def read(self, slices: Box) -> np.ndarray:
+        with blamed_on(str(self.store), "Zarr"):
+            array = open_fetched(self.store, self.path, self.metadata)
+            return np.asarray(array[slices], self.dtype)
+
+
+def open_fetched(store: Address | Archive, path: str, metadata: str) -> Any:
+    zarr = import_for(str(store), "zarr")
+    files = _ChunkFiles(store, asynchronous=True)
+    checked = zarr.storage.FsspecStore(files, True, path, allowed_exceptions=(FileNotFoundError,))
+    files.array = zarr.Array.from_dict(zarr.storage.StorePath(checked), json.loads(metadata))
+    return files.array
+
+
+class _ChunkFiles(AsyncFileSystem):
+    """Raises for answers that Zarr would take for the fill value, or decode to wrong numbers."""
+
+    cachable = False
+    array: Any
+
+    def __init__(self, store: Address | Archive, **options: Any) -> None:
+        super().__init__(**options)
+        self.store = store
+
+    async def _cat_file(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
+        name = f"{self.store}/{path}"
+        try:
+            data = await asyncio.to_thread(self.store.fetch, path, start, end)
+        except FileNotFoundError:
+            if start is not None and not self._is_index(start):
+                raise UnreadableFileError(f"{name} has gone while it was being read") from None
+            raise
+        if start is None:
+            needed = _least_size(io.BytesIO(data), self.array, self.array.metadata.to_dict())
+        elif len(data) > (needed := -start if end is None else end - start):
+            raise UnreadableFileError(f"{name} is a shard, and its server ignores byte ranges")
+        if len(data) < needed:
+            raise UnreadableFileError(
+                f"{name} is truncated: {needed:,} bytes are needed, and {len(data):,} came"
+            )
+        return data
+
+    def _is_index(self, start: int) -> bool:
+        """Any other range of a shard is a chunk that its index has just listed."""
+        sharding = self.array.metadata.to_dict()["codecs"][0]["configuration"]
+        return start == 0 if sharding["index_location"] == "start" else start < 0

@@ -1,0 +1,266 @@
+"""Zarr in a zip, and on a web server that the tests start on loopback."""
+
+import json
+import pickle
+import shutil
+import socket
+import threading
+import traceback
+from base64 import b64encode
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import numpy as np
+import pytest
+from sample_files import WRITERS, volume, write_npy, write_zarr
+
+import mgreduce
+from mgreduce import describe, open_volume
+from mgreduce._files import UnreadableFileError, addresses, open_labelled
+
+zarr = pytest.importorskip("zarr")
+xarray = pytest.importorskip("xarray")
+pytest.importorskip("aiohttp")
+pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
+
+DATA = volume()
+KINDS = [kind for kind in WRITERS if "zarr" in kind]
+SECRET = "hunter2"
+
+
+class Handler(SimpleHTTPRequestHandler):
+    """Serves byte ranges too, and does what the server's `faults` say for a path's ending."""
+
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        server, path = self.server, Path(self.translate_path(self.path))
+        fault = next((own for end, own in server.faults.items() if str(path).endswith(end)), None)
+        if server.password and server.password not in f"{self.path} {self.headers}":
+            return self.send_error(401)
+        if isinstance(fault, int):
+            return self.send_error(fault)
+        if fault == "dropped":
+            return None
+        if not path.is_file():
+            return super().do_GET() if server.lists else self.send_error(404)
+        body, status = path.read_bytes(), 200
+        if (wanted := self.headers["Range"]) and fault != "no ranges":
+            first, last = wanted.removeprefix("bytes=").split("-")
+            if first and fault == "gone after its index":
+                return self.send_error(404)
+            body, status = body[int(first) : int(last) + 1] if first else body[-int(last) :], 206
+        self.send_response(status)
+        if fault not in ("cut with no length", "empty"):
+            self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        kept = {"cut": len(body) - 9, "cut with no length": len(body) - 9, "empty": 0}
+        self.wfile.write(body[: kept.get(fault)])
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 128
+
+
+@pytest.fixture
+def server(tmp_path):
+    with Server(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as own:
+        own.faults, own.lists, own.password = {}, False, None
+        own.url = f"http://127.0.0.1:{own.server_port}"
+        threading.Thread(target=own.serve_forever, args=(0.01,), daemon=True).start()
+        yield own
+        own.shutdown()
+
+
+def zipped(folder, with_folder=False):
+    inside = {"root_dir": folder.parent, "base_dir": folder.name}
+    return Path(
+        shutil.make_archive(folder, "zip", **inside if with_folder else {"root_dir": folder})
+    )
+
+
+def write_dataset(path, start=0, **options):
+    time = xarray.Variable("time", np.arange(start, start + 5), {"units": "days since 2000-01-01"})
+    values = np.where(DATA == 7, np.nan, DATA / 2 + start)
+    dataset = xarray.Dataset({"sea #1": (("time", "y", "x"), values)}, {"time": time})
+    packing = {"dtype": "i2", "scale_factor": 0.5, "_FillValue": -1, "chunks": (2, 20, 37)}
+    dataset.to_zarr(path, encoding={"sea #1": packing}, **options)
+    return values
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_store_reads_the_same_in_a_zip_and_from_a_server(tmp_path, server, kind):
+    folder = WRITERS[kind](tmp_path / "scan.zarr", DATA)
+    if "ome" in kind:
+        assert list(describe(f"{server.url}/scan.zarr").variables) == ["0", "1"]
+        zarr.open_group(folder / "labels").attrs["labels"] = ["cells"]
+    for name in (zipped(folder, with_folder="2" in kind), f"{server.url}/scan.zarr"):
+        assert describe(name) == describe(folder)
+        array = pickle.loads(pickle.dumps(open_volume(name)))
+        np.testing.assert_array_equal(array, DATA)
+        np.testing.assert_array_equal(mgreduce.sum(array[1:, 3:], axis=0), DATA[1:, 3:].sum(axis=0))
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize("consolidated", [True, False])
+def test_groups_keep_their_conventions(tmp_path, server, zarr_format, consolidated):
+    values = write_dataset(tmp_path / "a.zarr", zarr_format=zarr_format, consolidated=consolidated)
+    if not consolidated:
+        with pytest.raises(UnreadableFileError, match=r"cannot be listed.*address of one array"):
+            describe(f"{server.url}/a.zarr")
+        np.testing.assert_array_equal(open_volume(f"{server.url}/a.zarr/time"), range(5))
+        server.lists = True
+    for name in (Path(f"{server.url}/a.zarr/"), zipped(tmp_path / "a.zarr")):
+        found = open_labelled(name)
+        np.testing.assert_array_equal(found.array, values)
+        np.testing.assert_array_equal(found.coordinates[0].values, range(5))
+        assert found.files == ({name} if name.suffix == ".zip" else set())
+
+
+def test_remote_zipped_and_local_stores_join(tmp_path, server):
+    values = [write_dataset(tmp_path / name, 5 * n) for n, name in enumerate("cba")]
+    names = [f"{server.url}/a", zipped(tmp_path / "b"), (tmp_path / "c").as_uri()]
+    np.testing.assert_array_equal(open_volume(names), np.concatenate(values))
+
+
+def test_any_protocol_of_fsspec(tmp_path):
+    memory = pytest.importorskip("fsspec").filesystem("memory")
+    values = write_dataset(tmp_path / "a.zarr", consolidated=False)
+    memory.put(str(tmp_path / "a.zarr"), "/mgreduce-test", recursive=True)
+    try:
+        np.testing.assert_array_equal(open_volume("memory://mgreduce-test"), values)
+    finally:
+        memory.rm("/mgreduce-test", recursive=True)
+
+
+def test_an_absent_chunk_is_the_fill_value(tmp_path, server):
+    folder = write_zarr(tmp_path / "a", DATA, fill_value=-5)
+    (folder / "c/0/0/0").unlink()
+    expected = DATA.copy()
+    expected[:2, :8, :16] = -5
+    for name in (f"{server.url}/a", zipped(folder)):
+        np.testing.assert_array_equal(open_volume(name), expected)
+
+
+ENCODINGS = {
+    "zstd": {},
+    "blosc": {"compressors": zarr.codecs.BloscCodec()},
+    "plain": {"compressors": None},
+    "shards": {"shards": (4, 16, 32)},
+}
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_a_failed_download_is_never_the_fill_value(tmp_path, server, encoding):
+    write_zarr(tmp_path / "a", DATA[:4, :16, :32], **ENCODINGS[encoding])
+    array = open_volume(f"{server.url}/a")
+    for fault in (500, 403, "dropped", "cut", "cut with no length", "empty"):
+        server.faults = {"c/0/0/0": fault}
+        said = f"/a/c/0/0/0 cannot be read: .* {fault} " if isinstance(fault, int) else "/a"
+        for part in (array, array[:1, :8, :8]):
+            with pytest.raises(UnreadableFileError, match=server.url + said):
+                mgreduce.sum(part).compute()
+    server.faults = {}
+    assert mgreduce.sum(array).compute() == DATA[:4, :16, :32].sum()
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [("no ranges", "ignores byte ranges"), ("gone after its index", "gone")]
+)
+def test_a_part_of_a_shard_that_fails(tmp_path, server, fault, message):
+    write_zarr(tmp_path / "a", DATA, **ENCODINGS["shards"])
+    server.faults = {"c/0/0/0": fault}
+    with pytest.raises(UnreadableFileError, match=message):
+        mgreduce.sum(open_volume(f"{server.url}/a")[:2, :8, :16]).compute()
+
+
+def test_metadata_that_fails_to_download_is_an_error(tmp_path, server):
+    write_dataset(tmp_path / "a", zarr_format=2, consolidated=False)
+    server.lists, server.faults = True, {"#1/.zattrs": 503}
+    with pytest.raises(UnreadableFileError, match=r"#1/.zattrs cannot be read: .* 503"):
+        describe(f"{server.url}/a")
+
+
+def test_addresses_that_hold_no_store(tmp_path, server):
+    write_npy(tmp_path / "a.npy", DATA)
+    for name in ("absent.zarr", "a.npy"):
+        with pytest.raises(FileNotFoundError, match=f"{name} does not exist, or is no Zarr folder"):
+            open_volume(f"{server.url}/{name}")
+    with pytest.raises(ValueError, match="only Zarr is read: leave out shape, dtype"):
+        open_volume(f"{server.url}/a.npy", shape=(3,), dtype="u1")
+    with pytest.raises(UnreadableFileError, match="chains several addresses"):
+        open_volume(f"simplecache::{server.url}/a.zarr")
+    with pytest.raises(UnreadableFileError, match="Protocol not known: htp"):
+        open_volume(server.url.replace("http", "htp"))
+    with pytest.raises(UnreadableFileError, match="storage options are not those of its protocol"):
+        open_volume(server.url, storage_options={"anon": True})
+
+
+def test_an_unreachable_address(monkeypatch):
+    monkeypatch.setattr(addresses, "SILENT_SECONDS", 0.2)
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{held.getsockname()[1]}/a.zarr"
+        with pytest.raises(UnreadableFileError, match=f"{url}.* (Connection refused|in time)"):
+            open_volume(url)
+        held.listen()
+        with pytest.raises(UnreadableFileError, match=f"{url}.* does not answer in time"):
+            open_volume(url)
+
+
+@pytest.mark.parametrize("place", ["options", "user", "query"])
+def test_credentials_are_used_and_never_shown(tmp_path, server, place):
+    write_zarr(tmp_path / "a", DATA)
+    url, options, server.password = f"{server.url}/a", None, SECRET
+    if place == "options":
+        options = {"headers": {"Authorization": f"Bearer {SECRET}"}}
+    elif place == "user":
+        url = url.replace("//", f"//me:{SECRET}@")
+        server.password = b64encode(f"me:{SECRET}".encode()).decode()
+    else:
+        url += f"?signature={SECRET}"
+    with pytest.raises(UnreadableFileError, match="401 Unauthorized"):
+        open_volume(f"{server.url}/a")
+    found = open_labelled(url, storage_options=options)
+    total = mgreduce.sum(found.array)
+    assert total.compute() == DATA.sum()
+    shown = [repr(own) for own in (found, found.contents, dict(total.dask), dict(found.array.dask))]
+    for fault in (500, "dropped"):
+        server.faults = {"c/0/0/0": fault, "zarr.json": fault}
+        for fail in (total.compute, partial(describe, url, storage_options=options)):
+            with pytest.raises(UnreadableFileError) as raised:
+                fail()
+            assert raised.value.__context__ is None
+            shown += traceback.format_exception(raised.value)
+    assert SECRET not in "".join(shown)
+
+
+def test_pickles_are_refused_everywhere(tmp_path, server):
+    folder = write_zarr(tmp_path / "a", DATA, zarr_format=2)
+    metadata = json.loads((folder / ".zarray").read_text()) | {"filters": [{"id": "pickle"}]}
+    (folder / ".zarray").write_text(json.dumps(metadata))
+    for name in (f"{server.url}/a", zipped(folder)):
+        with pytest.raises(UnreadableFileError, match="pickled"):
+            open_volume(name)
+
+
+def test_a_damaged_changed_or_deleted_zip(tmp_path):
+    with zarr.storage.ZipStore(path := tmp_path / "a.zip", mode="w") as store:
+        write_zarr(store, DATA, compressors=None)
+    array, whole = open_volume(path), path.read_bytes()
+    np.testing.assert_array_equal(array, DATA)
+    assert open_volume(path).name == array.name
+    at = whole.index(DATA[:2, :8, :16].tobytes())
+    path.write_bytes(whole[:at] + b"\xff" + whole[at + 1 :] + b"\0")
+    with pytest.raises(UnreadableFileError, match=r"a.zip is truncated or damaged.*CRC"):
+        open_volume(path).compute()
+    with pytest.raises(UnreadableFileError, match=r"a.zip has changed"):
+        array.compute()
+    path.write_bytes(whole[:-100])
+    with pytest.raises(UnreadableFileError, match="zip archive that is truncated"):
+        open_volume(path)
+    path.unlink()
+    with pytest.raises(UnreadableFileError, match=r"a.zip does not exist"):
+        array.compute()
