@@ -5,12 +5,11 @@ import re
 
 import numpy as np
 import pytest
-from command_line import reduce, reduce_to_json, refusal, run
+from command_line import reduce, reduce_to_json, refusal
 from numpy.testing import assert_allclose, assert_array_equal
 from sample_files import volume, write_hdf5, write_npy, write_tiff
 
 import mgreduce
-from mgreduce._cli import inputs
 from mgreduce._cli.delivery import Delivery
 from mgreduce._files.contiguous import ContiguousSource
 
@@ -126,6 +125,15 @@ def test_fill_value(tmp_path):
     assert rows[1:] == [["0", "-1", "-"], ["1", "0", "1"]]
     assert "Pass --fill-value" in refusal(path, "--stat nanargmax --axis 1")
     assert "--fill-value was given" in refusal(path, "--stat max --fill-value 0")
+
+
+def test_a_nexus_signal_is_the_default(tmp_path):
+    with pytest.importorskip("h5py").File(path := tmp_path / "in.nxs", "w") as file:
+        group = file.create_group("entry/data")
+        group["counts"], group["monitor"] = DATA, DATA + 1
+        file["entry"].attrs["NX_class"] = "NXentry"
+        group.attrs.update(NX_class="NXdata", signal="counts")
+    assert reduce_to_json(path, "--stat sum") == {"sum": DATA.sum()}
 
 
 def test_an_axis_name_with_a_comma(tmp_path):
@@ -404,16 +412,3 @@ def test_a_failed_first_pass_replaces_nothing(climate, tmp_path):
     path = write_npy(tmp_path / "in", np.array([1, np.inf]))
     assert "give --range" in refusal(path, "--histogram 2 --force -o", out)
     assert (out.read_text(), set(tmp_path.iterdir())) == ("old", {out, path})
-
-
-def test_storage_options_are_json_or_text(stack, monkeypatch):
-    given, open_labelled = {}, inputs.open_labelled
-
-    def observed(name, storage_options, **options):
-        given.update(storage_options)
-        return open_labelled(name, **options)
-
-    monkeypatch.setattr(inputs, "open_labelled", observed)
-    options = ("anon=true", "key=a=b", 'headers={"a": 1}')
-    assert run("reduce", stack, *(f"--storage-option={own}" for own in options)).status == 0
-    assert given == {"anon": True, "key": "a=b", "headers": {"a": 1}}

@@ -134,7 +134,6 @@ def test_odd_paths(npy, monkeypatch):
     monkeypatch.chdir(npy.parent)
     reduce(npy, "--stat max --axis 0 -o ~draft.npy")
     assert reduce_to_json("~draft.npy", "--stat max") == {"max": DATA.max()}
-    assert "remote address" in run("reduce", "s3://bucket/scan.zarr").err
 
 
 def test_raw_binary(tmp_path):

@@ -4,7 +4,7 @@ import argparse
 
 import mgreduce
 from mgreduce._cli.errors import CommandError, opening_file
-from mgreduce._cli.inputs import add_input_options, input_names, input_options
+from mgreduce._cli.inputs import add_input_options, input_options
 
 
 def register(subparsers: argparse._SubParsersAction) -> None:
@@ -23,7 +23,7 @@ def register(subparsers: argparse._SubParsersAction) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.files:
         with opening_file():
-            description = mgreduce.describe(input_names(arguments), **input_options(arguments))
+            description = mgreduce.describe(arguments.files, **input_options(arguments))
         print(description)
     elif any(input_options(arguments).values()):
         raise CommandError("these flags say how to read a FILE, and none is given")

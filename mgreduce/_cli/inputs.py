@@ -7,12 +7,14 @@ from typing import Any
 
 from mgreduce._cli.errors import opening_file
 from mgreduce._files import LabelledVolume, open_labelled
+from mgreduce._files.addresses import Address
 
 
 def add_input_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--storage-option",
         action="append",
+        default=[],
         type=_storage_option,
         metavar="KEY=VALUE",
         help="for a remote address, as fsspec takes it, such as anon=true; may be repeated",
@@ -27,21 +29,17 @@ def add_input_options(parser: argparse.ArgumentParser) -> None:
 
 def input_options(arguments: argparse.Namespace) -> dict[str, Any]:
     raw = {"shape": arguments.shape, "dtype": arguments.dtype, "offset": arguments.offset}
-    return raw | remote_options(arguments)
+    return raw | {"storage_options": dict(arguments.storage_option)}
 
 
-def remote_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {"storage_options": dict(arguments.storage_option)} if arguments.storage_option else {}
-
-
-def input_names(arguments: argparse.Namespace) -> Any:
-    return arguments.files if arguments.files[1:] else arguments.files[0]
+def shown(name: str) -> str:
+    """For messages, since an address may hold a password or a token."""
+    return str(Address(name, {})) if "://" in name else name
 
 
 def input_title(arguments: argparse.Namespace) -> str:
-    """What messages call the input."""
     first, *others = arguments.files
-    return f"{first} with {len(others):,} more" if others else first
+    return shown(first) + (f" with {len(others):,} more" if others else "")
 
 
 def open_variables(arguments: argparse.Namespace) -> dict[str, LabelledVolume]:
@@ -49,9 +47,7 @@ def open_variables(arguments: argparse.Namespace) -> dict[str, LabelledVolume]:
     name, *others = arguments.var or [None]
     limits = {"valid_range": arguments.valid_range}
     with opening_file():
-        first = open_labelled(
-            input_names(arguments), var=name, **limits, **input_options(arguments)
-        )
+        first = open_labelled(arguments.files, var=name, **limits, **input_options(arguments))
         volumes = [first, *(first.sibling(other, **limits) for other in others)]
     return {volume.name: volume for volume in volumes}
 

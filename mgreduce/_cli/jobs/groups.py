@@ -9,6 +9,7 @@ import numpy as np
 
 import mgreduce
 from mgreduce._cli.errors import CommandError
+from mgreduce._cli.inputs import shown
 from mgreduce._cli.jobs.along_axes import Fetch, Job, Results
 from mgreduce._cli.jobs.labels import distinct, open_labels
 from mgreduce._cli.region import Region
@@ -22,6 +23,7 @@ MAX_LABELS_HELD = 2**22
 class GroupJob(Job):
     def __init__(self, arguments: argparse.Namespace, region: Region, prefix: str) -> None:
         super().__init__(arguments, region, prefix)
+        self.title = shown(arguments.by)
         self.labels = open_labels(arguments, region, self.reduced)
         self.files |= self.labels.files
         self.remarks = [f"for each {self.labels.name}"]
@@ -30,7 +32,7 @@ class GroupJob(Job):
         if not set(self.labels.places) & set(self.reduced):
             names = ", ".join(map(region.name, self.labels.places)) or "no axis"
             raise CommandError(
-                f"--by {arguments.by} lies along {names}, which is not reduced: "
+                f"--by {self.title} lies along {names}, and must lie along a reduced axis: "
                 "name it in --axis, and --select no single index of it"
             )
         # Then a group may be absent from some of the slices.
@@ -40,13 +42,13 @@ class GroupJob(Job):
         if name and (self.has_gaps or not self.is_held):
             raise CommandError(
                 f"{name} by group needs labels along one reduced axis, such as time.month, "
-                f"and --by {arguments.by} has shape {values.shape}"
+                f"and --by {self.title} has shape {values.shape}"
             )
         self.by: Any = values
         self.found = np.arange(2)
         if self.is_held:
             self.by = values.compute(scheduler="synchronous")
-            self._found(distinct(self.by, arguments.by))
+            self._found(distinct(self.by, self.title))
 
     def survey(self, fetch: Fetch) -> None:
         if self.is_held:
@@ -59,13 +61,13 @@ class GroupJob(Job):
                 found[:] = [np.unique(np.concatenate(found))]
 
         # Each chunk arrives by itself, so it needn't have the shape that Dask expects.
-        chunks = self.by.map_blocks(distinct, self.arguments.by, meta=found[0])
+        chunks = self.by.map_blocks(distinct, self.title, meta=found[0])
         fetch({"labels": chunks}, put)
         self._found(np.unique(np.concatenate(found)))
 
     def _found(self, labels: np.ndarray) -> None:
         if not labels.size:
-            raise CommandError(f"--by {self.arguments.by} holds no label but missing ones")
+            raise CommandError(f"--by {self.title} holds no label but missing ones")
         self.found = labels
 
     def results(self) -> Results:

@@ -11,7 +11,7 @@ import dask.array as da
 import numpy as np
 
 from mgreduce._cli.errors import CommandError, opening_file
-from mgreduce._cli.inputs import remote_options
+from mgreduce._cli.inputs import shown
 from mgreduce._cli.jobs.lining_up import find_places, lined_up
 from mgreduce._cli.region import Region, attributes_of
 from mgreduce._files import Coordinate, LabelledVolume, open_labelled
@@ -50,7 +50,7 @@ class Labels(NamedTuple):
 
 def open_labels(arguments: argparse.Namespace, region: Region, reduced: Sequence[int]) -> Labels:
     """Labels that have no axis names may lie along the `reduced` axes."""
-    text = arguments.by
+    text = shown(arguments.by)
     stem, _, part = text.rpartition(".")
     if part in DATE_PARTS and len(found := region.find(stem)) == 1:
         return _date_part(region, stem, region.volume.coordinates[found[0]], found, part)
@@ -106,15 +106,14 @@ def _date_part(
 
 
 def _label_file(arguments: argparse.Namespace, region: Region, variables: str) -> LabelledVolume:
-    text = arguments.by
-    options = remote_options(arguments) if "://" in text else {}
+    options = dict(arguments.storage_option)
     try:
         with opening_file():
-            volume = open_labelled(text, var=arguments.by_var, **options)
+            volume = open_labelled(arguments.by, var=arguments.by_var, storage_options=options)
     except MissingFileError as error:
         raise CommandError(
-            f"--by {text} is no file, no variable of {region.title} ({variables}), and no part of "
-            f"a date (time.{', '.join(DATE_PARTS)})"
+            f"--by {shown(arguments.by)} is no file, no variable of {region.title} ({variables}), "
+            f"and no part of a date (time.{', '.join(DATE_PARTS)})"
         ) from error
     except (CommandError, UnknownVariableError) as error:
         raise CommandError(str(error).replace("set --var", "set --by-var")) from error
