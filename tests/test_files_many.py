@@ -276,7 +276,7 @@ def test_a_name_that_exists_is_no_pattern(tmp_path, monkeypatch):
     for number, name in enumerate(names):
         write_npy(folder / name, DATA + number)
     for number, name in enumerate(names):
-        for spelling in (name, [folder / name], (folder / name).as_uri()):
+        for spelling in (name, [folder / name], f"file://{name}", (folder / name).as_uri()):
             np.testing.assert_array_equal(open_volume(spelling), DATA + number)
     assert open_volume(folder / "a*").shape == (4, *DATA.shape)
     np.testing.assert_array_equal(open_volume(f"file://localhost{tmp_path}/**/b*"), DATA + 4)

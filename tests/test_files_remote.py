@@ -5,6 +5,7 @@ import pickle
 import shutil
 import socket
 import threading
+import time
 import traceback
 from base64 import b64encode
 from functools import partial
@@ -82,9 +83,9 @@ def zipped(folder, with_folder=False):
 
 
 def write_dataset(path, start=0, **options):
-    time = xarray.Variable("time", np.arange(start, start + 5), {"units": "days since 2000-01-01"})
+    days = xarray.Variable("time", np.arange(start, start + 5), {"units": "days since 2000-01-01"})
     values = np.where(DATA == 7, np.nan, DATA / 2 + start)
-    dataset = xarray.Dataset({"sea #1": (("time", "y", "x"), values)}, {"time": time})
+    dataset = xarray.Dataset({"sea #1": (("time", "y", "x"), values)}, {"time": days})
     packing = {"dtype": "i2", "scale_factor": 0.5, "_FillValue": -1, "chunks": (2, 20, 37)}
     dataset.to_zarr(path, encoding={"sea #1": packing}, **options)
     return values
@@ -135,13 +136,16 @@ def test_any_protocol_of_fsspec(tmp_path):
         memory.rm("/mgreduce-test", recursive=True)
 
 
-def test_an_absent_chunk_is_the_fill_value(tmp_path, server):
-    folder = write_zarr(tmp_path / "a", DATA, fill_value=-5)
+@pytest.mark.parametrize("index", [None, "start", "end"])
+def test_an_absent_chunk_or_shard_is_the_fill_value(tmp_path, server, index):
+    shards = index and {"shape": (4, 16, 32), "index_location": index}
+    folder = write_zarr(tmp_path / "a", DATA, fill_value=-5, shards=shards)
     (folder / "c/0/0/0").unlink()
-    expected = DATA.copy()
-    expected[:2, :8, :16] = -5
+    expected = zarr.open_array(folder)[...]
+    assert (expected[:2, :8, :16] == -5).all()
     for name in (f"{server.url}/a", zipped(folder)):
-        np.testing.assert_array_equal(open_volume(name), expected)
+        for chunks in ("auto", (2, 20, 37)):
+            np.testing.assert_array_equal(open_volume(name, chunks=chunks), expected)
 
 
 ENCODINGS = {
@@ -208,6 +212,11 @@ def test_an_unreachable_address(monkeypatch):
         held.listen()
         with pytest.raises(UnreadableFileError, match=f"{url}.* does not answer in time"):
             open_volume(url)
+        monkeypatch.undo()
+        started = time.monotonic()
+        with pytest.raises(UnreadableFileError, match="does not answer in time"):
+            open_volume(url, storage_options={"timeout": 0.2})
+        assert time.monotonic() - started < addresses.SILENT_SECONDS
 
 
 @pytest.mark.parametrize("place", ["options", "user", "query"])

@@ -38,7 +38,7 @@ def natural_order(name: object) -> tuple[list[str | int], str]:
 def _meant_by(name: str, storage_options: Mapping[str, Any]) -> list[Path] | list[Address]:
     if not os.path.lexists(name):
         # A Path keeps only one of an address's two slashes.
-        if local := re.fullmatch(r"file:(?://?localhost|//)?(/.*)", name):
+        if local := re.fullmatch(r"file:(?=/)(?://?localhost(?=/)|//)?(.*)", name):
             name = unquote(local[1])
         elif remote := re.fullmatch(r"(\w[\w+:]+)://?(.*)", name):
             return [Address(f"{remote[1].lower()}://{remote[2]}", dict(storage_options))]
