@@ -218,6 +218,27 @@ class TestDecodingInPlace:
         with pytest.raises(OSError, match=str(path)):
             mg.sum(mg.open_volume(path)).compute()
 
+    def test_large_chunks_need_no_copy(self, backend, device, path, monkeypatch):
+        values, dense, decode = volume((8, 8, 16)), [], SimpleEncoding._decode
+
+        def noted(self, *arguments):
+            dense.append(arguments[-1].flags.c_contiguous)
+            decode(self, *arguments)
+
+        monkeypatch.setattr(SimpleEncoding, "_decode", noted)
+        monkeypatch.setattr(unread, "_LARGE_CELL_BYTES", 1)
+        write_zarr(path, values, 2, (2, 4, 8), compressors={"id": "zstd"})
+        found = mg.sum(mg.open_volume(path, chunks=(4, 8, 16)), device=device)
+        assert found.compute() == values.sum()
+        assert dense == [True] * 16
+
+    def test_large_chunks_that_are_thin_along_the_axis(self, backend, device, path, monkeypatch):
+        values = volume((8, 8, 4))
+        monkeypatch.setattr(unread, "_LARGE_CELL_BYTES", 1)
+        write_zarr(path, values, 2, (4, 8, 1), compressors={"id": "zstd"})
+        found = mg.var(mg.open_volume(path, chunks=(8, 8, 2)), 2, device=device)
+        assert_allclose(found.compute(), values.var(2))
+
     def test_a_chunk_that_ends_in_the_mark(self, path):
         values = np.full((4, 8, 16), UNWRITTEN, "u1")
         assert mg.sum(mg.open_volume(self.stored(path, values, "zstd"))).compute() == values.sum()

@@ -149,3 +149,21 @@ def test_each_gpu_has_a_ring_and_kernels_of_its_own():
     with second.current():
         assert_staged_sums(HOST, HOST, [0])
     assert len(first.launches) == len(second.launches) == launched > 0
+
+
+@pytest.mark.parametrize("room", [0, 1, 2])
+def test_a_ring_that_cannot_grow_makes_do(monkeypatch, room):
+    gpu, left = runtime.current_gpu(), iter(range(room))
+    allocate = gpu.slot
+
+    def scarce(size):
+        if next(left, None) is None:
+            raise MemoryError("full")
+        return allocate(size)
+
+    monkeypatch.setattr(gpu, "slot", scarce)
+    if room:
+        assert_staged_sums(HOST, HOST)
+    else:
+        with pytest.raises(MemoryError):
+            assert_staged_sums(HOST, HOST)

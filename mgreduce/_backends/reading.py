@@ -20,10 +20,11 @@ from mgreduce._core.unread import (
     layout_of,
     packed_of,
     read_into,
+    stacking_axes,
 )
 
-# A part takes about 0.1 ms of Python, and a core decodes this much in 5.
-PART_BYTES = 4 << 20
+# A part takes up to 0.5 ms of Python, which all threads share. Larger ones leave the cache.
+PART_BYTES = 8 << 20
 _ALIGNMENT = 256
 # A part's states cost as much to load and store as its values do to add, unless those are more.
 _LEAST_BYTES_PER_STATE_BYTE = 4
@@ -77,10 +78,6 @@ def _is_cut_anywhere(grid: Grid | None) -> bool:
     return grid is not None and prod(grid.steps) == 1
 
 
-def needs_decoding(piece: Piece) -> bool:
-    return not all(_is_cut_anywhere(_cells(array)) for array in piece.arrays)
-
-
 def uncut(piece: Piece, most_bytes: float) -> list[int]:
     """The arrays that must be read whole before `parts` of at most that size can be taken."""
     first, *others = grids = [*map(_cells, piece.arrays)]
@@ -101,13 +98,17 @@ def with_read(piece: Piece, numbers: Sequence[int]) -> Piece:
     return Piece(tuple(arrays), piece.origin)
 
 
-def boxes_of(array: Any, elements: int) -> list[Box]:
-    """Of whole cells: as many as make up so many `elements`, and at least one."""
+def boxes_of(array: Any, elements: int, in_place: bool = True) -> list[Box]:
+    """Of whole cells: as many as make up so many `elements`, and at least one.
+
+    With `in_place`, there are fewer where that lets large cells decode without a copy.
+    """
     shape = array.shape
     if 0 in shape or (grid := _cells(array)) is None:
         return [] if 0 in shape else [tuple([slice(0, n) for n in shape])]
-    steps = list(grid.steps)
-    for axis in layout(array)[1]:
+    steps, (dtype, order) = list(grid.steps), layout(array)
+    cell = [*map(min, steps, shape)]
+    for axis in stacking_axes(cell, dtype.itemsize, order) if in_place else order:
         across = prod(map(min, steps, shape)) // min(steps[axis], shape[axis])
         whole = shape[axis] * across <= elements
         steps[axis] *= shape[axis] + 1 if whole else max(elements // (across * steps[axis]), 1)
@@ -164,11 +165,12 @@ def _boxes_for(requests: Sequence[Request], piece: Piece) -> list[Box]:
         enough = _LEAST_BYTES_PER_STATE_BYTE * request.state.itemsize // itemsize
         return depth < min(enough, deepest)
 
-    while len(boxes := boxes_of(first, elements)) > 1:
+    boxes = boxes_of(first, elements)
+    while len(boxes) > 1:
         extents = max(map(box_shape, boxes), key=prod)
         if not any(is_too_thin(request, extents) for request in requests):
             break
-        elements *= 2
+        boxes, elements = boxes_of(first, elements, in_place=False), elements * 2
     return boxes
 
 

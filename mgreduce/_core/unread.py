@@ -19,10 +19,19 @@ Box = tuple[slice, ...]  # each with a start, a stop and no step
 
 # Skipping less than this saves less time than a further read takes.
 _LEAST_SKIPPED_BYTES = 64 << 10
+# A smaller cell stays in the cache, so decoding it elsewhere and copying it costs little.
+_LARGE_CELL_BYTES = 512 << 10
 
 
 def box_shape(box: Box) -> tuple[int, ...]:
     return tuple([cut.stop - cut.start for cut in box])
+
+
+def stacking_axes(cell: Sequence[int], itemsize: int, inner_first: Sequence[int]) -> list[int]:
+    """Those along which large cells must join, so that each is dense and decodes in place."""
+    thick = [place for place, axis in enumerate(inner_first) if cell[axis] > 1]
+    is_large = prod(cell) * itemsize >= _LARGE_CELL_BYTES
+    return list(inner_first)[thick[-1] if thick and is_large else 0 :]
 
 
 class Readable(Protocol):
@@ -84,7 +93,8 @@ def layout_of(source: Any) -> tuple[np.dtype, Sequence[int]]:
     """The dtype that is quickest to read into, and the axes from the innermost outwards."""
     if hasattr(source, "read_layout"):
         return source.read_layout
-    dtype = source.stored_dtype if isinstance(source, Streamable) else source.dtype
+    is_streamable = hasattr(source, "stored_dtype") and hasattr(source, "read_into")  # but quicker
+    dtype = source.stored_dtype if is_streamable else source.dtype
     return dtype, range(len(source.shape))[:: 1 if getattr(source, "order", "C") == "F" else -1]
 
 

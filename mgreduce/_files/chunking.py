@@ -11,6 +11,7 @@ import numpy as np
 from dask.array.core import normalize_chunks
 from dask.utils import parse_bytes
 
+from mgreduce._core.unread import stacking_axes
 from mgreduce._files.errors import UnreadableFileError, printable
 
 # 128 TiB in chunks of Dask's default size, and a quarter of an hour of a scheduler's time.
@@ -28,14 +29,15 @@ Box = tuple[slice, ...]
 
 
 def join_stored_chunks(shape: Shape, stored: Shape, itemsize: int, max_bytes: int) -> Shape:
-    """As many whole stored chunks as fit, and at least one, taken along the last axes first."""
+    """As many whole stored chunks as fit, and at least one. Small ones join along the last axes."""
     if 0 in shape or not itemsize:
         return shape
     joined = list(map(min, shape, stored))
     room = max(1, max_bytes // (math.prod(joined) * itemsize))
     if math.prod(stored) > 1:
         room = min(room, MAX_STORED_CHUNKS_A_READ)
-    for axis in reversed(range(len(shape))):
+    inner_first = range(len(shape))[::-1]
+    for axis in dict.fromkeys([*stacking_axes(joined, itemsize, inner_first), *inner_first]):
         count = _pieces(shape[axis], stored[axis])
         taken = _pieces(count, _pieces(count, room))
         joined[axis] = min(shape[axis], taken * stored[axis])
@@ -62,7 +64,8 @@ def overlaps(box: Box, stored: Shape) -> Iterator[tuple[Shape, Box, Box]]:
             along.append((i, inside, slice(start - part.start, stop - part.start)))
         along_axes.append(along)
     for found in itertools.product(*along_axes):
-        yield tuple(f[0] for f in found), tuple(f[1] for f in found), tuple(f[2] for f in found)
+        cell, within, without = zip(*found, strict=True) if found else ((), (), ())
+        yield cell, within, without
 
 
 def split_shard(shard: Shape, inner: Shape, itemsize: int, max_bytes: int) -> Shape:

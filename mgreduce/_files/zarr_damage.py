@@ -24,7 +24,7 @@ def check_chunk_files(folder: Path, array: Any, slices: tuple[slice, ...]) -> No
         if not path.exists():  # It holds only the fill value.
             continue
         with path.open("rb", buffering=0) as file:
-            require_size(path, _least_size(file, array, metadata), os.fstat(file.fileno()).st_size)
+            require_size(path, least_size(file, array, metadata), os.fstat(file.fileno()).st_size)
 
 
 def require_size(path: Path, needed: int, held: int) -> None:
@@ -34,7 +34,7 @@ def require_size(path: Path, needed: int, held: int) -> None:
         )
 
 
-def _least_size(file: BinaryIO, array: Any, metadata: dict[str, Any]) -> int:
+def least_size(file: BinaryIO, array: Any, metadata: dict[str, Any]) -> int:
     last = metadata["codecs"][-1] if "codecs" in metadata else metadata["compressor"] or {}
     name = last.get("name", last.get("id"))
     if name in BLOSC_NAMES:

@@ -16,7 +16,7 @@ from mgreduce._files.archive import Archive
 from mgreduce._files.chunking import join_chunks_or_shards
 from mgreduce._files.errors import UnreadableFileError, blamed_on
 from mgreduce._files.libraries import import_for
-from mgreduce._files.zarr_damage import _least_size
+from mgreduce._files.zarr_damage import least_size
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class _ChunkFiles(AsyncFileSystem):
                 raise UnreadableFileError(f"{name} has gone while it was being read") from None
             raise
         if start is None:
-            needed = _least_size(io.BytesIO(data), self.array, self.array.metadata.to_dict())
+            needed = least_size(io.BytesIO(data), self.array, self.array.metadata.to_dict())
         elif len(data) > (needed := -start if end is None else end - start):
             raise UnreadableFileError(f"{name} is a shard, and its server ignores byte ranges")
         if len(data) < needed:

@@ -224,8 +224,33 @@ class Launches:
 
 
 def add_to_partial(gpu: Gpu, request: Request, pieces: Sequence[Placed], partial: Array) -> None:
-    launches = _launches(gpu, request, pieces, partial.shape[:-1])
+    shape = partial.shape[:-1]
+    if len(pieces) == 1 and not request.unfolds:
+        launches = _lone_launches(gpu, request, pieces[0], shape)
+    else:
+        launches = _launches(gpu, request, pieces, shape)
     _fold_into(gpu.address(partial), launches, merging=True)
+
+
+def _lone_launches(
+    gpu: Gpu, request: Request, piece: Placed, shape: Shape
+) -> list[tuple[Launch, Shape]]:
+    """As `_launches`, with less Python. A file's parts come by the thousand, in a few kinds."""
+    spans, origin = piece
+    kinds = [(at & 15, a, b, c) for at, a, b, c in spans]
+    launches, starts, placing = _prepare_lone(gpu, request, shape, *kinds)
+    addresses = [spans[array][0] + offset for array, offset in starts]
+    moved = (*addresses, request.first_index(origin), sum(map(mul, origin, placing)))
+    return [(launch, moved) for launch in launches]
+
+
+@lru_cache(maxsize=4096)
+def _prepare_lone(
+    gpu: Gpu, request: Request, shape: Shape, *kinds: Kind
+) -> tuple[list[Launch], Sequence[tuple[int, int]], Shape]:
+    launches = _launches(gpu, request, [(kinds, (0,) * request.ndim)], shape)
+    placing = _shared_strides(request, _output_order(request), shape)[1]
+    return [launch for launch, _ in launches], _reading(request, *kinds).starts, placing
 
 
 def _fold_into(address: int, launches: Sequence[tuple[Launch, Shape]], merging: bool) -> None:
@@ -277,8 +302,7 @@ def tabulate(
     group_stride = prod(shape[request.group_axis + 1 :]) if request.labels else 0
     if request.unfolds:
         request, pieces = unfolded(request), [*unfolded_pieces(request, pieces)]
-    order = [axis if isinstance(axis, int) else None for axis in request.output_axes]
-    shared = _shared_strides(request, order, shape)
+    shared = _shared_strides(request, _output_order(request), shape)
     tables: dict[tuple[np.dtype, ...], list[tuple[View, Shape]]] = defaultdict(list)
 
     @cache
@@ -303,6 +327,10 @@ def unfolded_pieces(request: Request, pieces: Sequence[Placed]) -> Iterator[Plac
                 offset, strides = unfolding.of(shape, strides)
                 views.append((address + offset, unfolding.shape, strides, dtype))
             yield views, unfolding.origin
+
+
+def _output_order(request: Request) -> list[int | None]:
+    return [axis if isinstance(axis, int) else None for axis in request.output_axes]
 
 
 def _shared_strides(

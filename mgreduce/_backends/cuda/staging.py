@@ -27,15 +27,16 @@ from mgreduce._backends.threads import most_threads
 from mgreduce._core.request import Array, Consumer, Piece, Shape
 from mgreduce._core.unread import Unread, read_into
 
-# At half this size, Python's work on each slot costs a quarter of the speed.
+# At half this size, Python's work on each part costs a quarter of the speed.
 SLOT_BYTES = 16 << 20
-# A thread copies 2 to 4 GB/s, and PCIe 5 carries 55. Decoding gives several threads a slot.
-_LEAST_FILLING, _MOST_FILLING = 4, 24
+# Slots beyond one for each thread, since they are sent in order and not as they fill.
+_EXTRA_FILLING = 4
+# A thread copies 2 to 4 GB/s, and PCIe 5 carries 55.
+_MOST_FILLING = 28
 # So many more are in flight, so that a slot has long been free when its turn comes again.
 _SPARE_SLOTS = 3
 # Of pieces that can't be decoded in parts, and so wait in ordinary memory.
 _MOST_BYTES_AHEAD = 512 << 20
-_PARTS_OF_A_RUN = 2
 
 
 class Pace(NamedTuple):
@@ -81,14 +82,16 @@ class _Ring:
 
     def stream(self, segments: Iterable[_Segment], pace: Pace) -> None:
         filling: deque[_Filling] = deque()
-        most = min(max(pace.threads, _LEAST_FILLING), _MOST_FILLING)
-        fillers = _fillers(pace.threads)
+        most = min(pace.threads + _EXTRA_FILLING, _MOST_FILLING)
+        fillers, may_grow = _fillers(pace.threads), True
         try:
             with self._turn:
                 for load in _slot_loads(segments):
-                    while filling and (len(filling) >= most or self._is_dry(most)):
+                    if may_grow and self._count < most + _SPARE_SLOTS:
+                        may_grow = len(self._free) >= _SPARE_SLOTS or self._grow()
+                    while filling and (len(filling) >= most or not self._free):
                         self._send(filling)
-                    filling.append(own := _Filling(self._slot(most), load, []))
+                    filling.append(own := _Filling(self._take(), load, []))
                     if (size := _end_of(load)) > len(own.slot.host):  # a single huge record
                         filling[-1] = own = own._replace(slot=self._gpu.slot(size))
                     own.jobs.extend(fillers.submit(s.fill, own.slot.host[at:]) for at, s in load)
@@ -104,14 +107,18 @@ class _Ring:
             for own in filling:
                 self._give_back(own.slot)
 
-    def _is_dry(self, most: int) -> bool:
-        return not self._free and self._count >= most + _SPARE_SLOTS
+    def _grow(self) -> bool:
+        """False if memory is short, since a shorter ring is only slower."""
+        try:
+            self._free.appendleft(self._gpu.slot(SLOT_BYTES))
+        except MemoryError:
+            if self._count:
+                return False
+            raise
+        self._count += 1
+        return True
 
-    def _slot(self, most: int) -> Slot:
-        if self._count < most + _SPARE_SLOTS and len(self._free) < _SPARE_SLOTS:
-            slot = self._gpu.slot(SLOT_BYTES)
-            self._count += 1
-            return slot
+    def _take(self) -> Slot:
         with self._freed:
             self._freed.wait_for(lambda: self._free)
             slot = self._free.popleft()
@@ -160,6 +167,7 @@ def fold(gpu: Gpu, consumers: Sequence[Consumer], pieces: Sequence[Piece]) -> li
     """Each one's partial of pieces whose arrays are on the host or in files."""
     totals = [gpu.zeros((*own.shape, own.request.state_words), np.uint64) for own in consumers]
     pace = _current_pace()
+    share = sum(piece.arrays[0].nbytes for piece in pieces) // pace.threads
 
     def consume(spans: Sequence[Span], origin: Shape, address: int) -> None:
         moved = tuple([(address + span.address, *span[1:]) for span in spans])
@@ -168,12 +176,12 @@ def fold(gpu: Gpu, consumers: Sequence[Consumer], pieces: Sequence[Piece]) -> li
 
     def segments() -> Iterator[_Segment]:
         for piece in _ready_to_cut(pieces, pace.threads):
-            first, room = piece.arrays[0], _room(piece) // _PARTS_OF_A_RUN
-            room = min(room, reading.PART_BYTES) if reading.needs_decoding(piece) else room
+            first, room = piece.arrays[0], min(_room(piece), max(share, reading.PART_BYTES))
+            order = reading.layout(first)[1]
             each = sum(reading.layout(array)[0].itemsize for array in piece.arrays)
             for box in reading.boxes_of(first, room // each):
                 arrays, origin = reading.part_of(piece, box)
-                spans, size = _places(arrays, reading.layout(first)[1])
+                spans, size = _places(arrays, order)
                 yield _Segment(size, partial(_fill, spans, arrays), partial(consume, spans, origin))
 
     _ring(gpu).stream(segments(), pace)
