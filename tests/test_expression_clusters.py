@@ -116,6 +116,25 @@ class TestBatches:
         np.testing.assert_equal(mg.compute(results), dask.compute(results))
         assert "A fold makes its own chunks" in mg.explain(opaque(a) - b, axis)
 
+    @pytest.mark.parametrize("axis", [None, 1])
+    @pytest.mark.parametrize("host", [VOLUME, np.ma.masked_less(VOLUME.astype("i2"), 3)])
+    def test_several_results_take_no_more_tasks_than_one(self, client, axis, host):
+        def counted(*results):
+            before = tasks_run(client)
+            return mg.compute(*results), tasks_run(client) - before
+
+        x, names = da.from_array(host, -1), ["min", "max", "argmax", "mean"]
+        if np.ma.isMA(host):
+            x = da.ma.masked_less(da.from_array(host.data, -1), 3)
+        results = mg.stats(x, names, axis)
+        (found, again), tasks = counted(results, mg.to_host(results["max"]))
+        assert tasks <= counted(mg.max(x, axis))[1]
+        for name, by_dask in dask.compute(results)[0].items():
+            assert type(found[name]) is type(by_dask)
+            assert_allclose(found[name], getattr(host, name)(axis), rtol=1e-6)
+        assert_array_equal(again, host.max(axis))
+        assert not np.shares_memory(again, found["max"])
+
     def test_resident_chunks_stay_where_they_are(self, client):
         def holdings():
             return sum(map(len, client.who_has(a).values()))

@@ -1,10 +1,10 @@
-"""Makes and folds several small chunks in one task, where nothing else wants them.
+"""Computes the results of one reduction with fewer tasks, where nothing else is computed beside it.
 
-A result's own graph can't: what is computed beside it may read the same chunks, and they would
-then be made twice. So this is only for a reduction that is computed alone.
+A task then makes and folds several small chunks. A result's own graph can't do that: what is
+computed beside it may read the same chunks, and they would then be made twice.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import inf
 from typing import Any
 
@@ -12,7 +12,7 @@ import dask.array as da
 import numpy as np
 from dask.task_spec import Task
 from distributed import Client
-from toolz import concat
+from toolz import compose_left, concat
 
 from mgreduce._pipeline.dask_internals import makers_of
 from mgreduce._pipeline.graph import Graph
@@ -23,15 +23,24 @@ from mgreduce._pipeline.sources import NOWHERE, Absent, MadeInFolds, Uncomputed
 from mgreduce._pipeline.workers import current_client, scheduling_client
 
 
-def in_batches(things: Sequence[Any]) -> Sequence[Any]:
-    """Equal results with fewer tasks, if all are one reduction's. Otherwise `things`."""
+def with_fewer_tasks(
+    things: Sequence[Any], compute: Callable[..., Sequence[Any]], may_batch: bool
+) -> Sequence[Any]:
+    """The values of `compute(*things)`."""
     shortcuts = [*filter(None, map(shortcut_to, things))]
     if len(shortcuts) < len(things) or len({id(own.reduction) for own in shortcuts}) != 1:
-        return things
-    if (reduction := batched(shortcuts[0].reduction)) is None:
-        return things
-    results: list[da.Array] = Graph(reduction).results()
-    return [own.derived(results[own.number]) for own in shortcuts]
+        return compute(*things)
+    in_batches = batched(shortcuts[0].reduction) if may_batch else None
+    is_several = len({own.number for own in shortcuts}) > 1
+    if not (in_batches or is_several):
+        return compute(*things)
+    graph = Graph(in_batches or shortcuts[0].reduction)
+    if is_several and len(graph.schedule.outputs) == 1:
+        # Dask ends each array with two tasks of its own, which take 5 ms on a cluster.
+        [values] = compute(graph.bundle([(own.number, own.on_gpu) for own in shortcuts]))
+        return [compose_left(*own.steps)(values[n].copy()) for n, own in enumerate(shortcuts)]
+    results: list[da.Array] = graph.results()
+    return compute(*[own.derived(results[own.number]) for own in shortcuts])
 
 
 def batched(reduction: Reduction) -> Reduction | None:

@@ -4,8 +4,9 @@ import logging
 import sys
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -13,7 +14,7 @@ import dask
 from dask.base import unpack_collections
 from toolz import concat, groupby
 
-from mgreduce._pipeline.batching import in_batches
+from mgreduce._pipeline.batching import with_fewer_tasks
 from mgreduce._pipeline.direct.plan import Obstacle, client_of
 from mgreduce._pipeline.direct.run import Gathering, run_directly
 from mgreduce._pipeline.one_read import sharing_reads
@@ -69,10 +70,12 @@ def compute_each(things: list[Any], kwargs: dict[str, Any]) -> list[Any]:
     lazy = [number for number, each in enumerate(done) if dask.is_dask_collection(each)]
     by_kind = groupby(lambda number: getattr(done[number], "__dask_optimize__", None), lazy)
     if left := [*concat(by_kind.values())]:
-        wanted: Sequence[Any] = [done[number] for number in left]
-        if not asks_for_scheduler and kwargs.get("optimize_graph", True):
-            wanted = in_batches(wanted)
-        computed = dask.compute(*wanted, **kwargs | {"traverse": False})
+        wanted = [done[number] for number in left]
+        by_graph = partial(dask.compute, **kwargs | {"traverse": False})
+        if kwargs.get("optimize_graph", True):
+            computed = with_fewer_tasks(wanted, by_graph, may_batch=not asks_for_scheduler)
+        else:
+            computed = by_graph(*wanted)
         for number, value in zip(left, computed, strict=True):
             done[number] = value
     return done

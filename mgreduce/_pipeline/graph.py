@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, Self
 
 import dask
 import dask.array as da
+import numpy as np
+from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Alias, Task, TaskRef
 from toolz import partition_all
@@ -20,6 +22,7 @@ from mgreduce._pipeline.arrays import empty_meta
 from mgreduce._pipeline.dask_internals import (
     Chunked,
     DeferredLayer,
+    TaskLayer,
     for_each_chunk,
     graph_over,
     meta_of,
@@ -74,15 +77,7 @@ class Graph:
         self._folded = folded or _Chunkwise.of(reduction, self.schedule, self._token)
 
     def results(self) -> list[da.Array]:
-        results, layer = self._request.results, DeferredLayer(self._layer)
-        if self._folded:
-            graph = with_layer(self._folded.graph, self._name, layer, self._folded.name)
-        else:
-            # Tasks hold futures themselves, which spares Dask optimizing a layer of them.
-            inputs = self._reduction.from_dask
-            arrays = [a.array for a in inputs if not isinstance(a.source, Resident | MadeInFolds)]
-            arrays += filter(None, [self._reduction.awaited])
-            graph = graph_over(arrays, self._name, layer)
+        results, graph = self._request.results, self._graph()
         if len(results) == 1 and not (results[0].trailing or results[0].leading):
             return [self._array(graph, self._name, results[0])]
         picked = []
@@ -91,6 +86,26 @@ class Graph:
             picks = DeferredLayer(partial(self._picks, name, number))
             picked.append(self._array(with_layer(graph, name, picks, self._name), name, result))
         return picked
+
+    def bundle(self, wanted: Sequence[tuple[int, bool]]) -> da.Array:
+        """Of several results with one chunk. Its value is as `tasks.bundled` gives it."""
+        [output], name = (
+            self.schedule.outputs,
+            f"{self._request.label}-bundle-{tokenize(self._token, wanted)}",
+        )
+        task = Task((name,), partial(tasks.bundled, wanted), TaskRef(self._final_key(output)))
+        graph = with_layer(self._graph(), name, TaskLayer({task.key: task}), self._name)
+        return da.Array(graph, name, (), meta=np.empty((), object))
+
+    def _graph(self) -> HighLevelGraph:
+        layer = DeferredLayer(self._layer)
+        if self._folded:
+            return with_layer(self._folded.graph, self._name, layer, self._folded.name)
+        # Tasks hold futures themselves, which spares Dask optimizing a layer of them.
+        inputs = self._reduction.from_dask
+        arrays = [a.array for a in inputs if not isinstance(a.source, Resident | MadeInFolds)]
+        arrays += filter(None, [self._reduction.awaited])
+        return graph_over(arrays, self._name, layer)
 
     @property
     def task_count(self) -> int:

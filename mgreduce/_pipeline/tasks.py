@@ -228,6 +228,16 @@ def _present(request: Request, presentation: Presentation, outputs: list[Array])
     return results[0] if len(results) == 1 else tuple(results)
 
 
+def bundled(wanted: Sequence[tuple[int, bool]], results: Sequence[Array]) -> dict[int, Array]:
+    """By place in `wanted`, which holds each result's number and whether it may stay on a GPU.
+
+    Dask would take a tuple for blocks to concatenate.
+    """
+    return dict(
+        enumerate(results[n] if stays else moving.to_host(results[n]) for n, stays in wanted)
+    )
+
+
 def part_of(source: Readable, starts: np.ndarray, extents: np.ndarray) -> Readable:
     """As much of a source as a fold of these chunks needs."""
     low, high = starts.min(axis=0), (starts + extents).max(axis=0)
