@@ -279,6 +279,20 @@ class TestTwoWorkers(OnAnyCluster):
             assert_sums(x, host)
         assert counts["pinned bytes"] == 6 * host.nbytes
 
+    def test_several_results_of_a_file(self, client, tmp_path):
+        np.save(tmp_path / "volume.npy", host := pattern())
+        x = mgreduce.open_volume(tmp_path / "volume.npy", chunks=CHUNKS)
+        for axis in None, 1:
+            lazy = mgreduce.stats(x, ["min", "argmax"], axis, device="gpu")
+            for found in mgreduce.compute(lazy)[0], mgreduce.compute(mgreduce.to_host(lazy))[0]:
+                for name, own in found.items():
+                    assert np.array_equal(mgreduce.to_host(own), getattr(host, name)(axis))
+        resident = mgreduce.stats(mgreduce.distribute(x), ["min", "max"], 1)
+        low, high = resident["min"], mgreduce.to_host(resident["max"])
+        low, high = mgreduce.compute(low, high, scheduler=client)
+        assert np.array_equal(low.get(), host.min(1))
+        np.testing.assert_array_equal(high, host.max(1), strict=True)
+
     def test_projections_of_a_compressed_file_share_one_read(self, client, tmp_path):
         host = pattern((320, 512, 512)).astype("i2")
         x = mgreduce.open_volume(write_zarr(tmp_path / "a", host, chunks=(64, 128, 128)))
