@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from command_line import reduce, reduce_to_json, refusal
+from command_line import reduce, reduce_to_json, refusal, run
 from numpy.testing import assert_allclose, assert_array_equal
 from sample_files import volume, write_hdf5, write_npy, write_tiff
 
@@ -171,6 +171,53 @@ def test_by_a_part_of_the_date(tmp_path, part, calendar):
             assert_allclose(found[statistic].sel({part: expected[part].values}), expected)
 
 
+@pytest.mark.parametrize(
+    ("units", "first", "dtype"),
+    [
+        ("days since 0001-01-01", 730_000, "f8"),
+        ("Days Since 2001-01-01", 0, "f4"),
+        ("days since 1950-01-01", -25_000, "f4"),
+    ],
+)
+def test_hours_that_a_float_rounds(tmp_path, units, first, dtype):
+    hours = np.arange(72)
+    times = ("time", (first + hours / 24).astype(dtype), {"units": units})
+    xarray.Dataset({"v": ("time", hours % 24)}, {"time": times}).to_netcdf(path := tmp_path / "in")
+    found = reduce_to_json(path, "--by time.hour --stat min,max")
+    assert found["labels"] == found["min"] == found["max"] == list(range(24))
+    assert table(path, "--coarsen time=1")[6][0].endswith("T05:00:00")
+
+
+def test_an_exact_float_is_not_rounded(tmp_path):
+    units = {"units": "seconds since 2000-01-01"}
+    path = write_hdf5(tmp_path / "in", np.array([100 * 86400 - 1], "f4"), attributes=units)
+    assert table(path, "--stat max") == [["max", "2000-04-09T23:59:59"]]
+
+
+def test_a_label_file_must_have_the_same_dates(climate, known, tmp_path):
+    phase = xarray.DataArray(np.arange(30) % 2, {"time": known.time.values})
+    path, flags = tmp_path / "phase.nc", "--var rain --stat sum --by"
+    phase.to_netcdf(path, encoding={"time": {"units": "hours since 1900-01-01"}})
+    expected = [known.rain[0::2].sum(), known.rain[1::2].sum()]
+    assert_allclose(reduce_to_json(climate, flags, path)["sum"], expected)
+    for other in (phase[::-1], phase.assign_coords(time=phase.time + np.timedelta64(20, "D"))):
+        other.to_netcdf(path)
+        assert re.search("other coordinates along time: .* for 1999", refusal(climate, flags, path))
+
+
+def test_labels_on_a_shifted_grid_far_from_the_origin(tmp_path):
+    for name, south in (("in", 5e6), ("labels", 5e6 + 2)):
+        xarray.DataArray([0, 1, 1], {"y": south + np.arange(3)}).to_netcdf(tmp_path / name)
+    assert "other coordinates" in refusal(tmp_path / "in", "--by", tmp_path / "labels")
+
+
+def test_groups_take_no_other_columns_name(tmp_path):
+    arrays = {"v": ("x", [1, 2, 3]), "count": ("x", [7, 7, 9])}
+    xarray.Dataset(arrays).to_netcdf(path := tmp_path / "in")
+    reduce(path, "--var v --by count --stat count -o", out := tmp_path / "out.csv")
+    assert out.read_text().split() == ["count_,count", "7,2", "9,1"]
+
+
 def test_by_a_variable_of_sparse_labels(climate, known):
     flags = "--var heat --by region --axis lat,lon --select lon=:5 --stat nanmean"
     found, part = reduce_to_json(climate, flags, **SMALL), known.isel(lon=slice(5))
@@ -249,6 +296,28 @@ def test_tiff_keeps_the_pixel_size(stack, tmp_path, flags, resolution, depth):
         assert tiff.pages[0].resolution == pytest.approx(resolution)
         assert tiff.imagej_metadata.get("spacing") == depth
         assert tiff.imagej_metadata["unit"] in ("um", r"\u00B5m")
+
+
+def test_tiff_takes_the_pixel_size_from_even_coordinates(tmp_path):
+    lengths = {"z": np.arange(6.0) ** 2, "y": 9 - np.arange(8) / 2, "x": np.arange(10) / 4}
+    coordinates = {name: (name, own, {"units": "mm"}) for name, own in lengths.items()}
+    xarray.DataArray(DATA, coordinates).to_netcdf(path := tmp_path / "in.nc")
+    out = tmp_path / "out.tif"
+    for flags, resolution, units in [
+        ("--axis z --select y=::2 --coarsen x=8 --boundary pad", (0.5, 1), ["mm", "mm"]),
+        ("--axis y", (4, 1), ["mm", "pixel"]),
+    ]:
+        reduce(path, f"--stat max {flags} --force -o", out)
+        with tifffile.TiffFile(out) as tiff:
+            assert tiff.pages[0].resolution == pytest.approx(resolution)
+            assert [tiff.imagej_metadata[key] for key in ("unit", "yunit")] == units
+
+
+def test_a_pixel_size_that_tiff_cannot_hold(tmp_path):
+    sizes = {"axes": "ZYX", "PhysicalSizeX": 1e-10, "PhysicalSizeXUnit": "m"}
+    path, out = write_tiff(tmp_path / "in.tif", DATA, ome=True, metadata=sizes), tmp_path / "o.tif"
+    assert "pixel size of x, 1e-10" in run("reduce", path, "--stat=max", "--axis=z", "-o", out).err
+    assert_array_equal(tifffile.imread(out), DATA.max(0))
 
 
 @pytest.mark.parametrize("ends", [None, (-5, 285.5)])
@@ -380,6 +449,7 @@ def test_results_say_what_they_mean(climate, tmp_path, name, engine):
         ("--select depth=1", "set --select to one of 0 or time"),
         ("--select time=1 --select 0=2", "twice"),
         ("--by absent", r"no file, no variable of .* \(heat, rain, region"),
+        ("--by=", "--by is empty"),
         ("--by lat.month", "needs dates"),
         ("--by time.month --axis lat", "name it in --axis"),
         ("--by region --stat median", "along one reduced axis"),

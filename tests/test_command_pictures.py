@@ -83,6 +83,36 @@ def test_contrast_is_suggested_for_a_hot_pixel_and_cures_it(tmp_path, out):
     assert_allclose(pixels(out), expected, atol=0.501)
 
 
+@pytest.mark.parametrize(("strays", "shade"), [([-1e6], "white"), ([-1e6, 1e6], "grey")])
+def test_contrast_is_suggested_for_cold_pixels_too(tmp_path, out, strays, shade):
+    image = NOISE[0].copy()
+    image[0, : len(strays)] = strays
+    said = run("reduce", write_npy(tmp_path / "in", image), "--coarsen=0=1", "-o", out).err
+    assert f"the picture is nearly {shade}" in said
+
+
+def test_contrast_is_suggested_for_one_dark_channel(tmp_path, out):
+    image = NOISE[[0, 1, 0]]
+    image[1, 3, 4] = 1e6
+    said = run("reduce", write_npy(tmp_path / "in", image), "--coarsen=0=1", "-o", out).err
+    assert (said.count("\n"), "the green channel is nearly black" in said) == (1, True)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_contrast_shows_spots_on_a_flat_ground(tmp_path, draw, sign):
+    image = np.zeros((40, 50))
+    image[0, :2] = sign * 0.25, sign * 500
+    _, bar = draw(write_npy(tmp_path / "in", image), "--coarsen 0=1 --figure --contrast 1,99").axes
+    assert list(bar.get_ylim()) == sorted([0, sign * 0.25])
+
+
+@pytest.mark.parametrize("flags", ["--stat min --axis 0 --figure", "--stat min --axis 0,1"])
+def test_values_that_no_scale_reaches(tmp_path, out, flags):
+    path = write_npy(tmp_path / "in", np.where(NOISE < 0.001, np.finfo(float).min, NOISE))
+    assert "cannot reach -1.79769e+308" in refusal(path, flags, "-o", out)
+    assert list(tmp_path.iterdir()) == [path]
+
+
 def test_a_photograph_keeps_its_hues(tmp_path, out):
     photo = (NOISE[0, ..., None] * [255, 90, 20]).astype("u1")
     photo[0, 0] = 255, 0, 0
@@ -124,6 +154,42 @@ def test_a_plain_map_keeps_its_rows_and_suggests_a_figure(tmp_path, out):
     assert run("reduce", saved(world()[:, ::-1], tmp_path), *flags) == (0, "", "")
 
 
+@pytest.mark.parametrize(
+    ("east", "north"),
+    [
+        ({"units": "degrees_E"}, {"units": "degreeN"}),
+        (
+            {"standard_name": "projection_x_coordinate"},
+            {"standard_name": "projection_y_coordinate"},
+        ),
+    ],
+)
+def test_other_spellings_of_north(tmp_path, out, draw, east, north):
+    field = xarray.DataArray(NOISE[0, :6, :4], {"i": ("i", LON, east), "j": ("j", LAT, north)})
+    plot, _ = draw(saved(field, tmp_path), "--coarsen i=1 --figure").axes
+    assert (plot.get_xlim(), plot.get_ylim()) == ((-10, 110), (-40, 40))
+    said = run("reduce", saved(field.T, tmp_path), "--coarsen=i=1", "--force", "-o", out).err
+    assert "north is down" in said
+
+
+@pytest.mark.parametrize("meaning", [{"long_name": "Ocean depth"}, {"units": "decibars"}])
+def test_depth_grows_downwards(tmp_path, draw, meaning):
+    field = xarray.DataArray(NOISE[0, :6, :4], {"lev": ("lev", LON, meaning), "lat": LAT})
+    assert draw(saved(field, tmp_path), "--coarsen lev=1 --figure").axes[0].get_ylim() == (110, -10)
+
+
+def test_windows_cover_the_pixels_that_they_came_from(tmp_path, draw):
+    flags = "--stat max --axis 0 --select 1=::-1 --coarsen 1=4,2=10 --figure"
+    plot, _ = draw(write_npy(tmp_path / "in", NOISE), flags).axes
+    assert (plot.get_xlim(), plot.get_ylim()) == ((-0.5, 49.5), (39.5, -0.5))
+
+
+def test_only_a_figure_keeps_to_whole_indices(tmp_path, draw):
+    path, flags = write_npy(tmp_path / "in", NOISE), "--stat max --axis 1,2"
+    assert "0.2" in ticks(draw(path, flags).axes[0].xaxis)
+    assert "0.2" not in ticks(draw(path, f"{flags} --figure").axes[0].xaxis)
+
+
 def test_a_third_axis_gives_panels_on_one_scale(tmp_path, draw):
     field = (world() + np.reshape([0, 1, 5], (3, 1, 1))).transpose("lon", "lat", "time")
     *plots, bar = draw(saved(field, tmp_path), "--coarsen time=1 --figure").axes
@@ -156,6 +222,7 @@ def test_a_large_image_is_shrunk_and_measured_in_its_pixel_size(tmp_path, out, d
         ("--axis time --stat min,max", "add --figure"),
         ("--axis time,lat --contrast 1,99", "is a line"),
         ("--coarsen time=1", "leave fewer axes"),
+        ("--stat max", "leave more axes"),
     ],
 )
 def test_refusals(tmp_path, out, flags, complaint):

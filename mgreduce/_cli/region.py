@@ -3,9 +3,13 @@
 import re
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from mgreduce._cli.errors import CommandError
 from mgreduce._files import Coordinate, LabelledVolume, printable
+from mgreduce._files.spacing import Spacing
 from mgreduce._files.writers import OutputAxis
+from mgreduce._files.writers.rulers import METRES
 
 CF_ATTRIBUTES = ("units", "calendar", "long_name", "standard_name", "cell_methods")
 
@@ -37,6 +41,10 @@ class Region:
             return OutputAxis(name, indices, spacing=spacing)
         part = part if isinstance(part, slice) else slice(indices.start, indices.stop)
         values = coordinate.values[part].compute(scheduler="synchronous")
+        if spacing is None and coordinate.units in METRES and len(values) > 1:
+            steps = np.diff(values.astype(np.float64))
+            if 0 < abs(step := steps.mean()) < np.inf and np.allclose(steps, step, 0.01, 0):
+                spacing = Spacing(abs(float(step) / indices.step), coordinate.units)
         return OutputAxis(name, indices, values, attributes_of(coordinate), spacing)
 
     def choose_axes(self, given: Sequence[str]) -> list[int]:

@@ -90,6 +90,8 @@ class GroupJob(Job):
         labels = self.found.astype(np.int64) if self.found.dtype.kind == "f" else self.found
         labels = np.array(words)[labels] if words else labels
         axes = super().axes()
+        while name in [axis.name for axis in axes] + [own.name for own in self.variables]:
+            name += "_"
         groups = OutputAxis(name, range(len(labels)), labels, attributes, holds_groups=True)
         axes.insert(self._place(), groups)
         return axes

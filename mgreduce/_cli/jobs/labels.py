@@ -18,7 +18,8 @@ from mgreduce._files import Coordinate, LabelledVolume, open_labelled
 from mgreduce._files.contents import UNNAMED
 from mgreduce._files.errors import MissingFileError, UnknownVariableError
 from mgreduce._files.writers import Attributes
-from mgreduce._files.writers.dates import as_dates
+from mgreduce._files.writers.dates import as_dates, date_texts
+from mgreduce._files.writers.text import as_text
 
 SEASONS = ("DJF", "MAM", "JJA", "SON")
 # By xarray's names for them.
@@ -50,7 +51,8 @@ class Labels(NamedTuple):
 
 def open_labels(arguments: argparse.Namespace, region: Region, reduced: Sequence[int]) -> Labels:
     """Labels that have no axis names may lie along the `reduced` axes."""
-    text = shown(arguments.by)
+    if not (text := shown(arguments.by)):  # As a path it would be the current folder.
+        raise CommandError("--by is empty: give a variable, a label file or a part of a date")
     stem, _, part = text.rpartition(".")
     if part in DATE_PARTS and len(found := region.find(stem)) == 1:
         return _date_part(region, stem, region.volume.coordinates[found[0]], found, part)
@@ -95,6 +97,7 @@ def _date_part(
         dates = as_dates(times.values.compute(scheduler="synchronous"), attributes_of(times))
     if dates is None:
         units = f"'{times.units}'" if times and times.units else "none"
+        units += f", in the calendar '{times.calendar}'" if times and times.calendar else ""
         raise CommandError(
             f"--by {name}.{part} needs dates, in units such as 'days since 2000-01-01', "
             f"and in {region.title} {name} has {units}"
@@ -128,12 +131,21 @@ def _check_coordinates(
     """A mask with its latitudes the other way round has the right shape, and the wrong places."""
     for at, theirs in zip(places, labels.coordinates, strict=True):
         ours = region.volume.coordinates[at]
-        if not (ours and theirs) or theirs.values.size < 2 or " since " in (ours.units or ""):
+        if not (ours and theirs) or theirs.values.size < 2:
             continue
-        first, second = da.compute(ours.values, theirs.values, scheduler="synchronous")
-        if not np.allclose(first, second, 1e-6, abs(np.diff(first.astype(float))).min() / 4):
+        (first, wanted), (second, given) = _positions(ours), _positions(theirs)
+        # A quarter of a step forgives coordinates that were rounded.
+        if not np.allclose(first, second, 0, np.nanmin(abs(np.diff(first))) / 4, equal_nan=True):
             raise CommandError(
                 f"{region.title}: the labels of {text} have other coordinates along "
-                f"{region.name(at)}: {second[0]!s} to {second[-1]!s}, "
-                f"for {first[0]!s} to {first[-1]!s}"
+                f"{region.name(at)}: {given}, for {wanted}"
             )
+
+
+def _positions(coordinate: Coordinate) -> tuple[np.ndarray, str]:
+    """Numbers that compare whatever the epoch, and the first and the last as text."""
+    values = coordinate.values.compute(scheduler="synchronous")
+    attributes, ends = attributes_of(coordinate), values[[0, -1]]
+    if (dates := as_dates(values, attributes)) is not None:
+        values = [date and date.toordinal(fractional=True) for date in dates]
+    return np.array(values, float), " to ".join(date_texts(ends, attributes) or as_text(ends))

@@ -63,4 +63,5 @@ class WindowJob(Job):
         centres = axis.coordinates
         if centres is not None and window > 1:
             centres = mgreduce.coarsen(centres, {0: window}, boundary=boundary, device="cpu")
-        return replace(axis, indices=axis.indices[:stop:window], coordinates=centres)
+        indices, middle = axis.indices[:stop:window], axis.indices.step * (window - 1) / 2
+        return replace(axis, indices=indices, coordinates=centres, middle=middle)

@@ -1,5 +1,6 @@
 """CF times, which are numbers with units such as "days since 1950-01-01", as dates."""
 
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
@@ -8,10 +9,12 @@ from mgreduce._files.libraries import import_for
 from mgreduce._files.writers.layout import Attributes
 
 MIDNIGHT = "T00:00:00"
+# A millisecond, a second, a minute and an hour.
+ROUND_MICROSECONDS = (10**3, 10**6, 60 * 10**6, 3600 * 10**6)
 
 
 def is_time(attributes: Attributes) -> bool:
-    return " since " in attributes.get("units", "")
+    return " since " in attributes.get("units", "").lower()
 
 
 def cftime_units(attributes: Attributes) -> tuple[str, int]:
@@ -29,10 +32,26 @@ def as_dates(values: np.ndarray, attributes: Attributes) -> np.ndarray | None:
     (units, ratio), calendar = cftime_units(attributes), attributes.get("calendar", "standard")
     times = values[known] // ratio if ratio > 1 else values[known]
     try:
+        if times.dtype.kind == "f":
+            epoch, later = cftime.num2date([0, 1], units, calendar)
+            times = _roundest(times, (later - epoch) / timedelta(microseconds=1))
+            units = f"microseconds {units.split(maxsplit=1)[1]}"
         dates[known] = cftime.num2date(times, units, calendar)
-    except (OverflowError, TypeError, ValueError):  # Such as months, which have no one length.
+    except (ArithmeticError, TypeError, ValueError):  # Such as months, which have no one length.
         return None
     return dates
+
+
+def _roundest(times: np.ndarray, tick: float) -> np.ndarray:
+    """The roundest microsecond that each float stands for: 5/24 of a day is not 04:59:59.9996."""
+    with np.errstate(over="raise", invalid="raise"):
+        product = times.astype(np.float64) * tick
+        found = nearest = np.rint(product).astype(np.int64)
+    doubt = np.spacing(abs(times)).astype(np.float64) * tick / 2 + np.spacing(abs(product)) + 1
+    for step in ROUND_MICROSECONDS:
+        rounded = (nearest + step // 2) // step * step
+        found = np.where(abs(rounded - nearest) < doubt, rounded, found)
+    return found
 
 
 def date_texts(

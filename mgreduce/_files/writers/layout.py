@@ -34,6 +34,8 @@ class OutputAxis:
     edges: np.ndarray | None = None
     # Then the coordinates are labels, which measure nothing.
     holds_groups: bool = False
+    # From a window's start to its centre, in indices of the input.
+    middle: float = 0
     # Boxes are about this long.
     chunk: int = 1
 

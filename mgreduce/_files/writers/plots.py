@@ -26,6 +26,8 @@ MAX_DOTTED_POINTS = 400
 # Missing values get the first that is far enough from every colour of the map, in RGB.
 MISSING_COLOURS = ("lightgrey", "grey", "khaki", "cyan", "magenta", "black")
 LEAST_DISTANCE = 0.25
+# Past this, matplotlib's ticks overflow. Some rasters mark missing values with -1.8e308.
+MAX_MAGNITUDE = 1e307
 # Text from a file is no formula.
 PLAIN: dict[str, Any] = {"parse_math": False}
 
@@ -51,6 +53,7 @@ def draw_lines(
     plots = figure.subplots(len(lines), sharex=True, squeeze=False)[:, 0]
     for plot, variable, line in zip(plots, layout.variables, lines, strict=True):
         indices, values = _points(line)
+        check_scale(values[np.isfinite(values)], "write .csv")
         if axis.edges is not None and axis.length <= MAX_POINTS:
             plot.stairs(values, ruler.edges(), fill=True)
         else:
@@ -62,6 +65,11 @@ def draw_lines(
             plot.set_title(_title(variable, layout, WIDTH_INCHES), **PLAIN)
     ruler.mark(plots[-1].xaxis)
     figure.savefig(path, format="png", dpi=DOTS_PER_INCH)
+
+
+def check_scale(values: np.ndarray, advice: str) -> None:
+    if (beyond := values[abs(values) > MAX_MAGNITUDE]).size:
+        raise UnsuitableFormatError(f"a plot's scale cannot reach {beyond[0]:g}: {advice}")
 
 
 def _points(array: FlatArray) -> tuple[np.ndarray, np.ndarray]:
@@ -104,7 +112,8 @@ def draw_images(
     height = 0.6 if ratio is None else ratio * rows.span / columns.span
     variables, per_variable = layout.variables, len(panels) // len(layout.variables)
     across = min(max(round(math.sqrt(len(panels) * height * 1.5)), 1), len(panels))
-    across = per_variable if 1 < per_variable < len(panels) else across
+    if 1 < per_variable < len(panels):  # Each variable has rows of its own.
+        across = per_variable // (2 if per_variable in (8, 10, 12) else 1)
     down = -(-len(panels) // across)
     inches = max(WIDTH_INCHES * across**-0.6 / max(height, 1), 3)
     size = across * (inches + 1) + 1, down * (inches * min(max(height, 0.3), 3) + 0.7) + 0.8

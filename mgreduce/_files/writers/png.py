@@ -20,9 +20,9 @@ from mgreduce._files.writers.layout import (
     Put,
     on_shared_axes,
 )
-from mgreduce._files.writers.plots import Panel, colour_map, draw_images, draw_lines
+from mgreduce._files.writers.plots import Panel, check_scale, colour_map, draw_images, draw_lines
 from mgreduce._files.writers.rulers import direction, has_south_on_top
-from mgreduce._files.writers.shading import Limits, find_limits, is_nearly_black, shades
+from mgreduce._files.writers.shading import Limits, find_limits, prevailing_shade, shades
 from mgreduce._files.writers.spool import open_spool
 
 # The image is held whole, at a few bytes a pixel.
@@ -122,9 +122,10 @@ def _panel_axis(layout: OutputLayout, long: list[int]) -> int:
 
 def _check(whole: OutputLayout, shown: OutputLayout, style: PictureStyle, panels: int) -> None:
     if len(shown.axes) not in (1, 2) or not whole.size:
+        advice = f"leave {'fewer' if shown.axes else 'more'} axes with --axis or --select"
         raise UnsuitableFormatError(
             f"PNG shows a 1-D or 2-D result, or three channels, and this one has shape "
-            f"{whole.shape}: leave fewer axes with --axis or --select, or write .npz, .zarr or .nc"
+            f"{whole.shape}: {advice}, or write .npz, .zarr or .nc"
         )
     if len(shown.axes) == 1:
         if style.contrast or style.cmap:
@@ -154,14 +155,17 @@ def _positions(axis: OutputAxis) -> list[OutputAxis]:
 def _limits(planes: list[FlatArray], style: PictureStyle, is_apart: bool) -> list[Limits]:
     scales = [[plane] for plane in planes] if is_apart else [planes]
     found = [find_limits(scale, style.contrast) for scale in scales]
-    limits = found if is_apart else found * len(planes)
-    if style.contrast is None and is_nearly_black(planes, limits):
-        warnings.warn(
-            "the picture is nearly black, because a few bright values set its scale: "
-            "try --contrast 0.1,99.9",
-            stacklevel=1,
-        )
-    return limits
+    if style.is_figure:
+        check_scale(np.array(found), "cut the extremes off with --contrast")
+    for colour, scale, limits in zip(COLOURS, scales, found, strict=False):
+        if style.contrast is None and (shade := prevailing_shade(scale, limits)):
+            subject = f"the {colour} channel" if is_apart else "the picture"
+            warnings.warn(
+                f"{subject} is nearly {shade}, because a few extreme values set its scale: "
+                "try --contrast 0.1,99.9",
+                stacklevel=1,
+            )
+    return found if is_apart else found * len(planes)
 
 
 def _write_pixels(path: Path, panel: Panel) -> None:

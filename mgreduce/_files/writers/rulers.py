@@ -1,6 +1,7 @@
 """How a figure shows an axis: where its positions lie, which way is up, and what the ticks say."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,13 +14,11 @@ from mgreduce._files.writers.layout import INPUT_INDEX, Attributes, OutputAxis
 from mgreduce._files.writers.text import label_texts
 
 METRES = {"m": 1, "km": 1e3, "cm": 1e-2, "mm": 1e-3, "µm": 1e-6, "um": 1e-6, "nm": 1e-9, "Å": 1e-10}
-DOWNWARD_UNITS = ("pa", "hpa", "mb", "mbar", "millibar", "millibars", "dbar")
+PRESSURE = r"[hk]?pa|mb|(m|milli|d|deci)?bars?"
 # The names, units and standard names that tell each.
-DIRECTIONS = {
-    "x": {"x", "lon", "longitude", "degrees_east", "degree_east"},
-    "y": {"y", "lat", "latitude", "degrees_north", "degree_north"},
-    "z": {"z", "depth", "height", "altitude"},
-}
+EAST = r"lon|(grid_)?longitude|degrees?_?e(ast)?|projection_x_coordinate"
+NORTH = r"lat|(grid_)?latitude|degrees?_?n(orth)?|projection_y_coordinate"
+DIRECTIONS = {"x": f"x|{EAST}", "y": f"y|{NORTH}", "z": "z|depth|height|altitude"}
 TIME_NAMES = ("t", "time")
 # A true aspect past this leaves a sliver.
 MAX_ELONGATION = 12
@@ -32,9 +31,13 @@ class Ruler:
     # The position at index i lies at `scale` times its label, or without a scale at i itself.
     scale: float | None
     attributes: Attributes = field(default_factory=dict)
+    has_whole_ticks: bool = False
 
     def places(self, at: np.ndarray) -> np.ndarray:
-        return at if self.scale is None else self.axis.labels(at) * self.scale
+        if self.scale is None:
+            return at
+        middle = self.axis.middle if self.axis.coordinates is None else 0
+        return (self.axis.labels(at) + middle) * self.scale
 
     def edges(self, step: int = 1) -> np.ndarray:
         """Of cells that each hold `step` positions."""
@@ -52,9 +55,7 @@ class Ruler:
         """Coordinates rise upwards, but for depth and pressure. An image's rows count downwards."""
         if not (is_turned or _has_coordinates(self.axis)) or self.scale is None:
             return False
-        names = f"{self.axis.name} {self.attributes.get('standard_name')}".lower()
-        units = self.attributes.get("units", "").lower()
-        return "depth" not in names and units not in DOWNWARD_UNITS
+        return not _is_called(self.axis, f".*depth.*|{PRESSURE}")
 
     def mark(self, drawn: Any) -> None:
         """Sets the label and the ticks of one of matplotlib's axes."""
@@ -62,7 +63,7 @@ class Ruler:
         if self.scale is None:
             at = np.arange(0, self.axis.length, -(-self.axis.length // MAX_NAMED_TICKS))
             drawn.set_ticks(at, label_texts(self.axis, at))
-        elif self.axis.coordinates is None and not self.attributes:
+        elif self.has_whole_ticks:
             drawn.get_major_locator().set_params(integer=True)
         else:
             mark_dates(drawn, self.attributes)
@@ -72,7 +73,7 @@ def ruler_for(axis: OutputAxis, is_figure: bool) -> Ruler:
     if axis.coordinates is None:
         if is_figure and axis.spacing and axis.spacing.unit:
             return Ruler(axis, abs(axis.spacing.step), {"units": axis.spacing.unit})
-        return Ruler(axis, 1)
+        return Ruler(axis, 1, has_whole_ticks=is_figure)
     if axis.holds_groups or (is_figure and not _is_monotonic(axis.coordinates)):
         return Ruler(axis, None, axis.attributes)
     return Ruler(axis, 1, axis.attributes)
@@ -86,9 +87,13 @@ def _has_coordinates(axis: OutputAxis) -> bool:
     return axis.coordinates is not None and axis.attributes.get("long_name") != INPUT_INDEX
 
 
+def _is_called(axis: OutputAxis, pattern: str) -> bool:
+    words = [axis.attributes.get(key, "") for key in ("units", "standard_name", "long_name")]
+    return any(re.fullmatch(pattern, word.lower()) for word in (axis.name, *words))
+
+
 def direction(axis: OutputAxis) -> str | None:
-    words = {axis.name.lower(), axis.attributes.get("units"), axis.attributes.get("standard_name")}
-    return next((letter for letter, own in DIRECTIONS.items() if words & own), None)
+    return next((letter for letter, own in DIRECTIONS.items() if _is_called(axis, own)), None)
 
 
 def is_sideways(rows: OutputAxis, columns: OutputAxis) -> bool:
@@ -97,11 +102,8 @@ def is_sideways(rows: OutputAxis, columns: OutputAxis) -> bool:
 
 
 def has_south_on_top(rows: OutputAxis) -> bool:
-    if direction(rows) != "y" or rows.coordinates is None:
-        return False
-    return (
-        "degree" in rows.attributes.get("units", "") and rows.coordinates[0] < rows.coordinates[-1]
-    )
+    first, last = rows.labels()[[0, -1]]
+    return _has_coordinates(rows) and _is_called(rows, NORTH) and first < last
 
 
 def aspect(rows: Ruler, columns: Ruler) -> float | None:

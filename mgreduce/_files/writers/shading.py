@@ -9,8 +9,9 @@ from mgreduce._files.writers.flat import FlatArray
 
 Limits: TypeAlias = tuple[float, float]
 
-# A picture is nearly black if under this share of its pixels is brighter than that shade.
-BRIGHT_SHARE, DARK_SHADE = 0.01, 0.1
+# A picture is nearly of one shade if all but this share of its pixels lie in a tenth of the scale.
+STRAY_SHARE = 0.01
+LEVELS = 100
 
 
 def find_limits(planes: Sequence[FlatArray], percentiles: tuple[float, float] | None) -> Limits:
@@ -21,6 +22,11 @@ def find_limits(planes: Sequence[FlatArray], percentiles: tuple[float, float] | 
         return min(ends, default=0.0), max(ends, default=0.0)
     values = np.concatenate([*finite], dtype=np.result_type(planes[0].dtype, np.float32))
     low, high = np.percentile(values, percentiles, overwrite_input=True) if values.size else (0, 0)
+    # A few spots on a flat ground: the scale reaches the faintest.
+    if low == high and (above := values[values > low]).size:
+        high = above.min()
+    elif low == high and (below := values[values < low]).size:
+        low = below.max()
     return float(low), float(high)
 
 
@@ -32,11 +38,14 @@ def shades(values: np.ndarray, limits: Limits) -> np.ndarray:
     return (above / (high - low) if high > low else np.sign(above)).clip(0, 1)
 
 
-def is_nearly_black(planes: Sequence[FlatArray], limits: Sequence[Limits]) -> bool:
-    bright = known = 0
-    for plane, own in zip(planes, limits, strict=True):
+def prevailing_shade(planes: Sequence[FlatArray], limits: Limits) -> str | None:
+    """Black, white or grey, if a few extreme values leave nearly all the pixels so."""
+    counts = np.zeros(LEVELS + 1, np.int64)
+    for plane in planes:
         for slab in plane.slabs():
-            bright += int(np.count_nonzero(shades(slab, own) > DARK_SHADE))
-            known += int(np.count_nonzero(~np.isnan(slab)))
+            levels = shades(slab[~np.isnan(slab)], limits) * LEVELS
+            counts += np.bincount(np.ceil(levels).astype(np.intp), minlength=LEVELS + 1)
+    strays = counts.sum() - np.convolve(counts, np.ones(LEVELS // 10 + 1, np.int64), "valid")
     # A constant has no contrast to bring out.
-    return 0 < bright <= BRIGHT_SHARE * known
+    is_flat = (strays <= STRAY_SHARE * counts.sum()) & strays.all()
+    return "black" if is_flat[0] else "white" if is_flat[-1] else "grey" if is_flat.any() else None

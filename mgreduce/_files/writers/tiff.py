@@ -25,6 +25,8 @@ MAX_BYTES_WITH_ALL_PAGES = 2**32 - 2**25
 BYTES_OF_TAGS = 256
 # ImageJ holds a plane in one Java array, and TIFF gives its length in 32 bits.
 MAX_PLANE_PIXELS = 2**30 - 1
+# A resolution is a fraction of two 32-bit numbers.
+MAX_RESOLUTION = 2**32 - 1
 
 
 @contextmanager
@@ -42,8 +44,7 @@ def write_tiff(path: Path, layouts: Sequence[OutputLayout]) -> Iterator[Put]:
     if math.prod(shape[-2:]) > MAX_PLANE_PIXELS:
         raise UnsuitableFormatError(f"ImageJ cannot open planes of {shape[-2:]}: write .zarr")
     dtype = _pixel_type(layout)
-    sizes = {letter: axis.pixel_size for letter, axis in zip(letters, layout.axes, strict=True)}
-    offset = _write_tags(path, shape, dtype, names, {k: size for k, size in sizes.items() if size})
+    offset = _write_tags(path, shape, dtype, names, dict(_pixel_sizes(layout, letters)))
     with path.open("r+b") as file:
         pixels = FlatArray(file, offset, shape, dtype)
 
@@ -80,6 +81,18 @@ def _letters(layout: OutputLayout) -> list[str]:
     return [letters[number] for number in range(len(named))]
 
 
+def _pixel_sizes(layout: OutputLayout, letters: list[str]) -> Iterator[tuple[str, Spacing]]:
+    for letter, axis in zip(letters, layout.axes, strict=True):
+        if (size := axis.pixel_size) is None:
+            continue
+        if letter in "XY" and not 1 / MAX_RESOLUTION <= size.step <= MAX_RESOLUTION:
+            warnings.warn(
+                f"TIFF cannot hold the pixel size of {axis.name}, {size.step:g}", stacklevel=1
+            )
+        else:
+            yield letter, size
+
+
 def _pixel_type(layout: OutputLayout) -> np.dtype:
     for pixel_type in PIXEL_TYPES:
         if all(np.can_cast(variable.dtype, pixel_type) for variable in layout.variables):
@@ -114,7 +127,8 @@ def _calibration(sizes: dict[str, Spacing]) -> dict[str, object]:
     found: dict[str, object] = {key: sizes[k].step for k, key in STEP_KEYS.items() if k in sizes}
     units = {k: (sizes[k].unit if k in sizes else None) or "pixel" for k in UNIT_KEYS}
     for letter, key in UNIT_KEYS.items():
-        if (letter in sizes) if letter != "X" else sizes.keys() & {"X", "Y", "Z"}:
+        # Without a unit of its own, Y would take that of X.
+        if letter in sizes or (letter in "XY" and sizes.keys() & {"X", "Y", "Z"}):
             # The description is ASCII, with Java's escapes.
             found[key] = "".join(c if c.isascii() else f"\\u{ord(c):04X}" for c in units[letter])
     return found
