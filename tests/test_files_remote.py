@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 import traceback
+import zipfile
 from base64 import b64encode
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -38,6 +39,7 @@ class Handler(SimpleHTTPRequestHandler):
 
     def do_GET(self):
         server, path = self.server, Path(self.translate_path(self.path))
+        server.asked.append(path)
         fault = next((own for end, own in server.faults.items() if str(path).endswith(end)), None)
         if server.password and server.password not in f"{self.path} {self.headers}":
             return self.send_error(401)
@@ -68,7 +70,7 @@ class Server(ThreadingHTTPServer):
 @pytest.fixture
 def server(tmp_path):
     with Server(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as own:
-        own.faults, own.lists, own.password = {}, False, None
+        own.faults, own.lists, own.password, own.asked = {}, False, None, []
         own.url = f"http://127.0.0.1:{own.server_port}"
         threading.Thread(target=own.serve_forever, args=(0.01,), daemon=True).start()
         yield own
@@ -148,6 +150,71 @@ def test_an_absent_chunk_or_shard_is_the_fill_value(tmp_path, server, index):
             np.testing.assert_array_equal(open_volume(name, chunks=chunks), expected)
 
 
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_a_store_that_has_gone_is_not_all_fill(tmp_path, server, zarr_format):
+    write_dataset(tmp_path / "a", zarr_format=zarr_format)
+    array = open_volume(f"{server.url}/a")
+    (tmp_path / "a").rename(tmp_path / "b")
+    with pytest.raises(UnreadableFileError, match="the array has gone"):
+        mgreduce.nansum(array).compute()
+
+
+def test_a_failure_ends_the_downloads(tmp_path, server):
+    write_zarr(tmp_path / "a", DATA, chunks=(1, 1, 20))
+    array, server.faults = open_volume(f"{server.url}/a"), {"c/0/0/0": 500}
+    with pytest.raises(UnreadableFileError, match="500"):
+        array.compute()
+    asked = len(server.asked)
+    time.sleep(0.3)
+    assert len(server.asked) <= asked + zarr.config.get("async.concurrency")
+
+
+def test_steps_pass_over_chunks(tmp_path, server):
+    write_zarr(tmp_path / "a", values := volume((9, 200, 200)), chunks=(1, 200, 200))
+    array = open_volume(f"{server.url}/a")
+    server.asked.clear()
+    assert mgreduce.sum(array[::4]).compute() == values[::4].sum()
+    assert sorted(server.asked) == [tmp_path / f"a/c/{z}/0/0" for z in (0, 4, 8)]
+
+
+def write_zip(folder, prefix="", separator="/", compression=zipfile.ZIP_STORED):
+    with zipfile.ZipFile(path := folder.with_suffix(".zip"), "w", compression) as archive:
+        for file in filter(Path.is_file, folder.rglob("*")):
+            name = prefix + separator.join(file.relative_to(folder).parts)
+            archive.writestr(name, file.read_bytes())
+    return path
+
+
+@pytest.mark.parametrize(("prefix", "separator"), [("", "\\"), ("a\\", "\\"), ("/", "/")])
+def test_spellings_of_names_in_a_zip(tmp_path, prefix, separator):
+    path = write_zip(write_zarr(tmp_path / "a", DATA), prefix, separator)
+    np.testing.assert_array_equal(open_volume(path), DATA)
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_a_zipped_shard_is_not_read_again_for_each_chunk(tmp_path, monkeypatch, compression):
+    folder = write_zarr(tmp_path / "a", DATA, shards=(6, 24, 48))
+    array, opened, read = (
+        open_volume(write_zip(folder, compression=compression)),
+        [],
+        zipfile.ZipFile.open,
+    )
+    monkeypatch.setattr(zipfile.ZipFile, "open", lambda *a: opened.append(a) or read(*a))
+    np.testing.assert_array_equal(array[1:4, 3:], DATA[1:4, 3:])
+    assert len(opened) == (compression == zipfile.ZIP_DEFLATED)
+
+
+def test_references_to_chunks(tmp_path):
+    folder = write_zarr(tmp_path / "a", DATA, zarr_format=2)
+    options = {"fo": {file.name: [str(file)] for file in folder.iterdir()}}
+    np.testing.assert_array_equal(
+        array := open_volume("reference://", storage_options=options), DATA
+    )
+    (folder / "0.0.0").unlink()
+    with pytest.raises(UnreadableFileError, match=r"0.0.0 cannot be read"):
+        array.compute()
+
+
 ENCODINGS = {
     "zstd": {},
     "blosc": {"compressors": zarr.codecs.BloscCodec()},
@@ -196,6 +263,11 @@ def test_addresses_that_hold_no_store(tmp_path, server):
         open_volume(f"{server.url}/a.npy", shape=(3,), dtype="u1")
     with pytest.raises(UnreadableFileError, match="chains several addresses"):
         open_volume(f"simplecache::{server.url}/a.zarr")
+    for name in (server.url.replace("http", "ftp"), f"simplecache://{server.url}"):
+        with pytest.raises(UnreadableFileError, match="takes a failed download for an absent"):
+            open_volume(name)
+    with pytest.raises(UnreadableFileError, match="does not offer HTTPS"):
+        open_volume(server.url.replace("http", "https"))
     with pytest.raises(UnreadableFileError, match="Protocol not known: htp"):
         open_volume(server.url.replace("http", "htp"))
     with pytest.raises(UnreadableFileError, match="storage options are not those of its protocol"):

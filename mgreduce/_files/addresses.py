@@ -1,7 +1,10 @@
 """A remote folder, reached through fsspec, whose credentials stay out of every message."""
 
 import os
+import posixpath
 import re
+import socket
+import ssl
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -53,13 +56,18 @@ class Address:
         # A cache or an archive in between may report a failed download as an absent file.
         if "::" in self.url:
             raise UnreadableFileError(f"{self} chains several addresses: give one alone")
+        if (protocol := self.url.partition(":")[0]) == "ftp" or protocol.endswith("cache"):
+            raise UnreadableFileError(
+                f"{self} is not read, since {protocol} takes a failed download for an absent "
+                "chunk: download the store, or give another address of it"
+            )
         options = dict(self.options)
         if self._is_http:
             limits = {"sock_connect": SILENT_SECONDS, "sock_read": SILENT_SECONDS}
             timeout = import_for(str(self), "aiohttp").ClientTimeout(**limits)
             options["client_kwargs"] = {"timeout": timeout, **options.get("client_kwargs", {})}
         try:
-            fsspec.get_filesystem_class(self.url.partition(":")[0])
+            fsspec.get_filesystem_class(protocol)
         except ImportError as error:
             raise ModuleNotFoundError(f"{self} needs another package: {error}") from error
         except ValueError as error:
@@ -70,7 +78,7 @@ class Address:
     def _path(self, key: str) -> str:
         _, root = self._connection
         if not self._is_http:
-            return f"{root.rstrip('/')}/{key}"
+            return posixpath.join(root, key)
         root, mark, query = root.partition("?")
         return f"{root.rstrip('/')}/{quote(key)}{mark}{query}"
 
@@ -101,4 +109,10 @@ def _cause(error: Exception) -> str:
     reason = getattr(error, "os_error", error)
     if isinstance(reason, ConnectionError) and reason.errno:
         return os.strerror(reason.errno)
+    if isinstance(reason, socket.gaierror):
+        return "the name of its host is not found"
+    if isinstance(reason, ssl.SSLError):
+        return "the server's certificate is not trusted, or it does not offer HTTPS"
+    if isinstance(reason, PermissionError):
+        return "permission denied: check the credentials in the storage options"
     return f"the transfer failed with {type(error).__name__}"

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import posixpath
 import uuid
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,6 +36,11 @@ class FetchedZarrSource:
     def __dask_tokenize__(self) -> object:
         return self._opening if isinstance(self.store, Address) else (self.store.stamp, self.path)
 
+    @property
+    def grain(self) -> tuple[int, ...]:
+        """So that a slice with steps fetches none of the files that it passes over."""
+        return self.shards or self.stored_chunks
+
     def natural_chunk_shape(self, max_bytes: int) -> tuple[int, ...]:
         stored = self.stored_chunks, self.shards
         return join_chunks_or_shards(self.shape, *stored, self.dtype.itemsize, max_bytes)
@@ -42,7 +48,10 @@ class FetchedZarrSource:
     def read(self, slices: Box) -> np.ndarray:
         with blamed_on(str(self.store), "Zarr"):
             array = open_fetched(self.store, self.path, self.metadata)
-            return np.asarray(array[slices], self.dtype)
+            try:
+                return np.asarray(array[slices], self.dtype)
+            finally:
+                array.store.fs.finish()
 
 
 def open_fetched(store: Address | Archive, path: str, metadata: str) -> Any:
@@ -62,14 +71,22 @@ class _ChunkFiles(AsyncFileSystem):
     def __init__(self, store: Address | Archive, **options: Any) -> None:
         super().__init__(**options)
         self.store = store
+        self.inflated: dict[str, bytes] = {}
+        self.array_exists = self.is_finished = False
+
+    def finish(self) -> None:
+        """After a failure Zarr would fetch the other chunks, and keep later reads waiting."""
+        self.is_finished = True
+        self.inflated.clear()  # A cycle with the array would keep it.
 
     async def _cat_file(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
         name = f"{self.store}/{path}"
         try:
-            data = await asyncio.to_thread(self.store.fetch, path, start, end)
+            data = await asyncio.to_thread(self._fetch, path, start, end)
         except FileNotFoundError:
             if start is not None and not self._is_index(start):
                 raise UnreadableFileError(f"{name} has gone while it was being read") from None
+            await self._require_array()
             raise
         if start is None:
             needed = least_size(io.BytesIO(data), self.array, self.array.metadata.to_dict())
@@ -80,6 +97,33 @@ class _ChunkFiles(AsyncFileSystem):
                 f"{name} is truncated: {needed:,} bytes are needed, and {len(data):,} came"
             )
         return data
+
+    def _fetch(self, path: str, start: int | None, end: int | None) -> bytes:
+        """A shard that a zip has compressed is inflated once a read, and not for each chunk."""
+        if self.is_finished:
+            raise UnreadableFileError(f"{self.store}/{path} is no longer needed")
+        member = (
+            start is not None and isinstance(self.store, Archive) and self.store.members.get(path)
+        )
+        if not (member and member.compress_type):
+            return self.store.fetch(path, start, end)
+        if path not in self.inflated:
+            self.inflated[path] = self.store.fetch(path)
+        return self.inflated[path][start:end]
+
+    async def _require_array(self) -> None:
+        """Every chunk is absent from a store that was moved, or whose link has expired."""
+        if self.array_exists or isinstance(self.store, Archive):
+            return
+        name = ".zarray" if self.array.metadata.zarr_format == 2 else "zarr.json"
+        key = posixpath.join(self.array.store.path, name)
+        try:
+            await asyncio.to_thread(self.store.fetch, key)
+        except FileNotFoundError:
+            raise UnreadableFileError(
+                f"{self.store}/{key} does not exist: the array has gone"
+            ) from None
+        self.array_exists = True
 
     def _is_index(self, start: int) -> bool:
         """Any other range of a shard is a chunk that its index has just listed."""

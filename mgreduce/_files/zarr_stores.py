@@ -25,13 +25,13 @@ Documents = dict[str, dict[str, Any]]
 
 def is_zipped_zarr(path: Path) -> bool:
     return zipfile.is_zipfile(path) and any(
-        posixpath.basename(name) in METADATA_FILES for name in Archive(Stamp.of(path)).names()
+        posixpath.basename(name) in METADATA_FILES for name in Archive(Stamp.of(path)).members
     )
 
 
 def read_zipped_zarr(path: Path) -> Contents:
     archive, wanted = Archive(Stamp.of(path)), (*METADATA_FILES, ".zattrs")
-    keys = [key for key in archive.names() if posixpath.basename(key) in wanted]
+    keys = [key for key in archive.members if posixpath.basename(key) in wanted]
     return contents_of(path, _nodes(archive, {key: _load(archive, key) for key in keys}))
 
 
