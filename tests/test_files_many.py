@@ -17,6 +17,7 @@ cftime = pytest.importorskip("cftime")
 
 DATA = volume()
 LATITUDES = (-30.0, 0.1, 30.0)
+AXES = ("time", "x")
 DAYS = "days since 2000-01-01"
 
 
@@ -120,8 +121,100 @@ def test_calendars(tmp_path):
     assert [date[:10] for date in dates(time.values, time)] == ["2000-01-13", "2000-01-14"]
 
 
+EPOCHS = {
+    "2000-01-02 12": 36,
+    "2000-01-02  12:30:00": 36.5,
+    "2000-1-2T12:00:00.0Z": 36,
+    "2000-01-02 12:00:00 -6:00": 42,
+    "2000-01-02 00:00:00 UTC": 24,
+    "2000-02": 31 * 24,
+}
+
+
+@pytest.mark.parametrize("epoch", EPOCHS)
+def test_spellings_of_an_epoch(tmp_path, epoch):
+    write_times(tmp_path / "a.nc", [0], f"days since {epoch}")
+    write_times(tmp_path / "b.nc", [0], "hours since 2000-01-01")
+    np.testing.assert_array_equal(open_volume(tmp_path / "*", var="time"), [0, EPOCHS[epoch]])
+
+
+def test_times_that_xarray_writes_in_nanoseconds(tmp_path):
+    steps = np.arange(4) * 1_000_000_007
+    whole = xarray.DataArray(DATA[:4, 0], {"time": np.datetime64("2020", "ns") + steps}, AXES, "v")
+    whole[:2].to_netcdf(tmp_path / "b.nc")
+    whole[2:].to_netcdf(tmp_path / "a.nc")
+    found = open_labelled(tmp_path / "*")
+    np.testing.assert_array_equal(found.array, whole)
+    np.testing.assert_array_equal(found.coordinates[0].values, steps)
+
+
+def test_rounding_hides_no_overlap(tmp_path):
+    write_times(tmp_path / "a.nc", [0, 1 / 24], "days since 2000-01-02")
+    write_times(tmp_path / "b.nc", [1 + 1 / 24, 2])
+    with pytest.raises(UnreadableFileError, match="overlaps"):
+        open_volume(tmp_path / "*", var="sst")
+    write_times(tmp_path / "b.nc", [1 + 1 / 24 + 1e-9, 2])
+    assert len(open_volume(tmp_path / "*", var="sst")) == 4
+
+
+DATED = {
+    "a variable called time": lambda values, days: {
+        "v": (("obs", "x"), values),
+        "time": ("obs", days, {"units": DAYS}),
+        "obs": range(len(days)),
+    },
+    "an axis that the field lacks": lambda values, days: {
+        "v": ("x", values[0]),
+        "time": ("time", days, {"units": DAYS}),
+    },
+}
+
+
+@pytest.mark.parametrize("kind", DATED)
+def test_dates_beside_a_field_order_it(tmp_path, kind):
+    for day, name in enumerate(["jan", "feb", "mar"]):
+        xarray.Dataset(DATED[kind](DATA[day, :1], [day])).to_netcdf(tmp_path / name)
+    np.testing.assert_array_equal(open_volume(tmp_path / "*", var="v"), DATA[:3, 0])
+    np.testing.assert_array_equal(open_volume(tmp_path / "*", var="time"), range(3))
+
+
+def test_the_first_file_does_not_decide_alone(tmp_path):
+    options = {"units": None, "axis": "record"}
+    paths = [
+        write_times(tmp_path / "a.nc", [0], unlimited=False, **options),
+        write_times(tmp_path / "bb.nc", [0], **options),
+    ]
+    np.testing.assert_array_equal(open_volume(paths, var="sst"), concatenated(paths, "record").sst)
+    write_times(paths[0], [5], units=None)
+    write_times(paths[1], [0])
+    with pytest.raises(
+        UnreadableFileError, match=r"'time', which is in .*bb.nc, but not in .*a.nc"
+    ):
+        open_volume(paths, var="sst")
+    for path, grid in zip(paths, ({}, {"x": [2, 1]}), strict=True):
+        xarray.Dataset({"v": (AXES, [[1, 2]])}, grid).to_netcdf(path)
+    with pytest.raises(UnreadableFileError, match=r"'x' is in .*bb.nc, but not in .*a.nc"):
+        open_volume(paths)
+
+
+def test_a_link_does_not_count_a_file_twice(tmp_path):
+    (tmp_path / "run").mkdir()
+    write_npy(tmp_path / "run/1.npy", DATA)
+    assert open_volume(tmp_path / "**/**/*.npy").shape == DATA.shape
+    (tmp_path / "latest").symlink_to("run")
+    for name in ("2.npy", "3.npy"):
+        (tmp_path / name).symlink_to("run/1.npy")
+    np.testing.assert_array_equal(open_volume(tmp_path / "*.npy"), [DATA, DATA])
+    for names in (["*/1.npy"], ["run/1.npy", "run/../run/1.npy"], ["2.npy", "run/1.npy"]):
+        with pytest.raises(ValueError, match=r"1.npy is named twice, the second time as"):
+            open_volume([tmp_path / name for name in names])
+
+
 def test_times_in_one_unit_need_no_decoding(tmp_path):
-    paths = [write_times(tmp_path / f"{-t}.nc", [t], "months since 2000-01") for t in (-2, -1)]
+    paths = [
+        write_times(tmp_path / f"{-t}.nc", [t], "months since 2000-01", calendar)
+        for t, calendar in {-2: None, -1: "Gregorian"}.items()
+    ]
     np.testing.assert_array_equal(open_volume(paths, var="time"), [-2, -1])
 
 
@@ -222,6 +315,7 @@ MISMATCHES = {
     ),
     "calendar": ({"calendar": "360_day"}, r"calendar standard in .*a.nc, but 360_day in .*b.nc"),
     "epoch": ({"units": "days since the flood"}, r"times in .*b.nc that are not understood"),
+    "day first": ({"units": "days since 01-02-2001"}, r"b.nc that are not .* year-month-day"),
     "gap": ({"times": [5, np.nan]}, r"'time', which has missing values in .*b.nc"),
     "no time": ({"units": None}, r"'time'.* is in .*a.nc, but not in .*b.nc"),
 }

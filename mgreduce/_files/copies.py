@@ -76,7 +76,7 @@ class Copies:
     def in_one_unit(self) -> Self:
         """Times take the first of the finest units, so that whole numbers stay whole."""
         stated = [(own.units, own.calendar) for own in self.variables]
-        if len(set(stated)) == 1:
+        if len({(own.units, times.calendar_of(own)) for own in self.variables}) == 1:
             return self
         if not all(map(times.is_time, self.variables)):
             for number, own in enumerate(self.variables):

@@ -3,8 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Mapping
-from itertools import pairwise
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -23,10 +22,32 @@ def named_files(names: Names, storage_options: Mapping[str, Any] | None) -> list
     if not found:
         raise ValueError("the list of files is empty")
     found.sort(key=natural_order)
-    for file, following in pairwise(found):
-        if file == following:
-            raise ValueError(f"{printable(file)} is named twice")
+    _require_distinct(found)
     return found
+
+
+def _require_distinct(files: Sequence[Path | Address]) -> None:
+    """Two links may share a target that is not named, as equal files do in git-annex."""
+    places: dict[str, Path | Address] = {}
+    for file in files:
+        place = _place(file)
+        if place in places:
+            raise _named_twice(places[place], file)
+        places[place] = file
+    for link in (file for file in files if isinstance(file, Path) and os.path.islink(file)):  # noqa: PTH114
+        if (target := places.get(os.path.realpath(link), link)) != link:
+            raise _named_twice(target, link)
+
+
+def _place(file: Path | Address) -> str:
+    if isinstance(file, Address):
+        return file.url.rstrip("/")
+    return os.path.join(os.path.realpath(file.parent), file.name)  # noqa: PTH118
+
+
+def _named_twice(file: Path | Address, other: Path | Address) -> ValueError:
+    also = "" if str(file) == str(other) else f", the second time as {other}"
+    return ValueError(printable(f"{file} is named twice{also}"))
 
 
 def natural_order(name: object) -> tuple[list[str | int], str]:
@@ -38,7 +59,7 @@ def natural_order(name: object) -> tuple[list[str | int], str]:
 def _meant_by(name: str, storage_options: Mapping[str, Any]) -> list[Path] | list[Address]:
     if not os.path.lexists(name):
         # A Path keeps only one of an address's two slashes.
-        if local := re.fullmatch(r"file:(?=/)(?://?localhost(?=/)|//)?(.*)", name):
+        if local := re.fullmatch(r"(?i)file:(?=/)(?://?localhost(?=/)|//)?(.*)", name):
             name = unquote(local[1])
         elif remote := re.fullmatch(r"(\w[\w+:]+)://?(.*)", name):
             return [Address(f"{remote[1].lower()}://{remote[2]}", dict(storage_options))]
@@ -50,5 +71,5 @@ def _meant_by(name: str, storage_options: Mapping[str, Any]) -> list[Path] | lis
         return [path]
     # Unlike Path.glob, this leaves out hidden files, such as macOS's ._name.tif.
     if matches := glob.glob(pattern, root_dir=there, recursive=True):  # noqa: PTH207
-        return [there / match for match in matches]
+        return [there / match for match in set(matches)]
     raise MissingFileError(f"{path} does not exist, and as a pattern it matches no file")
