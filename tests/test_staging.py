@@ -45,7 +45,8 @@ def assert_staged_sums(array, host, axes=(None, 0, 2)):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_any_layout_passes_through_a_few_slots(slots, layout):
+def test_any_layout_passes_through_a_few_slots(slots, layout, monkeypatch):
+    monkeypatch.setenv("MGREDUCE_THREADS", "4")  # The ring may grow by a slot for each.
     host = LAYOUTS[layout]
     assert_staged_sums(host, host)
     assert set(slots) == {SLOT_BYTES}
