@@ -280,3 +280,12 @@ def test_workers_on_one_machine_share_its_cores(monkeypatch):
     monkeypatch.setenv("MGREDUCE_THREADS", "12")
     with connected(3) as client:
         assert client.submit(lambda: workers.cores_of(workers.this_worker())).result() == 4
+
+
+def test_tasks_are_sized_for_the_scheduler_in_force(path, monkeypatch):
+    monkeypatch.setattr(grouping, "_LEAST_TASK_BYTES", 1)
+    array = mg.open_volume(write_npy(path, np.ones((64, 4))), chunks=(1, 4))
+    with connected(1, threads_per_worker=1):
+        assert " 4 to fold" in mg.explain(array)
+        with dask.config.set(scheduler="threads", num_workers=8):
+            assert " 32 to fold" in mg.explain(array)

@@ -159,7 +159,8 @@ def _share(sizes: np.ndarray, threads: int) -> float:
 
 
 def _file_task_bytes(sizes: np.ndarray) -> float:
-    share = _share(sizes, _cluster_threads() or _local_threads())
+    on_cluster = workers.current_client() and workers.scheduling_client()
+    share = _share(sizes, (on_cluster and _cluster_threads()) or _local_threads())
     return min(max(share, _LEAST_TASK_BYTES), _MOST_FILE_TASK_BYTES)
 
 

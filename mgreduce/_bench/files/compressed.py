@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import dask
 from dask.utils import format_bytes
 from distributed import Client
 
@@ -38,9 +39,10 @@ class _Row(NamedTuple):
 def run_decoding(client: Client, settings: FilesSettings) -> SuiteResult:
     counts, rows, targets, failures = Counts(settings.size), [], [], []
 
-    def reduce(path: Path, **where: Any) -> None:
-        lazy = mgreduce.stats(mgreduce.open_volume(path), FOUR_STATISTICS)
-        counts.check(FOUR_STATISTICS, *mgreduce.compute(lazy, **where))
+    def reduce(path: Path, scheduler: Any) -> None:
+        with dask.config.set(scheduler=scheduler):  # The call itself sizes the tasks for it.
+            lazy = mgreduce.stats(mgreduce.open_volume(path), FOUR_STATISTICS)
+            counts.check(FOUR_STATISTICS, *mgreduce.compute(lazy))
 
     for format_name in filter(COMPRESSED.__contains__, settings.formats):
         compression, write = COMPRESSED[format_name]
