@@ -29,6 +29,7 @@ from sample_files import (
 
 from mgreduce._cli.delivery import Delivery
 from mgreduce._files.writers import flat
+from mgreduce._files.writers.dates import date_texts
 from mgreduce._files.zarr import ZarrSource
 
 xarray = pytest.importorskip("xarray")
@@ -423,3 +424,17 @@ def test_boxes_land_in_place(data, shape, window_bytes):
             expected[box] = (number * 9999 + np.arange(expected.size)).reshape(shape)[box]
             array.put(box, expected[(*box, ...)])
     np.testing.assert_array_equal(array.read(0, expected.size), expected.ravel())
+
+
+@pytest.mark.parametrize(
+    ("units", "date"),
+    [
+        ("hours since 2001-01-01 12", "2001-01-01T13:00:00"),
+        ("hours since 2001-01-01  12:30:00", "2001-01-01T13:30:00"),
+        ("hours since 2001-01-01T12:00:00.5Z", "2001-01-01T13:00:00.500000"),
+        ("hours since 2001-01-01 12:00 -06:00", "2001-01-01T19:00:00"),
+        ("hours since 01-01-2001", None),
+    ],
+)
+def test_an_epoch_keeps_its_time_of_day(units, date):
+    assert date_texts(np.array([1]), {"units": units}) == (date and [date])

@@ -50,7 +50,7 @@ def read_hdf5(path: Path) -> Contents:
             for dataset in datasets.values()
         )
         shapes = _netcdf_shapes(datasets, dimensions) if is_netcdf else {}
-        marks = nexus.Marks(None, {}) if is_netcdf else nexus.read_marks(file, datasets)
+        signal = None if is_netcdf else nexus.default_signal(file, datasets)
         found, refused, seen = [], {}, set()
         for link, dataset in datasets.items():
             if _is_bare_dimension(dataset):
@@ -67,8 +67,6 @@ def read_hdf5(path: Path) -> Contents:
                     continue
                 source = _source(h5py, stamp, dataset, shapes.get(link, dataset.shape))
                 axes = _axes(dataset, dimensions[link])
-                if not any(axes):
-                    axes = marks.axes.get(link, axes)
                 unlimited = tuple(i for i, most in enumerate(dataset.maxshape) if most is None)
                 auxiliary = dataset.id in seen or dataset.is_scale
                 seen.add(dataset.id)
@@ -79,8 +77,8 @@ def read_hdf5(path: Path) -> Contents:
                 found.append((variable, attributes))
     format_name = "NetCDF 4" if is_netcdf else "HDF5"
     contents = cf.apply_conventions(path, format_name, found, refused, unreadable)
-    is_there = marks.default in datasets or marks.default in unreadable
-    return replace(contents, marked=marks.default if is_there else None)
+    is_there = signal in datasets or signal in unreadable
+    return replace(contents, marked=signal if is_there else None)
 
 
 def _refusal(dtype: np.dtype) -> str | None:

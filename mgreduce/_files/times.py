@@ -3,7 +3,7 @@
 import re
 from datetime import timedelta
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -40,17 +40,35 @@ def clock_of(variable: Variable) -> Clock:
     return _clock(variable.units, calendar_of(variable))
 
 
+class Spelling(NamedTuple):
+    """Of units, as cftime reads them rightly."""
+
+    unit: str
+    ratio: int  # How many of the given units make one: xarray writes nanoseconds, and cftime can't.
+    start: str
+    fraction: str
+    zone: str
+
+    @classmethod
+    def of(cls, units: str) -> Self:
+        if not (parts := UNITS.fullmatch(" ".join(units.lower().split()))):
+            raise ValueError(f"{units!r} does not give its date as year-month-day")
+        unit, year, month, day, hour, minute, second, fraction, zone = parts.groups()
+        counted = ("microseconds", 1000) if unit.removesuffix("s") == "nanosecond" else (unit, 1)
+        start = f"{year}-{month or 1}-{day or 1} {hour or 0}{minute or ':0'}{second or ':0'}"
+        return cls(*counted, start, (fraction or "").rstrip("."), zone.upper())
+
+    def __str__(self) -> str:
+        return f"{self.unit} since {self.start}{self.fraction[:7]}{self.zone}"
+
+
 @lru_cache(maxsize=8192)
 def _clock(units: str, calendar: str) -> Clock:
-    if not (parts := UNITS.fullmatch(" ".join(units.lower().split()))):
-        raise ValueError(f"{units!r} does not give its date as year-month-day")
-    unit, year, month, day, hour, minute, second, fraction, zone = parts.groups()
-    is_nano = unit.removesuffix("s") == "nanosecond"  # xarray writes these, and cftime lacks them.
-    start = f"{year}-{month or 1}-{day or 1} {hour or 0}{minute or ':0'}{second or ''}"
-    known = f"{'microseconds' if is_nano else unit} since {start}{zone.upper()}"
-    epoch, later = import_for("joining times", "cftime").num2date([0, 1], known, calendar)
-    tick = 1 if is_nano else _nanoseconds(later - epoch)
-    return Clock(epoch, round(float(f"0{fraction or ''}") * 1e9), tick)
+    spelling = Spelling.of(units)
+    whole = str(spelling._replace(fraction=""))
+    epoch, later = import_for("joining times", "cftime").num2date([0, 1], whole, calendar)
+    tick = _nanoseconds(later - epoch) // spelling.ratio
+    return Clock(epoch, round(float(f"0{spelling.fraction}") * 1e9), tick)
 
 
 def _nanoseconds(span: timedelta) -> int:

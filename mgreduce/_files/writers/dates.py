@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from mgreduce._files.libraries import import_for
+from mgreduce._files.times import Spelling
 from mgreduce._files.writers.layout import Attributes
 
 MIDNIGHT = "T00:00:00"
@@ -18,9 +19,9 @@ def is_time(attributes: Attributes) -> bool:
 
 
 def cftime_units(attributes: Attributes) -> tuple[str, int]:
-    """And how many of the given units make one: xarray writes nanoseconds, which cftime lacks."""
-    units = attributes["units"].replace("nanoseconds", "microseconds")
-    return units, 1 if units == attributes["units"] else 1000
+    """And how many of the given units make one. Raises ValueError."""
+    spelling = Spelling.of(attributes["units"])
+    return str(spelling), spelling.ratio
 
 
 def as_dates(values: np.ndarray, attributes: Attributes) -> np.ndarray | None:
@@ -29,9 +30,9 @@ def as_dates(values: np.ndarray, attributes: Attributes) -> np.ndarray | None:
         return None
     cftime = import_for(Path("Showing dates"), "cftime")
     dates, known = np.full(values.shape, None), np.isfinite(values)
-    (units, ratio), calendar = cftime_units(attributes), attributes.get("calendar", "standard")
-    times = values[known] // ratio if ratio > 1 else values[known]
     try:
+        (units, ratio), calendar = cftime_units(attributes), attributes.get("calendar", "standard")
+        times = values[known] // ratio if ratio > 1 else values[known]
         if times.dtype.kind == "f":
             epoch, later = cftime.num2date([0, 1], units, calendar)
             times = _roundest(times, (later - epoch) / timedelta(microseconds=1))
