@@ -1,10 +1,13 @@
 """How much of a file is read, how often, in which parts, and where packed integers are scaled."""
 
 import os
+import platform
+import resource
 from collections import Counter
 
 import dask
 import numpy as np
+import psutil
 import pytest
 from clusters import PATIENCE, connected
 from distributed import Event
@@ -289,3 +292,26 @@ def test_tasks_are_sized_for_the_scheduler_in_force(path, monkeypatch):
         assert " 4 to fold" in mg.explain(array)
         with dask.config.set(scheduler="threads", num_workers=8):
             assert " 32 to fold" in mg.explain(array)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="concerns glibc's allocator")
+def test_a_worker_reuses_freed_buffers_only_while_it_reads(path):
+    def faults():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+    def kept_of_a_freed_buffer(size):
+        before = psutil.Process().memory_info().rss
+        np.ones(size, "u1")
+        return psutil.Process().memory_info().rss - before
+
+    values = np.random.default_rng(0).integers(0, 100, (64, 1 << 20), "u1")
+    array = mg.open_volume(write_zarr(path, values, chunks=(1, 1 << 20)))
+    pages = values.nbytes // resource.getpagesize()
+    with connected(1, processes=True) as client:
+        assert mg.max(array).compute() == 99
+        [before] = client.run(faults).values()
+        assert mg.min(array).compute() == 0
+        [after] = client.run(faults).values()
+        assert after - before < pages / 2
+        [kept] = client.run(kept_of_a_freed_buffer, 24 << 20).values()
+        assert kept < 12 << 20

@@ -21,6 +21,7 @@ from mgreduce._core.views import View, from_hull
 from mgreduce._pipeline.arrays import as_array, with_masks
 from mgreduce._pipeline.dask_internals import make_way
 from mgreduce._pipeline.devices import DeviceChoice
+from mgreduce._pipeline.heap import reusing_freed_memory
 from mgreduce._pipeline.memory import explaining_exhaustion
 from mgreduce._pipeline.presentation import Presentation
 from mgreduce._pipeline.workers import cores_of, this_worker
@@ -182,6 +183,8 @@ def _running(fold: Fold, worker: Worker | None, chunks: Sequence[Any]) -> Iterat
     with ExitStack() as stack:
         device = stack.enter_context(fold.device.entered(worker))
         stack.enter_context(explaining_exhaustion(chunks or _unread_chunks(fold)))
+        if worker and any(fold.files):
+            stack.enter_context(reusing_freed_memory(worker))
         if worker and device == "gpu" and fold.files[0]:
             # The next task's reads keep the cores busy while the last of these go to the GPU.
             stack.enter_context(paced(Pace(cores_of(worker), partial(make_way, worker))))
