@@ -24,7 +24,8 @@ from mgreduce._statistics.table import STATISTICS
 if TYPE_CHECKING:
     from distributed import Client, LocalCluster
 
-# To import CuPy, make a context and load the kernels, on an H100's host.
+# These are estimates, which `bench files --suite command` puts to the test.
+# To import CuPy, make a context and load the kernels.
 GPU_START_SECONDS = 2.5
 # For one core to reduce an element: by compiled code, and by NumPy's, which quantiles use too.
 COMPILED_SECONDS, NUMPY_SECONDS = 0.5e-9, 3e-9
