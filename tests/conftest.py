@@ -91,6 +91,12 @@ def compiled(monkeypatch):
 
 
 @pytest.fixture
+def one_thread(monkeypatch):
+    """For bounds on memory, since each thread has slabs of its own."""
+    monkeypatch.setenv("MGREDUCE_THREADS", "1")
+
+
+@pytest.fixture
 def launches(emulated):
     """Every launch on the first emulated GPU since the test began."""
     return emulation.GPUS[0].launches

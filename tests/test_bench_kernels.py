@@ -355,8 +355,8 @@ def test_a_cpu_case_is_timed_on_the_path_that_repeated_calls_reach(
     tiny_volume, monkeypatch, capsys
 ):
     monkeypatch.setenv("MGREDUCE_COMPILE", "auto")
-    monkeypatch.setattr(cpu, "VOLUME", ArraySpec((40, 40, 40), "float32"))
-    cases = ["--match", "Statistics: 40×40×40 float32, all", "--match", "16 float32, all"]
+    monkeypatch.setattr(cpu, "VOLUME", ArraySpec((48, 48, 48), "float32"))
+    cases = ["--match", "Statistics: 48×48×48 float32, all", "--match", "16 float32, all"]
     assert run_command("--suite", "cpu", *cases, "--json") == 0
     summary = json.loads(capsys.readouterr().out)["suites"]["cpu"]["summary"]
     assert [case["path"] for own in summary.values() for case in own] == ["compiled", "twins"]

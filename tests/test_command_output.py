@@ -398,6 +398,7 @@ def test_a_file_that_appears_meanwhile_is_kept(source, tmp_path, monkeypatch):
     assert out.read_text() == "theirs"
 
 
+@pytest.mark.usefixtures("one_thread")
 def test_memory_stays_far_below_the_result(tmp_path):
     path, size = tmp_path / "in.bin", 2**26
     with path.open("wb") as file:

@@ -188,6 +188,7 @@ def test_a_source_is_loaded_once_and_a_new_number_compiles_nothing(emulated, lau
     assert source.count("Operand<") == 2
 
 
+@pytest.mark.usefixtures("one_thread")
 def test_scratch_does_not_grow_with_the_input(monkeypatch):
     monkeypatch.setenv("MGREDUCE_THREADS", "1")  # each thread has its own
 
@@ -209,6 +210,7 @@ def test_scratch_does_not_grow_with_the_input(monkeypatch):
 
 
 @pytest.mark.parametrize("in_files", [False, True])
+@pytest.mark.usefixtures("one_thread")
 def test_a_fold_holds_chunks_of_few_sources(in_files, tmp_path):
     def member(number):
         if not in_files:
@@ -413,6 +415,7 @@ def test_lazy_goes_wherever_an_array_does():
     assert mg.sum_fields(records, where=mg.lazy(np.arange(4)) > 0) == {"a": 3, "b": 3}
 
 
+@pytest.mark.usefixtures("one_thread")
 def test_the_accessors_weighted_sum_makes_no_temporary(monkeypatch):
     monkeypatch.setenv("MGREDUCE_THREADS", "1")  # each thread has its own scratch
     xr = pytest.importorskip("xarray")

@@ -333,6 +333,7 @@ def test_gzip_in_several_streams(path):
     assert_holds(path, VOLUME, chunks=(2, 9, 20))
 
 
+@pytest.mark.usefixtures("one_thread")
 def test_gzip_is_read_in_linear_time_and_little_memory(path, monkeypatch):
     values = volume((64, 64, 512))
     write_nifti(path, values, gzipped=True)

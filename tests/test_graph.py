@@ -144,6 +144,7 @@ def test_arrays_that_dask_has_rewritten():
         assert_sums(x)
 
 
+@pytest.mark.usefixtures("one_thread")
 def test_256_thin_chunks_peak_below_24_of_them():
     width = 2**19
     x = da.map_blocks(

@@ -375,6 +375,7 @@ class TestWeights:
         assert_statistics(computed(results), X, 1, weights=weights, where=where)
 
     @pytest.mark.parametrize("form", [eager, lazy])
+    @pytest.mark.usefixtures("one_thread")
     def test_broadcast_without_expanding(self, form):
         values = np.ones((2**12, 2**12), "u1")
         weights = np.broadcast_to(np.arange(2.0**12), values.shape)

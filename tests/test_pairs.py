@@ -126,6 +126,7 @@ class TestBroadcasting:
         values = sample((8, 4)), sample((4, 8, 1), seed=1)
         check(values, values, 1, ["cov"], "gpu")
 
+    @pytest.mark.usefixtures("one_thread")
     def test_expands_nothing(self):
         a, b = sample((400, 1, 200)), sample((1, 400, 200), seed=1)
         tracemalloc.start()

@@ -186,6 +186,7 @@ class TestAccuracy:
         found = mgreduce.sum(values, dtype="f8", initial=-(2**60), reproducible=True)
         assert computed(found) == 1 + 2**-20
 
+    @pytest.mark.usefixtures("one_thread")
     def test_scratch_memory_is_bounded(self):
         values = np.broadcast_to(np.float32(0.5), 2**23)
         tracemalloc.start()

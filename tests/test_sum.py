@@ -562,6 +562,7 @@ class TestCpuSlabs:
         ("shape", "axis"),
         [((-1,), 0), ((-1, 3), 0), ((3, -1), 0), ((-1, 3), 1), ((-1, 64, 3), (0, 2))],
     )
+    @pytest.mark.usefixtures("one_thread")
     def test_scratch_does_not_grow_with_the_chunk(self, shape, axis, dtype, monkeypatch):
         monkeypatch.setenv("MGREDUCE_THREADS", "1")  # each thread has its own
 

@@ -158,6 +158,7 @@ class TestFields:
         assert_fields(mgreduce.sum_fields(array), values)
         assert sorted(calls) == [(0,), (1,)]
 
+    @pytest.mark.usefixtures("one_thread")
     def test_makes_no_unpacked_copy(self):
         values = np.ones(2**22, [("flag", "u1"), ("mass", ">f8")])
         tracemalloc.start()

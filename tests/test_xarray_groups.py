@@ -401,6 +401,7 @@ def test_a_lazy_group_among_several(field):
     assert_same(found, field.compute().groupby(region=BinGrouper([0, 1, 3, 4]), **others).mean())
 
 
+@pytest.mark.usefixtures("one_thread")
 def test_the_data_is_not_copied():
     data = xr.DataArray(np.ones((30, 8000, 40)), dims=("y", "t", "x"))
     regions = xr.DataArray(np.arange(1200).reshape(30, 40) % 3, dims=("y", "x"))
