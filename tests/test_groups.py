@@ -363,6 +363,7 @@ class TestWindows:
         assert_windows(computed(found), "max", values, factors, "pad")
 
     @pytest.mark.parametrize("boundary", ["trim", "pad"])
+    @pytest.mark.usefixtures("one_thread")
     def test_no_copy_of_the_input(self, boundary):
         values = np.ones((255, 257, 259), "f4")
         found, peak = with_peak(lambda: mg.coarsen(values, {0: 2, 1: 2, 2: 2}, boundary=boundary))
