@@ -93,7 +93,8 @@ def layout_of(source: Any) -> tuple[np.dtype, Sequence[int]]:
     """The dtype that is quickest to read into, and the axes from the innermost outwards."""
     if hasattr(source, "read_layout"):
         return source.read_layout
-    is_streamable = hasattr(source, "stored_dtype") and hasattr(source, "read_into")  # but quicker
+    # Asked for every part, and isinstance with `Streamable` is slow.
+    is_streamable = hasattr(source, "stored_dtype") and hasattr(source, "read_into")
     dtype = source.stored_dtype if is_streamable else source.dtype
     return dtype, range(len(source.shape))[:: 1 if getattr(source, "order", "C") == "F" else -1]
 

@@ -75,8 +75,9 @@ class _Joiner:
                 except MismatchError as error:
                     raise MismatchError(f"is ordered by '{key}', which {error}") from None
             copies = copies.taken(self.orders[key])
+        # Finding them looks at every file, and only a variable that is opened needs them.
         return replace(
-            self._joined(copies, axis), verify=partial(self._verify, self._coordinates_of(name))
+            self._joined(copies, axis), verify=lambda: self._verify(self._coordinates_of(name))
         )
 
     def _ordering_name(self, name: str, axis: int | None) -> str | None:

@@ -12,7 +12,7 @@ import dask.array as da
 import numpy as np
 from dask.task_spec import Task
 from distributed import Client
-from toolz import compose_left, concat
+from toolz import concat
 
 from mgreduce._pipeline.dask_internals import makers_of
 from mgreduce._pipeline.graph import Graph
@@ -38,7 +38,9 @@ def with_fewer_tasks(
     if is_several and len(graph.schedule.outputs) == 1:
         # Dask ends each array with two tasks of its own, which take 5 ms on a cluster.
         [values] = compute(graph.bundle([(own.number, own.on_gpu) for own in shortcuts]))
-        return [compose_left(*own.steps)(values[n].copy()) for n, own in enumerate(shortcuts)]
+        return [own.finished(values[n].copy()) for n, own in enumerate(shortcuts)]
+    if not in_batches:  # Their own graphs are the same.
+        return compute(*things)
     results: list[da.Array] = graph.results()
     return compute(*[own.derived(results[own.number]) for own in shortcuts])
 

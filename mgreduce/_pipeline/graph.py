@@ -89,10 +89,8 @@ class Graph:
 
     def bundle(self, wanted: Sequence[tuple[int, bool]]) -> da.Array:
         """Of several results with one chunk. Its value is as `tasks.bundled` gives it."""
-        [output], name = (
-            self.schedule.outputs,
-            f"{self._request.label}-bundle-{tokenize(self._token, wanted)}",
-        )
+        [output] = self.schedule.outputs
+        name = f"{self._request.label}-bundle-{tokenize(self._token, wanted)}"
         task = Task((name,), partial(tasks.bundled, wanted), TaskRef(self._final_key(output)))
         graph = with_layer(self._graph(), name, TaskLayer({task.key: task}), self._name)
         return da.Array(graph, name, (), meta=np.empty((), object))

@@ -30,7 +30,11 @@ class Shortcut(NamedTuple):
     def result(self, outputs: list[Array]) -> Array:
         request, presentation = self.reduction.request, self.reduction.presentation
         own = request.results[self.number]
-        value = presentation._replace(on_gpu=self.on_gpu).result(request, own, outputs)
+        return self.finished(
+            presentation._replace(on_gpu=self.on_gpu).result(request, own, outputs)
+        )
+
+    def finished(self, value: Array) -> Array:
         for step in self.steps:
             value = step(value)
         return value

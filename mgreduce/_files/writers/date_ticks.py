@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mgreduce._files.writers.dates import as_dates, cftime_units, date_texts
+from mgreduce._files.times import Spelling
+from mgreduce._files.writers.dates import as_dates, date_texts
 from mgreduce._files.writers.layout import Attributes
 
 
@@ -18,8 +19,8 @@ def mark_dates(drawn: Any, attributes: Attributes) -> None:
         warnings.filterwarnings("ignore", "this date/calendar/year zero convention")
         if (dates := as_dates(ends, attributes)) is None:
             return
-        units, ratio = cftime_units(attributes)
-        ticks = np.array(_round_times(dates[0], dates[1], units)) * ratio
+        units = Spelling.of(attributes["units"])
+        ticks = np.array(_round_times(dates[0], dates[1], str(units))) * units.ratio
     ticks = ticks[(low <= ticks) & (ticks <= high)]
     ticks = ticks if len(ticks) > 1 else np.linspace(low, high, 3)
     texts = date_texts(ticks, attributes) or []

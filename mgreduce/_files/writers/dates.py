@@ -18,12 +18,6 @@ def is_time(attributes: Attributes) -> bool:
     return " since " in attributes.get("units", "").lower()
 
 
-def cftime_units(attributes: Attributes) -> tuple[str, int]:
-    """And how many of the given units make one. Raises ValueError."""
-    spelling = Spelling.of(attributes["units"])
-    return str(spelling), spelling.ratio
-
-
 def as_dates(values: np.ndarray, attributes: Attributes) -> np.ndarray | None:
     """cftime's dates, and None for NaN. None for them all if the numbers stand for no dates."""
     if not is_time(attributes) or values.dtype.kind not in "iuf":
@@ -31,13 +25,13 @@ def as_dates(values: np.ndarray, attributes: Attributes) -> np.ndarray | None:
     cftime = import_for(Path("Showing dates"), "cftime")
     dates, known = np.full(values.shape, None), np.isfinite(values)
     try:
-        (units, ratio), calendar = cftime_units(attributes), attributes.get("calendar", "standard")
-        times = values[known] // ratio if ratio > 1 else values[known]
+        units, calendar = Spelling.of(attributes["units"]), attributes.get("calendar", "standard")
+        times = values[known] // units.ratio if units.ratio > 1 else values[known]
         if times.dtype.kind == "f":
-            epoch, later = cftime.num2date([0, 1], units, calendar)
+            epoch, later = cftime.num2date([0, 1], str(units), calendar)
             times = _roundest(times, (later - epoch) / timedelta(microseconds=1))
-            units = f"microseconds {units.split(maxsplit=1)[1]}"
-        dates[known] = cftime.num2date(times, units, calendar)
+            units = units._replace(unit="microseconds")
+        dates[known] = cftime.num2date(times, str(units), calendar)
     except (ArithmeticError, TypeError, ValueError):  # Such as months, which have no one length.
         return None
     return dates
