@@ -16,6 +16,7 @@ from mgreduce._core.unread import Box, box_shape
 from mgreduce._files.chunking import join_for_decoding, overlaps
 from mgreduce._files.libraries import import_for
 from mgreduce._files.stamp import Stamp
+from mgreduce._files.tiff_direct import read_strips
 
 LERC = 34887
 
@@ -162,10 +163,10 @@ class TiffPagesSource:
             out[...] = self.absent
         elif page.compression == LERC or not (whole or page.is_contiguous):
             _read_segments(page, PageLayout.of(self.shape, page).segment_shape, window, out)
-        elif whole:
-            page.asarray(out=out, maxworkers=1)
-        else:
+        elif not whole:
             out[...] = page.asarray(squeeze=False, maxworkers=1)[window]
+        elif not read_strips(page, out):
+            page.asarray(out=out, maxworkers=1)
 
 
 def _load(tiff: Any, place: Page) -> Any:
