@@ -243,6 +243,44 @@ def test_compressed_tiff_layouts(path, shape, options):
         assert_holds(path, values, chunks=chunks)
 
 
+@pytest.mark.parametrize("compression", ["lzw", "zlib", "deflate", "packbits", "lzma", "zstd"])
+@pytest.mark.parametrize(
+    ("shape", "dtype", "options"),
+    [
+        ((3, 20, 37), "f8", {"byteorder": ">", "rowsperstrip": 7}),
+        ((3, 20, 37, 3), "i2", {"photometric": "rgb", "predictor": True, "byteorder": ">"}),
+        ((2, 3, 20, 1), "u1", {"photometric": "rgb", "planarconfig": 2, "rowsperstrip": 6}),
+    ],
+)
+def test_tiff_strips_decode_in_place(path, monkeypatch, compression, shape, dtype, options):
+    pytest.importorskip("imagecodecs")
+    values = np.random.default_rng(0).integers(-999, 999, shape).astype(dtype)
+    write_tiff(path, values, compression=compression, **options)
+    monkeypatch.delattr("tifffile.TiffPage.asarray")
+    assert_holds(path, values)
+
+
+@pytest.mark.parametrize("compression", ["lzw", "zlib", "packbits", "lzma", "zstd"])
+@pytest.mark.parametrize("tag", ["ImageWidth", "StripByteCounts"])
+def test_tiff_strips_that_end_early_are_refused(path, compression, tag):
+    pytest.importorskip("imagecodecs")
+    write_tiff(path, VOLUME[0], compression=compression, metadata=None)
+    with pytest.importorskip("tifffile").TiffFile(path, mode="r+") as tiff:
+        own = tiff.pages[0].tags[tag]
+        own.overwrite(own.value + 1 if tag == "ImageWidth" else own.value[0] // 2)
+    with pytest.raises(UnreadableFileError):
+        open_volume(path).compute()
+
+
+@pytest.mark.parametrize("compressor", ["zstd", "gzip"])
+def test_zarr_chunks_that_grow_when_compressed(path, compressor):
+    codecs = pytest.importorskip("zarr.codecs")
+    values = np.random.default_rng(0).integers(0, 256, (3, 40), "u1")
+    codec = codecs.ZstdCodec() if compressor == "zstd" else codecs.GzipCodec()
+    assert_holds(write_zarr(path, values, 3, (1, 40), compressors=codec), values)
+    assert (path / "c/0/0").stat().st_size > 45
+
+
 def test_imagej_stack_with_tags_for_its_first_page_only(path):
     assert_holds(write_tiff(path, VOLUME, imagej=True, truncate=True), VOLUME)
     path.write_bytes(path.read_bytes()[:-100])

@@ -21,8 +21,8 @@ MAX_STORED_CHUNKS = 100_000_000
 MAX_STORED_CHUNK_BYTES = 2**32
 # Zarr and HDF5 keep kilobytes of bookkeeping for each stored chunk in a read.
 MAX_STORED_CHUNKS_A_READ = 4096
-# glibc reuses freed blocks under 32 MiB. Larger ones are fresh pages, which halve decoding's speed.
-DECODED_READ_BYTES = 30 * 2**20
+# A slot of the GPU's ring. From 32 MiB, glibc gives fresh pages, which halve decoding's speed.
+DECODED_READ_BYTES = 16 * 2**20
 
 Shape = tuple[int, ...]
 Box = tuple[slice, ...]

@@ -22,6 +22,8 @@ IN_PLACE = ("blosc", "lz4", "zstd")
 UNWRITTEN = 0xA7
 LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 CHECKSUM_BYTES = 4
+# Files are read in one system call, since a thread waits for the GIL after each. One gives 2 GiB.
+MOST_CHUNK_BYTES = 2**30
 
 
 class SimpleEncoding(NamedTuple):
@@ -38,6 +40,8 @@ class SimpleEncoding(NamedTuple):
         metadata, location = array.metadata.to_dict(), None
         numcodecs = import_for(folder, "numcodecs")
         if array.dtype.kind not in "biufc" or array.filters or metadata.get("storage_transformers"):
+            return None
+        if math.prod(array.chunks) * array.dtype.itemsize > MOST_CHUNK_BYTES:
             return None
         if metadata["zarr_format"] == 2:
             names = [metadata["compressor"]["id"]] if metadata["compressor"] else []
@@ -66,7 +70,7 @@ class SimpleEncoding(NamedTuple):
             path = self.folder / self.array.metadata.encode_chunk_key(cell)
             target = out[outside or ...]
             try:
-                file = path.open("rb")
+                file = path.open("rb", buffering=0)
             except FileNotFoundError:
                 target[...] = 0 if self.array.fill_value is None else self.array.fill_value
                 continue
@@ -103,10 +107,10 @@ class SimpleEncoding(NamedTuple):
             if length is None and file.read(1):
                 raise ValueError(f"{path.name} is larger than a chunk")
             return
-        data = file.read(length)
+        data = self._rest_of(file) if length is None else file.read(length)
         name = self.codec and self.codec.codec_id
         if name == "blosc":
-            header = data[: BLOSC_HEADER.size].ljust(BLOSC_HEADER.size, b"\0")
+            header = bytes(data[: BLOSC_HEADER.size]).ljust(BLOSC_HEADER.size, b"\0")
             require_size(path, max(BLOSC_HEADER.size, *BLOSC_HEADER.unpack(header)), len(data))
         require_size(path, 1, len(data))
         if name in IN_PLACE and room is not None:
@@ -116,3 +120,9 @@ class SimpleEncoding(NamedTuple):
                 return
         values = np.frombuffer(self.codec.decode(data) if self.codec else data, self.dtype)
         out[...] = values.reshape(self.chunk_shape, order=self.order)[inside]
+
+    def _rest_of(self, file: Any) -> bytes | memoryview:
+        plain = math.prod(self.chunk_shape) * self.dtype.itemsize
+        room = np.empty(plain + plain // 8, np.uint8).data
+        held = file.readinto(room)
+        return room[:held] if held < len(room) else bytes(room) + file.read()

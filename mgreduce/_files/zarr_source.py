@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -76,7 +77,13 @@ class ZarrSource:
     @contextmanager
     def _opened(self) -> Iterator[tuple[Any, SimpleEncoding | None]]:
         with blamed_on(self.metadata.path.parent, "Zarr"):
-            yield _opened_once(self.metadata, self._opening)
+            with _turn_to_open(self._opening):
+                opened = _opened_once(self.metadata, self._opening)
+            yield opened
+
+
+# All threads start together, and each would open the array.
+_turn_to_open = lru_cache(maxsize=256)(lambda opening: threading.Lock())
 
 
 @lru_cache(maxsize=256)
