@@ -168,3 +168,39 @@ def test_a_ring_that_cannot_grow_makes_do(monkeypatch, room):
     else:
         with pytest.raises(MemoryError):
             assert_staged_sums(HOST, HOST)
+
+
+def test_the_ring_is_as_large_for_a_tenth_of_the_data(slots, monkeypatch):
+    monkeypatch.setenv("MGREDUCE_THREADS", "2")
+    assert_staged_sums(HOST, HOST, [None])
+    before, larger = len(slots), np.tile(HOST, (10, 1, 1))
+    assert_staged_sums(larger, larger, [None])
+    assert len(slots) == before
+
+
+def test_calls_of_one_load_keep_the_ring_short(slots):
+    for _ in range(12):
+        assert_staged_sums(HOST[:1], HOST[:1], [None])
+    assert len(slots) == staging._SPARE_SLOTS
+
+
+def test_a_call_fills_the_slots_that_the_one_before_frees():
+    ring, size = staging._Ring(runtime.current_gpu()), SLOT_BYTES
+    draining, go_on, overtaken = (threading.Event() for _ in range(3))
+
+    def segment(fill):
+        return staging._Segment(size, lambda pinned: fill(), lambda address: None)
+
+    def later():
+        yield segment(lambda: waits.append(overtaken.wait(10)))
+        yield from [segment(int)] * staging._SPARE_SLOTS
+        threading.Timer(0.1, go_on.set).start()  # by then it has no slot left
+        yield segment(overtaken.set)
+
+    waits, earlier = [], [segment(go_on.wait)] * (2 + staging._EXTRA_FILLING)
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(ring.stream, earlier, staging.Pace(2, draining.set))
+        assert draining.wait(10)
+        ring.stream(later(), staging.Pace(2))
+        first.result()
+    assert waits == [True]

@@ -88,8 +88,10 @@ class _Ring:
             with self._turn:
                 for load in _slot_loads(segments):
                     if may_grow and self._count < most + _SPARE_SLOTS:
-                        may_grow = len(self._free) >= _SPARE_SLOTS or self._grow()
-                    while filling and (len(filling) >= most or not self._free):
+                        # Only a call with a single load leaves the ring short of its size.
+                        may_grow = (not filling and len(self._free) >= _SPARE_SLOTS) or self._grow()
+                    # Waiting for its own slots, it would miss those that an earlier caller frees.
+                    while filling and len(filling) >= min(most, self._count):
                         self._send(filling)
                     filling.append(own := _Filling(self._take(), load, []))
                     if (size := _end_of(load)) > len(own.slot.host):  # a single huge record
