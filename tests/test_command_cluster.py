@@ -158,29 +158,36 @@ def test_worker_warnings_and_a_closed_pipe(tmp_path):
         assert process.wait() == 141
 
 
+def default_flags(**given):
+    unset = dict.fromkeys(("scheduler", "gpus", "stat", "by", "coarsen", "histogram"))
+    return Namespace(**unset | {"device": "auto", "reproducible": False} | given)
+
+
 @pytest.mark.parametrize(
-    ("stat", "elements", "compiler", "expected"),
+    ("flags", "elements", "compiler", "expected"),
     [
-        ("std", 2**33, ["c++"], "auto"),
-        ("std", 2**38, ["c++"], "gpu"),
-        ("std", 2**33, None, "gpu"),
-        ("median", 2**33, ["c++"], "gpu"),
-        ("median", 2**28, ["c++"], "auto"),
+        ({"stat": ["nanstd"]}, 2**34, ["c++"], "auto"),
+        ({"stat": ["std"]}, 2**36, ["c++"], "gpu"),
+        ({"stat": ["std"]}, 2**31, None, "gpu"),
+        ({"stat": ["max", "nanskew"]}, 2**34, ["c++"], "gpu"),
+        ({"stat": ["std"], "by": "mask"}, 2**34, ["c++"], "gpu"),
+        ({"histogram": 8}, 2**34, ["c++"], "gpu"),
+        ({"histogram": 8}, 2**32, ["c++"], "auto"),
+        ({"stat": ["median"]}, 2**32, ["c++"], "gpu"),
+        ({"stat": ["median"]}, 2**31, ["c++"], "auto"),
     ],
 )
-def test_the_default_takes_a_gpu_for_long_work(monkeypatch, stat, elements, compiler, expected):
+def test_the_default_takes_a_gpu_for_long_work(monkeypatch, flags, elements, compiler, expected):
     monkeypatch.setenv("MGREDUCE_THREADS", "16")
     monkeypatch.setenv("MGREDUCE_COMPILE", "auto")
     monkeypatch.setattr(workers.toolchain, "find_command", lambda: compiler)
     monkeypatch.setattr(workers, "visible_gpus", lambda: ["0"])
     monkeypatch.setattr(workers, "require_gpu", lambda: None)
-    arguments = Namespace(device="auto", scheduler=None, gpus=None, stat=[stat])
-    assert workers.choose_device(arguments, elements) == expected
+    assert workers.choose_device(default_flags(**flags), elements) == expected
 
 
 def test_the_default_warns_of_a_gpu_that_it_cannot_use(monkeypatch):
     monkeypatch.setattr(workers, "visible_gpus", lambda: ["0"])
     monkeypatch.setitem(sys.modules, "cupy", None)
-    arguments = Namespace(device="auto", scheduler=None, gpus=None, stat=["sum"])
     with pytest.warns(RuntimeWarning, match="Using the CPU.*CuPy"):
-        assert workers.choose_device(arguments, 2**50) == "cpu"
+        assert workers.choose_device(default_flags(stat=["sum"]), 2**50) == "cpu"

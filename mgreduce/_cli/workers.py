@@ -24,12 +24,12 @@ from mgreduce._statistics.table import STATISTICS
 if TYPE_CHECKING:
     from distributed import Client, LocalCluster
 
-# These are estimates, which `bench files --suite command` puts to the test.
-# To import CuPy, make a context and load the kernels.
-GPU_START_SECONDS = 2.5
-# For one core to reduce an element: by compiled code, and by NumPy's, which quantiles use too.
-COMPILED_SECONDS, NUMPY_SECONDS = 0.5e-9, 3e-9
-NUMPY_CORES = 4  # More threads only wait for the GIL.
+# To import CuPy, make a context, pin the ring and load the kernels: 0.7 to 1.2 s on an H100.
+GPU_START_SECONDS = 1.0
+# For a core to reduce an element, beyond reading it. `bench files --suite command` tests them.
+PLAIN_SECONDS, COSTLY_SECONDS, QUANTILE_SECONDS = 0.5e-9, 2e-9, 5e-9
+# With no compiler, NumPy takes this long, and threads beyond a few only wait for the GIL.
+NUMPY_SECONDS, NUMPY_CORES = 3e-9, 4
 # One GPU takes in this much while workers for several start.
 CLUSTER_BYTES = 256 * 2**30
 CONNECT_SECONDS = 10
@@ -43,12 +43,7 @@ def choose_device(arguments: argparse.Namespace, elements: int) -> str:
     """The command's own threads take the GPU only for work that outlasts its start."""
     if arguments.device != "auto" or arguments.scheduler is not None or arguments.gpus:
         return arguments.device
-    has_quantile = not STATISTICS.keys() >= {*(arguments.stat or ())}
-    if has_quantile or libraries.mode() == "never" or not toolchain.find_command():
-        seconds = elements * NUMPY_SECONDS / min(most_threads(), NUMPY_CORES)
-    else:
-        seconds = elements * COMPILED_SECONDS / most_threads()
-    if seconds <= GPU_START_SECONDS or not (gpus := visible_gpus()):
+    if elements * _cpu_seconds(arguments) <= GPU_START_SECONDS or not (gpus := visible_gpus()):
         return "auto"
     try:
         require_new_enough(gpus)
@@ -57,6 +52,18 @@ def choose_device(arguments: argparse.Namespace, elements: int) -> str:
         warnings.warn(f"Using the CPU. {error}", RuntimeWarning, stacklevel=1)
         return "cpu"
     return "gpu"
+
+
+def _cpu_seconds(arguments: argparse.Namespace) -> float:
+    """For an element, with all threads at work."""
+    names = {name.removeprefix("nan") for name in arguments.stat or ()}
+    is_grouped = arguments.by is not None or arguments.coarsen or arguments.histogram
+    is_costly = is_grouped or arguments.reproducible or names & {"skew", "kurtosis"}
+    seconds = COSTLY_SECONDS if is_costly else PLAIN_SECONDS
+    seconds = (QUANTILE_SECONDS if names - STATISTICS.keys() else seconds) / most_threads()
+    if libraries.mode() == "never" or not toolchain.find_command():
+        return max(seconds, NUMPY_SECONDS / min(most_threads(), NUMPY_CORES))
+    return seconds
 
 
 def choose_workers(
