@@ -78,7 +78,7 @@ class Copies:
         stated = [(own.units, own.calendar) for own in self.variables]
         if len({(own.units, times.calendar_of(own)) for own in self.variables}) == 1:
             return self
-        if not all(map(times.is_time, self.variables)):
+        if not all(times.is_time(own.units) for own in self.variables):
             for number, own in enumerate(self.variables):
                 if own.units != stated[0][0]:
                     raise self._mismatch(number, "units", repr(stated[0][0]), repr(own.units))

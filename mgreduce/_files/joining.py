@@ -151,7 +151,7 @@ def _dates(file: Contents, variable: Variable, axis: int) -> Variable | None:
     beside = file.named.get(posixpath.join(posixpath.dirname(variable.name), "time"))
     for own in (file.coordinate(variable, axis), beside):
         is_along = own and own.axes == (variable.axes[axis] or "",)
-        if own and is_along and (is_time(own) or own.source.dtype.kind == "M"):
+        if own and is_along and (is_time(own.units) or own.source.dtype.kind == "M"):
             return own
     return None
 
@@ -159,7 +159,7 @@ def _dates(file: Contents, variable: Variable, axis: int) -> Variable | None:
 def _ordering_variable(file: Contents, variable: Variable, axis: int) -> Variable | None:
     """The axis's dates or coordinate, or else times along it that the file's variables refer to."""
     along = (variable.axes[axis] or "",)
-    others = (own for own in file.referenced if own.axes == along and is_time(own))
+    others = (own for own in file.referenced if own.axes == along and is_time(own.units))
     return _dates(file, variable, axis) or file.coordinate(variable, axis) or next(others, None)
 
 

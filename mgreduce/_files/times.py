@@ -26,8 +26,8 @@ class Clock(NamedTuple):
     tick: int
 
 
-def is_time(variable: Variable) -> bool:
-    return " since " in (variable.units or "").lower()
+def is_time(units: str | None) -> bool:
+    return " since " in (units or "").lower()
 
 
 def calendar_of(variable: Variable) -> str:

@@ -236,12 +236,8 @@ def _lone_launches(
     gpu: Gpu, request: Request, piece: Placed, shape: Shape
 ) -> list[tuple[Launch, Shape]]:
     """As `_launches`, with less Python. A file's parts come by the thousand, in a few kinds."""
-    spans, origin = piece
-    kinds = [(at & 15, a, b, c) for at, a, b, c in spans]
-    launches, starts, placing = _prepare_lone(gpu, request, shape, *kinds)
-    addresses = [spans[array][0] + offset for array, offset in starts]
-    moved = (*addresses, request.first_index(origin), sum(map(mul, origin, placing)))
-    return [(launch, moved) for launch in launches]
+    launches, starts, placing = _prepare_lone(gpu, request, shape, *_kinds(piece))
+    return [(launch, _stream_starts(request, piece, starts, placing)) for launch in launches]
 
 
 @lru_cache(maxsize=4096)
@@ -311,12 +307,23 @@ def tabulate(
         rows = [] if 0 in (*request.kept(own_shape), *shape) else tables[stored]
         return View(own_shape, (*strides, *shared), phases), starts, rows
 
-    for spans, origin in pieces:
-        view, starts, rows = read_as(*[(at & 15, a, b, c) for at, a, b, c in spans])
-        addresses = [spans[array][0] + offset for array, offset in starts]
-        place = sum(map(mul, origin, shared[1]))
-        rows.append((view, (*addresses, request.first_index(origin), place)))
+    for piece in pieces:
+        view, starts, rows = read_as(*_kinds(piece))
+        rows.append((view, _stream_starts(request, piece, starts, shared[1])))
     return [(Program(request, stored, group_stride), rows) for stored, rows in tables.items()]
+
+
+def _kinds(piece: Placed) -> list[Kind]:
+    return [(address & 15, shape, strides, dtype) for address, shape, strides, dtype in piece[0]]
+
+
+def _stream_starts(
+    request: Request, piece: Placed, starts: Sequence[tuple[int, int]], placing: Shape
+) -> Shape:
+    """Each operand's address, the first element's index, and its place in the output."""
+    spans, origin = piece
+    addresses = [spans[array][0] + offset for array, offset in starts]
+    return (*addresses, request.first_index(origin), sum(map(mul, origin, placing)))
 
 
 def unfolded_pieces(request: Request, pieces: Sequence[Placed]) -> Iterator[Placed]:

@@ -80,7 +80,9 @@ def open_labels(arguments: argparse.Namespace, region: Region, reduced: Sequence
 
 
 def distinct(labels: np.ndarray, text: str) -> np.ndarray:
-    found = np.unique(labels)
+    # Most labels repeat their neighbour, and a comparison costs a tenth of what `unique` does.
+    flat = labels.ravel("K")
+    found = np.unique(np.append(flat[:1], flat[1:][flat[1:] != flat[:-1]]))
     if found.dtype.kind != "f":
         return found
     found = found[~np.isnan(found)]

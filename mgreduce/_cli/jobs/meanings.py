@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from mgreduce._files.times import is_time
 from mgreduce._files.writers import Attributes
-from mgreduce._files.writers.dates import is_time
 from mgreduce._statistics.table import selects
 
 LOCATIONS = ("min", "max", "mean", "average")
@@ -33,11 +33,11 @@ def result_attributes(
     method = CELL_METHODS.get(plain)
     long_name = f"{(method or plain).replace('_', ' ')} of {given.get('long_name', name)}"
     found = {"long_name": long_name}
-    if plain in LOCATIONS or selects(statistic) or (plain in AMOUNTS and not is_time(given)):
+    if plain in LOCATIONS or selects(statistic) or (plain in AMOUNTS and not is_time(units)):
         # A standard name promises the quantity itself, unless a method says otherwise.
         kept = ("units", "calendar", "standard_name") if method else ("units", "calendar")
         found |= {key: given[key] for key in kept if key in given}
-    elif plain == "var" and units and not is_time(given):
+    elif plain == "var" and units and not is_time(units):
         found["units"] = f"{units}^2" if re.fullmatch(r"[^\W\d]+", units) else f"({units})^2"
     if method:
         steps = [given.get("cell_methods"), *(f"{axis}:" for axis in over), over and method]

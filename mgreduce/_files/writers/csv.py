@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mgreduce._files.writers.dates import date_texts, is_time
+from mgreduce._files.times import is_time
+from mgreduce._files.writers.dates import date_texts
 from mgreduce._files.writers.layout import OutputAxis, OutputLayout, Put, on_shared_axes
 from mgreduce._files.writers.spool import Spool, open_spool
 from mgreduce._files.writers.text import as_text
@@ -56,6 +57,6 @@ def _columns(
     for axis, own, along in zip(layout.axes, notes, indices, strict=True):
         yield from [(f"{axis.name}.{ending}", note[along]) for ending, note in own.items()]
     for variable in layout.variables:
-        if is_time(variable.attributes):
+        if is_time(variable.attributes.get("units")):
             dates = date_texts(results[variable.name], variable.attributes, is_brief=False)
             yield f"{variable.name}.date", np.array(dates or [""] * (stop - start))

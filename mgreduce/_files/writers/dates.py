@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from mgreduce._files.libraries import import_for
-from mgreduce._files.times import Spelling
+from mgreduce._files.times import Spelling, is_time
 from mgreduce._files.writers.layout import Attributes
 
 MIDNIGHT = "T00:00:00"
@@ -14,13 +14,9 @@ MIDNIGHT = "T00:00:00"
 ROUND_MICROSECONDS = (10**3, 10**6, 60 * 10**6, 3600 * 10**6)
 
 
-def is_time(attributes: Attributes) -> bool:
-    return " since " in attributes.get("units", "").lower()
-
-
 def as_dates(values: np.ndarray, attributes: Attributes) -> np.ndarray | None:
     """cftime's dates, and None for NaN. None for them all if the numbers stand for no dates."""
-    if not is_time(attributes) or values.dtype.kind not in "iuf":
+    if not is_time(attributes.get("units")) or values.dtype.kind not in "iuf":
         return None
     cftime = import_for(Path("Showing dates"), "cftime")
     dates, known = np.full(values.shape, None), np.isfinite(values)
