@@ -273,6 +273,40 @@ def test_coarsen(climate, known, tmp_path, boundary):
     xarray.testing.assert_allclose(found["nanmax"], windows.max())
 
 
+@pytest.mark.parametrize("step", [1, -1])
+@pytest.mark.parametrize(
+    "lon",
+    [
+        np.float32([357.5, 358.5, 359.5, 0.5, 1.5, 2.5, 3.5]),
+        np.float64([165, 172, 179, -174, -167, -160, -153]),
+        np.uint16([320, 335, 350, 5, 20, 35, 50]),
+    ],
+)
+def test_coarsened_longitudes_cross_the_wrap(tmp_path, lon, step):
+    lon = lon[::step]
+    axes = {"i": ("i", lon, {"units": "degrees_east"}), "x": ("x", lon, {"units": "m"})}
+    xarray.DataArray(np.ones((7, 7)), axes).to_netcdf(path := tmp_path / "in.nc")
+    found = written(path, "--coarsen i=2,x=2 --boundary pad", tmp_path / "out.nc")
+    windows = np.split(lon.astype(float), [2, 4, 6])
+    middles = np.angle([np.exp(1j * np.radians(own)).sum() for own in windows], deg=True).round(9)
+    assert_allclose(found.i, middles if lon.min() < 0 else middles % 360, atol=1e-5)
+    assert_allclose(found.x, [own.mean() for own in windows])
+
+
+@pytest.mark.parametrize("flags", ["", "--by label", "--coarsen 0=2", "--histogram 2 --range 0,99"])
+def test_missing_weights_are_named(tmp_path, flags):
+    area = np.array([1, np.nan, 2, np.nan, 3, 4])
+    variables = {"v": np.arange(6.0), "area": area, "label": np.arange(6) // 2}
+    path = tmp_path / "in.nc"
+    xarray.Dataset({name: ("x", own) for name, own in variables.items()}).to_netcdf(path)
+    command = ("reduce", path, "--var=v", "--weights=area", *flags.split())
+    status, out, err = run(*command)
+    assert (status, "NaN" in out, err.count("\n")) == (0, True, 1)
+    assert "--weights area is missing at 2 of 6 places" in err
+    status, out, err = run(*command, "--select=x=4:")
+    assert (status, "NaN" in out, err) == (0, False, "")
+
+
 def test_coarsen_beside_an_axis(stack):
     windows = DATA.reshape(3, 2, 80)
     found = reduce_to_json(stack, "--coarsen z=2 --axis y,x", **SMALL)

@@ -40,7 +40,18 @@ class Job:
         self.remarks: list[str] = []
 
     def survey(self, fetch: Fetch) -> None:
-        """Any first pass, which finds what the last axis needs. Until then it is a stand-in."""
+        """Any first passes. An axis that needs one is a stand-in until then."""
+        if self.weights is None or self.weights.dtype.kind != "f":
+            return
+        present = dict[str, np.ndarray]()
+        counted = mgreduce.stats(self.weights, ["count"], device=self.arguments.device)
+        fetch(counted, lambda box, blocks: present.update(blocks))
+        if missing := self.weights.size - int(present["count"]):
+            warnings.warn(
+                f"--weights {self.arguments.weights} is missing at {missing:,} of "
+                f"{self.weights.size:,} places: a result that weighs a value there is NaN",
+                stacklevel=1,
+            )
 
     def results(self) -> Results:
         return mgreduce.stats(self.region.array, self.arguments.stat, **self.keywords())

@@ -51,6 +51,7 @@ class GroupJob(Job):
             self._found(distinct(self.by, self.title))
 
     def survey(self, fetch: Fetch) -> None:
+        super().survey(fetch)
         if self.is_held:
             return
         found = [np.empty(0, self.by.dtype)]

@@ -24,6 +24,7 @@ class HistogramJob(Job):
         self.range = arguments.range
 
     def survey(self, fetch: Fetch) -> None:
+        super().survey(fetch)
         if self.range is not None:
             return
         array, ends = self.region.array, dict[str, np.ndarray]()

@@ -2,12 +2,16 @@
 
 import argparse
 from dataclasses import replace
+from functools import partial
+
+import numpy as np
 
 import mgreduce
 from mgreduce._cli.errors import CommandError
 from mgreduce._cli.jobs.along_axes import Job, Results
 from mgreduce._cli.region import Region
 from mgreduce._files.writers import OutputAxis
+from mgreduce._files.writers.rulers import LONGITUDE, is_called
 from mgreduce._statistics.by_group import Boundary, of_windows
 from mgreduce._statistics.by_name import options_of
 from mgreduce._statistics.submit import further_operands
@@ -60,8 +64,12 @@ class WindowJob(Job):
     def _coarse(self, axis: OutputAxis, window: int) -> OutputAxis:
         boundary: Boundary = self.arguments.boundary or "exact"
         stop = axis.length if boundary == "pad" else axis.length - axis.length % window
-        centres = axis.coordinates
-        if centres is not None and window > 1:
-            centres = mgreduce.coarsen(centres, {0: window}, boundary=boundary, device="cpu")
+        centres = given = axis.coordinates
+        if given is not None and window > 1:
+            mean = partial(mgreduce.coarsen, factors={0: window}, boundary=boundary, device="cpu")
+            centres, angles = mean(given), given.astype(np.float64)
+            if is_called(axis, LONGITUDE) and (abs(np.diff(angles)) > 180).any():
+                west = -180 if angles.min() < 0 else 0
+                centres[:] = (mean(np.unwrap(angles, period=360)) - west) % 360 + west
         indices, middle = axis.indices[:stop:window], axis.indices.step * (window - 1) / 2
         return replace(axis, indices=indices, coordinates=centres, middle=middle)

@@ -16,7 +16,8 @@ from mgreduce._files.writers.text import label_texts
 METRES = {"m": 1, "km": 1e3, "cm": 1e-2, "mm": 1e-3, "µm": 1e-6, "um": 1e-6, "nm": 1e-9, "Å": 1e-10}
 PRESSURE = r"[hk]?pa|mb|(m|milli|d|deci)?bars?"
 # The names, units and standard names that tell each.
-EAST = r"lon|(grid_)?longitude|degrees?_?e(ast)?|projection_x_coordinate"
+LONGITUDE = r"lon|(grid_)?longitude|degrees?_?e(ast)?"
+EAST = f"{LONGITUDE}|projection_x_coordinate"
 NORTH = r"lat|(grid_)?latitude|degrees?_?n(orth)?|projection_y_coordinate"
 DIRECTIONS = {"x": f"x|{EAST}", "y": f"y|{NORTH}", "z": "z|depth|height|altitude"}
 TIME_NAMES = ("t", "time")
@@ -55,7 +56,7 @@ class Ruler:
         """Coordinates rise upwards, but for depth and pressure. An image's rows count downwards."""
         if not (is_turned or _has_coordinates(self.axis)) or self.scale is None:
             return False
-        return not _is_called(self.axis, f".*depth.*|{PRESSURE}")
+        return not is_called(self.axis, f".*depth.*|{PRESSURE}")
 
     def mark(self, drawn: Any) -> None:
         """Sets the label and the ticks of one of matplotlib's axes."""
@@ -87,13 +88,13 @@ def _has_coordinates(axis: OutputAxis) -> bool:
     return axis.coordinates is not None and axis.attributes.get("long_name") != INPUT_INDEX
 
 
-def _is_called(axis: OutputAxis, pattern: str) -> bool:
+def is_called(axis: OutputAxis, pattern: str) -> bool:
     words = [axis.attributes.get(key, "") for key in ("units", "standard_name", "long_name")]
     return any(re.fullmatch(pattern, word.lower()) for word in (axis.name, *words))
 
 
 def direction(axis: OutputAxis) -> str | None:
-    return next((letter for letter, own in DIRECTIONS.items() if _is_called(axis, own)), None)
+    return next((letter for letter, own in DIRECTIONS.items() if is_called(axis, own)), None)
 
 
 def is_sideways(rows: OutputAxis, columns: OutputAxis) -> bool:
@@ -103,7 +104,7 @@ def is_sideways(rows: OutputAxis, columns: OutputAxis) -> bool:
 
 def has_south_on_top(rows: OutputAxis) -> bool:
     first, last = rows.labels()[[0, -1]]
-    return _has_coordinates(rows) and _is_called(rows, NORTH) and first < last
+    return _has_coordinates(rows) and is_called(rows, NORTH) and first < last
 
 
 def aspect(rows: Ruler, columns: Ruler) -> float | None:
