@@ -1,11 +1,13 @@
 """What is peculiar to each format. The array that was written is the oracle."""
 
 import gzip
+import io
 import json
 import re
 import struct
 import sys
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -279,6 +281,30 @@ def test_zarr_chunks_that_grow_when_compressed(path, compressor):
     codec = codecs.ZstdCodec() if compressor == "zstd" else codecs.GzipCodec()
     assert_holds(write_zarr(path, values, 3, (1, 40), compressors=codec), values)
     assert (path / "c/0/0").stat().st_size > 45
+
+
+class ShortReads(io.FileIO):
+    """As on Lustre or FUSE, where a read may stop before the file does."""
+
+    read, readall = io.RawIOBase.read, io.RawIOBase.readall
+
+    def readinto(self, room):
+        return super().readinto(memoryview(room)[:50])
+
+
+@pytest.mark.parametrize("shards", [None, (4, 16, 16)])
+@pytest.mark.parametrize("compressor", [None, "blosc", "gzip", "zstd"])
+def test_zarr_on_a_file_system_with_short_reads(path, monkeypatch, compressor, shards):
+    def short_open(file, mode="r", buffering=-1, *others, **options):
+        if not file.is_relative_to(path / "c"):
+            return real(file, mode, buffering, *others, **options)
+        return io.BufferedReader(ShortReads(file)) if buffering else ShortReads(file)
+
+    codec = compressor and getattr(pytest.importorskip("zarr.codecs"), f"{compressor.title()}Codec")
+    write_zarr(path, VOLUME, compressors=codec and codec(), shards=shards)
+    real = Path.open
+    monkeypatch.setattr(Path, "open", short_open)
+    assert_holds(path, VOLUME)
 
 
 def test_imagej_stack_with_tags_for_its_first_page_only(path):

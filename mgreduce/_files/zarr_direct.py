@@ -70,15 +70,19 @@ class SimpleEncoding(NamedTuple):
             path = self.folder / self.array.metadata.encode_chunk_key(cell)
             target = out[outside or ...]
             try:
-                file = path.open("rb", buffering=0)
+                self._read_file(path, inside, target, buffering=0)
             except FileNotFoundError:
                 target[...] = 0 if self.array.fill_value is None else self.array.fill_value
-                continue
-            with file:
-                if self.index_location:
-                    self._read_shard(path, file, inside, target)
-                else:
-                    self._decode(path, file, None, inside, target)
+            except Exception:
+                # On Lustre or FUSE a read may stop early, as if damaged. A buffer reads on.
+                self._read_file(path, inside, target, buffering=-1)
+
+    def _read_file(self, path: Path, slices: Box, out: np.ndarray, buffering: int) -> None:
+        with path.open("rb", buffering) as file:
+            if self.index_location:
+                self._read_shard(path, file, slices, out)
+            else:
+                self._decode(path, file, None, slices, out)
 
     def _read_shard(self, path: Path, file: Any, slices: Box, out: np.ndarray) -> None:
         grid = [n // step for n, step in zip(self.array.shards, self.chunk_shape, strict=True)]
