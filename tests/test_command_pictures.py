@@ -178,6 +178,26 @@ def test_depth_grows_downwards(tmp_path, draw, meaning):
     assert draw(saved(field, tmp_path), "--coarsen lev=1 --figure").axes[0].get_ylim() == (110, -10)
 
 
+@pytest.mark.parametrize("order", [("lev", "lat"), ("lat", "lev")])
+@pytest.mark.parametrize(
+    ("sign", "meaning"),
+    [
+        (1, {"positive": "down"}),
+        (1, {"positive": "Down"}),
+        (-1, {"positive": "up", "long_name": "depth"}),
+    ],
+)
+def test_the_surface_is_on_top(tmp_path, out, draw, order, sign, meaning):
+    warmth = np.outer(100 - LON, np.ones(4))
+    field = xarray.DataArray(warmth, {"lev": ("lev", sign * LON, meaning), "lat": LAT})
+    path = saved(field.transpose(*order), tmp_path)
+    plot, _ = draw(path, "--coarsen lev=1 --figure --cmap gray").axes
+    (left, bottom), (right, top) = plot.bbox.get_points().astype(int)
+    assert pixels(out)[[5 - top, -5 - bottom], (left + right) // 2, 0].tolist() == [255, 0]
+    reduce(path, "--coarsen lev=2 -o", kept := tmp_path / "out.nc")
+    assert xarray.load_dataset(kept).lev.attrs == meaning
+
+
 def test_windows_cover_the_pixels_that_they_came_from(tmp_path, draw):
     flags = "--stat max --axis 0 --select 1=::-1 --coarsen 1=4,2=10 --figure"
     plot, _ = draw(write_npy(tmp_path / "in", NOISE), flags).axes

@@ -11,7 +11,7 @@ from mgreduce._files.spacing import Spacing
 from mgreduce._files.writers import OutputAxis
 from mgreduce._files.writers.rulers import METRES
 
-CF_ATTRIBUTES = ("units", "calendar", "long_name", "standard_name", "cell_methods")
+CF_ATTRIBUTES = ("units", "calendar", "long_name", "standard_name", "cell_methods", "positive")
 
 
 class Region:

@@ -29,7 +29,7 @@ FOREIGN: dict[str, Any] = {
 # Only MINC 1 has these attributes, and only MINC 2 this path.
 MINC_ATTRIBUTES, MINC_IMAGE = ("signtype", "image-max"), r"minc-2\.0/image/\d+/image"
 # Text that a Variable keeps, under the same names.
-LABELS = ("units", "calendar", "long_name", "standard_name", "cell_methods")
+LABELS = ("units", "calendar", "long_name", "standard_name", "cell_methods", "positive")
 ATTRIBUTES = (
     *(*PACKING, *FILLS, *LIMITS, *REFERENCES, *FOREIGN, *MINC_ATTRIBUTES),
     *(*LABELS, "_Unsigned"),

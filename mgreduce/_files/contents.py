@@ -36,6 +36,7 @@ class Variable:
     long_name: str | None = None
     standard_name: str | None = None
     cell_methods: str | None = None
+    positive: str | None = None
     # One for each axis, or none at all.
     spacings: tuple[Spacing | None, ...] = ()
     # It serves another variable, as coordinates, labels or a smaller copy do.

@@ -24,6 +24,8 @@ class Coordinate:
     calendar: str | None
     long_name: str | None = None
     standard_name: str | None = None
+    # Which way a vertical one grows: "up" or "down", in either case.
+    positive: str | None = None
 
 
 @dataclass(frozen=True)
@@ -94,4 +96,5 @@ def _coordinate(contents: Contents, variable: Variable, axis: int) -> Coordinate
     if not (found := contents.coordinate(variable, axis)):
         return None
     values = to_dask_array(found.source, "auto", contents.path, found.stored_chunks)
-    return Coordinate(values, found.units, found.calendar, found.long_name, found.standard_name)
+    texts = found.units, found.calendar, found.long_name, found.standard_name, found.positive
+    return Coordinate(values, *texts)

@@ -56,6 +56,8 @@ class Ruler:
         """Coordinates rise upwards, but for depth and pressure. An image's rows count downwards."""
         if not (is_turned or _has_coordinates(self.axis)) or self.scale is None:
             return False
+        if positive := self.axis.attributes.get("positive"):
+            return positive.lower() != "down"
         return not is_called(self.axis, f".*depth.*|{PRESSURE}")
 
     def mark(self, drawn: Any) -> None:
@@ -94,7 +96,8 @@ def is_called(axis: OutputAxis, pattern: str) -> bool:
 
 
 def direction(axis: OutputAxis) -> str | None:
-    return next((letter for letter, own in DIRECTIONS.items() if is_called(axis, own)), None)
+    named = (letter for letter, own in DIRECTIONS.items() if is_called(axis, own))
+    return next(named, "z" if "positive" in axis.attributes else None)
 
 
 def is_sideways(rows: OutputAxis, columns: OutputAxis) -> bool:
