@@ -204,3 +204,21 @@ def test_a_call_fills_the_slots_that_the_one_before_frees():
         ring.stream(later(), staging.Pace(2))
         first.result()
     assert waits == [True]
+
+
+@pytest.mark.parametrize("twice", [False, True])
+def test_the_ring_outlives_ctrl_c(monkeypatch, twice):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setenv("MGREDUCE_THREADS", "2")
+    assert_staged_sums(HOST, HOST, [None])
+    ring = staging._ring(runtime.current_gpu())
+    with monkeypatch.context() as patch:
+        patch.setattr(type(ring._free[0]), "send" if twice else "wait", interrupted)
+        if twice:
+            patch.setattr(staging, "wait", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            mgreduce.sum(HOST, device="gpu")
+    assert len(ring._free) == ring._count  # or a later call would wait for a slot for ever
+    assert_staged_sums(HOST, HOST)

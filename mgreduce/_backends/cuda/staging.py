@@ -88,7 +88,7 @@ class _Ring:
             with self._turn:
                 for load in _slot_loads(segments):
                     if may_grow and self._count < most + _SPARE_SLOTS:
-                        # Only a call with a single load leaves the ring short of its size.
+                        # A long call brings the ring to its size, whatever the file's.
                         may_grow = (not filling and len(self._free) >= _SPARE_SLOTS) or self._grow()
                     # Waiting for its own slots, it would miss those that an earlier caller frees.
                     while filling and len(filling) >= min(most, self._count):
@@ -103,11 +103,17 @@ class _Ring:
             while filling:
                 self._send(filling)
         finally:
-            # After an error, no thread may still write to a slot that the next call takes.
-            jobs = [job for own in filling for job in own.jobs]
-            wait([job for job in jobs if not job.cancel()])
-            for own in filling:
-                self._give_back(own.slot)
+            self._abandon(filling)
+
+    def _abandon(self, filling: deque[_Filling]) -> None:
+        """After an error, no thread may still write to a slot that the next call takes."""
+        try:
+            wait([job for own in filling for job in own.jobs if not job.cancel()])
+        except BaseException:  # a second Ctrl-C
+            self._count -= len(filling)
+            raise
+        for own in filling:
+            self._give_back(own.slot)
 
     def _grow(self) -> bool:
         """False if memory is short, since a shorter ring is only slower."""
@@ -123,9 +129,8 @@ class _Ring:
     def _take(self) -> Slot:
         with self._freed:
             self._freed.wait_for(lambda: self._free)
-            slot = self._free.popleft()
-        slot.wait()
-        return slot
+        self._free[0].wait()  # before it is taken, so that Ctrl-C loses no slot
+        return self._free.popleft()
 
     def _give_back(self, slot: Slot) -> None:
         with self._freed:
