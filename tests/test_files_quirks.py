@@ -307,6 +307,13 @@ def test_zarr_on_a_file_system_with_short_reads(path, monkeypatch, compressor, s
     assert_holds(path, VOLUME)
 
 
+def test_a_plain_run_on_a_file_system_with_short_reads(tmp_path, monkeypatch):
+    np.save(path := tmp_path / "volume.npy", VOLUME)
+    array = open_volume(path)
+    monkeypatch.setattr(Path, "open", lambda file, *_, **options: ShortReads(file))
+    np.testing.assert_array_equal(array.compute(scheduler="sync"), VOLUME, strict=True)
+
+
 def test_imagej_stack_with_tags_for_its_first_page_only(path):
     assert_holds(write_tiff(path, VOLUME, imagej=True, truncate=True), VOLUME)
     path.write_bytes(path.read_bytes()[:-100])

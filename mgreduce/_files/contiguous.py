@@ -71,17 +71,22 @@ class ContiguousSource:
         first = self._position([part.start for part in slices])
         last = self._position([part.stop - 1 for part in slices])
         is_as_stored = out.dtype == self.stored_dtype and out.flags[self.order]
-        with self.path.open("rb") as file:
-            self._require_unchanged(file)
+        # With few system calls, since a thread waits for the GIL after each.
+        with self.path.open("rb", buffering=0) as file:
+            rest = None
             if is_as_stored and last - first + 1 == out.size:
                 file.seek(self.offset + first * out.itemsize)
-                if file.readinto(out.ravel(self.order).view(np.uint8).data) < out.nbytes:
-                    raise UnreadableFileError(f"{self.path} ended early while it was being read")
+                rest = out.ravel(self.order).view(np.uint8).data
+                while rest and (held := file.readinto(rest)):
+                    rest = rest[held:]
             else:
                 # A box of many short runs would take a system call each.
+                self._require_unchanged(file)
                 layout = self.offset, self.shape, self.order
                 out[...] = np.memmap(file, self.stored_dtype, "r", *layout)[slices]
             self._require_unchanged(file)
+        if rest:
+            raise UnreadableFileError(f"{self.path} ended early while it was being read")
 
     def _require_unchanged(self, file: BinaryIO) -> None:
         if FileVersion.of(file) != self.version:
