@@ -156,7 +156,9 @@ def in_turn(requests: Sequence[Request], pieces: Sequence[Piece]) -> Iterator[Pi
 def _boxes_for(requests: Sequence[Request], piece: Piece) -> list[Box]:
     first = piece.arrays[0]
     itemsize = max(layout(first)[0].itemsize, 1)
-    elements = PART_BYTES // itemsize if isinstance(first, Unread) else prod(first.shape)
+    # Cells that need decoding lose little by leaving the cache, and more by waiting for the GIL.
+    part_bytes = PART_BYTES if _is_cut_anywhere(_cells(first)) else 2 * PART_BYTES
+    elements = part_bytes // itemsize if isinstance(first, Unread) else prod(first.shape)
 
     def is_too_thin(request: Request, extents: Shape) -> bool:
         depth, deepest = (
