@@ -24,7 +24,7 @@ from mgreduce._statistics.table import STATISTICS
 if TYPE_CHECKING:
     from distributed import Client, LocalCluster
 
-# To import CuPy, make a context, pin the ring and load the kernels: 0.7 to 1.2 s on an H100.
+# To import CuPy, make a context, pin the ring and load the kernels: up to 0.9 s on an H100.
 GPU_START_SECONDS = 1.0
 # For a core to reduce an element, beyond reading it. `bench files --suite command` tests them.
 PLAIN_SECONDS, COSTLY_SECONDS, QUANTILE_SECONDS = 0.5e-9, 2e-9, 5e-9
