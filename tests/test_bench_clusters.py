@@ -20,6 +20,7 @@ from mgreduce._bench.comparison import Case, Comparison
 from mgreduce._bench.dask import groups as dask_groups
 from mgreduce._bench.dask import run as dask_run
 from mgreduce._bench.dask import suites
+from mgreduce._bench.files import compressed
 from mgreduce._bench.files import run as files_run
 from mgreduce._bench.files.memory import Growth, Peak, conclude_memory, peak_during
 from mgreduce._bench.formats import FORMATS, open_with_dask
@@ -427,9 +428,8 @@ def test_files_are_compared_and_removed(client, monkeypatch, capsys, tmp_path):
     speed, memory, decoding, command = suites = suites_of(capsys).values()
     assert (status, [own["failures"] for own in suites]) == (0, [[]] * 4)
     assert [case["speed_up"] > 0 for case in speed["cases"]] == [True] * 4
-    assert [len(case["seconds"]) for case in decoding["cases"] + command["cases"]] == [3] * 3 + [
-        2
-    ] * 2
+    assert [len(case["seconds"]) for case in decoding["cases"]] == [3] * 3
+    assert [len(case["seconds"]) for case in command["cases"]] == [2] * 2
     assert [case["nbytes"] for case in memory["cases"]] == [3200, 32000] * 8
     assert [case["format"] for case in memory["cases"][:4]] == ["zarr"] * 4
     assert list(memory["summary"]["kept_shares"])[:2] == ["zarr", "zarr, median"]
@@ -453,6 +453,29 @@ def test_a_wrong_statistic_of_a_compressed_file_fails_the_run(client, monkeypatc
     assert run_command("files", "--workers", "cpu", *options) == 1
     [failure] = suites_of(capsys)["decoding"]["failures"]
     assert "WrongValueError" in failure
+
+
+@pytest.mark.parametrize(
+    ("suite", "first_row"), [("decoding", "| zarr, "), ("command", "| min, max, mean, std of zarr")]
+)
+def test_an_interrupted_suite_shows_the_rows_that_it_measured(
+    client, monkeypatch, capsys, suite, first_row
+):
+    pytest.importorskip("zarr")
+    pytest.importorskip("h5py")
+    rounds = [lambda calls: dict.fromkeys(calls, 1.5)]
+
+    def once(calls, repeats):
+        if not rounds:
+            raise KeyboardInterrupt
+        return rounds.pop()(calls)
+
+    monkeypatch.setattr(compressed, "_in_turn", once)
+    options = ["--suite", suite, "--format", "zarr", "--format", "hdf5", "--size", "32KiB"]
+    with pytest.raises(KeyboardInterrupt):
+        run_command("files", "--workers", "cpu", *options)
+    [row] = [line for line in capsys.readouterr().out.splitlines() if "| 1.50, " in line]
+    assert row.startswith(first_row)
 
 
 def test_a_file_that_cannot_be_written_fails_each_suite(client, capsys):

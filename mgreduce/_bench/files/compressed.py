@@ -36,8 +36,32 @@ class _Row(NamedTuple):
     seconds: dict[str, float]
 
 
+class _Table:
+    """Prints each row once it is measured, since a suite takes minutes and may be stopped."""
+
+    def __init__(self, title: str, columns: Sequence[str]) -> None:
+        self.title, self.columns = title, columns
+        self.rows: list[_Row] = []
+        print_heading(title)
+        print_header(["Case", *[f"{column}: s, GB/s" for column in columns]])
+
+    def add(self, row: _Row) -> None:
+        self.rows.append(row)
+        cells = [f"{own:.2f}, {row.nbytes / own / 1e9:.1f}" for own in row.seconds.values()]
+        print_row([row.name, *cells])
+
+    def conclude(self, targets: list[Target], failures: list[str]) -> SuiteResult:
+        speeds: dict[str, list[float | None]] = {
+            column: [row.nbytes / row.seconds[column] / 1e9 for row in self.rows]
+            for column in self.columns
+        }
+        chart = Chart(self.title, "GB/s", [row.name for row in self.rows], speeds)
+        return SuiteResult([row._asdict() for row in self.rows], chart, targets, failures=failures)
+
+
 def run_decoding(client: Client, settings: FilesSettings) -> SuiteResult:
-    counts, rows, targets, failures = Counts(settings.size), [], [], []
+    counts, targets, failures = Counts(settings.size), [], []
+    table = _Table(f"{', '.join(FOUR_STATISTICS)} of compressed counts", [ALONE, WORKERS, THREADS])
 
     def reduce(path: Path, scheduler: Any) -> None:
         with dask.config.set(scheduler=scheduler):  # The call itself sizes the tasks for it.
@@ -54,7 +78,7 @@ def run_decoding(client: Client, settings: FilesSettings) -> SuiteResult:
                     WORKERS: partial(reduce, path, scheduler=client),
                     THREADS: partial(reduce, path, scheduler="threads"),
                 }
-                rows.append(_Row(name, counts.nbytes, seconds := _in_turn(calls, settings.repeats)))
+                table.add(_Row(name, counts.nbytes, seconds := _in_turn(calls, settings.repeats)))
         except Exception as error:
             failures.append(f"{name}: {one_line(error)}")
             continue
@@ -62,13 +86,13 @@ def run_decoding(client: Client, settings: FilesSettings) -> SuiteResult:
             goal = f"{name}, on {where}: at least {_LEAST_SHARE:.0%} of the speed of {ALONE}"
             share = seconds[ALONE] / seconds[where]
             targets.append(Target(goal, percent(share), share >= _LEAST_SHARE))
-    title = f"{', '.join(FOUR_STATISTICS)} of compressed counts"
-    return _conclude(title, [ALONE, WORKERS, THREADS], rows, targets, failures)
+    return table.conclude(targets, failures)
 
 
 def run_command(settings: FilesSettings) -> SuiteResult:
-    counts, rows, targets, failures = Counts(settings.size), [], [], []
+    counts, targets, failures = Counts(settings.size), [], []
     devices = [DEFAULT, "cpu", *["gpu"] * settings.on_gpu]
+    table = _Table("`mgreduce reduce` from start to exit", devices)
 
     def command(path: Path, names: Sequence[str], device: str) -> None:
         flags = [f"--stat={','.join(names)}", f"--device={device}", "--json"]
@@ -84,14 +108,14 @@ def run_command(settings: FilesSettings) -> SuiteResult:
                 for names in _COMMAND_JOBS:
                     calls = {device: partial(command, path, names, device) for device in devices}
                     name = f"{', '.join(names)} of {format_name}, {format_bytes(counts.nbytes)}"
-                    rows.append(_Row(name, counts.nbytes, _in_turn(calls, settings.repeats)))
+                    table.add(_Row(name, counts.nbytes, _in_turn(calls, settings.repeats)))
     except Exception as error:
         failures.append(one_line(error))
-    for name, _, seconds in rows:
+    for name, _, seconds in table.rows:
         ratio = seconds[DEFAULT] / min(seconds[device] for device in devices[1:])
         goal = f"{name}: the default takes at most {_MOST_SLOWDOWN} times the faster device's time"
         targets.append(Target(goal, f"{ratio:.2f} times", ratio <= _MOST_SLOWDOWN))
-    return _conclude("`mgreduce reduce` from start to exit", devices, rows, targets, failures)
+    return table.conclude(targets, failures)
 
 
 def _in_turn(calls: Mapping[str, Callable[[], None]], repeats: int) -> dict[str, float]:
@@ -104,17 +128,3 @@ def _in_turn(calls: Mapping[str, Callable[[], None]], repeats: int) -> dict[str,
             samples[name].append(time.perf_counter() - began)
             time.sleep(PAUSE_SECONDS)
     return {name: statistics.median(own) for name, own in samples.items()}
-
-
-def _conclude(
-    title: str, columns: list[str], rows: list[_Row], targets: list[Target], failures: list[str]
-) -> SuiteResult:
-    print_heading(title)
-    print_header(["Case", *[f"{column}: s, GB/s" for column in columns]])
-    for name, nbytes, seconds in rows:
-        print_row([name, *[f"{own:.2f}, {nbytes / own / 1e9:.1f}" for own in seconds.values()]])
-    speeds: dict[str, list[float | None]] = {
-        column: [row.nbytes / row.seconds[column] / 1e9 for row in rows] for column in columns
-    }
-    chart = Chart(title, "GB/s", [row.name for row in rows], speeds)
-    return SuiteResult([row._asdict() for row in rows], chart, targets, failures=failures)
