@@ -11,7 +11,7 @@ import pytest
 from backends import fetch
 
 import mgreduce
-from mgreduce._backends import moving
+from mgreduce._backends import moving, reading
 from mgreduce._backends.cuda import runtime, staging
 from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._pipeline.dask_internals import from_file
@@ -184,6 +184,16 @@ def test_calls_of_one_load_keep_the_ring_short(slots):
     assert len(slots) == staging._SPARE_SLOTS
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_the_end_is_announced_while_each_thread_has_a_part_to_come(monkeypatch, threads):
+    events, part_of = [], reading.part_of
+    monkeypatch.setattr(reading, "part_of", lambda *own: events.append("part") or part_of(*own))
+    host = np.arange(10 * SLOT_BYTES // 8).reshape(10, -1)
+    with staging.paced(staging.Pace(threads, lambda: events.append("notice"))):
+        assert_staged_sums(host, host, [0])
+    assert events == ["part"] * (9 - threads) + ["part", "notice"] * (threads + 1)
+
+
 def test_a_call_fills_the_slots_that_the_one_before_frees():
     ring, size = staging._Ring(runtime.current_gpu()), SLOT_BYTES
     draining, go_on, overtaken = (threading.Event() for _ in range(3))
@@ -191,17 +201,21 @@ def test_a_call_fills_the_slots_that_the_one_before_frees():
     def segment(fill):
         return staging._Segment(size, lambda pinned: fill(), lambda address: None)
 
+    def earlier():
+        yield from [segment(go_on.wait)] * (2 + staging._EXTRA_FILLING)
+        draining.set()
+
     def later():
         yield segment(lambda: waits.append(overtaken.wait(10)))
         yield from [segment(int)] * staging._SPARE_SLOTS
         threading.Timer(0.1, go_on.set).start()  # by then it has no slot left
         yield segment(overtaken.set)
 
-    waits, earlier = [], [segment(go_on.wait)] * (2 + staging._EXTRA_FILLING)
+    waits = []
     with ThreadPoolExecutor(1) as pool:
-        first = pool.submit(ring.stream, earlier, staging.Pace(2, draining.set))
+        first = pool.submit(ring.stream, earlier(), 2)
         assert draining.wait(10)
-        ring.stream(later(), staging.Pace(2))
+        ring.stream(later(), 2)
         first.result()
     assert waits == [True]
 

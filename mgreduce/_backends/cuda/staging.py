@@ -41,7 +41,7 @@ _MOST_BYTES_AHEAD = 512 << 20
 
 class Pace(NamedTuple):
     threads: int
-    when_draining: Callable[[], None] = lambda: None  # once the last part is with a thread
+    near_the_end: Callable[[], None] = lambda: None  # called before each of a fold's last parts
 
 
 _pace: ContextVar[Pace | None] = ContextVar("pace", default=None)
@@ -80,10 +80,10 @@ class _Ring:
         self._free: deque[Slot] = deque()
         self._turn, self._freed = threading.Lock(), threading.Condition()
 
-    def stream(self, segments: Iterable[_Segment], pace: Pace) -> None:
+    def stream(self, segments: Iterable[_Segment], threads: int) -> None:
         filling: deque[_Filling] = deque()
-        most = min(pace.threads + _EXTRA_FILLING, _MOST_FILLING)
-        fillers, may_grow = _fillers(pace.threads), True
+        most = min(threads + _EXTRA_FILLING, _MOST_FILLING)
+        fillers, may_grow = _fillers(threads), True
         try:
             with self._turn:
                 for load in _slot_loads(segments):
@@ -99,7 +99,6 @@ class _Ring:
                     own.jobs.extend(fillers.submit(s.fill, own.slot.host[at:]) for at, s in load)
                     while filling and all(job.done() for job in filling[0].jobs):
                         self._send(filling)
-            pace.when_draining()
             while filling:
                 self._send(filling)
         finally:
@@ -174,7 +173,8 @@ def fold(gpu: Gpu, consumers: Sequence[Consumer], pieces: Sequence[Piece]) -> li
     """Each one's partial of pieces whose arrays are on the host or in files."""
     totals = [gpu.zeros((*own.shape, own.request.state_words), np.uint64) for own in consumers]
     pace = _current_pace()
-    share = sum(piece.arrays[0].nbytes for piece in pieces) // pace.threads
+    total_bytes = sum(piece.arrays[0].nbytes for piece in pieces)
+    share = total_bytes // pace.threads
 
     def consume(spans: Sequence[Span], origin: Shape, address: int) -> None:
         moved = tuple([(address + span.address, *span[1:]) for span in spans])
@@ -182,6 +182,7 @@ def fold(gpu: Gpu, consumers: Sequence[Consumer], pieces: Sequence[Piece]) -> li
             add_to_partial(gpu, request, [(moved, tuple(map(add, origin, shift)))], total)
 
     def segments() -> Iterator[_Segment]:
+        bytes_left = total_bytes
         for piece in _ready_to_cut(pieces, pace.threads):
             first, room = piece.arrays[0], min(_room(piece), max(share, reading.PART_BYTES))
             order = reading.layout(first)[1]
@@ -189,9 +190,13 @@ def fold(gpu: Gpu, consumers: Sequence[Consumer], pieces: Sequence[Piece]) -> li
             for box in reading.boxes_of(first, room // each):
                 arrays, origin = reading.part_of(piece, box)
                 spans, size = _places(arrays, order)
+                bytes_left -= arrays[0].nbytes
+                # The next task needs some 5 ms to start, in which the threads would run dry.
+                if bytes_left <= pace.threads * SLOT_BYTES:
+                    pace.near_the_end()
                 yield _Segment(size, partial(_fill, spans, arrays), partial(consume, spans, origin))
 
-    _ring(gpu).stream(segments(), pace)
+    _ring(gpu).stream(segments(), pace.threads)
     return totals
 
 
@@ -212,7 +217,7 @@ def upload(gpu: Gpu, host: np.ndarray) -> Array:
             yield _Segment(size, partial(_fill, spans, part), partial(gpu.copy, target, size=size))
             target += size
 
-    _ring(gpu).stream(segments(), Pace(_current_pace().threads))
+    _ring(gpu).stream(segments(), _current_pace().threads)
     return copy
 
 
