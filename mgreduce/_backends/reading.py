@@ -1,6 +1,7 @@
 """Cuts pieces that lie in files into parts, which decode apart and straight into a buffer."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import product
 from math import prod
 from typing import Any
@@ -98,7 +99,7 @@ def with_read(piece: Piece, numbers: Sequence[int]) -> Piece:
     return Piece(tuple(arrays), piece.origin)
 
 
-def boxes_of(array: Any, elements: int, in_place: bool = True) -> list[Box]:
+def boxes_of(array: Any, elements: int, in_place: bool = True) -> Sequence[Box]:
     """Of whole cells: as many as make up so many `elements`, and at least one.
 
     With `in_place`, there are fewer where that lets large cells decode without a copy.
@@ -106,9 +107,16 @@ def boxes_of(array: Any, elements: int, in_place: bool = True) -> list[Box]:
     shape = array.shape
     if 0 in shape or (grid := _cells(array)) is None:
         return [] if 0 in shape else [tuple([slice(0, n) for n in shape])]
-    steps, (dtype, order) = list(grid.steps), layout(array)
-    cell = [*map(min, steps, shape)]
-    for axis in stacking_axes(cell, dtype.itemsize, order) if in_place else order:
+    dtype, order = layout(array)
+    return _boxes_in(grid, shape, dtype.itemsize, tuple(order), elements, in_place)
+
+
+@lru_cache(maxsize=128)  # a file's chunks are of a few kinds
+def _boxes_in(
+    grid: Grid, shape: Shape, itemsize: int, order: Shape, elements: int, in_place: bool
+) -> Sequence[Box]:
+    steps, cell = list(grid.steps), [*map(min, grid.steps, shape)]
+    for axis in stacking_axes(cell, itemsize, order) if in_place else order:
         across = prod(map(min, steps, shape)) // min(steps[axis], shape[axis])
         whole = shape[axis] * across <= elements
         steps[axis] *= shape[axis] + 1 if whole else max(elements // (across * steps[axis]), 1)
@@ -116,7 +124,7 @@ def boxes_of(array: Any, elements: int, in_place: bool = True) -> list[Box]:
         [slice(max(at, 0), min(at + step, length)) for at in range(first, length, step)]
         for first, length, step in zip(grid.corner, shape, steps, strict=True)
     ]
-    return list(product(*lines))
+    return tuple(product(*lines))
 
 
 def part_of(piece: Piece, box: Box) -> Piece:
@@ -153,7 +161,7 @@ def in_turn(requests: Sequence[Request], pieces: Sequence[Piece]) -> Iterator[Pi
             yield Piece(tuple(done), origin)
 
 
-def _boxes_for(requests: Sequence[Request], piece: Piece) -> list[Box]:
+def _boxes_for(requests: Sequence[Request], piece: Piece) -> Sequence[Box]:
     first = piece.arrays[0]
     itemsize = max(layout(first)[0].itemsize, 1)
     # Cells that need decoding lose little by leaving the cache, and more by waiting for the GIL.

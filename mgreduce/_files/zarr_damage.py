@@ -27,7 +27,7 @@ def check_chunk_files(folder: Path, array: Any, slices: tuple[slice, ...]) -> No
             require_size(path, least_size(file, array, metadata), os.fstat(file.fileno()).st_size)
 
 
-def require_size(path: Path, needed: int, held: int) -> None:
+def require_size(path: Path | str, needed: int, held: int) -> None:
     if held < needed:
         raise UnreadableFileError(
             f"{path} is truncated: it takes at least {needed:,} bytes, and holds {held:,}"

@@ -1,6 +1,7 @@
 """Zarr chunks with one common compressor or none, decoded on the calling thread.
 
-Zarr's own reads all pass through one event loop a process, which copies every chunk.
+Zarr's own reads all pass through one event loop a process, which copies every chunk. The Python
+here holds the GIL that all threads need, so chunks' files are named by strings, and not by Paths.
 """
 
 import math
@@ -30,6 +31,7 @@ class SimpleEncoding(NamedTuple):
     folder: Path
     array: Any
     chunk_shape: tuple[int, ...]
+    file_shape: tuple[int, ...]  # A shard's, or a chunk's.
     codec: Any
     dtype: np.dtype
     order: Literal["C", "F"]
@@ -63,11 +65,12 @@ class SimpleEncoding(NamedTuple):
         if len(names) > 1 or not set(names) <= set(COMPRESSORS):
             return None
         codec = numcodecs.get_codec({"id": names[0]}) if names else None
-        return cls(folder, array, array.chunks, codec, dtype, order, location)
+        shapes = array.chunks, array.shards or array.chunks
+        return cls(folder, array, *shapes, codec, dtype, order, location)
 
     def read_into(self, slices: Box, out: np.ndarray) -> None:
-        for cell, inside, outside in overlaps(slices, self.array.shards or self.chunk_shape):
-            path = self.folder / self.array.metadata.encode_chunk_key(cell)
+        for cell, inside, outside in overlaps(slices, self.file_shape):
+            path = f"{self.folder}/{self.array.metadata.encode_chunk_key(cell)}"
             target = out[outside or ...]
             try:
                 self._read_file(path, inside, target, buffering=0)
@@ -77,15 +80,15 @@ class SimpleEncoding(NamedTuple):
                 # On Lustre or FUSE a read may stop early, as if damaged. A buffer reads on.
                 self._read_file(path, inside, target, buffering=-1)
 
-    def _read_file(self, path: Path, slices: Box, out: np.ndarray, buffering: int) -> None:
-        with path.open("rb", buffering) as file:
+    def _read_file(self, path: str, slices: Box, out: np.ndarray, buffering: int) -> None:
+        with open(path, "rb", buffering) as file:  # noqa: PTH123
             if self.index_location:
                 self._read_shard(path, file, slices, out)
             else:
                 self._decode(path, file, None, slices, out)
 
-    def _read_shard(self, path: Path, file: Any, slices: Box, out: np.ndarray) -> None:
-        grid = [n // step for n, step in zip(self.array.shards, self.chunk_shape, strict=True)]
+    def _read_shard(self, path: str, file: Any, slices: Box, out: np.ndarray) -> None:
+        grid = [n // step for n, step in zip(self.file_shape, self.chunk_shape, strict=True)]
         size = 16 * math.prod(grid) + CHECKSUM_BYTES
         require_size(path, size, held := file.seek(0, 2))
         file.seek(0 if self.index_location == "start" else held - size)
@@ -101,7 +104,7 @@ class SimpleEncoding(NamedTuple):
                 self._decode(path, file, length, inside, out[outside or ...])
 
     def _decode(
-        self, path: Path, file: Any, length: int | None, inside: Box, out: np.ndarray
+        self, path: str, file: Any, length: int | None, inside: Box, out: np.ndarray
     ) -> None:
         """The chunk at the file's position. With no length, it ends with the file."""
         is_whole = (out.shape, out.dtype) == (self.chunk_shape, self.dtype)
@@ -109,7 +112,7 @@ class SimpleEncoding(NamedTuple):
         if self.codec is None and room is not None and length in (None, len(room)):
             require_size(path, len(room), file.readinto(room.data))
             if length is None and file.read(1):
-                raise ValueError(f"{path.name} is larger than a chunk")
+                raise ValueError(f"{Path(path).name} is larger than a chunk")
             return
         data = self._rest_of(file) if length is None else file.read(length)
         name = self.codec and self.codec.codec_id
@@ -125,8 +128,8 @@ class SimpleEncoding(NamedTuple):
         values = np.frombuffer(self.codec.decode(data) if self.codec else data, self.dtype)
         out[...] = values.reshape(self.chunk_shape, order=self.order)[inside]
 
-    def _rest_of(self, file: Any) -> bytes | memoryview:
+    def _rest_of(self, file: Any) -> bytes | np.ndarray:
         plain = math.prod(self.chunk_shape) * self.dtype.itemsize
-        room = np.empty(plain + plain // 8, np.uint8).data
+        room = np.empty(plain + plain // 8, np.uint8)
         held = file.readinto(room)
-        return room[:held] if held < len(room) else bytes(room) + file.read()
+        return room[:held] if held < len(room) else room.tobytes() + file.read()

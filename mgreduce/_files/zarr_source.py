@@ -57,8 +57,12 @@ class ZarrSource:
         return join_chunks_or_shards(self.shape, *stored, self.dtype.itemsize, max_bytes)
 
     def grid(self, box: Box) -> Grid | None:
+        return self._grid
+
+    @cached_property
+    def _grid(self) -> Grid | None:
         with self._opened() as (_, encoding):
-            return encoding and Grid(self.stored_chunks, (0,) * len(box))
+            return encoding and Grid(self.stored_chunks, (0,) * len(self.shape))
 
     def read(self, slices: Box) -> np.ndarray:
         self.read_into(slices, box := np.empty(box_shape(slices), self.dtype))
