@@ -178,6 +178,19 @@ def test_the_ring_is_as_large_for_a_tenth_of_the_data(slots, monkeypatch):
     assert len(slots) == before
 
 
+@pytest.mark.parametrize(("cores", "fillers"), [(1, 1), (8, 8), (16, 15)])
+def test_many_cores_leave_one_to_the_thread_that_sends(cores, fillers):
+    together, names = threading.Barrier(fillers), set()
+
+    def fill(pinned):
+        names.add(threading.current_thread().name)
+        together.wait(10)
+
+    segments = [staging._Segment(SLOT_BYTES, fill, lambda address: None)] * 2 * fillers
+    staging._Ring(runtime.current_gpu()).stream(segments, cores)
+    assert len(names) == fillers
+
+
 def test_calls_of_one_load_keep_the_ring_short(slots):
     for _ in range(12):
         assert_staged_sums(HOST[:1], HOST[:1], [None])

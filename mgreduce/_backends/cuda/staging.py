@@ -33,6 +33,8 @@ SLOT_BYTES = 16 << 20
 _EXTRA_FILLING = 4
 # A thread copies 2 to 4 GB/s, and PCIe 5 carries 55.
 _MOST_FILLING = 28
+# Zstandard takes a tenth less time on 15 of 16 cores than on all.
+_CORES_FOR_ONE_SPARE = 16
 # So many more are in flight, so that a slot has long been free when its turn comes again.
 _SPARE_SLOTS = 3
 # Of pieces that can't be decoded in parts, and so wait in ordinary memory.
@@ -150,7 +152,12 @@ class _Ring:
 
 
 _ring = cache(_Ring)
-_fillers = cache(lambda threads: ThreadPoolExecutor(threads, "mgreduce-stage"))
+
+
+@cache
+def _fillers(cores: int) -> ThreadPoolExecutor:
+    """The thread that sends needs a core too. Waiting for one, it makes all wait for the GIL."""
+    return ThreadPoolExecutor(cores - cores // _CORES_FOR_ONE_SPARE, "mgreduce-stage")
 
 
 def _slot_loads(segments: Iterable[_Segment]) -> Iterator[list[tuple[int, _Segment]]]:
