@@ -3,12 +3,15 @@
 import os
 import platform
 import resource
+import tracemalloc
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import dask
 import numpy as np
 import psutil
 import pytest
+import zarr
 from clusters import PATIENCE, connected
 from distributed import Event
 from numpy.testing import assert_allclose, assert_array_equal
@@ -17,7 +20,7 @@ from sample_files import WRITERS, volume, write_hdf5, write_netcdf, write_npy, w
 import mgreduce as mg
 from mgreduce._backends import reading
 from mgreduce._backends.cuda import staging
-from mgreduce._core import unread
+from mgreduce._core import scratch, unread
 from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.zarr_direct import UNWRITTEN, SimpleEncoding
 from mgreduce._pipeline import dask_internals, grouping, workers
@@ -295,6 +298,28 @@ def test_tasks_are_sized_for_the_scheduler_in_force(path, monkeypatch):
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="concerns glibc's allocator")
+@pytest.mark.parametrize("is_small", [True, False])
+def test_a_thread_keeps_its_buffers_unless_they_are_large(path, monkeypatch, is_small):
+    values = np.random.default_rng(0).integers(0, 256, (16, 512, 512), np.uint8)
+    zarr.create_array(path, data=np.tile(values, (2, 1, 1)), chunks=values.shape)
+    monkeypatch.setattr(scratch, "_MOST_KEPT_BYTES", values.nbytes * 2 if is_small else 1 << 20)
+    array = mg.open_volume(path, chunks=values.shape)
+
+    def kept_and_taken():
+        before = tracemalloc.get_traced_memory()[0]
+        tracemalloc.reset_peak()
+        assert mg.max(array).compute(scheduler="sync") == values.max()
+        return [(own - before) // values.nbytes for own in tracemalloc.get_traced_memory()]
+
+    tracemalloc.start()
+    try:
+        with ThreadPoolExecutor(1) as fresh:
+            first, second = (fresh.submit(kept_and_taken).result() for _ in range(2))
+    finally:
+        tracemalloc.stop()
+    assert (first[0], second[1]) == ((2, 0) if is_small else (0, 2))
+
+
 def test_a_worker_reuses_freed_buffers_only_while_it_reads(path):
     def faults():
         return resource.getrusage(resource.RUSAGE_SELF).ru_minflt

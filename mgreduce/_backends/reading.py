@@ -12,6 +12,7 @@ from mgreduce._backends.cuda.layout import memory_order
 from mgreduce._backends.threads import for_each
 from mgreduce._core.fusion import unpacking
 from mgreduce._core.request import Piece, Request, Shape
+from mgreduce._core.scratch import scratch_bytes
 from mgreduce._core.unread import (
     Box,
     Grid,
@@ -148,7 +149,7 @@ def in_turn(requests: Sequence[Request], pieces: Sequence[Piece]) -> Iterator[Pi
             arrays, origin = part_of(piece, box)
             unread = [array for array in arrays if isinstance(array, Unread)]
             if (size := sum(aligned(array.nbytes) for array in unread)) > len(buffer):
-                buffer = np.empty(size, np.uint8)
+                buffer = scratch_bytes(size, "part")
             done, offset = [], 0
             for array in arrays:
                 if isinstance(array, Unread):

@@ -1,4 +1,4 @@
-"""Slab-sized working arrays that each thread reuses.
+"""Working arrays that each thread reuses.
 
 Dask workers tell malloc to return freed memory at once, so a fresh array costs a page fault for
 every 4 KiB, which takes longer than the arithmetic.
@@ -9,14 +9,22 @@ import threading
 import numpy as np
 from numpy.typing import DTypeLike
 
+_MOST_KEPT_BYTES = 32 << 20
 _buffers = threading.local()
+
+
+def scratch_bytes(size: int, slot: str) -> np.ndarray:
+    """Good until `slot` is asked for again."""
+    if size > _MOST_KEPT_BYTES:
+        return np.empty(size, np.uint8)
+    if len(getattr(_buffers, slot, ())) < size or not hasattr(_buffers, slot):
+        setattr(_buffers, slot, np.empty(size, np.uint8))
+    return getattr(_buffers, slot)[:size]
 
 
 def scratch_like(model: np.ndarray, dtype: DTypeLike, slot: str = "first") -> np.ndarray:
     """An array with the shape and memory order of a slab, good until `slot` is asked for again."""
-    size = model.size * np.dtype(dtype).itemsize
-    if len(getattr(_buffers, slot, ())) < size or not size:
-        setattr(_buffers, slot, np.empty(size, np.uint8))
+    room = scratch_bytes(model.size * np.dtype(dtype).itemsize, slot)
     along_depth = model.shape[1] == 1 or 0 < abs(model.strides[0]) < abs(model.strides[1])
     order = "F" if along_depth else "C"
-    return np.ndarray(model.shape, dtype, getattr(_buffers, slot), order=order)  # type: ignore[arg-type]
+    return np.ndarray(model.shape, dtype, room, order=order)  # type: ignore[arg-type]

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
+from mgreduce._core.scratch import scratch_bytes
 from mgreduce._core.unread import Box
 from mgreduce._files.chunking import overlaps
 from mgreduce._files.libraries import import_for
@@ -130,6 +131,6 @@ class SimpleEncoding(NamedTuple):
 
     def _rest_of(self, file: Any) -> bytes | np.ndarray:
         plain = math.prod(self.chunk_shape) * self.dtype.itemsize
-        room = np.empty(plain + plain // 8, np.uint8)
+        room = scratch_bytes(plain + plain // 8, "encoded")
         held = file.readinto(room)
         return room[:held] if held < len(room) else room.tobytes() + file.read()
