@@ -297,7 +297,6 @@ def test_tasks_are_sized_for_the_scheduler_in_force(path, monkeypatch):
             assert " 32 to fold" in mg.explain(array)
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="concerns glibc's allocator")
 @pytest.mark.parametrize("is_small", [True, False])
 def test_a_thread_keeps_its_buffers_unless_they_are_large(path, monkeypatch, is_small):
     values = np.random.default_rng(0).integers(0, 256, (16, 512, 512), np.uint8)
@@ -320,6 +319,7 @@ def test_a_thread_keeps_its_buffers_unless_they_are_large(path, monkeypatch, is_
     assert (first[0], second[1]) == ((2, 0) if is_small else (0, 2))
 
 
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="concerns glibc's allocator")
 def test_a_worker_reuses_freed_buffers_only_while_it_reads(path):
     def faults():
         return resource.getrusage(resource.RUSAGE_SELF).ru_minflt

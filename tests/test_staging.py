@@ -1,6 +1,7 @@
 """Host data on its way to the GPU, through a ring whose slots are shrunk so that it wraps."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
@@ -185,6 +186,7 @@ def test_many_cores_leave_one_to_the_thread_that_sends(cores, fillers):
     def fill(pinned):
         names.add(threading.current_thread().name)
         together.wait(10)
+        time.sleep(0.05)  # so that any further thread takes a job
 
     segments = [staging._Segment(SLOT_BYTES, fill, lambda address: None)] * 2 * fillers
     staging._Ring(runtime.current_gpu()).stream(segments, cores)

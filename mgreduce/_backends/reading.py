@@ -109,15 +109,15 @@ def boxes_of(array: Any, elements: int, in_place: bool = True) -> Sequence[Box]:
     if 0 in shape or (grid := _cells(array)) is None:
         return [] if 0 in shape else [tuple([slice(0, n) for n in shape])]
     dtype, order = layout(array)
-    return _boxes_in(grid, shape, dtype.itemsize, tuple(order), elements, in_place)
+    cell = [*map(min, grid.steps, shape)]
+    joining = stacking_axes(cell, dtype.itemsize, order) if in_place else order
+    return _boxes_in(grid, shape, tuple(joining), elements)
 
 
 @lru_cache(maxsize=128)  # a file's chunks are of a few kinds
-def _boxes_in(
-    grid: Grid, shape: Shape, itemsize: int, order: Shape, elements: int, in_place: bool
-) -> Sequence[Box]:
-    steps, cell = list(grid.steps), [*map(min, grid.steps, shape)]
-    for axis in stacking_axes(cell, itemsize, order) if in_place else order:
+def _boxes_in(grid: Grid, shape: Shape, joining: Shape, elements: int) -> Sequence[Box]:
+    steps = list(grid.steps)
+    for axis in joining:
         across = prod(map(min, steps, shape)) // min(steps[axis], shape[axis])
         whole = shape[axis] * across <= elements
         steps[axis] *= shape[axis] + 1 if whole else max(elements // (across * steps[axis]), 1)
