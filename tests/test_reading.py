@@ -11,7 +11,6 @@ import dask
 import numpy as np
 import psutil
 import pytest
-import zarr
 from clusters import PATIENCE, connected
 from distributed import Event
 from numpy.testing import assert_allclose, assert_array_equal
@@ -300,7 +299,7 @@ def test_tasks_are_sized_for_the_scheduler_in_force(path, monkeypatch):
 @pytest.mark.parametrize("is_small", [True, False])
 def test_a_thread_keeps_its_buffers_unless_they_are_large(path, monkeypatch, is_small):
     values = np.random.default_rng(0).integers(0, 256, (16, 512, 512), np.uint8)
-    zarr.create_array(path, data=np.tile(values, (2, 1, 1)), chunks=values.shape)
+    write_zarr(path, np.tile(values, (2, 1, 1)), chunks=values.shape)
     monkeypatch.setattr(scratch, "_MOST_KEPT_BYTES", values.nbytes * 2 if is_small else 1 << 20)
     array = mg.open_volume(path, chunks=values.shape)
 
