@@ -47,6 +47,9 @@ class Variable:
     unlimited: tuple[int, ...] = ()
     # What the file says of its values and we don't apply, each as the end of a warning on opening.
     unapplied: tuple[str, ...] = ()
+    # Why `source` may not give the values that the file means, as the end of a sentence about the
+    # variable. It is still listed, but opening it is an error unless the caller asks for `raw`.
+    doubt: str | None = None
     valid_range: ValidRange | None = None
     # A check that costs too much to make for variables that are never opened. It raises.
     verify: Callable[[], None] | None = None

@@ -46,6 +46,9 @@ class DecodedSource:
     def shape(self) -> tuple[int, ...]:
         return self.stored.shape
 
+    def undecoded(self) -> StoredArray:
+        return self.stored
+
     def natural_chunk_shape(self, max_bytes: int) -> tuple[int, ...]:
         stored_bytes = max_bytes * self.stored.dtype.itemsize // self.dtype.itemsize
         return self.stored.natural_chunk_shape(stored_bytes)

@@ -21,6 +21,7 @@ from mgreduce._files import (
 )
 from mgreduce._files.addresses import Address
 from mgreduce._files.contents import Contents
+from mgreduce._files.decoding import IN_FULL, Decoding, decoded_as
 from mgreduce._files.errors import MissingFileError, UnreadableFileError, blamed_on, printable
 from mgreduce._files.gzipped import read_head
 from mgreduce._files.keyword_spelling import raw_keywords, spelled
@@ -42,6 +43,16 @@ class Format(NamedTuple):
 
 
 def read_file(
+    path: Path | Address,
+    shape: tuple[int, ...] | None,
+    dtype: DTypeLike | None,
+    offset: int,
+    decoding: Decoding = IN_FULL,
+) -> Contents:
+    return decoded_as(_read_in_its_format(path, shape, dtype, offset), decoding)
+
+
+def _read_in_its_format(
     path: Path | Address, shape: tuple[int, ...] | None, dtype: DTypeLike | None, offset: int
 ) -> Contents:
     layout = {"shape": shape, "dtype": dtype, "offset": offset or None}

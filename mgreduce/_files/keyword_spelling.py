@@ -24,5 +24,9 @@ def switched_on(keyword: str) -> str:
     return spelled(keyword).replace("_", "-") if _prefix.get() else f"{keyword}=True"
 
 
+def switched_off(keyword: str) -> str:
+    return switched_on(f"no_{keyword}") if _prefix.get() else f"{keyword}=False"
+
+
 def raw_keywords() -> str:
     return f"{spelled('shape')} and {spelled('dtype')}"

@@ -1,7 +1,6 @@
 """`open_volume`: a file as a Dask array."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import dask.array as da
@@ -9,9 +8,9 @@ from numpy.typing import DTypeLike
 
 from mgreduce._core.errors import report
 from mgreduce._files.contents import UNNAMED, Contents, Variable
+from mgreduce._files.decoding import raw_advice
 from mgreduce._files.errors import UnreadableFileError, printable
 from mgreduce._files.inputs import read_contents
-from mgreduce._files.keyword_spelling import switched_on
 from mgreduce._files.names import Names
 from mgreduce._files.source import to_dask_array
 
@@ -70,25 +69,16 @@ def open_volume(
     return to_dask_array(variable.source, chunks, contents.path, variable.stored_chunks)
 
 
-def choose_variable(contents: Contents, var: str | None, valid_range: bool) -> Variable:
-    """The variable to read, with a warning for whatever of its meaning is not applied."""
+def choose_variable(contents: Contents, var: str | None, valid_range: bool = True) -> Variable:
+    """The variable to read. Raises `UnreadableFileError` if its values are in doubt."""
     variable = contents.select(var)
+    if variable.doubt:
+        subject = str(contents.path)
+        if variable.name != UNNAMED or len(contents.variables) > 1:
+            subject += f": variable '{variable.name}'"
+        raise UnreadableFileError(f"{subject} {variable.doubt}. {raw_advice()}")
     if variable.verify:
         variable.verify()
-    subject = printable(contents.path)
-    if variable.name != UNNAMED or len(contents.variables) > 1:
-        subject += f": variable '{variable.name}'"
     for feature in variable.unapplied:
-        report(UserWarning, f"{subject} {printable(feature)}")
-    if variable.valid_range and valid_range:
-        try:
-            return replace(variable, source=variable.valid_range.apply())
-        except ValueError as error:
-            raise UnreadableFileError(f"{subject} cannot be limited: {error}") from error
-    if variable.valid_range:
-        report(
-            UserWarning,
-            f"{subject} has {variable.valid_range.attributes}, and values outside are read as "
-            f"data: give {switched_on('valid_range')} to make them NaN",
-        )
+        report(UserWarning, printable(f"{contents.path} {feature}"))
     return variable

@@ -1,0 +1,58 @@
+"""The caller's choice of how far to decode a file's values, applied before files are joined."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from mgreduce._files.contents import Contents, Variable
+from mgreduce._files.errors import printable
+from mgreduce._files.keyword_spelling import switched_off, switched_on
+
+
+class Decoding(NamedTuple):
+    """The keywords of `open_volume` with the same names."""
+
+    raw: bool = False
+    valid_range: bool = True
+    # Coordinates stay decoded under `raw`, since they order files and label results, unless one
+    # is the variable that was asked for.
+    var: str | None = None
+
+
+IN_FULL = Decoding()
+
+
+def decoded_as(contents: Contents, decoding: Decoding) -> Contents:
+    """The contents, with each variable's source giving the values that `decoding` asks for."""
+    default = contents.default
+    asked_for = printable(decoding.var).strip("/") if decoding.var else default and default.name
+    variables = []
+    for variable in contents.variables:
+        places_others = variable.is_coordinate or variable.referenced or variable.name == "time"
+        if decoding.raw and (variable.name == asked_for or not places_others):
+            variables.append(_as_stored(variable))
+        elif decoding.valid_range and not decoding.raw:
+            variables.append(_within_valid_range(variable))
+        else:
+            variables.append(variable)
+    return replace(contents, variables=variables)
+
+
+def raw_advice() -> str:
+    """The sentence that ends every error about a variable's `doubt`."""
+    return f"For the values as they are stored, give {switched_on('raw')}"
+
+
+def _as_stored(variable: Variable) -> Variable:
+    """A source that decodes has a method `undecoded`, which gives the source of what is stored."""
+    undecoded = getattr(variable.source, "undecoded", None)
+    return replace(variable, source=undecoded() if undecoded else variable.source, doubt=None)
+
+
+def _within_valid_range(variable: Variable) -> Variable:
+    if variable.doubt or not variable.valid_range:
+        return variable
+    try:
+        return replace(variable, source=variable.valid_range.apply(), valid_range=None)
+    except ValueError as error:
+        advice = f"give {switched_off('valid_range')} to ignore it"
+        return replace(variable, doubt=f"has a faulty valid range ({error}): {advice}")
