@@ -29,7 +29,7 @@ def decoded_as(contents: Contents, decoding: Decoding) -> Contents:
     for variable in contents.variables:
         places_others = variable.is_coordinate or variable.referenced or variable.name == "time"
         if decoding.raw and (variable.name == asked_for or not places_others):
-            variables.append(_as_stored(variable))
+            variables.append(as_stored(variable))
         elif decoding.valid_range and not decoding.raw:
             variables.append(_within_valid_range(variable))
         else:
@@ -42,7 +42,7 @@ def raw_advice() -> str:
     return f"For the values as they are stored, give {switched_on('raw')}"
 
 
-def _as_stored(variable: Variable) -> Variable:
+def as_stored(variable: Variable) -> Variable:
     """A source that decodes has a method `undecoded`, which gives the source of what is stored."""
     undecoded = getattr(variable.source, "undecoded", None)
     return replace(variable, source=undecoded() if undecoded else variable.source, doubt=None)
