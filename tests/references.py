@@ -88,10 +88,12 @@ def _real_sum(piece, part, dtype, divisor=1):
 def total(piece, dtype, initial=None, min_count=0):
     if len(piece.values) < min_count:
         return [math.nan, 0]
-    values = _with_initial(piece, initial, dtype)
+    values, weights = _with_initial(piece, initial, dtype), piece.weights
+    if weights is not None and initial is not None:
+        weights = np.append(weights, weights.dtype.type(1))
+    whole = Slice(values, None, weights, None, 0)
     if dtype.kind in "iu":
-        return wrap(sum(map(int, values.tolist())), dtype)
-    whole = Slice(values, None, None, None, 0)
+        return wrap(int(whole.weighted_sum(list(map(int, values.tolist())))), dtype)
     return [_real_sum(whole, part, dtype) for part in _parts(values)]
 
 
@@ -322,6 +324,10 @@ def _like(function):
     return lambda dtype, weights: np.asarray(function(np.ones(1, dtype))).dtype
 
 
+def _like_sum(dtype, weights):
+    return (np.ones(1, dtype) * np.ones(1, dtype if weights is None else weights.dtype)).sum().dtype
+
+
 def _like_average(dtype, weights):
     weights = None if weights is None else np.ones(1, weights.dtype)
     return np.average(np.ones(1, dtype), weights=weights).dtype
@@ -364,7 +370,7 @@ def _nan_position(largest):
 
 
 REFERENCES = {
-    "sum": Reference(total, _like(np.sum), _TOTAL),
+    "sum": Reference(total, _like_sum, (*_TOTAL, "weights")),
     "prod": Reference(product, _like(np.prod), _TOTAL),
     "mean": Reference(mean, _like_average, ("weights",)),
     "average": Reference(average, _like_average, ("weights",)),
@@ -508,7 +514,7 @@ def _is_hidden(reference, piece, unmasked, keywords):
         return False
     if "ddof" in reference.keywords:
         return piece.total <= keywords.get("ddof", 0)
-    if "weights" in reference.keywords or reference.keywords == ("initial",):
+    if "min_count" not in reference.keywords and {"weights", "initial"} & {*reference.keywords}:
         return not piece.total
     return not unmasked.any()
 

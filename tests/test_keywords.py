@@ -397,6 +397,63 @@ class TestWeights:
         assert max(sizes) < array.size / 8
 
 
+class TestWeightedSums:
+    @pytest.mark.parametrize(
+        ("dtype", "of_weights"),
+        [("u1", "u1"), ("i2", "u4"), ("?", "?"), ("i8", "i8"), ("u8", "i1"), ("i1", "f4"),
+         ("f2", "f2"), ("f4", "f4"), ("f4", "f8"), ("f8", "i4"), ("c8", "f4")],
+    )  # fmt: skip
+    def test_dtypes(self, backend, dtype, of_weights):
+        values, weights = sample((8, 16), dtype), sample((1, 16), of_weights, 1)
+        found = mg.sum(backend.put(values), 1, weights=weights)
+        expect("sum", values, 1, weights=weights).check(computed(found))
+
+    @pytest.mark.parametrize(
+        "keywords",
+        [{"initial": 7}, {"min_count": 15}, {"where": X > 0}, {"dtype": "f4"}, {"keepdims": True}],
+    )
+    def test_keywords(self, place, keywords):
+        values, weights = np.where(X > 1.2, nan, X), sample((8, 16), "f8", 1)
+        found = mg.nansum(place(values), 1, weights=weights, **keywords)
+        expect("nansum", values, 1, weights=weights, **keywords).check(computed(found))
+
+    def test_products_do_not_overflow_in_the_inputs_dtype(self, place):
+        assert computed(mg.sum(place(np.uint8([200, 200])), weights=np.uint8([2, 3]))) == 1000
+        large = np.float32([3e38, 3e38, 1])
+        assert computed(mg.sum(place(large), weights=np.float32([4, -4, 0]))) == 0
+        whole = np.int64([2**62, 2**62])
+        assert computed(mg.sum(place(whole), dtype=float, weights=[4, 4])) == 2.0**65
+
+    def test_complex_weights(self, backend):
+        values, weights = sample(16, "c16"), sample(16, "c16", 1)
+        found = computed(mg.sum(backend.put(values), weights=weights))
+        assert found == pytest.approx(values @ weights, rel=1e-13)
+        with pytest.raises(ValueError, match="reproducible"):
+            mg.sum(values, weights=weights, reproducible=True)
+
+    def test_a_missing_weight_is_not_skipped(self):
+        assert np.isnan(mg.nansum([1.0, 2], weights=[1, nan]))
+        assert mg.nansum([1.0, nan], weights=[3, nan]) == 3
+
+    def test_masks(self):
+        assert mg.sum(SMALL, 1, weights=MASKED).tolist() == [None, 34]
+        assert mg.sum(MASKED, 1, weights=[0, 1, 0]).tolist() == [None, 0]
+
+    @pytest.mark.parametrize("dtype", ["f4", "f8", "c16"])
+    def test_reproducible(self, backend, dtype):
+        values, weights = sample(200, dtype), sample(200, "f8", 1)
+        first = mg.sum(values, weights=weights, reproducible=True)
+        expect("sum", values, weights=weights).check(first)
+        turned = lazy(backend, values[::-1], 70)
+        assert computed(mg.sum(turned, weights=weights[::-1], reproducible=True)) == first
+
+    def test_groups_and_windows(self):
+        values, weights = [1, 2, 3, 4], [10, 1, 0, -2]
+        found = mg.stats_by(values, [0, 1, 1, 0], "sum", weights=weights)["sum"]
+        assert found.tolist() == [2, 2]
+        assert mg.coarsen(values, {0: 2}, "sum", weights=weights).tolist() == [12, -8]
+
+
 class TestMasks:
     @pytest.mark.parametrize("axis", [None, 0, 1])
     @pytest.mark.parametrize(

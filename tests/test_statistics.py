@@ -153,7 +153,8 @@ class TestHardRows:
         values = np.ma.MaskedArray(data, mask)
         weights, where = random.choice([0, 0.5, 3], (1, 40)), np.arange(40) % 7 > 0
         keywords = {"where": where, "weights": weights, "ddof": 1, "min_count": 9, "fill_value": -1}
-        results = mgreduce.stats(values, STATISTICS, 1, device=device_of(backend), **keywords)
+        names = [name for name in STATISTICS if "prod" not in name]
+        results = mgreduce.stats(values, names, 1, device=device_of(backend), **keywords)
         assert_statistics(results, values, 1, **keywords)
 
 

@@ -93,7 +93,7 @@ def test_calls_that_differ_in_one_keyword_keep_apart():
 
 def test_keywords_go_only_to_those_that_take_them():
     results = mgreduce.stats([1, 2, 6], ["sum", "max", "mean", "var"], weights=[1, 1, 0], ddof=1)
-    assert results == {"sum": 9, "max": 6, "mean": 1.5, "var": 0.5}
+    assert results == {"sum": 3, "max": 6, "mean": 1.5, "var": 0.5}
 
 
 @pytest.mark.parametrize(
@@ -103,6 +103,7 @@ def test_keywords_go_only_to_those_that_take_them():
         ([np.mean], {}, "Unknown statistic"),
         ([], {}, "names is empty"),
         (["max"], {"weights": X}, "weights was given"),
+        (["mean", "nanprod"], {"weights": X}, "product takes no weights"),
         (["mean"], {"correction": 1}, "ddof was given"),
         (["mean"], {"min_count": 1}, "min_count was given"),
         (["argmax"], {"fill_value": 0}, "fill_value was given"),

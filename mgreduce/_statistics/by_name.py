@@ -12,7 +12,7 @@ from mgreduce._pipeline.routes import choose_route
 from mgreduce._statistics.axes import Axis, SplitEvery, fan_in
 from mgreduce._statistics.scalar_keywords import Options, as_ddof, as_fill_value, as_min_count
 from mgreduce._statistics.submit import FIRST_INPUT, execute, further_operands, prepare
-from mgreduce._statistics.table import NO_WEIGHTS, look_up, selects
+from mgreduce._statistics.table import check_takes_weights, look_up, selects
 
 
 def stats(
@@ -35,8 +35,8 @@ def stats(
 ) -> dict[str, Any]:
     """Several statistics from one read of the data, as a dict by name.
 
-    Each keyword goes to those of the statistics that take it: `weights` changes a mean, and
-    leaves a maximum or a sum alone. Compute lazy results together, with `mgreduce.compute`.
+    Each keyword goes to those of the statistics that take it: `weights` changes a sum or a
+    mean, and not a maximum or a count. Compute lazy results together, with `mgreduce.compute`.
     Medians and percentiles, such as "nanp99.9", share reads of their own.
     """
     options = options_of(ddof, correction, min_count, fill_value, bias, fisher, reproducible)
@@ -124,10 +124,9 @@ def prepare_named(
     groups: tuple[GroupAxis, ...] = (),
 ) -> Calls:
     ordered = tuple(filter(selects, names))
-    if ordered and "weights" in further:
-        raise ValueError(NO_WEIGHTS)
+    if "weights" in further:
+        check_takes_weights(names)
     given = {
-        "weights": "weights" in further,
         "ddof": options.ddof != 0,
         "min_count": options.min_count != 0,
         "fill_value": options.fill_value is not None,
@@ -138,7 +137,8 @@ def prepare_named(
         if is_given and not any(keyword in look_up(name).keywords for name in names):
             raise ValueError(f"{keyword} was given, but none of {', '.join(names)} takes it")
     data, parts = [as_array(a)], []
-    for own in filter(None, [tuple([name for name in names if name not in ordered]), ordered]):
-        label = own[0].replace(".", "_") if len(own) == 1 else "stats"
-        parts.append((own, *prepare(label, own, FIRST_INPUT, data, axis, options, further, groups)))
+    for batch in filter(None, [tuple([name for name in names if name not in ordered]), ordered]):
+        label = batch[0].replace(".", "_") if len(batch) == 1 else "stats"
+        request, arrays = prepare(label, batch, FIRST_INPUT, data, axis, options, further, groups)
+        parts.append((batch, request, arrays))
     return Calls(names, parts)

@@ -25,9 +25,10 @@ _Item = TypeVar("_Item")
 _BOOL = np.dtype(bool)
 _LOST_IMAGINARY = "Casting complex values to real discards the imaginary part"
 _REPRODUCIBLE = (
-    "sum, nansum, mean and nanmean without weights, sum_many, sum_fields and sum_packed, and the "
-    "statistics that are exact already: integer sums and products, min, max, ptp, argmin, argmax "
-    "and their nan forms, any, all, count and count_nonzero"
+    "sum and nansum, unless values and weights are both complex, mean and nanmean without weights, "
+    "sum_many, sum_fields and sum_packed, and the statistics that are exact already: integer sums "
+    "and products, min, max, ptp, argmin, argmax and their nan forms, any, all, count and "
+    "count_nonzero"
 )
 
 

@@ -22,6 +22,7 @@ def sum(
     split_every: SplitEvery = None,
     out: Any = None,
     where: Any = True,
+    weights: Any = None,
     initial: Any = None,
     min_count: int | None = None,
     device: Device = "auto",
@@ -29,8 +30,12 @@ def sum(
 ) -> Any:
     """The sum over the given axes. Floats are added in a wider type, and rounded once.
 
+    With `weights`, it is the sum of each value times its weight.
+
     >>> mgreduce.sum(np.array([[1, 2], [3, 4]]), axis=1)
     array([3, 7])
+    >>> mgreduce.sum(np.array([[1, 2], [3, 4]]), axis=1, weights=[10, 1])
+    array([12, 34])
     """
     return reduce_one("sum", **locals())
 
@@ -449,6 +454,7 @@ def nansum(
     split_every: SplitEvery = None,
     out: Any = None,
     where: Any = True,
+    weights: Any = None,
     initial: Any = None,
     min_count: int | None = None,
     device: Device = "auto",

@@ -25,7 +25,7 @@ from mgreduce._core.request import Term
 from mgreduce._core.twins import Accumulator, Formula, ValueOf
 from mgreduce._statistics import formulas
 from mgreduce._statistics.formulas import Between, Filled, Ratio, Root, Seeded
-from mgreduce._statistics.recipe_types import Check, Data, Recipe, Value, float_sum
+from mgreduce._statistics.recipe_types import Check, Data, Operand, Recipe, Value, float_sum
 from mgreduce._statistics.scalar_keywords import Options
 
 BOOL, INDEX, DOUBLE = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64)
@@ -33,7 +33,8 @@ _ZERO = Between(0, 0)
 
 
 def total(data: Data, multiplies: bool) -> Recipe:
-    source, options = data.dtype, data.options
+    options = data.options
+    source = np.result_type(data.dtype, data.weights.dtype) if data.weights else data.dtype
     result = data.result_dtype(np.zeros(0, source).sum().dtype if options.out is None else source)
     may_fall_short = options.min_count > (0 if data.filters else data.length or 0)
     if may_fall_short and result.kind in "biu":
@@ -41,6 +42,7 @@ def total(data: Data, multiplies: bool) -> Recipe:
             raise ValueError(f"min_count gives NaN, which the dtype {result} can't hold")
         result = DOUBLE
 
+    summand, source = _times_weights(data, result)
     accumulator: Accumulator
     if exact := result.kind in "biu":
         accumulator = IntegerProduct() if multiplies else IntegerSum()
@@ -49,20 +51,34 @@ def total(data: Data, multiplies: bool) -> Recipe:
         cast = _float_cast(source, result)
         accumulator = ScaledProduct(widest(cast)) if multiplies else _sum(cast, result, options)
     formula: Formula = ValueOf()
-    terms: tuple[Term, ...] = (data.term(accumulator, cast),)
+    terms: tuple[Term, ...] = (data.unweighted(accumulator, data.nodes.cast(summand, cast)),)
     if options.initial:
         seed = np.array(options.initial.value, result)
         formula = Seeded.by(accumulator, seed if exact else seed.astype(widest(cast)))
     if may_fall_short:
         formula = Filled.below(options.min_count, np.array(np.nan, widest(result)), formula)
         terms = (data.count(), *terms)
+    # The CPU and a GPU round the product of two complex numbers differently.
+    rounds_alike = not (data.weights and data.dtype.kind == data.weights.dtype.kind == "c")
     return Recipe(
         (Value(formula, terms, result),),
         _limit(data) if options.reproducible and not exact else (),
         maskable=not options.initial,
-        reproducible=exact or not multiplies,
+        reproducible=(exact or not multiplies) and rounds_alike,
         loses_imaginary=source.kind == "c" and result.kind not in "cb",
     )
+
+
+def _times_weights(data: Data, result: np.dtype) -> Operand:
+    """Each value times its weight, if any. Products take 64 bits, so that 200 * 2 is not 144."""
+    if not data.weights:
+        return data.source
+    if {data.dtype.kind, data.weights.dtype.kind, result.kind} <= set("biu"):
+        wide = np.dtype(np.uint64)  # which wraps as int64 does
+    else:
+        wide = widest(np.result_type(data.dtype, data.weights.dtype))
+    factors = [data.nodes.cast(factor.number, wide) for factor in (data.source, data.weights)]
+    return Operand(data.nodes.apply("multiply", wide, *factors), wide)
 
 
 def mean(data: Data, strict: bool = False) -> Recipe:

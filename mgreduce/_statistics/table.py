@@ -1,7 +1,7 @@
 """The one table of statistics. The functions, tests, benchmarks and reference all read it."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ _MEAN = ("dtype", "weights")
 _VARIANCE = ("dtype", "weights", "ddof", "correction", "mean")
 
 _WITH_NAN_FORMS = [
-    Statistic("sum", "Sum", _TOTAL, partial(recipes.total, multiplies=False)),
+    Statistic("sum", "Sum", (*_TOTAL, "weights"), partial(recipes.total, multiplies=False)),
     Statistic("prod", "Product", _TOTAL, partial(recipes.total, multiplies=True)),
     Statistic("mean", "Arithmetic mean", _MEAN, recipes.mean),
     Statistic("var", "Variance", _VARIANCE, partial(recipes.variance, root=False)),
@@ -104,6 +104,20 @@ def selects(name: str) -> bool:
 
 
 _PERCENTILE = re.compile(r"(nan)?(?:median|p([0-9]+(?:\.[0-9]+)?))")
+
+
+def check_takes_weights(names: Sequence[str]) -> None:
+    """Refuses weights that none of the statistics takes, or that one would wrongly ignore.
+
+    Extremes, counts, `any` and `all` ask which values there are, so they may stand beside
+    weighted statistics.
+    """
+    if any(map(selects, names)):
+        raise ValueError(NO_WEIGHTS)
+    if {"prod", "nanprod"}.intersection(names):
+        raise ValueError("A product takes no weights. Compute it in a call of its own, without.")
+    if not any("weights" in look_up(name).keywords for name in names):
+        raise ValueError(f"weights was given, but none of {', '.join(names)} takes it")
 
 
 def look_up(name: str) -> Statistic:

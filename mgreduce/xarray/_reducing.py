@@ -10,8 +10,7 @@ import numpy as np
 import xarray as xr
 
 import mgreduce
-from mgreduce._pipeline.arrays import is_lazy, is_masked
-from mgreduce._statistics.table import NO_WEIGHTS, STATISTICS, look_up, selects
+from mgreduce._statistics.table import STATISTICS, check_takes_weights, look_up, selects
 from mgreduce.xarray._operands import (
     aligned,
     dimensions,
@@ -74,10 +73,8 @@ class Statistics(ABC):
         keep_attrs: bool | None,
         options: dict[str, Any],
     ) -> dict[str, Any]:
-        if weights is not None and any(map(selects, names)):
-            raise ValueError(NO_WEIGHTS)
-        if weights is not None and not any(map(_is_weighted, names)):
-            raise ValueError(f"weights was given, but none of {', '.join(names)} takes it")
+        if weights is not None:
+            check_takes_weights(names)
         data, weights, options = aligned(self._data, weights, options)
         dims = dimensions(self._chosen(dim), sizes_with(data, weights))
         return self._reduce(data, Call(names, dims, skipna, weights, keep_attrs, options))
@@ -137,7 +134,7 @@ def reduce_array(
         return reduce(array, call)
     found, options = {}, call.options
     # Repeating the data along the weights' own dimensions would multiply a count.
-    if unweighted := [name for name in call.names if not _is_weighted(name)]:
+    if unweighted := [name for name in call.names if not _takes("weights", name)]:
         own = {k: v for k, v in options.items() if k not in _MOMENT_KEYWORDS}
         found = reduce(array, call._replace(names=unweighted, weights=None, options=own))
         options = {k: v for k, v in options.items() if k != "fill_value"}
@@ -192,10 +189,6 @@ def _takes(keyword: str, name: str) -> bool:
     return ("ddof" if keyword == "correction" else keyword) in look_up(name).keywords
 
 
-def _is_weighted(name: str) -> bool:
-    return name in ("sum", "nansum") or _takes("weights", name)
-
-
 def _compute(
     reducer: Reducer,
     data: Any,
@@ -206,28 +199,15 @@ def _compute(
     options: dict[str, Any],
 ) -> dict[str, Any]:
     forms = {name: _forms(name, skips) for name in names}
-    needed = [form for own in forms.values() for form in own]
+    needed = [form for parts in forms.values() for form in parts]
     for keyword in options.keys() & set(OWN_KEYWORDS):
         if not any(_takes(keyword, form) for name in names for form in _forms(name, True)):
             raise ValueError(f"{keyword} was given, but none of {', '.join(names)} takes it")
-
-    # xarray weighs a sum too, where NumPy doesn't.
-    weighed = [form for form in needed if weights is not None and form in ("sum", "nansum")]
-    found = _stats(reducer, _product(data, weights), weighed, axes, options) if weighed else {}
-    if others := [form for form in needed if form not in weighed]:
-        found |= _stats(reducer, data, others, axes, options | {"weights": weights})
+    found = _stats(reducer, data, needed, axes, options | {"weights": weights})
     return {
-        name: found[own[0]] if len(own) == 1 else found[own[0]] - found[own[1]]
-        for name, own in forms.items()
+        name: found[parts[0]] if len(parts) == 1 else found[parts[0]] - found[parts[1]]
+        for name, parts in forms.items()
     }
-
-
-def _product(data: Any, weights: Any) -> Any:
-    """Integers are multiplied in 64 bits, as they are summed, so that 200 * 2 is not 144."""
-    kind = np.result_type(data.dtype, weights.dtype).kind
-    if not (is_masked(data) or is_masked(weights) or is_lazy([data, weights])):
-        data, weights = mgreduce.lazy(data), mgreduce.lazy(weights)
-    return data * (weights.astype(f"{kind}8") if kind in "iu" else weights)
 
 
 def _forms(name: str, skips: bool) -> list[str]:
