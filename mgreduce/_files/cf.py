@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from mgreduce._files.cf_placing import PLACING
 from mgreduce._files.contents import Contents, ValidRange, Variable
 from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.decoded import UNLIMITED, DecodedRun, DecodedSource
@@ -32,7 +33,7 @@ MINC_ATTRIBUTES, MINC_IMAGE = ("signtype", "image-max"), r"minc-2\.0/image/\d+/i
 LABELS = ("units", "calendar", "long_name", "standard_name", "cell_methods", "positive")
 ATTRIBUTES = (
     *(*PACKING, *FILLS, *LIMITS, *REFERENCES, *FOREIGN, *MINC_ATTRIBUTES),
-    *(*LABELS, "_Unsigned"),
+    *(*LABELS, *PLACING, "_Unsigned"),
 )
 # What NetCDF puts in a cell that was never written, if the variable has no _FillValue.
 DEFAULT_FILLS = {
@@ -85,6 +86,7 @@ def apply_conventions(
                 **labels,
                 auxiliary=variable.auxiliary or place in serving,
                 referenced=place in serving,
+                placing={key: attributes[key] for key in PLACING if key in attributes},
                 unapplied=tuple(_unapplied(variable, attributes)),
                 valid_range=ValidRange(limits, partial(decode, limited=True)) if limits else None,
             )

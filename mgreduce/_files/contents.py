@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from mgreduce._files.affine import Affine
 from mgreduce._files.errors import UnknownVariableError, UnreadableFileError, printable
 from mgreduce._files.keyword_spelling import spelled
 from mgreduce._files.source import StoredArray
@@ -39,6 +40,10 @@ class Variable:
     positive: str | None = None
     # One for each axis, or none at all.
     spacings: tuple[Spacing | None, ...] = ()
+    # Where an image's header says that its cells lie.
+    affine: Affine | None = None
+    # Its CF attributes that name its coordinates and bounds, or that define a map projection.
+    placing: Mapping[str, Any] = field(default_factory=dict)
     # It serves another variable, as coordinates, labels or a smaller copy do.
     auxiliary: bool = False
     # Another variable's CF attributes name it, as its coordinates, bounds or grid mapping.

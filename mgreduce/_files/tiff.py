@@ -15,6 +15,7 @@ import numpy as np
 from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.errors import UnreadableFileError, blamed_on
+from mgreduce._files.geotiff import map_affine
 from mgreduce._files.gzipped import read_head
 from mgreduce._files.libraries import import_for
 from mgreduce._files.source import StoredArray
@@ -175,7 +176,9 @@ def _variables(
         )
         spacings = spacings_of(series, from_ome.get(id(series), {}))
         variable = Variable(name, source, axes, chunks, auxiliary=auxiliary, spacings=spacings)
-        variables.append(replace(variable, unapplied=tuple(dict.fromkeys(own))))
+        variables.append(
+            replace(variable, affine=map_affine(series), unapplied=tuple(dict.fromkeys(own)))
+        )
     return variables
 
 

@@ -2,27 +2,24 @@
 
 import base64
 import json
-import math
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from mgreduce._core.dtypes import native
 from mgreduce._files import cf
 from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.errors import blamed_on, printable, setting_aside
+from mgreduce._files.ome_zarr import ome_levels
 from mgreduce._files.source import StoredArray
-from mgreduce._files.spacing import Spacing, stated_spacing
 from mgreduce._files.stamp import Stamp
 from mgreduce._files.zarr_source import ZarrSource, open_array
 
 METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
 PICKLE_CODECS = ("pickle", "numcodecs.pickle")
-# OME-Zarr before version 0.3 names no axes, and always has these.
-OLD_OME_AXES = "tczyx"
 
 
 def is_zarr(folder: Path) -> bool:
@@ -61,7 +58,7 @@ def read_zarr(path: Path) -> Contents:
 
 
 def contents_of(path: Path | str, nodes: list[Node]) -> Contents:
-    levels = dict(level for node in nodes for level in _ome_levels(node))
+    levels = dict(level for node in nodes for level in ome_levels(node.parts, node.ome))
     found, refused, unreadable = [], {}, dict[str, str]()
     for node in (node for node in nodes if node.is_array):
         name = printable("/".join(node.parts)) or UNNAMED
@@ -80,15 +77,21 @@ def contents_of(path: Path | str, nodes: list[Node]) -> Contents:
                 continue
             array, source = opened
             if node.parts in levels:
-                axes, spacings, auxiliary = levels[node.parts]
+                axes, spacings, affine, auxiliary = levels[node.parts]
                 attributes = node.attributes
             else:
-                axes, spacings, auxiliary = _dimension_names(node), (), False
+                axes, spacings, affine, auxiliary = _dimension_names(node), (), None, False
                 attributes = _cf_attributes(node, array)
             if len(axes) != array.ndim:
-                axes, spacings = (None,) * array.ndim, ()
+                axes, spacings, affine = (None,) * array.ndim, (), None
             variable = Variable(
-                name, source, axes, array.chunks or None, spacings=spacings, auxiliary=auxiliary
+                name,
+                source,
+                axes,
+                array.chunks or None,
+                spacings=spacings,
+                affine=affine,
+                auxiliary=auxiliary,
             )
             found.append((variable, attributes))
     version = nodes[0].metadata["zarr_format"]
@@ -129,42 +132,6 @@ def _names_pickle_codec(metadata: Any) -> bool:
             return True
         metadata = list(metadata.values())
     return isinstance(metadata, list) and any(map(_names_pickle_codec, metadata))
-
-
-class _Level(NamedTuple):
-    """One resolution of an OME-Zarr image."""
-
-    axes: tuple[str | None, ...]
-    spacings: tuple[Spacing | None, ...]
-    auxiliary: bool
-
-
-def _ome_levels(group: Node) -> Iterator[tuple[tuple[str, ...], _Level]]:
-    is_label = "image-label" in group.ome or "labels" in group.parts
-    for number, pyramid in enumerate(group.ome.get("multiscales", [])):
-        # GeoZarr uses the same key for something else.
-        if not isinstance(pyramid, dict):
-            continue
-        stated = pyramid.get("axes", OLD_OME_AXES)
-        axes = [axis if isinstance(axis, dict) else {"name": axis} for axis in stated]
-        names = tuple(cf.text(axis.get("name")) for axis in axes)
-        for level, dataset in enumerate(pyramid.get("datasets", [])):
-            parts = (*group.parts, *dataset["path"].split("/"))
-            spacings = _ome_spacings(axes, pyramid, dataset)
-            yield parts, _Level(names, spacings, is_label or number > 0 or level > 0)
-
-
-def _ome_spacings(axes: list[dict[str, Any]], *owners: Any) -> tuple[Spacing | None, ...]:
-    """A level's scale, times that of its whole image. A malformed one costs only the spacings."""
-    try:
-        steps = [step for owner in owners for step in owner.get("coordinateTransformations", [])]
-        scales = [step["scale"] for step in steps if step["type"] == "scale"]
-        return tuple(
-            stated_spacing(math.prod(factors) if scales else None, axis.get("unit"))
-            for axis, *factors in zip(axes, *scales, strict=True)
-        )
-    except (KeyError, TypeError, ValueError):
-        return ()
 
 
 def _dimension_names(node: Node) -> tuple[str | None, ...]:
