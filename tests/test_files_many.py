@@ -283,8 +283,7 @@ def test_stacks_of_planes_raw_files_and_mixed_dtypes(tmp_path):
     found = open_labelled(planes)
     assert (found.axes, found.spacings) == (("z", "y", "x"), (None, (0.25, "cm"), (0.25, "cm")))
     write_tiff(planes[2], DATA[2] / 4)
-    with pytest.warns(UserWarning, match=r"no pixel size, since .*0.tif and .*2.tif differ"):
-        found = open_labelled(planes)
+    found = open_labelled(planes)
     assert found.spacings == (None,) * 3
     np.testing.assert_array_equal(found.array, DATA / [[[1]], [[1]], [[4]], [[1]], [[1]]])
     for z, plane in enumerate(DATA):
@@ -297,10 +296,9 @@ def test_each_file_has_its_own_valid_range(tmp_path):
     paths = [write_times(tmp_path / "a.nc", [0]), write_times(tmp_path / "b.nc", [1])]
     expected = concatenated(paths).sst.values
     write_times(paths[1], [1], sst={"valid_max": np.int16(50)})
-    with pytest.warns(UserWarning, match="has valid_max"):
-        np.testing.assert_array_equal(open_volume(paths, var="sst"), expected)
+    np.testing.assert_array_equal(open_volume(paths, var="sst", valid_range=False), expected)
     expected[1][expected[1] > 25] = np.nan
-    np.testing.assert_array_equal(open_volume(paths, var="sst", valid_range=True), expected)
+    np.testing.assert_array_equal(open_volume(paths, var="sst"), expected)
 
 
 MISMATCHES = {
@@ -376,12 +374,10 @@ def test_a_name_that_exists_is_no_pattern(tmp_path, monkeypatch):
     np.testing.assert_array_equal(open_volume(f"file://localhost{tmp_path}/**/b*"), DATA + 4)
 
 
-def test_a_changed_file_changes_the_keys_and_fails_an_older_array(tmp_path):
+def test_a_changed_file_fails_an_older_array(tmp_path):
     paths = [write_npy(tmp_path / f"{number}.npy", DATA) for number in range(2)]
     before = open_volume(paths)
-    assert open_volume(paths).name == before.name
     write_npy(paths[1], DATA.astype("i4"))
-    assert open_volume(paths).name != before.name
     with pytest.raises(UnreadableFileError, match=r"1.npy has changed"):
         before.compute()
 

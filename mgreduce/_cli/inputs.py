@@ -32,6 +32,10 @@ def input_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return raw | {"storage_options": dict(arguments.storage_option)}
 
 
+def decoding_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {"raw": arguments.raw, "valid_range": arguments.valid_range}
+
+
 def shown(name: str) -> str:
     """For messages, since an address may hold a password or a token."""
     return str(Address(name, {})) if "://" in name else name
@@ -45,10 +49,10 @@ def input_title(arguments: argparse.Namespace) -> str:
 def open_variables(arguments: argparse.Namespace) -> dict[str, LabelledVolume]:
     """Those of `--var`, by name."""
     name, *others = arguments.var or [None]
-    limits = {"valid_range": arguments.valid_range}
+    options = input_options(arguments) | decoding_options(arguments)
     with opening_file():
-        first = open_labelled(arguments.files, var=name, **limits, **input_options(arguments))
-        volumes = [first, *(first.sibling(other, **limits) for other in others)]
+        first = open_labelled(arguments.files, var=name, **options)
+        volumes = [first, *map(first.sibling, others)]
     return {volume.name: volume for volume in volumes}
 
 

@@ -92,8 +92,15 @@ def _add_statistic_options(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--valid-range",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="treat values outside the file's valid_range, valid_min or valid_max as missing "
+        "(default: yes)",
+    )
+    group.add_argument(
+        "--raw",
         action="store_true",
-        help="treat values outside the file's valid_range, valid_min or valid_max as missing",
+        help="read the values as they are stored, with no scale, fill value, valid range or mask",
     )
     group.add_argument(
         "--stat",
@@ -110,8 +117,8 @@ def _add_statistic_options(parser: argparse.ArgumentParser) -> None:
         "--weights",
         metavar="NAME",
         help="a variable of the file, or its cosine as in 'cos(lat)', "
-        "to weight mean, average, var, std, rms, skew, kurtosis and their nan forms. "
-        "Not with a median or a percentile",
+        "to weigh sum, mean, average, var, std, rms, skew, kurtosis and their nan forms. "
+        "Not with a product, a median or a percentile",
     )
     group.add_argument(
         "--ddof",

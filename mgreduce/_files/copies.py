@@ -102,29 +102,12 @@ class Copies:
             converted.append(replace(own, source=source, units=units, calendar=calendar))
         return replace(self, variables=converted)
 
-    def limited(self) -> Self:
-        """Each with NaN outside its own valid range."""
-        limited = []
-        for path, own in zip(self.paths, self.variables, strict=True):
-            try:
-                limited.append(
-                    replace(own, source=own.valid_range.apply()) if own.valid_range else own
-                )
-            except ValueError as error:
-                raise ValueError(f"in {path}, {error}") from error
-        return replace(self, variables=limited)
-
     def labels(self) -> Variable:
-        """The first copy, with the warnings of all, and a spacing only where they agree."""
-        first, warnings = self.variables[0], dict[str, str]()
-        spacings = first.spacings
-        for path, own in zip(self.paths, self.variables, strict=True):
-            for feature in own.unapplied:
-                warnings.setdefault(feature, f"includes {path}, which {feature}")
-            if spacings and own.spacings != spacings:
-                spacings = ()
-                warnings[""] = f"has no pixel size, since {self.paths[0]} and {path} differ in it"
-        return replace(first, spacings=spacings, unapplied=tuple(warnings.values()))
+        """The first copy, with the first doubt of any, and a spacing only where they agree."""
+        first, copies = self.variables[0], zip(self.paths, self.variables, strict=True)
+        doubts = (f"includes {path}, which {copy.doubt}" for path, copy in copies if copy.doubt)
+        agree = all(copy.spacings == first.spacings for copy in self.variables)
+        return replace(first, spacings=first.spacings if agree else (), doubt=next(doubts, None))
 
     def _mismatch(self, number: int, what: str, first: object, other: object) -> MismatchError:
         return MismatchError(

@@ -8,6 +8,7 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from mgreduce._files.contents import Contents
+from mgreduce._files.decoding import IN_FULL, Decoding
 from mgreduce._files.errors import UnreadableFileError
 from mgreduce._files.formats import read_file, resolved
 from mgreduce._files.joining import joined
@@ -20,9 +21,10 @@ def read_contents(
     dtype: DTypeLike | None,
     offset: int,
     storage_options: Mapping[str, Any] | None,
+    decoding: Decoding = IN_FULL,
 ) -> Contents:
     head, *others = named_files(names, storage_options)
-    first = read_file(head, shape, dtype, offset)
+    first = read_file(head, shape, dtype, offset, decoding)
     if not others:
         return first
     # Each file of an OME-TIFF set opens as all of them, so a join would repeat every value.
@@ -30,7 +32,7 @@ def read_contents(
     for other in others:
         if linked and isinstance(other, Path) and resolved(other) in linked:
             raise UnreadableFileError(f"{first.path} already includes {other}: open it alone")
-    return joined([first, *(read_file(other, shape, dtype, offset) for other in others)])
+    return joined([first, *(read_file(other, shape, dtype, offset, decoding) for other in others)])
 
 
 def files_behind(part: object) -> Iterator[Path]:

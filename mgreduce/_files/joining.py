@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mgreduce._files.contents import UNNAMED, Contents, ValidRange, Variable
+from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.copies import Copies, MismatchError
 from mgreduce._files.errors import UnreadableFileError
 from mgreduce._files.joined_source import JoinedSource
@@ -90,13 +90,9 @@ class _Joiner:
         return next((key.name for key in keys if key), None)
 
     def _joined(self, copies: Copies, axis: int | None) -> Variable:
-        def limited() -> JoinedSource:
-            return JoinedSource.of(copies.limited().in_one_unit().sources, axis)
-
         copies.require_common_dtype()
         alike = copies.in_one_unit()
         whole = alike.labels()
-        limits = next((own.valid_range for own in copies.variables if own.valid_range), None)
         axes, chunks, spacings = whole.axes, whole.stored_chunks, whole.spacings
         if axis is None:
             axes = (stacking_axis(axes) if "TIFF" in self.first.format else None, *axes)
@@ -107,7 +103,6 @@ class _Joiner:
             axes=axes,
             stored_chunks=chunks,
             spacings=spacings,
-            valid_range=limits and ValidRange(limits.attributes, limited),
         )
 
     def _is_constant(self, variable: Variable) -> bool:

@@ -9,6 +9,7 @@ import dask.array as da
 from numpy.typing import DTypeLike
 
 from mgreduce._files.contents import Contents, Variable
+from mgreduce._files.decoding import Decoding
 from mgreduce._files.inputs import files_behind, read_contents
 from mgreduce._files.names import Names
 from mgreduce._files.source import to_dask_array
@@ -46,11 +47,9 @@ class LabelledVolume:
     spacings: tuple[Spacing | None, ...]
     contents: Contents = field(repr=False)
 
-    def sibling(
-        self, var: str | None, *, chunks: Any = "auto", valid_range: bool = False
-    ) -> "LabelledVolume":
+    def sibling(self, var: str | None, *, chunks: Any = "auto") -> "LabelledVolume":
         """Another variable of the same input, without reading any header again."""
-        return _labelled(self.contents, var, chunks, valid_range)
+        return _labelled(self.contents, var, chunks)
 
 
 def open_labelled(
@@ -61,18 +60,18 @@ def open_labelled(
     shape: tuple[int, ...] | None = None,
     dtype: DTypeLike | None = None,
     offset: int = 0,
-    valid_range: bool = False,
+    valid_range: bool = True,
+    raw: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> LabelledVolume:
     """`open_volume`, with labels."""
-    contents = read_contents(path, shape, dtype, offset, storage_options)
-    return _labelled(contents, var, chunks, valid_range)
+    decoding = Decoding(raw, valid_range, var)
+    contents = read_contents(path, shape, dtype, offset, storage_options, decoding)
+    return _labelled(contents, var, chunks)
 
 
-def _labelled(
-    contents: Contents, var: str | None, chunks: Any, valid_range: bool
-) -> LabelledVolume:
-    variable = choose_variable(contents, var, valid_range)
+def _labelled(contents: Contents, var: str | None, chunks: Any) -> LabelledVolume:
+    variable = choose_variable(contents, var)
     array = to_dask_array(variable.source, chunks, contents.path, variable.stored_chunks)
     coordinates = tuple(_coordinate(contents, variable, axis) for axis in range(array.ndim))
     files = contents.joined.union(files_behind((contents.path, variable.source)))

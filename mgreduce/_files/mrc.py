@@ -52,7 +52,7 @@ def read_mrc(path: Path) -> Contents:
         )
     shape = tuple(map(int, mrcfile.utils.data_shape_from_header(header)))
     dtype = mrcfile.utils.data_dtype_from_header(header)
-    unapplied: tuple[str, ...] = ()
+    doubt = None
     if header.mode == 0:
         mark, flags = struct.unpack_from(f"{_byte_order(head)}2i", head, IMOD_OFFSET)
         by_imod = mark == IMOD_STAMP
@@ -62,11 +62,11 @@ def read_mrc(path: Path) -> Contents:
         )
         dtype = np.dtype("u1" if unsigned else "i1")
         if by_imod and flags & IMOD_4_BIT:
-            unapplied = ("holds two 4-bit values in each byte, which are not unpacked",)
+            doubt = "holds two 4-bit values in each byte: convert it to mode 0 or 2"
     source = open_run(stamp, gzipped, HEADER_BYTES + int(header.nsymbt), shape, dtype, "C")
     axes = _axes(header)[-len(shape) :]
     spacings = tuple(map(_voxel_size(header).get, axes))
-    variable = Variable(UNNAMED, source, axes, unapplied=unapplied, spacings=spacings)
+    variable = Variable(UNNAMED, source, axes, doubt=doubt, spacings=spacings)
     return Contents(path, "MRC", [variable])
 
 

@@ -8,7 +8,6 @@ import numpy as np
 from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.decoded import DecodedSource
 from mgreduce._files.gzipped import open_run, read_head
-from mgreduce._files.keyword_spelling import spelled
 from mgreduce._files.libraries import import_for
 from mgreduce._files.spacing import Spacing, stated_spacing
 from mgreduce._files.stamp import Stamp
@@ -52,8 +51,7 @@ def read_nifti(path: Path) -> Contents:
         as_bytes = Variable(
             "rgb", samples, ("s", *axes), auxiliary=True, spacings=(None, *spacings)
         )
-        advice = f"holds a colour record for each voxel: for numbers, set {spelled('var')} to rgb"
-        records = Variable(UNNAMED, source, axes, unapplied=(advice,), spacings=spacings)
+        records = Variable(UNNAMED, source, axes, spacings=spacings)
         return Contents(path, f"NIfTI {version}", [records, as_bytes])
     slope, intercept = header.get_slope_inter()
     if slope is not None and (slope, intercept) != (1, 0):

@@ -7,11 +7,11 @@ from typing import Self
 
 import numpy as np
 
-from mgreduce._core.errors import report
 from mgreduce._core.unread import Box, box_shape
 from mgreduce._files.chunking import join_for_decoding
 from mgreduce._files.contents import UNNAMED, Contents, Variable
-from mgreduce._files.errors import UnreadableFileError, blamed_on, printable
+from mgreduce._files.decoding import as_stored, raw_advice
+from mgreduce._files.errors import UnreadableFileError, blamed_on
 from mgreduce._files.names import natural_order
 from mgreduce._files.stamp import Stamp
 from mgreduce._files.tiff import is_tiff, read_alone
@@ -29,8 +29,14 @@ class TiffFolderSource:
     # The first file's own stored chunks.
     slice_chunks: tuple[int, ...] | None
     first_name: str
-    # The first file's, which were given on opening, so that the others need not repeat them.
-    unapplied: tuple[str, ...]
+    # The dtype of the first slice's stored values.
+    raw_dtype: np.dtype
+    # How to settle a slice whose values are in doubt, in the caller's spelling.
+    advice: str
+    raw: bool = False
+
+    def undecoded(self) -> Self:
+        return replace(self, dtype=self.raw_dtype, raw=True)
 
     def __dask_tokenize__(self) -> object:
         return repr(self)
@@ -55,6 +61,10 @@ class TiffFolderSource:
             path = self.files[z].path
             with self.files[z].reading("TIFF"):
                 image = _only_image(path)
+                if self.raw:
+                    image = as_stored(image)
+                elif image.doubt:
+                    raise UnreadableFileError(f"{path} {image.doubt}. {self.advice}")
                 source = image.source
                 if (source.shape, source.dtype) != (self.shape[1:], self.dtype):
                     raise UnreadableFileError(
@@ -62,9 +72,6 @@ class TiffFolderSource:
                         f"first slice, {self.first_name}, has {self.shape[1:]} and {self.dtype}"
                     )
                 out[...] = source.read(slices[1:])
-            for feature in image.unapplied:
-                if feature not in self.unapplied:
-                    report(UserWarning, printable(f"{path} {feature}"))
         return box
 
 
@@ -75,12 +82,14 @@ def read_tiff_folder(folder: Path) -> Contents:
     files = dict(enumerate(map(Stamp.of, paths)))
     first, name = _only_image(paths[0]), paths[0].name
     shape, dtype = (len(paths), *first.source.shape), first.source.dtype
-    source = TiffFolderSource(files, shape, dtype, first.stored_chunks, name, first.unapplied)
+    source = TiffFolderSource(
+        files, shape, dtype, first.stored_chunks, name, as_stored(first).source.dtype, raw_advice()
+    )
     axes = (stacking_axis(first.axes), *first.axes)
     stored = first.stored_chunks and (1, *first.stored_chunks)
-    unapplied = tuple(f"starts with {name}, which {feature}" for feature in first.unapplied)
+    doubt = first.doubt and f"starts with {name}, which {first.doubt}"
     spacings = (None, *first.spacings)
-    variable = Variable(UNNAMED, source, axes, stored, unapplied=unapplied, spacings=spacings)
+    variable = Variable(UNNAMED, source, axes, stored, doubt=doubt, spacings=spacings)
     return Contents(folder, "TIFF slices", [variable])
 
 

@@ -75,8 +75,6 @@ class Job:
         keywords = self.keywords()
         keywords.update(weights=stand_in(weights), device="auto")
         drafts = mgreduce.stats(stand_in(region.array), self.arguments.stat, **keywords)
-        if weights is not None and (sums := [name for name in drafts if name in ("sum", "nansum")]):
-            warnings.warn(f"--weights does not apply to {' or '.join(sums)}", stacklevel=1)
         over = [region.name(number) for number in sorted({*self.reduced, *self.windows})]
         given, variables = attributes_of(region.volume), []
         for name, draft in drafts.items():

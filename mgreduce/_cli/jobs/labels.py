@@ -11,7 +11,7 @@ import dask.array as da
 import numpy as np
 
 from mgreduce._cli.errors import CommandError, opening_file
-from mgreduce._cli.inputs import shown
+from mgreduce._cli.inputs import decoding_options, shown
 from mgreduce._cli.jobs.lining_up import find_places, lined_up
 from mgreduce._cli.region import Region, attributes_of
 from mgreduce._files import Coordinate, LabelledVolume, open_labelled
@@ -59,7 +59,7 @@ def open_labels(arguments: argparse.Namespace, region: Region, reduced: Sequence
     try:
         with opening_file():
             name = stem if stem and part in DATE_PARTS else text
-            volume = region.volume.sibling(name, valid_range=arguments.valid_range)
+            volume = region.volume.sibling(name)
     except UnknownVariableError as error:
         volume = _label_file(arguments, region, error.choices)
         places = find_places(region, volume, f"labels of {text}", reduced)
@@ -111,10 +111,10 @@ def _date_part(
 
 
 def _label_file(arguments: argparse.Namespace, region: Region, variables: str) -> LabelledVolume:
-    options = dict(arguments.storage_option)
+    options = decoding_options(arguments) | {"storage_options": dict(arguments.storage_option)}
     try:
         with opening_file():
-            volume = open_labelled(arguments.by, var=arguments.by_var, storage_options=options)
+            volume = open_labelled(arguments.by, var=arguments.by_var, **options)
     except MissingFileError as error:
         raise CommandError(
             f"--by {shown(arguments.by)} is no file, no variable of {region.title} ({variables}), "

@@ -23,7 +23,7 @@ def open_weights(
     name = cosine[1] if cosine else text
     try:
         with opening_file():
-            weights = region.volume.sibling(name, valid_range=arguments.valid_range)
+            weights = region.volume.sibling(name)
     except UnknownVariableError as error:
         raise CommandError(
             f"{region.title} has no variable '{name}': set --weights to NAME or 'cos(NAME)', "
