@@ -139,23 +139,6 @@ def test_workers_read_a_relative_path_from_elsewhere(path, monkeypatch):
         np.testing.assert_array_equal(open_volume(path.name, chunks=3).compute(), VOLUME)
 
 
-def test_name_follows_path_chunks_size_and_time(path):
-    def name(file, array, modified_ns, chunks=-1):
-        np.save(file, array)
-        os.utime(file, ns=(0, modified_ns))
-        return open_volume(file, chunks=chunks).name
-
-    names = [
-        name(path, VOLUME, 10**9),
-        name(path, VOLUME, 2 * 10**9),
-        name(path, VOLUME[1:], 10**9),
-        name(path, VOLUME, 10**9, chunks=2),
-        name(path.with_name("other.npy"), VOLUME, 10**9),
-    ]
-    assert len(set(names)) == len(names)
-    assert name(path, VOLUME, 10**9) == names[0]
-
-
 @pytest.mark.parametrize("chunks", ["auto", 2])
 def test_file_changed_after_opening(path, chunks):
     np.save(path, VOLUME)

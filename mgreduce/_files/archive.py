@@ -59,8 +59,13 @@ class Archive:
 def _opened(stamp: Stamp, process: int) -> Opened:
     """Opening reads the list of all members. Forked processes must not share a file's position."""
     archive = zipfile.ZipFile(stamp.path)
+    return archive, members_of(archive)
+
+
+def members_of(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+    """A zip's members, by their paths with forward slashes."""
     # Windows' tools write backslashes, and a chunk missed for that would read as the fill value.
-    return archive, {
+    return {
         posixpath.normpath(member.filename.replace("\\", "/")).lstrip("/"): member
         for member in archive.infolist()
     }

@@ -4,7 +4,7 @@ import math
 import os
 from dataclasses import astuple, dataclass
 from pathlib import Path
-from typing import BinaryIO, Literal, NamedTuple, Self
+from typing import BinaryIO, Literal
 
 import numpy as np
 
@@ -12,16 +12,7 @@ from mgreduce._core.dtypes import native
 from mgreduce._core.unread import box_shape
 from mgreduce._files.chunking import join_stored_chunks
 from mgreduce._files.errors import UnreadableFileError
-
-
-class FileVersion(NamedTuple):
-    size: int
-    modified_ns: int
-
-    @classmethod
-    def of(cls, file: BinaryIO) -> Self:
-        status = os.fstat(file.fileno())
-        return cls(status.st_size, status.st_mtime_ns)
+from mgreduce._files.stamp import FileVersion
 
 
 @dataclass(frozen=True)
@@ -89,8 +80,7 @@ class ContiguousSource:
             raise UnreadableFileError(f"{self.path} ended early while it was being read")
 
     def _require_unchanged(self, file: BinaryIO) -> None:
-        if FileVersion.of(file) != self.version:
-            raise UnreadableFileError(f"{self.path} has changed since it was opened: open it again")
+        self.version.require_unchanged(self.path, os.fstat(file.fileno()))
 
     def _position(self, index: list[int]) -> int:
         """How many elements lie before this one in the file."""

@@ -5,6 +5,7 @@ NumPy has no public reader for a version 3 header, so the header is parsed here.
 
 import ast
 import math
+import os
 import re
 import sys
 from pathlib import Path
@@ -14,8 +15,9 @@ import numpy as np
 from numpy.lib.format import MAGIC_PREFIX, descr_to_dtype
 
 from mgreduce._files.contents import Contents, single_array
-from mgreduce._files.contiguous import ContiguousSource, FileVersion
+from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.errors import UnreadableFileError
+from mgreduce._files.stamp import FileVersion
 
 # By version: the width of the header's length field, and the header's encoding.
 HEADER_FORMATS = {(1, 0): (2, "latin1"), (2, 0): (4, "latin1"), (3, 0): (4, "utf8")}
@@ -34,8 +36,10 @@ def read_npy(path: Path) -> Contents:
 
 def open_npy(path: Path) -> ContiguousSource:
     with path.open("rb") as file:
+        # Before the header is read, so that any later change shows.
+        version = FileVersion.of(os.fstat(file.fileno()))
         header = _read_header(file, path)
-        offset, version = file.tell(), FileVersion.of(file)
+        offset = file.tell()
     try:
         shape, dtype, fortran_order = _parse_header(header)
     except (ValueError, TypeError, LookupError, OverflowError) as error:

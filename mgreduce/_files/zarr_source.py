@@ -1,12 +1,9 @@
 """Reads boxes of a Zarr array in a local folder."""
 
-import hashlib
-import os
 import threading
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -21,8 +18,6 @@ from mgreduce._files.stamp import Stamp
 from mgreduce._files.zarr_damage import check_chunk_files
 from mgreduce._files.zarr_direct import SimpleEncoding
 
-MAX_FILES_IN_TOKEN = 20_000
-
 
 @dataclass(frozen=True)
 class ZarrSource:
@@ -31,26 +26,9 @@ class ZarrSource:
     dtype: np.dtype
     stored_chunks: tuple[int, ...]
     shards: tuple[int, ...] | None
-    # Tells one opening from the next, since a store made anew may keep its size and time.
-    _opening: bytes = field(default_factory=lambda: uuid.uuid4().bytes, repr=False, compare=False)
 
     def __dask_tokenize__(self) -> object:
-        return repr(self), self._chunk_versions
-
-    @cached_property
-    def _chunk_versions(self) -> str:
-        """A digest of each file's size and time. With too many to list quickly, a new value."""
-        digest, count = hashlib.sha256(), 0
-        for folder, subfolders, names in os.walk(self.metadata.path.parent, followlinks=True):
-            subfolders.sort()
-            if (count := count + 1 + len(names)) > MAX_FILES_IN_TOKEN:
-                return uuid.uuid4().hex
-            with blamed_on(Path(folder), "Zarr"):
-                # A Path for each file would take longer than its status does.
-                found = [(name, os.stat(f"{folder}/{name}")) for name in sorted(names)]  # noqa: PTH116
-            versions = [(name, own.st_size, own.st_mtime_ns) for name, own in found]
-            digest.update(repr((folder, versions)).encode())
-        return digest.hexdigest()
+        return repr(self)
 
     def natural_chunk_shape(self, max_bytes: int) -> tuple[int, ...]:
         stored = self.stored_chunks, self.shards
@@ -81,17 +59,17 @@ class ZarrSource:
     @contextmanager
     def _opened(self) -> Iterator[tuple[Any, SimpleEncoding | None]]:
         with blamed_on(self.metadata.path.parent, "Zarr"):
-            with _turn_to_open(self._opening):
-                opened = _opened_once(self.metadata, self._opening)
+            with _turn_to_open(self.metadata):
+                opened = _opened_once(self.metadata)
             yield opened
 
 
 # All threads start together, and each would open the array.
-_turn_to_open = lru_cache(maxsize=256)(lambda opening: threading.Lock())
+_turn_to_open = lru_cache(maxsize=256)(lambda metadata: threading.Lock())
 
 
 @lru_cache(maxsize=256)
-def _opened_once(metadata: Stamp, opening: bytes) -> tuple[Any, SimpleEncoding | None]:
+def _opened_once(metadata: Stamp) -> tuple[Any, SimpleEncoding | None]:
     """Opening takes as long as decoding a megabyte. An array holds no file open."""
     metadata.require_unchanged()
     array = open_array(metadata.path)

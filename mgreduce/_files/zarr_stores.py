@@ -11,7 +11,7 @@ from typing import Any
 
 from mgreduce._core.dtypes import native
 from mgreduce._files.addresses import Address
-from mgreduce._files.archive import Archive
+from mgreduce._files.archive import Archive, members_of
 from mgreduce._files.contents import Contents
 from mgreduce._files.errors import MissingFileError, UnreadableFileError, blamed_on
 from mgreduce._files.source import StoredArray
@@ -24,9 +24,10 @@ Documents = dict[str, dict[str, Any]]
 
 
 def is_zipped_zarr(path: Path) -> bool:
-    return zipfile.is_zipfile(path) and any(
-        posixpath.basename(name) in METADATA_FILES for name in Archive(Stamp.of(path)).members
-    )
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return any(posixpath.basename(key) in METADATA_FILES for key in members_of(archive))
 
 
 def read_zipped_zarr(path: Path) -> Contents:
@@ -84,7 +85,7 @@ def _crawl(address: Address, folder: str) -> Iterator[tuple[str, dict[str, Any]]
     else:
         return
     if name == ".zmetadata":
-        yield from ((inside(key), own) for key, own in metadata["metadata"].items())
+        yield from ((inside(key), document) for key, document in metadata["metadata"].items())
         return
     yield inside(name), metadata
     attributes = metadata.get("attributes") or {}
@@ -93,7 +94,8 @@ def _crawl(address: Address, folder: str) -> Iterator[tuple[str, dict[str, Any]]
             attributes = _load(address, inside(".zattrs"))
         yield inside(".zattrs"), attributes
     if consolidated := metadata.get("consolidated_metadata"):
-        yield from ((inside(path, name), own) for path, own in consolidated["metadata"].items())
+        for path, document in consolidated["metadata"].items():
+            yield inside(path, name), document
     elif name == ".zgroup" or metadata.get("node_type") == "group":
         for child in _children(address, folder, attributes.get("ome", attributes)):
             if not {"", ".", ".."} & set(child.split("/")):
@@ -103,7 +105,7 @@ def _crawl(address: Address, folder: str) -> Iterator[tuple[str, dict[str, Any]]
 def _children(address: Address, folder: str, ome: dict[str, Any]) -> list[str]:
     """Most web servers list no folders, but OME-Zarr names its resolutions and labels."""
     pyramids = [pyramid for pyramid in ome.get("multiscales", []) if isinstance(pyramid, dict)]
-    if levels := [level["path"] for own in pyramids for level in own.get("datasets", [])]:
+    if levels := [level["path"] for pyramid in pyramids for level in pyramid.get("datasets", [])]:
         return [*levels, "labels"]
     if posixpath.basename(folder) == "labels" and "labels" in ome:
         return list(ome["labels"])
