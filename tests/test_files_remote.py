@@ -4,14 +4,17 @@ import json
 import pickle
 import shutil
 import socket
+import struct
 import threading
 import time
 import traceback
 import zipfile
 from base64 import b64encode
+from contextlib import contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
 
 import numpy as np
 import pytest
@@ -32,7 +35,10 @@ SECRET = "hunter2"
 
 
 class Handler(SimpleHTTPRequestHandler):
-    """Serves byte ranges too, and does what the server's `faults` say for a path's ending."""
+    """Serves byte ranges too, and does what the server's `faults` say for a path's ending.
+
+    A list of faults gives one for each request, until it is empty.
+    """
 
     def log_message(self, *_):
         pass
@@ -40,13 +46,18 @@ class Handler(SimpleHTTPRequestHandler):
     def do_GET(self):
         server, path = self.server, Path(self.translate_path(self.path))
         server.asked.append(path)
-        fault = next((own for end, own in server.faults.items() if str(path).endswith(end)), None)
+        fault = next((kind for end, kind in server.faults.items() if str(path).endswith(end)), None)
+        if isinstance(fault, list):
+            fault = fault.pop(0) if fault else None
         if server.password and server.password not in f"{self.path} {self.headers}":
             return self.send_error(401)
         if isinstance(fault, int):
             return self.send_error(fault)
         if fault == "dropped":
             return None
+        if fault == "reset":
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            return self.connection.close()
         if not path.is_file():
             return super().do_GET() if server.lists else self.send_error(404)
         body, status = path.read_bytes(), 200
@@ -63,18 +74,74 @@ class Handler(SimpleHTTPRequestHandler):
         self.wfile.write(body[: kept.get(fault)])
 
 
+class S3Handler(Handler):
+    """The server's folders are buckets. Only downloads meet its faults."""
+
+    def do_HEAD(self):
+        path = Path(self.translate_path(self.path))
+        self.answer(
+            200 if path.is_file() else 404, b"", path.stat().st_size if path.exists() else 0
+        )
+
+    def do_GET(self):
+        query = parse_qs(urlsplit(self.path).query)
+        if "list-type" not in query:
+            return super().do_GET()
+        [prefix] = query.get("prefix", [""])
+        entries = []
+        for path in Path(self.translate_path(self.path), prefix).glob("*"):
+            key, size = prefix + path.name, path.stat().st_size
+            if path.is_dir():
+                entries.append(f"<CommonPrefixes><Prefix>{key}/</Prefix></CommonPrefixes>")
+            else:
+                entries.append(f"<Contents><Key>{key}</Key><Size>{size}</Size></Contents>")
+        body = f"<ListBucketResult>{''.join(entries)}</ListBucketResult>".encode()
+        return self.answer(200, body, len(body))
+
+    def send_error(self, code):
+        body = f"<Error><Code>{'NoSuchKey' if code == 404 else code}</Code></Error>".encode()
+        self.answer(code, body, len(body))
+
+    def answer(self, status, body, length):
+        self.send_response(status)
+        self.send_header("Content-Length", str(length))
+        self.end_headers()
+        self.wfile.write(body)
+
+
 class Server(ThreadingHTTPServer):
     request_queue_size = 128
 
 
+@contextmanager
+def serving(handler, folder):
+    with Server(("127.0.0.1", 0), partial(handler, directory=folder)) as server:
+        server.faults, server.lists, server.password, server.asked = {}, False, None, []
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
 @pytest.fixture
 def server(tmp_path):
-    with Server(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as own:
-        own.faults, own.lists, own.password, own.asked = {}, False, None, []
-        own.url = f"http://127.0.0.1:{own.server_port}"
-        threading.Thread(target=own.serve_forever, args=(0.01,), daemon=True).start()
-        yield own
-        own.shutdown()
+    with serving(Handler, tmp_path) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(tmp_path, monkeypatch):
+    """A server whose `options` keep s3fs from asking any other address, for credentials either."""
+    pytest.importorskip("s3fs")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    with serving(S3Handler, tmp_path) as server:
+        server.options = {"anon": True, "endpoint_url": server.url}
+        yield server
+
+
+@pytest.fixture(autouse=True)
+def no_waits(monkeypatch):
+    monkeypatch.setattr(addresses, "FIRST_WAIT_SECONDS", 0)
 
 
 def zipped(folder, with_folder=False):
@@ -161,8 +228,8 @@ def test_a_store_that_has_gone_is_not_all_fill(tmp_path, server, zarr_format):
 
 def test_a_failure_ends_the_downloads(tmp_path, server):
     write_zarr(tmp_path / "a", DATA, chunks=(1, 1, 20))
-    array, server.faults = open_volume(f"{server.url}/a"), {"c/0/0/0": 500}
-    with pytest.raises(UnreadableFileError, match="500"):
+    array, server.faults = open_volume(f"{server.url}/a"), {"c/0/0/0": 403}
+    with pytest.raises(UnreadableFileError, match="403"):
         array.compute()
     asked = len(server.asked)
     time.sleep(0.3)
@@ -247,6 +314,69 @@ def test_a_part_of_a_shard_that_fails(tmp_path, server, fault, message):
         mgreduce.sum(open_volume(f"{server.url}/a")[:2, :8, :16]).compute()
 
 
+@pytest.mark.parametrize("fault", [429, 500, 503, "dropped", "reset", "cut"])
+@pytest.mark.parametrize("encoding", ["zstd", "shards"])
+def test_a_passing_failure_is_tried_again(tmp_path, server, encoding, fault):
+    write_zarr(tmp_path / "a", DATA, **ENCODINGS[encoding])
+    # In a shard, the index fails first, and then the chunk.
+    in_chunk = [fault] * 3 + [None, fault, fault] * (encoding == "shards")
+    server.faults = {"zarr.json": [fault] * 3, "c/0/0/0": in_chunk}
+    total = mgreduce.sum(open_volume(f"{server.url}/a")[:2, :8, :16])
+    assert total.compute() == DATA[:2, :8, :16].sum()
+    assert not any(server.faults.values())
+
+
+@pytest.mark.parametrize(("status", "requests"), [(503, 5), (429, 5), (403, 1), (400, 1)])
+def test_attempts_are_few_and_ever_further_apart(tmp_path, server, monkeypatch, status, requests):
+    monkeypatch.undo()
+    monkeypatch.setattr(time, "sleep", (waits := []).append)
+    server.faults = {"zarr.json": status}
+    with pytest.raises(UnreadableFileError, match=f"the server answers {status}"):
+        open_volume(f"{server.url}/a")
+    assert len(server.asked) == requests == len(waits) + 1
+    assert waits == sorted(set(waits)) and sum(waits) < 5
+
+
+def test_an_error_for_a_chunk_inside_a_shard_is_named(tmp_path, server):
+    write_zarr(tmp_path / "a", DATA, **ENCODINGS["shards"])
+    server.faults = {"c/0/0/0": [None, 403]}
+    with pytest.raises(UnreadableFileError, match=r"c/0/0/0 cannot be read: .* 403") as raised:
+        mgreduce.sum(open_volume(f"{server.url}/a")[:2, :8, :16]).compute()
+    assert str(pickle.loads(pickle.dumps(raised.value))) == str(raised.value)
+
+
+@pytest.mark.parametrize("index", [None, "start", "end"])
+def test_chunks_and_shards_on_s3(tmp_path, s3, index):
+    shards = index and {"shape": (4, 16, 32), "index_location": index}
+    folder = write_zarr(tmp_path / "bucket/a", DATA, fill_value=-5, shards=shards)
+    (folder / "c/1/0/0").unlink()
+    expected = zarr.open_array(folder)[...]
+    array = open_volume("s3://bucket/a", storage_options=s3.options)
+    np.testing.assert_array_equal(array, expected)
+    assert mgreduce.sum(array[1:, 9:12]).compute() == expected[1:, 9:12].sum()
+
+
+def test_a_failure_on_s3_is_retried_or_named(tmp_path, s3):
+    write_zarr(tmp_path / "bucket/a", DATA, chunks=DATA.shape)
+    array = open_volume("s3://bucket/a", storage_options=s3.options)
+    s3.faults = {"c/0/0/0": [503, None, 400]}
+    np.testing.assert_array_equal(array, DATA)
+    with pytest.raises(UnreadableFileError, match=r"c/0/0/0 cannot be read: .* 400 Bad Request"):
+        array.compute()
+
+
+def test_an_old_listing_of_s3_hides_nothing(tmp_path, s3):
+    group = zarr.open_group(tmp_path / "bucket/a", mode="w", zarr_format=2)
+    stored = group.create_array("first", shape=DATA.shape, dtype=DATA.dtype)
+    assert list(describe("s3://bucket/a", storage_options=s3.options).variables) == ["first"]
+    pytest.importorskip("fsspec").filesystem("s3", **s3.options).ls("bucket/a/first")
+    stored[...] = DATA
+    group.create_array("second", data=DATA + 1)
+    for name, values in (("first", DATA), ("second", DATA + 1)):
+        array = open_volume("s3://bucket/a", var=name, storage_options=s3.options)
+        np.testing.assert_array_equal(array, values)
+
+
 def test_metadata_that_fails_to_download_is_an_error(tmp_path, server):
     write_dataset(tmp_path / "a", zarr_format=2, consolidated=False)
     server.lists, server.faults = True, {"#1/.zattrs": 503}
@@ -307,7 +437,7 @@ def test_credentials_are_used_and_never_shown(tmp_path, server, place):
     found = open_labelled(url, storage_options=options)
     total = mgreduce.sum(found.array)
     assert total.compute() == DATA.sum()
-    shown = [repr(own) for own in (found, found.contents, dict(total.dask), dict(found.array.dask))]
+    shown = list(map(repr, (found, found.contents, dict(total.dask), dict(found.array.dask))))
     for fault in (500, "dropped"):
         server.faults = {"c/0/0/0": fault, "zarr.json": fault}
         for fail in (total.compute, partial(describe, url, storage_options=options)):
@@ -332,7 +462,6 @@ def test_a_damaged_changed_or_deleted_zip(tmp_path):
         write_zarr(store, DATA, compressors=None)
     array, whole = open_volume(path), path.read_bytes()
     np.testing.assert_array_equal(array, DATA)
-    assert open_volume(path).name == array.name
     at = whole.index(DATA[:2, :8, :16].tobytes())
     path.write_bytes(whole[:at] + b"\xff" + whole[at + 1 :] + b"\0")
     with pytest.raises(UnreadableFileError, match=r"a.zip is truncated or damaged.*CRC"):

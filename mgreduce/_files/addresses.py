@@ -1,11 +1,12 @@
 """A remote folder, reached through fsspec, whose credentials stay out of every message."""
 
+import errno
 import os
 import posixpath
 import re
 import socket
 import ssl
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,6 +21,10 @@ from mgreduce._files.libraries import import_for
 
 # aiohttp's own limit is five minutes for a whole request, however large.
 SILENT_SECONDS = 15
+ATTEMPTS = 5
+# Each wait is twice the last, so a server has about four seconds to recover.
+FIRST_WAIT_SECONDS = 0.25
+DROPPED_ERRNOS = (errno.ECONNRESET, errno.ECONNABORTED, errno.EPIPE)
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,15 +42,47 @@ class Address:
     def fetch(self, key: str, start: int | None = None, end: int | None = None) -> bytes:
         """Raises FileNotFoundError only if the server says that there is no such key."""
         filesystem, _ = self._connection
-        with self._reaching(key):
-            return filesystem.cat_file(self._path(key), start, end)
+        # By keyword, since s3fs has a `version_id` before them.
+        return self._request(filesystem.cat_file, key, start=start, end=end)
 
     def names_in(self, key: str) -> list[str]:
         filesystem, _ = self._connection
-        with self._reaching(key):
-            paths = filesystem.ls(self._path(key), detail=False)
+        paths = self._request(filesystem.ls, key, detail=False)
         names = [path.rstrip("/").rpartition("/")[2] for path in paths]
         return sorted(set(map(unquote, names) if self._is_http else names))
+
+    def _request(self, method: Callable[..., Any], key: str, **options: Any) -> Any:
+        """Calls one of the filesystem's methods for a key, and again after a passing failure."""
+        tenacity = import_for(str(self), "tenacity")
+        backoff = tenacity.wait_exponential(FIRST_WAIT_SECONDS)
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(self._may_pass),
+            stop=tenacity.stop_after_attempt(ATTEMPTS),
+            # The random part keeps workers that were throttled together from returning together.
+            wait=backoff + tenacity.wait_random(0, FIRST_WAIT_SECONDS),
+            reraise=True,
+        )
+        (filesystem, _), path = self._connection, self._path(key)
+        with self._reaching(key):
+            # fsspec shares a filesystem, and its listings, within a process. By an old listing,
+            # s3fs would call a chunk absent that has been written since.
+            filesystem.invalidate_cache(path)
+            return retrying(method, path, **options)
+
+    def _may_pass(self, error: BaseException) -> bool:
+        """Whether a failure is a 429, a 5xx or a dropped connection.
+
+        s3fs retries these itself, and what it raises in the end matches nothing here.
+        """
+        if isinstance(status := getattr(error, "status", None), int):
+            return status == 429 or status >= 500
+        if self._is_http:
+            aiohttp = import_for(str(self), "aiohttp")
+            if isinstance(error, aiohttp.ServerDisconnectedError | aiohttp.ClientPayloadError):
+                return True
+        return isinstance(error, ConnectionResetError) or (
+            isinstance(error, OSError) and error.errno in DROPPED_ERRNOS
+        )
 
     @property
     def _is_http(self) -> bool:
@@ -98,9 +135,18 @@ class Address:
             failure.__context__ = None  # It holds the credentials, and Dask would send it on.
 
 
+def _status(error: Exception) -> int | None:
+    """The HTTP status behind an error, unless its type already says to check the credentials."""
+    # s3fs raises an OSError from botocore's error, which holds the server's response.
+    response = getattr(error.__cause__, "response", None)
+    if isinstance(response, dict) and not isinstance(error, PermissionError):
+        return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    return getattr(error, "status", None)
+
+
 def _cause(error: Exception) -> str:
     """Never the error's own text, which may quote the address, a header or a key."""
-    if status := getattr(error, "status", None):
+    if status := _status(error):
         return f"the server answers {status} {responses.get(status, '')}".rstrip()
     if isinstance(error, TimeoutError):
         return "the server does not answer in time"

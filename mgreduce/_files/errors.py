@@ -39,25 +39,33 @@ def blamed_on(path: Path | str, format_name: str) -> Iterator[None]:
     """Report any failure as the file's: on bad bytes, libraries raise all kinds of error."""
     try:
         yield
-    except (UnreadableFileError, ImportError, MemoryError, UserWarning):
-        raise
-    except FileNotFoundError as error:
-        raise MissingFileError(f"{error.filename or path} does not exist") from error
-    except PermissionError as error:
-        raise UnreadableFileError(f"{path} cannot be read: permission denied") from error
-    except BlockingIOError as error:
-        raise UnreadableFileError(
-            f"{path} is locked by a program that has it open for writing: close it there"
-        ) from error
     except Exception as error:
-        failure = UnreadableFileError(
-            f"{path} is truncated or damaged, and cannot be read as {format_name}: {_cause(error)}"
-        )
+        if (failure := _as_reported(error, path, format_name)) is error:
+            raise
         try:
             raise failure.with_traceback(error.__traceback__) from None
         finally:
             # Dask pickles the whole chain, and some codecs' errors cannot be unpickled.
             failure.__context__ = None
+
+
+def _as_reported(error: Exception, path: Path | str, format_name: str) -> Exception:
+    # Zarr reads the chunks of a shard together, and raises their errors as a group.
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, UnreadableFileError | ImportError | MemoryError | UserWarning):
+        return error
+    if isinstance(error, FileNotFoundError):
+        return MissingFileError(f"{error.filename or path} does not exist")
+    if isinstance(error, PermissionError):
+        return UnreadableFileError(f"{path} cannot be read: permission denied")
+    if isinstance(error, BlockingIOError):
+        return UnreadableFileError(
+            f"{path} is locked by a program that has it open for writing: close it there"
+        )
+    return UnreadableFileError(
+        f"{path} is truncated or damaged, and cannot be read as {format_name}: {_cause(error)}"
+    )
 
 
 @contextmanager

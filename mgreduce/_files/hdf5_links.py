@@ -1,6 +1,8 @@
 """Where an HDF5 file's links and virtual datasets lead."""
 
+import re
 from collections import defaultdict, deque
+from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -53,7 +55,8 @@ def drawn_on(
         raise ValueError("it draws on itself")
     selections: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
     for mapping in dataset.virtual_sources():
-        selections[mapping.file_name][mapping.dset_name].append(mapping.src_space)
+        for file_name, name in _source_names(h5py, mapping, dataset.shape):
+            selections[file_name][name].append(mapping.src_space)
     files, filters = set(), set[int]()
     for file_name, in_file in selections.items():
         path = _locate(Path(dataset.file.filename), file_name)
@@ -71,6 +74,25 @@ def drawn_on(
                     files.update(more_files)
                     filters.update(more_filters)
     return sorted(files), tuple(sorted(filters))
+
+
+def _source_names(h5py: Any, mapping: Any, shape: tuple[int, ...]) -> Iterator[tuple[str, str]]:
+    """The file and dataset of each block that a mapping places within a virtual dataset's shape.
+
+    In both names, HDF5 takes %b for the block's number, and %% for a percent sign.
+    """
+
+    def filled_in(name: str, number: int) -> str:
+        return re.sub("%[b%]", lambda mark: str(number) if mark[0] == "%b" else "%", name)
+
+    names, blocks = (mapping.file_name, mapping.dset_name), 1
+    if any(filled_in(name, 0) != filled_in(name, 1) for name in names):
+        starts, strides, counts, _ = mapping.vspace.get_regular_hyperslab()
+        axis = counts.index(h5py.h5s.UNLIMITED)
+        # HDF5 makes the dataset empty if it finds no source, so the first is then asked for.
+        blocks = len(range(starts[axis], shape[axis], strides[axis])) if shape[axis] else 1
+    for number in range(blocks):
+        yield filled_in(mapping.file_name, number), filled_in(mapping.dset_name, number)
 
 
 def _reaches_past(h5py: Any, space: Any, shape: tuple[int, ...]) -> bool:

@@ -24,7 +24,7 @@ def check_chunk_files(folder: Path, array: Any, slices: tuple[slice, ...]) -> No
         if not path.exists():  # It holds only the fill value.
             continue
         with path.open("rb", buffering=0) as file:
-            require_size(path, least_size(file, array, metadata), os.fstat(file.fileno()).st_size)
+            require_size(path, least_size(file, metadata), os.fstat(file.fileno()).st_size)
 
 
 def require_size(path: Path | str, needed: int, held: int) -> None:
@@ -34,7 +34,8 @@ def require_size(path: Path | str, needed: int, held: int) -> None:
         )
 
 
-def least_size(file: BinaryIO, array: Any, metadata: dict[str, Any]) -> int:
+def least_size(file: BinaryIO, metadata: dict[str, Any]) -> int:
+    """The bytes that a chunk's or shard's file must hold, as far as its own start tells."""
     last = metadata["codecs"][-1] if "codecs" in metadata else metadata["compressor"] or {}
     name = last.get("name", last.get("id"))
     if name in BLOSC_NAMES:
@@ -43,11 +44,18 @@ def least_size(file: BinaryIO, array: Any, metadata: dict[str, Any]) -> int:
         return max(BLOSC_HEADER.size, *BLOSC_HEADER.unpack(header))
     # An index at the end is lost with the end, which its checksum shows.
     if name == "sharding_indexed" and last["configuration"]["index_location"] == "start":
-        count = math.prod(array.shards) // math.prod(array.chunks)
-        if len(index := file.read(16 * count)) < 16 * count:
-            return 16 * count
-        big = last["configuration"]["index_codecs"][0]["configuration"]["endian"] == "big"
-        spans = np.frombuffer(index, ">u8" if big else "<u8").reshape(count, 2)
-        return int(spans[spans[:, 0] != ABSENT].sum(axis=1).max(initial=1))
+        return _end_of_last_chunk(file, metadata["chunk_grid"], last["configuration"])
     # Zarr takes an empty shard for one that was never written.
     return 1
+
+
+def _end_of_last_chunk(file: BinaryIO, grid: dict[str, Any], sharding: dict[str, Any]) -> int:
+    """Reads the index at the start of a shard."""
+    # The array's own `shards` is None if a codec, such as a transpose, comes before the sharding.
+    count = math.prod(grid["configuration"]["chunk_shape"]) // math.prod(sharding["chunk_shape"])
+    index, codec = file.read(16 * count), sharding["index_codecs"][0]
+    if len(index) < 16 * count or codec["name"] != "bytes":
+        return 16 * count
+    big = codec["configuration"]["endian"] == "big"
+    spans = np.frombuffer(index, ">u8" if big else "<u8").reshape(count, 2)
+    return int(spans[spans[:, 0] != ABSENT].sum(axis=1).max(initial=1))

@@ -57,7 +57,9 @@ class FetchedZarrSource:
 def open_fetched(store: Address | Archive, path: str, metadata: str) -> Any:
     zarr = import_for(str(store), "zarr")
     files = _ChunkFiles(store, asynchronous=True)
-    checked = zarr.storage.FsspecStore(files, True, path, allowed_exceptions=(FileNotFoundError,))
+    checked = zarr.storage.FsspecStore(
+        files, read_only=True, path=path, allowed_exceptions=(FileNotFoundError,)
+    )
     files.array = zarr.Array.from_dict(zarr.storage.StorePath(checked), json.loads(metadata))
     return files.array
 
@@ -89,7 +91,7 @@ class _ChunkFiles(AsyncFileSystem):
             await self._require_array()
             raise
         if start is None:
-            needed = least_size(io.BytesIO(data), self.array, self.array.metadata.to_dict())
+            needed = least_size(io.BytesIO(data), self.array.metadata.to_dict())
         elif len(data) > (needed := -start if end is None else end - start):
             raise UnreadableFileError(f"{name} is a shard, and its server ignores byte ranges")
         if len(data) < needed:
@@ -127,5 +129,5 @@ class _ChunkFiles(AsyncFileSystem):
 
     def _is_index(self, start: int) -> bool:
         """Any other range of a shard is a chunk that its index has just listed."""
-        sharding = self.array.metadata.to_dict()["codecs"][0]["configuration"]
+        sharding = self.array.metadata.to_dict()["codecs"][-1]["configuration"]
         return start == 0 if sharding["index_location"] == "start" else start < 0
