@@ -1,6 +1,9 @@
 """Reads boxes of an HDF5 dataset."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +13,17 @@ from mgreduce._files.chunking import join_for_decoding
 from mgreduce._files.hdf5_direct import read_direct
 from mgreduce._files.libraries import import_for
 from mgreduce._files.stamp import Stamp
+
+
+def flushed(file: Any, datasets: Iterable[Any]) -> Stamp:
+    """The stamp of a file that this process has open for writing, once its values are on disk.
+
+    HDF5 keeps recent writes in buffers of its own, which a read of the file's bytes would miss.
+    """
+    for dataset in datasets:
+        dataset.flush()
+    file.flush()
+    return Stamp.of(Path(file.filename))
 
 
 @dataclass(frozen=True)
