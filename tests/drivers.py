@@ -28,6 +28,7 @@ def pretend_driver(monkeypatch, gpus=2, cuda=12080, capability=(9, 0), status=0)
         nvmlDeviceGetCount_v2=answering(gpus),
         nvmlDeviceGetHandleByIndex_v2=answering(1),
         nvmlDeviceGetName=answering(b"Test GPU"),
+        nvmlDeviceGetUUID=answering(b"GPU-0123abcd"),
         nvmlDeviceGetMemoryInfo=answering(80 * 2**30),
         nvmlDeviceGetCudaComputeCapability=answering(*capability),
     )

@@ -1,16 +1,20 @@
 """`local_cluster`: real CPU clusters, and the choice of cluster with a stand-in driver."""
 
 import importlib.util
+import re
 import subprocess
 import sys
 import types
 
 import psutil
 import pytest
+from command_line import run
 from distributed import Client, LocalCluster
 from drivers import pretend_driver
 
 from mgreduce import local_cluster
+from mgreduce._backends import moving
+from mgreduce._backends.cuda import driver
 from mgreduce._backends.cuda.driver import visible_gpus
 from mgreduce._core.errors import GpuUnavailableError
 from mgreduce._pipeline import cluster as cluster_module
@@ -141,6 +145,62 @@ def test_old_cards(machine):
         assert local_cluster()[0] == "cpu"
     with pytest.raises(GpuUnavailableError, match="too old"):
         local_cluster(device="gpu")
+
+
+class TestCardsThatDiffer:
+    """NVML lists a display card first. CUDA puts the fastest first, though it isn't the newest."""
+
+    DISPLAY = driver.Card("Quadro P400", 2 << 30, 61, "GPU-aa11")
+    SMALL = driver.Card("RTX A400", 4 << 30, 86, "GPU-bb22")
+    FAST = driver.Card("A100", 80 << 30, 80, "GPU-cc33")
+
+    @pytest.fixture(autouse=True)
+    def cards(self, machine, monkeypatch):
+        machine(gpus=3)
+        found = driver.Driver("580", (13, 0), [self.DISPLAY, self.SMALL, self.FAST])
+        monkeypatch.setattr(driver, "find_driver", lambda: found)
+        order = ["GPU-cc33", "GPU-bb22", "GPU-aa11"]
+        monkeypatch.setattr(driver, "_uuids_in_cudas_order", lambda: order)
+        monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
+
+    @pytest.mark.parametrize(
+        ("options", "names"),
+        [
+            ({"CUDA_VISIBLE_DEVICES": "0"}, "GPU-cc33"),
+            ({"CUDA_VISIBLE_DEVICES": "0,1"}, "GPU-cc33,GPU-bb22"),
+            ({"CUDA_VISIBLE_DEVICES": "GPU-bb"}, "GPU-bb22"),
+            ({"n_workers": 1}, "GPU-cc33"),
+        ],
+    )
+    def test_dask_cuda_gets_uuids(self, options, names):
+        assert local_cluster(device="gpu", **options)[1]["CUDA_VISIBLE_DEVICES"] == names
+
+    @pytest.mark.parametrize("gpu", ["2", "GPU-aa"])
+    def test_the_old_card_is_refused_by_cudas_name(self, gpu):
+        with pytest.raises(GpuUnavailableError, match=f"GPU {gpu} is too old"):
+            local_cluster(device="gpu", CUDA_VISIBLE_DEVICES=gpu)
+
+    def test_in_bus_order_the_numbers_are_nvmls(self, monkeypatch):
+        monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+        assert local_cluster(CUDA_VISIBLE_DEVICES="2")[1]["CUDA_VISIBLE_DEVICES"] == "2"
+        with pytest.raises(GpuUnavailableError, match="GPU 0 is too old"):
+            local_cluster(device="gpu", CUDA_VISIBLE_DEVICES="0")
+
+    def test_info_numbers_them_as_cuda_does(self):
+        assert re.findall(r"GPU (\d) +(\w+)", run("info").out) == [
+            ("0", "A100"),
+            ("1", "RTX"),
+            ("2", "Quadro"),
+        ]
+
+
+@pytest.mark.gpu
+def test_cuda_and_nvml_describe_the_same_cards():
+    assert set(driver._uuids_in_cudas_order()) == {card.uuid for card in driver.installed_cards()}
+    card = driver.card_named(visible_gpus()[0])
+    query = ["nvidia-smi", "-i", card.uuid, "--query-gpu=compute_mode", "--format=csv,noheader"]
+    mode = subprocess.check_output(query, text=True).strip()
+    assert moving.is_exclusive(0) == (mode != "Default")
 
 
 def test_dask_cuda_that_fails_to_import(machine):

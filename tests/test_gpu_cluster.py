@@ -360,6 +360,48 @@ with Client(sys.argv[1]):
         assert "the GPU that holds the data" in done.stdout
         assert counts["launches"] >= 3
 
+    def test_a_client_makes_no_context_on_an_exclusive_gpu(self, client):
+        """Only root can set the compute mode, so the client is told it, and the driver is asked."""
+        script = """
+import ctypes, sys, cupy, dask, dask.array as da, numpy as np, mgreduce
+from distributed import Client, wait
+from mgreduce._backends.cuda import runtime
+
+def has_context():
+    cuda, flags, active = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint(), ctypes.c_int()
+    assert cuda.cuInit(0) == 0
+    assert cuda.cuDevicePrimaryCtxGetState(0, ctypes.byref(flags), ctypes.byref(active)) == 0
+    return bool(active.value)
+
+runtime.numbered(0).is_exclusive = True
+assert not has_context(), "reading the compute mode"
+host = np.arange(64 * 48, dtype="f4").reshape(64, 48)
+calls = [("sum", None), ("sum", 0), ("argmax", None), ("median", None), ("median", 1)]
+with Client(sys.argv[1]):
+    lazy = da.from_array(host, 16)
+    declared = lazy.map_blocks(cupy.asarray, meta=cupy.empty((0, 0), "f4"))
+    wait(persisted := declared.persist())
+    arrays = {"lazy": declared, "persisted": persisted, "distributed": mgreduce.distribute(lazy)}
+    assert not has_context(), "placing the chunks"
+    for kind, x in arrays.items():
+        for name, axis in calls:
+            result = getattr(mgreduce, name)(x, axis)
+            for found in result.compute(), *dask.compute(result):
+                assert isinstance(found, np.ndarray | np.generic), (kind, name, type(found))
+                assert np.array_equal(found, getattr(np, name)(host, axis)), (kind, name, axis)
+            assert not has_context(), (kind, name, axis)
+        counts, edges = mgreduce.compute(*mgreduce.histogram(x, 4))
+        assert np.array_equal(counts, np.histogram(host, 4)[0])
+        assert "the GPU that holds the data" in str(mgreduce.explain(x, 1))
+        assert np.array_equal(mgreduce.to_host(x).compute(), host)
+        assert not has_context(), kind
+cupy.ones(1)
+assert has_context(), "the probe sees no context at all"
+"""
+        command = [sys.executable, "-c", script, client.scheduler.address]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+        assert done.returncode == 0, done.stderr
+
 
 class TestOverUcx(OnAnyCluster):
     workers, protocol = 4, "ucx"

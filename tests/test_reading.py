@@ -1,6 +1,5 @@
 """How much of a file is read, how often, in which parts, and where packed integers are scaled."""
 
-import os
 import platform
 import resource
 import tracemalloc
@@ -278,13 +277,6 @@ def test_a_task_that_makes_way_lets_only_the_next_one_start():
         assert not Event("started 2").wait(0.3)
         Event("end").set()
         assert client.gather(tasks) == [True] * 3
-
-
-def test_workers_on_one_machine_share_its_cores(monkeypatch):
-    monkeypatch.setattr(os, "cpu_count", lambda: 12)
-    monkeypatch.setenv("MGREDUCE_THREADS", "12")
-    with connected(3) as client:
-        assert client.submit(lambda: workers.cores_of(workers.this_worker())).result() == 4
 
 
 def test_tasks_are_sized_for_the_scheduler_in_force(path, monkeypatch):

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import os
-import tempfile
+import uuid
 from functools import cache
 from pathlib import Path
 
@@ -44,10 +44,10 @@ def write(path: Path, image: bytes) -> None:
     """The digest comes last, where a loader ignores it. The rename keeps processes from racing."""
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor, name = tempfile.mkstemp(dir=path.parent)
+        # Not from tempfile, whose files only their owner can read, whatever the umask.
+        draft = path.with_name(f"draft-{uuid.uuid4().hex}")
         try:
-            with os.fdopen(descriptor, "wb") as draft:
-                draft.write(image + hashlib.sha256(image).digest())
-            Path(name).replace(path)
+            draft.write_bytes(image + hashlib.sha256(image).digest())
+            draft.replace(path)
         finally:  # or every process would leave one on a full disk
-            Path(name).unlink(missing_ok=True)
+            draft.unlink(missing_ok=True)

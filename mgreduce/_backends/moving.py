@@ -27,6 +27,12 @@ def gpu_number(array: Array = None) -> int:
     return (runtime.gpu_of(array) if is_on_gpu(array) else runtime.current_gpu()).number
 
 
+def is_exclusive(number: int) -> bool:
+    """Whether a GPU's compute mode keeps a second process off it. Asking starts no context."""
+    require_gpu()
+    return runtime.numbered(number).is_exclusive
+
+
 def gpu_memory(array: Array) -> int:
     """Of the GPU that holds `array`."""
     return runtime.gpu_of(array).memory

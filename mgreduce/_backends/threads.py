@@ -30,8 +30,21 @@ def most_threads() -> int:
         if not (chosen.isdecimal() and int(chosen)):
             raise ValueError(f"{VARIABLE} must be a positive whole number, not {chosen!r}")
         return int(chosen)
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else CPU_COUNT
-    return min(allowed, CPU_COUNT)
+    return min(len(allowed_cores()), CPU_COUNT)
+
+
+def allowed_cores(pid: int = 0) -> set[int]:
+    """The cores that a process may run on, by default this one."""
+    return os.sched_getaffinity(pid) if hasattr(os, "sched_getaffinity") else set(range(CPU_COUNT))
+
+
+def share_of_cores(neighbours: Sequence[set[int]]) -> int:
+    """This process's share, given the allowed cores of each busy process, itself among them."""
+    allowed = allowed_cores()
+    if len(allowed) > CPU_COUNT:  # a container's quota, which all of them draw on
+        return -(-CPU_COUNT // max(len(neighbours), 1))
+    rivals = sum(not allowed.isdisjoint(cores) for cores in neighbours)
+    return -(-len(allowed) // max(rivals, 1))
 
 
 def for_eager_call(elements: int) -> int:

@@ -9,7 +9,14 @@ from dask.utils import format_bytes
 
 import mgreduce
 from mgreduce._backends.compiled.describe import describe_path
-from mgreduce._backends.cuda.driver import Card, Driver, find_driver, install_advice, visible_gpus
+from mgreduce._backends.cuda.driver import (
+    Card,
+    Driver,
+    find_driver,
+    install_advice,
+    installed_cards,
+    visible_gpus,
+)
 from mgreduce._files.writers.text import aligned
 
 PACKAGES = {
@@ -48,7 +55,7 @@ def _gpu_rows(driver: Driver | str) -> list[tuple[str, str]]:
         return [("GPUs", f"none: {driver}")]
     cuda = ", for CUDA up to {}.{}".format(*driver.cuda) if driver.cuda else ""
     rows = [("Driver", f"{driver.version or 'unknown'}{cuda}")]
-    rows += [(f"GPU {index}", _gpu_text(gpu)) for index, gpu in enumerate(driver.cards)]
+    rows += [(f"GPU {index}", _gpu_text(gpu)) for index, gpu in enumerate(installed_cards())]
     if not driver.cards:
         rows.append(("GPUs", "none"))
     elif "CUDA_VISIBLE_DEVICES" in os.environ:

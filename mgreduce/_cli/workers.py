@@ -46,7 +46,7 @@ def choose_device(arguments: argparse.Namespace, elements: int) -> str:
     if elements * _cpu_seconds(arguments) <= GPU_START_SECONDS or not (gpus := visible_gpus()):
         return "auto"
     try:
-        require_new_enough(gpus)
+        require_new_enough(gpus[:1])  # the threads use only the first
         require_gpu()
     except GpuUnavailableError as error:
         warnings.warn(f"Using the CPU. {error}", RuntimeWarning, stacklevel=1)

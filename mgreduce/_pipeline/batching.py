@@ -63,8 +63,8 @@ def batched(reduction: Reduction) -> Reduction | None:
         return None
     if not (sources := _sources(*found, first.numblocks, client, threads)):
         return None
-    made = {each.array.name: source for each, source in zip(absent, sources, strict=True)}
-    inputs = [a._replace(source=made.get(a.array.name, a.source)) for a in reduction.inputs]
+    made = {each.array.key: source for each, source in zip(absent, sources, strict=True)}
+    inputs = [a._replace(source=made.get(a.array.key, a.source)) for a in reduction.inputs]
     return reduction._replace(inputs=tuple(inputs))
 
 

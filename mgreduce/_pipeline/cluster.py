@@ -7,8 +7,10 @@ from typing import Any, Literal
 from distributed import LocalCluster
 
 from mgreduce._backends.cuda.driver import (
+    card_named,
     install_advice,
     installed_cards,
+    numberings_agree,
     visible_gpus,
     why_too_old,
 )
@@ -50,7 +52,7 @@ def local_cluster(*, device: Literal["auto", "gpu", "cpu"] = "auto", **kwargs: A
     gpus = [] if device == "cpu" else visible_gpus(options.get("CUDA_VISIBLE_DEVICES"))
     if gpus:
         try:
-            require_new_enough(gpus)
+            require_new_enough(gpus[: options.get("n_workers")])
             cuda_cluster = _import_cuda_cluster()
         except GpuUnavailableError as error:
             if device == "gpu":
@@ -58,12 +60,24 @@ def local_cluster(*, device: Literal["auto", "gpu", "cpu"] = "auto", **kwargs: A
             warnings.warn(f"Using CPU workers. {error}", RuntimeWarning, stacklevel=2)
         else:
             _require_a_gpu_each(options.get("n_workers"), gpus)
-            return cuda_cluster(**options | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)})
+            names = _names_for_dask_cuda(gpus, options.get("n_workers"))
+            return cuda_cluster(**options | {"CUDA_VISIBLE_DEVICES": ",".join(names)})
     elif device == "gpu":
         raise GpuUnavailableError(_why_no_gpu_is_visible())
     return LocalCluster(
         **{key: value for key, value in options.items() if not key.startswith(GPU_OPTION_PREFIXES)}
     )
+
+
+def _names_for_dask_cuda(gpus: list[str], n_workers: int | None) -> list[str]:
+    """dask-cuda gives each name to CUDA, and also to NVML for the card's memory and socket.
+
+    It fills the lowest names first, wherever they stand, so then it gets no more than it needs.
+    """
+    if not numberings_agree():
+        gpus = [card_named(gpu).uuid or gpu for gpu in gpus]
+    is_ascending = gpus == sorted(gpus, key=lambda gpu: (len(gpu), gpu))
+    return gpus if is_ascending else gpus[: n_workers or None]
 
 
 def _why_no_gpu_is_visible() -> str:
@@ -79,10 +93,10 @@ def _why_no_gpu_is_visible() -> str:
 
 
 def require_new_enough(gpus: list[str]) -> None:
-    for index, card in enumerate(installed_cards()):
-        if str(index) in gpus and (reason := why_too_old(card.architecture)):
+    for gpu in gpus:
+        if reason := why_too_old(card_named(gpu).architecture):
             raise GpuUnavailableError(
-                f"GPU {index} is too old: {reason}. Leave it out of CUDA_VISIBLE_DEVICES."
+                f"GPU {gpu} is too old: {reason}. Leave it out of CUDA_VISIBLE_DEVICES."
             )
 
 

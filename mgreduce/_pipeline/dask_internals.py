@@ -1,6 +1,8 @@
 """All that touches what Dask doesn't make public, but for the reading in `dask_layers.py`."""
 
 import operator
+import re
+import uuid
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -24,6 +26,7 @@ from dask.task_spec import Alias, DataNode, Task, TaskRef
 from dask.utils import key_split, typename
 from distributed import Future, Worker, secede, threadpoolexecutor
 from distributed.protocol import dask_deserialize
+from toolz import concat
 
 from mgreduce._backends.moving import is_on_gpu
 from mgreduce._backends.reading import on_threads
@@ -32,6 +35,8 @@ from mgreduce._core.unread import Readable, Unread, narrowed
 from mgreduce._pipeline.workers import threads_for_reading
 
 _FILE = "mgreduce_file"
+# Dask ends a name with a hash of what the layer computes, or with a UUID.
+_ENDS_IN_TOKEN = re.compile(r"[0-9a-f-]{32}$")
 _Value = TypeVar("_Value")
 
 
@@ -88,12 +93,47 @@ class Chunked(NamedTuple):
         return self.graph.layers.get(self.name)
 
     @property
+    def token(self) -> str:
+        """Stands for its values. The name alone can't: a user may give two arrays the same one."""
+        tags = _tags_of(self.graph)
+        behind = tags.get(self.name, ()) if self.layer is not None else concat(tags.values())
+        return "-".join([self.name, *sorted(set(behind))]) if tags else self.name
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for arrays that have the same values, in the same chunks."""
+        return self.token, self.chunks, self.dtype
+
+    @property
     def numblocks(self) -> tuple[int, ...]:
         return tuple(map(len, self.chunks))
 
     @property
     def npartitions(self) -> int:
         return prod(self.numblocks)
+
+
+_layer_tags: ByIdentity[str] = ByIdentity()
+_graph_tags: ByIdentity[dict[str, set[str]]] = ByIdentity()
+
+
+def _tags_of(graph: HighLevelGraph) -> dict[str, set[str]]:
+    """Gives a random tag to each layer that a user has named, and to all that depend on it."""
+    if (tags := _graph_tags.get(graph)) is not None:
+        return tags
+    tags = {}
+    for name, layer in graph.layers.items():
+        if _ENDS_IN_TOKEN.search(str(name)):
+            continue
+        if (tag := _layer_tags.get(layer)) is None:
+            tag = _layer_tags[layer] = uuid.uuid4().hex
+        waiting = [name]
+        while waiting:
+            if tag not in tags.setdefault(reached := waiting.pop(), set()):
+                tags[reached].add(tag)
+                waiting += graph.dependents[reached]
+    _graph_tags[graph] = tags
+    return tags
 
 
 @cache
@@ -388,7 +428,9 @@ _load_masked_as_dask_does = dask_deserialize.dispatch(np.ma.MaskedArray)
 @dask_deserialize.register(np.ma.MaskedArray)
 def _load_masked(header: dict[str, Any], frames: list[Any]) -> np.ma.MaskedArray:
     """NumPy refuses its own default fill value when it is named for 8 or 16 bits."""
-    _, fill = header["fill-value"]
-    if type(fill) is int and fill == np.ma.default_fill_value(0):
-        header = header | {"fill-value": (False, None)}
-    return _load_masked_as_dask_does(header, frames)
+    try:
+        return _load_masked_as_dask_does(header, frames)
+    except TypeError:
+        if header["fill-value"][1] != np.ma.default_fill_value(0):
+            raise
+        return _load_masked_as_dask_does(header | {"fill-value": (False, None)}, frames)

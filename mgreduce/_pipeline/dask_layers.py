@@ -5,7 +5,7 @@ source, which Dask computes as it would anyway.
 """
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import accumulate, chain, pairwise, product
 from math import isnan, prod
 from typing import Any, NamedTuple
@@ -50,7 +50,7 @@ class Reader:
 
     def __init__(self, exact_only: bool, source: Callable[[Tree], Source]) -> None:
         self._exact_only, self._source = exact_only, source
-        self._trees: dict[tuple[str, Chunks, np.dtype], Tree] = {}
+        self._trees: dict[Hashable, Tree] = {}
         self._absent: dict[Tree, frozenset[Tree]] = {}  # the leaves that aren't in memory
 
     def tree(self, top: Chunked, most: int) -> Tree:
@@ -58,24 +58,24 @@ class Reader:
         readings: dict[Any, _Reading] = {}
         waiting = [top]
         while waiting:
-            own = waiting.pop()
-            if (key := own[1:4]) in self._trees:
+            array = waiting.pop()
+            if (key := array.key) in self._trees:
                 continue
             if key not in readings:
                 try:
                     if len(readings) >= most:
                         raise _StopError(f"it lies behind {most} other steps" if most else _UNSIZED)
-                    readings[key] = _read(own, self._exact_only)
+                    readings[key] = _read(array, self._exact_only)
                 except _StopError as stop:
-                    self._trees[key] = _source(own, str(stop))
+                    self._trees[key] = _source(array, str(stop))
                 else:
-                    waiting += own, *(branch for branch, _ in readings[key].branches)
+                    waiting += array, *(branch for branch, _ in readings[key].branches)
                 continue
-            self._trees[key] = self._grown(own, readings[key])
-        return self._trees[top[1:4]]
+            self._trees[key] = self._grown(array, readings[key])
+        return self._trees[top.key]
 
     def _grown(self, own: Chunked, reading: _Reading) -> Tree:
-        branches = [(self._trees[each[1:4]], view) for each, view in reading.branches]
+        branches = [(self._trees[each.key], view) for each, view in reading.branches]
         absent = frozenset().union(*(self._absent_under(branch) for branch, _ in branches))
         # Dask narrows the making of what is sliced, which a fold can't.
         if reading.cuts and any(isinstance(self._source(leaf), Uncomputed) for leaf in absent):

@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-from distributed import Worker
+import dask.array as da
+from distributed import Client, Worker
 
 from mgreduce._backends import moving, spilling
 from mgreduce._backends.dispatch import Device, check_device
 from mgreduce._core.errors import GpuUnavailableError
 from mgreduce._core.request import Array
 from mgreduce._pipeline import workers
+from mgreduce._pipeline.dask_internals import meta_of
 
 
 class DeviceChoice(NamedTuple):
@@ -31,11 +33,22 @@ class DeviceChoice(NamedTuple):
             yield self.on_worker(is_cuda)
 
 
-def choose_device(device: Any, meta: Array) -> DeviceChoice:
-    """For data of the same kind as `meta`."""
+def choose_device(device: Any, data: Array) -> DeviceChoice:
     check_device(device)
-    on_gpu = moving.is_on_gpu(meta)
+    on_gpu = moving.is_on_gpu(meta := meta_of(data))
     if on_gpu or device == "gpu":
         with suppress(GpuUnavailableError):  # a client needs none
-            return DeviceChoice(device, on_gpu, moving.gpu_number(meta))
+            home = moving.gpu_number(meta)
+            stays_off_gpu = isinstance(data, da.Array) and is_left_to_workers(home)
+            return DeviceChoice(device, on_gpu and not stays_off_gpu, home)
     return DeviceChoice(device, on_gpu, 0)
+
+
+def is_left_to_workers(gpu: int) -> bool:
+    """Whether this process is a cluster's client, and the GPU admits only one process.
+
+    Even a lazy CuPy scalar takes a context here, which would fail or would lock a worker out.
+    """
+    if not moving.is_exclusive(gpu) or workers.this_worker():
+        return False
+    return isinstance(workers.scheduling_client(), Client)

@@ -17,7 +17,7 @@ from mgreduce._core.errors import GpuUnavailableError
 from mgreduce._pipeline import workers
 from mgreduce._pipeline.arrays import as_array, empty_meta, is_masked, without_expression
 from mgreduce._pipeline.dask_internals import Chunked, meta_of, restricted
-from mgreduce._pipeline.devices import DeviceChoice, choose_device
+from mgreduce._pipeline.devices import DeviceChoice, choose_device, is_left_to_workers
 from mgreduce._pipeline.grouping import chunk_elements
 from mgreduce._pipeline.memory import explaining_exhaustion
 
@@ -41,7 +41,7 @@ def distribute(a: Any, *, device: dispatch.Device = "auto") -> da.Array:
 
     Returns
     -------
-    A Dask array. It declares CuPy chunks if they are on GPUs and this process has one too.
+    A Dask array. It declares CuPy chunks if they are on GPUs and this process can use one too.
     Otherwise it declares NumPy chunks, and its reductions return NumPy.
     """
     dispatch.check_device(device)
@@ -99,13 +99,14 @@ def _cut_for(a: da.Array, count: int) -> da.Array:
 
 
 def _moved(a: da.Array, device: dispatch.Device, must_be_local: bool = False) -> da.Array:
-    choice, meta = choose_device(device, meta_of(a)), empty_meta(a.ndim, a.dtype, False)
+    choice, meta = choose_device(device, a), empty_meta(a.ndim, a.dtype, False)
     if is_masked(a):
         meta = meta_of(a)
     elif device == "gpu":
         try:
-            with moving.using_gpu(choice.home):
-                meta = empty_meta(a.ndim, a.dtype if a.dtype.names else native(a.dtype), True)
+            if not is_left_to_workers(choice.home):
+                with moving.using_gpu(choice.home):
+                    meta = empty_meta(a.ndim, a.dtype if a.dtype.names else native(a.dtype), True)
         except GpuUnavailableError:
             if must_be_local:
                 raise

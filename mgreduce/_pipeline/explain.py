@@ -172,7 +172,7 @@ def _explain_lazy(reduction: Reduction) -> dict[str, str]:
         lines["Bytes sent"] = "{} of partials between workers, then {} to the client".format(
             *map(_size, traffic(request, portions))
         )
-    resident = source.on_gpu if isinstance(source, Resident) else reduction.device.results_on_gpu
+    resident = source.on_gpu if isinstance(source, Resident) else reduction.first.on_gpu
     device = reduction.device.on_worker(_has_gpu_workers())
     if device == "cpu" or not (resident or device == "gpu"):
         return lines | _on_cpu(request, reduction.elements, "the tasks' own threads")

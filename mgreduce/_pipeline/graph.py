@@ -272,8 +272,11 @@ def _schedule(reduction: Reduction) -> Schedule:
 
 def token_of(reduction: Reduction, schedule: Schedule, folded: str | None = None) -> str:
     """The scheduler reuses a live key, so the token covers every task's exact inputs."""
-    inputs = [(each.array.name, type(each.source).__name__) for each in reduction.inputs]
-    called = [array.name for array in filter(None, [*reduction.called, reduction.awaited])]
+    inputs = [
+        (each.array.token, type(each.source).__name__, each.shape, each.view)
+        for each in reduction.inputs
+    ]
+    called = [array.token for array in filter(None, [*reduction.called, reduction.awaited])]
     settings = reduction.request.token, reduction.presentation, reduction.device, schedule.fan_in
     text = repr((settings, inputs, called, schedule.digest, folded))
     return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()

@@ -63,9 +63,7 @@ def _form(reduction: Reduction) -> Hashable:
     """Equal for those that one task can feed."""
     if reduction.from_dask or reduction.request.unfolds:
         return id(reduction)
-    inputs = [
-        (each.array.name, each.shape, each.cut and each.cut.view) for each in reduction.inputs
-    ]
+    inputs = [(each.array.key, each.shape, each.view) for each in reduction.inputs]
     return reduction.first.chunks, reduction.device, *inputs
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from math import isnan, prod
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -71,11 +71,10 @@ class Reduction(NamedTuple):
         """
         if not isinstance(source := self.inputs[0].source, Resident):
             return make(self)
-        inputs: Any = [
-            (a.name, type(own), getattr(own, "version", 0)) for a, own, *_ in self.inputs
-        ]
-        names = [array.name for array in self.called]
-        key = make, self.request, *inputs, *names, source.on_gpu, usual_chunk_bytes(), *settings
+        inputs = [(a.array.key, type(a.source), a.shape, a.view) for a in self.inputs]
+        called = [array.key for array in self.called]
+        placement = *[resident.version for resident in self.residents], source.on_gpu
+        key = make, self.request, *inputs, *called, placement, usual_chunk_bytes(), *settings
         memory = source.memory
         made = memory.pop(key, None)
         made = memory[key] = make(self) if made is None else made

@@ -19,7 +19,7 @@ from mgreduce._core.trees import Script
 from mgreduce._pipeline import passes
 from mgreduce._pipeline.arrays import is_lazy, to_host, with_masks, without_expression
 from mgreduce._pipeline.compute import compute_each
-from mgreduce._pipeline.dask_internals import Chunked, intercept_compute, meta_of
+from mgreduce._pipeline.dask_internals import Chunked, intercept_compute
 from mgreduce._pipeline.devices import DeviceChoice, choose_device
 from mgreduce._pipeline.fusing import reduction_of
 from mgreduce._pipeline.graph import marked_results, meta_for
@@ -133,7 +133,7 @@ def choose_route(
     if lazy:
         arrays = aligned(arrays)
     if request.selects and takes_passes(request, arrays):
-        choice = choose_device(device, meta_of(arrays[0]))
+        choice = choose_device(device, arrays[0])
         kept = [*map(passes.as_it_is_now, arrays)]
         return InPasses(
             request, kept, Presentation(choice.results_on_gpu, keepdims), choice, split_every
@@ -141,7 +141,7 @@ def choose_route(
     if not lazy and any(isinstance(array, Expression) for array in arrays):
         script, arrays = flattened(arrays, request.reproducible)
         request = fused(request, script)
-    choice = choose_device(device, meta_of(arrays[0]))
+    choice = choose_device(device, arrays[0])
     presentation = Presentation(choice.results_on_gpu, keepdims)
     if not lazy:
         if request.groups:

@@ -47,18 +47,18 @@ def _families(reductions: Sequence[Reduction]) -> Iterable[list[Reduction]]:
             parents[item], item = parents[parent], parents[parent]
         return item
 
-    for number, own in enumerate(reductions):
-        if isnan(prod(own.first.shape)) or own.request.selects:
+    for number, reduction in enumerate(reductions):
+        request, first = reduction.request, reduction.first
+        if isnan(prod(first.shape)) or request.selects:
             continue
-        request = own.request
-        kind = own.first.chunks, request.axes, request.reproducible, _grouped_by(own)
-        settings = own.presentation, own.device, own.split_every
-        for each in own.large:
-            source = kind, settings, each.array.name, each.cut and each.cut.view
+        kind = first.chunks, request.axes, request.reproducible, _grouped_by(reduction)
+        settings = reduction.presentation, reduction.device, reduction.split_every
+        for each in reduction.large:
+            source = kind, settings, each.array.key, each.view
             parents[root(source)] = root(number)
     families = defaultdict(list)
-    for number, own in enumerate(reductions):
-        families[root(number)].append(own)
+    for number, reduction in enumerate(reductions):
+        families[root(number)].append(reduction)
     return families.values()
 
 
@@ -67,7 +67,7 @@ def _grouped_by(reduction: Reduction) -> Hashable:
     if (label := request.terms[0].label) is None:
         return request.groups
     load = request.nodes[needed(request.nodes, [label])[0]]
-    return request.groups, reduction.called[request.parts[load.detail].array].name
+    return request.groups, reduction.called[request.parts[load.detail].array].key
 
 
 def _launches(family: Sequence[Reduction]) -> Iterator[list[Reduction]]:
@@ -80,17 +80,18 @@ def _launches(family: Sequence[Reduction]) -> Iterator[list[Reduction]]:
 
 
 def _fit_together(reductions: Sequence[Reduction]) -> bool:
-    absent = {a.array.name for own in reductions for a in own.large if isinstance(a.source, Absent)}
-    state_bytes = sum(own.request.state.itemsize for own in reductions)
+    large = [each for reduction in reductions for each in reduction.large]
+    absent = {each.array.key for each in large if isinstance(each.source, Absent)}
+    state_bytes = sum(reduction.request.state.itemsize for reduction in reductions)
     return state_bytes <= _MOST_STATE_BYTES and len(absent) <= MOST_ABSENT
 
 
 def _joined(reductions: Sequence[Reduction]) -> Reduction:
-    called = {array[1:4]: array for own in reductions for array in own.called}
+    called = {array.key: array for reduction in reductions for array in reduction.called}
     numbers = {key: number for number, key in enumerate(called)}
     request = joined(
-        tuple([own.called_request for own in reductions]),
-        tuple([tuple([numbers[array[1:4]] for array in own.called]) for own in reductions]),
+        tuple([reduction.called_request for reduction in reductions]),
+        tuple([tuple([numbers[array.key] for array in each.called]) for each in reductions]),
     )
     first = reductions[0]
     settings = first.presentation, first.device, first.split_every

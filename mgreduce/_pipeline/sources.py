@@ -11,8 +11,8 @@ from distributed import Client, Future
 
 from mgreduce._core.unread import Readable
 from mgreduce._core.views import View
+from mgreduce._pipeline import workers
 from mgreduce._pipeline.dask_internals import ByIdentity, Chunked, existing_chunks, file_of
-from mgreduce._pipeline.workers import can_ask
 
 NOWHERE = ""
 _versions = count()
@@ -56,7 +56,7 @@ class Resident:
 
     def locate(self) -> bool:
         """Asks the scheduler where the chunks are now. True if any has moved."""
-        return can_ask(self.client) and self.client.sync(self._locate)
+        return workers.can_ask(self.client) and self.client.sync(self._locate)
 
     def locate_unless_known(self) -> None:
         if time.monotonic() > self._known_until:
@@ -68,9 +68,17 @@ class Resident:
 
     @property
     def on_gpu(self) -> bool:
-        # A client without a GPU declares NumPy chunks wherever they are, but futures know better.
-        kind = self.futures.flat[0].type
-        return self._declared_on_gpu or getattr(kind, "__module__", "").startswith("cupy")
+        """A client without a GPU declares NumPy chunks wherever they are, so futures are asked."""
+        if self._declared_on_gpu:
+            return True
+        for future, holder in zip(self.futures.flat, self.holders.flat, strict=True):
+            if future.type is not None:
+                return getattr(future.type, "__module__", "").startswith("cupy")
+            # The type is None where this process can't import it, as it can't without CuPy.
+            if future.done() and holder != NOWHERE:
+                answers = workers.facts(self.client, [str(holder)])
+                return any(worker.is_cuda for worker in answers.values())
+        return False
 
     async def _locate(self) -> bool:
         holders, self._known_until = await self._ask(), -inf
@@ -84,8 +92,8 @@ class Resident:
 
     async def _ask(self) -> np.ndarray:
         scheduler: Any = self.client.scheduler
-        if len(workers := await scheduler.ncores()) == 1:
-            return np.full(self.futures.shape, *workers)
+        if len(addresses := await scheduler.ncores()) == 1:
+            return np.full(self.futures.shape, *addresses)
         keys = [future.key for future in self.futures.flat]
         copies = await scheduler.who_has(keys=keys)
         choices = [sorted(copies.get(key, ())) or [NOWHERE] for key in keys]
@@ -122,6 +130,10 @@ class Input(NamedTuple):
     cut: Cut | None = None  # without one, its axes and chunks are the reduction's
     stop: str = ""  # why the step that makes it isn't fused
 
+    @property
+    def view(self) -> View | None:
+        return self.cut.view if self.cut else None
+
     def places(self, indices: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """For each row of the reduction's chunks, the place of the chunk that it reads."""
         if self.cut is None:
@@ -148,7 +160,7 @@ def source_of(array: Chunked) -> Source:
     form, known = (array.name, array.chunks), _residents.get(subject)
     source = known[1] if known and known[0] == form else _source_of(array)
     if isinstance(source, Resident):
-        if not can_ask(source.client):
+        if not workers.can_ask(source.client):
             return Uncomputed()
         _residents[subject] = form, source
     return source

@@ -1,20 +1,20 @@
 """What a worker is and how much it can hold: asked on the worker, and remembered by the client."""
 
 import contextlib
-import os
 import time
 from collections.abc import Collection
 from math import inf
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import psutil
 from dask.base import get_scheduler
 from distributed import Client, Worker, default_client, get_worker
 from distributed.comm import get_address_host
 from distributed.utils import sync
 
 from mgreduce._backends import spilling
-from mgreduce._backends.threads import most_threads
+from mgreduce._backends.threads import allowed_cores, most_threads, share_of_cores
 
 _PATIENCE_SECONDS = 10
 _RECOUNT_SECONDS = 30
@@ -28,7 +28,7 @@ class WorkerFacts(NamedTuple):
 
 
 _known: WeakKeyDictionary[Client, dict[str, WorkerFacts]] = WeakKeyDictionary()
-_neighbours: WeakKeyDictionary[Worker, tuple[float, int]] = WeakKeyDictionary()
+_shares: WeakKeyDictionary[Worker, tuple[float, int]] = WeakKeyDictionary()
 
 
 def is_cuda_worker(worker: Worker) -> bool:
@@ -85,16 +85,32 @@ def _own_facts(dask_worker: Worker) -> WorkerFacts:
 
 
 def cores_of(worker: Worker) -> int:
-    """Its share of its machine's."""
-    counted, neighbours = _neighbours.get(worker, (-inf, 1))
+    """Its share of the cores that it is allowed, among the workers that are allowed them too."""
+    counted, share = _shares.get(worker, (-inf, share_of_cores([])))
     if time.monotonic() > counted + _RECOUNT_SECONDS:
         with contextlib.suppress(OSError):  # which a timeout is too
             scheduler: Any = worker.scheduler
             everyone = sync(worker.loop, scheduler.ncores, callback_timeout=_PATIENCE_SECONDS)
             host = get_address_host(worker.contact_address or worker.address)
-            neighbours = max([*map(get_address_host, everyone)].count(host), 1)
-        _neighbours[worker] = time.monotonic(), neighbours
-    return min(most_threads(), -(-(os.cpu_count() or 1) // neighbours))
+            neighbours = [address for address in everyone if get_address_host(address) == host]
+            share = share_of_cores(_cores_allowed_at(neighbours))
+        _shares[worker] = time.monotonic(), share
+    return min(most_threads(), share)
+
+
+def _cores_allowed_at(addresses: Collection[str]) -> list[set[int]]:
+    """For each worker of this machine. One whose process can't be found counts as this one does.
+
+    They differ where dask-cuda pins each worker to its GPU's socket, or Slurm to cores of its own.
+    """
+    allowed, by_port = allowed_cores(), {}
+    ports = [address.rpartition(":")[2] for address in addresses]
+    if len(ports) > 1 and len(allowed) < (psutil.cpu_count() or 0):
+        with contextlib.suppress(psutil.Error, OSError):
+            for socket in psutil.net_connections("tcp"):
+                if socket.status == psutil.CONN_LISTEN and str(socket.laddr.port) in ports:
+                    by_port[str(socket.laddr.port)] = allowed_cores(socket.pid or 0)
+    return [by_port.get(port, allowed) for port in ports]
 
 
 def threads_for_reading() -> int:

@@ -180,7 +180,7 @@ class Gpu:
 
     def __init__(self, number, processors=3):
         self.number, self.processors, self.memory = number, processors, 80 << 30
-        self.launches, self.shared_bytes = [], 64 << 10
+        self.launches, self.shared_bytes, self.is_exclusive = [], 64 << 10, False
         self.kernel = cache(lambda source: Kernel(self, source))
         self._tickets = cache(lambda: self.zeros((runtime.TICKETS,), np.uint32))
 

@@ -2,17 +2,34 @@
 
 NVML comes with the driver, so it sees cards that no Python package is installed for. Unlike
 cuInit, it neither freezes CUDA_VISIBLE_DEVICES nor makes a later fork unsafe.
+
+NVML numbers cards by their bus, and CUDA by default puts the fastest first. Users mean CUDA's.
 """
 
 import ctypes
 import os
+import subprocess
+import sys
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 # Kernels take their arguments as __grid_constant__, which older cards lack.
 OLDEST_ARCHITECTURE = 70
 _OLDEST_IN_CUDA_13 = 75
 _TEXT_BYTES = 96
+_PATIENCE_SECONDS = 60
+_PRINT_CUDAS_ORDER = """
+import ctypes, os, uuid
+cuda = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+count, device, identity = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
+cuda.cuInit(0)
+cuda.cuDeviceGetCount(ctypes.byref(count))
+for number in range(count.value):
+    cuda.cuDeviceGet(ctypes.byref(device), number)
+    cuda.cuDeviceGetUuid(identity, device)
+    print(f"GPU-{uuid.UUID(bytes=identity.raw)}")
+"""
 
 
 class Card(NamedTuple):
@@ -21,12 +38,13 @@ class Card(NamedTuple):
     name: str | None = None
     memory: int | None = None
     architecture: int | None = None  # 90 for compute capability 9.0
+    uuid: str | None = None
 
 
 class Driver(NamedTuple):
     version: str | None
     cuda: tuple[int, int] | None  # the newest that it supports
-    cards: list[Card]
+    cards: list[Card]  # in NVML's order
 
 
 def find_driver() -> Driver | str:
@@ -49,8 +67,41 @@ def find_driver() -> Driver | str:
 
 
 def installed_cards() -> list[Card]:
+    """In CUDA's order, which the numbers in ``CUDA_VISIBLE_DEVICES`` follow."""
     driver = find_driver()
-    return [] if isinstance(driver, str) else driver.cards
+    cards = [] if isinstance(driver, str) else driver.cards
+    if os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({c.name for c in cards}) < 2:
+        return cards
+    places: dict[str | None, int] = {uuid: n for n, uuid in enumerate(_uuids_in_cudas_order())}
+    # Where CUDA doesn't answer, the newest card is the best guess at the fastest.
+    return sorted(cards, key=lambda c: (places.get(c.uuid, len(places)), -(c.architecture or 0)))
+
+
+@cache
+def _uuids_in_cudas_order() -> list[str]:
+    """Another process asks, so that CUDA stays uninitialised in this one."""
+    unmasked = {name: text for name, text in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    command = [sys.executable, "-I", "-S", "-c", _PRINT_CUDAS_ORDER]
+    try:
+        return subprocess.check_output(
+            command, env=unmasked, stderr=subprocess.DEVNULL, text=True, timeout=_PATIENCE_SECONDS
+        ).split()
+    except (OSError, subprocess.SubprocessError):
+        return []
+
+
+def card_named(gpu: str) -> Card:
+    """The card that one of `visible_gpus` stands for. CUDA takes any start of a UUID."""
+    cards = installed_cards()
+    if gpu.isdecimal():
+        return cards[int(gpu)]
+    return next((card for card in cards if (card.uuid or "").startswith(gpu)), Card())
+
+
+def numberings_agree() -> bool:
+    """Whether CUDA and NVML give each card the same number."""
+    driver = find_driver()
+    return isinstance(driver, str) or driver.cards == installed_cards()
 
 
 def visible_gpus(selection: str | Sequence[int | str] | None = None) -> list[str]:
@@ -109,6 +160,7 @@ def _card(nvml: ctypes.CDLL, index: int) -> Card:
         _text(nvml.nvmlDeviceGetName, handle),
         None if no_memory else memory[0],
         None if no_capability else 10 * major.value + minor.value,
+        _text(nvml.nvmlDeviceGetUUID, handle),
     )
 
 

@@ -20,6 +20,7 @@ from mgreduce._core.request import Array, Shape
 
 TICKETS = 2048  # for as many blocks. With more, the GPU is full without splits
 _ALREADY_CURRENT = nullcontext()
+_SHARED_COMPUTE_MODE = 0  # cudaComputeModeDefault
 
 
 class Kernel:
@@ -103,6 +104,7 @@ class Gpu:
         # What a block may take and leave room for a second one. The driver keeps 1 KiB for each.
         half = device.attributes["MaxSharedMemoryPerMultiprocessor"] // 2 - 1024
         self.shared_bytes: int = max(half, MOST_SHARED_BYTES)
+        self.is_exclusive: bool = device.attributes["ComputeMode"] != _SHARED_COMPUTE_MODE
         self._architecture = int(device.compute_capability)
         self._kernels: dict[str, Kernel] = {}
         self._of_thread = threading.local()

@@ -89,7 +89,7 @@ def _same_scheduler(client: Client, other: Any) -> bool:
 
 
 def _digest_of_kept_values(reduction: Reduction) -> bytes:
-    """A user may give two arrays one name, and workers must not take one's job for the other's."""
+    """Arrays of this process can change in place, and a worker's kept job holds the old values."""
     if not 0 < _travelling_bytes(reduction) <= _MOST_KEPT_BYTES:
         return b""
     values = [own.chunks for own in reduction.sources if isinstance(own, InProcess)]
