@@ -71,7 +71,7 @@ class Reduction(NamedTuple):
         """
         if not isinstance(source := self.inputs[0].source, Resident):
             return make(self)
-        inputs = [(a.array.key, type(a.source), a.shape, a.view) for a in self.inputs]
+        inputs: Any = [(a.array.key, type(a.source), a.shape, a.view) for a in self.inputs]
         called = [array.key for array in self.called]
         placement = *[resident.version for resident in self.residents], source.on_gpu
         key = make, self.request, *inputs, *called, placement, usual_chunk_bytes(), *settings
