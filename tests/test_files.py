@@ -91,17 +91,6 @@ def test_automatic_chunks_join_stored_ones(path, kind):
 
 
 @every_format
-def test_name_changes_with_the_file(path, kind):
-    before = open_volume(WRITERS[kind](path, VOLUME))
-    assert open_volume(path).name == before.name
-    os.utime(data_file(path), ns=(0, 10**9))
-    assert open_volume(path).name != before.name
-    if "zarr" not in kind:
-        with pytest.raises(UnreadableFileError, match="changed since it was opened"):
-            before.compute(scheduler="sync")
-
-
-@every_format
 def test_truncated_file_gives_one_error_or_the_right_values(path, kind, caplog):
     file = data_file(WRITERS[kind](path, VOLUME))
     whole = file.read_bytes()
@@ -248,8 +237,10 @@ def test_raw(path, offset):
     assert describe(path, **layout).variables["data"].dtype == np.float32
     assert isinstance(read_file(path, **layout).default.source, ContiguousSource)
     np.testing.assert_array_equal(open_volume(path, chunks=9, **layout), VOLUME)
-    with pytest.warns(UserWarning, match="7,400 bytes after"):
+    with pytest.raises(UnreadableFileError, match=r"7,400 bytes after.*check shape.*raw=True"):
         open_volume(path, **layout | {"dtype": "i2"})
+    start = open_volume(path, raw=True, **layout | {"shape": VOLUME[:2].shape})
+    np.testing.assert_array_equal(start, VOLUME[:2])
     with pytest.raises(UnreadableFileError, match="truncated"):
         open_volume(path, **layout | {"shape": (10**6,) * 3})
 

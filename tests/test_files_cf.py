@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from sample_files import AXES, WRITERS, volume, write_hdf5, write_netcdf, write_zarr
 
+import mgreduce
 from mgreduce import open_volume
 from mgreduce._files import UnreadableFileError, cdf5, describe, open_labelled
 
@@ -86,13 +87,66 @@ def test_zarr_written_by_xarray(path, zarr_format, encoding):
 
 @pytest.mark.parametrize(
     ("zarr_format", "fill", "attributes"),
-    [(2, 7, {}), (3, 7, {}), (2, 0, {"_ARRAY_DIMENSIONS": AXES})],
+    [(2, 7, {}), (3, 7, {}), (2, 0, {})],
 )
 def test_zarr_fill_value_is_data(path, zarr_format, fill, attributes):
     values = volume()
     values[:2] = fill
     write_zarr(path, values, zarr_format, fill_value=fill, attributes=attributes)
     np.testing.assert_array_equal(open_volume(path).compute(), values, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["i2", "f4"])
+def test_zarr_2_fill_of_zero_is_ambiguous_where_it_occurs(path, dtype):
+    values, named = volume(dtype=dtype) + 1, {"_ARRAY_DIMENSIONS": AXES}
+    values[4, 5, 6] = 0
+    array = open_volume(write_zarr(path, values, 2, fill_value=0, attributes=named))
+    np.testing.assert_array_equal(array[:4].compute(), values[:4], strict=True)
+    for lazy in (array, mgreduce.sum(array)):
+        with pytest.raises(UnreadableFileError, match=r"fill_value.*missing_value.*raw=True"):
+            lazy.compute()
+    np.testing.assert_array_equal(open_volume(path, raw=True).compute(), values, strict=True)
+    write_zarr(path, values, 2, fill_value=0, attributes=named | {"missing_value": 0})
+    np.testing.assert_array_equal(open_volume(path), np.where(values, values, np.nan))
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_zeros_in_counts_and_coordinates_written_by_xarray(path, zarr_format):
+    xarray.Dataset({"count": ("x", [0, 3, 0])}, {"x": [0, 1, 2]}).to_zarr(
+        path,
+        zarr_format=zarr_format,
+        encoding={"x": {"_FillValue": 0} if zarr_format == 2 else {}},
+        consolidated=False,
+    )
+    np.testing.assert_array_equal(open_volume(path).compute(), [0, 3, 0], strict=True)
+    np.testing.assert_array_equal(open_volume(path, var="x").compute(), [0, 1, 2], strict=True)
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("kind", ["netcdf3-records", "netcdf4"])
+def test_raw_gives_the_stored_values(path, kind, case):
+    dtype, planted, attributes, _ = CASES[case]
+    stored = volume(dtype=dtype)
+    stored[1::2, 3] = planted
+    WRITERS[kind](path, stored, attributes=attributes | {"valid_max": 9})
+    np.testing.assert_array_equal(open_volume(path, raw=True).compute(), stored, strict=True)
+
+
+def test_raw_files_are_still_joined_by_their_decoded_times(tmp_path):
+    for name, start, values in (("a", 10.0, [5, -9]), ("b", 0.0, [1, 2])):
+        with netCDF4.Dataset(tmp_path / f"{name}.nc", "w") as dataset:
+            dataset.createDimension("time", None)
+            time, field = (dataset.createVariable(n, "i2", "time") for n in ("time", "field"))
+            time[:], field[:] = [0, 1], values
+            time.setncatts({"add_offset": start, "units": "days since 2000-01-01"})
+            field.setncatts({"scale_factor": start + 2, "missing_value": np.int16(-9)})
+            if name == "a":
+                field.Slope = 7
+    with pytest.raises(UnreadableFileError, match=r"a\.nc, which has Slope"):
+        open_volume(tmp_path / "*.nc")
+    found = open_volume(tmp_path / "*.nc", raw=True).compute()
+    np.testing.assert_array_equal(found, np.int16([1, 2, 5, -9]), strict=True)
+    np.testing.assert_array_equal(open_volume(tmp_path / "a.nc", var="time", raw=True), [0, 1])
 
 
 @pytest.mark.parametrize("kind", NETCDF)

@@ -9,7 +9,14 @@ import struct
 
 import numpy as np
 import pytest
-from sample_files import volume, write_mrc, write_tiff, write_tiff_folder, write_tiff_pages
+from sample_files import (
+    volume,
+    write_mrc,
+    write_nifti,
+    write_tiff,
+    write_tiff_folder,
+    write_tiff_pages,
+)
 
 import mgreduce
 from mgreduce import describe, open_volume
@@ -38,11 +45,11 @@ def assert_holds(path, expected, **options):
         np.testing.assert_array_equal(actual, expected, strict=True)
 
 
-def assert_warns_and_holds(path, caveat, expected, **options):
-    with pytest.warns(UserWarning, match=caveat) as caught:
-        assert_holds(path, expected, **options)
-    assert str(path) in str(caught[0].message)
-    assert caught[0].filename == __file__
+def assert_refused_unless_raw(path, cause, stored, **options):
+    with pytest.raises(UnreadableFileError, match=f"{cause}.*raw=True") as caught:
+        open_volume(path, **options)
+    assert str(path) in str(caught.value)
+    assert_holds(path, stored, raw=True, **options)
 
 
 def write_pages(path, pages, bigtiff=False, **options):
@@ -124,7 +131,7 @@ class TestSeries:
                 assert tiff.is_micromanager
         (tmp_path / "NDTiff.index").write_bytes(index)
         assert_holds(tmp_path / "a.tif", STACK)
-        with pytest.warns(UserWarning, match="starts with a.tif, which .*whole set of files"):
+        with pytest.raises(UnreadableFileError, match=r"a\.tif reads as its whole set of files"):
             open_volume(tmp_path)
 
     @pytest.mark.parametrize("compression", [None, "zlib"])
@@ -141,10 +148,19 @@ class TestSeries:
             write_tiff(path, PAGE, append=True, metadata={"name": name})
         assert (list(describe(path).variables), describe(path).default) == (["0", "1"], None)
 
+    @pytest.mark.parametrize("options", [{}, {"contiguous": True}, {"metadata": None}])
+    def test_frames_from_one_writer_are_one_stack(self, path, options):
+        with tifffile.TiffWriter(path) as tiff:
+            for frame in STACK:
+                tiff.write(frame, **options)
+        assert_holds(path, STACK)
+
     def test_pages_that_the_metadata_leaves_out(self, path):
         write_tiff(path, STACK, ome=True)
+        write_tiff(path, PAGE[::4, ::4], append="force", metadata=None, subfiletype=1)
+        assert_holds(path, STACK)
         write_tiff(path, PAGE, append="force", metadata=None)
-        assert_warns_and_holds(path, r"1 page\(s\) that its metadata leaves out", STACK)
+        assert_refused_unless_raw(path, r"1 page\(s\) that its metadata leaves out", STACK)
 
 
 class TestOmeSet:
@@ -184,11 +200,13 @@ class TestOmeSet:
     def test_an_incomplete_set_is_named(self, tmp_path, lost):
         self.write(tmp_path, "set.companion.ome")
         (tmp_path / lost).unlink()
-        assert_warns_and_holds(tmp_path / "1.ome.tif", "own pages.*set.companion.ome", STACK[1])
+        assert_refused_unless_raw(
+            tmp_path / "1.ome.tif", "OME metadata.*set.companion.ome", STACK[1]
+        )
 
     def test_damaged_metadata_is_named(self, path):
         write_pages(path, STACK, description="<OME><Image></OME>")
-        assert_warns_and_holds(path, "without its OME metadata", STACK)
+        assert_refused_unless_raw(path, "cannot be read by its OME metadata", STACK)
 
 
 class TestSegments:
@@ -259,6 +277,8 @@ class TestValues:
         for scale in (2, 3):
             write_tiff(tmp_path / f"{scale}.tif", PAGE, extratags=gdal_tags(scales=[scale]))
         assert_holds(tmp_path, np.stack([PAGE * 2.0, PAGE * 3.0]))
+        for files in (tmp_path, tmp_path / "*.tif"):
+            assert_holds(files, np.stack([PAGE, PAGE]), raw=True)
 
     @pytest.mark.parametrize(
         ("dtype", "stored", "nodata"),
@@ -284,7 +304,7 @@ class TestValues:
         with tifffile.TiffWriter(path) as tiff:
             tiff.write(STACK[:2], **PLAIN)
             tiff.write(PAGE > 40, photometric="mask", subfiletype=4, metadata=None)
-        assert_warns_and_holds(path, "mask that fits no single image", STACK[:2])
+        assert_refused_unless_raw(path, "mask .* fits no single image", STACK[:2])
 
     @pytest.mark.parametrize(
         ("options", "caveat"),
@@ -296,37 +316,79 @@ class TestValues:
             ({"extratags": [(42112, "s", 0, '<a><Item name="NODATA_VALUES"/></a>')]}, "colour"),
         ],
     )
-    def test_what_is_not_applied_is_named(self, path, options, caveat):
-        assert_warns_and_holds(write_tiff(path, PAGE, **options), caveat, PAGE)
+    def test_what_is_not_read_is_refused(self, path, options, caveat):
+        assert_refused_unless_raw(write_tiff(path, PAGE, **options), caveat, PAGE)
 
     def test_pages_that_differ_in_scale(self, path):
         for scale in (2, 3):
             write_tiff(path, PAGE, append=True, extratags=gdal_tags(scales=[scale]), **PLAIN)
-        assert_warns_and_holds(path, "pages that differ", np.stack([PAGE * 2.0] * 2))
+        assert_refused_unless_raw(path, "pages that differ", np.stack([PAGE] * 2))
 
-    def test_a_series_gives_only_its_own_warnings(self, path):
+    def test_a_series_in_doubt_leaves_the_others_readable(self, path):
         write_tiff(path, PAGE, extratags=gdal_tags("none"))
         write_tiff(path, PAGE[:2], append=True)
-        assert_warns_and_holds(path, "variable '0' has GDAL nodata 'none'", PAGE, var="0")
+        assert_refused_unless_raw(path, "variable '0' has GDAL nodata 'none'", PAGE, var="0")
         assert_holds(path, PAGE[:2], var="1")
 
-    def test_files_that_gdal_keeps_beside_an_image(self, path):
-        write_tiff(path, PAGE)
-        extra = path.with_suffix(".tif.aux.xml")
-        extra.write_text("<PAMDataset><Histograms/></PAMDataset>")
-        assert_holds(path, PAGE)
-        extra.write_text("<PAMDataset><NoDataValue>5</NoDataValue></PAMDataset>")
-        assert_warns_and_holds(path, "nodata.* .aux.xml", PAGE)
-        extra.unlink()
-        write_tiff(path.with_suffix(".tif.msk"), PAGE)
-        assert_warns_and_holds(path.parent, "mask in a .msk file", PAGE[None])
+    @pytest.mark.parametrize(
+        ("element", "matters"),
+        [
+            ("<Histograms/>", False),
+            ("<NoDataValue>5.0E+00</NoDataValue><Scale>2</Scale><Offset>0</Offset>", False),
+            ("<NoDataValue>-9999</NoDataValue>", False),
+            ("<NoDataValue>6</NoDataValue>", True),
+            ("<Scale>1</Scale>", True),
+            ("<Offset>1</Offset>", True),
+            ("<Scale>", True),
+        ],
+    )
+    def test_aux_xml_is_refused_if_it_changes_values(self, path, element, matters):
+        write_tiff(path, PAGE, extratags=gdal_tags("5", scales=[2]))
+        xml = f'<PAMDataset><PAMRasterBand band="1">{element}</PAMRasterBand></PAMDataset>'
+        path.with_suffix(".tif.aux.xml").write_text(xml)
+        if matters:
+            assert_refused_unless_raw(path, "file.tif.aux.xml", PAGE)
+        else:
+            assert_holds(path, np.where(PAGE == 5, np.nan, PAGE * 2.0))
 
-    def test_a_later_slice_gives_its_warning_when_it_is_read(self, tmp_path):
+    @pytest.mark.parametrize("each_band", [False, True])
+    @pytest.mark.parametrize("compression", [None, "zlib"])
+    def test_mask_in_a_side_file(self, path, each_band, compression):
+        write_tiff(path, BANDS, planarconfig="contig", **PLAIN)
+        valid = BANDS > 40 if each_band else PAGE > 40
+        beside, layout = path.with_suffix(".tif.msk"), "contig" if each_band else None
+        write_tiff(beside, np.uint8(valid) * 255, compression=compression, planarconfig=layout)
+        expected = np.where(np.atleast_3d(valid), BANDS, np.nan).astype("f4")
+        assert_holds(path, expected)
+        assert_holds(path.parent, expected[None])
+        assert_holds(path, BANDS, raw=True)
+        write_tiff(beside, np.uint8(PAGE[:5]))
+        assert_refused_unless_raw(path, "mask in file.tif.msk", BANDS)
+
+    @pytest.mark.parametrize(("planarconfig", "axis"), [("contig", 2), ("separate", 0)])
+    @pytest.mark.parametrize(("photometric", "bands"), [("minisblack", 2), ("rgb", 4)])
+    @pytest.mark.parametrize("dtype", ["u1", "f4"])
+    def test_alpha_hides_pixels_of_a_map_only(
+        self, path, planarconfig, axis, photometric, bands, dtype
+    ):
+        stored = volume((20, 37, bands), dtype)
+        stored[..., -1] = np.where(PAGE < 40, 0, PAGE)
+        expected = stored.astype("f4")
+        expected[PAGE < 40, :-1] = np.nan
+        stored, expected = (np.moveaxis(image, 2, axis) for image in (stored, expected))
+        options = {"photometric": photometric, "planarconfig": planarconfig, "extrasamples": [2]}
+        assert_holds(write_tiff(path, stored, **options), stored)
+        on_a_map = [(33550, "d", 3, (1, 1, 0)), (33922, "d", 6, (0, 0, 0, 5, 5, 0))]
+        assert_holds(write_tiff(path, stored, extratags=on_a_map, **options), expected)
+        assert_holds(path, stored, raw=True)
+        assert mgreduce.nansum(open_volume(path)).compute() == np.nansum(expected)
+
+    def test_a_later_slice_in_doubt_is_refused_when_it_is_read(self, tmp_path):
         write_tiff(tmp_path / "1.tif", PAGE)
         write_tiff(tmp_path / "2.tif", PAGE, imagej=True, metadata={"cf": 4})
-        array = open_volume(tmp_path)
-        with pytest.warns(UserWarning, match="2.tif has ImageJ calibration curve 4"):
-            array.compute(scheduler="sync")
+        with pytest.raises(UnreadableFileError, match=r"2\.tif has an ImageJ calibration curve 4"):
+            open_volume(tmp_path).compute(scheduler="sync")
+        assert_holds(tmp_path, np.stack([PAGE, PAGE]), raw=True)
 
 
 class TestTasks:
@@ -387,7 +449,7 @@ class TestMrc:
 
     def test_packed_bytes_are_named(self, path):
         patch(write_mrc(path, self.BYTES.view("i1")), 152, struct.pack("<2i", self.IMOD, 16))
-        assert_warns_and_holds(path, "4-bit", self.BYTES)
+        assert_refused_unless_raw(path, "4-bit", self.BYTES)
         patch(path, 12, struct.pack("<i", 101))
         with pytest.raises(UnreadableFileError, match="is MRC of mode 101, 4-bit values"):
             describe(path)
@@ -412,6 +474,9 @@ class TestMrc:
 
 
 class TestNifti:
+    def test_raw_leaves_out_the_slope(self, path):
+        assert_holds(write_nifti(path, STACK, scaling=(2, 5)), STACK, raw=True)
+
     @pytest.mark.parametrize(("fields", "name"), [("RGB", "a.nii"), ("RGBA", "a.nii.gz")])
     def test_colours(self, tmp_path, fields, name):
         nibabel = pytest.importorskip("nibabel")
@@ -420,8 +485,7 @@ class TestNifti:
         nibabel.save(nibabel.Nifti1Image(records, np.eye(4)), tmp_path / name)
         assert_holds(tmp_path / name, np.moveaxis(samples, 3, 0), var="rgb")
         assert open_labelled(tmp_path / name, var="rgb").axes == ("s", "x", "y", "z")
-        with pytest.warns(UserWarning, match="colour record.* to rgb"):
-            opened = mgreduce.open_volume(tmp_path / name)
+        opened = mgreduce.open_volume(tmp_path / name)
         assert mgreduce.sum_fields(opened)["G"].compute() == samples[..., 1].sum()
         with pytest.raises(TypeError, match=r"records.*sum_fields"):
             mgreduce.mean(opened)

@@ -1,14 +1,14 @@
 """What is peculiar to NetCDF. netCDF4 is the oracle."""
 
 import os
-import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
-from command_line import reduce_to_json, run
+from command_line import reduce_to_json, refusal
 from sample_files import volume, write_hdf5, write_zarr
 
+import mgreduce
 from mgreduce import describe, open_volume
 from mgreduce._files import UnreadableFileError
 from mgreduce._files.decoded import SEARCH_LENGTH
@@ -144,13 +144,53 @@ def test_default_fill_is_data_beside_another_fill_and_outside_netcdf(path):
 
 
 @pytest.mark.parametrize("dtype", ["i2", "u2", "i4", "u4", "i8", "u8"])
-def test_integers_never_written_stay_with_a_warning(path, dtype):
-    array = open_volume(write_line(path, [1], dtype, unwritten=1), chunks=1)
-    assert array[0].compute() == 1
-    with pytest.warns(UserWarning, match="'v' stores .* default fill"):
-        assert array.compute().tolist() == [1, netCDF4.default_fillvals[dtype]]
-    write_line(path, [1], dtype, unwritten=1, missing_value=netCDF4.default_fillvals[dtype])
+def test_default_fill_in_plain_integers_is_refused_where_it_occurs(path, dtype):
+    greatest, fill = np.iinfo(dtype).max - 2, netCDF4.default_fillvals[dtype]
+    array = open_volume(write_line(path, [greatest], dtype, unwritten=1), chunks=1)
+    assert (array.dtype, array[0].compute()) == (dtype, greatest)
+    for lazy in (array, mgreduce.sum(array)):
+        with pytest.raises(UnreadableFileError, match=rf"'v' holds {fill}, .*unwritten.*raw=True"):
+            lazy.compute()
+    assert open_volume(path, raw=True).compute().tolist() == [greatest, fill]
+    write_line(path, [1], dtype, unwritten=1, missing_value=fill)
     np.testing.assert_array_equal(open_volume(path), [1, NAN])
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("dtype", ["i2", "i4"])
+@pytest.mark.parametrize(
+    "attributes",
+    [{"scale_factor": 0.5}, {"add_offset": 3.0}, {"missing_value": 2}, {"valid_max": 4}],
+)
+def test_integers_never_written_are_nan_among_floats(path, format, dtype, attributes):
+    array = open_volume(write_line(path, [1, 2, 6], dtype, format, 2, **attributes))
+    np.testing.assert_array_equal(array, as_netcdf4_reads(path))
+    assert mgreduce.nansum(array).compute() == np.nansum(as_netcdf4_reads(path))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2", "i8"])
+@pytest.mark.parametrize(
+    ("length", "chunks", "written"), [(None, (8,), 2), (6, (2,), 3), (6, None, 0)]
+)
+def test_integers_that_the_layout_shows_unwritten_are_nan(path, dtype, length, chunks, written):
+    with netCDF4.Dataset(path, "w") as dataset:
+        dataset.createDimension("t", length)
+        dataset.createVariable("t", dtype, "t", chunksizes=chunks)[:] = np.arange(6)
+        line = dataset.createVariable("v", dtype, "t", chunksizes=chunks)
+        if written:
+            line[:written] = 7
+    np.testing.assert_array_equal(open_volume(path), [7] * written + [NAN] * (6 - written))
+    assert open_volume(path, var="t").dtype == dtype
+
+
+@pytest.mark.parametrize(
+    ("dtype", "stored", "attributes", "meant"),
+    [("u1", 255, {}, 255), ("i1", -127, {}, -127), ("i2", -32767, {"_Unsigned": "true"}, 32769)],
+)
+def test_default_fill_is_data_in_bytes_and_with_the_other_sign(
+    path, dtype, stored, attributes, meant
+):
+    assert open_volume(write_line(path, [stored], dtype, **attributes)).compute() == meant
 
 
 def test_short_variable_written_without_filling(path):
@@ -178,12 +218,13 @@ RANGES = {
 @pytest.mark.parametrize("case", RANGES)
 def test_valid_range(path, format, case):
     dtype, values, attributes = RANGES[case]
-    array = open_volume(write_line(path, values, dtype, format, **attributes), valid_range=True)
+    array = open_volume(write_line(path, values, dtype, format, **attributes))
     assert array.compute().dtype == array.dtype
     np.testing.assert_array_equal(array, as_netcdf4_reads(path))
-    with pytest.warns(UserWarning, match="'v' has valid_.*valid_range=True") as caught:
-        assert open_volume(path).name != array.name
-    assert caught[0].filename == __file__
+    assert describe(path).variables["v"].dtype == array.dtype
+    others = {key: value for key, value in attributes.items() if not key.startswith("valid_")}
+    without = write_line(path.with_name("without"), values, dtype, format, **others)
+    np.testing.assert_array_equal(open_volume(path, valid_range=False), as_netcdf4_reads(without))
 
 
 @pytest.mark.parametrize(
@@ -200,7 +241,7 @@ def test_valid_range(path, format, case):
 )
 def test_valid_range_in_another_type(path, dtype, values, attributes, expected):
     """netCDF4 ignores most of these."""
-    array = open_volume(write_line(path, values, dtype, **attributes), valid_range=True)
+    array = open_volume(write_line(path, values, dtype, **attributes))
     np.testing.assert_allclose(array, expected, rtol=1e-15)
 
 
@@ -213,41 +254,68 @@ def test_valid_range_in_hdf5_and_zarr(path, write):
 
 
 @pytest.mark.parametrize("limits", ["0 to 9", [1, 2, 3], [9, 0]])
-def test_faulty_valid_range_fails_only_if_applied(path, limits):
-    write_line(path, [1, 20], "i2", valid_range=limits)
-    with pytest.warns(UserWarning, match="valid_range"):
-        np.testing.assert_array_equal(open_volume(path).compute(), I2([1, 20]), strict=True)
-    with pytest.raises(UnreadableFileError, match=r"'v' .*valid.range"):
-        open_volume(path, valid_range=True)
+def test_faulty_valid_range_is_refused_unless_skipped(path, limits):
+    write_line(path, [1, 20], "i2", valid_range=limits, scale_factor=2.0)
+    with pytest.raises(UnreadableFileError, match=r"'v' has a faulty valid.*valid_range=False"):
+        open_volume(path)
+    np.testing.assert_array_equal(open_volume(path, valid_range=False), [2, 40])
+    assert "--no-valid-range" in refusal(path)
 
 
-def test_valid_range_in_the_command(path):
-    warnings.simplefilter("default")
-    with netCDF4.Dataset(write_line(path, [10, 30, 251], "u1", valid_max=100), "a") as dataset:
-        dataset.createVariable("x", "f4", "x").valid_min = 0
-        dataset.createVariable("w", "f4", "x").valid_min = 0
-        dataset["w"][:] = [1, 3, -1]
-    out, warning = run("reduce", path, "--var=v", "--stat=max")[1:]
-    assert out.split() == ["max", "251"]
-    assert warning.count("\n") == 1
-    assert "has valid_max" in warning and "give --valid-range" in warning
-    assert reduce_to_json(path, "--var v --stat nanmax --valid-range") == {"nanmax": 30}
-    found = reduce_to_json(path, "--var v --stat nanmean --weights w --valid-range")
-    assert found == {"nanmean": 25}
+def test_ranges_that_leave_integers_as_they_are(path):
+    with netCDF4.Dataset(write_line(path, [0, 255], "u1", valid_range=[0, 255]), "a") as dataset:
+        dataset.createVariable("x", "i4", "x")[:] = [1, 2]
+        dataset["x"].valid_max = 1
+    np.testing.assert_array_equal(open_volume(path).compute(), np.uint8([0, 255]), strict=True)
+    found = open_volume(path, var="x").compute()
+    np.testing.assert_array_equal(found, np.int32([1, 2]), strict=True)
+
+
+def test_valid_range_and_raw_in_the_command(path):
+    write_line(path, [10, 30, 251], "u1", valid_max=100, scale_factor=2.0)
+    with netCDF4.Dataset(path, "a") as dataset:
+        dataset.createVariable("w", "f4", "x")[:] = [1, 3, -1]
+        dataset["w"].valid_min = 0
+    for flag, greatest in {
+        "": 60,
+        "--valid-range": 60,
+        "--no-valid-range": 502,
+        "--raw": 251,
+    }.items():
+        assert reduce_to_json(path, f"--var v --stat nanmax {flag}") == {"nanmax": greatest}
+    assert reduce_to_json(path, "--var v --stat count --by w") == {
+        "labels": [1, 3],
+        "count": [1, 1],
+    }
 
 
 @pytest.mark.parametrize("name", ["minc1-no-att", "minc1_4d", "minc2-no-att", "small"])
-def test_minc_is_named(name):
+def test_minc_is_refused_unless_raw(name):
     path = Path(pytest.importorskip("nibabel").__file__).parent / f"tests/data/{name}.mnc"
     var = "minc-2.0/image/0/image" if h5py.is_hdf5(path) else "image"
-    with pytest.warns(UserWarning, match="MINC image, whose sign and scaling are not applied"):
-        open_volume(path, var=var, valid_range=True)
+    with pytest.raises(UnreadableFileError, match=r"MINC image.*convert it.*raw=True"):
+        open_volume(path, var=var)
+    with netCDF4.Dataset(path) as dataset:
+        dataset.set_auto_maskandscale(False)
+        np.testing.assert_array_equal(open_volume(path, var=var, raw=True), dataset[var][...])
 
 
-@pytest.mark.parametrize(("key", "harmless"), [("unitSI", 1), ("Offset", 0), ("MissingValue", -9)])
-def test_another_conventions_attribute_is_named(path, key, harmless):
-    write_hdf5(path, F4([1, 5]), "quiet", {key: harmless, "_FillValue": -9})
-    write_hdf5(path, F4([1, 5]), "loud", {key: 5})
-    np.testing.assert_array_equal(open_volume(path, var="quiet"), [1, 5])
-    with pytest.warns(UserWarning, match=f"'loud' has {key}, .* not applied"):
-        np.testing.assert_array_equal(open_volume(path, var="loud"), [1, 5])
+@pytest.mark.parametrize(
+    ("key", "harmless", "cf_name", "expected"),
+    [
+        ("unitSI", 1, "scale_factor", [5, 25]),
+        ("SCALE_FACTOR", 1, "scale_factor", [5, 25]),
+        ("Offset", 0, "add_offset", [6, 10]),
+        ("offset", [3, 4, 5], "add_offset", [6, 10]),
+        ("MissingValue", -9, "missing_value", [1, NAN]),
+    ],
+)
+def test_another_conventions_attribute_is_refused(path, key, harmless, cf_name, expected):
+    write_hdf5(path, F4([1, 5]), "harmless", {key: harmless, "_FillValue": -9})
+    write_hdf5(path, F4([1, 5]), "unknown", {key: 5})
+    write_hdf5(path, F4([1, 5]), "settled", {key: 5, cf_name: 5})
+    np.testing.assert_array_equal(open_volume(path, var="harmless"), [1, 5])
+    with pytest.raises(UnreadableFileError, match=f"'unknown' has {key}, .*{cf_name}.*raw=True"):
+        open_volume(path, var="unknown")
+    np.testing.assert_array_equal(open_volume(path, var="unknown", raw=True), [1, 5])
+    np.testing.assert_array_equal(open_volume(path, var="settled"), expected)

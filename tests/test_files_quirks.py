@@ -26,7 +26,7 @@ from sample_files import (
 )
 
 from mgreduce import open_volume
-from mgreduce._files import UnreadableFileError, describe, gzipped, open_labelled, zarr_source
+from mgreduce._files import UnreadableFileError, describe, gzipped, open_labelled
 
 VOLUME = volume()
 
@@ -139,9 +139,16 @@ def test_zarr_with_damaged_metadata(path):
     assert_refused(path, "damaged")
 
 
-def test_zarr_with_too_many_files_to_list_gets_a_new_name_each_time(path, monkeypatch):
-    monkeypatch.setattr(zarr_source, "MAX_FILES_IN_TOKEN", 3)
-    assert open_volume(write_zarr(path, VOLUME)).name != open_volume(path).name
+@pytest.mark.parametrize(("written", "stated"), [("/", None), ("/", "."), (".", "/")])
+def test_zarr_chunks_under_the_other_separator(path, written, stated):
+    write_zarr(path, VOLUME, 2, chunk_key_encoding={"name": "v2", "separator": written})
+    assert_holds(path, VOLUME)
+    metadata = json.loads((path / ".zarray").read_text())
+    del metadata["dimension_separator"]
+    if stated:
+        metadata["dimension_separator"] = stated
+    (path / ".zarray").write_text(json.dumps(metadata))
+    assert_refused(path, f'"dimension_separator": "{written}"')
 
 
 def test_hdf5_after_a_user_block_with_odd_attributes_and_groups(path):
@@ -258,20 +265,70 @@ def test_tiff_strips_decode_in_place(path, monkeypatch, compression, shape, dtyp
     pytest.importorskip("imagecodecs")
     values = np.random.default_rng(0).integers(-999, 999, shape).astype(dtype)
     write_tiff(path, values, compression=compression, **options)
-    monkeypatch.delattr("tifffile.TiffPage.asarray")
+    monkeypatch.delattr("tifffile.TiffPage.decode")
     assert_holds(path, values)
 
 
-@pytest.mark.parametrize("compression", ["lzw", "zlib", "packbits", "lzma", "zstd"])
-@pytest.mark.parametrize("tag", ["ImageWidth", "StripByteCounts"])
-def test_tiff_strips_that_end_early_are_refused(path, compression, tag):
+def assert_refused_whole_and_in_parts(path):
+    for chunks in ("auto", 9):
+        with pytest.raises(UnreadableFileError, match="truncated or damaged"):
+            open_volume(path, chunks=chunks).compute(scheduler="sync")
+
+
+def halve_first_segment(path):
+    with pytest.importorskip("tifffile").TiffFile(path, mode="r+") as tiff:
+        page = tiff.pages[0]
+        sizes = page.tags["TileByteCounts" if page.is_tiled else "StripByteCounts"]
+        sizes.overwrite([sizes.value[0] // 2, *sizes.value[1:]])
+
+
+STREAM_CODECS = [None, "lzw", "zlib", "packbits", "lzma", "zstd"]
+
+
+@pytest.mark.parametrize("layout", [{}, {"rowsperstrip": 16}, {"tile": (16, 32)}])
+@pytest.mark.parametrize(
+    "compression", [*STREAM_CODECS, "jpeg", "jpeg2000", "jpegxr", "png", "lerc"]
+)
+def test_tiff_strips_or_tiles_that_end_early_are_refused(path, compression, layout):
+    pytest.importorskip("imagecodecs")
+    write_tiff(path, volume((40, 64), "u1"), compression=compression, metadata=None, **layout)
+    halve_first_segment(path)
+    assert_refused_whole_and_in_parts(path)
+
+
+@pytest.mark.parametrize("compression", ["group3", "group4", "tiff_ccitt"])
+def test_faxes_that_end_early_are_refused(path, compression):
+    pytest.importorskip("imagecodecs")
+    bits = VOLUME[0] > 60
+    pytest.importorskip("PIL.Image").fromarray(bits).save(path, "TIFF", compression=compression)
+    assert_holds(path, bits)
+    halve_first_segment(path)
+    assert_refused_whole_and_in_parts(path)
+
+
+@pytest.mark.parametrize("compression", STREAM_CODECS)
+def test_tiff_strips_too_short_for_their_width_are_refused(path, compression):
     pytest.importorskip("imagecodecs")
     write_tiff(path, VOLUME[0], compression=compression, metadata=None)
     with pytest.importorskip("tifffile").TiffFile(path, mode="r+") as tiff:
-        own = tiff.pages[0].tags[tag]
-        own.overwrite(own.value + 1 if tag == "ImageWidth" else own.value[0] // 2)
-    with pytest.raises(UnreadableFileError):
-        open_volume(path).compute()
+        width = tiff.pages[0].tags["ImageWidth"]
+        width.overwrite(width.value + 1)
+    assert_refused_whole_and_in_parts(path)
+
+
+@pytest.mark.parametrize("layout", [{"rowsperstrip": 7}, {"tile": (16, 16)}])
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        ("?", {}),
+        ("u2", {"bitspersample": 12}),
+        ("f4", {"compression": "lzw", "predictor": True, "byteorder": ">"}),
+    ],
+)
+def test_tiff_samples_that_tifffile_unpacks(path, dtype, options, layout):
+    pytest.importorskip("imagecodecs")
+    values = (VOLUME - 20).clip(0).astype(dtype)
+    assert_holds(write_tiff(path, values, **options, **layout), values)
 
 
 @pytest.mark.parametrize("compressor", ["zstd", "gzip"])
@@ -350,7 +407,8 @@ def test_ome_tiff_over_several_files(tmp_path):
     assert_holds(tmp_path / names[0], VOLUME, chunks=(2, 15, -1))
     assert_holds(tmp_path, VOLUME)
     (tmp_path / names[2]).unlink()
-    assert_refused(tmp_path / names[0], "takes 5 pages, and 4 were found")
+    assert_refused(tmp_path / names[0], "planes or files .* are missing")
+    assert_holds(tmp_path / names[1], VOLUME[1], raw=True)
 
 
 @pytest.mark.timeout(10)
@@ -507,8 +565,9 @@ def test_hdf5_odd_variables_leave_the_others_readable(path):
         del file["scale"]
     assert_holds(path, VOLUME, var="a")
     assert_refused(path, "scale_factor", var="bands")
-    with pytest.warns(UserWarning, match="'int24' is damaged or not supported.*1 more"):
-        assert list(describe(path).variables) == ["a"]
+    with pytest.warns(UserWarning, match="'int24' is damaged or not supported"):
+        assert list(describe(path).variables) == ["a", "bands"]
+    assert_holds(path, VOLUME, var="bands", raw=True)
 
 
 def test_zarr_unknown_codec_leaves_the_others_readable(path):

@@ -72,7 +72,7 @@ def read_cdf5(path: Path) -> Contents:
                 continue
             source = Cdf5Source(stamp, name, stored.shape, native(stored.dtype))
             axes = tuple(map(printable, stored.dimensions))
-            attributes = {k: stored.getncattr(k) for k in cf.ATTRIBUTES if k in stored.ncattrs()}
+            attributes = {k: stored.getncattr(k) for k in stored.ncattrs() if cf.is_wanted(k)}
             unlimited = tuple(i for i, axis in enumerate(stored.get_dims()) if axis.isunlimited())
             found.append((Variable(printable(name), source, axes, unlimited=unlimited), attributes))
     return cf.apply_conventions(path, FORMAT, found, refused)

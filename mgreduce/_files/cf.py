@@ -5,14 +5,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mgreduce._files.cf_placing import PLACING
-from mgreduce._files.contents import Contents, ValidRange, Variable
+from mgreduce._files.contents import Contents, Variable
 from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.decoded import UNLIMITED, DecodedRun, DecodedSource
+from mgreduce._files.decoding import raw_advice
 from mgreduce._files.errors import printable, setting_aside
 from mgreduce._files.source import StoredArray
 
@@ -21,20 +22,27 @@ FILLS = ("_FillValue", "missing_value")
 LIMITS = ("valid_range", "valid_min", "valid_max")
 # Each lists the variables that serve its owner.
 REFERENCES = ("bounds", "climatology", "coordinates", "grid_mapping")
-# Other conventions' scales, offsets and fills, with the value that changes nothing, if any.
-FOREIGN: dict[str, Any] = {
-    **dict.fromkeys(("unitSI", "scaling_factor", "ScaleFactor", "Slope"), 1),
-    **dict.fromkeys(("Offset", "Intercept"), 0),
-    **dict.fromkeys(("FillValue", "MissingValue")),
+# Other conventions' attributes, by their letters in lower case, under the CF attribute that does
+# the same job. Their formulas differ, as in whether the offset comes before the scale.
+FOREIGN = {
+    "scale_factor": (
+        *("scale", "scalefactor", "scalingfactor", "slope"),
+        *("bscale", "rescaleslope", "sclslope", "unitsi"),
+    ),
+    "add_offset": ("offset", "addoffset", "intercept", "bzero", "rescaleintercept", "sclinter"),
+    "missing_value": ("fillvalue", "missingvalue", "nodata", "nodatavalue"),
 }
+CF_NAME_OF = {foreign: name for name, group in FOREIGN.items() for foreign in group}
 # Only MINC 1 has these attributes, and only MINC 2 this path.
 MINC_ATTRIBUTES, MINC_IMAGE = ("signtype", "image-max"), r"minc-2\.0/image/\d+/image"
 # Text that a Variable keeps, under the same names.
 LABELS = ("units", "calendar", "long_name", "standard_name", "cell_methods", "positive")
 ATTRIBUTES = (
-    *(*PACKING, *FILLS, *LIMITS, *REFERENCES, *FOREIGN, *MINC_ATTRIBUTES),
+    *(*PACKING, *FILLS, *LIMITS, *REFERENCES, *MINC_ATTRIBUTES),
     *(*LABELS, *PLACING, "_Unsigned"),
 )
+# No file has this attribute. The Zarr reader sets it where a fill value of 0 may mean missing.
+ZERO_MAY_BE_MISSING = "zero may be missing"
 # What NetCDF puts in a cell that was never written, if the variable has no _FillValue.
 DEFAULT_FILLS = {
     **{"i1": -127, "i2": -32767, "i4": 1 - 2**31, "i8": 2 - 2**63},
@@ -44,6 +52,21 @@ DEFAULT_FILLS = {
 
 Attributes = Mapping[str, Any]
 Limits = tuple[Any, Any]  # Each is a NumPy number, whose dtype matters, or None.
+
+
+class UnmarkedFill(NamedTuple):
+    """What a format leaves in unwritten cells, where no attribute calls it missing."""
+
+    value: float
+    # What to raise on reading it, if it does not become NaN.
+    error: str
+    # NetCDF's lies at the end of the dtype's range, so it becomes NaN if values are floats anyway.
+    is_netcdf: bool
+
+
+def is_wanted(key: str) -> bool:
+    """Whether a reader should pass an attribute of this name to `apply_conventions`."""
+    return key in ATTRIBUTES or _cf_name_of(key) is not None
 
 
 def apply_conventions(
@@ -71,54 +94,84 @@ def apply_conventions(
     variables, failures = [], dict(unreadable or {})
     for variable, attributes in found:
         with setting_aside(variable.name, failures):
-            stored, suspect = variable.source, None
-            # Bytes have too few values to spare one, so NetCDF's readers assume no fill for them.
-            if format_name.startswith("NetCDF") and stored.dtype.itemsize > 1:
-                attributes, suspect = _with_default_fill(path, variable, attributes)
-            decode = partial(decoded, stored, attributes, suspect=suspect)
-            limits = " and ".join(key for key in LIMITS if key in attributes)
             place = variable.name.rpartition("/")[::2]
             stated = {**inherited.get(place, {}), **attributes}
             labels: dict[str, Any] = {key: text(stated.get(key)) for key in LABELS}
             labelled = replace(
                 variable,
-                source=decode(),
                 **labels,
                 auxiliary=variable.auxiliary or place in serving,
                 referenced=place in serving,
                 placing={key: attributes[key] for key in PLACING if key in attributes},
-                unapplied=tuple(_unapplied(variable, attributes)),
-                valid_range=ValidRange(limits, partial(decode, limited=True)) if limits else None,
             )
-            variables.append(labelled)
+            fill = _unmarked_fill(path, format_name, labelled, attributes)
+            variables.append(_with_values(labelled, attributes, fill))
     return Contents(path, format_name, variables, refused, failures)
 
 
-def _with_default_fill(
-    path: Path | str, variable: Variable, attributes: Attributes
-) -> tuple[Attributes, tuple[float, str] | None]:
-    """In floats it is missing. In integers it may be data, such as a saturated pixel."""
-    dtype = variable.source.dtype
-    if "_FillValue" in attributes or (fill := DEFAULT_FILLS.get(dtype.str[1:])) is None:
-        return attributes, None
-    if dtype.kind == "f":
-        return {**attributes, "_FillValue": fill}, None
-    warning = (
-        f"{printable(path)}: variable '{variable.name}' stores {fill}, NetCDF's default fill for "
-        "cells never written, which is read as data: set its _FillValue if it means missing"
+def _with_values(variable: Variable, attributes: Attributes, fill: UnmarkedFill | None) -> Variable:
+    decode = partial(_decoded, variable.source, attributes, fill)
+    try:
+        source = decode(limited=False)
+    except ValueError as error:
+        return replace(variable, doubt=f"cannot be decoded: {error}")
+    # CF allows a coordinate no missing values, and its range often lags behind appended records.
+    is_limited = attributes.keys() & LIMITS and not variable.is_coordinate
+    return replace(
+        variable,
+        source=source,
+        doubt=next(_doubts(variable, attributes), None),
+        within_valid_range=partial(decode, limited=True) if is_limited else None,
     )
-    return attributes, (fill, warning)
 
 
-def _unapplied(variable: Variable, attributes: Attributes) -> Iterator[str]:
+def _unmarked_fill(
+    path: Path | str, format_name: str, variable: Variable, attributes: Attributes
+) -> UnmarkedFill | None:
+    def error(meaning: str) -> str:
+        return (
+            f"{path}: variable '{variable.name}' holds {meaning}, which may also be data. If it "
+            f"means missing, add it as the attribute missing_value. {raw_advice()}"
+        )
+
+    if ZERO_MAY_BE_MISSING in attributes and not (variable.is_coordinate or variable.referenced):
+        return UnmarkedFill(0, error("0, its Zarr fill_value"), is_netcdf=False)
+    dtype = variable.source.dtype
+    fill = DEFAULT_FILLS.get(dtype.str[1:])
+    if not format_name.startswith("NetCDF") or "_FillValue" in attributes or fill is None:
+        return None
+    # Bytes have too few values to spare one, so the NetCDF User's Guide assumes no fill for them.
+    # A grid mapping is an integer that only carries attributes, and is seldom written.
+    if dtype.itemsize == 1 or (dtype.kind != "f" and variable.referenced and not variable.axes):
+        return None
+    return UnmarkedFill(fill, error(f"{fill}, NetCDF's fill for unwritten cells"), is_netcdf=True)
+
+
+def _doubts(variable: Variable, attributes: Attributes) -> Iterator[str]:
     is_minc = attributes.keys() & MINC_ATTRIBUTES or re.fullmatch(MINC_IMAGE, variable.name)
     if is_minc and variable.source.dtype.kind in "iu":
-        yield "is a MINC image, whose sign and scaling are not applied: convert it to NIfTI"
-    for key in sorted(FOREIGN.keys() & attributes.keys()):
+        yield "is a MINC image, whose sign and scaling are not read: convert it to NIfTI"
+    for key in sorted(attributes.keys() - ATTRIBUTES):
+        if not (cf_name := _cf_name_of(key)):
+            continue
         numbers = _numbers(attributes[key])
-        harmless = _fills(attributes) if FOREIGN[key] is None else [FOREIGN[key]]
-        if not (np.isin(numbers, harmless) | np.isnan(numbers)).all():
-            yield f"has {key}, which is no CF attribute and is not applied"
+        if cf_name == "missing_value":
+            harmless = numbers if variable.is_coordinate else _fills(attributes)
+        elif key in ("scale", "offset") and numbers.size > 1:
+            continue  # Microscopy stores give a voxel's size and place under these names.
+        else:
+            harmless = [int(cf_name == "scale_factor"), *_numbers(attributes.get(cf_name))]
+        # One of two equal attributes may be a float32.
+        is_same = np.isclose(numbers[:, None], harmless, rtol=1e-7, atol=0).any(axis=1)
+        if not (is_same | np.isnan(numbers)).all():
+            yield (
+                f"has {key}, which is no CF attribute, so its meaning is unknown: "
+                f"if it means CF's {cf_name}, add that with the same value"
+            )
+
+
+def _cf_name_of(key: str) -> str | None:
+    return CF_NAME_OF.get(re.sub("[^a-z]", "", str(key).lower()))
 
 
 def text(attribute: Any) -> str | None:
@@ -127,12 +180,8 @@ def text(attribute: Any) -> str | None:
     return printable(attribute) or None if isinstance(attribute, str | bytes) else None
 
 
-def decoded(
-    source: StoredArray,
-    attributes: Attributes,
-    *,
-    limited: bool = False,
-    suspect: tuple[float, str] | None = None,
+def _decoded(
+    source: StoredArray, attributes: Attributes, fill: UnmarkedFill | None, *, limited: bool
 ) -> StoredArray:
     """With `limited`, values outside the valid range are missing too."""
     stored = source.dtype
@@ -146,11 +195,15 @@ def decoded(
     meant = _meant_dtype(stored, attributes, limits)
     valid = _valid(limits, stored, meant, packing)
     missing = tuple(sorted(set(_as_stored(_fills(attributes), stored, meant))))
-    if suspect and (
-        suspect[0] in missing or not valid[0] <= _recast(suspect[0], stored, meant) <= valid[1]
-    ):
-        suspect = None
-    if scale != 1 or offset != 0:
+    is_scaled, suspect = scale != 1 or offset != 0, None
+    is_float = is_scaled or missing or valid != UNLIMITED or stored.kind == "f"
+    # With the other sign, a default fill is an ordinary number in the middle of the range.
+    if fill and fill.value not in missing and meant == stored:
+        if fill.is_netcdf and is_float:
+            missing = (*missing, *_as_stored([fill.value], stored, meant))
+        elif valid[0] <= fill.value <= valid[1]:
+            suspect = (fill.value, fill.error)
+    if is_scaled:
         dtype = np.result_type(np.float32, stored, *packing.values())
     elif missing or valid != UNLIMITED:
         dtype = stored if stored.kind == "f" else np.result_type(np.float32, stored)
@@ -203,7 +256,9 @@ def _valid(
             else:
                 valid[end] = _recast(limit.item(), stored, meant)
     if valid[0] > valid[1]:
-        raise ValueError(f"its valid range, from {limits[0]} to {limits[1]}, holds no value")
+        raise ValueError(f"it runs from {limits[0]} to {limits[1]}, and so holds no value")
+    if meant.kind != "f" and valid[0] <= np.iinfo(meant).min and valid[1] >= np.iinfo(meant).max:
+        return UNLIMITED  # Nothing can lie outside, so integers stay integers.
     return valid[0], valid[1]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from mgreduce._files.affine import Affine
 from mgreduce._files.errors import UnknownVariableError, UnreadableFileError, printable
@@ -15,13 +15,6 @@ from mgreduce._files.spacing import Spacing
 # The variable's name in formats that give it none.
 UNNAMED = "data"
 MAX_CHOICES_SHOWN = 40
-
-
-class ValidRange(NamedTuple):
-    # The names of the attributes that give it.
-    attributes: str
-    # Makes the source with NaN outside it. A faulty range raises only here, with ValueError.
-    apply: Callable[[], StoredArray]
 
 
 @dataclass(frozen=True)
@@ -50,12 +43,11 @@ class Variable:
     referenced: bool = False
     # The axes along which the file can grow.
     unlimited: tuple[int, ...] = ()
-    # What the file says of its values and we don't apply, each as the end of a warning on opening.
-    unapplied: tuple[str, ...] = ()
     # Why `source` may not give the values that the file means, as the end of a sentence about the
     # variable. It is still listed, but opening it is an error unless the caller asks for `raw`.
     doubt: str | None = None
-    valid_range: ValidRange | None = None
+    # Makes the source with NaN outside the valid range. A faulty range raises ValueError.
+    within_valid_range: Callable[[], StoredArray] | None = None
     # A check that costs too much to make for variables that are never opened. It raises.
     verify: Callable[[], None] | None = None
 
@@ -141,7 +133,7 @@ class Contents:
         for depth in range(len(groups), -1, -1):
             found = self.named.get("/".join([*groups[:depth], variable.axes[axis] or ""]))
             if found and found.is_coordinate and found.source.shape == (length,):
-                return found
+                return None if found.doubt else found
         return None
 
     def refusal(self, name: str) -> UnreadableFileError:

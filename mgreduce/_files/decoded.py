@@ -1,7 +1,6 @@
 """Stored numbers turned into the values that they stand for."""
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +14,7 @@ from mgreduce._core.dtypes import native
 from mgreduce._core.trees import Script, Step
 from mgreduce._core.unread import Box, Grid, Packed, grid_of, layout_of, read_into
 from mgreduce._files.contiguous import ContiguousSource
+from mgreduce._files.errors import UnreadableFileError
 from mgreduce._files.source import StoredArray
 
 UNLIMITED = (-math.inf, math.inf)
@@ -35,12 +35,12 @@ class DecodedSource:
     unsigned: bool | None = None
     # Values outside these limits, before scaling, become NaN too.
     valid: tuple[float, float] = UNLIMITED
-    # A stored value that stays, and the warning to give on meeting it.
+    # A stored value that may be data or missing, and the error to raise on reading it.
     suspect: tuple[float, str] | None = None
 
     def __dask_tokenize__(self) -> object:
         decoding = (self.dtype, self.scale, self.offset, self.missing, self.unsigned, self.valid)
-        return self.stored.__dask_tokenize__(), repr(decoding)
+        return self.stored.__dask_tokenize__(), repr((decoding, self.suspect))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -111,7 +111,7 @@ class DecodedSource:
     def _decode(self, stored: np.ndarray, dtype: np.dtype) -> np.ndarray:
         """In place, if `stored` already has the dtype."""
         if self.suspect and _holds(stored, self.suspect[0]):
-            warnings.warn(self.suspect[1], stacklevel=1)
+            raise UnreadableFileError(self.suspect[1])
         masks = [stored == value for value in self.missing if _holds(stored, value)]
         if self.unsigned is not None:
             stored = stored.view(self._signed_as_meant(stored.dtype))

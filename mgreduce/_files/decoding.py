@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from mgreduce._files.contents import Contents, Variable
+from mgreduce._files.decoded import DecodedSource
 from mgreduce._files.errors import printable
 from mgreduce._files.keyword_spelling import switched_off, switched_on
 
@@ -28,12 +29,12 @@ def decoded_as(contents: Contents, decoding: Decoding) -> Contents:
     variables = []
     for variable in contents.variables:
         places_others = variable.is_coordinate or variable.referenced or variable.name == "time"
-        if decoding.raw and (variable.name == asked_for or not places_others):
-            variables.append(as_stored(variable))
-        elif decoding.valid_range and not decoding.raw:
-            variables.append(_within_valid_range(variable))
+        if not decoding.raw:
+            variables.append(_within_valid_range(variable) if decoding.valid_range else variable)
+        elif places_others and variable.name != asked_for:
+            variables.append(_without_suspect(variable))
         else:
-            variables.append(variable)
+            variables.append(as_stored(variable))
     return replace(contents, variables=variables)
 
 
@@ -43,16 +44,27 @@ def raw_advice() -> str:
 
 
 def as_stored(variable: Variable) -> Variable:
-    """A source that decodes has a method `undecoded`, which gives the source of what is stored."""
-    undecoded = getattr(variable.source, "undecoded", None)
-    return replace(variable, source=undecoded() if undecoded else variable.source, doubt=None)
+    """The variable with no scale, fill value, valid range or mask, and so with no doubt."""
+    source, units = variable.source, variable.units
+    if isinstance(source, DecodedSource) and (source.scale, source.offset) != (1, 0):
+        units = None  # They are those of the scaled values.
+    # Any source that decodes has this method.
+    if undecoded := getattr(source, "undecoded", None):
+        source = undecoded()
+    return replace(variable, source=source, units=units, doubt=None)
+
+
+def _without_suspect(variable: Variable) -> Variable:
+    if isinstance(variable.source, DecodedSource):
+        return replace(variable, source=replace(variable.source, suspect=None))
+    return variable
 
 
 def _within_valid_range(variable: Variable) -> Variable:
-    if variable.doubt or not variable.valid_range:
+    if variable.doubt or not variable.within_valid_range:
         return variable
     try:
-        return replace(variable, source=variable.valid_range.apply(), valid_range=None)
+        return replace(variable, source=variable.within_valid_range())
     except ValueError as error:
         advice = f"give {switched_off('valid_range')} to ignore it"
         return replace(variable, doubt=f"has a faulty valid range ({error}): {advice}")

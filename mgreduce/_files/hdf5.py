@@ -1,5 +1,6 @@
 """HDF5, and NetCDF 4, which is HDF5 with named dimensions. h5py reads both."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
@@ -15,7 +16,7 @@ from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.errors import printable, setting_aside
 from mgreduce._files.hdf5_direct import suits_direct_read
 from mgreduce._files.hdf5_links import drawn_on, filters_of, find_datasets
-from mgreduce._files.hdf5_source import Hdf5Source
+from mgreduce._files.hdf5_source import Hdf5Source, flushed
 from mgreduce._files.keyword_spelling import raw_keywords
 from mgreduce._files.libraries import import_for
 from mgreduce._files.source import StoredArray
@@ -44,6 +45,8 @@ def read_hdf5(path: Path) -> Contents:
     stamp = Stamp.of(path)
     with h5py.File(path, "r") as file:
         datasets, unreadable = find_datasets(h5py, file)
+        if file.mode == "r+":  # HDF5 shares the handle of a writer in this process.
+            stamp = flushed(file, datasets.values())
         dimensions = _dimensions(h5py, datasets)
         is_netcdf = "_NCProperties" in file.attrs or any(
             "_Netcdf4Dimid" in dataset.attrs or _is_bare_dimension(dataset)
@@ -70,7 +73,9 @@ def read_hdf5(path: Path) -> Contents:
                 unlimited = tuple(i for i, most in enumerate(dataset.maxshape) if most is None)
                 auxiliary = dataset.id in seen or dataset.is_scale
                 seen.add(dataset.id)
-                attributes = {k: dataset.attrs[k] for k in dataset.attrs if k in cf.ATTRIBUTES}
+                attributes = {k: dataset.attrs[k] for k in dataset.attrs if cf.is_wanted(k)}
+                if is_netcdf and _has_unwritten_integers(dataset, source.shape, attributes):
+                    attributes["_FillValue"] = cf.DEFAULT_FILLS[source.dtype.str[1:]]
                 variable = Variable(
                     name, source, axes, dataset.chunks, auxiliary=auxiliary, unlimited=unlimited
                 )
@@ -108,6 +113,20 @@ def _source(h5py: Any, stamp: Stamp, dataset: Any, shape: tuple[int, ...]) -> St
     return Hdf5Source(
         stamp, dataset.name, shape, native(dtype), dataset.chunks, filters, direct, linked
     )
+
+
+def _has_unwritten_integers(dataset: Any, shape: tuple[int, ...], attributes: Any) -> bool:
+    """Whether the layout proves that some cells hold NetCDF's default fill and are no data."""
+    if dataset.dtype.kind not in "iu" or "_FillValue" in attributes or not shape or 0 in shape:
+        return False
+    if shape != dataset.shape:
+        return True
+    if dataset.fillvalue != cf.DEFAULT_FILLS[dataset.dtype.str[1:]]:
+        return False
+    if not dataset.chunks:
+        return not (dataset.is_virtual or dataset.id.get_storage_size())
+    counts = (-(-length // step) for length, step in zip(shape, dataset.chunks, strict=True))
+    return dataset.id.get_num_chunks() < math.prod(counts)
 
 
 def _is_bare_dimension(dataset: Any) -> bool:

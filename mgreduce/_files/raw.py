@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import DTypeLike
 
-from mgreduce._core.errors import report
-from mgreduce._files.contents import Contents, single_array
+from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.errors import printable
 from mgreduce._files.keyword_spelling import spelled
@@ -27,11 +26,11 @@ def read_raw(path: Path, shape: tuple[int, ...], dtype: DTypeLike, offset: int) 
         raise ValueError(f"{printable(path)}: raw binary cannot have dtype {stored}")
     version = Stamp.of(path).version
     source = ContiguousSource(path, version, offset, lengths, stored, "C")
+    doubt = None
     if unread := version.size - offset - math.prod(lengths) * stored.itemsize:
-        report(
-            UserWarning,
-            f"{printable(path)} has {unread:,} bytes after an array of shape {lengths} and "
-            f"dtype {stored}: "
-            f"check {spelled('shape')}, {spelled('dtype')} and {spelled('offset')}",
+        doubt = (
+            f"has {unread:,} bytes after an array of shape {lengths} and dtype {stored}: "
+            f"check {spelled('shape')}, {spelled('dtype')} and {spelled('offset')}"
         )
-    return single_array(path, "raw binary", source)
+    variable = Variable(UNNAMED, source, (None,) * len(lengths), doubt=doubt)
+    return Contents(path, "raw binary", [variable])

@@ -1,10 +1,11 @@
 """TIFF, with ImageJ's and OME's axes. tifffile finds the series of pages."""
 
 import functools
+import inspect
 import math
 import re
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,8 +22,16 @@ from mgreduce._files.libraries import import_for
 from mgreduce._files.source import StoredArray
 from mgreduce._files.stamp import Stamp
 from mgreduce._files.tiff_pages import Page, PageLayout, TiffPagesSource, open_tiff
+from mgreduce._files.tiff_segments import require_whole_run
 from mgreduce._files.tiff_spacing import ByLetter, ome_spacings, spacings_of
-from mgreduce._files.tiff_values import meaning_of, sample_axis, sidecar_caveats, with_meaning
+from mgreduce._files.tiff_values import (
+    UNCHANGED,
+    meaning_of,
+    require_same_meaning,
+    sample_axis,
+    side_file,
+    with_meaning,
+)
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 # tifffile's letters for "other" and "sequence of images".
@@ -47,7 +56,7 @@ def read_alone(path: Path) -> Contents:
 
 def _read(path: Path, opened: Path, **options: Any) -> Contents:
     """The images of `path`, going by the metadata of `opened`, which may be another of its set."""
-    stamp_of, caveats = functools.cache(Stamp.of), sidecar_caveats(path)
+    stamp_of = functools.cache(Stamp.of)
     stamp_of(path)  # Before its tags are read, so that any later change shows.
     with open_tiff(opened, **options) as tiff:
         page_count = _count_pages(tiff)
@@ -66,23 +75,47 @@ def _read(path: Path, opened: Path, **options: Any) -> Contents:
         # Where the data contradicts the metadata, tifffile falls back on whatever pages it finds.
         if kind == "generic" and tiff.is_imagej and _imagej_planes(tiff) > len(tiff.pages):
             raise ValueError("it holds fewer images than its description claims")
-        if (left := page_count - sum(len(at) for s in tiff.series for at in s.levels)) > 0:
-            caveats.append(f"has {left:,} page(s) that its metadata leaves out, which are not read")
         if "is_ome" in options and any(s.is_multifile for s in all_series):
-            caveats.append("reads as its whole set of files: open it, and not its folder")
+            raise UnreadableFileError(
+                f"{path} reads as its whole set of files: open it, and not its folder"
+            )
+        if opened == path and not options.get("omexml") and _lacks_ome_planes(all_series):
+            why = "some planes or files that its OME metadata lists are missing: restore them"
+            return _in_doubt(_read(path, path, is_ome=False), f"is incomplete, since {why}")
         from_ome = ome_spacings(tiff, options.get("omexml") or tiff.ome_metadata)
-        variables = _variables(all_series, stamp_of, caveats, from_ome)
-        own = Contents(path, FORMATS.get(kind, "TIFF"), variables)
+        variables = _variables(path, all_series, stamp_of, from_ome)
+        contents = Contents(path, FORMATS.get(kind, "TIFF"), variables)
         if tiff.is_ome and kind in ("generic", "imagej"):
             try:
-                return _read_ome_set(path, own, tiff.ome_metadata)
+                return _read_ome_set(path, contents, tiff.ome_metadata)
             except (OSError, ValueError, ElementTree.ParseError) as error:
-                why = f"is read as its own pages, without its OME metadata: {error}"
-                variables = [replace(v, unapplied=(*v.unapplied, why)) for v in variables]
-    return replace(own, variables=variables)
+                return _in_doubt(contents, f"cannot be read by its OME metadata: {error}")
+        if left := _count_pages_left_out(tiff, page_count):
+            why = "save it again, with metadata that lists them all"
+            return _in_doubt(contents, f"has {left:,} page(s) that its metadata leaves out: {why}")
+    return contents
 
 
-def _read_ome_set(path: Path, own: Contents, xml: str) -> Contents:
+def _in_doubt(contents: Contents, doubt: str) -> Contents:
+    return replace(contents, variables=[replace(v, doubt=doubt) for v in contents.variables])
+
+
+def _lacks_ome_planes(all_series: list[Any]) -> bool:
+    """tifffile puts None in place of a plane that it doesn't find."""
+    scattered = (s for s in all_series if s.kind == "ome" and (s.is_multifile or not s.dataoffset))
+    return any(page is None for series in scattered for page in series)
+
+
+def _count_pages_left_out(tiff: Any, page_count: int) -> int:
+    """Those in no series, apart from thumbnails."""
+    levels = [level for series in tiff.series for level in series.levels]
+    if page_count <= sum(map(len, levels)):
+        return 0
+    listed = {page.offset for level in levels for page in level if page is not None}
+    return sum(page.offset not in listed and not page.aspage().is_reduced for page in tiff.pages)
+
+
+def _read_ome_set(path: Path, alone: Contents, xml: str) -> Contents:
     """A file of a set may only name the one that holds the metadata, as XML or in a TIFF."""
     stub = ElementTree.fromstring(xml).find("{*}BinaryOnly")
     if stub is None:
@@ -96,7 +129,7 @@ def _read_ome_set(path: Path, own: Contents, xml: str) -> Contents:
         else:
             whole = _read(path, path, omexml=holder.read_text("utf-8-sig"))
     taken = {variable.name for variable in whole.variables}
-    others = [replace(v, auxiliary=True) for v in own.variables if v.name not in taken]
+    others = [replace(v, auxiliary=True) for v in alone.variables if v.name not in taken]
     return replace(whole, variables=[*whole.variables, *others])
 
 
@@ -140,9 +173,9 @@ def _imagej_planes(tiff: Any) -> int:
 
 
 def _variables(
+    path: Path,
     all_series: list[Any],
     stamp_of: Callable[[Path], Stamp],
-    caveats: list[str],
     from_ome: dict[int, ByLetter],
 ) -> list[Variable]:
     names = [UNNAMED] if len(all_series) == 1 else map(str, range(len(all_series)))
@@ -150,21 +183,26 @@ def _variables(
     if (stack := _appended_frames(all_series)) is not None:
         named = {UNNAMED: stack} | named
     images = [s for s in named.values() if not (s.keyframe.is_mask or s.keyframe.is_reduced)]
-    masks = {}
-    for mask in (s for s in all_series if s.keyframe.is_mask and not s.keyframe.is_reduced):
+    masks, mask_doubt = {}, None
+    for mask, where in _masks(path, all_series, stamp_of):
         owners = [s for s in images if mask.shape in (s.shape, _without_samples(s))]
         if len(owners) == 1 and id(owners[0]) not in masks:
-            masks[id(owners[0])] = _stored(mask, stamp_of, 0)[0]
-        elif images:
-            caveats.append("has a mask that fits no single image, and is not applied")
-    variables = []
+            masks[id(owners[0])] = mask
+        else:
+            mask_doubt = f"has a mask in {where} that fits no single image, or is a second one"
+    aux_xml, variables = side_file(path, ".aux.xml"), []
     for name, series in named.items():
         keyframe = series.keyframe
         if keyframe.dtype is None or series.transform is not None:
             raise ValueError("its kind of pixel is not supported")
-        meaning = meaning_of(series, own := [*caveats])
+        meaning, doubt = UNCHANGED, None if keyframe.is_mask else mask_doubt
+        try:
+            meaning = meaning_of(series)
+            if aux_xml and not keyframe.is_mask:
+                require_same_meaning(aux_xml, meaning, keyframe.dtype)
+        except ValueError as error:
+            doubt = str(error)
         stored, chunks = _stored(series, stamp_of, meaning.nodata[0] if meaning.nodata else 0)
-        source = with_meaning(stored, keyframe, meaning, masks.get(id(series)))
         axes = tuple(
             letter.lower()
             if letter.isascii() and letter.isalpha() and letter not in UNNAMED_AXES
@@ -174,12 +212,32 @@ def _variables(
         auxiliary = (
             keyframe.is_reduced or keyframe.is_mask or (stack is not None and name != UNNAMED)
         )
-        spacings = spacings_of(series, from_ome.get(id(series), {}))
-        variable = Variable(name, source, axes, chunks, auxiliary=auxiliary, spacings=spacings)
-        variables.append(
-            replace(variable, affine=map_affine(series), unapplied=tuple(dict.fromkeys(own)))
+        variable = Variable(
+            name,
+            with_meaning(stored, keyframe, meaning, masks.get(id(series))),
+            axes,
+            chunks,
+            spacings=spacings_of(series, from_ome.get(id(series), {})),
+            affine=map_affine(series),
+            auxiliary=auxiliary,
+            doubt=doubt,
         )
+        variables.append(variable)
     return variables
+
+
+def _masks(
+    path: Path, all_series: list[Any], stamp_of: Callable[[Path], Stamp]
+) -> Iterator[tuple[StoredArray, str]]:
+    """Those in the file and in GDAL's .msk file beside it, each with the name of its file."""
+    for series in all_series:
+        if series.keyframe.is_mask and not series.keyframe.is_reduced:
+            yield _stored(series, stamp_of, 0)[0], path.name
+    if beside := side_file(path, ".msk"):
+        stamp_of(beside)
+        with blamed_on(beside, "a GDAL mask"), open_tiff(beside) as tiff:
+            mask = _stored(tiff.series[0], stamp_of, 0)[0]
+        yield mask, beside.name
 
 
 def _appended_frames(all_series: list[Any]) -> Any:
@@ -192,7 +250,9 @@ def _appended_frames(all_series: list[Any]) -> Any:
         return None
     pages, shape = [page for s in all_series for page in s], (len(all_series), *first.shape)
     make = import_for(_file_of(first.keyframe), "tifffile").TiffPageSeries
-    return make(pages, shape, first.dtype, f"I{first.axes}", kind="generic", squeeze=False)
+    # Older versions of tifffile drop axes of length 1 unless told not to. Newer ones never do.
+    options = {"squeeze": False} if "squeeze" in inspect.signature(make).parameters else {}
+    return make(pages, shape, first.dtype, f"I{first.axes}", kind="generic", **options)
 
 
 def _without_samples(series: Any) -> tuple[int, ...]:
@@ -207,6 +267,7 @@ def _stored(
     keyframe, shape = series.keyframe, tuple(map(int, series.shape))
     # An offset of 0 stands for a strip that a sparse file leaves out.
     if not series.is_multifile and series.dataoffset:
+        require_whole_run(keyframe)
         dtype, offset = keyframe.dtype.newbyteorder(keyframe.parent.byteorder), series.dataoffset
         return ContiguousSource(*stamp_of(_file_of(keyframe)), int(offset), shape, dtype, "C"), None
     pages = [page for page in series if page is not None and (page.offset or any(page.dataoffsets))]

@@ -16,7 +16,7 @@ FORMATS = {1: INTEGERS + FLOATS, 2: INTEGERS}
 
 
 def read_strips(page: Any, out: np.ndarray) -> bool:
-    """Into a dense page. False for any other kind, or damage: tifffile then knows what to do."""
+    """Into a dense page. False for any other kind, or damage: `read_segments` then takes over."""
     is_plain = (
         page.compression in STREAMS
         and page.sampleformat in FORMATS.get(page.predictor, ())

@@ -13,12 +13,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from mgreduce._core.unread import Box, box_shape
-from mgreduce._files.chunking import join_for_decoding, overlaps
+from mgreduce._files.chunking import join_for_decoding
 from mgreduce._files.libraries import import_for
 from mgreduce._files.stamp import Stamp
 from mgreduce._files.tiff_direct import read_strips
-
-LERC = 34887
+from mgreduce._files.tiff_segments import read_segments, require_whole_run
 
 _reading = ContextVar("reading_tiff", default=False)
 
@@ -156,17 +155,18 @@ class TiffPagesSource:
     def _read_window(self, page: Any, window: tuple[slice, ...], out: np.ndarray) -> None:
         if page.shaped != self.layout.page_shape or page.dtype != self.dtype:
             raise ValueError("its pages differ in shape or dtype")
-        # tifffile's own is 0 for many a value that fits, such as the dtype's greatest.
-        page.nodata = self.absent
         whole = out.shape == page.shaped
         if not any(page.dataoffsets):
             out[...] = self.absent
-        elif page.compression == LERC or not (whole or page.is_contiguous):
-            _read_segments(page, PageLayout.of(self.shape, page).segment_shape, window, out)
-        elif not whole:
-            out[...] = page.asarray(squeeze=False, maxworkers=1)[window]
-        elif not read_strips(page, out):
-            page.asarray(out=out, maxworkers=1)
+        elif page.is_contiguous:
+            require_whole_run(page)
+            if whole:
+                page.asarray(out=out, maxworkers=1)
+            else:
+                out[...] = page.asarray(squeeze=False, maxworkers=1)[window]
+        elif not (whole and read_strips(page, out)):
+            steps = PageLayout.of(self.shape, page).segment_shape
+            read_segments(page, steps, window, self.absent, out)
 
 
 def _load(tiff: Any, place: Page) -> Any:
@@ -178,26 +178,3 @@ def _load(tiff: Any, place: Page) -> Any:
     if place.segments:
         page.dataoffsets, page.databytecounts = place.segments
     return page
-
-
-def _read_segments(page: Any, steps: tuple[int, ...], window: Box, out: np.ndarray) -> None:
-    """Decode only the strips or tiles that the window touches."""
-    # Before any seek, since the first use of `decode` moves the file's position.
-    decode, file = page.decode, page.parent.filehandle
-    grid = [-(-length // step) for length, step in zip(page.shaped, steps, strict=True)]
-    for cell, inside, outside in overlaps(window, steps):
-        index = int(np.ravel_multi_index(cell, grid))
-        if not (page.dataoffsets[index] and page.databytecounts[index]):
-            out[outside] = page.nodata
-            continue
-        file.seek(page.dataoffsets[index])
-        data = file.read(page.databytecounts[index])
-        segment, _, _ = decode(data, index, jpegtables=page.jpegtables, jpegheader=page.jpegheader)
-        if page.compression == LERC and page.dtype.kind == "f":
-            # LERC stores NaN as a mask, or as one for each band, which tifffile drops.
-            values, valid = import_for(Path(file.path), "imagecodecs").lerc_decode(data, masks=True)
-            if valid is not None:
-                values[~valid] = np.nan
-                segment = np.moveaxis(values, 0, -1) if valid.ndim == 3 else values
-                segment = np.atleast_3d(segment)[np.newaxis]
-        out[outside] = segment[np.newaxis][inside]

@@ -1,4 +1,4 @@
-"""What a TIFF's numbers stand for: GDAL's nodata, scales and masks, and ImageJ's calibration."""
+"""What a TIFF's numbers stand for, by GDAL's tags and side files and ImageJ's calibration."""
 
 import math
 import os
@@ -16,6 +16,9 @@ from mgreduce._files.decoded import DecodedSource
 from mgreduce._files.source import StoredArray
 
 GDAL_TAGS = ("GDAL_NODATA", "GDAL_METADATA")
+MAP_TAGS = ("GeoKeyDirectoryTag", "ModelTiepointTag", "ModelTransformationTag")
+# The values of ExtraSamples for an alpha that is premultiplied, and for one that is not.
+ALPHAS = (1, 2)
 
 
 class Meaning(NamedTuple):
@@ -29,6 +32,9 @@ class Meaning(NamedTuple):
         return (set(self.scales), set(self.offsets)) != ({1}, {0})
 
 
+UNCHANGED = Meaning((), (1,), (0,))
+
+
 @dataclass(frozen=True, kw_only=True)
 class BandsSource(DecodedSource):
     """With a scale and an offset for each band, and NaN where `mask` is 0."""
@@ -37,18 +43,24 @@ class BandsSource(DecodedSource):
     band_axis: int | None
     # It has the image's shape, with or without the bands.
     mask: StoredArray | None
+    # Whether the last band is an alpha, which makes the other bands NaN where it is 0.
+    has_alpha: bool
     read_into = packed = None  # type: ignore[assignment]  # They would leave those out.
 
     def __dask_tokenize__(self) -> object:
         mask = self.mask and self.mask.__dask_tokenize__()
-        return super().__dask_tokenize__(), repr(self.meaning), mask
+        return super().__dask_tokenize__(), repr(self.meaning), mask, self.has_alpha
 
     def narrowed(self, box: Box) -> Self:
         mask = self.mask and narrowed(self.mask, self._in_mask(self.mask, box))
         return replace(self, stored=narrowed(self.stored, box), mask=mask)
 
     def read(self, slices: Box) -> np.ndarray:
-        values, axis = super().read(slices), self.band_axis
+        axis = self.band_axis
+        if self.has_alpha and axis is not None:
+            values = self._read_where_opaque(slices, axis)
+        else:
+            values = super().read(slices)
         if self.mask:
             valid = self.mask.read(self._in_mask(self.mask, slices))
             if axis is not None and valid.ndim < values.ndim:
@@ -60,6 +72,15 @@ class BandsSource(DecodedSource):
             bands_last *= self.meaning.scales[bands]
             bands_last += self.meaning.offsets[bands]
         return values
+
+    def _read_where_opaque(self, box: Box, axis: int) -> np.ndarray:
+        all_bands = list(box)
+        all_bands[axis] = slice(0, self.shape[axis])
+        stored = np.moveaxis(self.stored.read(tuple(all_bands)), axis, 0)
+        is_transparent = stored[-1] == 0
+        values = self._decode(stored, self.dtype)
+        np.copyto(values[:-1], np.nan, where=is_transparent)
+        return np.moveaxis(values[box[axis]], 0, axis)
 
     def _in_mask(self, mask: StoredArray, box: Box) -> Box:
         if self.band_axis is None or mask.shape == self.shape:
@@ -76,81 +97,115 @@ def with_meaning(
     stored: StoredArray, page: Any, meaning: Meaning, mask: StoredArray | None
 ) -> StoredArray:
     missing = tuple(value for value in meaning.nodata if not math.isnan(value))
+    # Outside maps an alpha is often a fourth channel that the writer mislabelled.
+    has_alpha = _is_from_gdal(page) and any(kind in ALPHAS for kind in page.extrasamples[-1:])
     if meaning.is_scaled:
         dtype = np.result_type(np.float64, stored.dtype)
-    elif missing or mask:
+    elif missing or mask or has_alpha:
         dtype = stored.dtype if stored.dtype.kind == "f" else np.result_type("f4", stored.dtype)
     else:
         return stored
     axis = sample_axis(page)
-    return BandsSource(stored, dtype, missing=missing, meaning=meaning, band_axis=axis, mask=mask)
+    return BandsSource(
+        stored,
+        dtype,
+        missing=missing,
+        meaning=meaning,
+        band_axis=axis,
+        mask=mask,
+        has_alpha=has_alpha,
+    )
 
 
-def meaning_of(series: Any, caveats: list[str]) -> Meaning:
-    """What cannot be applied is added to `caveats`."""
+def meaning_of(series: Any) -> Meaning:
+    """Raises ValueError, with the end of a sentence about the image, for what is not read."""
     first = series.keyframe
-    meaning = _gdal_meaning(first, caveats)
+    meaning = _gdal_meaning(first)
     # A generic series holds all its pages' tags. Others would have to read them.
     worth_a_look = series.kind == "generic" or _is_from_gdal(first)
     if worth_a_look and not (series.is_multifile or series.is_truncated):
-        pages = (page.aspage() for page in series if page is not None and page.offset)
-        tagged = filter(_is_from_gdal, pages)
+        pages = [page.aspage() for page in series if page is not None and page.offset]
+        # A stack that metadata describes may have these tags on its first page only.
+        if series.kind not in ("generic", "uniform"):
+            pages = list(filter(_is_from_gdal, pages))
         # As text, since NaN is unequal to itself.
-        if any(repr(_gdal_meaning(page, caveats)) != repr(meaning) for page in tagged):
-            caveats.append("has pages that differ in nodata, scale or offset: all take the first's")
+        if any(repr(_gdal_meaning(page)) != repr(meaning) for page in pages):
+            raise ValueError("has pages that differ in nodata, scale or offset: give each a file")
     imagej = first.parent.imagej_metadata or {}
     if "cf" not in imagej or first.dtype.kind != "u":
         return meaning
-    if imagej["cf"] != 0:
-        caveats.append(f"has ImageJ calibration curve {imagej['cf']}, which is not applied")
-        return meaning
-    if imagej.get("zeroclip"):
-        caveats.append("has an ImageJ calibration that clips at zero, and the clip is not applied")
+    if imagej["cf"] != 0 or imagej.get("zeroclip"):
+        curve = f"curve {imagej['cf']}" if imagej["cf"] else "that clips at zero"
+        raise ValueError(
+            f"has an ImageJ calibration {curve}, which is not read: convert it to 32 bits in ImageJ"
+        )
     # ImageJ also saves signed pixels this way, as unsigned ones with an offset of -32768.
-    scale, offset, bands = (
-        float(imagej.get("c1", 1)),
-        float(imagej.get("c0", 0)),
-        first.samplesperpixel,
-    )
+    scale, offset = float(imagej.get("c1", 1)), float(imagej.get("c0", 0))
+    bands = first.samplesperpixel
     return Meaning(meaning.nodata, (scale,) * bands, (offset,) * bands)
 
 
-def sidecar_caveats(path: Path) -> list[str]:
-    """GDAL looks beside a file too. Most .aux.xml files hold only statistics."""
-    caveats, mask, extra = [], Path(f"{path}.msk"), Path(f"{path}.aux.xml")
+def side_file(path: Path, suffix: str) -> Path | None:
+    """The file that GDAL keeps beside an image, under the image's name and this suffix."""
+    names = (Path(f"{path}{suffix}"), Path(f"{path}{suffix.upper()}"))
     # Path's own test raises an error if the longer name is too long.
-    beside = set(filter(os.path.isfile, (mask, extra)))
-    if mask in beside:
-        caveats.append("has a mask in a .msk file beside it, which is not applied")
-    if extra in beside and re.search(rb"<(NoDataValue|Scale|Offset)\b", extra.read_bytes()):
-        caveats.append("has nodata, a scale or an offset in a .aux.xml file, which is not applied")
-    return caveats
+    return next(filter(os.path.isfile, names), None)
+
+
+def require_same_meaning(aux_xml: Path, meaning: Meaning, dtype: np.dtype) -> None:
+    """Raise as `meaning_of` does if GDAL's .aux.xml changes any value. Most hold statistics."""
+    content = aux_xml.read_bytes()
+    if not re.search(rb"<(NoDataValue|Scale|Offset)\b|NODATA_VALUES", content):
+        return
+    try:
+        bands = ElementTree.fromstring(content).findall("PAMRasterBand")
+        agrees = all(_band_agrees(band, meaning, dtype) for band in bands)
+    except (ElementTree.ParseError, ArithmeticError, IndexError, ValueError):
+        agrees = False
+    if not agrees or b"NODATA_VALUES" in content:
+        raise ValueError(
+            f"has another nodata, scale or offset in {aux_xml.name}, which is not read: "
+            "copy the image with gdal_translate, or remove that file if it is out of date"
+        )
+
+
+def _band_agrees(band: ElementTree.Element, meaning: Meaning, dtype: np.dtype) -> bool:
+    number = int(band.get("band", 1)) - 1
+    for tag, applied in (("Scale", meaning.scales[number]), ("Offset", meaning.offsets[number])):
+        if not math.isclose(float(band.findtext(tag, applied)), applied, rel_tol=1e-12):
+            return False
+    text = band.findtext("NoDataValue")
+    nodata = _as_stored(Decimal(text), dtype) if text else ()
+    return all(math.isnan(value) or value in meaning.nodata for value in nodata)
 
 
 def _is_from_gdal(page: Any) -> bool:
-    return page.is_geotiff or any(tag in page.tags for tag in GDAL_TAGS)
+    return any(tag in page.tags for tag in (*GDAL_TAGS, *MAP_TAGS))
 
 
-def _gdal_meaning(page: Any, caveats: list[str]) -> Meaning:
-    nodata: tuple[float, ...] = ()
-    found: dict[tuple[str, str | None], float] = {}
+def _gdal_meaning(page: Any) -> Meaning:
     text, xml = (page.tags.valueof(tag) for tag in GDAL_TAGS)
     try:
         nodata = _as_stored(Decimal(str(text).replace(",", ".")), page.dtype) if text else ()
     except ArithmeticError:
-        caveats.append(f"has GDAL nodata {text!r}, which is no number, and is not applied")
+        raise ValueError(f"has GDAL nodata {text!r}, which is no number") from None
     try:
-        for item in ElementTree.fromstring(xml) if xml else ():
-            if (role := item.get("role")) in ("scale", "offset"):
-                found[role, item.get("sample")] = float(item.text or "")
-            elif item.get("name") == "NODATA_VALUES":
-                caveats.append("has GDAL's NODATA_VALUES, a missing colour, which is not applied")
+        items = list(ElementTree.fromstring(xml)) if xml else []
+        found = {
+            (item.get("role"), item.get("sample")): float(item.text or "")
+            for item in items
+            if item.get("role") in ("scale", "offset")
+        }
     except (ElementTree.ParseError, ValueError):
-        found = {}
-        caveats.append("has damaged GDAL metadata, so no scale or offset is applied")
+        raise ValueError("has damaged GDAL metadata, so its scale is unknown") from None
+    if any(item.get("name") == "NODATA_VALUES" for item in items):
+        raise ValueError(
+            "has GDAL's NODATA_VALUES, a missing colour, which is not read: "
+            "turn it into a mask with gdal_translate -mask mask"
+        )
     bands = list(map(str, range(page.samplesperpixel)))
-    scales = tuple(found.get(("scale", band), 1) for band in bands)
-    return Meaning(nodata, scales, tuple(found.get(("offset", band), 0) for band in bands))
+    scales = tuple(found.get(("scale", band), 1.0) for band in bands)
+    return Meaning(nodata, scales, tuple(found.get(("offset", band), 0.0) for band in bands))
 
 
 def _as_stored(nodata: Decimal, dtype: np.dtype) -> tuple[float, ...]:

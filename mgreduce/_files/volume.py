@@ -6,10 +6,9 @@ from typing import Any
 import dask.array as da
 from numpy.typing import DTypeLike
 
-from mgreduce._core.errors import report
 from mgreduce._files.contents import UNNAMED, Contents, Variable
-from mgreduce._files.decoding import raw_advice
-from mgreduce._files.errors import UnreadableFileError, printable
+from mgreduce._files.decoding import Decoding, raw_advice
+from mgreduce._files.errors import UnreadableFileError
 from mgreduce._files.inputs import read_contents
 from mgreduce._files.names import Names
 from mgreduce._files.source import to_dask_array
@@ -23,13 +22,15 @@ def open_volume(
     shape: tuple[int, ...] | None = None,
     dtype: DTypeLike | None = None,
     offset: int = 0,
-    valid_range: bool = False,
+    valid_range: bool = True,
+    raw: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> da.Array:
     """Open an array in one file or several as a lazy Dask array, in the native byte order.
 
     The file's content tells its format: .npy, Zarr, HDF5, NetCDF, TIFF, a folder of TIFF slices,
-    NIfTI or MRC. Scale and offset are applied, and CF fill values become NaN.
+    NIfTI or MRC. Scale and offset are applied. Values that the file marks as missing, by a fill
+    value, a valid range or a mask, become NaN.
 
     Only headers are read here, and the coordinates of several files. Each worker opens the file
     and reads its own chunks, so it must see the file at the same absolute path.
@@ -49,7 +50,10 @@ def open_volume(
         For raw binary only: the array's shape in C order, its dtype, and the bytes before it.
     valid_range
         Whether values outside a variable's ``valid_range``, ``valid_min`` or ``valid_max`` become
-        NaN. Otherwise they stay, with a warning.
+        NaN. False skips only that step, so it also opens a variable whose range is faulty.
+    raw
+        Whether to give the values as they are stored, with no scale, offset, fill value, valid
+        range or mask. It also opens a file that is refused because its values are ambiguous.
     storage_options
         For a remote address: fsspec's options, such as credentials.
 
@@ -57,19 +61,21 @@ def open_volume(
     ------
     OSError
         If the file is missing, truncated, damaged, pickled or in another format, if several don't
-        fit together, or if an address cannot be reached. Damage within the data, and a download
-        that fails, raise when that chunk is computed.
+        fit together, if its values are ambiguous, or if an address cannot be reached. Damage
+        within the data, a fill value that may also be data, and a download that fails raise when
+        that chunk is computed.
     ValueError
         If ``var`` is needed or unknown, or there would be more than 1,000,000 chunks.
     ModuleNotFoundError
         If the format's library is not installed.
     """
-    contents = read_contents(path, shape, dtype, offset, storage_options)
-    variable = choose_variable(contents, var, valid_range)
+    decoding = Decoding(raw, valid_range, var)
+    contents = read_contents(path, shape, dtype, offset, storage_options, decoding)
+    variable = choose_variable(contents, var)
     return to_dask_array(variable.source, chunks, contents.path, variable.stored_chunks)
 
 
-def choose_variable(contents: Contents, var: str | None, valid_range: bool = True) -> Variable:
+def choose_variable(contents: Contents, var: str | None) -> Variable:
     """The variable to read. Raises `UnreadableFileError` if its values are in doubt."""
     variable = contents.select(var)
     if variable.doubt:
@@ -79,6 +85,4 @@ def choose_variable(contents: Contents, var: str | None, valid_range: bool = Tru
         raise UnreadableFileError(f"{subject} {variable.doubt}. {raw_advice()}")
     if variable.verify:
         variable.verify()
-    for feature in variable.unapplied:
-        report(UserWarning, printable(f"{contents.path} {feature}"))
     return variable

@@ -2,10 +2,13 @@
 
 import base64
 import json
+import os
+import re
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +23,8 @@ from mgreduce._files.zarr_source import ZarrSource, open_array
 
 METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
 PICKLE_CODECS = ("pickle", "numcodecs.pickle")
+# An array may have millions of chunk files, and one program names them all alike.
+MAX_NAMES_CHECKED = 1000
 
 
 def is_zarr(folder: Path) -> bool:
@@ -117,7 +122,25 @@ def _walk(folder: Path, parts: tuple[str, ...], ancestors: set[Path]) -> Iterato
 
 def _opened(metadata: Stamp) -> tuple[Any, StoredArray]:
     array = open_array(metadata.path)
+    with os.scandir(metadata.path.parent) as entries:
+        names = (entry.name + "/" * entry.is_dir() for entry in entries)
+        require_stated_separator(array, islice(names, MAX_NAMES_CHECKED))
     return array, ZarrSource(metadata, array.shape, native(array.dtype), array.chunks, array.shards)
+
+
+def require_stated_separator(array: Any, names: Iterable[str]) -> None:
+    """Raise ValueError if a Zarr 2 array's chunks lie where Zarr won't look, and so read as fill.
+
+    `names` are relative to the array's folder, with a "/" after the name of any subfolder.
+    """
+    if array.metadata.zarr_format != 2 or array.ndim < 2:
+        return
+    other = "/" if array.metadata.dimension_separator == "." else "."
+    if any(re.fullmatch(rf"\d+[{other}][\d{other}]*", name) for name in names):
+        raise ValueError(
+            "its chunks are named with another separator than its metadata gives: "
+            f'set "dimension_separator": "{other}" in its .zarray'
+        )
 
 
 def _load(path: Path) -> dict[str, Any]:
@@ -151,8 +174,10 @@ def _cf_attributes(node: Node, array: Any) -> dict[str, Any]:
         and node.metadata["zarr_format"] == 2
         and node.metadata.get("fill_value") is not None
         and array.dtype.kind in "iuf"
-        # Zero is Zarr's default, so alone it says nothing.
-        and (array.fill_value != 0 or any(key in attributes for key in cf.PACKING))
     ):
-        attributes["_FillValue"] = array.fill_value
+        # Zero is also Zarr's default, which other writers leave in place. xarray writes none.
+        if array.fill_value == 0 and not attributes.keys() & cf.PACKING:
+            attributes[cf.ZERO_MAY_BE_MISSING] = True
+        else:
+            attributes["_FillValue"] = array.fill_value
     return attributes
