@@ -219,6 +219,23 @@ class TestAccuracy:
         found = mgreduce.var(lazy(backend, values, (-1, 2)), 1, weights=weights)
         expect("var", values, 1, weights=weights).check(computed(found))
 
+    @pytest.mark.parametrize("weights", [None, np.arange(1.0, 7)])
+    @pytest.mark.parametrize("dtype", ["f8", "c16"])
+    def test_a_variance_overflows_to_infinity_in_any_pieces(self, backend, dtype, weights):
+        """Only data that isn't finite gives NaN, also where a mean overflows on the way."""
+        most = np.finfo(float).max
+        rows = [[-most, 2, 3, 4, 5, 6], [1, 2, 3, most, -most, 0], [most, most, -most, 1, most, 0]]
+        rows += [[most] * 6, [-most, 2, 3, 4, np.inf, 6], [1, most, 3, np.nan, 5, -most]]
+        values, right = np.array(rows, dtype), [np.inf] * 3 + [0, np.nan, np.nan]
+        keywords = {"axis": 1, "weights": weights}
+        for array in backend.put(values), *(lazy(backend, values, (-1, n)) for n in (1, 3)):
+            found = computed(mgreduce.stats(array, ["var", "nanstd"], **keywords))
+            np.testing.assert_array_equal(found["var"], right)
+            np.testing.assert_array_equal(found["nanstd"], [*right[:-1], np.inf])
+            labels = np.zeros(values.shape, int)
+            grouped = mgreduce.stats_by(array, labels, "var", size=1, **keywords)
+            np.testing.assert_array_equal(computed(grouped)["var"][:, 0], right)
+
     def test_a_skipped_nan_before_a_long_run_of_weight_zero(self):
         values, weights = sample(2**20 + 9, "f8"), np.repeat([0.0, 1], [2**20, 9])
         values[0] = np.nan

@@ -15,14 +15,46 @@ MG_INLINE double plus_square(double sum, Complex<double> z) {
   return plus_square(plus_square(sum, z.real), z.imag);
 }
 
+// Where a deviation or a mean of finite values overflows, so do the squares, but the arithmetic
+// leaves NaN. Data that isn't finite keeps its NaN in another term.
+MG_INLINE double infinite_if_nan(double squares) { return squares == squares ? squares : infinity(); }
+
+// Notes values that aren't finite, for the types whose deviations can overflow.
+template <class Value>
+struct OverflowGuard {
+  static constexpr bool is_needed = same<Value, double> || same<Value, Complex<double>>;
+
+  double zero_or_nan;
+
+  MG_INLINE void see(double x) { zero_or_nan = fma(x, 0.0, zero_or_nan); }
+  MG_INLINE void see(Complex<double> z) {
+    see(z.real);
+    see(z.imag);
+  }
+
+  template <class Batch>
+  MG_INLINE void add(const Batch& batch) {
+    if constexpr (is_needed) {
+#pragma unroll
+      for (int i = 0; i < Batch::size; ++i) see(batch.value_or(i, Value{}));
+    }
+  }
+
+  MG_INLINE double checked(double squares) const {
+    return is_needed ? infinite_if_nan(squares) + zero_or_nan : squares;
+  }
+};
+
 template <class State, class Wide, class Value>
 struct SquaresFromFirst : FromFirst<Wide, Value> {
   Wide moment;
   double spread;
+  OverflowGuard<Value> guard;
 
   template <class Batch>
   MG_INLINE void add(const Batch& batch) {
     const auto deviation = this->measure(batch);
+    guard.add(batch);
 #pragma unroll
     for (int i = 0; i < Batch::size; ++i) {
       moment = moment + deviation(i);
@@ -32,11 +64,8 @@ struct SquaresFromFirst : FromFirst<Wide, Value> {
 
   MG_INLINE State settled() const {
     const Wide shift = moment * this->reciprocal();
-    // Squares that overflow stay infinite. Only infinite data gives NaN.
-    const bool overflowed = sizeof(Value) == sizeof(Wide) && spread == infinity();
-    const double excess = overflowed ? squared_magnitude(shift * 0.0) : dot(shift, moment);
     const auto mean = pivot_at<Wide>(this->first).template plus<State::precise>(shift);
-    return {double(this->count), mean, {spread - excess}};
+    return {double(this->count), mean, {guard.checked(spread - dot(shift, moment))}};
   }
 };
 
@@ -75,11 +104,11 @@ struct Moments {
 
   template <class Batch>
   MG_INLINE void add(const Batch& batch) {
-    const Moments own = of(batch);
+    const Moments added = of(batch);
     if constexpr (Batch::is_first) {
-      *this = own;
+      *this = added;
     } else {
-      join(own.weight, own.mean, own.squares.total);
+      join(added.weight, added.mean, added.squares.total);
     }
   }
 
@@ -97,7 +126,9 @@ struct Moments {
         const Wide gap = deviation(i) - shift;
         return batch.valid(i) ? dot(gap * batch.weight(i), gap) : 0;
       });
-      return {total, pivot.template plus<Precise>(shift), {spread}};
+      OverflowGuard<typename Batch::Value> guard{};
+      guard.add(batch);
+      return {total, pivot.template plus<Precise>(shift), {guard.checked(spread)}};
     } else {
       return state_of<Sums<typename Batch::Value>>(batch);
     }
@@ -118,7 +149,7 @@ struct Moments {
     if (light != 0) {
       const double share = light / weight;
       mean.move(gap * share);
-      spread += squared_magnitude(gap) * (heavy * share);
+      spread += infinite_if_nan(squared_magnitude(gap) * (heavy * share));
     }
     squares.increase(spread);
   }

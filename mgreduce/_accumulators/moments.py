@@ -6,7 +6,7 @@ import numpy as np
 
 from mgreduce._accumulators.compensated import increased, merged, tree_sum, value_of
 from mgreduce._accumulators.deviations import Blend, centred, weights_and_total
-from mgreduce._accumulators.sum import count_valid, squared_magnitude, widened
+from mgreduce._accumulators.sum import count_valid, squared_magnitude, valid_or_zero, widened
 from mgreduce._core.dtypes import cuda_type
 from mgreduce._core.scratch import scratch_like
 from mgreduce._core.twins import Accumulator, Fields, Slab
@@ -51,16 +51,25 @@ class Moments(Accumulator):
             spread = np.square(deviations, out=deviations)
         else:
             spread = squared_magnitude(deviations)
-        return total, *mean, tree_sum(spread)
+        squares = tree_sum(spread)
+        if np.isnan(squares).any():
+            all_finite = np.isfinite(valid_or_zero(slab.values, slab.valid)).all(axis=0)
+            squares = np.where(all_finite, _infinite_if_nan(squares), np.nan)
+        return total, *mean, squares
 
     def merge(self, left: Fields, right: Fields) -> Fields:
         blend = Blend(left[0], right[0])
         gap, *mean = blend.means(left[1:3], right[1:3], self.precise)
-        spread = squared_magnitude(gap) * blend.gap_weight
+        spread = _infinite_if_nan(squared_magnitude(gap) * blend.gap_weight)
         return blend.weight, *mean, *merged(left[3:], increased(right[3:], spread))
 
     def value(self, state: Fields) -> np.ndarray:
         return value_of(state[3:])
+
+
+def _infinite_if_nan(squares: np.ndarray) -> np.ndarray:
+    """Where a mean of finite values overflows, so do the squares, but the arithmetic leaves NaN."""
+    return np.fmin(squares, np.inf)
 
 
 def _of_small_integers(slab: Slab) -> Fields:
