@@ -455,3 +455,10 @@ def test_a_group_along_an_axis_of_one_element():
 def test_an_empty_group_has_no_complex_quantile():
     with pytest.raises(TypeError, match="A quantile is real"):
         mg.stats_by(np.arange(4.0), [0, 2, 0, 2], "median", empty={"median": 1j})
+
+
+def test_overwrite_input_is_a_permission_that_is_not_used():
+    values = np.array([5.0, 1, 3])
+    assert mg.median(values, overwrite_input=True) == 3
+    assert mg.nanpercentile(values, 100, overwrite_input=True) == 5
+    assert values.tolist() == [5, 1, 3]

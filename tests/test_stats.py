@@ -112,3 +112,15 @@ def test_keywords_go_only_to_those_that_take_them():
 def test_errors(names, keywords, words):
     with pytest.raises(ValueError, match=words):
         mgreduce.stats(X, names, **keywords)
+
+
+def test_dtype_goes_to_the_statistics_that_take_it():
+    values = np.int8([100, 100, 1, 2])
+    found = mgreduce.stats(values, ["mean", "max"], dtype="f4")
+    assert [(value, value.dtype) for value in found.values()] == [(50.75, "f4"), (100, "i1")]
+    halves = np.float32([100, 1.5])
+    np.testing.assert_array_equal(mgreduce.coarsen(values, {0: 2}, dtype="f4"), halves, strict=True)
+    found = mgreduce.stats_by(values, [0, 0, 1, 1], "mean", dtype="f4")
+    np.testing.assert_array_equal(found["mean"], halves, strict=True)
+    with pytest.raises(ValueError, match="dtype was given"):
+        mgreduce.coarsen(values, {0: 2}, "max", dtype="f4")

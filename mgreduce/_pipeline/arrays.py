@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import dask.array as da
@@ -13,6 +13,7 @@ from mgreduce._backends import moving
 from mgreduce._core.dtypes import mask_dtype
 from mgreduce._core.request import Array, Request
 from mgreduce._pipeline.dask_internals import has_layers, meta_of
+from mgreduce._pipeline.labelled_arrays import has_names, is_labelled_type, lined_up_with
 from mgreduce._pipeline.shortcuts import follow
 
 KnownShape = tuple[int | None, ...]
@@ -56,9 +57,13 @@ def as_array(value: Any) -> Array:
         if not has_layers(value):
             raise TypeError(_QUERY_PLANNING)
         return value
-    # NumPy would compute these whole, at once and in this process.
-    if is_dask_collection(value) or _is_lazy_list(value):
-        return _as_dask_array(value)
+    if has_names(value):
+        return as_array(value.data)
+    if isinstance(value, _SEQUENCES) and _needs_stacking(value):
+        return _stacked(value, next(labelled_items(value), None))
+    if is_dask_collection(value):  # NumPy would compute it whole, at once and in this process
+        kind = type(value).__name__
+        raise TypeError(f"A lazy {kind} is not an array. Convert it to a Dask array.")
     has_dlpack = hasattr(value, "__dlpack_device__")
     if has_dlpack and value.__dlpack_device__()[0] in _DLPACK_GPU_DEVICES:
         return moving.borrow(value)
@@ -74,23 +79,44 @@ def as_array(value: Any) -> Array:
     return np.asanyarray(value)
 
 
-def _holds_dask(items: Sequence[Any]) -> bool:
+def _needs_stacking(items: Sequence[Any]) -> bool:
+    """Whether NumPy would compute some of these nested items, or drop their masks or labels."""
     kinds = set(map(type, items))  # long lists of numbers are the usual case
-    if any(hasattr(kind, "__dask_graph__") for kind in kinds):
-        return any(is_dask_collection(item) or _is_lazy_list(item) for item in items)
-    return any(issubclass(kind, _SEQUENCES) for kind in kinds) and any(map(_is_lazy_list, items))
+    if any(map(_is_more_than_values, kinds)):
+        return True
+    is_nested = any(issubclass(kind, _SEQUENCES) for kind in kinds)
+    return is_nested and any(isinstance(row, _SEQUENCES) and _needs_stacking(row) for row in items)
 
 
-def _is_lazy_list(value: Any) -> bool:
-    return isinstance(value, _SEQUENCES) and _holds_dask(value)
+def _is_more_than_values(kind: type) -> bool:
+    is_dask = hasattr(kind, "__dask_graph__")
+    return is_dask or issubclass(kind, np.ma.MaskedArray) or is_labelled_type(kind)
 
 
-def _as_dask_array(value: Any) -> da.Array:
-    if isinstance(value, _SEQUENCES):
-        return da.stack([da.asanyarray(as_array(item)) for item in value])
-    if type(value).__module__.startswith("xarray.") and hasattr(type(value), "data"):
-        return as_array(value.data)
-    raise TypeError(f"A lazy {type(value).__name__} is not an array. Convert it to a Dask array.")
+def _stacked(items: Sequence[Any], model: Any) -> Array:
+    """Labelled items are lined up with `model`, the first of them."""
+    arrays = [
+        _stacked(item, model)
+        if isinstance(item, _SEQUENCES) and _needs_stacking(item)
+        else as_array(lined_up_with(model, item, "an item of the list"))
+        for item in items
+    ]
+    masked = any(map(is_masked, arrays))
+    if not is_lazy(arrays):
+        return np.ma.stack(arrays) if masked else np.stack(arrays)
+    arrays = [da.asanyarray(array) for array in arrays]
+    if masked:  # Dask would drop the masks where it joins masked chunks to plain ones
+        arrays = [array if is_masked(array) else da.ma.masked_array(array) for array in arrays]
+    return da.stack(arrays)
+
+
+def labelled_items(items: Sequence[Any]) -> Iterator[Any]:
+    """The arrays of xarray and pandas in nested lists."""
+    for item in items:
+        if isinstance(item, _SEQUENCES):
+            yield from labelled_items(item)
+        elif is_labelled_type(type(item)):
+            yield item
 
 
 def known_shape(array: Array) -> KnownShape:

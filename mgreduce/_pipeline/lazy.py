@@ -29,6 +29,7 @@ from mgreduce._core.views import (
     viewed,
 )
 from mgreduce._pipeline.arrays import Unevaluated, as_array, is_masked
+from mgreduce._pipeline.labelled_arrays import is_labelled_type
 
 _DaskArray = TypeVar("_DaskArray", bound=da.Array)
 _leaves: weakref.WeakValueDictionary[Any, Tree] = weakref.WeakValueDictionary()
@@ -216,6 +217,11 @@ def lazy(a: Any) -> Any:
     >>> mgreduce.sum((mgreduce.lazy(a) - b) ** 2)
     np.float64(13.0)
     """
+    if type(a) is not np.ndarray and is_labelled_type(type(a)) and np.ndim(a):
+        raise TypeError(
+            f"mgreduce.lazy pairs arrays by position, and would ignore a {type(a).__name__}'s "
+            "names and labels. Line the arrays up first, and pass their .data or .to_numpy()."
+        )
     if isinstance(array := as_array(a), Expression | da.Array):
         return array
     if is_masked(array):

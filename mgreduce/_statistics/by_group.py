@@ -9,6 +9,7 @@ from typing import Any, Literal
 import dask.array as da
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import DTypeLike
 
 from mgreduce._backends import moving
 from mgreduce._backends.dispatch import Device
@@ -18,6 +19,7 @@ from mgreduce._core.groups import GroupAxis, Labels, Runs, Windows
 from mgreduce._core.request import Array
 from mgreduce._pipeline.arrays import as_array, is_at_once_on_gpu, known_shape, to_host
 from mgreduce._pipeline.dask_internals import ByIdentity
+from mgreduce._pipeline.labelled_arrays import lined_up_with
 from mgreduce._statistics.array_keywords import along_axes
 from mgreduce._statistics.axes import Axis, SplitEvery, hashable_axis, reduced_axes
 from mgreduce._statistics.by_name import chosen_names, options_of, prepare_named
@@ -44,6 +46,7 @@ def stats_by(
     size: int | None = None,
     bins: Any = None,
     empty: Mapping[str, Any] | None = None,
+    dtype: DTypeLike | None = None,
     keepdims: bool = False,
     split_every: SplitEvery = None,
     where: Any = True,
@@ -68,17 +71,15 @@ def stats_by(
     {'count': array([2, 0, 2]), 'mean': array([ 2., nan,  4.])}
     """
     chosen = chosen_names(names)
-    options = options_of(ddof, correction, min_count, fill_value, bias, fisher, reproducible)
+    options = options_of(ddof, correction, min_count, fill_value, bias, fisher, reproducible, dtype)
     options = options._replace(empty=as_empty(empty, chosen))
     given, same, needs_runs = by, by is a, any(map(selects, chosen))
+    by, operands = lined_up_with(a, by, "by"), further_operands(where, weights, beside=a)
     a, axis = as_array(a), hashable_axis(axis)
     by, axes = a if same else along_axes("by", by, known_shape(a), axis), reduced_axes(axis, a.ndim)
 
     def grouped_by(by: Array) -> dict[str, Any]:
-        groups, further = (
-            _groups_of(a, by, axes, size, bins, needs_runs),
-            further_operands(where, weights),
-        )
+        groups, further = _groups_of(a, by, axes, size, bins, needs_runs), dict(operands)
         if isinstance(groups, Labels) and not same:
             further["by"] = by
         calls = prepare_named(a, chosen, axis, options, further, (groups,))
@@ -220,6 +221,7 @@ def coarsen(
     name: str = "mean",
     *,
     boundary: Boundary = "exact",
+    dtype: DTypeLike | None = None,
     split_every: SplitEvery = None,
     where: Any = True,
     weights: Any = None,
@@ -242,8 +244,8 @@ def coarsen(
     """
     if not isinstance(name, str):
         raise TypeError(f'name must be one statistic, such as "mean", not {name!r}')
-    options = options_of(ddof, correction, min_count, fill_value, bias, fisher, reproducible)
-    further = further_operands(where, weights)
+    options = options_of(ddof, correction, min_count, fill_value, bias, fisher, reproducible, dtype)
+    further = further_operands(where, weights, beside=a)
     return of_windows(a, factors, (name,), boundary, options, further, split_every, device)[0]
 
 

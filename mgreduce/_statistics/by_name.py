@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from numpy.typing import DTypeLike
+
 from mgreduce._backends.dispatch import Device
 from mgreduce._core.groups import GroupAxis
 from mgreduce._core.request import Array, Request
@@ -10,7 +12,13 @@ from mgreduce._pipeline.arrays import as_array
 from mgreduce._pipeline.explain import describe_route
 from mgreduce._pipeline.routes import choose_route
 from mgreduce._statistics.axes import Axis, SplitEvery, fan_in
-from mgreduce._statistics.scalar_keywords import Options, as_ddof, as_fill_value, as_min_count
+from mgreduce._statistics.scalar_keywords import (
+    Options,
+    as_ddof,
+    as_dtype,
+    as_fill_value,
+    as_min_count,
+)
 from mgreduce._statistics.submit import FIRST_INPUT, execute, further_operands, prepare
 from mgreduce._statistics.table import check_takes_weights, look_up, selects
 
@@ -20,6 +28,7 @@ def stats(
     names: str | Iterable[str],
     axis: Axis = None,
     *,
+    dtype: DTypeLike | None = None,
     keepdims: bool = False,
     split_every: SplitEvery = None,
     where: Any = True,
@@ -39,8 +48,9 @@ def stats(
     mean, and not a maximum or a count. Compute lazy results together, with `mgreduce.compute`.
     Medians and percentiles, such as "nanp99.9", share reads of their own.
     """
-    options = options_of(ddof, correction, min_count, fill_value, bias, fisher, reproducible)
-    calls = prepare_named(a, chosen_names(names), axis, options, further_operands(where, weights))
+    options = options_of(ddof, correction, min_count, fill_value, bias, fisher, reproducible, dtype)
+    further = further_operands(where, weights, beside=a)
+    calls = prepare_named(a, chosen_names(names), axis, options, further)
     return calls.results(keepdims, split_every, device, options.fill_value)
 
 
@@ -61,7 +71,7 @@ def explain(
     read and sent. It is for people, and its wording may change.
     """
     options = Options(reproducible=bool(reproducible))
-    further = further_operands(where, weights)
+    further = further_operands(where, weights, beside=a)
     routes = [
         choose_route(
             request, arrays, False, fan_in(split_every, request.axes, request.ndim), device
@@ -81,8 +91,10 @@ def options_of(
     bias: Any = True,
     fisher: Any = True,
     reproducible: Any = False,
+    dtype: Any = None,
 ) -> Options:
     return Options(
+        dtype=as_dtype(dtype),
         ddof=as_ddof(ddof, correction),
         min_count=as_min_count(min_count),
         fill_value=as_fill_value(fill_value),
@@ -127,6 +139,7 @@ def prepare_named(
     if "weights" in further:
         check_takes_weights(names)
     given = {
+        "dtype": options.dtype is not None,
         "ddof": options.ddof != 0,
         "min_count": options.min_count != 0,
         "fill_value": options.fill_value is not None,

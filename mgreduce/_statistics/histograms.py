@@ -18,6 +18,7 @@ from mgreduce._core.groups import UNKNOWN, Labels
 from mgreduce._core.request import Array
 from mgreduce._pipeline import passes
 from mgreduce._pipeline.arrays import as_array, is_lazy, known_shape, to_host
+from mgreduce._pipeline.labelled_arrays import lined_up_with
 from mgreduce._pipeline.lazy import lazy
 from mgreduce._pipeline.memory import require_room_for
 from mgreduce._pipeline.shortcuts import Passes
@@ -26,7 +27,7 @@ from mgreduce._statistics.array_keywords import along_axes, as_where
 from mgreduce._statistics.axes import Axis, PlainAxis, SplitEvery, hashable_axis
 from mgreduce._statistics.by_group import as_edges, bins_for
 from mgreduce._statistics.scalar_keywords import Options, as_count
-from mgreduce._statistics.submit import FIRST_INPUT, execute, prepare
+from mgreduce._statistics.submit import FIRST_INPUT, execute, further_operands, prepare
 from mgreduce._statistics.table import TALLY
 
 _DOUBLE, _COUNT_BYTES = np.dtype(np.float64), 8
@@ -74,11 +75,11 @@ class _Call(NamedTuple):
 
 
 def _lined_up(a: Any, axis: PlainAxis, where: Any, weights: Any) -> tuple[Array, dict[str, Array]]:
-    a, further = as_array(a), {}
+    a, further = as_array(a), further_operands(where, weights, beside=a)
     if where is not True:
-        further["where"] = as_where(where, known_shape(a))
+        further["where"] = as_where(further["where"], known_shape(a))
     if weights is not None:
-        further["weights"] = along_axes("weights", weights, known_shape(a), axis)
+        further["weights"] = along_axes("weights", further["weights"], known_shape(a), axis)
     return passes.as_it_is_now(a), {role: passes.as_it_is_now(own) for role, own in further.items()}
 
 
@@ -250,6 +251,7 @@ def bincount(
     >>> mgreduce.bincount([0, 1, 1, 3])
     array([1, 2, 0, 1])
     """
+    where, weights = lined_up_with(x, where, "where"), lined_up_with(x, weights, "weights")
     x = np.zeros(0, int) if isinstance(x, list | tuple) and not x else as_array(x)
     if x.ndim != 1:
         raise ValueError(f"bincount takes one dimension, not {x.ndim}. For more, use stats_by.")

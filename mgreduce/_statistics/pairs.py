@@ -9,14 +9,29 @@ from mgreduce._backends import moving
 from mgreduce._core.request import Array
 from mgreduce._pipeline.arrays import KnownShape, as_array, is_masked, known_shape
 from mgreduce._pipeline.dask_internals import meta_of
+from mgreduce._pipeline.labelled_arrays import (
+    has_names,
+    is_labelled_type,
+    lined_up_with,
+    require_same_labels,
+)
 from mgreduce._statistics.submit import reduce_one
 
 
 def reduce_pair(name: str, a: Any, b: Any, **keywords: Any) -> Any:
     """A statistic that is symmetric in `a` and `b`, so that either may come first."""
-    arrays = [as_array(a), as_array(b)]
+    # The names of the array with more dimensions say what the axes are.
+    labelled = [array for array in (a, b) if is_labelled_type(type(array))]
+    model = max(labelled, key=np.ndim, default=None)
+    arrays = [as_array(lined_up_with(model, a, "a")), as_array(lined_up_with(model, b, "b"))]
     shape = _joint_shape(*map(known_shape, arrays))
     arrays = [_with_rank(array, len(shape)) for array in arrays]
+    for role in "where", "weights":
+        given = keywords[role]
+        for array in labelled:
+            require_same_labels(array, given, role)
+        if has_names(model) and has_names(given):
+            keywords[role] = _with_rank(as_array(lined_up_with(model, given, role)), len(shape))
 
     def fitness_to_lead(array: Array) -> tuple[bool, ...]:
         """The first array also decides the chunks and the device."""

@@ -25,6 +25,7 @@ def median(
     keepdims: bool = False,
     split_every: SplitEvery = None,
     out: Any = None,
+    overwrite_input: bool = False,
     where: Any = True,
     weights: None = None,
     device: Device = "auto",
@@ -45,6 +46,7 @@ def nanmedian(
     keepdims: bool = False,
     split_every: SplitEvery = None,
     out: Any = None,
+    overwrite_input: bool = False,
     where: Any = True,
     weights: None = None,
     device: Device = "auto",
@@ -67,6 +69,7 @@ def quantile(
     keepdims: bool = False,
     split_every: SplitEvery = None,
     out: Any = None,
+    overwrite_input: bool = False,
     where: Any = True,
     weights: None = None,
     device: Device = "auto",
@@ -89,6 +92,7 @@ def nanquantile(
     keepdims: bool = False,
     split_every: SplitEvery = None,
     out: Any = None,
+    overwrite_input: bool = False,
     where: Any = True,
     weights: None = None,
     device: Device = "auto",
@@ -111,6 +115,7 @@ def percentile(
     keepdims: bool = False,
     split_every: SplitEvery = None,
     out: Any = None,
+    overwrite_input: bool = False,
     where: Any = True,
     weights: None = None,
     device: Device = "auto",
@@ -133,6 +138,7 @@ def nanpercentile(
     keepdims: bool = False,
     split_every: SplitEvery = None,
     out: Any = None,
+    overwrite_input: bool = False,
     where: Any = True,
     weights: None = None,
     device: Device = "auto",
@@ -153,6 +159,7 @@ def _select(
     keepdims: bool,
     split_every: SplitEvery,
     out: Any,
+    overwrite_input: bool,  # NumPy's permission to reorder the input, which is never needed here
     where: Any,
     weights: Any,
     device: Device,
@@ -164,7 +171,7 @@ def _select(
         raise ValueError(NO_WEIGHTS)
     if not isinstance(method, str) or method not in METHODS:
         raise ValueError(f"{method!r} is not a valid method. Use one of: {', '.join(METHODS)}.")
-    a, further = as_array(a), further_operands(where)
+    a, further = as_array(a), further_operands(where, beside=a)
     out = None if out is None else checked_out(out, is_lazy([a, *further.values()]))
     whole = 100 if name.endswith("percentile") else 1
     given = _as_q(q, whole)

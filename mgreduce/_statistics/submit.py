@@ -14,6 +14,7 @@ from mgreduce._core.groups import GroupAxis
 from mgreduce._core.request import Array, Request, Shape
 from mgreduce._pipeline import positions
 from mgreduce._pipeline.arrays import as_array, is_at_once_on_gpu, is_lazy, is_masked, known_shape
+from mgreduce._pipeline.labelled_arrays import lined_up_with
 from mgreduce._pipeline.presentation import Presentation
 from mgreduce._pipeline.routes import choose_route
 from mgreduce._pipeline.workers import this_worker
@@ -74,7 +75,7 @@ def reduce_one(
         bool(bias),
         bool(fisher),
     )
-    further = further_operands(where, weights, mean)
+    further = further_operands(where, weights, mean, beside=a)
     if partner is not None:
         further["partner"] = partner
     # The usual calls on a small array, where every microsecond of Python shows.
@@ -162,7 +163,10 @@ def execute(
     return results
 
 
-def further_operands(where: Any, weights: Any = None, mean: Any = None) -> dict[str, Any]:
+def further_operands(
+    where: Any, weights: Any = None, mean: Any = None, *, beside: Any = None
+) -> dict[str, Any]:
+    """Those that were given, by role. `beside` is the data, still with any names of its axes."""
     further = {}
     if where is not True:
         further["where"] = where
@@ -170,4 +174,4 @@ def further_operands(where: Any, weights: Any = None, mean: Any = None) -> dict[
         further["weights"] = weights
     if mean is not None:
         further["mean"] = mean
-    return further
+    return further and {role: lined_up_with(beside, given, role) for role, given in further.items()}

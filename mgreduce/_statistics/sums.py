@@ -14,7 +14,15 @@ from mgreduce._backends import moving
 from mgreduce._backends.dispatch import Device
 from mgreduce._core.dtypes import field_offset, supported
 from mgreduce._core.request import Array
-from mgreduce._pipeline.arrays import as_array, is_lazy, known_shape, to_host, with_last_axes
+from mgreduce._pipeline.arrays import (
+    as_array,
+    is_lazy,
+    known_shape,
+    labelled_items,
+    to_host,
+    with_last_axes,
+)
+from mgreduce._pipeline.labelled_arrays import lined_up_with
 from mgreduce._pipeline.routes import aligned
 from mgreduce._pipeline.shortcuts import follow
 from mgreduce._statistics.array_keywords import as_where
@@ -44,7 +52,10 @@ def sum_many(
     Their dtypes may differ. The results are lazy if any input is. Each lies where the first array
     of its launch does.
     """
-    arrays = [as_array(array) for array in arrays]
+    arrays = list(arrays)
+    model = next(labelled_items(arrays), None)
+    where = lined_up_with(model, where, "where")
+    arrays = [as_array(lined_up_with(model, array, "an array")) for array in arrays]
     if not arrays:
         raise ValueError("sum_many needs at least one array")
     if len(shapes := {known_shape(array): None for array in arrays}) > 1:
@@ -79,7 +90,7 @@ def sum_fields(
     `axis` counts the array's own axes, and a field with a shape keeps it as last axes. Up to 16
     numbers of each record share one read.
     """
-    a = as_array(a)
+    a, where = as_array(a), lined_up_with(a, where, "where")
     chosen = _field_names(a.dtype, names)
     axes = reduced_axes(hashable_axis(axis), a.ndim)
     options = Options(as_dtype(dtype), reproducible=bool(reproducible))
@@ -111,7 +122,7 @@ def sum_packed(
 
     `mapping` holds integers of any shape. `axis` must leave the last axis out.
     """
-    tiles = as_array(tiles)
+    tiles, where = as_array(tiles), lined_up_with(tiles, where, "where")
     if not tiles.ndim or tiles.ndim - 1 in reduced_axes(hashable_axis(axis), tiles.ndim):
         raise ValueError(f"axis={axis} takes in the last axis, which holds the packed values")
     indices = _checked_mapping(mapping, known_shape(tiles)[-1])
