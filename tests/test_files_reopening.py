@@ -111,6 +111,15 @@ def test_a_gzip_stream_does_not_resume_from_an_earlier_openings_state(tmp_path, 
     np.testing.assert_array_equal(end.compute(scheduler="sync"), NEW[..., 30:])
 
 
+@pytest.mark.parametrize("chunks", [None, (2, 8, 16), (16, 64, 64)])
+def test_an_hdf5_file_that_this_process_is_still_writing(tmp_path, chunks):
+    with pytest.importorskip("h5py").File(path := tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset("v", data=OLD, chunks=chunks, maxshape=chunks and (None,) * 3)
+        for values in (NEW, OLD):
+            dataset[...] = values
+            np.testing.assert_array_equal(open_volume(path).compute(scheduler="sync"), values)
+
+
 def test_a_variable_that_is_taken_twice_from_one_opening_is_read_once(tmp_path):
     first = open_labelled(write_hdf5(tmp_path / "a.h5", OLD))
     assert first.sibling(None).array.name == first.array.name
