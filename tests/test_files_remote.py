@@ -226,6 +226,23 @@ def test_a_store_that_has_gone_is_not_all_fill(tmp_path, server, zarr_format):
         mgreduce.nansum(array).compute()
 
 
+@pytest.mark.parametrize(("written", "stated"), ["/.", "./"])
+@pytest.mark.parametrize("inside", ["", "scan.v1"])
+def test_chunks_under_the_other_separator_are_not_fill(tmp_path, server, written, stated, inside):
+    zarr.open_group(tmp_path / "a", mode="w", zarr_format=2)
+    encoding = {"name": "v2", "separator": written}
+    folder = write_zarr(tmp_path / "a" / inside, DATA, 2, chunk_key_encoding=encoding)
+    (folder / written.join("000")).unlink()
+    server.lists = True
+    for name in (f"{server.url}/a", zipped(tmp_path / "a")):
+        assert mgreduce.sum(open_volume(name)[:2, :8, :16]).compute() == 0
+    metadata = json.loads((folder / ".zarray").read_text()) | {"dimension_separator": stated}
+    (folder / ".zarray").write_text(json.dumps(metadata))
+    for name in (f"{server.url}/a", zipped(tmp_path / "a")):
+        with pytest.raises(UnreadableFileError, match=f'"dimension_separator": "{written}"'):
+            open_volume(name).compute()
+
+
 def test_a_failure_ends_the_downloads(tmp_path, server):
     write_zarr(tmp_path / "a", DATA, chunks=(1, 1, 20))
     array, server.faults = open_volume(f"{server.url}/a"), {"c/0/0/0": 403}

@@ -17,6 +17,7 @@ from mgreduce._files.archive import Archive
 from mgreduce._files.chunking import join_chunks_or_shards
 from mgreduce._files.errors import UnreadableFileError, blamed_on
 from mgreduce._files.libraries import import_for
+from mgreduce._files.zarr import require_stated_separator
 from mgreduce._files.zarr_damage import least_size
 
 
@@ -74,7 +75,7 @@ class _ChunkFiles(AsyncFileSystem):
         super().__init__(**options)
         self.store = store
         self.inflated: dict[str, bytes] = {}
-        self.array_exists = self.is_finished = False
+        self.array_exists = self.has_chunks = self.is_finished = False
 
     def finish(self) -> None:
         """After a failure Zarr would fetch the other chunks, and keep later reads waiting."""
@@ -89,7 +90,9 @@ class _ChunkFiles(AsyncFileSystem):
             if start is not None and not self._is_index(start):
                 raise UnreadableFileError(f"{name} has gone while it was being read") from None
             await self._require_array()
+            await self._require_stated_separator(path)
             raise
+        self.has_chunks = True
         if start is None:
             needed = least_size(io.BytesIO(data), self.array.metadata.to_dict())
         elif len(data) > (needed := -start if end is None else end - start):
@@ -126,6 +129,18 @@ class _ChunkFiles(AsyncFileSystem):
                 f"{self.store}/{key} does not exist: the array has gone"
             ) from None
         self.array_exists = True
+
+    async def _require_stated_separator(self, absent: str) -> None:
+        """Looks for an absent Zarr 2 chunk under its other name, since a server may list none."""
+        if self.has_chunks or self.array.metadata.zarr_format != 2 or self.array.ndim < 2:
+            return
+        folder = self.array.store.path
+        name = absent.removeprefix(folder).lstrip("/").translate(str.maketrans("./", "/."))
+        try:
+            await asyncio.to_thread(self._fetch, posixpath.join(folder, name), None, None)
+        except FileNotFoundError:
+            return
+        require_stated_separator(self.array, [name])
 
     def _is_index(self, start: int) -> bool:
         """Any other range of a shard is a chunk that its index has just listed."""
