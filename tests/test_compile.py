@@ -11,6 +11,7 @@ from mgreduce._backends import dispatch
 from mgreduce._backends.cuda import compile as compiler
 from mgreduce._backends.cuda.source import KERNEL_NAME
 from mgreduce._core.errors import GpuUnavailableError
+from mgreduce._core.request import map_request
 
 nvrtc = pytest.importorskip("cupy").cuda.nvrtc
 try:
@@ -191,4 +192,13 @@ def test_quantiles(dry_gpu, architecture):
     # A sorting network, a search, and passes over digits.
     for shape, dtype in ((64, 100), "f4"), ((64, 4096), "i8"), ((2, 10**6), "u2"):
         mgreduce.median(dry_gpu.empty(shape, dtype), 1)
+    assert_launches_compile(dry_gpu, architecture)
+
+
+@pytest.mark.parametrize("architecture", [ARCHITECTURES[0], ARCHITECTURES[-1]])
+@pytest.mark.parametrize("dtype", ["?", "f2", "c16"])
+def test_maps(dry_gpu, dtype, architecture):
+    array, request = dry_gpu.empty((8, 1024), dtype), map_request(np.dtype(dtype), 2)
+    dispatch.reduce_whole(request, [array], "auto")
+    dispatch.prepare(request, pieces_of(((4, 4), (512, 512)), array), array.shape, "auto").results()
     assert_launches_compile(dry_gpu, architecture)

@@ -1,4 +1,4 @@
-"""Folds, merges and finalizes host arrays with a compiled kernel or the accumulators' NumPy twins.
+"""Folds, maps, merges and finalizes host arrays, with a compiled kernel or with NumPy.
 
 Partials have the same bytes as on a GPU, so either back end can continue the other's work.
 """
@@ -9,7 +9,6 @@ from functools import partial as bound
 from functools import reduce as fold_left
 from math import prod
 from operator import add, call
-from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -19,7 +18,7 @@ from mgreduce._backends.compiled.kernel import Kernel, kernel_for
 from mgreduce._backends.compiled.runs import as_labels
 from mgreduce._backends.evaluation import States, evaluate, slabs_of_terms
 from mgreduce._backends.labelled import by_label
-from mgreduce._backends.slabs import SLAB_ELEMENTS, Slabs
+from mgreduce._backends.slabs import SLAB_ELEMENTS, Slabs, boxes
 from mgreduce._backends.threads import elements_in, for_each, shared_out, useful_threads
 from mgreduce._core.dtypes import convert, with_canonical_nan
 from mgreduce._core.request import Consumer, Piece, Request, Shape
@@ -28,6 +27,9 @@ from mgreduce._core.unfolding import unfolded, unfoldings
 from mgreduce._core.unread import Box, Unread, box_shape
 
 _Evaluated = Iterator[tuple[dict[int, np.ndarray], np.ndarray | None]]  # nodes, and indices
+
+# Every step of a map has a working array of this many elements, and they share a core's cache.
+_MAP_ELEMENTS = 1 << 16
 
 # Infinities and NaN are results like any other, on both back ends.
 _quiet = np.errstate(all="ignore")
@@ -179,6 +181,34 @@ def _reduce_views(
     return results
 
 
+def mapped(
+    request: Request, pieces: Sequence[Piece], shape: Shape, threads: int = 1
+) -> list[np.ndarray]:
+    """The outputs of a map, which the pieces tile."""
+    results = [np.empty(shape, output.dtype) for output in request.outputs]
+    if (threads := useful_threads(threads, pieces)) > len(pieces):
+        pieces = [share for piece in pieces for share in shared_out(request, [piece], 1, threads)]
+
+    def write(piece: Piece) -> None:
+        for part in [piece] if _are_read([piece]) else reading.in_turn([request], [piece]):
+            _map_piece(request, part, results)
+
+    for_each(write, pieces, threads)
+    return results
+
+
+@_quiet
+def _map_piece(request: Request, piece: Piece, results: Sequence[np.ndarray]) -> None:
+    operands, shape = _operands(request, piece.arrays), piece.arrays[0].shape
+    targets = [result[piece.box] for result in results]
+    for box in boxes(shape, range(len(shape))[::-1], _MAP_ELEMENTS):
+        box = (*box, ...)
+        nodes = evaluate(request, [operand[box] for operand in operands], 0)
+        for target, output in zip(targets, request.outputs, strict=True):
+            values, place = nodes[request.terms[output.terms[0]].source], target[box]
+            place[...] = values.reshape(place.shape) if values.ndim else values
+
+
 def by_place(request: Request, pieces: Sequence[Piece]) -> list[list[Piece]]:
     places = defaultdict(list)
     for piece in pieces:
@@ -277,20 +307,16 @@ def _reduce_piece(request: Request, piece: Piece) -> Iterator[tuple[tuple, list[
 
 def evaluate_piece(request: Request, piece: Piece) -> Iterator[tuple[tuple, list[int], _Evaluated]]:
     """The slabs of each box of the kept axes, with the box and the order of its axes."""
-    whole = read(piece)
-    arrays: list[Any] = [
-        np.broadcast_to(_field(whole[array], dtype, offset), whole[0].shape)
-        for array, offset, dtype in request.locate([array.dtype for array in whole])
-    ]
+    arrays = _operands(request, read(piece))
     slabs = Slabs(arrays[0].shape, arrays[0].strides, request.axes)
     arrays = [array.transpose(slabs.order) for array in arrays]
     order = [request.kept_axes.index(axis) for axis in slabs.kept]
 
     def evaluated(kept: Box) -> _Evaluated:
         for reduced in slabs.reduced_boxes():
-            boxes = [array[(*reduced, *kept, ...)] for array in arrays]
+            operands = [array[(*reduced, *kept, ...)] for array in arrays]
             indices = _indices(request, piece.origin, slabs.reduced, reduced)
-            yield evaluate(request, boxes, len(reduced)), indices
+            yield evaluate(request, operands, len(reduced)), indices
 
     for kept in slabs.kept_boxes():
         box = [
@@ -318,6 +344,13 @@ def unfolded_views(request: Request, piece: Piece, may_overlap: bool = False) ->
             strides = unfolding.of(array.shape, array.strides)[1]
             views.append(as_strided(rest, unfolding.shape, strides, writeable=False))
         yield Piece(tuple(views), unfolding.origin)
+
+
+def _operands(request: Request, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Each of the request's operands, in the shape of the first array."""
+    shape, locations = arrays[0].shape, request.locate([array.dtype for array in arrays])
+    fields = [_field(arrays[array], dtype, offset) for array, offset, dtype in locations]
+    return [field if field.shape == shape else np.broadcast_to(field, shape) for field in fields]
 
 
 def _field(array: np.ndarray, dtype: np.dtype, offset: int) -> np.ndarray:

@@ -1,7 +1,8 @@
 """Runs each step on the back end that holds its data, or on the one asked for."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from math import prod
 from typing import Any, Literal
 
@@ -11,8 +12,9 @@ from mgreduce._backends import cpu, selection
 from mgreduce._backends.compiled.kernel import expect, kernel_for
 from mgreduce._backends.cuda import backend as cuda
 from mgreduce._backends.cuda import runtime, splitting, staging
+from mgreduce._backends.cuda.relocation import Footprint, Relocation
 from mgreduce._backends.cuda.selection import Selector, select_whole
-from mgreduce._backends.moving import assign, to_gpu, to_host
+from mgreduce._backends.moving import assign, empty_beside, to_gpu, to_host
 from mgreduce._backends.one_slab import one_slab
 from mgreduce._backends.slabs import joined
 from mgreduce._backends.threads import for_eager_call
@@ -60,7 +62,7 @@ def prepare(
 
 
 class PreparedFold:
-    """Plans and compiles once for some pieces, and reads their values anew on every run."""
+    """Plans a fold or a map once for some pieces, and reads their values anew on every run."""
 
     def __init__(
         self,
@@ -71,17 +73,19 @@ class PreparedFold:
         threads: int = 1,
     ) -> None:
         self._request, self.shape, self._threads = request, shape, threads
-        self._pieces = _by_processor(pieces, device)
+        self._pieces, self._device = _by_processor(pieces, device), device
         self._launches: dict[runtime.Gpu, cuda.Launches | splitting.Launches] = {}
         # A launch knows only addresses, so one that reads a copy must keep it.
         given = {id(array) for piece in pieces for array in piece.arrays}
-        used = (a for own in self._pieces.values() for piece in own for a in piece.arrays)
+        used = (a for share in self._pieces.values() for piece in share for a in piece.arrays)
         self._has_copies = not given.issuperset(map(id, used))
-        for (gpu, staged), own in self._pieces.items():
+        if request.maps and len(self._pieces) > 1:
+            return  # its outputs lie in one place, to which it copies a piece at a time
+        for (gpu, staged), share in self._pieces.items():
             if gpu and not staged:
                 kind = splitting.Launches if splitting.stages_of(request) else cuda.Launches
                 with gpu.current():
-                    self._launches[gpu] = kind(gpu, request, own, shape)
+                    self._launches[gpu] = kind(gpu, request, share, shape)
 
     def let_go(self) -> bool:
         """Stops holding the arrays, if their addresses will do. Then the caller must hold them."""
@@ -89,6 +93,20 @@ class PreparedFold:
             return False
         self._pieces = {processor: [] for processor in self._pieces}
         return True
+
+    def moved(self, old: Sequence[Footprint], new: Sequence[Footprint]) -> "PreparedFold | None":
+        """A copy that reads each new array wherever this one reads the old, after `let_go`.
+
+        None if they differ in layout or alignment. The caller must then prepare again.
+        """
+        if any(self._pieces.values()) or not (relocation := Relocation.between(old, new)):
+            return None
+        fold = copy(self)
+        fold._launches = {}
+        for gpu, launches in self._launches.items():
+            with gpu.current():
+                fold._launches[gpu] = launches.moved(relocation)
+        return fold
 
     def expect(self, elements: int) -> None:
         """Says how large the job is that this is a part of, which may repay compiling."""
@@ -101,6 +119,8 @@ class PreparedFold:
 
     def results(self) -> list[Array]:
         """The outputs, for pieces that hold whole slices between them."""
+        if self._request.maps:
+            return self._mapped()
         [((gpu, staged), pieces), *others] = self._pieces.items()
         if others or staged or (gpu and prod(self.shape) == 1):
             return finalize(self._request, self._partials())
@@ -109,6 +129,19 @@ class PreparedFold:
                 self._request, joined(self._request, pieces), self.shape, self._threads
             )
         with gpu.current():
+            return self._launches[gpu].results()
+
+    def _mapped(self) -> list[Array]:
+        request, shape = self._request, self.shape
+        [((gpu, staged), pieces), *others] = self._pieces.items()
+        if others:
+            scattered = [piece for share in self._pieces.values() for piece in share]
+            return _mapped_in_turn(request, scattered, shape, self._device)
+        if gpu is None:
+            return cpu.mapped(request, pieces, shape, self._threads)
+        with gpu.current():
+            if staged:
+                return staging.fold(gpu, [Consumer(request, shape, (0,) * request.ndim)], pieces)
             return self._launches[gpu].results()
 
     def _partials(self, met: np.ndarray | None = None) -> list[Array]:
@@ -129,6 +162,22 @@ class PreparedFold:
                 else:
                     partials.append(gpu.download(self._launches[gpu].partial()))
         return partials
+
+
+def _mapped_in_turn(
+    request: Request, pieces: Iterable[Piece], shape: Shape, device: Device
+) -> list[Array]:
+    """A map's outputs, which lie where the first piece's values are computed."""
+    outputs: list[Array] = []
+    for piece in pieces:
+        alone = piece._replace(origin=(0,) * request.ndim)
+        found = PreparedFold(request, [alone], piece.arrays[0].shape, device).results()
+        if found[0].shape == shape:
+            return found
+        outputs = outputs or [empty_beside(values, shape) for values in found]
+        for output, values in zip(outputs, found, strict=True):
+            assign(output[piece.box], values)
+    return outputs
 
 
 def _staged(
@@ -176,6 +225,17 @@ class PreparedSelection:
         self._given = self._pieces = []
         return True
 
+    def moved(
+        self, old: Sequence[Footprint], new: Sequence[Footprint]
+    ) -> "PreparedSelection | None":
+        relocation = Relocation.between(old, new)
+        if self._pieces or not (self._gpu and self._selector and relocation):
+            return None
+        prepared = copy(self)
+        with self._gpu.current():
+            prepared._selector = self._selector.moved(relocation)
+        return prepared
+
     def partial(self, met: np.ndarray | None = None) -> Array:
         raise NotImplementedError("a quantile needs whole slices")
 
@@ -215,6 +275,9 @@ class PieceByPiece:
     def let_go(self) -> bool:
         return False
 
+    def moved(self, old: Sequence[Footprint], new: Sequence[Footprint]) -> None:
+        return None
+
     def partial(self, met: np.ndarray | None = None) -> Array:
         request = self._request
         total: list[Array] = []
@@ -224,6 +287,9 @@ class PieceByPiece:
         return total[0]
 
     def results(self) -> list[Array]:
+        if self._request.maps:
+            made = (make() for make in self._pieces)
+            return _mapped_in_turn(self._request, made, self.shape, self._device)
         if self._request.selects:
             pieces = [make() for make in self._pieces]
             return prepare(self._request, pieces, self.shape, self._device).results()

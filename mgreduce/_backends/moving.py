@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mgreduce._backends.cuda import runtime, staging
+from mgreduce._backends.cuda.relocation import Footprint
 from mgreduce._core.dtypes import field_offset
 from mgreduce._core.request import Array, Shape
 
@@ -36,6 +37,12 @@ def is_exclusive(number: int) -> bool:
 def gpu_memory(array: Array) -> int:
     """Of the GPU that holds `array`."""
     return runtime.gpu_of(array).memory
+
+
+def footprint(array: Array) -> Footprint:
+    """Where a GPU array lies, for the `moved` of a prepared fold."""
+    gpu = runtime.gpu_of(array)
+    return Footprint(gpu.address(array), array.shape, array.strides, array.dtype, gpu.number)
 
 
 def using_gpu(number: int) -> AbstractContextManager[Any]:
@@ -152,6 +159,13 @@ def any_along(array: Array, axis: int) -> np.ndarray:
         return array.any(others)
     with (gpu := runtime.gpu_of(array)).current():
         return gpu.download(gpu.any(array, others))
+
+
+def empty_beside(model: Array, shape: Shape) -> Array:
+    if not is_on_gpu(model):
+        return np.empty(shape, model.dtype)
+    with (gpu := runtime.gpu_of(model)).current():
+        return gpu.empty(shape, model.dtype)
 
 
 def zeros_beside(model: Array, shape: Shape) -> Array:

@@ -48,7 +48,7 @@ def one_slab(request: Request, first: np.ndarray) -> OneSlab | None:
 @lru_cache(maxsize=1024)
 def _planned(request: Request, shape: Shape, strides: Shape, is_fortran: bool) -> OneSlab | None:
     slabs = Slabs(shape, strides, request.axes)
-    if request.selects or not slabs.is_one or any(part.record for part in request.parts):
+    if not request.merges or not slabs.is_one or any(part.record for part in request.parts):
         return None
     whole = tuple([slice(0, shape[axis]) for axis in slabs.reduced])
     indices = slabs.indices(request, (0,) * len(shape), whole)

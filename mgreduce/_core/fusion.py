@@ -123,7 +123,7 @@ def joined(requests: tuple[Request, ...], inputs: tuple[tuple[int, ...], ...]) -
     strides = [request.index_strides for request in requests if request.index_strides is not None]
     return replace(
         operands.into(requests[0], list(terms), masked),
-        label="stats",
+        label="map" if requests[0].maps else "stats",
         outputs=tuple(outputs),
         results=tuple(results),
         alarms=tuple(alarms),

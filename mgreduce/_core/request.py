@@ -5,15 +5,15 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mgreduce._core.dtypes import field_offset
+from mgreduce._core.dtypes import field_offset, native
 from mgreduce._core.expression import Node
 from mgreduce._core.groups import UNKNOWN, GroupAxis, Labels
-from mgreduce._core.twins import Accumulator, Formula
+from mgreduce._core.twins import Accumulator, Element, Formula, ValueOf
 
 Array = Any  # of NumPy or CuPy
 Shape = tuple[int, ...]
@@ -144,6 +144,16 @@ class Request:
         """Whether its outputs are quantiles."""
         return self.terms[0].accumulator.selects
 
+    @cached_property
+    def maps(self) -> bool:
+        """Whether its outputs are the values of its expression, element by element."""
+        return isinstance(self.terms[0].accumulator, Element)
+
+    @cached_property
+    def merges(self) -> bool:
+        """Whether it has partials. Maps and quantiles have none."""
+        return not (self.maps or self.selects)
+
     @property
     def unfolds(self) -> bool:
         """Whether its groups are runs or windows."""
@@ -196,8 +206,16 @@ class Request:
         return locations
 
 
+@cache
+def map_request(dtype: np.dtype, ndim: int) -> Request:
+    """Copies one array. Fusing a script into it gives the map that writes out the script's root."""
+    dtype = native(np.dtype(dtype))
+    nodes, terms = (Node("load", (), dtype, 0),), (Term(Element(dtype), 0),)
+    return Request("map", ndim, (), (dtype,), nodes, terms, (Output(ValueOf(), (0,), dtype),))
+
+
 class Piece(NamedTuple):
-    """A chunk of each array. They broadcast to the first one's shape.
+    """A chunk of each array. They have as many axes as the first, and broadcast to its shape.
 
     `origin` counts from the start of the whole array on reduced axes, and from the start of the
     output being made on kept ones.
@@ -205,6 +223,12 @@ class Piece(NamedTuple):
 
     arrays: tuple[Array, ...]
     origin: Shape
+
+    @property
+    def box(self) -> tuple[Any, ...]:
+        """The index that gives its part of a map's output, as a view even if that has no axes."""
+        axes = zip(self.origin, self.arrays[0].shape, strict=True)
+        return (*[slice(start, start + length) for start, length in axes], ...)
 
 
 class Consumer(NamedTuple):

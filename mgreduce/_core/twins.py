@@ -9,6 +9,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from mgreduce._core.dtypes import cuda_type
+
 Fields = tuple[np.ndarray, ...]  # an array of states, as one array for each field
 
 
@@ -85,6 +87,28 @@ class Accumulator(ABC):
 
     @abstractmethod
     def value(self, state: Fields) -> np.ndarray: ...
+
+
+@dataclass(frozen=True)
+class Element(Accumulator):
+    """Marks the term of a map, whose node is written out and never accumulated."""
+
+    dtype: np.dtype
+    header = "map.cuh"
+
+    @property
+    def cuda_type(self) -> str:
+        return cuda_type(self.dtype)
+
+    @property
+    def state(self) -> np.dtype:
+        """What one output takes. There are no partials, so it needn't fill whole words."""
+        return np.dtype([("value", self.dtype)])
+
+    def _refuse(self, *_: Any) -> Any:
+        raise NotImplementedError("a map has no states")
+
+    reduce = merge = value = _refuse
 
 
 class Formula(ABC):

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mgreduce._backends.cuda.layout import Dimension, Layout, View, simplify
+from mgreduce._backends.cuda.layout import Dimension, Layout, View, byte_range, simplify
 from mgreduce._core.request import Shape
 
 SEGMENT, LEAST_WIDTH, MOST_WIDTH = 256, 16, 64  # as in the headers
@@ -140,7 +140,8 @@ def plan_walk(view: View, axes: Shape, stored: tuple[np.dtype, ...], room: Room)
         own, size = offsets[stream, : columns * lanes.ways], dtype.itemsize
         ahead = _ahead(loops, stream, len(own) * size, min(room.deep, -(-extent // lanes.ways)))
         words += own.ctypes.data, _spacing(own, size), not dtype.isnative, ahead
-        words += [end - shifts[stream] for end in _bounds(view.shape, view.strides[stream], size)]
+        ends = byte_range(view.shape, view.strides[stream], size)
+        words += [end - shifts[stream] for end in ends]
     for own in offsets[-2:, :columns]:
         words += own.ctypes.data, _spacing(own, 1), 0, 0, 0, 0
     words += len(lanes.outer), len(reduced)
@@ -160,12 +161,6 @@ def _pace(lanes: Lanes, depth: Dimension, stored: Sequence[np.dtype], room: Room
     # Reduced axes inside the depth share its cache lines, so they turn after every batch.
     stretch = room.deep * lanes.ways if lanes.depth else depth.extent
     return crowding > 1, room.may_repeat, together, stretch
-
-
-def _bounds(shape: Shape, strides: Shape, size: int) -> tuple[int, int]:
-    """Of an array's bytes, from its first element."""
-    spans = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
-    return sum([min(span, 0) for span in spans]), sum([max(span, 0) for span in spans]) + size
 
 
 def _offsets(axes: Sequence[Dimension]) -> np.ndarray:

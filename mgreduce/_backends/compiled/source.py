@@ -98,6 +98,8 @@ def _finder(request: Request, labels: Labels) -> tuple[Finder, int]:
 def why_not_compiled(request: Request) -> str | None:
     if request.selects:
         return "NumPy's sorting is as quick"
+    if request.maps:
+        return "a map's steps are NumPy's own loops"
     slow = next((node for node in request.nodes if _is_scalar(node, request)), None)
     if slow and not request.labels:  # by label, the twins lose more than that
         return f"NumPy's {slow.operation} is quicker than the compiler's"

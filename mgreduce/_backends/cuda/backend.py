@@ -1,10 +1,11 @@
-"""Folds, merges and finalizes arrays that are on a GPU.
+"""Folds, maps, merges and finalizes arrays that are on a GPU.
 
 A partial is a C-ordered uint64 array whose last axis holds the words of one state.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from copy import copy
 from functools import cache, lru_cache
 from math import prod
 from operator import mul
@@ -15,6 +16,7 @@ import numpy as np
 from mgreduce._backends.cuda import sizing
 from mgreduce._backends.cuda.launch import Launch, Sink, Writes, prepare, single_launch
 from mgreduce._backends.cuda.layout import View, memory_order
+from mgreduce._backends.cuda.relocation import Relocation
 from mgreduce._backends.cuda.runtime import Gpu
 from mgreduce._backends.cuda.source import Program
 from mgreduce._core.request import Array, Piece, Request, Shape
@@ -68,15 +70,6 @@ def reduce_whole(gpu: Gpu, request: Request, arrays: Sequence[Array]) -> list[Ar
     for array in arrays:
         addresses.append(address := gpu.address(array))
         kinds.append((address & 15, array.shape, array.strides, array.dtype))
-    return _reduce(gpu, request, addresses, kinds)
-
-
-def reduce_spans(gpu: Gpu, request: Request, spans: Sequence[Span]) -> list[Array]:
-    kinds = [(span.address & 15, *span[1:]) for span in spans]
-    return _reduce(gpu, request, [span.address for span in spans], kinds)
-
-
-def _reduce(gpu: Gpu, request: Request, addresses: list[int], kinds: list[Kind]) -> list[Array]:
     call = _prepare_call(gpu, request, *kinds)
     if not request.alarms:
         return _queue(gpu, request, call, addresses)
@@ -167,7 +160,10 @@ def whole_view(
     """How whole arrays are read, with the operands' starts and the output's axes in memory."""
     stored, starts, shape, strides, phases = _reading(request, *kinds)
     # Results lie in the input's memory order, as NumPy's do, so that writes coalesce.
+    # A map's are in C order, and its kernel follows them.
     order = [axis for axis in memory_order(shape, strides[0]) if axis not in request.axes][::-1]
+    if request.maps:
+        order.sort()
     shared = _shared_strides(request, order, tuple(shape[axis] for axis in order))
     view = View(shape, (*strides, *shared), phases)
     return Program(request, stored, is_whole=True), view, starts, order
@@ -199,9 +195,17 @@ class Launches:
         self._gpu, self._request, self._shape = gpu, request, shape
         self._launches = _launches(gpu, request, placed(gpu, pieces), shape)
 
+    def moved(self, relocation: Relocation) -> "Launches":
+        launches = copy(self)
+        launches._launches = [launch.moved(at, relocation) for launch, at in self._launches]
+        return launches
+
     def partial(self) -> Array:
         partial = self._gpu.zeros((*self._shape, self._request.state_words), np.uint64)
-        _fold_into(self._gpu.address(partial), self._launches, merging=False)
+        sink = Sink([self._gpu.address(partial)], Writes.PARTIAL)
+        for launch, origin in self._launches:
+            launch.run(sink, origin)
+            sink = sink._replace(writes=Writes.MERGED_PARTIAL)
         return partial
 
     def block_partials(self) -> np.ndarray:
@@ -215,7 +219,7 @@ class Launches:
     def results(self) -> list[Array]:
         """The outputs, for pieces that hold whole slices between them."""
         gpu = self._gpu
-        if len(self._launches) != 1:
+        if len(self._launches) != 1 and not self._request.maps:
             return finalize(gpu, self._request, [self.partial()])
         results = [gpu.empty(self._shape, output.dtype) for output in self._request.outputs]
         for launch, origin in self._launches:
@@ -223,13 +227,23 @@ class Launches:
         return results
 
 
-def add_to_partial(gpu: Gpu, request: Request, pieces: Sequence[Placed], partial: Array) -> None:
-    shape = partial.shape[:-1]
+def new_targets(gpu: Gpu, request: Request, shape: Shape) -> list[Array]:
+    """What `add_to` fills, a few pieces at a time: a map's outputs, or else one partial."""
+    if request.maps:
+        return [gpu.empty(shape, output.dtype) for output in request.outputs]
+    return [gpu.zeros((*shape, request.state_words), np.uint64)]
+
+
+def add_to(gpu: Gpu, request: Request, pieces: Sequence[Placed], targets: Sequence[Array]) -> None:
+    """Folds pieces into the partial from `new_targets`, or writes their part of a map's outputs."""
+    shape = targets[0].shape if request.maps else targets[0].shape[:-1]
+    writes = Writes.RESULTS if request.maps else Writes.MERGED_PARTIAL
     if len(pieces) == 1 and not request.unfolds:
         launches = _lone_launches(gpu, request, pieces[0], shape)
     else:
         launches = _launches(gpu, request, pieces, shape)
-    _fold_into(gpu.address(partial), launches, merging=True)
+    for launch, origin in launches:
+        launch.run(Sink([*map(gpu.address, targets)], writes), origin)
 
 
 def _lone_launches(
@@ -247,12 +261,6 @@ def _prepare_lone(
     launches = _launches(gpu, request, [(kinds, (0,) * request.ndim)], shape)
     placing = _shared_strides(request, _output_order(request), shape)[1]
     return [launch for launch, _ in launches], _reading(request, *kinds).starts, placing
-
-
-def _fold_into(address: int, launches: Sequence[tuple[Launch, Shape]], merging: bool) -> None:
-    for launch, origin in launches:
-        launch.run(Sink([address], Writes.MERGED_PARTIAL if merging else Writes.PARTIAL), origin)
-        merging = True
 
 
 def merge(gpu: Gpu, request: Request, partials: Sequence[Array]) -> Array:

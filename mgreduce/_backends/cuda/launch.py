@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Sequence
+from copy import copy
 from enum import IntEnum
 from functools import cache, lru_cache
 from typing import NamedTuple
@@ -12,12 +13,13 @@ import numpy as np
 
 from mgreduce._backends.cuda.layout import Layout, View, largest_of, simplify
 from mgreduce._backends.cuda.plan import MOST_SHARED_BYTES, MOST_SPLITS, THREADS, Plan
+from mgreduce._backends.cuda.relocation import Relocation
 from mgreduce._backends.cuda.runtime import TICKETS, Gpu
 from mgreduce._backends.cuda.scatter import LOCKS, Tally, finder_of, plan_scatter
 from mgreduce._backends.cuda.sizing import Job, cheapest, least_splits, splits_can_meet
 from mgreduce._backends.cuda.source import Program, kernel_source
 from mgreduce._backends.cuda.table import Table, build_table
-from mgreduce._backends.cuda.variants import general_plans, plans_for
+from mgreduce._backends.cuda.variants import general_plans, plan_for_map, plans_for
 from mgreduce._core.request import Array, Shape
 
 
@@ -35,14 +37,14 @@ class Sink(NamedTuple):
 
 
 def by_layout(
-    chunks: Sequence[tuple[View, Shape]], axes: tuple[int, ...]
+    chunks: Sequence[tuple[View, Shape]], program: Program
 ) -> tuple[Sequence[Layout], np.ndarray, np.ndarray, np.ndarray]:
     """The layouts, each chunk's number among them, its origin, and each place's first number."""
     views: dict[View, int] = {}
     kinds = np.array([views.setdefault(view, len(views)) for view, _ in chunks])
     origins = np.array([origin for _, origin in chunks], np.int64)
     first_kinds = kinds[np.unique(origins[:, -1], return_index=True)[1]]
-    return simplify([*views], axes), kinds, origins, first_kinds
+    return simplify([*views], program.reduced_axes, program.leader), kinds, origins, first_kinds
 
 
 class Geometry:
@@ -56,7 +58,7 @@ class Geometry:
         processors: int,
         shared_bytes: int = MOST_SHARED_BYTES,
     ) -> None:
-        layouts, self._kinds, self._origins, first_kinds = by_layout(chunks, program.reduced_axes)
+        layouts, self._kinds, self._origins, first_kinds = by_layout(chunks, program)
         self._program, self._outputs, self._processors = program, outputs, processors
         self._is_single, sizes = len(chunks) == 1, program.sizes
         covered = sum(layouts[kind].outputs for kind in first_kinds)
@@ -70,6 +72,9 @@ class Geometry:
             facts = job, processors, program.request, shared_bytes
             self.layouts, plan, self.tally = plan_scatter(layouts, *facts)
             self._plans, covered = [plan], covered * labels.size
+        elif program.request.maps:
+            self.layouts, plan = plan_for_map(layouts, sizes, job.is_small)
+            self._plans, covered = [plan], outputs  # other launches write the rest
         elif job.is_small:
             self.layouts, self._plans = general_plans(layouts, sizes)
         else:
@@ -131,14 +136,22 @@ class Launch:
             states = table.blocks * splits * plan.teams * plan.variant.states
             self._meeting_words = states * request.state_words
         movable = len(chunks[0][1])
-        held, self._shifts, words = located_table(gpu, plan, table, splits, movable)
-        self._held = [held]  # what the arguments hold the addresses of
-        self._fixed, self._finder_table, self._last = words + program.numbers, b"", b""
+        self._table = LocatedTable(gpu, plan, table, splits)
+        self._held: list[Array] = []  # what the arguments hold the addresses of
+        self._numbers, self._finder_table, self._last = program.numbers, b"", b""
         if tally:
             self._prepare_labels(tally, program.group_stride)
         self._pack = struct.Struct(f"={len(request.outputs) + 2 + movable}q").pack
         self._formulas = b"".join(output.formula.parameters for output in request.outputs)
         self._padding = [0] * (len(request.outputs) - 1)
+
+    def moved(self, origin: Shape, relocation: Relocation) -> tuple[Launch, Shape]:
+        """The launch and the origin that read the operands at their new addresses."""
+        if self._table.is_single:
+            return self, relocation.of_streams(origin)
+        launch = copy(self)
+        launch._table = self._table.moved(relocation)
+        return launch, origin
 
     def _prepare_labels(self, tally: Tally, stride: int) -> None:
         finder, gpu = finder_of(tally.labels), self._gpu
@@ -185,29 +198,55 @@ class Launch:
         addresses, writes = sink
         if writes:
             addresses = [*addresses, *self._padding]
-        starts = map(int.__add__, origin, self._shifts)
+        starts = map(int.__add__, origin, self._table.starts)
         movable = self._pack(*addresses, writes, self._outputs, *starts)
         table = (
             struct.pack("=q", prefixes) if prefixes and self._finder_table else self._finder_table
         )
         first = meeting or self._no_meeting
-        arguments = first + self._formulas + movable + self._fixed + table + self._last
+        fixed = self._table.words + self._numbers
+        arguments = first + self._formulas + movable + fixed + table + self._last
         self._kernel.launch(self.grid, self._block, self._shared_bytes, arguments)
 
 
-def located_table(
-    gpu: Gpu, plan: Plan, table: Table, splits: int, streams: int
-) -> tuple[Array, list[int], bytes]:
-    """What must stay on the GPU, and the arguments: each stream's start, and the words after."""
-    places, held = table.split(splits, plan.lanes), None
-    words = np.concatenate([table.chunks.ravel(), places.ravel()])
-    if len(table.chunks) > 1:
-        address = gpu.address(held := gpu.upload(words))
-        words = np.array(
-            [*[0] * streams, address, address + table.chunks.nbytes, len(places)], "i8"
-        )
-    rest = np.append(words[streams:], plan.pitch.bit_length() - 1)
-    return held, words[:streams].tolist(), rest.tobytes()
+class LocatedTable:
+    """A table as a kernel's arguments: `starts` for each stream, and then `words`.
+
+    One chunk lies in the arguments themselves. Several lie on the GPU, and count from `starts`.
+    """
+
+    def __init__(self, gpu: Gpu, plan: Plan, table: Table, splits: int) -> None:
+        self._gpu, self._chunks, self._places = gpu, table.chunks, table.split(splits, plan.lanes)
+        self._pitch_bits, self.is_single = plan.pitch.bit_length() - 1, len(table.chunks) == 1
+        streams = len(plan.variant.tile.accesses) + 2
+        if self.is_single:
+            self.starts: Shape = tuple(table.chunks[0, :streams].tolist())
+            rest = [table.chunks[0, streams:], self._places[0], [self._pitch_bits]]
+            self.words = np.concatenate(rest).tobytes()
+        else:
+            self.starts = (0,) * streams
+            self._upload()
+
+    def _upload(self) -> None:
+        chunks, places = self._chunks, self._places
+        self._held = self._gpu.upload(np.concatenate([chunks.ravel(), places.ravel()]))
+        at = self._gpu.address(self._held)
+        self.words = struct.pack("=4q", at, at + chunks.nbytes, len(places), self._pitch_bits)
+
+    def moved(self, relocation: Relocation) -> LocatedTable:
+        """A new table, which shares this one's memory if all chunks of each operand move alike."""
+        table, bases = copy(self), self.starts[:-2]
+        if self.is_single:
+            table.starts = relocation.of_streams(self.starts)
+            return table
+        shifts = relocation.shifts_of(self._chunks[:, : len(bases)] + bases)
+        if (shifts == shifts[0]).all():
+            table.starts = (*(shifts[0] + bases).tolist(), 0, 0)
+        else:
+            table._chunks = self._chunks.copy()
+            table._chunks[:, : len(bases)] += shifts
+            table._upload()
+        return table
 
 
 @cache

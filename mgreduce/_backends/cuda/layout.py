@@ -55,8 +55,19 @@ def memory_order(shape: Shape, strides: Shape) -> list[int]:
     )
 
 
-def simplify(views: Sequence[View], reduced_axes: Sequence[int]) -> tuple[Layout, ...]:
-    """One layout for each view, all with the same axes, so that one kernel reads them all."""
+def byte_range(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
+    """Where the bytes of an array that isn't empty begin and end, from its first element."""
+    spans = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
+    return sum([min(span, 0) for span in spans]), sum([max(span, 0) for span in spans]) + itemsize
+
+
+def simplify(
+    views: Sequence[View], reduced_axes: Sequence[int], leader: int = 0
+) -> tuple[Layout, ...]:
+    """One layout for each view, all with the same axes, so that one kernel reads them all.
+
+    The axes follow the stream `leader` through memory.
+    """
     largest = max(views, key=lambda view: prod(view.shape))
     streams = len(largest.strides)
     shifts = [[0] * streams for _ in views]
@@ -64,13 +75,13 @@ def simplify(views: Sequence[View], reduced_axes: Sequence[int]) -> tuple[Layout
     reduced: list[list[Dimension]] = []
     across = None
 
-    for number in memory_order(largest.shape, largest.strides[0]):
+    for number in memory_order(largest.shape, largest.strides[leader]):
         axes = [
             Dimension(view.shape[number], tuple(s[number] for s in view.strides)) for view in views
         ]
         if all(axis.extent == 1 for axis in axes):
             continue
-        if largest.strides[0][number] < 0:
+        if largest.strides[leader][number] < 0:
             axes = [_reverse(axis, shift) for axis, shift in zip(axes, shifts, strict=True)]
         group = reduced if number in reduced_axes else kept
         across = group is kept if across is None else across

@@ -3,6 +3,7 @@
 import struct
 from collections import Counter
 from collections.abc import Sequence
+from copy import copy
 from functools import lru_cache
 from math import prod
 from typing import NamedTuple
@@ -13,9 +14,10 @@ from mgreduce._accumulators.narrowing import counting, passes_of
 from mgreduce._accumulators.order import Selection, in_order_of_outputs
 from mgreduce._backends.cuda import backend
 from mgreduce._backends.cuda.backend import Kind, Placed
-from mgreduce._backends.cuda.launch import Sink, Writes, by_layout, located_table, prepare
+from mgreduce._backends.cuda.launch import LocatedTable, Sink, Writes, by_layout, prepare
 from mgreduce._backends.cuda.layout import View, memory_order
 from mgreduce._backends.cuda.plan import THREADS, WARP, ceil_div, power_down
+from mgreduce._backends.cuda.relocation import Relocation
 from mgreduce._backends.cuda.runtime import Gpu
 from mgreduce._backends.cuda.source import Program, narrow_source, select_source
 from mgreduce._backends.cuda.table import build_table
@@ -78,6 +80,11 @@ class Selector:
                 self._steps = _ByDigits(gpu, request, pieces, shape)
         gpu.synchronize()  # a later run may be on another stream than the uploads
 
+    def moved(self, relocation: Relocation) -> "Selector":
+        selector = copy(self)
+        selector._steps = self._steps and self._steps.moved(relocation)
+        return selector
+
     def results(self, shifts: Sequence[int] = ()) -> list[Array]:
         """`shifts` moves each array's address."""
         gpu, request, shape = self._gpu, self._request, self._shape
@@ -137,7 +144,7 @@ def _with_places_among_keys(request: Request, rows: _Rows) -> tuple[_Rows, list[
 
 class _InOneRead:
     def __init__(self, gpu: Gpu, program: Program, rows: _Rows, holding: Holding, outputs: int):
-        layouts, kinds, origins, firsts = by_layout(rows, program.reduced_axes)
+        layouts, kinds, origins, firsts = by_layout(rows, program)
         self.has_gaps = sum(layouts[kind].outputs for kind in firsts) < outputs
 
         room = min(_USUAL_BLOCK_BYTES, gpu.shared_bytes) // holding.slice_bytes
@@ -151,13 +158,18 @@ class _InOneRead:
         self._kernel = gpu.kernel(select_source(program, plan.variant, len(rows) > 1, *ranking))
         self._size = (table.blocks, 1, 1), plan.block, slices * holding.slice_bytes
         self._kernel.blocks_per_processor(THREADS, self._size[2])
-        self._table, self._starts, words = located_table(gpu, plan, table, 1, len(rows[0][1]))
-        own = holding.shortest, holding.vectors, holding.vectors | 1
-        self._rest = words + program.numbers + struct.pack("=3q", *own)
+        self._table = LocatedTable(gpu, plan, table, 1)
+        lengths = holding.shortest, holding.vectors, holding.vectors | 1
+        self._rest = program.numbers + struct.pack("=3q", *lengths)
+
+    def moved(self, relocation: Relocation) -> "_InOneRead":
+        steps = copy(self)
+        steps._table = self._table.moved(relocation)
+        return steps
 
     def run(self, quantiles: bytes, moves: Sequence[int]) -> None:
-        starts = struct.pack(f"={len(moves)}q", *map(int.__add__, moves, self._starts))
-        self._kernel.launch(*self._size, quantiles + starts + self._rest)
+        starts = struct.pack(f"={len(moves)}q", *map(int.__add__, moves, self._table.starts))
+        self._kernel.launch(*self._size, quantiles + starts + self._table.words + self._rest)
 
 
 class _ByDigits:
@@ -170,6 +182,13 @@ class _ByDigits:
         for digits in passes_of(selection):
             tables = backend.tabulate(counting(request, digits), pieces, (*shape, digits.size))
             self._passes.append((digits, *prepare(gpu, *_only(tables), self._slices * digits.size)))
+
+    def moved(self, relocation: Relocation) -> "_ByDigits":
+        steps = copy(self)
+        steps._passes = [
+            (digits, *launch.moved(origin, relocation)) for digits, launch, origin in self._passes
+        ]
+        return steps
 
     def run(self, quantiles: bytes, moves: Sequence[int]) -> None:
         gpu, slices = self._gpu, self._slices

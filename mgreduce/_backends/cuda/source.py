@@ -35,12 +35,19 @@ class Program(NamedTuple):
         return (0,) if self.stored is None else self.request.axes
 
     @property
+    def leader(self) -> int:
+        """The stream that the kernel follows through memory. Scattered stores cost a map most."""
+        return -1 if self.request.maps else 0
+
+    @property
     def sizes(self) -> Sizes:
         state = self.request.state.itemsize
         result = max(output.dtype.itemsize for output in self.request.outputs)
         if self.stored is None:
             return Sizes((state,), state, result, widest_tile=1)
         operands = tuple(dtype.itemsize for dtype in self.stored)
+        if self.request.maps:
+            return Sizes(operands, state, result)
         is_indexed = self.request.index_strides is not None
         length, is_delicate = _subtotal_length(self.request), _is_delicate(self.request)
         return Sizes(operands, state, result, 0, length, is_indexed, is_delicate)
@@ -85,6 +92,8 @@ def kernel_source(
     program: Program, variant: Variant, table: bool, tally: Tally | None, subtotals: bool
 ) -> str:
     request = program.request
+    if request.maps:
+        return _map_source(program, variant, table)
     headers = {term.accumulator.header for term in request.terms}
     headers |= {output.formula.header for output in request.outputs}
     if program.stored is None:
@@ -108,6 +117,15 @@ def kernel_source(
         f"using DataFold = {fold};\n"
         f"static_assert(sizeof(DataFold::Settled) == {request.state.itemsize});\n",
     )
+
+
+def _map_source(program: Program, variant: Variant, table: bool) -> str:
+    request = program.request
+    mapping = _instance("Map", _expression(request), *(term.source for term in request.terms))
+    outputs = [_instance("Written", cuda_type(dtype), term) for _, [term], dtype in request.outputs]
+    sink = _instance("Sink", *outputs)
+    kernel = _instance("Reduce", *_walking(program, variant, mapping, table), sink)
+    return _source(["reduce.cuh", "map.cuh", "operations.cuh"], kernel)
 
 
 def select_source(

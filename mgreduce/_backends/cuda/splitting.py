@@ -1,6 +1,7 @@
 """Splits an expression that is too large for one kernel. Parts pass through bounded buffers."""
 
 from collections.abc import Iterable, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import lru_cache
 from math import prod
@@ -11,11 +12,12 @@ import numpy as np
 from mgreduce._backends.cuda import backend
 from mgreduce._backends.cuda.backend import Placed, Span
 from mgreduce._backends.cuda.layout import memory_order
+from mgreduce._backends.cuda.relocation import Relocation
 from mgreduce._backends.cuda.runtime import Gpu
+from mgreduce._backends.reading import dense_strides
 from mgreduce._backends.slabs import boxes
-from mgreduce._core.dtypes import cuda_type
-from mgreduce._core.expression import Node, Nodes
-from mgreduce._core.request import Array, Output, Part, Piece, Request, Shape, Term
+from mgreduce._core.expression import Nodes
+from mgreduce._core.request import Array, Part, Piece, Request, Shape, map_request
 from mgreduce._core.unread import Box, box_shape
 
 # Beyond these a kernel takes many seconds to compile, and a thread runs out of registers.
@@ -23,19 +25,10 @@ _MOST_NODES, _MOST_OPERANDS = 96, 16
 BOX_ELEMENTS = 1 << 23
 
 
-class _Sole(NamedTuple):
-    """As much of an accumulator, and of a formula, as a launch asks for."""
-
-    cuda_type: str
-    state: np.dtype | None = None
-    header: str = "copy.cuh"
-    parameters: bytes = bytes(8)
-
-
 class Stage(NamedTuple):
     request: Request
     arrays: tuple[int, ...]  # the piece's by their numbers, and an earlier node n's values as ~n
-    node: int | None  # whose values it gives. The last stage is the reduction itself
+    node: int | None  # whose values it gives. The last stage is the request itself
 
 
 class _Cone(NamedTuple):
@@ -86,79 +79,108 @@ def _stage(request: Request, written: dict[int, None], node: int | None) -> Stag
         return nodes.load(operands.setdefault((part, dtype), len(operands)), dtype)
 
     def copied(number: int) -> int:
-        own: Node = request.nodes[number]
+        source = request.nodes[number]
         if number in moved:
             return moved[number]
         if number in written and number != node:
-            moved[number] = load(Part(~number), own.dtype)
-        elif own.operation == "load":
-            moved[number] = load(request.parts[own.detail], own.dtype)
+            moved[number] = load(Part(~number), source.dtype)
+        elif source.operation == "load":
+            moved[number] = load(request.parts[source.detail], source.dtype)
         else:
-            moved[number] = nodes.add(own._replace(inputs=tuple(map(copied, own.inputs))))
+            moved[number] = nodes.add(source._replace(inputs=tuple(map(copied, source.inputs))))
         return moved[number]
 
     load(request.parts[0], request.operands[0])  # every stage follows it through memory
     for root in request.roots if node is None else [node]:
         copied(root)
-    own: dict[str, Any] = {
-        "nodes": tuple(nodes.items),
-        "parts": tuple(part for part, _ in operands),
-        "operands": tuple(dtype for _, dtype in operands),
-    }
     if node is None:
         terms = tuple(term.renumbered(moved) for term in request.terms)
-        return Stage(replace(request, terms=terms, **own), tuple(arrays), None)
-    dtype = request.nodes[node].dtype
-    state = np.dtype([("words", "u8", (-(-dtype.itemsize // 8),))])
-    sole: Any = _Sole(f"Sole<{cuda_type(dtype)}>", state), _Sole("SoleValue")
-    own |= {"terms": (Term(sole[0], moved[node]),), "outputs": (Output(sole[1], (0,), dtype),)}
-    return Stage(Request("copy", request.ndim, (), **own), tuple(arrays), node)
+    else:
+        request = map_request(request.nodes[node].dtype, request.ndim)
+        terms = (request.terms[0]._replace(source=moved[node]),)
+    parts, dtypes = zip(*operands, strict=True)
+    request = replace(request, operands=dtypes, parts=parts, nodes=tuple(nodes.items), terms=terms)
+    return Stage(request, tuple(arrays), node)
 
 
-def add_to_partial(gpu: Gpu, request: Request, pieces: Sequence[Placed], partial: Array) -> None:
+def add_to(gpu: Gpu, request: Request, pieces: Sequence[Placed], targets: Sequence[Array]) -> None:
+    """Like `backend.add_to`, for an expression of any size."""
     if not (stages := stages_of(request)):
-        return backend.add_to_partial(gpu, request, pieces, partial)
-    last_use = {array: number for number, own in enumerate(stages) for array in own.arrays}
+        return backend.add_to(gpu, request, pieces, targets)
+    last_use = {array: number for number, stage in enumerate(stages) for array in stage.arrays}
     for spans, origin in pieces:
         _, shape, strides, _ = spans[0]
-        for box in boxes(shape, memory_order(shape, strides), BOX_ELEMENTS):
+        order = memory_order(shape, strides)
+        for box in boxes(shape, order, BOX_ELEMENTS):
             known, held = dict(enumerate(_within(box, spans))), {}
-            for number, (own, arrays, node) in enumerate(stages):
+            for number, (stage, arrays, node) in enumerate(stages):
                 inputs = [known[array] for array in arrays]
                 if node is None:
                     start = tuple([at + cut.start for at, cut in zip(origin, box, strict=True)])
-                    backend.add_to_partial(gpu, own, [(inputs, start)], partial)
+                    backend.add_to(gpu, stage, [(inputs, start)], targets)
                     continue
-                [values] = backend.reduce_spans(gpu, own, inputs)
-                held[~node] = values
-                known[~node] = Span(gpu.address(values), values.shape, values.strides, values.dtype)
+                held[~node], known[~node] = _written(gpu, stage, inputs, order)
                 for array in arrays:
                     if last_use[array] == number:
                         held.pop(array, None)
 
 
+def _written(
+    gpu: Gpu, stage: Request, inputs: Sequence[Span], inner_first: Sequence[int]
+) -> tuple[Array, Span]:
+    """A buffer with the values of a map, and their span, whose axes lie in the given order."""
+
+    def turned(per_axis: Shape) -> Shape:
+        return tuple([per_axis[axis] for axis in reversed(inner_first)])
+
+    spans = [
+        Span(at, turned(shape), turned(strides), dtype) for at, shape, strides, dtype in inputs
+    ]
+    [values] = backend.new_targets(gpu, stage, spans[0].shape)
+    backend.add_to(gpu, stage, [(spans, (0,) * stage.ndim)], [values])
+    strides = dense_strides(inputs[0].shape, values.itemsize, inner_first)
+    return values, Span(gpu.address(values), inputs[0].shape, strides, values.dtype)
+
+
 def _within(box: Box, spans: Iterable[Any]) -> Iterable[Span]:
     for address, shape, strides, dtype in spans:
-        own = [cut if n > 1 else slice(0, 1) for cut, n in zip(box, shape, strict=True)]
-        offset = sum(cut.start * stride for cut, stride in zip(own, strides, strict=True))
-        yield Span(address + offset, box_shape(tuple(own)), strides, dtype)
+        cuts = [cut if n > 1 else slice(0, 1) for cut, n in zip(box, shape, strict=True)]
+        offset = sum(cut.start * stride for cut, stride in zip(cuts, strides, strict=True))
+        yield Span(address + offset, box_shape(tuple(cuts)), strides, dtype)
 
 
 class Launches:
-    """Like the back end's own, for a request that is split."""
+    """Like `backend.Launches`, for a request that is split."""
 
     def __init__(self, gpu: Gpu, request: Request, pieces: Sequence[Piece], shape: Shape) -> None:
         self._gpu, self._request, self._shape = gpu, request, shape
         self._pieces = backend.placed(gpu, pieces)
+        self._addresses = np.array([[span[0] for span in spans] for spans, _ in self._pieces])
+
+    def moved(self, relocation: Relocation) -> "Launches":
+        launches = copy(self)
+        launches._addresses = self._addresses + relocation.shifts_of(self._addresses)
+        return launches
+
+    def _filled(self) -> list[Array]:
+        pieces = [
+            ([(at, *span[1:]) for at, span in zip(addresses, spans, strict=True)], origin)
+            for addresses, (spans, origin) in zip(
+                self._addresses.tolist(), self._pieces, strict=True
+            )
+        ]
+        targets = backend.new_targets(self._gpu, self._request, self._shape)
+        if prod(self._shape):
+            add_to(self._gpu, self._request, pieces, targets)
+        return targets
 
     def partial(self) -> Array:
-        partial = self._gpu.zeros((*self._shape, self._request.state_words), np.uint64)
-        if prod(self._shape):
-            add_to_partial(self._gpu, self._request, self._pieces, partial)
-        return partial
+        return self._filled()[0]
 
     def block_partials(self) -> np.ndarray:
         return self._gpu.download(self.partial())[None]
 
     def results(self) -> list[Array]:
-        return backend.finalize(self._gpu, self._request, [self.partial()])
+        if self._request.maps:
+            return self._filled()
+        return backend.finalize(self._gpu, self._request, self._filled())

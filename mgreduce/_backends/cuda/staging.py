@@ -19,9 +19,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mgreduce._backends import reading
-from mgreduce._backends.cuda.backend import Span
+from mgreduce._backends.cuda.backend import Span, new_targets
 from mgreduce._backends.cuda.runtime import Gpu, Slot
-from mgreduce._backends.cuda.splitting import add_to_partial
+from mgreduce._backends.cuda.splitting import add_to
 from mgreduce._backends.slabs import boxes
 from mgreduce._backends.threads import most_threads
 from mgreduce._core.request import Array, Consumer, Piece, Shape
@@ -177,16 +177,16 @@ def _end_of(load: Sequence[tuple[int, _Segment]]) -> int:
 
 
 def fold(gpu: Gpu, consumers: Sequence[Consumer], pieces: Sequence[Piece]) -> list[Array]:
-    """Each one's partial of pieces whose arrays are on the host or in files."""
-    totals = [gpu.zeros((*own.shape, own.request.state_words), np.uint64) for own in consumers]
+    """Each one's partial, or a map's outputs, of pieces that are on the host or in files."""
+    targets = [new_targets(gpu, request, shape) for request, shape, _ in consumers]
     pace = _current_pace()
     total_bytes = sum(piece.arrays[0].nbytes for piece in pieces)
     share = total_bytes // pace.threads
 
     def consume(spans: Sequence[Span], origin: Shape, address: int) -> None:
         moved = tuple([(address + span.address, *span[1:]) for span in spans])
-        for (request, _, shift), total in zip(consumers, totals, strict=True):
-            add_to_partial(gpu, request, [(moved, tuple(map(add, origin, shift)))], total)
+        for (request, _, shift), arrays in zip(consumers, targets, strict=True):
+            add_to(gpu, request, [(moved, tuple(map(add, origin, shift)))], arrays)
 
     def segments() -> Iterator[_Segment]:
         bytes_left = total_bytes
@@ -204,7 +204,7 @@ def fold(gpu: Gpu, consumers: Sequence[Consumer], pieces: Sequence[Piece]) -> li
                 yield _Segment(size, partial(_fill, spans, arrays), partial(consume, spans, origin))
 
     _ring(gpu).stream(segments(), pace.threads)
-    return totals
+    return [array for arrays in targets for array in arrays]
 
 
 def upload(gpu: Gpu, host: np.ndarray) -> Array:

@@ -4,7 +4,7 @@ Figures are shares of an H100's memory speed.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from math import prod
+from math import gcd, prod
 
 from mgreduce._backends.cuda.layout import Layout, bundled, largest_of, with_ranks
 from mgreduce._backends.cuda.plan import (
@@ -50,16 +50,15 @@ MOST_KEPT_MEMBERS = 8  # more are as wide as a tile of columns
 # Of a slice that is one patch. Shorter ones are taken several to a thread until they fill the
 # first, which gains 2% over twice that.
 ONLY_PATCH_BYTES = 48, 160
+# A map's neighbouring threads take at least so many neighbouring tiles, which fill a cache line.
+LEAST_MAP_NEIGHBOURS = 8
 USUAL_PROCESSORS, USUAL_BLOCKS_PER_PROCESSOR = 132, 4  # so that a variant doesn't depend on the GPU
 
 
 def general_plans(layouts: Sequence[Layout], sizes: Sizes) -> tuple[list[Layout], list[Plan]]:
     """One variant for nearly any layout, which loads an element at a time."""
-    needed = max(len(layouts[0].kept), len(layouts[0].reduced))
-    ranks = GENERAL_RANKS[: 1 if len(sizes.operands) > MOST_GENERAL_OPERANDS else None]
-    rank = next((own for own in ranks if own >= needed), needed)
-    layouts = [with_ranks(layout, rank) for layout in layouts]
-    layout = largest_of(layouts)
+    layouts = _with_general_ranks(layouts, sizes)
+    layout, rank = largest_of(layouts), len(layouts[0].kept)
     variant = Variant(False, False, tile_of(layouts, sizes.operands, 1), 1, 4, 0, rank, rank)
     breadths = {min(layout.outputs, own) for own in (WARP, 4)} if layout.across else [1]
     plans = [plan for own in sorted(breadths) for plan in _side_by_side(variant, layout, own)]
@@ -80,6 +79,39 @@ def plans_for(
         return layouts, [Plan(variant, 1, 1, THREADS, 1)]
     plans = _column_plans(variant, layout, sizes) if layout.across else _row_plans(variant, layout)
     return layouts, _fitting(plans, sizes)
+
+
+def plan_for_map(
+    layouts: Sequence[Layout], sizes: Sizes, is_small: bool
+) -> tuple[Sequence[Layout], Plan]:
+    """The layouts as the variant sees them, and its one plan. They must follow the output."""
+    layouts, width, outs = [layout._replace(across=True) for layout in layouts], 1, 1
+    if is_small:
+        layouts = _with_general_ranks(layouts, sizes)
+    else:
+        accesses = tile_of(layouts, sizes.operands, 2).accesses
+        runs = [size for size, how in zip(sizes.operands, accesses, strict=True) if how == "run"]
+        widest = max([sizes.result, *runs])
+        # A store that isn't aligned fills part of each sector, so tiles start where lines do.
+        starts = [axis.strides[-1] for layout in layouts for axis in layout.kept[1:]]
+        width = max(gcd(VECTOR_BYTES // widest, *starts), WORD_BYTES // widest)
+        width = min(width, power_down(min(layout.inner.extent for layout in layouts)))
+    tile, layout = tile_of(layouts, sizes.operands, width), largest_of(layouts)
+    if not is_small:
+        loads = power_up(ceil_div(ONLY_PATCH_BYTES[0], tile.register_bytes(sizes.operands)))
+        fitting = STATE_BYTES_PER_THREAD // (width * sizes.state)
+        tiles = layout.inner.extent // (width * LEAST_MAP_NEIGHBOURS)
+        outs = power_down(min(loads, fitting, tiles, MOST_OUTS))
+    ranks = len(layout.kept), len(layout.reduced)
+    variant = Variant(False, True, tile, outs, 1, 0, *ranks, adds_once=True)
+    return layouts, Plan(variant, 1, 1, THREADS, 1)
+
+
+def _with_general_ranks(layouts: Sequence[Layout], sizes: Sizes) -> list[Layout]:
+    needed = max(len(layouts[0].kept), len(layouts[0].reduced))
+    ranks = GENERAL_RANKS[: 1 if len(sizes.operands) > MOST_GENERAL_OPERANDS else None]
+    rank = next((rank for rank in ranks if rank >= needed), needed)
+    return [with_ranks(layout, rank) for layout in layouts]
 
 
 def plan_for_slices(layouts: Sequence[Layout], sizes: Sizes, slices: int) -> Plan:

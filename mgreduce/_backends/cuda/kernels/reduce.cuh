@@ -38,7 +38,8 @@ struct Reduce {
     typename WalkType::StateType running[Shape::states] = {};
     if constexpr (Folding::adds_once) {
       if (!has_outputs) return;
-      const auto outputs = WalkType::locate_outputs(first, kept_patch);
+      auto outputs = WalkType::locate_outputs(first, kept_patch);
+      outputs.start = table.based(outputs.start);
       WalkType::add_only_patch(fold, running, first, outputs);
       deliver(running, first, outputs, 0);
     } else {

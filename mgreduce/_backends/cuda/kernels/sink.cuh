@@ -36,8 +36,14 @@ struct Sink {
         constexpr int k = decltype(output)::value;
         write_results<Count>(get<k>(outputs), addresses[k], states, offset, stride, skip);
       });
-      return;
+    } else if constexpr (!OnlyResults) {
+      write_partial<Count>(states, offset, stride, skip, split);
     }
+  }
+
+  template <int Count, class StateType>
+  MG_INLINE void write_partial(const StateType* states, i64 offset, i64 stride, int skip,
+                               int split) const {
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
       if (i < skip) continue;

@@ -73,6 +73,7 @@ struct SingleChunk {
 
   MG_INLINE const Place& place_of(i64) const { return place; }
   MG_INLINE const ChunkType& first_of(const Place&) const { return chunk; }
+  MG_INLINE auto based(const decltype(ChunkType::origin)& position) const { return position; }
 
   // Splits take turns, so that the whole grid reads one stretch of memory at a time.
   template <class Visit>
@@ -102,6 +103,8 @@ struct ChunkTable {
     return chunks[place.first_chunk];
   }
 
+  MG_INLINE auto based(const decltype(base)& position) const { return position.moved(base, 1); }
+
   template <class Visit>
   MG_INLINE void visit(const Place& place, int lanes, Visit&& body) const {
     visit_range(place, lanes, body);
@@ -115,7 +118,7 @@ struct ChunkTable {
                            &ChunkType::first_position, begin);
     for (; row < place.end_chunk && chunks[row].first_position < end; ++row) {
       ChunkType chunk = chunks[row];
-      chunk.origin = chunk.origin.moved(base, 1);
+      chunk.origin = based(chunk.origin);
       body(chunk, greater(begin - chunk.first_position, i64(0)),
            lesser(end - chunk.first_position, chunk.positions), lanes);
     }
