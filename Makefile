@@ -26,7 +26,13 @@ else
 DEV_EXTRAS := [dev]
 endif
 
-.PHONY: demo test check dev clean
+# Where Dask's versions differ: graphs, layers, clusters and serialization. It needs no extra.
+CORE_TESTS := cache_keys dependencies direct distribute explain expression_clusters \
+	expression_reading graph group_clusters inputs npy resident shared_machines stats
+OLDEST := build/oldest
+OLDEST_DASK = $(shell sed -n 's/.*"dask\[array\]>=\([0-9.]*\)".*/\1/p' pyproject.toml)
+
+.PHONY: demo test test-oldest check dev clean
 
 demo: $(VENV)/.run-$(CUDA)
 	$(BIN)/mgreduce demo
@@ -35,6 +41,10 @@ demo: $(VENV)/.run-$(CUDA)
 test: dev
 	@command -v g++ >/dev/null || { echo "The kernel emulation tests need g++: install it." >&2; exit 1; }
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(PYTEST_ARGS)
+
+test-oldest: $(OLDEST)/.installed
+	$(OLDEST)/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile -k "not leak_nothing" \
+		$(CORE_TESTS:%=tests/test_%.py) $(PYTEST_ARGS)
 
 check: dev
 	PATH="$(abspath $(BIN)):$$PATH" ci/check
@@ -48,6 +58,12 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
 		|| { echo "mgreduce needs Python 3.11 or later: name one with PYTHON=..." >&2; exit 1; }
 	$(PYTHON) -m venv $(VENV)
+
+$(OLDEST)/.installed: pyproject.toml
+	oldest=$$($(PYTHON) ci/find_python.py oldest) && "$$oldest" -m venv --clear $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet --disable-pip-version-check --editable . \
+		dask==$(OLDEST_DASK) distributed==$(OLDEST_DASK) hypothesis pytest pytest-timeout pytest-xdist
+	touch $@
 
 # Two CuPy packages overwrite each other's files, so a change of CUDA starts from neither.
 $(VENV)/.cuda-$(CUDA): | $(BIN)/pip

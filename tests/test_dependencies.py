@@ -24,10 +24,9 @@ class TestVersions:
     def project(self):
         return tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
-    def test_dask_is_left_for_dask_cuda_to_pin(self, project):
+    def test_dask_has_a_floor_and_is_left_for_dask_cuda_to_pin(self, project):
         wanted = [r for r in project["dependencies"] if r.startswith(("dask", "distributed"))]
-        assert len(wanted) == 2
-        assert not re.search("[<=~]=|<", " ".join(wanted))
+        assert re.fullmatch(r"dask\[array\]>=([\d.]+) distributed>=\1", " ".join(wanted))
 
     @pytest.mark.parametrize("cuda", [12, 13])
     def test_gpu_extra_is_complete(self, project, cuda):
