@@ -8,6 +8,8 @@ from typing import Any
 from mgreduce._cli.errors import opening_file
 from mgreduce._files import LabelledVolume, open_labelled
 from mgreduce._files.addresses import Address
+from mgreduce._files.names import Matches
+from mgreduce._files.order_of_names import are_as_a_shell_sorts
 
 
 def add_input_options(parser: argparse.ArgumentParser) -> None:
@@ -50,8 +52,11 @@ def open_variables(arguments: argparse.Namespace) -> dict[str, LabelledVolume]:
     """Those of `--var`, by name."""
     name, *others = arguments.var or [None]
     options = input_options(arguments) | decoding_options(arguments)
+    names = arguments.files
+    # The shell has expanded any pattern, so names in its order are taken for the matches of one.
+    names = Matches(names) if are_as_a_shell_sorts(names) else names
     with opening_file():
-        first = open_labelled(arguments.files, var=name, **options)
+        first = open_labelled(names, var=name, **options)
         volumes = [first, *map(first.sibling, others)]
     return {volume.name: volume for volume in volumes}
 

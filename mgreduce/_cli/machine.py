@@ -24,7 +24,7 @@ PACKAGES = {
     "cuda": ("cupy", "dask-cuda", "numba-cuda"),
     "files": (
         *("h5py", "hdf5plugin", "imagecodecs", "matplotlib", "mrcfile", "netCDF4"),
-        *("nibabel", "numcodecs", "pillow", "scipy", "tifffile", "zarr"),
+        *("nibabel", "numcodecs", "pillow", "scipy", "tenacity", "tifffile", "zarr"),
     ),
     "xarray": ("xarray",),
 }

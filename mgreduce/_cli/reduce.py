@@ -72,7 +72,8 @@ def _check_combination(arguments: argparse.Namespace) -> None:
             raise CommandError(f"--{key} is for a picture: add -o with a name that ends in .png")
     if arguments.histogram and (given & {"stat", "fill_value"} or arguments.ddof):
         raise CommandError("--histogram gives counts, and takes no --stat, --ddof or --fill-value")
-    if "weights" in given and (name := next(filter(selects, arguments.stat or ()), None)):
+    unweighable = (name for name in arguments.stat or () if selects(name) or name.endswith("prod"))
+    if "weights" in given and (name := next(unweighable, None)):
         raise CommandError(f"{name} takes no --weights: compute it in a command of its own")
 
 

@@ -7,9 +7,8 @@ import numpy as np
 
 from mgreduce._cli.errors import CommandError
 from mgreduce._files import Coordinate, LabelledVolume, printable
-from mgreduce._files.spacing import Spacing
+from mgreduce._files.spacing import Spacing, metres_in
 from mgreduce._files.writers import OutputAxis
-from mgreduce._files.writers.rulers import METRES
 
 CF_ATTRIBUTES = ("units", "calendar", "long_name", "standard_name", "cell_methods", "positive")
 
@@ -38,14 +37,14 @@ class Region:
         name, indices, part = self.name(number), self.indices(number), self.index[number]
         spacing, coordinate = self.volume.spacings[number], self.volume.coordinates[number]
         if coordinate is None or coordinate.values.dtype.kind not in "iuf":
-            return OutputAxis(name, indices, spacing=spacing)
+            return OutputAxis(name, indices, spacing=spacing, number=number)
         part = part if isinstance(part, slice) else slice(indices.start, indices.stop)
         values = coordinate.values[part].compute(scheduler="synchronous")
-        if spacing is None and coordinate.units in METRES and len(values) > 1:
+        if spacing is None and metres_in(coordinate.units) > 0 and len(values) > 1:
             steps = np.diff(values.astype(np.float64))
             if 0 < abs(step := steps.mean()) < np.inf and np.allclose(steps, step, 0.01, 0):
                 spacing = Spacing(abs(float(step) / indices.step), coordinate.units)
-        return OutputAxis(name, indices, values, attributes_of(coordinate), spacing)
+        return OutputAxis(name, indices, values, attributes_of(coordinate), spacing, number=number)
 
     def choose_axes(self, given: Sequence[str]) -> list[int]:
         """Those of `--axis` that are left after the selection."""

@@ -7,6 +7,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mgreduce._files.spacing import metres_in
+
 Vector = tuple[float, ...]
 
 
@@ -25,13 +27,33 @@ class Affine:
     # A GeoTIFF's own tags for that system, by their codes, which a result repeats.
     geotiff_tags: Mapping[int, Any] | None = None
 
-    def with_first_axis(self) -> Self:
-        """For the array with a new first axis, along which the cells stay in their place."""
-        return replace(self, steps=((0.0,) * len(self.origin), *self.steps))
+    def along(self, axes: Sequence[int], ndim: int) -> Self:
+        """As part of an array of `ndim` axes, of which this one's own are `axes`."""
+        steps = np.zeros((ndim, len(self.origin)))
+        steps[list(axes)] = self.steps
+        return replace(self, steps=_vectors(steps))
 
-    def picked(self, firsts: Sequence[float], strides: Sequence[int]) -> Self:
-        """For cells that start at the indices `firsts`, and lie `strides` indices apart."""
+    def unplaced_along(self, axis: int) -> Self:
         steps = np.array(self.steps)
+        steps[axis] = 0
+        return replace(self, steps=_vectors(steps))
+
+    def slid_towards(self, other: Self, is_long: np.ndarray) -> Self:
+        """Moved as near to `other` as it gets without moving along the axes that `is_long` marks."""
+        origin, steps = np.array(self.origin), np.array(self.steps)
+        target = origin.copy()
+        for name, units, start in zip(other.directions, other.units, other.origin, strict=True):
+            if name in self.directions:
+                at = self.directions.index(name)
+                target[at] = start * np.nan_to_num(
+                    metres_in(units) / metres_in(self.units[at]), nan=1
+                )
+        indices = np.linalg.lstsq(steps.T, origin - target, rcond=None)[0]
+        return replace(self, origin=tuple((target + (indices * is_long) @ steps).tolist()))
+
+    def picked(self, axes: Sequence[int], firsts: Sequence[float], strides: Sequence[int]) -> Self:
+        """For an array of only `axes`, which starts at the indices `firsts` and takes `strides`."""
+        steps = np.array(self.steps)[list(axes)]
         origin, scaled = self.origin + np.dot(firsts, steps), steps * np.array(strides)[:, None]
         return replace(self, origin=tuple(origin.tolist()), steps=_vectors(scaled))
 

@@ -10,7 +10,9 @@ import numpy as np
 from mgreduce._files import times
 from mgreduce._files.chunking import DECODED_READ_BYTES, check_stored_chunks, overlaps
 from mgreduce._files.contents import Contents, Variable
+from mgreduce._files.places import RELATIVE_TOLERANCE, StoredCoordinate, coordinate_difference
 from mgreduce._files.source import StoredArray
+from mgreduce._files.spacing import common_spacing
 
 
 class MismatchError(Exception):
@@ -31,28 +33,30 @@ class Copies:
             holder = next(file for file in files if name in file.named)
             raise MismatchError(f"is in {holder.path}, but not in {lacking.path}")
         for file in files:
-            if stored := (own := file.named[name]).stored_chunks:
+            if stored := (copy := file.named[name]).stored_chunks:
                 try:
-                    check_stored_chunks(file.path, own.source.shape, own.source.dtype, stored)
+                    check_stored_chunks(file.path, copy.source.shape, copy.source.dtype, stored)
                 except OSError as error:
                     raise MismatchError(f"is too large: {error}") from None
         return cls([file.path for file in files], [file.named[name] for file in files])
 
     @property
     def sources(self) -> list[StoredArray]:
-        return [own.source for own in self.variables]
+        return [copy.source for copy in self.variables]
 
     def taken(self, order: Sequence[int]) -> Self:
         return type(self)([self.paths[n] for n in order], [self.variables[n] for n in order])
 
     def require_same_shape(self, but: int | None) -> None:
         first = self.variables[0]
-        for number, own in enumerate(self.variables):
-            lengths = enumerate(zip(first.source.shape, own.source.shape, strict=False))
-            if len(own.axes) != len(first.axes) or any(a != b for n, (a, b) in lengths if n != but):
-                raise self._mismatch(number, "shape", first.source.shape, own.source.shape)
-            if own.axes != first.axes:
-                raise self._mismatch(number, "axes", first.axes, own.axes)
+        for number, copy in enumerate(self.variables):
+            lengths = enumerate(zip(first.source.shape, copy.source.shape, strict=False))
+            if len(copy.axes) != len(first.axes) or any(
+                a != b for n, (a, b) in lengths if n != but
+            ):
+                raise self._mismatch(number, "shape", first.source.shape, copy.source.shape)
+            if copy.axes != first.axes:
+                raise self._mismatch(number, "axes", first.axes, copy.axes)
 
     def require_common_dtype(self) -> None:
         """Numbers of any types join, in one that holds them all."""
@@ -62,10 +66,19 @@ class Copies:
                 raise self._mismatch(number, "dtype", first, source.dtype)
 
     def require_same_values(self) -> None:
-        self.require_same_shape(but=None)
+        """To within rounding: that of a grid for coordinates, and that of a float32 otherwise."""
+        first = self.variables[0]
+        if first.is_coordinate or first.referenced:
+            shape, axes = first.source.shape, tuple(range(len(first.axes)))
+            expected = StoredCoordinate(first, axes)
+            for path, copy in zip(self.paths[1:], self.variables[1:], strict=True):
+                if found := coordinate_difference(expected, StoredCoordinate(copy, axes), shape):
+                    raise MismatchError(f"in {path} has {found} in {self.paths[0]}")
+        elif 0 not in first.source.shape:
+            self.in_one_unit()._require_equal_data()
+
+    def _require_equal_data(self) -> None:
         first, *others = self.sources
-        if 0 in first.shape:
-            return
         whole = tuple(slice(0, length) for length in first.shape)
         for _, _, box in overlaps(whole, first.natural_chunk_shape(DECODED_READ_BYTES)):
             expected = first.read(box)
@@ -75,39 +88,48 @@ class Copies:
 
     def in_one_unit(self) -> Self:
         """Times take the first of the finest units, so that whole numbers stay whole."""
-        stated = [(own.units, own.calendar) for own in self.variables]
-        if len({(own.units, times.calendar_of(own)) for own in self.variables}) == 1:
+        first = self.variables[0]
+        if len({(copy.units, times.calendar_name(copy.calendar)) for copy in self.variables}) == 1:
             return self
-        if not all(times.is_time(own.units) for own in self.variables):
-            for number, own in enumerate(self.variables):
-                if own.units != stated[0][0]:
-                    raise self._mismatch(number, "units", repr(stated[0][0]), repr(own.units))
+        if not all(times.is_time(copy.units) for copy in self.variables):
+            for number, copy in enumerate(self.variables):
+                if copy.units != first.units:
+                    raise self._mismatch(number, "units", repr(first.units), repr(copy.units))
             return self
-        clocks = []
-        for path, own in zip(self.paths, self.variables, strict=True):
+        copies, clocks = [], []
+        for path, copy in zip(self.paths, self.variables, strict=True):
             try:
-                clocks.append(times.clock_of(own))
+                copies.append(times.in_even_units(copy))
+                clocks.append(times.clock_of(copies[-1]))
             except ValueError as error:
                 raise MismatchError(
                     f"has times in {path} that are not understood: {error}"
                 ) from None
         finest = min(range(len(clocks)), key=lambda number: clocks[number].tick)
-        (units, calendar), converted = stated[finest], []
-        for number, (own, clock) in enumerate(zip(self.variables, clocks, strict=True)):
+        units, calendar, converted = copies[finest].units, copies[finest].calendar, []
+        for number, (copy, clock) in enumerate(zip(copies, clocks, strict=True)):
             try:
-                source = times.recounted(own.source, clock, clocks[finest])
+                source = times.recounted(copy.source, clock, clocks[finest])
             except ValueError:
                 calendars = clocks[finest].epoch.calendar, clock.epoch.calendar
                 raise self.taken([finest, number])._mismatch(1, "calendar", *calendars) from None
-            converted.append(replace(own, source=source, units=units, calendar=calendar))
+            converted.append(replace(copy, source=source, units=units, calendar=calendar))
         return replace(self, variables=converted)
 
     def labels(self) -> Variable:
-        """The first copy, with the first doubt of any, and a spacing only where they agree."""
-        first, copies = self.variables[0], zip(self.paths, self.variables, strict=True)
+        """The first copy, with the first doubt and the first place that any has.
+
+        A spacing stays only where no copy states another, such as another frame interval.
+        """
+        copies = zip(self.paths, self.variables, strict=True)
         doubts = (f"includes {path}, which {copy.doubt}" for path, copy in copies if copy.doubt)
-        agree = all(copy.spacings == first.spacings for copy in self.variables)
-        return replace(first, spacings=first.spacings if agree else (), doubt=next(doubts, None))
+        by_axis = zip(*(copy.spacings for copy in self.variables if copy.spacings), strict=True)
+        return replace(
+            self.variables[0],
+            spacings=tuple(map(common_spacing, by_axis)),
+            affine=next((copy.affine for copy in self.variables if copy.affine), None),
+            doubt=next(doubts, None),
+        )
 
     def _mismatch(self, number: int, what: str, first: object, other: object) -> MismatchError:
         return MismatchError(
@@ -118,6 +140,4 @@ class Copies:
 def _are_equal(one: np.ndarray, other: np.ndarray) -> bool:
     if one.dtype.kind != "f" or other.dtype.kind != "f":
         return np.array_equal(one, other)
-    # The same grid may be written in float32 in some years, and in float64 in others.
-    narrower = min(one.dtype, other.dtype, key=lambda dtype: dtype.itemsize)
-    return np.array_equal(one.astype(narrower), other.astype(narrower), equal_nan=True)
+    return np.allclose(one, other, RELATIVE_TOLERANCE, 0, equal_nan=True)

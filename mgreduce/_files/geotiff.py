@@ -64,10 +64,10 @@ def is_on_map(affine: Affine) -> bool:
     return affine.geotiff_tags is not None and TIE_POINTS not in affine.geotiff_tags
 
 
-def map_tags(affine: Affine, row_axis: int, column_axis: int) -> list[tuple[int, str, int, Any]]:
-    """tifffile's `extratags` for an image whose rows and columns go along these two axes."""
+def map_tags(affine: Affine) -> list[tuple[int, str, int, Any]]:
+    """tifffile's `extratags` for an image of rows and columns that lies there."""
     tags = dict(affine.geotiff_tags or {})
-    steps = np.array([affine.steps[column_axis], affine.steps[row_axis]])
+    steps = np.array(affine.steps[::-1])
     x, y = corner = affine.origin - _to_centre(dict(_keys(tags))) * steps.sum(axis=0)
     (x_step, y_skew), (x_skew, y_step) = steps
     if TIE_POINTS in tags:

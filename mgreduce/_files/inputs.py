@@ -23,16 +23,19 @@ def read_contents(
     storage_options: Mapping[str, Any] | None,
     decoding: Decoding = IN_FULL,
 ) -> Contents:
-    head, *others = named_files(names, storage_options)
+    (head, *others), ranks, is_series = named_files(names, storage_options)
     first = read_file(head, shape, dtype, offset, decoding)
-    if not others:
+    if not is_series:
         return first
     # Each file of an OME-TIFF set opens as all of them, so a join would repeat every value.
-    linked = {path for own in first.variables for path in files_behind(own.source)} - {first.path}
+    linked = {path for variable in first.variables for path in files_behind(variable.source)}
+    linked -= {first.path}
     for other in others:
         if linked and isinstance(other, Path) and resolved(other) in linked:
             raise UnreadableFileError(f"{first.path} already includes {other}: open it alone")
-    return joined([first, *(read_file(other, shape, dtype, offset, decoding) for other in others)])
+    return joined(
+        [first, *(read_file(other, shape, dtype, offset, decoding) for other in others)], ranks
+    )
 
 
 def files_behind(part: object) -> Iterator[Path]:

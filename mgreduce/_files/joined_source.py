@@ -51,13 +51,19 @@ class JoinedSource:
     def __dask_tokenize__(self) -> object:
         return self.axis, self.stacked, repr([part.__dask_tokenize__() for part in self.parts])
 
+    def undecoded(self) -> Self:
+        parts = [part.undecoded() if hasattr(part, "undecoded") else part for part in self.parts]
+        return self.of(parts, None if self.stacked else self.axis)
+
     def natural_chunk_shape(self, max_bytes: int) -> tuple[Any, ...]:
         """Along the axis, each chunk's own length: a piece of one file, or several whole ones."""
         if 0 in self.shape or not self.dtype.itemsize:
             return self.shape
         largest = max(self.parts, key=lambda part: math.prod(part.shape))
-        own = largest.natural_chunk_shape(max_bytes * largest.dtype.itemsize // self.dtype.itemsize)
-        within = (1, *own) if self.stacked else own
+        chunk = largest.natural_chunk_shape(
+            max_bytes * largest.dtype.itemsize // self.dtype.itemsize
+        )
+        within = (1, *chunk) if self.stacked else chunk
         step = within[self.axis]
         record_bytes = math.prod(within) // step * self.dtype.itemsize
         room = min(max_bytes, DECODED_READ_BYTES) // record_bytes
@@ -101,12 +107,12 @@ class JoinedSource:
         near, found = self.narrowed(box), []
         for number, inside, _ in near._met(box):
             part = near.parts[number]
-            if part.dtype != self.dtype or not (own := packed_of(part, inside)):
+            if part.dtype != self.dtype or not (packed := packed_of(part, inside)):
                 return None
-            found.append(own)
-        if len({own.script for own in found}) != 1:
+            found.append(packed)
+        if len({packed.script for packed in found}) != 1:
             return None
-        parts = tuple(own.stored for own in found)
+        parts = tuple(packed.stored for packed in found)
         return Packed(replace(near, parts=parts, dtype=parts[0].dtype), found[0].script)
 
     def read(self, slices: Box) -> np.ndarray:

@@ -1,25 +1,37 @@
 """The contents of several files as one: joined along their time or record axis, or stacked."""
 
-import posixpath
+import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import pairwise
+from functools import cached_property, partial
 from pathlib import Path
-
-import numpy as np
 
 from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.copies import Copies, MismatchError
 from mgreduce._files.errors import UnreadableFileError
 from mgreduce._files.joined_source import JoinedSource
-from mgreduce._files.tiff_folder import stacking_axis
-from mgreduce._files.times import is_time, rounding
+from mgreduce._files.ordering import (
+    StackOrder,
+    dates_along,
+    holds_dates,
+    order_along,
+    order_of_stack,
+    ordering_names,
+)
+from mgreduce._files.places import Place
+
+# First axes along which a recording grows. ImageJ and MRC call frames z unless they are told.
+FRAME_AXES = (None, "t", "z", "frame", "frames")
+PLACE_ADVICE = "Put the files on one grid, or open each by itself"
 
 
-def joined(files: Sequence[Contents]) -> Contents:
-    """The files come in natural order. A variable that doesn't join leaves the others usable."""
-    first, joiner = files[0], _Joiner(files)
+def joined(files: Sequence[Contents], ranks: Sequence[int]) -> Contents:
+    """The files as one. A variable that doesn't join leaves the others usable.
+
+    Files stay in their order unless their coordinates give another. In a stack those reorder only
+    files of equal `ranks`, such as the matches of one pattern.
+    """
+    first, joiner = files[0], _Joiner(files, ranks)
     variables, failures = [], {}
     for name in dict.fromkeys(name for file in files for name in (*file.named, *file.unreadable)):
         try:
@@ -30,9 +42,10 @@ def joined(files: Sequence[Contents]) -> Contents:
     if all(variable.name in failures for variable in main):
         name = max(main, key=lambda variable: len(variable.axes)).name
         raise _refusal(name, failures[name])
+    formats = " and ".join(dict.fromkeys(file.format for file in files))
     return Contents(
-        f"{first.path} (and {len(files) - 1:,} more)",
-        f"{' and '.join(dict.fromkeys(file.format for file in files))}, in {len(files):,} files",
+        f"{first.path} (and {len(files) - 1:,} more)" if files[1:] else first.path,
+        f"{formats}, in {len(files):,} files" if files[1:] else formats,
         variables,
         first.refused,
         failures,
@@ -41,92 +54,129 @@ def joined(files: Sequence[Contents]) -> Contents:
     )
 
 
+def stacked(variable: Variable, axis_name: str | None) -> Variable:
+    """The variable's labels and its source, with a new first axis of length 1."""
+    chunks, spacings, affine = variable.stored_chunks, variable.spacings, variable.affine
+    ndim = len(variable.axes) + 1
+    return replace(
+        variable,
+        source=JoinedSource.of([variable.source], None),
+        axes=(axis_name, *variable.axes),
+        stored_chunks=chunks and (1, *chunks),
+        spacings=spacings and (None, *spacings),
+        affine=affine and affine.along(range(1, ndim), ndim),
+    )
+
+
+def axis_of_tiff_stack(axes: tuple[str | None, ...]) -> str | None:
+    return "z" if set(axes) <= set("yxsc") else None
+
+
 def _refusal(name: str, why: object) -> UnreadableFileError:
     subject = "the array" if name == UNNAMED else f"variable '{name}'"
     return UnreadableFileError(f"the files cannot be joined: {subject} {why}")
 
 
 class _Joiner:
-    def __init__(self, files: Sequence[Contents]) -> None:
-        self.files, self.first = files, files[0]
+    def __init__(self, files: Sequence[Contents], ranks: Sequence[int]) -> None:
+        self.files, self.ranks, self.first = files, ranks, files[0]
         # Any file may be the one that lacks a coordinate, or has a fixed axis.
         self.record_axes: dict[str, int] = {}
         # Beside a main variable with a named record axis, what lacks it is constant, as a mask is.
         self.has_constants = False
         for file in files:
-            for own in (own for own in file.variables if own.name not in self.record_axes):
-                if (axis := _record_axis(file, own)) is not None:
-                    self.record_axes[own.name] = axis
-                    self.has_constants |= own.is_main and bool(own.axes[axis])
-        self.orders: dict[str, list[int]] = {}
-        self.verified: set[str] = set()
+            for variable in file.variables:
+                if variable.name not in self.record_axes:
+                    self._note_record_axis(variable, _record_axis(file, variable))
+        if not self.has_constants:
+            for name in self.first.named.keys() - self.record_axes.keys():
+                copies = [file.named[name] for file in files if name in file.named]
+                longest = max(copies, key=lambda copy: len(copy.axes))
+                self._note_record_axis(longest, _uneven_axis(longest, copies))
+        self.orders: dict[str, list[int] | MismatchError] = {}
+
+    def _note_record_axis(self, variable: Variable, axis: int | None) -> None:
+        if axis is not None:
+            self.record_axes[variable.name] = axis
+            self.has_constants |= variable.is_main and bool(variable.axes[axis])
 
     def variable(self, name: str) -> Variable:
-        copies = Copies.of(self.files, name)
-        first, axis = copies.variables[0], self.record_axes.get(name)
+        copies, axis = Copies.of(self.files, name), self.record_axes.get(name)
+        if axis == 0:
+            copies = _with_frame_axes(copies)
         copies.require_same_shape(but=axis)
-        if self._is_constant(first):
-            copies.in_one_unit()
-            return replace(first, verify=partial(self._verify, [name]))
-        if key := self._ordering_name(name, axis):
+        first = copies.variables[0]
+        if axis is None and (first.is_coordinate or self.has_constants):
+            return replace(first, verify=partial(self._verify_constant, copies))
+        order = self._order(copies, axis)
+        whole = self._joined(copies.taken(order), axis)
+        # This reads the coordinates of every file, and only a variable that is opened needs it.
+        return replace(whole, verify=partial(self._verify_places, copies, axis))
+
+    @cached_property
+    def stack(self) -> StackOrder:
+        if self.has_constants:
+            return StackOrder(range(len(self.files)))
+        return order_of_stack(self.files, self.ranks)
+
+    def _order(self, copies: Copies, axis: int | None) -> Sequence[int]:
+        # Beside a stack, a time axis that only coordinates have keeps in step with it.
+        if axis is None or not self.has_constants:
+            return self.stack.order
+        pairs = zip(self.files, copies.variables, strict=True)
+        keys = next(filter(None, (ordering_names(*pair, axis) for pair in pairs)), [])
+        for key in keys:
             if key not in self.orders:
                 try:
-                    self.orders[key] = _order(Copies.of(self.files, key))
+                    self.orders[key] = order_along(Copies.of(self.files, key))
                 except MismatchError as error:
-                    raise MismatchError(f"is ordered by '{key}', which {error}") from None
-            copies = copies.taken(self.orders[key])
-        # Finding them looks at every file, and only a variable that is opened needs them.
-        return replace(
-            self._joined(copies, axis), verify=lambda: self._verify(self._coordinates_of(name))
-        )
-
-    def _ordering_name(self, name: str, axis: int | None) -> str | None:
-        """A stack keeps in step with a time axis that only its coordinate has."""
-        if axis is None:
-            joined = (self.first.named.get(own) for own in self.record_axes)
-            keys = (own if own and own.is_coordinate else None for own in joined)
-        else:
-            keys = (_ordering_variable(file, file.named[name], axis) for file in self.files)
-        return next((key.name for key in keys if key), None)
+                    self.orders[key] = error
+            if isinstance(order := self.orders[key], list):
+                return order
+        if keys:
+            raise MismatchError(f"is ordered by '{keys[0]}', which {self.orders[keys[0]]}")
+        return range(len(self.files))
 
     def _joined(self, copies: Copies, axis: int | None) -> Variable:
         copies.require_common_dtype()
         alike = copies.in_one_unit()
         whole = alike.labels()
-        axes, chunks, spacings = whole.axes, whole.stored_chunks, whole.spacings
         if axis is None:
-            axes = (stacking_axis(axes) if "TIFF" in self.first.format else None, *axes)
-            chunks, spacings = chunks and (1, *chunks), spacings and (None, *spacings)
-        return replace(
-            whole,
-            source=JoinedSource.of(alike.sources, axis),
-            axes=axes,
-            stored_chunks=chunks,
-            spacings=spacings,
-        )
+            whole = stacked(whole, self._stack_axis(whole))
+        elif whole.affine:
+            # Nothing says that each file starts where the last one ends.
+            whole = replace(whole, affine=whole.affine.unplaced_along(axis))
+        return replace(whole, source=JoinedSource.of(alike.sources, axis))
 
-    def _is_constant(self, variable: Variable) -> bool:
-        is_joined = variable.name in self.record_axes
-        return not is_joined and (variable.is_coordinate or self.has_constants)
+    def _stack_axis(self, variable: Variable) -> str | None:
+        """Named after the time or level of each file, which is then its coordinate."""
+        if (key := self.stack.key) and math.prod(key.source.shape) == 1:
+            name = key.axes[0] if key.axes else key.name.rpartition("/")[2]
+            return None if name in variable.axes else name
+        return axis_of_tiff_stack(variable.axes) if "TIFF" in self.first.format else None
 
-    def _coordinates_of(self, name: str) -> list[str]:
-        """The constant ones that place its values, such as lat(lat) or lat(y, x)."""
-        found: list[Variable | None] = []
-        for file in self.files:
-            axes = (variable := file.named[name]).axes
-            found += [file.coordinate(variable, axis) for axis in range(len(axes))]
-            named = set(axes) - {None}
-            found += [own for own in file.referenced if own.axes and named.issuperset(own.axes)]
-        return list(dict.fromkeys(own.name for own in found if own and self._is_constant(own)))
+    def _verify_constant(self, copies: Copies) -> None:
+        try:
+            copies.require_same_values()
+        except MismatchError as error:
+            raise _refusal(copies.variables[0].name, error) from None
 
-    def _verify(self, names: Sequence[str]) -> None:
-        for name in names:
-            try:
-                if name not in self.verified:
-                    Copies.of(self.files, name).in_one_unit().require_same_values()
-            except MismatchError as error:
-                raise _refusal(name, error) from None
-            self.verified.add(name)
+    def _verify_places(self, copies: Copies, axis: int | None) -> None:
+        """Files that follow one another in time must also lie on one level."""
+        with_scalars = axis is not None or bool(self.stack.key and holds_dates(self.stack.key))
+
+        def place(number: int) -> Place:
+            found = Place.of(self.files[number], copies.variables[number], with_scalars)
+            return found if axis is None else found.without(axis)
+
+        numbers = range(len(self.files))
+        # A file that says nothing would fit all the others, however they differ.
+        fullest = max(numbers, key=lambda number: place(number).detail)
+        expected, paths = place(fullest), copies.paths
+        for number in (number for number in numbers if number != fullest):
+            if difference := expected.difference(place(number), are_slices=True):
+                why = f"in {paths[number]} has {difference} in {paths[fullest]}. {PLACE_ADVICE}"
+                raise _refusal(copies.variables[0].name, why)
 
 
 def _record_axis(file: Contents, variable: Variable) -> int | None:
@@ -134,51 +184,30 @@ def _record_axis(file: Contents, variable: Variable) -> int | None:
     dated = [
         axis
         for axis, name in enumerate(variable.axes)
-        if name and (name.lower() == "time" or _dates(file, variable, axis))
+        if name and (name.lower() == "time" or dates_along(file, variable, axis))
     ]
     if dated:
         return next((axis for axis in dated if axis in variable.unlimited), dated[0])
     return variable.unlimited[0] if len(variable.unlimited) == 1 else None
 
 
-def _dates(file: Contents, variable: Variable, axis: int) -> Variable | None:
-    """The axis's coordinate, or else a variable called time that lies along it."""
-    beside = file.named.get(posixpath.join(posixpath.dirname(variable.name), "time"))
-    for own in (file.coordinate(variable, axis), beside):
-        is_along = own and own.axes == (variable.axes[axis] or "",)
-        if own and is_along and (is_time(own.units) or own.source.dtype.kind == "M"):
-            return own
-    return None
+def _uneven_axis(longest: Variable, copies: Sequence[Variable]) -> int | None:
+    """The axis of frames, if the files hold different numbers of them and so cannot stack."""
+    axes = longest.axes
+    axis = axes.index("t") if "t" in axes else 0
+    if not axes or axes[axis] not in FRAME_AXES:
+        return None
+    lengths = {copy.source.shape[axis] if copy.axes == axes else None for copy in copies}
+    return axis if len(lengths) > 1 else None
 
 
-def _ordering_variable(file: Contents, variable: Variable, axis: int) -> Variable | None:
-    """The axis's dates or coordinate, or else times along it that the file's variables refer to."""
-    along = (variable.axes[axis] or "",)
-    others = (own for own in file.referenced if own.axes == along and is_time(own.units))
-    return _dates(file, variable, axis) or file.coordinate(variable, axis) or next(others, None)
-
-
-def _order(coordinates: Copies) -> list[int]:
-    """The files' numbers, by rising coordinate, or by falling if it falls within them."""
-    coordinates.require_same_shape(but=0)
-    paths, spans, empty, falls = coordinates.paths, [], [], set()
-    alike = coordinates.in_one_unit()
-    for number, source in enumerate(alike.sources):
-        values = source.read((slice(0, source.shape[0]),))
-        if (values != values).any():
-            raise MismatchError(f"has missing values in {paths[number]}")
-        if not len(values):
-            empty.append(number)
-            continue
-        start, end = np.min(values), np.max(values)
-        if alike is not coordinates:
-            slack = rounding(coordinates.variables[number].source, source, values)
-            start, end = float(start) - slack, float(end) + slack
-        spans.append((start, end, number))
-        if len(values) > 1:
-            falls.add(bool(values[0] > values[-1]))
-    spans.sort()
-    for (_, end, one), (start, _, other) in pairwise(spans):
-        if start <= end:
-            raise MismatchError(f"overlaps in {paths[one]} and {paths[other]}")
-    return [number for _, _, number in spans[:: -1 if falls == {True} else 1]] + empty
+def _with_frame_axes(copies: Copies) -> Copies:
+    """A TIFF or MRC file that holds a single frame has no axis for it."""
+    longest = max(copies.variables, key=lambda copy: len(copy.axes))
+    if longest.axes[-2:] != ("y", "x") and longest.axes[-3:] != ("y", "x", "s"):
+        return copies
+    variables = [
+        stacked(copy, longest.axes[0]) if copy.axes == longest.axes[1:] else copy
+        for copy in copies.variables
+    ]
+    return replace(copies, variables=variables)

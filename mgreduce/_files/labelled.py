@@ -6,12 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import dask.array as da
+import numpy as np
 from numpy.typing import DTypeLike
 
+from mgreduce._files.affine import Affine
+from mgreduce._files.cf_naming import latitude_or_longitude, named_by
 from mgreduce._files.contents import Contents, Variable
 from mgreduce._files.decoding import Decoding
+from mgreduce._files.geotiff import is_on_map
 from mgreduce._files.inputs import files_behind, read_contents
 from mgreduce._files.names import Names
+from mgreduce._files.places import Place
 from mgreduce._files.source import to_dask_array
 from mgreduce._files.spacing import Spacing
 from mgreduce._files.volume import choose_variable
@@ -19,7 +24,7 @@ from mgreduce._files.volume import choose_variable
 
 @dataclass(frozen=True)
 class Coordinate:
-    # Lazy and 1-D. Times stay numbers, which `units` and `calendar` explain.
+    # Lazy. Times stay numbers, which `units` and `calendar` explain.
     values: da.Array
     units: str | None
     calendar: str | None
@@ -27,6 +32,8 @@ class Coordinate:
     standard_name: str | None = None
     # Which way a vertical one grows: "up" or "down", in either case.
     positive: str | None = None
+    # The name of the variable that holds the two ends of each cell.
+    bounds: str | None = None
 
 
 @dataclass(frozen=True)
@@ -45,11 +52,16 @@ class LabelledVolume:
     standard_name: str | None
     cell_methods: str | None
     spacings: tuple[Spacing | None, ...]
+    place: Place = field(repr=False)
     contents: Contents = field(repr=False)
 
     def sibling(self, var: str | None, *, chunks: Any = "auto") -> "LabelledVolume":
         """Another variable of the same input, without reading any header again."""
         return _labelled(self.contents, var, chunks)
+
+    def as_coordinate(self) -> Coordinate:
+        """The variable itself, as the coordinate of others."""
+        return _as_coordinate(self.contents, self.contents.named[self.name])
 
 
 def open_labelled(
@@ -87,13 +99,34 @@ def _labelled(contents: Contents, var: str | None, chunks: Any) -> LabelledVolum
         standard_name=variable.standard_name,
         cell_methods=variable.cell_methods,
         spacings=variable.spacings or (None,) * array.ndim,
+        place=Place.of(contents, variable),
         contents=contents,
     )
 
 
 def _coordinate(contents: Contents, variable: Variable, axis: int) -> Coordinate | None:
-    if not (found := contents.coordinate(variable, axis)):
-        return None
+    if found := contents.coordinate(variable, axis):
+        return _as_coordinate(contents, found)
+    if variable.affine and is_on_map(variable.affine):
+        return _on_map(variable.affine, axis, variable.source.shape[axis])
+    return None
+
+
+def _as_coordinate(contents: Contents, found: Variable) -> Coordinate:
     values = to_dask_array(found.source, "auto", contents.path, found.stored_chunks)
     texts = found.units, found.calendar, found.long_name, found.standard_name, found.positive
-    return Coordinate(values, *texts)
+    bounds = next((ends.name for ends in named_by(contents, found, "bounds")), None)
+    return Coordinate(values, *texts, bounds)
+
+
+def _on_map(affine: Affine, axis: int, length: int) -> Coordinate | None:
+    """The centres of the pixels, unless the map is turned against the axes."""
+    steps = np.array(affine.steps)
+    directions = np.flatnonzero(steps[axis])
+    if len(directions) != 1 or np.count_nonzero(steps[:, directions]) != 1:
+        return None
+    (at,) = directions
+    centres = affine.origin[at] + steps[axis, at] * np.arange(length)
+    units = affine.units[at]
+    name = latitude_or_longitude(units) or f"projection_{affine.directions[at]}_coordinate"
+    return Coordinate(da.from_array(centres), units, None, standard_name=name)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from mgreduce._files.affine import Affine, stated_affine
 from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.errors import UnreadableFileError
 from mgreduce._files.gzipped import open_run, read_head
@@ -66,7 +67,9 @@ def read_mrc(path: Path) -> Contents:
     source = open_run(stamp, gzipped, HEADER_BYTES + int(header.nsymbt), shape, dtype, "C")
     axes = _axes(header)[-len(shape) :]
     spacings = tuple(map(_voxel_size(header).get, axes))
-    variable = Variable(UNNAMED, source, axes, doubt=doubt, spacings=spacings)
+    variable = Variable(
+        UNNAMED, source, axes, doubt=doubt, spacings=spacings, affine=_affine(header, axes)
+    )
     return Contents(path, "MRC", [variable])
 
 
@@ -78,6 +81,21 @@ def _voxel_size(header: Any) -> dict[str | None, Spacing | None]:
     if all(step == 1 for step in steps.values()):
         return {}
     return {axis: stated_spacing(step, "Å") for axis, step in steps.items()}
+
+
+def _affine(header: Any, axes: tuple[str | None, ...]) -> Affine | None:
+    """A map starts at its origin, or if that is 0 at the first column, row and section it holds."""
+    sizes, directions = _voxel_size(header), list(AXES.values())
+    steps = np.array([size.step if (size := sizes.get(name)) else 0.0 for name in directions])
+    starts = dict(
+        zip(_axes(header)[1:], (header.nzstart, header.nystart, header.nxstart), strict=True)
+    )
+    first = np.array([starts.get(name, 0) for name in directions])
+    origin = np.array([header.origin[name] for name in directions])
+    if not sizes and (first.any() or origin.any()):
+        steps[:] = 1
+    along = [steps * [name == axis for name in directions] for axis in axes]
+    return stated_affine(directions, ["Å"] * 3, origin if origin.any() else first * steps, along)
 
 
 def _byte_order(head: bytes) -> str:

@@ -5,25 +5,44 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from mgreduce._files.addresses import Address
 from mgreduce._files.errors import MissingFileError, printable
+from mgreduce._files.order_of_names import in_natural_order
 
 Name = str | os.PathLike[str]
 Names = Name | Iterable[Name]
 
 
-def named_files(names: Names, storage_options: Mapping[str, Any] | None) -> list[Path | Address]:
-    """At least one, in natural order."""
+class Matches(tuple[str, ...]):
+    """Names that count as the matches of one pattern, so that their order means nothing."""
+
+    __slots__ = ()
+
+
+class NamedFiles(NamedTuple):
+    # At least one. A list keeps its order, and the matches of a pattern are in natural order.
+    files: list[Path | Address]
+    # For each file, the number of the name or pattern that gave it.
+    ranks: list[int]
+    # Whether they form a series, as even a single match of a pattern does.
+    is_series: bool
+
+
+def named_files(names: Names, storage_options: Mapping[str, Any] | None) -> NamedFiles:
     listed = [names] if isinstance(names, str | os.PathLike) else names
-    found = [file for name in listed for file in _meant_by(os.fspath(name), storage_options or {})]
-    if not found:
+    meant = [_meant_by(os.fspath(name), storage_options or {}) for name in listed]
+    if not meant:
         raise ValueError("the list of files is empty")
-    found.sort(key=natural_order)
-    _require_distinct(found)
-    return found
+    groups = [found if isinstance(found, list) else [found] for found in meant]
+    if isinstance(names, Matches | set | frozenset):
+        groups = [[file for group in groups for file in group]]
+    files = [file for group in groups for file in in_natural_order(group)]
+    _require_distinct(files)
+    ranks = [rank for rank, group in enumerate(groups) for _ in group]
+    return NamedFiles(files, ranks, len(files) > 1 or isinstance(meant[0], list))
 
 
 def _require_distinct(files: Sequence[Path | Address]) -> None:
@@ -50,25 +69,22 @@ def _named_twice(file: Path | Address, other: Path | Address) -> ValueError:
     return ValueError(printable(f"{file} is named twice{also}"))
 
 
-def natural_order(name: object) -> tuple[list[str | int], str]:
-    """Runs of digits compare as numbers, so that 2 comes before 10."""
-    parts = re.split(r"([0-9]+)", str(name).casefold())
-    return [int(part) if i % 2 else part for i, part in enumerate(parts)], str(name)
-
-
-def _meant_by(name: str, storage_options: Mapping[str, Any]) -> list[Path] | list[Address]:
+def _meant_by(
+    name: str, storage_options: Mapping[str, Any]
+) -> Path | Address | list[Path | Address]:
+    """One file, or a list of the matches if the name is a pattern."""
     if not os.path.lexists(name):
         # A Path keeps only one of an address's two slashes.
         if local := re.fullmatch(r"(?i)file:(?=/)(?://?localhost(?=/)|//)?(.*)", name):
             name = unquote(local[1])
         elif remote := re.fullmatch(r"(\w[\w+:]+)://?(.*)", name):
-            return [Address(f"{remote[1].lower()}://{remote[2]}", dict(storage_options))]
+            return Address(f"{remote[1].lower()}://{remote[2]}", dict(storage_options))
     # Path's own method raises RuntimeError for a name such as ~draft.tif.
     path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111
     # So a folder that exists as written is no pattern either.
-    there = next(own for own in (path, *path.parents) if os.path.lexists(own))
+    there = next(filter(os.path.lexists, (path, *path.parents)))
     if not glob.has_magic(pattern := str(path.relative_to(there))):
-        return [path]
+        return path
     # Unlike Path.glob, this leaves out hidden files, such as macOS's ._name.tif.
     if matches := glob.glob(pattern, root_dir=there, recursive=True):  # noqa: PTH207
         return [there / match for match in set(matches)]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from mgreduce._files.affine import Affine, stated_affine
 from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.decoded import DecodedSource
 from mgreduce._files.gzipped import open_run, read_head
@@ -34,7 +35,7 @@ def read_nifti(path: Path) -> Contents:
     stamp = Stamp.of(path)
     head, gzipped = read_head(path)
     version, parse = (2, nibabel.Nifti2Header) if _is_version_2(head) else (1, nibabel.Nifti1Header)
-    # The checks would log complaints about geometry, which plays no part here.
+    # The checks would log complaints about geometry that the values don't depend on.
     header = parse(head[: parse.sizeof_hdr], check=False)
     if header["sizeof_hdr"] != parse.sizeof_hdr or not 1 <= header["dim"][0] <= len(AXES):
         raise ValueError("its header has a wrong size or number of axes")
@@ -44,19 +45,45 @@ def read_nifti(path: Path) -> Contents:
     # The standard reads a smaller offset as the first byte after the header.
     offset = max(header.get_data_offset(), parse.single_vox_offset)
     source, axes = open_run(stamp, gzipped, offset, shape, dtype, "F"), tuple(AXES[: len(shape)])
-    spacings = _spacings(header)[: len(shape)]
+    spacings, affine = _spacings(header)[: len(shape)], _affine(header, len(shape))
     if dtype.names:
         # RGB or RGBA, which the standard leaves unscaled. Statistics take numbers, not records.
         samples = open_run(stamp, gzipped, offset, (len(dtype.names), *shape), dtype[0], "F")
         as_bytes = Variable(
-            "rgb", samples, ("s", *axes), auxiliary=True, spacings=(None, *spacings)
+            "rgb",
+            samples,
+            ("s", *axes),
+            auxiliary=True,
+            spacings=(None, *spacings),
+            affine=affine and affine.along(range(1, len(axes) + 1), len(axes) + 1),
         )
-        records = Variable(UNNAMED, source, axes, spacings=spacings)
+        records = Variable(UNNAMED, source, axes, spacings=spacings, affine=affine)
         return Contents(path, f"NIfTI {version}", [records, as_bytes])
     slope, intercept = header.get_slope_inter()
     if slope is not None and (slope, intercept) != (1, 0):
         source = DecodedSource(source, np.result_type(np.float64, dtype), slope, intercept)
-    return Contents(path, f"NIfTI {version}", [Variable(UNNAMED, source, axes, spacings=spacings)])
+    variable = Variable(UNNAMED, source, axes, spacings=spacings, affine=affine)
+    return Contents(path, f"NIfTI {version}", [variable])
+
+
+def _affine(header: Any, ndim: int) -> Affine | None:
+    """The sform, or else the qform. With a code of 0 for both, the file states no place."""
+    if header["sform_code"] > 0:
+        matrix = header.get_sform()
+    elif header["qform_code"] > 0:
+        header = header.copy()
+        # The standard reads a handedness of 0 as 1, and nibabel refuses it.
+        header["pixdim"][:4] = (-1 if header["pixdim"][0] < 0 else 1, *abs(header["pixdim"][1:4]))
+        try:
+            matrix = header.get_qform()
+        except ValueError:  # Its quaternion is no rotation.
+            return None
+    else:
+        return None
+    steps = np.zeros((len(AXES), 3))
+    steps[:3] = matrix[:3, :3].T
+    unit = UNITS.get(int(header["xyzt_units"]) & 0o07)
+    return stated_affine("xyz", [unit] * 3, matrix[:3, 3], steps[:ndim])
 
 
 def _spacings(header: Any) -> tuple[Spacing | None, ...]:

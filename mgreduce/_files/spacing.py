@@ -1,16 +1,48 @@
 """The distance between neighbours along an axis."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from mgreduce._files.errors import printable
 
 NO_UNITS = ("", "pixel", "pixels", "px", "unknown")
+# Pixel sizes are often typed in, with three digits.
+SIZE_TOLERANCE = 0.01
+# By the spellings of ImageJ, OME and CF, in lower case and without a plural's s.
+METRES = {
+    **dict.fromkeys(("km", "kilometer", "kilometre"), 1e3),
+    **dict.fromkeys(("m", "meter", "metre"), 1),
+    "inch": 0.0254,
+    **dict.fromkeys(("cm", "centimeter", "centimetre"), 1e-2),
+    **dict.fromkeys(("mm", "millimeter", "millimetre"), 1e-3),
+    **dict.fromkeys(("µm", "μm", "um", "micron", "micrometer", "micrometre"), 1e-6),
+    **dict.fromkeys(("nm", "nanometer", "nanometre"), 1e-9),
+    **dict.fromkeys(("å", "angstrom"), 1e-10),
+}
 
 
 class Spacing(NamedTuple):
     step: float
     unit: str | None
+
+    def fits(self, other: "Spacing") -> bool:
+        """Whether the two agree to within rounding, or have units that don't compare."""
+        ratio = 1 if self.unit == other.unit else metres_in(other.unit) / metres_in(self.unit)
+        return not abs(other.step * ratio / self.step - 1) > SIZE_TOLERANCE
+
+
+def common_spacing(spacings: Iterable[Spacing | None]) -> Spacing | None:
+    """The first of those that are stated, if the others fit it."""
+    stated = list(filter(None, spacings))
+    return stated[0] if stated and all(map(stated[0].fits, stated)) else None
+
+
+def metres_in(unit: str | None) -> float:
+    """NaN for what is no known unit of length."""
+    name = (unit or "").lower()
+    # A short name that ends in s is a time, such as ms.
+    return METRES.get(name.removesuffix("s") if len(name) > 3 else name, math.nan)
 
 
 def stated_spacing(step: Any, unit: object) -> Spacing | None:

@@ -12,7 +12,9 @@ from mgreduce._files.chunking import join_for_decoding
 from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.decoding import as_stored, raw_advice
 from mgreduce._files.errors import UnreadableFileError, blamed_on
-from mgreduce._files.names import natural_order
+from mgreduce._files.joining import PLACE_ADVICE, axis_of_tiff_stack, joined, stacked
+from mgreduce._files.order_of_names import in_natural_order
+from mgreduce._files.places import Place
 from mgreduce._files.stamp import Stamp
 from mgreduce._files.tiff import is_tiff, read_alone
 
@@ -29,6 +31,7 @@ class TiffFolderSource:
     # The first file's own stored chunks.
     slice_chunks: tuple[int, ...] | None
     first_name: str
+    first_place: Place
     # The dtype of the first slice's stored values.
     raw_dtype: np.dtype
     # How to settle a slice whose values are in doubt, in the caller's spelling.
@@ -60,7 +63,7 @@ class TiffFolderSource:
         for z, out in enumerate(box, slices[0].start):
             path = self.files[z].path
             with self.files[z].reading("TIFF"):
-                image = _only_image(path)
+                contents, image = _only_image(path)
                 if self.raw:
                     image = as_stored(image)
                 elif image.doubt:
@@ -71,30 +74,41 @@ class TiffFolderSource:
                         f"{path} has shape {source.shape} and dtype {source.dtype}, but the "
                         f"first slice, {self.first_name}, has {self.shape[1:]} and {self.dtype}"
                     )
+                place = Place.of(contents, image)
+                if difference := self.first_place.difference(place, are_slices=True):
+                    raise UnreadableFileError(
+                        f"{path} has {difference} in the first slice, {self.first_name}. "
+                        f"{PLACE_ADVICE}"
+                    )
                 out[...] = source.read(slices[1:])
         return box
 
 
 def read_tiff_folder(folder: Path) -> Contents:
-    paths = sorted(filter(_is_slice, folder.iterdir()), key=natural_order)
+    paths = in_natural_order(filter(_is_slice, folder.iterdir()))
     if not paths:
         raise UnreadableFileError(f"{folder} is a folder with neither Zarr metadata nor TIFF files")
     files = dict(enumerate(map(Stamp.of, paths)))
-    first, name = _only_image(paths[0]), paths[0].name
-    shape, dtype = (len(paths), *first.source.shape), first.source.dtype
+    (contents, first), name = _only_image(paths[0]), paths[0].name
+    axis = axis_of_tiff_stack(first.axes)
+    if axis is None:
+        # Files of many frames are few, and may be the parts of one recording.
+        parts = [contents, *(_only_image(path)[0] for path in paths[1:])]
+        if len({part.select(None).source.shape for part in parts}) > 1:
+            return replace(joined(parts, range(len(parts))), path=folder, format="TIFF files")
     source = TiffFolderSource(
-        files, shape, dtype, first.stored_chunks, name, as_stored(first).source.dtype, raw_advice()
+        files,
+        (len(paths), *first.source.shape),
+        first.source.dtype,
+        first.stored_chunks,
+        name,
+        Place.of(contents, first),
+        as_stored(first).source.dtype,
+        raw_advice(),
     )
-    axes = (stacking_axis(first.axes), *first.axes)
-    stored = first.stored_chunks and (1, *first.stored_chunks)
     doubt = first.doubt and f"starts with {name}, which {first.doubt}"
-    spacings = (None, *first.spacings)
-    variable = Variable(UNNAMED, source, axes, stored, doubt=doubt, spacings=spacings)
+    variable = replace(stacked(first, axis), name=UNNAMED, source=source, doubt=doubt)
     return Contents(folder, "TIFF slices", [variable])
-
-
-def stacking_axis(axes: tuple[str | None, ...]) -> str | None:
-    return "z" if set(axes) <= set("yxsc") else None
 
 
 def _is_slice(path: Path) -> bool:
@@ -110,9 +124,9 @@ def _is_slice(path: Path) -> bool:
         return is_tiff(file.read(4))
 
 
-def _only_image(path: Path) -> Variable:
+def _only_image(path: Path) -> tuple[Contents, Variable]:
     with blamed_on(path, "TIFF"):
         contents = read_alone(path)
     if contents.default is None:
         raise UnreadableFileError(f"{path} holds several series, so it cannot be one slice")
-    return contents.default
+    return contents, contents.default

@@ -1,12 +1,17 @@
-"""CF times of several files, counted in one unit from one epoch. cftime knows the calendars."""
+"""CF times, such as "days since 1950-01-01": as dates, and counted from another epoch.
+
+cftime knows the calendars.
+"""
 
 import re
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from mgreduce._core.unread import Box
 from mgreduce._files.contents import Variable
 from mgreduce._files.decoded import DecodedSource
 from mgreduce._files.libraries import import_for
@@ -17,6 +22,13 @@ UNITS = re.compile(
     r"(\w+) since ([+-]?\d{1,4})(?:-(\d\d?))?(?:-(\d\d?))?(?![\d/-])"
     r"(?:[ t_](\d\d?)(:\d\d?)?(:\d\d?)?(\.\d*)?)?(.*)"
 )
+CALENDARS = {"gregorian": "standard", "360": "360_day", "365": "noleap", "366": "all_leap"}
+# The units that cftime refuses. Months and years have no one length, and follow the calendar.
+LONG_UNITS = ("week", "month", "year")
+# In months. It forgives a twelfth of a year that was written with three decimals.
+MONTH_ROUNDING = 0.01
+# A millisecond, a second, a minute and an hour.
+ROUND_MICROSECONDS = (10**3, 10**6, 60 * 10**6, 3600 * 10**6)
 
 
 class Clock(NamedTuple):
@@ -30,14 +42,15 @@ def is_time(units: str | None) -> bool:
     return " since " in (units or "").lower()
 
 
-def calendar_of(variable: Variable) -> str:
-    name = (variable.calendar or "standard").lower()
-    return "standard" if name == "gregorian" else name
+def calendar_name(stated: str | None) -> str:
+    """cftime's name for the calendar."""
+    name = (stated or "standard").lower()
+    return CALENDARS.get(name, name)
 
 
 def clock_of(variable: Variable) -> Clock:
     """Raises ValueError for units or a calendar that cftime doesn't know."""
-    return _clock(variable.units, calendar_of(variable))
+    return _clock(variable.units, calendar_name(variable.calendar))
 
 
 class Spelling(NamedTuple):
@@ -58,15 +71,117 @@ class Spelling(NamedTuple):
         start = f"{year}-{month or 1}-{day or 1} {hour or 0}{minute or ':0'}{second or ':0'}"
         return cls(*counted, start, (fraction or "").rstrip("."), zone.upper())
 
+    @property
+    def is_long(self) -> bool:
+        return self.unit.removesuffix("s") in LONG_UNITS
+
     def __str__(self) -> str:
         return f"{self.unit} since {self.start}{self.fraction[:7]}{self.zone}"
+
+
+def as_dates(values: np.ndarray, units: str | None, calendar: str | None) -> np.ndarray | None:
+    """cftime's dates, and None for NaN. None for them all if the numbers stand for no dates."""
+    if not (units and is_time(units)) or values.dtype.kind not in "iuf":
+        return None
+    cftime, calendar = import_for("Reading dates", "cftime"), calendar_name(calendar)
+    dates, known = np.full(values.shape, None), np.isfinite(values)
+    try:
+        spelling = Spelling.of(units)
+        times = values[known] // spelling.ratio if spelling.ratio > 1 else values[known]
+        if spelling.is_long:
+            times, spelling = _as_days(times, spelling, calendar), spelling._replace(unit="days")
+        if times.dtype.kind == "f":
+            epoch, later = cftime.num2date([0, 1], str(spelling), calendar)
+            times = _roundest(times, (later - epoch) / timedelta(microseconds=1))
+            spelling = spelling._replace(unit="microseconds")
+        dates[known] = cftime.num2date(times, str(spelling), calendar)
+    except (ArithmeticError, TypeError, ValueError):
+        return None
+    return dates
+
+
+def _roundest(times: np.ndarray, tick: float) -> np.ndarray:
+    """The roundest microsecond that each float stands for: 5/24 of a day is not 04:59:59.9996."""
+    with np.errstate(over="raise", invalid="raise"):
+        product = times.astype(np.float64) * tick
+        found = nearest = np.rint(product).astype(np.int64)
+    doubt = np.spacing(abs(times)).astype(np.float64) * tick / 2 + np.spacing(abs(product)) + 1
+    for step in ROUND_MICROSECONDS:
+        rounded = (nearest + step // 2) // step * step
+        found = np.where(abs(rounded - nearest) < doubt, rounded, found)
+    return found
+
+
+def _as_days(counts: np.ndarray, spelling: Spelling, calendar: str) -> np.ndarray:
+    """Weeks, months or years as days. A fraction is that share of the month or year it falls in."""
+    counts, unit = counts.astype(np.float64), spelling.unit.removesuffix("s")
+    if unit == "week":
+        return counts * 7
+    months_each = 1 if unit == "month" else 12
+    halves = np.rint(counts * 24) / 2
+    if unit == "year" and not (abs(counts * 12 - halves) > MONTH_ROUNDING).any():
+        # Monthly data in years counts twelfths, though January is more than a twelfth of the days.
+        counts, months_each = halves, 1
+    epoch = _clock(str(spelling._replace(unit="days")), calendar).epoch
+
+    def days_until(count: float) -> float:
+        years, month = divmod(epoch.month - 1 + int(count) * months_each, 12)
+        first = epoch.replace(year=epoch.year + years, month=month + 1, day=1)
+        return (first - epoch).days + min(epoch.day, first.daysinmonth) - 1
+
+    whole = np.floor(counts[np.isfinite(counts)])
+    knots = np.union1d(whole, whole + 1)
+    return np.interp(counts, knots, list(map(days_until, knots))) if knots.size else counts
+
+
+@dataclass(frozen=True)
+class _DaysSource:
+    """Times that are stored in weeks, months or years, as days from the same epoch."""
+
+    stored: StoredArray
+    spelling: Spelling
+    calendar: str
+    shape: tuple[int, ...]
+    dtype: np.dtype = np.dtype(np.float64)  # noqa: RUF009
+
+    def __dask_tokenize__(self) -> object:
+        return self.stored.__dask_tokenize__(), str(self.spelling), self.calendar
+
+    def natural_chunk_shape(self, max_bytes: int) -> tuple[int, ...]:
+        return self.stored.natural_chunk_shape(max_bytes)
+
+    def read(self, slices: Box) -> np.ndarray:
+        return np.asarray(_as_days(self.stored.read(slices), self.spelling, self.calendar))
+
+
+def in_even_units(variable: Variable) -> Variable:
+    """Times in days if they were in weeks, months or years. Raises ValueError as `clock_of`."""
+    if not (spelling := Spelling.of(variable.units or "")).is_long:
+        return variable
+    stored = variable.source
+    source = _DaysSource(stored, spelling, calendar_name(variable.calendar), stored.shape)
+    return replace(variable, source=source, units=str(spelling._replace(unit="days")))
+
+
+def counted_alike(
+    values: np.ndarray, variable: Variable, other_values: np.ndarray, other: Variable
+) -> tuple[np.ndarray, np.ndarray]:
+    """The values of two variables, as days from one epoch if they are times in different units."""
+    if (variable.units, variable.calendar) == (other.units, other.calendar):
+        return values, other_values
+    ours = as_dates(values, variable.units, variable.calendar)
+    theirs = as_dates(other_values, other.units, other.calendar)
+    if ours is None or theirs is None:
+        return values, other_values
+    as_days = np.vectorize(lambda date: date.toordinal(fractional=True) if date else np.nan, "d")
+    return as_days(ours), as_days(theirs)
 
 
 @lru_cache(maxsize=8192)
 def _clock(units: str, calendar: str) -> Clock:
     spelling = Spelling.of(units)
     whole = str(spelling._replace(fraction=""))
-    epoch, later = import_for("joining times", "cftime").num2date([0, 1], whole, calendar)
+    epoch, later = import_for("Reading dates", "cftime").num2date([0, 1], whole, calendar)
     tick = _nanoseconds(later - epoch) // spelling.ratio
     return Clock(epoch, round(float(f"0{spelling.fraction}") * 1e9), tick)
 
@@ -75,13 +190,13 @@ def _nanoseconds(span: timedelta) -> int:
     return span // timedelta(microseconds=1) * 1000
 
 
-def recounted(source: StoredArray, own: Clock, wanted: Clock) -> StoredArray:
+def recounted(source: StoredArray, clock: Clock, wanted: Clock) -> StoredArray:
     """Raises ValueError between a model's calendar, such as noleap, and any other."""
-    epoch = own.epoch
+    epoch = clock.epoch
     if epoch.calendar != wanted.epoch.calendar:
         epoch = epoch.change_calendar(wanted.epoch.calendar, wanted.epoch.has_year_zero)
-    scale = own.tick / wanted.tick
-    offset = (_nanoseconds(epoch - wanted.epoch) + own.fraction - wanted.fraction) / wanted.tick
+    scale = clock.tick / wanted.tick
+    offset = (_nanoseconds(epoch - wanted.epoch) + clock.fraction - wanted.fraction) / wanted.tick
     if (scale, offset) == (1, 0):
         return source
     return DecodedSource(source, np.dtype(np.float64), scale, offset)

@@ -1,7 +1,6 @@
 """Statistics of one variable along axes, on which the other jobs build."""
 
 import argparse
-import warnings
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
@@ -43,15 +42,21 @@ class Job:
         """Any first passes. An axis that needs one is a stand-in until then."""
         if self.weights is None or self.weights.dtype.kind != "f":
             return
-        present = dict[str, np.ndarray]()
-        counted = mgreduce.stats(self.weights, ["count"], device=self.arguments.device)
-        fetch(counted, lambda box, blocks: present.update(blocks))
-        if missing := self.weights.size - int(present["count"]):
-            warnings.warn(
-                f"--weights {self.arguments.weights} is missing at {missing:,} of "
-                f"{self.weights.size:,} places: a result that weighs a value there is NaN",
-                stacklevel=1,
+        missing = da.isnan(self.weights)
+        # Weights are often missing just where the data is. Only then is the data read to see.
+        if self._count(fetch, missing) and (
+            count := self._count(fetch, missing & ~da.isnan(self.region.array))
+        ):
+            raise CommandError(
+                f"--weights {self.arguments.weights} is missing for {count:,} of the values of "
+                f"{self.region.title}: give those a weight, such as 0, or --select others"
             )
+
+    def _count(self, fetch: Fetch, marks: da.Array) -> int:
+        found = dict[str, np.ndarray]()
+        counted = mgreduce.stats(marks, ["sum"], device=self.arguments.device)
+        fetch(counted, lambda box, blocks: found.update(blocks))
+        return int(found["sum"])
 
     def results(self) -> Results:
         return mgreduce.stats(self.region.array, self.arguments.stat, **self.keywords())
@@ -62,7 +67,8 @@ class Job:
     def layout(self) -> OutputLayout:
         region = self.region
         fixed = [region.axis(n) for n in range(len(region.index)) if n not in region.numbers]
-        return OutputLayout(region.volume.name, self.axes(), self.variables, fixed)
+        volume = region.volume
+        return OutputLayout(volume.name, self.axes(), self.variables, fixed, volume.place.affine)
 
     @cached_property
     def kept(self) -> dict[int, OutputAxis]:

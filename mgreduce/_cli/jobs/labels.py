@@ -1,6 +1,7 @@
 """`--by`: labels from a part of the dates, a variable, or another file."""
 
 import argparse
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from operator import attrgetter
@@ -18,10 +19,13 @@ from mgreduce._files import Coordinate, LabelledVolume, open_labelled
 from mgreduce._files.contents import UNNAMED
 from mgreduce._files.errors import MissingFileError, UnknownVariableError
 from mgreduce._files.writers import Attributes
-from mgreduce._files.writers.dates import as_dates, date_texts
-from mgreduce._files.writers.text import as_text
+from mgreduce._files.writers.dates import as_dates
 
 SEASONS = ("DJF", "MAM", "JJA", "SON")
+# The share of a period, at each end, within which a date counts as lying on its edge.
+EDGE = 0.001
+# In cell_methods, this marks values at an instant, whatever bounds their times have.
+POINT_IN_TIME = re.compile(r"(?i)\b(t|\w*time\w*):\s*point\b")
 # By xarray's names for them.
 DATE_PARTS: dict[str, Callable[[Any], int]] = {
     "year": attrgetter("year"),
@@ -63,14 +67,12 @@ def open_labels(arguments: argparse.Namespace, region: Region, reduced: Sequence
     except UnknownVariableError as error:
         volume = _label_file(arguments, region, error.choices)
         places = find_places(region, volume, f"labels of {text}", reduced)
-        _check_coordinates(region, volume, places, text)
     else:
         if arguments.by_var is not None:
             raise CommandError(f"--by-var goes with a label file, and {text} is a variable")
         places = find_places(region, volume, "labels", reduced)
         if stem and part in DATE_PARTS:
-            times = Coordinate(volume.array, volume.units, volume.calendar)
-            return _date_part(region, stem, times, places, part)
+            return _date_part(region, stem, volume.as_coordinate(), places, part)
     if (dtype := volume.array.dtype).kind not in "biuf":
         raise CommandError(f"--by {text} holds {dtype}, and labels must be whole numbers")
     name = "label" if volume.name == UNNAMED else volume.name.rpartition("/")[2]
@@ -97,17 +99,40 @@ def _date_part(
     dates = None
     if times is not None:
         dates = as_dates(times.values.compute(scheduler="synchronous"), attributes_of(times))
-    if dates is None:
+    if times is None or dates is None:
         units = f"'{times.units}'" if times and times.units else "none"
         units += f", in the calendar '{times.calendar}'" if times and times.calendar else ""
         raise CommandError(
             f"--by {name}.{part} needs dates, in units such as 'days since 2000-01-01', "
             f"and in {region.title} {name} has {units}"
         )
+    dates = _within_bounds(region, times, dates)
     parts = [np.nan if date is None else DATE_PARTS[part](date) for date in dates.flat]
     values = lined_up(region, da.from_array(np.reshape(parts, dates.shape)), places)
     words = SEASONS if part == "season" else ()
     return Labels(part, values, places, {"long_name": f"{part} of {name}"}, words=words)
+
+
+def _within_bounds(region: Region, times: Coordinate, dates: np.ndarray) -> np.ndarray:
+    """The middle of its bounds for each date on their edge: January's mean may say February 1."""
+    volume = region.volume
+    if times.bounds is None or POINT_IN_TIME.search(volume.cell_methods or ""):
+        return dates
+    with opening_file():
+        bounds = volume.sibling(times.bounds)
+    ends = as_dates(bounds.array.compute(scheduler="synchronous"), attributes_of(bounds))
+    if ends is None or ends.shape != (*dates.shape, 2):
+        raise CommandError(
+            f"{region.title}: the bounds '{times.bounds}' are not two dates for each time, so "
+            "the period of each value is unknown: repair them, or remove the attribute 'bounds'"
+        )
+    placed = dates.copy()
+    for index, date in np.ndenumerate(dates):
+        if date is not None and None not in (pair := list(ends[index])):
+            start, length = min(pair), max(pair) - min(pair)
+            if not length * EDGE < date - start < length * (1 - EDGE):
+                placed[index] = start + length / 2
+    return placed
 
 
 def _label_file(arguments: argparse.Namespace, region: Region, variables: str) -> LabelledVolume:
@@ -125,29 +150,3 @@ def _label_file(arguments: argparse.Namespace, region: Region, variables: str) -
     # Another program may have its own names for the same axes.
     names = tuple(name if name in region.volume.axes else None for name in volume.axes)
     return replace(volume, axes=names)
-
-
-def _check_coordinates(
-    region: Region, labels: LabelledVolume, places: Sequence[int], text: str
-) -> None:
-    """A mask with its latitudes the other way round has the right shape, and the wrong places."""
-    for at, theirs in zip(places, labels.coordinates, strict=True):
-        ours = region.volume.coordinates[at]
-        if not (ours and theirs) or theirs.values.size < 2:
-            continue
-        (first, wanted), (second, given) = _positions(ours), _positions(theirs)
-        # A quarter of a step forgives coordinates that were rounded.
-        if not np.allclose(first, second, 0, np.nanmin(abs(np.diff(first))) / 4, equal_nan=True):
-            raise CommandError(
-                f"{region.title}: the labels of {text} have other coordinates along "
-                f"{region.name(at)}: {given}, for {wanted}"
-            )
-
-
-def _positions(coordinate: Coordinate) -> tuple[np.ndarray, str]:
-    """Numbers that compare whatever the epoch, and the first and the last as text."""
-    values = coordinate.values.compute(scheduler="synchronous")
-    attributes, ends = attributes_of(coordinate), values[[0, -1]]
-    if (dates := as_dates(values, attributes)) is not None:
-        values = [date and date.toordinal(fractional=True) for date in dates]
-    return np.array(values, float), " to ".join(date_texts(ends, attributes) or as_text(ends))

@@ -1,6 +1,5 @@
 """Weights and labels, lined up with the data and selected like it."""
 
-import warnings
 from collections.abc import Sequence
 
 import dask.array as da
@@ -14,11 +13,14 @@ from mgreduce._files import LabelledVolume
 def find_places(
     region: Region, other: LabelledVolume, role: str, preferred: Sequence[int] = ()
 ) -> list[int]:
-    """The file's axis for each of `other`'s: by name, or else the preferred or the last ones."""
+    """The file's axis for each of `other`'s: by name, or else the preferred or the last ones.
+
+    Raises `CommandError` unless the two fit in shape and lie in the same place.
+    """
     volume = region.volume
     shape, lengths, names = volume.array.shape, other.array.shape, other.axes
-    if names == (None,) and (own := other.name.rpartition("/")[2]) in volume.axes:
-        names = (own,)
+    if names == (None,) and (name := other.name.rpartition("/")[2]) in volume.axes:
+        names = (name,)
     if by_name := all(name and volume.axes.count(name) == 1 for name in names):
         places = [volume.axes.index(name) for name in names]
     elif is_preferred := tuple(shape[at] for at in preferred) == lengths:
@@ -33,9 +35,13 @@ def find_places(
         raise CommandError(f"{subject} don't line up with {_outline(volume)}")
     is_guess = not (by_name or is_preferred)
     if is_guess and len(lengths) == 1 and lengths[0] > 1 and shape.count(lengths[0]) > 1:
-        warnings.warn(
-            f"{subject} fit several axes of {_outline(volume)}, and go along the last", stacklevel=1
+        advice = ", or name only it in --axis" if preferred else ""
+        raise CommandError(
+            f"{subject} fit several axes of {_outline(volume)}: give them the name of their axis "
+            f"or a length of 1 along each other axis{advice}"
         )
+    if difference := volume.place.difference(other.place.along(places, len(shape))):
+        raise CommandError(f"{subject} have {difference}: resample them onto the data's grid")
     return places
 
 

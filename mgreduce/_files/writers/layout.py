@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from mgreduce._files.affine import Affine
 from mgreduce._files.spacing import Spacing
 from mgreduce._files.writers.errors import UnsuitableFormatError
 
@@ -38,6 +39,8 @@ class OutputAxis:
     middle: float = 0
     # Boxes are about this long.
     chunk: int = 1
+    # The input's number for it, unless it is a new axis.
+    number: int | None = None
 
     @property
     def length(self) -> int:
@@ -91,6 +94,8 @@ class OutputLayout:
     variables: Sequence[OutputVariable]
     # Axes of the input that a single index took away.
     fixed: Sequence[OutputAxis] = ()
+    # Where the input lies, along all of its own axes.
+    affine: Affine | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from mgreduce._files.cf_naming import PRESSURE
+from mgreduce._files.spacing import metres_in
 from mgreduce._files.writers.date_ticks import mark_dates
 from mgreduce._files.writers.dates import as_dates
 from mgreduce._files.writers.layout import INPUT_INDEX, Attributes, OutputAxis
 from mgreduce._files.writers.text import label_texts
 
-METRES = {"m": 1, "km": 1e3, "cm": 1e-2, "mm": 1e-3, "µm": 1e-6, "um": 1e-6, "nm": 1e-9, "Å": 1e-10}
-PRESSURE = r"[hk]?pa|mb|(m|milli|d|deci)?bars?"
 # The names, units and standard names that tell each.
 LONGITUDE = r"lon|(grid_)?longitude|degrees?_?e(ast)?"
 EAST = f"{LONGITUDE}|projection_x_coordinate"
@@ -116,8 +116,8 @@ def aspect(rows: Ruler, columns: Ruler) -> float | None:
     down, across = (ruler.attributes.get("units") for ruler in (rows, columns))
     if rows.scale is None or columns.scale is None or any(a.edges is not None for a in axes):
         return None
-    if down in METRES and across in METRES:
-        ratio = METRES[down] / METRES[across]
+    if metres_in(down) > 0 and metres_in(across) > 0:
+        ratio = metres_in(down) / metres_in(across)
     elif "degree" in f"{down}{across}" and tuple(map(direction, axes)) == ("y", "x"):
         # Degrees of longitude are shorter away from the equator.
         ratio = 1 / max(math.cos(math.radians(rows.edges()[[0, -1]].mean())), 0.1)

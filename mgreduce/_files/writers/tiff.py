@@ -1,7 +1,6 @@
-"""An ImageJ hyperstack. Several variables become its channels."""
+"""An ImageJ hyperstack, whose channels are the variables, or for a map a GeoTIFF."""
 
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +12,7 @@ from mgreduce._files.libraries import import_for
 from mgreduce._files.spacing import Spacing
 from mgreduce._files.writers.errors import UnsuitableFormatError
 from mgreduce._files.writers.flat import FlatArray
+from mgreduce._files.writers.geotiff import map_axes, write_map_tags
 from mgreduce._files.writers.layout import Blocks, Box, OutputLayout, Put, on_shared_axes
 
 ORDER = "TZCYX"
@@ -27,6 +27,8 @@ BYTES_OF_TAGS = 256
 MAX_PLANE_PIXELS = 2**30 - 1
 # A resolution is a fraction of two 32-bit numbers.
 MAX_RESOLUTION = 2**32 - 1
+# Beyond this every float64 is a whole number, whatever it measures.
+MAX_EXACT_INTEGER = 2**53
 
 
 @contextmanager
@@ -37,14 +39,18 @@ def write_tiff(path: Path, layouts: Sequence[OutputLayout]) -> Iterator[Put]:
             "TIFF holds an image of real numbers: keep an axis with --axis if the result is "
             "a single number, or write .npz or .csv"
         )
-    letters = _letters(layout)
+    on_map = map_axes(layout)
+    letters = _letters(layout, on_map)
     names = [variable.name for variable in layout.variables]
     lengths = {"C": len(names)} | dict(zip(letters, layout.shape, strict=True))
     shape = tuple(lengths.get(letter, 1) for letter in ORDER)
-    if math.prod(shape[-2:]) > MAX_PLANE_PIXELS:
+    if on_map:
+        offset, dtype = write_map_tags(path, layout, shape)
+    elif math.prod(shape[-2:]) > MAX_PLANE_PIXELS:
         raise UnsuitableFormatError(f"ImageJ cannot open planes of {shape[-2:]}: write .zarr")
-    dtype = _pixel_type(layout)
-    offset = _write_tags(path, shape, dtype, names, dict(_pixel_sizes(layout, letters)))
+    else:
+        dtype = _pixel_type(layout)
+        offset = _write_tags(path, shape, dtype, names, dict(_pixel_sizes(layout, letters)))
     with path.open("r+b") as file:
         pixels = FlatArray(file, offset, shape, dtype)
 
@@ -60,11 +66,11 @@ def write_tiff(path: Path, layouts: Sequence[OutputLayout]) -> Iterator[Put]:
         yield put
 
 
-def _letters(layout: OutputLayout) -> list[str]:
+def _letters(layout: OutputLayout, on_map: list[int]) -> list[str]:
     """The place of each axis in the hyperstack."""
     named = [LETTERS.get(axis.name.lower()) for axis in layout.axes]
     has_samples = len(named) > 2 and named[-1] == "C"
-    image = list(range(len(named) - has_samples))[-2:]
+    image = on_map or list(range(len(named) - has_samples))[-2:]
     letters = dict(zip(reversed(image), "XY", strict=False))
     free = ["Z", "T", "C"] if len(layout.variables) == 1 else ["Z", "T"]
     if len(named) - len(image) > len(free):
@@ -86,11 +92,10 @@ def _pixel_sizes(layout: OutputLayout, letters: list[str]) -> Iterator[tuple[str
         if (size := axis.pixel_size) is None:
             continue
         if letter in "XY" and not 1 / MAX_RESOLUTION <= size.step <= MAX_RESOLUTION:
-            warnings.warn(
-                f"TIFF cannot hold the pixel size of {axis.name}, {size.step:g}", stacklevel=1
+            raise UnsuitableFormatError(
+                f"TIFF cannot hold the pixel size of {axis.name}, {size.step:g}: write .nc or .zarr"
             )
-        else:
-            yield letter, size
+        yield letter, size
 
 
 def _pixel_type(layout: OutputLayout) -> np.dtype:
@@ -135,11 +140,18 @@ def _calibration(sizes: dict[str, Spacing]) -> dict[str, object]:
 
 
 def _as_pixels(block: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        pixels = block.astype(dtype, copy=False)
-    if not np.can_cast(block.dtype, dtype) and not np.array_equal(pixels, block, equal_nan=True):
-        warnings.warn(
-            f"{name} is rounded from {block.dtype} to float32, the widest type that ImageJ has",
-            stacklevel=1,
+    """Fractions may lose digits. Integers must stay exact, also where a NaN made them floats."""
+    if block.dtype == dtype or dtype.kind != "f":
+        return block.astype(dtype, copy=False)
+    with np.errstate(over="ignore", invalid="ignore"):
+        pixels = block.astype(dtype)
+        is_changed = (pixels.astype(block.dtype) != block) & (block == block)
+        is_whole = (np.rint(block) == block) & (abs(block) <= MAX_EXACT_INTEGER)
+        if block.dtype.kind == "f" and not (is_whole | ~np.isfinite(block)).all():
+            is_changed &= ~np.isclose(pixels, block, np.finfo(dtype).eps, 0)
+    if is_changed.any():
+        raise UnsuitableFormatError(
+            f"its pixels are {dtype}, which cannot hold the {name} {block[is_changed][0]}: "
+            "write .npz, .nc or .zarr"
         )
     return pixels

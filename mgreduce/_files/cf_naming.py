@@ -1,0 +1,37 @@
+"""The variables that a variable's CF attributes name, and what kind of coordinate each is."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+
+from mgreduce._files.cf import text
+from mgreduce._files.contents import Contents, Variable
+
+PRESSURE = r"[hk]?pa|mb|(m|milli|d|deci)?bars?"
+LEVEL_NAMES = r"z|p?lev(el)?|.*(_level|depth|height|altitude|pressure)"
+
+
+def named_by(contents: Contents, variable: Variable, attribute: str) -> Iterator[Variable]:
+    """Those that the attribute lists, each from the variable's group or the nearest above."""
+    groups = variable.name.split("/")[:-1]
+    # A grid mapping's name may end in a colon, which the coordinates that it maps follow.
+    for name in (text(variable.placing.get(attribute)) or "").replace(":", " ").split():
+        nearest_first = (posixpath.join("/", *groups[:n], name) for n in range(len(groups), -1, -1))
+        found = (contents.named.get(posixpath.normpath(path)[1:]) for path in nearest_first)
+        if nearest := next(filter(None, found), None):
+            yield nearest
+
+
+def is_level(variable: Variable) -> bool:
+    """Whether it is a vertical coordinate, such as a height or a pressure."""
+    if variable.positive or (text(variable.placing.get("axis")) or "").upper() == "Z":
+        return True
+    names = (variable.name.rpartition("/")[2], variable.standard_name or "")
+    is_named = any(re.fullmatch(LEVEL_NAMES, name.lower()) for name in names)
+    return is_named or bool(re.fullmatch(PRESSURE, (variable.units or "").lower()))
+
+
+def latitude_or_longitude(units: str | None) -> str | None:
+    """Which of the two these units measure, if either."""
+    found = re.fullmatch(r"degrees?_?(n|north|e|east)", (units or "").lower())
+    return found and ("latitude" if found[1][0] == "n" else "longitude")

@@ -1,0 +1,115 @@
+"""The order of several files: along the axis that joins them, or in a stack."""
+
+import math
+import posixpath
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from mgreduce._files.cf_naming import is_level, named_by
+from mgreduce._files.contents import Contents, Variable
+from mgreduce._files.copies import Copies, MismatchError
+from mgreduce._files.places import read_whole
+from mgreduce._files.times import is_time, rounding
+
+
+class StackOrder(NamedTuple):
+    # The files' numbers.
+    order: Sequence[int]
+    # The variable that tells the files apart, if any does.
+    key: Variable | None = None
+
+
+def holds_dates(variable: Variable) -> bool:
+    return is_time(variable.units) or variable.source.dtype.kind == "M"
+
+
+def dates_along(file: Contents, variable: Variable, axis: int) -> Variable | None:
+    """The axis's coordinate if it holds dates, or else a variable called time along it."""
+    beside = file.named.get(posixpath.join(posixpath.dirname(variable.name), "time"))
+    for found in (file.coordinate(variable, axis), beside):
+        if found and found.axes == (variable.axes[axis] or "",) and holds_dates(found):
+            return found
+    return None
+
+
+def ordering_names(file: Contents, variable: Variable, axis: int) -> list[str]:
+    """The variables that may order files along the axis, with the best first."""
+    if dates := dates_along(file, variable, axis):
+        return [dates.name]
+    # The coordinate may only count each file's records, and start again in the next.
+    coordinate, along = file.coordinate(variable, axis), (variable.axes[axis] or "",)
+    pool = file.variables if coordinate else file.referenced
+    times = [found for found in pool if found.axes == along and holds_dates(found)]
+    return [found.name for found in (coordinate, *sorted(times, key=_rank_as_time)) if found]
+
+
+def order_along(coordinates: Copies) -> list[int]:
+    """The files' numbers, by rising coordinate, or by falling if it falls within them."""
+    coordinates.require_same_shape(but=0)
+    paths, spans, empty, falls = coordinates.paths, [], [], set()
+    alike = coordinates.in_one_unit()
+    for number, values in enumerate(_values(alike)):
+        if not len(values):
+            empty.append(number)
+            continue
+        start, end = np.min(values), np.max(values)
+        if alike is not coordinates:
+            stored, counted = coordinates.variables[number], alike.variables[number]
+            slack = rounding(stored.source, counted.source, values)
+            start, end = float(start) - slack, float(end) + slack
+        spans.append((start, end, number))
+        if len(values) > 1:
+            falls.add(bool(values[0] > values[-1]))
+    spans.sort()
+    for (_, end, one), (start, _, other) in pairwise(spans):
+        if start <= end:
+            raise MismatchError(f"overlaps in {paths[one]} and {paths[other]}")
+    return [number for _, _, number in spans[:: -1 if falls == {True} else 1]] + empty
+
+
+def order_of_stack(files: Sequence[Contents], ranks: Sequence[int]) -> StackOrder:
+    """Files go by their `ranks`, and those of one rank by the time or else the level of each."""
+    for key in _stacking_keys(files[0]):
+        if not all(key.name in file.named for file in files):
+            continue
+        try:
+            copies = Copies.of(files, key.name).in_one_unit()
+            firsts = [values.ravel()[:1].tolist() for values in _values(copies)]
+        except MismatchError as error:
+            raise MismatchError(f"is ordered by '{key.name}', which {error}") from None
+        if len(files) == 1 or any(first != firsts[0] for first in firsts):
+            return StackOrder(sorted(range(len(files)), key=lambda n: (ranks[n], firsts[n])), key)
+    return StackOrder(range(len(files)))
+
+
+def _stacking_keys(file: Contents) -> list[Variable]:
+    """The times, and then the levels, that belong to the whole file."""
+    listed = {
+        found.name for owner in file.variables for found in named_by(file, owner, "coordinates")
+    }
+    times, levels = [], []
+    for found in file.variables:
+        is_single = math.prod(found.source.shape) == 1
+        is_placing = found.name in listed or found.is_coordinate
+        if holds_dates(found) and (is_single or found.is_coordinate):
+            if is_placing or _rank_as_time(found) < (True, True):
+                times.append(found)
+        elif is_placing and not found.axes and is_level(found):
+            levels.append(found)
+    return [*sorted(times, key=_rank_as_time), *levels]
+
+
+def _rank_as_time(variable: Variable) -> tuple[bool, bool]:
+    """Least for the time of the values themselves, and not that of a forecast's start, say."""
+    return variable.standard_name != "time", variable.name.rpartition("/")[2].lower() != "time"
+
+
+def _values(copies: Copies) -> Iterator[np.ndarray]:
+    for path, source in zip(copies.paths, copies.sources, strict=True):
+        values = read_whole(source)
+        if (values != values).any():
+            raise MismatchError(f"has missing values in {path}")
+        yield values
