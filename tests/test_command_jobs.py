@@ -294,16 +294,14 @@ def test_coarsened_longitudes_cross_the_wrap(tmp_path, lon, step):
 
 
 @pytest.mark.parametrize("flags", ["", "--by label", "--coarsen 0=2", "--histogram 2 --range 0,99"])
-def test_missing_weights_are_named(tmp_path, flags):
-    area = np.array([1, np.nan, 2, np.nan, 3, 4])
-    variables = {"v": np.arange(6.0), "area": area, "label": np.arange(6) // 2}
+def test_a_value_with_no_weight_is_refused(tmp_path, flags):
+    area, values = np.array([1, np.nan, 2, np.nan, 3, 4]), np.array([0, 1, 2, np.nan, 4, 5])
+    variables = {"v": values, "area": area, "label": np.arange(6) // 2}
     path = tmp_path / "in.nc"
-    xarray.Dataset({name: ("x", own) for name, own in variables.items()}).to_netcdf(path)
+    xarray.Dataset({name: ("x", column) for name, column in variables.items()}).to_netcdf(path)
     command = ("reduce", path, "--var=v", "--weights=area", *flags.split())
-    status, out, err = run(*command)
-    assert (status, "NaN" in out, err.count("\n")) == (0, True, 1)
-    assert "--weights area is missing at 2 of 6 places" in err
-    status, out, err = run(*command, "--select=x=4:")
+    assert "area is missing for 1 of the values" in refusal(path, "", *command[2:])
+    status, out, err = run(*command, "--select=x=2:")
     assert (status, "NaN" in out, err) == (0, False, "")
 
 
@@ -350,8 +348,7 @@ def test_tiff_takes_the_pixel_size_from_even_coordinates(tmp_path):
 def test_a_pixel_size_that_tiff_cannot_hold(tmp_path):
     sizes = {"axes": "ZYX", "PhysicalSizeX": 1e-10, "PhysicalSizeXUnit": "m"}
     path, out = write_tiff(tmp_path / "in.tif", DATA, ome=True, metadata=sizes), tmp_path / "o.tif"
-    assert "pixel size of x, 1e-10" in run("reduce", path, "--stat=max", "--axis=z", "-o", out).err
-    assert_array_equal(tifffile.imread(out), DATA.max(0))
+    assert "pixel size of x, 1e-10" in refusal(path, "--stat=max --axis=z -o", out)
 
 
 @pytest.mark.parametrize("ends", [None, (-5, 285.5)])
@@ -453,7 +450,7 @@ def test_nanoseconds_are_dates(tmp_path):
 
 
 def test_times_that_are_no_dates_stay_numbers(tmp_path):
-    path = write_hdf5(tmp_path / "in", DATA, attributes={"units": "months since 2000-01-01"})
+    path = write_hdf5(tmp_path / "in", DATA, attributes={"units": "moons since 2000-01-01"})
     assert table(path, "--stat max") == [["max", str(DATA.max())]]
 
 

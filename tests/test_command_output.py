@@ -213,12 +213,29 @@ def test_tiff_is_an_imagej_hyperstack(tmp_path, axes, flags, stored, order):
         assert tiff.imagej_metadata.get("Labels", [])[:2] == (["max", "min"] if flags else [])
 
 
-def test_tiff_says_when_it_rounds(source):
+def test_tiff_rounds_fractions_to_float32(source):
     out = source.with_name("out.tif")
-    assert run("reduce", source, "--stat=sum", "--axis=0", "-o", out).err == ""
-    finished = run("reduce", source, "--stat=mean", "--axis=0", "--force", "-o", out)
-    assert finished.err.startswith("mgreduce: warning: mean is rounded from float64 to float32")
+    assert run("reduce", source, "--stat=mean", "--axis=0", "-o", out).err == ""
     np.testing.assert_array_equal(tifffile.imread(out), DATA.mean(0).astype("f4"), strict=True)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        np.int32([1, 2**24 + 1]),
+        np.int64([1, 2**60 + 1]),
+        np.uint64([1, 2**64 - 1]),
+        np.float64([np.nan, 2**24 + 1]),
+        np.float64([0.5, 1e300]),
+        np.float64([0.5, 1e-300]),
+    ],
+)
+def test_tiff_refuses_what_its_pixels_cannot_hold(tmp_path, values):
+    path, out = write_npy(tmp_path / "in", values[None, None]), tmp_path / "out.tif"
+    assert f"cannot hold the max {values[1]}" in refusal(path, "--stat max --axis 0 -o", out)
+    assert list(tmp_path.iterdir()) == [path]
+    reduce(path, "--select 2=:1 --stat max --axis 0 -o", out)
+    np.testing.assert_array_equal(tifffile.imread(out), [values[:1]])
 
 
 def test_png_image(tmp_path):

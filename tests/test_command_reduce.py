@@ -118,9 +118,11 @@ def test_weights_on_a_square_grid_with_few_names(tmp_path):
     for name in ("lat", "scale"):
         found = reduce_to_json(path, f"--var v --stat mean --weights {name}")
         assert found["mean"] == pytest.approx(expected)
-    command = ("reduce", path, "--var", "v", "--stat", "mean", "--weights")
-    assert "fit several axes" in run(*command, "plain").err
-    assert "does not apply to sum" in run(*command, "lat", "--stat", "sum").err
+    assert "fit several axes" in refusal(path, "--var v --stat mean --weights plain")
+    found = reduce_to_json(path, "--var v --stat sum,nansum,max --weights lat")
+    assert found["sum"] == found["nansum"] == pytest.approx((data * lat[:, None]).sum())
+    assert found["max"] == data.max()
+    assert "prod takes no --weights" in refusal(path, "--var v --stat sum,prod --weights lat")
     assert "sum to zero" in refusal(path, "--var v --stat average --weights zero")
 
 

@@ -193,14 +193,13 @@ def test_the_first_file_does_not_decide_alone(tmp_path):
         open_volume(paths, var="sst")
     for path, grid in zip(paths, ({}, {"x": [2, 1]}), strict=True):
         xarray.Dataset({"v": (AXES, [[1, 2]])}, grid).to_netcdf(path)
-    with pytest.raises(UnreadableFileError, match=r"'x' is in .*bb.nc, but not in .*a.nc"):
-        open_volume(paths)
+    np.testing.assert_array_equal(open_volume(paths), [[1, 2], [1, 2]])
 
 
 def test_a_link_does_not_count_a_file_twice(tmp_path):
     (tmp_path / "run").mkdir()
     write_npy(tmp_path / "run/1.npy", DATA)
-    assert open_volume(tmp_path / "**/**/*.npy").shape == DATA.shape
+    assert open_volume(tmp_path / "**/**/*.npy").shape == (1, *DATA.shape)
     (tmp_path / "latest").symlink_to("run")
     for name in ("2.npy", "3.npy"):
         (tmp_path / name).symlink_to("run/1.npy")
@@ -238,7 +237,7 @@ def test_record_axes(tmp_path, kind):
     names = ["9.nc", "10.nc", "100.nc"]
     paths = [write_times(tmp_path / n, v, **options) for n, v in zip(names, values, strict=True)]
     expected = concatenated([paths[n] for n in order], options.get("axis", "time")).sst
-    np.testing.assert_array_equal(open_volume(paths[::-1], var="sst"), expected)
+    np.testing.assert_array_equal(open_volume(tmp_path / "*", var="sst"), expected)
 
 
 def test_a_time_axis_need_not_be_first_and_zarr_joins_too(tmp_path):
@@ -284,7 +283,7 @@ def test_stacks_of_planes_raw_files_and_mixed_dtypes(tmp_path):
     assert (found.axes, found.spacings) == (("z", "y", "x"), (None, (0.25, "cm"), (0.25, "cm")))
     write_tiff(planes[2], DATA[2] / 4)
     found = open_labelled(planes)
-    assert found.spacings == (None,) * 3
+    assert found.spacings == (None, (0.25, "cm"), (0.25, "cm"))
     np.testing.assert_array_equal(found.array, DATA / [[[1]], [[1]], [[4]], [[1]], [[1]]])
     for z, plane in enumerate(DATA):
         plane.astype(">i2").tofile(tmp_path / f"{z}.bin")
@@ -305,7 +304,7 @@ MISMATCHES = {
     "shape": ({"lat": (0, 1)}, r"has shape \(2, 3, 4\) in .*a.nc, but \(2, 2, 4\) in .*b.nc"),
     "axes": ({"axis": "day"}, r"has axes \('time', .* in .*a.nc, but \('day', .* in .*b.nc"),
     "units": ({"sst": {"units": "degC"}}, r"has units 'K' in .*a.nc, but 'degC' in .*b.nc"),
-    "grid": ({"lat": (-30, 0, 30)}, r"'lat' has other values in .*b.nc than in .*a.nc"),
+    "grid": ({"lat": (-30, 4, 30)}, r"b.nc has other coordinates along lat: 4, for 0.1 in .*a.nc"),
     "overlap": ({"times": [1, 2]}, r"'time', which overlaps in .*a.nc and .*b.nc"),
     "overlap by date": (
         {"times": [36, 48], "units": "hours since 1999-12-31"},
@@ -341,7 +340,7 @@ def test_a_variable_that_does_not_join_leaves_the_others(tmp_path):
 
 def test_stacks_that_are_refused(tmp_path):
     one = write_npy(tmp_path / "1.npy", DATA)
-    for other, message in [(DATA[1:], "shape"), (DATA.view([("a", "i2")]), "dtype")]:
+    for other, message in [(DATA[:, 1:], "shape"), (DATA.view([("a", "i2")]), "dtype")]:
         with pytest.raises(UnreadableFileError, match=rf"has {message} .*1.npy, but .*2.npy"):
             describe([one, write_npy(tmp_path / "2.npy", other)])
     with pytest.raises(ValueError, match=r"1.npy is named twice"):
@@ -371,7 +370,7 @@ def test_a_name_that_exists_is_no_pattern(tmp_path, monkeypatch):
         for spelling in (name, [folder / name], f"file://{name}", (folder / name).as_uri()):
             np.testing.assert_array_equal(open_volume(spelling), DATA + number)
     assert open_volume(folder / "a*").shape == (4, *DATA.shape)
-    np.testing.assert_array_equal(open_volume(f"file://localhost{tmp_path}/**/b*"), DATA + 4)
+    np.testing.assert_array_equal(open_volume(f"file://localhost{tmp_path}/**/b*"), [DATA + 4])
 
 
 def test_a_changed_file_fails_an_older_array(tmp_path):

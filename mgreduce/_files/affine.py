@@ -39,15 +39,14 @@ class Affine:
         return replace(self, steps=_vectors(steps))
 
     def slid_towards(self, other: Self, is_long: np.ndarray) -> Self:
-        """Moved as near to `other` as it gets without moving along the axes that `is_long` marks."""
+        """Moved as near to `other` as it gets without moving along an axis that `is_long`."""
         origin, steps = np.array(self.origin), np.array(self.steps)
         target = origin.copy()
         for name, units, start in zip(other.directions, other.units, other.origin, strict=True):
             if name in self.directions:
                 at = self.directions.index(name)
-                target[at] = start * np.nan_to_num(
-                    metres_in(units) / metres_in(self.units[at]), nan=1
-                )
+                ratio = metres_in(units) / metres_in(self.units[at])
+                target[at] = start if np.isnan(ratio) else start * ratio
         indices = np.linalg.lstsq(steps.T, origin - target, rcond=None)[0]
         return replace(self, origin=tuple((target + (indices * is_long) @ steps).tolist()))
 

@@ -104,10 +104,17 @@ class Place:
         return bool(self.affine), len(self.stored), len(self.system), len(self.sizes)
 
     def along(self, axes: Sequence[int], ndim: int) -> Self:
-        """As part of an array of `ndim` axes, of which this one's own are `axes`."""
+        """As part of an array of `ndim` axes, of which this one's own are `axes`.
+
+        It holds all along an axis of length 1, whatever its coordinate there: a mask's date, say.
+        """
         shape, affine = np.ones(ndim, int), self.affine
         shape[list(axes)] = self.shape
-        stored = tuple(replace(one, axes=tuple(axes[n] for n in one.axes)) for one in self.stored)
+        stored = tuple(
+            replace(one, axes=tuple(axes[n] for n in one.axes))
+            for one in self.stored
+            if math.prod(one.variable.source.shape) > 1
+        )
         return replace(
             self,
             shape=tuple(shape.tolist()),
@@ -154,7 +161,7 @@ def coordinate_difference(
     ours: AnyCoordinate, theirs: AnyCoordinate, shape: Sequence[int]
 ) -> str | None:
     """As `Place.difference`, for one coordinate of an array of this shape."""
-    if 0 in shape:
+    if 0 in shape or _are_one_variable(ours, theirs):
         return None
     # Two even grids that agree at the corners agree between them.
     at_corners = isinstance(ours, EvenCoordinate) and isinstance(theirs, EvenCoordinate)
@@ -176,6 +183,12 @@ def coordinate_difference(
         for values, one in zip(shown, (theirs, ours), strict=True)
     )
     return f"other coordinates along {ours.name}: {given}, for {wanted}"
+
+
+def _are_one_variable(ours: AnyCoordinate, theirs: AnyCoordinate) -> bool:
+    if isinstance(ours, StoredCoordinate) and isinstance(theirs, StoredCoordinate):
+        return ours.variable is theirs.variable and ours.axes == theirs.axes
+    return False
 
 
 def read_whole(source: StoredArray) -> np.ndarray:
