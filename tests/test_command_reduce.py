@@ -147,8 +147,8 @@ def test_raw_binary(tmp_path):
     assert "if --shape and --dtype are given" in refusal(path)
     assert "both --shape and --dtype" in refusal(path, "--shape 5")
     assert "dtype" in refusal(path, "--shape 5 --dtype int13")
-    shorter = run("reduce", path, *layout.split(), "4,20,37")
-    assert re.fullmatch(r"mgreduce: warning: .*1,480 bytes.*--shape.*\n", shorter.err)
+    assert re.search("1,480 bytes.*--shape.*--raw", refusal(path, layout, "4,20,37"))
+    assert reduce_to_json(path, layout, "4,20,37", "--raw") == {"sum": DATA[:4].sum()}
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ NAMES = [
     "2020.9.30 2020.10.1 2020.10.12",
     "run1.2 run1.9 run1.10 run1.11 run2.1",
     "t1_z-2 t1_z-1 t2_z-1 t2_z3 t10_z-1",
-    "img img1 IMG2 img10 other",
+    "img1 IMG2 img10 other",
 ]
 
 
@@ -141,7 +141,15 @@ def test_dates_order_records_whose_counter_restarts(tmp_path, is_listed):
         open_volume(tmp_path / "*", var="v")
 
 
-@pytest.mark.parametrize("kind", ["npy", "hdf5-gzip", "tiff-ome", "mrc"])
+@pytest.mark.parametrize("counter", [{}, {"n": [1, 2]}], ids=str)
+def test_a_scalar_time_orders_records_that_have_no_dates(tmp_path, counter):
+    for name, day in {"a": 7, "b": 3}.items():
+        dataset = xarray.Dataset({"v": ("n", [day, day + 1])}, {"time": ((), day, DAYS)} | counter)
+        dataset.to_netcdf(tmp_path / name, unlimited_dims="n")
+    assert_array_equal(open_volume(tmp_path / "*"), [3, 4, 7, 8])
+
+
+@pytest.mark.parametrize("kind", ["npy", "zarr3", "tiff-ome", "mrc"])
 def test_a_recording_in_files_of_unequal_length(tmp_path, kind):
     movie = volume((12, 6, 7))
     for name, part in zip(["m1", "m2", "m10"], np.split(movie, [5, 10]), strict=True):

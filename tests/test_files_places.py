@@ -312,7 +312,8 @@ def test_control_points_are_compared_and_move_with_a_result(tmp_path):
         points = [0, 0, 0, 10, 50, 0, 8, 0, 0, east, 50, 0, 0, 6, 0, 10, 49, 0]
         return write_tiff(tmp_path / name, PLANE, extratags=[(33922, "d", 18, points)])
 
-    assert "another map grid" in refusal(path := write("a", 11), "--by", write("b", 12))
+    path = write("a", 11)
+    assert "another map grid" in refusal(path, "--by", write("b", 12))
     reduce(path, "--select x=2: --coarsen y=2,x=2 -o", out := tmp_path / "out.tif")
     with tifffile.TiffFile(out) as file:
         points = np.reshape(file.pages[0].tags.valueof(33922), (3, 6))

@@ -115,8 +115,6 @@ class _Joiner:
 
     @cached_property
     def stack(self) -> StackOrder:
-        if self.has_constants:
-            return StackOrder(range(len(self.files)))
         return order_of_stack(self.files, self.ranks)
 
     def _order(self, copies: Copies, axis: int | None) -> Sequence[int]:
@@ -133,9 +131,13 @@ class _Joiner:
                     self.orders[key] = error
             if isinstance(order := self.orders[key], list):
                 return order
-        if keys:
-            raise MismatchError(f"is ordered by '{keys[0]}', which {self.orders[keys[0]]}")
-        return range(len(self.files))
+        # Records that have no dates of their own may have one date for each file.
+        if not keys or (not self._holds_dates(keys[0]) and self.stack.is_by_scalar_time):
+            return self.stack.order
+        raise MismatchError(f"is ordered by '{keys[0]}', which {self.orders[keys[0]]}")
+
+    def _holds_dates(self, name: str) -> bool:
+        return any(holds_dates(file.named[name]) for file in self.files if name in file.named)
 
     def _joined(self, copies: Copies, axis: int | None) -> Variable:
         copies.require_common_dtype()

@@ -21,6 +21,10 @@ class StackOrder(NamedTuple):
     # The variable that tells the files apart, if any does.
     key: Variable | None = None
 
+    @property
+    def is_by_scalar_time(self) -> bool:
+        return bool(self.key and not self.key.axes and holds_dates(self.key))
+
 
 def holds_dates(variable: Variable) -> bool:
     return is_time(variable.units) or variable.source.dtype.kind == "M"

@@ -53,6 +53,7 @@ class EvenCoordinate:
     start: float
     # One for each axis of the array.
     steps: np.ndarray
+    # The size of a cell, to which the tolerance is relative.
     cell: float
 
     @property
@@ -136,8 +137,8 @@ class Place:
         apart in the directions in which they are flat.
         """
         for key in sorted(self.system.keys() & other.system.keys()):
-            if not _same_parameter(ours := self.system[key], theirs := other.system[key]):
-                return f"another map grid, whose {key} is {theirs}, for {ours}"
+            if not _same_parameter(wanted := self.system[key], given := other.system[key]):
+                return f"another map grid, whose {key} is {given}, for {wanted}"
         shape = [a if a == b else 1 for a, b in zip(self.shape, other.shape, strict=True)]
         affine = other.affine
         if self.affine and affine:
@@ -148,11 +149,9 @@ class Place:
                 affine = affine.slid_towards(self.affine, np.greater(shape, 1))
         elif difference := _size_difference(self.sizes, other.sizes):
             return difference
-        is_spread = np.not_equal(self.shape, other.shape)
-        ours, theirs = (
-            [*_even(grid), *(one for one in stored if not is_spread[list(one.axes)].any())]
-            for grid, stored in ((self.affine, self.stored), (affine, other.stored))
-        )
+        is_shared = np.equal(self.shape, other.shape)
+        ours = _coordinates(self.affine, self.stored, is_shared)
+        theirs = _coordinates(affine, other.stored, is_shared)
         differences = (coordinate_difference(*pair, shape) for pair in _pairs(ours, theirs))
         return next(filter(None, differences), None)
 
@@ -215,9 +214,15 @@ def _are_close(
     return close | (expected == found) | (np.isnan(expected) & np.isnan(found))
 
 
-def _even(affine: Affine | None) -> Iterator[EvenCoordinate]:
-    if affine is None:
-        return
+def _coordinates(
+    affine: Affine | None, stored: Sequence[StoredCoordinate], is_shared: np.ndarray
+) -> list[AnyCoordinate]:
+    """The affine's, and the stored ones that lie only along axes that both arrays share."""
+    comparable = (one for one in stored if is_shared[list(one.axes)].all())
+    return [*(_even(affine) if affine else ()), *comparable]
+
+
+def _even(affine: Affine) -> Iterator[EvenCoordinate]:
     steps = np.array(affine.steps)
     edges = np.linalg.norm(steps, axis=1)
     shortest = edges[edges > 0].min() if edges.any() else 0
@@ -260,12 +265,12 @@ def _counts(coordinate: AnyCoordinate) -> bool:
 def _values(coordinate: AnyCoordinate, shape: Sequence[int], at_corners: bool) -> np.ndarray:
     """Values that broadcast to the array's shape, or to its corners."""
     if isinstance(coordinate, StoredCoordinate):
-        others = [axis for axis in range(len(shape)) if axis not in coordinate.axes]
+        others = tuple(axis for axis in range(len(shape)) if axis not in coordinate.axes)
         return np.expand_dims(coordinate.values.transpose(np.argsort(coordinate.axes)), others)
     values = np.full((1,) * len(shape), coordinate.start)
     for axis in coordinate.axes:
         indices = np.array([0, shape[axis] - 1]) if at_corners else np.arange(shape[axis])
-        others = [other for other in range(len(shape)) if other != axis]
+        others = tuple(other for other in range(len(shape)) if other != axis)
         values = values + np.expand_dims(indices * coordinate.steps[axis], others)
     return values
 

@@ -136,7 +136,8 @@ def _within_bounds(region: Region, times: Coordinate, dates: np.ndarray) -> np.n
 
 
 def _label_file(arguments: argparse.Namespace, region: Region, variables: str) -> LabelledVolume:
-    options = decoding_options(arguments) | {"storage_options": dict(arguments.storage_option)}
+    options = decoding_options(arguments)
+    options["storage_options"] = dict(arguments.storage_option)
     try:
         with opening_file():
             volume = open_labelled(arguments.by, var=arguments.by_var, **options)
