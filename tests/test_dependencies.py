@@ -36,14 +36,20 @@ class TestVersions:
     def test_two_modules_touch_dasks_internals(self):
         private = {"_meta", "_chunks", "layers", "__dask_optimize__", "__dask_layers__"}
 
-        def touches(node):
+        def touches(node, its_attributes):
             if isinstance(node, ast.ImportFrom):
                 return re.match(r"(dask|distributed|dask_cuda)(\.\w+)*\._", node.module)
             if isinstance(node, ast.Attribute):
-                return node.attr in private and getattr(node.value, "id", None) != "self"
+                return node.attr in private - its_attributes
+
+        def is_user(path):
+            nodes = [*ast.walk(ast.parse(path.read_text()))]
+            attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+            of_self = {node.attr for node in attributes if getattr(node.value, "id", "") == "self"}
+            return any(touches(node, of_self) for node in nodes)
 
         paths = Path(mgreduce.__file__).parent.rglob("*.py")
-        users = [p.name for p in paths if any(map(touches, ast.walk(ast.parse(p.read_text()))))]
+        users = [path.name for path in paths if is_user(path)]
         assert sorted(users) == ["dask_internals.py", "dask_layers.py"]
 
 

@@ -119,6 +119,8 @@ def _or_the_graph() -> Iterator[None]:
     except Obstacle as obstacle:
         _log.debug("The graph runs, since %s", str(obstacle))
         traceback.clear_frames(obstacle.__traceback__)  # or a cycle could keep chunks alive
+        # From Python 3.12 on, this frame keeps contextlib's, which holds the obstacle in turn.
+        obstacle.__traceback__ = None
 
 
 def _variables(thing: Any) -> list[Any] | None:
