@@ -43,6 +43,11 @@ SYMBOLS = {name: symbol for name, symbol in _OPERATORS.values() if symbol}
 _COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
 _EXTREMES = ("minimum", "maximum", "fmin", "fmax")
 _HALF, _SINGLE = np.dtype(np.float16), np.dtype(np.float32)
+# These take at most three roundings. With NumPy's own error, more could exceed the promised 4 ulp.
+_MULTIPLIED_EXPONENTS = (3, 4, -2, -3)
+# The square of the largest float32 whose cube is finite. It is rounded up so far that the product
+# would overflow. No other dtype or exponent has such a base.
+_OVERFLOWING_SQUARE = np.square(np.float32(6.9814636e12))
 
 
 def astype(values: Any, dtype: np.dtype) -> Any:
@@ -245,6 +250,8 @@ class _Lowering:
             return self._apply("square", dtype, self._as(base, dtype))
         if exponent.value == -1:
             return self._apply("reciprocal", dtype, self._as(base, dtype))
+        if dtype.kind != "c" and exponent.value in _MULTIPLIED_EXPONENTS:
+            return self._whole_power(dtype, self._as(base, dtype), int(exponent.value))
         if exponent.value != 0.5:
             return self._ufunc("power", base, exponent)
         root = self._apply("sqrt", dtype, value := self._as(base, dtype))
@@ -253,3 +260,22 @@ class _Lowering:
         endless = self._apply("isinf", BOOL, value)
         chosen = self._apply("where", dtype, endless, value, self._as(root, dtype))
         return self._apply("absolute", dtype, self._as(chosen, dtype))
+
+    def _whole_power(self, dtype: np.dtype, base: int, exponent: int) -> int:
+        """Multiplies and divides in the dtype of `base`, which is several times as fast as pow."""
+        self.inexact |= dtype.kind == "f"  # the bits differ from those of the array's own library
+        working = self.nodes.dtype(base)
+        power = base if exponent == -2 else self._apply("square", working, base)
+        if exponent == 4:
+            power = self._apply("square", working, power)
+        elif exponent == 3:
+            if dtype == _SINGLE:
+                risky = self.nodes.number(np.asarray(_OVERFLOWING_SQUARE))
+                safe = self.nodes.number(np.asarray(np.nextafter(_OVERFLOWING_SQUARE, 0)))
+                is_risky = self._apply("equal", BOOL, power, risky)
+                power = self._apply("where", working, is_risky, safe, power)
+            power = self._apply("multiply", working, power, base)
+        else:
+            # Dividing by the last factor keeps subnormal results, whose reciprocals overflow.
+            power = self._apply("divide", working, self._apply("reciprocal", working, power), base)
+        return self.nodes.cast(power, dtype)
