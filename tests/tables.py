@@ -1,5 +1,6 @@
 """Requests and tables of chunks, for tests that call the back ends below the public functions."""
 
+from itertools import pairwise, product
 from math import prod
 
 import numpy as np
@@ -7,9 +8,12 @@ from samples import boxes
 
 from mgreduce._accumulators.extremum import ArgExtremum
 from mgreduce._accumulators.sum import WideSum
+from mgreduce._backends import dispatch
+from mgreduce._core import fusion
 from mgreduce._core.expression import Node
-from mgreduce._core.request import Output, Piece, Request, Term
+from mgreduce._core.request import Output, Piece, Request, Term, map_request
 from mgreduce._core.twins import ValueOf
+from mgreduce._pipeline.lazy import flattened
 
 
 def loads(*dtypes):
@@ -51,3 +55,39 @@ def pieces_of(chunks, *arrays):
         ]
         pieces.append(Piece((arrays[0][box], *views), tuple(cut.start for cut in box)))
     return [pieces[i] for i in np.random.default_rng(0).permutation(len(pieces))]
+
+
+def map_of(expression):
+    """The request that writes out a lazy expression, and the arrays that it reads."""
+    script, arrays = flattened([expression])
+    return fusion.fused(map_request(expression.dtype, expression.ndim), script), arrays
+
+
+def cut(arrays, edges):
+    """Pieces between the edges of each axis. An axis of length 1 is broadcast."""
+    pieces = []
+    for spans in product(*map(pairwise, edges)):
+        views = []
+        for array in arrays:
+            axes = zip(spans, array.shape, strict=True)
+            views.append(array[(*[slice(*span) if n > 1 else slice(1) for span, n in axes], ...)])
+        pieces.append(Piece(tuple(views), tuple(start for start, _ in spans)))
+    return pieces
+
+
+def halves(shape):
+    return [sorted({0, n // 2, n}) for n in shape]
+
+
+def request_of(call, monkeypatch):
+    """The request of the last eager reduction that `call` makes."""
+    seen, reduce_whole = [], dispatch.reduce_whole
+
+    def noted(request, arrays, device):
+        seen.append(request)
+        return reduce_whole(request, arrays, device)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(dispatch, "reduce_whole", noted)
+        call()
+    return seen[-1]

@@ -11,8 +11,10 @@ from expressions import DTYPES, NUMBERS, Program, assert_same_bits, awkward
 from forms import in_memory, lazy
 from numpy import float32 as f4
 from numpy import nan
+from tables import map_of
 
 import mgreduce as mg
+from mgreduce._backends import dispatch
 from mgreduce._backends.cuda import splitting
 from mgreduce._core.operations import UFUNCS
 from mgreduce._pipeline.shortcuts import shortcut_to
@@ -130,6 +132,35 @@ def test_powers_keep_numpys_short_cuts(dtype):
         assert_same_bits(mg.max(function(mg.lazy(a), exponent), ()), function(a, exponent))
 
 
+def _bases(dtype, exponent):
+    """Any floats, and the neighbours of those whose power is at an end of the dtype's range."""
+    info, rng = np.finfo(dtype), np.random.default_rng(7)
+    ends = np.array([info.max, info.smallest_normal, info.smallest_subnormal], np.longdouble)
+    bits = (ends ** (np.longdouble(1) / exponent)).astype(dtype).view(f"i{info.bits // 8}")
+    near = (bits[:, None] + np.arange(-40, 40)).astype(bits.dtype).view(dtype).ravel()
+    scattered = np.exp2(rng.uniform(-1.1, 1.1, 20_000) * info.maxexp / exponent).astype(dtype)
+    bases = np.concatenate([near, scattered, awkward(dtype, 200, rng)])
+    return np.concatenate([bases, -bases])
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+def test_small_whole_powers_are_products(backend, dtype):
+    for exponent in 3, 4.0, -2, -3:
+        bases = _bases(dtype, exponent)
+        request, arrays = map_of(as_lazy(backend, bases) ** exponent)
+        assert "power" not in {node.operation for node in request.nodes}
+        found, expected = fetch(*dispatch.reduce_whole(request, arrays, "auto")), bases**exponent
+        assert_close(found, expected)
+        assert (np.signbit(found) == np.signbit(expected))[~np.isnan(expected)].all()
+
+
+@pytest.mark.parametrize("dtype", ["?", "i1", "u2", "i8"])
+def test_whole_powers_of_integers_wrap(dtype):
+    a = awkward(dtype, 200, np.random.default_rng(8))
+    for exponent in range(10):
+        assert_same_bits(mg.max(mg.lazy(a) ** exponent, ()), a**exponent)
+
+
 def test_clip_with_any_bounds():
     rng = np.random.default_rng(3)
     for dtype in "u1", "i4", "f2", "f4":
@@ -215,3 +246,32 @@ def test_a_cupy_array_on_the_left_joins_the_expression():
     found = cupy.where(a > x, a - x, np.maximum(a, x) * cupy.sqrt(x))
     right = np.where(host > 2, host - host[::-1], host[::-1] * np.sqrt(host[::-1]))
     assert_same_bits(fetch(mg.max(found, ())), right)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "axis"),
+    [
+        pytest.param("f4", (9, 5, 70), 0, id="columns"),
+        pytest.param("u1", (3, 4, 301), 2, id="rows with edges"),
+        pytest.param("i2", (2, 200, 3), 1, id="few columns"),
+        pytest.param("f8", (7, 40, 3), 2, id="short rows"),
+        pytest.param("f4", (6, 0, 16), 1, id="empty slices"),
+    ],
+)
+def test_operands_that_are_broadcast(kernels, as_if_large, dtype, shape, axis):
+    rng = np.random.default_rng(6)
+    per_slice = (*shape[:axis], 1, *shape[axis + 1 :])
+    shapes = shape, per_slice, (), (1, *shape[1:]) if axis else shape[2:]
+    host = [rng.integers(0, 5, each).astype(dtype) for each in shapes]
+
+    def combined(data, centre, factor, offset):
+        return (data + centre) * factor + offset
+
+    whole = combined(*[as_lazy(kernels, array) for array in host])
+    expected = combined(*host)
+    np.testing.assert_array_equal(fetch(mg.sum(whole, axis)), expected.sum(axis))
+    if expected.size:
+        np.testing.assert_array_equal(fetch(mg.median(whole, axis)), np.median(expected, axis))
+        uneven = [tuple(n * 2 // 3 + 1 for n in array.shape) for array in host]
+        chunked = combined(*map(in_memory, [kernels] * 4, host, uneven))
+        np.testing.assert_array_equal(fetch(mg.sum(chunked, axis)), expected.sum(axis))

@@ -1,12 +1,12 @@
 """Maps write out an expression, and prepared work follows its operands to new addresses."""
 
 from functools import partial
-from itertools import pairwise, product
 
 import numpy as np
 import pytest
 from backends import fetch
 from expressions import DTYPES, Program, assert_same_bits, awkward
+from tables import cut, halves, map_of, request_of
 
 import mgreduce as mg
 from mgreduce._backends import cpu, dispatch, moving, reading, threads
@@ -15,31 +15,8 @@ from mgreduce._backends.cuda.selection import Holding
 from mgreduce._core import fusion
 from mgreduce._core.request import Piece, map_request
 from mgreduce._core.unread import Unread
-from mgreduce._pipeline.lazy import flattened
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-
-
-def map_of(expression):
-    """The request that writes out a lazy expression, and the arrays that it reads."""
-    script, arrays = flattened([expression])
-    return fusion.fused(map_request(expression.dtype, expression.ndim), script), arrays
-
-
-def cut(arrays, edges):
-    """Pieces between the edges of each axis. An axis of length 1 is broadcast."""
-    pieces = []
-    for spans in product(*map(pairwise, edges)):
-        views = []
-        for array in arrays:
-            axes = zip(spans, array.shape, strict=True)
-            views.append(array[(*[slice(*span) if n > 1 else slice(1) for span, n in axes], ...)])
-        pieces.append(Piece(tuple(views), tuple(start for start, _ in spans)))
-    return pieces
-
-
-def halves(shape):
-    return [sorted({0, n // 2, n}) for n in shape]
 
 
 def check(found, expected):
@@ -169,20 +146,6 @@ def test_a_large_expression_is_split(kernels, monkeypatch):
         check(*dispatch.reduce_whole(request, arrays, device), long_chain(a, a[:1]))
 
 
-def _request_of(call, monkeypatch):
-    """The request and the arrays of the one eager reduction that `call` makes."""
-    seen, reduce_whole = [], dispatch.reduce_whole
-
-    def noted(request, arrays, device):
-        seen.append((request, arrays))
-        return reduce_whole(request, arrays, device)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(dispatch, "reduce_whole", noted)
-        call()
-    return seen[-1][0]
-
-
 # Each gives a lazy expression or a reduction of one, and what NumPy gives for the same.
 MOVED = {
     "map": (lambda a, b: a - b, lambda a, b: a - b),
@@ -215,7 +178,7 @@ def test_launches_follow_an_operand(kernels, monkeypatch, name, pieces):
     if name.endswith("map"):
         request, _ = map_of(build(*lazy))
     else:
-        request = _request_of(lambda: build(*lazy), monkeypatch)
+        request = request_of(lambda: build(*lazy), monkeypatch)
     data = kernels.put(a)
     if name.endswith("digits"):
         monkeypatch.setattr(Holding, "of", lambda *_: Holding(12, 3, 1 << 30, 0))

@@ -1,11 +1,17 @@
 """What holds for every layout and plan, however the planner is tuned."""
 
+import re
+from functools import partial
+from itertools import product
 from math import prod
 
 import numpy as np
 import pytest
+from tables import cut, halves, map_of, request_of
 
 import mgreduce
+from mgreduce._backends import dispatch
+from mgreduce._backends.cuda import describe
 from mgreduce._backends.cuda.layout import View, simplify
 from mgreduce._backends.cuda.plan import THREADS, Sizes
 from mgreduce._backends.cuda.variants import general_plans, plans_for
@@ -195,3 +201,74 @@ def test_small_arrays_share_a_few_kernels(dry_gpu):
         steps = tuple(slice(None, None, random.choice([1, 1, -1, 2])) for _ in shape[:5])
         mgreduce.sum(array[steps], draw_axes(random, len(shape)))
     assert 0 < len({launch.source for launch in dry_gpu.launches}) <= 4
+
+
+def clipped(x, centres, spreads):
+    for centre, spread in zip(centres, spreads, strict=True):
+        x = np.where(abs(x - centre) > 3 * spread, np.nan, x)
+    return x
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1, 2, (0, 2)])
+@pytest.mark.parametrize("each_slice", [False, True])
+def test_operands_that_a_slice_shares_leave_the_patch_as_it_is(dry_gpu, axis, each_slice):
+    x = mgreduce.lazy(dry_gpu.empty((256, 512, 512), "f4"))
+    shape = ()
+    if each_slice:
+        shape = [1 if axis is None or a in np.ravel(axis) else n for a, n in enumerate(x.shape)]
+    rounds = 1 if each_slice else 12
+    arrays = [[mgreduce.lazy(dry_gpu.empty(shape, "f4")) for _ in range(rounds)] for _ in range(2)]
+
+    def patches(expression):
+        dry_gpu.launches.clear()
+        mgreduce.nansum(expression, axis)
+        return [re.findall("PatchShape<.*?>", launch.source) for launch in dry_gpu.launches]
+
+    assert patches(clipped(x, *arrays)) == patches(clipped(x, [0.5], [2.0]))
+
+
+def _long_sum(x):
+    for number in range(60):
+        x = abs(x) * number + 1
+    return x
+
+
+COUNTED = {
+    "sum": lambda x, axis: mgreduce.sum(x, axis),
+    "stats": lambda x, axis: mgreduce.stats(x, ["var", "max"], axis),
+    "nanargmax": lambda x, axis: mgreduce.nanargmax(x, axis),
+    "median": lambda x, axis: mgreduce.median(x, axis),
+    "histogram": lambda x, axis: mgreduce.histogram(x, 50, (0, 1), axis=axis),
+    "split": lambda x, axis: mgreduce.sum(_long_sum(x), axis),
+    "map": lambda x, axis: x + 1,
+    "split map": lambda x, axis: _long_sum(x),
+}
+
+
+@pytest.mark.parametrize("name", COUNTED)
+def test_launches_are_counted_truly(dry_gpu, monkeypatch, name):
+    monkeypatch.setattr(describe, "USUAL_BLOCKS_PER_PROCESSOR", 8)  # as on this GPU
+    monkeypatch.setattr(dry_gpu, "download", lambda array: np.zeros(array.shape, array.dtype))
+
+    def launched(call):
+        dry_gpu.launches.clear()
+        call()
+        return len(dry_gpu.launches)
+
+    for shape, axis in product([(40, 30), (3, 2**22), (2**19, 40)], [None, 0, 1]):
+        array = dry_gpu.empty(shape, "f4")
+        build = partial(COUNTED[name], mgreduce.lazy(array), axis)
+        request = map_of(build())[0] if "map" in name else request_of(build, monkeypatch)
+        whole = partial(dispatch.reduce_whole, request, [array], "auto")
+        assert describe.count_whole_launches(request, [array]) == launched(whole)
+        assert ("a map" in describe.describe_whole(request, [array])[0]) == request.maps
+
+        pieces, outputs = cut([array], halves(shape)), request.output_shape(shape)
+        pieces = [
+            piece._replace(arrays=(dry_gpu.empty(piece.arrays[0].shape, "f4"),)) for piece in pieces
+        ]
+        chunks = [piece.arrays[0].shape for piece in pieces], [piece.origin for piece in pieces]
+        count = partial(describe.count_launches, request, [(shape, array.dtype)], *chunks, outputs)
+        prepared = dispatch.prepare(request, pieces, outputs, "auto")
+        assert count() == launched(prepared.results)
+        assert not request.merges or count(partial=True) == launched(prepared.partial)

@@ -23,8 +23,6 @@ from mgreduce._core.unread import Unread
 
 Device = Literal["auto", "gpu", "cpu"]  # here, "auto" reduces data where it lies
 
-# The host adds up a sum's block partials in 0.15 ms, and those of four statistics in 1.3.
-_MOST_WORDS_FOR_THE_HOST = 2
 
 _Processor = tuple[runtime.Gpu | None, bool]  # a GPU, and whether the data has yet to travel there
 
@@ -42,8 +40,8 @@ def reduce_whole(request: Request, arrays: Sequence[Array], device: Device) -> l
         if planned and not kernel_for(request, first.size):
             return planned.reduce(arrays)
     selects = request.selects
-    is_split = not selects and splitting.stages_of(request)
-    if device == "cpu" or not runtime.is_device_array(first) or is_split:
+    may_split = not selects and splitting.stages_of(request)
+    if device == "cpu" or not runtime.is_device_array(first) or may_split:
         whole = Piece(tuple(arrays), (0,) * first.ndim)
         shape, threads = request.output_shape(first.shape), for_eager_call(first.size)
         return prepare(request, [whole], shape, device, threads).results()
@@ -83,9 +81,12 @@ class PreparedFold:
             return  # its outputs lie in one place, to which it copies a piece at a time
         for (gpu, staged), share in self._pieces.items():
             if gpu and not staged:
-                kind = splitting.Launches if splitting.stages_of(request) else cuda.Launches
+                placed = cuda.placed(gpu, share)
+                kind = (
+                    splitting.Launches if splitting.stages_for(request, placed) else cuda.Launches
+                )
                 with gpu.current():
-                    self._launches[gpu] = kind(gpu, request, share, shape)
+                    self._launches[gpu] = kind(gpu, request, placed, shape)
 
     def let_go(self) -> bool:
         """Stops holding the arrays, if their addresses will do. Then the caller must hold them."""
@@ -157,7 +158,7 @@ class PreparedFold:
                     partials += _staged(gpu, [alone], pieces)
                 elif prod(shape) != 1:
                     partials.append(self._launches[gpu].partial())
-                elif request.state_words <= _MOST_WORDS_FOR_THE_HOST:
+                elif request.state_words <= cuda.MOST_WORDS_FOR_THE_HOST:
                     partials.append(cpu.merge_stack(request, self._launches[gpu].block_partials()))
                 else:
                     partials.append(gpu.download(self._launches[gpu].partial()))

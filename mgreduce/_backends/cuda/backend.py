@@ -25,6 +25,8 @@ from mgreduce._core.unfolding import unfolded, unfoldings
 Kind = tuple[int, Shape, Shape, np.dtype]  # address modulo 16, shape, strides and dtype
 # Waiting for a whole launch leaves an H100 idle for 45 µs, and a probe costs it at most a tenth.
 _PROBE_LENGTH, _PROBE_FROM_LENGTH = 8, 256
+# The host adds up a sum's block partials in 0.15 ms, and those of four statistics in 1.3.
+MOST_WORDS_FOR_THE_HOST = 2
 
 
 class Span(NamedTuple):
@@ -115,30 +117,31 @@ def _prepare_call(gpu: Gpu, request: Request, *kinds: Kind) -> _Call:
         return _prepare_groups(gpu, request, kinds)
     program, view, starts, order = whole_view(request, kinds)
     dense_shape = tuple(view.shape[axis] for axis in order)
-    outputs = prod(dense_shape)
+    outputs, probed = prod(dense_shape), probed_kinds(request, kinds)
     return _Call(
         single_launch(gpu, program, view, outputs) if outputs else None,
         starts,
         dense_shape,
         None if order == sorted(order) else tuple(map(order.index, request.kept_axes)),
-        probe=_probe(gpu, request, kinds) if request.alarms else None,
+        probe=_prepare_call(gpu, request, *probed) if probed else None,
     )
 
 
-def _probe(gpu: Gpu, request: Request, kinds: Sequence[Kind]) -> _Call | None:
-    """The same call on the first few values of each slice. If none is empty there, none is."""
+def probed_kinds(request: Request, kinds: Sequence[Kind]) -> list[Kind]:
+    """The first few values of each slice, if a probe pays. If none is empty there, none is."""
     shape, strides = list(kinds[0][1]), kinds[0][2]
     length = prod(shape[axis] for axis in request.axes)
     is_worthwhile = length >= _PROBE_FROM_LENGTH and prod(shape) > sizing.SMALL_ELEMENTS
-    if not (is_worthwhile and all(alarm.of_emptiness for alarm in request.alarms)):
-        return None
+    if not (is_worthwhile and {alarm.of_emptiness for alarm in request.alarms} == {True}):
+        return []
     wanted = _PROBE_LENGTH
     for axis in memory_order(tuple(shape), strides):
         if axis in request.axes:
             shape[axis] = min(shape[axis], wanted)
             wanted //= shape[axis]
-    cut = [(phase, tuple(map(min, own, shape)), *rest) for phase, own, *rest in kinds]
-    return _prepare_call(gpu, request, *cut)
+    return [
+        (phase, tuple(map(min, n, shape)), strides, dtype) for phase, n, strides, dtype in kinds
+    ]
 
 
 def _prepare_groups(gpu: Gpu, request: Request, kinds: Sequence[Kind]) -> _Call:
@@ -191,9 +194,9 @@ def _reading(request: Request, *kinds: Kind) -> _Reading:
 class Launches:
     """Those that fold some pieces into an output of `shape`. They hold addresses, and no array."""
 
-    def __init__(self, gpu: Gpu, request: Request, pieces: Sequence[Piece], shape: Shape) -> None:
+    def __init__(self, gpu: Gpu, request: Request, pieces: Sequence[Placed], shape: Shape) -> None:
         self._gpu, self._request, self._shape = gpu, request, shape
-        self._launches = _launches(gpu, request, placed(gpu, pieces), shape)
+        self._launches = _launches(gpu, request, pieces, shape)
 
     def moved(self, relocation: Relocation) -> "Launches":
         launches = copy(self)

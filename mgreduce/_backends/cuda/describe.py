@@ -1,21 +1,33 @@
 """Describes in words the kernel and the launch that some data would get. Needs no GPU."""
 
 from collections.abc import Sequence
+from functools import cache
 from math import isnan, prod
 
 import numpy as np
 
-from mgreduce._accumulators.narrowing import passes_of
+from mgreduce._accumulators.narrowing import counting, passes_of
 from mgreduce._accumulators.order import Selection
-from mgreduce._backends.cuda import runtime
-from mgreduce._backends.cuda.backend import Span, tabulate, whole_view
-from mgreduce._backends.cuda.launch import Geometry
+from mgreduce._backends.cuda import runtime, splitting
+from mgreduce._backends.cuda.backend import (
+    MOST_WORDS_FOR_THE_HOST,
+    Kind,
+    Placed,
+    Span,
+    probed_kinds,
+    tabulate,
+    unfolded_pieces,
+    whole_view,
+)
+from mgreduce._backends.cuda.launch import Geometry, Writes
 from mgreduce._backends.cuda.layout import largest_of
 from mgreduce._backends.cuda.plan import THREADS, WARP, Plan
-from mgreduce._backends.cuda.selection import Holding
+from mgreduce._backends.cuda.selection import Holding, with_places_among_keys
+from mgreduce._backends.cuda.table import Table
 from mgreduce._backends.cuda.variants import USUAL_BLOCKS_PER_PROCESSOR, USUAL_PROCESSORS
 from mgreduce._core.errors import GpuUnavailableError
 from mgreduce._core.request import Array, Request, Shape
+from mgreduce._core.unfolding import unfolded
 
 _H100_SHARED_BYTES = 113 << 10
 _NOTHING = "none, as the result is empty", "no launch"
@@ -36,26 +48,15 @@ def describe_selection(request: Request, length: float) -> tuple[str, str, str]:
 
 
 def describe_whole(request: Request, arrays: Sequence[Array]) -> tuple[str, str]:
+    """The kernel and the launch of an eager call."""
     if request.groups:
         inputs = [(array.shape, array.dtype) for array in arrays]
         whole = [arrays[0].shape], [(0,) * request.ndim], request.output_shape(arrays[0].shape)
         return describe_launch(request, inputs, *whole)
-    kinds = [
-        (
-            runtime.gpu_of(a).address(a) & 15 if runtime.is_device_array(a) else 0,
-            a.shape,
-            a.strides,
-            a.dtype,
-        )
-        for a in arrays
-    ]
-    program, view, _, _ = whole_view(request, kinds)
-    if not (outputs := prod(request.kept(view.shape))):
+    if not (geometry := _whole_geometry(request, _kinds(arrays))):
         return _NOTHING
-    processors, assumed = _processors()
-    geometry = Geometry(program, [(view, (0,) * len(view.strides))], outputs, processors)
-    kernel, size = _described(geometry)
-    return kernel, size + assumed
+    kernel, size = _described(request, geometry)
+    return kernel, size + _processors()[1]
 
 
 def describe_launch(
@@ -65,19 +66,127 @@ def describe_launch(
     origins: Sequence[Sequence[int]],
     shape: Shape,
 ) -> tuple[str, str]:
-    """For chunks of `inputs` that are not at hand, and are taken to be in C order."""
+    """The kernel and the launch for chunks of `inputs` that aren't at hand, and are in C order."""
+    pieces = _dense_pieces(request, inputs, extents, origins)
+    if not (geometries := _geometries(request, pieces, shape)):
+        return _NOTHING
+    kernel, size = _described(request, geometries[0])
+    work = "map" if request.maps else "fold"
+    return kernel, f"{size} for the first {work}'s {len(pieces):,} chunk(s){_processors()[1]}"
+
+
+def count_launches(
+    request: Request,
+    inputs: Sequence[tuple[Shape, np.dtype]],
+    extents: Sequence[Sequence[int]],
+    origins: Sequence[Sequence[int]],
+    shape: Shape,
+    *,
+    partial: bool = False,
+) -> int:
+    """How many kernels one prepared fold, map or selection launches for chunks on a GPU.
+
+    The arguments are those of `describe_launch`. It counts for `results()`, or for `partial()`.
+    """
+    return _count(request, _dense_pieces(request, inputs, extents, origins), shape, partial)
+
+
+def count_whole_launches(request: Request, arrays: Sequence[Array]) -> int:
+    """How many kernels an eager call launches for arrays on a GPU."""
+    kinds = _kinds(arrays)
+    pieces, shape = [(kinds, (0,) * request.ndim)], request.output_shape(arrays[0].shape)
+    if request.selects or splitting.stages_of(request):
+        return _count(request, pieces, shape, partial=False)
+    if request.groups:
+        geometries = _geometries(request, pieces, shape)
+        return _count_kernels(geometries, Writes.RESULTS) or int(prod(shape) > 0)
+    calls = filter(None, [kinds, probed_kinds(request, kinds)])
+    geometries = [geometry for call in calls if (geometry := _whole_geometry(request, call))]
+    return _count_kernels(geometries, Writes.RESULTS)
+
+
+def _count(request: Request, pieces: Sequence[Placed], shape: Shape, partial: bool) -> int:
+    if request.selects:
+        return _count_selection(request, pieces, shape)
+    is_one_state = prod(shape) == 1  # which the host finalizes
+    finalizes = request.merges and not partial and prod(shape) > 1
+    if stages := splitting.stages_for(request, pieces):
+        return finalizes + _count_stages(request, stages, pieces, shape)
+    geometries = _geometries(request, pieces, shape)
+    if is_one_state and request.state_words <= MOST_WORDS_FOR_THE_HOST:
+        return len(geometries)
+    if finalizes and len(geometries) == 1:
+        return _count_kernels(geometries, Writes.RESULTS)
+    return _count_kernels(geometries, Writes.PARTIAL) + finalizes
+
+
+def _count_stages(
+    request: Request, stages: Sequence[splitting.Stage], pieces: Sequence[Placed], shape: Shape
+) -> int:
+    @cache
+    def launches_for_a_box(*kinds: Kind) -> int:
+        last = _geometries(stages[-1].request, [(kinds, (0,) * request.ndim)], shape)
+        return len(stages) - 1 + _count_kernels(last, Writes.MERGED_PARTIAL)
+
+    return sum(
+        launches_for_a_box(*[(span.address & 15, *span[1:]) for span in spans])
+        for piece in pieces
+        for spans in splitting.inputs_of_last_stage(request, stages[-1], piece)
+    )
+
+
+def _count_selection(request: Request, pieces: Sequence[Placed], shape: Shape) -> int:
+    if request.groups:
+        request, pieces = unfolded(request), [*unfolded_pieces(request, pieces)]
+    if not (tables := tabulate(request, pieces, shape)):
+        return 0
+    selection, (_, lengths) = Selection.of(request), with_places_among_keys(request, tables[0][1])
+    if Holding.of(selection, lengths).slice_bytes <= _shared_bytes():
+        return 1
+    passes = [
+        _geometries(counting(request, digits), pieces, (*shape, digits.size))
+        for digits in passes_of(selection)
+    ]
+    # A second kernel narrows down each pass's counts.
+    return sum(_count_kernels(geometries, Writes.PARTIAL) + 1 for geometries in passes)
+
+
+def _count_kernels(geometries: Sequence[Geometry], writes: Writes) -> int:
+    endings = [geometry.ending(*_sized(geometry)) for geometry in geometries]
+    return sum(1 + ending.takes_a_merge(writes) for ending in endings)
+
+
+def _kinds(arrays: Sequence[Array]) -> list[Kind]:
+    phases = [
+        runtime.gpu_of(a).address(a) & 15 if runtime.is_device_array(a) else 0 for a in arrays
+    ]
+    return [(at, a.shape, a.strides, a.dtype) for at, a in zip(phases, arrays, strict=True)]
+
+
+def _whole_geometry(request: Request, kinds: Sequence[Kind]) -> Geometry | None:
+    program, view, _, _ = whole_view(request, kinds)
+    if not (outputs := prod(request.kept(view.shape))):
+        return None
+    return Geometry(program, [(view, (0,) * len(view.strides))], outputs, _processors()[0])
+
+
+def _geometries(request: Request, pieces: Sequence[Placed], shape: Shape) -> list[Geometry]:
+    facts = prod(shape), _processors()[0], _shared_bytes()
+    return [Geometry(*table, *facts) for table in tabulate(request, pieces, shape)]
+
+
+def _dense_pieces(
+    request: Request,
+    inputs: Sequence[tuple[Shape, np.dtype]],
+    extents: Sequence[Sequence[int]],
+    origins: Sequence[Sequence[int]],
+) -> list[Placed]:
     kinds = list(inputs)
     kinds += [(kinds[i][0], np.ma.make_mask_descr(kinds[i][1])) for i in request.masked]
-    pieces = [
+    return [
         ([_dense(extent, *kind) for kind in kinds], tuple(origin))
         for extent, origin in zip(extents, origins, strict=True)
     ]
-    if not (tables := tabulate(request, pieces, shape)):
-        return _NOTHING
-    processors, assumed = _processors()
-    geometry = Geometry(*tables[0], prod(shape), processors)
-    kernel, size = _described(geometry)
-    return kernel, f"{size} for the first fold's {len(pieces):,} chunk(s){assumed}"
 
 
 def _dense(extent: Sequence[int], whole: Shape, dtype: np.dtype) -> Span:
@@ -93,16 +202,29 @@ def _processors() -> tuple[int, str]:
         return USUAL_PROCESSORS, ", taking the GPU to be an H100"
 
 
-def _described(geometry: Geometry) -> tuple[str, str]:
+def _shared_bytes() -> int:
+    try:
+        return runtime.current_gpu().shared_bytes
+    except GpuUnavailableError:
+        return _H100_SHARED_BYTES
+
+
+def _sized(geometry: Geometry) -> tuple[Plan, Table, int]:
     # The true number of blocks is known only once the kernel is compiled.
-    plan, table, splits = geometry.sized(lambda *_: USUAL_BLOCKS_PER_PROCESSOR)
+    return geometry.sized(lambda *_: USUAL_BLOCKS_PER_PROCESSOR)
+
+
+def _described(request: Request, geometry: Geometry) -> tuple[str, str]:
+    plan, table, splits = _sized(geometry)
     blocks = f"{'about ' if splits > 1 else ''}{table.blocks * splits:,} block(s)"
-    return _kernel(geometry, plan), f"{blocks} of {prod(plan.block)} threads"
+    return _kernel(request, geometry, plan), f"{blocks} of {prod(plan.block)} threads"
 
 
-def _kernel(geometry: Geometry, plan: Plan) -> str:
+def _kernel(request: Request, geometry: Geometry, plan: Plan) -> str:
     variant, layout = plan.variant, largest_of(geometry.layouts)
-    if geometry.tally:
+    if request.maps:
+        method = "a map, with neighbouring threads on neighbouring elements"
+    elif geometry.tally:
         method = "labels, into a table of states in shared memory"
     elif layout.outputs == 1:
         merging = "warp shuffles" if variant.shuffles else "a tree in shared memory"

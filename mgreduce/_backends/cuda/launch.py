@@ -36,6 +36,19 @@ class Sink(NamedTuple):
     writes: Writes
 
 
+class Ending(NamedTuple):
+    """What a launch leaves to be done."""
+
+    partials: int
+    has_gaps: bool  # whether it may skip some outputs, so that its partials must be zeroed
+    splits_meet: bool  # whether its last split merges the partials
+
+    def takes_a_merge(self, writes: Writes) -> bool:
+        """Whether a second launch has to merge or finalize the partials."""
+        needs_finalizing = self.has_gaps and writes == Writes.RESULTS
+        return needs_finalizing or (self.partials > 1 and not self.splits_meet)
+
+
 def by_layout(
     chunks: Sequence[tuple[View, Shape]], program: Program
 ) -> tuple[Sequence[Layout], np.ndarray, np.ndarray, np.ndarray]:
@@ -80,7 +93,7 @@ class Geometry:
         else:
             self.layouts, self._plans = plans_for(layouts, sizes, program.is_whole)
         self._job = job._replace(layout=largest_of(self.layouts))
-        self.has_gaps = covered < outputs
+        self._has_gaps = covered < outputs
         self.subtotals = bool(sizes.subtotal_length) and not self.tally
 
     def source(self) -> str:
@@ -112,10 +125,16 @@ class Geometry:
             splits = max(splits, min(needed, MOST_SPLITS))
         return plan, table, splits
 
-    def partials(self, splits: int) -> int:
+    def _partials(self, splits: int) -> int:
         """How many the splits write between them."""
-        read = self._elements * sum(self._job.sizes.operands)
+        read = self._elements * sum(self._plans[0].variant.tile.loaded(self._job.sizes.operands))
         return self.tally.partials(splits, read, self._outputs) if self.tally else splits
+
+    def ending(self, plan: Plan, table: Table, splits: int) -> Ending:
+        tally, sizes = self.tally, self._job.sizes
+        has_gaps = self._has_gaps or bool(tally and tally.adds_to_partials(splits))
+        meet = not tally and table.blocks <= TICKETS and splits_can_meet(plan, sizes, splits)
+        return Ending(self._partials(splits), has_gaps, meet)
 
 
 class Launch:
@@ -129,10 +148,10 @@ class Launch:
         plan, table, splits = geometry.sized(gpu.kernel(geometry.source()).blocks_per_processor)
         self._kernel, tally = gpu.kernel(geometry.source()), geometry.tally
         self.grid, self._block = (table.blocks, splits, 1), plan.block
-        self._shared_bytes, self._partials = geometry.shared_bytes(plan), geometry.partials(splits)
-        self._has_gaps = geometry.has_gaps or bool(tally and tally.adds_to_partials(splits))
+        self._shared_bytes = geometry.shared_bytes(plan)
+        self._ending = geometry.ending(plan, table, splits)
         self._no_meeting, self._meeting_words = b"" if tally else bytes(16), 0
-        if not tally and table.blocks <= TICKETS and splits_can_meet(plan, program.sizes, splits):
+        if self._ending.splits_meet:
             states = table.blocks * splits * plan.teams * plan.variant.states
             self._meeting_words = states * request.state_words
         movable = len(chunks[0][1])
@@ -158,7 +177,7 @@ class Launch:
         if finder.table is not None:
             self._finder_table = struct.pack("=q", self._address_of(gpu.upload(finder.table)))
         locks = self._address_of(_locks(gpu)) if tally.hashed else 0
-        self._last = finder.parameters + tally.parameters(stride, self._partials, locks)
+        self._last = finder.parameters + tally.parameters(stride, self._ending.partials, locks)
         gpu.synchronize()  # a later run may be on another stream
 
     def _address_of(self, array: Array) -> int:
@@ -170,25 +189,24 @@ class Launch:
 
         `prefixes` is the address of those for digits, if the request doesn't hold them.
         """
-        if not (self._has_gaps and sink.writes == Writes.RESULTS):
-            if self._partials == 1:
+        if not self._ending.takes_a_merge(sink.writes):
+            if not self._meeting_words:
                 return self._queue(sink, origin, prefixes)
-            if self._meeting_words:
-                gpu = self._gpu
-                states = gpu.empty((self._meeting_words,), np.uint64)
-                meeting = struct.pack("=2q", gpu.address(states), gpu.tickets())
-                return self._queue(sink, origin, prefixes, meeting)
+            states = self._gpu.empty((self._meeting_words,), np.uint64)
+            meeting = struct.pack("=2q", self._gpu.address(states), self._gpu.tickets())
+            return self._queue(sink, origin, prefixes, meeting)
         partials = self.run_to_partials(origin, prefixes)
         state_bytes = self._request.state.itemsize
         strides = ((self._outputs * state_bytes, state_bytes), (0, 0), (0, 1))
-        view = View((self._partials, self._outputs), strides, (0,))
+        view = View((len(partials), self._outputs), strides, (0,))
         merge = single_launch(self._gpu, Program(self._request, None), view, self._outputs)
         merge.run(sink, (self._gpu.address(partials), 0, 0))
 
     def run_to_partials(self, origin: Sequence[int], prefixes: int = 0) -> Array:
         """One launch, which leaves partials that have yet to be merged."""
-        allocate = self._gpu.zeros if self._has_gaps else self._gpu.empty
-        partials = allocate((self._partials, self._outputs, self._request.state_words), np.uint64)
+        count, has_gaps, _ = self._ending
+        allocate = self._gpu.zeros if has_gaps else self._gpu.empty
+        partials = allocate((count, self._outputs, self._request.state_words), np.uint64)
         self._queue(Sink([self._gpu.address(partials)], Writes.PARTIAL), origin, prefixes)
         return partials
 

@@ -192,7 +192,8 @@ def _walk(
     # A thread's elements lie side by side, where they are likeliest to share a label. A count
     # looks for no runs, and reads 5% faster if its neighbours' lie between them.
     variant, pitch = plan.variant, plan.pitch if is_count else 1
-    deepest = power_down(min(elements, _PATCH_BYTES // sum(sizes.operands)) // variant.tile.width)
+    element_bytes = sum(variant.tile.loaded(sizes.operands))
+    deepest = power_down(min(elements, _PATCH_BYTES // element_bytes) // variant.tile.width)
     is_long = layout.reduced[variant.depth_axis].extent >= deepest * variant.reduced_width * pitch
     depth = deepest if is_long else min(variant.depth, deepest)
     return layouts, plan._replace(variant=variant._replace(depth=depth), pitch=pitch)

@@ -72,7 +72,7 @@ class Selector:
         self._steps: _InOneRead | _ByDigits | None = None
         if tables := backend.tabulate(request, pieces, shape):
             program, rows = _only(tables)
-            rows, lengths = _with_places_among_keys(request, rows)
+            rows, lengths = with_places_among_keys(request, rows)
             holding = Holding.of(own, lengths)
             if holding.slice_bytes <= gpu.shared_bytes:
                 self._steps = _InOneRead(gpu, program, rows, holding, prod(shape))
@@ -124,7 +124,7 @@ def _only(tables: Sequence[tuple[Program, _Rows]]) -> tuple[Program, _Rows]:
     return tables[0]
 
 
-def _with_places_among_keys(request: Request, rows: _Rows) -> tuple[_Rows, list[int]]:
+def with_places_among_keys(request: Request, rows: _Rows) -> tuple[_Rows, list[int]]:
     """The index then counts through each slice's chunks in turn. Also gives the slices' lengths."""
     lengths: Counter[int] = Counter()
     views: dict[View, tuple[View, int]] = {}

@@ -122,5 +122,5 @@ def _block_bytes(plan: Plan, job: Job, splits: int, resident_blocks: int) -> flo
     at_once = resident_blocks * plan.teams * variant.outs
     if variant.across and at_once * variant.tile.width < layout.inner.extent:
         waste += _JUMP_IN_GRID / (at_once * tile)
-    read = layout.size * chunks * sum(sizes.operands) / (blocks * splits)
+    read = layout.size * chunks * sum(variant.tile.loaded(sizes.operands)) / (blocks * splits)
     return read * (1 + waste) + (splits > 1) * plan.teams * variant.states * sizes.state

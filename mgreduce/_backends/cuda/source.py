@@ -193,8 +193,10 @@ def _instance(template: str, *arguments: object) -> str:
 
 def _operands(program: Program, variant: Variant) -> list[str]:
     if program.stored is None:
-        return ["Operand<DataFold::StateType, DataFold::StateType, Access::strided, 8, 0>"]
-    tile = variant.tile
+        how = "Access::strided, 8, 0, Reuse::streamed"
+        return [f"Operand<DataFold::StateType, DataFold::StateType, {how}>"]
+    tile, dtypes = variant.tile, (program.stored, program.request.operands)
+    ways = tile.accesses, tile.alignments, tile.reuses
     return [
         _instance(
             "Operand",
@@ -203,10 +205,9 @@ def _operands(program: Program, variant: Variant) -> list[str]:
             f"Access::{access}",
             alignment,
             int(not stored.isnative),
+            f"Reuse::{reuse}",
         )
-        for stored, declared, access, alignment in zip(
-            program.stored, program.request.operands, tile.accesses, tile.alignments, strict=True
-        )
+        for stored, declared, access, alignment, reuse in zip(*dtypes, *ways, strict=True)
     ]
 
 

@@ -17,11 +17,14 @@ from mgreduce._backends.cuda.runtime import Gpu
 from mgreduce._backends.reading import dense_strides
 from mgreduce._backends.slabs import boxes
 from mgreduce._core.expression import Nodes
-from mgreduce._core.request import Array, Part, Piece, Request, Shape, map_request
+from mgreduce._core.request import Array, Part, Request, Shape, map_request
 from mgreduce._core.unread import Box, box_shape
 
 # Beyond these a kernel takes many seconds to compile, and a thread runs out of registers.
 _MOST_NODES, _MOST_OPERANDS = 96, 16
+# What is the same for all elements is loaded and computed once, so it counts only towards limits
+# that are this much higher. Every operand has strides in the kernel's 4 KiB of arguments.
+_WITH_CONSTANTS = 2
 BOX_ELEMENTS = 1 << 23
 
 
@@ -38,31 +41,57 @@ class _Cone(NamedTuple):
     loads: frozenset[int]
 
 
+def stages_for(request: Request, pieces: Sequence[Placed]) -> list[Stage]:
+    """The kernels that these pieces take in turn, or an empty list if one will do."""
+    if not stages_of(request):
+        return []
+    by_array = zip(*[spans for spans, _ in pieces], strict=True)
+    constants = [number for number, spans in enumerate(by_array) if all(map(_is_constant, spans))]
+    return stages_of(request, frozenset(constants) - {0})
+
+
+def _is_constant(span: tuple[int, Shape, Shape, np.dtype]) -> bool:
+    _, shape, strides, _ = span
+    return all(length == 1 or not stride for length, stride in zip(shape, strides, strict=True))
+
+
 @lru_cache(maxsize=1024)
-def stages_of(request: Request) -> list[Stage]:
-    """Empty if one kernel will do."""
+def stages_of(request: Request, constant_arrays: frozenset[int] = frozenset()) -> list[Stage]:
+    """Like `stages_for`, given the numbers of the arrays that are one number in each piece."""
     # Each of several sums has its own data and mask, whatever else there is.
     most_loads = max(_MOST_OPERANDS, 2 * len(request.terms) + 2)
     cones: dict[int, _Cone] = {}
     written: dict[int, None] = {}
+    constants: set[int] = set()
+
+    def fits(cone: _Cone, most_loads: int) -> bool:
+        return (
+            len(cone.nodes - constants) < _MOST_NODES
+            and len(cone.loads - constants) <= most_loads
+            and len(cone.nodes) < _WITH_CONSTANTS * _MOST_NODES
+            and len(cone.loads) <= max(_WITH_CONSTANTS * _MOST_OPERANDS, most_loads)
+        )
 
     def fitted(wanted: Sequence[int], most_loads: int) -> _Cone:
         while True:
             cone = _Cone(*(frozenset().union(*(cones[n][k] for n in wanted)) for k in range(2)))
-            largest = max(wanted, key=lambda own: len(cones[own].nodes))
-            fits = len(cone.nodes) < _MOST_NODES and len(cone.loads) <= most_loads
-            if fits or len(cones[largest].nodes) == 1:
+            largest = max(wanted, key=lambda node: len(cones[node].nodes))
+            if fits(cone, most_loads) or len(cones[largest].nodes) == 1:
                 return cone
             written[largest] = None
+            constants.discard(largest)
             cones[largest] = _Cone(frozenset([largest]), frozenset([largest]))
 
     for number, node in enumerate(request.nodes):
-        own = frozenset([number])
+        itself, is_load = frozenset([number]), node.operation == "load"
         if node.inputs:
             below = fitted(node.inputs, _MOST_OPERANDS)
-            cones[number] = below._replace(nodes=below.nodes | own)
+            cones[number] = below._replace(nodes=below.nodes | itself)
         else:
-            cones[number] = _Cone(own, own if node.operation == "load" else frozenset())
+            cones[number] = _Cone(itself, itself if is_load else frozenset())
+        varies = is_load and request.parts[node.detail].array not in constant_arrays
+        if not varies and constants.issuperset(node.inputs):
+            constants.add(number)
     fitted(request.roots, most_loads)
     if not written:
         return []
@@ -105,7 +134,7 @@ def _stage(request: Request, written: dict[int, None], node: int | None) -> Stag
 
 def add_to(gpu: Gpu, request: Request, pieces: Sequence[Placed], targets: Sequence[Array]) -> None:
     """Like `backend.add_to`, for an expression of any size."""
-    if not (stages := stages_of(request)):
+    if not (stages := stages_for(request, pieces)):
         return backend.add_to(gpu, request, pieces, targets)
     last_use = {array: number for number, stage in enumerate(stages) for array in stage.arrays}
     for spans, origin in pieces:
@@ -125,6 +154,22 @@ def add_to(gpu: Gpu, request: Request, pieces: Sequence[Placed], targets: Sequen
                         held.pop(array, None)
 
 
+def inputs_of_last_stage(request: Request, last: Stage, piece: Placed) -> Iterable[list[Span]]:
+    """How they lie in each box that `add_to` cuts a piece into, without running anything."""
+    _, shape, strides, _ = piece[0][0]
+    order = memory_order(shape, strides)
+    for box in boxes(shape, order, BOX_ELEMENTS):
+        spans = [*_within(box, piece[0])]
+        yield [
+            spans[n] if n >= 0 else _buffer(0, box_shape(box), request.nodes[~n].dtype, order)
+            for n in last.arrays
+        ]
+
+
+def _buffer(address: int, shape: Shape, dtype: np.dtype, inner_first: Sequence[int]) -> Span:
+    return Span(address, shape, dense_strides(shape, dtype.itemsize, inner_first), dtype)
+
+
 def _written(
     gpu: Gpu, stage: Request, inputs: Sequence[Span], inner_first: Sequence[int]
 ) -> tuple[Array, Span]:
@@ -138,8 +183,7 @@ def _written(
     ]
     [values] = backend.new_targets(gpu, stage, spans[0].shape)
     backend.add_to(gpu, stage, [(spans, (0,) * stage.ndim)], [values])
-    strides = dense_strides(inputs[0].shape, values.itemsize, inner_first)
-    return values, Span(gpu.address(values), inputs[0].shape, strides, values.dtype)
+    return values, _buffer(gpu.address(values), inputs[0].shape, values.dtype, inner_first)
 
 
 def _within(box: Box, spans: Iterable[Any]) -> Iterable[Span]:
@@ -152,9 +196,8 @@ def _within(box: Box, spans: Iterable[Any]) -> Iterable[Span]:
 class Launches:
     """Like `backend.Launches`, for a request that is split."""
 
-    def __init__(self, gpu: Gpu, request: Request, pieces: Sequence[Piece], shape: Shape) -> None:
-        self._gpu, self._request, self._shape = gpu, request, shape
-        self._pieces = backend.placed(gpu, pieces)
+    def __init__(self, gpu: Gpu, request: Request, pieces: Sequence[Placed], shape: Shape) -> None:
+        self._gpu, self._request, self._pieces, self._shape = gpu, request, pieces, shape
         self._addresses = np.array([[span[0] for span in spans] for spans, _ in self._pieces])
 
     def moved(self, relocation: Relocation) -> "Launches":

@@ -7,9 +7,11 @@ from typing import Literal, NamedTuple
 from mgreduce._backends.cuda.layout import Layout
 
 Access = Literal["run", "strided", "repeated"]
+Reuse = Literal["streamed", "cached", "per_slice", "constant"]  # as in loader.cuh
 Edges = Literal["none", "tail", "both"]
 
 VECTOR_BYTES, WORD_BYTES = 16, 4
+_HELD = "per_slice", "constant"
 # The tiles at a row's two ends are half empty on average. That pays at once for narrow types, whose
 # single loads are slow, and last for 8 bytes, which gain little from a vector.
 PEEL_FROM_TILES = {1: 2, 2: 2, 4: 16, 8: 128}
@@ -22,23 +24,39 @@ class Tile(NamedTuple):
     edges: Edges
     accesses: tuple[Access, ...]  # for each operand
     alignments: tuple[int, ...]  # of each operand's runs, or else of its elements
+    reuses: tuple[Reuse, ...]
     members: int = 1  # elements in each of the `width` steps
 
     @property
     def elements(self) -> int:
         return self.width * self.members
 
+    def loaded(self, sizes: Sequence[int]) -> list[int]:
+        """The item sizes of the operands that every patch loads. A thread holds the others."""
+        return [size for size, reuse in zip(sizes, self.reuses, strict=True) if reuse not in _HELD]
+
     def register_bytes(self, sizes: Sequence[int]) -> int:
-        """An element loaded alone fills a register, and an unaligned run takes one more."""
-        held = 0
-        for size, access, alignment in zip(sizes, self.accesses, self.alignments, strict=True):
+        """Of a tile in flight. A lone element fills a register, and an unaligned run one more."""
+        total = 0
+        ways = zip(sizes, self.accesses, self.alignments, self.reuses, strict=True)
+        for size, access, alignment, reuse in ways:
+            if reuse in _HELD:
+                continue
             if access == "run":
                 excess = max(WORD_BYTES - alignment, 0) if alignment < self.elements * size else 0
-                held += -(-(self.elements * size + excess) // WORD_BYTES) * WORD_BYTES
+                total += -(-(self.elements * size + excess) // WORD_BYTES) * WORD_BYTES
             elif access == "strided":
-                held += self.elements * max(size, WORD_BYTES)
+                total += self.elements * max(size, WORD_BYTES)
         # Counting a repeated element too would halve the loads: up to 15% slower on an H100.
-        return held or WORD_BYTES
+        return total or WORD_BYTES
+
+    def held_bytes(self, sizes: Sequence[int]) -> int:
+        """Of the registers for the operands that a thread holds through a chunk."""
+        return sum(
+            max(size * (1 if access == "repeated" else self.elements), WORD_BYTES)
+            for size, access, reuse in zip(sizes, self.accesses, self.reuses, strict=True)
+            if reuse in _HELD
+        )
 
 
 def choose_tile(layouts: Sequence[Layout], sizes: Sequence[int], most: int) -> Tile:
@@ -71,7 +89,27 @@ def tile_of(
 ) -> Tile:
     ways = [_way_to_read(layouts, sizes, k, width, edges) for k in range(len(sizes))]
     accesses, alignments = zip(*ways, strict=True)
-    return Tile(width, edges, accesses, alignments, layouts[0].members)
+    reuses = tuple([_reuse(layouts, operand) for operand in range(len(sizes))])
+    return Tile(width, edges, accesses, alignments, reuses, layouts[0].members)
+
+
+def general_tile(layouts: Sequence[Layout], sizes: Sequence[int]) -> Tile:
+    """One element, which is read in the same way however the operands are broadcast."""
+    return tile_of(layouts, sizes, 1)._replace(reuses=("streamed",) * len(sizes))
+
+
+def _reuse(layouts: Sequence[Layout], operand: int) -> Reuse:
+    kept, reduced = set[int](), set[int]()  # the operand's strides
+    for layout in layouts:
+        kept.update(axis.strides[operand] for axis in layout.kept if axis.extent > 1)
+        reduced.update(axis.strides[operand] for axis in layout.reduced if axis.extent > 1)
+        if layout.bundle:
+            (reduced if layout.across else kept).add(layout.bundle.strides[operand])
+    if operand and kept | reduced == {0}:
+        return "constant"
+    if operand and reduced == {0}:
+        return "per_slice"
+    return "cached" if 0 in kept | reduced else "streamed"
 
 
 def _way_to_read(

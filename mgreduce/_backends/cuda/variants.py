@@ -21,7 +21,14 @@ from mgreduce._backends.cuda.plan import (
     tiles_in_line,
 )
 from mgreduce._backends.cuda.sizing import Job, cheapest, launch_time
-from mgreduce._backends.cuda.tiles import VECTOR_BYTES, WORD_BYTES, Tile, choose_tile, tile_of
+from mgreduce._backends.cuda.tiles import (
+    VECTOR_BYTES,
+    WORD_BYTES,
+    Tile,
+    choose_tile,
+    general_tile,
+    tile_of,
+)
 
 MOST_Z_THREADS = 64  # CUDA's limit
 SECTOR_BYTES = 32  # the least that memory delivers
@@ -59,7 +66,7 @@ def general_plans(layouts: Sequence[Layout], sizes: Sizes) -> tuple[list[Layout]
     """One variant for nearly any layout, which loads an element at a time."""
     layouts = _with_general_ranks(layouts, sizes)
     layout, rank = largest_of(layouts), len(layouts[0].kept)
-    variant = Variant(False, False, tile_of(layouts, sizes.operands, 1), 1, 4, 0, rank, rank)
+    variant = Variant(False, False, general_tile(layouts, sizes.operands), 1, 4, 0, rank, rank)
     breadths = {min(layout.outputs, own) for own in (WARP, 4)} if layout.across else [1]
     plans = [plan for own in sorted(breadths) for plan in _side_by_side(variant, layout, own)]
     return layouts, _fitting(plans, sizes)
@@ -85,26 +92,31 @@ def plan_for_map(
     layouts: Sequence[Layout], sizes: Sizes, is_small: bool
 ) -> tuple[Sequence[Layout], Plan]:
     """The layouts as the variant sees them, and its one plan. They must follow the output."""
-    layouts, width, outs = [layout._replace(across=True) for layout in layouts], 1, 1
+    layouts = [layout._replace(across=True) for layout in layouts]
     if is_small:
         layouts = _with_general_ranks(layouts, sizes)
+        layout, tile, outs = largest_of(layouts), general_tile(layouts, sizes.operands), 1
     else:
-        accesses = tile_of(layouts, sizes.operands, 2).accesses
-        runs = [size for size, how in zip(sizes.operands, accesses, strict=True) if how == "run"]
-        widest = max([sizes.result, *runs])
-        # A store that isn't aligned fills part of each sector, so tiles start where lines do.
-        starts = [axis.strides[-1] for layout in layouts for axis in layout.kept[1:]]
-        width = max(gcd(VECTOR_BYTES // widest, *starts), WORD_BYTES // widest)
-        width = min(width, power_down(min(layout.inner.extent for layout in layouts)))
-    tile, layout = tile_of(layouts, sizes.operands, width), largest_of(layouts)
-    if not is_small:
+        layout, tile = largest_of(layouts), _map_tile(layouts, sizes)
         loads = power_up(ceil_div(ONLY_PATCH_BYTES[0], tile.register_bytes(sizes.operands)))
-        fitting = STATE_BYTES_PER_THREAD // (width * sizes.state)
-        tiles = layout.inner.extent // (width * LEAST_MAP_NEIGHBOURS)
+        fitting = STATE_BYTES_PER_THREAD // (tile.width * sizes.state)
+        tiles = layout.inner.extent // (tile.width * LEAST_MAP_NEIGHBOURS)
         outs = power_down(min(loads, fitting, tiles, MOST_OUTS))
     ranks = len(layout.kept), len(layout.reduced)
     variant = Variant(False, True, tile, outs, 1, 0, *ranks, adds_once=True)
     return layouts, Plan(variant, 1, 1, THREADS, 1)
+
+
+def _map_tile(layouts: Sequence[Layout], sizes: Sizes) -> Tile:
+    """As many elements as fill one vector of the widest operand or result."""
+    accesses = tile_of(layouts, sizes.operands, 2).accesses
+    runs = [size for size, access in zip(sizes.operands, accesses, strict=True) if access == "run"]
+    widest = max([sizes.result, *runs])
+    # A store that isn't aligned fills part of each sector, so tiles start where lines do.
+    starts = [axis.strides[-1] for layout in layouts for axis in layout.kept[1:]]
+    width = max(gcd(VECTOR_BYTES // widest, *starts), WORD_BYTES // widest)
+    shortest = min(layout.inner.extent for layout in layouts)
+    return tile_of(layouts, sizes.operands, min(width, power_down(shortest)))
 
 
 def _with_general_ranks(layouts: Sequence[Layout], sizes: Sizes) -> list[Layout]:
@@ -137,7 +149,8 @@ def plan_for_slices(layouts: Sequence[Layout], sizes: Sizes, slices: int) -> Pla
 def least_blocks(variant: Variant, sizes: Sizes) -> int | None:
     """How many blocks must fit a processor, where the compiler's own choice is slow."""
     held = variant.states * sizes.state
-    if len(sizes.operands) > 4 or held > SETTLED_BYTES_PER_THREAD:
+    room = SETTLED_BYTES_PER_THREAD - variant.outs * variant.tile.held_bytes(sizes.operands)
+    if len(variant.tile.loaded(sizes.operands)) > 4 or held > room:
         return None
     if variant.adds_once:
         return 4 if sizes.is_heavy else None  # divisions wait long: 91% against 48%
@@ -246,16 +259,17 @@ def _column_tile(layouts: Sequence[Layout], sizes: Sizes, most: int = VECTOR_BYT
     if layout.size // layout.outputs * size < READ_PER_RESULT * sizes.result:
         most = min(most, _results_in_a_store(layout, sizes))
 
+    loaded = tile_of(layouts, sizes.operands, 1).loaded(sizes.operands)
     if layout.bundle:
         # Words further apart than two vectors would queue for the L1 cache's banks.
-        fitting = power_down(2 * VECTOR_BYTES // (layout.members * sum(sizes.operands)))
+        fitting = power_down(2 * VECTOR_BYTES // (layout.members * sum(loaded)))
         width = min(most, fitting, WIDEST_COLUMNS // size) if sizes.is_narrow else 1
         width = width if tile_of(layouts, sizes.operands, width).accesses[0] == "run" else 1
     else:
         tile = choose_tile(layouts, sizes.operands, most)
         if tile.width == 1 or not sizes.is_narrow or tile.alignments[0] == tile.width * size:
             return tile
-        width = min(most, max(VECTOR_BYTES // max(sizes.operands), 1), WIDEST_COLUMNS)
+        width = min(most, max(VECTOR_BYTES // max(loaded), 1), WIDEST_COLUMNS)
     shortest = min(own.inner.extent for own in layouts)
     return tile_of(layouts, sizes.operands, _evened(shortest, width))
 
@@ -287,7 +301,8 @@ def _columns(layouts: Sequence[Layout], layout: Layout, sizes: Sizes) -> Variant
     if room > 1 and (depth < loads or (line >= 4 * WARP and tile.elements * sizes.operands[0] < 8)):
         depth = min(depth, 8)
         outs = 4 if tile.elements == 1 else min(loads // depth, 2)
-        outs = max(min(outs, room, power_up(line)) // power_down(len(sizes.operands)), 1)
+        varying = len(sizes.operands) - tile.reuses.count("constant")
+        outs = max(min(outs, room, power_up(line)) // power_down(varying), 1)
     depth = _evened(extents[depth_axis], depth)
     return Variant(False, True, tile, outs, depth, depth_axis, len(layout.kept), len(extents))
 
@@ -299,7 +314,8 @@ def _row_tile(layouts: Sequence[Layout], sizes: Sizes) -> Tile:
     else:
         # Whole words, so that tiles are aligned wherever their line is.
         width = max(WORD_BYTES // size, power_down(VECTOR_BYTES // (members * size)))
-        if len(sizes.operands) > 2 or tile_of(layouts, sizes.operands, width).accesses[0] != "run":
+        wide = tile_of(layouts, sizes.operands, width)
+        if len(wide.loaded(sizes.operands)) > 2 or wide.accesses[0] != "run":
             width = 1
         is_whole = all(layout.inner.extent % width == 0 for layout in layouts)
         tile = tile_of(layouts, sizes.operands, width, "none" if is_whole else "tail")

@@ -42,6 +42,14 @@ enum class Access {
   repeated,  // one element, broadcast
 };
 
+// How often the walk comes back to an operand's elements.
+enum class Reuse {
+  streamed,   // never
+  cached,     // it is broadcast along some axis, so it should stay in the caches
+  per_slice,  // it is the same along all reduced axes, so a thread holds it through a chunk
+  constant,   // it is one number for a whole chunk
+};
+
 // A tile's steps, or part of a patch's elements, from `begin` up to `end`.
 struct Span {
   int begin, end;
@@ -54,12 +62,15 @@ struct Presence {
 };
 
 // `Alignment` is that of a run's start, or else of each element.
-template <class StoredType, class ValueType, Access How, int Alignment, bool Swapped>
+template <class StoredType, class ValueType, Access How, int Alignment, bool Swapped,
+          Reuse Again>
 struct Operand {
   // NumPy counts any non-zero byte as true, which a C++ bool may not hold.
   using Stored = Either<same<StoredType, bool>, u8, StoredType>;
   using Value = ValueType;
   static constexpr int size = sizeof(Stored);
+  static constexpr Reuse reuse = Again;
+  static constexpr bool is_held = Again == Reuse::per_slice || Again == Reuse::constant;
   static constexpr bool blends =
       How == Access::run && size < 4 && same<StoredType, Value> && !Swapped;
 
@@ -83,7 +94,8 @@ struct Operand {
 #pragma unroll
       for (int w = 0; w < loaded; ++w) {
         if (loaded == 1) {
-          words[w] = is_streamed ? load_once(source) : load_cached(source);
+          const bool is_last_use = is_streamed && Again == Reuse::streamed;
+          words[w] = is_last_use ? load_once(source) : load_cached(source);
         } else if (w * word < end && begin < (w + 1) * word) {
           words[w] = load_cached(source + w);
         }
@@ -192,6 +204,7 @@ struct PatchShape {
 template <class... Operands>
 struct Loader {
   static constexpr int streams = sizeof...(Operands) + 2;
+  static constexpr int loaded_operands = (int(!Operands::is_held) + ...);  // for every patch
   using Position = Cursor<streams>;
   using Leader = Nth<0, Operands...>;
 
@@ -201,19 +214,44 @@ struct Loader {
     Array<Position, Outs> to_outs;
   };
 
+  template <class Shape>
+  using Tiles = Tuple<typename Operands::template Tile<Shape::width * Shape::members>...>;
+
+  // The tiles that all of a thread's patches in a chunk have in common.
+  template <class Shape>
+  struct Held {
+    Tiles<Shape> tiles[Shape::outs];
+
+    MG_INLINE Held(const Position& start, const Strides<Shape::outs>& strides) : tiles{} {
+      static_for<sizeof...(Operands)>([&](auto operand) {
+        constexpr int k = decltype(operand)::value;
+        constexpr Reuse reuse = Nth<k, Operands...>::reuse;
+        if constexpr (Nth<k, Operands...>::is_held) {
+#pragma unroll
+          for (int o = 0; o < (reuse == Reuse::constant ? 1 : Shape::outs); ++o) {
+            get<k>(tiles[o]).template load<Shape::members>(
+                start.at[k] + strides.to_outs[o].at[k], Shape::across ? strides.per_step.at[k] : 0,
+                strides.per_member.at[k], {0, Shape::width}, false);
+          }
+        }
+      });
+    }
+  };
+
   template <class Shape, bool Whole, bool Ragged>
   struct Patch {
     static constexpr int states = Shape::states, width = Shape::width;
 
-    Tuple<typename Operands::template Tile<width * Shape::members>...> tiles[Shape::outs]
-                                                                            [Shape::depth];
+    Tiles<Shape> tiles[Shape::outs][Shape::depth];
+    Held<Shape> held;  // a copy costs no registers, and a reference would keep it in local memory
     Presence presence;
     i64 index, index_per_depth, index_per_place;
 
     // What `is_streamed` is evicted first from the caches.
-    MG_INLINE Patch(const Position& start, const Strides<Shape::outs>& strides, Presence present,
-                    bool is_streamed = true)
+    MG_INLINE Patch(const Position& start, const Strides<Shape::outs>& strides,
+                    const Held<Shape>& common, Presence present, bool is_streamed = true)
         : tiles{},
+          held(common),
           presence(present),
           index(start.at[Position::index]),
           index_per_depth(strides.per_depth.at[Position::index]),
@@ -228,9 +266,11 @@ struct Loader {
           const Span steps = Ragged && !Whole ? steps_of(d) : Span{0, width};
           static_for<sizeof...(Operands)>([&](auto operand) {
             constexpr int k = decltype(operand)::value;
-            get<k>(tiles[o][d])
-                .template load<Shape::members>(tile.at[k], strides.per_step.at[k],
-                                               strides.per_member.at[k], steps, is_streamed);
+            if constexpr (!Nth<k, Operands...>::is_held) {
+              get<k>(tiles[o][d])
+                  .template load<Shape::members>(tile.at[k], strides.per_step.at[k],
+                                                 strides.per_member.at[k], steps, is_streamed);
+            }
           });
         }
       }
@@ -280,7 +320,9 @@ struct Loader {
 
       template <int K>
       MG_INLINE const auto& tile(int i) const {
-        return get<K>(patch.tiles[state / Shape::states_per_tile][Shape::tile_of(i)]);
+        using Source = Nth<K, Operands...>;
+        const int out = Source::reuse == Reuse::constant ? 0 : state / Shape::states_per_tile;
+        return get<K>(Source::is_held ? patch.held.tiles[out] : patch.tiles[out][Shape::tile_of(i)]);
       }
 
       MG_INLINE int element(int i) const {

@@ -25,6 +25,7 @@ struct Walk {
   using Position = typename LoaderType::Position;
   using ChunkType = Chunk<LoaderType::streams, KeptRank, ReducedRank>;
   using Strides = typename LoaderType::template Strides<Shape::outs>;
+  using Held = typename LoaderType::template Held<Shape>;
   template <bool Whole>
   using Patch = typename LoaderType::template Patch<Shape, Whole, Loose != Edges::none>;
 
@@ -35,7 +36,7 @@ struct Walk {
   // edges, members and further operands would check each of their loads.
   static constexpr bool loads_apart =
       (LoaderType::Leader::size < 4 && Shape::width * Shape::members > 1) ||
-      (Loose != Edges::none && Shape::members + LoaderType::streams > 4);
+      (Loose != Edges::none && Shape::members + LoaderType::loaded_operands > 2);
 
   static constexpr int depth_width = DepthAxis == 0 ? Shape::reduced_width : 1;
 
@@ -82,8 +83,9 @@ struct Walk {
   // to 20% faster if those stay cached.
   static MG_INLINE void add_only_patch(const FoldType& fold, StateType* states,
                                        const ChunkType& chunk, const Outputs& outputs) {
-    const Patch<true> patch(outputs.start, strides_of(chunk, outputs, 1), {Shape::depth}, false);
-    add<true>(fold, states, patch);
+    const Strides strides = strides_of(chunk, outputs, 1);
+    const Held held(outputs.start, strides);
+    add<true>(fold, states, Patch<true>(outputs.start, strides, held, {Shape::depth}, false));
   }
 
   // Adds the patches at positions begin, begin + step, ... of the reduced axes. A patch's tiles
@@ -94,6 +96,10 @@ struct Walk {
     const auto& deep = chunk.reduced[DepthAxis];
     const int pitch = 1 << pitch_bits;
     const auto strides = strides_of(chunk, outputs, pitch);
+    if constexpr (LoaderType::loaded_operands + 2 < LoaderType::streams) {
+      if (begin >= end) return;  // an empty chunk has no elements to hold
+    }
+    const Held held(outputs.start, strides);
 
 #pragma unroll 1
     for (i64 position = begin; position < end; position += step) {
@@ -116,15 +122,15 @@ struct Walk {
       const bool is_full =
           present.steps.begin == 0 && present.steps.end == Shape::depth * depth_width;
       if constexpr (is_bulky<FoldType>) {
-        add<false>(fold, states, Patch<false>(start, strides, present));
+        add<false>(fold, states, Patch<false>(start, strides, held, present));
       } else if constexpr (loads_apart) {
         if (true_across_warp(is_full)) {
-          add<true>(fold, states, Patch<true>(start, strides, present));
+          add<true>(fold, states, Patch<true>(start, strides, held, present));
         } else {
-          add<false>(fold, states, Patch<false>(start, strides, present));
+          add<false>(fold, states, Patch<false>(start, strides, held, present));
         }
       } else {
-        const Patch<false> patch(start, strides, present);
+        const Patch<false> patch(start, strides, held, present);
         if (true_across_warp(is_full)) {
           add<true>(fold, states, patch);
         } else {
