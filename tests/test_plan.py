@@ -12,9 +12,9 @@ from tables import cut, halves, map_of, request_of
 import mgreduce
 from mgreduce._backends import dispatch
 from mgreduce._backends.cuda import describe
-from mgreduce._backends.cuda.layout import View, simplify
 from mgreduce._backends.cuda.plan import THREADS, Sizes
 from mgreduce._backends.cuda.variants import general_plans, plans_for
+from mgreduce._backends.layout import View, simplify
 
 SMALL = [1, 2, 3, 4, 5, 8]
 ANY = [*SMALL, 7, 16, 31, 32, 33, 36, 64, 100, 255, 256, 1000, 4096, 4099, 2**16, 10**6, 2**33]

@@ -9,6 +9,7 @@ from functools import partial as bound
 from functools import reduce as fold_left
 from math import prod
 from operator import add, call
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -28,8 +29,8 @@ from mgreduce._core.unread import Box, Unread, box_shape
 
 _Evaluated = Iterator[tuple[dict[int, np.ndarray], np.ndarray | None]]  # nodes, and indices
 
-# Every step of a map has a working array of this many elements, and they share a core's cache.
-_MAP_ELEMENTS = 1 << 16
+# Of a map's slabs. With a quarter as many, Python's work on each slab adds a third to the time.
+_MAP_ELEMENTS = 1 << 18
 
 # Infinities and NaN are results like any other, on both back ends.
 _quiet = np.errstate(all="ignore")
@@ -202,10 +203,10 @@ def _map_piece(request: Request, piece: Piece, results: Sequence[np.ndarray]) ->
     operands, shape = _operands(request, piece.arrays), piece.arrays[0].shape
     targets = [result[piece.box] for result in results]
     for box in boxes(shape, range(len(shape))[::-1], _MAP_ELEMENTS):
-        box = (*box, ...)
-        nodes = evaluate(request, [operand[box] for operand in operands], 0)
+        index: Any = (*box, ...)
+        nodes = evaluate(request, [operand[index] for operand in operands], 0)
         for target, output in zip(targets, request.outputs, strict=True):
-            values, place = nodes[request.terms[output.terms[0]].source], target[box]
+            values, place = nodes[request.terms[output.terms[0]].source], target[index]
             place[...] = values.reshape(place.shape) if values.ndim else values
 
 
@@ -307,7 +308,7 @@ def _reduce_piece(request: Request, piece: Piece) -> Iterator[tuple[tuple, list[
 
 def evaluate_piece(request: Request, piece: Piece) -> Iterator[tuple[tuple, list[int], _Evaluated]]:
     """The slabs of each box of the kept axes, with the box and the order of its axes."""
-    arrays = _operands(request, read(piece))
+    arrays: list[Any] = _operands(request, read(piece))
     slabs = Slabs(arrays[0].shape, arrays[0].strides, request.axes)
     arrays = [array.transpose(slabs.order) for array in arrays]
     order = [request.kept_axes.index(axis) for axis in slabs.kept]

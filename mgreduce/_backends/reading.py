@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mgreduce._backends.cuda.layout import memory_order
+from mgreduce._backends.layout import memory_order
 from mgreduce._backends.threads import for_each
 from mgreduce._core.fusion import unpacking
 from mgreduce._core.request import Piece, Request, Shape

@@ -9,7 +9,7 @@ import numpy as np
 
 from mgreduce._accumulators.order import Selection, in_order_of_outputs
 from mgreduce._backends import cpu
-from mgreduce._backends.cuda.layout import memory_order
+from mgreduce._backends.layout import memory_order
 from mgreduce._backends.slabs import SLAB_ELEMENTS, boxes
 from mgreduce._backends.threads import for_each, useful_threads
 from mgreduce._core.keys import key_dtype

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mgreduce._backends.cuda.layout import memory_order
+from mgreduce._backends.layout import memory_order
 from mgreduce._core.request import Piece, Request, Shape
 from mgreduce._core.twins import IndexGrid
 from mgreduce._core.unread import Box, box_shape

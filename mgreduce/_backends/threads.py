@@ -12,7 +12,7 @@ from typing import Any
 
 from dask.system import CPU_COUNT
 
-from mgreduce._backends.cuda.layout import memory_order
+from mgreduce._backends.layout import memory_order
 from mgreduce._core.request import Piece, Request
 from mgreduce._core.unread import Unread
 

@@ -105,10 +105,14 @@ class Element(Accumulator):
         """What one output takes. There are no partials, so it needn't fill whole words."""
         return np.dtype([("value", self.dtype)])
 
-    def _refuse(self, *_: Any) -> Any:
+    def reduce(self, slab: Slab) -> Fields:
         raise NotImplementedError("a map has no states")
 
-    reduce = merge = value = _refuse
+    def merge(self, left: Fields, right: Fields) -> Fields:
+        raise NotImplementedError("a map has no states")
+
+    def value(self, state: Fields) -> np.ndarray:
+        raise NotImplementedError("a map has no states")
 
 
 class Formula(ABC):

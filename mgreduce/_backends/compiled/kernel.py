@@ -11,7 +11,7 @@ import numpy as np
 from mgreduce._backends.compiled.libraries import LEAST_TO_LOAD, LIBRARIES, mode
 from mgreduce._backends.compiled.plan import Plan, plan_walk
 from mgreduce._backends.compiled.source import ENTRY_NAME, Program, program_of
-from mgreduce._backends.cuda.layout import View
+from mgreduce._backends.layout import View
 from mgreduce._core.dtypes import native
 from mgreduce._core.request import Piece, Request, Shape
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mgreduce._backends.cuda.layout import Dimension, Layout, View, byte_range, simplify
+from mgreduce._backends.layout import Dimension, Layout, View, byte_range, simplify
 from mgreduce._core.request import Shape
 
 SEGMENT, LEAST_WIDTH, MOST_WIDTH = 256, 16, 64  # as in the headers

@@ -10,7 +10,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from mgreduce._backends.cuda.layout import memory_order
+from mgreduce._backends.layout import memory_order
 from mgreduce._core.bins import NO_GROUP
 from mgreduce._core.expression import Node
 from mgreduce._core.groups import Labels, Runs

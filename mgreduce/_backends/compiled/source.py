@@ -9,8 +9,15 @@ from mgreduce._accumulators.comoments import CoMoments
 from mgreduce._accumulators.higher_moments import HigherMoments
 from mgreduce._accumulators.moments import Moments
 from mgreduce._backends.compiled.plan import LEAST_WIDTH, MOST_WIDTH, SEGMENT, Room
-from mgreduce._backends.cuda import source as cuda
-from mgreduce._backends.cuda.scatter import Finder, finder_of
+from mgreduce._backends.finders import Finder, finder_of
+from mgreduce._backends.templates import (
+    expression_bytes,
+    expression_type,
+    headers_of,
+    instance,
+    output_type,
+    term_type,
+)
 from mgreduce._core.bins import NO_GROUP
 from mgreduce._core.dtypes import cuda_type
 from mgreduce._core.expression import Node
@@ -32,8 +39,6 @@ _DIVISIONS = ("floor_divide", "remainder", "fmod")
 _LABELLED_COLUMNS = 1024
 _MOST_GROUPS = (1 << 31) - 1
 
-_instance = cuda._instance
-
 
 class Program(NamedTuple):
     source: str
@@ -47,8 +52,8 @@ class Program(NamedTuple):
 def program_of(request: Request) -> Program | None:
     if why_not_compiled(request):
         return None
-    fold = _instance("Fold", cuda._expression(request), *map(cuda._term, request.terms))
-    numbers = cuda.Program(request, request.operands).numbers
+    fold = instance("Fold", expression_type(request), *map(term_type, request.terms))
+    numbers = expression_bytes(request)
     if request.labels:
         return _scatter(request, request.labels, fold, numbers)
     width = max(_VECTOR_BYTES // min(own.itemsize for own in request.operands), LEAST_WIDTH)
@@ -56,9 +61,9 @@ def program_of(request: Request) -> Program | None:
     finds_an_index = request.index_strides is not None and len(request.terms) == 1
     may_repeat = all(term.accumulator.is_idempotent for term in request.terms)
     room = Room(width, capacity, _DEEP_FOR_AN_INDEX if finds_an_index else _DEEP, may_repeat)
-    outputs = map(cuda._output, request.outputs)
+    outputs = map(output_type, request.outputs)
     carries = int(_carries_weights(request))
-    kernel = _instance("LaneFold", _walk(request, room), fold, carries, capacity, *outputs)
+    kernel = instance("LaneFold", _walk(request, room), fold, carries, capacity, *outputs)
     formulas = b"".join(output.formula.parameters for output in request.outputs)
     return Program(_source(request, "fold.h", kernel), room, formulas + numbers)
 
@@ -66,7 +71,7 @@ def program_of(request: Request) -> Program | None:
 def _scatter(request: Request, labels: Labels, fold: str, numbers: bytes) -> Program:
     (finder, node), room = _finder(request, labels), Room(MOST_WIDTH, _LABELLED_COLUMNS, _DEEP)
     walk, carries = _walk(request, room), _carries_weights(request)
-    kernel = _instance("LaneScatter", walk, fold, int(carries), node, finder.cuda_type)
+    kernel = instance("LaneScatter", walk, fold, int(carries), node, finder.cuda_type)
     strays = labels.size - 1 if labels.keeps_strays else NO_GROUP
     words = [strays, 0] if finder.table is None else [strays, *[finder.table.ctypes.data] * 2]
     parameters = np.array(words, np.int64).tobytes() + finder.parameters + numbers
@@ -91,7 +96,7 @@ def _finder(request: Request, labels: Labels) -> tuple[Finder, int]:
             every = np.arange(1 << 8 * narrow.itemsize, dtype=f"u{narrow.itemsize}")
             with np.errstate(invalid="ignore"):
                 table = bins.locate(every.view(narrow).astype(bins.dtype)).astype(np.int32)
-            return Finder(_instance("LookedUp", cuda_type(every.dtype)), table, b""), node.inputs[0]
+            return Finder(instance("LookedUp", cuda_type(every.dtype)), table, b""), node.inputs[0]
     return finder_of(labels), number
 
 
@@ -119,13 +124,12 @@ def _is_scalar(node: Node, request: Request) -> bool:
 
 
 def _walk(request: Request, room: Room) -> str:
-    inputs = [_instance("Input", cuda_type(dtype)) for dtype in request.operands]
-    return _instance("PieceWalk", room.width, room.deep, _SHALLOW, *inputs)
+    inputs = [instance("Input", cuda_type(dtype)) for dtype in request.operands]
+    return instance("PieceWalk", room.width, room.deep, _SHALLOW, *inputs)
 
 
 def _source(request: Request, header: str, kernel: str) -> str:
-    headers = {term.accumulator.header for term in request.terms}
-    headers |= {"operations.cuh", *(output.formula.header for output in request.outputs)}
+    headers = headers_of(request) | {"operations.cuh"}
     includes = "".join(f'#include "{name}"\n' for name in (header, *sorted(headers)))
     return (
         f"{includes}using namespace mgreduce;\n"

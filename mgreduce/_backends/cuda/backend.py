@@ -15,10 +15,10 @@ import numpy as np
 
 from mgreduce._backends.cuda import sizing
 from mgreduce._backends.cuda.launch import Launch, Sink, Writes, prepare, single_launch
-from mgreduce._backends.cuda.layout import View, memory_order
 from mgreduce._backends.cuda.relocation import Relocation
 from mgreduce._backends.cuda.runtime import Gpu
 from mgreduce._backends.cuda.source import Program
+from mgreduce._backends.layout import View, memory_order
 from mgreduce._core.request import Array, Piece, Request, Shape
 from mgreduce._core.unfolding import unfolded, unfoldings
 

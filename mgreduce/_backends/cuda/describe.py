@@ -20,11 +20,11 @@ from mgreduce._backends.cuda.backend import (
     whole_view,
 )
 from mgreduce._backends.cuda.launch import Geometry, Writes
-from mgreduce._backends.cuda.layout import largest_of
 from mgreduce._backends.cuda.plan import THREADS, WARP, Plan
 from mgreduce._backends.cuda.selection import Holding, with_places_among_keys
 from mgreduce._backends.cuda.table import Table
 from mgreduce._backends.cuda.variants import USUAL_BLOCKS_PER_PROCESSOR, USUAL_PROCESSORS
+from mgreduce._backends.layout import largest_of
 from mgreduce._core.errors import GpuUnavailableError
 from mgreduce._core.request import Array, Request, Shape
 from mgreduce._core.unfolding import unfolded

@@ -11,15 +11,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mgreduce._backends.cuda.layout import Layout, View, largest_of, simplify
 from mgreduce._backends.cuda.plan import MOST_SHARED_BYTES, MOST_SPLITS, THREADS, Plan
 from mgreduce._backends.cuda.relocation import Relocation
 from mgreduce._backends.cuda.runtime import TICKETS, Gpu
-from mgreduce._backends.cuda.scatter import LOCKS, Tally, finder_of, plan_scatter
+from mgreduce._backends.cuda.scatter import LOCKS, Tally, plan_scatter
 from mgreduce._backends.cuda.sizing import Job, cheapest, least_splits, splits_can_meet
 from mgreduce._backends.cuda.source import Program, kernel_source
 from mgreduce._backends.cuda.table import Table, build_table
 from mgreduce._backends.cuda.variants import general_plans, plan_for_map, plans_for
+from mgreduce._backends.finders import finder_of
+from mgreduce._backends.layout import Layout, View, largest_of, simplify
 from mgreduce._core.request import Array, Shape
 
 

@@ -3,8 +3,8 @@
 from math import prod
 from typing import NamedTuple
 
-from mgreduce._backends.cuda.layout import Layout
 from mgreduce._backends.cuda.tiles import WORD_BYTES, Tile
+from mgreduce._backends.layout import Layout
 
 THREADS = 256  # of a block
 WARP = 32

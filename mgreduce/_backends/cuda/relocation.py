@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mgreduce._backends.cuda.layout import byte_range
 from mgreduce._backends.cuda.tiles import VECTOR_BYTES
+from mgreduce._backends.layout import byte_range
 from mgreduce._core.request import Shape
 
 

@@ -1,21 +1,17 @@
-"""Plans the kernel for labels, and writes the structs of bins.cuh and tallies.cuh."""
+"""Plans the kernel for labels, and writes the structs of tallies.cuh."""
 
 import struct
 from collections.abc import Sequence
-from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
-import numpy as np
-
 from mgreduce._accumulators.sum import Count
-from mgreduce._backends.cuda.layout import Layout, largest_of
 from mgreduce._backends.cuda.plan import MOST_SPLITS, THREADS, WARP, Plan, ceil_div, power_down
 from mgreduce._backends.cuda.sizing import Job, cheapest
 from mgreduce._backends.cuda.variants import STATE_BYTES_PER_THREAD, general_plans, plans_for
+from mgreduce._backends.finders import finder_of
+from mgreduce._backends.layout import Layout, largest_of
 from mgreduce._core.bins import NO_GROUP
-from mgreduce._core.digits import Digits
-from mgreduce._core.dtypes import cuda_type
 from mgreduce._core.groups import Labels
 from mgreduce._core.request import Request
 
@@ -23,12 +19,10 @@ LOCKS = 1 << 18  # in global memory. Groups share them in turn
 _SHARED_LOCK_BYTES = 4 * 1024
 # More copies or slots than this would leave room for fewer blocks.
 _USUAL_TALLY_BYTES, _USUAL_SLOTS = 32 << 10, 1024
-_MOST_EDGE_BYTES = 20 << 10  # in shared memory
 # On an H100, twice as many make a sum by label up to twice as slow, for lack of registers.
 _PATCH_ELEMENTS, _PATCH_BYTES = 8, 128
 _MOST_LIGHT_STATE_BYTES = 24  # as in scatter.cuh
 _MOST_COPIES = 128
-_MOST_HELD_PREFIXES = 14  # comparing with each then costs as much as searching them
 # Columns of fewer neighbours would use less than half of a sector's 32 bytes.
 _LEAST_BREADTH = 4
 # Clearing and delivering a state costs about as much as adding an element.
@@ -37,59 +31,6 @@ _ELEMENTS_PER_STATE = 8
 _HASHED_ELEMENTS = 1 << 17
 _MOST_BLOCK_ELEMENTS = 1 << 30  # counts in shared memory have 32 bits
 _MOST_PARTIALS, _PARTIALS_SHARE = 32, 0.02
-
-
-class Finder(NamedTuple):
-    cuda_type: str
-    table: np.ndarray | None  # which the struct starts with the address of
-    parameters: bytes
-    shared_bytes: int = 0
-
-
-@lru_cache(maxsize=64)
-def finder_of(labels: Labels) -> Finder:
-    if labels.digits:
-        return _of_digits(labels.digits)
-    if (bins := labels.bins) is None:
-        size = labels.size - labels.keeps_strays
-        return Finder("IntegerLabels", None, struct.pack("=q", size))
-    limits, dtype = bins.limits, bins.dtype
-    if bins.scale is not None:
-        kind, table = "EvenBins", np.append(bins.beginnings, dtype.type(-np.inf))
-        numbers: tuple[np.generic, ...] = limits[0], bins.scale
-    else:
-        kind, table = "SearchedBins", _as_tree(limits[:-1])
-        numbers = limits[0], limits[-1], np.int64(bins.count - 1)
-    in_shared = table.nbytes <= _MOST_EDGE_BYTES
-    return Finder(
-        f"{kind}<{cuda_type(dtype)}, {+in_shared}>",
-        table,
-        _words(np.int64(len(table)), *numbers),
-        ceil_div(table.nbytes, 8) * 8 * in_shared,
-    )
-
-
-def _of_digits(digits: Digits) -> Finder:
-    if not digits.number:
-        return Finder("FirstDigit", None, struct.pack("=q", digits.shift))
-    key = "u64" if digits.dtype.itemsize == 8 else "u32"
-    parameters = struct.pack("=3q", digits.targets, digits.shift, digits.width)
-    held = digits.targets if digits.targets <= _MOST_HELD_PREFIXES else 0
-    # Without prefixes, each run is given their address.
-    prefixes = np.frombuffer(digits.content or bytes(8), np.uint64)
-    return Finder(f"LaterDigit<{key}, {held}>", prefixes, parameters)
-
-
-def _as_tree(edges: np.ndarray) -> np.ndarray:
-    levels, dtype = (len(edges) - 1).bit_length(), edges.dtype
-    ordered = np.full(1 << levels, np.inf if dtype.kind == "f" else np.iinfo(dtype).max, dtype)
-    ordered[: len(edges)] = edges
-    rows = [ordered[1 << level :: 2 << level] for level in reversed(range(levels))]
-    return np.concatenate([ordered[:1], *rows])
-
-
-def _words(*numbers: np.generic) -> bytes:
-    return b"".join(number.tobytes().ljust(8, b"\0") for number in numbers)
 
 
 class Tally(NamedTuple):

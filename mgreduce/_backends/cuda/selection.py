@@ -15,13 +15,13 @@ from mgreduce._accumulators.order import Selection, in_order_of_outputs
 from mgreduce._backends.cuda import backend
 from mgreduce._backends.cuda.backend import Kind, Placed
 from mgreduce._backends.cuda.launch import LocatedTable, Sink, Writes, by_layout, prepare
-from mgreduce._backends.cuda.layout import View, memory_order
 from mgreduce._backends.cuda.plan import THREADS, WARP, ceil_div, power_down
 from mgreduce._backends.cuda.relocation import Relocation
 from mgreduce._backends.cuda.runtime import Gpu
 from mgreduce._backends.cuda.source import Program, narrow_source, select_source
 from mgreduce._backends.cuda.table import build_table
 from mgreduce._backends.cuda.variants import plan_for_slices
+from mgreduce._backends.layout import View, memory_order
 from mgreduce._backends.selection import outputs_of_nothing
 from mgreduce._core.request import Array, Request, Shape
 from mgreduce._core.unfolding import unfolded

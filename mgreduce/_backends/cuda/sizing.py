@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from math import ceil, hypot
 from typing import NamedTuple
 
-from mgreduce._backends.cuda.layout import Layout
 from mgreduce._backends.cuda.plan import MOST_SPLITS, THREADS, Plan, Sizes, ceil_div
+from mgreduce._backends.layout import Layout
 
 # Any kernel reads so few elements sooner than Python can queue the next.
 SMALL_ELEMENTS = 1 << 20

@@ -10,16 +10,21 @@ from mgreduce._accumulators.higher_moments import HigherMoments
 from mgreduce._accumulators.moments import Moments
 from mgreduce._accumulators.order import Selection
 from mgreduce._backends.cuda.plan import THREADS, Sizes, Variant
-from mgreduce._backends.cuda.scatter import Tally, finder_of
+from mgreduce._backends.cuda.scatter import Tally
 from mgreduce._backends.cuda.variants import least_blocks
+from mgreduce._backends.finders import finder_of
+from mgreduce._backends.templates import (
+    expression_bytes,
+    expression_type,
+    headers_of,
+    instance,
+    output_type,
+    term_type,
+)
 from mgreduce._core.dtypes import cuda_type
-from mgreduce._core.expression import Node
-from mgreduce._core.request import Output, Request, Term
+from mgreduce._core.request import Request
 
 KERNEL_NAME = "mgreduce_kernel"
-# What a statistic itself needs. The compiler finds the repeats among so few instructions.
-_CHEAP = {"load", "cast", "not_nan", "logical_not", "logical_and", "subtract", "key"}
-_MOST_CHEAP_STEPS_AN_OPERAND = 3
 
 
 class Program(NamedTuple):
@@ -55,8 +60,7 @@ class Program(NamedTuple):
     @property
     def numbers(self) -> bytes:
         """The last of the kernel's arguments. A struct takes a word even if it needs none."""
-        nodes = () if self.stored is None else self.request.nodes
-        return b"".join(map(_padded, nodes)) or bytes(8)
+        return bytes(8) if self.stored is None else expression_bytes(self.request)
 
 
 def _subtotal_length(request: Request) -> int:
@@ -84,35 +88,30 @@ def _is_short_integer(dtype: np.dtype) -> bool:
     return dtype.kind in "biu" and dtype.itemsize <= 2
 
 
-def _padded(node: Node) -> bytes:
-    return node.detail.ljust(8, b"\0") if node.operation == "number" else b""
-
-
 def kernel_source(
     program: Program, variant: Variant, table: bool, tally: Tally | None, subtotals: bool
 ) -> str:
     request = program.request
     if request.maps:
         return _map_source(program, variant, table)
-    headers = {term.accumulator.header for term in request.terms}
-    headers |= {output.formula.header for output in request.outputs}
+    headers = headers_of(request)
     if program.stored is None:
         # Partials merge alike whatever expression made them, and so share their kernels.
-        state = _instance("State", *(term.accumulator.cuda_type for term in request.terms))
-        fold = _instance("Refold", state)
+        state = instance("State", *(term.accumulator.cuda_type for term in request.terms))
+        fold = instance("Refold", state)
     else:
         headers.add("operations.cuh")
         how = "FoldOnce" if variant.adds_once else "FoldSubtotals" if subtotals else "Fold"
-        fold = _instance(how, _expression(request), *map(_term, request.terms))
-    sink, folding = _instance("Sink", *map(_output, request.outputs)), "DataFold"
+        fold = instance(how, expression_type(request), *map(term_type, request.terms))
+    sink, folding = instance("Sink", *map(output_type, request.outputs)), "DataFold"
     if tally:
         finder = finder_of(tally.labels).cuda_type
-        states = _instance(tally.cuda_type, _team(variant), "DataFold::StateType")
-        folding = _instance("Labelled", folding, request.terms[0].label, finder, states, sink)
+        states = instance(tally.cuda_type, _team(variant), "DataFold::StateType")
+        folding = instance("Labelled", folding, request.terms[0].label, finder, states, sink)
     kind = "Scatter" if tally else "Reduce"
     return _source(
         [f"{kind.lower()}.cuh", *sorted(headers)],
-        _instance(kind, *_walking(program, variant, folding, table), sink),
+        instance(kind, *_walking(program, variant, folding, table), sink),
         tally.least_blocks if tally else least_blocks(variant, program.sizes),
         f"using DataFold = {fold};\n"
         f"static_assert(sizeof(DataFold::Settled) == {request.state.itemsize});\n",
@@ -121,10 +120,10 @@ def kernel_source(
 
 def _map_source(program: Program, variant: Variant, table: bool) -> str:
     request = program.request
-    mapping = _instance("Map", _expression(request), *(term.source for term in request.terms))
-    outputs = [_instance("Written", cuda_type(dtype), term) for _, [term], dtype in request.outputs]
-    sink = _instance("Sink", *outputs)
-    kernel = _instance("Reduce", *_walking(program, variant, mapping, table), sink)
+    mapping = instance("Map", expression_type(request), *(term.source for term in request.terms))
+    outputs = [instance("Written", cuda_type(dtype), term) for _, [term], dtype in request.outputs]
+    sink = instance("Sink", *outputs)
+    kernel = instance("Reduce", *_walking(program, variant, mapping, table), sink)
     return _source(["reduce.cuh", "map.cuh", "operations.cuh"], kernel)
 
 
@@ -133,21 +132,22 @@ def select_source(
 ) -> str:
     """Each of a slice's `lanes` sorts so many keys, or with 0, they search."""
     request = program.request
-    fold, values = _instance("Fold", _expression(request)), cuda_type(Selection.of(request).dtype)
-    gather = _instance("Gather", fold, _term(request.terms[0]), values, variant.reduced_width)
+    fold = instance("Fold", expression_type(request))
+    values = cuda_type(Selection.of(request).dtype)
+    gather = instance("Gather", fold, term_type(request.terms[0]), values, variant.reduced_width)
     ranks = (
         f"Network<{values}, {lanes}, {sorted_keys}>"
         if sorted_keys
         else f"Search<{values}, {lanes}>"
     )
-    kernel = _instance(
+    kernel = instance(
         "Select", *_walking(program, variant, gather, table), _quantiles(request), ranks
     )
     return _source(["select.cuh", "operations.cuh"], kernel, blocks=3)
 
 
 def narrow_source(request: Request) -> str:
-    return _source(["narrow.cuh"], _instance("Narrow", _quantiles(request)))
+    return _source(["narrow.cuh"], instance("Narrow", _quantiles(request)))
 
 
 def _source(headers: Sequence[str], kernel: str, blocks: int | None = None, types: str = "") -> str:
@@ -169,11 +169,11 @@ def _team(variant: Variant) -> str:
 def _walking(program: Program, variant: Variant, fold: str, table: bool) -> tuple[str, str, str]:
     tile = variant.tile
     patch = tile.width, variant.outs, variant.depth, +variant.across, tile.members, variant.order
-    walk = _instance(
+    walk = instance(
         "Walk",
-        _instance("Loader", *_operands(program, variant)),
+        instance("Loader", *_operands(program, variant)),
         fold,
-        _instance("PatchShape", *patch),
+        instance("PatchShape", *patch),
         variant.kept_rank,
         variant.reduced_rank,
         variant.depth_axis,
@@ -184,11 +184,7 @@ def _walking(program: Program, variant: Variant, fold: str, table: bool) -> tupl
 
 def _quantiles(request: Request) -> str:
     selection = Selection.of(request)
-    return _instance("Quantiles", cuda_type(selection.dtype), cuda_type(selection.result))
-
-
-def _instance(template: str, *arguments: object) -> str:
-    return f"{template}<{', '.join(map(str, arguments))}>"
+    return instance("Quantiles", cuda_type(selection.dtype), cuda_type(selection.result))
 
 
 def _operands(program: Program, variant: Variant) -> list[str]:
@@ -198,7 +194,7 @@ def _operands(program: Program, variant: Variant) -> list[str]:
     tile, dtypes = variant.tile, (program.stored, program.request.operands)
     ways = tile.accesses, tile.alignments, tile.reuses
     return [
-        _instance(
+        instance(
             "Operand",
             cuda_type(stored),
             cuda_type(declared),
@@ -209,28 +205,3 @@ def _operands(program: Program, variant: Variant) -> list[str]:
         )
         for stored, declared, access, alignment, reuse in zip(*dtypes, *ways, strict=True)
     ]
-
-
-def _expression(request: Request) -> str:
-    nodes, words = [], 0
-    for node in request.nodes:
-        own = cuda_type(node.dtype)
-        if node.operation == "load":
-            nodes.append(_instance("Load", node.detail, own))
-        elif node.operation == "number":
-            nodes.append(_instance("Number", words, own))
-            words += len(_padded(node)) // 8
-        else:
-            nodes.append(_instance("Step", f"op::{node.operation}", own, *node.inputs))
-    few = len(nodes) <= (1 + _MOST_CHEAP_STEPS_AN_OPERAND) * len(request.operands)
-    cheap = few and all(node.operation in _CHEAP for node in request.nodes)
-    return _instance("Expression", int(not cheap), max(words, 1), *nodes)
-
-
-def _term(term: Term) -> str:
-    nodes = [-1 if node is None else node for node in term[1:5]]
-    return _instance("Term", term.accumulator.cuda_type, *nodes)
-
-
-def _output(output: Output) -> str:
-    return _instance("Output", output.formula.cuda_type, cuda_type(output.dtype), *output.terms)

@@ -11,9 +11,9 @@ import numpy as np
 
 from mgreduce._backends.cuda import backend
 from mgreduce._backends.cuda.backend import Placed, Span
-from mgreduce._backends.cuda.layout import memory_order
 from mgreduce._backends.cuda.relocation import Relocation
 from mgreduce._backends.cuda.runtime import Gpu
+from mgreduce._backends.layout import memory_order
 from mgreduce._backends.reading import dense_strides
 from mgreduce._backends.slabs import boxes
 from mgreduce._core.expression import Nodes

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mgreduce._backends.cuda.layout import Dimension, Layout
 from mgreduce._backends.cuda.plan import Plan, ceil_div
+from mgreduce._backends.layout import Dimension, Layout
 
 
 class Table(NamedTuple):

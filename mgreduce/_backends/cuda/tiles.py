@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import gcd
 from typing import Literal, NamedTuple
 
-from mgreduce._backends.cuda.layout import Layout
+from mgreduce._backends.layout import Layout
 
 Access = Literal["run", "strided", "repeated"]
 Reuse = Literal["streamed", "cached", "per_slice", "constant"]  # as in loader.cuh
@@ -95,7 +95,8 @@ def tile_of(
 
 def general_tile(layouts: Sequence[Layout], sizes: Sequence[int]) -> Tile:
     """One element, which is read in the same way however the operands are broadcast."""
-    return tile_of(layouts, sizes, 1)._replace(reuses=("streamed",) * len(sizes))
+    streamed: Reuse = "streamed"
+    return tile_of(layouts, sizes, 1)._replace(reuses=(streamed,) * len(sizes))
 
 
 def _reuse(layouts: Sequence[Layout], operand: int) -> Reuse:

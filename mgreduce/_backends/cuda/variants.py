@@ -6,7 +6,6 @@ Figures are shares of an H100's memory speed.
 from collections.abc import Iterable, Iterator, Sequence
 from math import gcd, prod
 
-from mgreduce._backends.cuda.layout import Layout, bundled, largest_of, with_ranks
 from mgreduce._backends.cuda.plan import (
     MOST_SHARED_BYTES,
     THREADS,
@@ -29,6 +28,7 @@ from mgreduce._backends.cuda.tiles import (
     general_tile,
     tile_of,
 )
+from mgreduce._backends.layout import Layout, bundled, largest_of, with_ranks
 
 MOST_Z_THREADS = 64  # CUDA's limit
 SECTOR_BYTES = 32  # the least that memory delivers

@@ -1,0 +1,67 @@
+"""Writes the structs of bins.cuh and digits.cuh, which find the group that a label stands for."""
+
+import struct
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from mgreduce._core.digits import Digits
+from mgreduce._core.dtypes import cuda_type
+from mgreduce._core.groups import Labels
+
+_MOST_EDGE_BYTES = 20 << 10  # in shared memory
+_MOST_HELD_PREFIXES = 14  # comparing with each then costs as much as searching them
+
+
+class Finder(NamedTuple):
+    cuda_type: str
+    table: np.ndarray | None  # which the struct starts with the address of
+    parameters: bytes
+    shared_bytes: int = 0
+
+
+@lru_cache(maxsize=64)
+def finder_of(labels: Labels) -> Finder:
+    if labels.digits:
+        return _of_digits(labels.digits)
+    if (bins := labels.bins) is None:
+        size = labels.size - labels.keeps_strays
+        return Finder("IntegerLabels", None, struct.pack("=q", size))
+    limits, dtype = bins.limits, bins.dtype
+    if bins.scale is not None:
+        kind, table = "EvenBins", np.append(bins.beginnings, dtype.type(-np.inf))
+        numbers: tuple[np.generic, ...] = limits[0], bins.scale
+    else:
+        kind, table = "SearchedBins", _as_tree(limits[:-1])
+        numbers = limits[0], limits[-1], np.int64(bins.count - 1)
+    in_shared = table.nbytes <= _MOST_EDGE_BYTES
+    return Finder(
+        f"{kind}<{cuda_type(dtype)}, {+in_shared}>",
+        table,
+        _words(np.int64(len(table)), *numbers),
+        (table.nbytes + -table.nbytes % 8) * in_shared,
+    )
+
+
+def _of_digits(digits: Digits) -> Finder:
+    if not digits.number:
+        return Finder("FirstDigit", None, struct.pack("=q", digits.shift))
+    key = "u64" if digits.dtype.itemsize == 8 else "u32"
+    parameters = struct.pack("=3q", digits.targets, digits.shift, digits.width)
+    held = digits.targets if digits.targets <= _MOST_HELD_PREFIXES else 0
+    # Without prefixes, each run is given their address.
+    prefixes = np.frombuffer(digits.content or bytes(8), np.uint64)
+    return Finder(f"LaterDigit<{key}, {held}>", prefixes, parameters)
+
+
+def _as_tree(edges: np.ndarray) -> np.ndarray:
+    levels, dtype = (len(edges) - 1).bit_length(), edges.dtype
+    ordered = np.full(1 << levels, np.inf if dtype.kind == "f" else np.iinfo(dtype).max, dtype)
+    ordered[: len(edges)] = edges
+    rows = [ordered[1 << level :: 2 << level] for level in reversed(range(levels))]
+    return np.concatenate([ordered[:1], *rows])
+
+
+def _words(*numbers: np.generic) -> bytes:
+    return b"".join(number.tobytes().ljust(8, b"\0") for number in numbers)
