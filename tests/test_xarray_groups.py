@@ -584,8 +584,15 @@ def test_windows_of_times_and_strings(field):
 @pytest.mark.parametrize("labels", [TIMES, np.arange(36, dtype="i2"), [f"t{i}" for i in range(36)]])
 def test_labels_of_extremes(field, name, skipna, labels):
     field = field.assign_coords(time=labels)
-    for data in field, field.fillna(0).astype(int), field.to_dataset(), field[1, :, 0]:
-        check(data, lambda data: getattr(data, name)("time", skipna=skipna))
+    series = field[1, :, 0]
+    for data in field, field.fillna(0).astype(int), field.to_dataset(), series:
+        with computing_nothing():
+            found = getattr(data.mgreduce, name)("time", skipna=skipna)
+        expected = getattr(data.compute(), name)("time", skipna=skipna)
+        # Lazy labels have room for NaN, even where none turns out to be missing.
+        if field.chunks and skipna is None and data is series:
+            expected = expected.astype(found.dtype)
+        assert_same(found, expected)
 
 
 def test_labels_of_extremes_with_keywords(field):

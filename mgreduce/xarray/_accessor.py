@@ -30,20 +30,31 @@ class Accessor(Statistics):
         method: str = "linear",
         skipna: bool | None = None,
         keep_attrs: bool | None = None,
+        numeric_only: bool = False,
         **options: Any,
     ) -> Any:
         """The quantiles `q` over the named dimensions, as in xarray, for any chunking.
 
         `options` go to `mgreduce.quantile`.
         """
-        return quantile(self._data, q, dim, skipna, keep_attrs, options | {"method": method})
+        options = options | {"method": method}
+        return quantile(self._data, q, dim, skipna, keep_attrs, options, numeric_only)
 
-    def groupby(self, group: Any = None, **groupers: Any) -> Grouped:
+    def groupby(
+        self,
+        group: Any = None,
+        *,
+        squeeze: bool = False,
+        restore_coord_dims: bool = False,
+        eagerly_compute_group: bool | None = None,
+        **groupers: Any,
+    ) -> Grouped:
         """The statistics of each group, as in xarray's `groupby`.
 
         `group` is a name such as "time.month", several names, a DataArray, or a mapping from
         names to xarray's groupers, which may also be keywords.
         """
+        _require_off(squeeze=squeeze, eagerly_compute_group=eagerly_compute_group)
         return Grouped(self._data, _groupers.named(group, groupers))
 
     def groupby_bins(
@@ -56,8 +67,12 @@ class Accessor(Statistics):
         include_lowest: bool = False,
         *,
         duplicates: Any = "raise",
+        squeeze: bool = False,
+        restore_coord_dims: bool = False,
+        eagerly_compute_group: bool | None = None,
     ) -> Grouped:
         """The statistics of each bin of `group`, as in xarray's `groupby_bins`."""
+        _require_off(squeeze=squeeze, eagerly_compute_group=eagerly_compute_group)
         grouper = BinGrouper(bins, right, labels, precision, include_lowest, duplicates)
         return Grouped(self._data, [(group, grouper)])
 
@@ -65,10 +80,12 @@ class Accessor(Statistics):
         self,
         indexer: Mapping[Any, Any] | None = None,
         *,
+        skipna: bool | None = None,
         closed: Any = None,
         label: Any = None,
         offset: Any = None,
         origin: Any = "start_day",
+        restore_coord_dims: bool | None = None,
         **indexer_kwargs: Any,
     ) -> Grouped:
         """The statistics of each period, as in xarray's `resample(time="1YS")`."""
@@ -76,7 +93,7 @@ class Accessor(Statistics):
         chosen = _groupers.resampled(
             periods, closed=closed, label=label, offset=offset, origin=origin
         )
-        return Grouped(self._data, [chosen])
+        return Grouped(self._data, [chosen], skipna)
 
     def coarsen(
         self,
@@ -167,6 +184,12 @@ class ArrayAccessor(Accessor):
         """The correlation with `other` over the named dimensions, as `xarray.corr` gives it."""
         pair = Pair(self._data, other, dim, weights, options)
         return pair.reduce(mgreduce.corr if skipna is False else mgreduce.nancorr)
+
+
+def _require_off(**options: Any) -> None:
+    for keyword, value in options.items():
+        if value:
+            raise TypeError(f"{keyword} must be False, as in xarray, not {value!r}")
 
 
 def _either(mapping: Any, keywords: dict[str, Any], method: str, example: str) -> dict[Any, Any]:

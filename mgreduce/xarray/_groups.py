@@ -13,7 +13,14 @@ import mgreduce
 from mgreduce._core.bins import NO_GROUP
 from mgreduce.xarray._groupers import Choice, Key, joint_codes, key_of
 from mgreduce.xarray._operands import coordinates_without, dimensions, is_numeric, plain
-from mgreduce.xarray._parts import EXTREMES, TRUTHS, Parts, alone, keeping_attrs, xarray_statistic
+from mgreduce.xarray._other_values import (
+    alone,
+    counts_and_truths,
+    is_of_pandas,
+    statistics_of_other_values,
+    xarray_statistic,
+)
+from mgreduce.xarray._parts import Parts, keeping_attrs
 from mgreduce.xarray._quantiles import QUANTILE, as_shares, is_reduced, joined, percentile_names
 from mgreduce.xarray._reducing import (
     Call,
@@ -22,7 +29,7 @@ from mgreduce.xarray._reducing import (
     over_dimensions,
     values_of,
 )
-from mgreduce.xarray._results import labelled, nan_unless, then, with_room_for_nan
+from mgreduce.xarray._results import is_extreme, labelled, nan_unless, promoted, then
 
 _JOINT, _MEMBER = "__joint_code__", "__member__"
 
@@ -30,8 +37,9 @@ _JOINT, _MEMBER = "__joint_code__", "__member__"
 class Grouped(Statistics):
     """mgreduce's statistics of each group. By default, `dim` is what the groups lie along."""
 
-    def __init__(self, data: Any, choices: Sequence[Choice]) -> None:
+    def __init__(self, data: Any, choices: Sequence[Choice], skipna: bool | None = None) -> None:
         super().__init__(data)
+        self._skipna = skipna  # for the statistics that aren't given one
         self._keys = [key_of(data, group, grouper) for group, grouper in choices]
         if len({key.name for key in self._keys}) < len(self._keys):
             raise ValueError(f"The groups' names must differ, and are {_names(self._keys)}")
@@ -80,11 +88,27 @@ class Grouped(Statistics):
 
     def _reduce(self, data: Any, call: Call) -> dict[str, Any]:
         call, by = keeping_attrs(call), self._by
+        if call.skipna is None:
+            call = call._replace(skipna=self._skipna)
         if set(self._dims).isdisjoint(call.dims):
-            return over_dimensions(data, call)
+            found = over_dimensions(data, call)
+            return {name: self._along_groups(result) for name, result in found.items()}
         if call.weights is not None:  # which may have cost the data some labels
             by = xr.align(data, by, join="left", copy=False)[1]
         return _Groups(data, self._keys, by.variable, self._edges, call).reduce(data, call)
+
+    def _along_groups(self, result: Any) -> Any:
+        """xarray reduces each group and joins them, which repeats what lacks their dimensions."""
+        if isinstance(result, xr.DataArray):
+            return result
+        sizes = {name: result.sizes[name] for name in self._dims if name in result.dims}
+        for key, array in result.data_vars.items():
+            lacking = {name: size for name, size in sizes.items() if name not in array.dims}
+            if lacking and is_of_pandas(array):
+                result = result.drop_vars(key)
+            elif lacking:
+                result = result.assign({key: array.variable.set_dims({**lacking, **array.sizes})})
+        return result
 
 
 def _with_indexes(by: xr.Variable, data: Any) -> Any:
@@ -128,10 +152,10 @@ class _Groups(Parts):
         super().__init__(coordinates)
 
     def _is_each_element(self) -> bool:
-        """Whether a dimension is grouped by itself, and stays as it is."""
+        """Whether dimensions are grouped by themselves, and stay as they are."""
         if self._by.dims != tuple(self._sizes) or self._by.chunks is not None:
             return False
-        return np.array_equal(self._by.values, np.arange(self._size))
+        return np.array_equal(self._by.values.ravel(), np.arange(self._size))
 
     def _occupancy(self, dims: Sequence[Hashable]) -> xr.Variable:
         """Whether each group has a member, along those of the codes' dimensions that stay."""
@@ -146,7 +170,7 @@ class _Groups(Parts):
     def reduce_array(self, array: Any, call: Call) -> dict[str, Any]:
         if set(array.dims).isdisjoint(self._by.dims):
             found = array_over_dimensions(array, call)
-            return {name: self.repeated(own) for name, own in found.items()}
+            return {name: self._repeated(result) for name, result in found.items()}
         if lacking := {k: n for k, n in self._by.sizes.items() if k not in array.dims}:
             array = array.copy(deep=False, data=plain(array.data)).expand_dims(lacking)
         call = call._replace(dims=[*self._overlaps, *call.dims])
@@ -178,16 +202,11 @@ class _Groups(Parts):
         if has_gaps and not (selects and is_known):
             filled = [name for name in names if "arg" not in name]
         else:
-            filled = [name for name in names if selects and name in EXTREMES]
+            filled = [name for name in names if selects and is_extreme(name)]
         empty = dict.fromkeys(filled, nan)
         groups: dict[str, Any] = {"size": self._size, "bins": self._edges, "empty": empty}
         found = mgreduce.stats_by(data, by, names, axes, **groups, **options)
-        for name in filled:
-            if name in TRUTHS or name.removeprefix("nan") in EXTREMES:
-                dtype = with_room_for_nan(np.dtype(bool) if name in TRUTHS else data.dtype)
-                if found[name].dtype != dtype:
-                    found[name] = then(found[name], methodcaller("astype", dtype))
-        return found
+        return promoted(found, filled, data.dtype)
 
     def _order(self, dims: Sequence[Hashable], kept: list[Hashable]) -> list[Hashable]:
         """The result's dimensions, in the order that xarray gives them without flox."""
@@ -199,7 +218,17 @@ class _Groups(Parts):
         [along] = key.dims
         return [key.name if name == along else name for name in dims if name in (along, *kept)]
 
-    def repeated(self, array: Any) -> Any:
+    def without_dimensions(self, array: Any, call: Call) -> dict[str, Any]:
+        if is_of_pandas(array):
+            return {}
+        same = dict.fromkeys(call.names, self._repeated(array))
+        call = call.without_where()._replace(weights=None)
+        if array.ndim:
+            return same | counts_and_truths(array, call, self.reduce_array)
+        # xarray reduces a scalar, where it leaves an array as it is.
+        return same | statistics_of_other_values(array, call, self.reduce_array, self.by_xarray)
+
+    def _repeated(self, array: Any) -> Any:
         array = array.drop_vars(self._sizes, errors="ignore")
         repeated = array.expand_dims(self._sizes).transpose(*self._order((), list(array.dims)))
         if self._occupied is None or self._occupied.ndim > len(self._sizes):
@@ -210,8 +239,8 @@ class _Groups(Parts):
 
     def by_xarray(self, variable: xr.Variable, name: str, call: Call) -> xr.Variable:
         if set(variable.dims).isdisjoint(self._by.dims):
-            dims = [own for own in call.dims if own in variable.dims]
-            return self.repeated(xarray_statistic(alone(variable), name, call, dims)).variable
+            dims = [dim for dim in call.dims if dim in variable.dims]
+            return self._repeated(xarray_statistic(alone(variable), name, call, dims)).variable
         dims, along = [*self._overlaps, *call.dims], self._by.dims
         if self._by.chunks is not None or not set(along) <= set(dims):
             raise NotImplementedError("xarray needs codes at hand, and reduces all of their axes")

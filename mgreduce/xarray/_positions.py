@@ -8,7 +8,9 @@ import numpy as np
 import xarray as xr
 
 import mgreduce
+from mgreduce._pipeline.arrays import is_lazy
 from mgreduce.xarray._operands import dimensions, is_numeric, plain
+from mgreduce.xarray._other_values import is_time
 from mgreduce.xarray._results import then
 
 _UNFOUND = -1
@@ -36,7 +38,11 @@ def label_of_extreme(
     find = partial(_of_array, name, dims[0], skipna, fill_value, keep_attrs, options)
     if isinstance(data, xr.DataArray):
         return find(data)
-    keys = [key for key, own in data.data_vars.items() if dims[0] in own.dims and is_numeric(own)]
+    keys = [
+        key
+        for key, array in data.data_vars.items()
+        if dims[0] in array.dims and (is_numeric(array) or is_time(array))
+    ]
     return data[keys].map(find, keep_attrs=keep_attrs)
 
 
@@ -65,10 +71,17 @@ def _of_array(
     # Labels such as times and strings can only be on the host.
     look_up = partial(_taken, labels.values)
     meta = np.empty((0,) * positions.ndim, labels.dtype)
-    found = then(
-        mgreduce.to_host(positions.data), look_up, lambda own: own.map_blocks(look_up, meta=meta)
-    )
-    return positions.copy(deep=False, data=found).rename(dim)
+    indices = mgreduce.to_host(positions.data)
+    found = then(indices, look_up, lambda lazy: lazy.map_blocks(look_up, meta=meta))
+    # Versions of xarray differ in the attributes, and in the dtype where no label is missing.
+    first_label = {dim: (dim, array[dim].values[:1], array[dim].attrs)}
+    sample = xr.DataArray([0.0], first_label, [dim], attrs=array.attrs)
+    model = sample.idxmin(dim, skipna=skips, keep_attrs=keep_attrs)
+    if fill_value is None and not is_lazy([indices]) and (indices != _UNFOUND).all():
+        found = found.astype(model.dtype)
+    result = positions.copy(deep=False, data=found).rename(dim)
+    result.attrs = model.attrs
+    return result
 
 
 def _taken(labels: np.ndarray, positions: Any) -> np.ndarray:

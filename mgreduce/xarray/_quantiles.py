@@ -9,6 +9,7 @@ import xarray as xr
 
 import mgreduce
 from mgreduce.xarray._operands import aligned, dimensions, is_numeric, lined_up, plain
+from mgreduce.xarray._other_values import has_statistic
 from mgreduce.xarray._reducing import allowing_empty_slices
 from mgreduce.xarray._results import labelled, then
 
@@ -23,7 +24,13 @@ def as_shares(q: Any) -> np.ndarray:
 
 
 def quantile(
-    data: Any, q: Any, dim: Any, skipna: bool | None, keep_attrs: bool | None, options: Any
+    data: Any,
+    q: Any,
+    dim: Any,
+    skipna: bool | None,
+    keep_attrs: bool | None,
+    options: Any,
+    numeric_only: bool = False,
 ) -> Any:
     if "keepdims" in options:
         raise TypeError("quantile takes no keepdims, as in xarray")
@@ -36,9 +43,9 @@ def quantile(
         found = _of_array(data, shares, dims, skipna, options)
         return labelled(found.data, found.dims, frame, data.name, frame.attrs)
     for key, array in data.data_vars.items():
-        if is_reduced(array, dims):
-            own = quantile(array, shares, set(dims) & set(array.dims), skipna, keep_attrs, options)
-            frame[key] = own.variable
+        if is_reduced(array, dims) and (is_numeric(array) or not numeric_only):
+            shared = set(dims) & set(array.dims)
+            frame[key] = quantile(array, shares, shared, skipna, keep_attrs, options).variable
         elif set(dims).isdisjoint(array.dims):
             frame[key] = array.variable
     return frame
@@ -46,7 +53,8 @@ def quantile(
 
 def is_reduced(array: Any, dims: Sequence[Hashable]) -> bool:
     """In a Dataset, xarray takes quantiles of scalars too."""
-    return is_numeric(array) and not (array.ndim and set(dims).isdisjoint(array.dims))
+    has_dims = not set(dims).isdisjoint(array.dims)
+    return (has_dims or not array.ndim) and (is_numeric(array) or has_statistic(array, "p50"))
 
 
 def _of_array(
@@ -54,6 +62,11 @@ def _of_array(
 ) -> xr.Variable:
     if isinstance(options.get("where"), xr.DataArray):
         options = options | {"where": lined_up(options["where"], array)}
+    if not is_numeric(array):
+        variable, method = array.variable, options["method"]
+        if "where" in options:
+            variable, skipna = variable.where(options["where"]), skipna is not False
+        return variable.quantile(shares, dims, method, skipna=skipna)
     data = plain(array.data)
     skips = skipna is not False and data.dtype.kind == "f"
     function = mgreduce.nanquantile if skips else mgreduce.quantile
@@ -68,9 +81,11 @@ def percentile_names(shares: np.ndarray) -> list[str]:
 
 
 def joined(arrays: Sequence[Any], shares: np.ndarray, axis: int) -> xr.Variable:
-    """Percentiles as float64, along a new axis unless `shares` is a scalar."""
+    """Percentiles, as float64 if they are numbers, along a new axis unless `shares` is a scalar."""
     widen = methodcaller("astype", np.float64)
-    parts = [own.variable.copy(deep=False, data=then(own.data, widen)) for own in arrays]
+    parts = [array.variable for array in arrays]
+    if is_numeric(parts[0]):
+        parts = [part.copy(deep=False, data=then(part.data, widen)) for part in parts]
     if not shares.ndim:
         return parts[0]
     dims = parts[0].dims

@@ -4,12 +4,17 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from math import nan
 from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
 import mgreduce
+from mgreduce._statistics.by_name import chosen_names, options_of, prepare_named
+from mgreduce._statistics.scalar_keywords import as_empty
+from mgreduce._statistics.submit import further_operands
 from mgreduce._statistics.table import STATISTICS, check_takes_weights, look_up, selects
 from mgreduce.xarray._operands import (
     aligned,
@@ -21,12 +26,21 @@ from mgreduce.xarray._operands import (
     repeated_for,
     sizes_with,
 )
+from mgreduce.xarray._other_values import (
+    alone,
+    counts_and_truths,
+    statistics_of_other_values,
+    xarray_statistic,
+)
+from mgreduce.xarray._results import is_extreme, promoted
 
 # `mgreduce.stats`, or the like of it: it takes the data, names, axes and keywords.
 Reducer = Callable[..., dict[str, Any]]
 
-_MOMENT_KEYWORDS = ("ddof", "correction", "bias", "fisher")
-OWN_KEYWORDS = (*_MOMENT_KEYWORDS, "min_count", "fill_value")
+# Each of these goes only to the statistics that take it.
+STATISTIC_KEYWORDS = ("ddof", "correction", "bias", "fisher", "min_count", "fill_value", "dtype")
+# xarray leaves a variable as it is under these, if it has none of the reduced dimensions.
+_OF_ONE_VALUE_ITSELF = ("sum", "prod", "mean", "average", "min", "max")
 
 
 class Call(NamedTuple):
@@ -38,6 +52,15 @@ class Call(NamedTuple):
     weights: Any
     keep_attrs: bool | None
     options: dict[str, Any]
+
+    def only(self, *names: str) -> "Call":
+        """The call for some statistics, less the keywords that none of them takes."""
+        forms = [form for name in names for form in _forms(name, skips=True)]
+        weights = self.weights if any(_takes("weights", form) for form in forms) else None
+        return self._replace(names=names, weights=weights, options=_taken(self.options, forms))
+
+    def without_where(self) -> "Call":
+        return self._replace(options={k: v for k, v in self.options.items() if k != "where"})
 
 
 class Statistics(ABC):
@@ -75,9 +98,15 @@ class Statistics(ABC):
     ) -> dict[str, Any]:
         if weights is not None:
             check_takes_weights(names)
+        for keyword in options.keys() & set(STATISTIC_KEYWORDS):
+            if not any(_takes(keyword, form) for name in names for form in _forms(name, True)):
+                raise ValueError(f"{keyword} was given, but none of {', '.join(names)} takes it")
         data, weights, options = aligned(self._data, weights, options)
         dims = dimensions(self._chosen(dim), sizes_with(data, weights))
-        return self._reduce(data, Call(names, dims, skipna, weights, keep_attrs, options))
+        found = self._reduce(data, Call(names, dims, skipna, weights, keep_attrs, options))
+        if lacking := [name for name in names if name not in found]:
+            raise TypeError(f"Values of dtype {data.dtype} have no {lacking[0]}")
+        return found
 
     def _chosen(self, dim: Any) -> Any:
         return dim
@@ -111,19 +140,35 @@ for _name in (*STATISTICS, "median"):
 
 def over_dimensions(data: Any, call: Call) -> dict[str, Any]:
     if isinstance(data, xr.DataArray):
-        return reduce_array(data, call, array_over_dimensions)
-    dims = set(call.dims)
-    frame = data.drop_vars([key for key, own in data.variables.items() if dims & set(own.dims)])
+        return _of_any_values(data, call)
+    frame = data.drop_dims([name for name in call.dims if name in data.dims])
+    frame = frame.drop_vars(frame.data_vars)
     # With no variables to reduce, this only treats the attributes as xarray would.
     frame.attrs = xr.Dataset(attrs=data.attrs).reduce(np.sum, keep_attrs=call.keep_attrs).attrs
-    reduced = {
-        key: over_dimensions(array, call)
-        for key, array in data.data_vars.items()
-        if is_numeric(array)
-    }
-    return {
-        name: frame.assign({key: own[name] for key, own in reduced.items()}) for name in call.names
-    }
+    reduced = {key: _of_any_values(array, call) for key, array in data.data_vars.items()}
+    return {name: assembled(frame, reduced, name) for name in call.names}
+
+
+def assembled(frame: xr.Dataset, reduced: dict[Hashable, dict[str, Any]], name: str) -> xr.Dataset:
+    """One statistic of the variables that have it. `reduced` holds each variable's statistics."""
+    return frame.assign({key: found[name] for key, found in reduced.items() if name in found})
+
+
+def _of_any_values(array: Any, call: Call) -> dict[str, Any]:
+    reduce = partial(reduce_array, reduce=array_over_dimensions)
+    if is_numeric(array):
+        return reduce(array, call)
+    dims = [name for name in call.dims if name in array.dims]
+    if not dims:
+        return dict.fromkeys(call.names, array) | counts_and_truths(
+            array, call.without_where(), reduce
+        )
+
+    def by_xarray(variable: xr.Variable, name: str, call: Call) -> Any:
+        found = xarray_statistic(alone(variable), name, call, dims)
+        return _relabelled(found.data, array, call)
+
+    return statistics_of_other_values(array, call, reduce, by_xarray)
 
 
 def reduce_array(
@@ -132,26 +177,58 @@ def reduce_array(
     """`reduce(array, call)`, where `reduce` can count on the array to have every dimension."""
     if call.weights is None or set(call.weights.dims) <= set(array.dims):
         return reduce(array, call)
-    found, options = {}, call.options
-    # Repeating the data along the weights' own dimensions would multiply a count.
-    if unweighted := [name for name in call.names if not _takes("weights", name)]:
-        own = {k: v for k, v in options.items() if k not in _MOMENT_KEYWORDS}
-        found = reduce(array, call._replace(names=unweighted, weights=None, options=own))
-        options = {k: v for k, v in options.items() if k != "fill_value"}
-    rest = [name for name in call.names if name not in unweighted]
-    found |= reduce(repeated_for(array, call.weights), call._replace(names=rest, options=options))
+    weighted = [name for name in call.names if _takes("weights", name)]
+    found = reduce(repeated_for(array, call.weights), call.only(*weighted))
+    # Repeating the data along the dimensions that only the weights have would multiply a count.
+    if unweighted := [name for name in call.names if name not in weighted]:
+        found |= reduce(array, call.only(*unweighted))
     return {name: found[name] for name in call.names}
 
 
 def array_over_dimensions(array: Any, call: Call) -> dict[str, Any]:
-    dims = [name for name in call.dims if name in array.dims]
     # xarray puts the dimensions back itself.
-    labels = {"keep_attrs": call.keep_attrs, "keepdims": call.options.get("keepdims", False)}
-    call = call._replace(options=call.options | {"keepdims": False})
-    return {
-        name: array.reduce(lambda *_, own=own, **__: own, dims, **labels)
-        for name, own in values_of(array, call, mgreduce.stats).items()
-    }
+    bare = values_of(array, call._replace(options=call.options | {"keepdims": False}), _of_slices)
+    return {name: _relabelled(values, array, call) for name, values in bare.items()}
+
+
+def _relabelled(values: Any, array: Any, call: Call) -> Any:
+    """A statistic of `array`, with the dimensions, coordinates and attributes that xarray gives."""
+    dims = [name for name in call.dims if name in array.dims]
+    keepdims = call.options.get("keepdims", False)
+    return array.reduce(
+        lambda *_, **__: values, dims, keep_attrs=call.keep_attrs, keepdims=keepdims
+    )
+
+
+def _of_slices(
+    data: Any, names: Sequence[str], axes: tuple[int, ...], **options: Any
+) -> dict[str, Any]:
+    """`mgreduce.stats`, but the extreme of a slice that `where` empties is NaN, as in xarray."""
+    if "where" not in options or not any(map(is_extreme, names)):
+        return mgreduce.stats(data, names, axes, **options)
+    # An index has no NaN, so for those an empty slice stays an error.
+    positions = [name for name in names if "arg" in name]
+    found = _stats(mgreduce.stats, data, positions, axes, options) if positions else {}
+    others = [name for name in names if name not in positions]
+    return found | _stats(_with_nan_for_extremes, data, others, axes, options)
+
+
+def _with_nan_for_extremes(
+    data: Any,
+    names: Sequence[str],
+    axes: tuple[int, ...],
+    *,
+    where: Any,
+    weights: Any = None,
+    keepdims: bool = False,
+    split_every: Any = None,
+    device: Any = "auto",
+    **options: Any,
+) -> dict[str, Any]:
+    extremes = list(filter(is_extreme, names))
+    chosen = options_of(**options)._replace(empty=as_empty(dict.fromkeys(extremes, nan), names))
+    calls = prepare_named(data, chosen_names(names), axes, chosen, further_operands(where, weights))
+    return promoted(calls.results(keepdims, split_every, device), extremes, data.dtype)
 
 
 def values_of(array: Any, call: Call, reducer: Reducer) -> dict[str, Any]:
@@ -170,7 +247,8 @@ def values_of(array: Any, call: Call, reducer: Reducer) -> dict[str, Any]:
     with allowing_empty_slices():
         values = _compute(reducer, data, names, axes, skips, weights, options)
     if untouched and "where" not in options:  # integers stay integers
-        values |= dict.fromkeys(filter(selects, names), data)
+        same = [n for n in names if selects(n) or n.removeprefix("nan") in _OF_ONE_VALUE_ITSELF]
+        values |= dict.fromkeys(same, data)
     if is_nullable(array) and (truths := [n for n in names if n in ("any", "count_nonzero")]):
         # NaN is true, and a missing value is not.
         values |= _stats(reducer, np.nan_to_num(data), truths, axes, options)
@@ -200,9 +278,6 @@ def _compute(
 ) -> dict[str, Any]:
     forms = {name: _forms(name, skips) for name in names}
     needed = [form for parts in forms.values() for form in parts]
-    for keyword in options.keys() & set(OWN_KEYWORDS):
-        if not any(_takes(keyword, form) for name in names for form in _forms(name, True)):
-            raise ValueError(f"{keyword} was given, but none of {', '.join(names)} takes it")
     found = _stats(reducer, data, needed, axes, options | {"weights": weights})
     return {
         name: found[parts[0]] if len(parts) == 1 else found[parts[0]] - found[parts[1]]
@@ -226,9 +301,12 @@ def _stats(
     axes: tuple[int, ...],
     options: dict[str, Any],
 ) -> dict[str, Any]:
-    taken = {
+    return reducer(data, names, axes, **_taken(options, names))
+
+
+def _taken(options: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    return {
         keyword: value
         for keyword, value in options.items()
-        if keyword not in (*OWN_KEYWORDS, "weights") or any(_takes(keyword, n) for n in names)
+        if keyword not in (*STATISTIC_KEYWORDS, "weights") or any(_takes(keyword, n) for n in names)
     }
-    return reducer(data, names, axes, **taken)

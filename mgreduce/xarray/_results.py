@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import dask.array as da
@@ -13,6 +14,11 @@ from mgreduce._pipeline.dask_internals import meta_of
 from mgreduce._pipeline.shortcuts import follow
 
 Step = Callable[[Any], Any]
+TRUTHS = ("any", "all")
+
+
+def is_extreme(name: str) -> bool:
+    return name.removeprefix("nan") in ("min", "max", "ptp")
 
 
 def then(result: Any, step: Step, lazy_step: Step | None = None) -> Any:
@@ -29,6 +35,19 @@ def with_room_for_nan(dtype: np.dtype) -> np.dtype:
     if dtype.kind in "fc":
         return dtype
     return np.dtype(np.float32 if dtype.itemsize <= 2 else np.float64)
+
+
+def promoted(found: dict[str, Any], filled: Sequence[str], dtype: np.dtype) -> dict[str, Any]:
+    """The statistics of data of that `dtype`, where those in `filled` may hold NaN.
+
+    mgreduce widens their integers and truth values to float64, and xarray only as far as it must.
+    """
+    for name in filled:
+        if name in TRUTHS or is_extreme(name):
+            wanted = with_room_for_nan(np.dtype(bool) if name in TRUTHS else dtype)
+            if found[name].dtype != wanted:
+                found = found | {name: then(found[name], methodcaller("astype", wanted))}
+    return found
 
 
 def nan_unless(array: Any, flags: xr.Variable) -> Any:

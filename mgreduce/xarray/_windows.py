@@ -15,9 +15,10 @@ from mgreduce._statistics.by_name import options_of
 from mgreduce._statistics.scalar_keywords import as_count
 from mgreduce._statistics.submit import further_operands
 from mgreduce.xarray._operands import coordinates_without, dimensions
-from mgreduce.xarray._parts import EXTREMES, Parts, alone, keeping_attrs, xarray_statistic
+from mgreduce.xarray._other_values import alone, xarray_statistic
+from mgreduce.xarray._parts import Parts, keeping_attrs
 from mgreduce.xarray._reducing import Call, Statistics, values_of
-from mgreduce.xarray._results import labelled, nan_unless, then, with_room_for_nan
+from mgreduce.xarray._results import is_extreme, labelled, nan_unless, then, with_room_for_nan
 
 _BACKWARDS = slice(None, None, -1)
 _BLIND_TO_PADDING = ("count", "count_nonzero", "any", "all", "argmin", "argmax")
@@ -96,8 +97,6 @@ def _choice(keyword: str, given: Any, name: Hashable, allowed: tuple[str, ...]) 
 
 
 class _Windows(Parts):
-    reduces_every_variable = False
-
     def __init__(
         self, data: Any, windows: dict[Hashable, _Window], coord_func: Any, call: Call
     ) -> None:
@@ -164,8 +163,8 @@ class _Windows(Parts):
                 flags = flags & xr.Variable(name, np.arange(size) != short)
         return flags
 
-    def repeated(self, array: Any) -> Any:
-        return array.variable
+    def without_dimensions(self, array: Any, call: Call) -> dict[str, Any]:
+        return dict.fromkeys(call.names, array.variable)
 
     def by_xarray(self, variable: xr.Variable, name: str, call: Call) -> xr.Variable:
         return xarray_statistic(self._of_xarray(alone(variable)), name, call).variable
@@ -187,7 +186,7 @@ def _stats(
     further = {role: _viewed(own, windows, data.shape) for role, own in further.items()}
     data = _viewed(data, windows, data.shape)
     # As in xarray, integers become floats where NaN pads them, or is an empty window's extreme.
-    may_be_nan = where is not True and not set(names).isdisjoint(EXTREMES)
+    may_be_nan = where is not True and any(map(is_extreme, names))
     if data.dtype.kind in "iu" and (may_be_nan or any(own.is_padded for own in windows.values())):
         data = mgreduce.lazy(data).astype(with_room_for_nan(data.dtype))
     lengths = {axis: own.length for axis, own in windows.items()}

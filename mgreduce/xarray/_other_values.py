@@ -1,0 +1,165 @@
+"""Statistics of dates, durations and text, which mgreduce's kernels don't take."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray as xr
+
+from mgreduce._statistics.table import selects
+from mgreduce.xarray._results import TRUTHS
+
+if TYPE_CHECKING:
+    from mgreduce.xarray._reducing import Call
+
+    Reduce = Callable[[Any, Call], dict[str, Any]]
+    ByXarray = Callable[[xr.Variable, str, Call], Any]
+
+_ALONE = "__alone__"
+_OF_XARRAY = ("sum", "prod", "mean", "min", "max", "count", *TRUTHS)
+_REFUSALS = (KeyError, TypeError, ValueError)
+
+
+def is_time(array: Any) -> bool:
+    """Whether a DataArray holds durations, or dates of any calendar."""
+    return array.dtype.kind in "mMO" and hasattr(array, "dt")
+
+
+def is_of_pandas(array: Any) -> bool:
+    """Such an array, as a categorical is, can have only one dimension."""
+    return not isinstance(array.dtype, np.dtype)
+
+
+def statistics_of_other_values(
+    array: Any, call: Call, reduce: Reduce, by_xarray: ByXarray
+) -> dict[str, Any]:
+    """By name, those of the statistics that such values have in xarray.
+
+    `reduce` takes a DataArray of numbers. `by_xarray` raises NotImplementedError for parts that
+    xarray can't make.
+    """
+    found = counts_and_truths(array, call, reduce)
+    for name in call.names:
+        single = call.only(name)
+        if name not in found and _suits_xarray(array, name, single):
+            with suppress(NotImplementedError, *_REFUSALS), xr.set_options(use_flox=False):
+                found[name] = by_xarray(array.variable, name, single)
+        if "arg" in name and is_time(array):
+            found |= reduce(_as_numbers(array, _origin(array)), single)
+        elif name not in found and has_statistic(array, name):
+            found[name] = _through_numbers(array, name, single, reduce)
+    return found
+
+
+def _suits_xarray(array: Any, name: str, call: Call) -> bool:
+    if call.weights is not None or "where" in call.options or not _is_of_xarray(name):
+        return False
+    # In memory xarray fails at once, but a lazy result would fail only when it is computed. Dask
+    # fails at a sum of durations too.
+    return array.chunks is None or (_xarrays_name(name) != "sum" and has_statistic(array, name))
+
+
+def counts_and_truths(array: Any, call: Call, reduce: Reduce) -> dict[str, Any]:
+    """Those of `count`, `any` and `all` that the call names."""
+    if is_of_pandas(array):
+        return {}
+    truths = [name for name in call.names if name in TRUTHS]
+    found = reduce(array.astype(bool), call.only(*truths)) if truths else {}
+    if "count" in call.names:
+        present = array.copy(data=array.notnull().data)
+        found["count"] = reduce(present, call.only("count_nonzero"))["count_nonzero"]
+    return found
+
+
+def _through_numbers(array: Any, name: str, call: Call, reduce: Reduce) -> Any:
+    """Times are reduced as float64, where xarray can't take the weights, `where` or the parts."""
+    if not is_time(array):
+        raise TypeError(
+            f"{array.name or 'The data'} holds {array.dtype} values. Only xarray finds their "
+            f"{name}, and it can't with this where, these groups or these windows. In a Dataset, "
+            "leave the variable out with drop_vars."
+        )
+    origin = _origin(array)
+    numbers = reduce(_as_numbers(array, origin), call)[name]
+    return numbers.copy(data=_as_times(numbers.variable, origin).data)
+
+
+def has_statistic(array: Any, name: str) -> bool:
+    """Whether xarray keeps such a variable in that statistic of a Dataset, going by one value."""
+    if is_of_pandas(array) or not _is_of_xarray(name):
+        return False
+    if array.dtype.kind == "O":
+        sample = array.variable[(slice(1),) * array.ndim].values.ravel()
+    else:
+        sample = np.zeros(1, array.dtype)
+    try:
+        _called(alone(xr.Variable("sample", sample)), name)
+    except _REFUSALS:
+        return False
+    return True
+
+
+def _is_of_xarray(name: str) -> bool:
+    return _xarrays_name(name) in _OF_XARRAY or selects(name)
+
+
+def _xarrays_name(name: str) -> str:
+    return "mean" if name == "average" else name.removeprefix("nan")
+
+
+def alone(variable: xr.Variable) -> xr.Dataset:
+    """In a Dataset, xarray leaves out what a statistic doesn't suit."""
+    return xr.Dataset({_ALONE: variable})
+
+
+def xarray_statistic(parts: Any, name: str, call: Call, *dim: Any) -> xr.DataArray:
+    """One statistic of `alone(variable)`, or of its groups or windows."""
+    keywords: dict[str, Any] = {"keep_attrs": call.keep_attrs}
+    if name not in ("count", *TRUTHS) and (name.startswith("nan") or call.skipna is not None):
+        keywords["skipna"] = name.startswith("nan") or call.skipna
+    if "min_count" in call.options:
+        keywords["min_count"] = call.options["min_count"]
+    return _called(parts, name, *dim, **keywords)
+
+
+def _called(parts: Any, name: str, *dim: Any, **keywords: Any) -> xr.DataArray:
+    method = _xarrays_name(name)
+    if selects(name) and method != "median":
+        found = parts.quantile(float(method.removeprefix("p")) / 100, *dim, **keywords)
+        return found[_ALONE].drop_vars("quantile")
+    return getattr(parts, method)(*dim, **keywords)[_ALONE]
+
+
+def _origin(array: Any) -> xr.Variable:
+    """A time near the others, from which float64 can count without losing much."""
+    if array.dtype.kind == "m":
+        return xr.Variable((), np.zeros((), array.dtype))
+    if array.dtype.kind == "M":
+        return array.variable.fillna(np.array("2000", array.dtype)).min()
+    return array.variable.min()
+
+
+def _tick(origin: xr.Variable) -> np.timedelta64:
+    return np.timedelta64(1, "us" if origin.dtype.kind == "O" else np.datetime_data(origin.dtype))
+
+
+def _as_numbers(array: Any, origin: xr.Variable) -> Any:
+    tick = _tick(origin)
+    return array.copy(data=(array.data - origin.data).astype(tick.dtype) / tick)
+
+
+def _as_times(numbers: xr.Variable, origin: xr.Variable) -> xr.Variable:
+    if origin.dtype.kind != "O":
+        return numbers.copy(data=origin.data + np.rint(numbers.data) * _tick(origin))
+    return xr.apply_ufunc(
+        lambda date, count: date + timedelta(microseconds=count) if count == count else np.nan,
+        origin,
+        numbers,
+        vectorize=True,
+        dask="parallelized",
+        output_dtypes=[object],
+    )
