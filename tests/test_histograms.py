@@ -247,3 +247,8 @@ class TestBincount:
     def test_bad_input(self, x, keywords, error, message):
         with pytest.raises(error, match=message):
             mg.bincount(x, **keywords)
+
+
+def test_edges_keep_the_sign_of_a_zero_whatever_came_before():
+    for end in 0.0, -0.0, 0.0:
+        assert repr(float(mg.histogram(np.ones(2), 2, (-1.0, end))[1][-1])) == repr(end)

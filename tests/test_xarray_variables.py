@@ -68,11 +68,18 @@ def test_each_kind_of_variable(kind, way):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_lazy_times(way):
-    data = dataset(HOURS).assign(seen=dataset(START + HOURS).both)
+    data = dataset(KINDS["durations"]).assign(seen=dataset(START + HOURS).both)
     assert_same(WAYS[way](data.chunk(time=4).mgreduce, "max"), WAYS[way](data, "max"))
     # Dates have no sum.
     total = WAYS[way](data.chunk(time=4).mgreduce, "sum")
     assert_same(total, WAYS[way](data.drop_vars("seen"), "sum"))
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_the_mean_of_lazy_dates_of_another_calendar(way):
+    dates = pytest.importorskip("cftime").num2date(NUMBERS, "days since 2001-02-25", "noleap")
+    data = dataset(dates)
+    assert_same(WAYS[way](data.chunk(time=4).mgreduce, "mean"), WAYS[way](data, "mean"))
 
 
 def test_an_array_of_times():

@@ -12,7 +12,7 @@ from dask.base import is_dask_collection, tokenize
 from mgreduce._backends import moving
 from mgreduce._core.dtypes import mask_dtype
 from mgreduce._core.request import Array, Request
-from mgreduce._pipeline.dask_internals import has_layers, meta_of
+from mgreduce._pipeline.dask_internals import Chunked, has_layers, meta_of
 from mgreduce._pipeline.labelled_arrays import has_names, is_labelled_type, lined_up_with
 from mgreduce._pipeline.shortcuts import follow
 
@@ -176,7 +176,7 @@ def to_host(result: Any) -> Any:
     if not isinstance(result, da.Array):
         return moving.to_host(as_array(result))
     on_gpu = moving.is_on_gpu(meta := meta_of(result))
-    axes, name = tuple(range(result.ndim)), f"to-host-{tokenize(result.name)}"
+    axes, name = tuple(range(result.ndim)), f"to-host-{tokenize(Chunked.of(result).key)}"
     meta = empty_meta(result.ndim, result.dtype, False) if on_gpu else meta
     moved = da.blockwise(
         moving.to_host, axes, result, axes, name=name, align_arrays=False, meta=meta

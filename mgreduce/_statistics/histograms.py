@@ -160,8 +160,13 @@ def _with_edges(dtype: np.dtype, edges: np.ndarray, keeps_strays: bool) -> _Foun
     return _Found(Labels(None, bins.count + keeps_strays, bins, keeps_strays), edges.copy())
 
 
-@lru_cache(maxsize=64, typed=True)
 def _between(dtype: np.dtype, count: int, low: Any, high: Any) -> _Found:
+    return _cached_between(dtype, count, low, high, repr((low, high)))
+
+
+@lru_cache(maxsize=64, typed=True)
+def _cached_between(dtype: np.dtype, count: int, low: Any, high: Any, text: str) -> _Found:
+    """`text` keeps 0.0 and -0.0 apart in the cache, where they would count as equal."""
     return _with_edges(dtype, np.histogram_bin_edges(np.empty(0, dtype), count, (low, high)), False)
 
 

@@ -51,16 +51,20 @@ def statistics_of_other_values(
         if "arg" in name and is_time(array):
             found |= reduce(_as_numbers(array, _origin(array)), single)
         elif name not in found and has_statistic(array, name):
-            found[name] = _through_numbers(array, name, single, reduce)
+            found[name] = _without_xarray(array, name, single, reduce)
     return found
 
 
 def _suits_xarray(array: Any, name: str, call: Call) -> bool:
     if call.weights is not None or "where" in call.options or not _is_of_xarray(name):
         return False
-    # In memory xarray fails at once, but a lazy result would fail only when it is computed. Dask
-    # fails at a sum of durations too.
-    return array.chunks is None or (_xarrays_name(name) != "sum" and has_statistic(array, name))
+    if array.chunks is None:
+        return True
+    # A lazy result would fail only when it is computed. Dask can't sum durations, or do
+    # arithmetic on dates of other calendars.
+    method = _xarrays_name(name)
+    works = method in ("min", "max") or (method != "sum" and array.dtype.kind != "O")
+    return works and has_statistic(array, name)
 
 
 def counts_and_truths(array: Any, call: Call, reduce: Reduce) -> dict[str, Any]:
@@ -75,7 +79,7 @@ def counts_and_truths(array: Any, call: Call, reduce: Reduce) -> dict[str, Any]:
     return found
 
 
-def _through_numbers(array: Any, name: str, call: Call, reduce: Reduce) -> Any:
+def _without_xarray(array: Any, name: str, call: Call, reduce: Reduce) -> Any:
     """Times are reduced as float64, where xarray can't take the weights, `where` or the parts."""
     if not is_time(array):
         raise TypeError(
@@ -83,9 +87,21 @@ def _through_numbers(array: Any, name: str, call: Call, reduce: Reduce) -> Any:
             f"{name}, and it can't with this where, these groups or these windows. In a Dataset, "
             "leave the variable out with drop_vars."
         )
-    origin = _origin(array)
-    numbers = reduce(_as_numbers(array, origin), call)[name]
-    return numbers.copy(data=_as_times(numbers.variable, origin).data)
+    if call.skipna is None:
+        call = call._replace(skipna=skips_missing(array, _xarrays_name(name)))
+    return by_way_of_numbers(array, lambda numbers: reduce(numbers, call)[name])
+
+
+def skips_missing(times: Any, name: str) -> bool:
+    """xarray's default, which skips NaT in a mean only, and NaN among objects always."""
+    return name == "mean" or times.dtype.kind == "O"
+
+
+def by_way_of_numbers(times: Any, statistic: Callable[[Any], Any]) -> Any:
+    """Applies a statistic of numbers to a DataArray of times, and gives its result as times."""
+    origin = _origin(times)
+    numbers = statistic(_as_numbers(times, origin))
+    return numbers.copy(data=_as_times(xr.Variable(numbers.dims, numbers.data), origin).data)
 
 
 def has_statistic(array: Any, name: str) -> bool:

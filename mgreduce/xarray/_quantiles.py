@@ -1,6 +1,7 @@
 """Quantiles, labelled as xarray labels them."""
 
 from collections.abc import Hashable, Sequence
+from functools import partial
 from operator import methodcaller
 from typing import Any
 
@@ -9,7 +10,7 @@ import xarray as xr
 
 import mgreduce
 from mgreduce.xarray._operands import aligned, dimensions, is_numeric, lined_up, plain
-from mgreduce.xarray._other_values import has_statistic
+from mgreduce.xarray._other_values import by_way_of_numbers, has_statistic, is_time, skips_missing
 from mgreduce.xarray._reducing import allowing_empty_slices
 from mgreduce.xarray._results import labelled, then
 
@@ -60,13 +61,10 @@ def is_reduced(array: Any, dims: Sequence[Hashable]) -> bool:
 def _of_array(
     array: Any, shares: np.ndarray, dims: Sequence[Hashable], skipna: bool | None, options: Any
 ) -> xr.Variable:
+    if not is_numeric(array) and has_statistic(array, "p50"):
+        return _of_other_values(array, shares, dims, skipna, options)
     if isinstance(options.get("where"), xr.DataArray):
         options = options | {"where": lined_up(options["where"], array)}
-    if not is_numeric(array):
-        variable, method = array.variable, options["method"]
-        if "where" in options:
-            variable, skipna = variable.where(options["where"]), skipna is not False
-        return variable.quantile(shares, dims, method, skipna=skipna)
     data = plain(array.data)
     skips = skipna is not False and data.dtype.kind == "f"
     function = mgreduce.nanquantile if skips else mgreduce.quantile
@@ -74,6 +72,16 @@ def _of_array(
         values = function(data, shares, array.get_axis_num(dims), **options)
     kept = [name for name in array.dims if name not in dims]
     return xr.Variable([QUANTILE] * shares.ndim + kept, values)
+
+
+def _of_other_values(
+    array: Any, shares: np.ndarray, dims: Sequence[Hashable], skipna: bool | None, options: Any
+) -> xr.Variable:
+    if array.chunks is None and "where" not in options:
+        return array.variable.quantile(shares, dims, options["method"], skipna=skipna)
+    skips = skips_missing(array, QUANTILE) if skipna is None else skipna
+    reduce = partial(_of_array, shares=shares, dims=dims, skipna=skips, options=options)
+    return by_way_of_numbers(array, reduce) if is_time(array) else reduce(array.astype(float))
 
 
 def percentile_names(shares: np.ndarray) -> list[str]:
