@@ -25,7 +25,7 @@ from mgreduce._accumulators.sum import (
 )
 from mgreduce._backends import cpu, dispatch, moving
 from mgreduce._core.request import Output, Piece, Request, Term
-from mgreduce._core.twins import Accumulator, Slab, ValueOf
+from mgreduce._core.twins import Accumulator, Element, Slab, ValueOf
 
 I8, F4, F8, C8, C16 = map(np.dtype, ["i8", "f4", "f8", "c8", "c16"])
 EXACT, CLOSE = 0, 1e-13
@@ -109,7 +109,7 @@ def test_every_accumulator_is_listed():
         return set().union(*map(leaves, below)) if below else {kind}
 
     # Quantiles have no state to merge.
-    assert {type(row[0]) for row in LAWFUL} == leaves(Accumulator) - {Ordered}
+    assert {type(row[0]) for row in LAWFUL} == leaves(Accumulator) - {Ordered, Element}
 
 
 @each_accumulator

@@ -11,7 +11,7 @@ import mgreduce.xarray  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
-TIMES = pd.to_datetime([f"2000-{day}" for day in "01-01 01-05 01-20 03-02 03-09 04-01".split()])
+TIMES = pd.Timestamp("2000") + pd.to_timedelta([0, 4, 19, 61, 68, 91], "D")
 NUMBERS = np.array([[3, 1], [4, 1], [5, 9], [2, 6], [5, 3], [5, 8]])
 HOURS = NUMBERS * np.timedelta64(3600 * 10**9, "ns")
 START = np.datetime64("2001", "ns")

@@ -160,12 +160,15 @@ def _origin(array: Any) -> xr.Variable:
 
 
 def _tick(origin: xr.Variable) -> np.timedelta64:
-    return np.timedelta64(1, "us" if origin.dtype.kind == "O" else np.datetime_data(origin.dtype))
+    unit: Any = "us" if origin.dtype.kind == "O" else np.datetime_data(origin.dtype)
+    return np.timedelta64(1, unit)
 
 
 def _as_numbers(array: Any, origin: xr.Variable) -> Any:
     tick = _tick(origin)
-    return array.copy(data=(array.data - origin.data).astype(tick.dtype) / tick)
+    # The added axis keeps NumPy from turning a scalar into a Python object.
+    offsets = (array.data[None] - origin.data).astype(tick.dtype)
+    return array.copy(data=(offsets / tick)[0])
 
 
 def _as_times(numbers: xr.Variable, origin: xr.Variable) -> xr.Variable:

@@ -76,7 +76,7 @@ def _of_array(
     # Versions of xarray differ in the attributes, and in the dtype where no label is missing.
     first_label = {dim: (dim, array[dim].values[:1], array[dim].attrs)}
     sample = xr.DataArray([0.0], first_label, [dim], attrs=array.attrs)
-    model = sample.idxmin(dim, skipna=skips, keep_attrs=keep_attrs)
+    model: Any = sample.idxmin(skipna=skips, keep_attrs=keep_attrs)
     if fill_value is None and not is_lazy([indices]) and (indices != _UNFOUND).all():
         found = found.astype(model.dtype)
     result = positions.copy(deep=False, data=found).rename(dim)
