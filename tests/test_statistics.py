@@ -35,11 +35,12 @@ def check_problem(problem, array, names=STATISTICS, **changes):
     for name in [name for name in names if expected[name].error]:
         with pytest.raises(expected.pop(name).error):
             computed(mgreduce.stats(array, name, axis, **taken([name], keywords)))
-    if not expected:
-        return
-    results = mgreduce.stats(array, expected, axis, **taken(expected, keywords))
-    for name, found in computed(results).items():
-        expected[name].check(found)
+    # A product refuses to stand beside weights.
+    apart = [name for name in expected if "prod" in name and "weights" in keywords]
+    for batch in filter(None, [apart, [name for name in expected if name not in apart]]):
+        results = mgreduce.stats(array, batch, axis, **taken(batch, keywords))
+        for name, found in computed(results).items():
+            expected[name].check(found)
         if isinstance(results[name], da.Array):
             assert results[name].dtype == expected[name].dtype
             assert results[name].ndim == found.ndim
