@@ -91,6 +91,8 @@ def total(piece, dtype, initial=None, min_count=0):
     values, weights = _with_initial(piece, initial, dtype), piece.weights
     if weights is not None and initial is not None:
         weights = np.append(weights, weights.dtype.type(1))
+    if weights is not None and dtype.kind == "c" and not np.isfinite(values).all():
+        return NOT_FINITE
     whole = Slice(values, None, weights, None, 0)
     if dtype.kind in "iu":
         return wrap(int(whole.weighted_sum(list(map(int, values.tolist())))), dtype)
