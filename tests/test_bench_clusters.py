@@ -1,6 +1,5 @@
 """The benchmarks that run on a cluster: `dask`, `scaling` and `files`, and the parts they share."""
 
-import argparse
 import json
 import sys
 import tempfile
@@ -11,54 +10,37 @@ from types import SimpleNamespace
 import dask
 import numpy as np
 import pytest
+from bench_support import pretend_to_have_gpus, run_command, suites_of, verdicts_of
 from distributed import Client
 
 import mgreduce
-from mgreduce._bench import cluster_timing, clusters, groups, workers
-from mgreduce._bench.cluster_timing import Computation, Timing, time_in_turn
-from mgreduce._bench.comparison import Case, Comparison
-from mgreduce._bench.dask import groups as dask_groups
-from mgreduce._bench.dask import run as dask_run
-from mgreduce._bench.dask import suites
-from mgreduce._bench.files import compressed
-from mgreduce._bench.files import run as files_run
-from mgreduce._bench.files.memory import Growth, Peak, conclude_memory, peak_during
-from mgreduce._bench.formats import FORMATS, open_with_dask
+from mgreduce._bench import (
+    clusters,
+    comparison,
+    files,
+    groups,
+    lazy,
+    pipelines,
+    scaling,
+    workers,
+)
+from mgreduce._bench.comparison import Computation, Timing, time_in_turn
+from mgreduce._bench.cost_model import CostModel
+from mgreduce._bench.formats import FORMATS, open_with_dask, temporary_path
 from mgreduce._bench.oracle import WrongValueError, check_close
-from mgreduce._bench.scaling import run as scaling_run
-from mgreduce._bench.scaling.model import CostModel
-from mgreduce._bench.scaling.points import Point, project
-from mgreduce._bench.settings import DaskSettings, ScalingSettings
-from mgreduce._bench.stored import temporary_file
 from mgreduce._bench.volumes import Volume
-from mgreduce._bench.workers import Work
 from mgreduce._cli import bench
 
-
-def run_command(*arguments):
-    parser = argparse.ArgumentParser()
-    bench.register(parser.add_subparsers())
-    parsed = parser.parse_args(["bench", *map(str, arguments)])
-    return parsed.run(parsed)
+GRAPH = "mgreduce by dask.compute"
 
 
-def suites_of(capsys):
-    return json.loads(capsys.readouterr().out)["suites"]
-
-
-def whole(volume):
-    return volume[(slice(None),) * 3]
-
-
-def compared(chunks, ours, theirs, axes=None, nbytes=1, graph=None, floor=None):
-    times = {"mgreduce": ours, "dask.array": theirs, "mgreduce by dask.compute": graph}
-    timings = {name: Timing(each, 0, [each], 1, 0) for name, each in times.items() if each}
-    return Comparison(Case("a case", (1, 1, 1), nbytes, chunks, axes, floor), timings)
+def timings_of(seconds):
+    return {name: Timing(time, 0, [time], 0, 0) for name, time in seconds.items() if time}
 
 
 @pytest.fixture(autouse=True)
 def short_pause(monkeypatch):
-    monkeypatch.setattr(cluster_timing, "PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(comparison, "PAUSE_SECONDS", 0.01)
 
 
 @pytest.fixture(scope="module")
@@ -72,18 +54,41 @@ def threaded_cluster():
 def client(threaded_cluster, monkeypatch):
     """A client that the commands use too, in place of starting processes."""
     with Client(threaded_cluster) as client:
-        for command in (dask_run, files_run):
-            monkeypatch.setattr(command, "connect", lambda workers: nullcontext(client))
+        monkeypatch.setattr(clusters, "connect", lambda settings: nullcontext(client))
         yield client
+
+
+@pytest.fixture
+def judged(client, monkeypatch, capsys):
+    """Runs a suite on made-up times of ours, a peer's and the graph's, and returns the verdicts."""
+    pretend_to_have_gpus(monkeypatch)
+    monkeypatch.setattr(lazy, "resident", lambda *_: nullcontext())
+    monkeypatch.setattr(lazy, "_FLOOR_BUFFER_BYTES", 256)
+    monkeypatch.setattr(lazy, "read_bandwidth", lambda buffer: 1000.0)
+
+    def run(times, *arguments):
+        names = "mgreduce", "dask.array", GRAPH, "levels"
+        rows = iter([timings_of(dict(zip(names, row, strict=False))) for row in times])
+        monkeypatch.setattr(comparison, "time_in_turn", lambda *_: next(rows))
+        assert run_command(*arguments, "--json") == 0
+        [suite] = suites_of(capsys).values()
+        return verdicts_of(suite)
+
+    return run
+
+
+def test_the_command_offers_each_suite_that_exists():
+    assert set(bench.SUITES["dask"]) == lazy.SUITES.keys()
+    assert set(bench.SUITES["files"]) == files.SUITES.keys()
 
 
 def test_the_closed_forms_match_the_values():
     volume = Volume((7, 5, 9))
-    values = whole(volume).astype(np.float64)
+    values = volume.whole().astype(np.float64)
     assert np.array_equal(volume.to_dask((3, 2, 4)).compute(scheduler="sync"), values)
     for axes in (None, (1,), (0, 2)):
         assert np.array_equal(volume.exact_sum(axes), values.sum(axes))
-    for name, exact in volume.exact_statistics().items():
+    for name, exact in volume.exact("stats").items():
         assert exact == pytest.approx(getattr(values, name)(), rel=1e-14)
 
 
@@ -109,13 +114,15 @@ def test_computations_take_turns_and_one_failure_spares_the_rest(client):
 
         return Computation(build, repeats, exact=np.array(1.0))
 
-    timings, errors = time_in_turn(
+    errors = {}
+    timings = time_in_turn(
         client,
         {
             "a": computation("a", [1, 1, 1], 3),
             "b": computation("b", [1], 1),
             "c": computation("c", [1, 2, 1], 3),
         },
+        errors,
     )
     assert "".join(calls) == "abcaca"
     assert {name: len(timing.samples) for name, timing in timings.items()} == {"a": 3, "b": 1}
@@ -141,13 +148,29 @@ def test_dask_reports_times_and_tasks(client, capsys):
     assert cases[2]["speed_up"] == theirs["seconds"] / ours["seconds"]
     assert 8 < theirs["tasks"] < 16
     assert ours["tasks"] == 0 < cases[2]["timings"]["mgreduce by dask.compute"]["tasks"] <= 4
+    assert set(cases[2]) == {
+        *(
+            "name",
+            "shape",
+            "nbytes",
+            "chunks",
+            "axes",
+            "floor_seconds",
+            "peer",
+            "remark",
+            "timings",
+        ),
+        *("errors", "skipped", "bandwidths", "speed_up", "graph_speed_up", "share"),
+    }
+    assert set(ours) == {"seconds", "graph_seconds", "samples", "tasks", "bytes_sent"}
     assert resident["summary"]["empty_task"]["seconds"] > 0
 
 
 @pytest.mark.parametrize("suite", ["growth", "file", "stats", "pipelines"])
 def test_each_dask_suite_compares_right_values(client, monkeypatch, capsys, tmp_path, suite):
-    monkeypatch.setattr(suites, "_STATS", [suites.Grid((2, 1, 2), 256)])
-    monkeypatch.setattr(suites, "_GROWTH", [suites.Grid((3, 1, 1), 128)])
+    monkeypatch.setattr(lazy, "STATS", {lazy.Grid((2, 1, 2), 256): [lazy.Row("stats")]})
+    monkeypatch.setattr(lazy, "GROWTH", {lazy.Grid((3, 1, 1), 128): [lazy.Row("sum", (1,))]})
+    monkeypatch.setattr(pipelines, "_CHUNKS_A_SIDE", 2)
     plot = tmp_path / "run.svg"
     options = ["--shrink", 64, "--repeats", 1, "--json", "--plot", plot]
     assert run_command("dask", "--workers", "cpu", "--suite", suite, *options) == 0
@@ -167,12 +190,56 @@ def test_a_wrong_sum_fails_the_run_and_dask_array_is_still_timed(client, monkeyp
 
 
 @pytest.fixture
-def run_groups(client, monkeypatch, capsys):
-    monkeypatch.setattr(dask_groups, "_CHUNKS_A_SIDE", 2)
+def run_chains(monkeypatch, capsys):
+    """Runs on one worker, as on a GPU, so that all operands of a level lie together."""
+    monkeypatch.setattr(pipelines, "_CHUNKS_A_SIDE", 2)
+    options = {"processes": False, "n_workers": 1, "dashboard_address": ":0"}
+    with mgreduce.local_cluster(device="cpu", **options) as cluster, Client(cluster) as client:
+        monkeypatch.setattr(clusters, "connect", lambda settings: nullcontext(client))
 
-    def run(status=0):
+        def run(status):
+            options = ["--suite", "chains", "--shrink", 64, "--repeats", 1, "--json"]
+            assert run_command("dask", "--workers", "cpu", *options) == status
+            assert not any(client.has_what().values())
+            return suites_of(capsys)["chains"]
+
+        yield run
+
+
+def test_chains_are_timed_beside_their_direct_levels_and_dask_array(run_chains):
+    suite = run_chains(status=0)
+    for case, target in zip(suite["cases"], suite["targets"], strict=True):
+        ours, levels = case["timings"]["mgreduce"], case["timings"]["levels"]
+        assert target["measured"] == f"{ours['seconds'] / levels['seconds']:.2f} times"
+        assert ("dask.array" in case["timings"]) == ("median" not in case["name"])
+        assert ("not direct" in case["remark"]) == (levels["tasks"] > 0)
+    assert [case["timings"]["levels"]["tasks"] for case in suite["cases"][:5]] == [0] * 5
+
+
+def test_a_wrong_first_level_fails_each_way_to_compute_its_chains(run_chains, monkeypatch):
+    mean = mgreduce.mean
+    monkeypatch.setattr(mgreduce, "mean", lambda array, axes: mean(array[1:], axes))
+    using_it = {name: chain for name, chain in pipelines.CHAINS.items() if "mean" in name}
+    monkeypatch.setattr(pipelines, "CHAINS", using_it)
+    suite = run_chains(status=1)
+    wrong = [set(case["errors"]) for case in suite["cases"]]
+    assert (wrong, len(suite["failures"])) == ([{"mgreduce", GRAPH, "levels"}] * 2, 6)
+
+
+def test_a_chain_may_take_a_fifth_longer_than_its_levels(judged, monkeypatch):
+    monkeypatch.setattr(pipelines, "_CHUNKS_A_SIDE", 1)
+    times = [(ours, 9, 9, levels) for ours, levels in [(1.2, 1), (1.21, 1), (1, None)] * 2]
+    options = ["--workers", "cpu", "--suite", "chains", "--shrink", 64]
+    assert judged(times, "dask", *options) == [True, False, False] * 2
+
+
+@pytest.fixture
+def run_groups(client, monkeypatch, capsys):
+    monkeypatch.setattr(lazy, "_512_IN_64", lazy.Grid((2, 2, 2), 128))
+
+    def run(status=0, workers="cpu"):
         options = ["--suite", "groups", "--shrink", 10, "--repeats", 1, "--json"]
-        assert run_command("dask", "--workers", "cpu", *options) == status
+        assert run_command("dask", "--workers", workers, *options) == status
         assert not any(client.has_what().values())
         return suites_of(capsys)["groups"]
 
@@ -186,7 +253,7 @@ def test_groups_are_timed_beside_dask_array_and_flox(run_groups):
     assert all(case["speed_up"] > 0 and case["graph_speed_up"] > 0 for case in cases)
 
 
-def test_flox_falls_back_to_host_chunks_and_each_row_has_a_bar(client, monkeypatch):
+def test_flox_falls_back_to_host_chunks_and_each_row_has_a_bar(run_groups, monkeypatch):
     pytest.importorskip("flox")
     distribute, by_flox, on_host = mgreduce.distribute, groups.by_flox, []
 
@@ -196,17 +263,15 @@ def test_flox_falls_back_to_host_chunks_and_each_row_has_a_bar(client, monkeypat
 
     monkeypatch.setattr(mgreduce, "distribute", place)
     monkeypatch.setattr(groups, "by_flox", lambda *a: by_flox(*a) if on_host[-1] else 1 / 0)
-    monkeypatch.setattr(dask_groups, "_CHUNKS_A_SIDE", 2)
-    monkeypatch.setattr(dask_groups, "_ROWS", dict(list(dask_groups._ROWS.items())[:3]))
-    monkeypatch.setattr(dask_groups, "Volume", lambda shape, on_gpu: Volume(shape))
-    monkeypatch.setattr(dask_groups, "array_module", lambda on_gpu: np)
-    result = dask_groups.run_groups_suite(client, DaskSettings(shrink=10, repeats=1))
-    for case in result.cases[1:]:
+    monkeypatch.setattr(lazy, "GROUPS", dict(list(lazy.GROUPS.items())[:3]))
+    pretend_to_have_gpus(monkeypatch)
+    suite = run_groups(workers="gpu")
+    for case in suite["cases"][1:]:
         assert case["remark"].endswith("on host chunks")
         assert case["speed_up"] > 0
         assert "ZeroDivisionError" in case["skipped"]["flox, engine numpy, GPU chunks"]
-    peers = [target.goal.split("10 times the speed of ")[1] for target in result.targets]
-    assert (peers, result.failures) == (["dask.array", "flox", "flox"], [])
+    peers = [target["goal"].split("10 times the speed of ")[1] for target in suite["targets"]]
+    assert peers == ["dask.array", "flox", "flox"]
 
 
 def test_without_flox_our_groups_are_still_timed(run_groups, monkeypatch):
@@ -229,12 +294,14 @@ def test_groups_in_the_wrong_order_fail_the_run(run_groups, monkeypatch):
 @pytest.mark.parametrize("axes", [None, (0,), (2,)])
 def test_the_exact_median_matches_the_values(shape, axes):
     volume = Volume(shape)
-    assert np.array_equal(volume.exact_median(axes), np.median(whole(volume).astype(float), axes))
+    assert np.array_equal(
+        volume.exact("median", axes), np.median(volume.whole().astype(float), axes)
+    )
 
 
 def test_medians_are_timed_beside_the_sum_and_dask_array(client, monkeypatch, capsys):
-    grids = [suites.Grid((3, 2, 2), 256), suites.Grid((2, 2, 2), 128)]
-    monkeypatch.setattr(suites, "_MEDIANS", dict(zip(grids, suites._MEDIANS.values(), strict=True)))
+    grids = [lazy.Grid((3, 2, 2), 256), lazy.Grid((2, 2, 2), 128)]
+    monkeypatch.setattr(lazy, "MEDIANS", dict(zip(grids, lazy.MEDIANS.values(), strict=True)))
     command = ["dask", "--workers", "cpu", "--suite", "quantiles", "--shrink", 64, "--repeats", 1]
     assert run_command(*command, "--json") == 0
     cases = suites_of(capsys)["quantiles"]["cases"]
@@ -246,10 +313,10 @@ def test_medians_are_timed_beside_the_sum_and_dask_array(client, monkeypatch, ca
 
 
 @pytest.mark.parametrize(("ours", "met"), [(5, True), (5.1, False), (None, False)])
-def test_each_median_target_can_be_missed(ours, met):
-    done = [compared(512, 1, None), compared(512, ours, None), compared(64, ours, 25, (0,))]
-    assert [target.met for target in suites.median_targets(done)] == [met] * 2
-    assert [target.met for target in suites.median_targets(done[2:])] == [met]
+def test_each_median_target_can_be_missed(judged, ours, met):
+    command, along = ["dask", "--suite", "quantiles", "--shrink", 64], [(ours, 25)] * 2
+    assert judged([(1,), (ours,), *along], *command) == [met] * 3
+    assert judged(along, *command, "--max-chunks", 64) == [met] * 2
 
 
 def test_a_volume_that_would_spill_is_a_recorded_failure(client, monkeypatch, capsys):
@@ -267,47 +334,37 @@ def test_a_volume_that_would_spill_is_a_recorded_failure(client, monkeypatch, ca
         (None, None, [False] * 3),
     ],
 )
-def test_each_bar_of_a_grid_is_judged(ours, graph, verdicts):
-    bars = [suites.Bars(along=bar) for bar in (30, 0.35, 3, 15)]
-    grid, comparison = (
-        suites.Grid((4, 4, 4), 8, *bars),
-        compared(64, ours, 30, graph=graph, floor=0.7),
-    )
-    assert [t.met for t in suites.grid_targets(grid, "along", comparison, True)] == verdicts
-    assert [t.met for t in suites.grid_targets(grid, "along", comparison, False)] == verdicts[1:2]
-    assert suites.grid_targets(grid, "whole", comparison, True) == []
+def test_each_bar_of_a_row_is_judged(judged, monkeypatch, ours, graph, verdicts):
+    # The floor of these 500 bytes is half a second.
+    rows = [lazy.Row(direct=30, graph=3, share=0.25, cpu=15), lazy.Row(axes=(1,))]
+    monkeypatch.setattr(lazy, "STATS", {lazy.Grid((1, 1, 1), 5): rows})
+    times, command = [(ours, 30, graph)] * 2, ["dask", "--suite", "stats", "--shrink", 1]
+    assert judged(times, *command) == verdicts
+    assert judged(times, *command, "--workers", "cpu") == verdicts[1:2]
 
 
-def test_growth_is_judged_for_each_axis_by_our_own_time():
-    rows = [
-        (64, 1, 0.001, 0.001),
-        (640, 10, 0.0099, 0.0101),
-        (64, 64, 0.02, 0.03),
-        (4096, 64, 0.0231, 0.0329),
-    ]
-    comparisons = [
-        compared(chunks, ours, None, axes, nbytes)
-        for chunks, nbytes, *times in rows
-        for ours, axes in zip(times, (None, (1,)), strict=True)
-    ]
-    assert [t.met for t in suites.growth_targets(comparisons, True)] == [True, False, False, True]
+def test_growth_is_judged_for_each_axis_by_our_own_time(judged):
+    times = [(seconds / 1e3,) for seconds in (1, 1, 9.9, 10.1, 20, 30, 23.1, 32.9)]
+    verdicts = judged(times, "dask", "--suite", "growth", "--shrink", 64)
+    assert verdicts == [True, False, False, True]
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs", "verdicts"), [(1, 1.9, [True, False]), (1.1, 2.2, [False, True])]
+    ("ours", "theirs", "verdicts"), [(15.1, 7.6, [True, False]), (14.9, 7.4, [False, True])]
 )
-def test_each_file_target_can_be_missed_alone(ours, theirs, verdicts):
-    targets = suites.file_targets(compared(32, ours, theirs, nbytes=15e9))
-    assert [target.met for target in targets] == verdicts
+def test_each_file_target_can_be_missed_alone(judged, ours, theirs, verdicts):
+    times = [[4 * 16**3 / (speed * 1e9) for speed in (ours, theirs)]]
+    assert judged(times, "dask", "--suite", "file", "--shrink", 64) == verdicts
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_format_reads_back_what_was_written_and_is_removed(name):
     pytest.importorskip(FORMATS[name].library)
     volume = Volume((19, 4, 3))
-    with temporary_file(name, volume) as path:
-        array = open_with_dask(FORMATS[name], path, volume.to_dask((6, 3, 2)), on_gpu=False)
-        assert np.array_equal(array.compute(scheduler="sync"), whole(volume))
+    with temporary_path(name, volume.nbytes) as path:
+        FORMATS[name].write(path, volume)
+        array = open_with_dask(name, path, volume.to_dask((6, 3, 2)), on_gpu=False)
+        assert np.array_equal(array.compute(scheduler="sync"), volume.whole())
     assert not path.parent.exists()
 
 
@@ -333,11 +390,11 @@ def test_without_a_gpu_the_error_names_cpu_workers(monkeypatch, capsys, command)
 
 
 def test_scaling_on_cpu_workers(monkeypatch, capsys, tmp_path):
-    monkeypatch.setattr("mgreduce._bench.scaling.points._GRID", (2, 2, 2))
-    monkeypatch.setattr("mgreduce._bench.scaling.probes._LARGE_PLANE", 2**18)
-    monkeypatch.setattr("mgreduce._bench.scaling.probes._MANY_TASKS", 8)
-    monkeypatch.setattr("mgreduce._bench.scaling.probes._MANY_CHUNKS", 8)
-    monkeypatch.setattr("mgreduce._bench.scaling.probes._ROUNDS", 1)
+    monkeypatch.setattr("mgreduce._bench.scaling._GRID", (2, 2, 2))
+    monkeypatch.setattr("mgreduce._bench.cost_model._LARGE_PLANE", 2**18)
+    monkeypatch.setattr("mgreduce._bench.cost_model._MANY_TASKS", 8)
+    monkeypatch.setattr("mgreduce._bench.cost_model._MANY_CHUNKS", 8)
+    monkeypatch.setattr("mgreduce._bench.cost_model._ROUNDS", 1)
     plot = tmp_path / "run.svg"
     options = ["--workers", "cpu", "--size", "1MiB", "--repeats", 2, "--json", "--plot", plot]
     assert run_command("scaling", "--gpus", "1,2", *options) == 0
@@ -362,9 +419,7 @@ def test_scaling_on_cpu_workers(monkeypatch, capsys, tmp_path):
 
 
 def test_more_gpus_than_exist_is_an_error(monkeypatch, capsys):
-    cupy = SimpleNamespace(cuda=SimpleNamespace(runtime=SimpleNamespace(getDeviceCount=lambda: 2)))
-    monkeypatch.setitem(sys.modules, "cupy", cupy)
-    monkeypatch.setattr(clusters, "gpu_name", lambda: "a GPU")
+    pretend_to_have_gpus(monkeypatch)
     assert run_command("scaling", "--gpus", "4,1") == 1
     assert "4 GPUs, and this machine has 2" in capsys.readouterr().err
 
@@ -373,28 +428,48 @@ def test_a_cluster_that_does_not_start_is_a_recorded_failure(monkeypatch, capsys
     def refuse(workers, count):
         raise RuntimeError(f"no {count}")
 
-    monkeypatch.setattr(scaling_run, "connect", refuse)
+    monkeypatch.setattr(scaling, "connect", refuse)
     assert run_command("scaling", "--gpus", "1,2", "--workers", "cpu", "--json") == 1
     assert [text[-4:] for text in suites_of(capsys)["weak"]["failures"]] == ["no 1", "no 2"]
 
 
-def test_the_projection_matches_hand_computed_values():
-    mib = 2**20
-    model = CostModel(1, 99, 0.25, 1024 * mib, 2 * mib, 0.5, 3, 1 / mib)
-    settings = ScalingSettings(
-        size=32768 * mib, weak_size=4096 * mib, gpus=(1, 8), workers="shared"
+@pytest.fixture
+def run_scaling(monkeypatch, capsys):
+    """Runs with no cluster, on a made-up model and made-up seconds by the name of a case."""
+    model = CostModel(1, 99, 0.25, 1024 * 2**20, 2 * 2**20, 0.5, 3, 1 / 2**20)
+    pretend_to_have_gpus(monkeypatch)
+    monkeypatch.setattr(scaling, "connect", lambda *_: nullcontext())
+    monkeypatch.setattr(scaling, "measure_costs", lambda *_: model)
+    monkeypatch.setattr(
+        scaling, "resident", lambda _, v, chunks, __: nullcontext(v.to_dask(chunks))
     )
-    points = {str(point): point for point in project(settings, model)}
+    monkeypatch.setattr(scaling, "installed_cards", lambda: [SimpleNamespace(memory=64 * 2**30)])
+    monkeypatch.setattr(Volume, "exact_sum", lambda *_: None)
+
+    def run(seconds, *options):
+        def timed(client, computations, errors):
+            return timings_of({name: seconds.get(name) for name in computations})
+
+        monkeypatch.setattr(scaling, "time_in_turn", timed)
+        assert run_command("scaling", *options, "--json") == 0
+        return suites_of(capsys)
+
+    return run
+
+
+def test_the_projection_matches_hand_computed_values(run_scaling):
+    mib, suites = 2**20, run_scaling({}, "--workers", "shared", "--gpus", "1,8").values()
+    points = {point["name"]: point for suite in suites for point in suite["summary"]["projection"]}
     # Each worker sends its one state, of 8 bytes.
-    assert [points[f"strong, all axes, {n} workers"].work for n in (8, 64)] == [(0, 64), (0, 512)]
+    assert [points[f"strong, all axes, {n} workers"]["bytes_sent"] for n in (8, 64)] == [64, 512]
     # All 8 share 2048² states. Each fetches 7 eighths of 32 MiB, and the client gets 16 MiB.
     shared = points["strong, axis 0, 8 workers"]
-    assert shared.work == (0, (7 * 32 + 16) * mib)
-    assert shared.seconds == 1 + 3.5 + 16 + 4 + 8 + 7 * 3 + 28
+    assert (shared["tasks"], shared["bytes_sent"]) == (0, (7 * 32 + 16) * mib)
+    assert shared["model_seconds"] == 1 + 3.5 + 16 + 4 + 8 + 7 * 3 + 28
     # Each worker has a 1024³ volume of its own, and finishes its part of the result.
     weak = points["weak, axis 1, 8 workers"]
-    assert (weak.work, weak.seconds) == ((0, 32 * mib), 4.5 + 128 + 4 + 16)
-    assert weak.efficiency(points["weak, axis 1, 1 worker"]) == pytest.approx(23 / 152.5)
+    assert (weak["bytes_sent"], weak["model_seconds"]) == (32 * mib, 4.5 + 128 + 4 + 16)
+    assert weak["efficiency"] == pytest.approx(23 / 152.5)
 
 
 @pytest.mark.parametrize(
@@ -406,18 +481,16 @@ def test_the_projection_matches_hand_computed_values():
         ("gpu", "tcp", []),
     ],
 )
-def test_scaling_targets(workers, protocol, verdicts):
-    times = {
-        (1, None): 1,
-        (2, None): 0.66,
-        (8, None): 1.25,
-        (1, (0,)): 1,
-        (2, (0,)): 0.7,
-        (8, (0,)): 2.1,
+def test_scaling_targets(run_scaling, workers, protocol, verdicts):
+    times = {"all axes": (1, 0.66, 1.25), "axis 0": (1, 0.7, 2.1)}
+    seconds = {
+        f"strong, {axes}, {count}": time
+        for axes in times
+        for count, time in zip(["1 worker", "2 workers", "8 workers"], times[axes], strict=True)
     }
-    points = [Point("strong", axes, n, 1, 1, Work(0, 0), t, t) for (n, axes), t in times.items()]
-    settings = ScalingSettings(size=1, weak_size=1, workers=workers, protocol=protocol)
-    assert [target.met for target in scaling_run.speed_targets(settings, points)] == verdicts
+    options = ["--workers", workers, "--protocol", protocol, "--suite", "strong", "--size", "1MiB"]
+    suites = run_scaling(seconds, *options, "--gpus", "1,2" if workers == "gpu" else "1,2,8")
+    assert verdicts_of(suites["strong"]) == [True, *verdicts]
 
 
 def test_files_are_compared_and_removed(client, monkeypatch, capsys, tmp_path):
@@ -425,15 +498,43 @@ def test_files_are_compared_and_removed(client, monkeypatch, capsys, tmp_path):
         pytest.importorskip(library)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     status = run_command("files", "--workers", "cpu", "--size", "32KiB", "--repeats", 1, "--json")
-    speed, memory, decoding, command = suites = suites_of(capsys).values()
-    assert (status, [own["failures"] for own in suites]) == (0, [[]] * 4)
+    speed, memory, decoding, command, snapshots = suites = suites_of(capsys).values()
+    assert (status, [suite["failures"] for suite in suites]) == (0, [[]] * 5)
     assert [case["speed_up"] > 0 for case in speed["cases"]] == [True] * 4
     assert [len(case["seconds"]) for case in decoding["cases"]] == [3] * 3
     assert [len(case["seconds"]) for case in command["cases"]] == [2] * 2
     assert [case["nbytes"] for case in memory["cases"]] == [3200, 32000] * 8
     assert [case["format"] for case in memory["cases"][:4]] == ["zarr"] * 4
     assert list(memory["summary"]["kept_shares"])[:2] == ["zarr", "zarr, median"]
+    assert [case["shape"] for case in snapshots["cases"]] == [[24, 7, 7, 7]] * 2
+    for case in snapshots["cases"]:
+        assert case["speed_up"] > 0
+        assert [timing["tasks"] for timing in case["timings"].values()] == [0] * 3  # On threads.
     assert not list(tmp_path.iterdir())
+
+
+def test_a_mean_that_misses_a_snapshot_fails_the_run(client, monkeypatch, capsys):
+    mean = mgreduce.mean
+    monkeypatch.setattr(mgreduce, "mean", lambda array, axis: mean(array[1:], axis))
+    options = ["--suite", "snapshots", "--format", "npy", "--size", "32KiB", "--json"]
+    assert run_command("files", "--workers", "cpu", *options) == 1
+    [case] = suites_of(capsys)["snapshots"]["cases"]
+    assert (list(case["timings"]), list(case["errors"])) == (["dask.array"], ["mgreduce", GRAPH])
+
+
+@pytest.mark.parametrize(("ours", "met"), [(0.9, True), (1.1, False)])
+def test_the_mean_of_snapshots_is_held_to_dask_arrays_speed(judged, ours, met):
+    options = ["--suite", "snapshots", "--format", "npy", "--size", "32KiB"]
+    assert judged([(ours, 1)], "files", *options) == [met]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "verdicts"), [(19.9, 19, [True, False]), (20.1, 21, [False, True])]
+)
+def test_each_target_of_an_npy_file_can_be_missed_alone(judged, ours, theirs, verdicts):
+    times = [[4 * 20**3 / (speed * 1e9) for speed in (ours, theirs)]]
+    options = ["--suite", "speed", "--format", "npy", "--size", "32kB"]
+    assert judged(times, "files", *options) == verdicts
 
 
 def test_a_wrong_median_of_a_file_fails_the_run(client, monkeypatch, capsys):
@@ -465,22 +566,22 @@ def test_an_interrupted_suite_shows_the_rows_that_it_measured(
     pytest.importorskip("h5py")
     rounds = [lambda calls: dict.fromkeys(calls, 1.5)]
 
-    def once(calls, repeats):
+    def once(client, calls):
         if not rounds:
             raise KeyboardInterrupt
         return rounds.pop()(calls)
 
-    monkeypatch.setattr(compressed, "_in_turn", once)
+    monkeypatch.setattr(files, "seconds_in_turn", once)
     options = ["--suite", suite, "--format", "zarr", "--format", "hdf5", "--size", "32KiB"]
-    with pytest.raises(KeyboardInterrupt):
-        run_command("files", "--workers", "cpu", *options)
+    assert run_command("files", "--workers", "cpu", *options) == 130
     [row] = [line for line in capsys.readouterr().out.splitlines() if "| 1.50, " in line]
     assert row.startswith(first_row)
 
 
-def test_a_file_that_cannot_be_written_fails_each_suite(client, capsys):
+def test_a_file_that_cannot_be_written_fails_each_suite(client, monkeypatch, capsys):
     pytest.importorskip("zarr")
-    assert run_command("files", "--workers", "cpu", "--format", "zarr", "--size", "1PiB", "--json")
+    monkeypatch.setattr("shutil.disk_usage", lambda folder: SimpleNamespace(free=0))
+    assert run_command("files", "--workers", "cpu", "--format", "zarr", "--size", "1MiB", "--json")
     for suite in suites_of(capsys).values():
         [failure] = suite["failures"]
         assert "set TMPDIR" in failure
@@ -492,17 +593,28 @@ def test_the_peak_sees_memory_that_is_freed_again(client):
         time.sleep(0.2)
         del held
 
-    idle = peak_during(client, lambda: None, on_gpu=False)
-    busy = peak_during(client, lambda: hold(200 * 2**20), on_gpu=False)
-    assert (busy.host_bytes - idle.host_bytes) / 2**20 == pytest.approx(200, abs=50)
+    on_cpu = SimpleNamespace(client=client, settings=SimpleNamespace(on_gpu=False))
+    idle, _ = files.peaks_during(on_cpu, lambda: None)
+    busy, _ = files.peaks_during(on_cpu, lambda: hold(200 * 2**20))
+    assert (busy - idle) / 2**20 == pytest.approx(200, abs=50)
 
 
-def test_growth_in_either_memory_misses_the_target():
-    large_peaks = {"flat": Peak(540, 200), "host": Peak(550, 200), "gpu": Peak(500, 250)}
-    growths = {
-        name: Growth({100: Peak(500, 200), 1000: peak}) for name, peak in large_peaks.items()
-    }
-    assert [target.met for target in conclude_memory(growths, []).targets] == [True, False, False]
+@pytest.mark.parametrize(
+    ("host", "gpu", "met"), [(1400, 0, True), (1500, 0, False), (0, 1500, False)]
+)
+def test_growth_in_either_memory_misses_the_target(judged, monkeypatch, host, gpu, met):
+    peaks = iter([(500, 200), (500 + host, 200 + gpu)] * 2)  # The file grows by 28,800 bytes.
+    monkeypatch.setattr(files, "peaks_during", lambda *_: next(peaks))
+    options = ["--suite", "memory", "--format", "npy", "--size", "32kB"]
+    assert judged([], "files", *options) == [met] * 2
+
+
+def test_the_memory_suite_asks_each_gpu_worker_for_its_pool(client, monkeypatch, capsys):
+    pretend_to_have_gpus(monkeypatch)
+    assert (
+        run_command("files", "--suite", "memory", "--format", "npy", "--size=32kB", "--json") == 0
+    )
+    assert [case["gpu_bytes"] for case in suites_of(capsys)["memory"]["cases"]] == [2000] * 4
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-import argparse
+import itertools
 import json
 import os
 import sys
@@ -6,47 +6,39 @@ import threading
 from collections import Counter
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import get_args
 
+import bench_support
 import numpy as np
 import pytest
+from bench_support import pretend_to_have_gpus, suites_of, verdicts_of
 from scipy import stats
 
 import mgreduce
 from mgreduce._backends.compiled import toolchain
 from mgreduce._bench import groups
 from mgreduce._bench.arrays import ArraySpec, View, build_array
-from mgreduce._bench.errors import BenchmarkError
 from mgreduce._bench.groups import GROUPED
-from mgreduce._bench.kernels import cases as listed
-from mgreduce._bench.kernels import cpu, floor, libraries, measure, run, targets, throughput
+from mgreduce._bench.kernels import cpu, floor, measure, overhead, peers, suites
 from mgreduce._bench.kernels.cases import (
     DRAWN_DTYPES,
     DRAWN_STATISTICS,
     Case,
     random_cases,
-    sum_cases,
+    with_data_for,
 )
-from mgreduce._bench.kernels.libraries import load_peers
-from mgreduce._bench.kernels.measure import Measurement, PoolEvent, peak_scratch
+from mgreduce._bench.kernels.listed import SUITES
+from mgreduce._bench.kernels.measure import Measurement, peak_scratch
 from mgreduce._bench.kernels.operations import FUSED, arrays_in, operation_named, symmetric_mapping
-from mgreduce._bench.kernels.targets import find_lags, score_libraries
-from mgreduce._bench.oracle import WrongValueError, check_statistic, check_sum
-from mgreduce._bench.outputs import Outputs, run_and_report
-from mgreduce._bench.report import Report
-from mgreduce._bench.settings import KernelsSettings
+from mgreduce._bench.oracle import WrongValueError, check_statistic
 from mgreduce._bench.timing import Call, least_seconds, median_seconds, repeats_for, warm_seconds
-from mgreduce._cli import bench
 
-SMALL_DRAW = random_cases(seed=1, count=310, min_bytes=2**13)
+SMALL_DRAW = random_cases(seed=1, count=10 * len(DRAWN_STATISTICS), min_bytes=2**13)
 OUR_TIME = {"mgreduce": 0.5}
 
-
-def run_command(*arguments):
-    parser = argparse.ArgumentParser()
-    bench.register(parser.add_subparsers())
-    parsed = parser.parse_args(["bench", "kernels", *map(str, arguments)])
-    return parsed.run(parsed)
+run_command = partial(bench_support.run_command, "kernels")
+check_sum = partial(check_statistic, "sum")
 
 
 def accurate_sum(array, axes):
@@ -64,6 +56,41 @@ def measured(rows, seconds, axes=(1,), operation="sum", **layout):
 
 
 @pytest.fixture
+def reported(monkeypatch, capsys):
+    """Runs a suite on made-up measurements, and returns its part of the JSON."""
+    pretend_to_have_gpus(monkeypatch)
+
+    def run(suite, measurements):
+        monkeypatch.setattr(suites, "measure_cases", lambda cases, peers: measurements)
+        assert run_command("--suite", suite, "--peers", "none", "--json") == 0
+        return suites_of(capsys)[suite]
+
+    return run
+
+
+@pytest.fixture(params=peers.PEERS)
+def peer(request, monkeypatch):
+    """Each peer of the GPU's suites, at work on NumPy's arrays."""
+    pretend_to_have_gpus(monkeypatch)
+    if request.param == "torch":
+        cuda = pytest.importorskip("torch").cuda
+        monkeypatch.setattr(cuda, "is_available", lambda: True)
+        monkeypatch.setattr(cuda, "empty_cache", lambda: None)
+    if request.param == "jax":
+        jax = pytest.importorskip("jax")
+        monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+        monkeypatch.setattr(jax.numpy, "from_dlpack", jax.numpy.asarray)
+    return peers.PEERS[request.param]()
+
+
+class WithPointer(np.ndarray):
+    """JAX's peer reads the address of a CuPy array."""
+
+    data = SimpleNamespace(ptr=0)
+
+
+@pytest.fixture
 def tiny_volume(monkeypatch):
     monkeypatch.setenv("MGREDUCE_COMPILE", "never")
     monkeypatch.setitem(sys.modules, "numbagg", None)  # It compiles for a minute.
@@ -74,7 +101,7 @@ def tiny_volume(monkeypatch):
 
 
 def test_there_are_forty_distinct_sum_cases_far_above_the_cache():
-    cases = sum_cases()
+    cases = SUITES["sum"].cases
     assert len(cases) == len(set(cases)) == 40
     assert min(case.array.nbytes for case in cases) > 500 * 2**20
 
@@ -86,7 +113,7 @@ def test_the_draw_depends_only_on_its_seed():
 
 @pytest.mark.parametrize("seed", range(5))
 def test_the_draw_is_large_and_varied(seed):
-    cases = random_cases(seed, KernelsSettings.count)
+    cases = random_cases(seed, 36)
     assert {case.operation for case in cases} == set(DRAWN_STATISTICS)
     arrays = [case.array for case in cases]
     lengths = {length for array in arrays for length in array.shape}
@@ -136,10 +163,10 @@ def test_each_drawn_case_passes_its_check_and_one_wrong_value_is_noticed():
     for case in SMALL_DRAW:
         array, operation = build_array(case.array, np)[0], operation_named(case.operation)
         result = operation.bind(array, case.axes)()
-        operation.check(result, array, case.axes, np)
+        operation.check(result, array, case.axes)
         wrong = result | {"std": spoilt(result["std"])} if type(result) is dict else spoilt(result)
         with pytest.raises(WrongValueError, match="1 of"):
-            operation.check(wrong, array, case.axes, np)
+            operation.check(wrong, array, case.axes)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -159,9 +186,9 @@ def test_each_drawn_case_passes_its_check_and_one_wrong_value_is_noticed():
 def test_the_check_holds_at_the_edges_of_each_dtype(name, values, dtype, right, wrong):
     array = np.array(values, dtype)
     cast = getattr(np, name)(array).dtype.type
-    check_statistic(name, cast(right), array, None, np)
+    check_statistic(name, cast(right), array, None)
     with pytest.raises(WrongValueError, match="1 of"):
-        check_statistic(name, cast(wrong), array, None, np)
+        check_statistic(name, cast(wrong), array, None)
 
 
 def test_arrays_are_laid_out_as_described():
@@ -190,10 +217,10 @@ def test_the_check_accepts_right_sums_and_notices_one_missing_element():
     for case in SMALL_DRAW:
         array, _ = build_array(replace(case.array, values="uniform", has_nan=False), np)
         result = accurate_sum(array, case.axes)
-        check_sum(result, array, case.axes, np)
+        check_sum(result, array, case.axes)
         array[np.unravel_index(np.argmax(abs(array)), array.shape)] = 0
         with pytest.raises(WrongValueError, match="wrong"):
-            check_sum(result, array, case.axes, np)
+            check_sum(result, array, case.axes)
 
 
 @pytest.mark.parametrize(
@@ -209,7 +236,7 @@ def test_the_check_accepts_right_sums_and_notices_one_missing_element():
 def test_the_check_rejects(spoil):
     array, _ = build_array(ArraySpec((101, 5), "float32"), np)
     with pytest.raises(WrongValueError):
-        check_sum(spoil(accurate_sum(array, 0)), array, (0,), np)
+        check_sum(spoil(accurate_sum(array, 0)), array, (0,))
 
 
 def test_time_is_the_median_round_over_its_calls(monkeypatch):
@@ -231,26 +258,29 @@ def test_slow_calls_are_repeated_less(seconds, repeats):
 
 def test_scratch_is_the_peak_without_the_result():
     events = [(9000, -512), (0, 4096), (4096, 1024), (0, -4096), (0, 2048), (4096, -1024)]
-    assert peak_scratch([PoolEvent(*event) for event in events], [(0, 2048)]) == 5120
-    assert peak_scratch([PoolEvent(512, 2048)], [(512, 2048)]) == 0
-    assert peak_scratch([PoolEvent(512, 2048)], [(1024, 48)]) == 2000
-    two_blocks = [PoolEvent(0, 512), PoolEvent(512, 1024)]
+    assert peak_scratch(events, [(0, 2048)]) == 5120
+    assert peak_scratch([(512, 2048)], [(512, 2048)]) == 0
+    assert peak_scratch([(512, 2048)], [(1024, 48)]) == 2000
+    two_blocks = [(0, 512), (512, 1024)]
     assert peak_scratch(two_blocks, [(0, 500), (512, 500), (1024, 500)]) == 36
 
 
-def test_scores_and_lags_match_hand_computed_values():
+def test_scores_and_lags_match_hand_computed_values(reported):
     measurements = [
         measured(1, {"mgreduce": 1.0, "cupy": 10.0, "jax": 0.96}),
         measured(2, {"mgreduce": 8.0, "cupy": 5.0, "jax": 6.0}),
         measured(3, {"mgreduce": 6.0}),
     ]
-    scores = score_libraries(measurements)
-    ours, cupy = scores["mgreduce"], scores["cupy"]
-    assert (ours.cases, ours.geometric_mean, ours.worst) == pytest.approx((3, 0.5, 0.25))
-    assert (cupy.cases, cupy.geometric_mean, cupy.worst) == pytest.approx((2, 0.2, 0.1))
-    assert ours.worst_case == "2×249 float32, axis 1"
-    [lag] = find_lags(measurements)
-    assert (lag.case, lag.peer, lag.extra_time) == (ours.worst_case, "cupy", pytest.approx(0.6))
+    summary = reported("sum", measurements)["summary"]
+    for name, score in ("mgreduce", [3, 0.5, 0.25]), ("cupy", [2, 0.2, 0.1]):
+        found = [summary["dense"][name][key] for key in ("cases", "geometric_mean", "worst")]
+        assert found == pytest.approx(score)
+    slowest = "2×249 float32, axis 1"
+    assert summary["dense"]["mgreduce"]["worst_case"] == slowest
+    assert summary["time_ratios"]["cupy"] == pytest.approx(0.4)
+    assert summary["behind"] == [
+        {"case": slowest, "peer": "cupy", "extra_time": pytest.approx(0.6)}
+    ]
 
 
 @pytest.mark.parametrize(
@@ -262,9 +292,9 @@ def test_scores_and_lags_match_hand_computed_values():
         ([1.0] * 9 + [1.3], 2.0, [True, False, True]),
     ],
 )
-def test_each_listed_target_can_be_missed_alone(ours, peer, verdicts):
+def test_each_listed_target_can_be_missed_alone(reported, ours, peer, verdicts):
     measurements = [measured(1, {"mgreduce": seconds, "jax": peer}) for seconds in ours]
-    assert [target.met for target in targets.sum_targets(measurements)] == [*verdicts, True]
+    assert verdicts_of(reported("sum", measurements)) == [*verdicts, True, True]
 
 
 @pytest.mark.parametrize(
@@ -276,28 +306,28 @@ def test_each_listed_target_can_be_missed_alone(ours, peer, verdicts):
         ([0.9, 1.55], 2.0, [True, False, True]),
     ],
 )
-def test_each_everyday_target_can_be_missed_alone_and_holds_for_dense_draws(ours, jax, verdicts):
+def test_each_everyday_target_can_be_missed_alone_and_holds_for_dense_draws(
+    reported, ours, jax, verdicts
+):
     dense = [measured(1, {"mgreduce": seconds, "jax": jax, "torch": 0.5}) for seconds in ours]
     skipping = measured(1, {"mgreduce": 4.0, "jax": 1.0}, view="sliced", step=2)
-    assert [target.met for target in targets.everyday_targets(dense)] == verdicts
-    assert [own.met for own in targets.random_targets([*dense, skipping])] == [*verdicts, True]
+    assert verdicts_of(reported("everyday", dense)) == [*verdicts, True]
+    assert verdicts_of(reported("random", [*dense, skipping])) == [*verdicts, True, True]
 
 
 def test_a_report_keeps_skipped_peers_and_failures(monkeypatch, capsys, tmp_path):
-    first, second, third = sum_cases()[:3]
+    first, second, third = SUITES["sum"].cases[:3]
     measurements = [
         Measurement(first, 2**29, {"mgreduce": 1.25, "torch": 1.0}, scratch_bytes=2**24),
         Measurement(second, 3e12, {"mgreduce": 1.8e-4}, {"torch": "no such dtype"}, 0),
         Measurement(third, 3e12, failure="3 values are wrong"),
     ]
-    monkeypatch.setattr(throughput, "measure_cases", lambda cases, peers: measurements)
-
-    def benchmark():
-        suite = throughput.Suite("Sums", [], targets.sum_targets, {"torch": None})
-        return Report("kernels", "a GPU", {}, {}, {"sum": throughput.run_suite(suite)})
-
-    outputs = Outputs(json_file=tmp_path / "run.json", plot_file=tmp_path / "run.svg")
-    report = run_and_report(benchmark, outputs)
+    pretend_to_have_gpus(monkeypatch)
+    monkeypatch.setattr(suites, "measure_cases", lambda cases, peers: measurements)
+    json_file, plot = tmp_path / "run.json", tmp_path / "run.svg"
+    assert (
+        run_command("--suite", "sum", "--peers", "none", "--json", json_file, "--plot", plot) == 1
+    )
 
     printed = capsys.readouterr().out
     assert "| 512×512×512 float32, all axes | 1,000,000.0 | 1,250,000.0 (80.0%) |" in printed
@@ -305,21 +335,47 @@ def test_a_report_keeps_skipped_peers_and_failures(monkeypatch, capsys, tmp_path
     assert "torch can't run 512×512×512 float32, axis 0. no such dtype" in printed
     assert "at most 1% of the input | 3.1% | NO |" in printed
     assert "| Every value right | 2 of 3 | NO |" in printed
-    assert report.failures == ["512×512×512 float32, axis 1: 3 values are wrong"]
-    cases = json.loads(outputs.json_file.read_text())["suites"]["sum"]["cases"]
+    suite = json.loads(json_file.read_text())["suites"]["sum"]
+    assert suite["failures"] == ["512×512×512 float32, axis 1: 3 values are wrong"]
+    cases = suite["cases"]
+    assert set(cases[2]) == {
+        *("name", "case", "bandwidth", "seconds", "skipped", "scratch_bytes", "failure", "idioms"),
+        *("output_bytes", "label_bytes", "skips_elements", "floor_seconds", "shares"),
+        "scratch_share",
+    }
     assert cases[0]["shares"] == {"mgreduce": 0.8, "torch": 1.0}
     assert cases[1]["skipped"] == {"torch": "no such dtype"}
-    assert "512×512×512 float32, axis 1" in outputs.plot_file.read_text(encoding="utf-8")
+    assert "512×512×512 float32, axis 1" in plot.read_text(encoding="utf-8")
 
 
-def test_a_missing_peer_is_an_error_only_when_named(monkeypatch):
+def test_a_missing_peer_is_an_error_only_when_named(numpy_as_gpu, monkeypatch, capsys):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     monkeypatch.setitem(sys.modules, "torch", None)
     monkeypatch.setitem(sys.modules, "jax", None)
-    peers, absent = load_peers()
-    assert (list(peers), list(absent)) == (["cupy"], ["torch", "jax"])
-    with pytest.raises(BenchmarkError, match="torch"):
-        load_peers(["torch"])
+    assert run_command("--suite", "family", "--match", "var", "--json") == 0
+    settings = json.loads(capsys.readouterr().out)["settings"]
+    assert (settings["peers"], list(settings["absent_peers"])) == (["cupy"], ["torch", "jax"])
+    assert run_command("--suite", "family", "--peers", "cupy,torch") == 1
+    assert "the peer torch can't run" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("call", "first", "verdicts"), [(24e-6, 2.0, [True, False]), (26e-6, 1.9, [False, True])]
+)
+def test_the_overheads_are_judged_and_small_sums_checked(
+    monkeypatch, capsys, call, first, verdicts
+):
+    pretend_to_have_gpus(monkeypatch)
+    monkeypatch.setattr(peers, "wait_for_gpu", id)
+    monkeypatch.setattr(overhead, "median_seconds", lambda *_: call)
+    monkeypatch.setattr(overhead, "first_call_seconds", lambda: first)
+    assert run_command("--suite", "overhead", "--json") == 0
+    suite = suites_of(capsys)["overhead"]
+    assert (verdicts_of(suite), suite["summary"]) == (verdicts, {"first_call_seconds": first})
+    assert [list(case["seconds"]) for case in suite["cases"]] == [["mgreduce", "cupy"]] * 3
+    monkeypatch.setattr(mgreduce, "sum", mgreduce.mean)
+    assert run_command("--suite", "overhead", "--json") == 1
+    assert len(suites_of(capsys)["overhead"]["failures"]) == 3
 
 
 @pytest.mark.parametrize("architecture", [75, 90])
@@ -345,7 +401,7 @@ def test_json_on_stdout_is_all_that_goes_there(tiny_volume, capsys):
     for case in cases:
         assert case["ratio"] == case["seconds"]["mgreduce"] / case["seconds"]["dask.array"]
     assert "| 8×6×10 float32, axis 2 | twins | 500 | dask.array 1000 | 2.00 |" in captured.err
-    counts = {key: len(own) for key, own in document["suites"]["cpu"]["summary"].items()}
+    counts = {key: len(cases) for key, cases in document["suites"]["cpu"]["summary"].items()}
     assert counts == {"statistics": 39, "groups": 7, "quantiles": 9, "small": 3}
     assert "Left out numbagg: ModuleNotFoundError" in captured.err
 
@@ -358,21 +414,21 @@ def test_a_cpu_case_is_timed_on_the_path_that_repeated_calls_reach(
     monkeypatch.setattr(cpu, "VOLUME", ArraySpec((48, 48, 48), "float32"))
     cases = ["--match", "Statistics: 48×48×48 float32, all", "--match", "16 float32, all"]
     assert run_command("--suite", "cpu", *cases, "--json") == 0
-    summary = json.loads(capsys.readouterr().out)["suites"]["cpu"]["summary"]
-    assert [case["path"] for own in summary.values() for case in own] == ["compiled", "twins"]
+    summary = suites_of(capsys)["cpu"]["summary"]
+    assert [case["path"] for cases in summary.values() for case in cases] == ["compiled", "twins"]
 
 
 def test_match_chooses_cpu_cases_by_name_or_heading(tiny_volume, capsys):
     assert run_command("--suite", "cpu", "--match", "argmax", "--match", "Small", "--json") == 0
-    suite = json.loads(capsys.readouterr().out)["suites"]["cpu"]
-    assert [len(own) for own in (suite["cases"], *suite["summary"].values())] == [0, 3, 0, 0, 3]
+    suite = suites_of(capsys)["cpu"]
+    assert [len(cases) for cases in (suite["cases"], *suite["summary"].values())] == [0, 3, 0, 0, 3]
     assert run_command("--suite", "cpu", "--match", "nothing") == 1
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can pin threads")
 def test_the_cpu_suite_takes_one_core_and_gives_the_others_back(tiny_volume, monkeypatch):
     def cores():
-        return set().union(*(os.sched_getaffinity(own.native_id) for own in threading.enumerate()))
+        return set().union(*(os.sched_getaffinity(t.native_id) for t in threading.enumerate()))
 
     def timed(starts):
         during.append(len(cores()))
@@ -384,35 +440,44 @@ def test_the_cpu_suite_takes_one_core_and_gives_the_others_back(tiny_volume, mon
     assert (during, cores()) == ([1] * 6, before)
 
 
-@pytest.mark.parametrize("peer", ["numpy", "dask.array", "flox", "numbagg", "bottleneck"])
-def test_each_peer_on_the_cpu_computes_its_cases(monkeypatch, peer):
-    pytest.importorskip(peer)
+@pytest.mark.parametrize("library", ["numpy", "dask.array", "flox", "numbagg", "bottleneck"])
+def test_each_peer_on_the_cpu_computes_its_cases(monkeypatch, library):
+    pytest.importorskip(library)
     monkeypatch.setattr(groups, "_FLOX_ENGINES", ["numpy"])
     for section in cpu.sections().values():
-        for case in section.cases.values():
+        for case in section.cases:
             shape = (*case.array.shape[:-3], 366, 4, 6)
-            calls = section.calls(case, build_array(replace(case.array, shape=shape), np)[0])
-            if peer in calls.peers and (case.axes == (0,) or case.operation in GROUPED):
-                [right] = arrays_in(calls.ours())
-                theirs = np.nan_to_num(calls.peers[peer]()())  # flox's sum of no values
+            array, _ = build_array(replace(case.array, shape=shape), np)
+            ours, rivals = cpu.calls_for(case, array, section.peers)
+            if library in rivals and (case.axes == (0,) or case.operation in GROUPED):
+                [right] = arrays_in(ours())
+                theirs = np.nan_to_num(rivals[library]()())  # flox's sum of no values
                 np.testing.assert_allclose(theirs, right, atol=1e-5 * abs(right).max())
 
 
 @pytest.mark.parametrize(
-    ("key", "speeds", "verdicts"),
+    ("match", "speeds", "verdicts"),
     [
-        ("statistics", [0.81, 2.8], [True, True]),
-        ("statistics", [0.81, 2.7], [False, True]),
-        ("statistics", [0.79, 9], [True, False]),
-        *((key, [0.99, 9], [False]) for key in ("cases", "groups", "quantiles")),
-        ("groups", [1.01, None], [True]),
-        ("small", [0.099], [False]),
-        ("small", [0.101], [True]),
+        ("Statistics: nanmean", [0.81, 2.8], [True, True]),
+        ("Statistics: nanmean", [0.81, 2.7], [False, True]),
+        ("Statistics: nanmean", [0.79, 9], [True, False]),
+        *((match, [0.99, 9], [False]) for match in ("Dask", "histogram", "nanmedian")),
+        ("histogram", [1.01, None], [True]),
+        ("Small", [0.099], [False]),
+        ("Small", [0.101], [True]),
     ],
 )
-def test_each_cpu_target_is_judged_at_its_bar(key, speeds, verdicts):
-    records = [{"ratio": speed and 1 / speed, "seconds": {}} for speed in speeds]
-    assert [own.met for own in cpu.section_targets(cpu.sections()[key], records)] == verdicts
+def test_each_cpu_target_is_judged_at_its_bar(
+    tiny_volume, monkeypatch, capsys, match, speeds, verdicts
+):
+    def timed(starts):
+        speed = next(turns)
+        return (dict.fromkeys(starts, speed) if speed else {}) | {"mgreduce": 1.0}
+
+    turns = itertools.cycle(speeds)
+    monkeypatch.setattr(cpu, "least_seconds", timed)
+    assert run_command("--suite", "cpu", "--match", match, "--json") == 0
+    assert verdicts_of(suites_of(capsys)["cpu"]) == verdicts
 
 
 def test_the_best_round_counts_and_a_hopeless_peer_runs_once(monkeypatch):
@@ -485,12 +550,10 @@ def numpy_as_gpu(monkeypatch):
             replace(spec, shape=tuple(n if n in kept else 5 for n in spec.shape)), xp
         )
 
-    monkeypatch.setattr(run, "require_cupy", lambda alternative: np)
-    monkeypatch.setattr(run, "gpu_name", lambda: "no GPU")
-    monkeypatch.setattr(measure, "array_module", lambda on_gpu: np)
+    pretend_to_have_gpus(monkeypatch)
     monkeypatch.setattr(measure, "build_array", build_small)
     monkeypatch.setattr(measure, "read_bandwidth", lambda buffer: 1.0)
-    monkeypatch.setattr(measure, "empty_cupy_pool", lambda: None)
+    monkeypatch.setattr(measure, "estimate_seconds", lambda call: (call.start(), 1.0)[1])
     monkeypatch.setattr(measure, "call_with_scratch", lambda start: (start(), 0))
     monkeypatch.setattr(measure, "warm_seconds", lambda call, *_: (call.start(), 1.0)[1])
 
@@ -510,23 +573,23 @@ def numpy_as_gpu(monkeypatch):
 )
 def test_every_listed_case_runs_and_passes_its_check(numpy_as_gpu, capsys, suite, count):
     status = run_command("--suite", suite, "--peers", "none", "--json")
-    result = json.loads(capsys.readouterr().out)["suites"][suite]
+    result = suites_of(capsys)[suite]
     assert (status, result["failures"]) == (0, [])
-    assert len(result["cases"]) == (count or len(listed.table_cases()))
+    assert len(result["cases"]) == (count or 3 * (len(DRAWN_STATISTICS) - 1))
     assert list(result["summary"]["time_ratios"]) == ["default sum"] * (suite == "reproducible")
 
 
 def test_the_cases_beyond_sums_are_512_mib():
-    for case in [*listed.family_cases(), *listed.multi_cases(), *listed.reproducible_cases()]:
+    for case in [*SUITES["family"].cases, *SUITES["multi"].cases, *SUITES["reproducible"].cases]:
         assert 2**29 <= case.array.nbytes < 1.01 * 2**29
 
 
 def test_match_chooses_cases_and_the_floor_counts_the_result(numpy_as_gpu, capsys):
     options = ["--suite", "sum", "--suite", "multi", "--peers", "none", "--json"]
     assert run_command(*options, "--match", "uint8, axis 0") == 0
-    suites = json.loads(capsys.readouterr().out)["suites"]
-    [case] = suites.pop("sum")["cases"]
-    assert (case["floor_seconds"], suites) == (2**29 + 5 * 5 * 8, {})
+    results = suites_of(capsys)
+    [case] = results.pop("sum")["cases"]
+    assert (case["floor_seconds"], results) == (2**29 + 5 * 5 * 8, {})
     assert run_command(*options, "--match", "nothing") == 1
     assert "Change --match" in capsys.readouterr().err
 
@@ -534,7 +597,7 @@ def test_match_chooses_cases_and_the_floor_counts_the_result(numpy_as_gpu, capsy
 def test_an_array_that_cannot_be_built_fails_only_its_own_cases(numpy_as_gpu, monkeypatch, capsys):
     monkeypatch.setattr(measure, "read_bandwidth", lambda buffer: 1 / (buffer.itemsize - 1))
     assert run_command("--suite", "sum", "--peers", "none", "--match", "int", "--json") == 1
-    result = json.loads(capsys.readouterr().out)["suites"]["sum"]
+    result = suites_of(capsys)["sum"]
     assert [case["failure"] is None for case in result["cases"]] == [False] * 3 + [True] * 3
 
 
@@ -555,11 +618,11 @@ def test_each_statistic_is_checked_as_numpy_has_it(name, axis):
     axes = None if axis is None else (axis,)
     right = np.array(NUMPY_ORACLES[name](array.astype(np.float64), axis))
     right = right.astype(np.float32) if right.dtype.kind == "f" else right
-    check_statistic(name, right, array, axes, np)
+    check_statistic(name, right, array, axes)
     wrong, last = right.copy(), right.flat[-1]
     wrong.flat[-1] = {"b": not last, "i": last + 1, "f": last * 1.00001 + 1e-15}[right.dtype.kind]
     with pytest.raises(WrongValueError, match="1 of"):
-        check_statistic(name, wrong, array, axes, np)
+        check_statistic(name, wrong, array, axes)
 
 
 def test_the_mapping_unpacks_an_upper_triangle_by_rows():
@@ -589,52 +652,51 @@ def test_the_mapping_unpacks_an_upper_triangle_by_rows():
 def test_sums_in_the_wrong_places_are_noticed(name, shape, right, wrong):
     array, _ = build_array(ArraySpec(shape, "float32"), np)
     sums, axes = accurate_sum(array, 1), (0,) if name == "sum_many" else (1,)
-    operation_named(name).check(right(sums), array, axes, np)
+    operation_named(name).check(right(sums), array, axes)
     with pytest.raises(WrongValueError):
-        operation_named(name).check(wrong(sums), array, axes, np)
+        operation_named(name).check(wrong(sums), array, axes)
 
 
-def test_the_peers_compute_each_expression_and_a_wrong_one_is_noticed():
+def test_the_peers_compute_each_expression_and_a_wrong_one_is_noticed(peer):
     for name, fused in FUSED.items():
         array, _ = build_array(ArraySpec((fused.arrays, 3, 4, 5), "float64"), np)
-        result = libraries._unfused(np, fused, fused.axes, *array)
-        operation_named(name).check(result, array, fused.axes, np)
+        result = np.asarray(peer(array, fused.axes, name)[""].start())
+        operation_named(name).check(result, array, fused.axes)
         with pytest.raises(WrongValueError):
-            operation_named(name).check(result * 1.001, array, fused.axes, np)
+            operation_named(name).check(result * 1.001, array, fused.axes)
 
 
-@pytest.mark.parametrize("library", ["numpy", "jax.numpy"])
-@pytest.mark.parametrize("name", DRAWN_STATISTICS)
-def test_the_peers_that_follow_numpy_compute_each_statistic(library, name):
-    xp = pytest.importorskip(library)
+@pytest.mark.parametrize("peer", ["cupy", "jax"], indirect=True)
+@pytest.mark.parametrize("name", [*DRAWN_STATISTICS, "median"])
+def test_the_peers_that_follow_numpy_compute_each_statistic(peer, name):
     for axes in (None, (1,), (0, 2)):
-        case = listed.with_data_for(name, ArraySpec((3, 4, 5), "float32"), axes)
+        case = with_data_for(name, ArraySpec((3, 4, 5), "float32", order=(2, 0, 1)), axes)
         array, _ = build_array(case.array, np)
-        result = libraries._as_numpy_has_it(xp, name, axes)(xp.asarray(array))
+        result = peer(array.view(WithPointer), axes, name)[""].start()
         ours = arrays_in(operation_named(name).bind(array, axes)())
-        for own, right in zip(result if name == "stats" else [result], ours, strict=True):
-            assert own.shape == right.shape
-            np.testing.assert_allclose(own, right, rtol=1e-3)
+        for theirs, right in zip(result if name == "stats" else [result], ours, strict=True):
+            assert theirs.shape == right.shape
+            np.testing.assert_allclose(np.asarray(theirs), right, rtol=1e-3)
 
 
 @pytest.mark.parametrize(
-    ("judge", "shares", "verdicts"),
+    ("suite", "shares", "verdicts"),
     [
-        (targets.family_targets, [0.87, 0.87], [False, True]),
-        (targets.family_targets, [1.1, 0.74], [True, False]),
-        (targets.reproducible_targets, [0.79, 0.7], [False, True, True]),
-        (targets.reproducible_targets, [0.8, 0.61], [True, False, True]),
-        (targets.reproducible_targets, [0.9, 0.59], [True, True, False]),
-        (targets.multi_targets, [0.76, 0.74], [True, False]),
+        ("family", [0.87, 0.87], [False, True]),
+        ("family", [1.1, 0.74], [True, False]),
+        ("reproducible", [0.79, 0.7], [False, True, True]),
+        ("reproducible", [0.8, 0.61], [True, False, True]),
+        ("reproducible", [0.9, 0.59], [True, True, False]),
+        ("multi", [0.76, 0.74], [True, False]),
     ],
 )
-def test_each_target_of_the_other_suites_can_be_missed_alone(judge, shares, verdicts):
+def test_each_target_of_the_other_suites_can_be_missed_alone(reported, suite, shares, verdicts):
     kinds = [(None, "sum_many"), ((1,), "sum_packed")]
     measurements = [
         measured(1, {"mgreduce": 1 / share}, *kind)
         for share, kind in zip(shares, kinds, strict=True)
     ]
-    assert [target.met for target in judge(measurements)] == verdicts
+    assert verdicts_of(reported(suite, measurements)) == [*verdicts, True]
 
 
 GROUPED_SHAPE = (366, 4, 34)  # Has every month, and several cubes.
@@ -648,28 +710,25 @@ def grouped_array(name):
 def test_each_grouped_case_passes_its_check_and_one_wrong_value_is_noticed(name):
     array, operation = grouped_array(name), operation_named(name)
     result = operation.bind(array, None)()
-    operation.check(result, array, None, np)
+    operation.check(result, array, None)
     assert tuple(result) == GROUPED[name].names
     for statistic, right in result.items():
         wrong = right.copy()
         wrong.flat[np.nanargmax(right)] += 1 if right.dtype.kind in "iu" else np.nanmax(right) / 1e5
         with pytest.raises(WrongValueError, match="1 of"):
-            operation.check(result | {statistic: wrong}, array, None, np)
+            operation.check(result | {statistic: wrong}, array, None)
 
 
 @pytest.mark.filterwarnings("ignore:index_reduce")
-@pytest.mark.parametrize("library", ["numpy", "torch", "jax"])
 @pytest.mark.parametrize("name", [name for name, row in GROUPED.items() if row.with_peers])
-def test_each_idiom_of_the_peers_computes_its_grouped_case(name, library):
-    forms = getattr(libraries, f"_{library.replace('numpy', 'cupy')}_forms")
+def test_each_idiom_of_the_peers_computes_its_grouped_case(name, peer):
     row, array = GROUPED[name], grouped_array(name)
-    calls = libraries._grouped(forms(pytest.importorskip(library)), row, array)
     expected = groups.expected(row.names, *groups.inputs(row, array))
-    for call in [calls] if isinstance(calls, Call) else calls.values():
+    for call in peer(array, row.axes, name).values():
         result = call.start()
         results = result if len(expected) > 1 else [result]
-        for own, wide in zip(results, expected.values(), strict=True):
-            np.testing.assert_allclose(np.ravel(own), wide.ravel(), atol=1e-4 * abs(wide).max())
+        for theirs, wide in zip(results, expected.values(), strict=True):
+            np.testing.assert_allclose(np.ravel(theirs), wide.ravel(), atol=1e-4 * abs(wide).max())
 
 
 def test_the_groups_suite_counts_labels_and_keeps_each_peers_fastest_idiom(
@@ -679,11 +738,12 @@ def test_the_groups_suite_counts_labels_and_keeps_each_peers_fastest_idiom(
         broken = Call(lambda: 1 / 0, id)
         return {"slow": Call(lambda: 3.0, id), "broken": broken, "fast": Call(lambda: 2.0, id)}
 
-    monkeypatch.setattr(listed, "_CUBE", ArraySpec((36, 2, 36), "float32"))
-    monkeypatch.setattr(run, "load_peers", lambda names: ({"cupy": peer}, {}))
+    small = [replace(c, array=replace(c.array, shape=(36, 2, 36))) for c in SUITES["groups"].cases]
+    monkeypatch.setitem(SUITES, "groups", SUITES["groups"]._replace(cases=small))
+    monkeypatch.setattr(suites, "PEERS", {"cupy": lambda: peer})
     monkeypatch.setattr(measure, "estimate_seconds", lambda call: call.start())
     assert run_command("--suite", "groups", "--json") == 0
-    suite = json.loads(capsys.readouterr().out)["suites"]["groups"]
+    suite = suites_of(capsys)["groups"]
     cases = {case["case"]["operation"]: case for case in suite["cases"]}
     assert list(cases) == list(GROUPED)
     assert cases["sum (1,000 at random)"]["floor_seconds"] == 36 * 2 * 36 * 8 + 4000
@@ -694,11 +754,11 @@ def test_the_groups_suite_counts_labels_and_keeps_each_peers_fastest_idiom(
 @pytest.mark.parametrize(
     ("ours", "peer", "verdicts"), [(1.9, 1.91, [True, True]), (2.1, 2.09, [False, False])]
 )
-def test_a_grouped_case_must_reach_its_bar_and_lead(ours, peer, verdicts):
+def test_a_grouped_case_must_reach_its_bar_and_lead(reported, ours, peer, verdicts):
     seconds = {"mgreduce": ours, "cupy": 9.0, "jax": peer}
     names = "sum (1,000 at random)", "sum (4 at random)"
     measurements = [measured(1, seconds, operation=name) for name in names]
-    assert [target.met for target in targets.group_targets(measurements)] == verdicts
+    assert verdicts_of(reported("groups", measurements)) == [*verdicts, True]
 
 
 def test_a_very_slow_call_is_not_made_again_after_its_estimate():
@@ -717,7 +777,7 @@ def test_the_cpu_suite_checks_groups_and_needs_no_flox(tiny_volume, monkeypatch,
     monkeypatch.setitem(sys.modules, "flox", None)
     monkeypatch.setattr(mgreduce, "histogram", lambda *_, **__: (np.zeros(256, int), None))
     assert run_command("--suite", "cpu", "--json") == 1
-    suite = json.loads(capsys.readouterr().out)["suites"]["cpu"]
+    suite = suites_of(capsys)["cpu"]
     assert [failure[:9] for failure in suite["failures"]] == ["histogram"] * 2
     assert [case["remark"] for case in suite["summary"]["groups"]] == ["numpy"] * 5
     assert "flox" in suite["summary"]["groups"][0]["skipped"]
@@ -727,17 +787,17 @@ def small_array(case):
     return build_array(replace(case.array, shape=(9, 6, 40)), np)[0]
 
 
-@pytest.mark.parametrize("case", listed.quantile_cases(), ids=str)
+@pytest.mark.parametrize("case", SUITES["quantiles"].cases, ids=str)
 def test_each_quantile_case_is_about_512_mib_and_one_wrong_value_is_noticed(case):
     assert 2**29 <= case.array.nbytes < 1.1 * 2**29
     array, operation = small_array(case), operation_named(case.operation)
     result = np.array(operation.bind(array, case.axes)())
-    operation.check(result, array, case.axes, np)
+    operation.check(result, array, case.axes)
     with pytest.raises(WrongValueError, match="got"):
-        operation.check(result[np.newaxis], array, case.axes, np)
+        operation.check(result[np.newaxis], array, case.axes)
     result.flat[-1] = result.flat[-1] * (1 + 1e-6) + 1e-12
     with pytest.raises(WrongValueError, match="1 of"):
-        operation.check(result, array, case.axes, np)
+        operation.check(result, array, case.axes)
 
 
 def test_the_data_of_quantiles_is_as_described():
@@ -750,42 +810,34 @@ def test_the_data_of_quantiles_is_as_described():
     assert [np.unique(values(kind)).size for kind in ("constant", "tied")] == [1, 8]
 
 
-@pytest.mark.parametrize("library", ["numpy", "jax.numpy"])
-def test_the_peers_that_follow_numpy_compute_each_median(library):
-    for case in listed.MEDIAN_BARS:
-        form = libraries._as_numpy_has_it(pytest.importorskip(library), "median", case.axes)
-        array = small_array(case)
-        np.testing.assert_allclose(form(array), np.median(array, case.axes), atol=1e-6)
-
-
 def test_the_peers_sit_out_the_relative_rows_and_their_errors_stop_nothing(
     numpy_as_gpu, monkeypatch, capsys
 ):
-    monkeypatch.setattr(run, "load_peers", lambda names: ({"cupy": lambda *_: 1 / 0}, {}))
+    monkeypatch.setattr(suites, "PEERS", {"cupy": lambda: lambda *_: 1 / 0})
     assert run_command("--suite", "quantiles", "--json") == 0
-    suite = json.loads(capsys.readouterr().out)["suites"]["quantiles"]
+    suite = suites_of(capsys)["quantiles"]
     assert [len(case["skipped"]) for case in suite["cases"]] == [1] * 3 + [0] * 8 + [1] * 7
     assert len(suite["targets"]) == 3 + 8 + 1
 
 
 @pytest.mark.parametrize("factor", [0.99, 1.01])
-def test_each_quantile_target_is_judged_at_its_bar(factor):
+def test_each_quantile_target_is_judged_at_its_bar(reported, factor):
     whole, first, last = (factor / bar for bar in (0.25, 0.45, 0.55))
     relative = [factor * most * base for most in (2, 3, 3, 3) for base in (whole, last)]
     measurements = [
         Measurement(case, 2**29, {"mgreduce": seconds})
         for case, seconds in zip(
-            listed.quantile_cases(), [whole, first, last, *relative], strict=False
+            SUITES["quantiles"].cases, [whole, first, last, *relative], strict=False
         )
     ]
-    assert [target.met for target in targets.quantile_targets(measurements)] == [factor < 1] * 11
-    assert targets.quantile_targets(measurements[3:]) == []
+    assert verdicts_of(reported("quantiles", measurements)) == [factor < 1] * 11 + [True]
+    assert verdicts_of(reported("quantiles", measurements[3:])) == [True]
 
 
 def test_the_cpu_suite_checks_medians_and_needs_no_numbagg(tiny_volume, monkeypatch, capsys):
     monkeypatch.setattr(mgreduce, "nanmedian", lambda a, axes: np.median(a, axes and 0))
     assert run_command("--suite", "cpu", "--json") == 1
-    suite = json.loads(capsys.readouterr().out)["suites"]["cpu"]
+    suite = suites_of(capsys)["cpu"]
     assert [failure[:17] for failure in suite["failures"]] == ["nanmedian, axis 2"]
     for case in suite["summary"]["quantiles"]:
         assert (list(case["seconds"]), list(case["skipped"])) == (

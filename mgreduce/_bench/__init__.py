@@ -1,1 +1,1 @@
-"""Benchmarks of the public functions. The modules here are shared; each package is a command."""
+"""`mgreduce bench`. `runner.py` runs a benchmark, whose suites write what they find in a report."""

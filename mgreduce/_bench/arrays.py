@@ -65,23 +65,16 @@ class ArraySpec:
         )
 
     def __str__(self) -> str:
-        words = [describe_shape(self.shape), self.dtype]
-        if self.values != "uniform":
-            words.append(self.values)
-        if self.has_nan:
-            words.append("with NaN")
-        if self.view == "transposed":
-            words.append(f"stored as {self.order}")
-        elif self.view == "fortran":
-            words.append("Fortran")
-        elif self.view == "offset":
-            words.append(f"offset {self.offset}")
-        elif self.view == "reversed":
-            words.append(f"reversed on {self.sliced_axis}")
-        elif self.view == "sliced":
-            gap = f"padding {self.padding}" if self.padding else f"step {self.step}"
-            words.append(f"{gap} on {self.sliced_axis} (skips)")
-        return " ".join(words)
+        gap = f"padding {self.padding}" if self.padding else f"step {self.step}"
+        layouts = {
+            "transposed": f"stored as {self.order}",
+            "fortran": "Fortran",
+            "offset": f"offset {self.offset}",
+            "reversed": f"reversed on {self.sliced_axis}",
+            "sliced": f"{gap} on {self.sliced_axis} (skips)",
+        }
+        words = [describe_shape(self.shape), self.dtype, self.values * (self.values != "uniform")]
+        return " ".join(filter(None, [*words, "with NaN" * self.has_nan, layouts.get(self.view)]))
 
 
 def build_array(spec: ArraySpec, xp: ModuleType, seed: int = 0) -> tuple[Any, Any]:

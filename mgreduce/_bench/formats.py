@@ -1,16 +1,20 @@
 """Writes a volume in each file format, and reads pieces of it with the format's own library."""
 
 import os
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
+from dask.utils import format_bytes
 
-from mgreduce._bench.machine import array_module
+from mgreduce._bench.machine import BenchmarkError, array_module
 from mgreduce._bench.volumes import DTYPE, Volume, as_dask_array
 
 Slices = tuple[slice, ...]
@@ -44,9 +48,22 @@ class _OpenedByWorkers:
         return self.read(self.path, slices)
 
 
-def open_with_dask(file_format: FileKind, path: Path, like: da.Array, on_gpu: bool) -> da.Array:
+@contextmanager
+def temporary_path(format_name: str, nbytes: int) -> Iterator[Path]:
+    """A path with room for `nbytes`, in a folder that is removed after the block."""
+    with tempfile.TemporaryDirectory(prefix="mgreduce-bench-") as folder:
+        if (free := shutil.disk_usage(folder).free) < nbytes:
+            raise BenchmarkError(
+                f"{Path(folder).parent} has {format_bytes(free)} free, and the file takes "
+                f"{format_bytes(nbytes)}. Choose a smaller size, or set TMPDIR."
+            )
+        yield Path(folder, "volume").with_suffix(FORMATS[format_name].suffix)
+
+
+def open_with_dask(format_name: str, path: Path, like: da.Array, on_gpu: bool) -> da.Array:
     """The file as a user of dask.array would open it, in the chunks of `like`."""
-    array = as_dask_array(_OpenedByWorkers(file_format.read, path, like.shape), like.chunks)
+    source = _OpenedByWorkers(FORMATS[format_name].read, path, like.shape)
+    array = as_dask_array(source, like.chunks)
     if not on_gpu:
         return array
     cupy = array_module(on_gpu)
@@ -126,9 +143,27 @@ def _read_tiff(path: Path, slices: Slices) -> np.ndarray:
     return pages.reshape(-1, *pages.shape[-2:])[:, slices[1], slices[2]]
 
 
+def _write_npy_snapshots(path: Path, values: np.ndarray) -> Path:
+    for index, snapshot in enumerate(values):
+        np.save(path.with_stem(str(index)), snapshot)
+    return path.with_stem("*")
+
+
+def _write_zarr_snapshots(path: Path, values: np.ndarray) -> Path:
+    import zarr
+
+    zarr.create_array(path, data=values, chunks=(1, *values.shape[1:]))  # Zstandard by default.
+    return path
+
+
 FORMATS = {
     "npy": FileKind("numpy", ".npy", _write_npy, _read_npy),
     "zarr": FileKind("zarr", ".zarr", _write_zarr, _read_zarr),
     "hdf5": FileKind("h5py", ".h5", _write_hdf5, _read_hdf5),
     "tiff": FileKind("tifffile", ".tif", _write_tiff, _read_tiff),
+}
+# By format: the case's name, and a writer of snapshots that returns what to open.
+SNAPSHOTS = {
+    "npy": ("npy, a file for each", _write_npy_snapshots),
+    "zarr": ("zarr, Zstandard, a chunk for each", _write_zarr_snapshots),
 }

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -10,9 +10,9 @@ import numpy as np
 
 import mgreduce
 from mgreduce._bench.arrays import FLOAT_AMPLITUDE
-from mgreduce._bench.errors import one_line
-from mgreduce._bench.machine import array_module
-from mgreduce._bench.oracle import PEER_TOLERANCE, Axes, WrongValueError, by_group
+from mgreduce._bench.machine import module_of
+from mgreduce._bench.oracle import PEER_TOLERANCE, Axes, WrongValueError
+from mgreduce._bench.report import noting
 from mgreduce._bench.timing import Call, median_seconds
 
 Shape = tuple[int, ...]
@@ -101,11 +101,8 @@ GROUPED = {
 }
 
 
-def module_of(array: Any) -> ModuleType:
-    return array_module(on_gpu=not isinstance(array, np.ndarray))
-
-
 def inputs(row: Grouped, array: Any) -> tuple[Any, Keywords]:
+    """The values that `row` reduces, and the keywords that give their groups."""
     xp = module_of(array)
     values = xp.full_like(array, FLOAT_AMPLITUDE / 3) if row.constant else array
     return values, _keywords(row, array.shape, xp)
@@ -140,7 +137,33 @@ def expected(names: tuple[str, ...], values: Any, keywords: Keywords) -> dict[st
         shape = (keywords["size"], *values.shape[places.ndim :])
         if (columns := math.prod(shape[1:])) > 1:
             places = places[:, None] * columns + xp.arange(columns, dtype=np.int32)
-    return by_group(names, values, places, shape, xp)
+    wide, places = values.astype(np.float64).reshape(-1), places.reshape(-1)
+
+    def scatter(terms: Any, ufunc: Any = xp.add, start: float = 0.0) -> Any:
+        totals = xp.full(math.prod(shape), start, np.float64)
+        ufunc.at(totals, places, terms)
+        return totals
+
+    count, total = cache(lambda: scatter(1.0)), cache(lambda: scatter(wide))
+    forms: dict[str, Callable[[], Any]] = {
+        "count": lambda: count().astype(np.int64),
+        "sum": total,
+        "mean": lambda: total() / count(),
+        "std": lambda: xp.sqrt(scatter(xp.square(wide - (total() / count())[places])) / count()),
+        "max": lambda: xp.where(count() > 0, scatter(wide, xp.maximum, -np.inf), np.nan),
+    }
+    with np.errstate(invalid="ignore"):  # An empty group has no mean.
+        return {name: forms[name]().reshape(shape) for name in names}
+
+
+def expected_on_host(name: str, values: Any, keywords: Keywords) -> np.ndarray:
+    return mgreduce.to_host(expected((name,), values, keywords)[name])
+
+
+def mean_of_windows(array: Any, side: int, mean: Any = None) -> Any:
+    """The peers' idiom for cubic windows. `mean` is a function to use instead of the method."""
+    windows = array.reshape([part for length in array.shape for part in (length // side, side)])
+    return mean(windows, axis=(1, 3, 5)) if mean else windows.mean((1, 3, 5))
 
 
 def by_flox(name: str, values: Any, keywords: Keywords, engine: str) -> Any:
@@ -157,17 +180,15 @@ def by_flox(name: str, values: Any, keywords: Keywords, engine: str) -> Any:
 
 
 def try_flox(name: str, values: Any, keywords: Keywords) -> tuple[str | None, dict[str, str]]:
-    """The fastest engine that is right on arrays that are at hand, and each other's error."""
-    exact = mgreduce.to_host(expected((name,), values, keywords)[name])
+    """flox's fastest engine that is right on arrays in memory, and the error of each that fails."""
+    exact = expected_on_host(name, values, keywords)
     # flox gives NaN for the sum of an empty group. A fill value would cost it a count of each.
     tolerance, filled = PEER_TOLERANCE * np.nanmax(abs(exact)), abs(exact) > 0
-    seconds, errors = {}, {}
+    seconds, errors = {}, dict[str, str]()
     for engine in _FLOX_ENGINES:
-        try:
+        with noting(errors, engine):
             start = partial(by_flox, name, values, keywords, engine)
             if not np.all(abs(mgreduce.to_host(start()) - exact)[filled] <= tolerance):
                 raise WrongValueError("the values are wrong")
             seconds[engine] = median_seconds(Call(start, mgreduce.to_host), calls=1, rounds=1)
-        except Exception as error:
-            errors[engine] = one_line(error)
     return min(seconds, key=seconds.__getitem__, default=None), errors

@@ -1,14 +1,14 @@
 """Checks results: against closed forms, or against pairwise steps on the array's own device."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import cache, cached_property
-from types import ModuleType
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mgreduce._bench.arrays import FLOAT_AMPLITUDE
+from mgreduce._bench.machine import module_of
 
 Axes = tuple[int, ...] | None
 
@@ -18,7 +18,7 @@ PEER_TOLERANCE = 1e-3  # The peers accumulate in float32.
 
 # The promised accuracy of float64 accumulation, as a share of the sum of magnitudes.
 _ACCUMULATION_ERROR = 1e-14
-# That of moments: for a narrower result than float64, for float64, and for 64-bit integers.
+# The same for moments: for a narrower result than float64, for float64, and for 64-bit integers.
 _NARROW_MOMENT_ERROR, _MOMENT_ERROR, _LONG_MOMENT_ERROR = 1e-8, 1e-13, 1e-11
 # What each factor may add to a product's error, in the value under test and the oracle together.
 _FACTOR_ERROR = 2.0**-50
@@ -31,10 +31,10 @@ class WrongValueError(Exception):
 class _Slices:
     """The array widened, with a row for each reduced position and a column for each result."""
 
-    def __init__(self, array: Any, axes: Axes, xp: ModuleType, skips_nan: bool = False) -> None:
+    def __init__(self, array: Any, axes: Axes, skips_nan: bool = False) -> None:
         reduced = range(array.ndim) if axes is None else axes
         kept = [axis for axis in range(array.ndim) if axis not in reduced]
-        self.xp, self.dtype = xp, array.dtype
+        self.xp, self.dtype = module_of(array), array.dtype
         self.result_shape = tuple(array.shape[axis] for axis in kept)
         self.length = math.prod(array.shape[axis] for axis in reduced)
         self.values = _widen(array.transpose([*reduced, *kept])).reshape(self.length, -1)
@@ -165,17 +165,18 @@ _ORACLES = {
 }
 
 
-def check_sum(result: Any, array: Any, axes: Axes, xp: ModuleType) -> None:
-    check_statistic("sum", result, array, axes, xp)
+def plain_axis(axes: Axes) -> int | Axes:
+    """One axis as a number, since the peers' argmax takes no tuple."""
+    return axes[0] if axes and len(axes) == 1 else axes
 
 
-def check_statistic(name: str, result: Any, array: Any, axes: Axes, xp: ModuleType) -> None:
+def check_statistic(name: str, result: Any, array: Any, axes: Axes) -> None:
     """Raise `WrongValueError` unless `result` is that statistic of `array`, from `build_array`.
 
     The data may hold NaN only if the statistic skips it.
     """
     plain_name = name.removeprefix("nan")
-    oracle, slices = _ORACLES[plain_name], _Slices(array, axes, xp, skips_nan=name != plain_name)
+    oracle, slices = _ORACLES[plain_name], _Slices(array, axes, skips_nan=name != plain_name)
     dtype = getattr(np, oracle.dtype_of)(np.ones(1, array.dtype)).dtype
     _check_form(result, slices.result_shape, dtype)
     relative = absolute = 0.0
@@ -187,56 +188,32 @@ def check_statistic(name: str, result: Any, array: Any, axes: Axes, xp: ModuleTy
             absolute += float(precision.smallest_subnormal)
         expected = oracle.expected(slices)
         del slices  # It holds many times the array's bytes.
-        _check_values(result, expected, xp, relative, absolute)
+        _check_values(result, expected, relative, absolute)
 
 
-def check_correlation(result: Any, pair: list[Any], axes: Axes, xp: ModuleType) -> None:
-    a, b = (_Slices(array, axes, xp) for array in pair)
+def check_correlation(result: Any, pair: list[Any], axes: Axes) -> None:
+    a, b = (_Slices(array, axes) for array in pair)
     _check_form(result, a.result_shape, pair[0].dtype)
-    expected = a.mean(a.deviations * b.deviations) / xp.sqrt(a.variance * b.variance)
-    _check_values(result, expected, xp, 2 * float(np.finfo(result.dtype).eps), a.moment_error)
+    expected = a.mean(a.deviations * b.deviations) / a.xp.sqrt(a.variance * b.variance)
+    _check_values(result, expected, 2 * float(np.finfo(result.dtype).eps), a.moment_error)
 
 
-def check_quantiles(q: Any, result: Any, array: Any, axes: Axes, xp: ModuleType) -> None:
-    """As `check_statistic`, by a full sort over all axes or one. Floats are of about unit size."""
+def check_quantiles(q: Any, result: Any, array: Any, axes: Axes) -> None:
+    """Checks quantiles over all axes or one, by a full sort. Floats must be of about unit size."""
+    xp = module_of(array)
     ordered = xp.sort(array.reshape(-1) if axes is None else xp.moveaxis(array, axes[0], -1))
     sample, parts = np.ones(1, array.dtype), []
     _check_form(result, np.shape(q) + ordered.shape[:-1], np.quantile(sample, q).dtype)
     for rank in (np.ravel(q) * (ordered.shape[-1] - 1)).tolist():
-        low, high = (
-            ordered[..., own(rank)].astype(np.float64).reshape(-1)
-            for own in (math.floor, math.ceil)
-        )
+        neighbours = math.floor(rank), math.ceil(rank)
+        low, high = (ordered[..., index].astype(np.float64).reshape(-1) for index in neighbours)
         parts.append(low + (high - low) * (rank % 1))
     relative = float(np.finfo(np.median(sample).dtype).eps)
-    _check_values(result, xp.concatenate(parts), xp, relative, _ACCUMULATION_ERROR)
+    _check_values(result, xp.concatenate(parts), relative, _ACCUMULATION_ERROR)
 
 
-def by_group(
-    names: Sequence[str], values: Any, places: Any, shape: tuple[int, ...], xp: ModuleType
-) -> dict[str, Any]:
-    """Wide statistics of `shape`, given the flat place in them of each value."""
-    wide, places = values.astype(np.float64).reshape(-1), places.reshape(-1)
-
-    def scatter(terms: Any, ufunc: Any = xp.add, start: float = 0.0) -> Any:
-        totals = xp.full(math.prod(shape), start, np.float64)
-        ufunc.at(totals, places, terms)
-        return totals
-
-    count, total = cache(lambda: scatter(1.0)), cache(lambda: scatter(wide))
-    forms: dict[str, Callable[[], Any]] = {
-        "count": lambda: count().astype(np.int64),
-        "sum": total,
-        "mean": lambda: total() / count(),
-        "std": lambda: xp.sqrt(scatter(xp.square(wide - (total() / count())[places])) / count()),
-        "max": lambda: xp.where(count() > 0, scatter(wide, xp.maximum, -np.inf), np.nan),
-    }
-    with np.errstate(invalid="ignore"):  # An empty group has no mean.
-        return {name: forms[name]().reshape(shape) for name in names}
-
-
-def check_groups(result: Any, expected: dict[str, Any], array: Any, xp: ModuleType) -> None:
-    """As `check_statistic`, for the results that `by_group` gives the `expected` values of."""
+def check_groups(result: Any, expected: dict[str, Any], array: Any) -> None:
+    """Checks statistics by group of `array` against wide `expected` values, both given by name."""
     for name, wide in expected.items():
         dtype = getattr(np, _ORACLES[name].dtype_of)(np.ones(1, array.dtype)).dtype
         _check_form(result[name], wide.shape, dtype)
@@ -245,7 +222,7 @@ def check_groups(result: Any, expected: dict[str, Any], array: Any, xp: ModuleTy
             relative = 2 * float(np.finfo(dtype).eps)
             terms = array.size / wide.size if name == "sum" else 1
             absolute = _ACCUMULATION_ERROR * FLOAT_AMPLITUDE * terms
-        _check_values(result[name], wide.reshape(-1), xp, relative, absolute)
+        _check_values(result[name], wide.reshape(-1), relative, absolute)
 
 
 def check_close(result: Any, exact: Any, tolerance: float = ONE_ULP) -> None:
@@ -272,10 +249,9 @@ def _check_form(result: Any, shape: tuple[int, ...], dtype: np.dtype) -> None:
         raise WrongValueError(f"got {result.dtype} {result.shape}, expected {dtype} {shape}")
 
 
-def _check_values(
-    result: Any, expected: Any, xp: ModuleType, relative: float, absolute: Any
-) -> None:
+def _check_values(result: Any, expected: Any, relative: float, absolute: Any) -> None:
     """`expected` is flat and wide. With no `relative` tolerance, the values must be equal."""
+    xp = module_of(expected)
     actual = _widen(xp.asarray(result))
     close = actual == expected
     if relative:

@@ -14,13 +14,14 @@ from mgreduce._bench.oracle import FOUR_STATISTICS, Axes
 from mgreduce._bench.table import describe_shape
 
 DTYPE = np.dtype(np.float32)
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Volume:
     """The outer product of three vectors of integers below 2⁸, which float32 holds exactly."""
 
-    shape: tuple[int, ...]
+    shape: Shape
     on_gpu: bool = False
 
     dtype = DTYPE
@@ -41,8 +42,17 @@ class Volume:
         )
         return z[:, None, None] * y[:, None] * x
 
-    def to_dask(self, chunk_shape: tuple[int, ...]) -> da.Array:
+    def whole(self) -> Any:
+        return self[(slice(None),) * 3]
+
+    def to_dask(self, chunk_shape: Shape) -> da.Array:
         return as_dask_array(self, chunk_shape, self.on_gpu)
+
+    def exact(self, statistic: str, axes: Axes = None) -> Any:
+        """The "sum" or the "median", or for "stats" the four statistics over all axes."""
+        if statistic == "stats":
+            return self._exact_statistics()
+        return self.exact_sum(axes) if statistic == "sum" else self._exact_median(axes)
 
     def exact_sum(self, axes: Axes) -> np.ndarray:
         total = np.ones(())
@@ -51,8 +61,8 @@ class Volume:
             total = np.multiply.outer(total, factor.sum() if reduced else factor)
         return np.asarray(total)
 
-    def exact_median(self, axes: Axes = None) -> np.ndarray:
-        """Along one axis, or over all from the count of each value."""
+    def _exact_median(self, axes: Axes) -> np.ndarray:
+        """The median along one axis, or over all of them from the count of each value."""
         z, y, x = factors = _factors(self.shape)
         if axes is not None:
             others = [factor for axis, factor in enumerate(factors) if axis not in axes]
@@ -65,8 +75,7 @@ class Volume:
         middle = np.searchsorted(counts.cumsum(), [(size - 1) // 2, size // 2], side="right")
         return np.asarray(middle.mean())
 
-    def exact_statistics(self) -> dict[str, np.ndarray]:
-        """The four statistics over all axes."""
+    def _exact_statistics(self) -> dict[str, np.ndarray]:
         factors = [factor.tolist() for factor in _factors(self.shape)]
         mean, mean_square = (
             math.prod(Fraction(sum(n**power for n in factor), len(factor)) for factor in factors)
@@ -93,6 +102,6 @@ def cube_side(nbytes: int, multiple: int) -> int:
 
 
 @functools.lru_cache(maxsize=4)
-def _factors(shape: tuple[int, ...]) -> list[np.ndarray]:
+def _factors(shape: Shape) -> list[np.ndarray]:
     rng = np.random.default_rng(0)
     return [rng.integers(1, 256, length) for length in shape]

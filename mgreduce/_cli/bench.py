@@ -3,31 +3,29 @@
 import argparse
 import contextlib
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TypeAlias
 
 from dask.utils import parse_bytes
 
-from mgreduce._bench.errors import BenchmarkError
-from mgreduce._bench.settings import (
-    DASK_SHRINK,
-    FILES_SIZE,
-    PEERS,
-    DaskSettings,
-    FilesSettings,
-    KernelsSettings,
-    ScalingSettings,
-)
-
-if TYPE_CHECKING:
-    from mgreduce._bench.report import Report
-
 _Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
-_Settings = TypeVar("_Settings")
 
-_STDOUT = Path("-")
+# The benchmarks' own tables have these names too, but are slow to import.
+SUITES = {
+    "kernels": (
+        *("sum", "everyday", "random", "family", "multi", "expression", "groups", "quantiles"),
+        *("reproducible", "table", "overhead", "cpu"),
+    ),
+    "dask": ("resident", "growth", "file", "stats", "pipelines", "chains", "groups", "quantiles"),
+    "scaling": ("strong", "weak"),
+    "files": ("speed", "memory", "decoding", "command", "snapshots"),
+}
+_FORMATS = ("zarr", "hdf5", "tiff", "npy")
+_PEERS = ("cupy", "torch", "jax")
+# The largest volume takes 32 GiB at full size, and 512 MiB at a quarter of each length.
+_SHRINK = {"gpu": 1, "cpu": 4}
 _MIN_SIZE = 1024
 _WORKERS = {
     "gpu": "dask-cuda workers with a GPU each",
@@ -42,7 +40,9 @@ def register(subparsers: _Subparsers) -> None:
     benchmarks = parser.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
     for add in (_register_kernels, _register_dask, _register_scaling, _register_files):
         add(benchmarks)
-    for benchmark in benchmarks.choices.values():
+    for name, benchmark in benchmarks.choices.items():
+        setting_names = list(vars(benchmark.parse_args([])))
+        benchmark.set_defaults(run=partial(_run, name, setting_names))
         _add_output_options(benchmark)
 
 
@@ -52,10 +52,11 @@ def _register_kernels(benchmarks: _Subparsers) -> None:
         help="single calls, beside the memory floor and other libraries",
         description=f"Time single calls beside the memory floor and other libraries. {_VERDICTS}",
     )
-    _add_choice(parser, "suite", KernelsSettings.suites, ". All but cpu need a GPU")
+    _add_choice(parser, "suite", SUITES["kernels"], ". All but cpu need a GPU")
     parser.add_argument(
         "--match",
         action="append",
+        default=[],
         metavar="TEXT",
         help="run only the cases whose name has TEXT, such as 'argmax' or 'axis 0'; "
         "may be repeated. In the cpu suite, a heading counts too. overhead runs whole",
@@ -64,7 +65,7 @@ def _register_kernels(benchmarks: _Subparsers) -> None:
         "--peers",
         type=_peer_names,
         metavar="NAMES",
-        help=f"the peers on a GPU: some of {','.join(PEERS)}, or none (default: those installed)",
+        help=f"the peers on a GPU: some of {','.join(_PEERS)}, or none (default: those installed)",
     )
     parser.add_argument(
         "--random-peers", action="store_true", help="time the peers in the random suite too"
@@ -72,16 +73,15 @@ def _register_kernels(benchmarks: _Subparsers) -> None:
     parser.add_argument(
         "--seed",
         type=int,
-        default=KernelsSettings.seed,
+        default=0,
         help="the seed of the random suite (default: %(default)s)",
     )
     parser.add_argument(
         "--count",
         type=_positive_integer,
-        default=KernelsSettings.count,
+        default=36,  # Enough for every statistic to come up.
         help="the cases in the random suite (default: %(default)s)",
     )
-    parser.set_defaults(run=_run_kernels)
 
 
 def _register_dask(benchmarks: _Subparsers) -> None:
@@ -91,14 +91,14 @@ def _register_dask(benchmarks: _Subparsers) -> None:
         description="Time lazy calls beside dask.array on the same cluster and chunks, "
         f"from the call to the result. {_VERDICTS}",
     )
-    _add_choice(parser, "suite", DaskSettings.suites)
-    _add_cluster_options(parser, DaskSettings.repeats)
+    _add_choice(parser, "suite", SUITES["dask"])
+    _add_cluster_options(parser, repeats=5)
     parser.add_argument(
         "--shrink",
         type=_positive_integer,
         metavar="N",
         help="divide every length by N; the largest volume is 32 GiB at 1 "
-        f"(default: {_by_workers(DASK_SHRINK)})",
+        f"(default: {_by_workers(_SHRINK)})",
     )
     parser.add_argument(
         "--max-chunks",
@@ -106,7 +106,6 @@ def _register_dask(benchmarks: _Subparsers) -> None:
         metavar="N",
         help="leave out resident volumes of more than N chunks",
     )
-    parser.set_defaults(run=_run_dask)
 
 
 def _register_scaling(benchmarks: _Subparsers) -> None:
@@ -119,18 +118,18 @@ def _register_scaling(benchmarks: _Subparsers) -> None:
     parser.add_argument(
         "--gpus",
         type=_counts,
+        default=(1,),
         metavar="COUNTS",
         help="the numbers of workers, such as 1,2,4,8 (default: 1)",
     )
-    _add_choice(parser, "suite", ScalingSettings.suites)
-    _add_cluster_options(parser, ScalingSettings.repeats, tuple(_WORKERS))
+    _add_choice(parser, "suite", SUITES["scaling"])
+    _add_cluster_options(parser, repeats=5, workers=tuple(_WORKERS))
     parser.add_argument(
         "--size",
         type=_size,
         help="the whole volume in strong scaling, and each worker's part in weak scaling "
         "(default: up to 32GiB, as half of the GPUs' memory allows, or 512MiB for cpu)",
     )
-    parser.set_defaults(run=_run_scaling)
 
 
 def _register_files(benchmarks: _Subparsers) -> None:
@@ -139,19 +138,19 @@ def _register_files(benchmarks: _Subparsers) -> None:
         help="statistics of .npy, Zarr, HDF5 and TIFF files, plain and compressed",
         description="Time four statistics of a plain file beside dask.array, and of a compressed "
         "one beside decoding alone. Compare peak memory with that for a tenth of the file, and the "
-        "command's default device with the others. Files are written one at a time "
+        "command's default device with the others. Time the mean of many snapshots beside "
+        "dask.array. Files are written one case at a time "
         f"to the temporary folder (TMPDIR), and removed. {_VERDICTS}",
     )
-    _add_choice(parser, "suite", FilesSettings.suites)
-    _add_choice(parser, "format", FilesSettings.formats)
-    _add_cluster_options(parser, FilesSettings.repeats)
+    _add_choice(parser, "suite", SUITES["files"])
+    _add_choice(parser, "format", _FORMATS)
+    _add_cluster_options(parser, repeats=3)
     parser.add_argument(
         "--size",
         type=_size,
-        default=FILES_SIZE,
+        default="4GiB",
         help="the size of each file (default: %(default)s)",
     )
-    parser.set_defaults(run=_run_files)
 
 
 def _add_choice(
@@ -178,6 +177,7 @@ def _add_cluster_options(
     parser.add_argument(
         "--protocol",
         choices=("tcp", "ucx"),
+        default="tcp",
         help="how the client and the workers talk; ucx needs its extra (default: tcp)",
     )
     parser.add_argument(
@@ -198,7 +198,7 @@ def _add_output_options(parser: argparse.ArgumentParser) -> None:
         "--json",
         nargs="?",
         type=Path,
-        const=_STDOUT,
+        const=Path("-"),
         metavar="FILE",
         help="write JSON to FILE; with no FILE, to stdout, and the tables to stderr",
     )
@@ -209,9 +209,9 @@ def _add_output_options(parser: argparse.ArgumentParser) -> None:
 def _peer_names(text: str) -> tuple[str, ...]:
     names = () if text == "none" else tuple(dict.fromkeys(text.split(",")))
     for name in names:
-        if name not in PEERS:
+        if name not in _PEERS:
             raise argparse.ArgumentTypeError(
-                f"unknown peer {name!r}: give some of {','.join(PEERS)}, or none"
+                f"unknown peer {name!r}: give some of {','.join(_PEERS)}, or none"
             )
     return names
 
@@ -233,64 +233,20 @@ def _size(text: str) -> int:
     raise argparse.ArgumentTypeError(f"{text!r} is not a size of 1KiB or more, such as 512MiB")
 
 
-def _run_kernels(arguments: argparse.Namespace) -> int:
-    from mgreduce._bench.kernels.run import run_kernels
+def _run(benchmark: str, setting_names: Sequence[str], arguments: argparse.Namespace) -> int:
+    from mgreduce._bench.machine import BenchmarkError
+    from mgreduce._bench.report import Settings
+    from mgreduce._bench.runner import run
 
-    return _run(run_kernels, KernelsSettings, arguments, match=tuple(arguments.match or ()))
-
-
-def _run_dask(arguments: argparse.Namespace) -> int:
-    from mgreduce._bench.dask.run import run_dask
-
-    shrink = arguments.shrink or DASK_SHRINK[arguments.workers]
-    return _run(run_dask, DaskSettings, arguments, shrink=shrink)
-
-
-def _run_scaling(arguments: argparse.Namespace) -> int:
-    from mgreduce._bench.scaling.run import default_sizes, run_scaling
-
-    counts = arguments.gpus or ScalingSettings.gpus
-    size, arguments.weak_size = default_sizes(arguments.workers, counts)
-    if arguments.size:
-        size = arguments.weak_size = arguments.size
-    return _run(run_scaling, ScalingSettings, arguments, size=size)
-
-
-def _run_files(arguments: argparse.Namespace) -> int:
-    from mgreduce._bench.files.run import run_files
-
-    return _run(run_files, FilesSettings, arguments)
-
-
-def _given(kind: type, arguments: argparse.Namespace) -> dict[str, Any]:
-    """The options that are fields of `kind`. A choice that is repeated counts once."""
-    options = {field.name: getattr(arguments, field.name) for field in fields(kind)}
-    return {
-        name: tuple(dict.fromkeys(value)) if isinstance(value, list) else value
-        for name, value in options.items()
-        if value is not None
-    }
-
-
-def _run(
-    benchmark: Callable[[_Settings], "Report"],
-    kind: type[_Settings],
-    arguments: argparse.Namespace,
-    **worked_out: Any,
-) -> int:
-    from mgreduce._bench.outputs import Outputs, run_and_report
-
-    settings = kind(**_given(kind, arguments) | worked_out)
-    to_stdout = arguments.json == _STDOUT
-    outputs = Outputs(
-        json_file=None if to_stdout else arguments.json,
-        json_to_stdout=to_stdout,
-        plot_file=arguments.plot,
-        overwrite=arguments.force,
-    )
+    settings = Settings(**{name: getattr(arguments, name) for name in setting_names})
+    # A choice that is repeated counts once, and none stands for all.
+    settings.suites = tuple(dict.fromkeys(settings.suites or SUITES[benchmark]))
+    if benchmark == "files":
+        settings.formats = tuple(dict.fromkeys(settings.formats or _FORMATS))
+    if benchmark == "dask":
+        settings.shrink = settings.shrink or _SHRINK[settings.workers]
     try:
-        report = run_and_report(lambda: benchmark(settings), outputs)
+        return 0 if run(benchmark, settings, arguments.json, arguments.plot, arguments.force) else 1
     except BenchmarkError as error:
         print(f"mgreduce: error: {error}", file=sys.stderr)
         return 1
-    return 1 if report.failures else 0

@@ -1,168 +1,208 @@
 """The `cpu` suite: warm calls on one core, beside NumPy, numbagg, Bottleneck, flox and Dask."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache, partial
+from importlib import import_module
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+import dask.array as da
 import numpy as np
 
+import mgreduce
 from mgreduce._backends import threads
 from mgreduce._backends.compiled import libraries
+from mgreduce._bench import groups
 from mgreduce._bench.arrays import ArraySpec, build_array
-from mgreduce._bench.errors import one_line
-from mgreduce._bench.kernels.cases import WHOLE_FIRST_LAST, Case, with_data_for
-from mgreduce._bench.kernels.cpu_calls import Calls, Start, calls_on_chunks, calls_on_host
-from mgreduce._bench.kernels.operations import FIVE_QUANTILES, FUSED, operation_named
-from mgreduce._bench.report import OURS, Chart, SuiteResult, Target
-from mgreduce._bench.table import describe_axes, print_header, print_heading, print_list, print_row
+from mgreduce._bench.groups import FLOX, GROUPED, Keywords
+from mgreduce._bench.kernels.cases import Case, cases_of, expression_case, with_data_for
+from mgreduce._bench.kernels.operations import FIVE, FIVE_QUANTILES, FUSED, operation_named
+from mgreduce._bench.machine import UnsupportedCaseError
+from mgreduce._bench.oracle import plain_axis
+from mgreduce._bench.report import DASK_ARRAY, OURS, Sheet, noting
+from mgreduce._bench.table import describe_axes, describe_rivals, number, print_list
 from mgreduce._bench.timing import least_seconds
+
+Start = Callable[[], Any]
 
 VOLUME = ArraySpec((256, 400, 500), "float32")
 CHUNKED_VOLUME = ArraySpec((256, 512, 512), "float32")
 GROUPED_VOLUME = ArraySpec((256, 256, 256), "float32")
 SMALL_VOLUME = ArraySpec((16, 16, 16), "float32")
+# Eight chunks are large enough for the arithmetic to outweigh the scheduling.
+_CHUNKS_PER_AXIS = 2
 
 _STATISTICS = {
     "float32": ("sum", "mean", "max", "argmax", "std", "nanmean", "nanmax", "nanstd"),
     "float64": ("sum", "nanmean"),
     "uint16": ("sum", "max", "std"),
 }
-_EXPRESSIONS = ("sum((a - b)²)", "sum(a b)")
 _GROUPED = (
-    "histogram (256 bins)",
-    "histogram (4,096 uneven bins)",
-    "sum (cubes of 16³)",
-    "sum (1,000 at random)",
-    "mean (days by month, host labels)",
-    "mean (months by month)",
-    "mean (2×2×2 windows)",
+    *("histogram (256 bins)", "histogram (4,096 uneven bins)"),
+    *("sum (cubes of 16³)", "sum (1,000 at random)"),
+    *("mean (days by month, host labels)", "mean (months by month)", "mean (2×2×2 windows)"),
 )
-_QUANTILES = ("nanmedian", "median", FIVE_QUANTILES)
-
-Record = dict[str, Any]
 
 
 class Section(NamedTuple):
     title: str
-    cases: dict[str, Case]  # By name.
-    calls: Callable[[Case, np.ndarray], Calls] = calls_on_host
+    cases: list[Case]
+    peers: tuple[str, ...]
+    name_of: Callable[[Case], str] = str
     worst: float = 1.0  # This and `mean` are bars, as multiples of the fastest peer's speed.
     mean: float | None = None
 
 
 def sections() -> dict[str, Section]:
-    """By their places in the JSON: the suite's `cases`, and then the entries of its `summary`."""
-    chunked = [Case(CHUNKED_VOLUME, axes) for axes in (None, (0,), (1,), (2,))]
-    for name in _EXPRESSIONS:
-        shape = (FUSED[name].arrays, *CHUNKED_VOLUME.shape)
-        chunked.append(Case(replace(CHUNKED_VOLUME, shape=shape), FUSED[name].axes, name))
+    """The sections by their place in the JSON: the suite's `cases`, or a key of its `summary`."""
+    chunked = cases_of(CHUNKED_VOLUME, axes=[None, (0,), (1,), (2,)])
+    chunked += [expression_case(name, CHUNKED_VOLUME) for name in ("sum((a - b)²)", "sum(a b)")]
     statistics = [
-        with_data_for(name, replace(VOLUME, dtype=dtype), axes)
+        with_data_for(case.operation, case.array, case.axes)
         for dtype, names in _STATISTICS.items()
-        for name in names
-        for axes in WHOLE_FIRST_LAST
+        for case in cases_of(replace(VOLUME, dtype=dtype), *names)
     ]
-    grouped = {name: Case(GROUPED_VOLUME, None, name) for name in _GROUPED}
-    normal = replace(GROUPED_VOLUME, values="normal")
-    quantiles = {
-        f"{name}, {describe_axes(axes)}": Case(normal, axes, name)
-        for name in _QUANTILES
-        for axes in WHOLE_FIRST_LAST
-    }
-    small = [Case(SMALL_VOLUME, axes) for axes in WHOLE_FIRST_LAST]
+    normal, two = replace(GROUPED_VOLUME, values="normal"), ("numpy", "numbagg")
     return {
-        "cases": Section("Dask arrays", _named(chunked), calls_on_chunks),
-        "statistics": Section("Statistics", _named(statistics), worst=0.8, mean=1.5),
-        "groups": Section(f"Groups of {GROUPED_VOLUME}", grouped),
-        "quantiles": Section(f"Quantiles of {normal}", quantiles),
-        "small": Section("Small calls", _named(small), partial(calls_on_host, only="numpy"), 0.1),
+        "cases": Section("Dask arrays", chunked, (DASK_ARRAY,)),
+        "statistics": Section("Statistics", statistics, (*two, "bottleneck"), worst=0.8, mean=1.5),
+        "groups": Section(
+            f"Groups of {GROUPED_VOLUME}",
+            cases_of(GROUPED_VOLUME, *_GROUPED, axes=[None]),
+            (*two, FLOX),
+            lambda case: case.operation,
+        ),
+        "quantiles": Section(
+            f"Quantiles of {normal}",
+            cases_of(normal, "nanmedian", "median", FIVE_QUANTILES),
+            two,
+            lambda case: f"{case.operation}, {describe_axes(case.axes)}",
+        ),
+        "small": Section("Small calls", cases_of(SMALL_VOLUME), ("numpy",), worst=0.1),
     }
 
 
-def _named(cases: Sequence[Case]) -> dict[str, Case]:
-    return {str(case): case for case in cases}
-
-
-def run_cpu_suite(matches: Callable[[str], bool]) -> SuiteResult | None:
-    """None if no case `matches` by its section's title and its name."""
-    records: dict[str, list[Record]] = {}
-    failures: list[str] = []
-    targets = []
+def cpu_suite(sheet: Sheet, matches: Callable[[str], bool]) -> None:
+    """Runs the cases that `matches` accepts, given their section's title and their name."""
     with _on_one_core():
         for key, section in sections().items():
-            cases = {n: c for n, c in section.cases.items() if matches(f"{section.title}: {n}")}
-            records[key] = _run_section(section._replace(cases=cases), failures) if cases else []
-            targets += section_targets(section, records[key])
-    timed = [record for own in records.values() for record in own]
-    if not (timed or failures):
-        return None
-    speeds = {OURS: [record["ratio"] and 1 / record["ratio"] for record in timed]}
-    names = [record["name"] for record in timed]
-    chart = Chart("On one core", "Times the fastest peer's speed", names, speeds)
-    return SuiteResult(records.pop("cases"), chart, targets, records, failures)
+            sheet.cases = sheet.summary[key] = []
+            named = {section.name_of(case): case for case in section.cases}
+            if chosen := {n: case for n, case in named.items() if matches(f"{section.title}: {n}")}:
+                _run_section(sheet, section, chosen)
+    sheet.title, sheet.cases = "On one core", sheet.summary.pop("cases")
 
 
-def section_targets(section: Section, records: Sequence[Record]) -> list[Target]:
-    speeds = [1 / record["ratio"] for record in records if record["ratio"]]
-    peers = dict.fromkeys(name for own in records for name in own["seconds"] if name != OURS)
-    rival = f"{'the fastest of ' * (len(peers) > 1)}{', '.join(peers)}"
-    if not speeds:
-        return []
-    scores = {"geometric mean": geometric_mean(speeds), "worst case": min(speeds)}
-    return [
-        Target(
-            f"{section.title}: {name} at least {bar:g} times the speed of {rival}",
-            f"{score:.2f} times",
-            score >= bar,
-        )
-        for (name, score), bar in zip(scores.items(), (section.mean, section.worst), strict=True)
-        if bar
-    ]
+def _run_section(sheet: Sheet, section: Section, cases: dict[str, Case]) -> None:
+    sheet.begin(f"{section.title} on one core", "Times the fastest peer's speed")
+    build = lru_cache(maxsize=1)(build_array)
+    for name, case in cases.items():
+        with noting(sheet.failures, name):
+            _measure(sheet, name, case, build(case.array, np)[0], section.peers)
+    skipped = dict.fromkeys(item for record in sheet.cases for item in record["skipped"].items())
+    print_list(f"Left out {peer}: {reason}" for peer, reason in skipped)
+    if speeds := [1 / record["ratio"] for record in sheet.cases if record["ratio"]]:
+        timed = {name: None for record in sheet.cases for name in record["seconds"] if name != OURS}
+        rival = describe_rivals(list(timed))
+        scores = {"geometric mean": geometric_mean(speeds), "worst case": min(speeds)}
+        for (name, score), bar in zip(scores.items(), (section.mean, section.worst), strict=True):
+            if bar:
+                goal = f"{section.title}: {name} at least {bar:g} times the speed of {rival}"
+                sheet.judge(goal, score, least=bar)
 
 
-def _run_section(section: Section, failures: list[str]) -> list[Record]:
-    print_heading(f"{section.title} on one core")
-    print_header(["Case", "Path", f"{OURS} ms", "Peers' ms", "Times the fastest's speed"])
-    records, build = [], lru_cache(maxsize=1)(build_array)
-    for name, case in section.cases.items():
-        # Errors are recorded instead of raised, so that one bad case doesn't hide the others.
-        try:
-            array = build(case.array, np)[0]
-            record = _measure(case, array, section.calls(case, array))
-        except Exception as error:
-            failures.append(f"{name}: {one_line(error)}")
-            continue
-        records.append({"name": name, **record})
-        times = {own: f"{seconds * 1e3:.4g}" for own, seconds in record["seconds"].items()}
-        ours, speed = times.pop(OURS), f"{1 / record['ratio']:.2f}" if record["ratio"] else ""
-        print_row([name, record["path"], ours, ", ".join(map(" ".join, times.items())), speed])
-    if skipped := {each: None for record in records for each in record["skipped"].items()}:
-        print_list(f"Left out {peer}: {reason}" for peer, reason in skipped)
-    return records
-
-
-def _measure(case: Case, array: np.ndarray, calls: Calls) -> Record:
-    result, path = _warm_result(calls.ours)
-    operation_named(case.operation).check(result, array, case.axes, np)
-    starts: dict[str, Start] = {OURS: calls.ours}
-    skipped = {}
-    for peer, prepare in calls.peers.items():
-        try:
-            start = prepare()
-            start()  # It may compile.
+def _measure(sheet: Sheet, name: str, case: Case, array: Any, peers: tuple[str, ...]) -> None:
+    ours, preparers = calls_for(case, array, peers)
+    result, path = _warm_result(ours)
+    operation_named(case.operation).check(result, array, case.axes)
+    starts, skipped = {OURS: ours}, dict[str, str]()
+    for peer, prepare in preparers.items():
+        with noting(skipped, peer):
+            (start := prepare())()  # The first call may compile.
             starts[peer] = start
-        except Exception as error:
-            skipped[peer] = one_line(error)
     seconds = least_seconds(starts)
     fastest = min(seconds.keys() - {OURS}, key=seconds.__getitem__, default=None)
-    ratio = fastest and seconds[OURS] / seconds[fastest]
-    return {"path": path, "seconds": seconds, "ratio": ratio, "remark": fastest, "skipped": skipped}
+    ratio = seconds[OURS] / seconds[fastest] if fastest else None
+    speed, times = ratio and 1 / ratio, {key: f"{seconds[key] * 1e3:.4g}" for key in seconds}
+    cells = {
+        "Path": path,
+        f"{OURS} ms": times.pop(OURS),
+        "Peers' ms": ", ".join(map(" ".join, times.items())),
+        "Times the fastest's speed": number(speed, digits=2),
+    }
+    record = {"name": name, "path": path, "seconds": seconds, "ratio": ratio, "remark": fastest}
+    sheet.add(record | {"skipped": skipped}, cells, {OURS: speed})
+
+
+def calls_for(case: Case, array: Any, peers: tuple[str, ...]) -> tuple[Start, dict[str, Any]]:
+    """Our call, and for each peer a function that imports it and returns its call."""
+    if DASK_ARRAY in peers:
+        total = _sum_of_chunks(case, array)
+        return partial(total, mgreduce), {DASK_ARRAY: lambda: partial(total, da)}
+    ours = operation_named(case.operation).bind(array, case.axes)
+    if not (row := GROUPED.get(case.operation)):
+        return ours, {peer: partial(_statistic, peer, case, array) for peer in peers}
+    values, keywords = groups.inputs(row, array)
+    if "bins" in keywords:
+        return ours, {"numpy": lambda: lambda: np.histogram(values, **keywords)[0]}
+    if "factors" in keywords:
+        windows = partial(groups.mean_of_windows, values, keywords["factors"][0])
+        by_numbagg = {"numbagg": lambda: partial(windows, _load("numbagg").nanmean)}
+        return ours, {"numpy": lambda: windows, **by_numbagg}
+    return ours, {peer: partial(_by_label, peer, row.names[0], values, keywords) for peer in peers}
+
+
+def _sum_of_chunks(case: Case, array: np.ndarray) -> Callable[[Any], Any]:
+    """A function of a library, which builds its graph in each call, as a program's would."""
+    fused, volumes = FUSED.get(case.operation), []
+    for volume in array if fused else [array]:
+        sliced = da.from_array(volume, [n // _CHUNKS_PER_AXIS for n in volume.shape], name=False)
+        chunked = sliced.map_blocks(np.ascontiguousarray, meta=sliced)
+        volumes.append(chunked.persist(scheduler="synchronous"))
+
+    def total(library: Any) -> Any:
+        [values] = fused.values(da, *volumes) if fused else volumes
+        return library.sum(values, case.axes).compute(scheduler="threads", num_workers=1)
+
+    return total
+
+
+def _load(library: str) -> Any:
+    module = import_module(library)
+    if library == "numbagg":
+        import_module("numba").set_num_threads(1)
+    return module
+
+
+def _statistic(library: str, case: Case, array: np.ndarray) -> Start:
+    name = case.operation
+    keywords: Keywords = {"axis": plain_axis(case.axes)}
+    name, arguments = ("quantile", [FIVE]) if name == FIVE_QUANTILES else (name, [])
+    if library != "numpy":  # Their forms that skip NaN serve for data without any too.
+        name = f"nan{name.removeprefix('nan')}"
+    if name == "nanstd":
+        keywords["ddof"] = 0  # numbagg's default is 1.
+    return partial(getattr(_load(library), name), array, *arguments, **keywords)
+
+
+def _by_label(library: str, name: str, values: np.ndarray, keywords: Keywords) -> Start:
+    labels, size = keywords["by"], keywords["size"]
+    if library == FLOX:
+        engine, errors = groups.try_flox(name, values, keywords)
+        if engine is None:
+            raise UnsupportedCaseError(errors["numpy"])
+        return partial(groups.by_flox, name, values, keywords, engine)
+    if library == "numbagg":
+        reduce, axis = getattr(_load(library), f"group_nan{name}"), keywords.get("axis")
+        return lambda: np.moveaxis(reduce(values, labels, num_labels=size, axis=axis), -1, 0)
+    if name == "sum" and labels.shape == values.shape:
+        return partial(np.bincount, labels.ravel(), values.ravel(), size)
+    return lambda: np.stack([getattr(values[labels == n], name)(0) for n in np.unique(labels)])
 
 
 def _warm_result(start: Start) -> tuple[Any, str]:

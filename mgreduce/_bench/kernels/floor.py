@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mgreduce._bench.kernels.libraries import wait_for_cupy
+from mgreduce._bench.machine import array_module, wait_for_gpu
 from mgreduce._bench.timing import Call, median_seconds
 
 _VECTOR_BYTES = 16
@@ -21,9 +21,7 @@ def kernel_source() -> str:
 
 def read_bandwidth(buffer: Any) -> float:
     """Bytes a second in reading a contiguous, aligned CuPy array, with the best launch size."""
-    import cupy
-
-    kernel = _kernel()
+    cupy, kernel = array_module(), _kernel()
     vectors = buffer.nbytes // _VECTOR_BYTES
     arguments = (buffer, np.int64(vectors), cupy.empty(1, np.uint32))
     multiprocessors = buffer.device.attributes["MultiProcessorCount"]
@@ -34,7 +32,7 @@ def read_bandwidth(buffer: Any) -> float:
         )
         for waves in _WAVES:
             start = functools.partial(kernel, (resident * waves,), (threads,), arguments)
-            launches.append(Call(start, wait_for_cupy))
+            launches.append(Call(start, wait_for_gpu))
 
     # An idle GPU needs a few milliseconds to raise its clocks.
     median_seconds(launches[0], rounds=1)
@@ -44,6 +42,4 @@ def read_bandwidth(buffer: Any) -> float:
 
 @functools.cache
 def _kernel() -> Any:
-    import cupy
-
-    return cupy.RawKernel(kernel_source(), "read_only")
+    return array_module().RawKernel(kernel_source(), "read_only")

@@ -3,30 +3,32 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field, replace
-from itertools import groupby
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from mgreduce import to_host
 from mgreduce._bench.arrays import build_array
-from mgreduce._bench.errors import one_line
+from mgreduce._bench.groups import GROUPED, inputs
 from mgreduce._bench.kernels.cases import DRAWN_STATISTICS, Case
 from mgreduce._bench.kernels.floor import read_bandwidth
-from mgreduce._bench.kernels.libraries import Peer, empty_cupy_pool, wait_for_cupy
 from mgreduce._bench.kernels.operations import arrays_in, operation_named
-from mgreduce._bench.machine import array_module
-from mgreduce._bench.report import OURS
+from mgreduce._bench.machine import array_module, empty_gpu_pool, wait_for_gpu
+from mgreduce._bench.report import OURS, noting
 from mgreduce._bench.timing import Call, estimate_seconds, warm_seconds
+
+Peers = Mapping[str, Callable[..., dict[str, Call]]]  # Each is called as those in peers.py are.
 
 # Each thread holds an array and a result, of up to 4 GiB together.
 _COMPILING_THREADS = 12
 _REHEARSAL_LENGTH = 5
 
 
-@dataclass(frozen=True)
+@dataclass
 class Measurement:
+    """A case and its times. The fields are keys of the JSON."""
+
     case: Case
-    bandwidth: float | None  # Bytes a second of the read-only kernel on this case's buffer.
+    bandwidth: float | None = None  # Bytes a second of the read-only kernel on this case's buffer.
     seconds: dict[str, float] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)  # Why a peer has no time.
     scratch_bytes: int | None = None
@@ -37,9 +39,8 @@ class Measurement:
 
     @property
     def floor_seconds(self) -> float | None:
-        if self.bandwidth is None:
-            return None
-        return (self.case.array.nbytes + self.label_bytes + self.output_bytes) / self.bandwidth
+        nbytes = self.case.array.nbytes + self.label_bytes + self.output_bytes
+        return self.bandwidth and nbytes / self.bandwidth
 
     @property
     def shares(self) -> dict[str, float]:
@@ -51,30 +52,49 @@ class Measurement:
     def scratch_share(self) -> float | None:
         return None if self.scratch_bytes is None else self.scratch_bytes / self.case.array.nbytes
 
-    def to_record(self) -> dict[str, Any]:
-        return {
-            "name": str(self.case),
-            **asdict(self),
-            "skips_elements": self.case.array.skips_elements,
-            "floor_seconds": self.floor_seconds,
-            "shares": self.shares,
-            "scratch_share": self.scratch_share,
-        }
 
-
-def measure_cases(cases: Sequence[Case], peers: Mapping[str, Peer]) -> Iterator[Measurement]:
-    """Measure each case in turn. Neighbours with the same array share it and its bandwidth."""
+def measure_cases(cases: Sequence[Case], peers: Peers) -> Iterator[Measurement]:
+    """Measures each case in turn. Neighbours with the same array share it and its bandwidth."""
     _compile_side_by_side(cases)
-    for spec, neighbours in groupby(cases, key=lambda case: case.array):
-        sharing = list(neighbours)
-        try:
-            array, buffer = build_array(spec, array_module(on_gpu=True))
-            bandwidth = read_bandwidth(buffer)
-        except Exception as error:
-            yield from (Measurement(case, None, failure=one_line(error)) for case in sharing)
-            continue
-        for case in sharing:
-            yield _measure(case, array, bandwidth, peers)
+    built = None
+    for case in cases:
+        found, errors = Measurement(case), dict[str, str]()
+        with noting(errors, OURS):
+            if case.array != built:
+                built = None  # It stays so if this array fails.
+                array, buffer = build_array(case.array, array_module())
+                bandwidth, built = read_bandwidth(buffer), case.array
+            found.bandwidth = bandwidth
+            _measure_ours(found, array)
+        found.failure = errors.get(OURS)
+        for name in peers if case.with_peers and not errors else ():
+            with noting(found.skipped, name):
+                _measure_peer(found, name, peers[name](array, case.axes, case.operation))
+        yield found
+
+
+def _measure_ours(found: Measurement, array: Any) -> None:
+    case, operation = found.case, operation_named(found.case.operation)
+    ours = Call(operation.bind(array, case.axes), wait_for_gpu)
+    result, scratch_bytes = call_with_scratch(ours.start)
+    operation.check(result, array, case.axes)
+    found.output_bytes = sum(output.nbytes for output in arrays_in(result))
+    keywords = inputs(GROUPED[case.operation], array)[1] if case.operation in GROUPED else {}
+    found.label_bytes = keywords["by"].nbytes if "by" in keywords else 0
+    del result
+    empty_gpu_pool()  # The peers can't use the many gigabytes that the check left there.
+    found.seconds[OURS], found.scratch_bytes = warm_seconds(ours), scratch_bytes
+
+
+def _measure_peer(found: Measurement, name: str, idioms: dict[str, Call]) -> None:
+    estimates = {}
+    for idiom, call in idioms.items():
+        with noting(found.skipped, f"{name}'s {idiom}" if idiom else name):
+            estimates[idiom] = estimate_seconds(call)
+    if estimates:
+        if best := min(estimates, key=estimates.__getitem__):
+            found.idioms[name] = best
+        found.seconds[name] = warm_seconds(idioms[best], estimates[best])
 
 
 def _compile_side_by_side(cases: Iterable[Case]) -> None:
@@ -82,7 +102,7 @@ def _compile_side_by_side(cases: Iterable[Case]) -> None:
 
     An error is dropped here, since measuring meets and records it.
     """
-    xp = array_module(on_gpu=True)
+    xp = array_module()
 
     def call(case: Case) -> None:
         operation_named(case.operation).bind(build_array(case.array, xp)[0], case.axes)()
@@ -92,84 +112,41 @@ def _compile_side_by_side(cases: Iterable[Case]) -> None:
         shape = tuple(min(length, _REHEARSAL_LENGTH) for length in case.array.shape)
         array = build_array(replace(case.array, shape=shape), xp)[0]
         operation = operation_named(case.operation)
-        operation.check(operation.bind(to_host(array), case.axes)(), array, case.axes, xp)
+        operation.check(operation.bind(to_host(array), case.axes)(), array, case.axes)
 
     with ThreadPoolExecutor(_COMPILING_THREADS) as pool:
         for case in cases:
             pool.submit(call, case)
             if case.operation in DRAWN_STATISTICS:
                 pool.submit(check, case)
-    empty_cupy_pool()
-
-
-def _measure(case: Case, array: Any, bandwidth: float, peers: Mapping[str, Peer]) -> Measurement:
-    # Errors are recorded instead of raised, so that one bad case doesn't hide the others.
-    operation = operation_named(case.operation)
-    try:
-        ours = Call(operation.bind(array, case.axes), wait_for_cupy)
-        result, scratch_bytes = call_with_scratch(ours.start)
-        operation.check(result, array, case.axes, array_module(on_gpu=True))
-        output_bytes = sum(each.nbytes for each in arrays_in(result))
-        label_bytes = operation.label_bytes(array)
-        del result
-        empty_cupy_pool()  # The peers can't use the many gigabytes that the check left there.
-        seconds = {OURS: warm_seconds(ours)}
-    except Exception as error:
-        return Measurement(case, bandwidth, failure=one_line(error))
-
-    skipped, idioms = {}, {}
-    for name, peer in peers.items() if case.with_peers else ():
-        try:
-            calls = peer(array, case.axes, case.operation)
-            if isinstance(calls, Call):
-                seconds[name] = warm_seconds(calls)
-                continue
-            estimates = {}
-            for idiom, call in calls.items():
-                try:
-                    estimates[idiom] = estimate_seconds(call)
-                except Exception as error:
-                    skipped[f"{name}'s {idiom}"] = one_line(error)
-            if estimates:
-                idioms[name] = best = min(estimates, key=estimates.__getitem__)
-                seconds[name] = warm_seconds(calls[best], estimates[best])
-        except Exception as error:
-            skipped[name] = one_line(error)
-    sizes = output_bytes, label_bytes
-    return Measurement(case, bandwidth, seconds, skipped, scratch_bytes, None, *sizes, idioms)
-
-
-class PoolEvent(NamedTuple):
-    address: int
-    size: int  # Negative when the block is freed.
+    empty_gpu_pool()
 
 
 def call_with_scratch(start: Callable[[], Any]) -> tuple[Any, int]:
     """The CuPy arrays that `start` returns, and the peak bytes of its other allocations."""
     import cupy
 
-    events: list[PoolEvent] = []
+    events: list[tuple[int, int]] = []
 
     class Recorder(cupy.cuda.MemoryHook):
         name = "mgreduce-scratch"
 
         def malloc_postprocess(self, *, mem_ptr: int, mem_size: int, **_: int) -> None:
-            events.append(PoolEvent(mem_ptr, mem_size))
+            events.append((mem_ptr, mem_size))
 
         def free_postprocess(self, *, mem_ptr: int, mem_size: int, **_: int) -> None:
-            events.append(PoolEvent(mem_ptr, -mem_size))
+            events.append((mem_ptr, -mem_size))
 
     with Recorder():
         result = start()
-    return result, peak_scratch(
-        events, [(each.data.ptr, each.nbytes) for each in arrays_in(result)]
-    )
+    outputs = [(output.data.ptr, output.nbytes) for output in arrays_in(result)]
+    return result, peak_scratch(events, outputs)
 
 
-def peak_scratch(events: Sequence[PoolEvent], results: Iterable[tuple[int, int]]) -> int:
-    """The most bytes alive at once among the blocks in `events`, less the results' own.
+def peak_scratch(events: Sequence[tuple[int, int]], results: Iterable[tuple[int, int]]) -> int:
+    """The most bytes alive at once among the blocks in `events`, without those of `results`.
 
-    Each result is given as its address and its bytes.
+    Both hold an address and a number of bytes, which is negative where a block is freed.
     """
     result_bytes: Counter[int] = Counter()
     for result_address, nbytes in results:

@@ -2,37 +2,25 @@
 
 from collections.abc import Callable
 from functools import partial
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import mgreduce
-from mgreduce._bench import groups
+from mgreduce._bench import groups, oracle
 from mgreduce._bench.groups import GROUPED, Grouped
-from mgreduce._bench.oracle import (
-    FOUR_STATISTICS,
-    Axes,
-    check_correlation,
-    check_groups,
-    check_quantiles,
-    check_statistic,
-    check_sum,
-)
+from mgreduce._bench.machine import module_of
+from mgreduce._bench.oracle import FOUR_STATISTICS, Axes, check_quantiles, check_statistic
 
-REPRODUCIBLE_SUM = "reproducible sum"
-FIVE_QUANTILES = "five quantiles"
-
-RECORD_FIELDS = ("x", "y", "z", "vx", "vy", "vz", "mass")
-_SUMMED_FIELDS = ("vx", "vy", "vz")
-_MATRIX_SIDE = 8
+REPRODUCIBLE_SUM, FIVE_QUANTILES = "reproducible sum", "five quantiles"
 FIVE = (0.05, 0.25, 0.5, 0.75, 0.95)
+RECORD_FIELDS, _SUMMED_FIELDS = ("x", "y", "z", "vx", "vy", "vz", "mass"), ("vx", "vy", "vz")
+_MATRIX_SIDE = 8
 
 
 class Operation(NamedTuple):
     bind: Callable[[Any, Axes], Callable[[], Any]]  # Does all that shouldn't be timed.
-    check: Callable[[Any, Any, Axes, ModuleType], None]  # Takes the result, then the array.
-    label_bytes: Callable[[Any], int] = lambda _: 0
+    check: Callable[[Any, Any, Axes], None]  # Takes the result, the array and the axes.
 
 
 class Fused(NamedTuple):
@@ -62,11 +50,10 @@ FUSED = {
 
 def operation_named(name: str) -> Operation:
     """A row of `GROUPED` or `FUSED`, a special form below, or else the statistic of that name."""
-    if name in GROUPED:
-        steps: list[Any] = [_bind_grouped, _check_grouped, _label_bytes]
-        return Operation(*(partial(step, GROUPED[name]) for step in steps))
-    if name in FUSED:
-        return Operation(partial(_bind_fused, FUSED[name]), partial(_check_fused, FUSED[name]))
+    if row := GROUPED.get(name):
+        return Operation(partial(_bind_grouped, row), partial(_check_grouped, row))
+    if fused := FUSED.get(name):
+        return Operation(partial(_bind_fused, fused), partial(_check_fused, fused))
     return _FORMS.get(name) or Operation(partial(_bind, name), partial(check_statistic, name))
 
 
@@ -85,44 +72,31 @@ def _bind_fused(fused: Fused, array: Any, axes: Axes) -> Callable[[], Any]:
     return lambda: statistic(*fused.values(np, *map(mgreduce.lazy, arrays)), axes)
 
 
-def _check_fused(fused: Fused, result: Any, array: Any, axes: Axes, xp: ModuleType) -> None:
-    values = fused.values(xp, *array)
+def _check_fused(fused: Fused, result: Any, array: Any, axes: Axes) -> None:
+    values = fused.values(module_of(array), *array)
     if fused.statistic == "corr":
-        check_correlation(result, values, axes, xp)
+        oracle.check_correlation(result, values, axes)
     else:
-        check_statistic(fused.statistic, result, values[0], axes, xp)
+        check_statistic(fused.statistic, result, values[0], axes)
 
 
 def _bind_grouped(row: Grouped, array: Any, _: Axes) -> Callable[[], Any]:
     return partial(groups.ours, row.names, *groups.inputs(row, array))
 
 
-def _check_grouped(row: Grouped, result: Any, array: Any, _: Axes, xp: ModuleType) -> None:
-    check_groups(result, groups.expected(row.names, *groups.inputs(row, array)), array, xp)
+def _check_grouped(row: Grouped, result: Any, array: Any, _: Axes) -> None:
+    oracle.check_groups(result, groups.expected(row.names, *groups.inputs(row, array)), array)
 
 
-def _label_bytes(row: Grouped, array: Any) -> int:
-    _, keywords = groups.inputs(row, array)
-    return keywords["by"].nbytes if "by" in keywords else 0
-
-
-def _bind_stats(array: Any, axes: Axes) -> Callable[[], Any]:
-    return partial(mgreduce.stats, array, FOUR_STATISTICS, axis=axes)
-
-
-def _check_stats(result: Any, array: Any, axes: Axes, xp: ModuleType) -> None:
+def _check_stats(result: Any, array: Any, axes: Axes) -> None:
     for name in FOUR_STATISTICS:
-        check_statistic(name, result[name], array, axes, xp)
+        check_statistic(name, result[name], array, axes)
 
 
-def _bind_many(array: Any, axes: Axes) -> Callable[[], Any]:
+def _check_many(result: Any, array: Any, axes: Axes) -> None:
     """The arrays lie along the first axis, which `axes` doesn't count."""
-    return partial(mgreduce.sum_many, list(array), axis=axes)
-
-
-def _check_many(result: Any, array: Any, axes: Axes, xp: ModuleType) -> None:
     for total, summed in zip(result, array, strict=True):
-        check_sum(total, summed, axes, xp)
+        check_statistic("sum", total, summed, axes)
 
 
 def _bind_fields(array: Any, axes: Axes) -> Callable[[], Any]:
@@ -132,9 +106,9 @@ def _bind_fields(array: Any, axes: Axes) -> Callable[[], Any]:
     return partial(mgreduce.sum_fields, records, _SUMMED_FIELDS, axis=axes)
 
 
-def _check_fields(result: Any, array: Any, axes: Axes, xp: ModuleType) -> None:
+def _check_fields(result: Any, array: Any, axes: Axes) -> None:
     for name in _SUMMED_FIELDS:
-        check_sum(result[name], array[..., RECORD_FIELDS.index(name)], axes, xp)
+        check_statistic("sum", result[name], array[..., RECORD_FIELDS.index(name)], axes)
 
 
 def symmetric_mapping() -> np.ndarray:
@@ -145,20 +119,26 @@ def symmetric_mapping() -> np.ndarray:
     return places.reshape(-1)
 
 
-def _bind_packed(array: Any, axes: Axes) -> Callable[[], Any]:
-    return partial(mgreduce.sum_packed, array, symmetric_mapping(), axis=axes)
-
-
-def _check_packed(result: Any, array: Any, axes: Axes, xp: ModuleType) -> None:
-    check_sum(result, array.take(xp.asarray(symmetric_mapping()), axis=array.ndim - 1), axes, xp)
+def _check_packed(result: Any, array: Any, axes: Axes) -> None:
+    unpacked = array.take(module_of(array).asarray(symmetric_mapping()), axis=array.ndim - 1)
+    check_statistic("sum", result, unpacked, axes)
 
 
 _FORMS = {
-    REPRODUCIBLE_SUM: Operation(partial(_bind, "sum", reproducible=True), check_sum),
-    "stats": Operation(_bind_stats, _check_stats),
-    "sum_many": Operation(_bind_many, _check_many),
+    REPRODUCIBLE_SUM: Operation(
+        partial(_bind, "sum", reproducible=True), partial(check_statistic, "sum")
+    ),
+    "stats": Operation(
+        lambda array, axes: partial(mgreduce.stats, array, FOUR_STATISTICS, axis=axes), _check_stats
+    ),
+    "sum_many": Operation(
+        lambda array, axes: partial(mgreduce.sum_many, list(array), axis=axes), _check_many
+    ),
     "sum_fields": Operation(_bind_fields, _check_fields),
-    "sum_packed": Operation(_bind_packed, _check_packed),
+    "sum_packed": Operation(
+        lambda array, axes: partial(mgreduce.sum_packed, array, symmetric_mapping(), axis=axes),
+        _check_packed,
+    ),
     "median": Operation(partial(_bind, "median"), partial(check_quantiles, 0.5)),
     "nanmedian": Operation(partial(_bind, "nanmedian"), partial(check_quantiles, 0.5)),
     FIVE_QUANTILES: Operation(

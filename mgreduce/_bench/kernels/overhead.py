@@ -1,67 +1,49 @@
-"""The `overhead` suite: the cost of a call that has almost nothing to read, and of the first."""
+"""The `overhead` suite: the cost of a call that has almost nothing to read, and of the first.
+
+Run as a module, in a fresh process, this prints the seconds that the first sum on a GPU takes.
+"""
 
 import os
 import subprocess
 import sys
 import tempfile
-from typing import Any
 
 from mgreduce._bench.arrays import ArraySpec, build_array
-from mgreduce._bench.kernels.cases import Case
-from mgreduce._bench.kernels.libraries import cupy_call, our_sum
-from mgreduce._bench.oracle import WrongValueError, check_sum
-from mgreduce._bench.report import OURS, Chart, SuiteResult, Target
-from mgreduce._bench.table import microseconds, print_header, print_heading, print_list, print_row
+from mgreduce._bench.kernels.cases import cases_of
+from mgreduce._bench.kernels.peers import Cupy, default_sum
+from mgreduce._bench.machine import array_module, wait_for_gpu
+from mgreduce._bench.oracle import check_statistic
+from mgreduce._bench.report import OURS, Sheet, noting
+from mgreduce._bench.table import number, print_list
 from mgreduce._bench.timing import median_seconds
 
-_SMALL_ARRAY = ArraySpec((32, 32), "float32")
+_SMALL_ARRAY, _FIRST_ARRAY = ArraySpec((32, 32), "float32"), ArraySpec((256, 256, 256), "float32")
 _CALLS_PER_WAIT = 500
-_MAX_CALL_SECONDS = 25e-6
-_MAX_FIRST_CALL_SECONDS = 2.0
+_MOST_MICROSECONDS, _MOST_FIRST_SECONDS = 25, 2
 
 
-def run_overhead_suite() -> SuiteResult:
-    import cupy
-
-    title = "Overhead"
-    print_heading(title)
-    print_header(["Case", f"{OURS} µs", "cupy µs"])
-    array, _ = build_array(_SMALL_ARRAY, cupy)
-    records: list[dict[str, Any]] = []
-    failures = []
-    for case in [Case(_SMALL_ARRAY, axes) for axes in (None, (0,), (1,))]:
-        calls = {OURS: our_sum(array, case.axes), "cupy": cupy_call(array, case.axes, "sum")}
-        try:
-            check_sum(calls[OURS].start(), array, case.axes, cupy)
-        except WrongValueError as error:
-            failures.append(f"{case}: {error}")
-            continue
-        calls["cupy"].wait(calls["cupy"].start())
-        seconds = {name: median_seconds(call, _CALLS_PER_WAIT) for name, call in calls.items()}
-        print_row([str(case), *map(microseconds, seconds.values())])
-        records.append({"name": str(case), "seconds": seconds})
-
-    targets, summary = [], {}
-    if records:
-        slowest = max(record["seconds"][OURS] for record in records)
-        goal = f"At most {_MAX_CALL_SECONDS * 1e6:.0f} µs a call on a small array"
-        targets.append(Target(goal, f"{microseconds(slowest)} µs", slowest <= _MAX_CALL_SECONDS))
-    try:
-        first = summary["first_call_seconds"] = first_call_seconds()
-    except subprocess.CalledProcessError as error:
-        failures.append(f"the first call in a fresh process: exit code {error.returncode}")
-    else:
+def overhead_suite(sheet: Sheet) -> None:
+    sheet.begin("Overhead", "µs a call")
+    array, _ = build_array(_SMALL_ARRAY, array_module())
+    for case in cases_of(_SMALL_ARRAY, axes=[None, (0,), (1,)]):
+        with noting(sheet.failures, str(case)):
+            ours, cupy = default_sum(array, case.axes)[""], Cupy()(array, case.axes, "sum")[""]
+            check_statistic("sum", ours.start(), array, case.axes)
+            cupy.wait(cupy.start())
+            calls = {OURS: ours, "cupy": cupy}
+            seconds = {name: median_seconds(call, _CALLS_PER_WAIT) for name, call in calls.items()}
+            micro = {name: seconds[name] * 1e6 for name in calls}
+            cells = {f"{name} µs": number(micro[name]) for name in calls}
+            sheet.add({"name": str(case), "seconds": seconds}, cells, micro)
+    if sheet.cases:
+        slowest = max(record["seconds"][OURS] for record in sheet.cases) * 1e6
+        goal = f"At most {_MOST_MICROSECONDS} µs a call on a small array"
+        sheet.judge(goal, slowest, "{:,.1f} µs".format, most=_MOST_MICROSECONDS)
+    with noting(sheet.failures, "the first call in a fresh process"):
+        first = sheet.summary["first_call_seconds"] = first_call_seconds()
         print_list([f"The first call, with nothing cached, took {first:.2f} s."])
-        goal = f"Under {_MAX_FIRST_CALL_SECONDS:.0f} s for the first compile"
-        targets.append(Target(goal, f"{first:.2f} s", first < _MAX_FIRST_CALL_SECONDS))
-
-    chart = Chart(
-        title,
-        "µs a call",
-        [record["name"] for record in records],
-        {name: [record["seconds"][name] * 1e6 for record in records] for name in (OURS, "cupy")},
-    )
-    return SuiteResult(records, chart, targets, summary, failures)
+        goal = f"Under {_MOST_FIRST_SECONDS} s for the first compile"
+        sheet.target(goal, f"{first:.2f} s", first < _MOST_FIRST_SECONDS)
 
 
 def first_call_seconds() -> float:
@@ -73,5 +55,12 @@ def first_call_seconds() -> float:
             "CUDA_CACHE_DISABLE": "1",
             "PYTHONPATH": os.pathsep.join(sys.path),  # So that it measures this same mgreduce.
         }
-        command = [sys.executable, "-m", f"{__package__}.first_call"]
+        command = [sys.executable, "-m", __name__]
         return float(subprocess.check_output(command, env=environment, text=True).split()[-1])
+
+
+if __name__ == "__main__":
+    # Building the array starts the CUDA context, and compiles nothing.
+    first_array, _ = build_array(_FIRST_ARRAY, array_module())
+    wait_for_gpu()
+    print(median_seconds(default_sum(first_array, None)[""], calls=1, rounds=1))

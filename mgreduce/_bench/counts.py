@@ -42,7 +42,7 @@ class Counts:
     def _exact(self) -> dict[str, float]:
         values = np.arange(int(self.blocks.max()) + 1)
         cells = self.cells(lambda block: np.bincount(block.ravel(), minlength=len(values)))
-        counts = np.sum([own for _, own in cells], 0)
+        counts = np.sum([tally for _, tally in cells], 0)
         size, met = counts.sum(), values[counts > 0]
         mean = counts @ values / size
         middle = np.searchsorted(counts.cumsum(), [(size - 1) // 2, size // 2], side="right")
@@ -98,7 +98,7 @@ def _write_hdf5(path: Path, counts: Counts) -> Written:
         dataset = file.create_dataset("volume", counts.shape, DTYPE, **layout).id
         for cell, data in counts.cells(lambda block: zlib.compress(block.data, 4)):
             dataset.write_direct_chunk([index * counts.side for index in cell], data)
-        dataset.chunk_iter(lambda own: streams.append((path, own.byte_offset, own.size)))
+        dataset.chunk_iter(lambda chunk: streams.append((path, chunk.byte_offset, chunk.size)))
     return Written(streams, lambda data, room: zlib.decompress(data, bufsize=len(room)))
 
 
@@ -110,7 +110,7 @@ def _write_tiff(path: Path, counts: Counts) -> Written:
     cells = counts.cells(
         lambda block: [zlib.compress(s.data) for s in block.reshape(-1, strip_size)]
     )
-    strips = (strip for _, own in cells for strip in own)
+    strips = (strip for _, encoded in cells for strip in encoded)
     layout: dict[str, Any] = {"shape": counts.shape, "dtype": DTYPE, "rowsperstrip": counts.side}
     tifffile.imwrite(path, strips, **layout, compression="zlib", bigtiff=True, photometric=1)
     with tifffile.TiffFile(path) as tiff:

@@ -1,1 +1,0 @@
-"""`mgreduce bench dask`: lazy calls beside dask.array, on the same cluster and chunks."""

@@ -1,1 +1,0 @@
-"""`mgreduce bench files`: statistics of stored volumes, beside dask.array, and their memory."""

@@ -1,1 +1,0 @@
-"""`mgreduce bench scaling`: strong and weak scaling, beside a cost model."""
