@@ -40,7 +40,9 @@ def open_volume(
     path
         A name, a pattern such as ``"sst_*.nc"``, the address of a remote Zarr store, or a list of
         those. Several files join along their time or record axis, in the order of its coordinate.
-        Without such an axis they stack on a new first one, in the natural order of their names.
+        Without such an axis they stack on a new first one. A list keeps its order there, and a
+        pattern's matches go by a scalar time or level, or else by the numbers in their names.
+        Files must lie in the same place, if they say where they lie.
     var
         Which array, in a file that holds several. `describe` lists them.
     chunks
