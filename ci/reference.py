@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mgreduce._statistics.table import PAIR_STATISTICS, STATISTICS
+from mgreduce._api.table import PAIR_STATISTICS, STATISTICS
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 

@@ -3,7 +3,7 @@
 import typing as _typing
 
 if _typing.TYPE_CHECKING:
-    from mgreduce._api import *  # noqa: F403
+    from mgreduce._public import *  # noqa: F403
 
 __version__ = "0.1.0"
 __all__ = [  # noqa: F405
@@ -73,9 +73,9 @@ if not _typing.TYPE_CHECKING:
     def __getattr__(name: str) -> _typing.Any:
         if name not in __all__:
             raise AttributeError(f"module 'mgreduce' has no attribute {name!r}")
-        from mgreduce import _api
+        from mgreduce import _public
 
-        globals()[name] = getattr(_api, name)
+        globals()[name] = getattr(_public, name)
         return globals()[name]
 
 

@@ -13,7 +13,7 @@ from mgreduce._core import fusion
 from mgreduce._core.expression import Node
 from mgreduce._core.request import Output, Piece, Request, Term, map_request
 from mgreduce._core.twins import ValueOf
-from mgreduce._pipeline.lazy import flattened
+from mgreduce._frontends.lazy import flattened
 
 
 def loads(*dtypes):

@@ -16,8 +16,8 @@ from mgreduce import local_cluster
 from mgreduce._backends import moving
 from mgreduce._backends.cuda import driver
 from mgreduce._backends.cuda.driver import visible_gpus
+from mgreduce._cluster import starting as cluster_module
 from mgreduce._core.errors import GpuUnavailableError
-from mgreduce._pipeline import cluster as cluster_module
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from command_line import reduce, reduce_to_json, refusal, run
 from sample_files import WRITERS, volume, write_hdf5, write_netcdf, write_npy
 
 import mgreduce
+from mgreduce._api.table import STATISTICS
 from mgreduce._cli import main, workers
-from mgreduce._statistics.table import STATISTICS
 
 DATA = volume()
 

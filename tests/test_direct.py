@@ -31,10 +31,13 @@ from problems import random_problem
 from references import expect, expect_pair
 
 import mgreduce
+from mgreduce._api.table import PAIR_STATISTICS, STATISTICS
 from mgreduce._backends import dispatch, moving
-from mgreduce._pipeline import sources, tasks, workers
-from mgreduce._pipeline.direct import conversation, plan, run, service
-from mgreduce._statistics.table import PAIR_STATISTICS, STATISTICS
+from mgreduce._compat import workers
+from mgreduce._execute import folds as tasks
+from mgreduce._execute.direct import conversation, run, service
+from mgreduce._plan import place as plan
+from mgreduce._plan import sources
 
 THIRDS = sorted(np.arange(64) % 3)
 SHUFFLED = np.random.default_rng(0).permutation(THIRDS).tolist()
@@ -448,7 +451,7 @@ class TestOnGpuWorkers:
         before = set(emulation._allocations)
         gc.disable()
         try:
-            with mock.patch("mgreduce._pipeline.distribute._WATCH_SECONDS", 0.001):
+            with mock.patch("mgreduce._cluster.distribute._WATCH_SECONDS", 0.001):
                 x = mgreduce.distribute(lazy())
             mean = mgreduce.to_host(mgreduce.mean(x, 0, weights=np.ones(8))).compute()
             assert mean.shape == (12, 16)

@@ -32,8 +32,9 @@ from distributed.core import Status
 
 import mgreduce
 from mgreduce._backends import dispatch
-from mgreduce._pipeline import sources
-from mgreduce._pipeline.direct import contacts, plan, service
+from mgreduce._execute.direct import contacts, service
+from mgreduce._plan import place as plan
+from mgreduce._plan import sources
 
 pytestmark = pytest.mark.timeout(3 * PATIENCE)
 FEW = (4, 6, 8)

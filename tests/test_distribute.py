@@ -25,10 +25,10 @@ from distributed import Client, futures_of
 
 import mgreduce
 from mgreduce._backends.cuda import runtime
+from mgreduce._cluster import distribute as distribute_module
+from mgreduce._compat import workers
+from mgreduce._compat.arrays import empty_meta
 from mgreduce._core.errors import GpuUnavailableError
-from mgreduce._pipeline import distribute as distribute_module
-from mgreduce._pipeline import workers
-from mgreduce._pipeline.arrays import empty_meta
 
 pytestmark = pytest.mark.timeout(3 * PATIENCE)
 FEW = (2, 4, 16)  # 12 chunks

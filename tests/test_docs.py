@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import mgreduce
-from mgreduce._statistics.table import PAIR_STATISTICS, STATISTICS
+from mgreduce._api.table import PAIR_STATISTICS, STATISTICS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -15,7 +15,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import mgreduce as mg
 from mgreduce._backends import dispatch
 from mgreduce._bench.volumes import Volume
-from mgreduce._pipeline import batching, workers
+from mgreduce._compat import workers
+from mgreduce._plan import batching
 
 OTHER = VOLUME[::-1, ::-1] + 1
 HALVES = [0] * 32 + [1] * 32

@@ -14,10 +14,10 @@ from forms import counting
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mgreduce as mg
+from mgreduce._compat import layers as dask_layers
 from mgreduce._core.operations import UFUNCS
 from mgreduce._files.contiguous import ContiguousSource
-from mgreduce._pipeline import dask_layers
-from mgreduce._pipeline.shortcuts import shortcut_to
+from mgreduce._plan.shortcuts import shortcut_to
 
 HOST = np.random.default_rng(0).integers(1, 99, (4, 6, 8)).astype("f4")
 SQUARE = np.arange(16).reshape(4, 4)

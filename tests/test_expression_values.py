@@ -17,7 +17,7 @@ import mgreduce as mg
 from mgreduce._backends import dispatch
 from mgreduce._backends.cuda import splitting
 from mgreduce._core.operations import UFUNCS
-from mgreduce._pipeline.shortcuts import shortcut_to
+from mgreduce._plan.shortcuts import shortcut_to
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

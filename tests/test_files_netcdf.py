@@ -10,9 +10,9 @@ from sample_files import volume, write_hdf5, write_zarr
 
 import mgreduce
 from mgreduce import describe, open_volume
+from mgreduce._compat.graphs import Chunked, file_of
 from mgreduce._files import UnreadableFileError
 from mgreduce._files.decoded import SEARCH_LENGTH
-from mgreduce._pipeline.dask_internals import Chunked, file_of
 
 netCDF4 = pytest.importorskip("netCDF4")
 h5py = pytest.importorskip("h5py")

@@ -13,9 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mgreduce
-from mgreduce._pipeline import graph, tasks
-from mgreduce._pipeline.memory import explaining_exhaustion
-from mgreduce._pipeline.schedule import Grouping
+from mgreduce._cluster.memory import explaining_exhaustion
+from mgreduce._execute import folds as tasks
+from mgreduce._execute import graph
+from mgreduce._plan.schedule import Grouping
 
 
 @pytest.fixture(autouse=True)

@@ -7,8 +7,8 @@ import pytest
 from clusters import VOLUME, connected, directly, lazy, remove_worker, scattered
 
 import mgreduce as mg
-from mgreduce._pipeline import cohorts
-from mgreduce._pipeline.direct import plan
+from mgreduce._plan import cohorts
+from mgreduce._plan import place as plan
 
 OWNERS = np.random.default_rng(1).integers(0, 3, 64).tolist()
 LABELS = np.random.default_rng(2).integers(-1, 6, VOLUME.shape)

@@ -16,7 +16,7 @@ from samples import DTYPES, record_field, sample, shifted, whole_numbers
 
 import mgreduce as mg
 from mgreduce._backends import moving, sparse
-from mgreduce._pipeline import cohorts
+from mgreduce._plan import cohorts
 
 SHAPE, CHUNKS = (11, 6, 20), ((4, 0, 5, 2), (1, 5), (7, 13))
 FAMILIES = [

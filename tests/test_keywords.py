@@ -13,7 +13,7 @@ from references import assert_statistics, expect
 from samples import sample
 
 import mgreduce as mg
-from mgreduce._statistics.table import STATISTICS
+from mgreduce._api.table import STATISTICS
 
 CPU = Backend("cpu")
 X = sample((8, 16), "f8")

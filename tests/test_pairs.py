@@ -13,7 +13,7 @@ from references import PAIR_REFERENCES, expect_pair
 from samples import sample
 
 import mgreduce as mg
-from mgreduce._statistics.table import PAIR_STATISTICS
+from mgreduce._api.table import PAIR_STATISTICS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 CPU = Backend("cpu")

@@ -17,7 +17,7 @@ from test_groups import chunkings, with_peak
 
 import mgreduce as mg
 from mgreduce._accumulators.order import METHODS
-from mgreduce._pipeline import strips
+from mgreduce._plan import strips
 
 REAL = [dtype for dtype in DTYPES if dtype[0] != "c"]
 Q = [0, 0.01, 0.25, 0.5, 0.77, 1]
@@ -389,7 +389,7 @@ class TestOnACluster:
         assert_quantiles(found, VOLUME, Q, 0)
 
     def test_a_worker_that_dies_between_passes(self, by_digits, monkeypatch):
-        from mgreduce._pipeline import compute
+        from mgreduce._api import compute
 
         def after(step, values, go_on=compute.after):
             if len(addresses := client.nthreads()) > 1:

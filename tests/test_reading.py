@@ -18,10 +18,12 @@ from sample_files import WRITERS, volume, write_hdf5, write_netcdf, write_npy, w
 import mgreduce as mg
 from mgreduce._backends import reading
 from mgreduce._backends.cuda import staging
+from mgreduce._compat import graphs as dask_internals
+from mgreduce._compat import workers
 from mgreduce._core import scratch, unread
 from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.zarr_direct import UNWRITTEN, SimpleEncoding
-from mgreduce._pipeline import dask_internals, grouping, workers
+from mgreduce._plan import batches as grouping
 
 VOLUME = volume((12, 20, 37))
 INDICES = [

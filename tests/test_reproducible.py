@@ -21,9 +21,9 @@ from samples import sample
 
 import mgreduce
 from mgreduce._accumulators import binned
+from mgreduce._api.compose import compose
+from mgreduce._api.table import STATISTICS
 from mgreduce._core.twins import Slab
-from mgreduce._statistics.compose import compose
-from mgreduce._statistics.table import STATISTICS
 
 CPU = Backend("cpu")
 DTYPES = list(digests.AXES)

@@ -26,7 +26,8 @@ from distributed import Client, Event, Future, futures_of, get_task_stream, wait
 
 import mgreduce
 from mgreduce._backends import dispatch
-from mgreduce._pipeline import grouping, workers
+from mgreduce._compat import workers
+from mgreduce._plan import batches as grouping
 
 HALVES = [0] * 32 + [1] * 32
 SHUFFLED = np.random.default_rng(0).permutation(HALVES).tolist()

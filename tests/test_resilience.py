@@ -25,7 +25,7 @@ from distributed import futures_of
 
 import mgreduce
 from mgreduce._backends import dispatch
-from mgreduce._pipeline import workers
+from mgreduce._compat import workers
 
 pytestmark = pytest.mark.timeout(3 * PATIENCE)
 FEW = (4, 6, 8)

@@ -16,7 +16,8 @@ from numpy.testing import assert_array_equal
 
 import mgreduce as mg
 from mgreduce._backends import disk_cache, threads
-from mgreduce._pipeline import grouping, workers
+from mgreduce._compat import workers
+from mgreduce._plan import batches as grouping
 
 
 @pytest.fixture(scope="module")

@@ -14,8 +14,8 @@ from backends import fetch
 import mgreduce
 from mgreduce._backends import moving, reading
 from mgreduce._backends.cuda import runtime, staging
+from mgreduce._compat.graphs import from_file
 from mgreduce._files.contiguous import ContiguousSource
-from mgreduce._pipeline.dask_internals import from_file
 
 SLOT_BYTES = 1024
 HOST = np.random.default_rng(0).integers(-99, 99, (23, 7, 31)).astype("f4")

@@ -13,7 +13,7 @@ from references import REFERENCES, assert_statistics, expect
 from samples import DTYPES, sample
 
 import mgreduce
-from mgreduce._statistics.table import STATISTICS
+from mgreduce._api.table import STATISTICS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 CPU = Backend("cpu")

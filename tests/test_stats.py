@@ -8,9 +8,9 @@ from references import assert_statistics
 from samples import sample
 
 import mgreduce
-from mgreduce._statistics.by_name import prepare_named
-from mgreduce._statistics.scalar_keywords import Options
-from mgreduce._statistics.table import STATISTICS
+from mgreduce._api.by_name import prepare_named
+from mgreduce._api.scalar_keywords import Options
+from mgreduce._api.table import STATISTICS
 
 X = sample((8, 16))
 SUMMARY = ["min", "max", "mean", "std"]

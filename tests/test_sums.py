@@ -12,7 +12,7 @@ from problems import random_layout, random_problem
 from samples import DTYPES, sample
 
 import mgreduce
-from mgreduce._statistics.sums import MOST_SUMS_A_LAUNCH
+from mgreduce._api.sums import MOST_SUMS_A_LAUNCH
 
 CPU = Backend("cpu")
 FORMS = [eager, in_memory, lazy]

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import mgreduce
+from mgreduce._api import submit
+from mgreduce._api.table import STATISTICS
 from mgreduce._backends import cpu, dispatch
 from mgreduce._core.twins import IndexGrid
-from mgreduce._statistics import submit
-from mgreduce._statistics.table import STATISTICS
 
 SIGNALLING_NAN = np.uint32(0x7F800001).view(np.float32)
 pytestmark = pytest.mark.filterwarnings("ignore:All-NaN")

@@ -15,8 +15,8 @@ from references import REFERENCES, assert_statistics
 from samples import DTYPES, shifted, whole_numbers
 
 import mgreduce
+from mgreduce._api.table import STATISTICS
 from mgreduce._backends.cuda import launch, runtime, sizing
-from mgreduce._statistics.table import STATISTICS
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),

@@ -11,7 +11,7 @@ from scipy import stats
 
 import mgreduce
 import mgreduce.xarray
-from mgreduce._pipeline.shortcuts import is_marked
+from mgreduce._plan.shortcuts import is_marked
 
 pytestmark = pytest.mark.filterwarnings("ignore:Mean of empty|All-NaN|Degrees of:RuntimeWarning")
 

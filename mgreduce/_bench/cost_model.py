@@ -11,6 +11,8 @@ import numpy as np
 from distributed import Client
 
 import mgreduce
+from mgreduce._api.scalar_keywords import Options
+from mgreduce._api.submit import FIRST_INPUT, prepare
 from mgreduce._bench.comparison import Computation, empty_tasks, seconds_in_turn
 from mgreduce._bench.oracle import Axes
 from mgreduce._bench.report import Settings
@@ -18,9 +20,7 @@ from mgreduce._bench.table import number
 from mgreduce._bench.timing import Call, warm_seconds
 from mgreduce._bench.volumes import DTYPE, Shape, Volume, cube_side
 from mgreduce._bench.workers import resident
-from mgreduce._pipeline.direct.plan import portions_of, traffic
-from mgreduce._statistics.scalar_keywords import Options
-from mgreduce._statistics.submit import FIRST_INPUT, prepare
+from mgreduce._plan.place import portions_of, traffic
 
 _MANY_TASKS, _MANY_CHUNKS, _ROUNDS = 64, 256, 5
 _MAX_READ_BYTES = 512 * 2**20

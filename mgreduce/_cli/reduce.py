@@ -5,15 +5,15 @@ import math
 import re
 from pathlib import Path
 
-from mgreduce._cli.errors import CommandError
-from mgreduce._cli.inputs import add_input_options, whole_number
-from mgreduce._statistics.table import (
+from mgreduce._api.table import (
     PAIR_STATISTICS,
     PERCENTILE_NAMES,
     STATISTICS,
     look_up,
     selects,
 )
+from mgreduce._cli.errors import CommandError
+from mgreduce._cli.inputs import add_input_options, whole_number
 
 # They skip NaN, which is what a file's missing values become.
 DEFAULT_STATISTICS = ("count", "nanmin", "nanmax", "nanmean", "nanstd")

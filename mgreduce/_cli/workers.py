@@ -11,15 +11,15 @@ from multiprocessing import resource_tracker
 from typing import TYPE_CHECKING, Literal
 
 import mgreduce
+from mgreduce._api.table import STATISTICS
 from mgreduce._backends.compiled import libraries, toolchain
 from mgreduce._backends.cuda.driver import visible_gpus
 from mgreduce._backends.cuda.runtime import require_gpu
 from mgreduce._backends.threads import most_threads
 from mgreduce._cli.errors import CommandError
+from mgreduce._cluster.starting import require_new_enough
 from mgreduce._core.errors import GpuUnavailableError
 from mgreduce._files.writers import uninterrupted
-from mgreduce._pipeline.cluster import require_new_enough
-from mgreduce._statistics.table import STATISTICS
 
 if TYPE_CHECKING:
     from distributed import Client, LocalCluster

@@ -5,9 +5,9 @@ from typing import Any, Protocol
 
 import dask.array as da
 
+from mgreduce._compat.graphs import from_file
 from mgreduce._core.unread import Readable
 from mgreduce._files.chunking import check_stored_chunks, choose_chunks
-from mgreduce._pipeline.dask_internals import from_file
 
 
 class StoredArray(Readable, Protocol):

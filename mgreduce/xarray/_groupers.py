@@ -13,8 +13,8 @@ from xarray.groupers import BinGrouper, Grouper, Resampler, TimeResampler, Uniqu
 
 import mgreduce
 from mgreduce._backends import moving
+from mgreduce._compat.graphs import meta_of
 from mgreduce._core.bins import NO_GROUP
-from mgreduce._pipeline.dask_internals import meta_of
 
 Choice = tuple[Any, Grouper]  # a name or a DataArray, and how its values make groups
 

@@ -7,8 +7,8 @@ import numpy as np
 import xarray as xr
 
 import mgreduce
-from mgreduce._pipeline.arrays import as_array, is_lazy
-from mgreduce._statistics.array_keywords import as_where
+from mgreduce._api.array_keywords import as_where
+from mgreduce._compat.arrays import as_array, is_lazy
 from mgreduce.xarray._operands import (
     aligned,
     coordinates_without,

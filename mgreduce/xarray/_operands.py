@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 import mgreduce
-from mgreduce._pipeline.dask_internals import meta_of
+from mgreduce._compat.graphs import meta_of
 
 _NAN_WEIGHTS = "weights cannot contain missing values. Replace them, with weights.fillna(0)."
 

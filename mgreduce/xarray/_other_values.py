@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
-from mgreduce._statistics.table import selects
+from mgreduce._api.table import selects
 from mgreduce.xarray._results import TRUTHS
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 import mgreduce
-from mgreduce._pipeline.arrays import is_lazy
+from mgreduce._compat.arrays import is_lazy
 from mgreduce.xarray._operands import dimensions, is_numeric, plain
 from mgreduce.xarray._other_values import is_time
 from mgreduce.xarray._results import then

@@ -12,10 +12,10 @@ import numpy as np
 import xarray as xr
 
 import mgreduce
-from mgreduce._statistics.by_name import chosen_names, options_of, prepare_named
-from mgreduce._statistics.scalar_keywords import as_empty
-from mgreduce._statistics.submit import further_operands
-from mgreduce._statistics.table import STATISTICS, check_takes_weights, look_up, selects
+from mgreduce._api.by_name import chosen_names, options_of, prepare_named
+from mgreduce._api.scalar_keywords import as_empty
+from mgreduce._api.submit import further_operands
+from mgreduce._api.table import STATISTICS, check_takes_weights, look_up, selects
 from mgreduce.xarray._operands import (
     aligned,
     dimensions,

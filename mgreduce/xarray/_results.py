@@ -10,8 +10,8 @@ import numpy as np
 import xarray as xr
 
 from mgreduce._backends import moving
-from mgreduce._pipeline.dask_internals import meta_of
-from mgreduce._pipeline.shortcuts import follow
+from mgreduce._compat.graphs import meta_of
+from mgreduce._plan.shortcuts import follow
 
 Step = Callable[[Any], Any]
 TRUTHS = ("any", "all")

@@ -9,11 +9,11 @@ import numpy as np
 import xarray as xr
 
 import mgreduce
-from mgreduce._statistics.array_keywords import as_where
-from mgreduce._statistics.by_group import of_windows
-from mgreduce._statistics.by_name import options_of
-from mgreduce._statistics.scalar_keywords import as_count
-from mgreduce._statistics.submit import further_operands
+from mgreduce._api.array_keywords import as_where
+from mgreduce._api.by_group import of_windows
+from mgreduce._api.by_name import options_of
+from mgreduce._api.scalar_keywords import as_count
+from mgreduce._api.submit import further_operands
 from mgreduce.xarray._operands import coordinates_without, dimensions
 from mgreduce.xarray._other_values import alone, xarray_statistic
 from mgreduce.xarray._parts import Parts, keeping_attrs

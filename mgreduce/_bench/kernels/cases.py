@@ -8,11 +8,11 @@ from typing import Any, get_args
 
 import numpy as np
 
+from mgreduce._api.table import STATISTICS
 from mgreduce._bench.arrays import ArraySpec, View
 from mgreduce._bench.kernels.operations import FUSED, operation_named
 from mgreduce._bench.oracle import Axes
 from mgreduce._bench.table import describe_axes
-from mgreduce._statistics.table import STATISTICS
 
 DRAWN_DTYPES = (
     "bool",

@@ -9,12 +9,12 @@ import dask.array as da
 import numpy as np
 
 import mgreduce
+from mgreduce._api.table import look_up
 from mgreduce._cli.errors import CommandError
 from mgreduce._cli.jobs.meanings import result_attributes
 from mgreduce._cli.jobs.weights import open_weights
 from mgreduce._cli.region import Region, attributes_of
 from mgreduce._files.writers import OutputAxis, OutputLayout, OutputVariable, Put
-from mgreduce._statistics.table import look_up
 
 Results = Mapping[str, da.Array]
 # Computes arrays, and hands them over box by box.

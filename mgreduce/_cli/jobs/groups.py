@@ -8,13 +8,13 @@ import dask.array as da
 import numpy as np
 
 import mgreduce
+from mgreduce._api.table import selects
 from mgreduce._cli.errors import CommandError
 from mgreduce._cli.inputs import shown
 from mgreduce._cli.jobs.along_axes import Fetch, Job, Results
 from mgreduce._cli.jobs.labels import distinct, open_labels
 from mgreduce._cli.region import Region
 from mgreduce._files.writers import OutputAxis
-from mgreduce._statistics.table import selects
 
 # Labels along one axis take a faster route if they are in memory, and allow medians.
 MAX_LABELS_HELD = 2**22

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 
+from mgreduce._api.table import selects
 from mgreduce._files.times import is_time
 from mgreduce._files.writers import Attributes
-from mgreduce._statistics.table import selects
 
 LOCATIONS = ("min", "max", "mean", "average")
 # These have the data's units too, but a spread or a sum of dates is no date.

@@ -7,14 +7,14 @@ from functools import partial
 import numpy as np
 
 import mgreduce
+from mgreduce._api.by_group import Boundary, of_windows
+from mgreduce._api.by_name import options_of
+from mgreduce._api.submit import further_operands
 from mgreduce._cli.errors import CommandError
 from mgreduce._cli.jobs.along_axes import Job, Results
 from mgreduce._cli.region import Region
 from mgreduce._files.writers import OutputAxis
 from mgreduce._files.writers.rulers import LONGITUDE, is_called
-from mgreduce._statistics.by_group import Boundary, of_windows
-from mgreduce._statistics.by_name import options_of
-from mgreduce._statistics.submit import further_operands
 
 
 class WindowJob(Job):

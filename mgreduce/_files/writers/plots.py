@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mgreduce._api.by_group import coarsen
 from mgreduce._files.writers.date_ticks import mark_dates
 from mgreduce._files.writers.errors import UnsuitableFormatError
 from mgreduce._files.writers.flat import FlatArray
 from mgreduce._files.writers.layout import OutputAxis, OutputLayout, OutputVariable
 from mgreduce._files.writers.rulers import Ruler, aspect, caption, is_sideways, ruler_for, where
 from mgreduce._files.writers.shading import Limits, shades
-from mgreduce._statistics.by_group import coarsen
 
 WIDTH_INCHES, LINE_INCHES, MARGIN_INCHES = 8, 2, 1.5
 DOTS_PER_INCH = 150

@@ -1,0 +1,67 @@
+"""Lines `where`, `weights`, `mean` and `by` up with the data, without expanding them."""
+
+from typing import Any
+
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from mgreduce._api.axes import PlainAxis
+from mgreduce._compat.arrays import KnownShape, as_array, known_shape
+from mgreduce._core.request import Array
+from mgreduce._core.views import compact
+
+
+def as_where(where: Any, shape: KnownShape) -> Array:
+    flags = as_array(where)
+    if where is None or isinstance(where, list | tuple | int | float):  # as NumPy takes them
+        flags = flags.astype(bool)
+    if flags.dtype != bool:
+        raise TypeError(f"where must be boolean, not {flags.dtype}. Pass a comparison.")
+    return _broadcastable("where", flags, shape)
+
+
+def as_centre(mean: Any, shape: KnownShape) -> Array:
+    return _broadcastable("mean", as_array(mean), shape)
+
+
+def along_axes(name: str, given: Any, shape: KnownShape, axis: PlainAxis) -> Array:
+    """As np.average lines its weights up: with the reduced axes, if they have fewer dimensions."""
+    array = as_array(given)
+    if not (0 < array.ndim < len(shape) or _is_transposed(known_shape(array), shape, axis)):
+        return _broadcastable(name, array, shape)
+    if axis is None:
+        raise TypeError(
+            f"Axis must be specified when shapes of a and {name} differ. "
+            f"To broadcast {name} instead, use as many dimensions as a has."
+        )
+    axes = normalize_axis_tuple(axis, len(shape), "axis")
+    if not _fits(known_shape(array), needed := tuple(shape[number] for number in axes)):
+        raise ValueError(
+            f"Shape of {name} must be consistent with shape of a along specified axis: "
+            f"{array.shape} doesn't broadcast to {needed}."
+        )
+    index = tuple(slice(None) if number in axes else None for number in range(len(shape)))
+    order = sorted(range(len(axes)), key=axes.__getitem__)
+    return compact(array.transpose(order)[index])
+
+
+def _fits(own: KnownShape, whole: KnownShape) -> bool:
+    return len(own) == len(whole) and all(
+        n in (1, all_) for n, all_ in zip(own, whole, strict=True)
+    )
+
+
+def _is_transposed(own: KnownShape, shape: KnownShape, axis: PlainAxis) -> bool:
+    """np.average reads weights in the order of `axis` whenever the shapes differ."""
+    if own == shape or not isinstance(axis, tuple) or not len(axis) == len(own) == len(shape):
+        return False
+    return own == tuple(shape[number] for number in normalize_axis_tuple(axis, len(shape), "axis"))
+
+
+def _broadcastable(name: str, array: Array, shape: KnownShape) -> Array:
+    own = known_shape(array)
+    if not _fits((1,) * (len(shape) - len(own)) + own, shape):
+        advice = " Call compute_chunk_sizes() on both." if None in own + shape else ""
+        raise ValueError(f"{name} has shape {own}, which doesn't broadcast to {shape}.{advice}")
+    if len(own) < len(shape):
+        array = array[(*[None] * (len(shape) - len(own)), ...)]
+    return compact(array)

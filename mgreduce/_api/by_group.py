@@ -1,0 +1,292 @@
+"""`stats_by` and `coarsen`: the statistics of each group, and of each window."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from math import prod
+from typing import Any, Literal
+
+import dask.array as da
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import DTypeLike
+
+from mgreduce._api.array_keywords import along_axes
+from mgreduce._api.axes import Axis, SplitEvery, hashable_axis, reduced_axes
+from mgreduce._api.by_name import chosen_names, options_of, prepare_named
+from mgreduce._api.scalar_keywords import Options, as_count, as_empty
+from mgreduce._api.submit import FIRST_INPUT, execute, further_operands, prepare
+from mgreduce._api.table import selects
+from mgreduce._backends import moving
+from mgreduce._backends.dispatch import Device
+from mgreduce._compat.arrays import as_array, is_at_once_on_gpu, known_shape, to_host
+from mgreduce._compat.graphs import ByIdentity
+from mgreduce._compat.labelled_arrays import lined_up_with
+from mgreduce._core.bins import NO_GROUP, Bins, compared_as
+from mgreduce._core.dtypes import supported
+from mgreduce._core.groups import GroupAxis, Labels, Runs, Windows
+from mgreduce._core.request import Array
+
+_Results = dict[str, Any]
+Boundary = Literal["exact", "trim", "pad"]
+
+# A run costs some 50 µs of Python in each chunk. So it takes long runs, or few, to beat labels.
+_LEAST_RUN_ELEMENTS, _FEW_RUNS = 1 << 12, 64
+# But only runs let a large output be made a few groups at a time.
+_MANY_OUTPUTS, _LEAST_ACROSS = 1 << 16, 128
+_SHORT_AXIS, _LEAST_ELEMENTS_A_FETCHED_LABEL = 1 << 16, 1024
+
+
+def stats_by(
+    a: Any,
+    by: Any,
+    names: str | Iterable[str],
+    axis: Axis = None,
+    *,
+    size: int | None = None,
+    bins: Any = None,
+    empty: Mapping[str, Any] | None = None,
+    dtype: DTypeLike | None = None,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    where: Any = True,
+    weights: Any = None,
+    ddof: float = 0,
+    correction: float | None = None,
+    min_count: int | None = None,
+    fill_value: int | None = None,
+    bias: bool = True,
+    fisher: bool = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> dict[str, Any]:
+    """`stats` for each group, from one read. The groups take the place of the first reduced axis.
+
+    `by` holds integer labels, and lines up with `a` as `weights` do. Labels outside
+    ``range(size)`` are left out. With the edges `bins`, it holds values that fall between them as
+    in `histogram`. Dask labels need one of the two. `empty` maps statistics' names to their values
+    for a group with no member.
+
+    >>> mgreduce.stats_by([1.0, 2, 3, 6], [0, 2, 0, 2], ["count", "mean"])
+    {'count': array([2, 0, 2]), 'mean': array([ 2., nan,  4.])}
+    """
+    chosen = chosen_names(names)
+    options = options_of(ddof, correction, min_count, fill_value, bias, fisher, reproducible, dtype)
+    options = options._replace(empty=as_empty(empty, chosen))
+    given, same, needs_runs = by, by is a, any(map(selects, chosen))
+    by, operands = lined_up_with(a, by, "by"), further_operands(where, weights, beside=a)
+    a, axis = as_array(a), hashable_axis(axis)
+    by, axes = a if same else along_axes("by", by, known_shape(a), axis), reduced_axes(axis, a.ndim)
+
+    def grouped_by(by: Array) -> dict[str, Any]:
+        groups, further = _groups_of(a, by, axes, size, bins, needs_runs), dict(operands)
+        if isinstance(groups, Labels) and not same:
+            further["by"] = by
+        calls = prepare_named(a, chosen, axis, options, further, (groups,))
+        fill = NO_GROUP if fill_value is None else fill_value
+        return calls.results(keepdims, split_every, device, fill)
+
+    if (
+        moving.is_on_gpu(given)
+        and is_at_once_on_gpu([a])
+        and _may_pay(a, by)
+        and _only_axis(by, axes) is not None
+    ):
+        return _with_labels_fetched(given, by, grouped_by)
+    return grouped_by(by)
+
+
+_last_fetched: ByIdentity[np.ndarray] = ByIdentity()
+
+
+def _with_labels_fetched(given: Array, by: Array, call: Callable[[Array], _Results]) -> _Results:
+    """Waiting for labels idles the GPU. So a repeat starts with the last ones, and then checks."""
+    fetched, last = moving.to_host_later(by), _last_fetched.get(given)
+    if last is not None and (last.shape, last.dtype) == (by.shape, by.dtype):
+        with suppress(ValueError):  # if the labels are the same, it comes again
+            results = call(last)
+            if fetched().tobytes() == last.tobytes():
+                return results
+    last = _last_fetched[given] = fetched().copy()
+    return call(last)
+
+
+def _groups_of(
+    a: Array, by: Array, axes: tuple[int, ...], size: Any, bins: Any, needs_runs: bool
+) -> GroupAxis:
+    dtype, replaces = supported(by.dtype, "labels of dtype"), axes[0] if axes else None
+    size = None if size is None else as_count("size", size)
+    found = None if bins is None else bins_for(dtype, as_edges(bins))
+    if found and size not in (None, found.count):
+        raise ValueError(f"size is {size}, and bins has the edges of {found.count} groups")
+    if not found and dtype.kind not in "biu":
+        raise TypeError(
+            f"by holds {dtype} values, and labels must be integers. Pass the edges to group them "
+            "between as bins, or convert them with .astype(int)."
+        )
+    size = found.count if found else size
+    along = _only_axis(by, axes)
+    if needs_runs and by.size == 1 and not isinstance(by, da.Array):
+        along = next((axis for axis in axes if a.shape[axis] == 1), None)
+    if needs_runs and along is None:
+        raise ValueError(
+            "A median or a percentile by group takes NumPy or CuPy labels that vary along one "
+            "reduced axis, such as months. For others, call quantile with where= for each group."
+        )
+    if along is not None and (needs_runs or _may_pay(a, by)):
+        by = moving.to_host(by)
+        line = np.ma.getdata(by).tobytes(), by.dtype, np.ma.getmaskarray(by).tobytes()
+        runs = _runs(*line, axes[0], size, found, along)
+        if needs_runs or _pays(runs, a, axes):
+            return runs
+        size = runs.size
+    return Labels(replaces, _size_for(by) if size is None else size, found)
+
+
+def as_edges(bins: Any) -> np.ndarray:
+    if isinstance(edges := as_array(bins), da.Array):
+        raise TypeError("bins must be at hand, and not a Dask array. Compute them first.")
+    edges = np.asarray(to_host(edges))
+    if edges.ndim != 1 or len(edges) < 2:
+        raise ValueError(f"bins must be 1d, with at least two edges, and has shape {edges.shape}")
+    if edges.dtype.kind not in "biuf":
+        raise TypeError(f"bins must be real numbers, not {edges.dtype}")
+    if not (rising := edges[:-1] <= edges[1:]).all():
+        at = rising.argmin()
+        raise ValueError(
+            f"bins must increase monotonically, but {edges[at + 1]} follows {edges[at]}"
+        )
+    return edges
+
+
+def bins_for(values: np.dtype, edges: np.ndarray) -> Bins:
+    if values.kind == "c":
+        raise TypeError("Complex values have no bins. Pass .real, .imag or abs().")
+    return Bins.between(edges, compared_as(values, edges.dtype))
+
+
+def _size_for(by: Array) -> int:
+    if isinstance(by, da.Array):
+        raise ValueError(
+            "by is a Dask array, whose labels aren't known yet. Pass their number as size, "
+            "which is int(mgreduce.max(by)) + 1, or pass bins."
+        )
+    request, arrays = prepare("max", ("max",), FIRST_INPUT, [by], None, Options(empty=()), {})
+    [most] = to_host(execute(request, arrays, False, None, "auto"))
+    return 0 if np.ma.is_masked(most) or not by.size else max(int(most) + 1, 0)
+
+
+def _only_axis(by: Array, axes: tuple[int, ...]) -> int | None:
+    """The reduced axis that labels which are at hand vary along."""
+    varying = [axis for axis, length in enumerate(by.shape) if length != 1]
+    is_at_hand = moving.is_on_gpu(by) or isinstance(by, np.ndarray)
+    return varying[0] if is_at_hand and len(varying) == 1 and varying[0] in axes else None
+
+
+def _may_pay(a: Array, by: Array) -> bool:
+    """Looking for runs must cost little beside the reduction."""
+    if moving.is_on_gpu(by) and not isinstance(a, da.Array):
+        return a.size >= by.size * _LEAST_ELEMENTS_A_FETCHED_LABEL
+    return by.size <= _SHORT_AXIS or a.size >= by.size * _LEAST_ACROSS
+
+
+@lru_cache(maxsize=16)
+def _runs(
+    content: bytes,
+    dtype: np.dtype,
+    mask: bytes,
+    replaces: int,
+    size: int | None,
+    bins: Bins | None,
+    axis: int,
+) -> Runs:
+    values, hidden = np.frombuffer(content, dtype), np.frombuffer(mask, bool)
+    size = _size_for(values[~hidden]) if size is None else size
+    with np.errstate(all="ignore"):
+        groups = Labels(replaces, size, bins).locate(values.astype(bins.dtype) if bins else values)
+    return Runs.of(np.where(hidden, NO_GROUP, groups), replaces, size, axis)
+
+
+def _pays(runs: Runs, a: Array, axes: tuple[int, ...]) -> bool:
+    chunk = [max(own) for own in a.chunks] if isinstance(a, da.Array) else a.shape
+    count, across = runs.table.shape[1], prod(chunk) / max(chunk[runs.axis], 1)
+    outputs = runs.size * prod(n for axis, n in enumerate(chunk) if axis not in axes)
+    is_long = across * a.shape[runs.axis] >= count * _LEAST_RUN_ELEMENTS
+    return count <= _FEW_RUNS or is_long or (outputs >= _MANY_OUTPUTS and across >= _LEAST_ACROSS)
+
+
+def coarsen(
+    a: Any,
+    factors: Mapping[int, int],
+    name: str = "mean",
+    *,
+    boundary: Boundary = "exact",
+    dtype: DTypeLike | None = None,
+    split_every: SplitEvery = None,
+    where: Any = True,
+    weights: Any = None,
+    ddof: float = 0,
+    correction: float | None = None,
+    min_count: int | None = None,
+    fill_value: int | None = None,
+    bias: bool = True,
+    fisher: bool = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """One statistic of each window, for any chunking. `factors` maps axes to windows' lengths.
+
+    Where a length doesn't divide its axis, `boundary` "exact" is an error, "trim" leaves the rest
+    out, and "pad" makes it a short last window.
+
+    >>> mgreduce.coarsen(np.arange(5.0), {0: 2}, boundary="pad")
+    array([0.5, 2.5, 4. ])
+    """
+    if not isinstance(name, str):
+        raise TypeError(f'name must be one statistic, such as "mean", not {name!r}')
+    options = options_of(ddof, correction, min_count, fill_value, bias, fisher, reproducible, dtype)
+    further = further_operands(where, weights, beside=a)
+    return of_windows(a, factors, (name,), boundary, options, further, split_every, device)[0]
+
+
+def of_windows(
+    a: Any,
+    factors: Mapping[int, int],
+    names: Iterable[str],
+    boundary: Boundary | Mapping[int, Boundary],
+    options: Options,
+    further: dict[str, Any],
+    split_every: SplitEvery = None,
+    device: Device = "auto",
+) -> list[Array]:
+    if not isinstance(factors, Mapping):
+        raise TypeError(f"factors must map axes to lengths, as {{0: 2}} does, not be {factors!r}")
+    a = as_array(a)
+    axes = normalize_axis_tuple(tuple(factors), a.ndim, "factors")
+    windows = [
+        _windows(known_shape(a), axis, length, _for_key(boundary, key))
+        for axis, (key, length) in zip(axes, factors.items(), strict=True)
+    ]
+    groups = tuple(sorted(windows, key=lambda own: own.axis))
+    options = options._replace(empty=())
+    calls = prepare_named(a, chosen_names(names), axes, options, further, groups)
+    return list(calls.results(False, split_every, device).values())
+
+
+def _for_key(boundary: Boundary | Mapping[int, Boundary], key: int) -> Boundary:
+    return boundary.get(key, "exact") if isinstance(boundary, Mapping) else boundary
+
+
+def _windows(shape: tuple[int | None, ...], axis: int, length: Any, boundary: str) -> Windows:
+    if boundary not in ("exact", "trim", "pad"):
+        raise ValueError(f"boundary must be 'exact', 'trim' or 'pad', not {boundary!r}")
+    length, whole = as_count(f"The window's length on axis {axis}", length, least=1), shape[axis]
+    if whole is None:
+        raise ValueError(f"Axis {axis} has chunks of unknown size. Call compute_chunk_sizes().")
+    count, rest = divmod(whole, length)
+    if rest and boundary == "exact":
+        raise ValueError(
+            f"Windows of {length} don't divide axis {axis}, of length {whole}. "
+            "Pass boundary='trim' or 'pad'."
+        )
+    return Windows(axis, count + (rest > 0 and boundary == "pad"), length)

@@ -1,0 +1,254 @@
+"""Composes statistics into one request, in which equal accumulators are shared."""
+
+from dataclasses import replace
+from functools import lru_cache
+from math import prod
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from mgreduce._accumulators.order import Quantile
+from mgreduce._accumulators.sum import Count
+from mgreduce._api.axes import PlainAxis, reduced_axes
+from mgreduce._api.formulas import Between, Filled
+from mgreduce._api.positions import index_layout
+from mgreduce._api.recipe_types import Check, Data, Filters, Operand, Recipe, Value
+from mgreduce._api.scalar_keywords import Options
+from mgreduce._api.table import UNLISTED, Statistic, look_up
+from mgreduce._compat.arrays import KnownShape
+from mgreduce._core.dtypes import convert, mask_dtype, supported, widest
+from mgreduce._core.expression import Nodes
+from mgreduce._core.groups import GroupAxis, Labels, Windows
+from mgreduce._core.request import Alarm, Output, Part, Request, Result, Shape, Term
+
+_Item = TypeVar("_Item")
+_BOOL = np.dtype(bool)
+_LOST_IMAGINARY = "Casting complex values to real discards the imaginary part"
+_REPRODUCIBLE = (
+    "sum and nansum, unless values and weights are both complex, mean and nanmean without weights, "
+    "sum_many, sum_fields and sum_packed, and the statistics that are exact already: integer sums "
+    "and products, min, max, ptp, argmin, argmax and their nan forms, any, all, count and "
+    "count_nonzero"
+)
+
+
+class Subject(NamedTuple):
+    """What is reduced: an input, or a field of its records."""
+
+    input: int
+    field: str | None = None
+
+
+class Job(NamedTuple):
+    """A call, less its data. Each of `names` is computed for each subject."""
+
+    label: str
+    names: tuple[str, ...]
+    subjects: tuple[Subject, ...]
+    inputs: tuple[tuple[np.dtype, bool], ...]  # each one's dtype, and whether it is masked
+    roles: tuple[str, ...]  # of the last inputs: "where", "weights", "mean", "partner" or "by"
+    shape: KnownShape
+    grid: Shape | None  # the number of chunks on each axis, where some sizes are unknown
+    axis: PlainAxis
+    options: Options
+    may_wait: bool  # whether it may synchronise with a GPU just to give a warning
+    groups: tuple[GroupAxis, ...] = ()  # labels are the first input, unless one has the role "by"
+
+
+class Composed(NamedTuple):
+    request: Request
+    troubles: tuple[tuple[type[Exception], str], ...]  # that are certain without seeing the data
+
+
+@lru_cache(maxsize=1024)
+def compose(job: Job) -> Composed:
+    composer = _Composer(job)
+    for subject in job.subjects:
+        for name in job.names:
+            composer.add(UNLISTED.get(name) or look_up(name), subject)
+    return composer.finish()
+
+
+def _number(items: dict[_Item, int], item: _Item) -> int:
+    return items.setdefault(item, len(items))
+
+
+class _Composer:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._axes = reduced_axes(job.axis, len(job.shape))
+        windows = {own.axis: own.length for own in job.groups if isinstance(own, Windows)}
+        self._slice = tuple([windows.get(axis, n) for axis, n in enumerate(job.shape)])
+        lengths = [self._slice[axis] for axis in self._axes]
+        known = [length for length in lengths if length is not None]
+        self._longest = prod(known) if known == lengths or 0 in known else None
+        self._length = None if job.groups else self._longest
+        self._masked = tuple(number for number, (_, masked) in enumerate(job.inputs) if masked)
+        self._roles = dict(zip(job.roles[::-1], range(len(job.inputs))[::-1], strict=False))
+        self._operands: dict[tuple[Part, np.dtype], int] = {}
+        self._nodes = Nodes()
+        self._terms: dict[Term, int] = {}
+        self._outputs: list[Output] = []
+        self._results: list[Result] = []
+        self._checks: dict[Check, None] = {}
+        self._troubles: dict[tuple[type[Exception], str], None] = {}
+
+    def add(self, statistic: Statistic, subject: Subject) -> None:
+        record = self._job.inputs[subject.input][0]
+        trailing = () if subject.field is None else record[subject.field].shape
+        made = [self._make(statistic, subject, component) for component in range(prod(trailing))]
+        for pairs in zip(*made, strict=True):
+            masks = tuple(self._output(mask) for _, mask in pairs if mask)
+            self._results.append(Result(tuple(self._output(v) for v, _ in pairs), masks, trailing))
+
+    def finish(self) -> Composed:
+        job, alarms = self._job, []
+        for term, limits, category, message, _ in self._checks:
+            counts_all = isinstance(term.accumulator, Count) and term.valid is None
+            if job.options.empty is not None and limits.low <= 0 <= limits.high:
+                continue
+            if counts_all and self._longest is not None and self._longest < limits.low:
+                continue
+            if counts_all and self._length is not None:
+                if limits.low <= self._length <= limits.high:
+                    self._troubles[category, message] = None
+            elif job.may_wait or not issubclass(category, Warning):
+                output = self._output(Value(limits, (term,), _BOOL))
+                is_found = isinstance(term.accumulator, Count) or term.accumulator.needs_index
+                alarms.append(Alarm(output, category, message, is_found and limits.high <= 0))
+        indexed = any(term.accumulator.needs_index for term in self._terms)
+        strides, spacing = index_layout(self._slice, job.grid, self._axes) if indexed else (None, 0)
+        if spacing and any("arg" in name for name, _ in job.options.empty or ()):
+            raise ValueError(
+                "empty takes an index only for known chunk sizes. Compute those first."
+            )
+        label = self._label()
+        terms = [term._replace(label=label) for term in self._terms]
+        nodes = Nodes()
+        moved = nodes.include(self._nodes.items, (n for term in terms for n in term.nodes))
+        request = Request(
+            job.label,
+            len(job.shape),
+            self._axes,
+            tuple(dtype for _, dtype in self._operands),
+            tuple(nodes.items),
+            tuple(term.renumbered(moved) for term in terms),
+            tuple(self._outputs),
+            strides,
+            spacing,
+            tuple(part for part, _ in self._operands),
+            self._masked,
+            tuple(self._results),
+            tuple(alarms),
+            job.options.reproducible,
+            job.groups,
+        )
+        return Composed(request, tuple(self._troubles))
+
+    def _label(self) -> int | None:
+        labels = next((own for own in self._job.groups if isinstance(own, Labels)), None)
+        if labels is None:
+            return None
+        number = self._roles.get("by", 0)
+        node = self._operand(number, self._job.inputs[number][0], Subject(number)).number
+        return self._nodes.cast(node, labels.bins.dtype) if labels.bins else node
+
+    def _make(
+        self, statistic: Statistic, subject: Subject, component: int
+    ) -> list[tuple[Value, Value | None]]:
+        """The statistic's values, each with the value that masks it."""
+        data = self._data(statistic, subject, component)
+        recipe = statistic.recipe(data)
+        if data.options.reproducible and not recipe.reproducible:
+            what = f"{statistic.name}{' with weights' if data.weights else ''} of {data.dtype}"
+            raise ValueError(
+                f"reproducible=True doesn't support {what}. It supports {_REPRODUCIBLE}."
+            )
+        if recipe.loses_imaginary:
+            self._troubles[np.exceptions.ComplexWarning, _LOST_IMAGINARY] = None
+        mask = _mask(data, recipe) if data.unmasked and recipe.maskable else None
+        self._checks |= {check: None for check in recipe.checks if not (mask and check.undefined)}
+        first, *others = recipe.values
+        out = data.options.out
+        if out is not None and data.options.dtype is None and first.dtype.kind == out.kind:
+            first = first._replace(dtype=out)  # CuPy's own cast would flush subnormals
+        given = dict(data.options.empty or ()).get(statistic.name)
+        if given or (data.options.empty is not None and recipe.empty is not None):
+            first = _or_if_empty(first, data, given.value if given else recipe.empty)
+        return [(value, None if given else mask) for value in (first, *others)]
+
+    def _data(self, statistic: Statistic, subject: Subject, component: int) -> Data:
+        source = self._operand(
+            subject.input, self._job.inputs[subject.input][0], subject, component
+        )
+        unmasked = self._unmasked(subject, component)
+        further = {}
+        for role, number in self._roles.items():
+            if role in ("where", "partner") or role in statistic.keywords:
+                further[role] = self._operand(number, self._job.inputs[number][0], Subject(number))
+                unmasked += self._unmasked(Subject(number))
+        selected: Filters = (further["where"].number,) if "where" in further else ()
+        if "by" in self._roles:
+            selected += self._unmasked(Subject(self._roles["by"]))
+        given = self._job.options._asdict()
+        taken = {"out", "reproducible", "empty", *statistic.keywords} & given.keys()
+        return Data(
+            self._nodes,
+            source,
+            Options(**{name: given[name] for name in taken}),
+            self._length,
+            selected,
+            unmasked,
+            statistic.skips_nan,
+            further.get("weights"),
+            further.get("mean"),
+            further.get("partner"),
+        )
+
+    def _unmasked(self, subject: Subject, component: int = 0) -> Filters:
+        if subject.input not in self._masked:
+            return ()
+        array = len(self._job.inputs) + self._masked.index(subject.input)
+        dtype = mask_dtype(self._job.inputs[subject.input][0])
+        return (self._nodes.is_false(self._operand(array, dtype, subject, component).number),)
+
+    def _operand(
+        self, array: int, dtype: np.dtype, subject: Subject, component: int = 0
+    ) -> Operand:
+        if subject.field is None:
+            part, declared = Part(array), supported(dtype)
+        else:
+            part = Part(array, dtype[[subject.field]], subject.field, component)
+            declared = supported(dtype[subject.field].base, f"the field {subject.field!r} of dtype")
+        return Operand(
+            self._nodes.load(_number(self._operands, (part, declared)), declared), declared
+        )
+
+    def _output(self, value: Value) -> int:
+        terms = tuple(_number(self._terms, term) for term in value.terms)
+        self._outputs.append(Output(value.formula, terms, value.dtype))
+        return len(self._outputs) - 1
+
+
+def _mask(data: Data, recipe: Recipe) -> Value:
+    for check in recipe.checks:
+        if check.undefined:
+            return Value(check.range, (check.term,), _BOOL)
+    return Value(Between(0, 0), (data.count(data.selected + data.unmasked),), _BOOL)
+
+
+def _or_if_empty(value: Value, data: Data, number: Any) -> Value:
+    """In a wider dtype, if the statistic's own can't hold the number."""
+    if isinstance(value.formula, Quantile):
+        if isinstance(number, complex):
+            raise TypeError(f"A quantile is real, and empty gives it the value {number}")
+        return value._replace(formula=replace(value.formula, empty=repr(float(number))))
+    dtype = value.dtype
+    with np.errstate(all="ignore"):
+        fits = np.array(number.real).astype(dtype).item() == number
+    if not fits:
+        is_integer = dtype.kind in "biu" and isinstance(number, int)
+        dtype = np.result_type(dtype, np.min_scalar_type(number) if is_integer else number)
+    wide = widest(dtype) if dtype.kind in "fc" else np.dtype("u8" if dtype.kind == "u" else "i8")
+    formula = Filled.below(1, convert(np.array(number), wide), value.formula, value.dtype)
+    return Value(formula, (data.count(data.selected + data.unmasked), *value.terms), dtype)

@@ -1,0 +1,746 @@
+"""The statistics as functions, written out so that editors and type checkers can read them.
+
+Each hands all its arguments to `reduce_one` or `reduce_pair`. docs/api.md explains the keywords.
+"""
+
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from mgreduce._api.axes import Axis, SplitEvery
+from mgreduce._api.pairs import reduce_pair
+from mgreduce._api.submit import reduce_one
+from mgreduce._backends.dispatch import Device
+
+
+def sum(
+    a: Any,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    initial: Any = None,
+    min_count: int | None = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The sum over the given axes. Floats are added in a wider type, and rounded once.
+
+    With `weights`, it is the sum of each value times its weight.
+
+    >>> mgreduce.sum(np.array([[1, 2], [3, 4]]), axis=1)
+    array([3, 7])
+    >>> mgreduce.sum(np.array([[1, 2], [3, 4]]), axis=1, weights=[10, 1])
+    array([12, 34])
+    """
+    return reduce_one("sum", **locals())
+
+
+def prod(
+    a: Any,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    initial: Any = None,
+    min_count: int | None = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The product over the given axes.
+
+    >>> mgreduce.prod(np.array([[1, 2], [3, 4]]), axis=0)
+    array([3, 8])
+    """
+    return reduce_one("prod", **locals())
+
+
+def mean(
+    a: Any,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The arithmetic mean over the given axes, weighted if `weights` is given.
+
+    >>> mgreduce.mean(np.array([[1, 2], [3, 6]]), axis=1, weights=[1, 3])
+    array([1.75, 5.25])
+    """
+    return reduce_one("mean", **locals())
+
+
+def var(
+    a: Any,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    ddof: float = 0,
+    correction: float | None = None,
+    mean: Any = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The variance over the given axes.
+
+    The divisor is the count, or the sum of `weights`, minus `ddof`. `mean` gives the centre,
+    shaped as with `keepdims`.
+
+    >>> mgreduce.var(np.array([1, 2, 6]), ddof=1)
+    np.float64(7.0)
+    """
+    return reduce_one("var", **locals())
+
+
+def std(
+    a: Any,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    ddof: float = 0,
+    correction: float | None = None,
+    mean: Any = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The standard deviation over the given axes: the root of `var`.
+
+    >>> mgreduce.std(np.array([[1, 3], [2, 8]]), axis=1)
+    array([1., 3.])
+    """
+    return reduce_one("std", **locals())
+
+
+def rms(
+    a: Any,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The root of the mean squared magnitude over the given axes.
+
+    >>> mgreduce.rms(np.array([1, -7]))
+    np.float64(5.0)
+    """
+    return reduce_one("rms", **locals())
+
+
+def skew(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    bias: bool = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The skewness over the given axes, as in SciPy. A constant gives NaN.
+
+    `bias=False` corrects for the size of the sample: the count, or the sum of `weights`.
+
+    >>> mgreduce.skew(np.array([0, 0, 0, 0, 5]))
+    np.float64(1.5)
+    """
+    return reduce_one("skew", **locals())
+
+
+def kurtosis(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    fisher: bool = True,
+    bias: bool = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The kurtosis over the given axes, as in SciPy. A constant gives NaN.
+
+    A normal distribution has 0, or 3 with `fisher=False`. `bias` is as in `skew`.
+
+    >>> mgreduce.kurtosis(np.array([0, 1, 0, 1]))
+    np.float64(-2.0)
+    """
+    return reduce_one("kurtosis", **locals())
+
+
+def cov(
+    a: Any,
+    b: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    ddof: float = 1,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The covariance of two arrays that broadcast, over the given axes. It is not NumPy's matrix.
+
+    The divisor is the count, or the sum of `weights`, minus `ddof`.
+
+    >>> mgreduce.cov(np.array([[1, 2, 3], [6, 4, 2]]), np.array([0, 1, 2]), axis=1)
+    array([ 1., -2.])
+    """
+    return reduce_pair("cov", **locals())
+
+
+def corr(
+    a: Any,
+    b: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """Pearson's correlation of two arrays that broadcast, over the given axes.
+
+    It lies within [-1, 1], and is NaN where either array is constant.
+
+    >>> mgreduce.corr(np.array([[1, 3, 2], [6, 4, 2]]), np.array([0, 1, 2]), axis=1)
+    array([ 0.5, -1. ])
+    """
+    return reduce_pair("corr", **locals())
+
+
+def min(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    initial: Any = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The minimum over the given axes. Beside `where` it needs `initial`.
+
+    >>> mgreduce.min(np.array([[4, 1], [3, 9]]), axis=0)
+    array([3, 1])
+    """
+    return reduce_one("min", **locals())
+
+
+def max(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    initial: Any = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The maximum over the given axes. Beside `where` it needs `initial`.
+
+    >>> mgreduce.max(np.array([[4, 1], [3, 9]]), axis=0)
+    array([4, 9])
+    """
+    return reduce_one("max", **locals())
+
+
+def argmin(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The index of the first minimum. Over several axes it is flat, in C order.
+
+    >>> mgreduce.argmin(np.array([[4, 1], [3, 9]]), axis=1)
+    array([1, 0])
+    """
+    return reduce_one("argmin", **locals())
+
+
+def argmax(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The index of the first maximum. Over several axes it is flat, in C order.
+
+    >>> mgreduce.argmax(np.array([[4, 1], [9, 9]]))
+    np.int64(2)
+    """
+    return reduce_one("argmax", **locals())
+
+
+def average(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    returned: bool = False,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The weighted mean. Weights that sum to zero are an error.
+
+    With `returned`, the result is a pair: the mean and the sum of the weights.
+
+    >>> mgreduce.average(np.array([1, 5]), weights=[3, 1], returned=True)
+    (np.float64(2.0), np.float64(4.0))
+    """
+    return reduce_one("average", **locals())
+
+
+def ptp(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The maximum minus the minimum, in the input's dtype.
+
+    >>> mgreduce.ptp(np.array([[4, 1], [3, 9]]), axis=1)
+    array([3, 6])
+    """
+    return reduce_one("ptp", **locals())
+
+
+def any(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """Whether any value over the given axes is true.
+
+    >>> mgreduce.any(np.array([[0, 0], [0, 2]]), axis=1)
+    array([False,  True])
+    """
+    return reduce_one("any", **locals())
+
+
+def all(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """Whether every value over the given axes is true.
+
+    >>> mgreduce.all(np.array([[1, 0], [1, 2]]), axis=1)
+    array([False,  True])
+    """
+    return reduce_one("all", **locals())
+
+
+def count(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The number of values that are neither NaN nor masked.
+
+    >>> mgreduce.count(np.array([0, np.nan, 2]))
+    np.int64(2)
+    """
+    return reduce_one("count", **locals())
+
+
+def count_nonzero(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The number of values that are not zero.
+
+    >>> mgreduce.count_nonzero(np.array([[0, 5], [7, 2]]), axis=1)
+    array([1, 2])
+    """
+    return reduce_one("count_nonzero", **locals())
+
+
+def nansum(
+    a: Any,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    initial: Any = None,
+    min_count: int | None = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """`sum`, skipping NaN. A slice with fewer than `min_count` values gives NaN.
+
+    >>> mgreduce.nansum(np.array([[1, 2], [3, np.nan]]), axis=1, min_count=2)
+    array([ 3., nan])
+    """
+    return reduce_one("nansum", **locals())
+
+
+def nanprod(
+    a: Any,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    initial: Any = None,
+    min_count: int | None = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """`prod`, skipping NaN.
+
+    >>> mgreduce.nanprod(np.array([2, np.nan, 4]))
+    np.float64(8.0)
+    """
+    return reduce_one("nanprod", **locals())
+
+
+def nanmean(
+    a: Any,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """`mean`, skipping NaN and its weight.
+
+    >>> mgreduce.nanmean(np.array([2, np.nan, 4]))
+    np.float64(3.0)
+    """
+    return reduce_one("nanmean", **locals())
+
+
+def nanvar(
+    a: Any,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    ddof: float = 0,
+    correction: float | None = None,
+    mean: Any = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """`var`, skipping NaN.
+
+    >>> mgreduce.nanvar(np.array([2, np.nan, 6]))
+    np.float64(4.0)
+    """
+    return reduce_one("nanvar", **locals())
+
+
+def nanstd(
+    a: Any,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    ddof: float = 0,
+    correction: float | None = None,
+    mean: Any = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """`std`, skipping NaN.
+
+    >>> mgreduce.nanstd(np.array([2, np.nan, 6]))
+    np.float64(2.0)
+    """
+    return reduce_one("nanstd", **locals())
+
+
+def nanrms(
+    a: Any,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """`rms`, skipping NaN.
+
+    >>> mgreduce.nanrms(np.array([1, np.nan, -7]))
+    np.float64(5.0)
+    """
+    return reduce_one("nanrms", **locals())
+
+
+def nanskew(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    bias: bool = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """`skew`, skipping NaN.
+
+    >>> mgreduce.nanskew(np.array([0, 0, np.nan, 0, 0, 5]))
+    np.float64(1.5)
+    """
+    return reduce_one("nanskew", **locals())
+
+
+def nankurtosis(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    fisher: bool = True,
+    bias: bool = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """`kurtosis`, skipping NaN.
+
+    >>> mgreduce.nankurtosis(np.array([0, np.nan, 1]), fisher=False)
+    np.float64(1.0)
+    """
+    return reduce_one("nankurtosis", **locals())
+
+
+def nancov(
+    a: Any,
+    b: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    ddof: float = 1,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """`cov` of the pairs in which neither value is NaN.
+
+    >>> mgreduce.nancov(np.array([1, 2, np.nan, 6]), np.array([2, 4, 9, np.nan]))
+    np.float64(1.0)
+    """
+    return reduce_pair("nancov", **locals())
+
+
+def nancorr(
+    a: Any,
+    b: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    weights: Any = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """`corr` of the pairs in which neither value is NaN.
+
+    >>> mgreduce.nancorr(np.array([1, 2, np.nan, 6]), np.array([4, 2, 9, np.nan]))
+    np.float64(-1.0)
+    """
+    return reduce_pair("nancorr", **locals())
+
+
+def nanmin(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    initial: Any = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """`min`, skipping NaN.
+
+    >>> mgreduce.nanmin(np.array([np.nan, 4, 2]))
+    np.float64(2.0)
+    """
+    return reduce_one("nanmin", **locals())
+
+
+def nanmax(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    initial: Any = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """`max`, skipping NaN.
+
+    >>> mgreduce.nanmax(np.array([np.nan, 4, 2]))
+    np.float64(4.0)
+    """
+    return reduce_one("nanmax", **locals())
+
+
+def nanargmin(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    fill_value: int | None = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """`argmin`, skipping NaN. A slice that is all NaN gives `fill_value`, or else an error.
+
+    >>> mgreduce.nanargmin(np.array([np.nan, 4, 2]))
+    np.int64(2)
+    """
+    return reduce_one("nanargmin", **locals())
+
+
+def nanargmax(
+    a: Any,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    fill_value: int | None = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """`argmax`, skipping NaN. A slice that is all NaN gives `fill_value`, or else an error.
+
+    >>> mgreduce.nanargmax(np.array([[1, 5], [np.nan, np.nan]]), axis=1, fill_value=-1)
+    array([ 1, -1])
+    """
+    return reduce_one("nanargmax", **locals())

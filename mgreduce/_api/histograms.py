@@ -1,0 +1,284 @@
+"""`histogram` and `bincount`, which count or weigh the elements of each group."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache, partial
+from math import nan
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import dask.array as da
+import numpy as np
+
+from mgreduce._api import functions
+from mgreduce._api.array_keywords import along_axes, as_where
+from mgreduce._api.axes import Axis, PlainAxis, SplitEvery, hashable_axis
+from mgreduce._api.by_group import as_edges, bins_for
+from mgreduce._api.scalar_keywords import Options, as_count
+from mgreduce._api.submit import FIRST_INPUT, execute, further_operands, prepare
+from mgreduce._api.table import TALLY
+from mgreduce._backends import moving
+from mgreduce._backends.dispatch import Device
+from mgreduce._cluster.memory import require_room_for
+from mgreduce._compat.arrays import as_array, is_lazy, known_shape, to_host
+from mgreduce._compat.labelled_arrays import lined_up_with
+from mgreduce._core.bins import Bins, compared_as
+from mgreduce._core.dtypes import supported
+from mgreduce._core.groups import UNKNOWN, Labels
+from mgreduce._core.request import Array
+from mgreduce._frontends import passes
+from mgreduce._frontends.lazy import lazy
+from mgreduce._plan.shortcuts import Passes
+
+_DOUBLE, _COUNT_BYTES = np.dtype(np.float64), 8
+# NumPy's rules that need only the count: how many bins each fits into the data's own range.
+_RULES: dict[str, Callable[[int], Any]] = {
+    "rice": lambda count: 2.0 * count ** (1.0 / 3),
+    "sqrt": np.sqrt,
+    "sturges": lambda count: np.log2(count) + 1.0,
+}
+_OTHER_RULES = ("auto", "doane", "fd", "scott", "stone")
+
+
+class _Found(NamedTuple):
+    labels: Labels
+    edges: np.ndarray | None = None
+
+
+class _Call(NamedTuple):
+    """The arguments that the passes share. Arrays are lined up."""
+
+    label: str
+    a: Array
+    axis: PlainAxis
+    further: dict[str, Array]
+    options: Options
+    keepdims: bool
+    split_every: SplitEvery
+    device: Device
+
+    def survey(self, within: Bins | None = None) -> list[Array]:
+        """The least and the greatest of the selected values, and their number."""
+        where = {role: own for role, own in self.further.items() if role == "where"}
+        groups = (Labels(None, 1, within),) if within else ()
+        names, options = ("min", "max", TALLY.name), Options(empty=())
+        call = prepare("range", names, FIRST_INPUT, [self.a], None, options, where, groups)
+        return to_host(execute(*call, False, self.split_every, self.device))
+
+    def tally(self, labels: passes.Findings, expected: Labels) -> Array:
+        """`expected` stands in for labels that are lazy."""
+        awaited = labels if isinstance(labels, da.Array) else None
+        groups = (labels if awaited is None else expected,)
+        arguments = [self.a], self.axis, self.options, self.further, groups
+        call = prepare(self.label, (TALLY.name,), FIRST_INPUT, *arguments)
+        return execute(*call, self.keepdims, self.split_every, self.device, awaited=awaited)[0]
+
+
+def _lined_up(a: Any, axis: PlainAxis, where: Any, weights: Any) -> tuple[Array, dict[str, Array]]:
+    a, further = as_array(a), further_operands(where, weights, beside=a)
+    if where is not True:
+        further["where"] = as_where(further["where"], known_shape(a))
+    if weights is not None:
+        further["weights"] = along_axes("weights", further["weights"], known_shape(a), axis)
+    return passes.as_it_is_now(a), {role: passes.as_it_is_now(own) for role, own in further.items()}
+
+
+def histogram(
+    a: Any,
+    bins: Any = 10,
+    range: Any = None,
+    *,
+    axis: Axis = None,
+    weights: Any = None,
+    density: bool = False,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    where: Any = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> tuple[Any, Any]:
+    """NumPy's counts and edges. With `axis`, one histogram for each slice, with the bins last.
+
+    `bins` is their number, their edges, or one of the rules "sqrt", "sturges" and "rice". Without
+    edges or `range`, a first pass finds the range of the whole array.
+
+    >>> mgreduce.histogram([0, 1, 2, 3.0], 3)
+    (array([1, 1, 2]), array([0., 1., 2., 3.]))
+    """
+    axis, options = hashable_axis(axis), Options(reproducible=bool(reproducible), empty=())
+    a, further = _lined_up(a, axis, where, weights)
+    call = _Call("histogram", a, axis, further, options, bool(keepdims), split_every, device)
+    dtype = supported(a.dtype)
+    dtype = np.dtype(np.uint8) if dtype.kind == "b" else dtype
+    ends = None if range is None or _are_edges(bins) else _as_range(range)
+    if _are_edges(bins):
+        found = _with_edges(dtype, as_edges(bins), False)
+    elif isinstance(bins, str):
+        return _after_survey(call, dtype, _as_rule(bins, "weights" in further), ends, density)
+    elif ends is None or is_lazy(ends):
+        return _after_survey(call, dtype, _as_number(bins), ends, density)
+    else:
+        found = _between(dtype, _as_number(bins), *ends)
+    counts, edges = _concluded(call, found, density, found)
+    return counts, edges
+
+
+def _are_edges(bins: Any) -> bool:
+    return isinstance(bins, list | tuple | range) or getattr(bins, "ndim", 0) > 0
+
+
+def _as_number(bins: Any) -> int:
+    count = as_count("bins", to_host(bins) if moving.is_on_gpu(bins) else bins, least=1)
+    require_room_for(count, _COUNT_BYTES)
+    return count
+
+
+def _as_rule(name: str, weighted: bool) -> str:
+    if name not in _RULES:
+        why = "needs more than the count and the range" if name in _OTHER_RULES else "is unknown"
+        raise ValueError(f"The rule {name!r} for bins {why}. Choose from: {', '.join(_RULES)}.")
+    if weighted:
+        raise TypeError(f"The rule {name!r} takes no weights. Pass the number of bins, or edges.")
+    return name
+
+
+def _as_range(given: Any) -> tuple[Any, ...]:
+    """Python's numbers stay as they are, since they take the data's dtype."""
+    ends = [
+        own if type(own) in (int, float) else as_array(own)
+        for own in (given if np.iterable(given) else ())
+    ]
+    if len(ends) != 2 or any(np.ndim(own) for own in ends):
+        raise ValueError(f"range must be two numbers, not {given!r}")
+    return tuple(
+        own if isinstance(own, int | float | da.Array) else to_host(own)[()] for own in ends
+    )
+
+
+def _with_edges(dtype: np.dtype, edges: np.ndarray, keeps_strays: bool) -> _Found:
+    bins = bins_for(dtype, edges)
+    return _Found(Labels(None, bins.count + keeps_strays, bins, keeps_strays), edges.copy())
+
+
+def _between(dtype: np.dtype, count: int, low: Any, high: Any) -> _Found:
+    return _cached_between(dtype, count, low, high, repr((low, high)))
+
+
+@lru_cache(maxsize=64, typed=True)
+def _cached_between(dtype: np.dtype, count: int, low: Any, high: Any, text: str) -> _Found:
+    """`text` keeps 0.0 and -0.0 apart in the cache, where they would count as equal."""
+    return _with_edges(dtype, np.histogram_bin_edges(np.empty(0, dtype), count, (low, high)), False)
+
+
+def _after_survey(
+    call: _Call, dtype: np.dtype, bins: int | str, ends: tuple[Any, ...] | None, density: bool
+) -> tuple[Array, Array]:
+    if ends and is_lazy(ends):
+        if isinstance(bins, str):
+            raise TypeError(f"The rule {bins!r} needs a range that is at hand. Compute it first.")
+        survey = [da.asarray(own) for own in ends]
+        decide: Any = partial(_between, dtype, bins)
+        model = _between(dtype, 1, survey[0].dtype.type(0), survey[1].dtype.type(1))
+    else:
+        model = _between(dtype, 1, *(ends or (0, 1)))
+        survey = call.survey(model.labels.bins if ends else None)
+        decide = partial(_from_survey, dtype, bins, ends, is_lazy(survey) and not ends)
+    assert model.edges is not None
+    strays = is_lazy(survey) and not ends
+    size = UNKNOWN if isinstance(bins, str) else bins + strays
+    bare = Bins(compared_as(dtype, model.edges.dtype), b"")
+    expected = _Found(Labels(None, size, bare, strays), model.edges)
+    counts, edges = passes.run(Passes(survey, decide, partial(_concluded, call, expected, density)))
+    return counts, edges
+
+
+def _from_survey(
+    dtype: np.dtype, bins: int | str, ends: tuple[Any, ...] | None, keeps_strays: bool, *found: Any
+) -> _Found:
+    low, high, count = (np.ravel(own)[0] for own in found)
+    extremes = np.array([low, high] if count else [], dtype)
+    if isinstance(bins, str):
+        first, last = np.histogram_bin_edges(extremes, 1, ends)
+        spread = int(high) - int(low) if dtype.kind in "iu" else high - low
+        width = spread / _RULES[bins](int(count)) if count else 0
+        least = 1 if dtype.kind in "iu" else 0
+        delta = (
+            (np.subtract(ends[1], ends[0], dtype=float) or np.float64(1)) if ends else last - first
+        )
+        bins = _as_number(int(np.ceil(delta / max(width, least))) if width else 1)
+    return _with_edges(dtype, np.histogram_bin_edges(extremes, bins, ends), keeps_strays)
+
+
+def _concluded(call: _Call, expected: _Found, density: bool, found: passes.Findings) -> list[Array]:
+    """The counts, and any edges. What is lazy of `found` is declared as in `expected`."""
+    known = expected if isinstance(found, da.Array) else found
+    counts = call.tally(passes.part_of(found, attrgetter("labels")), expected.labels)
+    labels = known.labels
+    length = nan if labels.size == UNKNOWN else labels.size - labels.keeps_strays
+    if density or labels.keeps_strays:
+        dtype = np.result_type(counts.dtype, _DOUBLE) if density else counts.dtype
+        counts = passes.finished(counts, partial(_finish, bool(density)), found, length, dtype)
+    if known.edges is None:
+        return [counts]
+    edges = passes.part_of(found, attrgetter("edges"))
+    return [counts, passes.vector_beside(edges, counts, length + 1, known.edges.dtype)]
+
+
+def _finish(density: bool, found: _Found, counts: Array) -> Array:
+    if found.labels.keeps_strays:
+        if moving.to_host(counts[..., -1]).any():
+            raise RuntimeError(
+                "The data changed between the pass that found its range and the one that counts: "
+                "some values now lie outside. Persist it, or make its chunks the same every time."
+            )
+        counts = counts[..., :-1]
+    if not density:
+        return counts
+    assert found.edges is not None
+    widths = np.diff(found.edges).astype(float)
+    return functions.sum(lazy(counts) / widths / functions.sum(counts, -1, keepdims=True), ())
+
+
+def bincount(
+    x: Any,
+    weights: Any = None,
+    minlength: int = 0,
+    *,
+    split_every: SplitEvery = None,
+    where: Any = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """How often each non-negative integer occurs in a 1-d array, or the sum of its weights.
+
+    A first pass finds the length, which for a Dask array is unknown until it is computed.
+
+    >>> mgreduce.bincount([0, 1, 1, 3])
+    array([1, 2, 0, 1])
+    """
+    where, weights = lined_up_with(x, where, "where"), lined_up_with(x, weights, "weights")
+    x = np.zeros(0, int) if isinstance(x, list | tuple) and not x else as_array(x)
+    if x.ndim != 1:
+        raise ValueError(f"bincount takes one dimension, not {x.ndim}. For more, use stats_by.")
+    if supported(x.dtype).kind not in "biu":
+        raise TypeError(f"bincount counts integers, not {x.dtype}. For those, use histogram.")
+    x, further = _lined_up(x, 0, where, weights)
+    if "weights" in further and further["weights"].dtype.kind == "c":
+        raise TypeError("bincount takes real weights. For complex ones, use stats_by.")
+    dtype = _DOUBLE if "weights" in further else None
+    options = Options(dtype, reproducible=bool(reproducible), empty=())
+    call = _Call("bincount", x, None, further, options, False, split_every, device)
+    least, survey = as_count("minlength", minlength), call.survey()
+    require_room_for(least, _COUNT_BYTES)
+    expected = _Found(Labels(None, UNKNOWN, None, is_lazy(survey)))
+    decide = partial(_from_extremes, expected.labels, least)
+    conclude = partial(_concluded, call, expected, False)
+    return passes.run(Passes(survey, decide, conclude))[0]
+
+
+def _from_extremes(labels: Labels, least: int, low: Any, high: Any, count: Any) -> _Found:
+    if count and low < 0:
+        raise ValueError(f"bincount takes no negative values, and the least is {low}")
+    size = max(int(high) + 1 if count else 0, least)
+    require_room_for(size, _COUNT_BYTES)
+    return _Found(replace(labels, size=size + labels.keeps_strays))

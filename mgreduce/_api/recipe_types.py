@@ -1,0 +1,108 @@
+"""What a statistic's recipe is given, and what it gives back."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from mgreduce._accumulators.sum import CompensatedSum, Count, WideSum
+from mgreduce._api.formulas import Between
+from mgreduce._api.scalar_keywords import Options
+from mgreduce._core.dtypes import is_narrow, widest
+from mgreduce._core.expression import BOOL, Nodes
+from mgreduce._core.request import Term
+from mgreduce._core.twins import Accumulator, Formula
+
+Filters = tuple[int, ...]  # boolean nodes, all true where an element counts
+
+
+class Operand(NamedTuple):
+    number: int  # of its node
+    dtype: np.dtype
+
+
+class Value(NamedTuple):
+    formula: Formula
+    terms: tuple[Term, ...]
+    dtype: np.dtype
+
+
+class Check(NamedTuple):
+    """Trouble, in any slice where a term's value lies in a range."""
+
+    term: Term
+    range: Between
+    category: type[Exception]
+    message: str
+    undefined: bool = False  # whether a masked array's result is masked there instead
+
+
+class Recipe(NamedTuple):
+    values: tuple[Value, ...]
+    checks: tuple[Check, ...] = ()
+    maskable: bool = True
+    reproducible: bool = False  # whether its bits are the same in any order
+    loses_imaginary: bool = False
+    empty: int | None = None  # for an empty group, where the formula's own value means nothing
+
+
+@dataclass(frozen=True)
+class Data:
+    """What a recipe works on. It sees no array, axis or device."""
+
+    nodes: Nodes
+    source: Operand
+    options: Options
+    length: int | None  # of a slice, if known
+    selected: Filters  # by `where`
+    unmasked: Filters
+    nan_form: bool
+    weights: Operand | None
+    centre: Operand | None
+    partner: Operand | None  # the second array of a pair
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.source.dtype
+
+    @property
+    def measured(self) -> tuple[Operand, ...]:
+        return (self.source, self.partner) if self.partner else (self.source,)
+
+    @property
+    def skips_nan(self) -> bool:
+        return self.nan_form and any(own.dtype.kind in "fc" for own in self.measured)
+
+    @property
+    def filters(self) -> Filters:
+        tested = [own for own in self.measured if self.nan_form and own.dtype.kind in "fc"]
+        numbers = tuple(self.nodes.apply("not_nan", BOOL, own.number) for own in tested)
+        return self.selected + self.unmasked + numbers
+
+    def term(self, accumulator: Accumulator, cast: np.dtype | None = None) -> Term:
+        source = self.nodes.cast(self.source.number, self.dtype if cast is None else cast)
+        weight = self.weights.number if self.weights else None
+        partner = self.partner.number if self.partner else None
+        return self.unweighted(accumulator, source)._replace(partner=partner, weight=weight)
+
+    def unweighted(self, accumulator: Accumulator, source: int) -> Term:
+        return Term(accumulator, source, valid=self.nodes.all_of(self.filters))
+
+    def count(self, filters: Filters | None = None) -> Term:
+        valid = self.nodes.all_of(self.filters if filters is None else filters)
+        return Term(Count(), self.source.number, valid=valid)
+
+    def total(self, result: np.dtype) -> Term:
+        """What a mean divides by."""
+        if not self.weights:
+            return self.count()
+        return self.unweighted(float_sum(widest(self.weights.dtype), result), self.weights.number)
+
+    def result_dtype(self, natural: np.dtype) -> np.dtype:
+        if self.options.dtype is not None:
+            return self.options.dtype
+        return natural if self.options.out is None else np.result_type(natural, self.options.out)
+
+
+def float_sum(wide: np.dtype, result: np.dtype) -> Accumulator:
+    return WideSum(wide) if is_narrow(result) else CompensatedSum(wide)

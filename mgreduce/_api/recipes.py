@@ -1,0 +1,290 @@
+"""How each kind of statistic is made from accumulators and a formula."""
+
+from dataclasses import replace
+from math import inf, ulp
+
+import numpy as np
+
+from mgreduce._accumulators import binned
+from mgreduce._accumulators.comoments import CoMoments
+from mgreduce._accumulators.extremum import ArgExtremum, Extremum
+from mgreduce._accumulators.higher_moments import HigherMoments
+from mgreduce._accumulators.moments import Moments
+from mgreduce._accumulators.order import METHODS, Ordered, Quantile
+from mgreduce._accumulators.product import IntegerProduct, ScaledProduct
+from mgreduce._accumulators.sum import (
+    CompensatedSum,
+    IntegerSum,
+    LongSum,
+    SumOfSquares,
+    WideSum,
+)
+from mgreduce._api import formulas
+from mgreduce._api.formulas import Between, Filled, Ratio, Root, Seeded
+from mgreduce._api.recipe_types import Check, Data, Operand, Recipe, Value, float_sum
+from mgreduce._api.scalar_keywords import Options
+from mgreduce._core.dtypes import is_narrow, widest
+from mgreduce._core.keys import key_dtype
+from mgreduce._core.request import Term
+from mgreduce._core.twins import Accumulator, Formula, ValueOf
+
+BOOL, INDEX, DOUBLE = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64)
+_ZERO = Between(0, 0)
+
+
+def total(data: Data, multiplies: bool) -> Recipe:
+    options = data.options
+    source = np.result_type(data.dtype, data.weights.dtype) if data.weights else data.dtype
+    result = data.result_dtype(np.zeros(0, source).sum().dtype if options.out is None else source)
+    may_fall_short = options.min_count > (0 if data.filters else data.length or 0)
+    if may_fall_short and result.kind in "biu":
+        if options.dtype is not None or options.out is not None:
+            raise ValueError(f"min_count gives NaN, which the dtype {result} can't hold")
+        result = DOUBLE
+
+    summand, source = _times_weights(data, result)
+    accumulator: Accumulator
+    if exact := result.kind in "biu":
+        accumulator = IntegerProduct() if multiplies else IntegerSum()
+        cast = source if source.kind in "biu" and result.kind != "b" else result
+    else:
+        cast = _float_cast(source, result)
+        accumulator = ScaledProduct(widest(cast)) if multiplies else _sum(cast, result, options)
+    formula: Formula = ValueOf()
+    terms: tuple[Term, ...] = (data.unweighted(accumulator, data.nodes.cast(summand, cast)),)
+    if options.initial:
+        seed = np.array(options.initial.value, result)
+        formula = Seeded.by(accumulator, seed if exact else seed.astype(widest(cast)))
+    if may_fall_short:
+        formula = Filled.below(options.min_count, np.array(np.nan, widest(result)), formula)
+        terms = (data.count(), *terms)
+    # The CPU and a GPU round the product of two complex numbers differently.
+    rounds_alike = not (data.weights and data.dtype.kind == data.weights.dtype.kind == "c")
+    return Recipe(
+        (Value(formula, terms, result),),
+        _limit(data) if options.reproducible and not exact else (),
+        maskable=not options.initial,
+        reproducible=(exact or not multiplies) and rounds_alike,
+        loses_imaginary=source.kind == "c" and result.kind not in "cb",
+    )
+
+
+def _times_weights(data: Data, result: np.dtype) -> Operand:
+    """Each value times its weight, if any. Products take 64 bits, so that 200 * 2 is not 144."""
+    if not data.weights:
+        return data.source
+    if {data.dtype.kind, data.weights.dtype.kind, result.kind} <= set("biu"):
+        wide = np.dtype(np.uint64)  # which wraps as int64 does
+    else:
+        wide = widest(np.result_type(data.dtype, data.weights.dtype))
+    factors = [data.nodes.cast(factor.number, wide) for factor in (data.source, data.weights)]
+    return Operand(data.nodes.apply("multiply", wide, *factors), wide)
+
+
+def mean(data: Data, strict: bool = False) -> Recipe:
+    """`strict` gives np.average, for which weights that sum to zero are an error."""
+    source, options = data.dtype, data.options
+    result = data.result_dtype(_mean_dtype(data))
+    formula: Formula = Ratio()
+    checks: tuple[Check, ...] = ()
+    if data.weights:
+        cast = _float_cast(source, result)
+        summed = data.term(
+            float_sum(widest(np.result_type(cast, data.weights.dtype)), result), cast
+        )
+    elif source.kind in "biu" or result.kind in "biu":
+        summed = data.term(LongSum(), source if source.kind in "biu" else result)
+    else:
+        cast = _float_cast(source, result)
+        summed = data.term(_sum(cast, result, options), cast)
+        if options.reproducible:
+            formula, checks = formulas.BinnedMean(), _limit(data)
+
+    divisor = data.total(result)
+    empty = Check(divisor, _ZERO, RuntimeWarning, "Mean of empty slice", undefined=True)
+    if strict and data.weights:
+        message = "Weights sum to zero, can't be normalized"
+        empty = empty._replace(category=ZeroDivisionError, message=message)
+    values = Value(formula, (summed, divisor), result), Value(ValueOf(), (divisor,), result)
+    return Recipe(
+        values[: 1 + options.returned],
+        (empty, *checks),
+        reproducible=not strict and not data.weights,
+        loses_imaginary=source.kind == "c" and result.kind not in "cb",
+    )
+
+
+def root_mean_square(data: Data) -> Recipe:
+    result = data.result_dtype(np.finfo(_mean_dtype(data)).dtype)
+    squares, divisor = data.term(SumOfSquares(float_sum(DOUBLE, result))), data.total(result)
+    empty = Check(divisor, _ZERO, RuntimeWarning, "Mean of empty slice", undefined=True)
+    return Recipe((Value(Root(Ratio()), (squares, divisor), result),), (*_no_negative(data), empty))
+
+
+def variance(data: Data, root: bool) -> Recipe:
+    result = data.result_dtype(np.finfo(_mean_dtype(data)).dtype)
+    divisor, ddof = data.total(result), data.options.ddof
+    terms: tuple[Term, ...]
+    if data.centre:
+        cast = widest(np.result_type(data.dtype, data.centre.dtype))
+        squares = data.term(SumOfSquares(float_sum(DOUBLE, result)), cast)
+        centre = data.nodes.cast(data.centre.number, cast)
+        deviations = data.nodes.apply("subtract", cast, squares.source, centre)
+        terms = squares._replace(source=deviations), divisor
+    else:
+        terms = (data.term(Moments(widest(data.dtype), not is_narrow(result))),)
+    formula = formulas.Variance(ddof, data.skips_nan)
+    value = Value(Root(formula) if root else formula, terms, result)
+    return Recipe((value,), (*_no_negative(data), _too_few(divisor, ddof)))
+
+
+def covariance(data: Data) -> Recipe:
+    return _from_moments(data, CoMoments, formulas.Variance(data.options.ddof, data.skips_nan))
+
+
+def correlation(data: Data) -> Recipe:
+    return _from_moments(data, CoMoments, formulas.Correlation())
+
+
+def skewness(data: Data) -> Recipe:
+    return _from_moments(data, HigherMoments, formulas.Skewness(data.options.bias))
+
+
+def kurtosis(data: Data) -> Recipe:
+    formula = formulas.Kurtosis(data.options.bias, data.options.fisher)
+    return _from_moments(data, HigherMoments, formula)
+
+
+def _from_moments(data: Data, moments: type[CoMoments | HigherMoments], formula: Formula) -> Recipe:
+    if any(own.dtype.kind == "c" for own in data.measured):
+        names = "cov and corr" if data.partner else "skew and kurtosis"
+        raise TypeError(f"{names} take real numbers, not complex ones. Pass .real, .imag or abs().")
+    result = data.result_dtype(np.finfo(_mean_dtype(data)).dtype)
+    value = Value(formula, (data.term(moments(precise=not is_narrow(result))),), result)
+    return Recipe((value,), (*_no_negative(data), _too_few(data.total(result), data.options.ddof)))
+
+
+def extremum(data: Data, largest: bool) -> Recipe:
+    accumulator, initial = Extremum(data.dtype, largest), data.options.initial
+    terms = (data.term(accumulator),)
+    if initial and not (data.skips_nan and initial.value != initial.value):
+        seeded = Seeded.by(accumulator, np.array(initial.value, data.dtype))
+        return Recipe((Value(seeded, terms, data.dtype),), maskable=False, reproducible=True)
+    checks = [] if initial else [_no_identity(data, largest)]
+    if data.skips_nan:
+        checks.append(Check(data.count(), _ZERO, RuntimeWarning, "All-NaN slice encountered", True))
+    return Recipe((Value(ValueOf(), terms, data.dtype),), tuple(checks), reproducible=True)
+
+
+def peak_to_peak(data: Data) -> Recipe:
+    if data.dtype.kind == "b":
+        raise TypeError("ptp subtracts, which booleans don't support. Convert them to integers.")
+    result = data.result_dtype(data.dtype)
+    terms = tuple(data.term(Extremum(result, largest), result) for largest in (True, False))
+    value = Value(formulas.Difference(), terms, result)
+    checks, empty = (_no_identity(data, largest=True),), 0 if result.kind in "iu" else None
+    return Recipe((value,), checks, reproducible=True, empty=empty)
+
+
+def position(data: Data, largest: bool) -> Recipe:
+    found, fill = data.term(ArgExtremum(data.dtype, largest)), data.options.fill_value
+    checks = []
+    if fill is None:
+        message = f"attempt to get arg{'max' if largest else 'min'} of an empty sequence"
+        checks.append(Check(data.count(data.selected), _ZERO, ValueError, message))
+        if data.skips_nan and data.options.empty is None:
+            message = "All-NaN slice encountered. Pass fill_value to get an index for it."
+            checks.append(Check(found, Between(-1, -1), ValueError, message))
+    value = Value(ValueOf(), (found,), INDEX)
+    # np.ma.argmax gives 0 where all is masked. An empty group's index is -1 by itself.
+    if fill is not None or (data.unmasked and data.options.empty is None):
+        filled = Filled.below(1, np.array(fill or 0, INDEX), ValueOf())
+        value = Value(filled, (data.count(), found), INDEX)
+    return Recipe((value,), tuple(checks), maskable=False, reproducible=True)
+
+
+def truth(data: Data, of_all: bool) -> Recipe:
+    test = data.nodes.is_false if of_all else data.nodes.is_true
+    witnesses = data.count((*data.filters, test(data.source.number)))
+    return Recipe((Value(_ZERO if of_all else ValueOf(), (witnesses,), BOOL),), reproducible=True)
+
+
+def count(data: Data, nonzero: bool) -> Recipe:
+    counted = data.count(data.filters + (data.nodes.is_true(data.source.number),) * nonzero)
+    return Recipe((Value(ValueOf(), (counted,), INDEX),), maskable=False, reproducible=True)
+
+
+def tally(data: Data) -> Recipe:
+    if not data.weights:
+        return count(data, nonzero=False)
+    weights = replace(data, source=data.weights, weights=None)
+    return total(weights, multiplies=False)._replace(maskable=False)
+
+
+def quantiles(data: Data, q: float | None = None) -> Recipe:
+    if data.dtype.kind == "c":
+        raise TypeError("Complex numbers have no median or quantiles. Pass .real, .imag or abs().")
+    nodes, dtype = data.nodes, np.dtype(np.uint8) if data.dtype.kind == "b" else data.dtype
+    keys = nodes.apply("key", key_dtype(dtype), nodes.cast(data.source.number, dtype))
+    members = data.selected + data.unmasked
+    term = Term(Ordered(dtype, data.skips_nan), keys, valid=nodes.all_of(members))
+    result, method = data.result_dtype(_mean_dtype(data)), METHODS[data.options.method]
+    wanted = data.options.q if q is None else (q,)
+    values = tuple([Value(Quantile(own, method), (term,), result) for own in wanted])
+    message = "All-NaN slice encountered" if data.skips_nan else "Quantile of an empty slice"
+    empty = Check(term, _ZERO, RuntimeWarning, message, undefined=True)
+    if result.kind != "f":
+        message = (
+            f"A slice is empty, and its quantile's dtype {result} has no NaN. Convert the data "
+            "with .astype(float), or pass a masked array."
+        )
+        empty = empty._replace(category=ValueError, message=message)
+    may_be_empty = members or data.skips_nan or not data.length
+    return Recipe(values, (empty,) if may_be_empty else (), reproducible=True)
+
+
+def _float_cast(source: np.dtype, result: np.dtype) -> np.dtype:
+    """The source's own dtype, unless only one of the two is complex."""
+    return source if (source.kind == "c") == (result.kind == "c") else widest(result)
+
+
+def _sum(cast: np.dtype, result: np.dtype, options: Options) -> Accumulator:
+    narrow = is_narrow(cast) and is_narrow(result)
+    if not options.reproducible:
+        return WideSum(widest(cast)) if narrow else CompensatedSum(widest(cast))
+    real = binned.SINGLE if narrow else binned.DOUBLE
+    return binned.ComplexBinnedSum(real) if cast.kind == "c" else real
+
+
+def _mean_dtype(data: Data) -> np.dtype:
+    means = [DOUBLE if own.dtype.kind in "biu" else own.dtype for own in data.measured]
+    return np.result_type(*means, data.weights.dtype) if data.weights else np.result_type(*means)
+
+
+def _too_few(divisor: Term, ddof: float) -> Check:
+    message = "Degrees of freedom <= 0 for slice."
+    return Check(divisor, Between(-inf, ddof), RuntimeWarning, message, undefined=True)
+
+
+def _no_identity(data: Data, largest: bool) -> Check:
+    end = "max" if largest else "min"
+    operation = f"f{end}" if data.nan_form else f"{end}imum"
+    message = f"zero-size array to reduction operation {operation} which has no identity"
+    return Check(data.count(data.selected), _ZERO, ValueError, message)
+
+
+def _no_negative(data: Data) -> tuple[Check, ...]:
+    """Chan's merge divides by sums of weights, which must not cancel."""
+    if not data.weights or data.weights.dtype.kind in "bu":
+        return ()
+    number, dtype = data.weights
+    if dtype.kind == "c":
+        raise TypeError("weights must be real for a variance, another moment or a root mean square")
+    least = data.unweighted(Extremum(dtype, largest=False), number)
+    message = "weights must not be negative for a variance, another moment or a root mean square"
+    return (Check(least, Between(-inf, -ulp(0)), ValueError, message),)
+
+
+def _limit(data: Data) -> tuple[Check, ...]:
+    message = "reproducible=True takes at most 2**41 elements in a slice. Reduce in two steps."
+    return (Check(data.count(()), Between(binned.MOST_ELEMENTS + 1, inf), ValueError, message),)

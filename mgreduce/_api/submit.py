@@ -1,0 +1,177 @@
+"""The path that every public function takes, from its arguments to its results."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from mgreduce._api import positions
+from mgreduce._api.array_keywords import along_axes, as_centre, as_where
+from mgreduce._api.axes import Axis, PlainAxis, SplitEvery, fan_in, hashable_axis
+from mgreduce._api.compose import Job, Subject, compose
+from mgreduce._api.out import checked_out, deliver
+from mgreduce._api.routes import choose_route
+from mgreduce._api.scalar_keywords import (
+    Options,
+    as_ddof,
+    as_dtype,
+    as_fill_value,
+    as_initial,
+    as_min_count,
+)
+from mgreduce._backends import moving
+from mgreduce._backends.dispatch import Device, reduce_whole
+from mgreduce._compat.arrays import as_array, is_at_once_on_gpu, is_lazy, is_masked, known_shape
+from mgreduce._compat.labelled_arrays import lined_up_with
+from mgreduce._compat.workers import this_worker
+from mgreduce._core.errors import report
+from mgreduce._core.groups import GroupAxis
+from mgreduce._core.request import Array, Request, Shape
+from mgreduce._plan.presentation import Presentation
+
+FIRST_INPUT = (Subject(0),)
+_WITHOUT_IDENTITY = ("min", "max", "nanmin", "nanmax")
+
+
+def reduce_one(
+    name: str,
+    a: Any,
+    axis: Axis,
+    keepdims: bool,
+    split_every: SplitEvery,
+    out: Any,
+    where: Any,
+    device: Device,
+    reproducible: bool,
+    dtype: Any = None,
+    initial: Any = None,
+    min_count: int | None = None,
+    weights: Any = None,
+    returned: bool = False,
+    ddof: float = 0,
+    correction: float | None = None,
+    mean: Any = None,
+    fill_value: int | None = None,
+    bias: bool = True,
+    fisher: bool = True,
+    partner: Array = None,
+) -> Any:
+    if where is not True and initial is None and name in _WITHOUT_IDENTITY:
+        raise ValueError(
+            f"reduction operation '{name}' does not have an identity, so to use a where mask "
+            "one has to specify 'initial'"
+        )
+    options = Options(
+        as_dtype(dtype),
+        None,
+        as_initial(initial),
+        as_ddof(ddof, correction),
+        as_min_count(min_count),
+        as_fill_value(fill_value),
+        bool(returned),
+        bool(reproducible),
+        bool(bias),
+        bool(fisher),
+    )
+    further = further_operands(where, weights, mean, beside=a)
+    if partner is not None:
+        further["partner"] = partner
+    # The usual calls on a small array, where every microsecond of Python shows.
+    if not (further or keepdims or returned) and out is split_every is None and device == "auto":
+        on_host = type(a) is np.ndarray and this_worker() is None  # a worker may use its GPU
+        if on_host or moving.is_on_gpu(a):
+            request = _plain_request(name, a.dtype, a.shape, hashable_axis(axis), options, on_host)
+            if request is not None:
+                outputs = reduce_whole(request, [a], device)
+                Presentation.raise_alarms(request, outputs)
+                return outputs[0][()] if on_host and not outputs[0].ndim else outputs[0]
+    a = as_array(a)
+    if out is not None:
+        out = checked_out(out, is_lazy([a, *further.values()]))
+        if not isinstance(out, da.Array):
+            options = options._replace(out=as_dtype(out.dtype))
+    request, arrays = prepare(name, (name,), FIRST_INPUT, [a], axis, options, further)
+    results = execute(request, arrays, keepdims, split_every, device, options.fill_value)
+    if out is not None:
+        results[0] = deliver(results[0], out)
+    return tuple(results) if options.returned else results[0]
+
+
+@lru_cache(maxsize=1024)
+def _plain_request(
+    name: str, dtype: np.dtype, shape: Shape, axis: PlainAxis, options: Options, may_wait: bool
+) -> Request | None:
+    """The request for one array, if its first output is the result and the others are alarms."""
+    inputs = ((dtype, False),)
+    job = Job(name, (name,), FIRST_INPUT, inputs, (), shape, None, axis, options, may_wait)
+    request, troubles = compose(job)
+    return None if troubles or len(request.outputs) > 1 + len(request.alarms) else request
+
+
+def prepare(
+    label: str,
+    names: tuple[str, ...],
+    subjects: tuple[Subject, ...],
+    data: Sequence[Array],
+    axis: Axis,
+    options: Options,
+    further: Mapping[str, Any],
+    groups: tuple[GroupAxis, ...] = (),
+) -> tuple[Request, list[Array]]:
+    """The request and its inputs. `further` holds any where, weights, mean, partner and by."""
+    first, axis = data[0], hashable_axis(axis)
+    shape, arrays = known_shape(first), list(data)
+    for role, value in further.items():
+        if role == "weights":
+            arrays.append(along_axes(role, value, shape, axis))
+        else:
+            arrays.append((as_where if role == "where" else as_centre)(value, shape))
+    grid = first.numblocks if None in shape else None
+    may_wait = not is_at_once_on_gpu(arrays)
+    inputs = tuple([(array.dtype, is_masked(array)) for array in arrays])
+    roles = tuple(further)
+    job = Job(label, names, subjects, inputs, roles, shape, grid, axis, options, may_wait, groups)
+    request, troubles = compose(job)
+    if request.index_spacing and options.fill_value is not None:
+        request = compose(job._replace(options=options._replace(fill_value=positions.UNFOUND)))[0]
+    for category, message in troubles:
+        report(category, message)
+    return request, arrays
+
+
+def execute(
+    request: Request,
+    arrays: Sequence[Array],
+    keepdims: bool,
+    split_every: SplitEvery,
+    device: Device,
+    fill_value: int | None = None,
+    awaited: da.Array | None = None,
+) -> list[Array]:
+    """The one chunk of `awaited` is the request's `Labels`, if an earlier pass finds them."""
+    merged = fan_in(split_every, request.axes, request.ndim)
+    results = choose_route(request, arrays, bool(keepdims), merged, device, awaited).results()
+    if request.index_spacing:
+        for number, result in enumerate(request.results):
+            terms = request.outputs[result.outputs[0]].terms
+            if any(request.terms[term].accumulator.needs_index for term in terms):
+                results[number] = positions.translated(
+                    results[number], arrays[0], request, fill_value
+                )
+    return results
+
+
+def further_operands(
+    where: Any, weights: Any = None, mean: Any = None, *, beside: Any = None
+) -> dict[str, Any]:
+    """Those that were given, by role. `beside` is the data, still with any names of its axes."""
+    further = {}
+    if where is not True:
+        further["where"] = where
+    if weights is not None:
+        further["weights"] = weights
+    if mean is not None:
+        further["mean"] = mean
+    return further and {role: lined_up_with(beside, given, role) for role, given in further.items()}

@@ -1,0 +1,134 @@
+"""The one table of statistics. The functions, tests, benchmarks and reference all read it."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from mgreduce._api import recipes
+from mgreduce._api.recipe_types import Data, Recipe
+
+
+class Statistic(NamedTuple):
+    name: str
+    summary: str
+    keywords: tuple[str, ...]  # beyond those that every statistic takes
+    recipe: Callable[[Data], Recipe]
+    skips_nan: bool = False
+
+    def nan_form(self, *keywords: str) -> "Statistic":
+        summary = f"{self.summary}, skipping NaN"
+        return Statistic(f"nan{self.name}", summary, self.keywords + keywords, self.recipe, True)
+
+
+_TOTAL = ("dtype", "initial", "min_count")
+_MEAN = ("dtype", "weights")
+_VARIANCE = ("dtype", "weights", "ddof", "correction", "mean")
+
+_WITH_NAN_FORMS = [
+    Statistic("sum", "Sum", (*_TOTAL, "weights"), partial(recipes.total, multiplies=False)),
+    Statistic("prod", "Product", _TOTAL, partial(recipes.total, multiplies=True)),
+    Statistic("mean", "Arithmetic mean", _MEAN, recipes.mean),
+    Statistic("var", "Variance", _VARIANCE, partial(recipes.variance, root=False)),
+    Statistic("std", "Standard deviation", _VARIANCE, partial(recipes.variance, root=True)),
+    Statistic("rms", "Root of the mean squared magnitude", _MEAN, recipes.root_mean_square),
+    Statistic("skew", "Skewness", ("weights", "bias"), recipes.skewness),
+    Statistic("kurtosis", "Kurtosis", ("weights", "fisher", "bias"), recipes.kurtosis),
+    Statistic("min", "Minimum", ("initial",), partial(recipes.extremum, largest=False)),
+    Statistic("max", "Maximum", ("initial",), partial(recipes.extremum, largest=True)),
+]
+_POSITIONS = [
+    Statistic("argmin", "Index of the first minimum", (), partial(recipes.position, largest=False)),
+    Statistic("argmax", "Index of the first maximum", (), partial(recipes.position, largest=True)),
+]
+_OTHERS = [
+    Statistic(
+        "average", "Weighted mean", ("weights", "returned"), partial(recipes.mean, strict=True)
+    ),
+    Statistic("ptp", "Maximum minus minimum", (), recipes.peak_to_peak),
+    Statistic("any", "Whether any value is true", (), partial(recipes.truth, of_all=False)),
+    Statistic("all", "Whether every value is true", (), partial(recipes.truth, of_all=True)),
+    Statistic(
+        "count",
+        "Number of values that are not NaN or masked",
+        (),
+        partial(recipes.count, nonzero=False),
+        skips_nan=True,
+    ),
+    Statistic(
+        "count_nonzero",
+        "Number of values that are not zero",
+        (),
+        partial(recipes.count, nonzero=True),
+    ),
+]
+
+STATISTICS = {
+    statistic.name: statistic
+    for statistic in [
+        *_WITH_NAN_FORMS,
+        *_POSITIONS,
+        *_OTHERS,
+        *(plain.nan_form() for plain in _WITH_NAN_FORMS),
+        *(plain.nan_form("fill_value") for plain in _POSITIONS),
+    ]
+}
+
+_OF_PAIRS = [
+    Statistic("cov", "Covariance", ("weights", "ddof"), recipes.covariance),
+    Statistic("corr", "Pearson's correlation", ("weights",), recipes.correlation),
+]
+# These take two arrays, so `stats` and the command don't offer them.
+PAIR_STATISTICS = {
+    statistic.name: statistic
+    for statistic in [*_OF_PAIRS, *(plain.nan_form() for plain in _OF_PAIRS)]
+}
+
+# What a histogram holds.
+TALLY = Statistic(
+    "tally", "Number of values, or sum of weights", ("dtype", "weights"), recipes.tally
+)
+
+
+_QUANTILE = Statistic("quantile", "Quantiles", ("dtype", "q", "method"), recipes.quantiles)
+# Only their own functions reach these.
+UNLISTED = PAIR_STATISTICS | {own.name: own for own in (TALLY, _QUANTILE, _QUANTILE.nan_form())}
+
+PERCENTILE_NAMES = "median, nanmedian, or a percentile such as p95 or nanp99.9"
+NO_WEIGHTS = "A median or a quantile takes no weights. Compute it in a call of its own, without."
+
+
+def selects(name: str) -> bool:
+    """Whether it names a median or a percentile."""
+    return isinstance(name, str) and _PERCENTILE.fullmatch(name) is not None
+
+
+_PERCENTILE = re.compile(r"(nan)?(?:median|p([0-9]+(?:\.[0-9]+)?))")
+
+
+def check_takes_weights(names: Sequence[str]) -> None:
+    """Refuses weights that none of the statistics takes, or that one would wrongly ignore.
+
+    Extremes, counts, `any` and `all` ask which values there are, so they may stand beside
+    weighted statistics.
+    """
+    if any(map(selects, names)):
+        raise ValueError(NO_WEIGHTS)
+    if {"prod", "nanprod"}.intersection(names):
+        raise ValueError("A product takes no weights. Compute it in a call of its own, without.")
+    if not any("weights" in look_up(name).keywords for name in names):
+        raise ValueError(f"weights was given, but none of {', '.join(names)} takes it")
+
+
+def look_up(name: str) -> Statistic:
+    if isinstance(name, str) and name in STATISTICS:
+        return STATISTICS[name]
+    if isinstance(name, str) and name in PAIR_STATISTICS:
+        raise ValueError(f"{name} takes two arrays. Call mgreduce.{name}(a, b).")
+    if not (isinstance(name, str) and (found := _PERCENTILE.fullmatch(name))):
+        choices = f"{', '.join(STATISTICS)}, {PERCENTILE_NAMES}"
+        raise ValueError(f"Unknown statistic {name!r}. Choose from: {choices}.")
+    if (percent := float(found[2] or 50)) > 100:
+        raise ValueError(f"Percentiles must be in the range [0, 100], and {name} isn't")
+    recipe = partial(recipes.quantiles, q=percent / 100)
+    return Statistic(name, f"Percentile {percent:g}", (), recipe, skips_nan=bool(found[1]))

@@ -1,0 +1,1 @@
+"""Starts clusters, puts arrays on their workers, and minds their devices and memory."""

@@ -1,0 +1,173 @@
+"""Spreads an array's chunks evenly over the workers, and keeps them there."""
+
+import time
+import uuid
+from collections.abc import Collection, Sequence
+from itertools import product
+from math import isnan
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from distributed import Client, Future, futures_of
+
+from mgreduce._backends import dispatch, moving
+from mgreduce._cluster.devices import DeviceChoice, choose_device, is_left_to_workers
+from mgreduce._cluster.memory import explaining_exhaustion
+from mgreduce._compat import workers
+from mgreduce._compat.arrays import as_array, empty_meta, is_masked, without_expression
+from mgreduce._compat.graphs import Chunked, meta_of, restricted
+from mgreduce._core.dtypes import native
+from mgreduce._core.errors import GpuUnavailableError
+from mgreduce._plan.batches import chunk_elements
+
+_ATTEMPTS = 4  # as many workers as Dask lets one task kill
+_WATCH_SECONDS = 0.5
+_POLL_SECONDS = 0.002
+_WORKER_WAIT_SECONDS = 60
+
+
+def distribute(a: Any, *, device: dispatch.Device = "auto") -> da.Array:
+    """Spread an array evenly over the current client's workers, and wait until it is there.
+
+    Each worker gets a contiguous run of chunks: in GPU memory on a dask-cuda worker, and in host
+    memory on any other. An array with fewer chunks than there are workers is first cut further.
+    Without a client, the chunks are computed in this process.
+
+    Parameters
+    ----------
+    device
+        ``"gpu"`` or ``"cpu"`` forces the kind of memory.
+
+    Returns
+    -------
+    A Dask array. It declares CuPy chunks if they are on GPUs and this process can use one too.
+    Otherwise it declares NumPy chunks, and its reductions return NumPy.
+    """
+    dispatch.check_device(device)
+    a = without_expression(as_array(a))
+    a = a if isinstance(a, da.Array) else da.from_array(a, name=False, asarray=False)
+    client = workers.current_client()
+    if client is None:
+        return _moved(a, _device_for(a, device, False), must_be_local=True).persist()
+    if client.asynchronous:
+        raise RuntimeError("distribute waits for the workers, which an asynchronous client can't.")
+    for _ in range(_ATTEMPTS):
+        _wait_for_a_worker(client)
+        addresses = sorted(client.nthreads())
+        facts = workers.facts(client, addresses)
+        if not addresses or len(facts) < len(addresses):
+            continue  # a silent worker may have a GPU, so it can't be taken for a CPU worker
+        if gpu_workers := [address for address, its in facts.items() if its.is_cuda]:
+            addresses = addresses if device == "cpu" else gpu_workers
+        moved = _moved(_cut_for(a, len(addresses)), _device_for(a, device, bool(gpu_workers)))
+        if (placed := _place(client, moved, addresses)) is not None:
+            return placed
+    raise RuntimeError(
+        f"distribute gave up after {_ATTEMPTS} attempts, in each of which a worker left or didn't "
+        "answer. See the workers' logs: they need mgreduce installed, and room for their chunks."
+    )
+
+
+def _wait_for_a_worker(client: Client) -> None:
+    if not client.nthreads():
+        # An adaptive cluster starts a worker only for a task.
+        demand = client.submit(int, pure=False)
+        try:
+            client.wait_for_workers(1, timeout=_WORKER_WAIT_SECONDS)
+        finally:
+            demand.release()
+
+
+def _device_for(a: da.Array, device: dispatch.Device, has_gpu_workers: bool) -> dispatch.Device:
+    if device == "auto":
+        device = "gpu" if has_gpu_workers or moving.is_on_gpu(meta_of(a)) else "cpu"
+    if device == "gpu" and is_masked(a):
+        raise TypeError(
+            "GPU memory can't hold a masked array. Fill it with dask.array.ma.filled, or pass "
+            'device="cpu": its chunks then go to the GPU for each reduction.'
+        )
+    return device
+
+
+def _cut_for(a: da.Array, count: int) -> da.Array:
+    if a.npartitions >= count or not a.ndim or isnan(a.size) or not a.size:
+        return a
+    axis = next((i for i, n in enumerate(a.shape) if n >= count), int(np.argmax(a.shape)))
+    edges = np.linspace(0, a.shape[axis], min(count, a.shape[axis]) + 1).astype(int)
+    return a.rechunk({axis: tuple(np.diff(edges).tolist())})
+
+
+def _moved(a: da.Array, device: dispatch.Device, must_be_local: bool = False) -> da.Array:
+    choice, meta = choose_device(device, a), empty_meta(a.ndim, a.dtype, False)
+    if is_masked(a):
+        meta = meta_of(a)
+    elif device == "gpu":
+        try:
+            if not is_left_to_workers(choice.home):
+                with moving.using_gpu(choice.home):
+                    meta = empty_meta(a.ndim, a.dtype if a.dtype.names else native(a.dtype), True)
+        except GpuUnavailableError:
+            if must_be_local:
+                raise
+    # A name of its own, or the scheduler would reuse chunks wherever an earlier call put them.
+    return a.map_blocks(_move, choice, meta=meta, name=f"distribute-{uuid.uuid4().hex}")
+
+
+def _move(chunk: Any, device: DeviceChoice) -> Any:
+    chunk = as_array(chunk)
+    if device.asked == "cpu":
+        return moving.to_host(chunk)
+    if is_masked(chunk):
+        raise TypeError("GPU memory can't hold a masked chunk. Fill it with dask.array.ma.filled.")
+    with device.entered(workers.this_worker()), explaining_exhaustion([chunk]):
+        return moving.to_gpu(chunk)
+
+
+def _place(client: Client, a: da.Array, addresses: Sequence[str]) -> da.Array | None:
+    """The array on its workers, or None if one of them left meanwhile.
+
+    Idle workers steal tasks that are only loosely restricted. Strict restrictions hang once their
+    worker dies, so they are watched here and lifted afterwards.
+    """
+    keys = list(product([a.name], *map(range, a.numblocks)))
+    sizes = chunk_elements(Chunked.of(a)).ravel() + 1
+    turns = ((np.cumsum(sizes) - sizes / 2) * len(addresses) // sizes.sum()).astype(int)
+    targets = {key: [addresses[turn]] for key, turn in zip(keys, turns, strict=True)}
+    bound, bound_keys = restricted(a, targets)
+    placed = client.persist(bound, optimize_graph=False)
+
+    futures, kept = futures_of(placed), False
+    try:
+        if _finish(client, futures, addresses):
+            client.run_on_scheduler(_lift_restrictions, bound_keys)
+            kept = _all_present(client, addresses)
+    finally:
+        if not kept:
+            client.cancel(futures)  # or a traceback would hold on to the workers' memory
+    return placed if kept else None
+
+
+def _finish(client: Client, futures: Sequence[Future], addresses: Sequence[str]) -> bool:
+    """Waits until the futures are done. False if a worker leaves first."""
+    # Dask's `wait` leaves a reference cycle when it times out, which would keep the chunks alive.
+    pending = list(futures)
+    while pending and _all_present(client, addresses):
+        next_watch = time.monotonic() + _WATCH_SECONDS
+        while pending and time.monotonic() < next_watch:
+            if pending[-1].done():
+                pending.pop()
+            else:
+                time.sleep(_POLL_SECONDS)
+        for future in futures:
+            if future.status in ("error", "cancelled"):
+                future.result()
+    return not pending
+
+
+def _all_present(client: Client, addresses: Sequence[str]) -> bool:
+    return client.nthreads().keys() >= set(addresses)
+
+
+def _lift_restrictions(keys: Collection[Any], dask_scheduler: Any) -> None:
+    dask_scheduler.set_restrictions({key: None for key in keys if key in dask_scheduler.tasks})

@@ -1,0 +1,1 @@
+"""All that touches what Dask and distributed don't make public."""

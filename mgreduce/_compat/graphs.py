@@ -1,0 +1,436 @@
+"""All that touches what Dask doesn't make public, but for the reading in `dask_layers.py`."""
+
+import operator
+import re
+import uuid
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, cached_property, wraps
+from itertools import product
+from math import prod
+from numbers import Integral
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import dask.array as da
+import numpy as np
+from dask._task_spec import convert_legacy_graph
+from dask.array.core import getter, handle_out
+from dask.base import clone_key, tokenize
+from dask.blockwise import Blockwise, BlockwiseDep, BlockwiseDepDict, blockwise
+from dask.graph_manipulation import chunks as bound_chunks
+from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
+from dask.layers import ArraySliceDep
+from dask.task_spec import Alias, DataNode, Task, TaskRef
+from dask.utils import key_split, typename
+from distributed import Future, Worker, secede, threadpoolexecutor
+from distributed.protocol import dask_deserialize
+from toolz import concat
+
+from mgreduce._backends.moving import is_on_gpu
+from mgreduce._backends.reading import on_threads
+from mgreduce._compat.workers import threads_for_reading
+from mgreduce._core.request import Array
+from mgreduce._core.unread import Readable, Unread, narrowed
+
+_FILE = "mgreduce_file"
+# Dask ends a name with a hash of what the layer computes, or with a UUID.
+_ENDS_IN_TOKEN = re.compile(r"[0-9a-f-]{32}$")
+_Value = TypeVar("_Value")
+
+
+class ByIdentity(Generic[_Value]):
+    """Notes on graphs and layers, which can't be hashed. A note goes when its subject does.
+
+    An attribute would be copied and pickled along with them.
+    """
+
+    def __init__(self) -> None:
+        self._notes: dict[int, tuple[weakref.ref, _Value]] = {}
+
+    def __setitem__(self, subject: object, note: _Value) -> None:
+        notes, key = self._notes, id(subject)
+        notes[key] = weakref.ref(subject, lambda _: notes.pop(key, None)), note
+
+    def get(self, subject: object) -> _Value | None:
+        return found[1] if (found := self._notes.get(id(subject))) else None
+
+
+def has_layers(array: da.Array) -> bool:
+    """Under `array.query-planning`, `da.Array` is another class, which has none."""
+    return hasattr(array, "__dask_layers__")
+
+
+def meta_of(array: Array) -> Array:
+    """An array of the type that a Dask array declares for its chunks. Any other is its own."""
+    return array._meta if isinstance(array, da.Array) else array
+
+
+def top_layer(array: da.Array) -> Layer | None:
+    return array.dask.layers.get(array.name) if has_layers(array) else None
+
+
+class Chunked(NamedTuple):
+    """A Dask array as it is now: it can be changed in place. Or one inside another's graph."""
+
+    graph: HighLevelGraph
+    name: str
+    chunks: tuple[tuple[Any, ...], ...]
+    dtype: np.dtype
+    shape: tuple[Any, ...]
+    kind: str  # the name of the type that it declares for its chunks
+    on_gpu: bool
+
+    @classmethod
+    def of(cls, array: da.Array) -> "Chunked":
+        meta = array._meta
+        described = array.dask, array.name, array.chunks, array.dtype, array.shape
+        return cls(*described, typename(type(meta)), is_on_gpu(meta))
+
+    @property
+    def layer(self) -> Layer | None:
+        return self.graph.layers.get(self.name)
+
+    @property
+    def token(self) -> str:
+        """Stands for its values. The name alone can't: a user may give two arrays the same one."""
+        tags = _tags_of(self.graph)
+        behind = tags.get(self.name, ()) if self.layer is not None else concat(tags.values())
+        return "-".join([self.name, *sorted(set(behind))]) if tags else self.name
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for arrays that have the same values, in the same chunks."""
+        return self.token, self.chunks, self.dtype
+
+    @property
+    def numblocks(self) -> tuple[int, ...]:
+        return tuple(map(len, self.chunks))
+
+    @property
+    def npartitions(self) -> int:
+        return prod(self.numblocks)
+
+
+_layer_tags: ByIdentity[str] = ByIdentity()
+_graph_tags: ByIdentity[dict[str, set[str]]] = ByIdentity()
+
+
+def _tags_of(graph: HighLevelGraph) -> dict[str, set[str]]:
+    """Gives a random tag to each layer that a user has named, and to all that depend on it."""
+    if (tags := _graph_tags.get(graph)) is not None:
+        return tags
+    tags = {}
+    for name, layer in graph.layers.items():
+        if _ENDS_IN_TOKEN.search(str(name)):
+            continue
+        if (tag := _layer_tags.get(layer)) is None:
+            tag = _layer_tags[layer] = uuid.uuid4().hex
+        waiting = [name]
+        while waiting:
+            if tag not in tags.setdefault(reached := waiting.pop(), set()):
+                tags[reached].add(tag)
+                waiting += graph.dependents[reached]
+    _graph_tags[graph] = tags
+    return tags
+
+
+@cache
+def intercept_compute(wanted: Callable[[da.Array], Any], instead: Callable[..., Any]) -> None:
+    """Makes `array.compute()` call `instead([array], keywords)` for the arrays that are `wanted`.
+
+    A subclass won't do: xarray refuses to mix two types of chunked array.
+    """
+    as_dask_does = da.Array.compute
+
+    @wraps(as_dask_does)
+    def compute(self: da.Array, **kwargs: Any) -> Any:
+        return instead([self], kwargs)[0] if wanted(self) else as_dask_does(self, **kwargs)
+
+    da.Array.compute = compute  # type: ignore[method-assign, assignment]
+
+
+def own_keys(worker: Worker, keys: Iterable[Any]) -> list[Any]:
+    """The worker's own objects for equal keys, which its dicts find without comparing them."""
+    return [getattr(worker.state.tasks.get(key), "key", key) for key in keys]
+
+
+def unspilled(worker: Worker, keys: Sequence[Any]) -> list[Any]:
+    """The values, with None for any that is absent, or that would have to be brought back."""
+    data: Any = worker.data
+    if not hasattr(data, "device_keys"):
+        return list(map(getattr(getattr(data, "fast", data), "d", data).get, keys))
+    with suppress(KeyError):
+        return list(map(data.device.__getitem__, keys))
+    # dask-cuda's host store also holds the GPU chunks that it has spilled.
+    return [(data.device if key in data.device_keys else data.host).get(key) for key in keys]
+
+
+def become(out: da.Array, result: da.Array) -> da.Array:
+    """As in Dask, `out` becomes the result, dtype and all."""
+    out._chunks = result.chunks  # Dask compares the shapes, and NaN lengths would fail that
+    return handle_out(out, result)
+
+
+def with_layer(graph: HighLevelGraph, name: str, layer: Layer, *needs: str) -> HighLevelGraph:
+    return HighLevelGraph({**graph.layers, name: layer}, {**graph.dependencies, name: {*needs}})
+
+
+def graph_over(arrays: Sequence[Chunked], name: str, layer: Layer) -> HighLevelGraph:
+    """`layer`, and only what makes `arrays`. Dask fuses no layer that another one reads too."""
+    whole = {id(array.graph): array.graph for array in arrays}.values()
+    graph = HighLevelGraph.merge(*whole)
+    if any(array.layer is None for array in arrays):  # Dask has optimized it, under other names
+        return with_layer(graph, name, layer, *graph.layers)
+    return with_layer(graph, name, layer, *(array.name for array in arrays)).cull_layers([name])
+
+
+class _Functions(BlockwiseDepDict):
+    def __init__(self, name: str, functions: dict[Any, Any], numblocks: tuple[int, ...]) -> None:
+        super().__init__(functions)
+        self.name, self.numblocks = name, numblocks
+
+    def __dask_tokenize__(self) -> str:
+        return self.name
+
+
+def for_each_chunk(
+    name: str,
+    functions: dict[Any, Any],
+    numblocks: tuple[int, ...],
+    arrays: Sequence[tuple[Chunked, Sequence[int]]],
+) -> HighLevelGraph:
+    """Calls each place's function on the arrays' chunks. Each array's axes are among the places'.
+
+    Dask joins such a layer with those before it, and leaves no alias for the scheduler to run.
+    """
+    axes = tuple(range(len(numblocks)))
+    pairs: list[Any] = [_Functions(name, functions, numblocks), axes]
+    pairs += [item for array, own in arrays for item in (array.name, own)]
+    blocks = {array.name: array.numblocks for array, _ in arrays}
+    layer = blockwise(operator.call, name, axes, *pairs, numblocks=blocks)
+    return graph_over([array for array, _ in arrays], name, layer)
+
+
+def prefix_without_alias(arrays: Sequence[Chunked]) -> str | None:
+    """What a layer from `for_each_chunk` must be called, if Dask will join it task by task.
+
+    It then renames each task, and leaves an alias, unless the names start alike.
+    """
+    seen: set[str] = set()
+    found, waiting = {}, [(array.graph, array.name) for array in arrays]
+    while waiting:
+        graph, name = waiting.pop()
+        if isinstance(layer := graph.layers.get(name), Blockwise):
+            waiting += [(graph, own) for own in graph.dependencies[name] - seen]
+            seen |= graph.dependencies[name]
+        elif layer and len(layer) >= arrays[0].npartitions:
+            found[name] = next(iter(layer.values()))
+    made = [name for name, task in found.items() if not isinstance(task, Future)]
+    return key_split(made[0]) if len(made) == len(found) == 1 else None
+
+
+def makers_of(arrays: Sequence[Chunked]) -> tuple[list[list[Task]], dict[Any, DataNode]] | None:
+    """Each chunk's one task, in C order, and the objects that those share, such as an open file.
+
+    None if they need other tasks, or are annotated.
+    """
+    graph = graph_over(arrays, "makers", MaterializedLayer({}))
+    if any(layer.annotations for layer in graph.layers.values()):
+        return None
+    keys = [[*product([array.name], *map(range, array.numblocks))] for array in arrays]
+    tasks = convert_legacy_graph(dict(da.Array.__dask_optimize__(graph, keys)))
+
+    def made_by(key: Any) -> Any:
+        while isinstance(task := tasks.get(key), Alias) and task.target != key:
+            key = task.target
+        return task
+
+    makers = [list(map(made_by, own)) for own in keys]
+    every = [task for own in makers for task in own]
+    if not all(isinstance(task, Task) for task in every) or len(set(map(id, every))) < len(every):
+        return None
+    needed = {key for task in every for key in task.dependencies}
+    shared = {key: own for key in needed if isinstance(own := tasks.get(key), DataNode)}
+    others = map(made_by, needed.difference(shared))
+    return None if any(isinstance(own, Task | DataNode) for own in others) else (makers, shared)
+
+
+def made_again(arrays: Sequence[Chunked], after: Chunked) -> list[Chunked]:
+    """The same arrays under other names, from tasks that start once `after`'s one chunk is made."""
+    if not arrays:
+        return []
+    graph, seed = graph_over(arrays, "again", MaterializedLayer({})), after.name
+    keys: list[Any] = [
+        key for array in arrays for key in product([array.name], *map(range, array.numblocks))
+    ]
+
+    def cloned() -> dict[Any, Any]:
+        tasks = convert_legacy_graph(dict(da.Array.__dask_optimize__(graph, keys)))
+        renamed: Any = {
+            key: clone_key(key, seed)
+            for key, own in tasks.items()
+            if isinstance(own, Task) or (isinstance(own, Alias) and own.target != key)
+        }
+        layer = {key: own for key, own in tasks.items() if key not in renamed}
+        for key, new in renamed.items():
+            inputs = {name: renamed[name] for name in tasks[key].dependencies if name in renamed}
+            layer[new] = tasks[key].substitute(inputs, new)
+            if not inputs:
+                layer[new] = Task(new, bound_chunks.bind, layer[new], TaskRef((seed,)))
+        for key in set(keys).difference(renamed):
+            layer[clone_key(key, seed)] = Alias(clone_key(key, seed), key)
+        return layer
+
+    names = [clone_key(array.name, seed) for array in arrays]
+    whole = with_layer(after.graph, names[0], DeferredLayer(cloned), after.name)
+    return [
+        array._replace(graph=whole, name=name) for array, name in zip(arrays, names, strict=True)
+    ]
+
+
+def restricted(array: da.Array, workers: Mapping[Any, list[str]]) -> tuple[da.Array, list[Any]]:
+    """The array, optimized, with each chunk bound to its workers. Then all the keys so bound."""
+    tasks = dict(array.__dask_optimize__(array.dask, list(workers)))
+    # Fusion leaves each key as an alias of the task that does the work.
+    targets = {tasks[k].target: own for k, own in workers.items() if isinstance(tasks[k], Alias)}
+    targets |= workers
+    bound = MaterializedLayer({k: tasks.pop(k) for k in targets}, {"workers": targets.__getitem__})
+    needs: dict[str, set[str]] = {"inputs": set(), array.name: {"inputs"}}
+    graph = HighLevelGraph({"inputs": tasks, array.name: bound}, needs)
+    return da.Array(graph, array.name, array.chunks, meta=array._meta), list(targets)
+
+
+def existing_chunks(array: Chunked) -> list[Any] | None:
+    """Each chunk's future or data, in C order. None if some chunk has yet to be computed."""
+    layers: Any = {name: own for name, own in array.graph.layers.items() if own.is_materialized()}
+    own, found = layers.get(array.name, {}), []
+    for key in product([array.name], *map(range, array.numblocks)):
+        if not isinstance(chunk := own.get(key), Future):
+            chunk = _follow(layers, key)
+            if not (isinstance(chunk, Future | np.ndarray) or is_on_gpu(chunk)):
+                return None
+        found.append(chunk)
+    return found
+
+
+def _follow(layers: dict[str, Any], key: Any) -> Any:
+    """The value of a key, through the aliases that renaming and concatenating leave."""
+    while isinstance(name := key[0] if isinstance(key, tuple) and key else key, str):
+        value = layers.get(name, {}).get(key)
+        key = value.target if isinstance(value, Alias) else value
+    return key.value if isinstance(key, DataNode) else key
+
+
+def make_way(worker: Worker) -> None:
+    """Lets the worker start its next task beside this one's end, unless one is ending already."""
+    in_pool = getattr(threadpoolexecutor.thread_state, "proceed", False)
+    if in_pool and not worker.state.long_running:
+        secede()
+
+
+@dataclass(frozen=True)
+class _Indexable:
+    """Dask joins a slice of a chunk with the `getter` that reads it, and passes both as one."""
+
+    chunk: Unread
+
+    def __getitem__(self, index: tuple[Any, ...]) -> np.ndarray:
+        shape, threads = self.chunk.shape, threads_for_reading()
+        if not all(own is None or isinstance(own, slice | Integral) for own in index):
+            return on_threads(self.chunk, threads)[index]
+        cuts, rest = [], list[Any]()
+        for own in index:
+            if own is not None:
+                cuts.append(own if isinstance(own, slice) else slice(own, own + 1 or None))
+            rest.append(None if own is None else slice(None) if isinstance(own, slice) else 0)
+        cuts += [slice(None)] * (len(shape) - len(cuts))
+        return on_threads(self.chunk.sliced(cuts), threads)[(*rest, ...)]
+
+
+class _UnreadChunks(BlockwiseDep):
+    """Each task holds its source. As a task itself, it would draw every read to one worker."""
+
+    produces_tasks = False
+
+    def __init__(self, source: Readable, chunks: Any) -> None:
+        # Not a base class: Dask names those by their chunks alone, and would mix up two files.
+        self.boxes = ArraySliceDep(chunks)
+        self.numblocks = self.boxes.numblocks
+        self.source, self.token = source, tokenize(source, chunks)
+
+    def __dask_tokenize__(self) -> str:
+        return self.token
+
+    def __getitem__(self, index: tuple[int, ...]) -> _Indexable:
+        box = self.boxes[index]
+        return _Indexable(Unread(narrowed(self.source, box), box))
+
+
+def from_file(source: Readable, chunks: Any) -> da.Array:
+    """A lazy array whose graph is one Blockwise layer, with a read for each chunk."""
+    chunks = da.core.normalize_chunks(chunks, source.shape, dtype=source.dtype)
+    unread = _UnreadChunks(source, chunks)
+    name, axes = f"read-volume-{unread.token}", tuple(range(len(source.shape)))
+    # As in from_array: the scheduler holds back a data producer until there is room for its result.
+    arguments = unread, axes, (slice(None),) * len(axes), None
+    layer = blockwise(getter, name, axes, *arguments, numblocks={}, _data_producer=True)
+    setattr(layer, _FILE, source)
+    meta = np.empty((0,) * len(axes), source.dtype)
+    return da.Array(HighLevelGraph.from_collections(name, layer), name, chunks, meta=meta)
+
+
+def file_of(array: Chunked) -> Readable | None:
+    """The file behind an array that `from_file` made, unless its reads carry annotations."""
+    layer = array.layer
+    return None if layer is None or layer.annotations else getattr(layer, _FILE, None)
+
+
+class TaskLayer(MaterializedLayer):
+    """Dask's own `clone` renames the keys inside tuples, and not those inside a Task."""
+
+    def clone(self, keys: set, seed: Hashable, bind_to: Any = None) -> tuple[Layer, bool]:
+        cloned, bound = {}, False
+        for key, task in self.items():
+            if key in keys and isinstance(task, Task):
+                renamed: Any = {name: clone_key(name, seed) for name in task.dependencies & keys}
+                key = clone_key(key, seed)
+                task = task.substitute(renamed, key)
+                if bind_to is not None and not renamed:
+                    task, bound = Task(key, bound_chunks.bind, task, TaskRef(bind_to)), True
+            cloned[key] = task
+        return TaskLayer(cloned), bound
+
+
+class DeferredLayer(TaskLayer):
+    """Makes its tasks only when they are looked at, which the direct route never does."""
+
+    def __init__(self, make_tasks: Callable[[], dict[Any, Any]]) -> None:
+        Layer.__init__(self)
+        self._make_tasks = make_tasks
+
+    @cached_property
+    def mapping(self) -> dict[Any, Any]:  # type: ignore[override]
+        return self._make_tasks()
+
+    def is_materialized(self) -> bool:
+        return "mapping" in vars(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        notes = {name: vars(self)[name] for name in ("annotations", "collection_annotations")}
+        return TaskLayer, (self.mapping,), notes
+
+
+_load_masked_as_dask_does = dask_deserialize.dispatch(np.ma.MaskedArray)
+
+
+@dask_deserialize.register(np.ma.MaskedArray)
+def _load_masked(header: dict[str, Any], frames: list[Any]) -> np.ma.MaskedArray:
+    """NumPy refuses its own default fill value when it is named for 8 or 16 bits."""
+    try:
+        return _load_masked_as_dask_does(header, frames)
+    except TypeError:
+        if header["fill-value"][1] != np.ma.default_fill_value(0):
+            raise
+        return _load_masked_as_dask_does(header | {"fill-value": (False, None)}, frames)

@@ -1,0 +1,1 @@
+"""Runs a plan: in this process, straight on the workers, or as a Dask graph."""

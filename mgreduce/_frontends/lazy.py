@@ -1,0 +1,336 @@
+"""`lazy`, which notes elementwise steps on NumPy and CuPy arrays for a statistic to take."""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from math import prod
+from typing import Any, NoReturn, TypeVar, overload
+
+import dask.array as da
+import numpy as np
+from numpy.typing import DTypeLike
+
+from mgreduce._backends import moving
+from mgreduce._compat.arrays import Unevaluated, as_array, is_masked
+from mgreduce._compat.labelled_arrays import is_labelled_type
+from mgreduce._core.calls import Call, LackingError, Literal, astype, lowered, name_of
+from mgreduce._core.dtypes import native, supported
+from mgreduce._core.request import Array, Shape
+from mgreduce._core.trees import Leaf, Script, Tree, flatten, in_order
+from mgreduce._core.views import (
+    Along,
+    View,
+    broadcasting,
+    compact,
+    compact_shape,
+    transposing,
+    viewed,
+)
+
+_DaskArray = TypeVar("_DaskArray", bound=da.Array)
+_leaves: weakref.WeakValueDictionary[Any, Tree] = weakref.WeakValueDictionary()
+_joint_shape = lru_cache(maxsize=1024)(np.broadcast_shapes)
+
+
+class _MissingError(TypeError, AttributeError):
+    """`hasattr` must take it for an answer."""
+
+
+def _lacks(what: str, error: type[TypeError] = TypeError) -> NoReturn:
+    raise error(
+        f"mgreduce.lazy doesn't support {what}. Do that before lazy(), and give the finished "
+        "expression to a statistic, such as mgreduce.sum."
+    )
+
+
+def _method(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Expression]:
+    if reflected:
+        return lambda self, other: _called(function, other, self)
+    return lambda *arguments: _called(function, *arguments)
+
+
+def _both_ways(function: Callable[..., Any]) -> tuple[Callable[..., Expression], ...]:
+    return _method(function), _method(function, reflected=True)
+
+
+class Expression(Unevaluated):
+    """Elementwise steps and views that have yet to be taken. It holds its arrays, and no copy."""
+
+    __slots__ = ("_on_gpu", "_tree")
+
+    def __init__(self, tree: Tree, on_gpu: bool) -> None:
+        self._tree, self._on_gpu = tree, on_gpu
+
+    __add__, __radd__ = _both_ways(operator.add)
+    __sub__, __rsub__ = _both_ways(operator.sub)
+    __mul__, __rmul__ = _both_ways(operator.mul)
+    __truediv__, __rtruediv__ = _both_ways(operator.truediv)
+    __floordiv__, __rfloordiv__ = _both_ways(operator.floordiv)
+    __mod__, __rmod__ = _both_ways(operator.mod)
+    __pow__, __rpow__ = _both_ways(operator.pow)
+    __and__, __rand__ = _both_ways(operator.and_)
+    __or__, __ror__ = _both_ways(operator.or_)
+    __xor__, __rxor__ = _both_ways(operator.xor)
+    __lshift__, __rlshift__ = _both_ways(operator.lshift)
+    __rshift__, __rrshift__ = _both_ways(operator.rshift)
+    __lt__, __le__ = _method(operator.lt), _method(operator.le)
+    __gt__, __ge__ = _method(operator.gt), _method(operator.ge)
+    __eq__, __ne__ = _method(operator.eq), _method(operator.ne)  # type: ignore[assignment]
+    __neg__, __pos__ = _method(operator.neg), _method(operator.pos)
+    __abs__, __invert__ = _method(operator.abs), _method(operator.invert)
+    __hash__ = None  # type: ignore[assignment]
+
+    @property
+    def shape(self) -> Shape:
+        return self._tree.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._tree.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def real(self) -> Expression:
+        return _called(np.real, self)
+
+    @property
+    def imag(self) -> Expression:
+        return _called(np.imag, self)
+
+    @property
+    def T(self) -> Expression:
+        return self.transpose()
+
+    def conj(self) -> Expression:
+        return _called(np.conjugate, self) if self.dtype.kind == "c" else self
+
+    conjugate = conj
+
+    def astype(self, dtype: DTypeLike, copy: bool = True) -> Expression:
+        return _called(astype, self, np.dtype(dtype))
+
+    def clip(self, min: Any = None, max: Any = None, out: None = None) -> Expression:
+        return self.__array_function__(np.clip, (), (self, min, max), {"out": out})
+
+    def transpose(self, *axes: Any) -> Expression:
+        return _reordered(np.ndarray.transpose, self, *axes)
+
+    def swapaxes(self, axis1: int, axis2: int) -> Expression:
+        return _reordered(np.swapaxes, self, axis1, axis2)
+
+    def __getitem__(self, index: Any) -> Expression:
+        items = list(index) if isinstance(index, tuple) else [index]
+        for item in items:
+            whole_number = isinstance(item, int | np.integer) and not isinstance(item, bool)
+            if not (whole_number or item is None or item is ... or isinstance(item, slice)):
+                _lacks(f"an index of type {type(item).__name__}, only slices and integers")
+        shape = _hollow(self.shape)[index].shape  # raises NumPy's own errors
+        rest = [slice(None)] * (self.ndim - sum(i is not None and i is not ... for i in items))
+        at = items.index(...) if ... in items else len(items)
+        view: list[Along] = []
+        axis = 0
+        for item in (*items[:at], *rest, *items[at + 1 :]):
+            if item is not None:
+                span: Any = range(self.shape[len(view)])[item]
+                is_slice = isinstance(span, range)
+                view.append(Along(axis, span.start, span.step) if is_slice else Along(None, span))
+            axis += item is None or isinstance(item, slice)
+        return self._viewed(tuple(view), shape)
+
+    def _viewed(self, view: View, shape: Shape) -> Expression:
+        return Expression(Tree(shape, self.dtype, None, [(self._tree, view)]), self._on_gpu)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        if method != "__call__":
+            _lacks(f"{ufunc.__name__}.{method}")
+        if keywords or not name_of(ufunc):
+            _lacks(ufunc.__name__ + "".join(f" with {name}=" for name in keywords))
+        return _called(ufunc, *inputs)
+
+    def __array_function__(self, function: Any, _: Any, inputs: Any, keywords: Any) -> Any:
+        if function not in _FUNCTIONS:
+            _lacks(function.__name__)
+        if keywords.pop("out", None) is not None:
+            _lacks(f"{function.__name__} with out=")
+        return _FUNCTIONS[function](*inputs, **keywords)
+
+    def __cupy_override_elementwise_kernel__(self, kernel: Any, *inputs: Any, **given: Any) -> Any:
+        """CuPy's ufuncs ask this. Its own bear NumPy's names, after a prefix."""
+        name = kernel.name.removeprefix("cupy_")
+        function: Any = getattr(np, name, None)
+        if name == kernel.name or not name_of(function):
+            _lacks(name)
+        return function(*inputs, **given)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"an expression has no attribute {name!r}")
+        _lacks(name, _MissingError)
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        _lacks("conversion to an array")
+
+    def __bool__(self) -> NoReturn:
+        _lacks("truth values. Write & and | in place of `and` and `or`")
+
+    def __matmul__(self, _: Any) -> NoReturn:
+        _lacks("matmul")
+
+    def __len__(self) -> int:
+        return len(_hollow(self.shape))
+
+    def __repr__(self) -> str:
+        return f"<mgreduce.lazy expression of shape {self.shape} and dtype {self.dtype}>"
+
+    def _lies_on_gpu(self) -> bool:
+        return self._on_gpu
+
+    def _as_dask(self) -> da.Array:
+        script, arrays = flattened([self])
+        leaves = [da.from_array(compact(array), -1, name=False, asarray=False) for array in arrays]
+        return da.broadcast_to(script.evaluate(leaves)[0], self.shape)
+
+
+@overload
+def lazy(a: _DaskArray) -> _DaskArray: ...  # type: ignore[overload-overlap]
+@overload
+def lazy(a: Any) -> Expression: ...
+def lazy(a: Any) -> Any:
+    """Make a NumPy or CuPy array the start of an expression, which a statistic takes in one pass.
+
+    Operators, NumPy's elementwise functions, slices and transposes then compute nothing, and
+    need no temporary. The array is read when the statistic is called. A Dask array is lazy
+    already, and is returned as it is.
+
+    >>> a, b = np.array([1.0, 2, 3]), np.array([1.0, 4, 6])
+    >>> mgreduce.sum((mgreduce.lazy(a) - b) ** 2)
+    np.float64(13.0)
+    """
+    if type(a) is not np.ndarray and is_labelled_type(type(a)) and np.ndim(a):
+        raise TypeError(
+            f"mgreduce.lazy pairs arrays by position, and would ignore a {type(a).__name__}'s "
+            "names and labels. Line the arrays up first, and pass their .data or .to_numpy()."
+        )
+    if isinstance(array := as_array(a), Expression | da.Array):
+        return array
+    if is_masked(array):
+        raise TypeError("mgreduce.lazy takes no masked array. Pass a.data, and where=~a.mask.")
+    supported(array.dtype)
+    if (small := compact(array)) is not array:
+        return lazy(small)._viewed(broadcasting(small.shape, array.shape), array.shape)
+    return Expression(_leaf(array), moving.is_on_gpu(array))
+
+
+def _hollow(shape: Shape) -> np.ndarray:
+    """An array to ask NumPy about shapes with."""
+    return np.ndarray(shape, bool, b"\0", 0, (0,) * len(shape))
+
+
+def _leaf(array: Array) -> Tree:
+    """One for each array, which is then loaded once."""
+    key = id(array), array.shape, array.dtype
+    return _leaves.get(key) or _leaves.setdefault(key, Tree(array.shape, array.dtype, holder=array))
+
+
+def _called(function: Callable[..., Any], *arguments: Any) -> Any:
+    # One plain loop, since a call's Python takes nearly as long as a kernel on 512³.
+    literals: list[Literal | None] = []
+    arrays: list[Any] = []
+    for own in arguments:
+        is_expression = type(own) is Expression
+        literals.append(literal := None if is_expression else Literal.of(own))
+        if literal is None:
+            arrays.append(own if is_expression else lazy(own))
+    call = Call(function, tuple(literals))
+    if set(map(type, arrays)) != {Expression}:
+        return call(*[own._as_dask() if isinstance(own, Expression) else own for own in arrays])
+    trees = [own._tree for own in arrays]
+    try:
+        dtype = lowered(call, tuple([native(tree.dtype) for tree in trees])).dtype
+    except LackingError as error:
+        _lacks(str(error))
+    shape = _joint_shape(*[tree.shape for tree in trees])
+    branches = [(tree, broadcasting(tree.shape, shape)) for tree in trees]
+    return Expression(Tree(shape, dtype, call, branches), True in [own._on_gpu for own in arrays])
+
+
+def _reordered(function: Any, a: Expression, *arguments: Any, **keywords: Any) -> Expression:
+    order = function(np.empty(tuple(range(a.ndim))), *arguments, **keywords).shape
+    return a._viewed(transposing(order), tuple([a.shape[axis] for axis in order]))
+
+
+def _broadcast_to(array: Expression, shape: Any, subok: bool = False) -> Expression:
+    shape = np.broadcast_to(_hollow(array.shape), shape).shape
+    return array._viewed(broadcasting(array.shape, shape), shape)
+
+
+def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    return _called(np.clip, a, min if a_min is None else a_min, max if a_max is None else a_max)
+
+
+def _where(*arguments: Any) -> Any:
+    return _called(np.where, *arguments) if len(arguments) == 3 else _lacks("nonzero")
+
+
+def _reordering(function: Any) -> Callable[..., Expression]:
+    return lambda a, *arguments, **keywords: _reordered(function, a, *arguments, **keywords)
+
+
+_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    np.where: _where,
+    np.clip: _clip,
+    np.broadcast_to: _broadcast_to,
+    np.astype: Expression.astype,
+    **{function: _method(function) for function in (np.real, np.imag)},
+    **{function: _reordering(function) for function in (np.transpose, np.swapaxes, np.moveaxis)},
+    **{getattr(np, name): operator.attrgetter(name) for name in ("shape", "ndim")},
+}
+
+
+def flattened(arrays: Sequence[Any], exact_only: bool = False) -> tuple[Script, list[Array]]:
+    """The steps of expressions and arrays that broadcast to the first, and what they read."""
+    trees = [own._tree if isinstance(own, Expression) else _leaf(own) for own in arrays]
+    shape = trees[0].shape
+
+    def rank(leaf: Leaf) -> tuple[bool, bool]:
+        return compact_shape(leaf.view, shape) == shape, moving.is_on_gpu(leaf.tree.holder)
+
+    script, leaves = flatten(trees, rank, lambda tree, _: exact_only and _is_inexact(tree))
+    made = _stepwise(unfused) if (unfused := [tree for tree, _ in leaves if tree.branches]) else {}
+    views = [viewed(made.get(tree, tree.holder), view, shape) for tree, view in leaves]
+    return script, [moving.broadcast(views[0], shape), *views[1:]]
+
+
+def _is_inexact(tree: Tree) -> bool:
+    dtypes = tuple([native(branch.dtype) for branch, _ in tree.branches])
+    return tree.call is not None and lowered(tree.call, dtypes).inexact
+
+
+def _stepwise(wanted: Sequence[Tree]) -> dict[Tree, Array]:
+    """Steps that aren't fused, as the arrays' own library computes them."""
+    order = in_order(wanted)
+    values: dict[Tree, Array] = {}
+    uses = Counter([*wanted, *(branch for tree in order for branch, _ in tree.branches)])
+    for tree in order:
+        arrays = [viewed(values[own], view, tree.shape) for own, view in tree.branches]
+        for branch, _ in tree.branches:
+            uses[branch] -= 1
+            if not uses[branch]:
+                del values[branch]
+        if tree.call:
+            lead = max(arrays, key=moving.is_on_gpu)
+            with np.errstate(all="ignore"):
+                arrays = [as_array(tree.call(*[moving.beside(own, lead) for own in arrays]))]
+        values[tree] = moving.broadcast(arrays[0], tree.shape) if arrays else tree.holder
+    return values

@@ -1,0 +1,1 @@
+"""What a computation consists of, as data, and the decisions about how and where it runs."""

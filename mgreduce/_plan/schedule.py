@@ -1,0 +1,164 @@
+"""Turns a grouping of chunks into output chunks and the folds that feed them. Builds no task."""
+
+import hashlib
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from math import isnan, prod
+from typing import NamedTuple
+
+import dask
+import numpy as np
+
+from mgreduce._core.groups import UNKNOWN
+from mgreduce._core.request import Request, Shape
+from mgreduce._plan.cohorts import Chunks, Cohorts
+
+# A wide tree has few tasks, and a narrow one keeps few partials alive.
+_WIDE_FAN_IN, _NARROW_FAN_IN = 32, 2
+_MERGE_BYTES = 16 << 20
+
+
+class Grouping(NamedTuple):
+    owners: np.ndarray  # for each chunk, a number that those to be folded together share
+    merges_outputs: bool = True
+
+
+class Group(NamedTuple):
+    """The chunks of one fold task. Each array has a row for each of them."""
+
+    indices: np.ndarray
+    starts: np.ndarray  # in the whole array
+    extents: np.ndarray
+
+
+class OutputChunk(NamedTuple):
+    place: Shape  # among the output chunks
+    shape: Shape
+    start: Shape  # in the output
+    corner: Shape  # its start on each of the data's axes, which is 0 on reduced ones
+    groups: list[Group]
+
+
+class Schedule(NamedTuple):
+    output_chunks: Chunks
+    outputs: list[OutputChunk]
+    fan_in: int
+    digest: str  # of which chunks each fold takes
+
+
+class _OutputAxis(NamedTuple):
+    lengths: Sequence[float]  # of the blocks that output chunks are made of
+    blocks: np.ndarray  # for each of the data's chunks, the one that it feeds
+
+
+def usual_chunk_bytes() -> int:
+    return dask.utils.parse_bytes(dask.config.get("array.chunk-size"))
+
+
+def make_schedule(
+    request: Request,
+    chunks: Chunks,
+    grouping: Grouping,
+    split_every: int | None,
+    output_bytes: int | None = None,
+    cohorts: Sequence[Cohorts] = (),
+) -> Schedule:
+    """Output chunks grow until their states fill `output_bytes`, by default Dask's usual size."""
+    sizes = [np.array([UNKNOWN if isnan(n) else n for n in axis], np.int64) for axis in chunks]
+    spans = [np.where(n == UNKNOWN, request.index_spacing, n) for n in sizes]
+    offsets = [np.cumsum(n) - n for n in spans]
+    owners = grouping.owners.ravel()
+    indices = np.indices(grouping.owners.shape).reshape(request.ndim, len(owners)).T
+    merging = owners if grouping.merges_outputs else None
+    axes = _output_axes(request, chunks, cohorts, indices)
+    cuts = _output_cuts(axes, merging, output_bytes or usual_chunk_bytes(), request)
+
+    cells = np.zeros(len(owners), np.int64)
+    for (_, blocks), own in zip(axes, cuts, strict=True):
+        cells = cells * (len(own) - 1) + np.searchsorted(own, blocks, "right") - 1
+    order = np.lexsort((owners, cells))
+    indices, owners, cells = indices[order], owners[order], cells[order]
+    starts, extents = np.empty_like(indices), np.empty_like(indices)
+    for axis in range(request.ndim):
+        starts[:, axis] = offsets[axis][indices[:, axis]]
+        extents[:, axis] = sizes[axis][indices[:, axis]]
+
+    output_chunks = tuple(
+        tuple(sum(lengths[a:b]) for a, b in pairwise(own))
+        for (lengths, _), own in zip(axes, cuts, strict=True)
+    )
+    declared = [[UNKNOWN if isnan(n) else int(n) for n in own] for own in output_chunks]
+    firsts = [
+        list(accumulate((request.index_spacing if n == UNKNOWN else n for n in own), initial=0))
+        for own in declared
+    ]
+    outputs = []
+    for index in np.ndindex(*map(len, declared)):
+        shape = tuple([own[i] for own, i in zip(declared, index, strict=True)])
+        start = tuple([own[i] for own, i in zip(firsts, index, strict=True)])
+        by_axis = dict(zip(request.output_axes, start, strict=True))
+        corner = tuple([by_axis.get(axis, 0) for axis in range(request.ndim)])
+        outputs.append(OutputChunk(index, shape, start, corner, []))
+    changes = np.flatnonzero(np.diff(owners) | np.diff(cells)) + 1
+    for a, b in pairwise([0, *changes.tolist(), len(owners)]):
+        outputs[cells[a]].groups.append(Group(indices[a:b], starts[a:b], extents[a:b]))
+
+    if request.selects and merging is not None and any(len(own.groups) > 1 for own in outputs):
+        apart = grouping._replace(merges_outputs=False)  # quantiles have no partials to merge
+        return make_schedule(request, chunks, apart, split_every, output_bytes, cohorts)
+
+    partial_bytes = max(abs(prod(output.shape)) for output in outputs) * request.state.itemsize
+    fan_in = min(max(_MERGE_BYTES // max(partial_bytes, 1), _NARROW_FAN_IN), _WIDE_FAN_IN)
+    digest = hashlib.blake2b(repr(cuts).encode(), digest_size=16)
+    digest.update(np.concatenate([indices.ravel(), extents.ravel(), changes]).tobytes())
+    return Schedule(output_chunks, outputs, split_every or fan_in, digest.hexdigest())
+
+
+def _output_axes(
+    request: Request, chunks: Chunks, cohorts: Sequence[Cohorts], indices: np.ndarray
+) -> list[_OutputAxis]:
+    of_groups, axes = iter(cohorts), []
+    for axis in request.output_axes:
+        if isinstance(axis, int):
+            axes.append(_OutputAxis(chunks[axis], indices[:, axis]))
+        elif (own := next(of_groups)).axis is None:
+            axes.append(_OutputAxis(own.lengths, np.zeros(len(indices), np.int64)))
+        else:
+            axes.append(_OutputAxis(own.lengths, np.array(own.numbers)[indices[:, own.axis]]))
+    return axes
+
+
+def _output_cuts(
+    axes: Sequence[_OutputAxis], owners: np.ndarray | None, most: int, request: Request
+) -> list[list[int]]:
+    """For each axis, the blocks at which output chunks start, and then the end.
+
+    Output chunks grow up to `most` bytes, since cutting a result apart takes more tasks
+    than folding saves. They end wherever that separates owners, who then need no partials.
+    """
+    cuts = [list(range(len(lengths) + 1)) for lengths, _ in axes]
+    if owners is None or any(isnan(sum(lengths)) for lengths, _ in axes):
+        return cuts
+    longest = [max(*lengths, 1) for lengths, _ in axes]
+    for axis, (lengths, blocks) in reversed(list(enumerate(axes))):
+        room = most // (request.state.itemsize * (prod(longest) // longest[axis]))
+        crossed = _crossed(blocks, owners, len(lengths))
+        cuts[axis], length = [0], 0.0
+        for number, size in enumerate(lengths):
+            if number and (length + size > room or not crossed[number]):
+                cuts[axis].append(number)
+                length = 0
+            length += size
+            longest[axis] = max(longest[axis], length)
+        cuts[axis].append(len(lengths))
+    return cuts
+
+
+def _crossed(numbers: np.ndarray, owners: np.ndarray, count: int) -> np.ndarray:
+    """For each block, whether some owner has chunks both before it and from it on."""
+    first, last = np.full(owners.max() + 1, count), np.full(owners.max() + 1, -1)
+    np.minimum.at(first, owners, numbers)
+    np.maximum.at(last, owners, numbers)
+    reach = np.full(count + 1, -1)
+    np.maximum.at(reach, first, last)
+    return np.append(False, np.maximum.accumulate(reach)[:-2] >= np.arange(1, count))

@@ -1,0 +1,187 @@
+"""Where an input's chunks are: in this process, on workers, in a file, or yet to be computed."""
+
+import time
+from collections.abc import Sequence
+from itertools import count
+from math import inf
+from typing import Any, NamedTuple
+
+import numpy as np
+from distributed import Client, Future
+
+from mgreduce._compat import workers
+from mgreduce._compat.graphs import ByIdentity, Chunked, existing_chunks, file_of
+from mgreduce._core.unread import Readable
+from mgreduce._core.views import View
+
+NOWHERE = ""
+_versions = count()
+# A graph that is built on old holders moves chunks, and asking costs as much as a direct call.
+_TRUST_SECONDS = 5.0
+
+
+class InProcess(NamedTuple):
+    chunks: np.ndarray  # of objects, in the shape of the grid
+    nbytes: int
+
+
+class InFile(NamedTuple):
+    file: Readable
+
+
+class Uncomputed(NamedTuple):
+    pass
+
+
+class MadeInFolds(NamedTuple):
+    """Uncomputed chunks whose tasks run inside the folds. Arrays have the shape of the grid."""
+
+    tasks: np.ndarray
+    holders: np.ndarray  # of the resident chunks that a task reads, if any
+    bytes_read: np.ndarray  # of those
+    shared: dict[Any, Any]  # the part of the graph that the tasks need
+    threads: int  # that there are to run the folds
+
+
+class Resident:
+    """Chunks that are futures, and where they were last seen."""
+
+    def __init__(self, futures: np.ndarray, declared_on_gpu: bool) -> None:
+        self.futures, self._declared_on_gpu = futures, declared_on_gpu
+        self.client: Client = futures.flat[0].client
+        self.holders = np.full(futures.shape, NOWHERE)  # for each chunk, a worker's address
+        self.version = next(_versions)
+        self._known_until = -inf
+        self.memory: dict[Any, Any] = {}  # of plans that follow from the holders
+
+    def locate(self) -> bool:
+        """Asks the scheduler where the chunks are now. True if any has moved."""
+        return workers.can_ask(self.client) and self.client.sync(self._locate)
+
+    def locate_unless_known(self) -> None:
+        if time.monotonic() > self._known_until:
+            self.locate()
+
+    def confirm(self) -> None:
+        """The holders have just been found to be right."""
+        self._known_until = time.monotonic() + _TRUST_SECONDS
+
+    @property
+    def on_gpu(self) -> bool:
+        """A client without a GPU declares NumPy chunks wherever they are, so futures are asked."""
+        if self._declared_on_gpu:
+            return True
+        for future, holder in zip(self.futures.flat, self.holders.flat, strict=True):
+            if future.type is not None:
+                return getattr(future.type, "__module__", "").startswith("cupy")
+            # The type is None where this process can't import it, as it can't without CuPy.
+            if future.done() and holder != NOWHERE:
+                answers = workers.facts(self.client, [str(holder)])
+                return any(worker.is_cuda for worker in answers.values())
+        return False
+
+    async def _locate(self) -> bool:
+        holders, self._known_until = await self._ask(), -inf
+        if NOWHERE not in holders:
+            self.confirm()
+        if (holders == self.holders).all():
+            return False
+        self.holders = holders
+        self.version, self.memory = next(_versions), {}
+        return True
+
+    async def _ask(self) -> np.ndarray:
+        scheduler: Any = self.client.scheduler
+        if len(addresses := await scheduler.ncores()) == 1:
+            return np.full(self.futures.shape, *addresses)
+        keys = [future.key for future in self.futures.flat]
+        copies = await scheduler.who_has(keys=keys)
+        choices = [sorted(copies.get(key, ())) or [NOWHERE] for key in keys]
+        # Replicas share the work out in contiguous runs.
+        holders = [own[i * len(own) // len(keys)] for i, own in enumerate(choices)]
+        return np.array(holders).reshape(self.futures.shape)
+
+
+Source = InProcess | Resident | InFile | Uncomputed | MadeInFolds
+Absent = InFile | Uncomputed
+# A fold holds a chunk of each such source at once, where Dask's own steps hold three.
+MOST_ABSENT = 6
+
+
+class Cut(NamedTuple):
+    """A view of a chunked array. Each chunk of the view lies within one of the array's."""
+
+    view: View
+    edges: tuple[np.ndarray, ...]  # of the array's chunks, on each axis
+
+    def blocks(self, starts: Any) -> list[Any]:
+        """Of the chunks that hold the view's elements at `starts`. Both are by axis."""
+        found = []
+        for (axis, start, step), edges in zip(self.view, self.edges, strict=True):
+            at = start if axis is None else start + step * starts[axis]
+            found.append(np.searchsorted(edges[1:-1], at, "right"))
+        return found
+
+
+class Input(NamedTuple):
+    array: Chunked
+    source: Source
+    shape: tuple[Any, ...]  # on the reduction's axes, with 1 where it is broadcast
+    cut: Cut | None = None  # without one, its axes and chunks are the reduction's
+    stop: str = ""  # why the step that makes it isn't fused
+
+    @property
+    def view(self) -> View | None:
+        return self.cut.view if self.cut else None
+
+    def places(self, indices: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """For each row of the reduction's chunks, the place of the chunk that it reads."""
+        if self.cut is None:
+            return indices % np.array(self.array.numblocks, int)
+        places = np.empty((len(starts), len(self.cut.view)), np.int64)
+        for axis, blocks in enumerate(self.cut.blocks(starts.T)):
+            places[:, axis] = blocks
+        return places
+
+    def spread(self, grid: np.ndarray, chunks: Sequence[Sequence[Any]]) -> np.ndarray:
+        """`grid` has an item for each of its chunks, and the result for each of `chunks`."""
+        if self.cut:
+            starts = np.ix_(*(np.cumsum(axis) - axis for axis in chunks))
+            grid = grid[(*self.cut.blocks(starts), ...)]
+        return np.broadcast_to(grid, tuple(map(len, chunks)))
+
+
+# Reading a graph costs Python for each chunk, which a repeat must not.
+_residents: ByIdentity[tuple[tuple[Any, ...], Resident]] = ByIdentity()
+
+
+def source_of(array: Chunked) -> Source:
+    subject = array.graph if array.layer is None else array.layer
+    form, known = (array.name, array.chunks), _residents.get(subject)
+    source = known[1] if known and known[0] == form else _source_of(array)
+    if isinstance(source, Resident):
+        if not workers.can_ask(source.client):
+            return Uncomputed()
+        _residents[subject] = form, source
+    return source
+
+
+def _source_of(array: Chunked) -> Source:
+    if file := file_of(array):
+        return InFile(file)
+    if (chunks := existing_chunks(array)) is None:
+        return Uncomputed()
+    grid = np.fromiter(chunks, object).reshape(array.numblocks)
+    futures = sum(isinstance(chunk, Future) for chunk in chunks)
+    if not futures:
+        return InProcess(grid, sum(chunk.nbytes for chunk in chunks))
+    if futures == len(chunks) and chunks[0].client:
+        return Resident(grid, array.on_gpu)
+    return Uncomputed()
+
+
+def pick(grid: np.ndarray, indices: np.ndarray) -> list[Any]:
+    """The objects at each row of `indices`."""
+    if not grid.ndim:
+        return [grid.item()] * len(indices)
+    return grid[tuple(indices.T)].tolist()
