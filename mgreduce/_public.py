@@ -2,9 +2,10 @@
 
 from mgreduce._api.by_group import coarsen as coarsen
 from mgreduce._api.by_group import stats_by as stats_by
-from mgreduce._api.by_name import explain as explain
 from mgreduce._api.by_name import stats as stats
 from mgreduce._api.compute import compute as compute
+from mgreduce._api.compute import to_host as to_host
+from mgreduce._api.explain import explain as explain
 from mgreduce._api.functions import all as all
 from mgreduce._api.functions import any as any
 from mgreduce._api.functions import argmax as argmax
@@ -52,7 +53,6 @@ from mgreduce._api.sums import sum_many as sum_many
 from mgreduce._api.sums import sum_packed as sum_packed
 from mgreduce._cluster.distribute import distribute as distribute
 from mgreduce._cluster.starting import local_cluster as local_cluster
-from mgreduce._compat.arrays import to_host as to_host
 from mgreduce._files import describe as describe
 from mgreduce._files import open_volume as open_volume
 from mgreduce._frontends.lazy import lazy as lazy

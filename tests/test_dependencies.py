@@ -33,7 +33,7 @@ class TestVersions:
         names = {re.split("[<=>]", r)[0] for r in project["optional-dependencies"][f"cuda{cuda}"]}
         assert names >= {f"cupy-cuda{cuda}x[ctk]", f"dask-cuda[cu{cuda}]", f"numba-cuda[cu{cuda}]"}
 
-    def test_two_modules_touch_dasks_internals(self):
+    def test_only_compat_touches_dasks_internals(self):
         private = {"_meta", "_chunks", "layers", "__dask_optimize__", "__dask_layers__"}
 
         def touches(node, its_attributes):
@@ -49,8 +49,7 @@ class TestVersions:
             return any(touches(node, of_self) for node in nodes)
 
         paths = Path(mgreduce.__file__).parent.rglob("*.py")
-        users = [path.name for path in paths if is_user(path)]
-        assert sorted(users) == ["dask_internals.py", "dask_layers.py"]
+        assert {path.parent.name for path in paths if is_user(path)} == {"_compat"}
 
 
 class TestNvrtc:

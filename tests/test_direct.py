@@ -222,8 +222,13 @@ def test_large_partials_merge_among_the_workers(client):
 
 
 def test_several_results_share_a_round_trip(client, monkeypatch):
-    trips, real = [], run.converse
-    monkeypatch.setattr(run, "converse", lambda *own: trips.append(1) or real(*own))
+    trips, real = [], conversation.Conversation.exchange
+
+    def noted(*arguments):
+        trips.append(1)
+        return real(*arguments)
+
+    monkeypatch.setattr(conversation.Conversation, "exchange", noted)
     x, y = scattered(client, THIRDS), scattered(client, SLABS, -VOLUME)
     things = {"x": [mgreduce.sum(x, 1), 7], "y": mgreduce.stats(y, ["min", "argmax"])}
     with directly():
@@ -375,7 +380,7 @@ class TestOnGpuWorkers:
             return real(self, work, *others)
 
         monkeypatch.setattr(plan, "_LEAST_PIECE_BYTES", 256)
-        monkeypatch.setattr(service, "_BATCH_BYTES", 256)
+        monkeypatch.setattr(service, "_INSTALMENT_BYTES", 256)
         real, batches, failing = service._Service._fold, [], None
         monkeypatch.setattr(service._Service, "_fold", noted)
         monkeypatch.setattr(sources.Resident, "on_gpu", True)
@@ -451,7 +456,7 @@ class TestOnGpuWorkers:
         before = set(emulation._allocations)
         gc.disable()
         try:
-            with mock.patch("mgreduce._cluster.distribute._WATCH_SECONDS", 0.001):
+            with mock.patch("mgreduce._compat.workers._WATCH_SECONDS", 0.001):
                 x = mgreduce.distribute(lazy())
             mean = mgreduce.to_host(mgreduce.mean(x, 0, weights=np.ones(8))).compute()
             assert mean.shape == (12, 16)

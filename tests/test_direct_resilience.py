@@ -77,7 +77,7 @@ def worker_at(client, address):
 def assert_nothing_is_held(client):
     services = [w.handlers[service.REDUCE].__self__ for w in client.cluster.workers.values()]
     running = [own for own in services if own._worker.status == Status.running]
-    until(lambda: not any(own._partials for own in running))
+    until(lambda: not any(own._calls for own in running))
 
 
 class Stall:

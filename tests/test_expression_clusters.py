@@ -16,7 +16,7 @@ import mgreduce as mg
 from mgreduce._backends import dispatch
 from mgreduce._bench.volumes import Volume
 from mgreduce._compat import workers
-from mgreduce._plan import batching
+from mgreduce._plan import making
 
 OTHER = VOLUME[::-1, ::-1] + 1
 HALVES = [0] * 32 + [1] * 32
@@ -184,7 +184,7 @@ class TestBatches:
             return array[:1]
 
         made, x = [], da.ones(64, chunks=1)
-        for module in batching, workers:
+        for module in making, workers:
             monkeypatch.setattr(module, "current_client", lambda: None)
         with dask.config.set(scheduler="sync"):
             x = x.map_blocks(first_of_many, meta=x._meta)

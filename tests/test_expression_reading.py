@@ -14,10 +14,11 @@ from forms import counting
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mgreduce as mg
-from mgreduce._compat import layers as dask_layers
+from mgreduce._compat.graphs import Chunked
 from mgreduce._core.operations import UFUNCS
 from mgreduce._files.contiguous import ContiguousSource
-from mgreduce._plan.shortcuts import shortcut_to
+from mgreduce._frontends.dask import inputs_of
+from mgreduce._plan.sources import result_in
 
 HOST = np.random.default_rng(0).integers(1, 99, (4, 6, 8)).astype("f4")
 SQUARE = np.arange(16).reshape(4, 4)
@@ -30,7 +31,7 @@ def one_thread():
 
 
 def sources(result):
-    return {each.array.name for each in shortcut_to(result).reduction.inputs}
+    return {each.array.name for each in result_in(result).stage.inputs}
 
 
 RECOGNISED = [
@@ -124,9 +125,9 @@ def test_an_unknown_form_of_layer_costs_only_speed(lost, monkeypatch):
         for layer in x.dask.layers.values():
             if isinstance(layer, Blockwise):
                 patch.setattr(layer, lost, None)
-        tree = dask_layers.Reader(False, bool).tree(dask_layers.Chunked.of(x), 9)
-    assert not tree.branches
-    assert "unknown form" in tree.holder.stop
+        [source], script = inputs_of([Chunked.of(x)], exact_only=False)
+    assert script is None
+    assert "unknown form" in source.stop
 
 
 def test_an_array_changed_in_place_is_read_as_it_was_at_the_call():
@@ -347,7 +348,7 @@ def test_explain_prints_the_expression_and_what_stopped_it():
     a = da.from_array(HOST, 2)
     text = mg.explain(abs(a[1:] - 0.5) * a[1:].map_blocks(add, 1) ** 2, where=a[0] > 3)
     assert "Expression:  absolute(a - 0.5) * (b ** 2)\n             c > 3\n" in text
-    assert "a: a view of array, (4, 6, 8) float32, in this process" in text
+    assert "a: a view of from_array, (4, 6, 8) float32, in this process" in text
     assert "Not fused:   what makes b, since add is not a known elementwise function" in text
     assert "Expression:  -a + 1" in mg.explain(-mg.lazy(HOST) + 1).replace("(-a)", "-a")
 

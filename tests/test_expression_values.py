@@ -17,7 +17,7 @@ import mgreduce as mg
 from mgreduce._backends import dispatch
 from mgreduce._backends.cuda import splitting
 from mgreduce._core.operations import UFUNCS
-from mgreduce._plan.shortcuts import shortcut_to
+from mgreduce._plan.sources import result_in
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -74,7 +74,7 @@ def assert_close(found, expected):
 def elementwise(expressions):
     """Their values. Those of one size share a launch."""
     results = [[mg.to_host(mg.max(part, ())) for part in parts(own)] for own in expressions]
-    assert all(shortcut_to(each).reduction.unfused for own in results for each in own)
+    assert all(result_in(each).stage.called.script for own in results for each in own)
     for expression, own in zip(expressions, *mg.compute(results, scheduler="sync"), strict=True):
         yield np.stack(own, -1).view(expression.dtype)[..., 0]
 

@@ -401,7 +401,7 @@ class TestTasks:
         ],
     )
     def test_a_task_does_not_grow_with_the_stack(self, tmp_path, monkeypatch, write):
-        monkeypatch.setattr("mgreduce._plan.batches._MOST_FILE_TASK_BYTES", 1)
+        monkeypatch.setattr("mgreduce._plan.task_sizes._MOST_FILE_TASK_BYTES", 1)
 
         def largest_tasks(count):
             values = volume((count, 2, 2))
@@ -412,7 +412,7 @@ class TestTasks:
         np.testing.assert_allclose(largest_tasks(100), largest_tasks(4), atol=32)
 
     def test_folds_find_their_slices(self, tmp_path, monkeypatch):
-        monkeypatch.setattr("mgreduce._plan.batches._MOST_FILE_TASK_BYTES", 3000)
+        monkeypatch.setattr("mgreduce._plan.task_sizes._MOST_FILE_TASK_BYTES", 3000)
         array = open_volume(write_tiff_folder(tmp_path / "a", STACK), chunks=(2, 10, -1))
         weights = open_volume(write_tiff_folder(tmp_path / "w", STACK[:1] + 1), chunks=(1, 10, -1))
         expected = np.average(STACK, (0, 2), np.broadcast_to(PAGE + 1.0, STACK.shape))

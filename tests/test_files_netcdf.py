@@ -10,7 +10,8 @@ from sample_files import volume, write_hdf5, write_zarr
 
 import mgreduce
 from mgreduce import describe, open_volume
-from mgreduce._compat.graphs import Chunked, file_of
+from mgreduce._compat.files import file_of
+from mgreduce._compat.graphs import Chunked
 from mgreduce._files import UnreadableFileError
 from mgreduce._files.decoded import SEARCH_LENGTH
 

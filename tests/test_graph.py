@@ -14,9 +14,8 @@ from hypothesis import strategies as st
 
 import mgreduce
 from mgreduce._cluster.memory import explaining_exhaustion
-from mgreduce._execute import folds as tasks
-from mgreduce._execute import graph
-from mgreduce._plan.schedule import Grouping
+from mgreduce._execute import stage_tasks, tasks
+from mgreduce._plan.schedule import Batching
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +25,7 @@ def one_thread():
 
 
 @st.composite
-def groupings(draw):
+def batchings(draw):
     lengths = st.lists(st.integers(0, 3), min_size=1, max_size=4).filter(any).map(tuple)
     chunks = tuple(draw(st.lists(lengths, min_size=1, max_size=3)))
     axes = tuple(draw(st.sets(st.sampled_from(range(len(chunks))))))
@@ -36,24 +35,24 @@ def groupings(draw):
     if draw(st.booleans()):
         owners = np.sort(owners, axis=None).reshape(grid)
     host = rng.integers(-9, 9, tuple(map(sum, chunks)))
-    return host, chunks, axes, Grouping(owners, draw(st.booleans()))
+    return host, chunks, axes, Batching(owners, draw(st.booleans()))
 
 
 @settings(max_examples=120)
-@given(groupings(), st.sampled_from([None, 2, 3]), st.sampled_from([1, 64, 2**20]), st.booleans())
-def test_any_grouping_folds_each_chunk_once_for_numpys_answer(case, split_every, room, keepdims):
-    host, chunks, axes, grouping = case
+@given(batchings(), st.sampled_from([None, 2, 3]), st.sampled_from([1, 64, 2**20]), st.booleans())
+def test_any_batching_folds_each_chunk_once_for_numpys_answer(case, split_every, room, keepdims):
+    host, chunks, axes, batching = case
     x, axis = da.from_array(host, chunks), axes[0] if len(axes) == 1 else None
     options = {"split_every": split_every, "keepdims": keepdims}
     with pytest.MonkeyPatch.context() as patch, dask.config.set({"array.chunk-size": room}):
-        patch.setattr(graph, "group_chunks", lambda reduction: grouping)
+        patch.setattr(stage_tasks, "batch_chunks", lambda stage: batching)
         total, place = mgreduce.sum(x, axes, **options), mgreduce.argmax(x, axis, **options)
 
     folded = Counter()
     for task in total.dask.layers[total.name].values():
         if task.func is tasks.fold_chunks:
             folded.update(task.dependencies)
-            assert len({grouping.owners[key[1:]] for key in task.dependencies}) == 1
+            assert len({batching.owners[key[1:]] for key in task.dependencies}) == 1
         else:
             assert 2 <= len(task.dependencies) <= (split_every or 32)
     assert folded == {(x.name, *index): 1 for index in np.ndindex(x.numblocks)}

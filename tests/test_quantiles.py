@@ -17,6 +17,7 @@ from test_groups import chunkings, with_peak
 
 import mgreduce as mg
 from mgreduce._accumulators.order import METHODS
+from mgreduce._execute import local
 from mgreduce._plan import strips
 
 REAL = [dtype for dtype in DTYPES if dtype[0] != "c"]
@@ -389,14 +390,12 @@ class TestOnACluster:
         assert_quantiles(found, VOLUME, Q, 0)
 
     def test_a_worker_that_dies_between_passes(self, by_digits, monkeypatch):
-        from mgreduce._api import compute
-
-        def after(step, values, go_on=compute.after):
+        def run_stage(*arguments, go_on=local.run_stage):
             if len(addresses := client.nthreads()) > 1:
                 remove_worker(client, min(addresses))
-            return go_on(step, values)
+            return go_on(*arguments)
 
-        monkeypatch.setattr(compute, "after", after)
+        monkeypatch.setattr(local, "run_stage", run_stage)
         with connected(2) as client:
             array = delayed(da.from_array(VOLUME, 4)).persist()
             assert_quantiles(mg.quantile(array, Q).compute(), VOLUME, Q)

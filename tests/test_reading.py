@@ -18,12 +18,11 @@ from sample_files import WRITERS, volume, write_hdf5, write_netcdf, write_npy, w
 import mgreduce as mg
 from mgreduce._backends import reading
 from mgreduce._backends.cuda import staging
-from mgreduce._compat import graphs as dask_internals
-from mgreduce._compat import workers
+from mgreduce._compat import files, workers
 from mgreduce._core import scratch, unread
 from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.zarr_direct import UNWRITTEN, SimpleEncoding
-from mgreduce._plan import batches as grouping
+from mgreduce._plan import task_sizes
 
 VOLUME = volume((12, 20, 37))
 INDICES = [
@@ -51,7 +50,7 @@ def device(backend):
 @pytest.fixture
 def small_parts(monkeypatch):
     monkeypatch.setattr(reading, "PART_BYTES", 700)
-    monkeypatch.setattr(grouping, "_LEAST_TASK_BYTES", 4000)
+    monkeypatch.setattr(task_sizes, "_LEAST_TASK_BYTES", 4000)
 
 
 @pytest.fixture
@@ -91,7 +90,7 @@ def test_every_format_in_parts_and_slices(backend, device, path, kind, small_par
 
 @pytest.mark.parametrize("kind", ["npy", "zarr3-sharded", "tiff-tiled", "nifti1"])
 def test_a_chunk_read_by_several_threads(path, kind, small_parts, monkeypatch):
-    monkeypatch.setattr(dask_internals, "threads_for_reading", lambda: 3)
+    monkeypatch.setattr(files, "threads_for_reading", lambda: 3)
     array = mg.open_volume(WRITERS[kind](path, VOLUME), chunks=-1)
     for index in [..., *INDICES, np.s_[[1, 7, 2]]]:
         assert_array_equal(array[index].compute(), VOLUME[index], strict=True)
@@ -269,7 +268,7 @@ def test_a_read_that_fails_leaves_the_ring_whole(kernels, path, monkeypatch, sma
 
 def test_a_task_that_makes_way_lets_only_the_next_one_start():
     def work(number):
-        dask_internals.make_way(workers.this_worker())
+        workers.make_way(workers.this_worker())
         Event(f"started {number}").set()
         return Event("end").wait(PATIENCE)
 
@@ -282,7 +281,7 @@ def test_a_task_that_makes_way_lets_only_the_next_one_start():
 
 
 def test_tasks_are_sized_for_the_scheduler_in_force(path, monkeypatch):
-    monkeypatch.setattr(grouping, "_LEAST_TASK_BYTES", 1)
+    monkeypatch.setattr(task_sizes, "_LEAST_TASK_BYTES", 1)
     array = mg.open_volume(write_npy(path, np.ones((64, 4))), chunks=(1, 4))
     with connected(1, threads_per_worker=1):
         assert " 4 to fold" in mg.explain(array)

@@ -27,7 +27,7 @@ from distributed import Client, Event, Future, futures_of, get_task_stream, wait
 import mgreduce
 from mgreduce._backends import dispatch
 from mgreduce._compat import workers
-from mgreduce._plan import batches as grouping
+from mgreduce._plan import batches
 
 HALVES = [0] * 32 + [1] * 32
 SHUFFLED = np.random.default_rng(0).permutation(HALVES).tolist()
@@ -194,7 +194,7 @@ def test_output_chunks_stay_within_dasks_chunk_size(client):
 def test_a_worker_folds_no_more_at_once_than_it_has_room_for(client, monkeypatch):
     room = VOLUME.nbytes / 8
     small = workers.WorkerFacts(is_cuda=False, threads=1, host_room=room, device_room=np.inf)
-    monkeypatch.setattr(grouping, "_ALWAYS_FITS", 0)
+    monkeypatch.setattr(batches, "ALWAYS_FITS", 0)
     monkeypatch.setattr(workers, "facts", lambda _, addresses: dict.fromkeys(addresses, small))
     x = scattered(client, SHUFFLED)
     for axis in None, 0, 1:

@@ -17,7 +17,7 @@ from numpy.testing import assert_array_equal
 import mgreduce as mg
 from mgreduce._backends import disk_cache, threads
 from mgreduce._compat import workers
-from mgreduce._plan import batches as grouping
+from mgreduce._plan import batches
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +71,7 @@ def test_chunks_of_an_unknown_type_on_a_gpu_worker_fit_its_gpu(
 ):
     room = VOLUME.nbytes / 8
     facts = workers.WorkerFacts(is_cuda=True, threads=1, host_room=np.inf, device_room=room)
-    monkeypatch.setattr(grouping, "_ALWAYS_FITS", 0)
+    monkeypatch.setattr(batches, "ALWAYS_FITS", 0)
     monkeypatch.setattr(workers, "facts", lambda _, addresses: dict.fromkeys(addresses, facts))
     x = scattered(client, [0] * 64)
     for future in [] if can_import_their_type else futures_of(x):

@@ -14,7 +14,7 @@ from backends import fetch
 import mgreduce
 from mgreduce._backends import moving, reading
 from mgreduce._backends.cuda import runtime, staging
-from mgreduce._compat.graphs import from_file
+from mgreduce._compat.files import from_file
 from mgreduce._files.contiguous import ContiguousSource
 
 SLOT_BYTES = 1024

@@ -11,7 +11,7 @@ from scipy import stats
 
 import mgreduce
 import mgreduce.xarray
-from mgreduce._plan.shortcuts import is_marked
+from mgreduce._plan.sources import holds_results
 
 pytestmark = pytest.mark.filterwarnings("ignore:Mean of empty|All-NaN|Degrees of:RuntimeWarning")
 
@@ -59,7 +59,7 @@ def test_keep_attrs(field, keep_attrs):
 @pytest.mark.parametrize("skipna", [None, False])
 def test_quantile_agrees_with_xarray(field, q, dim, skipna):
     found = field.mgreduce.quantile(q, dim, skipna=skipna)
-    assert is_marked(found.data) == isinstance(field.data, da.Array)
+    assert holds_results(found.data) == isinstance(field.data, da.Array)
     assert_same(found, field.compute().quantile(q, dim, skipna=skipna))
 
 

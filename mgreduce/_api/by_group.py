@@ -14,12 +14,13 @@ from numpy.typing import DTypeLike
 from mgreduce._api.array_keywords import along_axes
 from mgreduce._api.axes import Axis, SplitEvery, hashable_axis, reduced_axes
 from mgreduce._api.by_name import chosen_names, options_of, prepare_named
+from mgreduce._api.compute import to_host
 from mgreduce._api.scalar_keywords import Options, as_count, as_empty
 from mgreduce._api.submit import FIRST_INPUT, execute, further_operands, prepare
 from mgreduce._api.table import selects
 from mgreduce._backends import moving
 from mgreduce._backends.dispatch import Device
-from mgreduce._compat.arrays import as_array, is_at_once_on_gpu, known_shape, to_host
+from mgreduce._compat.arrays import as_array, is_at_once_on_gpu, known_shape
 from mgreduce._compat.graphs import ByIdentity
 from mgreduce._compat.labelled_arrays import lined_up_with
 from mgreduce._core.bins import NO_GROUP, Bins, compared_as

@@ -1,13 +1,11 @@
-"""`stats`, which takes statistics by name, and `explain`, which says how it would run."""
+"""`stats`, which takes statistics by name."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from numpy.typing import DTypeLike
 
-from mgreduce._api.axes import Axis, SplitEvery, fan_in
-from mgreduce._api.explain import describe_route
-from mgreduce._api.routes import choose_route
+from mgreduce._api.axes import Axis, SplitEvery
 from mgreduce._api.scalar_keywords import (
     Options,
     as_ddof,
@@ -52,35 +50,6 @@ def stats(
     further = further_operands(where, weights, beside=a)
     calls = prepare_named(a, chosen_names(names), axis, options, further)
     return calls.results(keepdims, split_every, device, options.fill_value)
-
-
-def explain(
-    a: Any,
-    axis: Axis = None,
-    *,
-    names: str | Iterable[str] = "sum",
-    split_every: SplitEvery = None,
-    where: Any = True,
-    weights: Any = None,
-    device: Device = "auto",
-    reproducible: bool = False,
-) -> str:
-    """Say how the statistics in `names` would run, without running them.
-
-    The text gives the route, the device, the kernel, the launch size, the tasks, and the bytes
-    read and sent. It is for people, and its wording may change.
-    """
-    options = Options(reproducible=bool(reproducible))
-    further = further_operands(where, weights, beside=a)
-    routes = [
-        choose_route(
-            request, arrays, False, fan_in(split_every, request.axes, request.ndim), device
-        )
-        for _, request, arrays in prepare_named(
-            a, chosen_names(names), axis, options, further
-        ).parts
-    ]
-    return "\n\n".join(map(describe_route, routes))
 
 
 def options_of(

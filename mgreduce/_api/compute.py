@@ -1,26 +1,33 @@
-"""Computes results by the direct route where it is open, and by their graphs elsewhere."""
+"""`compute` and `to_host`: the values of lazy results, by the direct route where it is open."""
 
+import copy
 import logging
 import sys
 import traceback
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import dask
+import dask.array as da
+import numpy as np
 from dask.base import unpack_collections
+from dask.delayed import Delayed
 from toolz import concat, groupby
 
-from mgreduce._execute.direct.run import Gathering, run_directly
-from mgreduce._frontends.passes import after
-from mgreduce._plan.batching import with_fewer_tasks
-from mgreduce._plan.one_read import sharing_reads
-from mgreduce._plan.place import Obstacle, client_of
-from mgreduce._plan.rewrites import sharing_launches
-from mgreduce._plan.shortcuts import Passes, Shortcut, direct_shortcut_to, is_marked, pending_of
+from mgreduce._backends import moving
+from mgreduce._compat.arrays import Unevaluated, as_array, lazily_on_host
+from mgreduce._compat.graphs import Chunked, graph_of_delayed, has_layers
+from mgreduce._execute.direct.run import run_directly
+from mgreduce._execute.graph import Graph
+from mgreduce._execute.local import delivered, run_stage
+from mgreduce._frontends.dask import result_behind
+from mgreduce._plan.place import Obstacle, Placement
+from mgreduce._plan.plan import Plan
+from mgreduce._plan.rewrites import share_launches
+from mgreduce._plan.sources import holds_results, mark, result_in
+from mgreduce._plan.stages import Decide, Produced, Stage
 
 _log = logging.getLogger("mgreduce")
 # Any other keyword says something about the scheduler, and so asks for it.
@@ -30,9 +37,10 @@ _HARMLESS = {"traverse", "optimize_graph"}
 def compute(*things: Any, **kwargs: Any) -> tuple[Any, ...]:
     """Compute several lazy things at once, as ``dask.compute`` does.
 
+    All the reductions behind them, and the steps between and after those, form one plan.
     Reductions of the same sources along the same axes share one read, and those of one file do
-    along any axes. Those of chunks that are on the workers skip the scheduler, and share one round
-    trip. They may be inside lists, dicts or xarray objects. All else goes to ``dask.compute``.
+    along any axes. Those of chunks that are on the workers skip the scheduler. The results may be
+    inside lists, dicts or xarray objects. All else goes to ``dask.compute``.
 
     >>> x = da.arange(6.0, chunks=2)
     >>> mgreduce.compute(mgreduce.sum(x), mgreduce.stats(x, ["min", "max"]))
@@ -42,74 +50,97 @@ def compute(*things: Any, **kwargs: Any) -> tuple[Any, ...]:
     # Dask's own traversal takes a seventh of a call, so plain containers of results skip it.
     items: list[Any] = []
     _mapped(things, items.append)
-    if traverse and all(map(is_marked, items)):
+    if traverse and all(map(holds_results, items)):
         values = iter(compute_each(items, kwargs))
         return _mapped(things, lambda _: next(values))
     collections, repack = unpack_collections(*things, traverse=traverse)
     return repack(compute_each(collections, kwargs)) if collections else things
 
 
-def _mapped(thing: Any, function: Callable[[Any], Any]) -> Any:
-    if type(thing) in (list, tuple):
-        return type(thing)([_mapped(item, function) for item in thing])
-    if type(thing) is dict and all(type(key) is str for key in thing):
-        return {key: _mapped(item, function) for key, item in thing.items()}
-    return function(thing)
+def to_host(result: Any) -> Any:
+    """Turn a result into NumPy, lazily for a Dask array, so that a client needs no GPU.
+
+    A dict, tuple or list of results is converted item by item.
+    """
+    if isinstance(result, dict):
+        return {name: to_host(item) for name, item in result.items()}
+    if type(result) in (tuple, list):
+        return type(result)(map(to_host, result))
+    if isinstance(result, np.generic):
+        return result
+    if isinstance(result, Unevaluated):
+        raise TypeError("to_host takes results, and an expression has no values. Reduce it first.")
+    if not isinstance(result, da.Array):
+        return moving.to_host(as_array(result))
+    moved = lazily_on_host(result)
+    if produced := result_in(result):
+        is_fetched = produced.is_fetched or produced.on_gpu
+        mark(moved, produced._replace(on_gpu=False, is_fetched=is_fetched))
+    return moved
+
+
+def planned(things: Sequence[Any]) -> tuple[Plan, dict[int, tuple[Produced, da.Array]]]:
+    """The plan for some Dask collections, and the arrays in them that it gives, by identity."""
+    wanted, others = {}, []
+    for array in arrays_in(things):
+        if result := result_behind(array):
+            wanted[id(array)] = result, array
+        elif isinstance(array, da.Array) and has_layers(array):
+            others.append(Chunked.of(array))
+        elif isinstance(array, Delayed):
+            others += graph_of_delayed(array)
+    return share_launches(Plan.of([result for result, _ in wanted.values()], others)), wanted
 
 
 def compute_each(things: list[Any], kwargs: dict[str, Any]) -> list[Any]:
     asks_for_scheduler = any(v is not None for k, v in kwargs.items() if k not in _HARMLESS)
-    if later := _after_earlier_passes(_arrays_in(things), kwargs):
-        things = [_with_values(each, later) for each in things]
-    for sharing in sharing_launches, sharing_reads:
-        if shared := sharing(_arrays_in(things)):
-            things = [_with_values(each, shared) for each in things]
-    values = {} if asks_for_scheduler else _compute_directly(_arrays_in(things))
-    done = [_with_values(each, values) for each in things] if values else list(things)
-    # dask.compute returns its results out of order if it is given two kinds in turn.
-    lazy = [number for number, each in enumerate(done) if dask.is_dask_collection(each)]
-    by_kind = groupby(lambda number: getattr(done[number], "__dask_optimize__", None), lazy)
-    if left := [*concat(by_kind.values())]:
-        wanted = [done[number] for number in left]
-        by_graph = partial(dask.compute, **kwargs | {"traverse": False})
-        if kwargs.get("optimize_graph", True):
-            computed = with_fewer_tasks(wanted, by_graph, may_batch=not asks_for_scheduler)
+    plan, wanted = planned(things)
+    values: dict[int, Any] = {}
+    if not asks_for_scheduler:
+        plan, found = _compute_directly(plan)
+        given: set[str] = set()
+        for key, (result, _) in wanted.items():
+            if result.name in found:
+                # Results may be changed in place, so no two share memory.
+                value = delivered(result, found)
+                values[key] = copy.copy(value) if result.name in given else value
+                given.add(result.name)
+    left = {key: pair for key, pair in wanted.items() if key not in values}
+    by_dask = partial(dask.compute, **kwargs | {"traverse": False})
+    if left:
+        is_alone = all(id(array) in wanted for array in arrays_in(things))
+        is_alone &= kwargs.get("optimize_graph", True)
+        graph = Graph(plan, may_make_chunks=is_alone and not asks_for_scheduler)
+        if is_alone:
+            values.update(zip(left, graph.compute([*left.values()], by_dask), strict=True))
         else:
-            computed = by_graph(*wanted)
-        for number, value in zip(left, computed, strict=True):
+            values |= {key: graph.array_for(*pair) for key, pair in left.items()}
+    done = [_with_values(thing, values) for thing in things]
+    # dask.compute returns its results out of order if it is given two kinds in turn.
+    lazy = [number for number, thing in enumerate(done) if dask.is_dask_collection(thing)]
+    by_kind = groupby(lambda number: getattr(done[number], "__dask_optimize__", None), lazy)
+    if numbers := [*concat(by_kind.values())]:
+        for number, value in zip(numbers, by_dask(*[done[n] for n in numbers]), strict=True):
             done[number] = value
     return done
 
 
-def _after_earlier_passes(arrays: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """By name, what is left to compute of those that wait for an earlier pass."""
-    waiting = {array.name: own for array in arrays if (own := pending_of(array))}
-    steps: dict[int, Any] = {id(own.passes): own.passes for own in waiting.values()}
-    while due := {job: own for job, own in steps.items() if isinstance(own, Passes)}:
-        values = iter(compute_each([*concat(own.survey for own in due.values())], kwargs))
-        steps |= {job: after(own, islice(values, len(own.survey))) for job, own in due.items()}
-    left = {name: own.result(steps[id(own.passes)]) for name, own in waiting.items()}
-    # What a conclusion gives may itself be marked, as a histogram's edges are.
-    further = _after_earlier_passes([*left.values()], kwargs) if left else {}
-    return {name: _with_values(own, further) for name, own in left.items()}
-
-
-def _compute_directly(arrays: list[Any]) -> dict[str, Any]:
-    """By name, the values of those that could be."""
-    wanted: dict[int, dict[str, Shortcut]] = defaultdict(dict)
-    for array in arrays:
-        if shortcut := direct_shortcut_to(array):
-            wanted[id(shortcut.reduction)][array.name] = shortcut
-    by_client = defaultdict(list)
-    values: dict[str, Any] = {}
-    for shortcuts in wanted.values():
+def _compute_directly(plan: Plan) -> tuple[Plan, dict[str, Any]]:
+    """The part of the plan that is left to the graph, and the values of the other results."""
+    placements, left, values = [], list[Stage](), dict[str, Any]()
+    for stages in plan.chains():
+        if all(isinstance(stage, Decide) and all(stage.sources) for stage in stages):
+            for stage in stages:  # which read no array, such as the edges that a caller gave
+                values.update(zip(stage.results, run_stage(stage, values), strict=True))
+            continue
         with _or_the_graph():
-            own = Gathering(next(iter(shortcuts.values())).reduction, shortcuts)
-            by_client[client_of(own.reduction)].append(own)
-    for client, gatherings in by_client.items():
+            placements.append(Placement(plan, stages))
+            continue
+        left += stages
+    if placements:
         with _or_the_graph():
-            values.update(run_directly(client, gatherings))
-    return values
+            return plan.only(left), values | run_directly(plan, placements)
+    return plan, values
 
 
 @contextmanager
@@ -123,8 +154,16 @@ def _or_the_graph() -> Iterator[None]:
         obstacle.__traceback__ = None
 
 
+def _mapped(thing: Any, function: Callable[[Any], Any]) -> Any:
+    if type(thing) in (list, tuple):
+        return type(thing)([_mapped(item, function) for item in thing])
+    if type(thing) is dict and all(type(key) is str for key in thing):
+        return {key: _mapped(item, function) for key, item in thing.items()}
+    return function(thing)
+
+
 def _variables(thing: Any) -> list[Any] | None:
-    """Those of an xarray object that hold Dask arrays."""
+    """The variables of an xarray object that hold Dask arrays. None for anything else."""
     xarray = sys.modules.get("xarray")
     if xarray is None or not isinstance(thing, xarray.Variable | xarray.DataArray | xarray.Dataset):
         return None
@@ -135,7 +174,8 @@ def _variables(thing: Any) -> list[Any] | None:
     return [variable for variable in variables if variable.chunks is not None]
 
 
-def _arrays_in(things: list[Any]) -> list[Any]:
+def arrays_in(things: Sequence[Any]) -> list[Any]:
+    """The things, with each xarray object's Dask arrays in its place."""
     arrays = []
     for thing in things:
         variables = _variables(thing)
@@ -143,11 +183,11 @@ def _arrays_in(things: list[Any]) -> list[Any]:
     return arrays
 
 
-def _with_values(thing: Any, values: dict[str, Any]) -> Any:
+def _with_values(thing: Any, values: dict[int, Any]) -> Any:
     if _variables(thing) is None:
-        return values.get(thing.name, thing) if is_marked(thing) else thing
+        return values.get(id(thing), thing)
     thing = thing.copy(deep=False)
     for variable in _variables(thing) or ():
-        if is_marked(variable.data) and variable.data.name in values:
-            variable.data = values[variable.data.name]
+        if id(variable.data) in values:
+            variable.data = values[id(variable.data)]
     return thing

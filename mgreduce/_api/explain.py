@@ -1,36 +1,71 @@
-"""Says in words how a request would run, without running it."""
+"""`explain`, which says in words how a computation would run, without running it."""
 
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from contextvars import Context
 from math import isnan, prod
 from string import ascii_lowercase
+from typing import Any
 
 import dask
+import dask.array as da
 import numpy as np
-from dask.utils import format_bytes, key_split
+from dask.base import unpack_collections
+from dask.utils import format_bytes
+from toolz import concat
 
-from mgreduce._api.routes import Eager, InPasses, Lazy, Route
+from mgreduce._accumulators import narrowing
+from mgreduce._accumulators.order import Selection
+from mgreduce._api.axes import SplitEvery, fan_in
+from mgreduce._api.by_name import chosen_names, prepare_named
+from mgreduce._api.compute import arrays_in, planned
+from mgreduce._api.routes import Eager, aligned, results_of
+from mgreduce._api.scalar_keywords import Options
+from mgreduce._api.submit import further_operands
 from mgreduce._backends.compiled.describe import why_twins
-from mgreduce._backends.cuda.describe import describe_launch, describe_selection, describe_whole
-from mgreduce._backends.cuda.splitting import stages_of
+from mgreduce._backends.cuda.describe import (
+    count_launches,
+    describe_launch,
+    describe_selection,
+    describe_whole,
+)
 from mgreduce._backends.moving import is_on_gpu
 from mgreduce._backends.threads import for_eager_call, useful_threads
 from mgreduce._compat import workers
-from mgreduce._compat.arrays import with_masks
+from mgreduce._compat.arrays import is_lazy, with_masks
+from mgreduce._compat.graphs import Chunked
+from mgreduce._compat.layers import operation_of
 from mgreduce._core.groups import UNKNOWN
-from mgreduce._core.request import Piece, Request, Shape
+from mgreduce._core.request import Array, Piece, Request, Shape
+from mgreduce._core.trees import Script
 from mgreduce._core.views import broadcasting, compact, compact_shape
 from mgreduce._execute.direct.run import rehearse
 from mgreduce._execute.graph import Graph
-from mgreduce._plan.batching import batched
-from mgreduce._plan.place import Obstacle, traffic
-from mgreduce._plan.schedule import Schedule
-from mgreduce._plan.sources import NOWHERE, InFile, InProcess, Input, Resident, Uncomputed
-from mgreduce._plan.stages import Reduction
+from mgreduce._execute.stage_tasks import StageTasks
+from mgreduce._frontends.dask import inputs_of
+from mgreduce._plan.kernel_stages import KernelStage
+from mgreduce._plan.place import Obstacle, Placement, traffic
+from mgreduce._plan.plan import Plan
+from mgreduce._plan.schedule import Batch, OutputChunk
+from mgreduce._plan.sources import (
+    NOWHERE,
+    InFile,
+    InProcess,
+    Input,
+    MadeInFolds,
+    Resident,
+    Uncomputed,
+    holds_results,
+)
+from mgreduce._plan.stages import Produced, Stage
+from mgreduce._plan.strips import takes_passes
+
+_Lines = dict[str, str]
 
 _ON_CPU = "the CPU"
 _ON_GPU = "the GPU that holds the data"
 _STAGED = "a GPU, which the host data streams to through pinned buffers"
 _BY_DIGITS = "slices are few and long, so passes count their digits, of {} bits. Only counts travel"
-_NEXT_LINE = "\n" + " " * 13
 _PLACES = {
     Resident: "on the workers",
     InFile: "in a file",
@@ -38,70 +73,266 @@ _PLACES = {
     Uncomputed: "yet to be computed",
 }
 _ORDER = (
-    *(
-        "Route",
-        "Expression",
-        "Sources",
-        "Not fused",
-        "Quantiles",
-        "Device",
-        "Kernel",
-        "Launch size",
-    ),
-    *("Chunks", "Tasks", "Bytes read", "Bytes sent"),
+    *("Route", "Expression", "Sources", "Not fused", "Quantiles", "Device", "Kernel"),
+    *("Launch size", "Reads", "Launches", "Chunks", "Tasks", "Bytes read", "Bytes sent"),
 )
+_LAUNCHES = {
+    "launches": "on the workers' GPUs, to fold the chunks",
+    "uncounted": "fold(s) on a GPU, of at least one launch each",
+    "folds": "fold(s) on the CPU",
+}
+_WIDTH = 13
 
 
-def describe_route(route: Route) -> str:
-    reads, passes = "once", route if isinstance(route, InPasses) else None
-    if passes:
-        route, reads = passes.route_of(passes.digits[0]), f"in each of {len(passes.digits)} passes"
-    assert not isinstance(route, InPasses)
-    if isinstance(route, Eager):
-        request, script, first = route.request, route.script, route.arrays[0]
-        lines, shape, dtype = _explain_call(route), first.shape, first.dtype
-        sizes = [compact(array).nbytes if script else array.nbytes for array in route.arrays]
-        sources = [f"{compact(array).shape} {array.dtype}" for array in route.arrays]
-        if script:
-            dtype = script.dtype_of(script.roots[0])
+def explain(
+    a: Any,
+    axis: Any = None,
+    *results: Any,
+    names: str | Iterable[str] = "sum",
+    split_every: SplitEvery = None,
+    where: Any = True,
+    weights: Any = None,
+    device: Any = "auto",
+    reproducible: bool = False,
+) -> str:
+    """Say how a computation would run, without running it. The wording may change.
+
+    ``explain(result, ...)`` takes lazy results, or anything built on them, and gives the plan that
+    `compute` would run: its stages, how often each source is read, and what is not fused.
+
+    ``explain(a, axis, names=...)`` takes any array, and describes the statistics in `names` of it:
+    the route, the device, the kernel, the launch size, the tasks, and the bytes read and sent.
+    """
+    more = [axis, *results] if results or unpack_collections(axis)[0] else []
+    keywords = names, split_every, where, weights, device, reproducible
+    defaults = "sum", None, True, None, "auto", False
+    is_bare = all(type(k) is type(d) and k == d for k, d in zip(keywords, defaults, strict=True))
+    if is_bare and (more or axis is None):
+        things = unpack_collections(a, *more)[0]
+        if any(map(holds_results, arrays_in(things))):
+            return _Explained(things).whole()
+    if more:
+        raise TypeError("explain takes lazy results of mgreduce, or one array with its keywords")
+    options, further = (
+        Options(reproducible=bool(reproducible)),
+        further_operands(where, weights, beside=a),
+    )
+    calls = prepare_named(a, chosen_names(names), axis, options, further)
+    return "\n\n".join(
+        _call(request, arrays, fan_in(split_every, request.axes, request.ndim), device)
+        for _, request, arrays in calls.parts
+    )
+
+
+def _call(request: Request, arrays: Sequence[Array], split_every: int | None, device: Any) -> str:
+    lazy, passes = is_lazy(arrays), []
+    arrays = aligned(arrays) if lazy else arrays
+
+    def explained(request: Request) -> _Explained:
+        # In a context without the caller's annotations, which would hide the stages from the plan.
+        return _Explained(Context().run(results_of, request, arrays, False, split_every, device))
+
+    if any(map(holds_results, arrays)):
+        return explained(request).whole()
+    if request.selects and takes_passes(request, arrays):
+        passes = narrowing.passes_of(Selection.of(request))
+        request = narrowing.counting(request, passes[0])
+    if lazy:
+        plan = explained(request)
+        if len(plan.kernel_stages) > 1:
+            return plan.whole()
+        [stage] = plan.kernel_stages
+        title, lines = _title(stage), plan.route(stage) | plan.stage(stage)
     else:
-        reduction, inputs = route.reduction, route.reduction.inputs
-        request, script = reduction.request, reduction.unfused and reduction.unfused.script
-        lines, shape, dtype = _explain_lazy(reduction), reduction.first.shape, reduction.first.dtype
-        sizes = [_elements(each, shape) * each.array.dtype.itemsize for each in inputs]
-        sources = [_source(each, shape) for each in inputs]
-        if stops := [
-            f"what makes {_name(number)}, since {each.stop}"
-            for number, each in enumerate(inputs)
-            if isinstance(each.source, Uncomputed) and each.stop
-        ]:
-            lines["Not fused"] = _NEXT_LINE.join(stops)
-    if script or "Not fused" in lines:
-        names = [_name(number) for number in range(len(sources))]
-        lines["Expression"] = _NEXT_LINE.join(script.printed(names) if script else names)
-        lines["Sources"] = _NEXT_LINE.join(map("{}: {}".format, names, sources))
+        title, lines = _eager(Eager.of(request, arrays, False, device))
     if passes:
-        lines["Quantiles"] = _BY_DIGITS.format(", ".join(str(own.width) for own in passes.digits))
+        lines["Quantiles"] = _BY_DIGITS.format(", ".join(str(each.width) for each in passes))
+    reads = f"in each of {len(passes)} passes" if passes else lines.get("reads", "once")
+    return _text(title, lines | {"Bytes read": f"{lines['Bytes read']}, {reads}"})
+
+
+def _text(title: str, lines: _Lines) -> str:
+    rows = [f"{name + ':':<{_WIDTH}}{lines[name]}" for name in _ORDER if lines.get(name)]
+    return "\n".join([title, *(row.replace("\n", "\n" + " " * _WIDTH) for row in rows)])
+
+
+def _eager(call: Eager) -> tuple[str, _Lines]:
+    request, arrays, _, choice, script = call
+    first, worker = arrays[0], workers.this_worker()
+    lines = {
+        "Route": "eager, since no input is a Dask array",
+        "Tasks": "none; the call runs at once",
+        "Bytes read": _size(sum(compact(a).nbytes if script else a.nbytes for a in arrays)),
+        "Bytes sent": "none between workers",
+    }
+    if script:
+        lines |= _expression(script, [f"{compact(a).shape} {a.dtype}" for a in arrays])
+    device = choice.on_worker(worker is not None and workers.is_cuda_worker(worker))
+    if device == "cpu" or not (is_on_gpu(first) or device == "gpu"):
+        threads = useful_threads(for_eager_call(first.size), [Piece(tuple(arrays), ())])
+        lines |= _on_cpu(request, first.size, f"{threads} thread(s)")
     elif request.selects:
-        lines |= _selection(route, request, shape, lines["Device"] == _ON_CPU)
-    elif lines["Device"] != _ON_CPU and stages_of(request):
-        lines["Kernel"] += f"; after {len(stages_of(request)) - 1} for parts of the expression"
-    lines["Bytes read"] = f"{_size(sum(sizes))}, {lines.pop('reads', reads)}"
-    title = f"{request.label} over axes {request.axes} of a {shape} {dtype} array"
-    return "\n".join([title, *(f"{n + ':':<13}{lines[n]}" for n in _ORDER if n in lines)])
+        lines |= _selection_on_gpu(request, first.shape, is_on_gpu(first))
+    else:
+        lines |= _on_gpu(is_on_gpu(first), *describe_whole(request, with_masks(request, arrays)))
+    if request.selects:
+        lines["Quantiles"] = "each slice lies in one piece, and is selected from in one read"
+    dtype = script.dtype_of(script.roots[0]) if script else first.dtype
+    return f"{request.label} over axes {request.axes} of a {first.shape} {dtype} array", lines
 
 
-def _selection(route: Eager | Lazy, request: Request, shape: Shape, on_cpu: bool) -> dict[str, str]:
-    method = "each slice lies in one piece, and is selected from in one read"
-    if isinstance(route, Lazy):
-        called = route.reduction.called[0]
-        if route.is_rechunked or any(called.numblocks[axis] > 1 for axis in request.axes):
-            how = "by a rechunk" if route.is_rechunked else "by the fold that selects from it"
-            method = f"slices cross chunks, so a strip of them at a time is brought together {how}"
-    if on_cpu:
-        return {"Quantiles": method, "Kernel": "NumPy, on blocks of whole slices"}
-    kernel, size, reads = describe_selection(request, prod(shape[axis] for axis in request.axes))
-    return {"Quantiles": method, "Kernel": kernel, "Launch size": size, "reads": reads}
+class _Explained:
+    """A plan, placed and rewritten just as `compute` would, and the words for its parts."""
+
+    def __init__(self, things: Sequence[Any]) -> None:
+        plan, wanted = planned(things)
+        self._unplanned = [a for a in arrays_in(things) if id(a) not in wanted and holds_results(a)]
+        self._placements: dict[Stage, Placement] = {}
+        self._obstacles: dict[Stage, str] = {}
+        for stages in plan.chains():
+            try:
+                self._placements |= dict.fromkeys(stages, _placed(plan, stages))
+            except Obstacle as obstacle:
+                self._obstacles |= dict.fromkeys(stages, str(obstacle))
+        is_alone = all(id(array) in wanted for array in arrays_in(things))
+        self._graph = Graph(plan.only(self._obstacles), may_make_chunks=is_alone)
+        self._stages = plan.with_stages(self._graph.plan.stages).stages
+        self.kernel_stages = [stage for stage in self._stages if isinstance(stage, KernelStage)]
+        self._numbers = {r: n for n, stage in enumerate(self._stages, 1) for r in stage.results}
+
+    def whole(self) -> str:
+        each_lines = {stage: self.stage(stage) for stage in self.kernel_stages}
+        routes = dict.fromkeys(self.route(stage)["Route"] for stage in self._stages)
+        launches = [
+            f"{count:,} {what}"
+            for kind, what in _LAUNCHES.items()
+            if (count := sum(int(lines.get(kind, 0)) for lines in each_lines.values()))
+        ]
+        summary = {
+            "Route": "\n".join(routes),
+            "Not fused": "\n".join(concat(map(_last_steps, self._unplanned))),
+            "Reads": "\n".join(self._reads()),
+            "Launches": ", and ".join(launches),
+        }
+        levels = len({stage.depth.level for stage in self._stages})
+        blocks = [_text(f"A plan of {len(self._stages)} stage(s), in {levels} level(s)", summary)]
+        for number, stage in enumerate(self._stages, 1):
+            if isinstance(stage, KernelStage):
+                lines = each_lines[stage] | (self.route(stage) if len(routes) > 1 else {})
+                blocks.append(_text(f"Stage {number}, {stage.kind}: {_title(stage)}", lines))
+            else:
+                after = " and ".join(f"stage {self._numbers[need.name]}" for need in stage.needs)
+                blocks.append(f"Stage {number}, Decide: a small step on {after or 'given numbers'}")
+        return "\n\n".join(blocks)
+
+    def route(self, stage: Stage) -> _Lines:
+        if stage in self._obstacles:
+            return {"Route": f"graph, since {self._obstacles[stage]}"}
+        return {"Route": "direct, since every input is at hand on the workers"}
+
+    def stage(self, stage: KernelStage) -> _Lines:
+        request, shape, inputs = stage.request, stage.whole.shape, stage.called.inputs
+        size = sum(_elements(each, shape) * each.array.dtype.itemsize for each in inputs)
+        lines = {"Chunks": _chunks(stage), "Bytes read": _size(size)}
+        stops = [
+            f"what makes {_name(number)}, since {each.stop}"
+            for number, each in enumerate(stage.inputs)
+            if isinstance(each.source, Uncomputed | MadeInFolds) and each.stop
+        ]
+        if stage.called.script or stops or stage.needs:
+            lines |= _expression(stage.called.script, [self._source(a, shape) for a in inputs])
+            lines["Not fused"] = "\n".join(stops)
+        placement = self._placements.get(stage)
+        if placement and not placement.is_on_workers(stage):
+            lines |= _on_cpu(request, stage.elements, "in the client's process")
+            return lines | {"Tasks": "none", "folds": "1"}
+        through_dask = _tasks(StageTasks(KernelStage.of(stage.called)))
+        if placement:
+            portions = placement.portions(stage)
+            outputs = [portion.output for portion in portions]
+            between, to_client = traffic(request, portions)
+            lines["Tasks"] = f"none. Through dask.compute, {through_dask}"
+            lines["Bytes sent"] = f"{_size(between)} of partials between workers, then " + (
+                "the result stays on them"
+                if placement.held.keys() >= set(stage.results)
+                else f"{_size(to_client)} to the client"
+            )
+        else:
+            tasks = self._graph.tasks_of(stage)
+            outputs, lines["Tasks"] = tasks.schedule.outputs, _tasks(tasks)
+            if any(isinstance(each.source, MadeInFolds) for each in stage.inputs):
+                lines["Tasks"] += (
+                    f". A fold makes its own chunks.\nThrough dask.compute, {through_dask}"
+                )
+            lines["Bytes sent"] = _sent(stage, outputs)
+        if request.selects:
+            lines["Quantiles"] = _where_slices_lie(stage)
+        return lines | _kernel(stage, outputs, placement is not None)
+
+    def _source(self, each: Input, shape: Shape) -> str:
+        array = each.array
+        if isinstance(each.source, Produced):
+            text = (
+                f"a result of stage {self._numbers[each.source.name]}, {array.shape} {array.dtype}"
+            )
+        else:
+            text = (
+                f"{operation_of(array)}, {array.shape} {array.dtype}, {_PLACES[type(each.source)]}"
+            )
+        is_whole = each.cut is None or (
+            each.cut.view == broadcasting(array.shape, shape)
+            and prod(array.shape) == _elements(each, shape)
+        )
+        return f"a lookup in {text}" if each.lookup else text if is_whole else f"a view of {text}"
+
+    def _reads(self) -> Iterable[str]:
+        """For each source, how often its chunks are read, or computed."""
+        readers: dict[str, set[Hashable]] = defaultdict(set)
+        sources = {}
+        for stage in self.kernel_stages:
+            as_run = stage if stage in self._placements else self._graph.tasks_of(stage).stage
+            first = stage.results[0]
+            family = next((names for names in self._graph.plan.together if first in names), first)
+            for called, each in zip(stage.called.inputs, as_run.inputs, strict=True):
+                if not isinstance(called.source, Produced):
+                    from_dask = isinstance(each.source, Uncomputed | InFile)
+                    from_dask &= not as_run.is_read_by_folds(each)
+                    readers[called.array.token].add(each.array.name if from_dask else family)
+                    sources[called.array.token] = called._replace(cut=None)
+        for token, source in sources.items():
+            times = {1: "once", 2: "twice"}.get(count := len(readers[token]), f"{count} times")
+            yield f"{self._source(source, source.shape)}: {times}"
+
+
+def _placed(plan: Plan, stages: Sequence[Stage]) -> Placement:
+    for stage in stages:
+        for source in stage.residents if isinstance(stage, KernelStage) else ():
+            source.locate()
+            if dask.get_annotations():
+                raise Obstacle("annotations are for the scheduler")
+    placement = Placement(plan, stages, waits=False)
+    rehearse(plan, placement)
+    return placement
+
+
+def _last_steps(array: da.Array) -> Iterable[str]:
+    for each in inputs_of([Chunked.of(array)], False)[0]:
+        if isinstance(each.source, Uncomputed):
+            yield f"the last steps, which Dask takes, since {each.stop}"
+
+
+def _title(stage: KernelStage) -> str:
+    request, whole = stage.request, stage.whole
+    what = "the elements" if request.maps else f"{request.label} over axes {request.axes}"
+    return f"{what} of a {whole.shape} {whole.dtype} array"
+
+
+def _expression(script: Script | None, sources: Sequence[str]) -> _Lines:
+    names = [_name(number) for number in range(len(sources))]
+    return {
+        "Expression": "\n".join(script.printed(names) if script else names),
+        "Sources": "\n".join(map("{}: {}".format, names, sources)),
+    }
 
 
 def _name(leaf: int) -> str:
@@ -112,80 +343,67 @@ def _elements(each: Input, shape: Shape) -> float:
     return prod(compact_shape(each.cut.view, shape) if each.cut else each.shape)
 
 
-def _source(each: Input, shape: Shape) -> str:
-    array, place = each.array, _PLACES[type(each.source)]
-    text = f"{key_split(array.name)}, {array.shape} {array.dtype}, {place}"
-    whole = each.cut is None or (
-        each.cut.view == broadcasting(array.shape, shape)
-        and prod(array.shape) == _elements(each, shape)
-    )
-    return text if whole else f"a view of {text}"
+def _kernel(stage: KernelStage, outputs: Sequence[OutputChunk], is_direct: bool) -> _Lines:
+    """The device and the kernel, as the first fold has them, and how many launches there are."""
+    request, choice, lead = stage.request, stage.called.device, stage.lead
+    folds = [(output, batch) for output in outputs for batch in output.batches]
+    is_resident = lead.on_gpu if isinstance(lead, Resident) else choice.results_on_gpu
+    device = choice.on_worker(_has_gpu_workers())
+    if device == "cpu" or not (is_resident or device == "gpu"):
+        lines = _on_cpu(request, stage.elements, "the tasks' own threads")
+        return lines | {"folds": str(len(folds))}
+    if any((batch.extents == UNKNOWN).any() for _, batch in folds):
+        unknown = "chosen once the chunks' sizes are known"
+        return _on_gpu(is_resident, unknown, unknown) | {"uncounted": str(len(folds))}
+    kinds = [(each.shape, each.array.dtype) for each in stage.inputs]
+
+    def boxes(output: OutputChunk, batch: Batch) -> tuple[Any, ...]:
+        rows = slice(None if is_resident else 1)
+        origins = (batch.starts - output.corner)[rows].tolist()
+        return batch.extents[rows].tolist(), origins, output.shape
+
+    if request.selects:
+        lines = _selection_on_gpu(request, stage.whole.shape, is_resident)
+    else:
+        lines = _on_gpu(is_resident, *describe_launch(request, kinds, *boxes(*folds[0])))
+    # Other launches depend on what the data holds, or on the buffers that it streams through.
+    has_lookup = any(each.lookup for each in stage.inputs)
+    if not (is_direct and is_resident) or has_lookup or stage.called.awaited:
+        return lines | {"uncounted": str(len(folds))}
+    launches = 0
+    for output, batch in folds:
+        is_shared = len(output.batches) > 1
+        launches += count_launches(request, kinds, *boxes(output, batch), partial=is_shared)
+    return lines | {"launches": str(launches)}
 
 
-def _explain_call(route: Eager) -> dict[str, str]:
-    lines = {
-        "Route": "eager, since no input is a Dask array",
-        "Tasks": "none; the call runs at once",
-        "Bytes sent": "none between workers",
-    }
-    resident, worker = is_on_gpu(route.arrays[0]), workers.this_worker()
-    device = route.device.on_worker(worker is not None and workers.is_cuda_worker(worker))
-    if device == "cpu" or not (resident or device == "gpu"):
-        size = route.arrays[0].size
-        threads = useful_threads(for_eager_call(size), [Piece(tuple(route.arrays), ())])
-        return lines | _on_cpu(route.request, size, f"{threads} thread(s)")
-    return lines | _on_gpu(
-        resident, *describe_whole(route.request, with_masks(route.request, route.arrays))
-    )
-
-
-def _on_cpu(request: Request, elements: int, threads: str) -> dict[str, str]:
+def _on_cpu(request: Request, elements: int, threads: str) -> _Lines:
     kernel = "the accumulators, compiled to vector instructions"
-    if reason := why_twins(request, elements):
+    if request.selects:
+        kernel = "NumPy, on blocks of whole slices"
+    elif request.maps:
+        kernel = "NumPy, on slabs that fit the cache"
+    elif reason := why_twins(request, elements):
         kernel = f"the accumulators' NumPy twins, since {reason}"
     return {"Device": _ON_CPU, "Kernel": kernel, "Launch size": f"no launch; {threads}"}
 
 
-def _on_gpu(resident: bool, kernel: str, size: str) -> dict[str, str]:
-    return {"Device": _ON_GPU if resident else _STAGED, "Kernel": kernel, "Launch size": size}
+def _on_gpu(is_resident: bool, kernel: str, size: str) -> _Lines:
+    device = _ON_GPU if is_resident else _STAGED
+    return {"Device": device, "Kernel": kernel, "Launch size": size}
 
 
-def _explain_lazy(reduction: Reduction) -> dict[str, str]:
-    for each in reduction.residents:
-        each.locate()
-    request, source, graph = reduction.request, reduction.inputs[0].source, Graph(reduction)
-    lines = {"Chunks": _chunks(reduction), "Tasks": _tasks(request, graph)}
-    try:
-        if isinstance(source, Resident) and dask.get_annotations():
-            raise Obstacle("annotations are for the scheduler")
-        portions = rehearse(reduction)
-    except Obstacle as obstacle:
-        lines["Route"] = f"graph, since {obstacle}"
-        if alone := batched(reduction):
-            graph = Graph(alone)
-            own = f"{_tasks(request, graph)}. A fold makes its own chunks."
-            lines["Tasks"] = f"{own}{_NEXT_LINE}Through dask.compute, {lines['Tasks']}"
-        lines["Bytes sent"] = _sent(reduction, graph.schedule)
-    else:
-        lines["Route"] = "direct, since every input is at hand on the workers"
-        lines["Tasks"] = f"none. Through dask.compute, {lines['Tasks']}"
-        lines["Bytes sent"] = "{} of partials between workers, then {} to the client".format(
-            *map(_size, traffic(request, portions))
-        )
-    resident = source.on_gpu if isinstance(source, Resident) else reduction.first.on_gpu
-    device = reduction.device.on_worker(_has_gpu_workers())
-    if device == "cpu" or not (resident or device == "gpu"):
-        return lines | _on_cpu(request, reduction.elements, "the tasks' own threads")
-    arrays, output = [(a.shape, a.array.dtype) for a in reduction.inputs], graph.schedule.outputs[0]
-    group = output.groups[0]
-    if (group.extents == UNKNOWN).any():
-        kernel = size = "chosen once the chunks' sizes are known"
-    else:
-        rows = slice(None if resident else 1)
-        origins = (group.starts - output.corner)[rows].tolist()
-        extents = group.extents[rows].tolist()
-        kernel, size = describe_launch(request, arrays, extents, origins, output.shape)
-    return lines | _on_gpu(resident, kernel, size)
+def _selection_on_gpu(request: Request, shape: Shape, is_resident: bool) -> _Lines:
+    kernel, size, reads = describe_selection(request, prod(shape[a] for a in request.axes))
+    return _on_gpu(is_resident, kernel, size) | {"reads": reads}
+
+
+def _where_slices_lie(stage: KernelStage) -> str:
+    is_rechunked = any("rechunk" in each.stop for each in stage.inputs)
+    if is_rechunked or any(stage.whole.numblocks[axis] > 1 for axis in stage.request.axes):
+        how = "by a rechunk" if is_rechunked else "by the fold that selects from it"
+        return f"slices cross chunks, so a strip of them at a time is brought together {how}"
+    return "each slice lies in one piece, and is selected from in one read"
 
 
 def _has_gpu_workers() -> bool:
@@ -195,47 +413,46 @@ def _has_gpu_workers() -> bool:
     return any(worker.is_cuda for worker in workers.facts(client, client.nthreads()).values())
 
 
-def _chunks(reduction: Reduction) -> str:
-    count, source = f"{reduction.first.npartitions:,}", reduction.inputs[0].source
-    if isinstance(source, Resident):
-        [holders] = reduction.holders(reduction.inputs[:1])
+def _chunks(stage: KernelStage) -> str:
+    count, lead = f"{stage.parted.npartitions:,}", stage.lead
+    if isinstance(lead, Resident):
+        [holders] = stage.holders(stage.inputs[:1])
         text = f"{count}, resident on {len(set(holders.ravel()) - {NOWHERE})} worker(s)"
         if pending := int((holders == NOWHERE).sum()):
-            text += f"; {pending:,} are not there yet, and fold one by one unless you wait for them"
+            text += f"; {pending:,} are not there yet. The direct route will wait for them"
         return text
-    if isinstance(source, InFile):
+    if isinstance(lead, InFile):
         return f"{count}, in a file that the fold tasks read for themselves"
-    if isinstance(source, InProcess):
+    if isinstance(lead, InProcess):
         return f"{count}, in this process"
     return f"{count}, folded as they appear"
 
 
-def _tasks(request: Request, graph: Graph) -> str:
-    outputs, total = graph.schedule.outputs, graph.task_count
-    folds = sum(len(output.groups) for output in outputs)
-    picks = len(outputs) * len(request.results) if len(request.results) > 1 else 0
+def _tasks(tasks: StageTasks) -> str:
+    outputs, total, results = tasks.schedule.outputs, tasks.task_count, tasks.stage.request.results
+    folds = sum(len(output.batches) for output in outputs)
+    picks = len(outputs) * len(results) if len(results) > 1 else 0
     text = f"{total + picks:,} for {len(outputs):,} output chunk(s): {folds:,} to fold"
     if combining := total - folds:
-        text += f", {combining:,} to combine up to {graph.schedule.fan_in} partials each"
+        text += f", {combining:,} to combine up to {tasks.schedule.fan_in} partials each"
     return text + (f", {picks:,} to pick the results apart" if picks else "")
 
 
-def _sent(reduction: Reduction, schedule: Schedule) -> str:
-    request, array, states = reduction.request, reduction.first, 0.0
-    holders = next(iter(reduction.holders(reduction.inputs[:1])), None)
-    for output in schedule.outputs:
-        senders = len(output.groups)
+def _sent(stage: KernelStage, outputs: Sequence[OutputChunk]) -> str:
+    request, states = stage.request, 0.0
+    holders = next(iter(stage.holders(stage.inputs[:1])), None)
+    for output in outputs:
+        senders = len(output.batches)
         if holders is not None and NOWHERE not in holders:
-            senders = len({holders[tuple(group.indices[0])] for group in output.groups})
+            senders = len({holders[tuple(batch.indices[0])] for batch in output.batches})
         if senders > 1:
             states += np.nan if UNKNOWN in output.shape else (senders - 1) * prod(output.shape)
-    result_bytes = prod(request.kept(array.shape)) * sum(
-        request.outputs[n].dtype.itemsize for own in request.results for n in own.outputs
-    )
+    numbers = concat(result.outputs for result in request.results)
+    itemsize = sum(request.outputs[number].dtype.itemsize for number in numbers)
     bound = "about" if holders is not None else "at most"
     return (
         f"{bound} {_size(states * request.state.itemsize)} of partials between workers, "
-        f"then {_size(result_bytes)} of results to the client"
+        f"then {_size(prod(request.kept(stage.whole.shape)) * itemsize)} of results to the client"
     )
 
 

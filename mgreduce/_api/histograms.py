@@ -14,21 +14,22 @@ from mgreduce._api import functions
 from mgreduce._api.array_keywords import along_axes, as_where
 from mgreduce._api.axes import Axis, PlainAxis, SplitEvery, hashable_axis
 from mgreduce._api.by_group import as_edges, bins_for
+from mgreduce._api.compute import to_host
 from mgreduce._api.scalar_keywords import Options, as_count
-from mgreduce._api.submit import FIRST_INPUT, execute, further_operands, prepare
+from mgreduce._api.submit import FIRST_INPUT, evaluated, execute, further_operands, prepare
 from mgreduce._api.table import TALLY
 from mgreduce._backends import moving
 from mgreduce._backends.dispatch import Device
 from mgreduce._cluster.memory import require_room_for
-from mgreduce._compat.arrays import as_array, is_lazy, known_shape, to_host
+from mgreduce._compat.arrays import as_array, empty_meta, is_lazy, known_shape
+from mgreduce._compat.graphs import meta_of
 from mgreduce._compat.labelled_arrays import lined_up_with
 from mgreduce._core.bins import Bins, compared_as
 from mgreduce._core.dtypes import supported
 from mgreduce._core.groups import UNKNOWN, Labels
 from mgreduce._core.request import Array
-from mgreduce._frontends import passes
+from mgreduce._frontends.decisions import applied, decided, in_one_task, lazily, plain_values
 from mgreduce._frontends.lazy import lazy
-from mgreduce._plan.shortcuts import Passes
 
 _DOUBLE, _COUNT_BYTES = np.dtype(np.float64), 8
 # NumPy's rules that need only the count: how many bins each fits into the data's own range.
@@ -59,16 +60,16 @@ class _Call(NamedTuple):
 
     def survey(self, within: Bins | None = None) -> list[Array]:
         """The least and the greatest of the selected values, and their number."""
-        where = {role: own for role, own in self.further.items() if role == "where"}
+        where = {role: value for role, value in self.further.items() if role == "where"}
         groups = (Labels(None, 1, within),) if within else ()
         names, options = ("min", "max", TALLY.name), Options(empty=())
         call = prepare("range", names, FIRST_INPUT, [self.a], None, options, where, groups)
         return to_host(execute(*call, False, self.split_every, self.device))
 
-    def tally(self, labels: passes.Findings, expected: Labels) -> Array:
+    def tally(self, labels: Labels | da.Array, expected: Labels) -> Array:
         """`expected` stands in for labels that are lazy."""
         awaited = labels if isinstance(labels, da.Array) else None
-        groups = (labels if awaited is None else expected,)
+        groups = (expected if isinstance(labels, da.Array) else labels,)
         arguments = [self.a], self.axis, self.options, self.further, groups
         call = prepare(self.label, (TALLY.name,), FIRST_INPUT, *arguments)
         return execute(*call, self.keepdims, self.split_every, self.device, awaited=awaited)[0]
@@ -80,7 +81,7 @@ def _lined_up(a: Any, axis: PlainAxis, where: Any, weights: Any) -> tuple[Array,
         further["where"] = as_where(further["where"], known_shape(a))
     if weights is not None:
         further["weights"] = along_axes("weights", further["weights"], known_shape(a), axis)
-    return passes.as_it_is_now(a), {role: passes.as_it_is_now(own) for role, own in further.items()}
+    return a, further
 
 
 def histogram(
@@ -145,13 +146,13 @@ def _as_rule(name: str, weighted: bool) -> str:
 def _as_range(given: Any) -> tuple[Any, ...]:
     """Python's numbers stay as they are, since they take the data's dtype."""
     ends = [
-        own if type(own) in (int, float) else as_array(own)
-        for own in (given if np.iterable(given) else ())
+        value if type(value) in (int, float) else as_array(value)
+        for value in (given if np.iterable(given) else ())
     ]
-    if len(ends) != 2 or any(np.ndim(own) for own in ends):
+    if len(ends) != 2 or any(np.ndim(value) for value in ends):
         raise ValueError(f"range must be two numbers, not {given!r}")
     return tuple(
-        own if isinstance(own, int | float | da.Array) else to_host(own)[()] for own in ends
+        value if isinstance(value, int | float | da.Array) else to_host(value)[()] for value in ends
     )
 
 
@@ -176,7 +177,7 @@ def _after_survey(
     if ends and is_lazy(ends):
         if isinstance(bins, str):
             raise TypeError(f"The rule {bins!r} needs a range that is at hand. Compute it first.")
-        survey = [da.asarray(own) for own in ends]
+        survey = [da.asarray(value) for value in ends]
         decide: Any = partial(_between, dtype, bins)
         model = _between(dtype, 1, survey[0].dtype.type(0), survey[1].dtype.type(1))
     else:
@@ -188,14 +189,15 @@ def _after_survey(
     size = UNKNOWN if isinstance(bins, str) else bins + strays
     bare = Bins(compared_as(dtype, model.edges.dtype), b"")
     expected = _Found(Labels(None, size, bare, strays), model.edges)
-    counts, edges = passes.run(Passes(survey, decide, partial(_concluded, call, expected, density)))
+    found = decided(partial(plain_values, decide), *survey)
+    counts, edges = _concluded(call, expected, density, found)
     return counts, edges
 
 
 def _from_survey(
     dtype: np.dtype, bins: int | str, ends: tuple[Any, ...] | None, keeps_strays: bool, *found: Any
 ) -> _Found:
-    low, high, count = (np.ravel(own)[0] for own in found)
+    low, high, count = (np.ravel(value)[0] for value in found)
     extremes = np.array([low, high] if count else [], dtype)
     if isinstance(bins, str):
         first, last = np.histogram_bin_edges(extremes, 1, ends)
@@ -209,19 +211,42 @@ def _from_survey(
     return _with_edges(dtype, np.histogram_bin_edges(extremes, bins, ends), keeps_strays)
 
 
-def _concluded(call: _Call, expected: _Found, density: bool, found: passes.Findings) -> list[Array]:
-    """The counts, and any edges. What is lazy of `found` is declared as in `expected`."""
-    known = expected if isinstance(found, da.Array) else found
-    counts = call.tally(passes.part_of(found, attrgetter("labels")), expected.labels)
+def _concluded(call: _Call, expected: _Found, density: bool, found: Any) -> list[Array]:
+    """The counts, and any edges. If `found` is lazy, they are declared as in `expected`."""
+    is_pending = isinstance(found, da.Array)
+    known = expected if is_pending else found
+    counts = call.tally(decided(attrgetter("labels"), found), expected.labels)
     labels = known.labels
     length = nan if labels.size == UNKNOWN else labels.size - labels.keeps_strays
     if density or labels.keeps_strays:
         dtype = np.result_type(counts.dtype, _DOUBLE) if density else counts.dtype
-        counts = passes.finished(counts, partial(_finish, bool(density)), found, length, dtype)
+        finish = partial(_finish, bool(density), *[found] * (not is_pending))
+        in_graph = partial(_finished_by_chunk, finish, length, dtype)
+        counts = applied(finish, in_graph, *[found] * is_pending, counts)
     if known.edges is None:
         return [counts]
-    edges = passes.part_of(found, attrgetter("edges"))
-    return [counts, passes.vector_beside(edges, counts, length + 1, known.edges.dtype)]
+    on_gpu = moving.is_on_gpu(model := meta_of(counts))
+    if not isinstance(counts, da.Array):
+        return [counts, moving.beside(known.edges, model) if on_gpu else known.edges.copy()]
+    edges = partial(_edges, on_gpu, *[found] * (not is_pending))
+    in_graph = partial(in_one_task, edges, (length + 1,), empty_meta(1, known.edges.dtype, on_gpu))
+    return [counts, lazily(edges, in_graph, *[found] * is_pending)]
+
+
+def _edges(on_gpu: bool, found: _Found) -> Array:
+    return moving.to_gpu(found.edges) if on_gpu else np.array(found.edges)
+
+
+def _finished_by_chunk(
+    finish: Callable[..., Array], length: float, dtype: np.dtype, *arrays: da.Array
+) -> da.Array:
+    """The arrays are any lazy findings and then the counts, whose bins are in one chunk."""
+    counts = arrays[-1]
+    axes = tuple(range(counts.ndim))
+    pairs = [item for array in arrays for item in (array, axes[: array.ndim])]
+    meta = empty_meta(counts.ndim, dtype, moving.is_on_gpu(meta_of(counts)))
+    changed = {axes[-1]: length}
+    return da.blockwise(finish, axes, *pairs, adjust_chunks=changed, align_arrays=False, meta=meta)
 
 
 def _finish(density: bool, found: _Found, counts: Array) -> Array:
@@ -236,7 +261,7 @@ def _finish(density: bool, found: _Found, counts: Array) -> Array:
         return counts
     assert found.edges is not None
     widths = np.diff(found.edges).astype(float)
-    return functions.sum(lazy(counts) / widths / functions.sum(counts, -1, keepdims=True), ())
+    return evaluated(lazy(counts) / widths / functions.sum(counts, -1, keepdims=True))
 
 
 def bincount(
@@ -272,8 +297,7 @@ def bincount(
     require_room_for(least, _COUNT_BYTES)
     expected = _Found(Labels(None, UNKNOWN, None, is_lazy(survey)))
     decide = partial(_from_extremes, expected.labels, least)
-    conclude = partial(_concluded, call, expected, False)
-    return passes.run(Passes(survey, decide, conclude))[0]
+    return _concluded(call, expected, False, decided(partial(plain_values, decide), *survey))[0]
 
 
 def _from_extremes(labels: Labels, least: int, low: Any, high: Any, count: Any) -> _Found:

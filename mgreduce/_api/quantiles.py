@@ -8,12 +8,13 @@ import numpy as np
 
 from mgreduce._accumulators.order import METHODS
 from mgreduce._api.axes import Axis, SplitEvery
+from mgreduce._api.compute import to_host
 from mgreduce._api.out import checked_out, deliver
 from mgreduce._api.scalar_keywords import Options
 from mgreduce._api.submit import FIRST_INPUT, execute, further_operands, prepare
 from mgreduce._api.table import NO_WEIGHTS
 from mgreduce._backends.dispatch import Device
-from mgreduce._compat.arrays import as_array, is_lazy, to_host
+from mgreduce._compat.arrays import as_array, is_lazy
 from mgreduce._core.dtypes import supported
 from mgreduce._core.request import Request, Result, Shape
 

@@ -1,113 +1,136 @@
-"""Chooses how a request runs, and on which device. `explain` describes the same choice."""
+"""Runs a request at once, or makes it a stage of a plan where its arrays are lazy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from math import isnan, prod
-from operator import methodcaller
+from operator import itemgetter, methodcaller
 from typing import Any, NamedTuple
 
 import dask.array as da
-from distributed import LocalCluster
 
 from mgreduce._accumulators import narrowing
 from mgreduce._accumulators.order import Selection
-from mgreduce._api.compute import compute_each
-from mgreduce._backends import dispatch, moving
+from mgreduce._api.compute import compute_each, to_host
 from mgreduce._cluster.devices import DeviceChoice, choose_device
 from mgreduce._cluster.memory import require_room_for
-from mgreduce._compat.arrays import is_lazy, to_host, with_masks, without_expression
+from mgreduce._compat.arrays import is_lazy, without_expression
 from mgreduce._compat.graphs import Chunked, intercept_compute
-from mgreduce._compat.workers import current_client, this_worker
-from mgreduce._core.digits import Digits
+from mgreduce._compat.workers import this_worker
 from mgreduce._core.fusion import fused
-from mgreduce._core.request import Array, Request, Shape
+from mgreduce._core.groups import Labels
+from mgreduce._core.request import Array, Request
 from mgreduce._core.trees import Script
-from mgreduce._execute.graph import marked_results, meta_for
-from mgreduce._frontends import passes
-from mgreduce._frontends.dask import reduction_of
+from mgreduce._execute.graph import lazy_results
+from mgreduce._execute.local import run_request
+from mgreduce._execute.stage_tasks import meta_for
+from mgreduce._frontends.dask import inputs_of, movable_inputs_of
+from mgreduce._frontends.decisions import decided, plain_values
 from mgreduce._frontends.lazy import Expression, flattened
-from mgreduce._plan.batches import has_scattered_strips
+from mgreduce._plan.batches import has_scattered_slices
+from mgreduce._plan.kernel_stages import Called, KernelStage
 from mgreduce._plan.presentation import Presentation
-from mgreduce._plan.shortcuts import Passes, is_marked
-from mgreduce._plan.stages import Reduction
-from mgreduce._plan.strips import in_strips, takes_passes
+from mgreduce._plan.sources import Input, Resident, Uncomputed, holds_results, result_in
+from mgreduce._plan.strips import in_strips, strips_of, takes_passes
 
 
 class Eager(NamedTuple):
-    """Reduces CuPy and NumPy arrays at once."""
+    """A request on CuPy and NumPy arrays, ready to run."""
 
     request: Request
     arrays: Sequence[Array]
     presentation: Presentation
     device: DeviceChoice
-    script: Script | None = None  # of the expressions that the arrays are the leaves of
+    script: Script | None  # of the expressions that the arrays are the leaves of
 
-    def results(self) -> list[Array]:
-        request, arrays = self.request, self.arrays
-        plain = with_masks(request, arrays) if request.masked else arrays
-        with self.device.entered(this_worker()) as device:
-            outputs = dispatch.reduce_whole(request, plain, device)
-        return self.presentation.apply(request, outputs, arrays[0])
-
-
-class Lazy(NamedTuple):
-    """Gives Dask arrays with a whole graph. Those of resident chunks try the direct route first."""
-
-    reduction: Reduction
-    is_rechunked: bool = False  # into strips of whole slices
-
-    def results(self) -> list[Array]:
-        if self.reduction.device.asked == "gpu" and _runs_on_this_machine():
-            moving.require_gpu()
-        intercept_compute(is_marked, compute_each)
-        return marked_results(self.reduction)
+    @classmethod
+    def of(cls, request: Request, arrays: Sequence[Array], keepdims: bool, device: Any) -> "Eager":
+        script = None
+        if any(isinstance(array, Expression) for array in arrays):
+            script, arrays = flattened(arrays, request.reproducible)
+            request = fused(request, script)
+        choice = choose_device(device, arrays[0])
+        if request.groups:
+            # Runs and windows of an array that is at hand are finished without a partial.
+            finished = sum(output.dtype.itemsize for output in request.outputs)
+            each = finished if request.unfolds else request.state.itemsize
+            require_room_for(prod(request.output_shape(arrays[0].shape)), each, arrays[0])
+        return cls(request, arrays, Presentation(choice.results_on_gpu, keepdims), choice, script)
 
 
-class InPasses(NamedTuple):
-    """Selects quantiles by counting digits. Each pass takes a route of its own."""
+def results_of(
+    request: Request,
+    arrays: Sequence[Array],
+    keepdims: bool,
+    split_every: int | None,
+    device: Any,
+    awaited: da.Array | None = None,
+) -> list[Array]:
+    """A request's results, which are lazy if any array is.
 
-    request: Request
-    arrays: Sequence[Array]
-    presentation: Presentation
-    device: DeviceChoice
-    split_every: int | None
+    Every array has the first one's number of dimensions, and broadcasts to its shape. The one
+    chunk of `awaited` is the request's `Labels`, if an earlier pass finds them.
+    """
+    if lazy := is_lazy([*arrays, awaited]):
+        arrays = aligned(arrays)
+    if request.selects and takes_passes(request, arrays):
+        return _in_passes(request, arrays, keepdims, split_every, device)
+    if not lazy:
+        return run_request(*Eager.of(request, arrays, keepdims, device)[:4])
+    choice = choose_device(device, arrays[0])
 
-    def results(self) -> list[Array]:
-        return passes.run(self._pass(0, None))
+    settings = Presentation(choice.results_on_gpu, keepdims), choice, split_every
 
-    @property
-    def digits(self) -> list[Digits]:
-        return narrowing.passes_of(Selection.of(self.request))
+    def stage_for(arrays: Sequence[da.Array], read: Callable[..., Any] = inputs_of) -> KernelStage:
+        called, labels = tuple(map(Chunked.of, arrays)), None
+        inputs, script = read(called, request.reproducible)
+        if awaited is not None:
+            labels = Input(Chunked.of(awaited), result_in(awaited) or Uncomputed(), ())
+        return KernelStage.of(Called(request, called, script, inputs, *settings, labels))
 
-    def route_of(self, digits: Digits, awaited: da.Array | None = None) -> "Route":
-        request = narrowing.counting(self.request, digits)
-        return choose_route(
-            request, self.arrays, False, self.split_every, self.device.asked, awaited
-        )
+    stage = stage_for(arrays)
+    if request.selects:
+        needs_strips = strips_of(request, arrays[0].chunks, arrays[0].itemsize)
+        if needs_strips and has_scattered_slices(stage):
+            stage = stage_for(aligned([in_strips(request, arrays[0]), *arrays[1:]]))
+        elif isinstance(stage.lead, Resident) and has_scattered_slices(stage):
+            stage = stage_for(arrays, movable_inputs_of)
+    stage.require_room()
+    intercept_compute(holds_results, compute_each)
+    return lazy_results(stage)
 
-    def _pass(self, number: int, found: passes.Findings) -> Any:
-        """Or after the last, the results."""
-        if number == len(self.digits):
-            present = partial(_presented, self.request, self.presentation, self.device)
-            return passes.arrays_in(passes.part_of(found, present), self._forms())
-        digits, decide = self.digits[number], partial(narrowing.narrowed, self.request)
-        if isinstance(found, da.Array):
-            labels = passes.part_of(found, methodcaller("labels", self.request))
-            survey = [*to_host(self.route_of(digits, labels).results()), found]
-        else:
-            digits = found.labels(self.request).digits if found else digits
-            survey, decide = to_host(self.route_of(digits).results()), partial(decide, before=found)
-        return Passes(survey, decide, partial(self._pass, number + 1))
 
-    def _forms(self) -> list[tuple[Shape, Array]]:
-        request, whole = self.request, self.arrays[0].shape
-        shape = request.kept(whole)
-        if self.presentation.keepdims:
-            shape = tuple([1 if axis in request.axes else n for axis, n in enumerate(whole)])
-        return [
-            (own.leading + shape, meta_for(request, own, len(own.leading + shape), self.device))
-            for own in request.results
+def _in_passes(
+    request: Request, arrays: Sequence[Array], keepdims: bool, split_every: int | None, device: Any
+) -> list[Array]:
+    """Selects quantiles by counting digits. Each pass counts the keys that the last has left."""
+    found: list[Any] = []  # what the passes so far have found, once there is one
+    for digits in narrowing.passes_of(Selection.of(request)):
+        labels = decided(methodcaller("labels", request), *found) if found else None
+        awaited = labels if isinstance(labels, da.Array) else None
+        if isinstance(labels, Labels) and labels.digits:
+            digits = labels.digits
+        counting = narrowing.counting(request, digits)
+        [counts] = to_host(results_of(counting, arrays, False, split_every, device, awaited))
+        found = [
+            decided(partial(plain_values, partial(narrowing.narrowed, request)), counts, *found)
         ]
+
+    choice, whole = choose_device(device, arrays[0]), arrays[0].shape
+    presentation, shape = Presentation(choice.results_on_gpu, keepdims), request.kept(whole)
+    if keepdims:
+        shape = tuple([1 if axis in request.axes else n for axis, n in enumerate(whole)])
+    presented = decided(partial(_presented, request, presentation, choice), *found)
+    if not isinstance(presented, da.Array):
+        return presented
+    return [
+        decided(
+            itemgetter(number),
+            presented,
+            shape=result.leading + shape,
+            meta=meta_for(request, result, len(result.leading + shape), choice),
+        )
+        for number, result in enumerate(request.results)
+    ]
 
 
 def _presented(
@@ -115,59 +138,6 @@ def _presented(
 ) -> list[Array]:
     with device.entered(this_worker()):
         return presentation.apply(request, found.outputs(request))
-
-
-Route = Eager | Lazy | InPasses
-
-
-def choose_route(
-    request: Request,
-    arrays: Sequence[Array],
-    keepdims: bool,
-    split_every: int | None,
-    device: Any,
-    awaited: da.Array | None = None,
-) -> Route:
-    """Every array has the first one's number of dimensions, and broadcasts to its shape."""
-    lazy, script = is_lazy([*arrays, awaited]), None
-    if lazy:
-        arrays = aligned(arrays)
-    if request.selects and takes_passes(request, arrays):
-        choice = choose_device(device, arrays[0])
-        kept = [*map(passes.as_it_is_now, arrays)]
-        return InPasses(
-            request, kept, Presentation(choice.results_on_gpu, keepdims), choice, split_every
-        )
-    if not lazy and any(isinstance(array, Expression) for array in arrays):
-        script, arrays = flattened(arrays, request.reproducible)
-        request = fused(request, script)
-    choice = choose_device(device, arrays[0])
-    presentation = Presentation(choice.results_on_gpu, keepdims)
-    if not lazy:
-        if request.groups:
-            _require_room(request, request.output_shape(arrays[0].shape), arrays[0])
-        return Eager(request, arrays, presentation, choice, script)
-    called, later = tuple(map(Chunked.of, arrays)), None if awaited is None else Chunked.of(awaited)
-    reduction = reduction_of(request, called, presentation, choice, split_every, later)
-    if is_rechunked := request.selects and has_scattered_strips(reduction):
-        called = tuple(map(Chunked.of, aligned([in_strips(request, arrays[0]), *arrays[1:]])))
-        reduction = reduction_of(request, called, presentation, choice, split_every)
-    if request.groups:
-        largest = [*request.kept([*map(max, reduction.first.chunks)])]
-        _require_room(request, largest + [max(own.lengths) for own in reduction.cohorts], None)
-    return Lazy(reduction, is_rechunked)
-
-
-def _require_room(request: Request, shape: Sequence[float], data: Array) -> None:
-    """Runs and windows of an array that is at hand are finished without a partial."""
-    finished = sum(output.dtype.itemsize for output in request.outputs)
-    each = finished if request.unfolds and data is not None else request.state.itemsize
-    require_room_for(prod(shape), each, data)
-
-
-def _runs_on_this_machine() -> bool:
-    client = current_client()
-    return client is None or isinstance(client.cluster, LocalCluster)
 
 
 def aligned(arrays: Sequence[Array]) -> list[da.Array]:
@@ -178,8 +148,8 @@ def aligned(arrays: Sequence[Array]) -> list[da.Array]:
     results: list[da.Array] = []
     for array in map(without_expression, arrays):
         chunks = tuple(
-            own if length == total or isnan(length) else (length,)
-            for own, length, total in zip(model.chunks, array.shape, model.shape, strict=True)
+            lengths if length == total or isnan(length) else (length,)
+            for lengths, length, total in zip(model.chunks, array.shape, model.shape, strict=True)
         )
         if not isinstance(array, da.Array):
             array = da.from_array(array, chunks, asarray=False)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mgreduce._compat.arrays import to_host
+from mgreduce._api.compute import to_host
 from mgreduce._core.dtypes import supported
 
 

@@ -12,7 +12,7 @@ from mgreduce._api.array_keywords import along_axes, as_centre, as_where
 from mgreduce._api.axes import Axis, PlainAxis, SplitEvery, fan_in, hashable_axis
 from mgreduce._api.compose import Job, Subject, compose
 from mgreduce._api.out import checked_out, deliver
-from mgreduce._api.routes import choose_route
+from mgreduce._api.routes import results_of
 from mgreduce._api.scalar_keywords import (
     Options,
     as_ddof,
@@ -25,10 +25,10 @@ from mgreduce._backends import moving
 from mgreduce._backends.dispatch import Device, reduce_whole
 from mgreduce._compat.arrays import as_array, is_at_once_on_gpu, is_lazy, is_masked, known_shape
 from mgreduce._compat.labelled_arrays import lined_up_with
-from mgreduce._compat.workers import this_worker
+from mgreduce._compat.workers import runs_on_this_machine, this_worker
 from mgreduce._core.errors import report
 from mgreduce._core.groups import GroupAxis
-from mgreduce._core.request import Array, Request, Shape
+from mgreduce._core.request import Array, Request, Shape, map_request
 from mgreduce._plan.presentation import Presentation
 
 FIRST_INPUT = (Subject(0),)
@@ -152,7 +152,9 @@ def execute(
 ) -> list[Array]:
     """The one chunk of `awaited` is the request's `Labels`, if an earlier pass finds them."""
     merged = fan_in(split_every, request.axes, request.ndim)
-    results = choose_route(request, arrays, bool(keepdims), merged, device, awaited).results()
+    if device == "gpu" and is_lazy(arrays) and runs_on_this_machine():
+        moving.require_gpu()  # now, and not only when the results are computed
+    results = results_of(request, arrays, bool(keepdims), merged, device, awaited)
     if request.index_spacing:
         for number, result in enumerate(request.results):
             terms = request.outputs[result.outputs[0]].terms
@@ -161,6 +163,12 @@ def execute(
                     results[number], arrays[0], request, fill_value
                 )
     return results
+
+
+def evaluated(expression: Any) -> Array:
+    """The values of an expression that starts from `lazy`, from one pass with no temporary."""
+    request = map_request(expression.dtype, expression.ndim)
+    return results_of(request, [expression], False, None, "auto")[0]
 
 
 def further_operands(

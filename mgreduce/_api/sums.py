@@ -13,6 +13,7 @@ from toolz import partition_all
 from mgreduce._api.array_keywords import as_where
 from mgreduce._api.axes import Axis, SplitEvery, hashable_axis, reduced_axes
 from mgreduce._api.compose import Subject
+from mgreduce._api.compute import to_host
 from mgreduce._api.routes import aligned
 from mgreduce._api.scalar_keywords import Options, as_dtype
 from mgreduce._api.submit import FIRST_INPUT, execute, further_operands, prepare
@@ -23,13 +24,12 @@ from mgreduce._compat.arrays import (
     is_lazy,
     known_shape,
     labelled_items,
-    to_host,
     with_last_axes,
 )
 from mgreduce._compat.labelled_arrays import lined_up_with
 from mgreduce._core.dtypes import field_offset, supported
 from mgreduce._core.request import Array
-from mgreduce._plan.shortcuts import follow
+from mgreduce._frontends.decisions import applied
 
 # A thread holds a value, an address and a state for each, and has 255 registers.
 MOST_SUMS_A_LAUNCH = 16
@@ -129,16 +129,13 @@ def sum_packed(
     options = Options(as_dtype(dtype), reproducible=bool(reproducible))
     call = prepare("sum_packed", _SUM, FIRST_INPUT, [tiles], axis, options, further_operands(where))
     [packed] = execute(*call, keepdims, split_every, device)
-    return _expanded(packed, indices)
+    expanded = partial(moving.take, indices=indices)
+    return applied(expanded, partial(_expanded_by_chunk, indices=indices), packed)
 
 
-def _expanded(packed: Array, indices: np.ndarray) -> Array:
-    if not isinstance(packed, da.Array):
-        return moving.take(packed, indices)
+def _expanded_by_chunk(packed: da.Array, indices: np.ndarray) -> da.Array:
     whole = packed.rechunk({-1: -1}) if packed.numblocks[-1] > 1 else packed
-    expanded = with_last_axes(whole, 1, indices.shape, packed.dtype, moving.take, indices)
-    step = partial(_expanded, indices=indices)
-    return follow(packed, expanded, step, step)
+    return with_last_axes(whole, 1, indices.shape, packed.dtype, moving.take, indices)
 
 
 def _field_names(record: np.dtype, names: str | Iterable[str] | None) -> list[str]:

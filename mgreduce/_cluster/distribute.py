@@ -1,15 +1,15 @@
 """Spreads an array's chunks evenly over the workers, and keeps them there."""
 
-import time
 import uuid
 from collections.abc import Collection, Sequence
+from functools import partial
 from itertools import product
 from math import isnan
 from typing import Any
 
 import dask.array as da
 import numpy as np
-from distributed import Client, Future, futures_of
+from distributed import Client, futures_of
 
 from mgreduce._backends import dispatch, moving
 from mgreduce._cluster.devices import DeviceChoice, choose_device, is_left_to_workers
@@ -19,11 +19,8 @@ from mgreduce._compat.arrays import as_array, empty_meta, is_masked, without_exp
 from mgreduce._compat.graphs import Chunked, meta_of, restricted
 from mgreduce._core.dtypes import native
 from mgreduce._core.errors import GpuUnavailableError
-from mgreduce._plan.batches import chunk_elements
 
 _ATTEMPTS = 4  # as many workers as Dask lets one task kill
-_WATCH_SECONDS = 0.5
-_POLL_SECONDS = 0.002
 _WORKER_WAIT_SECONDS = 60
 
 
@@ -131,7 +128,7 @@ def _place(client: Client, a: da.Array, addresses: Sequence[str]) -> da.Array | 
     worker dies, so they are watched here and lifted afterwards.
     """
     keys = list(product([a.name], *map(range, a.numblocks)))
-    sizes = chunk_elements(Chunked.of(a)).ravel() + 1
+    sizes = Chunked.of(a).chunk_elements.ravel() + 1
     turns = ((np.cumsum(sizes) - sizes / 2) * len(addresses) // sizes.sum()).astype(int)
     targets = {key: [addresses[turn]] for key, turn in zip(keys, turns, strict=True)}
     bound, bound_keys = restricted(a, targets)
@@ -139,30 +136,16 @@ def _place(client: Client, a: da.Array, addresses: Sequence[str]) -> da.Array | 
 
     futures, kept = futures_of(placed), False
     try:
-        if _finish(client, futures, addresses):
+        if workers.await_futures(futures, partial(_all_present, client, addresses)):
             client.run_on_scheduler(_lift_restrictions, bound_keys)
             kept = _all_present(client, addresses)
+        for future in futures:
+            if future.status in ("error", "cancelled"):
+                future.result()
     finally:
         if not kept:
             client.cancel(futures)  # or a traceback would hold on to the workers' memory
     return placed if kept else None
-
-
-def _finish(client: Client, futures: Sequence[Future], addresses: Sequence[str]) -> bool:
-    """Waits until the futures are done. False if a worker leaves first."""
-    # Dask's `wait` leaves a reference cycle when it times out, which would keep the chunks alive.
-    pending = list(futures)
-    while pending and _all_present(client, addresses):
-        next_watch = time.monotonic() + _WATCH_SECONDS
-        while pending and time.monotonic() < next_watch:
-            if pending[-1].done():
-                pending.pop()
-            else:
-                time.sleep(_POLL_SECONDS)
-        for future in futures:
-            if future.status in ("error", "cancelled"):
-                future.result()
-    return not pending
 
 
 def _all_present(client: Client, addresses: Sequence[str]) -> bool:

@@ -8,13 +8,13 @@ from typing import Any
 import dask.array as da
 import numpy as np
 from dask.base import is_dask_collection, tokenize
+from distributed.protocol import dask_deserialize
 
 from mgreduce._backends import moving
 from mgreduce._compat.graphs import Chunked, has_layers, meta_of
 from mgreduce._compat.labelled_arrays import has_names, is_labelled_type, lined_up_with
 from mgreduce._core.dtypes import mask_dtype
 from mgreduce._core.request import Array, Request
-from mgreduce._plan.shortcuts import follow
 
 KnownShape = tuple[int | None, ...]
 
@@ -160,28 +160,12 @@ def with_masks(request: Request, arrays: Sequence[Array]) -> list[Array]:
     return inputs + masks
 
 
-def to_host(result: Any) -> Any:
-    """Turn a result into NumPy, lazily for a Dask array, so that a client needs no GPU.
-
-    A dict, tuple or list of results is converted item by item.
-    """
-    if isinstance(result, dict):
-        return {name: to_host(item) for name, item in result.items()}
-    if type(result) in (tuple, list):
-        return type(result)(map(to_host, result))
-    if isinstance(result, np.generic):
-        return result
-    if isinstance(result, Unevaluated):
-        raise TypeError("to_host takes results, and an expression has no values. Reduce it first.")
-    if not isinstance(result, da.Array):
-        return moving.to_host(as_array(result))
-    on_gpu = moving.is_on_gpu(meta := meta_of(result))
-    axes, name = tuple(range(result.ndim)), f"to-host-{tokenize(Chunked.of(result).key)}"
-    meta = empty_meta(result.ndim, result.dtype, False) if on_gpu else meta
-    moved = da.blockwise(
-        moving.to_host, axes, result, axes, name=name, align_arrays=False, meta=meta
-    )
-    return follow(result, moved, np.asarray if on_gpu else moving.to_host, to_host, on_host=True)
+def lazily_on_host(array: da.Array) -> da.Array:
+    """The same array, with a task for each chunk that brings it to the host."""
+    axes, meta = tuple(range(array.ndim)), meta_of(array)
+    meta = empty_meta(array.ndim, array.dtype, False) if moving.is_on_gpu(meta) else meta
+    name = f"to-host-{tokenize(Chunked.of(array).key)}"
+    return da.blockwise(moving.to_host, axes, array, axes, name=name, align_arrays=False, meta=meta)
 
 
 def with_last_axes(
@@ -202,3 +186,17 @@ def with_last_axes(
         align_arrays=False,  # which takes an axis of length 1 to have one chunk
         meta=empty_meta(ndim, dtype, moving.is_on_gpu(meta_of(a)), is_masked(a)),
     )
+
+
+_load_masked_as_dask_does = dask_deserialize.dispatch(np.ma.MaskedArray)
+
+
+@dask_deserialize.register(np.ma.MaskedArray)
+def _load_masked(header: dict[str, Any], frames: list[Any]) -> np.ma.MaskedArray:
+    """NumPy refuses its own default fill value when it is named for 8 or 16 bits."""
+    try:
+        return _load_masked_as_dask_does(header, frames)
+    except TypeError:
+        if header["fill-value"][1] != np.ma.default_fill_value(0):
+            raise
+        return _load_masked_as_dask_does(header | {"fill-value": (False, None)}, frames)

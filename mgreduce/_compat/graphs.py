@@ -1,40 +1,33 @@
-"""All that touches what Dask doesn't make public, but for the reading in `dask_layers.py`."""
+"""Takes Dask's graphs apart and puts them together."""
 
 import operator
 import re
 import uuid
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache, cached_property, wraps
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from functools import cache, cached_property, reduce, wraps
 from itertools import product
 from math import prod
-from numbers import Integral
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import dask
 import dask.array as da
 import numpy as np
 from dask._task_spec import convert_legacy_graph
-from dask.array.core import getter, handle_out
+from dask.array.core import handle_out
 from dask.base import clone_key, tokenize
-from dask.blockwise import Blockwise, BlockwiseDep, BlockwiseDepDict, blockwise
+from dask.blockwise import Blockwise, BlockwiseDepDict, blockwise
+from dask.delayed import Delayed
 from dask.graph_manipulation import chunks as bound_chunks
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
-from dask.layers import ArraySliceDep
 from dask.task_spec import Alias, DataNode, Task, TaskRef
-from dask.utils import key_split, typename
-from distributed import Future, Worker, secede, threadpoolexecutor
-from distributed.protocol import dask_deserialize
+from dask.utils import key_split, parse_bytes, typename
+from distributed import Future
 from toolz import concat
 
 from mgreduce._backends.moving import is_on_gpu
-from mgreduce._backends.reading import on_threads
-from mgreduce._compat.workers import threads_for_reading
 from mgreduce._core.request import Array
-from mgreduce._core.unread import Readable, Unread, narrowed
 
-_FILE = "mgreduce_file"
 # Dask ends a name with a hash of what the layer computes, or with a UUID.
 _ENDS_IN_TOKEN = re.compile(r"[0-9a-f-]{32}$")
 _Value = TypeVar("_Value")
@@ -55,6 +48,10 @@ class ByIdentity(Generic[_Value]):
 
     def get(self, subject: object) -> _Value | None:
         return found[1] if (found := self._notes.get(id(subject))) else None
+
+
+def usual_chunk_bytes() -> int:
+    return parse_bytes(dask.config.get("array.chunk-size"))
 
 
 def has_layers(array: da.Array) -> bool:
@@ -112,6 +109,22 @@ class Chunked(NamedTuple):
     def npartitions(self) -> int:
         return prod(self.numblocks)
 
+    @property
+    def keys(self) -> list[Any]:
+        """The keys of its chunks, in C order."""
+        return [*product([self.name], *map(range, self.numblocks))]
+
+    @property
+    def nbytes(self) -> float:
+        return prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def chunk_elements(self) -> np.ndarray:
+        """For each chunk. One of unknown size counts as large as Dask's usual chunk."""
+        lengths = [np.array(axis, float) for axis in self.chunks]
+        elements = reduce(np.multiply.outer, lengths, np.ones(()))
+        return np.nan_to_num(elements, nan=usual_chunk_bytes() / max(self.dtype.itemsize, 1))
+
 
 _layer_tags: ByIdentity[str] = ByIdentity()
 _graph_tags: ByIdentity[dict[str, set[str]]] = ByIdentity()
@@ -149,22 +162,6 @@ def intercept_compute(wanted: Callable[[da.Array], Any], instead: Callable[..., 
         return instead([self], kwargs)[0] if wanted(self) else as_dask_does(self, **kwargs)
 
     da.Array.compute = compute  # type: ignore[method-assign, assignment]
-
-
-def own_keys(worker: Worker, keys: Iterable[Any]) -> list[Any]:
-    """The worker's own objects for equal keys, which its dicts find without comparing them."""
-    return [getattr(worker.state.tasks.get(key), "key", key) for key in keys]
-
-
-def unspilled(worker: Worker, keys: Sequence[Any]) -> list[Any]:
-    """The values, with None for any that is absent, or that would have to be brought back."""
-    data: Any = worker.data
-    if not hasattr(data, "device_keys"):
-        return list(map(getattr(getattr(data, "fast", data), "d", data).get, keys))
-    with suppress(KeyError):
-        return list(map(data.device.__getitem__, keys))
-    # dask-cuda's host store also holds the GPU chunks that it has spilled.
-    return [(data.device if key in data.device_keys else data.host).get(key) for key in keys]
 
 
 def become(out: da.Array, result: da.Array) -> da.Array:
@@ -207,7 +204,7 @@ def for_each_chunk(
     """
     axes = tuple(range(len(numblocks)))
     pairs: list[Any] = [_Functions(name, functions, numblocks), axes]
-    pairs += [item for array, own in arrays for item in (array.name, own)]
+    pairs += [item for array, used in arrays for item in (array.name, used)]
     blocks = {array.name: array.numblocks for array, _ in arrays}
     layer = blockwise(operator.call, name, axes, *pairs, numblocks=blocks)
     return graph_over([array for array, _ in arrays], name, layer)
@@ -223,7 +220,7 @@ def prefix_without_alias(arrays: Sequence[Chunked]) -> str | None:
     while waiting:
         graph, name = waiting.pop()
         if isinstance(layer := graph.layers.get(name), Blockwise):
-            waiting += [(graph, own) for own in graph.dependencies[name] - seen]
+            waiting += [(graph, needed) for needed in graph.dependencies[name] - seen]
             seen |= graph.dependencies[name]
         elif layer and len(layer) >= arrays[0].npartitions:
             found[name] = next(iter(layer.values()))
@@ -239,7 +236,7 @@ def makers_of(arrays: Sequence[Chunked]) -> tuple[list[list[Task]], dict[Any, Da
     graph = graph_over(arrays, "makers", MaterializedLayer({}))
     if any(layer.annotations for layer in graph.layers.values()):
         return None
-    keys = [[*product([array.name], *map(range, array.numblocks))] for array in arrays]
+    keys = [array.keys for array in arrays]
     tasks = convert_legacy_graph(dict(da.Array.__dask_optimize__(graph, keys)))
 
     def made_by(key: Any) -> Any:
@@ -247,54 +244,102 @@ def makers_of(arrays: Sequence[Chunked]) -> tuple[list[list[Task]], dict[Any, Da
             key = task.target
         return task
 
-    makers = [list(map(made_by, own)) for own in keys]
-    every = [task for own in makers for task in own]
+    makers = [list(map(made_by, of_array)) for of_array in keys]
+    every = list(concat(makers))
     if not all(isinstance(task, Task) for task in every) or len(set(map(id, every))) < len(every):
         return None
     needed = {key for task in every for key in task.dependencies}
-    shared = {key: own for key in needed if isinstance(own := tasks.get(key), DataNode)}
+    shared = {key: node for key in needed if isinstance(node := tasks.get(key), DataNode)}
     others = map(made_by, needed.difference(shared))
-    return None if any(isinstance(own, Task | DataNode) for own in others) else (makers, shared)
+    return None if any(isinstance(node, Task | DataNode) for node in others) else (makers, shared)
 
 
-def made_again(arrays: Sequence[Chunked], after: Chunked) -> list[Chunked]:
-    """The same arrays under other names, from tasks that start once `after`'s one chunk is made."""
-    if not arrays:
-        return []
-    graph, seed = graph_over(arrays, "again", MaterializedLayer({})), after.name
-    keys: list[Any] = [
-        key for array in arrays for key in product([array.name], *map(range, array.numblocks))
-    ]
+def made_again(
+    arrays: Sequence[Chunked], after: Sequence[Chunked], shared: Collection[str]
+) -> list[Chunked]:
+    """The same arrays under other names, from tasks that start once all of `after` is computed.
+
+    The layers named in `shared` are not copied, and nor is what only they need.
+    """
+    graph = graph_over(arrays, "again", MaterializedLayer({}))
+    shared = graph.layers.keys() & shared
+    seed = tokenize([array.token for array in (*arrays, *after)])
+    keys = [key for array in arrays for key in array.keys]
 
     def cloned() -> dict[Any, Any]:
-        tasks = convert_legacy_graph(dict(da.Array.__dask_optimize__(graph, keys)))
+        layers = {name: layer for name, layer in graph.layers.items() if name not in shared}
+        needs = {name: graph.dependencies[name].difference(shared) for name in layers}
+        optimized = da.Array.__dask_optimize__(HighLevelGraph(layers, needs), keys)
+        tasks = convert_legacy_graph(dict(optimized))
         renamed: Any = {
             key: clone_key(key, seed)
-            for key, own in tasks.items()
-            if isinstance(own, Task) or (isinstance(own, Alias) and own.target != key)
+            for key, task in tasks.items()
+            if isinstance(task, Task) or (isinstance(task, Alias) and task.target != key)
         }
-        layer = {key: own for key, own in tasks.items() if key not in renamed}
+        # A task for each awaited chunk, so that the chunks needn't travel to one worker.
+        awaited = enumerate(concat(array.keys for array in after))
+        gates = [Task((f"wait-{seed}", n), bound_chunks.checkpoint, TaskRef(k)) for n, k in awaited]
+        gate = Task(f"gate-{seed}", bound_chunks.checkpoint, *[each.ref() for each in gates])
+        layer = {key: task for key, task in tasks.items() if key not in renamed}
+        layer |= {task.key: task for task in (*gates, gate)}
         for key, new in renamed.items():
             inputs = {name: renamed[name] for name in tasks[key].dependencies if name in renamed}
             layer[new] = tasks[key].substitute(inputs, new)
             if not inputs:
-                layer[new] = Task(new, bound_chunks.bind, layer[new], TaskRef((seed,)))
+                layer[new] = Task(new, bound_chunks.bind, layer[new], gate.ref())
         for key in set(keys).difference(renamed):
             layer[clone_key(key, seed)] = Alias(clone_key(key, seed), key)
         return layer
 
     names = [clone_key(array.name, seed) for array in arrays]
-    whole = with_layer(after.graph, names[0], DeferredLayer(cloned), after.name)
+    needed = [*after, *(arrays[0]._replace(graph=graph, name=name) for name in shared)]
+    whole = graph_over(needed, names[0], DeferredLayer(cloned))
+    for name in names[1:]:
+        whole = with_layer(whole, name, DeferredLayer(dict), names[0])
     return [
         array._replace(graph=whole, name=name) for array, name in zip(arrays, names, strict=True)
     ]
+
+
+def graph_of_delayed(delayed: Delayed) -> list[Chunked]:
+    """A delayed value as an array of one object, if its graph has layers."""
+    if not isinstance(graph := delayed.dask, HighLevelGraph):
+        return []
+    return [Chunked(graph, str(delayed.key), (), np.dtype(object), (), "numpy.ndarray", False)]
+
+
+def layers_of(graph: HighLevelGraph) -> Mapping[str, Layer]:
+    return graph.layers
+
+
+def layers_under(array: Chunked, seen: set[str]) -> Iterator[Layer]:
+    """The layers that make an array, but for those named in `seen`, to which it adds theirs."""
+    graph = array.graph
+    waiting = [array.name] if array.layer is not None else list(graph.layers)
+    while waiting:
+        if (name := waiting.pop()) not in seen and name in graph.layers:
+            seen.add(name)
+            yield graph.layers[name]
+            waiting += graph.dependencies[name]
+
+
+def rechunked(array: Chunked, chunks: tuple[tuple[Any, ...], ...]) -> Chunked:
+    if repr(array.chunks) == repr(chunks):  # by repr, since unknown lengths are NaN
+        return array
+    meta = np.empty((0,) * len(chunks), array.dtype)  # the tasks are the same for any kind of chunk
+    found = da.Array(array.graph, array.name, array.chunks, meta=meta).rechunk(
+        chunks, method="tasks"
+    )
+    return array._replace(graph=found.dask, name=found.name, chunks=found.chunks)
 
 
 def restricted(array: da.Array, workers: Mapping[Any, list[str]]) -> tuple[da.Array, list[Any]]:
     """The array, optimized, with each chunk bound to its workers. Then all the keys so bound."""
     tasks = dict(array.__dask_optimize__(array.dask, list(workers)))
     # Fusion leaves each key as an alias of the task that does the work.
-    targets = {tasks[k].target: own for k, own in workers.items() if isinstance(tasks[k], Alias)}
+    targets = {
+        tasks[k].target: allowed for k, allowed in workers.items() if isinstance(tasks[k], Alias)
+    }
     targets |= workers
     bound = MaterializedLayer({k: tasks.pop(k) for k in targets}, {"workers": targets.__getitem__})
     needs: dict[str, set[str]] = {"inputs": set(), array.name: {"inputs"}}
@@ -304,10 +349,12 @@ def restricted(array: da.Array, workers: Mapping[Any, list[str]]) -> tuple[da.Ar
 
 def existing_chunks(array: Chunked) -> list[Any] | None:
     """Each chunk's future or data, in C order. None if some chunk has yet to be computed."""
-    layers: Any = {name: own for name, own in array.graph.layers.items() if own.is_materialized()}
-    own, found = layers.get(array.name, {}), []
-    for key in product([array.name], *map(range, array.numblocks)):
-        if not isinstance(chunk := own.get(key), Future):
+    layers: Any = {
+        name: each for name, each in array.graph.layers.items() if each.is_materialized()
+    }
+    top, found = layers.get(array.name, {}), []
+    for key in array.keys:
+        if not isinstance(chunk := top.get(key), Future):
             chunk = _follow(layers, key)
             if not (isinstance(chunk, Future | np.ndarray) or is_on_gpu(chunk)):
                 return None
@@ -321,70 +368,6 @@ def _follow(layers: dict[str, Any], key: Any) -> Any:
         value = layers.get(name, {}).get(key)
         key = value.target if isinstance(value, Alias) else value
     return key.value if isinstance(key, DataNode) else key
-
-
-def make_way(worker: Worker) -> None:
-    """Lets the worker start its next task beside this one's end, unless one is ending already."""
-    in_pool = getattr(threadpoolexecutor.thread_state, "proceed", False)
-    if in_pool and not worker.state.long_running:
-        secede()
-
-
-@dataclass(frozen=True)
-class _Indexable:
-    """Dask joins a slice of a chunk with the `getter` that reads it, and passes both as one."""
-
-    chunk: Unread
-
-    def __getitem__(self, index: tuple[Any, ...]) -> np.ndarray:
-        shape, threads = self.chunk.shape, threads_for_reading()
-        if not all(own is None or isinstance(own, slice | Integral) for own in index):
-            return on_threads(self.chunk, threads)[index]
-        cuts, rest = [], list[Any]()
-        for own in index:
-            if own is not None:
-                cuts.append(own if isinstance(own, slice) else slice(own, own + 1 or None))
-            rest.append(None if own is None else slice(None) if isinstance(own, slice) else 0)
-        cuts += [slice(None)] * (len(shape) - len(cuts))
-        return on_threads(self.chunk.sliced(cuts), threads)[(*rest, ...)]
-
-
-class _UnreadChunks(BlockwiseDep):
-    """Each task holds its source. As a task itself, it would draw every read to one worker."""
-
-    produces_tasks = False
-
-    def __init__(self, source: Readable, chunks: Any) -> None:
-        # Not a base class: Dask names those by their chunks alone, and would mix up two files.
-        self.boxes = ArraySliceDep(chunks)
-        self.numblocks = self.boxes.numblocks
-        self.source, self.token = source, tokenize(source, chunks)
-
-    def __dask_tokenize__(self) -> str:
-        return self.token
-
-    def __getitem__(self, index: tuple[int, ...]) -> _Indexable:
-        box = self.boxes[index]
-        return _Indexable(Unread(narrowed(self.source, box), box))
-
-
-def from_file(source: Readable, chunks: Any) -> da.Array:
-    """A lazy array whose graph is one Blockwise layer, with a read for each chunk."""
-    chunks = da.core.normalize_chunks(chunks, source.shape, dtype=source.dtype)
-    unread = _UnreadChunks(source, chunks)
-    name, axes = f"read-volume-{unread.token}", tuple(range(len(source.shape)))
-    # As in from_array: the scheduler holds back a data producer until there is room for its result.
-    arguments = unread, axes, (slice(None),) * len(axes), None
-    layer = blockwise(getter, name, axes, *arguments, numblocks={}, _data_producer=True)
-    setattr(layer, _FILE, source)
-    meta = np.empty((0,) * len(axes), source.dtype)
-    return da.Array(HighLevelGraph.from_collections(name, layer), name, chunks, meta=meta)
-
-
-def file_of(array: Chunked) -> Readable | None:
-    """The file behind an array that `from_file` made, unless its reads carry annotations."""
-    layer = array.layer
-    return None if layer is None or layer.annotations else getattr(layer, _FILE, None)
 
 
 class TaskLayer(MaterializedLayer):
@@ -420,17 +403,3 @@ class DeferredLayer(TaskLayer):
     def __reduce__(self) -> tuple[Any, ...]:
         notes = {name: vars(self)[name] for name in ("annotations", "collection_annotations")}
         return TaskLayer, (self.mapping,), notes
-
-
-_load_masked_as_dask_does = dask_deserialize.dispatch(np.ma.MaskedArray)
-
-
-@dask_deserialize.register(np.ma.MaskedArray)
-def _load_masked(header: dict[str, Any], frames: list[Any]) -> np.ma.MaskedArray:
-    """NumPy refuses its own default fill value when it is named for 8 or 16 bits."""
-    try:
-        return _load_masked_as_dask_does(header, frames)
-    except TypeError:
-        if header["fill-value"][1] != np.ma.default_fill_value(0):
-            raise
-        return _load_masked_as_dask_does(header | {"fill-value": (False, None)}, frames)

@@ -2,14 +2,23 @@
 
 import contextlib
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable, Sequence
 from math import inf
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import psutil
 from dask.base import get_scheduler
-from distributed import Client, Worker, default_client, get_worker
+from distributed import (
+    Client,
+    Future,
+    LocalCluster,
+    Worker,
+    default_client,
+    get_worker,
+    secede,
+    threadpoolexecutor,
+)
 from distributed.comm import get_address_host
 from distributed.utils import sync
 
@@ -18,6 +27,7 @@ from mgreduce._backends.threads import allowed_cores, most_threads, share_of_cor
 
 _PATIENCE_SECONDS = 10
 _RECOUNT_SECONDS = 30
+_POLL_SECONDS, _WATCH_SECONDS = 0.002, 0.5
 
 
 class WorkerFacts(NamedTuple):
@@ -55,9 +65,29 @@ def scheduling_client() -> Any:
     return getattr(get_scheduler(), "__self__", None)
 
 
+def runs_on_this_machine() -> bool:
+    """Whether lazy work would, on Dask's local schedulers or on a local cluster."""
+    client = current_client()
+    return client is None or isinstance(client.cluster, LocalCluster)
+
+
 def can_ask(client: Client | None) -> bool:
     """Whether a question to the cluster returns an answer, rather than something to await."""
     return client is not None and client.status == "running" and not client.asynchronous
+
+
+def await_futures(futures: Sequence[Future], may_go_on: Callable[[], bool] = lambda: True) -> bool:
+    """Waits until all have finished, and says so. It gives up if one fails, or `may_go_on` does."""
+    # Dask's `wait` leaves a reference cycle when it times out, which would keep the chunks alive.
+    pending = [future for future in futures if future.status == "pending"]
+    while pending and may_go_on() and all(f.status in ("pending", "finished") for f in futures):
+        next_watch = time.monotonic() + _WATCH_SECONDS
+        while pending and time.monotonic() < next_watch:
+            if pending[-1].status == "pending":
+                time.sleep(_POLL_SECONDS)
+            else:
+                pending.pop()
+    return all(future.status == "finished" for future in futures)
 
 
 def facts(client: Client, addresses: Collection[str]) -> dict[str, WorkerFacts]:
@@ -119,3 +149,26 @@ def threads_for_reading() -> int:
     if worker is None or not is_cuda_worker(worker):
         return 1
     return max(cores_of(worker) // worker.state.nthreads, 1)
+
+
+def interned_keys(worker: Worker, keys: Iterable[Any]) -> list[Any]:
+    """The worker's own objects for equal keys, which its dicts find without comparing them."""
+    return [getattr(worker.state.tasks.get(key), "key", key) for key in keys]
+
+
+def unspilled(worker: Worker, keys: Sequence[Any]) -> list[Any]:
+    """The values, with None for any that is absent, or that would have to be brought back."""
+    data: Any = worker.data
+    if not hasattr(data, "device_keys"):
+        return list(map(getattr(getattr(data, "fast", data), "d", data).get, keys))
+    with contextlib.suppress(KeyError):
+        return list(map(data.device.__getitem__, keys))
+    # dask-cuda's host store also holds the GPU chunks that it has spilled.
+    return [(data.device if key in data.device_keys else data.host).get(key) for key in keys]
+
+
+def make_way(worker: Worker) -> None:
+    """Lets the worker start its next task beside this one's end, unless one is ending already."""
+    in_pool = getattr(threadpoolexecutor.thread_state, "proceed", False)
+    if in_pool and not worker.state.long_running:
+        secede()

@@ -43,41 +43,62 @@ class Script(NamedTuple):
     roots: tuple[int, ...]  # for each input of the request
     dtypes: tuple[np.dtype, ...]  # that the leaves declare
 
+    @classmethod
+    def reading(cls, dtypes: tuple[np.dtype, ...]) -> Script:
+        """The script whose roots are its leaves, as they are."""
+        numbers = tuple(range(len(dtypes)))
+        return cls(tuple([Step(None, (number,)) for number in numbers]), numbers, dtypes)
+
     @property
     def computed_leaves(self) -> set[int]:
-        inputs = (self.steps[own] for step in self.steps if step.call for own in step.inputs)
+        inputs = (self.steps[each] for step in self.steps if step.call for each in step.inputs)
         return {step.inputs[0] for step in inputs if not step.call}
 
     def dtype_of(self, step: int) -> np.dtype:
         dtypes: list[np.dtype] = []
         for call, inputs in self.steps[: step + 1]:
-            given = tuple([native(dtypes[own]) for own in inputs]) if call else ()
+            given = tuple([native(dtypes[each]) for each in inputs]) if call else ()
             dtypes.append(lowered(call, given).dtype if call else self.dtypes[inputs[0]])
         return dtypes[step]
 
     def evaluate(self, leaves: Sequence[Any]) -> list[Any]:
         """The roots, from the user's own calls, one at a time."""
-        last = {own: at for at, step in enumerate(self.steps) if step.call for own in step.inputs}
+        last = {each: at for at, step in enumerate(self.steps) if step.call for each in step.inputs}
         values: dict[int, Any] = {}
         for number, (call, inputs) in enumerate(self.steps):
             values[number] = call(*map(values.get, inputs)) if call else leaves[inputs[0]]
-            for own in set(inputs).difference(self.roots) if call else ():
-                if last[own] == number:
-                    del values[own]
+            for used in set(inputs).difference(self.roots) if call else ():
+                if last[used] == number:
+                    del values[used]
         return [values[root] for root in self.roots]
 
     def printed(self, leaves: Sequence[str]) -> list[str]:
         """The roots as Python would write them."""
         texts: list[str] = []
         for call, inputs in self.steps:
-            text = _printed(call, [texts[own] for own in inputs]) if call else leaves[inputs[0]]
+            text = _printed(call, [texts[each] for each in inputs]) if call else leaves[inputs[0]]
             texts.append(text if len(text) <= _MOST_PRINTED else f"(…{text[-_MOST_PRINTED // 2 :]}")
         return [texts[root][1:-1] if texts[root][0] == "(" else texts[root] for root in self.roots]
 
 
+def merged(
+    scripts: Sequence[Script], leaves: Sequence[Sequence[int]], dtypes: tuple[np.dtype, ...]
+) -> Script:
+    """One script with the roots of them all. `leaves` has the new numbers of each one's leaves."""
+    steps: dict[Step, int] = {}
+    roots = []
+    for script, numbers in zip(scripts, leaves, strict=True):
+        moved: list[int] = []
+        for call, inputs in script.steps:
+            step = Step(call, tuple([(moved if call else numbers)[each] for each in inputs]))
+            moved.append(steps.setdefault(step, len(steps)))
+        roots += [moved[root] for root in script.roots]
+    return Script(tuple(steps), tuple(roots), dtypes)
+
+
 def _printed(call: Call, arrays: list[str]) -> str:
     name = str(name_of(call.function))
-    texts = [arrays.pop(0) if own is None else str(own.value) for own in call.arguments]
+    texts = [arrays.pop(0) if given is None else str(given.value) for given in call.arguments]
     if symbol := SYMBOLS.get(name):
         return f"({symbol}{texts[0]})" if len(texts) == 1 else f"({texts[0]} {symbol} {texts[1]})"
     return f"{name}({', '.join(text[1:-1] if text[0] == '(' else text for text in texts)})"
@@ -139,29 +160,29 @@ def flatten(
     first_views: dict[Tree, View] = {}
     waiting = starts[::-1]
     while waiting:
-        tree, view = own = waiting.pop()
-        if own in numbers:
+        tree, view = current = waiting.pop()
+        if current in numbers:
             continue
-        if own in opened:
-            inputs = tuple([numbers[each] for each in opened[own]])
+        if current in opened:
+            inputs = tuple([numbers[each] for each in opened[current]])
             if tree.call is None:
-                numbers[own] = inputs[0]
+                numbers[current] = inputs[0]
                 continue
             steps.append(Step(tree.call, inputs))
         elif tree.branches and not (is_leaf(tree, len(opened)) or tree in (ends or ())):
             if ends is None and tree.call and first_views.setdefault(tree, view) != view:
                 return flatten(roots, rank, is_leaf, _too_often_viewed(starts, shape))
-            opened[own] = [Leaf(branch, through(view, link)) for branch, link in tree.branches]
-            waiting += own, *opened[own][::-1]
+            opened[current] = [Leaf(branch, through(view, link)) for branch, link in tree.branches]
+            waiting += current, *opened[current][::-1]
             continue
         else:
             steps.append(Step(None, (len(leaves),)))
-            leaves.append(own)
-        numbers[own] = len(steps) - 1
+            leaves.append(current)
+        numbers[current] = len(steps) - 1
 
     if len(leaves) > 1 and (best := leaves.index(max(leaves, key=rank))):
         leaves[0], leaves[best] = leaves[best], leaves[0]
         one, other = numbers[leaves[0]], numbers[leaves[best]]
         steps[one], steps[other] = steps[other], steps[one]
     dtypes = tuple([leaf.tree.dtype for leaf in leaves])
-    return Script(tuple(steps), tuple([numbers[own] for own in starts]), dtypes), leaves
+    return Script(tuple(steps), tuple([numbers[start] for start in starts]), dtypes), leaves

@@ -30,6 +30,17 @@ class Along(NamedTuple):
 View = tuple[Along, ...]  # for each of the array's axes
 
 
+class Lookup(NamedTuple):
+    """An index array along one axis of a table, as in `monthly[month]`."""
+
+    axis: int
+    content: bytes  # the indices as int64. As bytes, so that it hashes
+
+    @property
+    def indices(self) -> np.ndarray:
+        return np.frombuffer(self.content, np.int64)
+
+
 @lru_cache(maxsize=1024)
 def broadcasting(own: Shape, shape: Shape) -> View:
     """How NumPy lines an array up with a result of `shape`."""

@@ -1,34 +1,30 @@
-"""What the graph's tasks run on a worker."""
+"""A fold: the part of a stage that one task, or one job of the direct route, runs on its chunks."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from operator import sub
 from typing import Any, NamedTuple
 
 import numpy as np
 from distributed import Worker
 
-from mgreduce._backends import dispatch, moving, reading, sparse
-from mgreduce._backends.cuda.staging import Pace, paced
+from mgreduce._backends import dispatch, moving, reading
 from mgreduce._cluster.devices import DeviceChoice
-from mgreduce._cluster.heap import reusing_freed_memory
-from mgreduce._cluster.memory import explaining_exhaustion
 from mgreduce._compat.arrays import as_array, with_masks
-from mgreduce._compat.graphs import make_way
-from mgreduce._compat.workers import cores_of, this_worker
 from mgreduce._core.dtypes import native
-from mgreduce._core.groups import UNKNOWN, GroupAxis, Labels
-from mgreduce._core.request import Array, Consumer, Piece, Request, Shape
+from mgreduce._core.groups import UNKNOWN, GroupAxis, Labels, Strided
+from mgreduce._core.request import Array, Piece, Request, Shape
 from mgreduce._core.trees import Script
-from mgreduce._core.unread import Readable, Unread, narrowed
-from mgreduce._core.views import View, from_hull
-from mgreduce._plan.presentation import Presentation
+from mgreduce._core.unread import Readable, Unread, Viewed, narrowed
+from mgreduce._core.views import Lookup, View, from_hull
+from mgreduce._execute.lookups import LookedUp, in_stretches, looked_up
+from mgreduce._plan.kernel_stages import KernelStage
+from mgreduce._plan.schedule import Batch, OutputChunk
+from mgreduce._plan.sources import InFile, Input, Resident
 
 
 class Unfused(NamedTuple):
-    """What a fused request stands for."""
+    """The steps and the request that a fused request stands for."""
 
     script: Script
     request: Request
@@ -43,20 +39,13 @@ class Unfused(NamedTuple):
         )
 
 
-def with_groups(
-    request: Request, unfused: Unfused | None, groups: tuple[GroupAxis, ...]
-) -> tuple[Request, Unfused | None]:
-    called = unfused and unfused._replace(request=replace(unfused.request, groups=groups))
-    return replace(request, groups=groups), called
-
-
 def _is_number(chunk: Any) -> bool:
-    """One of Python's own, which takes the dtype of what it meets."""
+    """Whether it is a Python number, which takes the dtype of what it meets."""
     return type(chunk) in (bool, int, float, complex)
 
 
 def _is_plain(chunk: Any, declared: np.dtype) -> bool:
-    if isinstance(chunk, Unread):
+    if isinstance(chunk, Unread | LookedUp):
         return True
     plain = type(chunk) in (np.ndarray, np.memmap) or isinstance(chunk, np.generic)
     return (plain or moving.is_on_gpu(chunk)) and native(chunk.dtype) == native(declared)
@@ -68,6 +57,7 @@ class Cuts(NamedTuple):
     view: View
     corners: np.ndarray  # in the input's own indices
     shapes: np.ndarray  # as declared
+    lookup: Lookup | None
 
     def apply(self, chunk: Any, row: int, start: Sequence[int], extent: Sequence[int]) -> Any:
         if _is_number(chunk) and not self.view:
@@ -77,11 +67,13 @@ class Cuts(NamedTuple):
             raise ValueError(_misshapen(array.shape, declared))
         hulls = zip(self.view, self.corners[row].tolist(), strict=True)
         box = [along._replace(start=along.start - at).hull(start, extent) for along, at in hulls]
-        return from_hull(array[(*box, ...)], self.view, len(extent))
+        if self.lookup is None:
+            return from_hull(array[(*box, ...)], self.view, len(extent))
+        return looked_up(array, box, self.view, self.lookup, len(extent))
 
 
 class Fold(NamedTuple):
-    """How to fold a group of chunks into one output chunk."""
+    """How to fold a batch of chunks into one output chunk."""
 
     request: Request
     unfused: Unfused | None
@@ -94,24 +86,53 @@ class Fold(NamedTuple):
     shape: Shape
     device: DeviceChoice
     threaded: bool  # whether this is all of a worker's share, so that it should use all threads
-    elements: int  # of the whole reduction, or 0 if Dask doesn't know
+    elements: int  # of the whole stage, or 0 if Dask doesn't know
 
     def prepare(self, chunks: Sequence[Any], worker: Worker | None) -> dispatch.Prepared:
-        rows = self._rows(chunks)
+        rows = self.rows(chunks)
         threads = worker.state.nthreads if worker and self.threaded else 1
         with self.device.entered(worker) as device:
-            if self.unfused and not self.unfused.suits(rows):
+            if (fused := self._fused_pieces(rows)) is None:
+                assert self.unfused is not None
                 pieces = _stepwise(self, self.unfused, rows)
                 return dispatch.PieceByPiece(self.unfused.request, pieces, self.shape, device)
-            pieces = self._pieces(rows)
-            shape = _output_shape(self, pieces)
-            request, stored = reading.as_stored(self.request, pieces)
-            prepared = dispatch.prepare(request, stored, shape, device, threads)
+            request, stored = reading.as_stored(self.request, fused[0])
+            prepared = dispatch.prepare(request, stored, fused[1], device, threads)
             if isinstance(prepared, dispatch.PreparedFold):
                 prepared.expect(self.elements)
             return prepared
 
-    def _rows(self, chunks: Sequence[Any]) -> list[list[Any]]:
+    def with_groups(self, groups: tuple[GroupAxis, ...]) -> "Fold":
+        unfused = self.unfused
+        unfused = unfused and unfused._replace(request=replace(unfused.request, groups=groups))
+        return self._replace(request=replace(self.request, groups=groups), unfused=unfused)
+
+    def with_labels(self, labels: Labels) -> "Fold":
+        """In a quantile's pass, it keeps the known leading bits of only this fold's slices."""
+        if labels.digits:
+            digits = labels.digits.narrowed(self.request.kept(self.corner), self.shape[:-1])
+            labels = replace(labels, digits=digits)
+        fold, shape = self.with_groups((labels,)), list(self.shape)
+        shape[fold.request.group_axis] = labels.size
+        return fold._replace(shape=tuple(shape))
+
+    def unread_chunks(self) -> list[Unread]:
+        boxes = zip(self.starts.tolist(), self.extents.tolist(), strict=True)
+        return [_unread(file, *box) for box in boxes for file in self.files[:1] if file]
+
+    def _fused_pieces(self, rows: Sequence[Sequence[Any]]) -> tuple[list[Piece], Shape] | None:
+        """The pieces and the output's shape, or None if the steps must be taken one by one."""
+        if self.unfused and not self.unfused.suits(rows):
+            return None
+        if any(isinstance(row[0], LookedUp) for row in rows):
+            return None
+        shape = _output_shape(self, pieces := self.pieces(rows))
+        if not any(cuts and cuts.lookup for cuts in self.cuts):
+            return pieces, shape
+        stretches = in_stretches(pieces)
+        return None if stretches is None else (stretches, shape)
+
+    def rows(self, chunks: Sequence[Any]) -> list[list[Any]]:
         """`chunks` holds each input of the first chunk, then of the second, but not files."""
         given = iter(chunks)
         rows: list[list[Any]] = []
@@ -123,7 +144,7 @@ class Fold(NamedTuple):
                 rows[-1].append(cuts.apply(chunk, row, *box) if cuts else chunk)
         return rows
 
-    def _pieces(self, rows: Sequence[Sequence[Any]]) -> list[Piece]:
+    def pieces(self, rows: Sequence[Sequence[Any]]) -> list[Piece]:
         request, pieces = self.request, []
         places = self.extents.tolist(), (self.starts - self.corner).tolist()
         for row, extent, origin in zip(rows, *places, strict=True):
@@ -137,14 +158,15 @@ class Fold(NamedTuple):
 
 
 def _stepwise(fold: Fold, unfused: Unfused, rows: Sequence[Sequence[Any]]) -> list[Any]:
-    """Functions that each make a piece as Dask would have."""
+    """Returns functions that each make a piece, step by step, as Dask would have."""
 
     def piece(row: Sequence[Any], extent: list[int], origin: list[int]) -> Piece:
         for chunk, axes in zip(row, fold.stretched, strict=True):
             needed = tuple([1 if flat else n for n, flat in zip(extent, axes, strict=True)])
             if getattr(chunk, "shape", needed) != needed:
                 raise ValueError(_misshapen(chunk.shape, needed))
-        values = unfused.script.evaluate([a.read() if isinstance(a, Unread) else a for a in row])
+        leaves = [a.read() if isinstance(a, Unread | LookedUp) else a for a in row]
+        values = unfused.script.evaluate(leaves)
         arrays = with_masks(unfused.request, [as_array(value) for value in values])
         return Piece(tuple([moving.broadcast(a, tuple(extent)) for a in arrays]), tuple(origin))
 
@@ -152,99 +174,62 @@ def _stepwise(fold: Fold, unfused: Unfused, rows: Sequence[Sequence[Any]]) -> li
     return [partial(piece, *each) for each in zip(rows, *places, strict=True)]
 
 
-def fold_chunks(fold: Fold, presentation: Presentation | None, *chunks: Any) -> Any:
-    """A partial, or with a presentation, the results."""
-    worker = this_worker()
-    with _running(fold, worker, chunks):
-        prepared = fold.prepare(chunks, worker)
-        if presentation is None:
-            return sparse.partial_of(fold.request, prepared)
-        return _present(fold.request, presentation, prepared.results())
+def fold_for(stage: KernelStage, output: OutputChunk, batch: Batch) -> Fold:
+    files = tuple(_file(stage, each, batch) for each in stage.inputs)
+    cuts = tuple(
+        None if file else _cuts(each, batch) for each, file in zip(stage.inputs, files, strict=True)
+    )
+    stretched = tuple(_stretched(stage, each) for each in stage.inputs)
+    request, called = stage.request, stage.called
+    how = request, called.script and Unfused(called.script, called.request), files, cuts, stretched
+    where = batch.starts, batch.extents, output.corner, output.shape
+    fold = Fold(*how, *where, called.device, isinstance(stage.lead, Resident), stage.elements)
+    if request.unfolds:
+        return fold.with_groups(_groups_met(request, output, batch))
+    return fold.with_labels(request.labels) if request.labels and request.labels.digits else fold
 
 
-def fold_together(folds: Sequence[tuple[Fold, Presentation | None]]) -> tuple[Any, ...]:
-    """`fold_chunks` for each, from one read of the same chunks of the same files."""
-    first, worker = folds[0][0], this_worker()
-    pieces, consumers = first._pieces(first._rows(())), []
-    for fold, _ in folds:
-        request, stored = reading.as_stored(fold.request, pieces)
-        shift = tuple(map(sub, first.corner, fold.corner))
-        consumers.append(Consumer(request, fold.shape, shift))
-    with _running(first, worker, ()) as device:
-        partials = dispatch.fold_together(consumers, stored, device, first.elements)
-        return tuple(
-            _present(fold.request, how, dispatch.finalize(fold.request, [own])) if how else own
-            for (fold, how), own in zip(folds, partials, strict=True)
-        )
+def _file(stage: KernelStage, each: Input, batch: Batch) -> Readable | None:
+    """As much of an input's file as a fold of these chunks needs, if the fold reads it."""
+    if not (isinstance(each.source, InFile) and stage.is_read_by_folds(each)):
+        return None
+    file = each.source.file
+    file = Viewed(file, each.cut.view, each.shape) if each.cut else file
+    low, high = batch.starts.min(axis=0), (batch.starts + batch.extents).max(axis=0)
+    return narrowed(file, _unread(file, low.tolist(), (high - low).tolist()).box)
 
 
-@contextmanager
-def _running(fold: Fold, worker: Worker | None, chunks: Sequence[Any]) -> Iterator[dispatch.Device]:
-    with ExitStack() as stack:
-        device = stack.enter_context(fold.device.entered(worker))
-        stack.enter_context(explaining_exhaustion(chunks or _unread_chunks(fold)))
-        if worker and any(fold.files):
-            stack.enter_context(reusing_freed_memory(worker))
-        if worker and device == "gpu" and fold.files[0]:
-            # The next task's reads keep the cores busy while the last of these go to the GPU.
-            stack.enter_context(paced(Pace(cores_of(worker), partial(make_way, worker))))
-        yield device
+def _stretched(stage: KernelStage, each: Input) -> tuple[bool, ...]:
+    if stage.is_read_by_folds(each):
+        lengths = zip(each.shape, stage.whole.shape, strict=True)
+        return tuple(length == 1 != whole for length, whole in lengths)
+    if each.cut:
+        used = {along.axis for along in each.cut.view}
+        return tuple(axis not in used for axis in range(stage.request.ndim))
+    # By chunks, since an axis of length 1 can have empty ones too.
+    pairs = zip(each.array.chunks, stage.parted.chunks, strict=True)
+    return tuple(chunks == (1,) != whole for chunks, whole in pairs)
 
 
-def fold_once_known(labels: Labels, fold: Fold, *arguments: Any) -> Any:
-    """`fold_chunks`, for groups that an earlier pass has found."""
-    return fold_chunks(with_labels(fold, labels), *arguments)
-
-
-def with_labels(fold: Fold, labels: Labels) -> Fold:
-    """Of digits, it takes the prefixes of its own slices."""
-    if labels.digits:
-        own = labels.digits.narrowed(fold.request.kept(fold.corner), fold.shape[:-1])
-        labels = replace(labels, digits=own)
-    request, unfused = with_groups(fold.request, fold.unfused, (labels,))
-    shape = list(fold.shape)
-    shape[request.group_axis] = labels.size
-    return fold._replace(request=request, unfused=unfused, shape=tuple(shape))
-
-
-def _unread_chunks(fold: Fold) -> list[Unread]:
-    boxes = zip(fold.starts.tolist(), fold.extents.tolist(), strict=True)
-    return [_unread(file, *box) for box in boxes for file in fold.files[:1] if file]
-
-
-def merge_partials(request: Request, *partials: sparse.Partial) -> sparse.Partial:
-    _require_one_shape(request, partials)
-    with explaining_exhaustion(partials, "partial result"):
-        return sparse.merge(request, partials)
-
-
-def finalize_partials(
-    request: Request, presentation: Presentation, device: DeviceChoice, *partials: sparse.Partial
-) -> Any:
-    _require_one_shape(request, partials)
-    with device.entered(this_worker()), explaining_exhaustion(partials, "partial result"):
-        return _present(request, presentation, sparse.finalize(request, partials))
-
-
-def _present(request: Request, presentation: Presentation, outputs: list[Array]) -> Any:
-    results = presentation.apply(request, outputs)
-    return results[0] if len(results) == 1 else tuple(results)
-
-
-def bundled(wanted: Sequence[tuple[int, bool]], results: Sequence[Array]) -> dict[int, Array]:
-    """By place in `wanted`, which holds each result's number and whether it may stay on a GPU.
-
-    Dask would take a tuple for blocks to concatenate.
-    """
-    return dict(
-        enumerate(results[n] if stays else moving.to_host(results[n]) for n, stays in wanted)
+def _groups_met(request: Request, output: OutputChunk, batch: Batch) -> tuple[Strided, ...]:
+    """As much of the runs and windows as one fold needs, numbered for its output."""
+    starts, stops = batch.starts.min(0).tolist(), (batch.starts + batch.extents).max(0).tolist()
+    axes = zip(request.output_axes, output.start, output.shape, strict=True)
+    return tuple(
+        groups.narrowed(first, size, starts[groups.axis], stops[groups.axis])
+        for groups, first, size in axes
+        if isinstance(groups, Strided)
     )
 
 
-def part_of(source: Readable, starts: np.ndarray, extents: np.ndarray) -> Readable:
-    """As much of a source as a fold of these chunks needs."""
-    low, high = starts.min(axis=0), (starts + extents).max(axis=0)
-    return narrowed(source, _unread(source, low.tolist(), (high - low).tolist()).box)
+def _cuts(each: Input, batch: Batch) -> Cuts | None:
+    if each.cut is None:
+        return None
+    places = each.places(batch.indices, batch.starts)
+    corners, ends = np.empty_like(places), np.empty_like(places)
+    for axis, edges in enumerate(each.cut.edges):
+        corners[:, axis], ends[:, axis] = edges[places[:, axis]], edges[places[:, axis] + 1]
+    return Cuts(each.cut.view, corners, ends - corners, each.lookup)
 
 
 def _unread(source: Readable, start: Sequence[int], extent: Sequence[int]) -> Unread:
@@ -254,7 +239,7 @@ def _unread(source: Readable, start: Sequence[int], extent: Sequence[int]) -> Un
 
 
 def _checked(chunk: Any, request: Request) -> Array:
-    if isinstance(chunk, Unread):
+    if isinstance(chunk, Unread | LookedUp):
         return chunk
     array = as_array(chunk)
     if array.ndim != request.ndim:
@@ -291,8 +276,3 @@ def _misshapen(actual: Shape, needed: Shape) -> str:
         f"A chunk has shape {actual}, where its Dask array needs {needed}. Declare the chunk "
         "sizes that it really has, or call compute_chunk_sizes()."
     )
-
-
-def _require_one_shape(request: Request, partials: Sequence[sparse.Partial]) -> None:
-    if len(shapes := {sparse.shape_of(request, partial) for partial in partials}) > 1:
-        raise ValueError(f"Chunks that must line up have the kept shapes {sorted(shapes)}.")

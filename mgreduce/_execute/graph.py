@@ -1,282 +1,161 @@
-"""Builds the lazy graph: fold groups of chunks, merge their partials as a tree, finalize."""
+"""The graph executor: turns a plan into Dask arrays. It can run any plan, on any scheduler."""
 
-import hashlib
-import operator
-from collections.abc import Sequence
-from functools import partial
-from itertools import chain, count
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
 
-import dask
 import dask.array as da
-import numpy as np
-from dask.base import tokenize
-from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import Alias, Task, TaskRef
-from toolz import partition_all
+from toolz import concat, groupby, unique
 
-from mgreduce._backends.moving import is_on_gpu, using_gpu
-from mgreduce._cluster.devices import DeviceChoice
-from mgreduce._compat.arrays import empty_meta
-from mgreduce._compat.graphs import (
-    Chunked,
-    DeferredLayer,
-    TaskLayer,
-    for_each_chunk,
-    graph_over,
-    meta_of,
-    prefix_without_alias,
-    with_layer,
-)
-from mgreduce._core.request import Array, Request, Result
-from mgreduce._execute import folds as tasks
-from mgreduce._plan.batches import group_chunks
-from mgreduce._plan.presentation import Presentation
-from mgreduce._plan.schedule import Group, OutputChunk, Schedule, make_schedule
-from mgreduce._plan.shortcuts import Shortcut, mark
-from mgreduce._plan.sources import Input, MadeInFolds, Resident, Uncomputed, pick
-from mgreduce._plan.stages import Reduction
+from mgreduce._backends.moving import is_on_gpu
+from mgreduce._compat.arrays import lazily_on_host
+from mgreduce._compat.graphs import Chunked, made_again, meta_of, rechunked
+from mgreduce._execute.stage_tasks import StageTasks, in_the_same_tasks
+from mgreduce._plan.kernel_stages import KernelStage
+from mgreduce._plan.plan import Plan
+from mgreduce._plan.rewrites import make_in_folds, share_reads
+from mgreduce._plan.sources import Absent, Input, Uncomputed, mark, result_layers
+from mgreduce._plan.stages import Decide, Produced, Stage
 
 
-def marked_results(reduction: Reduction) -> list[da.Array]:
-    results = Graph(reduction).results()
-    # Only this graph would honour annotations, or wait for an earlier pass.
-    if not (dask.get_annotations() or reduction.awaited):
-        for number, result in enumerate(results):
-            mark(result, Shortcut(reduction, number, is_on_gpu(meta_of(result))))
+def lazy_results(stage: KernelStage) -> list[da.Array]:
+    """A new stage's results as plain Dask arrays, whose graphs work wherever Dask computes them."""
+    results = _alone(stage).results()
+    stage = replace(stage, results=tuple([result.name for result in results]))
+    for result in results:
+        mark(result, Produced(result.name, stage, is_on_gpu(meta_of(result))))
     return results
 
 
-def meta_for(request: Request, result: Result, ndim: int, device: DeviceChoice) -> Array:
-    dtype = request.outputs[result.outputs[0]].dtype
-    with using_gpu(device.home):
-        return empty_meta(ndim, dtype, device.results_on_gpu, bool(result.masks))
-
-
-class Folded(NamedTuple):
-    """A layer with the value of each of a schedule's folds, at the index of its first chunk."""
-
-    name: str
-    schedule: Schedule
-    graph: HighLevelGraph
+def _alone(stage: KernelStage) -> StageTasks:
+    if stage.reads_again:
+        [stage] = _reading_again([stage], _earlier_results([stage], ()))
+    return StageTasks(stage)
 
 
 class Graph:
-    """Names the results and chunks them at once. Their tasks are made when Dask looks at them."""
+    """Dask arrays for the results of a plan whose stages a rewrite has changed.
 
-    def __init__(self, reduction: Reduction, folded: Folded | None = None) -> None:
-        self._reduction, self._request = reduction, reduction.request
-        # Not when the tasks are made: Dask holds a lock then, which its event loop may wait for.
-        for source in reduction.residents:
-            source.locate_unless_known()
-        self.schedule = (
-            folded.schedule if folded else reduction.remembered(_schedule, reduction.split_every)
-        )
-        self._token = token_of(reduction, self.schedule, folded and folded.name)
-        self._name = f"{self._request.label}-{self._token}"
-        self._folded = folded or _Chunkwise.of(reduction, self.schedule, self._token)
+    The other results keep the arrays that they came with.
+    """
 
-    def results(self) -> list[da.Array]:
-        results, graph = self._request.results, self._graph()
-        if len(results) == 1 and not (results[0].trailing or results[0].leading):
-            return [self._array(graph, self._name, results[0])]
-        picked = []
-        for number, result in enumerate(results):
-            name = f"{self._request.label}-pick-{number}-{self._token}"
-            picks = DeferredLayer(partial(self._picks, name, number))
-            picked.append(self._array(with_layer(graph, name, picks, self._name), name, result))
-        return picked
+    def __init__(self, plan: Plan, may_make_chunks: bool) -> None:
+        """Folds may make their own chunks only if Dask is to compute nothing beside the plan."""
+        self._as_called = {id(result.stage) for result in _references(plan)}
+        plan = share_reads(plan)
+        self.plan = plan = make_in_folds(plan) if may_make_chunks else plan
+        self._arrays: dict[str, da.Array] = {}
+        self._tasks: dict[Stage, StageTasks] = {}
+        for _, stages in sorted(groupby(lambda stage: stage.depth.sweep, plan.stages).items()):
+            self._add_sweep([stage for stage in stages if not plan.is_pinned(stage)])
 
-    def bundle(self, wanted: Sequence[tuple[int, bool]]) -> da.Array:
-        """Of several results with one chunk. Its value is as `tasks.bundled` gives it."""
-        [output] = self.schedule.outputs
-        name = f"{self._request.label}-bundle-{tokenize(self._token, wanted)}"
-        task = Task((name,), partial(tasks.bundled, wanted), TaskRef(self._final_key(output)))
-        graph = with_layer(self._graph(), name, TaskLayer({task.key: task}), self._name)
-        return da.Array(graph, name, (), meta=np.empty((), object))
+    def array_for(self, result: Produced, original: da.Array) -> da.Array:
+        if (array := self._arrays.get(result.name)) is None:
+            return original
+        return lazily_on_host(array) if is_on_gpu(meta_of(array)) and not result.on_gpu else array
 
-    def _graph(self) -> HighLevelGraph:
-        layer = DeferredLayer(self._layer)
-        if self._folded:
-            return with_layer(self._folded.graph, self._name, layer, self._folded.name)
-        # Tasks hold futures themselves, which spares Dask optimizing a layer of them.
-        inputs = self._reduction.from_dask
-        arrays = [a.array for a in inputs if not isinstance(a.source, Resident | MadeInFolds)]
-        arrays += filter(None, [self._reduction.awaited])
-        return graph_over(arrays, self._name, layer)
+    def tasks_of(self, stage: KernelStage) -> StageTasks:
+        return self._tasks.get(stage) or _alone(stage)
 
-    @property
-    def task_count(self) -> int:
-        own = sum(isinstance(task, Task) for task in self._tasks().values())
-        return own + (self._reduction.first.npartitions if self._folded else 0)
+    def compute(
+        self,
+        wanted: Sequence[tuple[Produced, da.Array]],
+        compute: Callable[..., Sequence[Any]],
+    ) -> Sequence[Any]:
+        """The values of the results, which `compute` gets from Dask."""
+        makers = {name: stage for stage in self.plan.stages for name in stage.results}
+        stage, *others = {makers[result.name] for result, _ in wanted}
+        names = {result.name for result, _ in wanted}
+        if not others and len(names) > 1 and isinstance(stage, KernelStage):
+            tasks = self.tasks_of(stage)
+            if len(tasks.schedule.outputs) == 1 and not self.plan.is_pinned(stage):
+                # Dask ends each array with two tasks of its own, which take 5 ms on a cluster.
+                numbers = [(stage.results.index(each.name), each.on_gpu) for each, _ in wanted]
+                [values] = compute(tasks.bundle(numbers))
+                return [values[number].copy() for number in range(len(wanted))]
+        return compute(*[self.array_for(*each) for each in wanted])
 
-    def _tasks(self) -> dict[Any, Any]:
-        folded = self._folded.name if self._folded else None
-        tree = _Tree(self._reduction, self.schedule.fan_in, self._token, folded)
-        for output in self.schedule.outputs:
-            tree.add(self._final_key(output), output)
-        return tree.tasks
+    def _add_sweep(self, stages: list[Stage]) -> None:
+        kernels = [stage for stage in stages if isinstance(stage, KernelStage)]
+        names = set(concat(stage.results for stage in stages))
+        earlier = [self._input(each, None) for each in _earlier_results(kernels, names)]
+        again: dict[Stage, KernelStage] = {s: s for s in _reading_again(kernels, earlier)}
+        for stage in stages:
+            if isinstance(stage, Decide):
+                self._add_decision(stage)
+            elif stage.results[0] not in self._arrays:
+                family = next((f for f in self.plan.together if stage.results[0] in f), None)
+                if family:
+                    members = [self._wired(s) for s in kernels if s.results[0] in family]
+                    for member, tasks in zip(members, in_the_same_tasks(members), strict=True):
+                        self._add(member, tasks)
+                elif self._has_changed(again[stage]):
+                    self._add(stage, StageTasks(self._wired(again[stage])))
 
-    def _layer(self) -> dict[Any, Any]:
-        layer = self._tasks()
-        for own in self._reduction.sources:
-            layer |= own.shared if isinstance(own, MadeInFolds) else {}
-        if futures := [f for source in self._reduction.residents for f in source.futures.flat]:
-            layer[f"inputs-{self._token}"] = futures  # for futures_of to find. Culling drops it
-        return layer
+    def _has_changed(self, stage: KernelStage) -> bool:
+        reads_new = any(need.name in self._arrays for need in stage.needs)
+        return reads_new or stage.request.maps or id(stage) not in self._as_called
 
-    def _picks(self, name: str, number: int) -> dict[Any, Task]:
-        results, picks = self._request.results, {}
-        index = number if len(results) > 1 else ...
-        *_, trailing, leading = results[number]
-        for final in map(self._final_key, self.schedule.outputs):
-            key = (name, *[0] * len(leading), *final[1:], *[0] * len(trailing))
-            picks[key] = Task(key, operator.getitem, TaskRef(final), index)
-        return picks
+    def _add(self, stage: Stage, tasks: StageTasks) -> None:
+        self._arrays.update(zip(stage.results, tasks.results(), strict=True))
+        self._tasks[stage] = tasks
 
-    def _final_key(self, output: OutputChunk) -> tuple[Any, ...]:
-        return self._name, *self._with_reduced_axes(output.place, 0)
+    def _add_decision(self, stage: Decide) -> None:
+        if any(need.name in self._arrays for need in stage.needs):
+            pairs = zip(stage.sources, stage.arguments, strict=True)
+            arguments = [self.array_for(each, array) if each else array for each, array in pairs]
+            self._arrays[stage.results[0]] = stage.in_graph(*arguments)
 
-    def _array(self, graph: HighLevelGraph, name: str, result: Result) -> da.Array:
-        chunks = self._with_reduced_axes(self.schedule.output_chunks, (1,))
-        chunks = (*zip(result.leading), *chunks, *zip(result.trailing))
-        meta = meta_for(self._request, result, len(chunks), self._reduction.device)
-        return da.Array(graph, name, chunks, meta=meta)
+    def _wired(self, stage: KernelStage) -> KernelStage:
+        """The stage, reading the new arrays of earlier results."""
+        awaited = stage.called.awaited and self._input(stage.called.awaited, None)
+        inputs = tuple([self._input(each, stage) for each in stage.inputs])
+        return replace(stage, inputs=inputs, called=stage.called._replace(awaited=awaited))
 
-    def _with_reduced_axes(self, per_output_axis: Sequence[Any], filler: Any) -> tuple[Any, ...]:
-        items = list(per_output_axis)
-        for axis in self._request.dropped_axes if self._reduction.presentation.keepdims else ():
-            items.insert(axis, filler)
-        return tuple(items)
-
-
-class _Chunkwise(NamedTuple):
-    """Folds of one chunk each, in a layer that Dask joins with those that make the chunks."""
-
-    name: str
-    reduction: Reduction
-    schedule: Schedule
-    arrays: list[tuple[Chunked, Sequence[int]]]
-
-    @classmethod
-    def of(cls, reduction: Reduction, schedule: Schedule, token: str) -> Self | None:
-        if not any(isinstance(each.source, Uncomputed) for each in reduction.large):
-            return None
-        if reduction.request.index_spacing:  # other tasks measure the chunks, unseen by Dask's join
-            return None
-        if reduction.awaited or reduction.first.numblocks != reduction.called[0].numblocks:
-            return None
-        if sum(len(output.groups) for output in schedule.outputs) < reduction.first.npartitions:
-            return None
-        arrays: list[Any] = [(a.array, _axes_in_step(a, reduction)) for a in reduction.from_dask]
-        if any(axes is None or array.layer is None for array, axes in arrays):
-            return None
-        label = reduction.request.label
-        name = f"{label}-fold-{token}"
-        if len(schedule.outputs[0].groups) == 1:
-            name = f"{label}-{token}-fold"  # which Dask joins with the result's key, as one name
-        elif prefix := prefix_without_alias([array for array, _ in arrays]):
-            name = f"{prefix}-{token}-{label}-fold"
-        return cls(name, reduction, schedule, arrays)
-
-    @property
-    def graph(self) -> HighLevelGraph:
-        reduction, folds = self.reduction, {}
-        for output in self.schedule.outputs:
-            presentation = reduction.presentation if len(output.groups) == 1 else None
-            for group in output.groups:
-                fold = partial(tasks.fold_chunks, reduction.fold(output, group), presentation)
-                folds[tuple(group.indices[0].tolist())] = fold
-        return for_each_chunk(self.name, folds, reduction.first.numblocks, self.arrays)
+    def _input(self, each: Input, reader: KernelStage | None) -> Input:
+        if not (isinstance(each.source, Produced) and each.source.name in self._arrays):
+            return each
+        array = Chunked.of(self._arrays[each.source.name])
+        if reader is None:
+            return each._replace(array=array)
+        as_it_is = each.reading(array, reader.parted.chunks)
+        return as_it_is or each._replace(array=rechunked(array, each.array.chunks))
 
 
-def _axes_in_step(each: Input, reduction: Reduction) -> Sequence[int] | None:
-    """For each axis of the input, one of the reduction's. An axis of one chunk takes any."""
-    chunks = reduction.first.chunks
-    if each.cut is None:
-        return range(len(chunks))
-    axes: list[int | None] = []
-    for (axis, start, step), own in zip(each.cut.view, each.array.chunks, strict=True):
-        if len(own) == 1:
-            axes.append(None)
-            continue
-        # In place of an empty chunk, a cut takes the next one.
-        if axis is None or (start, step, own) != (0, 1, chunks[axis]) or 0 in own:
-            return None
-        axes.append(axis)
-    spare = (axis for axis in range(len(chunks)) if axis not in axes)
-    return [next(spare) if a is None else a for a in axes] if len(axes) <= len(chunks) else None
+def _references(plan: Plan) -> Iterable[Produced]:
+    return concat([plan.wanted, *(stage.needs for stage in plan.stages)])
 
 
-class _Tree:
-    def __init__(self, reduction: Reduction, fan_in: int, token: str, folded: str | None) -> None:
-        """`folded` names a layer that has done the folds already."""
-        self._reduction, self._fan_in = reduction, fan_in
-        self._request = reduction.request.for_partials
-        self._token, self._numbers, self._folded = token, count(), folded
-        self._inputs = reduction.from_dask
-        self.tasks: dict[Any, Task | Alias] = {}
-
-    def add(self, final: Any, output: OutputChunk) -> None:
-        presentation, device = self._reduction.presentation, self._reduction.device
-        if len(output.groups) == 1:
-            self._fold(final, output, output.groups[0], presentation)
-            return
-        partials = [self._fold(self._key("fold"), output, group) for group in output.groups]
-        while len(partials) > self._fan_in:
-            partials = [self._merge(batch) for batch in partition_all(self._fan_in, partials)]
-        self._task(final, tasks.finalize_partials, self._request, presentation, device, *partials)
-
-    def _fold(
-        self, key: Any, output: OutputChunk, group: Group, presentation: Presentation | None = None
-    ) -> TaskRef:
-        if self._folded:
-            folded = (self._folded, *group.indices[0].tolist())
-            if presentation:
-                self.tasks[key] = Alias(key, folded)
-            return TaskRef(folded)
-        columns = [self._chunks(each, group) for each in self._inputs]
-        chunks = chain.from_iterable(zip(*columns, strict=True))
-        fold = self._reduction.fold(output, group)
-        if awaited := self._reduction.awaited:
-            labels = TaskRef((awaited.name,))
-            return self._task(key, tasks.fold_once_known, labels, fold, presentation, *chunks)
-        return self._task(key, tasks.fold_chunks, fold, presentation, *chunks)
-
-    def _chunks(self, each: Input, group: Group) -> list[TaskRef]:
-        places = each.places(group.indices, group.starts)
-        if isinstance(each.source, Resident):
-            return pick(each.source.futures, places)
-        if isinstance(each.source, MadeInFolds):
-            return pick(each.source.tasks, places)
-        return [TaskRef((each.array.name, *place)) for place in places.tolist()]
-
-    def _merge(self, partials: Sequence[TaskRef]) -> TaskRef:
-        if len(partials) == 1:
-            return partials[0]
-        return self._task(self._key("merge"), tasks.merge_partials, self._request, *partials)
-
-    def _key(self, step: str) -> tuple[str, int]:
-        return f"{self._request.label}-{step}-{self._token}", next(self._numbers)
-
-    def _task(self, key: Any, *call: Any) -> TaskRef:
-        self.tasks[key] = Task(key, *call)
-        return TaskRef(key)
+def _earlier_results(stages: Sequence[KernelStage], but: Iterable[str]) -> list[Input]:
+    inputs = concat((*stage.inputs, stage.called.awaited) for stage in stages)
+    results = {a.source.name: a for a in inputs if a and isinstance(a.source, Produced)}
+    return [results[name] for name in sorted(results.keys() - set(but))]
 
 
-def _schedule(reduction: Reduction) -> Schedule:
-    request, grouping = reduction.request, group_chunks(reduction)
-    chunks, cohorts = reduction.first.chunks, reduction.cohorts
-    return make_schedule(request, chunks, grouping, reduction.split_every, cohorts=cohorts)
+def _reading_again(stages: Sequence[KernelStage], earlier: Sequence[Input]) -> list[KernelStage]:
+    """Gives the stages of a sweep new tasks for the lazy chunks that an earlier sweep has read.
 
+    Sharing that sweep's tasks would hold all its chunks. The new ones wait for its results.
+    """
 
-def token_of(reduction: Reduction, schedule: Schedule, folded: str | None = None) -> str:
-    """The scheduler reuses a live key, so the token covers every task's exact inputs."""
-    inputs = [
-        (each.array.token, type(each.source).__name__, each.shape, each.view)
-        for each in reduction.inputs
-    ]
-    called = [array.token for array in filter(None, [*reduction.called, reduction.awaited])]
-    settings = reduction.request.token, reduction.presentation, reduction.device, schedule.fan_in
-    text = repr((settings, inputs, called, schedule.digest, folded))
-    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+    def is_again(stage: KernelStage, each: Input) -> bool:
+        from_dask = isinstance(each.source, Absent) and not stage.is_read_by_folds(each)
+        return from_dask and each.array.token in stage.reads_again
+
+    wanted = (a.array for s in stages if s.reads_again for a in s.inputs if is_again(s, a))
+    if not (earlier and (arrays := list(unique(wanted, lambda array: array.key)))):
+        return list(stages)
+    shared = set(concat(map(result_layers, arrays)))
+    copies = made_again(arrays, [each.array for each in earlier], shared)
+    made = {array.key: copy for array, copy in zip(arrays, copies, strict=True)}
+
+    def renewed(stage: KernelStage) -> KernelStage:
+        if not any(is_again(stage, each) for each in stage.inputs):
+            return stage
+        inputs = [
+            a._replace(array=made[a.array.key], source=Uncomputed()) if is_again(stage, a) else a
+            for a in stage.inputs
+        ]
+        return replace(stage, inputs=tuple(inputs))
+
+    return [*map(renewed, stages)]

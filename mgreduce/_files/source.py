@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import dask.array as da
 
-from mgreduce._compat.graphs import from_file
+from mgreduce._compat.files import from_file
 from mgreduce._core.unread import Readable
 from mgreduce._files.chunking import check_stored_chunks, choose_chunks
 

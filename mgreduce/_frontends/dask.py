@@ -1,24 +1,23 @@
-"""Turns a request on Dask arrays into one on the sources that those are made of."""
+"""Reads the steps and views out of Dask arrays' graphs, down to the sources that make them."""
 
-from collections import Counter
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Hashable, Sequence
 from math import prod
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mgreduce._cluster.devices import DeviceChoice
-from mgreduce._compat.graphs import Chunked, made_again
-from mgreduce._compat.layers import Reader
-from mgreduce._core.fusion import fused
-from mgreduce._core.request import Request
+from mgreduce._compat.graphs import Chunked, rechunked, usual_chunk_bytes
+from mgreduce._compat.layers import UNSIZED, Reading, UnreadableLayerError, read_layer
+from mgreduce._core.calls import Call, Literal, lowered
+from mgreduce._core.dtypes import native
+from mgreduce._core.request import map_request
 from mgreduce._core.trees import Leaf, Script, Tree, flatten
-from mgreduce._core.unread import Streamable
-from mgreduce._core.views import View, broadcasting, compact_shape
-from mgreduce._execute.folds import Unfused
-from mgreduce._plan.cohorts import Cohorts, cohorts_of, parted
+from mgreduce._core.views import Lookup, View, broadcasting, compact_shape
+from mgreduce._plan.kernel_stages import Called, KernelStage
 from mgreduce._plan.presentation import Presentation
 from mgreduce._plan.sources import (
+    MOST_ABSENT,
     Absent,
     Cut,
     InFile,
@@ -26,112 +25,203 @@ from mgreduce._plan.sources import (
     Resident,
     Source,
     Uncomputed,
+    holds_results,
+    result_in,
+    results_under,
     source_of,
 )
-from mgreduce._plan.stages import Reduction
-from mgreduce._plan.strips import strips_of
+from mgreduce._plan.stages import Produced
 
 # Reading and compiling more would take longer than the temporaries that it saves.
 _MOST_STEPS = 512
+# In Dask's usual chunks. Each worker holds all the rows of the part of a table that it looks up in.
+_MOST_TABLE_CHUNKS = 16
 
 
-def reduction_of(
-    request: Request,
-    called: tuple[Chunked, ...],
-    presentation: Presentation,
-    device: DeviceChoice,
-    split_every: int | None,
-    awaited: Chunked | None = None,
-) -> Reduction:
-    whole, unfused = called[0], None
-    strips: tuple[Cohorts, ...] = ()
-    inputs, script = _inputs(request, called)
-    if script:
-        request, unfused = fused(request, script), Unfused(script, request)
-    cohorts = cohorts_of(request, whole.chunks, whole.dtype.itemsize) if request.groups else ()
-    if request.selects and isinstance(inputs[0].source, InFile):
-        cohorts += (strips := strips_of(request, whole.chunks, whole.dtype.itemsize))
-    first = whole._replace(chunks=parted(whole.chunks, cohorts)) if cohorts else whole
-    if any(own.axis is not None and own.parts != whole.chunks[own.axis] for own in cohorts):
-        inputs = [
-            each._replace(cut=each.cut or _cut(each.array, broadcasting(each.shape, first.shape)))
-            for each in inputs
-        ]
-    if (script or inputs[0].cut) and not strips:  # which would rather decode again than hold
-        inputs = _read_once(inputs, first)
-    settings = presentation, device, split_every, first, cohorts
-    reduction = Reduction(request, tuple(inputs), called, unfused, *settings)
-    return _after(reduction, awaited) if awaited else reduction
+def inputs_of(
+    arrays: Sequence[Chunked], exact_only: bool
+) -> tuple[tuple[Input, ...], Script | None]:
+    """The sources of arrays that broadcast to the first, and any steps from those to the arrays.
 
-
-def _inputs(request: Request, called: tuple[Chunked, ...]) -> tuple[list[Input], Script | None]:
-    first = called[0]
-    source = cache(lambda tree: source_of(tree.holder.array))
-    reader = Reader(request.reproducible, source)
+    With `exact_only`, a step whose last bits depend on the device is left to Dask.
+    """
+    first, reader = arrays[0], _Reader(exact_only)
     is_sized = prod(first.shape) > 0  # and so not NaN
-    trees = [reader.tree(array, _MOST_STEPS * is_sized) for array in called]
-    if not (is_sized and (len(set(trees)) < len(trees) or any(tree.branches for tree in trees))):
-        inputs = [
-            Input(array, source(tree), array.shape, stop=tree.holder.stop)
-            for array, tree in zip(called, trees, strict=True)
-        ]
-        return inputs, None
+    trees = [reader.tree(array, _MOST_STEPS * is_sized) for array in arrays]
+    has_steps = any(tree.branches or tree.holder.lookup for tree in trees)
+    if not (is_sized and (has_steps or len(set(trees)) < len(trees))):
+        held = (tree.holder for tree in trees)
+        return tuple(Input(a.array, a.source, a.array.shape, stop=a.stop) for a in held), None
 
     def rank(leaf: Leaf) -> tuple[bool, ...]:
-        whole, own = compact_shape(leaf.view, first.shape) == first.shape, source(leaf.tree)
-        on_gpu = leaf.tree.holder.array.on_gpu
-        return whole, on_gpu, isinstance(own, Resident), isinstance(own, InFile)
+        array, source, _, lookup = leaf.tree.holder
+        is_whole = compact_shape(leaf.view, first.shape) == first.shape and not lookup
+        is_stored = isinstance(source, Resident | InFile)
+        return is_whole, array.on_gpu, isinstance(source, Resident), is_stored
 
-    script, leaves = flatten(trees, rank, _is_too_far)
-    return [_input(leaf, source(leaf.tree), first, leaf is leaves[0]) for leaf in leaves], script
-
-
-def _after(reduction: Reduction, awaited: Chunked) -> Reduction:
-    """A later pass makes its lazy chunks again. Sharing the first's would hold them all."""
-    again = [each for each in reduction.from_dask if isinstance(each.source, Absent)]
-    made = dict(zip(map(id, again), made_again([a.array for a in again], awaited), strict=True))
-    inputs = [
-        each._replace(array=made[id(each)], source=Uncomputed()) if id(each) in made else each
-        for each in reduction.inputs
-    ]
-    return reduction._replace(inputs=tuple(inputs), awaited=awaited)
+    script, leaves = flatten(trees, rank, lambda _, followed: followed >= _MOST_STEPS)
+    return tuple(_input(leaf, first, leaf is leaves[0]) for leaf in leaves), script
 
 
-def _is_too_far(tree: Tree, followed: int) -> bool:
-    return followed >= _MOST_STEPS
+def movable_inputs_of(
+    arrays: Sequence[Chunked], exact_only: bool
+) -> tuple[tuple[Input, ...], Script | None]:
+    """As `inputs_of`, but each array is a map's result, which workers can send to each other."""
+    results = [_mapped(array, exact_only) for array in arrays]
+    if not all(results):
+        return inputs_of(arrays, exact_only)
+    pairs = zip(arrays, filter(None, results), strict=True)
+    return tuple(Input(array, result, array.shape) for array, result in pairs), None
 
 
-def _input(leaf: Leaf, source: Source, first: Chunked, leads: bool) -> Input:
-    array, stop = leaf.tree.holder
-    stop = stop or "its views would take too many steps"
+def result_behind(array: Any) -> Produced | None:
+    """The stage that can give this array: its own, or a map of the steps that follow other stages.
+
+    None if Dask has to compute it.
+    """
+    if not holds_results(array):
+        return None
+    if result := result_in(array):
+        return result
+    chunked = Chunked.of(array)
+    stages = [result.stage for result in results_under(chunked, set())]
+    is_exact = any(
+        isinstance(stage, KernelStage) and stage.request.reproducible for stage in stages
+    )
+    result = _mapped(chunked, is_exact)
+    return result if result and result.stage.needs else None
+
+
+def _mapped(array: Chunked, exact_only: bool) -> Produced | None:
+    """An array as the result of a map. None if Dask would have to compute a part of it anyway."""
+    if array.dtype.kind not in "biufc" or not (array.on_gpu or array.kind == "numpy.ndarray"):
+        return None
+    if isinstance(source := source_of(array), Produced):
+        return source
+    inputs, script = inputs_of([array], exact_only)
+    if any(isinstance(each.source, Uncomputed) for each in inputs) or not prod(array.shape) > 0:
+        return None
+    request = map_request(array.dtype, len(array.shape))
+    settings = Presentation(array.on_gpu, False), DeviceChoice("auto", array.on_gpu, 0)
+    name = f"map-{array.token}"
+    stage = KernelStage.of(Called(request, (array,), script, inputs, *settings), (name,))
+    return Produced(name, stage, array.on_gpu)
+
+
+class _Held(NamedTuple):
+    """The array that a tree stands for, or for a lookup its table, and where its chunks are."""
+
+    array: Chunked
+    source: Source = Uncomputed()
+    stop: str = "its views would take too many steps"  # why its own layer isn't fused
+    lookup: Lookup | None = None
+
+
+class _Reader:
+    """Makes a tree of each array. The trees of one reader share what their graphs share."""
+
+    def __init__(self, exact_only: bool) -> None:
+        self._exact_only = exact_only
+        self._trees: dict[Hashable, Tree] = {}
+        self._absent: dict[Tree, frozenset[Tree]] = {}  # the leaves that aren't in memory
+        self._constants: dict[Tree, np.generic] = {}  # for trees whose elements are all the same
+
+    def tree(self, top: Chunked, most: int) -> Tree:
+        """Follows at most `most` layers."""
+        readings: dict[Hashable, Reading] = {}
+        waiting = [(top, top.key)]
+        while waiting:
+            array, key = waiting.pop()
+            if key in self._trees:
+                continue
+            if key in readings:
+                self._trees[key] = self._grown(array, readings[key])
+                continue
+            try:
+                if len(readings) >= most:
+                    why = f"it lies behind {most} other steps" if most else UNSIZED
+                    raise UnreadableLayerError(why)
+                readings[key] = reading = read_layer(array, self._exact_only)
+            except UnreadableLayerError as stop:
+                self._trees[key] = self._leaf(array, str(stop))
+            else:
+                branches = () if reading.lookup else reading.branches
+                waiting += (array, key), *((branch, branch.key) for branch, _ in branches)
+        return self._trees[top.key]
+
+    def _leaf(self, array: Chunked, stop: str) -> Tree:
+        tree = Tree(array.shape, array.dtype, holder=_Held(array, source := source_of(array), stop))
+        self._absent[tree] = frozenset([tree] if isinstance(source, Absent) else [])
+        return tree
+
+    def _grown(self, array: Chunked, reading: Reading) -> Tree:
+        if reading.lookup:
+            return self._looked_up(array, reading.branches[0][0], reading.lookup)
+        call, branches = reading.call, [(self._trees[a.key], view) for a, view in reading.branches]
+        if all(branch in self._constants for branch, _ in branches):
+            return self._constant(array, reading, [self._constants[tree] for tree, _ in branches])
+        if call and any(branch in self._constants for branch, _ in branches):
+            call, branches = self._with_numbers(array, call, branches)
+        absent = frozenset().union(*(self._absent[branch] for branch, _ in branches))
+        # Dask narrows the making of what is sliced, which a fold can't.
+        if reading.cuts and any(isinstance(leaf.holder.source, Uncomputed) for leaf in absent):
+            return self._leaf(array, "it cuts chunks that have yet to be computed")
+        if sum(prod(leaf.shape) >= prod(array.shape) for leaf in absent) > MOST_ABSENT:
+            return self._leaf(
+                array, f"a fold would hold chunks of over {MOST_ABSENT} arrays at once"
+            )
+        tree = Tree(array.shape, array.dtype, call, branches, _Held(array))
+        self._absent[tree] = absent
+        return tree
+
+    def _constant(self, array: Chunked, reading: Reading, values: list[np.generic]) -> Tree:
+        """Dask makes such an array if it stands alone. Beside another, it becomes a number."""
+        tree = self._leaf(array, "it holds one value, and is not combined with another array")
+        if reading.call:
+            with np.errstate(all="ignore"):
+                values = [reading.call(*[np.full(1, value) for value in values])[0]]
+        self._constants[tree] = values[0] if reading.constant is None else reading.constant
+        return tree
+
+    def _with_numbers(
+        self, array: Chunked, call: Call, branches: list[tuple[Tree, View]]
+    ) -> tuple[Call, list[tuple[Tree, View]]]:
+        """The call with numbers in place of its constant arrays, if a kernel has that form."""
+        values = (self._constants.get(branch) for branch, _ in branches)
+        arguments = [
+            given if given is not None or (value := next(values)) is None else Literal.of(value)
+            for given in call.arguments
+        ]
+        others = [(branch, view) for branch, view in branches if branch not in self._constants]
+        shorter = call._replace(arguments=tuple(arguments))
+        try:
+            step = lowered(shorter, tuple([native(branch.dtype) for branch, _ in others]))
+        except (ArithmeticError, TypeError, ValueError):
+            return call, branches
+        return (shorter, others) if step.dtype == native(array.dtype) else (call, branches)
+
+    def _looked_up(self, array: Chunked, table: Chunked, lookup: Lookup) -> Tree:
+        """The table is a stage's result, so that it can reach every worker that needs it."""
+        chunks = tuple([(sum(c),) if a == lookup.axis else c for a, c in enumerate(table.chunks)])
+        if prod(map(max, chunks)) * table.dtype.itemsize > _MOST_TABLE_CHUNKS * usual_chunk_bytes():
+            return self._leaf(array, "it is indexed by an array, and is too large for a table")
+        source: Source | None = source_of(table)
+        if not isinstance(source, Produced):
+            repeats = len(lookup.indices) > table.shape[lookup.axis]
+            source = _mapped(table, self._exact_only) if repeats else None
+        if source is None:
+            return self._leaf(array, "it is indexed by an array, and not as a small table is")
+        held = _Held(rechunked(table, chunks), source, "", lookup)
+        self._absent[tree := Tree(array.shape, array.dtype, holder=held)] = frozenset()
+        return tree
+
+
+def _input(leaf: Leaf, first: Chunked, leads: bool) -> Input:
+    array, source, stop, lookup = leaf.tree.holder
     shape = first.shape if leads else compact_shape(leaf.view, first.shape)
-    if (array.shape, leaf.view) == (shape, broadcasting(shape, shape)) and all(
-        own == whole or (own == (1,) and not leads)
-        for own, whole in zip(array.chunks, first.chunks, strict=True)
-    ):
-        return Input(array, source, shape, stop=stop)
-    return Input(array, source, shape, _cut(array, leaf.view), stop)
-
-
-def _cut(array: Chunked, view: View) -> Cut:
-    return Cut(view, tuple([np.cumsum((0, *axis)) for axis in array.chunks]))
-
-
-def _read_once(inputs: Sequence[Input], first: Chunked) -> list[Input]:
-    """Where folds would read or decode a part of a file twice, Dask reads each chunk for them."""
-    views = Counter(each.array.name for each in inputs)
-
-    def is_read_twice(each: Input) -> bool:
-        if not (isinstance(each.source, InFile) and each.cut):
-            return False
-        if isinstance(each.source.file, Streamable) or each.shape != first.shape:
-            return False
-        numbers = np.arange(each.array.npartitions).reshape(each.array.numblocks)
-        return len(np.unique(each.spread(numbers, first.chunks))) < first.npartitions
-
-    return [
-        each._replace(source=Uncomputed(), stop="several folds share each of its chunks")
-        if is_read_twice(each) or (isinstance(each.source, InFile) and views[each.array.name] > 1)
-        else each
-        for each in inputs
-    ]
+    is_as_it_is = (array.shape, leaf.view) == (shape, broadcasting(shape, shape)) and all(
+        chunks == whole or (chunks == (1,) and not leads)
+        for chunks, whole in zip(array.chunks, first.chunks, strict=True)
+    )
+    cut = None if is_as_it_is and not lookup else Cut.of(array, leaf.view, lookup)
+    return Input(array, source, shape, cut, stop)

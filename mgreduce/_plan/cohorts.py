@@ -47,19 +47,21 @@ def cohorts_of(request: Request, chunks: Chunks, itemsize: int) -> tuple[Cohorts
             return (_whole(runs),)
         return (_of_runs(runs, chunks[runs.axis], _LEAST_COHORT_BYTES // group_bytes),)
     windows: Any = request.groups
-    count = prod(own.size for own in windows)
+    count = prod(window.size for window in windows)
     if not count or (
         group_bytes * count <= elements * itemsize * _TRIFLING_SHARE and not request.selects
     ):
         return tuple(map(_whole, windows))
     # A partial for each side of a chunk would outweigh the neighbours that a fold can hold instead.
-    joins = prod(own.length for own in windows) * itemsize <= request.state.itemsize << len(windows)
-    return tuple(_of_windows(own, chunks[own.axis], joins) for own in windows)
+    joins = prod(window.length for window in windows) * itemsize <= request.state.itemsize << len(
+        windows
+    )
+    return tuple(_of_windows(window, chunks[window.axis], joins) for window in windows)
 
 
 def parted(chunks: Chunks, cohorts: tuple[Cohorts, ...]) -> Chunks:
-    parts = {own.axis: own.parts for own in cohorts}
-    return tuple([parts.get(axis, own) for axis, own in enumerate(chunks)])
+    parts = {cut.axis: cut.parts for cut in cohorts}
+    return tuple([parts.get(axis, lengths) for axis, lengths in enumerate(chunks)])
 
 
 def _whole(groups: GroupAxis) -> Cohorts:
@@ -70,24 +72,24 @@ def _of_windows(windows: Windows, chunks: tuple[int, ...], joins: bool) -> Cohor
     """A cohort is the windows that start in one chunk."""
     firsts = np.unique(-(-np.cumsum((0, *chunks)) // windows.length))
     cuts = firsts[firsts < windows.size]
-    own = _cut(windows, chunks, cuts, cuts * windows.length, np.arange(len(cuts)))
+    cohorts = _cut(windows, chunks, cuts, cuts * windows.length, np.arange(len(cuts)))
     if not joins:
-        return own
-    homes = np.array(own.homes)
+        return cohorts
+    homes = np.array(cohorts.homes)
     is_head = np.append(homes[:-1] == homes[1:], False)
-    return own._replace(leaders=tuple(np.where(is_head, np.roll(homes, 1), homes).tolist()))
+    return cohorts._replace(leaders=tuple(np.where(is_head, np.roll(homes, 1), homes).tolist()))
 
 
 def _of_runs(runs: Runs, chunks: tuple[int, ...], least: int) -> Cohorts:
     """About as wide as the groups that a chunk meets, and cut where most chunks' groups begin."""
     edges = np.cumsum((0, *chunks)).tolist()
     met = [set(runs.within(*span)[2].tolist()) for span in pairwise(edges)]
-    if not (met := [own for own in met if own]):
+    if not (met := [groups for groups in met if groups]):
         return _whole(runs)
     starts, _, groups = runs.table
     used, beginnings = np.sort(groups), Counter(map(min, met))
     used = used[np.diff(used, prepend=-1) != 0]
-    width = max(least, int(np.median([len(own) for own in met])))
+    width = max(least, int(np.median([len(some) for some in met])))
     while len(cuts := _cuts_among(used, beginnings, width)) > 1:
         numbers = np.digitize(groups, cuts) - 1
         changes = np.flatnonzero(np.diff(numbers, prepend=-1))

@@ -1,46 +1,50 @@
-"""Decides whether a reduction can go direct, and what each worker then folds."""
+"""Decides whether a chain of stages can go direct, and which worker then folds what.
+
+A result that a later stage reads on the workers stays there, unless the client has to merge it.
+"""
 
 import hashlib
 import pickle
 import uuid
-from math import isnan, prod
+from collections.abc import Iterator, Sequence
+from functools import partial
+from math import inf, isnan, prod
 from typing import Any, Literal, NamedTuple
 
 import dask
 import numpy as np
 from distributed import Client
+from toolz import concat
 
-from mgreduce._compat.workers import can_ask, scheduling_client
-from mgreduce._core.request import Request
-from mgreduce._execute import folds as tasks
+from mgreduce._compat import workers
+from mgreduce._compat.graphs import Chunked
+from mgreduce._core.request import Request, Shape
+from mgreduce._plan.batches import ALWAYS_FITS
 from mgreduce._plan.cohorts import Chunks, Cohorts
-from mgreduce._plan.schedule import Group, Grouping, OutputChunk, make_schedule
-from mgreduce._plan.sources import NOWHERE, InProcess, Resident, pick
-from mgreduce._plan.stages import Reduction
+from mgreduce._plan.kernel_stages import KernelStage
+from mgreduce._plan.plan import Plan, left_to_dask
+from mgreduce._plan.schedule import Batch, Batching, OutputChunk, make_schedule
+from mgreduce._plan.sources import NOWHERE, InProcess, Input, Resident
+from mgreduce._plan.stages import Produced, Stage
+from mgreduce._plan.strips import places_of
 
 # Who finishes an output chunk: its only worker, the client, or all its workers, a share each.
 Finisher = Literal["worker", "client", "peers"]
 
 # Up to here, sending the partials to the client is quicker than two more round trips.
 _CLIENT_MERGE_BYTES = 1 << 20
+# Up to here, the client fetches results and takes a step on them sooner than a worker could.
+_CLIENT_STAGE_BYTES = 64 << 10
 # A large result takes as long to send as to make, so one piece travels while the next is made.
 _LEAST_PIECE_BYTES, _MOST_PIECES = 8 << 20, 8
 # Arrays of this process travel with the request. Workers keep only small ones for a repeat.
-_MOST_SENT_BYTES, _MOST_KEPT_BYTES = 64 << 20, 256 << 10
+_MOST_SENT_BYTES, MOST_KEPT_BYTES = 64 << 20, 256 << 10
+# Of a worker's room, for the results that it holds between stages. It can't spill them.
+_HELD_SHARE = 0.25
 
 
 class Obstacle(Exception):
     """Why the graph has to run."""
-
-
-class Job(NamedTuple):
-    """One fold, as its worker gets it."""
-
-    fold: tasks.Fold
-    keys: tuple[list[Any] | None, ...]  # for each input, its chunks' keys if it is resident
-    values: tuple[list[Any] | None, ...]  # and otherwise the chunks themselves
-    numbers: bytes  # the chunks' places in the grid, as flat int64 indices
-    worth_keeping: bool
 
 
 class Part(NamedTuple):
@@ -48,75 +52,223 @@ class Part(NamedTuple):
 
     worker: str
     token: str  # names the job, which is sent only if the worker doesn't have it
-    group: Group
+    batch: Batch
 
 
 class Portion(NamedTuple):
+    """One output chunk, and the workers that make it."""
+
     output: OutputChunk
     parts: list[Part]
     finisher: Finisher
     partial_bytes: int
 
 
-def client_of(reduction: Reduction) -> Client:
-    source = reduction.inputs[0].source
-    if not isinstance(source, Resident):
+class Placement:
+    """Where each stage of a chain runs. A repeat costs no Python for each chunk."""
+
+    def __init__(self, plan: Plan, stages: Sequence[Stage], waits: bool = True) -> None:
+        """Raises `Obstacle`. With `waits`, it waits for chunks that are still being persisted."""
+        self.stages = stages
+        kernels = [stage for stage in stages if isinstance(stage, KernelStage)]
+        self.residents = list(dict.fromkeys(concat(stage.residents for stage in kernels)))
+        _require_at_hand(plan, stages)
+        self.client = _client_of(self.residents)
+        for source in self.residents:
+            if waits and not source.await_chunks():
+                raise Obstacle("some chunks are not there yet, or are lost")
+            source.locate_unless_known()
+
+        self.held: dict[str, KernelStage] = {}  # results that stay on the workers, by name
+        self._portions: dict[Stage, list[Portion]] = {}
+        makers = {name: stage for stage in stages for name in stage.results}
+        for stage in kernels:
+            holdable = {
+                need.name: maker
+                for need in stage.needs
+                if isinstance(maker := makers[need.name], KernelStage)
+                and self._can_hold(need, maker)
+            }
+            if isinstance(stage.lead, Resident) or _follows_held_result(stage, holdable):
+                self.held |= holdable
+                self._place(stage)
+            elif stage.residents:
+                raise Obstacle("the chunks are not on workers")
+        self._require_room()
+
+    def is_on_workers(self, stage: Stage) -> bool:
+        return stage in self._portions
+
+    def portions(self, stage: KernelStage) -> list[Portion]:
+        return self._portions[stage]
+
+    def with_labels(self, stage: KernelStage, labels: Any) -> KernelStage:
+        """A stage that waited for its labels, placed anew now that their number is known."""
+        known = stage.with_labels(labels)
+        if self.is_on_workers(stage):
+            self._place(known)
+        return known
+
+    def _can_hold(self, need: Produced, maker: KernelStage) -> bool:
+        if maker.called.awaited or not self.is_on_workers(maker):
+            return False
+        result = maker.request.results[maker.results.index(need.name)]
+        is_plain = not (result.masks or result.leading or result.trailing)
+        return is_plain and all(each.finisher != "client" for each in self._portions[maker])
+
+    def _place(self, stage: KernelStage) -> None:
+        lead, followed = stage.inputs[0], []
+        if not stage.residents:
+            followed = [each.parts[0].token for each in self._portions[self.held[_name(lead)]]]
+        sent = [each for each in stage.inputs if _name(each) not in self.held]
+        if not sum(map(_bytes_to_send, sent)) <= _MOST_SENT_BYTES:
+            raise Obstacle("a further operand is large, and not on the workers")
+        settings = "portions", stage.called.device, _digest_of_kept_values(stage), *followed
+        beside = (stage.residents or self.residents)[0]
+        make = partial(self._new_portions, stage)
+        self._portions[stage] = stage.remembered(make, *settings, beside=beside)
+
+    def _new_portions(self, stage: KernelStage) -> list[Portion]:
+        request, chunks = stage.request, stage.parted.chunks
+        if any(map(isnan, request.kept(stage.whole.shape))) or request.index_spacing:
+            raise Obstacle("the result depends on chunk sizes that are unknown")
+        holders, *others = stage.holders(stage.inputs) or [self._beside_held(stage)]
+        if NOWHERE in holders:
+            raise Obstacle("some chunks are on no worker")
+        if any((other != holders).any() for other in others):
+            raise Obstacle("chunks that belong together lie on different workers")
+        portions = portions_of(request, chunks, holders, cohorts=stage.cohorts)
+        if not request.merges and any(len(portion.parts) > 1 for portion in portions):
+            raise Obstacle("a quantile's slices lie across workers")
+        if self.residents[0].on_gpu and all(map(_travels_alone_by_the_host, portions)):
+            whole = max(portion.partial_bytes for portion in portions)
+            if whole > (piece := max(_LEAST_PIECE_BYTES, whole // _MOST_PIECES)):
+                return portions_of(request, chunks, holders, piece, stage.cohorts)
+        return portions
+
+    def _beside_held(self, stage: KernelStage) -> np.ndarray:
+        """For each chunk of a stage that reads only results, a worker that holds a part of it."""
+        lead = stage.inputs[0]
+        maker = self.held[_name(lead)]
+        holders = []
+        for block in np.ndindex(lead.array.numblocks):
+            box = output_box(maker, lead.array, block)
+            portion = self._portions[maker][next(overlapping(self._portions[maker], *box))]
+            holders.append(portion.parts[0].worker)
+        found = lead.spread(np.reshape(holders, lead.array.numblocks), stage.parted.chunks)
+        if not stage.request.selects:
+            return found
+        # One of the workers that hold a part of some slices fetches the rest. They take turns.
+        places = places_of(stage.request, stage.parted.numblocks, stage.cohorts).ravel()
+        order, counts = np.argsort(places, kind="stable"), np.bincount(places)
+        chosen = order[np.cumsum(counts) - counts + np.arange(len(counts)) % counts]
+        return found.ravel()[chosen][places].reshape(found.shape)
+
+    def _require_room(self) -> None:
+        held = sum(result_bytes(maker, name) for name, maker in self.held.items())
+        if held > ALWAYS_FITS:
+            portions = concat(self._portions.values())
+            addresses = {part.worker for portion in portions for part in portion.parts}
+            on_gpu, facts = self.residents[0].on_gpu, workers.facts(self.client, addresses).values()
+            rooms = [worker.device_room if on_gpu else worker.host_room for worker in facts]
+            if held > min(rooms, default=inf) * _HELD_SHARE:
+                raise Obstacle("the results between the stages are too large to hold unspilled")
+
+
+def _require_at_hand(plan: Plan, stages: Sequence[Stage]) -> None:
+    for stage in stages:
+        if isinstance(stage, KernelStage):
+            absent = [
+                not isinstance(a.source, Resident | InProcess | Produced) for a in stage.inputs
+            ]
+            if absent[0]:
+                raise Obstacle("the chunks are not on workers")
+            if any(absent):
+                raise Obstacle("a further operand has yet to be computed")
+        # Dask computes a single number for a decision first, such as an end of a range.
+        elif any(array.shape for array in left_to_dask(stage)):
+            raise Obstacle("a further operand has yet to be computed")
+    if any(map(plan.is_pinned, stages)):
+        raise Obstacle("a step that Dask computes needs one of the results")
+
+
+def _client_of(residents: Sequence[Resident]) -> Client:
+    if not residents:
         raise Obstacle("the chunks are not on workers")
-    return source.client
-
-
-def plan(reduction: Reduction) -> list[Portion]:
-    """Raises `Obstacle`. A repeat costs no Python for each chunk."""
-    client = client_of(reduction)
+    client, current = residents[0].client, workers.scheduling_client()
     if not dask.config.get("mgreduce.direct", True):
         raise Obstacle("the setting mgreduce.direct is off")
-    if not (can_ask(client) and _same_scheduler(client, scheduling_client())):
+    if not all(_same_scheduler(source.client, current) for source in residents):
         raise Obstacle("the chunks' cluster is not the current scheduler")
     if client.direct_to_workers is False:
         raise Obstacle("the client has direct_to_workers=False")
-    for source in reduction.residents:
-        # Only to save a vain attempt. The workers look for every chunk.
-        if not source.futures.flat[0].status == source.futures.flat[-1].status == "finished":
-            raise Obstacle("some chunks are not there yet, or are lost")
-        source.locate_unless_known()
-    return reduction.remembered(_plan, reduction.device, _digest_of_kept_values(reduction))
+    return client
 
 
 def _same_scheduler(client: Client, other: Any) -> bool:
-    if not (isinstance(other, Client) and can_ask(other)):
+    if not (workers.can_ask(client) and isinstance(other, Client) and workers.can_ask(other)):
         return False
     return other is client or other.scheduler.address == client.scheduler.address
 
 
-def _digest_of_kept_values(reduction: Reduction) -> bytes:
+def _name(each: Input) -> str:
+    return each.source.name if isinstance(each.source, Produced) else ""
+
+
+def _follows_held_result(stage: KernelStage, holdable: dict[str, KernelStage]) -> bool:
+    lead = stage.inputs[0]
+    return _name(lead) in holdable and (
+        lead.array.nbytes > _CLIENT_STAGE_BYTES or bool(stage.residents)
+    )
+
+
+def _bytes_to_send(each: Input) -> float:
+    if isinstance(each.source, InProcess):
+        return each.source.nbytes
+    return each.array.nbytes if isinstance(each.source, Produced) else 0
+
+
+def bytes_in_process(stage: KernelStage) -> int:
+    return sum(each.source.nbytes for each in stage.inputs if isinstance(each.source, InProcess))
+
+
+def _digest_of_kept_values(stage: KernelStage) -> bytes:
     """Arrays of this process can change in place, and a worker's kept job holds the old values."""
-    if not 0 < _travelling_bytes(reduction) <= _MOST_KEPT_BYTES:
+    if not 0 < bytes_in_process(stage) <= MOST_KEPT_BYTES:
         return b""
-    values = [own.chunks for own in reduction.sources if isinstance(own, InProcess)]
+    values = [each.source.chunks for each in stage.inputs if isinstance(each.source, InProcess)]
     return hashlib.blake2b(pickle.dumps(values), digest_size=16).digest()
 
 
-def _plan(reduction: Reduction) -> list[Portion]:
-    request, first = reduction.request, reduction.first
-    if not all(isinstance(source, Resident | InProcess) for source in reduction.sources):
-        raise Obstacle("a further operand has yet to be computed")
-    if not _travelling_bytes(reduction) <= _MOST_SENT_BYTES:
-        raise Obstacle("a further operand is large, and not on the workers")
-    if any(map(isnan, request.kept(first.shape))) or request.index_spacing:
-        raise Obstacle("the result depends on chunk sizes that are unknown")
-    holders, *others = reduction.holders(reduction.inputs)
-    if NOWHERE in holders:
-        raise Obstacle("some chunks are on no worker")
-    if any((other != holders).any() for other in others):
-        raise Obstacle("chunks that belong together lie on different workers")
-    portions = portions_of(request, first.chunks, holders, cohorts=reduction.cohorts)
-    if request.selects and any(len(portion.parts) > 1 for portion in portions):
-        raise Obstacle("a quantile's slices lie across workers")
-    if reduction.residents[0].on_gpu and all(map(_travels_alone_by_the_host, portions)):
-        whole = max(portion.partial_bytes for portion in portions)
-        if whole > (piece := max(_LEAST_PIECE_BYTES, whole // _MOST_PIECES)):
-            return portions_of(request, first.chunks, holders, piece, reduction.cohorts)
-    return portions
+def result_bytes(stage: KernelStage, name: str) -> float:
+    request = stage.request
+    outputs = request.results[stage.results.index(name)].outputs
+    itemsize = sum(request.outputs[number].dtype.itemsize for number in outputs)
+    return prod(request.output_shape(stage.whole.shape)) * itemsize
+
+
+def block_box(array: Chunked, block: Shape) -> tuple[Shape, Shape]:
+    """The start and the shape of one chunk."""
+    pairs = list(zip(array.chunks, block, strict=True))
+    return tuple([sum(axis[:i]) for axis, i in pairs]), tuple([axis[i] for axis, i in pairs])
+
+
+def output_box(maker: KernelStage, result: Chunked, block: Shape) -> tuple[Shape, Shape]:
+    """`block_box` for a chunk of a stage's result, without the axes that `keepdims` puts back."""
+    dropped = maker.request.dropped_axes if maker.called.presentation.keepdims else ()
+    start, shape = (
+        tuple([n for axis, n in enumerate(each) if axis not in dropped])
+        for each in block_box(result, block)
+    )
+    return start, shape
+
+
+def overlapping(portions: Sequence[Portion], start: Shape, shape: Shape) -> Iterator[int]:
+    """The numbers of the portions whose output chunks reach into a box."""
+    for number, (output, *_) in enumerate(portions):
+        axes = zip(start, shape, output.start, output.shape, strict=True)
+        if all(at < a + max(n, 1) and a < at + length for a, n, at, length in axes):
+            yield number
 
 
 def carries_gpu_arrays(address: str) -> bool:
@@ -136,11 +288,11 @@ def portions_of(
 ) -> list[Portion]:
     owners = np.unique(holders, return_inverse=True)[1].reshape(holders.shape)
     portions = []
-    schedule = make_schedule(request, chunks, Grouping(owners), None, output_bytes, cohorts)
+    schedule = make_schedule(request, chunks, Batching(owners), None, output_bytes, cohorts)
     for output in schedule.outputs:
         parts = [
-            Part(str(holders[tuple(group.indices[0])]), uuid.uuid4().hex, group)
-            for group in output.groups
+            Part(str(holders[tuple(batch.indices[0])]), uuid.uuid4().hex, batch)
+            for batch in output.batches
         ]
         size = prod(output.shape) * request.state.itemsize
         shared: Finisher = "client" if size * len(parts) <= _CLIENT_MERGE_BYTES else "peers"
@@ -156,27 +308,5 @@ def traffic(request: Request, portions: list[Portion]) -> tuple[int, int]:
             to_client += len(parts) * partial_bytes
         else:
             between_workers += (len(parts) - 1) * partial_bytes
-            to_client += prod(output.shape) * sum(own.dtype.itemsize for own in request.outputs)
+            to_client += prod(output.shape) * sum(each.dtype.itemsize for each in request.outputs)
     return between_workers, to_client
-
-
-def _travelling_bytes(reduction: Reduction) -> int:
-    return sum(own.nbytes for own in reduction.sources if isinstance(own, InProcess))
-
-
-def job_for(reduction: Reduction, portion: Portion, part: Part) -> Job:
-    indices, starts, _ = part.group
-    sources = [(each.source, each.places(indices, starts)) for each in reduction.inputs]
-    keys = [
-        [future.key for future in pick(own.futures, at)] if isinstance(own, Resident) else None
-        for own, at in sources
-    ]
-    values = [pick(own.chunks, at) if isinstance(own, InProcess) else None for own, at in sources]
-    grid = np.arange(reduction.first.npartitions, dtype=np.int64).reshape(reduction.first.numblocks)
-    return Job(
-        reduction.fold(portion.output, part.group),
-        tuple(keys),
-        tuple(values),
-        np.array(pick(grid, indices), np.int64).tobytes(),
-        _travelling_bytes(reduction) <= _MOST_KEPT_BYTES,
-    )

@@ -1,98 +1,198 @@
-"""Joins lazy reductions of the same sources and axes, so that they share a launch."""
+"""Rewrites a plan into one that gives the same results with fewer launches, reads or tasks."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from math import isnan, prod
-from typing import Any
 
-import dask.array as da
+import numpy as np
+from toolz import concat, groupby, unique
 
 from mgreduce._core.expression import needed
 from mgreduce._core.fusion import joined
-from mgreduce._execute.graph import marked_results
-from mgreduce._frontends.dask import reduction_of
-from mgreduce._plan.shortcuts import Shortcut, shortcut_to
-from mgreduce._plan.sources import MOST_ABSENT, Absent
-from mgreduce._plan.stages import Reduction
+from mgreduce._core.trees import Script, merged
+from mgreduce._core.views import compact_shape
+from mgreduce._plan.kernel_stages import KernelStage
+from mgreduce._plan.making import made_in_folds
+from mgreduce._plan.plan import Plan, left_to_dask, linked
+from mgreduce._plan.sources import MOST_ABSENT, Absent, InFile, Input, Resident, Uncomputed
 
 # A thread keeps a state in its registers, which hold 1,020 bytes.
 _MOST_STATE_BYTES = 512
 
 
-def sharing_launches(arrays: Iterable[Any]) -> dict[str, da.Array]:
-    """By name, equal results in place of those that can share."""
-    wanted: dict[int, dict[str, Shortcut]] = defaultdict(dict)
-    reductions = {}
-    for array in arrays:
-        if shortcut := shortcut_to(array):
-            wanted[id(shortcut.reduction)][array.name] = shortcut
-            reductions[id(shortcut.reduction)] = shortcut.reduction
-    replacements = {}
-    for family in _families(list(reductions.values())) if len(reductions) > 1 else ():
-        for together in _launches(family):
-            results = marked_results(_joined(together))
-            for reduction in together:
-                for name, shortcut in wanted[id(reduction)].items():
-                    replacements[name] = shortcut.derived(results[shortcut.number])
-                results = results[len(reduction.request.results) :]
-    return replacements
+def share_launches(plan: Plan) -> Plan:
+    """Joins the reductions of a level that have the same axes and a source in common."""
+    stages = [stage for stage in plan.rewritable if _may_join(stage)]
+    if len(stages) < 2:
+        return plan
+    families = linked([[*_sources_to_share(stage)] for stage in stages])
+    launches = concat(_launches([stages[number] for number in family]) for family in families)
+    return plan.with_stages(_joined(launch) for launch in launches if len(launch) > 1)
 
 
-def _families(reductions: Sequence[Reduction]) -> Iterable[list[Reduction]]:
-    """Those that are linked by large sources, directly or through others."""
-    parents: dict[Hashable, Hashable] = {}
-
-    def root(item: Hashable) -> Hashable:
-        while (parent := parents.setdefault(item, item)) != item:
-            parents[item], item = parents[parent], parents[parent]
-        return item
-
-    for number, reduction in enumerate(reductions):
-        request, first = reduction.request, reduction.first
-        if isnan(prod(first.shape)) or request.selects:
-            continue
-        kind = first.chunks, request.axes, request.reproducible, _grouped_by(reduction)
-        settings = reduction.presentation, reduction.device, reduction.split_every
-        for each in reduction.large:
-            source = kind, settings, each.array.key, each.view
-            parents[root(source)] = root(number)
-    families = defaultdict(list)
-    for number, reduction in enumerate(reductions):
-        families[root(number)].append(reduction)
-    return families.values()
+def _may_join(stage: KernelStage) -> bool:
+    is_sized = not isnan(prod(stage.whole.shape))
+    return is_sized and stage.request.merges and stage.called.awaited is None
 
 
-def _grouped_by(reduction: Reduction) -> Hashable:
-    request = reduction.called_request
-    if (label := request.terms[0].label) is None:
-        return request.groups
-    load = request.nodes[needed(request.nodes, [label])[0]]
-    return request.groups, reduction.called[request.parts[load.detail].array].key
+def _sources_to_share(stage: KernelStage) -> Iterator[Hashable]:
+    called, request = stage.called, stage.called.request
+    groups: Hashable = request.groups
+    if (label := request.terms[0].label) is not None:
+        load = request.nodes[needed(request.nodes, [label])[0]]
+        groups = groups, called.arrays[request.parts[load.detail].array].key
+    work = stage.whole.chunks, request.axes, request.reproducible, groups
+    settings = called.presentation, called.device, called.split_every
+    for each in called.large:
+        yield stage.depth.level, stage.depth.sweep, work, settings, each.array.key, each.view
 
 
-def _launches(family: Sequence[Reduction]) -> Iterator[list[Reduction]]:
-    launches: list[list[Reduction]] = [[]]
-    for own in family:
-        if not _fit_together([*launches[-1], own]):
+def _launches(family: Sequence[KernelStage]) -> list[list[KernelStage]]:
+    launches: list[list[KernelStage]] = [[]]
+    for stage in family:
+        if not _fit_together([*launches[-1], stage]):
             launches.append([])
-        launches[-1].append(own)
-    return (together for together in launches if len(together) > 1)
+        launches[-1].append(stage)
+    return launches
 
 
-def _fit_together(reductions: Sequence[Reduction]) -> bool:
-    large = [each for reduction in reductions for each in reduction.large]
+def _fit_together(stages: Sequence[KernelStage]) -> bool:
+    large = concat(stage.large for stage in stages)
     absent = {each.array.key for each in large if isinstance(each.source, Absent)}
-    state_bytes = sum(reduction.request.state.itemsize for reduction in reductions)
+    state_bytes = sum(stage.request.state.itemsize for stage in stages)
     return state_bytes <= _MOST_STATE_BYTES and len(absent) <= MOST_ABSENT
 
 
-def _joined(reductions: Sequence[Reduction]) -> Reduction:
-    called = {array.key: array for reduction in reductions for array in reduction.called}
-    numbers = {key: number for number, key in enumerate(called)}
-    request = joined(
-        tuple([reduction.called_request for reduction in reductions]),
-        tuple([tuple([numbers[array.key] for array in each.called]) for each in reductions]),
+def _joined(stages: Sequence[KernelStage]) -> KernelStage:
+    def leads_well(stage: KernelStage) -> tuple[bool, ...]:
+        array, source, *_ = stage.called.inputs[0]
+        return array.on_gpu, isinstance(source, Resident), isinstance(source, InFile)
+
+    stages = sorted(stages, key=leads_well, reverse=True)
+    calls = [stage.called for stage in stages]
+    inputs = [*unique(concat(call.inputs for call in calls), lambda each: each.key)]
+    leaves = {each.key: number for number, each in enumerate(inputs)}
+    script = merged(
+        [call.script or Script.reading(_dtypes(call.inputs)) for call in calls],
+        [[leaves[each.key] for each in call.inputs] for call in calls],
+        _dtypes(inputs),
     )
-    first = reductions[0]
-    settings = first.presentation, first.device, first.split_every
-    return reduction_of(request, tuple(called.values()), *settings)
+    # An array that several were called with becomes one root, so that its masks are read once.
+    roots = dict(zip(script.roots, concat(call.arrays for call in calls), strict=True))
+    numbers = (list(roots).index(root) for root in script.roots)
+    request = joined(
+        tuple([call.request for call in calls]),
+        tuple([tuple([next(numbers) for _ in call.arrays]) for call in calls]),
+    )
+    script = script._replace(roots=tuple(roots))
+    is_plain = script == Script.reading(script.dtypes) and not any(each.cut for each in inputs)
+    called = calls[0]._replace(
+        request=request,
+        arrays=(calls[0].arrays[0], *list(roots.values())[1:]),
+        script=None if is_plain else script,
+        inputs=tuple(inputs),
+    )
+    stage = KernelStage.of(called, tuple(concat(stage.results for stage in stages)))
+    # Later stages have counted on the depth that these had.
+    again = frozenset(concat(stage.reads_again for stage in stages))
+    return replace(
+        stage, depth=stage.depth._replace(sweep=stages[0].depth.sweep), reads_again=again
+    )
+
+
+def _dtypes(inputs: Sequence[Input]) -> tuple[np.dtype, ...]:
+    return tuple([each.array.dtype for each in inputs])
+
+
+def share_reads(plan: Plan) -> Plan:
+    """Lets the stages of a sweep that couldn't share a launch read each file once all the same.
+
+    Those that read the same parts, along any axes, fold them in the same tasks. For others, Dask
+    reads each chunk and hands it to all.
+    """
+    readers = [stage for stage in plan.rewritable if _reads_files(stage)]
+    for stages in groupby(lambda stage: stage.depth.sweep, readers).values():
+        if len(stages) > 1:
+            plan = _share_sweep(plan, stages)
+    return plan
+
+
+def _reads_files(stage: KernelStage) -> bool:
+    in_file = any(isinstance(each.source, InFile) for each in stage.called.inputs)
+    return in_file and prod(stage.whole.shape) > 0
+
+
+def _share_sweep(plan: Plan, stages: Sequence[KernelStage]) -> Plan:
+    results = set(concat(stage.results for stage in stages))
+    fed = [stage for stage in stages if any(need.name in results for need in stage.needs)]
+    feeding = {need.name for stage in fed for need in stage.needs}
+    # Quantiles would rather read again than hold their strips, unless they feed a later stage.
+    stages = [s for s in stages if not s.request.selects or s in fed or feeding & {*s.results}]
+    families = list(groupby(_what_folds_read, stages).values())
+    by_dask = _read_too_often([family[0] for family in families])
+    for family in families:
+        if any(each.array.name in by_dask for each in family[0].called.large):
+            plan = plan.with_stages(_read_by_dask(_unstriped(stage)) for stage in family)
+        elif len(family) > 1:
+            firsts = tuple([stage.results[0] for stage in family])
+            plan = plan.with_stages(map(_unstriped, family))
+            plan = replace(plan, together=(*plan.together, firsts))
+    return plan
+
+
+def _what_folds_read(stage: KernelStage) -> Hashable:
+    """Equal for the stages that one task can feed."""
+    if stage.from_dask or stage.request.unfolds or not stage.request.merges:
+        return stage
+    return stage.whole.chunks, stage.called.device, *[each.key for each in stage.called.inputs]
+
+
+def _read_too_often(readers: Sequence[KernelStage]) -> set[str]:
+    """The files of which these would read more than Dask does, which reads whole chunks once."""
+    asked: Counter[str] = Counter()
+    chunks: dict[str, set[int]] = defaultdict(set)
+    files = {}
+    for stage in readers:
+        for each in stage.called.large:
+            if isinstance(each.source, InFile):
+                shape = compact_shape(each.view, each.shape) if each.view else each.shape
+                asked[each.array.name] += prod(shape)
+                chunks[each.array.name].update(each.blocks_met(stage.whole.chunks).tolist())
+                files[each.array.name] = each.array
+    return {
+        name
+        for name, array in files.items()
+        if asked[name] > array.chunk_elements.ravel()[[*chunks[name]]].sum()
+    }
+
+
+def _unstriped(stage: KernelStage) -> KernelStage:
+    if not stage.is_striped:
+        return stage
+    whole_chunks = KernelStage.of(stage.called, stage.results, may_stripe=False)
+    return replace(whole_chunks, depth=stage.depth, reads_again=stage.reads_again)
+
+
+def _read_by_dask(stage: KernelStage) -> KernelStage:
+    inputs = [
+        each._replace(source=Uncomputed(), stop="") if isinstance(each.source, InFile) else each
+        for each in stage.inputs
+    ]
+    return replace(stage, inputs=tuple(inputs))
+
+
+def make_in_folds(plan: Plan) -> Plan:
+    """Moves the tasks that make small lazy chunks into the folds, where no other stage needs them.
+
+    A result's own graph can't do that: what is computed beside it may read the same chunks, and
+    they would then be made twice. So this is only for a plan beside which Dask computes nothing.
+    """
+    sharers = defaultdict(list)
+    for stage in plan.stages:
+        arrays = {array.token for array in left_to_dask(stage)}
+        is_apart = isinstance(stage, KernelStage) and arrays <= stage.reads_again
+        if arrays:
+            sharers[stage.depth.sweep if is_apart else 0].append(stage)
+    alone = {stages[0] for stages in sharers.values() if len(stages) == 1}
+    return plan.with_stages(made_in_folds(stage) for stage in plan.rewritable if stage in alone)

@@ -1,4 +1,4 @@
-"""Turns a grouping of chunks into output chunks and the folds that feed them. Builds no task."""
+"""Turns batches of chunks into output chunks and the folds that feed them. Builds no task."""
 
 import hashlib
 from collections.abc import Sequence
@@ -6,9 +6,9 @@ from itertools import accumulate, pairwise
 from math import isnan, prod
 from typing import NamedTuple
 
-import dask
 import numpy as np
 
+from mgreduce._compat.graphs import usual_chunk_bytes
 from mgreduce._core.groups import UNKNOWN
 from mgreduce._core.request import Request, Shape
 from mgreduce._plan.cohorts import Chunks, Cohorts
@@ -18,12 +18,12 @@ _WIDE_FAN_IN, _NARROW_FAN_IN = 32, 2
 _MERGE_BYTES = 16 << 20
 
 
-class Grouping(NamedTuple):
+class Batching(NamedTuple):
     owners: np.ndarray  # for each chunk, a number that those to be folded together share
     merges_outputs: bool = True
 
 
-class Group(NamedTuple):
+class Batch(NamedTuple):
     """The chunks of one fold task. Each array has a row for each of them."""
 
     indices: np.ndarray
@@ -36,7 +36,7 @@ class OutputChunk(NamedTuple):
     shape: Shape
     start: Shape  # in the output
     corner: Shape  # its start on each of the data's axes, which is 0 on reduced ones
-    groups: list[Group]
+    batches: list[Batch]
 
 
 class Schedule(NamedTuple):
@@ -51,14 +51,10 @@ class _OutputAxis(NamedTuple):
     blocks: np.ndarray  # for each of the data's chunks, the one that it feeds
 
 
-def usual_chunk_bytes() -> int:
-    return dask.utils.parse_bytes(dask.config.get("array.chunk-size"))
-
-
 def make_schedule(
     request: Request,
     chunks: Chunks,
-    grouping: Grouping,
+    batching: Batching,
     split_every: int | None,
     output_bytes: int | None = None,
     cohorts: Sequence[Cohorts] = (),
@@ -67,15 +63,15 @@ def make_schedule(
     sizes = [np.array([UNKNOWN if isnan(n) else n for n in axis], np.int64) for axis in chunks]
     spans = [np.where(n == UNKNOWN, request.index_spacing, n) for n in sizes]
     offsets = [np.cumsum(n) - n for n in spans]
-    owners = grouping.owners.ravel()
-    indices = np.indices(grouping.owners.shape).reshape(request.ndim, len(owners)).T
-    merging = owners if grouping.merges_outputs else None
+    owners = batching.owners.ravel()
+    indices = np.indices(batching.owners.shape).reshape(request.ndim, len(owners)).T
+    merging = owners if batching.merges_outputs else None
     axes = _output_axes(request, chunks, cohorts, indices)
     cuts = _output_cuts(axes, merging, output_bytes or usual_chunk_bytes(), request)
 
     cells = np.zeros(len(owners), np.int64)
-    for (_, blocks), own in zip(axes, cuts, strict=True):
-        cells = cells * (len(own) - 1) + np.searchsorted(own, blocks, "right") - 1
+    for (_, blocks), edges in zip(axes, cuts, strict=True):
+        cells = cells * (len(edges) - 1) + np.searchsorted(edges, blocks, "right") - 1
     order = np.lexsort((owners, cells))
     indices, owners, cells = indices[order], owners[order], cells[order]
     starts, extents = np.empty_like(indices), np.empty_like(indices)
@@ -84,27 +80,31 @@ def make_schedule(
         extents[:, axis] = sizes[axis][indices[:, axis]]
 
     output_chunks = tuple(
-        tuple(sum(lengths[a:b]) for a, b in pairwise(own))
-        for (lengths, _), own in zip(axes, cuts, strict=True)
+        tuple(sum(lengths[a:b]) for a, b in pairwise(edges))
+        for (lengths, _), edges in zip(axes, cuts, strict=True)
     )
-    declared = [[UNKNOWN if isnan(n) else int(n) for n in own] for own in output_chunks]
+    declared = [[UNKNOWN if isnan(n) else int(n) for n in axis] for axis in output_chunks]
     firsts = [
-        list(accumulate((request.index_spacing if n == UNKNOWN else n for n in own), initial=0))
-        for own in declared
+        list(accumulate((request.index_spacing if n == UNKNOWN else n for n in axis), initial=0))
+        for axis in declared
     ]
     outputs = []
     for index in np.ndindex(*map(len, declared)):
-        shape = tuple([own[i] for own, i in zip(declared, index, strict=True)])
-        start = tuple([own[i] for own, i in zip(firsts, index, strict=True)])
+        shape = tuple([axis[i] for axis, i in zip(declared, index, strict=True)])
+        start = tuple([axis[i] for axis, i in zip(firsts, index, strict=True)])
         by_axis = dict(zip(request.output_axes, start, strict=True))
         corner = tuple([by_axis.get(axis, 0) for axis in range(request.ndim)])
         outputs.append(OutputChunk(index, shape, start, corner, []))
     changes = np.flatnonzero(np.diff(owners) | np.diff(cells)) + 1
     for a, b in pairwise([0, *changes.tolist(), len(owners)]):
-        outputs[cells[a]].groups.append(Group(indices[a:b], starts[a:b], extents[a:b]))
+        outputs[cells[a]].batches.append(Batch(indices[a:b], starts[a:b], extents[a:b]))
 
-    if request.selects and merging is not None and any(len(own.groups) > 1 for own in outputs):
-        apart = grouping._replace(merges_outputs=False)  # quantiles have no partials to merge
+    if (
+        not request.merges
+        and merging is not None
+        and any(len(output.batches) > 1 for output in outputs)
+    ):
+        apart = batching._replace(merges_outputs=False)  # there are no partials to merge
         return make_schedule(request, chunks, apart, split_every, output_bytes, cohorts)
 
     partial_bytes = max(abs(prod(output.shape)) for output in outputs) * request.state.itemsize
@@ -121,10 +121,10 @@ def _output_axes(
     for axis in request.output_axes:
         if isinstance(axis, int):
             axes.append(_OutputAxis(chunks[axis], indices[:, axis]))
-        elif (own := next(of_groups)).axis is None:
-            axes.append(_OutputAxis(own.lengths, np.zeros(len(indices), np.int64)))
+        elif (cut := next(of_groups)).axis is None:
+            axes.append(_OutputAxis(cut.lengths, np.zeros(len(indices), np.int64)))
         else:
-            axes.append(_OutputAxis(own.lengths, np.array(own.numbers)[indices[:, own.axis]]))
+            axes.append(_OutputAxis(cut.lengths, np.array(cut.numbers)[indices[:, cut.axis]]))
     return axes
 
 

@@ -1,18 +1,30 @@
-"""Where an input's chunks are: in this process, on workers, in a file, or yet to be computed."""
+"""Where an input's chunks come from: this process, workers, a file, Dask's tasks or a stage."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import count
-from math import inf
-from typing import Any, NamedTuple
+from math import inf, prod
+from typing import Any, NamedTuple, Self
 
+import dask
+import dask.array as da
 import numpy as np
 from distributed import Client, Future
 
 from mgreduce._compat import workers
-from mgreduce._compat.graphs import ByIdentity, Chunked, existing_chunks, file_of
+from mgreduce._compat.files import file_of
+from mgreduce._compat.graphs import (
+    ByIdentity,
+    Chunked,
+    existing_chunks,
+    has_layers,
+    layers_of,
+    layers_under,
+    top_layer,
+)
 from mgreduce._core.unread import Readable
-from mgreduce._core.views import View
+from mgreduce._core.views import Lookup, View, broadcasting
+from mgreduce._plan.stages import Produced
 
 NOWHERE = ""
 _versions = count()
@@ -51,8 +63,26 @@ class Resident:
         self.client: Client = futures.flat[0].client
         self.holders = np.full(futures.shape, NOWHERE)  # for each chunk, a worker's address
         self.version = next(_versions)
-        self._known_until = -inf
+        self._known_until, self._has_arrived = -inf, False
         self.memory: dict[Any, Any] = {}  # of plans that follow from the holders
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Resident, (self.futures, self._declared_on_gpu)
+
+    def await_chunks(self) -> bool:
+        """Waits for chunks that are still being computed. False if one has failed or is lost."""
+        if not self._has_arrived:
+            # A task that waited would hold a thread that the chunks may need.
+            futures, in_task = self.futures.ravel().tolist(), workers.this_worker() is not None
+            self._has_arrived = workers.await_futures(
+                futures, lambda: not in_task and workers.can_ask(self.client)
+            )
+            if NOWHERE in self.holders:
+                self._known_until = -inf
+        # Only to save a vain attempt later on. The workers look for every chunk.
+        ends = self.futures.flat[0], self.futures.flat[-1]
+        self._has_arrived &= all(future.status == "finished" for future in ends)
+        return self._has_arrived
 
     def locate(self) -> bool:
         """Asks the scheduler where the chunks are now. True if any has moved."""
@@ -98,11 +128,11 @@ class Resident:
         copies = await scheduler.who_has(keys=keys)
         choices = [sorted(copies.get(key, ())) or [NOWHERE] for key in keys]
         # Replicas share the work out in contiguous runs.
-        holders = [own[i * len(own) // len(keys)] for i, own in enumerate(choices)]
+        holders = [found[i * len(found) // len(keys)] for i, found in enumerate(choices)]
         return np.array(holders).reshape(self.futures.shape)
 
 
-Source = InProcess | Resident | InFile | Uncomputed | MadeInFolds
+Source = InProcess | Resident | InFile | Uncomputed | MadeInFolds | Produced
 Absent = InFile | Uncomputed
 # A fold holds a chunk of each such source at once, where Dask's own steps hold three.
 MOST_ABSENT = 6
@@ -113,6 +143,11 @@ class Cut(NamedTuple):
 
     view: View
     edges: tuple[np.ndarray, ...]  # of the array's chunks, on each axis
+    lookup: Lookup | None = None  # it comes before the view. Its axis is in one chunk
+
+    @classmethod
+    def of(cls, array: Chunked, view: View, lookup: Lookup | None = None) -> Self:
+        return cls(view, tuple([np.cumsum((0, *axis)) for axis in array.chunks]), lookup)
 
     def blocks(self, starts: Any) -> list[Any]:
         """Of the chunks that hold the view's elements at `starts`. Both are by axis."""
@@ -126,16 +161,43 @@ class Cut(NamedTuple):
 class Input(NamedTuple):
     array: Chunked
     source: Source
-    shape: tuple[Any, ...]  # on the reduction's axes, with 1 where it is broadcast
-    cut: Cut | None = None  # without one, its axes and chunks are the reduction's
+    shape: tuple[Any, ...]  # on the stage's axes, with 1 where it is broadcast
+    cut: Cut | None = None  # without one, its axes and chunks are the stage's
     stop: str = ""  # why the step that makes it isn't fused
 
     @property
     def view(self) -> View | None:
         return self.cut.view if self.cut else None
 
+    @property
+    def lookup(self) -> Lookup | None:
+        return self.cut.lookup if self.cut else None
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for inputs that give a stage the same values in the same way."""
+        return self.array.key, type(self.source).__name__, self.shape, self.view, self.lookup
+
+    def blocks_met(self, chunks: Sequence[Sequence[Any]]) -> np.ndarray:
+        """The flat numbers of those of its chunks that a stage with these chunks reads."""
+        numbers = np.arange(self.array.npartitions).reshape(self.array.numblocks)
+        return np.unique(self.spread(numbers, chunks))
+
+    def reading(self, array: Chunked, chunks: Sequence[Sequence[Any]]) -> Self | None:
+        """This input, read from an equal array in other chunks. None if `chunks` straddle them."""
+        if repr(array.chunks) == repr(self.array.chunks):
+            return self._replace(array=array)
+        if self.lookup and array.numblocks[self.lookup.axis] > 1:
+            return None
+        cut = Cut.of(array, self.view or broadcasting(array.shape, self.shape), self.lookup)
+        stops = [np.cumsum(axis) for axis in chunks]
+        firsts = cut.blocks([stop - axis for stop, axis in zip(stops, chunks, strict=True)])
+        lasts = cut.blocks([stop - 1 for stop in stops])
+        fits = all(map(np.array_equal, firsts, lasts))
+        return self._replace(array=array, cut=cut) if fits else None
+
     def places(self, indices: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        """For each row of the reduction's chunks, the place of the chunk that it reads."""
+        """For each row of the stage's chunks, the place of the chunk that it reads."""
         if self.cut is None:
             return indices % np.array(self.array.numblocks, int)
         places = np.empty((len(starts), len(self.cut.view)), np.int64)
@@ -155,7 +217,42 @@ class Input(NamedTuple):
 _residents: ByIdentity[tuple[tuple[Any, ...], Resident]] = ByIdentity()
 
 
+# By the layer that makes the result: an array that is changed in place gets another.
+_results: ByIdentity[Produced] = ByIdentity()
+
+
+def mark(array: da.Array, result: Produced) -> None:
+    """Notes that a lazy array is a stage's result, so that a plan can stand in for its graph."""
+    if not dask.get_annotations():  # which only the graph would honour
+        _results[top_layer(array)] = result
+
+
+def result_in(array: da.Array) -> Produced | None:
+    return _results.get(top_layer(array))
+
+
+def results_under(array: Chunked, seen: set[str]) -> Iterator[Produced]:
+    """The results that an array is made from. It skips the layers in `seen`, and adds to that."""
+    return filter(None, map(_results.get, layers_under(array, seen)))
+
+
+def result_layers(array: Chunked) -> set[str]:
+    """The names of the layers in an array's graph that make results."""
+    return {name for name, layer in layers_of(array.graph).items() if _results.get(layer)}
+
+
+def holds_results(array: object) -> bool:
+    """Whether this is a Dask array that is a stage's result, or is made from one."""
+    if not (isinstance(array, da.Array) and has_layers(array)):
+        return False
+    return any(map(_results.get, layers_of(array.dask).values()))
+
+
 def source_of(array: Chunked) -> Source:
+    if result := _results.get(array.layer):
+        is_plain = array.on_gpu or array.kind == "numpy.ndarray"
+        has_numbers = array.dtype.kind in "biufc" and prod(array.shape) > 0  # and so not NaN
+        return result if is_plain and has_numbers else Uncomputed()
     subject = array.graph if array.layer is None else array.layer
     form, known = (array.name, array.chunks), _residents.get(subject)
     source = known[1] if known and known[0] == form else _source_of(array)

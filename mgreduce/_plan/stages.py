@@ -1,150 +1,76 @@
-"""A lazy call, with all that it takes to run it by any route."""
+"""The stages that a plan is made of, and how one refers to the results of another."""
 
-from collections.abc import Callable, Hashable, Sequence
-from math import isnan, prod
-from typing import Any, NamedTuple, TypeVar
+from __future__ import annotations
 
-import numpy as np
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from mgreduce._cluster.devices import DeviceChoice
-from mgreduce._compat.graphs import Chunked
-from mgreduce._core.groups import Strided
-from mgreduce._core.request import Request
-from mgreduce._core.unread import Readable, Viewed
-from mgreduce._execute import folds as tasks
-from mgreduce._plan.cohorts import Cohorts
-from mgreduce._plan.presentation import Presentation
-from mgreduce._plan.schedule import Group, OutputChunk, usual_chunk_bytes
-from mgreduce._plan.sources import InFile, Input, Resident, Source
-
-_MOST_REMEMBERED = 256
-_Plan = TypeVar("_Plan")
+import dask.array as da
 
 
-class Reduction(NamedTuple):
-    """It is over the sources that the called arrays are made of."""
+class Depth(NamedTuple):
+    """How much must happen before a stage can run. It is the same in every plan."""
 
-    request: Request
-    inputs: tuple[Input, ...]  # the first has the whole shape
-    called: tuple[Chunked, ...]  # with the first one's chunks, except on axes that broadcast
-    unfused: tasks.Unfused | None  # None if the inputs are the called arrays themselves
-    presentation: Presentation
-    device: DeviceChoice
-    split_every: int | None
-    first: Chunked  # the first of `called`, with its chunks cut where cohorts part
-    cohorts: tuple[Cohorts, ...]  # for each of the request's groups, and then any strips
-    awaited: Chunked | None = None  # its one chunk is the `Labels` that an earlier pass finds
+    level: int = 0  # the length of the longest chain of stages that leads to it
+    sweep: int = 0  # how many reads of files or of lazy chunks must end before its own starts
+    absent: frozenset[str] = frozenset()  # the arrays of those kinds that it or the chain reads
+    has_passes: bool = False  # whether a pass of the chain waits for what another has found
+
+    @classmethod
+    def after(cls, stages: Iterable[Stage]) -> Depth:
+        """The depth of a stage that reads only the results of these stages."""
+        if not (depths := [stage.depth for stage in stages]):
+            return cls()
+        levels, sweeps, absent, passes = zip(*depths, strict=True)
+        return cls(max(levels) + 1, max(sweeps), frozenset().union(*absent), any(passes))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Stage:
+    """One step of a plan. Stages that give the same results are equal."""
+
+    results: tuple[str, ...]  # their names, which are tokens of all that they depend on
+    depth: Depth
 
     @property
-    def called_request(self) -> Request:
-        return self.unfused.request if self.unfused else self.request
+    def needs(self) -> list[Produced]:
+        """The results of earlier stages that it reads."""
+        raise NotImplementedError
 
     @property
-    def sources(self) -> list[Source]:
-        return [each.source for each in self.inputs]
+    def kind(self) -> str:
+        return type(self).__name__
+
+    def __hash__(self) -> int:
+        return hash(self.results)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Stage) and self.results == other.results
+
+    def __repr__(self) -> str:
+        needs = ", ".join(need.name for need in self.needs)
+        return f"{', '.join(self.results)} = {self.kind}({needs})"
+
+
+class Produced(NamedTuple):
+    """A result of a stage. A rewrite may give the stage's work to another, but the name stays."""
+
+    name: str
+    stage: Stage
+    on_gpu: bool  # where its reader expects it
+    is_fetched: bool = False  # whether `to_host` brings it from a GPU, and so gives no scalar
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Decide(Stage):
+    """A small function of whole results, such as a histogram's edges from the data's extremes."""
+
+    function: Callable[..., Any]  # takes their values
+    in_graph: Callable[..., da.Array]  # the same function, for Dask arrays
+    arguments: tuple[da.Array, ...]
+    sources: tuple[Produced | None, ...]  # for each argument. None if Dask has to compute it
 
     @property
-    def is_resident(self) -> bool:
-        return isinstance(self.inputs[0].source, Resident)
-
-    @property
-    def residents(self) -> list[Resident]:
-        return [source for source in self.sources if isinstance(source, Resident)]
-
-    @property
-    def large(self) -> list[Input]:
-        """Those that aren't broadcast. The others are small, and may come from anywhere."""
-        return [each for each in self.inputs if repr(each.shape) == repr(self.inputs[0].shape)]
-
-    def holders(self, inputs: Sequence[Input]) -> list[np.ndarray]:
-        """For each that is resident, who holds its part of each of our chunks."""
-        return [
-            each.spread(each.source.holders, self.first.chunks)
-            for each in inputs
-            if isinstance(each.source, Resident)
-        ]
-
-    def remembered(self, make: Callable[["Reduction"], _Plan], *settings: Hashable) -> _Plan:
-        """`make(self)`, kept with a resident input while no chunk is known to have moved.
-
-        It must hold no input, or the first one would keep the others on the workers.
-        """
-        if not isinstance(source := self.inputs[0].source, Resident):
-            return make(self)
-        inputs: Any = [(a.array.key, type(a.source), a.shape, a.view) for a in self.inputs]
-        called = [array.key for array in self.called]
-        placement = *[resident.version for resident in self.residents], source.on_gpu
-        key = make, self.request, *inputs, *called, placement, usual_chunk_bytes(), *settings
-        memory = source.memory
-        made = memory.pop(key, None)
-        made = memory[key] = make(self) if made is None else made
-        if len(memory) > _MOST_REMEMBERED:
-            memory.pop(next(iter(list(memory))), None)
-        return made
-
-    @property
-    def elements(self) -> int:
-        """Or 0 if Dask doesn't know."""
-        return 0 if isnan(size := prod(self.first.shape)) else int(size)
-
-    @property
-    def from_dask(self) -> list[Input]:
-        return [each for each in self.inputs if not self._is_read_by_folds(each)]
-
-    def _is_read_by_folds(self, each: Input) -> bool:
-        return isinstance(self.inputs[0].source, InFile) and isinstance(each.source, InFile)
-
-    def fold(self, output: OutputChunk, group: Group) -> tasks.Fold:
-        files = tuple(self._file(each, group) for each in self.inputs)
-        cuts = tuple(
-            None if file else _cuts(each, group)
-            for each, file in zip(self.inputs, files, strict=True)
-        )
-        stretched = tuple(map(self._stretched, self.inputs))
-        where = group.starts, group.extents, output.corner, output.shape
-        request, unfused = self.request, self.unfused
-        if request.unfolds:
-            groups = _narrowed(request, output, group)
-            request, unfused = tasks.with_groups(request, unfused, groups)
-        how = request, unfused, files, cuts, stretched
-        fold = tasks.Fold(*how, *where, self.device, self.is_resident, self.elements)
-        labels = request.labels
-        return tasks.with_labels(fold, labels) if labels and labels.digits else fold
-
-    def _file(self, each: Input, group: Group) -> Readable | None:
-        if not (isinstance(each.source, InFile) and self._is_read_by_folds(each)):
-            return None
-        file = each.source.file
-        file = Viewed(file, each.cut.view, each.shape) if each.cut else file
-        return tasks.part_of(file, group.starts, group.extents)
-
-    def _stretched(self, each: Input) -> tuple[bool, ...]:
-        if self._is_read_by_folds(each):
-            lengths = zip(each.shape, self.first.shape, strict=True)
-            return tuple(own == 1 != whole for own, whole in lengths)
-        if each.cut:
-            used = {along.axis for along in each.cut.view}
-            return tuple(axis not in used for axis in range(self.request.ndim))
-        # By chunks, since an axis of length 1 can have empty ones too.
-        chunks = zip(each.array.chunks, self.first.chunks, strict=True)
-        return tuple(own == (1,) != whole for own, whole in chunks)
-
-
-def _narrowed(request: Request, output: OutputChunk, group: Group) -> tuple[Strided, ...]:
-    """As much of the runs and windows as one fold needs, numbered for its output."""
-    starts, stops = group.starts.min(0).tolist(), (group.starts + group.extents).max(0).tolist()
-    return tuple(
-        own.narrowed(first, size, starts[own.axis], stops[own.axis])
-        for own, first, size in zip(request.output_axes, output.start, output.shape, strict=True)
-        if isinstance(own, Strided)
-    )
-
-
-def _cuts(each: Input, group: Group) -> tasks.Cuts | None:
-    if each.cut is None:
-        return None
-    places = each.places(group.indices, group.starts)
-    corners, ends = np.empty_like(places), np.empty_like(places)
-    for axis, edges in enumerate(each.cut.edges):
-        corners[:, axis], ends[:, axis] = edges[places[:, axis]], edges[places[:, axis] + 1]
-    return tasks.Cuts(each.cut.view, corners, ends - corners)
+    def needs(self) -> list[Produced]:
+        return [source for source in self.sources if source]

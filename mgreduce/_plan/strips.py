@@ -1,4 +1,7 @@
-"""Plans for quantiles, which need each slice in one place or else several passes."""
+"""Cuts the kept axes into strips, so that one task can take whole slices.
+
+Quantiles need that, or else several passes. Other statistics gain where chunks are shallow.
+"""
 
 from collections.abc import Sequence
 from math import isnan, prod
@@ -8,16 +11,22 @@ import numpy as np
 
 from mgreduce._backends import moving
 from mgreduce._compat.arrays import is_at_once_on_gpu, is_masked
-from mgreduce._compat.graphs import meta_of
+from mgreduce._compat.graphs import Chunked, meta_of, usual_chunk_bytes
 from mgreduce._core.groups import Windows
 from mgreduce._core.request import Array, Request
+from mgreduce._core.unread import Viewed, grid_of
 from mgreduce._plan.cohorts import Chunks, Cohorts
-from mgreduce._plan.schedule import usual_chunk_bytes
+from mgreduce._plan.sources import InFile, Input
+from mgreduce._plan.task_sizes import file_task_bytes
 
 # A pass gives 32 KiB of counts for each slice, which one task or the client then takes in.
 _LEAST_COUNTED_ELEMENTS, _MOST_COUNTED_SLICES = 1 << 16, 256
 # The CPU copies a slice's keys to select among them.
 _MOST_COPIED_ELEMENTS = 1 << 27
+# A partial is written, read and merged, so it costs as much as several times its size in data.
+_LEAST_BYTES_PER_PARTIAL_BYTE = 8
+# Opening a file and reading from it takes as long as reading this much more.
+_LEAST_READ_BYTES = 256 << 10
 
 
 def takes_passes(request: Request, arrays: Sequence[Array]) -> bool:
@@ -38,27 +47,72 @@ def _strip_elements(chunks: Chunks, itemsize: int) -> int:
 
 
 def strips_of(request: Request, chunks: Chunks, itemsize: int) -> tuple[Cohorts, ...]:
-    """Cuts of the kept axes that bound what a fold of whole slices holds. None if it is already."""
-    if isnan(sum(map(sum, chunks))) or any(isinstance(own, Windows) for own in request.groups):
+    """The cuts that bound what a selection from whole slices holds. None if it is bounded."""
+    if isnan(sum(map(sum, chunks))) or any(isinstance(axis, Windows) for axis in request.groups):
         return ()
-    held = prod(sum(own) if axis in request.axes else max(own) for axis, own in enumerate(chunks))
-    room, cuts = _strip_elements(chunks, itemsize), []
+    return _strips(request, chunks, _strip_elements(chunks, itemsize), (1,) * request.ndim)
+
+
+def strips_for_shallow_chunks(
+    request: Request, whole: Chunked, inputs: Sequence[Input]
+) -> tuple[Cohorts, ...]:
+    """The cuts that spare a reduction of files its partials, where those would rival the data.
+
+    That is the case for a mean over a few large snapshots, each of which is a chunk.
+    """
+    if request.groups or not request.merges or not prod(whole.shape) > 0:
+        return ()
+    files = [(a, a.source.file) for a in inputs if isinstance(a.source, InFile)]
+    files = [(each, file) for each, file in files if each.shape == whole.shape]
+    itemsize = sum(each.array.dtype.itemsize for each, _ in files)
+    longest = [*map(max, whole.chunks)]
+    slices, depth = prod(request.kept(longest)), prod(whole.shape[axis] for axis in request.axes)
+    chunk_depth = prod(longest) // slices
+    if chunk_depth in (0, depth) or chunk_depth * itemsize >= _outweighing(request):
+        return ()
+    task_bytes = file_task_bytes(prod(whole.shape) * itemsize)
+    if task_bytes >= slices * min(depth * itemsize, _outweighing(request)):
+        return ()
+    steps, box = [1] * request.ndim, tuple([slice(0, length) for length in whole.shape])
+    for each, file in files:
+        grid = grid_of(Viewed(file, each.view, each.shape) if each.view else file, box)
+        if grid is None or any(request.kept(np.mod(grid.corner, grid.steps))):
+            return ()  # a cut would decode something twice
+        steps = np.lcm(steps, grid.steps).tolist()
+    room = max(task_bytes, _LEAST_READ_BYTES * depth / chunk_depth) / itemsize
+    return _strips(request, whole.chunks, int(room), steps)
+
+
+def _outweighing(request: Request) -> int:
+    """How many bytes of each slice a task must read for its partial not to matter."""
+    return _LEAST_BYTES_PER_PARTIAL_BYTE * request.state.itemsize
+
+
+def _strips(
+    request: Request, chunks: Chunks, room: int, steps: Sequence[int]
+) -> tuple[Cohorts, ...]:
+    """Strips of about `room` elements. On each axis, the cuts in a chunk are `steps` apart."""
+    held = prod(sum(axis) if n in request.axes else max(axis) for n, axis in enumerate(chunks))
+    cuts = []
     for axis in request.kept_axes:
         if held <= room:
             break
         held //= (longest := max(chunks[axis]))
-        step = min(max(room // held, 1), longest)
-        held *= step
-        counts = [-(-length // step) for length in chunks[axis]]
-        parts = [(n + i) // k for n, k in zip(chunks[axis], counts, strict=True) for i in range(k)]
-        homes = tuple(np.repeat(range(len(counts)), counts).tolist())
-        cuts.append(Cohorts((1,), axis, tuple(parts), (), homes, homes))
+        cells = max(room // held // (step := steps[axis]), 1)
+        held *= min(cells * step, longest)
+        parts, homes = [], []
+        for home, length in enumerate(chunks[axis]):
+            count = -(-(total := -(-length // step)) // cells)
+            edges = np.minimum(np.arange(count + 1) * total // max(count, 1) * step, length)
+            parts += np.diff(edges).tolist()
+            homes += [home] * count
+        cuts.append(Cohorts((1,), axis, tuple(parts), (), tuple(homes), tuple(homes)))
     return tuple(cuts)
 
 
 def in_strips(request: Request, array: da.Array) -> da.Array:
     """With each slice in one chunk of a bounded size."""
-    parts = {own.axis: own.parts for own in strips_of(request, array.chunks, array.itemsize)}
+    parts = {cut.axis: cut.parts for cut in strips_of(request, array.chunks, array.itemsize)}
     # Dask's rechunk through the disk takes plain NumPy chunks only.
     method = "tasks" if is_masked(array) or moving.is_on_gpu(meta_of(array)) else None
     return array.rechunk(parts | dict.fromkeys(request.axes, -1), method=method)
@@ -66,11 +120,11 @@ def in_strips(request: Request, array: da.Array) -> da.Array:
 
 def places_of(request: Request, grid: Sequence[int], cohorts: Sequence[Cohorts]) -> np.ndarray:
     """For each chunk, a number that it shares with those that hold the same slices."""
-    along = {own.axis: own.numbers for own in cohorts}
+    along = {cut.axis: cut.numbers for cut in cohorts}
     places = np.zeros((), np.int64)
     for axis, count in enumerate(grid):
-        own = along.get(axis, [0] * count) if axis in request.axes else range(count)
-        places = np.add.outer(places * count, own)
+        numbers = along.get(axis, [0] * count) if axis in request.axes else range(count)
+        places = np.add.outer(places * count, numbers)
     return np.unique(places, return_inverse=True)[1].reshape(grid)
 
 

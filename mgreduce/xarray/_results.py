@@ -1,7 +1,6 @@
 """Small steps on results. Where they can, they leave a lazy one its direct route."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
 from operator import methodcaller
 from typing import Any
 
@@ -11,7 +10,7 @@ import xarray as xr
 
 from mgreduce._backends import moving
 from mgreduce._compat.graphs import meta_of
-from mgreduce._plan.shortcuts import follow
+from mgreduce._frontends.decisions import applied
 
 Step = Callable[[Any], Any]
 TRUTHS = ("any", "all")
@@ -22,12 +21,8 @@ def is_extreme(name: str) -> bool:
 
 
 def then(result: Any, step: Step, lazy_step: Step | None = None) -> Any:
-    """`step(result)`. A Dask array goes to `lazy_step` instead, if there is one."""
-    if not isinstance(result, da.Array):
-        return step(result)
-    if (derived := (lazy_step or step)(result)) is result:
-        return result
-    return follow(result, derived, step, partial(then, step=step, lazy_step=lazy_step))
+    """`step(result)`, for a step that no kernel has. A Dask array goes to any `lazy_step`."""
+    return applied(step, lazy_step or step, result)
 
 
 def with_room_for_nan(dtype: np.dtype) -> np.dtype:

@@ -29,8 +29,8 @@ class Contacts:
         self._patient, self._refusal = True, ""
         self._idle_timeout: float | None = None
         self._last_sign_of_life = -inf
-        # A merge holds a connection to each worker while it waits, and there are only so many.
-        self.merging = asyncio.Lock()
+        # A named call holds a connection to each of its workers, and there are only so many.
+        self.holding = asyncio.Lock()
         self.releases: set[asyncio.Future[None]] = set()  # the event loop doesn't hold its tasks
 
     async def identities(self, client: Client, addresses: Collection[str]) -> dict[str, str]:
@@ -86,7 +86,9 @@ class Contacts:
     async def _still_pending(self, addresses: Collection[str]) -> list[str]:
         """After a short wait."""
         pending = {
-            at: own for at in addresses if (own := self._greetings.get(at)) and not own.done()
+            at: greeting
+            for at in addresses
+            if (greeting := self._greetings.get(at)) and not greeting.done()
         }
         if pending:
             await asyncio.wait(pending.values(), timeout=_GREETING_SECONDS)
@@ -97,7 +99,7 @@ class Contacts:
         with suppress(Exception):
             comm = await client.rpc.connect(address)
             try:
-                if not (await ask(comm, REDUCE, identity, "", [], False)).stranger:
+                if not (await ask(comm, REDUCE, identity, address, "", [], False)).stranger:
                     return identity
             finally:
                 client.rpc.reuse(address, comm)

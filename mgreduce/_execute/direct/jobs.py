@@ -1,20 +1,82 @@
 """The jobs that a worker keeps between calls. They hold launches, and no chunk or result."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain, repeat
 from operator import call, is_, is_not
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from distributed import Worker
 
 from mgreduce._backends import moving
 from mgreduce._backends.dispatch import Prepared
 from mgreduce._compat.arrays import is_masked
-from mgreduce._compat.graphs import own_keys, unspilled
-from mgreduce._plan.place import Job, Obstacle
+from mgreduce._compat.workers import interned_keys, unspilled
+from mgreduce._core.request import Array
+from mgreduce._execute.folds import Fold, fold_for
+from mgreduce._plan.kernel_stages import KernelStage
+from mgreduce._plan.place import MOST_KEPT_BYTES, Obstacle, Part, Portion, bytes_in_process
+from mgreduce._plan.schedule import Batch
+from mgreduce._plan.sources import InProcess, Input, Resident, pick
 
 _MOST_JOBS = 256
+
+
+class Column(NamedTuple):
+    """One input's chunk for each row of a fold. Only one of the fields is set."""
+
+    keys: list[Any] | None = None  # in the worker's store
+    values: list[Any] | None = None
+    operands: list[int] | None = None  # places among the operands that come with an order
+
+
+class Job(NamedTuple):
+    """One fold, as its worker gets it."""
+
+    fold: Fold
+    columns: tuple[Column, ...]
+    numbers: bytes  # the chunks' places in the grid, as flat int64 indices
+    worth_keeping: bool
+
+
+def job_for(stage: KernelStage, portion: Portion, part: Part) -> Job:
+    indices, starts, _ = part.batch
+    columns, operands = [], 0
+    for each in stage.inputs:
+        if isinstance(source := each.source, Resident):
+            futures = pick(source.futures, each.places(indices, starts))
+            columns.append(Column(keys=[future.key for future in futures]))
+        elif isinstance(source, InProcess):
+            columns.append(Column(values=pick(source.chunks, each.places(indices, starts))))
+        else:
+            blocks, numbers = blocks_read(each, part.batch)
+            columns.append(Column(operands=(numbers + operands).tolist()))
+            operands += len(blocks)
+    grid = np.arange(stage.parted.npartitions, dtype=np.int64).reshape(stage.parted.numblocks)
+    return Job(
+        fold_for(stage, portion.output, part.batch),
+        tuple(columns),
+        np.array(pick(grid, indices), np.int64).tobytes(),
+        bytes_in_process(stage) <= MOST_KEPT_BYTES,
+    )
+
+
+def blocks_read(each: Input, batch: Batch) -> tuple[list[tuple[int, ...]], np.ndarray]:
+    """The distinct chunks of an input that a fold reads, and which of those each row reads."""
+    grid = each.array.numblocks
+    if each.array.npartitions == 1:
+        return [(0,) * len(grid)], np.zeros(len(batch.indices), int)
+    places = np.ravel_multi_index(tuple(each.places(batch.indices, batch.starts).T), grid)
+    distinct, numbers = np.unique(places, return_inverse=True)
+    return [*map(tuple, np.transpose(np.unravel_index(distinct, grid)).tolist())], numbers
+
+
+class _Launches(NamedTuple):
+    chunks: list[weakref.ref]
+    prepared: Prepared | None = None
+    operands: Sequence[moving.Footprint] = ()  # where those lay that it was prepared for
+    values: Any = None  # the job's own arrays on the GPU, of which it knows only the addresses
 
 
 class KeptJob:
@@ -22,8 +84,8 @@ class KeptJob:
 
     def __init__(self, job: Job, worker: Worker, forget: Callable[[Any], object]) -> None:
         self.job, self._worker, self._forget = job, worker, forget
-        self._keys = own_keys(worker, chain.from_iterable(filter(None, job.keys)))
-        self._state: tuple[list[weakref.ref], Prepared | None, Any] = [], None, None
+        keys = chain.from_iterable(column.keys or () for column in job.columns)
+        self._keys, self._launches = interned_keys(worker, keys), _Launches([])
 
     def chunks(self) -> list[Any]:
         chunks = unspilled(self._worker, self._keys)
@@ -31,35 +93,45 @@ class KeptJob:
             raise Obstacle(f"a chunk has left the memory of {self._worker.address}")
         return chunks
 
-    def prepared(self, chunks: list[Any]) -> Prepared:
-        """Good for as long as the caller holds `chunks`."""
-        watched, prepared, _ = self._state
+    def prepared(self, chunks: list[Any], operands: list[Array]) -> Prepared:
+        """Good for as long as the caller holds the chunks and the operands."""
+        watched, prepared, footprints, _ = self._launches
         if prepared and all(map(is_, chunks, map(call, watched))):
-            return prepared
-        columns = self._columns(chunks)
+            if not operands:
+                return prepared
+            if all(map(moving.is_on_gpu, operands)) and (
+                moved := prepared.moved(footprints, [*map(moving.footprint, operands)])
+            ):
+                return moved
+        columns = self._columns(chunks, operands)
         rows = [*chain.from_iterable(zip(*columns, strict=True))]
         prepared = self.job.fold.prepare(rows, self._worker)
-        if all(map(moving.is_on_gpu, chunks)) and prepared.let_go():
-            own = [c for c, keys in zip(columns, self.job.keys, strict=True) if keys is None]
-            self._state = [weakref.ref(chunk, self._forget) for chunk in chunks], prepared, own
-        elif type(chunks[0]).__weakrefoffset__:
-            self._state = [weakref.ref(chunks[0], self._forget)], None, None
+        if all(map(moving.is_on_gpu, chain(chunks, operands))) and prepared.let_go():
+            values = [c for c, kind in zip(columns, self.job.columns, strict=True) if kind.values]
+            watched = [weakref.ref(chunk, self._forget) for chunk in chunks]
+            self._launches = _Launches(
+                watched, prepared, [*map(moving.footprint, operands)], values
+            )
+        elif chunks and type(chunks[0]).__weakrefoffset__:
+            self._launches = _Launches([weakref.ref(chunks[0], self._forget)])
         return prepared
 
-    def _columns(self, chunks: list[Any]) -> list[list[Any]]:
+    def _columns(self, chunks: list[Any], operands: list[Array]) -> list[list[Any]]:
         """Each input's chunks, with those that came in the job beside the data."""
-        count, columns = len(self.job.fold.starts), []
-        for values in self.job.values:
-            if values is None:
+        count, model, columns = len(self.job.fold.starts), (chunks or operands)[0], []
+        for _, values, places in self.job.columns:
+            if places is not None:
+                columns.append([operands[place] for place in places])
+            elif values is not None:
+                distinct = {id(value): value for value in values}
+                moved = {
+                    key: value if is_masked(value) else moving.beside(value, model)
+                    for key, value in distinct.items()
+                }
+                columns.append([moved[id(value)] for value in values])
+            else:
                 columns.append(chunks[:count])
                 chunks = chunks[count:]
-                continue
-            distinct = {id(value): value for value in values}
-            moved = {
-                key: value if is_masked(value) else moving.beside(value, columns[0][0])
-                for key, value in distinct.items()
-            }
-            columns.append([moved[id(value)] for value in values])
         return columns
 
 

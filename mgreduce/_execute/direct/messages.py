@@ -1,9 +1,9 @@
 """What a client and a worker say to each other, and how arrays travel with it.
 
 The client sends its orders. A worker that lacks their jobs asks for them first, and then replies,
-in several parts if the results are large.
-Workers that share a large output chunk each fetch their share of the others' partials before they
-reply. They hold their own until the client, having heard from all, says "release" or hangs up.
+in several parts if the results are large. Workers fetch from each other the shares of large
+partials, and the results of earlier stages. So in a call that has a name they hold those, and take
+further orders, until the client says "release" or hangs up.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ from distributed.comm import Comm, CommClosedError
 from distributed.protocol import to_serialize
 
 from mgreduce._backends import moving
-from mgreduce._core.request import Array
+from mgreduce._core.request import Array, Shape
 from mgreduce._plan.place import Finisher
 
 REDUCE, SHARES = "mgreduce_reduce", "mgreduce_shares"
@@ -24,13 +24,42 @@ REDUCE, SHARES = "mgreduce_reduce", "mgreduce_shares"
 _MOST_INLINE_BYTES = 32 << 10
 
 
+# Names an array that a worker holds for a call: a slot, and an output's number or PARTIAL.
+Key = tuple[int, int]
+PARTIAL = -1
+
+
+class HeldChunk(NamedTuple):
+    """An output chunk of an earlier stage. Several workers each hold a share of it, in turn."""
+
+    key: Key
+    start: Shape
+    shape: Shape
+    workers: Sequence[str]
+
+
+class Operand(NamedTuple):
+    """A chunk of an earlier stage's result, as a later one reads it."""
+
+    number: int  # among the operands of the call
+    shape: Shape
+    values: np.ndarray | None  # if they come from the client
+    # Otherwise its box in that stage's output, and the output chunks that reach into the box.
+    start: Shape = ()
+    extent: Shape = ()
+    chunks: Sequence[HeldChunk] = ()
+
+
 class Order(NamedTuple):
-    token: str
+    token: str  # names the job
     finisher: Finisher | None  # None only looks for the chunks
-    outputs: Sequence[int]  # the request's that are wanted
     slot: int  # names the output chunk among the workers
-    peers: Sequence[str]
-    position: int  # this worker's, among the peers
+    sent: Sequence[int] = ()  # the request's outputs that the client wants
+    held: Sequence[int] = ()  # and those that later stages read on the workers
+    peers: Sequence[str] = ()
+    position: int = 0  # this worker's, among the peers
+    level: int = 0  # of its stage. Orders come by level, and may read what lower ones made
+    operands: Sequence[Operand] = ()
 
 
 class Reply(NamedTuple):
@@ -46,8 +75,21 @@ class Reply(NamedTuple):
 
 
 def share_of(size: int, position: int, peers: int) -> slice:
-    """Of a flattened output chunk."""
+    """The part of a flattened output chunk that one of its workers finishes."""
     return slice(size * position // peers, size * (position + 1) // peers)
+
+
+def put_shares(place: Array, shares: Sequence[Array]) -> None:
+    """Fills an output chunk, wherever it lies, from its workers' shares."""
+    if len(shares) == 1:
+        moving.assign(place, shares[0])
+        return
+    is_dense = place.flags.c_contiguous
+    dense = place if is_dense else moving.empty_beside(place, place.shape)
+    for position, share in enumerate(shares):
+        moving.assign(dense.reshape(-1)[share_of(place.size, position, len(shares))], share)
+    if not is_dense:
+        moving.assign(place, dense)
 
 
 async def ask(comm: Comm, operation: str, *arguments: Any) -> Reply:
@@ -89,7 +131,7 @@ async def receive(comm: Comm) -> Reply:
         on_gpu.append(moving.empty(shape, np.dtype(dtype), on_gpu=True))
         return on_gpu[-1]
 
-    arrays = {slot: [*map(made, own)] for slot, own in forms.items()}
+    arrays = {slot: [*map(made, listed)] for slot, listed in forms.items()}
     for array in on_gpu:
         # UCX knows no streams, and queued work may still use memory that the pool hands out.
         await _over_ucx(comm, "recv", moving.finished(array))

@@ -1,163 +1,278 @@
-"""Runs reductions by the direct route, and puts their results together on the client."""
+"""The direct executor: sends a plan's stages to the workers, and gathers their results.
+
+All the stages that need nothing more from the client go in one message to each worker.
+"""
 
 import traceback
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from math import prod
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from distributed import Client
 from distributed.protocol.pickle import dumps
+from toolz import concat
 
 from mgreduce._backends import dispatch, moving
 from mgreduce._core.request import Array
-from mgreduce._execute.direct.conversation import Outdated, converse
-from mgreduce._execute.direct.messages import Order, share_of
-from mgreduce._plan.place import Obstacle, Portion, client_of, job_for, plan
-from mgreduce._plan.shortcuts import Shortcut
-from mgreduce._plan.stages import Reduction
+from mgreduce._execute import local
+from mgreduce._execute.direct.conversation import Conversation, Outdated
+from mgreduce._execute.direct.jobs import blocks_read, job_for
+from mgreduce._execute.direct.messages import HeldChunk, Operand, Order, put_shares
+from mgreduce._plan.kernel_stages import KernelStage
+from mgreduce._plan.place import (
+    Obstacle,
+    Part,
+    Placement,
+    Portion,
+    block_box,
+    output_box,
+    overlapping,
+)
+from mgreduce._plan.plan import Plan
+from mgreduce._plan.sources import Input
+from mgreduce._plan.stages import Produced, Stage
 
 # What a worker holds for one round trip, in partials. It can't spill them.
 _ROUND_BYTES = 256 << 20
 
 
-class Gathering:
-    """The outputs of a reduction that some results need, as they arrive."""
+def run_directly(plan: Plan, placements: Sequence[Placement]) -> dict[str, Any]:
+    """The values of the wanted results of these chains, by name. Raises `Obstacle`."""
+    residents = set(concat(placement.residents for placement in placements))
+    try:
+        values = _Run(plan, placements).values()
+    except Outdated as outdated:
+        traceback.clear_frames(outdated.__traceback__)  # or a cycle could keep chunks alive
+        if not sum(source.locate() for source in residents):
+            raise
+        values = _Run(plan, [Placement(plan, each.stages) for each in placements]).values()
+    for source in residents:
+        source.confirm()
+    return values
 
-    def __init__(self, reduction: Reduction, shortcuts: Mapping[str, Shortcut]) -> None:
-        """Raises `Obstacle`."""
-        request = reduction.request
-        self.reduction, self.shortcuts, self.portions = reduction, shortcuts, plan(reduction)
-        self.on_gpu = {alarm.output: False for alarm in request.alarms}
-        for shortcut in shortcuts.values():
-            result = request.results[shortcut.number]
-            for number in result.outputs + result.masks:
-                self.on_gpu[number] = self.on_gpu.get(number, False) or shortcut.on_gpu
+
+def rehearse(plan: Plan, placement: Placement) -> None:
+    """Raises `Obstacle` unless the workers confirm that they have the chunks of a chain."""
+    _Run(plan, [placement]).look()
+
+
+class _Gathering:
+    """One stage on the workers, and the outputs of it that come to the client, as they arrive."""
+
+    def __init__(
+        self,
+        stage: KernelStage,
+        portions: list[Portion],
+        first_slot: int,
+        fetched: Mapping[str, bool],
+        held: Collection[str],
+    ) -> None:
+        """`fetched` says of each result that the client needs whether it needs it on its GPU."""
+        self.stage, self.portions, self.first_slot = stage, portions, first_slot
+        results = dict(zip(stage.results, stage.request.results, strict=True))
+        self._fetched = {
+            name: (results[name], fetched[name]) for name in results if name in fetched
+        }
+        self.held = {name: results[name].outputs[0] for name in results if name in held}
+        self.on_gpu = {alarm.output: False for alarm in stage.request.alarms}
+        for result, on_gpu in self._fetched.values():
+            self.on_gpu |= dict.fromkeys(result.outputs + result.masks, on_gpu)
         self.numbers = list(self.on_gpu)
-        self.arrays: list[Array] = [None] * len(request.outputs)
         self.folded: list[bytes] = []
+        self._arrays: list[Array] = [None] * len(stage.request.outputs)
 
     def add(self, portion: Portion, arrived: list[Sequence[Array]]) -> None:
         """`arrived` holds what each of the portion's workers sent."""
         if portion.finisher == "client":
-            finished = dispatch.finalize(self.reduction.request, [own for [own] in arrived])
+            finished = dispatch.finalize(self.stage.request, [partial for [partial] in arrived])
             arrived = [[finished[number] for number in self.numbers]]
         for number, *shares in zip(self.numbers, *arrived, strict=True):
             self._place(number, portion, shares)
 
-    def _place(self, number: int, portion: Portion, shares: list[Array]) -> None:
-        request, on_gpu, shape = self.reduction.request, self.on_gpu[number], portion.output.shape
-        dtype = request.outputs[number].dtype
-        if len(self.portions) == len(shares) == 1 and moving.is_on_gpu(shares[0]) == on_gpu:
-            self.arrays[number] = shares[0]
-            return
-        if self.arrays[number] is None:
-            whole = request.output_shape(self.reduction.first.shape)
-            self.arrays[number] = moving.empty(whole, dtype, on_gpu)
-        corner = portion.output.start
-        box = [slice(start, start + length) for start, length in zip(corner, shape, strict=True)]
-        place = self.arrays[number][(*box, ...)]
-        if len(shares) == 1:
-            moving.assign(place, shares[0])
-            return
-        dense = place if place.flags.c_contiguous else moving.empty(shape, dtype, on_gpu)
-        for position, share in enumerate(shares):
-            moving.assign(dense.reshape(-1)[share_of(prod(shape), position, len(shares))], share)
-        if dense is not place:
-            moving.assign(place, dense)
-
-    def require_each_chunk_once(self) -> None:
+    def results(self) -> dict[str, Array]:
+        request, presentation = self.stage.request, self.stage.called.presentation
         numbers, count = (
             np.frombuffer(b"".join(self.folded), np.int64),
-            self.reduction.first.npartitions,
+            self.stage.parted.npartitions,
         )
         if len(numbers) != count or not np.bincount(numbers, minlength=count)[:count].all():
             raise Obstacle("the workers didn't fold each chunk exactly once")
+        presentation.raise_alarms(request, self._arrays)
+        return {
+            name: presentation._replace(on_gpu=on_gpu).result(request, result, self._arrays)
+            for name, (result, on_gpu) in self._fetched.items()
+        }
+
+    def _place(self, number: int, portion: Portion, shares: list[Array]) -> None:
+        request, on_gpu, output = self.stage.request, self.on_gpu[number], portion.output
+        if len(self.portions) == len(shares) == 1 and moving.is_on_gpu(shares[0]) == on_gpu:
+            self._arrays[number] = shares[0]
+            return
+        if self._arrays[number] is None:
+            whole = request.output_shape(self.stage.whole.shape)
+            self._arrays[number] = moving.empty(whole, request.outputs[number].dtype, on_gpu)
+        box = [
+            slice(at, at + length) for at, length in zip(output.start, output.shape, strict=True)
+        ]
+        put_shares(self._arrays[number][(*box, ...)], shares)
 
 
 class _Slot(NamedTuple):
-    outputs: Gathering
+    number: int  # names the output chunk among the workers, for the whole call
+    gathering: _Gathering
     portion: Portion
 
 
-def run_directly(client: Client, gatherings: list[Gathering]) -> dict[str, Array]:
-    """The results by name, or `Obstacle`. They share their round trips."""
-    try:
-        _gather(client, gatherings)
-    except Outdated as outdated:
-        traceback.clear_frames(outdated.__traceback__)  # or a cycle could keep chunks alive
-        residents = {source for own in gatherings for source in own.reduction.residents}
-        if not sum(source.locate() for source in residents):
-            raise
-        gatherings = [Gathering(own.reduction, own.shortcuts) for own in gatherings]
-        _gather(client, gatherings)
-    results = {}
-    for own in gatherings:
-        own.reduction.presentation.raise_alarms(own.reduction.request, own.arrays)
-        for source in own.reduction.residents:
-            source.confirm()
-        used: set[int] = set()
-        for name, each in own.shortcuts.items():
-            # Results may be changed in place, so no two share memory.
-            arrays = (
-                [a if a is None else a.copy() for a in own.arrays] if each.number in used else None
-            )
-            results[name] = each.result(arrays or own.arrays)
-            used.add(each.number)
-    return results
+class _Run:
+    def __init__(self, plan: Plan, placements: Sequence[Placement]) -> None:
+        self._client = placements[0].client
+        self._placements = {stage: each for each in placements for stage in each.stages}
+        self._held = set(concat(placement.held for placement in placements))
+        self._fetched: dict[str, bool] = {}
+        for stage, placement in self._placements.items():
+            is_here = not placement.is_on_workers(stage)
+            names = (need.name for need in stage.needs if is_here or need.name not in self._held)
+            self._fetched |= dict.fromkeys(names, False)
+        for name, _, on_gpu, *_ in plan.wanted:
+            self._fetched[name] = self._fetched.get(name, False) or on_gpu
+        self._values: dict[str, Any] = {}
+        self._holding: dict[str, _Gathering] = {}  # by result, once its orders have been made
+        self._operands: dict[Any, Operand] = {}
+        self._slots = 0
+
+    def values(self) -> dict[str, Any]:
+        waiting = sorted(self._placements, key=lambda stage: stage.depth.level)
+        with Conversation(self._client) as conversation:
+            while waiting:
+                due, waiting = self._take_ready(waiting)
+                is_last = not any(self._is_on_workers(stage) for stage in waiting)
+                rounds = _in_rounds([*concat(map(_slots_of, due))])
+                for slots in rounds:
+                    arrived = self._round_trip(conversation, slots, is_last and slots is rounds[-1])
+                    for (_, gathering, portion), arrays in zip(slots, arrived, strict=True):
+                        gathering.add(portion, arrays)
+                for gathering in due:
+                    self._values |= gathering.results()
+        return self._values
+
+    def look(self) -> None:
+        stages = [stage for stage in self._placements if isinstance(stage, KernelStage)]
+        due = [self._gathering(stage) for stage in stages if stage.residents]
+        orders, jobs = defaultdict(list), {}
+        for number, gathering, portion in concat(map(_slots_of, due)):
+            for part in portion.parts:
+                orders[part.worker].append(Order(part.token, None, number))
+                jobs[part.token] = gathering.stage, portion, part
+        with Conversation(self._client) as conversation:
+            conversation.exchange(orders, lambda token: dumps(job_for(*jobs[token])), False, False)
+
+    def _is_on_workers(self, stage: Stage) -> bool:
+        return self._placements[stage].is_on_workers(stage)
+
+    def _take_ready(self, stages: list[Stage]) -> tuple[list[_Gathering], list[Stage]]:
+        """Runs the client's stages that can run. Returns the workers' that can, and all others."""
+        due, later = [], []
+        for stage in stages:
+            held = self._holding if self._is_on_workers(stage) else {}
+            if not all(need.name in self._values or need.name in held for need in stage.needs):
+                later.append(stage)
+                continue
+            if isinstance(stage, KernelStage) and (awaited := stage.called.awaited):
+                assert isinstance(awaited.source, Produced)
+                stage = self._placements[stage].with_labels(
+                    stage, self._values[awaited.source.name]
+                )
+            if isinstance(stage, KernelStage) and self._is_on_workers(stage):
+                due.append(self._gathering(stage))
+            else:
+                self._values.update(
+                    zip(stage.results, local.run_stage(stage, self._values), strict=True)
+                )
+        return due, later
+
+    def _gathering(self, stage: KernelStage) -> _Gathering:
+        portions = self._placements[stage].portions(stage)
+        gathering = _Gathering(stage, portions, self._slots, self._fetched, self._held)
+        self._slots += len(portions)
+        self._holding |= dict.fromkeys(gathering.held, gathering)
+        return gathering
+
+    def _round_trip(
+        self, conversation: Conversation, slots: list[_Slot], is_last: bool
+    ) -> list[list[Sequence[Array]]]:
+        """For each slot, the arrays from each of its workers."""
+        orders, jobs = defaultdict(list), {}
+        for slot in slots:
+            for position, part in enumerate(slot.portion.parts):
+                orders[part.worker].append(self._order(slot, position, part))
+                jobs[part.token] = slot.gathering.stage, slot.portion, part
+        takes_gpu = any(any(slot.gathering.on_gpu.values()) for slot in slots)
+        # Workers must outlast their replies if peers, or later orders, will ask for what they hold.
+        lasts = any(slot.portion.finisher == "peers" for slot in slots)
+        lasts |= bool(self._holding) and (len(orders) > 1 or not is_last)
+        replies = conversation.exchange(
+            orders, lambda t: dumps(job_for(*jobs[t])), takes_gpu, lasts
+        )
+        gatherings = {slot.number: slot.gathering for slot in slots}
+        for worker, reply in replies.items():
+            for order, numbers in zip(orders[worker], reply.folded, strict=True):
+                gatherings[order.slot].folded.append(numbers)
+        return [
+            [replies[part.worker].arrays[n] for part in portion.parts] for n, _, portion in slots
+        ]
+
+    def _order(self, slot: _Slot, position: int, part: Part) -> Order:
+        number, gathering, (_, parts, finisher, _) = slot
+        operands = [
+            self._operand(each, each.source.name, block)
+            for each in gathering.stage.inputs
+            if isinstance(each.source, Produced)
+            for block in blocks_read(each, part.batch)[0]
+        ]
+        peers = [each.worker for each in parts] if finisher == "peers" else []
+        outputs = gathering.numbers, list(gathering.held.values())
+        level = gathering.stage.depth.level
+        return Order(part.token, finisher, number, *outputs, peers, position, level, operands)
+
+    def _operand(self, each: Input, name: str, block: tuple[int, ...]) -> Operand:
+        """One chunk of an earlier result: its values, or where on the workers its parts lie."""
+        start, shape = block_box(each.array, block)
+        if found := self._operands.get(key := (name, start, shape)):
+            return found
+        if (maker := self._holding.get(name)) is None:
+            box = [slice(at, at + length) for at, length in zip(start, shape, strict=True)]
+            whole: Array = np.asarray(moving.to_host(self._values[name]))
+            operand = Operand(len(self._operands), shape, whole[(*box, ...)].copy())
+        else:
+            corner, extent = output_box(maker.stage, each.array, block)
+            chunks = []
+            for number in overlapping(maker.portions, corner, extent):
+                output, parts, *_ = maker.portions[number]
+                holders = [part.worker for part in parts]
+                held = maker.first_slot + number, maker.held[name]
+                chunks.append(HeldChunk(held, output.start, output.shape, holders))
+            operand = Operand(len(self._operands), shape, None, corner, extent, chunks)
+        return self._operands.setdefault(key, operand)
 
 
-def rehearse(reduction: Reduction) -> list[Portion]:
-    """The plan, once the workers have confirmed that they can follow it. Or else `Obstacle`."""
-    outputs = Gathering(reduction, {})
-    slots = [_Slot(outputs, portion) for portion in outputs.portions]
-    _round_trip(client_of(reduction), slots, only_look=True)
-    return outputs.portions
-
-
-def _gather(client: Client, gatherings: list[Gathering]) -> None:
-    slots = [_Slot(own, portion) for own in gatherings for portion in own.portions]
-    for some in _in_rounds(slots):
-        for (own, portion), arrived in zip(some, _round_trip(client, some), strict=True):
-            own.add(portion, arrived)
-    for own in gatherings:
-        own.require_each_chunk_once()
+def _slots_of(gathering: _Gathering) -> list[_Slot]:
+    numbered = enumerate(gathering.portions, gathering.first_slot)
+    return [_Slot(number, gathering, portion) for number, portion in numbered]
 
 
 def _in_rounds(slots: list[_Slot]) -> list[list[_Slot]]:
     """Each slot joins the latest round of any of its workers, or the next if that one is full."""
     rounds: dict[int, list[_Slot]] = defaultdict(list)
     latest: dict[str, tuple[int, int]] = {}  # a worker's last round, and its bytes in that
+    level = earliest = 0
     for slot in slots:
+        if slot.gathering.stage.depth.level != level:  # it may need any slot of an earlier level
+            level, earliest = slot.gathering.stage.depth.level, max(rounds, default=0)
         size = slot.portion.partial_bytes
         states = {part.worker: latest.get(part.worker, (0, 0)) for part in slot.portion.parts}
-        number = max(at + (held > 0 and held + size > _ROUND_BYTES) for at, held in states.values())
+        firsts = (at + (held > 0 and held + size > _ROUND_BYTES) for at, held in states.values())
+        number = max(earliest, *firsts)
         for worker, (at, held) in states.items():
             latest[worker] = number, size + (held if at == number else 0)
         rounds[number].append(slot)
     return list(rounds.values())
-
-
-def _round_trip(
-    client: Client, slots: list[_Slot], only_look: bool = False
-) -> list[list[Sequence[Array]]]:
-    """For each slot, the arrays from each of its workers."""
-    orders, jobs = defaultdict(list), {}
-    for number, (outputs, portion) in enumerate(slots):
-        finisher = None if only_look else portion.finisher
-        peers = [part.worker for part in portion.parts] if finisher == "peers" else []
-        for position, part in enumerate(portion.parts):
-            order = Order(part.token, finisher, outputs.numbers, number, peers, position)
-            orders[part.worker].append(order)
-            jobs[part.token] = outputs.reduction, portion, part
-    takes_gpu = any(any(outputs.on_gpu.values()) for outputs, _ in slots)
-    replies = converse(client, orders, lambda t: dumps(job_for(*jobs[t])), takes_gpu)
-    if only_look:
-        return []
-    sent: dict[tuple[int, str], Sequence[Array]] = {}
-    for worker, reply in replies.items():
-        sent |= {(number, worker): arrays for number, arrays in reply.arrays.items()}
-        for order, numbers in zip(orders[worker], reply.folded, strict=True):
-            slots[order.slot].outputs.folded.append(numbers)
-    return [[sent[n, part.worker] for part in slot.portion.parts] for n, slot in enumerate(slots)]

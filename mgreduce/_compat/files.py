@@ -1,0 +1,77 @@
+"""A file as a Dask array, whose slices read no more than they need."""
+
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.array.core import getter
+from dask.base import tokenize
+from dask.blockwise import BlockwiseDep, blockwise
+from dask.highlevelgraph import HighLevelGraph
+from dask.layers import ArraySliceDep
+
+from mgreduce._backends.reading import on_threads
+from mgreduce._compat.graphs import Chunked
+from mgreduce._compat.workers import threads_for_reading
+from mgreduce._core.unread import Readable, Unread, narrowed
+
+_FILE = "mgreduce_file"
+
+
+@dataclass(frozen=True)
+class _Indexable:
+    """Dask joins a slice of a chunk with the `getter` that reads it, and passes both as one."""
+
+    chunk: Unread
+
+    def __getitem__(self, index: tuple[Any, ...]) -> np.ndarray:
+        shape, threads = self.chunk.shape, threads_for_reading()
+        if not all(item is None or isinstance(item, slice | Integral) for item in index):
+            return on_threads(self.chunk, threads)[index]
+        cuts, rest = [], list[Any]()
+        for item in index:
+            if item is not None:
+                cuts.append(item if isinstance(item, slice) else slice(item, item + 1 or None))
+            rest.append(None if item is None else slice(None) if isinstance(item, slice) else 0)
+        cuts += [slice(None)] * (len(shape) - len(cuts))
+        return on_threads(self.chunk.sliced(cuts), threads)[(*rest, ...)]
+
+
+class _UnreadChunks(BlockwiseDep):
+    """Each task holds its source. As a task itself, it would draw every read to one worker."""
+
+    produces_tasks = False
+
+    def __init__(self, source: Readable, chunks: Any) -> None:
+        # Not a base class: Dask names those by their chunks alone, and would mix up two files.
+        self.boxes = ArraySliceDep(chunks)
+        self.numblocks = self.boxes.numblocks
+        self.source, self.token = source, tokenize(source, chunks)
+
+    def __dask_tokenize__(self) -> str:
+        return self.token
+
+    def __getitem__(self, index: tuple[int, ...]) -> _Indexable:
+        box = self.boxes[index]
+        return _Indexable(Unread(narrowed(self.source, box), box))
+
+
+def from_file(source: Readable, chunks: Any) -> da.Array:
+    """A lazy array whose graph is one Blockwise layer, with a read for each chunk."""
+    chunks = da.core.normalize_chunks(chunks, source.shape, dtype=source.dtype)
+    unread = _UnreadChunks(source, chunks)
+    name, axes = f"read-volume-{unread.token}", tuple(range(len(source.shape)))
+    # As in from_array: the scheduler holds back a data producer until there is room for its result.
+    arguments = unread, axes, (slice(None),) * len(axes), None
+    layer = blockwise(getter, name, axes, *arguments, numblocks={}, _data_producer=True)
+    setattr(layer, _FILE, source)
+    meta = np.empty((0,) * len(axes), source.dtype)
+    return da.Array(HighLevelGraph.from_collections(name, layer), name, chunks, meta=meta)
+
+
+def file_of(array: Chunked) -> Readable | None:
+    """The file behind an array that `from_file` made, unless its reads carry annotations."""
+    layer = array.layer
+    return None if layer is None or layer.annotations else getattr(layer, _FILE, None)

@@ -1,0 +1,68 @@
+"""The local executor: runs a stage at once, on arrays that this process holds."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import dask
+import numpy as np
+from dask.array.core import concatenate3
+
+from mgreduce._backends import dispatch, moving
+from mgreduce._cluster.devices import DeviceChoice
+from mgreduce._compat.arrays import as_array, with_masks
+from mgreduce._compat.workers import this_worker
+from mgreduce._core.request import Array, Request
+from mgreduce._core.views import viewed
+from mgreduce._plan.kernel_stages import KernelStage
+from mgreduce._plan.presentation import Presentation
+from mgreduce._plan.sources import InProcess, Input
+from mgreduce._plan.stages import Decide, Produced, Stage
+
+
+def run_request(
+    request: Request, arrays: Sequence[Array], presentation: Presentation, device: DeviceChoice
+) -> list[Array]:
+    """The results for NumPy or CuPy arrays that broadcast to the first one's shape."""
+    plain = with_masks(request, arrays) if request.masked else arrays
+    with device.entered(this_worker()) as chosen:
+        outputs = dispatch.reduce_whole(request, plain, chosen)
+    return presentation.apply(request, outputs, arrays[0])
+
+
+def run_stage(stage: Stage, values: Mapping[str, Any]) -> list[Any]:
+    """The results of a stage that reads only this process's arrays and the results in `values`."""
+    if isinstance(stage, Decide):
+        pairs = list(zip(stage.sources, stage.arguments, strict=True))
+        lazy = [array for source, array in pairs if source is None]
+        by_dask = iter(dask.compute(*lazy) if lazy else ())
+        arguments = [delivered(source, values) if source else next(by_dask) for source, _ in pairs]
+        return [stage.function(*arguments)]
+    assert isinstance(stage, KernelStage)
+    shape, called = stage.whole.shape, stage.called
+    first, *others = (_whole(each, values, shape) for each in called.inputs)
+    # The results are small or came by the host, and this process may have no GPU.
+    presentation = called.presentation._replace(on_gpu=False)
+    device = called.device._replace(asked="cpu")
+    return run_request(
+        stage.request, [moving.broadcast(first, shape), *others], presentation, device
+    )
+
+
+def delivered(result: Produced, values: Mapping[str, Any]) -> Any:
+    """A result's value, on the host or on the GPU, as its reader expects it."""
+    value = values[result.name]
+    if result.on_gpu:
+        return moving.to_gpu(value)
+    return np.asarray(moving.to_host(value)) if result.is_fetched else moving.to_host(value)
+
+
+def _whole(each: Input, values: Mapping[str, Any], shape: tuple[int, ...]) -> Array:
+    if isinstance(source := each.source, Produced):
+        array = as_array(values[source.name])
+    else:
+        assert isinstance(source, InProcess)
+        grid = source.chunks
+        array = grid.item() if grid.size == 1 else concatenate3(grid.tolist())
+    if each.lookup:
+        array = moving.take(array, each.lookup.indices, each.lookup.axis)
+    return viewed(array, each.cut.view, shape) if each.cut else array

@@ -1,0 +1,311 @@
+"""Builds one stage's tasks: fold batches of chunks, merge their partials as a tree, finalize."""
+
+import hashlib
+import operator
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain, count
+from typing import Any, NamedTuple, Self
+
+import dask.array as da
+import numpy as np
+from dask.base import tokenize
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import Alias, Task, TaskRef
+from toolz import partition_all
+
+from mgreduce._backends.moving import using_gpu
+from mgreduce._cluster.devices import DeviceChoice
+from mgreduce._compat.arrays import empty_meta
+from mgreduce._compat.graphs import (
+    Chunked,
+    DeferredLayer,
+    TaskLayer,
+    for_each_chunk,
+    graph_over,
+    prefix_without_alias,
+    with_layer,
+)
+from mgreduce._core.request import Array, Request, Result
+from mgreduce._execute import tasks
+from mgreduce._execute.folds import fold_for
+from mgreduce._plan.batches import batch_chunks, blocks_for_all
+from mgreduce._plan.kernel_stages import KernelStage
+from mgreduce._plan.presentation import Presentation
+from mgreduce._plan.schedule import Batch, OutputChunk, Schedule, make_schedule
+from mgreduce._plan.sources import Input, MadeInFolds, Resident, Uncomputed, pick
+
+# So that output chunks end only where blocks do, and a block feeds one of each stage's.
+_NO_LIMIT = 1 << 62
+
+
+def meta_for(request: Request, result: Result, ndim: int, device: DeviceChoice) -> Array:
+    dtype = request.outputs[result.outputs[0]].dtype
+    with using_gpu(device.home):
+        return empty_meta(ndim, dtype, device.results_on_gpu, bool(result.masks))
+
+
+class Folded(NamedTuple):
+    """A layer with the value of each of a schedule's folds, at the index of its first chunk."""
+
+    name: str
+    schedule: Schedule
+    graph: HighLevelGraph
+
+
+class StageTasks:
+    """Names the results and chunks them at once. Their tasks are made when Dask looks at them."""
+
+    def __init__(self, stage: KernelStage, folded: Folded | None = None) -> None:
+        self.stage, self._request = stage, stage.request
+        # Not when the tasks are made: Dask holds a lock then, which its event loop may wait for.
+        for source in stage.residents:
+            source.locate_unless_known()
+        self.schedule = (
+            folded.schedule
+            if folded
+            else stage.remembered(partial(_schedule, stage), "schedule", stage.called.split_every)
+        )
+        self._token = _token_of(stage, self.schedule, folded and folded.name)
+        self._name = f"{self._request.label}-{self._token}"
+        self._folded = folded or _Chunkwise.of(stage, self.schedule, self._token)
+
+    def results(self) -> list[da.Array]:
+        results, graph = self._request.results, self._graph()
+        if len(results) == 1 and not (results[0].trailing or results[0].leading):
+            return [self._array(graph, self._name, results[0])]
+        picked = []
+        for number, result in enumerate(results):
+            name = f"{self._request.label}-pick-{number}-{self._token}"
+            picks = DeferredLayer(partial(self._picks, name, number))
+            picked.append(self._array(with_layer(graph, name, picks, self._name), name, result))
+        return picked
+
+    def bundle(self, wanted: Sequence[tuple[int, bool]]) -> da.Array:
+        """Of several results with one chunk. Its value is as `tasks.bundled` gives it."""
+        [output] = self.schedule.outputs
+        name = f"{self._request.label}-bundle-{tokenize(self._token, wanted)}"
+        task = Task((name,), partial(tasks.bundled, wanted), TaskRef(self._final_key(output)))
+        graph = with_layer(self._graph(), name, TaskLayer({task.key: task}), self._name)
+        return da.Array(graph, name, (), meta=np.empty((), object))
+
+    def _graph(self) -> HighLevelGraph:
+        layer = DeferredLayer(self._layer)
+        if self._folded:
+            return with_layer(self._folded.graph, self._name, layer, self._folded.name)
+        # Tasks hold futures themselves, which spares Dask optimizing a layer of them.
+        inputs = self.stage.from_dask
+        arrays = [a.array for a in inputs if not isinstance(a.source, Resident | MadeInFolds)]
+        arrays += [awaited.array] if (awaited := self.stage.called.awaited) else []
+        return graph_over(arrays, self._name, layer)
+
+    @property
+    def task_count(self) -> int:
+        in_layer = sum(isinstance(task, Task) for task in self._tasks().values())
+        return in_layer + (self.stage.parted.npartitions if self._folded else 0)
+
+    def _tasks(self) -> dict[Any, Any]:
+        folded = self._folded.name if self._folded else None
+        tree = _Tree(self.stage, self.schedule.fan_in, self._token, folded)
+        for output in self.schedule.outputs:
+            tree.add(self._final_key(output), output)
+        return tree.tasks
+
+    def _layer(self) -> dict[Any, Any]:
+        layer = self._tasks()
+        for each in self.stage.inputs:
+            layer |= each.source.shared if isinstance(each.source, MadeInFolds) else {}
+        if futures := [f for source in self.stage.residents for f in source.futures.flat]:
+            layer[f"inputs-{self._token}"] = futures  # for futures_of to find. Culling drops it
+        return layer
+
+    def _picks(self, name: str, number: int) -> dict[Any, Task]:
+        results, picks = self._request.results, {}
+        index = number if len(results) > 1 else ...
+        *_, trailing, leading = results[number]
+        for final in map(self._final_key, self.schedule.outputs):
+            key = (name, *[0] * len(leading), *final[1:], *[0] * len(trailing))
+            picks[key] = Task(key, operator.getitem, TaskRef(final), index)
+        return picks
+
+    def _final_key(self, output: OutputChunk) -> tuple[Any, ...]:
+        return self._name, *self._with_reduced_axes(output.place, 0)
+
+    def _array(self, graph: HighLevelGraph, name: str, result: Result) -> da.Array:
+        chunks = self._with_reduced_axes(self.schedule.output_chunks, (1,))
+        chunks = (*zip(result.leading), *chunks, *zip(result.trailing))
+        meta = meta_for(self._request, result, len(chunks), self.stage.called.device)
+        return da.Array(graph, name, chunks, meta=meta)
+
+    def _with_reduced_axes(self, per_output_axis: Sequence[Any], filler: Any) -> tuple[Any, ...]:
+        items = list(per_output_axis)
+        for axis in self._request.dropped_axes if self.stage.called.presentation.keepdims else ():
+            items.insert(axis, filler)
+        return tuple(items)
+
+
+class _Chunkwise(NamedTuple):
+    """Folds of one chunk each, in a layer that Dask joins with those that make the chunks."""
+
+    name: str
+    stage: KernelStage
+    schedule: Schedule
+    arrays: list[tuple[Chunked, Sequence[int]]]
+
+    @classmethod
+    def of(cls, stage: KernelStage, schedule: Schedule, token: str) -> Self | None:
+        if not any(isinstance(each.source, Uncomputed) for each in stage.large):
+            return None
+        if stage.request.index_spacing:  # other tasks measure the chunks, unseen by Dask's join
+            return None
+        if stage.called.awaited or stage.parted.numblocks != stage.whole.numblocks:
+            return None
+        if sum(len(output.batches) for output in schedule.outputs) < stage.parted.npartitions:
+            return None
+        arrays: list[Any] = [(a.array, _axes_in_step(a, stage)) for a in stage.from_dask]
+        if any(axes is None or array.layer is None for array, axes in arrays):
+            return None
+        label = stage.request.label
+        name = f"{label}-fold-{token}"
+        if len(schedule.outputs[0].batches) == 1:
+            name = f"{label}-{token}-fold"  # which Dask joins with the result's key, as one name
+        elif prefix := prefix_without_alias([array for array, _ in arrays]):
+            name = f"{prefix}-{token}-{label}-fold"
+        return cls(name, stage, schedule, arrays)
+
+    @property
+    def graph(self) -> HighLevelGraph:
+        stage, folds = self.stage, {}
+        for output in self.schedule.outputs:
+            presentation = stage.called.presentation if len(output.batches) == 1 else None
+            for batch in output.batches:
+                fold = partial(tasks.fold_chunks, fold_for(stage, output, batch), presentation)
+                folds[tuple(batch.indices[0].tolist())] = fold
+        return for_each_chunk(self.name, folds, stage.parted.numblocks, self.arrays)
+
+
+def _axes_in_step(each: Input, stage: KernelStage) -> Sequence[int] | None:
+    """For each axis of the input, one of the stage's. An axis of one chunk takes any."""
+    chunks = stage.parted.chunks
+    if each.cut is None:
+        return range(len(chunks))
+    axes: list[int | None] = []
+    for (axis, start, step), lengths in zip(each.cut.view, each.array.chunks, strict=True):
+        if len(lengths) == 1:
+            axes.append(None)
+            continue
+        # In place of an empty chunk, a cut takes the next one.
+        if axis is None or (start, step, lengths) != (0, 1, chunks[axis]) or 0 in lengths:
+            return None
+        axes.append(axis)
+    spare = (axis for axis in range(len(chunks)) if axis not in axes)
+    return [next(spare) if a is None else a for a in axes] if len(axes) <= len(chunks) else None
+
+
+class _Tree:
+    def __init__(self, stage: KernelStage, fan_in: int, token: str, folded: str | None) -> None:
+        """`folded` names a layer that has done the folds already."""
+        self._stage, self._fan_in = stage, fan_in
+        self._request = stage.request.for_partials
+        self._token, self._numbers, self._folded = token, count(), folded
+        self._inputs = stage.from_dask
+        self.tasks: dict[Any, Task | Alias] = {}
+
+    def add(self, final: Any, output: OutputChunk) -> None:
+        presentation, device = self._stage.called.presentation, self._stage.called.device
+        if len(output.batches) == 1:
+            self._fold(final, output, output.batches[0], presentation)
+            return
+        partials = [self._fold(self._key("fold"), output, batch) for batch in output.batches]
+        while len(partials) > self._fan_in:
+            partials = [self._merge(some) for some in partition_all(self._fan_in, partials)]
+        self._task(final, tasks.finalize_partials, self._request, presentation, device, *partials)
+
+    def _fold(
+        self, key: Any, output: OutputChunk, batch: Batch, presentation: Presentation | None = None
+    ) -> TaskRef:
+        if self._folded:
+            folded = (self._folded, *batch.indices[0].tolist())
+            if presentation:
+                self.tasks[key] = Alias(key, folded)
+            return TaskRef(folded)
+        columns = [self._chunks(each, batch) for each in self._inputs]
+        chunks = chain.from_iterable(zip(*columns, strict=True))
+        fold = fold_for(self._stage, output, batch)
+        if awaited := self._stage.called.awaited:
+            labels = TaskRef((awaited.array.name,))
+            return self._task(key, tasks.fold_once_known, labels, fold, presentation, *chunks)
+        return self._task(key, tasks.fold_chunks, fold, presentation, *chunks)
+
+    def _chunks(self, each: Input, batch: Batch) -> list[TaskRef]:
+        places = each.places(batch.indices, batch.starts)
+        if isinstance(each.source, Resident):
+            return pick(each.source.futures, places)
+        if isinstance(each.source, MadeInFolds):
+            return pick(each.source.tasks, places)
+        return [TaskRef((each.array.name, *place)) for place in places.tolist()]
+
+    def _merge(self, partials: Sequence[TaskRef]) -> TaskRef:
+        if len(partials) == 1:
+            return partials[0]
+        return self._task(self._key("merge"), tasks.merge_partials, self._request, *partials)
+
+    def _key(self, step: str) -> tuple[str, int]:
+        return f"{self._request.label}-{step}-{self._token}", next(self._numbers)
+
+    def _task(self, key: Any, *call: Any) -> TaskRef:
+        self.tasks[key] = Task(key, *call)
+        return TaskRef(key)
+
+
+def _schedule(stage: KernelStage) -> Schedule:
+    chunks, split_every = stage.parted.chunks, stage.called.split_every
+    return make_schedule(
+        stage.request, chunks, batch_chunks(stage), split_every, None, stage.cohorts
+    )
+
+
+def _token_of(stage: KernelStage, schedule: Schedule, folded: str | None = None) -> str:
+    """The scheduler reuses a live key, so the token covers every task's exact inputs."""
+    called = stage.called
+    inputs = [
+        (each.array.token, type(each.source).__name__, each.shape, each.view, each.lookup)
+        for each in filter(None, (*stage.inputs, called.awaited))
+    ]
+    settings = stage.request.token, called.presentation, called.device, schedule.fan_in
+    text = repr((settings, inputs, [a.token for a in called.arrays], schedule.digest, folded))
+    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+
+
+def in_the_same_tasks(stages: Sequence[KernelStage]) -> list[StageTasks]:
+    """For stages that read the same parts of the same files, which each task then reads once."""
+    blocks = blocks_for_all(stages)
+    schedules = [
+        make_schedule(
+            s.request, s.parted.chunks, blocks, s.called.split_every, _NO_LIMIT, s.cohorts
+        )
+        for s in stages
+    ]
+    token = tokenize([*map(_token_of, stages, schedules)])
+    name, layers = f"folds-{token}", dict[str, dict[Any, Task]]()
+    folds: dict[tuple[int, ...], list[Any]] = {}
+    for number, (stage, schedule) in enumerate(zip(stages, schedules, strict=True)):
+        picks = layers[picked := f"fold-{number}-{token}"] = {}
+        for output in schedule.outputs:
+            presentation = stage.called.presentation if len(output.batches) == 1 else None
+            for batch in output.batches:
+                index = tuple(batch.indices[0].tolist())
+                folds.setdefault(index, []).append((fold_for(stage, output, batch), presentation))
+                key = picked, *index
+                picks[key] = Task(key, operator.getitem, TaskRef((name, *index)), number)
+    awaited = [stage.called.awaited for stage in stages]
+    labels = [each and TaskRef((each.array.name,)) for each in awaited]
+    shared = [Task((name, *i), partial(tasks.fold_together, f), *labels) for i, f in folds.items()]
+    layer = TaskLayer({task.key: task for task in shared})
+    graph = graph_over([each.array for each in awaited if each], name, layer)
+    return [
+        StageTasks(
+            stage, Folded(picked, schedule, with_layer(graph, picked, TaskLayer(picks), name))
+        )
+        for stage, schedule, (picked, picks) in zip(stages, schedules, layers.items(), strict=True)
+    ]

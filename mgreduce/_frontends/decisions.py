@@ -1,0 +1,74 @@
+"""Takes small steps on results: at once if those are at hand, and as a Decide stage if lazy.
+
+One pass over the data can thus decide what the next computes, as a histogram's range does.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from mgreduce._backends import moving
+from mgreduce._compat.arrays import is_lazy
+from mgreduce._compat.graphs import Chunked, meta_of
+from mgreduce._core.request import Array
+from mgreduce._frontends.dask import result_behind
+from mgreduce._plan.sources import mark
+from mgreduce._plan.stages import Decide, Depth, Produced
+
+# A lazy finding, which may be any object, travels in a graph as the one chunk of a 0-d array.
+_ANY_OBJECT = np.empty((), object)
+
+
+def applied(
+    function: Callable[..., Any], in_graph: Callable[..., da.Array], *arguments: Any
+) -> Any:
+    """`function(*arguments)`. If they are Dask arrays, `in_graph` builds the same for a graph."""
+    return lazily(function, in_graph, *arguments) if is_lazy(arguments) else function(*arguments)
+
+
+def lazily(
+    function: Callable[..., Any], in_graph: Callable[..., da.Array], *arguments: da.Array
+) -> da.Array:
+    """`in_graph(*arguments)`, noted so that a plan can call `function` on their values instead."""
+    array = in_graph(*arguments)
+    if any(array is argument for argument in arguments):
+        return array
+    sources = tuple(map(result_behind, arguments))
+    name, depth = Chunked.of(array).token, Depth.after(each.stage for each in sources if each)
+    # Copies, since the caller may change a Dask array in place.
+    stage = Decide((name,), depth, function, in_graph, tuple(map(copy.copy, arguments)), sources)
+    mark(array, Produced(name, stage, moving.is_on_gpu(meta_of(array))))
+    return array
+
+
+def decided(
+    function: Callable[..., Any],
+    *arguments: Any,
+    shape: tuple[float, ...] = (),
+    meta: Array = _ANY_OBJECT,
+) -> Any:
+    """`function(*arguments)`, for whole arrays and earlier findings. A lazy one is one task.
+
+    Where it gives an array, and not a finding for a later pass, pass its `shape` and `meta`.
+    """
+    return applied(function, partial(in_one_task, function, shape, meta), *arguments)
+
+
+def in_one_task(
+    function: Callable[..., Any], shape: Sequence[float], meta: Array, *arguments: da.Array
+) -> da.Array:
+    pairs: list[Any] = []
+    for number, argument in enumerate(arguments):
+        pairs += argument.rechunk(-1), tuple((number, axis) for axis in range(argument.ndim))
+    axes = dict(enumerate(shape))
+    return da.blockwise(function, tuple(axes), *pairs, new_axes=axes, concatenate=True, meta=meta)
+
+
+def plain_values(function: Callable[..., Any], *values: Any) -> Any:
+    """Calls a function with arrays on the host and without masks, and with 0-d ones as scalars."""
+    arrays = [moving.to_host(value) for value in values]
+    return function(*[np.ma.getdata(a)[()] if isinstance(a, np.ndarray) else a for a in arrays])

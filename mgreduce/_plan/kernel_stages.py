@@ -1,0 +1,275 @@
+"""The stages that kernels run over chunks: reductions, selections and maps."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import isnan, prod
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from distributed.system import MEMORY_LIMIT
+
+from mgreduce._cluster.devices import DeviceChoice
+from mgreduce._cluster.memory import require_room_for
+from mgreduce._compat.graphs import Chunked, usual_chunk_bytes
+from mgreduce._core.fusion import fused
+from mgreduce._core.groups import Labels
+from mgreduce._core.request import Request
+from mgreduce._core.trees import Script
+from mgreduce._core.unread import Streamable
+from mgreduce._core.views import Along, broadcasting
+from mgreduce._plan.cohorts import Cohorts, cohorts_of, parted
+from mgreduce._plan.presentation import Presentation
+from mgreduce._plan.sources import Absent, Cut, InFile, Input, Resident, Source, Uncomputed
+from mgreduce._plan.stages import Depth, Produced, Stage
+from mgreduce._plan.strips import strips_for_shallow_chunks, strips_of
+
+_MOST_REMEMBERED = 256
+# In Dask's usual chunks: the lazy chunks that Dask may hold from one level of a plan to the next,
+# and those that may wait for the result of their own slices.
+_MOST_HELD_CHUNKS, _MOST_SLAB_CHUNKS = 64, 2
+_Value = TypeVar("_Value")
+
+
+class Called(NamedTuple):
+    """A request as it was called, and the sources that its arrays are made of."""
+
+    request: Request
+    arrays: tuple[Chunked, ...]  # with the first one's chunks, except on axes that broadcast
+    script: Script | None  # from the inputs to the arrays. None if they are the same
+    inputs: tuple[Input, ...]  # the first has the whole shape
+    presentation: Presentation
+    device: DeviceChoice
+    split_every: int | None = None
+    awaited: Input | None = None  # its one chunk is the `Labels` that an earlier pass finds
+
+    @property
+    def large(self) -> list[Input]:
+        return _large(self.inputs)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class KernelStage(Stage):
+    called: Called
+    request: Request  # over the inputs, with the script fused into it
+    inputs: tuple[Input, ...]
+    parted: Chunked  # the first of the called arrays, with its chunks cut where cohorts part
+    cohorts: tuple[Cohorts, ...]  # for each of the request's groups, and then for any strips
+    reads_again: frozenset[str]  # the inputs that it doesn't share with an earlier sweep
+    slab_axes: frozenset[int]  # those that earlier stages reduce within this stage's own read
+
+    @classmethod
+    def of(
+        cls, called: Called, results: tuple[str, ...] = (), may_stripe: bool = True
+    ) -> KernelStage:
+        """Without `may_stripe`, a reduction's tasks take whole chunks of a file."""
+        whole, inputs = called.arrays[0], list(called.inputs)
+        request = fused(called.request, called.script) if called.script else called.request
+        itemsize, lead = whole.dtype.itemsize, inputs[0]
+        cohorts = cohorts_of(request, whole.chunks, itemsize) if request.groups else ()
+        strips: tuple[Cohorts, ...] = ()
+        if isinstance(lead.source, InFile):
+            if request.selects:
+                strips = strips_of(request, whole.chunks, itemsize)
+            elif may_stripe and not any(isinstance(each.source, Uncomputed) for each in inputs):
+                strips = strips_for_shallow_chunks(request, whole, inputs)
+        cohorts += strips
+        cut = whole._replace(chunks=parted(whole.chunks, cohorts)) if cohorts else whole
+        if any(each.axis is not None and each.parts != whole.chunks[each.axis] for each in cohorts):
+            inputs = [
+                each._replace(
+                    cut=each.cut or Cut.of(each.array, broadcasting(each.shape, cut.shape))
+                )
+                for each in inputs
+            ]
+        if (called.script or inputs[0].cut) and not strips:  # strips rather decode twice than hold
+            inputs = _read_once(inputs, cut)
+        depth, again, slab_axes = _depth(called)
+        return cls(results, depth, called, request, tuple(inputs), cut, cohorts, again, slab_axes)
+
+    def with_labels(self, labels: Labels) -> KernelStage:
+        """The stage once an earlier pass has found the labels that it waits for."""
+        request = replace(self.called.request, groups=(labels,))
+        called = self.called._replace(request=request, awaited=None)
+        cohorts = (Cohorts((labels.size,)),)
+        stage = replace(
+            self, called=called, request=replace(self.request, groups=(labels,)), cohorts=cohorts
+        )
+        stage.require_room()
+        return stage
+
+    def require_room(self) -> None:
+        """Raises if the states of a chunk's groups can't fit in memory."""
+        if self.request.groups:
+            slices = prod(self.request.kept([*map(max, self.parted.chunks)]))
+            groups = prod(max(each.lengths) for each in self.cohorts)
+            require_room_for(slices * groups, self.request.state.itemsize)
+
+    @property
+    def kind(self) -> str:
+        return "Map" if self.request.maps else "Select" if self.request.selects else "Reduce"
+
+    @cached_property
+    def needs(self) -> list[Produced]:
+        return _results_in(self.called)
+
+    @property
+    def whole(self) -> Chunked:
+        """The first of the called arrays, which has the shape and the chunks of the work."""
+        return self.called.arrays[0]
+
+    @property
+    def lead(self) -> Source:
+        """The source that decides where the work is done."""
+        return self.inputs[0].source
+
+    @property
+    def residents(self) -> list[Resident]:
+        return [each.source for each in self.inputs if isinstance(each.source, Resident)]
+
+    @property
+    def large(self) -> list[Input]:
+        """The inputs that aren't broadcast. The others are small, and may come from anywhere."""
+        return _large(self.inputs)
+
+    @property
+    def is_striped(self) -> bool:
+        return len(self.cohorts) > len(self.request.groups)
+
+    @property
+    def elements(self) -> int:
+        """How many elements it reads of each large input, or 0 if Dask doesn't know."""
+        return 0 if isnan(size := prod(self.whole.shape)) else int(size)
+
+    @property
+    def from_dask(self) -> list[Input]:
+        """The inputs whose chunks a fold is given, as opposed to those that it reads from files."""
+        return [each for each in self.inputs if not self.is_read_by_folds(each)]
+
+    def is_read_by_folds(self, each: Input) -> bool:
+        return isinstance(self.lead, InFile) and isinstance(each.source, InFile)
+
+    def holders(self, inputs: Sequence[Input]) -> list[np.ndarray]:
+        """For each input that is resident, the worker that holds its part of each of our chunks."""
+        return [
+            each.spread(each.source.holders, self.parted.chunks)
+            for each in inputs
+            if isinstance(each.source, Resident)
+        ]
+
+    def remembered(
+        self, make: Callable[[], _Value], *settings: Hashable, beside: Resident | None = None
+    ) -> _Value:
+        """`make()`, kept with a resident array for as long as no chunk is known to have moved.
+
+        That array is `beside`, or else the lead. The value must hold no input, or this one would
+        keep the others on the workers.
+        """
+        if not isinstance(source := beside or self.lead, Resident):
+            return make()
+        inputs = [each.key for each in self.inputs]
+        called = [array.key for array in self.called.arrays]
+        placement = *[resident.version for resident in self.residents], source.on_gpu
+        key = self.request, *inputs, *called, placement, usual_chunk_bytes(), *settings
+        memory = source.memory
+        made = memory.pop(key, None)
+        made = memory[key] = make() if made is None else made
+        if len(memory) > _MOST_REMEMBERED:
+            memory.pop(next(iter(list(memory))), None)
+        return made
+
+
+def _large(inputs: Sequence[Input]) -> list[Input]:
+    lead, *others = inputs
+    shape = repr(lead.shape)  # since unknown lengths are NaN
+    return [lead, *[each for each in others if repr(each.shape) == shape and not each.lookup]]
+
+
+def _results_in(called: Called) -> list[Produced]:
+    inputs = filter(None, (*called.inputs, called.awaited))
+    return [each.source for each in inputs if isinstance(each.source, Produced)]
+
+
+def _read_once(inputs: Sequence[Input], cut: Chunked) -> list[Input]:
+    """Where folds would read or decode a part of a file twice, Dask reads each chunk for them."""
+    views = Counter(each.array.name for each in inputs)
+
+    def is_read_twice(each: Input) -> bool:
+        if not isinstance(each.source, InFile):
+            return False
+        if views[each.array.name] > 1:
+            return True
+        if not each.cut or isinstance(each.source.file, Streamable) or each.shape != cut.shape:
+            return False
+        return len(each.blocks_met(cut.chunks)) < cut.npartitions
+
+    return [
+        each._replace(source=Uncomputed(), stop="several folds share each of its chunks")
+        if is_read_twice(each)
+        else each
+        for each in inputs
+    ]
+
+
+def _depth(called: Called) -> tuple[Depth, frozenset[str], frozenset[int]]:
+    """A stage's depth, the inputs that it reads again, and its slab's axes."""
+    absent = {a.array.token: a for a in called.large if isinstance(a.source, Absent)}
+    producers = [need.stage for need in _results_in(called)]
+    before = Depth.after(producers)
+    has_passes = before.has_passes or called.awaited is not None
+    # Other lazy chunks are shared as Dask shares them: they may be costly, or random.
+    most_held = min(_MOST_HELD_CHUNKS * usual_chunk_bytes(), MEMORY_LIMIT / 4) if producers else 0
+    again = frozenset(
+        token
+        for token, each in absent.items()
+        if (called.awaited or token in before.absent)
+        and (has_passes or isinstance(each.source, InFile) or each.array.nbytes > most_held)
+    )
+    feeders, slab_axes = _feeders(called) if again else (set(), frozenset[int]())
+    readers = [p for p in producers if called.awaited or not again.isdisjoint(p.depth.absent)]
+    sweeps = [p.depth.sweep + 1 for p in readers if p not in feeders] if again else []
+    depth = Depth(
+        before.level, max([before.sweep, *sweeps]), before.absent.union(absent), has_passes
+    )
+    return depth, again, slab_axes
+
+
+def _feeders(called: Called) -> tuple[set[Stage], frozenset[int]]:
+    """The earlier stages that can feed this one in the same read, and the axes that they reduce.
+
+    Their slices lie within a chunk, or within a slab of a few, and their results go back to those.
+    """
+    whole, reads = called.arrays[0], _absent_views(called)
+    lined_up: dict[Stage, bool] = {}
+    for each in called.inputs:
+        if isinstance(each.source, Produced) and isinstance(
+            stage := each.source.stage, KernelStage
+        ):
+            theirs = _absent_views(stage.called)
+            is_alike = stage.parted.chunks == whole.chunks and bool(theirs) and theirs <= reads
+            fits = is_alike and not stage.request.groups and _goes_back_to_its_slices(each, stage)
+            lined_up[stage] = fits and lined_up.get(stage, True)
+    feeders = [stage for stage, fits in lined_up.items() if fits and isinstance(stage, KernelStage)]
+    axes = frozenset().union(*({*stage.request.axes, *stage.slab_axes} for stage in feeders))
+    blocks = prod(whole.numblocks[axis] for axis in axes)
+    lengths = [sum(chunks) if a in axes else max(chunks) for a, chunks in enumerate(whole.chunks)]
+    is_small = prod(lengths) * whole.dtype.itemsize <= _MOST_SLAB_CHUNKS * usual_chunk_bytes()
+    if blocks == 1 or (is_small and blocks < whole.npartitions):
+        return set(feeders), axes
+    return set(), frozenset()
+
+
+def _absent_views(called: Called) -> set[Hashable]:
+    return {(each.array.key, each.view) for each in called.large if isinstance(each.source, Absent)}
+
+
+def _goes_back_to_its_slices(result: Input, stage: KernelStage) -> bool:
+    request, shape = stage.request, result.array.shape
+    axes = range(request.ndim) if stage.called.presentation.keepdims else request.kept_axes
+    if result.lookup or len(axes) != len(shape):
+        return False
+    view = result.view or broadcasting(shape, result.shape)
+    return all(n == 1 or along == Along(a) for n, along, a in zip(shape, view, axes, strict=True))

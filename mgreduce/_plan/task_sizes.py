@@ -1,0 +1,52 @@
+"""How many bytes one task should take on, given the threads that there are to run tasks."""
+
+import dask
+import numpy as np
+from dask.system import CPU_COUNT
+
+from mgreduce._compat import workers
+from mgreduce._compat.graphs import usual_chunk_bytes
+
+# Less than this is not worth a task, and more holds up progress and the sharing of work.
+_LEAST_TASK_BYTES, _MOST_FILE_TASK_BYTES = 4 << 20, 1 << 30
+_TASKS_PER_THREAD = 4
+# In Dask's usual chunks. A task holds all that it makes, and a GPU needs more to be worth one.
+_HOST_BATCH, _GPU_BATCH = 0.25, 2
+# A chunk may be slow to make, and workers that join later need tasks to take.
+_MOST_BATCHED_CHUNKS = 16
+
+
+def _local_threads() -> int:
+    return dask.config.get("num_workers", None) or CPU_COUNT
+
+
+def _cluster_threads() -> int:
+    client = workers.current_client()
+    return sum(client.nthreads().values()) if client and workers.can_ask(client) else 0
+
+
+def known_threads() -> int:
+    """How many threads will run the tasks. 0 with no worker yet, or with the user's own pool."""
+    if workers.current_client():
+        return _cluster_threads()
+    return 0 if dask.config.get("pool", None) else _local_threads()
+
+
+def in_process_task_bytes(total: float) -> float:
+    """For chunks that are in this process's memory: a task for each thread."""
+    return max(total / _local_threads(), _LEAST_TASK_BYTES)
+
+
+def file_task_bytes(total: float) -> float:
+    """For tasks that read a file themselves: a few for each thread."""
+    on_cluster = workers.current_client() and workers.scheduling_client()
+    share = total / (_TASKS_PER_THREAD * ((on_cluster and _cluster_threads()) or _local_threads()))
+    return min(max(share, _LEAST_TASK_BYTES), _MOST_FILE_TASK_BYTES)
+
+
+def making_task_bytes(sizes: np.ndarray, on_gpu: bool, threads: int) -> float:
+    """For tasks that make their chunks, of these sizes, and hold them all until they fold."""
+    room = usual_chunk_bytes() * (_GPU_BATCH if on_gpu else _HOST_BATCH)
+    return min(
+        sizes.sum() / (_TASKS_PER_THREAD * threads), room, _MOST_BATCHED_CHUNKS * sizes.max()
+    )
