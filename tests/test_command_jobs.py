@@ -11,7 +11,7 @@ from sample_files import volume, write_hdf5, write_npy, write_tiff
 
 import mgreduce
 from mgreduce._cli.delivery import Delivery
-from mgreduce._files.contiguous import ContiguousSource
+from mgreduce._files.formats.contiguous import ContiguousSource
 
 xarray = pytest.importorskip("xarray")
 tifffile = pytest.importorskip("tifffile")

@@ -28,9 +28,9 @@ from sample_files import (
 )
 
 from mgreduce._cli.delivery import Delivery
+from mgreduce._files.formats.zarr.reader import ZarrSource
 from mgreduce._files.writers import flat
 from mgreduce._files.writers.dates import date_texts
-from mgreduce._files.zarr import ZarrSource
 
 xarray = pytest.importorskip("xarray")
 tifffile = pytest.importorskip("tifffile")

@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import mgreduce as mg
 from mgreduce._compat.graphs import Chunked
 from mgreduce._core.operations import UFUNCS
-from mgreduce._files.contiguous import ContiguousSource
+from mgreduce._files.formats.contiguous import ContiguousSource
 from mgreduce._frontends.dask import inputs_of
 from mgreduce._plan.sources import result_in
 

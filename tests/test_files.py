@@ -15,8 +15,8 @@ import mgreduce
 from mgreduce import open_volume
 from mgreduce._core.unread import Streamable
 from mgreduce._files import UnreadableFileError, describe, open_labelled
-from mgreduce._files.contiguous import ContiguousSource
-from mgreduce._files.formats import read_file
+from mgreduce._files.formats.choice import read_file
+from mgreduce._files.formats.contiguous import ContiguousSource
 
 VOLUME = volume()
 every_format = pytest.mark.parametrize("kind", WRITERS)

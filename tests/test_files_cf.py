@@ -8,7 +8,8 @@ from sample_files import AXES, WRITERS, volume, write_hdf5, write_netcdf, write_
 
 import mgreduce
 from mgreduce import open_volume
-from mgreduce._files import UnreadableFileError, cdf5, describe, open_labelled
+from mgreduce._files import UnreadableFileError, describe, open_labelled
+from mgreduce._files.formats import cdf5
 
 xarray = pytest.importorskip("xarray")
 netCDF4 = pytest.importorskip("netCDF4")

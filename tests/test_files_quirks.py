@@ -26,7 +26,8 @@ from sample_files import (
 )
 
 from mgreduce import open_volume
-from mgreduce._files import UnreadableFileError, describe, gzipped, open_labelled
+from mgreduce._files import UnreadableFileError, describe, open_labelled
+from mgreduce._files.formats import gzipped
 
 VOLUME = volume()
 

@@ -14,7 +14,8 @@ from sample_files import WRITERS, volume, write_hdf5, write_nifti, write_npy, wr
 
 import mgreduce
 from mgreduce import open_volume
-from mgreduce._files import UnreadableFileError, gzipped, open_labelled
+from mgreduce._files import UnreadableFileError, open_labelled
+from mgreduce._files.formats import gzipped
 
 # Constant values compress to the same size, so that only the bytes tell the files apart.
 OLD, NEW = (np.full((5, 20, 37), value, "i2") for value in (3, 7))

@@ -20,8 +20,8 @@ from mgreduce._backends import reading
 from mgreduce._backends.cuda import staging
 from mgreduce._compat import files, workers
 from mgreduce._core import scratch, unread
-from mgreduce._files.contiguous import ContiguousSource
-from mgreduce._files.zarr_direct import UNWRITTEN, SimpleEncoding
+from mgreduce._files.formats.contiguous import ContiguousSource
+from mgreduce._files.formats.zarr.direct import UNWRITTEN, SimpleEncoding
 from mgreduce._plan import task_sizes
 
 VOLUME = volume((12, 20, 37))

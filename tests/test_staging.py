@@ -15,7 +15,7 @@ import mgreduce
 from mgreduce._backends import moving, reading
 from mgreduce._backends.cuda import runtime, staging
 from mgreduce._compat.files import from_file
-from mgreduce._files.contiguous import ContiguousSource
+from mgreduce._files.formats.contiguous import ContiguousSource
 
 SLOT_BYTES = 1024
 HOST = np.random.default_rng(0).integers(-99, 99, (23, 7, 31)).astype("f4")

@@ -8,8 +8,8 @@ from typing import Any
 from mgreduce._cli.errors import opening_file
 from mgreduce._files import LabelledVolume, open_labelled
 from mgreduce._files.addresses import Address
+from mgreduce._files.joining.order_of_names import are_as_a_shell_sorts
 from mgreduce._files.names import Matches
-from mgreduce._files.order_of_names import are_as_a_shell_sorts
 
 
 def add_input_options(parser: argparse.ArgumentParser) -> None:

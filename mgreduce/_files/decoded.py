@@ -13,8 +13,8 @@ from mgreduce._core.calls import Literal as Number
 from mgreduce._core.dtypes import native
 from mgreduce._core.trees import Script, Step
 from mgreduce._core.unread import Box, Grid, Packed, grid_of, layout_of, read_into
-from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.errors import UnreadableFileError
+from mgreduce._files.formats.contiguous import ContiguousSource
 from mgreduce._files.source import StoredArray
 
 UNLIMITED = (-math.inf, math.inf)

@@ -10,8 +10,8 @@ from numpy.typing import DTypeLike
 from mgreduce._files.contents import Contents
 from mgreduce._files.decoding import IN_FULL, Decoding
 from mgreduce._files.errors import UnreadableFileError
-from mgreduce._files.formats import read_file, resolved
-from mgreduce._files.joining import joined
+from mgreduce._files.formats.choice import read_file, resolved
+from mgreduce._files.joining.join import joined
 from mgreduce._files.names import Names, named_files
 
 

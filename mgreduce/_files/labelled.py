@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mgreduce._files.affine import Affine
-from mgreduce._files.cf_naming import latitude_or_longitude, named_by
 from mgreduce._files.contents import Contents, Variable
 from mgreduce._files.decoding import Decoding
-from mgreduce._files.geotiff import is_on_map
+from mgreduce._files.formats.cf_naming import latitude_or_longitude, named_by
+from mgreduce._files.formats.tiff.geotiff import is_on_map
 from mgreduce._files.inputs import files_behind, read_contents
 from mgreduce._files.names import Names
 from mgreduce._files.places import Place

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from mgreduce._files.addresses import Address
 from mgreduce._files.errors import MissingFileError, printable
-from mgreduce._files.order_of_names import in_natural_order
+from mgreduce._files.joining.order_of_names import in_natural_order
 
 Name = str | os.PathLike[str]
 Names = Name | Iterable[Name]

@@ -10,10 +10,10 @@ import numpy as np
 
 from mgreduce._files import times
 from mgreduce._files.affine import Affine
-from mgreduce._files.cf import text
-from mgreduce._files.cf_naming import is_level, latitude_or_longitude, named_by
-from mgreduce._files.cf_placing import PROJECTION
 from mgreduce._files.contents import Contents, Variable
+from mgreduce._files.formats.cf import text
+from mgreduce._files.formats.cf_naming import is_level, latitude_or_longitude, named_by
+from mgreduce._files.formats.cf_placing import PROJECTION
 from mgreduce._files.source import StoredArray
 from mgreduce._files.spacing import Spacing, metres_in
 

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from mgreduce._files.tiff_folder import SUFFIXES as TIFF_SUFFIXES
+from mgreduce._files.formats.tiff.folder import SUFFIXES as TIFF_SUFFIXES
+from mgreduce._files.formats.zarr.reader import is_zarr
 from mgreduce._files.writers.errors import OutputError
-from mgreduce._files.zarr import is_zarr
 
 
 def check_not_an_input(target: Path, inputs: Collection[Path]) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from dask.utils import format_bytes
 
-from mgreduce._files.formats import resolved
+from mgreduce._files.formats.choice import resolved
 from mgreduce._files.writers import csv, json, netcdf, npy, png, tiff, zarr
 from mgreduce._files.writers.destination import check_not_an_input, check_replaceable
 from mgreduce._files.writers.errors import OutputError, UnsuitableFormatError

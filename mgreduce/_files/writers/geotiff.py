@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from mgreduce._files.geotiff import map_tags
+from mgreduce._files.formats.tiff.geotiff import map_tags
 from mgreduce._files.libraries import import_for
 from mgreduce._files.writers.layout import OutputLayout
 

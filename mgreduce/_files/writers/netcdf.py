@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from mgreduce._files.cdf5 import NETCDF_LOCK, name_for_netcdf
+from mgreduce._files.formats.cdf5 import NETCDF_LOCK, name_for_netcdf
 from mgreduce._files.libraries import import_for
 from mgreduce._files.writers.dataset import NamedArray, named_arrays
 from mgreduce._files.writers.errors import UnsuitableFormatError

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mgreduce._files.cf_naming import PRESSURE
+from mgreduce._files.formats.cf_naming import PRESSURE
 from mgreduce._files.spacing import metres_in
 from mgreduce._files.writers.date_ticks import mark_dates
 from mgreduce._files.writers.dates import as_dates

@@ -15,8 +15,8 @@ import numpy as np
 from numpy.lib.format import MAGIC_PREFIX, descr_to_dtype
 
 from mgreduce._files.contents import Contents, single_array
-from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.errors import UnreadableFileError
+from mgreduce._files.formats.contiguous import ContiguousSource
 from mgreduce._files.stamp import FileVersion
 
 # By version: the width of the header's length field, and the header's encoding.

@@ -11,10 +11,10 @@ import numpy as np
 
 from mgreduce._core.dtypes import native
 from mgreduce._core.unread import box_shape
-from mgreduce._files import cf
 from mgreduce._files.chunking import join_stored_chunks
 from mgreduce._files.contents import Contents, Variable
 from mgreduce._files.errors import printable
+from mgreduce._files.formats import cf
 from mgreduce._files.libraries import import_for
 from mgreduce._files.stamp import Stamp
 

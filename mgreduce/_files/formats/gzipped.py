@@ -18,8 +18,8 @@ import numpy as np
 from mgreduce._core.dtypes import native
 from mgreduce._core.unread import box_shape
 from mgreduce._files.chunking import join_stored_chunks
-from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.errors import UnreadableFileError
+from mgreduce._files.formats.contiguous import ContiguousSource
 from mgreduce._files.source import StoredArray
 from mgreduce._files.stamp import Stamp
 

@@ -4,8 +4,8 @@ import posixpath
 import re
 from collections.abc import Iterator
 
-from mgreduce._files.cf import text
 from mgreduce._files.contents import Contents, Variable
+from mgreduce._files.formats.cf import text
 
 PRESSURE = r"[hk]?pa|mb|(m|milli|d|deci)?bars?"
 LEVEL_NAMES = r"z|p?lev(el)?|.*(_level|depth|height|altitude|pressure)"

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from mgreduce._core.unread import Box, box_shape
-from mgreduce._files import cf
 from mgreduce._files.chunking import join_for_decoding
-from mgreduce._files.hdf5_direct import read_direct
+from mgreduce._files.formats import cf
+from mgreduce._files.formats.hdf5.direct import read_direct
 from mgreduce._files.libraries import import_for
 from mgreduce._files.stamp import Stamp
 

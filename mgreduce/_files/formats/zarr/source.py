@@ -13,10 +13,10 @@ import numpy as np
 from mgreduce._core.unread import Box, Grid, box_shape
 from mgreduce._files.chunking import join_chunks_or_shards
 from mgreduce._files.errors import blamed_on
+from mgreduce._files.formats.zarr.damage import check_chunk_files
+from mgreduce._files.formats.zarr.direct import SimpleEncoding
 from mgreduce._files.libraries import import_for
 from mgreduce._files.stamp import Stamp
-from mgreduce._files.zarr_damage import check_chunk_files
-from mgreduce._files.zarr_direct import SimpleEncoding
 
 
 @dataclass(frozen=True)

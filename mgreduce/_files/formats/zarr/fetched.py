@@ -13,12 +13,12 @@ from fsspec.asyn import AsyncFileSystem
 
 from mgreduce._core.unread import Box
 from mgreduce._files.addresses import Address
-from mgreduce._files.archive import Archive
 from mgreduce._files.chunking import join_chunks_or_shards
 from mgreduce._files.errors import UnreadableFileError, blamed_on
+from mgreduce._files.formats.zarr.archive import Archive
+from mgreduce._files.formats.zarr.damage import least_size
+from mgreduce._files.formats.zarr.reader import require_stated_separator
 from mgreduce._files.libraries import import_for
-from mgreduce._files.zarr import require_stated_separator
-from mgreduce._files.zarr_damage import least_size
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ from mgreduce._files.chunking import join_for_decoding
 from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.decoding import as_stored, raw_advice
 from mgreduce._files.errors import UnreadableFileError, blamed_on
-from mgreduce._files.joining import PLACE_ADVICE, axis_of_tiff_stack, joined, stacked
-from mgreduce._files.order_of_names import in_natural_order
+from mgreduce._files.formats.tiff.reader import is_tiff, read_alone
+from mgreduce._files.joining.join import PLACE_ADVICE, axis_of_tiff_stack, joined, stacked
+from mgreduce._files.joining.order_of_names import in_natural_order
 from mgreduce._files.places import Place
 from mgreduce._files.stamp import Stamp
-from mgreduce._files.tiff import is_tiff, read_alone
 
 SUFFIXES = (".tif", ".tiff")
 # GDAL keeps an image's mask and overviews in TIFF files beside it.

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mgreduce._core.dtypes import native
-from mgreduce._files import cf
 from mgreduce._files.chunking import join_stored_chunks
 from mgreduce._files.contents import Contents, Variable
-from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.errors import printable
+from mgreduce._files.formats import cf
+from mgreduce._files.formats.contiguous import ContiguousSource
 from mgreduce._files.libraries import import_for
 from mgreduce._files.source import StoredArray
 from mgreduce._files.stamp import Stamp

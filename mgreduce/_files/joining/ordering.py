@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mgreduce._files.cf_naming import is_level, named_by
 from mgreduce._files.contents import Contents, Variable
-from mgreduce._files.copies import Copies, MismatchError
+from mgreduce._files.formats.cf_naming import is_level, named_by
+from mgreduce._files.joining.copies import Copies, MismatchError
 from mgreduce._files.places import read_whole
 from mgreduce._files.times import is_time, rounding
 

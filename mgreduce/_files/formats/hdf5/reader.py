@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from mgreduce._core.dtypes import native
-from mgreduce._files import cf, nexus
 from mgreduce._files.contents import Contents, Variable
-from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.errors import printable, setting_aside
-from mgreduce._files.hdf5_direct import suits_direct_read
-from mgreduce._files.hdf5_links import drawn_on, filters_of, find_datasets
-from mgreduce._files.hdf5_source import Hdf5Source, flushed
+from mgreduce._files.formats import cf
+from mgreduce._files.formats.contiguous import ContiguousSource
+from mgreduce._files.formats.hdf5 import nexus
+from mgreduce._files.formats.hdf5.direct import suits_direct_read
+from mgreduce._files.formats.hdf5.links import drawn_on, filters_of, find_datasets
+from mgreduce._files.formats.hdf5.source import Hdf5Source, flushed
 from mgreduce._files.keyword_spelling import raw_keywords
 from mgreduce._files.libraries import import_for
 from mgreduce._files.source import StoredArray

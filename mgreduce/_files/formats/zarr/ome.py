@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mgreduce._files.affine import Affine, stated_affine
-from mgreduce._files.cf import text
+from mgreduce._files.formats.cf import text
 from mgreduce._files.spacing import Spacing, stated_spacing
 
 # OME-Zarr before version 0.3 names no axes, and always has these.

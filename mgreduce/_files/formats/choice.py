@@ -7,25 +7,19 @@ from typing import NamedTuple
 
 from numpy.typing import DTypeLike
 
-from mgreduce._files import (
-    cdf5,
-    hdf5,
-    mrc,
-    netcdf3,
-    nifti,
-    npy,
-    tiff,
-    tiff_folder,
-    zarr,
-    zarr_stores,
-)
 from mgreduce._files.addresses import Address
 from mgreduce._files.contents import Contents
 from mgreduce._files.decoding import IN_FULL, Decoding, decoded_as
 from mgreduce._files.errors import MissingFileError, UnreadableFileError, blamed_on, printable
-from mgreduce._files.gzipped import read_head
+from mgreduce._files.formats import cdf5, mrc, netcdf3, nifti, npy
+from mgreduce._files.formats.gzipped import read_head
+from mgreduce._files.formats.hdf5.reader import is_hdf5, read_hdf5
+from mgreduce._files.formats.raw import read_raw
+from mgreduce._files.formats.tiff.folder import read_tiff_folder
+from mgreduce._files.formats.tiff.reader import is_tiff, read_tiff
+from mgreduce._files.formats.zarr.reader import is_zarr, read_zarr
+from mgreduce._files.formats.zarr.stores import is_zipped_zarr, read_remote_zarr, read_zipped_zarr
 from mgreduce._files.keyword_spelling import raw_keywords, spelled
-from mgreduce._files.raw import read_raw
 
 PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
@@ -62,7 +56,7 @@ def _read_in_its_format(
             raise ValueError(
                 f"{path} is a remote address, where only Zarr is read: leave out {given}"
             )
-        return zarr_stores.read_remote_zarr(path)
+        return read_remote_zarr(path)
     # Workers may have another working directory.
     path = resolved(path)
     if not path.exists():
@@ -92,9 +86,9 @@ def resolved(path: str | os.PathLike[str]) -> Path:
 
 
 def _folder_format(path: Path) -> Format:
-    if zarr.is_zarr(path):
-        return Format("Zarr", zarr.read_zarr)
-    return Format("a folder of TIFF slices", tiff_folder.read_tiff_folder)
+    if is_zarr(path):
+        return Format("Zarr", read_zarr)
+    return Format("a folder of TIFF slices", read_tiff_folder)
 
 
 def _file_format(path: Path) -> Format | None:
@@ -108,12 +102,12 @@ def _file_format(path: Path) -> Format | None:
             return Format("NetCDF 3", netcdf3.read_netcdf3)
         if cdf5.is_cdf5(head):
             return Format("NetCDF 3", cdf5.read_cdf5)
-        if tiff.is_tiff(head):
-            return Format("TIFF", tiff.read_tiff)
-        if head.startswith(ZIP_START) and zarr_stores.is_zipped_zarr(path):
-            return Format("Zarr", zarr_stores.read_zipped_zarr)
-        if hdf5.is_hdf5(path):
-            return Format("HDF5", hdf5.read_hdf5)
+        if is_tiff(head):
+            return Format("TIFF", read_tiff)
+        if head.startswith(ZIP_START) and is_zipped_zarr(path):
+            return Format("Zarr", read_zipped_zarr)
+        if is_hdf5(path):
+            return Format("HDF5", read_hdf5)
     if nifti.is_nifti(head):
         return Format("NIfTI", nifti.read_nifti)
     if mrc.is_mrc(head, None if gzipped else path.stat().st_size):

@@ -14,10 +14,10 @@ import numpy as np
 
 from mgreduce._core.unread import Box, box_shape
 from mgreduce._files.chunking import join_for_decoding
+from mgreduce._files.formats.tiff.direct import read_strips
+from mgreduce._files.formats.tiff.segments import read_segments, require_whole_run
 from mgreduce._files.libraries import import_for
 from mgreduce._files.stamp import Stamp
-from mgreduce._files.tiff_direct import read_strips
-from mgreduce._files.tiff_segments import read_segments, require_whole_run
 
 _reading = ContextVar("reading_tiff", default=False)
 

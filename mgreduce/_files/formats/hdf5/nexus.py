@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mgreduce._files import cf
+from mgreduce._files.formats import cf
 
 
 def default_signal(file: Any, datasets: Mapping[str, Any]) -> str | None:

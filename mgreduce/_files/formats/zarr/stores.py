@@ -11,13 +11,13 @@ from typing import Any
 
 from mgreduce._core.dtypes import native
 from mgreduce._files.addresses import Address
-from mgreduce._files.archive import Archive, members_of
 from mgreduce._files.contents import Contents
 from mgreduce._files.errors import MissingFileError, UnreadableFileError, blamed_on
+from mgreduce._files.formats.zarr.archive import Archive, members_of
+from mgreduce._files.formats.zarr.fetched import FetchedZarrSource, open_fetched
+from mgreduce._files.formats.zarr.reader import METADATA_FILES, Node, contents_of
 from mgreduce._files.source import StoredArray
 from mgreduce._files.stamp import Stamp
-from mgreduce._files.zarr import METADATA_FILES, Node, contents_of
-from mgreduce._files.zarr_fetched import FetchedZarrSource, open_fetched
 
 # A store's metadata files, by their keys.
 Documents = dict[str, dict[str, Any]]

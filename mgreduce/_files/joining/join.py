@@ -7,10 +7,9 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from mgreduce._files.contents import UNNAMED, Contents, Variable
-from mgreduce._files.copies import Copies, MismatchError
 from mgreduce._files.errors import UnreadableFileError
-from mgreduce._files.joined_source import JoinedSource
-from mgreduce._files.ordering import (
+from mgreduce._files.joining.copies import Copies, MismatchError
+from mgreduce._files.joining.ordering import (
     StackOrder,
     dates_along,
     holds_dates,
@@ -18,6 +17,7 @@ from mgreduce._files.ordering import (
     order_of_stack,
     ordering_names,
 )
+from mgreduce._files.joining.source import JoinedSource
 from mgreduce._files.places import Place
 
 # First axes along which a recording grows. ImageJ and MRC call frames z unless they are told.

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from mgreduce._core.dtypes import native
-from mgreduce._files import cf
 from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.errors import blamed_on, printable, setting_aside
-from mgreduce._files.ome_zarr import ome_levels
+from mgreduce._files.formats import cf
+from mgreduce._files.formats.zarr.ome import ome_levels
+from mgreduce._files.formats.zarr.source import ZarrSource, open_array
 from mgreduce._files.source import StoredArray
 from mgreduce._files.stamp import Stamp
-from mgreduce._files.zarr_source import ZarrSource, open_array
 
 METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
 PICKLE_CODECS = ("pickle", "numcodecs.pickle")

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mgreduce._files.contents import UNNAMED, Contents, Variable
-from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.errors import printable
+from mgreduce._files.formats.contiguous import ContiguousSource
 from mgreduce._files.keyword_spelling import spelled
 from mgreduce._files.stamp import Stamp
 

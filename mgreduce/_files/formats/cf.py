@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mgreduce._files.cf_placing import PLACING
 from mgreduce._files.contents import Contents, Variable
-from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.decoded import UNLIMITED, DecodedRun, DecodedSource
 from mgreduce._files.decoding import raw_advice
 from mgreduce._files.errors import printable, setting_aside
+from mgreduce._files.formats.cf_placing import PLACING
+from mgreduce._files.formats.contiguous import ContiguousSource
 from mgreduce._files.source import StoredArray
 
 PACKING = ("scale_factor", "add_offset")

@@ -14,17 +14,14 @@ from xml.etree import ElementTree
 import numpy as np
 
 from mgreduce._files.contents import UNNAMED, Contents, Variable
-from mgreduce._files.contiguous import ContiguousSource
 from mgreduce._files.errors import UnreadableFileError, blamed_on
-from mgreduce._files.geotiff import map_affine
-from mgreduce._files.gzipped import read_head
-from mgreduce._files.libraries import import_for
-from mgreduce._files.source import StoredArray
-from mgreduce._files.stamp import Stamp
-from mgreduce._files.tiff_pages import Page, PageLayout, TiffPagesSource, open_tiff
-from mgreduce._files.tiff_segments import require_whole_run
-from mgreduce._files.tiff_spacing import ByLetter, ome_spacings, spacings_of
-from mgreduce._files.tiff_values import (
+from mgreduce._files.formats.contiguous import ContiguousSource
+from mgreduce._files.formats.gzipped import read_head
+from mgreduce._files.formats.tiff.geotiff import map_affine
+from mgreduce._files.formats.tiff.pages import Page, PageLayout, TiffPagesSource, open_tiff
+from mgreduce._files.formats.tiff.segments import require_whole_run
+from mgreduce._files.formats.tiff.spacing import ByLetter, ome_spacings, spacings_of
+from mgreduce._files.formats.tiff.values import (
     UNCHANGED,
     meaning_of,
     require_same_meaning,
@@ -32,6 +29,9 @@ from mgreduce._files.tiff_values import (
     side_file,
     with_meaning,
 )
+from mgreduce._files.libraries import import_for
+from mgreduce._files.source import StoredArray
+from mgreduce._files.stamp import Stamp
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 # tifffile's letters for "other" and "sequence of images".

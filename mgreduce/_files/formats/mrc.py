@@ -10,7 +10,7 @@ import numpy as np
 from mgreduce._files.affine import Affine, stated_affine
 from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.errors import UnreadableFileError
-from mgreduce._files.gzipped import open_run, read_head
+from mgreduce._files.formats.gzipped import open_run, read_head
 from mgreduce._files.libraries import import_for
 from mgreduce._files.spacing import Spacing, stated_spacing
 from mgreduce._files.stamp import Stamp

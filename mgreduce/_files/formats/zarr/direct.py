@@ -13,8 +13,8 @@ import numpy as np
 from mgreduce._core.scratch import scratch_bytes
 from mgreduce._core.unread import Box
 from mgreduce._files.chunking import overlaps
+from mgreduce._files.formats.zarr.damage import ABSENT, BLOSC_HEADER, require_size
 from mgreduce._files.libraries import import_for
-from mgreduce._files.zarr_damage import ABSENT, BLOSC_HEADER, require_size
 
 # Their streams describe themselves, so decoding needs no settings.
 COMPRESSORS = ("blosc", "gzip", "lz4", "zlib", "zstd")

@@ -1,0 +1,1 @@
+"""TIFF, with the conventions of GDAL, ImageJ and OME."""
