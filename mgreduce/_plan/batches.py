@@ -20,7 +20,7 @@ from mgreduce._plan.sources import (
     Uncomputed,
 )
 from mgreduce._plan.stages import Produced
-from mgreduce._plan.strips import is_shared, places_of
+from mgreduce._plan.strips import are_too_shallow, is_shared, places_of
 from mgreduce._plan.task_sizes import file_task_bytes, in_process_task_bytes, making_task_bytes
 
 # Even a full worker has room for this much, so it isn't asked.
@@ -58,13 +58,21 @@ def has_scattered_slices(stage: KernelStage) -> bool:
 def _batch_parts(stage: KernelStage) -> Batching:
     """Where cohorts cut a chunk, its parts follow it, or the neighbour that they complete."""
     if stage.is_striped and stage.request.merges:
-        return Batching(places_of(stage.request, stage.parted.numblocks, ()))
+        return _whole_strips(stage)
     owners, merges_outputs = _batch_whole_chunks(stage)
     is_resident = isinstance(stage.lead, Resident)
     for cut in stage.cohorts:
         if cut.axis is not None:
             owners = owners.take(cut.homes if is_resident else cut.leaders, cut.axis)
     return Batching(owners, merges_outputs)
+
+
+def _whole_strips(stage: KernelStage) -> Batching:
+    request, grid = stage.request, stage.parted.numblocks
+    sizes = stage.parted.chunk_elements * sum(map(_itemsize, stage.large))
+    depth = prod(grid[axis] for axis in request.axes)
+    strips = max(int(file_task_bytes(sizes.sum()) / (depth * sizes.max())), 1)
+    return Batching(_block_numbers(grid, (*request.kept_axes, *request.axes), strips * depth))
 
 
 def _batch_whole_chunks(stage: KernelStage) -> Batching:
@@ -84,7 +92,9 @@ def _batch_whole_chunks(stage: KernelStage) -> Batching:
     if MadeInFolds in kinds:
         return _made_together(stage, holders, sizes)
     if isinstance(lead, InFile) and kinds.isdisjoint([Uncomputed, Produced]):
-        return Batching(_blocks(request, sizes, file_task_bytes(sizes.sum())))
+        # Where strips can't spare shallow chunks their partials, fewer tasks make fewer of those.
+        is_shallow = are_too_shallow(request, whole, sum(map(_itemsize, large)))
+        return Batching(_blocks(request, sizes, file_task_bytes(sizes.sum(), few=is_shallow)))
     if kinds <= {Resident, InProcess}:
         if isinstance(lead, Resident):
             return _by_worker(request, lead, holders, sizes)

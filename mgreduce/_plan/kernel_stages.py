@@ -25,7 +25,7 @@ from mgreduce._plan.cohorts import Cohorts, cohorts_of, parted
 from mgreduce._plan.presentation import Presentation
 from mgreduce._plan.sources import Absent, Cut, InFile, Input, Resident, Source, Uncomputed
 from mgreduce._plan.stages import Depth, Produced, Stage
-from mgreduce._plan.strips import strips_for_shallow_chunks, strips_of
+from mgreduce._plan.strips import strips_of, strips_of_files
 
 _MOST_REMEMBERED = 256
 # In Dask's usual chunks: the lazy chunks that Dask may hold from one level of a plan to the next,
@@ -75,7 +75,8 @@ class KernelStage(Stage):
             if request.selects:
                 strips = strips_of(request, whole.chunks, itemsize)
             elif may_stripe and not any(isinstance(each.source, Uncomputed) for each in inputs):
-                strips = strips_for_shallow_chunks(request, whole, inputs)
+                strips, is_held = strips_of_files(request, whole, inputs)
+                inputs = read_by_dask(inputs) if is_held else inputs
         cohorts += strips
         cut = whole._replace(chunks=parted(whole.chunks, cohorts)) if cohorts else whole
         if any(each.axis is not None and each.parts != whole.chunks[each.axis] for each in cohorts):
@@ -191,6 +192,14 @@ def _large(inputs: Sequence[Input]) -> list[Input]:
 def _results_in(called: Called) -> list[Produced]:
     inputs = filter(None, (*called.inputs, called.awaited))
     return [each.source for each in inputs if isinstance(each.source, Produced)]
+
+
+def read_by_dask(inputs: Sequence[Input]) -> list[Input]:
+    """The inputs with Dask's own tasks reading the files, so that folds can share a chunk."""
+    return [
+        each._replace(source=Uncomputed(), stop="") if isinstance(each.source, InFile) else each
+        for each in inputs
+    ]
 
 
 def _read_once(inputs: Sequence[Input], cut: Chunked) -> list[Input]:

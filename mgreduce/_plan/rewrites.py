@@ -12,10 +12,10 @@ from mgreduce._core.expression import needed
 from mgreduce._core.fusion import joined
 from mgreduce._core.trees import Script, merged
 from mgreduce._core.views import compact_shape
-from mgreduce._plan.kernel_stages import KernelStage
+from mgreduce._plan.kernel_stages import KernelStage, read_by_dask
 from mgreduce._plan.making import made_in_folds
 from mgreduce._plan.plan import Plan, left_to_dask, linked
-from mgreduce._plan.sources import MOST_ABSENT, Absent, InFile, Input, Resident, Uncomputed
+from mgreduce._plan.sources import MOST_ABSENT, Absent, InFile, Input, Resident
 
 # A thread keeps a state in its registers, which hold 1,020 bytes.
 _MOST_STATE_BYTES = 512
@@ -143,7 +143,7 @@ def _share_sweep(plan: Plan, stages: Sequence[KernelStage]) -> Plan:
 
 def _what_folds_read(stage: KernelStage) -> Hashable:
     """Equal for the stages that one task can feed."""
-    if stage.from_dask or stage.request.unfolds or not stage.request.merges:
+    if _unstriped(stage).from_dask or stage.request.unfolds or not stage.request.merges:
         return stage
     return stage.whole.chunks, stage.called.device, *[each.key for each in stage.called.inputs]
 
@@ -175,11 +175,7 @@ def _unstriped(stage: KernelStage) -> KernelStage:
 
 
 def _read_by_dask(stage: KernelStage) -> KernelStage:
-    inputs = [
-        each._replace(source=Uncomputed(), stop="") if isinstance(each.source, InFile) else each
-        for each in stage.inputs
-    ]
-    return replace(stage, inputs=tuple(inputs))
+    return replace(stage, inputs=tuple(read_by_dask(stage.inputs)))
 
 
 def make_in_folds(plan: Plan) -> Plan:

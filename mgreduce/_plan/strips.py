@@ -10,14 +10,16 @@ import dask.array as da
 import numpy as np
 
 from mgreduce._backends import moving
+from mgreduce._backends.reading import PART_BYTES
+from mgreduce._compat import workers
 from mgreduce._compat.arrays import is_at_once_on_gpu, is_masked
 from mgreduce._compat.graphs import Chunked, meta_of, usual_chunk_bytes
 from mgreduce._core.groups import Windows
-from mgreduce._core.request import Array, Request
-from mgreduce._core.unread import Viewed, grid_of
-from mgreduce._plan.cohorts import Chunks, Cohorts
+from mgreduce._core.request import Array, Request, Shape
+from mgreduce._core.unread import Readable, Viewed, grid_of
+from mgreduce._plan.cohorts import Chunks, Cohorts, parted
 from mgreduce._plan.sources import InFile, Input
-from mgreduce._plan.task_sizes import file_task_bytes
+from mgreduce._plan.task_sizes import file_task_bytes, known_threads
 
 # A pass gives 32 KiB of counts for each slice, which one task or the client then takes in.
 _LEAST_COUNTED_ELEMENTS, _MOST_COUNTED_SLICES = 1 << 16, 256
@@ -27,6 +29,8 @@ _MOST_COPIED_ELEMENTS = 1 << 27
 _LEAST_BYTES_PER_PARTIAL_BYTE = 8
 # Opening a file and reading from it takes as long as reading this much more.
 _LEAST_READ_BYTES = 256 << 10
+# However few the threads, a tree of merges keeps about this many partials alive, or makes them.
+_LEAST_HELD_PARTIALS = 16
 
 
 def takes_passes(request: Request, arrays: Sequence[Array]) -> bool:
@@ -53,39 +57,63 @@ def strips_of(request: Request, chunks: Chunks, itemsize: int) -> tuple[Cohorts,
     return _strips(request, chunks, _strip_elements(chunks, itemsize), (1,) * request.ndim)
 
 
-def strips_for_shallow_chunks(
-    request: Request, whole: Chunked, inputs: Sequence[Input]
-) -> tuple[Cohorts, ...]:
-    """The cuts that spare a reduction of files its partials, where those would rival the data.
+def are_too_shallow(request: Request, whole: Chunked, itemsize: int) -> bool:
+    """Whether tasks of the usual size would make partials that rival the files that they read.
 
-    That is the case for a mean over a few large snapshots, each of which is a chunk.
+    That is the case for a mean over a few large snapshots, each of which is a chunk or a few.
     """
     if request.groups or not request.merges or not prod(whole.shape) > 0:
-        return ()
+        return False
+    longest = [*map(max, whole.chunks)]
+    slices, depth = prod(request.kept(longest)), prod(whole.shape[axis] for axis in request.axes)
+    enough = min(depth * itemsize, _LEAST_BYTES_PER_PARTIAL_BYTE * request.state.itemsize)
+    if prod(longest) * itemsize >= slices * enough:
+        return False
+    return file_task_bytes(prod(whole.shape) * itemsize) < slices * enough
+
+
+def strips_of_files(
+    request: Request, whole: Chunked, inputs: Sequence[Input]
+) -> tuple[tuple[Cohorts, ...], bool]:
+    """The cuts that spare a reduction of shallow chunks its partials, if there are any.
+
+    The flag says that the files' cells are too wide to cut, so that Dask must decode each chunk
+    once and hold them all. That is only chosen where the partials would take as much memory.
+    """
     files = [(a, a.source.file) for a in inputs if isinstance(a.source, InFile)]
     files = [(each, file) for each, file in files if each.shape == whole.shape]
     itemsize = sum(each.array.dtype.itemsize for each, _ in files)
-    longest = [*map(max, whole.chunks)]
-    slices, depth = prod(request.kept(longest)), prod(whole.shape[axis] for axis in request.axes)
-    chunk_depth = prod(longest) // slices
-    if chunk_depth in (0, depth) or chunk_depth * itemsize >= _outweighing(request):
-        return ()
-    task_bytes = file_task_bytes(prod(whole.shape) * itemsize)
-    if task_bytes >= slices * min(depth * itemsize, _outweighing(request)):
-        return ()
-    steps, box = [1] * request.ndim, tuple([slice(0, length) for length in whole.shape])
+    if not are_too_shallow(request, whole, itemsize):
+        return (), False
+    total, blocks = prod(whole.shape) * itemsize, prod(whole.numblocks[a] for a in request.axes)
+    room = max(min(file_task_bytes(total), PART_BYTES), _LEAST_READ_BYTES * blocks)
+    if room > usual_chunk_bytes():
+        return (), False
+    steps = _cell_steps(request, whole.shape, files)
+    strips = _strips(request, whole.chunks, int(room // itemsize), steps)
+    parts = parted(whole.chunks, strips)
+    slab = prod(sum(axis) if n in request.axes else max(axis) for n, axis in enumerate(parts))
+    if slab * itemsize <= max(2 * room, min(file_task_bytes(total), usual_chunk_bytes())):
+        # One read takes a strip through all the files, unless another input's chunks part it.
+        others = (each for each in inputs if not isinstance(each.source, InFile))
+        if all(each.array.npartitions == 1 for each in others):
+            strips += tuple(Cohorts((1,), axis, (whole.shape[axis],)) for axis in request.axes)
+        return strips, False
+    partials = prod(request.kept(whole.shape)) * request.state.itemsize
+    if workers.current_client() or total > partials * max(known_threads(), _LEAST_HELD_PARTIALS):
+        return (), False
+    return _strips(request, whole.chunks, int(room // itemsize), (1,) * request.ndim), True
+
+
+def _cell_steps(request: Request, shape: Shape, files: Sequence[tuple[Input, Readable]]) -> Shape:
+    """How far apart cuts must lie on each axis, so that nothing is decoded twice."""
+    steps, box = np.ones(len(shape), int), tuple([slice(0, length) for length in shape])
     for each, file in files:
         grid = grid_of(Viewed(file, each.view, each.shape) if each.view else file, box)
         if grid is None or any(request.kept(np.mod(grid.corner, grid.steps))):
-            return ()  # a cut would decode something twice
-        steps = np.lcm(steps, grid.steps).tolist()
-    room = max(task_bytes, _LEAST_READ_BYTES * depth / chunk_depth) / itemsize
-    return _strips(request, whole.chunks, int(room), steps)
-
-
-def _outweighing(request: Request) -> int:
-    """How many bytes of each slice a task must read for its partial not to matter."""
-    return _LEAST_BYTES_PER_PARTIAL_BYTE * request.state.itemsize
+            return shape
+        steps = np.lcm(steps, grid.steps)
+    return tuple(steps.tolist())
 
 
 def _strips(

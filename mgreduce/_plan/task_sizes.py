@@ -37,10 +37,11 @@ def in_process_task_bytes(total: float) -> float:
     return max(total / _local_threads(), _LEAST_TASK_BYTES)
 
 
-def file_task_bytes(total: float) -> float:
-    """For tasks that read a file themselves: a few for each thread."""
+def file_task_bytes(total: float, few: bool = False) -> float:
+    """For tasks that read a file themselves: several for each thread, or with `few` only one."""
     on_cluster = workers.current_client() and workers.scheduling_client()
-    share = total / (_TASKS_PER_THREAD * ((on_cluster and _cluster_threads()) or _local_threads()))
+    threads = (on_cluster and _cluster_threads()) or _local_threads()
+    share = total / (threads if few else threads * _TASKS_PER_THREAD)
     return min(max(share, _LEAST_TASK_BYTES), _MOST_FILE_TASK_BYTES)
 
 
