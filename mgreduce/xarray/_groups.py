@@ -1,6 +1,7 @@
 """The statistics of each group: what `groupby`, `groupby_bins` and `resample` return."""
 
-from collections.abc import Hashable, Sequence
+import operator
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from math import nan, prod
 from operator import methodcaller
@@ -8,9 +9,11 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from xarray.core.groupby import GroupBy
 
 import mgreduce
 from mgreduce._core.bins import NO_GROUP
+from mgreduce.xarray._arithmetic import combined
 from mgreduce.xarray._groupers import Choice, Key, joint_codes, key_of
 from mgreduce.xarray._operands import coordinates_without, dimensions, is_numeric, plain
 from mgreduce.xarray._other_values import (
@@ -48,6 +51,17 @@ class Grouped(Statistics):
         self._edges = only.edges if only else None
         by = only.source if only and only.source is not None else joint_codes(self._keys)
         self._by = _with_indexes(by, data)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """In `climatology - groups`, xarray defers only to what passes for a GroupBy.
+
+        A subclass would inherit methods that can't work without xarray's stacked copy of the data.
+        """
+        return GroupBy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return object.__new__, (Grouped,), vars(self)  # pickle would go by `__class__`
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{key.name}: {key.size}" for key in self._keys)
@@ -109,6 +123,23 @@ class Grouped(Statistics):
             elif lacking:
                 result = result.assign({key: array.variable.set_dims({**lacking, **array.sizes})})
         return result
+
+
+def _operator(function: Callable[[Any, Any], Any], reflected: bool) -> Callable[..., Any]:
+    def method(self: Grouped, other: Any) -> Any:
+        if len(self._keys) > 1:
+            raise NotImplementedError("Groups by several variables have no arithmetic")
+        ordered = (lambda data, values: function(values, data)) if reflected else function
+        return combined(ordered, self._data, self._keys[0], other)
+
+    return method
+
+
+_ARITHMETIC = "add sub mul truediv floordiv mod pow and or xor lshift rshift"
+for _name in f"{_ARITHMETIC} lt le gt ge eq ne".split():
+    setattr(Grouped, f"__{_name}__", _operator(getattr(operator, f"__{_name}__"), False))
+for _name in _ARITHMETIC.split():
+    setattr(Grouped, f"__r{_name}__", _operator(getattr(operator, f"__{_name}__"), True))
 
 
 def _with_indexes(by: xr.Variable, data: Any) -> Any:

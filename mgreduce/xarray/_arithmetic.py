@@ -1,0 +1,107 @@
+"""Combines each element with its group's value, as in `groups - climatology`."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+
+from mgreduce._backends import moving
+from mgreduce._compat.graphs import meta_of
+from mgreduce._compat.table_rows import take_rows
+from mgreduce._core.bins import NO_GROUP
+from mgreduce.xarray._groupers import Key
+from mgreduce.xarray._operands import is_numeric
+from mgreduce.xarray._other_values import is_of_pandas
+
+
+def combined(function: Callable[[Any, Any], Any], data: Any, key: Key, table: Any) -> Any:
+    """`function(data, values)`, where `values` holds the row of `table` for each element."""
+    if not isinstance(table, xr.DataArray | xr.Dataset):
+        raise TypeError(f"Groups combine with a DataArray or a Dataset, not {type(table).__name__}")
+    if key.name not in table.dims:
+        raise ValueError(
+            f"The groups' name {key.name!r} is not a dimension of the other operand, which has "
+            f"{tuple(table.dims)}. To combine the two element by element, leave out the groups."
+        )
+    if key.codes.dims != key.dims:
+        raise ValueError("Groups that overlap have no arithmetic: an element would have two values")
+    data, codes = _members(data, key.codes.compute())
+    result = function(data, _looked_up(*_rows_for(table, key, codes), key.name, data))
+    # What follows only gives the result the form that xarray gives it.
+    for name, coordinate in data.coords.items():
+        if name not in data.xindexes and set(coordinate.dims) < set(key.dims) and codes.ndim > 1:
+            result.coords[name] = coordinate.variable.set_dims(codes.sizes)
+    for name in result if isinstance(data, xr.Dataset) else ():
+        gained = [dim for dim in reversed(key.dims) if dim not in data[name].dims]
+        result[name] = result[name].transpose(*gained, ...)
+    return result
+
+
+def _members(data: Any, codes: xr.Variable) -> tuple[Any, xr.Variable]:
+    """Elements of no group become NaN, and are dropped where they fill a whole slice."""
+    if (is_member := codes != NO_GROUP).all():
+        return data, codes
+    kept: dict[Hashable, Any] = {}
+    for dim in codes.dims:
+        kept[dim] = at = np.flatnonzero(is_member.any(set(codes.dims) - {dim}))
+        if len(at) and at[-1] - at[0] == len(at) - 1:  # a slice fuses, and a list doesn't
+            kept[dim] = slice(at[0], at[-1] + 1)
+    data, codes, is_member = data.isel(kept), codes.isel(kept), is_member.isel(kept)
+
+    def masked(array: Any) -> Any:
+        return array.where(is_member.copy(data=moving.beside(is_member.data, meta_of(array.data))))
+
+    data = data.map(masked, keep_attrs=True) if isinstance(data, xr.Dataset) else masked(data)
+    return data, codes.where(is_member, codes.values.max(initial=0))
+
+
+def _rows_for(table: Any, key: Key, codes: xr.Variable) -> tuple[Any, xr.Variable]:
+    """Each element's row, by label. The table gains a row of NaN for each group that it lacks."""
+    if key.name not in table.indexes or key.name not in key.coordinates.indexes:
+        if table.sizes[key.name] != key.size:
+            raise ValueError(f"There are {key.size} groups, and {table.sizes[key.name]} values")
+        return table.assign_coords(key.coordinates.coords), codes
+    rows = xr.Dataset({"row": (key.name, range(table.sizes[key.name]))}, table[key.name].coords)
+    found = rows.reindex_like(key.coordinates, fill_value={"row": -1})["row"].values[codes.values]
+    if (found < 0).any():
+        return table.reindex_like(key.coordinates), codes
+    return table, codes.copy(data=found)
+
+
+def _looked_up(table: Any, rows: xr.Variable, dim: Hashable, data: Any) -> Any:
+    """`table.isel({dim: rows})`, with the chunks and the device of `data`."""
+    scalars = {name: scalar.variable for name, scalar in table.coords.items() if not scalar.ndim}
+    coordinates = table.coords.to_dataset().isel({dim: rows}, missing_dims="ignore")
+    # xarray repeats the scalar coordinates for each element. Resampled data keeps its own times.
+    coordinates = coordinates.drop_vars([dim] if dim in rows.dims else [], errors="ignore")
+    coordinates = coordinates.assign_coords({k: v.set_dims(rows.sizes) for k, v in scalars.items()})
+
+    def taken(array: Any) -> Any:
+        model = data.get(array.name, data) if isinstance(data, xr.Dataset) else data
+        return _taken(array.variable, dim, rows, model)
+
+    if isinstance(table, xr.DataArray):
+        return xr.DataArray(taken(table), coordinates.coords).rename(table.name)
+    variables = {name: taken(array) for name, array in table.data_vars.items()}
+    return xr.Dataset(variables, coordinates.coords, table.attrs)
+
+
+def _taken(table: xr.Variable, dim: Hashable, rows: xr.Variable, data: Any) -> xr.Variable:
+    if dim not in table.dims or is_of_pandas(table) or set(rows.dims) & set(table.dims) - {dim}:
+        return table.isel({dim: rows}, missing_dims="ignore")
+    arrays = [*data.data_vars.values()] if isinstance(data, xr.Dataset) else [data]
+    values, axis = table.data, table.get_axis_num(dim)
+    dims = (*table.dims[:axis], *rows.dims, *table.dims[axis + 1 :])
+    if table.chunks is None and is_numeric(table) and arrays:
+        values = moving.beside(values, meta_of(max(arrays, key=np.size).data))
+    chunks, sizes = dict(table.chunksizes), {**table.sizes, **rows.sizes}
+    for array in arrays:
+        chunks |= {d: lengths for d, lengths in array.variable.chunksizes.items() if d in dims}
+    if not chunks:
+        return xr.Variable(dims, moving.take(values, rows.values, axis), table.attrs)
+    if table.chunks is None:
+        values = da.from_array(values, -1, asarray=False)
+    wanted = [chunks[d] if sum(chunks.get(d, ())) == sizes[d] > 0 else -1 for d in dims]
+    return xr.Variable(dims, take_rows(values, rows.values, axis, tuple(wanted)), table.attrs)
