@@ -10,7 +10,7 @@ _UNNEEDED_FOR_FILES = ("cupy", "cupyx", "scipy")
 
 def main() -> int:
     gc.disable()  # imports make many objects and no garbage
-    if sys.argv[1:2] in (["reduce"], ["info"]):
+    if sys.argv[1:2] in (["reduce"], ["info"]) and not {"-h", "--help"} & {*sys.argv}:
         _import_without("dask.array", _UNNEEDED_FOR_FILES)
     from mgreduce import _cli
 

@@ -11,7 +11,7 @@ import pytest
 
 import mgreduce
 from mgreduce._bench.volumes import Volume
-from mgreduce._cli import demo, demo_run, main
+from mgreduce._cli import demo, main
 
 
 def run_command(*arguments, **environment):
@@ -36,6 +36,15 @@ def test_version(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
     assert capsys.readouterr().out == f"mgreduce {mgreduce.__version__}\n"
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["reduce", "--help"]])
+def test_help_waits_for_no_dask_array(arguments):
+    finished = run_command(*arguments, PYTHONPROFILEIMPORTTIME="1")
+    imported = set(re.findall(r"\| +(\S+)$", finished.stderr, re.MULTILINE))
+    assert finished.stdout.startswith("usage: mgreduce")
+    assert "argparse" in imported
+    assert not imported & {"dask.array.core", "distributed"}
 
 
 @pytest.mark.parametrize(
@@ -84,7 +93,7 @@ def test_demo_refuses_a_volume_beyond_memory(threaded_cluster, monkeypatch, caps
     assert "choose a smaller --size" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("axis", demo_run.AXES)
+@pytest.mark.parametrize("axis", demo.AXES)
 def test_closed_form_matches_summing_the_volume(axis):
     volume = Volume((5, 5, 5))
     values = volume[(slice(None),) * 3].astype(np.int64)

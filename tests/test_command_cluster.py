@@ -11,17 +11,17 @@ import time
 from argparse import Namespace
 from contextlib import contextmanager, suppress
 
+import dask.array as da
 import numpy as np
 import psutil
 import pytest
 from command_line import reduce, reduce_to_json, refusal
-from dask.optimization import cull
 from distributed import Client, get_task_stream
 from sample_files import volume, write_npy, write_zarr
 
 import mgreduce
-from mgreduce._cli import on_cluster, workers
-from mgreduce._cli.delivery import Delivery
+from mgreduce._cli import workers
+from mgreduce._execute.sinks import Parcels, Sink, fill
 
 DATA = volume()
 # The command, with CPU workers standing in for those of a GPU.
@@ -42,8 +42,16 @@ def scheduler():
         yield cluster.scheduler_address
 
 
+@contextmanager
+def each_task_once(scheduler):
+    with Client(scheduler, set_as_default=False) as observer, get_task_stream(observer) as stream:
+        yield
+    keys = [task["key"] for task in stream.data]
+    assert 1 < len(keys) == len(set(keys))
+
+
 def test_the_client_writes_a_few_parcels_at_a_time(scheduler, tmp_path, monkeypatch):
-    data, unpack, held = volume((2, 40, 100)), Delivery.unpack, []
+    data, unpack, held = volume((2, 40, 100)), Parcels.unpack, []
     path = write_npy(tmp_path / "in", data)
     monkeypatch.chdir(tmp_path)  # The workers are elsewhere.
     with Client(scheduler, set_as_default=False) as observer:
@@ -52,39 +60,51 @@ def test_the_client_writes_a_few_parcels_at_a_time(scheduler, tmp_path, monkeypa
             held.append(sum(str(key[0]).startswith("parcel") for key in observer.who_has()))
             unpack(*arguments)
 
-        monkeypatch.setattr(Delivery, "unpack", observed)
+        monkeypatch.setattr(Parcels, "unpack", observed)
         flags = f"--stat sum --stat max --axis 0 --scheduler {scheduler} -o out.npz"
-        with get_task_stream(observer) as stream:
+        with each_task_once(scheduler):
             reduce(path, flags, chunk_size="400B")
     with np.load("out.npz") as found:
         np.testing.assert_array_equal([found["sum"], found["max"]], [data.sum(0), data.max(0)])
     assert len(held) >= 20
     assert max(held) <= 8
-    keys = [task["key"] for task in stream.data]
-    assert len(keys) == len(set(keys))
 
 
 @pytest.mark.parametrize(
-    ("shape", "stored", "axis", "size", "is_one_parcel"),
-    [((40, 24, 50), (4, 6, 50), 0, "5kB", False), ((6, 70_000), (1, 20_000), 1, "80kB", True)],
+    ("shape", "stored", "axis", "size"),
+    [((40, 24, 50), (4, 6, 50), 0, "5kB"), ((6, 70_000), (1, 20_000), 1, "80kB")],
     ids=["strips", "passes"],
 )
-def test_no_task_of_a_median_runs_twice(
-    scheduler, tmp_path, monkeypatch, shape, stored, axis, size, is_one_parcel
-):
-    data, deliver, steps = volume(shape, "f4"), on_cluster.deliver, []
+def test_no_task_of_a_median_runs_twice(scheduler, tmp_path, shape, stored, axis, size):
+    data = volume(shape, "f4")
     path = write_zarr(tmp_path / "in.zarr", data, chunks=stored)
-
-    def observed(client, delivery, progress):
-        steps.extend(cull(delivery.graph, [key])[0] for key in delivery.parcels)
-        deliver(client, delivery, progress)
-
-    monkeypatch.setattr(on_cluster, "deliver", observed)
     flags = f"--stat max --stat median --axis {axis} --scheduler {scheduler}"
-    found = reduce_to_json(path, flags, chunk_size=size)
+    with each_task_once(scheduler):
+        found = reduce_to_json(path, flags, chunk_size=size)
     assert found == {"max": data.max(axis).tolist(), "median": np.median(data, axis).tolist()}
-    assert sum(map(len, steps)) == len(set().union(*steps))
-    assert (len(steps) == 1) == is_one_parcel
+
+
+def test_no_task_runs_twice_that_several_boxes_need(scheduler, tmp_path):
+    data = volume((35, 21), "f4")
+    path = write_zarr(tmp_path / "in.zarr", data, chunks=(5, 7))
+    flags = f"--stat max --coarsen 0=7,1=3 --scheduler {scheduler}"
+    with each_task_once(scheduler):
+        found = reduce_to_json(path, flags, chunk_size="140B")
+    assert found == {"max": data.reshape(5, 7, 7, 3).max((1, 3)).tolist()}
+
+
+def test_progress_on_a_cluster_shows_within_one_box(scheduler):
+    def slowly(chunk):
+        time.sleep(0.15)
+        return chunk
+
+    total = mgreduce.sum(da.ones(16, chunks=1).map_blocks(slowly, dtype=float))
+    shares, found = [], {}
+    with Client(scheduler) as client:
+        sink = Sink({"total": total}, lambda box, blocks: found.update(blocks))
+        fill([sink], client, shares.append)
+    assert (found, shares[-1], shares) == ({"total": 16}, 1, sorted(shares))
+    assert any(0 < share < 1 for share in shares)
 
 
 def test_a_workers_error_is_one_line(scheduler, tmp_path):

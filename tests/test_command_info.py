@@ -11,7 +11,7 @@ from drivers import pretend_driver
 from sample_files import volume, write_netcdf
 
 import mgreduce
-from mgreduce._cli import machine
+from mgreduce._cli import info as info_command
 
 NOT_SUPPORTED = 3
 
@@ -45,7 +45,7 @@ def test_gpus_and_what_is_missing(nvml, monkeypatch):
             raise metadata.PackageNotFoundError(name)
         return "1.0"
 
-    monkeypatch.setattr(machine.metadata, "version", version)
+    monkeypatch.setattr(metadata, "version", version)
     text = info()
     assert "Driver 570.1, for CUDA up to 12.8\n" in text
     assert "GPU 1 Test GPU, 80.00 GiB, compute capability 9.0\n" in text
@@ -65,7 +65,7 @@ def test_gpus_and_what_is_missing(nvml, monkeypatch):
 )
 def test_advice_fits_the_driver_and_the_card(monkeypatch, cuda, capability, advice):
     pretend_driver(monkeypatch, cuda=cuda, capability=capability)
-    monkeypatch.setattr(machine, "_version", lambda name: None if name == "cupy" else "1.0")
+    monkeypatch.setattr(info_command, "_version", lambda name: None if name == "cupy" else "1.0")
     monkeypatch.setitem(sys.modules, "cupy", None)
     assert f"Missing cupy: {advice}" in info()
     with pytest.raises(RuntimeError, match=re.escape(advice)):

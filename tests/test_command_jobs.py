@@ -2,7 +2,9 @@
 
 import csv
 import re
+from collections import Counter
 
+import dask
 import numpy as np
 import pytest
 from command_line import reduce, reduce_to_json, refusal, run
@@ -10,8 +12,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sample_files import volume, write_hdf5, write_npy, write_tiff
 
 import mgreduce
-from mgreduce._cli.delivery import Delivery
+from mgreduce._execute.sinks import Parcels
 from mgreduce._files.formats.contiguous import ContiguousSource
+from mgreduce._files.formats.zarr.reader import ZarrSource
 
 xarray = pytest.importorskip("xarray")
 tifffile = pytest.importorskip("tifffile")
@@ -409,6 +412,35 @@ def test_each_value_is_read_once(tmp_path, monkeypatch, flags, size):
     assert sum(sizes) == size
 
 
+@pytest.mark.parametrize(
+    ("flags", "passes"),
+    [
+        ("--weights area --stat nanmean --axis 0", {"a": 1}),
+        ("--weights area --stat nanmean --by label", {"a": 1, "label": 2}),
+        ("--weights area --stat nanmean --coarsen 1=2", {"a": 1}),
+        ("--weights area --histogram 3", {"a": 2}),
+        ("--var b --stat nansum --by label", {"a": 1, "b": 1, "label": 2}),
+    ],
+)
+def test_checks_and_variables_share_reads(tmp_path, monkeypatch, flags, passes):
+    area = np.where(DATA[0] % 5, 2.0, np.nan)
+    arrays = {"a": DATA * area, "b": DATA * 1.0, "label": DATA % 3, "area": area}
+    group = pytest.importorskip("zarr").create_group(path := tmp_path / "in.zarr")
+    for name, values in arrays.items():
+        group.create_array(name, data=values, chunks=(1, 8, 10)[-values.ndim :])
+    sizes, read = Counter(), ZarrSource.read_into
+
+    def counted(self, box, out):
+        read(self, box, out)
+        names = (name for name in passes if arrays[name].shape == self.shape)
+        sizes.update({n: out.size for n in names if np.array_equal(arrays[n][box], out, True)})
+
+    monkeypatch.setattr(ZarrSource, "read_into", counted)
+    with dask.config.set(num_workers=1):
+        reduce(path, f"--var a {flags}", chunk_size="1300B")
+    assert sizes == {name: count * DATA.size for name, count in passes.items()}
+
+
 def test_jobs_on_a_cluster(climate, known):
     options = {"n_workers": 1, "processes": False, "dashboard_address": ":0"}
     with mgreduce.local_cluster(device="cpu", **options) as cluster:
@@ -495,14 +527,14 @@ def test_results_say_what_they_mean(climate, tmp_path, name, engine):
     ],
 )
 def test_refused_before_reading(climate, tmp_path, monkeypatch, flags, complaint):
-    monkeypatch.setattr(Delivery, "__init__", None)
+    monkeypatch.setattr(Parcels, "__init__", None)
     said = refusal(climate, f"--var heat {flags} -o", tmp_path / "out.nc")
     assert re.search(complaint, said), said
     assert list(tmp_path.iterdir()) == []
 
 
 def test_no_first_pass_for_an_impossible_output(climate, tmp_path, monkeypatch):
-    monkeypatch.setattr(Delivery, "__init__", None)
+    monkeypatch.setattr(Parcels, "__init__", None)
     for flags in ("--by region --stat min,max", "--histogram 3 --var rain"):
         assert "one statistic" in refusal(climate, f"--var heat {flags} -o", tmp_path / "out.npy")
 

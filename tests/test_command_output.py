@@ -27,10 +27,10 @@ from sample_files import (
     write_zarr,
 )
 
-from mgreduce._cli.delivery import Delivery
+from mgreduce._execute.sinks import Parcels
 from mgreduce._files.formats.zarr.reader import ZarrSource
 from mgreduce._files.writers import flat
-from mgreduce._files.writers.dates import date_texts
+from mgreduce._files.writers.text import date_texts
 
 xarray = pytest.importorskip("xarray")
 tifffile = pytest.importorskip("tifffile")
@@ -370,7 +370,7 @@ def test_no_input_is_replaced(tmp_path):
 def test_old_output_survives_until_the_new_is_whole(source, tmp_path, monkeypatch, suffix):
     out = tmp_path / f"out{suffix}"
     reduce(source, "--stat min --axis 0 -o", out)
-    before, unpack = snapshot(tmp_path), Delivery.unpack
+    before, unpack = snapshot(tmp_path), Parcels.unpack
     again = ("reduce", source, "--stat=max", "--axis=0", "--force", "-o", out)
     for number in (signal.SIGINT, signal.SIGTERM):
 
@@ -379,7 +379,7 @@ def test_old_output_survives_until_the_new_is_whole(source, tmp_path, monkeypatc
             signal.raise_signal(number)
 
         with monkeypatch.context() as patch:
-            patch.setattr(Delivery, "unpack", stopped)
+            patch.setattr(Parcels, "unpack", stopped)
             assert run(*again, chunk_size="800B").status == 128 + number
         assert snapshot(tmp_path) == before
     assert run(*again).status == 0
@@ -410,7 +410,7 @@ def test_a_failed_swap_restores_the_old_folder(source, tmp_path, monkeypatch):
 
 def test_a_file_that_appears_meanwhile_is_kept(source, tmp_path, monkeypatch):
     out = tmp_path / "out.csv"
-    monkeypatch.setattr(Delivery, "unpack", lambda *arguments: out.write_text("theirs"))
+    monkeypatch.setattr(Parcels, "unpack", lambda *arguments: out.write_text("theirs"))
     assert "add --force" in refusal(source, "-o", out)
     assert out.read_text() == "theirs"
 

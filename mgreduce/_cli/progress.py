@@ -14,7 +14,7 @@ ERASE_LINE = "\r\x1b[K"
 _is_drawn = threading.Event()
 
 
-class Progress:
+class ProgressBar:
     """Draws on its own thread, so that the clock runs while one long task does."""
 
     def __init__(self) -> None:
@@ -33,6 +33,9 @@ class Progress:
         if self.is_shown:
             self._thread.join()
         erase_bar()
+
+    def update(self, fraction: float) -> None:
+        self.fraction = fraction
 
     def _keep_drawing(self) -> None:
         start, pause = time.monotonic(), DELAY_SECONDS

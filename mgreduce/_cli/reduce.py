@@ -1,62 +1,81 @@
-"""`mgreduce reduce`: statistics of a file."""
+"""`mgreduce reduce`: computes statistics of a file, and prints or writes them as they arrive."""
 
 import argparse
-import math
 import re
-from pathlib import Path
+import sys
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
-from mgreduce._api.table import (
-    PAIR_STATISTICS,
-    PERCENTILE_NAMES,
-    STATISTICS,
-    look_up,
-    selects,
-)
-from mgreduce._cli.errors import CommandError
-from mgreduce._cli.inputs import add_input_options, whole_number
+from mgreduce._api.streaming import Results, as_planned, gathered
+from mgreduce._api.table import selects
+from mgreduce._cli.analyses.along_axes import UNWEIGHTED, Analysis
+from mgreduce._cli.analyses.groups import GroupAnalysis
+from mgreduce._cli.analyses.histograms import HistogramAnalysis
+from mgreduce._cli.analyses.windows import WindowAnalysis
+from mgreduce._cli.errors import CommandError, reducing
+from mgreduce._cli.flags import DEFAULT_STATISTICS
+from mgreduce._cli.inputs import input_title, open_variables
+from mgreduce._cli.progress import ProgressBar
+from mgreduce._cli.region import Region
+from mgreduce._cli.table import tables_to_stream
+from mgreduce._cli.workers import choose_device, choose_workers
+from mgreduce._core.unread import Box, box_shape
+from mgreduce._execute import sinks
+from mgreduce._files.writers.dataset import MAX_LENGTH
+from mgreduce._files.writers.formats import open_output, rehearse
+from mgreduce._files.writers.json import json_to_stream
+from mgreduce._files.writers.layout import Blocks, OutputLayout, Put
+from mgreduce._files.writers.png import PictureStyle
+from mgreduce._files.writers.signals import raising_on_signals
 
-# They skip NaN, which is what a file's missing values become.
-DEFAULT_STATISTICS = ("count", "nanmin", "nanmax", "nanmean", "nanstd")
 GOES_WITH = {"by_var": "by", "boundary": "coarsen", "range": "histogram", "cmap": "figure"}
+_Item = TypeVar("_Item")
 
 
-def register(subparsers: argparse._SubParsersAction) -> None:
-    parser = subparsers.add_parser(
-        "reduce",
-        help="compute statistics of a file",
-        description="Compute statistics of a file, all from one read. "
-        "Medians and percentiles are exact, and share further reads.",
-        epilog="example: mgreduce reduce stack.tif --stat max --axis z -o projection.png",
-        allow_abbrev=False,
-    )
-    # As from Python 3.14, so that -5,5 and -1=0:9 are values and not flags.
-    parser._negative_number_matcher = re.compile(r"-\.?\d")
-    parser.add_argument(
-        "files",
-        nargs="+",
-        metavar="FILE",
-        help=".npy, Zarr, HDF5, NetCDF, TIFF, a folder of TIFF slices, NIfTI, MRC or raw binary. "
-        "Several names or a glob are joined, and Zarr may be at a remote address",
-    )
-    _add_statistic_options(parser)
-    _add_group_options(parser)
-    _add_output_options(parser)
-    _add_worker_options(parser)
-    add_input_options(parser)
-    parser.set_defaults(run=run)
-
-
-def run(arguments: argparse.Namespace) -> int:
-    from mgreduce._cli.reduce_run import reduce_file
-
+@raising_on_signals()
+def run(arguments: argparse.Namespace) -> None:
     _check_combination(arguments)
     # A standard deviation has no reproducible form.
-    defaults = [
-        name for name in DEFAULT_STATISTICS if name != "nanstd" or not arguments.reproducible
-    ]
+    defaults = [n for n in DEFAULT_STATISTICS if n != "nanstd" or not arguments.reproducible]
     names = arguments.stat or (["nanmean"] if arguments.coarsen else defaults)
     arguments.stat = list(dict.fromkeys(names))
-    return reduce_file(arguments)
+    analyses, title = _open_analyses(arguments), input_title(arguments)
+    with reducing(title):
+        drafts = [analysis.layout() for analysis in analyses]
+    arrays = [analysis.region.array for analysis in analyses]
+    arguments.device = choose_device(arguments, sum(int(array.size) for array in arrays))
+    workers = choose_workers(arguments, sum(int(array.nbytes) for array in arrays))
+    if arguments.output:
+        # Its axes may depend on a first pass, and the graph on the cluster. Neither is started
+        # for an output that is impossible.
+        rehearse(_output(arguments, drafts, analyses))
+
+    # Unwound in reverse: the bar goes, the file appears, and only then is anything printed.
+    with ExitStack() as outputs, ProgressBar() as bar, workers as client, reducing(title):
+        fill = partial(sinks.fill, client=client, report=bar.update if bar.is_shown else None)
+        unknowns = gathered([analysis.unknowns() for analysis in analyses], fill)
+        for analysis, found in zip(analyses, unknowns, strict=True):
+            analysis.learn(found)
+        results = as_planned([analysis.results() for analysis in analyses])
+        puts: list[Put] = []
+        feeds = [_Feed(*pair, puts) for pair in zip(analyses, results, strict=True)]
+        layouts = [feed.layout for feed in feeds]
+        if arguments.json:
+            puts.append(outputs.enter_context(json_to_stream(sys.stdout, layouts)))
+        elif not arguments.output:
+            puts.append(outputs.enter_context(tables_to_stream(sys.stdout, layouts, analyses)))
+        if arguments.output:
+            puts.append(outputs.enter_context(_output(arguments, layouts, analyses)))
+        fill([sinks.Sink(feed.results, feed.put) for feed in feeds])
+        for analysis, feed in zip(analyses, feeds, strict=True):
+            if count := feed.unweighted:
+                raise CommandError(
+                    f"--weights {arguments.weights} is missing for {count:,} of the values of "
+                    f"{analysis.region.title}: give those a weight, such as 0, or --select others"
+                )
 
 
 def _check_combination(arguments: argparse.Namespace) -> None:
@@ -77,179 +96,53 @@ def _check_combination(arguments: argparse.Namespace) -> None:
         raise CommandError(f"{name} takes no --weights: compute it in a command of its own")
 
 
-def _add_statistic_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("what to compute")
-    group.add_argument(
-        "--var",
-        action="append",
-        metavar="NAME",
-        help="the variable, in a file that holds several; may be repeated",
-    )
-    group.add_argument(
-        "--select",
-        action="append",
-        metavar="AXIS=INDEX",
-        help="read only an index or a slice, such as z=5, z=10:20 or 0=::2; may be repeated",
-    )
-    group.add_argument(
-        "--valid-range",
-        action=argparse.BooleanOptionalAction,
-        default=True,
-        help="treat values outside the file's valid_range, valid_min or valid_max as missing "
-        "(default: yes)",
-    )
-    group.add_argument(
-        "--raw",
-        action="store_true",
-        help="read the values as they are stored, with no scale, fill value, valid range or mask",
-    )
-    group.add_argument(
-        "--stat",
-        action="extend",
-        type=_statistics,
-        metavar="NAME",
-        help=f"statistics, with commas or repeated (default: {', '.join(DEFAULT_STATISTICS)}). "
-        f"Any of {', '.join(STATISTICS)}, {PERCENTILE_NAMES}",
-    )
-    group.add_argument(
-        "--axis", action="append", help="names or numbers, with commas or repeated (default: all)"
-    )
-    group.add_argument(
-        "--weights",
-        metavar="NAME",
-        help="a variable of the file, or its cosine as in 'cos(lat)', "
-        "to weigh sum, mean, average, var, std, rms, skew, kurtosis and their nan forms. "
-        "Not with a product, a median or a percentile",
-    )
-    group.add_argument(
-        "--ddof",
-        type=whole_number,
-        default=0,
-        metavar="N",
-        help="var and std divide by the count minus N (default: 0)",
-    )
-    group.add_argument(
-        "--fill-value",
-        type=int,
-        metavar="N",
-        help="the index that nanargmin and nanargmax give where all values are missing",
-    )
-    group.add_argument(
-        "--reproducible", action="store_true", help="the same bits on any workers and devices"
-    )
+def _open_analyses(arguments: argparse.Namespace) -> list[Analysis]:
+    kinds = {"by": GroupAnalysis, "coarsen": WindowAnalysis, "histogram": HistogramAnalysis}
+    kind = next((kinds[flag] for flag in kinds if getattr(arguments, flag) is not None), Analysis)
+    volumes = open_variables(arguments)
+    analyses: list[Analysis] = []
+    for name, volume in volumes.items():
+        title, prefix = input_title(arguments), ""
+        if len(volumes) > 1:
+            title, prefix = f"'{name}' of {title}", re.sub(r"\W", "_", name[-MAX_LENGTH:]) + "_"
+            while any(analysis.prefix == prefix for analysis in analyses):
+                prefix += "_"
+        analyses.append(kind(arguments, Region(title, volume, arguments.select or ()), prefix))
+    return analyses
 
 
-def _add_group_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("groups, windows and histograms")
-    kind = group.add_mutually_exclusive_group()
-    kind.add_argument(
-        "--by",
-        metavar="LABELS",
-        help="statistics for each label of a variable or a file, "
-        "or for a part of the date, such as time.month, time.year or time.season",
-    )
-    group.add_argument(
-        "--by-var", metavar="NAME", help="the variable, in a label file that holds several"
-    )
-    kind.add_argument(
-        "--coarsen",
-        action="append",
-        metavar="AXIS=N",
-        help="statistics of each N neighbours (default: nanmean); may be repeated",
-    )
-    group.add_argument(
-        "--boundary",
-        choices=("trim", "pad"),
-        help="where N doesn't divide the axis, leave the rest out or make it a short window",
-    )
-    kind.add_argument("--histogram", type=_bin_count, metavar="N", help="counts in N equal bins")
-    group.add_argument(
-        "--range",
-        type=_range,
-        metavar="LOW,HIGH",
-        help="the ends of the bins (default: the extremes, from a further read)",
-    )
+def _output(
+    arguments: argparse.Namespace, layouts: Sequence[OutputLayout], analyses: Sequence[Analysis]
+) -> AbstractContextManager[Put]:
+    inputs = {file for analysis in analyses for file in analysis.files}
+    style = PictureStyle(arguments.contrast, arguments.figure, arguments.cmap)
+    return open_output(arguments.output, layouts, inputs, arguments.force, style)
 
 
-def _add_output_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("output, by default a table")
-    group.add_argument("--json", action="store_true", help="print one object, keyed by statistic")
-    group.add_argument(
-        "-o",
-        "--output",
-        type=Path,
-        metavar="OUT",
-        help="write .npy, .npz, .zarr, .nc, .tif, .csv, .json or .png",
-    )
-    group.add_argument("--force", action="store_true", help="replace OUT if it exists")
-    group = parser.add_argument_group("pictures, with -o OUT.png")
-    group.add_argument(
-        "--contrast",
-        type=_percentiles,
-        metavar="LOW,HIGH",
-        help="the percentiles at the ends of the scale, such as 0.1,99.9 (default: the extremes)",
-    )
-    group.add_argument("--figure", action="store_true", help="draw axes, titles and a colour bar")
-    group.add_argument(
-        "--cmap", metavar="NAME", help="matplotlib's colour map for --figure (default: viridis)"
-    )
+class _Feed:
+    """Passes one variable's results on to the outputs, with its layout's names, dtypes and axes."""
 
+    def __init__(self, analysis: Analysis, results: Results, puts: Sequence[Put]) -> None:
+        self.results, self._puts, self.unweighted = results, puts, 0
+        self._shape, self.layout = next(iter(results.values())).shape, analysis.layout()
+        variables = [
+            replace(each, box_shape=self._on_layout(results[each.statistic].chunksize, 1))
+            for each in self.layout.variables
+        ]
+        self.layout = replace(self.layout, variables=variables)
 
-def _add_worker_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("where to run")
-    group.add_argument(
-        "--device",
-        choices=("auto", "gpu", "cpu"),
-        default="auto",
-        help="default: auto, which uses GPUs for a large file and on dask-cuda workers",
-    )
-    cluster = group.add_mutually_exclusive_group()
-    cluster.add_argument(
-        "--gpus", type=_gpu_count, metavar="N", help="use N of this machine's GPUs"
-    )
-    cluster.add_argument(
-        "--scheduler", metavar="ADDRESS", help="use a running Dask cluster, whose workers see FILE"
-    )
+    def put(self, box: Box, blocks: Blocks) -> None:
+        self.unweighted += int(blocks[UNWEIGHTED].sum()) if UNWEIGHTED in blocks else 0
+        box = self._on_layout(box, slice(0, 1))
+        named = {
+            each.name: blocks[each.statistic].astype(each.dtype, copy=False).reshape(box_shape(box))
+            for each in self.layout.variables
+            if each.statistic in blocks
+        }
+        for put in self._puts:
+            put(box, named)
 
-
-def _statistics(text: str) -> list[str]:
-    return [_statistic(name.strip()) for name in text.split(",")]
-
-
-def _statistic(name: str) -> str:
-    try:
-        # The library's advice on a statistic of two arrays is for Python.
-        if name in PAIR_STATISTICS:
-            raise ValueError(f"{name} takes two arrays, and the command reads one")
-        return look_up(name).name
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from error
-
-
-def _range(text: str) -> tuple[float, float]:
-    try:
-        low, high = map(float, text.split(","))
-    except ValueError:
-        low = high = math.nan
-    if not -math.inf < low < high < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not two numbers LOW,HIGH that rise")
-    return low, high
-
-
-def _percentiles(text: str) -> tuple[float, float]:
-    low, high = _range(text)
-    if low < 0 or high > 100:
-        raise argparse.ArgumentTypeError(f"{text!r} is not two percentiles, from 0 to 100")
-    return low, high
-
-
-def _bin_count(text: str) -> int:
-    if (count := whole_number(text)) < 1:
-        raise argparse.ArgumentTypeError("give 1 or more bins")
-    return count
-
-
-def _gpu_count(text: str) -> int:
-    if (count := whole_number(text)) < 1:
-        raise argparse.ArgumentTypeError("give 1 or more, or --device cpu for none")
-    return count
+    def _on_layout(self, items: Sequence[_Item], filler: _Item) -> tuple[_Item, ...]:
+        """Moves items from the arrays' axes to the layout's. Only axes of length 1 differ."""
+        long = (item for item, length in zip(items, self._shape, strict=True) if length != 1)
+        return tuple(filler if length == 1 else next(long) for length in self.layout.shape)

@@ -8,13 +8,16 @@ import numpy as np
 from mgreduce._cli.errors import CommandError
 from mgreduce._files import Coordinate, LabelledVolume, printable
 from mgreduce._files.spacing import Spacing, metres_in
-from mgreduce._files.writers import OutputAxis
+from mgreduce._files.writers.layout import OutputAxis
 
 CF_ATTRIBUTES = ("units", "calendar", "long_name", "standard_name", "cell_methods", "positive")
 
 
 class Region:
-    """Flags number the axes as the file does. `array` lacks those that one index took away."""
+    """The selected part of a variable.
+
+    Flags number the axes as the file does, but `array` lacks those that one index took away.
+    """
 
     def __init__(self, title: str, volume: LabelledVolume, selections: Sequence[str]) -> None:
         self.title, self.volume = title, volume
@@ -33,7 +36,7 @@ class Region:
         return chosen if isinstance(chosen, range) else range(chosen, chosen + 1)
 
     def axis(self, number: int) -> OutputAxis:
-        """Reads its coordinates."""
+        """The selected part of one of the file's axes, whose coordinates it reads."""
         name, indices, part = self.name(number), self.indices(number), self.index[number]
         spacing, coordinate = self.volume.spacings[number], self.volume.coordinates[number]
         if coordinate is None or coordinate.values.dtype.kind not in "iuf":
@@ -47,8 +50,8 @@ class Region:
         return OutputAxis(name, indices, values, attributes_of(coordinate), spacing, number=number)
 
     def choose_axes(self, given: Sequence[str]) -> list[int]:
-        """Those of `--axis` that are left after the selection."""
-        texts = [own for text in given for own in ([text] if self.find(text) else text.split(","))]
+        """The axes that `--axis` names and that the selection has left."""
+        texts = [one for text in given for one in ([text] if self.find(text) else text.split(","))]
         numbers = self._once("--axis", [self._number("--axis", text) for text in texts])
         return [number for number in self.numbers if number in numbers]
 
@@ -58,8 +61,8 @@ class Region:
         """The axis and the value of each AXIS=VALUE."""
         numbers, values = [], []
         for text in given:
-            for own in [text] if self.find(text.rpartition("=")[0]) else text.split(","):
-                name, equals, value = own.rpartition("=")
+            for assignment in [text] if self.find(text.rpartition("=")[0]) else text.split(","):
+                name, equals, value = assignment.rpartition("=")
                 if not equals:
                     raise CommandError(f"{flag} {text} is not of the form z={example}")
                 numbers.append(self._number(flag, name))
@@ -94,7 +97,7 @@ class Region:
     def _selection(self, number: int, text: str) -> slice | int:
         name, length = self.name(number), self.volume.array.shape[number]
         try:
-            ends = [int(own) if own.strip() else None for own in text.split(":")]
+            ends = [int(end) if end.strip() else None for end in text.split(":")]
             part = slice(*ends) if ends[1:] else int(text)
             chosen = range(length)[part]
         except (TypeError, ValueError):

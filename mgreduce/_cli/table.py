@@ -7,10 +7,9 @@ from typing import TextIO
 
 import numpy as np
 
-from mgreduce._cli.jobs import Job
-from mgreduce._files.writers import Blocks, Box, OutputLayout, Put
-from mgreduce._files.writers.dates import date_texts
-from mgreduce._files.writers.text import aligned, as_text, label_texts
+from mgreduce._cli.analyses.along_axes import Analysis
+from mgreduce._files.writers.layout import Blocks, Box, OutputLayout, Put
+from mgreduce._files.writers.text import aligned, as_text, date_texts, label_texts
 
 MAX_ROWS = 100
 ROWS_AT_EACH_END = 10
@@ -18,12 +17,13 @@ ROWS_AT_EACH_END = 10
 
 @contextmanager
 def tables_to_stream(
-    stream: TextIO, layouts: Sequence[OutputLayout], jobs: Sequence[Job]
+    stream: TextIO, layouts: Sequence[OutputLayout], analyses: Sequence[Analysis]
 ) -> Iterator[Put]:
-    tables = [_Table(layout, job) for layout, job in zip(layouts, jobs, strict=True)]
+    tables = [_Table(layout, analysis) for layout, analysis in zip(layouts, analyses, strict=True)]
 
     def put(box: Box, blocks: Blocks) -> None:
-        next(table for table in tables if table.values.keys() == blocks.keys()).put(box, blocks)
+        for name, block in blocks.items():
+            next(table for table in tables if name in table.values).put(name, box, block)
 
     yield put
     headings = [f"{layout.source}\n" if layouts[1:] else "" for layout in layouts]
@@ -33,20 +33,19 @@ def tables_to_stream(
 class _Table:
     """Keeps only the values that it will show."""
 
-    def __init__(self, layout: OutputLayout, job: Job) -> None:
-        self.layout, self.job, self.is_cut = layout, job, layout.size > MAX_ROWS
+    def __init__(self, layout: OutputLayout, analysis: Analysis) -> None:
+        self.layout, self.analysis, self.is_cut = layout, analysis, layout.size > MAX_ROWS
         ends = np.arange(ROWS_AT_EACH_END if self.is_cut else layout.size)
         positions = np.append(ends, layout.size - 1 - ends[::-1]) if self.is_cut else ends
         self.indices = layout.unravel(positions)
-        self.values = {own.name: np.empty(len(positions), own.dtype) for own in layout.variables}
+        self.values = {each.name: np.empty(len(positions), each.dtype) for each in layout.variables}
 
-    def put(self, box: Box, blocks: Blocks) -> None:
+    def put(self, name: str, box: Box, block: np.ndarray) -> None:
         parts, inside = list(zip(self.indices, box, strict=True)), np.True_
         for at, part in parts:
             inside = inside & (part.start <= at) & (at < part.stop)
         within = tuple(at[inside] - part.start for at, part in parts)
-        for name, block in blocks.items():
-            self.values[name][inside] = block[within]
+        self.values[name][inside] = block[within]
 
     def text(self) -> str:
         layout, columns = self.layout, list(self._columns())
@@ -74,8 +73,10 @@ class _Table:
 
     def _by_axis(self, statistic: str, flat: np.ndarray) -> Iterator[tuple[str, list[str]]]:
         """The file's own index along each searched axis, and its coordinate."""
-        job, region = self.job, self.job.region
-        lengths = {number: len(region.indices(number)) for number in job.reduced} | job.windows
+        analysis, region = self.analysis, self.analysis.region
+        lengths = {
+            number: len(region.indices(number)) for number in analysis.reduced
+        } | analysis.windows
         numbers = sorted(lengths)
         shape = [lengths[number] for number in numbers]
         is_found = (flat >= 0) & (flat < prod(shape))
@@ -86,10 +87,10 @@ class _Table:
             is_plain = axis.coordinates is None and axis.indices == range(shape[0])
             if len(numbers) == 1 and is_plain:  # It would repeat the flat index.
                 return
-            if number in job.windows:
-                at = at + self.indices[list(job.kept).index(number)] * job.windows[number]
+            if number in analysis.windows:
+                at = at + self.indices[list(analysis.kept).index(number)] * analysis.windows[number]
                 at = at.clip(max=axis.length - 1)  # A fill value may lie past a short window.
-            texts = [str(axis.indices[own]) for own in at]
+            texts = [str(axis.indices[position]) for position in at]
             if axis.coordinates is not None:
                 texts = [f"{i} ({c})" for i, c in zip(texts, label_texts(axis, at), strict=True)]
             yield f"{statistic}.{axis.name}", list(np.where(is_found, texts, "-"))

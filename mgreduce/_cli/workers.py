@@ -6,9 +6,14 @@ import logging
 import signal
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from multiprocessing import resource_tracker
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
+
+from distributed import Client, KilledWorker, LocalCluster
+from distributed.comm import CommClosedError
+from distributed.utils import silence_logging_cmgr
 
 import mgreduce
 from mgreduce._api.table import STATISTICS
@@ -19,14 +24,12 @@ from mgreduce._backends.threads import most_threads
 from mgreduce._cli.errors import CommandError
 from mgreduce._cluster.starting import require_new_enough
 from mgreduce._core.errors import GpuUnavailableError
-from mgreduce._files.writers import uninterrupted
+from mgreduce._files.errors import MissingFileError
+from mgreduce._files.writers.signals import uninterrupted
 
-if TYPE_CHECKING:
-    from distributed import Client, LocalCluster
-
-# To import CuPy, make a context, pin the ring and load the kernels: up to 0.9 s on an H100.
+# Importing CuPy, making a context, pinning buffers and loading kernels took 0.9 s on an H100.
 GPU_START_SECONDS = 1.0
-# For a core to reduce an element, beyond reading it. `bench files --suite command` tests them.
+# What a core takes to reduce an element once it is read. `bench files --suite command` tests them.
 PLAIN_SECONDS, COSTLY_SECONDS, QUANTILE_SECONDS = 0.5e-9, 2e-9, 5e-9
 # With no compiler, NumPy takes this long, and threads beyond a few only wait for the GIL.
 NUMPY_SECONDS, NUMPY_CORES = 3e-9, 4
@@ -55,7 +58,7 @@ def choose_device(arguments: argparse.Namespace, elements: int) -> str:
 
 
 def _cpu_seconds(arguments: argparse.Namespace) -> float:
-    """For an element, with all threads at work."""
+    """The time that the CPU needs for each element, with all threads at work."""
     names = {name.removeprefix("nan") for name in arguments.stat or ()}
     is_grouped = arguments.by is not None or arguments.coarsen or arguments.histogram
     is_costly = is_grouped or arguments.reproducible or names & {"skew", "kurtosis"}
@@ -68,8 +71,8 @@ def _cpu_seconds(arguments: argparse.Namespace) -> float:
 
 def choose_workers(
     arguments: argparse.Namespace, nbytes: int
-) -> AbstractContextManager["Client | None"]:
-    """Refuses an impossible choice now, and starts on entering. None stands for threads."""
+) -> AbstractContextManager[Client | None]:
+    """Refuses an impossible choice at once. Entering gives a client, or None for threads."""
     if arguments.scheduler is not None:
         return _running_cluster(arguments.scheduler)
     if arguments.gpus and arguments.device == "cpu":
@@ -77,9 +80,9 @@ def choose_workers(
     if arguments.gpus or arguments.device == "gpu":
         _require_gpus(arguments.gpus)
     if arguments.gpus:
-        return _own_cluster("gpu", arguments.gpus)
+        return _started_cluster("gpu", arguments.gpus)
     if arguments.device == "gpu" and nbytes >= CLUSTER_BYTES and len(visible_gpus()) > 1:
-        return _own_cluster("auto", None)
+        return _started_cluster("auto", None)
     return nullcontext()
 
 
@@ -94,38 +97,37 @@ def _require_gpus(count: int | None) -> None:
 
 
 @contextmanager
-def _running_cluster(address: str) -> Iterator["Client"]:
-    from distributed import Client
-
+def _running_cluster(address: str) -> Iterator[Client]:
     try:
         if not address:  # Dask would start a cluster of its own.
             raise ValueError("the address is empty")
         client = Client(address, timeout=CONNECT_SECONDS)
     except (OSError, TypeError, ValueError) as error:
         raise CommandError(f"no Dask scheduler answers at '{address}': {error}") from error
-    with _without_error_logs(), client:
+    # On losing its scheduler, a client logs tracebacks as well as raising the error.
+    with silence_logging_cmgr(logging.CRITICAL), client, _cluster_errors():
         if not client.nthreads():
             warnings.warn(f"the scheduler at {address} has no workers yet: waiting", stacklevel=1)
         yield client
 
 
 @contextmanager
-def _without_error_logs() -> Iterator[None]:
-    """On losing its scheduler, a client logs tracebacks as well as raising the error."""
-    levels = {handler: handler.level for handler in logging.getLogger("distributed").handlers}
-    for handler in levels:
-        handler.setLevel(logging.CRITICAL)
+def _cluster_errors() -> Iterator[None]:
     try:
         yield
-    finally:
-        for handler, level in levels.items():
-            handler.setLevel(level)
+    except KilledWorker as error:
+        raise CommandError(
+            "workers died on the same task again and again, most likely for lack of memory: "
+            "see their logs, or make chunks smaller with DASK_ARRAY__CHUNK_SIZE=32MiB"
+        ) from error
+    except (CancelledError, CommClosedError) as error:
+        raise CommandError("the scheduler was lost, or cancelled the work: see its log") from error
+    except MissingFileError as error:
+        raise CommandError(f"on a worker, {error}: workers must see it at that path") from error
 
 
 @contextmanager
-def _own_cluster(device: Literal["auto", "gpu"], count: int | None) -> Iterator["Client"]:
-    from distributed import Client
-
+def _started_cluster(device: Literal["auto", "gpu"], count: int | None) -> Iterator[Client]:
     stack = ExitStack()
     try:
         with uninterrupted(), _children_deaf_to_ctrl_c():
@@ -140,7 +142,8 @@ def _own_cluster(device: Literal["auto", "gpu"], count: int | None) -> Iterator[
             client = stack.enter_context(Client(cluster))
         client.run(_collect_warnings)
         try:
-            yield client
+            with _cluster_errors():
+                yield client
         except BaseException:
             with uninterrupted():
                 client.close()
@@ -154,7 +157,7 @@ def _own_cluster(device: Literal["auto", "gpu"], count: int | None) -> Iterator[
             stack.close()
 
 
-async def _stop_workers(cluster: "LocalCluster") -> None:
+async def _stop_workers(cluster: LocalCluster) -> None:
     """Closing the cluster would wait seconds for running tasks, which nobody wants any more."""
     closing = [nanny.close(timeout=STOP_SECONDS) for nanny in cluster.workers.values()]
     await asyncio.gather(*closing, return_exceptions=True)

@@ -9,10 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from mgreduce._files.times import is_time
-from mgreduce._files.writers.dates import date_texts
+from mgreduce._files.writers.flat import Spool, open_spool
 from mgreduce._files.writers.layout import OutputAxis, OutputLayout, Put, on_shared_axes
-from mgreduce._files.writers.spool import Spool, open_spool
-from mgreduce._files.writers.text import as_text
+from mgreduce._files.writers.text import as_text, date_texts
 
 ROWS_AT_ONCE = 2**13
 # Many spreadsheets start a new cell at a semicolon too, whatever the quotes say.
@@ -36,7 +35,7 @@ def write_csv(path: Path, layouts: Sequence[OutputLayout]) -> Iterator[Put]:
 
 
 def _notes(axis: OutputAxis) -> dict[str, np.ndarray]:
-    """What explains an axis's numbers, by the end of its column's name."""
+    """An axis's dates or bounds, by the endings of their columns' names."""
     dates = None if axis.coordinates is None else date_texts(axis.coordinates, axis.attributes)
     return axis.bounds | ({} if dates is None else {"date": np.array(dates, object)})
 
@@ -54,8 +53,8 @@ def _columns(
             yield from [(f"{name}.real", values.real), (f"{name}.imag", values.imag)]
         else:
             yield name, values
-    for axis, own, along in zip(layout.axes, notes, indices, strict=True):
-        yield from [(f"{axis.name}.{ending}", note[along]) for ending, note in own.items()]
+    for axis, axis_notes, along in zip(layout.axes, notes, indices, strict=True):
+        yield from [(f"{axis.name}.{ending}", note[along]) for ending, note in axis_notes.items()]
     for variable in layout.variables:
         if is_time(variable.attributes.get("units")):
             dates = date_texts(results[variable.name], variable.attributes, is_brief=False)

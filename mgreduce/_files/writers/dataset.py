@@ -15,16 +15,17 @@ MAX_LENGTH = 60
 class NamedArray(NamedTuple):
     name: str
     dtype: np.dtype
-    # By the names of their dimensions.
+    # The keys are the dimensions' names.
     axes: dict[str, OutputAxis]
     attributes: Attributes
     # None for a result, whose values come later.
     values: np.ndarray | None = None
+    box_shape: tuple[int, ...] = ()
 
 
 def named_arrays(layouts: Sequence[OutputLayout]) -> Iterator[NamedArray]:
     """Coordinates and results. Variables share a dimension where their axes agree."""
-    taken = {"zarr.json", *(own.name for layout in layouts for own in layout.variables)}
+    taken = {"zarr.json", *(each.name for layout in layouts for each in layout.variables)}
     known: dict[str, OutputAxis] = {}
     for layout in layouts:
         axes: dict[str, OutputAxis] = {}
@@ -41,10 +42,11 @@ def named_arrays(layouts: Sequence[OutputLayout]) -> Iterator[NamedArray]:
                 yield from coordinates
             if is_kept:
                 axes[name] = axis
-            further += [own.name for own in coordinates if own.name not in axes]
+            further += [each.name for each in coordinates if each.name not in axes]
         listed = {"coordinates": " ".join(further)} if further else {}
-        for variable in layout.variables:
-            yield NamedArray(variable.name, variable.dtype, axes, {**variable.attributes, **listed})
+        for each in layout.variables:
+            attributes = {**each.attributes, **listed}
+            yield NamedArray(each.name, each.dtype, axes, attributes, box_shape=each.box_shape)
 
 
 def _coordinates(name: str, axis: OutputAxis, is_kept: bool) -> Iterator[NamedArray]:

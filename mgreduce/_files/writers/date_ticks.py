@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from mgreduce._files.times import Spelling
-from mgreduce._files.writers.dates import as_dates, date_texts
 from mgreduce._files.writers.layout import Attributes
+from mgreduce._files.writers.text import as_dates, date_texts
 
 
 def mark_dates(drawn: Any, attributes: Attributes) -> None:
@@ -49,8 +49,8 @@ def _round_times(first: Any, last: Any, units: str) -> list[float]:
         proposed = num2date(AutoDateLocator(minticks=3, maxticks=7).tick_values(*ends))
         fields = [(d.year - shift, *d.timetuple()[1:6], d.microsecond) for d in proposed]
     times = []
-    for own in fields:
+    for day in fields:
         with suppress(ValueError):  # The calendar lacks that day.
-            date = cftime.datetime(*own, calendar=first.calendar, has_year_zero=first.has_year_zero)
+            date = cftime.datetime(*day, calendar=first.calendar, has_year_zero=first.has_year_zero)
             times.append(float(cftime.date2num(date, units)))
     return times

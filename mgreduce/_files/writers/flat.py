@@ -1,23 +1,26 @@
-"""A C-ordered array in an open file, with only a few megabytes of it in memory."""
+"""C-ordered arrays in an open file, with only a few megabytes of them in memory."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import IO
 
 import numpy as np
 
-from mgreduce._files.writers.layout import Box
+from mgreduce._files.writers.layout import Blocks, Box, OutputLayout
 
 SLAB_LENGTH = 2**16
-WINDOW_BYTES = 2**22
+WINDOW_BYTES = MAX_BYTES_IN_MEMORY = 2**22
 # Copying this much costs about as much as one more write.
 BYTES_WORTH_A_WRITE = 2**15
 
 
 @dataclass(frozen=True)
 class FlatArray:
-    """Not a memory map, which turns a full disk into a crash."""
+    """It reads and writes the file, since a memory map would turn a full disk into a crash."""
 
     file: IO[bytes]
     offset: int
@@ -40,6 +43,12 @@ class FlatArray:
         size = math.prod(self.shape)
         for start in range(0, size, SLAB_LENGTH):
             yield self.read(start, min(start + SLAB_LENGTH, size))
+
+    def split(self, shape: tuple[int, ...]) -> list["FlatArray"]:
+        """The array as consecutive arrays of this shape."""
+        size = math.prod(shape)
+        offsets = (at * self.dtype.itemsize for at in range(0, math.prod(self.shape), size))
+        return [replace(self, offset=self.offset + offset, shape=shape) for offset in offsets]
 
     def _scatter(self, start: int, steps: list[int], block: np.ndarray) -> None:
         span = 1 + sum((n - 1) * step for n, step in zip(block.shape, steps, strict=True))
@@ -64,3 +73,28 @@ class FlatArray:
     def _write(self, start: int, values: np.ndarray) -> None:
         self.file.seek(self.offset + start * self.dtype.itemsize)
         self.file.write(np.ascontiguousarray(values, self.dtype).reshape(-1).view(np.uint8).data)
+
+
+@dataclass(frozen=True)
+class Spool:
+    """Holds the results for a format that must be written from start to end."""
+
+    arrays: dict[str, FlatArray]
+
+    def put(self, box: Box, blocks: Blocks) -> None:
+        for name, block in blocks.items():
+            self.arrays[name].put(box, block)
+
+
+@contextmanager
+def open_spool(layouts: Sequence[OutputLayout], folder: Path | None) -> Iterator[Spool]:
+    """A large result goes to a nameless file in `folder`, by default the temporary one."""
+    with tempfile.SpooledTemporaryFile(dir=str(folder) if folder else None) as file:
+        if sum(layout.nbytes for layout in layouts) > MAX_BYTES_IN_MEMORY:
+            file.rollover()
+        arrays, offset = {}, 0
+        for layout in layouts:
+            for variable in layout.variables:
+                arrays[variable.name] = FlatArray(file, offset, layout.shape, variable.dtype)
+                offset += layout.size * variable.dtype.itemsize
+        yield Spool(arrays)

@@ -10,10 +10,9 @@ from dask.utils import format_bytes
 
 from mgreduce._files.formats.choice import resolved
 from mgreduce._files.writers import csv, json, netcdf, npy, png, tiff, zarr
-from mgreduce._files.writers.destination import check_not_an_input, check_replaceable
 from mgreduce._files.writers.errors import OutputError, UnsuitableFormatError
 from mgreduce._files.writers.layout import Blocks, Box, OutputLayout, Put
-from mgreduce._files.writers.staging import staged
+from mgreduce._files.writers.staging import check_not_an_input, check_replaceable, staged
 
 
 class OutputFormat(NamedTuple):

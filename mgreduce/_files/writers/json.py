@@ -2,17 +2,16 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 import numpy as np
 
-from mgreduce._files.writers.flat import SLAB_LENGTH, FlatArray
+from mgreduce._files.writers.flat import SLAB_LENGTH, FlatArray, Spool, open_spool
 from mgreduce._files.writers.layout import OutputLayout, Put
-from mgreduce._files.writers.spool import Spool, open_spool
-from mgreduce._files.writers.text import NON_FINITE
 
 
 @contextmanager
@@ -38,9 +37,9 @@ def json_to_stream(
 
 def _members(layout: OutputLayout, spool: Spool) -> dict[str, Iterable[str]]:
     members: dict[str, Iterable[str]] = {
-        own.statistic: _encode(spool.arrays[own.name], 0, layout.shape) for own in layout.variables
+        v.statistic: _encode(spool.arrays[v.name], 0, layout.shape) for v in layout.variables
     }
-    return members | {key: [json.dumps(own.tolist())] for key, own in layout.legend.items()}
+    return members | {key: [json.dumps(array.tolist())] for key, array in layout.legend.items()}
 
 
 def _object(members: Mapping[str, Iterable[str]]) -> Iterator[str]:
@@ -68,13 +67,6 @@ def _encode(array: FlatArray, start: int, shape: tuple[int, ...]) -> Iterator[st
 
 
 def _dumps(values: np.ndarray) -> str:
-    is_plain = values.dtype.kind != "c" and np.isfinite(values).all()
-    return json.dumps(values.tolist() if is_plain else _spelled(values.tolist()), allow_nan=False)
-
-
-def _spelled(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_spelled, value))
-    if isinstance(value, complex):
-        return {"real": _spelled(value.real), "imag": _spelled(value.imag)}
-    return value if math.isfinite(value) else NON_FINITE[repr(value)]
+    text = json.dumps(values.tolist(), default=lambda z: {"real": z.real, "imag": z.imag})
+    # Python writes these bare, which JSON doesn't allow.
+    return text if np.isfinite(values).all() else re.sub("NaN|-?Infinity", r'"\g<0>"', text)

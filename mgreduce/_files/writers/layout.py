@@ -7,15 +7,15 @@ from typing import TypeAlias
 
 import numpy as np
 
+from mgreduce._core.unread import Box
 from mgreduce._files.affine import Affine
 from mgreduce._files.spacing import Spacing
 from mgreduce._files.writers.errors import UnsuitableFormatError
 
-Box: TypeAlias = tuple[slice, ...]
 Blocks: TypeAlias = Mapping[str, np.ndarray]
-# By their names in the CF conventions: units, calendar, long_name and so on.
+# The keys are those of the CF conventions: units, calendar, long_name and so on.
 Attributes: TypeAlias = Mapping[str, str]
-# Takes the values of one layout's variables in one box. Boxes come in any order, on one thread.
+# Takes some of one layout's variables in one box. Boxes come in any order, on one thread.
 Put: TypeAlias = Callable[[Box, Blocks], None]
 
 # The long_name of a coordinate that only says where a cut or coarsened axis lay.
@@ -29,16 +29,14 @@ class OutputAxis:
     indices: range
     coordinates: np.ndarray | None = None
     attributes: Attributes = field(default_factory=dict)
-    # From one index of the input to the next.
+    # The distance from one index of the input to the next.
     spacing: Spacing | None = None
-    # Of a histogram's bins, whose centres are the coordinates.
+    # The edges of a histogram's bins, whose centres are the coordinates.
     edges: np.ndarray | None = None
-    # Then the coordinates are labels, which measure nothing.
+    # Whether the coordinates are the labels of groups, which measure nothing.
     holds_groups: bool = False
-    # From a window's start to its centre, in indices of the input.
+    # The distance from a window's start to its centre, in indices of the input.
     middle: float = 0
-    # Boxes are about this long.
-    chunk: int = 1
     # The input's number for it, unless it is a new axis.
     number: int | None = None
 
@@ -79,6 +77,8 @@ class OutputVariable:
     attributes: Attributes = field(default_factory=dict)
     # Tells it from the same statistic of another variable of the input.
     prefix: str = ""
+    # The largest box that its values come in, once that is known.
+    box_shape: tuple[int, ...] = ()
 
     @property
     def name(self) -> str:
@@ -115,7 +115,7 @@ class OutputLayout:
 
     @property
     def legend(self) -> dict[str, np.ndarray]:
-        """What the input cannot tell of the results, for the formats that have no coordinates."""
+        """The groups' labels or the bins' edges, for the formats that hold no coordinates."""
         for axis in self.axes:
             if axis.holds_groups:
                 return {"labels": axis.labels()}
@@ -137,4 +137,4 @@ def on_shared_axes(layouts: Sequence[OutputLayout]) -> OutputLayout:
                 f"the results for '{first.source}' and '{other.source}' lie on different axes: "
                 "give one --var, or write .nc, .zarr, .npz or .json"
             )
-    return replace(first, variables=[own for layout in layouts for own in layout.variables])
+    return replace(first, variables=[each for layout in layouts for each in layout.variables])

@@ -9,9 +9,8 @@ from typing import IO
 import numpy as np
 
 from mgreduce._files.writers.errors import UnsuitableFormatError
-from mgreduce._files.writers.flat import FlatArray
+from mgreduce._files.writers.flat import FlatArray, open_spool
 from mgreduce._files.writers.layout import OutputLayout, Put
-from mgreduce._files.writers.spool import open_spool
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from mgreduce._files.writers.shading import Limits, shades
 WIDTH_INCHES, LINE_INCHES, MARGIN_INCHES = 8, 2, 1.5
 DOTS_PER_INCH = 150
 LETTERS_PER_INCH = 10
-# Several for each column of pixels.
+# Both leave several values for each column of pixels.
 MAX_POINTS, MAX_SIDE = 8192, 2048
 # Dots show the values that have NaN on both sides.
 MAX_DOTTED_POINTS = 400
@@ -34,7 +34,7 @@ PLAIN: dict[str, Any] = {"parse_math": False}
 
 class Panel(NamedTuple):
     variable: OutputVariable
-    # One, or red, green and blue.
+    # One plane, or those of red, green and blue.
     planes: Sequence[FlatArray]
     limits: Sequence[Limits]
     # Its place along a third axis.
@@ -44,7 +44,7 @@ class Panel(NamedTuple):
 def draw_lines(
     path: Path, layout: OutputLayout, lines: Sequence[FlatArray], is_figure: bool
 ) -> None:
-    """One above the other. A plain plot has no titles, and ignores the pixel size."""
+    """Draws one plot above the other. A plain plot has no titles, and ignores the pixel size."""
     from matplotlib.figure import Figure
 
     [axis] = layout.axes
@@ -73,7 +73,7 @@ def check_scale(values: np.ndarray, advice: str) -> None:
 
 
 def _points(array: FlatArray) -> tuple[np.ndarray, np.ndarray]:
-    """All of a short line. Of a long one, each stretch's extremes, so that no peak is lost."""
+    """The indices and values to draw. A long line keeps each stretch's extremes."""
     [length] = array.shape
     if length <= MAX_POINTS:
         return np.arange(length), array.read(0, length).astype(np.float64)
@@ -102,7 +102,7 @@ def colour_map(name: str | None) -> Any:
 def draw_images(
     path: Path, layout: OutputLayout, panels: Sequence[Panel], cmap: Any, is_clipped: bool
 ) -> None:
-    """A grid of panels. Those of one variable share a colour bar."""
+    """Draws a grid of panels. Those of one variable share a colour bar."""
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
@@ -149,9 +149,9 @@ def draw_images(
 def _draw_image(
     plot: Any, panel: Panel, rows: Ruler, columns: Ruler, is_turned: bool, cmap: Any
 ) -> bool:
-    """Returns whether it has missing values."""
+    """Draws one panel, and returns whether it has missing values."""
     steps = [-(-length // MAX_SIDE) for length in panel.planes[0].shape]
-    planes = [_shrunk(*own, steps) for own in zip(panel.planes, panel.limits, strict=True)]
+    planes = [_shrunk(*pair, steps) for pair in zip(panel.planes, panel.limits, strict=True)]
     levels = np.stack([plane.T if is_turned else plane for plane in planes], -1)
     gaps = np.isnan(levels).any(-1)
     down, across = steps[:: -1 if is_turned else 1]

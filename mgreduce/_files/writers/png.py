@@ -11,7 +11,7 @@ import numpy as np
 
 from mgreduce._files.libraries import import_for
 from mgreduce._files.writers.errors import UnsuitableFormatError
-from mgreduce._files.writers.flat import SLAB_LENGTH, FlatArray
+from mgreduce._files.writers.flat import SLAB_LENGTH, FlatArray, open_spool
 from mgreduce._files.writers.layout import (
     Blocks,
     Box,
@@ -23,7 +23,6 @@ from mgreduce._files.writers.layout import (
 from mgreduce._files.writers.plots import Panel, check_scale, colour_map, draw_images, draw_lines
 from mgreduce._files.writers.rulers import direction, has_south_on_top
 from mgreduce._files.writers.shading import Limits, find_limits, prevailing_shade, shades
-from mgreduce._files.writers.spool import open_spool
 
 # The image is held whole, at a few bytes a pixel.
 MAX_PIXELS = 2**27
@@ -46,7 +45,7 @@ def write_png(path: Path, layouts: Sequence[OutputLayout], style: PictureStyle) 
     if whole.is_complex:
         raise UnsuitableFormatError("PNG cannot show complex numbers: write .npz or .zarr")
     long = [number for number, length in enumerate(whole.shape) if length != 1]
-    # Three long axes are stored as planes across this one.
+    # A result with three long axes is split into planes across this one.
     split = _channel_axis(whole, long)
     if in_colour := split is not None:
         long.remove(split)
@@ -60,40 +59,29 @@ def write_png(path: Path, layouts: Sequence[OutputLayout], style: PictureStyle) 
     cmap = colour_map(style.cmap) if style.is_figure else None
     if style.cmap and in_colour:
         raise UnsuitableFormatError("three channels are shown in colour: leave out --cmap")
-    parts = [
-        replace(own, prefix=f"{n}/{own.prefix}") for own in whole.variables for n in range(count)
-    ]
-
-    with open_spool([replace(shown, variables=parts)], path.parent) as spool:
-        planes = {
-            own.name: [spool.arrays[f"{n}/{own.name}"] for n in range(count)]
-            for own in whole.variables
-        }
+    # With the split axis first, each plane is one stretch of the spool.
+    order = sorted(range(len(whole.axes)), key=lambda number: number != split)
+    with open_spool([replace(whole, axes=[whole.axes[n] for n in order])], path.parent) as spool:
 
         def put(box: Box, blocks: Blocks) -> None:
-            within = tuple(box[number] for number in long)
-            for name, block in blocks.items():
-                shape = [block.shape[number] for number in long]
-                stack = block[None] if split is None else np.moveaxis(block, split, 0)
-                for number, plane in enumerate(stack, 0 if split is None else box[split].start):
-                    planes[name][number].put(within, plane.reshape(shape))
+            turned = {name: block.transpose(order) for name, block in blocks.items()}
+            spool.put(tuple(box[number] for number in order), turned)
 
         yield put
+        planes = {name: array.split(shown.shape) for name, array in spool.arrays.items()}
         if len(long) == 1:
-            lines = [planes[own.name][0] for own in whole.variables]
-            draw_lines(path, shown, lines, style.is_figure)
+            draw_lines(path, shown, [line for [line] in planes.values()], style.is_figure)
             return
         # A photograph keeps its hues. A microscope's channels, which come first, each need a scale.
         is_apart = split is not None and in_colour and split < long[-1]
         panels = []
-        for variable in whole.variables:
-            own = planes[variable.name]
-            limits = _limits(own, style, is_apart)
+        for variable, stack in zip(whole.variables, planes.values(), strict=True):
+            limits = _limits(stack, style, is_apart)
             if split is None or in_colour:
-                panels.append(Panel(variable, own, limits))
+                panels.append(Panel(variable, stack, limits))
             else:
-                facets = _positions(whole.axes[split])
-                panels += [Panel(variable, [own[n]], limits[:1], at) for n, at in enumerate(facets)]
+                facets = enumerate(_positions(whole.axes[split]))
+                panels += [Panel(variable, [stack[n]], limits[:1], at) for n, at in facets]
         if style.is_figure:
             draw_images(path, shown, panels, cmap, is_clipped=style.contrast is not None)
         else:
@@ -105,7 +93,7 @@ def write_png(path: Path, layouts: Sequence[OutputLayout], style: PictureStyle) 
 
 
 def _channel_axis(layout: OutputLayout, long: list[int]) -> int | None:
-    """Three slices or three months are no colours, so the name must allow it."""
+    """The axis of red, green and blue, if any. Its name tells it from three slices or months."""
     for number in reversed(long if len(long) == 3 else []):
         axis = layout.axes[number]
         is_unnamed = axis.name.startswith("axis_")
@@ -115,7 +103,7 @@ def _channel_axis(layout: OutputLayout, long: list[int]) -> int | None:
 
 
 def _panel_axis(layout: OutputLayout, long: list[int]) -> int:
-    """The first that is short enough, and doesn't cut across a map or an image."""
+    """The first axis that is short enough, and doesn't cut across a map or an image."""
     axes = layout.axes
     return min(long, key=lambda n: (direction(axes[n]) in ("x", "y"), axes[n].length > MAX_PANELS))
 
@@ -169,7 +157,7 @@ def _limits(planes: list[FlatArray], style: PictureStyle, is_apart: bool) -> lis
 
 
 def _write_pixels(path: Path, panel: Panel) -> None:
-    """Grey or colour, with an opacity beside each pixel if there is NaN."""
+    """Writes grey or colour, with an opacity beside each pixel if there is NaN."""
     from PIL import Image, PngImagePlugin
 
     pixels = np.full((*panel.planes[0].shape, len(panel.planes) + 1), WHITE, np.uint8)

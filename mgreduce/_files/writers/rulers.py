@@ -11,11 +11,10 @@ import numpy as np
 from mgreduce._files.formats.cf_naming import PRESSURE
 from mgreduce._files.spacing import metres_in
 from mgreduce._files.writers.date_ticks import mark_dates
-from mgreduce._files.writers.dates import as_dates
 from mgreduce._files.writers.layout import INPUT_INDEX, Attributes, OutputAxis
-from mgreduce._files.writers.text import label_texts
+from mgreduce._files.writers.text import as_dates, label_texts
 
-# The names, units and standard names that tell each.
+# The names, units and standard names by which each direction is known.
 LONGITUDE = r"lon|(grid_)?longitude|degrees?_?e(ast)?"
 EAST = f"{LONGITUDE}|projection_x_coordinate"
 NORTH = r"lat|(grid_)?latitude|degrees?_?n(orth)?|projection_y_coordinate"
@@ -41,7 +40,7 @@ class Ruler:
         return (self.axis.labels(at) + middle) * self.scale
 
     def edges(self, step: int = 1) -> np.ndarray:
-        """Of cells that each hold `step` positions."""
+        """The edges of cells that each hold `step` positions."""
         if (edges := self.axis.edges) is None:
             centres = self.places(np.arange(self.axis.length)).astype(np.float64)
             padded = np.pad(centres, 1, "reflect", reflect_type="odd")
@@ -96,12 +95,12 @@ def is_called(axis: OutputAxis, pattern: str) -> bool:
 
 
 def direction(axis: OutputAxis) -> str | None:
-    named = (letter for letter, own in DIRECTIONS.items() if is_called(axis, own))
+    named = (letter for letter, pattern in DIRECTIONS.items() if is_called(axis, pattern))
     return next(named, "z" if "positive" in axis.attributes else None)
 
 
 def is_sideways(rows: OutputAxis, columns: OutputAxis) -> bool:
-    """As in NIfTI, or in a map that has longitude first."""
+    """Whether to draw the rows across, as for NIfTI or for a map that has longitude first."""
     return (direction(rows), direction(columns)) in (("x", "y"), ("x", "z"), ("y", "z"))
 
 
@@ -132,7 +131,7 @@ def aspect(rows: Ruler, columns: Ruler) -> float | None:
 
 
 def caption(name: str, attributes: Attributes) -> str:
-    """Ticks that are dates need no units."""
+    """The name with its units, unless the ticks are dates."""
     has_units = "units" in attributes and as_dates(np.zeros(1), attributes) is None
     return f"{name} ({attributes['units']})" if has_units else name
 

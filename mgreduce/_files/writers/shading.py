@@ -31,7 +31,7 @@ def find_limits(planes: Sequence[FlatArray], percentiles: tuple[float, float] | 
 
 
 def shades(values: np.ndarray, limits: Limits) -> np.ndarray:
-    """From 0 for black to 1 for white. NaN stays."""
+    """The values on a scale from 0 for black to 1 for white. NaN stays NaN."""
     # Halves, because the whole range of float64 overflows.
     low, high = limits[0] / 2, limits[1] / 2
     above = values.astype(np.float64) / 2 - low

@@ -108,7 +108,7 @@ def _pixel_type(layout: OutputLayout) -> np.dtype:
 def _write_tags(
     path: Path, shape: tuple[int, ...], dtype: np.dtype, names: list[str], sizes: dict[str, Spacing]
 ) -> int:
-    """Returns the offset of the pixels."""
+    """Writes a hyperstack with no pixels yet, and returns their offset."""
     metadata: dict[str, object] = {"axes": ORDER} | _calibration(sizes)
     if len(names) > 1:
         metadata |= {"Labels": names * (shape[0] * shape[1]), "mode": "grayscale"}

@@ -48,10 +48,9 @@ def write_zarr(path: Path, layouts: Sequence[OutputLayout]) -> Iterator[Put]:
 
 
 def _chunk_shape(array: NamedArray) -> tuple[int, ...]:
-    """Shaped like the boxes, since a chunk is rewritten for each box that touches it."""
-    axes, itemsize = array.axes.values(), array.dtype.itemsize
-    shape = tuple(max(axis.length, 1) for axis in axes)
-    box = tuple(max(axis.chunk, 1) for axis in axes)
+    """Chunks are shaped like the boxes, since a chunk is rewritten for each box that touches it."""
+    shape = tuple(max(axis.length, 1) for axis in array.axes.values())
+    box, itemsize = tuple(max(n, 1) for n in array.box_shape or shape), array.dtype.itemsize
     if math.prod(box) * itemsize > CHUNK_BYTES:
         return join_stored_chunks(box, (1,) * len(box), itemsize, CHUNK_BYTES)
     return join_stored_chunks(shape, box, itemsize, CHUNK_BYTES)

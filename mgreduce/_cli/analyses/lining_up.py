@@ -46,7 +46,7 @@ def find_places(
 
 
 def lined_up(region: Region, values: da.Array, places: Sequence[int]) -> da.Array:
-    """Values along the file's axes `places`, so that they broadcast to the region's array."""
+    """Cuts and turns values that lie along the file's axes `places` to broadcast to the region."""
     index = [
         region.index[at] if length > 1 else slice(None) if at in region.numbers else 0
         for at, length in zip(places, values.shape, strict=True)

@@ -11,22 +11,22 @@ from typing import Any, NamedTuple
 import dask.array as da
 import numpy as np
 
+from mgreduce._cli.analyses.lining_up import find_places, lined_up
 from mgreduce._cli.errors import CommandError, opening_file
 from mgreduce._cli.inputs import decoding_options, shown
-from mgreduce._cli.jobs.lining_up import find_places, lined_up
 from mgreduce._cli.region import Region, attributes_of
 from mgreduce._files import Coordinate, LabelledVolume, open_labelled
 from mgreduce._files.contents import UNNAMED
 from mgreduce._files.errors import MissingFileError, UnknownVariableError
-from mgreduce._files.writers import Attributes
-from mgreduce._files.writers.dates import as_dates
+from mgreduce._files.writers.layout import Attributes
+from mgreduce._files.writers.text import as_dates
 
 SEASONS = ("DJF", "MAM", "JJA", "SON")
 # The share of a period, at each end, within which a date counts as lying on its edge.
 EDGE = 0.001
 # In cell_methods, this marks values at an instant, whatever bounds their times have.
 POINT_IN_TIME = re.compile(r"(?i)\b(t|\w*time\w*):\s*point\b")
-# By xarray's names for them.
+# The parts have the names that xarray gives them.
 DATE_PARTS: dict[str, Callable[[Any], int]] = {
     "year": attrgetter("year"),
     "season": lambda date: date.month % 12 // 3,
@@ -41,7 +41,7 @@ DATE_PARTS: dict[str, Callable[[Any], int]] = {
 }
 
 
-class Labels(NamedTuple):
+class GroupLabels(NamedTuple):
     name: str
     # They broadcast to the region. NaN belongs to no group.
     values: da.Array
@@ -53,8 +53,10 @@ class Labels(NamedTuple):
     words: Sequence[str] = ()
 
 
-def open_labels(arguments: argparse.Namespace, region: Region, reduced: Sequence[int]) -> Labels:
-    """Labels that have no axis names may lie along the `reduced` axes."""
+def open_labels(
+    arguments: argparse.Namespace, region: Region, reduced: Sequence[int]
+) -> GroupLabels:
+    """The labels of `--by`. Those that have no axis names may lie along the `reduced` axes."""
     if not (text := shown(arguments.by)):  # As a path it would be the current folder.
         raise CommandError("--by is empty: give a variable, a label file or a part of a date")
     stem, _, part = text.rpartition(".")
@@ -78,7 +80,7 @@ def open_labels(arguments: argparse.Namespace, region: Region, reduced: Sequence
     name = "label" if volume.name == UNNAMED else volume.name.rpartition("/")[2]
     values = lined_up(region, volume.array, places)
     values = values.astype(np.uint8) if dtype.kind == "b" else values
-    return Labels(name, values, places, attributes_of(volume), volume.files)
+    return GroupLabels(name, values, places, attributes_of(volume), volume.files)
 
 
 def distinct(labels: np.ndarray, text: str) -> np.ndarray:
@@ -95,7 +97,7 @@ def distinct(labels: np.ndarray, text: str) -> np.ndarray:
 
 def _date_part(
     region: Region, name: str, times: Coordinate | None, places: list[int], part: str
-) -> Labels:
+) -> GroupLabels:
     dates = None
     if times is not None:
         dates = as_dates(times.values.compute(scheduler="synchronous"), attributes_of(times))
@@ -110,11 +112,11 @@ def _date_part(
     parts = [np.nan if date is None else DATE_PARTS[part](date) for date in dates.flat]
     values = lined_up(region, da.from_array(np.reshape(parts, dates.shape)), places)
     words = SEASONS if part == "season" else ()
-    return Labels(part, values, places, {"long_name": f"{part} of {name}"}, words=words)
+    return GroupLabels(part, values, places, {"long_name": f"{part} of {name}"}, words=words)
 
 
 def _within_bounds(region: Region, times: Coordinate, dates: np.ndarray) -> np.ndarray:
-    """The middle of its bounds for each date on their edge: January's mean may say February 1."""
+    """Moves dates off the edges of their bounds, since January's mean may say February 1."""
     volume = region.volume
     if times.bounds is None or POINT_IN_TIME.search(volume.cell_methods or ""):
         return dates

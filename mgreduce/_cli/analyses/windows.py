@@ -1,24 +1,28 @@
 """`--coarsen`: statistics of neighbours."""
 
 import argparse
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
+from toolz import dissoc
 
 import mgreduce
 from mgreduce._api.by_group import Boundary, of_windows
 from mgreduce._api.by_name import options_of
+from mgreduce._api.streaming import Results
 from mgreduce._api.submit import further_operands
+from mgreduce._cli.analyses.along_axes import Analysis
 from mgreduce._cli.errors import CommandError
-from mgreduce._cli.jobs.along_axes import Job, Results
 from mgreduce._cli.region import Region
-from mgreduce._files.writers import OutputAxis
+from mgreduce._files.writers.layout import OutputAxis
 from mgreduce._files.writers.rulers import LONGITUDE, is_called
 
 
-class WindowJob(Job):
-    """An axis of `--axis` is one window."""
+class WindowAnalysis(Analysis):
+    """Treats each axis that `--axis` names as one window of its whole length."""
 
     def __init__(self, arguments: argparse.Namespace, region: Region, prefix: str) -> None:
         super().__init__(arguments, region, prefix)
@@ -39,24 +43,20 @@ class WindowJob(Job):
                 )
             self.windows[number] = min(window, length)
 
-    def results(self) -> Results:
-        region, arguments = self.region, self.arguments
+    def reduce(self, names: Sequence[str], **keywords: Any) -> Results:
+        region = self.region
         lengths = self.windows | {number: len(region.indices(number)) for number in self.reduced}
         # `coarsen` itself takes one statistic, and would read the file for each.
         results = of_windows(
             region.array,
             {region.numbers.index(number): length for number, length in lengths.items()},
-            arguments.stat,
-            arguments.boundary or "exact",
-            options_of(
-                arguments.ddof, fill_value=arguments.fill_value, reproducible=arguments.reproducible
-            ),
-            further_operands(True, self.weights),
-            device=arguments.device,
+            names,
+            self.arguments.boundary or "exact",
+            options_of(**dissoc(keywords, "axis", "where", "weights", "device")),
+            further_operands(keywords.get("where", True), keywords.get("weights")),
+            device=keywords["device"],
         )
-        index = tuple(0 if number in self.reduced else slice(None) for number in region.numbers)
-        on_host = mgreduce.to_host(results)
-        return {name: own[index] for name, own in zip(arguments.stat, on_host, strict=True)}
+        return dict(zip(names, results, strict=True))
 
     def axes(self) -> list[OutputAxis]:
         return [self._coarse(axis, self.windows.get(n, 1)) for n, axis in self.kept.items()]

@@ -1,20 +1,23 @@
 """`--histogram`: counts in equal bins, which are the last axis."""
 
 import argparse
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import dask.array as da
 import numpy as np
+from toolz import dissoc
 
 import mgreduce
+from mgreduce._api.streaming import Results
+from mgreduce._cli.analyses.along_axes import Analysis, stand_in
 from mgreduce._cli.errors import CommandError
-from mgreduce._cli.jobs.along_axes import Fetch, Job, Results, stand_in
 from mgreduce._cli.region import Region, attributes_of
-from mgreduce._files.writers import OutputAxis, OutputVariable
+from mgreduce._files.writers.layout import OutputAxis, OutputVariable
 
 
-class HistogramJob(Job):
+class HistogramAnalysis(Analysis):
     def __init__(self, arguments: argparse.Namespace, region: Region, prefix: str) -> None:
         super().__init__(arguments, region, prefix)
         if region.array.dtype.kind == "c":
@@ -23,20 +26,22 @@ class HistogramJob(Job):
             raise CommandError(f"{region.title} holds no values to set the bins by: give --range")
         self.range = arguments.range
 
-    def survey(self, fetch: Fetch) -> None:
-        super().survey(fetch)
+    def unknowns(self) -> dict[str, da.Array]:
         if self.range is not None:
-            return
-        array, ends = self.region.array, dict[str, np.ndarray]()
-        extremes = mgreduce.stats(array, ["nanmin", "nanmax"], device=self.arguments.device)
-        fetch(extremes, lambda box, blocks: ends.update(blocks))
-        self.range = tuple(ends[name].astype(self._dtype())[()] for name in extremes)
+            return super().unknowns()
+        ends = mgreduce.stats(self.region.array, ["nanmin", "nanmax"], device=self.arguments.device)
+        return super().unknowns() | ends
+
+    def learn(self, found: Mapping[str, np.ndarray]) -> None:
+        super().learn(found)
+        if self.range is None:
+            self.range = [found[name].astype(self._dtype())[()] for name in ("nanmin", "nanmax")]
         if not np.isfinite(self.range).all():
             low, high = self.range
             raise CommandError(f"{self.region.title} runs from {low} to {high}: give --range")
 
-    def results(self) -> Results:
-        return {"counts": self._counts(self.region.array, self.weights, self.arguments.device)}
+    def reduce(self, names: Sequence[str], **keywords: Any) -> Results:
+        return {"counts": self._counts(self.region.array, **keywords)}
 
     def axes(self) -> list[OutputAxis]:
         edges, given = self._edges(), attributes_of(self.region.volume)
@@ -49,17 +54,15 @@ class HistogramJob(Job):
 
     @cached_property
     def variables(self) -> list[OutputVariable]:
-        draft = self._counts(stand_in(self.region.array), stand_in(self.weights), "auto")
+        draft = self._counts(stand_in(self.region.array), **self.for_drafts())
         volume = self.region.volume
         long_name = f"histogram of {volume.long_name or volume.name}"
         if self.weights is not None:
             long_name += f", weighted by {self.arguments.weights}"
         return [OutputVariable("counts", draft.dtype, {"long_name": long_name}, self.prefix)]
 
-    def _counts(self, array: da.Array | None, weights: da.Array | None, device: Any) -> da.Array:
-        keywords = {name: self.keywords()[name] for name in ("axis", "reproducible")}
-        edges = self._edges()
-        return mgreduce.histogram(array, edges, weights=weights, device=device, **keywords)[0]
+    def _counts(self, array: da.Array | None, **keywords: Any) -> da.Array:
+        return mgreduce.histogram(array, self._edges(), **dissoc(keywords, "ddof", "fill_value"))[0]
 
     def _edges(self) -> np.ndarray:
         count = self.arguments.histogram

@@ -7,8 +7,8 @@ from pathlib import Path
 import dask.array as da
 import numpy as np
 
+from mgreduce._cli.analyses.lining_up import find_places, lined_up
 from mgreduce._cli.errors import CommandError, opening_file
-from mgreduce._cli.jobs.lining_up import find_places, lined_up
 from mgreduce._cli.region import Region
 from mgreduce._files.errors import UnknownVariableError
 

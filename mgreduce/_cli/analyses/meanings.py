@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from mgreduce._api.table import selects
 from mgreduce._files.times import is_time
-from mgreduce._files.writers import Attributes
+from mgreduce._files.writers.layout import Attributes
 
 LOCATIONS = ("min", "max", "mean", "average")
 # These have the data's units too, but a spread or a sum of dates is no date.
@@ -28,7 +28,7 @@ CELL_METHODS = {
 def result_attributes(
     statistic: str, name: str, given: Attributes, over: Sequence[str], remarks: Sequence[str]
 ) -> dict[str, str]:
-    """For a statistic, over the named axes, of the variable that has this name and attributes."""
+    """The attributes of a statistic `over` some axes, from those `given` to the variable `name`."""
     plain, units = statistic.removeprefix("nan"), given.get("units")
     method = CELL_METHODS.get(plain)
     long_name = f"{(method or plain).replace('_', ' ')} of {given.get('long_name', name)}"

@@ -1,7 +1,7 @@
-"""Statistics of one variable along axes, on which the other jobs build."""
+"""Statistics of one variable along axes, on which the other analyses build."""
 
 import argparse
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,20 +9,20 @@ import dask.array as da
 import numpy as np
 
 import mgreduce
+from mgreduce._api.streaming import Results
 from mgreduce._api.table import look_up
+from mgreduce._cli.analyses.meanings import result_attributes
+from mgreduce._cli.analyses.weights import open_weights
 from mgreduce._cli.errors import CommandError
-from mgreduce._cli.jobs.meanings import result_attributes
-from mgreduce._cli.jobs.weights import open_weights
 from mgreduce._cli.region import Region, attributes_of
-from mgreduce._files.writers import OutputAxis, OutputLayout, OutputVariable, Put
+from mgreduce._files.writers.layout import OutputAxis, OutputLayout, OutputVariable
 
-Results = Mapping[str, da.Array]
-# Computes arrays, and hands them over box by box.
-Fetch = Callable[[Results, Put], None]
+# The result that counts the values whose weight is missing. It is checked, and not written.
+UNWEIGHTED = "unweighted"
 
 
-class Job:
-    """All lists of axes hold the file's numbers for them."""
+class Analysis:
+    """The statistics of one variable. All lists of axes hold the file's numbers for them."""
 
     def __init__(self, arguments: argparse.Namespace, region: Region, prefix: str) -> None:
         self.arguments, self.region, self.prefix = arguments, region, prefix
@@ -37,29 +37,31 @@ class Job:
         # By axis, how many neighbours make one result, where that axis stays.
         self.windows: dict[int, int] = {}
         self.remarks: list[str] = []
+        self._lacks_weights = False
 
-    def survey(self, fetch: Fetch) -> None:
-        """Any first passes. An axis that needs one is a stand-in until then."""
+    def unknowns(self) -> dict[str, da.Array]:
+        """What a first pass must find before the results can be built. No array has an axis."""
         if self.weights is None or self.weights.dtype.kind != "f":
-            return
-        missing = da.isnan(self.weights)
-        # Weights are often missing just where the data is. Only then is the data read to see.
-        if self._count(fetch, missing) and (
-            count := self._count(fetch, missing & ~da.isnan(self.region.array))
-        ):
-            raise CommandError(
-                f"--weights {self.arguments.weights} is missing for {count:,} of the values of "
-                f"{self.region.title}: give those a weight, such as 0, or --select others"
-            )
+            return {}
+        return {"lacks_weights": mgreduce.any(da.isnan(self.weights), device=self.arguments.device)}
 
-    def _count(self, fetch: Fetch, marks: da.Array) -> int:
-        found = dict[str, np.ndarray]()
-        counted = mgreduce.stats(marks, ["sum"], device=self.arguments.device)
-        fetch(counted, lambda box, blocks: found.update(blocks))
-        return int(found["sum"])
+    def learn(self, found: Mapping[str, np.ndarray]) -> None:
+        """Takes the values of `unknowns`. Until then, an axis that needs them is a stand-in."""
+        self._lacks_weights = bool(found.get("lacks_weights"))
 
     def results(self) -> Results:
-        return mgreduce.stats(self.region.array, self.arguments.stat, **self.keywords())
+        """Arrays with the layout's shape, except that axes of length 1 may be extra or missing."""
+        results = self.reduce(self.arguments.stat, **self.keywords())
+        if not self._lacks_weights:
+            return results
+        # Weights are often missing just where the data is. Counting along the same axes lets the
+        # check share the statistics' read.
+        keywords = {key: self.keywords()[key] for key in ("axis", "reproducible", "device")}
+        [count] = self.reduce(["count"], where=da.isnan(self.weights), **keywords).values()
+        return {**results, UNWEIGHTED: count}
+
+    def reduce(self, names: Sequence[str], **keywords: Any) -> Results:
+        return mgreduce.stats(self.region.array, names, **keywords)
 
     def axes(self) -> list[OutputAxis]:
         return list(self.kept.values())
@@ -76,11 +78,9 @@ class Job:
 
     @cached_property
     def variables(self) -> list[OutputVariable]:
-        """From stand-ins, since the real graph depends on a cluster that hasn't started yet."""
+        """Needs no graph of the real data, which depends on a cluster that hasn't started yet."""
         region, weights = self.region, self.weights
-        keywords = self.keywords()
-        keywords.update(weights=stand_in(weights), device="auto")
-        drafts = mgreduce.stats(stand_in(region.array), self.arguments.stat, **keywords)
+        drafts = mgreduce.stats(stand_in(region.array), self.arguments.stat, **self.for_drafts())
         over = [region.name(number) for number in sorted({*self.reduced, *self.windows})]
         given, variables = attributes_of(region.volume), []
         for name, draft in drafts.items():
@@ -102,6 +102,10 @@ class Job:
         axis = None if is_all else tuple(map(self.region.numbers.index, self.reduced))
         given = {name: getattr(self.arguments, name) for name in names}
         return given | {"axis": axis, "weights": self.weights}
+
+    def for_drafts(self) -> dict[str, Any]:
+        """The keywords for a call on a stand-in, which only tells the results' dtypes."""
+        return self.keywords() | {"weights": stand_in(self.weights), "device": "auto"}
 
 
 def stand_in(array: da.Array | None) -> da.Array | None:
