@@ -17,6 +17,7 @@ import psutil
 import pytest
 from command_line import reduce, reduce_to_json, refusal
 from distributed import Client, get_task_stream
+from drivers import pretend_driver
 from sample_files import volume, write_npy, write_zarr
 
 import mgreduce
@@ -201,13 +202,13 @@ def test_the_default_takes_a_gpu_for_long_work(monkeypatch, flags, elements, com
     monkeypatch.setenv("MGREDUCE_THREADS", "16")
     monkeypatch.setenv("MGREDUCE_COMPILE", "auto")
     monkeypatch.setattr(workers.toolchain, "find_command", lambda: compiler)
-    monkeypatch.setattr(workers, "visible_gpus", lambda: ["0"])
+    pretend_driver(monkeypatch)
     monkeypatch.setattr(workers, "require_gpu", lambda: None)
     assert workers.choose_device(default_flags(**flags), elements) == expected
 
 
 def test_the_default_warns_of_a_gpu_that_it_cannot_use(monkeypatch):
-    monkeypatch.setattr(workers, "visible_gpus", lambda: ["0"])
+    pretend_driver(monkeypatch)
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.warns(RuntimeWarning, match="Using the CPU.*CuPy"):
         assert workers.choose_device(default_flags(stat=["sum"]), 2**50) == "cpu"

@@ -13,7 +13,7 @@ from mgreduce._api.table import PAIR_STATISTICS, look_up
 def number_from(least: int, most: float = math.inf) -> Callable[[str], int]:
     def whole_number(text: str) -> int:
         if not text.isdecimal() or not least <= int(text) <= most:
-            limits = f"from {least} " + ("up" if most == math.inf else f"to {most}")
+            limits = f"of {least} or more" if most == math.inf else f"from {least} to {most}"
             raise argparse.ArgumentTypeError(f"{text!r} is not a whole number {limits}")
         return int(text)
 

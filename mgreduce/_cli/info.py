@@ -27,7 +27,7 @@ PACKAGES = {
     "cuda": ("cupy", "dask-cuda", "numba-cuda"),
     "files": (
         *("h5py", "hdf5plugin", "imagecodecs", "matplotlib", "mrcfile", "netCDF4"),
-        *("nibabel", "numcodecs", "pillow", "scipy", "tenacity", "tifffile", "zarr"),
+        *("nibabel", "numcodecs", "pillow", "tenacity", "tifffile", "zarr"),
     ),
     "xarray": ("xarray",),
 }

@@ -9,7 +9,6 @@ from typing import IO, Any
 
 import numpy as np
 
-from mgreduce._files.formats.cdf5 import NETCDF_LOCK, name_for_netcdf
 from mgreduce._files.libraries import import_for
 from mgreduce._files.writers.dataset import NamedArray, named_arrays
 from mgreduce._files.writers.errors import UnsuitableFormatError
@@ -36,8 +35,10 @@ def write_netcdf(path: Path, layouts: Sequence[OutputLayout]) -> Iterator[Put]:
     netcdf = import_for(Path(path.name), "netCDF4")
     with path.open("x+b") as file:
         library_call = partial(_library_call, file, sum(layout.nbytes for layout in layouts))
+        # The library takes a backslash in a path for a slash, and refuses one that isn't UTF-8.
+        name = file.name if os.name == "nt" else f"/dev/fd/{file.fileno()}"
         with library_call():
-            dataset = netcdf.Dataset(name_for_netcdf(file), "w", format="NETCDF4")
+            dataset = netcdf.Dataset(name, "w", format="NETCDF4")
         try:
             with library_call():
                 for array in named_arrays(layouts):
@@ -56,17 +57,15 @@ def write_netcdf(path: Path, layouts: Sequence[OutputLayout]) -> Iterator[Put]:
 
 @contextmanager
 def _library_call(file: IO[bytes], nbytes: int) -> Iterator[None]:
-    # Not held between blocks, when other threads may be reading a NetCDF input.
-    with NETCDF_LOCK:
-        try:
-            yield
-        except (RuntimeError, PermissionError) as error:
-            # The library calls any failed write "HDF error" or "Permission denied". One more
-            # write, past the end of the lost draft, raises the system's own cause.
-            file.seek(nbytes, os.SEEK_END)
-            file.write(bytes(PROBE_BYTES))
-            os.fsync(file.fileno())
-            raise OSError(getattr(error, "strerror", None) or str(error)) from error
+    try:
+        yield
+    except (RuntimeError, PermissionError) as error:
+        # The library calls any failed write "HDF error" or "Permission denied". One more
+        # write, past the end of the lost draft, raises the system's own cause.
+        file.seek(nbytes, os.SEEK_END)
+        file.write(bytes(PROBE_BYTES))
+        os.fsync(file.fileno())
+        raise OSError(getattr(error, "strerror", None) or str(error)) from error
 
 
 def _define(dataset: Any, array: NamedArray) -> None:
