@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Any
 
 from mgreduce._api.streaming import Results, as_planned, gathered
 from mgreduce._api.table import selects
@@ -32,7 +32,6 @@ from mgreduce._files.writers.png import PictureStyle
 from mgreduce._files.writers.signals import raising_on_signals
 
 GOES_WITH = {"by_var": "by", "boundary": "coarsen", "range": "histogram", "cmap": "figure"}
-_Item = TypeVar("_Item")
 
 
 @raising_on_signals()
@@ -142,7 +141,7 @@ class _Feed:
         for put in self._puts:
             put(box, named)
 
-    def _on_layout(self, items: Sequence[_Item], filler: _Item) -> tuple[_Item, ...]:
+    def _on_layout(self, items: Sequence[Any], filler: Any) -> tuple[Any, ...]:
         """Moves items from the arrays' axes to the layout's. Only axes of length 1 differ."""
         long = (item for item, length in zip(items, self._shape, strict=True) if length != 1)
         return tuple(filler if length == 1 else next(long) for length in self.layout.shape)

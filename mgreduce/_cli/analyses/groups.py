@@ -90,7 +90,7 @@ class GroupAnalysis(Analysis):
         labels = self.found.astype(np.int64) if self.found.dtype.kind == "f" else self.found
         labels = np.array(words)[labels] if words else labels
         axes = super().axes()
-        while name in [item.name for item in (*axes, *self.variables)]:
+        while name in [axis.name for axis in axes] + [each.name for each in self.variables]:
             name += "_"
         groups = OutputAxis(name, range(len(labels)), labels, attributes, holds_groups=True)
         axes.insert(self.region.numbers.index(self.reduced[0]), groups)
