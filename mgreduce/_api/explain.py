@@ -29,6 +29,7 @@ from mgreduce._backends.cuda.describe import (
     describe_selection,
     describe_whole,
 )
+from mgreduce._backends.cuda.splitting import stages_of
 from mgreduce._backends.moving import is_on_gpu
 from mgreduce._backends.threads import for_eager_call, useful_threads
 from mgreduce._compat import workers
@@ -175,6 +176,7 @@ def _eager(call: Eager) -> tuple[str, _Lines]:
         lines |= _selection_on_gpu(request, first.shape, is_on_gpu(first))
     else:
         lines |= _on_gpu(is_on_gpu(first), *describe_whole(request, with_masks(request, arrays)))
+        lines["Kernel"] += _parts_of_expression(request, [compact(a).shape for a in arrays])
     if request.selects:
         lines["Quantiles"] = "each slice lies in one piece, and is selected from in one read"
     dtype = script.dtype_of(script.roots[0]) if script else first.dtype
@@ -243,11 +245,11 @@ class _Explained:
             lines |= _expression(stage.called.script, [self._source(a, shape) for a in inputs])
             lines["Not fused"] = "\n".join(stops)
         placement = self._placements.get(stage)
-        if placement and not placement.is_on_workers(stage):
+        if placement and not placement.is_on_workers(stage) and not stage.called.awaited:
             lines |= _on_cpu(request, stage.elements, "in the client's process")
             return lines | {"Tasks": "none", "folds": "1"}
         through_dask = _tasks(StageTasks(KernelStage.of(stage.called)))
-        if placement:
+        if placement and placement.is_on_workers(stage):
             portions = placement.portions(stage)
             outputs = [portion.output for portion in portions]
             between, to_client = traffic(request, portions)
@@ -349,7 +351,12 @@ def _kernel(stage: KernelStage, outputs: Sequence[OutputChunk], is_direct: bool)
     folds = [(output, batch) for output in outputs for batch in output.batches]
     is_resident = lead.on_gpu if isinstance(lead, Resident) else choice.results_on_gpu
     device = choice.on_worker(_has_gpu_workers())
-    if device == "cpu" or not (is_resident or device == "gpu"):
+    on_cpu = device == "cpu" or not (is_resident or device == "gpu")
+    if stage.called.awaited:
+        unknown = "chosen once the earlier pass has found the groups"
+        lines = _on_gpu(is_resident, unknown, unknown) | ({"Device": _ON_CPU} if on_cpu else {})
+        return lines | {"folds" if on_cpu else "uncounted": str(len(folds))}
+    if on_cpu:
         lines = _on_cpu(request, stage.elements, "the tasks' own threads")
         return lines | {"folds": str(len(folds))}
     if any((batch.extents == UNKNOWN).any() for _, batch in folds):
@@ -366,15 +373,22 @@ def _kernel(stage: KernelStage, outputs: Sequence[OutputChunk], is_direct: bool)
         lines = _selection_on_gpu(request, stage.whole.shape, is_resident)
     else:
         lines = _on_gpu(is_resident, *describe_launch(request, kinds, *boxes(*folds[0])))
+        lines["Kernel"] += _parts_of_expression(request, [shape for shape, _ in kinds])
     # Other launches depend on what the data holds, or on the buffers that it streams through.
     has_lookup = any(each.lookup for each in stage.inputs)
-    if not (is_direct and is_resident) or has_lookup or stage.called.awaited:
+    if not (is_direct and is_resident) or has_lookup:
         return lines | {"uncounted": str(len(folds))}
     launches = 0
     for output, batch in folds:
         is_shared = len(output.batches) > 1
         launches += count_launches(request, kinds, *boxes(output, batch), partial=is_shared)
     return lines | {"launches": str(launches)}
+
+
+def _parts_of_expression(request: Request, shapes: Sequence[Shape]) -> str:
+    numbers = frozenset(n for n, shape in enumerate(shapes) if n and prod(shape) == 1)
+    kernels = len(stages_of(request, numbers))
+    return f"; after {kernels - 1} for parts of the expression" if kernels else ""
 
 
 def _on_cpu(request: Request, elements: int, threads: str) -> _Lines:

@@ -267,8 +267,9 @@ def made_again(
     keys = [key for array in arrays for key in array.keys]
 
     def cloned() -> dict[Any, Any]:
-        layers = {name: layer for name, layer in graph.layers.items() if name not in shared}
-        needs = {name: graph.dependencies[name].difference(shared) for name in layers}
+        # Empty, so that Dask's optimizer leaves their keys as they are.
+        layers = {**graph.layers, **{name: MaterializedLayer({}) for name in shared}}
+        needs = {**graph.dependencies, **{name: set[str]() for name in shared}}
         optimized = da.Array.__dask_optimize__(HighLevelGraph(layers, needs), keys)
         tasks = convert_legacy_graph(dict(optimized))
         renamed: Any = {

@@ -21,6 +21,7 @@ from dask.utils import funcname, key_split
 
 from mgreduce._backends import moving
 from mgreduce._compat.graphs import ByIdentity, Chunked
+from mgreduce._compat.table_rows import lookup_layers
 from mgreduce._core.calls import Call, Literal, astype, lowered, name_of
 from mgreduce._core.dtypes import native
 from mgreduce._core.views import Along, Lookup, View, broadcasting, transposing
@@ -67,6 +68,9 @@ def operation_of(array: Chunked) -> str:
 def read_layer(array: Chunked, exact_only: bool) -> Reading:
     """Raises `UnreadableLayerError`. With `exact_only`, also for steps whose last bits vary."""
     layer = array.layer
+    if layer is not None and (noted := lookup_layers.get(layer)) and not layer.annotations:
+        table = _described(noted[0], array), broadcasting(array.shape, array.shape)
+        return Reading(None, [table], cuts=True, lookup=noted[1])
     if layer is None or type(layer) not in (Blockwise, MaterializedLayer):
         raise UnreadableLayerError(f"{operation_of(array)} is not elementwise")
     if layer.annotations:

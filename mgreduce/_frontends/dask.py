@@ -202,7 +202,8 @@ class _Reader:
 
     def _looked_up(self, array: Chunked, table: Chunked, lookup: Lookup) -> Tree:
         """The table is a stage's result, so that it can reach every worker that needs it."""
-        chunks = tuple([(sum(c),) if a == lookup.axis else c for a, c in enumerate(table.chunks)])
+        axis = lookup.axis
+        chunks = (*array.chunks[:axis], (table.shape[axis],), *array.chunks[axis + 1 :])
         if prod(map(max, chunks)) * table.dtype.itemsize > _MOST_TABLE_CHUNKS * usual_chunk_bytes():
             return self._leaf(array, "it is indexed by an array, and is too large for a table")
         source: Source | None = source_of(table)

@@ -27,8 +27,9 @@ _LEAST_COUNTED_ELEMENTS, _MOST_COUNTED_SLICES = 1 << 16, 256
 _MOST_COPIED_ELEMENTS = 1 << 27
 # A partial is written, read and merged, so it costs as much as several times its size in data.
 _LEAST_BYTES_PER_PARTIAL_BYTE = 8
-# Opening a file and reading from it takes as long as reading this much more.
-_LEAST_READ_BYTES = 256 << 10
+# Of each chunk that a strip crosses. A read waits for the GIL several times, and on 16 threads
+# that makes it cost 0.2 ms of everyone's time.
+_LEAST_READ_BYTES = 2 << 20
 # However few the threads, a tree of merges keeps about this many partials alive, or makes them.
 _LEAST_HELD_PARTIALS = 16
 
