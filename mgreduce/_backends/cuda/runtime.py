@@ -21,6 +21,7 @@ from mgreduce._core.request import Array, Shape
 TICKETS = 2048  # for as many blocks. With more, the GPU is full without splits
 _ALREADY_CURRENT = nullcontext()
 _SHARED_COMPUTE_MODE = 0  # cudaComputeModeDefault
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUDA's device attributes, which CuPy doesn't name
 
 
 class Kernel:
@@ -99,13 +100,19 @@ class Gpu:
 
         self._cupy = cupy
         self.number = number
-        device = cupy.cuda.Device(number)
-        self.processors: int = device.attributes["MultiProcessorCount"]
+
+        # CuPy's `Device` makes the GPU current to ask about it, which starts a context there.
+        cuda = cupy.cuda.runtime
+
+        def attribute(code: int) -> int:
+            return cuda.deviceGetAttribute(code, number)
+
+        self.processors = attribute(cuda.cudaDevAttrMultiProcessorCount)
         # What a block may take and leave room for a second one. The driver keeps 1 KiB for each.
-        half = device.attributes["MaxSharedMemoryPerMultiprocessor"] // 2 - 1024
-        self.shared_bytes: int = max(half, MOST_SHARED_BYTES)
-        self.is_exclusive: bool = device.attributes["ComputeMode"] != _SHARED_COMPUTE_MODE
-        self._architecture = int(device.compute_capability)
+        half = attribute(cuda.cudaDevAttrMaxSharedMemoryPerMultiprocessor) // 2 - 1024
+        self.shared_bytes = max(half, MOST_SHARED_BYTES)
+        self.is_exclusive = attribute(cuda.cudaDevAttrComputeMode) != _SHARED_COMPUTE_MODE
+        self._architecture = 10 * attribute(_CAPABILITY_MAJOR) + attribute(_CAPABILITY_MINOR)
         self._kernels: dict[str, Kernel] = {}
         self._of_thread = threading.local()
 
