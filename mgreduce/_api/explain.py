@@ -34,6 +34,7 @@ from mgreduce._backends.moving import is_on_gpu
 from mgreduce._backends.threads import for_eager_call, useful_threads
 from mgreduce._compat import workers
 from mgreduce._compat.arrays import is_lazy, with_masks
+from mgreduce._compat.files import files_under
 from mgreduce._compat.graphs import Chunked
 from mgreduce._compat.layers import operation_of
 from mgreduce._core.groups import UNKNOWN
@@ -50,13 +51,16 @@ from mgreduce._plan.plan import Plan
 from mgreduce._plan.schedule import Batch, OutputChunk
 from mgreduce._plan.sources import (
     NOWHERE,
+    Absent,
     InFile,
     InProcess,
     Input,
     MadeInFolds,
     Resident,
+    Source,
     Uncomputed,
     holds_results,
+    source_of,
 )
 from mgreduce._plan.stages import Produced, Stage
 from mgreduce._plan.strips import takes_passes
@@ -290,17 +294,31 @@ class _Explained:
     def _reads(self) -> Iterable[str]:
         """For each source, how often its chunks are read, or computed."""
         readers: dict[str, set[Hashable]] = defaultdict(set)
-        sources = {}
+        sources: dict[str, Input] = {}
+
+        def note(array: Chunked, source: Source, reader: Hashable) -> None:
+            readers[array.token].add(reader)
+            sources.setdefault(array.token, Input(array, source, array.shape))
+
+        def note_files(array: Chunked, reader: Hashable) -> None:
+            for file in files_under(array):
+                note(file, source_of(file), reader)
+
         for stage in self.kernel_stages:
             as_run = stage if stage in self._placements else self._graph.tasks_of(stage).stage
             first = stage.results[0]
             family = next((names for names in self._graph.plan.together if first in names), first)
             for called, each in zip(stage.called.inputs, as_run.inputs, strict=True):
+                reader: Hashable = family
+                # Dask's own tasks serve all their readers at once, and so do a sweep's copies.
+                if isinstance(each.source, Absent) and not as_run.is_read_by_folds(each):
+                    reader = stage.depth.sweep if each.array.name != called.array.name else 0
+                if isinstance(called.source, Uncomputed):
+                    note_files(called.array, reader)
                 if not isinstance(called.source, Produced):
-                    from_dask = isinstance(each.source, Uncomputed | InFile)
-                    from_dask &= not as_run.is_read_by_folds(each)
-                    readers[called.array.token].add(each.array.name if from_dask else family)
-                    sources[called.array.token] = called._replace(cut=None)
+                    note(called.array, called.source, reader)
+        for array in self._unplanned:
+            note_files(Chunked.of(array), 0)
         for token, source in sources.items():
             times = {1: "once", 2: "twice"}.get(count := len(readers[token]), f"{count} times")
             yield f"{self._source(source, source.shape)}: {times}"

@@ -1,5 +1,6 @@
 """A file as a Dask array, whose slices read no more than they need."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -8,12 +9,12 @@ import dask.array as da
 import numpy as np
 from dask.array.core import getter
 from dask.base import tokenize
-from dask.blockwise import BlockwiseDep, blockwise
+from dask.blockwise import Blockwise, BlockwiseDep, blockwise
 from dask.highlevelgraph import HighLevelGraph
 from dask.layers import ArraySliceDep
 
 from mgreduce._backends.reading import on_threads
-from mgreduce._compat.graphs import Chunked
+from mgreduce._compat.graphs import Chunked, layers_under
 from mgreduce._compat.workers import threads_for_reading
 from mgreduce._core.unread import Readable, Unread, narrowed
 
@@ -75,3 +76,13 @@ def file_of(array: Chunked) -> Readable | None:
     """The file behind an array that `from_file` made, unless its reads carry annotations."""
     layer = array.layer
     return None if layer is None or layer.annotations else getattr(layer, _FILE, None)
+
+
+def files_under(array: Chunked) -> Iterator[Chunked]:
+    """The files that Dask's tasks read to make an array. Each is described as one chunk."""
+    for layer in layers_under(array, set()):
+        if isinstance(layer, Blockwise) and (file := getattr(layer, _FILE, None)):
+            chunks = tuple(zip(file.shape))
+            yield array._replace(
+                name=layer.output, chunks=chunks, dtype=file.dtype, shape=file.shape
+            )
