@@ -82,7 +82,5 @@ def files_under(array: Chunked) -> Iterator[Chunked]:
     """The files that Dask's tasks read to make an array. Each is described as one chunk."""
     for layer in layers_under(array, set()):
         if isinstance(layer, Blockwise) and (file := getattr(layer, _FILE, None)):
-            chunks = tuple(zip(file.shape))
-            yield array._replace(
-                name=layer.output, chunks=chunks, dtype=file.dtype, shape=file.shape
-            )
+            shape, name = file.shape, layer.output
+            yield array._replace(name=name, chunks=tuple(zip(shape)), dtype=file.dtype, shape=shape)

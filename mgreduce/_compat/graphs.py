@@ -28,8 +28,9 @@ from toolz import concat
 from mgreduce._backends.moving import is_on_gpu
 from mgreduce._core.request import Array
 
-# Dask ends a name with a hash of what the layer computes, or with a UUID.
-_ENDS_IN_TOKEN = re.compile(r"[0-9a-f-]{32}$")
+# Dask ends a name with a hash of what the layer computes, or with a UUID. Our layers of folds
+# add a word, since Dask names fused tasks by what comes first.
+_ENDS_IN_TOKEN = re.compile(r"[0-9a-f-]{32}((-\w+)?-fold)?$")
 _Value = TypeVar("_Value")
 
 
@@ -134,17 +135,17 @@ def _tags_of(graph: HighLevelGraph) -> dict[str, set[str]]:
     """Gives a random tag to each layer that a user has named, and to all that depend on it."""
     if (tags := _graph_tags.get(graph)) is not None:
         return tags
-    tags = {}
-    for name, layer in graph.layers.items():
-        if _ENDS_IN_TOKEN.search(str(name)):
-            continue
+    layers = graph.layers.items()
+    named = {name: layer for name, layer in layers if not _ENDS_IN_TOKEN.search(str(name))}
+    tags, dependents = {}, graph.dependents if named else {}  # Dask works those out on each access
+    for name, layer in named.items():
         if (tag := _layer_tags.get(layer)) is None:
             tag = _layer_tags[layer] = uuid.uuid4().hex
         waiting = [name]
         while waiting:
             if tag not in tags.setdefault(reached := waiting.pop(), set()):
                 tags[reached].add(tag)
-                waiting += graph.dependents[reached]
+                waiting += dependents[reached]
     _graph_tags[graph] = tags
     return tags
 

@@ -6,13 +6,16 @@ A result that a later stage reads on the workers stays there, unless the client 
 import hashlib
 import pickle
 import uuid
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import product
 from math import inf, isnan, prod
 from typing import Any, Literal, NamedTuple
 
 import dask
 import numpy as np
+from dask.utils import cached_cumsum
 from distributed import Client
 from toolz import concat
 
@@ -150,11 +153,11 @@ class Placement:
         """For each chunk of a stage that reads only results, a worker that holds a part of it."""
         lead = stage.inputs[0]
         maker = self.held[_name(lead)]
-        holders = []
+        portions, holders = self._portions[maker], []
+        grid = OutputGrid(portions)
         for block in np.ndindex(lead.array.numblocks):
-            box = output_box(maker, lead.array, block)
-            portion = self._portions[maker][next(overlapping(self._portions[maker], *box))]
-            holders.append(portion.parts[0].worker)
+            number = next(grid.overlapping(*output_box(maker, lead.array, block)))
+            holders.append(portions[number].parts[0].worker)
         found = lead.spread(np.reshape(holders, lead.array.numblocks), stage.parted.chunks)
         if not stage.request.selects:
             return found
@@ -250,7 +253,8 @@ def result_bytes(stage: KernelStage, name: str) -> float:
 def block_box(array: Chunked, block: Shape) -> tuple[Shape, Shape]:
     """The start and the shape of one chunk."""
     pairs = list(zip(array.chunks, block, strict=True))
-    return tuple([sum(axis[:i]) for axis, i in pairs]), tuple([axis[i] for axis, i in pairs])
+    start = [cached_cumsum(axis, initial_zero=True)[i] for axis, i in pairs]
+    return tuple(start), tuple([axis[i] for axis, i in pairs])
 
 
 def output_box(maker: KernelStage, result: Chunked, block: Shape) -> tuple[Shape, Shape]:
@@ -263,12 +267,21 @@ def output_box(maker: KernelStage, result: Chunked, block: Shape) -> tuple[Shape
     return start, shape
 
 
-def overlapping(portions: Sequence[Portion], start: Shape, shape: Shape) -> Iterator[int]:
-    """The numbers of the portions whose output chunks reach into a box."""
-    for number, (output, *_) in enumerate(portions):
-        axes = zip(start, shape, output.start, output.shape, strict=True)
-        if all(at < a + max(n, 1) and a < at + length for a, n, at, length in axes):
-            yield number
+class OutputGrid:
+    """Finds a stage's portions by where their output chunks lie. They form a grid, in C order."""
+
+    def __init__(self, portions: Sequence[Portion]) -> None:
+        corners = (portion.output.start for portion in portions)
+        self._starts = [sorted(set(axis)) for axis in zip(*corners, strict=True)]
+        self._numbers = {portion.output.start: number for number, portion in enumerate(portions)}
+
+    def overlapping(self, start: Shape, shape: Shape) -> Iterator[int]:
+        """The numbers of the portions that reach into a box."""
+        met = [
+            starts[bisect_right(starts, at) - 1 : bisect_right(starts, at + max(length - 1, 0))]
+            for starts, at, length in zip(self._starts, start, shape, strict=True)
+        ]
+        return map(self._numbers.__getitem__, product(*met))
 
 
 def carries_gpu_arrays(address: str) -> bool:

@@ -6,6 +6,7 @@ All the stages that need nothing more from the client go in one message to each 
 import traceback
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,12 +22,12 @@ from mgreduce._execute.direct.messages import HeldChunk, Operand, Order, put_sha
 from mgreduce._plan.kernel_stages import KernelStage
 from mgreduce._plan.place import (
     Obstacle,
+    OutputGrid,
     Part,
     Placement,
     Portion,
     block_box,
     output_box,
-    overlapping,
 )
 from mgreduce._plan.plan import Plan
 from mgreduce._plan.sources import Input
@@ -80,6 +81,10 @@ class _Gathering:
         self.numbers = list(self.on_gpu)
         self.folded: list[bytes] = []
         self._arrays: list[Array] = [None] * len(stage.request.outputs)
+
+    @cached_property
+    def grid(self) -> OutputGrid:
+        return OutputGrid(self.portions)
 
     def add(self, portion: Portion, arrived: list[Sequence[Array]]) -> None:
         """`arrived` holds what each of the portion's workers sent."""
@@ -246,7 +251,7 @@ class _Run:
         else:
             corner, extent = output_box(maker.stage, each.array, block)
             chunks = []
-            for number in overlapping(maker.portions, corner, extent):
+            for number in maker.grid.overlapping(corner, extent):
                 output, parts, *_ = maker.portions[number]
                 holders = [part.worker for part in parts]
                 held = maker.first_slot + number, maker.held[name]
