@@ -115,7 +115,7 @@ def dry_gpu(monkeypatch):
 @pytest.fixture
 def as_if_large(monkeypatch):
     """Small arrays get the kernels of large ones, and not the general one."""
-    caches = [cuda_backend._prepare_call, cuda_backend._prepare_lone]
+    caches = [cuda_backend._prepare_eager, cuda_backend._prepare_lone]
     caches += launch.single_launch, selection._for_whole
     monkeypatch.setattr(sizing, "SMALL_ELEMENTS", -1)
     for own in caches:

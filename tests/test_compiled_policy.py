@@ -38,13 +38,13 @@ class Machine:
         for module in libraries, kernel:
             monkeypatch.setattr(module, "LEAST_TO_LOAD", LOADS)
         monkeypatch.setenv("MGREDUCE_THREADS", "1")
-        self.runs, real = 0, kernel.Kernel._run
+        self.runs, real = 0, kernel.CpuKernel._run
 
         def counted(*arguments):
             self.runs += 1
             real(*arguments)
 
-        monkeypatch.setattr(kernel.Kernel, "_run", counted)
+        monkeypatch.setattr(kernel.CpuKernel, "_run", counted)
         self.restart()
 
     def install(self, options="", first=":"):

@@ -142,7 +142,7 @@ def test_a_large_expression_is_split(kernels, monkeypatch):
     a = np.random.default_rng(4).integers(-99, 99, (8, 6)).astype("i4").T
     for device, put in ("auto", kernels.put), ("gpu", np.asarray):
         request, arrays = map_of(long_chain(mg.lazy(put(a)), mg.lazy(put(a[:1]))))
-        assert splitting.stages_of(request)
+        assert splitting.subkernels_of(request)
         check(*dispatch.reduce_whole(request, arrays, device), long_chain(a, a[:1]))
 
 

@@ -1,4 +1,4 @@
-"""What holds for every layout and plan, however the planner is tuned."""
+"""What holds for every layout and config, however the planner is tuned."""
 
 import re
 from functools import partial
@@ -12,9 +12,9 @@ from tables import cut, halves, map_of, request_of
 import mgreduce
 from mgreduce._backends import dispatch
 from mgreduce._backends.cuda import describe
-from mgreduce._backends.cuda.plan import THREADS, Sizes
-from mgreduce._backends.cuda.variants import general_plans, plans_for
-from mgreduce._backends.layout import View, simplify
+from mgreduce._backends.cuda.config import THREADS, Sizes
+from mgreduce._backends.cuda.variants import configs_for, general_configs
+from mgreduce._backends.layout import RawLayout, simplify
 
 SMALL = [1, 2, 3, 4, 5, 8]
 ANY = [*SMALL, 7, 16, 31, 32, 33, 36, 64, 100, 255, 256, 1000, 4096, 4099, 2**16, 10**6, 2**33]
@@ -62,7 +62,7 @@ def draw_table(random, shape, axes, items):
             strides = [draw_strides(random, shape, item) for item in items]
         cut = [n if number == 0 or random.random() < 0.6 else random.integers(n + 1) for n in shape]
         phases = tuple(int(random.choice([0, 0, 0, item % 16, 1])) for item in items)
-        views.append(View(tuple(map(int, cut)), (*strides, index, output), phases))
+        views.append(RawLayout(tuple(map(int, cut)), (*strides, index, output), phases))
     return views
 
 
@@ -102,7 +102,7 @@ def test_dense_array_in_any_order_reduces_as_one_line():
         strides = dense_strides(shape, random.permutation(len(shape)), 4)
         strides = tuple((strides * random.choice([1, -1], len(shape))).tolist())
         still = (0,) * len(shape)
-        [layout] = simplify([View(shape, (strides, still, still), (0,))], range(len(shape)))
+        [layout] = simplify([RawLayout(shape, (strides, still, still), (0,))], range(len(shape)))
         assert [(axis.extent, axis.strides[0]) for axis in layout.reduced] == [(prod(shape), 4)]
 
 
@@ -127,21 +127,21 @@ def test_plan_fits_any_gpu(seed):
         sizes = Sizes(items, state, result, int(is_of_partials), int(random.choice([0, 1 << 12])))
         is_whole = len(views) == 1 and not is_of_partials and random.random() < 0.7
         is_general = random.random() < 0.1
-        layouts, plans = (
-            general_plans(given, sizes) if is_general else plans_for(given, sizes, is_whole)
+        layouts, configs = (
+            general_configs(given, sizes) if is_general else configs_for(given, sizes, is_whole)
         )
 
-        case = views, axes, sizes, plans
+        case = views, axes, sizes, configs
         assert [(own.size, own.outputs) for own in layouts] == [(n.size, n.outputs) for n in given]
-        [variant] = {plan.variant for plan in plans}
+        [variant] = {config.variant for config in configs}
         assert variant.values_per_state <= (96 if items[0] < 4 else 32), case
-        for plan in plans:
-            assert_block_fits(plan.block, plan.shared_bytes(state), case)
-            assert plan.pitch.bit_count() == 1, case
+        for config in configs:
+            assert_block_fits(config.block, config.shared_bytes(state), case)
+            assert config.pitch.bit_count() == 1, case
             if variant.shuffles:
-                assert plan.lanes.bit_count() == 1 and prod(plan.block) % 32 == 0, case
+                assert config.lanes.bit_count() == 1 and prod(config.block) % 32 == 0, case
             for layout in layouts:
-                assert prod(plan.kept_patches(layout)) * variant.states >= layout.outputs, case
+                assert prod(config.kept_patches(layout)) * variant.states >= layout.outputs, case
         for layout in layouts:
             assert variant.kept_width <= layout.kept[0].extent, case
             assert_runs_are_aligned(variant.tile, layout, items, case)

@@ -19,7 +19,7 @@ from mgreduce._compat.arrays import KnownShape
 from mgreduce._core.dtypes import convert, mask_dtype, supported, widest
 from mgreduce._core.expression import Nodes
 from mgreduce._core.groups import GroupAxis, Labels, Windows
-from mgreduce._core.request import Alarm, Output, Part, Request, Result, Shape, Term
+from mgreduce._core.request import Alarm, OperandRef, Output, Request, Result, Shape, Term
 
 _Item = TypeVar("_Item")
 _BOOL = np.dtype(bool)
@@ -85,7 +85,7 @@ class _Composer:
         self._length = None if job.groups else self._longest
         self._masked = tuple(number for number, (_, masked) in enumerate(job.inputs) if masked)
         self._roles = dict(zip(job.roles[::-1], range(len(job.inputs))[::-1], strict=False))
-        self._operands: dict[tuple[Part, np.dtype], int] = {}
+        self._operands: dict[tuple[OperandRef, np.dtype], int] = {}
         self._nodes = Nodes()
         self._terms: dict[Term, int] = {}
         self._outputs: list[Output] = []
@@ -216,9 +216,9 @@ class _Composer:
         self, array: int, dtype: np.dtype, subject: Subject, component: int = 0
     ) -> Operand:
         if subject.field is None:
-            part, declared = Part(array), supported(dtype)
+            part, declared = OperandRef(array), supported(dtype)
         else:
-            part = Part(array, dtype[[subject.field]], subject.field, component)
+            part = OperandRef(array, dtype[[subject.field]], subject.field, component)
             declared = supported(dtype[subject.field].base, f"the field {subject.field!r} of dtype")
         return Operand(
             self._nodes.load(_number(self._operands, (part, declared)), declared), declared

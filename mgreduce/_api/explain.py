@@ -29,7 +29,7 @@ from mgreduce._backends.cuda.describe import (
     describe_selection,
     describe_whole,
 )
-from mgreduce._backends.cuda.splitting import stages_of
+from mgreduce._backends.cuda.splitting import subkernels_of
 from mgreduce._backends.moving import is_on_gpu
 from mgreduce._backends.threads import for_eager_call, useful_threads
 from mgreduce._compat import workers
@@ -405,7 +405,7 @@ def _kernel(stage: KernelStage, outputs: Sequence[OutputChunk], is_direct: bool)
 
 def _parts_of_expression(request: Request, shapes: Sequence[Shape]) -> str:
     numbers = frozenset(n for n, shape in enumerate(shapes) if n and prod(shape) == 1)
-    kernels = len(stages_of(request, numbers))
+    kernels = len(subkernels_of(request, numbers))
     return f"; after {kernels - 1} for parts of the expression" if kernels else ""
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from mgreduce._backends import reading
-from mgreduce._backends.compiled.kernel import Kernel, kernel_for
+from mgreduce._backends.compiled.kernel import CpuKernel, kernel_for
 from mgreduce._backends.compiled.runs import as_labels
 from mgreduce._backends.evaluation import States, evaluate, slabs_of_terms
 from mgreduce._backends.labelled import by_label
@@ -49,7 +49,7 @@ def fold(
 
 def _with_kernel(
     request: Request, pieces: Sequence[Piece]
-) -> tuple[Kernel | None, Request, Sequence[Piece]]:
+) -> tuple[CpuKernel | None, Request, Sequence[Piece]]:
     """The compiled kernel, if any, and the work in the form that suits it."""
     elements = elements_in(pieces)
     if labelled := as_labels(request, pieces):
@@ -59,7 +59,7 @@ def _with_kernel(
 
 
 def _fold(
-    kernel: Kernel | None,
+    kernel: CpuKernel | None,
     request: Request,
     pieces: Sequence[Piece],
     shape: Shape,
@@ -95,7 +95,7 @@ def fold_together(consumers: Sequence[Consumer], pieces: Sequence[Piece]) -> lis
 
 @_quiet
 def _add_all(
-    kernel: Kernel | None,
+    kernel: CpuKernel | None,
     request: Request,
     pieces: Sequence[Piece],
     total: np.ndarray,
@@ -119,7 +119,7 @@ def reduce(
 
 
 def _reduce(
-    kernel: Kernel | None, request: Request, pieces: Sequence[Piece], shape: Shape, threads: int
+    kernel: CpuKernel | None, request: Request, pieces: Sequence[Piece], shape: Shape, threads: int
 ) -> list[np.ndarray]:
     if request.unfolds and _are_read(pieces):
         views = [view for piece in pieces for view in unfolded_views(request, piece)]
@@ -136,7 +136,7 @@ def _reduce(
 
 
 def _writes(
-    kernel: Kernel | None,
+    kernel: CpuKernel | None,
     request: Request,
     pieces: Sequence[Piece],
     results: Sequence[np.ndarray],
@@ -154,7 +154,7 @@ def _writes(
 
 @_quiet
 def _reduce_views(
-    kernel: Kernel | None, request: Request, views: Sequence[Piece], shape: Shape, threads: int
+    kernel: CpuKernel | None, request: Request, views: Sequence[Piece], shape: Shape, threads: int
 ) -> list[np.ndarray]:
     """With a partial for one place at a time, and only where several views feed it."""
     results = [np.empty(shape, output.dtype) for output in request.outputs]
@@ -219,7 +219,7 @@ def by_place(request: Request, pieces: Sequence[Piece]) -> list[list[Piece]]:
 
 @_quiet
 def _write(
-    kernel: Kernel | None, request: Request, results: Sequence[np.ndarray], piece: Piece
+    kernel: CpuKernel | None, request: Request, results: Sequence[np.ndarray], piece: Piece
 ) -> None:
     piece = Piece(tuple(read(piece)), piece.origin)
     if kernel and (writing := kernel.writing(request, [piece], results)):

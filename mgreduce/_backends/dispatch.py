@@ -40,7 +40,7 @@ def reduce_whole(request: Request, arrays: Sequence[Array], device: Device) -> l
         if planned and not kernel_for(request, first.size):
             return planned.reduce(arrays)
     selects = request.selects
-    may_split = not selects and splitting.stages_of(request)
+    may_split = not selects and splitting.subkernels_of(request)
     if device == "cpu" or not runtime.is_device_array(first) or may_split:
         whole = Piece(tuple(arrays), (0,) * first.ndim)
         shape, threads = request.output_shape(first.shape), for_eager_call(first.size)
@@ -72,7 +72,7 @@ class PreparedFold:
     ) -> None:
         self._request, self.shape, self._threads = request, shape, threads
         self._pieces, self._device = _by_processor(pieces, device), device
-        self._launches: dict[runtime.Gpu, cuda.Launches | splitting.Launches] = {}
+        self._launches: dict[runtime.Gpu, cuda.Launches | splitting.SplitLaunches] = {}
         # A launch knows only addresses, so one that reads a copy must keep it.
         given = {id(array) for piece in pieces for array in piece.arrays}
         used = (a for share in self._pieces.values() for piece in share for a in piece.arrays)
@@ -83,7 +83,9 @@ class PreparedFold:
             if gpu and not staged:
                 placed = cuda.placed(gpu, share)
                 kind = (
-                    splitting.Launches if splitting.stages_for(request, placed) else cuda.Launches
+                    splitting.SplitLaunches
+                    if splitting.subkernels_for(request, placed)
+                    else cuda.Launches
                 )
                 with gpu.current():
                     self._launches[gpu] = kind(gpu, request, placed, shape)

@@ -43,7 +43,7 @@ def evaluate(request: Request, boxes: Sequence[np.ndarray], reduced: int) -> dic
         return slabs[number]
 
     roots = tuple(request.roots)
-    for number, node, slot, done in _plan(request.nodes, roots):
+    for number, node, slot, done in _schedule(request.nodes, roots):
         if node.operation == "number":
             small[number] = slabs[number] = np.frombuffer(node.detail, node.dtype).reshape(())
         elif node.operation == "load":
@@ -94,20 +94,20 @@ def _applied(node: Node, inputs: Sequence[np.ndarray], out: np.ndarray | None) -
 
 
 @lru_cache(maxsize=1024)
-def _plan(nodes: tuple[Node, ...], roots: tuple[int, ...]) -> list[_Step]:
+def _schedule(nodes: tuple[Node, ...], roots: tuple[int, ...]) -> list[_Step]:
     last = dict.fromkeys(roots, len(nodes))
     for number, node in reversed(list(enumerate(nodes))):
         for own in node.inputs:
             until = last.get(number, number) if node.operation in _VIEWS else number
             last[own] = max(last.get(own, 0), until)
-    plan: list[tuple[str, list[int]]] = [("", []) for _ in nodes]
+    schedule: list[tuple[str, list[int]]] = [("", []) for _ in nodes]
     for number, until in last.items():
         if until < len(nodes):
-            plan[until][1].append(number)
+            schedule[until][1].append(number)
     free: list[str] = []
     fresh = map("node {}".format, count())
-    for number, (node, (_, done)) in enumerate(zip(nodes, plan, strict=True)):
+    for number, (node, (_, done)) in enumerate(zip(nodes, schedule, strict=True)):
         if node.operation in UFUNCS:
-            plan[number] = free.pop() if free else next(fresh), done
-        free += filter(None, (plan[own][0] for own in done))
-    return [(number, node, *plan[number]) for number, node in enumerate(nodes)]
+            schedule[number] = free.pop() if free else next(fresh), done
+        free += filter(None, (schedule[own][0] for own in done))
+    return [(number, node, *schedule[number]) for number, node in enumerate(nodes)]

@@ -1,4 +1,4 @@
-"""Brings any view down to a few kept and reduced axes, in memory order."""
+"""Brings any raw down to a few kept and reduced axes, in memory order."""
 
 from collections.abc import Sequence
 from math import inf, prod
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from mgreduce._core.request import Shape
 
 
-class View(NamedTuple):
+class RawLayout(NamedTuple):
     """A chunk's geometry. The streams are the operands, then the index, then the output."""
 
     shape: Shape
@@ -62,23 +62,21 @@ def byte_range(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
 
 
 def simplify(
-    views: Sequence[View], reduced_axes: Sequence[int], leader: int = 0
+    raws: Sequence[RawLayout], reduced_axes: Sequence[int], leader: int = 0
 ) -> tuple[Layout, ...]:
-    """One layout for each view, all with the same axes, so that one kernel reads them all.
+    """One layout for each raw, all with the same axes, so that one kernel reads them all.
 
     The axes follow the stream `leader` through memory.
     """
-    largest = max(views, key=lambda view: prod(view.shape))
+    largest = max(raws, key=lambda raw: prod(raw.shape))
     streams = len(largest.strides)
-    shifts = [[0] * streams for _ in views]
+    shifts = [[0] * streams for _ in raws]
     kept: list[list[Dimension]] = []
     reduced: list[list[Dimension]] = []
     across = None
 
     for number in memory_order(largest.shape, largest.strides[leader]):
-        axes = [
-            Dimension(view.shape[number], tuple(s[number] for s in view.strides)) for view in views
-        ]
+        axes = [Dimension(raw.shape[number], tuple(s[number] for s in raw.strides)) for raw in raws]
         if all(axis.extent == 1 for axis in axes):
             continue
         if largest.strides[leader][number] < 0:
@@ -99,9 +97,9 @@ def simplify(
             reduced=tuple(axes[i] for axes in reduced) or unit,
             across=bool(across),
             shifts=tuple(shifts[i]),
-            phases=tuple((p + s) % 16 for p, s in zip(view.phases, shifts[i], strict=False)),
+            phases=tuple((p + s) % 16 for p, s in zip(raw.phases, shifts[i], strict=False)),
         )
-        for i, view in enumerate(views)
+        for i, raw in enumerate(raws)
     )
 
 

@@ -22,7 +22,7 @@ from dask.utils import funcname, key_split
 from mgreduce._backends import moving
 from mgreduce._compat.graphs import ByIdentity, Chunked
 from mgreduce._compat.table_rows import lookup_layers
-from mgreduce._core.calls import Call, Literal, astype, lowered, name_of
+from mgreduce._core.calls import Elementwise, Literal, astype, lowered, name_of
 from mgreduce._core.dtypes import native
 from mgreduce._core.views import Along, Lookup, View, broadcasting, transposing
 
@@ -49,7 +49,7 @@ class UnreadableLayerError(Exception):
 class Reading(NamedTuple):
     """What a layer does: a call of its branches, or with no call, a view of its one branch."""
 
-    call: Call | None
+    call: Elementwise | None
     branches: list[tuple[Chunked, View]]
     cuts: bool = False  # whether each of its chunks is a part of one of the branch's
     lookup: Lookup | None = None  # the branch is then a table, which is indexed before the view
@@ -160,7 +160,7 @@ def _blockwise(array: Chunked, layer: Blockwise) -> Reading:
     branches = [(branch, broadcasting(branch.shape, array.shape)) for branch, _ in arrays]
     if function is moving.to_host:  # a plan moves its results itself
         return Reading(None, branches)
-    return Reading(Call(function, (*arguments, *further)), branches)
+    return Reading(Elementwise(function, (*arguments, *further)), branches)
 
 
 def _constant(function: Any) -> np.generic | None:

@@ -98,7 +98,7 @@ class Literal(NamedTuple):
         return hash(self.identity)
 
 
-class Call(NamedTuple):
+class Elementwise(NamedTuple):
     function: Callable[..., Any]  # one that has a name
     arguments: tuple[Literal | None, ...]  # None stands for the next array
 
@@ -120,7 +120,7 @@ class Lowered(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def lowered(call: Call, dtypes: tuple[np.dtype, ...]) -> Lowered:
+def lowered(call: Elementwise, dtypes: tuple[np.dtype, ...]) -> Lowered:
     """Raises what NumPy raises for arrays of these dtypes, or `LackingError`."""
     builder = _Lowering(call, dtypes)
     with np.errstate(all="ignore"):
@@ -132,7 +132,7 @@ _Argument = int | Literal  # an array's node
 
 
 class _Lowering:
-    def __init__(self, call: Call, dtypes: tuple[np.dtype, ...]) -> None:
+    def __init__(self, call: Elementwise, dtypes: tuple[np.dtype, ...]) -> None:
         self.nodes, self.inexact = Nodes(), False
         self._call, self._dtypes, self._name = call, dtypes, str(name_of(call.function))
 

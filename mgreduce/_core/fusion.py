@@ -9,16 +9,16 @@ import numpy as np
 from mgreduce._core.calls import lowered
 from mgreduce._core.dtypes import native
 from mgreduce._core.expression import Node, Nodes
-from mgreduce._core.request import Alarm, Output, Part, Request, Result, Term
+from mgreduce._core.request import Alarm, OperandRef, Output, Request, Result, Term
 from mgreduce._core.trees import Script
 
 
 class _Operands:
     def __init__(self) -> None:
         self.nodes = Nodes()
-        self._numbers: dict[tuple[Part, np.dtype], int] = {}
+        self._numbers: dict[tuple[OperandRef, np.dtype], int] = {}
 
-    def load(self, part: Part, dtype: np.dtype) -> int:
+    def load(self, part: OperandRef, dtype: np.dtype) -> int:
         return self.nodes.load(self._numbers.setdefault((part, dtype), len(self._numbers)), dtype)
 
     def run(self, script: Script, first_array: int = 0) -> dict[int, int]:
@@ -31,7 +31,7 @@ class _Operands:
                 moved = nodes.include(step.nodes.items, [step.root], partial(_argument, arrays))
                 values[number] = moved[step.root]
             elif not (dtype := script.dtypes[own[0]]).names:
-                values[number] = self.load(Part(first_array + own[0]), native(dtype))
+                values[number] = self.load(OperandRef(first_array + own[0]), native(dtype))
         return values
 
     def into(self, request: Request, terms: Sequence[Term], masked: Sequence[int]) -> Request:
@@ -54,7 +54,7 @@ def fused(request: Request, script: Script) -> Request:
     nodes, leaves = operands.nodes, [script.steps[root].inputs[0] for root in script.roots]
     masked = sorted({leaves[number] for number in request.masked})
     # Kernels follow the first operand through memory.
-    first = request.parts[0]._replace(array=0) if script.dtypes[0].names else Part(0)
+    first = request.parts[0]._replace(array=0) if script.dtypes[0].names else OperandRef(0)
     operands.load(first, request.operands[0] if first.record else native(script.dtypes[0]))
 
     values = operands.run(script)

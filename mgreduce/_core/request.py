@@ -44,7 +44,7 @@ class Output(NamedTuple):
     dtype: np.dtype
 
 
-class Part(NamedTuple):
+class OperandRef(NamedTuple):
     """Where an operand lies: in an array as a whole, or in one number of its records."""
 
     array: int
@@ -88,7 +88,7 @@ class Request:
     outputs: tuple[Output, ...]
     index_strides: Shape | None = None  # on every axis, when a term needs the index
     index_spacing: int = 0  # the length that the index gives a chunk of unknown size
-    parts: tuple[Part, ...] = ()  # by default, each operand is an array of its own
+    parts: tuple[OperandRef, ...] = ()  # by default, each operand is an array of its own
     masked: tuple[int, ...] = ()  # masked inputs. Their masks are further arrays, after all inputs
     results: tuple[Result, ...] = ()  # by default, each output
     alarms: tuple[Alarm, ...] = ()
@@ -97,7 +97,7 @@ class Request:
 
     def __post_init__(self) -> None:
         if not self.parts:
-            object.__setattr__(self, "parts", tuple(map(Part, range(len(self.operands)))))
+            object.__setattr__(self, "parts", tuple(map(OperandRef, range(len(self.operands)))))
         if not self.results:
             plain = tuple(Result((number,)) for number in range(len(self.outputs)))
             object.__setattr__(self, "results", plain)
@@ -239,7 +239,7 @@ class Consumer(NamedTuple):
     shift: Shape  # from the pieces' origins to its own
 
 
-def _locate(part: Part, dtype: np.dtype) -> Location:
+def _locate(part: OperandRef, dtype: np.dtype) -> Location:
     if part.record is None:
         return Location(part.array, 0, dtype)
     # A CuPy array loses its field names when Dask spills it or sends it to another worker.

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mgreduce._core.calls import SYMBOLS, Call, lowered, name_of
+from mgreduce._core.calls import SYMBOLS, Elementwise, lowered, name_of
 from mgreduce._core.dtypes import native
 from mgreduce._core.request import Shape
 from mgreduce._core.views import View, broadcasting, compact_shape, through
@@ -26,13 +26,13 @@ class Tree:
 
     shape: Shape
     dtype: np.dtype
-    call: Call | None = None
+    call: Elementwise | None = None
     branches: Sequence[tuple[Tree, View]] = ()
     holder: Any = None  # what has the values, or can make them
 
 
 class Step(NamedTuple):
-    call: Call | None  # None reads the leaf whose number is its one input
+    call: Elementwise | None  # None reads the leaf whose number is its one input
     inputs: tuple[int, ...]
 
 
@@ -96,7 +96,7 @@ def merged(
     return Script(tuple(steps), tuple(roots), dtypes)
 
 
-def _printed(call: Call, arrays: list[str]) -> str:
+def _printed(call: Elementwise, arrays: list[str]) -> str:
     name = str(name_of(call.function))
     texts = [arrays.pop(0) if given is None else str(given.value) for given in call.arguments]
     if symbol := SYMBOLS.get(name):

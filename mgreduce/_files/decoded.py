@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mgreduce._core.calls import Call, astype
+from mgreduce._core.calls import Elementwise, astype
 from mgreduce._core.calls import Literal as Number
 from mgreduce._core.dtypes import native
 from mgreduce._core.trees import Script, Step
@@ -87,7 +87,7 @@ class DecodedSource:
         def step(function: Callable[..., Any], *arguments: Any) -> Step:
             numbers = tuple([None if isinstance(a, Step) else Number.of(a) for a in arguments])
             inputs = tuple([steps.index(a) for a in arguments if isinstance(a, Step)])
-            steps.append(Step(Call(function, numbers), inputs))
+            steps.append(Step(Elementwise(function, numbers), inputs))
             return steps[-1]
 
         values = steps[0]

@@ -9,7 +9,7 @@ import numpy as np
 from mgreduce._cluster.devices import DeviceChoice
 from mgreduce._compat.graphs import Chunked, rechunked, usual_chunk_bytes
 from mgreduce._compat.layers import UNSIZED, Reading, UnreadableLayerError, read_layer
-from mgreduce._core.calls import Call, Literal, lowered
+from mgreduce._core.calls import Elementwise, Literal, lowered
 from mgreduce._core.dtypes import native
 from mgreduce._core.request import map_request
 from mgreduce._core.trees import Leaf, Script, Tree, flatten
@@ -184,8 +184,8 @@ class _Reader:
         return tree
 
     def _with_numbers(
-        self, array: Chunked, call: Call, branches: list[tuple[Tree, View]]
-    ) -> tuple[Call, list[tuple[Tree, View]]]:
+        self, array: Chunked, call: Elementwise, branches: list[tuple[Tree, View]]
+    ) -> tuple[Elementwise, list[tuple[Tree, View]]]:
         """The call with numbers in place of its constant arrays, if a kernel has that form."""
         values = (self._constants.get(branch) for branch, _ in branches)
         arguments = [

@@ -17,7 +17,7 @@ from numpy.typing import DTypeLike
 from mgreduce._backends import moving
 from mgreduce._compat.arrays import Unevaluated, as_array, is_masked
 from mgreduce._compat.labelled_arrays import is_labelled_type
-from mgreduce._core.calls import Call, LackingError, Literal, astype, lowered, name_of
+from mgreduce._core.calls import Elementwise, LackingError, Literal, astype, lowered, name_of
 from mgreduce._core.dtypes import native, supported
 from mgreduce._core.request import Array, Shape
 from mgreduce._core.trees import Leaf, Script, Tree, flatten, in_order
@@ -252,7 +252,7 @@ def _called(function: Callable[..., Any], *arguments: Any) -> Any:
         literals.append(literal := None if is_expression else Literal.of(own))
         if literal is None:
             arrays.append(own if is_expression else lazy(own))
-    call = Call(function, tuple(literals))
+    call = Elementwise(function, tuple(literals))
     if set(map(type, arrays)) != {Expression}:
         return call(*[own._as_dask() if isinstance(own, Expression) else own for own in arrays])
     trees = [own._tree for own in arrays]

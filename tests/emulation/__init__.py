@@ -20,7 +20,7 @@ import numpy as np
 from mgreduce._backends import spilling
 from mgreduce._backends.cuda import runtime
 from mgreduce._backends.cuda.compile import headers
-from mgreduce._backends.cuda.plan import THREADS
+from mgreduce._backends.cuda.config import THREADS
 from mgreduce._backends.cuda.source import KERNEL_NAME
 
 HERE = Path(__file__).parent

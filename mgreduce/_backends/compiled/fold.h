@@ -47,8 +47,8 @@ struct LaneFold {
     const States states{storage[0].items}, spare{storage[1].items};
     typename PieceType::Copies copies;
     Target targets[most_units];
-    const i64 lanes = walk.plan().ways * walk.plan().columns;
-    const int units = walk.plan().ways == 1 ? 1 : lesser(Capacity / lanes, i64(most_units));
+    const i64 lanes = walk.nest().ways * walk.nest().columns;
+    const int units = walk.nest().ways == 1 ? 1 : lesser(Capacity / lanes, i64(most_units));
 
     auto unit = walk.units();
     for (bool more = true; more;) {
@@ -56,8 +56,8 @@ struct LaneFold {
       if constexpr (Carries) spare.clear(round_up(units * lanes, PieceType::width));
       int count = 0;
       while (more && count < units) {
-        const i64 in_line = walk.plan().loops[0].extent - unit.digits[0];
-        const int together = lesser(lesser(walk.plan().together, in_line), i64(units - count));
+        const i64 in_line = walk.nest().loops[0].extent - unit.digits[0];
+        const int together = lesser(lesser(walk.nest().together, in_line), i64(units - count));
         add_units(walk, unit, together, {states.items + count * lanes}, copies);
         for (int i = 0; i < together; ++i, more = unit.advance()) {
           targets[count++] = {unit.position.output(), walk.columns_of(unit)};
@@ -113,7 +113,7 @@ struct LaneFold {
 
   // Leaves one state for each column of each unit.
   MG_INLINE States merge_ways(const WalkType& walk, States from, States to, i64 units) const {
-    const i64 ways = walk.plan().ways, columns = walk.plan().columns;
+    const i64 ways = walk.nest().ways, columns = walk.nest().columns;
     const auto turn = [&] {
       const States before = from;
       from = to;
@@ -141,7 +141,7 @@ struct LaneFold {
 
   MG_INLINE void deliver(const WalkType& walk, States states, const Target* targets,
                          int units) const {
-    const LaneTable& table = walk.plan().outputs;
+    const LaneTable& table = walk.nest().outputs;
     if (has_partial) {
       auto* partial = reinterpret_cast<State*>(addresses[0]);
       each_output(table, targets, units,
@@ -153,7 +153,7 @@ struct LaneFold {
       using Result = typename Nth<k, Outputs...>::Result;
       const auto output = get<k>(outputs);
       Result finished[Capacity], *results = reinterpret_cast<Result*>(addresses[k]);
-      each_lane(units * walk.plan().columns,
+      each_lane(units * walk.nest().columns,
                 [&](i64 lane) { finished[lane] = output.finalize(states.at(lane)); });
       each_output(table, targets, units, [&](i64 lane, i64 at) { results[at] = finished[lane]; });
     });
@@ -164,7 +164,7 @@ struct LaneFold {
                                     Write&& write) {
     for (i64 unit = 0, first = 0; unit < units; first += targets[unit++].columns) {
       const i64 start = targets[unit].start, columns = targets[unit].columns;
-      if (table.spacing == Spacing::adjacent) {
+      if (table.spacing == LaneSpacing::adjacent) {
         MG_INDEPENDENT
         for (i64 column = 0; column < columns; ++column) write(first + column, start + column);
       } else {

@@ -8,12 +8,12 @@ namespace mgreduce {
 // Lanes are copied this many at a time, so that the copies stay in the L1 cache.
 constexpr int segment = 256;
 
-enum class Spacing : i64 { adjacent, repeated, scattered };
+enum class LaneSpacing : i64 { adjacent, repeated, scattered };
 
-// Where one stream's lanes lie. plan.py writes it.
+// Where one stream's lanes lie. loops.py writes it.
 struct LaneTable {
   const i64* offsets;
-  Spacing spacing;
+  LaneSpacing spacing;
   i64 swapped;
   i64 ahead;       // how far to prefetch
   i64 begin, end;  // of the array's bytes, from the walk's start
@@ -69,7 +69,7 @@ struct Input {
   // `rows` count from the walk's start. Padding may lie anywhere among the array's own bytes.
   static MG_INLINE bool lies_ready(Rows rows, const LaneTable& table, i64 count, int lanes) {
     const i64 last = rows.start + (count - 1) * rows.stride;
-    return table.spacing == Spacing::adjacent && !table.swapped && last >= table.begin &&
+    return table.spacing == LaneSpacing::adjacent && !table.swapped && last >= table.begin &&
            greater(rows.start, last) + lanes * size <= table.end;
   }
 
@@ -80,7 +80,7 @@ struct Input {
     __noinline__ Rows of(Rows rows, Frame frame, LaneTable table) {
       const i64* offsets = table.offsets + frame.first;
       int gathered = 0;
-      if (table.spacing == Spacing::scattered && frame.lanes_in(frame.rows - 1) == frame.lanes) {
+      if (table.spacing == LaneSpacing::scattered && frame.lanes_in(frame.rows - 1) == frame.lanes) {
         static_for<Depth>([&](auto less) {
           constexpr int count = decltype(less)::value + 1;
           if (frame.rows == count) gather<count>(rows, offsets, frame.lanes);
@@ -90,11 +90,11 @@ struct Input {
       for (int row = gathered; row < frame.rows; ++row) {
         const i64 start = rows.start + row * rows.stride;
         const int lanes = greater(frame.lanes_in(row), 0);
-        if (table.spacing == Spacing::adjacent) {
+        if (table.spacing == LaneSpacing::adjacent) {
           const i64 from = start + offsets[0];
           for (int i = 0; i < lanes * size; i += line_bytes) prefetch_line(from + rows.ahead + i);
           memcpy(items[row], reinterpret_cast<const void*>(from), lanes * size);
-        } else if (table.spacing == Spacing::repeated) {
+        } else if (table.spacing == LaneSpacing::repeated) {
           MG_INDEPENDENT
           for (int lane = 0; lane < lanes; ++lane) take(row, lane, start);
         } else {

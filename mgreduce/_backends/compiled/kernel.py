@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mgreduce._backends.compiled.libraries import LEAST_TO_LOAD, LIBRARIES, mode
-from mgreduce._backends.compiled.plan import Plan, plan_walk
-from mgreduce._backends.compiled.source import ENTRY_NAME, Program, program_of
-from mgreduce._backends.layout import View
+from mgreduce._backends.compiled.loops import LoopNest, loop_nest
+from mgreduce._backends.compiled.source import ENTRY_NAME, CpuProgram, program_of
+from mgreduce._backends.layout import RawLayout
 from mgreduce._core.dtypes import native
 from mgreduce._core.request import Piece, Request, Shape
 
@@ -24,14 +24,14 @@ _CACHE_BYTES = 1 << 20
 class _PieceWalk(NamedTuple):
     """As in walk.h."""
 
-    plan: Plan
+    nest: LoopNest
     origin: Shape
 
 
-class Kernel(NamedTuple):
+class CpuKernel(NamedTuple):
     """Its methods take pieces that have been read."""
 
-    program: Program
+    program: CpuProgram
     function: Callable[[bytes, bytes], None]
 
     def writing(
@@ -75,29 +75,29 @@ class Kernel(NamedTuple):
                 refused.append(piece)
             elif 0 not in shape:
                 strides = [_broadcast_strides(arrays[own.array], shape) for own in locations]
-                view = View(shape, (*strides, *shared), ())
-                plan = plan_walk(view, request.axes, stored, self.program.room)
+                raw = RawLayout(shape, (*strides, *shared), ())
+                nest = loop_nest(raw, request.axes, stored, self.program.room)
                 starts = [_address(arrays[array]) + offset for array, offset, _ in locations]
                 starts += request.first_index(origin), sum(map(mul, origin, placing))
-                own = _PieceWalk(plan, tuple(map(add, starts, plan.shifts)))
-                walks[own.origin[-1], plan.units].append(own)
+                own = _PieceWalk(nest, tuple(map(add, starts, nest.shifts)))
+                walks[own.origin[-1], nest.units].append(own)
         return list(walks.values()), refused
 
     def _run(self, walk: Sequence[_PieceWalk], sink: Sequence[int]) -> None:
-        words = [len(walk)] + [word for plan, at in walk for word in (plan.address, *at)]
+        words = [len(walk)] + [word for nest, at in walk for word in (nest.address, *at)]
         self.function(_packed(sink) + self.program.parameters, _packed(words))
 
 
-def kernel_for(request: Request, elements: int) -> Kernel | None:
+def kernel_for(request: Request, elements: int) -> CpuKernel | None:
     """For a job of so many elements, if one is at hand or worth the wait."""
-    if not is_worth_planning(elements):
+    if not is_large_enough(elements):
         return None
     program = program_of(request)
     library = program and LIBRARIES.get(program.source, elements)
-    return Kernel(program, getattr(library, ENTRY_NAME)) if program and library else None
+    return CpuKernel(program, getattr(library, ENTRY_NAME)) if program and library else None
 
 
-def is_worth_planning(elements: int) -> bool:
+def is_large_enough(elements: int) -> bool:
     return elements >= _LEAST_ELEMENTS or mode() == "always"
 
 

@@ -14,7 +14,7 @@ from mgreduce._backends.layout import memory_order
 from mgreduce._core.bins import NO_GROUP
 from mgreduce._core.expression import Node
 from mgreduce._core.groups import Labels, Runs
-from mgreduce._core.request import Part, Piece, Request
+from mgreduce._core.request import OperandRef, Piece, Request
 
 _LINE_BYTES = 64
 _LABEL = np.dtype(np.int32)
@@ -38,7 +38,7 @@ def _with_labels(request: Request, runs: Runs, array: int) -> Request:
     return replace(
         request,
         operands=(*request.operands, _LABEL),
-        parts=(*request.parts, Part(array)),
+        parts=(*request.parts, OperandRef(array)),
         nodes=(*request.nodes, Node("load", (), _LABEL, len(request.operands))),
         terms=tuple([term._replace(label=len(request.nodes)) for term in request.terms]),
         groups=(Labels(runs.replaces, runs.size),),

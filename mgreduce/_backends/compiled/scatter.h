@@ -46,11 +46,11 @@ struct LaneScatter {
         for (int row = 0; row < frame.rows; ++row, tile.drop_row()) {
           const int lanes = frame.lanes_in(row);
           for (int first = 0; first < lanes; first += width) {
-            const i64* columns = walk.plan().outputs.offsets + frame.first + first;
+            const i64* columns = walk.nest().outputs.offsets + frame.first + first;
             const int count = lesser(lanes - first, width);
             tile.template prefetch<1, true>(first);
             alignas(line_bytes) int groups[width];
-            find(groups, tile, first, count, output, walk.plan().columns == 1 ? nullptr : columns);
+            find(groups, tile, first, count, output, walk.nest().columns == 1 ? nullptr : columns);
             alignas(line_bytes) State* states[width];
             if (locate(states, groups, partial + output, columns, spare)) {
               add(states, spare, tile, first, count);

@@ -8,7 +8,7 @@ import numpy as np
 from mgreduce._accumulators.comoments import CoMoments
 from mgreduce._accumulators.higher_moments import HigherMoments
 from mgreduce._accumulators.moments import Moments
-from mgreduce._backends.compiled.plan import LEAST_WIDTH, MOST_WIDTH, SEGMENT, Room
+from mgreduce._backends.compiled.loops import LEAST_WIDTH, MOST_WIDTH, SEGMENT, Room
 from mgreduce._backends.finders import Finder, finder_of
 from mgreduce._backends.templates import (
     expression_bytes,
@@ -40,7 +40,7 @@ _LABELLED_COLUMNS = 1024
 _MOST_GROUPS = (1 << 31) - 1
 
 
-class Program(NamedTuple):
+class CpuProgram(NamedTuple):
     source: str
     room: Room
     parameters: bytes  # the last of the arguments
@@ -49,7 +49,7 @@ class Program(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def program_of(request: Request) -> Program | None:
+def program_of(request: Request) -> CpuProgram | None:
     if why_not_compiled(request):
         return None
     fold = instance("Fold", expression_type(request), *map(term_type, request.terms))
@@ -65,17 +65,19 @@ def program_of(request: Request) -> Program | None:
     carries = int(_carries_weights(request))
     kernel = instance("LaneFold", _walk(request, room), fold, carries, capacity, *outputs)
     formulas = b"".join(output.formula.parameters for output in request.outputs)
-    return Program(_source(request, "fold.h", kernel), room, formulas + numbers)
+    return CpuProgram(_source(request, "fold.h", kernel), room, formulas + numbers)
 
 
-def _scatter(request: Request, labels: Labels, fold: str, numbers: bytes) -> Program:
+def _scatter(request: Request, labels: Labels, fold: str, numbers: bytes) -> CpuProgram:
     (finder, node), room = _finder(request, labels), Room(MOST_WIDTH, _LABELLED_COLUMNS, _DEEP)
     walk, carries = _walk(request, room), _carries_weights(request)
     kernel = instance("LaneScatter", walk, fold, int(carries), node, finder.cuda_type)
     strays = labels.size - 1 if labels.keeps_strays else NO_GROUP
     words = [strays, 0] if finder.table is None else [strays, *[finder.table.ctypes.data] * 2]
     parameters = np.array(words, np.int64).tobytes() + finder.parameters + numbers
-    return Program(_source(request, "scatter.h", kernel), room, parameters, finder.table, carries)
+    return CpuProgram(
+        _source(request, "scatter.h", kernel), room, parameters, finder.table, carries
+    )
 
 
 def _carries_weights(request: Request) -> bool:

@@ -1,4 +1,4 @@
-// Walks the operands in tiles: a few rows of lanes. plan.py explains the walk, and writes `Plan`.
+// Walks the operands in tiles: a few rows of lanes. loops.py explains the walk, and writes `LoopNest`.
 #pragma once
 
 #include "input.h"
@@ -55,7 +55,7 @@ struct Odometer {
 };
 
 template <int Streams>
-struct Plan {
+struct LoopNest {
   i64 columns, last_columns, ways;
   i64 stays_shallow, may_repeat;
   i64 together;  // how many units may be read at once
@@ -161,17 +161,17 @@ struct PieceWalk {
   using TileType = Tile<Width, Inputs...>;
   using Copies = Tuple<typename Inputs::template Copy<Deep>...>;
 
-  const Plan<streams>* plan;
+  const LoopNest<streams>* nest;
   Point origin;
 
   // Calls visit(tile, frame, is_whole) for some neighbouring units.
   template <class Visit>
   MG_INLINE void each_tile(const Point& start, int columns, int units, Copies& copies,
                            Visit&& visit) const {
-    for (i64 done = 0; done < plan->depth.extent; done += plan->stretch) {
-      Odometer<streams> outer(plan->loops + plan->kept_count, plan->reduced_count,
-                              start.moved(plan->depth.stride, done));
-      const i64 steps = lesser(plan->stretch, plan->depth.extent - done);
+    for (i64 done = 0; done < nest->depth.extent; done += nest->stretch) {
+      Odometer<streams> outer(nest->loops + nest->kept_count, nest->reduced_count,
+                              start.moved(nest->depth.stride, done));
+      const i64 steps = lesser(nest->stretch, nest->depth.extent - done);
       do {
         descend(outer.position, steps, columns, units, copies, visit);
       } while (outer.advance());
@@ -181,15 +181,15 @@ struct PieceWalk {
   template <class Visit>
   MG_INLINE void descend(Point at, i64 steps, int columns, int units, Copies& copies,
                          Visit& visit) const {
-    const i64 ways = plan->ways, least_deep = plan->stays_shallow ? steps + 1 : Deep * ways;
+    const i64 ways = nest->ways, least_deep = nest->stays_shallow ? steps + 1 : Deep * ways;
     const int lanes = ways * columns, way_bits = __builtin_ctz(ways);
-    const Point per_step = plan->depth.stride, per_row = Point{}.moved(per_step, ways);
-    const Point& per_unit = plan->loops[0].stride;
+    const Point per_step = nest->depth.stride, per_row = Point{}.moved(per_step, ways);
+    const Point& per_unit = nest->loops[0].stride;
     const i64 all_rows = (steps + ways - 1) >> way_bits;
     const bool in_place = lies_ready(at, per_row, all_rows, lanes) &&
                           lies_ready(at.moved(per_unit, units - 1), per_row, all_rows, lanes);
     const int lane_step = in_place ? lanes : segment, unit_step = in_place ? units : 1;
-    const bool may_step_back = plan->may_repeat && steps >= least_deep;
+    const bool may_step_back = nest->may_repeat && steps >= least_deep;
     while (steps > 0) {
       if (may_step_back && steps < least_deep) {  // one whole batch costs less than shallow ones
         at = at.moved(per_step, steps - least_deep);
@@ -213,7 +213,7 @@ struct PieceWalk {
   }
 
   MG_INLINE TileType tile_at(const Point& at, const Point& per_row, const Frame& frame) const {
-    TileType tile{.lane_indices = plan->indices.offsets + frame.first,
+    TileType tile{.lane_indices = nest->indices.offsets + frame.first,
                   .index = at.index(),
                   .index_per_row = per_row.index(),
                   .count = frame.rows,
@@ -221,8 +221,8 @@ struct PieceWalk {
                   .limit = frame.limit};
 #pragma unroll
     for (int k = 0; k < operands; ++k) {
-      const i64 per_unit = plan->loops[0].stride.at[k];
-      tile.rows[k] = {at.at[k], per_row.at[k], plan->operands[k].ahead, per_unit};
+      const i64 per_unit = nest->loops[0].stride.at[k];
+      tile.rows[k] = {at.at[k], per_row.at[k], nest->operands[k].ahead, per_unit};
     }
     return tile;
   }
@@ -232,7 +232,7 @@ struct PieceWalk {
     static_for<operands>([&](auto operand) {
       constexpr int k = decltype(operand)::value;
       ready &= Nth<k, Inputs...>::lies_ready({at.at[k] - origin.at[k], per_row.at[k]},
-                                             plan->operands[k], rows, round_up(lanes, Width));
+                                             nest->operands[k], rows, round_up(lanes, Width));
     });
     return ready;
   }
@@ -243,11 +243,11 @@ struct PieceWalk {
       using Own = Nth<k, Inputs...>;
       Rows& own = tile.rows[k];
       const i64 start = own.start + frame.first * Own::size;
-      if (Own::lies_ready({start - origin.at[k], own.stride}, plan->operands[k], frame.rows,
+      if (Own::lies_ready({start - origin.at[k], own.stride}, nest->operands[k], frame.rows,
                           round_up(frame.lanes, Width))) {
         own.start = start;
       } else {
-        own = get<k>(copies).of(own, frame, plan->operands[k]);
+        own = get<k>(copies).of(own, frame, nest->operands[k]);
       }
     });
   }
@@ -261,11 +261,11 @@ struct Walk {
   i64 count;
   PieceType pieces[];
 
-  MG_INLINE const auto& plan() const { return *pieces[0].plan; }
-  MG_INLINE Unit units() const { return {plan().loops, plan().kept_count, pieces[0].origin}; }
+  MG_INLINE const auto& nest() const { return *pieces[0].nest; }
+  MG_INLINE Unit units() const { return {nest().loops, nest().kept_count, pieces[0].origin}; }
 
   MG_INLINE i64 columns_of(const Unit& unit) const {
-    return unit.digits[0] + 1 < plan().loops[0].extent ? plan().columns : plan().last_columns;
+    return unit.digits[0] + 1 < nest().loops[0].extent ? nest().columns : nest().last_columns;
   }
 
   template <class Visit>
@@ -277,7 +277,7 @@ struct Walk {
       if (++piece == pieces + count) return;
       start = piece->origin;
       for (int i = 0; i < unit.count; ++i) {
-        start = start.moved(piece->plan->loops[i].stride, unit.digits[i]);
+        start = start.moved(piece->nest->loops[i].stride, unit.digits[i]);
       }
     }
   }

@@ -1,1 +1,1 @@
-"""The GPU back end: layout, plan, compile, launch."""
+"""The GPU back end: layout, config, compile, launch."""

@@ -14,11 +14,11 @@ from typing import NamedTuple
 import numpy as np
 
 from mgreduce._backends.cuda import sizing
-from mgreduce._backends.cuda.launch import Launch, Sink, Writes, prepare, single_launch
+from mgreduce._backends.cuda.launch import KernelSink, Launch, Writes, prepare, single_launch
 from mgreduce._backends.cuda.relocation import Relocation
 from mgreduce._backends.cuda.runtime import Gpu
 from mgreduce._backends.cuda.source import Program
-from mgreduce._backends.layout import View, memory_order
+from mgreduce._backends.layout import RawLayout, memory_order
 from mgreduce._core.request import Array, Piece, Request, Shape
 from mgreduce._core.unfolding import unfolded, unfoldings
 
@@ -53,13 +53,13 @@ class _Reading(NamedTuple):
     phases: Shape
 
 
-class _Call(NamedTuple):
+class _EagerLaunch(NamedTuple):
     launch: Launch | None  # None when no element feeds an output
     starts: tuple[tuple[int, int], ...]
     dense_shape: Shape
     transposition: Shape | None
     index_and_place: Shape = (0, 0)
-    probe: "_Call | None" = None
+    probe: "_EagerLaunch | None" = None
 
 
 def reduce_whole(gpu: Gpu, request: Request, arrays: Sequence[Array]) -> list[Array]:
@@ -72,7 +72,7 @@ def reduce_whole(gpu: Gpu, request: Request, arrays: Sequence[Array]) -> list[Ar
     for array in arrays:
         addresses.append(address := gpu.address(array))
         kinds.append((address & 15, array.shape, array.strides, array.dtype))
-    call = _prepare_call(gpu, request, *kinds)
+    call = _prepare_eager(gpu, request, *kinds)
     if not request.alarms:
         return _queue(gpu, request, call, addresses)
     if not call.probe:
@@ -88,7 +88,7 @@ def reduce_whole(gpu: Gpu, request: Request, arrays: Sequence[Array]) -> list[Ar
     return results
 
 
-def _queue(gpu: Gpu, request: Request, call: _Call, addresses: list[int]) -> list[Array]:
+def _queue(gpu: Gpu, request: Request, call: _EagerLaunch, addresses: list[int]) -> list[Array]:
     launch, starts, shape, transposition, rest, _ = call
     if not launch:
         results = finalize(gpu, request, [gpu.zeros((*shape, request.state_words), np.uint64)])
@@ -107,23 +107,23 @@ def _queue(gpu: Gpu, request: Request, call: _Call, addresses: list[int]) -> lis
         results.append(result)
     for number, offset in starts:
         origin.append(addresses[number] + offset)
-    launch.run(Sink(targets, Writes.RESULTS), (*origin, *rest))
+    launch.run(KernelSink(targets, Writes.RESULTS), (*origin, *rest))
     return results
 
 
 @lru_cache(maxsize=4096)
-def _prepare_call(gpu: Gpu, request: Request, *kinds: Kind) -> _Call:
+def _prepare_eager(gpu: Gpu, request: Request, *kinds: Kind) -> _EagerLaunch:
     if request.groups:
         return _prepare_groups(gpu, request, kinds)
-    program, view, starts, order = whole_view(request, kinds)
-    dense_shape = tuple(view.shape[axis] for axis in order)
+    program, raw, starts, order = whole_layout(request, kinds)
+    dense_shape = tuple(raw.shape[axis] for axis in order)
     outputs, probed = prod(dense_shape), probed_kinds(request, kinds)
-    return _Call(
-        single_launch(gpu, program, view, outputs) if outputs else None,
+    return _EagerLaunch(
+        single_launch(gpu, program, raw, outputs) if outputs else None,
         starts,
         dense_shape,
         None if order == sorted(order) else tuple(map(order.index, request.kept_axes)),
-        probe=_prepare_call(gpu, request, *probed) if probed else None,
+        probe=_prepare_eager(gpu, request, *probed) if probed else None,
     )
 
 
@@ -144,22 +144,22 @@ def probed_kinds(request: Request, kinds: Sequence[Kind]) -> list[Kind]:
     ]
 
 
-def _prepare_groups(gpu: Gpu, request: Request, kinds: Sequence[Kind]) -> _Call:
+def _prepare_groups(gpu: Gpu, request: Request, kinds: Sequence[Kind]) -> _EagerLaunch:
     """As for arrays at the lowest addresses with their alignment."""
     shape = request.output_shape(kinds[0][1])
     launches = _launches(gpu, request, [(kinds, (0,) * request.ndim)], shape)
     if not launches:
-        return _Call(None, (), shape, None)
+        return _EagerLaunch(None, (), shape, None)
     [(launch, origin)] = launches
     gpu.synchronize()  # a later run may be on another stream than the table's upload
     arrays = [array for array, _ in _reading(request, *kinds).starts]
     starts = [(array, at - kinds[array][0]) for array, at in zip(arrays, origin, strict=False)]
-    return _Call(launch, tuple(starts), shape, None, origin[-2:])
+    return _EagerLaunch(launch, tuple(starts), shape, None, origin[-2:])
 
 
-def whole_view(
+def whole_layout(
     request: Request, kinds: Sequence[Kind]
-) -> tuple[Program, View, tuple[tuple[int, int], ...], list[int]]:
+) -> tuple[Program, RawLayout, tuple[tuple[int, int], ...], list[int]]:
     """How whole arrays are read, with the operands' starts and the output's axes in memory."""
     stored, starts, shape, strides, phases = _reading(request, *kinds)
     # Results lie in the input's memory order, as NumPy's do, so that writes coalesce.
@@ -168,8 +168,8 @@ def whole_view(
     if request.maps:
         order.sort()
     shared = _shared_strides(request, order, tuple(shape[axis] for axis in order))
-    view = View(shape, (*strides, *shared), phases)
-    return Program(request, stored, is_whole=True), view, starts, order
+    raw = RawLayout(shape, (*strides, *shared), phases)
+    return Program(request, stored, is_whole=True), raw, starts, order
 
 
 @lru_cache(maxsize=4096)
@@ -205,7 +205,7 @@ class Launches:
 
     def partial(self) -> Array:
         partial = self._gpu.zeros((*self._shape, self._request.state_words), np.uint64)
-        sink = Sink([self._gpu.address(partial)], Writes.PARTIAL)
+        sink = KernelSink([self._gpu.address(partial)], Writes.PARTIAL)
         for launch, origin in self._launches:
             launch.run(sink, origin)
             sink = sink._replace(writes=Writes.MERGED_PARTIAL)
@@ -226,7 +226,7 @@ class Launches:
             return finalize(gpu, self._request, [self.partial()])
         results = [gpu.empty(self._shape, output.dtype) for output in self._request.outputs]
         for launch, origin in self._launches:
-            launch.run(Sink([*map(gpu.address, results)], Writes.RESULTS), origin)
+            launch.run(KernelSink([*map(gpu.address, results)], Writes.RESULTS), origin)
         return results
 
 
@@ -246,7 +246,7 @@ def add_to(gpu: Gpu, request: Request, pieces: Sequence[Placed], targets: Sequen
     else:
         launches = _launches(gpu, request, pieces, shape)
     for launch, origin in launches:
-        launch.run(Sink([*map(gpu.address, targets)], writes), origin)
+        launch.run(KernelSink([*map(gpu.address, targets)], writes), origin)
 
 
 def _lone_launches(
@@ -268,20 +268,20 @@ def _prepare_lone(
 
 def merge(gpu: Gpu, request: Request, partials: Sequence[Array]) -> Array:
     merged = gpu.empty(partials[0].shape, np.uint64)
-    _refold(gpu, request, partials, Sink([gpu.address(merged)], Writes.PARTIAL))
+    _refold(gpu, request, partials, KernelSink([gpu.address(merged)], Writes.PARTIAL))
     return merged
 
 
 def finalize(gpu: Gpu, request: Request, partials: Sequence[Array]) -> list[Array]:
     results = [gpu.empty(partials[0].shape[:-1], output.dtype) for output in request.outputs]
-    _refold(gpu, request, partials, Sink([*map(gpu.address, results)], Writes.RESULTS))
+    _refold(gpu, request, partials, KernelSink([*map(gpu.address, results)], Writes.RESULTS))
     return results
 
 
-def _refold(gpu: Gpu, request: Request, partials: Sequence[Array], sink: Sink) -> None:
+def _refold(gpu: Gpu, request: Request, partials: Sequence[Array], sink: KernelSink) -> None:
     if outputs := prod(partials[0].shape[:-1]):
-        view = View((1, outputs), ((0, request.state.itemsize), (0, 0), (0, 1)), (0,))
-        chunks = [(view, (gpu.address(partial), 0, 0)) for partial in partials]
+        raw = RawLayout((1, outputs), ((0, request.state.itemsize), (0, 0), (0, 1)), (0,))
+        chunks = [(raw, (gpu.address(partial), 0, 0)) for partial in partials]
         launch, origin = prepare(gpu, Program(request, None), chunks, outputs)
         launch.run(sink, origin)
 
@@ -304,23 +304,25 @@ def _launches(
 
 def tabulate(
     request: Request, pieces: Sequence[Placed], shape: Shape
-) -> list[tuple[Program, list[tuple[View, Shape]]]]:
+) -> list[tuple[Program, list[tuple[RawLayout, Shape]]]]:
     """One table of chunks for all pieces, unless their dtypes differ."""
     group_stride = prod(shape[request.group_axis + 1 :]) if request.labels else 0
     if request.unfolds:
         request, pieces = unfolded(request), [*unfolded_pieces(request, pieces)]
     shared = _shared_strides(request, _output_order(request), shape)
-    tables: dict[tuple[np.dtype, ...], list[tuple[View, Shape]]] = defaultdict(list)
+    tables: dict[tuple[np.dtype, ...], list[tuple[RawLayout, Shape]]] = defaultdict(list)
 
     @cache
-    def read_as(*kinds: Kind) -> tuple[View, Sequence[tuple[int, int]], list[tuple[View, Shape]]]:
+    def read_as(
+        *kinds: Kind,
+    ) -> tuple[RawLayout, Sequence[tuple[int, int]], list[tuple[RawLayout, Shape]]]:
         stored, starts, own_shape, strides, phases = _reading(request, *kinds)
         rows = [] if 0 in (*request.kept(own_shape), *shape) else tables[stored]
-        return View(own_shape, (*strides, *shared), phases), starts, rows
+        return RawLayout(own_shape, (*strides, *shared), phases), starts, rows
 
     for piece in pieces:
-        view, starts, rows = read_as(*_kinds(piece))
-        rows.append((view, _stream_starts(request, piece, starts, shared[1])))
+        raw, starts, rows = read_as(*_kinds(piece))
+        rows.append((raw, _stream_starts(request, piece, starts, shared[1])))
     return [(Program(request, stored, group_stride), rows) for stored, rows in tables.items()]
 
 

@@ -17,10 +17,10 @@ from mgreduce._backends.cuda.backend import (
     probed_kinds,
     tabulate,
     unfolded_pieces,
-    whole_view,
+    whole_layout,
 )
+from mgreduce._backends.cuda.config import THREADS, WARP, Config
 from mgreduce._backends.cuda.launch import Geometry, Writes
-from mgreduce._backends.cuda.plan import THREADS, WARP, Plan
 from mgreduce._backends.cuda.selection import Holding, with_places_among_keys
 from mgreduce._backends.cuda.table import Table
 from mgreduce._backends.cuda.variants import USUAL_BLOCKS_PER_PROCESSOR, USUAL_PROCESSORS
@@ -95,7 +95,7 @@ def count_whole_launches(request: Request, arrays: Sequence[Array]) -> int:
     """How many kernels an eager call launches for arrays on a GPU."""
     kinds = _kinds(arrays)
     pieces, shape = [(kinds, (0,) * request.ndim)], request.output_shape(arrays[0].shape)
-    if request.selects or splitting.stages_of(request):
+    if request.selects or splitting.subkernels_of(request):
         return _count(request, pieces, shape, partial=False)
     if request.groups:
         geometries = _geometries(request, pieces, shape)
@@ -110,8 +110,8 @@ def _count(request: Request, pieces: Sequence[Placed], shape: Shape, partial: bo
         return _count_selection(request, pieces, shape)
     is_one_state = prod(shape) == 1  # which the host finalizes
     finalizes = request.merges and not partial and prod(shape) > 1
-    if stages := splitting.stages_for(request, pieces):
-        return finalizes + _count_stages(request, stages, pieces, shape)
+    if kernels := splitting.subkernels_for(request, pieces):
+        return finalizes + _count_subkernels(request, kernels, pieces, shape)
     geometries = _geometries(request, pieces, shape)
     if is_one_state and request.state_words <= MOST_WORDS_FOR_THE_HOST:
         return len(geometries)
@@ -120,18 +120,18 @@ def _count(request: Request, pieces: Sequence[Placed], shape: Shape, partial: bo
     return _count_kernels(geometries, Writes.PARTIAL) + finalizes
 
 
-def _count_stages(
-    request: Request, stages: Sequence[splitting.Stage], pieces: Sequence[Placed], shape: Shape
+def _count_subkernels(
+    request: Request, kernels: Sequence[splitting.SubKernel], pieces: Sequence[Placed], shape: Shape
 ) -> int:
     @cache
     def launches_for_a_box(*kinds: Kind) -> int:
-        last = _geometries(stages[-1].request, [(kinds, (0,) * request.ndim)], shape)
-        return len(stages) - 1 + _count_kernels(last, Writes.MERGED_PARTIAL)
+        last = _geometries(kernels[-1].request, [(kinds, (0,) * request.ndim)], shape)
+        return len(kernels) - 1 + _count_kernels(last, Writes.MERGED_PARTIAL)
 
     return sum(
         launches_for_a_box(*[(span.address & 15, *span[1:]) for span in spans])
         for piece in pieces
-        for spans in splitting.inputs_of_last_stage(request, stages[-1], piece)
+        for spans in splitting.inputs_of_last_kernel(request, kernels[-1], piece)
     )
 
 
@@ -164,10 +164,10 @@ def _kinds(arrays: Sequence[Array]) -> list[Kind]:
 
 
 def _whole_geometry(request: Request, kinds: Sequence[Kind]) -> Geometry | None:
-    program, view, _, _ = whole_view(request, kinds)
-    if not (outputs := prod(request.kept(view.shape))):
+    program, raw, _, _ = whole_layout(request, kinds)
+    if not (outputs := prod(request.kept(raw.shape))):
         return None
-    return Geometry(program, [(view, (0,) * len(view.strides))], outputs, _processors()[0])
+    return Geometry(program, [(raw, (0,) * len(raw.strides))], outputs, _processors()[0])
 
 
 def _geometries(request: Request, pieces: Sequence[Placed], shape: Shape) -> list[Geometry]:
@@ -209,19 +209,19 @@ def _shared_bytes() -> int:
         return _H100_SHARED_BYTES
 
 
-def _sized(geometry: Geometry) -> tuple[Plan, Table, int]:
+def _sized(geometry: Geometry) -> tuple[Config, Table, int]:
     # The true number of blocks is known only once the kernel is compiled.
     return geometry.sized(lambda *_: USUAL_BLOCKS_PER_PROCESSOR)
 
 
 def _described(request: Request, geometry: Geometry) -> tuple[str, str]:
-    plan, table, splits = _sized(geometry)
+    config, table, splits = _sized(geometry)
     blocks = f"{'about ' if splits > 1 else ''}{table.blocks * splits:,} block(s)"
-    return _kernel(request, geometry, plan), f"{blocks} of {prod(plan.block)} threads"
+    return _kernel(request, geometry, config), f"{blocks} of {prod(config.block)} threads"
 
 
-def _kernel(request: Request, geometry: Geometry, plan: Plan) -> str:
-    variant, layout = plan.variant, largest_of(geometry.layouts)
+def _kernel(request: Request, geometry: Geometry, config: Config) -> str:
+    variant, layout = config.variant, largest_of(geometry.layouts)
     if request.maps:
         method = "a map, with neighbouring threads on neighbouring elements"
     elif geometry.tally:
@@ -233,10 +233,10 @@ def _kernel(request: Request, geometry: Geometry, plan: Plan) -> str:
         method = f"{'short rows' if layout.across else 'few columns'}, {layout.members} at a time"
     elif layout.across:
         method = "columns, with neighbouring threads on neighbouring outputs"
-    elif plan.lanes >= WARP:
-        method = f"long rows, with {plan.lanes} threads on each"
+    elif config.lanes >= WARP:
+        method = f"long rows, with {config.lanes} threads on each"
     else:
-        method = f"short rows, with {WARP // plan.lanes} to a warp"
+        method = f"short rows, with {WARP // config.lanes} to a warp"
     if sum(axis.extent > 1 for axis in layout.reduced) + (layout.across and layout.members > 1) > 1:
         method = f"alternating axes, read as {method}"
     return f"{method}; {variant.outs * variant.depth} loads of {variant.tile.elements} in flight"

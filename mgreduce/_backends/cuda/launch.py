@@ -11,16 +11,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mgreduce._backends.cuda.plan import MOST_SHARED_BYTES, MOST_SPLITS, THREADS, Plan
+from mgreduce._backends.cuda.config import MOST_SHARED_BYTES, MOST_SPLITS, THREADS, Config
 from mgreduce._backends.cuda.relocation import Relocation
 from mgreduce._backends.cuda.runtime import TICKETS, Gpu
-from mgreduce._backends.cuda.scatter import LOCKS, Tally, plan_scatter
-from mgreduce._backends.cuda.sizing import Job, cheapest, least_splits, splits_can_meet
+from mgreduce._backends.cuda.scatter import LOCKS, Tally, configure_scatter
+from mgreduce._backends.cuda.sizing import Workload, cheapest, least_splits, splits_can_meet
 from mgreduce._backends.cuda.source import Program, kernel_source
 from mgreduce._backends.cuda.table import Table, build_table
-from mgreduce._backends.cuda.variants import general_plans, plan_for_map, plans_for
+from mgreduce._backends.cuda.variants import config_for_map, configs_for, general_configs
 from mgreduce._backends.finders import finder_of
-from mgreduce._backends.layout import Layout, View, largest_of, simplify
+from mgreduce._backends.layout import Layout, RawLayout, largest_of, simplify
 from mgreduce._core.request import Array, Shape
 
 
@@ -32,7 +32,7 @@ class Writes(IntEnum):
     MERGED_PARTIAL = 2
 
 
-class Sink(NamedTuple):
+class KernelSink(NamedTuple):
     addresses: Sequence[int]  # one for each output, or a partial's alone
     writes: Writes
 
@@ -51,14 +51,14 @@ class Ending(NamedTuple):
 
 
 def by_layout(
-    chunks: Sequence[tuple[View, Shape]], program: Program
+    chunks: Sequence[tuple[RawLayout, Shape]], program: Program
 ) -> tuple[Sequence[Layout], np.ndarray, np.ndarray, np.ndarray]:
     """The layouts, each chunk's number among them, its origin, and each place's first number."""
-    views: dict[View, int] = {}
-    kinds = np.array([views.setdefault(view, len(views)) for view, _ in chunks])
+    raws: dict[RawLayout, int] = {}
+    kinds = np.array([raws.setdefault(raw, len(raws)) for raw, _ in chunks])
     origins = np.array([origin for _, origin in chunks], np.int64)
     first_kinds = kinds[np.unique(origins[:, -1], return_index=True)[1]]
-    return simplify([*views], program.reduced_axes, program.leader), kinds, origins, first_kinds
+    return simplify([*raws], program.reduced_axes, program.leader), kinds, origins, first_kinds
 
 
 class Geometry:
@@ -67,7 +67,7 @@ class Geometry:
     def __init__(
         self,
         program: Program,
-        chunks: Sequence[tuple[View, Shape]],
+        chunks: Sequence[tuple[RawLayout, Shape]],
         outputs: int,
         processors: int,
         shared_bytes: int = MOST_SHARED_BYTES,
@@ -79,62 +79,64 @@ class Geometry:
         self._elements = int(np.array([layout.size for layout in layouts])[self._kinds].sum())
         largest = largest_of(layouts)
         each_place = self._elements * largest.outputs / (covered * max(largest.size, 1))
-        job = Job(largest, sizes, len(first_kinds), each_place)
+        work = Workload(largest, sizes, len(first_kinds), each_place)
 
         self.tally: Tally | None = None
         if labels := program.stored and program.request.labels:
-            facts = job, processors, program.request, shared_bytes
-            self.layouts, plan, self.tally = plan_scatter(layouts, *facts)
-            self._plans, covered = [plan], covered * labels.size
+            facts = work, processors, program.request, shared_bytes
+            self.layouts, config, self.tally = configure_scatter(layouts, *facts)
+            self._configs, covered = [config], covered * labels.size
         elif program.request.maps:
-            self.layouts, plan = plan_for_map(layouts, sizes, job.is_small)
-            self._plans, covered = [plan], outputs  # other launches write the rest
-        elif job.is_small:
-            self.layouts, self._plans = general_plans(layouts, sizes)
+            self.layouts, config = config_for_map(layouts, sizes, work.is_small)
+            self._configs, covered = [config], outputs  # other launches write the rest
+        elif work.is_small:
+            self.layouts, self._configs = general_configs(layouts, sizes)
         else:
-            self.layouts, self._plans = plans_for(layouts, sizes, program.is_whole)
-        self._job = job._replace(layout=largest_of(self.layouts))
+            self.layouts, self._configs = configs_for(layouts, sizes, program.is_whole)
+        self._work = work._replace(layout=largest_of(self.layouts))
         self._has_gaps = covered < outputs
         self.subtotals = bool(sizes.subtotal_length) and not self.tally
 
     def source(self) -> str:
-        variant, is_table = self._plans[0].variant, not self._is_single
+        variant, is_table = self._configs[0].variant, not self._is_single
         return kernel_source(self._program, variant, is_table, self.tally, self.subtotals)
 
-    def shared_bytes(self, plan: Plan) -> int:
-        return self.tally.shared_bytes if self.tally else plan.shared_bytes(self._job.sizes.state)
-
-    def sized(self, blocks_per_processor: Callable[[int, int], int]) -> tuple[Plan, Table, int]:
-        """With the number of splits. The function takes a block's threads and shared bytes."""
-        plan, job, processors = self._plans[-1], self._job, self._processors
-        each = blocks_per_processor(THREADS, self.shared_bytes(plan))
-        if self.tally:
-            table = build_table(plan, self.layouts, self._kinds, self._origins)
-            return (
-                plan,
-                table,
-                self.tally.splits(plan, table.blocks, table.steps, processors * each),
-            )
-        plan, splits = cheapest(
-            self._plans, job, processors, each, self._program.stored is not None
+    def shared_bytes(self, config: Config) -> int:
+        return (
+            self.tally.shared_bytes if self.tally else config.shared_bytes(self._work.sizes.state)
         )
-        table = build_table(plan, self.layouts, self._kinds, self._origins)
+
+    def sized(self, blocks_per_processor: Callable[[int, int], int]) -> tuple[Config, Table, int]:
+        """With the number of splits. The function takes a block's threads and shared bytes."""
+        config, work, processors = self._configs[-1], self._work, self._processors
+        each = blocks_per_processor(THREADS, self.shared_bytes(config))
+        if self.tally:
+            table = build_table(config, self.layouts, self._kinds, self._origins)
+            return (
+                config,
+                table,
+                self.tally.splits(config, table.blocks, table.steps, processors * each),
+            )
+        config, splits = cheapest(
+            self._configs, work, processors, each, self._program.stored is not None
+        )
+        table = build_table(config, self.layouts, self._kinds, self._origins)
         if self.subtotals:
-            # The job is an average, and the table knows the longest slices.
-            needed = least_splits(plan, job.sizes, table.steps)
+            # The work is an average, and the table knows the longest slices.
+            needed = least_splits(config, work.sizes, table.steps)
             self.subtotals = needed <= MOST_SPLITS
             splits = max(splits, min(needed, MOST_SPLITS))
-        return plan, table, splits
+        return config, table, splits
 
     def _partials(self, splits: int) -> int:
         """How many the splits write between them."""
-        read = self._elements * sum(self._plans[0].variant.tile.loaded(self._job.sizes.operands))
+        read = self._elements * sum(self._configs[0].variant.tile.loaded(self._work.sizes.operands))
         return self.tally.partials(splits, read, self._outputs) if self.tally else splits
 
-    def ending(self, plan: Plan, table: Table, splits: int) -> Ending:
-        tally, sizes = self.tally, self._job.sizes
+    def ending(self, config: Config, table: Table, splits: int) -> Ending:
+        tally, sizes = self.tally, self._work.sizes
         has_gaps = self._has_gaps or bool(tally and tally.adds_to_partials(splits))
-        meet = not tally and table.blocks <= TICKETS and splits_can_meet(plan, sizes, splits)
+        meet = not tally and table.blocks <= TICKETS and splits_can_meet(config, sizes, splits)
         return Ending(self._partials(splits), has_gaps, meet)
 
 
@@ -142,21 +144,21 @@ class Launch:
     """One kernel launch, less its sink's addresses."""
 
     def __init__(
-        self, gpu: Gpu, program: Program, chunks: Sequence[tuple[View, Shape]], outputs: int
+        self, gpu: Gpu, program: Program, chunks: Sequence[tuple[RawLayout, Shape]], outputs: int
     ) -> None:
         self._gpu, self._request, self._outputs = gpu, (request := program.request), outputs
         geometry = Geometry(program, chunks, outputs, gpu.processors, gpu.shared_bytes)
-        plan, table, splits = geometry.sized(gpu.kernel(geometry.source()).blocks_per_processor)
+        config, table, splits = geometry.sized(gpu.kernel(geometry.source()).blocks_per_processor)
         self._kernel, tally = gpu.kernel(geometry.source()), geometry.tally
-        self.grid, self._block = (table.blocks, splits, 1), plan.block
-        self._shared_bytes = geometry.shared_bytes(plan)
-        self._ending = geometry.ending(plan, table, splits)
+        self.grid, self._block = (table.blocks, splits, 1), config.block
+        self._shared_bytes = geometry.shared_bytes(config)
+        self._ending = geometry.ending(config, table, splits)
         self._no_meeting, self._meeting_words = b"" if tally else bytes(16), 0
         if self._ending.splits_meet:
-            states = table.blocks * splits * plan.teams * plan.variant.states
+            states = table.blocks * splits * config.teams * config.variant.states
             self._meeting_words = states * request.state_words
         movable = len(chunks[0][1])
-        self._table = LocatedTable(gpu, plan, table, splits)
+        self._table = LocatedTable(gpu, config, table, splits)
         self._held: list[Array] = []  # what the arguments hold the addresses of
         self._numbers, self._finder_table, self._last = program.numbers, b"", b""
         if tally:
@@ -185,7 +187,7 @@ class Launch:
         self._held.append(array)
         return self._gpu.address(array)
 
-    def run(self, sink: Sink, origin: Sequence[int], prefixes: int = 0) -> None:
+    def run(self, sink: KernelSink, origin: Sequence[int], prefixes: int = 0) -> None:
         """`origin` holds the start of each stream. A partial in the sink must be set already.
 
         `prefixes` is the address of those for digits, if the request doesn't hold them.
@@ -199,8 +201,8 @@ class Launch:
         partials = self.run_to_partials(origin, prefixes)
         state_bytes = self._request.state.itemsize
         strides = ((self._outputs * state_bytes, state_bytes), (0, 0), (0, 1))
-        view = View((len(partials), self._outputs), strides, (0,))
-        merge = single_launch(self._gpu, Program(self._request, None), view, self._outputs)
+        raw = RawLayout((len(partials), self._outputs), strides, (0,))
+        merge = single_launch(self._gpu, Program(self._request, None), raw, self._outputs)
         merge.run(sink, (self._gpu.address(partials), 0, 0))
 
     def run_to_partials(self, origin: Sequence[int], prefixes: int = 0) -> Array:
@@ -208,11 +210,11 @@ class Launch:
         count, has_gaps, _ = self._ending
         allocate = self._gpu.zeros if has_gaps else self._gpu.empty
         partials = allocate((count, self._outputs, self._request.state_words), np.uint64)
-        self._queue(Sink([self._gpu.address(partials)], Writes.PARTIAL), origin, prefixes)
+        self._queue(KernelSink([self._gpu.address(partials)], Writes.PARTIAL), origin, prefixes)
         return partials
 
     def _queue(
-        self, sink: Sink, origin: Sequence[int], prefixes: int, meeting: bytes = b""
+        self, sink: KernelSink, origin: Sequence[int], prefixes: int, meeting: bytes = b""
     ) -> None:
         addresses, writes = sink
         if writes:
@@ -234,10 +236,10 @@ class LocatedTable:
     One chunk lies in the arguments themselves. Several lie on the GPU, and count from `starts`.
     """
 
-    def __init__(self, gpu: Gpu, plan: Plan, table: Table, splits: int) -> None:
-        self._gpu, self._chunks, self._places = gpu, table.chunks, table.split(splits, plan.lanes)
-        self._pitch_bits, self.is_single = plan.pitch.bit_length() - 1, len(table.chunks) == 1
-        streams = len(plan.variant.tile.accesses) + 2
+    def __init__(self, gpu: Gpu, config: Config, table: Table, splits: int) -> None:
+        self._gpu, self._chunks, self._places = gpu, table.chunks, table.split(splits, config.lanes)
+        self._pitch_bits, self.is_single = config.pitch.bit_length() - 1, len(table.chunks) == 1
+        streams = len(config.variant.tile.accesses) + 2
         if self.is_single:
             self.starts: Shape = tuple(table.chunks[0, :streams].tolist())
             rest = [table.chunks[0, streams:], self._places[0], [self._pitch_bits]]
@@ -275,15 +277,15 @@ def _locks(gpu: Gpu) -> Array:
 
 
 @lru_cache(maxsize=4096)
-def single_launch(gpu: Gpu, program: Program, view: View, outputs: int) -> Launch:
-    return Launch(gpu, program, [(view, (0,) * len(view.strides))], outputs)
+def single_launch(gpu: Gpu, program: Program, raw: RawLayout, outputs: int) -> Launch:
+    return Launch(gpu, program, [(raw, (0,) * len(raw.strides))], outputs)
 
 
 def prepare(
-    gpu: Gpu, program: Program, chunks: Sequence[tuple[View, Shape]], outputs: int
+    gpu: Gpu, program: Program, chunks: Sequence[tuple[RawLayout, Shape]], outputs: int
 ) -> tuple[Launch, Shape]:
-    """The launch for chunks given as (view, origin), and the origin to run it with."""
+    """The launch for chunks given as (raw, origin), and the origin to run it with."""
     if len(chunks) == 1:
-        view, origin = chunks[0]
-        return single_launch(gpu, program, view, outputs), origin
+        raw, origin = chunks[0]
+        return single_launch(gpu, program, raw, outputs), origin
     return Launch(gpu, program, chunks, outputs), (0,) * len(chunks[0][1])

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from mgreduce._backends.cuda.compile import cached_kernel
+from mgreduce._backends.cuda.config import MOST_SHARED_BYTES
 from mgreduce._backends.cuda.driver import install_advice
-from mgreduce._backends.cuda.plan import MOST_SHARED_BYTES
 from mgreduce._backends.cuda.source import KERNEL_NAME
 from mgreduce._core.errors import GpuUnavailableError
 from mgreduce._core.request import Array, Shape

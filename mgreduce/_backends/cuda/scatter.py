@@ -6,9 +6,9 @@ from math import prod
 from typing import NamedTuple
 
 from mgreduce._accumulators.sum import Count
-from mgreduce._backends.cuda.plan import MOST_SPLITS, THREADS, WARP, Plan, ceil_div, power_down
-from mgreduce._backends.cuda.sizing import Job, cheapest
-from mgreduce._backends.cuda.variants import STATE_BYTES_PER_THREAD, general_plans, plans_for
+from mgreduce._backends.cuda.config import MOST_SPLITS, THREADS, WARP, Config, ceil_div, power_down
+from mgreduce._backends.cuda.sizing import Workload, cheapest
+from mgreduce._backends.cuda.variants import STATE_BYTES_PER_THREAD, configs_for, general_configs
 from mgreduce._backends.finders import finder_of
 from mgreduce._backends.layout import Layout, largest_of
 from mgreduce._core.bins import NO_GROUP
@@ -59,9 +59,9 @@ class Tally(NamedTuple):
         """On a processor. One block's loads then hide behind the others' atomics."""
         return 4 if self.state_bytes <= _MOST_LIGHT_STATE_BYTES else 2
 
-    def splits(self, plan: Plan, blocks: int, steps: int, resident_blocks: int) -> int:
+    def splits(self, config: Config, blocks: int, steps: int, resident_blocks: int) -> int:
         """A block that is not split takes `steps` patches a thread."""
-        elements = steps * plan.variant.depth * plan.variant.tile.width * prod(plan.block)
+        elements = steps * config.variant.depth * config.variant.tile.width * prod(config.block)
         splits = min(resident_blocks // blocks, elements // (_ELEMENTS_PER_STATE * self.states))
         most = _HASHED_ELEMENTS if self.hashed else _MOST_BLOCK_ELEMENTS
         return max(min(max(splits, ceil_div(elements, most)), steps, MOST_SPLITS), 1)
@@ -84,21 +84,21 @@ class Tally(NamedTuple):
         return struct.pack("=5q", strays, self.states, self.labels.size, stride, self.copies)
 
 
-def plan_scatter(
-    layouts: Sequence[Layout], job: Job, processors: int, request: Request, shared_bytes: int
-) -> tuple[Sequence[Layout], Plan, Tally]:
+def configure_scatter(
+    layouts: Sequence[Layout], work: Workload, processors: int, request: Request, shared_bytes: int
+) -> tuple[Sequence[Layout], Config, Tally]:
     """For blocks that may have `shared_bytes`."""
-    sizes, labels, depth = job.sizes, request.labels, job.slice_length
+    sizes, labels, depth = work.sizes, request.labels, work.slice_length
     assert labels is not None
     only_counts = [term.accumulator for term in request.terms] == [Count()]
-    layouts, plan = _walk(layouts, job, processors, only_counts)
+    layouts, config = _walk(layouts, work, processors, only_counts)
     room = shared_bytes - _SHARED_LOCK_BYTES - finder_of(labels).shared_bytes
-    team_bytes, fewer = labels.size * (4 if only_counts else _spaced(sizes.state)), plan
+    team_bytes, fewer = labels.size * (4 if only_counts else _spaced(sizes.state)), config
     while fewer.teams * team_bytes > room and (halved := _with_half_the_teams(fewer, depth)):
         fewer = halved
     if fewer.teams * team_bytes > room:
         slots = power_down(min(_USUAL_SLOTS, room // (_spaced(sizes.state) + 8)))
-        return layouts, plan, Tally(labels, True, max(slots, 2), 1, sizes.state, only_counts)
+        return layouts, config, Tally(labels, True, max(slots, 2), 1, sizes.state, only_counts)
     worthwhile = depth // (_ELEMENTS_PER_STATE * labels.size)
     usual = min(_USUAL_TALLY_BYTES, room) if sizes.state <= _MOST_LIGHT_STATE_BYTES else room
     fitting = usual // (fewer.teams * team_bytes)
@@ -115,36 +115,36 @@ def _spaced(state_bytes: int) -> int:
 
 
 def _walk(
-    layouts: Sequence[Layout], job: Job, processors: int, is_count: bool
-) -> tuple[Sequence[Layout], Plan]:
-    """The usual plan, but with one output a thread."""
+    layouts: Sequence[Layout], work: Workload, processors: int, is_count: bool
+) -> tuple[Sequence[Layout], Config]:
+    """The usual config, but with one output a thread."""
     elements = _PATCH_ELEMENTS * (2 if is_count else 1)
-    sizes = job.sizes._replace(widest_tile=elements, subtotal_length=0)
+    sizes = work.sizes._replace(widest_tile=elements, subtotal_length=0)
     one_state = sizes._replace(state=STATE_BYTES_PER_THREAD)
-    if job.is_small:
-        layouts, plans = general_plans(layouts, one_state)
+    if work.is_small:
+        layouts, configs = general_configs(layouts, one_state)
     else:
-        layouts, plans = plans_for(layouts, one_state)
+        layouts, configs = configs_for(layouts, one_state)
     layout = largest_of(layouts)
     # A tally splits the work in its own way, so more lanes need only fill the blocks.
-    plan, _ = cheapest(plans, job._replace(layout=layout, sizes=one_state), processors, 2)
-    if job.is_small:
-        return layouts, plan
+    config, _ = cheapest(configs, work._replace(layout=layout, sizes=one_state), processors, 2)
+    if work.is_small:
+        return layouts, config
     # A thread's elements lie side by side, where they are likeliest to share a label. A count
     # looks for no runs, and reads 5% faster if its neighbours' lie between them.
-    variant, pitch = plan.variant, plan.pitch if is_count else 1
+    variant, pitch = config.variant, config.pitch if is_count else 1
     element_bytes = sum(variant.tile.loaded(sizes.operands))
     deepest = power_down(min(elements, _PATCH_BYTES // element_bytes) // variant.tile.width)
     is_long = layout.reduced[variant.depth_axis].extent >= deepest * variant.reduced_width * pitch
     depth = deepest if is_long else min(variant.depth, deepest)
-    return layouts, plan._replace(variant=variant._replace(depth=depth), pitch=pitch)
+    return layouts, config._replace(variant=variant._replace(depth=depth), pitch=pitch)
 
 
-def _with_half_the_teams(plan: Plan, depth: int) -> Plan | None:
+def _with_half_the_teams(config: Config, depth: int) -> Config | None:
     """With twice the lanes, if each output's `depth` elements give them work."""
-    more = 2 * plan.lanes <= min(depth, THREADS)
-    if more and plan.stacks > 1:
-        return plan._replace(stacks=plan.stacks // 2, lanes=2 * plan.lanes)
-    if more and plan.breadth >= 2 * _LEAST_BREADTH:
-        return plan._replace(breadth=plan.breadth // 2, lanes=2 * plan.lanes)
+    more = 2 * config.lanes <= min(depth, THREADS)
+    if more and config.stacks > 1:
+        return config._replace(stacks=config.stacks // 2, lanes=2 * config.lanes)
+    if more and config.breadth >= 2 * _LEAST_BREADTH:
+        return config._replace(breadth=config.breadth // 2, lanes=2 * config.lanes)
     return None

@@ -14,19 +14,19 @@ from mgreduce._accumulators.narrowing import counting, passes_of
 from mgreduce._accumulators.order import Selection, in_order_of_outputs
 from mgreduce._backends.cuda import backend
 from mgreduce._backends.cuda.backend import Kind, Placed
-from mgreduce._backends.cuda.launch import LocatedTable, Sink, Writes, by_layout, prepare
-from mgreduce._backends.cuda.plan import THREADS, WARP, ceil_div, power_down
+from mgreduce._backends.cuda.config import THREADS, WARP, ceil_div, power_down
+from mgreduce._backends.cuda.launch import KernelSink, LocatedTable, Writes, by_layout, prepare
 from mgreduce._backends.cuda.relocation import Relocation
 from mgreduce._backends.cuda.runtime import Gpu
 from mgreduce._backends.cuda.source import Program, narrow_source, select_source
 from mgreduce._backends.cuda.table import build_table
-from mgreduce._backends.cuda.variants import plan_for_slices
-from mgreduce._backends.layout import View, memory_order
+from mgreduce._backends.cuda.variants import config_for_slices
+from mgreduce._backends.layout import RawLayout, memory_order
 from mgreduce._backends.selection import outputs_of_nothing
 from mgreduce._core.request import Array, Request, Shape
 from mgreduce._core.unfolding import unfolded
 
-_Rows = Sequence[tuple[View, Shape]]
+_Rows = Sequence[tuple[RawLayout, Shape]]
 _SUMMARY_BYTES = {4: 24, 8: 32}  # as in select.cuh, by the bytes of a key
 # Three such blocks fit on an H100's processor, so that one loads while another searches.
 _USUAL_BLOCK_BYTES = 72 << 10
@@ -127,18 +127,18 @@ def _only(tables: Sequence[tuple[Program, _Rows]]) -> tuple[Program, _Rows]:
 def with_places_among_keys(request: Request, rows: _Rows) -> tuple[_Rows, list[int]]:
     """The index then counts through each slice's chunks in turn. Also gives the slices' lengths."""
     lengths: Counter[int] = Counter()
-    views: dict[View, tuple[View, int]] = {}
+    raws: dict[RawLayout, tuple[RawLayout, int]] = {}
     placed = []
-    for view, (*addresses, _, place) in rows:
-        if view not in views:
+    for raw, (*addresses, _, place) in rows:
+        if raw not in raws:
             strides, length = [0] * request.ndim, 1
-            for axis in memory_order(view.shape, view.strides[0]):
+            for axis in memory_order(raw.shape, raw.strides[0]):
                 if axis in request.axes:
-                    strides[axis], length = length, length * view.shape[axis]
-            streams = *view.strides[:-2], tuple(strides), view.strides[-1]
-            views[view] = view._replace(strides=streams), length
-        placed.append((views[view][0], (*addresses, lengths[place], place)))
-        lengths[place] += views[view][1]
+                    strides[axis], length = length, length * raw.shape[axis]
+            streams = *raw.strides[:-2], tuple(strides), raw.strides[-1]
+            raws[raw] = raw._replace(strides=streams), length
+        placed.append((raws[raw][0], (*addresses, lengths[place], place)))
+        lengths[place] += raws[raw][1]
     return placed, list(lengths.values())
 
 
@@ -149,16 +149,16 @@ class _InOneRead:
 
         room = min(_USUAL_BLOCK_BYTES, gpu.shared_bytes) // holding.slice_bytes
         slices = power_down(min(room, THREADS, 2 * max(own.outputs for own in layouts) - 1))
-        plan = plan_for_slices(layouts, program.sizes, slices)
-        table = build_table(plan, layouts, kinds, origins)
+        config = config_for_slices(layouts, program.sizes, slices)
+        table = build_table(config, layouts, kinds, origins)
         lanes = min(THREADS // slices, WARP, power_down(holding.vectors // 4))
         if holding.sorted_keys:
             lanes = ceil_div(16 * holding.vectors, _LANE_BYTES)
         ranking = lanes, holding.sorted_keys // lanes
-        self._kernel = gpu.kernel(select_source(program, plan.variant, len(rows) > 1, *ranking))
-        self._size = (table.blocks, 1, 1), plan.block, slices * holding.slice_bytes
+        self._kernel = gpu.kernel(select_source(program, config.variant, len(rows) > 1, *ranking))
+        self._size = (table.blocks, 1, 1), config.block, slices * holding.slice_bytes
         self._kernel.blocks_per_processor(THREADS, self._size[2])
-        self._table = LocatedTable(gpu, plan, table, 1)
+        self._table = LocatedTable(gpu, config, table, 1)
         lengths = holding.shortest, holding.vectors, holding.vectors | 1
         self._rest = program.numbers + struct.pack("=3q", *lengths)
 
@@ -197,7 +197,7 @@ class _ByDigits:
             counts = gpu.zeros((slices, digits.size), np.uint64)
             addresses = gpu.address(records), gpu.address(counts)
             starts = [*map(int.__add__, origin, moves)]
-            launch.run(Sink(addresses[1:], Writes.PARTIAL), starts, addresses[0])
+            launch.run(KernelSink(addresses[1:], Writes.PARTIAL), starts, addresses[0])
             step = struct.pack("=3q", digits.width, digits.number == 0, digits.shift == 0)
             arguments = struct.pack("=2q", *addresses) + quantiles + step
             self._narrow.launch(

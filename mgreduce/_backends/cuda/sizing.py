@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from math import ceil, hypot
 from typing import NamedTuple
 
-from mgreduce._backends.cuda.plan import MOST_SPLITS, THREADS, Plan, Sizes, ceil_div
+from mgreduce._backends.cuda.config import MOST_SPLITS, THREADS, Config, Sizes, ceil_div
 from mgreduce._backends.layout import Layout
 
 # Any kernel reads so few elements sooner than Python can queue the next.
@@ -29,7 +29,7 @@ _MEETING, _MEETING_STEP, _MEETING_STEP_PER_BYTE = 3e6, 2e5, 1.1e4
 _SECOND_LAUNCH = 2e7  # 6 µs, with the merge that it makes
 
 
-class Job(NamedTuple):
+class Workload(NamedTuple):
     """A launch's work, in terms of its largest chunk."""
 
     layout: Layout
@@ -47,44 +47,50 @@ class Job(NamedTuple):
 
 
 def cheapest(
-    plans: Sequence[Plan], job: Job, processors: int, blocks_each: int, may_split: bool = True
-) -> tuple[Plan, int]:
-    """One of the plans, and into how many ranges to split its reduced axes."""
+    configs: Sequence[Config],
+    work: Workload,
+    processors: int,
+    blocks_each: int,
+    may_split: bool = True,
+) -> tuple[Config, int]:
+    """One of the configs, and into how many ranges to split its reduced axes."""
     choices = [
-        (plan, splits)
-        for plan in plans
-        for splits in (split_choices(plan, job, processors * blocks_each) if may_split else [1])
+        (config, splits)
+        for config in configs
+        for splits in (split_choices(config, work, processors * blocks_each) if may_split else [1])
     ]
-    return min(choices, key=lambda own: launch_time(own[0], job, own[1], processors, blocks_each))
+    return min(choices, key=lambda own: launch_time(own[0], work, own[1], processors, blocks_each))
 
 
-def split_choices(plan: Plan, job: Job, resident_blocks: int) -> list[int]:
-    layout, sizes, places, chunks = job
-    steps, blocks = ceil(plan.steps(layout) * chunks), places * plan.blocks(layout)
-    most = min(steps, int(job.slice_length * sizes.operands[0] * SCRATCH_SHARE / sizes.state))
+def split_choices(config: Config, work: Workload, resident_blocks: int) -> list[int]:
+    layout, sizes, places, chunks = work
+    steps, blocks = ceil(config.steps(layout) * chunks), places * config.blocks(layout)
+    most = min(steps, int(work.slice_length * sizes.operands[0] * SCRATCH_SHARE / sizes.state))
     if layout.outputs * places == 1:
         most = min(most, MOST_BLOCK_PARTIALS)
-    least = least_splits(plan, sizes, steps)
+    least = least_splits(config, sizes, steps)
     filling = [waves * resident_blocks // blocks for waves in (1, 2, 4, 8)]
     return sorted({min(max(min(own, most), least), MOST_SPLITS) for own in (1, 2, 3, *filling)})
 
 
-def least_splits(plan: Plan, sizes: Sizes, steps: int) -> int:
+def least_splits(config: Config, sizes: Sizes, steps: int) -> int:
     """With which no thread meets more values than a subtotal takes."""
     if not sizes.subtotal_length:
         return 1
-    return ceil_div(steps, sizes.subtotal_length // plan.variant.values_per_state) or 1
+    return ceil_div(steps, sizes.subtotal_length // config.variant.values_per_state) or 1
 
 
-def splits_can_meet(plan: Plan, sizes: Sizes, splits: int) -> bool:
+def splits_can_meet(config: Config, sizes: Sizes, splits: int) -> bool:
     """Whether the last of them merges them all sooner than a second launch would."""
-    return splits > 1 and _meeting_time(plan, sizes, splits) < _SECOND_LAUNCH
+    return splits > 1 and _meeting_time(config, sizes, splits) < _SECOND_LAUNCH
 
 
-def launch_time(plan: Plan, job: Job, splits: int, processors: int, blocks_each: int) -> float:
-    steps = max(ceil(plan.steps(job.layout) * job.chunks / splits), 1)
-    instructions, resident = _instructions(plan, job.sizes, steps), processors * blocks_each
-    moved = _block_bytes(plan, job, splits, resident)
+def launch_time(
+    config: Config, work: Workload, splits: int, processors: int, blocks_each: int
+) -> float:
+    steps = max(ceil(config.steps(work.layout) * work.chunks / splits), 1)
+    instructions, resident = _instructions(config, work.sizes, steps), processors * blocks_each
+    moved = _block_bytes(config, work, splits, resident)
     waits = steps * _LOAD_WAIT + instructions * _INSTRUCTION_WAIT
 
     def wave(blocks: int) -> float:
@@ -92,35 +98,35 @@ def launch_time(plan: Plan, job: Job, splits: int, processors: int, blocks_each:
         threads = ceil_div(blocks, processors) * processors * THREADS
         return hypot(blocks * moved, threads * instructions / _INSTRUCTIONS_PER_BYTE, waits)
 
-    waves, rest = divmod(job.places * plan.blocks(job.layout) * splits, resident)
+    waves, rest = divmod(work.places * config.blocks(work.layout) * splits, resident)
     first = wave(resident if waves else rest)
-    merging = min(_meeting_time(plan, job.sizes, splits), _SECOND_LAUNCH) if splits > 1 else 0
+    merging = min(_meeting_time(config, work.sizes, splits), _SECOND_LAUNCH) if splits > 1 else 0
     return first * (waves + _UNEVEN_END) + (rest and wave(rest)) + merging
 
 
-def _meeting_time(plan: Plan, sizes: Sizes, splits: int) -> float:
-    step = _MEETING_STEP + _MEETING_STEP_PER_BYTE * plan.variant.states * sizes.state
-    return _MEETING + step * ceil_div(splits, plan.lanes)
+def _meeting_time(config: Config, sizes: Sizes, splits: int) -> float:
+    step = _MEETING_STEP + _MEETING_STEP_PER_BYTE * config.variant.states * sizes.state
+    return _MEETING + step * ceil_div(splits, config.lanes)
 
 
-def _instructions(plan: Plan, sizes: Sizes, steps: int) -> float:
+def _instructions(config: Config, sizes: Sizes, steps: int) -> float:
     """Of one thread."""
-    variant, merge = plan.variant, sizes.state * _MERGE_INSTRUCTIONS
+    variant, merge = config.variant, sizes.state * _MERGE_INSTRUCTIONS
     value = (_VALUE_INSTRUCTIONS + sizes.state * _ADD_INSTRUCTIONS) * (1 + sizes.is_narrow)
     batch = variant.values_per_state * value + merge * sizes.merges_each_batch
-    per_state = steps * batch + merge * (1 + (plan.lanes - 1).bit_length())
+    per_state = steps * batch + merge * (1 + (config.lanes - 1).bit_length())
     return _THREAD_INSTRUCTIONS + steps * _PATCH_INSTRUCTIONS + variant.states * per_state
 
 
-def _block_bytes(plan: Plan, job: Job, splits: int, resident_blocks: int) -> float:
+def _block_bytes(config: Config, work: Workload, splits: int, resident_blocks: int) -> float:
     """What a block reads and writes, and what it loses where reading jumps."""
-    variant, (layout, sizes, _, chunks) = plan.variant, job
-    blocks, tile = plan.blocks(layout), variant.tile.elements * sizes.operands[0]
-    lines_stack = not layout.across or plan.breadth >= plan.kept_patches(layout)[0]
-    threads = plan.breadth * plan.lanes if lines_stack else plan.breadth
+    variant, (layout, sizes, _, chunks) = config.variant, work
+    blocks, tile = config.blocks(layout), variant.tile.elements * sizes.operands[0]
+    lines_stack = not layout.across or config.breadth >= config.kept_patches(layout)[0]
+    threads = config.breadth * config.lanes if lines_stack else config.breadth
     waste = _JUMP_IN_WARP / (threads * tile)
-    at_once = resident_blocks * plan.teams * variant.outs
+    at_once = resident_blocks * config.teams * variant.outs
     if variant.across and at_once * variant.tile.width < layout.inner.extent:
         waste += _JUMP_IN_GRID / (at_once * tile)
     read = layout.size * chunks * sum(variant.tile.loaded(sizes.operands)) / (blocks * splits)
-    return read * (1 + waste) + (splits > 1) * plan.teams * variant.states * sizes.state
+    return read * (1 + waste) + (splits > 1) * config.teams * variant.states * sizes.state

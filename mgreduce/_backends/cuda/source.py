@@ -9,7 +9,7 @@ from mgreduce._accumulators.comoments import CoMoments
 from mgreduce._accumulators.higher_moments import HigherMoments
 from mgreduce._accumulators.moments import Moments
 from mgreduce._accumulators.order import Selection
-from mgreduce._backends.cuda.plan import THREADS, Sizes, Variant
+from mgreduce._backends.cuda.config import THREADS, Sizes, Variant
 from mgreduce._backends.cuda.scatter import Tally
 from mgreduce._backends.cuda.variants import least_blocks
 from mgreduce._backends.finders import finder_of

@@ -17,7 +17,7 @@ from mgreduce._backends.layout import memory_order
 from mgreduce._backends.reading import dense_strides
 from mgreduce._backends.slabs import boxes
 from mgreduce._core.expression import Nodes
-from mgreduce._core.request import Array, Part, Request, Shape, map_request
+from mgreduce._core.request import Array, OperandRef, Request, Shape, map_request
 from mgreduce._core.unread import Box, box_shape
 
 # Beyond these a kernel takes many seconds to compile, and a thread runs out of registers.
@@ -28,10 +28,10 @@ _WITH_CONSTANTS = 2
 BOX_ELEMENTS = 1 << 23
 
 
-class Stage(NamedTuple):
+class SubKernel(NamedTuple):
     request: Request
     arrays: tuple[int, ...]  # the piece's by their numbers, and an earlier node n's values as ~n
-    node: int | None  # whose values it gives. The last stage is the request itself
+    node: int | None  # whose values it gives. The last kernel is the request itself
 
 
 class _Cone(NamedTuple):
@@ -41,13 +41,13 @@ class _Cone(NamedTuple):
     loads: frozenset[int]
 
 
-def stages_for(request: Request, pieces: Sequence[Placed]) -> list[Stage]:
+def subkernels_for(request: Request, pieces: Sequence[Placed]) -> list[SubKernel]:
     """The kernels that these pieces take in turn, or an empty list if one will do."""
-    if not stages_of(request):
+    if not subkernels_of(request):
         return []
     by_array = zip(*[spans for spans, _ in pieces], strict=True)
     constants = [number for number, spans in enumerate(by_array) if all(map(_is_constant, spans))]
-    return stages_of(request, frozenset(constants) - {0})
+    return subkernels_of(request, frozenset(constants) - {0})
 
 
 def _is_constant(span: tuple[int, Shape, Shape, np.dtype]) -> bool:
@@ -56,8 +56,10 @@ def _is_constant(span: tuple[int, Shape, Shape, np.dtype]) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def stages_of(request: Request, constant_arrays: frozenset[int] = frozenset()) -> list[Stage]:
-    """Like `stages_for`, given the numbers of the arrays that are one number in each piece."""
+def subkernels_of(
+    request: Request, constant_arrays: frozenset[int] = frozenset()
+) -> list[SubKernel]:
+    """Like `subkernels_for`, given the numbers of the arrays that are one number in each piece."""
     # Each of several sums has its own data and mask, whatever else there is.
     most_loads = max(_MOST_OPERANDS, 2 * len(request.terms) + 2)
     cones: dict[int, _Cone] = {}
@@ -95,15 +97,15 @@ def stages_of(request: Request, constant_arrays: frozenset[int] = frozenset()) -
     fitted(request.roots, most_loads)
     if not written:
         return []
-    return [_stage(request, written, node) for node in (*sorted(written), None)]
+    return [_subkernel(request, written, node) for node in (*sorted(written), None)]
 
 
-def _stage(request: Request, written: dict[int, None], node: int | None) -> Stage:
+def _subkernel(request: Request, written: dict[int, None], node: int | None) -> SubKernel:
     nodes, arrays = Nodes(), {0: 0}
-    operands: dict[tuple[Part, np.dtype], int] = {}
+    operands: dict[tuple[OperandRef, np.dtype], int] = {}
     moved: dict[int, int] = {}
 
-    def load(part: Part, dtype: np.dtype) -> int:
+    def load(part: OperandRef, dtype: np.dtype) -> int:
         part = part._replace(array=arrays.setdefault(part.array, len(arrays)))
         return nodes.load(operands.setdefault((part, dtype), len(operands)), dtype)
 
@@ -112,14 +114,14 @@ def _stage(request: Request, written: dict[int, None], node: int | None) -> Stag
         if number in moved:
             return moved[number]
         if number in written and number != node:
-            moved[number] = load(Part(~number), source.dtype)
+            moved[number] = load(OperandRef(~number), source.dtype)
         elif source.operation == "load":
             moved[number] = load(request.parts[source.detail], source.dtype)
         else:
             moved[number] = nodes.add(source._replace(inputs=tuple(map(copied, source.inputs))))
         return moved[number]
 
-    load(request.parts[0], request.operands[0])  # every stage follows it through memory
+    load(request.parts[0], request.operands[0])  # every kernel follows it through memory
     for root in request.roots if node is None else [node]:
         copied(root)
     if node is None:
@@ -129,32 +131,32 @@ def _stage(request: Request, written: dict[int, None], node: int | None) -> Stag
         terms = (request.terms[0]._replace(source=moved[node]),)
     parts, dtypes = zip(*operands, strict=True)
     request = replace(request, operands=dtypes, parts=parts, nodes=tuple(nodes.items), terms=terms)
-    return Stage(request, tuple(arrays), node)
+    return SubKernel(request, tuple(arrays), node)
 
 
 def add_to(gpu: Gpu, request: Request, pieces: Sequence[Placed], targets: Sequence[Array]) -> None:
     """Like `backend.add_to`, for an expression of any size."""
-    if not (stages := stages_for(request, pieces)):
+    if not (kernels := subkernels_for(request, pieces)):
         return backend.add_to(gpu, request, pieces, targets)
-    last_use = {array: number for number, stage in enumerate(stages) for array in stage.arrays}
+    last_use = {array: number for number, kernel in enumerate(kernels) for array in kernel.arrays}
     for spans, origin in pieces:
         _, shape, strides, _ = spans[0]
         order = memory_order(shape, strides)
         for box in boxes(shape, order, BOX_ELEMENTS):
             known, held = dict(enumerate(_within(box, spans))), {}
-            for number, (stage, arrays, node) in enumerate(stages):
+            for number, (kernel, arrays, node) in enumerate(kernels):
                 inputs = [known[array] for array in arrays]
                 if node is None:
                     start = tuple([at + cut.start for at, cut in zip(origin, box, strict=True)])
-                    backend.add_to(gpu, stage, [(inputs, start)], targets)
+                    backend.add_to(gpu, kernel, [(inputs, start)], targets)
                     continue
-                held[~node], known[~node] = _written(gpu, stage, inputs, order)
+                held[~node], known[~node] = _written(gpu, kernel, inputs, order)
                 for array in arrays:
                     if last_use[array] == number:
                         held.pop(array, None)
 
 
-def inputs_of_last_stage(request: Request, last: Stage, piece: Placed) -> Iterable[list[Span]]:
+def inputs_of_last_kernel(request: Request, last: SubKernel, piece: Placed) -> Iterable[list[Span]]:
     """How they lie in each box that `add_to` cuts a piece into, without running anything."""
     _, shape, strides, _ = piece[0][0]
     order = memory_order(shape, strides)
@@ -171,7 +173,7 @@ def _buffer(address: int, shape: Shape, dtype: np.dtype, inner_first: Sequence[i
 
 
 def _written(
-    gpu: Gpu, stage: Request, inputs: Sequence[Span], inner_first: Sequence[int]
+    gpu: Gpu, kernel: Request, inputs: Sequence[Span], inner_first: Sequence[int]
 ) -> tuple[Array, Span]:
     """A buffer with the values of a map, and their span, whose axes lie in the given order."""
 
@@ -181,8 +183,8 @@ def _written(
     spans = [
         Span(at, turned(shape), turned(strides), dtype) for at, shape, strides, dtype in inputs
     ]
-    [values] = backend.new_targets(gpu, stage, spans[0].shape)
-    backend.add_to(gpu, stage, [(spans, (0,) * stage.ndim)], [values])
+    [values] = backend.new_targets(gpu, kernel, spans[0].shape)
+    backend.add_to(gpu, kernel, [(spans, (0,) * kernel.ndim)], [values])
     return values, _buffer(gpu.address(values), inputs[0].shape, values.dtype, inner_first)
 
 
@@ -193,14 +195,14 @@ def _within(box: Box, spans: Iterable[Any]) -> Iterable[Span]:
         yield Span(address + offset, box_shape(tuple(cuts)), strides, dtype)
 
 
-class Launches:
+class SplitLaunches:
     """Like `backend.Launches`, for a request that is split."""
 
     def __init__(self, gpu: Gpu, request: Request, pieces: Sequence[Placed], shape: Shape) -> None:
         self._gpu, self._request, self._pieces, self._shape = gpu, request, pieces, shape
         self._addresses = np.array([[span[0] for span in spans] for spans, _ in self._pieces])
 
-    def moved(self, relocation: Relocation) -> "Launches":
+    def moved(self, relocation: Relocation) -> "SplitLaunches":
         launches = copy(self)
         launches._addresses = self._addresses + relocation.shifts_of(self._addresses)
         return launches

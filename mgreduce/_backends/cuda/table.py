@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mgreduce._backends.cuda.plan import Plan, ceil_div
+from mgreduce._backends.cuda.config import Config, ceil_div
 from mgreduce._backends.layout import Dimension, Layout
 
 
@@ -26,29 +26,29 @@ class Table(NamedTuple):
 
 
 def build_table(
-    plan: Plan, layouts: Sequence[Layout], kinds: np.ndarray, origins: np.ndarray
+    config: Config, layouts: Sequence[Layout], kinds: np.ndarray, origins: np.ndarray
 ) -> Table:
     """`kinds` picks each chunk's layout, and `origins` holds the start of each of its streams."""
     streams = origins.shape[1]
     # Chunks feed the same outputs exactly when they start at the same one.
     order = np.argsort(origins[:, -1], kind="stable")
-    chunks = np.array([_chunk_words(plan, layout) for layout in layouts], np.int64)[kinds[order]]
+    chunks = np.array([_chunk_words(config, layout) for layout in layouts], np.int64)[kinds[order]]
     chunks[:, :streams] += origins[order]
 
     firsts = np.unique(origins[order, -1], return_index=True)[1]
     ends = np.append(firsts[1:], len(chunks))
-    positions = -(-chunks[:, streams + 1] // plan.lanes) * plan.lanes
+    positions = -(-chunks[:, streams + 1] // config.lanes) * config.lanes
     before = np.cumsum(positions) - positions
     chunks[:, streams] = before - np.repeat(before[firsts], ends - firsts)
 
-    blocks = -(-chunks[firsts, streams + 2] // plan.teams)
+    blocks = -(-chunks[firsts, streams + 2] // config.teams)
     totals = np.add.reduceat(positions, firsts)
     places = np.stack([np.cumsum(blocks) - blocks, firsts, ends, totals], axis=1)
-    return Table(chunks, places, int(blocks.sum()), ceil_div(int(totals.max()), plan.lanes))
+    return Table(chunks, places, int(blocks.sum()), ceil_div(int(totals.max()), config.lanes))
 
 
-def _chunk_words(plan: Plan, layout: Layout) -> list[int]:
-    kept, reduced = plan.kept_patches(layout), plan.reduced_patches(layout)
+def _chunk_words(config: Config, layout: Layout) -> list[int]:
+    kept, reduced = config.kept_patches(layout), config.reduced_patches(layout)
     words = [*layout.shifts, 0, prod(reduced), prod(kept)]
     words += layout.bundle.strides if layout.bundle else [0] * len(layout.shifts)
     for axis, patches in zip(layout.kept + layout.reduced, kept + reduced, strict=True):

@@ -6,12 +6,12 @@ Figures are shares of an H100's memory speed.
 from collections.abc import Iterable, Iterator, Sequence
 from math import gcd, prod
 
-from mgreduce._backends.cuda.plan import (
+from mgreduce._backends.cuda.config import (
     MOST_SHARED_BYTES,
     THREADS,
     UNKNOWN_ORDER,
     WARP,
-    Plan,
+    Config,
     Sizes,
     Variant,
     ceil_div,
@@ -19,7 +19,7 @@ from mgreduce._backends.cuda.plan import (
     power_up,
     tiles_in_line,
 )
-from mgreduce._backends.cuda.sizing import Job, cheapest, launch_time
+from mgreduce._backends.cuda.sizing import Workload, cheapest, launch_time
 from mgreduce._backends.cuda.tiles import (
     VECTOR_BYTES,
     WORD_BYTES,
@@ -62,20 +62,20 @@ LEAST_MAP_NEIGHBOURS = 8
 USUAL_PROCESSORS, USUAL_BLOCKS_PER_PROCESSOR = 132, 4  # so that a variant doesn't depend on the GPU
 
 
-def general_plans(layouts: Sequence[Layout], sizes: Sizes) -> tuple[list[Layout], list[Plan]]:
+def general_configs(layouts: Sequence[Layout], sizes: Sizes) -> tuple[list[Layout], list[Config]]:
     """One variant for nearly any layout, which loads an element at a time."""
     layouts = _with_general_ranks(layouts, sizes)
     layout, rank = largest_of(layouts), len(layouts[0].kept)
     variant = Variant(False, False, general_tile(layouts, sizes.operands), 1, 4, 0, rank, rank)
     breadths = {min(layout.outputs, own) for own in (WARP, 4)} if layout.across else [1]
-    plans = [plan for own in sorted(breadths) for plan in _side_by_side(variant, layout, own)]
-    return layouts, _fitting(plans, sizes)
+    configs = [config for own in sorted(breadths) for config in _side_by_side(variant, layout, own)]
+    return layouts, _fitting(configs, sizes)
 
 
-def plans_for(
+def configs_for(
     layouts: Sequence[Layout], sizes: Sizes, is_whole: bool = False
-) -> tuple[Sequence[Layout], list[Plan]]:
-    """The layouts as the variant sees them, and its plans. `is_whole` is as in a `Program`."""
+) -> tuple[Sequence[Layout], list[Config]]:
+    """The layouts as the variant sees them, and its configs. `is_whole` is as in a `Program`."""
     if _can_bundle(layouts, sizes):
         layouts = [*map(bundled, layouts)]
     layout = largest_of(layouts)
@@ -83,15 +83,17 @@ def plans_for(
     variant = variant or (_columns if layout.across else _rows)(layouts, layout, sizes)
     variant = variant._replace(order=_order(variant, layouts))
     if variant.adds_once:
-        return layouts, [Plan(variant, 1, 1, THREADS, 1)]
-    plans = _column_plans(variant, layout, sizes) if layout.across else _row_plans(variant, layout)
-    return layouts, _fitting(plans, sizes)
+        return layouts, [Config(variant, 1, 1, THREADS, 1)]
+    configs = (
+        _column_configs(variant, layout, sizes) if layout.across else _row_configs(variant, layout)
+    )
+    return layouts, _fitting(configs, sizes)
 
 
-def plan_for_map(
+def config_for_map(
     layouts: Sequence[Layout], sizes: Sizes, is_small: bool
-) -> tuple[Sequence[Layout], Plan]:
-    """The layouts as the variant sees them, and its one plan. They must follow the output."""
+) -> tuple[Sequence[Layout], Config]:
+    """The layouts as the variant sees them, and its one config. They must follow the output."""
     layouts = [layout._replace(across=True) for layout in layouts]
     if is_small:
         layouts = _with_general_ranks(layouts, sizes)
@@ -104,7 +106,7 @@ def plan_for_map(
         outs = power_down(min(loads, fitting, tiles, MOST_OUTS))
     ranks = len(layout.kept), len(layout.reduced)
     variant = Variant(False, True, tile, outs, 1, 0, *ranks, adds_once=True)
-    return layouts, Plan(variant, 1, 1, THREADS, 1)
+    return layouts, Config(variant, 1, 1, THREADS, 1)
 
 
 def _map_tile(layouts: Sequence[Layout], sizes: Sizes) -> Tile:
@@ -126,7 +128,7 @@ def _with_general_ranks(layouts: Sequence[Layout], sizes: Sizes) -> list[Layout]
     return [with_ranks(layout, rank) for layout in layouts]
 
 
-def plan_for_slices(layouts: Sequence[Layout], sizes: Sizes, slices: int) -> Plan:
+def config_for_slices(layouts: Sequence[Layout], sizes: Sizes, slices: int) -> Config:
     """For blocks that each take so many outputs, a power of two."""
     layout = largest_of(layouts)
     most = min(slices, layout.inner.extent, 4) if layout.across else VECTOR_BYTES
@@ -142,8 +144,8 @@ def plan_for_slices(layouts: Sequence[Layout], sizes: Sizes, slices: int) -> Pla
     variant = Variant(not layout.across, layout.across, tile, 1, depth, depth_axis, *ranks)
     pitch = 1 if depth_axis else min(lanes, power_up(ceil_div(extents[0], depth)))
     if layout.across:
-        return Plan(variant, pitch, lanes, teams, 1)
-    return Plan(variant, pitch, lanes, 1, teams)
+        return Config(variant, pitch, lanes, teams, 1)
+    return Config(variant, pitch, lanes, 1, teams)
 
 
 def least_blocks(variant: Variant, sizes: Sizes) -> int | None:
@@ -167,8 +169,8 @@ def _has_light_subtotals(sizes: Sizes) -> bool:
     return sizes.is_narrow and len(sizes.operands) == 1 and not (sizes.is_heavy or sizes.is_indexed)
 
 
-def _fitting(plans: Iterable[Plan], sizes: Sizes) -> list[Plan]:
-    return [plan for plan in plans if plan.shared_bytes(sizes.state) <= MOST_SHARED_BYTES]
+def _fitting(configs: Iterable[Config], sizes: Sizes) -> list[Config]:
+    return [config for config in configs if config.shared_bytes(sizes.state) <= MOST_SHARED_BYTES]
 
 
 def _most_states(sizes: Sizes) -> int:
@@ -344,15 +346,15 @@ def _rows(layouts: Sequence[Layout], layout: Layout, sizes: Sizes) -> Variant:
         usual = along._replace(
             shuffles=shuffles, outs=power_down(outs), depth=depth, depth_axis=depth_axis
         )
-        if not _fitting(_row_plans(usual, layout), sizes):  # it needs a lane for each tile
+        if not _fitting(_row_configs(usual, layout), sizes):  # it needs a lane for each tile
             return along
     if line >= 8 * WARP * loads:  # at most one step of a warp's eight is partly empty
         return usual
 
     def time(variant: Variant) -> float:
-        job, gpu = Job(layout, sizes), (USUAL_PROCESSORS, USUAL_BLOCKS_PER_PROCESSOR)
-        plan, splits = cheapest([*_row_plans(variant, layout)], job, *gpu)
-        return launch_time(plan, job, splits, *gpu)
+        work, gpu = Workload(layout, sizes), (USUAL_PROCESSORS, USUAL_BLOCKS_PER_PROCESSOR)
+        config, splits = cheapest([*_row_configs(variant, layout)], work, *gpu)
+        return launch_time(config, work, splits, *gpu)
 
     depths = range(max(min(loads * 3 // 4, line), 1), min(loads * 3 // 2, deepest) + 1)
     best = min([along._replace(depth=depth) for depth in depths], key=time)
@@ -360,7 +362,7 @@ def _rows(layouts: Sequence[Layout], layout: Layout, sizes: Sizes) -> Variant:
     return best if time(best) < (0.9 if depth_axis else 0.97) * time(usual) else usual
 
 
-def _row_plans(variant: Variant, layout: Layout) -> Iterator[Plan]:
+def _row_configs(variant: Variant, layout: Layout) -> Iterator[Config]:
     line, deep = max(tiles_in_line(variant.tile, layout), 1), layout.reduced[variant.depth_axis]
     lanes = min(line if line < WARP else power_down(line), THREADS) if variant.depth_axis else 1
     while lanes <= THREADS:
@@ -376,15 +378,15 @@ def _row_plans(variant: Variant, layout: Layout) -> Iterator[Plan]:
         else:
             pitch = 1
         stacks = THREADS // lanes if variant.shuffles else min(THREADS // lanes, MOST_Z_THREADS)
-        yield (plan := Plan(variant, pitch, lanes, 1, stacks))
-        if plan.steps(layout) <= 1:
+        yield (config := Config(variant, pitch, lanes, 1, stacks))
+        if config.steps(layout) <= 1:
             return
         lanes *= 2
 
 
-def _column_plans(variant: Variant, layout: Layout, sizes: Sizes) -> Iterator[Plan]:
+def _column_configs(variant: Variant, layout: Layout, sizes: Sizes) -> Iterator[Config]:
     # The kept axes that lie within one step of the first reduced one.
-    patches, step = Plan(variant, 1, 1, 1, 1).kept_patches(layout), layout.reduced[0].strides[0]
+    patches, step = Config(variant, 1, 1, 1, 1).kept_patches(layout), layout.reduced[0].strides[0]
     inner = prod(n for n, axis in zip(patches, layout.kept, strict=True) if axis.strides[0] < step)
     if (inner := max(inner, patches[0])) < 2 * WARP:  # whole lines, so that lanes read side by side
         yield from _side_by_side(variant, layout, inner)
@@ -398,14 +400,14 @@ def _column_plans(variant: Variant, layout: Layout, sizes: Sizes) -> Iterator[Pl
         breadth //= 2
 
 
-def _side_by_side(variant: Variant, layout: Layout, breadth: int) -> Iterator[Plan]:
+def _side_by_side(variant: Variant, layout: Layout, breadth: int) -> Iterator[Config]:
     """With lanes that lie `breadth` threads apart."""
-    yield (plan := Plan(variant, 1, 1, THREADS, 1))
-    most = min(THREADS // breadth, plan.steps(layout))
+    yield (config := Config(variant, 1, 1, THREADS, 1))
+    most = min(THREADS // breadth, config.steps(layout))
     deep = layout.reduced[0].extent // variant.depth if variant.depth_axis == 0 else 1
     for lanes in sorted({1 << bits for bits in range(most.bit_length())} | {most}):
         if lanes > 1 and (stacks := THREADS // (breadth * lanes)) <= MOST_Z_THREADS:
-            yield Plan(variant, power_down(min(lanes, deep)), lanes, breadth, stacks)
+            yield Config(variant, power_down(min(lanes, deep)), lanes, breadth, stacks)
 
 
 def _order(variant: Variant, layouts: Sequence[Layout]) -> int:

@@ -8,7 +8,7 @@
 namespace mgreduce {
 
 constexpr u32 all_lanes = 0xffffffff;
-constexpr int most_threads = 256;  // of a block, as in plan.py
+constexpr int most_threads = 256;  // of a block, as in config.py
 
 MG_INLINE int thread_in_block() {
   return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;

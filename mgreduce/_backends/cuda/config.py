@@ -70,7 +70,7 @@ class Variant(NamedTuple):
         return self.depth * (self.tile.members if self.across else self.tile.width)
 
 
-class Plan(NamedTuple):
+class Config(NamedTuple):
     variant: Variant
     pitch: int  # tiles between a thread's loads on the depth axis, a power of two
     lanes: int  # threads that share an output

@@ -1,4 +1,4 @@
-"""Chooses which elements lie side by side in lanes, and writes the `Plan` of walk.h.
+"""Chooses which elements lie side by side in lanes, and writes the `LoopNest` of walk.h.
 
 A *unit* is some neighbouring outputs, its `columns`. It is read in rows along one reduced axis,
 the `depth`. Where columns are too few to fill vectors, a row takes several steps of that axis at
@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mgreduce._backends.layout import Dimension, Layout, View, byte_range, simplify
+from mgreduce._backends.layout import Dimension, Layout, RawLayout, byte_range, simplify
 from mgreduce._core.request import Shape
 
 SEGMENT, LEAST_WIDTH, MOST_WIDTH = 256, 16, 64  # as in the headers
@@ -42,7 +42,7 @@ class Room(NamedTuple):
     may_repeat: bool = False  # whether batches may overlap
 
 
-class Spacing(IntEnum):
+class LaneSpacing(IntEnum):
     """As in input.h."""
 
     ADJACENT = 0
@@ -62,7 +62,7 @@ class Lanes(NamedTuple):
         return prod(axis.extent for axis in self.inner)
 
 
-class Plan(NamedTuple):
+class LoopNest(NamedTuple):
     address: int  # of the struct
     shifts: Shape  # from each stream's first element to the walk's
     units: Hashable  # equal for plans whose lanes feed the same outputs
@@ -122,8 +122,8 @@ def _in_steps(axis: Dimension, step: int) -> Dimension:
 
 
 @lru_cache(maxsize=128)
-def plan_walk(view: View, axes: Shape, stored: tuple[np.dtype, ...], room: Room) -> Plan:
-    [layout] = simplify([view], axes)
+def loop_nest(raw: RawLayout, axes: Shape, stored: tuple[np.dtype, ...], room: Room) -> LoopNest:
+    [layout] = simplify([raw], axes)
     lanes = choose_lanes(layout, room)
     reduced, shifts = list(layout.reduced), layout.shifts
     extent, strides = reduced.pop(lanes.depth)
@@ -140,7 +140,7 @@ def plan_walk(view: View, axes: Shape, stored: tuple[np.dtype, ...], room: Room)
         own, size = offsets[stream, : columns * lanes.ways], dtype.itemsize
         ahead = _ahead(loops, stream, len(own) * size, min(room.deep, -(-extent // lanes.ways)))
         words += own.ctypes.data, _spacing(own, size), not dtype.isnative, ahead
-        ends = byte_range(view.shape, view.strides[stream], size)
+        ends = byte_range(raw.shape, raw.strides[stream], size)
         words += [end - shifts[stream] for end in ends]
     for own in offsets[-2:, :columns]:
         words += own.ctypes.data, _spacing(own, 1), 0, 0, 0, 0
@@ -150,7 +150,7 @@ def plan_walk(view: View, axes: Shape, stored: tuple[np.dtype, ...], room: Room)
     struct = np.array(words, np.int64)
     outputs = [(axis.extent, axis.strides[-1]) for axis in (*lanes.inner, *lanes.outer)]
     units = lanes.last_columns, lanes.ways, len(lanes.inner), *outputs
-    return Plan(struct.ctypes.data, shifts, units, (struct, offsets))
+    return LoopNest(struct.ctypes.data, shifts, units, (struct, offsets))
 
 
 def _pace(lanes: Lanes, depth: Dimension, stored: Sequence[np.dtype], room: Room) -> Shape:
@@ -171,10 +171,10 @@ def _offsets(axes: Sequence[Dimension]) -> np.ndarray:
     return offsets
 
 
-def _spacing(offsets: np.ndarray, size: int) -> Spacing:
+def _spacing(offsets: np.ndarray, size: int) -> LaneSpacing:
     if (offsets[1:] - offsets[:-1] == size).all():
-        return Spacing.ADJACENT
-    return Spacing.SCATTERED if offsets.any() else Spacing.REPEATED
+        return LaneSpacing.ADJACENT
+    return LaneSpacing.SCATTERED if offsets.any() else LaneSpacing.REPEATED
 
 
 def _ahead(loops: Sequence[Dimension], stream: int, row_bytes: int, rows: int) -> int:
