@@ -125,8 +125,6 @@ def test_damage_found_on_reading_names_the_file(path, kind):
     [
         ("zarr3", "zarr"),
         ("hdf5", "h5py"),
-        ("netcdf3", "scipy.io"),
-        ("netcdf3-cdf5", "netCDF4"),
         ("tiff", "tifffile"),
         ("tiff-folder", "tifffile"),
         ("nifti1", "nibabel"),

@@ -1,7 +1,5 @@
 """Scale, offset, fill values and coordinates. xarray's decoding is the oracle."""
 
-import os
-
 import numpy as np
 import pytest
 from sample_files import AXES, WRITERS, volume, write_hdf5, write_netcdf, write_zarr
@@ -9,7 +7,6 @@ from sample_files import AXES, WRITERS, volume, write_hdf5, write_netcdf, write_
 import mgreduce
 from mgreduce import open_volume
 from mgreduce._files import UnreadableFileError, describe, open_labelled
-from mgreduce._files.formats import cdf5
 
 xarray = pytest.importorskip("xarray")
 netCDF4 = pytest.importorskip("netCDF4")
@@ -200,9 +197,10 @@ def test_netcdf3_with_one_unpadded_record_variable(path, format, records, histor
     np.testing.assert_array_equal(open_volume(path).compute(), values, strict=True)
 
 
-def test_truncated_cdf5_too_large_to_copy(path, monkeypatch):
-    monkeypatch.setattr(cdf5, "MAX_BYTES_COPIED", 0)
-    describe(WRITERS["netcdf3-cdf5"](path, volume()))
-    os.truncate(path, path.stat().st_size - 1)
-    with pytest.raises(UnreadableFileError, match="claims more data"):
-        describe(path)
+@pytest.mark.parametrize("kind", ["netcdf3", "netcdf3-records", "netcdf3-cdf5"])
+def test_netcdf3_cut_anywhere(path, kind):
+    whole = WRITERS[kind](path, volume((2, 2, 2)), attributes={"valid_max": 200}).read_bytes()
+    for length in range(4, len(whole)):
+        path.write_bytes(whole[:length])
+        with pytest.raises(UnreadableFileError, match="truncated"):
+            describe(path)

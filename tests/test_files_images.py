@@ -372,9 +372,9 @@ class TestValues:
         self, path, planarconfig, axis, photometric, bands, dtype
     ):
         stored = volume((20, 37, bands), dtype)
-        stored[..., -1] = np.where(PAGE < 40, 0, PAGE)
-        expected = stored.astype("f4")
-        expected[PAGE < 40, :-1] = np.nan
+        stored[..., -1] = np.where(PAGE < 40, 0, 255)
+        expected = stored[..., :-1].astype("f4")
+        expected[PAGE < 40] = np.nan
         stored, expected = (np.moveaxis(image, 2, axis) for image in (stored, expected))
         options = {"photometric": photometric, "planarconfig": planarconfig, "extrasamples": [2]}
         assert_holds(write_tiff(path, stored, **options), stored)
@@ -382,6 +382,29 @@ class TestValues:
         assert_holds(write_tiff(path, stored, extratags=on_a_map, **options), expected)
         assert_holds(path, stored, raw=True)
         assert mgreduce.nansum(open_volume(path)).compute() == np.nansum(expected)
+        for many in (path.parent, path.parent / "*"):
+            assert_holds(many, expected[None])
+            assert_holds(many, stored[None], raw=True)
+
+    def test_a_band_of_data_is_not_taken_for_an_alpha(self, path):
+        stored = volume((20, 37, 4), "u1")
+        write_tiff(path, stored, photometric="rgb", extrasamples=[2], extratags=gdal_tags("255"))
+        with pytest.raises(UnreadableFileError, match=r"alpha band.*band of data.*raw=True"):
+            open_volume(path).compute()
+        assert_holds(path, stored, raw=True)
+
+    @pytest.mark.parametrize("beside", ["file.tif", "objects/3f9a"])
+    def test_side_files_of_a_link(self, path, beside):
+        (path.parent / "objects").mkdir()
+        path.symlink_to(write_tiff(path.parent / "objects/3f9a", PAGE))
+        write_tiff(path.parent / f"{beside}.msk", np.uint8(PAGE > 40))
+        expected = np.where(PAGE > 40, PAGE, np.nan).astype("f4")
+        assert_holds(path, expected)
+        assert_holds(path.parent, expected[None])
+        scaled = '<PAMDataset><PAMRasterBand band="1"><Scale>2</Scale></PAMRasterBand></PAMDataset>'
+        (path.parent / f"{beside}.aux.xml").write_text(scaled)
+        with pytest.raises(UnreadableFileError, match=r"scale or offset in .*aux\.xml"):
+            open_volume(path)
 
     def test_a_later_slice_in_doubt_is_refused_when_it_is_read(self, tmp_path):
         write_tiff(tmp_path / "1.tif", PAGE)

@@ -177,6 +177,45 @@ def test_only_frames_may_differ_in_number(tmp_path):
             open_volume(paths)
 
 
+def test_depth_stacks_of_unequal_length_are_no_recording(tmp_path):
+    options = {"imagej": True, "metadata": {"axes": "ZYX", "spacing": 0.4, "unit": "um"}}
+    for name, depth in {"t1.tif": 6, "t2.tif": 6, "t3.tif": 2}.items():
+        write_tiff(tmp_path / name, volume((depth, 5, 7)), **options)
+    for path in (tmp_path, tmp_path / "*"):
+        with pytest.raises(UnreadableFileError, match=r"but \(2, 5, 7\) in .*t3"):
+            open_volume(path)
+
+
+def test_a_scalar_time_needs_no_epoch(tmp_path):
+    for name, seconds in {"end": 9.5, "middle": 4.0, "start": 0.0}.items():
+        write_field(tmp_path / name, seconds, time=((), seconds, {"units": "s"}))
+    assert_array_equal(open_volume(tmp_path / "*")[:, 0], [0, 4, 9.5])
+
+
+@pytest.mark.parametrize(
+    ("clock", "units", "counter", "unlimited"),
+    [
+        ("time", {"units": "s"}, {"n": [1, 2]}, ["n"]),
+        ("stamp", DAYS, {}, ["n"]),
+        ("stamp", DAYS, {"n": [1, 2]}, []),
+    ],
+)
+def test_any_times_of_the_records_give_the_order(tmp_path, clock, units, counter, unlimited):
+    for name, times in {"a": [7, 8], "b": [3, 4]}.items():
+        dataset = xarray.Dataset({"v": ("n", times), clock: ("n", times, units)}, counter)
+        dataset = dataset if unlimited else dataset.set_coords(clock)
+        dataset.to_netcdf(tmp_path / name, unlimited_dims=unlimited)
+    assert_array_equal(open_volume(tmp_path / "*", var="v").ravel(), [3, 4, 7, 8])
+
+
+@pytest.mark.parametrize(("clock", "units"), [("seen", DAYS), ("time", {"units": "s"})])
+def test_observations_that_overlap_in_time_join_by_name(tmp_path, clock, units):
+    for name, days in {"a": [5, 8], "b": [3, 6]}.items():
+        dataset = xarray.Dataset({"v": ("n", days), clock: ("n", days, units)})
+        dataset.to_netcdf(tmp_path / name, unlimited_dims="n")
+    assert_array_equal(open_volume(tmp_path / "*", var="v"), [5, 8, 3, 6])
+
+
 def write_series(path, times, attributes, bounds=None, method="mean"):
     arrays = {
         "v": ("time", np.arange(len(times)), {"cell_methods": f"time: {method}"}),

@@ -318,3 +318,39 @@ def test_control_points_are_compared_and_move_with_a_result(tmp_path):
     with tifffile.TiffFile(out) as file:
         points = np.reshape(file.pages[0].tags.valueof(33922), (3, 6))
     assert_array_equal(points[:, [0, 1, 3, 4]], [[-1, 0, 10, 50], [3, 0, 11, 50], [-1, 3, 10, 49]])
+
+
+@pytest.mark.parametrize("name", ["plain.tfw", "plain.tifw", "plain.wld"])
+def test_a_world_file_places_a_plain_tiff(tmp_path, name):
+    values, turned = np.ones((6, 8), "u1"), np.array([[20, 3, 3e5], [-4, -20, 5e6]])
+    paths = [write_geotiff(tmp_path / "map.tif", values, turned), tmp_path / "plain.tif"]
+    tifffile.imwrite(paths[1], values)
+    np.savetxt(tmp_path / name, moved(turned, 0.5, 0.5).T.ravel())
+    assert open_volume(paths).shape == (2, 6, 8)
+    np.savetxt(tmp_path / name, turned.T.ravel())
+    with pytest.raises(UnreadableFileError, match="other coordinates along x"):
+        open_volume(paths)
+
+
+@pytest.mark.parametrize(
+    "wkt",
+    [
+        'PROJCS["UTM",GEOGCS["ETRS89",AUTHORITY["EPSG","4258"]],AUTHORITY["EPSG","25832"]]',
+        'PROJCRS["UTM",BASEGEOGCRS["ETRS89",ID["EPSG",4258]],ID["EPSG",25832]]',
+    ],
+)
+def test_a_grid_mappings_code_compares_with_a_geotiffs(tmp_path, wkt):
+    values, labels = np.ones((6, 8), "u1"), tmp_path / "labels.nc"
+    mapped = (("y", "x"), values, {"grid_mapping": "crs"})
+    xarray.Dataset({"v": mapped, "crs": ((), 0, {"crs_wkt": wkt})}).to_netcdf(labels)
+    path = write_geotiff(tmp_path / "map.tif", values)
+    assert reduce_to_json(path, "--stat count --by", labels)["count"] == [48]
+    assert "25832, for 25833" in refusal(write_geotiff(path, values, epsg=25833), "--by", labels)
+
+
+def test_a_resolution_for_printing_is_no_place(tmp_path):
+    image, drawn = tmp_path / "image.tif", tmp_path / "drawn.tif"
+    values = np.ones((6, 8), "u1")
+    tifffile.imwrite(image, values, imagej=True, resolution=(2, 2), metadata={"unit": "um"})
+    tifffile.imwrite(drawn, values, resolution=(300, 300), resolutionunit="inch")
+    assert reduce_to_json(image, "--stat count --by", drawn)["count"] == [48]

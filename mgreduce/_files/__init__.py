@@ -4,13 +4,11 @@ from mgreduce._files.description import describe
 from mgreduce._files.errors import UnreadableFileError, printable
 from mgreduce._files.keyword_spelling import keywords_as_flags
 from mgreduce._files.labelled import Coordinate, LabelledVolume, open_labelled
-from mgreduce._files.spacing import Spacing
 from mgreduce._files.volume import open_volume
 
 __all__ = [
     "Coordinate",
     "LabelledVolume",
-    "Spacing",
     "UnreadableFileError",
     "describe",
     "keywords_as_flags",

@@ -33,7 +33,7 @@ class Address:
     options: Mapping[str, Any]
 
     def __repr__(self) -> str:
-        """Without a user, a password or a query."""
+        """The address without its user, password or query."""
         return printable(re.sub(r"(?<=//)[^?]*@", "…@", self.url).partition("?")[0].rstrip("/"))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -145,7 +145,7 @@ def _status(error: Exception) -> int | None:
 
 
 def _cause(error: Exception) -> str:
-    """Never the error's own text, which may quote the address, a header or a key."""
+    """Describes an error without its text, which may quote the address, a header or a key."""
     if status := _status(error):
         return f"the server answers {status} {responses.get(status, '')}".rstrip()
     if isinstance(error, TimeoutError):

@@ -28,7 +28,7 @@ class Affine:
     geotiff_tags: Mapping[int, Any] | None = None
 
     def along(self, axes: Sequence[int], ndim: int) -> Self:
-        """As part of an array of `ndim` axes, of which this one's own are `axes`."""
+        """The grid within an array of `ndim` axes, in which its axes have the numbers `axes`."""
         steps = np.zeros((ndim, len(self.origin)))
         steps[list(axes)] = self.steps
         return replace(self, steps=_vectors(steps))
@@ -39,7 +39,7 @@ class Affine:
         return replace(self, steps=_vectors(steps))
 
     def slid_towards(self, other: Self, is_long: np.ndarray) -> Self:
-        """Moved as near to `other` as it gets without moving along an axis that `is_long`."""
+        """The grid moved as near to `other` as it gets, but not along an axis that `is_long`."""
         origin, steps = np.array(self.origin), np.array(self.steps)
         target = origin.copy()
         for name, units, start in zip(other.directions, other.units, other.origin, strict=True):
@@ -51,7 +51,7 @@ class Affine:
         return replace(self, origin=tuple((target + (indices * is_long) @ steps).tolist()))
 
     def picked(self, axes: Sequence[int], firsts: Sequence[float], strides: Sequence[int]) -> Self:
-        """For an array of only `axes`, which starts at the indices `firsts` and takes `strides`."""
+        """The grid of a slice that keeps `axes`, starts at `firsts` and has `strides`."""
         steps = np.array(self.steps)[list(axes)]
         origin, scaled = self.origin + np.dot(firsts, steps), steps * np.array(strides)[:, None]
         return replace(self, origin=tuple(origin.tolist()), steps=_vectors(scaled))
@@ -60,7 +60,7 @@ class Affine:
 def stated_affine(
     directions: Sequence[str], units: Sequence[str | None], origin: ArrayLike, steps: ArrayLike
 ) -> Affine | None:
-    """None if the numbers are damaged, or put every cell in one spot."""
+    """A header's grid, or None if its numbers are damaged or put every cell in one spot."""
     start, matrix = np.asarray(origin, float), np.asarray(steps, float)
     if not (np.isfinite(start).all() and np.isfinite(matrix).all() and matrix.any()):
         return None

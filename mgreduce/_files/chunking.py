@@ -11,7 +11,7 @@ import numpy as np
 from dask.array.core import normalize_chunks
 from dask.utils import parse_bytes
 
-from mgreduce._core.unread import stacking_axes
+from mgreduce._core.unread import Box, stacking_axes
 from mgreduce._files.errors import UnreadableFileError, printable
 
 # 128 TiB in chunks of Dask's default size, and a quarter of an hour of a scheduler's time.
@@ -25,7 +25,6 @@ MAX_STORED_CHUNKS_A_READ = 4096
 DECODED_READ_BYTES = 16 * 2**20
 
 Shape = tuple[int, ...]
-Box = tuple[slice, ...]
 
 
 def join_stored_chunks(shape: Shape, stored: Shape, itemsize: int, max_bytes: int) -> Shape:
@@ -48,7 +47,7 @@ def join_stored_chunks(shape: Shape, stored: Shape, itemsize: int, max_bytes: in
 
 
 def join_for_decoding(shape: Shape, stored: Shape, itemsize: int, max_bytes: int) -> Shape:
-    """Smaller reads than `max_bytes` allows, unless the array is so large that tasks run short."""
+    """Joins stored chunks up to 16 MiB, or further if that would make too many tasks."""
     wanted = max(DECODED_READ_BYTES, math.prod(shape) * itemsize // (MAX_CHUNKS // 10))
     return join_stored_chunks(shape, stored, itemsize, min(max_bytes, wanted))
 
@@ -68,21 +67,17 @@ def overlaps(box: Box, stored: Shape) -> Iterator[tuple[Shape, Box, Box]]:
         yield cell, within, without
 
 
-def split_shard(shard: Shape, inner: Shape, itemsize: int, max_bytes: int) -> Shape:
-    """Whole inner chunks that divide a shard evenly, so that no read straddles two shards."""
-    wanted = join_stored_chunks(shard, inner, itemsize, max_bytes)
-    return tuple(
-        next(length for length in range(most, 0, -step) if whole % length == 0)
-        for whole, step, most in zip(shard, inner, wanted, strict=True)
-    )
-
-
 def join_chunks_or_shards(
     shape: Shape, stored: Shape, shard: Shape | None, itemsize: int, max_bytes: int
 ) -> Shape:
-    if shard and math.prod(map(min, shard, shape)) * itemsize > max_bytes:
-        return split_shard(shard, stored, itemsize, max_bytes)
-    return join_for_decoding(shape, shard or stored, itemsize, max_bytes)
+    """Whole shards, or chunks that divide a shard evenly, so that no read straddles two."""
+    if not shard or math.prod(map(min, shard, shape)) * itemsize <= max_bytes:
+        return join_for_decoding(shape, shard or stored, itemsize, max_bytes)
+    wanted = join_stored_chunks(shard, stored, itemsize, max_bytes)
+    return tuple(
+        next(length for length in range(most, 0, -step) if whole % length == 0)
+        for whole, step, most in zip(shard, stored, wanted, strict=True)
+    )
 
 
 def check_stored_chunks(path: Path | str, shape: Shape, dtype: np.dtype, stored: Shape) -> None:

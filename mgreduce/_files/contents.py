@@ -1,10 +1,10 @@
 """What a reader finds in a file, and the choice of one variable."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from mgreduce._files.affine import Affine
 from mgreduce._files.errors import UnknownVariableError, UnreadableFileError, printable
@@ -64,6 +64,18 @@ class Variable:
     @property
     def is_main(self) -> bool:
         return not (self.auxiliary or self.is_coordinate)
+
+    def with_first_axis(self, name: str | None, source: StoredArray) -> Self:
+        """The same labels for a source that has one more axis, before the others."""
+        ndim = len(source.shape)
+        return replace(
+            self,
+            source=source,
+            axes=(name, *self.axes),
+            stored_chunks=self.stored_chunks and (1, *self.stored_chunks),
+            spacings=self.spacings and (None, *self.spacings),
+            affine=self.affine and self.affine.along(range(1, ndim), ndim),
+        )
 
 
 @dataclass(frozen=True)
@@ -145,7 +157,3 @@ class Contents:
         shown = ", ".join(variable.name for variable in main_first[:MAX_CHOICES_SHOWN])
         hidden = len(main_first) - MAX_CHOICES_SHOWN
         return f"{shown} and {hidden:,} more" if hidden > 0 else shown
-
-
-def single_array(path: Path, format_name: str, source: StoredArray) -> Contents:
-    return Contents(path, format_name, [Variable(UNNAMED, source, (None,) * len(source.shape))])

@@ -23,7 +23,7 @@ SEARCH_LENGTH = 2**18
 
 
 @dataclass(frozen=True)
-class DecodedSource:
+class DecodedSource(StoredArray):
     """``stored * scale + offset``, and NaN where the stored value is one of `missing`."""
 
     stored: StoredArray
@@ -37,10 +37,6 @@ class DecodedSource:
     valid: tuple[float, float] = UNLIMITED
     # A stored value that may be data or missing, and the error to raise on reading it.
     suspect: tuple[float, str] | None = None
-
-    def __dask_tokenize__(self) -> object:
-        decoding = (self.dtype, self.scale, self.offset, self.missing, self.unsigned, self.valid)
-        return self.stored.__dask_tokenize__(), repr((decoding, self.suspect))
 
     @property
     def shape(self) -> tuple[int, ...]:

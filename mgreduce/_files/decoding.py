@@ -1,7 +1,6 @@
 """The caller's choice of how far to decode a file's values, applied before files are joined."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 from mgreduce._files.contents import Contents, Variable
 from mgreduce._files.decoded import DecodedSource
@@ -9,28 +8,19 @@ from mgreduce._files.errors import printable
 from mgreduce._files.keyword_spelling import switched_off, switched_on
 
 
-class Decoding(NamedTuple):
-    """The keywords of `open_volume` with the same names."""
+def decoded_as(contents: Contents, var: str | None, raw: bool, valid_range: bool) -> Contents:
+    """The contents, with the values that these keywords of `open_volume` ask for.
 
-    raw: bool = False
-    valid_range: bool = True
-    # Coordinates stay decoded under `raw`, since they order files and label results, unless one
-    # is the variable that was asked for.
-    var: str | None = None
-
-
-IN_FULL = Decoding()
-
-
-def decoded_as(contents: Contents, decoding: Decoding) -> Contents:
-    """The contents, with each variable's source giving the values that `decoding` asks for."""
+    Coordinates stay decoded under `raw`, since they order files and label results, unless one is
+    the variable that was asked for.
+    """
     default = contents.default
-    asked_for = printable(decoding.var).strip("/") if decoding.var else default and default.name
+    asked_for = printable(var).strip("/") if var else default and default.name
     variables = []
     for variable in contents.variables:
         places_others = variable.is_coordinate or variable.referenced or variable.name == "time"
-        if not decoding.raw:
-            variables.append(_within_valid_range(variable) if decoding.valid_range else variable)
+        if not raw:
+            variables.append(_within_valid_range(variable) if valid_range else variable)
         elif places_others and variable.name != asked_for:
             variables.append(_without_suspect(variable))
         else:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from mgreduce._files.inputs import read_contents
 from mgreduce._files.names import Names
+from mgreduce._files.volume import read_contents
 from mgreduce._files.writers.text import aligned
 
 
@@ -83,7 +83,9 @@ def describe(
     Only headers are read, and the coordinate that puts several files in order. Control characters
     in names are replaced by escapes. The parameters and the errors are those of `open_volume`.
     """
-    contents = read_contents(path, shape, dtype, offset, storage_options)
+    contents = read_contents(
+        path, shape=shape, dtype=dtype, offset=offset, storage_options=storage_options
+    )
     if failed := list(contents.unreadable):
         more = f". {len(failed) - 1:,} more cannot be opened" if failed[1:] else ""
         warnings.warn(f"{contents.refusal(failed[0])}{more}", stacklevel=2)

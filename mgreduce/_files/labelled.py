@@ -1,25 +1,21 @@
 """A volume with the names, coordinates and units that label a result."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import dask.array as da
 import numpy as np
-from numpy.typing import DTypeLike
 
 from mgreduce._files.affine import Affine
 from mgreduce._files.contents import Contents, Variable
-from mgreduce._files.decoding import Decoding
 from mgreduce._files.formats.cf_naming import latitude_or_longitude, named_by
 from mgreduce._files.formats.tiff.geotiff import is_on_map
-from mgreduce._files.inputs import files_behind, read_contents
 from mgreduce._files.names import Names
 from mgreduce._files.places import Place
-from mgreduce._files.source import to_dask_array
+from mgreduce._files.source import files_behind, to_dask_array
 from mgreduce._files.spacing import Spacing
-from mgreduce._files.volume import choose_variable
+from mgreduce._files.volume import choose_variable, read_contents
 
 
 @dataclass(frozen=True)
@@ -65,21 +61,10 @@ class LabelledVolume:
 
 
 def open_labelled(
-    path: Names,
-    *,
-    var: str | None = None,
-    chunks: Any = "auto",
-    shape: tuple[int, ...] | None = None,
-    dtype: DTypeLike | None = None,
-    offset: int = 0,
-    valid_range: bool = True,
-    raw: bool = False,
-    storage_options: Mapping[str, Any] | None = None,
+    path: Names, *, var: str | None = None, chunks: Any = "auto", **options: Any
 ) -> LabelledVolume:
-    """`open_volume`, with labels."""
-    decoding = Decoding(raw, valid_range, var)
-    contents = read_contents(path, shape, dtype, offset, storage_options, decoding)
-    return _labelled(contents, var, chunks)
+    """As `open_volume`, with the same keywords, but the array comes with its labels."""
+    return _labelled(read_contents(path, var=var, **options), var, chunks)
 
 
 def _labelled(contents: Contents, var: str | None, chunks: Any) -> LabelledVolume:

@@ -46,7 +46,7 @@ def named_files(names: Names, storage_options: Mapping[str, Any] | None) -> Name
 
 
 def _require_distinct(files: Sequence[Path | Address]) -> None:
-    """Two links may share a target that is not named, as equal files do in git-annex."""
+    """Raises if a file is named twice. Two links may share a target, as they do in git-annex."""
     places: dict[str, Path | Address] = {}
     for file in files:
         place = _place(file)

@@ -1,6 +1,7 @@
 """Where an array's cells lie, in any format, and whether those of two arrays lie together."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,9 +12,9 @@ import numpy as np
 from mgreduce._files import times
 from mgreduce._files.affine import Affine
 from mgreduce._files.contents import Contents, Variable
-from mgreduce._files.formats.cf import text
+from mgreduce._files.formats.cf import PROJECTION, text
 from mgreduce._files.formats.cf_naming import is_level, latitude_or_longitude, named_by
-from mgreduce._files.formats.cf_placing import PROJECTION
+from mgreduce._files.formats.tiff.geotiff import PROJECTED_CODE
 from mgreduce._files.source import StoredArray
 from mgreduce._files.spacing import Spacing, metres_in
 
@@ -21,6 +22,8 @@ from mgreduce._files.spacing import Spacing, metres_in
 TOLERANCE = 0.05
 # For a single number, which has no cell to go by. Some program may have held it as a float32.
 RELATIVE_TOLERANCE = 1e-6
+# A projected system in well-known text, version 1 or 2, that ends with its own EPSG code.
+PROJECTED_WKT = re.compile(r'PROJCR?S\[.*,(?:AUTHORITY|ID)\["EPSG","?(\d+)"?\]\]')
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,7 @@ class Place:
 
     @classmethod
     def of(cls, contents: Contents, variable: Variable, with_scalars: bool = False) -> Self:
-        """`with_scalars` adds the single level, latitude or longitude of the whole array."""
+        """The variable's place. `with_scalars` includes a single level, latitude or longitude."""
         axes = variable.axes
         found = [contents.coordinate(variable, axis) for axis in range(len(axes))]
         stored = [StoredCoordinate(one, (axis,)) for axis, one in enumerate(found) if one]
@@ -94,20 +97,23 @@ class Place:
         fitting = tuple(
             one for one in stored if one.variable.source.shape == tuple(shape[n] for n in one.axes)
         )
-        spacings = enumerate(variable.spacings)
-        sizes = {axis: size for axis, size in spacings if size and axes[axis] in ("x", "y", "z")}
+        # Editors write dots an inch for printing, whatever the image shows.
+        spacings = (
+            (n, size) for n, size in enumerate(variable.spacings) if size and size.unit != "inch"
+        )
+        sizes = {axis: size for axis, size in spacings if axes[axis] in ("x", "y", "z")}
         system = variable.affine.system if variable.affine else _projection(contents, variable)
         return cls(shape, variable.affine, fitting, sizes, system)
 
     @property
     def detail(self) -> tuple[int, ...]:
-        """How much it says, to compare with others."""
+        """A sort key that is greatest for the place that states the most."""
         return bool(self.affine), len(self.stored), len(self.system), len(self.sizes)
 
     def along(self, axes: Sequence[int], ndim: int) -> Self:
-        """As part of an array of `ndim` axes, of which this one's own are `axes`.
+        """The place within an array of `ndim` axes, where this one's axes have the numbers `axes`.
 
-        It holds all along an axis of length 1, whatever its coordinate there: a mask's date, say.
+        A coordinate of length 1, such as a mask's date, is dropped, since the values broadcast.
         """
         shape, affine = np.ones(ndim, int), self.affine
         shape[list(axes)] = self.shape
@@ -125,7 +131,7 @@ class Place:
         )
 
     def without(self, axis: int) -> Self:
-        """What holds for every slice across the axis."""
+        """The place without its coordinates along the axis."""
         stored = tuple(one for one in self.stored if axis not in one.axes)
         shape = (*self.shape[:axis], 1, *self.shape[axis + 1 :])
         return replace(self, shape=shape, stored=stored)
@@ -160,7 +166,7 @@ def coordinate_difference(
     ours: AnyCoordinate, theirs: AnyCoordinate, shape: Sequence[int]
 ) -> str | None:
     """As `Place.difference`, for one coordinate of an array of this shape."""
-    if 0 in shape or _are_one_variable(ours, theirs):
+    if 0 in shape or (isinstance(ours, StoredCoordinate) and ours == theirs):
         return None
     # Two even grids that agree at the corners agree between them.
     at_corners = isinstance(ours, EvenCoordinate) and isinstance(theirs, EvenCoordinate)
@@ -182,12 +188,6 @@ def coordinate_difference(
         for values, one in zip(shown, (theirs, ours), strict=True)
     )
     return f"other coordinates along {ours.name}: {given}, for {wanted}"
-
-
-def _are_one_variable(ours: AnyCoordinate, theirs: AnyCoordinate) -> bool:
-    if isinstance(ours, StoredCoordinate) and isinstance(theirs, StoredCoordinate):
-        return ours.variable is theirs.variable and ours.axes == theirs.axes
-    return False
 
 
 def read_whole(source: StoredArray) -> np.ndarray:
@@ -242,7 +242,7 @@ def _pairs(
             alike = [one for one in ours if _is_main(one) and one.axes == other.axes]
         for one in sorted(alike, key=lambda one: one.name != other.name)[:1]:
             # Plain indices say nothing of a place in space.
-            if type(one) is type(other) or not (_counts(one) or _counts(other)):
+            if type(one) is type(other) or not (_is_plain_index(one) or _is_plain_index(other)):
                 yield one, other
 
 
@@ -256,7 +256,7 @@ def _is_main(coordinate: AnyCoordinate) -> bool:
     return len(coordinate.axes) == 1
 
 
-def _counts(coordinate: AnyCoordinate) -> bool:
+def _is_plain_index(coordinate: AnyCoordinate) -> bool:
     if not isinstance(coordinate, StoredCoordinate):
         return False
     return not coordinate.units and coordinate.variable.source.dtype.kind in "iu"
@@ -295,7 +295,13 @@ def _size_difference(ours: Mapping[int, Spacing], theirs: Mapping[int, Spacing])
 def _projection(contents: Contents, variable: Variable) -> dict[str, Any]:
     mappings = named_by(contents, variable, "grid_mapping")
     stated = next((mapping.placing for mapping in mappings), {})
-    return {key: text(stated[key]) or stated[key] for key in PROJECTION if key in stated}
+    system = {
+        key: text(stated[key]) or np.squeeze(stated[key]) for key in PROJECTION if key in stated
+    }
+    # The code is all that a GeoTIFF usually states.
+    if found := PROJECTED_WKT.fullmatch(text(stated.get("crs_wkt")) or ""):
+        system[PROJECTED_CODE] = int(found[1])
+    return system
 
 
 def _same_parameter(one: Any, other: Any) -> bool:

@@ -39,14 +39,14 @@ def common_spacing(spacings: Iterable[Spacing | None]) -> Spacing | None:
 
 
 def metres_in(unit: str | None) -> float:
-    """NaN for what is no known unit of length."""
+    """The unit's length in metres, or NaN if it is no known unit of length."""
     name = (unit or "").lower()
     # A short name that ends in s is a time, such as ms.
     return METRES.get(name.removesuffix("s") if len(name) > 3 else name, math.nan)
 
 
 def stated_spacing(step: Any, unit: object) -> Spacing | None:
-    """None for a damaged step, and for the 1 with no unit that programs write by default."""
+    """A header's spacing, or None if it is damaged or is the default of 1 with no unit."""
     try:
         # Through text, so that a float32 of 0.1 stays 0.1.
         length = abs(float(str(step)))

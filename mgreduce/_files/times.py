@@ -32,6 +32,8 @@ ROUND_MICROSECONDS = (10**3, 10**6, 60 * 10**6, 3600 * 10**6)
 
 
 class Clock(NamedTuple):
+    """The instant from which times are counted, and the length of their unit."""
+
     epoch: Any  # To the second.
     # In nanoseconds: the rest of the epoch, and one of the units.
     fraction: int
@@ -48,13 +50,8 @@ def calendar_name(stated: str | None) -> str:
     return CALENDARS.get(name, name)
 
 
-def clock_of(variable: Variable) -> Clock:
-    """Raises ValueError for units or a calendar that cftime doesn't know."""
-    return _clock(variable.units, calendar_name(variable.calendar))
-
-
 class Spelling(NamedTuple):
-    """Of units, as cftime reads them rightly."""
+    """The parts of units of time. As text, they are in a form that cftime parses correctly."""
 
     unit: str
     ratio: int  # How many of the given units make one: xarray writes nanoseconds, and cftime can't.
@@ -80,7 +77,7 @@ class Spelling(NamedTuple):
 
 
 def as_dates(values: np.ndarray, units: str | None, calendar: str | None) -> np.ndarray | None:
-    """cftime's dates, and None for NaN. None for them all if the numbers stand for no dates."""
+    """An array of cftime's dates, with None for NaN. Returns None if the numbers are no dates."""
     if not (units and is_time(units)) or values.dtype.kind not in "iuf":
         return None
     cftime, calendar = import_for("Reading dates", "cftime"), calendar_name(calendar)
@@ -122,7 +119,7 @@ def _as_days(counts: np.ndarray, spelling: Spelling, calendar: str) -> np.ndarra
     if unit == "year" and not (abs(counts * 12 - halves) > MONTH_ROUNDING).any():
         # Monthly data in years counts twelfths, though January is more than a twelfth of the days.
         counts, months_each = halves, 1
-    epoch = _clock(str(spelling._replace(unit="days")), calendar).epoch
+    epoch = clock_of(str(spelling._replace(unit="days")), calendar).epoch
 
     def days_until(count: float) -> float:
         years, month = divmod(epoch.month - 1 + int(count) * months_each, 12)
@@ -135,7 +132,7 @@ def _as_days(counts: np.ndarray, spelling: Spelling, calendar: str) -> np.ndarra
 
 
 @dataclass(frozen=True)
-class _DaysSource:
+class _DaysSource(StoredArray):
     """Times that are stored in weeks, months or years, as days from the same epoch."""
 
     stored: StoredArray
@@ -143,9 +140,6 @@ class _DaysSource:
     calendar: str
     shape: tuple[int, ...]
     dtype: np.dtype = np.dtype(np.float64)  # noqa: RUF009
-
-    def __dask_tokenize__(self) -> object:
-        return self.stored.__dask_tokenize__(), str(self.spelling), self.calendar
 
     def natural_chunk_shape(self, max_bytes: int) -> tuple[int, ...]:
         return self.stored.natural_chunk_shape(max_bytes)
@@ -178,10 +172,13 @@ def counted_alike(
 
 
 @lru_cache(maxsize=8192)
-def _clock(units: str, calendar: str) -> Clock:
+def clock_of(units: str, calendar: str | None) -> Clock:
+    """Raises ValueError for units or a calendar that cftime doesn't know."""
     spelling = Spelling.of(units)
     whole = str(spelling._replace(fraction=""))
-    epoch, later = import_for("Reading dates", "cftime").num2date([0, 1], whole, calendar)
+    epoch, later = import_for("Reading dates", "cftime").num2date(
+        [0, 1], whole, calendar_name(calendar)
+    )
     tick = _nanoseconds(later - epoch) // spelling.ratio
     return Clock(epoch, round(float(f"0{spelling.fraction}") * 1e9), tick)
 
@@ -191,7 +188,7 @@ def _nanoseconds(span: timedelta) -> int:
 
 
 def recounted(source: StoredArray, clock: Clock, wanted: Clock) -> StoredArray:
-    """Raises ValueError between a model's calendar, such as noleap, and any other."""
+    """The times as `wanted` counts them. Raises ValueError if the two calendars don't mix."""
     epoch = clock.epoch
     if epoch.calendar != wanted.epoch.calendar:
         epoch = epoch.change_calendar(wanted.epoch.calendar, wanted.epoch.has_year_zero)
@@ -203,7 +200,7 @@ def recounted(source: StoredArray, clock: Clock, wanted: Clock) -> StoredArray:
 
 
 def rounding(stored: StoredArray, counted: StoredArray, values: np.ndarray) -> float:
-    """How far rounding may have moved counted times. It would hide an instant in two files."""
+    """How far rounding may have moved recounted times, which could hide an overlap of files."""
     if stored.dtype.kind != "f":
         return 0
     offset = counted.offset if isinstance(counted, DecodedSource) and counted is not stored else 0

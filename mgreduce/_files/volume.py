@@ -1,17 +1,20 @@
-"""`open_volume`: a file as a Dask array."""
+"""`open_volume`: whatever a caller names, one file or several, as a Dask array."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import dask.array as da
 from numpy.typing import DTypeLike
 
+from mgreduce._files.addresses import Address
 from mgreduce._files.contents import UNNAMED, Contents, Variable
-from mgreduce._files.decoding import Decoding, raw_advice
+from mgreduce._files.decoding import decoded_as, raw_advice
 from mgreduce._files.errors import UnreadableFileError
-from mgreduce._files.inputs import read_contents
-from mgreduce._files.names import Names
-from mgreduce._files.source import to_dask_array
+from mgreduce._files.formats.choice import read_file, resolved
+from mgreduce._files.joining.join import joined
+from mgreduce._files.names import Names, named_files
+from mgreduce._files.source import files_behind, to_dask_array
 
 
 def open_volume(
@@ -71,10 +74,41 @@ def open_volume(
     ModuleNotFoundError
         If the format's library is not installed.
     """
-    decoding = Decoding(raw, valid_range, var)
-    contents = read_contents(path, shape, dtype, offset, storage_options, decoding)
+    layout: dict[str, Any] = {"shape": shape, "dtype": dtype, "offset": offset}
+    contents = read_contents(
+        path, var=var, valid_range=valid_range, raw=raw, storage_options=storage_options, **layout
+    )
     variable = choose_variable(contents, var)
     return to_dask_array(variable.source, chunks, contents.path, variable.stored_chunks)
+
+
+def read_contents(
+    names: Names,
+    *,
+    var: str | None = None,
+    shape: tuple[int, ...] | None = None,
+    dtype: DTypeLike | None = None,
+    offset: int = 0,
+    valid_range: bool = True,
+    raw: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Contents:
+    """The keywords are those of `open_volume`."""
+    (head, *others), ranks, is_series = named_files(names, storage_options)
+
+    def read(file: Path | Address) -> Contents:
+        return decoded_as(read_file(file, shape, dtype, offset), var, raw, valid_range)
+
+    first = read(head)
+    if not is_series:
+        return first
+    # Each file of an OME-TIFF set opens as all of them, so a join would repeat every value.
+    linked = {path for variable in first.variables for path in files_behind(variable.source)}
+    linked -= {first.path}
+    for other in others:
+        if linked and isinstance(other, Path) and resolved(other) in linked:
+            raise UnreadableFileError(f"{first.path} already includes {other}: open it alone")
+    return joined([first, *map(read, others)], ranks)
 
 
 def choose_variable(contents: Contents, var: str | None) -> Variable:

@@ -13,7 +13,6 @@ from mgreduce._files.contents import Contents, Variable
 from mgreduce._files.decoded import UNLIMITED, DecodedRun, DecodedSource
 from mgreduce._files.decoding import raw_advice
 from mgreduce._files.errors import printable, setting_aside
-from mgreduce._files.formats.cf_placing import PLACING
 from mgreduce._files.formats.contiguous import ContiguousSource
 from mgreduce._files.source import StoredArray
 
@@ -30,11 +29,25 @@ FOREIGN = {
         *("bscale", "rescaleslope", "sclslope", "unitsi"),
     ),
     "add_offset": ("offset", "addoffset", "intercept", "bzero", "rescaleintercept", "sclinter"),
-    "missing_value": ("fillvalue", "missingvalue", "nodata", "nodatavalue"),
+    "missing_value": ("fillvalue", "missingvalue", "nodata", "nodatavalue", "nodatavals"),
 }
 CF_NAME_OF = {foreign: name for name, group in FOREIGN.items() for foreign in group}
 # Only MINC 1 has these attributes, and only MINC 2 this path.
 MINC_ATTRIBUTES, MINC_IMAGE = ("signtype", "image-max"), r"minc-2\.0/image/\d+/image"
+# The attributes of a grid mapping variable, which define a coordinate reference system.
+PROJECTION = (
+    "grid_mapping_name",
+    "false_easting",
+    "false_northing",
+    "grid_north_pole_latitude",
+    "grid_north_pole_longitude",
+    "latitude_of_projection_origin",
+    "longitude_of_central_meridian",
+    "longitude_of_projection_origin",
+    "standard_parallel",
+    "straight_vertical_longitude_from_pole",
+)
+PLACING = ("axis", "bounds", "coordinates", "grid_mapping", "crs_wkt", *PROJECTION)
 # Text that a Variable keeps, under the same names.
 LABELS = ("units", "calendar", "long_name", "standard_name", "cell_methods", "positive")
 ATTRIBUTES = (
@@ -183,7 +196,7 @@ def text(attribute: Any) -> str | None:
 def _decoded(
     source: StoredArray, attributes: Attributes, fill: UnmarkedFill | None, *, limited: bool
 ) -> StoredArray:
-    """With `limited`, values outside the valid range are missing too."""
+    """The source with its attributes applied. The valid range is applied only if `limited`."""
     stored = source.dtype
     if stored.kind not in "iuf":
         return source
@@ -292,7 +305,7 @@ def _numbers(attribute: Any) -> np.ndarray:
 
 
 def _as_stored(fills: list[float], stored: np.dtype, meant: np.dtype) -> Iterable[float]:
-    """The fill values as the file would hold them. NaN needs no replacing."""
+    """The fill values as the file would hold them. NaN and what cannot be held are left out."""
     for fill in fills:
         if stored.kind == "f":
             with np.errstate(over="ignore"):

@@ -12,7 +12,7 @@ LEVEL_NAMES = r"z|p?lev(el)?|.*(_level|depth|height|altitude|pressure)"
 
 
 def named_by(contents: Contents, variable: Variable, attribute: str) -> Iterator[Variable]:
-    """Those that the attribute lists, each from the variable's group or the nearest above."""
+    """The variables that the attribute lists, each from this one's group or the nearest above."""
     groups = variable.name.split("/")[:-1]
     # A grid mapping's name may end in a colon, which the coordinates that it maps follow.
     for name in (text(variable.placing.get(attribute)) or "").replace(":", " ").split():

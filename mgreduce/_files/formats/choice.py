@@ -2,16 +2,15 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from numpy.typing import DTypeLike
 
 from mgreduce._files.addresses import Address
 from mgreduce._files.contents import Contents
-from mgreduce._files.decoding import IN_FULL, Decoding, decoded_as
 from mgreduce._files.errors import MissingFileError, UnreadableFileError, blamed_on, printable
-from mgreduce._files.formats import cdf5, mrc, netcdf3, nifti, npy
+from mgreduce._files.formats import mrc, netcdf3, nifti, npy
 from mgreduce._files.formats.gzipped import read_head
 from mgreduce._files.formats.hdf5.reader import is_hdf5, read_hdf5
 from mgreduce._files.formats.raw import read_raw
@@ -30,25 +29,14 @@ ARCHIVES = {
     b"\x28\xb5\x2f\xfd": "a Zstandard",
 }
 
-
-class Format(NamedTuple):
-    name: str
-    read: Callable[[Path], Contents]
+# A format's name in messages, and its reader.
+Format = tuple[str, Callable[[Path], Contents]]
 
 
 def read_file(
-    path: Path | Address,
-    shape: tuple[int, ...] | None,
-    dtype: DTypeLike | None,
-    offset: int,
-    decoding: Decoding = IN_FULL,
-) -> Contents:
-    return decoded_as(_read_in_its_format(path, shape, dtype, offset), decoding)
-
-
-def _read_in_its_format(
     path: Path | Address, shape: tuple[int, ...] | None, dtype: DTypeLike | None, offset: int
 ) -> Contents:
+    """The other arguments give the layout of raw binary, and are an error for any other file."""
     layout = {"shape": shape, "dtype": dtype, "offset": offset or None}
     given = ", ".join(spelled(name) for name, value in layout.items() if value is not None)
     if isinstance(path, Address):
@@ -58,26 +46,25 @@ def _read_in_its_format(
             )
         return read_remote_zarr(path)
     # Workers may have another working directory.
-    path = resolved(path)
+    named, path = path, resolved(path)
     if not path.exists():
         raise MissingFileError(f"{path} does not exist")
     if shape is not None and dtype is not None and offset and path.is_file():
         # The caller skips any header on purpose.
         return read_raw(path, shape, dtype, offset)
     with blamed_on(path, "an array"):
-        found = _folder_format(path) if path.is_dir() else _file_format(path)
+        found = _format_of(path, named)
     if found is None:
         if shape is not None and dtype is not None:
             return read_raw(path, shape, dtype, offset)
         if given:
             raise ValueError(f"{printable(path)} needs both {raw_keywords()} to be read as raw")
         raise _unknown_format(path)
+    name, read = found
     if given:
-        raise ValueError(
-            f"{printable(path)} is {found.name}, which describes itself: leave out {given}"
-        )
-    with blamed_on(path, found.name):
-        return found.read(path)
+        raise ValueError(f"{printable(path)} is {name}, which describes itself: leave out {given}")
+    with blamed_on(path, name):
+        return read(path)
 
 
 def resolved(path: str | os.PathLike[str]) -> Path:
@@ -85,33 +72,29 @@ def resolved(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111
 
 
-def _folder_format(path: Path) -> Format:
-    if is_zarr(path):
-        return Format("Zarr", read_zarr)
-    return Format("a folder of TIFF slices", read_tiff_folder)
-
-
-def _file_format(path: Path) -> Format | None:
+def _format_of(path: Path, named: Path) -> Format | None:
+    if path.is_dir():
+        return (
+            ("Zarr", read_zarr) if is_zarr(path) else ("a folder of TIFF slices", read_tiff_folder)
+        )
     if not path.is_file():
         raise UnreadableFileError(f"{path} is neither a regular file nor a folder")
     head, gzipped = read_head(path)
     if not gzipped:
         if npy.is_npy(head):
-            return Format(".npy", npy.read_npy)
+            return ".npy", npy.read_npy
         if netcdf3.is_netcdf3(head):
-            return Format("NetCDF 3", netcdf3.read_netcdf3)
-        if cdf5.is_cdf5(head):
-            return Format("NetCDF 3", cdf5.read_cdf5)
+            return "NetCDF 3", netcdf3.read_netcdf3
         if is_tiff(head):
-            return Format("TIFF", read_tiff)
+            return "TIFF", partial(read_tiff, named=named)
         if head.startswith(ZIP_START) and is_zipped_zarr(path):
-            return Format("Zarr", read_zipped_zarr)
+            return "Zarr", read_zipped_zarr
         if is_hdf5(path):
-            return Format("HDF5", read_hdf5)
+            return "HDF5", read_hdf5
     if nifti.is_nifti(head):
-        return Format("NIfTI", nifti.read_nifti)
+        return "NIfTI", nifti.read_nifti
     if mrc.is_mrc(head, None if gzipped else path.stat().st_size):
-        return Format("MRC", mrc.read_mrc)
+        return "MRC", mrc.read_mrc
     return None
 
 

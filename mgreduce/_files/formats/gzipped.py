@@ -15,11 +15,9 @@ from typing import Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
 
-from mgreduce._core.dtypes import native
-from mgreduce._core.unread import box_shape
-from mgreduce._files.chunking import join_stored_chunks
+from mgreduce._core.unread import Box, box_shape
 from mgreduce._files.errors import UnreadableFileError
-from mgreduce._files.formats.contiguous import ContiguousSource
+from mgreduce._files.formats.contiguous import ContiguousSource, Run
 from mgreduce._files.source import StoredArray
 from mgreduce._files.stamp import Stamp
 
@@ -57,41 +55,19 @@ def open_run(
     dtype: np.dtype,
     order: Literal["C", "F"],
 ) -> StoredArray:
-    if min((offset, *shape)) < 0:
-        raise ValueError(f"its header claims shape {shape} at byte {offset}")
-    if gzipped:
-        return GzipSource(stamp, offset, shape, dtype, order)
-    return ContiguousSource(stamp.path, stamp.version, offset, shape, dtype, order)
+    return (GzipSource if gzipped else ContiguousSource)(stamp, offset, shape, dtype, order)
 
 
 @dataclass(frozen=True)
-class GzipSource:
-    stamp: Stamp
-    offset: int
-    shape: tuple[int, ...]
-    stored_dtype: np.dtype
-    order: Literal["C", "F"]
-
+class GzipSource(Run):
     def __post_init__(self) -> None:
-        if self._end > self.stamp.version.size * MAX_EXPANSION:
+        if self._end > self.stamp.size * MAX_EXPANSION:
             raise UnreadableFileError(
                 f"{self.stamp.path} is truncated: its header claims {self._end:,} bytes, more "
-                f"than {self.stamp.version.size:,} bytes of gzip can hold"
+                f"than {self.stamp.size:,} bytes of gzip can hold"
             )
 
-    def __dask_tokenize__(self) -> object:
-        return repr(self)
-
-    @property
-    def dtype(self) -> np.dtype:
-        return native(self.stored_dtype)
-
-    def natural_chunk_shape(self, max_bytes: int) -> tuple[int, ...]:
-        shape, element = self._slowest_first(self.shape), (1,) * len(self.shape)
-        joined = join_stored_chunks(shape, element, self.dtype.itemsize, max_bytes)
-        return self._slowest_first(joined)
-
-    def read(self, slices: tuple[slice, ...]) -> np.ndarray:
+    def read(self, slices: Box) -> np.ndarray:
         slices = self._slowest_first(slices)
         box = np.empty(box_shape(slices), self.dtype)
         if box.size:
@@ -110,7 +86,7 @@ class GzipSource:
         stream: "_Stream",
         start: int,
         shape: tuple[int, ...],
-        slices: tuple[slice, ...],
+        slices: Box,
     ) -> None:
         """Copy part of a C-ordered array that begins at byte `start`, a few rows at a time."""
         row_bytes = math.prod(shape[1:]) * self.dtype.itemsize
@@ -129,9 +105,6 @@ class GzipSource:
     @property
     def _end(self) -> int:
         return self.offset + math.prod(self.shape) * self.dtype.itemsize
-
-    def _slowest_first(self, per_axis: tuple) -> tuple:
-        return per_axis[::-1] if self.order == "F" else per_axis
 
 
 class _Checkpoint(NamedTuple):

@@ -1,147 +1,131 @@
-"""NetCDF 3, classic and with 64-bit offsets. SciPy parses the header."""
+"""NetCDF 3: classic, with 64-bit offsets, and with 64-bit data (CDF-5).
+
+The header is parsed here. SciPy reads no CDF-5, and the netCDF C library does not say where a
+variable lies, is not thread-safe, and reads zeros past the end of a truncated file.
+"""
 
 import math
-import mmap
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from mgreduce._core.dtypes import native
-from mgreduce._files.chunking import join_stored_chunks
 from mgreduce._files.contents import Contents, Variable
 from mgreduce._files.errors import printable
 from mgreduce._files.formats import cf
 from mgreduce._files.formats.contiguous import ContiguousSource
-from mgreduce._files.libraries import import_for
-from mgreduce._files.source import StoredArray
 from mgreduce._files.stamp import Stamp
 
 FORMAT = "NetCDF 3"
-VARIABLES_TAG = 11
-# In place of the number of records, in a file that was written as a stream.
-UNCOUNTED = 2**32 - 1
+DIMENSIONS_TAG, VARIABLES_TAG, ATTRIBUTES_TAG = 10, 11, 12
+# By the format's type codes.
+DTYPES = dict(enumerate(("i1", "S1", "i2", "i4", "f4", "f8", "u1", "u2", "u4", "i8", "u8"), 1))
 
 
 def is_netcdf3(head: bytes) -> bool:
-    return head.startswith((b"CDF\x01", b"CDF\x02"))
-
-
-@dataclass(frozen=True)
-class RecordSource:
-    """A variable along the unlimited axis, whose records alternate with other variables'."""
-
-    stamp: Stamp
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    stored_dtype: np.dtype
-
-    def __dask_tokenize__(self) -> object:
-        return repr(self)
-
-    @property
-    def dtype(self) -> np.dtype:
-        return native(self.stored_dtype)
-
-    @property
-    def grain(self) -> tuple[int, ...]:
-        return (1,) * len(self.shape)
-
-    def natural_chunk_shape(self, max_bytes: int) -> tuple[int, ...]:
-        return join_stored_chunks(self.shape, self.grain, self.dtype.itemsize, max_bytes)
-
-    def read(self, slices: tuple[slice, ...]) -> np.ndarray:
-        with self.stamp.reading(FORMAT), self.stamp.path.open("rb") as file:
-            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            whole = np.ndarray(self.shape, self.stored_dtype, mapped, self.offset, self.strides)
-            return np.array(whole[slices], self.dtype)
+    return head.startswith((b"CDF\x01", b"CDF\x02", b"CDF\x05"))
 
 
 class _Entry(NamedTuple):
-    """A variable in the header, as SciPy's `_read_var` gives it."""
+    """A variable in the header."""
 
     name: str
-    dimensions: tuple[str, ...]
-    # The unlimited axis comes first, as None.
-    shape: tuple[Any, ...]
+    axes: tuple[str, ...]
+    # The unlimited axis comes first, with a length of 0.
+    shape: tuple[int, ...]
     attributes: dict[str, Any]
-    typecode: str
-    itemsize: int
-    dtype: str
+    dtype: np.dtype
     offset: int
-    # It has 32 bits, so it is wrong for a large variable.
-    claimed_bytes: int
 
     @property
     def has_records(self) -> bool:
-        return None in self.shape[:1]
+        return 0 in self.shape[:1]
 
     @property
     def run_bytes(self) -> int:
         """The size of one record, or of the whole if it has none."""
-        return math.prod(self.shape[self.has_records :]) * self.itemsize
+        return math.prod(self.shape[self.has_records :]) * self.dtype.itemsize
+
+
+class _Header:
+    """Reads the header's fields in turn. Numbers are big-endian, and runs are padded to 4 bytes."""
+
+    def __init__(self, file: BinaryIO, file_size: int) -> None:
+        self._file, self._file_size = file, file_size
+        self.version = self._bytes(4)[3]
+        self._count_width = 8 if self.version == 5 else 4
+        self.records = self._number()
+        # A file that was written as a stream has all ones in place of that number.
+        self.is_streamed = self.records == 256**self._count_width - 1
+        self._dimensions = [(self._name(), self._number()) for _ in self._list(DIMENSIONS_TAG)]
+        self._attributes()
+        self.entries = [self._entry() for _ in self._list(VARIABLES_TAG)]
+
+    def _entry(self) -> _Entry:
+        name = self._name()
+        dimensions = [self._dimensions[self._number()] for _ in range(self._number())]
+        axes, shape = zip(*dimensions, strict=True) if dimensions else ((), ())
+        attributes, dtype = self._attributes(), self._dtype()
+        self._number()  # The size in bytes, which overflows for a large variable.
+        offset = self._number(4 if self.version == 1 else 8)
+        return _Entry(name, axes, shape, attributes, dtype, offset)
+
+    def _attributes(self) -> dict[str, Any]:
+        return {self._name(): self._value() for _ in self._list(ATTRIBUTES_TAG)}
+
+    def _value(self) -> Any:
+        dtype = self._dtype()
+        data = self._bytes(self._number() * dtype.itemsize)
+        return data.rstrip(b"\0") if dtype.kind == "S" else np.frombuffer(data, dtype)
+
+    def _list(self, tag: int) -> range:
+        if (found := self._number(4)) not in (0, tag):
+            raise ValueError(f"a list in its header has the tag {found}, and not {tag}")
+        return range(self._number())
+
+    def _dtype(self) -> np.dtype:
+        return np.dtype(">" + DTYPES[self._number(4)])
+
+    def _name(self) -> str:
+        return printable(self._bytes(self._number()).rstrip(b"\0"))
+
+    def _number(self, width: int | None = None) -> int:
+        return int.from_bytes(self._bytes(width or self._count_width))
+
+    def _bytes(self, count: int) -> bytes:
+        if count > self._file_size - self._file.tell():
+            raise ValueError("it ends within its header")
+        return self._file.read(count + -count % 4)[:count]
 
 
 def read_netcdf3(path: Path) -> Contents:
     stamp = Stamp.of(path)
-    entries, records = _read_header(path)
+    with path.open("rb") as file:
+        header = _Header(file, stamp.size)
+    entries, records = header.entries, header.records
     runs = [entry.run_bytes for entry in entries if entry.has_records]
     # Each run is padded to 4 bytes, unless it is the only one.
     step = runs[0] if len(runs) == 1 else sum(run + -run % 4 for run in runs)
-    if records == UNCOUNTED and runs:
-        records = (stamp.version.size - min(e.offset for e in entries if e.has_records)) // step
+    if header.is_streamed and runs:
+        records = (stamp.size - min(e.offset for e in entries if e.has_records)) // step
     found, refused = [], {}
     for entry in entries:
-        name, source = _name(entry.name), _source(stamp, entry, records, step)
+        name, source = entry.name, _source(stamp, entry, records, step)
         if source.dtype.kind == "S":
             refused[name] = "holds text, not numbers"
         else:
-            axes = tuple(map(_name, entry.dimensions))
             unlimited = (0,) if entry.has_records else ()
-            found.append((Variable(name, source, axes, unlimited=unlimited), entry.attributes))
-    return cf.apply_conventions(path, FORMAT, found, refused)
+            found.append(
+                (Variable(name, source, entry.axes, unlimited=unlimited), entry.attributes)
+            )
+    format_name = f"{FORMAT} (CDF-5)" if header.version == 5 else FORMAT
+    return cf.apply_conventions(path, format_name, found, refused)
 
 
-def _read_header(path: Path) -> tuple[list[_Entry], int]:
-    """The variables and the number of records.
-
-    SciPy's own objects fail on records of 2 GiB, and let an attribute called "data" or "mode"
-    replace their state. So only its parsing is used.
-    """
-
-    class Header(import_for(path, "scipy.io").netcdf_file):  # type: ignore[misc]
-        def _unpack_int(self) -> int:
-            return super()._unpack_int() % 2**32  # Lengths have no sign.
-
-        def _read_gatt_array(self) -> None:
-            self._read_att_array()
-
-        def _read_var_array(self) -> None:
-            if (tag := self._unpack_int()) not in (0, VARIABLES_TAG):
-                raise ValueError(f"its list of variables has the tag {tag}")
-            self.entries = [_Entry(*self._read_var()) for _ in range(self._unpack_int())]
-
-    with path.open("rb") as file:
-        header = Header(file)
-        return header.entries, header._recs
-
-
-def _name(latin1: str) -> str:
-    """Names are UTF-8, which SciPy reads as Latin-1."""
-    return printable(latin1.encode("latin1"))
-
-
-def _source(stamp: Stamp, entry: _Entry, records: int, step: int) -> StoredArray:
-    dtype, offset, shape = np.dtype(entry.dtype), int(entry.offset), entry.shape
-    if entry.has_records:
-        shape = (records, *shape[1:])
-        if not records:
-            offset = 0
-        elif records > 1 and step > entry.run_bytes:
-            if offset + (records - 1) * step + entry.run_bytes > stamp.version.size:
-                raise ValueError("its header claims more data than it holds")
-            inner = [math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(1, len(shape))]
-            return RecordSource(stamp, offset, shape, (step, *inner), dtype)
-    return ContiguousSource(stamp.path, stamp.version, offset, shape, dtype, "C")
+def _source(stamp: Stamp, entry: _Entry, records: int, step: int) -> ContiguousSource:
+    """`step` is the number of bytes from each record to the next."""
+    if not entry.has_records:
+        return ContiguousSource(stamp, entry.offset, entry.shape, entry.dtype, "C")
+    # With no records, the offset may lie beyond the end of the file.
+    offset, gap = (entry.offset, step - entry.run_bytes) if records else (0, 0)
+    return ContiguousSource(stamp, offset, (records, *entry.shape[1:]), entry.dtype, "C", gap)

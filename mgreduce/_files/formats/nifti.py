@@ -1,5 +1,6 @@
 """NIfTI 1 and 2 in a single file, plain or gzipped. nibabel parses the header."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -46,24 +47,17 @@ def read_nifti(path: Path) -> Contents:
     offset = max(header.get_data_offset(), parse.single_vox_offset)
     source, axes = open_run(stamp, gzipped, offset, shape, dtype, "F"), tuple(AXES[: len(shape)])
     spacings, affine = _spacings(header)[: len(shape)], _affine(header, len(shape))
-    if dtype.names:
-        # RGB or RGBA, which the standard leaves unscaled. Statistics take numbers, not records.
-        samples = open_run(stamp, gzipped, offset, (len(dtype.names), *shape), dtype[0], "F")
-        as_bytes = Variable(
-            "rgb",
-            samples,
-            ("s", *axes),
-            auxiliary=True,
-            spacings=(None, *spacings),
-            affine=affine and affine.along(range(1, len(axes) + 1), len(axes) + 1),
-        )
-        records = Variable(UNNAMED, source, axes, spacings=spacings, affine=affine)
-        return Contents(path, f"NIfTI {version}", [records, as_bytes])
-    slope, intercept = header.get_slope_inter()
+    # The standard leaves RGB and RGBA unscaled.
+    slope, intercept = (None, 0) if dtype.names else header.get_slope_inter()
     if slope is not None and (slope, intercept) != (1, 0):
         source = DecodedSource(source, np.result_type(np.float64, dtype), slope, intercept)
-    variable = Variable(UNNAMED, source, axes, spacings=spacings, affine=affine)
-    return Contents(path, f"NIfTI {version}", [variable])
+    variables = [Variable(UNNAMED, source, axes, spacings=spacings, affine=affine)]
+    if dtype.names:
+        # Statistics take numbers, and not records.
+        samples = open_run(stamp, gzipped, offset, (len(dtype.names), *shape), dtype[0], "F")
+        colours = variables[0].with_first_axis("s", samples)
+        variables.append(replace(colours, name="rgb", auxiliary=True))
+    return Contents(path, f"NIfTI {version}", variables)
 
 
 def _affine(header: Any, ndim: int) -> Affine | None:

@@ -24,10 +24,9 @@ def read_raw(path: Path, shape: tuple[int, ...], dtype: DTypeLike, offset: int) 
         raise ValueError(f"{printable(path)}: shape and offset cannot be negative")
     if stored.hasobject or stored.shape or not stored.itemsize:
         raise ValueError(f"{printable(path)}: raw binary cannot have dtype {stored}")
-    version = Stamp.of(path).version
-    source = ContiguousSource(path, version, offset, lengths, stored, "C")
+    source = ContiguousSource(Stamp.of(path), offset, lengths, stored, "C")
     doubt = None
-    if unread := version.size - offset - math.prod(lengths) * stored.itemsize:
+    if unread := source.stamp.size - offset - math.prod(lengths) * stored.itemsize:
         doubt = (
             f"has {unread:,} bytes after an array of shape {lengths} and dtype {stored}: "
             f"check {spelled('shape')}, {spelled('dtype')} and {spelled('offset')}"

@@ -59,14 +59,14 @@ class Copies:
                 raise self._mismatch(number, "axes", first.axes, copy.axes)
 
     def require_common_dtype(self) -> None:
-        """Numbers of any types join, in one that holds them all."""
+        """Raises if the dtypes differ, unless all are numbers, which have a common dtype."""
         first = self.variables[0].source.dtype
         for number, source in enumerate(self.sources):
             if source.dtype != first and not {source.dtype.kind, first.kind} <= set("biufc"):
                 raise self._mismatch(number, "dtype", first, source.dtype)
 
     def require_same_values(self) -> None:
-        """To within rounding: that of a grid for coordinates, and that of a float32 otherwise."""
+        """Raises unless coordinates agree to a share of a cell, and other values as float32s do."""
         first = self.variables[0]
         if first.is_coordinate or first.referenced:
             shape, axes = first.source.shape, tuple(range(len(first.axes)))
@@ -87,7 +87,7 @@ class Copies:
                     raise MismatchError(f"has other values in {path} than in {self.paths[0]}")
 
     def in_one_unit(self) -> Self:
-        """Times take the first of the finest units, so that whole numbers stay whole."""
+        """The copies with equal units. Times go to the finest, so that whole numbers stay whole."""
         first = self.variables[0]
         if len({(copy.units, times.calendar_name(copy.calendar)) for copy in self.variables}) == 1:
             return self
@@ -100,7 +100,7 @@ class Copies:
         for path, copy in zip(self.paths, self.variables, strict=True):
             try:
                 copies.append(times.in_even_units(copy))
-                clocks.append(times.clock_of(copies[-1]))
+                clocks.append(times.clock_of(copies[-1].units, copy.calendar))
             except ValueError as error:
                 raise MismatchError(
                     f"has times in {path} that are not understood: {error}"

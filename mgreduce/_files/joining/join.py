@@ -54,20 +54,6 @@ def joined(files: Sequence[Contents], ranks: Sequence[int]) -> Contents:
     )
 
 
-def stacked(variable: Variable, axis_name: str | None) -> Variable:
-    """The variable's labels and its source, with a new first axis of length 1."""
-    chunks, spacings, affine = variable.stored_chunks, variable.spacings, variable.affine
-    ndim = len(variable.axes) + 1
-    return replace(
-        variable,
-        source=JoinedSource.of([variable.source], None),
-        axes=(axis_name, *variable.axes),
-        stored_chunks=chunks and (1, *chunks),
-        spacings=spacings and (None, *spacings),
-        affine=affine and affine.along(range(1, ndim), ndim),
-    )
-
-
 def axis_of_tiff_stack(axes: tuple[str | None, ...]) -> str | None:
     return "z" if set(axes) <= set("yxsc") else None
 
@@ -92,7 +78,7 @@ class _Joiner:
             for name in self.first.named.keys() - self.record_axes.keys():
                 copies = [file.named[name] for file in files if name in file.named]
                 longest = max(copies, key=lambda copy: len(copy.axes))
-                self._note_record_axis(longest, _uneven_axis(longest, copies))
+                self._note_record_axis(longest, _uneven_axis(longest, copies, self.first.format))
         self.orders: dict[str, list[int] | MismatchError] = {}
 
     def _note_record_axis(self, variable: Variable, axis: int | None) -> None:
@@ -131,27 +117,34 @@ class _Joiner:
                     self.orders[key] = error
             if isinstance(order := self.orders[key], list):
                 return order
-        # Records that have no dates of their own may have one date for each file.
-        if not keys or (not self._holds_dates(keys[0]) and self.stack.is_by_scalar_time):
+        if not keys or self._may_pass_over(keys[0]):
             return self.stack.order
         raise MismatchError(f"is ordered by '{keys[0]}', which {self.orders[keys[0]]}")
 
-    def _holds_dates(self, name: str) -> bool:
-        return any(holds_dates(file.named[name]) for file in self.files if name in file.named)
+    def _may_pass_over(self, key: str) -> bool:
+        """Whether the files may go in the order of a stack, though this variable gives none."""
+        found = next(file.named[key] for file in self.files if key in file.named)
+        if holds_dates(found):
+            # Dates that are only data, such as those of observations, may overlap.
+            return not (found.is_coordinate or found.referenced or Path(key).name == "time")
+        # Records that have no dates of their own may have one date for each file.
+        stamp = self.stack.key
+        return not found.is_coordinate or bool(stamp and not stamp.axes and holds_dates(stamp))
 
     def _joined(self, copies: Copies, axis: int | None) -> Variable:
         copies.require_common_dtype()
         alike = copies.in_one_unit()
         whole = alike.labels()
+        source = JoinedSource.of(alike.sources, axis)
         if axis is None:
-            whole = stacked(whole, self._stack_axis(whole))
-        elif whole.affine:
+            return whole.with_first_axis(self._stack_axis(whole), source)
+        if whole.affine:
             # Nothing says that each file starts where the last one ends.
             whole = replace(whole, affine=whole.affine.unplaced_along(axis))
-        return replace(whole, source=JoinedSource.of(alike.sources, axis))
+        return replace(whole, source=source)
 
     def _stack_axis(self, variable: Variable) -> str | None:
-        """Named after the time or level of each file, which is then its coordinate."""
+        """The new axis's name: that of the time or level that each file has, if there is one."""
         if (key := self.stack.key) and math.prod(key.source.shape) == 1:
             name = key.axes[0] if key.axes else key.name.rpartition("/")[2]
             return None if name in variable.axes else name
@@ -164,7 +157,7 @@ class _Joiner:
             raise _refusal(copies.variables[0].name, error) from None
 
     def _verify_places(self, copies: Copies, axis: int | None) -> None:
-        """Files that follow one another in time must also lie on one level."""
+        """Raises unless the files lie in one place, and on one level if they follow in time."""
         with_scalars = axis is not None or bool(self.stack.key and holds_dates(self.stack.key))
 
         def place(number: int) -> Place:
@@ -182,7 +175,7 @@ class _Joiner:
 
 
 def _record_axis(file: Contents, variable: Variable) -> int | None:
-    """Its time axis, or else the only one along which the file can grow."""
+    """The variable's time axis, or else the only one along which the file can grow."""
     dated = [
         axis
         for axis, name in enumerate(variable.axes)
@@ -193,23 +186,29 @@ def _record_axis(file: Contents, variable: Variable) -> int | None:
     return variable.unlimited[0] if len(variable.unlimited) == 1 else None
 
 
-def _uneven_axis(longest: Variable, copies: Sequence[Variable]) -> int | None:
+def _uneven_axis(longest: Variable, copies: Sequence[Variable], format_name: str) -> int | None:
     """The axis of frames, if the files hold different numbers of them and so cannot stack."""
     axes = longest.axes
     axis = axes.index("t") if "t" in axes else 0
     if not axes or axes[axis] not in FRAME_AXES:
+        return None
+    # A z with a step is a depth, so a shorter file is a stack that was cut off. MRC gives movies
+    # a step too.
+    if axes[axis] == "z" and any(longest.spacings[:1]) and format_name != "MRC":
         return None
     lengths = {copy.source.shape[axis] if copy.axes == axes else None for copy in copies}
     return axis if len(lengths) > 1 else None
 
 
 def _with_frame_axes(copies: Copies) -> Copies:
-    """A TIFF or MRC file that holds a single frame has no axis for it."""
+    """Adds an axis of frames to each image that holds a single frame, and so lacks one."""
     longest = max(copies.variables, key=lambda copy: len(copy.axes))
     if longest.axes[-2:] != ("y", "x") and longest.axes[-3:] != ("y", "x", "s"):
         return copies
     variables = [
-        stacked(copy, longest.axes[0]) if copy.axes == longest.axes[1:] else copy
+        copy.with_first_axis(longest.axes[0], JoinedSource.of([copy.source], None))
+        if copy.axes == longest.axes[1:]
+        else copy
         for copy in copies.variables
     ]
     return replace(copies, variables=variables)

@@ -21,13 +21,14 @@ class StackOrder(NamedTuple):
     # The variable that tells the files apart, if any does.
     key: Variable | None = None
 
-    @property
-    def is_by_scalar_time(self) -> bool:
-        return bool(self.key and not self.key.axes and holds_dates(self.key))
-
 
 def holds_dates(variable: Variable) -> bool:
     return is_time(variable.units) or variable.source.dtype.kind == "M"
+
+
+def _tells_time(variable: Variable) -> bool:
+    """Whether it holds dates, or times with no epoch, such as a simulation's seconds."""
+    return holds_dates(variable) or _rank_as_time(variable) < (True, True)
 
 
 def dates_along(file: Contents, variable: Variable, axis: int) -> Variable | None:
@@ -45,8 +46,7 @@ def ordering_names(file: Contents, variable: Variable, axis: int) -> list[str]:
         return [dates.name]
     # The coordinate may only count each file's records, and start again in the next.
     coordinate, along = file.coordinate(variable, axis), (variable.axes[axis] or "",)
-    pool = file.variables if coordinate else file.referenced
-    times = [found for found in pool if found.axes == along and holds_dates(found)]
+    times = [found for found in file.variables if found.axes == along and _tells_time(found)]
     return [found.name for found in (coordinate, *sorted(times, key=_rank_as_time)) if found]
 
 
@@ -83,6 +83,8 @@ def order_of_stack(files: Sequence[Contents], ranks: Sequence[int]) -> StackOrde
             copies = Copies.of(files, key.name).in_one_unit()
             firsts = [values.ravel()[:1].tolist() for values in _values(copies)]
         except MismatchError as error:
+            if math.prod(key.source.shape) > 1 and not key.is_coordinate:
+                continue  # The dates of single records may have gaps.
             raise MismatchError(f"is ordered by '{key.name}', which {error}") from None
         if len(files) == 1 or any(first != firsts[0] for first in firsts):
             return StackOrder(sorted(range(len(files)), key=lambda n: (ranks[n], firsts[n])), key)
@@ -96,18 +98,19 @@ def _stacking_keys(file: Contents) -> list[Variable]:
     }
     times, levels = [], []
     for found in file.variables:
-        is_single = math.prod(found.source.shape) == 1
         is_placing = found.name in listed or found.is_coordinate
-        if holds_dates(found) and (is_single or found.is_coordinate):
-            if is_placing or _rank_as_time(found) < (True, True):
-                times.append(found)
+        is_single = math.prod(found.source.shape) == 1
+        # A loose number that is merely called time may be an exposure, or a run's duration.
+        is_stamp = is_single and holds_dates(found) and _rank_as_time(found) < (True, True)
+        if is_stamp or (is_placing and _tells_time(found) and (is_single or len(found.axes) == 1)):
+            times.append(found)
         elif is_placing and not found.axes and is_level(found):
             levels.append(found)
     return [*sorted(times, key=_rank_as_time), *levels]
 
 
 def _rank_as_time(variable: Variable) -> tuple[bool, bool]:
-    """Least for the time of the values themselves, and not that of a forecast's start, say."""
+    """A sort key that puts the time of the values before others, such as a forecast's start."""
     return variable.standard_name != "time", variable.name.rpartition("/")[2].lower() != "time"
 
 

@@ -28,7 +28,7 @@ MAX_FILES_A_CHUNK = 256
 
 
 @dataclass(frozen=True)
-class JoinedSource:
+class JoinedSource(StoredArray):
     parts: tuple[StoredArray, ...]
     # Along the axis: where each part starts, and where the last one ends.
     edges: tuple[int, ...]
@@ -40,16 +40,13 @@ class JoinedSource:
 
     @classmethod
     def of(cls, parts: Sequence[StoredArray], axis: int | None) -> Self:
-        """With no axis, the parts are stacked."""
+        """Joins the parts along the axis, or stacks them if it is None."""
         shapes = [(1, *part.shape) if axis is None else part.shape for part in parts]
         along = axis or 0
         edges = tuple(accumulate((shape[along] for shape in shapes), initial=0))
         shape = _with(shapes[0], along, edges[-1])
         dtype = np.result_type(*{part.dtype for part in parts})
         return cls(tuple(parts), edges, along, axis is None, shape, dtype)
-
-    def __dask_tokenize__(self) -> object:
-        return self.axis, self.stacked, repr([part.__dask_tokenize__() for part in self.parts])
 
     def undecoded(self) -> Self:
         parts = [part.undecoded() if hasattr(part, "undecoded") else part for part in self.parts]
@@ -92,7 +89,7 @@ class JoinedSource:
         return replace(self, parts=parts, edges=edges)
 
     def grid(self, box: Box) -> Grid | None:
-        """If the files' cells continue one another. A file that has none is one cell."""
+        """The files' common grid of stored chunks, if any. A file without chunks counts as one."""
         grids = set()
         for number, inside, _ in self._met(box):
             part = self.parts[number]
@@ -114,13 +111,6 @@ class JoinedSource:
             return None
         parts = tuple(packed.stored for packed in found)
         return Packed(replace(near, parts=parts, dtype=parts[0].dtype), found[0].script)
-
-    def read(self, slices: Box) -> np.ndarray:
-        outer_first = list(self.read_layout[1])[::-1]
-        shape = box_shape(slices)
-        out = np.empty([shape[axis] for axis in outer_first], self.dtype)
-        self.read_into(slices, out := out.transpose(np.argsort(outer_first)))
-        return out
 
     def read_into(self, slices: Box, out: np.ndarray) -> None:
         for number, inside, outside in self._met(slices):

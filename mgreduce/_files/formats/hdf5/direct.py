@@ -38,7 +38,7 @@ def read_direct(dataset: Any, filters: tuple[int, ...], slices: Box, out: np.nda
 def _decode(
     dataset_id: Any, corner: tuple[int, ...], filters: tuple[int, ...], out: np.ndarray, width: int
 ) -> bool:
-    """Into a chunk's bytes. False if it was never written, skipped a filter or is damaged."""
+    """Decodes a chunk into `out`. Returns False if it is unwritten, unfiltered or damaged."""
     try:
         # Without a buffer, h5py allocates a random size if no chunk was ever written.
         room = np.empty(len(out) + len(out) // 8, np.uint8) if filters else out

@@ -17,7 +17,7 @@ from mgreduce._files.formats.contiguous import ContiguousSource
 from mgreduce._files.formats.hdf5 import nexus
 from mgreduce._files.formats.hdf5.direct import suits_direct_read
 from mgreduce._files.formats.hdf5.links import drawn_on, filters_of, find_datasets
-from mgreduce._files.formats.hdf5.source import Hdf5Source, flushed
+from mgreduce._files.formats.hdf5.source import Hdf5Source
 from mgreduce._files.keyword_spelling import raw_keywords
 from mgreduce._files.libraries import import_for
 from mgreduce._files.source import StoredArray
@@ -46,8 +46,12 @@ def read_hdf5(path: Path) -> Contents:
     stamp = Stamp.of(path)
     with h5py.File(path, "r") as file:
         datasets, unreadable = find_datasets(h5py, file)
-        if file.mode == "r+":  # HDF5 shares the handle of a writer in this process.
-            stamp = flushed(file, datasets.values())
+        # HDF5 shares the handle of a writer in this process, whose latest values lie in buffers
+        # that a read of the file's bytes would miss.
+        if file.mode == "r+":
+            for written in (*datasets.values(), file):
+                written.flush()
+            stamp = Stamp.of(path)
         dimensions = _dimensions(h5py, datasets)
         is_netcdf = "_NCProperties" in file.attrs or any(
             "_Netcdf4Dimid" in dataset.attrs or _is_bare_dimension(dataset)
@@ -106,8 +110,7 @@ def _source(h5py: Any, stamp: Stamp, dataset: Any, shape: tuple[int, ...]) -> St
     as_stored = shape == dataset.shape and dataset.id.get_type() == h5py.h5t.py_create(dtype)
     is_one_run = properties.get_layout() == h5py.h5d.CONTIGUOUS and dataset.id.get_storage_size()
     if as_stored and is_one_run:
-        offset = dataset.id.get_offset()
-        return ContiguousSource(stamp.path, stamp.version, offset, shape, dtype, "C")
+        return ContiguousSource(stamp, dataset.id.get_offset(), shape, dtype, "C")
     files, filters = drawn_on(h5py, dataset) if dataset.is_virtual else ([], filters_of(dataset))
     direct = as_stored and suits_direct_read(dataset, filters)
     linked = tuple(map(Stamp.of, files))

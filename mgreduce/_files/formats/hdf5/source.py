@@ -1,33 +1,20 @@
 """Reads boxes of an HDF5 dataset."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from mgreduce._core.unread import Box, box_shape
+from mgreduce._core.unread import Box
 from mgreduce._files.chunking import join_for_decoding
 from mgreduce._files.formats import cf
 from mgreduce._files.formats.hdf5.direct import read_direct
 from mgreduce._files.libraries import import_for
+from mgreduce._files.source import StoredArray
 from mgreduce._files.stamp import Stamp
 
 
-def flushed(file: Any, datasets: Iterable[Any]) -> Stamp:
-    """The stamp of a file that this process has open for writing, once its values are on disk.
-
-    HDF5 keeps recent writes in buffers of its own, which a read of the file's bytes would miss.
-    """
-    for dataset in datasets:
-        dataset.flush()
-    file.flush()
-    return Stamp.of(Path(file.filename))
-
-
 @dataclass(frozen=True)
-class Hdf5Source:
+class Hdf5Source(StoredArray):
     stamp: Stamp
     dataset: str | bytes
     shape: tuple[int, ...]
@@ -39,9 +26,6 @@ class Hdf5Source:
     # The files that a virtual dataset draws on.
     linked: tuple[Stamp, ...]
 
-    def __dask_tokenize__(self) -> object:
-        return repr(self)
-
     def natural_chunk_shape(self, max_bytes: int) -> tuple[int, ...]:
         stored = self.stored_chunks or (1,) * len(self.shape)
         return join_for_decoding(self.shape, stored, self.dtype.itemsize, max_bytes)
@@ -50,10 +34,6 @@ class Hdf5Source:
     def grain(self) -> tuple[int, ...] | None:
         """Other reads take turns, so parts would gain nothing."""
         return self.stored_chunks if self.direct else None
-
-    def read(self, slices: Box) -> np.ndarray:
-        self.read_into(slices, box := np.empty(box_shape(slices), self.dtype))
-        return box
 
     def read_into(self, slices: Box, out: np.ndarray) -> None:
         h5py = import_for(self.stamp.path, "h5py")

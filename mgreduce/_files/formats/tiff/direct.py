@@ -16,7 +16,7 @@ FORMATS = {1: INTEGERS + FLOATS, 2: INTEGERS}
 
 
 def read_strips(page: Any, out: np.ndarray) -> bool:
-    """Into a dense page. False for any other kind, or damage: `read_segments` then takes over."""
+    """Decodes a whole page into `out`. Returns False if the page is unusual or damaged."""
     is_plain = (
         page.compression in STREAMS
         and page.sampleformat in FORMATS.get(page.predictor, ())
@@ -47,7 +47,7 @@ def read_strips(page: Any, out: np.ndarray) -> bool:
 
 
 def _stored_strips(page: Any) -> list[memoryview]:
-    """From one read. None if they lie far apart."""
+    """The page's strips, from one read. The list is empty if they lie far apart."""
     places = list(zip(page.dataoffsets, page.databytecounts, strict=True))
     first, end, file = min(page.dataoffsets), max(map(sum, places)), page.parent.filehandle
     if end > file.size or end - first > 2 * sum(page.databytecounts):

@@ -7,15 +7,16 @@ from typing import Self
 
 import numpy as np
 
-from mgreduce._core.unread import Box, box_shape
+from mgreduce._core.unread import Box
 from mgreduce._files.chunking import join_for_decoding
 from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.decoding import as_stored, raw_advice
 from mgreduce._files.errors import UnreadableFileError, blamed_on
-from mgreduce._files.formats.tiff.reader import is_tiff, read_alone
-from mgreduce._files.joining.join import PLACE_ADVICE, axis_of_tiff_stack, joined, stacked
+from mgreduce._files.formats.tiff.reader import is_tiff, read_tiff
+from mgreduce._files.joining.join import PLACE_ADVICE, axis_of_tiff_stack, joined
 from mgreduce._files.joining.order_of_names import in_natural_order
 from mgreduce._files.places import Place
+from mgreduce._files.source import StoredArray
 from mgreduce._files.stamp import Stamp
 
 SUFFIXES = (".tif", ".tiff")
@@ -24,7 +25,7 @@ SIDECARS = (".msk", ".ovr")
 
 
 @dataclass(frozen=True)
-class TiffFolderSource:
+class TiffFolderSource(StoredArray):
     files: dict[int, Stamp]
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -32,17 +33,15 @@ class TiffFolderSource:
     slice_chunks: tuple[int, ...] | None
     first_name: str
     first_place: Place
-    # The dtype of the first slice's stored values.
-    raw_dtype: np.dtype
+    # The shape and dtype of the first slice as it is stored.
+    raw_layout: tuple[tuple[int, ...], np.dtype]
     # How to settle a slice whose values are in doubt, in the caller's spelling.
     advice: str
     raw: bool = False
 
     def undecoded(self) -> Self:
-        return replace(self, dtype=self.raw_dtype, raw=True)
-
-    def __dask_tokenize__(self) -> object:
-        return repr(self)
+        shape, dtype = self.raw_layout
+        return replace(self, shape=(self.shape[0], *shape), dtype=dtype, raw=True)
 
     @property
     def grain(self) -> tuple[int, ...]:
@@ -58,8 +57,7 @@ class TiffFolderSource:
             within = self.slice_chunks or (1,) * len(within)
         return join_for_decoding(self.shape, (1, *within), self.dtype.itemsize, max_bytes)
 
-    def read(self, slices: tuple[slice, ...]) -> np.ndarray:
-        box = np.empty(box_shape(slices), self.dtype)
+    def read_into(self, slices: Box, box: np.ndarray) -> None:
         for z, out in enumerate(box, slices[0].start):
             path = self.files[z].path
             with self.files[z].reading("TIFF"):
@@ -81,7 +79,6 @@ class TiffFolderSource:
                         f"{PLACE_ADVICE}"
                     )
                 out[...] = source.read(slices[1:])
-        return box
 
 
 def read_tiff_folder(folder: Path) -> Contents:
@@ -96,6 +93,7 @@ def read_tiff_folder(folder: Path) -> Contents:
         parts = [contents, *(_only_image(path)[0] for path in paths[1:])]
         if len({part.select(None).source.shape for part in parts}) > 1:
             return replace(joined(parts, range(len(parts))), path=folder, format="TIFF files")
+    stored = as_stored(first).source
     source = TiffFolderSource(
         files,
         (len(paths), *first.source.shape),
@@ -103,11 +101,11 @@ def read_tiff_folder(folder: Path) -> Contents:
         first.stored_chunks,
         name,
         Place.of(contents, first),
-        as_stored(first).source.dtype,
+        (stored.shape, stored.dtype),
         raw_advice(),
     )
     doubt = first.doubt and f"starts with {name}, which {first.doubt}"
-    variable = replace(stacked(first, axis), name=UNNAMED, source=source, doubt=doubt)
+    variable = replace(first.with_first_axis(axis, source), name=UNNAMED, doubt=doubt)
     return Contents(folder, "TIFF slices", [variable])
 
 
@@ -126,7 +124,8 @@ def _is_slice(path: Path) -> bool:
 
 def _only_image(path: Path) -> tuple[Contents, Variable]:
     with blamed_on(path, "TIFF"):
-        contents = read_alone(path)
+        # Only its own pages, even if its OME metadata names other files.
+        contents = read_tiff(path, path, is_ome=False)
     if contents.default is None:
         raise UnreadableFileError(f"{path} holds several series, so it cannot be one slice")
     return contents, contents.default

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,17 +16,18 @@ MODEL_TYPE, GEOGRAPHIC = 1024, 2
 RASTER_TYPE, PIXEL_IS_POINT = 1025, 2
 LINEAR_UNITS, METRE = 3076, 9001
 USER_DEFINED = 32767
+PROJECTED_CODE = "projected EPSG code"
 # The keys that define a system. Others cite it, or vary between programs that mean the same one.
 DEFINING_KEYS = {
     MODEL_TYPE: "model type",
     2048: "geographic EPSG code",
-    3072: "projected EPSG code",
+    3072: PROJECTED_CODE,
     **{key: f"GeoKey {key}" for key in (2050, 2051, 2056, 2057, 2058, 2059, *range(3074, 3097))},
 }
 
 
-def map_affine(series: Any) -> Affine | None:
-    """Where the pixels of one of tifffile's series lie, or None if its tags don't say."""
+def map_affine(series: Any, world_file: Path | None) -> Affine | None:
+    """Where the pixels of one of tifffile's series lie, or None if nothing says."""
     stated = series.keyframe.tags
     codes = (PIXEL_SCALE, TIE_POINTS, TRANSFORMATION, KEYS, DOUBLES, TEXTS)
     tags = {code: stated.valueof(code) for code in codes if code in stated}
@@ -47,6 +49,10 @@ def map_affine(series: Any) -> Affine | None:
         steps, corner = np.eye(2), np.zeros(2)
         tags[TIE_POINTS] = tuple(ties.tolist())
         system |= {f"control point value {n}": value for n, value in enumerate(tags[TIE_POINTS])}
+    elif world_file and len(words := world_file.read_bytes().replace(b",", b".").split()) >= 6:
+        # It gives a step along a row, a step down a column, and the centre of the first pixel.
+        steps, centre = np.split(np.array(words[:6], float).reshape(3, 2), [2])
+        corner = centre[0] - _to_centre(keys) * steps.sum(axis=0)
     else:
         return None
     by_letter = {"X": steps[0], "Y": steps[1]}

@@ -17,6 +17,7 @@ from mgreduce._files.chunking import join_for_decoding
 from mgreduce._files.formats.tiff.direct import read_strips
 from mgreduce._files.formats.tiff.segments import read_segments, require_whole_run
 from mgreduce._files.libraries import import_for
+from mgreduce._files.source import StoredArray
 from mgreduce._files.stamp import Stamp
 
 _reading = ContextVar("reading_tiff", default=False)
@@ -80,7 +81,7 @@ class PageLayout(NamedTuple):
         within = (1 if axis is None else self.segment_shape[axis] for axis in self.page_axes)
         return (*(1,) * self.leading_axes, *within)
 
-    def window(self, slices: tuple[slice, ...]) -> tuple[slice, ...]:
+    def window(self, slices: Box) -> tuple[slice, ...]:
         """The part of each page that a box of the series takes, along the five axes."""
         given = dict(zip(self.page_axes, slices[self.leading_axes :], strict=True))
         return tuple(given.get(axis, slice(0, 1)) for axis in range(len(self.page_shape)))
@@ -96,7 +97,7 @@ class Page(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class TiffPagesSource:
+class TiffPagesSource(StoredArray):
     shape: tuple[int, ...]
     dtype: np.dtype
     layout: PageLayout
@@ -104,16 +105,13 @@ class TiffPagesSource:
     # What a strip or tile stands for when a sparse file leaves it out.
     absent: float
 
-    def __dask_tokenize__(self) -> object:
-        return repr(self)
-
     def narrowed(self, box: Box) -> Self:
         return replace(self, pages={number: self.pages[number] for number in self._numbers(box)})
 
     def natural_chunk_shape(self, max_bytes: int) -> tuple[int, ...]:
-        stored, leading = self.layout.stored_chunks, self.layout.leading_axes
+        stored = self.layout.stored_chunks
         if math.prod(self.layout.page_shape) * self.dtype.itemsize <= max_bytes:
-            stored = (*stored[:leading], *self.shape[leading:])
+            stored = self.grain
         return join_for_decoding(self.shape, stored, self.dtype.itemsize, max_bytes)
 
     @property
@@ -122,20 +120,14 @@ class TiffPagesSource:
         leading = self.layout.leading_axes
         return (*(1,) * leading, *self.shape[leading:])
 
-    def read(self, slices: Box) -> np.ndarray:
-        self.read_into(slices, box := np.empty(box_shape(slices), self.dtype))
-        return box
-
     def read_into(self, slices: Box, box: np.ndarray) -> None:
         if not box.size:
             return
         if not box.flags.c_contiguous or box.dtype != self.dtype:
             box[...] = self.read(slices)
             return
-        window, pages = (
-            self.layout.window(slices),
-            map(self.pages.__getitem__, self._numbers(slices)),
-        )
+        window = self.layout.window(slices)
+        pages = [self.pages[number] for number in self._numbers(slices)]
         parts = zip(pages, box.reshape(-1, *box_shape(window)), strict=True)
         for stamp, group in itertools.groupby(parts, lambda part: part[0].file):
             # tifffile would go through all the pages of these two kinds on opening.

@@ -45,24 +45,19 @@ def is_tiff(head: bytes) -> bool:
     return head.startswith(SIGNATURES)
 
 
-def read_tiff(path: Path) -> Contents:
-    return _read(path, path)
+def read_tiff(path: Path, named: Path, opened: Path | None = None, **options: Any) -> Contents:
+    """The images of `path`, going by the metadata of `opened`, which may be another of its set.
 
-
-def read_alone(path: Path) -> Contents:
-    """The file's own pages, even if its OME metadata names other files."""
-    return _read(path, path, is_ome=False)
-
-
-def _read(path: Path, opened: Path, **options: Any) -> Contents:
-    """The images of `path`, going by the metadata of `opened`, which may be another of its set."""
+    `named` is the caller's name for the file, which may be a link. `options` go to tifffile.
+    """
+    opened, read_again = opened or path, functools.partial(read_tiff, path, named)
     stamp_of = functools.cache(Stamp.of)
     stamp_of(path)  # Before its tags are read, so that any later change shows.
     with open_tiff(opened, **options) as tiff:
         page_count = _count_pages(tiff)
         if tiff.is_scanimage and len(tiff.pages) < page_count:
             # tifffile counts an old ScanImage file's pages from its size, and misses the last.
-            return _read(path, opened, **options, is_scanimage=False)
+            return read_again(opened, **options, is_scanimage=False)
         _check_ome_claim(path, tiff)
         all_series = tiff.series
         if opened != path or "omexml" in options:
@@ -81,13 +76,13 @@ def _read(path: Path, opened: Path, **options: Any) -> Contents:
             )
         if opened == path and not options.get("omexml") and _lacks_ome_planes(all_series):
             why = "some planes or files that its OME metadata lists are missing: restore them"
-            return _in_doubt(_read(path, path, is_ome=False), f"is incomplete, since {why}")
+            return _in_doubt(read_again(is_ome=False), f"is incomplete, since {why}")
         from_ome = ome_spacings(tiff, options.get("omexml") or tiff.ome_metadata)
-        variables = _variables(path, all_series, stamp_of, from_ome)
+        variables = _variables(named, all_series, stamp_of, from_ome)
         contents = Contents(path, FORMATS.get(kind, "TIFF"), variables)
         if tiff.is_ome and kind in ("generic", "imagej"):
             try:
-                return _read_ome_set(path, contents, tiff.ome_metadata)
+                return _read_ome_set(path, named, contents, tiff.ome_metadata)
             except (OSError, ValueError, ElementTree.ParseError) as error:
                 return _in_doubt(contents, f"cannot be read by its OME metadata: {error}")
         if left := _count_pages_left_out(tiff, page_count):
@@ -107,7 +102,7 @@ def _lacks_ome_planes(all_series: list[Any]) -> bool:
 
 
 def _count_pages_left_out(tiff: Any, page_count: int) -> int:
-    """Those in no series, apart from thumbnails."""
+    """The number of pages that are in no series, apart from thumbnails."""
     levels = [level for series in tiff.series for level in series.levels]
     if page_count <= sum(map(len, levels)):
         return 0
@@ -115,7 +110,7 @@ def _count_pages_left_out(tiff: Any, page_count: int) -> int:
     return sum(page.offset not in listed and not page.aspage().is_reduced for page in tiff.pages)
 
 
-def _read_ome_set(path: Path, alone: Contents, xml: str) -> Contents:
+def _read_ome_set(path: Path, named: Path, alone: Contents, xml: str) -> Contents:
     """A file of a set may only name the one that holds the metadata, as XML or in a TIFF."""
     stub = ElementTree.fromstring(xml).find("{*}BinaryOnly")
     if stub is None:
@@ -125,9 +120,9 @@ def _read_ome_set(path: Path, alone: Contents, xml: str) -> Contents:
         raise ValueError(f"that is in {holder}, which was not found")
     with blamed_on(holder, "an OME set"):
         if is_tiff(read_head(holder)[0]):
-            whole = _read(path, holder)
+            whole = read_tiff(path, named, holder)
         else:
-            whole = _read(path, path, omexml=holder.read_text("utf-8-sig"))
+            whole = read_tiff(path, named, omexml=holder.read_text("utf-8-sig"))
     taken = {variable.name for variable in whole.variables}
     others = [replace(v, auxiliary=True) for v in alone.variables if v.name not in taken]
     return replace(whole, variables=[*whole.variables, *others])
@@ -138,7 +133,7 @@ def _file_of(page: Any) -> Path:
 
 
 def _count_pages(tiff: Any) -> int:
-    """At a broken link tifffile only logs, and delivers a shorter stack."""
+    """Counts pages, and raises at a broken link, where tifffile would give a shorter stack."""
     file, layout = tiff.filehandle, tiff.tiff
     offset, seen = tiff.pages.first.offset if tiff.pages else 0, set()
     while offset:
@@ -190,7 +185,8 @@ def _variables(
             masks[id(owners[0])] = mask
         else:
             mask_doubt = f"has a mask in {where} that fits no single image, or is a second one"
-    aux_xml, variables = side_file(path, ".aux.xml"), []
+    aux_xml, variables = side_file(path, "{name}.aux.xml"), []
+    world_file = side_file(path, "{stem}.tfw", "{stem}.TFW", "{name}w", "{stem}.wld")
     for name, series in named.items():
         keyframe = series.keyframe
         if keyframe.dtype is None or series.transform is not None:
@@ -214,11 +210,11 @@ def _variables(
         )
         variable = Variable(
             name,
-            with_meaning(stored, keyframe, meaning, masks.get(id(series))),
+            with_meaning(path, stored, keyframe, meaning, masks.get(id(series))),
             axes,
             chunks,
             spacings=spacings_of(series, from_ome.get(id(series), {})),
-            affine=map_affine(series),
+            affine=map_affine(series, world_file),
             auxiliary=auxiliary,
             doubt=doubt,
         )
@@ -229,11 +225,11 @@ def _variables(
 def _masks(
     path: Path, all_series: list[Any], stamp_of: Callable[[Path], Stamp]
 ) -> Iterator[tuple[StoredArray, str]]:
-    """Those in the file and in GDAL's .msk file beside it, each with the name of its file."""
+    """The masks in the file and in GDAL's .msk file, each with the name of its file."""
     for series in all_series:
         if series.keyframe.is_mask and not series.keyframe.is_reduced:
             yield _stored(series, stamp_of, 0)[0], path.name
-    if beside := side_file(path, ".msk"):
+    if beside := side_file(path, "{name}.msk", "{name}.MSK"):
         stamp_of(beside)
         with blamed_on(beside, "a GDAL mask"), open_tiff(beside) as tiff:
             mask = _stored(tiff.series[0], stamp_of, 0)[0]
@@ -241,7 +237,7 @@ def _masks(
 
 
 def _appended_frames(all_series: list[Any]) -> Any:
-    """tifffile makes a series of each write. Those of a loop are alike, and form one stack."""
+    """One series for frames that were written one by one, which tifffile keeps apart, or None."""
     first = all_series[0]
     kinds = {(s.kind, s.name, s.shape, s.axes, s.dtype, s.keyframe.subfiletype) for s in all_series}
     if first.kind != "shaped" or len(all_series) == 1 or len(kinds) > 1:
@@ -269,7 +265,7 @@ def _stored(
     if not series.is_multifile and series.dataoffset:
         require_whole_run(keyframe)
         dtype, offset = keyframe.dtype.newbyteorder(keyframe.parent.byteorder), series.dataoffset
-        return ContiguousSource(*stamp_of(_file_of(keyframe)), int(offset), shape, dtype, "C"), None
+        return ContiguousSource(stamp_of(_file_of(keyframe)), int(offset), shape, dtype, "C"), None
     pages = [page for page in series if page is not None and (page.offset or any(page.dataoffsets))]
     if len(pages) * keyframe.size != math.prod(shape):
         raise ValueError(

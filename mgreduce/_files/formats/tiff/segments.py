@@ -27,7 +27,7 @@ Decoder = Callable[[bytes, int], np.ndarray]
 
 
 def require_whole_run(page: Any) -> None:
-    """For an uncompressed page in one piece. Some programs leave its size at 0, for unknown."""
+    """Raises if an uncompressed page is too short. Some programs write a size of 0 for unknown."""
     if 0 < sum(page.databytecounts) < page.nbytes:
         raise ValueError(ENDS_EARLY)
 

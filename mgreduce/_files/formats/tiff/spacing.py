@@ -23,7 +23,7 @@ ByLetter = dict[str, Spacing | None]
 
 
 def ome_spacings(tiff: Any, xml: str | None) -> dict[int, ByLetter]:
-    """For each OME series, by its `id`."""
+    """The spacings of each OME series, by the series' `id`."""
     series = [s for s in tiff.series if s.kind == "ome"]
     if not series or not xml:
         return {}
@@ -56,12 +56,12 @@ def _of_page(page: Any) -> ByLetter:
         "Z": stated_spacing(imagej.get("spacing"), _unescaped(imagej.get("zunit", unit))),
         "T": stated_spacing(imagej.get("finterval"), _unescaped(imagej.get("tunit", "s"))),
     }
-    for letter, own_unit in (("X", unit), ("Y", imagej.get("yunit", unit))):
+    for letter, axis_unit in (("X", unit), ("Y", imagej.get("yunit", unit))):
         match page.tags.valueof(f"{letter}Resolution"):
             case (dots, length) if dots and length:
                 dpi = dots / length * per_inch
                 if not any(math.isclose(dpi, usual, rel_tol=0.002) for usual in DEFAULT_DPI):
-                    found[letter] = stated_spacing(length / dots, _unescaped(own_unit))
+                    found[letter] = stated_spacing(length / dots, _unescaped(axis_unit))
     return found
 
 

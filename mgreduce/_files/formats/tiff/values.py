@@ -13,6 +13,8 @@ import numpy as np
 
 from mgreduce._core.unread import Box, narrowed
 from mgreduce._files.decoded import DecodedSource
+from mgreduce._files.decoding import raw_advice
+from mgreduce._files.errors import UnreadableFileError
 from mgreduce._files.source import StoredArray
 
 GDAL_TAGS = ("GDAL_NODATA", "GDAL_METADATA")
@@ -37,19 +39,23 @@ UNCHANGED = Meaning((), (1,), (0,))
 
 @dataclass(frozen=True, kw_only=True)
 class BandsSource(DecodedSource):
-    """With a scale and an offset for each band, and NaN where `mask` is 0."""
+    """An image with a scale and an offset for each band, and NaN where its mask or alpha is 0."""
 
     meaning: Meaning
     band_axis: int | None
     # It has the image's shape, with or without the bands.
     mask: StoredArray | None
-    # Whether the last band is an alpha, which makes the other bands NaN where it is 0.
-    has_alpha: bool
+    # Set if the last stored band is an alpha, which is left out and masks the others. It is the
+    # error to raise if that band holds more than a mask does.
+    alpha_error: str | None
     read_into = packed = None  # type: ignore[assignment]  # They would leave those out.
 
-    def __dask_tokenize__(self) -> object:
-        mask = self.mask and self.mask.__dask_tokenize__()
-        return super().__dask_tokenize__(), repr(self.meaning), mask, self.has_alpha
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = list(self.stored.shape)
+        if self.alpha_error and self.band_axis is not None:
+            shape[self.band_axis] -= 1
+        return tuple(shape)
 
     def narrowed(self, box: Box) -> Self:
         mask = self.mask and narrowed(self.mask, self._in_mask(self.mask, box))
@@ -57,7 +63,7 @@ class BandsSource(DecodedSource):
 
     def read(self, slices: Box) -> np.ndarray:
         axis = self.band_axis
-        if self.has_alpha and axis is not None:
+        if self.alpha_error and axis is not None:
             values = self._read_where_opaque(slices, axis)
         else:
             values = super().read(slices)
@@ -75,26 +81,29 @@ class BandsSource(DecodedSource):
 
     def _read_where_opaque(self, box: Box, axis: int) -> np.ndarray:
         all_bands = list(box)
-        all_bands[axis] = slice(0, self.shape[axis])
+        all_bands[axis] = slice(0, self.stored.shape[axis])
         stored = np.moveaxis(self.stored.read(tuple(all_bands)), axis, 0)
-        is_transparent = stored[-1] == 0
-        values = self._decode(stored, self.dtype)
-        np.copyto(values[:-1], np.nan, where=is_transparent)
+        colours, alpha = stored[:-1], stored[-1]
+        opaque = 1 if alpha.dtype.kind == "f" else np.iinfo(alpha.dtype).max
+        if not ((alpha == 0) | (alpha == 255) | (alpha == opaque)).all():
+            raise UnreadableFileError(str(self.alpha_error))
+        values = self._decode(colours, self.dtype)
+        np.copyto(values, np.nan, where=alpha == 0)
         return np.moveaxis(values[box[axis]], 0, axis)
 
     def _in_mask(self, mask: StoredArray, box: Box) -> Box:
-        if self.band_axis is None or mask.shape == self.shape:
+        if self.band_axis is None or mask.shape == self.stored.shape:
             return box
         return box[: self.band_axis] + box[self.band_axis :][1:]
 
 
 def sample_axis(page: Any) -> int | None:
-    """Counted from the end, where a series has its pages' axes."""
+    """The axis of bands, if any. It is negative, so that it holds for a stack of pages too."""
     return page.axes.index("S") - len(page.axes) if "S" in page.axes else None
 
 
 def with_meaning(
-    stored: StoredArray, page: Any, meaning: Meaning, mask: StoredArray | None
+    path: Path, stored: StoredArray, page: Any, meaning: Meaning, mask: StoredArray | None
 ) -> StoredArray:
     missing = tuple(value for value in meaning.nodata if not math.isnan(value))
     # Outside maps an alpha is often a fourth channel that the writer mislabelled.
@@ -105,15 +114,19 @@ def with_meaning(
         dtype = stored.dtype if stored.dtype.kind == "f" else np.result_type("f4", stored.dtype)
     else:
         return stored
-    axis = sample_axis(page)
+    # GDAL calls the last of four bands of bytes an alpha unless told not to, even infrared.
+    error = (
+        f"{path} has an alpha band that is partly transparent, or is a band of data. To make it "
+        f"a mask, give its number to gdal_translate -mask. {raw_advice()}"
+    )
     return BandsSource(
         stored,
         dtype,
         missing=missing,
         meaning=meaning,
-        band_axis=axis,
+        band_axis=sample_axis(page),
         mask=mask,
-        has_alpha=has_alpha,
+        alpha_error=error if has_alpha else None,
     )
 
 
@@ -145,11 +158,15 @@ def meaning_of(series: Any) -> Meaning:
     return Meaning(meaning.nodata, (scale,) * bands, (offset,) * bands)
 
 
-def side_file(path: Path, suffix: str) -> Path | None:
-    """The file that GDAL keeps beside an image, under the image's name and this suffix."""
-    names = (Path(f"{path}{suffix}"), Path(f"{path}{suffix.upper()}"))
+def side_file(image: Path, *templates: str) -> Path | None:
+    """The first file beside the image whose name fits a template, such as "{stem}.tfw".
+
+    For a link it looks beside the link, as GDAL does, and then beside its target.
+    """
+    places = (image, image.resolve()) if image.is_symlink() else (image,)
+    paths = (p.parent / t.format(name=p.name, stem=p.stem) for p in places for t in templates)
     # Path's own test raises an error if the longer name is too long.
-    return next(filter(os.path.isfile, names), None)
+    return next(filter(os.path.isfile, paths), None)
 
 
 def require_same_meaning(aux_xml: Path, meaning: Meaning, dtype: np.dtype) -> None:

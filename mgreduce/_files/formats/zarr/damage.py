@@ -1,14 +1,14 @@
-"""Truncated chunk files that Zarr would read as wrong numbers, with no error."""
+"""Truncated or misnamed chunk files that Zarr would read as wrong numbers, with no error."""
 
 import math
-import os
+import re
 import struct
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from mgreduce._files.chunking import overlaps
 from mgreduce._files.errors import UnreadableFileError
 
 BLOSC_HEADER = struct.Struct("<12xI")
@@ -17,14 +17,19 @@ BLOSC_NAMES = ("blosc", "numcodecs.blosc")
 ABSENT = 2**64 - 1
 
 
-def check_chunk_files(folder: Path, array: Any, slices: tuple[slice, ...]) -> None:
-    metadata = array.metadata.to_dict()
-    for cell, _, _ in overlaps(slices, array.shards or array.chunks):
-        path = folder / array.metadata.encode_chunk_key(cell)
-        if not path.exists():  # It holds only the fill value.
-            continue
-        with path.open("rb", buffering=0) as file:
-            require_size(path, least_size(file, metadata), os.fstat(file.fileno()).st_size)
+def require_stated_separator(array: Any, names: Iterable[str]) -> None:
+    """Raise ValueError if a Zarr 2 array's chunks lie where Zarr won't look, and so read as fill.
+
+    `names` are relative to the array's folder, with a "/" after the name of any subfolder.
+    """
+    if array.metadata.zarr_format != 2 or array.ndim < 2:
+        return
+    other = "/" if array.metadata.dimension_separator == "." else "."
+    if any(re.fullmatch(rf"\d+[{other}][\d{other}]*", name) for name in names):
+        raise ValueError(
+            "its chunks are named with another separator than its metadata gives: "
+            f'set "dimension_separator": "{other}" in its .zarray'
+        )
 
 
 def require_size(path: Path | str, needed: int, held: int) -> None:
@@ -39,14 +44,17 @@ def least_size(file: BinaryIO, metadata: dict[str, Any]) -> int:
     last = metadata["codecs"][-1] if "codecs" in metadata else metadata["compressor"] or {}
     name = last.get("name", last.get("id"))
     if name in BLOSC_NAMES:
-        # Blosc trusts the length in its header, and reads past the end of its input.
-        header = file.read(BLOSC_HEADER.size).ljust(BLOSC_HEADER.size, b"\0")
-        return max(BLOSC_HEADER.size, *BLOSC_HEADER.unpack(header))
+        return blosc_size(file.read(BLOSC_HEADER.size))
     # An index at the end is lost with the end, which its checksum shows.
     if name == "sharding_indexed" and last["configuration"]["index_location"] == "start":
         return _end_of_last_chunk(file, metadata["chunk_grid"], last["configuration"])
     # Zarr takes an empty shard for one that was never written.
     return 1
+
+
+def blosc_size(start: bytes) -> int:
+    """The length that a Blosc stream claims. Blosc trusts it, and would read past the end."""
+    return max(BLOSC_HEADER.size, *BLOSC_HEADER.unpack(start.ljust(BLOSC_HEADER.size, b"\0")))
 
 
 def _end_of_last_chunk(file: BinaryIO, grid: dict[str, Any], sharding: dict[str, Any]) -> int:

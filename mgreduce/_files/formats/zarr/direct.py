@@ -13,7 +13,7 @@ import numpy as np
 from mgreduce._core.scratch import scratch_bytes
 from mgreduce._core.unread import Box
 from mgreduce._files.chunking import overlaps
-from mgreduce._files.formats.zarr.damage import ABSENT, BLOSC_HEADER, require_size
+from mgreduce._files.formats.zarr.damage import ABSENT, BLOSC_HEADER, blosc_size, require_size
 from mgreduce._files.libraries import import_for
 
 # Their streams describe themselves, so decoding needs no settings.
@@ -107,7 +107,7 @@ class SimpleEncoding(NamedTuple):
     def _decode(
         self, path: str, file: Any, length: int | None, inside: Box, out: np.ndarray
     ) -> None:
-        """The chunk at the file's position. With no length, it ends with the file."""
+        """Decodes the chunk at the file's position. With no length, it ends with the file."""
         is_whole = (out.shape, out.dtype) == (self.chunk_shape, self.dtype)
         room = out.ravel(self.order).view(np.uint8) if is_whole and out.flags[self.order] else None
         if self.codec is None and room is not None and length in (None, len(room)):
@@ -118,8 +118,7 @@ class SimpleEncoding(NamedTuple):
         data = self._rest_of(file) if length is None else file.read(length)
         name = self.codec and self.codec.codec_id
         if name == "blosc":
-            header = bytes(data[: BLOSC_HEADER.size]).ljust(BLOSC_HEADER.size, b"\0")
-            require_size(path, max(BLOSC_HEADER.size, *BLOSC_HEADER.unpack(header)), len(data))
+            require_size(path, blosc_size(bytes(data[: BLOSC_HEADER.size])), len(data))
         require_size(path, 1, len(data))
         if name in IN_PLACE and room is not None:
             room[-1] = UNWRITTEN

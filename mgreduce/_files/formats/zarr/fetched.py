@@ -1,61 +1,42 @@
-"""Reads boxes of a Zarr array in a zip or at a remote address, through Zarr's own decoding."""
+"""Gives Zarr's own reader the chunks of a folder, a zip or a remote address, and checks them."""
 
 import asyncio
 import io
 import json
 import posixpath
-import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from fsspec.asyn import AsyncFileSystem
 
-from mgreduce._core.unread import Box
 from mgreduce._files.addresses import Address
-from mgreduce._files.chunking import join_chunks_or_shards
-from mgreduce._files.errors import UnreadableFileError, blamed_on
+from mgreduce._files.errors import UnreadableFileError
 from mgreduce._files.formats.zarr.archive import Archive
-from mgreduce._files.formats.zarr.damage import least_size
-from mgreduce._files.formats.zarr.reader import require_stated_separator
+from mgreduce._files.formats.zarr.damage import least_size, require_stated_separator
 from mgreduce._files.libraries import import_for
+from mgreduce._files.stamp import Stamp
 
 
 @dataclass(frozen=True)
-class FetchedZarrSource:
-    store: Address | Archive
-    path: str
-    # As it was checked for pickle codecs, in JSON. It is never fetched again.
-    metadata: str
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    stored_chunks: tuple[int, ...]
-    shards: tuple[int, ...] | None
-    # Nothing says when a remote store changes, so each opening has its own keys.
-    _opening: str = field(default_factory=lambda: uuid.uuid4().hex, compare=False)
+class Folder:
+    """The local folder of one array."""
 
-    def __dask_tokenize__(self) -> object:
-        return self._opening if isinstance(self.store, Address) else (self.store.stamp, self.path)
+    metadata_file: Stamp
 
-    @property
-    def grain(self) -> tuple[int, ...]:
-        """So that a slice with steps fetches none of the files that it passes over."""
-        return self.shards or self.stored_chunks
+    def __str__(self) -> str:
+        return str(self.metadata_file.path.parent)
 
-    def natural_chunk_shape(self, max_bytes: int) -> tuple[int, ...]:
-        stored = self.stored_chunks, self.shards
-        return join_chunks_or_shards(self.shape, *stored, self.dtype.itemsize, max_bytes)
-
-    def read(self, slices: Box) -> np.ndarray:
-        with blamed_on(str(self.store), "Zarr"):
-            array = open_fetched(self.store, self.path, self.metadata)
-            try:
-                return np.asarray(array[slices], self.dtype)
-            finally:
-                array.store.fs.finish()
+    def fetch(self, key: str, start: int | None = None, end: int | None = None) -> bytes:
+        with (self.metadata_file.path.parent / key).open("rb") as file:
+            wanted = range(file.seek(0, io.SEEK_END))[start:end]
+            file.seek(wanted.start)
+            return file.read(len(wanted))
 
 
-def open_fetched(store: Address | Archive, path: str, metadata: str) -> Any:
+Store = Folder | Archive | Address
+
+
+def open_fetched(store: Store, path: str, metadata: str) -> Any:
     zarr = import_for(str(store), "zarr")
     files = _ChunkFiles(store, asynchronous=True)
     checked = zarr.storage.FsspecStore(
@@ -71,7 +52,7 @@ class _ChunkFiles(AsyncFileSystem):
     cachable = False
     array: Any
 
-    def __init__(self, store: Address | Archive, **options: Any) -> None:
+    def __init__(self, store: Store, **options: Any) -> None:
         super().__init__(**options)
         self.store = store
         self.inflated: dict[str, bytes] = {}
@@ -118,7 +99,7 @@ class _ChunkFiles(AsyncFileSystem):
 
     async def _require_array(self) -> None:
         """Every chunk is absent from a store that was moved, or whose link has expired."""
-        if self.array_exists or isinstance(self.store, Archive):
+        if self.array_exists or not isinstance(self.store, Address):
             return
         name = ".zarray" if self.array.metadata.zarr_format == 2 else "zarr.json"
         key = posixpath.join(self.array.store.path, name)

@@ -1,31 +1,22 @@
 """The resolutions of an OME-Zarr image: their axes, their pixel sizes and where they lie."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from mgreduce._files.affine import Affine, stated_affine
+from mgreduce._files.affine import stated_affine
 from mgreduce._files.formats.cf import text
-from mgreduce._files.spacing import Spacing, stated_spacing
+from mgreduce._files.spacing import stated_spacing
 
 # OME-Zarr before version 0.3 names no axes, and always has these.
 OLD_OME_AXES = "tczyx"
 
 
-class Level(NamedTuple):
-    """One resolution of an image."""
-
-    axes: tuple[str | None, ...]
-    spacings: tuple[Spacing | None, ...]
-    affine: Affine | None
-    auxiliary: bool
-
-
 def ome_levels(
     group: tuple[str, ...], ome: Mapping[str, Any]
-) -> Iterator[tuple[tuple[str, ...], Level]]:
-    """The levels that the OME attributes of the group at this path list, each with its own path."""
+) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:
+    """Each resolution that a group's OME attributes list: its path, and its `Variable`'s fields."""
     is_label = "image-label" in ome or "labels" in group
     for number, pyramid in enumerate(ome.get("multiscales", [])):
         # GeoZarr uses the same key for something else.
@@ -36,13 +27,11 @@ def ome_levels(
         names = tuple(text(axis.get("name")) for axis in axes)
         for level, dataset in enumerate(pyramid.get("datasets", [])):
             path = (*group, *dataset["path"].split("/"))
-            spacings, affine = _geometry(axes, dataset, pyramid)
-            yield path, Level(names, spacings, affine, is_label or number > 0 or level > 0)
+            labels = {"axes": names, "auxiliary": is_label or number > 0 or level > 0}
+            yield path, labels | _geometry(axes, dataset, pyramid)
 
 
-def _geometry(
-    axes: list[dict[str, Any]], *owners: Any
-) -> tuple[tuple[Spacing | None, ...], Affine | None]:
+def _geometry(axes: list[dict[str, Any]], *owners: Any) -> dict[str, Any]:
     """A level's transformations come first, then its image's. Malformed ones state nothing."""
     scale, origin = np.ones(len(axes)), np.zeros(len(axes))
     try:
@@ -54,19 +43,20 @@ def _geometry(
             elif step["type"] == "translation":
                 origin = origin + np.array(step["translation"], float).reshape(len(axes))
     except (KeyError, TypeError, ValueError):
-        return (), None
+        return {}
     if not steps:
-        return (), None
+        return {}
     units = [text(axis.get("unit")) for axis in axes]
     spacings = tuple(map(stated_spacing, scale, units))
     space = [n for n, axis in enumerate(axes) if _is_in_space(axis)]
     # The format demands a scale, so programs that know of none write 1 with no unit.
     if not any(spacings[n] or origin[n] for n in space):
-        return spacings, None
+        return {"spacings": spacings}
     names = [str(text(axes[n].get("name"))).lower() for n in space]
-    return spacings, stated_affine(
+    affine = stated_affine(
         names, [units[n] for n in space], origin[space], np.diag(scale)[:, space]
     )
+    return {"spacings": spacings, "affine": affine}
 
 
 def _is_in_space(axis: dict[str, Any]) -> bool:

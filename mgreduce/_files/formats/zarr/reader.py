@@ -3,55 +3,56 @@
 import base64
 import json
 import os
-import re
 import struct
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from mgreduce._core.dtypes import native
 from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.errors import blamed_on, printable, setting_aside
 from mgreduce._files.formats import cf
+from mgreduce._files.formats.zarr.damage import require_stated_separator
+from mgreduce._files.formats.zarr.fetched import Folder, Store, open_fetched
 from mgreduce._files.formats.zarr.ome import ome_levels
-from mgreduce._files.formats.zarr.source import ZarrSource, open_array
-from mgreduce._files.source import StoredArray
+from mgreduce._files.formats.zarr.source import ZarrSource
 from mgreduce._files.stamp import Stamp
 
 METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
+NODE_FILES = (*METADATA_FILES, ".zattrs")
 PICKLE_CODECS = ("pickle", "numcodecs.pickle")
 # An array may have millions of chunk files, and one program names them all alike.
 MAX_NAMES_CHECKED = 1000
+
+# Parsed metadata files, by their names or keys.
+Documents = dict[str, dict[str, Any]]
 
 
 def is_zarr(folder: Path) -> bool:
     return any((folder / name).is_file() for name in METADATA_FILES)
 
 
-@dataclass(frozen=True)
-class Node:
-    """An array or a group."""
+class Node(NamedTuple):
+    """An array or a group, at the path `parts` within the root group."""
 
     parts: tuple[str, ...]
-    metadata_file: str
     metadata: dict[str, Any]
-    # Zarr 2 keeps them in .zattrs.
-    separate_attributes: dict[str, Any] | None
-    # Gives Zarr's array and our source.
-    open: Callable[[], tuple[Any, StoredArray]]
+    # Zarr 2 keeps them in .zattrs, and Zarr 3 in the metadata.
+    attributes: dict[str, Any]
+    is_array: bool
+    # Where its chunks are.
+    store: Store
+    path: str
 
-    @property
-    def is_array(self) -> bool:
-        return self.metadata_file == ".zarray" or self.metadata.get("node_type") == "array"
-
-    @property
-    def attributes(self) -> dict[str, Any]:
-        if self.metadata_file != "zarr.json" and self.separate_attributes is not None:
-            return self.separate_attributes
-        return self.metadata.get("attributes") or {}
+    @classmethod
+    def of(cls, parts: tuple[str, ...], files: Documents, store: Store, path: str = "") -> Self:
+        """`files` holds the node's metadata files, by their names."""
+        name = next(name for name in METADATA_FILES if name in files)
+        metadata, separate = files[name], None if name == "zarr.json" else files.get(".zattrs")
+        is_array = name == ".zarray" or metadata.get("node_type") == "array"
+        attributes = separate or metadata.get("attributes") or {}
+        return cls(parts, metadata, attributes, is_array, store, path)
 
     @property
     def ome(self) -> dict[str, Any]:
@@ -76,29 +77,17 @@ def contents_of(path: Path | str, nodes: list[Node]) -> Contents:
             # Zarr cannot even open most arrays of objects.
             if (
                 node.metadata.get("dtype") == "|O"
-                or (opened := node.open())[0].dtype.kind in "OSTU"
+                or (opened := _opened(node))[0].dtype.kind in "OSTU"
             ):
                 refused[name] = "holds text or objects, not numbers"
                 continue
             array, source = opened
-            if node.parts in levels:
-                axes, spacings, affine, auxiliary = levels[node.parts]
-                attributes = node.attributes
-            else:
-                axes, spacings, affine, auxiliary = _dimension_names(node), (), None, False
-                attributes = _cf_attributes(node, array)
-            if len(axes) != array.ndim:
-                axes, spacings, affine = (None,) * array.ndim, (), None
-            variable = Variable(
-                name,
-                source,
-                axes,
-                array.chunks or None,
-                spacings=spacings,
-                affine=affine,
-                auxiliary=auxiliary,
-            )
-            found.append((variable, attributes))
+            level = levels.get(node.parts) or {"axes": _dimension_names(node)}
+            if len(level["axes"]) != array.ndim:
+                level = {"axes": (None,) * array.ndim, "auxiliary": level.get("auxiliary", False)}
+            variable = Variable(name, source, stored_chunks=array.chunks or None, **level)
+            is_image = node.parts in levels
+            found.append((variable, node.attributes if is_image else _cf_attributes(node, array)))
     version = nodes[0].metadata["zarr_format"]
     format_name = f"OME-Zarr (Zarr {version:d})" if levels else f"Zarr {version:d}"
     return cf.apply_conventions(path, format_name, found, refused, unreadable)
@@ -106,13 +95,9 @@ def contents_of(path: Path | str, nodes: list[Node]) -> Contents:
 
 def _walk(folder: Path, parts: tuple[str, ...], ancestors: set[Path]) -> Iterator[Node]:
     """Not Zarr's own walk, which gives up at the first array that it cannot open."""
-    stamp = Stamp.of(next(folder / n for n in METADATA_FILES if (folder / n).is_file()))
-    metadata, attributes = _load(stamp.path), folder / ".zattrs"
-    separate = (
-        _load(attributes) if stamp.path.name != "zarr.json" and attributes.is_file() else None
-    )
-    node = Node(parts, stamp.path.name, metadata, separate, partial(_opened, stamp))
-    yield node
+    names = [name for name in NODE_FILES if (folder / name).is_file()]
+    store = Folder(Stamp.of(folder / names[0]))
+    yield (node := Node.of(parts, {name: load_document(store, name) for name in names}, store))
     if not node.is_array:
         ancestors = ancestors | {folder.resolve()}
         for child in sorted(folder.iterdir()):
@@ -120,32 +105,22 @@ def _walk(folder: Path, parts: tuple[str, ...], ancestors: set[Path]) -> Iterato
                 yield from _walk(child, (*parts, child.name), ancestors)
 
 
-def _opened(metadata: Stamp) -> tuple[Any, StoredArray]:
-    array = open_array(metadata.path)
-    with os.scandir(metadata.path.parent) as entries:
-        names = (entry.name + "/" * entry.is_dir() for entry in entries)
-        require_stated_separator(array, islice(names, MAX_NAMES_CHECKED))
-    return array, ZarrSource(metadata, array.shape, native(array.dtype), array.chunks, array.shards)
+def _opened(node: Node) -> tuple[Any, ZarrSource]:
+    """Zarr's array, and our source for it."""
+    metadata = json.dumps({**node.metadata, "attributes": {}})
+    array = open_fetched(node.store, node.path, metadata)
+    if isinstance(node.store, Folder):
+        with os.scandir(str(node.store)) as entries:
+            names = (entry.name + "/" * entry.is_dir() for entry in entries)
+            require_stated_separator(array, islice(names, MAX_NAMES_CHECKED))
+    layout = array.shape, native(array.dtype), array.chunks, array.shards
+    return array, ZarrSource(node.store, node.path, metadata, *layout)
 
 
-def require_stated_separator(array: Any, names: Iterable[str]) -> None:
-    """Raise ValueError if a Zarr 2 array's chunks lie where Zarr won't look, and so read as fill.
-
-    `names` are relative to the array's folder, with a "/" after the name of any subfolder.
-    """
-    if array.metadata.zarr_format != 2 or array.ndim < 2:
-        return
-    other = "/" if array.metadata.dimension_separator == "." else "."
-    if any(re.fullmatch(rf"\d+[{other}][\d{other}]*", name) for name in names):
-        raise ValueError(
-            "its chunks are named with another separator than its metadata gives: "
-            f'set "dimension_separator": "{other}" in its .zarray'
-        )
-
-
-def _load(path: Path) -> dict[str, Any]:
-    with blamed_on(path, "Zarr metadata"):
-        return dict(json.loads(path.read_bytes()))
+def load_document(store: Store, key: str) -> dict[str, Any]:
+    data = store.fetch(key)
+    with blamed_on(f"{store}/{key}", "Zarr metadata"):
+        return dict(json.loads(data))
 
 
 def _names_pickle_codec(metadata: Any) -> bool:
