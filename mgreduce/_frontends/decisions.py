@@ -35,7 +35,7 @@ def lazily(
 ) -> da.Array:
     """`in_graph(*arguments)`, noted so that a plan can call `function` on their values instead."""
     array = in_graph(*arguments)
-    if any(array is argument for argument in arguments):
+    if any(array.name == argument.name for argument in arguments):  # the step changes nothing
         return array
     sources = tuple(map(result_behind, arguments))
     name, depth = Chunked.of(array).token, Depth.after(each.stage for each in sources if each)
