@@ -82,7 +82,7 @@ _ORDER = (
     *("Launch size", "Reads", "Launches", "Chunks", "Tasks", "Bytes read", "Bytes sent"),
 )
 _LAUNCHES = {
-    "launches": "on the workers' GPUs, to fold the chunks",
+    "launches": "on the workers' GPUs",
     "uncounted": "fold(s) on a GPU, of at least one launch each",
     "folds": "fold(s) on the CPU",
 }
@@ -244,6 +244,7 @@ class _Explained:
             f"what makes {_name(number)}, since {each.stop}"
             for number, each in enumerate(stage.inputs)
             if isinstance(each.source, Uncomputed | MadeInFolds) and each.stop
+            if not (request.selects and _is_rechunked(each))  # which the line on quantiles tells
         ]
         if stage.called.script or stops or stage.needs:
             lines |= _expression(stage.called.script, [self._source(a, shape) for a in inputs])
@@ -273,7 +274,12 @@ class _Explained:
             lines["Bytes sent"] = _sent(stage, outputs)
         if request.selects:
             lines["Quantiles"] = _where_slices_lie(stage)
-        return lines | _kernel(stage, outputs, placement is not None)
+        lines |= _kernel(stage, outputs, placement is not None)
+        if placement and "launches" in lines:  # Each peer also merges its share of the partials.
+            shared = [each for each in placement.portions(stage) if each.finisher == "peers"]
+            merges = sum(min(len(each.parts), prod(each.output.shape)) for each in shared)
+            lines["launches"] = str(int(lines["launches"]) + merges)
+        return lines
 
     def _source(self, each: Input, shape: Shape) -> str:
         array = each.array
@@ -430,8 +436,12 @@ def _selection_on_gpu(request: Request, shape: Shape, is_resident: bool) -> _Lin
     return _on_gpu(is_resident, kernel, size) | {"reads": reads}
 
 
+def _is_rechunked(each: Input) -> bool:
+    return each.array.name.startswith("rechunk") and isinstance(each.source, Uncomputed)
+
+
 def _where_slices_lie(stage: KernelStage) -> str:
-    is_rechunked = any("rechunk" in each.stop for each in stage.inputs)
+    is_rechunked = any(map(_is_rechunked, stage.inputs))
     if is_rechunked or any(stage.whole.numblocks[axis] > 1 for axis in stage.request.axes):
         how = "by a rechunk" if is_rechunked else "by the fold that selects from it"
         return f"slices cross chunks, so a strip of them at a time is brought together {how}"

@@ -130,7 +130,9 @@ def _blockwise(array: Chunked, layer: Blockwise) -> Reading:
     ):
         further = []
     else:
-        raise UnreadableLayerError(f"{funcname(function)} is not a known elementwise function")
+        # Dask wraps some functions, and then only the layer's name tells what the user called.
+        name = operation_of(array) if funcname(function).startswith("_") else funcname(function)
+        raise UnreadableLayerError(f"{name} is not a known elementwise function")
     by_token = {blockwise_token(number): pair for number, pair in enumerate(layer.indices)}
     given: list[tuple[Any, Any]] = [by_token[argument.key] for argument in task.args]
     out = layer.output_indices

@@ -27,6 +27,8 @@ _LEAST_COUNTED_ELEMENTS, _MOST_COUNTED_SLICES = 1 << 16, 256
 _MOST_COPIED_ELEMENTS = 1 << 27
 # A partial is written, read and merged, so it costs as much as several times its size in data.
 _LEAST_BYTES_PER_PARTIAL_BYTE = 8
+# A partial of fewer states costs less than its task does.
+_LEAST_COSTLY_STATES = 1 << 14
 # Of each chunk that a strip crosses. A read waits for the GIL several times, and on 16 threads
 # that makes it cost 0.2 ms of everyone's time.
 _LEAST_READ_BYTES = 2 << 20
@@ -68,7 +70,7 @@ def are_too_shallow(request: Request, whole: Chunked, itemsize: int) -> bool:
     longest = [*map(max, whole.chunks)]
     slices, depth = prod(request.kept(longest)), prod(whole.shape[axis] for axis in request.axes)
     enough = min(depth * itemsize, _LEAST_BYTES_PER_PARTIAL_BYTE * request.state.itemsize)
-    if prod(longest) * itemsize >= slices * enough:
+    if prod(longest) * itemsize >= slices * enough or slices < _LEAST_COSTLY_STATES:
         return False
     return file_task_bytes(prod(whole.shape) * itemsize) < slices * enough
 
