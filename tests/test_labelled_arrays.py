@@ -76,6 +76,32 @@ def test_series_with_other_labels_are_refused():
             call(series, series[::-1])
 
 
+def test_a_series_in_another_order_than_a_table_is_refused():
+    table = A.to_pandas()
+    for data in table, A:
+        for axis, weights in enumerate([table["a"], table.loc[2]]):
+            right = np.average(VALUES[0], axis, weights)
+            np.testing.assert_allclose(mg.mean(data, axis, weights=weights), right)
+            with pytest.raises(ValueError, match="labels of weights"):
+                mg.mean(data, axis, weights=weights[::-1])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda b: mg.sum(VALUES[0], weights=A, where=b > 0.5),
+        lambda b: mg.stats_by(VALUES[0], b > 0.5, "sum", weights=A)["sum"][1],
+        lambda b: mg.sum([A * A], where=b > 0.5),
+    ],
+)
+def test_operands_agree_with_each_other_beside_data_without_names(call):
+    assert call(B) == pytest.approx((VALUES[0] ** 2)[VALUES[1] > 0.5].sum())
+    with pytest.raises(ValueError, match="Transpose one"):
+        call(B.T)
+    with pytest.raises(ValueError, match="along 'y' differ"):
+        call(B[::-1])
+
+
 def test_an_expression_refuses_names():
     for call in lambda: mg.lazy(A), lambda: mg.lazy(A.chunk()), lambda: mg.lazy(A.data) - B:
         with pytest.raises(TypeError, match="by position"):

@@ -16,18 +16,14 @@ def as_where(where: Any, shape: KnownShape) -> Array:
         flags = flags.astype(bool)
     if flags.dtype != bool:
         raise TypeError(f"where must be boolean, not {flags.dtype}. Pass a comparison.")
-    return _broadcastable("where", flags, shape)
-
-
-def as_centre(mean: Any, shape: KnownShape) -> Array:
-    return _broadcastable("mean", as_array(mean), shape)
+    return broadcastable("where", flags, shape)
 
 
 def along_axes(name: str, given: Any, shape: KnownShape, axis: PlainAxis) -> Array:
-    """As np.average lines its weights up: with the reduced axes, if they have fewer dimensions."""
+    """Lines an operand up as np.average does: with the reduced axes, if it has fewer dimensions."""
     array = as_array(given)
     if not (0 < array.ndim < len(shape) or _is_transposed(known_shape(array), shape, axis)):
-        return _broadcastable(name, array, shape)
+        return broadcastable(name, array, shape)
     if axis is None:
         raise TypeError(
             f"Axis must be specified when shapes of a and {name} differ. "
@@ -44,24 +40,27 @@ def along_axes(name: str, given: Any, shape: KnownShape, axis: PlainAxis) -> Arr
     return compact(array.transpose(order)[index])
 
 
-def _fits(own: KnownShape, whole: KnownShape) -> bool:
-    return len(own) == len(whole) and all(
-        n in (1, all_) for n, all_ in zip(own, whole, strict=True)
+def _fits(given: KnownShape, whole: KnownShape) -> bool:
+    return len(given) == len(whole) and all(
+        n in (1, full) for n, full in zip(given, whole, strict=True)
     )
 
 
-def _is_transposed(own: KnownShape, shape: KnownShape, axis: PlainAxis) -> bool:
+def _is_transposed(given: KnownShape, shape: KnownShape, axis: PlainAxis) -> bool:
     """np.average reads weights in the order of `axis` whenever the shapes differ."""
-    if own == shape or not isinstance(axis, tuple) or not len(axis) == len(own) == len(shape):
+    if given == shape or not isinstance(axis, tuple) or not len(axis) == len(given) == len(shape):
         return False
-    return own == tuple(shape[number] for number in normalize_axis_tuple(axis, len(shape), "axis"))
+    return given == tuple(
+        shape[number] for number in normalize_axis_tuple(axis, len(shape), "axis")
+    )
 
 
-def _broadcastable(name: str, array: Array, shape: KnownShape) -> Array:
-    own = known_shape(array)
-    if not _fits((1,) * (len(shape) - len(own)) + own, shape):
-        advice = " Call compute_chunk_sizes() on both." if None in own + shape else ""
-        raise ValueError(f"{name} has shape {own}, which doesn't broadcast to {shape}.{advice}")
-    if len(own) < len(shape):
-        array = array[(*[None] * (len(shape) - len(own)), ...)]
+def broadcastable(name: str, array: Array, shape: KnownShape) -> Array:
+    """Checks that the operand `name` broadcasts to `shape`, and gives it as many axes."""
+    given = known_shape(array)
+    if not _fits((1,) * (len(shape) - len(given)) + given, shape):
+        advice = " Call compute_chunk_sizes() on both." if None in given + shape else ""
+        raise ValueError(f"{name} has shape {given}, which doesn't broadcast to {shape}.{advice}")
+    if len(given) < len(shape):
+        array = array[(*[None] * (len(shape) - len(given)), ...)]
     return compact(array)

@@ -13,16 +13,15 @@ from numpy.typing import DTypeLike
 
 from mgreduce._api.array_keywords import along_axes
 from mgreduce._api.axes import Axis, SplitEvery, hashable_axis, reduced_axes
-from mgreduce._api.by_name import chosen_names, options_of, prepare_named
+from mgreduce._api.by_name import chosen_names, reduce_named
 from mgreduce._api.compute import to_host
-from mgreduce._api.scalar_keywords import Options, as_count, as_empty
+from mgreduce._api.scalar_keywords import Options, as_count
 from mgreduce._api.submit import FIRST_INPUT, execute, further_operands, prepare
 from mgreduce._api.table import selects
 from mgreduce._backends import moving
 from mgreduce._backends.dispatch import Device
 from mgreduce._compat.arrays import as_array, is_at_once_on_gpu, known_shape
 from mgreduce._compat.graphs import ByIdentity
-from mgreduce._compat.labelled_arrays import lined_up_with
 from mgreduce._core.bins import NO_GROUP, Bins, compared_as
 from mgreduce._core.dtypes import supported
 from mgreduce._core.groups import GroupAxis, Labels, Runs, Windows
@@ -71,21 +70,19 @@ def stats_by(
     >>> mgreduce.stats_by([1.0, 2, 3, 6], [0, 2, 0, 2], ["count", "mean"])
     {'count': array([2, 0, 2]), 'mean': array([ 2., nan,  4.])}
     """
-    chosen = chosen_names(names)
-    options = options_of(ddof, correction, min_count, fill_value, bias, fisher, reproducible, dtype)
-    options = options._replace(empty=as_empty(empty, chosen))
-    given, same, needs_runs = by, by is a, any(map(selects, chosen))
-    by, operands = lined_up_with(a, by, "by"), further_operands(where, weights, beside=a)
-    a, axis = as_array(a), hashable_axis(axis)
+    return _by_label(**locals())
+
+
+def _by_label(a: Any, by: Any, names: Any, axis: Any, size: Any, bins: Any, **keywords: Any) -> Any:
+    names, given, same = chosen_names(names), by, by is a
+    keywords |= further_operands(keywords["where"], keywords["weights"], by=by, beside=a)
+    a, by, axis = as_array(a), keywords.pop("by", None), hashable_axis(axis)
     by, axes = a if same else along_axes("by", by, known_shape(a), axis), reduced_axes(axis, a.ndim)
 
     def grouped_by(by: Array) -> dict[str, Any]:
-        groups, further = _groups_of(a, by, axes, size, bins, needs_runs), dict(operands)
-        if isinstance(groups, Labels) and not same:
-            further["by"] = by
-        calls = prepare_named(a, chosen, axis, options, further, (groups,))
-        fill = NO_GROUP if fill_value is None else fill_value
-        return calls.results(keepdims, split_every, device, fill)
+        groups = _groups_of(a, by, axes, size, bins, needs_runs=any(map(selects, names)))
+        labels = by if isinstance(groups, Labels) and not same else None
+        return reduce_named(a, names, axis, groups=(groups,), by=labels, **keywords)
 
     if (
         moving.is_on_gpu(given)
@@ -209,7 +206,7 @@ def _runs(
 
 
 def _pays(runs: Runs, a: Array, axes: tuple[int, ...]) -> bool:
-    chunk = [max(own) for own in a.chunks] if isinstance(a, da.Array) else a.shape
+    chunk = list(map(max, a.chunks)) if isinstance(a, da.Array) else a.shape
     count, across = runs.table.shape[1], prod(chunk) / max(chunk[runs.axis], 1)
     outputs = runs.size * prod(n for axis, n in enumerate(chunk) if axis not in axes)
     is_long = across * a.shape[runs.axis] >= count * _LEAST_RUN_ELEMENTS
@@ -243,39 +240,40 @@ def coarsen(
     >>> mgreduce.coarsen(np.arange(5.0), {0: 2}, boundary="pad")
     array([0.5, 2.5, 4. ])
     """
-    if not isinstance(name, str):
+    arguments = dict(locals())
+    if not isinstance(arguments.pop("name"), str):
         raise TypeError(f'name must be one statistic, such as "mean", not {name!r}')
-    options = options_of(ddof, correction, min_count, fill_value, bias, fisher, reproducible, dtype)
-    further = further_operands(where, weights, beside=a)
-    return of_windows(a, factors, (name,), boundary, options, further, split_every, device)[0]
+    [result] = stats_of_windows(names=name, **arguments).values()
+    return result
+
+
+def stats_of_windows(
+    a: Any,
+    factors: Mapping[int, int],
+    names: str | Iterable[str],
+    boundary: Boundary | Mapping[int, Boundary],
+    **keywords: Any,
+) -> dict[str, Any]:
+    """`coarsen` for several statistics from one read, and with a boundary for each axis."""
+    if not isinstance(factors, Mapping):
+        raise TypeError(f"factors must map axes to lengths, as {{0: 2}} does, not be {factors!r}")
+    keywords |= further_operands(keywords.get("where", True), keywords.get("weights"), beside=a)
+    a = as_array(a)
+    axes = normalize_axis_tuple(tuple(factors), a.ndim, "factors")
+    boundaries = boundary if isinstance(boundary, Mapping) else dict.fromkeys(factors, boundary)
+    groups = tuple(
+        _windows(known_shape(a), axis, factors[key], boundaries[key])
+        for axis, key in sorted(zip(axes, factors, strict=True))
+    )
+    return reduce_named(a, names, axes, groups=groups, empty={}, **keywords)
 
 
 def of_windows(
-    a: Any,
-    factors: Mapping[int, int],
-    names: Iterable[str],
-    boundary: Boundary | Mapping[int, Boundary],
-    options: Options,
-    further: dict[str, Any],
-    split_every: SplitEvery = None,
-    device: Device = "auto",
+    a: Any, factors: Any, names: Any, boundary: Any, options: Options, further: Any, device: Device
 ) -> list[Array]:
-    if not isinstance(factors, Mapping):
-        raise TypeError(f"factors must map axes to lengths, as {{0: 2}} does, not be {factors!r}")
-    a = as_array(a)
-    axes = normalize_axis_tuple(tuple(factors), a.ndim, "factors")
-    windows = [
-        _windows(known_shape(a), axis, length, _for_key(boundary, key))
-        for axis, (key, length) in zip(axes, factors.items(), strict=True)
-    ]
-    groups = tuple(sorted(windows, key=lambda own: own.axis))
-    options = options._replace(empty=())
-    calls = prepare_named(a, chosen_names(names), axes, options, further, groups)
-    return list(calls.results(False, split_every, device).values())
-
-
-def _for_key(boundary: Boundary | Mapping[int, Boundary], key: int) -> Boundary:
-    return boundary.get(key, "exact") if isinstance(boundary, Mapping) else boundary
+    scalars = ("dtype", "ddof", "min_count", "fill_value", "reproducible", "bias", "fisher")
+    keywords = {name: getattr(options, name) for name in scalars} | further
+    return [*stats_of_windows(a, factors, names, boundary, device=device, **keywords).values()]
 
 
 def _windows(shape: tuple[int | None, ...], axis: int, length: Any, boundary: str) -> Windows:

@@ -6,17 +6,12 @@ from typing import Any, NamedTuple
 from numpy.typing import DTypeLike
 
 from mgreduce._api.axes import Axis, SplitEvery
-from mgreduce._api.scalar_keywords import (
-    Options,
-    as_ddof,
-    as_dtype,
-    as_fill_value,
-    as_min_count,
-)
+from mgreduce._api.scalar_keywords import Options, as_empty, options_of
 from mgreduce._api.submit import FIRST_INPUT, execute, further_operands, prepare
 from mgreduce._api.table import check_takes_weights, look_up, selects
 from mgreduce._backends.dispatch import Device
 from mgreduce._compat.arrays import as_array
+from mgreduce._core.bins import NO_GROUP
 from mgreduce._core.groups import GroupAxis
 from mgreduce._core.request import Array, Request
 
@@ -46,31 +41,35 @@ def stats(
     mean, and not a maximum or a count. Compute lazy results together, with `mgreduce.compute`.
     Medians and percentiles, such as "nanp99.9", share reads of their own.
     """
-    options = options_of(ddof, correction, min_count, fill_value, bias, fisher, reproducible, dtype)
-    further = further_operands(where, weights, beside=a)
-    calls = prepare_named(a, chosen_names(names), axis, options, further)
-    return calls.results(keepdims, split_every, device, options.fill_value)
+    return reduce_named(**locals())
 
 
-def options_of(
-    ddof: Any = 0,
-    correction: Any = None,
-    min_count: Any = None,
-    fill_value: Any = None,
-    bias: Any = True,
-    fisher: Any = True,
-    reproducible: Any = False,
-    dtype: Any = None,
-) -> Options:
-    return Options(
-        dtype=as_dtype(dtype),
-        ddof=as_ddof(ddof, correction),
-        min_count=as_min_count(min_count),
-        fill_value=as_fill_value(fill_value),
-        reproducible=bool(reproducible),
-        bias=bool(bias),
-        fisher=bool(fisher),
-    )
+def reduce_named(
+    a: Any,
+    names: str | Iterable[str],
+    axis: Axis,
+    *,
+    groups: tuple[GroupAxis, ...] = (),
+    by: Any = None,
+    empty: Any = None,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    where: Any = True,
+    weights: Any = None,
+    device: Device = "auto",
+    **scalars: Any,
+) -> dict[str, Any]:
+    """`stats`, also of groups. With a mapping as `empty`, an empty slice is no error."""
+    names, options = chosen_names(names), options_of(**scalars)
+    fill_value = options.fill_value
+    if groups or empty is not None:
+        options = options._replace(empty=as_empty(empty, names))
+        fill_value = NO_GROUP if fill_value is None else fill_value
+    further, found = further_operands(where, weights, by=by, beside=a), dict.fromkeys(names)
+    for batch, request, arrays in prepare_named(a, names, axis, options, further, groups).parts:
+        results = execute(request, arrays, keepdims, split_every, device, fill_value)
+        found.update(zip(batch, results, strict=True))
+    return found
 
 
 def chosen_names(names: str | Iterable[str]) -> tuple[str, ...]:
@@ -80,20 +79,10 @@ def chosen_names(names: str | Iterable[str]) -> tuple[str, ...]:
     return chosen
 
 
-class Calls(NamedTuple):
-    """Quantiles are selected and not accumulated, so they have a request of their own."""
+class NamedRequests(NamedTuple):
+    """Quantiles are selected and not accumulated, so they have a separate request."""
 
-    names: tuple[str, ...]
-    parts: list[tuple[tuple[str, ...], Request, list[Array]]]
-
-    def results(
-        self, keepdims: bool, split_every: SplitEvery, device: Device, fill_value: int | None = None
-    ) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for names, request, arrays in self.parts:
-            results = execute(request, arrays, keepdims, split_every, device, fill_value)
-            found.update(zip(names, results, strict=True))
-        return {name: found[name] for name in self.names}
+    parts: list[tuple[tuple[str, ...], Request, list[Array]]]  # each with its names and inputs
 
 
 def prepare_named(
@@ -103,7 +92,7 @@ def prepare_named(
     options: Options,
     further: dict[str, Any],
     groups: tuple[GroupAxis, ...] = (),
-) -> Calls:
+) -> NamedRequests:
     ordered = tuple(filter(selects, names))
     if "weights" in further:
         check_takes_weights(names)
@@ -123,4 +112,4 @@ def prepare_named(
         label = batch[0].replace(".", "_") if len(batch) == 1 else "stats"
         request, arrays = prepare(label, batch, FIRST_INPUT, data, axis, options, further, groups)
         parts.append((batch, request, arrays))
-    return Calls(names, parts)
+    return NamedRequests(parts)

@@ -39,8 +39,8 @@ class Subject(NamedTuple):
     field: str | None = None
 
 
-class Job(NamedTuple):
-    """A call, less its data. Each of `names` is computed for each subject."""
+class CallForm(NamedTuple):
+    """Everything about a call but its values. Each of `names` is computed for each subject."""
 
     label: str
     names: tuple[str, ...]
@@ -61,10 +61,10 @@ class Composed(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def compose(job: Job) -> Composed:
-    composer = _Composer(job)
-    for subject in job.subjects:
-        for name in job.names:
+def compose(form: CallForm) -> Composed:
+    composer = _Composer(form)
+    for subject in form.subjects:
+        for name in form.names:
             composer.add(UNLISTED.get(name) or look_up(name), subject)
     return composer.finish()
 
@@ -74,17 +74,17 @@ def _number(items: dict[_Item, int], item: _Item) -> int:
 
 
 class _Composer:
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._axes = reduced_axes(job.axis, len(job.shape))
-        windows = {own.axis: own.length for own in job.groups if isinstance(own, Windows)}
-        self._slice = tuple([windows.get(axis, n) for axis, n in enumerate(job.shape)])
+    def __init__(self, form: CallForm) -> None:
+        self._form = form
+        self._axes = reduced_axes(form.axis, len(form.shape))
+        windows = {group.axis: group.length for group in form.groups if isinstance(group, Windows)}
+        self._slice = tuple([windows.get(axis, n) for axis, n in enumerate(form.shape)])
         lengths = [self._slice[axis] for axis in self._axes]
         known = [length for length in lengths if length is not None]
         self._longest = prod(known) if known == lengths or 0 in known else None
-        self._length = None if job.groups else self._longest
-        self._masked = tuple(number for number, (_, masked) in enumerate(job.inputs) if masked)
-        self._roles = dict(zip(job.roles[::-1], range(len(job.inputs))[::-1], strict=False))
+        self._length = None if form.groups else self._longest
+        self._masked = tuple(number for number, (_, masked) in enumerate(form.inputs) if masked)
+        self._roles = dict(zip(form.roles[::-1], range(len(form.inputs))[::-1], strict=False))
         self._operands: dict[tuple[OperandRef, np.dtype], int] = {}
         self._nodes = Nodes()
         self._terms: dict[Term, int] = {}
@@ -94,7 +94,7 @@ class _Composer:
         self._troubles: dict[tuple[type[Exception], str], None] = {}
 
     def add(self, statistic: Statistic, subject: Subject) -> None:
-        record = self._job.inputs[subject.input][0]
+        record = self._form.inputs[subject.input][0]
         trailing = () if subject.field is None else record[subject.field].shape
         made = [self._make(statistic, subject, component) for component in range(prod(trailing))]
         for pairs in zip(*made, strict=True):
@@ -102,23 +102,25 @@ class _Composer:
             self._results.append(Result(tuple(self._output(v) for v, _ in pairs), masks, trailing))
 
     def finish(self) -> Composed:
-        job, alarms = self._job, []
+        form, alarms = self._form, []
         for term, limits, category, message, _ in self._checks:
             counts_all = isinstance(term.accumulator, Count) and term.valid is None
-            if job.options.empty is not None and limits.low <= 0 <= limits.high:
+            if form.options.empty is not None and limits.low <= 0 <= limits.high:
                 continue
             if counts_all and self._longest is not None and self._longest < limits.low:
                 continue
             if counts_all and self._length is not None:
                 if limits.low <= self._length <= limits.high:
                     self._troubles[category, message] = None
-            elif job.may_wait or not issubclass(category, Warning):
+            elif form.may_wait or not issubclass(category, Warning):
                 output = self._output(Value(limits, (term,), _BOOL))
                 is_found = isinstance(term.accumulator, Count) or term.accumulator.needs_index
                 alarms.append(Alarm(output, category, message, is_found and limits.high <= 0))
         indexed = any(term.accumulator.needs_index for term in self._terms)
-        strides, spacing = index_layout(self._slice, job.grid, self._axes) if indexed else (None, 0)
-        if spacing and any("arg" in name for name, _ in job.options.empty or ()):
+        strides, spacing = (
+            index_layout(self._slice, form.grid, self._axes) if indexed else (None, 0)
+        )
+        if spacing and any("arg" in name for name, _ in form.options.empty or ()):
             raise ValueError(
                 "empty takes an index only for known chunk sizes. Compute those first."
             )
@@ -127,8 +129,8 @@ class _Composer:
         nodes = Nodes()
         moved = nodes.include(self._nodes.items, (n for term in terms for n in term.nodes))
         request = Request(
-            job.label,
-            len(job.shape),
+            form.label,
+            len(form.shape),
             self._axes,
             tuple(dtype for _, dtype in self._operands),
             tuple(nodes.items),
@@ -140,17 +142,17 @@ class _Composer:
             self._masked,
             tuple(self._results),
             tuple(alarms),
-            job.options.reproducible,
-            job.groups,
+            form.options.reproducible,
+            form.groups,
         )
         return Composed(request, tuple(self._troubles))
 
     def _label(self) -> int | None:
-        labels = next((own for own in self._job.groups if isinstance(own, Labels)), None)
+        labels = next((group for group in self._form.groups if isinstance(group, Labels)), None)
         if labels is None:
             return None
         number = self._roles.get("by", 0)
-        node = self._operand(number, self._job.inputs[number][0], Subject(number)).number
+        node = self._operand(number, self._form.inputs[number][0], Subject(number)).number
         return self._nodes.cast(node, labels.bins.dtype) if labels.bins else node
 
     def _make(
@@ -179,18 +181,18 @@ class _Composer:
 
     def _data(self, statistic: Statistic, subject: Subject, component: int) -> Data:
         source = self._operand(
-            subject.input, self._job.inputs[subject.input][0], subject, component
+            subject.input, self._form.inputs[subject.input][0], subject, component
         )
         unmasked = self._unmasked(subject, component)
         further = {}
         for role, number in self._roles.items():
             if role in ("where", "partner") or role in statistic.keywords:
-                further[role] = self._operand(number, self._job.inputs[number][0], Subject(number))
+                further[role] = self._operand(number, self._form.inputs[number][0], Subject(number))
                 unmasked += self._unmasked(Subject(number))
         selected: Filters = (further["where"].number,) if "where" in further else ()
         if "by" in self._roles:
             selected += self._unmasked(Subject(self._roles["by"]))
-        given = self._job.options._asdict()
+        given = self._form.options._asdict()
         taken = {"out", "reproducible", "empty", *statistic.keywords} & given.keys()
         return Data(
             self._nodes,
@@ -208,8 +210,8 @@ class _Composer:
     def _unmasked(self, subject: Subject, component: int = 0) -> Filters:
         if subject.input not in self._masked:
             return ()
-        array = len(self._job.inputs) + self._masked.index(subject.input)
-        dtype = mask_dtype(self._job.inputs[subject.input][0])
+        array = len(self._form.inputs) + self._masked.index(subject.input)
+        dtype = mask_dtype(self._form.inputs[subject.input][0])
         return (self._nodes.is_false(self._operand(array, dtype, subject, component).number),)
 
     def _operand(
@@ -238,7 +240,7 @@ def _mask(data: Data, recipe: Recipe) -> Value:
 
 
 def _or_if_empty(value: Value, data: Data, number: Any) -> Value:
-    """In a wider dtype, if the statistic's own can't hold the number."""
+    """Makes `value` give `number` for an empty slice. Its dtype widens if it can't hold that."""
     if isinstance(value.formula, Quantile):
         if isinstance(number, complex):
             raise TypeError(f"A quantile is real, and empty gives it the value {number}")

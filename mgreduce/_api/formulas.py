@@ -47,24 +47,26 @@ class Filled(Formula):
     dtype: np.dtype  # of 8 or 16 bytes
     fill: bytes
     inner: Formula
-    own: np.dtype  # what the inner value is rounded or wrapped to first
+    narrow: np.dtype  # what the inner value is rounded or wrapped to first
 
     @classmethod
     def below(
-        cls, least: int, fill: np.ndarray, inner: Formula, own: np.dtype | None = None
+        cls, least: int, fill: np.ndarray, inner: Formula, narrow: np.dtype | None = None
     ) -> Self:
-        return cls(least, fill.dtype, fill.tobytes(), inner, fill.dtype if own is None else own)
+        return cls(
+            least, fill.dtype, fill.tobytes(), inner, fill.dtype if narrow is None else narrow
+        )
 
     @property
     def cuda_type(self) -> str:
-        return f"Filled<{cuda_type(self.dtype)}, {self.inner.cuda_type}, {cuda_type(self.own)}>"
+        return f"Filled<{cuda_type(self.dtype)}, {self.inner.cuda_type}, {cuda_type(self.narrow)}>"
 
     @property
     def parameters(self) -> bytes:
         return struct.pack("=q", self.least) + self.fill + self.inner.parameters
 
     def apply(self, *states: Finished) -> np.ndarray:
-        values = convert(convert(self.inner.apply(*states[1:]), self.own), self.dtype)
+        values = convert(convert(self.inner.apply(*states[1:]), self.narrow), self.dtype)
         fill = np.frombuffer(self.fill, self.dtype)
         return np.where(states[0].value() < self.least, fill, values)
 
@@ -98,7 +100,7 @@ class Variance(Formula):
         return np.nan if self.nan_without_freedom else 0.0
 
     def apply(self, *states: Finished) -> np.ndarray:
-        # Moments hold their own total weight, as their first field.
+        # Moments hold their narrow total weight, as their first field.
         total = states[1].value() if len(states) > 1 else states[0].fields[0]
         return states[0].value() / np.where(total <= self.ddof, self._fallback, total - self.ddof)
 

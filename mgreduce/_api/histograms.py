@@ -23,7 +23,6 @@ from mgreduce._backends.dispatch import Device
 from mgreduce._cluster.memory import require_room_for
 from mgreduce._compat.arrays import as_array, empty_meta, is_lazy, known_shape
 from mgreduce._compat.graphs import meta_of
-from mgreduce._compat.labelled_arrays import lined_up_with
 from mgreduce._core.bins import Bins, compared_as
 from mgreduce._core.dtypes import supported
 from mgreduce._core.groups import UNKNOWN, Labels
@@ -32,7 +31,7 @@ from mgreduce._frontends.decisions import applied, decided, in_one_task, lazily,
 from mgreduce._frontends.lazy import lazy
 
 _DOUBLE, _COUNT_BYTES = np.dtype(np.float64), 8
-# NumPy's rules that need only the count: how many bins each fits into the data's own range.
+# NumPy's rules that need only the count: how many bins each fits into the range of the data.
 _RULES: dict[str, Callable[[int], Any]] = {
     "rice": lambda count: 2.0 * count ** (1.0 / 3),
     "sqrt": np.sqrt,
@@ -41,13 +40,13 @@ _RULES: dict[str, Callable[[int], Any]] = {
 _OTHER_RULES = ("auto", "doane", "fd", "scott", "stone")
 
 
-class _Found(NamedTuple):
+class _Binning(NamedTuple):
     labels: Labels
     edges: np.ndarray | None = None
 
 
-class _Call(NamedTuple):
-    """The arguments that the passes share. Arrays are lined up."""
+class _Passes(NamedTuple):
+    """The pass that finds the range and the one that counts, with the arguments that they share."""
 
     label: str
     a: Array
@@ -108,7 +107,7 @@ def histogram(
     """
     axis, options = hashable_axis(axis), Options(reproducible=bool(reproducible), empty=())
     a, further = _lined_up(a, axis, where, weights)
-    call = _Call("histogram", a, axis, further, options, bool(keepdims), split_every, device)
+    call = _Passes("histogram", a, axis, further, options, bool(keepdims), split_every, device)
     dtype = supported(a.dtype)
     dtype = np.dtype(np.uint8) if dtype.kind == "b" else dtype
     ends = None if range is None or _are_edges(bins) else _as_range(range)
@@ -120,8 +119,7 @@ def histogram(
         return _after_survey(call, dtype, _as_number(bins), ends, density)
     else:
         found = _between(dtype, _as_number(bins), *ends)
-    counts, edges = _concluded(call, found, density, found)
-    return counts, edges
+    return _concluded(call, found, density, found)
 
 
 def _are_edges(bins: Any) -> bool:
@@ -156,23 +154,23 @@ def _as_range(given: Any) -> tuple[Any, ...]:
     )
 
 
-def _with_edges(dtype: np.dtype, edges: np.ndarray, keeps_strays: bool) -> _Found:
+def _with_edges(dtype: np.dtype, edges: np.ndarray, keeps_strays: bool) -> _Binning:
     bins = bins_for(dtype, edges)
-    return _Found(Labels(None, bins.count + keeps_strays, bins, keeps_strays), edges.copy())
+    return _Binning(Labels(None, bins.count + keeps_strays, bins, keeps_strays), edges.copy())
 
 
-def _between(dtype: np.dtype, count: int, low: Any, high: Any) -> _Found:
+def _between(dtype: np.dtype, count: int, low: Any, high: Any) -> _Binning:
     return _cached_between(dtype, count, low, high, repr((low, high)))
 
 
 @lru_cache(maxsize=64, typed=True)
-def _cached_between(dtype: np.dtype, count: int, low: Any, high: Any, text: str) -> _Found:
+def _cached_between(dtype: np.dtype, count: int, low: Any, high: Any, text: str) -> _Binning:
     """`text` keeps 0.0 and -0.0 apart in the cache, where they would count as equal."""
     return _with_edges(dtype, np.histogram_bin_edges(np.empty(0, dtype), count, (low, high)), False)
 
 
 def _after_survey(
-    call: _Call, dtype: np.dtype, bins: int | str, ends: tuple[Any, ...] | None, density: bool
+    call: _Passes, dtype: np.dtype, bins: int | str, ends: tuple[Any, ...] | None, density: bool
 ) -> tuple[Array, Array]:
     if ends and is_lazy(ends):
         if isinstance(bins, str):
@@ -188,15 +186,14 @@ def _after_survey(
     strays = is_lazy(survey) and not ends
     size = UNKNOWN if isinstance(bins, str) else bins + strays
     bare = Bins(compared_as(dtype, model.edges.dtype), b"")
-    expected = _Found(Labels(None, size, bare, strays), model.edges)
+    expected = _Binning(Labels(None, size, bare, strays), model.edges)
     found = decided(partial(plain_values, decide), *survey)
-    counts, edges = _concluded(call, expected, density, found)
-    return counts, edges
+    return _concluded(call, expected, density, found)
 
 
 def _from_survey(
     dtype: np.dtype, bins: int | str, ends: tuple[Any, ...] | None, keeps_strays: bool, *found: Any
-) -> _Found:
+) -> _Binning:
     low, high, count = (np.ravel(value)[0] for value in found)
     extremes = np.array([low, high] if count else [], dtype)
     if isinstance(bins, str):
@@ -211,8 +208,8 @@ def _from_survey(
     return _with_edges(dtype, np.histogram_bin_edges(extremes, bins, ends), keeps_strays)
 
 
-def _concluded(call: _Call, expected: _Found, density: bool, found: Any) -> list[Array]:
-    """The counts, and any edges. If `found` is lazy, they are declared as in `expected`."""
+def _concluded(call: _Passes, expected: _Binning, density: bool, found: Any) -> tuple[Array, Array]:
+    """Counts in the bins `found`, and gives their edges. `expected` stands in for lazy bins."""
     is_pending = isinstance(found, da.Array)
     known = expected if is_pending else found
     counts = call.tally(decided(attrgetter("labels"), found), expected.labels)
@@ -224,16 +221,16 @@ def _concluded(call: _Call, expected: _Found, density: bool, found: Any) -> list
         in_graph = partial(_finished_by_chunk, finish, length, dtype)
         counts = applied(finish, in_graph, *[found] * is_pending, counts)
     if known.edges is None:
-        return [counts]
+        return counts, None
     on_gpu = moving.is_on_gpu(model := meta_of(counts))
     if not isinstance(counts, da.Array):
-        return [counts, moving.beside(known.edges, model) if on_gpu else known.edges.copy()]
+        return counts, moving.beside(known.edges, model) if on_gpu else known.edges.copy()
     edges = partial(_edges, on_gpu, *[found] * (not is_pending))
     in_graph = partial(in_one_task, edges, (length + 1,), empty_meta(1, known.edges.dtype, on_gpu))
-    return [counts, lazily(edges, in_graph, *[found] * is_pending)]
+    return counts, lazily(edges, in_graph, *[found] * is_pending)
 
 
-def _edges(on_gpu: bool, found: _Found) -> Array:
+def _edges(on_gpu: bool, found: _Binning) -> Array:
     return moving.to_gpu(found.edges) if on_gpu else np.array(found.edges)
 
 
@@ -249,7 +246,7 @@ def _finished_by_chunk(
     return da.blockwise(finish, axes, *pairs, adjust_chunks=changed, align_arrays=False, meta=meta)
 
 
-def _finish(density: bool, found: _Found, counts: Array) -> Array:
+def _finish(density: bool, found: _Binning, counts: Array) -> Array:
     if found.labels.keeps_strays:
         if moving.to_host(counts[..., -1]).any():
             raise RuntimeError(
@@ -281,28 +278,27 @@ def bincount(
     >>> mgreduce.bincount([0, 1, 1, 3])
     array([1, 2, 0, 1])
     """
-    where, weights = lined_up_with(x, where, "where"), lined_up_with(x, weights, "weights")
-    x = np.zeros(0, int) if isinstance(x, list | tuple) and not x else as_array(x)
+    x = np.zeros(0, int) if isinstance(x, list | tuple) and not x else x
+    x, further = _lined_up(x, 0, where, weights)
     if x.ndim != 1:
         raise ValueError(f"bincount takes one dimension, not {x.ndim}. For more, use stats_by.")
     if supported(x.dtype).kind not in "biu":
         raise TypeError(f"bincount counts integers, not {x.dtype}. For those, use histogram.")
-    x, further = _lined_up(x, 0, where, weights)
     if "weights" in further and further["weights"].dtype.kind == "c":
         raise TypeError("bincount takes real weights. For complex ones, use stats_by.")
     dtype = _DOUBLE if "weights" in further else None
     options = Options(dtype, reproducible=bool(reproducible), empty=())
-    call = _Call("bincount", x, None, further, options, False, split_every, device)
+    call = _Passes("bincount", x, None, further, options, False, split_every, device)
     least, survey = as_count("minlength", minlength), call.survey()
     require_room_for(least, _COUNT_BYTES)
-    expected = _Found(Labels(None, UNKNOWN, None, is_lazy(survey)))
+    expected = _Binning(Labels(None, UNKNOWN, None, is_lazy(survey)))
     decide = partial(_from_extremes, expected.labels, least)
     return _concluded(call, expected, False, decided(partial(plain_values, decide), *survey))[0]
 
 
-def _from_extremes(labels: Labels, least: int, low: Any, high: Any, count: Any) -> _Found:
+def _from_extremes(labels: Labels, least: int, low: Any, high: Any, count: Any) -> _Binning:
     if count and low < 0:
         raise ValueError(f"bincount takes no negative values, and the least is {low}")
     size = max(int(high) + 1 if count else 0, least)
     require_room_for(size, _COUNT_BYTES)
-    return _Found(replace(labels, size=size + labels.keeps_strays))
+    return _Binning(replace(labels, size=size + labels.keeps_strays))

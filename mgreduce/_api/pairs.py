@@ -19,7 +19,7 @@ from mgreduce._core.request import Array
 
 
 def reduce_pair(name: str, a: Any, b: Any, **keywords: Any) -> Any:
-    """A statistic that is symmetric in `a` and `b`, so that either may come first."""
+    """Computes a statistic that is symmetric in `a` and `b`, so that either may come first."""
     # The names of the array with more dimensions say what the axes are.
     labelled = [array for array in (a, b) if is_labelled_type(type(array))]
     model = max(labelled, key=np.ndim, default=None)
@@ -61,7 +61,7 @@ def _with_rank(array: Array, ndim: int) -> Array:
 
 
 def _broadcast(array: Array, partner: Array, shape: Any) -> Array:
-    """A view, which takes the partner's chunks on the axes that it stretches."""
+    """Broadcasts the array to `shape`, with the partner's chunks on the axes that it stretches."""
     lazy = isinstance(array, da.Array)
     if is_masked(array):  # broadcast_to drops a mask
         ma: Any = da.ma if lazy else np.ma
@@ -71,6 +71,6 @@ def _broadcast(array: Array, partner: Array, shape: Any) -> Array:
         return moving.broadcast(array, shape)
     theirs = partner.chunks if isinstance(partner, da.Array) else [(n,) for n in shape]
     stretched = [axis for axis, length in enumerate(shape) if array.shape[axis] != length]
-    chunks = tuple(theirs[i] if i in stretched else own for i, own in enumerate(array.chunks))
+    chunks = tuple(theirs[i] if i in stretched else kept for i, kept in enumerate(array.chunks))
     # An axis of length 1 may have empty chunks too, which Dask can't stretch.
     return da.broadcast_to(array.rechunk(dict.fromkeys(stretched, -1)), shape, chunks)

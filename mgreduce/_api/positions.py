@@ -53,11 +53,11 @@ def _translate(found: Array, lengths: list[Any], request: Request, fill_value: i
     assert request.index_strides is not None
     spaced = np.asarray(moving.to_host(found))
     rest, index = np.maximum(spaced, 0), np.zeros_like(spaced)
-    for axis, own in zip(request.axes, lengths, strict=True):
+    for axis, sizes in zip(request.axes, lengths, strict=True):
         along, rest = np.divmod(rest, request.index_strides[axis])
-        if isinstance(own, list):
+        if isinstance(sizes, list):
             chunk, within = np.divmod(along, request.index_spacing)
-            along = np.cumsum([0, *own])[chunk] + within
-        index = index * np.sum(own) + along
+            along = np.cumsum([0, *sizes])[chunk] + within
+        index = index * np.sum(sizes) + along
     index = np.where(spaced == UNFOUND, fill_value or 0, index)
     return moving.beside(index, found) if moving.is_on_gpu(found) else index[()]

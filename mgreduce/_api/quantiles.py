@@ -206,7 +206,7 @@ def _as_q(q: Any, whole: int) -> np.ndarray:
 def _result_dtype(
     name: str, dtype: np.dtype, q: np.dtype, is_weak: bool, method: str
 ) -> np.dtype | None:
-    """As the installed NumPy has it. A Python number as q is weak, and takes the data's dtype."""
+    """Asks NumPy for the result's dtype. A Python number as q is weak, and widens nothing."""
     if dtype.kind == "c":
         return None  # which the recipe refuses
     values = np.ones(1, np.uint8 if dtype.kind == "b" else dtype)
@@ -221,7 +221,7 @@ def _result_dtype(
 @lru_cache(maxsize=256)
 def _as_one_result(request: Request, shape: Shape) -> Request:
     outputs, masks = (
-        [n for own in request.results for n in getattr(own, field)]
+        [n for result in request.results for n in getattr(result, field)]
         for field in ("outputs", "masks")
     )
     return replace(request, results=(Result(tuple(outputs), tuple(masks), leading=shape),))

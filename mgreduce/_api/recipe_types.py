@@ -28,7 +28,7 @@ class Value(NamedTuple):
 
 
 class Check(NamedTuple):
-    """Trouble, in any slice where a term's value lies in a range."""
+    """A warning or an error to raise if, in any slice, a term's value lies in a range."""
 
     term: Term
     range: Between
@@ -43,7 +43,7 @@ class Recipe(NamedTuple):
     maskable: bool = True
     reproducible: bool = False  # whether its bits are the same in any order
     loses_imaginary: bool = False
-    empty: int | None = None  # for an empty group, where the formula's own value means nothing
+    empty: int | None = None  # for an empty group, where the formula's value means nothing
 
 
 @dataclass(frozen=True)
@@ -71,12 +71,12 @@ class Data:
 
     @property
     def skips_nan(self) -> bool:
-        return self.nan_form and any(own.dtype.kind in "fc" for own in self.measured)
+        return self.nan_form and any(array.dtype.kind in "fc" for array in self.measured)
 
     @property
     def filters(self) -> Filters:
-        tested = [own for own in self.measured if self.nan_form and own.dtype.kind in "fc"]
-        numbers = tuple(self.nodes.apply("not_nan", BOOL, own.number) for own in tested)
+        tested = [array for array in self.measured if self.nan_form and array.dtype.kind in "fc"]
+        numbers = tuple(self.nodes.apply("not_nan", BOOL, array.number) for array in tested)
         return self.selected + self.unmasked + numbers
 
     def term(self, accumulator: Accumulator, cast: np.dtype | None = None) -> Term:

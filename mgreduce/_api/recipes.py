@@ -156,7 +156,7 @@ def kurtosis(data: Data) -> Recipe:
 
 
 def _from_moments(data: Data, moments: type[CoMoments | HigherMoments], formula: Formula) -> Recipe:
-    if any(own.dtype.kind == "c" for own in data.measured):
+    if any(array.dtype.kind == "c" for array in data.measured):
         names = "cov and corr" if data.partner else "skew and kurtosis"
         raise TypeError(f"{names} take real numbers, not complex ones. Pass .real, .imag or abs().")
     result = data.result_dtype(np.finfo(_mean_dtype(data)).dtype)
@@ -230,7 +230,7 @@ def quantiles(data: Data, q: float | None = None) -> Recipe:
     term = Term(Ordered(dtype, data.skips_nan), keys, valid=nodes.all_of(members))
     result, method = data.result_dtype(_mean_dtype(data)), METHODS[data.options.method]
     wanted = data.options.q if q is None else (q,)
-    values = tuple([Value(Quantile(own, method), (term,), result) for own in wanted])
+    values = tuple([Value(Quantile(share, method), (term,), result) for share in wanted])
     message = "All-NaN slice encountered" if data.skips_nan else "Quantile of an empty slice"
     empty = Check(term, _ZERO, RuntimeWarning, message, undefined=True)
     if result.kind != "f":
@@ -244,7 +244,7 @@ def quantiles(data: Data, q: float | None = None) -> Recipe:
 
 
 def _float_cast(source: np.dtype, result: np.dtype) -> np.dtype:
-    """The source's own dtype, unless only one of the two is complex."""
+    """The dtype to add values in: that of the source, unless only one of the two is complex."""
     return source if (source.kind == "c") == (result.kind == "c") else widest(result)
 
 
@@ -257,7 +257,7 @@ def _sum(cast: np.dtype, result: np.dtype, options: Options) -> Accumulator:
 
 
 def _mean_dtype(data: Data) -> np.dtype:
-    means = [DOUBLE if own.dtype.kind in "biu" else own.dtype for own in data.measured]
+    means = [DOUBLE if array.dtype.kind in "biu" else array.dtype for array in data.measured]
     return np.result_type(*means, data.weights.dtype) if data.weights else np.result_type(*means)
 
 

@@ -29,16 +29,39 @@ class Options(NamedTuple):
     fisher: bool = True
     q: tuple[float, ...] = ()
     method: str = "linear"
-    # With this, an empty slice is ordinary. It holds statistics' own values for one, by name.
+    # Unless this is None, an empty slice is no trouble. It gives some statistics a value for one.
     empty: tuple[tuple[str, Scalar], ...] | None = None
+
+
+def options_of(
+    ddof: Any = 0,
+    dtype: Any = None,
+    initial: Any = None,
+    correction: Any = None,
+    min_count: Any = None,
+    fill_value: Any = None,
+    returned: Any = False,
+    reproducible: Any = False,
+    bias: Any = True,
+    fisher: Any = True,
+) -> Options:
+    """Checks these keywords, as a caller gave them."""
+    return Options(
+        as_dtype(dtype),
+        None,
+        None if initial is None else _scalar("initial", initial),
+        _as_ddof(ddof, correction),
+        0 if min_count is None else as_count("min_count", min_count),
+        None if fill_value is None else _integer("fill_value", fill_value),
+        bool(returned),
+        bool(reproducible),
+        bool(bias),
+        bool(fisher),
+    )
 
 
 def as_dtype(dtype: Any) -> np.dtype | None:
     return None if dtype is None else supported(np.dtype(dtype), "dtype")
-
-
-def as_initial(initial: Any) -> Scalar | None:
-    return None if initial is None else _scalar("initial", initial)
 
 
 def as_empty(empty: Any, names: Sequence[str]) -> tuple[tuple[str, Scalar], ...]:
@@ -58,7 +81,7 @@ def _scalar(name: str, given: Any) -> Scalar:
     return Scalar(repr(value.item()), value.item())
 
 
-def as_ddof(ddof: Any, correction: Any) -> float:
+def _as_ddof(ddof: Any, correction: Any) -> float:
     if type(ddof) is int and correction is None:  # spares a small call the slower checks
         return float(ddof)
     if correction is not None:
@@ -72,18 +95,10 @@ def as_ddof(ddof: Any, correction: Any) -> float:
     return float(ddof)
 
 
-def as_min_count(min_count: Any) -> int:
-    return 0 if min_count is None else as_count("min_count", min_count)
-
-
 def as_count(name: str, value: Any, least: int = 0) -> int:
     if (count := _integer(name, value)) < least:
         raise ValueError(f"{name} must be {least} or more, not {count}")
     return count
-
-
-def as_fill_value(fill_value: Any) -> int | None:
-    return None if fill_value is None else _integer("fill_value", fill_value)
 
 
 def _integer(name: str, value: Any) -> int:

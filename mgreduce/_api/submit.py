@@ -8,23 +8,16 @@ import dask.array as da
 import numpy as np
 
 from mgreduce._api import positions
-from mgreduce._api.array_keywords import along_axes, as_centre, as_where
+from mgreduce._api.array_keywords import along_axes, as_where, broadcastable
 from mgreduce._api.axes import Axis, PlainAxis, SplitEvery, fan_in, hashable_axis
-from mgreduce._api.compose import Job, Subject, compose
+from mgreduce._api.compose import CallForm, Subject, compose
 from mgreduce._api.out import checked_out, deliver
 from mgreduce._api.routes import results_of
-from mgreduce._api.scalar_keywords import (
-    Options,
-    as_ddof,
-    as_dtype,
-    as_fill_value,
-    as_initial,
-    as_min_count,
-)
+from mgreduce._api.scalar_keywords import Options, as_dtype, options_of
 from mgreduce._backends import moving
 from mgreduce._backends.dispatch import Device, reduce_whole
 from mgreduce._compat.arrays import as_array, is_at_once_on_gpu, is_lazy, is_masked, known_shape
-from mgreduce._compat.labelled_arrays import lined_up_with
+from mgreduce._compat.labelled_arrays import all_lined_up
 from mgreduce._compat.workers import runs_on_this_machine, this_worker
 from mgreduce._core.errors import report
 from mgreduce._core.groups import GroupAxis
@@ -44,7 +37,6 @@ def reduce_one(
     out: Any,
     where: Any,
     device: Device,
-    reproducible: bool,
     dtype: Any = None,
     initial: Any = None,
     min_count: int | None = None,
@@ -58,22 +50,23 @@ def reduce_one(
     fisher: bool = True,
     partner: Array = None,
 ) -> Any:
+    """Computes one statistic. Gathering its keywords in a dict would slow a small call by 5%."""
     if where is not True and initial is None and name in _WITHOUT_IDENTITY:
         raise ValueError(
             f"reduction operation '{name}' does not have an identity, so to use a where mask "
             "one has to specify 'initial'"
         )
-    options = Options(
-        as_dtype(dtype),
-        None,
-        as_initial(initial),
-        as_ddof(ddof, correction),
-        as_min_count(min_count),
-        as_fill_value(fill_value),
-        bool(returned),
-        bool(reproducible),
-        bool(bias),
-        bool(fisher),
+    options = options_of(
+        ddof,
+        dtype,
+        initial,
+        correction,
+        min_count,
+        fill_value,
+        returned,
+        reproducible,
+        bias,
+        fisher,
     )
     further = further_operands(where, weights, mean, beside=a)
     if partner is not None:
@@ -105,8 +98,8 @@ def _plain_request(
 ) -> Request | None:
     """The request for one array, if its first output is the result and the others are alarms."""
     inputs = ((dtype, False),)
-    job = Job(name, (name,), FIRST_INPUT, inputs, (), shape, None, axis, options, may_wait)
-    request, troubles = compose(job)
+    form = CallForm(name, (name,), FIRST_INPUT, inputs, (), shape, None, axis, options, may_wait)
+    request, troubles = compose(form)
     return None if troubles or len(request.outputs) > 1 + len(request.alarms) else request
 
 
@@ -126,16 +119,20 @@ def prepare(
     for role, value in further.items():
         if role == "weights":
             arrays.append(along_axes(role, value, shape, axis))
+        elif role == "where":
+            arrays.append(as_where(value, shape))
         else:
-            arrays.append((as_where if role == "where" else as_centre)(value, shape))
+            arrays.append(broadcastable(role, as_array(value), shape))
     grid = first.numblocks if None in shape else None
     may_wait = not is_at_once_on_gpu(arrays)
     inputs = tuple([(array.dtype, is_masked(array)) for array in arrays])
     roles = tuple(further)
-    job = Job(label, names, subjects, inputs, roles, shape, grid, axis, options, may_wait, groups)
-    request, troubles = compose(job)
+    form = CallForm(
+        label, names, subjects, inputs, roles, shape, grid, axis, options, may_wait, groups
+    )
+    request, troubles = compose(form)
     if request.index_spacing and options.fill_value is not None:
-        request = compose(job._replace(options=options._replace(fill_value=positions.UNFOUND)))[0]
+        request = compose(form._replace(options=options._replace(fill_value=positions.UNFOUND)))[0]
     for category, message in troubles:
         report(category, message)
     return request, arrays
@@ -172,14 +169,13 @@ def evaluated(expression: Any) -> Array:
 
 
 def further_operands(
-    where: Any, weights: Any = None, mean: Any = None, *, beside: Any = None
+    where: Any, weights: Any = None, mean: Any = None, by: Any = None, *, beside: Any = None
 ) -> dict[str, Any]:
-    """Those that were given, by role. `beside` is the data, still with any names of its axes."""
-    further = {}
-    if where is not True:
-        further["where"] = where
-    if weights is not None:
-        further["weights"] = weights
-    if mean is not None:
-        further["mean"] = mean
-    return further and {role: lined_up_with(beside, given, role) for role, given in further.items()}
+    """The operands that were given, by role, and lined up by name with the data `beside`."""
+    if where is True and weights is mean is by is None:
+        return {}
+    further = {} if where is True else {"where": where}
+    for role, operand in ("weights", weights), ("mean", mean), ("by", by):
+        if operand is not None:
+            further[role] = operand
+    return all_lined_up(beside, further)

@@ -15,7 +15,7 @@ from mgreduce._api.axes import Axis, SplitEvery, hashable_axis, reduced_axes
 from mgreduce._api.compose import Subject
 from mgreduce._api.compute import to_host
 from mgreduce._api.routes import aligned
-from mgreduce._api.scalar_keywords import Options, as_dtype
+from mgreduce._api.scalar_keywords import options_of
 from mgreduce._api.submit import FIRST_INPUT, execute, further_operands, prepare
 from mgreduce._backends import moving
 from mgreduce._backends.dispatch import Device
@@ -64,7 +64,7 @@ def sum_many(
         )
     if is_lazy(arrays):
         arrays = aligned(arrays)
-    options = Options(as_dtype(dtype), reproducible=bool(reproducible))
+    options = options_of(dtype=dtype, reproducible=reproducible)
     results = []
     for batch in partition_all(MOST_SUMS_A_LAUNCH, arrays):
         subjects = tuple(map(Subject, range(len(batch))))
@@ -87,13 +87,13 @@ def sum_fields(
 ) -> dict[str, Any]:
     """A dict of the sums of a structured array's fields, read in place. By default, of all.
 
-    `axis` counts the array's own axes, and a field with a shape keeps it as last axes. Up to 16
-    numbers of each record share one read.
+    `axis` counts the axes of the array itself, and a field with a shape keeps it as last axes.
+    Up to 16 numbers of each record share one read.
     """
     a, where = as_array(a), lined_up_with(a, where, "where")
     chosen = _field_names(a.dtype, names)
     axes = reduced_axes(hashable_axis(axis), a.ndim)
-    options = Options(as_dtype(dtype), reproducible=bool(reproducible))
+    options = options_of(dtype=dtype, reproducible=reproducible)
     results: dict[str, Any] = {}
     for batch in _batches(a.dtype, chosen):
         data, subjects, flags = a, tuple(Subject(0, name) for name in batch), where
@@ -126,7 +126,7 @@ def sum_packed(
     if not tiles.ndim or tiles.ndim - 1 in reduced_axes(hashable_axis(axis), tiles.ndim):
         raise ValueError(f"axis={axis} takes in the last axis, which holds the packed values")
     indices = _checked_mapping(mapping, known_shape(tiles)[-1])
-    options = Options(as_dtype(dtype), reproducible=bool(reproducible))
+    options = options_of(dtype=dtype, reproducible=reproducible)
     call = prepare("sum_packed", _SUM, FIRST_INPUT, [tiles], axis, options, further_operands(where))
     [packed] = execute(*call, keepdims, split_every, device)
     expanded = partial(moving.take, indices=indices)

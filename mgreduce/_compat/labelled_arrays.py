@@ -1,6 +1,7 @@
 """Pairs xarray's and pandas' arrays by their names and labels, without importing either."""
 
 from collections.abc import Hashable
+from itertools import combinations
 from typing import Any
 
 _BY_POSITION = "To pair them by position, pass their .data or .to_numpy()."
@@ -32,15 +33,46 @@ def lined_up_with(model: Any, operand: Any, role: str) -> Any:
     return getattr(operand, "variable", operand).set_dims(model.dims)
 
 
+def all_lined_up(data: Any, operands: dict[str, Any]) -> dict[str, Any]:
+    """The operands, by role, each lined up with `data`.
+
+    Data without names pairs with them by position, so they must then agree with each other.
+    """
+    labelled = [(role, value) for role, value in operands.items() if is_labelled_type(type(value))]
+    if not labelled:
+        return operands
+    first = data
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    for (_, model), (role, operand) in combinations([("a", first), *labelled], 2):
+        require_same_labels(model, operand, role)
+        if has_names(model) and has_names(operand) and not has_names(data):
+            shared = [name for name in model.dims if name in operand.dims]
+            if shared != [name for name in operand.dims if name in shared]:
+                raise ValueError(
+                    f"{role} has the dimensions {operand.dims}, and another array of the call has "
+                    f"{model.dims}. Transpose one, or pass the data as a DataArray. {_BY_POSITION}"
+                )
+    return {role: lined_up_with(data, operand, role) for role, operand in operands.items()}
+
+
 def require_same_labels(model: Any, operand: Any, role: str) -> None:
-    if type(model) is not type(operand) or not is_labelled_type(type(model)):
+    if not (is_labelled_type(type(model)) and is_labelled_type(type(operand))):
         return
-    ours, theirs = _indexes(model), _indexes(operand)
-    if differing := [name for name in ours if not ours[name].equals(theirs.get(name, ours[name]))]:
-        raise ValueError(
-            f"The labels of {role} along {differing[0]!r} differ from those of the array that it "
-            f"goes with. Align the two first. {_BY_POSITION}"
-        )
+    ours = _indexes(model)
+    for name, labels in _indexes(operand).items():
+        if type(model) is type(operand):
+            differs = not labels.equals(ours.get(name, labels))
+        else:  # No name says which axis of a DataFrame a Series goes with, but its labels may.
+            alike = [index for index in ours.values() if len(index) == len(labels)]
+            differs = not any(map(labels.equals, alike)) and any(
+                labels.isin(index).all() for index in alike if index.nlevels == labels.nlevels
+            )
+        if differs:
+            raise ValueError(
+                f"The labels of {role} along {name!r} differ from those of the array that it "
+                f"goes with. Align the two first. {_BY_POSITION}"
+            )
 
 
 def _indexes(array: Any) -> dict[Hashable, Any]:

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mgreduce._backends import moving
-from mgreduce._compat.arrays import Unevaluated, as_array, is_masked
+from mgreduce._compat.arrays import Unevaluated, as_array, is_masked, without_expression
 from mgreduce._compat.labelled_arrays import is_labelled_type
 from mgreduce._core.calls import Elementwise, LackingError, Literal, astype, lowered, name_of
 from mgreduce._core.dtypes import native, supported
@@ -37,7 +37,7 @@ _joint_shape = lru_cache(maxsize=1024)(np.broadcast_shapes)
 
 
 class _MissingError(TypeError, AttributeError):
-    """`hasattr` must take it for an answer."""
+    """A TypeError for a missing attribute. It is an AttributeError too, so that `hasattr` works."""
 
 
 def _lacks(what: str, error: type[TypeError] = TypeError) -> NoReturn:
@@ -166,7 +166,7 @@ class Expression(Unevaluated):
         return _FUNCTIONS[function](*inputs, **keywords)
 
     def __cupy_override_elementwise_kernel__(self, kernel: Any, *inputs: Any, **given: Any) -> Any:
-        """CuPy's ufuncs ask this. Its own bear NumPy's names, after a prefix."""
+        """CuPy's ufuncs call this. Their kernels have NumPy's names, after a prefix."""
         name = kernel.name.removeprefix("cupy_")
         function: Any = getattr(np, name, None)
         if name == kernel.name or not name_of(function):
@@ -238,7 +238,7 @@ def _hollow(shape: Shape) -> np.ndarray:
 
 
 def _leaf(array: Array) -> Tree:
-    """One for each array, which is then loaded once."""
+    """The same array always gives the same tree, so that a kernel loads it once."""
     key = id(array), array.shape, array.dtype
     return _leaves.get(key) or _leaves.setdefault(key, Tree(array.shape, array.dtype, holder=array))
 
@@ -247,22 +247,23 @@ def _called(function: Callable[..., Any], *arguments: Any) -> Any:
     # One plain loop, since a call's Python takes nearly as long as a kernel on 512³.
     literals: list[Literal | None] = []
     arrays: list[Any] = []
-    for own in arguments:
-        is_expression = type(own) is Expression
-        literals.append(literal := None if is_expression else Literal.of(own))
+    for argument in arguments:
+        is_expression = type(argument) is Expression
+        literals.append(literal := None if is_expression else Literal.of(argument))
         if literal is None:
-            arrays.append(own if is_expression else lazy(own))
+            arrays.append(argument if is_expression else lazy(argument))
     call = Elementwise(function, tuple(literals))
     if set(map(type, arrays)) != {Expression}:
-        return call(*[own._as_dask() if isinstance(own, Expression) else own for own in arrays])
-    trees = [own._tree for own in arrays]
+        return call(*map(without_expression, arrays))
+    trees = [array._tree for array in arrays]
     try:
         dtype = lowered(call, tuple([native(tree.dtype) for tree in trees])).dtype
     except LackingError as error:
         _lacks(str(error))
     shape = _joint_shape(*[tree.shape for tree in trees])
     branches = [(tree, broadcasting(tree.shape, shape)) for tree in trees]
-    return Expression(Tree(shape, dtype, call, branches), True in [own._on_gpu for own in arrays])
+    on_gpu = True in [array._on_gpu for array in arrays]
+    return Expression(Tree(shape, dtype, call, branches), on_gpu)
 
 
 def _reordered(function: Any, a: Expression, *arguments: Any, **keywords: Any) -> Expression:
@@ -300,7 +301,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
 
 def flattened(arrays: Sequence[Any], exact_only: bool = False) -> tuple[Script, list[Array]]:
     """The steps of expressions and arrays that broadcast to the first, and what they read."""
-    trees = [own._tree if isinstance(own, Expression) else _leaf(own) for own in arrays]
+    trees = [array._tree if isinstance(array, Expression) else _leaf(array) for array in arrays]
     shape = trees[0].shape
 
     def rank(leaf: Leaf) -> tuple[bool, bool]:
@@ -318,12 +319,12 @@ def _is_inexact(tree: Tree) -> bool:
 
 
 def _stepwise(wanted: Sequence[Tree]) -> dict[Tree, Array]:
-    """Steps that aren't fused, as the arrays' own library computes them."""
+    """Computes steps that aren't fused one at a time, with NumPy or CuPy."""
     order = in_order(wanted)
     values: dict[Tree, Array] = {}
     uses = Counter([*wanted, *(branch for tree in order for branch, _ in tree.branches)])
     for tree in order:
-        arrays = [viewed(values[own], view, tree.shape) for own, view in tree.branches]
+        arrays = [viewed(values[branch], view, tree.shape) for branch, view in tree.branches]
         for branch, _ in tree.branches:
             uses[branch] -= 1
             if not uses[branch]:
@@ -331,6 +332,6 @@ def _stepwise(wanted: Sequence[Tree]) -> dict[Tree, Array]:
         if tree.call:
             lead = max(arrays, key=moving.is_on_gpu)
             with np.errstate(all="ignore"):
-                arrays = [as_array(tree.call(*[moving.beside(own, lead) for own in arrays]))]
+                arrays = [as_array(tree.call(*[moving.beside(array, lead) for array in arrays]))]
         values[tree] = moving.broadcast(arrays[0], tree.shape) if arrays else tree.holder
     return values

@@ -1,44 +1,36 @@
 """`.mgreduce` itself."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Mapping
+from functools import wraps
 from typing import Any
 
 from xarray.groupers import BinGrouper
 
-import mgreduce
 from mgreduce.xarray import _groupers
 from mgreduce.xarray._groups import Grouped
 from mgreduce.xarray._histograms import histogram
-from mgreduce.xarray._pairs import Pair
-from mgreduce.xarray._positions import label_of_extreme
+from mgreduce.xarray._pairs import corr, cov
+from mgreduce.xarray._positions import label_finder
 from mgreduce.xarray._quantiles import quantile
-from mgreduce.xarray._reducing import Call, Statistics, over_dimensions
+from mgreduce.xarray._reducing import Arguments, Statistics, over_dimensions
 from mgreduce.xarray._windows import Coarsened
+
+
+def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A method that calls `function` with the accessor's DataArray or Dataset first."""
+    return wraps(function)(lambda self, *args, **kwargs: function(self._data, *args, **kwargs))
 
 
 class Accessor(Statistics):
     """mgreduce's statistics by dimension name."""
 
-    def _reduce(self, data: Any, call: Call) -> dict[str, Any]:
+    quantile = _as_method(quantile)
+    histogram = _as_method(histogram)
+    idxmin = _as_method(label_finder("min"))
+    idxmax = _as_method(label_finder("max"))
+
+    def _reduce(self, data: Any, call: Arguments) -> dict[str, Any]:
         return over_dimensions(data, call)
-
-    def quantile(
-        self,
-        q: Any,
-        dim: Any = None,
-        *,
-        method: str = "linear",
-        skipna: bool | None = None,
-        keep_attrs: bool | None = None,
-        numeric_only: bool = False,
-        **options: Any,
-    ) -> Any:
-        """The quantiles `q` over the named dimensions, as in xarray, for any chunking.
-
-        `options` go to `mgreduce.quantile`.
-        """
-        options = options | {"method": method}
-        return quantile(self._data, q, dim, skipna, keep_attrs, options, numeric_only)
 
     def groupby(
         self,
@@ -107,83 +99,12 @@ class Accessor(Statistics):
         windows = _either(dim, window_kwargs, "coarsen", "lat=2")
         return Coarsened(self._data, windows, boundary, side, coord_func)
 
-    def histogram(
-        self,
-        bins: Any = 10,
-        range: Any = None,
-        *,
-        dim: Any = None,
-        weights: Any = None,
-        density: bool = False,
-        **options: Any,
-    ) -> Any:
-        """Counts over the named dimensions, along a new one, `<name>_bin`. NaN is left out.
-
-        The bins' centres are its coordinate, beside `<name>_bin_lower` and `<name>_bin_upper`.
-        For Dask data with neither edges nor `range`, those three are lazy, and so have no index.
-        """
-        return histogram(self._data, bins, range, dim, weights, options | {"density": density})
-
-    def idxmin(
-        self,
-        dim: Hashable | None = None,
-        *,
-        skipna: bool | None = None,
-        fill_value: Any = None,
-        keep_attrs: bool | None = None,
-        **options: Any,
-    ) -> Any:
-        """The coordinate of the first minimum along `dim`. `fill_value` defaults to NaN or NaT."""
-        return label_of_extreme(self._data, "argmin", dim, skipna, fill_value, keep_attrs, options)
-
-    def idxmax(
-        self,
-        dim: Hashable | None = None,
-        *,
-        skipna: bool | None = None,
-        fill_value: Any = None,
-        keep_attrs: bool | None = None,
-        **options: Any,
-    ) -> Any:
-        """The coordinate of the first maximum along `dim`. `fill_value` defaults to NaN or NaT."""
-        return label_of_extreme(self._data, "argmax", dim, skipna, fill_value, keep_attrs, options)
-
 
 class ArrayAccessor(Accessor):
     """mgreduce's statistics by dimension name, with those of two arrays."""
 
-    def cov(
-        self,
-        other: Any,
-        dim: Any = None,
-        *,
-        ddof: float = 1,
-        skipna: bool | None = None,
-        weights: Any = None,
-        **options: Any,
-    ) -> Any:
-        """The covariance with `other` over the named dimensions, as `xarray.cov` gives it."""
-        pair = Pair(self._data, other, dim, weights, options)
-        function = mgreduce.cov if skipna is False else mgreduce.nancov
-        if weights is None or ddof == 0:
-            return pair.reduce(function, ddof=ddof)
-        # xarray takes ddof from the number of pairs, and not from the sum of their weights.
-        biased, count = pair.reduce(function, ddof=0), pair.count()
-        factor = count / (count - ddof).where(count > ddof)
-        return biased.copy(data=(biased * factor.astype(biased.dtype)).data)
-
-    def corr(
-        self,
-        other: Any,
-        dim: Any = None,
-        *,
-        skipna: bool | None = None,
-        weights: Any = None,
-        **options: Any,
-    ) -> Any:
-        """The correlation with `other` over the named dimensions, as `xarray.corr` gives it."""
-        pair = Pair(self._data, other, dim, weights, options)
-        return pair.reduce(mgreduce.corr if skipna is False else mgreduce.nancorr)
+    cov = _as_method(cov)
+    corr = _as_method(corr)
 
 
 def _require_off(**options: Any) -> None:

@@ -27,6 +27,10 @@ def combined(function: Callable[[Any, Any], Any], data: Any, key: Key, table: An
         )
     if key.codes.dims != key.dims:
         raise ValueError("Groups that overlap have no arithmetic: an element would have two values")
+    for name, labels in table.coords.items():  # xarray gives each group the scalar coordinates
+        if not labels.ndim:
+            repeated = labels.variable.set_dims({key.name: table.sizes[key.name]})
+            table = table.assign_coords({name: repeated})
     data, codes = _members(data, key.codes.compute())
     result = function(data, _looked_up(*_rows_for(table, key, codes), key.name, data))
     # What follows only gives the result the form that xarray gives it.
@@ -72,11 +76,9 @@ def _rows_for(table: Any, key: Key, codes: xr.Variable) -> tuple[Any, xr.Variabl
 
 def _looked_up(table: Any, rows: xr.Variable, dim: Hashable, data: Any) -> Any:
     """`table.isel({dim: rows})`, with the chunks and the device of `data`."""
-    scalars = {name: scalar.variable for name, scalar in table.coords.items() if not scalar.ndim}
     coordinates = table.coords.to_dataset().isel({dim: rows}, missing_dims="ignore")
-    # xarray repeats the scalar coordinates for each element. Resampled data keeps its own times.
-    coordinates = coordinates.drop_vars([dim] if dim in rows.dims else [], errors="ignore")
-    coordinates = coordinates.assign_coords({k: v.set_dims(rows.sizes) for k, v in scalars.items()})
+    if dim in rows.dims:  # as after resample, where the data keeps its times
+        coordinates = coordinates.drop_vars([dim], errors="ignore")
 
     def taken(array: Any) -> Any:
         model = data.get(array.name, data) if isinstance(data, xr.Dataset) else data

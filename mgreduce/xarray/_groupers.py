@@ -20,7 +20,7 @@ Choice = tuple[Any, Grouper]  # a name or a DataArray, and how its values make g
 
 
 class Key(NamedTuple):
-    """One dimension of groups."""
+    """One variable to group by, and the dimension of groups that it makes."""
 
     name: Hashable
     size: int
@@ -40,7 +40,7 @@ def named(group: Any, groupers: dict[str, Any]) -> list[Choice]:
     if group is None or isinstance(group, Mapping):
         choices = list((group or groupers).items())
     else:
-        choices = [(own, UniqueGrouper()) for own in (group if _is_list(group) else [group])]
+        choices = [(name, UniqueGrouper()) for name in (group if _is_list(group) else [group])]
     if not choices:
         raise ValueError("groupby needs something to group by, and was given an empty collection")
     for name, grouper in choices:
@@ -130,8 +130,8 @@ def _is_of_xarray(grouper: Grouper) -> bool:
 
 def _with_source(key: Key, values: xr.Variable, grouper: Grouper) -> Key:
     if type(grouper) is UniqueGrouper and values.dtype.kind in "iu":
-        is_own_code = np.array_equal(np.asarray(grouper.labels), np.arange(key.size))
-        return key._replace(source=values) if is_own_code else key
+        labels_are_codes = np.array_equal(np.asarray(grouper.labels), np.arange(key.size))
+        return key._replace(source=values) if labels_are_codes else key
     if type(grouper) is not BinGrouper or values.dtype.kind not in "iuf":
         return key
     given = np.asarray(grouper.bins)
@@ -145,12 +145,12 @@ def _with_source(key: Key, values: xr.Variable, grouper: Grouper) -> Key:
         edges[opened] = np.nextafter(edges[opened], np.inf)
     else:
         edges[-1] = np.nextafter(edges[-1], -np.inf)
-    # Labels that repeat, or are out of order, number the bins in their own way.
+    # Labels that repeat, or are out of order, number the bins differently.
     return key._replace(source=values, edges=edges) if grouper.labels is None else key
 
 
 def joint_codes(keys: Sequence[Key]) -> xr.Variable:
-    """The position among all combinations of groups, in C order."""
+    """Gives each element one code for its combination of groups, counted in C order."""
     joint = keys[0].codes
     for key in keys[1:]:
         is_member = (joint != NO_GROUP) & (key.codes != NO_GROUP)

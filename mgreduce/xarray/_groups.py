@@ -13,6 +13,7 @@ from xarray.core.groupby import GroupBy
 
 import mgreduce
 from mgreduce._core.bins import NO_GROUP
+from mgreduce._frontends.decisions import applied
 from mgreduce.xarray._arithmetic import combined
 from mgreduce.xarray._groupers import Choice, Key, joint_codes, key_of
 from mgreduce.xarray._operands import coordinates_without, dimensions, is_numeric, plain
@@ -26,13 +27,13 @@ from mgreduce.xarray._other_values import (
 from mgreduce.xarray._parts import Parts, keeping_attrs
 from mgreduce.xarray._quantiles import QUANTILE, as_shares, is_reduced, joined, percentile_names
 from mgreduce.xarray._reducing import (
-    Call,
+    Arguments,
     Statistics,
     array_over_dimensions,
     over_dimensions,
     values_of,
 )
-from mgreduce.xarray._results import is_extreme, labelled, nan_unless, promoted, then
+from mgreduce.xarray._results import is_extreme, labelled, nan_unless, promoted
 
 _JOINT, _MEMBER = "__joint_code__", "__member__"
 
@@ -44,8 +45,8 @@ class Grouped(Statistics):
         super().__init__(data)
         self._skipna = skipna  # for the statistics that aren't given one
         self._keys = [key_of(data, group, grouper) for group, grouper in choices]
-        if len({key.name for key in self._keys}) < len(self._keys):
-            raise ValueError(f"The groups' names must differ, and are {_names(self._keys)}")
+        if len(set(names := [key.name for key in self._keys])) < len(names):
+            raise ValueError(f"The groups' names must differ, and are {names}")
         self._dims = list({name: None for key in self._keys for name in key.dims})
         only = self._keys[0] if len(self._keys) == 1 else None
         self._edges = only.edges if only else None
@@ -83,7 +84,7 @@ class Grouped(Statistics):
         names = percentile_names(shares := as_shares(q))
         found = self._call(names, dim, skipna, None, keep_attrs, options)
         each = [found[name] for name in names]
-        scalars = [name for name, own in each[0].coords.items() if not own.ndim]
+        scalars = [name for name, labels in each[0].coords.items() if not labels.ndim]
         first = each[0].drop_vars(scalars)  # as xarray's quantile does
         frame = first.coords.to_dataset().assign_coords({QUANTILE: shares})
         if isinstance(first, xr.DataArray):
@@ -91,7 +92,7 @@ class Grouped(Statistics):
             return labelled(whole.data, whole.dims, frame, first.name, first.attrs)
         dims = dimensions(self._chosen(dim), dict(self._data.sizes))
         reduced = {
-            key: joined([own[key] for own in each], shares, int(len(self._keys) == 1))
+            key: joined([dataset[key] for dataset in each], shares, int(len(self._keys) == 1))
             for key in first.data_vars
             if is_reduced(self._data[key], dims)
         }
@@ -100,7 +101,7 @@ class Grouped(Statistics):
     def _chosen(self, dim: Any) -> Any:
         return self._dims if dim is None else dim
 
-    def _reduce(self, data: Any, call: Call) -> dict[str, Any]:
+    def _reduce(self, data: Any, call: Arguments) -> dict[str, Any]:
         call, by = keeping_attrs(call), self._by
         if call.skipna is None:
             call = call._replace(skipna=self._skipna)
@@ -109,7 +110,7 @@ class Grouped(Statistics):
             return {name: self._along_groups(result) for name, result in found.items()}
         if call.weights is not None:  # which may have cost the data some labels
             by = xr.align(data, by, join="left", copy=False)[1]
-        return _Groups(data, self._keys, by.variable, self._edges, call).reduce(data, call)
+        return _GroupParts(data, self._keys, by.variable, self._edges, call).reduce(data, call)
 
     def _along_groups(self, result: Any) -> Any:
         """xarray reduces each group and joins them, which repeats what lacks their dimensions."""
@@ -148,18 +149,14 @@ def _with_indexes(by: xr.Variable, data: Any) -> Any:
     return xr.DataArray(by, indexed.coords)
 
 
-def _names(keys: Sequence[Key]) -> list[Hashable]:
-    return [key.name for key in keys]
-
-
-class _Groups(Parts):
+class _GroupParts(Parts):
     def __init__(
         self,
         data: Any,
         keys: Sequence[Key],
         by: xr.Variable,
         edges: np.ndarray | None,
-        call: Call,
+        call: Arguments,
     ) -> None:
         self._keys, self._by, self._edges = keys, by, edges
         self._sizes = {key.name: key.size for key in keys}
@@ -198,7 +195,7 @@ class _Groups(Parts):
         sizes = kept | self._sizes
         return xr.Variable(tuple(sizes), flags[:, :-1].reshape(tuple(sizes.values())))
 
-    def reduce_array(self, array: Any, call: Call) -> dict[str, Any]:
+    def reduce_array(self, array: Any, call: Arguments) -> dict[str, Any]:
         if set(array.dims).isdisjoint(self._by.dims):
             found = array_over_dimensions(array, call)
             return {name: self._repeated(result) for name, result in found.items()}
@@ -209,15 +206,15 @@ class _Groups(Parts):
         kept = [name for name in array.dims if name not in call.dims]
         dims = [*kept[:first], *self._sizes, *kept[first:]]
         order = self._order(array.dims, kept)
-        shape = tuple({**array.sizes, **self._sizes}[name] for name in dims)
+        reshape = methodcaller("reshape", [{**array.sizes, **self._sizes}[name] for name in dims])
         reducer = partial(self._stats, self._by.set_dims(array.dims).data)
         coordinates = coordinates_without(array, call.dims).drop_vars(self._sizes, errors="ignore")
         found = {}
         for name, values in values_of(array, call, reducer).items():
             if len(self._sizes) > 1:
-                values = then(values, methodcaller("reshape", shape))
+                values = applied(reshape, reshape, values)
             if order != dims:
-                values = then(values, methodcaller("transpose", [*map(dims.index, order)]))
+                values = values.transpose([*map(dims.index, order)])
             attrs = array.attrs if call.keep_attrs else None
             found[name] = labelled(values, order, coordinates, array.name, attrs)
             if "where" in call.options and self._occupied is not None and "arg" not in name:
@@ -249,7 +246,7 @@ class _Groups(Parts):
         [along] = key.dims
         return [key.name if name == along else name for name in dims if name in (along, *kept)]
 
-    def without_dimensions(self, array: Any, call: Call) -> dict[str, Any]:
+    def without_dimensions(self, array: Any, call: Arguments) -> dict[str, Any]:
         if is_of_pandas(array):
             return {}
         same = dict.fromkeys(call.names, self._repeated(array))
@@ -268,7 +265,7 @@ class _Groups(Parts):
             return nan_unless(repeated, self._occupied)
         return repeated if self._occupied.values.all() else repeated.where(self._occupied)
 
-    def by_xarray(self, variable: xr.Variable, name: str, call: Call) -> xr.Variable:
+    def by_xarray(self, variable: xr.Variable, name: str, call: Arguments) -> xr.Variable:
         if set(variable.dims).isdisjoint(self._by.dims):
             dims = [dim for dim in call.dims if dim in variable.dims]
             return self._repeated(xarray_statistic(alone(variable), name, call, dims)).variable
@@ -278,8 +275,8 @@ class _Groups(Parts):
         variable = variable.set_dims({**variable.sizes, **self._by.sizes})
         codes = xr.DataArray(self._by.where(self._by != NO_GROUP).stack({_MEMBER: along}))
         stacked = variable.stack({_MEMBER: along})
-        dim = [own for own in (_MEMBER, *dims) if own in stacked.dims]
+        dim = [dim for dim in (_MEMBER, *dims) if dim in stacked.dims]
         found = xarray_statistic(alone(stacked).groupby(codes.rename(_JOINT)), name, call, dim)
         every = found.reindex({_JOINT: np.arange(self._size, dtype=float)}).variable
-        kept = [own for own in variable.dims if own not in dims]
+        kept = [dim for dim in variable.dims if dim not in dims]
         return every.unstack({_JOINT: self._sizes}).transpose(*self._order((), kept))

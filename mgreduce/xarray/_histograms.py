@@ -1,6 +1,7 @@
 """`histogram`, with the bins as a dimension."""
 
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,45 +20,44 @@ from mgreduce.xarray._operands import (
     repeated_for,
     sizes_with,
 )
-from mgreduce.xarray._results import labelled, then
+from mgreduce.xarray._results import labelled
 
 
 def histogram(
-    data: Any, bins: Any, ends: Any, dim: Any, weights: Any, options: dict[str, Any]
+    data: Any,
+    bins: Any = 10,
+    range: Any = None,
+    *,
+    dim: Any = None,
+    weights: Any = None,
+    density: bool = False,
+    **options: Any,
 ) -> Any:
-    """In a Dataset, each variable of numbers that has one of the dimensions gets its own bins."""
+    """Counts over the named dimensions, along a new one, `<name>_bin`. NaN is left out.
+
+    The bins' centres are its coordinate, beside `<name>_bin_lower` and `<name>_bin_upper`.
+    For Dask data with neither edges nor `range`, those three are lazy, and so have no index.
+    In a Dataset, each variable of numbers that has one of the dimensions gets separate bins.
+    """
     if "keepdims" in options:
         raise TypeError("histogram takes no keepdims. Use expand_dims on the result.")
     data, weights, options = aligned(data, weights, options)
     dims = dimensions(dim, sizes_with(data, weights))
-    if isinstance(data, xr.DataArray):
-        return _of_array(data, bins, ends, dims, weights, options)
-    return xr.Dataset(
-        {
-            key: _of_array(array, bins, ends, dims, weights, options)
-            for key, array in data.data_vars.items()
-            if is_numeric(array) and not set(array.dims).isdisjoint(dims)
-        }
+    count = partial(
+        _of_array, bins, range, dims, options | {"weights": weights, "density": density}
     )
+    if isinstance(data, xr.DataArray):
+        return count(data)
+    arrays = [array for array in data.data_vars.values() if set(array.dims) & set(dims)]
+    return xr.Dataset({array.name: count(array) for array in arrays if is_numeric(array)})
 
 
-def _of_array(
-    array: Any,
-    bins: Any,
-    ends: Any,
-    dims: Sequence[Hashable],
-    weights: Any,
-    options: dict[str, Any],
-) -> Any:
+def _of_array(bins: Any, ends: Any, dims: Sequence[Hashable], options: Any, array: Any) -> Any:
     prefix, suffix = ("", "") if array.name is None else (f"{array.name}_", f"_{array.name}")
     if (along := f"{prefix}bin") in array.dims and along not in dims:
         raise ValueError(f"The bins would be named {along!r}, as a dimension is. Rename the data.")
-    if weights is not None:
-        if not set(weights.dims) <= set(array.dims):
-            array = repeated_for(array, weights)
-        options = options | {"weights": lined_up(weights, array)}
-    if isinstance(options.get("where"), xr.DataArray):
-        options = options | {"where": lined_up(options["where"], array)}
+    array = repeated_for(array, options["weights"])
+    options = lined_up(options, array)
     values, dims = plain(array.data), [name for name in dims if name in array.dims]
     needs_range = ends is None and not np.ndim(bins)
     if isinstance(bins, str) and is_lazy([values, *options.values()]):
@@ -90,10 +90,10 @@ def _without_nan(values: Any, where: Any) -> Any:
 
 def _bin_coordinates(name: str, edges: Any, attrs: dict[Any, Any]) -> xr.Coordinates:
     parts = {
-        name: lambda edges: edges[:-1] / 2 + edges[1:] / 2,  # whose sum could overflow
-        f"{name}_lower": lambda edges: edges[:-1],
-        f"{name}_upper": lambda edges: edges[1:],
+        name: edges[:-1] / 2 + edges[1:] / 2,  # whose sum could overflow
+        f"{name}_lower": edges[:-1],
+        f"{name}_upper": edges[1:],
     }
-    variables = {key: xr.Variable(name, then(edges, part), attrs) for key, part in parts.items()}
+    variables = {key: xr.Variable(name, part, attrs) for key, part in parts.items()}
     # An index would compute them.
     return xr.Coordinates(variables, indexes={} if is_lazy([edges]) else None)

@@ -14,7 +14,7 @@ _NAN_WEIGHTS = "weights cannot contain missing values. Replace them, with weight
 
 
 def aligned(data: Any, weights: Any, options: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
-    """Only the labels that the data shares with its weights are left."""
+    """Cuts the data, the weights and any `where` down to the labels that the first two share."""
     whole = data
     options = {k: v for k, v in options.items() if k != "where" or v is not True}
     if weights is not None:
@@ -30,7 +30,9 @@ def sizes_with(data: Any, weights: Any) -> dict[Hashable, int]:
 
 
 def repeated_for(array: Any, weights: Any) -> Any:
-    """A view that has the dimensions of the weights too."""
+    """Broadcasts the array along the dimensions that only the weights have."""
+    if weights is None or set(weights.dims) <= set(array.dims):
+        return array
     return xr.broadcast(array.copy(deep=False, data=plain(array.data)), weights)[0]
 
 
@@ -81,7 +83,14 @@ def plain(data: Any) -> Any:
     return data.to_numpy(floats, na_value=np.nan)
 
 
-def lined_up(operand: Any, array: Any) -> Any:
+def along_axes_of(array: Any, operand: Any) -> Any:
+    """The values of the DataArray `operand`, with an axis for each dimension of `array`."""
     if extra := [name for name in operand.dims if name not in array.dims]:
         raise ValueError(f"where has dimensions {extra}, which {array.name or 'the data'} lacks")
     return operand.variable.copy(data=plain(operand.data)).set_dims(array.dims).data
+
+
+def lined_up(options: dict[str, Any], array: Any) -> dict[str, Any]:
+    """The keywords, with a `where` or `weights` that is a DataArray along the axes of `array`."""
+    named = [role for role in ("where", "weights") if isinstance(options.get(role), xr.DataArray)]
+    return options | {role: along_axes_of(array, options[role]) for role in named}

@@ -14,10 +14,10 @@ from mgreduce._api.table import selects
 from mgreduce.xarray._results import TRUTHS
 
 if TYPE_CHECKING:
-    from mgreduce.xarray._reducing import Call
+    from mgreduce.xarray._reducing import Arguments
 
-    Reduce = Callable[[Any, Call], dict[str, Any]]
-    ByXarray = Callable[[xr.Variable, str, Call], Any]
+    Reduce = Callable[[Any, Arguments], dict[str, Any]]
+    ByXarray = Callable[[xr.Variable, str, Arguments], Any]
 
 _ALONE = "__alone__"
 _OF_XARRAY = ("sum", "prod", "mean", "min", "max", "count", *TRUTHS)
@@ -30,14 +30,14 @@ def is_time(array: Any) -> bool:
 
 
 def is_of_pandas(array: Any) -> bool:
-    """Such an array, as a categorical is, can have only one dimension."""
+    """Whether it has a dtype of pandas, such as a categorical, and so only one dimension."""
     return not isinstance(array.dtype, np.dtype)
 
 
 def statistics_of_other_values(
-    array: Any, call: Call, reduce: Reduce, by_xarray: ByXarray
+    array: Any, call: Arguments, reduce: Reduce, by_xarray: ByXarray
 ) -> dict[str, Any]:
-    """By name, those of the statistics that such values have in xarray.
+    """Computes those of the call's statistics that xarray gives to such values, by name.
 
     `reduce` takes a DataArray of numbers. `by_xarray` raises NotImplementedError for parts that
     xarray can't make.
@@ -55,7 +55,7 @@ def statistics_of_other_values(
     return found
 
 
-def _suits_xarray(array: Any, name: str, call: Call) -> bool:
+def _suits_xarray(array: Any, name: str, call: Arguments) -> bool:
     if call.weights is not None or "where" in call.options or not _is_of_xarray(name):
         return False
     if array.chunks is None:
@@ -67,8 +67,8 @@ def _suits_xarray(array: Any, name: str, call: Call) -> bool:
     return works and has_statistic(array, name)
 
 
-def counts_and_truths(array: Any, call: Call, reduce: Reduce) -> dict[str, Any]:
-    """Those of `count`, `any` and `all` that the call names."""
+def counts_and_truths(array: Any, call: Arguments, reduce: Reduce) -> dict[str, Any]:
+    """Computes `count`, `any` and `all`, where the call names them."""
     if is_of_pandas(array):
         return {}
     truths = [name for name in call.names if name in TRUTHS]
@@ -79,7 +79,7 @@ def counts_and_truths(array: Any, call: Call, reduce: Reduce) -> dict[str, Any]:
     return found
 
 
-def _without_xarray(array: Any, name: str, call: Call, reduce: Reduce) -> Any:
+def _without_xarray(array: Any, name: str, call: Arguments, reduce: Reduce) -> Any:
     """Times are reduced as float64, where xarray can't take the weights, `where` or the parts."""
     if not is_time(array):
         raise TypeError(
@@ -93,7 +93,7 @@ def _without_xarray(array: Any, name: str, call: Call, reduce: Reduce) -> Any:
 
 
 def skips_missing(times: Any, name: str) -> bool:
-    """xarray's default, which skips NaT in a mean only, and NaN among objects always."""
+    """Whether xarray skips missing times by default: NaT in a mean, and NaN among objects."""
     return name == "mean" or times.dtype.kind == "O"
 
 
@@ -128,11 +128,11 @@ def _xarrays_name(name: str) -> str:
 
 
 def alone(variable: xr.Variable) -> xr.Dataset:
-    """In a Dataset, xarray leaves out what a statistic doesn't suit."""
+    """Wraps a variable in a Dataset, where xarray leaves out what a statistic doesn't suit."""
     return xr.Dataset({_ALONE: variable})
 
 
-def xarray_statistic(parts: Any, name: str, call: Call, *dim: Any) -> xr.DataArray:
+def xarray_statistic(parts: Any, name: str, call: Arguments, *dim: Any) -> xr.DataArray:
     """One statistic of `alone(variable)`, or of its groups or windows."""
     keywords: dict[str, Any] = {"keep_attrs": call.keep_attrs}
     if name not in ("count", *TRUTHS) and (name.startswith("nan") or call.skipna is not None):

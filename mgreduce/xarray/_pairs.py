@@ -1,4 +1,4 @@
-"""What `cov` and `corr` share."""
+"""`cov` and `corr` of two DataArrays."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,11 +6,47 @@ from typing import Any
 import dask.array as da
 import xarray as xr
 
-from mgreduce.xarray._operands import checked_weights, dimensions, lined_up, plain
+import mgreduce
+from mgreduce.xarray._operands import along_axes_of, checked_weights, dimensions, lined_up, plain
 from mgreduce.xarray._reducing import allowing_empty_slices
 
 
-class Pair:
+def cov(
+    data: Any,
+    other: Any,
+    dim: Any = None,
+    *,
+    ddof: float = 1,
+    skipna: bool | None = None,
+    weights: Any = None,
+    **options: Any,
+) -> Any:
+    """The covariance with `other` over the named dimensions, as `xarray.cov` gives it."""
+    pair = _Pair(data, other, dim, weights, options)
+    function = mgreduce.cov if skipna is False else mgreduce.nancov
+    if weights is None or ddof == 0:
+        return pair.reduce(function, ddof=ddof)
+    # xarray takes ddof from the number of pairs, and not from the sum of their weights.
+    biased, count = pair.reduce(function, ddof=0), pair.count()
+    factor = count / (count - ddof).where(count > ddof)
+    return biased.copy(data=(biased * factor.astype(biased.dtype)).data)
+
+
+def corr(
+    data: Any,
+    other: Any,
+    dim: Any = None,
+    *,
+    skipna: bool | None = None,
+    weights: Any = None,
+    **options: Any,
+) -> Any:
+    """The correlation with `other` over the named dimensions, as `xarray.corr` gives it."""
+    pair = _Pair(data, other, dim, weights, options)
+    return pair.reduce(mgreduce.corr if skipna is False else mgreduce.nancorr)
+
+
+class _Pair:
     """Two DataArrays and their weights, aligned by label and broadcast by name."""
 
     def __init__(self, a: Any, b: Any, dim: Any, weights: Any, options: dict[str, Any]) -> None:
@@ -18,7 +54,7 @@ class Pair:
             raise TypeError(f"other must be a DataArray, not {type(b).__name__}")
         if isinstance(where := options.get("where"), xr.DataArray):
             xr.align(a, where, join="exact", copy=False)
-        a, b = (own.copy(deep=False, data=plain(own.data)) for own in (a, b))
+        a, b = (array.copy(deep=False, data=plain(array.data)) for array in (a, b))
         a, b = self._unweighted = xr.align(a, b, join="inner", copy=False)
         # Arithmetic on stand-ins settles the dimensions, coordinates, name and attributes.
         self._frame = _stand_in(a) & _stand_in(b)
@@ -30,20 +66,17 @@ class Pair:
         self._arrays, self._weights, self._options = (a, b), weights, options
         self._dims = dimensions(dim, dict(self._frame.sizes))
 
-    def reduce(self, function: Callable[..., Any], **own: Any) -> Any:
-        frame, options = self._frame, self._options_for(self._frame) | own
-        if isinstance(options.get("where"), xr.DataArray):
-            options["where"] = lined_up(options["where"], frame)
-        if self._weights is not None:
-            options["weights"] = lined_up(self._weights, frame)
+    def reduce(self, function: Callable[..., Any], **keywords: Any) -> Any:
+        frame = self._frame
+        options = lined_up(self._options_for(frame) | keywords | {"weights": self._weights}, frame)
         keepdims = options.pop("keepdims", False)
-        a, b = (lined_up(array, frame) for array in self._arrays)
+        a, b = (along_axes_of(frame, array) for array in self._arrays)
         with allowing_empty_slices():
             values = function(a, b, frame.get_axis_num(self._dims), **options)
         return frame.reduce(lambda *_, **__: values, self._dims, keepdims=keepdims)
 
     def count(self) -> Any:
-        """The complete pairs, whether or not they have a weight."""
+        """Counts the pairs in which neither value is missing, whether or not they have a weight."""
         complete = self._unweighted[0].notnull() & self._unweighted[1].notnull()
         dims = [name for name in self._dims if name in complete.dims]
         return complete.mgreduce.count_nonzero(dims, **self._options_for(complete))

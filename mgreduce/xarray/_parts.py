@@ -9,7 +9,7 @@ import xarray as xr
 
 from mgreduce.xarray._operands import is_numeric
 from mgreduce.xarray._other_values import statistics_of_other_values
-from mgreduce.xarray._reducing import STATISTIC_KEYWORDS, Call, assembled, reduce_array
+from mgreduce.xarray._reducing import STATISTIC_KEYWORDS, Arguments, assembled, reduce_array
 
 _KEYWORDS = ("where", *STATISTIC_KEYWORDS, "device", "reproducible", "split_every")
 
@@ -21,18 +21,18 @@ class Parts(ABC):
         self.coordinates = coordinates  # of the result
 
     @abstractmethod
-    def reduce_array(self, array: Any, call: Call) -> dict[str, Any]:
-        """By statistic, DataArrays with only the coordinates that stay as they were."""
+    def reduce_array(self, array: Any, call: Arguments) -> dict[str, Any]:
+        """Returns a DataArray for each statistic, with only the coordinates that don't change."""
 
     @abstractmethod
-    def by_xarray(self, variable: xr.Variable, name: str, call: Call) -> xr.Variable:
+    def by_xarray(self, variable: xr.Variable, name: str, call: Arguments) -> xr.Variable:
         """One statistic of values that aren't numbers."""
 
     @abstractmethod
-    def without_dimensions(self, array: Any, call: Call) -> dict[str, Any]:
+    def without_dimensions(self, array: Any, call: Arguments) -> dict[str, Any]:
         """The statistics of values that aren't numbers, and have none of the reduced dimensions."""
 
-    def reduce(self, data: Any, call: Call) -> dict[str, Any]:
+    def reduce(self, data: Any, call: Arguments) -> dict[str, Any]:
         if unknown := [keyword for keyword in call.options if keyword not in _KEYWORDS]:
             raise TypeError(
                 f"Groups and windows take no keyword {unknown[0]!r}. "
@@ -55,7 +55,7 @@ class Parts(ABC):
         array = xr.DataArray(result).assign_coords(self.coordinates.drop_dims(foreign).coords)
         return array.rename(name)
 
-    def _of_any_values(self, array: Any, call: Call) -> dict[str, Any]:
+    def _of_any_values(self, array: Any, call: Arguments) -> dict[str, Any]:
         reduce = partial(reduce_array, reduce=self.reduce_array)
         if is_numeric(array):
             return reduce(array, call)
@@ -64,7 +64,7 @@ class Parts(ABC):
         return self.without_dimensions(array, call)
 
 
-def keeping_attrs(call: Call) -> Call:
+def keeping_attrs(call: Arguments) -> Arguments:
     """For groups and windows, every version of xarray keeps attributes by default."""
     if call.keep_attrs is not None:
         return call

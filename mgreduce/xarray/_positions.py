@@ -1,6 +1,6 @@
 """`idxmin` and `idxmax`."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -9,41 +9,46 @@ import xarray as xr
 
 import mgreduce
 from mgreduce._compat.arrays import is_lazy
+from mgreduce._frontends.decisions import applied
 from mgreduce.xarray._operands import dimensions, is_numeric, plain
 from mgreduce.xarray._other_values import is_time
-from mgreduce.xarray._results import then
 
 _UNFOUND = -1
 
 
-def label_of_extreme(
-    data: Any,
-    name: str,
-    dim: Hashable | None,
-    skipna: bool | None,
-    fill_value: Any,
-    keep_attrs: bool | None,
-    options: dict[str, Any],
-) -> Any:
-    """`name` is "argmin" or "argmax". A Dataset loses the variables that have no such label."""
-    if dim is None and len(data.dims) != 1:
-        raise ValueError(f"Name one dimension as dim. Choose from: {list(data.dims)}.")
-    dims = dimensions(dim, dict(data.sizes))
-    if len(dims) != 1:
-        raise ValueError(f"dim must be one dimension, not {dim!r}")
+def label_finder(extreme: str) -> Callable[..., Any]:
+    """Makes `idxmin` or `idxmax`, for the `extreme` "min" or "max"."""
+
+    def find(
+        data: Any,
+        dim: Hashable | None = None,
+        *,
+        skipna: bool | None = None,
+        fill_value: Any = None,
+        keep_attrs: bool | None = None,
+        **options: Any,
+    ) -> Any:
+        dim = _labelled_dimension(data, dim, name := f"arg{extreme}")
+        of_array = partial(_of_array, name, dim, skipna, fill_value, keep_attrs, options)
+        if isinstance(data, xr.DataArray):
+            return of_array(data)
+        arrays = [array for array in data.data_vars.values() if dim in array.dims]
+        keys = [array.name for array in arrays if is_numeric(array) or is_time(array)]
+        return data[keys].map(of_array, keep_attrs=keep_attrs)
+
+    find.__name__ = f"idx{extreme}"
+    find.__doc__ = f"The label of the first {extreme}imum along `dim`, or `fill_value`, NaN or NaT."
+    return find
+
+
+def _labelled_dimension(data: Any, dim: Hashable | None, name: str) -> Hashable:
+    if len(dims := dimensions(dim, dict(data.sizes))) != 1:
+        raise ValueError(f"Name one dimension as dim, not {dim!r}. Choose from: {list(data.dims)}.")
     if dims[0] not in data.coords:
         raise KeyError(f"Dimension {dims[0]!r} has no coordinate. For positions, use {name}.")
     if not data.sizes[dims[0]]:
         raise ValueError(f"{dims[0]} is empty, and so has no label to give")
-    find = partial(_of_array, name, dims[0], skipna, fill_value, keep_attrs, options)
-    if isinstance(data, xr.DataArray):
-        return find(data)
-    keys = [
-        key
-        for key, array in data.data_vars.items()
-        if dims[0] in array.dims and (is_numeric(array) or is_time(array))
-    ]
-    return data[keys].map(find, keep_attrs=keep_attrs)
+    return dims[0]
 
 
 def _of_array(
@@ -65,14 +70,12 @@ def _of_array(
         numbers = xr.DataArray(np.append(np.arange(labels.size), _UNFOUND))
         filler = () if fill_value is None else (fill_value,)
         labels = labels[numbers].where(numbers != _UNFOUND, *filler)
-    positions = array.mgreduce.stats(name, dim, skipna=False, keep_attrs=keep_attrs, **options)[
-        name
-    ]
+    [positions] = array.mgreduce.stats(name, dim, skipna=False, **options).data_vars.values()
     # Labels such as times and strings can only be on the host.
     look_up = partial(_taken, labels.values)
     meta = np.empty((0,) * positions.ndim, labels.dtype)
     indices = mgreduce.to_host(positions.data)
-    found = then(indices, look_up, lambda lazy: lazy.map_blocks(look_up, meta=meta))
+    found = applied(look_up, lambda lazy: lazy.map_blocks(look_up, meta=meta), indices)
     # Versions of xarray differ in the attributes, and in the dtype where no label is missing.
     first_label = {dim: (dim, array[dim].values[:1], array[dim].attrs)}
     sample = xr.DataArray([0.0], first_label, [dim], attrs=array.attrs)
@@ -85,5 +88,5 @@ def _of_array(
 
 
 def _taken(labels: np.ndarray, positions: Any) -> np.ndarray:
-    """An array, even for one position."""
+    """`labels[positions]`, but as an array even for one position."""
     return labels[np.ravel(positions)].reshape(np.shape(positions))

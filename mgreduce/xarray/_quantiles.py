@@ -2,17 +2,17 @@
 
 from collections.abc import Hashable, Sequence
 from functools import partial
-from operator import methodcaller
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 import mgreduce
+from mgreduce._frontends.decisions import applied
 from mgreduce.xarray._operands import aligned, dimensions, is_numeric, lined_up, plain
 from mgreduce.xarray._other_values import by_way_of_numbers, has_statistic, is_time, skips_missing
 from mgreduce.xarray._reducing import allowing_empty_slices
-from mgreduce.xarray._results import labelled, then
+from mgreduce.xarray._results import labelled
 
 QUANTILE = "quantile"
 
@@ -27,15 +27,21 @@ def as_shares(q: Any) -> np.ndarray:
 def quantile(
     data: Any,
     q: Any,
-    dim: Any,
-    skipna: bool | None,
-    keep_attrs: bool | None,
-    options: Any,
+    dim: Any = None,
+    *,
+    method: str = "linear",
+    skipna: bool | None = None,
+    keep_attrs: bool | None = None,
     numeric_only: bool = False,
+    **options: Any,
 ) -> Any:
+    """The quantiles `q` over the named dimensions, as in xarray, for any chunking.
+
+    `options` go to `mgreduce.quantile`.
+    """
     if "keepdims" in options:
         raise TypeError("quantile takes no keepdims, as in xarray")
-    data, _, options = aligned(data, None, options)
+    data, _, options = aligned(data, None, options | {"method": method})
     shares, dims = as_shares(q), dimensions(dim, dict(data.sizes))
     # With no variables to reduce, this only treats coordinates and attributes as xarray would.
     frame = data.coords.to_dataset().assign_attrs(data.attrs)
@@ -46,14 +52,15 @@ def quantile(
     for key, array in data.data_vars.items():
         if is_reduced(array, dims) and (is_numeric(array) or not numeric_only):
             shared = set(dims) & set(array.dims)
-            frame[key] = quantile(array, shares, shared, skipna, keep_attrs, options).variable
+            found = quantile(array, q, shared, skipna=skipna, keep_attrs=keep_attrs, **options)
+            frame[key] = found.variable
         elif set(dims).isdisjoint(array.dims):
             frame[key] = array.variable
     return frame
 
 
 def is_reduced(array: Any, dims: Sequence[Hashable]) -> bool:
-    """In a Dataset, xarray takes quantiles of scalars too."""
+    """Whether xarray takes a quantile of this variable of a Dataset. It does so of scalars too."""
     has_dims = not set(dims).isdisjoint(array.dims)
     return (has_dims or not array.ndim) and (is_numeric(array) or has_statistic(array, "p50"))
 
@@ -63,9 +70,7 @@ def _of_array(
 ) -> xr.Variable:
     if not is_numeric(array) and has_statistic(array, "p50"):
         return _of_other_values(array, shares, dims, skipna, options)
-    if isinstance(options.get("where"), xr.DataArray):
-        options = options | {"where": lined_up(options["where"], array)}
-    data = plain(array.data)
+    data, options = plain(array.data), lined_up(options, array)
     skips = skipna is not False and data.dtype.kind == "f"
     function = mgreduce.nanquantile if skips else mgreduce.quantile
     with allowing_empty_slices():
@@ -85,16 +90,18 @@ def _of_other_values(
 
 
 def percentile_names(shares: np.ndarray) -> list[str]:
-    return [f"p{np.format_float_positional(abs(100 * own), trim='-')}" for own in shares.flat]
+    return [f"p{np.format_float_positional(abs(100 * q), trim='-')}" for q in shares.flat]
 
 
 def joined(arrays: Sequence[Any], shares: np.ndarray, axis: int) -> xr.Variable:
-    """Percentiles, as float64 if they are numbers, along a new axis unless `shares` is a scalar."""
-    widen = methodcaller("astype", np.float64)
-    parts = [array.variable for array in arrays]
-    if is_numeric(parts[0]):
-        parts = [part.copy(deep=False, data=then(part.data, widen)) for part in parts]
+    """Joins percentiles along a new axis, unless `shares` is a scalar. Numbers become float64."""
+    first = arrays[0].variable
+    parts = [array.data.astype(np.float64) if is_numeric(array) else array.data for array in arrays]
     if not shares.ndim:
-        return parts[0]
-    dims = parts[0].dims
-    return xr.Variable.concat(parts, QUANTILE).transpose(*dims[:axis], QUANTILE, *dims[axis:])
+        return first.copy(deep=False, data=parts[0])
+    dims, stack = (*first.dims[:axis], QUANTILE, *first.dims[axis:]), partial(_stacked, axis)
+    return xr.Variable(dims, applied(stack, stack, *parts), first.attrs)
+
+
+def _stacked(axis: int, *arrays: Any) -> Any:
+    return np.stack(arrays, axis)

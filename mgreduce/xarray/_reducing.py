@@ -10,11 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
+from toolz import concat
 
-import mgreduce
-from mgreduce._api.by_name import chosen_names, options_of, prepare_named
-from mgreduce._api.scalar_keywords import as_empty
-from mgreduce._api.submit import further_operands
+from mgreduce._api.by_name import reduce_named
 from mgreduce._api.table import STATISTICS, check_takes_weights, look_up, selects
 from mgreduce.xarray._operands import (
     aligned,
@@ -43,7 +41,7 @@ STATISTIC_KEYWORDS = ("ddof", "correction", "bias", "fisher", "min_count", "fill
 _OF_ONE_VALUE_ITSELF = ("sum", "prod", "mean", "average", "min", "max")
 
 
-class Call(NamedTuple):
+class Arguments(NamedTuple):
     """A method's arguments. `weights` and `where` are aligned with the data."""
 
     names: Sequence[str]
@@ -53,13 +51,13 @@ class Call(NamedTuple):
     keep_attrs: bool | None
     options: dict[str, Any]
 
-    def only(self, *names: str) -> "Call":
-        """The call for some statistics, less the keywords that none of them takes."""
+    def only(self, *names: str) -> "Arguments":
+        """The arguments for just these statistics, without the keywords that none of them takes."""
         forms = [form for name in names for form in _forms(name, skips=True)]
         weights = self.weights if any(_takes("weights", form) for form in forms) else None
         return self._replace(names=names, weights=weights, options=_taken(self.options, forms))
 
-    def without_where(self) -> "Call":
+    def without_where(self) -> "Arguments":
         return self._replace(options={k: v for k, v in self.options.items() if k != "where"})
 
 
@@ -103,7 +101,7 @@ class Statistics(ABC):
                 raise ValueError(f"{keyword} was given, but none of {', '.join(names)} takes it")
         data, weights, options = aligned(self._data, weights, options)
         dims = dimensions(self._chosen(dim), sizes_with(data, weights))
-        found = self._reduce(data, Call(names, dims, skipna, weights, keep_attrs, options))
+        found = self._reduce(data, Arguments(names, dims, skipna, weights, keep_attrs, options))
         if lacking := [name for name in names if name not in found]:
             raise TypeError(f"Values of dtype {data.dtype} have no {lacking[0]}")
         return found
@@ -112,8 +110,8 @@ class Statistics(ABC):
         return dim
 
     @abstractmethod
-    def _reduce(self, data: Any, call: Call) -> dict[str, Any]:
-        """By statistic, objects of the same type as `data`."""
+    def _reduce(self, data: Any, call: Arguments) -> dict[str, Any]:
+        """Returns each statistic by name, as an object of the same type as `data`."""
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -138,7 +136,7 @@ for _name in (*STATISTICS, "median"):
         setattr(Statistics, _name, _method(_name))
 
 
-def over_dimensions(data: Any, call: Call) -> dict[str, Any]:
+def over_dimensions(data: Any, call: Arguments) -> dict[str, Any]:
     if isinstance(data, xr.DataArray):
         return _of_any_values(data, call)
     frame = data.drop_dims([name for name in call.dims if name in data.dims])
@@ -154,7 +152,7 @@ def assembled(frame: xr.Dataset, reduced: dict[Hashable, dict[str, Any]], name: 
     return frame.assign({key: found[name] for key, found in reduced.items() if name in found})
 
 
-def _of_any_values(array: Any, call: Call) -> dict[str, Any]:
+def _of_any_values(array: Any, call: Arguments) -> dict[str, Any]:
     reduce = partial(reduce_array, reduce=array_over_dimensions)
     if is_numeric(array):
         return reduce(array, call)
@@ -164,7 +162,7 @@ def _of_any_values(array: Any, call: Call) -> dict[str, Any]:
             array, call.without_where(), reduce
         )
 
-    def by_xarray(variable: xr.Variable, name: str, call: Call) -> Any:
+    def by_xarray(variable: xr.Variable, name: str, call: Arguments) -> Any:
         found = xarray_statistic(alone(variable), name, call, dims)
         return _relabelled(found.data, array, call)
 
@@ -172,9 +170,9 @@ def _of_any_values(array: Any, call: Call) -> dict[str, Any]:
 
 
 def reduce_array(
-    array: Any, call: Call, reduce: Callable[[Any, Call], dict[str, Any]]
+    array: Any, call: Arguments, reduce: Callable[[Any, Arguments], dict[str, Any]]
 ) -> dict[str, Any]:
-    """`reduce(array, call)`, where `reduce` can count on the array to have every dimension."""
+    """`reduce(array, call)`, once the array has been broadcast to the weights' dimensions."""
     if call.weights is None or set(call.weights.dims) <= set(array.dims):
         return reduce(array, call)
     weighted = [name for name in call.names if _takes("weights", name)]
@@ -185,13 +183,13 @@ def reduce_array(
     return {name: found[name] for name in call.names}
 
 
-def array_over_dimensions(array: Any, call: Call) -> dict[str, Any]:
+def array_over_dimensions(array: Any, call: Arguments) -> dict[str, Any]:
     # xarray puts the dimensions back itself.
     bare = values_of(array, call._replace(options=call.options | {"keepdims": False}), _of_slices)
     return {name: _relabelled(values, array, call) for name, values in bare.items()}
 
 
-def _relabelled(values: Any, array: Any, call: Call) -> Any:
+def _relabelled(values: Any, array: Any, call: Arguments) -> Any:
     """A statistic of `array`, with the dimensions, coordinates and attributes that xarray gives."""
     dims = [name for name in call.dims if name in array.dims]
     keepdims = call.options.get("keepdims", False)
@@ -204,48 +202,33 @@ def _of_slices(
     data: Any, names: Sequence[str], axes: tuple[int, ...], **options: Any
 ) -> dict[str, Any]:
     """`mgreduce.stats`, but the extreme of a slice that `where` empties is NaN, as in xarray."""
-    if "where" not in options or not any(map(is_extreme, names)):
-        return mgreduce.stats(data, names, axes, **options)
+    if "where" not in options or not (extremes := list(filter(is_extreme, names))):
+        return reduce_named(data, names, axes, **options)
     # An index has no NaN, so for those an empty slice stays an error.
     positions = [name for name in names if "arg" in name]
-    found = _stats(mgreduce.stats, data, positions, axes, options) if positions else {}
+    found = _stats(reduce_named, data, positions, axes, options) if positions else {}
     others = [name for name in names if name not in positions]
-    return found | _stats(_with_nan_for_extremes, data, others, axes, options)
+    options = options | {"empty": dict.fromkeys(extremes, nan)}
+    return found | promoted(_stats(reduce_named, data, others, axes, options), extremes, data.dtype)
 
 
-def _with_nan_for_extremes(
-    data: Any,
-    names: Sequence[str],
-    axes: tuple[int, ...],
-    *,
-    where: Any,
-    weights: Any = None,
-    keepdims: bool = False,
-    split_every: Any = None,
-    device: Any = "auto",
-    **options: Any,
-) -> dict[str, Any]:
-    extremes = list(filter(is_extreme, names))
-    chosen = options_of(**options)._replace(empty=as_empty(dict.fromkeys(extremes, nan), names))
-    calls = prepare_named(data, chosen_names(names), axes, chosen, further_operands(where, weights))
-    return promoted(calls.results(keepdims, split_every, device), extremes, data.dtype)
-
-
-def values_of(array: Any, call: Call, reducer: Reducer) -> dict[str, Any]:
-    """By statistic, the bare arrays that `reducer` gives."""
-    names, options = call.names, call.options
-    weights = None if call.weights is None else lined_up(call.weights, array)
-    if isinstance(options.get("where"), xr.DataArray):
-        options = options | {"where": lined_up(options["where"], array)}
+def values_of(array: Any, call: Arguments, reducer: Reducer) -> dict[str, Any]:
+    """Calls `reducer` on the values of a DataArray, and returns its bare arrays by statistic."""
+    names, options = call.names, lined_up(call.options | {"weights": call.weights}, array)
     dims = [name for name in call.dims if name in array.dims]
     # xarray leaves NaN as it is in an array that has none of the dimensions.
-    untouched = array.ndim > 0 and not dims and weights is None
+    untouched = array.ndim > 0 and not dims and call.weights is None
     data, axes = plain(array.data), array.get_axis_num(dims)
     skips = call.skipna is not False and data.dtype.kind in "fc" and not untouched
     if untouched and options.get("min_count"):
         options = options | {"min_count": 0}
+    forms = {name: _forms(name, skips) for name in names}
     with allowing_empty_slices():
-        values = _compute(reducer, data, names, axes, skips, weights, options)
+        found = _stats(reducer, data, [*concat(forms.values())], axes, options)
+    values = {
+        name: found[parts[0]] if len(parts) == 1 else found[parts[0]] - found[parts[1]]
+        for name, parts in forms.items()
+    }
     if untouched and "where" not in options:  # integers stay integers
         same = [n for n in names if selects(n) or n.removeprefix("nan") in _OF_ONE_VALUE_ITSELF]
         values |= dict.fromkeys(same, data)
@@ -267,26 +250,8 @@ def _takes(keyword: str, name: str) -> bool:
     return ("ddof" if keyword == "correction" else keyword) in look_up(name).keywords
 
 
-def _compute(
-    reducer: Reducer,
-    data: Any,
-    names: Sequence[str],
-    axes: tuple[int, ...],
-    skips: bool,
-    weights: Any,
-    options: dict[str, Any],
-) -> dict[str, Any]:
-    forms = {name: _forms(name, skips) for name in names}
-    needed = [form for parts in forms.values() for form in parts]
-    found = _stats(reducer, data, needed, axes, options | {"weights": weights})
-    return {
-        name: found[parts[0]] if len(parts) == 1 else found[parts[0]] - found[parts[1]]
-        for name, parts in forms.items()
-    }
-
-
 def _forms(name: str, skips: bool) -> list[str]:
-    """The statistic to compute, or two to subtract."""
+    """The names of the one statistic that gives this one, or of two whose difference does."""
     if skips and name == "ptp":
         return ["nanmax", "nanmin"]
     name = "mean" if name == "average" else name

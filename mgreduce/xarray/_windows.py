@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,15 +9,13 @@ import xarray as xr
 
 import mgreduce
 from mgreduce._api.array_keywords import as_where
-from mgreduce._api.by_group import of_windows
-from mgreduce._api.by_name import options_of
+from mgreduce._api.by_group import stats_of_windows
 from mgreduce._api.scalar_keywords import as_count
-from mgreduce._api.submit import further_operands
 from mgreduce.xarray._operands import coordinates_without, dimensions
 from mgreduce.xarray._other_values import alone, xarray_statistic
 from mgreduce.xarray._parts import Parts, keeping_attrs
-from mgreduce.xarray._reducing import Call, Statistics, values_of
-from mgreduce.xarray._results import is_extreme, labelled, nan_unless, then, with_room_for_nan
+from mgreduce.xarray._reducing import Arguments, Statistics, values_of
+from mgreduce.xarray._results import is_extreme, labelled, nan_unless, with_room_for_nan
 
 _BACKWARDS = slice(None, None, -1)
 _BLIND_TO_PADDING = ("count", "count_nonzero", "any", "all", "argmin", "argmax")
@@ -36,7 +33,7 @@ class _Window(NamedTuple):
 
     @property
     def is_reversed(self) -> bool:
-        """The core's short window is always the last."""
+        """Whether the short window comes first. The kernels put it last, and so go backwards."""
         return self.is_padded and self.side == "right"
 
     @property
@@ -60,7 +57,7 @@ class Coarsened(Statistics):
         }
 
     def __repr__(self) -> str:
-        lengths = ", ".join(f"{name}: {own.length}" for name, own in self._windows.items())
+        lengths = ", ".join(f"{name}: {window.length}" for name, window in self._windows.items())
         return f"<mgreduce windows ({lengths}) of a {type(self._data).__name__}>"
 
     def _chosen(self, dim: Any) -> Any:
@@ -68,14 +65,14 @@ class Coarsened(Statistics):
             raise TypeError(f"The statistics of windows take no dim, and were given {dim!r}")
         return list(self._windows)
 
-    def _reduce(self, data: Any, call: Call) -> dict[str, Any]:
+    def _reduce(self, data: Any, call: Arguments) -> dict[str, Any]:
         for name, window in self._windows.items():
             if data.sizes[name] != self._data.sizes[name]:
                 raise ValueError(f"weights lacks some labels of {name}, which would shift windows")
-            if window.is_reversed and any("arg" in own for own in call.names):
+            if window.is_reversed and any("arg" in statistic for statistic in call.names):
                 raise ValueError("argmin and argmax don't support boundary='pad' with side='right'")
         call = keeping_attrs(call)
-        return _Windows(data, self._windows, self._coord_func, call).reduce(data, call)
+        return _WindowParts(data, self._windows, self._coord_func, call).reduce(data, call)
 
 
 def _window(name: Hashable, size: int, length: Any, boundary: Any, side: Any) -> _Window:
@@ -96,9 +93,9 @@ def _choice(keyword: str, given: Any, name: Hashable, allowed: tuple[str, ...]) 
     return chosen
 
 
-class _Windows(Parts):
+class _WindowParts(Parts):
     def __init__(
-        self, data: Any, windows: dict[Hashable, _Window], coord_func: Any, call: Call
+        self, data: Any, windows: dict[Hashable, _Window], coord_func: Any, call: Arguments
     ) -> None:
         self._windows = windows
         coordinates = data.coords.to_dataset()
@@ -116,8 +113,8 @@ class _Windows(Parts):
         except TypeError as error:
             suspects = [
                 name
-                for name, own in coordinates.coords.items()
-                if own.dtype.kind in "OSTU" and not set(own.dims).isdisjoint(self._windows)
+                for name, labels in coordinates.coords.items()
+                if labels.dtype.kind in "OSTU" and not set(labels.dims).isdisjoint(self._windows)
             ]
             if not suspects:
                 raise
@@ -126,15 +123,15 @@ class _Windows(Parts):
                 f"Drop them, or pass coord_func={dict.fromkeys(suspects, 'min')}."
             ) from error
 
-    def _of_xarray(self, dataset: xr.Dataset, coord_func: Any = "mean") -> Any:
-        windows = {name: own for name, own in self._windows.items() if name in dataset.dims}
-        fields: list[Any] = [
-            {name: getattr(own, field) for name, own in windows.items()}
+    def _of_xarray(self, dataset: Any, coord_func: Any = "mean") -> Any:
+        names = [name for name in self._windows if name in dataset.dims]
+        lengths, boundaries, sides = (
+            {name: getattr(self._windows[name], field) for name in names}
             for field in ("length", "boundary", "side")
-        ]
-        return dataset.coarsen(fields[0], fields[1], fields[2], coord_func)
+        )
+        return dataset.coarsen(lengths, boundaries, sides, coord_func)
 
-    def reduce_array(self, array: Any, call: Call) -> dict[str, Any]:
+    def reduce_array(self, array: Any, call: Arguments) -> dict[str, Any]:
         attrs = array.attrs if call.keep_attrs else None
         coordinates = coordinates_without(array, self._windows)
         if call.keep_attrs is False:
@@ -155,7 +152,7 @@ class _Windows(Parts):
         return found
 
     def _are_whole(self, result: Any) -> xr.Variable:
-        """xarray pads with NaN."""
+        """Flags the windows that need no padding. xarray pads the others with NaN."""
         flags = xr.Variable((), True)
         for name, size in result.sizes.items():
             if (window := self._windows.get(name)) and window.is_padded:
@@ -163,47 +160,37 @@ class _Windows(Parts):
                 flags = flags & xr.Variable(name, np.arange(size) != short)
         return flags
 
-    def without_dimensions(self, array: Any, call: Call) -> dict[str, Any]:
+    def without_dimensions(self, array: Any, call: Arguments) -> dict[str, Any]:
         return dict.fromkeys(call.names, array.variable)
 
-    def by_xarray(self, variable: xr.Variable, name: str, call: Call) -> xr.Variable:
+    def by_xarray(self, variable: xr.Variable, name: str, call: Arguments) -> xr.Variable:
         return xarray_statistic(self._of_xarray(alone(variable)), name, call).variable
 
 
 def _stats(
-    windows: dict[int, _Window],
-    data: Any,
-    names: Sequence[str],
-    axes: tuple[int, ...],
-    *,
-    where: Any = True,
-    weights: Any = None,
-    split_every: Any = None,
-    device: Any = "auto",
-    **options: Any,
+    windows: dict[int, _Window], data: Any, names: Sequence[str], axes: Any, **options: Any
 ) -> dict[str, Any]:
-    further = further_operands(where if where is True else as_where(where, data.shape), weights)
-    further = {role: _viewed(own, windows, data.shape) for role, own in further.items()}
+    if "where" in options:
+        options["where"] = _viewed(as_where(options["where"], data.shape), windows, data.shape)
+    if options.get("weights") is not None:
+        options["weights"] = _viewed(options["weights"], windows, data.shape)
     data = _viewed(data, windows, data.shape)
     # As in xarray, integers become floats where NaN pads them, or is an empty window's extreme.
-    may_be_nan = where is not True and any(map(is_extreme, names))
-    if data.dtype.kind in "iu" and (may_be_nan or any(own.is_padded for own in windows.values())):
+    may_be_nan = "where" in options and any(map(is_extreme, names))
+    may_be_nan |= any(window.is_padded for window in windows.values())
+    if data.dtype.kind in "iu" and may_be_nan:
         data = mgreduce.lazy(data).astype(with_room_for_nan(data.dtype))
-    lengths = {axis: own.length for axis, own in windows.items()}
-    boundaries = {axis: own.boundary for axis, own in windows.items()}
-    names = list(dict.fromkeys(names))
-    keywords = options_of(**options), further, split_every, device
-    results = of_windows(data, lengths, names, boundaries, *keywords)
-    if turned := [axis for axis, own in windows.items() if own.is_reversed]:
-        index = tuple(_BACKWARDS if axis in turned else slice(None) for axis in range(data.ndim))
-        results = [then(own, itemgetter(index)) for own in results]
-    return dict(zip(names, results, strict=True))
+    lengths = {axis: window.length for axis, window in windows.items()}
+    boundaries = {axis: window.boundary for axis, window in windows.items()}
+    found = stats_of_windows(data, lengths, names, boundaries, **options)
+    turned = tuple(axis for axis, window in windows.items() if window.is_reversed)
+    return {name: np.flip(values, turned) if turned else values for name, values in found.items()}
 
 
 def _viewed(array: Any, windows: dict[int, _Window], shape: tuple[int, ...]) -> Any:
-    """With windows that start at the first element. Axes that broadcast stay as they are."""
+    """A view whose windows start at its first element. Axes that broadcast stay as they are."""
     index = [
         windows[axis].view if axis in windows and length == shape[axis] else slice(None)
         for axis, length in enumerate(array.shape)
     ]
-    return array if all(own == slice(None) for own in index) else array[tuple(index)]
+    return array if all(part == slice(None) for part in index) else array[tuple(index)]
