@@ -37,6 +37,7 @@ def reduce_one(
     out: Any,
     where: Any,
     device: Device,
+    reproducible: bool,
     dtype: Any = None,
     initial: Any = None,
     min_count: int | None = None,
