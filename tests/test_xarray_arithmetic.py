@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 from clusters import connected, directly
+from emulation import DeviceArray
 from xarray.groupers import UniqueGrouper
 
 import mgreduce
@@ -150,6 +151,22 @@ def test_a_task_reads_only_the_part_of_the_table_that_it_needs():
     assert anomaly.chunks == data.chunks
     graph = dask.optimization.cull(dict(anomaly.dask), [(anomaly.name, 0, 0, 0)])[0]
     assert sum(key[0] == table.data.name for key in graph) == len(set(TIMES[:4].month))
+
+
+def test_data_on_a_gpu_stays_there(kernels, monkeypatch):
+    if kernels.name == "emulated":  # whose own copies would lie in the host's memory
+        monkeypatch.setattr(DeviceArray, "copy", lambda array: kernels.put(np.array(array)))
+        arrays = [kernels.chunked(VALUES, (3, 20, 3))]
+    else:
+        arrays = [kernels.chunked(VALUES, (3, 20, 3)), kernels.put(VALUES)]
+    for values in arrays:
+        for grouped in GROUPINGS["months"], GROUPINGS["bins"]:
+            groups, table = grouped(FIELD.copy(data=values).mgreduce), grouped(FIELD).min()
+            for operand in groups.min(), table:
+                [found] = mgreduce.compute((groups - operand).mgreduce.sum("time").data)
+                assert kernels.holds(found)
+                right = (grouped(FIELD) - table).sum("time")
+                np.testing.assert_array_equal(mgreduce.to_host(found), right)
 
 
 def spread(groups):

@@ -426,10 +426,6 @@ def test_data_on_a_gpu_stays_there(kernels):
             lambda data: data.resample(time="MS").max(),
             lambda data: data.groupby("region").mean(),
             lambda data: data.coarsen(time=5, boundary="pad").sum(),
-            lambda data: data.groupby("time.month") - data.groupby("time.month").min(),
-            lambda data: (
-                data.groupby_bins("lat", [0, 60]) - plain.groupby_bins("lat", [0, 60]).min()
-            ),
         ):
             [found] = mgreduce.compute(call(field.mgreduce).data)
             assert kernels.holds(found)

@@ -1,9 +1,11 @@
 """`stats`, which takes statistics by name."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from numpy.typing import DTypeLike
+from toolz import groupby
 
 from mgreduce._api.axes import Axis, SplitEvery
 from mgreduce._api.scalar_keywords import Options, as_empty, options_of
@@ -93,8 +95,18 @@ def prepare_named(
     further: dict[str, Any],
     groups: tuple[GroupAxis, ...] = (),
 ) -> NamedRequests:
-    ordered = tuple(filter(selects, names))
-    if "weights" in further:
+    data, parts = [as_array(a)], []
+    for batch in _checked_batches(names, options, "weights" in further):
+        label = batch[0].replace(".", "_") if len(batch) == 1 else "stats"
+        request, arrays = prepare(label, batch, FIRST_INPUT, data, axis, options, further, groups)
+        parts.append((batch, request, arrays))
+    return NamedRequests(parts)
+
+
+@lru_cache(maxsize=256)
+def _checked_batches(names: tuple[str, ...], options: Options, weighted: bool) -> list[Any]:
+    """The names for each request. It refuses a keyword that none of the statistics takes."""
+    if weighted:
         check_takes_weights(names)
     given = {
         "dtype": options.dtype is not None,
@@ -107,9 +119,4 @@ def prepare_named(
     for keyword, is_given in given.items():
         if is_given and not any(keyword in look_up(name).keywords for name in names):
             raise ValueError(f"{keyword} was given, but none of {', '.join(names)} takes it")
-    data, parts = [as_array(a)], []
-    for batch in filter(None, [tuple([name for name in names if name not in ordered]), ordered]):
-        label = batch[0].replace(".", "_") if len(batch) == 1 else "stats"
-        request, arrays = prepare(label, batch, FIRST_INPUT, data, axis, options, further, groups)
-        parts.append((batch, request, arrays))
-    return NamedRequests(parts)
+    return [tuple(batch) for _, batch in sorted(groupby(selects, names).items())]

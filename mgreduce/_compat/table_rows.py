@@ -3,6 +3,7 @@
 Dask's own `table[indices]` gives chunks as short as the table's, and then cuts the data to match.
 """
 
+import uuid
 from functools import partial
 from itertools import product
 from typing import Any
@@ -20,6 +21,13 @@ from mgreduce._core.views import Lookup
 
 # For each layer that takes rows by 1-d indices: the table's name, and those indices.
 lookup_layers: ByIdentity[tuple[str, Lookup]] = ByIdentity()
+
+
+def in_one_chunk(array: Array) -> da.Array:
+    """As `from_array`, which would give a CuPy array a task that no plan can see through."""
+    name = f"array-{uuid.uuid4().hex}"
+    graph = {(name, *[0] * array.ndim): array.copy()}  # since the caller may change it later
+    return da.Array(graph, name, tuple((n,) for n in array.shape), meta=array)
 
 
 def take_rows(table: da.Array, indices: np.ndarray, axis: int, chunks: Any) -> da.Array:

@@ -3,17 +3,17 @@
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import dask.array as da
 import numpy as np
 import xarray as xr
 
 from mgreduce._backends import moving
 from mgreduce._compat.graphs import meta_of
-from mgreduce._compat.table_rows import take_rows
+from mgreduce._compat.table_rows import in_one_chunk, take_rows
 from mgreduce._core.bins import NO_GROUP
 from mgreduce.xarray._groupers import Key
 from mgreduce.xarray._operands import is_numeric
 from mgreduce.xarray._other_values import is_of_pandas
+from mgreduce.xarray._results import placed_like
 
 
 def combined(function: Callable[[Any, Any], Any], data: Any, key: Key, table: Any) -> Any:
@@ -55,7 +55,7 @@ def _members(data: Any, codes: xr.Variable) -> tuple[Any, xr.Variable]:
     data, codes, is_member = data.isel(kept), codes.isel(kept), is_member.isel(kept)
 
     def masked(array: Any) -> Any:
-        return array.where(is_member.copy(data=moving.beside(is_member.data, meta_of(array.data))))
+        return array.where(is_member.copy(data=placed_like(array.data, is_member.data)))
 
     data = data.map(masked, keep_attrs=True) if isinstance(data, xr.Dataset) else masked(data)
     return data, codes.where(is_member, codes.values.max(initial=0))
@@ -104,6 +104,6 @@ def _taken(table: xr.Variable, dim: Hashable, rows: xr.Variable, data: Any) -> x
     if not chunks:
         return xr.Variable(dims, moving.take(values, rows.values, axis), table.attrs)
     if table.chunks is None:
-        values = da.from_array(values, -1, asarray=False)
+        values = in_one_chunk(values)
     wanted = [chunks[d] if sum(chunks.get(d, ())) == sizes[d] > 0 else -1 for d in dims]
     return xr.Variable(dims, take_rows(values, rows.values, axis, tuple(wanted)), table.attrs)

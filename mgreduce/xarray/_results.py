@@ -7,7 +7,9 @@ import numpy as np
 import xarray as xr
 
 from mgreduce._backends import moving
+from mgreduce._compat.arrays import is_lazy
 from mgreduce._compat.graphs import meta_of
+from mgreduce._compat.table_rows import in_one_chunk
 
 TRUTHS = ("any", "all")
 
@@ -41,8 +43,14 @@ def nan_unless(array: Any, flags: xr.Variable) -> Any:
     if flags.values.all():
         return array
     values = array.data.astype(with_room_for_nan(array.dtype))
-    kept = moving.beside(np.array(flags.set_dims(array.dims).values), meta_of(values))
+    kept = placed_like(values, np.array(flags.set_dims(array.dims).values))
     return array.copy(deep=False, data=np.where(kept, values, values.dtype.type(np.nan)))
+
+
+def placed_like(model: Any, flags: np.ndarray) -> Any:
+    """The flags on the device of `model`, and lazy if that is."""
+    flags = moving.beside(flags, meta_of(model))
+    return in_one_chunk(flags) if is_lazy([model]) else flags
 
 
 def labelled(
