@@ -38,6 +38,15 @@ def test_version(capsys):
     assert capsys.readouterr().out == f"mgreduce {mgreduce.__version__}\n"
 
 
+@pytest.mark.parametrize("arguments", [["--help"], ["reduce", "--help"]])
+def test_help_waits_for_no_dask_array(arguments):
+    finished = run_command(*arguments, PYTHONPROFILEIMPORTTIME="1")
+    imported = set(re.findall(r"\| +(\S+)$", finished.stderr, re.MULTILINE))
+    assert finished.stdout.startswith("usage: mgreduce")
+    assert "argparse" in imported
+    assert not imported & {"dask.array.core", "distributed"}
+
+
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [

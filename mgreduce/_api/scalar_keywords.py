@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mgreduce._api.compute import to_host
 from mgreduce._core.dtypes import supported
 
 
@@ -75,6 +74,8 @@ def as_empty(empty: Any, names: Sequence[str]) -> tuple[tuple[str, Scalar], ...]
 
 
 def _scalar(name: str, given: Any) -> Scalar:
+    from mgreduce._api.compute import to_host  # It imports Dask, which `--help` needn't wait for.
+
     value = np.asarray(to_host(given))
     if value.ndim or not isinstance(value.item(), int | float | complex):
         raise ValueError(f"{name} must be one number, not {given!r}")
