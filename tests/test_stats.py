@@ -50,7 +50,7 @@ def test_takes_one_launch(dry_gpu):
 )
 def test_accumulators_are_shared(names, free):
     def terms(names):
-        return prepare_named(X, tuple(names), 0, Options(), {}).parts[0][1].terms
+        return prepare_named(X, tuple(names), 0, Options(), {})[0][1].terms
 
     assert terms(names + free) == terms(names)
 

@@ -268,14 +268,6 @@ def stats_of_windows(
     return reduce_named(a, names, axes, groups=groups, empty={}, **keywords)
 
 
-def of_windows(
-    a: Any, factors: Any, names: Any, boundary: Any, options: Options, further: Any, device: Device
-) -> list[Array]:
-    scalars = ("dtype", "ddof", "min_count", "fill_value", "reproducible", "bias", "fisher")
-    keywords = {name: getattr(options, name) for name in scalars} | further
-    return [*stats_of_windows(a, factors, names, boundary, device=device, **keywords).values()]
-
-
 def _windows(shape: tuple[int | None, ...], axis: int, length: Any, boundary: str) -> Windows:
     if boundary not in ("exact", "trim", "pad"):
         raise ValueError(f"boundary must be 'exact', 'trim' or 'pad', not {boundary!r}")

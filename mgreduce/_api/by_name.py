@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from numpy.typing import DTypeLike
 from toolz import groupby
@@ -68,7 +68,7 @@ def reduce_named(
         options = options._replace(empty=as_empty(empty, names))
         fill_value = NO_GROUP if fill_value is None else fill_value
     further, found = further_operands(where, weights, by=by, beside=a), dict.fromkeys(names)
-    for batch, request, arrays in prepare_named(a, names, axis, options, further, groups).parts:
+    for batch, request, arrays in prepare_named(a, names, axis, options, further, groups):
         results = execute(request, arrays, keepdims, split_every, device, fill_value)
         found.update(zip(batch, results, strict=True))
     return found
@@ -81,12 +81,6 @@ def chosen_names(names: str | Iterable[str]) -> tuple[str, ...]:
     return chosen
 
 
-class NamedRequests(NamedTuple):
-    """Quantiles are selected and not accumulated, so they have a separate request."""
-
-    parts: list[tuple[tuple[str, ...], Request, list[Array]]]  # each with its names and inputs
-
-
 def prepare_named(
     a: Any,
     names: tuple[str, ...],
@@ -94,13 +88,14 @@ def prepare_named(
     options: Options,
     further: dict[str, Any],
     groups: tuple[GroupAxis, ...] = (),
-) -> NamedRequests:
+) -> list[tuple[tuple[str, ...], Request, list[Array]]]:
+    """Requests, each with its names and inputs. Quantiles are selected, and so come apart."""
     data, parts = [as_array(a)], []
     for batch in _checked_batches(names, options, "weights" in further):
         label = batch[0].replace(".", "_") if len(batch) == 1 else "stats"
         request, arrays = prepare(label, batch, FIRST_INPUT, data, axis, options, further, groups)
         parts.append((batch, request, arrays))
-    return NamedRequests(parts)
+    return parts
 
 
 @lru_cache(maxsize=256)

@@ -125,7 +125,7 @@ def explain(
     calls = prepare_named(a, chosen_names(names), axis, options, further)
     return "\n\n".join(
         _call(request, arrays, fan_in(split_every, request.axes, request.ndim), device)
-        for _, request, arrays in calls.parts
+        for _, request, arrays in calls
     )
 
 

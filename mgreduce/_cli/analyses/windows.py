@@ -10,10 +10,8 @@ import numpy as np
 from toolz import dissoc
 
 import mgreduce
-from mgreduce._api.by_group import Boundary, of_windows
-from mgreduce._api.by_name import options_of
+from mgreduce._api.by_group import Boundary, stats_of_windows
 from mgreduce._api.streaming import Results
-from mgreduce._api.submit import further_operands
 from mgreduce._cli.analyses.along_axes import Analysis
 from mgreduce._cli.errors import CommandError
 from mgreduce._cli.region import Region
@@ -47,16 +45,13 @@ class WindowAnalysis(Analysis):
         region = self.region
         lengths = self.windows | {number: len(region.indices(number)) for number in self.reduced}
         # `coarsen` itself takes one statistic, and would read the file for each.
-        results = of_windows(
+        return stats_of_windows(
             region.array,
             {region.numbers.index(number): length for number, length in lengths.items()},
             names,
             self.arguments.boundary or "exact",
-            options_of(**dissoc(keywords, "axis", "where", "weights", "device")),
-            further_operands(keywords.get("where", True), keywords.get("weights")),
-            device=keywords["device"],
+            **dissoc(keywords, "axis"),
         )
-        return dict(zip(names, results, strict=True))
 
     def axes(self) -> list[OutputAxis]:
         return [self._coarse(axis, self.windows.get(n, 1)) for n, axis in self.kept.items()]
