@@ -42,7 +42,6 @@ def _count_reader(change: int) -> None:
     with _lock:
         _readers += change
         for option, variable in _VARIABLES.items():
-            own = (
-                int(text) if (text := os.environ.get(variable, "")).isdecimal() else _DEFAULT_BYTES
-            )
-            ctypes.CDLL(None).mallopt(option, _RAISED[option] if _readers else own)
+            text = os.environ.get(variable, "")
+            usual = int(text) if text.isdecimal() else _DEFAULT_BYTES
+            ctypes.CDLL(None).mallopt(option, _RAISED[option] if _readers else usual)

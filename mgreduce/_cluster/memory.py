@@ -16,13 +16,13 @@ _ALWAYS_FITS = 256 << 20
 
 
 def require_room_for(groups: float, state_bytes: int, data: Any = None) -> None:
-    """Beside `data`, or without it, here or on any worker."""
+    """Raises unless the groups' states fit where `data` lies, or else here or on some worker."""
     if not (needed := groups * state_bytes) > _ALWAYS_FITS:
         return
     room: float = moving.gpu_memory(data) if moving.is_on_gpu(data) else MEMORY_LIMIT
     if needed > room and data is None and workers.can_ask(client := workers.current_client()):
         assert client is not None
-        others = [own.host_room for own in workers.facts(client, client.nthreads()).values()]
+        others = [each.host_room for each in workers.facts(client, client.nthreads()).values()]
         room = max([room, *filter(isfinite, others)])
     if needed > room:
         raise TooManyGroupsError(
