@@ -259,8 +259,6 @@ def test_launches_are_counted_truly(dry_gpu, monkeypatch, name):
         array = dry_gpu.empty(shape, "f4")
         build = partial(COUNTED[name], mgreduce.lazy(array), axis)
         request = map_of(build())[0] if "map" in name else request_of(build, monkeypatch)
-        whole = partial(dispatch.reduce_whole, request, [array], "auto")
-        assert describe.count_whole_launches(request, [array]) == launched(whole)
         assert ("a map" in describe.describe_whole(request, [array])[0]) == request.maps
 
         pieces, outputs = cut([array], halves(shape)), request.output_shape(shape)

@@ -87,7 +87,7 @@ struct BinnedSum {
       digits[k] = carry & mask;
       carry >>= bits;
     }
-    // From the top down, where any cancellation is exact.
+    // Adding from the top limb down makes any cancellation exact.
     double total = double(carry) * 0x1p22, error = 0, unit = 1;
 #pragma unroll
     for (int k = 0; k < Limbs; ++k, unit *= 0x1p-22) {

@@ -25,10 +25,6 @@ class BinnedSum(Accumulator):
     header = "binned.cuh"
 
     @property
-    def cuda_type(self) -> str:
-        return f"BinnedSum<{self.limbs}, {self.base}>"
-
-    @property
     def state(self) -> np.dtype:
         limbs = [(f"limb{k}", "i8") for k in range(self.limbs)]
         return np.dtype([*limbs, ("lowest", "u4"), ("flags", "u4")])
@@ -96,10 +92,6 @@ class BinnedSum(Accumulator):
 class ComplexBinnedSum(Accumulator):
     part: BinnedSum
     header = "binned.cuh"
-
-    @property
-    def cuda_type(self) -> str:
-        return f"ComplexBinnedSum<{self.part.cuda_type}>"
 
     @property
     def state(self) -> np.dtype:

@@ -21,10 +21,6 @@ class CoMoments(Accumulator):
     header = "comoments.cuh"
 
     @property
-    def cuda_type(self) -> str:
-        return f"CoMoments<{int(self.precise)}>"
-
-    @property
     def state(self) -> np.dtype:
         parts = ["", "_error"][: 1 + self.precise]
         sums = [name + part for name in ("xx", "yy", "xy") for part in parts]
@@ -48,8 +44,8 @@ class CoMoments(Accumulator):
         y_gap, *y_mean = blend.means(left[3:5], right[3:5], self.precise)
         gaps = (x_gap, x_gap), (y_gap, y_gap), (x_gap, y_gap)
         xx, yy, xy = (
-            increased(merged(own, other), first * blend.gap_weight * second)
-            for own, other, (first, second) in zip(
+            increased(merged(ours, theirs), first * blend.gap_weight * second)
+            for ours, theirs, (first, second) in zip(
                 self._sums(left), self._sums(right), gaps, strict=True
             )
         )
@@ -61,7 +57,7 @@ class CoMoments(Accumulator):
         return np.where(finite, value_of(self._sums(state)[2]), np.nan)
 
     def correlation(self, state: Fields) -> np.ndarray:
-        """The root of the two slopes' product, which is exactly 1 for an array with itself."""
+        """The root of the product of both slopes, so that an array with itself gives exactly 1."""
         covariance = self.value(state) / state[0]
         y_slope, x_slope = (
             covariance / usable_variance(value_of(squares), state[0])

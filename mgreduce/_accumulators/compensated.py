@@ -20,7 +20,7 @@ def corrected(total: np.ndarray, error: np.ndarray) -> np.ndarray:
 
 
 def increased(running: Fields, amount: np.ndarray) -> Fields:
-    """A running sum is a total, then its error if it is compensated."""
+    """Adds `amount` to a running sum, which is (total,) or, if compensated, (total, error)."""
     total = running[0] + amount
     return total, *(error + rounding_error(running[0], amount, total) for error in running[1:])
 

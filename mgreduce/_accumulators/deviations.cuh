@@ -25,7 +25,7 @@ MG_INLINE TwoPart<Wide> two_parts(T x) {
   }
 }
 
-// Held as `pivot` + `offset`, so that differences of means keep their digits. `Precise` is for
+// A mean, held as `pivot` + `offset` so that differences keep their digits. `Precise` is for
 // float64 results.
 template <class Wide, bool Precise>
 struct Mean {

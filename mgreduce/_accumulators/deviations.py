@@ -13,7 +13,7 @@ from mgreduce._core.twins import Fields, Slab
 
 
 def weights_and_total(slab: Slab) -> tuple[np.ndarray | None, np.ndarray]:
-    """Any weights, with 0 for values that don't count, and each column's total weight."""
+    """Returns any weights, zeroed where values don't count, and each column's total weight."""
     if slab.weights is None:
         return None, count_valid(slab).astype(float)
     weights = valid_or_zero(slab.weights, slab.valid)
@@ -27,7 +27,7 @@ def centred(
     total: np.ndarray,
     slot: str = "first",
 ) -> Fields:
-    """Deviations from the columns' means, with 0 for values that don't count, then the means."""
+    """Returns deviations from the column means (0 where not valid), then the means' two fields."""
     priority = valid if weights is None else weights
     if valid is not None and weights is not None:
         priority = np.where(valid, weights, -1)  # a skipped value may be NaN, so it ranks below 0
@@ -45,7 +45,7 @@ def centred(
 
 
 def _measured(values: np.ndarray, centre: np.ndarray, slot: str) -> Fields:
-    """`values` - `centre`, and `centre` as a high and a low part."""
+    """Returns `values - centre` in float64, then `centre` as a high and a low part."""
     deviations = scratch_like(values, widest(values.dtype), slot)
     if values.dtype.kind not in "iu" or values.itemsize < 8:
         deviations[...] = values
@@ -69,13 +69,13 @@ def sum_of_products(x: np.ndarray, y: np.ndarray, precise: bool) -> Fields:
 
 
 def usable_variance(squares: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """NaN for a constant, and where squares may have overflowed or lost digits to underflow."""
+    """The variance, or NaN for a constant and where the squares may have over- or underflowed."""
     variance = squares / weight
     return np.where((variance >= 2.0**-1000) & (variance <= 2.0**1000), variance, np.nan)
 
 
 class Blend:
-    """Two sides of Chan's merge, by their weights. The heavier one's mean moves."""
+    """The weights with which Chan's formula merges two means. It starts from the heavier one."""
 
     def __init__(self, left: np.ndarray, right: np.ndarray) -> None:
         light = np.minimum(left, right)
@@ -87,7 +87,7 @@ class Blend:
         self.gap_weight = np.maximum(left, right) * self.light_share
 
     def means(self, left: Fields, right: Fields, precise: bool) -> Fields:
-        """The gap from the heavier mean to the lighter, then the mean of both."""
+        """Returns the gap from the heavier mean to the lighter, then their joint mean's fields."""
         swap = self.right_is_heavier
         gap = (right[0] - left[0]) + (right[1] - left[1])
         gap = np.where(self._one_sided, 0, np.where(swap, -gap, gap))

@@ -136,8 +136,8 @@ struct Subtotal<Extremum<T, Largest>, T> {
     if constexpr (same<T, Half>) {
 #pragma unroll
       for (int i = 0; i < Batch::size; ++i) {
-        const u32 own = HalfRanking<Largest>::rank(batch.value(i), -0.0f);
-        rank = greater(rank, own & -u32(batch.valid(i)));
+        const u32 candidate = HalfRanking<Largest>::rank(batch.value(i), -0.0f);
+        rank = greater(rank, candidate & -u32(batch.valid(i)));
       }
     } else {
       rank = greater(rank, highest_rank<Largest>(batch));

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mgreduce._core.dtypes import cuda_type
 from mgreduce._core.keys import key_dtype, keys_of, values_of
 from mgreduce._core.scratch import scratch_like
 from mgreduce._core.twins import Accumulator, Fields, IndexGrid, Slab
@@ -22,10 +21,6 @@ class _Ranked(Accumulator):
     largest: bool
     header = "extremum.cuh"
     is_idempotent = True
-
-    @property
-    def cuda_type(self) -> str:
-        return f"{type(self).__name__}<{cuda_type(self.dtype)}, {int(self.largest)}>"
 
     @property
     def state(self) -> np.dtype:
@@ -48,7 +43,7 @@ class _Ranked(Accumulator):
         return keys_of(values.real + 0, self.largest), keys_of(values.imag, self.largest)
 
     def _best(self, slab: Slab) -> tuple[np.ndarray, np.ndarray]:
-        """Each column's extreme, with either sign if it is 0, and the values that it is one of."""
+        """Returns each column's extreme (a zero has either sign), and the values searched."""
         values, valid = slab.values, slab.valid
         if valid is not None and self.dtype.kind == "f":
             # If only NaN is left out, nothing need be copied. The comparison proves that it is, and
@@ -134,7 +129,7 @@ def _rise(indices: np.ndarray | IndexGrid) -> bool:
 
 
 def _index_keys(indices: np.ndarray | IndexGrid, rows: np.ndarray) -> np.ndarray:
-    """Of one row in each column. The lowest index has the highest key."""
+    """The keys of the indices at `rows`, one for each column. The lowest index ranks highest."""
     if isinstance(indices, IndexGrid) or indices.ndim == 1:
         return ~indices[rows].astype(np.uint64)
     return ~indices[rows, np.arange(len(rows))].astype(np.uint64)

@@ -10,7 +10,7 @@ struct BatchSums {
   double first, second, third, fourth;
 };
 
-// The last two sums are times `unit`. The compiler drops those that a caller doesn't use.
+// The sums of cubes and fourth powers are scaled by `unit`. The compiler drops any that are unused.
 template <bool ZeroIfInvalid = false, class Batch, class Deviation>
 MG_INLINE BatchSums sum_powers(const Batch& batch, Deviation&& deviation, double unit = 1) {
   BatchSums sums{};
@@ -41,7 +41,7 @@ struct PowerSums {
 
   MG_INLINE double unit() const { return Precise ? power_of_two(-exponent()) : 1; }
 
-  // The other two sums follow it to its unit.
+  // Sets the squares, and rescales the other two sums to the unit that follows from them.
   MG_INLINE void set_squares(const RunningSum<Precise>& grown) {
     const double before = power_of_two(exponent());
     squares = grown;
@@ -65,15 +65,15 @@ struct PowerSums {
   // Moving sums from a pivot to the mean saves further passes, but cancels a few bits.
   static MG_INLINE PowerSums about_mean(const BatchSums& sums, double shift) {
     const auto [first, second, third, fourth] = sums;
-    PowerSums own{};
-    const double squares = own.squares.total = fma(-shift, first, second);
-    own.cubes.total = fma(-shift, fma(2.0, squares, second), third) * own.unit();
-    own.fourths.total =
-        fma(-shift, fma(-3 * shift, second + squares, 4 * third), fourth) * own.unit();
-    return own;
+    PowerSums moved{};
+    const double squares = moved.squares.total = fma(-shift, first, second);
+    moved.cubes.total = fma(-shift, fma(2.0, squares, second), third) * moved.unit();
+    moved.fourths.total =
+        fma(-shift, fma(-3 * shift, second + squares, 4 * third), fourth) * moved.unit();
+    return moved;
   }
 
-  // Both are measured from the same point.
+  // Both sides must be measured from the same point.
   MG_INLINE void merge(PowerSums other) {
     auto both = squares;
     both.merge(other.squares);
@@ -117,23 +117,23 @@ struct HigherMoments {
     const double shift =
         Batch::weighted ? from_pivot.first / divisor : from_pivot.first * (1 / divisor);
 
-    PowerSums<Precise> own{};
+    PowerSums<Precise> central{};
     // A narrow result has bits to spare, and so do the nearly exact sums of small integers.
     if constexpr (!Precise || (!Batch::weighted && sizeof(Value) <= 2)) {
-      own = PowerSums<Precise>::about_mean(from_pivot, shift);
+      central = PowerSums<Precise>::about_mean(from_pivot, shift);
     } else if constexpr (!Batch::weighted && !same<Value, double>) {
       const BatchSums sums = sum_powers(batch, [&](int i) { return deviation(i) - shift; });
-      own.squares.total = sums.second;  // no other type's powers can overflow
-      own.cubes.total = sums.third * own.unit();
-      own.fourths.total = sums.fourth * own.unit();
+      central.squares.total = sums.second;  // no other type's powers can overflow
+      central.cubes.total = sums.third * central.unit();
+      central.fourths.total = sums.fourth * central.unit();
     } else {
       const auto from_mean = [&](int i) { return deviation(i) - shift; };
-      own.squares.total = sum_powers(batch, from_mean).second;
-      const BatchSums scaled = sum_powers(batch, from_mean, own.unit());
-      own.cubes.total = scaled.third;
-      own.fourths.total = scaled.fourth;
+      central.squares.total = sum_powers(batch, from_mean).second;
+      const BatchSums scaled = sum_powers(batch, from_mean, central.unit());
+      central.cubes.total = scaled.third;
+      central.fourths.total = scaled.fourth;
     }
-    return {total, pivot.template plus<Precise>(shift), own};
+    return {total, pivot.template plus<Precise>(shift), central};
   }
 
   MG_INLINE void merge(HigherMoments other) {
@@ -168,9 +168,9 @@ struct PowersFromFirst : FromFirst<double, Value> {
 
   template <class Batch>
   MG_INLINE void add(const Batch& batch) {
-    const BatchSums own = sum_powers<true>(batch, this->measure(batch));
-    sums = {sums.first + own.first, sums.second + own.second, sums.third + own.third,
-            sums.fourth + own.fourth};
+    const BatchSums added = sum_powers<true>(batch, this->measure(batch));
+    sums = {sums.first + added.first, sums.second + added.second, sums.third + added.third,
+            sums.fourth + added.fourth};
   }
 
   MG_INLINE HigherMoments<false> settled() const {
@@ -197,14 +197,14 @@ struct ExactPowers {
   template <class Batch>
   MG_INLINE void add(const Batch& batch) {
     static_assert(Batch::size <= 512, "a batch's cubes of bytes must add up within 32 bits");
-    Either<sizeof(Value) == 1, i32, i64> own_cubes = 0;
+    Either<sizeof(Value) == 1, i32, i64> batch_cubes = 0;
     decltype(squares) eight = 0;
 #pragma unroll
     for (int i = 0; i < Batch::size; ++i) {
       const i32 x = integer_or(batch, i, origin) - origin, square = x * x;
       total += x;
       squares += u32(square);
-      own_cubes += decltype(own_cubes)(square) * x;
+      batch_cubes += decltype(batch_cubes)(square) * x;
       eight += decltype(eight)(u32(square)) * u32(square);
       if (i % 8 == 7 || i == Batch::size - 1) {
         fourths += u32(eight);
@@ -213,7 +213,7 @@ struct ExactPowers {
       }
     }
     count += batch.count();
-    cubes += own_cubes;
+    cubes += batch_cubes;
   }
 
   template <class T>

@@ -21,9 +21,10 @@ from mgreduce._core.twins import Accumulator, Fields, Slab
 
 
 def _unit(squares: Fields) -> np.ndarray | float:
-    """What cubes and fourth powers are held times: for float64, a power of two near 1 / squares.
+    """The factor by which the sums of cubes and fourth powers are held.
 
-    They would otherwise overflow long before the squares do.
+    For float64 it is a power of two near 1 / squares, or they would overflow long before the
+    squares.
     """
     if len(squares) == 1:
         return 1.0
@@ -38,10 +39,10 @@ class _PowerSums(NamedTuple):
 
     def with_squares(self, squares: Fields) -> "_PowerSums":
         factor = _unit(squares) / _unit(self.squares)
-        return _PowerSums(squares, *(tuple(part * factor for part in own) for own in self[1:]))
+        return _PowerSums(squares, *(tuple(part * factor for part in sums) for sums in self[1:]))
 
     def recentred(self, weight: np.ndarray, distance: np.ndarray) -> "_PowerSums":
-        """Measured from a point that lies `distance` below the mean, by the binomial theorem."""
+        """The same sums, measured from `distance` below the mean, by the binomial theorem."""
         spread = weight * distance * distance
         squares, cubes, fourths = self.with_squares(increased(self.squares, spread))
         unit = _unit(squares)
@@ -60,10 +61,6 @@ class _PowerSums(NamedTuple):
 class HigherMoments(Accumulator):
     precise: bool
     header = "higher_moments.cuh"
-
-    @property
-    def cuda_type(self) -> str:
-        return f"HigherMoments<{int(self.precise)}>"
 
     @property
     def state(self) -> np.dtype:
@@ -88,10 +85,11 @@ class HigherMoments(Accumulator):
         blend = Blend(left[0], right[0])
         gap, *mean = blend.means(left[1:3], right[1:3], self.precise)
         step, swap = gap * blend.light_share, blend.right_is_heavier
-        own = self._sums(left).recentred(left[0], np.where(swap, gap - step, -step))
-        other = self._sums(right).recentred(right[0], np.where(swap, -step, gap - step))
-        squares = merged(own.squares, other.squares)
-        cubes, fourths = map(merged, own.with_squares(squares)[1:], other.with_squares(squares)[1:])
+        left_sums = self._sums(left).recentred(left[0], np.where(swap, gap - step, -step))
+        right_sums = self._sums(right).recentred(right[0], np.where(swap, -step, gap - step))
+        squares = merged(left_sums.squares, right_sums.squares)
+        rescaled = left_sums.with_squares(squares)[1:], right_sums.with_squares(squares)[1:]
+        cubes, fourths = map(merged, *rescaled)
         return blend.weight, *mean, *squares, *cubes, *fourths
 
     def skewness(self, state: Fields) -> np.ndarray:

@@ -7,7 +7,6 @@ import numpy as np
 from mgreduce._accumulators.compensated import increased, merged, tree_sum, value_of
 from mgreduce._accumulators.deviations import Blend, centred, weights_and_total
 from mgreduce._accumulators.sum import count_valid, squared_magnitude, valid_or_zero, widened
-from mgreduce._core.dtypes import cuda_type
 from mgreduce._core.scratch import scratch_like
 from mgreduce._core.twins import Accumulator, Fields, Slab
 
@@ -22,10 +21,6 @@ class Moments(Accumulator):
     precise: bool
     header = "moments.cuh"
     leaves_memo = True
-
-    @property
-    def cuda_type(self) -> str:
-        return f"Moments<{cuda_type(self.wide)}, {int(self.precise)}>"
 
     @property
     def state(self) -> np.dtype:
@@ -68,12 +63,12 @@ class Moments(Accumulator):
 
 
 def _infinite_if_nan(squares: np.ndarray) -> np.ndarray:
-    """Where a mean of finite values overflows, so do the squares, but the arithmetic leaves NaN."""
+    """Turns NaN into infinity: where the mean of finite values overflows, so do the squares."""
     return np.fmin(squares, np.inf)
 
 
 def _of_small_integers(slab: Slab) -> Fields:
-    """A slab's sums of 16-bit values and of their squares are exact, about any whole centre."""
+    """The state for integers of up to 16 bits, whose sums and sums of squares are exact."""
     (wide, moment), total = widened(slab), count_valid(slab).astype(float)
     pivot = np.rint(moment / np.maximum(total, 1))
     rest = moment - pivot * total

@@ -17,20 +17,17 @@ from mgreduce._core.twins import ValueOf
 
 
 def passes_of(selection: Selection) -> list[Digits]:
-    """Less their prefixes. Each quantile has two targets: its rank, and the next."""
+    """The digits of each pass, without prefixes. Each q has two targets: a rank and the next."""
     keys, targets = key_dtype(selection.dtype), 2 * len(selection.q)
     return [Digits(keys, n, targets if n else 1) for n in range(len(WIDTHS[keys.itemsize]))]
 
 
-def labels_for(digits: Digits) -> Labels:
-    return Labels(None, digits.size, digits=digits)
-
-
 @lru_cache(maxsize=256)
 def counting(request: Request, digits: Digits) -> Request:
-    """The request for one pass."""
+    """The request that counts the keys by their digit, for one pass of a quantile."""
     term = request.terms[0]._replace(accumulator=Count(), label=request.terms[0].source)
-    outputs, groups = (Output(ValueOf(), (0,), np.dtype(np.int64)),), (labels_for(digits),)
+    outputs = (Output(ValueOf(), (0,), np.dtype(np.int64)),)
+    groups = (Labels(None, digits.size, digits=digits),)
     return replace(request, terms=(term,), outputs=outputs, results=(), alarms=(), groups=groups)
 
 
@@ -50,10 +47,10 @@ class Progress:
     def labels(self, request: Request) -> Labels:
         digits = passes_of(Selection.of(request))[self.passes]
         content = np.sort(self.prefixes, axis=1).tobytes()
-        return labels_for(replace(digits, slices=self.shape, content=content))
+        return Labels(None, digits.size, digits=replace(digits, slices=self.shape, content=content))
 
     def outputs(self, request: Request) -> list[np.ndarray]:
-        """After the last pass."""
+        """The request's outputs. It must be called after the last pass."""
         keys = self.prefixes[:, 0::2], self.prefixes[:, 1::2]
         found = Selection.of(request).values(*keys, self.values, self.nans)
         rows = [*np.ascontiguousarray(found.T), self.values + self.nans == 0, self.values == 0]
@@ -69,8 +66,8 @@ def narrowed(request: Request, counts: np.ndarray, before: Progress | None = Non
     prefixes, candidates, ranks = (np.empty_like(before.ranks) for _ in range(3))
     slices = np.arange(len(tables))
     for target, (prefix, rank) in enumerate(zip(before.prefixes.T, before.ranks.T, strict=True)):
-        own = tables[slices, (before.prefixes < prefix[:, None]).sum(axis=1)]
-        up_to = own.cumsum(axis=1)
+        table = tables[slices, (before.prefixes < prefix[:, None]).sum(axis=1)]
+        up_to = table.cumsum(axis=1)
         if (up_to[:, -1] != before.candidates[:, target]).any():
             raise RuntimeError(
                 "The data changed between two of the passes that a quantile takes. Persist it, "
@@ -78,8 +75,8 @@ def narrowed(request: Request, counts: np.ndarray, before: Progress | None = Non
             )
         digit = (up_to[:, :-1] <= rank[:, None]).sum(axis=1)
         prefixes[:, target] = prefix.view(np.int64) << digits.width | digit
-        candidates[:, target] = own[slices, digit]
-        ranks[:, target] = rank - up_to[slices, digit] + own[slices, digit]
+        candidates[:, target] = table[slices, digit]
+        ranks[:, target] = rank - up_to[slices, digit] + table[slices, digit]
     found = prefixes.view(np.uint64), candidates, ranks
     return Progress(before.passes + 1, before.shape, before.values, before.nans, *found)
 

@@ -15,7 +15,7 @@ struct Wanted {
 
 struct Rank {
   i64 rank;
-  double share;  // of the way to the next
+  double share;  // how far the quantile lies from this rank towards the next
 };
 
 MG_INLINE double floats_between(double a, double b, double share) {
@@ -28,7 +28,7 @@ template <class T>
 MG_INLINE double between(T a, T b, double share) {
   const double low = convert<double>(a), high = convert<double>(b);
   if constexpr (!is_float<T> && sizeof(T) == 8) {
-    // Large ones in two halves, each of which a double holds. Small ones' halves could cancel.
+    // Integers too large for a double are taken in two halves. Small ones' halves could cancel.
     if (low <= -0x1p53 || high >= 0x1p53) {
       return floats_between(a >> 32, b >> 32, share) * 0x1p32 +
              floats_between(u32(a), u32(b), share);
@@ -44,7 +44,7 @@ struct Quantiles {
   using Key = typename Order::Rank;
 
   Result* results;  // for each q, one for each slice
-  bool* empties;    // likewise, for no value at all, and for none but NaN. It may be null
+  bool* empties;    // flags for slices with no value, then with only NaN. It may be null
   i64 slices;
   const Wanted* wanted;
   i64 count;
@@ -58,8 +58,8 @@ struct Quantiles {
   }
 
   MG_INLINE Rank rank(int number, i64 values) const {
-    const Wanted own = at(number);
-    const double position = (double(values) - fewer) * own.q + own.offset - back;
+    const Wanted quantile = at(number);
+    const double position = (double(values) - fewer) * quantile.q + quantile.offset - back;
     i64 rank = i64(floor(position));
     double share = position - floor(position);
     if (rule != Rule::between) {
@@ -80,10 +80,10 @@ struct Quantiles {
     const T a = Order::value(low), b = Order::value(high);
     Result result = values ? convert<Result>(a) : Result{};
     if constexpr (is_float<Result>) {
-      const Wanted own = at(number);
+      const Wanted quantile = at(number);
       if (share != 0 && low != high) result = convert<Result>(between(a, b, share));
-      if (!values) result = convert<Result>(own.empty);
-      if (has_nan && !(values && own.skips_nan)) result = convert<Result>(not_a_number());
+      if (!values) result = convert<Result>(quantile.empty);
+      if (has_nan && !(values && quantile.skips_nan)) result = convert<Result>(not_a_number());
     }
     using Bits = typename Ranking<Result, true>::Bits;
     store(reinterpret_cast<Bits*>(results + number * slices + slice),

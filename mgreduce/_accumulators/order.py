@@ -7,14 +7,14 @@ counts of digits. The twin is in order.cuh.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mgreduce._core.dtypes import with_canonical_nan
 from mgreduce._core.keys import values_of
 from mgreduce._core.request import Request
-from mgreduce._core.twins import Accumulator, Formula
+from mgreduce._core.twins import Accumulator, Formula, has_no_state
 
 
 class Rule(IntEnum):
@@ -54,19 +54,15 @@ METHODS = {
 }
 
 
-def _has_no_state(*_: Any) -> NoReturn:
-    raise NotImplementedError("a quantile needs whole slices")
-
-
 @dataclass(frozen=True)
 class Ordered(Accumulator):
-    """Stands for a slice's keys. Its value is their number."""
+    """Marks a term that needs the keys of whole slices. Its state only counts them."""
 
     dtype: np.dtype  # of the values
     skips_nan: bool
     header, cuda_type, selects = "order.cuh", "void", True
     state = np.dtype([("count", np.int64)])
-    reduce = merge = value = _has_no_state  # type: ignore[assignment]
+    reduce = merge = value = has_no_state  # type: ignore[assignment]
 
 
 @dataclass(frozen=True)
@@ -74,7 +70,7 @@ class Quantile(Formula):
     q: float
     method: Method
     empty: str = "nan"  # for a slice with no member. As text, so that it equals itself
-    apply = _has_no_state
+    apply = has_no_state
 
 
 class Selection(NamedTuple):
@@ -125,7 +121,7 @@ class Selection(NamedTuple):
     def values(
         self, low: np.ndarray, high: np.ndarray, counts: np.ndarray, nans: Any
     ) -> np.ndarray:
-        """From the keys at `ranks` and after them. `counts` leaves NaN out."""
+        """Interpolates between the keys at `ranks` and the next. `counts` leaves NaN out."""
         a, b = values_of(low, self.dtype), values_of(high, self.dtype)
         share = self.ranks(counts)[1]
         if self.result.kind != "f":
@@ -146,8 +142,8 @@ def _floats_between(low: np.ndarray, high: np.ndarray, share: np.ndarray) -> np.
 
 
 def _integers_between(low: np.ndarray, high: np.ndarray, share: np.ndarray) -> np.ndarray:
-    """Large ones in two halves, each of which a double holds. Small ones' halves could cancel."""
-    a, b = (own.astype(f"{own.dtype.kind}8") for own in (low, high))
+    """Interpolates integers. Only those too large for a double are taken in two 32-bit halves."""
+    a, b = (end.astype(f"{end.dtype.kind}8") for end in (low, high))
     whole = _floats_between(a, b, share)
     if low.itemsize < 8:
         return whole
@@ -157,7 +153,7 @@ def _integers_between(low: np.ndarray, high: np.ndarray, share: np.ndarray) -> n
 
 
 def in_order_of_outputs(request: Request, quantiles: Sequence[Any], empties: Sequence[Any]) -> list:
-    """`empties` says where a slice has no value at all, and then where it has none but NaN."""
+    """Orders results as the outputs are. `empties` flags slices with no value, then only NaN."""
     rows = iter(quantiles)
     terms: Any = request.terms
     return [

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mgreduce._core.dtypes import cuda_type
 from mgreduce._core.twins import Accumulator, Fields, Slab
 
 # This many mantissas, each within a factor of two of 1, can't leave a double's range.
@@ -21,7 +20,6 @@ def _factors(slab: Slab) -> np.ndarray:
 @dataclass(frozen=True)
 class IntegerProduct(Accumulator):
     header = "product.cuh"
-    cuda_type = "IntegerProduct"
     state = np.dtype([("flipped", np.uint64)])
 
     def reduce(self, slab: Slab) -> Fields:
@@ -39,10 +37,6 @@ class IntegerProduct(Accumulator):
 class ScaledProduct(Accumulator):
     wide: np.dtype
     header = "product.cuh"
-
-    @property
-    def cuda_type(self) -> str:
-        return f"ScaledProduct<{cuda_type(self.wide)}>"
 
     @property
     def state(self) -> np.dtype:

@@ -56,7 +56,7 @@ struct LongSum {
     high += other.high + (low < other.low);
   }
 
-  // From the top down, where any cancellation is exact.
+  // Adding from the top word down makes any cancellation exact.
   MG_INLINE double value() const {
     if (high == i64(low) >> 63) return double(i64(low));
     return (double(high) * 0x1p32 + double(low >> 32)) * 0x1p32 + double(u32(low));
@@ -112,7 +112,7 @@ MG_INLINE Wide batch_total(const Batch& batch) {
   });
 }
 
-// For float16 and float32: the 29 spare bits of a double absorb the rounding.
+// The sum of float16 or float32: the 29 spare bits of a double absorb the rounding.
 template <class Wide>
 struct WideSum {
   Wide total;
@@ -126,7 +126,7 @@ struct WideSum {
   MG_INLINE Wide value() const { return total; }
 };
 
-// For float64. Compensating once a batch, not once a value, keeps pace with memory.
+// The sum of float64. Compensating once a batch, not once a value, keeps pace with memory.
 template <class Wide>
 struct CompensatedSum {
   Wide total, error;

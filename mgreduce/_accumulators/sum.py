@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mgreduce._accumulators.compensated import corrected, rounding_error, tree_sum
-from mgreduce._core.dtypes import cuda_type, widest
+from mgreduce._core.dtypes import widest
 from mgreduce._core.keys import key_dtype
 from mgreduce._core.scratch import scratch_like
 from mgreduce._core.twins import Accumulator, Fields, Slab
@@ -68,14 +68,10 @@ def _integer_sums(values: np.ndarray) -> np.ndarray:
     return np.add.reduce([np.add.reduce(run, 0, np.int32) for run in runs], 0, np.int64)
 
 
-@dataclass(frozen=True)
-class IntegerSum(Accumulator):
-    header = "sum.cuh"
-    cuda_type = "IntegerSum"
-    state = np.dtype([("total", np.uint64)])
+class _PlainSum(Accumulator):
+    """An accumulator whose state is one running total."""
 
-    def reduce(self, slab: Slab) -> Fields:
-        return (_integer_sums(_summands(slab)).view(np.uint64),)
+    header = "sum.cuh"
 
     def merge(self, left: Fields, right: Fields) -> Fields:
         return (left[0] + right[0],)
@@ -85,9 +81,16 @@ class IntegerSum(Accumulator):
 
 
 @dataclass(frozen=True)
+class IntegerSum(_PlainSum):
+    state = np.dtype([("total", np.uint64)])
+
+    def reduce(self, slab: Slab) -> Fields:
+        return (_integer_sums(_summands(slab)).view(np.uint64),)
+
+
+@dataclass(frozen=True)
 class LongSum(Accumulator):
     header = "sum.cuh"
-    cuda_type = "LongSum"
     state = np.dtype([("low", np.uint64), ("high", np.int64)])
 
     def reduce(self, slab: Slab) -> Fields:
@@ -111,9 +114,7 @@ class LongSum(Accumulator):
 
 
 @dataclass(frozen=True)
-class Count(Accumulator):
-    header = "sum.cuh"
-    cuda_type = "Count"
+class Count(_PlainSum):
     state = np.dtype([("total", np.int64)])
 
     def reduce(self, slab: Slab) -> Fields:
@@ -122,21 +123,10 @@ class Count(Accumulator):
     def tally(self, slab: Slab, keys: np.ndarray, count: int) -> Fields:
         return (np.bincount(keys if slab.valid is None else keys[slab.valid], minlength=count),)
 
-    def merge(self, left: Fields, right: Fields) -> Fields:
-        return (left[0] + right[0],)
-
-    def value(self, state: Fields) -> np.ndarray:
-        return state[0]
-
 
 @dataclass(frozen=True)
-class WideSum(Accumulator):
+class WideSum(_PlainSum):
     wide: np.dtype
-    header = "sum.cuh"
-
-    @property
-    def cuda_type(self) -> str:
-        return f"WideSum<{cuda_type(self.wide)}>"
 
     @property
     def state(self) -> np.dtype:
@@ -150,21 +140,11 @@ class WideSum(Accumulator):
     def tally(self, slab: Slab, keys: np.ndarray, count: int) -> Fields | None:
         return (np.bincount(keys, _summands(slab), count),) if self.wide.kind == "f" else None
 
-    def merge(self, left: Fields, right: Fields) -> Fields:
-        return (left[0] + right[0],)
-
-    def value(self, state: Fields) -> np.ndarray:
-        return state[0]
-
 
 @dataclass(frozen=True)
 class CompensatedSum(Accumulator):
     wide: np.dtype
     header = "sum.cuh"
-
-    @property
-    def cuda_type(self) -> str:
-        return f"CompensatedSum<{cuda_type(self.wide)}>"
 
     @property
     def state(self) -> np.dtype:
@@ -186,10 +166,6 @@ class CompensatedSum(Accumulator):
 class SumOfSquares(Accumulator):
     sum: Accumulator
     header = "sum.cuh"
-
-    @property
-    def cuda_type(self) -> str:
-        return f"SumOfSquares<{self.sum.cuda_type}>"
 
     @property
     def state(self) -> np.dtype:

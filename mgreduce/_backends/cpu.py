@@ -29,7 +29,7 @@ from mgreduce._core.unread import Box, Unread, box_shape
 
 _Evaluated = Iterator[tuple[dict[int, np.ndarray], np.ndarray | None]]  # nodes, and indices
 
-# Of a map's slabs. With a quarter as many, Python's work on each slab adds a third to the time.
+# The size of a map's slabs. At a quarter of it, Python's work on each adds a third to the time.
 _MAP_ELEMENTS = 1 << 18
 
 # Infinities and NaN are results like any other, on both back ends.
@@ -43,7 +43,7 @@ def fold(
     threads: int = 1,
     met: np.ndarray | None = None,
 ) -> np.ndarray:
-    """The partial of `pieces` for an output of `shape`. The twins mark in `met` the labels met."""
+    """Folds pieces into a partial for an output of `shape`. NumPy marks labels it sees in `met`."""
     return _fold(*_with_kernel(request, pieces), shape, threads, met)
 
 
@@ -73,20 +73,20 @@ def _fold(
     partials = [np.zeros((*shape, request.state_words), np.uint64) for _ in range(shares)]
 
     def add_share(job: tuple[np.ndarray, list[Piece]]) -> None:
-        total, own = job
-        for batch in [own] if _are_read(own) else zip(reading.in_turn([request], own)):
+        total, share = job
+        for batch in [share] if _are_read(share) else zip(reading.in_turn([request], share)):
             _add_all(kernel, request, batch, total, met)
 
-    jobs = [(partials[i], own[i::shares]) for own in places for i in range(shares)]
+    jobs = [(partials[i], place[i::shares]) for place in places for i in range(shares)]
     for_each(add_share, jobs, threads)
     return partials[0] if shares == 1 else merge(request, partials)
 
 
 def fold_together(consumers: Sequence[Consumer], pieces: Sequence[Piece]) -> list[np.ndarray]:
-    """Each one's partial, from one read of pieces in files."""
-    requests = [own.request for own in consumers]
+    """Returns a partial for each consumer, from one read of pieces in files."""
+    requests = [consumer.request for consumer in consumers]
     kernels = [kernel_for(request, elements_in(pieces)) for request in requests]
-    totals = [np.zeros((*own.shape, own.request.state_words), np.uint64) for own in consumers]
+    totals = [np.zeros((*shape, request.state_words), np.uint64) for request, shape, _ in consumers]
     for arrays, origin in reading.in_turn(requests, pieces):
         for kernel, (request, _, shift), total in zip(kernels, consumers, totals, strict=True):
             _add_all(kernel, request, [Piece(arrays, tuple(map(add, origin, shift)))], total, None)
@@ -103,12 +103,13 @@ def _add_all(
 ) -> None:
     plain = unfolded(request) if request.unfolds else request
     if request.unfolds:
-        pieces = [view for own in pieces for view in unfolded_views(request, own, may_overlap=True)]
+        pieces = [v for piece in pieces for v in unfolded_views(request, piece, may_overlap=True)]
     for piece in kernel.add(plain, pieces, total) if kernel else pieces:
         if request.labels:
             _add_by_label(request, piece, total, None if kernel else met)
         else:
-            _add(plain, piece, total)
+            for box, order, states in _reduce_piece(plain, piece):
+                _merge_into(plain, _records(plain, total)[box].transpose(order), states)
 
 
 def reduce(
@@ -142,13 +143,13 @@ def _writes(
     results: Sequence[np.ndarray],
     threads: int,
 ) -> Sequence[Callable[[], None]]:
-    """One for each place, or none if it takes a partial to finish them or to use the threads."""
+    """Functions that each write a box of the results, or none if a partial is needed first."""
     places = by_place(request, pieces)
     if len(places) == len(pieces):
         return [bound(_write, kernel, request, results, piece) for piece in pieces]
     if not (kernel and len(places) >= threads and _are_read(pieces)):
         return []
-    writes = [own for place in places if (own := kernel.writing(request, place, results))]
+    writes = [write for place in places if (write := kernel.writing(request, place, results))]
     return writes if len(writes) == len(places) else []
 
 
@@ -156,23 +157,23 @@ def _writes(
 def _reduce_views(
     kernel: CpuKernel | None, request: Request, views: Sequence[Piece], shape: Shape, threads: int
 ) -> list[np.ndarray]:
-    """With a partial for one place at a time, and only where several views feed it."""
+    """Reduces the views of runs or windows. Only outputs that several views feed get a partial."""
     results = [np.empty(shape, output.dtype) for output in request.outputs]
     threads = useful_threads(threads, views)
     places, rank = by_place(request, shared_out(request, views, prod(shape), threads)), len(shape)
-    if sum(prod(own[0].arrays[0].shape[:rank]) for own in places) < prod(shape):
+    if sum(prod(place[0].arrays[0].shape[:rank]) for place in places) < prod(shape):
         nothing = _finalize(request, _unpack(np.zeros(1, request.state)))
         for result, [value] in zip(results, nothing, strict=True):
             result[...] = value
 
-    def write(own: list[Piece]) -> None:
-        if len(own) == 1:
-            return _write(kernel, request, results, own[0])
+    def write(place: list[Piece]) -> None:
+        if len(place) == 1:
+            return _write(kernel, request, results, place[0])
         inner = threads if len(places) == 1 else 1
-        if kernel and inner == 1 and (writing := kernel.writing(request, own, results)):
+        if kernel and inner == 1 and (writing := kernel.writing(request, place, results)):
             return writing()
-        corner, extents = own[0].origin[:rank], own[0].arrays[0].shape[:rank]
-        moved = [Piece(arrays, (0,) * rank + origin[rank:]) for arrays, origin in own]
+        corner, extents = place[0].origin[:rank], place[0].arrays[0].shape[:rank]
+        moved = [Piece(arrays, (0,) * rank + origin[rank:]) for arrays, origin in place]
         box = tuple([slice(at, at + n) for at, n in zip(corner, extents, strict=True)])
         found = _reduce(kernel, request, moved, extents, inner)
         for result, values in zip(results, found, strict=True):
@@ -228,11 +229,6 @@ def _write(
         for result, values in zip(results, _finalize(request, states), strict=True):
             target = result[box].transpose(axes)
             target[...] = values.reshape(target.shape)
-
-
-def _add(request: Request, piece: Piece, total: np.ndarray) -> None:
-    for box, order, states in _reduce_piece(request, piece):
-        _merge_into(request, _records(request, total)[box].transpose(order), states)
 
 
 def _add_by_label(
@@ -307,19 +303,19 @@ def _reduce_piece(request: Request, piece: Piece) -> Iterator[tuple[tuple, list[
 
 
 def evaluate_piece(request: Request, piece: Piece) -> Iterator[tuple[tuple, list[int], _Evaluated]]:
-    """The slabs of each box of the kept axes, with the box and the order of its axes."""
+    """Yields each box of the output, the order of its axes, and its slabs' evaluated nodes."""
     arrays: list[Any] = _operands(request, read(piece))
     slabs = Slabs(arrays[0].shape, arrays[0].strides, request.axes)
     arrays = [array.transpose(slabs.order) for array in arrays]
     order = [request.kept_axes.index(axis) for axis in slabs.kept]
 
     def evaluated(kept: Box) -> _Evaluated:
-        for reduced in slabs.reduced_boxes():
+        for reduced in slabs.boxes(slabs.reduced):
             operands = [array[(*reduced, *kept, ...)] for array in arrays]
-            indices = _indices(request, piece.origin, slabs.reduced, reduced)
-            yield evaluate(request, operands, len(reduced)), indices
+            grid = slabs.indices(request, piece.origin, reduced)
+            yield evaluate(request, operands, len(reduced)), grid and np.asarray(grid)
 
-    for kept in slabs.kept_boxes():
+    for kept in slabs.boxes(slabs.kept):
         box = [
             slice(piece.origin[axis] + cut.start, piece.origin[axis] + cut.stop)
             for axis, cut in sorted(zip(slabs.kept, kept, strict=True))
@@ -350,22 +346,11 @@ def unfolded_views(request: Request, piece: Piece, may_overlap: bool = False) ->
 def _operands(request: Request, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Each of the request's operands, in the shape of the first array."""
     shape, locations = arrays[0].shape, request.locate([array.dtype for array in arrays])
-    fields = [_field(arrays[array], dtype, offset) for array, offset, dtype in locations]
+    fields = [
+        arrays[array] if arrays[array].dtype == dtype else arrays[array].getfield(dtype, offset)
+        for array, offset, dtype in locations
+    ]
     return [field if field.shape == shape else np.broadcast_to(field, shape) for field in fields]
-
-
-def _field(array: np.ndarray, dtype: np.dtype, offset: int) -> np.ndarray:
-    return array if array.dtype == dtype else array.getfield(dtype, offset)
-
-
-def _indices(request: Request, origin: Shape, axes: Sequence[int], box: Box) -> np.ndarray | None:
-    if request.index_strides is None:
-        return None
-    indices = np.array([request.first_index(origin)], np.int64)
-    for axis, cut in zip(axes, box, strict=True):
-        steps = np.arange(cut.start, cut.stop) * request.index_strides[axis]
-        indices = np.add.outer(indices, steps).ravel()
-    return indices
 
 
 def _merge(request: Request, left: States, right: States) -> States:

@@ -13,7 +13,7 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 @cache
 def package_files(pattern: str) -> dict[str, str]:
-    """The text of each, by its bare name."""
+    """The text of each of the package's files that match `pattern`, by its bare name."""
     return {path.name: path.read_text("utf-8") for path in sorted(_PACKAGE.rglob(pattern))}
 
 
@@ -27,7 +27,7 @@ def folder() -> Path:
 
 
 def path_for(identity: object, suffix: str) -> Path:
-    """The `repr` of `identity` must show everything that the code depends on."""
+    """The file for some code. The `repr` of `identity` must show all that the code depends on."""
     return folder() / f"{hashlib.sha256(repr(identity).encode()).hexdigest()}{suffix}"
 
 
@@ -41,7 +41,7 @@ def read(path: Path) -> bytes | None:
 
 
 def write(path: Path, image: bytes) -> None:
-    """The digest comes last, where a loader ignores it. The rename keeps processes from racing."""
+    """Writes `image` and then its digest, which a loader ignores. A rename prevents races."""
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         # Not from tempfile, whose files only their owner can read, whatever the umask.

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from math import prod
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from mgreduce._backends.one_slab import one_slab
 from mgreduce._backends.slabs import joined
 from mgreduce._backends.threads import for_eager_call
 from mgreduce._core.request import Array, Consumer, Piece, Request, Shape
+from mgreduce._core.twins import has_no_state
 from mgreduce._core.unread import Unread
 
 Device = Literal["auto", "gpu", "cpu"]  # here, "auto" reduces data where it lies
@@ -59,8 +60,41 @@ def prepare(
     return kind(request, pieces, shape, device, threads)
 
 
-class PreparedFold:
-    """Plans a fold or a map once for some pieces, and reads their values anew on every run."""
+class _Relaunchable:
+    """Work on pieces that are shared out among processors, with the launches for those on GPUs."""
+
+    def __init__(self, given: Sequence[Piece], shares: dict[_Processor, list[Piece]]) -> None:
+        self._pieces = shares
+        self._launches: dict[runtime.Gpu, Any] = {}
+        # A launch knows only addresses, so one that reads a copy must keep it.
+        originals = {id(array) for piece in given for array in piece.arrays}
+        used = (array for share in shares.values() for piece in share for array in piece.arrays)
+        self._has_copies = not originals.issuperset(map(id, used))
+
+    def let_go(self) -> bool:
+        """Stops holding the arrays, if their addresses will do. Then the caller must hold them."""
+        if self._has_copies or len(self._launches) < len(self._pieces):
+            return False
+        self._pieces = {processor: [] for processor in self._pieces}
+        return True
+
+    def moved(self, old: Sequence[Footprint], new: Sequence[Footprint]) -> Self | None:
+        """A copy that reads each new array wherever this one reads the old, after `let_go`.
+
+        None if they differ in layout or alignment. The caller must then prepare again.
+        """
+        if any(self._pieces.values()) or not (relocation := Relocation.between(old, new)):
+            return None
+        prepared = copy(self)
+        prepared._launches = {}
+        for gpu, launches in self._launches.items():
+            with gpu.current():
+                prepared._launches[gpu] = launches.moved(relocation)
+        return prepared
+
+
+class PreparedFold(_Relaunchable):
+    """Prepares a fold or a map once for some pieces, and reads their values anew on every run."""
 
     def __init__(
         self,
@@ -70,46 +104,17 @@ class PreparedFold:
         device: Device,
         threads: int = 1,
     ) -> None:
-        self._request, self.shape, self._threads = request, shape, threads
-        self._pieces, self._device = _by_processor(pieces, device), device
-        self._launches: dict[runtime.Gpu, cuda.Launches | splitting.SplitLaunches] = {}
-        # A launch knows only addresses, so one that reads a copy must keep it.
-        given = {id(array) for piece in pieces for array in piece.arrays}
-        used = (a for share in self._pieces.values() for piece in share for a in piece.arrays)
-        self._has_copies = not given.issuperset(map(id, used))
+        super().__init__(pieces, _by_processor(pieces, device))
+        self._request, self.shape, self._device, self._threads = request, shape, device, threads
         if request.maps and len(self._pieces) > 1:
             return  # its outputs lie in one place, to which it copies a piece at a time
         for (gpu, staged), share in self._pieces.items():
             if gpu and not staged:
                 placed = cuda.placed(gpu, share)
-                kind = (
-                    splitting.SplitLaunches
-                    if splitting.subkernels_for(request, placed)
-                    else cuda.Launches
-                )
+                is_split = splitting.subkernels_for(request, placed)
+                kind = splitting.SplitLaunches if is_split else cuda.Launches
                 with gpu.current():
                     self._launches[gpu] = kind(gpu, request, placed, shape)
-
-    def let_go(self) -> bool:
-        """Stops holding the arrays, if their addresses will do. Then the caller must hold them."""
-        if self._has_copies or len(self._launches) < len(self._pieces):
-            return False
-        self._pieces = {processor: [] for processor in self._pieces}
-        return True
-
-    def moved(self, old: Sequence[Footprint], new: Sequence[Footprint]) -> "PreparedFold | None":
-        """A copy that reads each new array wherever this one reads the old, after `let_go`.
-
-        None if they differ in layout or alignment. The caller must then prepare again.
-        """
-        if any(self._pieces.values()) or not (relocation := Relocation.between(old, new)):
-            return None
-        fold = copy(self)
-        fold._launches = {}
-        for gpu, launches in self._launches.items():
-            with gpu.current():
-                fold._launches[gpu] = launches.moved(relocation)
-        return fold
 
     def expect(self, elements: int) -> None:
         """Says how large the job is that this is a part of, which may repay compiling."""
@@ -117,31 +122,22 @@ class PreparedFold:
             expect(self._request, elements)
 
     def partial(self, met: np.ndarray | None = None) -> Array:
-        """If the CPU does all the work, it marks in `met` the labels that occur."""
+        """Folds the pieces. If the CPU does all the work, it marks in `met` the labels seen."""
         return merge(self._request, self._partials(met if len(self._pieces) == 1 else None))
 
     def results(self) -> list[Array]:
         """The outputs, for pieces that hold whole slices between them."""
-        if self._request.maps:
-            return self._mapped()
-        [((gpu, staged), pieces), *others] = self._pieces.items()
-        if others or staged or (gpu and prod(self.shape) == 1):
-            return finalize(self._request, self._partials())
-        if gpu is None:
-            return cpu.reduce(
-                self._request, joined(self._request, pieces), self.shape, self._threads
-            )
-        with gpu.current():
-            return self._launches[gpu].results()
-
-    def _mapped(self) -> list[Array]:
         request, shape = self._request, self.shape
         [((gpu, staged), pieces), *others] = self._pieces.items()
+        if not request.maps and (others or staged or (gpu and prod(shape) == 1)):
+            return finalize(request, self._partials())
         if others:
             scattered = [piece for share in self._pieces.values() for piece in share]
             return _mapped_in_turn(request, scattered, shape, self._device)
-        if gpu is None:
+        if gpu is None and request.maps:
             return cpu.mapped(request, pieces, shape, self._threads)
+        if gpu is None:
+            return cpu.reduce(request, joined(request, pieces), shape, self._threads)
         with gpu.current():
             if staged:
                 return staging.fold(gpu, [Consumer(request, shape, (0,) * request.ndim)], pieces)
@@ -187,78 +183,53 @@ def _staged(
     gpu: runtime.Gpu, consumers: Sequence[Consumer], pieces: Sequence[Piece]
 ) -> list[Array]:
     partials = staging.fold(gpu, consumers, pieces)
-    return [gpu.download(own) if prod(own.shape[:-1]) == 1 else own for own in partials]
+    return [gpu.download(total) if prod(total.shape[:-1]) == 1 else total for total in partials]
 
 
 def fold_together(
     consumers: Sequence[Consumer], pieces: Sequence[Piece], device: Device, elements: int
 ) -> list[Array]:
-    """Each one's partial, from one read of pieces in files. The whole job has so many elements."""
+    """Returns a partial for each consumer from one read. The whole job has so many `elements`."""
     if device == "gpu":
         return _staged(runtime.current_gpu(), consumers, pieces)
-    for own in consumers:
-        expect(own.request, elements)
+    for consumer in consumers:
+        expect(consumer.request, elements)
     return cpu.fold_together(consumers, pieces)
 
 
-class PreparedSelection:
+class PreparedSelection(_Relaunchable):
     """Like a `PreparedFold`, for quantiles. They have no partials."""
 
     def __init__(
         self, request: Request, pieces: Sequence[Piece], shape: Shape, device: Device, threads: int
     ) -> None:
         self._request, self.shape, self._threads = request, shape, threads
-        on_gpu = [own for piece in pieces if runtime.is_device_array(own := piece.arrays[0])]
-        self._gpu, self._selector, self._given = None, None, pieces
+        on_gpu = [piece.arrays[0] for piece in pieces if runtime.is_device_array(piece.arrays[0])]
         if on_gpu and device != "cpu":
-            self._gpu = gpu = runtime.gpu_of(on_gpu[0])
-            self._pieces = [_on_gpu(piece, gpu) for piece in pieces]
+            gpu = runtime.gpu_of(on_gpu[0])
+            share = [_on_gpu(piece, gpu) for piece in pieces]
+            super().__init__(pieces, {(gpu, False): share})
             with gpu.current():
-                self._selector = Selector(gpu, request, cuda.placed(gpu, self._pieces), shape)
+                self._launches[gpu] = Selector(gpu, request, cuda.placed(gpu, share), shape)
         else:
-            self._gpu = runtime.current_gpu() if device == "gpu" else None
-            self._pieces = [Piece(tuple(map(_off_gpu, arrays)), at) for arrays, at in pieces]
+            super().__init__(pieces, _by_processor(pieces, device))
 
-    def let_go(self) -> bool:
-        given, used = (
-            [id(a) for p in own for a in p.arrays] for own in (self._given, self._pieces)
-        )
-        if self._selector is None or given != used:
-            return False
-        self._given = self._pieces = []
-        return True
-
-    def moved(
-        self, old: Sequence[Footprint], new: Sequence[Footprint]
-    ) -> "PreparedSelection | None":
-        relocation = Relocation.between(old, new)
-        if self._pieces or not (self._gpu and self._selector and relocation):
-            return None
-        prepared = copy(self)
-        with self._gpu.current():
-            prepared._selector = self._selector.moved(relocation)
-        return prepared
-
-    def partial(self, met: np.ndarray | None = None) -> Array:
-        raise NotImplementedError("a quantile needs whole slices")
+    partial = has_no_state
 
     def results(self) -> list[Array]:
-        if self._gpu is None:
-            return selection.select(self._request, self._pieces, self.shape, self._threads)
-        with self._gpu.current():
-            return (
-                self._selector.results() if self._selector else self._a_strip_at_a_time(self._gpu)
-            )
+        [((gpu, staged), pieces)] = self._pieces.items()
+        if gpu is None:
+            return selection.select(self._request, pieces, self.shape, self._threads)
+        with gpu.current():
+            return self._a_strip_at_a_time(gpu, pieces) if staged else self._launches[gpu].results()
 
-    def _a_strip_at_a_time(self, gpu: runtime.Gpu) -> list[Array]:
+    def _a_strip_at_a_time(self, gpu: runtime.Gpu, pieces: Sequence[Piece]) -> list[Array]:
         request = self._request
         outputs = [gpu.empty(self.shape, output.dtype) for output in request.outputs]
-        for box, strip in selection.strips(request, self._pieces):
-            pieces = [_on_gpu(piece, gpu) for piece in strip]
-            found = Selector(
-                gpu, request, cuda.placed(gpu, pieces), outputs[0][box].shape
-            ).results()
-            for output, values in zip(outputs, found, strict=True):
+        for box, strip in selection.strips(request, pieces):
+            uploaded = [_on_gpu(piece, gpu) for piece in strip]
+            selector = Selector(gpu, request, cuda.placed(gpu, uploaded), outputs[0][box].shape)
+            for output, values in zip(outputs, selector.results(), strict=True):
                 assign(output[box], values)
         return outputs
 
@@ -321,7 +292,7 @@ def finalize(request: Request, partials: Sequence[Array]) -> list[Array]:
 
 
 def _by_processor(pieces: Sequence[Piece], device: Device) -> dict[_Processor, list[Piece]]:
-    """Each piece follows its first array."""
+    """Sorts pieces by where they will run, which their first array and `device` decide."""
     shares: dict[_Processor, list[Piece]] = defaultdict(list)
     for piece in pieces:
         arrays, origin = piece

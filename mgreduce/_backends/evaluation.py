@@ -20,7 +20,7 @@ States = list[Fields]  # for each term
 # A node's number, the node, its working array's name, and the nodes that nothing needs after it.
 _Step = tuple[int, Node, str, list[int]]
 
-# Their results may be views of an input, which therefore has to last.
+# These operations may return views of an input, which therefore has to last.
 _VIEWS = ("real", "imag", "cast", "key")
 
 
@@ -48,20 +48,20 @@ def evaluate(request: Request, boxes: Sequence[np.ndarray], reduced: int) -> dic
             small[number] = slabs[number] = np.frombuffer(node.detail, node.dtype).reshape(())
         elif node.operation == "load":
             box = boxes[node.detail]
-            if (own := compact(box)) is not box:
-                small[number] = convert(own, node.dtype)
+            if (distinct := compact(box)) is not box:
+                small[number] = convert(distinct, node.dtype)
             else:
                 slabs[number] = convert(as_slab(box, reduced) if node.detail else model, node.dtype)
-        elif all(own in small for own in node.inputs) and (
-            np.broadcast(*(inputs := [small[own] for own in node.inputs])).size < model.size
+        elif all(source in small for source in node.inputs) and (
+            np.broadcast(*(inputs := [small[source] for source in node.inputs])).size < model.size
         ):
             small[number] = _applied(node, inputs, None)
         else:
             out = scratch_like(model, node.dtype, slot) if slot else None
-            slabs[number] = _applied(node, [slab(own) for own in node.inputs], out)
-        for each in done:
-            slabs.pop(each, None)
-            small.pop(each, None)
+            slabs[number] = _applied(node, [slab(source) for source in node.inputs], out)
+        for finished in done:
+            slabs.pop(finished, None)
+            small.pop(finished, None)
     return {number: slab(number) for number in roots}
 
 
@@ -71,7 +71,7 @@ def slabs_of_terms(
     indices: np.ndarray | IndexGrid | None,
     present: np.ndarray | None = None,
 ) -> list[Slab]:
-    """What each term adds. Only elements count where `present` is true."""
+    """The slab that each term adds. With `present`, elements count only where that is true."""
     values: Any = {None: None, **nodes}
     valid: Any = values
     if present is not None:
@@ -97,9 +97,9 @@ def _applied(node: Node, inputs: Sequence[np.ndarray], out: np.ndarray | None) -
 def _schedule(nodes: tuple[Node, ...], roots: tuple[int, ...]) -> list[_Step]:
     last = dict.fromkeys(roots, len(nodes))
     for number, node in reversed(list(enumerate(nodes))):
-        for own in node.inputs:
+        for source in node.inputs:
             until = last.get(number, number) if node.operation in _VIEWS else number
-            last[own] = max(last.get(own, 0), until)
+            last[source] = max(last.get(source, 0), until)
     schedule: list[tuple[str, list[int]]] = [("", []) for _ in nodes]
     for number, until in last.items():
         if until < len(nodes):
@@ -109,5 +109,5 @@ def _schedule(nodes: tuple[Node, ...], roots: tuple[int, ...]) -> list[_Step]:
     for number, (node, (_, done)) in enumerate(zip(nodes, schedule, strict=True)):
         if node.operation in UFUNCS:
             schedule[number] = free.pop() if free else next(fresh), done
-        free += filter(None, (schedule[own][0] for own in done))
+        free += filter(None, (schedule[finished][0] for finished in done))
     return [(number, node, *schedule[number]) for number, node in enumerate(nodes)]

@@ -16,7 +16,7 @@ _MOST_HELD_PREFIXES = 14  # comparing with each then costs as much as searching 
 
 class Finder(NamedTuple):
     cuda_type: str
-    table: np.ndarray | None  # which the struct starts with the address of
+    table: np.ndarray | None  # the struct starts with its address
     parameters: bytes
     shared_bytes: int = 0
 

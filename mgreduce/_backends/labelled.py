@@ -1,4 +1,4 @@
-"""Reduces a slab by label with the accumulators' own twins, by making each group a column."""
+"""Reduces a slab by label with the NumPy accumulators, by making each group a column."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -28,12 +28,15 @@ def by_label(
     indices: np.ndarray | None,
     prefixes: np.ndarray | None,
 ) -> Iterator[Found]:
-    """No pair of a group and a column comes twice. `prefixes` are the columns', for digits."""
+    """Yields the states of a slab's groups, with each pair of a group and a column at most once.
+
+    In a quantile pass, `prefixes` has the known leading bits for each column.
+    """
     labels, node = request.labels, request.terms[0].label
     assert labels is not None and node is not None
     if indices is not None and (indices[1:] < indices[:-1]).any():
         order = indices.argsort()
-        nodes, indices = {number: own[order] for number, own in nodes.items()}, indices[order]
+        nodes, indices = {number: slab[order] for number, slab in nodes.items()}, indices[order]
     model = nodes[request.terms[0].source]
     breadth = model.shape[1]
     if breadth == 1 and (counts := _counted_by_sorting(request, nodes)) is not None:
@@ -50,14 +53,14 @@ def by_label(
 
     groups = labels.locate(nodes[node], prefixes)
     keys = flat(np.where(groups == NO_GROUP, NO_GROUP, groups * breadth + np.arange(breadth)))
-    nodes = {number: flat(own)[:, None] for number, own in nodes.items()}
+    nodes = {number: flat(slab)[:, None] for number, slab in nodes.items()}
     indices = None if indices is None else flat(np.broadcast_to(indices[:, None], model.shape))
     for found, states in _by_key(request, keys, nodes, indices):
         yield Found(*np.divmod(found, breadth), states)
 
 
 def _counted_by_sorting(request: Request, nodes: dict[int, np.ndarray]) -> np.ndarray | None:
-    """A plain histogram of uneven bins."""
+    """The counts of a plain histogram with uneven bins, or None for any other request."""
     labels, (term, *others) = request.labels, request.terms
     if others or not isinstance(term.accumulator, Count) or term.label is None:
         return None
@@ -70,7 +73,7 @@ def _counted_by_sorting(request: Request, nodes: dict[int, np.ndarray]) -> np.nd
 def _by_key(
     request: Request, keys: np.ndarray, nodes: dict[int, np.ndarray], indices: np.ndarray | None
 ) -> Iterator[tuple[np.ndarray, States]]:
-    """`keys` has one for each row."""
+    """Yields some keys and their states at a time. `keys` has one for each row of the slab."""
     if nodes[request.terms[0].source].shape[1] == 1 and (tallied := _tallied(request, keys, nodes)):
         yield tallied
         return
@@ -85,16 +88,16 @@ def _by_key(
     kinds = np.where(lengths * breadth < _LARGE_GROUP, np.frexp(lengths - 1)[1], ~starts)
     fed = {node for term in request.terms for node in term._replace(label=None).nodes}
     for kind in np.unique(kinds):
-        own = np.flatnonzero(kinds == kind)
-        steps = np.arange(lengths[own].max())[:, None]
-        rows, present = order[starts[own] + np.minimum(steps, lengths[own] - 1)], None
-        if lengths[own].min() < len(steps):
-            present = np.repeat(steps < lengths[own], breadth, axis=1)
+        alike = np.flatnonzero(kinds == kind)
+        steps = np.arange(lengths[alike].max())[:, None]
+        rows, present = order[starts[alike] + np.minimum(steps, lengths[alike] - 1)], None
+        if lengths[alike].min() < len(steps):
+            present = np.repeat(steps < lengths[alike], breadth, axis=1)
         gathered = {number: _gathered(nodes[number], rows) for number in fed}
         places = None if indices is None else np.repeat(indices[rows], breadth, axis=1)
         slabs = slabs_of_terms(request, gathered, places, present)
         pairs = zip(request.terms, slabs, strict=True)
-        yield keys[starts[own]], [term.accumulator.reduce(slab) for term, slab in pairs]
+        yield keys[starts[alike]], [term.accumulator.reduce(slab) for term, slab in pairs]
 
 
 def _gathered(slab: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -110,11 +113,11 @@ def _tallied(
     if high - low > len(keys):
         return None
     shifted, states = keys - low if low else keys, []
-    slabs = slabs_of_terms(request, {number: own[:, 0] for number, own in nodes.items()}, None)
+    slabs = slabs_of_terms(request, {number: node[:, 0] for number, node in nodes.items()}, None)
     for term, slab in zip(request.terms, slabs, strict=True):
         if (fields := term.accumulator.tally(slab, shifted, high - low + 1)) is None:
             return None
         states.append(fields)
-    met = np.flatnonzero(np.logical_or.reduce([field != 0 for own in states for field in own]))
+    met = np.flatnonzero(np.logical_or.reduce([field != 0 for term in states for field in term]))
     met = met[met + low != NO_GROUP]
-    return met + low, [tuple([field[met] for field in own]) for own in states]
+    return met + low, [tuple([field[met] for field in term]) for term in states]

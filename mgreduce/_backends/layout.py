@@ -1,4 +1,4 @@
-"""Brings any raw down to a few kept and reduced axes, in memory order."""
+"""Brings any strided array down to a few kept and reduced axes, in memory order."""
 
 from collections.abc import Sequence
 from math import inf, prod
@@ -8,7 +8,7 @@ from mgreduce._core.request import Shape
 
 
 class RawLayout(NamedTuple):
-    """A chunk's geometry. The streams are the operands, then the index, then the output."""
+    """A chunk's axes as given. Its streams are the operands, then the index, then the output."""
 
     shape: Shape
     strides: tuple[Shape, ...]  # for each stream, on each axis
@@ -21,7 +21,7 @@ class Dimension(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """Axes run from the innermost outwards. There is at least one of each kind."""
+    """A chunk's axes once merged, from the innermost outwards. Each kind has at least one."""
 
     kept: tuple[Dimension, ...]
     reduced: tuple[Dimension, ...]
@@ -61,10 +61,16 @@ def byte_range(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
     return sum([min(span, 0) for span in spans]), sum([max(span, 0) for span in spans]) + itemsize
 
 
+def broadcast_strides(shape: Shape, strides: Shape, full_shape: Shape) -> Shape:
+    """An array's strides, with 0 on the axes along which it is broadcast to `full_shape`."""
+    axes = zip(shape, strides, full_shape, strict=True)
+    return tuple([stride if length == full else 0 for length, stride, full in axes])
+
+
 def simplify(
     raws: Sequence[RawLayout], reduced_axes: Sequence[int], leader: int = 0
 ) -> tuple[Layout, ...]:
-    """One layout for each raw, all with the same axes, so that one kernel reads them all.
+    """Returns a layout for each chunk, all with the same axes, so that one kernel reads them all.
 
     The axes follow the stream `leader` through memory.
     """
@@ -104,11 +110,11 @@ def simplify(
 
 
 def largest_of(layouts: Sequence[Layout]) -> Layout:
-    return max(layouts, key=lambda each: each.size)
+    return max(layouts, key=lambda layout: layout.size)
 
 
 def bundled(layout: Layout) -> Layout:
-    """With its innermost axis as the bundle."""
+    """The same layout, with its innermost axis taken out as the bundle."""
     side = "kept" if layout.across else "reduced"
     bundle, *rest = getattr(layout, side)
     axes: dict[str, Any] = {side: tuple(rest) or (_unit(layout),)}
@@ -127,7 +133,7 @@ def _unit(layout: Layout) -> Dimension:
 
 
 def _alike(axes: list[Dimension]) -> list[Dimension]:
-    """An axis of length 1 may have any strides, but a tile that overhangs it steps back by them."""
+    """Gives axes of length 1 the longest one's strides, which an overhanging tile steps back by."""
     longest = max(axes, key=lambda axis: axis.extent)
     return [axis if axis.extent > 1 else longest._replace(extent=axis.extent) for axis in axes]
 

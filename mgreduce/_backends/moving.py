@@ -24,7 +24,7 @@ def require_gpu() -> None:
 
 
 def gpu_number(array: Array = None) -> int:
-    """Of the GPU that holds `array`, or else of the current one."""
+    """The number of the GPU that holds `array`, or else of the current one."""
     return (runtime.gpu_of(array) if is_on_gpu(array) else runtime.current_gpu()).number
 
 
@@ -35,7 +35,7 @@ def is_exclusive(number: int) -> bool:
 
 
 def gpu_memory(array: Array) -> int:
-    """Of the GPU that holds `array`."""
+    """The total bytes of the GPU that holds `array`."""
     return runtime.gpu_of(array).memory
 
 
@@ -60,8 +60,7 @@ def borrow(foreign: object) -> Array:
 def to_host(array: Array) -> Array:
     if not runtime.is_device_array(array):
         return array
-    gpu = runtime.gpu_of(array)
-    with gpu.current():
+    with (gpu := runtime.gpu_of(array)).current():
         return gpu.download(array)
 
 
@@ -91,19 +90,13 @@ def assign(target: Array, values: Array) -> None:
     if not is_on_gpu(target):
         np.copyto(target, to_host(values), casting="unsafe")
         return
-    gpu = runtime.gpu_of(target)
-    with gpu.current():
-        if isinstance(values, np.ndarray) and not is_on_gpu(values) and _fits(target, values):
+    with (gpu := runtime.gpu_of(target)).current():
+        on_host = isinstance(values, np.ndarray) and not is_on_gpu(values)
+        is_alike = on_host and (target.shape, target.dtype) == (values.shape, values.dtype)
+        if is_alike and target.flags.c_contiguous:
             gpu.write(target, values)
         else:
             target[...] = to_gpu(values, gpu)
-
-
-def _fits(target: Array, values: np.ndarray) -> bool:
-    return target.flags.c_contiguous and (target.shape, target.dtype) == (
-        values.shape,
-        values.dtype,
-    )
 
 
 def finished(array: Array) -> Array:
@@ -131,8 +124,7 @@ def for_sending(array: Array, may_stay_on_gpu: bool) -> Array:
 def stack(arrays: Sequence[Array], axis: int) -> Array:
     if not runtime.is_device_array(arrays[0]):
         return np.stack(arrays, axis)
-    gpu = runtime.gpu_of(arrays[0])
-    with gpu.current():
+    with (gpu := runtime.gpu_of(arrays[0])).current():
         return gpu.stack(arrays, axis)
 
 
@@ -193,6 +185,6 @@ def broadcast(array: Array, shape: Shape) -> Array:
     if not runtime.is_device_array(array):
         return np.broadcast_to(array, shape)
     np.broadcast_to(np.broadcast_to(0, array.shape), shape)  # which raises if it doesn't fit
-    own = [0 if n == 1 else stride for n, stride in zip(array.shape, array.strides, strict=True)]
-    strides = (0,) * (len(shape) - len(own)) + tuple(own)
+    steps = [0 if n == 1 else stride for n, stride in zip(array.shape, array.strides, strict=True)]
+    strides = (0,) * (len(shape) - len(steps)) + tuple(steps)
     return runtime.gpu_of(array).view(array, shape, array.dtype, 0, strides)

@@ -39,7 +39,7 @@ class OneSlab(NamedTuple):
 
 
 def one_slab(request: Request, first: np.ndarray) -> OneSlab | None:
-    """None unless a single slab holds all of a plain request."""
+    """The quick way to reduce `first`, or None if it has groups or needs several slabs."""
     if request.groups:
         return None
     return _planned(request, first.shape, first.strides, first.flags.fnc)

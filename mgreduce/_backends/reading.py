@@ -33,23 +33,23 @@ _LEAST_BYTES_PER_STATE_BYTE = 4
 
 
 def as_stored(request: Request, pieces: Sequence[Piece]) -> tuple[Request, Sequence[Piece]]:
-    """With files' packed integers as they are, and their scaling in the request's expression."""
+    """Makes the pieces read files' packed integers, and adds their scaling to the expression."""
     for number, first in enumerate(pieces[0].arrays):
         if not isinstance(first, Unread):
             continue
         chunks = [piece.arrays[number] for piece in pieces]
-        found = [own for chunk in chunks if (own := packed_of(chunk.source, chunk.box))]
-        if len(found) == len(pieces) and len({own.script for own in found}) == 1:
+        found = [packed for chunk in chunks if (packed := packed_of(chunk.source, chunk.box))]
+        if len(found) == len(pieces) and len({packed.script for packed in found}) == 1:
             request = unpacking(request, number, found[0].script)
             pieces = [
-                Piece((*arrays[:number], Unread(own.stored, chunk.box), *arrays[number + 1 :]), at)
-                for (arrays, at), chunk, own in zip(pieces, chunks, found, strict=True)
+                Piece((*arrays[:number], Unread(stored, chunk.box), *arrays[number + 1 :]), at)
+                for (arrays, at), chunk, (stored, _) in zip(pieces, chunks, found, strict=True)
             ]
     return request, pieces
 
 
 def layout(array: Any) -> tuple[np.dtype, Sequence[int]]:
-    """Of a host array or an unread one: its dtype, and its axes from the innermost outwards."""
+    """The dtype of a host array or an unread one, and its axes from the innermost outwards."""
     if isinstance(array, Unread):
         return layout_of(array.source)
     return array.dtype, memory_order(array.shape, array.strides)
@@ -67,7 +67,7 @@ def aligned(size: int) -> int:
 
 
 def _cells(array: Any) -> Grid | None:
-    """Counted from the array's own start."""
+    """The cells in which an array decodes, from its start, or None if it must be read whole."""
     if not isinstance(array, Unread):
         return Grid((1,) * array.ndim, (0,) * array.ndim)
     if (grid := grid_of(array.source, array.box)) is None:
@@ -81,11 +81,12 @@ def _is_cut_anywhere(grid: Grid | None) -> bool:
 
 
 def uncut(piece: Piece, most_bytes: float) -> list[int]:
-    """The arrays that must be read whole before `parts` of at most that size can be taken."""
+    """The numbers of the arrays that must be read whole, to cut parts of at most `most_bytes`."""
     first, *others = grids = [*map(_cells, piece.arrays)]
-    shape, each = piece.arrays[0].shape, sum(layout(array)[0].itemsize for array in piece.arrays)
+    shape = piece.arrays[0].shape
+    element_bytes = sum(layout(array)[0].itemsize for array in piece.arrays)
     leads = first is not None and (
-        _is_cut_anywhere(first) or prod(map(min, first.steps, shape)) * each <= most_bytes
+        _is_cut_anywhere(first) or prod(map(min, first.steps, shape)) * element_bytes <= most_bytes
     )
     whole = [] if leads else [0]
     for number, array in enumerate(piece.arrays[1:], 1):
@@ -101,7 +102,7 @@ def with_read(piece: Piece, numbers: Sequence[int]) -> Piece:
 
 
 def boxes_of(array: Any, elements: int, in_place: bool = True) -> Sequence[Box]:
-    """Of whole cells: as many as make up so many `elements`, and at least one.
+    """Cuts an array into boxes of whole cells: as many as make up `elements`, and at least one.
 
     With `in_place`, there are fewer where that lets large cells decode without a copy.
     """
@@ -131,16 +132,14 @@ def _boxes_in(grid: Grid, shape: Shape, joining: Shape, elements: int) -> Sequen
 def part_of(piece: Piece, box: Box) -> Piece:
     arrays = []
     for array in piece.arrays:
-        own = tuple(
-            [cut if n > 1 else slice(0, 1) for cut, n in zip(box, array.shape, strict=True)]
-        )
-        arrays.append(array.part(own) if isinstance(array, Unread) else array[(*own, ...)])
+        cuts = [cut if n > 1 else slice(0, 1) for cut, n in zip(box, array.shape, strict=True)]
+        arrays.append(array.part(tuple(cuts)) if isinstance(array, Unread) else array[(*cuts, ...)])
     starts = zip(piece.origin, box, strict=True)
     return Piece(tuple(arrays), tuple([at + cut.start for at, cut in starts]))
 
 
 def in_turn(requests: Sequence[Request], pieces: Sequence[Piece]) -> Iterator[Piece]:
-    """Host pieces with the same elements. Each is good until the next is asked for."""
+    """Reads the pieces part by part into one buffer. Each part is good until the next."""
     # Fresh memory costs a page fault for every 4 KiB, and those queue among a process's threads.
     buffer = np.empty(0, np.uint8)
     for piece in pieces:
@@ -170,9 +169,8 @@ def _boxes_for(requests: Sequence[Request], piece: Piece) -> Sequence[Box]:
     elements = part_bytes // itemsize if isinstance(first, Unread) else prod(first.shape)
 
     def is_too_thin(request: Request, extents: Shape) -> bool:
-        depth, deepest = (
-            prod(own[axis] for axis in request.axes) for own in (extents, first.shape)
-        )
+        depth = prod(extents[axis] for axis in request.axes)
+        deepest = prod(first.shape[axis] for axis in request.axes)
         enough = _LEAST_BYTES_PER_STATE_BYTE * request.state.itemsize // itemsize
         return depth < min(enough, deepest)
 

@@ -62,10 +62,10 @@ def strips(request: Request, pieces: Sequence[Piece]) -> Iterator[tuple[tuple, l
 
 
 def _places(request: Request, pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
-    """The pieces that share each, read when it is reached."""
+    """Yields the lists of pieces that feed the same outputs, reading each when it is reached."""
     with_outputs = [piece for piece in pieces if 0 not in request.kept(piece.arrays[0].shape)]
-    for own in cpu.by_place(request, with_outputs):
-        yield [Piece(tuple(cpu.read(piece)), piece.origin) for piece in own]
+    for place in cpu.by_place(request, with_outputs):
+        yield [Piece(tuple(cpu.read(piece)), piece.origin) for piece in place]
 
 
 def _length(request: Request, place: Sequence[Piece]) -> int:
@@ -73,7 +73,7 @@ def _length(request: Request, place: Sequence[Piece]) -> int:
 
 
 def _boxes(request: Request, place: Sequence[Piece], elements: int) -> Iterator[Box]:
-    """Of the kept axes."""
+    """Cuts the kept axes into boxes whose whole slices hold about so many `elements`."""
     shape, strides = map(request.kept, (place[0].arrays[0].shape, place[0].arrays[0].strides))
     room = elements // max(_length(request, place), 1)
     return boxes(shape, memory_order(shape, strides), max(room, 1))
@@ -86,21 +86,20 @@ def _blocks(request: Request, place: Sequence[Piece]) -> Iterable[Box]:
 
 
 def _moved(request: Request, place: Sequence[Piece], box: Box) -> list[slice]:
-    """Into the output."""
+    """Where a box of these pieces' kept axes lies in the output."""
     corner = request.kept(place[0].origin)
     return [slice(at + cut.start, at + cut.stop) for at, cut in zip(corner, box, strict=True)]
 
 
 def _part(request: Request, piece: Piece, box: Box) -> Piece:
-    """For an output that is just the box."""
+    """Cuts a piece down to a box of its kept axes, for an output that is just that box."""
     cuts, shape = dict(zip(request.kept_axes, box, strict=True)), piece.arrays[0].shape
     arrays = []
     for array in piece.arrays:
-        own = {axis: cut for axis, cut in cuts.items() if array.shape[axis] == shape[axis]}
-        arrays.append(array[(*[own.get(axis, slice(None)) for axis in range(len(shape))], ...)])
-    return Piece(
-        tuple(arrays), tuple([0 if a in cuts else at for a, at in enumerate(piece.origin)])
-    )
+        taken = {axis: cut for axis, cut in cuts.items() if array.shape[axis] == shape[axis]}
+        arrays.append(array[(*[taken.get(axis, slice(None)) for axis in range(len(shape))], ...)])
+    origin = tuple([0 if a in cuts else at for a, at in enumerate(piece.origin)])
+    return Piece(tuple(arrays), origin)
 
 
 @np.errstate(all="ignore")
@@ -125,7 +124,7 @@ def _write(
 def _gathered(
     request: Request, selection: Selection, place: Sequence[Piece], box: Box
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A row of keys for each slice, its number of values, and of NaN. The rest are the highest."""
+    """Returns each slice's keys as a row, and its counts of values and NaN. Others sort last."""
     dtype, term = key_dtype(selection.dtype), request.terms[0]
     highest = np.iinfo(dtype).max
     # NumPy has vector instructions for ordering 32 bits on more processors than for fewer.
@@ -133,17 +132,17 @@ def _gathered(
     tallies, start = np.zeros((*box_shape(box), 2), np.int64), 0
     for piece in place:
         for inner, order, evaluated in cpu.evaluate_piece(request, _part(request, piece, box)):
-            target, tally = (own[inner].transpose(*order, -1) for own in (keys, tallies))
+            target, tally = (whole[inner].transpose(*order, -1) for whole in (keys, tallies))
             at, kept = start, target.shape[:-1]
             for nodes, _ in evaluated:
-                own, valid = nodes[term.source], None if term.valid is None else nodes[term.valid]
-                tally[..., 0] += len(own) if valid is None else valid.sum(axis=0).reshape(kept)
-                if selection.dtype.kind == "f" and own.max() == highest:
-                    is_nan = own == highest if valid is None else (own == highest) & valid
+                slab, valid = nodes[term.source], None if term.valid is None else nodes[term.valid]
+                tally[..., 0] += len(slab) if valid is None else valid.sum(axis=0).reshape(kept)
+                if selection.dtype.kind == "f" and slab.max() == highest:
+                    is_nan = slab == highest if valid is None else (slab == highest) & valid
                     tally[..., 1] += is_nan.sum(axis=0).reshape(kept)
-                own = own if valid is None else np.where(valid, own, highest)
-                target[..., at : at + len(own)] = own.T.reshape(*kept, -1)
-                at += len(own)
+                slab = slab if valid is None else np.where(valid, slab, highest)
+                target[..., at : at + len(slab)] = slab.T.reshape(*kept, -1)
+                at += len(slab)
         start += _length(request, [piece])
     everything, nans = tallies.reshape(-1, 2).T
     return keys.reshape(len(nans), -1), everything - nans, nans
@@ -153,13 +152,13 @@ def _order_statistics(keys: np.ndarray, ranks: np.ndarray) -> np.ndarray:
     if keys.shape[1] <= _MOST_SORTED or ranks.shape[1] > 2 * _MOST_PARTITIONS:
         keys.sort()
     else:
-        for row, own in zip(keys, ranks, strict=True):
-            _place_ranks(row, np.unique(own))
+        for row, wanted in zip(keys, ranks, strict=True):
+            _place_ranks(row, np.unique(wanted))
     return np.take_along_axis(keys, ranks, axis=1)
 
 
 def _place_ranks(row: np.ndarray, ranks: np.ndarray) -> None:
-    """Takes the most central first. NumPy's partition has vector instructions only for one."""
+    """Partitions `row` at each rank, the most central first. NumPy vectorises one at a time."""
     if not len(ranks):
         return
     middle = np.abs(ranks - len(row) // 2).argmin()

@@ -46,20 +46,14 @@ class Slabs:
         return tuple(self._steps) == self._shape
 
     def indices(self, request: Request, origin: Shape, reduced: Box) -> IndexGrid | None:
-        """Of the rows of a box, if a term needs them."""
+        """The argmax indices of the rows of a box, or None if no term needs them."""
         if request.index_strides is None:
             return None
         strides = tuple([request.index_strides[axis] for axis in self.reduced])
         skipped = sum(cut.start * stride for cut, stride in zip(reduced, strides, strict=True))
         return IndexGrid(request.first_index(origin) + skipped, box_shape(reduced), strides)
 
-    def kept_boxes(self) -> Iterator[Box]:
-        return self._boxes(self.kept)
-
-    def reduced_boxes(self) -> Iterator[Box]:
-        return self._boxes(self.reduced)
-
-    def _boxes(self, axes: Sequence[int]) -> Iterator[Box]:
+    def boxes(self, axes: Sequence[int]) -> Iterator[Box]:
         return product(*(cuts(self._shape[axis], self._steps[axis]) for axis in axes))
 
 
@@ -87,7 +81,7 @@ def joined(request: Request, pieces: Sequence[Piece]) -> Sequence[Piece]:
 
 def _joined_along(axis: int, pieces: Sequence[Piece]) -> list[Piece]:
     runs: list[list[Piece]] = []
-    ends: dict[tuple[Any, ...], list[Piece]] = {}  # runs, by what a piece that goes on must be
+    ends: dict[tuple[Any, ...], list[Piece]] = {}  # runs, by where a piece must lie to extend them
     for piece in pieces:
         origin, shape = piece.origin, piece.arrays[0].shape
         across = origin[:axis], origin[axis + 1 :], shape[:axis], shape[axis + 1 :]
@@ -96,7 +90,7 @@ def _joined_along(axis: int, pieces: Sequence[Piece]) -> list[Piece]:
         run.append(piece)
         ends[origin[axis] + shape[axis], across] = run
     return [
-        Piece(tuple([np.concatenate(each, axis) for each in zip(*arrays, strict=True)]), origins[0])
+        Piece(tuple([np.concatenate(line, axis) for line in zip(*arrays, strict=True)]), origins[0])
         if len(arrays) > 1
         else Piece(arrays[0], origins[0])
         for arrays, origins in (zip(*run, strict=True) for run in runs)
@@ -104,7 +98,7 @@ def _joined_along(axis: int, pieces: Sequence[Piece]) -> list[Piece]:
 
 
 def boxes(shape: Shape, inner_first: Sequence[int], room: int) -> Iterator[Box]:
-    """Of at most `room` elements."""
+    """Cuts `shape` into boxes of at most `room` elements, filling the innermost axes first."""
     steps = [1] * len(shape)
     for axis in inner_first:
         steps[axis] = max(min(shape[axis], room), 1)

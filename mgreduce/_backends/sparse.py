@@ -47,13 +47,13 @@ def shape_of(request: Request, partial: Partial) -> Shape:
 
 
 def merge(request: Request, partials: Sequence[Partial]) -> Partial:
-    """At a cost that follows the groups that were met."""
-    sparse = [own for own in partials if isinstance(own, Sparse)]
+    """Merges sparse and dense partials, at a cost that follows the groups that were met."""
+    sparse = [part for part in partials if isinstance(part, Sparse)]
     if not sparse:
         return dispatch.merge(request, partials)
-    size, dense = sparse[0].size, [own for own in partials if not isinstance(own, Sparse)]
+    size, dense = sparse[0].size, [part for part in partials if not isinstance(part, Sparse)]
     # A stable sort merges sorted runs, several times as fast as np.unique hashes them.
-    groups = np.sort(np.concatenate([own.groups for own in sparse]), kind="stable")
+    groups = np.sort(np.concatenate([part.groups for part in sparse]), kind="stable")
     groups = groups[np.diff(groups, prepend=-1) != 0]
     if dense or 2 * len(groups) > size:
         return dispatch.merge(request, [*dense, _spread(request, sparse, np.arange(size))])
@@ -61,19 +61,19 @@ def merge(request: Request, partials: Sequence[Partial]) -> Partial:
 
 
 def finalize(request: Request, partials: Sequence[Partial]) -> list[Array]:
-    dense = [own for own in partials if not isinstance(own, Sparse)]
-    if sparse := [own for own in partials if isinstance(own, Sparse)]:
+    dense = [part for part in partials if not isinstance(part, Sparse)]
+    if sparse := [part for part in partials if isinstance(part, Sparse)]:
         dense.append(_spread(request, sparse, np.arange(sparse[0].size)))
     return dispatch.finalize(request, dense)
 
 
 def _spread(request: Request, partials: Sequence[Sparse], groups: np.ndarray) -> Array:
-    """Their merged states for `groups`, which include all of theirs."""
+    """Merges sparse partials into one dense partial of `groups`, which include all of theirs."""
     axis, model = request.group_axis, partials[0].states
     total = moving.zeros_beside(model, _resized(model.shape, axis, len(groups)))
     seen = np.zeros(len(groups), bool)
-    for own in partials:
-        places, states = groups.searchsorted(own.groups), own.states
+    for partial in partials:
+        places, states = groups.searchsorted(partial.groups), partial.states
         if seen[places].any():
             states = dispatch.merge(request, [moving.take(total, places, axis), states])
         moving.put(total, places, axis, states)

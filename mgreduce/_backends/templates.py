@@ -14,7 +14,7 @@ def instance(template: str, *arguments: object) -> str:
 
 
 def headers_of(request: Request) -> set[str]:
-    """The headers that define its accumulators and formulas."""
+    """The headers that define a request's accumulators and formulas."""
     headers = {term.accumulator.header for term in request.terms}
     return headers | {output.formula.header for output in request.outputs}
 

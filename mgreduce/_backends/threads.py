@@ -48,7 +48,7 @@ def share_of_cores(neighbours: Sequence[set[int]]) -> int:
 
 
 def for_eager_call(elements: int) -> int:
-    """Any other thread or a child process, such as Dask's, is one of several already."""
+    """The threads for an eager call: one in a side thread or a child, as Dask's tasks are."""
     if elements < 2 * THREAD_ELEMENTS or threading.current_thread() is not threading.main_thread():
         return 1
     return 1 if multiprocessing.parent_process() else most_threads()
@@ -65,7 +65,7 @@ def useful_threads(threads: int, pieces: Sequence[Piece]) -> int:
 def shared_out(
     request: Request, pieces: Sequence[Piece], states: int, threads: int
 ) -> Sequence[Piece]:
-    """A lone piece cut into one for each thread. A partial of it has so many `states`."""
+    """Cuts a lone piece into one for each thread. `states` is the size of its output."""
     if threads == 1 or len(pieces) != 1 or any(isinstance(a, Unread) for a in pieces[0].arrays):
         return pieces
     [(arrays, origin)] = pieces

@@ -21,8 +21,8 @@ struct IntegerLabels : SameForEverySlice {
   MG_INLINE void find(Group (&groups)[Count], Group none, const u64*, Slice, Read&& label) const {
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      const u64 own = label(i);
-      groups[i] = own < u64(size) ? Group(own) : none;
+      const u64 number = label(i);
+      groups[i] = number < u64(size) ? Group(number) : none;
     }
   }
 };

@@ -30,7 +30,7 @@ class Bins:
 
     @classmethod
     def between(cls, edges: np.ndarray, dtype: np.dtype) -> Bins:
-        """Each bin holds its lower edge, and the last one its upper edge too."""
+        """The bins between `edges`. Each holds its lower edge, and the last its upper edge too."""
         with np.errstate(over="ignore"):
             limits = edges.astype(dtype)
         if dtype == np.float32:  # an edge may lie between two values
@@ -52,7 +52,7 @@ class Bins:
 
     @cached_property
     def scale(self) -> np.floating | None:
-        """For even bins, by which (value - low) × scale is near enough to count them.
+        """The factor with which (value - low) × scale guesses the bin, or None for uneven bins.
 
         That guess never falls as the value rises, so its error at the edges bounds it everywhere.
         """
@@ -84,7 +84,7 @@ class Bins:
         return found
 
     def tally(self, values: np.ndarray) -> np.ndarray:
-        """How many fall in each bin. Sorting them is far quicker than a search for each."""
+        """How many values fall in each bin. Sorting is far quicker than a search for each."""
         ordered = np.sort(values)
         end = ordered.searchsorted(self.limits[-1], "right")
         return np.diff(ordered.searchsorted(self.limits[:-1]), append=end).clip(min=0)

@@ -55,7 +55,7 @@ def astype(values: Any, dtype: np.dtype) -> Any:
 
 
 _FUNCTIONS: list[tuple[Any, str]] = [
-    *((getattr(operator, own), name) for own, (name, _) in _OPERATORS.items()),
+    *((getattr(operator, spelling), name) for spelling, (name, _) in _OPERATORS.items()),
     *((operation.function, name) for name, operation in UFUNCS.items()),
     *((getattr(np, name), name) for name in ("where", "clip", "real", "imag")),
     (abs, "absolute"),
@@ -65,12 +65,12 @@ _NAMES = {id(function): name for function, name in _FUNCTIONS}
 
 
 def name_of(function: Any) -> str | None:
-    """By identity: anyone can call a function `add`."""
+    """The name of a known function, or None. It goes by identity: anyone can call one `add`."""
     return _NAMES.get(id(function))
 
 
 class LackingError(TypeError):
-    """No nodes give what this call gives."""
+    """The call can't be expressed as nodes that give the same values."""
 
 
 class Literal(NamedTuple):
@@ -121,7 +121,7 @@ class Lowered(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def lowered(call: Elementwise, dtypes: tuple[np.dtype, ...]) -> Lowered:
-    """Raises what NumPy raises for arrays of these dtypes, or `LackingError`."""
+    """Turns a call into nodes. Raises what NumPy would for these dtypes, or `LackingError`."""
     builder = _Lowering(call, dtypes)
     with np.errstate(all="ignore"):
         root = builder.root()
@@ -138,10 +138,10 @@ class _Lowering:
 
     def root(self) -> int:
         loads = (self.nodes.load(k, supported(dtype)) for k, dtype in enumerate(self._dtypes))
-        arguments: list[Any] = [next(loads) if own is None else own for own in self._call.arguments]
+        arguments: list[Any] = [next(loads) if arg is None else arg for arg in self._call.arguments]
         if self._name == "astype":
             return self._astype(arguments[0], supported(arguments[1].value))
-        if any(isinstance(getattr(own, "value", 0), np.dtype) for own in arguments):
+        if any(isinstance(getattr(argument, "value", 0), np.dtype) for argument in arguments):
             raise self._lacking()
         result = self._tried(1)
         if not isinstance(result, np.ndarray):
@@ -160,7 +160,7 @@ class _Lowering:
         return LackingError(f"{self._name} of {' and '.join(map(str, self._dtypes))}")
 
     def _as(self, argument: _Argument, dtype: np.dtype) -> int:
-        """In the dtype that operations take for `dtype`."""
+        """The node of `argument` converted to `dtype`, with float16 then widened to float32."""
         working = _SINGLE if dtype == _HALF else dtype
         if isinstance(argument, Literal):
             return self.nodes.number(np.asarray(argument.value, dtype).astype(working))
@@ -175,11 +175,11 @@ class _Lowering:
         return self.nodes.cast(node, dtype)
 
     def _loop(self, name: str, arguments: Sequence[_Argument]) -> tuple[np.dtype, ...]:
-        def kind(own: _Argument) -> Any:
-            if not isinstance(own, Literal):
-                return self.nodes.dtype(own)
-            weak = type(own.value) in (int, float, complex)
-            return type(own.value) if weak else np.asarray(own.value).dtype
+        def kind(argument: _Argument) -> Any:
+            if not isinstance(argument, Literal):
+                return self.nodes.dtype(argument)
+            weak = type(argument.value) in (int, float, complex)
+            return type(argument.value) if weak else np.asarray(argument.value).dtype
 
         ufunc: Any = UFUNCS[name].function
         if len(arguments) != ufunc.nin:
@@ -194,7 +194,7 @@ class _Lowering:
             if name not in _COMPARISONS:
                 raise
             # NumPy compares with a Python integer that the dtype can't hold. All then agree.
-            [array] = [own for own in arguments if not isinstance(own, Literal)]
+            [array] = [argument for argument in arguments if not isinstance(argument, Literal)]
             return self._apply("equal" if self._tried(1)[0] else "not_equal", BOOL, array, array)
         if name in _EXTREMES and result == _HALF:
             inputs.reverse()  # of two zeros, NumPy's float16 loops give the first
@@ -214,21 +214,21 @@ class _Lowering:
         return self._apply("imag", dtype, self._as(array, self.nodes.dtype(array)))
 
     def _where(self, dtype: np.dtype, condition: _Argument, *choices: _Argument) -> int:
-        def choice(own: _Argument) -> _Argument:
-            if not isinstance(own, Literal):
-                return own
+        def choice(given: _Argument) -> _Argument:
+            if not isinstance(given, Literal):
+                return given
             # Unlike a ufunc, it wraps a Python integer that the dtype can't hold.
-            value = np.where(True, own.value, np.zeros(1, dtype))[0]
+            value = np.where(True, given.value, np.zeros(1, dtype))[0]
             return Literal(value, "")
 
-        inputs = [self._as(choice(own), dtype) for own in choices]
+        inputs = [self._as(choice(given), dtype) for given in choices]
         return self._apply("where", dtype, self._as(condition, BOOL), *inputs)
 
     def _clip(self, dtype: np.dtype, array: _Argument, *bounds: _Argument) -> int:
         if isinstance(array, Literal) or len(bounds) != 2 or dtype.kind == "c":
             raise self._lacking()
         # Between two numbers NumPy keeps a zero's sign, and otherwise gives the bound's.
-        both = all(isinstance(own, Literal) and own.value is not None for own in bounds)
+        both = all(isinstance(bound, Literal) and bound.value is not None for bound in bounds)
         keeps = both or (dtype == _HALF)
         value = self._as(array, dtype)
         for name, bound in zip(("maximum", "minimum"), bounds, strict=True):
@@ -262,7 +262,7 @@ class _Lowering:
         return self._apply("absolute", dtype, self._as(chosen, dtype))
 
     def _whole_power(self, dtype: np.dtype, base: int, exponent: int) -> int:
-        """Multiplies and divides in the dtype of `base`, which is several times as fast as pow."""
+        """Raises `base` to a power by multiplying and dividing, several times as fast as pow."""
         self.inexact |= dtype.kind == "f"  # the bits differ from those of the array's own library
         working = self.nodes.dtype(base)
         power = base if exponent == -2 else self._apply("square", working, base)

@@ -37,8 +37,8 @@ struct LaterDigit {
     return slice;
   }
 
-  static MG_INLINE Key at(const u64* own, int target) {
-    return load_cached(reinterpret_cast<const Key*>(own + target));
+  static MG_INLINE Key at(const u64* table, int target) {
+    return load_cached(reinterpret_cast<const Key*>(table + target));
   }
 
   template <class Group, int Count, class Read>

@@ -15,7 +15,7 @@ WIDTHS = {1: (8,), 2: (8, 8), 4: (12, 10, 10), 8: (13, 11, 10, 10, 10, 10)}
 
 @dataclass(frozen=True)
 class Digits:
-    """A key's group is its digit, after all those of the prefixes before the first that it has."""
+    """One pass's groups: a key with the n-th distinct prefix goes to (n << width) + its digit."""
 
     dtype: np.dtype  # of the keys
     number: int  # of the pass
@@ -47,7 +47,7 @@ class Digits:
         return replace(self, slices=shape, content=self.prefixes[box].tobytes())
 
     def locate(self, keys: np.ndarray, prefixes: np.ndarray | None) -> np.ndarray:
-        """The twin is in digits.cuh. `prefixes` has a row for each column of the keys."""
+        """The group of each key, as in digits.cuh. `prefixes` has a row for each column."""
         known = keys >> self.shift
         if prefixes is None:
             return known.astype(np.intp)

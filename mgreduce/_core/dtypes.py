@@ -59,7 +59,7 @@ def field_offset(record: np.dtype, name: str) -> int:
 
 
 def convert(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """The twin of `convert` in numbers.cuh."""
+    """Casts as the kernels do, with `convert` in numbers.cuh."""
     if values.dtype is dtype:
         return values
     if values.dtype.kind == "c" and dtype.kind not in "cb":
@@ -70,7 +70,7 @@ def convert(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def with_canonical_nan(values: np.ndarray) -> np.ndarray:
-    """The twin of `with_canonical_nan` in numbers.cuh."""
+    """Gives every NaN the same bits, as the kernels do in numbers.cuh."""
     if values.dtype.kind not in "fc" or not np.count_nonzero(np.isnan(values)):
         return values
     values = np.array(values, order="C")

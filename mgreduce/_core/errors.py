@@ -9,7 +9,7 @@ class GpuUnavailableError(RuntimeError):
 
 
 class TooManyGroupsError(MemoryError, ValueError):
-    """Their states can't fit in memory. NumPy raises either of the two for such a size."""
+    """The groups' states can't fit in memory. NumPy raises either base class for such a size."""
 
 
 def report(category: type[Exception], message: str) -> None:

@@ -24,14 +24,14 @@ class _Operands:
     def run(self, script: Script, first_array: int = 0) -> dict[int, int]:
         """The node of each step. The leaves are the arrays from `first_array` on."""
         nodes, values = self.nodes, dict[int, int]()
-        for number, (call, own) in enumerate(script.steps):
+        for number, (call, inputs) in enumerate(script.steps):
             if call:
-                arrays = [values[each] for each in own]
+                arrays = [values[earlier] for earlier in inputs]
                 step = lowered(call, tuple(map(nodes.dtype, arrays)))
                 moved = nodes.include(step.nodes.items, [step.root], partial(_argument, arrays))
                 values[number] = moved[step.root]
-            elif not (dtype := script.dtypes[own[0]]).names:
-                values[number] = self.load(OperandRef(first_array + own[0]), native(dtype))
+            elif not (dtype := script.dtypes[inputs[0]]).names:
+                values[number] = self.load(OperandRef(first_array + inputs[0]), native(dtype))
         return values
 
     def into(self, request: Request, terms: Sequence[Term], masked: Sequence[int]) -> Request:
@@ -49,7 +49,7 @@ class _Operands:
 
 @lru_cache(maxsize=1024)
 def fused(request: Request, script: Script) -> Request:
-    """Over the script's leaves. Its partials and outputs are those of `request`."""
+    """Makes `request` read the script's leaves and compute its steps. Its outputs stay the same."""
     operands, inputs = _Operands(), len(script.roots)
     nodes, leaves = operands.nodes, [script.steps[root].inputs[0] for root in script.roots]
     masked = sorted({leaves[number] for number in request.masked})
@@ -75,7 +75,7 @@ def fused(request: Request, script: Script) -> Request:
 
 @lru_cache(maxsize=1024)
 def unpacking(request: Request, array: int, script: Script) -> Request:
-    """For pieces in which one array has given way to the one leaf of `script`."""
+    """Makes `request` compute input number `array` by `script`, from the leaf in its place."""
     operands, leaf = _Operands(), native(script.dtypes[0])
     loads = [
         operands.load(part, leaf if part.array == array else dtype)
@@ -98,16 +98,16 @@ def _argument(arrays: Sequence[int], load: Node) -> int:
 
 @lru_cache(maxsize=256)
 def joined(requests: tuple[Request, ...], inputs: tuple[tuple[int, ...], ...]) -> Request:
-    """Gives all their results, in order. `inputs` has the new numbers of each one's inputs."""
+    """One request with the results of all, in order. `inputs` renumbers each one's inputs."""
     operands, count = _Operands(), max(map(max, inputs)) + 1
     pairs = list(zip(requests, inputs, strict=True))
-    masked = sorted({own[number] for request, own in pairs for number in request.masked})
+    masked = sorted({places[number] for request, places in pairs for number in request.masked})
     terms: dict[Term, int] = {}
     outputs: list[Output] = []
     results: list[Result] = []
     alarms: list[Alarm] = []
-    for request, own in pairs:
-        arrays = [*own, *(count + masked.index(own[number]) for number in request.masked)]
+    for request, places in pairs:
+        arrays = [*places, *(count + masked.index(places[number]) for number in request.masked)]
         loads = [
             operands.load(part._replace(array=arrays[part.array]), dtype)
             for part, dtype in zip(request.parts, request.operands, strict=True)

@@ -25,7 +25,7 @@ class Labels:
     digits: Digits | None = None  # in place of bins, for keys
 
     def locate(self, values: np.ndarray, prefixes: np.ndarray | None = None) -> np.ndarray:
-        """The twins are the finders in bins.cuh and digits.cuh."""
+        """The group of each value, or `NO_GROUP`, as bins.cuh and digits.cuh find it."""
         if self.digits:
             found = self.digits.locate(values, prefixes)
         elif self.bins:
@@ -72,9 +72,9 @@ class Windows:
         while start < stop:
             window, index = divmod(start, length)
             whole = 0 if index else (stop - start) // length
-            own = length if whole else min(length - index, stop - start)
-            yield Stretch(start, own, window - self.first, max(whole, 1), first_index=index)
-            start += own * max(whole, 1)
+            run_length = length if whole else min(length - index, stop - start)
+            yield Stretch(start, run_length, window - self.first, max(whole, 1), first_index=index)
+            start += run_length * max(whole, 1)
 
 
 @dataclass(frozen=True)
@@ -101,13 +101,13 @@ class Runs:
         return table[:, stops.searchsorted(start, "right") : starts.searchsorted(stop)]
 
     def narrowed(self, first: int, size: int, start: int, stop: int) -> Runs:
-        """For an output of `size` groups from `first` on, and elements from `start` to `stop`."""
+        """Keeps the runs from element `start` to `stop` of the `size` groups from `first` on."""
         table = self.within(start, stop) - [[0], [0], [first]]
         content = table[:, (table[2] >= 0) & (table[2] < size)].tobytes()
         return replace(self, size=size, content=content)
 
     def stretches(self, start: int, stop: int, may_repeat: bool) -> Iterator[Stretch]:
-        """A group's runs become one stretch for as long as they recur evenly, as months do."""
+        """Yields the runs within a range. Those that recur evenly, as months do, become one."""
         open_ones: dict[tuple[int, int], Stretch] = {}
         for low, high, group in zip(*self.within(start, stop).tolist(), strict=True):
             low = max(low, start)

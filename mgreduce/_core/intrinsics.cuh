@@ -15,13 +15,13 @@ __device__ inline unsigned short round_to_half(double value) {
   return bits;
 }
 
-// For data that no other load will ask for again.
+// Loads data that no other load will ask for again.
 template <class Word>
 __device__ inline Word load_once(const Word* address) {
   return __ldcs(address);
 }
 
-// For data whose neighbours later loads will find in the L1 cache.
+// Loads data whose neighbours later loads will find in the L1 cache.
 template <class Word>
 __device__ inline Word load_cached(const Word* address) {
   return __ldg(address);
@@ -60,7 +60,7 @@ __device__ inline int extended_part(unsigned word, int number) {
   return word;
 }
 
-// All of them from a `count` of 32 on, and none below 1.
+// A mask of the lowest `count` bits: all from a `count` of 32 on, and none below 1.
 __device__ inline unsigned lowest_bits(int count) { return __funnelshift_lc(~0u, 0, max(count, 0)); }
 
 // The whole block comes here. The last of `blocks` sees what all the others wrote before they came,
@@ -93,7 +93,7 @@ __device__ inline void count_if_at_most(int& count, unsigned long long key,
       : "l"(key), "l"(pivot));
 }
 
-// For a guess, which needs no exact quotient.
+// Divides roughly, which is enough for a guess.
 __device__ inline float quick_ratio(float x, float y) { return __fdividef(x, y); }
 
 __device__ inline unsigned active_lanes() { return __activemask(); }
@@ -117,7 +117,7 @@ __device__ inline T* global_address(long long address) {
   return pointer;
 }
 
-// Gives the value before.
+// Returns the word's earlier value.
 template <class T>
 __device__ inline T atomic_add(T* address, T amount) {
   return atomicAdd(address, amount);
@@ -134,7 +134,7 @@ __device__ inline unsigned long long claim(unsigned long long* address, unsigned
   return before ? before : key;
 }
 
-// For words that other threads write too.
+// Loads or stores words that other threads write too.
 template <bool InShared, class Word>
 __device__ inline Word load_fresh(const Word* address) {
   if constexpr (InShared) {

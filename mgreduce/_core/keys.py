@@ -12,7 +12,7 @@ def _sign_bit(dtype: np.dtype) -> np.unsignedinteger:
 
 
 def keys_of(values: np.ndarray, rising: bool = True) -> np.ndarray:
-    """-0 comes before +0. NaN has the highest key, in either direction."""
+    """Unsigned keys that sort as the values do. -0 comes before +0, and NaN is always highest."""
     if not values.ndim:
         return keys_of(values.reshape(1), rising).reshape(())
     sign = _sign_bit(values.dtype)

@@ -77,7 +77,7 @@ MG_UNARY(rad2deg, x * (T(180) / T(pi)));
 using radians = deg2rad;
 using degrees = rad2deg;
 
-#define MG_FROM_LIBRARY(name, own) MG_UNARY(name, library::own(x))
+#define MG_FROM_LIBRARY(name, function) MG_UNARY(name, library::function(x))
 MG_FROM_LIBRARY(floor, floor);
 MG_FROM_LIBRARY(ceil, ceil);
 MG_FROM_LIBRARY(trunc, trunc);

@@ -1,7 +1,6 @@
 """The elementwise operations. Each has a struct of the same name in operations.cuh."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,10 +19,6 @@ def _ufuncs(names: str, kinds: str, inexact: str = "") -> dict[str, Operation]:
     return {name: Operation(getattr(np, name), kinds, inexact) for name in names.split()}
 
 
-def _ignoring_dtype(function: Callable[..., Any], *values: Any, dtype: np.dtype) -> Any:
-    return function(*values)
-
-
 _ANY = "biufc"
 UFUNCS = {
     **_ufuncs("add subtract negative positive conjugate equal not_equal", _ANY),
@@ -40,9 +35,9 @@ UFUNCS = {
     **_ufuncs("sin cos tan arcsin arccos arctan sinh cosh tanh arcsinh arccosh arctanh", "f", "f"),
 }
 OPERATIONS = UFUNCS | {
-    "where": Operation(partial(_ignoring_dtype, np.where), _ANY),
-    "real": Operation(partial(_ignoring_dtype, np.real), "c"),
-    "imag": Operation(partial(_ignoring_dtype, np.imag), _ANY),
+    "where": Operation(lambda *inputs, dtype: np.where(*inputs), _ANY),
+    "real": Operation(lambda values, dtype: np.real(values), "c"),
+    "imag": Operation(lambda values, dtype: np.imag(values), _ANY),
     "not_nan": Operation(lambda values, dtype: values == values, "fc"),
     "key": Operation(lambda values, dtype: keys_of(values), "iuf"),
     "cast": Operation(convert, _ANY),

@@ -25,7 +25,7 @@ class Term(NamedTuple):
     accumulator: Accumulator
     source: int
     partner: int | None = None  # the second value of a pair
-    valid: int | None = None  # only elements count where this is true
+    valid: int | None = None  # elements count only where this is true
     weight: int | None = None
     label: int | None = None  # for `Labels`. All of a request's terms have the same
 
@@ -45,7 +45,7 @@ class Output(NamedTuple):
 
 
 class OperandRef(NamedTuple):
-    """Where an operand lies: in an array as a whole, or in one number of its records."""
+    """Where an operand lies: it is a whole array, or one number in each of its records."""
 
     array: int
     record: np.dtype | None = None  # as declared, less its other fields
@@ -69,7 +69,7 @@ class Result(NamedTuple):
 
 
 class Alarm(NamedTuple):
-    """Raised or warned of where a boolean output is true."""
+    """An error or a warning that is given if any element of a boolean output is true."""
 
     output: int
     category: type[Exception]
@@ -115,7 +115,7 @@ class Request:
 
     @cached_property
     def token(self) -> str:
-        """The same in every process, unlike the hash."""
+        """A digest of the request, which unlike its hash is the same in every process."""
         return hashlib.blake2b(repr(self).encode(), digest_size=16).hexdigest()
 
     @cached_property
@@ -125,19 +125,19 @@ class Request:
     @cached_property
     def output_axes(self) -> tuple[int | GroupAxis, ...]:
         """The kept axes, with the groups' among them."""
-        by_place = {own.replaces: own for own in self.groups}
+        by_place = {group.replaces: group for group in self.groups}
         places = [a for a in range(self.ndim) if a not in self.dropped_axes]
         return (*[by_place.get(a, a) for a in places], *filter(None, [by_place.get(None)]))
 
     @cached_property
     def dropped_axes(self) -> tuple[int, ...]:
-        """Those that `keepdims` puts back."""
-        replaced = [own.replaces for own in self.groups]
+        """The reduced axes that no groups replace. `keepdims` puts them back."""
+        replaced = [group.replaces for group in self.groups]
         return tuple([axis for axis in self.axes if axis not in replaced])
 
     @cached_property
     def labels(self) -> Labels | None:
-        return next((own for own in self.groups if isinstance(own, Labels)), None)
+        return next((group for group in self.groups if isinstance(group, Labels)), None)
 
     @property
     def selects(self) -> bool:
@@ -166,8 +166,8 @@ class Request:
 
     @cached_property
     def for_partials(self) -> Request:
-        """Less the tables of runs and edges, which only a fold needs."""
-        bare = tuple([Labels(own.replaces, UNKNOWN) for own in self.groups])
+        """The request without its tables of runs and edges, which merging doesn't need."""
+        bare = tuple([Labels(group.replaces, UNKNOWN) for group in self.groups])
         return replace(self, groups=bare) if bare else self
 
     @cached_property
@@ -177,10 +177,6 @@ class Request:
     @cached_property
     def state_words(self) -> int:
         return self.state.itemsize // 8
-
-    @cached_property
-    def outputs_are_results(self) -> bool:
-        return self.results == tuple(Result((number,)) for number in range(len(self.outputs)))
 
     @property
     def roots(self) -> list[int]:

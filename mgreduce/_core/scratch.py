@@ -14,7 +14,7 @@ _buffers = threading.local()
 
 
 def scratch_bytes(size: int, slot: str) -> np.ndarray:
-    """Good until `slot` is asked for again."""
+    """A buffer of this thread's, which is good until it asks for `slot` again."""
     if size > _MOST_KEPT_BYTES:
         return np.empty(size, np.uint8)
     if len(getattr(_buffers, slot, ())) < size or not hasattr(_buffers, slot):

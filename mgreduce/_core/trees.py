@@ -1,4 +1,4 @@
-"""Elementwise calls and views over arrays, as both front ends find them, and then in a row."""
+"""Trees of elementwise calls and views, as the front ends find them, and their flat scripts."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _MOST_REPETITION = 3
 
 @dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Tree:
-    """A call of its branches, a view of its one branch, or with none, just its `holder`."""
+    """A call on its branches, a view of its one branch, or with no branch, a `holder` of values."""
 
     shape: Shape
     dtype: np.dtype
@@ -37,7 +37,7 @@ class Step(NamedTuple):
 
 
 class Script(NamedTuple):
-    """Each step follows its inputs. Views have moved to the leaves."""
+    """A tree as a list of steps, each after its inputs. Its views have moved to the leaves."""
 
     steps: tuple[Step, ...]
     roots: tuple[int, ...]  # for each input of the request
@@ -51,19 +51,19 @@ class Script(NamedTuple):
 
     @property
     def computed_leaves(self) -> set[int]:
-        inputs = (self.steps[each] for step in self.steps if step.call for each in step.inputs)
+        inputs = (self.steps[number] for step in self.steps if step.call for number in step.inputs)
         return {step.inputs[0] for step in inputs if not step.call}
 
     def dtype_of(self, step: int) -> np.dtype:
         dtypes: list[np.dtype] = []
         for call, inputs in self.steps[: step + 1]:
-            given = tuple([native(dtypes[each]) for each in inputs]) if call else ()
+            given = tuple([native(dtypes[number]) for number in inputs]) if call else ()
             dtypes.append(lowered(call, given).dtype if call else self.dtypes[inputs[0]])
         return dtypes[step]
 
     def evaluate(self, leaves: Sequence[Any]) -> list[Any]:
-        """The roots, from the user's own calls, one at a time."""
-        last = {each: at for at, step in enumerate(self.steps) if step.call for each in step.inputs}
+        """Computes the roots unfused, by making the user's calls one at a time."""
+        last = {used: at for at, step in enumerate(self.steps) if step.call for used in step.inputs}
         values: dict[int, Any] = {}
         for number, (call, inputs) in enumerate(self.steps):
             values[number] = call(*map(values.get, inputs)) if call else leaves[inputs[0]]
@@ -76,7 +76,7 @@ class Script(NamedTuple):
         """The roots as Python would write them."""
         texts: list[str] = []
         for call, inputs in self.steps:
-            text = _printed(call, [texts[each] for each in inputs]) if call else leaves[inputs[0]]
+            text = _printed(call, [texts[step] for step in inputs]) if call else leaves[inputs[0]]
             texts.append(text if len(text) <= _MOST_PRINTED else f"(…{text[-_MOST_PRINTED // 2 :]}")
         return [texts[root][1:-1] if texts[root][0] == "(" else texts[root] for root in self.roots]
 
@@ -90,7 +90,7 @@ def merged(
     for script, numbers in zip(scripts, leaves, strict=True):
         moved: list[int] = []
         for call, inputs in script.steps:
-            step = Step(call, tuple([(moved if call else numbers)[each] for each in inputs]))
+            step = Step(call, tuple([(moved if call else numbers)[old] for old in inputs]))
             moved.append(steps.setdefault(step, len(steps)))
         roots += [moved[root] for root in script.roots]
     return Script(tuple(steps), tuple(roots), dtypes)
@@ -123,7 +123,7 @@ def in_order(roots: Sequence[Tree]) -> list[Tree]:
 
 
 def _too_often_viewed(starts: Sequence[Leaf], shape: Shape) -> set[Tree]:
-    """Where to stop, in a stencil of a stencil of a stencil."""
+    """The trees at which fusing must stop, or nested stencils would multiply their work."""
     views: dict[Tree, set[View]] = defaultdict(set)
     for tree, view in starts:
         views[tree].add(view)
@@ -147,9 +147,10 @@ def flatten(
     is_leaf: Callable[[Tree, int], bool],
     ends: set[Tree] | None = None,
 ) -> tuple[Script, list[Leaf]]:
-    """For trees that broadcast to the first one's shape. The leaf of the highest `rank` leads.
+    """Turns trees that broadcast to the first one's shape into a script and its leaves.
 
-    A leaf may have branches. `is_leaf` can ask for that, and is told how many have been followed.
+    The leaf of the highest `rank` comes first. `is_leaf` can make a leaf of a tree with branches,
+    and is told how many trees have been opened so far.
     """
     shape = roots[0].shape
     starts = [Leaf(root, broadcasting(root.shape, shape)) for root in roots]
@@ -164,7 +165,7 @@ def flatten(
         if current in numbers:
             continue
         if current in opened:
-            inputs = tuple([numbers[each] for each in opened[current]])
+            inputs = tuple([numbers[branch] for branch in opened[current]])
             if tree.call is None:
                 numbers[current] = inputs[0]
                 continue

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -50,7 +50,7 @@ class Slab(NamedTuple):
 
     values: np.ndarray
     valid: np.ndarray | None = None
-    # For each row or each value, and then rising down a column.
+    # An argmax's index for each row, or for each value if they rise down every column.
     indices: np.ndarray | IndexGrid | None = None
     weights: np.ndarray | None = None  # float64 or complex128
     memo: dict[str, Any] | None = None  # lets the accumulators of one slab share their work
@@ -65,10 +65,13 @@ class Accumulator(ABC):
     leaves_memo: ClassVar[bool] = False
     is_idempotent: ClassVar[bool] = False  # whether adding an element twice changes nothing
     selects: ClassVar[bool] = False  # whether it needs whole slices, and so has no partials
+    precise: bool = False  # whether it holds moments that are compensated, for a float64 result
 
     @property
-    @abstractmethod
-    def cuda_type(self) -> str: ...
+    def cuda_type(self) -> str:
+        """The C++ struct: it has this class's name, and takes its fields as template arguments."""
+        arguments = ", ".join(map(_template_argument, vars(self).values()))
+        return f"{type(self).__name__}<{arguments}>" if arguments else type(self).__name__
 
     @property
     @abstractmethod
@@ -89,6 +92,16 @@ class Accumulator(ABC):
     def value(self, state: Fields) -> np.ndarray: ...
 
 
+def _template_argument(field: Any) -> str:
+    if isinstance(field, Accumulator):
+        return field.cuda_type
+    return cuda_type(field) if isinstance(field, np.dtype) else str(int(field))
+
+
+def has_no_state(*_: Any) -> NoReturn:
+    raise NotImplementedError("maps and quantiles have no states to merge")
+
+
 @dataclass(frozen=True)
 class Element(Accumulator):
     """Marks the term of a map, whose node is written out and never accumulated."""
@@ -97,22 +110,11 @@ class Element(Accumulator):
     header = "map.cuh"
 
     @property
-    def cuda_type(self) -> str:
-        return cuda_type(self.dtype)
-
-    @property
     def state(self) -> np.dtype:
         """What one output takes. There are no partials, so it needn't fill whole words."""
         return np.dtype([("value", self.dtype)])
 
-    def reduce(self, slab: Slab) -> Fields:
-        raise NotImplementedError("a map has no states")
-
-    def merge(self, left: Fields, right: Fields) -> Fields:
-        raise NotImplementedError("a map has no states")
-
-    def value(self, state: Fields) -> np.ndarray:
-        raise NotImplementedError("a map has no states")
+    reduce = merge = value = has_no_state  # type: ignore[assignment]
 
 
 class Formula(ABC):

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -28,7 +28,7 @@ def box_shape(box: Box) -> tuple[int, ...]:
 
 
 def stacking_axes(cell: Sequence[int], itemsize: int, inner_first: Sequence[int]) -> list[int]:
-    """Those along which large cells must join, so that each is dense and decodes in place."""
+    """The axes along which cells may join. Large ones must each stay dense, to decode in place."""
     thick = [place for place, axis in enumerate(inner_first) if cell[axis] > 1]
     is_large = prod(cell) * itemsize >= _LARGE_CELL_BYTES
     return list(inner_first)[thick[-1] if thick and is_large else 0 :]
@@ -46,17 +46,9 @@ class Readable(Protocol):
         """Opens the file and reads a box."""
 
 
-@runtime_checkable
-class Streamable(Protocol):
-    """A source whose bytes need no decoding, so that any box costs only its own."""
-
-    @property
-    def stored_dtype(self) -> np.dtype: ...
-
-    @property
-    def order(self) -> Literal["C", "F"]: ...
-
-    def read_into(self, slices: Box, out: np.ndarray) -> None: ...
+def is_streamable(source: Any) -> bool:
+    """Whether a source's bytes need no decoding, so that reading a box reads nothing else."""
+    return hasattr(source, "stored_dtype") and hasattr(source, "read_into")
 
 
 class Grid(NamedTuple):
@@ -77,14 +69,14 @@ _Source = TypeVar("_Source", bound=Readable)
 
 
 def narrowed(source: _Source, box: Box) -> _Source:
-    """What a task needs to read within `box`: one that lists pages or files drops the others."""
+    """A source for reading within `box`: one that lists pages or files drops the others."""
     return source.narrowed(box) if hasattr(source, "narrowed") else source
 
 
 def read_into(source: Readable, box: Box, out: np.ndarray) -> None:
-    """Into any strides. It saves a copy if `out` is dense, as `layout_of` describes."""
-    if own := getattr(source, "read_into", None):
-        own(box, out)
+    """Reads a box into `out`. That saves a copy if `out` is dense, as `layout_of` describes."""
+    if method := getattr(source, "read_into", None):
+        method(box, out)
     else:
         out[...] = source.read(box)
 
@@ -93,14 +85,12 @@ def layout_of(source: Any) -> tuple[np.dtype, Sequence[int]]:
     """The dtype that is quickest to read into, and the axes from the innermost outwards."""
     if hasattr(source, "read_layout"):
         return source.read_layout
-    # Asked for every part, and isinstance with `Streamable` is slow.
-    is_streamable = hasattr(source, "stored_dtype") and hasattr(source, "read_into")
-    dtype = source.stored_dtype if is_streamable else source.dtype
+    dtype = source.stored_dtype if is_streamable(source) else source.dtype
     return dtype, range(len(source.shape))[:: 1 if getattr(source, "order", "C") == "F" else -1]
 
 
 def grid_of(source: Readable, box: Box) -> Grid | None:
-    """Within `box`. None if that is best read at once."""
+    """The cells in which `source` decodes within `box`, or None if the box is best read at once."""
     if hasattr(source, "grid"):
         return source.grid(box)
     grain = getattr(source, "grain", None)
@@ -108,9 +98,9 @@ def grid_of(source: Readable, box: Box) -> Grid | None:
 
 
 def packed_of(source: Readable, box: Box) -> Packed | None:
-    """If `box` is stored as narrower numbers, from which an expression gives its values."""
-    own = getattr(source, "packed", None)
-    return own(box) if own else None
+    """The narrower numbers that `box` is stored as, with the steps that unpack them, or None."""
+    method = getattr(source, "packed", None)
+    return method(box) if method else None
 
 
 @dataclass(frozen=True)
@@ -128,15 +118,15 @@ class Unread:
 
     def part(self, box: Box) -> Unread:
         pairs = zip(self.box, box, strict=True)
-        moved = [slice(own.start + cut.start, own.start + cut.stop) for own, cut in pairs]
+        moved = [slice(outer.start + cut.start, outer.start + cut.stop) for outer, cut in pairs]
         return Unread(self.source, tuple(moved))
 
     def sliced(self, index: Sequence[slice]) -> Unread:
-        """With any steps."""
-        taken = [range(own.start, own.stop)[cut] for own, cut in zip(self.box, index, strict=True)]
-        if all(own.step == 1 and own for own in taken):
-            return Unread(self.source, tuple([slice(own.start, own.stop) for own in taken]))
-        view = tuple([Along(axis, own.start, own.step) for axis, own in enumerate(taken)])
+        """The chunk that `index` selects from this one. Unlike `part`, it allows steps."""
+        taken = [range(old.start, old.stop)[cut] for old, cut in zip(self.box, index, strict=True)]
+        if all(span.step == 1 and span for span in taken):
+            return Unread(self.source, tuple([slice(span.start, span.stop) for span in taken]))
+        view = tuple([Along(axis, span.start, span.step) for axis, span in enumerate(taken)])
         shape = tuple(map(len, taken))
         return Unread(Viewed(self.source, view, shape), tuple([slice(0, n) for n in shape]))
 
@@ -159,7 +149,7 @@ class Viewed:
     @property
     def read_layout(self) -> tuple[np.dtype, Sequence[int]]:
         dtype, order = layout_of(self.source)
-        used = [axis for own in order if (axis := self.view[own].axis) is not None]
+        used = [axis for inner in order if (axis := self.view[inner].axis) is not None]
         return dtype, used + [axis for axis in range(len(self.shape)) if axis not in used]
 
     def narrowed(self, box: Box) -> Viewed:
@@ -186,32 +176,32 @@ class Viewed:
             return np.empty(shape, self.dtype)
         if (axis := self._skipping_axis(slices)) is not None:
             before, cut, after = slices[:axis], slices[axis], slices[axis + 1 :]
-            each = [(*before, slice(i, i + 1), *after) for i in range(cut.start, cut.stop)]
-            return np.concatenate([self.read(box) for box in each], axis)
+            boxes = [(*before, slice(i, i + 1), *after) for i in range(cut.start, cut.stop)]
+            return np.concatenate([self.read(box) for box in boxes], axis)
         part = from_hull(self.source.read(self._hull(slices)), self.view, len(slices))
         return part if part.shape == shape else np.broadcast_to(part, shape)
 
     def read_into(self, slices: Box, out: np.ndarray) -> None:
         hull = self._hull(slices)
-        if any(own.step != 1 for own in self.view) or prod(box_shape(hull)) != out.size:
+        if any(along.step != 1 for along in self.view) or prod(box_shape(hull)) != out.size:
             out[...] = self.read(slices)
             return
-        used = [own.axis for own in self.view if own.axis is not None]
+        used = [along.axis for along in self.view if along.axis is not None]
         turned = out.transpose(used + [axis for axis in range(out.ndim) if axis not in used])
         read_into(self.source, hull, turned.reshape(box_shape(hull)))  # only lengths of 1 differ
 
     def _hull(self, box: Box) -> Box:
         starts, extents = [cut.start for cut in box], box_shape(box)
-        return tuple([own.hull(starts, extents) for own in self.view])
+        return tuple([along.hull(starts, extents) for along in self.view])
 
     def _skipping_axis(self, box: Box) -> int | None:
-        """One whose steps pass over enough whole cells to be worth a read for each."""
+        """An axis whose steps pass over enough whole cells to be worth a read for each, if any."""
         hull = self._hull(box)
         if (grid := grid_of(self.source, hull)) is None:
             return None
         extents, order = box_shape(hull), layout_of(self.source)[1]
-        for place, own in reversed(list(enumerate(order))):
-            (axis, _, step), cell = self.view[own], grid.steps[own]
+        for place, inner in reversed(list(enumerate(order))):
+            (axis, _, step), cell = self.view[inner], grid.steps[inner]
             if axis is not None and box[axis].stop - box[axis].start > 1 and abs(step) > cell:
                 across = [extents[a] for a in order[:place]]
                 across += [grid.steps[a] for a in order[place + 1 :]]

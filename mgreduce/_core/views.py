@@ -42,10 +42,10 @@ class Lookup(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def broadcasting(own: Shape, shape: Shape) -> View:
+def broadcasting(array_shape: Shape, shape: Shape) -> View:
     """How NumPy lines an array up with a result of `shape`."""
-    lead = len(shape) - len(own)
-    return tuple([Along(None if n == 1 else lead + axis) for axis, n in enumerate(own)])
+    lead = len(shape) - len(array_shape)
+    return tuple([Along(None if n == 1 else lead + axis) for axis, n in enumerate(array_shape)])
 
 
 def transposing(order: Sequence[int]) -> View:
@@ -54,15 +54,15 @@ def transposing(order: Sequence[int]) -> View:
 
 @lru_cache(maxsize=1024)
 def through(outer: View, inner: View) -> View:
-    """Where `outer` leads from a result to an array, and `inner` from that one to another."""
+    """Composes views: `outer` leads from a result to an array, and `inner` on to another."""
     view = []
-    for own in inner:
-        if own.axis is None:
-            view.append(own)
+    for along in inner:
+        if along.axis is None:
+            view.append(along)
             continue
-        axis, start, step = outer[own.axis]
+        axis, start, step = outer[along.axis]
         view.append(
-            Along(axis, own.start + own.step * start, 1 if axis is None else own.step * step)
+            Along(axis, along.start + along.step * start, 1 if axis is None else along.step * step)
         )
     return tuple(view)
 
@@ -70,7 +70,7 @@ def through(outer: View, inner: View) -> View:
 @lru_cache(maxsize=1024)
 def compact_shape(view: View, shape: Shape) -> Shape:
     """`shape`, with 1 on the axes that the array is broadcast along."""
-    used = {own.axis for own in view}
+    used = {along.axis for along in view}
     return tuple([n if axis in used else 1 for axis, n in enumerate(shape)])
 
 
@@ -84,7 +84,7 @@ def compact(array: Array) -> Array:
 
 
 def from_hull(part: Array, view: View, ndim: int) -> Array:
-    """Views the part of an array that a box spans as that box, but for broadcasting."""
+    """Turns the part of an array that a box spans into that box. Broadcast axes get length 1."""
     steps, order, spread = _from_hull(view, ndim)
     return part[steps].transpose(order)[spread]
 
@@ -92,14 +92,14 @@ def from_hull(part: Array, view: View, ndim: int) -> Array:
 @lru_cache(maxsize=1024)
 def _from_hull(view: View, ndim: int) -> tuple[tuple[Any, ...], ...]:
     steps = [0 if axis is None else slice(None, None, step) for axis, _, step in view]
-    axes = [own.axis for own in view if own.axis is not None]
+    axes = [along.axis for along in view if along.axis is not None]
     spread = [slice(None) if axis in axes else None for axis in range(ndim)]
     return (*steps, ...), tuple(sorted(range(len(axes)), key=axes.__getitem__)), (*spread, ...)
 
 
 def viewed(array: Array, view: View, shape: Shape) -> Array:
-    """`array` in the compact shape."""
+    """Applies `view` to an array. The result has `shape`, but for 1 on the broadcast axes."""
     if array.shape == shape and view == broadcasting(shape, shape):
         return array
-    hull = [own.hull((0,) * len(shape), shape) for own in view]
+    hull = [along.hull((0,) * len(shape), shape) for along in view]
     return from_hull(array[(*hull, ...)], view, len(shape))

@@ -7,7 +7,7 @@ from mgreduce._core.request import Request
 
 
 def describe_path() -> str:
-    """For this machine."""
+    """Says how this machine reduces on the CPU: with NumPy and why, or with which compiler."""
     if isinstance(compiler := _compiler(), str):
         return f"NumPy, since {compiler}"
     when = "always" if libraries.mode() == "always" else "for large inputs"
@@ -15,7 +15,7 @@ def describe_path() -> str:
 
 
 def why_twins(request: Request, elements: int) -> str | None:
-    """None if a job of so many elements would run compiled code."""
+    """Why NumPy would run a job of so many elements, or None if compiled code would."""
     if not (program := program_of(request)):
         return why_not_compiled(request)
     if libraries.mode() == "never":
@@ -33,7 +33,7 @@ def why_twins(request: Request, elements: int) -> str | None:
 
 
 def _compiler() -> toolchain.Compiler | str:
-    """Or why there is none to use."""
+    """Returns the compiler, or the reason why there is none to use."""
     if libraries.mode() == "never":
         return f"{libraries.VARIABLE} is 'never'"
     if not (command := toolchain.find_command()):

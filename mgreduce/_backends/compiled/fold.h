@@ -71,12 +71,12 @@ struct LaneFold {
                            States states, typename PieceType::Copies& copies) const {
     i64 batches = 0;
     walk.each_tile(unit, units, copies, [&](const TileType& tile, Frame frame, bool is_whole) {
-      const States own{states.items + frame.unit * frame.pitch + frame.first};
+      const States unit_states{states.items + frame.unit * frame.pitch + frame.first};
       batches += frame.first == 0 && frame.unit == 0;
       if (is_whole) {
-        add<PieceType::deep, true>(own, tile, frame, batches > settling_batches);
+        add<PieceType::deep, true>(unit_states, tile, frame, batches > settling_batches);
       } else {
-        add<PieceType::shallow, false>(own, tile, frame, false);
+        add<PieceType::shallow, false>(unit_states, tile, frame, false);
       }
     });
   }
@@ -84,14 +84,14 @@ struct LaneFold {
   template <int Depth, bool Whole>
   MG_INLINE void add(States states, TileType tile, const Frame frame, bool is_settled) const {
     using Elements = typename TileType::template Elements<Depth, Whole>;
-    const FoldType own = fold;
+    const FoldType local_fold = fold;
     for (int unit = 0; unit < frame.units; ++unit, tile.next_unit(), states.items += tile.pitch) {
       for (i64 first = 0; first < frame.lanes; first += PieceType::width) {
         tile.template prefetch<Depth, Whole>(first);
         if (is_settled) {
           int changes = 0;
           side_by_side<PieceType::width>(first, [&](i64 lane) {
-            changes |= may_change(own, states.at(lane), Elements(tile, lane));
+            changes |= may_change(local_fold, states.at(lane), Elements(tile, lane));
           });
           if (!changes) continue;
         }
@@ -100,10 +100,10 @@ struct LaneFold {
           if constexpr (Carries) {
             const States carries{states.items + sizeof(typename States::Storage) / 8};  // the spare
             State carry = carries.at(lane);
-            add_carrying(own, state, carry, Elements(tile, lane));
+            add_carrying(local_fold, state, carry, Elements(tile, lane));
             carries.set(lane, carry);
           } else {
-            own.add(state, Elements(tile, lane));
+            local_fold.add(state, Elements(tile, lane));
           }
           states.set(lane, state);
         });

@@ -40,7 +40,7 @@ MG_INLINE T load(i64 address, i64 index = 0) {
   return reinterpret_cast<const Unaligned*>(address)[index];
 }
 
-// Into the L2 cache, which tracks more misses at once. Into L1, rows take twice as long on Zen 4.
+// Prefetches into L2, which tracks more misses at once. With L1, rows take twice as long on Zen 4.
 MG_INLINE void prefetch_line(i64 address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
   asm volatile("");  // or GCC drops a function that only prefetches

@@ -11,7 +11,7 @@ import numpy as np
 from mgreduce._backends.compiled.libraries import LEAST_TO_LOAD, LIBRARIES, mode
 from mgreduce._backends.compiled.loops import LoopNest, loop_nest
 from mgreduce._backends.compiled.source import ENTRY_NAME, CpuProgram, program_of
-from mgreduce._backends.layout import RawLayout
+from mgreduce._backends.layout import RawLayout, broadcast_strides
 from mgreduce._core.dtypes import native
 from mgreduce._core.request import Piece, Request, Shape
 
@@ -22,14 +22,14 @@ _CACHE_BYTES = 1 << 20
 
 
 class _PieceWalk(NamedTuple):
-    """As in walk.h."""
+    """The struct of the same name in walk.h: one piece's loops, and where its streams start."""
 
     nest: LoopNest
     origin: Shape
 
 
 class CpuKernel(NamedTuple):
-    """Its methods take pieces that have been read."""
+    """A compiled fold. Its methods take pieces whose arrays are in memory."""
 
     program: CpuProgram
     function: Callable[[bytes, bytes], None]
@@ -37,7 +37,10 @@ class CpuKernel(NamedTuple):
     def writing(
         self, request: Request, place: Sequence[Piece], results: Sequence[np.ndarray]
     ) -> Callable[[], None] | None:
-        """What finishes the slices of one place, if one call can. The results all lie alike."""
+        """A function that writes the results for pieces that share outputs, or None if none can.
+
+        All the `results` must have the same layout.
+        """
         strides = [stride // results[0].itemsize for stride in results[0].strides]
         walks, refused = self._walks(request, place, strides)
         if refused or len(walks) != 1:
@@ -45,7 +48,7 @@ class CpuKernel(NamedTuple):
         return lambda: self._run(walks[0], [*map(_address, results), False])
 
     def add(self, request: Request, pieces: Sequence[Piece], partial: np.ndarray) -> list[Piece]:
-        """Gives back the pieces that it can't read."""
+        """Folds pieces into `partial`, and returns those whose dtypes aren't the declared ones."""
         strides = [stride // request.state.itemsize for stride in partial.strides[:-1]]
         if request.labels:
             carries = np.zeros(partial.size * self.program.needs_carries, partial.dtype)
@@ -61,7 +64,7 @@ class CpuKernel(NamedTuple):
     def _walks(
         self, request: Request, pieces: Sequence[Piece], output_strides: Sequence[int]
     ) -> tuple[list[list[_PieceWalk]], list[Piece]]:
-        """Pieces share a walk if they have the same units. Misdeclared ones are refused."""
+        """Groups pieces whose lanes feed the same outputs. Also returns those of other dtypes."""
         along = dict(zip(request.output_axes, output_strides, strict=True))
         placing = tuple([along.get(axis, 0) for axis in range(request.ndim)])
         shared = request.index_strides or (0,) * request.ndim, placing
@@ -74,13 +77,14 @@ class CpuKernel(NamedTuple):
             if tuple(map(native, stored)) != request.operands:
                 refused.append(piece)
             elif 0 not in shape:
-                strides = [_broadcast_strides(arrays[own.array], shape) for own in locations]
+                holders = [arrays[location.array] for location in locations]
+                strides = [broadcast_strides(a.shape, a.strides, shape) for a in holders]
                 raw = RawLayout(shape, (*strides, *shared), ())
                 nest = loop_nest(raw, request.axes, stored, self.program.room)
                 starts = [_address(arrays[array]) + offset for array, offset, _ in locations]
                 starts += request.first_index(origin), sum(map(mul, origin, placing))
-                own = _PieceWalk(nest, tuple(map(add, starts, nest.shifts)))
-                walks[own.origin[-1], nest.units].append(own)
+                walk = _PieceWalk(nest, tuple(map(add, starts, nest.shifts)))
+                walks[walk.origin[-1], nest.units].append(walk)
         return list(walks.values()), refused
 
     def _run(self, walk: Sequence[_PieceWalk], sink: Sequence[int]) -> None:
@@ -89,7 +93,7 @@ class CpuKernel(NamedTuple):
 
 
 def kernel_for(request: Request, elements: int) -> CpuKernel | None:
-    """For a job of so many elements, if one is at hand or worth the wait."""
+    """The kernel for a job of so many elements, if one is at hand or worth the wait."""
     if not is_large_enough(elements):
         return None
     program = program_of(request)
@@ -102,7 +106,7 @@ def is_large_enough(elements: int) -> bool:
 
 
 def expect(request: Request, elements: int) -> None:
-    """Before each part of a job of so many elements, so that all its parts take the same path."""
+    """Loads or builds a large job's library before each part, so that all parts take one path."""
     if elements >= LEAST_TO_LOAD and (program := program_of(request)):
         LIBRARIES.get(program.source, elements, counts=False)
 
@@ -113,8 +117,3 @@ def _packed(words: Sequence[int]) -> bytes:
 
 def _address(array: np.ndarray) -> int:
     return array.ctypes.data
-
-
-def _broadcast_strides(array: np.ndarray, shape: Shape) -> Shape:
-    axes = zip(array.shape, array.strides, shape, strict=True)
-    return tuple([stride if own == length else 0 for own, stride, length in axes])

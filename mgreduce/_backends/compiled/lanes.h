@@ -18,7 +18,7 @@ constexpr int line_bytes = 64, least_width = 16, most_width = 64;
 // `step` is a power of two.
 MG_INLINE i64 round_up(i64 count, i64 step) { return (count + step - 1) & -step; }
 
-// Knowing their number, GCC picks no vectors of more lanes. Clang would pick fewer.
+// Runs `body` for `Width` lanes. GCC then picks no wider vectors. Clang would pick narrower.
 template <int Width, class Body>
 MG_INLINE void side_by_side(i64 first, Body&& body) {
   MG_INDEPENDENT
@@ -29,7 +29,7 @@ MG_INLINE void side_by_side(i64 first, Body&& body) {
   for (i64 lane = 0; lane < Width; ++lane) body(first + lane);
 }
 
-// Goes on to a whole vector.
+// Runs `body` for each lane, and for further ones up to a whole vector.
 template <class Body>
 MG_INLINE void each_lane(i64 lanes, Body&& body) {
   for (i64 first = 0; first < lanes; first += least_width) side_by_side<least_width>(first, body);
@@ -57,9 +57,9 @@ struct LaneStates {
   }
 
   MG_INLINE void set(i64 lane, const State& state) const {
-    const u64* own = reinterpret_cast<const u64*>(&state);
+    const u64* source = reinterpret_cast<const u64*>(&state);
 #pragma GCC unroll 64
-    for (int w = 0; w < words; ++w) items[w * pitch + lane] = own[w];
+    for (int w = 0; w < words; ++w) items[w * pitch + lane] = source[w];
   }
 
   MG_INLINE void clear(i64 lanes) const {

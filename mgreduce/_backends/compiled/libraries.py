@@ -31,7 +31,7 @@ class Libraries:
         self.failure: str | None = None  # after which nothing more is compiled
 
     def get(self, source: str, elements: int, counts: bool = True) -> ctypes.CDLL | None:
-        """For a job of so many elements. Those too small to wait for a library add up to one."""
+        """The library, if it is ready or worth waiting for. The sizes of smaller jobs add up."""
         if mode() == "never":
             return None
         entry = self._entries.get(source) or self._entries.setdefault(source, _Entry())
@@ -82,7 +82,7 @@ def mode() -> str:
 
 
 def step_for(elements: int) -> int:
-    """The greater of the thresholds that they reach, or 0."""
+    """The greater of `LEAST_TO_LOAD` and `LEAST_TO_COMPILE` that `elements` reaches, or 0."""
     if mode() == "always":
         return LEAST_TO_COMPILE
     return max(least for least in (0, LEAST_TO_LOAD, LEAST_TO_COMPILE) if elements >= least)

@@ -18,7 +18,7 @@ import numpy as np
 from mgreduce._backends.layout import Dimension, Layout, RawLayout, byte_range, simplify
 from mgreduce._core.request import Shape
 
-SEGMENT, LEAST_WIDTH, MOST_WIDTH = 256, 16, 64  # as in the headers
+SEGMENT, LEAST_WIDTH, MOST_WIDTH = 256, 16, 64  # as in input.h and lanes.h
 # Shorter rows are quicker copied side by side: float32 sums of 24 take 12 ms so, and 24 in ways.
 _LEAST_ROWS = 3
 # Rows that can afford the merges get more lanes: copied ones cost a call for each row, and the rows
@@ -43,7 +43,7 @@ class Room(NamedTuple):
 
 
 class LaneSpacing(IntEnum):
-    """As in input.h."""
+    """How an operand's lanes lie in memory, as in input.h."""
 
     ADJACENT = 0
     REPEATED = 1
@@ -84,7 +84,7 @@ def choose_lanes(layout: Layout, room: Room) -> Lanes:
 
 
 def _in_ways(layout: Layout, inner: int, depth: int, room: Room) -> Lanes:
-    """With so many `inner` kept axes in a unit."""
+    """Lanes that take several steps along reduced axis `depth`, for `inner` kept axes."""
     columns, ways = prod(axis.extent for axis in layout.kept[:inner]), 1
     extent = layout.reduced[depth].extent
     while columns * ways % room.width:
@@ -96,7 +96,7 @@ def _in_ways(layout: Layout, inner: int, depth: int, room: Room) -> Lanes:
 
 
 def _in_columns(layout: Layout, room: Room) -> Lanes:
-    """A unit is a stretch of one kept axis, with all of any short ones inside it."""
+    """Lanes that are neighbouring outputs: part of one kept axis, and short ones inside it."""
     kept = layout.kept
     is_wide = layout.across and kept[0].extent >= room.width
     lanes, whole = room.capacity if is_wide else SEGMENT, 0
@@ -113,7 +113,7 @@ def _in_columns(layout: Layout, room: Room) -> Lanes:
 
 
 def _goes_on(inner: Dimension, outer: Dimension) -> bool:
-    """In every operand. A chunk's rows often do, where those of its part of the output don't."""
+    """Whether `outer` continues `inner` in every operand, even if it doesn't in the output."""
     return outer.strides[:-2] == tuple([inner.extent * stride for stride in inner.strides[:-2]])
 
 
@@ -137,13 +137,13 @@ def loop_nest(raw: RawLayout, axes: Shape, stored: tuple[np.dtype, ...], room: R
     words = [columns, lanes.last_columns, lanes.ways, *_pace(lanes, depth, stored, room)]
     words += extent, *strides
     for stream, dtype in enumerate(stored):
-        own, size = offsets[stream, : columns * lanes.ways], dtype.itemsize
-        ahead = _ahead(loops, stream, len(own) * size, min(room.deep, -(-extent // lanes.ways)))
-        words += own.ctypes.data, _spacing(own, size), not dtype.isnative, ahead
+        table, size = offsets[stream, : columns * lanes.ways], dtype.itemsize
+        ahead = _ahead(loops, stream, len(table) * size, min(room.deep, -(-extent // lanes.ways)))
+        words += table.ctypes.data, _spacing(table, size), not dtype.isnative, ahead
         ends = byte_range(raw.shape, raw.strides[stream], size)
         words += [end - shifts[stream] for end in ends]
-    for own in offsets[-2:, :columns]:
-        words += own.ctypes.data, _spacing(own, 1), 0, 0, 0, 0
+    for table in offsets[-2:, :columns]:
+        words += table.ctypes.data, _spacing(table, 1), 0, 0, 0, 0
     words += len(lanes.outer), len(reduced)
     for axis in (*lanes.outer, *reduced):
         words += axis.extent, *axis.strides
@@ -164,7 +164,7 @@ def _pace(lanes: Lanes, depth: Dimension, stored: Sequence[np.dtype], room: Room
 
 
 def _offsets(axes: Sequence[Dimension]) -> np.ndarray:
-    """Of each stream's lanes, with a vector's worth of padding."""
+    """The offset of each lane in each stream, with a vector's worth of padding."""
     steps = np.indices([axis.extent for axis in axes[::-1]]).reshape(len(axes), -1)
     offsets = np.zeros((len(axes[0].strides), steps.shape[1] + MOST_WIDTH), np.int64)
     offsets[:, :-MOST_WIDTH] = np.array([axis.strides for axis in axes[::-1]]).T @ steps
@@ -178,7 +178,7 @@ def _spacing(offsets: np.ndarray, size: int) -> LaneSpacing:
 
 
 def _ahead(loops: Sequence[Dimension], stream: int, row_bytes: int, rows: int) -> int:
-    """From an element to the one that the loops reach some `_AHEAD_BYTES` later."""
+    """How far to prefetch: to the element that the loops reach some `_AHEAD_BYTES` later."""
     if row_bytes > _WIDE_ROW_BYTES:
         return _AHEAD_IN_A_ROW
     batch_bytes = rows * row_bytes

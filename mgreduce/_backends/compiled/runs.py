@@ -21,7 +21,7 @@ _LABEL = np.dtype(np.int32)
 
 
 def as_labels(request: Request, pieces: Sequence[Piece]) -> tuple[Request, list[Piece]] | None:
-    """With the same partials and outputs. None where views serve better."""
+    """The same work with an array of labels in place of runs, or None if views serve better."""
     runs, first = next(iter(request.groups), None), pieces[0].arrays[0]
     if not (isinstance(runs, Runs) and isinstance(first, np.ndarray) and runs.content):
         return None
@@ -29,7 +29,7 @@ def as_labels(request: Request, pieces: Sequence[Piece]) -> tuple[Request, list[
     is_innermost = memory_order(first.shape, first.strides)[0] == runs.axis
     if not is_innermost or (stops - starts).mean() * first.itemsize >= _LINE_BYTES:
         return None
-    labelled = [Piece((*own.arrays, _labels_of(runs, own)), own.origin) for own in pieces]
+    labelled = [Piece((*piece.arrays, _labels_of(runs, piece)), piece.origin) for piece in pieces]
     return _with_labels(request, runs, len(pieces[0].arrays)), labelled
 
 
@@ -48,7 +48,7 @@ def _with_labels(request: Request, runs: Runs, array: int) -> Request:
 def _labels_of(runs: Runs, piece: Piece) -> np.ndarray:
     shape, (starts, stops, groups) = piece.arrays[0].shape, runs.table
     places = piece.origin[runs.axis] + np.arange(shape[runs.axis])
-    own = np.maximum(starts.searchsorted(places, "right") - 1, 0)
-    line = np.where((starts[own] <= places) & (places < stops[own]), groups[own], NO_GROUP)
+    run = np.maximum(starts.searchsorted(places, "right") - 1, 0)
+    line = np.where((starts[run] <= places) & (places < stops[run]), groups[run], NO_GROUP)
     lengths = [n if axis == runs.axis else 1 for axis, n in enumerate(shape)]
     return line.astype(_LABEL).reshape(lengths)

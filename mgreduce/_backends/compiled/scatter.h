@@ -64,21 +64,21 @@ struct LaneScatter {
   // `columns` is null if every lane is of the same slice.
   MG_INLINE void find(int (&groups)[width], const TileType tile, int first, int count, i64 output,
                       const i64* columns) const {
-    const FoldType own_fold = fold;
-    const Finder own = finder;
+    const FoldType local_fold = fold;
+    const Finder local_finder = finder;
     const auto label_at = [&](i64 lane) {
       const One one(tile, first + lane);
-      return own_fold.evaluate(one).template node<Label>(0);
+      return local_fold.evaluate(one).template node<Label>(0);
     };
     if (same<typename Finder::Slice, SameForEverySlice::Slice> || !columns) {
-      own.find(groups, none, table, own.slice_at(output), label_at);
+      local_finder.find(groups, none, table, local_finder.slice_at(output), label_at);
       return;
     }
     for (int lane = 0; lane < width; ++lane) {
       int group[1] = {none};
       if (lane < count) {
-        const auto slice = own.slice_at(output + columns[lane]);
-        own.find(group, none, table, slice, [&](int) { return label_at(lane); });
+        const auto slice = local_finder.slice_at(output + columns[lane]);
+        local_finder.find(group, none, table, slice, [&](int) { return label_at(lane); });
       }
       groups[lane] = group[0];
     }
@@ -96,20 +96,20 @@ struct LaneScatter {
     const i64 stride = group_stride;
     side_by_side<width>(0, [&](i64 lane) {
       const int group = groups[lane] < 0 ? otherwise : groups[lane];
-      State* own = start + columns[lane] + group * stride;
-      states[lane] = group < 0 ? spare + lane : own;
+      State* of_group = start + columns[lane] + group * stride;
+      states[lane] = group < 0 ? spare + lane : of_group;
     });
     return true;
   }
 
   MG_INLINE void add(State* const* states, const State* spare, const TileType tile, int first,
                      int count) const {
-    const FoldType own = fold;
+    const FoldType local_fold = fold;
     const auto add_to = [&](int lane, const auto& elements) {
       if constexpr (!Carries) {
-        own.add(*states[lane], elements);
+        local_fold.add(*states[lane], elements);
       } else if (states[lane] != spare + lane) {
-        add_carrying(own, *states[lane], carries[states[lane] - partial], elements);
+        add_carrying(local_fold, *states[lane], carries[states[lane] - partial], elements);
       }
     };
     for (int lane = 0; exceeds_cache && lane < count; ++lane) prefetch_line(i64(states[lane]));
@@ -128,7 +128,7 @@ struct LaneScatter {
     for (; lane < count; ++lane) add_to(lane, One(tile, first + lane));
   }
 
-  // Such lanes are ways of one column, so their indices rise evenly.
+  // Whether all lanes share one state. They are then ways of one column, so indices rise evenly.
   static MG_INLINE bool is_run(State* const* states) {
     u64 differences = 0;
 #pragma unroll

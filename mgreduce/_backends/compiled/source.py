@@ -5,9 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mgreduce._accumulators.comoments import CoMoments
-from mgreduce._accumulators.higher_moments import HigherMoments
-from mgreduce._accumulators.moments import Moments
 from mgreduce._backends.compiled.loops import LEAST_WIDTH, MOST_WIDTH, SEGMENT, Room
 from mgreduce._backends.finders import Finder, finder_of
 from mgreduce._backends.templates import (
@@ -44,7 +41,7 @@ class CpuProgram(NamedTuple):
     source: str
     room: Room
     parameters: bytes  # the last of the arguments
-    held: np.ndarray | None = None  # what they hold the address of
+    held: np.ndarray | None = None  # a table whose address is among the parameters
     needs_carries: bool = False  # an array like the partial, for weights.h
 
 
@@ -56,7 +53,7 @@ def program_of(request: Request) -> CpuProgram | None:
     numbers = expression_bytes(request)
     if request.labels:
         return _scatter(request, request.labels, fold, numbers)
-    width = max(_VECTOR_BYTES // min(own.itemsize for own in request.operands), LEAST_WIDTH)
+    width = max(_VECTOR_BYTES // min(dtype.itemsize for dtype in request.operands), LEAST_WIDTH)
     capacity = max(1 << (_STATE_BYTES // request.state.itemsize).bit_length() - 1, SEGMENT)
     finds_an_index = request.index_strides is not None and len(request.terms) == 1
     may_repeat = all(term.accumulator.is_idempotent for term in request.terms)
@@ -75,20 +72,17 @@ def _scatter(request: Request, labels: Labels, fold: str, numbers: bytes) -> Cpu
     strays = labels.size - 1 if labels.keeps_strays else NO_GROUP
     words = [strays, 0] if finder.table is None else [strays, *[finder.table.ctypes.data] * 2]
     parameters = np.array(words, np.int64).tobytes() + finder.parameters + numbers
-    return CpuProgram(
-        _source(request, "scatter.h", kernel), room, parameters, finder.table, carries
-    )
+    source = _source(request, "scatter.h", kernel)
+    return CpuProgram(source, room, parameters, finder.table, carries)
 
 
 def _carries_weights(request: Request) -> bool:
-    """Narrower results have bits to spare for the drift."""
-    weighted = [term.accumulator for term in request.terms if term.weight is not None]
-    kinds = Moments, HigherMoments, CoMoments
-    return any(isinstance(own, kinds) and own.precise for own in weighted)
+    """Whether weights.h must stop the total weight drifting. Narrow results have bits to spare."""
+    return any(term.accumulator.precise for term in request.terms if term.weight is not None)
 
 
 def _finder(request: Request, labels: Labels) -> tuple[Finder, int]:
-    """With the node that it reads. A table takes a third of the time of a search."""
+    """The finder, and the node that it reads. A table takes a third of the time of a search."""
     number, bins = request.terms[0].label, labels.bins
     assert number is not None
     node = request.nodes[number]

@@ -76,7 +76,7 @@ class Compiler(NamedTuple):
 
 
 def find_command() -> tuple[str, ...] | None:
-    """Runs nothing."""
+    """The compiler's path and any options from `CXX`, found without running anything."""
     if os.name != "posix":
         return None
     chosen = os.environ.get("CXX", "").split()

@@ -37,8 +37,8 @@ struct Odometer {
   Position<Streams> position;
   i64 digits[most_axes];
 
-  MG_INLINE Odometer(const Loop<Streams>* own, i64 own_count, const Position<Streams>& start)
-      : loops(own), count(own_count), position(start) {
+  MG_INLINE Odometer(const Loop<Streams>* first, i64 how_many, const Position<Streams>& start)
+      : loops(first), count(how_many), position(start) {
     for (int i = 0; i < count; ++i) digits[i] = 0;
   }
 
@@ -99,12 +99,12 @@ struct Tile {
 
   MG_INLINE void next_unit() {
 #pragma unroll
-    for (Rows& own : rows) own.start += own.per_unit;
+    for (Rows& operand : rows) operand.start += operand.per_unit;
   }
 
   MG_INLINE void drop_row() {
 #pragma unroll
-    for (Rows& own : rows) own.start += own.stride;
+    for (Rows& operand : rows) operand.start += operand.stride;
     index += index_per_row;
   }
 
@@ -200,8 +200,8 @@ struct PieceWalk {
       const int rows = (taken + ways - 1) >> way_bits;
       for (int unit = 0; unit < units; unit += unit_step) {
         for (int first = 0; first < lanes; first += lane_step) {
-          const int own = lesser(lanes - first, lane_step), limit = taken * columns - first;
-          const Frame frame{rows, first, own, lanes, limit, unit, unit_step};
+          const int span = lesser(lanes - first, lane_step), limit = taken * columns - first;
+          const Frame frame{rows, first, span, lanes, limit, unit, unit_step};
           TileType tile = tile_at(at.moved(per_unit, unit), per_row, frame);
           if (!in_place) make_ready(tile, frame, copies);
           visit(tile, frame, is_whole);
@@ -240,14 +240,14 @@ struct PieceWalk {
   MG_INLINE void make_ready(TileType& tile, const Frame& frame, Copies& copies) const {
     static_for<operands>([&](auto operand) {
       constexpr int k = decltype(operand)::value;
-      using Own = Nth<k, Inputs...>;
-      Rows& own = tile.rows[k];
-      const i64 start = own.start + frame.first * Own::size;
-      if (Own::lies_ready({start - origin.at[k], own.stride}, nest->operands[k], frame.rows,
+      using InputType = Nth<k, Inputs...>;
+      Rows& ready = tile.rows[k];
+      const i64 start = ready.start + frame.first * InputType::size;
+      if (InputType::lies_ready({start - origin.at[k], ready.stride}, nest->operands[k], frame.rows,
                           round_up(frame.lanes, Width))) {
-        own.start = start;
+        ready.start = start;
       } else {
-        own = get<k>(copies).of(own, frame, nest->operands[k]);
+        ready = get<k>(copies).of(ready, frame, nest->operands[k]);
       }
     });
   }

@@ -16,17 +16,17 @@ MG_INLINE void add_carrying(const Fold<ExpressionType, Terms...>& fold, State& s
     constexpr int t = decltype(term)::value;
     using Batch = typename Nth<t, Terms...>::template Batch<decltype(nodes)>;
     const Batch batch{nodes};
-    auto& own = get<t>(state);
-    if constexpr (Batch::weighted && requires { own.weight; }) {
-      const double before = own.weight;
-      own.add(batch);
-      const double rounded = own.weight;
+    auto& accumulator = get<t>(state);
+    if constexpr (Batch::weighted && requires { accumulator.weight; }) {
+      const double before = accumulator.weight;
+      accumulator.add(batch);
+      const double rounded = accumulator.weight;
       double& lost = get<t>(carry).weight;
       lost += rounding_error(before, total_weight(batch), rounded);
-      own.weight = corrected(rounded, lost);
-      lost -= own.weight - rounded;
+      accumulator.weight = corrected(rounded, lost);
+      lost -= accumulator.weight - rounded;
     } else {
-      own.add(batch);
+      accumulator.add(batch);
     }
   });
 }

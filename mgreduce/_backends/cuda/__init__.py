@@ -1,1 +1,1 @@
-"""The GPU back end: layout, config, compile, launch."""
+"""The GPU back end: it chooses a kernel for a layout, compiles it and launches it."""

@@ -18,7 +18,7 @@ from mgreduce._backends.cuda.launch import KernelSink, Launch, Writes, prepare, 
 from mgreduce._backends.cuda.relocation import Relocation
 from mgreduce._backends.cuda.runtime import Gpu
 from mgreduce._backends.cuda.source import Program
-from mgreduce._backends.layout import RawLayout, memory_order
+from mgreduce._backends.layout import RawLayout, broadcast_strides, memory_order
 from mgreduce._core.request import Array, Piece, Request, Shape
 from mgreduce._core.unfolding import unfolded, unfoldings
 
@@ -41,6 +41,8 @@ class Span(NamedTuple):
 # A piece on the GPU: what each array's Span holds, and the origin. There may be thousands, and
 # plain tuples take a fifth of the time to make.
 Placed = tuple[Sequence[tuple[int, Shape, Shape, np.dtype]], Shape]
+
+_Rows = list[tuple[RawLayout, Shape]]  # a table of chunks: the layout and origin of each
 
 
 class _Reading(NamedTuple):
@@ -92,7 +94,7 @@ def _queue(gpu: Gpu, request: Request, call: _EagerLaunch, addresses: list[int])
     launch, starts, shape, transposition, rest, _ = call
     if not launch:
         results = finalize(gpu, request, [gpu.zeros((*shape, request.state_words), np.uint64)])
-        return [own.transpose(transposition) for own in results] if transposition else results
+        return [result.transpose(transposition) for result in results] if transposition else results
     results, targets, origin = [], [], []
     alarms = [alarm.output for alarm in request.alarms]
     for number, output in enumerate(request.outputs):
@@ -117,7 +119,7 @@ def _prepare_eager(gpu: Gpu, request: Request, *kinds: Kind) -> _EagerLaunch:
         return _prepare_groups(gpu, request, kinds)
     program, raw, starts, order = whole_layout(request, kinds)
     dense_shape = tuple(raw.shape[axis] for axis in order)
-    outputs, probed = prod(dense_shape), probed_kinds(request, kinds)
+    outputs, probed = prod(dense_shape), _probed_kinds(request, kinds)
     return _EagerLaunch(
         single_launch(gpu, program, raw, outputs) if outputs else None,
         starts,
@@ -127,8 +129,11 @@ def _prepare_eager(gpu: Gpu, request: Request, *kinds: Kind) -> _EagerLaunch:
     )
 
 
-def probed_kinds(request: Request, kinds: Sequence[Kind]) -> list[Kind]:
-    """The first few values of each slice, if a probe pays. If none is empty there, none is."""
+def _probed_kinds(request: Request, kinds: Sequence[Kind]) -> list[Kind]:
+    """The arrays cut to the first few values of each slice, or [] if a probe doesn't pay.
+
+    If each slice has a value that counts among those, the host needn't wait for the whole launch.
+    """
     shape, strides = list(kinds[0][1]), kinds[0][2]
     length = prod(shape[axis] for axis in request.axes)
     is_worthwhile = length >= _PROBE_FROM_LENGTH and prod(shape) > sizing.SMALL_ELEMENTS
@@ -145,7 +150,7 @@ def probed_kinds(request: Request, kinds: Sequence[Kind]) -> list[Kind]:
 
 
 def _prepare_groups(gpu: Gpu, request: Request, kinds: Sequence[Kind]) -> _EagerLaunch:
-    """As for arrays at the lowest addresses with their alignment."""
+    """Prepares an eager call with groups, for arrays at any addresses with these alignments."""
     shape = request.output_shape(kinds[0][1])
     launches = _launches(gpu, request, [(kinds, (0,) * request.ndim)], shape)
     if not launches:
@@ -160,7 +165,7 @@ def _prepare_groups(gpu: Gpu, request: Request, kinds: Sequence[Kind]) -> _Eager
 def whole_layout(
     request: Request, kinds: Sequence[Kind]
 ) -> tuple[Program, RawLayout, tuple[tuple[int, int], ...], list[int]]:
-    """How whole arrays are read, with the operands' starts and the output's axes in memory."""
+    """Returns an eager call's program, layout, operands' starts and order of output axes."""
     stored, starts, shape, strides, phases = _reading(request, *kinds)
     # Results lie in the input's memory order, as NumPy's do, so that writes coalesce.
     # A map's are in C order, and its kernel follows them.
@@ -178,9 +183,8 @@ def _reading(request: Request, *kinds: Kind) -> _Reading:
     locations = request.locate([dtype for *_, dtype in kinds])
     strides, phases = [], []
     for array, offset, _ in locations:
-        phase, own_shape, own_strides, _ = kinds[array]
-        axes = zip(own_shape, own_strides, shape, strict=True)
-        strides.append(tuple(stride if own == length else 0 for own, stride, length in axes))
+        phase, array_shape, array_strides, _ = kinds[array]
+        strides.append(broadcast_strides(array_shape, array_strides, shape))
         phases.append((phase + offset) & 15)
     return _Reading(
         tuple(location.dtype for location in locations),
@@ -192,7 +196,7 @@ def _reading(request: Request, *kinds: Kind) -> _Reading:
 
 
 class Launches:
-    """Those that fold some pieces into an output of `shape`. They hold addresses, and no array."""
+    """The launches that fold some pieces into an output of `shape`. They hold no array."""
 
     def __init__(self, gpu: Gpu, request: Request, pieces: Sequence[Placed], shape: Shape) -> None:
         self._gpu, self._request, self._shape = gpu, request, shape
@@ -212,12 +216,12 @@ class Launches:
         return partial
 
     def block_partials(self) -> np.ndarray:
-        """Of a reduction to one output, for the host to merge."""
-        each = (*self._shape, self._request.state_words)
+        """The partial of each block, for the host to merge. The output must be one element."""
+        partial_shape = (*self._shape, self._request.state_words)
         blocks = [self._gpu.download(launch.run_to_partials(at)) for launch, at in self._launches]
         if not blocks:  # every piece is empty on a kept axis
-            return np.zeros((1, *each), np.uint64)
-        return np.concatenate(blocks).reshape(-1, *each)
+            return np.zeros((1, *partial_shape), np.uint64)
+        return np.concatenate(blocks).reshape(-1, *partial_shape)
 
     def results(self) -> list[Array]:
         """The outputs, for pieces that hold whole slices between them."""
@@ -252,7 +256,7 @@ def add_to(gpu: Gpu, request: Request, pieces: Sequence[Placed], targets: Sequen
 def _lone_launches(
     gpu: Gpu, request: Request, piece: Placed, shape: Shape
 ) -> list[tuple[Launch, Shape]]:
-    """As `_launches`, with less Python. A file's parts come by the thousand, in a few kinds."""
+    """Like `_launches` for one piece, but cached: a file has thousands of parts of a few kinds."""
     launches, starts, placing = _prepare_lone(gpu, request, shape, *_kinds(piece))
     return [(launch, _stream_starts(request, piece, starts, placing)) for launch in launches]
 
@@ -304,21 +308,19 @@ def _launches(
 
 def tabulate(
     request: Request, pieces: Sequence[Placed], shape: Shape
-) -> list[tuple[Program, list[tuple[RawLayout, Shape]]]]:
-    """One table of chunks for all pieces, unless their dtypes differ."""
+) -> list[tuple[Program, _Rows]]:
+    """Lists the pieces as (layout, origin), with one program for each set of stored dtypes."""
     group_stride = prod(shape[request.group_axis + 1 :]) if request.labels else 0
     if request.unfolds:
         request, pieces = unfolded(request), [*unfolded_pieces(request, pieces)]
     shared = _shared_strides(request, _output_order(request), shape)
-    tables: dict[tuple[np.dtype, ...], list[tuple[RawLayout, Shape]]] = defaultdict(list)
+    tables: dict[tuple[np.dtype, ...], _Rows] = defaultdict(list)
 
     @cache
-    def read_as(
-        *kinds: Kind,
-    ) -> tuple[RawLayout, Sequence[tuple[int, int]], list[tuple[RawLayout, Shape]]]:
-        stored, starts, own_shape, strides, phases = _reading(request, *kinds)
-        rows = [] if 0 in (*request.kept(own_shape), *shape) else tables[stored]
-        return RawLayout(own_shape, (*strides, *shared), phases), starts, rows
+    def read_as(*kinds: Kind) -> tuple[RawLayout, Sequence[tuple[int, int]], _Rows]:
+        stored, starts, piece_shape, strides, phases = _reading(request, *kinds)
+        rows = [] if 0 in (*request.kept(piece_shape), *shape) else tables[stored]
+        return RawLayout(piece_shape, (*strides, *shared), phases), starts, rows
 
     for piece in pieces:
         raw, starts, rows = read_as(*_kinds(piece))

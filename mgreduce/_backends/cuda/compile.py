@@ -32,7 +32,7 @@ def _target(architecture: int, supported: Sequence[int]) -> str:
 
 
 def compile_kernel(source: str, architecture: int) -> bytes:
-    """A cubin or PTX. The driver loads either."""
+    """Compiles to a cubin or to PTX. The driver loads either."""
     from cupy.cuda import nvrtc
 
     target = _target(architecture, nvrtc.getSupportedArchs())

@@ -1,4 +1,4 @@
-"""What a launch is made of: a kernel's variant, and the shape of its blocks."""
+"""A launch's configuration: the kernel's variant, and the shape of its blocks."""
 
 from math import prod
 from typing import NamedTuple
@@ -14,7 +14,7 @@ UNKNOWN_ORDER = -1
 
 
 class Sizes(NamedTuple):
-    """Bytes for one element."""
+    """The bytes of one element of each operand, state and result, and facts about the states."""
 
     operands: tuple[int, ...]
     state: int
@@ -133,6 +133,6 @@ def power_down(n: int) -> int:
 
 
 def tiles_in_line(tile: Tile, layout: Layout) -> int:
-    """Of the innermost reduced axis, wherever a line starts."""
+    """How many tiles cover a line of the innermost reduced axis, wherever it starts."""
     extent, overhang = layout.reduced[0].extent, tile.width - 1 if tile.edges == "both" else 0
     return extent and ceil_div(extent + overhang, tile.width)

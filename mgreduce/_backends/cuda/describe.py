@@ -8,17 +8,8 @@ import numpy as np
 
 from mgreduce._accumulators.narrowing import counting, passes_of
 from mgreduce._accumulators.order import Selection
-from mgreduce._backends.cuda import runtime, splitting
-from mgreduce._backends.cuda.backend import (
-    MOST_WORDS_FOR_THE_HOST,
-    Kind,
-    Placed,
-    Span,
-    probed_kinds,
-    tabulate,
-    unfolded_pieces,
-    whole_layout,
-)
+from mgreduce._backends.cuda import backend, runtime, splitting
+from mgreduce._backends.cuda.backend import Kind, Placed, Span
 from mgreduce._backends.cuda.config import THREADS, WARP, Config
 from mgreduce._backends.cuda.launch import Geometry, Writes
 from mgreduce._backends.cuda.selection import Holding, with_places_among_keys
@@ -53,10 +44,17 @@ def describe_whole(request: Request, arrays: Sequence[Array]) -> tuple[str, str]
         inputs = [(array.shape, array.dtype) for array in arrays]
         whole = [arrays[0].shape], [(0,) * request.ndim], request.output_shape(arrays[0].shape)
         return describe_launch(request, inputs, *whole)
-    if not (geometry := _whole_geometry(request, _kinds(arrays))):
+    phases = [
+        runtime.gpu_of(a).address(a) & 15 if runtime.is_device_array(a) else 0 for a in arrays
+    ]
+    kinds = [(at, a.shape, a.strides, a.dtype) for at, a in zip(phases, arrays, strict=True)]
+    program, raw, _, _ = backend.whole_layout(request, kinds)
+    if not (outputs := prod(request.kept(raw.shape))):
         return _NOTHING
+    processors, _, assumption = _gpu_facts()
+    geometry = Geometry(program, [(raw, (0,) * len(raw.strides))], outputs, processors)
     kernel, size = _described(request, geometry)
-    return kernel, size + _processors()[1]
+    return kernel, size + assumption
 
 
 def describe_launch(
@@ -72,7 +70,7 @@ def describe_launch(
         return _NOTHING
     kernel, size = _described(request, geometries[0])
     work = "map" if request.maps else "fold"
-    return kernel, f"{size} for the first {work}'s {len(pieces):,} chunk(s){_processors()[1]}"
+    return kernel, f"{size} for the first {work}'s {len(pieces):,} chunk(s){_gpu_facts()[2]}"
 
 
 def count_launches(
@@ -88,24 +86,7 @@ def count_launches(
 
     The arguments are those of `describe_launch`. It counts for `results()`, or for `partial()`.
     """
-    return _count(request, _dense_pieces(request, inputs, extents, origins), shape, partial)
-
-
-def count_whole_launches(request: Request, arrays: Sequence[Array]) -> int:
-    """How many kernels an eager call launches for arrays on a GPU."""
-    kinds = _kinds(arrays)
-    pieces, shape = [(kinds, (0,) * request.ndim)], request.output_shape(arrays[0].shape)
-    if request.selects or splitting.subkernels_of(request):
-        return _count(request, pieces, shape, partial=False)
-    if request.groups:
-        geometries = _geometries(request, pieces, shape)
-        return _count_kernels(geometries, Writes.RESULTS) or int(prod(shape) > 0)
-    calls = filter(None, [kinds, probed_kinds(request, kinds)])
-    geometries = [geometry for call in calls if (geometry := _whole_geometry(request, call))]
-    return _count_kernels(geometries, Writes.RESULTS)
-
-
-def _count(request: Request, pieces: Sequence[Placed], shape: Shape, partial: bool) -> int:
+    pieces = _dense_pieces(request, inputs, extents, origins)
     if request.selects:
         return _count_selection(request, pieces, shape)
     is_one_state = prod(shape) == 1  # which the host finalizes
@@ -113,7 +94,7 @@ def _count(request: Request, pieces: Sequence[Placed], shape: Shape, partial: bo
     if kernels := splitting.subkernels_for(request, pieces):
         return finalizes + _count_subkernels(request, kernels, pieces, shape)
     geometries = _geometries(request, pieces, shape)
-    if is_one_state and request.state_words <= MOST_WORDS_FOR_THE_HOST:
+    if is_one_state and request.state_words <= backend.MOST_WORDS_FOR_THE_HOST:
         return len(geometries)
     if finalizes and len(geometries) == 1:
         return _count_kernels(geometries, Writes.RESULTS)
@@ -137,11 +118,11 @@ def _count_subkernels(
 
 def _count_selection(request: Request, pieces: Sequence[Placed], shape: Shape) -> int:
     if request.groups:
-        request, pieces = unfolded(request), [*unfolded_pieces(request, pieces)]
-    if not (tables := tabulate(request, pieces, shape)):
+        request, pieces = unfolded(request), [*backend.unfolded_pieces(request, pieces)]
+    if not (tables := backend.tabulate(request, pieces, shape)):
         return 0
     selection, (_, lengths) = Selection.of(request), with_places_among_keys(request, tables[0][1])
-    if Holding.of(selection, lengths).slice_bytes <= _shared_bytes():
+    if Holding.of(selection, lengths).slice_bytes <= _gpu_facts()[1]:
         return 1
     passes = [
         _geometries(counting(request, digits), pieces, (*shape, digits.size))
@@ -156,23 +137,9 @@ def _count_kernels(geometries: Sequence[Geometry], writes: Writes) -> int:
     return sum(1 + ending.takes_a_merge(writes) for ending in endings)
 
 
-def _kinds(arrays: Sequence[Array]) -> list[Kind]:
-    phases = [
-        runtime.gpu_of(a).address(a) & 15 if runtime.is_device_array(a) else 0 for a in arrays
-    ]
-    return [(at, a.shape, a.strides, a.dtype) for at, a in zip(phases, arrays, strict=True)]
-
-
-def _whole_geometry(request: Request, kinds: Sequence[Kind]) -> Geometry | None:
-    program, raw, _, _ = whole_layout(request, kinds)
-    if not (outputs := prod(request.kept(raw.shape))):
-        return None
-    return Geometry(program, [(raw, (0,) * len(raw.strides))], outputs, _processors()[0])
-
-
 def _geometries(request: Request, pieces: Sequence[Placed], shape: Shape) -> list[Geometry]:
-    facts = prod(shape), _processors()[0], _shared_bytes()
-    return [Geometry(*table, *facts) for table in tabulate(request, pieces, shape)]
+    facts = prod(shape), *_gpu_facts()[:2]
+    return [Geometry(*table, *facts) for table in backend.tabulate(request, pieces, shape)]
 
 
 def _dense_pieces(
@@ -195,18 +162,13 @@ def _dense(extent: Sequence[int], whole: Shape, dtype: np.dtype) -> Span:
     return Span(0, shape, strides, dtype)
 
 
-def _processors() -> tuple[int, str]:
+def _gpu_facts() -> tuple[int, int, str]:
+    """The GPU's processors, a block's shared bytes, and words that say if those are assumed."""
     try:
-        return runtime.current_gpu().processors, ""
+        gpu = runtime.current_gpu()
     except GpuUnavailableError:
-        return USUAL_PROCESSORS, ", taking the GPU to be an H100"
-
-
-def _shared_bytes() -> int:
-    try:
-        return runtime.current_gpu().shared_bytes
-    except GpuUnavailableError:
-        return _H100_SHARED_BYTES
+        return USUAL_PROCESSORS, _H100_SHARED_BYTES, ", taking the GPU to be an H100"
+    return gpu.processors, gpu.shared_bytes, ""
 
 
 def _sized(geometry: Geometry) -> tuple[Config, Table, int]:

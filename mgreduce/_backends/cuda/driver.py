@@ -33,7 +33,7 @@ for number in range(count.value):
 
 
 class Card(NamedTuple):
-    """None stands for what the driver won't tell, as in some containers."""
+    """One GPU. A field is None if the driver won't tell it, as in some containers."""
 
     name: str | None = None
     memory: int | None = None
@@ -67,7 +67,7 @@ def find_driver() -> Driver | str:
 
 
 def installed_cards() -> list[Card]:
-    """In CUDA's order, which the numbers in ``CUDA_VISIBLE_DEVICES`` follow."""
+    """The cards in CUDA's order, which the numbers in ``CUDA_VISIBLE_DEVICES`` follow."""
     driver = find_driver()
     cards = [] if isinstance(driver, str) else driver.cards
     if os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({c.name for c in cards}) < 2:
@@ -79,7 +79,7 @@ def installed_cards() -> list[Card]:
 
 @cache
 def _uuids_in_cudas_order() -> list[str]:
-    """Another process asks, so that CUDA stays uninitialised in this one."""
+    """Asks CUDA from another process, so that it stays uninitialised in this one."""
     unmasked = {name: text for name, text in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     command = [sys.executable, "-I", "-S", "-c", _PRINT_CUDAS_ORDER]
     try:

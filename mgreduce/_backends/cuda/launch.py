@@ -25,7 +25,7 @@ from mgreduce._core.request import Array, Shape
 
 
 class Writes(IntEnum):
-    """As in sink.cuh."""
+    """What a launch leaves in its sink, as in sink.cuh."""
 
     RESULTS = 0
     PARTIAL = 1
@@ -53,7 +53,10 @@ class Ending(NamedTuple):
 def by_layout(
     chunks: Sequence[tuple[RawLayout, Shape]], program: Program
 ) -> tuple[Sequence[Layout], np.ndarray, np.ndarray, np.ndarray]:
-    """The layouts, each chunk's number among them, its origin, and each place's first number."""
+    """Returns the layouts, then each chunk's layout number and origin, then one number a place.
+
+    A place is a box of the output. Its number is that of the first chunk that feeds it.
+    """
     raws: dict[RawLayout, int] = {}
     kinds = np.array([raws.setdefault(raw, len(raws)) for raw, _ in chunks])
     origins = np.array([origin for _, origin in chunks], np.int64)
@@ -62,7 +65,7 @@ def by_layout(
 
 
 class Geometry:
-    """The variant for some chunks, whose sink is `outputs` dense elements, and then their table."""
+    """Chooses a kernel and a launch size for chunks that feed `outputs` dense elements."""
 
     def __init__(
         self,
@@ -102,46 +105,38 @@ class Geometry:
         return kernel_source(self._program, variant, is_table, self.tally, self.subtotals)
 
     def shared_bytes(self, config: Config) -> int:
-        return (
-            self.tally.shared_bytes if self.tally else config.shared_bytes(self._work.sizes.state)
-        )
+        state_bytes = self._work.sizes.state
+        return self.tally.shared_bytes if self.tally else config.shared_bytes(state_bytes)
 
     def sized(self, blocks_per_processor: Callable[[int, int], int]) -> tuple[Config, Table, int]:
-        """With the number of splits. The function takes a block's threads and shared bytes."""
+        """Returns the config, table and splits. The function takes threads and shared bytes."""
         config, work, processors = self._configs[-1], self._work, self._processors
-        each = blocks_per_processor(THREADS, self.shared_bytes(config))
+        blocks_each = blocks_per_processor(THREADS, self.shared_bytes(config))
         if self.tally:
             table = build_table(config, self.layouts, self._kinds, self._origins)
-            return (
-                config,
-                table,
-                self.tally.splits(config, table.blocks, table.steps, processors * each),
-            )
-        config, splits = cheapest(
-            self._configs, work, processors, each, self._program.stored is not None
-        )
+            splits = self.tally.splits(config, table.blocks, table.steps, processors * blocks_each)
+            return config, table, splits
+        may_split = self._program.stored is not None
+        config, splits = cheapest(self._configs, work, processors, blocks_each, may_split)
         table = build_table(config, self.layouts, self._kinds, self._origins)
         if self.subtotals:
-            # The work is an average, and the table knows the longest slices.
+            # The workload is an average, and the table knows the longest slices.
             needed = least_splits(config, work.sizes, table.steps)
             self.subtotals = needed <= MOST_SPLITS
             splits = max(splits, min(needed, MOST_SPLITS))
         return config, table, splits
 
-    def _partials(self, splits: int) -> int:
-        """How many the splits write between them."""
-        read = self._elements * sum(self._configs[0].variant.tile.loaded(self._work.sizes.operands))
-        return self.tally.partials(splits, read, self._outputs) if self.tally else splits
-
     def ending(self, config: Config, table: Table, splits: int) -> Ending:
         tally, sizes = self.tally, self._work.sizes
         has_gaps = self._has_gaps or bool(tally and tally.adds_to_partials(splits))
         meet = not tally and table.blocks <= TICKETS and splits_can_meet(config, sizes, splits)
-        return Ending(self._partials(splits), has_gaps, meet)
+        read = self._elements * sum(self._configs[0].variant.tile.loaded(sizes.operands))
+        partials = tally.partials(splits, read, self._outputs) if tally else splits
+        return Ending(partials, has_gaps, meet)
 
 
 class Launch:
-    """One kernel launch, less its sink's addresses."""
+    """One kernel launch, with all its arguments but the addresses that it writes to."""
 
     def __init__(
         self, gpu: Gpu, program: Program, chunks: Sequence[tuple[RawLayout, Shape]], outputs: int
@@ -272,7 +267,7 @@ class LocatedTable:
 
 @cache
 def _locks(gpu: Gpu) -> Array:
-    """Every launch leaves them free, so all can share them."""
+    """The locks for hashed groups. Every launch leaves them free, so all can share them."""
     return gpu.zeros((LOCKS,), np.uint32)
 
 
@@ -284,7 +279,7 @@ def single_launch(gpu: Gpu, program: Program, raw: RawLayout, outputs: int) -> L
 def prepare(
     gpu: Gpu, program: Program, chunks: Sequence[tuple[RawLayout, Shape]], outputs: int
 ) -> tuple[Launch, Shape]:
-    """The launch for chunks given as (raw, origin), and the origin to run it with."""
+    """Returns the launch for chunks given as (layout, origin), and the origin to run it with."""
     if len(chunks) == 1:
         raw, origin = chunks[0]
         return single_launch(gpu, program, raw, outputs), origin

@@ -31,7 +31,7 @@ class Relocation(NamedTuple):
 
     @classmethod
     def between(cls, old: Sequence[Footprint], new: Sequence[Footprint]) -> Relocation | None:
-        """None unless a kernel that reads the old arrays can read the new ones in the same way."""
+        """How addresses move from `old` to `new`, or None if layouts or alignments differ."""
         ranges = []
         for before, after in zip(old, new, strict=True):
             shift = after.address - before.address

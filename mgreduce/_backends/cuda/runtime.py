@@ -18,7 +18,7 @@ from mgreduce._backends.cuda.source import KERNEL_NAME
 from mgreduce._core.errors import GpuUnavailableError
 from mgreduce._core.request import Array, Shape
 
-TICKETS = 2048  # for as many blocks. With more, the GPU is full without splits
+TICKETS = 2048  # one for each block. With more blocks, the GPU is full without splits
 _ALREADY_CURRENT = nullcontext()
 _SHARED_COMPUTE_MODE = 0  # cudaComputeModeDefault
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUDA's device attributes, which CuPy doesn't name
@@ -34,7 +34,7 @@ class Kernel:
         self._most_shared_bytes = most_shared_bytes
 
     def blocks_per_processor(self, threads: int, shared_bytes: int) -> int:
-        """It also lets the kernel have that much shared memory."""
+        """How many such blocks fit. It also permits the kernel that much shared memory."""
         from cupy.cuda import Device, driver
 
         Device().use()  # the driver needs a context, which a new thread lacks
@@ -60,7 +60,7 @@ def _opaque(size: int) -> np.dtype:
 
 
 class Slot:
-    """A pinned buffer with a twin on the device."""
+    """A buffer in pinned host memory, and one of the same size on the device."""
 
     def __init__(self, size: int, copy_stream: Any) -> None:
         from cupy import cuda, get_default_memory_pool
@@ -85,7 +85,7 @@ class Slot:
         self._cuda.get_current_stream().wait_event(self._copied)
 
     def release(self) -> None:
-        """The slot is free once the current stream has come this far."""
+        """Marks the slot as free from when the current stream has come this far."""
         self._consumed.record()
 
     def wait(self) -> None:
@@ -150,7 +150,7 @@ class Gpu:
         return by_stream[stream].data.ptr
 
     def flag(self) -> tuple[np.ndarray, int]:
-        """False in the host's memory, and the address at which a kernel can set it."""
+        """Returns a false flag in host memory, and the address at which a kernel can set it."""
         memory = self._cupy.cuda.alloc_pinned_memory(1)
         flag = np.ndarray((), bool, memory)
         flag[()] = False
@@ -165,7 +165,7 @@ class Gpu:
         return self._cupy.asnumpy(array, order="A")
 
     def download_pinned(self, array: Array, blocking: bool = True) -> np.ndarray:
-        """Several times as fast for a large array. CuPy's pool takes the memory back afterwards."""
+        """Copies to pinned memory from CuPy's pool: several times as fast for a large array."""
         memory = self._cupy.cuda.alloc_pinned_memory(array.nbytes)
         host = np.frombuffer(memory, array.dtype, array.size).reshape(array.shape)
         return array.get(out=host, blocking=blocking)

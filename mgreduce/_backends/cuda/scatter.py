@@ -1,4 +1,4 @@
-"""Plans the kernel for labels, and writes the structs of tallies.cuh."""
+"""Configures the kernel for labels, and writes the structs of tallies.cuh."""
 
 import struct
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ _MOST_PARTIALS, _PARTIALS_SHARE = 32, 0.02
 
 
 class Tally(NamedTuple):
-    """What a block keeps in shared memory."""
+    """The table of groups' states that a block keeps in shared memory."""
 
     labels: Labels
     hashed: bool
@@ -49,25 +49,25 @@ class Tally(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        own = self.states * (_spaced(self.state_bytes) + 8 * self.hashed) + _SHARED_LOCK_BYTES
+        table = self.states * (_spaced(self.state_bytes) + 8 * self.hashed) + _SHARED_LOCK_BYTES
         if self.only_counts and not self.hashed:
-            own = ceil_div(self.states, 2) * 8
-        return own + finder_of(self.labels).shared_bytes
+            table = ceil_div(self.states, 2) * 8
+        return table + finder_of(self.labels).shared_bytes
 
     @property
     def least_blocks(self) -> int:
-        """On a processor. One block's loads then hide behind the others' atomics."""
+        """How many blocks must fit a processor, for loads to hide behind others' atomics."""
         return 4 if self.state_bytes <= _MOST_LIGHT_STATE_BYTES else 2
 
     def splits(self, config: Config, blocks: int, steps: int, resident_blocks: int) -> int:
-        """A block that is not split takes `steps` patches a thread."""
+        """Into how many ranges to split the work, if a thread would take `steps` patches."""
         elements = steps * config.variant.depth * config.variant.tile.width * prod(config.block)
         splits = min(resident_blocks // blocks, elements // (_ELEMENTS_PER_STATE * self.states))
         most = _HASHED_ELEMENTS if self.hashed else _MOST_BLOCK_ELEMENTS
         return max(min(max(splits, ceil_div(elements, most)), steps, MOST_SPLITS), 1)
 
     def adds_to_partials(self, splits: int) -> bool:
-        """Rather than writing them."""
+        """Whether blocks add to the partials, which must then start as zeros."""
         return self.hashed or (self.only_counts and splits > 1)
 
     def partials(self, splits: int, input_bytes: int, outputs: int) -> int:
@@ -79,15 +79,15 @@ class Tally(NamedTuple):
     def parameters(self, stride: int, partials: int, locks: int) -> bytes:
         strays = self.labels.size - 1 if self.labels.keeps_strays else NO_GROUP
         if self.hashed:
-            own = stride, partials, 33 - self.states.bit_length(), locks, LOCKS - 1
-            return struct.pack("=7q", strays, self.states, *own)
+            hashing = stride, partials, 33 - self.states.bit_length(), locks, LOCKS - 1
+            return struct.pack("=7q", strays, self.states, *hashing)
         return struct.pack("=5q", strays, self.states, self.labels.size, stride, self.copies)
 
 
 def configure_scatter(
     layouts: Sequence[Layout], work: Workload, processors: int, request: Request, shared_bytes: int
 ) -> tuple[Sequence[Layout], Config, Tally]:
-    """For blocks that may have `shared_bytes`."""
+    """Returns the layouts, config and tally for blocks that may have `shared_bytes`."""
     sizes, labels, depth = work.sizes, request.labels, work.slice_length
     assert labels is not None
     only_counts = [term.accumulator for term in request.terms] == [Count()]
@@ -110,14 +110,14 @@ def configure_scatter(
 
 
 def _spaced(state_bytes: int) -> int:
-    """In shared memory, as in tallies.cuh."""
+    """The bytes between states in shared memory, as in tallies.cuh."""
     return state_bytes | 8
 
 
 def _walk(
     layouts: Sequence[Layout], work: Workload, processors: int, is_count: bool
 ) -> tuple[Sequence[Layout], Config]:
-    """The usual config, but with one output a thread."""
+    """The layouts and config of a plain reduction, but with one output a thread."""
     elements = _PATCH_ELEMENTS * (2 if is_count else 1)
     sizes = work.sizes._replace(widest_tile=elements, subtotal_length=0)
     one_state = sizes._replace(state=STATE_BYTES_PER_THREAD)
@@ -141,7 +141,7 @@ def _walk(
 
 
 def _with_half_the_teams(config: Config, depth: int) -> Config | None:
-    """With twice the lanes, if each output's `depth` elements give them work."""
+    """Trades half the teams for twice the lanes, or None if `depth` elements can't use them."""
     more = 2 * config.lanes <= min(depth, THREADS)
     if more and config.stacks > 1:
         return config._replace(stacks=config.stacks // 2, lanes=2 * config.lanes)

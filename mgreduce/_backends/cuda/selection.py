@@ -60,20 +60,19 @@ class Selector:
 
     def __init__(self, gpu: Gpu, request: Request, pieces: Sequence[Placed], shape: Shape) -> None:
         self._gpu, self._request, self._shape = gpu, request, shape
-        self._selection = own = Selection.of(request)
-        wanted = np.stack([own.q, own.offsets, own.empty, own.skips_nan.astype("i8").view("f8")], 1)
-        self._wanted = gpu.upload(wanted)
-        settings = gpu.address(self._wanted), len(own.q), own.method.rule
-        self._settings = struct.pack(
-            "=4q2d", prod(shape), *settings, own.method.fewer, own.method.back
-        )
+        self._selection = selection = Selection.of(request)
+        skips_nan = selection.skips_nan.astype("i8").view("f8")
+        wanted = np.stack([selection.q, selection.offsets, selection.empty, skips_nan], 1)
+        self._wanted, method = gpu.upload(wanted), selection.method
+        settings = gpu.address(self._wanted), len(selection.q), method.rule
+        self._settings = struct.pack("=4q2d", prod(shape), *settings, method.fewer, method.back)
         if request.groups:
             request, pieces = unfolded(request), [*backend.unfolded_pieces(request, pieces)]
         self._steps: _InOneRead | _ByDigits | None = None
         if tables := backend.tabulate(request, pieces, shape):
             program, rows = _only(tables)
             rows, lengths = with_places_among_keys(request, rows)
-            holding = Holding.of(own, lengths)
+            holding = Holding.of(selection, lengths)
             if holding.slice_bytes <= gpu.shared_bytes:
                 self._steps = _InOneRead(gpu, program, rows, holding, prod(shape))
             else:
@@ -86,7 +85,7 @@ class Selector:
         return selector
 
     def results(self, shifts: Sequence[int] = ()) -> list[Array]:
-        """`shifts` moves each array's address."""
+        """Runs the launches. `shifts` has the bytes to add to each array's address."""
         gpu, request, shape = self._gpu, self._request, self._shape
         count = len(self._selection.q)
         if self._steps is None or self._steps.has_gaps:
@@ -125,7 +124,7 @@ def _only(tables: Sequence[tuple[Program, _Rows]]) -> tuple[Program, _Rows]:
 
 
 def with_places_among_keys(request: Request, rows: _Rows) -> tuple[_Rows, list[int]]:
-    """The index then counts through each slice's chunks in turn. Also gives the slices' lengths."""
+    """Makes each element's index its place among its slice's keys. Also returns slice lengths."""
     lengths: Counter[int] = Counter()
     raws: dict[RawLayout, tuple[RawLayout, int]] = {}
     placed = []
@@ -148,7 +147,7 @@ class _InOneRead:
         self.has_gaps = sum(layouts[kind].outputs for kind in firsts) < outputs
 
         room = min(_USUAL_BLOCK_BYTES, gpu.shared_bytes) // holding.slice_bytes
-        slices = power_down(min(room, THREADS, 2 * max(own.outputs for own in layouts) - 1))
+        slices = power_down(min(room, THREADS, 2 * max(layout.outputs for layout in layouts) - 1))
         config = config_for_slices(layouts, program.sizes, slices)
         table = build_table(config, layouts, kinds, origins)
         lanes = min(THREADS // slices, WARP, power_down(holding.vectors // 4))

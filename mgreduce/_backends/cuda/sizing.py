@@ -53,13 +53,13 @@ def cheapest(
     blocks_each: int,
     may_split: bool = True,
 ) -> tuple[Config, int]:
-    """One of the configs, and into how many ranges to split its reduced axes."""
+    """Returns the quickest config, and into how many ranges to split its reduced axes."""
     choices = [
         (config, splits)
         for config in configs
         for splits in (split_choices(config, work, processors * blocks_each) if may_split else [1])
     ]
-    return min(choices, key=lambda own: launch_time(own[0], work, own[1], processors, blocks_each))
+    return min(choices, key=lambda way: launch_time(way[0], work, way[1], processors, blocks_each))
 
 
 def split_choices(config: Config, work: Workload, resident_blocks: int) -> list[int]:
@@ -70,18 +70,18 @@ def split_choices(config: Config, work: Workload, resident_blocks: int) -> list[
         most = min(most, MOST_BLOCK_PARTIALS)
     least = least_splits(config, sizes, steps)
     filling = [waves * resident_blocks // blocks for waves in (1, 2, 4, 8)]
-    return sorted({min(max(min(own, most), least), MOST_SPLITS) for own in (1, 2, 3, *filling)})
+    return sorted({min(max(min(count, most), least), MOST_SPLITS) for count in (1, 2, 3, *filling)})
 
 
 def least_splits(config: Config, sizes: Sizes, steps: int) -> int:
-    """With which no thread meets more values than a subtotal takes."""
+    """The fewest splits with which no thread meets more values than a subtotal takes."""
     if not sizes.subtotal_length:
         return 1
     return ceil_div(steps, sizes.subtotal_length // config.variant.values_per_state) or 1
 
 
 def splits_can_meet(config: Config, sizes: Sizes, splits: int) -> bool:
-    """Whether the last of them merges them all sooner than a second launch would."""
+    """Whether the last split to finish merges them all sooner than a second launch would."""
     return splits > 1 and _meeting_time(config, sizes, splits) < _SECOND_LAUNCH
 
 
@@ -110,7 +110,7 @@ def _meeting_time(config: Config, sizes: Sizes, splits: int) -> float:
 
 
 def _instructions(config: Config, sizes: Sizes, steps: int) -> float:
-    """Of one thread."""
+    """An estimate of the instructions that one thread runs in `steps` patches."""
     variant, merge = config.variant, sizes.state * _MERGE_INSTRUCTIONS
     value = (_VALUE_INSTRUCTIONS + sizes.state * _ADD_INSTRUCTIONS) * (1 + sizes.is_narrow)
     batch = variant.values_per_state * value + merge * sizes.merges_each_batch

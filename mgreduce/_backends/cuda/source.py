@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mgreduce._accumulators.comoments import CoMoments
 from mgreduce._accumulators.higher_moments import HigherMoments
 from mgreduce._accumulators.moments import Moments
 from mgreduce._accumulators.order import Selection
@@ -59,25 +58,25 @@ class Program(NamedTuple):
 
     @property
     def numbers(self) -> bytes:
-        """The last of the kernel's arguments. A struct takes a word even if it needs none."""
+        """The expression's constants, which end the arguments. They take at least one word."""
         return bytes(8) if self.stored is None else expression_bytes(self.request)
 
 
 def _subtotal_length(request: Request) -> int:
-    """As in subtotal.cuh, or 0 where subtotals would gain nothing."""
+    """How many values a subtotal takes (see subtotal.cuh), or 0 if subtotals gain nothing."""
     terms = [term for term in request.terms if term.weight is None]
     dtypes = [request.nodes[term.source].dtype for term in terms]
     for term, dtype in zip(terms, dtypes, strict=True):
-        own, is_exact = term.accumulator, _is_short_integer(dtype)
-        if isinstance(own, Moments | HigherMoments) and not (own.precise or is_exact):
+        is_rounded = not (term.accumulator.precise or _is_short_integer(dtype))
+        if is_rounded and isinstance(term.accumulator, Moments | HigherMoments):
             return 1 << 12
     return 1 << 15 if any(dtype.itemsize <= 2 for dtype in dtypes) else 0
 
 
 def _is_delicate(request: Request) -> bool:
-    """It goes by the nodes, since an expression may turn bytes into any floats."""
-    for own, source, partner, _, weight, _ in request.terms:
-        if isinstance(own, Moments | HigherMoments | CoMoments) and own.precise:
+    """Whether float64 moments round. It asks the nodes, since they can turn bytes into floats."""
+    for accumulator, source, partner, _, weight, _ in request.terms:
+        if accumulator.precise:
             dtypes = [request.nodes[node].dtype for node in (source, partner) if node is not None]
             if weight is not None or not all(map(_is_short_integer, dtypes)):
                 return True
@@ -130,7 +129,7 @@ def _map_source(program: Program, variant: Variant, table: bool) -> str:
 def select_source(
     program: Program, variant: Variant, table: bool, lanes: int, sorted_keys: int
 ) -> str:
-    """Each of a slice's `lanes` sorts so many keys, or with 0, they search."""
+    """The source of select.cuh's kernel. Each lane sorts `sorted_keys`, or with 0, searches."""
     request = program.request
     fold = instance("Fold", expression_type(request))
     values = cuda_type(Selection.of(request).dtype)
@@ -151,7 +150,7 @@ def narrow_source(request: Request) -> str:
 
 
 def _source(headers: Sequence[str], kernel: str, blocks: int | None = None, types: str = "") -> str:
-    """`blocks` of the kernel must fit on a processor."""
+    """The text to compile. With `blocks`, so many must fit on a processor at once."""
     includes = "".join(f'#include "{header}"\n' for header in headers)
     bounds = f"{THREADS}, {blocks}" if blocks else THREADS
     return (

@@ -1,7 +1,6 @@
 """Splits an expression that is too large for one kernel. Parts pass through bounded buffers."""
 
 from collections.abc import Iterable, Sequence
-from copy import copy
 from dataclasses import replace
 from functools import lru_cache
 from math import prod
@@ -30,8 +29,8 @@ BOX_ELEMENTS = 1 << 23
 
 class SubKernel(NamedTuple):
     request: Request
-    arrays: tuple[int, ...]  # the piece's by their numbers, and an earlier node n's values as ~n
-    node: int | None  # whose values it gives. The last kernel is the request itself
+    arrays: tuple[int, ...]  # what it reads: n for a piece's array, and ~n for node n's buffer
+    node: int | None  # the node that it writes to a buffer, or None for the last kernel
 
 
 class _Cone(NamedTuple):
@@ -157,7 +156,7 @@ def add_to(gpu: Gpu, request: Request, pieces: Sequence[Placed], targets: Sequen
 
 
 def inputs_of_last_kernel(request: Request, last: SubKernel, piece: Placed) -> Iterable[list[Span]]:
-    """How they lie in each box that `add_to` cuts a piece into, without running anything."""
+    """Yields the last kernel's inputs for each box that `add_to` would cut. It runs nothing."""
     _, shape, strides, _ = piece[0][0]
     order = memory_order(shape, strides)
     for box in boxes(shape, order, BOX_ELEMENTS):
@@ -195,37 +194,36 @@ def _within(box: Box, spans: Iterable[Any]) -> Iterable[Span]:
         yield Span(address + offset, box_shape(tuple(cuts)), strides, dtype)
 
 
-class SplitLaunches:
+class SplitLaunches(NamedTuple):
     """Like `backend.Launches`, for a request that is split."""
 
-    def __init__(self, gpu: Gpu, request: Request, pieces: Sequence[Placed], shape: Shape) -> None:
-        self._gpu, self._request, self._pieces, self._shape = gpu, request, pieces, shape
-        self._addresses = np.array([[span[0] for span in spans] for spans, _ in self._pieces])
+    gpu: Gpu
+    request: Request
+    pieces: Sequence[Placed]
+    shape: Shape
 
     def moved(self, relocation: Relocation) -> "SplitLaunches":
-        launches = copy(self)
-        launches._addresses = self._addresses + relocation.shifts_of(self._addresses)
-        return launches
-
-    def _filled(self) -> list[Array]:
+        old = np.array([[span[0] for span in spans] for spans, _ in self.pieces])
+        new = (old + relocation.shifts_of(old)).tolist()
         pieces = [
             ([(at, *span[1:]) for at, span in zip(addresses, spans, strict=True)], origin)
-            for addresses, (spans, origin) in zip(
-                self._addresses.tolist(), self._pieces, strict=True
-            )
+            for addresses, (spans, origin) in zip(new, self.pieces, strict=True)
         ]
-        targets = backend.new_targets(self._gpu, self._request, self._shape)
-        if prod(self._shape):
-            add_to(self._gpu, self._request, pieces, targets)
+        return self._replace(pieces=pieces)
+
+    def _filled(self) -> list[Array]:
+        targets = backend.new_targets(self.gpu, self.request, self.shape)
+        if prod(self.shape):
+            add_to(self.gpu, self.request, self.pieces, targets)
         return targets
 
     def partial(self) -> Array:
         return self._filled()[0]
 
     def block_partials(self) -> np.ndarray:
-        return self._gpu.download(self.partial())[None]
+        return self.gpu.download(self.partial())[None]
 
     def results(self) -> list[Array]:
-        if self._request.maps:
+        if self.request.maps:
             return self._filled()
-        return backend.finalize(self._gpu, self._request, self._filled())
+        return backend.finalize(self.gpu, self.request, self._filled())

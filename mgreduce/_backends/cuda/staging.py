@@ -35,9 +35,9 @@ _EXTRA_FILLING = 4
 _MOST_FILLING = 28
 # Zstandard takes a tenth less time on 15 of 16 cores than on all.
 _CORES_FOR_ONE_SPARE = 16
-# So many more are in flight, so that a slot has long been free when its turn comes again.
+# Further slots in the ring, so that each has long been free when its turn comes again.
 _SPARE_SLOTS = 3
-# Of pieces that can't be decoded in parts, and so wait in ordinary memory.
+# How far to read ahead in pieces that can't be decoded in parts, and so wait in ordinary memory.
 _MOST_BYTES_AHEAD = 512 << 20
 
 
@@ -75,7 +75,7 @@ class _Filling(NamedTuple):
 
 
 class _Ring:
-    """One caller at a time starts to fill slots, while earlier ones send their last."""
+    """The reusable slots of one GPU. One caller fills them while earlier ones send their last."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu, self._count = gpu, 0
@@ -95,10 +95,11 @@ class _Ring:
                     # Waiting for its own slots, it would miss those that an earlier caller frees.
                     while filling and len(filling) >= min(most, self._count):
                         self._send(filling)
-                    filling.append(own := _Filling(self._take(), load, []))
-                    if (size := _end_of(load)) > len(own.slot.host):  # a single huge record
-                        filling[-1] = own = own._replace(slot=self._gpu.slot(size))
-                    own.jobs.extend(fillers.submit(s.fill, own.slot.host[at:]) for at, s in load)
+                    filling.append(entry := _Filling(self._take(), load, []))
+                    if (size := _end_of(load)) > len(entry.slot.host):  # a single huge record
+                        filling[-1] = entry = entry._replace(slot=self._gpu.slot(size))
+                    slot, _, jobs = entry
+                    jobs.extend(fillers.submit(s.fill, slot.host[at:]) for at, s in load)
                     while filling and all(job.done() for job in filling[0].jobs):
                         self._send(filling)
             while filling:
@@ -107,17 +108,17 @@ class _Ring:
             self._abandon(filling)
 
     def _abandon(self, filling: deque[_Filling]) -> None:
-        """After an error, no thread may still write to a slot that the next call takes."""
+        """Stops the fillers after an error, so that none writes to a slot of the next call."""
         try:
-            wait([job for own in filling for job in own.jobs if not job.cancel()])
+            wait([job for entry in filling for job in entry.jobs if not job.cancel()])
         except BaseException:  # a second Ctrl-C
             self._count -= len(filling)
             raise
-        for own in filling:
-            self._give_back(own.slot)
+        for entry in filling:
+            self._give_back(entry.slot)
 
     def _grow(self) -> bool:
-        """False if memory is short, since a shorter ring is only slower."""
+        """Adds a slot. Returns False if memory is short, since a shorter ring is only slower."""
         try:
             self._free.appendleft(self._gpu.slot(SLOT_BYTES))
         except MemoryError:
@@ -156,7 +157,7 @@ _ring = cache(_Ring)
 
 @cache
 def _fillers(cores: int) -> ThreadPoolExecutor:
-    """The thread that sends needs a core too. Waiting for one, it makes all wait for the GIL."""
+    """The threads that fill slots. They leave the sender a core, or all would wait for the GIL."""
     return ThreadPoolExecutor(cores - cores // _CORES_FOR_ONE_SPARE, "mgreduce-stage")
 
 
@@ -177,7 +178,7 @@ def _end_of(load: Sequence[tuple[int, _Segment]]) -> int:
 
 
 def fold(gpu: Gpu, consumers: Sequence[Consumer], pieces: Sequence[Piece]) -> list[Array]:
-    """Each one's partial, or a map's outputs, of pieces that are on the host or in files."""
+    """Streams pieces from the host or files, and returns each consumer's partial or map outputs."""
     targets = [new_targets(gpu, request, shape) for request, shape, _ in consumers]
     pace = _current_pace()
     total_bytes = sum(piece.arrays[0].nbytes for piece in pieces)
@@ -193,8 +194,8 @@ def fold(gpu: Gpu, consumers: Sequence[Consumer], pieces: Sequence[Piece]) -> li
         for piece in _ready_to_cut(pieces, pace.threads):
             first, room = piece.arrays[0], min(_room(piece), max(share, reading.PART_BYTES))
             order = reading.layout(first)[1]
-            each = sum(reading.layout(array)[0].itemsize for array in piece.arrays)
-            for box in reading.boxes_of(first, room // each):
+            element_bytes = sum(reading.layout(array)[0].itemsize for array in piece.arrays)
+            for box in reading.boxes_of(first, room // element_bytes):
                 arrays, origin = reading.part_of(piece, box)
                 spans, size = _places(arrays, order)
                 bytes_left -= arrays[0].nbytes
@@ -229,17 +230,17 @@ def upload(gpu: Gpu, host: np.ndarray) -> Array:
 
 
 def _room(piece: Piece) -> int:
-    """Of a slot, less what aligning the arrays may take."""
+    """The bytes of a slot that a piece may fill, less what aligning its arrays may take."""
     return SLOT_BYTES - reading.aligned(1) * (len(piece.arrays) - 1)
 
 
 def _ready_to_cut(pieces: Sequence[Piece], threads: int) -> Iterator[Piece]:
-    """The pieces in order. What must be read whole is, a few pieces ahead."""
+    """Yields the pieces in order, reading ahead the arrays that can't be decoded in parts."""
     uncut = [reading.uncut(piece, _room(piece)) for piece in pieces]
     if not any(uncut):
         yield from pieces
         return
-    sizes = (sum(p.arrays[n].nbytes for n in own) for p, own in zip(pieces, uncut, strict=True))
+    sizes = (sum(p.arrays[n].nbytes for n in whole) for p, whole in zip(pieces, uncut, strict=True))
     most = max(min(threads, _MOST_BYTES_AHEAD // max(*sizes, 1)), 2)
     with ThreadPoolExecutor(min(most, threads), "mgreduce-read") as readers:
         ahead: deque[Future[Piece]] = deque()
@@ -255,8 +256,8 @@ def _places(arrays: Sequence[Any], order: Sequence[int]) -> tuple[list[Span], in
     """Where the arrays lie in a segment, and its size. Those in memory are copied in `order`."""
     spans, size = [], 0
     for array in arrays:
-        dtype, own = reading.layout(array) if isinstance(array, Unread) else (array.dtype, order)
-        strides = reading.dense_strides(array.shape, dtype.itemsize, own)
+        dtype, axes = reading.layout(array) if isinstance(array, Unread) else (array.dtype, order)
+        strides = reading.dense_strides(array.shape, dtype.itemsize, axes)
         spans.append(Span(reading.aligned(size), array.shape, strides, dtype))
         size = spans[-1].address + array.nbytes
     return spans, size

@@ -19,7 +19,7 @@ class Table(NamedTuple):
     steps: int  # the most patches that a thread takes if nothing is split
 
     def split(self, splits: int, lanes: int) -> np.ndarray:
-        """The places, with their positions shared out in whole steps."""
+        """Returns `places`, with each one's positions shared out among splits in whole steps."""
         places = self.places.copy()
         places[:, 3] = -(-places[:, 3] // (splits * lanes)) * lanes
         return places

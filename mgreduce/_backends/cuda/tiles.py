@@ -36,7 +36,7 @@ class Tile(NamedTuple):
         return [size for size, reuse in zip(sizes, self.reuses, strict=True) if reuse not in _HELD]
 
     def register_bytes(self, sizes: Sequence[int]) -> int:
-        """Of a tile in flight. A lone element fills a register, and an unaligned run one more."""
+        """The registers that a tile takes. A lone element fills one, an unaligned run one more."""
         total = 0
         ways = zip(sizes, self.accesses, self.alignments, self.reuses, strict=True)
         for size, access, alignment, reuse in ways:
@@ -51,7 +51,7 @@ class Tile(NamedTuple):
         return total or WORD_BYTES
 
     def held_bytes(self, sizes: Sequence[int]) -> int:
-        """Of the registers for the operands that a thread holds through a chunk."""
+        """The registers taken by the operands that a thread holds through a whole chunk."""
         return sum(
             max(size * (1 if access == "repeated" else self.elements), WORD_BYTES)
             for size, access, reuse in zip(sizes, self.accesses, self.reuses, strict=True)
@@ -65,7 +65,7 @@ def choose_tile(layouts: Sequence[Layout], sizes: Sequence[int], most: int) -> T
     if most == 1 or pairs.accesses[0] != "run":
         return tile_of(layouts, sizes, 1)
     size, start = sizes[0], _line_alignment(layouts, 0)
-    runs = [own for own, access in zip(sizes, pairs.accesses, strict=True) if access == "run"]
+    runs = [run for run, access in zip(sizes, pairs.accesses, strict=True) if access == "run"]
     full = min(most, VECTOR_BYTES // max(runs))
     extents = [layout.inner.extent for layout in layouts]
     aligned = gcd(full, start // size, *extents) if start % size == 0 else 1
@@ -94,7 +94,7 @@ def tile_of(
 
 
 def general_tile(layouts: Sequence[Layout], sizes: Sequence[int]) -> Tile:
-    """One element, which is read in the same way however the operands are broadcast."""
+    """A tile of one element, which is read in the same way however the operands are broadcast."""
     streamed: Reuse = "streamed"
     return tile_of(layouts, sizes, 1)._replace(reuses=(streamed,) * len(sizes))
 

@@ -4,6 +4,7 @@ Figures are shares of an H100's memory speed.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from math import gcd, prod
 
 from mgreduce._backends.cuda.config import (
@@ -54,8 +55,8 @@ READ_PER_RESULT = 4
 # take masks or heavy merges. Shared, 88 bytes of float16 run at 44%, against 64%.
 SHORT_LINE_BYTES = 64, 128
 MOST_KEPT_MEMBERS = 8  # more are as wide as a tile of columns
-# Of a slice that is one patch. Shorter ones are taken several to a thread until they fill the
-# first, which gains 2% over twice that.
+# The least and most bytes of a slice that is one patch. A thread takes several until they fill the
+# least, which gains 2% over twice that.
 ONLY_PATCH_BYTES = 48, 160
 # A map's neighbouring threads take at least so many neighbouring tiles, which fill a cache line.
 LEAST_MAP_NEIGHBOURS = 8
@@ -67,15 +68,15 @@ def general_configs(layouts: Sequence[Layout], sizes: Sizes) -> tuple[list[Layou
     layouts = _with_general_ranks(layouts, sizes)
     layout, rank = largest_of(layouts), len(layouts[0].kept)
     variant = Variant(False, False, general_tile(layouts, sizes.operands), 1, 4, 0, rank, rank)
-    breadths = {min(layout.outputs, own) for own in (WARP, 4)} if layout.across else [1]
-    configs = [config for own in sorted(breadths) for config in _side_by_side(variant, layout, own)]
-    return layouts, _fitting(configs, sizes)
+    breadths = {min(layout.outputs, most) for most in (WARP, 4)} if layout.across else [1]
+    configs = (_side_by_side(variant, layout, breadth) for breadth in sorted(breadths))
+    return layouts, _fitting(chain(*configs), sizes)
 
 
 def configs_for(
     layouts: Sequence[Layout], sizes: Sizes, is_whole: bool = False
 ) -> tuple[Sequence[Layout], list[Config]]:
-    """The layouts as the variant sees them, and its configs. `is_whole` is as in a `Program`."""
+    """Returns the layouts as the chosen variant sees them, and the configs that it allows."""
     if _can_bundle(layouts, sizes):
         layouts = [*map(bundled, layouts)]
     layout = largest_of(layouts)
@@ -84,16 +85,15 @@ def configs_for(
     variant = variant._replace(order=_order(variant, layouts))
     if variant.adds_once:
         return layouts, [Config(variant, 1, 1, THREADS, 1)]
-    configs = (
-        _column_configs(variant, layout, sizes) if layout.across else _row_configs(variant, layout)
-    )
-    return layouts, _fitting(configs, sizes)
+    if layout.across:
+        return layouts, _fitting(_column_configs(variant, layout, sizes), sizes)
+    return layouts, _fitting(_row_configs(variant, layout), sizes)
 
 
 def config_for_map(
     layouts: Sequence[Layout], sizes: Sizes, is_small: bool
 ) -> tuple[Sequence[Layout], Config]:
-    """The layouts as the variant sees them, and its one config. They must follow the output."""
+    """Returns a map's layouts as its variant sees them, and its one config."""
     layouts = [layout._replace(across=True) for layout in layouts]
     if is_small:
         layouts = _with_general_ranks(layouts, sizes)
@@ -110,7 +110,7 @@ def config_for_map(
 
 
 def _map_tile(layouts: Sequence[Layout], sizes: Sizes) -> Tile:
-    """As many elements as fill one vector of the widest operand or result."""
+    """A tile of as many elements as fill one vector of the widest operand or result."""
     accesses = tile_of(layouts, sizes.operands, 2).accesses
     runs = [size for size, access in zip(sizes.operands, accesses, strict=True) if access == "run"]
     widest = max([sizes.result, *runs])
@@ -129,7 +129,7 @@ def _with_general_ranks(layouts: Sequence[Layout], sizes: Sizes) -> list[Layout]
 
 
 def config_for_slices(layouts: Sequence[Layout], sizes: Sizes, slices: int) -> Config:
-    """For blocks that each take so many outputs, a power of two."""
+    """The config of select.cuh's kernel, for blocks that each take `slices`, a power of two."""
     layout = largest_of(layouts)
     most = min(slices, layout.inner.extent, 4) if layout.across else VECTOR_BYTES
     tile = choose_tile(layouts, sizes.operands, power_down(most))
@@ -180,7 +180,7 @@ def _most_states(sizes: Sizes) -> int:
 
 
 def _most_values(sizes: Sizes) -> int:
-    """Of a batch. Moments cancel as many bits as it takes to count them, unless they are exact."""
+    """The most values in a batch. Moments that round lose the bits that it takes to count them."""
     return 96 if sizes.is_narrow and not sizes.is_delicate else 32
 
 
@@ -192,7 +192,7 @@ def _loads(tile: Tile, sizes: Sizes, budget: int) -> int:
 def _is_short_line(layouts: Sequence[Layout], sizes: Sizes) -> bool:
     """Whether one thread had better load the whole of an innermost line."""
     extent, members = layouts[0].inner.extent, layouts[0].members
-    if sizes.widest_tile or extent < 2 or any(own.inner.extent != extent for own in layouts):
+    if sizes.widest_tile or extent < 2 or {layout.inner.extent for layout in layouts} != {extent}:
         return False
     if extent * members > _most_values(sizes):
         return False
@@ -204,9 +204,9 @@ def _is_short_line(layouts: Sequence[Layout], sizes: Sizes) -> bool:
 
 def _can_bundle(layouts: Sequence[Layout], sizes: Sizes) -> bool:
     layout = largest_of(layouts)
-    own, others = (layout.kept, layout.reduced) if layout.across else (layout.reduced, layout.kept)
+    inner, other = (layout.kept, layout.reduced) if layout.across else (layout.reduced, layout.kept)
     # The axis that follows in memory must be of the other kind.
-    if others[0].extent == 1 or (own[1:] and 0 < own[1].strides[0] < others[0].strides[0]):
+    if other[0].extent == 1 or (inner[1:] and 0 < inner[1].strides[0] < other[0].strides[0]):
         return False
     if layout.across:
         is_vector = choose_tile(layouts, sizes.operands, VECTOR_BYTES).alignments[0] == VECTOR_BYTES
@@ -222,12 +222,12 @@ def _deepest_axis(extents: Sequence[int], depth: int, first: int) -> int:
 
 
 def _evened(extent: int, most: int) -> int:
-    """The least size with which as few parts cover an axis. From 8 parts on it hardly matters."""
+    """The least size that covers `extent` in as few parts as `most`. From 8 parts on, `most`."""
     return ceil_div(extent, ceil_div(extent, most)) if 0 < extent < 8 * most else most
 
 
 def _only_patch(layout: Layout, sizes: Sizes) -> Variant | None:
-    """For slices that a thread can hold whole. It then needs no loop, and no state to merge."""
+    """The variant for slices that one thread can hold whole, with no loop or merge, or None."""
     length, depth = layout.size // layout.outputs, layout.reduced[0].extent
     if len(layout.reduced) > 1 or not 0 < length <= _most_values(sizes):
         return None
@@ -272,12 +272,12 @@ def _column_tile(layouts: Sequence[Layout], sizes: Sizes, most: int = VECTOR_BYT
         if tile.width == 1 or not sizes.is_narrow or tile.alignments[0] == tile.width * size:
             return tile
         width = min(most, max(VECTOR_BYTES // max(loaded), 1), WIDEST_COLUMNS)
-    shortest = min(own.inner.extent for own in layouts)
+    shortest = min(layout.inner.extent for layout in layouts)
     return tile_of(layouts, sizes.operands, _evened(shortest, width))
 
 
 def _results_in_a_store(layout: Layout, sizes: Sizes) -> int:
-    """Stores that fill only part of each sector run at 71%, against 94%."""
+    """How many results a thread should store at once. Part-filled sectors run at 71%, not 94%."""
     if sizes.is_heavy and layout.members * sizes.operands[0] < WORD_BYTES:
         # Arithmetic is the limit here, so loading whole words gains more: 70% against 65%.
         return max(VECTOR_BYTES // sizes.result, WORD_BYTES // sizes.operands[0])
@@ -394,14 +394,13 @@ def _column_configs(variant: Variant, layout: Layout, sizes: Sizes) -> Iterator[
     yield from _side_by_side(variant, layout, WARP)
     breadth = WARP // 2
     while breadth * variant.tile.elements * sizes.operands[0] >= SECTOR_BYTES:
-        yield from (
-            own for own in _side_by_side(variant, layout, breadth) if own.lanes * breadth == THREADS
-        )
+        configs = _side_by_side(variant, layout, breadth)
+        yield from (config for config in configs if config.lanes * breadth == THREADS)
         breadth //= 2
 
 
 def _side_by_side(variant: Variant, layout: Layout, breadth: int) -> Iterator[Config]:
-    """With lanes that lie `breadth` threads apart."""
+    """Yields the configs whose lanes lie `breadth` threads apart."""
     yield (config := Config(variant, 1, 1, THREADS, 1))
     most = min(THREADS // breadth, config.steps(layout))
     deep = layout.reduced[0].extent // variant.depth if variant.depth_axis == 0 else 1
@@ -411,7 +410,7 @@ def _side_by_side(variant: Variant, layout: Layout, breadth: int) -> Iterator[Co
 
 
 def _order(variant: Variant, layouts: Sequence[Layout]) -> int:
-    """In which the indices of a patch's values rise, as in loader.cuh."""
+    """The order in which the indices of a patch's values rise, coded as in loader.cuh."""
     orders = set()
     for layout in layouts:
         deep = layout.reduced[variant.depth_axis]

@@ -77,15 +77,15 @@ MG_INLINE void merge_at(State<Accumulators...>* target, const State<Accumulators
     const u32 lanes = active_lanes();
     for (bool waiting = true; true_for_any(lanes, waiting);) {
       if (!waiting || !try_lock<InShared>(lock)) continue;
-      Word* own = reinterpret_cast<Word*>(target);
+      Word* address = reinterpret_cast<Word*>(target);
       Array<Word, words> stored;
 #pragma unroll
-      for (int w = 0; w < words; ++w) stored[w] = load_fresh<InShared>(own + w);
+      for (int w = 0; w < words; ++w) stored[w] = load_fresh<InShared>(address + w);
       auto merged = bit_cast<StateType>(stored);
       merge(merged, state);
       stored = bit_cast<Array<Word, words>>(merged);
 #pragma unroll
-      for (int w = 0; w < words; ++w) store_fresh<InShared>(own + w, stored[w]);
+      for (int w = 0; w < words; ++w) store_fresh<InShared>(address + w, stored[w]);
       unlock<InShared>(lock);
       waiting = false;
     }

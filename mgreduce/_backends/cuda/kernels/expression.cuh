@@ -21,7 +21,7 @@ constexpr bool is_load = false;
 template <int Operand, class T>
 constexpr bool is_load<Load<Operand, T>> = true;
 
-// It comes with the launch, so a new value compiles nothing.
+// A constant. It comes with the launch, so a new value compiles nothing.
 template <int Offset, class T>
 struct Number {
   using Type = T;
@@ -83,8 +83,8 @@ struct Expression {
     const u64* numbers;
     Values values[Once ? size : 1];
 
-    MG_INLINE Evaluated(const Elements& own, const Expression& expression)
-        : elements(own), numbers(expression.numbers) {
+    MG_INLINE Evaluated(const Elements& given, const Expression& expression)
+        : elements(given), numbers(expression.numbers) {
       if constexpr (Once) {
 #pragma unroll
         for (int i = 0; i < size; ++i) {

@@ -117,10 +117,10 @@ struct Operand {
       if constexpr (size < 4) {
         return part_of(word_at(i * size / 4), i);
       } else {
-        Array<u32, size / 4> own;
+        Array<u32, size / 4> packed;
 #pragma unroll
-        for (int w = 0; w < size / 4; ++w) own[w] = word_at(i * size / 4 + w);
-        return bit_cast<Stored>(own);
+        for (int w = 0; w < size / 4; ++w) packed[w] = word_at(i * size / 4 + w);
+        return bit_cast<Stored>(packed);
       }
     }
 
@@ -247,7 +247,7 @@ struct Loader {
     Presence presence;
     i64 index, index_per_depth, index_per_place;
 
-    // What `is_streamed` is evicted first from the caches.
+    // Data that `is_streamed` is the first to be evicted from the caches.
     MG_INLINE Patch(const Position& start, const Strides<Shape::outs>& strides,
                     const Held<Shape>& common, Presence present, bool is_streamed = true)
         : tiles{},
@@ -301,17 +301,17 @@ struct Loader {
       // `As` is the operand's own type, or i32 for a short integer.
       template <int K, class As>
       MG_INLINE As operand_or(int i, Value<K> fallback) const {
-        using Own = Nth<K, Operands...>;
-        if constexpr (Own::blends) {
+        using Source = Nth<K, Operands...>;
+        if constexpr (Source::blends) {
           const int d = Shape::tile_of(i), whole = d < patch.presence.depth ? width : 0;
           const Span steps = Ragged ? patch.steps_of(d) : Span{0, whole};
           const Span elements{steps.begin * Shape::members, steps.end * Shape::members};
-          const u32 word = Full ? tile<K>(i).word_at(element(i) * Own::size / 4)
+          const u32 word = Full ? tile<K>(i).word_at(element(i) * Source::size / 4)
                                 : tile<K>(i).blended(element(i), elements, fallback);
           if constexpr (same<As, i32>) {
-            return Own::integer_of(word, element(i));
+            return Source::integer_of(word, element(i));
           } else {
-            return Own::decode(Own::part_of(word, element(i)));
+            return Source::decode(Source::part_of(word, element(i)));
           }
         } else {
           return present(i) ? operand<K>(i) : fallback;
@@ -331,10 +331,10 @@ struct Loader {
       }
 
       MG_INLINE int count() const {
-        const Presence& own = patch.presence;
+        const Presence& presence = patch.presence;
         return Full     ? size
-               : Ragged ? own.steps.end - own.steps.begin
-                        : own.depth * Shape::values_per_tile;
+               : Ragged ? presence.steps.end - presence.steps.begin
+                        : presence.depth * Shape::values_per_tile;
       }
 
       MG_INLINE bool present(int i) const {

@@ -23,7 +23,7 @@ struct Narrow {
     const int targets = 2 * quantiles.count, lane = threadIdx.x % warp, bins = 1 << width;
     const i64 slice = blockIdx.x, all_targets = quantiles.slices * targets;
     u64* sorted = records + slice * targets;
-    u64* own = records + all_targets + 2 * slice * targets;
+    u64* pairs = records + all_targets + 2 * slice * targets;
     u64* totals = records + 3 * all_targets + 2 * slice;
 
     for (int target = threadIdx.x / warp; target < targets; target += blockDim.x / warp) {
@@ -36,26 +36,28 @@ struct Narrow {
         rank = wanted.rank + (target % 2 && wanted.share > 0);
         if (target == 0 && lane < 2) store_fresh<false>(totals + lane, lane ? nans : values);
       } else {
-        prefix = load_fresh<false>(own + 2 * target);
-        rank = load_fresh<false>(own + 2 * target + 1);
+        prefix = load_fresh<false>(pairs + 2 * target);
+        rank = load_fresh<false>(pairs + 2 * target + 1);
         for (u64* other = sorted; load_fresh<false>(other) < prefix; ++other) table += bins;
       }
       const int digit = digit_at(table, bins, rank);
-      if (lane < 2) store_fresh<false>(own + 2 * target + lane, lane ? rank : prefix << width | digit);
+      if (lane < 2)
+        store_fresh<false>(pairs + 2 * target + lane, lane ? rank : prefix << width | digit);
     }
     __syncthreads();
 
     for (int target = threadIdx.x; target < targets; target += blockDim.x) {
-      const u64 prefix = load_fresh<false>(own + 2 * target);
+      const u64 prefix = load_fresh<false>(pairs + 2 * target);
       if (!is_last) {
         int place = 0;
         for (int other = 0; other < targets; ++other) {
-          const u64 theirs = load_fresh<false>(own + 2 * other);
+          const u64 theirs = load_fresh<false>(pairs + 2 * other);
           place += theirs < prefix || (theirs == prefix && other < target);
         }
         store_fresh<false>(sorted + place, prefix);
       } else if (target % 2 == 0) {
-        const u64 values = load_fresh<false>(totals), next = load_fresh<false>(own + 2 * target + 2);
+        const u64 values = load_fresh<false>(totals);
+        const u64 next = load_fresh<false>(pairs + 2 * target + 2);
         quantiles.deliver(target / 2, slice, prefix, next, quantiles.rank(target / 2, values).share,
                           values, load_fresh<false>(totals + 1));
       }
@@ -73,8 +75,8 @@ struct Narrow {
     u64 before, total;
   };
 
-  static MG_INLINE Scan scanned(u64 own) {
-    Scan scan{0, own};
+  static MG_INLINE Scan scanned(u64 amount) {
+    Scan scan{0, amount};
     for (int distance = 1; distance < warp; distance *= 2) {
       const u64 theirs = exchanged(scan.total, distance);
       scan = {scan.before + (threadIdx.x & distance ? theirs : 0), scan.total + theirs};
@@ -87,10 +89,10 @@ struct Narrow {
     int digit = 0;
     while (bins > 1) {
       const int length = greater(bins / warp, 1), parts = bins / length, lane = threadIdx.x % warp;
-      const u64 own = lane < parts ? summed(table + digit, lane, length) : 0;
-      const bool is_passed = scanned(own).before + own <= rank && lane < parts - 1;
+      const u64 in_part = lane < parts ? summed(table + digit, lane, length) : 0;
+      const bool is_passed = scanned(in_part).before + in_part <= rank && lane < parts - 1;
       digit += int(scanned(is_passed).total) * length;
-      rank -= scanned(is_passed ? own : 0).total;
+      rank -= scanned(is_passed ? in_part : 0).total;
       bins = length;
     }
     return digit;

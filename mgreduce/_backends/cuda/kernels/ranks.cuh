@@ -29,7 +29,7 @@ struct Search {
   const uint4* vectors;
   int length;
 
-  // Among `values` keys that lie from `low` to `high`.
+  // Finds the keys at `rank` and after it, among `values` keys that lie from `low` to `high`.
   MG_INLINE Pair<Key> at(int rank, int values, Key low, Key high) const {
     int below = 0, up_to = values;
     int poor = 0, idle = 0;  // steps in a row that left most keys, and steps that left all
@@ -91,13 +91,13 @@ struct Search {
         for (Key key : bit_cast<KeyVector<Key>>(vector).items) visit(key);
       }
     };
-    const uint4* own = vectors + (thread_in_block() & (Lanes - 1));
+    const uint4* cursor = vectors + (thread_in_block() & (Lanes - 1));
 #pragma unroll 1
-    for (int rounds = length / (8 * Lanes); rounds > 0; --rounds, own += 8 * Lanes) {
-      some(Constant<8>{}, own);
+    for (int rounds = length / (8 * Lanes); rounds > 0; --rounds, cursor += 8 * Lanes) {
+      some(Constant<8>{}, cursor);
     }
 #pragma unroll 1
-    for (; own < vectors + length; own += Lanes) some(Constant<1>{}, own);
+    for (; cursor < vectors + length; cursor += Lanes) some(Constant<1>{}, cursor);
   }
 
   MG_INLINE int count_up_to(Key pivot) const {

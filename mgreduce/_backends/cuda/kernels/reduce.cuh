@@ -74,8 +74,8 @@ struct Reduce {
     if (Team::lane() == 0) {
 #pragma unroll
       for (int i = 0; i < count * words; ++i) {
-        const auto own = bit_cast<Array<u64, words>>(states[i / words]);
-        store_fresh<false>(words_of(blockIdx.y) + i, own[i % words]);
+        const auto state_words = bit_cast<Array<u64, words>>(states[i / words]);
+        store_fresh<false>(words_of(blockIdx.y) + i, state_words[i % words]);
       }
     }
     if (!arrives_last(global_address<u32>(meeting.tickets) + blockIdx.x, gridDim.y)) return false;

@@ -52,7 +52,7 @@ struct Labelled {
     i64 offset;  // of the thread's outputs
     typename Finder::Slice slice;
     Run run;
-    // Of a label that keeps coming back, as a background does. All threads would queue for it.
+    // Holds a label that keeps coming back, such as a background. All threads would queue for it.
     Run common;
     int credit;  // how many runs of other labels it takes to oust that one
   };
@@ -152,16 +152,16 @@ struct Labelled {
       const bool is_whole_warp = (thread_in_block() | 31) < threads_in_block();
 #pragma unroll 1
       for (int turn = 0; turn < 2; ++turn) {
-        Run own = turn ? state.common : state.run;
+        Run held = turn ? state.common : state.run;
 #pragma unroll 1
         for (int distance = 1; is_whole_warp && distance < 32; distance *= 2) {
-          const Accumulators theirs = exchanged(own.states, distance);
-          const Group their_group = exchanged(own.group, distance);
-          if ((exchanged(team, distance) != team) | (their_group != own.group)) continue;
-          merge(own.states, theirs);
-          if (thread_in_block() & distance) own.group = -1;
+          const Accumulators theirs = exchanged(held.states, distance);
+          const Group their_group = exchanged(held.group, distance);
+          if ((exchanged(team, distance) != team) | (their_group != held.group)) continue;
+          merge(held.states, theirs);
+          if (thread_in_block() & distance) held.group = -1;
         }
-        hand_in(state, own);
+        hand_in(state, held);
       }
     }
   }

@@ -120,13 +120,14 @@ struct Select {
   MG_INLINE void search() const {
     share_out(slices() * quantiles.count, [&](int pair, bool exists) {
       const int slice = pair & (slices() - 1), number = pair / slices();
-      const Summary own = summaries()[slice];
-      const bool is_wanted = exists && own.output >= 0;
-      const Rank wanted = quantiles.rank(number, own.values);
+      const Summary summary = summaries()[slice];
+      const bool is_wanted = exists && summary.output >= 0;
+      const Rank wanted = quantiles.rank(number, summary.values);
       const auto [low, high] = Ranks{vectors_of(slice), int(length)}.at(
-          wanted.rank, is_wanted ? own.values : 0, ~own.least_flipped, own.most);
+          wanted.rank, is_wanted ? summary.values : 0, ~summary.least_flipped, summary.most);
       if (is_wanted && thread_in_block() % Ranks::lanes == 0) {
-        quantiles.deliver(number, own.output, low, high, wanted.share, own.values, own.nans);
+        quantiles.deliver(number, summary.output, low, high, wanted.share, summary.values,
+                          summary.nans);
       }
     });
   }
@@ -138,12 +139,12 @@ struct Select {
 #pragma unroll 1
     for (int pair = thread_in_block(); pair < pairs; pair += threads_in_block()) {
       const int slice = pair & (slices() - 1), number = pair / slices();
-      const Summary own = summaries()[slice];
-      if (own.output < 0) continue;
-      const auto [rank, share] = quantiles.rank(number, own.values);
+      const Summary summary = summaries()[slice];
+      if (summary.output < 0) continue;
+      const auto [rank, share] = quantiles.rank(number, summary.values);
       const Key low = Ranks::at(vectors_of(slice), rank);
       const Key high = Ranks::at(vectors_of(slice), rank + (share > 0));
-      quantiles.deliver(number, own.output, low, high, share, own.values, own.nans);
+      quantiles.deliver(number, summary.output, low, high, share, summary.values, summary.nans);
     }
   }
 
@@ -175,13 +176,13 @@ struct Select {
     });
 #pragma unroll
     for (int s = 0; s < Shape::states; ++s) {
-      Summary& own = summaries()[s * Team::teams() + Team::team()];
+      Summary& summary = summaries()[s * Team::teams() + Team::team()];
       if constexpr (!Ranks::sorts) {
-        atomic_max(&own.least_flipped, Key(~states[s].least));
-        atomic_max(&own.most, states[s].most);
+        atomic_max(&summary.least_flipped, Key(~states[s].least));
+        atomic_max(&summary.most, states[s].most);
       }
-      atomic_add(&own.values, states[s].values);
-      if (states[s].nans) atomic_max(&own.nans, 1u);
+      atomic_add(&summary.values, states[s].values);
+      if (states[s].nans) atomic_max(&summary.nans, 1u);
     }
   }
 };

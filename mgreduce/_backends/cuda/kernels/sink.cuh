@@ -20,7 +20,7 @@ enum class Writes : i64 { results, partial, merged_partial };
 template <class... Outputs>
 struct Sink {
   Tuple<Outputs...> outputs;
-  // Of each result, or in the first, of the partial. A negative one is that of a flag, which is set
+  // The address of each result, or only the partial's. A negated one points to a flag, which is set
   // if any of a boolean result is true.
   i64 addresses[sizeof...(Outputs)];
   Writes writes;

@@ -18,8 +18,8 @@ MG_INLINE int threads_in_block() { return blockDim.x * blockDim.y * blockDim.z; 
 
 // What the lane `distance` away in the warp holds. The whole warp must ask.
 template <class T>
-MG_INLINE T exchanged(const T& own, int distance) {
-  auto words = bit_cast<Array<u32, sizeof(T) / 4>>(own);
+MG_INLINE T exchanged(const T& value, int distance) {
+  auto words = bit_cast<Array<u32, sizeof(T) / 4>>(value);
 #pragma unroll
   for (u32& word : words.items) word = __shfl_xor_sync(all_lanes, word, distance);
   return bit_cast<T>(words);

@@ -54,9 +54,9 @@ struct Term {
     template <class As = Value>
     MG_INLINE As value_or(int i, Value fallback) const {
       if constexpr (Valid < 0 && knows_absent<Nodes>) {
-        using Own = typename Nodes::template Node<Source>;
-        if constexpr (is_load<Own>) {
-          return nodes.elements.template operand_or<Own::operand, As>(i, fallback);
+        using Fed = typename Nodes::template Node<Source>;
+        if constexpr (is_load<Fed>) {
+          return nodes.elements.template operand_or<Fed::operand, As>(i, fallback);
         }
       }
       return valid(i) ? value(i) : fallback;
@@ -115,7 +115,7 @@ struct Fold {
   }
 };
 
-// For states that get one batch in all.
+// A fold for states that get only one batch.
 template <class ExpressionType, class... Terms>
 struct FoldOnce : Fold<ExpressionType, Terms...> {
   static constexpr bool adds_once = true;
@@ -126,7 +126,7 @@ struct FoldOnce : Fold<ExpressionType, Terms...> {
   }
 };
 
-// For states that get no more values than a subtotal takes.
+// A fold for states that get no more values than a subtotal takes.
 template <class ExpressionType, class... Terms>
 struct FoldSubtotals : Fold<ExpressionType, Terms...> {
   using StateType = Tuple<typename Terms::template Running<ExpressionType>...>;

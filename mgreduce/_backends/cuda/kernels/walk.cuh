@@ -52,12 +52,12 @@ struct Walk {
   static MG_INLINE Outputs locate_outputs(const ChunkType& chunk, i64 patch) {
     const auto& inner = chunk.kept[0];
     const i64 first = (KeptRank > 1 ? inner.take_digit(patch) : patch) * Shape::kept_width;
-    const i64 last = inner.extent - Shape::kept_width, own = lesser(first, last);
-    Outputs outputs{chunk.origin.moved(inner.stride, own)};
+    const i64 last = inner.extent - Shape::kept_width, start = lesser(first, last);
+    Outputs outputs{chunk.origin.moved(inner.stride, start)};
 #pragma unroll
     for (int o = 0; o < Shape::outs; ++o) {
       const i64 wanted = first + o * inner.patches * Shape::kept_width, at = lesser(wanted, last);
-      outputs.offsets[o] = Position{}.moved(inner.stride, at - own);
+      outputs.offsets[o] = Position{}.moved(inner.stride, at - start);
       outputs.repeated[o] = int(wanted - at);
     }
 #pragma unroll
@@ -79,7 +79,7 @@ struct Walk {
             outputs.offsets};
   }
 
-  // For slices that are exactly one patch. Their tiles often share sectors, and on an H100 run up
+  // Adds a slice that is exactly one patch. Such tiles often share sectors, and on an H100 run up
   // to 20% faster if those stay cached.
   static MG_INLINE void add_only_patch(const FoldType& fold, StateType* states,
                                        const ChunkType& chunk, const Outputs& outputs) {
