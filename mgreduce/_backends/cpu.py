@@ -313,7 +313,8 @@ def evaluate_piece(request: Request, piece: Piece) -> Iterator[tuple[tuple, list
         for reduced in slabs.boxes(slabs.reduced):
             operands = [array[(*reduced, *kept, ...)] for array in arrays]
             grid = slabs.indices(request, piece.origin, reduced)
-            yield evaluate(request, operands, len(reduced)), grid and np.asarray(grid)
+            indices = None if grid is None else np.asarray(grid)
+            yield evaluate(request, operands, len(reduced)), indices
 
     for kept in slabs.boxes(slabs.kept):
         box = [
