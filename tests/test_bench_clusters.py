@@ -18,15 +18,13 @@ from mgreduce._bench import (
     clusters,
     comparison,
     files,
-    groups,
     lazy,
-    pipelines,
+    operations,
     scaling,
     workers,
 )
-from mgreduce._bench.comparison import Computation, Timing, time_in_turn
-from mgreduce._bench.cost_model import CostModel
-from mgreduce._bench.formats import FORMATS, open_with_dask, temporary_path
+from mgreduce._bench.comparison import Bars, Computation, Timing, time_in_turn
+from mgreduce._bench.formats import FORMATS, stored
 from mgreduce._bench.oracle import WrongValueError, check_close
 from mgreduce._bench.volumes import Volume
 from mgreduce._cli import bench
@@ -84,7 +82,7 @@ def test_the_command_offers_each_suite_that_exists():
 
 def test_the_closed_forms_match_the_values():
     volume = Volume((7, 5, 9))
-    values = volume.whole().astype(np.float64)
+    values = volume[:, :, :].astype(np.float64)
     assert np.array_equal(volume.to_dask((3, 2, 4)).compute(scheduler="sync"), values)
     for axes in (None, (1,), (0, 2)):
         assert np.array_equal(volume.exact_sum(axes), values.sum(axes))
@@ -170,7 +168,7 @@ def test_dask_reports_times_and_tasks(client, capsys):
 def test_each_dask_suite_compares_right_values(client, monkeypatch, capsys, tmp_path, suite):
     monkeypatch.setattr(lazy, "STATS", {lazy.Grid((2, 1, 2), 256): [lazy.Row("stats")]})
     monkeypatch.setattr(lazy, "GROWTH", {lazy.Grid((3, 1, 1), 128): [lazy.Row("sum", (1,))]})
-    monkeypatch.setattr(pipelines, "_CHUNKS_A_SIDE", 2)
+    monkeypatch.setattr(lazy, "_CHUNKS_A_SIDE", 2)
     plot = tmp_path / "run.svg"
     options = ["--shrink", 64, "--repeats", 1, "--json", "--plot", plot]
     assert run_command("dask", "--workers", "cpu", "--suite", suite, *options) == 0
@@ -192,7 +190,7 @@ def test_a_wrong_sum_fails_the_run_and_dask_array_is_still_timed(client, monkeyp
 @pytest.fixture
 def run_chains(monkeypatch, capsys):
     """Runs on one worker, as on a GPU, so that all operands of a level lie together."""
-    monkeypatch.setattr(pipelines, "_CHUNKS_A_SIDE", 2)
+    monkeypatch.setattr(lazy, "_CHUNKS_A_SIDE", 2)
     options = {"processes": False, "n_workers": 1, "dashboard_address": ":0"}
     with mgreduce.local_cluster(device="cpu", **options) as cluster, Client(cluster) as client:
         monkeypatch.setattr(clusters, "connect", lambda settings: nullcontext(client))
@@ -210,7 +208,8 @@ def test_chains_are_timed_beside_their_direct_levels_and_dask_array(run_chains):
     suite = run_chains(status=0)
     for case, target in zip(suite["cases"], suite["targets"], strict=True):
         ours, levels = case["timings"]["mgreduce"], case["timings"]["levels"]
-        assert target["measured"] == f"{ours['seconds'] / levels['seconds']:.2f} times"
+        ratio = ours["seconds"] / levels["seconds"]
+        assert target["measured"] == f"{ratio:.2f} times as long as its levels"
         assert ("dask.array" in case["timings"]) == ("median" not in case["name"])
         assert ("not direct" in case["remark"]) == (levels["tasks"] > 0)
     assert [case["timings"]["levels"]["tasks"] for case in suite["cases"][:5]] == [0] * 5
@@ -218,16 +217,17 @@ def test_chains_are_timed_beside_their_direct_levels_and_dask_array(run_chains):
 
 def test_a_wrong_first_level_fails_each_way_to_compute_its_chains(run_chains, monkeypatch):
     mean = mgreduce.mean
-    monkeypatch.setattr(mgreduce, "mean", lambda array, axes: mean(array[1:], axes))
-    using_it = {name: chain for name, chain in pipelines.CHAINS.items() if "mean" in name}
-    monkeypatch.setattr(pipelines, "CHAINS", using_it)
+    monkeypatch.setattr(mgreduce, "mean", lambda array, axes=None: mean(array[1:], axes))
+    using_it = {name: chain for name, chain in lazy.CHAINS.items() if "mean" in name}
+    monkeypatch.setattr(lazy, "CHAINS", using_it)
     suite = run_chains(status=1)
     wrong = [set(case["errors"]) for case in suite["cases"]]
     assert (wrong, len(suite["failures"])) == ([{"mgreduce", GRAPH, "levels"}] * 2, 6)
 
 
 def test_a_chain_may_take_a_fifth_longer_than_its_levels(judged, monkeypatch):
-    monkeypatch.setattr(pipelines, "_CHUNKS_A_SIDE", 1)
+    monkeypatch.setattr(lazy, "_CHUNKS_A_SIDE", 1)
+    monkeypatch.setattr(lazy, "resident", workers.resident)
     times = [(ours, 9, 9, levels) for ours, levels in [(1.2, 1), (1.21, 1), (1, None)] * 2]
     options = ["--workers", "cpu", "--suite", "chains", "--shrink", 64]
     assert judged(times, "dask", *options) == [True, False, False] * 2
@@ -255,14 +255,14 @@ def test_groups_are_timed_beside_dask_array_and_flox(run_groups):
 
 def test_flox_falls_back_to_host_chunks_and_each_row_has_a_bar(run_groups, monkeypatch):
     pytest.importorskip("flox")
-    distribute, by_flox, on_host = mgreduce.distribute, groups.by_flox, []
+    distribute, by_flox, on_host = mgreduce.distribute, operations.by_flox, []
 
     def place(array, device="auto"):
         on_host.append(device == "cpu")
         return distribute(array)
 
     monkeypatch.setattr(mgreduce, "distribute", place)
-    monkeypatch.setattr(groups, "by_flox", lambda *a: by_flox(*a) if on_host[-1] else 1 / 0)
+    monkeypatch.setattr(operations, "by_flox", lambda *a: by_flox(*a) if on_host[-1] else 1 / 0)
     monkeypatch.setattr(lazy, "GROUPS", dict(list(lazy.GROUPS.items())[:3]))
     pretend_to_have_gpus(monkeypatch)
     suite = run_groups(workers="gpu")
@@ -284,9 +284,9 @@ def test_without_flox_our_groups_are_still_timed(run_groups, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:divide by zero")
 def test_groups_in_the_wrong_order_fail_the_run(run_groups, monkeypatch):
-    ours = groups.ours
+    ours = operations.reduce_groups
     monkeypatch.setitem(sys.modules, "flox", None)
-    monkeypatch.setattr(groups, "ours", lambda *a: {k: v[::-1] for k, v in ours(*a).items()})
+    monkeypatch.setattr(lazy, "reduce_groups", lambda *a: {k: v[::-1] for k, v in ours(*a).items()})
     assert len(run_groups(status=1)["failures"]) == 8
 
 
@@ -295,7 +295,7 @@ def test_groups_in_the_wrong_order_fail_the_run(run_groups, monkeypatch):
 def test_the_exact_median_matches_the_values(shape, axes):
     volume = Volume(shape)
     assert np.array_equal(
-        volume.exact("median", axes), np.median(volume.whole().astype(float), axes)
+        volume.exact("median", axes), np.median(volume[:, :, :].astype(float), axes)
     )
 
 
@@ -336,7 +336,7 @@ def test_a_volume_that_would_spill_is_a_recorded_failure(client, monkeypatch, ca
 )
 def test_each_bar_of_a_row_is_judged(judged, monkeypatch, ours, graph, verdicts):
     # The floor of these 500 bytes is half a second.
-    rows = [lazy.Row(direct=30, graph=3, share=0.25, cpu=15), lazy.Row(axes=(1,))]
+    rows = [lazy.Row(bars=Bars(direct=30, graph=3, share=0.25, cpu=15)), lazy.Row(axes=(1,))]
     monkeypatch.setattr(lazy, "STATS", {lazy.Grid((1, 1, 1), 5): rows})
     times, command = [(ours, 30, graph)] * 2, ["dask", "--suite", "stats", "--shrink", 1]
     assert judged(times, *command) == verdicts
@@ -350,7 +350,7 @@ def test_growth_is_judged_for_each_axis_by_our_own_time(judged):
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs", "verdicts"), [(15.1, 7.6, [True, False]), (14.9, 7.4, [False, True])]
+    ("ours", "theirs", "verdicts"), [(15.1, 7.6, [False, True]), (14.9, 7.4, [True, False])]
 )
 def test_each_file_target_can_be_missed_alone(judged, ours, theirs, verdicts):
     times = [[4 * 16**3 / (speed * 1e9) for speed in (ours, theirs)]]
@@ -359,13 +359,12 @@ def test_each_file_target_can_be_missed_alone(judged, ours, theirs, verdicts):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_format_reads_back_what_was_written_and_is_removed(name):
-    pytest.importorskip(FORMATS[name].library)
+    pytest.importorskip(FORMATS[name][0])
     volume = Volume((19, 4, 3))
-    with temporary_path(name, volume.nbytes) as path:
-        FORMATS[name].write(path, volume)
-        array = open_with_dask(name, path, volume.to_dask((6, 3, 2)), on_gpu=False)
-        assert np.array_equal(array.compute(scheduler="sync"), volume.whole())
-    assert not path.parent.exists()
+    with stored(name, volume) as file:
+        assert np.array_equal(file.to_dask((6, 3, 2)).compute(scheduler="sync"), volume[:, :, :])
+        assert np.array_equal(mgreduce.open_volume(file.path).compute(), volume[:, :, :])
+    assert not file.path.parent.exists()
 
 
 def test_a_shared_cluster_copies_its_worker_and_divides_the_memory(monkeypatch):
@@ -391,10 +390,10 @@ def test_without_a_gpu_the_error_names_cpu_workers(monkeypatch, capsys, command)
 
 def test_scaling_on_cpu_workers(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr("mgreduce._bench.scaling._GRID", (2, 2, 2))
-    monkeypatch.setattr("mgreduce._bench.cost_model._LARGE_PLANE", 2**18)
-    monkeypatch.setattr("mgreduce._bench.cost_model._MANY_TASKS", 8)
-    monkeypatch.setattr("mgreduce._bench.cost_model._MANY_CHUNKS", 8)
-    monkeypatch.setattr("mgreduce._bench.cost_model._ROUNDS", 1)
+    monkeypatch.setattr("mgreduce._bench.scaling._LARGE_PLANE", (512, 512))
+    monkeypatch.setattr("mgreduce._bench.scaling._MANY_TASKS", 8)
+    monkeypatch.setattr("mgreduce._bench.scaling._MANY_CHUNKS", 8)
+    monkeypatch.setattr("mgreduce._bench.scaling._ROUNDS", 1)
     plot = tmp_path / "run.svg"
     options = ["--workers", "cpu", "--size", "1MiB", "--repeats", 2, "--json", "--plot", plot]
     assert run_command("scaling", "--gpus", "1,2", *options) == 0
@@ -428,7 +427,7 @@ def test_a_cluster_that_does_not_start_is_a_recorded_failure(monkeypatch, capsys
     def refuse(workers, count):
         raise RuntimeError(f"no {count}")
 
-    monkeypatch.setattr(scaling, "connect", refuse)
+    monkeypatch.setattr(clusters, "connect", refuse)
     assert run_command("scaling", "--gpus", "1,2", "--workers", "cpu", "--json") == 1
     assert [text[-4:] for text in suites_of(capsys)["weak"]["failures"]] == ["no 1", "no 2"]
 
@@ -436,9 +435,9 @@ def test_a_cluster_that_does_not_start_is_a_recorded_failure(monkeypatch, capsys
 @pytest.fixture
 def run_scaling(monkeypatch, capsys):
     """Runs with no cluster, on a made-up model and made-up seconds by the name of a case."""
-    model = CostModel(1, 99, 0.25, 1024 * 2**20, 2 * 2**20, 0.5, 3, 1 / 2**20)
+    model = scaling.CostModel(1, 99, 0.25, 1024 * 2**20, 2 * 2**20, 0.5, 3, 1 / 2**20)
     pretend_to_have_gpus(monkeypatch)
-    monkeypatch.setattr(scaling, "connect", lambda *_: nullcontext())
+    monkeypatch.setattr(clusters, "connect", lambda *_: nullcontext())
     monkeypatch.setattr(scaling, "measure_costs", lambda *_: model)
     monkeypatch.setattr(
         scaling, "resident", lambda _, v, chunks, __: nullcontext(v.to_dask(chunks))
@@ -450,7 +449,7 @@ def run_scaling(monkeypatch, capsys):
         def timed(client, computations, errors):
             return timings_of({name: seconds.get(name) for name in computations})
 
-        monkeypatch.setattr(scaling, "time_in_turn", timed)
+        monkeypatch.setattr(comparison, "time_in_turn", timed)
         assert run_command("scaling", *options, "--json") == 0
         return suites_of(capsys)
 
@@ -571,10 +570,10 @@ def test_an_interrupted_suite_shows_the_rows_that_it_measured(
             raise KeyboardInterrupt
         return rounds.pop()(calls)
 
-    monkeypatch.setattr(files, "seconds_in_turn", once)
+    monkeypatch.setattr(comparison, "seconds_in_turn", once)
     options = ["--suite", suite, "--format", "zarr", "--format", "hdf5", "--size", "32KiB"]
     assert run_command("files", "--workers", "cpu", *options) == 130
-    [row] = [line for line in capsys.readouterr().out.splitlines() if "| 1.50, " in line]
+    [row] = [line for line in capsys.readouterr().out.splitlines() if "| 1.50 s |" in line]
     assert row.startswith(first_row)
 
 

@@ -17,22 +17,21 @@ from scipy import stats
 
 import mgreduce
 from mgreduce._backends.compiled import toolchain
-from mgreduce._bench import groups
-from mgreduce._bench.arrays import ArraySpec, View, build_array
-from mgreduce._bench.groups import GROUPED
-from mgreduce._bench.kernels import cpu, floor, measure, overhead, peers, suites
-from mgreduce._bench.kernels.cases import (
+from mgreduce._bench import machine, operations
+from mgreduce._bench.kernels import cpu, peers, suites
+from mgreduce._bench.kernels.suites import Measurement
+from mgreduce._bench.kernels.tables import (
     DRAWN_DTYPES,
     DRAWN_STATISTICS,
+    SUITES,
     Case,
     random_cases,
     with_data_for,
 )
-from mgreduce._bench.kernels.listed import SUITES
-from mgreduce._bench.kernels.measure import Measurement, peak_scratch
-from mgreduce._bench.kernels.operations import FUSED, arrays_in, operation_named, symmetric_mapping
+from mgreduce._bench.machine import Call, least_seconds, median_seconds, warm_seconds
+from mgreduce._bench.operations import FUSED, GROUPED, MAPPING, arrays_in, operation_named
 from mgreduce._bench.oracle import WrongValueError, check_statistic
-from mgreduce._bench.timing import Call, least_seconds, median_seconds, repeats_for, warm_seconds
+from mgreduce._bench.volumes import ArraySpec, View, build_array
 
 SMALL_DRAW = random_cases(seed=1, count=10 * len(DRAWN_STATISTICS), min_bytes=2**13)
 OUR_TIME = {"mgreduce": 0.5}
@@ -47,9 +46,9 @@ def accurate_sum(array, axes):
     return np.asarray(total).astype(np.zeros(0, array.dtype).sum().dtype)
 
 
-def measured(rows, seconds, axes=(1,), operation="sum", **layout):
+def measured(rows, seconds, axes=(1,), bar=None, **layout):
     """A case with 1,000 bytes in and out for each row, whose floor is `rows` seconds."""
-    case = Case(ArraySpec((rows, 249), "float32", **layout), axes, operation)
+    case = Case(ArraySpec((rows, 249), "float32", **layout), axes, bar=bar)
     return Measurement(
         case, bandwidth=1000, seconds=seconds, scratch_bytes=rows, output_bytes=4 * rows
     )
@@ -210,7 +209,6 @@ def test_data_is_seeded_and_fills_the_buffer():
     assert np.all(array != 0)
     assert np.unique(array[-1000:]).size > 990
     assert np.array_equal(array, build_array(spec, np)[0])
-    assert not np.array_equal(array, build_array(spec, np, seed=1)[0])
 
 
 def test_the_check_accepts_right_sums_and_notices_one_missing_element():
@@ -250,19 +248,42 @@ def test_time_is_the_median_round_over_its_calls(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("seconds", "repeats"), [(2e-4, (32, 5)), (5e-3, (4, 5)), (0.03, (1, 3)), (2.0, (1, 1))]
+    ("seconds", "repeats"), [(2e-4, (32, 5)), (5e-3, (4, 5)), (0.03, (1, 3)), (0.05, (1, 2))]
 )
 def test_slow_calls_are_repeated_less(seconds, repeats):
-    assert repeats_for(seconds) == repeats
+    starts, waits = [], []
+    warm_seconds(Call(lambda: starts.append(None), waits.append), estimate=seconds)
+    assert (len(starts) / len(waits), len(waits)) == repeats
 
 
-def test_scratch_is_the_peak_without_the_result():
-    events = [(9000, -512), (0, 4096), (4096, 1024), (0, -4096), (0, 2048), (4096, -1024)]
-    assert peak_scratch(events, [(0, 2048)]) == 5120
-    assert peak_scratch([(512, 2048)], [(512, 2048)]) == 0
-    assert peak_scratch([(512, 2048)], [(1024, 48)]) == 2000
-    two_blocks = [(0, 512), (512, 1024)]
-    assert peak_scratch(two_blocks, [(0, 500), (512, 500), (1024, 500)]) == 36
+@pytest.mark.parametrize(
+    ("events", "scratch"),
+    [
+        ([(9000, -512), (0, 2048), (2048, 1024), (2048, -1024)], 1024),  # An older block is freed.
+        ([(512, 2048)], 0),
+        ([(512, 2560)], 512),
+        ([(0, 2048), (2048, 512), (2048, -512), (2048, 1024), (2048, -1024)], 1024),
+    ],
+)
+def test_scratch_is_the_peak_without_the_result(monkeypatch, events, scratch):
+    hooks, result = [], SimpleNamespace(nbytes=2048)
+
+    class Hook:
+        def __enter__(self):
+            hooks.append(self)
+
+        def __exit__(self, *_):
+            hooks.clear()
+
+    def start():
+        for address, size in events:
+            report = hooks[0].malloc_postprocess if size > 0 else hooks[0].free_postprocess
+            report(mem_ptr=address, mem_size=abs(size), device_id=0)
+        return result
+
+    cupy = SimpleNamespace(cuda=SimpleNamespace(MemoryHook=Hook))
+    monkeypatch.setattr(suites, "array_module", lambda: cupy)
+    assert suites.call_with_scratch(start) == (result, scratch)
 
 
 def test_scores_and_lags_match_hand_computed_values(reported):
@@ -330,10 +351,10 @@ def test_a_report_keeps_skipped_peers_and_failures(monkeypatch, capsys, tmp_path
     )
 
     printed = capsys.readouterr().out
-    assert "| 512×512×512 float32, all axes | 1,000,000.0 | 1,250,000.0 (80.0%) |" in printed
+    assert "| 512×512×512 float32, all axes | 1.00 s | 1.25 s | 80.0% | 3.1% |" in printed
     assert "25.0% behind torch: 512×512×512 float32, all axes" in printed
     assert "torch can't run 512×512×512 float32, axis 0. no such dtype" in printed
-    assert "at most 1% of the input | 3.1% | NO |" in printed
+    assert "at most 1% of the input | 3.12% of the input | NO |" in printed
     assert "| Every value right | 2 of 3 | NO |" in printed
     suite = json.loads(json_file.read_text())["suites"]["sum"]
     assert suite["failures"] == ["512×512×512 float32, axis 1: 3 values are wrong"]
@@ -360,15 +381,15 @@ def test_a_missing_peer_is_an_error_only_when_named(numpy_as_gpu, monkeypatch, c
 
 
 @pytest.mark.parametrize(
-    ("call", "first", "verdicts"), [(24e-6, 2.0, [True, False]), (26e-6, 1.9, [False, True])]
+    ("call", "first", "verdicts"), [(24e-6, 2.1, [True, False]), (26e-6, 1.9, [False, True])]
 )
 def test_the_overheads_are_judged_and_small_sums_checked(
     monkeypatch, capsys, call, first, verdicts
 ):
     pretend_to_have_gpus(monkeypatch)
     monkeypatch.setattr(peers, "wait_for_gpu", id)
-    monkeypatch.setattr(overhead, "median_seconds", lambda *_: call)
-    monkeypatch.setattr(overhead, "first_call_seconds", lambda: first)
+    monkeypatch.setattr(suites, "median_seconds", lambda *_: call)
+    monkeypatch.setattr(suites, "first_call_seconds", lambda: first)
     assert run_command("--suite", "overhead", "--json") == 0
     suite = suites_of(capsys)["overhead"]
     assert (verdicts_of(suite), suite["summary"]) == (verdicts, {"first_call_seconds": first})
@@ -381,7 +402,7 @@ def test_the_overheads_are_judged_and_small_sums_checked(
 @pytest.mark.parametrize("architecture", [75, 90])
 def test_the_floor_kernel_keeps_its_wide_streaming_loads(architecture):
     nvrtc = pytest.importorskip("cupy_backends.cuda.libs.nvrtc")
-    program = nvrtc.createProgram(floor.kernel_source(), "floor.cu", (), ())
+    program = nvrtc.createProgram(suites.FLOOR_SOURCE.read_text(), "floor.cu", (), ())
     try:
         nvrtc.compileProgram(program, [f"-arch=compute_{architecture}"])
         assert nvrtc.getPTX(program).count(b"ld.global.cs.v4") >= 5
@@ -400,7 +421,7 @@ def test_json_on_stdout_is_all_that_goes_there(tiny_volume, capsys):
     assert len(cases) == 6
     for case in cases:
         assert case["ratio"] == case["seconds"]["mgreduce"] / case["seconds"]["dask.array"]
-    assert "| 8×6×10 float32, axis 2 | twins | 500 | dask.array 1000 | 2.00 |" in captured.err
+    assert "| 8×6×10 float32, axis 2 | twins | 500.00 ms | 1.00 s | 2.00 |" in captured.err
     counts = {key: len(cases) for key, cases in document["suites"]["cpu"]["summary"].items()}
     assert counts == {"statistics": 39, "groups": 7, "quantiles": 9, "small": 3}
     assert "Left out numbagg: ModuleNotFoundError" in captured.err
@@ -443,15 +464,17 @@ def test_the_cpu_suite_takes_one_core_and_gives_the_others_back(tiny_volume, mon
 @pytest.mark.parametrize("library", ["numpy", "dask.array", "flox", "numbagg", "bottleneck"])
 def test_each_peer_on_the_cpu_computes_its_cases(monkeypatch, library):
     pytest.importorskip(library)
-    monkeypatch.setattr(groups, "_FLOX_ENGINES", ["numpy"])
+    monkeypatch.setattr(operations, "_FLOX_ENGINES", ["numpy"])
     for section in cpu.sections().values():
         for case in section.cases:
             shape = (*case.array.shape[:-3], 366, 4, 6)
             array, _ = build_array(replace(case.array, shape=shape), np)
-            ours, rivals = cpu.calls_for(case, array, section.peers)
-            if library in rivals and (case.axes == (0,) or case.operation in GROUPED):
-                [right] = arrays_in(ours())
-                theirs = np.nan_to_num(rivals[library]()())  # flox's sum of no values
+            is_sampled = case.axes == (0,) or case.operation in GROUPED
+            if not (is_sampled and library in section.rivals):
+                continue
+            if start := cpu.peer_call(library, case, array):
+                [right] = arrays_in(operation_named(case.operation).bind(array, case.axes)())
+                theirs = np.nan_to_num(start())  # flox's sum of no values
                 np.testing.assert_allclose(theirs, right, atol=1e-5 * abs(right).max())
 
 
@@ -551,11 +574,11 @@ def numpy_as_gpu(monkeypatch):
         )
 
     pretend_to_have_gpus(monkeypatch)
-    monkeypatch.setattr(measure, "build_array", build_small)
-    monkeypatch.setattr(measure, "read_bandwidth", lambda buffer: 1.0)
-    monkeypatch.setattr(measure, "estimate_seconds", lambda call: (call.start(), 1.0)[1])
-    monkeypatch.setattr(measure, "call_with_scratch", lambda start: (start(), 0))
-    monkeypatch.setattr(measure, "warm_seconds", lambda call, *_: (call.start(), 1.0)[1])
+    monkeypatch.setattr(suites, "build_array", build_small)
+    monkeypatch.setattr(suites, "read_bandwidth", lambda buffer: 1.0)
+    monkeypatch.setattr(machine, "estimate_seconds", lambda call: (call.start(), 1.0)[1])
+    monkeypatch.setattr(suites, "call_with_scratch", lambda start: (start(), 0))
+    monkeypatch.setattr(machine, "warm_seconds", lambda call, *_: (call.start(), 1.0)[1])
 
 
 @pytest.mark.parametrize(
@@ -595,7 +618,7 @@ def test_match_chooses_cases_and_the_floor_counts_the_result(numpy_as_gpu, capsy
 
 
 def test_an_array_that_cannot_be_built_fails_only_its_own_cases(numpy_as_gpu, monkeypatch, capsys):
-    monkeypatch.setattr(measure, "read_bandwidth", lambda buffer: 1 / (buffer.itemsize - 1))
+    monkeypatch.setattr(suites, "read_bandwidth", lambda buffer: 1 / (buffer.itemsize - 1))
     assert run_command("--suite", "sum", "--peers", "none", "--match", "int", "--json") == 1
     result = suites_of(capsys)["sum"]
     assert [case["failure"] is None for case in result["cases"]] == [False] * 3 + [True] * 3
@@ -626,7 +649,7 @@ def test_each_statistic_is_checked_as_numpy_has_it(name, axis):
 
 
 def test_the_mapping_unpacks_an_upper_triangle_by_rows():
-    matrix = symmetric_mapping().reshape(8, 8)
+    matrix = MAPPING.reshape(8, 8)
     assert np.array_equal(matrix, matrix.T)
     assert [place for row in range(8) for place in matrix[row, row:]] == list(range(36))
 
@@ -644,8 +667,8 @@ def test_the_mapping_unpacks_an_upper_triangle_by_rows():
         (
             "sum_packed",
             (4, 5, 36),
-            lambda sums: sums[:, symmetric_mapping()],
-            lambda sums: sums[:, np.sort(symmetric_mapping())],
+            lambda sums: sums[:, MAPPING],
+            lambda sums: sums[:, np.sort(MAPPING)],
         ),
     ],
 )
@@ -691,10 +714,10 @@ def test_the_peers_that_follow_numpy_compute_each_statistic(peer, name):
     ],
 )
 def test_each_target_of_the_other_suites_can_be_missed_alone(reported, suite, shares, verdicts):
-    kinds = [(None, "sum_many"), ((1,), "sum_packed")]
+    bars = [SUITES[suite].cases[index].bar for index in (0, -1)]
     measurements = [
-        measured(1, {"mgreduce": 1 / share}, *kind)
-        for share, kind in zip(shares, kinds, strict=True)
+        measured(1, {"mgreduce": 1 / share}, bar=bar)
+        for share, bar in zip(shares, bars, strict=True)
     ]
     assert verdicts_of(reported(suite, measurements)) == [*verdicts, True]
 
@@ -723,7 +746,7 @@ def test_each_grouped_case_passes_its_check_and_one_wrong_value_is_noticed(name)
 @pytest.mark.parametrize("name", [name for name, row in GROUPED.items() if row.with_peers])
 def test_each_idiom_of_the_peers_computes_its_grouped_case(name, peer):
     row, array = GROUPED[name], grouped_array(name)
-    expected = groups.expected(row.names, *groups.inputs(row, array))
+    expected = operations.exact_groups(row.names, *row.inputs(array))
     for call in peer(array, row.axes, name).values():
         result = call.start()
         results = result if len(expected) > 1 else [result]
@@ -741,7 +764,7 @@ def test_the_groups_suite_counts_labels_and_keeps_each_peers_fastest_idiom(
     small = [replace(c, array=replace(c.array, shape=(36, 2, 36))) for c in SUITES["groups"].cases]
     monkeypatch.setitem(SUITES, "groups", SUITES["groups"]._replace(cases=small))
     monkeypatch.setattr(suites, "PEERS", {"cupy": lambda: peer})
-    monkeypatch.setattr(measure, "estimate_seconds", lambda call: call.start())
+    monkeypatch.setattr(machine, "estimate_seconds", lambda call: call.start())
     assert run_command("--suite", "groups", "--json") == 0
     suite = suites_of(capsys)["groups"]
     cases = {case["case"]["operation"]: case for case in suite["cases"]}
@@ -757,7 +780,8 @@ def test_the_groups_suite_counts_labels_and_keeps_each_peers_fastest_idiom(
 def test_a_grouped_case_must_reach_its_bar_and_lead(reported, ours, peer, verdicts):
     seconds = {"mgreduce": ours, "cupy": 9.0, "jax": peer}
     names = "sum (1,000 at random)", "sum (4 at random)"
-    measurements = [measured(1, seconds, operation=name) for name in names]
+    bars = [case.bar for case in SUITES["groups"].cases if case.operation in names]
+    measurements = [measured(1, seconds, bar=bar) for bar in bars]
     assert verdicts_of(reported("groups", measurements)) == [*verdicts, True]
 
 
@@ -768,8 +792,8 @@ def test_a_very_slow_call_is_not_made_again_after_its_estimate():
 def test_only_an_engine_of_flox_that_is_right_is_chosen(monkeypatch):
     values, keywords = np.float32([1, 2, 4]), {"by": np.array([0, 1, 0]), "size": 2}
     results = {"numpy": np.array([5, np.nan]), "flox": np.array([5, 2]), "numba": np.array([2, 5])}
-    monkeypatch.setattr(groups, "by_flox", lambda *arguments: results[arguments[-1]])
-    engine, errors = groups.try_flox("sum", values, keywords)
+    monkeypatch.setattr(operations, "by_flox", lambda *arguments: results[arguments[-1]])
+    engine, errors = operations.try_flox("sum", values, keywords)
     assert (engine, list(errors)) == ("flox", ["numpy", "numba", "numbagg"])
 
 

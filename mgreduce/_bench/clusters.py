@@ -1,7 +1,7 @@
 """Starts the clusters that benchmarks and tests run on, all on loopback."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -9,9 +9,7 @@ from distributed import Client, LocalCluster
 from distributed.system import MEMORY_LIMIT
 
 import mgreduce
-from mgreduce._bench.comparison import Bench
-from mgreduce._bench.machine import count_gpus, cpu_name, gpu_name
-from mgreduce._bench.report import Report, Settings
+from mgreduce._bench.report import Settings
 
 _DEVICE_MEMORY_SHARE = 0.8  # What dask-cuda gives a worker that has a GPU to itself.
 _START_SECONDS = 120
@@ -61,23 +59,3 @@ def connect(settings: Settings, count: int | None = None) -> Iterator[Client]:
         starting = mgreduce.local_cluster(device="cpu", **size, **options)
     with starting as cluster, Client(cluster) as client:
         yield client
-
-
-def device_of(workers: str) -> str:
-    """The name of what such workers run on. Raises `BenchmarkError` if it is absent."""
-    if workers == "cpu":
-        return cpu_name()
-    count_gpus(alternative="pass --workers cpu")
-    return gpu_name()
-
-
-def run_suites(
-    report: Report, suites: Mapping[str, Callable[[Bench], None]], names: Sequence[str]
-) -> None:
-    """Runs the named suites on one new cluster."""
-    settings, report.device = report.settings, device_of(report.settings.workers)
-    with connect(settings) as client:
-        threads = client.nthreads()
-        settings.worker_count, settings.thread_count = len(threads), sum(threads.values())
-        for name in names:
-            suites[name](Bench(report.sheets[name], client, settings))

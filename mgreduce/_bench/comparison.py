@@ -1,10 +1,11 @@
 """Times lazy computations on a cluster, from the call to the result, and ours beside a peer's."""
 
-import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
+from functools import partial
+from statistics import median
 from typing import Any, NamedTuple
 
 import dask
@@ -13,10 +14,10 @@ import numpy as np
 from distributed import Client, futures_of
 
 import mgreduce
-from mgreduce._bench.machine import BenchmarkError
+from mgreduce._bench import clusters, report
+from mgreduce._bench.machine import BenchmarkError, device_name
 from mgreduce._bench.oracle import FOUR_STATISTICS, ONE_ULP, PEER_TOLERANCE, Axes, check_close
-from mgreduce._bench.report import DASK_ARRAY, OUR_GRAPH, OURS, Settings, Sheet, noting
-from mgreduce._bench.table import number, percent
+from mgreduce._bench.report import DASK_ARRAY, OUR_GRAPH, OURS, noting, ratio
 
 # Without it the scheduler hands back the last result, or is still clearing its graph away.
 PAUSE_SECONDS = 0.15
@@ -47,27 +48,22 @@ def time_in_turn(
     They take turns, so that a change in the machine's speed falls on all alike.
     """
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in computations}
-    work, timings = {}, {}
+    timings, work = {}, dict[str, list[int]]()
     for repeat in range(max(computation.repeats for computation in computations.values())):
         for name, computation in computations.items():
             if name not in errors and repeat < computation.repeats:
                 with noting(errors, name):
                     before = None if repeat else _work_so_far(client)
                     samples[name].append(_time_once(computation))
-                    if before is not None:
-                        work[name] = (_work_so_far(client) - before).tolist()
-    for name in work:
-        if name not in errors:
-            whole, building = zip(*samples[name], strict=True)
-            medians = statistics.median(whole), statistics.median(building)
-            timings[name] = Timing(*medians, list(whole), *work[name])
-    return timings
+                    work[name] = work.get(name) or (_work_so_far(client) - before).tolist()
+                    whole, building = zip(*samples[name], strict=True)
+                    timings[name] = Timing(median(whole), median(building), [*whole], *work[name])
+    return {name: timing for name, timing in timings.items() if name not in errors}
 
 
 def seconds_in_turn(client: Client, computations: Mapping[str, Computation]) -> dict[str, float]:
     """The median seconds from `time_in_turn`. It is an error if any computation fails."""
-    errors: dict[str, str] = {}
-    timings = time_in_turn(client, computations, errors)
+    timings = time_in_turn(client, computations, errors := dict[str, str]())
     if errors:
         raise BenchmarkError("; ".join(map(": ".join, errors.items())))
     return {name: timing.seconds for name, timing in timings.items()}
@@ -85,12 +81,11 @@ def _time_once(computation: Computation) -> tuple[float, float]:
     return finished - began, built - began
 
 
-def _work_so_far(client: Client) -> np.ndarray:
-    return np.sum(list(client.run(_tasks_and_bytes_sent).values()), axis=0)
+def _work_so_far(client: Client) -> Any:
+    def count(dask_worker: Any) -> tuple[int, int]:
+        return dask_worker.state.executed_count, dask_worker.transfer_outgoing_bytes_total
 
-
-def _tasks_and_bytes_sent(dask_worker: Any) -> tuple[int, int]:
-    return dask_worker.state.executed_count, dask_worker.transfer_outgoing_bytes_total
+    return np.sum(list(client.run(count).values()), axis=0)
 
 
 def empty_tasks(count: int) -> list[Any]:
@@ -113,6 +108,16 @@ def reduce_by(library: Any, statistic: str, array: Any, axes: Axes = None) -> An
     return {name: getattr(array, name)() for name in FOUR_STATISTICS}
 
 
+class Bars(NamedTuple):
+    """The speeds that a comparison should reach. None is no bar. All but `cpu` hold on a GPU."""
+
+    direct: float | None = None  # Times the peer's speed.
+    graph: float | None = None  # The same, by the graph.
+    cpu: float | None = None  # The same, on the CPU.
+    share: float | None = None  # Of the floor's speed.
+    gb_a_second: float | None = None
+
+
 @dataclass
 class Comparison:
     """A case and its timings. The fields are keys of the JSON."""
@@ -132,24 +137,20 @@ class Comparison:
     def seconds(self, name: str = OURS) -> float | None:
         return self.timings[name].seconds if name in self.timings else None
 
-    def speed_up(self, ours: str = OURS) -> float | None:
-        return ratio(self.seconds(self.peer), self.seconds(ours))
 
-
-def ratio(numerator: float | None, denominator: float | None) -> float | None:
-    return numerator / denominator if numerator and denominator else None
-
-
+@dataclass
 class Bench:
     """A suite's cluster, and its table of comparisons."""
 
-    def __init__(self, sheet: Sheet, client: Client, settings: Settings) -> None:
-        self.sheet, self.client, self.settings = sheet, client, settings
+    sheet: report.Sheet
+    client: Client
+    settings: report.Settings
 
-    def begin(self, title: str, peer: str = DASK_ARRAY, others: Sequence[str] = ()) -> None:
-        """Starts the table, which has columns for the times of the peer and of `others`."""
-        self.sheet.begin(title, f"Times the speed of {peer}")
-        self._peer, self._others = peer, others
+    def begin(self, title: str, rivals: Sequence[str] = (DASK_ARRAY,)) -> None:
+        """Starts a table of our times and the rivals'. "peer" stands for each case's own."""
+        speed_ups, series = ["speed_up", "graph_speed_up"], [OURS, OUR_GRAPH, *rivals]
+        keys = ["seconds", "call_seconds", "bandwidth", "share", *speed_ups, "notes"]
+        self.sheet.begin(title, keys, speed_ups, series)
 
     def hold(self, stack: ExitStack, array: Any, device: Any = "auto") -> Any:
         """Keeps a Dask array on the workers until `stack` closes. Anything else passes through."""
@@ -169,55 +170,52 @@ class Bench:
         **others: Computation,
     ) -> None:
         """Times `build(mgreduce)`, by its route and by the graph, beside `build(dask.array)`."""
-        repeats = self.settings.repeats
-        ours = Computation(lambda: build(mgreduce), repeats, exact, tolerance)
-        computations = {
-            OURS: ours,
-            OUR_GRAPH: ours._replace(repeats=repeats * both_routes, compute=dask.compute),
-            **others,
-            case.peer: Computation(
-                lambda: build(da), min(repeats, peer_repeats), exact, PEER_TOLERANCE, dask.compute
-            ),
-        }
+        repeats, peer_repeats = self.settings.repeats, min(self.settings.repeats, peer_repeats)
+        ours = Computation(partial(build, mgreduce), repeats, exact, tolerance)
+        graph = ours._replace(repeats=repeats * both_routes, compute=dask.compute)
+        theirs = Computation(partial(build, da), peer_repeats, exact, PEER_TOLERANCE, dask.compute)
+        computations = {OURS: ours, OUR_GRAPH: graph, **others, case.peer: theirs}
         case.errors.clear()
         case.timings = time_in_turn(self.client, computations, case.errors)
 
     @contextmanager
-    def reporting(self, case: Comparison) -> Iterator[None]:
-        """Adds `case` to the sheet after the block, or as a failure if the block raises."""
+    def reporting(self, case: Comparison, bars: Bars) -> Iterator[None]:
+        """Adds `case` and its targets to the sheet after the block, or its failure."""
         with noting(case.errors, OURS):
             yield
-        for name, error in case.errors.items():
-            if name != case.peer:
-                suffix = {OURS: "", OUR_GRAPH: ", by the graph"}.get(name, f", {name}")
-                self.sheet.failures[case.name + suffix] = error
+        for name in filter(case.peer.__ne__, case.errors):
+            suffix = {OURS: "", OUR_GRAPH: ", by the graph"}.get(name, f", {name}")
+            self.sheet.failures[case.name + suffix] = case.errors[name]
 
-        def time_of(name: str) -> str:
-            error = case.errors.get(name)
-            return f"FAILED {error}" if error else number(case.seconds(name), 1e-3)
+        seconds = {name: timing.seconds for name, timing in case.timings.items()}
+        bandwidths = {name: case.nbytes / seconds[name] for name in seconds}
+        direct, graph = (ratio(seconds.get(case.peer), seconds.get(n)) for n in (OURS, OUR_GRAPH))
+        share = ratio(case.floor_seconds, seconds.get(OURS))
+        record = {"bandwidths": bandwidths, "speed_up": direct, "graph_speed_up": graph}
+        errors = [f"{name} FAILED {error}" for name, error in case.errors.items()]
+        self.sheet.add(
+            asdict(case) | record | {"share": share},
+            seconds=seconds | {"peer": seconds.get(case.peer)},
+            call_seconds=case.timings[OURS].graph_seconds if OURS in seconds else None,
+            bandwidth=bandwidths.get(OURS),
+            notes="; ".join(filter(None, [case.remark, *errors])),
+        )
+        bars = bars if self.settings.on_gpu else Bars(direct=bars.cpu)
+        judge, unit = self.sheet.judge, f"times the speed of {case.peer}"
+        judge(case.name, direct, bars.direct, unit)
+        judge(case.name, share, bars.share, report.OF_THE_FLOOR)
+        judge(f"{case.name}, by the graph", graph, bars.graph, unit)
+        judge(case.name, ratio(bandwidths.get(OURS), 1e9), bars.gb_a_second, "GB/s")
 
-        ours, share = case.timings.get(OURS), ratio(case.floor_seconds, case.seconds())
-        bandwidths = {name: case.nbytes / timing.seconds for name, timing in case.timings.items()}
-        speed_ups = {name: case.speed_up(name) for name in (OURS, OUR_GRAPH)}
-        cells = {
-            "Case": ", ".join(filter(None, [case.name, case.remark])),
-            "ms": time_of(OURS),
-            "Call ms": number(ours.graph_seconds if ours else None, 1e-3, 2),
-            "GB/s": number(bandwidths.get(OURS), 1e9, 2),
-            "Of the floor": percent(share),
-            "Speed-up": number(speed_ups[OURS]),
-            "By the graph, ms": time_of(OUR_GRAPH),
-            "Its speed-up": number(speed_ups[OUR_GRAPH]),
-            f"{self._peer} ms": time_of(case.peer),
-            **{f"{name.capitalize()} ms": time_of(name) for name in self._others},
-        }
-        derived = {"speed_up": speed_ups[OURS], "graph_speed_up": speed_ups[OUR_GRAPH]}
-        record = asdict(case) | {"bandwidths": bandwidths, **derived, "share": share}
-        self.sheet.add(record, cells, speed_ups)
 
-    def judge(self, case: Comparison, bar: float | None, ours: str = OURS, name: str = "") -> None:
-        """Adds the target that we reach `bar` times the peer's speed, unless `bar` is None."""
-        if bar:
-            subject = (name or case.name) + ", by the graph" * (ours == OUR_GRAPH)
-            goal = f"{subject}: at least {bar:.3g} times the speed of {case.peer}"
-            self.sheet.judge(goal, case.speed_up(ours), least=bar)
+def run_suites(
+    settings: report.Settings, sheets: dict[str, report.Sheet], suites: Mapping[str, Any]
+) -> str:
+    """Runs, in their order and on one new cluster, the suites that have a sheet."""
+    device = device_name(settings.on_gpu)
+    with clusters.connect(settings) as client:
+        threads = client.nthreads()
+        settings.worker_count, settings.thread_count = len(threads), sum(threads.values())
+        for name in filter(sheets.__contains__, suites):
+            suites[name](Bench(sheets[name], client, settings))
+    return device

@@ -1,51 +1,44 @@
-"""Writes a volume in each file format, and reads pieces of it with the format's own library."""
+"""Writes the benchmarks' files, plain and compressed, and reads them with their own libraries."""
 
-import os
+import itertools
+import math
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import dask.array as da
 import numpy as np
 from dask.utils import format_bytes
 
-from mgreduce._bench.machine import BenchmarkError, array_module
-from mgreduce._bench.volumes import DTYPE, Volume, as_dask_array
+from mgreduce._backends.threads import most_threads
+from mgreduce._bench.machine import BenchmarkError
+from mgreduce._bench.oracle import WrongValueError
+from mgreduce._bench.volumes import DTYPE, Volume, statistics_of
 
-Slices = tuple[slice, ...]
-
-_DATASET = "volume"
-_SLAB_PLANES = 8
-_WRITING_THREADS = min(8, os.cpu_count() or 1)
-
-
-class FileKind(NamedTuple):
-    """Files are uncompressed, so that reading doesn't hide all else, and stored plane by plane."""
-
-    library: str
-    suffix: str
-    write: Callable[[Path, Volume], None]
-    read: Callable[[Path, Slices], np.ndarray]
+# By format: its library and its suffix.
+FORMATS = {
+    "npy": ("numpy", ".npy"),
+    "zarr": ("zarr", ".zarr"),
+    "hdf5": ("h5py", ".h5"),
+    "tiff": ("tifffile", ".tif"),
+}
+COMPRESSIONS = {"zarr": "Zstandard", "hdf5": "gzip", "tiff": "deflate"}
 
 
-@dataclass(frozen=True)
-class _OpenedByWorkers:
-    """An open file can't be sent to a worker, and a memory map would be copied into the graph."""
+_DATASET, _SLAB_PLANES = "volume", 8
+_COUNT_DTYPE, _MEAN_COUNT = np.dtype("<u2"), 300
+_BLOCK_SIDE, _BLOCKS_ACROSS = 128, 8
+_DISTINCT_BLOCKS = 7  # Drawing and compressing every block would take longer than the benchmark.
 
-    read: Callable[[Path, Slices], np.ndarray]
-    path: Path
-    shape: tuple[int, ...]
-
-    dtype = DTYPE
-    ndim = 3
-
-    def __getitem__(self, slices: Slices) -> np.ndarray:
-        return self.read(self.path, slices)
+Streams = list[tuple[Path, int, int]]  # Each compressed piece's file, offset and length.
+Decode = Callable[[bytes, np.ndarray], Any]  # It may use the array, of a block's bytes.
 
 
 @contextmanager
@@ -57,113 +50,126 @@ def temporary_path(format_name: str, nbytes: int) -> Iterator[Path]:
                 f"{Path(folder).parent} has {format_bytes(free)} free, and the file takes "
                 f"{format_bytes(nbytes)}. Choose a smaller size, or set TMPDIR."
             )
-        yield Path(folder, "volume").with_suffix(FORMATS[format_name].suffix)
+        yield Path(folder, "volume").with_suffix(FORMATS[format_name][1])
 
 
-def open_with_dask(format_name: str, path: Path, like: da.Array, on_gpu: bool) -> da.Array:
-    """The file as a user of dask.array would open it, in the chunks of `like`."""
-    source = _OpenedByWorkers(FORMATS[format_name].read, path, like.shape)
-    array = as_dask_array(source, like.chunks)
-    if not on_gpu:
-        return array
-    cupy = array_module(on_gpu)
-    return array.map_blocks(cupy.asarray, meta=cupy.empty((0,) * array.ndim, DTYPE))
+@dataclass(frozen=True, kw_only=True)
+class StoredVolume(Volume):
+    """A volume whose slices come from its file, as a user of dask.array would read them.
+
+    An open file can't be sent to a worker, and a memory map would be copied into the graph.
+    """
+
+    format_name: str
+    path: Path
+
+    def __getitem__(self, slices: tuple[slice, ...]) -> np.ndarray:
+        library = import_module(FORMATS[self.format_name][0])
+        if self.format_name == "npy":
+            return np.asarray(np.load(self.path, mmap_mode="r")[slices])
+        if self.format_name == "zarr":
+            return library.open_array(self.path, mode="r")[slices]
+        if self.format_name == "hdf5":
+            with library.File(self.path, "r") as file:
+                return file[_DATASET][slices]
+        pages = library.imread(self.path, key=range(slices[0].start, slices[0].stop))
+        return pages.reshape(-1, *self.shape[1:])[:, slices[1], slices[2]]
 
 
-def _slabs(volume: Volume) -> Iterator[Slices]:
-    depth = volume.shape[0]
-    for start in range(0, depth, _SLAB_PLANES):
-        yield slice(start, min(start + _SLAB_PLANES, depth)), slice(None), slice(None)
+@contextmanager
+def stored(format_name: str, volume: Volume) -> Iterator[StoredVolume]:
+    """Writes `volume` plane by plane, uncompressed so that reading doesn't hide all else."""
+    library, shape = import_module(FORMATS[format_name][0]), volume.shape
+    layout = {"shape": shape, "dtype": DTYPE, "chunks": (1, *shape[1:])}
+    fill = partial(volume.to_dask((_SLAB_PLANES, -1, -1)).store, lock=False, scheduler="threads")
+    planes = (volume[index : index + 1, :, :][0] for index in range(shape[0]))
+    with temporary_path(format_name, volume.nbytes) as path:
+        if format_name == "npy":
+            with path.open("wb") as file:
+                header = {"descr": DTYPE.str, "fortran_order": False, "shape": shape}
+                np.lib.format.write_array_header_1_0(file, header)
+                file.writelines(planes)
+        elif format_name == "zarr":
+            fill(library.create_array(path, **layout, compressors=None))
+        elif format_name == "hdf5":
+            with library.File(path, "w") as file:
+                fill(file.create_dataset(_DATASET, **layout))
+        else:
+            library.imwrite(path, planes, shape=shape, dtype=DTYPE, bigtiff=True, photometric=1)
+        yield StoredVolume(shape, format_name=format_name, path=path)
 
 
-def _fill(target: Any, volume: Volume) -> None:
-    def write_slab(slab: Slices) -> None:
-        target[slab] = volume[slab]
+class Counts:
+    """A detector's Poisson noise in cubic blocks, of which a few take turns."""
 
-    with ThreadPoolExecutor(_WRITING_THREADS) as pool:
-        list(pool.map(write_slab, _slabs(volume)))
+    def __init__(self, nbytes: int) -> None:
+        layer = _COUNT_DTYPE.itemsize * _BLOCKS_ACROSS**2
+        # A multiple of the blocks across, so that a block divides into a TIFF's strips.
+        multiples = max(int(math.cbrt(nbytes / layer)) // _BLOCKS_ACROSS, 1)
+        self.side = min(_BLOCK_SIDE, multiples * _BLOCKS_ACROSS)
+        self.grid = max(round(nbytes / (layer * self.side**3)), 1), *[_BLOCKS_ACROSS] * 2
+        shape = tuple(count * self.side for count in self.grid)
+        self.nbytes = math.prod(shape) * _COUNT_DTYPE.itemsize
+        drawn = np.random.default_rng(0).poisson(_MEAN_COUNT, (_DISTINCT_BLOCKS, *[self.side] * 3))
+        self._blocks = drawn.astype(_COUNT_DTYPE)
+        self._layout: dict[str, Any] = {"shape": shape, "dtype": _COUNT_DTYPE}
+        tallies = self._cells(lambda block: np.unique(block, return_counts=True))
+        self._exact = statistics_of(*np.hstack([tally for _, tally in tallies]))
 
+    def check(self, names: Sequence[str], found: Mapping[str, Any]) -> None:
+        for name in names:
+            if not math.isclose(found[name], self._exact[name], rel_tol=1e-12):
+                raise WrongValueError(f"{name} is {found[name]}, not {self._exact[name]}")
 
-def _write_npy(path: Path, volume: Volume) -> None:
-    header = {"descr": DTYPE.str, "fortran_order": False, "shape": volume.shape}
-    with path.open("wb") as file:
-        np.lib.format.write_array_header_1_0(file, header)
-        for slab in _slabs(volume):
-            file.write(volume[slab].data)
+    def write(self, format_name: str, path: Path) -> Callable[[], object]:
+        """Returns a function that reads and decodes the file on every core, and keeps nothing."""
+        write = getattr(self, f"_write_{format_name}")
+        streams, decode = write(import_module(FORMATS[format_name][0]), path)
 
+        def drain(waiting: Iterator[tuple[Path, int, int]]) -> None:
+            room = np.empty(self._blocks[0].nbytes, np.uint8)
+            for piece, offset, length in waiting:
+                with piece.open("rb", buffering=0) as file:
+                    file.seek(offset)
+                    decode(file.read(length), room)
 
-def _read_npy(path: Path, slices: Slices) -> np.ndarray:
-    return np.asarray(np.load(path, mmap_mode="r")[slices])
+        def decode_all() -> object:
+            with ThreadPoolExecutor(threads := most_threads()) as pool:
+                return list(pool.map(drain, [iter(streams)] * threads))
 
+        return decode_all
 
-def _write_zarr(path: Path, volume: Volume) -> None:
-    import zarr
+    def _cells(self, encode: Callable[[np.ndarray], Any]) -> Iterator[tuple[tuple[int, ...], Any]]:
+        """Each block's place in the grid, and what `encode` makes of it."""
+        return zip(np.ndindex(self.grid), itertools.cycle(map(encode, self._blocks)))
 
-    plane = (1, *volume.shape[1:])
-    stored = zarr.create_array(
-        str(path), shape=volume.shape, chunks=plane, dtype=DTYPE, compressors=None
-    )
-    _fill(stored, volume)
+    def _write_zarr(self, zarr: Any, path: Path) -> tuple[Streams, Decode]:
+        codec, streams = import_module("numcodecs").Zstd(1), []
+        layout = self._layout | {"chunks": self._blocks[0].shape}
+        array = zarr.create_array(path, **layout, compressors=zarr.codecs.ZstdCodec(level=1))
+        for cell, data in self._cells(codec.encode):
+            file = path / array.metadata.encode_chunk_key(cell)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            streams.append((file, 0, file.write_bytes(data)))
+        return streams, codec.decode
 
+    def _write_hdf5(self, h5py: Any, path: Path) -> tuple[Streams, Decode]:
+        streams, layout = Streams(), self._layout | {"chunks": self._blocks[0].shape}
+        with h5py.File(path, "w") as file:
+            dataset = file.create_dataset(_DATASET, **layout, compression="gzip").id
+            for cell, data in self._cells(lambda block: zlib.compress(block.data, 4)):
+                dataset.write_direct_chunk([index * self.side for index in cell], data)
+            dataset.chunk_iter(lambda chunk: streams.append((path, chunk.byte_offset, chunk.size)))
+        return streams, lambda data, room: zlib.decompress(data, bufsize=len(room))
 
-def _read_zarr(path: Path, slices: Slices) -> np.ndarray:
-    import zarr
-
-    return np.asarray(zarr.open_array(str(path), mode="r")[slices])
-
-
-def _write_hdf5(path: Path, volume: Volume) -> None:
-    import h5py
-
-    plane = (1, *volume.shape[1:])
-    with h5py.File(path, "w") as file:
-        _fill(file.create_dataset(_DATASET, volume.shape, DTYPE, chunks=plane), volume)
-
-
-def _read_hdf5(path: Path, slices: Slices) -> np.ndarray:
-    import h5py
-
-    with h5py.File(path, "r") as file:
-        return file[_DATASET][slices]
-
-
-def _write_tiff(path: Path, volume: Volume) -> None:
-    import tifffile
-
-    planes = (plane for slab in _slabs(volume) for plane in volume[slab])
-    tifffile.imwrite(
-        path, planes, shape=volume.shape, dtype=DTYPE, bigtiff=True, photometric="minisblack"
-    )
-
-
-def _read_tiff(path: Path, slices: Slices) -> np.ndarray:
-    import tifffile
-
-    pages = tifffile.imread(path, key=range(slices[0].start, slices[0].stop))
-    return pages.reshape(-1, *pages.shape[-2:])[:, slices[1], slices[2]]
-
-
-def _write_npy_snapshots(path: Path, values: np.ndarray) -> Path:
-    for index, snapshot in enumerate(values):
-        np.save(path.with_stem(str(index)), snapshot)
-    return path.with_stem("*")
-
-
-def _write_zarr_snapshots(path: Path, values: np.ndarray) -> Path:
-    import zarr
-
-    zarr.create_array(path, data=values, chunks=(1, *values.shape[1:]))  # Zstandard by default.
-    return path
-
-
-FORMATS = {
-    "npy": FileKind("numpy", ".npy", _write_npy, _read_npy),
-    "zarr": FileKind("zarr", ".zarr", _write_zarr, _read_zarr),
-    "hdf5": FileKind("h5py", ".h5", _write_hdf5, _read_hdf5),
-    "tiff": FileKind("tifffile", ".tif", _write_tiff, _read_tiff),
-}
-# By format: the case's name, and a writer of snapshots that returns what to open.
-SNAPSHOTS = {
-    "npy": ("npy, a file for each", _write_npy_snapshots),
-    "zarr": ("zarr, Zstandard, a chunk for each", _write_zarr_snapshots),
-}
+    def _write_tiff(self, tifffile: Any, path: Path) -> tuple[Streams, Decode]:
+        """A strip holds a share of a block, which moves values and changes no statistic."""
+        size, layout = _BLOCKS_ACROSS * self.side**2, self._layout | {"rowsperstrip": self.side}
+        cells = self._cells(lambda block: [zlib.compress(s.data) for s in block.reshape(-1, size)])
+        strips = (strip for _, encoded in cells for strip in encoded)
+        tifffile.imwrite(path, strips, **layout, compression="zlib", bigtiff=True, photometric=1)
+        with tifffile.TiffFile(path) as tiff:
+            pages = [zip(page.dataoffsets, page.databytecounts, strict=True) for page in tiff.pages]
+        inflate = tifffile.TIFF.DECOMPRESSORS[tifffile.COMPRESSION.ADOBE_DEFLATE]
+        streams = [(path, *place) for page in pages for place in page]
+        return streams, lambda data, room: inflate(data, out=size * _COUNT_DTYPE.itemsize)

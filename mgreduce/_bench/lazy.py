@@ -6,35 +6,30 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
 from itertools import permutations
+from types import SimpleNamespace
 from typing import Any, NamedTuple
+from warnings import catch_warnings
 
 import dask
 import dask.array as da
 import numpy as np
 
 import mgreduce
-from mgreduce._bench import groups
-from mgreduce._bench.clusters import run_suites
-from mgreduce._bench.comparison import (
-    Bench,
-    Comparison,
-    Computation,
-    affordable_repeats,
-    empty_tasks,
-    ratio,
-    reduce_by,
-    time_in_turn,
-)
+from mgreduce._bench import comparison, operations
+from mgreduce._bench.comparison import Bars, Bench, Comparison, Computation, reduce_by
 from mgreduce._bench.files import compare_on_file
-from mgreduce._bench.groups import FLOX, GROUPED, Grouped
-from mgreduce._bench.kernels.floor import read_bandwidth
-from mgreduce._bench.machine import array_module
-from mgreduce._bench.oracle import FOUR_STATISTICS, Axes
-from mgreduce._bench.pipelines import chains_suite, pipelines_suite
-from mgreduce._bench.report import OUR_GRAPH, Report
-from mgreduce._bench.table import describe_axes, number, percent, print_list
-from mgreduce._bench.volumes import Volume, cube_side
+from mgreduce._bench.kernels.suites import read_bandwidth
+from mgreduce._bench.machine import array_module, module_of
+from mgreduce._bench.operations import FLOX, GROUPED, Grouped, reduce_groups
+from mgreduce._bench.oracle import ONE_ULP, Axes
+from mgreduce._bench.report import DASK_ARRAY, Settings, Sheet, describe_axes, print_list, ratio
+from mgreduce._bench.volumes import DTYPE, Volume, cube_side
 from mgreduce._bench.workers import resident
+
+_CHUNK_SIDE, _CHUNKS_A_SIDE, _MONTHS = 128, 4, 12
+_SCALE = 2.0**-24  # Brings a volume's values below 1.
+_TOLERANCE = 4 * ONE_ULP  # In a chain, each level and each step rounds once.
+LEVELS = "levels"
 
 
 class Grid(NamedTuple):
@@ -43,70 +38,64 @@ class Grid(NamedTuple):
 
 
 class Row(NamedTuple):
-    """A reduction of resident chunks, and the bars that it is held to. None is no bar."""
+    """A reduction of resident chunks."""
 
     statistic: str = "sum"
     axes: Axes = None
-    direct: float | None = None  # Times dask.array's speed, on a GPU.
-    graph: float | None = None  # The same, by the graph.
-    share: float | None = None  # Of the floor's speed.
-    cpu: float | None = None  # Times dask.array's speed, on the CPU.
+    bars: Bars = Bars()
     with_peer: bool = True
 
 
-def _sums(**bars: Any) -> list[Row]:
-    """Sums over all axes and over axis 1. Each keyword gives a bar for the one and the other."""
-    return [
-        Row(axes=axes, **{name: pair[index] for name, pair in bars.items()})
-        for index, axes in enumerate([None, (1,)])
-    ]
+def _sums(whole: Bars, along: Bars | None = None) -> list[Row]:
+    """Sums over all axes and over axis 1. The second has the same bars, unless they are given."""
+    return [Row(bars=whole), Row(axes=(1,), bars=along or whole)]
 
 
 _LEVEL = 1 / 1.15  # As fast as dask.array, within the noise.
 _512_IN_1, _512_IN_64 = Grid((1, 1, 1), 512), Grid((4, 4, 4), 128)
 _2048_IN_64, _2048_IN_512 = Grid((4, 4, 4), 512), Grid((8, 8, 8), 256)
 RESIDENT = {
-    _512_IN_1: _sums(direct=(4, 4), graph=(_LEVEL, _LEVEL)),
-    Grid((2, 2, 2), 256): _sums(graph=(_LEVEL, _LEVEL)),
-    Grid((4, 4, 4), 32): _sums(cpu=(15, 15)),
-    _512_IN_64: _sums(direct=(30, 25), graph=(3.5, 3.5)),
-    _2048_IN_64: _sums(share=(0.7, 0.35), graph=(3.5, 3.5)),
-    _2048_IN_512: _sums(share=(0.7, 0.35), graph=(10, 10)),
+    _512_IN_1: _sums(Bars(direct=4, graph=_LEVEL)),
+    Grid((2, 2, 2), 256): _sums(Bars(graph=_LEVEL)),
+    Grid((4, 4, 4), 32): _sums(Bars(cpu=15)),
+    _512_IN_64: _sums(Bars(direct=30, graph=3.5), Bars(direct=25, graph=3.5)),
+    _2048_IN_64: _sums(Bars(share=0.7, graph=3.5), Bars(share=0.35, graph=3.5)),
+    _2048_IN_512: _sums(Bars(share=0.7, graph=10), Bars(share=0.35, graph=10)),
 }
 GROWTH = dict.fromkeys(
-    [_512_IN_64, Grid((10, 8, 8), 128), _2048_IN_64, Grid((16, 16, 16), 128)], _sums()
+    [_512_IN_64, Grid((10, 8, 8), 128), _2048_IN_64, Grid((16, 16, 16), 128)], _sums(Bars())
 )
 STATS = {
-    _512_IN_1: [Row("stats", direct=8)],
-    _512_IN_64: [Row("stats", direct=100, graph=8, cpu=1)],
-    _2048_IN_64: [Row("stats", share=0.6, graph=8, cpu=1)],
+    _512_IN_1: [Row("stats", bars=Bars(direct=8))],
+    _512_IN_64: [Row("stats", bars=Bars(direct=100, graph=8, cpu=1))],
+    _2048_IN_64: [Row("stats", bars=Bars(share=0.6, graph=8, cpu=1))],
 }
 MEDIANS = {
     # dask.array has no median over all axes.
     _2048_IN_512: [Row("sum", with_peer=False), Row("median", with_peer=False)],
-    _512_IN_64: [Row("median", (0,), direct=5), Row("median", (2,), direct=5)],
+    _512_IN_64: [Row("median", (0,), Bars(direct=5)), Row("median", (2,), Bars(direct=5))],
 }
-GROUPS = {"histogram (256 bins)": Grouped(partial(groups.even_bins, 0, 2**24), ("count",))} | {
+GROUPS = {"histogram (256 bins)": Grouped("even bins", (0, 2**24), ("count",))} | {
     name: GROUPED[name]
     for name in ("sum (1,000 at random)", "sum (cubes of 16³)", "mean (months by month)")
 }
 
 _FEW_CHUNKS, _MORE_CHUNKS = 64, 640
-_MOST_MS_FOR_CHUNKS = 3  # What 4,096 chunks may add to 64 of the same total size.
-_MOST_SUMS_A_MEDIAN = 5
-_FILE_SIDE, _FILE_GB_A_SECOND, _FILE_SPEED_UP = 1024, 15, 2
-_GROUPS_SPEED_UP = 10
+_FILE_SIDE = 1024
 _LEAST_GROUPS_SIDE = 3  # Smaller chunks would leave a month empty.
 _FLOOR_BUFFER_BYTES = 1 << 30
 
 
-def run(report: Report) -> None:
-    run_suites(report, SUITES, report.settings.suites)
+def run(settings: Settings, sheets: dict[str, Sheet]) -> str:
+    return comparison.run_suites(settings, sheets, {name: SUITES[name] for name in sheets})
 
 
-def _compare_grids(bench: Bench, title: str, grids: dict[Grid, list[Row]]) -> list[Comparison]:
+def _compare_grids(title: str, grids: dict[Grid, list[Row]], bench: Bench) -> list[Comparison]:
     settings, done = bench.settings, []
-    bandwidth = bench.client.submit(_read_bandwidth).result() if settings.on_gpu else None
+    # The buffer holds no zeros, which a GPU may read faster than real data.
+    buffer = Volume((cube_side(_FLOOR_BUFFER_BYTES, 4),) * 3, on_gpu=True)
+    reading = dask.delayed(lambda: read_bandwidth(buffer[:, :, :]))()
+    bandwidth = reading.compute() if settings.on_gpu else None
     bench.begin(title)
     for grid, rows in grids.items():
         if (chunks := math.prod(grid.counts)) > (settings.max_chunks or math.inf):
@@ -115,108 +104,82 @@ def _compare_grids(bench: Bench, title: str, grids: dict[Grid, list[Row]]) -> li
         volume = Volume(tuple(count * side for count in grid.counts), settings.on_gpu)
         array, floor = None, ratio(volume.nbytes, bandwidth)
         with ExitStack() as stack:
-            for row in rows:
-                name = f"{volume} in {chunks:,}, {describe_axes(row.axes)}"
-                name = "median of " * (row.statistic == "median") + name
-                case = Comparison(name, volume.shape, volume.nbytes, chunks, row.axes, floor)
-                with bench.reporting(case):
+            for statistic, axes, bars, with_peer in rows:
+                name = f"{volume} in {chunks:,}, {describe_axes(axes)}"
+                name = "median of " * (statistic == "median") + name
+                case = Comparison(name, volume.shape, volume.nbytes, chunks, axes, floor)
+                with bench.reporting(case, bars):
                     if array is None:  # A volume that doesn't fit fails each of its cases.
                         array = stack.enter_context(resident(bench.client, volume, (side,) * 3))
-                    build = partial(reduce_by, statistic=row.statistic, array=array, axes=row.axes)
-                    repeats = affordable_repeats(chunks, row.axes, settings.repeats) * row.with_peer
-                    bench.compare(case, build, volume.exact(row.statistic, row.axes), repeats)
-                _judge_row(bench, case, row)
+                    build = partial(reduce_by, statistic=statistic, array=array, axes=axes)
+                    repeats = comparison.affordable_repeats(chunks, axes, settings.repeats)
+                    bench.compare(case, build, volume.exact(statistic, axes), repeats * with_peer)
                 done.append(case)
     return done
 
 
-def _judge_row(bench: Bench, case: Comparison, row: Row) -> None:
-    bench.judge(case, row.direct if bench.settings.on_gpu else row.cpu)
-    if bench.settings.on_gpu:
-        if row.share:
-            goal = f"{case.name}: {row.share:.0%} of the floor's speed"
-            bench.sheet.judge(goal, ratio(case.floor_seconds, case.seconds()), percent, row.share)
-        bench.judge(case, row.graph, OUR_GRAPH)
-
-
-def _read_bandwidth() -> float:
-    # The buffer holds no zeros, which a GPU may read faster than real data.
-    return read_bandwidth(Volume((cube_side(_FLOOR_BUFFER_BYTES, 4),) * 3, True).whole())
-
-
 def _resident_suite(bench: Bench) -> None:
-    _compare_grids(bench, "Sums of resident chunks", RESIDENT)
-    empty = {"an empty task": Computation(partial(empty_tasks, 1), bench.settings.repeats)}
-    for timing in time_in_turn(bench.client, empty, bench.sheet.failures).values():
+    _compare_grids("Sums of resident chunks", RESIDENT, bench)
+    empty = Computation(partial(comparison.empty_tasks, 1), bench.settings.repeats)
+    timings = comparison.time_in_turn(bench.client, {"an empty task": empty}, bench.sheet.failures)
+    for timing in timings.values():
         bench.sheet.summary["empty_task"] = asdict(timing)
-        print_list([f"An empty task takes {number(timing.seconds, 1e-3)} ms."])
+        print_list([f"An empty task takes {timing.seconds * 1e3:.1f} ms."])
 
 
 def _growth_suite(bench: Bench) -> None:
-    for few, many in permutations(_compare_grids(bench, "More chunks", GROWTH), 2):
+    judge = partial(bench.sheet.judge, at_most=True)
+    for few, many in permutations(_compare_grids("More chunks", GROWTH, bench), 2):
         less, more, growth = few.seconds(), many.seconds(), many.nbytes / few.nbytes
-        if few.axes != many.axes or few.chunks != _FEW_CHUNKS or not (less and more):
-            continue
-        span, axes = f"{few.chunks} to {many.chunks:,} chunks", describe_axes(few.axes)
-        if many.chunks == _MORE_CHUNKS and growth > 1:
-            goal = f"{span}, {axes}: time grows no faster than data"
-            bench.sheet.judge(goal, more / less, most=growth)
-        elif bench.settings.on_gpu and growth == 1:
-            goal = f"{span} of one volume, {axes}: at most {_MOST_MS_FOR_CHUNKS} ms more"
-            added = (more - less) * 1e3
-            bench.sheet.judge(goal, added, "{:,.1f} ms".format, most=_MOST_MS_FOR_CHUNKS)
-
-
-def _stats_suite(bench: Bench) -> None:
-    _compare_grids(bench, f"{', '.join(FOUR_STATISTICS)} of resident chunks", STATS)
+        if few.axes == many.axes and few.chunks == _FEW_CHUNKS and less and more:
+            name = f"{few.chunks} to {many.chunks:,} chunks, {describe_axes(few.axes)}"
+            if many.chunks == _MORE_CHUNKS and growth > 1:
+                judge(name, more / less, growth, f"times as long, for {growth:g} times the data")
+            elif bench.settings.on_gpu and growth == 1:
+                judge(name, (more - less) * 1e3, 3, "ms more, for the same volume")
 
 
 def _quantiles_suite(bench: Bench) -> None:
-    done = _compare_grids(bench, "Medians of resident chunks", MEDIANS)
+    done = _compare_grids("Medians of resident chunks", MEDIANS, bench)
     if bench.settings.on_gpu and (whole := [case for case in done if case.axes is None]):
         total, median = whole
-        goal = f"{median.name}: at most {_MOST_SUMS_A_MEDIAN} times as long as the sum"
-        bench.sheet.judge(goal, ratio(median.seconds(), total.seconds()), most=_MOST_SUMS_A_MEDIAN)
+        sums = ratio(median.seconds(), total.seconds())
+        bench.sheet.judge(median.name, sums, 5, "times as long as the sum", at_most=True)
 
 
 def _file_suite(bench: Bench) -> None:
     bench.begin("The sum of a cached file")
     volume = Volume((max(1, _FILE_SIDE // bench.settings.shrink),) * 3)
-    case = compare_on_file(bench, "npy", volume, "sum")
-    if bench.settings.on_gpu:
-        goal, speed = f"At least {_FILE_GB_A_SECOND} GB/s", ratio(case.nbytes / 1e9, case.seconds())
-        bench.sheet.judge(goal, speed, "{:,.2f} GB/s".format, _FILE_GB_A_SECOND)
-        bench.judge(case, _FILE_SPEED_UP, name="A cached file")
+    compare_on_file(bench, "npy", volume, "sum", Bars(direct=2, gb_a_second=15))
 
 
 def _groups_suite(bench: Bench) -> None:
     side = max(_LEAST_GROUPS_SIDE, _512_IN_64.side // bench.settings.shrink)
     volume = Volume(tuple(count * side for count in _512_IN_64.counts), bench.settings.on_gpu)
-    placed = resident(bench.client, volume, (side,) * 3, mgreduce.distribute)
-    with placed as values, ExitStack() as stack:
-        title = f"Groups of {len(values)}³ in {values.npartitions} resident chunks"
-        bench.begin(title, "the peer")
+    with resident(bench.client, volume, (side,) * 3, mgreduce.distribute) as values:
+        bench.begin(f"Groups of {len(values)}³ in {values.npartitions} resident chunks", ["peer"])
         for name, row in GROUPS.items():
             case = Comparison(name, volume.shape, volume.nbytes, values.npartitions, row.axes)
-            with bench.reporting(case):
-                _compare_groups(bench, case, row, values, partial(bench.hold, stack))
-            bench.judge(case, _GROUPS_SPEED_UP if bench.settings.on_gpu else None)
+            with bench.reporting(case, Bars(direct=10)), ExitStack() as stack:
+                _compare_groups(bench, stack, case, row, values)
 
 
 def _compare_groups(
-    bench: Bench, case: Comparison, row: Grouped, values: da.Array, hold: Callable[..., Any]
+    bench: Bench, stack: ExitStack, case: Comparison, row: Grouped, values: da.Array
 ) -> None:
-    [name], keywords, on_gpu = row.names, row.groups(case.shape, np), bench.settings.on_gpu
+    keywords_for = partial(operations.keywords_of, row.kind, row.size, case.shape)
+    [name], keywords, on_gpu = row.names, keywords_for(np), bench.settings.on_gpu
     if "by" in keywords and row.axes is None:
-        labels = dask.delayed(_labels)(row.groups, case.shape, on_gpu)
+        labels = dask.delayed(lambda: keywords_for(array_module(on_gpu))["by"])()
         meta = array_module(on_gpu).empty((0, 0, 0), np.int32)
         views = da.from_delayed(labels, case.shape, meta=meta).rechunk(values.chunks)
-        keywords["by"] = hold(views.map_blocks(lambda view: view.copy(), meta=meta))
-    exact = dask.delayed(groups.expected_on_host)(name, values, keywords).compute()
+        keywords["by"] = bench.hold(stack, views.map_blocks(lambda view: view.copy(), meta=meta))
+    wide = dask.delayed(operations.exact_groups)(row.names, values, keywords)[name]
+    exact = dask.delayed(mgreduce.to_host)(wide).compute()
 
     def compare(remark: str, theirs: Any, peer_repeats: int) -> None:
         def build(library: Any) -> Any:
-            return theirs() if library is da else groups.ours(row.names, values, keywords)[name]
+            return theirs() if library is da else reduce_groups(row.names, values, keywords)[name]
 
         case.remark = remark
         bench.compare(case, build, exact, peer_repeats)
@@ -227,15 +190,15 @@ def _compare_groups(
     for place in ["GPU", "host"] if on_gpu else ["host"]:
         theirs, by = values, keywords["by"]
         if on_gpu and place == "host":
-            theirs, by = hold(theirs, "cpu"), hold(by, "cpu")
+            theirs, by = bench.hold(stack, theirs, "cpu"), bench.hold(stack, by, "cpu")
         # The engines are tried on one chunk, since the slowest take many seconds on them all.
         first = tuple(slice(length) for length in theirs.chunksize)
         sample = keywords | {"by": by[first[: by.ndim]]}
-        engine, errors = dask.delayed(groups.try_flox)(name, theirs[first], sample).compute()
+        engine, errors = dask.delayed(operations.try_flox)(name, theirs[first], sample).compute()
         for failed, reason in errors.items():
             case.skipped[f"{FLOX}, engine {failed}, {place} chunks"] = reason
         if engine:
-            by_flox = partial(groups.by_flox, name, theirs, keywords | {"by": by}, engine)
+            by_flox = partial(operations.by_flox, name, theirs, keywords | {"by": by}, engine)
             remark = f"beside {FLOX}, engine {engine}, on {place} chunks"
             compare(remark, by_flox, 3 if place == "GPU" else 1)
             if FLOX in case.timings or place == "host":
@@ -244,17 +207,150 @@ def _compare_groups(
     return compare(f"{FLOX} can't run. {next(iter(errors.values()))}", None, 0)
 
 
-def _labels(make: Callable[..., Any], shape: tuple[int, ...], on_gpu: bool) -> Any:
-    return make(shape, array_module(on_gpu))["by"]
+class Fields(NamedTuple):
+    a: Any  # This and `b` are on the workers.
+    b: Any
+    lazy: Any
+    random: Any
+    month: Any  # A label for each position along axis 0.
+
+
+class Pipeline(NamedTuple):
+    build: Callable[[Any, Fields], Any]  # Takes the library that reduces, and the fields.
+    axes: Axes = None
+    fuses: bool = True
+
+
+class Chain(NamedTuple):
+    first: Callable[[Any, Fields], list[Any]]  # The first level's reductions.
+    # A ufunc of their results, or a second level, which takes the library and the fields too.
+    then: Callable[..., Any]
+    peer_repeats: int = 3
+
+    def build(self, library: Any, fields: Fields) -> Any:
+        operands = () if isinstance(self.then, np.ufunc) else (library, fields)
+        return self.then(*operands, *self.first(library, fields))
+
+
+def _opaque(a: Any) -> Any:
+    return a.map_blocks(_opaque, dtype=a.dtype) if isinstance(a, da.Array) else a * 2
+
+
+def _monthly(library: Any, f: Fields) -> list[Any]:
+    if library is mgreduce:
+        return [mgreduce.stats_by(f.a, f.month, ["mean"], axis=0, size=_MONTHS)["mean"]]
+    return [np.stack([library.mean(f.a[f.month == label], 0) for label in range(_MONTHS)])]
+
+
+PIPELINES = {
+    "sum((a - b)**2)": Pipeline(lambda xp, f: xp.sum((f.a - f.b) ** 2)),
+    "mean(a * b, (0, 2))": Pipeline(lambda xp, f: xp.mean(f.a * f.b, (0, 2)), (0, 2)),
+    "max(abs(a[1:] - 0.5))": Pipeline(lambda xp, f: xp.max(abs(f.a[1:] - 0.5))),
+    "sum(a.T, 0)": Pipeline(lambda xp, f: xp.sum(f.a.T, 0), (0,)),
+    "sum(a > 0.9, 0)": Pipeline(lambda xp, f: xp.sum(f.a > 0.9, 0), (0,)),
+    "sum(f(a))": Pipeline(lambda xp, f: xp.sum(_opaque(f.a)), fuses=False),
+    "mean(f(a) * b, 0)": Pipeline(lambda xp, f: xp.mean(_opaque(f.a) * f.b, 0), (0,), fuses=False),
+    "sum(lazy, 1)": Pipeline(lambda xp, f: xp.sum(f.lazy, 1), (1,), fuses=False),
+    "mean(random)": Pipeline(lambda xp, f: xp.mean(f.random), fuses=False),
+}
+CHAINS = {
+    "sqrt(sum(a * a))": Chain(lambda xp, f: [xp.sum(f.a * f.a)], np.sqrt),
+    "sum(a * b, 1) / sum(b, 1)": Chain(
+        lambda xp, f: [xp.sum(f.a * f.b, 1), xp.sum(f.b, 1)], np.divide
+    ),
+    "max(abs(a - mean(a, 0)) / std(a, 0), 2)": Chain(
+        lambda xp, f: [xp.mean(f.a, 0), xp.std(f.a, 0)],
+        lambda xp, f, mean, std: xp.max(abs(f.a - mean) / std, 2),
+    ),
+    # dask.array has no median over all axes.
+    "sum(a > median(a), 0)": Chain(
+        lambda xp, f: [xp.median(f.a)], lambda xp, f, median: xp.sum(f.a > median, 0), 0
+    ),
+    "sum(abs((a - mean(a)) / std(a)) > 1.5)": Chain(
+        lambda xp, f: [xp.mean(f.a), xp.std(f.a)],
+        lambda xp, f, mean, std: xp.sum(abs((f.a - mean) / std) > 1.5),
+    ),
+    # dask.array takes thousands of tasks for this one, so it is called once.
+    "std(a - monthly[month], 0)": Chain(
+        _monthly, lambda xp, f, monthly: xp.std(f.a - monthly[f.month], 0), 1
+    ),
+}
+
+
+def _expressions_suite(bench: Bench, of_chains: bool) -> None:
+    # In a chain, each month needs two positions, or its anomalies are all zero.
+    least_side = 2 * _MONTHS // _CHUNKS_A_SIDE if of_chains else 1
+    chunks = (max(least_side, _CHUNK_SIDE // bench.settings.shrink),) * 3
+    side, on_gpu = _CHUNKS_A_SIDE * chunks[0], bench.settings.on_gpu
+    cube, pair = Volume((side,) * 3, on_gpu), Volume((side, side, 2 * side), on_gpu)
+    with dask.config.set({"array.backend": "cupy" if on_gpu else "numpy"}):
+        random = da.random.default_rng(0).random(cube.shape, DTYPE, chunks=chunks)
+    with resident(bench.client, pair, chunks) as both, ExitStack() as stack:
+        stack.enter_context(catch_warnings(action="ignore", category=da.PerformanceWarning))
+        a, b = (bench.hold(stack, half * _SCALE) for half in (both[..., :side], both[..., side:]))
+        fields = Fields(a, b, cube.to_dask(chunks), random, np.arange(side) % _MONTHS)
+        title = "Chains" if of_chains else "Pipelines, whose f can't be fused,"
+        rivals = [LEVELS, DASK_ARRAY] if of_chains else [DASK_ARRAY]
+        bench.begin(f"{title} on {side}³ in {a.npartitions} resident chunks", rivals)
+        for name in CHAINS if of_chains else PIPELINES:
+            case = Comparison(name, a.shape, a.nbytes, a.npartitions)
+            (_compare_chain if of_chains else _compare_pipeline)(bench, case, fields)
+
+
+def _compare_pipeline(bench: Bench, case: Comparison, fields: Fields) -> None:
+    build, case.axes, fuses = PIPELINES[case.name]
+    with bench.reporting(case, Bars(direct=20, graph=4) if fuses else Bars(direct=1, cpu=1)):
+        exact = mgreduce.to_host(build(_widening(da), fields).compute())
+        peer_repeats = 3 if fuses else bench.settings.repeats
+        bench.compare(case, lambda xp: build(xp, fields), exact, peer_repeats, both_routes=fuses)
+
+
+def _compare_chain(bench: Bench, case: Comparison, fields: Fields) -> None:
+    """Times a chain beside a call for each level, whose operands are made beforehand."""
+    chain = CHAINS[case.name]
+
+    def exact_on_worker(a: Any, b: Any, month: np.ndarray) -> Any:
+        whole = Fields(a, b, None, None, module_of(a).asarray(month))
+        return mgreduce.to_host(chain.build(_widening(module_of(a)), whole))
+
+    def by_levels(first_level: list[Any]) -> Any:
+        results = mgreduce.compute(*first_level)
+        if isinstance(chain.then, np.ufunc):
+            return [chain.then(*results)]
+        return mgreduce.compute(chain.then(mgreduce, fields, *operands))
+
+    with bench.reporting(case, Bars()), ExitStack() as stack:
+        exact = dask.delayed(exact_on_worker)(fields.a, fields.b, fields.month).compute()
+        first, build = partial(chain.first, mgreduce, fields), partial(chain.build, fields=fields)
+        needed = () if isinstance(chain.then, np.ufunc) else first()
+        operands = [bench.hold(stack, x) if x.ndim else float(x.compute()) for x in needed]
+        levels = Computation(first, bench.settings.repeats, exact, _TOLERANCE, by_levels)
+        bench.compare(case, build, exact, chain.peer_repeats, tolerance=_TOLERANCE, levels=levels)
+        if LEVELS in case.timings and (tasks := case.timings[LEVELS].tasks):
+            case.remark = f"whose levels are not direct, and take {tasks} tasks"
+    slowdown = ratio(case.seconds(), case.seconds(LEVELS))
+    bench.sheet.judge(case.name, slowdown, 1.2, "times as long as its levels", at_most=True)
+
+
+def _widening(library: Any) -> Any:
+    """Stands for an array library, but reduces floats in float64 and rounds each result once."""
+
+    def reduce(name: str, values: Any, axes: Any = None) -> Any:
+        if values.dtype.kind != "f":
+            return getattr(library, name)(values, axes)
+        return getattr(library, name)(values.astype(np.float64), axes).astype(values.dtype)
+
+    names = "sum", "mean", "std", "max", "median"
+    return SimpleNamespace(**{name: partial(reduce, name) for name in names})
 
 
 SUITES = {
     "resident": _resident_suite,
     "growth": _growth_suite,
     "file": _file_suite,
-    "stats": _stats_suite,
-    "pipelines": pipelines_suite,
-    "chains": chains_suite,
+    "stats": lambda bench: _compare_grids("min, max, mean, std of resident chunks", STATS, bench),
+    "pipelines": partial(_expressions_suite, of_chains=False),
+    "chains": partial(_expressions_suite, of_chains=True),
     "groups": _groups_suite,
     "quantiles": _quantiles_suite,
 }

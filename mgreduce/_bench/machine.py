@@ -1,26 +1,30 @@
-"""The hardware and the libraries that figures are measured with."""
+"""The hardware that figures are measured on, and the timing of calls that may finish later."""
 
 import importlib
 import os
 import platform
-import sys
+import statistics
+import time
+from collections.abc import Callable, Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-_LIBRARIES = (
-    *("mgreduce", "numpy", "dask", "distributed", "dask_cuda", "cupy"),
-    *("torch", "jax", "zarr", "h5py", "tifffile", "flox", "numbagg", "bottleneck"),
-)
+CALLS_PER_WAIT = 32
+ROUNDS = 5
+
+# Beyond this, one wait is lost in a call's time, and a full count of calls would only cost time.
+_SLOW_CALL_SECONDS = 2e-3
+_SLOW_TOTAL_SECONDS = 0.1
+# A round of calls on the CPU is long beside reading the clock, and short beside a time slice.
+_ROUND_SECONDS = 5e-4
+# No disturbance makes a call this much slower than it is, so more rounds wouldn't make it win.
+_HOPELESS = 4
 
 
 class BenchmarkError(Exception):
     """The benchmark can't run as asked. The message gives the cause and the cure."""
-
-
-class UnsupportedCaseError(Exception):
-    """A peer can't take an array in place, lacks the operation, or would take too long."""
 
 
 def array_module(on_gpu: bool = True) -> ModuleType:
@@ -31,29 +35,20 @@ def module_of(array: Any) -> ModuleType:
     return array_module(on_gpu=not isinstance(array, np.ndarray))
 
 
-def count_gpus(alternative: str) -> int:
-    """Raises an error if there is none. `alternative` tells the user what runs without one."""
+def device_name(on_gpu: bool, alternative: str = "pass --workers cpu") -> str:
+    """Raises an error if the GPU is absent. `alternative` tells the user what runs without one."""
     try:
-        return array_module().cuda.runtime.getDeviceCount()
-    except ImportError as error:
+        return gpu_name() if on_gpu else f"{platform.machine()} CPU, {os.cpu_count()} cores"
+    except (ImportError, RuntimeError) as error:
         raise BenchmarkError(
-            f"this benchmark needs CuPy, which doesn't import ({error}). "
-            f"Install the cuda12 or cuda13 extra, or {alternative}."
-        ) from error
-    except RuntimeError as error:
-        raise BenchmarkError(
-            f"this benchmark needs an NVIDIA GPU, and CUDA finds none ({error}). "
-            f"Check the driver with nvidia-smi, or {alternative}."
+            f"this benchmark needs CuPy and an NVIDIA GPU ({error}). "
+            f"Run `mgreduce info` to see what to install, or {alternative}."
         ) from error
 
 
 def gpu_name() -> str:
     cuda = array_module().cuda
     return cuda.runtime.getDeviceProperties(cuda.Device().id)["name"].decode()
-
-
-def cpu_name() -> str:
-    return f"{platform.machine()} CPU, {os.cpu_count()} cores"
 
 
 def wait_for_gpu(_result: object = None) -> None:
@@ -66,8 +61,47 @@ def empty_gpu_pool() -> None:
     array_module().get_default_memory_pool().free_all_blocks()
 
 
-def library_versions() -> dict[str, str]:
-    """The versions of the libraries that the run has imported."""
-    loaded = {name: sys.modules.get(name) for name in _LIBRARIES}
-    versions = {name: str(module.__version__) for name, module in loaded.items() if module}
-    return {"python": platform.python_version(), **versions}
+class Call(NamedTuple):
+    start: Callable[[], Any]
+    wait: Callable[[Any], object]  # Takes the last result, and returns when all work is done.
+
+
+def median_seconds(call: Call, calls: int = CALLS_PER_WAIT, rounds: int = ROUNDS) -> float:
+    """Seconds a call: the median over `rounds` of `calls` calls and one wait. No warm-up."""
+    start, wait = call
+    times = []
+    for _ in range(rounds):
+        began = time.perf_counter()
+        for _ in range(calls - 1):
+            start()
+        wait(start())
+        times.append((time.perf_counter() - began) / calls)
+    return statistics.median(times)
+
+
+def least_seconds(starts: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
+    """Seconds a call in the best round. They take turns, so that a busy spell hits all alike."""
+    least = {name: median_seconds(Call(start, id), 1, 1) for name, start in starts.items()}
+    quick_rounds = _SLOW_TOTAL_SECONDS / max(_ROUND_SECONDS, *least.values())
+    for _ in range(max(ROUNDS, int(quick_rounds))):
+        for name, start in starts.items():
+            if least[name] < max(_SLOW_TOTAL_SECONDS, _HOPELESS * min(least.values())):
+                calls = max(1, int(_ROUND_SECONDS / least[name]))
+                least[name] = min(least[name], median_seconds(Call(start, id), calls, 1))
+    return least
+
+
+def estimate_seconds(call: Call) -> float:
+    """Seconds of the second call. The first may compile."""
+    call.wait(call.start())
+    return median_seconds(call, calls=1, rounds=1)
+
+
+def warm_seconds(call: Call, estimate: float | None = None) -> float:
+    """Seconds a call once it is compiled, with fewer repeats if it is slow."""
+    estimate = estimate or estimate_seconds(call)
+    if estimate <= _SLOW_CALL_SECONDS:
+        return median_seconds(call)
+    if (affordable := round(_SLOW_TOTAL_SECONDS / estimate)) <= 1:
+        return estimate
+    return median_seconds(call, max(1, affordable // ROUNDS), min(ROUNDS, affordable))

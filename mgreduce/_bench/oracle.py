@@ -3,25 +3,30 @@
 import math
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from mgreduce._bench.arrays import FLOAT_AMPLITUDE
 from mgreduce._bench.machine import module_of
 
 Axes = tuple[int, ...] | None
 
 FOUR_STATISTICS = ("min", "max", "mean", "std")
+FIVE_QUANTILES = "five quantiles"
+QUANTILES: dict[str, Any] = {"median": 0.5, FIVE_QUANTILES: (0.05, 0.25, 0.5, 0.75, 0.95)}
 ONE_ULP = float(np.finfo(np.float32).eps)
 PEER_TOLERANCE = 1e-3  # The peers accumulate in float32.
+# Random floats lie within ± this, so that float16 sums of a billion stay finite and checkable.
+FLOAT_AMPLITUDE = 2.0**-8
 
 # The promised accuracy of float64 accumulation, as a share of the sum of magnitudes.
-_ACCUMULATION_ERROR = 1e-14
+ACCUMULATION_ERROR = 1e-14
 # The same for moments: for a narrower result than float64, for float64, and for 64-bit integers.
 _NARROW_MOMENT_ERROR, _MOMENT_ERROR, _LONG_MOMENT_ERROR = 1e-8, 1e-13, 1e-11
 # What each factor may add to a product's error, in the value under test and the oracle together.
 _FACTOR_ERROR = 2.0**-50
+# NumPy lacks these, and has a function whose result has the same dtype.
+_DTYPE_AS = {"rms": "var", "skew": "var", "kurtosis": "var", "count": "argmax"}
 
 
 class WrongValueError(Exception):
@@ -42,7 +47,7 @@ class _Slices:
         self.valid = self.values == self.values if skips_nan and not self.is_exact else None
 
     def fold(self, combine: str, values: Any) -> Any:
-        """Reduce the rows pairwise, with the ufunc of that name.
+        """Reduces the rows pairwise, with the ufunc of that name.
 
         The libraries' own sums add long runs in order, which is less accurate than the value
         under test, and CuPy's take seconds to compile for each dtype.
@@ -52,8 +57,7 @@ class _Slices:
             half = length // 2
             folded = ufunc(values[:half], values[half : 2 * half])
             if length % 2:
-                first = folded[:1]
-                ufunc(first, values[-1:], out=first)
+                folded[:1] = ufunc(folded[:1], values[-1:])
             values = folded
         return values.reshape(-1)
 
@@ -65,15 +69,14 @@ class _Slices:
         return self.fold("add", flags.astype(np.float64))
 
     def mean(self, values: Any) -> Any:
-        return self.total(values) / (self.length if self.valid is None else self.count(self.valid))
-
-    def floats(self) -> Any:
-        return self.values.astype(np.float64) if self.is_exact else self.values
+        count = self.length if self.valid is None else self.count(self.valid)
+        floats = values if values.dtype.kind in "fc" else values.astype(np.float64)
+        return self.total(floats) / count
 
     def mean_square(self, values: Any) -> Any:
         if values.dtype.kind == "c":
             return self.mean_square(values.real) + self.mean_square(values.imag)
-        return self.mean(values * values)
+        return self.mean(self.xp.square(values.astype(np.float64, copy=False)))
 
     @cached_property
     def deviations(self) -> Any:
@@ -84,14 +87,10 @@ class _Slices:
         shifted -= self.mean(shifted)
         return shifted
 
-    @cached_property
-    def variance(self) -> Any:
-        return self.mean_square(self.deviations)
-
     def standard_moment(self, power: int) -> Any:
         powers = self.deviations * self.deviations
         powers *= self.deviations if power == 3 else powers
-        return self.mean(powers) / self.variance ** (power / 2)
+        return self.mean(powers) / self.mean_square(self.deviations) ** (power / 2)
 
     def extreme(self, end: str) -> Any:
         """The "min" or the "max". Complex numbers go by their real parts first."""
@@ -110,156 +109,121 @@ class _Slices:
         difference = self.extreme("max") - self.extreme("min")
         return _widen(difference.astype(self.dtype)) if self.is_exact else difference
 
-    @property
-    def cancellation(self) -> float:
-        """The error that each term may leave in a sum."""
-        amplitude = 256.0**self.dtype.itemsize if self.is_exact else FLOAT_AMPLITUDE
-        return _ACCUMULATION_ERROR * amplitude
-
-    @property
-    def moment_error(self) -> float:
+    def errors(self, name: str) -> tuple[float, Any]:
+        """The relative and the absolute error that a statistic may have before it is rounded."""
         if self.is_exact:
-            return _LONG_MOMENT_ERROR if self.dtype.itemsize == 8 else _MOMENT_ERROR
-        return _MOMENT_ERROR if np.finfo(self.dtype).bits == 64 else _NARROW_MOMENT_ERROR
+            each_term = ACCUMULATION_ERROR * 256.0**self.dtype.itemsize
+            moment = _LONG_MOMENT_ERROR if self.dtype.itemsize == 8 else _MOMENT_ERROR
+        else:
+            each_term = ACCUMULATION_ERROR * FLOAT_AMPLITUDE
+            moment = _MOMENT_ERROR if np.finfo(self.dtype).bits == 64 else _NARROW_MOMENT_ERROR
+        if name in ("skew", "kurtosis", "corr"):
+            return 0.0, moment * (1 if name == "corr" else self.standard_moment(4))
+        if name in ("sum", "mean", "average"):
+            return 0.0, each_term * (self.length if name == "sum" else 1)
+        return {"prod": _FACTOR_ERROR * self.length, "ptp": 0.0}.get(name, moment), 0.0
 
 
-class _Oracle(NamedTuple):
-    expected: Callable[[_Slices], Any]
-    dtype_of: str  # The NumPy function whose result has the same dtype.
-    # The relative and the absolute error of a float before it is rounded. None if it is exact.
-    errors: Callable[[_Slices], tuple[float, Any]] | None = None
-
-
-def _of_moment(slices: _Slices) -> tuple[float, float]:
-    return slices.moment_error, 0.0
-
-
-def _of_standard_moment(slices: _Slices) -> tuple[float, Any]:
-    return 0.0, slices.moment_error * slices.standard_moment(4)
-
-
-_MEAN = _Oracle(lambda s: s.mean(s.floats()), "mean", lambda s: (0.0, s.cancellation))
-_ORACLES = {
-    "sum": _Oracle(lambda s: s.total(s.values), "sum", lambda s: (0.0, s.cancellation * s.length)),
-    "prod": _Oracle(
-        lambda s: s.total(s.values, "multiply", 1.0),
-        "prod",
-        lambda s: (_FACTOR_ERROR * s.length, 0.0),
-    ),
-    "mean": _MEAN,
-    "average": _MEAN,
-    "var": _Oracle(lambda s: s.variance, "var", _of_moment),
-    "std": _Oracle(lambda s: s.xp.sqrt(s.variance), "var", _of_moment),
-    "rms": _Oracle(lambda s: s.xp.sqrt(s.mean_square(s.floats())), "var", _of_moment),
-    "skew": _Oracle(lambda s: s.standard_moment(3), "var", _of_standard_moment),
-    "kurtosis": _Oracle(lambda s: s.standard_moment(4) - 3, "var", _of_standard_moment),
-    "min": _Oracle(lambda s: s.extreme("min"), "min"),
-    "max": _Oracle(lambda s: s.extreme("max"), "max"),
-    "ptp": _Oracle(_Slices.peak_to_peak, "ptp", lambda _: (0.0, 0.0)),
-    "argmin": _Oracle(lambda s: s.first("min"), "argmin"),
-    "argmax": _Oracle(lambda s: s.first("max"), "argmax"),
-    "any": _Oracle(lambda s: s.count(s.values != 0) > 0, "any"),
-    "all": _Oracle(lambda s: s.count(s.values == 0) == 0, "all"),
-    "count": _Oracle(lambda s: s.count(s.values == s.values), "argmax"),
-    "count_nonzero": _Oracle(lambda s: s.count(s.values != 0), "argmax"),
+_ORACLES: dict[str, Callable[[_Slices], Any]] = {
+    "sum": lambda s: s.total(s.values),
+    "prod": lambda s: s.total(s.values, "multiply", 1.0),
+    "mean": lambda s: s.mean(s.values),
+    "average": lambda s: s.mean(s.values),
+    "var": lambda s: s.mean_square(s.deviations),
+    "std": lambda s: s.xp.sqrt(s.mean_square(s.deviations)),
+    "rms": lambda s: s.xp.sqrt(s.mean_square(s.values)),
+    "skew": lambda s: s.standard_moment(3),
+    "kurtosis": lambda s: s.standard_moment(4) - 3,
+    "min": lambda s: s.extreme("min"),
+    "max": lambda s: s.extreme("max"),
+    "ptp": _Slices.peak_to_peak,
+    "argmin": lambda s: s.first("min"),
+    "argmax": lambda s: s.first("max"),
+    "any": lambda s: s.count(s.values != 0) > 0,
+    "all": lambda s: s.count(s.values == 0) == 0,
+    "count": lambda s: s.count(s.values == s.values),
+    "count_nonzero": lambda s: s.count(s.values != 0),
 }
 
 
-def plain_axis(axes: Axes) -> int | Axes:
-    """One axis as a number, since the peers' argmax takes no tuple."""
-    return axes[0] if axes and len(axes) == 1 else axes
-
-
 def check_statistic(name: str, result: Any, array: Any, axes: Axes) -> None:
-    """Raise `WrongValueError` unless `result` is that statistic of `array`, from `build_array`.
+    """Raises `WrongValueError` unless `result` is that statistic of `array`, from `build_array`.
 
-    The data may hold NaN only if the statistic skips it.
+    The data may hold NaN only if the statistic skips it. For "corr", `array` is a pair.
     """
     plain_name = name.removeprefix("nan")
-    oracle, slices = _ORACLES[plain_name], _Slices(array, axes, skips_nan=name != plain_name)
-    dtype = getattr(np, oracle.dtype_of)(np.ones(1, array.dtype)).dtype
-    _check_form(result, slices.result_shape, dtype)
-    relative = absolute = 0.0
+    if plain_name in QUANTILES:
+        return _check_quantiles(QUANTILES[plain_name], result, array, axes)
+    if name == "corr":
+        a, b = (_Slices(values, axes) for values in array)
+        variances = a.mean_square(a.deviations) * b.mean_square(b.deviations)
+        expected = (a.mean(a.deviations * b.deviations) / variances**0.5).reshape(a.result_shape)
+        return check_rounded(name, result, expected, a.dtype, *a.errors(name))
+    slices, dtype = _Slices(array, axes, name != plain_name), result_dtype(plain_name, array.dtype)
     with np.errstate(all="ignore"):  # A constant has no skewness, and a slice of NaN no mean.
-        if oracle.errors and dtype.kind in "fc":
-            (relative, absolute), precision = oracle.errors(slices), np.finfo(dtype)
-            # One epsilon is promised. Beyond a sum, the result's own rounding comes on top.
-            relative += float(precision.eps) * (1 if plain_name == "sum" else 2)
-            absolute += float(precision.smallest_subnormal)
-        expected = oracle.expected(slices)
+        errors = slices.errors(plain_name)
+        expected = _ORACLES[plain_name](slices).reshape(slices.result_shape)
         del slices  # It holds many times the array's bytes.
-        _check_values(result, expected, relative, absolute)
+        return check_rounded(plain_name, result, expected, dtype, *errors)
 
 
-def check_correlation(result: Any, pair: list[Any], axes: Axes) -> None:
-    a, b = (_Slices(array, axes) for array in pair)
-    _check_form(result, a.result_shape, pair[0].dtype)
-    expected = a.mean(a.deviations * b.deviations) / a.xp.sqrt(a.variance * b.variance)
-    _check_values(result, expected, 2 * float(np.finfo(result.dtype).eps), a.moment_error)
+def result_dtype(name: str, dtype: np.dtype) -> np.dtype:
+    return getattr(np, _DTYPE_AS.get(name, name))(np.ones((1, 1), dtype), axis=0).dtype
 
 
-def check_quantiles(q: Any, result: Any, array: Any, axes: Axes) -> None:
+def check_rounded(
+    name: str, result: Any, expected: Any, dtype: np.dtype, relative: float, absolute: Any
+) -> None:
+    """Checks a statistic that may have these errors before it is rounded to `dtype`."""
+    if dtype.kind not in "fc" or name in ("min", "max"):
+        return _check_values(result, expected, dtype, 0, 0)
+    # One epsilon is promised. Beyond a sum, the result's own rounding comes on top.
+    relative += float(np.finfo(dtype).eps) * (1 if name == "sum" else 2)
+    absolute += float(np.finfo(dtype).smallest_subnormal)
+    return _check_values(result, expected, dtype, relative, absolute)
+
+
+def _check_quantiles(q: Any, result: Any, array: Any, axes: Axes) -> None:
     """Checks quantiles over all axes or one, by a full sort. Floats must be of about unit size."""
-    xp = module_of(array)
+    xp, sample, parts = module_of(array), np.ones(1, array.dtype), []
     ordered = xp.sort(array.reshape(-1) if axes is None else xp.moveaxis(array, axes[0], -1))
-    sample, parts = np.ones(1, array.dtype), []
-    _check_form(result, np.shape(q) + ordered.shape[:-1], np.quantile(sample, q).dtype)
     for rank in (np.ravel(q) * (ordered.shape[-1] - 1)).tolist():
         neighbours = math.floor(rank), math.ceil(rank)
         low, high = (ordered[..., index].astype(np.float64).reshape(-1) for index in neighbours)
         parts.append(low + (high - low) * (rank % 1))
+    expected = xp.concatenate(parts).reshape(np.shape(q) + ordered.shape[:-1])
     relative = float(np.finfo(np.median(sample).dtype).eps)
-    _check_values(result, xp.concatenate(parts), relative, _ACCUMULATION_ERROR)
-
-
-def check_groups(result: Any, expected: dict[str, Any], array: Any) -> None:
-    """Checks statistics by group of `array` against wide `expected` values, both given by name."""
-    for name, wide in expected.items():
-        dtype = getattr(np, _ORACLES[name].dtype_of)(np.ones(1, array.dtype)).dtype
-        _check_form(result[name], wide.shape, dtype)
-        relative = absolute = 0.0
-        if _ORACLES[name].errors and dtype.kind == "f":
-            relative = 2 * float(np.finfo(dtype).eps)
-            terms = array.size / wide.size if name == "sum" else 1
-            absolute = _ACCUMULATION_ERROR * FLOAT_AMPLITUDE * terms
-        _check_values(result[name], wide.reshape(-1), relative, absolute)
+    _check_values(result, expected, np.quantile(sample, q).dtype, relative, ACCUMULATION_ERROR)
 
 
 def check_close(result: Any, exact: Any, tolerance: float = ONE_ULP) -> None:
-    """Raise `WrongValueError` unless a host array, or each in a dict, is near `exact`.
+    """Raises `WrongValueError` unless a host array, or each in a dict, is near `exact`.
 
     It must be float32, unless `exact` counts something.
     """
-    if isinstance(exact, dict):
-        for name, value in exact.items():
-            try:
-                check_close(result[name], value, tolerance)
-            except WrongValueError as error:
-                raise WrongValueError(f"{name}: {error}") from None
-        return
-    _check_form(result, exact.shape, exact.dtype if exact.dtype.kind == "i" else np.dtype("f4"))
-    error_size = np.abs(result - exact)
-    if not np.all(error_size <= tolerance * exact):
-        worst = np.max(error_size / exact)
-        raise WrongValueError(f"a value is wrong by up to {worst:.2g} of itself")
+    if not isinstance(exact, dict):
+        dtype = exact.dtype if exact.dtype.kind == "i" else np.dtype(np.float32)
+        return _check_values(result, np.asarray(exact), dtype, tolerance, 0)
+    for name, value in exact.items():
+        try:
+            check_close(result[name], value, tolerance)
+        except WrongValueError as error:
+            raise WrongValueError(f"{name}: {error}") from None
 
 
-def _check_form(result: Any, shape: tuple[int, ...], dtype: np.dtype) -> None:
-    if (result.shape, result.dtype) != (shape, dtype):
-        raise WrongValueError(f"got {result.dtype} {result.shape}, expected {dtype} {shape}")
-
-
-def _check_values(result: Any, expected: Any, relative: float, absolute: Any) -> None:
-    """`expected` is flat and wide. With no `relative` tolerance, the values must be equal."""
-    xp = module_of(expected)
-    actual = _widen(xp.asarray(result))
+def _check_values(result: Any, wide: Any, dtype: np.dtype, relative: float, absolute: Any) -> None:
+    """With no `relative` tolerance, the values must equal those of `wide`."""
+    if (result.shape, result.dtype) != (wide.shape, dtype):
+        raise WrongValueError(f"got {result.dtype} {result.shape}, expected {dtype} {wide.shape}")
+    xp = module_of(wide)
+    actual, expected = _widen(xp.asarray(result)), wide.reshape(-1)
     close = actual == expected
     if relative:
         close |= abs(actual - expected) <= abs(expected) * relative + absolute
-    if actual.dtype.kind in "fc":  # A constant has no skewness, and an empty group no maximum.
+    if dtype.kind in "fc":  # A constant has no skewness, and an empty group no maximum.
         close |= xp.isnan(actual) & xp.isnan(expected)
-    if actual.dtype.kind == "f":
-        largest = float(np.finfo(result.dtype).max) * (1 - relative)
+    if dtype.kind == "f":
+        largest = float(np.finfo(dtype).max) * (1 - relative)
         close |= (actual == np.inf) & (expected > largest)
         close |= (actual == -np.inf) & (expected < -largest)
     close = close if xp is np else close.get()

@@ -1,18 +1,15 @@
 """What a benchmark finds: printed as Markdown as it goes, and kept for the JSON and the plot."""
 
 import argparse
-import json
-import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from mgreduce._bench.machine import library_versions
-from mgreduce._bench.table import Table, print_list
+from dask.utils import format_bytes, format_time
 
-JSON_VERSION = 1
 OURS, OUR_GRAPH, DASK_ARRAY = "mgreduce", "mgreduce by dask.compute", "dask.array"
+OF_THE_FLOOR = "% of the floor's speed"
 
 Record = dict[str, Any]  # An object of the JSON.
 
@@ -25,13 +22,50 @@ class Settings(argparse.Namespace):
         return self.workers != "cpu"
 
 
-@contextmanager
-def noting(errors: dict[str, str], name: str) -> Iterator[None]:
-    """Puts an error in `errors` instead of raising it, so that one bad case hides no other."""
-    try:
-        yield
-    except Exception as error:
-        errors[name] = " ".join([f"{type(error).__name__}:", *str(error).split()])
+class Table:
+    """Shows some keys of records, each row at once so that an interrupted run keeps its figures.
+
+    A key whose value is a dict gets a column for each of `series`, such as the libraries.
+    """
+
+    def __init__(self, title: str, keys: Sequence[str], series: Sequence[str] = ()) -> None:
+        print(f"\n## {title}\n", flush=True)
+        self._keys, self._series, self._has_header = keys, series, False
+
+    def columns(self, record: Record, key: str) -> dict[str, Any]:
+        """The values under `key`, by their columns' headings."""
+        heading, value = key.replace("_", " ").replace("seconds", "time"), record[key]
+        if isinstance(value, dict):
+            return {f"{name} {heading.removesuffix('s')}": value.get(name) for name in self._series}
+        return {heading: value}
+
+    def add(self, record: Record) -> None:
+        cells = {
+            heading: text_of(key, value).replace("|", r"\|")
+            for key in self._keys
+            for heading, value in self.columns(record, key).items()
+        }
+        header = [] if self._has_header else [cells.keys(), ["---"] * len(cells)]
+        for row in *header, cells.values():
+            print("|", " | ".join(row), "|", flush=True)
+        self._has_header = True
+
+
+def text_of(key: str, value: Any) -> str:
+    """A value of the JSON as a table shows it, in the unit that its key implies."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    if isinstance(value, bool):
+        return "yes" if value else "NO"
+    if key.endswith("seconds"):
+        return format_time(value)
+    if "bytes" in key:
+        return format_bytes(int(value))
+    if "bandwidth" in key:
+        return f"{value / 1e9:,.2f} GB/s"
+    if key.endswith(("share", "shares", "efficiency", "error")):
+        return f"{value:.{1 if abs(value) >= 0.01 else 2}%}"
+    return f"{value:,}" if isinstance(value, int) else f"{value:,.2f}"
 
 
 class Sheet:
@@ -42,68 +76,62 @@ class Sheet:
         self.targets: list[Record] = []
         self.summary: Record = {}
         self.failures: dict[str, str] = {}  # Wrong values and errors by case, and never slowness.
-        self.title = self.unit = ""
-        self.points: dict[str, Mapping[str, float | None]] = {}  # To plot, by case and series.
-        # To plot instead: speed-ups by library and axes, and then by the number of workers.
-        self.curves: dict[tuple[str, str], dict[int, float]] = defaultdict(dict)
+        self.points: dict[str, Record] = defaultdict(dict)  # To plot, by case and series.
+        # To plot instead: speeds by series, and then by the number of workers.
+        self.curves: dict[str, dict[int, float]] = defaultdict(dict)
 
-    def begin(self, title: str, unit: str) -> None:
-        """Starts a table. `unit` is that of the plot's points."""
-        self.title, self.unit, self._table = title, unit, Table(title)
+    def begin(
+        self, title: str, keys: Sequence[str], plotted: Sequence[str], series: Sequence[str] = ()
+    ) -> None:
+        """Starts a table of these keys of the cases. The plot shows those that are `plotted`."""
+        self.title, self.plotted = title, plotted
+        self._table = Table(title, ["name", *keys], series)
 
-    def add(self, case: Record, cells: Mapping[str, str], points: Mapping[str, Any]) -> None:
-        """Takes a case as the JSON, the table and the plot each show it."""
+    def add(self, case: Record, **unrecorded: Any) -> None:
+        """Takes a case's object of the JSON. The table and the plot may show further keys."""
         self.cases.append(case)
-        self._table.add({"Case": case["name"], **cells})
-        self.points[case["name"]] = points
+        self._table.add(shown := case | unrecorded)
+        for key in self.plotted:
+            self.points[case["name"]] |= self._table.columns(shown, key)
 
     def target(self, goal: str, measured: str, met: bool) -> None:
         self.targets.append({"goal": goal, "measured": measured, "met": met})
 
     def judge(
-        self,
-        goal: str,
-        value: float | None,
-        show: Callable[[float], str] = "{:.2f} times".format,
-        least: float = -math.inf,
-        most: float = math.inf,
+        self, name: str, value: float | None, bar: float | None, unit: str, at_most: bool = False
     ) -> None:
-        """Adds the target that `value` lies within bounds. None, for no measurement, misses it."""
-        met = value is not None and least <= value <= most
-        self.target(goal, "not measured" if value is None else show(value), met)
+        """Adds the target that `value` is at least, or at most, `bar`.
+
+        Without a bar there is no target, and without a value it is missed. `unit` follows the
+        number, as "times the speed of flox" does. One that starts with % takes fractions.
+        """
+        if bar is not None:
+            scale, unit = (0.01, unit) if unit.startswith("%") else (1, f" {unit}")
+            goal = f"{name}: at {'most' if at_most else 'least'} {bar / scale:.3g}{unit}"
+            met = value is not None and (value <= bar if at_most else value >= bar)
+            measured = "not measured" if value is None else f"{value / scale:,.2f}{unit}"
+            self.target(goal, measured, met)
 
 
-class Report:
-    def __init__(self, benchmark: str, settings: Settings) -> None:
-        self.benchmark, self.settings, self.device = benchmark, settings, ""
-        self.sheets = {name: Sheet() for name in settings.suites}
-
-    def print_summary(self) -> None:
-        table = Table(f"Targets on {self.device}")
-        for name, sheet in self.sheets.items():
-            for target in sheet.targets:
-                cells = {"Suite": name, "Target": target["goal"], "Measured": target["measured"]}
-                table.add(cells | {"Met": "yes" if target["met"] else "NO"})
-        libraries = ", ".join(map(" ".join, library_versions().items()))
-        failures = [text for sheet in self.sheets.values() for text in _failures(sheet)]
-        print_list([libraries, *(f"FAILED {text}" for text in failures)])
-
-    def to_json(self) -> str:
-        suites = {
-            name: {key: getattr(sheet, key) for key in ("cases", "targets", "summary")}
-            | {"failures": _failures(sheet)}
-            for name, sheet in self.sheets.items()
-        }
-        document = {
-            "version": JSON_VERSION,
-            "benchmark": self.benchmark,
-            "device": self.device,
-            "libraries": library_versions(),
-            "settings": vars(self.settings),
-            "suites": suites,
-        }
-        return json.dumps(document, indent=2, allow_nan=False) + "\n"
+@contextmanager
+def noting(errors: dict[str, str], name: str) -> Iterator[None]:
+    """Puts an error in `errors` instead of raising it, so that one bad case hides no other."""
+    try:
+        yield
+    except Exception as error:
+        errors[name] = " ".join([f"{type(error).__name__}:", *str(error).split()])
 
 
-def _failures(sheet: Sheet) -> list[str]:
-    return [f"{case}: {error}" for case, error in sheet.failures.items()]
+def print_list(lines: Iterable[str]) -> None:
+    if text := "".join(f"\n- {line}" for line in lines):
+        print(text, flush=True)
+
+
+def ratio(numerator: float | None, denominator: float | None) -> float | None:
+    return numerator / denominator if numerator and denominator else None
+
+
+def describe_axes(axes: tuple[int, ...] | None) -> str:
+    if axes is None:
+        return "all axes"
+    return f"axis {axes[0]}" if len(axes) == 1 else f"axes {axes}"

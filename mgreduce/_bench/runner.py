@@ -1,17 +1,30 @@
-"""Runs a benchmark and writes its report. Bad destinations are refused before it starts."""
+"""Runs a benchmark, and writes its JSON and its plot. matplotlib is optional, and imported late."""
 
+import json
 import os
+import platform
 import sys
 from contextlib import redirect_stdout
 from importlib import import_module
+from itertools import cycle
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from mgreduce._bench.machine import BenchmarkError
-from mgreduce._bench.plot import check_can_plot, save_plot
-from mgreduce._bench.report import Report, Settings
+from mgreduce._bench.report import OURS, Record, Settings, Sheet, Table, print_list, text_of
 
-# The module whose `run` fills each benchmark's report.
+JSON_VERSION = 1
+# Each module's `run` takes the settings, fills a sheet for each suite, and names the device.
 _MODULES = {"kernels": "kernels.suites", "dask": "lazy", "files": "files", "scaling": "scaling"}
+_LIBRARIES = (
+    *("mgreduce", "numpy", "dask", "distributed", "dask_cuda", "cupy"),
+    *("torch", "jax", "zarr", "h5py", "tifffile", "flox", "numbagg", "bottleneck"),
+)
+
+_INCHES_PER_LABEL = 0.22
+_MARGIN_HEIGHT, _CURVES_HEIGHT = 5, 13  # In labels.
 
 
 def run(
@@ -21,18 +34,41 @@ def run(
     to_stdout = json_file == Path("-")
     _check([path for path in (None if to_stdout else json_file, plot_file) if path], force)
     if plot_file:
-        check_can_plot(plot_file)
-    report = Report(benchmark, settings)
+        try:
+            from matplotlib.backend_bases import FigureCanvasBase
+        except ImportError as error:
+            raise BenchmarkError("--plot needs matplotlib. Install the plot extra.") from error
+        if plot_file.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+            raise BenchmarkError(f"{plot_file} names no image format, such as .png, .svg or .pdf.")
+    sheets = {name: Sheet() for name in settings.suites}
     with redirect_stdout(sys.stderr if to_stdout else sys.stdout):
-        import_module(f"{__package__}.{_MODULES[benchmark]}").run(report)
-        report.print_summary()
+        device = import_module(f"{__package__}.{_MODULES[benchmark]}").run(settings, sheets)
+        document = {"version": JSON_VERSION, "benchmark": benchmark, "device": device}
+        document |= {"settings": vars(settings), **_sum_up(device, sheets)}
+    text = json.dumps(document, indent=2, allow_nan=False) + "\n"
     if to_stdout:
-        sys.stdout.write(report.to_json())
+        sys.stdout.write(text)
     elif json_file:
-        json_file.write_text(report.to_json(), encoding="utf-8")
+        json_file.write_text(text, encoding="utf-8")
     if plot_file:
-        save_plot(report, plot_file)
-    return not any(sheet.failures for sheet in report.sheets.values())
+        _save_plot(f"mgreduce bench {benchmark} on {device}", [*sheets.values()], plot_file)
+    return not any(sheet.failures for sheet in sheets.values())
+
+
+def _sum_up(device: str, sheets: dict[str, Sheet]) -> Record:
+    """Prints the targets, the libraries' versions and the failures, and returns their JSON."""
+    table, suites = Table(f"Targets on {device}", ["suite", "goal", "measured", "met"]), {}
+    for name, sheet in sheets.items():
+        for target in sheet.targets:
+            table.add({"suite": name, **target})
+        suites[name] = {key: getattr(sheet, key) for key in ("cases", "targets", "summary")}
+        suites[name]["failures"] = [": ".join(item) for item in sheet.failures.items()]
+    loaded = filter(None, map(sys.modules.get, _LIBRARIES))
+    libraries = {"python": platform.python_version()}
+    libraries |= {module.__name__: str(module.__version__) for module in loaded}
+    print_list([", ".join(map(" ".join, libraries.items()))])
+    print_list(f"FAILED {text}" for suite in suites.values() for text in suite["failures"])
+    return {"libraries": libraries, "suites": suites}
 
 
 def _check(files: list[Path], may_overwrite: bool) -> None:
@@ -47,3 +83,44 @@ def _check(files: list[Path], may_overwrite: bool) -> None:
             raise BenchmarkError(f"the folder {path.parent} doesn't exist. Create it first.")
         if not os.access(path if path.exists() else path.parent, os.W_OK):
             raise BenchmarkError(f"{path} is not writable. Choose another place.")
+
+
+def _save_plot(title: str, sheets: list[Sheet], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    heights = [_MARGIN_HEIGHT + (_CURVES_HEIGHT if s.curves else len(s.points)) for s in sheets]
+    figure = Figure(figsize=(12, 0.5 + _INCHES_PER_LABEL * sum(heights)), layout="constrained")
+    figure.suptitle(title)
+    rows = figure.add_gridspec(len(sheets), 2, height_ratios=heights)
+    for row, sheet in enumerate(sheets):
+        if sheet.curves:
+            _draw_curves(sheet, figure.add_subplot(rows[row, 0]), figure.add_subplot(rows[row, 1]))
+        elif sheet.points:
+            _draw_points(sheet, figure.add_subplot(rows[row, :]))
+    for panel in figure.axes:
+        panel.grid(alpha=0.3)
+        if panel.get_ylabel() != "Speed-up":  # Its neighbour has the same legend.
+            panel.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    figure.savefig(path, dpi=120)
+
+
+def _draw_points(sheet: Sheet, panel: Any) -> None:
+    cases, rows = sheet.points.values(), range(len(sheet.points))
+    for series, marker in zip({name: None for case in cases for name in case}, cycle("os^Dv")):
+        values = [case.get(series) for case in cases]
+        panel.plot(values, rows, marker, label=series, fillstyle="none", clip_on=False)
+    panel.set_yticks(rows, sheet.points, fontsize="small")
+    panel.set(title=sheet.title, ylim=(len(rows) - 0.5, -0.5))
+    panel.xaxis.set_major_formatter(lambda value, _: text_of(sheet.plotted[0], value))
+    panel.set_xlim(0, 1.05 * panel.get_xlim()[1])
+
+
+def _draw_curves(sheet: Sheet, speed_up: Any, efficiency: Any) -> None:
+    counts = sorted({count for curve in sheet.curves.values() for count in curve})
+    for label, curve in ({"ideal": {count: count for count in counts}} | sheet.curves).items():
+        style = "k:" if label == "ideal" else "o-" if label.startswith(OURS) else "s--"
+        gains = np.array([*curve.values()]) / curve[min(curve)]
+        speed_up.plot([*curve], gains, style, label=label)
+        efficiency.plot([*curve], 100 * gains * min(curve) / [*curve], style, label=label)
+    for panel, unit in (speed_up, "Speed-up"), (efficiency, "Efficiency, %"):
+        panel.set(title=sheet.title, xlabel="Workers", ylabel=unit, xticks=counts, ylim=(0, None))

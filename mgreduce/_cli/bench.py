@@ -8,8 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
-from dask.utils import parse_bytes
-
 _Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 # The benchmarks' own tables have these names too, but are slow to import.
@@ -227,6 +225,8 @@ def _counts(text: str) -> tuple[int, ...]:
 
 
 def _size(text: str) -> int:
+    from dask.utils import parse_bytes  # Imported late, so that --help needs no Dask.
+
     with contextlib.suppress(ValueError, OverflowError):
         if (size := parse_bytes(text)) >= _MIN_SIZE:
             return size

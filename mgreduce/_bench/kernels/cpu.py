@@ -1,14 +1,14 @@
 """The `cpu` suite: warm calls on one core, beside NumPy, numbagg, Bottleneck, flox and Dask."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from importlib import import_module
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Any, NamedTuple
+from typing import Any
 from unittest.mock import patch
 
 import dask.array as da
@@ -17,16 +17,14 @@ import numpy as np
 import mgreduce
 from mgreduce._backends import threads
 from mgreduce._backends.compiled import libraries
-from mgreduce._bench import groups
-from mgreduce._bench.arrays import ArraySpec, build_array
-from mgreduce._bench.groups import FLOX, GROUPED, Keywords
-from mgreduce._bench.kernels.cases import Case, cases_of, expression_case, with_data_for
-from mgreduce._bench.kernels.operations import FIVE, FIVE_QUANTILES, FUSED, operation_named
-from mgreduce._bench.machine import UnsupportedCaseError
-from mgreduce._bench.oracle import plain_axis
+from mgreduce._bench import operations, report
+from mgreduce._bench.kernels.peers import plain_axis
+from mgreduce._bench.kernels.tables import Case, Suite, cases_of, expression_case, with_data_for
+from mgreduce._bench.machine import least_seconds
+from mgreduce._bench.operations import FLOX, FUSED, GROUPED, operation_named
+from mgreduce._bench.oracle import FIVE_QUANTILES, QUANTILES
 from mgreduce._bench.report import DASK_ARRAY, OURS, Sheet, noting
-from mgreduce._bench.table import describe_axes, describe_rivals, number, print_list
-from mgreduce._bench.timing import least_seconds
+from mgreduce._bench.volumes import ArraySpec, build_array
 
 Start = Callable[[], Any]
 
@@ -49,16 +47,7 @@ _GROUPED = (
 )
 
 
-class Section(NamedTuple):
-    title: str
-    cases: list[Case]
-    peers: tuple[str, ...]
-    name_of: Callable[[Case], str] = str
-    worst: float = 1.0  # This and `mean` are bars, as multiples of the fastest peer's speed.
-    mean: float | None = None
-
-
-def sections() -> dict[str, Section]:
+def sections() -> dict[str, Suite]:
     """The sections by their place in the JSON: the suite's `cases`, or a key of its `summary`."""
     chunked = cases_of(CHUNKED_VOLUME, axes=[None, (0,), (1,), (2,)])
     chunked += [expression_case(name, CHUNKED_VOLUME) for name in ("sum((a - b)²)", "sum(a b)")]
@@ -67,23 +56,15 @@ def sections() -> dict[str, Section]:
         for dtype, names in _STATISTICS.items()
         for case in cases_of(replace(VOLUME, dtype=dtype), *names)
     ]
+    grouped = cases_of(GROUPED_VOLUME, *_GROUPED, axes=[None])
     normal, two = replace(GROUPED_VOLUME, values="normal"), ("numpy", "numbagg")
+    quantiles = cases_of(normal, "nanmedian", "median", FIVE_QUANTILES)
     return {
-        "cases": Section("Dask arrays", chunked, (DASK_ARRAY,)),
-        "statistics": Section("Statistics", statistics, (*two, "bottleneck"), worst=0.8, mean=1.5),
-        "groups": Section(
-            f"Groups of {GROUPED_VOLUME}",
-            cases_of(GROUPED_VOLUME, *_GROUPED, axes=[None]),
-            (*two, FLOX),
-            lambda case: case.operation,
-        ),
-        "quantiles": Section(
-            f"Quantiles of {normal}",
-            cases_of(normal, "nanmedian", "median", FIVE_QUANTILES),
-            two,
-            lambda case: f"{case.operation}, {describe_axes(case.axes)}",
-        ),
-        "small": Section("Small calls", cases_of(SMALL_VOLUME), ("numpy",), worst=0.1),
+        "cases": Suite("Dask arrays", chunked, worst=1, rivals=[DASK_ARRAY]),
+        "statistics": Suite("Statistics", statistics, 1.5, 0.8, [*two, "bottleneck"]),
+        "groups": Suite(f"Groups of {GROUPED_VOLUME}", grouped, worst=1, rivals=[*two, FLOX]),
+        "quantiles": Suite(f"Quantiles of {normal}", quantiles, worst=1, rivals=two),
+        "small": Suite("Small calls", cases_of(SMALL_VOLUME), worst=0.1, rivals=["numpy"]),
     }
 
 
@@ -92,113 +73,99 @@ def cpu_suite(sheet: Sheet, matches: Callable[[str], bool]) -> None:
     with _on_one_core():
         for key, section in sections().items():
             sheet.cases = sheet.summary[key] = []
-            named = {section.name_of(case): case for case in section.cases}
+            named = {_name_in(key, case): case for case in section.cases}
             if chosen := {n: case for n, case in named.items() if matches(f"{section.title}: {n}")}:
                 _run_section(sheet, section, chosen)
     sheet.title, sheet.cases = "On one core", sheet.summary.pop("cases")
 
 
-def _run_section(sheet: Sheet, section: Section, cases: dict[str, Case]) -> None:
-    sheet.begin(f"{section.title} on one core", "Times the fastest peer's speed")
+def _name_in(section: str, case: Case) -> str:
+    """A name leaves out the array where the section's title has it."""
+    with_axes = f"{case.operation}, {report.describe_axes(case.axes)}"
+    return {"groups": case.operation, "quantiles": with_axes}.get(section, str(case))
+
+
+def _run_section(sheet: Sheet, section: Suite, cases: dict[str, Case]) -> None:
+    title, keys = f"{section.title} on one core", ["path", "seconds", "speed_up"]
+    sheet.begin(title, keys, ["speed_up"], [OURS, *section.rivals])
     build = lru_cache(maxsize=1)(build_array)
     for name, case in cases.items():
         with noting(sheet.failures, name):
-            _measure(sheet, name, case, build(case.array, np)[0], section.peers)
+            _measure(sheet, name, case, build(case.array, np)[0], section.rivals)
     skipped = dict.fromkeys(item for record in sheet.cases for item in record["skipped"].items())
-    print_list(f"Left out {peer}: {reason}" for peer, reason in skipped)
+    report.print_list(f"Left out {peer}: {reason}" for peer, reason in skipped)
     if speeds := [1 / record["ratio"] for record in sheet.cases if record["ratio"]]:
         timed = {name: None for record in sheet.cases for name in record["seconds"] if name != OURS}
-        rival = describe_rivals(list(timed))
-        scores = {"geometric mean": geometric_mean(speeds), "worst case": min(speeds)}
-        for (name, score), bar in zip(scores.items(), (section.mean, section.worst), strict=True):
-            if bar:
-                goal = f"{section.title}: {name} at least {bar:g} times the speed of {rival}"
-                sheet.judge(goal, score, least=bar)
+        unit = f"times the best speed of {', '.join(timed)}"
+        sheet.judge(f"{section.title}, geometric mean", geometric_mean(speeds), section.mean, unit)
+        sheet.judge(f"{section.title}, worst case", min(speeds), section.worst, unit)
 
 
-def _measure(sheet: Sheet, name: str, case: Case, array: Any, peers: tuple[str, ...]) -> None:
-    ours, preparers = calls_for(case, array, peers)
-    result, path = _warm_result(ours)
-    operation_named(case.operation).check(result, array, case.axes)
-    starts, skipped = {OURS: ours}, dict[str, str]()
-    for peer, prepare in preparers.items():
+def _measure(sheet: Sheet, name: str, case: Case, array: Any, peers: Sequence[str]) -> None:
+    operation, starts, skipped = operation_named(case.operation), {}, dict[str, str]()
+    if DASK_ARRAY in peers:
+        starts[OURS] = sum_of_chunks(mgreduce, case, array)
+    else:
+        starts[OURS] = operation.bind(array, case.axes)
+    result, path = _warm_result(starts[OURS])
+    operation.check(result, array, case.axes)
+    for peer in peers:
         with noting(skipped, peer):
-            (start := prepare())()  # The first call may compile.
-            starts[peer] = start
+            if start := peer_call(peer, case, array):
+                start()  # The first call may compile.
+                starts[peer] = start
     seconds = least_seconds(starts)
     fastest = min(seconds.keys() - {OURS}, key=seconds.__getitem__, default=None)
     ratio = seconds[OURS] / seconds[fastest] if fastest else None
-    speed, times = ratio and 1 / ratio, {key: f"{seconds[key] * 1e3:.4g}" for key in seconds}
-    cells = {
-        "Path": path,
-        f"{OURS} ms": times.pop(OURS),
-        "Peers' ms": ", ".join(map(" ".join, times.items())),
-        "Times the fastest's speed": number(speed, digits=2),
-    }
     record = {"name": name, "path": path, "seconds": seconds, "ratio": ratio, "remark": fastest}
-    sheet.add(record | {"skipped": skipped}, cells, {OURS: speed})
+    sheet.add(record | {"skipped": skipped}, speed_up=ratio and 1 / ratio)
 
 
-def calls_for(case: Case, array: Any, peers: tuple[str, ...]) -> tuple[Start, dict[str, Any]]:
-    """Our call, and for each peer a function that imports it and returns its call."""
-    if DASK_ARRAY in peers:
-        total = _sum_of_chunks(case, array)
-        return partial(total, mgreduce), {DASK_ARRAY: lambda: partial(total, da)}
-    ours = operation_named(case.operation).bind(array, case.axes)
-    if not (row := GROUPED.get(case.operation)):
-        return ours, {peer: partial(_statistic, peer, case, array) for peer in peers}
-    values, keywords = groups.inputs(row, array)
-    if "bins" in keywords:
-        return ours, {"numpy": lambda: lambda: np.histogram(values, **keywords)[0]}
-    if "factors" in keywords:
-        windows = partial(groups.mean_of_windows, values, keywords["factors"][0])
-        by_numbagg = {"numbagg": lambda: partial(windows, _load("numbagg").nanmean)}
-        return ours, {"numpy": lambda: windows, **by_numbagg}
-    return ours, {peer: partial(_by_label, peer, row.names[0], values, keywords) for peer in peers}
-
-
-def _sum_of_chunks(case: Case, array: np.ndarray) -> Callable[[Any], Any]:
-    """A function of a library, which builds its graph in each call, as a program's would."""
+def sum_of_chunks(library: Any, case: Case, array: np.ndarray) -> Start:
+    """A call of mgreduce or dask.array that builds its graph each time, as a program's would."""
     fused, volumes = FUSED.get(case.operation), []
     for volume in array if fused else [array]:
         sliced = da.from_array(volume, [n // _CHUNKS_PER_AXIS for n in volume.shape], name=False)
         chunked = sliced.map_blocks(np.ascontiguousarray, meta=sliced)
         volumes.append(chunked.persist(scheduler="synchronous"))
 
-    def total(library: Any) -> Any:
+    def total() -> Any:
         [values] = fused.values(da, *volumes) if fused else volumes
         return library.sum(values, case.axes).compute(scheduler="threads", num_workers=1)
 
     return total
 
 
-def _load(library: str) -> Any:
-    module = import_module(library)
-    if library == "numbagg":
+def peer_call(peer: str, case: Case, array: np.ndarray) -> Start | None:
+    """How the named library computes a case, or None if it has nothing for such cases."""
+    library, name = import_module(peer), case.operation
+    if peer == DASK_ARRAY:
+        return sum_of_chunks(library, case, array)
+    if peer == "numbagg":
         import_module("numba").set_num_threads(1)
-    return module
-
-
-def _statistic(library: str, case: Case, array: np.ndarray) -> Start:
-    name = case.operation
-    keywords: Keywords = {"axis": plain_axis(case.axes)}
-    name, arguments = ("quantile", [FIVE]) if name == FIVE_QUANTILES else (name, [])
-    if library != "numpy":  # Their forms that skip NaN serve for data without any too.
+    if name in GROUPED:
+        return _by_group(library, GROUPED[name].names[0], *GROUPED[name].inputs(array))
+    name, arguments = ("quantile", [QUANTILES[name]]) if name == FIVE_QUANTILES else (name, [])
+    if peer != "numpy":  # Their forms that skip NaN serve for data without any too.
         name = f"nan{name.removeprefix('nan')}"
-    if name == "nanstd":
-        keywords["ddof"] = 0  # numbagg's default is 1.
-    return partial(getattr(_load(library), name), array, *arguments, **keywords)
+    ddof = {"ddof": 0} if name == "nanstd" else {}  # numbagg's default is 1.
+    return partial(getattr(library, name), array, *arguments, axis=plain_axis(case.axes), **ddof)
 
 
-def _by_label(library: str, name: str, values: np.ndarray, keywords: Keywords) -> Start:
-    labels, size = keywords["by"], keywords["size"]
-    if library == FLOX:
-        engine, errors = groups.try_flox(name, values, keywords)
+def _by_group(library: Any, name: str, values: Any, keywords: operations.Keywords) -> Start | None:
+    peer, labels, size = library.__name__, keywords.get("by", values), keywords.get("size", 0)
+    if "bins" in keywords:
+        return (lambda: np.histogram(values, **keywords)[0]) if library is np else None
+    if "factors" in keywords:
+        windows = partial(operations.mean_of_windows, values, keywords["factors"][0])
+        return None if peer == FLOX else partial(windows, peer == "numbagg" and library.nanmean)
+    if peer == FLOX:
+        engine, errors = operations.try_flox(name, values, keywords)
         if engine is None:
-            raise UnsupportedCaseError(errors["numpy"])
-        return partial(groups.by_flox, name, values, keywords, engine)
-    if library == "numbagg":
-        reduce, axis = getattr(_load(library), f"group_nan{name}"), keywords.get("axis")
+            raise NotImplementedError(errors["numpy"])
+        return partial(operations.by_flox, name, values, keywords, engine)
+    if peer == "numbagg":
+        reduce, axis = getattr(library, f"group_nan{name}"), keywords.get("axis")
         return lambda: np.moveaxis(reduce(values, labels, num_labels=size, axis=axis), -1, 0)
     if name == "sum" and labels.shape == values.shape:
         return partial(np.bincount, labels.ravel(), values.ravel(), size)
@@ -223,16 +190,14 @@ def _warm_result(start: Start) -> tuple[Any, str]:
 @contextmanager
 def _on_one_core() -> Iterator[None]:
     """The libraries are asked for one thread each, and on Linux all threads share a core."""
-    with patch.dict(os.environ, {threads.VARIABLE: "1"}):
-        allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
-        _pin_threads(set(sorted(allowed)[-1:]))
-        try:
-            yield
-        finally:
-            _pin_threads(allowed)
 
+    def pin(cores: set[int]) -> None:
+        for thread in Path("/proc/self/task").glob("*"):
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread.name), cores)
 
-def _pin_threads(cores: set[int]) -> None:
-    for thread in Path("/proc/self/task").glob("*"):
-        with suppress(ProcessLookupError):
-            os.sched_setaffinity(int(thread.name), cores)
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+    with patch.dict(os.environ, {threads.VARIABLE: "1"}), ExitStack() as stack:
+        stack.callback(pin, allowed)
+        pin(set(sorted(allowed)[-1:]))
+        yield

@@ -1,19 +1,17 @@
 """How CuPy, PyTorch and JAX each reduce a CuPy array, without copying it."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from operator import methodcaller
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 import mgreduce
-from mgreduce._bench.groups import GROUPED, Grouped, inputs, mean_of_windows
-from mgreduce._bench.kernels.operations import FUSED, Fused
-from mgreduce._bench.machine import UnsupportedCaseError, array_module, module_of, wait_for_gpu
-from mgreduce._bench.oracle import FOUR_STATISTICS, Axes, plain_axis
-from mgreduce._bench.timing import Call
+from mgreduce._bench.machine import Call, array_module, module_of, wait_for_gpu
+from mgreduce._bench.operations import FUSED, GROUPED, Fused, Grouped, mean_of_windows
+from mgreduce._bench.oracle import FOUR_STATISTICS, Axes
 
 Idioms = dict[str, Call]  # The fastest counts. A library's only idiom has an empty name.
 
@@ -28,11 +26,20 @@ _TORCH_AS_NUMPY = (
 class Cupy:
     """CuPy as a peer. The other peers override what they spell differently."""
 
-    # The methods that add values by flat labels. The first also adds whole rows.
-    sums: ClassVar = {"add.at": "add_at", "bincount": "bincount"}
+    pools: Mapping[str, Any] = {"reshape": mean_of_windows}  # The ways to average windows.
 
     def __init__(self) -> None:
-        self.xp: Any = array_module()
+        xp = self.xp = array_module()
+
+        def scatter(ufunc: Any, start: float, by: Any, values: Any, size: int) -> Any:
+            totals = xp.full((size, *values.shape[1:]), start, np.float32)
+            ufunc.at(totals, by, values.astype(np.float32, copy=False))
+            return totals
+
+        # The ways to add values by flat labels. The first also adds whole rows.
+        self.sums: dict[str, Any] = {"add.at": partial(scatter, xp.add, 0), "bincount": xp.bincount}
+        self.maximum: Any = partial(scatter, xp.maximum, -np.inf)
+        self.tally: Any = lambda by, size: xp.bincount(by, minlength=size)
 
     def __call__(self, array: Any, axes: Axes, operation: str) -> Idioms:
         if operation in GROUPED:
@@ -50,25 +57,25 @@ class Cupy:
 
     def grouped(self, row: Grouped, array: Any) -> Idioms:
         if not row.with_peers:
-            raise UnsupportedCaseError("its atomic operations on one address would take seconds")
-        (values, keywords), xp = inputs(row, array), module_of(array)
+            raise NotImplementedError("its atomic operations on one address would take seconds")
+        (values, keywords), xp = row.inputs(array), module_of(array)
         flat = values.reshape(-1)
         if "range" in keywords:
-            return {"": self.call(lambda a: self.even_bins(a, **keywords), flat)}
+            return {"": self.call(partial(self.histogram, **keywords), flat)}
         if "bins" in keywords:
-            return {"": self.call(self.given_bins, flat, xp.asarray(keywords["bins"]))}
+            return {"": self.call(self.histogram, flat, xp.asarray(keywords["bins"]))}
         if "factors" in keywords:
-            return self.windows(values, keywords["factors"][0])
+            side = keywords["factors"][0]
+            return {key: self.call(partial(f, side=side), values) for key, f in self.pools.items()}
 
         labels, size = xp.asarray(keywords["by"]).reshape(-1), keywords["size"]
-        sums = {idiom: getattr(self, method) for idiom, method in self.sums.items()}
         if row.axes is None:
-            reduce = partial(self.by_label, row.names, size)
+            reduce, sums = partial(self.by_label, row.names, size), self.sums
             return {idiom: self.call(partial(reduce, sums[idiom]), labels, flat) for idiom in sums}
         # What depends on the labels alone is made beforehand, and isn't timed.
         one_hot = (np.arange(size)[:, None] == mgreduce.to_host(labels)).astype(np.float32)
         is_mean, counts = row.names == ("mean",), one_hot.sum(1, keepdims=True)
-        rows, (idiom, add) = values.reshape(len(values), -1), next(iter(sums.items()))
+        rows, (idiom, add) = values.reshape(len(values), -1), next(iter(self.sums.items()))
 
         def scatter(labels: Any, rows: Any, counts: Any) -> Any:
             return add(labels, rows, size) / counts if is_mean else add(labels, rows, size)
@@ -88,62 +95,32 @@ class Cupy:
         variance = add(by, values * values, size) / count - mean * mean
         return count, mean, variance**0.5, self.maximum(by, values, size)
 
-    def windows(self, values: Any, side: int) -> Idioms:
-        return {"reshape": self.call(partial(mean_of_windows, side=side), values)}
-
-    def even_bins(self, values: Any, bins: int, range: tuple[float, float]) -> Any:
+    def histogram(self, values: Any, bins: Any, range: Any = None) -> Any:
         return self.xp.histogram(values, bins, range)[0]
-
-    def given_bins(self, values: Any, edges: Any) -> Any:
-        return self.xp.histogram(values, edges)[0]
-
-    def tally(self, labels: Any, size: int) -> Any:
-        return self.xp.bincount(labels, minlength=size)
-
-    def bincount(self, labels: Any, values: Any, size: int) -> Any:
-        return self.xp.bincount(labels, values, size)
-
-    def add_at(self, labels: Any, values: Any, size: int, ufunc: Any = None, start: Any = 0) -> Any:
-        totals = self.xp.full((size, *values.shape[1:]), start, np.float32)
-        (ufunc or self.xp.add).at(totals, labels, values.astype(np.float32, copy=False))
-        return totals
-
-    def maximum(self, labels: Any, values: Any, size: int) -> Any:
-        return self.add_at(labels, values, size, self.xp.maximum, -np.inf)
 
 
 class Torch(Cupy):
-    sums: ClassVar = {"index_add_": "index_add", "bincount": "bincount"}
-
     def __init__(self) -> None:
         import torch
 
         if not torch.cuda.is_available():
             raise RuntimeError("PyTorch sees no GPU")
 
-        def by_dim(function: Any, tensor: Any, dim: Any) -> Any:
-            return function(tensor) if dim is None else function(tensor, dim=dim)
+        def index_add(by: Any, values: Any, size: int) -> Any:
+            values = values.float()
+            return values.new_zeros((size, *values.shape[1:])).index_add_(0, by, values)
 
-        self.xp = torch
-        self.forms: dict[str, Callable[[Any, Any], Any]] = {
-            # max with a dimension finds the indices too.
-            "max": lambda a, dim: a.max() if dim is None else a.amax(dim),
-            "min": lambda a, dim: a.min() if dim is None else a.amin(dim),
-            "var": lambda a, dim: torch.var(a, dim=dim, correction=0),
-            "std": lambda a, dim: torch.std(a, dim=dim, correction=0),
-            **{name: partial(by_dim, getattr(torch, name)) for name in _TORCH_AS_NUMPY},
-            # The lower of the middle two, which is less work. torch.quantile refuses large inputs.
-            "median": lambda a, dim: a.median() if dim is None else a.median(dim).values,
-            "stats": lambda a, dim: (
-                torch.aminmax(a, dim=dim),
-                torch.std_mean(a, dim=dim, correction=0),
-            ),
-        }
+        self.xp, self.sums = torch, {"index_add_": index_add}
+        self.sums["bincount"] = lambda by, values, size: torch.bincount(by, values.float(), size)
+        self.maximum = lambda by, a, n: a.new_full((n,), -np.inf).index_reduce_(0, by, a, "amax")
+        self.tally = lambda by, size: torch.bincount(by, minlength=size)
+        pool = torch.nn.functional.avg_pool3d
+        self.pools = {**self.pools, "avg_pool3d": lambda a, side: pool(a[None], side)}
 
     def __call__(self, array: Any, axes: Axes, operation: str) -> Idioms:
         self.xp.cuda.empty_cache()  # No other library can use what earlier cases left there.
         if min(array.strides) < 0:  # Given one through DLPack, PyTorch aborts the process.
-            raise UnsupportedCaseError("PyTorch has no negative strides")
+            raise NotImplementedError("PyTorch has no negative strides")
         return super().__call__(array, axes, operation)
 
     def call(self, function: Callable[..., Any], *arrays: Any) -> Call:
@@ -151,36 +128,31 @@ class Torch(Cupy):
         return Call(start, lambda _: self.xp.cuda.synchronize())
 
     def statistic(self, array: Any, axes: Axes, name: str) -> Call:
-        if name not in self.forms:
-            raise UnsupportedCaseError(f"PyTorch has no {name}")
-        form, dim = self.forms[name], plain_axis(axes)
-        return self.call(lambda tensor: form(tensor, dim), array)
+        torch, dim = self.xp, plain_axis(axes)
+        over = {} if dim is None else {"dim": dim}
+        forms: dict[str, Callable[[Any], Any]] = {
+            **{name: partial(getattr(torch, name), **over) for name in _TORCH_AS_NUMPY},
+            # max with a dimension finds the indices too.
+            "max": methodcaller("amax" if over else "max", **over),
+            "min": methodcaller("amin" if over else "min", **over),
+            "var": partial(torch.var, dim=dim, correction=0),
+            "std": partial(torch.std, dim=dim, correction=0),
+            # The lower of the middle two, which is less work. torch.quantile refuses large inputs.
+            "median": methodcaller("median", **over),
+            "stats": lambda a: (a.aminmax(dim=dim), torch.std_mean(a, dim=dim, correction=0)),
+        }
+        if name not in forms:
+            raise NotImplementedError(f"PyTorch has no {name}")
+        return self.call(forms[name], array)
 
-    def windows(self, values: Any, side: int) -> Idioms:
-        pool = self.call(lambda a: self.xp.nn.functional.avg_pool3d(a[None], side), values)
-        return super().windows(values, side) | {"avg_pool3d": pool}
-
-    def even_bins(self, values: Any, bins: int, range: tuple[float, float]) -> Any:
-        return self.xp.histc(values.float(), bins, *range)
-
-    def given_bins(self, values: Any, edges: Any) -> Any:
-        places = self.xp.bucketize(values, edges[1:-1], out_int32=True, right=True)
-        return self.tally(places, len(edges) - 1)
-
-    def bincount(self, labels: Any, values: Any, size: int) -> Any:
-        return self.xp.bincount(labels, values.float(), size)
-
-    def index_add(self, labels: Any, values: Any, size: int) -> Any:
-        values = values.float()
-        return values.new_zeros((size, *values.shape[1:])).index_add_(0, labels, values)
-
-    def maximum(self, labels: Any, values: Any, size: int) -> Any:
-        return values.new_full((size,), -np.inf).index_reduce_(0, labels, values, "amax")
+    def histogram(self, values: Any, bins: Any, range: Any = None) -> Any:
+        if range:
+            return self.xp.histc(values.float(), bins, *range)
+        places = self.xp.bucketize(values, bins[1:-1], out_int32=True, right=True)
+        return self.tally(places, len(bins) - 1)
 
 
 class Jax(Cupy):
-    sums: ClassVar = {"segment_sum": "segment_sum"}
-
     def __init__(self) -> None:
         # Otherwise JAX takes three quarters of the GPU's memory when it starts.
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
@@ -192,6 +164,9 @@ class Jax(Cupy):
         if jax.default_backend() != "gpu":
             raise RuntimeError("JAX sees no GPU")
         self.jax, self.xp = jax, jax.numpy
+        self.sums = {"segment_sum": lambda by, a, n: jax.ops.segment_sum(a.astype("f4"), by, n)}
+        self.maximum = lambda by, values, size: jax.ops.segment_max(values, by, size)
+        self.tally = lambda by, size: jax.numpy.bincount(by, length=size)
 
     def call(self, function: Callable[..., Any], *arrays: Any) -> Call:
         start = partial(self.jax.jit(function), *map(self.xp.from_dlpack, arrays))
@@ -202,22 +177,13 @@ class Jax(Cupy):
         order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
         stored = array.transpose(order)
         if not stored.flags.c_contiguous:
-            raise UnsupportedCaseError("JAX has no reversed or strided views")
+            raise NotImplementedError("JAX has no reversed or strided views")
         if stored.data.ptr % _XLA_ALIGNMENT:
-            raise UnsupportedCaseError(f"JAX needs data aligned to {_XLA_ALIGNMENT} bytes")
+            raise NotImplementedError(f"JAX needs data aligned to {_XLA_ALIGNMENT} bytes")
         restore = tuple(order.index(axis) for axis in range(array.ndim))
         # Under one `jit`, XLA is free to fuse several statistics into one read.
         form = _as_numpy_has_it(self.xp, name, axes)
         return self.call(lambda values: form(values.transpose(restore)), stored)
-
-    def tally(self, labels: Any, size: int) -> Any:
-        return self.xp.bincount(labels, length=size)
-
-    def segment_sum(self, labels: Any, values: Any, size: int) -> Any:
-        return self.jax.ops.segment_sum(values.astype(np.float32), labels, size)
-
-    def maximum(self, labels: Any, values: Any, size: int) -> Any:
-        return self.jax.ops.segment_max(values, labels, size)
 
 
 PEERS = {"cupy": Cupy, "torch": Torch, "jax": Jax}
@@ -226,6 +192,11 @@ PEERS = {"cupy": Cupy, "torch": Torch, "jax": Jax}
 def default_sum(array: Any, axes: Axes, _operation: str = "") -> Idioms:
     """Our own plain sum, as a peer."""
     return {"": Call(partial(mgreduce.sum, array, axes), wait_for_gpu)}
+
+
+def plain_axis(axes: Axes) -> int | Axes:
+    """One axis as a number, since the peers' argmax takes no tuple."""
+    return axes[0] if axes and len(axes) == 1 else axes
 
 
 def _as_numpy_has_it(xp: Any, name: str, axes: Axes) -> Callable[[Any], Any]:

@@ -1,59 +1,218 @@
-"""Runs the suites of `mgreduce bench kernels`, and reports those of large arrays on a GPU."""
+"""`mgreduce bench kernels`: measures cases on the GPU beside their floor, and judges them.
 
-from collections import defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import asdict
+Run as a module, in a fresh process, this prints the seconds that the first sum on a GPU takes.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from importlib import resources
 from statistics import geometric_mean
+from typing import Any
 
-from mgreduce._bench.kernels.cases import random_cases
+import numpy as np
+
+from mgreduce import to_host
+from mgreduce._bench import machine, report
+from mgreduce._bench.kernels import tables
 from mgreduce._bench.kernels.cpu import cpu_suite
-from mgreduce._bench.kernels.listed import RELATIVE_BARS, SUITES, Suite
-from mgreduce._bench.kernels.measure import Measurement, Peers, measure_cases
-from mgreduce._bench.kernels.overhead import overhead_suite
-from mgreduce._bench.kernels.peers import PEERS, default_sum
-from mgreduce._bench.machine import BenchmarkError, count_gpus, cpu_name, gpu_name
-from mgreduce._bench.report import OURS, Record, Report, Settings, Sheet, noting
-from mgreduce._bench.table import describe_rivals, number, percent, print_list
+from mgreduce._bench.kernels.peers import PEERS, Cupy, default_sum
+from mgreduce._bench.kernels.tables import SUITES, Case, Suite
+from mgreduce._bench.machine import Call, array_module, median_seconds, wait_for_gpu
+from mgreduce._bench.operations import GROUPED, arrays_in, operation_named
+from mgreduce._bench.oracle import check_statistic
+from mgreduce._bench.report import OF_THE_FLOOR, OURS, Settings, Sheet, noting
+from mgreduce._bench.volumes import ArraySpec, build_array
+
+Peers = Mapping[str, Callable[..., dict[str, Call]]]  # Each is called as those in peers.py are.
+
+# Each thread holds an array and a result, of up to 4 GiB together.
+_COMPILING_THREADS = 12
+_REHEARSAL_LENGTH = 5
+
+FLOOR_SOURCE = resources.files(__package__) / "floor.cu"
+_VECTOR_BYTES = 16
+_BLOCK_SIZES = (256, 512, 1024)
+_WAVES = (1, 2, 8, 32)  # The grid, in multiples of the blocks that the GPU holds at once.
+_TRIAL_CALLS = 8
 
 _TOLERATED_LAG = 0.05
-_MOST_SCRATCH_SHARE = 0.01
+_COLUMNS = ("floor_seconds", "seconds", "shares", "scratch_share", "notes")
+_SMALL_ARRAY, _SMALL_CALLS_PER_WAIT = ArraySpec((32, 32), "float32"), 500
 
 
-def run(report: Report) -> None:
-    settings, devices = report.settings, [cpu_name()] if "cpu" in report.sheets else []
-    if report.sheets.keys() - {"cpu"}:
-        count_gpus(alternative="run only --suite cpu")
-        devices.insert(0, gpu_name())
-    report.device = " and ".join(devices)
+@dataclass
+class Measurement:
+    """A case and its times. The fields are keys of the JSON."""
+
+    case: Case
+    bandwidth: float | None = None  # Bytes a second of the read-only kernel on this case's buffer.
+    seconds: dict[str, float] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)  # Why a peer has no time.
+    scratch_bytes: int | None = None
+    failure: str | None = None  # Why mgreduce has no time.
+    output_bytes: int = 0
+    label_bytes: int = 0
+    idioms: dict[str, str] = field(default_factory=dict)  # The fastest, where a peer has several.
+
+    @property
+    def floor_seconds(self) -> float | None:
+        nbytes = self.case.array.nbytes + self.label_bytes + self.output_bytes
+        return self.bandwidth and nbytes / self.bandwidth
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """Each library's speed as a share of the floor's."""
+        floor = self.floor_seconds
+        return {name: floor / seconds for name, seconds in self.seconds.items()} if floor else {}
+
+    @property
+    def scratch_share(self) -> float | None:
+        return None if self.scratch_bytes is None else self.scratch_bytes / self.case.array.nbytes
+
+
+def measure_cases(cases: Sequence[Case], peers: Peers) -> Iterator[Measurement]:
+    """Measures each case in turn. Neighbours with the same array share it and its bandwidth."""
+    _compile_side_by_side(cases)
+    built = None
+    for case in cases:
+        found, errors = Measurement(case), dict[str, str]()
+        with noting(errors, OURS):
+            if case.array != built:
+                built = None  # It stays so if this array fails.
+                array, buffer = build_array(case.array, array_module())
+                bandwidth, built = read_bandwidth(buffer), case.array
+            found.bandwidth = bandwidth
+            _measure_ours(found, array)
+        found.failure = errors.get(OURS)
+        for name in peers if case.with_peers and not errors else ():
+            with noting(found.skipped, name):
+                _measure_peer(found, name, peers[name](array, case.axes, case.operation))
+        yield found
+
+
+def _measure_ours(found: Measurement, array: Any) -> None:
+    case, operation = found.case, operation_named(found.case.operation)
+    ours = Call(operation.bind(array, case.axes), wait_for_gpu)
+    result, scratch_bytes = call_with_scratch(ours.start)
+    operation.check(result, array, case.axes)
+    found.output_bytes = sum(output.nbytes for output in arrays_in(result))
+    keywords = GROUPED[case.operation].inputs(array)[1] if case.operation in GROUPED else {}
+    found.label_bytes = keywords["by"].nbytes if "by" in keywords else 0
+    del result
+    machine.empty_gpu_pool()  # The peers can't use the many gigabytes that the check left there.
+    found.seconds[OURS], found.scratch_bytes = machine.warm_seconds(ours), scratch_bytes
+
+
+def _measure_peer(found: Measurement, name: str, idioms: dict[str, Call]) -> None:
+    estimates = {}
+    for idiom, call in idioms.items():
+        with noting(found.skipped, f"{name}'s {idiom}" if idiom else name):
+            estimates[idiom] = machine.estimate_seconds(call)
+    if estimates:
+        if best := min(estimates, key=estimates.__getitem__):
+            found.idioms[name] = best
+        found.seconds[name] = machine.warm_seconds(idioms[best], estimates[best])
+
+
+def _compile_side_by_side(cases: Iterable[Case]) -> None:
+    """Compiling one kernel after another would take longer than all the timing.
+
+    An error is dropped here, since measuring meets and records it.
+    """
+
+    def rehearse(case: Case) -> None:
+        operation, xp = operation_named(case.operation), array_module()
+        operation.bind(build_array(case.array, xp)[0], case.axes)()
+        if case.operation in tables.DRAWN_STATISTICS:
+            # The check has most of the same kernels for a small array, which the CPU reduces.
+            shape = tuple(min(length, _REHEARSAL_LENGTH) for length in case.array.shape)
+            small = build_array(replace(case.array, shape=shape), xp)[0]
+            operation.check(operation.bind(to_host(small), case.axes)(), small, case.axes)
+
+    with ThreadPoolExecutor(_COMPILING_THREADS) as pool:
+        pool.map(rehearse, cases)
+    machine.empty_gpu_pool()
+
+
+def call_with_scratch(start: Callable[[], Any]) -> tuple[Any, int]:
+    """The CuPy arrays that `start` returns, and the most bytes that it held beyond theirs."""
+    live, totals = dict[int, int](), [0]
+
+    class Recorder(array_module().cuda.MemoryHook):  # type: ignore[misc]
+        name = "mgreduce-scratch"
+
+        def malloc_postprocess(self, *, mem_ptr: int, mem_size: int, **_: int) -> None:
+            live[mem_ptr] = mem_size
+            totals.append(sum(live.values()))
+
+        def free_postprocess(self, *, mem_ptr: int, **_: int) -> None:
+            live.pop(mem_ptr, None)
+
+    with Recorder():
+        result = start()
+    return result, max(0, max(totals) - sum(output.nbytes for output in arrays_in(result)))
+
+
+def read_bandwidth(buffer: Any) -> float:
+    """Bytes a second of a kernel that only reads an aligned buffer, with the best launch size."""
+    cupy, vectors = array_module(), buffer.nbytes // _VECTOR_BYTES
+    kernel = cupy.RawKernel(FLOOR_SOURCE.read_text(encoding="utf-8"), "read_only")
+    arguments = (buffer, np.int64(vectors), cupy.empty(1, np.uint32))
+    multiprocessors = buffer.device.attributes["MultiProcessorCount"]
+    launches = []
+    for threads in _BLOCK_SIZES:
+        resident = multiprocessors * cupy.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor(
+            kernel.kernel.ptr, threads, 0
+        )
+        for waves in _WAVES:
+            start = partial(kernel, (resident * waves,), (threads,), arguments)
+            launches.append(Call(start, wait_for_gpu))
+
+    # An idle GPU needs a few milliseconds to raise its clocks.
+    median_seconds(launches[0], rounds=1)
+    best = min(launches, key=lambda launch: median_seconds(launch, _TRIAL_CALLS, rounds=1))
+    return vectors * _VECTOR_BYTES / median_seconds(best)
+
+
+def run(settings: Settings, sheets: dict[str, Sheet]) -> str:
+    needs_gpu = sorted({name != "cpu" for name in sheets}, reverse=True)
+    devices = [machine.device_name(on_gpu, "run only --suite cpu") for on_gpu in needs_gpu]
 
     def matches(name: str) -> bool:
         return not settings.match or any(text in name for text in settings.match)
 
-    suites = {name: SUITES[name] for name in settings.suites if name in SUITES}
+    suites = {name: SUITES[name] for name in sheets if name in SUITES}
     if drawn := suites.get("random"):
         suites["random"] = drawn._replace(
             title=f"{drawn.title} (seed {settings.seed})",
-            cases=random_cases(settings.seed, settings.count),
+            cases=tables.random_cases(settings.seed, settings.count),
             with_peers=settings.random_peers,  # The peers compile anew for most drawn cases.
         )
     peers = _load_peers(settings, any(suite.with_peers for suite in suites.values()))
-    for name, sheet in list(report.sheets.items()):
+    for name, sheet in list(sheets.items()):
         if name == "overhead":
-            overhead_suite(sheet)
+            _overhead_suite(sheet)
         elif name == "cpu":
             cpu_suite(sheet, matches)
         elif cases := [case for case in suites[name].cases if matches(str(case))]:
-            suite = suites[name]
             beside = {"default sum": default_sum} if name == "reproducible" else {}
-            timed = peers if suite.with_peers else beside
-            sheet.begin(suite.title, "Share of the floor's speed")
-            done = [_add(sheet, found, timed) for found in measure_cases(cases, timed)]
+            timed = peers if suites[name].with_peers else beside
+            sheet.begin(suites[name].title, _COLUMNS, ["shares"], [OURS, *timed])
+            done = [_add(sheet, found) for found in measure_cases(cases, timed)]
             _sum_up(sheet, done)
-            judge(sheet, suite, done, dense_only=name == "random")
+            _judge(sheet, suites[name], done)
         if not (sheet.points or sheet.failures):
-            del report.sheets[name]
-    if not report.sheets:
-        raise BenchmarkError(f"no case's name has {' or '.join(settings.match)}. Change --match.")
+            del sheets[name]
+    if not sheets:
+        texts = " or ".join(settings.match)
+        raise machine.BenchmarkError(f"no case's name has {texts}. Change --match.")
+    return " and ".join(devices)
 
 
 def _load_peers(settings: Settings, are_wanted: bool) -> Peers:
@@ -63,28 +222,20 @@ def _load_peers(settings: Settings, are_wanted: bool) -> Peers:
         with noting(absent, name):
             peers[name] = PEERS[name]()
         if absent and settings.peers:
-            raise BenchmarkError(
+            raise machine.BenchmarkError(
                 f"the peer {name} can't run ({absent[name]}). "
                 "Install its CUDA build, or leave it out of --peers."
             )
-    print_list(f"Left out {name}: {reason}" for name, reason in absent.items())
+    report.print_list(f"Left out {name}: {reason}" for name, reason in absent.items())
     settings.peers, settings.absent_peers = list(peers), absent
     return peers
 
 
-def _add(sheet: Sheet, found: Measurement, peers: Collection[str]) -> Measurement:
-    name, cells = str(found.case), {"Floor µs": number(found.floor_seconds, 1e-6)}
-    for library in OURS, *peers:
-        cell = f"FAILED {found.failure}" if library == OURS else "not run"
-        if seconds := found.seconds.get(library):
-            idiom = f" by {found.idioms[library]}" if library in found.idioms else ""
-            cell = f"{number(seconds, 1e-6)} ({percent(found.shares[library])}){idiom}"
-        cells[f"{library} µs (share)"] = cell
+def _add(sheet: Sheet, found: Measurement) -> Measurement:
+    name, idioms = str(found.case), ", ".join(map(" by ".join, found.idioms.items()))
     record = {"name": name, **asdict(found), "skips_elements": found.case.array.skips_elements}
     record |= {key: getattr(found, key) for key in ("floor_seconds", "shares", "scratch_share")}
-    sheet.add(
-        record, cells | {"Scratch": percent(found.scratch_share)}, {OURS: None} | found.shares
-    )
+    sheet.add(record, notes=f"FAILED {found.failure}" if found.failure else idioms)
     if found.failure:
         sheet.failures[name] = found.failure
     return found
@@ -94,38 +245,28 @@ def _sum_up(sheet: Sheet, done: Sequence[Measurement]) -> None:
     """Prints and records each library's scores, and where we are behind."""
     speeds = [found.bandwidth / 1e9 for found in done if found.bandwidth] or [0.0]
     lines = [f"The read-only kernel reached {min(speeds):,.0f} to {max(speeds):,.0f} GB/s."]
-    # Memory moves in whole sectors, so a view that skips elements may never reach its floor.
     for kind, skips in ("dense", False), ("skipping", True):
-        shares, sheet.summary[kind] = defaultdict(list), {}
-        for found in done:
-            for name, share in found.shares.items():
-                if found.case.array.skips_elements == skips:
-                    shares[name].append((share, str(found.case)))
-        for name, cases in shares.items():
-            mean, (worst, where) = geometric_mean(share for share, _ in cases), min(cases)
+        alike = [found for found in done if found.case.array.skips_elements == skips]
+        sheet.summary[kind] = {}
+        for name in {name: None for found in alike for name in found.shares}:
+            shares = [(each.shares[name], str(each.case)) for each in alike if name in each.shares]
+            mean, (worst, where) = geometric_mean(share for share, _ in shares), min(shares)
             score = {"geometric_mean": mean, "worst": worst, "worst_case": where}
-            sheet.summary[kind][name] = {"cases": len(cases), **score}
-            scores = f"geometric mean {percent(mean)}, worst {percent(worst)} ({where})"
-            lines.append(f"{name}, {len(cases)} {kind}: {scores}")
-    ratios = sheet.summary["time_ratios"] = _time_ratios(done)
+            sheet.summary[kind][name] = {"cases": len(shares), **score}
+            lines.append(f"{name}, {kind}: geometric mean {mean:.1%}, worst {worst:.2%} ({where})")
+    ratios = sheet.summary["time_ratios"] = {
+        peer: geometric_mean(f.seconds[OURS] / f.seconds[peer] for f in done if peer in f.seconds)
+        for peer in {name: None for found in done for name in found.seconds if name != OURS}
+    }
     lags = sheet.summary["behind"] = _lags(done, ratios)
     lines += [f"{OURS} takes {ratio:.2f} times as long as {peer}" for peer, ratio in ratios.items()]
-    lines += [f"{percent(lag['extra_time'])} behind {lag['peer']}: {lag['case']}" for lag in lags]
+    lines += [f"{lag['extra_time']:.1%} behind {lag['peer']}: {lag['case']}" for lag in lags]
     for found in done:
         lines += [f"{peer} can't run {found.case}. {why}" for peer, why in found.skipped.items()]
-    print_list(lines)
+    report.print_list(lines)
 
 
-def _time_ratios(done: Sequence[Measurement]) -> dict[str, float]:
-    """For each peer that ran, the geometric mean of our time over the peer's."""
-    ratios = defaultdict(list)
-    for found in done:
-        for name, seconds in found.seconds.items():
-            ratios[name].append(found.seconds[OURS] / seconds)
-    return {name: geometric_mean(values) for name, values in ratios.items() if name != OURS}
-
-
-def _lags(done: Sequence[Measurement], peers: Collection[str]) -> list[Record]:
+def _lags(done: Sequence[Measurement], peers: Collection[str]) -> list[report.Record]:
     """The cases in which we are further behind the fastest of `peers` than is tolerated."""
     lags = []
     for found in done:
@@ -136,37 +277,66 @@ def _lags(done: Sequence[Measurement], peers: Collection[str]) -> list[Record]:
     return lags
 
 
-def judge(sheet: Sheet, suite: Suite, done: Sequence[Measurement], dense_only: bool) -> None:
-    """Adds a suite's targets. With `dense_only`, views that skip elements are held to no speed."""
-    right, prefix = [found for found in done if not found.failure], "Dense: " * dense_only
-    timed = [found for found in right if not (dense_only and found.case.array.skips_elements)]
-
-    def reach(name: str, bar: float | None, score: float) -> None:
-        if bar:
-            goal = f"{prefix}{name} at least {bar:.0%} of the floor's speed"
-            sheet.judge(goal, score, percent, least=bar)
-
-    barred = defaultdict(list)
-    for found in timed:
-        barred[suite.bar_of(found.case)].append(found)
-    for (name, bar), sharing in barred.items():
-        reach(name, bar, min(found.shares[OURS] for found in sharing))
-        if bar and suite.must_lead and (ratios := _time_ratios(sharing)):
-            goal, worst = f"{name} ahead of {', '.join(ratios)}", max(ratios.values())
-            sheet.target(goal, f"{1 / worst:.2f} times as fast", worst < 1)
-    seconds = {found.case: found.seconds[OURS] for found in timed}
-    for case, (base, most) in RELATIVE_BARS.items():
-        if case in seconds and base in seconds:
-            goal = f"{case} at most {most} times as long as the median of normal data"
-            sheet.judge(goal, seconds[case] / seconds[base], most=most)
-    if shares := [found.shares[OURS] for found in timed]:
-        reach("Geometric mean", suite.mean, geometric_mean(shares))
-        reach("Worst case", suite.worst, min(shares))
-    if rivals := [peer for peer in _time_ratios(timed) if peer in suite.rivals]:
-        goal = f"{prefix}No case over {_TOLERATED_LAG:.0%} behind {describe_rivals(rivals)}"
-        sheet.judge(goal, len(_lags(timed, rivals)), "{} behind".format, most=0)
+def _judge(sheet: Sheet, suite: Suite, done: Sequence[Measurement]) -> None:
+    right = [found for found in done if not found.failure]
+    # Memory moves in whole sectors, so a view that skips elements may never reach its floor.
+    dense = [found for found in right if not found.case.array.skips_elements]
+    prefix, seconds = "Dense: " * (dense != right), {f.case: f.seconds[OURS] for f in dense}
+    for found in dense:
+        name, times = str(found.case), {n: t for n, t in found.seconds.items() if n != OURS}
+        sheet.judge(name, found.shares[OURS], found.case.bar, OF_THE_FLOOR)
+        if found.case.bar and suite.must_lead and times:
+            unit = f"times the best speed of {', '.join(times)}"
+            sheet.judge(name, min(times.values()) / found.seconds[OURS], 1, unit)
+    for case, (base, most) in tables.RELATIVE_BARS.items():
+        if slowdown := report.ratio(seconds.get(case), seconds.get(base)):
+            sheet.judge(str(case), slowdown, most, "times the normal median's time", at_most=True)
+    if score := sheet.summary["dense"].get(OURS):
+        sheet.judge(f"{prefix}Geometric mean", score["geometric_mean"], suite.mean, OF_THE_FLOOR)
+        sheet.judge(f"{prefix}Worst case", score["worst"], suite.worst, OF_THE_FLOOR)
+    if rivals := [peer for peer in sheet.summary["dense"] if peer in suite.rivals]:
+        goal = f"{prefix}No case over {_TOLERATED_LAG:.0%} behind {' or '.join(rivals)}"
+        sheet.target(goal, f"{len(lags := _lags(dense, rivals))} behind", not lags)
     if suite.limits_scratch and right:
-        goal = f"Scratch, partials included, at most {_MOST_SCRATCH_SHARE:.0%} of the input"
         scratch = max(found.scratch_share or 0 for found in right)
-        sheet.judge(goal, scratch, percent, most=_MOST_SCRATCH_SHARE)
+        sheet.judge("Scratch, partials included", scratch, 0.01, "% of the input", at_most=True)
     sheet.target("Every value right", f"{len(right)} of {len(done)}", len(right) == len(done))
+
+
+def _overhead_suite(sheet: Sheet) -> None:
+    """The cost of a call that has almost nothing to read, and of a process's first."""
+    sheet.begin("Overhead", ["seconds"], ["seconds"], [OURS, "cupy"])
+    array, _ = build_array(_SMALL_ARRAY, array_module())
+    for case in tables.cases_of(_SMALL_ARRAY, axes=[None, (0,), (1,)]):
+        with noting(sheet.failures, str(case)):
+            ours, cupy = default_sum(array, case.axes)[""], Cupy()(array, case.axes, "sum")[""]
+            check_statistic("sum", ours.start(), array, case.axes)
+            cupy.wait(cupy.start())
+            calls = {OURS: ours, "cupy": cupy}
+            seconds = {name: median_seconds(calls[name], _SMALL_CALLS_PER_WAIT) for name in calls}
+            sheet.add({"name": str(case), "seconds": seconds})
+    slowest = max((record["seconds"][OURS] * 1e6 for record in sheet.cases), default=None)
+    sheet.judge("A small array", slowest, 25, "µs a call", at_most=True)
+    with noting(sheet.failures, "the first call in a fresh process"):
+        first = sheet.summary["first_call_seconds"] = first_call_seconds()
+        sheet.judge("The first call, with nothing cached", first, 2, "s", at_most=True)
+
+
+def first_call_seconds() -> float:
+    """The first sum of a fresh process whose kernel caches, ours and those below, are empty."""
+    with tempfile.TemporaryDirectory() as empty:
+        environment = os.environ | {
+            "MGREDUCE_CACHE_DIR": empty,
+            "CUPY_CACHE_DIR": empty,
+            "CUDA_CACHE_DISABLE": "1",
+            "PYTHONPATH": os.pathsep.join(sys.path),  # So that it measures this same mgreduce.
+        }
+        command = [sys.executable, "-m", __name__]
+        return float(subprocess.check_output(command, env=environment, text=True).split()[-1])
+
+
+if __name__ == "__main__":
+    # This starts the CUDA context, and compiles nothing.
+    zeros = array_module().zeros((256, 256, 256), "float32")
+    wait_for_gpu()
+    print(median_seconds(default_sum(zeros, None)[""], calls=1, rounds=1))
