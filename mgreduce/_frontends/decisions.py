@@ -10,6 +10,7 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+from dask.base import tokenize
 
 from mgreduce._backends import moving
 from mgreduce._compat.arrays import is_lazy
@@ -64,8 +65,11 @@ def in_one_task(
     pairs: list[Any] = []
     for number, argument in enumerate(arguments):
         pairs += argument.rechunk(-1), tuple((number, axis) for axis in range(argument.ndim))
-    axes = dict(enumerate(shape))
-    return da.blockwise(function, tuple(axes), *pairs, new_axes=axes, concatenate=True, meta=meta)
+    axes, keys = dict(enumerate(shape)), [Chunked.of(argument).key for argument in arguments]
+    # Dask's own name would hash `meta`, and one with no axes holds an element of unset memory.
+    name = f"decide-{tokenize(function, shape, meta.dtype, str(type(meta)), keys)}"
+    settings: dict[str, Any] = {"new_axes": axes, "concatenate": True, "meta": meta, "name": name}
+    return da.blockwise(function, tuple(axes), *pairs, **settings)
 
 
 def plain_values(function: Callable[..., Any], *values: Any) -> Any:
