@@ -1,0 +1,236 @@
+"""Seeded random chains of reductions, steps and views, each with the value that NumPy gives."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import dask
+import dask.array as da
+import numpy as np
+
+import mgreduce
+
+_LARGEST = 1e5
+_FINEST = 2.0**-8
+
+
+class Link(NamedTuple):
+    """One array of a chain."""
+
+    lazy: Any
+    value: np.ndarray
+    is_exact: bool  # no step has rounded it, so that it is safe to compare, rank and bin
+    text: str
+
+    def check(self, found):
+        found = np.asarray(mgreduce.to_host(found))
+        tolerance = 0 if self.is_exact else 1e-7
+        np.testing.assert_allclose(
+            found, self.value, tolerance, tolerance, err_msg=self.text, strict=True
+        )
+
+
+def _unknown_step(chunk):
+    return chunk
+
+
+class Chain:
+    """`put(values, chunks)` makes each source. With `dask_steps`, some steps can't be fused."""
+
+    def __init__(self, seed, put, length=4, dask_steps=False):
+        self._random = random = np.random.default_rng(seed)
+        self._dask_steps, self._numbers, self.lines = dask_steps, itertools.count(), []
+        shape = tuple(random.integers(2, 8, random.integers(1, 4)).tolist())
+        chunks = tuple(self._lengths(length) for length in shape)
+        self._sources = []
+        for dtype in "f8", self._one_of(["f8", "i4"]):
+            values = random.integers(-9, 10, shape).astype(dtype)
+            text = f"{shape} {dtype} in {chunks}"
+            self._sources.append(self._link(put(values, chunks), values, True, text))
+        links = [self._sources[0]]
+        for _ in range(random.integers(1, length + 1)):
+            links += self._grown(links)
+        results = [link for link in links[1:] if link.text.startswith("result")]
+        some = [link for link in links[1:-1] if random.random() < 0.3]
+        self.results = [links[-1], *some, *[self._one_of(results)] * self._chance(0.2)]
+        self.results = [self._on_host(r) if self._chance(0.2) else r for r in self.results]
+
+    def check(self, compute):
+        """`compute` takes lazy arrays, and returns their values."""
+        try:
+            found = compute(*[link.lazy for link in self.results])
+            for link, value in zip(self.results, found, strict=True):
+                link.check(value)
+        except Exception as error:
+            error.add_note("\n".join([*self.lines, f"wanted: {[r.text for r in self.results]}"]))
+            raise
+
+    def _one_of(self, options):
+        return options[self._random.integers(len(options))]
+
+    def _chance(self, probability):
+        return bool(self._random.random() < probability)
+
+    def _lengths(self, total):
+        cuts = [at for at in range(1, total) if self._chance(0.3)][:2]
+        return tuple(np.diff([0, *cuts, total]).tolist())
+
+    def _link(self, lazy, value, is_exact, text, kind="array"):
+        value, name = np.asarray(value), f"{kind}{next(self._numbers)}"
+        self.lines.append(f"{name} = {text}")
+        return Link(lazy, value, is_exact and not np.any(value % _FINEST), name)
+
+    def _applied(self, text, *links, is_exact=True):
+        """`text` is an expression of `a` and `b` that NumPy and Dask both take."""
+        lazy, value = (
+            eval(text, {"np": np}, dict(zip("ab", arrays, strict=False)))
+            for arrays in ([link.lazy for link in links], [link.value for link in links])
+        )
+        is_exact &= all(link.is_exact for link in links)
+        return self._link(lazy, value, is_exact, f"{text} of {[link.text for link in links]}")
+
+    def _on_host(self, link):
+        lazy = mgreduce.to_host(link.lazy)
+        return self._link(lazy, link.value, link.is_exact, f"to_host({link.text})")
+
+    def _grown(self, links):
+        """A reduction of an earlier link, and then most often a step that uses it."""
+        shaped = [link for link in links if link.value.ndim]
+        data = shaped[-1] if self._chance(0.6) else self._one_of(shaped + self._sources)
+        data = self._viewed(data) if self._chance(0.2) else data
+        if not data.value.ndim:
+            return [self._reduced(data, (), False)]
+        if self._chance(0.15):
+            return self._anomalies(data)
+        if data.is_exact and self._chance(0.12):
+            return [counts := self._histogram(data), self._stepped(counts)]
+        axes = tuple(a for a in range(data.value.ndim) if self._chance(0.5)) or (0,)
+        keepdims = self._chance(0.5)
+        grown = [result := self._reduced(data, axes, keepdims)]
+        if self._dask_steps and self._chance(0.3):
+            result = self._by_dask(result)
+        if self._chance(0.3):
+            grown.append(result := self._stepped(result))
+        if self._chance(0.2):
+            other = self._reduced(self._alike(data, links), axes, keepdims)
+            grown += other, (result := self._combined(result, other))
+        if self._chance(0.7):
+            if not keepdims and axes != tuple(range(len(axes))):
+                index = ("None" if a in axes else ":" for a in range(data.value.ndim))
+                result = self._applied(f"a[{', '.join(index)}]", result)
+            grown.append(self._combined(self._alike(data, links), result))
+        elif self._chance(0.5):
+            grown.append(self._viewed(result))
+        return grown
+
+    def _alike(self, data, links):
+        """Most often the same link, and otherwise any that has its chunks."""
+        others = [link for link in links + self._sources if link.lazy.chunks == data.lazy.chunks]
+        return self._one_of(others) if others and self._chance(0.3) else data
+
+    def _reduced(self, data, axes, keepdims):
+        names = ["sum", "sum", "mean", "std", "var", "max", "min", "median", "quantile", "average"]
+        names += ["count_nonzero", "argmax"] * (data.is_exact and len(axes) == 1)
+        name = self._one_of(names) if axes else "sum"
+        axis = axes[0] if len(axes) == 1 else axes
+        ours, theirs, text = {}, {}, ""
+        if name == "quantile":
+            ours["q"] = theirs["q"] = self._one_of([0.25, 0.75])
+        elif name == "average":
+            weights = self._applied("abs(a) + 1", data)
+            ours["weights"], theirs["weights"], text = weights.lazy, weights.value, weights.text
+        elif name == "sum" and data.is_exact and axes and self._chance(0.3):
+            where = self._applied("a > 0", data)
+            ours["where"], theirs["where"], text = where.lazy, where.value, where.text
+        if name == "quantile" and self._chance(0.4):
+            lazy = mgreduce.quantile(data.lazy, [0.5, ours["q"]], axis, keepdims=keepdims)[1]
+        else:
+            lazy = getattr(mgreduce, name)(data.lazy, axis=axis, keepdims=keepdims, **ours)
+        value = getattr(np, name)(data.value, axis=axis, keepdims=keepdims, **theirs)
+        is_exact = data.is_exact and name not in ("mean", "std", "var", "average")
+        text = f"{name}({data.text}, {axis}, keepdims={keepdims}) {text}"
+        return self._bounded(self._link(lazy, value, is_exact, text, "result"))
+
+    def _bounded(self, link):
+        """Large values would overflow integers, and magnify the errors of rounded ones."""
+        if np.abs(link.value).max() <= _LARGEST:
+            return link
+        bounded = self._applied("np.clip(a, -99, 99)", link)
+        return bounded._replace(text=link.text)
+
+    def _anomalies(self, data):
+        """A statistic of each group, and the data less that of its own group."""
+        axis, name = self._random.integers(data.value.ndim), self._one_of(["mean", "max", "median"])
+        length = data.value.shape[axis]
+        size = min(length, self._one_of([2, 3]))
+        labels = np.arange(length) % size
+        labels = self._one_of([labels, np.sort(labels), self._random.permutation(labels)])
+        lazy = mgreduce.stats_by(data.lazy, labels, name, int(axis))[name]
+        groups = [data.value.compress(labels == label, axis) for label in range(size)]
+        value = np.stack([getattr(np, name)(group, axis) for group in groups], axis)
+        text = f"{name} of {data.text} by {labels} along {axis}"
+        table = self._link(lazy, value, data.is_exact and name != "mean", text, "result")
+        looked_up = self._applied(f"a[{':, ' * axis}{labels.tolist()}]", table)
+        return [table, self._combined(data, looked_up)]
+
+    def _histogram(self, data):
+        ends = self._one_of([None, (-8, 8)])
+        lazy, _ = mgreduce.histogram(data.lazy, 4, ends)
+        value, _ = np.histogram(data.value, 4, ends)
+        return self._link(lazy, value, True, f"histogram({data.text}, 4, {ends})", "result")
+
+    def _stepped(self, link):
+        if self._chance(0.3):
+            text = self._one_of(["np.sqrt(abs(a) + 1)", "a / 3"])
+            return self._applied(text, link, is_exact=False)
+        steps = ["a + 1", "-a", "abs(a)", "2 * a", "a.astype('f8')", "a + np.ones_like(a)"]
+        steps += ["np.clip(a, -9, 9) ** 3", "np.maximum(a, np.zeros_like(a))"]
+        return self._applied(self._one_of(steps), link)
+
+    def _combined(self, link, other):
+        if self._chance(0.15):
+            return self._applied("a / (abs(b) + 1)", link, other, is_exact=False)
+        steps = ["a - b", "a - b", "b + a", "abs(a - b)", "np.minimum(a, b)"]
+        steps += ["np.clip(a, -99, 99) * np.clip(b, -99, 99)"]
+        if link.is_exact and other.is_exact:
+            steps += ["np.where(a > b, b, a)", "(a > b).astype('i8')"]
+        return self._applied(self._one_of(steps), link, other)
+
+    def _viewed(self, link):
+        if self._chance(0.3):
+            return self._applied(self._one_of(["a.T", "a[None]"]), link)
+        cuts = [":", "::-1", "::2", "1:", ":-1", "-1"]
+        index = [self._one_of(cuts if n > 1 else [":", "0"]) for n in link.value.shape]
+        return self._applied(f"a[{', '.join(index)}]", link) if index else link
+
+    def _by_dask(self, link):
+        if link.value.ndim and self._chance(0.5):
+            return self._applied("np.cumsum(a, axis=0)", link)
+        lazy = da.map_blocks(_unknown_step, link.lazy, meta=link.lazy._meta)
+        return self._link(lazy, link.value, link.is_exact, f"map_blocks({link.text})")
+
+
+def one_by_one(*arrays):
+    return [array.compute() for array in arrays]
+
+
+COMPUTES = {"own": one_by_one, "mgreduce": mgreduce.compute, "dask": dask.compute}
+
+
+def shrink_limits(monkeypatch, seed):
+    """Makes tiny arrays take, by turns, each of the paths that only large ones would."""
+    limits = {
+        "_plan.place._CLIENT_MERGE_BYTES": [0, 0, 100],
+        "_plan.place._CLIENT_STAGE_BYTES": [0, 0, 50],
+        "_plan.place._LEAST_PIECE_BYTES": [32],
+        "_plan.strips._LEAST_COUNTED_ELEMENTS": [0],
+        "_plan.strips._LEAST_READ_BYTES": [1],
+        "_plan.kernel_stages._MOST_HELD_CHUNKS": [0],
+        "_execute.direct.run._ROUND_BYTES": [1, 300],
+        "_execute.direct.service._INSTALMENT_BYTES": [1, 100],
+    }
+    random = np.random.default_rng([seed, 1])
+    for name, values in limits.items():
+        if random.random() < 0.6:
+            monkeypatch.setattr(f"mgreduce.{name}", int(random.choice(values)))
+    if random.random() < 0.4:
+        monkeypatch.setitem(dask.config.config["array"], "chunk-size", "256B")
