@@ -234,3 +234,40 @@ def shrink_limits(monkeypatch, seed):
             monkeypatch.setattr(f"mgreduce.{name}", int(random.choice(values)))
     if random.random() < 0.4:
         monkeypatch.setitem(dask.config.config["array"], "chunk-size", "256B")
+
+
+_MONTHS = np.arange(12) % 4
+
+
+def _anomalies(library, a):
+    if library is np:
+        monthly = np.stack([a[month == _MONTHS].mean(0) for month in range(4)])
+    else:
+        monthly = library.stats_by(a, _MONTHS, "mean", 0)["mean"]
+    return a - monthly[_MONTHS]
+
+
+def clipped(library, x, rounds):
+    """Each round puts the median in place of the values that are far from it."""
+    for number in range(rounds):
+        centre = library.median(x)
+        x = np.where(abs(x - centre) > 60 - 4 * number, centre, x)
+    return library.max(x, axis=0)
+
+
+# Each takes NumPy or mgreduce, and two positive 3-d arrays with 12 rows.
+ANALYSES = {
+    "norm": lambda m, a, b: np.sqrt(m.sum(a * a)),
+    "plus one": lambda m, a, b: m.sum(a) + 1,
+    "weighted mean": lambda m, a, b: m.sum(a * b, 1) / m.sum(b, 1),
+    "z-score": lambda m, a, b: m.max(abs(a - m.mean(a, 0)) / m.std(a, 0), 2),
+    "above the median": lambda m, a, b: m.sum(a > m.median(a), 0),
+    "median deviation": lambda m, a, b: m.median(abs(a - m.median(a, 0)), 0),
+    "third moment": lambda m, a, b: m.mean((a - m.mean(b, 2, keepdims=True)) ** 3, (0, 1)),
+    "of a projection": lambda m, a, b: m.std(m.max(a, 0).T[1::2], 1),
+    "constants": lambda m, a, b: m.sum(np.where(a > m.mean(b), np.zeros_like(a), a), 1),
+    "anomalies": lambda m, a, b: m.std(_anomalies(m, a), 0),
+    "histogram": lambda m, a, b: m.histogram(a - m.min(b, 0), 5)[0],
+    "clipping": lambda m, a, b: clipped(m, a, 2),
+    "whole array": lambda m, a, b: a / m.sum(a, 1, keepdims=True),
+}
