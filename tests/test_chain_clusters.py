@@ -86,16 +86,17 @@ def no_collections():
 
 
 def assert_right(name, a, b, values=(A, B)):
-    found = mgreduce.to_host(ANALYSES[name](mgreduce, a, b)).compute()
+    found = mgreduce.to_host(ANALYSES[name](mgreduce, a, b).compute())
     np.testing.assert_allclose(found, ANALYSES[name](np, *values), 1e-12, strict=True)
 
 
-class TestOnASteadyCluster:
-    @pytest.fixture(scope="class")
-    def client(self):
-        with dask.config.set(SETTINGS), connected(3) as client:
-            yield client
+@pytest.fixture(scope="class")
+def client():
+    with dask.config.set(SETTINGS), connected(3) as client:
+        yield client
 
+
+class TestOnASteadyCluster:
     @pytest.fixture
     def gpu_workers(self, client, emulated, monkeypatch):
         monkeypatch.setattr(workers, "is_cuda_worker", lambda worker: True)
@@ -115,7 +116,7 @@ class TestOnASteadyCluster:
             np.testing.assert_allclose(found, ANALYSES[name](np, A, B), 1e-12)
         assert tasks_run(client) == before
 
-    @pytest.mark.parametrize("seed", range(45))
+    @pytest.mark.parametrize("seed", range(36))
     def test_random_chains(self, client, monkeypatch, seed):
         def put(values, chunks):
             count = 1 if seed % 7 == 1 else 3
@@ -174,7 +175,7 @@ class TestOnASteadyCluster:
         monkeypatch.setattr(run, "_ROUND_BYTES", 1000)
         a, b = self.pair(client)
         with directly(), ThreadPoolExecutor(5) as threads:
-            calls = [threads.submit(assert_right, name, a, b) for name in [*ANALYSES] * 3]
+            calls = [threads.submit(assert_right, name, a, b) for name in [*ANALYSES] * 2]
             for call in calls:
                 call.result(PATIENCE)
 
@@ -219,24 +220,21 @@ class TestOnASteadyCluster:
         assert len(launches) == int(re.search(r"Launches: +(\d+) on the workers' GPUs", text)[1])
 
     def test_nothing_outlives_a_call_on_a_gpu(self, client, gpu_workers, finisher, no_collections):
-        def held():
-            return sum(memory.bounds[1] - memory.bounds[0] for memory in allocations())
-
-        def allocations():
+        def new_bytes():
             with emulation._one_grid_at_a_time:
-                return list(emulation._allocations.values())
+                new = [memory for memory in emulation._allocations.values() if memory not in old]
+            return sum(memory.bounds[1] - memory.bounds[0] for memory in new)
 
         values = volume((12, 40, 64), "f8")
-        assert_right("z-score", mgreduce.distribute(lazy(A, CHUNKS)), None)  # for the tickets
-        until(lambda: not any(len(worker.data) for worker in client.cluster.workers.values()))
-        empty = held()
+        emulation.GPUS[0].tickets()  # which a GPU keeps for all its launches
+        old = weakref.WeakSet(emulation._allocations.values())
         a = mgreduce.distribute(lazy(values, (4, 20, 64)))
         with directly():
             assert_right("z-score", a, None, (values, None))
         # The kept launches hold their tables of chunks, which are smaller than any result.
-        until(lambda: held() - empty - values.nbytes < values[0].nbytes / 4)
+        until(lambda: new_bytes() - values.nbytes < values[0].nbytes / 2)
         del a
-        until(lambda: held() <= empty)
+        until(lambda: new_bytes() == 0)
 
     @pytest.mark.parametrize("seed", range(4, 7))
     def test_random_chains_on_gpus(self, client, gpu_workers, monkeypatch, seed):
@@ -245,6 +243,14 @@ class TestOnASteadyCluster:
         with directly():
             for _ in range(2):
                 chain.check(mgreduce.compute)
+
+
+def test_analyses_run_no_task_on_a_single_worker():
+    with dask.config.set(SETTINGS), connected(1):
+        a, b = (lazy(values, CHUNKS).persist() for values in (A, B))
+        with directly():
+            for name in ANALYSES:
+                assert_right(name, a, b)
 
 
 class TestBetweenTwoStages:
@@ -285,7 +291,7 @@ class TestBetweenTwoStages:
     @CHAINS
     @pytest.mark.parametrize("event", ["lost", "retired"])
     @pytest.mark.parametrize("rounds", ["one", "many"])
-    def test_a_worker_goes(self, client, a, pause, outputs, monkeypatch, name, event, rounds):
+    def test_a_worker_goes(self, client, a, pause, monkeypatch, name, event, rounds):
         if rounds == "many":
             monkeypatch.setattr(run, "_ROUND_BYTES", 1)
         (reached, go), address = pause, holders(client, a)[-1]

@@ -45,7 +45,8 @@ def in_file(tmp_path):
 @pytest.fixture
 def bytes_read(in_file, monkeypatch):
     """The size of each read of a .npy file."""
-    [reader] = {type(stage.lead.file) for stage in planned([mgreduce.sum(in_file(FIELD, -1))])[0].stages}
+    [stage] = planned([mgreduce.sum(in_file(FIELD, -1))])[0].stages
+    reader = type(stage.lead.file)
     sizes, read = [], reader.read_into
 
     def noted(self, box, out):
@@ -86,9 +87,11 @@ def test_random_chains_on_a_gpu(kernels, seed):
     Chain(seed, kernels.chunked, length=2).check(mgreduce.compute)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_random_chains_compiled(compiled, seed):
-    Chain(seed, da.from_array, length=2).check(mgreduce.compute)
+@pytest.mark.parametrize("name", ["z-score", "third moment", "anomalies"])
+def test_analyses_with_compiled_folds(compiled, name):
+    a, b = (da.from_array(values, (4, 5, 16)) for values in (FIELD, FIELD[::-1]))
+    found = ANALYSES[name](mgreduce, a, b).compute()
+    np.testing.assert_allclose(found, ANALYSES[name](np, FIELD, FIELD[::-1]), 1e-11)
 
 
 @pytest.mark.parametrize("name", ANALYSES)
@@ -135,7 +138,7 @@ class TestReads:
         assert sum(bytes_read) == reads * FIELD.nbytes
 
     @READS
-    def test_memory_stays_flat(self, in_file, one_thread, monkeypatch, analysis, reads):
+    def test_memory_stays_flat(self, in_file, one_thread, analysis, reads):
         def peak(frames):
             result = analysis(mgreduce, in_file(np.ones((frames, 128, 256)), (2, -1, -1)))
             tracemalloc.start()
@@ -317,7 +320,7 @@ class TestMeanOverSnapshots:
         assert result.npartitions > 1 and "to combine" not in text and "0 B of partials" in text
         assert len(tasks_of(da.Array.compute, result)) <= 2 * result.npartitions + 1
 
-    @pytest.mark.parametrize("kind", ["npy", "hdf5-gzip", "zarr3-sharded", "netcdf3", "tiff-tiled"])
+    @pytest.mark.parametrize("kind", ["npy", "hdf5-gzip", "zarr3-sharded", "netcdf3", "tiff"])
     def test_is_right_for_any_chunks_and_views(self, tmp_path, kind):
         self.opened(tmp_path, kind)
         for chunks in "auto", (1, -1, -1, -1), (2, 3, 10, -1), (1, 8, 7, 5):
