@@ -33,6 +33,11 @@ def _unknown_step(chunk):
     return chunk
 
 
+def _has_empty_chunks(link):
+    """Dask's own slices and cumulative sums go wrong on those."""
+    return any(0 in lengths for lengths in link.lazy.chunks)
+
+
 class Chain:
     """`put(values, chunks)` makes each source. With `dask_steps`, some steps can't be fused."""
 
@@ -49,9 +54,8 @@ class Chain:
         links = [self._sources[0]]
         for _ in range(random.integers(1, length + 1)):
             links += self._grown(links)
-        results = [link for link in links[1:] if link.text.startswith("result")]
         some = [link for link in links[1:-1] if random.random() < 0.3]
-        self.results = [links[-1], *some, *[self._one_of(results)] * self._chance(0.2)]
+        self.results = [links[-1], *some, *some[:1] * self._chance(0.2)]
         self.results = [self._on_host(r) if self._chance(0.2) else r for r in self.results]
 
     def check(self, compute):
@@ -72,6 +76,7 @@ class Chain:
 
     def _lengths(self, total):
         cuts = [at for at in range(1, total) if self._chance(0.3)][:2]
+        cuts += cuts[-1:] * (self._dask_steps and self._chance(0.1))  # which makes an empty chunk
         return tuple(np.diff([0, *cuts, total]).tolist())
 
     def _link(self, lazy, value, is_exact, text, kind="array"):
@@ -103,11 +108,15 @@ class Chain:
             return self._anomalies(data)
         if data.is_exact and self._chance(0.12):
             return [counts := self._histogram(data), self._stepped(counts)]
+        if self._chance(0.06):
+            return [windows := self._coarsened(data), self._stepped(windows)]
         axes = tuple(a for a in range(data.value.ndim) if self._chance(0.5)) or (0,)
         keepdims = self._chance(0.5)
         grown = [result := self._reduced(data, axes, keepdims)]
         if self._dask_steps and self._chance(0.3):
             result = self._by_dask(result)
+        if self._chance(0.1) and type(data.lazy._meta) is np.ndarray:
+            result = self._on_host(result)
         if self._chance(0.3):
             grown.append(result := self._stepped(result))
         if self._chance(0.2):
@@ -141,7 +150,11 @@ class Chain:
         elif name == "sum" and data.is_exact and axes and self._chance(0.3):
             where = self._applied("a > 0", data)
             ours["where"], theirs["where"], text = where.lazy, where.value, where.text
-        if name == "quantile" and self._chance(0.4):
+        if self._chance(0.1):
+            ours["split_every"] = 2
+        if name in ("mean", "max", "std") and self._chance(0.3):
+            lazy = mgreduce.stats(data.lazy, ["min", name], axis, keepdims=keepdims, **ours)[name]
+        elif name == "quantile" and self._chance(0.4):
             lazy = mgreduce.quantile(data.lazy, [0.5, ours["q"]], axis, keepdims=keepdims)[1]
         else:
             lazy = getattr(mgreduce, name)(data.lazy, axis=axis, keepdims=keepdims, **ours)
@@ -154,8 +167,7 @@ class Chain:
         """Large values would overflow integers, and magnify the errors of rounded ones."""
         if np.abs(link.value).max() <= _LARGEST:
             return link
-        bounded = self._applied("np.clip(a, -99, 99)", link)
-        return bounded._replace(text=link.text)
+        return self._applied("np.clip(a, -99, 99)", link)
 
     def _anomalies(self, data):
         """A statistic of each group, and the data less that of its own group."""
@@ -171,6 +183,14 @@ class Chain:
         table = self._link(lazy, value, data.is_exact and name != "mean", text, "result")
         looked_up = self._applied(f"a[{':, ' * axis}{labels.tolist()}]", table)
         return [table, self._combined(data, looked_up)]
+
+    def _coarsened(self, data):
+        shape = data.value.shape
+        windows = tuple(self._one_of([n for n in (1, 2, 3) if not total % n]) for total in shape)
+        split = [n for total, n in zip(shape, windows, strict=True) for n in (total // n, n)]
+        value = data.value.reshape(split).max(tuple(range(1, len(split), 2)))
+        lazy = mgreduce.coarsen(data.lazy, dict(enumerate(windows)), "max")
+        return self._link(lazy, value, data.is_exact, f"coarsen({data.text}, {windows})", "result")
 
     def _histogram(self, data):
         ends = self._one_of([None, (-8, 8)])
@@ -196,15 +216,18 @@ class Chain:
         return self._applied(self._one_of(steps), link, other)
 
     def _viewed(self, link):
-        if self._chance(0.3):
+        if self._chance(0.3) or _has_empty_chunks(link):
             return self._applied(self._one_of(["a.T", "a[None]"]), link)
         cuts = [":", "::-1", "::2", "1:", ":-1", "-1"]
         index = [self._one_of(cuts if n > 1 else [":", "0"]) for n in link.value.shape]
         return self._applied(f"a[{', '.join(index)}]", link) if index else link
 
     def _by_dask(self, link):
-        if link.value.ndim and self._chance(0.5):
+        if link.value.ndim and self._chance(0.4) and not _has_empty_chunks(link):
             return self._applied("np.cumsum(a, axis=0)", link)
+        if self._chance(0.3):
+            lazy = link.lazy.rechunk(self._one_of([-1, 2]))
+            return self._link(lazy, link.value, link.is_exact, f"rechunk({link.text})")
         lazy = da.map_blocks(_unknown_step, link.lazy, meta=link.lazy._meta)
         return self._link(lazy, link.value, link.is_exact, f"map_blocks({link.text})")
 
@@ -224,6 +247,8 @@ def shrink_limits(monkeypatch, seed):
         "_plan.place._LEAST_PIECE_BYTES": [32],
         "_plan.strips._LEAST_COUNTED_ELEMENTS": [0],
         "_plan.strips._LEAST_READ_BYTES": [1],
+        "_plan.strips._LEAST_COSTLY_STATES": [0],
+        "_plan.task_sizes._LEAST_TASK_BYTES": [100],
         "_plan.kernel_stages._MOST_HELD_CHUNKS": [0],
         "_execute.direct.run._ROUND_BYTES": [1, 300],
         "_execute.direct.service._INSTALMENT_BYTES": [1, 100],

@@ -70,12 +70,11 @@ def tasks_of(compute, result):
     return keys
 
 
-# The later seeds read a source again whose own steps need an earlier result.
-@pytest.mark.parametrize("seed", [*range(48), 158, 222, 294])
+@pytest.mark.parametrize("seed", range(60))
 def test_random_chains(seed, in_file, monkeypatch):
     shrink_limits(monkeypatch, seed)
-    put = [da.from_array, in_file, lazy, in_file][seed % 4]
-    chain = Chain(seed, put, dask_steps=seed % 3 == 0)
+    kinds = itertools.cycle([[da.from_array], [in_file], [lazy], [in_file, lazy]][seed % 4])
+    chain = Chain(seed, lambda *given: next(kinds)(*given), dask_steps=seed % 3 == 0)
     with dask.config.set(scheduler="threads" if seed % 5 else "sync"):
         for compute in COMPUTES.values():
             chain.check(compute)
@@ -100,6 +99,14 @@ def test_analyses_of_a_compressed_file(name, in_file):
     for compute in COMPUTES.values():
         [found] = compute(ANALYSES[name](mgreduce, a, b))
         np.testing.assert_allclose(found, ANALYSES[name](np, FIELD, FIELD[::-1]), 1e-12)
+
+
+@EVERY_COMPUTE
+def test_passes_over_steps_of_dasks_own_that_need_an_earlier_result(compute, monkeypatch):
+    monkeypatch.setattr(strips, "_LEAST_COUNTED_ELEMENTS", 0)
+    x = lazy(FIELD, (4, 5, 8))
+    floors = (x - mgreduce.mean(x, 0)).map_blocks(lambda chunk: chunk // 1)
+    assert compute(mgreduce.median(floors))[0] == np.median((FIELD - FIELD.mean(0)) // 1)
 
 
 def test_results_share_no_memory_with_each_other_or_with_their_source():
@@ -303,6 +310,7 @@ class TestMeanOverSnapshots:
     @pytest.fixture(autouse=True)
     def small_tasks(self, monkeypatch):
         monkeypatch.setattr(strips, "_LEAST_READ_BYTES", 1)
+        monkeypatch.setattr(strips, "_LEAST_COSTLY_STATES", 0)
         monkeypatch.setattr(task_sizes, "_LEAST_TASK_BYTES", 4000)
 
     def opened(self, folder, kind, **options):
