@@ -94,6 +94,9 @@ class Chain:
         return self._link(lazy, value, is_exact, f"{text} of {[link.text for link in links]}")
 
     def _on_host(self, link):
+        # Dask's layers name their chunks' type, and only CuPy's name says that it is a GPU's.
+        if type(link.lazy._meta).__name__ == "DeviceArray" and link.text.startswith("array"):
+            return link
         lazy = mgreduce.to_host(link.lazy)
         return self._link(lazy, link.value, link.is_exact, f"to_host({link.text})")
 

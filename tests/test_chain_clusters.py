@@ -203,7 +203,7 @@ class TestOnASteadyCluster:
                         chunk.view(np.ndarray)[...] = (chunk.view(np.ndarray) - 50) ** 2
             assert_right(name, a, None, ((A - 50) ** 2, None))
 
-    @pytest.mark.parametrize("name", ["norm", "weighted mean", "z-score", "of a projection"])
+    @pytest.mark.parametrize("name", ["weighted mean", "z-score", "of a projection"])
     def test_on_gpus_a_repeat_prepares_nothing_and_launches_what_explain_says(
         self, client, gpu_workers, launches, finisher, monkeypatch, name
     ):

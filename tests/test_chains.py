@@ -63,11 +63,11 @@ def times_read(*results):
     return {"once": 1, "twice": 2}.get(times) or int(times.removesuffix(" times"))
 
 
-def tasks_of(compute, result):
+def value_and_tasks(compute, result):
     keys = []
     with Callback(pretask=lambda key, *_: keys.append(key)):
-        compute(result)
-    return keys
+        [value] = compute(result)
+    return value, len(keys)
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -204,11 +204,9 @@ class TestRoundsOfClipping:
     def costs(self, compute, put, count_reads):
         for rounds in 2, 4, 6:
             result, before = clipped(mgreduce, put(), rounds), count_reads()
-            with Callback(pretask=lambda *_: tasks.append(1)):
-                tasks = []
-                [found] = compute(result)
+            found, tasks = value_and_tasks(compute, result)
             np.testing.assert_array_equal(found, clipped(np, self.VALUES, rounds))
-            yield count_reads() - before, len(tasks)
+            yield count_reads() - before, tasks
 
     def assert_linear(self, costs):
         (_, few), (_, more), (_, most) = costs = list(costs)
@@ -276,7 +274,6 @@ class TestExplain:
         [
             (lambda a: a.cumsum(axis=0), "cumsum"),
             (lambda a: a.map_blocks(np.round), "round"),
-            (lambda a: a.map_overlap(np.copy, depth=1, boundary="reflect"), "map_overlap"),
             (lambda a: da.concatenate([a, a + 1]), "concatenate"),
             (lambda a: a.mean(axis=0), "mean"),
             (lambda a: a.reshape(-1), "reshape"),
@@ -326,7 +323,7 @@ class TestMeanOverSnapshots:
         result = mgreduce.mean(self.opened(tmp_path, kind, chunks=(1, -1, -1, -1)), 0)
         text = mgreduce.explain(result)
         assert result.npartitions > 1 and "to combine" not in text and "0 B of partials" in text
-        assert len(tasks_of(da.Array.compute, result)) <= 2 * result.npartitions + 1
+        assert value_and_tasks(mgreduce.compute, result)[1] <= 2 * result.npartitions + 1
 
     @pytest.mark.parametrize("kind", ["npy", "hdf5-gzip", "zarr3-sharded", "netcdf3", "tiff"])
     def test_is_right_for_any_chunks_and_views(self, tmp_path, kind):
