@@ -379,8 +379,11 @@ host = np.arange(64 * 48, dtype="f4").reshape(64, 48)
 calls = [("sum", None), ("sum", 0), ("argmax", None), ("median", None), ("median", 1)]
 with Client(sys.argv[1]):
     lazy = da.from_array(host, 16)
-    declared = lazy.map_blocks(cupy.asarray, meta=cupy.empty((0, 0), "f4"))
+    # Given a CuPy meta, Dask's own map_blocks starts a context.
+    made = lazy.map_blocks(cupy.asarray, meta=host)
+    declared = da.Array(made.dask, made.name, made.chunks, meta=cupy.empty((0, 0), "f4"))
     wait(persisted := declared.persist())
+    assert not has_context(), "Dask's own steps"
     arrays = {"lazy": declared, "persisted": persisted, "distributed": mgreduce.distribute(lazy)}
     assert not has_context(), "placing the chunks"
     for kind, x in arrays.items():

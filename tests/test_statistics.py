@@ -264,3 +264,18 @@ class TestAccuracy:
         with np.errstate(over="ignore"):
             for name in names:
                 np.testing.assert_array_equal(results[name], getattr(np, name)(values, 1), name)
+
+
+@pytest.mark.parametrize("name", ["var", "nanstd"])
+@pytest.mark.parametrize(
+    ("arguments", "keywords", "words"),
+    [
+        ((), {}, "missing .*'a'"),
+        (([1], 0, None, True), {}, "positional argument"),
+        (([1], 0), {"axis": 0}, "multiple values .*'axis'"),
+        (([1],), {"initial": 0}, "unexpected keyword argument 'initial'"),
+    ],
+)
+def test_a_wrong_call_is_a_type_error_that_names_the_function(name, arguments, keywords, words):
+    with pytest.raises(TypeError, match=rf"{name}\(\).*{words}"):
+        getattr(mgreduce, name)(*arguments, **keywords)

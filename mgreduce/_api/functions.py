@@ -1,4 +1,4 @@
-"""The statistics as functions, written out so that editors and type checkers can read them.
+"""The statistics as functions. Each signature is written out, for editors and type checkers.
 
 Each hands all its arguments to `reduce_one` or `reduce_pair`. docs/api.md explains the keywords.
 """
@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 
 from mgreduce._api.axes import Axis, SplitEvery
 from mgreduce._api.pairs import reduce_pair
+from mgreduce._api.signatures import with_signature_of
 from mgreduce._api.submit import reduce_one
 from mgreduce._backends.dispatch import Device
 
@@ -110,49 +111,24 @@ def var(
     return reduce_one("var", **locals())
 
 
-def std(
-    a: Any,
-    axis: Axis = None,
-    dtype: DTypeLike | None = None,
-    *,
-    keepdims: bool = False,
-    split_every: SplitEvery = None,
-    out: Any = None,
-    where: Any = True,
-    weights: Any = None,
-    ddof: float = 0,
-    correction: float | None = None,
-    mean: Any = None,
-    device: Device = "auto",
-    reproducible: bool = False,
-) -> Any:
+@with_signature_of(var)
+def std(arguments: dict[str, Any]) -> Any:
     """The standard deviation over the given axes: the root of `var`.
 
     >>> mgreduce.std(np.array([[1, 3], [2, 8]]), axis=1)
     array([1., 3.])
     """
-    return reduce_one("std", **locals())
+    return reduce_one("std", **arguments)
 
 
-def rms(
-    a: Any,
-    axis: Axis = None,
-    dtype: DTypeLike | None = None,
-    *,
-    keepdims: bool = False,
-    split_every: SplitEvery = None,
-    out: Any = None,
-    where: Any = True,
-    weights: Any = None,
-    device: Device = "auto",
-    reproducible: bool = False,
-) -> Any:
+@with_signature_of(mean)
+def rms(arguments: dict[str, Any]) -> Any:
     """The root of the mean squared magnitude over the given axes.
 
     >>> mgreduce.rms(np.array([1, -7]))
     np.float64(5.0)
     """
-    return reduce_one("rms", **locals())
+    return reduce_one("rms", **arguments)
 
 
 def skew(
@@ -269,24 +245,14 @@ def min(
     return reduce_one("min", **locals())
 
 
-def max(
-    a: Any,
-    axis: Axis = None,
-    *,
-    keepdims: bool = False,
-    split_every: SplitEvery = None,
-    out: Any = None,
-    where: Any = True,
-    initial: Any = None,
-    device: Device = "auto",
-    reproducible: bool = False,
-) -> Any:
+@with_signature_of(min)
+def max(arguments: dict[str, Any]) -> Any:
     """The maximum over the given axes. Beside `where` it needs `initial`.
 
     >>> mgreduce.max(np.array([[4, 1], [3, 9]]), axis=0)
     array([4, 9])
     """
-    return reduce_one("max", **locals())
+    return reduce_one("max", **arguments)
 
 
 def argmin(
@@ -308,23 +274,14 @@ def argmin(
     return reduce_one("argmin", **locals())
 
 
-def argmax(
-    a: Any,
-    axis: Axis = None,
-    *,
-    keepdims: bool = False,
-    split_every: SplitEvery = None,
-    out: Any = None,
-    where: Any = True,
-    device: Device = "auto",
-    reproducible: bool = False,
-) -> Any:
+@with_signature_of(argmin)
+def argmax(arguments: dict[str, Any]) -> Any:
     """The index of the first maximum. Over several axes it is flat, in C order.
 
     >>> mgreduce.argmax(np.array([[4, 1], [9, 9]]))
     np.int64(2)
     """
-    return reduce_one("argmax", **locals())
+    return reduce_one("argmax", **arguments)
 
 
 def average(
@@ -350,360 +307,174 @@ def average(
     return reduce_one("average", **locals())
 
 
-def ptp(
-    a: Any,
-    axis: Axis = None,
-    *,
-    keepdims: bool = False,
-    split_every: SplitEvery = None,
-    out: Any = None,
-    where: Any = True,
-    device: Device = "auto",
-    reproducible: bool = False,
-) -> Any:
+@with_signature_of(argmin)
+def ptp(arguments: dict[str, Any]) -> Any:
     """The maximum minus the minimum, in the input's dtype.
 
     >>> mgreduce.ptp(np.array([[4, 1], [3, 9]]), axis=1)
     array([3, 6])
     """
-    return reduce_one("ptp", **locals())
+    return reduce_one("ptp", **arguments)
 
 
-def any(
-    a: Any,
-    axis: Axis = None,
-    *,
-    keepdims: bool = False,
-    split_every: SplitEvery = None,
-    out: Any = None,
-    where: Any = True,
-    device: Device = "auto",
-    reproducible: bool = False,
-) -> Any:
+@with_signature_of(argmin)
+def any(arguments: dict[str, Any]) -> Any:
     """Whether any value over the given axes is true.
 
     >>> mgreduce.any(np.array([[0, 0], [0, 2]]), axis=1)
     array([False,  True])
     """
-    return reduce_one("any", **locals())
+    return reduce_one("any", **arguments)
 
 
-def all(
-    a: Any,
-    axis: Axis = None,
-    *,
-    keepdims: bool = False,
-    split_every: SplitEvery = None,
-    out: Any = None,
-    where: Any = True,
-    device: Device = "auto",
-    reproducible: bool = False,
-) -> Any:
+@with_signature_of(argmin)
+def all(arguments: dict[str, Any]) -> Any:
     """Whether every value over the given axes is true.
 
     >>> mgreduce.all(np.array([[1, 0], [1, 2]]), axis=1)
     array([False,  True])
     """
-    return reduce_one("all", **locals())
+    return reduce_one("all", **arguments)
 
 
-def count(
-    a: Any,
-    axis: Axis = None,
-    *,
-    keepdims: bool = False,
-    split_every: SplitEvery = None,
-    out: Any = None,
-    where: Any = True,
-    device: Device = "auto",
-    reproducible: bool = False,
-) -> Any:
+@with_signature_of(argmin)
+def count(arguments: dict[str, Any]) -> Any:
     """The number of values that are neither NaN nor masked.
 
     >>> mgreduce.count(np.array([0, np.nan, 2]))
     np.int64(2)
     """
-    return reduce_one("count", **locals())
+    return reduce_one("count", **arguments)
 
 
-def count_nonzero(
-    a: Any,
-    axis: Axis = None,
-    *,
-    keepdims: bool = False,
-    split_every: SplitEvery = None,
-    out: Any = None,
-    where: Any = True,
-    device: Device = "auto",
-    reproducible: bool = False,
-) -> Any:
+@with_signature_of(argmin)
+def count_nonzero(arguments: dict[str, Any]) -> Any:
     """The number of values that are not zero.
 
     >>> mgreduce.count_nonzero(np.array([[0, 5], [7, 2]]), axis=1)
     array([1, 2])
     """
-    return reduce_one("count_nonzero", **locals())
+    return reduce_one("count_nonzero", **arguments)
 
 
-def nansum(
-    a: Any,
-    axis: Axis = None,
-    dtype: DTypeLike | None = None,
-    *,
-    keepdims: bool = False,
-    split_every: SplitEvery = None,
-    out: Any = None,
-    where: Any = True,
-    weights: Any = None,
-    initial: Any = None,
-    min_count: int | None = None,
-    device: Device = "auto",
-    reproducible: bool = False,
-) -> Any:
+@with_signature_of(sum)
+def nansum(arguments: dict[str, Any]) -> Any:
     """`sum`, skipping NaN. A slice with fewer than `min_count` values gives NaN.
 
     >>> mgreduce.nansum(np.array([[1, 2], [3, np.nan]]), axis=1, min_count=2)
     array([ 3., nan])
     """
-    return reduce_one("nansum", **locals())
+    return reduce_one("nansum", **arguments)
 
 
-def nanprod(
-    a: Any,
-    axis: Axis = None,
-    dtype: DTypeLike | None = None,
-    *,
-    keepdims: bool = False,
-    split_every: SplitEvery = None,
-    out: Any = None,
-    where: Any = True,
-    initial: Any = None,
-    min_count: int | None = None,
-    device: Device = "auto",
-    reproducible: bool = False,
-) -> Any:
+@with_signature_of(prod)
+def nanprod(arguments: dict[str, Any]) -> Any:
     """`prod`, skipping NaN.
 
     >>> mgreduce.nanprod(np.array([2, np.nan, 4]))
     np.float64(8.0)
     """
-    return reduce_one("nanprod", **locals())
+    return reduce_one("nanprod", **arguments)
 
 
-def nanmean(
-    a: Any,
-    axis: Axis = None,
-    dtype: DTypeLike | None = None,
-    *,
-    keepdims: bool = False,
-    split_every: SplitEvery = None,
-    out: Any = None,
-    where: Any = True,
-    weights: Any = None,
-    device: Device = "auto",
-    reproducible: bool = False,
-) -> Any:
+@with_signature_of(mean)
+def nanmean(arguments: dict[str, Any]) -> Any:
     """`mean`, skipping NaN and its weight.
 
     >>> mgreduce.nanmean(np.array([2, np.nan, 4]))
     np.float64(3.0)
     """
-    return reduce_one("nanmean", **locals())
+    return reduce_one("nanmean", **arguments)
 
 
-def nanvar(
-    a: Any,
-    axis: Axis = None,
-    dtype: DTypeLike | None = None,
-    *,
-    keepdims: bool = False,
-    split_every: SplitEvery = None,
-    out: Any = None,
-    where: Any = True,
-    weights: Any = None,
-    ddof: float = 0,
-    correction: float | None = None,
-    mean: Any = None,
-    device: Device = "auto",
-    reproducible: bool = False,
-) -> Any:
+@with_signature_of(var)
+def nanvar(arguments: dict[str, Any]) -> Any:
     """`var`, skipping NaN.
 
     >>> mgreduce.nanvar(np.array([2, np.nan, 6]))
     np.float64(4.0)
     """
-    return reduce_one("nanvar", **locals())
+    return reduce_one("nanvar", **arguments)
 
 
-def nanstd(
-    a: Any,
-    axis: Axis = None,
-    dtype: DTypeLike | None = None,
-    *,
-    keepdims: bool = False,
-    split_every: SplitEvery = None,
-    out: Any = None,
-    where: Any = True,
-    weights: Any = None,
-    ddof: float = 0,
-    correction: float | None = None,
-    mean: Any = None,
-    device: Device = "auto",
-    reproducible: bool = False,
-) -> Any:
+@with_signature_of(var)
+def nanstd(arguments: dict[str, Any]) -> Any:
     """`std`, skipping NaN.
 
     >>> mgreduce.nanstd(np.array([2, np.nan, 6]))
     np.float64(2.0)
     """
-    return reduce_one("nanstd", **locals())
+    return reduce_one("nanstd", **arguments)
 
 
-def nanrms(
-    a: Any,
-    axis: Axis = None,
-    dtype: DTypeLike | None = None,
-    *,
-    keepdims: bool = False,
-    split_every: SplitEvery = None,
-    out: Any = None,
-    where: Any = True,
-    weights: Any = None,
-    device: Device = "auto",
-    reproducible: bool = False,
-) -> Any:
+@with_signature_of(mean)
+def nanrms(arguments: dict[str, Any]) -> Any:
     """`rms`, skipping NaN.
 
     >>> mgreduce.nanrms(np.array([1, np.nan, -7]))
     np.float64(5.0)
     """
-    return reduce_one("nanrms", **locals())
+    return reduce_one("nanrms", **arguments)
 
 
-def nanskew(
-    a: Any,
-    axis: Axis = None,
-    *,
-    keepdims: bool = False,
-    split_every: SplitEvery = None,
-    out: Any = None,
-    where: Any = True,
-    weights: Any = None,
-    bias: bool = True,
-    device: Device = "auto",
-    reproducible: bool = False,
-) -> Any:
+@with_signature_of(skew)
+def nanskew(arguments: dict[str, Any]) -> Any:
     """`skew`, skipping NaN.
 
     >>> mgreduce.nanskew(np.array([0, 0, np.nan, 0, 0, 5]))
     np.float64(1.5)
     """
-    return reduce_one("nanskew", **locals())
+    return reduce_one("nanskew", **arguments)
 
 
-def nankurtosis(
-    a: Any,
-    axis: Axis = None,
-    *,
-    keepdims: bool = False,
-    split_every: SplitEvery = None,
-    out: Any = None,
-    where: Any = True,
-    weights: Any = None,
-    fisher: bool = True,
-    bias: bool = True,
-    device: Device = "auto",
-    reproducible: bool = False,
-) -> Any:
+@with_signature_of(kurtosis)
+def nankurtosis(arguments: dict[str, Any]) -> Any:
     """`kurtosis`, skipping NaN.
 
     >>> mgreduce.nankurtosis(np.array([0, np.nan, 1]), fisher=False)
     np.float64(1.0)
     """
-    return reduce_one("nankurtosis", **locals())
+    return reduce_one("nankurtosis", **arguments)
 
 
-def nancov(
-    a: Any,
-    b: Any,
-    axis: Axis = None,
-    *,
-    keepdims: bool = False,
-    split_every: SplitEvery = None,
-    out: Any = None,
-    where: Any = True,
-    weights: Any = None,
-    ddof: float = 1,
-    device: Device = "auto",
-    reproducible: bool = False,
-) -> Any:
+@with_signature_of(cov)
+def nancov(arguments: dict[str, Any]) -> Any:
     """`cov` of the pairs in which neither value is NaN.
 
     >>> mgreduce.nancov(np.array([1, 2, np.nan, 6]), np.array([2, 4, 9, np.nan]))
     np.float64(1.0)
     """
-    return reduce_pair("nancov", **locals())
+    return reduce_pair("nancov", **arguments)
 
 
-def nancorr(
-    a: Any,
-    b: Any,
-    axis: Axis = None,
-    *,
-    keepdims: bool = False,
-    split_every: SplitEvery = None,
-    out: Any = None,
-    where: Any = True,
-    weights: Any = None,
-    device: Device = "auto",
-    reproducible: bool = False,
-) -> Any:
+@with_signature_of(corr)
+def nancorr(arguments: dict[str, Any]) -> Any:
     """`corr` of the pairs in which neither value is NaN.
 
     >>> mgreduce.nancorr(np.array([1, 2, np.nan, 6]), np.array([4, 2, 9, np.nan]))
     np.float64(-1.0)
     """
-    return reduce_pair("nancorr", **locals())
+    return reduce_pair("nancorr", **arguments)
 
 
-def nanmin(
-    a: Any,
-    axis: Axis = None,
-    *,
-    keepdims: bool = False,
-    split_every: SplitEvery = None,
-    out: Any = None,
-    where: Any = True,
-    initial: Any = None,
-    device: Device = "auto",
-    reproducible: bool = False,
-) -> Any:
+@with_signature_of(min)
+def nanmin(arguments: dict[str, Any]) -> Any:
     """`min`, skipping NaN.
 
     >>> mgreduce.nanmin(np.array([np.nan, 4, 2]))
     np.float64(2.0)
     """
-    return reduce_one("nanmin", **locals())
+    return reduce_one("nanmin", **arguments)
 
 
-def nanmax(
-    a: Any,
-    axis: Axis = None,
-    *,
-    keepdims: bool = False,
-    split_every: SplitEvery = None,
-    out: Any = None,
-    where: Any = True,
-    initial: Any = None,
-    device: Device = "auto",
-    reproducible: bool = False,
-) -> Any:
+@with_signature_of(min)
+def nanmax(arguments: dict[str, Any]) -> Any:
     """`max`, skipping NaN.
 
     >>> mgreduce.nanmax(np.array([np.nan, 4, 2]))
     np.float64(4.0)
     """
-    return reduce_one("nanmax", **locals())
+    return reduce_one("nanmax", **arguments)
 
 
 def nanargmin(
@@ -726,21 +497,11 @@ def nanargmin(
     return reduce_one("nanargmin", **locals())
 
 
-def nanargmax(
-    a: Any,
-    axis: Axis = None,
-    *,
-    keepdims: bool = False,
-    split_every: SplitEvery = None,
-    out: Any = None,
-    where: Any = True,
-    fill_value: int | None = None,
-    device: Device = "auto",
-    reproducible: bool = False,
-) -> Any:
+@with_signature_of(nanargmin)
+def nanargmax(arguments: dict[str, Any]) -> Any:
     """`argmax`, skipping NaN. A slice that is all NaN gives `fill_value`, or else an error.
 
     >>> mgreduce.nanargmax(np.array([[1, 5], [np.nan, np.nan]]), axis=1, fill_value=-1)
     array([ 1, -1])
     """
-    return reduce_one("nanargmax", **locals())
+    return reduce_one("nanargmax", **arguments)

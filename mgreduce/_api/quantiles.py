@@ -11,6 +11,7 @@ from mgreduce._api.axes import Axis, SplitEvery
 from mgreduce._api.compute import to_host
 from mgreduce._api.out import checked_out, deliver
 from mgreduce._api.scalar_keywords import Options
+from mgreduce._api.signatures import with_signature_of
 from mgreduce._api.submit import FIRST_INPUT, execute, further_operands, prepare
 from mgreduce._api.table import NO_WEIGHTS
 from mgreduce._backends.dispatch import Device
@@ -40,25 +41,14 @@ def median(
     return _select("median", **locals())
 
 
-def nanmedian(
-    a: Any,
-    axis: Axis = None,
-    *,
-    keepdims: bool = False,
-    split_every: SplitEvery = None,
-    out: Any = None,
-    overwrite_input: bool = False,
-    where: Any = True,
-    weights: None = None,
-    device: Device = "auto",
-    reproducible: bool = False,
-) -> Any:
+@with_signature_of(median)
+def nanmedian(arguments: dict[str, Any]) -> Any:
     """The median over the given axes, skipping NaN.
 
     >>> mgreduce.nanmedian([1, np.nan, 4])
     np.float64(2.5)
     """
-    return _select("nanmedian", **locals())
+    return _select("nanmedian", **arguments)
 
 
 def quantile(
@@ -84,73 +74,34 @@ def quantile(
     return _select("quantile", **locals())
 
 
-def nanquantile(
-    a: Any,
-    q: Any,
-    axis: Axis = None,
-    *,
-    method: str = "linear",
-    keepdims: bool = False,
-    split_every: SplitEvery = None,
-    out: Any = None,
-    overwrite_input: bool = False,
-    where: Any = True,
-    weights: None = None,
-    device: Device = "auto",
-    reproducible: bool = False,
-) -> Any:
+@with_signature_of(quantile)
+def nanquantile(arguments: dict[str, Any]) -> Any:
     """`quantile`, skipping NaN.
 
     >>> mgreduce.nanquantile([1, np.nan, 2, 8], 0.75, method="lower")
     np.float64(2.0)
     """
-    return _select("nanquantile", **locals())
+    return _select("nanquantile", **arguments)
 
 
-def percentile(
-    a: Any,
-    q: Any,
-    axis: Axis = None,
-    *,
-    method: str = "linear",
-    keepdims: bool = False,
-    split_every: SplitEvery = None,
-    out: Any = None,
-    overwrite_input: bool = False,
-    where: Any = True,
-    weights: None = None,
-    device: Device = "auto",
-    reproducible: bool = False,
-) -> Any:
+@with_signature_of(quantile)
+def percentile(arguments: dict[str, Any]) -> Any:
     """`quantile`, with `q` from 0 to 100.
 
     >>> mgreduce.percentile([1, 2, 3, 10], 50)
     np.float64(2.5)
     """
-    return _select("percentile", **locals())
+    return _select("percentile", **arguments)
 
 
-def nanpercentile(
-    a: Any,
-    q: Any,
-    axis: Axis = None,
-    *,
-    method: str = "linear",
-    keepdims: bool = False,
-    split_every: SplitEvery = None,
-    out: Any = None,
-    overwrite_input: bool = False,
-    where: Any = True,
-    weights: None = None,
-    device: Device = "auto",
-    reproducible: bool = False,
-) -> Any:
+@with_signature_of(quantile)
+def nanpercentile(arguments: dict[str, Any]) -> Any:
     """`percentile`, skipping NaN.
 
     >>> mgreduce.nanpercentile([1, np.nan, 3], [25, 100])
     array([1.5, 3. ])
     """
-    return _select("nanpercentile", **locals())
+    return _select("nanpercentile", **arguments)
 
 
 def _select(

@@ -33,9 +33,8 @@ UNSIZED = "the array is empty, or has chunks of unknown size"
 _OPERATIONS = {
     "rechunk": "a rechunk that joins chunks",
     "getitem": "indexing by a list, an array or a mask",
-    "concatenate": "concatenate",
     "overlap": "map_overlap",
-    "_trim": "map_overlap",
+    "trim": "map_overlap",
     "array": "from_array",
     "read": "open_volume",
     "lambda": "map_blocks of a lambda",
@@ -59,7 +58,7 @@ class Reading(NamedTuple):
 def operation_of(array: Chunked) -> str:
     """What the user did to make an array, as far as the name of its layer tells."""
     name = key_split(array.name)
-    stem, *rest = name.split("-")
+    stem, *rest = name.lstrip("_").split("-")
     if "aggregate" in rest:
         return f"Dask's own {stem.removesuffix('_agg')}"
     return _OPERATIONS.get(stem, name)
