@@ -239,7 +239,7 @@ class TestLimits:
         function, values = getattr(mgreduce, name), sample(5, dtype)
         inexact = ["var", "std", "rms", "skew", "kurtosis", "average"] + ["prod"] * (dtype == "f4")
         if name.removeprefix("nan") in inexact:
-            with pytest.raises(ValueError, match=rf"support {name} of .* supports sum, nansum"):
+            with pytest.raises(ValueError, match=rf"support {name} of .* supports sum and nansum"):
                 function(values, reproducible=True)
         else:
             assert function(values, reproducible=True) == function(values)
