@@ -27,12 +27,13 @@ DEV_EXTRAS := [dev]
 endif
 
 # Where Dask's versions differ: graphs, layers, clusters and serialization. It needs no extra.
-CORE_TESTS := cache_keys dependencies direct distribute explain expression_clusters \
-	expression_reading graph group_clusters inputs npy resident shared_machines stats
+CORE_TESTS := cache_keys chain_clusters chains dependencies direct distribute explain \
+	expression_clusters expression_reading graph group_clusters inputs npy resident \
+	shared_machines stats
 OLDEST := build/oldest
 OLDEST_DASK = $(shell sed -n 's/.*"dask\[array\]>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 
-.PHONY: demo test test-oldest check dev clean
+.PHONY: demo test test-quick test-oldest check dev clean
 
 demo: $(VENV)/.run-$(CUDA)
 	$(BIN)/mgreduce demo
@@ -41,6 +42,10 @@ demo: $(VENV)/.run-$(CUDA)
 test: dev
 	@command -v g++ >/dev/null || { echo "The kernel emulation tests need g++: install it." >&2; exit 1; }
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(PYTEST_ARGS)
+
+# A little of every area, in about two minutes on two cores.
+test-quick: override PYTEST_ARGS += -m "not slow"
+test-quick: test
 
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile -k "not leak_nothing" \

@@ -60,8 +60,8 @@ def scattered(client, owners, host=VOLUME, chunks=CHUNKS):
     rows = list(zip(np.ndindex(model.numblocks), boxes, owners, strict=True))
     graph = {}
     for number in set(owners):
-        own = {(name, *index): host[box] for index, box, owner in rows if owner == number}
-        graph |= client.scatter(own, workers=[addresses[number]])
+        held = {(name, *index): host[box] for index, box, owner in rows if owner == number}
+        graph |= client.scatter(held, workers=[addresses[number]])
     return da.Array(graph, name, model.chunks, meta=host)
 
 

@@ -26,6 +26,57 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+# By file, parts of the names of tests that take seconds: they start processes, wait or repeat.
+SLOW = {
+    "bench_clusters": ["are_timed", "scaling_on", "files_are_compared"],
+    "cli": ["demo"],
+    "command_cluster": ["few_parcels", "ctrl_c", "closed_pipe"],
+    "command_inputs": ["remote_failures"],
+    "compile": ["subtotals", "moments", "labels_and_bins", "quantiles"],
+    "compiled_policy": ["fast_math", "forked", "compile_at_once"],
+    "direct": ["leak_nothing", "unknown_chunks"],
+    "direct_resilience": ["idle_timeout", "killed_processes"],
+    "distribute": ["kills_every_worker"],
+    "examples": ["sum_npy", "pipeline", "turbulence"],
+    "expression_clusters": ["no_chunk_alive", "fewer_tasks", "made_twice"],
+    "graph": ["thin_chunks"],
+    "group_clusters": ["dies"],
+    "groups": ["bounded_memory"],
+    "inputs": ["query_planning"],
+    "install": ["installed_elsewhere", "mypy"],
+    "quantiles": ["flat_memory"],
+    "reading": ["freed_buffers"],
+    "resident": ["keeps_its_input", "leak_nothing"],
+    "resilience": ["killed_processes"],
+}
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    """Marks as slow what `make test-quick` leaves out.
+
+    That runs the first case of each test, unless `SLOW` names it. Of the tests that build kernels,
+    which takes a second or more for each, it runs the first of each file and back end.
+    """
+    seen = set()
+    for item in items:
+        name, backend = getattr(item, "originalname", item.name), _compiling_backend(item)
+        kind = (item.path, backend) if backend else (item.parent, name)
+        parts = SLOW.get(item.path.stem.removeprefix("test_"), [])
+        if kind in seen or any(part in name for part in parts):
+            item.add_marker(pytest.mark.slow)
+        else:
+            seen.add(kind)
+
+
+def _compiling_backend(item):
+    if item.get_closest_marker("gpu"):
+        return "gpu"
+    if "emulated" in item.name:
+        return "emulated"
+    fixtures = getattr(item, "fixturenames", ())
+    return next((name for name in ("emulated", "compiled") if name in fixtures), None)
+
 
 @cache
 def has_gpu():
@@ -118,8 +169,8 @@ def as_if_large(monkeypatch):
     caches = [cuda_backend._prepare_eager, cuda_backend._prepare_lone]
     caches += launch.single_launch, selection._for_whole
     monkeypatch.setattr(sizing, "SMALL_ELEMENTS", -1)
-    for own in caches:
-        own.cache_clear()
+    for cached in caches:
+        cached.cache_clear()
     yield
-    for own in caches:
-        own.cache_clear()
+    for cached in caches:
+        cached.cache_clear()

@@ -31,7 +31,9 @@ def _unchanged(chunk):
 
 def without_sizes(array, axes=(0,)):
     """As after boolean indexing, which the emulated arrays can't do."""
-    chunks = [(np.nan,) * len(own) if n in axes else own for n, own in enumerate(array.chunks)]
+    chunks = [
+        (np.nan,) * len(sizes) if n in axes else sizes for n, sizes in enumerate(array.chunks)
+    ]
     return da.Array(array.dask, array.name, tuple(chunks), meta=array._meta)
 
 

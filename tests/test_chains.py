@@ -274,6 +274,7 @@ class TestExplain:
         [
             (lambda a: a.cumsum(axis=0), "cumsum"),
             (lambda a: a.map_blocks(np.round), "round"),
+            (lambda a: a.map_overlap(np.copy, depth=1, boundary="reflect"), "map_overlap"),
             (lambda a: da.concatenate([a, a + 1]), "concatenate"),
             (lambda a: a.mean(axis=0), "mean"),
             (lambda a: a.reshape(-1), "reshape"),
