@@ -307,6 +307,8 @@ class TestBetweenTwoStages:
                 go.set()
             call.result(PATIENCE)
         until(lambda: all(client.who_has(futures_of(a)).values()))
+        # The client hears that a lost chunk is back a little later than the scheduler does.
+        until(lambda: all(future.status == "finished" for future in futures_of(a)))
         with directly():
             assert_right(name, a, None)
 

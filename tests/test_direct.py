@@ -111,14 +111,14 @@ def test_random_problems_by_both_routes(client, finisher, seed):
     values, axis, chunks, keywords = random_problem(seed)
     x = mgreduce.distribute(da.from_array(values, chunks, asarray=False))
     for name in np.random.default_rng(seed).choice(list(STATISTICS), 4).tolist():
-        own = {
+        keywords = {
             k: v
             for k, v in keywords.items()
             if k in ("where", "keepdims", *STATISTICS[name].keywords)
         }
-        found = assert_routes_agree(lambda n=name, k=own: mgreduce.stats(x, n, axis, **k))
+        found = assert_routes_agree(lambda n=name, k=keywords: mgreduce.stats(x, n, axis, **k))
         if not isinstance(found, Exception):
-            expect(name, values, axis, **own).check(found[name])
+            expect(name, values, axis, **keywords).check(found[name])
 
 
 @pytest.mark.parametrize("name", STATISTICS)
@@ -138,7 +138,7 @@ def test_every_statistic(client, name):
 def test_pairs(client, finisher, name):
     a, b = np.cos(VOLUME), VOLUME / 50
     b[:, 3, 5] = b[2, 7, 1] = np.nan
-    x, y = (scattered(client, [0, 1, 2, 0, 1, 2, 0, 1], own, FEW) for own in (a, b))
+    x, y = (scattered(client, [0, 1, 2, 0, 1, 2, 0, 1], host, FEW) for host in (a, b))
     function, series = getattr(mgreduce, name), a[:, :1, :1]
     expect_pair(name, a, b, 0).check(assert_routes_agree(lambda: function(x, y, 0)))
     expect_pair(name, series, b, 0).check(assert_routes_agree(lambda: function(series, y, 0)))
@@ -261,7 +261,7 @@ def test_a_chunk_that_counts_twice_is_noticed(client, monkeypatch):
     x, real = scattered(client, THIRDS), run.job_for
     mgreduce.sum(x)  # notes the holders, before every worker has every chunk
     monkeypatch.setattr(
-        run, "job_for", lambda own, portion, _: real(own, portion, portion.parts[0])
+        run, "job_for", lambda stage, portion, _: real(stage, portion, portion.parts[0])
     )
     client.replicate(list(x.dask.values()))
     assert mgreduce.sum(x).compute() == VOLUME.sum()

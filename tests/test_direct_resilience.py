@@ -76,8 +76,8 @@ def worker_at(client, address):
 
 def assert_nothing_is_held(client):
     services = [w.handlers[service.REDUCE].__self__ for w in client.cluster.workers.values()]
-    running = [own for own in services if own._worker.status == Status.running]
-    until(lambda: not any(own._calls for own in running))
+    running = [each for each in services if each._worker.status == Status.running]
+    until(lambda: not any(each._calls for each in running))
 
 
 class Stall:
@@ -106,6 +106,22 @@ class Stall:
 STEPS = pytest.mark.parametrize(
     "step", [(dispatch.PreparedFold, "partial"), (dispatch, "finalize")], ids=["fold", "merge"]
 )
+
+
+def test_a_worker_that_is_closing_when_it_must_fetch_from_a_peer(client, monkeypatch):
+    x, fetch = prepared(), service._Service._fetch
+    leaving = [worker_at(client, holders(client, x)[0])]
+
+    async def closing_first(self, *arguments):
+        if self._worker in leaving:  # Dask closes the outgoing connections before the incoming.
+            worker = leaving.pop()
+            await worker.rpc.close()
+            worker.loop.call_later(0.1, worker.close, executor_wait=False)
+        return await fetch(self, *arguments)
+
+    monkeypatch.setattr(service._Service, "_fetch", closing_first)
+    np.testing.assert_array_equal(mgreduce.sum(x, 0).compute(), VOLUME.sum(0))
+    assert not leaving
 
 
 def test_workers_come_and_go_and_chunks_move(client):
@@ -273,7 +289,7 @@ def test_a_failed_attempt_keeps_no_chunk_alive(client, monkeypatch, trouble, axi
         else:
             monkeypatch.setattr(dispatch.PreparedFold, "partial", failing_once)
         workers = [worker_at(client, address) for address in client.nthreads()]
-        held = (own for w in workers for key, own in list(w.data.items()) if key[0] == x.name)
+        held = (each for w in workers for key, each in list(w.data.items()) if key[0] == x.name)
         chunks = [*map(weakref.ref, held)]
         assert len(chunks) >= x.npartitions
         np.testing.assert_array_equal(result.compute(), VOLUME.sum(axis))

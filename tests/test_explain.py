@@ -63,6 +63,12 @@ def test_unknown_sizes_and_empty_arrays():
     assert explained(da.ones((0, 3)), 1, device="gpu")["Launch size"] == "no launch"
 
 
+def test_the_bytes_of_a_result_count_its_groups():
+    result = mgreduce.stats_by(lazy(), np.arange(len(VOLUME)) % 3, "sum", 0)["sum"]
+    [sent] = re.findall(r"^Bytes sent: (.*)$", mgreduce.explain(result), re.MULTILINE)
+    assert sizes(sent)[-1] == result.nbytes
+
+
 def test_resident_chunks():
     with connected(2) as client:
         x = scattered(client, [0] * 32 + [1] * 32)

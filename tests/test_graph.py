@@ -205,9 +205,10 @@ def test_other_errors_are_not_blamed_on_gpu_memory(error):
     assert caught.value is error
 
 
+@pytest.mark.parametrize("chunks", [4, (-1, 4, 4)], ids=["merged", "whole slices"])
 @pytest.mark.parametrize("names", [["sum"], ["sum", "max"]])
-def test_results_can_be_cloned_and_bound(names):
-    x, events = lazy(), []
+def test_results_can_be_cloned_and_bound(names, chunks):
+    x, events = lazy(chunks=chunks), []
     result = mgreduce.stats(x, names, 0)["sum"]
     assert set(clone(result).dask).isdisjoint(result.dask)
     assert_equal(clone(result), VOLUME.sum(0))

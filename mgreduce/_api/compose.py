@@ -12,7 +12,7 @@ from mgreduce._accumulators.sum import Count
 from mgreduce._api.axes import PlainAxis, reduced_axes
 from mgreduce._api.formulas import Between, Filled
 from mgreduce._api.positions import index_layout
-from mgreduce._api.recipe_types import Check, Data, Filters, Operand, Recipe, Value
+from mgreduce._api.recipe_types import Check, Data, Filters, Recipe, TypedNode, Value
 from mgreduce._api.scalar_keywords import Options
 from mgreduce._api.table import UNLISTED, Statistic, look_up
 from mgreduce._compat.arrays import KnownShape
@@ -216,13 +216,13 @@ class _Composer:
 
     def _operand(
         self, array: int, dtype: np.dtype, subject: Subject, component: int = 0
-    ) -> Operand:
+    ) -> TypedNode:
         if subject.field is None:
             part, declared = OperandRef(array), supported(dtype)
         else:
             part = OperandRef(array, dtype[[subject.field]], subject.field, component)
             declared = supported(dtype[subject.field].base, f"the field {subject.field!r} of dtype")
-        return Operand(
+        return TypedNode(
             self._nodes.load(_number(self._operands, (part, declared)), declared), declared
         )
 

@@ -4,8 +4,7 @@ import copy
 import logging
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -79,22 +78,24 @@ def to_host(result: Any) -> Any:
     return moved
 
 
-def planned(things: Sequence[Any]) -> tuple[Plan, dict[int, tuple[Produced, da.Array]]]:
-    """The plan for some Dask collections, and the arrays in them that it gives, by identity."""
-    wanted, others = {}, []
+def planned(things: Sequence[Any]) -> tuple[Plan, dict[int, tuple[Produced, da.Array]], list[Any]]:
+    """The plan for some Dask collections, the arrays that it gives by identity, and the rest."""
+    wanted, rest, graphs = {}, [], []
     for array in arrays_in(things):
         if result := result_behind(array):
             wanted[id(array)] = result, array
-        elif isinstance(array, da.Array) and has_layers(array):
-            others.append(Chunked.of(array))
+            continue
+        rest.append(array)
+        if isinstance(array, da.Array) and has_layers(array):
+            graphs.append(Chunked.of(array))
         elif isinstance(array, Delayed):
-            others += graph_of_delayed(array)
-    return share_launches(Plan.of([result for result, _ in wanted.values()], others)), wanted
+            graphs += graph_of_delayed(array)
+    return share_launches(Plan.of([result for result, _ in wanted.values()], graphs)), wanted, rest
 
 
 def compute_each(things: list[Any], kwargs: dict[str, Any]) -> list[Any]:
     asks_for_scheduler = any(v is not None for k, v in kwargs.items() if k not in _HARMLESS)
-    plan, wanted = planned(things)
+    plan, wanted, rest = planned(things)
     values: dict[int, Any] = {}
     if not asks_for_scheduler:
         plan, found = _compute_directly(plan)
@@ -108,8 +109,7 @@ def compute_each(things: list[Any], kwargs: dict[str, Any]) -> list[Any]:
     left = {key: pair for key, pair in wanted.items() if key not in values}
     by_dask = partial(dask.compute, **kwargs | {"traverse": False})
     if left:
-        is_alone = all(id(array) in wanted for array in arrays_in(things))
-        is_alone &= kwargs.get("optimize_graph", True)
+        is_alone = not rest and kwargs.get("optimize_graph", True)
         graph = Graph(plan, may_make_chunks=is_alone and not asks_for_scheduler)
         if is_alone:
             values.update(zip(left, graph.compute([*left.values()], by_dask), strict=True))
@@ -133,25 +133,24 @@ def _compute_directly(plan: Plan) -> tuple[Plan, dict[str, Any]]:
             for stage in stages:  # which read no array, such as the edges that a caller gave
                 values.update(zip(stage.results, run_stage(stage, values), strict=True))
             continue
-        with _or_the_graph():
-            placements.append(Placement(plan, stages))
-            continue
-        left += stages
-    if placements:
-        with _or_the_graph():
-            return plan.only(left), values | run_directly(plan, placements)
-    return plan, values
+        if placement := _unless_obstructed(Placement, plan, stages):
+            placements.append(placement)
+        else:
+            left += stages
+    found = _unless_obstructed(run_directly, plan, placements) if placements else None
+    return (plan, values) if found is None else (plan.only(left), values | found)
 
 
-@contextmanager
-def _or_the_graph() -> Iterator[None]:
+def _unless_obstructed(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`, or None if it finds that the graph has to run."""
     try:
-        yield
+        return function(*arguments)
     except Obstacle as obstacle:
         _log.debug("The graph runs, since %s", str(obstacle))
-        traceback.clear_frames(obstacle.__traceback__)  # or a cycle could keep chunks alive
-        # From Python 3.12 on, this frame keeps contextlib's, which holds the obstacle in turn.
+        # Otherwise a cycle through the traceback's frames could keep chunks alive.
+        traceback.clear_frames(obstacle.__traceback__)
         obstacle.__traceback__ = None
+        return None
 
 
 def _mapped(thing: Any, function: Callable[[Any], Any]) -> Any:

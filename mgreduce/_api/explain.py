@@ -1,18 +1,16 @@
 """`explain`, which says in words how a computation would run, without running it."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import Context
-from math import isnan, prod
+from functools import partial
+from math import isnan, nan, prod
 from string import ascii_lowercase
 from typing import Any
 
-import dask
-import dask.array as da
-import numpy as np
 from dask.base import unpack_collections
 from dask.utils import format_bytes
-from toolz import concat
+from toolz import concat, groupby
 
 from mgreduce._accumulators import narrowing
 from mgreduce._accumulators.order import Selection
@@ -32,6 +30,7 @@ from mgreduce._backends.cuda.describe import (
 from mgreduce._backends.cuda.splitting import subkernels_of
 from mgreduce._backends.moving import is_on_gpu
 from mgreduce._backends.threads import for_eager_call, useful_threads
+from mgreduce._cluster.devices import DeviceChoice
 from mgreduce._compat import workers
 from mgreduce._compat.arrays import is_lazy, with_masks
 from mgreduce._compat.files import files_under
@@ -46,8 +45,7 @@ from mgreduce._execute.graph import Graph
 from mgreduce._execute.stage_tasks import StageTasks
 from mgreduce._frontends.dask import inputs_of
 from mgreduce._plan.kernel_stages import KernelStage
-from mgreduce._plan.place import Obstacle, Placement, traffic
-from mgreduce._plan.plan import Plan
+from mgreduce._plan.place import Obstacle, Placement, Portion, traffic
 from mgreduce._plan.schedule import Batch, OutputChunk
 from mgreduce._plan.sources import (
     NOWHERE,
@@ -59,6 +57,7 @@ from mgreduce._plan.sources import (
     Resident,
     Source,
     Uncomputed,
+    holders_of,
     holds_results,
     source_of,
 )
@@ -66,26 +65,26 @@ from mgreduce._plan.stages import Produced, Stage
 from mgreduce._plan.strips import takes_passes
 
 _Lines = dict[str, str]
+_Describe = Callable[[], tuple[str, ...]]
 
 _ON_CPU = "the CPU"
 _ON_GPU = "the GPU that holds the data"
 _STAGED = "a GPU, which the host data streams to through pinned buffers"
 _BY_DIGITS = "slices are few and long, so passes count their digits, of {} bits. Only counts travel"
+_IN_ONE_PIECE = "each slice lies in one piece, and is selected from in one read"
 _PLACES = {
     Resident: "on the workers",
     InFile: "in a file",
     InProcess: "in this process",
     Uncomputed: "yet to be computed",
 }
+_CHUNKS = {InFile: "in a file that fold tasks read for themselves", InProcess: "in this process"}
 _ORDER = (
     *("Route", "Expression", "Sources", "Not fused", "Quantiles", "Device", "Kernel"),
     *("Launch size", "Reads", "Launches", "Chunks", "Tasks", "Bytes read", "Bytes sent"),
 )
-_LAUNCHES = {
-    "launches": "on the workers' GPUs",
-    "uncounted": "fold(s) on a GPU, of at least one launch each",
-    "folds": "fold(s) on the CPU",
-}
+_GPU_LAUNCHES, _CPU_FOLDS = "on the workers' GPUs", "fold(s) on the CPU"
+_GPU_FOLDS = "fold(s) on a GPU, of at least one launch each"
 _WIDTH = 13
 
 
@@ -118,10 +117,8 @@ def explain(
             return _Explained(things).whole()
     if more:
         raise TypeError("explain takes lazy results of mgreduce, or one array with its keywords")
-    options, further = (
-        Options(reproducible=bool(reproducible)),
-        further_operands(where, weights, beside=a),
-    )
+    options = Options(reproducible=bool(reproducible))
+    further = further_operands(where, weights, beside=a)
     calls = prepare_named(a, chosen_names(names), axis, options, further)
     return "\n\n".join(
         _call(request, arrays, fan_in(split_every, request.axes, request.ndim), device)
@@ -147,12 +144,15 @@ def _call(request: Request, arrays: Sequence[Array], split_every: int | None, de
         if len(plan.kernel_stages) > 1:
             return plan.whole()
         [stage] = plan.kernel_stages
-        title, lines = _title(stage), plan.route(stage) | plan.stage(stage)
+        title, lines = _title(stage), plan.stage(stage) | {"Route": plan.route(stage)}
     else:
         title, lines = _eager(Eager.of(request, arrays, False, device))
+    reads = "once"
     if passes:
         lines["Quantiles"] = _BY_DIGITS.format(", ".join(str(each.width) for each in passes))
-    reads = f"in each of {len(passes)} passes" if passes else lines.get("reads", "once")
+        reads = f"in each of {len(passes)} passes"
+    elif request.selects and lines["Device"] != _ON_CPU:
+        reads = describe_selection(request, arrays[0].shape)[2]
     return _text(title, lines | {"Bytes read": f"{lines['Bytes read']}, {reads}"})
 
 
@@ -164,25 +164,22 @@ def _text(title: str, lines: _Lines) -> str:
 def _eager(call: Eager) -> tuple[str, _Lines]:
     request, arrays, _, choice, script = call
     first, worker = arrays[0], workers.this_worker()
+    device = _device(choice, bool(worker and workers.is_cuda_worker(worker)), is_on_gpu(first))
     lines = {
         "Route": "eager, since no input is a Dask array",
         "Tasks": "none; the call runs at once",
         "Bytes read": _size(sum(compact(a).nbytes if script else a.nbytes for a in arrays)),
         "Bytes sent": "none between workers",
+        "Quantiles": _IN_ONE_PIECE if request.selects else "",
     }
     if script:
         lines |= _expression(script, [f"{compact(a).shape} {a.dtype}" for a in arrays])
-    device = choice.on_worker(worker is not None and workers.is_cuda_worker(worker))
-    if device == "cpu" or not (is_on_gpu(first) or device == "gpu"):
+    if device == _ON_CPU:
         threads = useful_threads(for_eager_call(first.size), [Piece(tuple(arrays), ())])
         lines |= _on_cpu(request, first.size, f"{threads} thread(s)")
-    elif request.selects:
-        lines |= _selection_on_gpu(request, first.shape, is_on_gpu(first))
     else:
-        lines |= _on_gpu(is_on_gpu(first), *describe_whole(request, with_masks(request, arrays)))
-        lines["Kernel"] += _parts_of_expression(request, [compact(a).shape for a in arrays])
-    if request.selects:
-        lines["Quantiles"] = "each slice lies in one piece, and is selected from in one read"
+        describe = partial(describe_whole, request, with_masks(request, arrays))
+        lines |= _on_gpu(device, request, first.shape, [compact(a).shape for a in arrays], describe)
     dtype = script.dtype_of(script.roots[0]) if script else first.dtype
     return f"{request.label} over axes {request.axes} of a {first.shape} {dtype} array", lines
 
@@ -191,50 +188,45 @@ class _Explained:
     """A plan, placed and rewritten just as `compute` would, and the words for its parts."""
 
     def __init__(self, things: Sequence[Any]) -> None:
-        plan, wanted = planned(things)
-        self._unplanned = [a for a in arrays_in(things) if id(a) not in wanted and holds_results(a)]
+        plan, _, rest = planned(things)
+        self._unplanned = [*filter(holds_results, rest)]
+        self._launches: Counter[str] = Counter()  # of the stages that have been described
         self._placements: dict[Stage, Placement] = {}
-        self._obstacles: dict[Stage, str] = {}
+        self._graph_routes: dict[Stage, str] = {}
         for stages in plan.chains():
             try:
-                self._placements |= dict.fromkeys(stages, _placed(plan, stages))
+                self._placements |= dict.fromkeys(stages, rehearse(plan, stages))
             except Obstacle as obstacle:
-                self._obstacles |= dict.fromkeys(stages, str(obstacle))
-        is_alone = all(id(array) in wanted for array in arrays_in(things))
-        self._graph = Graph(plan.only(self._obstacles), may_make_chunks=is_alone)
+                self._graph_routes |= dict.fromkeys(stages, f"graph, since {obstacle}")
+        self._graph = Graph(plan.only(self._graph_routes), may_make_chunks=not rest)
         self._stages = plan.with_stages(self._graph.plan.stages).stages
         self.kernel_stages = [stage for stage in self._stages if isinstance(stage, KernelStage)]
         self._numbers = {r: n for n, stage in enumerate(self._stages, 1) for r in stage.results}
 
     def whole(self) -> str:
         each_lines = {stage: self.stage(stage) for stage in self.kernel_stages}
-        routes = dict.fromkeys(self.route(stage)["Route"] for stage in self._stages)
-        launches = [
-            f"{count:,} {what}"
-            for kind, what in _LAUNCHES.items()
-            if (count := sum(int(lines.get(kind, 0)) for lines in each_lines.values()))
-        ]
+        routes = dict.fromkeys(self.route(stage) for stage in self._stages)
+        inputs = concat(inputs_of([Chunked.of(array)], False)[0] for array in self._unplanned)
+        stops = [each.stop for each in inputs if isinstance(each.source, Uncomputed)]
         summary = {
             "Route": "\n".join(routes),
-            "Not fused": "\n".join(concat(map(_last_steps, self._unplanned))),
+            "Not fused": "\n".join(f"the last steps, which Dask takes, since {s}" for s in stops),
             "Reads": "\n".join(self._reads()),
-            "Launches": ", and ".join(launches),
+            "Launches": ", and ".join(f"{n:,} {what}" for what, n in self._launches.items() if n),
         }
         levels = len({stage.depth.level for stage in self._stages})
         blocks = [_text(f"A plan of {len(self._stages)} stage(s), in {levels} level(s)", summary)]
         for number, stage in enumerate(self._stages, 1):
             if isinstance(stage, KernelStage):
-                lines = each_lines[stage] | (self.route(stage) if len(routes) > 1 else {})
+                lines = each_lines[stage] | {"Route": self.route(stage) if len(routes) > 1 else ""}
                 blocks.append(_text(f"Stage {number}, {stage.kind}: {_title(stage)}", lines))
             else:
                 after = " and ".join(f"stage {self._numbers[need.name]}" for need in stage.needs)
                 blocks.append(f"Stage {number}, Decide: a small step on {after or 'given numbers'}")
         return "\n\n".join(blocks)
 
-    def route(self, stage: Stage) -> _Lines:
-        if stage in self._obstacles:
-            return {"Route": f"graph, since {self._obstacles[stage]}"}
-        return {"Route": "direct, since every input is at hand on the workers"}
+    def route(self, stage: Stage) -> str:
+        return self._graph_routes.get(stage, "direct, since every input is at hand on the workers")
 
     def stage(self, stage: KernelStage) -> _Lines:
         request, shape, inputs = stage.request, stage.whole.shape, stage.called.inputs
@@ -250,12 +242,13 @@ class _Explained:
             lines |= _expression(stage.called.script, [self._source(a, shape) for a in inputs])
             lines["Not fused"] = "\n".join(stops)
         placement = self._placements.get(stage)
-        if placement and not placement.is_on_workers(stage) and not stage.called.awaited:
+        portions = placement.portions.get(stage, []) if placement else []
+        if placement and not portions and not stage.called.awaited:
+            self._launches[_CPU_FOLDS] += 1
             lines |= _on_cpu(request, stage.elements, "in the client's process")
-            return lines | {"Tasks": "none", "folds": "1"}
+            return lines | {"Tasks": "none"}
         through_dask = _tasks(StageTasks(KernelStage.of(stage.called)))
-        if placement and placement.is_on_workers(stage):
-            portions = placement.portions(stage)
+        if placement and portions:
             outputs = [portion.output for portion in portions]
             between, to_client = traffic(request, portions)
             lines["Tasks"] = f"none. Through dask.compute, {through_dask}"
@@ -274,23 +267,55 @@ class _Explained:
             lines["Bytes sent"] = _sent(stage, outputs)
         if request.selects:
             lines["Quantiles"] = _where_slices_lie(stage)
-        lines |= _kernel(stage, outputs, placement is not None)
-        if placement and "launches" in lines:  # Each peer also merges its share of the partials.
-            shared = [each for each in placement.portions(stage) if each.finisher == "peers"]
-            merges = sum(min(len(each.parts), prod(each.output.shape)) for each in shared)
-            lines["launches"] = str(int(lines["launches"]) + merges)
-        return lines
+        return lines | self._kernel(stage, outputs, portions)
+
+    def _kernel(
+        self, stage: KernelStage, outputs: Sequence[OutputChunk], portions: Sequence[Portion]
+    ) -> _Lines:
+        """The device and the kernel, as the first fold has them. It also counts the launches."""
+        request, choice, lead = stage.request, stage.called.device, stage.lead
+        folds = [(output, batch) for output in outputs for batch in output.batches]
+        is_resident = lead.on_gpu if isinstance(lead, Resident) else choice.results_on_gpu
+        device = _device(choice, _has_gpu_workers(), is_resident)
+        kinds = [(each.shape, each.array.dtype) for each in stage.inputs]
+
+        def boxes(output: OutputChunk, batch: Batch) -> tuple[Any, ...]:
+            rows = slice(None if is_resident else 1)
+            origins = (batch.starts - output.corner)[rows].tolist()
+            return request, kinds, batch.extents[rows].tolist(), origins, output.shape
+
+        unknown = ""
+        if stage.called.awaited:
+            unknown = "chosen once the earlier pass has found the groups"
+        elif device != _ON_CPU and any((batch.extents == UNKNOWN).any() for _, batch in folds):
+            unknown = "chosen once the chunks' sizes are known"
+        # Other launches depend on what the data holds, or on the buffers that it streams through.
+        has_lookup = any(each.lookup for each in stage.inputs)
+        if portions and device == _ON_GPU and not (unknown or has_lookup):
+            self._launches[_GPU_LAUNCHES] += sum(
+                count_launches(*boxes(output, batch), partial=len(output.batches) > 1)
+                for output, batch in folds
+            )
+            for output, parts, finisher, _ in portions:
+                if finisher == "peers":  # each of which also merges its share of the partials
+                    self._launches[_GPU_LAUNCHES] += min(len(parts), prod(output.shape))
+        else:
+            self._launches[_CPU_FOLDS if device == _ON_CPU else _GPU_FOLDS] += len(folds)
+        if unknown:
+            return {"Device": device, "Kernel": unknown, "Launch size": unknown}
+        if device == _ON_CPU:
+            return _on_cpu(request, stage.elements, "the tasks' own threads")
+        describe = partial(describe_launch, *boxes(*folds[0]))
+        return _on_gpu(device, request, stage.whole.shape, [shape for shape, _ in kinds], describe)
+
+    def _array(self, array: Chunked, source: Source) -> str:
+        form = f"{array.shape} {array.dtype}"
+        if isinstance(source, Produced):
+            return f"a result of stage {self._numbers[source.name]}, {form}"
+        return f"{operation_of(array)}, {form}, {_PLACES[type(source)]}"
 
     def _source(self, each: Input, shape: Shape) -> str:
-        array = each.array
-        if isinstance(each.source, Produced):
-            text = (
-                f"a result of stage {self._numbers[each.source.name]}, {array.shape} {array.dtype}"
-            )
-        else:
-            text = (
-                f"{operation_of(array)}, {array.shape} {array.dtype}, {_PLACES[type(each.source)]}"
-            )
+        array, text = each.array, self._array(each.array, each.source)
         is_whole = each.cut is None or (
             each.cut.view == broadcasting(array.shape, shape)
             and prod(array.shape) == _elements(each, shape)
@@ -299,17 +324,13 @@ class _Explained:
 
     def _reads(self) -> Iterable[str]:
         """For each source, how often its chunks are read, or computed."""
-        readers: dict[str, set[Hashable]] = defaultdict(set)
-        sources: dict[str, Input] = {}
+        for reads in groupby(lambda read: read[0].token, self._each_read()).values():
+            (array, source, _), count = reads[0], len({reader for _, _, reader in reads})
+            times = {1: "once", 2: "twice"}.get(count, f"{count} times")
+            yield f"{self._array(array, source)}: {times}"
 
-        def note(array: Chunked, source: Source, reader: Hashable) -> None:
-            readers[array.token].add(reader)
-            sources.setdefault(array.token, Input(array, source, array.shape))
-
-        def note_files(array: Chunked, reader: Hashable) -> None:
-            for file in files_under(array):
-                note(file, source_of(file), reader)
-
+    def _each_read(self) -> Iterable[tuple[Chunked, Source, Hashable]]:
+        """Each use of a source, with a value that is equal for the uses that share one read."""
         for stage in self.kernel_stages:
             as_run = stage if stage in self._placements else self._graph.tasks_of(stage).stage
             first = stage.results[0]
@@ -320,31 +341,11 @@ class _Explained:
                 if isinstance(each.source, Absent) and not as_run.is_read_by_folds(each):
                     reader = stage.depth.sweep if each.array.name != called.array.name else 0
                 if isinstance(called.source, Uncomputed):
-                    note_files(called.array, reader)
-                if not isinstance(called.source, Produced):
-                    note(called.array, called.source, reader)
+                    yield from ((f, source_of(f), reader) for f in files_under(called.array))
+                if not called.result:
+                    yield called.array, called.source, reader
         for array in self._unplanned:
-            note_files(Chunked.of(array), 0)
-        for token, source in sources.items():
-            times = {1: "once", 2: "twice"}.get(count := len(readers[token]), f"{count} times")
-            yield f"{self._source(source, source.shape)}: {times}"
-
-
-def _placed(plan: Plan, stages: Sequence[Stage]) -> Placement:
-    for stage in stages:
-        for source in stage.residents if isinstance(stage, KernelStage) else ():
-            source.locate()
-            if dask.get_annotations():
-                raise Obstacle("annotations are for the scheduler")
-    placement = Placement(plan, stages, waits=False)
-    rehearse(plan, placement)
-    return placement
-
-
-def _last_steps(array: da.Array) -> Iterable[str]:
-    for each in inputs_of([Chunked.of(array)], False)[0]:
-        if isinstance(each.source, Uncomputed):
-            yield f"the last steps, which Dask takes, since {each.stop}"
+            yield from ((file, source_of(file), 0) for file in files_under(Chunked.of(array)))
 
 
 def _title(stage: KernelStage) -> str:
@@ -369,50 +370,11 @@ def _elements(each: Input, shape: Shape) -> float:
     return prod(compact_shape(each.cut.view, shape) if each.cut else each.shape)
 
 
-def _kernel(stage: KernelStage, outputs: Sequence[OutputChunk], is_direct: bool) -> _Lines:
-    """The device and the kernel, as the first fold has them, and how many launches there are."""
-    request, choice, lead = stage.request, stage.called.device, stage.lead
-    folds = [(output, batch) for output in outputs for batch in output.batches]
-    is_resident = lead.on_gpu if isinstance(lead, Resident) else choice.results_on_gpu
-    device = choice.on_worker(_has_gpu_workers())
-    on_cpu = device == "cpu" or not (is_resident or device == "gpu")
-    if stage.called.awaited:
-        unknown = "chosen once the earlier pass has found the groups"
-        lines = _on_gpu(is_resident, unknown, unknown) | ({"Device": _ON_CPU} if on_cpu else {})
-        return lines | {"folds" if on_cpu else "uncounted": str(len(folds))}
-    if on_cpu:
-        lines = _on_cpu(request, stage.elements, "the tasks' own threads")
-        return lines | {"folds": str(len(folds))}
-    if any((batch.extents == UNKNOWN).any() for _, batch in folds):
-        unknown = "chosen once the chunks' sizes are known"
-        return _on_gpu(is_resident, unknown, unknown) | {"uncounted": str(len(folds))}
-    kinds = [(each.shape, each.array.dtype) for each in stage.inputs]
-
-    def boxes(output: OutputChunk, batch: Batch) -> tuple[Any, ...]:
-        rows = slice(None if is_resident else 1)
-        origins = (batch.starts - output.corner)[rows].tolist()
-        return batch.extents[rows].tolist(), origins, output.shape
-
-    if request.selects:
-        lines = _selection_on_gpu(request, stage.whole.shape, is_resident)
-    else:
-        lines = _on_gpu(is_resident, *describe_launch(request, kinds, *boxes(*folds[0])))
-        lines["Kernel"] += _parts_of_expression(request, [shape for shape, _ in kinds])
-    # Other launches depend on what the data holds, or on the buffers that it streams through.
-    has_lookup = any(each.lookup for each in stage.inputs)
-    if not (is_direct and is_resident) or has_lookup:
-        return lines | {"uncounted": str(len(folds))}
-    launches = 0
-    for output, batch in folds:
-        is_shared = len(output.batches) > 1
-        launches += count_launches(request, kinds, *boxes(output, batch), partial=is_shared)
-    return lines | {"launches": str(launches)}
-
-
-def _parts_of_expression(request: Request, shapes: Sequence[Shape]) -> str:
-    numbers = frozenset(n for n, shape in enumerate(shapes) if n and prod(shape) == 1)
-    kernels = len(subkernels_of(request, numbers))
-    return f"; after {kernels - 1} for parts of the expression" if kernels else ""
+def _device(choice: DeviceChoice, has_cuda_worker: bool, is_resident: bool) -> str:
+    device = choice.on_worker(has_cuda_worker)
+    if device == "cpu" or not (is_resident or device == "gpu"):
+        return _ON_CPU
+    return _ON_GPU if is_resident else _STAGED
 
 
 def _on_cpu(request: Request, elements: int, threads: str) -> _Lines:
@@ -426,14 +388,15 @@ def _on_cpu(request: Request, elements: int, threads: str) -> _Lines:
     return {"Device": _ON_CPU, "Kernel": kernel, "Launch size": f"no launch; {threads}"}
 
 
-def _on_gpu(is_resident: bool, kernel: str, size: str) -> _Lines:
-    device = _ON_GPU if is_resident else _STAGED
+def _on_gpu(
+    device: str, request: Request, whole: Shape, shapes: Sequence[Shape], describe: _Describe
+) -> _Lines:
+    """`shapes` are the inputs'. `describe` words the kernel and the launch of a fold or a map."""
+    kernel, size, *_ = describe_selection(request, whole) if request.selects else describe()
+    numbers = frozenset(n for n, shape in enumerate(shapes) if n and prod(shape) == 1)
+    if not request.selects and (kernels := subkernels_of(request, numbers)):
+        kernel += f"; after {len(kernels) - 1} for parts of the expression"
     return {"Device": device, "Kernel": kernel, "Launch size": size}
-
-
-def _selection_on_gpu(request: Request, shape: Shape, is_resident: bool) -> _Lines:
-    kernel, size, reads = describe_selection(request, prod(shape[a] for a in request.axes))
-    return _on_gpu(is_resident, kernel, size) | {"reads": reads}
 
 
 def _is_rechunked(each: Input) -> bool:
@@ -445,7 +408,7 @@ def _where_slices_lie(stage: KernelStage) -> str:
     if is_rechunked or any(stage.whole.numblocks[axis] > 1 for axis in stage.request.axes):
         how = "by a rechunk" if is_rechunked else "by the fold that selects from it"
         return f"slices cross chunks, so a strip of them at a time is brought together {how}"
-    return "each slice lies in one piece, and is selected from in one read"
+    return _IN_ONE_PIECE
 
 
 def _has_gpu_workers() -> bool:
@@ -456,18 +419,14 @@ def _has_gpu_workers() -> bool:
 
 
 def _chunks(stage: KernelStage) -> str:
-    count, lead = f"{stage.parted.npartitions:,}", stage.lead
-    if isinstance(lead, Resident):
-        [holders] = stage.holders(stage.inputs[:1])
-        text = f"{count}, resident on {len(set(holders.ravel()) - {NOWHERE})} worker(s)"
-        if pending := int((holders == NOWHERE).sum()):
-            text += f"; {pending:,} are not there yet. The direct route will wait for them"
-        return text
-    if isinstance(lead, InFile):
-        return f"{count}, in a file that the fold tasks read for themselves"
-    if isinstance(lead, InProcess):
-        return f"{count}, in this process"
-    return f"{count}, folded as they appear"
+    count = f"{stage.parted.npartitions:,}"
+    if not isinstance(stage.lead, Resident):
+        return f"{count}, {_CHUNKS.get(type(stage.lead), 'folded as they appear')}"
+    [holders] = holders_of(stage.inputs[:1], stage.parted.chunks)
+    text = f"{count}, resident on {len(set(holders.ravel()) - {NOWHERE})} worker(s)"
+    if pending := int((holders == NOWHERE).sum()):
+        text += f"; {pending:,} are not there yet. The direct route will wait for them"
+    return text
 
 
 def _tasks(tasks: StageTasks) -> str:
@@ -481,20 +440,21 @@ def _tasks(tasks: StageTasks) -> str:
 
 
 def _sent(stage: KernelStage, outputs: Sequence[OutputChunk]) -> str:
-    request, states = stage.request, 0.0
-    holders = next(iter(stage.holders(stage.inputs[:1])), None)
+    """The traffic of a graph, in which each worker sends one partial of an output chunk."""
+    request, states, elements = stage.request, 0.0, 0.0
+    holders = next(iter(holders_of(stage.inputs[:1], stage.parted.chunks)), None)
     for output in outputs:
-        senders = len(output.batches)
+        senders, size = len(output.batches), nan if UNKNOWN in output.shape else prod(output.shape)
         if holders is not None and NOWHERE not in holders:
             senders = len({holders[tuple(batch.indices[0])] for batch in output.batches})
-        if senders > 1:
-            states += np.nan if UNKNOWN in output.shape else (senders - 1) * prod(output.shape)
+        states += (senders - 1) * size if senders > 1 else 0
+        elements += size
     numbers = concat(result.outputs for result in request.results)
     itemsize = sum(request.outputs[number].dtype.itemsize for number in numbers)
     bound = "about" if holders is not None else "at most"
     return (
         f"{bound} {_size(states * request.state.itemsize)} of partials between workers, "
-        f"then {_size(prod(request.kept(stage.whole.shape)) * itemsize)} of results to the client"
+        f"then {_size(elements * itemsize)} of results to the client"
     )
 
 

@@ -21,7 +21,7 @@ from mgreduce._api.table import TALLY
 from mgreduce._backends import moving
 from mgreduce._backends.dispatch import Device
 from mgreduce._cluster.memory import require_room_for
-from mgreduce._compat.arrays import as_array, empty_meta, is_lazy, known_shape
+from mgreduce._compat.arrays import as_array, empty_meta, is_lazy, known_shape, meta_like
 from mgreduce._compat.graphs import meta_of
 from mgreduce._core.bins import Bins, compared_as
 from mgreduce._core.dtypes import supported
@@ -210,24 +210,25 @@ def _from_survey(
 
 def _concluded(call: _Passes, expected: _Binning, density: bool, found: Any) -> tuple[Array, Array]:
     """Counts in the bins `found`, and gives their edges. `expected` stands in for lazy bins."""
+    # The steps below take the bins first: bound to them if at hand, or else as a lazy argument.
     is_pending = isinstance(found, da.Array)
-    known = expected if is_pending else found
+    known, bound, pending = (expected, [], [found]) if is_pending else (found, [found], [])
     counts = call.tally(decided(attrgetter("labels"), found), expected.labels)
     labels = known.labels
     length = nan if labels.size == UNKNOWN else labels.size - labels.keeps_strays
     if density or labels.keeps_strays:
         dtype = np.result_type(counts.dtype, _DOUBLE) if density else counts.dtype
-        finish = partial(_finish, bool(density), *[found] * (not is_pending))
+        finish = partial(_finish, bool(density), *bound)
         in_graph = partial(_finished_by_chunk, finish, length, dtype)
-        counts = applied(finish, in_graph, *[found] * is_pending, counts)
+        counts = applied(finish, in_graph, *pending, counts)
     if known.edges is None:
         return counts, None
     on_gpu = moving.is_on_gpu(model := meta_of(counts))
     if not isinstance(counts, da.Array):
         return counts, moving.beside(known.edges, model) if on_gpu else known.edges.copy()
-    edges = partial(_edges, on_gpu, *[found] * (not is_pending))
+    edges = partial(_edges, on_gpu, *bound)
     in_graph = partial(in_one_task, edges, (length + 1,), empty_meta(1, known.edges.dtype, on_gpu))
-    return counts, lazily(edges, in_graph, *[found] * is_pending)
+    return counts, lazily(edges, in_graph, *pending)
 
 
 def _edges(on_gpu: bool, found: _Binning) -> Array:
@@ -238,12 +239,9 @@ def _finished_by_chunk(
     finish: Callable[..., Array], length: float, dtype: np.dtype, *arrays: da.Array
 ) -> da.Array:
     """The arrays are any lazy findings and then the counts, whose bins are in one chunk."""
-    counts = arrays[-1]
-    axes = tuple(range(counts.ndim))
-    pairs = [item for array in arrays for item in (array, axes[: array.ndim])]
-    meta = empty_meta(counts.ndim, dtype, moving.is_on_gpu(meta_of(counts)))
-    changed = {axes[-1]: length}
-    return da.blockwise(finish, axes, *pairs, adjust_chunks=changed, align_arrays=False, meta=meta)
+    chunks = (*arrays[-1].chunks[:-1], (length,))
+    meta = meta_like(arrays[-1], len(chunks), dtype)
+    return da.map_blocks(finish, *arrays, chunks=chunks, meta=meta)
 
 
 def _finish(density: bool, found: _Binning, counts: Array) -> Array:

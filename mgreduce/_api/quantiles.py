@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from toolz import concat
 
 from mgreduce._accumulators.order import METHODS
 from mgreduce._api.axes import Axis, SplitEvery
@@ -171,8 +172,6 @@ def _result_dtype(
 
 @lru_cache(maxsize=256)
 def _as_one_result(request: Request, shape: Shape) -> Request:
-    outputs, masks = (
-        [n for result in request.results for n in getattr(result, field)]
-        for field in ("outputs", "masks")
-    )
-    return replace(request, results=(Result(tuple(outputs), tuple(masks), leading=shape),))
+    outputs = tuple(concat(result.outputs for result in request.results))
+    masks = tuple(concat(result.masks for result in request.results))
+    return replace(request, results=(Result(outputs, masks, leading=shape),))

@@ -16,7 +16,7 @@ from mgreduce._core.twins import Accumulator, Formula
 Filters = tuple[int, ...]  # boolean nodes, all true where an element counts
 
 
-class Operand(NamedTuple):
+class TypedNode(NamedTuple):
     number: int  # of its node
     dtype: np.dtype
 
@@ -51,22 +51,22 @@ class Data:
     """What a recipe works on. It sees no array, axis or device."""
 
     nodes: Nodes
-    source: Operand
+    source: TypedNode
     options: Options
     length: int | None  # of a slice, if known
     selected: Filters  # by `where`
     unmasked: Filters
     nan_form: bool
-    weights: Operand | None
-    centre: Operand | None
-    partner: Operand | None  # the second array of a pair
+    weights: TypedNode | None
+    centre: TypedNode | None
+    partner: TypedNode | None  # the second array of a pair
 
     @property
     def dtype(self) -> np.dtype:
         return self.source.dtype
 
     @property
-    def measured(self) -> tuple[Operand, ...]:
+    def measured(self) -> tuple[TypedNode, ...]:
         return (self.source, self.partner) if self.partner else (self.source,)
 
     @property

@@ -21,7 +21,7 @@ from mgreduce._accumulators.sum import (
 )
 from mgreduce._api import formulas
 from mgreduce._api.formulas import Between, Filled, Ratio, Root, Seeded
-from mgreduce._api.recipe_types import Check, Data, Operand, Recipe, Value, float_sum
+from mgreduce._api.recipe_types import Check, Data, Recipe, TypedNode, Value, float_sum
 from mgreduce._api.scalar_keywords import Options
 from mgreduce._core.dtypes import is_narrow, widest
 from mgreduce._core.keys import key_dtype
@@ -69,7 +69,7 @@ def total(data: Data, multiplies: bool) -> Recipe:
     )
 
 
-def _times_weights(data: Data, result: np.dtype) -> Operand:
+def _times_weights(data: Data, result: np.dtype) -> TypedNode:
     """Each value times its weight, if any. Products take 64 bits, so that 200 * 2 is not 144."""
     if not data.weights:
         return data.source
@@ -78,7 +78,7 @@ def _times_weights(data: Data, result: np.dtype) -> Operand:
     else:
         wide = widest(np.result_type(data.dtype, data.weights.dtype))
     factors = [data.nodes.cast(factor.number, wide) for factor in (data.source, data.weights)]
-    return Operand(data.nodes.apply("multiply", wide, *factors), wide)
+    return TypedNode(data.nodes.apply("multiply", wide, *factors), wide)
 
 
 def mean(data: Data, strict: bool = False) -> Recipe:

@@ -17,7 +17,7 @@ def as_planned(sets: Sequence[Results]) -> list[Results]:
 
     They have the results' shapes and dtypes, but may have other chunks.
     """
-    plan, wanted = planned([array for results in sets for array in results.values()])
+    plan, wanted, _ = planned([array for results in sets for array in results.values()])
     graph = Graph(plan, may_make_chunks=False)
     arrays = {key: graph.array_for(*pair) for key, pair in wanted.items()}
     return [{name: arrays.get(id(a), a) for name, a in results.items()} for results in sets]

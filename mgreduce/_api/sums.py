@@ -19,13 +19,7 @@ from mgreduce._api.scalar_keywords import options_of
 from mgreduce._api.submit import FIRST_INPUT, execute, further_operands, prepare
 from mgreduce._backends import moving
 from mgreduce._backends.dispatch import Device
-from mgreduce._compat.arrays import (
-    as_array,
-    is_lazy,
-    known_shape,
-    labelled_items,
-    with_last_axes,
-)
+from mgreduce._compat.arrays import as_array, is_lazy, known_shape, labelled_items, meta_like
 from mgreduce._compat.labelled_arrays import lined_up_with
 from mgreduce._core.dtypes import field_offset, supported
 from mgreduce._core.request import Array
@@ -135,7 +129,10 @@ def sum_packed(
 
 def _expanded_by_chunk(packed: da.Array, indices: np.ndarray) -> da.Array:
     whole = packed.rechunk({-1: -1}) if packed.numblocks[-1] > 1 else packed
-    return with_last_axes(whole, 1, indices.shape, packed.dtype, moving.take, indices)
+    chunks = (*packed.chunks[:-1], *zip(indices.shape))
+    axes = {"drop_axis": -1, "new_axis": range(packed.ndim - 1, len(chunks))}
+    meta = meta_like(packed, len(chunks), packed.dtype)
+    return whole.map_blocks(moving.take, indices, chunks=chunks, meta=meta, **axes)
 
 
 def _field_names(record: np.dtype, names: str | Iterable[str] | None) -> list[str]:
@@ -179,8 +176,9 @@ def _batches(record: np.dtype, names: Sequence[str]) -> Iterator[list[str]]:
 def _field(a: Array, name: str) -> Array:
     if not isinstance(a, da.Array):
         return moving.field_view(a, a.dtype, name)
-    field = a.dtype[name]
-    return with_last_axes(a, 0, field.shape, field.base, moving.field_view, a.dtype, name)
+    chunks = (*a.chunks, *zip(a.dtype[name].shape))
+    added, meta = range(a.ndim, len(chunks)), meta_like(a, len(chunks), a.dtype[name].base)
+    return a.map_blocks(moving.field_view, a.dtype, name, new_axis=added, chunks=chunks, meta=meta)
 
 
 def _checked_mapping(mapping: Any, packed: int | None) -> np.ndarray:

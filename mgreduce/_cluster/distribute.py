@@ -3,7 +3,6 @@
 import uuid
 from collections.abc import Collection, Sequence
 from functools import partial
-from itertools import product
 from math import isnan
 from typing import Any
 
@@ -127,8 +126,8 @@ def _place(client: Client, a: da.Array, addresses: Sequence[str]) -> da.Array | 
     Idle workers steal tasks that are only loosely restricted. Strict restrictions hang once their
     worker dies, so they are watched here and lifted afterwards.
     """
-    keys = list(product([a.name], *map(range, a.numblocks)))
-    sizes = Chunked.of(a).chunk_elements.ravel() + 1
+    chunked = Chunked.of(a)
+    keys, sizes = chunked.keys, chunked.chunk_elements.ravel() + 1
     turns = ((np.cumsum(sizes) - sizes / 2) * len(addresses) // sizes.sum()).astype(int)
     targets = {key: [addresses[turn]] for key, turn in zip(keys, turns, strict=True)}
     bound, bound_keys = restricted(a, targets)

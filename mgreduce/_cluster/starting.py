@@ -104,19 +104,15 @@ def _import_cuda_cluster() -> type[LocalCluster]:
     missing = [
         name for module, name in GPU_PACKAGES.items() if not importlib.util.find_spec(module)
     ]
-    if missing:
-        raise GpuUnavailableError(
-            f"A GPU is visible, but these are not installed: {', '.join(missing)}. "
-            f"To use it, {install_advice()}."
-        )
-    try:
-        from dask_cuda import LocalCUDACluster
-    except ImportError as error:
-        raise GpuUnavailableError(
-            f"A GPU is visible, but dask-cuda doesn't import ({error}). "
-            f"To use it, {install_advice()}."
-        ) from error
-    return LocalCUDACluster
+    trouble = f"these are not installed: {', '.join(missing)}"
+    if not missing:
+        try:
+            from dask_cuda import LocalCUDACluster
+        except ImportError as error:
+            trouble = f"dask-cuda doesn't import ({error})"
+        else:
+            return LocalCUDACluster
+    raise GpuUnavailableError(f"A GPU is visible, but {trouble}. To use it, {install_advice()}.")
 
 
 def _require_a_gpu_each(n_workers: int | None, gpus: list[str]) -> None:

@@ -137,6 +137,11 @@ def empty_meta(ndim: int, dtype: np.dtype, on_gpu: bool, masked: bool = False) -
     return moving.empty((0,) * ndim, dtype, on_gpu)
 
 
+def meta_like(array: da.Array, ndim: int, dtype: np.dtype) -> Array:
+    """`empty_meta` for chunks of the same kind as those of `array`."""
+    return empty_meta(ndim, dtype, moving.is_on_gpu(meta_of(array)), is_masked(array))
+
+
 def is_masked(array: Array) -> bool:
     return isinstance(meta_of(array), np.ma.MaskedArray)
 
@@ -166,26 +171,6 @@ def lazily_on_host(array: da.Array) -> da.Array:
     meta = empty_meta(array.ndim, array.dtype, False) if moving.is_on_gpu(meta) else meta
     name = f"to-host-{tokenize(Chunked.of(array).key)}"
     return da.blockwise(moving.to_host, axes, array, axes, name=name, align_arrays=False, meta=meta)
-
-
-def with_last_axes(
-    a: da.Array, dropped: int, added: tuple[int, ...], dtype: np.dtype, *call: Any
-) -> da.Array:
-    """Maps a function over chunks that replaces their last `dropped` axes by others."""
-    function, *arguments = call
-    shared, ndim = a.ndim - dropped, a.ndim - dropped + len(added)
-    new_axes = {a.ndim + number: length for number, length in enumerate(added)}
-    return da.blockwise(
-        function,
-        (*range(shared), *new_axes),
-        a,
-        tuple(range(a.ndim)),
-        *(item for argument in arguments for item in (argument, None)),
-        new_axes=new_axes,
-        concatenate=True,
-        align_arrays=False,  # which takes an axis of length 1 to have one chunk
-        meta=empty_meta(ndim, dtype, moving.is_on_gpu(meta_of(a)), is_masked(a)),
-    )
 
 
 _load_masked_as_dask_does = dask_deserialize.dispatch(np.ma.MaskedArray)

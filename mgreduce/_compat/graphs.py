@@ -21,12 +21,12 @@ from dask.delayed import Delayed
 from dask.graph_manipulation import chunks as bound_chunks
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.task_spec import Alias, DataNode, Task, TaskRef
-from dask.utils import key_split, parse_bytes, typename
+from dask.utils import cached_cumsum, key_split, parse_bytes, typename
 from distributed import Future
 from toolz import concat
 
 from mgreduce._backends.moving import is_on_gpu
-from mgreduce._core.request import Array
+from mgreduce._core.request import Array, Shape
 
 # Dask ends a name with a hash of what the layer computes, or with a UUID. Our layers of folds
 # add a word, since Dask names fused tasks by what comes first.
@@ -61,7 +61,7 @@ def has_layers(array: da.Array) -> bool:
 
 
 def meta_of(array: Array) -> Array:
-    """An array of the type that a Dask array declares for its chunks. Any other is its own."""
+    """An array of the type that a Dask array declares for its chunks. Others come back as given."""
     return array._meta if isinstance(array, da.Array) else array
 
 
@@ -70,7 +70,7 @@ def top_layer(array: da.Array) -> Layer | None:
 
 
 class Chunked(NamedTuple):
-    """A Dask array as it is now: it can be changed in place. Or one inside another's graph."""
+    """A snapshot of a Dask array, which its owner may change, or of one inside a larger graph."""
 
     graph: HighLevelGraph
     name: str
@@ -125,6 +125,12 @@ class Chunked(NamedTuple):
         lengths = [np.array(axis, float) for axis in self.chunks]
         elements = reduce(np.multiply.outer, lengths, np.ones(()))
         return np.nan_to_num(elements, nan=usual_chunk_bytes() / max(self.dtype.itemsize, 1))
+
+    def box_of(self, block: Shape) -> tuple[Shape, Shape]:
+        """The start and the shape of one chunk."""
+        pairs = list(zip(self.chunks, block, strict=True))
+        start = [cached_cumsum(axis, initial_zero=True)[i] for axis, i in pairs]
+        return tuple(start), tuple([axis[i] for axis, i in pairs])
 
 
 _layer_tags: ByIdentity[str] = ByIdentity()
@@ -273,8 +279,8 @@ def made_again(
         needs = {**graph.dependencies, **{name: set[str]() for name in shared}}
         optimized = da.Array.__dask_optimize__(HighLevelGraph(layers, needs), keys)
         tasks = convert_legacy_graph(dict(optimized))
-        renamed: Any = {
-            key: clone_key(key, seed)
+        copied = {
+            key
             for key, task in tasks.items()
             if isinstance(task, Task) or (isinstance(task, Alias) and task.target != key)
         }
@@ -282,14 +288,9 @@ def made_again(
         awaited = enumerate(concat(array.keys for array in after))
         gates = [Task((f"wait-{seed}", n), bound_chunks.checkpoint, TaskRef(k)) for n, k in awaited]
         gate = Task(f"gate-{seed}", bound_chunks.checkpoint, *[each.ref() for each in gates])
-        layer = {key: task for key, task in tasks.items() if key not in renamed}
+        layer = dict(TaskLayer(tasks).clone(copied, seed, gate.key)[0])
         layer |= {task.key: task for task in (*gates, gate)}
-        for key, new in renamed.items():
-            inputs = {name: renamed[name] for name in tasks[key].dependencies if name in renamed}
-            layer[new] = tasks[key].substitute(inputs, new)
-            if not inputs:
-                layer[new] = Task(new, bound_chunks.bind, layer[new], gate.ref())
-        for key in set(keys).difference(renamed):
+        for key in set(keys) - copied:
             layer[clone_key(key, seed)] = Alias(clone_key(key, seed), key)
         return layer
 
@@ -308,10 +309,6 @@ def graph_of_delayed(delayed: Delayed) -> list[Chunked]:
     if not isinstance(graph := delayed.dask, HighLevelGraph):
         return []
     return [Chunked(graph, str(delayed.key), (), np.dtype(object), (), "numpy.ndarray", False)]
-
-
-def layers_of(graph: HighLevelGraph) -> Mapping[str, Layer]:
-    return graph.layers
 
 
 def layers_under(array: Chunked, seen: set[str]) -> Iterator[Layer]:
@@ -378,7 +375,7 @@ class TaskLayer(MaterializedLayer):
     def clone(self, keys: set, seed: Hashable, bind_to: Any = None) -> tuple[Layer, bool]:
         cloned, bound = {}, False
         for key, task in self.items():
-            if key in keys and isinstance(task, Task):
+            if key in keys and isinstance(task, Task | Alias):
                 renamed: Any = {name: clone_key(name, seed) for name in task.dependencies & keys}
                 key = clone_key(key, seed)
                 task = task.substitute(renamed, key)

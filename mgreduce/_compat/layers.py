@@ -45,7 +45,7 @@ class UnreadableLayerError(Exception):
     """Its text says why, in words that complete "..., since"."""
 
 
-class Reading(NamedTuple):
+class LayerStep(NamedTuple):
     """What a layer does: a call of its branches, or with no call, a view of its one branch."""
 
     call: Elementwise | None
@@ -64,12 +64,12 @@ def operation_of(array: Chunked) -> str:
     return _OPERATIONS.get(stem, name)
 
 
-def read_layer(array: Chunked, exact_only: bool) -> Reading:
+def read_layer(array: Chunked, exact_only: bool) -> LayerStep:
     """Raises `UnreadableLayerError`. With `exact_only`, also for steps whose last bits vary."""
     layer = array.layer
     if layer is not None and (noted := lookup_layers.get(layer)) and not layer.annotations:
         table = _described(noted[0], array), broadcasting(array.shape, array.shape)
-        return Reading(None, [table], cuts=True, lookup=noted[1])
+        return LayerStep(None, [table], cuts=True, lookup=noted[1])
     if layer is None or type(layer) not in (Blockwise, MaterializedLayer):
         raise UnreadableLayerError(f"{operation_of(array)} is not elementwise")
     if layer.annotations:
@@ -110,11 +110,11 @@ def _described(name: Any, reader: Chunked) -> Chunked:
     return branch
 
 
-def _blockwise(array: Chunked, layer: Blockwise) -> Reading:
+def _blockwise(array: Chunked, layer: Blockwise) -> LayerStep:
     task: Any = layer.task
     function, keywords = task.func, dict(task.kwargs)
     if (constant := _constant(function)) is not None:
-        return Reading(None, [], constant=constant)
+        return LayerStep(None, [], constant=constant)
     if function is getattr(da.core, "_enforce_dtype", None):
         # It casts only if the function gives another dtype, and then the layer is a source.
         function = keywords.pop("enforce_dtype_function")
@@ -151,7 +151,7 @@ def _blockwise(array: Chunked, layer: Blockwise) -> Reading:
             tuple(each[axis] for axis in order) for each in (indices, branch.chunks)
         ):
             raise UnreadableLayerError("it transposes each chunk, and not the array")
-        return Reading(None, [(branch, transposing(order))])
+        return LayerStep(None, [(branch, transposing(order))])
 
     arguments = [Literal.of(value) if indices is None else None for value, indices in given]
     if arguments.count(None) != len(arrays) or not arrays:
@@ -160,8 +160,8 @@ def _blockwise(array: Chunked, layer: Blockwise) -> Reading:
         raise UnreadableLayerError(f"{funcname(function)} doesn't broadcast as NumPy does")
     branches = [(branch, broadcasting(branch.shape, array.shape)) for branch, _ in arrays]
     if function is moving.to_host:  # a plan moves its results itself
-        return Reading(None, branches)
-    return Reading(Elementwise(function, (*arguments, *further)), branches)
+        return LayerStep(None, branches)
+    return LayerStep(Elementwise(function, (*arguments, *further)), branches)
 
 
 def _constant(function: Any) -> np.generic | None:
@@ -199,7 +199,7 @@ def _broadcast_as_numpy_does(
 _cuts: ByIdentity[tuple[tuple[Chunks, Chunks], View, Lookup | None]] = ByIdentity()
 
 
-def _cut(array: Chunked, layer: Layer) -> Reading:
+def _cut(array: Chunked, layer: Layer) -> LayerStep:
     """A layer whose chunks are parts of the chunks of another array, or are looked up in them."""
     first_task = layer[(array.name, *[0] * len(array.chunks))]
     is_lookup = getattr(first_task, "func", None) in (
@@ -219,11 +219,11 @@ def _cut(array: Chunked, layer: Layer) -> Reading:
         else:
             known = form, _view(array, branch, chain([first], parts)), None
         _cuts[layer] = known
-    return Reading(None, [(branch, known[1])], cuts=True, lookup=known[2])
+    return LayerStep(None, [(branch, known[1])], cuts=True, lookup=known[2])
 
 
 def _lookup(array: Chunked, table: Chunked, layer: Layer) -> Lookup:
-    """Holds every chunk to one index array along one axis. Dask builds that as a shuffle."""
+    """The one index array behind all the chunks of a shuffle. Raises if there is no such array."""
 
     def taken(task: Any, place: tuple[int, ...]) -> tuple[int, np.ndarray]:
         if task.func is _shuffle.concatenate_arrays:
@@ -279,7 +279,7 @@ def _parts(array: Chunked, layer: Layer) -> Iterator[_Part]:
 
 
 def _view(array: Chunked, branch: Chunked, parts: Iterator[_Part]) -> View:
-    """Holds every chunk to one view of the whole array."""
+    """The one view of `branch` that gives all these chunks. Raises if there is no such view."""
     edges = [list(accumulate(axis, initial=0)) for axis in branch.chunks]
     spans = [[range(a, b) for a, b in pairwise(axis)] for axis in edges]
     # For each axis of the branch, the indices that each block of one of our axes takes.

@@ -96,14 +96,14 @@ def facts(client: Client, addresses: Collection[str]) -> dict[str, WorkerFacts]:
     if unknown := [address for address in addresses if address not in known]:
 
         async def ask() -> Any:
-            return await client.run(_own_facts, workers=unknown, on_error="ignore")
+            return await client.run(_facts_of, workers=unknown, on_error="ignore")
 
         with contextlib.suppress(TimeoutError, ValueError):  # the latter from blocked_handlers
             known.update(client.sync(ask, callback_timeout=_PATIENCE_SECONDS))
     return {address: known[address] for address in addresses if address in known}
 
 
-def _own_facts(dask_worker: Worker) -> WorkerFacts:
+def _facts_of(dask_worker: Worker) -> WorkerFacts:
     if is_cuda_worker(dask_worker):
         spilling.share_one_gpu_allocator()  # before a fold's chunks come back from the host
     memory = dask_worker.memory_manager

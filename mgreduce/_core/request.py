@@ -210,6 +210,11 @@ def map_request(dtype: np.dtype, ndim: int) -> Request:
     return Request("map", ndim, (), (dtype,), nodes, terms, (Output(ValueOf(), (0,), dtype),))
 
 
+def box_at(start: Sequence[int], shape: Sequence[int]) -> tuple[Any, ...]:
+    """The index of a box in an array. It gives a view, even where the array has no axes."""
+    return (*[slice(at, at + length) for at, length in zip(start, shape, strict=True)], ...)
+
+
 class Piece(NamedTuple):
     """A chunk of each array. They have as many axes as the first, and broadcast to its shape.
 
@@ -222,9 +227,8 @@ class Piece(NamedTuple):
 
     @property
     def box(self) -> tuple[Any, ...]:
-        """The index that gives its part of a map's output, as a view even if that has no axes."""
-        axes = zip(self.origin, self.arrays[0].shape, strict=True)
-        return (*[slice(start, start + length) for start, length in axes], ...)
+        """The index of its part of a map's output."""
+        return box_at(self.origin, self.arrays[0].shape)
 
 
 class Consumer(NamedTuple):

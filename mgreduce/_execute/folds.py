@@ -116,10 +116,6 @@ class Fold(NamedTuple):
         shape[fold.request.group_axis] = labels.size
         return fold._replace(shape=tuple(shape))
 
-    def unread_chunks(self) -> list[Unread]:
-        boxes = zip(self.starts.tolist(), self.extents.tolist(), strict=True)
-        return [_unread(file, *box) for box in boxes for file in self.files[:1] if file]
-
     def _fused_pieces(self, rows: Sequence[Sequence[Any]]) -> tuple[list[Piece], Shape] | None:
         """The pieces and the output's shape, or None if the steps must be taken one by one."""
         if self.unfused and not self.unfused.suits(rows):

@@ -28,7 +28,7 @@ def lazy_results(stage: KernelStage) -> list[da.Array]:
 
 
 def _alone(stage: KernelStage) -> StageTasks:
-    if stage.reads_again:
+    if stage.depth.reads_again:
         [stage] = _reading_again([stage], _earlier_results([stage], ()))
     return StageTasks(stage)
 
@@ -41,7 +41,8 @@ class Graph:
 
     def __init__(self, plan: Plan, may_make_chunks: bool) -> None:
         """Folds may make their own chunks only if Dask is to compute nothing beside the plan."""
-        self._as_called = {id(result.stage) for result in _references(plan)}
+        references = concat([plan.wanted, *(stage.needs for stage in plan.stages)])
+        self._as_called = {id(result.stage) for result in references}
         plan = share_reads(plan)
         self.plan = plan = make_in_folds(plan) if may_make_chunks else plan
         self._arrays: dict[str, da.Array] = {}
@@ -58,9 +59,7 @@ class Graph:
         return self._tasks.get(stage) or _alone(stage)
 
     def compute(
-        self,
-        wanted: Sequence[tuple[Produced, da.Array]],
-        compute: Callable[..., Sequence[Any]],
+        self, wanted: Sequence[tuple[Produced, da.Array]], compute: Callable[..., Sequence[Any]]
     ) -> Sequence[Any]:
         """The values of the results, which `compute` gets from Dask."""
         makers = {name: stage for stage in self.plan.stages for name in stage.results}
@@ -79,11 +78,11 @@ class Graph:
         kernels = [stage for stage in stages if isinstance(stage, KernelStage)]
         names = set(concat(stage.results for stage in stages))
         earlier = [self._input(each, None) for each in _earlier_results(kernels, names)]
-        again: dict[Stage, KernelStage] = {s: s for s in _reading_again(kernels, earlier)}
+        again = dict(zip(kernels, _reading_again(kernels, earlier), strict=True))
         for stage in stages:
             if isinstance(stage, Decide):
                 self._add_decision(stage)
-            elif stage.results[0] not in self._arrays:
+            elif isinstance(stage, KernelStage) and stage.results[0] not in self._arrays:
                 family = next((f for f in self.plan.together if stage.results[0] in f), None)
                 if family:
                     members = [self._wired(s) for s in kernels if s.results[0] in family]
@@ -113,22 +112,18 @@ class Graph:
         return replace(stage, inputs=inputs, called=stage.called._replace(awaited=awaited))
 
     def _input(self, each: Input, reader: KernelStage | None) -> Input:
-        if not (isinstance(each.source, Produced) and each.source.name in self._arrays):
+        if each.result not in self._arrays:
             return each
-        array = Chunked.of(self._arrays[each.source.name])
+        array = Chunked.of(self._arrays[each.result])
         if reader is None:
             return each._replace(array=array)
         as_it_is = each.reading(array, reader.parted.chunks)
         return as_it_is or each._replace(array=rechunked(array, each.array.chunks))
 
 
-def _references(plan: Plan) -> Iterable[Produced]:
-    return concat([plan.wanted, *(stage.needs for stage in plan.stages)])
-
-
 def _earlier_results(stages: Sequence[KernelStage], but: Iterable[str]) -> list[Input]:
     inputs = concat((*stage.inputs, stage.called.awaited) for stage in stages)
-    results = {a.source.name: a for a in inputs if a and isinstance(a.source, Produced)}
+    results = {each.result: each for each in inputs if each and each.result}
     return [results[name] for name in sorted(results.keys() - set(but))]
 
 
@@ -140,9 +135,9 @@ def _reading_again(stages: Sequence[KernelStage], earlier: Sequence[Input]) -> l
 
     def is_again(stage: KernelStage, each: Input) -> bool:
         from_dask = isinstance(each.source, Absent) and not stage.is_read_by_folds(each)
-        return from_dask and each.array.token in stage.reads_again
+        return from_dask and each.array.token in stage.depth.reads_again
 
-    wanted = (a.array for s in stages if s.reads_again for a in s.inputs if is_again(s, a))
+    wanted = (a.array for s in stages if s.depth.reads_again for a in s.inputs if is_again(s, a))
     if not (earlier and (arrays := list(unique(wanted, lambda array: array.key)))):
         return list(stages)
     shared = set(concat(map(result_layers, arrays)))

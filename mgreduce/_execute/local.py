@@ -57,12 +57,11 @@ def delivered(result: Produced, values: Mapping[str, Any]) -> Any:
 
 
 def _whole(each: Input, values: Mapping[str, Any], shape: tuple[int, ...]) -> Array:
-    if isinstance(source := each.source, Produced):
-        array = as_array(values[source.name])
-    else:
-        assert isinstance(source, InProcess)
-        grid = source.chunks
+    if isinstance(each.source, InProcess):
+        grid = each.source.chunks
         array = grid.item() if grid.size == 1 else concatenate3(grid.tolist())
+    else:
+        array = as_array(values[each.result])
     if each.lookup:
         array = moving.take(array, each.lookup.indices, each.lookup.axis)
     return viewed(array, each.cut.view, shape) if each.cut else array

@@ -20,13 +20,13 @@ from dask.callbacks import Callback
 from dask.highlevelgraph import HighLevelGraph
 from dask.optimization import cull
 from dask.order import order
-from dask.system import CPU_COUNT
 from dask.task_spec import Task, TaskRef
 from distributed import Client, Future, wait
 from toolz import groupby
 
 from mgreduce._backends.moving import to_host
 from mgreduce._core.unread import Box
+from mgreduce._plan.task_sizes import local_threads
 
 _THREAD_NAME = "mgreduce-sink"
 _PARCELS_PER_THREAD = 2
@@ -108,7 +108,7 @@ def _on_threads(parcels: Parcels, report: Report | None) -> None:
         if report:
             report(done / len(parcels.work))
 
-    pool = ThreadPoolExecutor(dask.config.get("num_workers", None) or CPU_COUNT, _THREAD_NAME)
+    pool = ThreadPoolExecutor(local_threads(), _THREAD_NAME)
     try:
         with Callback(posttask=after_task):
             dask.threaded.get(parcels.graph, list(parcels.addresses), pool=pool)

@@ -2,10 +2,11 @@
 
 import hashlib
 import operator
-from collections.abc import Sequence
-from functools import partial
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
 from itertools import chain, count
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
@@ -18,7 +19,6 @@ from mgreduce._backends.moving import using_gpu
 from mgreduce._cluster.devices import DeviceChoice
 from mgreduce._compat.arrays import empty_meta
 from mgreduce._compat.graphs import (
-    Chunked,
     DeferredLayer,
     TaskLayer,
     for_each_chunk,
@@ -26,13 +26,13 @@ from mgreduce._compat.graphs import (
     prefix_without_alias,
     with_layer,
 )
-from mgreduce._core.request import Array, Request, Result
+from mgreduce._core.request import Array, Request, Result, Shape
 from mgreduce._execute import tasks
-from mgreduce._execute.folds import fold_for
+from mgreduce._execute.folds import Fold, fold_for
 from mgreduce._plan.batches import batch_chunks, blocks_for_all
 from mgreduce._plan.kernel_stages import KernelStage
 from mgreduce._plan.presentation import Presentation
-from mgreduce._plan.schedule import Batch, OutputChunk, Schedule, make_schedule
+from mgreduce._plan.schedule import Batch, Batching, OutputChunk, Schedule, make_schedule
 from mgreduce._plan.sources import Input, MadeInFolds, Resident, Uncomputed, pick
 
 # So that output chunks end only where blocks do, and a block feeds one of each stage's.
@@ -61,14 +61,14 @@ class StageTasks:
         # Not when the tasks are made: Dask holds a lock then, which its event loop may wait for.
         for source in stage.residents:
             source.locate_unless_known()
-        self.schedule = (
-            folded.schedule
-            if folded
-            else stage.remembered(partial(_schedule, stage), "schedule", stage.called.split_every)
-        )
+        self.schedule = folded.schedule if folded else _usual_schedule(stage)
         self._token = _token_of(stage, self.schedule, folded and folded.name)
         self._name = f"{self._request.label}-{self._token}"
-        self._folded = folded or _Chunkwise.of(stage, self.schedule, self._token)
+        self._shared_folds = folded
+
+    @cached_property
+    def _folded(self) -> Folded | None:
+        return self._shared_folds or _chunkwise(self.stage, self.schedule, self._token)
 
     def results(self) -> list[da.Array]:
         results, graph = self._request.results, self._graph()
@@ -82,7 +82,7 @@ class StageTasks:
         return picked
 
     def bundle(self, wanted: Sequence[tuple[int, bool]]) -> da.Array:
-        """Of several results with one chunk. Its value is as `tasks.bundled` gives it."""
+        """One array for several results of one chunk each. `tasks.bundled` gives its value."""
         [output] = self.schedule.outputs
         name = f"{self._request.label}-bundle-{tokenize(self._token, wanted)}"
         task = Task((name,), partial(tasks.bundled, wanted), TaskRef(self._final_key(output)))
@@ -101,18 +101,15 @@ class StageTasks:
 
     @property
     def task_count(self) -> int:
-        in_layer = sum(isinstance(task, Task) for task in self._tasks().values())
+        in_layer = sum(isinstance(task, Task) for task in self._layer().values())
         return in_layer + (self.stage.parted.npartitions if self._folded else 0)
 
-    def _tasks(self) -> dict[Any, Any]:
+    def _layer(self) -> dict[Any, Any]:
         folded = self._folded.name if self._folded else None
-        tree = _Tree(self.stage, self.schedule.fan_in, self._token, folded)
+        tree = _MergeTree(self.stage, self.schedule.fan_in, self._token, folded)
         for output in self.schedule.outputs:
             tree.add(self._final_key(output), output)
-        return tree.tasks
-
-    def _layer(self) -> dict[Any, Any]:
-        layer = self._tasks()
+        layer: dict[Any, Any] = tree.tasks
         for each in self.stage.inputs:
             layer |= each.source.shared if isinstance(each.source, MadeInFolds) else {}
         if futures := [f for source in self.stage.residents for f in source.futures.flat]:
@@ -144,44 +141,41 @@ class StageTasks:
         return tuple(items)
 
 
-class _Chunkwise(NamedTuple):
+def _chunkwise(stage: KernelStage, schedule: Schedule, token: str) -> Folded | None:
     """Folds of one chunk each, in a layer that Dask joins with those that make the chunks."""
+    if not any(isinstance(each.source, Uncomputed) for each in stage.large):
+        return None
+    if stage.request.index_spacing:  # other tasks measure the chunks, unseen by Dask's join
+        return None
+    if stage.called.awaited or stage.parted.numblocks != stage.whole.numblocks:
+        return None
+    if sum(len(output.batches) for output in schedule.outputs) < stage.parted.npartitions:
+        return None
+    arrays: list[Any] = [(a.array, _axes_in_step(a, stage)) for a in stage.from_dask]
+    if any(axes is None or array.layer is None for array, axes in arrays):
+        return None
+    label = stage.request.label
+    name = f"{label}-fold-{token}"
+    if len(schedule.outputs[0].batches) == 1:
+        name = f"{label}-{token}-fold"  # which Dask joins with the result's key, as one name
+    elif prefix := prefix_without_alias([array for array, _ in arrays]):
+        name = f"{prefix}-{token}-{label}-fold"
+    calls = {at: partial(tasks.fold_chunks, fold, how) for at, fold, how in _folds(stage, schedule)}
+    return Folded(name, schedule, for_each_chunk(name, calls, stage.parted.numblocks, arrays))
 
-    name: str
-    stage: KernelStage
-    schedule: Schedule
-    arrays: list[tuple[Chunked, Sequence[int]]]
 
-    @classmethod
-    def of(cls, stage: KernelStage, schedule: Schedule, token: str) -> Self | None:
-        if not any(isinstance(each.source, Uncomputed) for each in stage.large):
-            return None
-        if stage.request.index_spacing:  # other tasks measure the chunks, unseen by Dask's join
-            return None
-        if stage.called.awaited or stage.parted.numblocks != stage.whole.numblocks:
-            return None
-        if sum(len(output.batches) for output in schedule.outputs) < stage.parted.npartitions:
-            return None
-        arrays: list[Any] = [(a.array, _axes_in_step(a, stage)) for a in stage.from_dask]
-        if any(axes is None or array.layer is None for array, axes in arrays):
-            return None
-        label = stage.request.label
-        name = f"{label}-fold-{token}"
-        if len(schedule.outputs[0].batches) == 1:
-            name = f"{label}-{token}-fold"  # which Dask joins with the result's key, as one name
-        elif prefix := prefix_without_alias([array for array, _ in arrays]):
-            name = f"{prefix}-{token}-{label}-fold"
-        return cls(name, stage, schedule, arrays)
+def _folds(stage: KernelStage, schedule: Schedule) -> Iterator[tuple[Shape, Fold, Any]]:
+    """Each fold's first chunk, the fold, and the presentation if it finishes an output chunk."""
+    for output in schedule.outputs:
+        presentation = stage.called.presentation if len(output.batches) == 1 else None
+        for batch in output.batches:
+            yield tuple(batch.indices[0].tolist()), fold_for(stage, output, batch), presentation
 
-    @property
-    def graph(self) -> HighLevelGraph:
-        stage, folds = self.stage, {}
-        for output in self.schedule.outputs:
-            presentation = stage.called.presentation if len(output.batches) == 1 else None
-            for batch in output.batches:
-                fold = partial(tasks.fold_chunks, fold_for(stage, output, batch), presentation)
-                folds[tuple(batch.indices[0].tolist())] = fold
-        return for_each_chunk(self.name, folds, stage.parted.numblocks, self.arrays)
+
+def _labelled(stage: KernelStage, fold: Fold) -> Fold | Task:
+    """A fold as a task's argument. Dask first puts in any labels that an earlier pass finds."""
+    awaited = stage.called.awaited
+    return Task(None, fold.with_labels, TaskRef((awaited.array.name,))) if awaited else fold
 
 
 def _axes_in_step(each: Input, stage: KernelStage) -> Sequence[int] | None:
@@ -202,7 +196,7 @@ def _axes_in_step(each: Input, stage: KernelStage) -> Sequence[int] | None:
     return [next(spare) if a is None else a for a in axes] if len(axes) <= len(chunks) else None
 
 
-class _Tree:
+class _MergeTree:
     def __init__(self, stage: KernelStage, fan_in: int, token: str, folded: str | None) -> None:
         """`folded` names a layer that has done the folds already."""
         self._stage, self._fan_in = stage, fan_in
@@ -231,10 +225,7 @@ class _Tree:
             return TaskRef(folded)
         columns = [self._chunks(each, batch) for each in self._inputs]
         chunks = chain.from_iterable(zip(*columns, strict=True))
-        fold = fold_for(self._stage, output, batch)
-        if awaited := self._stage.called.awaited:
-            labels = TaskRef((awaited.array.name,))
-            return self._task(key, tasks.fold_once_known, labels, fold, presentation, *chunks)
+        fold = _labelled(self._stage, fold_for(self._stage, output, batch))
         return self._task(key, tasks.fold_chunks, fold, presentation, *chunks)
 
     def _chunks(self, each: Input, batch: Batch) -> list[TaskRef]:
@@ -258,11 +249,14 @@ class _Tree:
         return TaskRef(key)
 
 
-def _schedule(stage: KernelStage) -> Schedule:
+def _schedule(stage: KernelStage, batching: Batching, output_bytes: int | None = None) -> Schedule:
     chunks, split_every = stage.parted.chunks, stage.called.split_every
-    return make_schedule(
-        stage.request, chunks, batch_chunks(stage), split_every, None, stage.cohorts
-    )
+    return make_schedule(stage.request, chunks, batching, split_every, output_bytes, stage.cohorts)
+
+
+def _usual_schedule(stage: KernelStage) -> Schedule:
+    split_every = stage.called.split_every
+    return stage.remembered(lambda: _schedule(stage, batch_chunks(stage)), "schedule", split_every)
 
 
 def _token_of(stage: KernelStage, schedule: Schedule, folded: str | None = None) -> str:
@@ -280,29 +274,18 @@ def _token_of(stage: KernelStage, schedule: Schedule, folded: str | None = None)
 def in_the_same_tasks(stages: Sequence[KernelStage]) -> list[StageTasks]:
     """For stages that read the same parts of the same files, which each task then reads once."""
     blocks = blocks_for_all(stages)
-    schedules = [
-        make_schedule(
-            s.request, s.parted.chunks, blocks, s.called.split_every, _NO_LIMIT, s.cohorts
-        )
-        for s in stages
-    ]
+    schedules = [_schedule(stage, blocks, _NO_LIMIT) for stage in stages]
     token = tokenize([*map(_token_of, stages, schedules)])
     name, layers = f"folds-{token}", dict[str, dict[Any, Task]]()
-    folds: dict[tuple[int, ...], list[Any]] = {}
+    folds: dict[Any, list[Any]] = defaultdict(list)
     for number, (stage, schedule) in enumerate(zip(stages, schedules, strict=True)):
         picks = layers[picked := f"fold-{number}-{token}"] = {}
-        for output in schedule.outputs:
-            presentation = stage.called.presentation if len(output.batches) == 1 else None
-            for batch in output.batches:
-                index = tuple(batch.indices[0].tolist())
-                folds.setdefault(index, []).append((fold_for(stage, output, batch), presentation))
-                key = picked, *index
-                picks[key] = Task(key, operator.getitem, TaskRef((name, *index)), number)
-    awaited = [stage.called.awaited for stage in stages]
-    labels = [each and TaskRef((each.array.name,)) for each in awaited]
-    shared = [Task((name, *i), partial(tasks.fold_together, f), *labels) for i, f in folds.items()]
-    layer = TaskLayer({task.key: task for task in shared})
-    graph = graph_over([each.array for each in awaited if each], name, layer)
+        for index, fold, presentation in _folds(stage, schedule):
+            folds[name, *index] += _labelled(stage, fold), presentation
+            key = picked, *index
+            picks[key] = Task(key, operator.getitem, TaskRef((name, *index)), number)
+    layer = TaskLayer({key: Task(key, tasks.fold_together, *each) for key, each in folds.items()})
+    graph = graph_over([s.called.awaited.array for s in stages if s.called.awaited], name, layer)
     return [
         StageTasks(
             stage, Folded(picked, schedule, with_layer(graph, picked, TaskLayer(picks), name))

@@ -14,7 +14,6 @@ from mgreduce._cluster.devices import DeviceChoice
 from mgreduce._cluster.heap import reusing_freed_memory
 from mgreduce._cluster.memory import explaining_exhaustion
 from mgreduce._compat.workers import cores_of, make_way, this_worker
-from mgreduce._core.groups import Labels
 from mgreduce._core.request import Array, Consumer, Request
 from mgreduce._execute.folds import Fold
 from mgreduce._plan.presentation import Presentation
@@ -30,23 +29,12 @@ def fold_chunks(fold: Fold, presentation: Presentation | None, *chunks: Any) -> 
         return _present(fold.request, presentation, prepared.results())
 
 
-def fold_once_known(labels: Labels, fold: Fold, *arguments: Any) -> Any:
-    """`fold_chunks`, for groups that an earlier pass has found."""
-    return fold_chunks(fold.with_labels(labels), *arguments)
-
-
-def fold_together(
-    folds: Sequence[tuple[Fold, Presentation | None]], *found: Labels | None
-) -> tuple[Any, ...]:
-    """`fold_chunks` for each fold, from one read of the same chunks of the same files.
-
-    `found` has for each the labels that an earlier pass has found, if it waits for any.
-    """
-    pairs = zip(folds, found, strict=True)
-    folds = [(fold.with_labels(labels) if labels else fold, how) for (fold, how), labels in pairs]
-    first, worker = folds[0][0], this_worker()
+def fold_together(*arguments: Any) -> tuple[Any, ...]:
+    """`fold_chunks` for folds that share one read. Each fold is followed by its presentation."""
+    folds, presentations = arguments[::2], arguments[1::2]
+    first, worker = folds[0], this_worker()
     pieces, consumers = first.pieces(first.rows(())), []
-    for fold, _ in folds:
+    for fold in folds:
         request, stored = reading.as_stored(fold.request, pieces)
         shift = tuple(map(sub, first.corner, fold.corner))
         consumers.append(Consumer(request, fold.shape, shift))
@@ -56,7 +44,7 @@ def fold_together(
             _present(fold.request, how, dispatch.finalize(fold.request, [states]))
             if how
             else states
-            for (fold, how), states in zip(folds, partials, strict=True)
+            for fold, how, states in zip(folds, presentations, partials, strict=True)
         )
 
 
@@ -64,7 +52,7 @@ def fold_together(
 def _running(fold: Fold, worker: Worker | None, chunks: Sequence[Any]) -> Iterator[dispatch.Device]:
     with ExitStack() as stack:
         device = stack.enter_context(fold.device.entered(worker))
-        stack.enter_context(explaining_exhaustion(chunks or fold.unread_chunks()))
+        stack.enter_context(explaining_exhaustion(chunks or [row[0] for row in fold.rows(())]))
         if worker and any(fold.files):
             stack.enter_context(reusing_freed_memory(worker))
         if worker and device == "gpu" and fold.files[0]:
@@ -93,9 +81,9 @@ def _present(request: Request, presentation: Presentation, outputs: list[Array])
 
 
 def bundled(wanted: Sequence[tuple[int, bool]], results: Sequence[Array]) -> dict[int, Array]:
-    """By place in `wanted`, which holds each result's number and whether it may stay on a GPU.
+    """The wanted results in a dict, since Dask would take a tuple for blocks to concatenate.
 
-    Dask would take a tuple for blocks to concatenate.
+    `wanted` has each one's number and whether it may stay on a GPU. The keys are places in it.
     """
     return dict(
         enumerate(results[n] if stays else moving.to_host(results[n]) for n, stays in wanted)

@@ -2,13 +2,13 @@
 
 from collections.abc import Hashable, Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from mgreduce._cluster.devices import DeviceChoice
 from mgreduce._compat.graphs import Chunked, rechunked, usual_chunk_bytes
-from mgreduce._compat.layers import UNSIZED, Reading, UnreadableLayerError, read_layer
+from mgreduce._compat.layers import UNSIZED, LayerStep, UnreadableLayerError, read_layer
 from mgreduce._core.calls import Elementwise, Literal, lowered
 from mgreduce._core.dtypes import native
 from mgreduce._core.request import map_request
@@ -20,11 +20,10 @@ from mgreduce._plan.sources import (
     MOST_ABSENT,
     Absent,
     Cut,
-    InFile,
     Input,
-    Resident,
     Source,
     Uncomputed,
+    fitness_to_lead,
     holds_results,
     result_in,
     results_under,
@@ -48,16 +47,14 @@ def inputs_of(
     first, reader = arrays[0], _Reader(exact_only)
     is_sized = prod(first.shape) > 0  # and so not NaN
     trees = [reader.tree(array, _MOST_STEPS * is_sized) for array in arrays]
-    has_steps = any(tree.branches or tree.holder.lookup for tree in trees)
+    has_steps = any(tree.branches or tree.holder.cut for tree in trees)
     if not (is_sized and (has_steps or len(set(trees)) < len(trees))):
-        held = (tree.holder for tree in trees)
-        return tuple(Input(a.array, a.source, a.array.shape, stop=a.stop) for a in held), None
+        return tuple(tree.holder for tree in trees), None
 
     def rank(leaf: Leaf) -> tuple[bool, ...]:
-        array, source, _, lookup = leaf.tree.holder
-        is_whole = compact_shape(leaf.view, first.shape) == first.shape and not lookup
-        is_stored = isinstance(source, Resident | InFile)
-        return is_whole, array.on_gpu, isinstance(source, Resident), is_stored
+        each = leaf.tree.holder
+        is_whole = compact_shape(leaf.view, first.shape) == first.shape and not each.cut
+        return is_whole, *fitness_to_lead(each)
 
     script, leaves = flatten(trees, rank, lambda _, followed: followed >= _MOST_STEPS)
     return tuple(_input(leaf, first, leaf is leaves[0]) for leaf in leaves), script
@@ -108,17 +105,11 @@ def _mapped(array: Chunked, exact_only: bool) -> Produced | None:
     return Produced(name, stage, array.on_gpu)
 
 
-class _Held(NamedTuple):
-    """The array that a tree stands for, or for a lookup its table, and where its chunks are."""
-
-    array: Chunked
-    source: Source = Uncomputed()
-    stop: str = "its views would take too many steps"  # why its own layer isn't fused
-    lookup: Lookup | None = None
-
-
 class _Reader:
-    """Makes a tree of each array. The trees of one reader share what their graphs share."""
+    """Makes a tree of each array. The trees of one reader share what their graphs share.
+
+    A tree's holder is the `Input` that a stage takes if fusing stops there.
+    """
 
     def __init__(self, exact_only: bool) -> None:
         self._exact_only = exact_only
@@ -127,8 +118,8 @@ class _Reader:
         self._constants: dict[Tree, np.generic] = {}  # for trees whose elements are all the same
 
     def tree(self, top: Chunked, most: int) -> Tree:
-        """Follows at most `most` layers."""
-        readings: dict[Hashable, Reading] = {}
+        """The tree of an array's steps and views. After `most` layers, the rest become leaves."""
+        readings: dict[Hashable, LayerStep] = {}
         waiting = [(top, top.key)]
         while waiting:
             array, key = waiting.pop()
@@ -150,11 +141,12 @@ class _Reader:
         return self._trees[top.key]
 
     def _leaf(self, array: Chunked, stop: str) -> Tree:
-        tree = Tree(array.shape, array.dtype, holder=_Held(array, source := source_of(array), stop))
-        self._absent[tree] = frozenset([tree] if isinstance(source, Absent) else [])
+        holder = Input(array, source_of(array), array.shape, stop=stop)
+        tree = Tree(array.shape, array.dtype, holder=holder)
+        self._absent[tree] = frozenset([tree] if isinstance(holder.source, Absent) else [])
         return tree
 
-    def _grown(self, array: Chunked, reading: Reading) -> Tree:
+    def _grown(self, array: Chunked, reading: LayerStep) -> Tree:
         if reading.lookup:
             return self._looked_up(array, reading.branches[0][0], reading.lookup)
         call, branches = reading.call, [(self._trees[a.key], view) for a, view in reading.branches]
@@ -170,11 +162,11 @@ class _Reader:
             return self._leaf(
                 array, f"a fold would hold chunks of over {MOST_ABSENT} arrays at once"
             )
-        tree = Tree(array.shape, array.dtype, call, branches, _Held(array))
-        self._absent[tree] = absent
+        holder = Input(array, Uncomputed(), array.shape, stop="its views would take too many steps")
+        self._absent[tree := Tree(array.shape, array.dtype, call, branches, holder)] = absent
         return tree
 
-    def _constant(self, array: Chunked, reading: Reading, values: list[np.generic]) -> Tree:
+    def _constant(self, array: Chunked, reading: LayerStep, values: list[np.generic]) -> Tree:
         """Dask makes such an array if it stands alone. Beside another, it becomes a number."""
         tree = self._leaf(array, "it holds one value, and is not combined with another array")
         if reading.call:
@@ -212,17 +204,19 @@ class _Reader:
             source = _mapped(table, self._exact_only) if repeats else None
         if source is None:
             return self._leaf(array, "it is indexed by an array, and not as a small table is")
-        held = _Held(rechunked(table, chunks), source, "", lookup)
-        self._absent[tree := Tree(array.shape, array.dtype, holder=held)] = frozenset()
+        table = rechunked(table, chunks)
+        holder = Input(table, source, array.shape, Cut.of(table, (), lookup))  # viewed in `_input`
+        self._absent[tree := Tree(array.shape, array.dtype, holder=holder)] = frozenset()
         return tree
 
 
 def _input(leaf: Leaf, first: Chunked, leads: bool) -> Input:
-    array, source, stop, lookup = leaf.tree.holder
+    array, source, _, cut, stop = leaf.tree.holder
     shape = first.shape if leads else compact_shape(leaf.view, first.shape)
+    if cut:
+        return Input(array, source, shape, cut._replace(view=leaf.view))
     is_as_it_is = (array.shape, leaf.view) == (shape, broadcasting(shape, shape)) and all(
         chunks == whole or (chunks == (1,) and not leads)
         for chunks, whole in zip(array.chunks, first.chunks, strict=True)
     )
-    cut = None if is_as_it_is and not lookup else Cut.of(array, leaf.view, lookup)
-    return Input(array, source, shape, cut, stop)
+    return Input(array, source, shape, None if is_as_it_is else Cut.of(array, leaf.view), stop)

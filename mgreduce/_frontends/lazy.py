@@ -6,7 +6,7 @@ import operator
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from typing import Any, NoReturn, TypeVar, overload
 
@@ -284,17 +284,13 @@ def _where(*arguments: Any) -> Any:
     return _called(np.where, *arguments) if len(arguments) == 3 else _lacks("nonzero")
 
 
-def _reordering(function: Any) -> Callable[..., Expression]:
-    return lambda a, *arguments, **keywords: _reordered(function, a, *arguments, **keywords)
-
-
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.where: _where,
     np.clip: _clip,
     np.broadcast_to: _broadcast_to,
     np.astype: Expression.astype,
     **{function: _method(function) for function in (np.real, np.imag)},
-    **{function: _reordering(function) for function in (np.transpose, np.swapaxes, np.moveaxis)},
+    **{each: partial(_reordered, each) for each in (np.transpose, np.swapaxes, np.moveaxis)},
     **{getattr(np, name): operator.attrgetter(name) for name in ("shape", "ndim")},
 }
 

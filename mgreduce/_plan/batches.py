@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 
 from mgreduce._compat import workers
-from mgreduce._compat.graphs import Chunked, usual_chunk_bytes
+from mgreduce._compat.graphs import usual_chunk_bytes
 from mgreduce._core.request import Request
 from mgreduce._plan.kernel_stages import KernelStage
 from mgreduce._plan.schedule import Batching
@@ -14,13 +14,13 @@ from mgreduce._plan.sources import (
     NOWHERE,
     InFile,
     InProcess,
-    Input,
     MadeInFolds,
     Resident,
     Uncomputed,
+    holders_of,
 )
 from mgreduce._plan.stages import Produced
-from mgreduce._plan.strips import are_too_shallow, is_shared, places_of
+from mgreduce._plan.strips import are_too_shallow, is_shared
 from mgreduce._plan.task_sizes import file_task_bytes, in_process_task_bytes, making_task_bytes
 
 # Even a full worker has room for this much, so it isn't asked.
@@ -36,7 +36,7 @@ _PARTIAL_CHUNKS = 2
 def batch_chunks(stage: KernelStage) -> Batching:
     owners, merges_outputs = _batch_parts(stage)
     if stage.request.selects:
-        places = places_of(stage.request, stage.parted.numblocks, stage.cohorts)
+        places = stage.places
         owners = np.where(is_shared(places, owners), owners.max() + 1 + places, owners)
     return Batching(owners, merges_outputs)
 
@@ -47,12 +47,9 @@ def has_scattered_slices(stage: KernelStage) -> bool:
         return False
     for source in stage.residents:
         source.locate_unless_known()
-
-    def shares_places() -> bool:
-        places = places_of(stage.request, stage.parted.numblocks, stage.cohorts)
-        return bool(is_shared(places, _batch_parts(stage).owners).any())
-
-    return stage.remembered(shares_places, "scattered slices")
+    return stage.remembered(
+        lambda: bool(is_shared(stage.places, _batch_parts(stage).owners).any()), "scattered slices"
+    )
 
 
 def _batch_parts(stage: KernelStage) -> Batching:
@@ -69,7 +66,7 @@ def _batch_parts(stage: KernelStage) -> Batching:
 
 def _whole_strips(stage: KernelStage) -> Batching:
     request, grid = stage.request, stage.parted.numblocks
-    sizes = stage.parted.chunk_elements * sum(map(_itemsize, stage.large))
+    sizes = stage.parted.chunk_elements * stage.element_bytes
     depth = prod(grid[axis] for axis in request.axes)
     strips = max(int(file_task_bytes(sizes.sum()) / (depth * sizes.max())), 1)
     return Batching(_block_numbers(grid, (*request.kept_axes, *request.axes), strips * depth))
@@ -79,33 +76,25 @@ def _batch_whole_chunks(stage: KernelStage) -> Batching:
     request, whole, lead, large = stage.request, stage.whole, stage.lead, stage.large
     sizes = np.zeros(whole.numblocks)
     for each in stage.inputs:
+        itemsize = each.array.dtype.itemsize
         if each.cut and isinstance(each.source, Resident):  # a task holds the whole chunk
-            sizes += each.spread(each.array.chunk_elements, whole.chunks) * _itemsize(each)
+            sizes += each.spread(each.array.chunk_elements, whole.chunks) * itemsize
         elif any(each is other for other in large):
-            sizes += whole.chunk_elements * _itemsize(each)
+            sizes += whole.chunk_elements * itemsize
     kinds = {type(each.source) for each in large}
-    holders = [
-        each.spread(each.source.holders, whole.chunks)
-        for each in large
-        if isinstance(each.source, Resident)
-    ]
+    holders = holders_of(large, whole.chunks)
     if MadeInFolds in kinds:
         return _made_together(stage, holders, sizes)
     if isinstance(lead, InFile) and kinds.isdisjoint([Uncomputed, Produced]):
         # Where strips can't spare shallow chunks their partials, fewer tasks make fewer of those.
-        is_shallow = are_too_shallow(request, whole, sum(map(_itemsize, large)))
+        is_shallow = are_too_shallow(request, whole, stage.element_bytes)
         return Batching(_blocks(request, sizes, file_task_bytes(sizes.sum(), few=is_shallow)))
     if kinds <= {Resident, InProcess}:
         if isinstance(lead, Resident):
             return _by_worker(request, lead, holders, sizes)
         if workers.current_client() is None:
             return Batching(_blocks(request, sizes, in_process_task_bytes(sizes.sum())))
-    element_bytes = sum(map(_itemsize, large))
-    return Batching(_lazy_blocks(request, whole, element_bytes), merges_outputs=False)
-
-
-def _itemsize(each: Input) -> int:
-    return each.array.dtype.itemsize
+    return Batching(_lazy_blocks(stage), merges_outputs=False)
 
 
 def _by_worker(
@@ -136,7 +125,7 @@ def _by_worker(
 
 def blocks_for_all(stages: Sequence[KernelStage]) -> Batching:
     """Batches for several reductions of the same files along any axes, with small partials."""
-    first, itemsize = stages[0].parted, sum(map(_itemsize, stages[0].large))
+    first, itemsize = stages[0].parted, stages[0].element_bytes
     sizes, axes = first.chunk_elements * itemsize, range(len(first.shape))
     count = max(int(file_task_bytes(sizes.sum()) / max(sizes.max(), 1)), 1)
     longest = np.array([*map(max, first.chunks)])
@@ -171,10 +160,11 @@ def _made_together(stage: KernelStage, holders: list[np.ndarray], sizes: np.ndar
     return Batching(np.unique(rows, axis=0, return_inverse=True)[1].reshape(sizes.shape))
 
 
-def _lazy_blocks(request: Request, array: Chunked, element_bytes: int) -> np.ndarray:
+def _lazy_blocks(stage: KernelStage) -> np.ndarray:
     """A chunk a task, which Dask fuses with the task that makes it, unless chunks are thin."""
+    request, array = stage.request, stage.whole
     depth = prod(max(array.chunks[axis]) for axis in request.axes)
-    thin = depth * element_bytes <= request.state.itemsize
+    thin = depth * stage.element_bytes <= request.state.itemsize
     return _block_numbers(array.numblocks, request.axes, _THIN_BATCH if thin else 1)
 
 

@@ -58,15 +58,13 @@ class KernelStage(Stage):
     inputs: tuple[Input, ...]
     parted: Chunked  # the first of the called arrays, with its chunks cut where cohorts part
     cohorts: tuple[Cohorts, ...]  # for each of the request's groups, and then for any strips
-    reads_again: frozenset[str]  # the inputs that it doesn't share with an earlier sweep
-    slab_axes: frozenset[int]  # those that earlier stages reduce within this stage's own read
 
     @classmethod
     def of(
         cls, called: Called, results: tuple[str, ...] = (), may_stripe: bool = True
     ) -> KernelStage:
         """Without `may_stripe`, a reduction's tasks take whole chunks of a file."""
-        whole, inputs = called.arrays[0], list(called.inputs)
+        whole, inputs = called.arrays[0], called.inputs
         request = fused(called.request, called.script) if called.script else called.request
         itemsize, lead = whole.dtype.itemsize, inputs[0]
         cohorts = cohorts_of(request, whole.chunks, itemsize) if request.groups else ()
@@ -76,20 +74,14 @@ class KernelStage(Stage):
                 strips = strips_of(request, whole.chunks, itemsize)
             elif may_stripe and not any(isinstance(each.source, Uncomputed) for each in inputs):
                 strips, is_held = strips_of_files(request, whole, inputs)
-                inputs = read_by_dask(inputs) if is_held else inputs
+                inputs = tuple(map(read_by_dask, inputs)) if is_held else inputs
         cohorts += strips
         cut = whole._replace(chunks=parted(whole.chunks, cohorts)) if cohorts else whole
         if any(each.axis is not None and each.parts != whole.chunks[each.axis] for each in cohorts):
-            inputs = [
-                each._replace(
-                    cut=each.cut or Cut.of(each.array, broadcasting(each.shape, cut.shape))
-                )
-                for each in inputs
-            ]
+            inputs = tuple([each if each.cut else _as_a_view(each, cut) for each in inputs])
         if (called.script or inputs[0].cut) and not strips:  # strips rather decode twice than hold
             inputs = _read_once(inputs, cut)
-        depth, again, slab_axes = _depth(called)
-        return cls(results, depth, called, request, tuple(inputs), cut, cohorts, again, slab_axes)
+        return cls(results, _depth(called), called, request, inputs, cut, cohorts)
 
     def with_labels(self, labels: Labels) -> KernelStage:
         """The stage once an earlier pass has found the labels that it waits for."""
@@ -146,20 +138,27 @@ class KernelStage(Stage):
         return 0 if isnan(size := prod(self.whole.shape)) else int(size)
 
     @property
+    def element_bytes(self) -> int:
+        """How many bytes it reads for each element, from all the large inputs."""
+        return sum(each.array.dtype.itemsize for each in self.large)
+
+    @property
+    def places(self) -> np.ndarray:
+        """For each chunk, a number that it shares with those that hold the same slices."""
+        along = {cut.axis: cut.numbers for cut in self.cohorts}
+        places, reduced = np.zeros((), np.int64), self.request.axes
+        for axis, count in enumerate(self.parted.numblocks):
+            numbers = along.get(axis, [0] * count) if axis in reduced else range(count)
+            places = np.add.outer(places * count, numbers)
+        return np.unique(places, return_inverse=True)[1].reshape(places.shape)
+
+    @property
     def from_dask(self) -> list[Input]:
         """The inputs whose chunks a fold is given, as opposed to those that it reads from files."""
         return [each for each in self.inputs if not self.is_read_by_folds(each)]
 
     def is_read_by_folds(self, each: Input) -> bool:
         return isinstance(self.lead, InFile) and isinstance(each.source, InFile)
-
-    def holders(self, inputs: Sequence[Input]) -> list[np.ndarray]:
-        """For each input that is resident, the worker that holds its part of each of our chunks."""
-        return [
-            each.spread(each.source.holders, self.parted.chunks)
-            for each in inputs
-            if isinstance(each.source, Resident)
-        ]
 
     def remembered(
         self, make: Callable[[], _Value], *settings: Hashable, beside: Resident | None = None
@@ -194,17 +193,18 @@ def _results_in(called: Called) -> list[Produced]:
     return [each.source for each in inputs if isinstance(each.source, Produced)]
 
 
-def read_by_dask(inputs: Sequence[Input]) -> list[Input]:
-    """The inputs with Dask's own tasks reading the files, so that folds can share a chunk."""
-    return [
-        each._replace(source=Uncomputed(), stop="") if isinstance(each.source, InFile) else each
-        for each in inputs
-    ]
+def _as_a_view(each: Input, cut: Chunked) -> Input:
+    return each._replace(cut=Cut.of(each.array, broadcasting(each.shape, cut.shape)))
 
 
-def _read_once(inputs: Sequence[Input], cut: Chunked) -> list[Input]:
+def read_by_dask(each: Input, why: str = "") -> Input:
+    """The input with Dask's own tasks reading its file, if any, so that folds can share a chunk."""
+    return each._replace(source=Uncomputed(), stop=why) if isinstance(each.source, InFile) else each
+
+
+def _read_once(inputs: Sequence[Input], cut: Chunked) -> tuple[Input, ...]:
     """Where folds would read or decode a part of a file twice, Dask reads each chunk for them."""
-    views = Counter(each.array.name for each in inputs)
+    views, why = Counter(a.array.name for a in inputs), "several folds share each of its chunks"
 
     def is_read_twice(each: Input) -> bool:
         if not isinstance(each.source, InFile):
@@ -215,16 +215,10 @@ def _read_once(inputs: Sequence[Input], cut: Chunked) -> list[Input]:
             return False
         return len(each.blocks_met(cut.chunks)) < cut.npartitions
 
-    return [
-        each._replace(source=Uncomputed(), stop="several folds share each of its chunks")
-        if is_read_twice(each)
-        else each
-        for each in inputs
-    ]
+    return tuple([read_by_dask(each, why) if is_read_twice(each) else each for each in inputs])
 
 
-def _depth(called: Called) -> tuple[Depth, frozenset[str], frozenset[int]]:
-    """A stage's depth, the inputs that it reads again, and its slab's axes."""
+def _depth(called: Called) -> Depth:
     absent = {a.array.token: a for a in called.large if isinstance(a.source, Absent)}
     producers = [need.stage for need in _results_in(called)]
     before = Depth.after(producers)
@@ -240,10 +234,8 @@ def _depth(called: Called) -> tuple[Depth, frozenset[str], frozenset[int]]:
     feeders, slab_axes = _feeders(called) if again else (set(), frozenset[int]())
     readers = [p for p in producers if called.awaited or not again.isdisjoint(p.depth.absent)]
     sweeps = [p.depth.sweep + 1 for p in readers if p not in feeders] if again else []
-    depth = Depth(
-        before.level, max([before.sweep, *sweeps]), before.absent.union(absent), has_passes
-    )
-    return depth, again, slab_axes
+    sweep, all_absent = max([before.sweep, *sweeps]), before.absent.union(absent)
+    return Depth(before.level, sweep, all_absent, has_passes, again, slab_axes)
 
 
 def _feeders(called: Called) -> tuple[set[Stage], frozenset[int]]:
@@ -252,17 +244,16 @@ def _feeders(called: Called) -> tuple[set[Stage], frozenset[int]]:
     Their slices lie within a chunk, or within a slab of a few, and their results go back to those.
     """
     whole, reads = called.arrays[0], _absent_views(called)
-    lined_up: dict[Stage, bool] = {}
+    lined_up: dict[KernelStage, bool] = {}
     for each in called.inputs:
-        if isinstance(each.source, Produced) and isinstance(
-            stage := each.source.stage, KernelStage
-        ):
+        stage = each.source.stage if isinstance(each.source, Produced) else None
+        if isinstance(stage, KernelStage):
             theirs = _absent_views(stage.called)
             is_alike = stage.parted.chunks == whole.chunks and bool(theirs) and theirs <= reads
             fits = is_alike and not stage.request.groups and _goes_back_to_its_slices(each, stage)
             lined_up[stage] = fits and lined_up.get(stage, True)
-    feeders = [stage for stage, fits in lined_up.items() if fits and isinstance(stage, KernelStage)]
-    axes = frozenset().union(*({*stage.request.axes, *stage.slab_axes} for stage in feeders))
+    feeders = [stage for stage, fits in lined_up.items() if fits]
+    axes = frozenset().union(*({*stage.request.axes, *stage.depth.slab_axes} for stage in feeders))
     blocks = prod(whole.numblocks[axis] for axis in axes)
     lengths = [sum(chunks) if a in axes else max(chunks) for a, chunks in enumerate(whole.chunks)]
     is_small = prod(lengths) * whole.dtype.itemsize <= _MOST_SLAB_CHUNKS * usual_chunk_bytes()

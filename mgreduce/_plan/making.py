@@ -27,7 +27,7 @@ def made_in_folds(stage: KernelStage) -> KernelStage:
         return stage
     if np.isnan(parted.shape).any() or scheduling_client() is not client:
         return stage
-    sizes = parted.chunk_elements * sum(each.array.dtype.itemsize for each in stage.large)
+    sizes = parted.chunk_elements * stage.element_bytes
     threads = known_threads()
     if not (threads and 0 < 2 * sizes.max() <= making_task_bytes(sizes, parted.on_gpu, threads)):
         return stage

@@ -15,7 +15,6 @@ from typing import Any, Literal, NamedTuple
 
 import dask
 import numpy as np
-from dask.utils import cached_cumsum
 from distributed import Client
 from toolz import concat
 
@@ -27,9 +26,8 @@ from mgreduce._plan.cohorts import Chunks, Cohorts
 from mgreduce._plan.kernel_stages import KernelStage
 from mgreduce._plan.plan import Plan, left_to_dask
 from mgreduce._plan.schedule import Batch, Batching, OutputChunk, make_schedule
-from mgreduce._plan.sources import NOWHERE, InProcess, Input, Resident
+from mgreduce._plan.sources import NOWHERE, InProcess, Resident, holders_of
 from mgreduce._plan.stages import Produced, Stage
-from mgreduce._plan.strips import places_of
 
 # Who finishes an output chunk: its only worker, the client, or all its workers, a share each.
 Finisher = Literal["worker", "client", "peers"]
@@ -44,10 +42,12 @@ _LEAST_PIECE_BYTES, _MOST_PIECES = 8 << 20, 8
 _MOST_SENT_BYTES, MOST_KEPT_BYTES = 64 << 20, 256 << 10
 # Of a worker's room, for the results that it holds between stages. It can't spill them.
 _HELD_SHARE = 0.25
+_NOT_ON_WORKERS = "the chunks are not on workers"
+_UNCOMPUTED = "a further operand has yet to be computed"
 
 
 class Obstacle(Exception):
-    """Why the graph has to run."""
+    """Raised where the direct route can't be taken. Its text says why the graph has to run."""
 
 
 class Part(NamedTuple):
@@ -83,7 +83,7 @@ class Placement:
             source.locate_unless_known()
 
         self.held: dict[str, KernelStage] = {}  # results that stay on the workers, by name
-        self._portions: dict[Stage, list[Portion]] = {}
+        self.portions: dict[Stage, list[Portion]] = {}  # for the stages that run on the workers
         makers = {name: stage for stage in stages for name in stage.results}
         for stage in kernels:
             holdable = {
@@ -92,50 +92,50 @@ class Placement:
                 if isinstance(maker := makers[need.name], KernelStage)
                 and self._can_hold(need, maker)
             }
-            if isinstance(stage.lead, Resident) or _follows_held_result(stage, holdable):
+            lead = stage.inputs[0]
+            follows = lead.result in holdable and (
+                stage.residents or lead.array.nbytes > _CLIENT_STAGE_BYTES
+            )
+            if follows or isinstance(lead.source, Resident):
                 self.held |= holdable
                 self._place(stage)
             elif stage.residents:
-                raise Obstacle("the chunks are not on workers")
-        self._require_room()
-
-    def is_on_workers(self, stage: Stage) -> bool:
-        return stage in self._portions
-
-    def portions(self, stage: KernelStage) -> list[Portion]:
-        return self._portions[stage]
+                raise Obstacle(_NOT_ON_WORKERS)
+        if self.held:
+            sizes = {each.result: each.array.nbytes for stage in kernels for each in stage.inputs}
+            self._require_room(sum(sizes[name] for name in self.held))
 
     def with_labels(self, stage: KernelStage, labels: Any) -> KernelStage:
         """A stage that waited for its labels, placed anew now that their number is known."""
         known = stage.with_labels(labels)
-        if self.is_on_workers(stage):
+        if stage in self.portions:
             self._place(known)
         return known
 
     def _can_hold(self, need: Produced, maker: KernelStage) -> bool:
-        if maker.called.awaited or not self.is_on_workers(maker):
+        if maker.called.awaited or maker not in self.portions:
             return False
         result = maker.request.results[maker.results.index(need.name)]
         is_plain = not (result.masks or result.leading or result.trailing)
-        return is_plain and all(each.finisher != "client" for each in self._portions[maker])
+        return is_plain and all(each.finisher != "client" for each in self.portions[maker])
 
     def _place(self, stage: KernelStage) -> None:
         lead, followed = stage.inputs[0], []
         if not stage.residents:
-            followed = [each.parts[0].token for each in self._portions[self.held[_name(lead)]]]
-        sent = [each for each in stage.inputs if _name(each) not in self.held]
-        if not sum(map(_bytes_to_send, sent)) <= _MOST_SENT_BYTES:
+            followed = [each.parts[0].token for each in self.portions[self.held[lead.result]]]
+        sent = [a.array.nbytes for a in stage.inputs if a.result and a.result not in self.held]
+        if not bytes_in_process(stage) + sum(sent) <= _MOST_SENT_BYTES:
             raise Obstacle("a further operand is large, and not on the workers")
         settings = "portions", stage.called.device, _digest_of_kept_values(stage), *followed
         beside = (stage.residents or self.residents)[0]
         make = partial(self._new_portions, stage)
-        self._portions[stage] = stage.remembered(make, *settings, beside=beside)
+        self.portions[stage] = stage.remembered(make, *settings, beside=beside)
 
     def _new_portions(self, stage: KernelStage) -> list[Portion]:
         request, chunks = stage.request, stage.parted.chunks
         if any(map(isnan, request.kept(stage.whole.shape))) or request.index_spacing:
             raise Obstacle("the result depends on chunk sizes that are unknown")
-        holders, *others = stage.holders(stage.inputs) or [self._beside_held(stage)]
+        holders, *others = holders_of(stage.inputs, chunks) or [self._beside_held(stage)]
         if NOWHERE in holders:
             raise Obstacle("some chunks are on no worker")
         if any((other != holders).any() for other in others):
@@ -143,7 +143,8 @@ class Placement:
         portions = portions_of(request, chunks, holders, cohorts=stage.cohorts)
         if not request.merges and any(len(portion.parts) > 1 for portion in portions):
             raise Obstacle("a quantile's slices lie across workers")
-        if self.residents[0].on_gpu and all(map(_travels_alone_by_the_host, portions)):
+        is_alone = self.residents[0].on_gpu and all(each.finisher == "worker" for each in portions)
+        if is_alone and not any(carries_gpu_arrays(each.parts[0].worker) for each in portions):
             whole = max(portion.partial_bytes for portion in portions)
             if whole > (piece := max(_LEAST_PIECE_BYTES, whole // _MOST_PIECES)):
                 return portions_of(request, chunks, holders, piece, stage.cohorts)
@@ -152,8 +153,8 @@ class Placement:
     def _beside_held(self, stage: KernelStage) -> np.ndarray:
         """For each chunk of a stage that reads only results, a worker that holds a part of it."""
         lead = stage.inputs[0]
-        maker = self.held[_name(lead)]
-        portions, holders = self._portions[maker], []
+        maker = self.held[lead.result]
+        portions, holders = self.portions[maker], []
         grid = OutputGrid(portions)
         for block in np.ndindex(lead.array.numblocks):
             number = next(grid.overlapping(*output_box(maker, lead.array, block)))
@@ -162,15 +163,14 @@ class Placement:
         if not stage.request.selects:
             return found
         # One of the workers that hold a part of some slices fetches the rest. They take turns.
-        places = places_of(stage.request, stage.parted.numblocks, stage.cohorts).ravel()
+        places = stage.places.ravel()
         order, counts = np.argsort(places, kind="stable"), np.bincount(places)
         chosen = order[np.cumsum(counts) - counts + np.arange(len(counts)) % counts]
         return found.ravel()[chosen][places].reshape(found.shape)
 
-    def _require_room(self) -> None:
-        held = sum(result_bytes(maker, name) for name, maker in self.held.items())
+    def _require_room(self, held: float) -> None:
         if held > ALWAYS_FITS:
-            portions = concat(self._portions.values())
+            portions = concat(self.portions.values())
             addresses = {part.worker for portion in portions for part in portion.parts}
             on_gpu, facts = self.residents[0].on_gpu, workers.facts(self.client, addresses).values()
             rooms = [worker.device_room if on_gpu else worker.host_room for worker in facts]
@@ -181,23 +181,19 @@ class Placement:
 def _require_at_hand(plan: Plan, stages: Sequence[Stage]) -> None:
     for stage in stages:
         if isinstance(stage, KernelStage):
-            absent = [
-                not isinstance(a.source, Resident | InProcess | Produced) for a in stage.inputs
-            ]
-            if absent[0]:
-                raise Obstacle("the chunks are not on workers")
-            if any(absent):
-                raise Obstacle("a further operand has yet to be computed")
+            for number, each in enumerate(stage.inputs):
+                if not isinstance(each.source, Resident | InProcess | Produced):
+                    raise Obstacle(_UNCOMPUTED if number else _NOT_ON_WORKERS)
         # Dask computes a single number for a decision first, such as an end of a range.
         elif any(array.shape for array in left_to_dask(stage)):
-            raise Obstacle("a further operand has yet to be computed")
+            raise Obstacle(_UNCOMPUTED)
     if any(map(plan.is_pinned, stages)):
         raise Obstacle("a step that Dask computes needs one of the results")
 
 
 def _client_of(residents: Sequence[Resident]) -> Client:
     if not residents:
-        raise Obstacle("the chunks are not on workers")
+        raise Obstacle(_NOT_ON_WORKERS)
     client, current = residents[0].client, workers.scheduling_client()
     if not dask.config.get("mgreduce.direct", True):
         raise Obstacle("the setting mgreduce.direct is off")
@@ -214,23 +210,6 @@ def _same_scheduler(client: Client, other: Any) -> bool:
     return other is client or other.scheduler.address == client.scheduler.address
 
 
-def _name(each: Input) -> str:
-    return each.source.name if isinstance(each.source, Produced) else ""
-
-
-def _follows_held_result(stage: KernelStage, holdable: dict[str, KernelStage]) -> bool:
-    lead = stage.inputs[0]
-    return _name(lead) in holdable and (
-        lead.array.nbytes > _CLIENT_STAGE_BYTES or bool(stage.residents)
-    )
-
-
-def _bytes_to_send(each: Input) -> float:
-    if isinstance(each.source, InProcess):
-        return each.source.nbytes
-    return each.array.nbytes if isinstance(each.source, Produced) else 0
-
-
 def bytes_in_process(stage: KernelStage) -> int:
     return sum(each.source.nbytes for each in stage.inputs if isinstance(each.source, InProcess))
 
@@ -243,28 +222,12 @@ def _digest_of_kept_values(stage: KernelStage) -> bytes:
     return hashlib.blake2b(pickle.dumps(values), digest_size=16).digest()
 
 
-def result_bytes(stage: KernelStage, name: str) -> float:
-    request = stage.request
-    outputs = request.results[stage.results.index(name)].outputs
-    itemsize = sum(request.outputs[number].dtype.itemsize for number in outputs)
-    return prod(request.output_shape(stage.whole.shape)) * itemsize
-
-
-def block_box(array: Chunked, block: Shape) -> tuple[Shape, Shape]:
-    """The start and the shape of one chunk."""
-    pairs = list(zip(array.chunks, block, strict=True))
-    start = [cached_cumsum(axis, initial_zero=True)[i] for axis, i in pairs]
-    return tuple(start), tuple([axis[i] for axis, i in pairs])
-
-
 def output_box(maker: KernelStage, result: Chunked, block: Shape) -> tuple[Shape, Shape]:
-    """`block_box` for a chunk of a stage's result, without the axes that `keepdims` puts back."""
+    """The start and the shape of a result's chunk, without the axes that `keepdims` puts back."""
     dropped = maker.request.dropped_axes if maker.called.presentation.keepdims else ()
-    start, shape = (
-        tuple([n for axis, n in enumerate(each) if axis not in dropped])
-        for each in block_box(result, block)
-    )
-    return start, shape
+    kept = [axis for axis in range(len(block)) if axis not in dropped]
+    start, shape = result.box_of(block)
+    return tuple([start[axis] for axis in kept]), tuple([shape[axis] for axis in kept])
 
 
 class OutputGrid:
@@ -286,10 +249,6 @@ class OutputGrid:
 
 def carries_gpu_arrays(address: str) -> bool:
     return address.startswith("ucx")
-
-
-def _travels_alone_by_the_host(portion: Portion) -> bool:
-    return portion.finisher == "worker" and not carries_gpu_arrays(portion.parts[0].worker)
 
 
 def portions_of(

@@ -15,7 +15,7 @@ from mgreduce._core.views import compact_shape
 from mgreduce._plan.kernel_stages import KernelStage, read_by_dask
 from mgreduce._plan.making import made_in_folds
 from mgreduce._plan.plan import Plan, left_to_dask, linked
-from mgreduce._plan.sources import MOST_ABSENT, Absent, InFile, Input, Resident
+from mgreduce._plan.sources import MOST_ABSENT, Absent, InFile, Input, fitness_to_lead
 
 # A thread keeps a state in its registers, which hold 1,020 bytes.
 _MOST_STATE_BYTES = 512
@@ -65,11 +65,7 @@ def _fit_together(stages: Sequence[KernelStage]) -> bool:
 
 
 def _joined(stages: Sequence[KernelStage]) -> KernelStage:
-    def leads_well(stage: KernelStage) -> tuple[bool, ...]:
-        array, source, *_ = stage.called.inputs[0]
-        return array.on_gpu, isinstance(source, Resident), isinstance(source, InFile)
-
-    stages = sorted(stages, key=leads_well, reverse=True)
+    stages = sorted(stages, key=lambda stage: fitness_to_lead(stage.called.inputs[0]), reverse=True)
     calls = [stage.called for stage in stages]
     inputs = [*unique(concat(call.inputs for call in calls), lambda each: each.key)]
     leaves = {each.key: number for number, each in enumerate(inputs)}
@@ -95,10 +91,9 @@ def _joined(stages: Sequence[KernelStage]) -> KernelStage:
     )
     stage = KernelStage.of(called, tuple(concat(stage.results for stage in stages)))
     # Later stages have counted on the depth that these had.
-    again = frozenset(concat(stage.reads_again for stage in stages))
-    return replace(
-        stage, depth=stage.depth._replace(sweep=stages[0].depth.sweep), reads_again=again
-    )
+    again = frozenset(concat(stage.depth.reads_again for stage in stages))
+    depth = stage.depth._replace(sweep=stages[0].depth.sweep, reads_again=again)
+    return replace(stage, depth=depth)
 
 
 def _dtypes(inputs: Sequence[Input]) -> tuple[np.dtype, ...]:
@@ -133,7 +128,10 @@ def _share_sweep(plan: Plan, stages: Sequence[KernelStage]) -> Plan:
     by_dask = _read_too_often([family[0] for family in families])
     for family in families:
         if any(each.array.name in by_dask for each in family[0].called.large):
-            plan = plan.with_stages(_read_by_dask(_unstriped(stage)) for stage in family)
+            plan = plan.with_stages(
+                replace(stage, inputs=tuple(map(read_by_dask, stage.inputs)))
+                for stage in map(_unstriped, family)
+            )
         elif len(family) > 1:
             firsts = tuple([stage.results[0] for stage in family])
             plan = plan.with_stages(map(_unstriped, family))
@@ -171,11 +169,7 @@ def _unstriped(stage: KernelStage) -> KernelStage:
     if not stage.is_striped:
         return stage
     whole_chunks = KernelStage.of(stage.called, stage.results, may_stripe=False)
-    return replace(whole_chunks, depth=stage.depth, reads_again=stage.reads_again)
-
-
-def _read_by_dask(stage: KernelStage) -> KernelStage:
-    return replace(stage, inputs=tuple(read_by_dask(stage.inputs)))
+    return replace(whole_chunks, depth=stage.depth)
 
 
 def make_in_folds(plan: Plan) -> Plan:
@@ -187,7 +181,7 @@ def make_in_folds(plan: Plan) -> Plan:
     sharers = defaultdict(list)
     for stage in plan.stages:
         arrays = {array.token for array in left_to_dask(stage)}
-        is_apart = isinstance(stage, KernelStage) and arrays <= stage.reads_again
+        is_apart = isinstance(stage, KernelStage) and arrays <= stage.depth.reads_again
         if arrays:
             sharers[stage.depth.sweep if is_apart else 0].append(stage)
     alone = {stages[0] for stages in sharers.values() if len(stages) == 1}

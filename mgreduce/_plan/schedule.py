@@ -46,7 +46,7 @@ class Schedule(NamedTuple):
     digest: str  # of which chunks each fold takes
 
 
-class _OutputAxis(NamedTuple):
+class _AxisBlocks(NamedTuple):
     lengths: Sequence[float]  # of the blocks that output chunks are made of
     blocks: np.ndarray  # for each of the data's chunks, the one that it feeds
 
@@ -116,20 +116,20 @@ def make_schedule(
 
 def _output_axes(
     request: Request, chunks: Chunks, cohorts: Sequence[Cohorts], indices: np.ndarray
-) -> list[_OutputAxis]:
+) -> list[_AxisBlocks]:
     of_groups, axes = iter(cohorts), []
     for axis in request.output_axes:
         if isinstance(axis, int):
-            axes.append(_OutputAxis(chunks[axis], indices[:, axis]))
+            axes.append(_AxisBlocks(chunks[axis], indices[:, axis]))
         elif (cut := next(of_groups)).axis is None:
-            axes.append(_OutputAxis(cut.lengths, np.zeros(len(indices), np.int64)))
+            axes.append(_AxisBlocks(cut.lengths, np.zeros(len(indices), np.int64)))
         else:
-            axes.append(_OutputAxis(cut.lengths, np.array(cut.numbers)[indices[:, cut.axis]]))
+            axes.append(_AxisBlocks(cut.lengths, np.array(cut.numbers)[indices[:, cut.axis]]))
     return axes
 
 
 def _output_cuts(
-    axes: Sequence[_OutputAxis], owners: np.ndarray | None, most: int, request: Request
+    axes: Sequence[_AxisBlocks], owners: np.ndarray | None, most: int, request: Request
 ) -> list[list[int]]:
     """For each axis, the blocks at which output chunks start, and then the end.
 

@@ -18,7 +18,6 @@ from mgreduce._compat.graphs import (
     Chunked,
     existing_chunks,
     has_layers,
-    layers_of,
     layers_under,
     top_layer,
 )
@@ -42,7 +41,7 @@ class InFile(NamedTuple):
 
 
 class Uncomputed(NamedTuple):
-    pass
+    """Chunks that Dask's own tasks have yet to make."""
 
 
 class MadeInFolds(NamedTuple):
@@ -150,7 +149,7 @@ class Cut(NamedTuple):
         return cls(view, tuple([np.cumsum((0, *axis)) for axis in array.chunks]), lookup)
 
     def blocks(self, starts: Any) -> list[Any]:
-        """Of the chunks that hold the view's elements at `starts`. Both are by axis."""
+        """For each axis of the array, which chunks hold the view's elements at `starts`."""
         found = []
         for (axis, start, step), edges in zip(self.view, self.edges, strict=True):
             at = start if axis is None else start + step * starts[axis]
@@ -172,6 +171,11 @@ class Input(NamedTuple):
     @property
     def lookup(self) -> Lookup | None:
         return self.cut.lookup if self.cut else None
+
+    @property
+    def result(self) -> str:
+        """The name of the earlier stage's result that it is. Empty for any other source."""
+        return self.source.name if isinstance(self.source, Produced) else ""
 
     @property
     def key(self) -> Hashable:
@@ -213,10 +217,18 @@ class Input(NamedTuple):
         return np.broadcast_to(grid, tuple(map(len, chunks)))
 
 
+def fitness_to_lead(each: Input) -> tuple[bool, ...]:
+    """Ranks a stage's inputs. The best comes first, and decides where the work is done."""
+    return each.array.on_gpu, isinstance(each.source, Resident), isinstance(each.source, InFile)
+
+
+def holders_of(inputs: Sequence[Input], chunks: Sequence[Sequence[Any]]) -> list[np.ndarray]:
+    """For each input that is resident, the worker that holds its part of each of these chunks."""
+    return [a.spread(a.source.holders, chunks) for a in inputs if isinstance(a.source, Resident)]
+
+
 # Reading a graph costs Python for each chunk, which a repeat must not.
 _residents: ByIdentity[tuple[tuple[Any, ...], Resident]] = ByIdentity()
-
-
 # By the layer that makes the result: an array that is changed in place gets another.
 _results: ByIdentity[Produced] = ByIdentity()
 
@@ -238,14 +250,14 @@ def results_under(array: Chunked, seen: set[str]) -> Iterator[Produced]:
 
 def result_layers(array: Chunked) -> set[str]:
     """The names of the layers in an array's graph that make results."""
-    return {name for name, layer in layers_of(array.graph).items() if _results.get(layer)}
+    return {name for name, layer in array.graph.layers.items() if _results.get(layer)}
 
 
 def holds_results(array: object) -> bool:
     """Whether this is a Dask array that is a stage's result, or is made from one."""
     if not (isinstance(array, da.Array) and has_layers(array)):
         return False
-    return any(map(_results.get, layers_of(array.dask).values()))
+    return any(map(_results.get, array.dask.layers.values()))
 
 
 def source_of(array: Chunked) -> Source:

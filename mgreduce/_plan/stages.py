@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import dask.array as da
@@ -16,22 +16,24 @@ class Depth(NamedTuple):
     sweep: int = 0  # how many reads of files or of lazy chunks must end before its own starts
     absent: frozenset[str] = frozenset()  # the arrays of those kinds that it or the chain reads
     has_passes: bool = False  # whether a pass of the chain waits for what another has found
+    reads_again: frozenset[str] = frozenset()  # the inputs that it can't share with a sweep before
+    slab_axes: frozenset[int] = frozenset()  # those that earlier stages reduce in its own read
 
     @classmethod
     def after(cls, stages: Iterable[Stage]) -> Depth:
         """The depth of a stage that reads only the results of these stages."""
         if not (depths := [stage.depth for stage in stages]):
             return cls()
-        levels, sweeps, absent, passes = zip(*depths, strict=True)
+        levels, sweeps, absent, passes, *_ = zip(*depths, strict=True)
         return cls(max(levels) + 1, max(sweeps), frozenset().union(*absent), any(passes))
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, repr=False)
 class Stage:
     """One step of a plan. Stages that give the same results are equal."""
 
     results: tuple[str, ...]  # their names, which are tokens of all that they depend on
-    depth: Depth
+    depth: Depth = field(compare=False)
 
     @property
     def needs(self) -> list[Produced]:
@@ -41,12 +43,6 @@ class Stage:
     @property
     def kind(self) -> str:
         return type(self).__name__
-
-    def __hash__(self) -> int:
-        return hash(self.results)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Stage) and self.results == other.results
 
     def __repr__(self) -> str:
         needs = ", ".join(need.name for need in self.needs)

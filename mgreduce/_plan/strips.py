@@ -149,16 +149,6 @@ def in_strips(request: Request, array: da.Array) -> da.Array:
     return array.rechunk(parts | dict.fromkeys(request.axes, -1), method=method)
 
 
-def places_of(request: Request, grid: Sequence[int], cohorts: Sequence[Cohorts]) -> np.ndarray:
-    """For each chunk, a number that it shares with those that hold the same slices."""
-    along = {cut.axis: cut.numbers for cut in cohorts}
-    places = np.zeros((), np.int64)
-    for axis, count in enumerate(grid):
-        numbers = along.get(axis, [0] * count) if axis in request.axes else range(count)
-        places = np.add.outer(places * count, numbers)
-    return np.unique(places, return_inverse=True)[1].reshape(grid)
-
-
 def is_shared(places: np.ndarray, owners: np.ndarray) -> np.ndarray:
     """For each chunk, whether its place has several owners."""
     one = np.empty(places.max() + 1, owners.dtype)

@@ -16,7 +16,7 @@ _HOST_BATCH, _GPU_BATCH = 0.25, 2
 _MOST_BATCHED_CHUNKS = 16
 
 
-def _local_threads() -> int:
+def local_threads() -> int:
     return dask.config.get("num_workers", None) or CPU_COUNT
 
 
@@ -29,18 +29,18 @@ def known_threads() -> int:
     """How many threads will run the tasks. 0 with no worker yet, or with the user's own pool."""
     if workers.current_client():
         return _cluster_threads()
-    return 0 if dask.config.get("pool", None) else _local_threads()
+    return 0 if dask.config.get("pool", None) else local_threads()
 
 
 def in_process_task_bytes(total: float) -> float:
     """For chunks that are in this process's memory: a task for each thread."""
-    return max(total / _local_threads(), _LEAST_TASK_BYTES)
+    return max(total / local_threads(), _LEAST_TASK_BYTES)
 
 
 def file_task_bytes(total: float, few: bool = False) -> float:
     """For tasks that read a file themselves: several for each thread, or with `few` only one."""
     on_cluster = workers.current_client() and workers.scheduling_client()
-    threads = (on_cluster and _cluster_threads()) or _local_threads()
+    threads = (on_cluster and _cluster_threads()) or local_threads()
     share = total / (threads if few else threads * _TASKS_PER_THREAD)
     return min(max(share, _LEAST_TASK_BYTES), _MOST_FILE_TASK_BYTES)
 

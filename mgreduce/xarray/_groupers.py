@@ -40,17 +40,14 @@ def named(group: Any, groupers: dict[str, Any]) -> list[Choice]:
     if group is None or isinstance(group, Mapping):
         choices = list((group or groupers).items())
     else:
-        choices = [(name, UniqueGrouper()) for name in (group if _is_list(group) else [group])]
+        is_list = isinstance(group, Sequence) and not isinstance(group, str)
+        choices = [(name, UniqueGrouper()) for name in (group if is_list else [group])]
     if not choices:
         raise ValueError("groupby needs something to group by, and was given an empty collection")
     for name, grouper in choices:
         if not isinstance(grouper, Grouper):
             raise TypeError(f"{name} must be one of xarray.groupers, not {grouper!r}")
     return choices
-
-
-def _is_list(group: Any) -> bool:
-    return isinstance(group, Sequence) and not isinstance(group, str)
 
 
 def resampled(periods: dict[Any, Any], **options: Any) -> Choice:
@@ -99,17 +96,14 @@ def _resolved(data: Any, group: Any) -> Any:
     else:
         try:
             # A DataArray would take any other key for an index.
-            values = (data if isinstance(group, str) else _as_dataset(data))[group]
+            has_keys = isinstance(group, str) or isinstance(data, xr.Dataset)
+            values = (data if has_keys else data.coords.to_dataset())[group]
         except (AttributeError, KeyError) as error:
             known = list(data.variables if isinstance(data, xr.Dataset) else data.coords)
             raise KeyError(f"There is no {group!r} to group by. Choose from: {known}.") from error
     if not values.ndim or not values.size:
         raise ValueError(f"{values.name} has shape {values.shape}, and so makes no groups")
     return values
-
-
-def _as_dataset(data: Any) -> xr.Dataset:
-    return data if isinstance(data, xr.Dataset) else data.coords.to_dataset()
 
 
 def _require_known_groups(name: Hashable, grouper: Grouper) -> None:

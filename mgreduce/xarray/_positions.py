@@ -12,6 +12,7 @@ from mgreduce._compat.arrays import is_lazy
 from mgreduce._frontends.decisions import applied
 from mgreduce.xarray._operands import dimensions, is_numeric, plain
 from mgreduce.xarray._other_values import is_time
+from mgreduce.xarray._reducing import Arguments
 
 _UNFOUND = -1
 
@@ -29,7 +30,8 @@ def label_finder(extreme: str) -> Callable[..., Any]:
         **options: Any,
     ) -> Any:
         dim = _labelled_dimension(data, dim, name := f"arg{extreme}")
-        of_array = partial(_of_array, name, dim, skipna, fill_value, keep_attrs, options)
+        call = Arguments([name], [dim], skipna, None, keep_attrs, options)
+        of_array = partial(_of_array, call, fill_value)
         if isinstance(data, xr.DataArray):
             return of_array(data)
         arrays = [array for array in data.data_vars.values() if dim in array.dims]
@@ -51,15 +53,8 @@ def _labelled_dimension(data: Any, dim: Hashable | None, name: str) -> Hashable:
     return dims[0]
 
 
-def _of_array(
-    name: str,
-    dim: Hashable,
-    skipna: bool | None,
-    fill_value: Any,
-    keep_attrs: bool | None,
-    options: dict[str, Any],
-    array: Any,
-) -> Any:
+def _of_array(call: Arguments, fill_value: Any, array: Any) -> Any:
+    [name], [dim], skipna, _, keep_attrs, options = call
     array = array.copy(deep=False, data=plain(array.data))
     labels = xr.DataArray(array[dim].values)
     selects = options.get("where", True) is not True

@@ -206,10 +206,10 @@ def _of_slices(
         return reduce_named(data, names, axes, **options)
     # An index has no NaN, so for those an empty slice stays an error.
     positions = [name for name in names if "arg" in name]
-    found = _stats(reduce_named, data, positions, axes, options) if positions else {}
+    found = reduce_named(data, positions, axes, **_taken(options, positions)) if positions else {}
     others = [name for name in names if name not in positions]
-    options = options | {"empty": dict.fromkeys(extremes, nan)}
-    return found | promoted(_stats(reduce_named, data, others, axes, options), extremes, data.dtype)
+    options = _taken(options, others) | {"empty": dict.fromkeys(extremes, nan)}
+    return found | promoted(reduce_named(data, others, axes, **options), extremes, data.dtype)
 
 
 def values_of(array: Any, call: Arguments, reducer: Reducer) -> dict[str, Any]:
@@ -223,8 +223,9 @@ def values_of(array: Any, call: Arguments, reducer: Reducer) -> dict[str, Any]:
     if untouched and options.get("min_count"):
         options = options | {"min_count": 0}
     forms = {name: _forms(name, skips) for name in names}
+    needed = [*concat(forms.values())]
     with allowing_empty_slices():
-        found = _stats(reducer, data, [*concat(forms.values())], axes, options)
+        found = reducer(data, needed, axes, **_taken(options, needed))
     values = {
         name: found[parts[0]] if len(parts) == 1 else found[parts[0]] - found[parts[1]]
         for name, parts in forms.items()
@@ -234,7 +235,7 @@ def values_of(array: Any, call: Arguments, reducer: Reducer) -> dict[str, Any]:
         values |= dict.fromkeys(same, data)
     if is_nullable(array) and (truths := [n for n in names if n in ("any", "count_nonzero")]):
         # NaN is true, and a missing value is not.
-        values |= _stats(reducer, np.nan_to_num(data), truths, axes, options)
+        values |= reducer(np.nan_to_num(data), truths, axes, **_taken(options, truths))
     return values
 
 
@@ -259,17 +260,8 @@ def _forms(name: str, skips: bool) -> list[str]:
     return [nan_form if skips and (nan_form in STATISTICS or selects(nan_form)) else name]
 
 
-def _stats(
-    reducer: Reducer,
-    data: Any,
-    names: Sequence[str],
-    axes: tuple[int, ...],
-    options: dict[str, Any],
-) -> dict[str, Any]:
-    return reducer(data, names, axes, **_taken(options, names))
-
-
 def _taken(options: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    """The keywords, without those that none of these statistics takes."""
     return {
         keyword: value
         for keyword, value in options.items()

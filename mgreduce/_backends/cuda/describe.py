@@ -24,9 +24,9 @@ _H100_SHARED_BYTES = 113 << 10
 _NOTHING = "none, as the result is empty", "no launch"
 
 
-def describe_selection(request: Request, length: float) -> tuple[str, str, str]:
-    """The kernel, the launch and the reads, for slices of `length` elements."""
-    selection = Selection.of(request)
+def describe_selection(request: Request, shape: Shape) -> tuple[str, str, str]:
+    """The kernel, the launch and the reads, for an array of this shape."""
+    selection, length = Selection.of(request), prod(shape[axis] for axis in request.axes)
     if isnan(length):
         return "chosen once the chunks' sizes are known", "likewise", "once"
     if (holding := Holding.of(selection, [int(length)])).slice_bytes <= _H100_SHARED_BYTES:

@@ -20,7 +20,7 @@ _SIGNS_OF_LIFE_PER_TIMEOUT = 8
 
 
 class Contacts:
-    """For the client's event loop alone. It doesn't hold the client."""
+    """One client's contacts. Only its event loop may use them, and they don't keep it alive."""
 
     def __init__(self) -> None:
         # Each gives the worker's identity once it has answered us, or None if it can't be reached.
@@ -34,7 +34,7 @@ class Contacts:
         self.releases: set[asyncio.Future[None]] = set()  # the event loop doesn't hold its tasks
 
     async def identities(self, client: Client, addresses: Collection[str]) -> dict[str, str]:
-        """Of workers that answer us. Raises `Obstacle` if one doesn't."""
+        """The identity of the worker at each address. Raises `Obstacle` if one doesn't answer."""
         greetings = self._greetings
         if new := [at for at in addresses if at not in greetings or self._is_due(at)]:
             installed = await self._install(client, new)
@@ -84,7 +84,7 @@ class Contacts:
         return due
 
     async def _still_pending(self, addresses: Collection[str]) -> list[str]:
-        """After a short wait."""
+        """The addresses whose greetings are still unanswered after a short wait."""
         pending = {
             at: greeting
             for at in addresses

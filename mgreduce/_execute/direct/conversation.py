@@ -16,14 +16,7 @@ from distributed.comm import Comm
 from distributed.core import clean_exception
 
 from mgreduce._execute.direct.contacts import contacts_of
-from mgreduce._execute.direct.messages import (
-    REDUCE,
-    Order,
-    Reply,
-    all_or_none,
-    ask,
-    receive,
-)
+from mgreduce._execute.direct.messages import REDUCE, Order, Reply, all_or_none, ask, receive
 from mgreduce._plan.place import Obstacle, carries_gpu_arrays
 
 _WATCH_SECONDS = 0.25

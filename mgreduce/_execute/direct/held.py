@@ -8,7 +8,7 @@ from mgreduce._execute.direct.messages import PARTIAL, HeldChunk, Key, Operand, 
 
 
 class Held:
-    """It goes when its call ends. Nothing else refers to these arrays."""
+    """A call's arrays on one worker. Nothing else refers to them, so they go when it ends."""
 
     def __init__(self, address: str) -> None:
         self.address = address  # this worker's, as the client knows it

@@ -72,7 +72,7 @@ def blocks_read(each: Input, batch: Batch) -> tuple[list[tuple[int, ...]], np.nd
     return [*map(tuple, np.transpose(np.unravel_index(distinct, grid)).tolist())], numbers
 
 
-class _Launches(NamedTuple):
+class _Preparation(NamedTuple):
     chunks: list[weakref.ref]
     prepared: Prepared | None = None
     operands: Sequence[moving.Footprint] = ()  # where those lay that it was prepared for
@@ -85,7 +85,7 @@ class KeptJob:
     def __init__(self, job: Job, worker: Worker, forget: Callable[[Any], object]) -> None:
         self.job, self._worker, self._forget = job, worker, forget
         keys = chain.from_iterable(column.keys or () for column in job.columns)
-        self._keys, self._launches = interned_keys(worker, keys), _Launches([])
+        self._keys, self._preparation = interned_keys(worker, keys), _Preparation([])
 
     def chunks(self) -> list[Any]:
         chunks = unspilled(self._worker, self._keys)
@@ -94,8 +94,8 @@ class KeptJob:
         return chunks
 
     def prepared(self, chunks: list[Any], operands: list[Array]) -> Prepared:
-        """Good for as long as the caller holds the chunks and the operands."""
-        watched, prepared, footprints, _ = self._launches
+        """The fold, ready to run. It is valid while the caller holds the chunks and operands."""
+        watched, prepared, footprints, _ = self._preparation
         if prepared and all(map(is_, chunks, map(call, watched))):
             if not operands:
                 return prepared
@@ -109,11 +109,10 @@ class KeptJob:
         if all(map(moving.is_on_gpu, chain(chunks, operands))) and prepared.let_go():
             values = [c for c, kind in zip(columns, self.job.columns, strict=True) if kind.values]
             watched = [weakref.ref(chunk, self._forget) for chunk in chunks]
-            self._launches = _Launches(
-                watched, prepared, [*map(moving.footprint, operands)], values
-            )
+            footprints = [*map(moving.footprint, operands)]
+            self._preparation = _Preparation(watched, prepared, footprints, values)
         elif chunks and type(chunks[0]).__weakrefoffset__:
-            self._launches = _Launches([weakref.ref(chunks[0], self._forget)])
+            self._preparation = _Preparation([weakref.ref(chunks[0], self._forget)])
         return prepared
 
     def _columns(self, chunks: list[Any], operands: list[Array]) -> list[list[Any]]:
@@ -136,7 +135,7 @@ class KeptJob:
 
 
 class KeptJobs:
-    """The most recently used. One goes sooner if a chunk of it does."""
+    """A worker's most recently used jobs. A job is dropped as soon as one of its chunks is."""
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker

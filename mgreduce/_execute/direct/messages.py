@@ -23,7 +23,6 @@ REDUCE, SHARES = "mgreduce_reduce", "mgreduce_shares"
 # Up to here a copy is quicker than Dask's serializer, which takes 0.3 ms there and back.
 _MOST_INLINE_BYTES = 32 << 10
 
-
 # Names an array that a worker holds for a call: a slot, and an output's number or PARTIAL.
 Key = tuple[int, int]
 PARTIAL = -1

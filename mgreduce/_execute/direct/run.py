@@ -9,29 +9,22 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import dask
 import numpy as np
 from distributed.protocol.pickle import dumps
 from toolz import concat
 
 from mgreduce._backends import dispatch, moving
-from mgreduce._core.request import Array
+from mgreduce._core.request import Array, box_at
 from mgreduce._execute import local
 from mgreduce._execute.direct.conversation import Conversation, Outdated
 from mgreduce._execute.direct.jobs import blocks_read, job_for
 from mgreduce._execute.direct.messages import HeldChunk, Operand, Order, put_shares
 from mgreduce._plan.kernel_stages import KernelStage
-from mgreduce._plan.place import (
-    Obstacle,
-    OutputGrid,
-    Part,
-    Placement,
-    Portion,
-    block_box,
-    output_box,
-)
+from mgreduce._plan.place import Obstacle, OutputGrid, Part, Placement, Portion, output_box
 from mgreduce._plan.plan import Plan
 from mgreduce._plan.sources import Input
-from mgreduce._plan.stages import Produced, Stage
+from mgreduce._plan.stages import Stage
 
 # What a worker holds for one round trip, in partials. It can't spill them.
 _ROUND_BYTES = 256 << 20
@@ -41,20 +34,33 @@ def run_directly(plan: Plan, placements: Sequence[Placement]) -> dict[str, Any]:
     """The values of the wanted results of these chains, by name. Raises `Obstacle`."""
     residents = set(concat(placement.residents for placement in placements))
     try:
-        values = _Run(plan, placements).values()
+        values = _DirectCall(plan, placements).values()
     except Outdated as outdated:
         traceback.clear_frames(outdated.__traceback__)  # or a cycle could keep chunks alive
         if not sum(source.locate() for source in residents):
             raise
-        values = _Run(plan, [Placement(plan, each.stages) for each in placements]).values()
+        values = _DirectCall(plan, [Placement(plan, each.stages) for each in placements]).values()
     for source in residents:
         source.confirm()
     return values
 
 
-def rehearse(plan: Plan, placement: Placement) -> None:
-    """Raises `Obstacle` unless the workers confirm that they have the chunks of a chain."""
-    _Run(plan, [placement]).look()
+def rehearse(plan: Plan, stages: Sequence[Stage]) -> Placement:
+    """Places a chain without running it. Raises `Obstacle` unless the workers have its chunks."""
+    readers = [stage for stage in stages if isinstance(stage, KernelStage) and stage.residents]
+    for source in concat(stage.residents for stage in readers):
+        source.locate()
+    if readers and dask.get_annotations():
+        raise Obstacle("annotations are for the scheduler")
+    placement, orders, jobs = Placement(plan, stages, waits=False), defaultdict(list), {}
+    for stage in readers:
+        for portion in placement.portions[stage]:
+            for part in portion.parts:
+                orders[part.worker].append(Order(part.token, None, 0))
+                jobs[part.token] = stage, portion, part
+    with Conversation(placement.client) as conversation:
+        conversation.exchange(orders, lambda token: dumps(job_for(*jobs[token])), False, False)
+    return placement
 
 
 class _Gathering:
@@ -96,10 +102,8 @@ class _Gathering:
 
     def results(self) -> dict[str, Array]:
         request, presentation = self.stage.request, self.stage.called.presentation
-        numbers, count = (
-            np.frombuffer(b"".join(self.folded), np.int64),
-            self.stage.parted.npartitions,
-        )
+        numbers = np.frombuffer(b"".join(self.folded), np.int64)
+        count = self.stage.parted.npartitions
         if len(numbers) != count or not np.bincount(numbers, minlength=count)[:count].all():
             raise Obstacle("the workers didn't fold each chunk exactly once")
         presentation.raise_alarms(request, self._arrays)
@@ -116,26 +120,24 @@ class _Gathering:
         if self._arrays[number] is None:
             whole = request.output_shape(self.stage.whole.shape)
             self._arrays[number] = moving.empty(whole, request.outputs[number].dtype, on_gpu)
-        box = [
-            slice(at, at + length) for at, length in zip(output.start, output.shape, strict=True)
-        ]
-        put_shares(self._arrays[number][(*box, ...)], shares)
+        put_shares(self._arrays[number][box_at(output.start, output.shape)], shares)
 
 
-class _Slot(NamedTuple):
+class _OutputSlot(NamedTuple):
     number: int  # names the output chunk among the workers, for the whole call
     gathering: _Gathering
     portion: Portion
 
 
-class _Run:
+class _DirectCall:
     def __init__(self, plan: Plan, placements: Sequence[Placement]) -> None:
         self._client = placements[0].client
         self._placements = {stage: each for each in placements for stage in each.stages}
         self._held = set(concat(placement.held for placement in placements))
-        self._fetched: dict[str, bool] = {}
-        for stage, placement in self._placements.items():
-            is_here = not placement.is_on_workers(stage)
+        self._on_workers = set(concat(placement.portions for placement in placements))
+        self._fetched: dict[str, bool] = {}  # by result, whether the client needs it on its GPU
+        for stage in self._placements:
+            is_here = stage not in self._on_workers
             names = (need.name for need in stage.needs if is_here or need.name not in self._held)
             self._fetched |= dict.fromkeys(names, False)
         for name, _, on_gpu, *_ in plan.wanted:
@@ -150,8 +152,8 @@ class _Run:
         with Conversation(self._client) as conversation:
             while waiting:
                 due, waiting = self._take_ready(waiting)
-                is_last = not any(self._is_on_workers(stage) for stage in waiting)
-                rounds = _in_rounds([*concat(map(_slots_of, due))])
+                is_last = self._on_workers.isdisjoint(waiting)
+                rounds = _in_rounds(due)
                 for slots in rounds:
                     arrived = self._round_trip(conversation, slots, is_last and slots is rounds[-1])
                     for (_, gathering, portion), arrays in zip(slots, arrived, strict=True):
@@ -160,50 +162,28 @@ class _Run:
                     self._values |= gathering.results()
         return self._values
 
-    def look(self) -> None:
-        stages = [stage for stage in self._placements if isinstance(stage, KernelStage)]
-        due = [self._gathering(stage) for stage in stages if stage.residents]
-        orders, jobs = defaultdict(list), {}
-        for number, gathering, portion in concat(map(_slots_of, due)):
-            for part in portion.parts:
-                orders[part.worker].append(Order(part.token, None, number))
-                jobs[part.token] = gathering.stage, portion, part
-        with Conversation(self._client) as conversation:
-            conversation.exchange(orders, lambda token: dumps(job_for(*jobs[token])), False, False)
-
-    def _is_on_workers(self, stage: Stage) -> bool:
-        return self._placements[stage].is_on_workers(stage)
-
     def _take_ready(self, stages: list[Stage]) -> tuple[list[_Gathering], list[Stage]]:
         """Runs the client's stages that can run. Returns the workers' that can, and all others."""
         due, later = [], []
         for stage in stages:
-            held = self._holding if self._is_on_workers(stage) else {}
+            held = self._holding if stage in self._on_workers else {}
             if not all(need.name in self._values or need.name in held for need in stage.needs):
                 later.append(stage)
                 continue
             if isinstance(stage, KernelStage) and (awaited := stage.called.awaited):
-                assert isinstance(awaited.source, Produced)
-                stage = self._placements[stage].with_labels(
-                    stage, self._values[awaited.source.name]
-                )
-            if isinstance(stage, KernelStage) and self._is_on_workers(stage):
-                due.append(self._gathering(stage))
+                stage = self._placements[stage].with_labels(stage, self._values[awaited.result])
+            if isinstance(stage, KernelStage) and stage in self._on_workers:
+                portions = self._placements[stage].portions[stage]
+                due.append(_Gathering(stage, portions, self._slots, self._fetched, self._held))
+                self._slots += len(portions)
+                self._holding |= dict.fromkeys(due[-1].held, due[-1])
             else:
-                self._values.update(
-                    zip(stage.results, local.run_stage(stage, self._values), strict=True)
-                )
+                results = local.run_stage(stage, self._values)
+                self._values.update(zip(stage.results, results, strict=True))
         return due, later
 
-    def _gathering(self, stage: KernelStage) -> _Gathering:
-        portions = self._placements[stage].portions(stage)
-        gathering = _Gathering(stage, portions, self._slots, self._fetched, self._held)
-        self._slots += len(portions)
-        self._holding |= dict.fromkeys(gathering.held, gathering)
-        return gathering
-
     def _round_trip(
-        self, conversation: Conversation, slots: list[_Slot], is_last: bool
+        self, conversation: Conversation, slots: list[_OutputSlot], is_last: bool
     ) -> list[list[Sequence[Array]]]:
         """For each slot, the arrays from each of its workers."""
         orders, jobs = defaultdict(list), {}
@@ -226,12 +206,12 @@ class _Run:
             [replies[part.worker].arrays[n] for part in portion.parts] for n, _, portion in slots
         ]
 
-    def _order(self, slot: _Slot, position: int, part: Part) -> Order:
+    def _order(self, slot: _OutputSlot, position: int, part: Part) -> Order:
         number, gathering, (_, parts, finisher, _) = slot
         operands = [
-            self._operand(each, each.source.name, block)
+            self._operand(each, block)
             for each in gathering.stage.inputs
-            if isinstance(each.source, Produced)
+            if each.result
             for block in blocks_read(each, part.batch)[0]
         ]
         peers = [each.worker for each in parts] if finisher == "peers" else []
@@ -239,15 +219,14 @@ class _Run:
         level = gathering.stage.depth.level
         return Order(part.token, finisher, number, *outputs, peers, position, level, operands)
 
-    def _operand(self, each: Input, name: str, block: tuple[int, ...]) -> Operand:
+    def _operand(self, each: Input, block: tuple[int, ...]) -> Operand:
         """One chunk of an earlier result: its values, or where on the workers its parts lie."""
-        start, shape = block_box(each.array, block)
+        name, (start, shape) = each.result, each.array.box_of(block)
         if found := self._operands.get(key := (name, start, shape)):
             return found
         if (maker := self._holding.get(name)) is None:
-            box = [slice(at, at + length) for at, length in zip(start, shape, strict=True)]
             whole: Array = np.asarray(moving.to_host(self._values[name]))
-            operand = Operand(len(self._operands), shape, whole[(*box, ...)].copy())
+            operand = Operand(len(self._operands), shape, whole[box_at(start, shape)].copy())
         else:
             corner, extent = output_box(maker.stage, each.array, block)
             chunks = []
@@ -260,24 +239,20 @@ class _Run:
         return self._operands.setdefault(key, operand)
 
 
-def _slots_of(gathering: _Gathering) -> list[_Slot]:
-    numbered = enumerate(gathering.portions, gathering.first_slot)
-    return [_Slot(number, gathering, portion) for number, portion in numbered]
-
-
-def _in_rounds(slots: list[_Slot]) -> list[list[_Slot]]:
+def _in_rounds(due: list[_Gathering]) -> list[list[_OutputSlot]]:
     """Each slot joins the latest round of any of its workers, or the next if that one is full."""
-    rounds: dict[int, list[_Slot]] = defaultdict(list)
+    rounds: dict[int, list[_OutputSlot]] = defaultdict(list)
     latest: dict[str, tuple[int, int]] = {}  # a worker's last round, and its bytes in that
     level = earliest = 0
-    for slot in slots:
-        if slot.gathering.stage.depth.level != level:  # it may need any slot of an earlier level
-            level, earliest = slot.gathering.stage.depth.level, max(rounds, default=0)
-        size = slot.portion.partial_bytes
-        states = {part.worker: latest.get(part.worker, (0, 0)) for part in slot.portion.parts}
-        firsts = (at + (held > 0 and held + size > _ROUND_BYTES) for at, held in states.values())
-        number = max(earliest, *firsts)
-        for worker, (at, held) in states.items():
-            latest[worker] = number, size + (held if at == number else 0)
-        rounds[number].append(slot)
+    for gathering in due:
+        if gathering.stage.depth.level != level:  # it may need any slot of an earlier level
+            level, earliest = gathering.stage.depth.level, max(rounds, default=0)
+        for slot, portion in enumerate(gathering.portions, gathering.first_slot):
+            size = portion.partial_bytes
+            states = {part.worker: latest.get(part.worker, (0, 0)) for part in portion.parts}
+            firsts = (at + (n > 0 and n + size > _ROUND_BYTES) for at, n in states.values())
+            number = max(earliest, *firsts)
+            for worker, (at, held) in states.items():
+                latest[worker] = number, size + (held if at == number else 0)
+            rounds[number].append(_OutputSlot(slot, gathering, portion))
     return list(rounds.values())

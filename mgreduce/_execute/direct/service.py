@@ -20,15 +20,7 @@ from mgreduce._core.request import Array
 from mgreduce._execute.direct import messages
 from mgreduce._execute.direct.held import Held
 from mgreduce._execute.direct.jobs import KeptJob, KeptJobs
-from mgreduce._execute.direct.messages import (
-    PARTIAL,
-    REDUCE,
-    SHARES,
-    Key,
-    Order,
-    Reply,
-    all_or_none,
-)
+from mgreduce._execute.direct.messages import PARTIAL, REDUCE, SHARES, Key, Order, Reply
 from mgreduce._plan.place import Obstacle, carries_gpu_arrays
 
 # More than one, so that a long call that was given up doesn't hold up the next.
@@ -97,7 +89,7 @@ class _Service:
             del message, working  # they hold any error, whose traceback holds this frame
 
     async def shares(self, comm: Comm, request: bytes) -> Status:
-        """For a peer, which asks again if it gets none: this call may never come here."""
+        """Sends a peer what it asks for, or after a wait nothing, since the call may never come."""
         call, spans, takes_gpu = pickle.loads(request)
         try:
             async with asyncio.timeout(_PEER_WAIT_SECONDS):
@@ -183,7 +175,8 @@ class _Service:
                 self._fetch(at, call, [(k, None) for k in keys], on_gpu)
                 for at, keys in lacking.items()
             ]
-            for (peer, keys), arrays in zip(lacking.items(), await all_or_none(asked), strict=True):
+            answers = await messages.all_or_none(asked)
+            for (peer, keys), arrays in zip(lacking.items(), answers, strict=True):
                 held.fetched |= {(peer, key): a for key, a in zip(keys, arrays, strict=True)}
 
         shared = [(order, fold) for order, fold in folds if order.finisher == "peers"]
@@ -205,7 +198,7 @@ class _Service:
         # Asking at once lets each share leave as soon as it is made.
         fetches = [self._fetch(peer, call, wanted[peer], on_gpu) for peer in others]
         folding = self._announced(self._fold, work, held, takes_gpu)
-        reply, *fetched = await all_or_none([folding, *fetches])
+        reply, *fetched = await messages.all_or_none([folding, *fetches])
         return await self._announced(finalize) if shared else reply
 
     async def _announced(self, function: Callable[..., Reply], *arguments: Any) -> Reply:
@@ -217,6 +210,8 @@ class _Service:
 
     async def _fetch(self, peer: str, call: str, spans: list[_Span], on_gpu: bool) -> list[Array]:
         takes_gpu, pool = on_gpu and carries_gpu_arrays(peer), self._worker.rpc
+        if pool.status != Status.running:  # or Dask's RuntimeError would reach the caller
+            raise CommClosedError(f"{self._worker.address} is closing")
         comm = await pool.connect(peer)
         try:
             while not (reply := await messages.ask(comm, SHARES, call, spans, takes_gpu)).arrays:
