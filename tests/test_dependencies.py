@@ -3,6 +3,8 @@
 import ast
 import pickle
 import re
+import subprocess
+import sys
 import time
 import tomllib
 from pathlib import Path
@@ -149,3 +151,17 @@ class TestDistributed:
         strict = client.submit(abs, -1, workers=only)
         assert client.submit(abs, -2, workers=only, allow_other_workers=True).result(30) == 2
         assert client.cluster.scheduler.tasks[strict.key].state == "no-worker"
+
+
+def test_a_worker_that_has_only_read_a_file_can_receive_small_masked_integers(tmp_path):
+    """Dask alone can't: NumPy's default fill value doesn't fit 8 or 16 bits."""
+    np.save(tmp_path / "a.npy", np.ones(3))
+    tasks = pickle.dumps(dict(mgreduce.open_volume(tmp_path / "a.npy").dask))
+    script = """
+import pickle, sys, numpy as np
+from distributed.protocol import deserialize, serialize
+pickle.load(sys.stdin.buffer)
+print(deserialize(*serialize(np.ma.masked_array(np.uint8([1, 2]), [0, 1]))).sum())
+"""
+    done = subprocess.run([sys.executable, "-c", script], input=tasks, capture_output=True)
+    assert done.stdout.split() == [b"1"], done.stderr

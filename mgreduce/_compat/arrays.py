@@ -8,7 +8,6 @@ from typing import Any
 import dask.array as da
 import numpy as np
 from dask.base import is_dask_collection, tokenize
-from distributed.protocol import dask_deserialize
 
 from mgreduce._backends import moving
 from mgreduce._compat.graphs import Chunked, has_layers, meta_of
@@ -171,17 +170,3 @@ def lazily_on_host(array: da.Array) -> da.Array:
     meta = empty_meta(array.ndim, array.dtype, False) if moving.is_on_gpu(meta) else meta
     name = f"to-host-{tokenize(Chunked.of(array).key)}"
     return da.blockwise(moving.to_host, axes, array, axes, name=name, align_arrays=False, meta=meta)
-
-
-_load_masked_as_dask_does = dask_deserialize.dispatch(np.ma.MaskedArray)
-
-
-@dask_deserialize.register(np.ma.MaskedArray)
-def _load_masked(header: dict[str, Any], frames: list[Any]) -> np.ma.MaskedArray:
-    """NumPy refuses its own default fill value when it is named for 8 or 16 bits."""
-    try:
-        return _load_masked_as_dask_does(header, frames)
-    except TypeError:
-        if header["fill-value"][1] != np.ma.default_fill_value(0):
-            raise
-        return _load_masked_as_dask_does(header | {"fill-value": (False, None)}, frames)

@@ -7,6 +7,7 @@ from math import inf
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import psutil
 from dask.base import get_scheduler
 from distributed import (
@@ -20,6 +21,7 @@ from distributed import (
     threadpoolexecutor,
 )
 from distributed.comm import get_address_host
+from distributed.protocol import dask_deserialize
 from distributed.utils import sync
 
 from mgreduce._backends import spilling
@@ -172,3 +174,18 @@ def make_way(worker: Worker) -> None:
     in_pool = getattr(threadpoolexecutor.thread_state, "proceed", False)
     if in_pool and not worker.state.long_running:
         secede()
+
+
+# Here, since a worker imports this module for any task of ours, even one that only reads a file.
+_load_masked_as_dask_does = dask_deserialize.dispatch(np.ma.MaskedArray)
+
+
+@dask_deserialize.register(np.ma.MaskedArray)
+def _load_masked(header: dict[str, Any], frames: list[Any]) -> np.ma.MaskedArray:
+    """NumPy refuses its own default fill value when it is named for 8 or 16 bits."""
+    try:
+        return _load_masked_as_dask_does(header, frames)
+    except TypeError:
+        if header["fill-value"][1] != np.ma.default_fill_value(0):
+            raise
+        return _load_masked_as_dask_does(header | {"fill-value": (False, None)}, frames)
