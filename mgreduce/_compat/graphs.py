@@ -50,6 +50,9 @@ class ByIdentity(Generic[_Value]):
     def get(self, subject: object) -> _Value | None:
         return found[1] if (found := self._notes.get(id(subject))) else None
 
+    def noted_layers(self, graph: HighLevelGraph) -> Iterator[str]:
+        return (name for name, layer in graph.layers.items() if id(layer) in self._notes)
+
 
 def usual_chunk_bytes() -> int:
     return parse_bytes(dask.config.get("array.chunk-size"))

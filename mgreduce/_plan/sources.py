@@ -250,14 +250,14 @@ def results_under(array: Chunked, seen: set[str]) -> Iterator[Produced]:
 
 def result_layers(array: Chunked) -> set[str]:
     """The names of the layers in an array's graph that make results."""
-    return {name for name, layer in array.graph.layers.items() if _results.get(layer)}
+    return set(_results.noted_layers(array.graph))
 
 
 def holds_results(array: object) -> bool:
     """Whether this is a Dask array that is a stage's result, or is made from one."""
     if not (isinstance(array, da.Array) and has_layers(array)):
         return False
-    return any(map(_results.get, array.dask.layers.values()))
+    return any(_results.noted_layers(array.dask))
 
 
 def source_of(array: Chunked) -> Source:
