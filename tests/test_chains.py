@@ -14,6 +14,7 @@ import pytest
 from chains import ANALYSES, COMPUTES, Chain, clipped, shrink_limits
 from clusters import lazy
 from dask.callbacks import Callback
+from distributed import Client
 from forms import counting
 from sample_files import WRITERS, volume, write_npy, write_zarr
 
@@ -338,3 +339,13 @@ class TestMeanOverSnapshots:
                 np.testing.assert_array_equal(found[0], values.mean(0).astype("f4"), strict=True)
                 np.testing.assert_allclose(found[1], (values - found[0]).max((1, 2)), 1e-6)
                 np.testing.assert_array_equal(dask.compute(mean)[0], found[0])
+
+    def test_a_client_that_is_not_the_scheduler_changes_nothing(self, tmp_path):
+        zarr = pytest.importorskip("zarr")
+        path, cells = tmp_path / "whole.zarr", (1, *self.SNAPSHOTS.shape[1:])
+        zarr.create_array(path, data=self.SNAPSHOTS, chunks=cells)
+        with Client(processes=False, dashboard_address=None), dask.config.set(scheduler="sync"):
+            result = mgreduce.mean(mgreduce.open_volume(path, chunks=cells), 0)
+            assert "0 B of partials" in mgreduce.explain(result) and result.npartitions > 1
+            expected = self.SNAPSHOTS.mean(0, "f8").astype("f4")
+            np.testing.assert_array_equal(result.compute(), expected, strict=True)

@@ -11,7 +11,6 @@ import numpy as np
 
 from mgreduce._backends import moving
 from mgreduce._backends.reading import PART_BYTES
-from mgreduce._compat import workers
 from mgreduce._compat.arrays import is_at_once_on_gpu, is_masked
 from mgreduce._compat.graphs import Chunked, meta_of, usual_chunk_bytes
 from mgreduce._core.groups import Windows
@@ -19,7 +18,7 @@ from mgreduce._core.request import Array, Request, Shape
 from mgreduce._core.unread import Readable, Viewed, grid_of
 from mgreduce._plan.cohorts import Chunks, Cohorts, parted
 from mgreduce._plan.sources import InFile, Input
-from mgreduce._plan.task_sizes import file_task_bytes, known_threads
+from mgreduce._plan.task_sizes import file_task_bytes, is_for_cluster, known_threads
 
 # A pass gives 32 KiB of counts for each slice, which one task or the client then takes in.
 _LEAST_COUNTED_ELEMENTS, _MOST_COUNTED_SLICES = 1 << 16, 256
@@ -103,7 +102,7 @@ def strips_of_files(
             strips += tuple(Cohorts((1,), axis, (whole.shape[axis],)) for axis in request.axes)
         return strips, False
     partials = prod(request.kept(whole.shape)) * request.state.itemsize
-    if workers.current_client() or total > partials * max(known_threads(), _LEAST_HELD_PARTIALS):
+    if is_for_cluster() or total > partials * max(known_threads(), _LEAST_HELD_PARTIALS):
         return (), False
     return _strips(request, whole.chunks, int(room // itemsize), (1,) * request.ndim), True
 

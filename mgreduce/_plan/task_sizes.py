@@ -25,9 +25,14 @@ def _cluster_threads() -> int:
     return sum(client.nthreads().values()) if client and workers.can_ask(client) else 0
 
 
+def is_for_cluster() -> bool:
+    """False too where a client is open, but the user has chosen a local scheduler."""
+    return bool(workers.current_client() and workers.scheduling_client())
+
+
 def known_threads() -> int:
     """How many threads will run the tasks. 0 with no worker yet, or with the user's own pool."""
-    if workers.current_client():
+    if is_for_cluster():
         return _cluster_threads()
     return 0 if dask.config.get("pool", None) else local_threads()
 
@@ -39,8 +44,7 @@ def in_process_task_bytes(total: float) -> float:
 
 def file_task_bytes(total: float, few: bool = False) -> float:
     """For tasks that read a file themselves: several for each thread, or with `few` only one."""
-    on_cluster = workers.current_client() and workers.scheduling_client()
-    threads = (on_cluster and _cluster_threads()) or local_threads()
+    threads = (is_for_cluster() and _cluster_threads()) or local_threads()
     share = total / (threads if few else threads * _TASKS_PER_THREAD)
     return min(max(share, _LEAST_TASK_BYTES), _MOST_FILE_TASK_BYTES)
 
