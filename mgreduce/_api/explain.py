@@ -275,7 +275,7 @@ class _Explained:
         """The device and the kernel, as the first fold has them. It also counts the launches."""
         request, choice, lead = stage.request, stage.called.device, stage.lead
         folds = [(output, batch) for output in outputs for batch in output.batches]
-        is_resident = lead.on_gpu if isinstance(lead, Resident) else choice.results_on_gpu
+        is_resident = lead.on_gpu if isinstance(lead, Resident) else stage.whole.on_gpu
         device = _device(choice, _has_gpu_workers(), is_resident)
         kinds = [(each.shape, each.array.dtype) for each in stage.inputs]
 
