@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 from functools import cache
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from mgreduce._backends.cuda.driver import visible_gpus
 
 # Otherwise the path that a test takes would depend on which tests ran before it.
 os.environ.setdefault("MGREDUCE_COMPILE", "never")
+# A shell's background jobs inherit an ignored SIGINT, and the tests of Ctrl-C need it to arrive.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile(
     "seeded",
