@@ -12,7 +12,7 @@ from mgreduce._compat.arrays import lazily_on_host
 from mgreduce._compat.graphs import Chunked, made_again, meta_of, rechunked
 from mgreduce._execute.stage_tasks import StageTasks, in_the_same_tasks
 from mgreduce._plan.kernel_stages import KernelStage
-from mgreduce._plan.plan import Plan
+from mgreduce._plan.plan import Plan, by_result
 from mgreduce._plan.rewrites import make_in_folds, share_reads
 from mgreduce._plan.sources import Absent, Input, Uncomputed, mark, result_layers
 from mgreduce._plan.stages import Decide, Produced, Stage
@@ -62,7 +62,7 @@ class Graph:
         self, wanted: Sequence[tuple[Produced, da.Array]], compute: Callable[..., Sequence[Any]]
     ) -> Sequence[Any]:
         """The values of the results, which `compute` gets from Dask."""
-        makers = {name: stage for stage in self.plan.stages for name in stage.results}
+        makers = by_result(self.plan.stages)
         stage, *others = {makers[result.name] for result, _ in wanted}
         names = {result.name for result, _ in wanted}
         if not others and len(names) > 1 and isinstance(stage, KernelStage):

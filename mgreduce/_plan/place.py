@@ -24,7 +24,7 @@ from mgreduce._core.request import Request, Shape
 from mgreduce._plan.batches import ALWAYS_FITS
 from mgreduce._plan.cohorts import Chunks, Cohorts
 from mgreduce._plan.kernel_stages import KernelStage
-from mgreduce._plan.plan import Plan, left_to_dask
+from mgreduce._plan.plan import Plan, by_result, left_to_dask
 from mgreduce._plan.schedule import Batch, Batching, OutputChunk, make_schedule
 from mgreduce._plan.sources import NOWHERE, InProcess, Resident, holders_of
 from mgreduce._plan.stages import Produced, Stage
@@ -84,7 +84,7 @@ class Placement:
 
         self.held: dict[str, KernelStage] = {}  # results that stay on the workers, by name
         self.portions: dict[Stage, list[Portion]] = {}  # for the stages that run on the workers
-        makers = {name: stage for stage in stages for name in stage.results}
+        makers = by_result(stages)
         for stage in kernels:
             holdable = {
                 need.name: maker

@@ -47,7 +47,7 @@ class Plan:
 
     def with_stages(self, new: Iterable[Stage]) -> Self:
         """The plan in which each new stage takes the place of those whose results it gives."""
-        makers = {name: stage for stage in new for name in stage.results}
+        makers = by_result(new)
         stages = dict.fromkeys(makers.get(stage.results[0], stage) for stage in self.stages)
         return replace(self, stages=tuple(stages))
 
@@ -65,6 +65,11 @@ class Plan:
 
     def __str__(self) -> str:
         return "\n".join(map(repr, self.stages))
+
+
+def by_result(stages: Iterable[Stage]) -> dict[str, Stage]:
+    """For the name of each of their results, the stage that makes it."""
+    return {name: stage for stage in stages for name in stage.results}
 
 
 def left_to_dask(stage: Stage) -> Iterator[Chunked]:

@@ -124,24 +124,23 @@ def _share_sweep(plan: Plan, stages: Sequence[KernelStage]) -> Plan:
     feeding = {need.name for stage in fed for need in stage.needs}
     # Quantiles would rather read again than hold their strips, unless they feed a later stage.
     stages = [s for s in stages if not s.request.selects or s in fed or feeding & {*s.results}]
-    families = list(groupby(_what_folds_read, stages).values())
+    families = list(groupby(_what_folds_read, map(_unstriped, stages)).values())
     by_dask = _read_too_often([family[0] for family in families])
     for family in families:
         if any(each.array.name in by_dask for each in family[0].called.large):
             plan = plan.with_stages(
-                replace(stage, inputs=tuple(map(read_by_dask, stage.inputs)))
-                for stage in map(_unstriped, family)
+                replace(stage, inputs=tuple(map(read_by_dask, stage.inputs))) for stage in family
             )
         elif len(family) > 1:
             firsts = tuple([stage.results[0] for stage in family])
-            plan = plan.with_stages(map(_unstriped, family))
+            plan = plan.with_stages(family)
             plan = replace(plan, together=(*plan.together, firsts))
     return plan
 
 
 def _what_folds_read(stage: KernelStage) -> Hashable:
     """Equal for the stages that one task can feed."""
-    if _unstriped(stage).from_dask or stage.request.unfolds or not stage.request.merges:
+    if stage.from_dask or stage.request.unfolds or not stage.request.merges:
         return stage
     return stage.whole.chunks, stage.called.device, *[each.key for each in stage.called.inputs]
 
