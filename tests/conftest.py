@@ -4,6 +4,7 @@ import signal
 from functools import cache
 from pathlib import Path
 
+import dask
 import emulation
 import hypothesis
 import pytest
@@ -14,6 +15,7 @@ from mgreduce._backends.compiled import libraries, toolchain
 from mgreduce._backends.cuda import backend as cuda_backend
 from mgreduce._backends.cuda import launch, runtime, selection, sizing
 from mgreduce._backends.cuda.driver import visible_gpus
+from mgreduce._files.formats.contiguous import ContiguousSource
 
 # Otherwise the path that a test takes would depend on which tests ran before it.
 os.environ.setdefault("MGREDUCE_COMPILE", "never")
@@ -148,6 +150,25 @@ def compiled(monkeypatch):
 def one_thread(monkeypatch):
     """For bounds on memory, since each thread has slabs of its own."""
     monkeypatch.setenv("MGREDUCE_THREADS", "1")
+
+
+@pytest.fixture
+def one_task_at_a_time():
+    with dask.config.set(scheduler="sync"):
+        yield
+
+
+@pytest.fixture
+def bytes_read(monkeypatch):
+    """The size of each read of a file whose values lie in one piece, such as a .npy file."""
+    sizes, read = [], ContiguousSource.read_into
+
+    def noted(self, box, out):
+        sizes.append(out.nbytes)
+        read(self, box, out)
+
+    monkeypatch.setattr(ContiguousSource, "read_into", noted)
+    return sizes
 
 
 @pytest.fixture

@@ -25,11 +25,7 @@ from mgreduce._plan import strips, task_sizes
 FIELD = volume((12, 10, 16), "f8") + 1
 EVERY_COMPUTE = pytest.mark.parametrize("compute", COMPUTES.values(), ids=COMPUTES)
 
-
-@pytest.fixture(autouse=True)
-def one_task_at_a_time():
-    with dask.config.set(scheduler="sync"):
-        yield
+pytestmark = pytest.mark.usefixtures("one_task_at_a_time")
 
 
 @pytest.fixture
@@ -41,21 +37,6 @@ def in_file(tmp_path):
         return mgreduce.open_volume(path, chunks=chunks)
 
     return put
-
-
-@pytest.fixture
-def bytes_read(in_file, monkeypatch):
-    """The size of each read of a .npy file."""
-    [stage] = planned([mgreduce.sum(in_file(FIELD, -1))])[0].stages
-    reader = type(stage.lead.file)
-    sizes, read = [], reader.read_into
-
-    def noted(self, box, out):
-        sizes.append(out.nbytes)
-        read(self, box, out)
-
-    monkeypatch.setattr(reader, "read_into", noted)
-    return sizes
 
 
 def times_read(*results):

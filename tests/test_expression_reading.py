@@ -16,7 +16,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 import mgreduce as mg
 from mgreduce._compat.graphs import Chunked
 from mgreduce._core.operations import UFUNCS
-from mgreduce._files.formats.contiguous import ContiguousSource
 from mgreduce._frontends.dask import inputs_of
 from mgreduce._plan.sources import result_in
 
@@ -272,18 +271,6 @@ def test_an_axis_of_one_element_with_an_empty_chunk():
 def test_an_index_of_no_axes_shares_a_launch():
     x = da.from_array(HOST, 3)[1, 1, 1]
     assert mg.compute(mg.sum(x), mg.argmax(x)) == (HOST[1, 1, 1], 0)
-
-
-@pytest.fixture
-def bytes_read(monkeypatch):
-    sizes, read = [], ContiguousSource.read_into
-
-    def noted(self, box, out):
-        sizes.append(out.nbytes)
-        read(self, box, out)
-
-    monkeypatch.setattr(ContiguousSource, "read_into", noted)
-    return sizes
 
 
 @pytest.mark.parametrize(

@@ -17,11 +17,7 @@ from mgreduce._cluster.memory import explaining_exhaustion
 from mgreduce._execute import stage_tasks, tasks
 from mgreduce._plan.schedule import Batching
 
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    with dask.config.set(scheduler="sync"):
-        yield
+pytestmark = pytest.mark.usefixtures("one_task_at_a_time")
 
 
 @st.composite

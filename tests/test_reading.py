@@ -20,7 +20,6 @@ from mgreduce._backends import reading
 from mgreduce._backends.cuda import staging
 from mgreduce._compat import files, workers
 from mgreduce._core import scratch, unread
-from mgreduce._files.formats.contiguous import ContiguousSource
 from mgreduce._files.formats.zarr.direct import UNWRITTEN, SimpleEncoding
 from mgreduce._plan import task_sizes
 
@@ -51,18 +50,6 @@ def device(backend):
 def small_parts(monkeypatch):
     monkeypatch.setattr(reading, "PART_BYTES", 700)
     monkeypatch.setattr(task_sizes, "_LEAST_TASK_BYTES", 4000)
-
-
-@pytest.fixture
-def bytes_read(monkeypatch):
-    sizes, read = [], ContiguousSource.read_into
-
-    def noted(self, box, out):
-        sizes.append(out.nbytes)
-        read(self, box, out)
-
-    monkeypatch.setattr(ContiguousSource, "read_into", noted)
-    return sizes
 
 
 @pytest.fixture
