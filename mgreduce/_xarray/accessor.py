@@ -6,14 +6,14 @@ from typing import Any
 
 from xarray.groupers import BinGrouper
 
-from mgreduce.xarray import _groupers
-from mgreduce.xarray._groups import Grouped
-from mgreduce.xarray._histograms import histogram
-from mgreduce.xarray._pairs import corr, cov
-from mgreduce.xarray._positions import label_finder
-from mgreduce.xarray._quantiles import quantile
-from mgreduce.xarray._reducing import Arguments, Statistics, over_dimensions
-from mgreduce.xarray._windows import Coarsened
+from mgreduce._xarray.groupers import named, resampled
+from mgreduce._xarray.groups import Grouped
+from mgreduce._xarray.histograms import histogram
+from mgreduce._xarray.pairs import corr, cov
+from mgreduce._xarray.positions import label_finder
+from mgreduce._xarray.quantiles import quantile
+from mgreduce._xarray.reducing import Arguments, Statistics, over_dimensions
+from mgreduce._xarray.windows import Coarsened
 
 
 def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -47,7 +47,7 @@ class Accessor(Statistics):
         names to xarray's groupers, which may also be keywords.
         """
         _require_off(squeeze=squeeze, eagerly_compute_group=eagerly_compute_group)
-        return Grouped(self._data, _groupers.named(group, groupers))
+        return Grouped(self._data, named(group, groupers))
 
     def groupby_bins(
         self,
@@ -82,9 +82,7 @@ class Accessor(Statistics):
     ) -> Grouped:
         """The statistics of each period, as in xarray's `resample(time="1YS")`."""
         periods = _either(indexer, indexer_kwargs, "resample", 'time="1YS"')
-        chosen = _groupers.resampled(
-            periods, closed=closed, label=label, offset=offset, origin=origin
-        )
+        chosen = resampled(periods, closed=closed, label=label, offset=offset, origin=origin)
         return Grouped(self._data, [chosen], skipna)
 
     def coarsen(

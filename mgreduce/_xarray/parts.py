@@ -7,9 +7,9 @@ from typing import Any
 
 import xarray as xr
 
-from mgreduce.xarray._operands import is_numeric
-from mgreduce.xarray._other_values import statistics_of_other_values
-from mgreduce.xarray._reducing import STATISTIC_KEYWORDS, Arguments, assembled, reduce_array
+from mgreduce._xarray.operands import is_numeric
+from mgreduce._xarray.other_values import statistics_of_other_values
+from mgreduce._xarray.reducing import STATISTIC_KEYWORDS, Arguments, assembled, reduce_array
 
 _KEYWORDS = ("where", *STATISTIC_KEYWORDS, "device", "reproducible", "split_every")
 

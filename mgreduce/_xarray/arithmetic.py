@@ -10,10 +10,10 @@ from mgreduce._backends import moving
 from mgreduce._compat.graphs import meta_of
 from mgreduce._compat.table_rows import in_one_chunk, take_rows
 from mgreduce._core.bins import NO_GROUP
-from mgreduce.xarray._groupers import Key
-from mgreduce.xarray._operands import is_numeric
-from mgreduce.xarray._other_values import is_of_pandas
-from mgreduce.xarray._results import placed_like
+from mgreduce._xarray.groupers import Key
+from mgreduce._xarray.operands import is_numeric
+from mgreduce._xarray.other_values import is_of_pandas
+from mgreduce._xarray.results import placed_like
 
 
 def combined(function: Callable[[Any, Any], Any], data: Any, key: Key, table: Any) -> Any:

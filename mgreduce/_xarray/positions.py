@@ -10,9 +10,9 @@ import xarray as xr
 import mgreduce
 from mgreduce._compat.arrays import is_lazy
 from mgreduce._frontends.decisions import applied
-from mgreduce.xarray._operands import dimensions, is_numeric, plain
-from mgreduce.xarray._other_values import is_time
-from mgreduce.xarray._reducing import Arguments
+from mgreduce._xarray.operands import dimensions, is_numeric, plain
+from mgreduce._xarray.other_values import is_time
+from mgreduce._xarray.reducing import Arguments
 
 _UNFOUND = -1
 

@@ -11,11 +11,11 @@ import mgreduce
 from mgreduce._api.array_keywords import as_where
 from mgreduce._api.by_group import stats_of_windows
 from mgreduce._api.scalar_keywords import as_count
-from mgreduce.xarray._operands import coordinates_without, dimensions
-from mgreduce.xarray._other_values import alone, xarray_statistic
-from mgreduce.xarray._parts import Parts, keeping_attrs
-from mgreduce.xarray._reducing import Arguments, Statistics, values_of
-from mgreduce.xarray._results import is_extreme, labelled, nan_unless, with_room_for_nan
+from mgreduce._xarray.operands import coordinates_without, dimensions
+from mgreduce._xarray.other_values import alone, xarray_statistic
+from mgreduce._xarray.parts import Parts, keeping_attrs
+from mgreduce._xarray.reducing import Arguments, Statistics, values_of
+from mgreduce._xarray.results import is_extreme, labelled, nan_unless, with_room_for_nan
 
 _BACKWARDS = slice(None, None, -1)
 _BLIND_TO_PADDING = ("count", "count_nonzero", "any", "all", "argmin", "argmax")

@@ -14,7 +14,7 @@ from toolz import concat
 
 from mgreduce._api.by_name import reduce_named
 from mgreduce._api.table import STATISTICS, check_takes_weights, look_up, selects
-from mgreduce.xarray._operands import (
+from mgreduce._xarray.operands import (
     aligned,
     dimensions,
     is_nullable,
@@ -24,13 +24,13 @@ from mgreduce.xarray._operands import (
     repeated_for,
     sizes_with,
 )
-from mgreduce.xarray._other_values import (
+from mgreduce._xarray.other_values import (
     alone,
     counts_and_truths,
     statistics_of_other_values,
     xarray_statistic,
 )
-from mgreduce.xarray._results import is_extreme, promoted
+from mgreduce._xarray.results import is_extreme, promoted
 
 # `mgreduce.stats`, or the like of it: it takes the data, names, axes and keywords.
 Reducer = Callable[..., dict[str, Any]]

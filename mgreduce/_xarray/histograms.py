@@ -10,7 +10,7 @@ import xarray as xr
 import mgreduce
 from mgreduce._api.array_keywords import as_where
 from mgreduce._compat.arrays import as_array, is_lazy
-from mgreduce.xarray._operands import (
+from mgreduce._xarray.operands import (
     aligned,
     coordinates_without,
     dimensions,
@@ -20,7 +20,7 @@ from mgreduce.xarray._operands import (
     repeated_for,
     sizes_with,
 )
-from mgreduce.xarray._results import labelled
+from mgreduce._xarray.results import labelled
 
 
 def histogram(

@@ -8,7 +8,7 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
-from mgreduce.xarray._accessor import Accessor, ArrayAccessor
+from mgreduce._xarray.accessor import Accessor, ArrayAccessor
 
 __all__: list[str] = []
 

@@ -7,8 +7,8 @@ import dask.array as da
 import xarray as xr
 
 import mgreduce
-from mgreduce.xarray._operands import along_axes_of, checked_weights, dimensions, lined_up, plain
-from mgreduce.xarray._reducing import allowing_empty_slices
+from mgreduce._xarray.operands import along_axes_of, checked_weights, dimensions, lined_up, plain
+from mgreduce._xarray.reducing import allowing_empty_slices
 
 
 def cov(

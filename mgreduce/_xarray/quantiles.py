@@ -9,10 +9,10 @@ import xarray as xr
 
 import mgreduce
 from mgreduce._frontends.decisions import applied
-from mgreduce.xarray._operands import aligned, dimensions, is_numeric, lined_up, plain
-from mgreduce.xarray._other_values import by_way_of_numbers, has_statistic, is_time, skips_missing
-from mgreduce.xarray._reducing import allowing_empty_slices
-from mgreduce.xarray._results import labelled
+from mgreduce._xarray.operands import aligned, dimensions, is_numeric, lined_up, plain
+from mgreduce._xarray.other_values import by_way_of_numbers, has_statistic, is_time, skips_missing
+from mgreduce._xarray.reducing import allowing_empty_slices
+from mgreduce._xarray.results import labelled
 
 QUANTILE = "quantile"
 

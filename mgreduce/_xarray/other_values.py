@@ -11,10 +11,10 @@ import numpy as np
 import xarray as xr
 
 from mgreduce._api.table import selects
-from mgreduce.xarray._results import TRUTHS
+from mgreduce._xarray.results import TRUTHS
 
 if TYPE_CHECKING:
-    from mgreduce.xarray._reducing import Arguments
+    from mgreduce._xarray.reducing import Arguments
 
     Reduce = Callable[[Any, Arguments], dict[str, Any]]
     ByXarray = Callable[[xr.Variable, str, Arguments], Any]

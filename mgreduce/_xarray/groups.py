@@ -14,26 +14,26 @@ from xarray.core.groupby import GroupBy
 import mgreduce
 from mgreduce._core.bins import NO_GROUP
 from mgreduce._frontends.decisions import applied
-from mgreduce.xarray._arithmetic import combined
-from mgreduce.xarray._groupers import Choice, Key, joint_codes, key_of
-from mgreduce.xarray._operands import coordinates_without, dimensions, is_numeric, plain
-from mgreduce.xarray._other_values import (
+from mgreduce._xarray.arithmetic import combined
+from mgreduce._xarray.groupers import Choice, Key, joint_codes, key_of
+from mgreduce._xarray.operands import coordinates_without, dimensions, is_numeric, plain
+from mgreduce._xarray.other_values import (
     alone,
     counts_and_truths,
     is_of_pandas,
     statistics_of_other_values,
     xarray_statistic,
 )
-from mgreduce.xarray._parts import Parts, keeping_attrs
-from mgreduce.xarray._quantiles import QUANTILE, as_shares, is_reduced, joined, percentile_names
-from mgreduce.xarray._reducing import (
+from mgreduce._xarray.parts import Parts, keeping_attrs
+from mgreduce._xarray.quantiles import QUANTILE, as_shares, is_reduced, joined, percentile_names
+from mgreduce._xarray.reducing import (
     Arguments,
     Statistics,
     array_over_dimensions,
     over_dimensions,
     values_of,
 )
-from mgreduce.xarray._results import is_extreme, labelled, nan_unless, promoted
+from mgreduce._xarray.results import is_extreme, labelled, nan_unless, promoted
 
 _JOINT, _MEMBER = "__joint_code__", "__member__"
 
