@@ -1,5 +1,6 @@
 """Everything public, which the package hands out on first use."""
 
+from mgreduce._accelerate.switch import accelerate as accelerate
 from mgreduce._api.by_group import coarsen as coarsen
 from mgreduce._api.by_group import stats_by as stats_by
 from mgreduce._api.by_name import stats as stats

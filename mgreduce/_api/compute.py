@@ -18,6 +18,7 @@ from toolz import concat, groupby
 from mgreduce._backends import moving
 from mgreduce._compat.arrays import Unevaluated, as_array, lazily_on_host
 from mgreduce._compat.graphs import Chunked, graph_of_delayed, has_layers
+from mgreduce._compat.rebinding import originals
 from mgreduce._execute.direct.run import run_directly
 from mgreduce._execute.graph import Graph
 from mgreduce._execute.local import delivered, run_stage
@@ -93,6 +94,7 @@ def planned(things: Sequence[Any]) -> tuple[Plan, dict[int, tuple[Produced, da.A
     return share_launches(Plan.of([result for result, _ in wanted.values()], graphs)), wanted, rest
 
 
+@originals()  # under `accelerate`, `dask.compute` would come back here
 def compute_each(things: list[Any], kwargs: dict[str, Any]) -> list[Any]:
     asks_for_scheduler = any(v is not None for k, v in kwargs.items() if k not in _HARMLESS)
     plan, wanted, rest = planned(things)

@@ -15,6 +15,7 @@ from mgreduce._cluster.devices import DeviceChoice, choose_device
 from mgreduce._cluster.memory import require_room_for
 from mgreduce._compat.arrays import is_lazy, without_expression
 from mgreduce._compat.graphs import Chunked, intercept_compute
+from mgreduce._compat.rebinding import wants_originals
 from mgreduce._compat.workers import this_worker
 from mgreduce._core.fusion import fused
 from mgreduce._core.groups import Labels
@@ -95,7 +96,8 @@ def results_of(
         elif isinstance(stage.lead, Resident) and has_scattered_slices(stage):
             stage = stage_for(arrays, movable_inputs_of)
     stage.require_room()
-    intercept_compute(holds_results, compute_each)
+    if not wants_originals():  # `accelerate` has a hook of its own, which it can take back
+        intercept_compute(holds_results, compute_each)
     return lazy_results(stage)
 
 

@@ -335,6 +335,24 @@ def rechunked(array: Chunked, chunks: tuple[tuple[Any, ...], ...]) -> Chunked:
     return array._replace(graph=found.dask, name=found.name, chunks=found.chunks)
 
 
+def recut(array: da.Array, chunks: tuple[tuple[int, ...], ...]) -> da.Array:
+    """As `array.rechunk(chunks)`, but its tasks are made only when Dask looks at them."""
+    whole = Chunked.of(array)
+    name = f"recut-{tokenize(whole.key, chunks)}"
+
+    def tasks() -> dict[Any, Any]:
+        cut = rechunked(whole, chunks)
+        added = (layer for key, layer in cut.graph.layers.items() if key not in whole.graph.layers)
+        made = {key: task for layer in added for key, task in layer.items()}
+        # Dask's own names for them could meet those of a rechunk that the user asks for.
+        renamed = {key: (name, *key[1:]) for key in cut.keys}
+        renamed |= {key: (f"part-{name}", n) for n, key in enumerate(made) if key not in renamed}
+        return {renamed[k]: task.substitute(renamed, renamed[k]) for k, task in made.items()}
+
+    graph = with_layer(whole.graph, name, DeferredLayer(tasks), whole.name)
+    return da.Array(graph, name, chunks, meta=meta_of(array))
+
+
 def restricted(array: da.Array, workers: Mapping[Any, list[str]]) -> tuple[da.Array, list[Any]]:
     """The array, optimized, with each chunk bound to its workers. Then all the keys so bound."""
     tasks = dict(array.__dask_optimize__(array.dask, list(workers)))

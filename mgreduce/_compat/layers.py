@@ -55,6 +55,10 @@ class LayerStep(NamedTuple):
     constant: np.generic | None = None  # the value of every element, if it has no branch
 
 
+# For each layer that only cuts another array's chunks into smaller ones, that array's name.
+cutting_layers: ByIdentity[str] = ByIdentity()
+
+
 def operation_of(array: Chunked) -> str:
     """What the user did to make an array, as far as the name of its layer tells."""
     name = key_split(array.name)
@@ -70,6 +74,9 @@ def read_layer(array: Chunked, exact_only: bool) -> LayerStep:
     if layer is not None and (noted := lookup_layers.get(layer)) and not layer.annotations:
         table = _described(noted[0], array), broadcasting(array.shape, array.shape)
         return LayerStep(None, [table], cuts=True, lookup=noted[1])
+    if layer is not None and (whole := cutting_layers.get(layer)):
+        view = broadcasting(array.shape, array.shape)
+        return LayerStep(None, [(_described(whole, array), view)], cuts=True)
     if layer is None or type(layer) not in (Blockwise, MaterializedLayer):
         raise UnreadableLayerError(f"{operation_of(array)} is not elementwise")
     if layer.annotations:

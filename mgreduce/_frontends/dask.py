@@ -1,14 +1,22 @@
 """Reads the steps and views out of Dask arrays' graphs, down to the sources that make them."""
 
 from collections.abc import Hashable, Sequence
+from itertools import accumulate
 from math import prod
 from typing import Any
 
+import dask.array as da
 import numpy as np
 
 from mgreduce._cluster.devices import DeviceChoice
-from mgreduce._compat.graphs import Chunked, rechunked, usual_chunk_bytes
-from mgreduce._compat.layers import UNSIZED, LayerStep, UnreadableLayerError, read_layer
+from mgreduce._compat.graphs import Chunked, rechunked, recut, top_layer, usual_chunk_bytes
+from mgreduce._compat.layers import (
+    UNSIZED,
+    LayerStep,
+    UnreadableLayerError,
+    cutting_layers,
+    read_layer,
+)
 from mgreduce._core.calls import Elementwise, Literal, lowered
 from mgreduce._core.dtypes import native
 from mgreduce._core.request import map_request
@@ -25,6 +33,7 @@ from mgreduce._plan.sources import (
     Uncomputed,
     fitness_to_lead,
     holds_results,
+    mark,
     result_in,
     results_under,
     source_of,
@@ -87,6 +96,19 @@ def result_behind(array: Any) -> Produced | None:
     )
     result = _mapped(chunked, is_exact)
     return result if result and result.stage.needs else None
+
+
+def in_chunks(result: da.Array, chunks: tuple[tuple[int, ...], ...]) -> da.Array:
+    """A lazy result in the chunks that Dask would have given it. A plan pays nothing for that."""
+    if result.chunks == chunks:
+        return result
+    array = recut(result, chunks)
+    pairs = zip(result.chunks, chunks, strict=True)
+    if all(0 not in new and {*accumulate(old)} <= {*accumulate(new)} for old, new in pairs):
+        cutting_layers[top_layer(array)] = result.name
+    if produced := result_behind(result):
+        mark(array, produced)
+    return array
 
 
 def _mapped(array: Chunked, exact_only: bool) -> Produced | None:

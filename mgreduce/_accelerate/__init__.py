@@ -1,0 +1,1 @@
+"""`accelerate`: runs unchanged Dask and xarray code on mgreduce."""

@@ -1,0 +1,68 @@
+"""What `accelerate` took over and what it left to Dask, and which reports a thread adds to."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable
+from types import TracebackType
+from typing import Self
+
+open_reports: list["Report"] = []  # in the order in which they were opened
+_counting = threading.Lock()
+
+
+class Report:
+    """What `accelerate` has done so far. Print it.
+
+    Attributes
+    ----------
+    taken
+        How often each operation was taken over, by its name.
+    left
+        An (operation, reason) pair for each kind of thing that was left to Dask.
+    """
+
+    def __init__(self, strict: bool, close: Callable[["Report"], None]) -> None:
+        self.taken: Counter[str] = Counter()
+        self.left: list[tuple[str, str]] = []
+        self._strict, self._close, self._thread = strict, close, threading.current_thread()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._close(self)
+
+    def __repr__(self) -> str:
+        taken = ", ".join(f"{name} ({count})" for name, count in self.taken.most_common())
+        left = "".join(f"\n  {operation}: {reason}" for operation, reason in self.left)
+        return f"Taken over by mgreduce: {taken or 'nothing'}\nLeft to Dask:{left or ' nothing'}"
+
+
+def note_taken(operation: str) -> None:
+    with _counting:
+        for report in _reports_for_this_thread():
+            report.taken[operation] += 1
+
+
+def note_left(operation: str, reason: str, is_reduction: bool = True) -> None:
+    """Raises for a reduction, if the innermost `accelerate` is strict."""
+    with _counting:
+        reports = _reports_for_this_thread()
+        for report in reports:
+            if (operation, reason) not in report.left:
+                report.left.append((operation, reason))
+    if is_reduction and reports and reports[-1]._strict:
+        raise NotImplementedError(
+            f"mgreduce can't take over {operation}, since {reason}. Without strict=True, Dask "
+            "runs it."
+        )
+
+
+def _reports_for_this_thread() -> list[Report]:
+    """The main thread's reports and then its own. One with none works for those that have some."""
+    reports, thread, main = list(open_reports), threading.current_thread(), threading.main_thread()
+    own = [report for report in reports if report._thread is thread]
+    outer = [report for report in reports if report._thread is main and thread is not main]
+    return outer + own or reports

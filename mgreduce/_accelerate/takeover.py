@@ -1,0 +1,155 @@
+"""How one of Dask's or xarray's functions is taken over, and how a call of it is handed back."""
+
+import copy
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
+from math import isnan
+from typing import Any, NamedTuple
+
+import dask
+import dask.array as da
+
+from mgreduce._accelerate.report import note_left, note_taken, open_reports
+from mgreduce._api.compute import arrays_in
+from mgreduce._compat.graphs import ByIdentity, Chunked, has_layers, meta_of, top_layer
+from mgreduce._compat.rebinding import originals, wants_originals
+from mgreduce._core.dtypes import supported
+
+# For the layer of each result that was taken over, a function that builds Dask's own array.
+dask_alternatives: ByIdentity[Callable[[], da.Array]] = ByIdentity()
+
+
+class Declined(Exception):
+    """The call is left to Dask or xarray. Its text says why, in words that follow "since"."""
+
+
+class Takeover(NamedTuple):
+    """A function of Dask's or a method of xarray's, and what `accelerate` runs in its place.
+
+    `replacement` is given those arguments of the original that it names, with their defaults. A
+    call that sets any other is declined. It returns `NotImplemented` where nothing is lazy, which
+    isn't reported. It raises `Declined` for all that it doesn't know to be the same in mgreduce,
+    bad arguments included, so that the errors are the original's. While it runs, every function
+    is the original.
+    """
+
+    owner: Any  # a module or a class
+    name: str
+    operation: str  # as the report names it
+    replacement: Callable[..., Any]
+
+    @classmethod
+    def never(cls, owner: Any, name: str, operation: str, reason: str) -> "Takeover":
+        """A reduction that mgreduce doesn't have. It is only reported."""
+
+        def decline() -> Any:
+            raise Declined(reason)
+
+        return cls(owner, name, operation, decline)
+
+    def stand_in(self) -> Callable[..., Any]:
+        original = getattr(self.owner, self.name)
+        signature = inspect.signature(original)
+        known = inspect.signature(self.replacement).parameters
+
+        def attempt(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+            if not any(map(_is_lazy, (*arguments, *keywords.values()))):
+                return NotImplemented
+            try:
+                bound = signature.bind(*arguments, **keywords)
+            except TypeError:
+                return NotImplemented
+            for name, value in bound.arguments.items() if known else ():
+                if name not in known and value is not signature.parameters[name].default:
+                    raise Declined(f"it was given {name}")
+            bound.apply_defaults()
+            return self.replacement(**{k: v for k, v in bound.arguments.items() if k in known})
+
+        @wraps(original)
+        def stand_in(*arguments: Any, **keywords: Any) -> Any:
+            if not open_reports or wants_originals():
+                return original(*arguments, **keywords)
+            reason = None
+            with originals():
+                try:
+                    result = attempt(arguments, keywords)
+                except Declined as declined:
+                    reason = str(declined)
+                if reason is not None:
+                    result = original(*arguments, **keywords)
+                    note_left(self.operation, reason)
+                    return result
+            if result is NotImplemented:
+                return original(*arguments, **keywords)
+            note_taken(self.operation)
+            _note_alternatives(result, original, arguments, keywords)
+            return result
+
+        return stand_in
+
+
+# Where xarray's GroupBy, Weighted, Coarsen and Rolling keep their data.
+_HOLDING = ("obj", "_obj", "_original_obj")
+
+
+def _is_lazy(argument: Any) -> bool:
+    if type(argument) in (list, tuple):
+        return any(map(_is_lazy, argument))
+    return any(map(dask.is_dask_collection, (argument, *_held_by(argument).values())))
+
+
+def _held_by(argument: Any) -> dict[str, Any]:
+    names = [name for name in _HOLDING if hasattr(type(argument), name)]
+    return {name: getattr(argument, name, None) for name in names}
+
+
+def _snapshot(argument: Any) -> Any:
+    """A copy that shares its data, since Dask's and xarray's objects can be changed in place."""
+    if type(argument) in (list, tuple):
+        return type(argument)(map(_snapshot, argument))
+    if not _is_lazy(argument):
+        return argument
+    copied = copy.copy(argument)
+    for name, held in _held_by(argument).items():
+        setattr(copied, name, copy.copy(held))
+    return copied
+
+
+def _note_alternatives(
+    result: Any, original: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any]
+) -> None:
+    arguments = _snapshot(arguments)
+    keywords = {name: _snapshot(value) for name, value in keywords.items() if name != "out"}
+
+    def as_dask_builds(number: int) -> da.Array:
+        with originals():
+            return _arrays_of(original(*arguments, **keywords))[number]
+
+    given = {id(top_layer(each)) for each in arrays_in(arguments) if isinstance(each, da.Array)}
+    for number, array in enumerate(_arrays_of(result)):
+        layer = top_layer(array) if isinstance(array, da.Array) else None
+        if layer is not None and id(layer) not in given:
+            dask_alternatives[layer] = partial(as_dask_builds, number)
+
+
+def _arrays_of(result: Any) -> list[Any]:
+    return arrays_in(result if isinstance(result, tuple | list) else [result])
+
+
+def require_plain(*arrays: Any) -> None:
+    """Declines all but Dask arrays of numbers, in NumPy or CuPy chunks whose sizes are known."""
+    for array in arrays:
+        if type(array) is not da.Array or not has_layers(array):
+            raise Declined(f"it was given a {type(array).__name__}")
+        chunked = Chunked.of(array)
+        if not (chunked.on_gpu or chunked.kind == "numpy.ndarray"):
+            raise Declined(f"the chunks are of type {type(meta_of(array)).__name__}")
+        try:
+            supported(array.dtype)
+        except TypeError:
+            raise Declined(f"the values are of type {array.dtype}") from None
+        if isnan(array.size):
+            raise Declined("the sizes of the chunks are unknown")
+        if not array.size:
+            raise Declined("the array is empty")
