@@ -12,7 +12,7 @@ from mgreduce._xarray.histograms import histogram
 from mgreduce._xarray.pairs import corr, cov
 from mgreduce._xarray.positions import label_finder
 from mgreduce._xarray.quantiles import quantile
-from mgreduce._xarray.reducing import Arguments, Statistics, over_dimensions
+from mgreduce._xarray.reducing import OverDimensions
 from mgreduce._xarray.windows import Coarsened
 
 
@@ -21,16 +21,13 @@ def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
     return wraps(function)(lambda self, *args, **kwargs: function(self._data, *args, **kwargs))
 
 
-class Accessor(Statistics):
+class Accessor(OverDimensions):
     """mgreduce's statistics by dimension name."""
 
     quantile = _as_method(quantile)
     histogram = _as_method(histogram)
     idxmin = _as_method(label_finder("min"))
     idxmax = _as_method(label_finder("max"))
-
-    def _reduce(self, data: Any, call: Arguments) -> dict[str, Any]:
-        return over_dimensions(data, call)
 
     def groupby(
         self,

@@ -8,7 +8,7 @@ import xarray as xr
 
 import mgreduce
 from mgreduce._xarray.operands import along_axes_of, checked_weights, dimensions, lined_up, plain
-from mgreduce._xarray.reducing import allowing_empty_slices
+from mgreduce._xarray.reducing import allowing_empty_slices, statistic_of
 
 
 def cov(
@@ -79,7 +79,7 @@ class _Pair:
         """Counts the pairs in which neither value is missing, whether or not they have a weight."""
         complete = self._unweighted[0].notnull() & self._unweighted[1].notnull()
         dims = [name for name in self._dims if name in complete.dims]
-        return complete.mgreduce.count_nonzero(dims, **self._options_for(complete))
+        return statistic_of(complete, "count_nonzero", dims, **self._options_for(complete))
 
     def _options_for(self, array: Any) -> dict[str, Any]:
         if not isinstance(where := self._options.get("where"), xr.DataArray):

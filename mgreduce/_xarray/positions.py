@@ -12,7 +12,7 @@ from mgreduce._compat.arrays import is_lazy
 from mgreduce._frontends.decisions import applied
 from mgreduce._xarray.operands import dimensions, is_numeric, plain
 from mgreduce._xarray.other_values import is_time
-from mgreduce._xarray.reducing import Arguments
+from mgreduce._xarray.reducing import Arguments, statistic_of
 
 _UNFOUND = -1
 
@@ -65,7 +65,7 @@ def _of_array(call: Arguments, fill_value: Any, array: Any) -> Any:
         numbers = xr.DataArray(np.append(np.arange(labels.size), _UNFOUND))
         filler = () if fill_value is None else (fill_value,)
         labels = labels[numbers].where(numbers != _UNFOUND, *filler)
-    [positions] = array.mgreduce.stats(name, dim, skipna=False, **options).data_vars.values()
+    positions = statistic_of(array, name, dim, skipna=False, **options)
     # Labels such as times and strings can only be on the host.
     look_up = partial(_taken, labels.values)
     meta = np.empty((0,) * positions.ndim, labels.dtype)

@@ -136,7 +136,19 @@ for _name in (*STATISTICS, "median"):
         setattr(Statistics, _name, _method(_name))
 
 
-def over_dimensions(data: Any, call: Arguments) -> dict[str, Any]:
+class OverDimensions(Statistics):
+    """The statistics of whole dimensions."""
+
+    def _reduce(self, data: Any, call: Arguments) -> dict[str, Any]:
+        return _over_dimensions(data, call)
+
+
+def statistic_of(data: Any, name: str, dim: Any = None, **keywords: Any) -> Any:
+    """The accessor's method of that name, which works without the accessor being registered."""
+    return _method(name)(OverDimensions(data), dim, **keywords)
+
+
+def _over_dimensions(data: Any, call: Arguments) -> dict[str, Any]:
     if isinstance(data, xr.DataArray):
         return _of_any_values(data, call)
     frame = data.drop_dims([name for name in call.dims if name in data.dims])
