@@ -140,7 +140,7 @@ class OverDimensions(Statistics):
     """The statistics of whole dimensions."""
 
     def _reduce(self, data: Any, call: Arguments) -> dict[str, Any]:
-        return _over_dimensions(data, call)
+        return over_dimensions(data, call)
 
 
 def statistic_of(data: Any, name: str, dim: Any = None, **keywords: Any) -> Any:
@@ -148,7 +148,7 @@ def statistic_of(data: Any, name: str, dim: Any = None, **keywords: Any) -> Any:
     return _method(name)(OverDimensions(data), dim, **keywords)
 
 
-def _over_dimensions(data: Any, call: Arguments) -> dict[str, Any]:
+def over_dimensions(data: Any, call: Arguments) -> dict[str, Any]:
     if isinstance(data, xr.DataArray):
         return _of_any_values(data, call)
     frame = data.drop_dims([name for name in call.dims if name in data.dims])
