@@ -12,6 +12,8 @@ def main() -> int:
     gc.disable()  # imports make many objects and no garbage
     if sys.argv[1:2] in (["reduce"], ["info"]) and not {"-h", "--help"} & {*sys.argv}:
         _import_without("dask.array", _UNNEEDED_FOR_FILES)
+    if sys.argv[1:2] == ["run"] and not {"-h", "--help"} & {*sys.argv[2:3]}:
+        importlib.import_module("mgreduce._cli.script")
     from mgreduce import _cli
 
     gc.freeze()  # so that later collections skip them too

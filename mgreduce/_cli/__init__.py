@@ -11,10 +11,14 @@ from mgreduce._cli.flags import build_parser
 def main(argv: Sequence[str] | None = None) -> int:
     """Without `argv` it is the program itself, and may end the process."""
     is_program = argv is None
+    arguments = build_parser().parse_args(argv)
+    # The imports below load Dask, which `--help` needn't wait for.
+    if "script" in arguments:  # Its streams, warnings and errors must stay as Python has them.
+        from mgreduce._cli import script
+
+        return script.run(arguments)
     if is_program and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    arguments = build_parser().parse_args(argv)
-    # These import Dask, which `--help` needn't wait for.
     from mgreduce._cli.running import PIPE_CLOSED, run_command
     from mgreduce._execute.sinks import threads_are_busy
 

@@ -21,9 +21,30 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"mgreduce {mgreduce.__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for add_command in (_add_reduce, _add_info, _add_demo, bench.register):
+    for add_command in (_add_run, _add_reduce, _add_info, _add_demo, bench.register):
         add_command(subparsers)
     return parser
+
+
+def _add_run(subparsers: argparse._SubParsersAction) -> None:
+    parser = subparsers.add_parser(
+        "run",
+        help="run a Dask or xarray script, with its reductions on mgreduce",
+        description="Run a script as Python does, under mgreduce.accelerate().",
+        usage="%(prog)s [-h] [--report] [--strict] SCRIPT [ARGUMENT ...]",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "script", nargs=argparse.PARSER, metavar="SCRIPT", help="all that follows is the script's"
+    )
+    parser.add_argument(
+        "--report",
+        action="store_true",
+        help="at the end, print to stderr what was taken over and what was left to Dask",
+    )
+    parser.add_argument(
+        "--strict", action="store_true", help="fail where a reduction would be left to Dask"
+    )
 
 
 def _add_info(subparsers: argparse._SubParsersAction) -> None:
