@@ -1,24 +1,135 @@
-"""Sends `compute` and `persist` through the plan, while `accelerate` lasts."""
+"""Sends `compute`, `persist` and conversions to NumPy through the plan, under `accelerate`."""
 
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Callable, Iterator
+from functools import partial, wraps
 from typing import Any
 
 import dask
+import dask.array as da
+from distributed import Client
 
-from mgreduce._accelerate.report import open_reports
-from mgreduce._api.compute import compute
-from mgreduce._compat.rebinding import originals, wants_originals
+from mgreduce._accelerate.persisting import fused_for_persist, worthwhile_stage
+from mgreduce._accelerate.report import note_left
+from mgreduce._accelerate.takeover import dask_alternatives, declined_layers
+from mgreduce._api.compute import (
+    Planned,
+    arrays_in,
+    compute_planned,
+    planned,
+    to_host,
+    with_collections,
+    with_values,
+)
+from mgreduce._compat.graphs import Chunked, has_layers, with_alternatives
+from mgreduce._compat.layers import UnreadableLayerError, is_step, operation_of, read_layer
+from mgreduce._compat.rebinding import is_rebound, originals
+from mgreduce._compat.workers import can_ask, scheduling_client
+from mgreduce._core.errors import UndeclaredChunkError
+from mgreduce._frontends.dask import inputs_of
+from mgreduce._plan.plan import left_to_dask
+from mgreduce._plan.sources import Uncomputed
 
 
 def stand_ins() -> list[tuple[Any, str, Callable[..., Any]]]:
-    original = dask.base.compute
+    hooks: list[tuple[Any, str, Callable[..., Any]]] = [
+        (dask.base, "compute", _compute),
+        (dask.base, "persist", _persist),
+        (Client, "persist", _persist_on_client),
+        (da.Array, "__array__", _to_numpy),
+    ]
+    return [(owner, name, _hooked(getattr(owner, name), hook)) for owner, name, hook in hooks]
 
+
+def _hooked(original: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
     def stand_in(*arguments: Any, **keywords: Any) -> Any:
-        if not open_reports or wants_originals():
+        if not is_rebound():
             return original(*arguments, **keywords)
-        with originals():
-            return compute(*arguments, **keywords)
+        return hook(original, *arguments, **keywords)
 
-    return [(dask.base, "compute", stand_in)]
+    return stand_in
+
+
+def _compute(original: Callable[..., Any], *things: Any, **keywords: Any) -> Any:
+    def through_the_plan(collections: list[Any]) -> list[Any]:
+        how = planned(collections, worthwhile_stage)
+        _note_steps(how)
+        return compute_planned(collections, how, keywords)
+
+    return _or_as_dask_would(through_the_plan, original, things, keywords)
+
+
+def _persist(original: Callable[..., Any], *things: Any, **keywords: Any) -> Any:
+    def through_the_plan(collections: list[Any]) -> list[Any]:
+        fused, how = fused_for_persist(collections, keywords)
+        _note_steps(how)
+        return original(*fused, **keywords | {"traverse": False})
+
+    return _or_as_dask_would(through_the_plan, original, things, keywords)
+
+
+def _persist_on_client(
+    original: Callable[..., Any], client: Client, collections: Any, *options: Any, **keywords: Any
+) -> Any:
+    def persist(*things: Any, **_: Any) -> Any:
+        return original(client, things, *options, **keywords)
+
+    is_many = type(collections) in (list, tuple)
+    things = collections if is_many else [collections]
+    if not all(map(dask.is_dask_collection, things)):
+        return original(client, collections, *options, **keywords)
+    is_default = can_ask(client) and scheduling_client() is client
+    persisted = _persist(persist, *things, scheduler=None if is_default else client)
+    return list(persisted) if is_many else persisted[0]
+
+
+def _to_numpy(
+    original: Callable[..., Any], array: da.Array, *arguments: Any, **keywords: Any
+) -> Any:
+    """`.values` and `np.asarray` of an array whose chunks are on GPUs, which CuPy would refuse."""
+    is_on_gpu = has_layers(array) and Chunked.of(array).on_gpu
+    return original(to_host(array) if is_on_gpu else array, *arguments, **keywords)
+
+
+@originals()
+def _or_as_dask_would(
+    run: Callable[[list[Any]], list[Any]],
+    original: Callable[..., Any],
+    things: tuple[Any, ...],
+    keywords: dict[str, Any],
+) -> Any:
+    """Dask's reductions take chunks of any dtype, shape and mask, and scripts rely on that."""
+
+    def attempt(collections: list[Any]) -> Any:
+        try:
+            return run(collections)
+        except UndeclaredChunkError as error:
+            note_left(original.__name__, f"the chunks aren't as declared. {error}".rstrip("."))
+        arrays = filter(_has_layers, arrays_in(collections))
+        plain = {id(array): with_alternatives(array, dask_alternatives) for array in arrays}
+        rebuilt = map(partial(with_values, values=plain), collections)
+        return original(*rebuilt, **keywords | {"traverse": False})
+
+    return with_collections(attempt, things, keywords.get("traverse", True))
+
+
+def _has_layers(thing: Any) -> bool:
+    return isinstance(thing, da.Array) and has_layers(thing)
+
+
+def _note_steps(how: Planned) -> None:
+    """Reports the steps between the reductions that Dask's own tasks are to compute."""
+    for array in _computed_by_dask(how):
+        if is_step(array) and not declined_layers.get(array.layer):
+            try:
+                read_layer(array, exact_only=False)
+            except UnreadableLayerError as error:
+                note_left(operation_of(array), str(error), is_reduction=False)
+
+
+def _computed_by_dask(how: Planned) -> Iterator[Chunked]:
+    for stage in how.plan.stages:
+        yield from left_to_dask(stage)
+    for array in map(Chunked.of, filter(_has_layers, how.rest)):
+        inputs = inputs_of([array], exact_only=False)[0] if is_step(array) else ()
+        yield from (each.array for each in inputs if isinstance(each.source, Uncomputed))

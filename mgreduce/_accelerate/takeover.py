@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 import dask
 import dask.array as da
 
-from mgreduce._accelerate.report import note_left, note_taken, open_reports
+from mgreduce._accelerate.report import note_left, note_taken
 from mgreduce._api.compute import arrays_in
 from mgreduce._compat.graphs import ByIdentity, Chunked, has_layers, meta_of, top_layer
-from mgreduce._compat.rebinding import originals, wants_originals
+from mgreduce._compat.rebinding import is_rebound, originals
 from mgreduce._core.dtypes import supported
 
 # For the layer of each result that was taken over, a function that builds Dask's own array.
 dask_alternatives: ByIdentity[Callable[[], da.Array]] = ByIdentity()
+# The layers of the results that were left to Dask, and that the report has already.
+declined_layers: ByIdentity[bool] = ByIdentity()
 
 
 class Declined(Exception):
@@ -68,7 +70,7 @@ class Takeover(NamedTuple):
 
         @wraps(original)
         def stand_in(*arguments: Any, **keywords: Any) -> Any:
-            if not open_reports or wants_originals():
+            if not is_rebound():
                 return original(*arguments, **keywords)
             reason = None
             with originals():
@@ -79,6 +81,8 @@ class Takeover(NamedTuple):
                 if reason is not None:
                     result = original(*arguments, **keywords)
                     note_left(self.operation, reason)
+                    for layer in _layers_of(result).values():
+                        declined_layers[layer] = True
                     return result
             if result is NotImplemented:
                 return original(*arguments, **keywords)
@@ -126,11 +130,16 @@ def _note_alternatives(
         with originals():
             return _arrays_of(original(*arguments, **keywords))[number]
 
-    given = {id(top_layer(each)) for each in arrays_in(arguments) if isinstance(each, da.Array)}
-    for number, array in enumerate(_arrays_of(result)):
-        layer = top_layer(array) if isinstance(array, da.Array) else None
-        if layer is not None and id(layer) not in given:
+    given = set(map(id, _layers_of(arguments).values()))
+    for number, layer in _layers_of(result).items():
+        if id(layer) not in given:
             dask_alternatives[layer] = partial(as_dask_builds, number)
+
+
+def _layers_of(result: Any) -> dict[int, Any]:
+    """The top layer of each Dask array, by its place in `_arrays_of`."""
+    arrays = {n: each for n, each in enumerate(_arrays_of(result)) if isinstance(each, da.Array)}
+    return {n: layer for n, each in arrays.items() if (layer := top_layer(each)) is not None}
 
 
 def _arrays_of(result: Any) -> list[Any]:

@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask
 import dask.array as da
@@ -26,7 +26,7 @@ from mgreduce._frontends.dask import result_behind
 from mgreduce._plan.place import Obstacle, Placement
 from mgreduce._plan.plan import Plan
 from mgreduce._plan.rewrites import share_launches
-from mgreduce._plan.sources import holds_results, mark, result_in
+from mgreduce._plan.sources import mark, result_in
 from mgreduce._plan.stages import Decide, Produced, Stage
 
 _log = logging.getLogger("mgreduce")
@@ -46,15 +46,23 @@ def compute(*things: Any, **kwargs: Any) -> tuple[Any, ...]:
     >>> mgreduce.compute(mgreduce.sum(x), mgreduce.stats(x, ["min", "max"]))
     (np.float64(15.0), {'min': np.float64(0.0), 'max': np.float64(5.0)})
     """
-    traverse = kwargs.get("traverse", True)
-    # Dask's own traversal takes a seventh of a call, so plain containers of results skip it.
+    return with_collections(
+        partial(compute_each, kwargs=kwargs), things, kwargs.get("traverse", True)
+    )
+
+
+def with_collections(
+    function: Callable[[list[Any]], Sequence[Any]], things: tuple[Any, ...], traverse: bool
+) -> tuple[Any, ...]:
+    """`things`, with the Dask collections in them replaced by what `function` makes of them all."""
+    # Dask's own traversal takes a seventh of a call, so plain containers of arrays skip it.
     items: list[Any] = []
     _mapped(things, items.append)
-    if traverse and all(map(holds_results, items)):
-        values = iter(compute_each(items, kwargs))
+    if all(isinstance(item, da.Array) for item in (items if traverse else things)):
+        values = iter(function(items) if items else ())
         return _mapped(things, lambda _: next(values))
     collections, repack = unpack_collections(*things, traverse=traverse)
-    return repack(compute_each(collections, kwargs)) if collections else things
+    return repack(function(collections)) if collections else things
 
 
 def to_host(result: Any) -> Any:
@@ -79,11 +87,19 @@ def to_host(result: Any) -> Any:
     return moved
 
 
-def planned(things: Sequence[Any]) -> tuple[Plan, dict[int, tuple[Produced, da.Array]], list[Any]]:
-    """The plan for some Dask collections, the arrays that it gives by identity, and the rest."""
+class Planned(NamedTuple):
+    plan: Plan
+    wanted: dict[int, tuple[Produced, da.Array]]  # the arrays that it gives, by identity
+    rest: list[Any]  # the collections that Dask computes
+
+
+def planned(
+    things: Sequence[Any], read: Callable[[Any], Produced | None] = result_behind
+) -> Planned:
+    """The plan for some Dask collections. `read` finds the stage that gives an array, if any."""
     wanted, rest, graphs = {}, [], []
     for array in arrays_in(things):
-        if result := result_behind(array):
+        if result := read(array):
             wanted[id(array)] = result, array
             continue
         rest.append(array)
@@ -91,15 +107,23 @@ def planned(things: Sequence[Any]) -> tuple[Plan, dict[int, tuple[Produced, da.A
             graphs.append(Chunked.of(array))
         elif isinstance(array, Delayed):
             graphs += graph_of_delayed(array)
-    return share_launches(Plan.of([result for result, _ in wanted.values()], graphs)), wanted, rest
+    plan = Plan.of([result for result, _ in wanted.values()], graphs)
+    return Planned(share_launches(plan), wanted, rest)
+
+
+def asks_for_scheduler(kwargs: dict[str, Any]) -> bool:
+    return any(value is not None for name, value in kwargs.items() if name not in _HARMLESS)
+
+
+def compute_each(things: list[Any], kwargs: dict[str, Any]) -> list[Any]:
+    return compute_planned(things, planned(things), kwargs)
 
 
 @originals()  # under `accelerate`, `dask.compute` would come back here
-def compute_each(things: list[Any], kwargs: dict[str, Any]) -> list[Any]:
-    asks_for_scheduler = any(v is not None for k, v in kwargs.items() if k not in _HARMLESS)
-    plan, wanted, rest = planned(things)
+def compute_planned(things: list[Any], how: Planned, kwargs: dict[str, Any]) -> list[Any]:
+    plan, wanted, rest = how
     values: dict[int, Any] = {}
-    if not asks_for_scheduler:
+    if not asks_for_scheduler(kwargs):
         plan, found = _compute_directly(plan)
         given: set[str] = set()
         for key, (result, _) in wanted.items():
@@ -112,12 +136,12 @@ def compute_each(things: list[Any], kwargs: dict[str, Any]) -> list[Any]:
     by_dask = partial(dask.compute, **kwargs | {"traverse": False})
     if left:
         is_alone = not rest and kwargs.get("optimize_graph", True)
-        graph = Graph(plan, may_make_chunks=is_alone and not asks_for_scheduler)
+        graph = Graph(plan, may_make_chunks=is_alone and not asks_for_scheduler(kwargs))
         if is_alone:
             values.update(zip(left, graph.compute([*left.values()], by_dask), strict=True))
         else:
             values |= {key: graph.array_for(*pair) for key, pair in left.items()}
-    done = [_with_values(thing, values) for thing in things]
+    done = [with_values(thing, values) for thing in things]
     # dask.compute returns its results out of order if it is given two kinds in turn.
     lazy = [number for number, thing in enumerate(done) if dask.is_dask_collection(thing)]
     by_kind = groupby(lambda number: getattr(done[number], "__dask_optimize__", None), lazy)
@@ -184,7 +208,8 @@ def arrays_in(things: Sequence[Any]) -> list[Any]:
     return arrays
 
 
-def _with_values(thing: Any, values: dict[int, Any]) -> Any:
+def with_values(thing: Any, values: dict[int, Any]) -> Any:
+    """An array's value, found by its identity, or an xarray object with those of its arrays."""
     if _variables(thing) is None:
         return values.get(id(thing), thing)
     thing = thing.copy(deep=False)

@@ -13,6 +13,7 @@ from mgreduce._backends import moving
 from mgreduce._compat.graphs import Chunked, has_layers, meta_of
 from mgreduce._compat.labelled_arrays import has_names, is_labelled_type, lined_up_with
 from mgreduce._core.dtypes import mask_dtype
+from mgreduce._core.errors import UndeclaredChunkError
 from mgreduce._core.request import Array, Request
 
 KnownShape = tuple[int | None, ...]
@@ -136,6 +137,12 @@ def empty_meta(ndim: int, dtype: np.dtype, on_gpu: bool, masked: bool = False) -
     return moving.empty((0,) * ndim, dtype, on_gpu)
 
 
+def as_dask_array(array: Chunked) -> da.Array:
+    """For one whose chunks are NumPy's or CuPy's."""
+    meta = empty_meta(len(array.shape), array.dtype, array.on_gpu)
+    return da.Array(array.graph, array.name, array.chunks, meta=meta)
+
+
 def meta_like(array: da.Array, ndim: int, dtype: np.dtype) -> Array:
     """`empty_meta` for chunks of the same kind as those of `array`."""
     return empty_meta(ndim, dtype, moving.is_on_gpu(meta_of(array)), is_masked(array))
@@ -154,7 +161,7 @@ def with_masks(request: Request, arrays: Sequence[Array]) -> list[Array]:
             clear = np.zeros((1,) * array.ndim, mask_dtype(array.dtype))
             masks.append(clear if mask is np.ma.nomask else np.asarray(mask))
         elif isinstance(array, np.ma.MaskedArray) and np.count_nonzero(array.mask):
-            raise TypeError(
+            raise UndeclaredChunkError(
                 "A chunk is a masked array, and its Dask array doesn't declare that. Declare it "
                 "with dask.array.ma.masked_array(a)."
             )

@@ -26,6 +26,7 @@ from distributed import Future
 from toolz import concat
 
 from mgreduce._backends.moving import is_on_gpu
+from mgreduce._compat.rebinding import is_rebound
 from mgreduce._core.request import Array, Shape
 
 # Dask ends a name with a hash of what the layer computes, or with a UUID. Our layers of folds
@@ -169,7 +170,9 @@ def intercept_compute(wanted: Callable[[da.Array], Any], instead: Callable[..., 
 
     @wraps(as_dask_does)
     def compute(self: da.Array, **kwargs: Any) -> Any:
-        return instead([self], kwargs)[0] if wanted(self) else as_dask_does(self, **kwargs)
+        if is_rebound() or not wanted(self):  # `accelerate` does the same, and more
+            return as_dask_does(self, **kwargs)
+        return instead([self], kwargs)[0]
 
     da.Array.compute = compute  # type: ignore[method-assign, assignment]
 
@@ -351,6 +354,23 @@ def recut(array: da.Array, chunks: tuple[tuple[int, ...], ...]) -> da.Array:
 
     graph = with_layer(whole.graph, name, DeferredLayer(tasks), whole.name)
     return da.Array(graph, name, chunks, meta=meta_of(array))
+
+
+def with_alternatives(
+    array: da.Array, alternatives: ByIdentity[Callable[[], da.Array]]
+) -> da.Array:
+    """The same array, in which each noted layer passes on the chunks of its alternative."""
+    graph, done = array.dask, set[str]()
+    while name := next((n for n in alternatives.noted_layers(graph) if n not in done), None):
+        done.add(name)
+        build = alternatives.get(graph.layers[name])
+        if build and (other := Chunked.of(build())).name != name:
+            aliases = {(name, *key[1:]): Alias((name, *key[1:]), key) for key in other.keys}
+            whole = HighLevelGraph.merge(other.graph, graph)
+            graph = with_layer(whole, name, TaskLayer(aliases), other.name)
+    if not done:
+        return array
+    return da.Array(graph.cull_layers([array.name]), array.name, array.chunks, meta=array._meta)
 
 
 def restricted(array: da.Array, workers: Mapping[Any, list[str]]) -> tuple[da.Array, list[Any]]:

@@ -68,6 +68,14 @@ def operation_of(array: Chunked) -> str:
     return _OPERATIONS.get(stem, name)
 
 
+def is_step(array: Chunked) -> bool:
+    """Whether it is computed from other arrays, as opposed to read, generated or only joined."""
+    if array.layer is None or key_split(array.name) in ("concatenate", "stack"):
+        return False
+    needed = (array.graph.layers[name] for name in array.graph.dependencies[array.name])
+    return any("chunks" in (layer.collection_annotations or ()) for layer in needed)
+
+
 def read_layer(array: Chunked, exact_only: bool) -> LayerStep:
     """Raises `UnreadableLayerError`. With `exact_only`, also for steps whose last bits vary."""
     layer = array.layer

@@ -13,6 +13,7 @@ import dask.array as da
 Namespace = dict[Any, Any]
 
 _is_bypassed: ContextVar[bool] = ContextVar("mgreduce_bypasses_rebinding", default=False)
+_in_place: set["Rebinding"] = set()
 
 
 @contextmanager
@@ -27,6 +28,11 @@ def originals() -> Iterator[None]:
 
 def wants_originals() -> bool:
     return _is_bypassed.get()
+
+
+def is_rebound() -> bool:
+    """Whether a call of `dask.compute` would reach a stand-in that acts."""
+    return bool(_in_place) and not wants_originals()
 
 
 class Rebinding:
@@ -51,12 +57,14 @@ class Rebinding:
         for owner, name, method in self._methods:
             setattr(owner, name, method)
         self.apply_in(caller)
+        _in_place.add(self)
 
     def apply_in(self, caller: Namespace) -> None:
         """Replaces the functions, also among these global names."""
         self._swap(self._forward, caller)
 
     def undo(self, callers: Sequence[Namespace]) -> None:
+        _in_place.discard(self)
         for (owner, name, method), displaced in zip(self._methods, self._displaced, strict=True):
             if vars(owner).get(name) is not method:  # another library has wrapped ours since
                 continue

@@ -12,6 +12,10 @@ class TooManyGroupsError(MemoryError, ValueError):
     """The groups' states can't fit in memory. NumPy raises either base class for such a size."""
 
 
+class UndeclaredChunkError(TypeError, ValueError):
+    """A chunk's dtype, shape or mask isn't what its Dask array declares."""
+
+
 def report(category: type[Exception], message: str) -> None:
     """Raises an error, or gives a warning that points at the line which called mgreduce."""
     if not issubclass(category, Warning):

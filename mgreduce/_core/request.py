@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mgreduce._core.dtypes import field_offset, native
+from mgreduce._core.errors import UndeclaredChunkError
 from mgreduce._core.expression import Node
 from mgreduce._core.groups import UNKNOWN, GroupAxis, Labels
 from mgreduce._core.twins import Accumulator, Element, Formula, ValueOf
@@ -198,7 +199,7 @@ class Request:
         locations = tuple(_locate(part, dtypes[part.array]) for part in self.parts)
         for location, declared in zip(locations, self.operands, strict=True):
             if location.dtype != declared and not np.can_cast(location.dtype, declared, "safe"):
-                raise TypeError(_misdeclared(location.dtype, declared))
+                raise UndeclaredChunkError(_misdeclared(location.dtype, declared))
         return locations
 
 
@@ -245,9 +246,9 @@ def _locate(part: OperandRef, dtype: np.dtype) -> Location:
     # A CuPy array loses its field names when Dask spills it or sends it to another worker.
     record = part.record if dtype == np.dtype((np.void, part.record.itemsize)) else dtype
     if part.field not in (record.fields or ()):
-        raise TypeError(_misdeclared(dtype, part.record))
+        raise UndeclaredChunkError(_misdeclared(dtype, part.record))
     if record[part.field].shape != part.record[part.field].shape:
-        raise TypeError(_misdeclared(dtype, part.record))
+        raise UndeclaredChunkError(_misdeclared(dtype, part.record))
     number, offset = record[part.field].base, field_offset(record, part.field)
     return Location(part.array, offset + part.component * number.itemsize, number)
 

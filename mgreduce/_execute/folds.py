@@ -12,6 +12,7 @@ from mgreduce._backends import dispatch, moving, reading
 from mgreduce._cluster.devices import DeviceChoice
 from mgreduce._compat.arrays import as_array, with_masks
 from mgreduce._core.dtypes import native
+from mgreduce._core.errors import UndeclaredChunkError
 from mgreduce._core.groups import UNKNOWN, GroupAxis, Labels, Strided
 from mgreduce._core.request import Array, Piece, Request, Shape
 from mgreduce._core.trees import Script
@@ -36,6 +37,12 @@ class Unfused(NamedTuple):
             _is_plain(chunk, dtypes[leaf]) if leaf in computed else not _is_number(chunk)
             for row in rows
             for leaf, chunk in enumerate(row)
+        )
+
+    def evaluate(self, row: Sequence[Any]) -> list[Any]:
+        """Makes the user's calls one at a time, on one chunk of each input."""
+        return self.script.evaluate(
+            [a.read() if isinstance(a, Unread | LookedUp) else a for a in row]
         )
 
 
@@ -64,7 +71,7 @@ class Cuts(NamedTuple):
             return chunk
         array, declared = as_array(chunk), tuple(self.shapes[row].tolist())
         if array.shape != declared:
-            raise ValueError(_misshapen(array.shape, declared))
+            raise UndeclaredChunkError(_misshapen(array.shape, declared))
         hulls = zip(self.view, self.corners[row].tolist(), strict=True)
         box = [along._replace(start=along.start - at).hull(start, extent) for along, at in hulls]
         if self.lookup is None:
@@ -160,10 +167,8 @@ def _stepwise(fold: Fold, unfused: Unfused, rows: Sequence[Sequence[Any]]) -> li
         for chunk, axes in zip(row, fold.stretched, strict=True):
             needed = tuple([1 if flat else n for n, flat in zip(extent, axes, strict=True)])
             if getattr(chunk, "shape", needed) != needed:
-                raise ValueError(_misshapen(chunk.shape, needed))
-        leaves = [a.read() if isinstance(a, Unread | LookedUp) else a for a in row]
-        values = unfused.script.evaluate(leaves)
-        arrays = with_masks(unfused.request, [as_array(value) for value in values])
+                raise UndeclaredChunkError(_misshapen(chunk.shape, needed))
+        arrays = with_masks(unfused.request, [*map(as_array, unfused.evaluate(row))])
         return Piece(tuple([moving.broadcast(a, tuple(extent)) for a in arrays]), tuple(origin))
 
     places = fold.extents.tolist(), (fold.starts - fold.corner).tolist()
@@ -239,7 +244,7 @@ def _checked(chunk: Any, request: Request) -> Array:
         return chunk
     array = as_array(chunk)
     if array.ndim != request.ndim:
-        raise ValueError(
+        raise UndeclaredChunkError(
             f"A chunk has {array.ndim} dimensions, and its Dask array declares {request.ndim}."
         )
     return array
@@ -249,7 +254,9 @@ def _require_lined_up(arrays: Sequence[Any], stretched: Sequence[Sequence[bool]]
     shape = arrays[0].shape
     for array, axes in zip(arrays[1:], stretched[1:], strict=False):
         if array.shape != tuple([1 if flat else n for n, flat in zip(shape, axes, strict=True)]):
-            raise ValueError(f"Chunks that must line up have the shapes {shape} and {array.shape}.")
+            raise UndeclaredChunkError(
+                f"Chunks that must line up have the shapes {shape} and {array.shape}."
+            )
 
 
 def _output_shape(fold: Fold, pieces: Sequence[Piece]) -> Shape:
@@ -262,7 +269,9 @@ def _output_shape(fold: Fold, pieces: Sequence[Piece]) -> Shape:
         expected[:, axis] = np.where(unknown[:, axis], free, expected[:, axis])
     if (wrong := (actual != expected).any(axis=1)).any():
         row = wrong.argmax()
-        raise ValueError(_misshapen(tuple(actual[row].tolist()), tuple(expected[row].tolist())))
+        raise UndeclaredChunkError(
+            _misshapen(tuple(actual[row].tolist()), tuple(expected[row].tolist()))
+        )
     first = request.output_shape(pieces[0].arrays[0].shape)
     return tuple(real if n == UNKNOWN else n for n, real in zip(fold.shape, first, strict=True))
 

@@ -226,7 +226,8 @@ class _MergeTree:
         columns = [self._chunks(each, batch) for each in self._inputs]
         chunks = chain.from_iterable(zip(*columns, strict=True))
         fold = _labelled(self._stage, fold_for(self._stage, output, batch))
-        return self._task(key, tasks.fold_chunks, fold, presentation, *chunks)
+        function = tasks.map_chunk if self._stage.called.is_persisted else tasks.fold_chunks
+        return self._task(key, function, fold, presentation, *chunks)
 
     def _chunks(self, each: Input, batch: Batch) -> list[TaskRef]:
         places = each.places(batch.indices, batch.starts)

@@ -1,7 +1,7 @@
 """What the tasks of a graph run on a worker."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from operator import sub
 from typing import Any
@@ -14,6 +14,7 @@ from mgreduce._cluster.devices import DeviceChoice
 from mgreduce._cluster.heap import reusing_freed_memory
 from mgreduce._cluster.memory import explaining_exhaustion
 from mgreduce._compat.workers import cores_of, make_way, this_worker
+from mgreduce._core.errors import UndeclaredChunkError
 from mgreduce._core.request import Array, Consumer, Request
 from mgreduce._execute.folds import Fold
 from mgreduce._plan.presentation import Presentation
@@ -27,6 +28,19 @@ def fold_chunks(fold: Fold, presentation: Presentation | None, *chunks: Any) -> 
         if presentation is None:
             return sparse.partial_of(fold.request, prepared)
         return _present(fold.request, presentation, prepared.results())
+
+
+def map_chunk(fold: Fold, presentation: Presentation, *chunks: Any) -> Any:
+    """One chunk of an expression that is persisted, which nobody can compute again another way.
+
+    Chunks that aren't what their arrays declare go through the user's own calls, as in Dask.
+    """
+    assert fold.unfused is not None
+    [row] = rows = fold.rows(chunks)
+    if fold.unfused.suits(rows):
+        with suppress(UndeclaredChunkError):
+            return fold_chunks(fold, presentation, *chunks)
+    return fold.unfused.evaluate(row)[0]
 
 
 def fold_together(*arguments: Any) -> tuple[Any, ...]:
@@ -92,4 +106,6 @@ def bundled(wanted: Sequence[tuple[int, bool]], results: Sequence[Array]) -> dic
 
 def _require_one_shape(request: Request, partials: Sequence[sparse.Partial]) -> None:
     if len(shapes := {sparse.shape_of(request, partial) for partial in partials}) > 1:
-        raise ValueError(f"Chunks that must line up have the kept shapes {sorted(shapes)}.")
+        raise UndeclaredChunkError(
+            f"Chunks that must line up have the kept shapes {sorted(shapes)}."
+        )

@@ -1,6 +1,6 @@
 """Reads the steps and views out of Dask arrays' graphs, down to the sources that make them."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import accumulate
 from math import prod
 from typing import Any
@@ -17,6 +17,7 @@ from mgreduce._compat.layers import (
     cutting_layers,
     read_layer,
 )
+from mgreduce._compat.table_rows import in_one_chunk
 from mgreduce._core.calls import Elementwise, Literal, lowered
 from mgreduce._core.dtypes import native
 from mgreduce._core.request import map_request
@@ -47,13 +48,14 @@ _MOST_TABLE_CHUNKS = 16
 
 
 def inputs_of(
-    arrays: Sequence[Chunked], exact_only: bool
+    arrays: Sequence[Chunked], exact_only: bool, known: Mapping[str, np.ndarray] = {}
 ) -> tuple[tuple[Input, ...], Script | None]:
     """The sources of arrays that broadcast to the first, and any steps from those to the arrays.
 
-    With `exact_only`, a step whose last bits depend on the device is left to Dask.
+    With `exact_only`, a step whose last bits depend on the device is left to Dask. `known` has the
+    values of any results that have been computed already, by name.
     """
-    first, reader = arrays[0], _Reader(exact_only)
+    first, reader = arrays[0], _Reader(exact_only, known)
     is_sized = prod(first.shape) > 0  # and so not NaN
     trees = [reader.tree(array, _MOST_STEPS * is_sized) for array in arrays]
     has_steps = any(tree.branches or tree.holder.cut for tree in trees)
@@ -73,7 +75,7 @@ def movable_inputs_of(
     arrays: Sequence[Chunked], exact_only: bool
 ) -> tuple[tuple[Input, ...], Script | None]:
     """As `inputs_of`, but each array is a map's result, which workers can send to each other."""
-    results = [_mapped(array, exact_only) for array in arrays]
+    results = [mapped(array, exact_only) for array in arrays]
     if not all(results):
         return inputs_of(arrays, exact_only)
     pairs = zip(arrays, filter(None, results), strict=True)
@@ -89,13 +91,14 @@ def result_behind(array: Any) -> Produced | None:
         return None
     if result := result_in(array):
         return result
-    chunked = Chunked.of(array)
-    stages = [result.stage for result in results_under(chunked, set())]
-    is_exact = any(
-        isinstance(stage, KernelStage) and stage.request.reproducible for stage in stages
-    )
-    result = _mapped(chunked, is_exact)
+    result = mapped(chunked := Chunked.of(array), is_reproducible(chunked))
     return result if result and result.stage.needs else None
+
+
+def is_reproducible(array: Chunked) -> bool:
+    """Whether an array is made from a result whose bits must not depend on the device."""
+    stages = [result.stage for result in results_under(array, set())]
+    return any(isinstance(stage, KernelStage) and stage.request.reproducible for stage in stages)
 
 
 def in_chunks(result: da.Array, chunks: tuple[tuple[int, ...], ...]) -> da.Array:
@@ -111,13 +114,15 @@ def in_chunks(result: da.Array, chunks: tuple[tuple[int, ...], ...]) -> da.Array
     return array
 
 
-def _mapped(array: Chunked, exact_only: bool) -> Produced | None:
+def mapped(
+    array: Chunked, exact_only: bool, known: Mapping[str, np.ndarray] = {}
+) -> Produced | None:
     """An array as the result of a map. None if Dask would have to compute a part of it anyway."""
     if array.dtype.kind not in "biufc" or not (array.on_gpu or array.kind == "numpy.ndarray"):
         return None
     if isinstance(source := source_of(array), Produced):
         return source
-    inputs, script = inputs_of([array], exact_only)
+    inputs, script = inputs_of([array], exact_only, known)
     if any(isinstance(each.source, Uncomputed) for each in inputs) or not prod(array.shape) > 0:
         return None
     request = map_request(array.dtype, len(array.shape))
@@ -133,8 +138,8 @@ class _Reader:
     A tree's holder is the `Input` that a stage takes if fusing stops there.
     """
 
-    def __init__(self, exact_only: bool) -> None:
-        self._exact_only = exact_only
+    def __init__(self, exact_only: bool, known: Mapping[str, np.ndarray]) -> None:
+        self._exact_only, self._known = exact_only, known
         self._trees: dict[Hashable, Tree] = {}
         self._absent: dict[Tree, frozenset[Tree]] = {}  # the leaves that aren't in memory
         self._constants: dict[Tree, np.generic] = {}  # for trees whose elements are all the same
@@ -164,8 +169,13 @@ class _Reader:
 
     def _leaf(self, array: Chunked, stop: str) -> Tree:
         holder = Input(array, source_of(array), array.shape, stop=stop)
+        if (values := self._known.get(holder.result)) is not None:
+            whole = Chunked.of(in_one_chunk(values))
+            holder = Input(whole, source_of(whole), array.shape)
         tree = Tree(array.shape, array.dtype, holder=holder)
         self._absent[tree] = frozenset([tree] if isinstance(holder.source, Absent) else [])
+        if values is not None and values.size == 1:
+            self._constants[tree] = values.flat[0]
         return tree
 
     def _grown(self, array: Chunked, reading: LayerStep) -> Tree:
@@ -223,7 +233,7 @@ class _Reader:
         source: Source | None = source_of(table)
         if not isinstance(source, Produced):
             repeats = len(lookup.indices) > table.shape[lookup.axis]
-            source = _mapped(table, self._exact_only) if repeats else None
+            source = mapped(table, self._exact_only) if repeats else None
         if source is None:
             return self._leaf(array, "it is indexed by an array, and not as a small table is")
         table = rechunked(table, chunks)

@@ -34,6 +34,9 @@ _PARTIAL_CHUNKS = 2
 
 
 def batch_chunks(stage: KernelStage) -> Batching:
+    if stage.called.is_persisted:
+        grid = stage.parted.numblocks
+        return Batching(np.arange(prod(grid)).reshape(grid), merges_outputs=False)
     owners, merges_outputs = _batch_parts(stage)
     if stage.request.selects:
         places = stage.places

@@ -45,6 +45,7 @@ class Called(NamedTuple):
     device: DeviceChoice
     split_every: int | None = None
     awaited: Input | None = None  # its one chunk is the `Labels` that an earlier pass finds
+    is_persisted: bool = False  # a map that keeps its chunks, so that each is a task of its own
 
     @property
     def large(self) -> list[Input]:
@@ -173,7 +174,8 @@ class KernelStage(Stage):
         inputs = [each.key for each in self.inputs]
         called = [array.key for array in self.called.arrays]
         placement = *[resident.version for resident in self.residents], source.on_gpu
-        key = self.request, *inputs, *called, placement, usual_chunk_bytes(), *settings
+        settings += usual_chunk_bytes(), self.called.is_persisted
+        key = self.request, *inputs, *called, placement, *settings
         memory = source.memory
         made = memory.pop(key, None)
         made = memory[key] = make() if made is None else made
