@@ -34,6 +34,7 @@ hypothesis.settings.load_profile("seeded")
 # By file, parts of the names of tests that take seconds: they start processes, wait or repeat.
 SLOW = {
     "bench_clusters": ["are_timed", "scaling_on", "files_are_compared"],
+    "bench_scripts": ["is_timed", "start_to_exit"],
     "cli": ["demo"],
     "command_cluster": ["few_parcels", "ctrl_c", "closed_pipe"],
     "command_inputs": ["remote_failures"],

@@ -76,7 +76,7 @@ def judged(client, monkeypatch, capsys):
 
 
 def test_the_command_offers_each_suite_that_exists():
-    assert set(bench.SUITES["dask"]) == lazy.SUITES.keys()
+    assert set(bench.SUITES["dask"]) == {*lazy.SUITES, "scripts"}
     assert set(bench.SUITES["files"]) == files.SUITES.keys()
 
 

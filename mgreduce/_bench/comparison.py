@@ -1,8 +1,9 @@
 """Times lazy computations on a cluster, from the call to the result, and ours beside a peer's."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from statistics import median
@@ -29,6 +30,8 @@ class Computation(NamedTuple):
     exact: Any = None  # None leaves the result unchecked.
     tolerance: float = ONE_ULP
     compute: Callable[[Any], Any] = mgreduce.compute  # Returns a sequence of one result.
+    check: Callable[[Any, Any, float], None] = check_close
+    within: Callable[[], Any] = nullcontext  # Makes a context for each call, which isn't timed.
 
 
 @dataclass(frozen=True)
@@ -41,17 +44,22 @@ class Timing:
 
 
 def time_in_turn(
-    client: Client, computations: Mapping[str, Computation], errors: dict[str, str]
+    client: Client | None,
+    computations: Mapping[str, Computation],
+    errors: dict[str, str],
+    enough_seconds: float = math.inf,
 ) -> dict[str, Timing]:
     """The timing of each computation that was right every time. The others are added to `errors`.
 
-    They take turns, so that a change in the machine's speed falls on all alike.
+    They take turns, so that a change in the machine's speed falls on all alike. One that has
+    taken `enough_seconds` in all isn't repeated.
     """
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in computations}
     timings, work = {}, dict[str, list[int]]()
     for repeat in range(max(computation.repeats for computation in computations.values())):
         for name, computation in computations.items():
-            if name not in errors and repeat < computation.repeats:
+            spent = sum(seconds for seconds, _ in samples[name])
+            if name not in errors and repeat < computation.repeats and spent < enough_seconds:
                 with noting(errors, name):
                     before = None if repeat else _work_so_far(client)
                     samples[name].append(_time_once(computation))
@@ -70,22 +78,23 @@ def seconds_in_turn(client: Client, computations: Mapping[str, Computation]) -> 
 
 
 def _time_once(computation: Computation) -> tuple[float, float]:
-    began = time.perf_counter()
-    lazy = computation.build()
-    built = time.perf_counter()
-    [result] = computation.compute(lazy)
-    finished = time.perf_counter()
+    with computation.within():
+        began = time.perf_counter()
+        lazy = computation.build()
+        built = time.perf_counter()
+        [result] = computation.compute(lazy)
+        finished = time.perf_counter()
     if computation.exact is not None:
-        check_close(mgreduce.to_host(result), computation.exact, computation.tolerance)
+        computation.check(mgreduce.to_host(result), computation.exact, computation.tolerance)
     time.sleep(max(0.0, finished + PAUSE_SECONDS - time.perf_counter()))
     return finished - began, built - began
 
 
-def _work_so_far(client: Client) -> Any:
+def _work_so_far(client: Client | None) -> Any:
     def count(dask_worker: Any) -> tuple[int, int]:
         return dask_worker.state.executed_count, dask_worker.transfer_outgoing_bytes_total
 
-    return np.sum(list(client.run(count).values()), axis=0)
+    return np.sum(list(client.run(count).values()) if client else [(0, 0)], axis=0)
 
 
 def empty_tasks(count: int) -> list[Any]:
@@ -143,7 +152,7 @@ class Bench:
     """A suite's cluster, and its table of comparisons."""
 
     sheet: report.Sheet
-    client: Client
+    client: Any  # None where a suite runs on threads.
     settings: report.Settings
 
     def begin(self, title: str, rivals: Sequence[str] = (DASK_ARRAY,)) -> None:

@@ -2,8 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
@@ -21,7 +19,7 @@ import mgreduce
 from mgreduce._bench import comparison
 from mgreduce._bench.comparison import Bars, Bench, Comparison, Computation, reduce_by
 from mgreduce._bench.formats import COMPRESSIONS, FORMATS, Counts, stored, temporary_path
-from mgreduce._bench.machine import BenchmarkError, array_module, empty_gpu_pool
+from mgreduce._bench.machine import BenchmarkError, array_module, empty_gpu_pool, run_python
 from mgreduce._bench.oracle import FOUR_STATISTICS, check_close
 from mgreduce._bench.report import Settings, Sheet, noting
 from mgreduce._bench.volumes import DTYPE, Volume, cube_side
@@ -188,10 +186,7 @@ def _command_suite(bench: Bench) -> None:
 
     def command(names: Sequence[str], device: str) -> None:
         flags = [f"--stat={','.join(names)}", f"--device={device}", "--json"]
-        line = [sys.executable, "-m", "mgreduce", "reduce", str(path), *flags]
-        if (done := subprocess.run(line, capture_output=True, text=True)).returncode:
-            raise BenchmarkError(done.stderr)
-        counts.check(names, json.loads(done.stdout))
+        counts.check(names, json.loads(run_python("-m", "mgreduce", "reduce", path, *flags)))
 
     with noting(sheet.failures, "the command"), temporary_path("zarr", counts.nbytes) as path:
         counts.write("zarr", path)

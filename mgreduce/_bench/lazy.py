@@ -15,11 +15,11 @@ import dask.array as da
 import numpy as np
 
 import mgreduce
-from mgreduce._bench import comparison, operations
+from mgreduce._bench import comparison, operations, unchanged
 from mgreduce._bench.comparison import Bars, Bench, Comparison, Computation, reduce_by
 from mgreduce._bench.files import compare_on_file
 from mgreduce._bench.kernels.suites import read_bandwidth
-from mgreduce._bench.machine import array_module, module_of
+from mgreduce._bench.machine import array_module, device_name, module_of
 from mgreduce._bench.operations import FLOX, GROUPED, Grouped, reduce_groups
 from mgreduce._bench.oracle import ONE_ULP, Axes
 from mgreduce._bench.report import DASK_ARRAY, Settings, Sheet, describe_axes, print_list, ratio
@@ -87,7 +87,12 @@ _FLOOR_BUFFER_BYTES = 1 << 30
 
 
 def run(settings: Settings, sheets: dict[str, Sheet]) -> str:
-    return comparison.run_suites(settings, sheets, {name: SUITES[name] for name in sheets})
+    device = device_name(settings.on_gpu)
+    if on_one_cluster := {name: SUITES[name] for name in sheets if name != "scripts"}:
+        comparison.run_suites(settings, sheets, on_one_cluster)
+    if "scripts" in sheets:
+        unchanged.run(settings, sheets["scripts"])
+    return device
 
 
 def _compare_grids(title: str, grids: dict[Grid, list[Row]], bench: Bench) -> list[Comparison]:

@@ -4,12 +4,17 @@ import importlib
 import os
 import platform
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
+
+from mgreduce._backends.compiled import libraries
 
 CALLS_PER_WAIT = 32
 ROUNDS = 5
@@ -59,6 +64,22 @@ def wait_for_gpu(_result: object = None) -> None:
 
 def empty_gpu_pool() -> None:
     array_module().get_default_memory_pool().free_all_blocks()
+
+
+def compiling_at_once() -> Any:
+    """A context in which a first call on the CPU gets the code that repeated calls would earn."""
+    eagerly = "never" if libraries.mode() == "never" else "always"
+    return patch.dict(os.environ, {libraries.VARIABLE: eagerly})
+
+
+def run_python(*arguments: object, **variables: str) -> str:
+    """The output of a fresh process, which has these variables and imports this same mgreduce."""
+    command = [sys.executable, *map(str, arguments)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | variables
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        raise BenchmarkError(done.stderr)
+    return done.stdout
 
 
 class Call(NamedTuple):

@@ -211,6 +211,12 @@ def check_close(result: Any, exact: Any, tolerance: float = ONE_ULP) -> None:
             raise WrongValueError(f"{name}: {error}") from None
 
 
+def check_parts(parts: list[Any], exact: list[Any], tolerance: float) -> None:
+    """Checks host arrays of any dtype. The `tolerance` is a share of each one's largest value."""
+    for part, wide in zip(map(np.asarray, parts), map(np.asarray, exact), strict=True):
+        _check_values(part, wide, part.dtype, ONE_ULP, tolerance * np.nanmax(abs(wide)))
+
+
 def _check_values(result: Any, wide: Any, dtype: np.dtype, relative: float, absolute: Any) -> None:
     """With no `relative` tolerance, the values must equal those of `wide`."""
     if (result.shape, result.dtype) != (wide.shape, dtype):

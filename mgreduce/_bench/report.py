@@ -21,6 +21,9 @@ class Settings(argparse.Namespace):
     def on_gpu(self) -> bool:
         return self.workers != "cpu"
 
+    def matches(self, name: str) -> bool:
+        return not self.match or any(text in name for text in self.match)
+
 
 class Table:
     """Shows some keys of records, each row at once so that an interrupted run keeps its figures.
@@ -36,7 +39,8 @@ class Table:
         """The values under `key`, by their columns' headings."""
         heading, value = key.replace("_", " ").replace("seconds", "time"), record[key]
         if isinstance(value, dict):
-            return {f"{name} {heading.removesuffix('s')}": value.get(name) for name in self._series}
+            names = [name for name in self._series if (name, key) != (OURS, "speed_ups")]
+            return {f"{name} {heading.removesuffix('s')}": value.get(name) for name in names}
         return {heading: value}
 
     def add(self, record: Record) -> None:

@@ -20,7 +20,7 @@ JSON_VERSION = 1
 _MODULES = {"kernels": "kernels.suites", "dask": "lazy", "files": "files", "scaling": "scaling"}
 _LIBRARIES = (
     *("mgreduce", "numpy", "dask", "distributed", "dask_cuda", "cupy"),
-    *("torch", "jax", "zarr", "h5py", "tifffile", "flox", "numbagg", "bottleneck"),
+    *("torch", "jax", "zarr", "h5py", "tifffile", "flox", "numbagg", "bottleneck", "xarray"),
 )
 
 _INCHES_PER_LABEL = 0.22

@@ -16,7 +16,10 @@ SUITES = {
         *("sum", "everyday", "random", "family", "multi", "expression", "groups", "quantiles"),
         *("reproducible", "table", "overhead", "cpu"),
     ),
-    "dask": ("resident", "growth", "file", "stats", "pipelines", "chains", "groups", "quantiles"),
+    "dask": (
+        *("resident", "growth", "file", "stats", "pipelines", "chains", "groups", "quantiles"),
+        "scripts",
+    ),
     "scaling": ("strong", "weak"),
     "files": ("speed", "memory", "decoding", "command", "snapshots"),
 }
@@ -51,12 +54,9 @@ def _register_kernels(benchmarks: _Subparsers) -> None:
         description=f"Time single calls beside the memory floor and other libraries. {_VERDICTS}",
     )
     _add_choice(parser, "suite", SUITES["kernels"], ". All but cpu need a GPU")
-    parser.add_argument(
-        "--match",
-        action="append",
-        default=[],
-        metavar="TEXT",
-        help="run only the cases whose name has TEXT, such as 'argmax' or 'axis 0'; "
+    _add_match(
+        parser,
+        "run only the cases whose name has TEXT, such as 'argmax' or 'axis 0'; "
         "may be repeated. In the cpu suite, a heading counts too. overhead runs whole",
     )
     parser.add_argument(
@@ -103,6 +103,11 @@ def _register_dask(benchmarks: _Subparsers) -> None:
         type=_positive_integer,
         metavar="N",
         help="leave out resident volumes of more than N chunks",
+    )
+    _add_match(
+        parser,
+        "in the scripts suite, run only the rows whose name has TEXT, such as 'Threads', "
+        "'anomalies' or 'Threads: anomalies'; may be repeated",
     )
 
 
@@ -161,6 +166,10 @@ def _add_choice(
         choices=choices,
         help=f"a {noun} to run; may be repeated{remark} (default: all)",
     )
+
+
+def _add_match(parser: argparse.ArgumentParser, description: str) -> None:
+    parser.add_argument("--match", action="append", default=[], metavar="TEXT", help=description)
 
 
 def _add_cluster_options(

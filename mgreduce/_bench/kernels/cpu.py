@@ -20,7 +20,7 @@ from mgreduce._backends.compiled import libraries
 from mgreduce._bench import operations, report
 from mgreduce._bench.kernels.peers import plain_axis
 from mgreduce._bench.kernels.tables import Case, Suite, cases_of, expression_case, with_data_for
-from mgreduce._bench.machine import least_seconds
+from mgreduce._bench.machine import compiling_at_once, least_seconds
 from mgreduce._bench.operations import FLOX, FUSED, GROUPED, operation_named
 from mgreduce._bench.oracle import FIVE_QUANTILES, QUANTILES
 from mgreduce._bench.report import DASK_ARRAY, OURS, Sheet, noting
@@ -174,8 +174,7 @@ def _by_group(library: Any, name: str, values: Any, keywords: operations.Keyword
 
 def _warm_result(start: Start) -> tuple[Any, str]:
     """The result of a call that a program has made many times, and the path that it took."""
-    eagerly = "never" if libraries.mode() == "never" else "always"
-    with patch.dict(os.environ, {libraries.VARIABLE: eagerly}):
+    with compiling_at_once():
         start()
     get, served = libraries.LIBRARIES.get, []
 

@@ -3,9 +3,6 @@
 Run as a module, in a fresh process, this prints the seconds that the first sum on a GPU takes.
 """
 
-import os
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -183,10 +180,6 @@ def read_bandwidth(buffer: Any) -> float:
 def run(settings: Settings, sheets: dict[str, Sheet]) -> str:
     needs_gpu = sorted({name != "cpu" for name in sheets}, reverse=True)
     devices = [machine.device_name(on_gpu, "run only --suite cpu") for on_gpu in needs_gpu]
-
-    def matches(name: str) -> bool:
-        return not settings.match or any(text in name for text in settings.match)
-
     suites = {name: SUITES[name] for name in sheets if name in SUITES}
     if drawn := suites.get("random"):
         suites["random"] = drawn._replace(
@@ -199,8 +192,8 @@ def run(settings: Settings, sheets: dict[str, Sheet]) -> str:
         if name == "overhead":
             _overhead_suite(sheet)
         elif name == "cpu":
-            cpu_suite(sheet, matches)
-        elif cases := [case for case in suites[name].cases if matches(str(case))]:
+            cpu_suite(sheet, settings.matches)
+        elif cases := [case for case in suites[name].cases if settings.matches(str(case))]:
             beside = {"default sum": default_sum} if name == "reproducible" else {}
             timed = peers if suites[name].with_peers else beside
             sheet.begin(suites[name].title, _COLUMNS, ["shares"], [OURS, *timed])
@@ -325,14 +318,8 @@ def _overhead_suite(sheet: Sheet) -> None:
 def first_call_seconds() -> float:
     """The first sum of a fresh process whose kernel caches, ours and those below, are empty."""
     with tempfile.TemporaryDirectory() as empty:
-        environment = os.environ | {
-            "MGREDUCE_CACHE_DIR": empty,
-            "CUPY_CACHE_DIR": empty,
-            "CUDA_CACHE_DISABLE": "1",
-            "PYTHONPATH": os.pathsep.join(sys.path),  # So that it measures this same mgreduce.
-        }
-        command = [sys.executable, "-m", __name__]
-        return float(subprocess.check_output(command, env=environment, text=True).split()[-1])
+        caches = {"MGREDUCE_CACHE_DIR": empty, "CUPY_CACHE_DIR": empty, "CUDA_CACHE_DISABLE": "1"}
+        return float(machine.run_python("-m", __name__, **caches).split()[-1])
 
 
 if __name__ == "__main__":

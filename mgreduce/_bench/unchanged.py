@@ -1,0 +1,215 @@
+"""The `scripts` suite: whole scripts under `accelerate`, beside the same scripts without it."""
+
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from functools import partial
+from importlib import import_module, util
+from pathlib import Path
+from statistics import geometric_mean
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+from warnings import catch_warnings
+
+import dask
+import dask.array as da
+import numpy as np
+
+import mgreduce
+from mgreduce._bench import clusters, machine, scripts
+from mgreduce._bench.comparison import Bench, Computation, time_in_turn
+from mgreduce._bench.formats import temporary_path
+from mgreduce._bench.oracle import PEER_TOLERANCE, check_parts
+from mgreduce._bench.report import OURS, Settings, Sheet, noting, print_list, ratio
+from mgreduce._bench.scripts import SCRIPTS
+
+DASK, THREADS = "Dask", "Dask on threads"
+
+
+class Setting(NamedTuple):
+    """Where the scripts run. The lengths are those before `--shrink`."""
+
+    bars: dict[str, float]  # For each peer, how many times its speed the geometric mean should be.
+    side: int  # Of the flow's cubes.
+    grid: tuple[int, int]  # The weather's latitudes and longitudes.
+    workers: int = 0
+    suffix: str = ""  # Of the files that a fresh process reads. Without one, the data is resident.
+
+
+GPU_SETTINGS = {"One GPU worker": Setting({DASK: 30, THREADS: 20}, 512, (180, 360), workers=1)}
+CPU_SETTINGS = {
+    "Two CPU workers": Setting({DASK: 10}, 512, (80, 120), workers=2),
+    "Threads": Setting({DASK: 2.5}, 1152, (240, 480)),
+    "NetCDF, start to exit": Setting({DASK: 1}, 0, (240, 480), suffix=".nc"),
+    "Zarr, start to exit": Setting({DASK: 1}, 0, (240, 480), suffix=".zarr"),
+}
+_FROM_FILES = ("weighted mean", "climatology", "anomalies")  # Each process takes seconds.
+_WORST_BAR = 0.9
+_DAYS, _CHUNK_DAYS, _CHUNKS_A_SIDE, _ORACLE_CHUNKS = 3650, 60, 4, 16
+_TOLERANCE = 1e-5  # A script rounds to float32 at each of up to some dozens of steps.
+_SECONDS_TO_REPEAT, _SECONDS_TO_RESTART = 1.0, 6.0
+_on_threads = partial(dask.config.set, scheduler="threads")
+
+
+def run(settings: Settings, sheet: Sheet) -> None:
+    for title, setting in (GPU_SETTINGS if settings.on_gpu else CPU_SETTINGS).items():
+        offered = _FROM_FILES if setting.suffix else SCRIPTS
+        names = [name for name in offered if settings.matches(f"{title}: {name}")]
+        if not util.find_spec("xarray"):
+            print_list(f"Left out {n}: it needs xarray" for n in names if SCRIPTS[n].data != "flow")
+            names = [name for name in names if SCRIPTS[name].data == "flow"]
+        if names:
+            with noting(sheet.failures, title), ExitStack() as stack:
+                stack.enter_context(catch_warnings(action="ignore"))  # Of large graphs, mostly.
+                _run_setting(settings, sheet, stack, title, setting, names)
+    sheet.title = "Unchanged scripts"
+
+
+def _run_setting(
+    settings: Settings,
+    sheet: Sheet,
+    stack: ExitStack,
+    title: str,
+    setting: Setting,
+    names: list[str],
+) -> None:
+    if not setting.suffix:
+        stack.enter_context(machine.compiling_at_once())
+    client = setting.workers and stack.enter_context(clusters.connect(settings, setting.workers))
+    bench, rows = Bench(sheet, client or None, settings), []
+    keys = ["seconds", "first_seconds", "speed_ups", "in_mean", "notes"]
+    sheet.begin(title, keys, ["speed_ups"], [OURS, *setting.bars])
+    for kind in dict.fromkeys(SCRIPTS[name].data for name in names):
+        lazy = (_flow if kind == "flow" else _weather)(setting, settings.shrink)
+        with _on_threads():
+            host = _each(lazy, lambda array: array.persist())
+        held = _each(lazy, partial(bench.hold, stack)) if client else host
+        if setting.suffix and not (held := _store(stack, host, setting.suffix)):
+            return
+        for name in (name for name in names if SCRIPTS[name].data == kind):
+            with noting(sheet.failures, f"{title}: {name}"):
+                rows.append(_measure(bench, f"{title}: {name}", name, setting, host, held))
+    for peer, bar in setting.bars.items():
+        # A script that fails without us has no speed-up, and one that fails with us is a miss.
+        speeds = {row["script"]: row["speed_ups"][peer] for row in rows if peer in row["timings"]}
+        counted = [speed for name, speed in speeds.items() if SCRIPTS[name].in_mean]
+        unit = f"times the speed of {peer}"
+        if counted:
+            mean = geometric_mean(counted) if all(counted) else None
+            sheet.judge(f"{title}, geometric mean of {len(counted)}", mean, bar, unit)
+        # What is left to Dask on a GPU can't be held to Dask's speed on threads.
+        if held_to_bar := [name for name in speeds if SCRIPTS[name].in_mean or peer == DASK]:
+            worst = min(held_to_bar, key=lambda name: speeds[name] or 0)
+            sheet.judge(f"{title}, worst script ({worst})", speeds[worst], _WORST_BAR, unit)
+
+
+def _measure(bench: Bench, title: str, name: str, setting: Setting, host: Any, held: Any) -> Any:
+    script, left, errors = SCRIPTS[name], dict[str, None](), dict[str, str]()
+
+    @contextmanager
+    def accelerated() -> Iterator[None]:
+        with mgreduce.accelerate() as report:
+            try:
+                yield
+            finally:
+                left.update(dict.fromkeys(map(": ".join, report.left)))
+
+    with _on_threads():
+        exact = _parts(script.run, _each(host, _widened))
+    plain = Computation(partial(_parts, script.run, held), bench.settings.repeats, exact)
+    plain = plain._replace(check=check_parts, compute=lambda done: [done], tolerance=PEER_TOLERANCE)
+    ours = plain._replace(tolerance=_TOLERANCE, within=accelerated)
+    if setting.suffix:
+        plain = plain._replace(build=partial(_parts, partial(_in_a_process, name), held))
+        launcher = partial(_in_a_process, name, launcher=("-m", "mgreduce", "run"))
+        ours = plain._replace(build=partial(_parts, launcher, held), tolerance=_TOLERANCE)
+    on_threads = plain._replace(build=partial(_parts, script.run, host), within=_on_threads)
+    ways = {DASK: plain, OURS: ours} | ({THREADS: on_threads} if THREADS in setting.bars else {})
+    # The oracle has warmed up the threads. Our first process finds an empty cache, and fills it.
+    warm_ups = {way: ways[way]._replace(repeats=1) for way in (DASK, OURS)}
+    first = time_in_turn(bench.client, warm_ups, errors)
+    enough = _SECONDS_TO_RESTART if setting.suffix else _SECONDS_TO_REPEAT
+    timings = time_in_turn(bench.client, ways, errors, enough)
+
+    seconds = {way: timing.seconds for way, timing in timings.items()}
+    row = {"name": title, "script": name, "in_mean": script.in_mean, "errors": errors}
+    row |= {"timings": {way: asdict(timing) for way, timing in timings.items()}, "left": [*left]}
+    row["first_seconds"] = first[OURS].seconds if OURS in first else None
+    row["speed_ups"] = {peer: ratio(seconds.get(peer), seconds.get(OURS)) for peer in setting.bars}
+    notes = [f"{way} FAILED {error:.200}" for way, error in errors.items()]
+    notes += [f"left to Dask: {operation}" for operation in left]
+    bench.sheet.add(row, seconds=seconds, notes="; ".join(notes))
+    if OURS in errors:
+        bench.sheet.failures[title] = errors[OURS]
+    return row
+
+
+def _parts(script: Callable[[Any], Any], data: Any) -> list[Any]:
+    """The plain arrays in a script's result."""
+    result = script(data)
+    parts = [*result.values()] if hasattr(result, "data_vars") else result
+    parts = parts if isinstance(parts, tuple | list) else [parts]
+    return [part.data if hasattr(part, "dims") else part for part in parts]
+
+
+def _flow(setting: Setting, shrink: int) -> Any:
+    """Correlated noise on a slope, so that a lost chunk shows in any statistic.
+
+    Like the weather's, its values lie on a coarse scale, so that rounding crosses no threshold.
+    """
+    side = _CHUNKS_A_SIDE * max(1, setting.side // shrink // _CHUNKS_A_SIDE)
+    a, b, c = _noise(3, (side,) * 3, side // _CHUNKS_A_SIDE)
+    z, y, x = np.ix_(*[np.linspace(0, 256, side, dtype=np.float32).round()] * 3)
+    return SimpleNamespace(u=(a + z) / 512, v=(b + y) / 512, w=(a + b + c + x + z) / 1024)
+
+
+def _weather(setting: Setting, shrink: int) -> Any:
+    rows, columns = (max(2, length // shrink) for length in setting.grid)
+    days = np.datetime64("2001-01-01", "ns") + np.arange(_DAYS) * np.timedelta64(1, "D")
+    axes = {"time": days, "lat": np.linspace(-80, 80, rows), "lon": np.linspace(0, 350, columns)}
+    seasons = np.outer(np.sin(np.arange(_DAYS) * 2 * np.pi / 365), 4 * axes["lat"])
+    cycle = seasons.round().astype(np.float32)[..., None]
+    a, b = _noise(2, (_DAYS, rows, columns), (_CHUNK_DAYS, -1, -1))
+    fields = {"temp": (a + cycle) / 32, "rain": (b + cycle + 320) / 128}
+    return import_module("xarray").Dataset({n: ([*axes], f) for n, f in fields.items()}, axes)
+
+
+def _noise(count: int, shape: tuple[int, ...], chunks: Any) -> list[da.Array]:
+    draws = (da.random.default_rng(seed).integers for seed in range(count))
+    return [draw(0, 1024, shape, np.uint16, chunks=chunks).astype(np.float32) for draw in draws]
+
+
+def _each(data: Any, change: Callable[[da.Array], da.Array]) -> Any:
+    if isinstance(data, SimpleNamespace):
+        return SimpleNamespace(**{name: change(array) for name, array in vars(data).items()})
+    return data.copy(data={name: change(field.data) for name, field in data.items()})
+
+
+def _widened(array: da.Array) -> da.Array:
+    """The oracle's input. With the first axis whole, Dask is quick at the weather's scripts."""
+    return array.rechunk((-1, max(1, array.shape[1] // _ORACLE_CHUNKS), -1)).astype(np.float64)
+
+
+def _store(stack: ExitStack, weather: Any, suffix: str) -> Path | None:
+    """Writes one Zarr store, or a NetCDF file for each year. Returns None if no library can."""
+    libraries = ["zarr"] if suffix == ".zarr" else ["netCDF4", "h5netcdf", "scipy"]
+    if not any(map(util.find_spec, libraries)):
+        print_list([f"Left out: writing these files needs {' or '.join(libraries)}"])
+        return None
+    path = stack.enter_context(temporary_path("zarr", weather.nbytes)).with_suffix(suffix)
+    if suffix == ".zarr":
+        weather.to_zarr(path)
+        return path
+    for year, part in weather.compute().groupby("time.year"):
+        part.to_netcdf(path.with_stem(str(year)))
+    return path.with_stem("*")
+
+
+def _in_a_process(name: str, files: Path, launcher: tuple[str, ...] = ()) -> Any:
+    """Each script has a compile cache of its own beside the files, which starts empty."""
+    output = files.with_name("result.pickle")
+    output.unlink(missing_ok=True)
+    cache = str(files.with_name(f"cache of {name}"))
+    machine.run_python(*launcher, scripts.__file__, name, files, output, MGREDUCE_CACHE_DIR=cache)
+    return pickle.loads(output.read_bytes())

@@ -1,0 +1,140 @@
+"""`mgreduce bench dask --suite scripts`: whole scripts with `accelerate` and without it."""
+
+import sys
+from contextlib import contextmanager
+
+import dask.array as da
+import numpy as np
+import pytest
+from bench_support import pretend_to_have_gpus, run_command, suites_of, verdicts_of
+from distributed import Client
+
+import mgreduce
+from mgreduce._bench import clusters, comparison, unchanged
+from mgreduce._bench.comparison import Timing
+from mgreduce._bench.scripts import SCRIPTS, Script
+
+OURS, DASK, THREADS = "mgreduce", "Dask", "Dask on threads"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Runs the rows that match on a few small chunks, with workers that are threads."""
+
+    @contextmanager
+    def connect(settings, count):
+        options = {"processes": False, "n_workers": count, "dashboard_address": ":0"}
+        with mgreduce.local_cluster(device="cpu", **options) as cluster, Client(cluster) as client:
+            yield client
+
+    monkeypatch.setattr(clusters, "connect", connect)
+    monkeypatch.setattr(comparison, "PAUSE_SECONDS", 0.01)
+    for name, value in {"DAYS": 400, "CHUNK_DAYS": 150, "CHUNKS_A_SIDE": 2}.items():
+        monkeypatch.setattr(unchanged, f"_{name}", value)
+    monkeypatch.setattr(unchanged, "_ORACLE_CHUNKS", 1)
+
+    def run(*texts, workers="cpu", status=0):
+        options = ["--workers", workers, "--shrink", 64, "--repeats", 2, "--json"]
+        matches = [f"--match={text}" for text in texts]
+        assert run_command("dask", "--suite", "scripts", *options, *matches) == status
+        return suites_of(capsys)["scripts"]
+
+    return run
+
+
+@pytest.fixture
+def only(monkeypatch):
+    """Replaces the suite's scripts."""
+    return lambda **scripts: monkeypatch.setattr(unchanged, "SCRIPTS", scripts)
+
+
+def is_accelerated():
+    return hasattr(da.sum, "__wrapped__")
+
+
+def test_every_script_is_timed_and_agrees_with_the_oracle(run):
+    pytest.importorskip("xarray")
+    cases = run("Threads")["cases"]
+    assert sorted(case["script"] for case in cases) == sorted(SCRIPTS)
+    for case in cases:
+        ours, theirs = (case["timings"][name]["seconds"] for name in (OURS, DASK))
+        assert (case["errors"], case["speed_ups"]) == ({}, {DASK: theirs / ours})
+
+
+def test_on_workers_only_the_plain_script_needs_tasks(run):
+    [case] = run("Two CPU workers: projection")["cases"]
+    assert case["timings"][OURS]["tasks"] == 0 < case["timings"][DASK]["tasks"]
+
+
+def test_a_gpu_worker_is_compared_with_threads_too(run, monkeypatch):
+    pretend_to_have_gpus(monkeypatch)
+    suite = run("overview", workers="gpu")
+    [case] = suite["cases"]
+    assert case["timings"][THREADS]["tasks"] == 0 < case["timings"][DASK]["tasks"]
+    assert [target["goal"].split("at least ")[1] for target in suite["targets"]] == [
+        f"{bar} times the speed of {peer}"
+        for bar, peer in [(30, DASK), (0.9, DASK), (20, THREADS), (0.9, THREADS)]
+    ]
+
+
+def test_a_slightly_wrong_part_of_a_result_fails_the_run(run, only):
+    def script(flow):
+        return flow.u.max().compute(), flow.u.sum(0).compute() * (1 + 1e-4 * is_accelerated())
+
+    only(skewed=Script(script, "flow"))
+    suite = run("Threads", status=1)
+    [failure] = suite["failures"]
+    assert failure.startswith("Threads: skewed: WrongValueError")
+    assert list(suite["cases"][0]["timings"]) == [DASK]
+    assert verdicts_of(suite) == [False, False]
+
+
+def test_a_peer_that_fails_is_shown_and_fails_nothing(run, only):
+    def script(flow):
+        if flow.u.dtype == np.float32 and not is_accelerated():
+            raise TypeError("no such chunks")
+        return flow.u.sum().compute()
+
+    only(fragile=Script(script, "flow"))
+    [case] = run("Threads")["cases"]
+    assert case["errors"] == {DASK: "TypeError: no such chunks"}
+    assert (list(case["timings"]), case["speed_ups"]) == ([OURS], {DASK: None})
+
+
+def test_what_is_left_to_dask_is_shown(run, only):
+    only(objects=Script(lambda flow: float(flow.u.astype(object).sum().compute()), "flow"))
+    [case] = run("Threads")["cases"]
+    assert any(text.startswith("sum: ") for text in case["left"])
+
+
+@pytest.mark.parametrize(
+    ("speed_ups", "verdicts"),
+    [
+        ((1, 6.3, 0.9), [True, True]),
+        ((1, 6.2, 100), [False, True]),
+        ((0.8, 9, 1), [True, False]),
+        ((3, 3, 0.8), [True, False]),
+    ],
+)
+def test_a_script_outside_the_mean_can_still_be_the_worst(
+    run, only, monkeypatch, speed_ups, verdicts
+):
+    # The warm-up and the timing each take one.
+    times = iter([{OURS: 1, DASK: speed_up} for speed_up in speed_ups for _ in range(2)])
+
+    def timed(*_):
+        return {name: Timing(time, 0, [time], 0, 0) for name, time in next(times).items()}
+
+    monkeypatch.setattr(unchanged, "time_in_turn", timed)
+    script = SCRIPTS["projection"]
+    only(first=script, second=script, third=script._replace(in_mean=False))
+    assert verdicts_of(run("Threads")) == verdicts
+
+
+def test_without_xarray_its_scripts_are_left_out(run, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "xarray", None)
+    matches = ["--match", "Threads: projection", "--match", "anomalies", "--shrink", 64]
+    assert run_command("dask", "--suite", "scripts", "--workers", "cpu", *matches) == 0
+    printed = capsys.readouterr().out
+    assert "Left out anomalies: it needs xarray" in printed
+    assert "| Threads: projection |" in printed
