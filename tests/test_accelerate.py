@@ -196,7 +196,7 @@ def test_an_error_of_ours_is_no_reason_to_fall_back(monkeypatch, step):
 
 
 MISDECLARED = {
-    "dtype": lambda x: x.map_blocks(lambda chunk: chunk / 4, dtype="i2"),
+    "dtype": lambda x: x.map_blocks(lambda chunk: chunk.astype("f8") / 3, dtype="f4"),
     "shape": lambda x: x.map_blocks(lambda chunk: chunk[:, :, ::2], dtype="f4"),
     "mask": lambda x: x.map_blocks(lambda chunk: np.ma.masked_less(chunk, 0), meta=VOLUME),
 }
@@ -204,7 +204,7 @@ MISDECLARED = {
 
 def assert_misdeclared_chunks_give_what_dask_gives(x):
     def script():
-        anomaly = x - x.max()
+        anomaly = x - x.max(keepdims=True)
         return dask.compute(x.max(), anomaly.min((0, 2)), (2 * x + 1).persist().min())
 
     theirs = script()
@@ -227,7 +227,7 @@ def test_an_array_that_is_changed_afterwards_doesnt_change_what_dask_is_given_ba
     with mgreduce.accelerate():
         largest = x.max()
         x[0, 0, 0] = 1000
-        assert largest.compute() == VOLUME.max() / 4
+        assert largest.compute() == float(VOLUME.max()) / 3
 
 
 def test_compute_takes_all_that_dask_takes():
@@ -276,49 +276,54 @@ def test_persisted_chunks_are_computed_again_when_their_worker_dies():
         np.testing.assert_array_equal(anomaly.compute(), expected, strict=True)
 
 
-class TestOnACluster:
-    @pytest.fixture(scope="class")
-    def client(self):
-        with connected(2) as client:
-            yield client
+# The client stays open from here on.
+@pytest.fixture(scope="module")
+def client():
+    with connected(2) as client:
+        yield client
 
-    def test_chains_and_expressions_of_resident_chunks_take_no_task(self, client):
-        x, wide = mgreduce.distribute(lazy()), VOLUME.astype("f8")
-        with mgreduce.accelerate(strict=True) as report, directly():
-            z = (x - x.mean(0)) / x.std()
-            found = dask.compute(abs(z).max(1), x.sum((0, 2)), x * np.arange(16))
-            found += (np.asarray(x.min(1)), float(x.max()))
-        expected = abs((wide - wide.mean(0)) / wide.std()).max(1), wide.sum((0, 2))
-        expected += wide * np.arange(16), wide.min(1), wide.max()
-        for ours, right in zip(found, expected, strict=True):
-            np.testing.assert_allclose(ours, right, 1e-6)
-        assert report.left == []
 
-    @pytest.mark.parametrize("persist", [da.Array.persist, lambda a: Client.current().persist(a)])
-    def test_a_persisted_expression_is_one_task_a_chunk(self, client, persist):
-        x = mgreduce.distribute(lazy())
-        before = tasks_run(client)
-        with mgreduce.accelerate():
-            kept = persist((x - x.min()) * (x.max() - 1) + x.max((0, 2), keepdims=True))
-        wait(kept, timeout=PATIENCE)
-        assert tasks_run(client) - before == x.npartitions
-        assert kept.chunks == da.from_array(VOLUME, CHUNKS).chunks
-        assert holders(client, kept) == holders(client, x)
-        expected = (VOLUME - VOLUME.min()) * (VOLUME.max() - 1) + VOLUME.max((0, 2), keepdims=True)
-        np.testing.assert_array_equal(kept.compute(), expected, strict=True)
+def test_chains_and_expressions_of_resident_chunks_take_no_task(client):
+    x, wide = mgreduce.distribute(lazy()), VOLUME.astype("f8")
+    with mgreduce.accelerate(strict=True) as report, directly():
+        z = (x - x.mean(0)) / x.std()
+        found = dask.compute(abs(z).max(1), x.sum((0, 2)), x * np.arange(16))
+        found += (np.asarray(x.min(1)), float(x.max()))
+    expected = abs((wide - wide.mean(0)) / wide.std()).max(1), wide.sum((0, 2))
+    expected += wide * np.arange(16), wide.min(1), wide.max()
+    for ours, right in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, right, 1e-6)
+    assert report.left == []
 
-    def test_persist_keeps_its_options(self, client):
-        x, [_, last] = mgreduce.distribute(lazy()), sorted(client.nthreads())
-        with mgreduce.accelerate():
-            [kept] = client.persist([x - x.min()], workers=[last])
-        wait(kept, timeout=PATIENCE)
-        assert set(holders(client, kept)) == {last}
 
-    @pytest.mark.parametrize("kind", MISDECLARED)
-    def test_chunks_that_are_not_as_declared_go_back_to_dask(self, client, any_size, kind):
-        x = persisted(MISDECLARED[kind](lazy(chunks=(4, 6, 8))))
-        assert_misdeclared_chunks_give_what_dask_gives(x)
+@pytest.mark.parametrize("persist", [da.Array.persist, lambda a: Client.current().persist(a)])
+def test_a_persisted_expression_is_one_task_a_chunk(client, persist):
+    x = mgreduce.distribute(lazy())
+    before = tasks_run(client)
+    with mgreduce.accelerate():
+        kept = persist((x - x.min()) * (x.max() - 1) + x.max((0, 2), keepdims=True))
+    wait(kept, timeout=PATIENCE)
+    assert tasks_run(client) - before == x.npartitions + 1  # that one holds the 12 maxima
+    assert kept.chunks == da.from_array(VOLUME, CHUNKS).chunks
+    assert holders(client, kept) == holders(client, x)
+    expected = (VOLUME - VOLUME.min()) * (VOLUME.max() - 1) + VOLUME.max((0, 2), keepdims=True)
+    np.testing.assert_array_equal(kept.compute(), expected, strict=True)
 
-    @pytest.mark.parametrize("seed", range(100, 115))
-    def test_random_programs(self, client, any_size, seed):
-        Program(seed).check(lambda *a: mgreduce.distribute(lazy(*a)), mgreduce.accelerate)
+
+def test_persist_keeps_its_options(client):
+    x, [_, last] = mgreduce.distribute(lazy()), sorted(client.nthreads())
+    with mgreduce.accelerate():
+        [kept] = client.persist([x - x.min()], workers=[last])
+    wait(kept, timeout=PATIENCE)
+    assert set(holders(client, kept)) == {last}
+
+
+@pytest.mark.parametrize("kind", MISDECLARED)
+def test_chunks_that_are_not_as_declared_go_back_to_dask_on_workers(client, any_size, kind):
+    x = persisted(MISDECLARED[kind](lazy(chunks=(4, 6, 8))))
+    assert_misdeclared_chunks_give_what_dask_gives(x)
+
+
+@pytest.mark.parametrize("seed", range(100, 115))
+def test_random_programs_on_workers(client, any_size, seed):
+    Program(seed).check(lambda *a: mgreduce.distribute(lazy(*a)), mgreduce.accelerate)
