@@ -74,6 +74,15 @@ def key_of(data: Any, group: Any, grouper: Grouper) -> Key:
     return _with_source(key, values.variable, grouper) if is_lazy else key
 
 
+def key_from(resolved: Any, name: Hashable) -> Key:
+    """The key for one of the `groupers` of xarray's own GroupBy, which has made the codes."""
+    index, codes = resolved.full_index, resolved.codes.variable
+    coordinates = xr.Dataset(coords={name: (name, index, resolved.codes.attrs)})
+    key = Key(name, len(index), coordinates, resolved.group.dims, codes)
+    is_lazy = codes.chunks is not None
+    return _with_source(key, resolved.group.variable, resolved.grouper) if is_lazy else key
+
+
 def _on_host(values: Any) -> Any:
     if not moving.is_on_gpu(meta_of(values.data)):
         return values
@@ -143,8 +152,10 @@ def _with_source(key: Key, values: xr.Variable, grouper: Grouper) -> Key:
     return key._replace(source=values, edges=edges) if grouper.labels is None else key
 
 
-def joint_codes(keys: Sequence[Key]) -> xr.Variable:
-    """Gives each element one code for its combination of groups, counted in C order."""
+def labels_of(keys: Sequence[Key]) -> xr.Variable:
+    """What `stats_by` takes as `by`. Combinations of several keys' groups count in C order."""
+    if len(keys) == 1 and keys[0].source is not None:
+        return keys[0].source
     joint = keys[0].codes
     for key in keys[1:]:
         is_member = (joint != NO_GROUP) & (key.codes != NO_GROUP)

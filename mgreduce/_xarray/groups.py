@@ -15,7 +15,7 @@ import mgreduce
 from mgreduce._core.bins import NO_GROUP
 from mgreduce._frontends.decisions import applied
 from mgreduce._xarray.arithmetic import combined
-from mgreduce._xarray.groupers import Choice, Key, joint_codes, key_of
+from mgreduce._xarray.groupers import Choice, Key, key_of, labels_of
 from mgreduce._xarray.operands import coordinates_without, dimensions, is_numeric, plain
 from mgreduce._xarray.other_values import (
     alone,
@@ -48,10 +48,7 @@ class Grouped(Statistics):
         if len(set(names := [key.name for key in self._keys])) < len(names):
             raise ValueError(f"The groups' names must differ, and are {names}")
         self._dims = list({name: None for key in self._keys for name in key.dims})
-        only = self._keys[0] if len(self._keys) == 1 else None
-        self._edges = only.edges if only else None
-        by = only.source if only and only.source is not None else joint_codes(self._keys)
-        self._by = _with_indexes(by, data)
+        self._by = labels_of(self._keys)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -109,8 +106,8 @@ class Grouped(Statistics):
             found = over_dimensions(data, call)
             return {name: self._along_groups(result) for name, result in found.items()}
         if call.weights is not None:  # which may have cost the data some labels
-            by = xr.align(data, by, join="left", copy=False)[1]
-        return _GroupParts(data, self._keys, by.variable, self._edges, call).reduce(data, call)
+            by = xr.align(data, _with_indexes(by, self._data), join="left", copy=False)[1].variable
+        return _GroupParts(data, self._keys, by, call).reduce(data, call)
 
     def _along_groups(self, result: Any) -> Any:
         """xarray reduces each group and joins them, which repeats what lacks their dimensions."""
@@ -149,41 +146,20 @@ def _with_indexes(by: xr.Variable, data: Any) -> Any:
     return xr.DataArray(by, indexed.coords)
 
 
-class _GroupParts(Parts):
+class GroupReducer:
+    """Reduces `dims` of variables by group. Without `fills`, an empty group's sum is 0, not NaN."""
+
     def __init__(
-        self,
-        data: Any,
-        keys: Sequence[Key],
-        by: xr.Variable,
-        edges: np.ndarray | None,
-        call: Arguments,
+        self, keys: Sequence[Key], by: xr.Variable, dims: Sequence[Hashable], fills: bool = True
     ) -> None:
-        self._keys, self._by, self._edges = keys, by, edges
+        self._keys, self._by, self._fills = keys, by, fills
+        self._edges = keys[0].edges if len(keys) == 1 else None
         self._sizes = {key.name: key.size for key in keys}
         self._size = prod(self._sizes.values())
-        self._of_dataset = isinstance(data, xr.Dataset)
         # Seasons that overlap have a row of codes for each set that doesn't.
-        self._overlaps = [name for name in by.dims if name not in data.dims]
-        if self._overlaps and any("arg" in name for name in call.names):
-            raise ValueError("argmin and argmax don't support groups that overlap")
-        if taken := [name for name in self._sizes if name in data.dims and name not in call.dims]:
-            raise ValueError(
-                f"The groups are named {taken[0]!r}, as is a dimension that isn't reduced. "
-                "Rename the group, or add that dimension to dim."
-            )
-        self._occupied = None if by.chunks is not None else self._occupancy(call.dims)
-        coordinates = coordinates_without(data, call.dims).drop_vars(self._sizes, errors="ignore")
-        if not self._of_dataset and self._is_each_element():
-            coordinates = coordinates_without(data, set(call.dims) - set(by.dims))
-        for key in keys:
-            coordinates = coordinates.assign_coords(key.coordinates.coords)
-        super().__init__(coordinates)
-
-    def _is_each_element(self) -> bool:
-        """Whether dimensions are grouped by themselves, and stay as they are."""
-        if self._by.dims != tuple(self._sizes) or self._by.chunks is not None:
-            return False
-        return np.array_equal(self._by.values.ravel(), np.arange(self._size))
+        self._overlaps = [name for name in by.dims if all(name not in key.dims for key in keys)]
+        self._occupied = None if by.chunks is not None else self._occupancy(dims)
+        self.has_gaps = self._occupied is None or not self._occupied.values.all()
 
     def _occupancy(self, dims: Sequence[Hashable]) -> xr.Variable:
         """Whether each group has a member, along those of the codes' dimensions that stay."""
@@ -195,39 +171,25 @@ class _GroupParts(Parts):
         sizes = kept | self._sizes
         return xr.Variable(tuple(sizes), flags[:, :-1].reshape(tuple(sizes.values())))
 
-    def reduce_array(self, array: Any, call: Arguments) -> dict[str, Any]:
-        if set(array.dims).isdisjoint(self._by.dims):
-            found = array_over_dimensions(array, call)
-            return {name: self._repeated(result) for name, result in found.items()}
-        if lacking := {k: n for k, n in self._by.sizes.items() if k not in array.dims}:
-            array = array.copy(deep=False, data=plain(array.data)).expand_dims(lacking)
+    def reduce_variable(self, array: xr.Variable, call: Arguments) -> dict[str, xr.Variable]:
+        """Each statistic, with the groups in the place of the first reduced dimension."""
         call = call._replace(dims=[*self._overlaps, *call.dims])
         first = min(array.get_axis_num([name for name in call.dims if name in array.dims]))
         kept = [name for name in array.dims if name not in call.dims]
         dims = [*kept[:first], *self._sizes, *kept[first:]]
-        order = self._order(array.dims, kept)
         reshape = methodcaller("reshape", [{**array.sizes, **self._sizes}[name] for name in dims])
-        reducer = partial(self._stats, self._by.set_dims(array.dims).data)
-        coordinates = coordinates_without(array, call.dims).drop_vars(self._sizes, errors="ignore")
-        found = {}
-        for name, values in values_of(array, call, reducer).items():
-            if len(self._sizes) > 1:
-                values = applied(reshape, reshape, values)
-            if order != dims:
-                values = values.transpose([*map(dims.index, order)])
-            attrs = array.attrs if call.keep_attrs else None
-            found[name] = labelled(values, order, coordinates, array.name, attrs)
-            if "where" in call.options and self._occupied is not None and "arg" not in name:
-                found[name] = nan_unless(found[name], self._occupied)
-        return found
+        found = values_of(array, call, partial(self._stats, self._by.set_dims(array.dims).data))
+        if len(self._sizes) > 1:
+            found = {name: applied(reshape, reshape, values) for name, values in found.items()}
+        attrs = array.attrs if call.keep_attrs else None
+        return {name: xr.Variable(dims, values, attrs) for name, values in found.items()}
 
     def _stats(
         self, by: Any, data: Any, names: Sequence[str], axes: tuple[int, ...], **options: Any
     ) -> dict[str, Any]:
         """As in xarray, a group with no member is NaN. One that `where` empties has members."""
         selects, is_known = "where" in options, self._occupied is not None
-        has_gaps = self._occupied is None or not self._occupied.values.all()
-        if has_gaps and not (selects and is_known):
+        if self.has_gaps and self._fills and not (selects and is_known):
             filled = [name for name in names if "arg" not in name]
         else:
             filled = [name for name in names if selects and is_extreme(name)]
@@ -235,6 +197,48 @@ class _GroupParts(Parts):
         groups: dict[str, Any] = {"size": self._size, "bins": self._edges, "empty": empty}
         found = mgreduce.stats_by(data, by, names, axes, **groups, **options)
         return promoted(found, filled, data.dtype)
+
+
+class _GroupParts(GroupReducer, Parts):
+    def __init__(self, data: Any, keys: Sequence[Key], by: xr.Variable, call: Arguments) -> None:
+        if taken := [key.name for key in keys if key.name in set(data.dims) - set(call.dims)]:
+            raise ValueError(
+                f"The groups are named {taken[0]!r}, as is a dimension that isn't reduced. "
+                "Rename the group, or add that dimension to dim."
+            )
+        GroupReducer.__init__(self, keys, by, call.dims)
+        self._of_dataset = isinstance(data, xr.Dataset)
+        if self._overlaps and any("arg" in name for name in call.names):
+            raise ValueError("argmin and argmax don't support groups that overlap")
+        coordinates = coordinates_without(data, call.dims).drop_vars(self._sizes, errors="ignore")
+        if not self._of_dataset and self._is_each_element():
+            coordinates = coordinates_without(data, set(call.dims) - set(by.dims))
+        for key in keys:
+            coordinates = coordinates.assign_coords(key.coordinates.coords)
+        Parts.__init__(self, coordinates)
+
+    def _is_each_element(self) -> bool:
+        """Whether dimensions are grouped by themselves, and stay as they are."""
+        if self._by.dims != tuple(self._sizes) or self._by.chunks is not None:
+            return False
+        return np.array_equal(self._by.values.ravel(), np.arange(self._size))
+
+    def reduce_array(self, array: Any, call: Arguments) -> dict[str, Any]:
+        if set(array.dims).isdisjoint(self._by.dims):
+            found = array_over_dimensions(array, call)
+            return {name: self._repeated(result) for name, result in found.items()}
+        if lacking := {k: n for k, n in self._by.sizes.items() if k not in array.dims}:
+            array = array.copy(deep=False, data=plain(array.data)).expand_dims(lacking)
+        kept = [name for name in array.dims if name not in (*self._overlaps, *call.dims)]
+        order = self._order(array.dims, kept)
+        coordinates = coordinates_without(array, call.dims).drop_vars(self._sizes, errors="ignore")
+        found = {}
+        for name, result in self.reduce_variable(array.variable, call).items():
+            values = result.transpose(*order).data
+            found[name] = labelled(values, order, coordinates, array.name, result.attrs)
+            if "where" in call.options and self._occupied is not None and "arg" not in name:
+                found[name] = nan_unless(found[name], self._occupied)
+        return found
 
     def _order(self, dims: Sequence[Hashable], kept: list[Hashable]) -> list[Hashable]:
         """The result's dimensions, in the order that xarray gives them without flox."""

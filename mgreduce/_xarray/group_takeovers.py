@@ -1,0 +1,293 @@
+"""The reductions and arithmetic of xarray's `groupby` and `resample`, as `accelerate` runs them."""
+
+import copy
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, partial
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from xarray.core import utils
+from xarray.core.groupby import DataArrayGroupBy, DatasetGroupBy, GroupBy
+from xarray.core.resample import DataArrayResample, DatasetResample, Resample
+
+import mgreduce
+from mgreduce._accelerate.report import note_left
+from mgreduce._accelerate.takeover import Declined, Takeover, require_plain
+from mgreduce._backends.moving import is_on_gpu
+from mgreduce._compat.graphs import meta_of
+from mgreduce._frontends.dask import in_chunks
+from mgreduce._xarray.arithmetic import combined
+from mgreduce._xarray.group_chunks import Lengths, after_take, flox_plan, unified
+from mgreduce._xarray.groupers import Key, key_from, labels_of
+from mgreduce._xarray.groups import GroupReducer
+from mgreduce._xarray.operands import coordinates_without, is_numeric
+from mgreduce._xarray.parts import keeping_attrs
+from mgreduce._xarray.quantiles import as_shares, joined, percentile_names
+from mgreduce._xarray.reducing import Arguments
+from mgreduce._xarray.results import TRUTHS, labelled
+
+_SELECTIONS, _TOTALS = ("median", "quantile"), ("sum", "prod")
+# Each reduction's keywords, beside dim and keep_attrs.
+_KEYWORDS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("count", *TRUTHS), ()),
+    **dict.fromkeys(("mean", "min", "max", "median"), ("skipna",)),
+    **dict.fromkeys(_TOTALS, ("skipna", "min_count")),
+    **dict.fromkeys(("var", "std"), ("skipna", "ddof")),
+    "quantile": ("skipna", "q"),
+}
+_ARITHMETIC = "arithmetic with groups"
+
+
+def takeovers() -> list[Takeover]:
+    rows = [Takeover(GroupBy, "_binary_op", _ARITHMETIC, _combined)]
+    for owner in DataArrayGroupBy, DatasetGroupBy, DataArrayResample, DatasetResample:
+        verb = "resample" if issubclass(owner, Resample) else "groupby"
+        rows += [Takeover(owner, n, f"{verb}.{n}", partial(_reduced, n, verb)) for n in _KEYWORDS]
+        for name in "first", "last", "cumsum", "cumprod":
+            rows.append(Takeover.never(owner, name, f"{verb}.{name}", "mgreduce lacks it"))
+    return rows
+
+
+def _reduced(
+    name: str,
+    verb: str,
+    self: Any,
+    dim: Any,
+    keep_attrs: bool | None,
+    skipna: bool | None = None,
+    min_count: Any = None,
+    ddof: Any = 0,
+    q: Any = 0.5,
+    method: str = "linear",
+    kwargs: dict[str, Any] | None = None,
+) -> Any:
+    given = {key: value for key, value in locals().items() if key in _KEYWORDS.get(name, ())}
+    (data, keys), by_flox, kwargs = _opened(self), _uses_flox(self), kwargs or {}
+    along = list({each: None for key in keys for each in key.dims})
+    dims = _dimensions(along if dim is None else dim, data)
+    if by_flox and set(dims).isdisjoint(along):
+        return NotImplemented  # flox calls the plain reduction, which has a takeover of its own
+    if not set(along) <= set(dims) or any(k.name in set(data.dims) - set(dims) for k in keys):
+        raise Declined("a dimension of the groups is not reduced")
+    if foreign := kwargs.keys() - ({"method", "engine"} if by_flox else set()):
+        raise Declined(f"it was given {min(foreign)}")
+    if method != "linear" or ddof not in (0, 1) or not isinstance(min_count, int | None):
+        raise Declined("method, ddof or min_count has an unusual value")
+    by, variables, reasons = labels_of(keys), {}, {}
+    if name in _SELECTIONS and (by.ndim > 1 or by.chunks is not None):
+        raise Declined("the groups are lazy, or lie along several dimensions")
+    reducer = GroupReducer(keys, by, dims)
+    has_gaps = by.chunks is not None or len(self.encoded.unique_coord.data) < len(self)
+    if reducer.has_gaps and not has_gaps:
+        raise Declined("a label that was given has no member")
+    for key, variable in _variables(data).items():
+        try:
+            _require_same_values(name, variable, dims, has_gaps, skipna, min_count)
+            variables[key] = variable
+        except Declined as declined:
+            reasons[key] = str(declined)
+    if not variables:
+        raise Declined(next(iter(reasons.values()), "there is no variable"))
+
+    options = {k: given[k] for k in ("ddof", "min_count") if given.get(k)}
+    call = keeping_attrs(Arguments([name], dims, skipna, None, keep_attrs, options))
+    is_usual = len(keys) == len(dims) == 1 and not (has_gaps or reasons or kwargs)
+    if is_usual and name not in _SELECTIONS and _is_plain(self, keys[0]):
+        return _by_rule(data, keys[0], reducer, call, by_flox)
+
+    model = getattr(_on_host(self), name)(dim=dim, keep_attrs=keep_attrs, **given, **kwargs)
+    results, models = {}, _variables(model)
+    for key, variable in variables.items():
+        fills = True
+        if by_flox and has_gaps and name in _TOTALS and not min_count:
+            # flox leaves an empty group at 0, or at 1, unless it finishes the groups apart.
+            fills = (kwargs.get("method") or _flox_method(self, variable, dims)) != "map-reduce"
+        found = _statistic(
+            GroupReducer(keys, by, dims, fills), variable, call, q, models[key].dtype
+        )
+        if by_flox and has_gaps and name == "count":
+            found = found.copy(deep=False, data=np.where(found.data > 0, found.data, np.nan))
+        values = found.transpose(*models[key].dims).data.astype(models[key].dtype)
+        results[key] = in_chunks(values, models[key].chunks)
+    for key, reason in reasons.items():
+        if key in models and data[key].chunks and not set(dims).isdisjoint(data[key].dims):
+            note_left(f"{verb}.{name}", f"{reason}, in {key}")
+    return _with_values(model, results)
+
+
+def _dimensions(dim: Any, data: Any) -> list[Hashable]:
+    dims = list(data.dims) if dim is ... else [dim] if isinstance(dim, str) else dim
+    if type(dims) not in (list, tuple) or len({*dims} & {*data.dims}) < len(dims):
+        raise Declined("dim is not a name of a dimension, nor a list of them")
+    return list(dims)
+
+
+def _require_same_values(
+    name: str, variable: Any, dims: Sequence[Hashable], has_gaps: bool, skipna: Any, min_count: Any
+) -> None:
+    _require_lazy(variable)
+    kind = variable.dtype.kind
+    if not set(dims) <= set(variable.dims):
+        raise Declined("a variable lacks one of the reduced dimensions")
+    if kind == "c" and name not in (*_TOTALS, "mean", "count"):
+        raise Declined("the values are complex")
+    if min_count and (min_count < 0 or kind not in "fc" or skipna not in (None, True)):
+        raise Declined("min_count was given, and no NaN is skipped")
+    if has_gaps and (name in TRUTHS or (kind == "b" and name in ("min", "max"))):
+        raise Declined("a group may be empty, and a boolean can't be NaN")
+
+
+def _require_lazy(variable: xr.Variable) -> None:
+    if variable.chunks is None:
+        raise Declined("the values are not lazy")
+    require_plain(variable.data)
+
+
+def _by_rule(data: Any, key: Key, reducer: GroupReducer, call: Arguments, by_flox: bool) -> Any:
+    """The usual case, for which xarray needn't build a graph to show the result's form."""
+    [name], [dim], results = call.names, key.dims, {}
+    for label, variable in _variables(data).items():
+        found, chunks = reducer.reduce_variable(variable, call)[name], dict(variable.chunksizes)
+        chunks[key.name] = (
+            flox_plan(key.codes.values, (chunks[dim],), key.size)[1] if by_flox else (1,) * key.size
+        )
+        if isinstance(data, xr.Dataset):
+            found = found.transpose(key.name, ...)
+        values = in_chunks(found.data, tuple(chunks[each] for each in found.dims))
+        results[label] = xr.Variable(found.dims, values, found.attrs)
+    frame = coordinates_without(data, [dim]).assign_coords(key.coordinates.coords)
+    if isinstance(data, xr.Dataset):
+        return xr.Dataset(results, frame.coords, data.attrs if call.keep_attrs else None)
+    return labelled(results[None].data, results[None].dims, frame, data.name, results[None].attrs)
+
+
+def _statistic(
+    reducer: GroupReducer, variable: xr.Variable, call: Arguments, q: Any, dtype: np.dtype
+) -> xr.Variable:
+    [name] = call.names
+    if name != "quantile":
+        return reducer.reduce_variable(variable, call)[name]
+    names = percentile_names(shares := as_shares(q))
+    found = reducer.reduce_variable(variable.astype(dtype), call._replace(names=names))
+    return joined([xr.DataArray(found[each]) for each in names], shares, 0)
+
+
+def _flox_method(groups: Any, variable: xr.Variable, dims: Sequence[Hashable]) -> str:
+    codes = groups.encoded.codes.variable
+    if codes.chunks is not None:
+        return "map-reduce"
+    chunks = tuple(variable.chunksizes[dim] for dim in dims)
+    return flox_plan(codes.set_dims(dims).values, chunks, len(groups))[0]
+
+
+def _combined(self: Any, other: Any, f: Callable[[Any, Any], Any], reflexive: bool) -> Any:
+    try:
+        data, key, chunks = _lookup(self, other)
+    except Declined as declined:
+        note_left(_ARITHMETIC, str(declined), is_reduction=False)
+        return NotImplemented
+    result = combined((lambda x, y: f(y, x)) if reflexive else f, data, key, other)
+    recut = {}
+    for label, variable in _variables(result).items():
+        ours = variable.chunksizes
+        theirs = chunks[label if isinstance(other, xr.Dataset) else None]
+        wanted = tuple(unified(ours[dim], theirs.get(dim, ours[dim])) for dim in variable.dims)
+        recut[label] = in_chunks(variable.data, wanted)
+    return _with_values(result, recut)
+
+
+def _lookup(groups: Any, table: Any) -> tuple[Any, Key, dict[Hashable, dict[Hashable, Lengths]]]:
+    """The data and the key, and the chunks in which xarray looks each variable of the table up."""
+    data, (key, *others) = _opened(groups)
+    if others or key.codes.ndim > 1 or key.codes.chunks or _resamples(groups):
+        raise Declined("the groups are lazy, or are not those of one variable with one dimension")
+    [dim], codes = key.dims, key.codes.values
+    if not isinstance(table, xr.DataArray | xr.Dataset) or key.name not in table.indexes:
+        raise Declined("the other operand has no index of the groups")
+    if len(np.unique(codes)) < key.size or not _is_plain(groups, key):
+        raise Declined("a group is empty or named as a dimension, or an element is in none")
+    shared = table.sizes.keys() & data.sizes.keys()
+    if dim in shared or not all(table.get_index(d).equals(data.get_index(d)) for d in shared):
+        raise Declined("the operands' other dimensions have to be aligned")
+    if not table.indexes[key.name].is_unique or any(c.chunks for c in table.coords.values()):
+        raise Declined("the other operand's coordinates repeat, or are lazy")
+    for variable in _variables(data).values():
+        _require_lazy(variable)
+    rows = table.indexes[key.name].get_indexer(key.coordinates.indexes[key.name])
+    is_lazy, chunks = bool(data.chunks and table.chunks), {}
+    for label, variable in _variables(table).items():
+        if key.name not in variable.dims or not is_numeric(variable):
+            raise Declined("a variable of the other operand has no number for each group")
+        if is_lazy:
+            _require_lazy(variable)
+        sizes = dict(variable.chunksizes if is_lazy else data.chunksizes)
+        lengths = sizes[key.name] if is_lazy else (1,) * variable.sizes[key.name]
+        chunks[label] = sizes | {dim: after_take(after_take(lengths, rows), codes)}
+    return data, key, chunks
+
+
+def _variables(data: Any) -> dict[Hashable, xr.Variable]:
+    if isinstance(data, xr.DataArray):
+        return {None: data.variable}
+    return {name: data.variables[name] for name in data.data_vars}
+
+
+def _with_values(data: Any, values: dict[Hashable, Any]) -> Any:
+    data = data.copy(deep=False)
+    for name, array in values.items():
+        _variables(data)[name].data = array
+    return data
+
+
+# What follows reads what xarray's GroupBy keeps to itself.
+
+
+def _opened(groups: Any) -> tuple[Any, list[Key]]:
+    if not all(hasattr(groups, name) for name in ("_original_obj", "_obj", "groupers", "encoded")):
+        raise Declined("this version of xarray keeps its groups in another way")
+    keys = []
+    for each in groups.groupers:
+        if isinstance(each.full_index, pd.MultiIndex) or each.codes.dims != each.group.dims:
+            raise Declined("the groups overlap, or have a MultiIndex")
+        if isinstance(groups, Resample) and not _resamples(groups):
+            raise Declined("it resamples a coordinate that is no dimension")
+        keys.append(key_from(each, each.group.dims[0] if _resamples(groups) else each.name))
+    return groups._original_obj, keys
+
+
+def _resamples(groups: Any) -> bool:
+    return (getattr(groups, "_dim", None),) == groups.encoded.codes.dims
+
+
+def _is_plain(groups: Any, key: Key) -> bool:
+    """Whether every element is in a group, and the groups' coordinate meets no other."""
+    data = groups._original_obj
+    is_named_anew = _resamples(groups) or key.name not in data.dims
+    is_range = isinstance(groups.groupers[0].full_index, pd.RangeIndex)
+    return is_named_anew and not is_range and key.codes.values.min() >= 0
+
+
+def _on_host(groups: Any) -> Any:
+    """A copy whose lazy values are NumPy's, since xarray and flox fail on many of CuPy's."""
+    groups = copy.copy(groups)
+    for name in "_original_obj", "_obj":
+        data = getattr(groups, name)
+        lazy = {k: v.data for k, v in _variables(data).items() if is_on_gpu(meta_of(v._data))}
+        setattr(groups, name, _with_values(data, mgreduce.to_host(lazy)))
+    return groups
+
+
+def _uses_flox(groups: Any) -> bool:
+    if not (xr.get_options()["use_flox"] and _has("flox")):
+        return False
+    if not (_has("flox.options") and hasattr(utils, "contains_only_chunked_or_numpy")):
+        raise Declined("this version of flox plans in another way")
+    return utils.contains_only_chunked_or_numpy(groups._obj)
+
+
+@cache
+def _has(module: str) -> bool:
+    return find_spec(module) is not None
