@@ -7,9 +7,10 @@ from math import inf
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import dask
 import numpy as np
 import psutil
-from dask.base import get_scheduler
+from dask.base import get_scheduler, named_schedulers
 from distributed import (
     Client,
     Future,
@@ -55,7 +56,18 @@ def this_worker() -> Worker | None:
         return None
 
 
+def has_unknown_scheduler() -> bool:
+    """Whether Dask's scheduler is another package's client, an executor or a function."""
+    chosen = dask.config.get("scheduler", None)
+    if chosen is None or isinstance(chosen, str) or chosen in named_schedulers.values():
+        return False
+    return not isinstance(getattr(chosen, "__self__", chosen), Client)
+
+
 def current_client() -> Client | None:
+    """None under an unknown scheduler, which would wait forever for this client's futures."""
+    if has_unknown_scheduler():
+        return None
     try:
         return default_client()
     except ValueError:
@@ -70,7 +82,7 @@ def scheduling_client() -> Any:
 def runs_on_this_machine() -> bool:
     """Whether lazy work would, on Dask's local schedulers or on a local cluster."""
     client = current_client()
-    return client is None or isinstance(client.cluster, LocalCluster)
+    return isinstance(client.cluster, LocalCluster) if client else not has_unknown_scheduler()
 
 
 def can_ask(client: Client | None) -> bool:

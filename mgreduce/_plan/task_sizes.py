@@ -31,10 +31,11 @@ def is_for_cluster() -> bool:
 
 
 def known_threads() -> int:
-    """How many threads will run the tasks. 0 with no worker yet, or with the user's own pool."""
+    """How many threads will run the tasks. 0 with no worker yet, or where the user runs them."""
     if is_for_cluster():
         return _cluster_threads()
-    return 0 if dask.config.get("pool", None) else local_threads()
+    is_unknown = dask.config.get("pool", None) or workers.has_unknown_scheduler()
+    return 0 if is_unknown else local_threads()
 
 
 def in_process_task_bytes(total: float) -> float:
