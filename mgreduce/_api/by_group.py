@@ -21,6 +21,7 @@ from mgreduce._api.table import selects
 from mgreduce._backends import moving
 from mgreduce._backends.dispatch import Device
 from mgreduce._compat.arrays import as_array, is_at_once_on_gpu, known_shape
+from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._compat.graphs import ByIdentity
 from mgreduce._core.bins import NO_GROUP, Bins, compared_as
 from mgreduce._core.dtypes import supported
@@ -37,6 +38,7 @@ _MANY_OUTPUTS, _LEAST_ACROSS = 1 << 16, 128
 _SHORT_AXIS, _LEAST_ELEMENTS_A_FETCHED_LABEL = 1 << 16, 1024
 
 
+@taking_dask_array
 def stats_by(
     a: Any,
     by: Any,
@@ -213,6 +215,7 @@ def _pays(runs: Runs, a: Array, axes: tuple[int, ...]) -> bool:
     return count <= _FEW_RUNS or is_long or (outputs >= _MANY_OUTPUTS and across >= _LEAST_ACROSS)
 
 
+@taking_dask_array
 def coarsen(
     a: Any,
     factors: Mapping[int, int],

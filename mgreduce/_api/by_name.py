@@ -13,11 +13,13 @@ from mgreduce._api.submit import FIRST_INPUT, execute, further_operands, prepare
 from mgreduce._api.table import check_takes_weights, look_up, selects
 from mgreduce._backends.dispatch import Device
 from mgreduce._compat.arrays import as_array
+from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._core.bins import NO_GROUP
 from mgreduce._core.groups import GroupAxis
 from mgreduce._core.request import Array, Request
 
 
+@taking_dask_array
 def stats(
     a: Any,
     names: str | Iterable[str],

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import sys
 import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,7 +16,10 @@ from toolz import concat, groupby
 
 from mgreduce._backends import moving
 from mgreduce._compat.arrays import Unevaluated, as_array, lazily_on_host
+from mgreduce._compat.dask_array_calls import on_translated, taking_dask_array
+from mgreduce._compat.dask_array_nodes import foreign_type
 from mgreduce._compat.graphs import Chunked, graph_of_delayed, has_layers
+from mgreduce._compat.labelled_arrays import chunked_variables
 from mgreduce._compat.rebinding import originals
 from mgreduce._execute.direct.run import run_directly
 from mgreduce._execute.graph import Graph
@@ -62,7 +64,7 @@ def with_collections(
         values = iter(function(items) if items else ())
         return _mapped(things, lambda _: next(values))
     collections, repack = unpack_collections(*things, traverse=traverse)
-    return repack(function(collections)) if collections else things
+    return repack(on_translated(function, collections)) if collections else things
 
 
 def to_host(result: Any) -> Any:
@@ -78,6 +80,8 @@ def to_host(result: Any) -> Any:
         return result
     if isinstance(result, Unevaluated):
         raise TypeError("to_host takes results, and an expression has no values. Reduce it first.")
+    if isinstance(result, foreign_type()):
+        return taking_dask_array(to_host)(result)
     if not isinstance(result, da.Array):
         return moving.to_host(as_array(result))
     moved = lazily_on_host(result)
@@ -187,33 +191,21 @@ def _mapped(thing: Any, function: Callable[[Any], Any]) -> Any:
     return function(thing)
 
 
-def _variables(thing: Any) -> list[Any] | None:
-    """The variables of an xarray object that hold Dask arrays. None for anything else."""
-    xarray = sys.modules.get("xarray")
-    if xarray is None or not isinstance(thing, xarray.Variable | xarray.DataArray | xarray.Dataset):
-        return None
-    if isinstance(thing, xarray.DataArray):
-        variables = [thing.variable, *thing.coords.variables.values()]
-    else:
-        variables = list(thing.variables.values()) if isinstance(thing, xarray.Dataset) else [thing]
-    return [variable for variable in variables if variable.chunks is not None]
-
-
 def arrays_in(things: Sequence[Any]) -> list[Any]:
     """The things, with each xarray object's Dask arrays in its place."""
     arrays = []
     for thing in things:
-        variables = _variables(thing)
+        variables = chunked_variables(thing)
         arrays += [thing] if variables is None else [variable.data for variable in variables]
     return arrays
 
 
 def with_values(thing: Any, values: dict[int, Any]) -> Any:
     """An array's value, found by its identity, or an xarray object with those of its arrays."""
-    if _variables(thing) is None:
+    if chunked_variables(thing) is None:
         return values.get(id(thing), thing)
     thing = thing.copy(deep=False)
-    for variable in _variables(thing) or ():
+    for variable in chunked_variables(thing) or ():
         if id(variable.data) in values:
             variable.data = values[id(variable.data)]
     return thing

@@ -33,6 +33,7 @@ from mgreduce._backends.threads import for_eager_call, useful_threads
 from mgreduce._cluster.devices import DeviceChoice
 from mgreduce._compat import workers
 from mgreduce._compat.arrays import is_lazy, with_masks
+from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._compat.files import files_under
 from mgreduce._compat.graphs import Chunked
 from mgreduce._compat.layers import operation_of
@@ -88,6 +89,7 @@ _GPU_FOLDS = "fold(s) on a GPU, of at least one launch each"
 _WIDTH = 13
 
 
+@taking_dask_array
 def explain(
     a: Any,
     axis: Any = None,

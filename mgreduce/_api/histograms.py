@@ -22,6 +22,7 @@ from mgreduce._backends import moving
 from mgreduce._backends.dispatch import Device
 from mgreduce._cluster.memory import require_room_for
 from mgreduce._compat.arrays import as_array, empty_meta, is_lazy, known_shape, meta_like
+from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._compat.graphs import meta_of
 from mgreduce._core.bins import Bins, compared_as
 from mgreduce._core.dtypes import supported
@@ -83,6 +84,7 @@ def _lined_up(a: Any, axis: PlainAxis, where: Any, weights: Any) -> tuple[Array,
     return a, further
 
 
+@taking_dask_array
 def histogram(
     a: Any,
     bins: Any = 10,
@@ -259,6 +261,7 @@ def _finish(density: bool, found: _Binning, counts: Array) -> Array:
     return evaluated(lazy(counts) / widths / functions.sum(counts, -1, keepdims=True))
 
 
+@taking_dask_array
 def bincount(
     x: Any,
     weights: Any = None,

@@ -8,6 +8,7 @@ import numpy as np
 from mgreduce._api.submit import reduce_one
 from mgreduce._backends import moving
 from mgreduce._compat.arrays import KnownShape, as_array, is_masked, known_shape
+from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._compat.graphs import meta_of
 from mgreduce._compat.labelled_arrays import (
     has_names,
@@ -18,6 +19,7 @@ from mgreduce._compat.labelled_arrays import (
 from mgreduce._core.request import Array
 
 
+@taking_dask_array
 def reduce_pair(name: str, a: Any, b: Any, **keywords: Any) -> Any:
     """Computes a statistic that is symmetric in `a` and `b`, so that either may come first."""
     # The names of the array with more dimensions say what the axes are.

@@ -17,6 +17,7 @@ from mgreduce._api.submit import FIRST_INPUT, execute, further_operands, prepare
 from mgreduce._api.table import NO_WEIGHTS
 from mgreduce._backends.dispatch import Device
 from mgreduce._compat.arrays import as_array, is_lazy
+from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._core.dtypes import supported
 from mgreduce._core.request import Request, Result, Shape
 
@@ -105,6 +106,7 @@ def nanpercentile(arguments: dict[str, Any]) -> Any:
     return _select("nanpercentile", **arguments)
 
 
+@taking_dask_array
 def _select(
     name: str,
     a: Any,

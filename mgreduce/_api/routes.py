@@ -14,6 +14,8 @@ from mgreduce._api.compute import compute_each, to_host
 from mgreduce._cluster.devices import DeviceChoice, choose_device
 from mgreduce._cluster.memory import require_room_for
 from mgreduce._compat.arrays import is_lazy, without_expression
+from mgreduce._compat.dask_array_calls import translated
+from mgreduce._compat.dask_array_nodes import foreign_type, holds_ours
 from mgreduce._compat.graphs import Chunked, intercept_compute
 from mgreduce._compat.rebinding import wants_originals
 from mgreduce._compat.workers import this_worker
@@ -97,8 +99,14 @@ def results_of(
             stage = stage_for(arrays, movable_inputs_of)
     stage.require_room()
     if not wants_originals():  # `accelerate` has a hook of its own, which it can take back
-        intercept_compute(holds_results, compute_each)
+        intercept_compute(da.Array, holds_results, compute_each)
+        if foreign_type():
+            intercept_compute(foreign_type(), holds_ours, _compute_foreign)
     return lazy_results(stage)
+
+
+def _compute_foreign(arrays: list[Any], keywords: dict[str, Any]) -> list[Any]:
+    return compute_each(translated(arrays), keywords)
 
 
 def _in_passes(

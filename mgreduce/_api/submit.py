@@ -17,6 +17,7 @@ from mgreduce._api.scalar_keywords import Options, as_dtype, options_of
 from mgreduce._backends import moving
 from mgreduce._backends.dispatch import Device, reduce_whole
 from mgreduce._compat.arrays import as_array, is_at_once_on_gpu, is_lazy, is_masked, known_shape
+from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._compat.labelled_arrays import all_lined_up
 from mgreduce._compat.workers import runs_on_this_machine, this_worker
 from mgreduce._core.errors import report
@@ -81,6 +82,21 @@ def reduce_one(
                 outputs = reduce_whole(request, [a], device)
                 Presentation.raise_alarms(request, outputs)
                 return outputs[0][()] if on_host and not outputs[0].ndim else outputs[0]
+    return _reduce_any(name, a, axis, keepdims, split_every, out, device, options, **further)
+
+
+@taking_dask_array
+def _reduce_any(
+    name: str,
+    a: Any,
+    axis: Axis,
+    keepdims: bool,
+    split_every: SplitEvery,
+    out: Any,
+    device: Device,
+    options: Options,
+    **further: Any,
+) -> Any:
     a = as_array(a)
     if out is not None:
         out = checked_out(out, is_lazy([a, *further.values()]))

@@ -20,6 +20,7 @@ from mgreduce._api.submit import FIRST_INPUT, execute, further_operands, prepare
 from mgreduce._backends import moving
 from mgreduce._backends.dispatch import Device
 from mgreduce._compat.arrays import as_array, is_lazy, known_shape, labelled_items, meta_like
+from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._compat.labelled_arrays import lined_up_with
 from mgreduce._core.dtypes import field_offset, supported
 from mgreduce._core.request import Array
@@ -30,6 +31,7 @@ MOST_SUMS_A_LAUNCH = 16
 _SUM = ("sum",)
 
 
+@taking_dask_array
 def sum_many(
     arrays: Iterable[Any],
     axis: Axis = None,
@@ -67,6 +69,7 @@ def sum_many(
     return tuple(results)
 
 
+@taking_dask_array
 def sum_fields(
     a: Any,
     names: str | Iterable[str] | None = None,
@@ -100,6 +103,7 @@ def sum_fields(
     return {name: results[name] for name in chosen}
 
 
+@taking_dask_array
 def sum_packed(
     tiles: Any,
     mapping: Any,

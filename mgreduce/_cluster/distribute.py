@@ -15,6 +15,7 @@ from mgreduce._cluster.devices import DeviceChoice, choose_device, is_left_to_wo
 from mgreduce._cluster.memory import explaining_exhaustion
 from mgreduce._compat import workers
 from mgreduce._compat.arrays import as_array, empty_meta, is_masked, without_expression
+from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._compat.graphs import Chunked, meta_of, restricted
 from mgreduce._core.dtypes import native
 from mgreduce._core.errors import GpuUnavailableError
@@ -28,7 +29,7 @@ def distribute(a: Any, *, device: dispatch.Device = "auto") -> da.Array:
 
     Each worker gets a contiguous run of chunks: in GPU memory on a dask-cuda worker, and in host
     memory on any other. An array with fewer chunks than there are workers is first cut further.
-    Without a client, the chunks are computed in this process.
+    Without a client, or under a scheduler that isn't Dask's own, it is the array's ``persist``.
 
     Parameters
     ----------
@@ -41,11 +42,24 @@ def distribute(a: Any, *, device: dispatch.Device = "auto") -> da.Array:
     Otherwise it declares NumPy chunks, and its reductions return NumPy.
     """
     dispatch.check_device(device)
-    a = without_expression(as_array(a))
-    a = a if isinstance(a, da.Array) else da.from_array(a, name=False, asarray=False)
     client = workers.current_client()
-    if client is None:
-        return _moved(a, _device_for(a, device, False), must_be_local=True).persist()
+    return _spread(client, a, device) if client else _unplaced(a, device).persist()
+
+
+def _chunked(a: Any) -> da.Array:
+    a = without_expression(as_array(a))
+    return a if isinstance(a, da.Array) else da.from_array(a, name=False, asarray=False)
+
+
+@taking_dask_array
+def _unplaced(a: Any, device: dispatch.Device) -> da.Array:
+    a = _chunked(a)
+    return _moved(a, _device_for(a, device, False), must_be_local=workers.runs_on_this_machine())
+
+
+@taking_dask_array
+def _spread(client: Client, a: Any, device: dispatch.Device) -> da.Array:
+    a = _chunked(a)
     if client.asynchronous:
         raise RuntimeError("distribute waits for the workers, which an asynchronous client can't.")
     for _ in range(_ATTEMPTS):

@@ -10,6 +10,7 @@ import numpy as np
 from dask.base import is_dask_collection, tokenize
 
 from mgreduce._backends import moving
+from mgreduce._compat.dask_array_nodes import as_dask, foreign_type
 from mgreduce._compat.graphs import Chunked, has_layers, meta_of
 from mgreduce._compat.labelled_arrays import has_names, is_labelled_type, lined_up_with
 from mgreduce._core.dtypes import mask_dtype
@@ -57,6 +58,8 @@ def as_array(value: Any) -> Array:
         if not has_layers(value):
             raise TypeError(_QUERY_PLANNING)
         return value
+    if isinstance(value, foreign_type()):
+        return as_dask(value)
     if has_names(value):
         return as_array(value.data)
     if isinstance(value, _SEQUENCES) and _needs_stacking(value):

@@ -161,20 +161,20 @@ def _tags_of(graph: HighLevelGraph) -> dict[str, set[str]]:
 
 
 @cache
-def intercept_compute(wanted: Callable[[da.Array], Any], instead: Callable[..., Any]) -> None:
+def intercept_compute(kind: Any, wanted: Callable[[Any], Any], instead: Callable[..., Any]) -> None:
     """Makes `array.compute()` call `instead([array], keywords)` for the arrays that are `wanted`.
 
     A subclass won't do: xarray refuses to mix two types of chunked array.
     """
-    as_dask_does = da.Array.compute
+    as_dask_does = kind.compute
 
     @wraps(as_dask_does)
-    def compute(self: da.Array, **kwargs: Any) -> Any:
+    def compute(self: Any, **kwargs: Any) -> Any:
         if is_rebound() or not wanted(self):  # `accelerate` does the same, and more
             return as_dask_does(self, **kwargs)
         return instead([self], kwargs)[0]
 
-    da.Array.compute = compute  # type: ignore[method-assign, assignment]
+    kind.compute = compute
 
 
 def become(out: da.Array, result: da.Array) -> da.Array:

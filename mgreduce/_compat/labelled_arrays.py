@@ -1,5 +1,6 @@
 """Pairs xarray's and pandas' arrays by their names and labels, without importing either."""
 
+import sys
 from collections.abc import Hashable
 from itertools import combinations
 from typing import Any
@@ -14,6 +15,18 @@ def has_names(value: Any) -> bool:
 
 def is_labelled_type(kind: type) -> bool:
     return hasattr(kind, "reindex_like") or hasattr(kind, "set_dims")
+
+
+def chunked_variables(thing: Any) -> list[Any] | None:
+    """The variables of an xarray object that hold Dask arrays. None for anything else."""
+    xarray = sys.modules.get("xarray")
+    if xarray is None or not isinstance(thing, xarray.Variable | xarray.DataArray | xarray.Dataset):
+        return None
+    if isinstance(thing, xarray.DataArray):
+        variables = [thing.variable, *thing.coords.variables.values()]
+    else:
+        variables = list(thing.variables.values()) if isinstance(thing, xarray.Dataset) else [thing]
+    return [variable for variable in variables if variable.chunks is not None]
 
 
 def lined_up_with(model: Any, operand: Any, role: str) -> Any:

@@ -16,6 +16,8 @@ from numpy.typing import DTypeLike
 
 from mgreduce._backends import moving
 from mgreduce._compat.arrays import Unevaluated, as_array, is_masked, without_expression
+from mgreduce._compat.dask_array_calls import taking_dask_array
+from mgreduce._compat.dask_array_nodes import foreign_type
 from mgreduce._compat.labelled_arrays import is_labelled_type
 from mgreduce._core.calls import Elementwise, LackingError, Literal, astype, lowered, name_of
 from mgreduce._core.dtypes import native, supported
@@ -33,6 +35,7 @@ from mgreduce._core.views import (
 
 _DaskArray = TypeVar("_DaskArray", bound=da.Array)
 _leaves: weakref.WeakValueDictionary[Any, Tree] = weakref.WeakValueDictionary()
+_as_any_array = taking_dask_array(as_array)
 _joint_shape = lru_cache(maxsize=1024)(np.broadcast_shapes)
 
 
@@ -222,7 +225,8 @@ def lazy(a: Any) -> Any:
             f"mgreduce.lazy pairs arrays by position, and would ignore a {type(a).__name__}'s "
             "names and labels. Line the arrays up first, and pass their .data or .to_numpy()."
         )
-    if isinstance(array := as_array(a), Expression | da.Array):
+    array = a if type(a) is np.ndarray or moving.is_on_gpu(a) else _as_any_array(a)
+    if isinstance(array, (Expression, da.Array, foreign_type())):
         return array
     if is_masked(array):
         raise TypeError("mgreduce.lazy takes no masked array. Pass a.data, and where=~a.mask.")
@@ -254,7 +258,7 @@ def _called(function: Callable[..., Any], *arguments: Any) -> Any:
             arrays.append(argument if is_expression else lazy(argument))
     call = Elementwise(function, tuple(literals))
     if set(map(type, arrays)) != {Expression}:
-        return call(*map(without_expression, arrays))
+        return taking_dask_array(call)(*map(without_expression, arrays))
     trees = [array._tree for array in arrays]
     try:
         dtype = lowered(call, tuple([native(tree.dtype) for tree in trees])).dtype
