@@ -14,15 +14,7 @@ from bench_support import pretend_to_have_gpus, run_command, suites_of, verdicts
 from distributed import Client
 
 import mgreduce
-from mgreduce._bench import (
-    clusters,
-    comparison,
-    files,
-    lazy,
-    operations,
-    scaling,
-    workers,
-)
+from mgreduce._bench import clusters, comparison, files, lazy, operations, scaling
 from mgreduce._bench.comparison import Bars, Computation, Timing, time_in_turn
 from mgreduce._bench.formats import FORMATS, stored
 from mgreduce._bench.oracle import WrongValueError, check_close
@@ -129,7 +121,7 @@ def test_computations_take_turns_and_one_failure_spares_the_rest(client):
 
 
 def test_a_resident_volume_is_gone_after_its_block(client):
-    with workers.resident(client, Volume((4, 4, 4)), (2, 2, 2)):
+    with clusters.resident(client, Volume((4, 4, 4)), (2, 2, 2)):
         assert sum(map(len, client.has_what().values())) == 8
     assert not any(client.run(lambda dask_worker: len(dask_worker.data)).values())
 
@@ -227,7 +219,7 @@ def test_a_wrong_first_level_fails_each_way_to_compute_its_chains(run_chains, mo
 
 def test_a_chain_may_take_a_fifth_longer_than_its_levels(judged, monkeypatch):
     monkeypatch.setattr(lazy, "_CHUNKS_A_SIDE", 1)
-    monkeypatch.setattr(lazy, "resident", workers.resident)
+    monkeypatch.setattr(lazy, "resident", clusters.resident)
     times = [(ours, 9, 9, levels) for ours, levels in [(1.2, 1), (1.21, 1), (1, None)] * 2]
     options = ["--workers", "cpu", "--suite", "chains", "--shrink", 64]
     assert judged(times, "dask", *options) == [True, False, False] * 2
@@ -320,7 +312,7 @@ def test_each_median_target_can_be_missed(judged, ours, met):
 
 
 def test_a_volume_that_would_spill_is_a_recorded_failure(client, monkeypatch, capsys):
-    monkeypatch.setattr(workers, "SPILL_SHARE", 1e-6)
+    monkeypatch.setattr(clusters, "SPILL_SHARE", 1e-6)
     assert run_command("dask", "--workers", "cpu", "--suite", "stats", "--shrink", 1) == 1
     assert "32.00 GiB would spill" in capsys.readouterr().out
 

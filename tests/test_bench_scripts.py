@@ -1,7 +1,12 @@
 """`mgreduce bench dask --suite scripts`: whole scripts with `accelerate` and without it."""
 
+import runpy
 import sys
+import tempfile
+import time
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 
 import dask.array as da
 import numpy as np
@@ -10,8 +15,8 @@ from bench_support import pretend_to_have_gpus, run_command, suites_of, verdicts
 from distributed import Client
 
 import mgreduce
-from mgreduce._bench import clusters, comparison, unchanged
-from mgreduce._bench.comparison import Timing
+from mgreduce._bench import clusters, comparison, machine, unchanged
+from mgreduce._bench.comparison import Computation, Timing
 from mgreduce._bench.scripts import SCRIPTS, Script
 
 OURS, DASK, THREADS = "mgreduce", "Dask", "Dask on threads"
@@ -33,8 +38,8 @@ def run(monkeypatch, capsys):
         monkeypatch.setattr(unchanged, f"_{name}", value)
     monkeypatch.setattr(unchanged, "_ORACLE_CHUNKS", 1)
 
-    def run(*texts, workers="cpu", status=0):
-        options = ["--workers", workers, "--shrink", 64, "--repeats", 2, "--json"]
+    def run(*texts, workers="cpu", status=0, repeats=2):
+        options = ["--workers", workers, "--shrink", 64, "--repeats", repeats, "--json"]
         matches = [f"--match={text}" for text in texts]
         assert run_command("dask", "--suite", "scripts", *options, *matches) == status
         return suites_of(capsys)["scripts"]
@@ -123,7 +128,7 @@ def test_a_script_outside_the_mean_can_still_be_the_worst(
     times = iter([{OURS: 1, DASK: speed_up} for speed_up in speed_ups for _ in range(2)])
 
     def timed(*_):
-        return {name: Timing(time, 0, [time], 0, 0) for name, time in next(times).items()}
+        return {name: Timing(each, 0, [each], 0, 0) for name, each in next(times).items()}
 
     monkeypatch.setattr(unchanged, "time_in_turn", timed)
     script = SCRIPTS["projection"]
@@ -138,3 +143,46 @@ def test_without_xarray_its_scripts_are_left_out(run, monkeypatch, capsys):
     printed = capsys.readouterr().out
     assert "Left out anomalies: it needs xarray" in printed
     assert "| Threads: projection |" in printed
+
+
+@pytest.mark.parametrize(("setting", "library"), [("NetCDF", "scipy"), ("Zarr", "zarr")])
+def test_from_start_to_exit_only_the_first_run_has_an_empty_cache(
+    run, monkeypatch, tmp_path, setting, library
+):
+    pytest.importorskip("xarray")
+    pytest.importorskip(library)
+    run_python, launches = machine.run_python, []
+
+    def watched(*arguments, MGREDUCE_CACHE_DIR):
+        if is_ours := arguments[:3] == ("-m", "mgreduce", "run"):
+            launches.append(Path(MGREDUCE_CACHE_DIR).exists())
+            Path(MGREDUCE_CACHE_DIR).mkdir(exist_ok=True)
+            if len(launches) == 1:
+                return run_python(*arguments, MGREDUCE_CACHE_DIR=MGREDUCE_CACHE_DIR)
+        # A process takes seconds to start, so the other runs happen in this one.
+        monkeypatch.setattr(sys, "argv", [*map(str, arguments[3 * is_ours :])])
+        return runpy.run_path(sys.argv[0], run_name="__main__")
+
+    monkeypatch.setattr(machine, "run_python", watched)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    [case] = run(f"{setting}, start to exit: weighted", repeats=1)["cases"]
+    assert (launches, case["errors"]) == ([False, True], {})
+    assert case["first_seconds"] > 0 < case["speed_ups"][DASK]
+    assert not list(tmp_path.iterdir())
+
+
+def test_files_that_nothing_can_write_are_left_out(run, monkeypatch, capsys):
+    pytest.importorskip("xarray")
+    monkeypatch.setitem(sys.modules, "zarr", None)
+    options = ["--suite", "scripts", "--workers", "cpu", "--match", "Zarr", "--shrink", 64]
+    assert run_command("dask", *options) == 0
+    assert "Left out: writing these files needs zarr" in capsys.readouterr().out
+
+
+def test_a_slow_computation_is_repeated_less(run):
+    ways = {
+        name: Computation(partial(time.sleep, seconds), 3, compute=lambda done: [done])
+        for name, seconds in [("quick", 0), ("slow", 0.21)]
+    }
+    timings = comparison.time_in_turn(None, ways, {}, enough_seconds=0.2)
+    assert [len(timing.samples) for timing in timings.values()] == [3, 1]

@@ -16,6 +16,7 @@ import numpy as np
 
 import mgreduce
 from mgreduce._bench import comparison, operations, unchanged
+from mgreduce._bench.clusters import resident
 from mgreduce._bench.comparison import Bars, Bench, Comparison, Computation, reduce_by
 from mgreduce._bench.files import compare_on_file
 from mgreduce._bench.kernels.suites import read_bandwidth
@@ -24,7 +25,6 @@ from mgreduce._bench.operations import FLOX, GROUPED, Grouped, reduce_groups
 from mgreduce._bench.oracle import ONE_ULP, Axes
 from mgreduce._bench.report import DASK_ARRAY, Settings, Sheet, describe_axes, print_list, ratio
 from mgreduce._bench.volumes import DTYPE, Volume, cube_side
-from mgreduce._bench.workers import resident
 
 _CHUNK_SIDE, _CHUNKS_A_SIDE, _MONTHS = 128, 4, 12
 _SCALE = 2.0**-24  # Brings a volume's values below 1.
@@ -90,7 +90,7 @@ def run(settings: Settings, sheets: dict[str, Sheet]) -> str:
     device = device_name(settings.on_gpu)
     if on_one_cluster := {name: SUITES[name] for name in sheets if name != "scripts"}:
         comparison.run_suites(settings, sheets, on_one_cluster)
-    if "scripts" in sheets:
+    if "scripts" in sheets:  # It starts clusters of its own, and must have none beside them.
         unchanged.run(settings, sheets["scripts"])
     return device
 

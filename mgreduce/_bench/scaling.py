@@ -18,11 +18,11 @@ from mgreduce._api.scalar_keywords import Options
 from mgreduce._api.submit import FIRST_INPUT, prepare
 from mgreduce._backends.cuda.driver import installed_cards
 from mgreduce._bench import clusters, comparison, machine, report
+from mgreduce._bench.clusters import resident
 from mgreduce._bench.comparison import Computation
 from mgreduce._bench.oracle import PEER_TOLERANCE, Axes
 from mgreduce._bench.report import DASK_ARRAY, OURS, Record, Settings, Sheet, Table, noting
 from mgreduce._bench.volumes import DTYPE, Shape, Volume, cube_side
-from mgreduce._bench.workers import resident
 from mgreduce._plan.place import portions_of, traffic
 
 # Up to 8 workers finish their own part of a sum over axis 1, and all share one over axis 0.

@@ -1,8 +1,8 @@
 """The `scripts` suite: whole scripts under `accelerate`, beside the same scripts without it."""
 
 import pickle
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
 from functools import partial
 from importlib import import_module, util
@@ -59,43 +59,37 @@ def run(settings: Settings, sheet: Sheet) -> None:
         if not util.find_spec("xarray"):
             print_list(f"Left out {n}: it needs xarray" for n in names if SCRIPTS[n].data != "flow")
             names = [name for name in names if SCRIPTS[name].data == "flow"]
-        if names:
-            with noting(sheet.failures, title), ExitStack() as stack:
-                stack.enter_context(catch_warnings(action="ignore"))  # Of large graphs, mostly.
-                _run_setting(settings, sheet, stack, title, setting, names)
+        with noting(sheet.failures, title), ExitStack() as stack:
+            for category in UserWarning, da.PerformanceWarning:  # Of large graphs and many chunks.
+                stack.enter_context(catch_warnings(action="ignore", category=category))
+            if names:
+                _run_setting(Bench(sheet, None, settings), stack, title, setting, names)
     sheet.title = "Unchanged scripts"
 
 
 def _run_setting(
-    settings: Settings,
-    sheet: Sheet,
-    stack: ExitStack,
-    title: str,
-    setting: Setting,
-    names: list[str],
+    bench: Bench, stack: ExitStack, title: str, setting: Setting, names: list[str]
 ) -> None:
+    sheet, rows = bench.sheet, []
     if not setting.suffix:
         stack.enter_context(machine.compiling_at_once())
-    client = setting.workers and stack.enter_context(clusters.connect(settings, setting.workers))
-    bench, rows = Bench(sheet, client or None, settings), []
-    keys = ["seconds", "first_seconds", "speed_ups", "in_mean", "notes"]
+    if setting.workers:
+        bench.client = stack.enter_context(clusters.connect(bench.settings, setting.workers))
+    keys = ["seconds", "first_seconds", "speed_ups", "notes"]
     sheet.begin(title, keys, ["speed_ups"], [OURS, *setting.bars])
     for kind in dict.fromkeys(SCRIPTS[name].data for name in names):
-        lazy = (_flow if kind == "flow" else _weather)(setting, settings.shrink)
-        with _on_threads():
-            host = _each(lazy, lambda array: array.persist())
-        held = _each(lazy, partial(bench.hold, stack)) if client else host
+        lazy = (_flow if kind == "flow" else _weather)(setting, bench.settings.shrink)
+        host = _each(lazy, lambda array: array.persist(scheduler="threads"))
+        held = _each(lazy, partial(bench.hold, stack)) if setting.workers else host
         if setting.suffix and not (held := _store(stack, host, setting.suffix)):
             return
         for name in (name for name in names if SCRIPTS[name].data == kind):
-            with noting(sheet.failures, f"{title}: {name}"):
-                rows.append(_measure(bench, f"{title}: {name}", name, setting, host, held))
+            rows.append(_measure(bench, f"{title}: {name}", name, setting, host, held))
     for peer, bar in setting.bars.items():
         # A script that fails without us has no speed-up, and one that fails with us is a miss.
         speeds = {row["script"]: row["speed_ups"][peer] for row in rows if peer in row["timings"]}
-        counted = [speed for name, speed in speeds.items() if SCRIPTS[name].in_mean]
         unit = f"times the speed of {peer}"
-        if counted:
+        if counted := [speed for name, speed in speeds.items() if SCRIPTS[name].in_mean]:
             mean = geometric_mean(counted) if all(counted) else None
             sheet.judge(f"{title}, geometric mean of {len(counted)}", mean, bar, unit)
         # What is left to Dask on a GPU can't be held to Dask's speed on threads.
@@ -105,39 +99,37 @@ def _run_setting(
 
 
 def _measure(bench: Bench, title: str, name: str, setting: Setting, host: Any, held: Any) -> Any:
-    script, left, errors = SCRIPTS[name], dict[str, None](), dict[str, str]()
-
-    @contextmanager
-    def accelerated() -> Iterator[None]:
-        with mgreduce.accelerate() as report:
-            try:
-                yield
-            finally:
-                left.update(dict.fromkeys(map(": ".join, report.left)))
-
+    """Times a script on the data that is `held` by workers or files, and returns its row."""
+    script, errors, reports = SCRIPTS[name], dict[str, str](), []
     with _on_threads():
-        exact = _parts(script.run, _each(host, _widened))
-    plain = Computation(partial(_parts, script.run, held), bench.settings.repeats, exact)
-    plain = plain._replace(check=check_parts, compute=lambda done: [done], tolerance=PEER_TOLERANCE)
-    ours = plain._replace(tolerance=_TOLERANCE, within=accelerated)
-    if setting.suffix:
-        plain = plain._replace(build=partial(_parts, partial(_in_a_process, name), held))
-        launcher = partial(_in_a_process, name, launcher=("-m", "mgreduce", "run"))
-        ours = plain._replace(build=partial(_parts, launcher, held), tolerance=_TOLERANCE)
-    on_threads = plain._replace(build=partial(_parts, script.run, host), within=_on_threads)
-    ways = {DASK: plain, OURS: ours} | ({THREADS: on_threads} if THREADS in setting.bars else {})
+        exact = _parts(script.run(_each(host, _widened)))
+
+    def accelerated() -> Any:
+        reports.append(report := mgreduce.accelerate())
+        return report
+
+    def timed(run: Any, data: Any, within: Any, tolerance: float = PEER_TOLERANCE) -> Computation:
+        whole = Computation(partial(run, data), bench.settings.repeats, exact, tolerance)
+        return whole._replace(compute=lambda done: [_parts(done)], check=check_parts, within=within)
+
+    plain = partial(_in_a_process, [], name) if setting.suffix else script.run
+    ours = partial(_in_a_process, ["-m", "mgreduce", "run"], name) if setting.suffix else plain
+    ways = {DASK: timed(plain, held, nullcontext), OURS: timed(ours, held, accelerated, _TOLERANCE)}
     # The oracle has warmed up the threads. Our first process finds an empty cache, and fills it.
-    warm_ups = {way: ways[way]._replace(repeats=1) for way in (DASK, OURS)}
-    first = time_in_turn(bench.client, warm_ups, errors)
+    first = time_in_turn(bench.client, {way: ways[way]._replace(repeats=1) for way in ways}, errors)
+    if THREADS in setting.bars:
+        ways[THREADS] = timed(plain, host, _on_threads)
     enough = _SECONDS_TO_RESTART if setting.suffix else _SECONDS_TO_REPEAT
     timings = time_in_turn(bench.client, ways, errors, enough)
 
     seconds = {way: timing.seconds for way, timing in timings.items()}
-    row = {"name": title, "script": name, "in_mean": script.in_mean, "errors": errors}
-    row |= {"timings": {way: asdict(timing) for way, timing in timings.items()}, "left": [*left]}
+    left = [": ".join(pair) for pair in reports[-1].left] if reports else []
+    row = {"name": title, "script": name, "in_mean": script.in_mean, "errors": errors, "left": left}
+    row["timings"] = {way: asdict(timing) for way, timing in timings.items()}
     row["first_seconds"] = first[OURS].seconds if OURS in first else None
     row["speed_ups"] = {peer: ratio(seconds.get(peer), seconds.get(OURS)) for peer in setting.bars}
-    notes = [f"{way} FAILED {error:.200}" for way, error in errors.items()]
+    notes = [] if script.in_mean else ["not in the mean"]
+    notes += [f"{way} FAILED {error:.200}" for way, error in errors.items()]
     notes += [f"left to Dask: {operation}" for operation in left]
     bench.sheet.add(row, seconds=seconds, notes="; ".join(notes))
     if OURS in errors:
@@ -145,9 +137,8 @@ def _measure(bench: Bench, title: str, name: str, setting: Setting, host: Any, h
     return row
 
 
-def _parts(script: Callable[[Any], Any], data: Any) -> list[Any]:
+def _parts(result: Any) -> list[Any]:
     """The plain arrays in a script's result."""
-    result = script(data)
     parts = [*result.values()] if hasattr(result, "data_vars") else result
     parts = parts if isinstance(parts, tuple | list) else [parts]
     return [part.data if hasattr(part, "dims") else part for part in parts]
@@ -167,8 +158,9 @@ def _flow(setting: Setting, shrink: int) -> Any:
 def _weather(setting: Setting, shrink: int) -> Any:
     rows, columns = (max(2, length // shrink) for length in setting.grid)
     days = np.datetime64("2001-01-01", "ns") + np.arange(_DAYS) * np.timedelta64(1, "D")
-    axes = {"time": days, "lat": np.linspace(-80, 80, rows), "lon": np.linspace(0, 350, columns)}
-    seasons = np.outer(np.sin(np.arange(_DAYS) * 2 * np.pi / 365), 4 * axes["lat"])
+    latitudes = np.linspace(-80, 80, rows)
+    axes = {"time": days, "lat": latitudes, "lon": np.linspace(0, 350, columns)}
+    seasons = np.outer(np.sin(np.arange(_DAYS) * 2 * np.pi / 365), 4 * latitudes)
     cycle = seasons.round().astype(np.float32)[..., None]
     a, b = _noise(2, (_DAYS, rows, columns), (_CHUNK_DAYS, -1, -1))
     fields = {"temp": (a + cycle) / 32, "rain": (b + cycle + 320) / 128}
@@ -206,7 +198,7 @@ def _store(stack: ExitStack, weather: Any, suffix: str) -> Path | None:
     return path.with_stem("*")
 
 
-def _in_a_process(name: str, files: Path, launcher: tuple[str, ...] = ()) -> Any:
+def _in_a_process(launcher: list[str], name: str, files: Path) -> Any:
     """Each script has a compile cache of its own beside the files, which starts empty."""
     output = files.with_name("result.pickle")
     output.unlink(missing_ok=True)

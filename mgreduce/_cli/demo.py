@@ -11,9 +11,9 @@ from dask.utils import format_bytes
 from distributed import Client, wait
 
 import mgreduce
+from mgreduce._bench.clusters import SPILL_SHARE, own_memory
 from mgreduce._bench.machine import gpu_name
 from mgreduce._bench.volumes import Volume
-from mgreduce._bench.workers import SPILL_SHARE, own_memory
 from mgreduce._cli.errors import CommandError
 
 AXES = (None, 0, 1, 2)
