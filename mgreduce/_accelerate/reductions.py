@@ -14,6 +14,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from mgreduce._accelerate.takeover import Declined, Takeover, require_plain
 from mgreduce._api.submit import reduce_one
+from mgreduce._compat.graphs import meta_of
 from mgreduce._frontends.dask import in_chunks
 
 _WITH_NAN_FORMS = ("sum", "prod", "mean", "var", "std", "min", "max", "argmin", "argmax")
@@ -22,11 +23,13 @@ _LACKING = "mgreduce has no such reduction"
 
 def takeovers() -> list[Takeover]:
     names = [*_WITH_NAN_FORMS, *(f"nan{name}" for name in _WITH_NAN_FORMS), "any", "all"]
-    lacking = ("cumsum", "cumprod", "nancumsum", "nancumprod", "topk", "argtopk", "moment")
+    lacking = ["cumsum", "cumprod", "nancumsum", "nancumprod", "topk", "argtopk"]
+    lacking += "histogram2d", "histogramdd", "unique", "cov", "corrcoef"
     general = ("reduction", "arg_reduction", "cumreduction")
     return [
         *(Takeover(reductions, name, name, partial(_reduced, name)) for name in names),
-        *(Takeover.never(reductions, name, name, _LACKING) for name in lacking),
+        Takeover(reductions, "moment", "moment", _moment),
+        *(Takeover.never(da, name, name, _LACKING) for name in lacking),
         *(Takeover.never(reductions, name, name, "its functions are unknown") for name in general),
     ]
 
@@ -35,7 +38,7 @@ def axes_of(axis: Any, ndim: int) -> tuple[int, ...]:
     """The axes that Dask reduces. Declines what it would refuse, or treat in its own way."""
     if axis is None:
         return tuple(range(ndim))
-    numbers = axis if type(axis) is tuple else (axis,)
+    numbers = axis if type(axis) in (tuple, list) else (axis,)
     if not all(isinstance(number, Integral) and not isinstance(number, bool) for number in numbers):
         raise Declined("axis is neither an integer nor a tuple of them")
     try:
@@ -44,10 +47,16 @@ def axes_of(axis: Any, ndim: int) -> tuple[int, ...]:
         raise Declined("an axis is repeated or out of range") from None
 
 
-def reduced_chunks(a: da.Array, axes: Sequence[int], keepdims: bool) -> tuple[Any, ...]:
+def reduced_chunks(chunks: Sequence[Any], axes: Sequence[int], keepdims: bool) -> tuple[Any, ...]:
     """The chunks that Dask's tree of tasks gives its result."""
-    pairs = enumerate(a.chunks)
+    pairs = enumerate(chunks)
     return tuple((1,) if n in axes else sizes for n, sizes in pairs if keepdims or n not in axes)
+
+
+def reduced(name: str, a: da.Array, axis: Any, keepdims: Any = False, **options: Any) -> da.Array:
+    """One of our statistics, in the chunks that Dask would give it."""
+    result = reduce_one(name, a, axis, bool(keepdims), None, None, True, "auto", False, **options)
+    return in_chunks(result, reduced_chunks(a.chunks, axes_of(axis, a.ndim), keepdims))
 
 
 def _reduced(
@@ -62,7 +71,7 @@ def _reduced(
 ) -> da.Array:
     require_plain(a)
     axes = axes_of(axis, a.ndim)
-    if "arg" in name and (type(axis) is tuple or not a.ndim):
+    if "arg" in name and (type(axis) in (tuple, list) or not a.ndim):
         raise Declined("Dask gives no index along these axes")
     if not (split_every is None or isinstance(split_every, Integral | dict)):
         raise Declined("split_every is neither an integer nor a dict")
@@ -71,18 +80,32 @@ def _reduced(
     if dtype is not None:
         _require_same_meaning(name, a.dtype, dtype)
     # split_every shapes Dask's tree of tasks, and a fold has few of those.
-    given = axis, bool(keepdims), None, None, True, "auto", False
-    result = reduce_one(name, a, *given, dtype=dtype, ddof=ddof)  # type: ignore[arg-type]
-    return handle_out(out, in_chunks(result, reduced_chunks(a, axes, keepdims)))
+    result = reduced(name, a, axis, keepdims, dtype=dtype, ddof=ddof)
+    if name.removeprefix("nan") in ("min", "max") and not a.dtype.isnative:
+        result = declared_as(result, result.chunks, a.dtype)
+    return handle_out(out, result)
+
+
+def declared_as(result: da.Array, chunks: Any, dtype: np.dtype) -> da.Array:
+    """The same tasks, where Dask declares another length or byte order than it computes."""
+    return da.Array(result.dask, result.name, chunks, dtype, meta_of(result))
+
+
+def _moment(
+    a: Any, order: Any, axis: Any, dtype: Any, keepdims: bool, ddof: Any, split_every: Any, out: Any
+) -> da.Array:
+    if not (isinstance(order, Integral) and order == 2):
+        raise Declined("only the second moment is a statistic of mgreduce's")
+    return _reduced("var", a, axis, keepdims, split_every, out, dtype, ddof)
 
 
 def _require_same_meaning(name: str, values: np.dtype, dtype: Any) -> None:
     """Declines a `dtype` with which Dask truncates on the way, or drops imaginary parts."""
     try:
-        kind = np.dtype(dtype).kind
+        wanted = np.dtype(dtype)
     except TypeError:
         raise Declined(f"{dtype!r} is no dtype") from None
     exact = "iu" if name.endswith(("sum", "prod")) and values.kind in "biu" else ""
     real = "f" if values.kind != "c" else ""
-    if kind not in f"{exact}{real}c" or np.dtype(dtype).char in "gG":
-        raise Declined(f"it casts {values} to {np.dtype(dtype)} on the way")
+    if wanted.kind not in f"{exact}{real}c" or wanted.char in "gG" or not wanted.isnative:
+        raise Declined(f"it casts {values} to {wanted} on the way")

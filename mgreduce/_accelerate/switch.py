@@ -6,7 +6,7 @@ import threading
 from functools import cache
 from typing import Any
 
-from mgreduce._accelerate import computing, reductions
+from mgreduce._accelerate import computing, quantiles, reductions
 from mgreduce._accelerate.report import Report, open_reports
 from mgreduce._accelerate.takeover import Takeover
 from mgreduce._compat.rebinding import ImportWatcher, Namespace, Rebinding
@@ -82,7 +82,7 @@ def _rebinding(package: str) -> Rebinding:
     rows: list[tuple[Any, str, Any]] = []
     takeovers: list[Takeover]
     if package == "dask":
-        rows, takeovers = computing.stand_ins(), reductions.takeovers()
+        rows, takeovers = computing.stand_ins(), reductions.takeovers() + quantiles.takeovers()
     else:
         takeovers = importlib.import_module(_OPTIONAL[package]).takeovers()
     # Older versions lack some of the names.
