@@ -62,15 +62,15 @@ def sample(rng, as_dataset=None, dtypes=("f4", "f4", "f8", "i2", "i8", "u1", "?"
         if np.dtype(dtype).kind in "fc":
             values[rng.random(values.shape) < pick(rng, 0, 0.1, 0.8)] = np.nan
         values = values > 0.7 if dtype == "?" else values.astype(dtype)
-        return xr.Variable(dims, values, {"units": "K"}).chunk(chunks)
+        return xr.Variable(dims, values, {"units": "K"}, {"zlib": True}).chunk(chunks)
 
     count = SIZES["time"]
     times = pd.date_range("2001-01-01", periods=count, freq=pick(rng, "9D", "17D", "MS"))
     coordinates = {
-        "time": ("time", times, {"axis": "T"}),
+        "time": ("time", times, {"axis": "T"}, {"calendar": "standard"}),
         "y": ("y", pick(rng, [1.0, 2, 3, 4], [2.0, 1, 2, 3]), {"axis": "Y"}),
         "height": ((), 2.0, {"units": "m"}),
-        "name": ("time", rng.choice(["b", "a", "cc"], count), {"kind": "text"}),
+        "name": ("time", rng.choice(["b", "a", "cc"], count), {"kind": "text"}, {"dtype": "S1"}),
         "level": ("time", np.repeat(rng.permutation([1, 2, 3, 5, np.nan, 2]), count // 6)),
         "depth": ("time", pick(rng, np.sort, np.asarray)(rng.random(count)), {"units": "m"}),
         "region": (("y", "x"), rng.permutation(np.arange(12) % 3).reshape(4, 3)),
@@ -86,7 +86,9 @@ def variables(data):
 
 
 def form(data):
-    described = {k: (v.dims, v.dtype, v.chunks, v.attrs) for k, v in variables(data).items()}
+    described = {
+        k: (v.dims, v.dtype, v.chunks, v.attrs, v.encoding) for k, v in variables(data).items()
+    }
     name = data.name if isinstance(data, xr.DataArray) else list(data.data_vars)
     return type(data), name, data.attrs, described, {k: type(v) for k, v in data.indexes.items()}
 

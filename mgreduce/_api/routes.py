@@ -26,10 +26,11 @@ from mgreduce._core.trees import Script
 from mgreduce._execute.graph import lazy_results
 from mgreduce._execute.local import run_request
 from mgreduce._execute.stage_tasks import meta_for
-from mgreduce._frontends.dask import inputs_of, movable_inputs_of
+from mgreduce._frontends.dask import in_chunks, inputs_of, movable_inputs_of
 from mgreduce._frontends.decisions import decided, plain_values
 from mgreduce._frontends.lazy import Expression, flattened
 from mgreduce._plan.batches import has_scattered_slices
+from mgreduce._plan.joining import joined
 from mgreduce._plan.kernel_stages import Called, KernelStage
 from mgreduce._plan.presentation import Presentation
 from mgreduce._plan.sources import Input, Resident, Uncomputed, holds_results, result_in
@@ -82,10 +83,12 @@ def results_of(
     choice = choose_device(device, arrays[0])
 
     settings = Presentation(choice.results_on_gpu, keepdims), choice, split_every
+    is_plain = not (request.groups or request.selects)
 
     def stage_for(arrays: Sequence[da.Array], read: Callable[..., Any] = inputs_of) -> KernelStage:
         called, labels = tuple(map(Chunked.of, arrays)), None
         inputs, script = read(called, request.reproducible)
+        called = joined(called, inputs, range(request.ndim) if is_plain else request.axes)
         if awaited is not None:
             labels = Input(Chunked.of(awaited), result_in(awaited) or Uncomputed(), ())
         return KernelStage.of(Called(request, called, script, inputs, *settings, labels))
@@ -102,7 +105,13 @@ def results_of(
         intercept_compute(da.Array, holds_results, compute_each)
         if foreign_type():
             intercept_compute(foreign_type(), holds_ours, _compute_foreign)
-    return lazy_results(stage)
+    results = lazy_results(stage)
+    if is_plain and request.kept(stage.whole.numblocks) != request.kept(arrays[0].numblocks):
+        pairs = enumerate(arrays[0].chunks)
+        chunks = [(1,) if axis in request.axes else lengths for axis, lengths in pairs]
+        kept = tuple(chunks) if keepdims else request.kept(chunks)
+        return [in_chunks(each, each.chunks[: -len(kept)] + kept) for each in results]
+    return results
 
 
 def _compute_foreign(arrays: list[Any], keywords: dict[str, Any]) -> list[Any]:

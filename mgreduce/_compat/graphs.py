@@ -341,7 +341,7 @@ def rechunked(array: Chunked, chunks: tuple[tuple[Any, ...], ...]) -> Chunked:
 def recut(array: da.Array, chunks: tuple[tuple[int, ...], ...]) -> da.Array:
     """As `array.rechunk(chunks)`, but its tasks are made only when Dask looks at them."""
     whole = Chunked.of(array)
-    name = f"recut-{tokenize(whole.key, chunks)}"
+    name = f"recut-{tokenize(whole.key, repr(chunks))}"  # Dask would visit every length
 
     def tasks() -> dict[Any, Any]:
         cut = rechunked(whole, chunks)

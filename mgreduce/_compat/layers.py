@@ -80,11 +80,12 @@ def read_layer(array: Chunked, exact_only: bool) -> LayerStep:
     """Raises `UnreadableLayerError`. With `exact_only`, also for steps whose last bits vary."""
     layer = array.layer
     if layer is not None and (noted := lookup_layers.get(layer)) and not layer.annotations:
-        table = _described(noted[0], array), broadcasting(array.shape, array.shape)
+        whole = cutting_layers.get(array.graph.layers[noted[0]])  # or it would be joined again
+        table = _described(whole or noted[0], array), broadcasting(array.shape, array.shape)
         return LayerStep(None, [table], cuts=True, lookup=noted[1])
     if layer is not None and (whole := cutting_layers.get(layer)):
         view = broadcasting(array.shape, array.shape)
-        return LayerStep(None, [(_described(whole, array), view)], cuts=True)
+        return LayerStep(None, [(_described(whole, array), view)])
     if layer is None or type(layer) not in (Blockwise, MaterializedLayer):
         raise UnreadableLayerError(f"{operation_of(array)} is not elementwise")
     if layer.annotations:

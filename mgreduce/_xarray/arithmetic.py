@@ -67,6 +67,8 @@ def _rows_for(table: Any, key: Key, codes: xr.Variable) -> tuple[Any, xr.Variabl
         if table.sizes[key.name] != key.size:
             raise ValueError(f"There are {key.size} groups, and {table.sizes[key.name]} values")
         return table.assign_coords(key.coordinates.coords), codes
+    if table.xindexes[key.name].equals(key.coordinates.xindexes[key.name]):
+        return table, codes
     rows = xr.Dataset({"row": (key.name, range(table.sizes[key.name]))}, table[key.name].coords)
     found = rows.reindex_like(key.coordinates, fill_value={"row": -1})["row"].values[codes.values]
     if (found < 0).any():

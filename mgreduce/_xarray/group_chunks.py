@@ -29,7 +29,8 @@ def unified(first: Lengths, second: Lengths) -> Lengths:
     """An axis's chunks after an elementwise step on two arrays."""
     if first == second:
         return first
-    return tuple(np.diff(np.union1d(np.cumsum(first), np.cumsum(second)), prepend=0).tolist())
+    lengths = np.diff(np.sort(np.append(np.cumsum(first), np.cumsum(second))), prepend=0)
+    return tuple(lengths[lengths > 0].tolist())
 
 
 def flox_plan(codes: np.ndarray, chunks: tuple[Lengths, ...], size: int) -> tuple[str, Lengths]:

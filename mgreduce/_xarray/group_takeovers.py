@@ -1,27 +1,29 @@
 """The reductions and arithmetic of xarray's `groupby` and `resample`, as `accelerate` runs them."""
 
-import copy
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache, partial
-from importlib.util import find_spec
+from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import xarray as xr
-from xarray.core import utils
 from xarray.core.groupby import DataArrayGroupBy, DatasetGroupBy, GroupBy
 from xarray.core.resample import DataArrayResample, DatasetResample, Resample
 
-import mgreduce
 from mgreduce._accelerate.report import note_left
 from mgreduce._accelerate.takeover import Declined, Takeover, require_plain
-from mgreduce._backends.moving import is_on_gpu
-from mgreduce._compat.graphs import meta_of
 from mgreduce._frontends.dask import in_chunks
 from mgreduce._xarray.arithmetic import combined
 from mgreduce._xarray.group_chunks import Lengths, after_take, flox_plan, unified
-from mgreduce._xarray.groupers import Key, key_from, labels_of
+from mgreduce._xarray.groupby_objects import (
+    BINARY_OPERATION,
+    data_and_keys,
+    is_plain,
+    on_host,
+    uses_flox,
+    variables_of,
+    with_values,
+)
+from mgreduce._xarray.groupers import Key, labels_of
 from mgreduce._xarray.groups import GroupReducer
 from mgreduce._xarray.operands import coordinates_without, is_numeric
 from mgreduce._xarray.parts import keeping_attrs
@@ -42,7 +44,7 @@ _ARITHMETIC = "arithmetic with groups"
 
 
 def takeovers() -> list[Takeover]:
-    rows = [Takeover(GroupBy, "_binary_op", _ARITHMETIC, _combined)]
+    rows = [Takeover(GroupBy, BINARY_OPERATION, _ARITHMETIC, _combined)]
     for owner in DataArrayGroupBy, DatasetGroupBy, DataArrayResample, DatasetResample:
         verb = "resample" if issubclass(owner, Resample) else "groupby"
         rows += [Takeover(owner, n, f"{verb}.{n}", partial(_reduced, n, verb)) for n in _KEYWORDS]
@@ -65,7 +67,7 @@ def _reduced(
     kwargs: dict[str, Any] | None = None,
 ) -> Any:
     given = {key: value for key, value in locals().items() if key in _KEYWORDS.get(name, ())}
-    (data, keys), by_flox, kwargs = _opened(self), _uses_flox(self), kwargs or {}
+    (data, keys), by_flox, kwargs = data_and_keys(self), uses_flox(self), kwargs or {}
     along = list({each: None for key in keys for each in key.dims})
     dims = _dimensions(along if dim is None else dim, data)
     if by_flox and set(dims).isdisjoint(along):
@@ -76,6 +78,8 @@ def _reduced(
         raise Declined(f"it was given {min(foreign)}")
     if method != "linear" or ddof not in (0, 1) or not isinstance(min_count, int | None):
         raise Declined("method, ddof or min_count has an unusual value")
+    if keep_attrs not in (None, True, False) or not np.size(q):
+        raise Declined("keep_attrs is not a bool, or q is empty")
     by, variables, reasons = labels_of(keys), {}, {}
     if name in _SELECTIONS and (by.ndim > 1 or by.chunks is not None):
         raise Declined("the groups are lazy, or lie along several dimensions")
@@ -83,7 +87,7 @@ def _reduced(
     has_gaps = by.chunks is not None or len(self.encoded.unique_coord.data) < len(self)
     if reducer.has_gaps and not has_gaps:
         raise Declined("a label that was given has no member")
-    for key, variable in _variables(data).items():
+    for key, variable in variables_of(data).items():
         try:
             _require_same_values(name, variable, dims, has_gaps, skipna, min_count)
             variables[key] = variable
@@ -95,27 +99,28 @@ def _reduced(
     options = {k: given[k] for k in ("ddof", "min_count") if given.get(k)}
     call = keeping_attrs(Arguments([name], dims, skipna, None, keep_attrs, options))
     is_usual = len(keys) == len(dims) == 1 and not (has_gaps or reasons or kwargs)
-    if is_usual and name not in _SELECTIONS and _is_plain(self, keys[0]):
+    if is_usual and name not in _SELECTIONS and is_plain(self, keys[0]):
         return _by_rule(data, keys[0], reducer, call, by_flox)
 
-    model = getattr(_on_host(self), name)(dim=dim, keep_attrs=keep_attrs, **given, **kwargs)
-    results, models = {}, _variables(model)
-    for key, variable in variables.items():
-        fills = True
+    # xarray's own lazy result shows the form, and has any variable that isn't taken over.
+    model = getattr(on_host(self), name)(dim=dim, keep_attrs=keep_attrs, **given, **kwargs)
+    results, models = {}, variables_of(model)
+    for key in variables.keys() & models.keys():
+        variable, wanted, fills = variables[key], models[key], True
         if by_flox and has_gaps and name in _TOTALS and not min_count:
             # flox leaves an empty group at 0, or at 1, unless it finishes the groups apart.
             fills = (kwargs.get("method") or _flox_method(self, variable, dims)) != "map-reduce"
-        found = _statistic(
-            GroupReducer(keys, by, dims, fills), variable, call, q, models[key].dtype
-        )
+        found = _statistic(GroupReducer(keys, by, dims, fills), variable, call, q, wanted.dtype)
         if by_flox and has_gaps and name == "count":
             found = found.copy(deep=False, data=np.where(found.data > 0, found.data, np.nan))
-        values = found.transpose(*models[key].dims).data.astype(models[key].dtype)
-        results[key] = in_chunks(values, models[key].chunks)
+        if found.sizes != wanted.sizes:
+            raise Declined("xarray gives the result other dimensions than the groups'")
+        values = found.transpose(*wanted.dims).data.astype(wanted.dtype)
+        results[key] = in_chunks(values, wanted.data.chunks)
     for key, reason in reasons.items():
         if key in models and data[key].chunks and not set(dims).isdisjoint(data[key].dims):
             note_left(f"{verb}.{name}", f"{reason}, in {key}")
-    return _with_values(model, results)
+    return with_values(model, results)
 
 
 def _dimensions(dim: Any, data: Any) -> list[Hashable]:
@@ -144,12 +149,14 @@ def _require_lazy(variable: xr.Variable) -> None:
     if variable.chunks is None:
         raise Declined("the values are not lazy")
     require_plain(variable.data)
+    if any(0 in lengths for lengths in variable.chunks):
+        raise Declined("a chunk is empty")
 
 
 def _by_rule(data: Any, key: Key, reducer: GroupReducer, call: Arguments, by_flox: bool) -> Any:
     """The usual case, for which xarray needn't build a graph to show the result's form."""
     [name], [dim], results = call.names, key.dims, {}
-    for label, variable in _variables(data).items():
+    for label, variable in variables_of(data).items():
         found, chunks = reducer.reduce_variable(variable, call)[name], dict(variable.chunksizes)
         chunks[key.name] = (
             flox_plan(key.codes.values, (chunks[dim],), key.size)[1] if by_flox else (1,) * key.size
@@ -191,34 +198,34 @@ def _combined(self: Any, other: Any, f: Callable[[Any, Any], Any], reflexive: bo
         return NotImplemented
     result = combined((lambda x, y: f(y, x)) if reflexive else f, data, key, other)
     recut = {}
-    for label, variable in _variables(result).items():
+    for label, variable in variables_of(result).items():
         ours = variable.chunksizes
         theirs = chunks[label if isinstance(other, xr.Dataset) else None]
         wanted = tuple(unified(ours[dim], theirs.get(dim, ours[dim])) for dim in variable.dims)
         recut[label] = in_chunks(variable.data, wanted)
-    return _with_values(result, recut)
+    return with_values(result, recut)
 
 
 def _lookup(groups: Any, table: Any) -> tuple[Any, Key, dict[Hashable, dict[Hashable, Lengths]]]:
     """The data and the key, and the chunks in which xarray looks each variable of the table up."""
-    data, (key, *others) = _opened(groups)
-    if others or key.codes.ndim > 1 or key.codes.chunks or _resamples(groups):
+    data, (key, *others) = data_and_keys(groups)
+    if others or key.codes.ndim > 1 or key.codes.chunks or isinstance(groups, Resample):
         raise Declined("the groups are lazy, or are not those of one variable with one dimension")
     [dim], codes = key.dims, key.codes.values
     if not isinstance(table, xr.DataArray | xr.Dataset) or key.name not in table.indexes:
         raise Declined("the other operand has no index of the groups")
-    if len(np.unique(codes)) < key.size or not _is_plain(groups, key):
+    if len(np.unique(codes)) < key.size or not is_plain(groups, key):
         raise Declined("a group is empty or named as a dimension, or an element is in none")
     shared = table.sizes.keys() & data.sizes.keys()
     if dim in shared or not all(table.get_index(d).equals(data.get_index(d)) for d in shared):
         raise Declined("the operands' other dimensions have to be aligned")
     if not table.indexes[key.name].is_unique or any(c.chunks for c in table.coords.values()):
         raise Declined("the other operand's coordinates repeat, or are lazy")
-    for variable in _variables(data).values():
+    for variable in variables_of(data).values():
         _require_lazy(variable)
     rows = table.indexes[key.name].get_indexer(key.coordinates.indexes[key.name])
     is_lazy, chunks = bool(data.chunks and table.chunks), {}
-    for label, variable in _variables(table).items():
+    for label, variable in variables_of(table).items():
         if key.name not in variable.dims or not is_numeric(variable):
             raise Declined("a variable of the other operand has no number for each group")
         if is_lazy:
@@ -227,67 +234,3 @@ def _lookup(groups: Any, table: Any) -> tuple[Any, Key, dict[Hashable, dict[Hash
         lengths = sizes[key.name] if is_lazy else (1,) * variable.sizes[key.name]
         chunks[label] = sizes | {dim: after_take(after_take(lengths, rows), codes)}
     return data, key, chunks
-
-
-def _variables(data: Any) -> dict[Hashable, xr.Variable]:
-    if isinstance(data, xr.DataArray):
-        return {None: data.variable}
-    return {name: data.variables[name] for name in data.data_vars}
-
-
-def _with_values(data: Any, values: dict[Hashable, Any]) -> Any:
-    data = data.copy(deep=False)
-    for name, array in values.items():
-        _variables(data)[name].data = array
-    return data
-
-
-# What follows reads what xarray's GroupBy keeps to itself.
-
-
-def _opened(groups: Any) -> tuple[Any, list[Key]]:
-    if not all(hasattr(groups, name) for name in ("_original_obj", "_obj", "groupers", "encoded")):
-        raise Declined("this version of xarray keeps its groups in another way")
-    keys = []
-    for each in groups.groupers:
-        if isinstance(each.full_index, pd.MultiIndex) or each.codes.dims != each.group.dims:
-            raise Declined("the groups overlap, or have a MultiIndex")
-        if isinstance(groups, Resample) and not _resamples(groups):
-            raise Declined("it resamples a coordinate that is no dimension")
-        keys.append(key_from(each, each.group.dims[0] if _resamples(groups) else each.name))
-    return groups._original_obj, keys
-
-
-def _resamples(groups: Any) -> bool:
-    return (getattr(groups, "_dim", None),) == groups.encoded.codes.dims
-
-
-def _is_plain(groups: Any, key: Key) -> bool:
-    """Whether every element is in a group, and the groups' coordinate meets no other."""
-    data = groups._original_obj
-    is_named_anew = _resamples(groups) or key.name not in data.dims
-    is_range = isinstance(groups.groupers[0].full_index, pd.RangeIndex)
-    return is_named_anew and not is_range and key.codes.values.min() >= 0
-
-
-def _on_host(groups: Any) -> Any:
-    """A copy whose lazy values are NumPy's, since xarray and flox fail on many of CuPy's."""
-    groups = copy.copy(groups)
-    for name in "_original_obj", "_obj":
-        data = getattr(groups, name)
-        lazy = {k: v.data for k, v in _variables(data).items() if is_on_gpu(meta_of(v._data))}
-        setattr(groups, name, _with_values(data, mgreduce.to_host(lazy)))
-    return groups
-
-
-def _uses_flox(groups: Any) -> bool:
-    if not (xr.get_options()["use_flox"] and _has("flox")):
-        return False
-    if not (_has("flox.options") and hasattr(utils, "contains_only_chunked_or_numpy")):
-        raise Declined("this version of flox plans in another way")
-    return utils.contains_only_chunked_or_numpy(groups._obj)
-
-
-@cache
-def _has(module: str) -> bool:
-    return find_spec(module) is not None
