@@ -13,10 +13,12 @@ from distributed import Client, futures_of
 from mgreduce._backends import dispatch, moving
 from mgreduce._cluster.devices import DeviceChoice, choose_device, is_left_to_workers
 from mgreduce._cluster.memory import explaining_exhaustion
+from mgreduce._cluster.variables import with_data_distributed
 from mgreduce._compat import workers
 from mgreduce._compat.arrays import as_array, empty_meta, is_masked, without_expression
 from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._compat.graphs import Chunked, meta_of, restricted
+from mgreduce._compat.labelled_arrays import chunked_variables
 from mgreduce._core.dtypes import native
 from mgreduce._core.errors import GpuUnavailableError
 
@@ -24,7 +26,7 @@ _ATTEMPTS = 4  # as many workers as Dask lets one task kill
 _WORKER_WAIT_SECONDS = 60
 
 
-def distribute(a: Any, *, device: dispatch.Device = "auto") -> da.Array:
+def distribute(a: Any, *, device: dispatch.Device = "auto") -> Any:
     """Spread an array evenly over the current client's workers, and wait until it is there.
 
     Each worker gets a contiguous run of chunks: in GPU memory on a dask-cuda worker, and in host
@@ -40,10 +42,17 @@ def distribute(a: Any, *, device: dispatch.Device = "auto") -> da.Array:
     -------
     A Dask array. It declares CuPy chunks if they are on GPUs and this process can use one too.
     Otherwise it declares NumPy chunks, and its reductions return NumPy.
+
+    For a DataArray or a Dataset it is a copy, whose data variables of numbers are such arrays.
+    Its coordinates and attributes are as they were.
     """
     dispatch.check_device(device)
-    client = workers.current_client()
-    return _spread(client, a, device) if client else _unplaced(a, device).persist()
+    spread = partial(_distributed, workers.current_client(), device)
+    return spread(a) if chunked_variables(a) is None else with_data_distributed(a, spread)
+
+
+def _distributed(client: Any, device: dispatch.Device, a: Any, may_cut: bool = True) -> Any:
+    return _spread(client, a, device, may_cut) if client else _unplaced(a, device).persist()
 
 
 def _chunked(a: Any) -> da.Array:
@@ -58,7 +67,7 @@ def _unplaced(a: Any, device: dispatch.Device) -> da.Array:
 
 
 @taking_dask_array
-def _spread(client: Client, a: Any, device: dispatch.Device) -> da.Array:
+def _spread(client: Client, a: Any, device: dispatch.Device, may_cut: bool) -> da.Array:
     a = _chunked(a)
     if client.asynchronous:
         raise RuntimeError("distribute waits for the workers, which an asynchronous client can't.")
@@ -70,7 +79,8 @@ def _spread(client: Client, a: Any, device: dispatch.Device) -> da.Array:
             continue  # a silent worker may have a GPU, so it can't be taken for a CPU worker
         if gpu_workers := [address for address, its in facts.items() if its.is_cuda]:
             addresses = addresses if device == "cpu" else gpu_workers
-        moved = _moved(_cut_for(a, len(addresses)), _device_for(a, device, bool(gpu_workers)))
+        cut = _cut_for(a, len(addresses)) if may_cut else a
+        moved = _moved(cut, _device_for(a, device, bool(gpu_workers)))
         if (placed := _place(client, moved, addresses)) is not None:
             return placed
     raise RuntimeError(

@@ -338,6 +338,14 @@ def rechunked(array: Chunked, chunks: tuple[tuple[Any, ...], ...]) -> Chunked:
     return array._replace(graph=found.dask, name=found.name, chunks=found.chunks)
 
 
+def input_of_map(array: da.Array, function: str) -> da.Array | None:
+    """`x`, if the array is `x.map_blocks` of a function of that name that changes no value."""
+    if not (has_layers(array) and array.name.startswith(f"{function}-")):
+        return None
+    [name] = array.dask.dependencies[array.name]
+    return da.Array(array.dask, name, array.chunks, meta=meta_of(array))
+
+
 def recut(array: da.Array, chunks: tuple[tuple[int, ...], ...]) -> da.Array:
     """As `array.rechunk(chunks)`, but its tasks are made only when Dask looks at them."""
     whole = Chunked.of(array)

@@ -65,7 +65,8 @@ def in_one_task(
     pairs: list[Any] = []
     for number, argument in enumerate(arguments):
         pairs += argument.rechunk(-1), tuple((number, axis) for axis in range(argument.ndim))
-    axes, keys = dict(enumerate(shape)), [Chunked.of(argument).key for argument in arguments]
+    axes = {(-1, axis): length for axis, length in enumerate(shape)}  # Dask sorts all the indices
+    keys = [Chunked.of(argument).key for argument in arguments]
     # Dask's own name would hash `meta`, and one with no axes holds an element of unset memory.
     name = f"decide-{tokenize(function, shape, meta.dtype, str(type(meta)), keys)}"
     settings: dict[str, Any] = {"new_axes": axes, "concatenate": True, "meta": meta, "name": name}

@@ -13,6 +13,7 @@ from mgreduce._xarray.pairs import corr, cov
 from mgreduce._xarray.positions import label_finder
 from mgreduce._xarray.quantiles import quantile
 from mgreduce._xarray.reducing import OverDimensions
+from mgreduce._xarray.weighted import Weighted
 from mgreduce._xarray.windows import Coarsened
 
 
@@ -28,6 +29,10 @@ class Accessor(OverDimensions):
     histogram = _as_method(histogram)
     idxmin = _as_method(label_finder("min"))
     idxmax = _as_method(label_finder("max"))
+
+    def weighted(self, weights: Any) -> Weighted:
+        """Statistics under `weights`, a DataArray with no NaN, as in xarray's `weighted`."""
+        return Weighted(self._data, weights)
 
     def groupby(
         self,

@@ -1,6 +1,6 @@
 """Lines data, `weights` and `where` up by name, and takes their arrays out."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import dask.array as da
@@ -8,8 +8,15 @@ import numpy as np
 import xarray as xr
 
 import mgreduce
-from mgreduce._compat.graphs import meta_of
+from mgreduce._api.submit import evaluated
+from mgreduce._compat.arrays import is_masked
+from mgreduce._compat.graphs import Chunked, meta_of
+from mgreduce._frontends.dask import inputs_of
+from mgreduce._frontends.decisions import decided
+from mgreduce._plan.sources import Absent
 
+# Weights up to this size go by way of the client, and so reach every worker, wherever they lie.
+_MOST_SENT_WEIGHTS = 16 << 20
 _NAN_WEIGHTS = "weights cannot contain missing values. Replace them, with weights.fillna(0)."
 
 
@@ -36,6 +43,19 @@ def repeated_for(array: Any, weights: Any) -> Any:
     return xr.broadcast(array.copy(deep=False, data=plain(array.data)), weights)[0]
 
 
+def joint_frame(arrays: Sequence[Any], keep_attrs: bool | None = None) -> Any:
+    """A DataArray with the labels that `apply_ufunc` gives aligned arrays. It takes no memory."""
+    sizes = {name: size for array in arrays for name, size in array.sizes.items()}
+    return xr.apply_ufunc(
+        lambda *_: np.broadcast_to(False, tuple(sizes.values())),
+        *arrays,
+        input_core_dims=[array.dims for array in arrays],  # so that none is transposed
+        output_core_dims=[list(sizes)],
+        keep_attrs=keep_attrs,
+        dask="allowed",
+    )
+
+
 def coordinates_without(data: Any, dims: Iterable[Hashable]) -> xr.Dataset:
     coordinates = data.coords.to_dataset()
     return coordinates.drop_dims([name for name in dims if name in coordinates.dims])
@@ -58,9 +78,27 @@ def checked_weights(weights: Any) -> Any:
     if not isinstance(weights, xr.DataArray):
         raise ValueError("weights must be a DataArray, so that its dimensions have names")
     values = plain(weights.data)
-    if isinstance(values, da.Array):
-        return weights.copy(data=values.map_blocks(_without_nan, meta=meta_of(values)))
-    return weights.copy(data=_without_nan(values))
+    check = _lazily_without_nan if isinstance(values, da.Array) else _without_nan
+    return weights.copy(deep=False, data=check(values))
+
+
+def _lazily_without_nan(weights: da.Array) -> da.Array:
+    """A task for each chunk would close the direct route, so chunks in memory get a stage."""
+    inputs, _ = inputs_of([Chunked.of(weights)], exact_only=False)
+    is_absent = any(isinstance(each.source, Absent) for each in inputs)
+    if is_absent or is_masked(weights) or not weights.size > 0:
+        return weights.map_blocks(_without_nan, meta=meta_of(weights))
+    if weights.nbytes <= _MOST_SENT_WEIGHTS:
+        return decided(_without_nan, evaluated(weights), shape=weights.shape, meta=meta_of(weights))
+    # The decision is False or an error. Adding it makes the weights wait for it.
+    any_nan = mgreduce.any(weights != weights)
+    return weights + decided(_unless_true, any_nan, meta=meta_of(any_nan))
+
+
+def _unless_true(any_nan: Any) -> Any:
+    if any_nan:
+        raise ValueError(_NAN_WEIGHTS)
+    return any_nan
 
 
 def _without_nan(weights: Any) -> Any:

@@ -127,7 +127,7 @@ def _xarrays_name(name: str) -> str:
     return "mean" if name == "average" else name.removeprefix("nan")
 
 
-def alone(variable: xr.Variable) -> xr.Dataset:
+def alone(variable: xr.Variable | xr.DataArray) -> xr.Dataset:
     """Wraps a variable in a Dataset, where xarray leaves out what a statistic doesn't suit."""
     return xr.Dataset({_ALONE: variable})
 

@@ -3,11 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-import dask.array as da
 import xarray as xr
 
 import mgreduce
-from mgreduce._xarray.operands import along_axes_of, checked_weights, dimensions, lined_up, plain
+from mgreduce._xarray.operands import (
+    along_axes_of,
+    checked_weights,
+    dimensions,
+    joint_frame,
+    lined_up,
+    plain,
+)
 from mgreduce._xarray.reducing import allowing_empty_slices, statistic_of
 
 
@@ -56,13 +62,16 @@ class _Pair:
             xr.align(a, where, join="exact", copy=False)
         a, b = (array.copy(deep=False, data=plain(array.data)) for array in (a, b))
         a, b = self._unweighted = xr.align(a, b, join="inner", copy=False)
-        # Arithmetic on stand-ins settles the dimensions, coordinates, name and attributes.
-        self._frame = _stand_in(a) & _stand_in(b)
-        if weights is not None:
+        if weights is None:
+            self._frame = joint_frame([a, b], keep_attrs=True)
+        else:
             a, b, weights = xr.align(a, b, checked_weights(weights), join="inner", copy=False)
-            if not set(weights.dims) <= set(self._frame.dims):
+            self._frame = joint_frame([a, b, weights])
+            if not set(weights.dims) <= {*a.dims, *b.dims}:
                 a = xr.broadcast(a, weights)[0]
-            self._frame = self._frame & _stand_in(weights).drop_attrs().rename(self._frame.name)
+        # The name and the attributes are those that arithmetic gives.
+        model = _stand_in(self._unweighted[0]) & _stand_in(b)
+        self._frame.name, self._frame.attrs = model.name, model.attrs
         self._arrays, self._weights, self._options = (a, b), weights, options
         self._dims = dimensions(dim, dict(self._frame.sizes))
 
@@ -88,4 +97,4 @@ class _Pair:
 
 
 def _stand_in(array: Any) -> Any:
-    return array.copy(deep=False, data=da.empty(array.shape, dtype=bool, chunks=-1))
+    return xr.DataArray(False, name=array.name, attrs=array.attrs)

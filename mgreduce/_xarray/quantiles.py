@@ -47,7 +47,7 @@ def quantile(
     frame = data.coords.to_dataset().assign_attrs(data.attrs)
     frame = frame.quantile(shares, set(dims) & set(frame.dims), keep_attrs=keep_attrs)
     if isinstance(data, xr.DataArray):
-        found = _of_array(data, shares, dims, skipna, options)
+        found = quantiles_of_array(data, shares, dims, skipna, options)
         return labelled(found.data, found.dims, frame, data.name, frame.attrs)
     for key, array in data.data_vars.items():
         if is_reduced(array, dims) and (is_numeric(array) or not numeric_only):
@@ -65,7 +65,7 @@ def is_reduced(array: Any, dims: Sequence[Hashable]) -> bool:
     return (has_dims or not array.ndim) and (is_numeric(array) or has_statistic(array, "p50"))
 
 
-def _of_array(
+def quantiles_of_array(
     array: Any, shares: np.ndarray, dims: Sequence[Hashable], skipna: bool | None, options: Any
 ) -> xr.Variable:
     if not is_numeric(array) and has_statistic(array, "p50"):
@@ -85,7 +85,7 @@ def _of_other_values(
     if array.chunks is None and "where" not in options:
         return array.variable.quantile(shares, dims, options["method"], skipna=skipna)
     skips = skips_missing(array, QUANTILE) if skipna is None else skipna
-    reduce = partial(_of_array, shares=shares, dims=dims, skipna=skips, options=options)
+    reduce = partial(quantiles_of_array, shares=shares, dims=dims, skipna=skips, options=options)
     return by_way_of_numbers(array, reduce) if is_time(array) else reduce(array.astype(float))
 
 

@@ -1,8 +1,51 @@
-"""The methods and functions of xarray that `accelerate` takes over."""
+"""The methods and functions of xarray that `accelerate` takes over.
+
+A name that a version of xarray lacks is skipped, and Dask's reductions below it are still taken.
+"""
+
+import importlib
+from functools import partial
+
+import xarray as xr
+from xarray.core import duck_array_ops
 
 from mgreduce._accelerate.takeover import Takeover
-from mgreduce._xarray import group_takeovers
+from mgreduce._xarray import group_takeovers, joint_takeovers, single_takeovers
+
+_LACKING = "mgreduce has no such reduction"
+# The methods that `Weighted` applies to each variable, by the public method that chooses them.
+_OF_WEIGHTED = {
+    **{name: f"_weighted_{name}" for name in ("sum", "mean", "var", "std")},
+    **{name: f"_{name}" for name in ("sum_of_weights", "sum_of_squares")},
+}
+_OF_ROLLING = "sum prod mean var std min max argmin argmax median count reduce"
+_OF_OBJECTS = "cumsum cumprod cumulative_integrate polyfit curvefit rank"
 
 
 def takeovers() -> list[Takeover]:
-    return [*group_takeovers.takeovers()]
+    rows = [
+        *group_takeovers.takeovers(),
+        Takeover(duck_array_ops, "count", "count", single_takeovers.count),
+        Takeover(xr.Variable, "quantile", "quantile", single_takeovers.quantile),
+        Takeover(xr.Variable, "coarsen", "coarsen", single_takeovers.coarsen),
+        Takeover(xr, "dot", "dot", joint_takeovers.dot),
+    ]
+    for name in "cov", "corr":
+        rows.append(Takeover(xr, name, name, partial(joint_takeovers.of_pair, name)))
+    for extreme in "min", "max":
+        name, function = f"idx{extreme}", partial(single_takeovers.label_of_extreme, extreme)
+        rows.append(Takeover(xr.DataArray, name, name, function))
+    # xarray has moved this module, but always keeps it beside that of `dot`.
+    nanops = importlib.import_module(xr.dot.__module__.rpartition(".")[0] + ".nanops")
+    rows.append(Takeover(nanops, "nansum", "nansum", single_takeovers.nansum))
+
+    array = xr.DataArray([0], dims="x", name="sample")
+    for sample in array, array.to_dataset():
+        weighted, rolling = type(sample.weighted(array)), type(sample.rolling(x=1))
+        for name, method in _OF_WEIGHTED.items():
+            function = partial(joint_takeovers.weighted, name)
+            rows.append(Takeover(weighted, method, f"weighted.{name}", function))
+        rows.append(Takeover.never(weighted, "quantile", "weighted.quantile", _LACKING))
+        rows += [Takeover.never(rolling, n, f"rolling.{n}", _LACKING) for n in _OF_ROLLING.split()]
+        rows += [Takeover.never(type(sample), n, n, _LACKING) for n in _OF_OBJECTS.split()]
+    return rows

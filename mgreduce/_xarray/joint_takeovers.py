@@ -1,0 +1,134 @@
+"""xarray's statistics of several arrays under `accelerate`: `weighted`, `dot`, `cov` and `corr`.
+
+xarray builds these from simpler steps, which are taken over too. So a call that isn't known to be
+the same as a whole returns `NotImplemented`, and the report tells what became of the steps.
+"""
+
+from collections.abc import Hashable, Sequence
+from math import prod
+from typing import Any
+
+import dask
+import numpy as np
+import xarray as xr
+from toolz import merge_with
+
+from mgreduce._compat.arrays import is_lazy
+from mgreduce._compat.graphs import input_of_map, usual_chunk_bytes
+from mgreduce._frontends.dask import in_chunks
+from mgreduce._xarray import pairs
+from mgreduce._xarray.operands import checked_weights, dimensions
+from mgreduce._xarray.results import with_room_for_nan
+from mgreduce._xarray.single_takeovers import is_plain
+from mgreduce._xarray.weighted import are_never_negative, weighted_statistic
+
+_USUAL_OPTIONS = {
+    "arithmetic_broadcast": True,
+    "arithmetic_compat": "minimal",
+    "arithmetic_join": "inner",
+}
+
+
+def weighted(name: str, self: Any, da: Any, dim: Any, skipna: Any = None) -> Any:
+    """Takes the place of the method that `Weighted` calls for each variable."""
+    weights = self.weights
+    # xarray checks lazy weights for NaN in tasks, which would keep them from the direct route.
+    if weights.chunks and (unchecked := input_of_map(weights.data, "_weight_check")) is not None:
+        weights = weights.copy(deep=False, data=unchecked)
+    if not (joint := _joint([da, weights], dim)) or weights.dtype.kind == "c":
+        return NotImplemented
+    (array, weights), dims, chunks = joint
+    if weights.chunks:
+        weights = checked_weights(weights)
+    return _in_chunks(weighted_statistic(array, name, weights, dims, skipna), chunks)
+
+
+def dot(arrays: Sequence[Any], dim: Any) -> Any:
+    if len(arrays) != 2 or not all(isinstance(array, xr.DataArray) for array in arrays):
+        return NotImplemented
+    # The second array weighs the first. Other forms are left to the takeover of einsum.
+    shared = [name for name in arrays[0].dims if name in arrays[1].dims]
+    if len(shared) < arrays[1].ndim or not (
+        joint := _joint(arrays, shared if dim is None else dim)
+    ):
+        return NotImplemented
+    (first, second), dims, chunks = joint
+    dtype = np.result_type(first.dtype, second.dtype)
+    if dtype.kind in "biu" and dtype.itemsize < 8:  # these wrap on the way
+        return NotImplemented
+    return _in_chunks(weighted_statistic(first, "sum", second, dims, False), chunks)
+
+
+def of_pair(name: str, da_a: Any, da_b: Any, dim: Any, weights: Any, ddof: Any = 0) -> Any:
+    given = [da_a, da_b] if weights is None else [da_a, da_b, weights]
+    if not (joint := _joint(given, dim, is_einsum=weights is not None)) or ddof not in (0, 1):
+        return NotImplemented
+    if any(array.dtype.kind not in "iuf" for array in given):
+        return NotImplemented
+    _, dims, chunks = joint
+    floats = [with_room_for_nan(array.dtype) for array in (da_a, da_b)]
+    if weights is not None:
+        has_other_dims = not set(weights.dims) <= {*da_a.dims, *da_b.dims}
+        if has_other_dims or not are_never_negative(weights.data):
+            return NotImplemented
+        floats.append(weights.dtype if weights.dtype.kind == "f" else np.dtype(np.float64))
+    # xarray multiplies a covariance by a ratio of counts, which is a float64.
+    dtype = np.dtype(np.float64) if name == "cov" else np.result_type(*floats)
+    a, b = (
+        array if array.dtype == wanted else array.astype(wanted)
+        for array, wanted in ((da_a, dtype), (da_b, floats[1]))
+    )
+    options = {"ddof": ddof} if name == "cov" else {}
+    return _in_chunks(getattr(pairs, name)(a, b, dims, weights=weights, **options), chunks)
+
+
+def _joint(
+    arrays: Sequence[Any], dim: Any, is_einsum: bool = True
+) -> tuple[Sequence[Any], list[Hashable], dict[Hashable, Any]] | None:
+    """The aligned arrays, the reduced dimensions, and the chunks that Dask gives each dimension."""
+    options = xr.get_options()
+    is_usual = all(options.get(key, usual) == usual for key, usual in _USUAL_OPTIONS.items())
+    is_labelled = all(isinstance(array, xr.DataArray) for array in arrays)
+    if not (is_usual and is_labelled and all(_suits(array.data) for array in arrays)):
+        return None
+    if not is_lazy(array.data for array in arrays):  # only their coordinates are
+        return None
+    try:
+        arrays = xr.align(*arrays, join="inner", copy=False)
+        sizes = {name: size for array in arrays for name, size in array.sizes.items()}
+        dims = dimensions(dim, sizes)
+    except (TypeError, ValueError):
+        return None
+    if not dims or 0 in sizes.values() or len(set(dims)) < len(dims):
+        return None
+    cuts = {(k, v) for array in arrays for k, v in array.variable.chunksizes.items()}
+    if len(dict(cuts)) < len(cuts):
+        arrays = xr.unify_chunks(*arrays)
+    chunks = {name: (size,) for name, size in sizes.items()}
+    for array in arrays:
+        chunks |= array.variable.chunksizes
+    return None if is_einsum and _outgrows(arrays, dims) else (arrays, dims, chunks)
+
+
+def _suits(values: Any) -> bool:
+    """Whether it is a plain Dask array, or a NumPy array that Dask would take as one chunk."""
+    if type(values) is not np.ndarray:
+        return is_plain(values)
+    is_numeric = values.dtype.kind in "biufc" and values.dtype.char not in "gG"
+    return is_numeric and values.nbytes <= usual_chunk_bytes()
+
+
+def _outgrows(arrays: Sequence[Any], dims: Sequence[Hashable]) -> bool:
+    """Whether Dask's einsum would cut the chunks, because those of its result are larger."""
+    shapes = [getattr(array.data, "chunksize", array.shape) for array in arrays]
+    longest = merge_with(
+        max,
+        [dict(zip(a.dims, shape, strict=True)) for a, shape in zip(arrays, shapes, strict=True)],
+    )
+    result = prod(length for name, length in longest.items() if name not in dims)
+    return result > max(map(prod, shapes)) * dask.config.get("array.chunk-size-tolerance")
+
+
+def _in_chunks(result: Any, chunks: dict[Hashable, Any]) -> Any:
+    wanted = tuple(chunks[name] for name in result.dims)
+    return result.copy(deep=False, data=in_chunks(result.data, wanted))

@@ -1,0 +1,122 @@
+"""Weighted statistics, as xarray's `weighted` defines them."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+import mgreduce
+from mgreduce._api.by_name import reduce_named
+from mgreduce._compat.arrays import is_lazy
+from mgreduce._core.dtypes import widest
+from mgreduce._xarray.operands import (
+    along_axes_of,
+    checked_weights,
+    coordinates_without,
+    dimensions,
+    is_numeric,
+    joint_frame,
+    plain,
+    repeated_for,
+    sizes_with,
+)
+from mgreduce._xarray.other_values import alone
+
+WEIGHTED_STATISTICS = ("sum", "mean", "var", "std", "sum_of_weights", "sum_of_squares")
+
+
+class Weighted:
+    """mgreduce's weighted statistics by dimension name, as in xarray's `weighted`."""
+
+    def __init__(self, data: Any, weights: Any) -> None:
+        self._data, self._weights = data, checked_weights(weights)
+
+    def __repr__(self) -> str:
+        return f"<mgreduce weights along {self._weights.dims} of a {type(self._data).__name__}>"
+
+    def _reduce(self, name: str, dim: Any, skipna: bool | None, keep_attrs: bool | None) -> Any:
+        data, weights = self._data, self._weights
+        dims = dimensions(dim, sizes_with(data, weights))
+        arguments = name, weights, dims, skipna
+        found: Any
+        if isinstance(data, xr.DataArray):
+            [found] = alone(data).map(weighted_statistic, keep_attrs, arguments).values()
+            found = found.rename(data.name)
+        else:
+            numeric = data[[key for key, array in data.items() if is_numeric(array)]]
+            found = numeric.map(weighted_statistic, keep_attrs, arguments)
+            # Some coordinates belong to no variable.
+            others = coordinates_without(data, dims).drop_vars(found.coords, errors="ignore")
+            found = found.assign_coords(others.coords)
+        return found.drop_attrs() if keep_attrs is False else found
+
+
+def _method(name: str) -> Callable[..., Any]:
+    def method(
+        self: Weighted,
+        dim: Any = None,
+        *,
+        skipna: bool | None = None,
+        keep_attrs: bool | None = None,
+    ) -> Any:
+        return self._reduce(name, dim, skipna, keep_attrs)
+
+    method.__name__ = name
+    method.__doc__ = f"As xarray's `weighted(...).{name}`, over the named dimensions."
+    return method
+
+
+for _name in WEIGHTED_STATISTICS:
+    setattr(Weighted, _name, _method(_name))
+
+
+def weighted_statistic(
+    array: Any, name: str, weights: Any, dims: list[Hashable], skipna: bool | None
+) -> Any:
+    """A statistic of a DataArray, over those of `dims` that it or `weights` has."""
+    array, weights = xr.align(array, weights, join="inner", copy=False)
+    frame = joint_frame([array, weights])
+    dims = [dim for dim in dims if dim in frame.dims]
+    values = plain(repeated_for(array, weights).data)
+    if (
+        skipna and values.dtype.kind in "biu" and name in ("sum", "mean")
+    ):  # xarray then fills in 0.0
+        values = values.astype(np.float64)
+    axes, skips = frame.get_axis_num(dims), skipna is not False
+    found = _of_values(name, values, along_axes_of(frame, weights), axes, skips)
+    # xarray's `dot` turns coordinates of several dimensions as it turns the values.
+    return frame.reduce(lambda *_, **__: found, dims, keep_attrs=True).transpose(...)
+
+
+def _of_values(name: str, values: Any, weights: Any, axes: tuple[int, ...], skips: bool) -> Any:
+    def statistic(name: str, of: Any, **keywords: Any) -> Any:
+        name = f"nan{name}" if skips and of.dtype.kind in "fc" else name
+        # With `empty`, a slice that has no weight gives NaN and no warning, as in xarray.
+        return reduce_named(of, name, axes, weights=weights, empty={}, **keywords)[name]
+
+    def sum_of_weights(dtype: np.dtype) -> Any:
+        total = statistic("sum", values == values, dtype=dtype)
+        return np.where(total == 0, dtype.type(np.nan), total)
+
+    of_weights = weights.dtype if weights.dtype.kind in "fc" else np.dtype(np.float64)
+    dtype = np.result_type(values.dtype, of_weights)
+    if name == "sum_of_weights":
+        return sum_of_weights(of_weights)
+    if name in ("sum", "mean"):
+        return statistic(name, values, dtype=dtype if name == "mean" else None)
+    real = np.finfo(dtype).dtype
+    if name != "sum_of_squares" and are_never_negative(weights):
+        return statistic(name, values, dtype=real)
+    # Moments can't be merged where weights may cancel, so the mean takes a read of its own.
+    mean = statistic("mean", values, dtype=widest(dtype), keepdims=True)
+    squares = statistic("sum", abs(values - mean) ** 2)
+    if name != "sum_of_squares":
+        squares = squares / sum_of_weights(widest(of_weights))
+    return (np.sqrt(squares) if name == "std" else squares).astype(real)
+
+
+def are_never_negative(weights: Any) -> bool:
+    """Whether that is known without computing any lazy weights."""
+    kind = weights.dtype.kind
+    return kind in "bu" or (kind in "if" and not is_lazy([weights]) and mgreduce.all(weights >= 0))

@@ -1,0 +1,62 @@
+"""Common lines of xarray, for the tests that run them on CPU workers and on GPU workers."""
+
+import numpy as np
+import pytest
+from clusters import directly
+
+import mgreduce
+
+xr = pytest.importorskip("xarray")
+pd = pytest.importorskip("pandas")
+
+SPACE = "lat", "lon"
+
+
+def cosines(d):
+    return np.cos(np.deg2rad(d.lat))
+
+
+SCRIPTS = {
+    "mean": lambda d: d.tas.mean("time"),
+    "sum with min_count": lambda d: d.pr.sum("time", min_count=72),
+    "count": lambda d: d.count("time"),
+    "standard score": lambda d: ((d.tas - d.tas.mean("time")) / d.tas.std("time", ddof=1)).max(),
+    "argmax": lambda d: d.tas.argmax("time"),
+    "idxmax": lambda d: d.pr.idxmax("time"),
+    "masked mean": lambda d: d.tas.where(d.pr > 0.5).mean(SPACE),
+    "global mean": lambda d: d.tas.weighted(cosines(d)).mean(SPACE),
+    "global spread": lambda d: d[["tas", "pr"]].weighted(cosines(d)).std(SPACE),
+    "resident weights": lambda d: d.pr.weighted(d.area).sum(SPACE),
+    "regional mean": lambda d: d.tas.sel(lat=slice(-30, 60)).weighted(cosines(d)).mean(SPACE),
+    "coarsen": lambda d: d.tas.coarsen(lat=2, lon=4).mean(),
+    "coarsen with a rest": lambda d: d.pr.coarsen(time=7, boundary="trim").sum(),
+    "quantiles": lambda d: d.tas.quantile([0.1, 0.9], "time"),
+    "hot days": lambda d: (d.tas > d.tas.quantile(0.9, "time")).resample(time="YS").sum(),
+    "correlation map": lambda d: xr.corr(d.tas, d.pr.mean(SPACE), "time"),
+    "covariance": lambda d: xr.cov(d.tas, d.pr, "time"),
+    "pattern correlation": lambda d: xr.corr(d.tas, d.pr, SPACE, weights=cosines(d)),
+    "projection": lambda d: xr.dot(d.tas, cosines(d)),
+}
+
+
+def climate():
+    """A Dataset in NumPy's arrays. Some values of `pr` are missing."""
+    rng = np.random.default_rng(0)
+    tas, pr = rng.random((2, 72, 6, 8), "f4")
+    pr[rng.random(pr.shape) < 0.02] = np.nan
+    variables = {
+        "tas": (("time", *SPACE), tas, {"units": "K"}),
+        "pr": (("time", *SPACE), pr),
+        "area": (SPACE, rng.random((6, 8))),
+    }
+    times = pd.date_range("2001", periods=72, freq="MS")
+    return xr.Dataset(variables, {"time": times, "lat": np.linspace(-75, 75, 6), "lon": range(8)})
+
+
+def assert_script_is_direct(name):
+    script, data = SCRIPTS[name], climate()
+    resident = mgreduce.distribute(data.chunk(time=18))
+    with mgreduce.accelerate(strict=True) as report, directly():
+        found = script(resident).compute()
+    assert report.left == []
+    xr.testing.assert_allclose(found.as_numpy(), script(data), rtol=2e-5, atol=1e-6)
