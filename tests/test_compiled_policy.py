@@ -10,13 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 import dask.array as da
 import numpy as np
 import pytest
+from clusters import PATIENCE, until
 from command_line import run
 
 import mgreduce
 from mgreduce._backends import disk_cache, threads
 from mgreduce._backends.compiled import kernel, libraries, toolchain
 
-LOADS, COMPILES = 1 << 18, 1 << 21  # the thresholds, scaled down
+LOADS, STARTS, COMPILES = 1 << 18, 1 << 20, 1 << 21  # the thresholds, scaled down
 REAL = toolchain.find_command()
 
 pytestmark = pytest.mark.skipif(not REAL, reason="needs a C++ compiler")
@@ -34,7 +35,8 @@ class Machine:
         monkeypatch.setenv("CXX", str(self._script))
         monkeypatch.setenv("MGREDUCE_CACHE_DIR", str(self.cache))
         monkeypatch.setenv("MGREDUCE_COMPILE", "auto")
-        monkeypatch.setattr(libraries, "LEAST_TO_COMPILE", COMPILES)
+        monkeypatch.setattr(libraries, "LEAST_TO_COMPILE", STARTS)
+        monkeypatch.setattr(libraries, "LEAST_TO_WAIT", COMPILES)
         for module in libraries, kernel:
             monkeypatch.setattr(module, "LEAST_TO_LOAD", LOADS)
         monkeypatch.setenv("MGREDUCE_THREADS", "1")
@@ -119,6 +121,31 @@ class TestWhen:
         machine.settle()
         assert (machine.path_of(LOADS), machine.builds) == ("compiled", 1)
 
+    @pytest.mark.parametrize("trouble", [None, "no cache", "no interpreter"])
+    def test_a_call_that_would_not_repay_the_wait_builds_in_the_background(
+        self, machine, monkeypatch, trouble
+    ):
+        if trouble == "no cache":
+            machine.cache.write_text("not a folder")
+        if trouble == "no interpreter":
+            monkeypatch.setattr(sys, "executable", None)
+        machine.gate.unlink()
+        assert machine.path_of(STARTS) == "twins"
+        machine.gate.touch()
+        machine.settle()
+        assert machine.path_of(1 << 16) == "compiled"
+
+    def test_a_script_exits_before_the_build_and_the_next_finds_the_library(self, machine):
+        machine.gate.unlink()
+        ones = "numpy.broadcast_to(numpy.float32(1), 1 << 25)"
+        script = f"import mgreduce, numpy; print(int(mgreduce.sum({ones})))"
+        command = [sys.executable, "-W", "error", "-c", script]
+        done = subprocess.run(command, capture_output=True, timeout=PATIENCE)
+        assert (done.stdout, done.stderr) == (b"33554432\n", b"")
+        machine.gate.touch()
+        until(lambda: any(machine.cache.glob("*.so")))
+        assert (machine.path_of(LOADS), machine.builds) == ("compiled", 1)
+
     def test_every_chunk_of_a_large_dask_array_is_compiled(self, machine, monkeypatch):
         monkeypatch.setattr("mgreduce._backends.cpu.evaluate_piece", None)
         array = da.ones(COMPILES, dtype="f4", chunks=1 << 16).map_blocks(np.copy)
@@ -161,6 +188,13 @@ class TestTrouble:
             assert mgreduce.max(np.ones(COMPILES)) == 1
         assert (len(caught), caught[0].filename, machine.builds) == (1, __file__, 1)
         assert "compiling failed" in explained(np.ones(COMPILES))
+
+    def test_a_compiler_that_fails_in_the_background_warns_the_next_call(self, machine):
+        machine.install(first="sleep 0.1; echo 'error: too old' >&2; exit 1")
+        assert machine.path_of(STARTS) == "twins"
+        machine.settle()
+        with pytest.warns(RuntimeWarning, match="could not compile.*too old"):
+            assert machine.path_of(STARTS) == "twins"
 
     @pytest.mark.parametrize("kept", [0, 5000])
     def test_a_damaged_library_is_replaced(self, machine, kept):

@@ -27,7 +27,7 @@ def why_twins(request: Request, elements: int) -> str | None:
     if isinstance(compiler := _compiler(), str):
         return compiler
     step = libraries.step_for(elements)
-    if step == libraries.LEAST_TO_COMPILE or (step and compiler.cached(program.source)):
+    if step == libraries.LEAST_TO_WAIT or (step and compiler.cached(program.source)):
         return None
     return "the work doesn't yet repay compiling"
 

@@ -11,22 +11,24 @@ from mgreduce._core.errors import report
 
 VARIABLE, MODES = "MGREDUCE_COMPILE", ("auto", "never", "always")
 # In elements, for which the twins take 0.5 to 6 ns each. Finding a library on disk takes 20 ms
-# the first time and 2 ms after that. Compiling takes 0.4 to 1 s, once for each machine.
-LEAST_TO_LOAD, LEAST_TO_COMPILE = 1 << 22, 1 << 25
+# the first time and 2 ms after that. Compiling takes 0.4 to 1 s, once for each machine, so only a
+# job of the last size saves as much as it would spend waiting.
+LEAST_TO_LOAD, LEAST_TO_COMPILE, LEAST_TO_WAIT = 1 << 22, 1 << 25, 1 << 30
+_MOST_IN_BACKGROUND = 4
 
 
 @dataclass
 class _Entry:
     library: ctypes.CDLL | None = None
     elements: int = 0  # that the twins have folded in its place
-    tried: int = 0  # the greater of the two thresholds that has been acted on
+    tried: int = 0  # the greatest of the thresholds that has been acted on
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 class Libraries:
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}
-        self._in_background = threading.Lock()
+        self._in_background = threading.Semaphore(_MOST_IN_BACKGROUND)
         self._warned = threading.Lock()
         self.failure: str | None = None  # after which nothing more is compiled
 
@@ -37,10 +39,9 @@ class Libraries:
         entry = self._entries.get(source) or self._entries.setdefault(source, _Entry())
         if entry.library is None:
             entry.elements += elements * counts
-            if step := step_for(elements):
-                self._obtain(source, entry, step)
-            if step_for(entry.elements) > entry.tried and entry.library is None:
-                self._obtain_later(source, entry)
+            # However much smaller jobs add up to, they never wait for the compiler.
+            so_far = min(step_for(entry.elements), LEAST_TO_COMPILE)
+            self._obtain(source, entry, max(step_for(elements), so_far))
             if self.failure and self._warned.acquire(blocking=False):
                 report(RuntimeWarning, _failed(self.failure))
         return entry.library
@@ -58,21 +59,29 @@ class Libraries:
                 if not self.failure and (command := toolchain.find_command()):
                     compiler = toolchain.compiler_for(command)
                     entry.library = compiler.cached(source)
-                    entry.tried = LEAST_TO_LOAD  # so that modest jobs don't wait for the lock
                     if entry.library is None and step == LEAST_TO_COMPILE:
+                        if not self._in_background.acquire(blocking=False):
+                            return
+                        self._obtain_later(source, entry, compiler)
+                    elif entry.library is None and step == LEAST_TO_WAIT:
+                        entry.tried = LEAST_TO_COMPILE  # so that modest jobs pass the lock by
                         entry.library = compiler.build(source)
             except toolchain.CompilerError as error:
                 self.failure = str(error)
             entry.tried = step
 
-    def _obtain_later(self, source: str, entry: _Entry) -> None:
-        def obtain() -> None:
-            with self._in_background:
-                self._obtain(source, entry, step_for(entry.elements))
+    def _obtain_later(self, source: str, entry: _Entry, compiler: toolchain.Compiler) -> None:
+        builder = compiler.start_caching(source)
 
-        if not self._in_background.locked():
-            with contextlib.suppress(RuntimeError):  # no thread can start, as at exit
-                threading.Thread(target=obtain, name="mgreduce-compile").start()
+        def obtain() -> None:
+            if builder:
+                builder.wait()
+            # If the library didn't reach the cache, this builds it here, or finds out why it can't.
+            self._obtain(source, entry, LEAST_TO_WAIT)
+            self._in_background.release()
+
+        with contextlib.suppress(RuntimeError):  # no thread can start, as at exit
+            threading.Thread(target=obtain, name="mgreduce-compile", daemon=True).start()
 
 
 def mode() -> str:
@@ -82,10 +91,10 @@ def mode() -> str:
 
 
 def step_for(elements: int) -> int:
-    """The greater of `LEAST_TO_LOAD` and `LEAST_TO_COMPILE` that `elements` reaches, or 0."""
+    """The greatest of the thresholds that `elements` reaches, or 0."""
     if mode() == "always":
-        return LEAST_TO_COMPILE
-    return max(least for least in (0, LEAST_TO_LOAD, LEAST_TO_COMPILE) if elements >= least)
+        return LEAST_TO_WAIT
+    return max(n for n in (0, LEAST_TO_LOAD, LEAST_TO_COMPILE, LEAST_TO_WAIT) if elements >= n)
 
 
 def _failed(reason: str) -> str:

@@ -3,10 +3,12 @@
 import contextlib
 import ctypes
 import os
+import pickle
 import platform
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -32,6 +34,14 @@ _NATIVE = {
     "ppc64le": ("-mcpu=native",),
 }
 _PATIENCE_SECONDS = 120
+# Its argument is the folder that holds this package. It leaves busy cores to the user's work.
+_BUILDER = """
+import os, pickle, sys
+os.nice(10)
+sys.path.append(sys.argv[1])
+compiler, source = pickle.load(sys.stdin.buffer)
+compiler.build(source)
+"""
 
 
 class CompilerError(RuntimeError):
@@ -70,6 +80,18 @@ class Compiler(NamedTuple):
                 return self.cached(source) or ctypes.CDLL(str(library))
         except OSError as error:
             raise CompilerError(str(error)) from error
+
+    def start_caching(self, source: str) -> subprocess.Popen[bytes] | None:
+        """Builds in a process that may outlast this one, so that a script's exit needn't wait."""
+        command = [sys.executable or "", "-ISB", "-c", _BUILDER, str(Path(__file__).parents[3])]
+        with contextlib.suppress(OSError), tempfile.TemporaryFile() as order:
+            pickle.dump((self, source), order)
+            order.seek(0)
+            nowhere = subprocess.DEVNULL
+            return subprocess.Popen(
+                command, stdin=order, stdout=nowhere, stderr=nowhere, start_new_session=True
+            )
+        return None
 
     def _path(self, source: str) -> Path:
         return disk_cache.path_for((source, self, _headers()), ".so")
