@@ -68,3 +68,17 @@ def test_random_programs_on_threads(seed):
 
     with dask.config.set(scheduler="threads"):
         Program(seed).check(lambda a, n: da.from_array(cupy.asarray(a), n), mgreduce.accelerate)
+
+
+def test_chunks_of_a_store_are_folded_in_batches_and_give_numpy(client, tmp_path):
+    zarr = pytest.importorskip("zarr")
+    host = np.tile(VOLUME, (16, 1, 1))
+    stored = zarr.open_array(tmp_path, mode="w", shape=host.shape, chunks=(1, 12, 16), dtype="f4")
+    stored[:] = host
+    x, before = da.from_zarr(tmp_path), tasks_run(client)
+    with mgreduce.accelerate(strict=True):
+        found = dask.compute(x.sum(0), (x - x.min(0)).max(2))
+    assert tasks_run(client) - before < x.npartitions / 2
+    assert [type(a) for a in found] == [np.ndarray] * 2
+    np.testing.assert_array_equal(found[0], host.sum(0), strict=True)
+    np.testing.assert_array_equal(found[1], (host - host.min(0)).max(2), strict=True)

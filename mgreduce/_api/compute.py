@@ -18,9 +18,10 @@ from mgreduce._backends import moving
 from mgreduce._compat.arrays import Unevaluated, as_array, lazily_on_host
 from mgreduce._compat.dask_array_calls import on_translated, taking_dask_array
 from mgreduce._compat.dask_array_nodes import foreign_type
-from mgreduce._compat.graphs import Chunked, graph_of_delayed, has_layers
+from mgreduce._compat.graphs import Chunked, compute_in_process, graph_of_delayed, has_layers
 from mgreduce._compat.labelled_arrays import chunked_variables
 from mgreduce._compat.rebinding import originals
+from mgreduce._compat.workers import runs_in_this_process
 from mgreduce._execute.direct.run import run_directly
 from mgreduce._execute.graph import Graph
 from mgreduce._execute.local import delivered, run_stage
@@ -142,7 +143,9 @@ def compute_planned(things: list[Any], how: Planned, kwargs: dict[str, Any]) -> 
         is_alone = not rest and kwargs.get("optimize_graph", True)
         graph = Graph(plan, may_make_chunks=is_alone and not asks_for_scheduler(kwargs))
         if is_alone:
-            values.update(zip(left, graph.compute([*left.values()], by_dask), strict=True))
+            is_plain = kwargs.keys() <= _HARMLESS and runs_in_this_process()
+            run = compute_in_process if is_plain else by_dask
+            values.update(zip(left, graph.compute([*left.values()], run), strict=True))
         else:
             values |= {key: graph.array_for(*pair) for key, pair in left.items()}
     done = [with_values(thing, values) for thing in things]

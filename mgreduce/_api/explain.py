@@ -262,10 +262,9 @@ class _Explained:
         else:
             tasks = self._graph.tasks_of(stage)
             outputs, lines["Tasks"] = tasks.schedule.outputs, _tasks(tasks)
-            if any(isinstance(each.source, MadeInFolds) for each in stage.inputs):
-                lines["Tasks"] += (
-                    f". A fold makes its own chunks.\nThrough dask.compute, {through_dask}"
-                )
+            if made := [a.source for a in stage.inputs if isinstance(a.source, MadeInFolds)]:
+                how = "Other tasks make its" if made[0].bundles else "A fold makes its own"
+                lines["Tasks"] += f". {how} chunks.\nThrough dask.compute, {through_dask}"
             lines["Bytes sent"] = _sent(stage, outputs)
         if request.selects:
             lines["Quantiles"] = _where_slices_lie(stage)
@@ -342,6 +341,8 @@ class _Explained:
                 # Dask's own tasks serve all their readers at once, and so do a sweep's copies.
                 if isinstance(each.source, Absent) and not as_run.is_read_by_folds(each):
                     reader = stage.depth.sweep if each.array.name != called.array.name else 0
+                if isinstance(each.source, MadeInFolds) and each.source.bundles:
+                    reader = each.source.bundles
                 if isinstance(called.source, Uncomputed):
                     yield from ((f, source_of(f), reader) for f in files_under(called.array))
                 if not called.result:

@@ -14,8 +14,8 @@ import dask
 import dask.array as da
 import numpy as np
 from dask._task_spec import convert_legacy_graph
-from dask.array.core import handle_out
-from dask.base import clone_key, tokenize
+from dask.array.core import finalize, handle_out
+from dask.base import clone_key, get_scheduler, tokenize
 from dask.blockwise import Blockwise, BlockwiseDepDict, blockwise
 from dask.delayed import Delayed
 from dask.graph_manipulation import chunks as bound_chunks
@@ -177,6 +177,13 @@ def intercept_compute(kind: Any, wanted: Callable[[Any], Any], instead: Callable
     kind.compute = compute
 
 
+def compute_in_process(*arrays: da.Array) -> list[Any]:
+    """As `dask.compute` on threads, without the millisecond that it spends on its expressions."""
+    graph = HighLevelGraph.merge(*[array.dask for array in arrays])
+    keys, get = [array.__dask_keys__() for array in arrays], get_scheduler(cls=da.Array)
+    return list(map(finalize, get(da.Array.__dask_optimize__(graph, keys), keys)))
+
+
 def become(out: da.Array, result: da.Array) -> da.Array:
     """As in Dask, `out` becomes the result, dtype and all."""
     out._chunks = result.chunks  # Dask compares the shapes, and NaN lengths would fail that
@@ -241,13 +248,17 @@ def prefix_without_alias(arrays: Sequence[Chunked]) -> str | None:
     return key_split(made[0]) if len(made) == len(found) == 1 else None
 
 
-def makers_of(arrays: Sequence[Chunked]) -> tuple[list[list[Task]], dict[Any, DataNode]] | None:
-    """Each chunk's one task, in C order, and the objects that those share, such as an open file.
+def makers_of(arrays: Sequence[Chunked]) -> tuple[list[list[Any]], dict[Any, Any]] | None:
+    """Each chunk's one task or its data, in C order, and what those share, such as an open file.
 
     None if they need other tasks, or are annotated.
     """
     graph = graph_over(arrays, "makers", MaterializedLayer({}))
     if any(layer.annotations for layer in graph.layers.values()):
+        return None
+    # Dask fuses no tasks that several layers read, which spares the time to optimize the graph.
+    common = (graph.layers[name] for name, readers in graph.dependents.items() if len(readers) > 1)
+    if any(isinstance(layer, Blockwise) for layer in common):
         return None
     keys = [array.keys for array in arrays]
     tasks = convert_legacy_graph(dict(da.Array.__dask_optimize__(graph, keys)))
@@ -259,7 +270,7 @@ def makers_of(arrays: Sequence[Chunked]) -> tuple[list[list[Task]], dict[Any, Da
 
     makers = [list(map(made_by, of_array)) for of_array in keys]
     every = list(concat(makers))
-    if not all(isinstance(task, Task) for task in every) or len(set(map(id, every))) < len(every):
+    if len({id(task) for task in every if isinstance(task, Task | DataNode)}) < len(every):
         return None
     needed = {key for task in every for key in task.dependencies}
     shared = {key: node for key in needed if isinstance(node := tasks.get(key), DataNode)}
@@ -326,6 +337,12 @@ def layers_under(array: Chunked, seen: set[str]) -> Iterator[Layer]:
             seen.add(name)
             yield graph.layers[name]
             waiting += graph.dependencies[name]
+
+
+def layer_names(array: Chunked) -> set[str]:
+    """Of the layers that make an array, and the array's own even if Dask has merged those."""
+    list(layers_under(array, names := set[str]()))
+    return names | {array.name}
 
 
 def rechunked(array: Chunked, chunks: tuple[tuple[Any, ...], ...]) -> Chunked:

@@ -79,6 +79,11 @@ def scheduling_client() -> Any:
     return getattr(get_scheduler(), "__self__", None)
 
 
+def runs_in_this_process() -> bool:
+    """Whether lazy work would, on Dask's threads or one task at a time."""
+    return get_scheduler() in (None, named_schedulers["threads"], named_schedulers["sync"])
+
+
 def runs_on_this_machine() -> bool:
     """Whether lazy work would, on Dask's local schedulers or on a local cluster."""
     client = current_client()

@@ -72,6 +72,11 @@ class Graph:
                 numbers = [(stage.results.index(each.name), each.on_gpu) for each, _ in wanted]
                 [values] = compute(tasks.bundle(numbers))
                 return [values[number].copy() for number in range(len(wanted))]
+        for result, array in wanted:  # which may be cut into the chunks that Dask would give it
+            stage = makers[result.name]
+            is_recut = array.name != result.name and result.name not in self._arrays
+            if is_recut and isinstance(stage, KernelStage) and not self.plan.is_pinned(stage):
+                self._add(stage, self.tasks_of(stage))
         return compute(*[self.array_for(*each) for each in wanted])
 
     def _add_sweep(self, stages: list[Stage]) -> None:

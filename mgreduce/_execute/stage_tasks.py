@@ -267,7 +267,8 @@ def _token_of(stage: KernelStage, schedule: Schedule, folded: str | None = None)
         (each.array.token, type(each.source).__name__, each.shape, each.view, each.lookup)
         for each in filter(None, (*stage.inputs, called.awaited))
     ]
-    settings = stage.request.token, called.presentation, called.device, schedule.fan_in
+    bundles = [each.source.bundles for each in stage.inputs if isinstance(each.source, MadeInFolds)]
+    settings = stage.request.token, called.presentation, called.device, schedule.fan_in, bundles
     text = repr((settings, inputs, [a.token for a in called.arrays], schedule.digest, folded))
     return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 

@@ -21,7 +21,7 @@ from mgreduce._plan.sources import (
 )
 from mgreduce._plan.stages import Produced
 from mgreduce._plan.strips import are_too_shallow, is_shared
-from mgreduce._plan.task_sizes import file_task_bytes, in_process_task_bytes, making_task_bytes
+from mgreduce._plan.task_sizes import file_task_bytes, in_process_task_bytes, is_for_cluster
 
 # Even a full worker has room for this much, so it isn't asked.
 ALWAYS_FITS = 16 << 20
@@ -86,8 +86,8 @@ def _batch_whole_chunks(stage: KernelStage) -> Batching:
             sizes += whole.chunk_elements * itemsize
     kinds = {type(each.source) for each in large}
     holders = holders_of(large, whole.chunks)
-    if MadeInFolds in kinds:
-        return _made_together(stage, holders, sizes)
+    if made := [(a, a.source.batches) for a in large if isinstance(a.source, MadeInFolds)]:
+        return Batching(split_by([a.spread(grid, whole.chunks) for a, grid in made] + holders))
     if isinstance(lead, InFile) and kinds.isdisjoint([Uncomputed, Produced]):
         # Where strips can't spare shallow chunks their partials, fewer tasks make fewer of those.
         is_shallow = are_too_shallow(request, whole, stage.element_bytes)
@@ -95,9 +95,9 @@ def _batch_whole_chunks(stage: KernelStage) -> Batching:
     if kinds <= {Resident, InProcess}:
         if isinstance(lead, Resident):
             return _by_worker(request, lead, holders, sizes)
-        if workers.current_client() is None:
+        if not is_for_cluster():
             return Batching(_blocks(request, sizes, in_process_task_bytes(sizes.sum())))
-    return Batching(_lazy_blocks(stage), merges_outputs=False)
+    return Batching(_lazy_batches(stage), merges_outputs=False)
 
 
 def _by_worker(
@@ -151,19 +151,16 @@ def blocks_for_all(stages: Sequence[KernelStage]) -> Batching:
         spans = min(fit[::-1], key=lambda block: partial_bytes(block) / prod(block))
 
 
-def _made_together(stage: KernelStage, holders: list[np.ndarray], sizes: np.ndarray) -> Batching:
-    """For folds that make their chunks. What they read lies on one worker, and needn't travel."""
-    made = [each.source for each in stage.inputs if isinstance(each.source, MadeInFolds)]
-    sizes = sizes + sum(source.bytes_read for source in made)
-    task_bytes = making_task_bytes(sizes, stage.whole.on_gpu, made[0].threads)
-    columns = [_blocks(stage.request, sizes, task_bytes)]
-    for addresses in *holders, *(source.holders for source in made):
-        columns.append(np.unique(addresses, return_inverse=True)[1])
-    rows = np.stack([column.ravel() for column in columns], 1)
-    return Batching(np.unique(rows, axis=0, return_inverse=True)[1].reshape(sizes.shape))
+def split_by(grids: Sequence[np.ndarray]) -> np.ndarray:
+    """Numbers the chunks from 0, so that those which are equal in every grid share a number."""
+    numbers = np.zeros(grids[0].size, np.int64)
+    for grid in grids:
+        values, codes = np.unique(grid.ravel(), return_inverse=True)
+        numbers = np.unique(numbers * len(values) + codes, return_inverse=True)[1]
+    return numbers.reshape(grids[0].shape)
 
 
-def _lazy_blocks(stage: KernelStage) -> np.ndarray:
+def _lazy_batches(stage: KernelStage) -> np.ndarray:
     """A chunk a task, which Dask fuses with the task that makes it, unless chunks are thin."""
     request, array = stage.request, stage.whole
     depth = prod(max(array.chunks[axis]) for axis in request.axes)
@@ -172,8 +169,11 @@ def _lazy_blocks(stage: KernelStage) -> np.ndarray:
 
 
 def _blocks(request: Request, sizes: np.ndarray, task_bytes: float) -> np.ndarray:
-    count = max(int(task_bytes / max(sizes.max(), 1)), 1)
-    return _block_numbers(sizes.shape, (*request.kept_axes, *request.axes), count)
+    return blocks_of(sizes, (*request.kept_axes, *request.axes), task_bytes)
+
+
+def blocks_of(sizes: np.ndarray, axes: Sequence[int], task_bytes: float) -> np.ndarray:
+    return _block_numbers(sizes.shape, axes, max(int(task_bytes / max(sizes.max(), 1)), 1))
 
 
 def _block_numbers(grid: tuple[int, ...], axes: Sequence[int], count: int) -> np.ndarray:

@@ -1,77 +1,141 @@
-"""Lets a fold make its own lazy chunks, so that one task makes and folds several small ones."""
+"""Makes small lazy chunks several to a task, and folds them in the same batches.
 
-from collections.abc import Iterable, Sequence
+A fold makes its chunks itself if no other fold reads them. Otherwise a task makes a *bundle* of
+chunks, from which each fold picks its own.
+"""
+
+from collections.abc import Sequence
 from dataclasses import replace
 from math import inf
+from operator import getitem
 from typing import Any
 
 import numpy as np
-from dask.task_spec import Task
-from distributed import Client
-from toolz import concat
+from dask.base import tokenize
+from dask.task_spec import List, Task, TaskRef
+from toolz import concat, groupby
 
-from mgreduce._compat.graphs import makers_of
+from mgreduce._compat.graphs import Chunked, makers_of
 from mgreduce._compat.workers import current_client, scheduling_client
+from mgreduce._plan.batches import blocks_of, split_by
 from mgreduce._plan.kernel_stages import KernelStage
-from mgreduce._plan.sources import NOWHERE, Absent, MadeInFolds, Uncomputed
-from mgreduce._plan.task_sizes import known_threads, making_task_bytes
+from mgreduce._plan.sources import NOWHERE, Absent, InProcess, Input, MadeInFolds, Uncomputed
+from mgreduce._plan.task_sizes import is_for_cluster, known_threads, making_task_bytes
 
 
-def made_in_folds(stage: KernelStage) -> KernelStage:
-    """The stage as it is, unless its chunks are small and each comes from a task of its own."""
-    parted, client = stage.parted, current_client()
-    absent = [each for each in stage.from_dask if isinstance(each.source, Absent)]
-    if not any(isinstance(each.source, Uncomputed) for each in absent):
-        return stage
-    if any(each.cut or each.array.chunks != parted.chunks for each in absent):
-        return stage
-    if np.isnan(parted.shape).any() or scheduling_client() is not client:
-        return stage
-    sizes = parted.chunk_elements * stage.element_bytes
-    threads = known_threads()
-    if not (threads and 0 < 2 * sizes.max() <= making_task_bytes(sizes, parted.on_gpu, threads)):
-        return stage
-    if not (found := makers_of([each.array for each in absent])):
-        return stage
-    if not (sources := _sources(*found, parted.numblocks, client, threads)):
-        return stage
-    made = {each.array.key: source for each, source in zip(absent, sources, strict=True)}
-    inputs = [each._replace(source=made.get(each.array.key, each.source)) for each in stage.inputs]
-    return replace(stage, inputs=tuple(inputs))
+def inputs_to_make(stage: KernelStage) -> list[Input]:
+    """Those for which Dask has a task for each chunk. A cluster gets this process's chunks so."""
+    is_sent = not stage.residents and is_for_cluster()
+    sent = [each for each in stage.large if is_sent and isinstance(each.source, InProcess)]
+    if not (sent or any(isinstance(each.source, Uncomputed) for each in stage.inputs)):
+        return []
+    return sent + [each for each in stage.from_dask if isinstance(each.source, Absent)]
 
 
-def _sources(
-    makers: Sequence[Sequence[Task]],
+def made_in_folds(stages: Sequence[KernelStage]) -> list[KernelStage]:
+    """New forms of the stages, which must be all that read their lazy chunks, in order of level.
+
+    There are none unless the chunks are small, and each comes from a task of its own.
+    """
+    uses = [(stage, each) for stage in stages for each in inputs_to_make(stage)]
+    is_inline = len(stages) == 1 and all(
+        not each.cut and each.array.chunks == stage.parted.chunks for stage, each in uses
+    )
+    if not (is_inline or all(_may_be_bundled(*use) for use in uses)):
+        return []
+    arrays = {each.array.key: each.array for _, each in uses}
+    if any(np.isnan(array.shape).any() for array in arrays.values()):
+        return []
+    # Arrays that go into the same bundles are held equally long.
+    last_level = {each.array.key: stage.depth.level for stage, each in uses}
+    families = groupby(lambda array: (array.chunks, last_level[array.key]), arrays.values())
+    threads = known_threads() if scheduling_client() is current_client() else 0
+    if not (threads and any(_are_small(family, threads) for family in families.values())):
+        return []
+    if not (found := makers_of([*arrays.values()])):
+        return []
+    makers, shared = dict(zip(arrays, found[0], strict=True)), found[1]
+    made: dict[Any, MadeInFolds] = {}
+    for family in families.values():
+        tasks = [makers[array.key] for array in family]
+        if (batches := _batches(family, tasks, shared, stages[0], threads)) is None:
+            return []
+        tasks = [[Task(None, _detached, task) for task in of_array] for of_array in tasks]
+        name = "" if is_inline else f"chunks-{tokenize([a.key for a in family], batches)}"
+        if name:
+            tasks, bundles = _bundled(name, tasks, batches)
+            shared |= bundles
+        for array, of_array in zip(family, tasks, strict=True):
+            grid = np.fromiter(of_array, object).reshape(batches.shape)
+            made[array.key] = MadeInFolds(grid, batches, shared, name)
+    sources = {id(each): made[each.array.key] for _, each in uses}
+
+    def renewed(each: Input) -> Input:
+        return each._replace(source=sources.get(id(each), each.source))
+
+    return [replace(stage, inputs=tuple(map(renewed, stage.inputs))) for stage in stages]
+
+
+def _may_be_bundled(stage: KernelStage, each: Input) -> bool:
+    """A bundle waits for no earlier sweep, and makes its chunks whether or not they are read."""
+    if stage.is_striped or (stage.depth.sweep and stage.depth.reads_again):
+        return False
+    return not each.cut or len(each.blocks_met(stage.parted.chunks)) == each.array.npartitions
+
+
+def _chunk_bytes(family: Sequence[Chunked]) -> np.ndarray:
+    return family[0].chunk_elements * sum(array.dtype.itemsize for array in family)
+
+
+def _are_small(family: Sequence[Chunked], threads: int) -> bool:
+    sizes = _chunk_bytes(family)
+    return 0 < 2 * sizes.max() <= making_task_bytes(sizes, family[0].on_gpu, threads)
+
+
+def _batches(
+    family: Sequence[Chunked],
+    makers: Sequence[Sequence[Any]],
     shared: dict[Any, Any],
-    grid: tuple[int, ...],
-    client: Client | None,
+    reader: KernelStage,
     threads: int,
-) -> list[MadeInFolds] | None:
+) -> np.ndarray | None:
+    """A number for each chunk. The resident chunks that a batch reads lie on one worker.
+
+    None if some of those are missing.
+    """
     reads = [[task.dependencies.difference(shared) for task in tasks] for tasks in makers]
     keys = list(set(concat(concat(reads))))
     copies: dict[Any, list[str]] = {}
     nbytes: dict[Any, int] = {}
-    if keys and client:
+    if keys and (client := current_client()):
         scheduler: Any = client.scheduler
         copies = client.sync(scheduler.who_has, keys=keys)
         if all(copies.values()):
             nbytes = client.nbytes(keys, summary=False)
     if len(nbytes) < len(keys):
         return None
+    sizes, holders = _chunk_bytes(family), []
+    for needs in reads if keys else ():
+        largest = (max(read, key=nbytes.__getitem__, default=None) for read in needs)
+        holders.append(np.array([min(copies.get(key, [NOWHERE])) for key in largest]))
+        sizes += np.reshape([sum(map(nbytes.__getitem__, read)) for read in needs], sizes.shape)
+    request = reader.request
+    axes = (*request.kept_axes, *request.axes) if request.ndim == sizes.ndim else range(sizes.ndim)
+    blocks = blocks_of(sizes, axes, making_task_bytes(sizes, family[0].on_gpu, threads))
+    return split_by([blocks, *holders])
 
-    def holder(read: Iterable[Any]) -> str:
-        return min(copies.get(max(read, key=nbytes.__getitem__, default=None), [NOWHERE]))
 
-    return [
-        MadeInFolds(
-            np.fromiter((Task(None, _detached, task) for task in tasks), object).reshape(grid),
-            np.reshape([*map(holder, needs)], grid),
-            np.reshape([sum(map(nbytes.__getitem__, read)) for read in needs], grid),
-            shared,
-            threads,
-        )
-        for tasks, needs in zip(makers, reads, strict=True)
-    ]
+def _bundled(
+    name: str, makers: Sequence[Sequence[Task]], batches: np.ndarray
+) -> tuple[list[list[Task]], dict[Any, Task]]:
+    """For each array, the tasks that pick its chunks out of the bundles. Then the bundles."""
+    contents: list[list[Task]] = [[] for _ in range(batches.max() + 1)]
+    picks: list[list[Task]] = [[] for _ in makers]
+    for tasks, of_array in zip(makers, picks, strict=True):
+        for task, number in zip(tasks, batches.ravel().tolist(), strict=True):
+            of_array.append(Task(None, getitem, TaskRef((name, number)), len(contents[number])))
+            contents[number].append(task)
+    return picks, {(name, n): Task((name, n), list, List(*c)) for n, c in enumerate(contents)}
 
 
 def _detached(chunk: Any) -> Any:

@@ -4,16 +4,18 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from math import isnan, prod
+from typing import Any
 
 import numpy as np
 from toolz import concat, groupby, unique
 
+from mgreduce._compat.graphs import layer_names
 from mgreduce._core.expression import needed
 from mgreduce._core.fusion import joined
 from mgreduce._core.trees import Script, merged
 from mgreduce._core.views import compact_shape
 from mgreduce._plan.kernel_stages import KernelStage, read_by_dask
-from mgreduce._plan.making import made_in_folds
+from mgreduce._plan.making import inputs_to_make, made_in_folds
 from mgreduce._plan.plan import Plan, left_to_dask, linked
 from mgreduce._plan.sources import MOST_ABSENT, Absent, InFile, Input, fitness_to_lead
 
@@ -172,16 +174,20 @@ def _unstriped(stage: KernelStage) -> KernelStage:
 
 
 def make_in_folds(plan: Plan) -> Plan:
-    """Moves the tasks that make small lazy chunks into the folds, where no other stage needs them.
+    """Makes small lazy chunks several to a task, if all that read them can be rewritten.
 
     A result's own graph can't do that: what is computed beside it may read the same chunks, and
     they would then be made twice. So this is only for a plan beside which Dask computes nothing.
     """
-    sharers = defaultdict(list)
+    readers, links, rewritable = list[Any](), [], set(plan.rewritable)
     for stage in plan.stages:
-        arrays = {array.token for array in left_to_dask(stage)}
-        is_apart = isinstance(stage, KernelStage) and arrays <= stage.depth.reads_again
+        arrays, again = [*left_to_dask(stage)], stage.depth.reads_again
+        arrays += [a.array for a in inputs_to_make(stage)] if stage in rewritable else []
+        sweep = stage.depth.sweep if all(array.token in again for array in arrays) else 0
+        names = concat(map(layer_names, arrays))
         if arrays:
-            sharers[stage.depth.sweep if is_apart else 0].append(stage)
-    alone = {stages[0] for stages in sharers.values() if len(stages) == 1}
-    return plan.with_stages(made_in_folds(stage) for stage in plan.rewritable if stage in alone)
+            readers.append(stage)
+            links.append([(sweep, name) for name in names])
+    families = ([readers[number] for number in family] for family in linked(links))
+    made = (made_in_folds(family) for family in families if rewritable.issuperset(family))
+    return plan.with_stages(concat(made))

@@ -45,13 +45,12 @@ class Uncomputed(NamedTuple):
 
 
 class MadeInFolds(NamedTuple):
-    """Uncomputed chunks whose tasks run inside the folds. Arrays have the shape of the grid."""
+    """Lazy chunks that a fold makes, or picks out of a bundle. Arrays have the grid's shape."""
 
     tasks: np.ndarray
-    holders: np.ndarray  # of the resident chunks that a task reads, if any
-    bytes_read: np.ndarray  # of those
+    batches: np.ndarray  # a number that the chunks which are made together share
     shared: dict[Any, Any]  # the part of the graph that the tasks need
-    threads: int  # that there are to run the folds
+    bundles: str  # the name of the tasks that make the chunks, unless the folds do
 
 
 class Resident:
