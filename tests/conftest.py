@@ -40,6 +40,7 @@ SLOW = {
     "command_inputs": ["remote_failures"],
     "compile": ["subtotals", "moments", "labels_and_bins", "quantiles"],
     "compiled_policy": ["fast_math", "forked", "compile_at_once"],
+    "dask_array_package": ["own_process"],
     "direct": ["leak_nothing", "unknown_chunks"],
     "direct_resilience": ["idle_timeout", "killed_processes"],
     "distribute": ["kills_every_worker"],

@@ -1,6 +1,7 @@
 """The package dask-array. test_dask_array_package.py runs these in a process of their own."""
 
 import gc
+import importlib
 import pickle
 import weakref
 
@@ -200,6 +201,164 @@ def test_no_chunk_outlives_its_array(client):
     gc.collect()
     assert node() is None
     until(lambda: not any(name in str(key) for key in client.who_has()))
+
+
+# Each takes NumPy or dask-array, and one of its arrays. The report names what it took over.
+TAKEN = {
+    "method": (lambda xp, x: x.sum(0), {"sum"}),
+    "function": (lambda xp, x: xp.nanstd(x, axis=(0, 2), ddof=1, keepdims=True), {"nanstd"}),
+    "through NumPy": (lambda xp, x: np.max(x, axis=1) - np.mean(x), {"max", "mean"}),
+    "median": (lambda xp, x: xp.nanmedian(x, 1), {"nanmedian"}),
+    "index": (lambda xp, x: x.argmin(2), {"argmin"}),
+    "dtypes": (lambda xp, x: (x > 0).sum(1, dtype="i2") + x.astype("f4").prod(1), {"sum", "prod"}),
+    "chain": (lambda xp, x: abs((x - x.mean(0)) / x.std(0)).max(2), {"mean", "std", "max"}),
+    "steps after": (lambda xp, x: (x - x.min(0))[1:].reshape(7, 24), {"min"}),
+    "out": (lambda xp, x: x.max(0, out=x[0] * 0), {"max"}),
+}
+LEFT = {
+    "cumsum": lambda x: x.cumsum(0),
+    "nanquantile": lambda x: xa.nanquantile(x, 0.3, 0),
+    "histogram": lambda x: xa.histogram(x, 4, (-2, 2))[0],
+    "einsum": lambda x: xa.einsum("ijk,ijk->i", x, x),
+    "sum": lambda x: x[x > 0].sum(),
+    "mean": lambda x: xa.sliding_window_view(x, 3, axis=0).mean(-1),
+}
+
+
+@pytest.mark.parametrize(("script", "names"), TAKEN.values(), ids=TAKEN)
+def test_accelerate_takes_its_reductions_over(script, names):
+    plain = script(xa, foreign())
+    with mgreduce.accelerate(strict=True) as report:
+        with dask.config.set(scheduler=refuse):
+            result = script(xa, foreign())
+        kept = result.persist()
+        values = result.compute(), dask.compute(result)[0], np.asarray(result), kept.compute()
+    assert report.taken.keys() == names
+    for each in result, kept:
+        assert (type(each), each.dtype, each.chunks) == (xa.Array, plain.dtype, plain.chunks)
+    for value in *values, result.compute():
+        assert_allclose(value, script(np, VALUES), rtol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize("name", LEFT)
+def test_accelerate_reports_the_others(name):
+    with mgreduce.accelerate() as report:
+        value = LEFT[name](foreign()).compute()
+    assert not report.taken and name in dict(report.left)
+    assert_array_equal(value, LEFT[name](foreign()).compute(), strict=True)
+    with mgreduce.accelerate(strict=True), pytest.raises(NotImplementedError, match=name):
+        LEFT[name](foreign())
+
+
+def test_accelerate_keeps_its_errors_and_restores_its_names():
+    before = xa.sum, dict(vars(xa.Array))
+    with mgreduce.accelerate(), pytest.raises(np.exceptions.AxisError):
+        foreign().sum(3)
+    assert (xa.sum, dict(vars(xa.Array))) == before
+
+
+def test_accelerate_takes_chunks_that_are_not_as_declared():
+    x = foreign().map_blocks(lambda chunk: chunk.astype("f4"), dtype="f8")
+    with mgreduce.accelerate():
+        assert_allclose((x.sum(0) + 1).compute(), VALUES.sum(0) + 1, atol=1e-5)
+
+
+def test_accelerate_goes_direct(client):
+    x = persisted(foreign() + 1)
+    with mgreduce.accelerate(strict=True), directly():
+        value = abs(x - x.mean(0)).max(1).compute()
+    assert_allclose(value, abs(VALUES - VALUES.mean(0)).max(1))
+
+
+@pytest.fixture
+def labelled():
+    """From here on xarray makes dask-array's arrays, since that can't be undone."""
+    xr = pytest.importorskip("xarray")
+    importlib.import_module("mgreduce.xarray")
+    importlib.import_module("dask_array.xarray").register()
+    time = np.datetime64("2001-01-01", "ns") + np.arange(8) * np.timedelta64(10, "D")
+    values = np.where(VALUES > 1.8, np.nan, VALUES)
+    with xr.set_options(use_flox=False):  # flox turns dask-array's arrays into Dask's
+        yield xr.DataArray(values, {"time": time, "y": np.arange(6.0)}, ("time", "y", "x"), "t")
+
+
+def chunked(data):
+    return data.chunk(time=2, y=3)
+
+
+# Each takes a function that gives an object's accessor, or the object itself, and a DataArray.
+LABELLED = {
+    "mean": lambda on, t: on(t).mean("time"),
+    "dataset": lambda on, t: on(t.to_dataset().assign(u=t * 2)).std(["y", "x"]),
+    "count": lambda on, t: on(t).count("x"),
+    "idxmax": lambda on, t: on(t).idxmax("y"),
+    "quantile": lambda on, t: on(t).quantile([0.2, 0.5], "x"),
+    "groupby": lambda on, t: on(t).groupby("time.month").mean(),
+    "bins": lambda on, t: on(t).groupby_bins("y", [-1, 2, 9]).sum(),
+    "anomaly": lambda on, t: on(t).groupby("time.month") - on(t).groupby("time.month").mean(),
+    "resample": lambda on, t: on(t).resample(time="MS").max(),
+    "weighted": lambda on, t: on(t).weighted(t.y + 1).std("y"),
+    "coarsen": lambda on, t: on(t).coarsen(y=3).mean(),
+}
+
+
+def assert_same_object(result, expected):
+    import xarray as xr
+
+    arrays = result.values() if isinstance(result, xr.Dataset) else [result]
+    assert {type(each.data) for each in arrays} == {xa.Array}
+    for found in result.compute(), mgreduce.compute(result)[0], result.persist().compute():
+        xr.testing.assert_allclose(found, expected)
+
+
+@pytest.mark.parametrize("script", LABELLED.values(), ids=LABELLED)
+def test_accessor(labelled, script):
+    with dask.config.set(scheduler=refuse):
+        result = script(lambda data: data.mgreduce, chunked(labelled))
+    assert_same_object(result, script(lambda data: data, labelled))
+
+
+def by_lazy_labels(t):
+    from xarray.groupers import UniqueGrouper
+
+    marked = t.assign_coords(mark=(t > 0).astype(int))
+    return marked.mgreduce.groupby(mark=UniqueGrouper(labels=[0, 1])).sum().drop_vars("mark")
+
+
+# Each is compared with the same call on NumPy's values.
+OF_ACCESSOR = {
+    "stats": lambda t: t.mgreduce.stats(["min", "p90"], "time"),
+    "weights": lambda t: t.compute().mgreduce.mean("y", weights=abs(t.isel(x=0).fillna(1))),
+    "lazy weights": lambda t: t.compute().mgreduce.weighted(abs(t.fillna(1))).mean("y"),
+    "corr": lambda t: t.mgreduce.corr(t * t, "time"),
+    "histogram": lambda t: t.mgreduce.histogram(np.arange(-2.0, 3)),
+    "lazy labels": by_lazy_labels,
+    "lazy bins": lambda t: t.mgreduce.groupby_bins(abs(t).rename("size"), [0, 1, 9]).mean(),
+    "gaps": lambda t: t.mgreduce.resample(time="7D").sum(),
+    "group quantile": lambda t: t.mgreduce.groupby("time.month").quantile([0.1, 0.5]),
+    "padded": lambda t: t.mgreduce.coarsen(y=4, boundary="pad").max(),
+    "dates": lambda t: t.time.broadcast_like(t).where(t > 0).mgreduce.count("y"),
+}
+
+
+@pytest.mark.parametrize("script", OF_ACCESSOR.values(), ids=OF_ACCESSOR)
+def test_more_of_the_accessor(labelled, script):
+    assert_same_object(script(chunked(labelled)), script(labelled))
+
+
+def test_distribute_of_a_dataset(client, labelled):
+    data = labelled.to_dataset().assign(u=labelled[0, :, 0].drop_vars("time"))
+    kept = mgreduce.distribute(chunked(data))
+    assert_same_object(kept, data)
+    assert_same_object(kept.mgreduce.max("y"), data.max("y"))
+
+
+@pytest.mark.parametrize("script", LABELLED.values(), ids=LABELLED)
+def test_xarray_under_accelerate(labelled, script):
+    expected = script(lambda data: data, labelled)
+    with mgreduce.accelerate() as report:
+        assert_same_object(script(lambda data: data, chunked(labelled)), expected)
+    assert report.taken or report.left
 
 
 @pytest.mark.gpu

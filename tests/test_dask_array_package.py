@@ -1,4 +1,4 @@
-"""The package dask-array changes Dask's settings when it is imported, so its tests run apart."""
+"""The packages dask-array and frisky change Dask for a whole process, so their tests run apart."""
 
 import subprocess
 import sys
@@ -17,11 +17,18 @@ def run(*arguments):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+def run_cases(name, *options):
+    run("-m", "pytest", "-q", "-p", "no:cacheprovider", *options, Path(__file__).with_name(name))
+
+
 @needs_package
 @pytest.mark.parametrize("marker", ["not gpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_cases_in_their_own_process(marker):
-    cases = Path(__file__).with_name("dask_array_cases.py")
-    run("-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", marker, cases)
+    run_cases("dask_array_cases.py", "-m", marker)
+
+
+def test_unknown_schedulers_in_their_own_process():
+    run_cases("unknown_scheduler_cases.py")
 
 
 @needs_package

@@ -20,10 +20,11 @@ from mgreduce._api.compute import (
     with_collections,
     with_values,
 )
+from mgreduce._compat.dask_array_calls import foreign_arrays_in
 from mgreduce._compat.graphs import Chunked, has_layers, with_alternatives
 from mgreduce._compat.layers import UnreadableLayerError, is_step, operation_of, read_layer
 from mgreduce._compat.rebinding import is_rebound, originals
-from mgreduce._compat.workers import can_ask, scheduling_client
+from mgreduce._compat.workers import can_ask, has_unknown_scheduler, scheduling_client
 from mgreduce._core.errors import UndeclaredChunkError
 from mgreduce._frontends.dask import inputs_of
 from mgreduce._plan.plan import left_to_dask
@@ -37,10 +38,10 @@ def stand_ins() -> list[tuple[Any, str, Callable[..., Any]]]:
         (Client, "persist", _persist_on_client),
         (da.Array, "__array__", _to_numpy),
     ]
-    return [(owner, name, _hooked(getattr(owner, name), hook)) for owner, name, hook in hooks]
+    return [(owner, name, hooked(getattr(owner, name), hook)) for owner, name, hook in hooks]
 
 
-def _hooked(original: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
+def hooked(original: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
     def stand_in(*arguments: Any, **keywords: Any) -> Any:
         if not is_rebound():
@@ -65,6 +66,9 @@ def _persist(original: Callable[..., Any], *things: Any, **keywords: Any) -> Any
         _note_steps(how)
         return original(*fused, **keywords | {"traverse": False})
 
+    # Such a scheduler may keep only dask-array's chunks on its workers, and fetch those of Dask's.
+    if has_unknown_scheduler() and foreign_arrays_in(things):
+        return original(*things, **keywords)
     return _or_as_dask_would(through_the_plan, original, things, keywords)
 
 

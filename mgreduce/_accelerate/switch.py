@@ -11,8 +11,9 @@ from mgreduce._accelerate.report import Report, open_reports
 from mgreduce._accelerate.takeover import Takeover
 from mgreduce._compat.rebinding import ImportWatcher, Namespace, Rebinding
 
-# For each optional package, our module whose `takeovers()` lists its functions.
-_OPTIONAL = {"xarray": "mgreduce._xarray.takeovers"}
+# For each optional package, our module whose `takeovers()` lists its functions. It may have
+# `stand_ins()` too, for hooks that the report doesn't count.
+_OPTIONAL = {"xarray": "._xarray.takeovers", "dask_array": "._accelerate.dask_array"}
 
 _lock = threading.RLock()
 _applied: dict[str, Rebinding] = {}
@@ -84,7 +85,8 @@ def _rebinding(package: str) -> Rebinding:
     if package == "dask":
         rows, takeovers = computing.stand_ins(), reductions.takeovers() + quantiles.takeovers()
     else:
-        takeovers = importlib.import_module(_OPTIONAL[package]).takeovers()
+        module = importlib.import_module(_OPTIONAL[package], "mgreduce")
+        rows, takeovers = getattr(module, "stand_ins", list)(), module.takeovers()
     # Older versions lack some of the names.
     present = [each for each in takeovers if hasattr(each.owner, each.name)]
     return Rebinding(rows + [(each.owner, each.name, each.stand_in()) for each in present])

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 import dask
 import dask.array as da
+from dask.utils import typename
 
 from mgreduce._accelerate.report import note_left, note_taken
 from mgreduce._api.compute import arrays_in
+from mgreduce._compat.dask_array_calls import translated
 from mgreduce._compat.graphs import ByIdentity, Chunked, has_layers, meta_of, top_layer
 from mgreduce._compat.rebinding import is_rebound, originals
 from mgreduce._core.dtypes import supported
@@ -143,14 +145,14 @@ def _layers_of(result: Any) -> dict[int, Any]:
 
 
 def _arrays_of(result: Any) -> list[Any]:
-    return arrays_in(result if isinstance(result, tuple | list) else [result])
+    return translated(arrays_in(result if isinstance(result, tuple | list) else [result]))
 
 
 def require_plain(*arrays: Any) -> None:
     """Declines all but Dask arrays of numbers, in NumPy or CuPy chunks whose sizes are known."""
     for array in arrays:
         if type(array) is not da.Array or not has_layers(array):
-            raise Declined(f"it was given a {type(array).__name__}")
+            raise Declined(f"it was given a {typename(type(array), short=True)}")
         chunked = Chunked.of(array)
         if not (chunked.on_gpu or chunked.kind == "numpy.ndarray"):
             raise Declined(f"the chunks are of type {type(meta_of(array)).__name__}")

@@ -22,7 +22,7 @@ def taking_dask_array(function: _Function) -> _Function:
 
     @wraps(function)
     def translating(*arguments: Any, **keywords: Any) -> Any:
-        if PACKAGE in sys.modules and _arrays_in((*arguments, *keywords.values())):
+        if PACKAGE in sys.modules and foreign_arrays_in((*arguments, *keywords.values())):
             return _call_translated(function, arguments, keywords)
         return function(*arguments, **keywords)
 
@@ -56,33 +56,32 @@ def on_translated(function: Callable[[list[Any]], Sequence[Any]], things: list[A
 
     dask-array's arrays are left to that package, unless one is made from a result of ours.
     """
-    is_ours = PACKAGE in sys.modules and any(map(holds_ours, _arrays_in(things)))
-    opened = translated(things) if is_ours else things
+    opened = translated(things) if any(map(holds_ours, foreign_arrays_in(things))) else things
     return [
         result if new is old else _replaced(result, da.Array, as_foreign)
         for old, new, result in zip(things, opened, function(opened), strict=True)
     ]
 
 
-def _arrays_in(items: Collection[Any]) -> list[Any]:
+def foreign_arrays_in(items: Collection[Any]) -> list[Any]:
     """dask-array's arrays among the items, and in their containers and xarray objects."""
     found: list[Any] = []
     for item in () if _plain_types.issuperset(map(type, items)) else items:
         if (kind := type(item)) in _plain_types:
             continue
         if kind in _CONTAINERS:
-            found += _arrays_in(item.values() if kind is dict else item)
+            found += foreign_arrays_in(item.values() if kind is dict else item)
         elif isinstance(item, foreign_type()):
             found.append(item)
         elif (variables := chunked_variables(item)) is not None:
-            found += _arrays_in([variable.data for variable in variables])
+            found += foreign_arrays_in([variable.data for variable in variables])
         else:
             _plain_types.add(kind)
     return found
 
 
 def _replaced(thing: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
-    """With each array of that kind replaced, where `_arrays_in` would look for one."""
+    """With each array of that kind replaced, where `foreign_arrays_in` would look for one."""
     if isinstance(thing, kind):
         return replace(thing)
     if type(thing) is dict:

@@ -16,6 +16,7 @@ import dask.array as da
 import numpy as np
 from dask.blockwise import optimize_blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer
+from dask.task_spec import Task, TaskRef
 from toolz import concat
 
 from mgreduce._compat.graphs import ByIdentity, Chunked, DeferredLayer, TaskLayer, with_layer
@@ -23,6 +24,7 @@ from mgreduce._compat.table_rows import take_rows
 from mgreduce._core.calls import name_of
 
 PACKAGE = "dask_array"
+PINNING = "_pinned"  # the method that optimizes an array before it is computed or persisted
 # dask-array moves these into the reading or the making of an opaque node, which then does less.
 _PUSHED_DOWN = ("SliceSlicesIntegers", "Rechunk", "Shuffle")
 
@@ -36,12 +38,26 @@ class _Wrapped(DeferredLayer):
     def __init__(self, array: da.Array) -> None:
         keys, graph = Chunked.of(array).keys, array.dask
         # Joining single tasks as well would repeat those that several results share.
-        super().__init__(lambda: dict(optimize_blockwise(graph, keys).cull(set(keys))))
+        super().__init__(lambda: _sealed(optimize_blockwise(graph, keys).cull(set(keys))))
         self.array, self._token = array, uuid.uuid4().hex
 
     def __dask_tokenize__(self) -> str:
         """dask-array reuses any live node with an equal token, which may hold dead futures."""
         return self._token
+
+
+def _sealed(graph: HighLevelGraph) -> dict[Any, Any]:
+    """For frisky, dask-array rebuilds each task's arguments, and named tuples lose their names."""
+    tasks = dict(graph)
+    for key, task in tasks.items():
+        if isinstance(task, Task):
+            needs = list(task.dependencies)
+            tasks[key] = Task(key, partial(_run, task, needs), *map(TaskRef, needs))
+    return tasks
+
+
+def _run(task: Task, needs: list[Any], *values: Any) -> Any:
+    return task(dict(zip(needs, values, strict=True)))
 
 
 def foreign_type() -> Any:
@@ -62,6 +78,10 @@ def as_foreign(array: da.Array, into: Any = None) -> Any:
 def holds_ours(foreign: Any) -> bool:
     """Whether an array of dask-array's is made from one that `as_foreign` gave."""
     return next(_wrapped_under(foreign.expr), None) is not None
+
+
+def is_windows(foreign: Any) -> bool:
+    return _kind(foreign.expr) == "SlidingWindowView"
 
 
 def _wrapped_under(top: Any) -> Iterator[da.Array]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from xarray.groupers import BinGrouper
 
+from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._xarray.groupers import named, resampled
 from mgreduce._xarray.groups import Grouped
 from mgreduce._xarray.histograms import histogram
@@ -19,6 +20,7 @@ from mgreduce._xarray.windows import Coarsened
 
 def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
     """A method that calls `function` with the accessor's DataArray or Dataset first."""
+    function = taking_dask_array(function)
     return wraps(function)(lambda self, *args, **kwargs: function(self._data, *args, **kwargs))
 
 

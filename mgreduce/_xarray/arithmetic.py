@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 
 from mgreduce._backends import moving
+from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._compat.graphs import meta_of
 from mgreduce._compat.table_rows import in_one_chunk, take_rows
 from mgreduce._core.bins import NO_GROUP
@@ -16,6 +17,7 @@ from mgreduce._xarray.other_values import is_of_pandas
 from mgreduce._xarray.results import placed_like
 
 
+@taking_dask_array
 def combined(function: Callable[[Any, Any], Any], data: Any, key: Key, table: Any) -> Any:
     """`function(data, values)`, where `values` holds the row of `table` for each element."""
     if not isinstance(table, xr.DataArray | xr.Dataset):

@@ -1,5 +1,6 @@
 """Statistics of xarray's objects: the methods, their keywords, and what NaN means to them."""
 
+import copy
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -14,6 +15,7 @@ from toolz import concat
 
 from mgreduce._api.by_name import reduce_named
 from mgreduce._api.table import STATISTICS, check_takes_weights, look_up, selects
+from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._xarray.operands import (
     aligned,
     dimensions,
@@ -85,8 +87,13 @@ class Statistics(ABC):
         results = self._call(names, dim, skipna, weights, keep_attrs, options)
         return results if isinstance(self._data, xr.Dataset) else xr.Dataset(results)
 
-    def _call(
+    def _call(self, *arguments: Any) -> dict[str, Any]:
+        return copy.copy(self)._statistics(vars(self), *arguments)
+
+    @taking_dask_array
+    def _statistics(
         self,
+        attributes: dict[str, Any],
         names: Sequence[str],
         dim: Any,
         skipna: bool | None,
@@ -94,6 +101,7 @@ class Statistics(ABC):
         keep_attrs: bool | None,
         options: dict[str, Any],
     ) -> dict[str, Any]:
+        vars(self).update(attributes)  # which now hold Dask's arrays in place of dask-array's
         if weights is not None:
             check_takes_weights(names)
         for keyword in options.keys() & set(STATISTIC_KEYWORDS):

@@ -9,6 +9,7 @@ import xarray as xr
 import mgreduce
 from mgreduce._api.by_name import reduce_named
 from mgreduce._compat.arrays import is_lazy
+from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._core.dtypes import widest
 from mgreduce._xarray.operands import (
     along_axes_of,
@@ -71,6 +72,7 @@ for _name in WEIGHTED_STATISTICS:
     setattr(Weighted, _name, _method(_name))
 
 
+@taking_dask_array
 def weighted_statistic(
     array: Any, name: str, weights: Any, dims: list[Hashable], skipna: bool | None
 ) -> Any:
