@@ -102,7 +102,8 @@ _HOLDING = ("obj", "_obj", "_original_obj")
 def _is_lazy(argument: Any) -> bool:
     if type(argument) in (list, tuple):
         return any(map(_is_lazy, argument))
-    return any(map(dask.is_dask_collection, (argument, *_held_by(argument).values())))
+    # Asking about an xarray object itself imports dask-array, which changes Dask's settings.
+    return any(map(dask.is_dask_collection, arrays_in([argument, *_held_by(argument).values()])))
 
 
 def _held_by(argument: Any) -> dict[str, Any]:

@@ -258,7 +258,7 @@ def _called(function: Callable[..., Any], *arguments: Any) -> Any:
             arrays.append(argument if is_expression else lazy(argument))
     call = Elementwise(function, tuple(literals))
     if set(map(type, arrays)) != {Expression}:
-        return taking_dask_array(call)(*map(without_expression, arrays))
+        return taking_dask_array(call.__call__)(*map(without_expression, arrays))
     trees = [array._tree for array in arrays]
     try:
         dtype = lowered(call, tuple([native(tree.dtype) for tree in trees])).dtype
