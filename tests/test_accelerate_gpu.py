@@ -4,8 +4,9 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
-from clusters import VOLUME, directly, lazy, tasks_run
+from clusters import CHUNKS, VOLUME, directly, lazy, tasks_run
 from distributed import Client, futures_of, wait
+from drawn_calls import COMMON_CALLS
 from programs import Program
 
 import mgreduce
@@ -55,6 +56,24 @@ def test_host_chunks_give_numpy_results_and_persist_on_the_host(client):
     assert [type(a) for a in found] == [np.ndarray] * 2
     np.testing.assert_array_equal(found[0], VOLUME - VOLUME.max(0), strict=True)
     np.testing.assert_array_equal(found[1], (VOLUME - VOLUME.min()).max(1), strict=True)
+
+
+@pytest.mark.parametrize("name", COMMON_CALLS)
+def test_routines_take_numpy_operands(client, name):
+    x = mgreduce.distribute(lazy())
+    with mgreduce.accelerate(strict=True), directly():
+        found = np.asarray(COMMON_CALLS[name](x))
+    np.testing.assert_allclose(found, COMMON_CALLS[name](VOLUME.astype(float)), 1e-6)
+
+
+@pytest.mark.parametrize("name", COMMON_CALLS)
+def test_routines_take_numpy_operands_on_threads(name):
+    import cupy
+
+    x = da.from_array(cupy.asarray(VOLUME), CHUNKS, asarray=False)
+    with mgreduce.accelerate(strict=True), dask.config.set(scheduler="threads"):
+        found = np.asarray(COMMON_CALLS[name](x))
+    np.testing.assert_allclose(found, COMMON_CALLS[name](VOLUME.astype(float)), 1e-6)
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -8,6 +8,7 @@ import dask
 import dask.array as da
 from distributed import Client
 
+from mgreduce._accelerate.flattening import noting_reshape
 from mgreduce._accelerate.persisting import fused_for_persist, worthwhile_stage
 from mgreduce._accelerate.report import note_left
 from mgreduce._accelerate.takeover import dask_alternatives, declined_layers
@@ -37,6 +38,7 @@ def stand_ins() -> list[tuple[Any, str, Callable[..., Any]]]:
         (dask.base, "persist", _persist),
         (Client, "persist", _persist_on_client),
         (da.Array, "__array__", _to_numpy),
+        (da, "reshape", noting_reshape),
     ]
     return [(owner, name, hooked(getattr(owner, name), hook)) for owner, name, hook in hooks]
 

@@ -9,10 +9,12 @@ import dask.array as da
 import numpy as np
 from dask.array.core import handle_out, normalize_chunks
 
+from mgreduce._accelerate.flattening import unflattened
 from mgreduce._accelerate.reductions import axes_of, reduced_chunks
 from mgreduce._accelerate.takeover import Declined, Takeover, require_plain
 from mgreduce._accumulators.order import METHODS
 from mgreduce._api import quantiles
+from mgreduce._compat.routines import DASK_USES_NUMBAGG
 from mgreduce._core.dtypes import is_narrow
 from mgreduce._frontends.dask import in_chunks
 
@@ -54,7 +56,9 @@ def _selected(
     sample = type(q)(0) if type(q) in (int, float) else shares.dtype.type(0)
     dtype = _dtype_in_dask(name, a.dtype, sample, shares.ndim, method, bool(keepdims))
     given = {} if is_median else {"q": shares, "method": method}
-    result = getattr(quantiles, name)(a, axis=axes, keepdims=bool(keepdims), **given)
+    [values] = [a] if keepdims else unflattened(a)
+    along = axes if values is a else None
+    result = getattr(quantiles, name)(values, axis=along, keepdims=bool(keepdims), **given)
     chunks = (*zip(shares.shape), *selected_chunks(a, axes, keepdims))
     return handle_out(out, in_chunks(result.astype(dtype), chunks))
 
@@ -84,7 +88,10 @@ def _shares(q: Any, whole: int) -> np.ndarray:
 def _dtype_in_dask(
     name: str, dtype: np.dtype, q: Any, q_ndim: int, method: str, keepdims: bool
 ) -> np.dtype:
-    """Asks Dask about one element. Its answer changes with its version, and with numbagg."""
+    """Asks Dask about one element, but not so that numbagg would take seconds to compile."""
+    if DASK_USES_NUMBAGG and name == "nanmedian" and dtype.kind != "b" and not keepdims:
+        return np.dtype(np.float64)
+    keepdims = keepdims or not is_narrow(dtype)  # Dask then asks NumPy, whose answer is the same.
     given = {} if "median" in name else {"q": np.full(1, q) if q_ndim else q, "method": method}
     one = da.ones((1, 1), dtype=dtype)
     try:

@@ -12,6 +12,7 @@ from dask.array import reductions
 from dask.array.core import handle_out
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from mgreduce._accelerate.flattening import unflattened
 from mgreduce._accelerate.takeover import Declined, Takeover, require_plain
 from mgreduce._api.submit import reduce_one
 from mgreduce._compat.graphs import meta_of
@@ -55,6 +56,8 @@ def reduced_chunks(chunks: Sequence[Any], axes: Sequence[int], keepdims: bool) -
 
 def reduced(name: str, a: da.Array, axis: Any, keepdims: Any = False, **options: Any) -> da.Array:
     """One of our statistics, in the chunks that Dask would give it."""
+    if a.ndim == 1 and axes_of(axis, 1) and not keepdims:
+        axis, (a, options["weights"]) = None, unflattened(a, options.get("weights"))
     result = reduce_one(name, a, axis, bool(keepdims), None, None, True, "auto", False, **options)
     return in_chunks(result, reduced_chunks(a.chunks, axes_of(axis, a.ndim), keepdims))
 
@@ -94,9 +97,17 @@ def declared_as(result: da.Array, chunks: Any, dtype: np.dtype) -> da.Array:
 def _moment(
     a: Any, order: Any, axis: Any, dtype: Any, keepdims: bool, ddof: Any, split_every: Any, out: Any
 ) -> da.Array:
-    if not (isinstance(order, Integral) and order == 2):
-        raise Declined("only the second moment is a statistic of mgreduce's")
-    return _reduced("var", a, axis, keepdims, split_every, out, dtype, ddof)
+    variance = _reduced("var", a, axis, keepdims, split_every, None, dtype, ddof)
+    if not isinstance(order, Integral) or int(order) not in (2, 3, 4):
+        raise Declined("the order isn't 2, 3 or 4")
+    if int(order) == 2:
+        return handle_out(out, variance)
+    if a.dtype.kind == "c" or ddof:
+        raise Declined("higher moments take real values, and no ddof")
+    a, name = a.astype(float), "skew" if int(order) == 3 else "kurtosis"
+    scale = reduced("std", a, axis, keepdims) ** order
+    moment = da.where(scale == 0, 0, reduced(name, a, axis, keepdims, fisher=False) * scale)
+    return handle_out(out, moment.astype(variance.dtype))
 
 
 def _require_same_meaning(name: str, values: np.dtype, dtype: Any) -> None:

@@ -165,3 +165,5 @@ def require_plain(*arrays: Any) -> None:
             raise Declined("the sizes of the chunks are unknown")
         if not array.size:
             raise Declined("the array is empty")
+        if any(len(sizes) > 1 == sum(sizes) for sizes in array.chunks):
+            raise Declined("an axis of length 1 has empty chunks, which Dask can't broadcast")

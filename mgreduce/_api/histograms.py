@@ -171,15 +171,23 @@ def _cached_between(dtype: np.dtype, count: int, low: Any, high: Any, text: str)
     return _with_edges(dtype, np.histogram_bin_edges(np.empty(0, dtype), count, (low, high)), False)
 
 
+def _between_found(dtype: np.dtype, count: int, ends: tuple[Any, ...], *found: Any) -> _Binning:
+    """The ends that were lazy are None, and their values are `found`."""
+    values = iter(found)
+    return _between(dtype, count, *[next(values) if end is None else end for end in ends])
+
+
 def _after_survey(
     call: _Passes, dtype: np.dtype, bins: int | str, ends: tuple[Any, ...] | None, density: bool
 ) -> tuple[Array, Array]:
     if ends and is_lazy(ends):
         if isinstance(bins, str):
             raise TypeError(f"The rule {bins!r} needs a range that is at hand. Compute it first.")
-        survey = [da.asarray(value) for value in ends]
-        decide: Any = partial(_between, dtype, bins)
-        model = _between(dtype, 1, survey[0].dtype.type(0), survey[1].dtype.type(1))
+        survey = [end for end in ends if isinstance(end, da.Array)]
+        at_hand = tuple(None if isinstance(end, da.Array) else end for end in ends)
+        decide: Any = partial(_between_found, dtype, bins, at_hand)
+        kinds = [end.dtype.type if isinstance(end, da.Array) else type(end) for end in ends]
+        model = _between(dtype, 1, kinds[0](0), kinds[1](1))
     else:
         model = _between(dtype, 1, *(ends or (0, 1)))
         survey = call.survey(model.labels.bins if ends else None)
@@ -280,9 +288,22 @@ def bincount(
     array([1, 2, 0, 1])
     """
     x = np.zeros(0, int) if isinstance(x, list | tuple) and not x else x
-    x, further = _lined_up(x, 0, where, weights)
-    if x.ndim != 1:
-        raise ValueError(f"bincount takes one dimension, not {x.ndim}. For more, use stats_by.")
+    if (ndim := as_array(x).ndim) != 1:
+        raise ValueError(f"bincount takes one dimension, not {ndim}. For more, use stats_by.")
+    return count_integers(x, weights, minlength, split_every, where, device, reproducible)
+
+
+def count_integers(
+    x: Any,
+    weights: Any,
+    minlength: int,
+    split_every: SplitEvery = None,
+    where: Any = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """`bincount` of all the values, in any number of dimensions."""
+    x, further = _lined_up(x, None, where, weights)
     if supported(x.dtype).kind not in "biu":
         raise TypeError(f"bincount counts integers, not {x.dtype}. For those, use histogram.")
     if "weights" in further and further["weights"].dtype.kind == "c":

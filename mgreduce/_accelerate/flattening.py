@@ -1,0 +1,26 @@
+"""Remembers which arrays were flattened. To reduce all the values, nothing need be reshaped."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import dask.array as da
+
+from mgreduce._compat.graphs import ByIdentity, top_layer
+
+_sources: ByIdentity[da.Array] = ByIdentity()
+
+
+def noting_reshape(original: Callable[..., Any], x: Any, *arguments: Any, **keywords: Any) -> Any:
+    """`ravel` and `flatten` come to Dask's `reshape`, which first moves data between chunks."""
+    result = original(x, *arguments, **keywords)
+    if result.ndim == 1 < x.ndim and (layer := top_layer(result)) is not None:
+        _sources[layer] = copy.copy(x)  # Its owner may change it in place.
+    return result
+
+
+def unflattened(*arrays: Any) -> tuple[Any, ...]:
+    """The arrays that these were flattened from, if all had one shape. None stays None."""
+    sources = {id(array): _sources.get(top_layer(array)) for array in arrays if array is not None}
+    shapes = {getattr(source, "shape", None) for source in sources.values()}
+    return arrays if None in shapes or len(shapes) > 1 else (*map(sources.get, map(id, arrays)),)

@@ -1,0 +1,141 @@
+"""dask.array's `average`, and those of its products that are weighted sums, under `accelerate`."""
+
+import operator
+from collections.abc import Hashable, Sequence
+from functools import reduce
+from math import prod
+from numbers import Integral
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+from toolz import concat, unique
+
+from mgreduce._accelerate.flattening import unflattened
+from mgreduce._accelerate.reductions import axes_of, reduced
+from mgreduce._accelerate.takeover import Declined, Takeover, require_plain
+from mgreduce._compat.graphs import Chunked
+from mgreduce._compat.routines import parse_einsum_input
+from mgreduce._core.dtypes import widest
+
+Indices = Sequence[Hashable]  # one for each axis, as einsum's letters are
+
+
+def takeovers() -> list[Takeover]:
+    """`dot`, `vdot` and `@` all come to these."""
+    rows: Any = {"average": _average, "einsum": _einsum, "matmul": _matmul, "tensordot": _tensordot}
+    return [Takeover(da, name, name, function) for name, function in rows.items()]
+
+
+def _average(a: Any, axis: Any, weights: Any, returned: Any, keepdims: Any) -> Any:
+    if weights is None:
+        return NotImplemented  # Dask calls `mean`
+    a, weights = _plain(a, weights)
+    axes, every = axes_of(axis, a.ndim), range(a.ndim)
+    if weights.shape != a.shape:
+        if not (isinstance(axis, Integral) and weights.shape == (a.shape[axes[0]],)):
+            raise Declined("the weights have neither the array's shape nor its axis's")
+        weights = _lined_up(weights, axes, every)
+    values, factors = da.unify_chunks(a, every, weights, every)[1]
+    mean = reduced("mean", values, axes, keepdims, weights=factors)
+    if not returned:
+        return mean
+    total = reduced("sum", weights, axes, keepdims, dtype=mean.dtype)
+    return mean, da.broadcast_to(total, mean.shape)
+
+
+def _einsum(operands: tuple[Any, ...], dtype: Any, optimize: Any, split_every: Any) -> Any:
+    inputs, output, arrays = parse_einsum_input(operands)
+    arrays, indices = _plain(*arrays), inputs.split(",")
+    if dtype is not None and not all(np.can_cast(array.dtype, dtype) for array in arrays):
+        raise Declined(f"it casts to {np.dtype(dtype)} on the way")
+    if optimize not in (False, True, "greedy", "optimal"):
+        raise Declined("it was given a path")
+    longest = dict.fromkeys(output, 1)
+    for array, letters in zip(arrays, indices, strict=True):
+        pairs = zip(letters, array.chunksize, strict=False)
+        longest |= {key: max(size, longest[key]) for key, size in pairs if key in output}
+    largest = max(prod(array.chunksize) for array in arrays)
+    if prod(longest.values()) > largest * dask.config.get("array.chunk-size-tolerance"):
+        raise Declined("its result's chunks would outgrow its operands'")
+    return _contracted(arrays, indices, tuple(output), dtype)
+
+
+def _tensordot(lhs: Any, rhs: Any, axes: Any) -> Any:
+    lhs, rhs = _plain(lhs, rhs)
+    if isinstance(axes, Integral):
+        axes = [*range(-int(axes), 0)], [*range(axes)]
+    if type(axes) not in (list, tuple) or len(axes) != 2 or any(each is None for each in axes):
+        raise Declined("axes is neither an integer nor a pair")
+    left, right = axes_of(axes[0], lhs.ndim), axes_of(axes[1], rhs.ndim)
+    if [lhs.shape[axis] for axis in left] != [rhs.shape[axis] for axis in right]:
+        raise Declined("the axes differ in length")
+    of_rhs = [left[right.index(n)] if n in right else lhs.ndim + n for n in range(rhs.ndim)]
+    output = [index for index in (*range(lhs.ndim), *of_rhs) if index not in left]
+    return _contracted([lhs, rhs], [range(lhs.ndim), of_rhs], output)
+
+
+def _matmul(a: Any, b: Any) -> Any:
+    a, b = _plain(a, b)
+    if not (a.ndim and b.ndim and a.shape[-1] == b.shape[-2:][0]):
+        raise Declined("the axes differ in length")
+    # Stacks of matrices line up at their last axes, so those are numbered from the end.
+    left = [*range(2 - a.ndim, 0), *"ij"[-a.ndim :]]
+    right = [*range(2 - b.ndim, 0), *"jk"[: b.ndim]]
+    output = [*range(2 - max(a.ndim, b.ndim), 0), *"i"[: a.ndim - 1], *"k"[: b.ndim - 1]]
+    # Dask widens integers only where it adds up several chunks.
+    widens = a.numblocks[-1] > 1 or b.numblocks[-2:][0] > 1
+    return _contracted([a, b], [left, right], output, widens=widens)
+
+
+def _plain(*operands: Any) -> list[da.Array]:
+    arrays = [da.asanyarray(operand) for operand in operands]
+    require_plain(*arrays)
+    return arrays
+
+
+def _contracted(
+    arrays: Sequence[da.Array],
+    indices: Sequence[Indices],
+    output: Indices,
+    dtype: Any = None,
+    widens: bool = True,
+) -> Any:
+    """The sum of the arrays' products, over the indices that `output` lacks."""
+    if set(concat(indices)) <= set(output):
+        return NotImplemented
+    dtype = np.result_type(*[array.dtype for array in arrays]) if dtype is None else np.dtype(dtype)
+    if dtype.kind not in "iufc" or dtype.char in "gG":
+        raise Declined(f"the products are of type {dtype}")
+    if any(len(set(each)) < len(each) for each in (*indices, output)):
+        raise Declined("it takes a diagonal")
+    if any(array.ndim != len(each) for array, each in zip(arrays, indices, strict=True)):
+        raise Declined("the subscripts don't fit the arrays")
+    if not output and len(set(concat(indices))) == 1 and all(indices):
+        arrays = unflattened(*arrays)
+        indices = [range(array.ndim) for array in arrays]
+    pairs = list(zip(arrays, indices, strict=True))
+    pairs.sort(key=lambda pair: (pair[0].size, Chunked.of(pair[0]).on_gpu), reverse=True)
+    every = tuple(unique(concat(each for _, each in pairs)))
+    arrays = [_lined_up(array, each, every) for array, each in pairs]
+    for array in arrays:
+        if any(n not in (1, whole) for n, whole in zip(array.shape, arrays[0].shape, strict=True)):
+            raise Declined("it is a matrix product: no operand has all the axes")
+    values, *factors = da.unify_chunks(*concat((array, every) for array in arrays))[1]
+    total = np.zeros(0, dtype).sum().dtype
+    if len(factors) > 1:
+        factors = [each.astype(total if total.kind in "iu" else widest(total)) for each in factors]
+    weights = reduce(operator.mul, factors) if factors else None
+    axes = tuple(axis for axis, index in enumerate(every) if index not in output)
+    result = reduced("sum", values, axes, dtype=total if widens else dtype, weights=weights)
+    return _lined_up(result, [index for index in every if index in output], output)
+
+
+def _lined_up(array: da.Array, indices: Indices, wanted: Indices) -> da.Array:
+    """The array with its axes in the order of `wanted`, and of length 1 where it lacks one."""
+    order = [indices.index(index) for index in wanted if index in indices]
+    array = array if order == sorted(order) else array.transpose(order)
+    if len(wanted) == array.ndim:
+        return array
+    return array[tuple(slice(None) if index in indices else None for index in wanted)]
