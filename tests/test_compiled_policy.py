@@ -7,6 +7,7 @@ import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import dask
 import dask.array as da
 import numpy as np
 import pytest
@@ -317,6 +318,21 @@ class TestThreads:
         assert list(sums.compute(scheduler="threads")) == [1 << 16] * 4
         assert mgreduce.sum(array).compute(scheduler="threads") == array.size
         assert not used
+
+    @pytest.mark.skipif(
+        not hasattr(dask.threaded, "ContextAwareThreadPoolExecutor"), reason="needs a newer Dask"
+    )
+    @pytest.mark.parametrize("axis", [None, 0, 1])
+    def test_too_few_chunks_share_dasks_threads_unless_they_are_limited(self, used, axis):
+        values = np.random.default_rng(0).standard_normal((400, 3000))
+        result = mgreduce.std(da.from_array(values, -1), axis)
+        with dask.config.set(num_workers=4):
+            mgreduce.compute(result, num_workers=1)
+            with dask.config.set(scheduler="sync"):
+                mgreduce.compute(result)
+            assert not used
+            np.testing.assert_allclose(mgreduce.compute(result)[0], values.std(axis), 1e-13)
+        assert used == [4]
 
     def test_a_bad_number(self, used, monkeypatch):
         monkeypatch.setenv("MGREDUCE_THREADS", "0")

@@ -31,6 +31,7 @@ from mgreduce._plan.plan import Plan
 from mgreduce._plan.rewrites import share_launches
 from mgreduce._plan.sources import mark, result_in
 from mgreduce._plan.stages import Decide, Produced, Stage
+from mgreduce._plan.task_sizes import known_threads
 
 _log = logging.getLogger("mgreduce")
 # Any other keyword says something about the scheduler, and so asks for it.
@@ -144,7 +145,7 @@ def compute_planned(things: list[Any], how: Planned, kwargs: dict[str, Any]) -> 
         graph = Graph(plan, may_make_chunks=is_alone and not asks_for_scheduler(kwargs))
         if is_alone:
             is_plain = kwargs.keys() <= _HARMLESS and runs_in_this_process()
-            run = compute_in_process if is_plain else by_dask
+            run = partial(compute_in_process, known_threads()) if is_plain else by_dask
             values.update(zip(left, graph.compute([*left.values()], run), strict=True))
         else:
             values |= {key: graph.array_for(*pair) for key, pair in left.items()}

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from functools import cache
 from itertools import pairwise
 from math import prod
@@ -23,6 +24,8 @@ THREAD_ELEMENTS = 1 << 20
 _LEAST_STRETCH_BYTES = 4096
 # A state costs as much to clear and merge as several elements do to add.
 _ELEMENTS_PER_STATE = 16
+# How many threads the folds of one stage may use between them. Dask passes it on to its tasks.
+FOR_A_STAGE = ContextVar("threads_for_a_stage", default=1)
 
 
 def most_threads() -> int:
@@ -52,6 +55,13 @@ def for_eager_call(elements: int) -> int:
     if elements < 2 * THREAD_ELEMENTS or threading.current_thread() is not threading.main_thread():
         return 1
     return 1 if multiprocessing.parent_process() else most_threads()
+
+
+def for_part_of_stage(elements: int, of_stage: int) -> int:
+    """The threads for a task's fold: several if there are too few chunks to occupy them all."""
+    if not 2 * THREAD_ELEMENTS <= elements <= of_stage:
+        return 1
+    return max(min(FOR_A_STAGE.get(), most_threads()) * elements // of_stage, 1)
 
 
 def elements_in(pieces: Sequence[Piece]) -> int:

@@ -5,6 +5,7 @@ import re
 import uuid
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextvars import copy_context
 from functools import cache, cached_property, reduce, wraps
 from itertools import product
 from math import prod
@@ -15,7 +16,7 @@ import dask.array as da
 import numpy as np
 from dask._task_spec import convert_legacy_graph
 from dask.array.core import finalize, handle_out
-from dask.base import clone_key, get_scheduler, tokenize
+from dask.base import clone_key, get_scheduler, named_schedulers, tokenize
 from dask.blockwise import Blockwise, BlockwiseDepDict, blockwise
 from dask.delayed import Delayed
 from dask.graph_manipulation import chunks as bound_chunks
@@ -26,6 +27,7 @@ from distributed import Future
 from toolz import concat
 
 from mgreduce._backends.moving import is_on_gpu
+from mgreduce._backends.threads import FOR_A_STAGE
 from mgreduce._compat.rebinding import is_rebound
 from mgreduce._core.request import Array, Shape
 
@@ -177,11 +179,13 @@ def intercept_compute(kind: Any, wanted: Callable[[Any], Any], instead: Callable
     kind.compute = compute
 
 
-def compute_in_process(*arrays: da.Array) -> list[Any]:
+def compute_in_process(threads: int, *arrays: da.Array) -> list[Any]:
     """As `dask.compute` on threads, without the millisecond that it spends on its expressions."""
     graph = HighLevelGraph.merge(*[array.dask for array in arrays])
     keys, get = [array.__dask_keys__() for array in arrays], get_scheduler(cls=da.Array)
-    return list(map(finalize, get(da.Array.__dask_optimize__(graph, keys), keys)))
+    context = copy_context()
+    context.run(FOR_A_STAGE.set, threads if get is named_schedulers["threads"] else 1)
+    return list(map(finalize, context.run(get, da.Array.__dask_optimize__(graph, keys), keys)))
 
 
 def become(out: da.Array, result: da.Array) -> da.Array:

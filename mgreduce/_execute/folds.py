@@ -9,6 +9,7 @@ import numpy as np
 from distributed import Worker
 
 from mgreduce._backends import dispatch, moving, reading
+from mgreduce._backends.threads import elements_in, for_part_of_stage
 from mgreduce._cluster.devices import DeviceChoice
 from mgreduce._compat.arrays import as_array, with_masks
 from mgreduce._core.dtypes import native
@@ -97,13 +98,16 @@ class Fold(NamedTuple):
 
     def prepare(self, chunks: Sequence[Any], worker: Worker | None) -> dispatch.Prepared:
         rows = self.rows(chunks)
-        threads = worker.state.nthreads if worker and self.threaded else 1
         with self.device.entered(worker) as device:
             if (fused := self._fused_pieces(rows)) is None:
                 assert self.unfused is not None
                 pieces = _stepwise(self, self.unfused, rows)
                 return dispatch.PieceByPiece(self.unfused.request, pieces, self.shape, device)
             request, stored = reading.as_stored(self.request, fused[0])
+            if worker:
+                threads = worker.state.nthreads if self.threaded else 1
+            else:
+                threads = for_part_of_stage(elements_in(stored), self.elements)
             prepared = dispatch.prepare(request, stored, fused[1], device, threads)
             if isinstance(prepared, dispatch.PreparedFold):
                 prepared.expect(self.elements)
