@@ -23,6 +23,7 @@ from mgreduce._frontends.dask import in_chunks, is_reproducible, mapped, result_
 from mgreduce._plan.kernel_stages import KernelStage
 from mgreduce._plan.sources import Resident, holds_results
 from mgreduce._plan.stages import Produced
+from mgreduce._plan.task_sizes import is_for_cluster
 
 # In smaller chunks NumPy's temporaries stay in the cache, and a kernel's set-up doesn't pay.
 _LEAST_FUSED_BYTES = 1 << 20
@@ -83,6 +84,7 @@ def _small_results(how: Planned, keywords: dict[str, Any]) -> dict[str, np.ndarr
         each.result: to_host(as_dask_array(each.array))
         for stage in stages
         if isinstance(stage, KernelStage) and _calls(stage) and not stage.depth.absent
+        if is_for_cluster() or _gains_from_a_kernel(stage)  # or a second graph costs too much
         for each in stage.inputs
         if each.result and not each.lookup and each.array.nbytes <= _MOST_EMBEDDED_BYTES
     }

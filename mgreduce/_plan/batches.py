@@ -34,7 +34,7 @@ _PARTIAL_CHUNKS = 2
 
 
 def batch_chunks(stage: KernelStage) -> Batching:
-    if stage.called.is_persisted:
+    if stage.called.is_persisted or stage.parted.npartitions == 1:
         grid = stage.parted.numblocks
         return Batching(np.arange(prod(grid)).reshape(grid), merges_outputs=False)
     owners, merges_outputs = _batch_parts(stage)
