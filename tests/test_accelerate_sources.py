@@ -47,8 +47,8 @@ class Store:
                 self.most_alive = max(self.most_alive, len(self._chunks))
         return chunk
 
-    def lazy(self):
-        return da.from_array(self, CHUNKS, name=False)
+    def lazy(self, chunks=CHUNKS):
+        return da.from_array(self, chunks, name=False)
 
 
 class Tasks(Callback):
@@ -123,6 +123,23 @@ def test_chunks_that_need_other_tasks(script):
     assert {*a.reads.values(), *b.reads.values()} == {1}
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_random_scripts_on_ragged_chunks_read_none_twice(seed):
+    def script(a, b):
+        random, results = np.random.default_rng(seed), []
+        operands = [a, b, a * b, a.T, a - b.min(0), b - a.max(2, keepdims=True)]
+        for _ in range(3):
+            operand = operands[random.integers(len(operands))]
+            axes = tuple(random.permutation(3)[: random.integers(1, 4)].tolist())
+            results.append(getattr(operand, random.choice(["sum", "max", "var"]))(axes))
+        return results
+
+    a, b = Store(A), Store(B)
+    chunks = tuple(np.random.default_rng(seed).integers((3, 2, 3), (12, 7, 9)).tolist())
+    check(script, a.lazy(chunks), b.lazy(chunks))
+    assert {*a.reads.values(), *b.reads.values()} == {1}
+
+
 def test_an_error_in_a_read_reaches_the_script():
     def unreadable(chunk):
         raise OSError("the disk is gone")
@@ -172,12 +189,13 @@ def test_files_that_xarray_opens(opened):
         check_labelled(opened, lambda: tasks.count)
 
 
-class TestOnWorkers:
-    @pytest.fixture(scope="class")
-    def client(self):
-        with connected(2) as client:
-            yield client
+@pytest.fixture(scope="class")
+def client():
+    with connected(2) as client:
+        yield client
 
+
+class TestOnWorkers:
     @each_script
     def test_chunks_of_this_process_are_sent_several_to_a_task(self, client, script):
         before = tasks_run(client)
