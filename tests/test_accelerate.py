@@ -185,7 +185,7 @@ def test_strict_raises_for_a_reduction_and_not_for_a_step():
     assert [operation for operation, _ in report.left] == ["flip", "cumsum", "topk"]
 
 
-@pytest.mark.parametrize("step", ["_accelerate.reductions.reduce_one", "_execute.folds.Fold.rows"])
+@pytest.mark.parametrize("step", ["_accelerate.reductions.execute", "_execute.folds.Fold.rows"])
 def test_an_error_of_ours_is_no_reason_to_fall_back(monkeypatch, step):
     def fail(*_, **__):
         raise TypeError("a fault of ours")

@@ -14,7 +14,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from mgreduce._accelerate.flattening import unflattened
 from mgreduce._accelerate.takeover import Declined, Takeover, require_plain
-from mgreduce._api.submit import reduce_one
+from mgreduce._api.scalar_keywords import options_of
+from mgreduce._api.submit import FIRST_INPUT, execute, further_operands, prepare
 from mgreduce._compat.graphs import meta_of
 from mgreduce._frontends.dask import in_chunks
 
@@ -54,11 +55,15 @@ def reduced_chunks(chunks: Sequence[Any], axes: Sequence[int], keepdims: bool) -
     return tuple((1,) if n in axes else sizes for n, sizes in pairs if keepdims or n not in axes)
 
 
-def reduced(name: str, a: da.Array, axis: Any, keepdims: Any = False, **options: Any) -> da.Array:
-    """One of our statistics, in the chunks that Dask would give it."""
+def reduced(
+    name: str, a: da.Array, axis: Any, keepdims: Any = False, weights: Any = None, **keywords: Any
+) -> da.Array:
+    """One of our statistics, in Dask's chunks. As in Dask, a slice of NaNs gives no warning."""
     if a.ndim == 1 and axes_of(axis, 1) and not keepdims:
-        axis, (a, options["weights"]) = None, unflattened(a, options.get("weights"))
-    result = reduce_one(name, a, axis, bool(keepdims), None, None, True, "auto", False, **options)
+        axis, (a, weights) = None, unflattened(a, weights)
+    options = options_of(**keywords)._replace(empty=None if "arg" in name else ())
+    call = prepare(name, (name,), FIRST_INPUT, [a], axis, options, further_operands(True, weights))
+    [result] = execute(*call, keepdims, None, "auto")
     return in_chunks(result, reduced_chunks(a.chunks, axes_of(axis, a.ndim), keepdims))
 
 
@@ -80,6 +85,8 @@ def _reduced(
         raise Declined("split_every is neither an integer nor a dict")
     if not (isinstance(ddof, Real) and float(ddof) < prod(a.shape[n] for n in axes)):
         raise Declined("ddof leaves no degree of freedom")
+    if name.endswith("prod") and a.dtype.kind == "c":
+        raise Declined("Dask's complex products turn into NaN where they overflow")
     if dtype is not None:
         _require_same_meaning(name, a.dtype, dtype)
     # split_every shapes Dask's tree of tasks, and a fold has few of those.
