@@ -21,6 +21,7 @@ SCRIPTS = {
     "sum with min_count": lambda d: d.pr.sum("time", min_count=72),
     "count": lambda d: d.count("time"),
     "standard score": lambda d: ((d.tas - d.tas.mean("time")) / d.tas.std("time", ddof=1)).max(),
+    "median": lambda d: d[["tas", "pr"]].median("time"),
     "argmax": lambda d: d.tas.argmax("time"),
     "idxmax": lambda d: d.pr.idxmax("time"),
     "masked mean": lambda d: d.tas.where(d.pr > 0.5).mean(SPACE),
@@ -35,6 +36,12 @@ SCRIPTS = {
     "correlation map": lambda d: xr.corr(d.tas, d.pr.mean(SPACE), "time"),
     "covariance": lambda d: xr.cov(d.tas, d.pr, "time"),
     "pattern correlation": lambda d: xr.corr(d.tas, d.pr, SPACE, weights=cosines(d)),
+    "point correlation": lambda d: xr.corr(d.tas, d.pr[:, 2, 3], "time"),
+    "correlation with an index": lambda d: xr.corr(d.tas, np.sin(d.time.dt.month), "time"),
+    "correlation with resident weights": lambda d: xr.corr(d.tas, d.pr, SPACE, weights=d.area),
+    "weighted anomaly": lambda d: (d.tas - d.tas.mean("time")).weighted(cosines(d)).mean(SPACE),
+    "masked weights": lambda d: d.tas.weighted(d.area.where(d.area > 0.3).fillna(0)).std(SPACE),
+    "sum of weights": lambda d: d.pr.weighted(cosines(d)).sum_of_weights(SPACE),
     "projection": lambda d: xr.dot(d.tas, cosines(d)),
 }
 

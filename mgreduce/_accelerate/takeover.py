@@ -96,7 +96,7 @@ class Takeover(NamedTuple):
 
 
 # Where xarray's GroupBy, Weighted, Coarsen and Rolling keep their data.
-_HOLDING = ("obj", "_obj", "_original_obj")
+_HOLDING = ("obj", "_obj", "_original_obj", "weights")
 
 
 def _is_lazy(argument: Any) -> bool:

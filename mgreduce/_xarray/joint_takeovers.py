@@ -17,7 +17,7 @@ from mgreduce._compat.arrays import is_lazy
 from mgreduce._compat.graphs import input_of_map, usual_chunk_bytes
 from mgreduce._frontends.dask import in_chunks
 from mgreduce._xarray import pairs
-from mgreduce._xarray.operands import checked_weights, dimensions
+from mgreduce._xarray.operands import checked_weights, dimensions, on_shared_labels
 from mgreduce._xarray.results import with_room_for_nan
 from mgreduce._xarray.single_takeovers import is_plain
 from mgreduce._xarray.weighted import are_never_negative, weighted_statistic
@@ -66,6 +66,11 @@ def of_pair(name: str, da_a: Any, da_b: Any, dim: Any, weights: Any, ddof: Any =
     if any(array.dtype.kind not in "iuf" for array in given):
         return NotImplemented
     _, dims, chunks = joint
+    # Of two coordinates with one name, xarray keeps the second if the first is reduced away.
+    spans = [{key: each.dims for key, each in array.coords.variables.items()} for array in given]
+    rivals = [each for each in merge_with(set, spans).values() if len(each) > 1]
+    if any(dim in dims for each in rivals for span in each for dim in span):
+        return NotImplemented
     floats = [with_room_for_nan(array.dtype) for array in (da_a, da_b)]
     if weights is not None:
         has_other_dims = not set(weights.dims) <= {*da_a.dims, *da_b.dims}
@@ -79,7 +84,11 @@ def of_pair(name: str, da_a: Any, da_b: Any, dim: Any, weights: Any, ddof: Any =
         for array, wanted in ((da_a, dtype), (da_b, floats[1]))
     )
     options = {"ddof": ddof} if name == "cov" else {}
-    return _in_chunks(getattr(pairs, name)(a, b, dims, weights=weights, **options), chunks)
+    found = getattr(pairs, name)(a, b, dims, weights=weights, **options)
+    unreduced = {key for key, span in spans[-1].items() if set(dims).isdisjoint(span)}
+    if name == "cov" and weights is not None and not unreduced <= found.coords.keys():
+        return NotImplemented  # xarray's ratio brings back a coordinate that the weights contradict
+    return _in_chunks(found if weights is None else found.transpose(...), chunks)
 
 
 def _joint(
@@ -94,7 +103,7 @@ def _joint(
     if not is_lazy(array.data for array in arrays):  # only their coordinates are
         return None
     try:
-        arrays = xr.align(*arrays, join="inner", copy=False)
+        arrays = on_shared_labels(*arrays)
         sizes = {name: size for array in arrays for name, size in array.sizes.items()}
         dims = dimensions(dim, sizes)
     except (TypeError, ValueError):
@@ -130,5 +139,5 @@ def _outgrows(arrays: Sequence[Any], dims: Sequence[Hashable]) -> bool:
 
 
 def _in_chunks(result: Any, chunks: dict[Hashable, Any]) -> Any:
-    wanted = tuple(chunks[name] for name in result.dims)
-    return result.copy(deep=False, data=in_chunks(result.data, wanted))
+    result.data = in_chunks(result.data, tuple(chunks[name] for name in result.dims))
+    return result

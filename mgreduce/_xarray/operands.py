@@ -32,6 +32,22 @@ def aligned(data: Any, weights: Any, options: dict[str, Any]) -> tuple[Any, Any,
     return data, weights, options
 
 
+def on_shared_labels(*arrays: Any) -> Sequence[Any]:
+    """An inner join of DataArrays. Most agree already, and xarray would copy each one's indexes."""
+    seen: dict[Hashable, tuple[int, Any]] = {}
+    for array in arrays:
+        indexes = dict(array.xindexes)
+        for dim, size in array.sizes.items():
+            index = indexes.pop(dim, None)
+            known_size, known = seen.setdefault(dim, (size, index))
+            is_same = index is known or (type(index) is type(known) and index.equals(known))
+            if size != known_size or not is_same:
+                return xr.align(*arrays, join="inner", copy=False)
+        if indexes:  # of levels, or of several dimensions
+            return xr.align(*arrays, join="inner", copy=False)
+    return arrays
+
+
 def sizes_with(data: Any, weights: Any) -> dict[Hashable, int]:
     return {**data.sizes, **({} if weights is None else weights.sizes)}
 
@@ -125,7 +141,12 @@ def along_axes_of(array: Any, operand: Any) -> Any:
     """The values of the DataArray `operand`, with an axis for each dimension of `array`."""
     if extra := [name for name in operand.dims if name not in array.dims]:
         raise ValueError(f"where has dimensions {extra}, which {array.name or 'the data'} lacks")
-    return operand.variable.copy(data=plain(operand.data)).set_dims(array.dims).data
+    values = plain(operand.data)
+    order = operand.get_axis_num([name for name in array.dims if name in operand.dims])
+    if order != tuple(range(operand.ndim)):
+        values = values.transpose(order)
+    index = [slice(None) if name in operand.dims else None for name in array.dims]
+    return values[tuple(index)] if None in index else values
 
 
 def lined_up(options: dict[str, Any], array: Any) -> dict[str, Any]:

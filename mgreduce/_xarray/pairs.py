@@ -10,8 +10,10 @@ from mgreduce._xarray.operands import (
     along_axes_of,
     checked_weights,
     dimensions,
+    is_nullable,
     joint_frame,
     lined_up,
+    on_shared_labels,
     plain,
 )
 from mgreduce._xarray.reducing import allowing_empty_slices, statistic_of
@@ -60,13 +62,13 @@ class _Pair:
             raise TypeError(f"other must be a DataArray, not {type(b).__name__}")
         if isinstance(where := options.get("where"), xr.DataArray):
             xr.align(a, where, join="exact", copy=False)
-        a, b = (array.copy(deep=False, data=plain(array.data)) for array in (a, b))
-        a, b = self._unweighted = xr.align(a, b, join="inner", copy=False)
-        if weights is None:
-            self._frame = joint_frame([a, b], keep_attrs=True)
-        else:
-            a, b, weights = xr.align(a, b, checked_weights(weights), join="inner", copy=False)
-            self._frame = joint_frame([a, b, weights])
+        a, b = (x.copy(deep=False, data=plain(x.data)) if is_nullable(x) else x for x in (a, b))
+        a, b = self._unweighted = on_shared_labels(a, b)
+        self._frame = joint_frame([a, b], keep_attrs=True)
+        if weights is not None:
+            # A coordinate on which the two differ is dropped, and the weights may bring it back.
+            a, b, frame, weights = on_shared_labels(a, b, self._frame, checked_weights(weights))
+            self._frame = joint_frame([frame, weights])
             if not set(weights.dims) <= {*a.dims, *b.dims}:
                 a = xr.broadcast(a, weights)[0]
         # The name and the attributes are those that arithmetic gives.

@@ -72,13 +72,13 @@ def _of_array(call: Arguments, fill_value: Any, array: Any) -> Any:
     indices = mgreduce.to_host(positions.data)
     found = applied(look_up, lambda lazy: lazy.map_blocks(look_up, meta=meta), indices)
     # Versions of xarray differ in the attributes, and in the dtype where no label is missing.
-    first_label = {dim: (dim, array[dim].values[:1], array[dim].attrs)}
+    first_label = {dim: (dim, array[dim].values[:1], array[dim].attrs, array[dim].encoding)}
     sample = xr.DataArray([0.0], first_label, [dim], attrs=array.attrs)
     model: Any = sample.idxmin(skipna=skips, keep_attrs=keep_attrs)
     if fill_value is None and not is_lazy([indices]) and (indices != _UNFOUND).all():
         found = found.astype(model.dtype)
     result = positions.copy(deep=False, data=found).rename(dim)
-    result.attrs = model.attrs
+    result.attrs, result.encoding = model.attrs, {} if skips else model.encoding
     return result
 
 

@@ -18,6 +18,7 @@ from mgreduce._xarray.operands import (
     dimensions,
     is_numeric,
     joint_frame,
+    on_shared_labels,
     plain,
     repeated_for,
     sizes_with,
@@ -77,7 +78,7 @@ def weighted_statistic(
     array: Any, name: str, weights: Any, dims: list[Hashable], skipna: bool | None
 ) -> Any:
     """A statistic of a DataArray, over those of `dims` that it or `weights` has."""
-    array, weights = xr.align(array, weights, join="inner", copy=False)
+    array, weights = on_shared_labels(array, weights)
     frame = joint_frame([array, weights])
     dims = [dim for dim in dims if dim in frame.dims]
     values = plain(repeated_for(array, weights).data)
@@ -87,8 +88,9 @@ def weighted_statistic(
         values = values.astype(np.float64)
     axes, skips = frame.get_axis_num(dims), skipna is not False
     found = _of_values(name, values, along_axes_of(frame, weights), axes, skips)
-    # xarray's `dot` turns coordinates of several dimensions as it turns the values.
-    return frame.reduce(lambda *_, **__: found, dims, keep_attrs=True).transpose(...)
+    result = frame.reduce(lambda *_, **__: found, dims, keep_attrs=True)
+    # xarray's `dot` puts the dimensions of each coordinate in the order of the result's.
+    return result.transpose(...) if result.ndim > 1 else result
 
 
 def _of_values(name: str, values: Any, weights: Any, axes: tuple[int, ...], skips: bool) -> Any:
