@@ -42,6 +42,7 @@ SCRIPTS = {
     "weighted anomaly": lambda d: (d.tas - d.tas.mean("time")).weighted(cosines(d)).mean(SPACE),
     "masked weights": lambda d: d.tas.weighted(d.area.where(d.area > 0.3).fillna(0)).std(SPACE),
     "sum of weights": lambda d: d.pr.weighted(cosines(d)).sum_of_weights(SPACE),
+    "weights first": lambda d: xr.dot(cosines(d), d.tas),
     "projection": lambda d: xr.dot(d.tas, cosines(d)),
 }
 

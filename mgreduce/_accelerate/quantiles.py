@@ -54,7 +54,7 @@ def _selected(
     if method != "linear" and (is_narrow(shares.dtype) or (is_percent and is_narrow(a.dtype))):
         raise Declined("Dask rounds the ranks to less than float64, and may pick other values")
     sample = type(q)(0) if type(q) in (int, float) else shares.dtype.type(0)
-    dtype = _dtype_in_dask(name, a.dtype, sample, shares.ndim, method, bool(keepdims))
+    dtype = dtype_in_dask(name, a.dtype, sample, shares.ndim, method, bool(keepdims))
     given = {} if is_median else {"q": shares, "method": method}
     [values] = [a] if keepdims else unflattened(a)
     along = axes if values is a else None
@@ -85,7 +85,7 @@ def _shares(q: Any, whole: int) -> np.ndarray:
 
 
 @lru_cache(maxsize=256, typed=True)
-def _dtype_in_dask(
+def dtype_in_dask(
     name: str, dtype: np.dtype, q: Any, q_ndim: int, method: str, keepdims: bool
 ) -> np.dtype:
     """Asks Dask about one element, but not so that numbagg would take seconds to compile."""

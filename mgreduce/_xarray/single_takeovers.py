@@ -12,7 +12,7 @@ from typing import Any
 import dask.array as da
 import xarray as xr
 
-from mgreduce._accelerate.quantiles import selected_chunks
+from mgreduce._accelerate.quantiles import dtype_in_dask, selected_chunks
 from mgreduce._accelerate.reductions import axes_of, reduced, reduced_chunks
 from mgreduce._accelerate.takeover import Declined, require_plain
 from mgreduce._accumulators.order import METHODS
@@ -105,9 +105,10 @@ def coarsen(
         raise Declined("the values are complex")
     parts, axes = _as_reshaped(self.dims, self.chunks, self.dtype, (*rules,), usual_chunk_bytes())
     found = getattr(coarsened, name)(keep_attrs=keep_attrs, **kwargs)
-    if name == "median":  # its dtype depends on whether Dask finds numbagg
-        model = func(parts, axis=axes, **kwargs)
-        values = in_chunks(found.data.astype(model.dtype), model.chunks)
+    if name == "median":
+        skips = parts.dtype.kind == "f" if kwargs.get("skipna") is None else kwargs["skipna"]
+        dtype = dtype_in_dask("nanmedian" if skips else name, parts.dtype, 0.5, 0, "linear", False)
+        values = in_chunks(found.data.astype(dtype), selected_chunks(parts, axes))
     else:
         values = in_chunks(found.data, reduced_chunks(parts.chunks, axes, False))
     return xr.Variable(self.dims, values, found.attrs, self.encoding)
