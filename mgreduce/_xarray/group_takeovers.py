@@ -19,17 +19,18 @@ from mgreduce._xarray.groupby_objects import (
     data_and_keys,
     is_plain,
     on_host,
+    unread,
     uses_flox,
     variables_of,
     with_values,
 )
 from mgreduce._xarray.groupers import Key, labels_of
 from mgreduce._xarray.groups import GroupReducer
-from mgreduce._xarray.operands import coordinates_without, is_numeric
+from mgreduce._xarray.operands import is_numeric
 from mgreduce._xarray.parts import keeping_attrs
 from mgreduce._xarray.quantiles import as_shares, joined, percentile_names
 from mgreduce._xarray.reducing import Arguments
-from mgreduce._xarray.results import TRUTHS, labelled
+from mgreduce._xarray.results import TRUTHS
 
 _SELECTIONS, _TOTALS = ("median", "quantile"), ("sum", "prod")
 # Each reduction's keywords, beside dim and keep_attrs.
@@ -165,10 +166,17 @@ def _by_rule(data: Any, key: Key, reducer: GroupReducer, call: Arguments, by_flo
             found = found.transpose(key.name, ...)
         values = in_chunks(found.data, tuple(chunks[each] for each in found.dims))
         results[label] = xr.Variable(found.dims, values, found.attrs)
-    frame = coordinates_without(data, [dim]).assign_coords(key.coordinates.coords)
+    # The coordinates are known to agree, and xarray's merge of them takes as long as a kernel.
+    kept = {label: each for label, each in data.coords.variables.items() if dim not in each.dims}
+    indexes = {label: index for label, index in data.xindexes.items() if label in kept}
+    frame = xr.Coordinates(
+        kept | {**key.coordinates.variables}, indexes | {**key.coordinates.xindexes}
+    )
     if isinstance(data, xr.Dataset):
-        return xr.Dataset(results, frame.coords, data.attrs if call.keep_attrs else None)
-    return labelled(results[None].data, results[None].dims, frame, data.name, results[None].attrs)
+        return xr.Dataset(results, frame, data.attrs if call.keep_attrs else None)
+    array = xr.DataArray(results[None], frame)
+    array.name = data.name
+    return array
 
 
 def _statistic(
@@ -196,7 +204,8 @@ def _combined(self: Any, other: Any, f: Callable[[Any, Any], Any], reflexive: bo
     except Declined as declined:
         note_left(_ARITHMETIC, str(declined), is_reduction=False)
         return NotImplemented
-    result = combined((lambda x, y: f(y, x)) if reflexive else f, data, key, other)
+    function = (lambda x, y: f(y, x)) if reflexive else f
+    result = combined(function, data, key, with_values(other, unread(other)))
     recut = {}
     for label, variable in variables_of(result).items():
         ours = variable.chunksizes

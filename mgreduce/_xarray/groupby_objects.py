@@ -33,6 +33,12 @@ def with_values(data: Any, values: dict[Hashable, Any]) -> Any:
     return data
 
 
+def unread(data: Any) -> dict[Hashable, Any]:
+    """A Dask array for each variable that is still in its file, and that `.data` would read."""
+    unchunked = {name: each for name, each in variables_of(data).items() if each.chunks is None}
+    return {name: each.chunk(-1).data for name, each in unchunked.items() if not each._in_memory}
+
+
 def data_and_keys(groups: Any) -> tuple[Any, list[Key]]:
     if not all(hasattr(groups, name) for name in ("_original_obj", "_obj", "groupers", "encoded")):
         raise Declined("this version of xarray keeps its groups in another way")
