@@ -3,10 +3,15 @@
 import warnings
 
 import dask
+import dask.array as da
 import numpy as np
 import pytest
+from clusters import connected, directly, persisted, tasks_run
+from distributed import Client
+from grouped_scripts import SCRIPTS, weather
 
 import mgreduce
+from mgreduce._bench.clusters import shared_gpu_cluster
 
 xr = pytest.importorskip("xarray")
 pd = pytest.importorskip("pandas")
@@ -160,6 +165,14 @@ def random_arithmetic(seed, grouping):
     return lambda: step(groups(data), table)
 
 
+@pytest.fixture(autouse=True)
+def without_numbagg(monkeypatch):
+    """It takes up to 20 s to compile a function."""
+    monkeypatch.setattr("dask.array.reductions.HAS_NUMBAGG", False, raising=False)
+    with xr.set_options(use_numbagg=False):
+        yield
+
+
 @pytest.fixture(params=[True, False], ids=["flox", "no flox"])
 def use_flox(request):
     with xr.set_options(use_flox=request.param):
@@ -173,3 +186,110 @@ def test_reductions_are_xarrays(grouping, use_flox):
     assert any(report and report.taken for report in reports) or (
         "lazy" in grouping and not use_flox
     )
+
+
+@pytest.mark.parametrize("grouping", ["months", "years", "resample with gaps", "bins"])
+def test_medians_and_quantiles_are_xarrays(grouping, use_flox):
+    reports = [compare(random_reduction(seed, grouping, SELECTIONS)) for seed in range(2)]
+    assert use_flox or any(report and report.taken for report in reports)
+
+
+@pytest.mark.parametrize("grouping", ["months", "seasons", "names", "labels with NaN", "regions"])
+def test_arithmetic_is_xarrays(grouping):
+    first = 100 * list(GROUPINGS).index(grouping)
+    reports = [compare(random_arithmetic(first + n, grouping)) for n in range(3)]
+    is_taken = any(report and report.taken["arithmetic with groups"] for report in reports)
+    assert is_taken == (grouping in ("months", "seasons", "names"))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda a: a.std("time"),
+        lambda a: a.sum("y", keepdims=True),
+        lambda a: a.fillna(0).argmax("time"),
+        lambda a: a[{"time": slice(3, None, 2)}].max("x"),
+        lambda a: a.resample(time="YS").max(),
+    ],
+)
+def test_reductions_of_anomalies_are_xarrays(step):
+    data = sample(np.random.default_rng(1), as_dataset=False, dtypes=["f8"]).groupby("time.season")
+    assert compare(lambda: step(data - data.mean())).taken["arithmetic with groups"] == 1
+
+
+def test_a_table_in_a_file_is_read_only_when_the_result_is_computed():
+    class Stored(xr.backends.BackendArray):
+        shape, dtype, reads = (12,), np.dtype("f8"), 0
+
+        def __getitem__(self, key):
+            self.reads += 1
+            return np.arange(12.0)[key.tuple]
+
+    data, stored = weather(da.from_array).tas[::20], Stored()
+    values = xr.Variable("month", xr.core.indexing.LazilyIndexedArray(stored))
+    table = xr.DataArray(values, {"month": range(1, 13)})
+    with mgreduce.accelerate() as report:
+        result = data.groupby("time.month") - table
+    assert report.taken
+    assert not stored.reads
+    assert form(result) == form(data.groupby("time.month") - table)
+    xr.testing.assert_equal(result.drop_vars("month"), data - (data.time.dt.month - 1))
+
+
+@pytest.mark.parametrize(
+    ("call", "operation", "reason"),
+    [
+        (lambda d: d.resample(time="YS").first(), "resample.first", "lacks it"),
+        (lambda d: d.groupby("time.year").var(ddof=2), "groupby.var", "ddof"),
+        (
+            lambda d: d.groupby("time.year").quantile(0.5, method="lower"),
+            "groupby.quantile",
+            "method",
+        ),
+    ],
+)
+def test_what_is_left_to_xarray_is_reported(call, operation, reason, use_flox):
+    data = weather(da.from_array).tas.chunk(time=-1)
+    assert reason in dict(compare(lambda: call(data)).left)[operation]
+    with mgreduce.accelerate(strict=True), pytest.raises(NotImplementedError, match=reason):
+        call(data)
+
+
+@pytest.fixture(scope="module")
+def client():
+    with connected(2) as client:
+        yield client
+
+
+@pytest.mark.parametrize(
+    ("script", "calendar"),
+    [*((name, "standard") for name in SCRIPTS), ("anomalies", "noleap"), ("months", "360_day")],
+)
+def test_scripts_on_resident_chunks_run_no_task(client, script, calendar):
+    if calendar != "standard":
+        pytest.importorskip("cftime")
+    data = weather(lambda *given: persisted(da.from_array(*given)), calendar)
+    before = tasks_run(client)
+    with mgreduce.accelerate(strict=True) as report, directly():
+        result = SCRIPTS[script](data).compute()
+    assert (tasks_run(client), report.left) == (before, [])
+    with xr.set_options(use_flox=False):
+        expected = SCRIPTS[script](weather(lambda values, _: values, calendar))
+    xr.testing.assert_allclose(result, expected, rtol=2e-5, atol=1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.timeout(300)
+class TestOnGpuWorkers:
+    @pytest.fixture(scope="class", params=[1, 2], ids=["one worker", "two workers"])
+    def data(self, request):
+        with shared_gpu_cluster(request.param) as cluster, Client(cluster):
+            yield weather(lambda *given: mgreduce.distribute(da.from_array(*given)))
+
+    @pytest.mark.parametrize("script", SCRIPTS)
+    def test_scripts_go_direct(self, data, script, use_flox):
+        with mgreduce.accelerate(strict=True), directly():
+            result = SCRIPTS[script](data).compute().as_numpy()
+        with xr.set_options(use_flox=False):
+            expected = SCRIPTS[script](weather(lambda values, _: values))
+        xr.testing.assert_allclose(result, expected, rtol=2e-5, atol=1e-5, check_dim_order=False)
