@@ -17,7 +17,7 @@ from mgreduce._plan.sources import Absent
 
 # Weights up to this size go by way of the client, and so reach every worker, wherever they lie.
 _MOST_SENT_WEIGHTS = 16 << 20
-_NAN_WEIGHTS = "weights cannot contain missing values. Replace them, with weights.fillna(0)."
+_NAN_WEIGHTS = "`weights` cannot contain missing values. Replace them, with `weights.fillna(0)`."
 
 
 def aligned(data: Any, weights: Any, options: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
