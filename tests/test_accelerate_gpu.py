@@ -37,7 +37,7 @@ def test_results_are_of_cupy_as_in_dask_and_convert_to_numpy(client):
 
 
 def test_a_persisted_expression_with_numpy_operands_stays_on_the_gpu(client):
-    wait(x := mgreduce.distribute(lazy()))
+    x = mgreduce.distribute(lazy())
     before = tasks_run(client)
     with mgreduce.accelerate(strict=True):
         kept = ((x - x.max()) * WEIGHTS).persist()

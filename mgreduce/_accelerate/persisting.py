@@ -111,4 +111,4 @@ def _persisted_stage(known: Mapping[str, np.ndarray], how: Planned, array: Any) 
         device=called.device._replace(asked="auto" if on_gpu else "cpu", results_on_gpu=declared),
         is_persisted=True,
     )
-    return result._replace(stage=replace(stage, called=called))
+    return result._replace(stage=replace(stage, called=called), on_gpu=declared)
