@@ -44,6 +44,7 @@ SLOW = {
     "direct": ["leak_nothing", "unknown_chunks"],
     "direct_resilience": ["idle_timeout", "killed_processes"],
     "distribute": ["kills_every_worker"],
+    "docs": ["script_that_runs"],
     "examples": ["sum_npy", "pipeline", "turbulence"],
     "expression_clusters": ["no_chunk_alive", "fewer_tasks", "made_twice"],
     "graph": ["thin_chunks"],

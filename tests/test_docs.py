@@ -2,6 +2,9 @@ import doctest
 import inspect
 import re
 import runpy
+import subprocess
+import sys
+import textwrap
 from pathlib import Path
 
 import dask.array as da
@@ -52,8 +55,28 @@ def test_the_examples_of_lazy():
     assert_examples_hold(page.split("```pycon")[1].split("```")[0], {})
 
 
-def test_readme_opens_with_lines_that_run():
-    assert_examples_hold(PAGES[0].read_text("utf-8").split("```")[1], {})
+@pytest.mark.parametrize("name", ["README.md", "docs/accelerate.md"])
+def test_the_session_that_a_page_shows(name):
+    assert_examples_hold((ROOT / name).read_text("utf-8").split("```pycon")[1].split("```")[0], {})
+
+
+@pytest.mark.parametrize("with_workers", [False, True])
+def test_readme_opens_with_a_script_that_runs(tmp_path, with_workers):
+    xr = pytest.importorskip("xarray")
+    pytest.importorskip("netCDF4")
+    days = np.arange("2001", "2003", dtype="datetime64[D]").astype("datetime64[ns]")
+    values = np.random.default_rng(0).normal(280, 9, (len(days), 3))
+    tas = xr.DataArray(values, {"time": days}, ("time", "x"), "tas")
+    for year, part in tas.groupby("time.year"):
+        part.to_netcdf(tmp_path / f"tas_{year}.nc")
+    script, lines = re.findall(r"```python\n(.*?)```", PAGES[0].read_text("utf-8"), re.DOTALL)
+    if with_workers:
+        script = script.replace("months = ", f"{lines}months = ")
+        script = f'if __name__ == "__main__":\n{textwrap.indent(script, "    ")}'
+    (tmp_path / "script.py").write_text(script, "utf-8")
+    printed = subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, text=True)
+    months = tas.groupby("time.month")
+    assert float(printed) == pytest.approx(float((months - months.mean()).std("time").max()))
 
 
 def assert_examples_hold(text, names=None):
