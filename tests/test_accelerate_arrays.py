@@ -142,6 +142,24 @@ def test_a_slice_of_nans_gives_no_warning(name, one_task_at_a_time):
     np.testing.assert_array_equal(found, [np.nan, getattr(np, name)(host[:, 1])])
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_quantile_of_nans_gives_no_warning(one_task_at_a_time):
+    x = da.from_array(np.array([[np.nan, 1], [np.nan, 3]]), 1)
+    with mgreduce.accelerate(strict=True):
+        np.testing.assert_array_equal(da.nanquantile(x, 0.5, axis=0).compute(), [np.nan, 2])
+
+
+@pytest.mark.parametrize("axis", [None, 0])
+@pytest.mark.parametrize("name", ["nanargmin", "nanargmax"])
+def test_the_index_in_a_slice_of_nans_is_dasks_error(name, axis, one_task_at_a_time):
+    def index():
+        return getattr(da, name)(da.full((3, 2), np.nan, chunks=2), axis).compute()
+
+    with mgreduce.accelerate(strict=True):
+        ours = outcome(index)
+    assert isinstance(ours, ValueError) and described(ours) == described(outcome(index))
+
+
 def test_a_flattened_array_keeps_its_values_when_either_is_changed(one_task_at_a_time):
     with mgreduce.accelerate():
         x = lazy()

@@ -162,6 +162,23 @@ def test_errors_are_xarrays(call):
     assert compare(lambda: call(data).compute()) is None
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda a: xr.corr(a, a, "time"),
+        lambda a: xr.cov(a, a, "time"),
+        lambda a: a.quantile(0.9, "time"),
+        lambda a: a.median("time"),
+        lambda a: a.mgreduce.std("time"),
+    ],
+)
+def test_a_masked_cell_gives_nan_and_no_warning(call):
+    data = xr.DataArray([[np.nan, 1], [np.nan, 3]], dims=["time", "x"]).chunk(1)
+    with mgreduce.accelerate(strict=True):
+        assert call(data).isnull().values.tolist() == [True, False]
+
+
 @pytest.mark.parametrize("most_sent", [0, 1 << 20])
 @pytest.mark.parametrize("keep", [xr.DataArray.copy, xr.DataArray.persist])
 def test_nan_in_lazy_weights_is_an_error_only_when_they_are_computed(monkeypatch, keep, most_sent):

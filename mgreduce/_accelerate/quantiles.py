@@ -14,6 +14,7 @@ from mgreduce._accelerate.reductions import axes_of, reduced_chunks
 from mgreduce._accelerate.takeover import Declined, Takeover, require_plain
 from mgreduce._accumulators.order import METHODS
 from mgreduce._api import quantiles
+from mgreduce._api.submit import allowing_empty_slices
 from mgreduce._compat.routines import DASK_USES_NUMBAGG
 from mgreduce._core.dtypes import is_narrow
 from mgreduce._frontends.dask import in_chunks
@@ -58,7 +59,8 @@ def _selected(
     given = {} if is_median else {"q": shares, "method": method}
     [values] = [a] if keepdims else unflattened(a)
     along = axes if values is a else None
-    result = getattr(quantiles, name)(values, axis=along, keepdims=bool(keepdims), **given)
+    with allowing_empty_slices():
+        result = getattr(quantiles, name)(values, axis=along, keepdims=bool(keepdims), **given)
     chunks = (*zip(shares.shape), *selected_chunks(a, axes, keepdims))
     return handle_out(out, in_chunks(result.astype(dtype), chunks))
 

@@ -1,6 +1,7 @@
 """dask.array's reductions along axes, as `accelerate` takes them over."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from math import prod
 from numbers import Integral, Real
@@ -62,8 +63,12 @@ def reduced(
     if a.ndim == 1 and axes_of(axis, 1) and not keepdims:
         axis, (a, weights) = None, unflattened(a, weights)
     options = options_of(**keywords)._replace(empty=None if "arg" in name else ())
-    call = prepare(name, (name,), FIRST_INPUT, [a], axis, options, further_operands(True, weights))
-    [result] = execute(*call, keepdims, None, "auto")
+    further = further_operands(True, weights)
+    request, arrays = prepare(name, (name,), FIRST_INPUT, [a], axis, options, further)
+    if name.startswith("nanarg"):  # Our own text advises a keyword that Dask doesn't have.
+        alarms = [alarm._replace(message="All NaN slice encountered") for alarm in request.alarms]
+        request = replace(request, alarms=tuple(alarms))
+    [result] = execute(request, arrays, keepdims, None, "auto")
     return in_chunks(result, reduced_chunks(a.chunks, axes_of(axis, a.ndim), keepdims))
 
 

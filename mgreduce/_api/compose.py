@@ -53,6 +53,7 @@ class CallForm(NamedTuple):
     options: Options
     may_wait: bool  # whether it may synchronise with a GPU just to give a warning
     groups: tuple[GroupAxis, ...] = ()  # labels are the first input, unless one has the role "by"
+    is_quiet: bool = False  # whether a slice with too few values gives no warning
 
 
 class Composed(NamedTuple):
@@ -106,6 +107,8 @@ class _Composer:
         for term, limits, category, message, _ in self._checks:
             counts_all = isinstance(term.accumulator, Count) and term.valid is None
             if form.options.empty is not None and limits.low <= 0 <= limits.high:
+                continue
+            if form.is_quiet and category is RuntimeWarning:
                 continue
             if counts_all and self._longest is not None and self._longest < limits.low:
                 continue

@@ -1,6 +1,8 @@
 """The path that every public function takes, from its arguments to its results."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 
@@ -27,6 +29,17 @@ from mgreduce._plan.presentation import Presentation
 
 FIRST_INPUT = (Subject(0),)
 _WITHOUT_IDENTITY = ("min", "max", "nanmin", "nanmax")
+_is_quiet = ContextVar("mgreduce_allows_empty_slices", default=False)
+
+
+@contextmanager
+def allowing_empty_slices() -> Iterator[None]:
+    """What is prepared meanwhile never warns of a slice with no values, even if it is lazy."""
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
 
 
 def reduce_one(
@@ -143,9 +156,9 @@ def prepare(
     grid = first.numblocks if None in shape else None
     may_wait = not is_at_once_on_gpu(arrays)
     inputs = tuple([(array.dtype, is_masked(array)) for array in arrays])
-    roles = tuple(further)
+    roles, quiet = tuple(further), _is_quiet.get()
     form = CallForm(
-        label, names, subjects, inputs, roles, shape, grid, axis, options, may_wait, groups
+        label, names, subjects, inputs, roles, shape, grid, axis, options, may_wait, groups, quiet
     )
     request, troubles = compose(form)
     if request.index_spacing and options.fill_value is not None:

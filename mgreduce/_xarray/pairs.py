@@ -6,6 +6,7 @@ from typing import Any
 import xarray as xr
 
 import mgreduce
+from mgreduce._api.submit import allowing_empty_slices
 from mgreduce._xarray.operands import (
     along_axes_of,
     checked_weights,
@@ -16,7 +17,7 @@ from mgreduce._xarray.operands import (
     on_shared_labels,
     plain,
 )
-from mgreduce._xarray.reducing import allowing_empty_slices, statistic_of
+from mgreduce._xarray.reducing import statistic_of
 
 
 def cov(

@@ -8,10 +8,10 @@ import numpy as np
 import xarray as xr
 
 import mgreduce
+from mgreduce._api.submit import allowing_empty_slices
 from mgreduce._frontends.decisions import applied
 from mgreduce._xarray.operands import aligned, dimensions, is_numeric, lined_up, plain
 from mgreduce._xarray.other_values import by_way_of_numbers, has_statistic, is_time, skips_missing
-from mgreduce._xarray.reducing import allowing_empty_slices
 from mgreduce._xarray.results import labelled
 
 QUANTILE = "quantile"

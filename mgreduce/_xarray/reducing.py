@@ -1,10 +1,8 @@
 """Statistics of xarray's objects: the methods, their keywords, and what NaN means to them."""
 
 import copy
-import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from math import nan
 from typing import Any, NamedTuple
@@ -14,6 +12,7 @@ import xarray as xr
 from toolz import concat
 
 from mgreduce._api.by_name import reduce_named
+from mgreduce._api.submit import allowing_empty_slices
 from mgreduce._api.table import STATISTICS, check_takes_weights, look_up, selects
 from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._xarray.operands import (
@@ -244,7 +243,7 @@ def values_of(array: Any, call: Arguments, reducer: Reducer) -> dict[str, Any]:
         options = options | {"min_count": 0}
     forms = {name: _forms(name, skips) for name in names}
     needed = [*concat(forms.values())]
-    with allowing_empty_slices():
+    with allowing_empty_slices():  # To xarray they are ordinary.
         found = reducer(data, needed, axes, **_taken(options, needed))
     values = {
         name: found[parts[0]] if len(parts) == 1 else found[parts[0]] - found[parts[1]]
@@ -257,14 +256,6 @@ def values_of(array: Any, call: Arguments, reducer: Reducer) -> dict[str, Any]:
         # NaN is true, and a missing value is not.
         values |= reducer(np.nan_to_num(data), truths, axes, **_taken(options, truths))
     return values
-
-
-@contextmanager
-def allowing_empty_slices() -> Iterator[None]:
-    """To xarray, a slice with no values is ordinary."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Mean of empty|All-NaN|Degrees of", RuntimeWarning)
-        yield
 
 
 def _takes(keyword: str, name: str) -> bool:
