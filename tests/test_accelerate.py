@@ -173,6 +173,12 @@ def test_what_is_left_to_dask_is_untouched_and_reported_once():
         assert word in str(report)
 
 
+def test_a_step_on_values_that_no_kernel_takes_is_reported_in_a_few_words():
+    with mgreduce.accelerate() as report:
+        assert da.arange(4, chunks=2).astype("m8[s]").astype("f8").sum().compute() == 6
+    assert ("astype", "no kernel has astype of timedelta64[s]") in report.left
+
+
 def test_strict_raises_for_a_reduction_and_not_for_a_step():
     with mgreduce.accelerate(strict=True) as report:
         assert lazy().map_blocks(np.flip).sum().compute() == VOLUME.sum()
@@ -265,6 +271,14 @@ def test_it_may_be_entered_before_the_client_and_left_before_that_closes():
         before = tasks_run(client)
         assert lazy().sum().compute() == VOLUME.sum()
         assert tasks_run(client) > before
+
+
+def test_persist_doesnt_wait_for_a_first_worker():
+    with connected(0) as client, mgreduce.accelerate():
+        x = lazy().persist()
+        anomaly = (x - x.min()).persist()
+        client.cluster.scale(1)
+        np.testing.assert_array_equal(anomaly.compute(), VOLUME - VOLUME.min(), strict=True)
 
 
 def test_persisted_chunks_are_computed_again_when_their_worker_dies():

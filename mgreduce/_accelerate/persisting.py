@@ -23,7 +23,7 @@ from mgreduce._frontends.dask import in_chunks, is_reproducible, mapped, result_
 from mgreduce._plan.kernel_stages import KernelStage
 from mgreduce._plan.sources import Resident, holds_results
 from mgreduce._plan.stages import Produced
-from mgreduce._plan.task_sizes import is_for_cluster
+from mgreduce._plan.task_sizes import is_for_cluster, known_threads
 
 # In smaller chunks NumPy's temporaries stay in the cache, and a kernel's set-up doesn't pay.
 _LEAST_FUSED_BYTES = 1 << 20
@@ -88,7 +88,8 @@ def _small_results(how: Planned, keywords: dict[str, Any]) -> dict[str, np.ndarr
         for each in stage.inputs
         if each.result and not each.lookup and each.array.nbytes <= _MOST_EMBEDDED_BYTES
     }
-    if not small or asks_for_scheduler(keywords):
+    # A script may persist before it starts any worker, and must not wait for one.
+    if not small or asks_for_scheduler(keywords) or not known_threads():
         return {}
     return dict(zip(small, map(np.asarray, compute_each([*small.values()], {})), strict=True))
 

@@ -22,7 +22,7 @@ from dask.utils import funcname, key_split
 from mgreduce._backends import moving
 from mgreduce._compat.graphs import ByIdentity, Chunked
 from mgreduce._compat.table_rows import lookup_layers
-from mgreduce._core.calls import Elementwise, Literal, astype, lowered, name_of
+from mgreduce._core.calls import Elementwise, LackingError, Literal, astype, lowered, name_of
 from mgreduce._core.dtypes import native
 from mgreduce._core.views import Along, Lookup, View, broadcasting, transposing
 
@@ -100,7 +100,9 @@ def read_layer(array: Chunked, exact_only: bool) -> LayerStep:
         try:
             step = lowered(reading.call, dtypes)
         except (ArithmeticError, TypeError, ValueError) as error:
-            raise UnreadableLayerError(f"no kernel has {error}") from error
+            whole = f"{operation_of(array)} of {' and '.join(map(str, dtypes))}"
+            lacking = error if isinstance(error, LackingError) else whole
+            raise UnreadableLayerError(f"no kernel has {lacking}") from error
         if step.inexact and exact_only:
             name = name_of(reading.call.function)
             raise UnreadableLayerError(f"the last bits of {name} vary, and reproducible is set")
