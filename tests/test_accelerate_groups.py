@@ -217,6 +217,13 @@ def test_reductions_of_anomalies_are_xarrays(step):
     assert compare(lambda: step(data - data.mean())).taken["arithmetic with groups"] == 1
 
 
+@pytest.mark.parametrize("grouping", ["years", "resample"])
+def test_attributes_that_are_not_kept_are_dropped_as_xarray_drops_them(grouping, use_flox):
+    data = sample(np.random.default_rng(0), as_dataset=True)
+    assert compare(lambda: GROUPINGS[grouping](data).mean(keep_attrs=False)).taken
+    assert compare(lambda: GROUPINGS[grouping](data.a).max(keep_attrs=False)).taken
+
+
 def test_a_table_in_a_file_is_read_only_when_the_result_is_computed():
     class Stored(xr.backends.BackendArray):
         shape, dtype, reads = (12,), np.dtype("f8"), 0
@@ -239,7 +246,7 @@ def test_a_table_in_a_file_is_read_only_when_the_result_is_computed():
 @pytest.mark.parametrize(
     ("call", "operation", "reason"),
     [
-        (lambda d: d.resample(time="YS").first(), "resample.first", "lacks it"),
+        (lambda d: d.resample(time="YS").first(), "resample.first", "no such"),
         (lambda d: d.groupby("time.year").var(ddof=2), "groupby.var", "ddof"),
         (
             lambda d: d.groupby("time.year").quantile(0.5, method="lower"),

@@ -109,6 +109,10 @@ CORNERS = {
     "negative weights": ("weighted.var", lambda d: d.pr.weighted(d.area - 0.1).var(SPACE)),
     "weights that cancel": ("weighted.mean", lambda d: d.pr.weighted(np.sign(d.lat)).mean("lat")),
     "only lazy weights": ("weighted.mean", lambda d: d.pr.compute().weighted(d.area).mean()),
+    "weights in longer chunks": (
+        None,
+        lambda d: d.pr.chunk(lat=1, lon=1).weighted(d.area.chunk(lat=1, lon=-1)).mean("lat"),
+    ),
     "complex values": ("weighted.std", lambda d: (d.pr + 1j * d.tas).weighted(d.area).std(SPACE)),
     "weighted durations": (None, lambda d: d.tas.astype("m8[s]").weighted(d.area).sum_of_weights()),
     "a point's correlation": ("corr", lambda d: xr.corr(d.tas, d.tas[:, 2, 3], "time")),

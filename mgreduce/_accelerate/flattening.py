@@ -23,4 +23,6 @@ def unflattened(*arrays: Any) -> tuple[Any, ...]:
     """The arrays that these were flattened from, if all had one shape. None stays None."""
     sources = {id(array): _sources.get(top_layer(array)) for array in arrays if array is not None}
     shapes = {getattr(source, "shape", None) for source in sources.values()}
-    return arrays if None in shapes or len(shapes) > 1 else (*map(sources.get, map(id, arrays)),)
+    if None in shapes or len(shapes) > 1:
+        return arrays
+    return tuple(sources.get(id(array)) for array in arrays)

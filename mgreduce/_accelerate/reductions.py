@@ -21,7 +21,6 @@ from mgreduce._compat.graphs import meta_of
 from mgreduce._frontends.dask import in_chunks
 
 _WITH_NAN_FORMS = ("sum", "prod", "mean", "var", "std", "min", "max", "argmin", "argmax")
-_LACKING = "mgreduce has no such reduction"
 
 
 def takeovers() -> list[Takeover]:
@@ -32,7 +31,7 @@ def takeovers() -> list[Takeover]:
     return [
         *(Takeover(reductions, name, name, partial(_reduced, name)) for name in names),
         Takeover(reductions, "moment", "moment", _moment),
-        *(Takeover.never(da, name, name, _LACKING) for name in lacking),
+        *(Takeover.never(da, name, name) for name in lacking),
         *(Takeover.never(reductions, name, name, "its functions are unknown") for name in general),
     ]
 

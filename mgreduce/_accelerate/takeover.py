@@ -23,6 +23,8 @@ dask_alternatives: ByIdentity[Callable[[], da.Array]] = ByIdentity()
 # The layers of the results that were left to Dask, and that the report has already.
 declined_layers: ByIdentity[bool] = ByIdentity()
 
+_LACKING = "mgreduce has no such reduction"
+
 
 class Declined(Exception):
     """The call is left to Dask or xarray. Its text says why, in words that follow "since"."""
@@ -44,8 +46,8 @@ class Takeover(NamedTuple):
     replacement: Callable[..., Any]
 
     @classmethod
-    def never(cls, owner: Any, name: str, operation: str, reason: str) -> "Takeover":
-        """A reduction that mgreduce doesn't have. It is only reported."""
+    def never(cls, owner: Any, name: str, operation: str, reason: str = _LACKING) -> "Takeover":
+        """A reduction that is always left to Dask. It is only reported."""
 
         def decline() -> Any:
             raise Declined(reason)
@@ -64,6 +66,7 @@ class Takeover(NamedTuple):
                 bound = signature.bind(*arguments, **keywords)
             except TypeError:
                 return NotImplemented
+            # A replacement that names no argument gives its own reason for every call.
             for name, value in bound.arguments.items() if known else ():
                 if name not in known and value is not signature.parameters[name].default:
                     raise Declined(f"it was given {name}")
@@ -80,7 +83,7 @@ class Takeover(NamedTuple):
                     result = attempt(arguments, keywords)
                 except Declined as declined:
                     reason = str(declined)
-                if reason is not None:
+                if reason is not None:  # Out here, the original's errors aren't chained to ours.
                     result = original(*arguments, **keywords)
                     note_left(self.operation, reason)
                     for layer in _layers_of(result).values():

@@ -112,7 +112,7 @@ def _contracted(
         raise Declined("it takes a diagonal")
     if any(array.ndim != len(each) for array, each in zip(arrays, indices, strict=True)):
         raise Declined("the subscripts don't fit the arrays")
-    if not output and len(set(concat(indices))) == 1 and all(indices):
+    if not output and len(set(concat(indices))) == 1 and all(indices):  # a product of vectors
         arrays = unflattened(*arrays)
         indices = [range(array.ndim) for array in arrays]
     pairs = list(zip(arrays, indices, strict=True))

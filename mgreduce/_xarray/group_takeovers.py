@@ -41,6 +41,7 @@ _KEYWORDS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("var", "std"), ("skipna", "ddof")),
     "quantile": ("skipna", "q"),
 }
+_LACKING = ("first", "last", "cumsum", "cumprod")
 _ARITHMETIC = "arithmetic with groups"
 
 
@@ -49,8 +50,7 @@ def takeovers() -> list[Takeover]:
     for owner in DataArrayGroupBy, DatasetGroupBy, DataArrayResample, DatasetResample:
         verb = "resample" if issubclass(owner, Resample) else "groupby"
         rows += [Takeover(owner, n, f"{verb}.{n}", partial(_reduced, n, verb)) for n in _KEYWORDS]
-        for name in "first", "last", "cumsum", "cumprod":
-            rows.append(Takeover.never(owner, name, f"{verb}.{name}", "mgreduce lacks it"))
+        rows += [Takeover.never(owner, n, f"{verb}.{n}") for n in _LACKING]
     return rows
 
 
@@ -67,7 +67,8 @@ def _reduced(
     method: str = "linear",
     kwargs: dict[str, Any] | None = None,
 ) -> Any:
-    given = {key: value for key, value in locals().items() if key in _KEYWORDS.get(name, ())}
+    keywords = {"skipna": skipna, "min_count": min_count, "ddof": ddof, "q": q}
+    given = {key: keywords[key] for key in _KEYWORDS[name]}
     (data, keys), by_flox, kwargs = data_and_keys(self), uses_flox(self), kwargs or {}
     along = list({each: None for key in keys for each in key.dims})
     dims = _dimensions(along if dim is None else dim, data)
@@ -100,7 +101,8 @@ def _reduced(
     options = {k: given[k] for k in ("ddof", "min_count") if given.get(k)}
     call = keeping_attrs(Arguments([name], dims, skipna, None, keep_attrs, options))
     is_usual = len(keys) == len(dims) == 1 and not (has_gaps or reasons or kwargs)
-    if is_usual and name not in _SELECTIONS and is_plain(self, keys[0]):
+    # Without keep_attrs, flox drops the coordinates' attributes too, and xarray doesn't.
+    if is_usual and call.keep_attrs and name not in _SELECTIONS and is_plain(self, keys[0]):
         return _by_rule(data, keys[0], reducer, call, by_flox)
 
     # xarray's own lazy result shows the form, and has any variable that isn't taken over.
@@ -173,7 +175,7 @@ def _by_rule(data: Any, key: Key, reducer: GroupReducer, call: Arguments, by_flo
         kept | {**key.coordinates.variables}, indexes | {**key.coordinates.xindexes}
     )
     if isinstance(data, xr.Dataset):
-        return xr.Dataset(results, frame, data.attrs if call.keep_attrs else None)
+        return xr.Dataset(results, frame, data.attrs)
     array = xr.DataArray(results[None], frame)
     array.name = data.name
     return array

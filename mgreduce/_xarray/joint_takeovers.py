@@ -48,9 +48,8 @@ def dot(arrays: Sequence[Any], dim: Any) -> Any:
         return NotImplemented
     # The second array weighs the first. Other forms are left to the takeover of einsum.
     shared = [name for name in arrays[0].dims if name in arrays[1].dims]
-    if len(shared) < arrays[1].ndim or not (
-        joint := _joint(arrays, shared if dim is None else dim)
-    ):
+    dim = shared if dim is None else dim
+    if len(shared) < arrays[1].ndim or not (joint := _joint(arrays, dim)):
         return NotImplemented
     (first, second), dims, chunks = joint
     dtype = np.result_type(first.dtype, second.dtype)
@@ -110,8 +109,10 @@ def _joint(
         return None
     if not dims or 0 in sizes.values() or len(set(dims)) < len(dims):
         return None
+    if is_einsum and _outgrows(arrays, dims):  # Its first step sees the chunks as they are.
+        return None
     cuts = {(k, v) for array in arrays for k, v in array.variable.chunksizes.items()}
-    if len(dict(cuts)) < len(cuts):
+    if len(dict(cuts)) < len(cuts):  # Some dimension is cut in two ways.
         arrays = xr.unify_chunks(*arrays)
     chunks = {name: (size,) for name, size in sizes.items()}
     for array in arrays:

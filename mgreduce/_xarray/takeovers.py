@@ -12,7 +12,6 @@ from xarray.core import duck_array_ops
 from mgreduce._accelerate.takeover import Takeover
 from mgreduce._xarray import group_takeovers, joint_takeovers, single_takeovers
 
-_LACKING = "mgreduce has no such reduction"
 # The methods that `Weighted` applies to each variable, by the public method that chooses them.
 _OF_WEIGHTED = {
     **{name: f"_weighted_{name}" for name in ("sum", "mean", "var", "std")},
@@ -45,7 +44,7 @@ def takeovers() -> list[Takeover]:
         for name, method in _OF_WEIGHTED.items():
             function = partial(joint_takeovers.weighted, name)
             rows.append(Takeover(weighted, method, f"weighted.{name}", function))
-        rows.append(Takeover.never(weighted, "quantile", "weighted.quantile", _LACKING))
-        rows += [Takeover.never(rolling, n, f"rolling.{n}", _LACKING) for n in _OF_ROLLING.split()]
-        rows += [Takeover.never(type(sample), n, n, _LACKING) for n in _OF_OBJECTS.split()]
+        rows.append(Takeover.never(weighted, "quantile", "weighted.quantile"))
+        rows += [Takeover.never(rolling, n, f"rolling.{n}") for n in _OF_ROLLING.split()]
+        rows += [Takeover.never(type(sample), n, n) for n in _OF_OBJECTS.split()]
     return rows

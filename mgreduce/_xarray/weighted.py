@@ -82,10 +82,8 @@ def weighted_statistic(
     frame = joint_frame([array, weights])
     dims = [dim for dim in dims if dim in frame.dims]
     values = plain(repeated_for(array, weights).data)
-    if (
-        skipna and values.dtype.kind in "biu" and name in ("sum", "mean")
-    ):  # xarray then fills in 0.0
-        values = values.astype(np.float64)
+    if skipna and values.dtype.kind in "biu" and name in ("sum", "mean"):
+        values = values.astype(np.float64)  # xarray fills in 0.0 for NaN, even in integers.
     axes, skips = frame.get_axis_num(dims), skipna is not False
     found = _of_values(name, values, along_axes_of(frame, weights), axes, skips)
     result = frame.reduce(lambda *_, **__: found, dims, keep_attrs=True)
