@@ -29,7 +29,7 @@ REGIONS = np.array([[1, 1, 2, 2], [1, np.nan, 2, 2], [7, 7, 7, 2], [7, 7, np.nan
 
 @pytest.fixture(autouse=True)
 def plain_xarray():
-    with xr.set_options(use_flox=False), dask.config.set(scheduler="sync"):
+    with xr.set_options(use_flox=False, use_numbagg=False), dask.config.set(scheduler="sync"):
         yield
 
 
