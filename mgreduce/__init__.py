@@ -2,10 +2,10 @@
 
 import typing as _typing
 
+from mgreduce._core.version import __version__ as __version__
+
 if _typing.TYPE_CHECKING:
     from mgreduce._public import *  # noqa: F403
-
-__version__ = "0.1.0"
 
 
 # Importing Dask takes a second, which the command must be able to get ahead of. So the public

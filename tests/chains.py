@@ -253,8 +253,8 @@ def shrink_limits(monkeypatch, seed):
         "_plan.strips._LEAST_COSTLY_STATES": [0],
         "_plan.task_sizes._LEAST_TASK_BYTES": [100],
         "_plan.kernel_stages._MOST_HELD_CHUNKS": [0],
-        "_execute.direct.run._ROUND_BYTES": [1, 300],
-        "_execute.direct.service._INSTALMENT_BYTES": [1, 100],
+        "_execute.direct.itinerary._STEP_BYTES": [1, 300],
+        "_execute.direct.service._REPLY_BYTES": [1, 100],
     }
     random = np.random.default_rng([seed, 1])
     for name, values in limits.items():

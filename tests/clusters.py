@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import threading
 import time
 from collections import Counter
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from distributed import Client, Security, futures_of, get_worker, wait
 from distributed.core import Status
 
 import mgreduce
+from mgreduce._execute.direct import contacts, opening, service
 
 PATIENCE = 60  # seconds, after which something has hung
 VOLUME = np.random.default_rng(0).integers(-99, 99, (8, 12, 16)).astype("f4")
@@ -116,6 +118,33 @@ def directly():
     """Fails if anything in the block hands a graph to the scheduler."""
     with mock.patch.object(Client, "get", side_effect=AssertionError("a graph ran"), autospec=True):
         yield
+
+
+def services(client):
+    """The direct route's side of each worker that has been called, for workers of this process."""
+    handlers = (worker.handlers for worker in client.cluster.workers.values())
+    return [each[opening.OPEN].__self__ for each in handlers if opening.OPEN in each]
+
+
+def channel_threads():
+    return [thread for thread in threading.enumerate() if thread.name == service.THREAD_NAME]
+
+
+@contextmanager
+def own_channels(client):
+    """Calls in the block open new channels, and later calls don't use those."""
+
+    def close_idle():
+        pools = [contacts.contacts_of(client)._idle, *(s._peers.idle for s in services(client))]
+        for idle in (channels for pool in pools for channels in pool.values()):
+            while idle:
+                idle.pop().close()
+
+    close_idle()
+    try:
+        yield
+    finally:
+        close_idle()
 
 
 def self_signed(folder):

@@ -42,6 +42,7 @@ SLOW = {
     "compiled_policy": ["fast_math", "forked", "compile_at_once"],
     "dask_array_package": ["own_process"],
     "direct": ["leak_nothing", "unknown_chunks"],
+    "direct_channels": ["messages[32]", "forked"],
     "direct_resilience": ["idle_timeout", "killed_processes"],
     "distribute": ["kills_every_worker"],
     "docs": ["script_that_runs"],

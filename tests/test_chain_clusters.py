@@ -35,7 +35,7 @@ import mgreduce
 from mgreduce._backends import dispatch
 from mgreduce._compat import workers
 from mgreduce._execute import folds
-from mgreduce._execute.direct import run
+from mgreduce._execute.direct import itinerary, run
 from mgreduce._plan import place, strips
 
 pytestmark = pytest.mark.timeout(3 * PATIENCE)
@@ -172,7 +172,7 @@ class TestOnASteadyCluster:
             assert_right("z-score", a, None)
 
     def test_from_several_threads(self, client, finisher, monkeypatch):
-        monkeypatch.setattr(run, "_ROUND_BYTES", 1000)
+        monkeypatch.setattr(itinerary, "_STEP_BYTES", 1000)
         a, b = self.pair(client)
         with directly(), ThreadPoolExecutor(5) as threads:
             calls = [threads.submit(assert_right, name, a, b) for name in [*ANALYSES] * 2]
@@ -293,7 +293,7 @@ class TestBetweenTwoStages:
     @pytest.mark.parametrize("rounds", ["one", "many"])
     def test_a_worker_goes(self, client, a, pause, monkeypatch, name, event, rounds):
         if rounds == "many":
-            monkeypatch.setattr(run, "_ROUND_BYTES", 1)
+            monkeypatch.setattr(itinerary, "_STEP_BYTES", 1)
         (reached, go), address = pause, holders(client, a)[-1]
         with ThreadPoolExecutor(1) as caller:
             call = caller.submit(assert_right, name, a, None)

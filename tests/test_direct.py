@@ -3,7 +3,9 @@
 import copy
 import gc
 import pickle
+import threading
 import warnings
+import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -17,9 +19,11 @@ from clusters import (
     EVERY_AXIS,
     PATIENCE,
     VOLUME,
+    channel_threads,
     connected,
     directly,
     lazy,
+    own_channels,
     persisted,
     scattered,
     tasks_run,
@@ -35,7 +39,7 @@ from mgreduce._api.table import PAIR_STATISTICS, STATISTICS
 from mgreduce._backends import dispatch, moving
 from mgreduce._compat import workers
 from mgreduce._execute import folds as tasks
-from mgreduce._execute.direct import conversation, run, service
+from mgreduce._execute.direct import conversation, itinerary, opening, run, service
 from mgreduce._plan import place as plan
 from mgreduce._plan import sources
 
@@ -195,14 +199,14 @@ def test_masks_scalars_and_empty_or_unknown_chunks(client, finisher):
 
 @pytest.mark.parametrize("axis", [0, 1, ()])
 def test_a_large_result_comes_in_bounded_rounds(client, finisher, monkeypatch, axis):
-    monkeypatch.setattr(run, "_ROUND_BYTES", 500)
-    sizes, real = [], service._Service._fold
+    monkeypatch.setattr(itinerary, "_STEP_BYTES", 500)
+    sizes, real = [], service._Run._take_step
 
-    def noted(self, work, *others):
-        sizes.append(sum(np.prod(kept.job.fold.shape) * 8 for _, kept in work))
-        return real(self, work, *others)
+    def noted(self, step, jobs, *others):
+        sizes.append(sum(np.prod(jobs[order.token].job.fold.shape) * 8 for order in step.orders))
+        return real(self, step, jobs, *others)
 
-    monkeypatch.setattr(service._Service, "_fold", noted)
+    monkeypatch.setattr(service._Run, "_take_step", noted)
     x = scattered(client, SHUFFLED)
     with dask.config.set({"array.chunk-size": 200}), directly():
         assert equal(mgreduce.sum(x, axis), VOLUME.sum(axis))
@@ -222,13 +226,13 @@ def test_large_partials_merge_among_the_workers(client):
 
 
 def test_several_results_share_a_round_trip(client, monkeypatch):
-    trips, real = [], conversation.Conversation.exchange
+    trips, real = [], conversation.Conversation.take_turn
 
     def noted(*arguments):
         trips.append(1)
         return real(*arguments)
 
-    monkeypatch.setattr(conversation.Conversation, "exchange", noted)
+    monkeypatch.setattr(conversation.Conversation, "take_turn", noted)
     x, y = scattered(client, THIRDS), scattered(client, SLABS, -VOLUME)
     things = {"x": [mgreduce.sum(x, 1), 7], "y": mgreduce.stats(y, ["min", "argmax"])}
     with directly():
@@ -247,6 +251,22 @@ def test_operands_that_share_a_name_keep_their_own_values(client):
         for mask in VOLUME > 0, VOLUME < 0:
             where = da.from_array(mask, x.chunks, name="mask")
             assert mgreduce.sum(x, where=where).compute() == VOLUME[mask].sum()
+
+
+@pytest.mark.parametrize("length", [50, plan.MOST_KEPT_BYTES // 8 + 1])
+def test_stages_that_differ_only_in_their_weights(client, length):
+    def refined(library, x):
+        level = library.mean(x)
+        for weights in all_weights:
+            level = library.mean((x - level) * weights)
+        return level
+
+    host, all_weights = np.random.default_rng(0).random((2, 3, length))
+    x = scattered(client, [0, 1, 2], host, (1, -1))
+    for _ in range(2):
+        with directly():
+            assert refined(mgreduce, x).compute() == pytest.approx(refined(np, host), rel=1e-12)
+        all_weights = all_weights[::-1]
 
 
 def test_two_results_share_no_memory(client):
@@ -373,24 +393,24 @@ class TestOnGpuWorkers:
                 assert equal(on_host, VOLUME.sum(axis))
 
     def test_a_large_result_travels_in_pieces(self, client, gpu_workers, monkeypatch):
-        def noted(self, work, *others):
-            batches.append(len(work))
-            if len(batches) == failing:
+        def noted(self, count, folded):
+            replies.append(count)
+            if len(replies) == failing:
                 raise MemoryError
-            return real(self, work, *others)
+            return real(self, count, folded)
 
         monkeypatch.setattr(plan, "_LEAST_PIECE_BYTES", 256)
-        monkeypatch.setattr(service, "_INSTALMENT_BYTES", 256)
-        real, batches, failing = service._Service._fold, [], None
-        monkeypatch.setattr(service._Service, "_fold", noted)
+        monkeypatch.setattr(service, "_REPLY_BYTES", 64)
+        real, replies, failing = service._Run._reply, [], None
+        monkeypatch.setattr(service._Run, "_reply", noted)
         monkeypatch.setattr(sources.Resident, "on_gpu", True)
         x = scattered(client, [0] * 64)
         with directly():
             assert equal(mgreduce.sum(x, 1), VOLUME.sum(1))
-        assert batches == [1] * 4
+        assert replies == [1] * 4
         failing = 7
         assert equal(mgreduce.sum(x, 1), VOLUME.sum(1))
-        assert len(batches) == failing
+        assert len(replies) == failing
 
     def test_gpu_arrays_go_through_the_endpoint_of_a_ucx_connection(
         self, client, gpu_workers, monkeypatch
@@ -410,11 +430,12 @@ class TestOnGpuWorkers:
         monkeypatch.setattr(Comm, "ep", property(Endpoint), raising=False)
         monkeypatch.setattr(moving, "_LEAST_BULK_BYTES", 0)
         monkeypatch.setattr(plan, "_CLIENT_MERGE_BYTES", 0)
-        for module in service, conversation:
-            monkeypatch.setattr(module, "carries_gpu_arrays", lambda address: True)
-        with directly():
+        monkeypatch.setattr(opening, "carries_gpu_arrays", lambda address: True)
+        monkeypatch.setattr(opening, "can_take_socket", lambda comm: False)
+        with own_channels(client), directly():
             assert equal(mgreduce.to_host(mgreduce.sum(x, 0).compute()), VOLUME.sum(0))
-        assert sorted(sent) == [64 * 4] * 3 + [64 * 8] * 6
+        results, partials = VOLUME[0].size * 4, VOLUME[0].size * 8
+        assert sum(sent) == results + 2 * partials
 
     def test_a_repeat_is_one_launch_a_worker_and_no_preparing(
         self, client, gpu_workers, launches, monkeypatch
@@ -432,6 +453,40 @@ class TestOnGpuWorkers:
         with directly():
             assert mgreduce.to_host(mgreduce.sum(x, where=mask)).compute() == right
         assert len(launches) == 3
+
+    def test_two_threads_prepare_one_job_and_each_keeps_its_weights(
+        self, client, gpu_workers, monkeypatch
+    ):
+        """Launches know only addresses, and the job keeps the uploads of only the later thread."""
+        uploads, alive = [], []
+        prepared, stored = (threading.Barrier(2, timeout=PATIENCE) for _ in range(2))
+        real = moving.beside, dispatch.PreparedFold.let_go, dispatch.PreparedFold.results
+
+        def beside(*arguments):
+            uploads.append(weakref.ref(array := real[0](*arguments)))
+            return array
+
+        def let_go(self):
+            prepared.wait()
+            return real[1](self)
+
+        def results(self):
+            stored.wait()
+            alive.extend(upload() is not None for upload in uploads)
+            stored.wait()
+            return real[2](self)
+
+        x = persisted(lazy(chunks=-1).map_blocks(moving.to_gpu, meta=moving.to_gpu(VOLUME)))
+        mask = VOLUME[:1] > 0
+        total = mgreduce.to_host(mgreduce.sum(x, where=mask))
+        assert "direct" in mgreduce.explain(total)
+        monkeypatch.setattr(moving, "beside", beside)
+        monkeypatch.setattr(dispatch.PreparedFold, "let_go", let_go)
+        monkeypatch.setattr(dispatch.PreparedFold, "results", results)
+        with ThreadPoolExecutor(2) as callers, directly():
+            found = [*callers.map(mgreduce.compute, [total] * 2)]
+        assert alive == [True] * 4
+        assert found == [(VOLUME.sum(where=mask),)] * 2
 
     def test_chunks_that_change_or_are_replaced_are_read_anew(self, client, gpu_workers):
         def change(replace, dask_worker):
@@ -507,6 +562,8 @@ def test_5000_calls_leak_nothing(client, monkeypatch):
     alone, total = scattered(client, [0], chunks=-1), VOLUME.sum()
     shared = scattered(client, [0, 1], chunks=(4, -1, -1))
     before = live_objects_after(400)
+    threads = set(channel_threads())
     growth = live_objects_after(5000) - before
+    assert set(channel_threads()) <= threads  # each connection has one
     assert growth[Future] == 0
     assert growth.total() < 2500, growth.most_common(5)

@@ -1,5 +1,6 @@
 """The cluster changes before or during a direct call: the right answer, and no hang."""
 
+import asyncio
 import gc
 import os
 import signal
@@ -7,7 +8,7 @@ import sys
 import threading
 import time
 import weakref
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
 
 import dask
@@ -17,6 +18,7 @@ from clusters import (
     PATIENCE,
     VOLUME,
     added_tasks,
+    channel_threads,
     connected,
     directly,
     holders,
@@ -25,25 +27,34 @@ from clusters import (
     remove_worker,
     scattered,
     self_signed,
+    services,
     until,
 )
 from distributed import futures_of, wait
 from distributed.core import Status
 
 import mgreduce
-from mgreduce._backends import dispatch
-from mgreduce._execute.direct import contacts, service
+from mgreduce._backends import dispatch, moving
+from mgreduce._compat.graphs import Chunked
+from mgreduce._execute.direct import channel, contacts, peers, service
 from mgreduce._plan import place as plan
 from mgreduce._plan import sources
 
 pytestmark = pytest.mark.timeout(3 * PATIENCE)
 FEW = (4, 6, 8)
+HELD = weakref.WeakSet()
 
 
 @pytest.fixture(autouse=True)
 def peers_merge(monkeypatch):
     """The longest conversation. A full sum still takes the short one."""
     monkeypatch.setattr(plan, "_CLIENT_MERGE_BYTES", 100)
+
+
+@pytest.fixture(autouse=True)
+def note_held(monkeypatch):
+    real = service.Held
+    monkeypatch.setattr(service, "Held", lambda: HELD.add(held := real()) or held)
 
 
 @pytest.fixture
@@ -75,9 +86,14 @@ def worker_at(client, address):
 
 
 def assert_nothing_is_held(client):
-    services = [w.handlers[service.REDUCE].__self__ for w in client.cluster.workers.values()]
-    running = [each for each in services if each._worker.status == Status.running]
-    until(lambda: not any(each._calls for each in running))
+    """No worker keeps a result for a later stage, or a parcel from a peer."""
+
+    def is_clear():
+        inboxes = [box for each in services(client) for box in each._peers._inboxes.values()]
+        parcels = [box[sender].qsize() for box in inboxes for sender in list(box)]
+        return not any(parcels) and not any(each.made or each.operands for each in HELD)
+
+    until(is_clear)
 
 
 class Stall:
@@ -108,18 +124,17 @@ STEPS = pytest.mark.parametrize(
 )
 
 
-def test_a_worker_that_is_closing_when_it_must_fetch_from_a_peer(client, monkeypatch):
-    x, fetch = prepared(), service._Service._fetch
+def test_a_worker_that_is_closing_when_it_must_reach_a_peer(client, monkeypatch):
+    x, real = mgreduce.distribute(lazy(chunks=FEW)), peers.start_opening
     leaving = [worker_at(client, holders(client, x)[0])]
 
-    async def closing_first(self, *arguments):
-        if self._worker in leaving:  # Dask closes the outgoing connections before the incoming.
-            worker = leaving.pop()
-            await worker.rpc.close()
-            worker.loop.call_later(0.1, worker.close, executor_wait=False)
-        return await fetch(self, *arguments)
+    def closing_first(worker, *arguments):
+        if worker in leaving:  # Dask closes the outgoing connections before the incoming.
+            client.sync(leaving.pop().rpc.close)
+            worker.loop.add_callback(worker.loop.call_later, 0.1, worker.close, executor_wait=False)
+        return real(worker, *arguments)
 
-    monkeypatch.setattr(service._Service, "_fetch", closing_first)
+    monkeypatch.setattr(peers, "start_opening", closing_first)
     np.testing.assert_array_equal(mgreduce.sum(x, 0).compute(), VOLUME.sum(0))
     assert not leaving
 
@@ -137,6 +152,19 @@ def test_workers_come_and_go_and_chunks_move(client):
     client.replicate(futures_of(x), n=1)
     assert_direct(x)
     np.testing.assert_array_equal(built_before.compute(), VOLUME.sum(0))
+
+
+def test_a_worker_that_left_before_the_first_call_is_not_waited_for(client, monkeypatch):
+    monkeypatch.setattr(sources, "_TRUST_SECONDS", 3 * PATIENCE)
+    x = mgreduce.distribute(lazy(chunks=FEW))
+    result, leaving = mgreduce.sum(x, 0), holders(client, x)[0]
+    source = sources.source_of(Chunked.of(x))
+    source.locate()
+    client.retire_workers([leaving], close_workers=False)
+    client.sync(worker_at(client, leaving).close)
+    assert leaving in source.holders
+    with directly():
+        np.testing.assert_array_equal(result.compute(), VOLUME.sum(0))
 
 
 def test_the_graph_follows_chunks_that_have_moved(client, monkeypatch):
@@ -226,7 +254,7 @@ def test_a_client_that_reaches_only_the_scheduler(client, monkeypatch, failure):
             if failure == "refused":
                 raise ConnectionRefusedError(address)
             if failure == "silent":
-                await contacts.asyncio.sleep(PATIENCE)
+                await asyncio.sleep(PATIENCE)
             address = other if address == one else one
         return await connect(address, timeout)
 
@@ -300,23 +328,68 @@ def test_a_failed_attempt_keeps_no_chunk_alive(client, monkeypatch, trouble, axi
 
 
 def test_workers_that_cannot_reach_each_other(client, monkeypatch):
-    x = prepared()
+    def refuse(worker, address, identity):
+        (attempt := Future()).set_exception(ConnectionRefusedError(address))
+        return attempt
 
-    async def refuse(comm, request):
-        comm.abort()
-
-    for worker in client.cluster.workers.values():
-        worker.handlers["mgreduce_shares"] = refuse
+    x = mgreduce.distribute(lazy(chunks=FEW))
+    monkeypatch.setattr(peers, "start_opening", refuse)
     assert_right(x)
     assert_nothing_is_held(client)
 
 
+def test_a_peer_has_hung_up_on_an_idle_channel(client, monkeypatch):
+    """Only the receiving end is closed, as when a parcel finds no room there."""
+    x, ends = mgreduce.distribute(lazy(chunks=FEW)), []
+    real = peers.Peers.collect
+    monkeypatch.setattr(peers.Peers, "collect", lambda s, end: ends.append(end) or real(s, end))
+    assert_direct(x)
+    ends[0].close()
+    until(ends[0].comm.closed)
+    with ThreadPoolExecutor(1) as caller, directly():
+        call = caller.submit(mgreduce.sum(x, 0).compute)
+        try:
+            np.testing.assert_array_equal(call.result(PATIENCE), VOLUME.sum(0))
+        finally:
+            ends[1].close()
+
+
+def test_a_parcel_finds_no_room_before_its_turn_has_begun(client, monkeypatch):
+    def arrays(self, *on_gpu):
+        if on_gpu and not printed:  # only a peer's parcel may go to a GPU
+            raise MemoryError
+        return real(self, *on_gpu)
+
+    x, real, printed = mgreduce.distribute(lazy(chunks=(4, -1, -1))), channel.Channel.arrays, []
+    assert_direct(x)
+    monkeypatch.setattr(channel.Channel, "arrays", arrays)
+    monkeypatch.setattr(threading, "excepthook", lambda hook: printed.append(hook.exc_type))
+    monkeypatch.setattr(peers, "WATCH_SECONDS", 1)  # so that the sender doesn't notice
+    with ThreadPoolExecutor(1) as caller:
+        with Stall(monkeypatch, service._Service, "_program_for"):
+            call = caller.submit(mgreduce.sum(x, 0).compute)
+            until(lambda: printed)
+        try:
+            np.testing.assert_array_equal(call.result(PATIENCE), VOLUME.sum(0))
+        finally:
+            client.close()
+
+
+def test_no_channel_is_kept_to_a_worker_that_has_left(client):
+    leaving = holders(client, x := prepared())[0]
+    [survivor] = [each for each in services(client) if each._worker.address != leaving]
+    pools = contacts.contacts_of(client)._idle, survivor._peers.idle
+    until(lambda: all(pool[leaving] for pool in pools))
+    del x
+    client.cluster.scale(3)
+    client.wait_for_workers(3, timeout=PATIENCE)
+    remove_worker(client, leaving)
+    prepared()
+    assert not any(pool[leaving] for pool in pools)
+
+
 def test_only_running_out_of_memory_is_left_to_the_graph(client, monkeypatch):
-    x, real, errors = (
-        prepared(),
-        dispatch.PreparedFold.partial,
-        [LookupError("a fault"), MemoryError()],
-    )
+    x, real = prepared(), dispatch.PreparedFold.partial
 
     def failing(self):
         with suppress(IndexError):
@@ -324,13 +397,30 @@ def test_only_running_out_of_memory_is_left_to_the_graph(client, monkeypatch):
         return real(self)
 
     monkeypatch.setattr(dispatch.PreparedFold, "partial", failing)
-    fate = errors[1:]
+    fate = [MemoryError()]
     assert_right(x)
-    fate = errors[:1]
+    fate = [LookupError("a fault")]
     with pytest.raises(LookupError, match="a fault"):
         mgreduce.sum(x, 0).compute()
     assert_direct(x)
     assert_nothing_is_held(client)
+
+
+def test_an_error_in_the_middle_of_a_large_reply(client, monkeypatch):
+    """A GPU reports a kernel's fault only when the copy of its result is waited for."""
+
+    def fail():
+        raise LookupError("a fault")
+
+    def for_sending(*arguments):
+        return real(*arguments)._replace(stretches=[fail])
+
+    x, real, printed = mgreduce.distribute(lazy(chunks=(4, -1, -1))), moving.for_sending, []
+    monkeypatch.setattr(moving, "_LEAST_BULK_BYTES", 0)
+    monkeypatch.setattr(moving, "for_sending", for_sending)
+    monkeypatch.setattr(threading, "excepthook", lambda hook: printed.append(hook.exc_type))
+    np.testing.assert_array_equal(mgreduce.sum(x, 1).compute(), VOLUME.sum(1))
+    until(lambda: LookupError in printed and not channel_threads())
 
 
 @STEPS

@@ -186,7 +186,7 @@ class TestOnGpuWorkers:
             launches.clear()
             with dask.config.set({"mgreduce.direct": False}):
                 assert_equal(mgreduce.sum(x, axis), VOLUME.sum(axis))
-            finalizing = axis in (0, (0, 1), (0, 2))  # a lone state finishes on the host
+            finalizing = axis in (None, 0, (0, 1), (0, 2))
             assert len(launches) == 2 + finalizing, axis
 
     def test_cpu_keeps_chunks_on_the_host_of_every_worker(self, client):

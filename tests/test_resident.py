@@ -236,9 +236,9 @@ def test_200_calls_leak_nothing(forgetful_client, monkeypatch):
     client, fold, partials = forgetful_client, dispatch.PreparedFold.partial, []
     monkeypatch.setattr(dispatch.PreparedFold, "partial", watched_fold)
     arrays = [scattered(client, [0, 1], chunks=(4, 12, 16)) for _ in range(10)]
-    before = live_objects_after(10)
+    before = live_objects_after(20)  # A call's stage is kept from its second time on.
     assert live_objects_after(200) - before < 100
-    assert len(partials) >= 2 * 210
+    assert len(partials) >= 2 * 220
 
 
 def test_a_published_result_keeps_its_input(client):

@@ -36,6 +36,7 @@ from mgreduce._plan.task_sizes import known_threads
 _log = logging.getLogger("mgreduce")
 # Any other keyword says something about the scheduler, and so asks for it.
 _HARMLESS = {"traverse", "optimize_graph"}
+_NO_PLAN = Plan((), ())
 
 
 def compute(*things: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -172,7 +173,9 @@ def _compute_directly(plan: Plan) -> tuple[Plan, dict[str, Any]]:
         else:
             left += stages
     found = _unless_obstructed(run_directly, plan, placements) if placements else None
-    return (plan, values) if found is None else (plan.only(left), values | found)
+    if found is None:
+        return plan, values
+    return plan.only(left) if left else _NO_PLAN, values | found
 
 
 def _unless_obstructed(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -41,6 +41,7 @@ from mgreduce._core.groups import UNKNOWN
 from mgreduce._core.request import Array, Piece, Request, Shape
 from mgreduce._core.trees import Script
 from mgreduce._core.views import broadcasting, compact, compact_shape
+from mgreduce._execute.direct.collectives import merges_in_reduce_scatter
 from mgreduce._execute.direct.run import rehearse
 from mgreduce._execute.graph import Graph
 from mgreduce._execute.stage_tasks import StageTasks
@@ -68,6 +69,7 @@ from mgreduce._plan.strips import takes_passes
 _Lines = dict[str, str]
 _Describe = Callable[[], tuple[str, ...]]
 
+_ON_THE_LOOP = ". It runs over the ordinary comm, on Dask's event loop, which is slower"
 _ON_CPU = "the CPU"
 _ON_GPU = "the GPU that holds the data"
 _STAGED = "a GPU, which the host data streams to through pinned buffers"
@@ -195,9 +197,12 @@ class _Explained:
         self._launches: Counter[str] = Counter()  # of the stages that have been described
         self._placements: dict[Stage, Placement] = {}
         self._graph_routes: dict[Stage, str] = {}
+        self._uses_sockets = True
         for stages in plan.chains():
             try:
-                self._placements |= dict.fromkeys(stages, rehearse(plan, stages))
+                placement, uses_sockets = rehearse(plan, stages)
+                self._placements |= dict.fromkeys(stages, placement)
+                self._uses_sockets &= uses_sockets
             except Obstacle as obstacle:
                 self._graph_routes |= dict.fromkeys(stages, f"graph, since {obstacle}")
         self._graph = Graph(plan.only(self._graph_routes), may_make_chunks=not rest)
@@ -228,7 +233,10 @@ class _Explained:
         return "\n\n".join(blocks)
 
     def route(self, stage: Stage) -> str:
-        return self._graph_routes.get(stage, "direct, since every input is at hand on the workers")
+        direct = "direct, since every input is at hand on the workers"
+        return self._graph_routes.get(
+            stage, direct if self._uses_sockets else direct + _ON_THE_LOOP
+        )
 
     def stage(self, stage: KernelStage) -> _Lines:
         request, shape, inputs = stage.request, stage.whole.shape, stage.called.inputs
@@ -252,7 +260,8 @@ class _Explained:
         through_dask = _tasks(StageTasks(KernelStage.of(stage.called)))
         if placement and portions:
             outputs = [portion.output for portion in portions]
-            between, to_client = traffic(request, portions)
+            is_held = not placement.held.keys().isdisjoint(stage.results)
+            between, to_client = traffic(request, portions, is_held)
             lines["Tasks"] = f"none. Through dask.compute, {through_dask}"
             lines["Bytes sent"] = f"{_size(between)} of partials between workers, then " + (
                 "the result stays on them"
@@ -298,8 +307,9 @@ class _Explained:
                 for output, batch in folds
             )
             for output, parts, finisher, _ in portions:
-                if finisher == "peers":  # each of which also merges its share of the partials
-                    self._launches[_GPU_LAUNCHES] += min(len(parts), prod(output.shape))
+                if finisher == "peers":  # Smaller partials are merged on the host.
+                    merges = merges_in_reduce_scatter(prod(output.shape), len(parts))
+                    self._launches[_GPU_LAUNCHES] += merges
         else:
             self._launches[_CPU_FOLDS if device == _ON_CPU else _GPU_FOLDS] += len(folds)
         if unknown:

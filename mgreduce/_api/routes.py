@@ -11,6 +11,7 @@ import dask.array as da
 from mgreduce._accumulators import narrowing
 from mgreduce._accumulators.order import Selection
 from mgreduce._api.compute import compute_each, to_host
+from mgreduce._api.repeats import results_for
 from mgreduce._cluster.devices import DeviceChoice, choose_device
 from mgreduce._cluster.memory import require_room_for
 from mgreduce._compat.arrays import is_lazy, without_expression
@@ -23,7 +24,7 @@ from mgreduce._core.fusion import fused
 from mgreduce._core.groups import Labels
 from mgreduce._core.request import Array, Request
 from mgreduce._core.trees import Script
-from mgreduce._execute.graph import lazy_results
+from mgreduce._execute.graph import LazyResults
 from mgreduce._execute.local import run_request
 from mgreduce._execute.stage_tasks import meta_for
 from mgreduce._frontends.dask import in_chunks, inputs_of, movable_inputs_of
@@ -93,19 +94,26 @@ def results_of(
             labels = Input(Chunked.of(awaited), result_in(awaited) or Uncomputed(), ())
         return KernelStage.of(Called(request, called, script, inputs, *settings, labels))
 
-    stage = stage_for(arrays)
-    if request.selects:
-        needs_strips = strips_of(request, arrays[0].chunks, arrays[0].itemsize)
-        if needs_strips and has_scattered_slices(stage):
-            stage = stage_for(aligned([in_strips(request, arrays[0]), *arrays[1:]]))
-        elif isinstance(stage.lead, Resident) and has_scattered_slices(stage):
-            stage = stage_for(arrays, movable_inputs_of)
-    stage.require_room()
+    def best_stage(*arrays: da.Array) -> KernelStage:
+        stage = stage_for(arrays)
+        if request.selects:
+            needs_strips = strips_of(request, arrays[0].chunks, arrays[0].itemsize)
+            if needs_strips and has_scattered_slices(stage):
+                stage = stage_for(aligned([in_strips(request, arrays[0]), *arrays[1:]]))
+            elif isinstance(stage.lead, Resident) and has_scattered_slices(stage):
+                stage = stage_for(arrays, movable_inputs_of)
+        stage.require_room()
+        return stage
+
+    if len(arrays) == 1 and awaited is None:
+        built = results_for(arrays[0], (request, settings), best_stage)
+    else:
+        built = LazyResults(best_stage(*arrays))
     if not wants_originals():  # `accelerate` has a hook of its own, which it can take back
         intercept_compute(da.Array, holds_results, compute_each)
         if foreign_type():
             intercept_compute(foreign_type(), holds_ours, _compute_foreign)
-    results = lazy_results(stage)
+    results, stage = built.arrays(), built.stage
     if is_plain and request.kept(stage.whole.numblocks) != request.kept(arrays[0].numblocks):
         pairs = enumerate(arrays[0].chunks)
         chunks = [(1,) if axis in request.axes else lengths for axis, lengths in pairs]

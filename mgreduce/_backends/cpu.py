@@ -265,22 +265,6 @@ def merge(request: Request, partials: Sequence[np.ndarray]) -> np.ndarray:
 
 
 @_quiet
-def merge_stack(request: Request, stack: np.ndarray) -> np.ndarray:
-    """Merges one-state partials that are stacked along axis 0, as a tree."""
-    size = 1 << (len(stack) - 1).bit_length()
-    records = np.zeros(size, request.state)
-    records[: len(stack)] = _records(request, stack).reshape(-1)
-    states = _unpack(records)
-    while size := size // 2:
-        lower = [tuple([field[:size] for field in term]) for term in states]
-        upper = [tuple([field[size:] for field in term]) for term in states]
-        states = _merge(request, lower, upper)
-    merged = np.empty(stack.shape[1:], np.uint64)
-    _pack(_records(request, merged), states)
-    return merged
-
-
-@_quiet
 def finalize(request: Request, partials: Sequence[np.ndarray]) -> list[np.ndarray]:
     results = [np.empty(partials[0].shape[:-1], output.dtype) for output in request.outputs]
     for span, states in _merge_partials(request, partials):
@@ -365,10 +349,28 @@ def _merge_partials(
 ) -> Iterator[tuple[slice, States]]:
     flat = [_records(request, partial).reshape(-1) for partial in partials]
     step = SLAB_ELEMENTS // 32
+    if len(flat) > 2 and 0 < len(flat) * len(flat[0]) <= step:
+        yield slice(None), _merge_as_a_tree(request, flat)
+        return
     for start in range(0, len(flat[0]), step):
         span = slice(start, start + step)
         states = (_unpack(records[span]) for records in flat)
         yield span, fold_left(lambda left, right: _merge(request, left, right), states)
+
+
+def _merge_as_a_tree(request: Request, flat: Sequence[np.ndarray]) -> States:
+    """For small partials, whose merges cost by the call: one call merges half of them."""
+    length = len(flat[0])
+    size = length << (len(flat) - 1).bit_length()
+    records = np.zeros(size * request.state_words, np.uint64)  # zeros are the identity
+    given = np.concatenate([each.view(np.uint64) for each in flat])
+    records[: len(given)] = given
+    states = _unpack(records.view(request.state))
+    while (size := size // 2) >= length:
+        lower = [tuple([field[:size] for field in term]) for term in states]
+        upper = [tuple([field[size:] for field in term]) for term in states]
+        states = _merge(request, lower, upper)
+    return states
 
 
 def _finalize(request: Request, states: States) -> list[np.ndarray]:

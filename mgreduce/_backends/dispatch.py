@@ -92,6 +92,10 @@ class _Relaunchable:
                 prepared._launches[gpu] = launches.moved(relocation)
         return prepared
 
+    def renumbered(self, request: Request) -> Self | None:
+        """A copy for a request that differs only in its numbers, or None to prepare it again."""
+        return None
+
 
 class PreparedFold(_Relaunchable):
     """Prepares a fold or a map once for some pieces, and reads their values anew on every run."""
@@ -116,6 +120,12 @@ class PreparedFold(_Relaunchable):
                 with gpu.current():
                     self._launches[gpu] = kind(gpu, request, placed, shape)
 
+    def renumbered(self, request: Request) -> Self:
+        prepared = copy(self)
+        prepared._request = request
+        prepared._launches = {gpu: each.renumbered(request) for gpu, each in self._launches.items()}
+        return prepared
+
     def expect(self, elements: int) -> None:
         """Says how large the job is that this is a part of, which may repay compiling."""
         if (None, False) in self._pieces:
@@ -129,7 +139,7 @@ class PreparedFold(_Relaunchable):
         """The outputs, for pieces that hold whole slices between them."""
         request, shape = self._request, self.shape
         [((gpu, staged), pieces), *others] = self._pieces.items()
-        if not request.maps and (others or staged or (gpu and prod(shape) == 1)):
+        if not request.maps and (others or staged):
             return finalize(request, self._partials())
         if others:
             scattered = [piece for share in self._pieces.values() for piece in share]
@@ -154,12 +164,8 @@ class PreparedFold(_Relaunchable):
                 if staged:
                     alone = Consumer(request, shape, (0,) * request.ndim)
                     partials += _staged(gpu, [alone], pieces)
-                elif prod(shape) != 1:
-                    partials.append(self._launches[gpu].partial())
-                elif request.state_words <= cuda.MOST_WORDS_FOR_THE_HOST:
-                    partials.append(cpu.merge_stack(request, self._launches[gpu].block_partials()))
                 else:
-                    partials.append(gpu.download(self._launches[gpu].partial()))
+                    partials.append(self._launches[gpu].partial())
         return partials
 
 
@@ -250,6 +256,9 @@ class PieceByPiece:
         return False
 
     def moved(self, old: Sequence[Footprint], new: Sequence[Footprint]) -> None:
+        return None
+
+    def renumbered(self, request: Request) -> None:
         return None
 
     def partial(self, met: np.ndarray | None = None) -> Array:

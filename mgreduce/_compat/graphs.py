@@ -71,6 +71,25 @@ def meta_of(array: Array) -> Array:
     return array._meta if isinstance(array, da.Array) else array
 
 
+class ArrayForm:
+    """All of a Dask array but its graph. Making one from it skips the checks of a new array."""
+
+    def __init__(self, array: da.Array) -> None:
+        state: Any = object.__getstate__(array)
+        self._cached, self._slots = dict(state[0] or {}), {**state[1], "dask": None}
+        self._notes = getattr(top_layer(array), "collection_annotations", None)
+
+    def over(self, graph: HighLevelGraph) -> da.Array:
+        """`graph` must give the same chunks under the same name."""
+        array = object.__new__(da.Array)
+        vars(array).update(self._cached)
+        for name, value in self._slots.items():
+            setattr(array, name, value)
+        array.dask = graph
+        graph.layers[array.name].collection_annotations = self._notes and dict(self._notes)
+        return array
+
+
 def top_layer(array: da.Array) -> Layer | None:
     return array.dask.layers.get(array.name) if has_layers(array) else None
 

@@ -1,11 +1,12 @@
 """What a worker is and how much it can hold: asked on the worker, and remembered by the client."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from math import inf
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import dask
 import numpy as np
@@ -42,6 +43,10 @@ class WorkerFacts(NamedTuple):
 
 _known: WeakKeyDictionary[Client, dict[str, WorkerFacts]] = WeakKeyDictionary()
 _shares: WeakKeyDictionary[Worker, tuple[float, int]] = WeakKeyDictionary()
+_inherited: WeakSet[Client] = WeakSet()  # the clients of the process that this one was forked from
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _inherited.update(Client._instances))
 
 
 def is_cuda_worker(worker: Worker) -> bool:
@@ -76,6 +81,9 @@ def current_client() -> Client | None:
 
 def scheduling_client() -> Any:
     """Whose method `dask.compute` would call now. None for Dask's local schedulers."""
+    if dask.config.get("scheduler", None) == "dask.distributed" and this_worker() is None:
+        with contextlib.suppress(ValueError):  # Dask's own search takes a twentieth of a call.
+            return Client.current()
     return getattr(get_scheduler(), "__self__", None)
 
 
@@ -92,6 +100,11 @@ def runs_on_this_machine() -> bool:
 
 def can_ask(client: Client | None) -> bool:
     """Whether a question to the cluster returns an answer, rather than something to await."""
+    if client in _inherited:  # Its event loop is gone, and its sockets are the parent's.
+        raise RuntimeError(
+            "This process was forked from the one that made the Client, and can't use it or its "
+            "arrays. Open a Client in this process, and share arrays with publish_dataset."
+        )
     return client is not None and client.status == "running" and not client.asynchronous
 
 

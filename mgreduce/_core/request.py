@@ -172,6 +172,12 @@ class Request:
         return replace(self, groups=bare) if bare else self
 
     @cached_property
+    def without_numbers(self) -> Request:
+        """Equal for requests that differ only in the numbers of their expressions."""
+        nodes = [n._replace(detail=None) if n.operation == "number" else n for n in self.nodes]
+        return replace(self, nodes=tuple(nodes))
+
+    @cached_property
     def state(self) -> np.dtype:
         return np.dtype([("", term.accumulator.state) for term in self.terms])
 

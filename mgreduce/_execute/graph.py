@@ -18,13 +18,20 @@ from mgreduce._plan.sources import Absent, Input, Uncomputed, mark, result_layer
 from mgreduce._plan.stages import Decide, Produced, Stage
 
 
-def lazy_results(stage: KernelStage) -> list[da.Array]:
+class LazyResults:
     """A new stage's results as plain Dask arrays, whose graphs work wherever Dask computes them."""
-    results = _alone(stage).results()
-    stage = replace(stage, results=tuple([result.name for result in results]))
-    for result in results:
-        mark(result, Produced(result.name, stage, is_on_gpu(meta_of(result))))
-    return results
+
+    def __init__(self, stage: KernelStage) -> None:
+        self.stage, self._tasks = stage, _alone(stage)
+
+    def arrays(self) -> list[da.Array]:
+        """New arrays at each call, since their owner may change them."""
+        results = self._tasks.results()
+        if not self.stage.results:
+            self.stage = replace(self.stage, results=tuple([result.name for result in results]))
+        for result in results:
+            mark(result, Produced(result.name, self.stage, is_on_gpu(meta_of(result))))
+        return results
 
 
 def _alone(stage: KernelStage) -> StageTasks:

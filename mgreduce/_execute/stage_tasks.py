@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from itertools import chain, count
 from typing import Any, NamedTuple
 
+import dask
 import dask.array as da
 import numpy as np
 from dask.base import tokenize
@@ -19,6 +20,7 @@ from mgreduce._backends.moving import using_gpu
 from mgreduce._cluster.devices import DeviceChoice
 from mgreduce._compat.arrays import empty_meta
 from mgreduce._compat.graphs import (
+    ArrayForm,
     DeferredLayer,
     TaskLayer,
     for_each_chunk,
@@ -65,6 +67,7 @@ class StageTasks:
         self._token = _token_of(stage, self.schedule, folded and folded.name)
         self._name = f"{self._request.label}-{self._token}"
         self._shared_folds = folded
+        self._forms: dict[str, ArrayForm] = {}  # of the results, for a repeated call
 
     @cached_property
     def _folded(self) -> Folded | None:
@@ -129,10 +132,13 @@ class StageTasks:
         return self._name, *self._with_reduced_axes(output.place, 0)
 
     def _array(self, graph: HighLevelGraph, name: str, result: Result) -> da.Array:
+        if (form := self._forms.get(name)) and not dask.config.get("array_plugins", ()):
+            return form.over(graph)
         chunks = self._with_reduced_axes(self.schedule.output_chunks, (1,))
         chunks = (*zip(result.leading), *chunks, *zip(result.trailing))
         meta = meta_for(self._request, result, len(chunks), self.stage.called.device)
-        return da.Array(graph, name, chunks, meta=meta)
+        self._forms[name] = ArrayForm(array := da.Array(graph, name, chunks, meta=meta))
+        return array
 
     def _with_reduced_axes(self, per_output_axis: Sequence[Any], filler: Any) -> tuple[Any, ...]:
         items = list(per_output_axis)

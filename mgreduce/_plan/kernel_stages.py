@@ -27,7 +27,6 @@ from mgreduce._plan.sources import Absent, Cut, InFile, Input, Resident, Source,
 from mgreduce._plan.stages import Depth, Produced, Stage
 from mgreduce._plan.strips import strips_of, strips_of_files
 
-_MOST_REMEMBERED = 256
 # In Dask's usual chunks: the lazy chunks that Dask may hold from one level of a plan to the next,
 # and those that may wait for the result of their own slices.
 _MOST_HELD_CHUNKS, _MOST_SLAB_CHUNKS = 64, 2
@@ -120,7 +119,7 @@ class KernelStage(Stage):
         """The source that decides where the work is done."""
         return self.inputs[0].source
 
-    @property
+    @cached_property
     def residents(self) -> list[Resident]:
         return [each.source for each in self.inputs if isinstance(each.source, Resident)]
 
@@ -153,7 +152,7 @@ class KernelStage(Stage):
             places = np.add.outer(places * count, numbers)
         return np.unique(places, return_inverse=True)[1].reshape(places.shape)
 
-    @property
+    @cached_property
     def from_dask(self) -> list[Input]:
         """The inputs whose chunks a fold is given, as opposed to those that it reads from files."""
         return [each for each in self.inputs if not self.is_read_by_folds(each)]
@@ -167,21 +166,21 @@ class KernelStage(Stage):
         """`make()`, kept with a resident array for as long as no chunk is known to have moved.
 
         That array is `beside`, or else the lead. The value must hold no input, or this one would
-        keep the others on the workers.
+        keep the others on the workers. Stages that differ only in their numbers share it.
         """
         if not isinstance(source := beside or self.lead, Resident):
             return make()
-        inputs = [each.key for each in self.inputs]
-        called = [array.key for array in self.called.arrays]
-        placement = *[resident.version for resident in self.residents], source.on_gpu
-        settings += usual_chunk_bytes(), self.called.is_persisted
-        key = self.request, *inputs, *called, placement, *settings
-        memory = source.memory
-        made = memory.pop(key, None)
-        made = memory[key] = make() if made is None else made
-        if len(memory) > _MOST_REMEMBERED:
-            memory.pop(next(iter(list(memory))), None)
-        return made
+        versions = [resident.version for resident in self.residents]
+        key = self._form, source.on_gpu, usual_chunk_bytes(), *versions, *settings
+        return source.memory.found_or_made(key, make)
+
+    @cached_property
+    def _form(self) -> frozenset[Hashable]:
+        """Equal for stages that are placed alike. Unlike a tuple, a frozenset keeps its hash."""
+        called, whole = self.called, self.whole
+        work = self.request.without_numbers, called.request, bool(called.script)
+        layout = whole.chunks, whole.dtype, called.is_persisted
+        return frozenset([(work, layout, *[each.form for each in self.inputs])])
 
 
 def _large(inputs: Sequence[Input]) -> list[Input]:

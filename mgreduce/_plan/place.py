@@ -1,6 +1,6 @@
 """Decides whether a chain of stages can go direct, and which worker then folds what.
 
-A result that a later stage reads on the workers stays there, unless the client has to merge it.
+A result that a later stage reads on the workers stays there, so that a chain is one message.
 """
 
 import hashlib
@@ -29,15 +29,16 @@ from mgreduce._plan.schedule import Batch, Batching, OutputChunk, make_schedule
 from mgreduce._plan.sources import NOWHERE, InProcess, Resident, holders_of
 from mgreduce._plan.stages import Produced, Stage
 
-# Who finishes an output chunk: its only worker, the client, or all its workers, a share each.
-Finisher = Literal["worker", "client", "peers"]
+# Who finishes an output chunk: its only worker, the client, its workers with a share each, or all
+# of them with the whole.
+Finisher = Literal["worker", "client", "peers", "all"]
 
-# Up to here, sending the partials to the client is quicker than two more round trips.
-_CLIENT_MERGE_BYTES = 1 << 20
+# Up to here, an output chunk's partials travel whole, to the client if there are few of them.
+_CLIENT_MERGE_BYTES, MOST_CLIENT_PARTIALS = 1 << 20, 8
 # Up to here, the client fetches results and takes a step on them sooner than a worker could.
 _CLIENT_STAGE_BYTES = 64 << 10
 # A large result takes as long to send as to make, so one piece travels while the next is made.
-_LEAST_PIECE_BYTES, _MOST_PIECES = 8 << 20, 8
+_LEAST_PIECE_BYTES, _MOST_PIECES = 2 << 20, 8
 # Arrays of this process travel with the request. Workers keep only small ones for a repeat.
 _MOST_SENT_BYTES, MOST_KEPT_BYTES = 64 << 20, 256 << 10
 # Of a worker's room, for the results that it holds between stages. It can't spill them.
@@ -84,7 +85,10 @@ class Placement:
 
         self.held: dict[str, KernelStage] = {}  # results that stay on the workers, by name
         self.portions: dict[Stage, list[Portion]] = {}  # for the stages that run on the workers
-        makers = by_result(stages)
+        makers, feeding = by_result(stages), set[Stage]()
+        for stage in reversed(kernels):
+            if stage.residents or stage in feeding:
+                feeding.update(makers[need.name] for need in stage.needs)
         for stage in kernels:
             holdable = {
                 need.name: maker
@@ -94,7 +98,7 @@ class Placement:
             }
             lead = stage.inputs[0]
             follows = lead.result in holdable and (
-                stage.residents or lead.array.nbytes > _CLIENT_STAGE_BYTES
+                stage.residents or stage in feeding or lead.array.nbytes > _CLIENT_STAGE_BYTES
             )
             if follows or isinstance(lead.source, Resident):
                 self.held |= holdable
@@ -116,8 +120,7 @@ class Placement:
         if maker.called.awaited or maker not in self.portions:
             return False
         result = maker.request.results[maker.results.index(need.name)]
-        is_plain = not (result.masks or result.leading or result.trailing)
-        return is_plain and all(each.finisher != "client" for each in self.portions[maker])
+        return not (result.masks or result.leading or result.trailing)
 
     def _place(self, stage: KernelStage) -> None:
         lead, followed = stage.inputs[0], []
@@ -140,14 +143,12 @@ class Placement:
             raise Obstacle("some chunks are on no worker")
         if any((other != holders).any() for other in others):
             raise Obstacle("chunks that belong together lie on different workers")
-        portions = portions_of(request, chunks, holders, cohorts=stage.cohorts)
+        # Over UCX a result goes from GPU to GPU, in much less time than it takes to make.
+        in_pieces = self.residents[0].on_gpu and not carries_gpu_arrays(str(holders.flat[0]))
+        cut = portions_in_pieces if in_pieces else portions_of
+        portions = cut(request, chunks, holders, stage.cohorts)
         if not request.merges and any(len(portion.parts) > 1 for portion in portions):
             raise Obstacle("a quantile's slices lie across workers")
-        is_alone = self.residents[0].on_gpu and all(each.finisher == "worker" for each in portions)
-        if is_alone and not any(carries_gpu_arrays(each.parts[0].worker) for each in portions):
-            whole = max(portion.partial_bytes for portion in portions)
-            if whole > (piece := max(_LEAST_PIECE_BYTES, whole // _MOST_PIECES)):
-                return portions_of(request, chunks, holders, piece, stage.cohorts)
         return portions
 
     def _beside_held(self, stage: KernelStage) -> np.ndarray:
@@ -205,9 +206,11 @@ def _client_of(residents: Sequence[Resident]) -> Client:
 
 
 def _same_scheduler(client: Client, other: Any) -> bool:
-    if not (workers.can_ask(client) and isinstance(other, Client) and workers.can_ask(other)):
+    if not (workers.can_ask(client) and isinstance(other, Client)):
         return False
-    return other is client or other.scheduler.address == client.scheduler.address
+    return other is client or (
+        workers.can_ask(other) and other.scheduler.address == client.scheduler.address
+    )
 
 
 def bytes_in_process(stage: KernelStage) -> int:
@@ -255,8 +258,8 @@ def portions_of(
     request: Request,
     chunks: Chunks,
     holders: np.ndarray,
-    output_bytes: int | None = None,
     cohorts: tuple[Cohorts, ...] = (),
+    output_bytes: int | None = None,
 ) -> list[Portion]:
     owners = np.unique(holders, return_inverse=True)[1].reshape(holders.shape)
     portions = []
@@ -267,18 +270,39 @@ def portions_of(
             for batch in output.batches
         ]
         size = prod(output.shape) * request.state.itemsize
-        shared: Finisher = "client" if size * len(parts) <= _CLIENT_MERGE_BYTES else "peers"
+        shared: Finisher = "client" if len(parts) <= MOST_CLIENT_PARTIALS else "all"
+        shared = shared if size * len(parts) <= _CLIENT_MERGE_BYTES else "peers"
         portions.append(Portion(output, parts, shared if len(parts) > 1 else "worker", size))
     return portions
 
 
-def traffic(request: Request, portions: list[Portion]) -> tuple[int, int]:
-    """The bytes that go between workers, and those that go to the client."""
+def portions_in_pieces(
+    request: Request, chunks: Chunks, holders: np.ndarray, cohorts: tuple[Cohorts, ...] = ()
+) -> list[Portion]:
+    """As `portions_of`, with smaller output chunks if each has one worker and they are large."""
+    portions = portions_of(request, chunks, holders, cohorts)
+    whole = max(portion.partial_bytes for portion in portions)
+    piece = max(_LEAST_PIECE_BYTES, whole // _MOST_PIECES)
+    if whole > piece and all(portion.finisher == "worker" for portion in portions):
+        return portions_of(request, chunks, holders, cohorts, piece)
+    return portions
+
+
+def finisher_of(portion: Portion, is_held: bool) -> Finisher:
+    """What later stages read on the workers doesn't go by way of the client."""
+    return "all" if is_held and portion.finisher == "client" else portion.finisher
+
+
+def traffic(request: Request, portions: list[Portion], is_held: bool = False) -> tuple[int, int]:
+    """About how many bytes go between workers, and how many go to the client."""
     between_workers = to_client = 0
-    for output, parts, finisher, partial_bytes in portions:
-        if finisher == "client":
-            to_client += len(parts) * partial_bytes
-        else:
-            between_workers += (len(parts) - 1) * partial_bytes
-            to_client += prod(output.shape) * sum(each.dtype.itemsize for each in request.outputs)
+    for portion in portions:
+        count, size = len(portion.parts), portion.partial_bytes
+        if (finisher := finisher_of(portion, is_held)) == "client":
+            to_client += count * size
+            continue
+        between_workers += size * (
+            count * (count - 1).bit_length() if finisher == "all" else count - 1
+        )
+        to_client += prod(portion.output.shape) * sum(o.dtype.itemsize for o in request.outputs)
     return between_workers, to_client

@@ -21,6 +21,7 @@ from mgreduce._compat.graphs import (
     layers_under,
     top_layer,
 )
+from mgreduce._core.recent import Recent
 from mgreduce._core.unread import Readable
 from mgreduce._core.views import Lookup, View, broadcasting
 from mgreduce._plan.stages import Produced
@@ -62,7 +63,7 @@ class Resident:
         self.holders = np.full(futures.shape, NOWHERE)  # for each chunk, a worker's address
         self.version = next(_versions)
         self._known_until, self._has_arrived = -inf, False
-        self.memory: dict[Any, Any] = {}  # of plans that follow from the holders
+        self.memory = Recent[Any]()  # of plans that follow from the holders
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Resident, (self.futures, self._declared_on_gpu)
@@ -115,7 +116,7 @@ class Resident:
         if (holders == self.holders).all():
             return False
         self.holders = holders
-        self.version, self.memory = next(_versions), {}
+        self.version, self.memory = next(_versions), Recent()
         return True
 
     async def _ask(self) -> np.ndarray:
@@ -180,6 +181,14 @@ class Input(NamedTuple):
     def key(self) -> Hashable:
         """Equal for inputs that give a stage the same values in the same way."""
         return self.array.key, type(self.source).__name__, self.shape, self.view, self.lookup
+
+    @property
+    def form(self) -> Hashable:
+        """Equal for inputs that a stage places alike. It doesn't say which values are at hand."""
+        array, source = self.array, self.source
+        origin = None if isinstance(source, Resident | InProcess | Produced) else array.token
+        kind = type(source).__name__
+        return kind, origin, array.chunks, array.dtype, self.shape, self.view, self.lookup
 
     def blocks_met(self, chunks: Sequence[Sequence[Any]]) -> np.ndarray:
         """The flat numbers of those of its chunks that a stage with these chunks reads."""

@@ -224,7 +224,11 @@ class Gpu:
     def download(self, array):
         return array.view(np.ndarray).copy(order="A")
 
-    download_pinned = download
+    def pinned(self, shape, dtype):
+        return np.empty(shape, dtype)
+
+    def write_later(self, target, pinned):
+        self.write(target, pinned)
 
     def download_later(self, array):
         return self.download(array).copy

@@ -25,8 +25,6 @@ from mgreduce._core.unfolding import unfolded, unfoldings
 Kind = tuple[int, Shape, Shape, np.dtype]  # address modulo 16, shape, strides and dtype
 # Waiting for a whole launch leaves an H100 idle for 45 µs, and a probe costs it at most a tenth.
 _PROBE_LENGTH, _PROBE_FROM_LENGTH = 8, 256
-# The host adds up a sum's block partials in 0.15 ms, and those of four statistics in 1.3.
-MOST_WORDS_FOR_THE_HOST = 2
 
 
 class Span(NamedTuple):
@@ -207,6 +205,11 @@ class Launches:
         launches._launches = [launch.moved(at, relocation) for launch, at in self._launches]
         return launches
 
+    def renumbered(self, request: Request) -> "Launches":
+        launches = copy(self)
+        launches._launches = [(launch.renumbered(request), at) for launch, at in self._launches]
+        return launches
+
     def partial(self) -> Array:
         partial = self._gpu.zeros((*self._shape, self._request.state_words), np.uint64)
         sink = KernelSink([self._gpu.address(partial)], Writes.PARTIAL)
@@ -214,14 +217,6 @@ class Launches:
             launch.run(sink, origin)
             sink = sink._replace(writes=Writes.MERGED_PARTIAL)
         return partial
-
-    def block_partials(self) -> np.ndarray:
-        """The partial of each block, for the host to merge. The output must be one element."""
-        partial_shape = (*self._shape, self._request.state_words)
-        blocks = [self._gpu.download(launch.run_to_partials(at)) for launch, at in self._launches]
-        if not blocks:  # every piece is empty on a kept axis
-            return np.zeros((1, *partial_shape), np.uint64)
-        return np.concatenate(blocks).reshape(-1, *partial_shape)
 
     def results(self) -> list[Array]:
         """The outputs, for pieces that hold whole slices between them."""

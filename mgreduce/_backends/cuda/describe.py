@@ -89,13 +89,10 @@ def count_launches(
     pieces = _dense_pieces(request, inputs, extents, origins)
     if request.selects:
         return _count_selection(request, pieces, shape)
-    is_one_state = prod(shape) == 1  # which the host finalizes
-    finalizes = request.merges and not partial and prod(shape) > 1
+    finalizes = request.merges and not partial and prod(shape) > 0
     if kernels := splitting.subkernels_for(request, pieces):
         return finalizes + _count_subkernels(request, kernels, pieces, shape)
     geometries = _geometries(request, pieces, shape)
-    if is_one_state and request.state_words <= backend.MOST_WORDS_FOR_THE_HOST:
-        return len(geometries)
     if finalizes and len(geometries) == 1:
         return _count_kernels(geometries, Writes.RESULTS)
     return _count_kernels(geometries, Writes.PARTIAL) + finalizes

@@ -21,7 +21,8 @@ from mgreduce._backends.cuda.table import Table, build_table
 from mgreduce._backends.cuda.variants import config_for_map, configs_for, general_configs
 from mgreduce._backends.finders import finder_of
 from mgreduce._backends.layout import Layout, RawLayout, largest_of, simplify
-from mgreduce._core.request import Array, Shape
+from mgreduce._backends.templates import expression_bytes
+from mgreduce._core.request import Array, Request, Shape
 
 
 class Writes(IntEnum):
@@ -170,6 +171,12 @@ class Launch:
         launch._table = self._table.moved(relocation)
         return launch, origin
 
+    def renumbered(self, request: Request) -> Launch:
+        """The launch for a request that differs only in its numbers."""
+        launch = copy(self)
+        launch._numbers = expression_bytes(request)
+        return launch
+
     def _prepare_labels(self, tally: Tally, stride: int) -> None:
         finder, gpu = finder_of(tally.labels), self._gpu
         if finder.table is not None:
@@ -193,14 +200,14 @@ class Launch:
             states = self._gpu.empty((self._meeting_words,), np.uint64)
             meeting = struct.pack("=2q", self._gpu.address(states), self._gpu.tickets())
             return self._queue(sink, origin, prefixes, meeting)
-        partials = self.run_to_partials(origin, prefixes)
+        partials = self._run_to_partials(origin, prefixes)
         state_bytes = self._request.state.itemsize
         strides = ((self._outputs * state_bytes, state_bytes), (0, 0), (0, 1))
         raw = RawLayout((len(partials), self._outputs), strides, (0,))
         merge = single_launch(self._gpu, Program(self._request, None), raw, self._outputs)
         merge.run(sink, (self._gpu.address(partials), 0, 0))
 
-    def run_to_partials(self, origin: Sequence[int], prefixes: int = 0) -> Array:
+    def _run_to_partials(self, origin: Sequence[int], prefixes: int = 0) -> Array:
         """One launch, which leaves partials that have yet to be merged."""
         count, has_gaps, _ = self._ending
         allocate = self._gpu.zeros if has_gaps else self._gpu.empty

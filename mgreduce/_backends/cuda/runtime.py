@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, cached_property
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -157,21 +159,25 @@ class Gpu:
         return flag, memory.ptr
 
     def upload(self, array: np.ndarray) -> Array:
-        if not array.ndim:  # CuPy would fill it with the value, and lose the sign of a zero
-            return self._cupy.asarray(array.reshape(1)).reshape(())
-        return self._cupy.asarray(array)
+        if array.ndim:
+            return self._cupy.asarray(array)
+        # CuPy would fill it with the value, and lose the sign of a zero.
+        number = self.empty((), array.dtype)
+        number.set(array.copy())
+        return number
 
     def download(self, array: Array) -> np.ndarray:
         return self._cupy.asnumpy(array, order="A")
 
-    def download_pinned(self, array: Array, blocking: bool = True) -> np.ndarray:
-        """Copies to pinned memory from CuPy's pool: several times as fast for a large array."""
-        memory = self._cupy.cuda.alloc_pinned_memory(array.nbytes)
-        host = np.frombuffer(memory, array.dtype, array.size).reshape(array.shape)
-        return array.get(out=host, blocking=blocking)
+    def pinned(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
+        """Host memory from CuPy's pool, which a large copy reaches several times as fast."""
+        memory = self._cupy.cuda.alloc_pinned_memory(prod(shape) * dtype.itemsize)
+        return np.frombuffer(memory, dtype, prod(shape)).reshape(shape)
 
     def download_later(self, array: Array) -> Callable[[], np.ndarray]:
-        host, wait = self.download_pinned(array, False), self.mark()
+        host = array.get(out=self.pinned(array.shape, array.dtype), blocking=False)
+        wait = self.mark()
+        weakref.finalize(host, wait)  # or the pool could hand it out while the GPU writes to it
         return lambda: wait() or host
 
     def mark(self) -> Callable[[], Any]:
@@ -182,6 +188,11 @@ class Gpu:
 
     def write(self, target: Array, host: np.ndarray) -> None:
         target.set(host)
+
+    def write_later(self, target: Array, pinned: np.ndarray) -> None:
+        """From pinned memory a copy is only queued. Freeing that memory waits for it."""
+        target.set(pinned)
+        weakref.finalize(pinned, self.mark())
 
     def synchronize(self) -> None:
         self._cupy.cuda.get_current_stream().synchronize()

@@ -211,6 +211,9 @@ class SplitLaunches(NamedTuple):
         ]
         return self._replace(pieces=pieces)
 
+    def renumbered(self, request: Request) -> "SplitLaunches":
+        return self._replace(request=request)
+
     def _filled(self) -> list[Array]:
         targets = backend.new_targets(self.gpu, self.request, self.shape)
         if prod(self.shape):
@@ -219,9 +222,6 @@ class SplitLaunches(NamedTuple):
 
     def partial(self) -> Array:
         return self._filled()[0]
-
-    def block_partials(self) -> np.ndarray:
-        return self.gpu.download(self.partial())[None]
 
     def results(self) -> list[Array]:
         if self.request.maps:

@@ -1,15 +1,20 @@
-"""What a client knows of its cluster between direct calls: whom it can reach, and who may doze."""
+"""What a client keeps between direct calls: its idle channels, and whom it can't reach."""
 
-import asyncio
+import threading
 import time
+from collections import defaultdict
 from collections.abc import Collection
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from math import inf
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from distributed import Client, Scheduler, fire_and_forget
+from distributed.comm import CommClosedError
 
-from mgreduce._execute.direct.messages import REDUCE, ask
+from mgreduce._core.version import exact_version
+from mgreduce._execute.direct.channel import Channel, close_ended
+from mgreduce._execute.direct.opening import start_opening
 from mgreduce._execute.direct.service import install
 from mgreduce._plan.place import Obstacle
 
@@ -20,91 +25,120 @@ _SIGNS_OF_LIFE_PER_TIMEOUT = 8
 
 
 class Contacts:
-    """One client's contacts. Only its event loop may use them, and they don't keep it alive."""
+    """One client's contacts. They don't keep it alive, and it closes their connections itself."""
 
     def __init__(self) -> None:
-        # Each gives the worker's identity once it has answered us, or None if it can't be reached.
-        self._greetings: dict[str, asyncio.Future[str | None]] = {}
+        self._idle: defaultdict[str, list[Channel]] = defaultdict(list)
+        self._all: WeakSet[Channel] = WeakSet()
+        # Attempts go on after a call has given up on them, so that a slow worker is used next time.
+        self._attempts: dict[str, Future[Channel]] = {}
         self._retry_at: dict[str, float] = {}
+        self._opening = threading.Lock()
         self._patient, self._refusal = True, ""
         self._idle_timeout: float | None = None
         self._last_sign_of_life = -inf
-        # A named call holds a connection to each of its workers, and there are only so many.
-        self.holding = asyncio.Lock()
-        self.releases: set[asyncio.Future[None]] = set()  # the event loop doesn't hold its tasks
 
-    async def identities(self, client: Client, addresses: Collection[str]) -> dict[str, str]:
-        """The identity of the worker at each address. Raises `Obstacle` if one doesn't answer."""
-        greetings = self._greetings
-        if new := [at for at in addresses if at not in greetings or self._is_due(at)]:
-            installed = await self._install(client, new)
-            for address in installed.keys() - greetings.keys():
-                greeting = self._greet(client, address, installed[address])
-                greetings[address] = asyncio.ensure_future(greeting)
-        while self._patient and (late := await self._still_pending(addresses)):
-            began = time.monotonic()
-            await self._install(client, late)
-            was_busy = time.monotonic() - began > _GREETING_SECONDS
-            # Greetings go on after this, so that a worker that was only slow is used next time.
-            self._patient = was_busy or not await self._still_pending(late)
-        identities = {}
-        for address in addresses:
-            done = greetings.get(address)
-            if not (done and done.done() and (identity := done.result())):
-                raise Obstacle(f"the client can't reach {address} directly")
-            identities[address] = identity
-        return identities
+    def take(self, client: Client, addresses: Collection[str], into: dict[str, Channel]) -> None:
+        """Adds the channels that `into` lacks. Raises `Obstacle`, or `OSError` if a worker left."""
+        if self._take_idle(addresses, into):
+            with self._opening:
+                if lacking := self._take_idle(addresses, into):
+                    self._open(client, lacking, into)
 
-    def forget(self, address: str) -> None:
-        self._greetings.pop(address, None)
-        self._retry_at.pop(address, None)
+    def give_back(self, address: str, channel: Channel) -> None:
+        self._idle[address].append(channel)
 
-    async def keep_awake(self, client: Client) -> None:
+    def keep_awake(self, client: Client) -> None:
         """A scheduler with an `idle_timeout` shuts the cluster down when it sees no tasks."""
         if self._idle_timeout is None:
             self._idle_timeout = 60.0  # if the scheduler won't say
             with suppress(Exception):
-                self._idle_timeout = await client.run_on_scheduler(_idle_timeout)
+                self._idle_timeout = client.run_on_scheduler(_idle_timeout)
         now = time.monotonic()
         if now - self._last_sign_of_life > self._idle_timeout / _SIGNS_OF_LIFE_PER_TIMEOUT:
             self._last_sign_of_life = now
             fire_and_forget(client.submit(mgreduce_is_at_work, pure=False))
 
-    async def _install(self, client: Client, addresses: list[str]) -> dict[str, str]:
-        if not self._refusal:
+    def _take_idle(self, addresses: Collection[str], into: dict[str, Channel]) -> list[str]:
+        """Returns the addresses for which there was none."""
+        lacking = []
+        for address in addresses:
             try:
-                return await client.run(install, workers=addresses, on_error="ignore")
+                if address not in into:
+                    into[address] = self._idle[address].pop()
+            except IndexError:
+                lacking.append(address)
+        return lacking
+
+    def _open(self, client: Client, addresses: list[str], into: dict[str, Channel]) -> None:
+        close_ended(self._idle)
+        self._make_room(client, len(addresses))
+        attempts, now = self._attempts, time.monotonic()
+        if new := [a for a in addresses if a not in attempts and now > self._retry_at.get(a, -inf)]:
+            for address, identity in self._install(client, new).items():
+                attempts[address] = start_opening(client, address, identity)
+        while self._patient and (late := self._still_pending(addresses)):
+            began = time.monotonic()
+            self._install(client, late)
+            was_busy = time.monotonic() - began > _GREETING_SECONDS
+            self._patient = was_busy or not self._still_pending(late)
+        if not self._patient and new:
+            self._still_pending(new)
+        for address in [at for at in addresses if at in attempts and attempts[at].done()]:
+            if (attempt := attempts.pop(address)).cancelled() or attempt.exception():
+                self._retry_at[address] = time.monotonic() + _RETRY_SECONDS
+            else:
+                into[address] = attempt.result()
+                self._all.add(into[address])
+        if unreached := [address for address in addresses if address not in into]:
+            raise Obstacle(f"the client can't reach {unreached[0]} directly")
+
+    def _make_room(self, client: Client, wanted: int) -> None:
+        """Channels count towards the client's limit, and it needs connections of its own too."""
+
+        def is_crowded() -> bool:
+            return wanted + sum(channel.is_open for channel in self._all) > client.rpc.limit // 2
+
+        for idle in list(self._idle.values()):
+            with suppress(IndexError):
+                while is_crowded():
+                    idle.pop().close()
+        if is_crowded():
+            raise Obstacle("the client's connection_limit is too low for so many workers")
+
+    def _install(self, client: Client, addresses: list[str]) -> dict[str, str]:
+        """The identity of each worker that answers. Raises for one with another mgreduce."""
+        if not self._refusal:
+            # The scheduler would try to call such a worker until its connect timeout.
+            if gone := set(addresses).difference(client.nthreads()):
+                raise CommClosedError(f"{min(gone)} has left the cluster")
+            try:
+                answers = client.run(install, workers=addresses, on_error="return")
             except ValueError as error:  # from blocked_handlers
                 self._refusal = f"the scheduler refuses to call the workers: {error}"
-        raise Obstacle(self._refusal)
-
-    def _is_due(self, address: str) -> bool:
-        if due := time.monotonic() > self._retry_at.get(address, inf):
-            self.forget(address)
-        return due
-
-    async def _still_pending(self, addresses: Collection[str]) -> list[str]:
-        """The addresses whose greetings are still unanswered after a short wait."""
-        pending = {
-            at: greeting
-            for at in addresses
-            if (greeting := self._greetings.get(at)) and not greeting.done()
+        if self._refusal:
+            raise Obstacle(self._refusal)
+        for address, answer in answers.items():
+            if isinstance(answer, ImportError | AttributeError):
+                raise RuntimeError(_mismatch(address, f"another or none ({answer})"))
+            if not isinstance(answer, Exception) and answer[1] != exact_version():
+                raise RuntimeError(_mismatch(address, answer[1]))
+        return {
+            at: answer[0] for at, answer in answers.items() if not isinstance(answer, Exception)
         }
-        if pending:
-            await asyncio.wait(pending.values(), timeout=_GREETING_SECONDS)
-        return [address for address, greeting in pending.items() if not greeting.done()]
 
-    async def _greet(self, client: Client, address: str, identity: str) -> str | None:
-        """Through a tunnel, the same address may be quite another server."""
-        with suppress(Exception):
-            comm = await client.rpc.connect(address)
-            try:
-                if not (await ask(comm, REDUCE, identity, address, "", [], False)).stranger:
-                    return identity
-            finally:
-                client.rpc.reuse(address, comm)
-        self._retry_at[address] = time.monotonic() + _RETRY_SECONDS
-        return None
+    def _still_pending(self, addresses: Collection[str]) -> list[str]:
+        """The addresses whose attempts are still unanswered after a short wait."""
+        attempts = {at: self._attempts[at] for at in addresses if at in self._attempts}
+        wait(attempts.values(), _GREETING_SECONDS)
+        return [address for address, attempt in attempts.items() if not attempt.done()]
+
+
+def _mismatch(address: str, theirs: str) -> str:
+    return (
+        f"The versions of mgreduce differ: the client has {exact_version()}, and the worker at "
+        f"{address} has {theirs}. Install the same one on both, and restart them."
+    )
 
 
 _contacts: WeakKeyDictionary[Client, Contacts] = WeakKeyDictionary()

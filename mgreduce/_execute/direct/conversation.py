@@ -1,28 +1,25 @@
-"""Talks to the workers, on the client's event loop and over Dask's own connections.
+"""A client's side of the direct route: the caller's thread sends to every worker, then collects.
 
 Nothing here times out, since a busy worker looks like a frozen one. The scheduler decides that.
 """
 
 import asyncio
-import pickle
-import uuid
-from collections.abc import Awaitable, Callable, Collection, Mapping
-from concurrent.futures import CancelledError
+import selectors
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import CancelledError, Future
 from contextlib import suppress
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from distributed import Client
-from distributed.comm import Comm
 from distributed.core import clean_exception
 
+from mgreduce._execute.direct.channel import WATCH_SECONDS, Channel, Packed, Selector, SocketChannel
 from mgreduce._execute.direct.contacts import contacts_of
-from mgreduce._execute.direct.messages import REDUCE, Order, Reply, all_or_none, ask, receive
-from mgreduce._plan.place import Obstacle, carries_gpu_arrays
+from mgreduce._execute.direct.messages import RELEASE, Reply
+from mgreduce._plan.place import Obstacle
 
-_WATCH_SECONDS = 0.25
-# The caller has its results by then, and doesn't have to wait for the interpreter.
-_RELEASE_SECONDS = 0.002
-_T = TypeVar("_T")
+_ROLL_CALL_SECONDS = 0.25
 
 
 class Outdated(Obstacle):
@@ -30,159 +27,118 @@ class Outdated(Obstacle):
 
 
 class Conversation:
-    """One call's exchanges with the workers. At its end, they drop all that they hold for it."""
+    """One call's turns with the workers, over channels that no other call uses meanwhile."""
 
     def __init__(self, client: Client) -> None:
         self._client, self._contacts = client, contacts_of(client)
-        loop: Any = client.loop
-        self._loop: asyncio.AbstractEventLoop = loop.asyncio_loop
-        self._name = ""  # which it gets when the workers first have to hold something
-        self._comms: dict[str, Comm] = {}
-        self._has_turn = False
+        self._channels: dict[str, Channel] = {}
+        self._holding: set[str] = set()  # the workers that haven't been told that the call ends
+        self._is_in_turn = False
+        self._roll_call: Future[Any] | None = None  # asks the scheduler which workers it has
+        self._next_roll_call = 0.0
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error: type | None, *_: object) -> None:
-        if self._name:
-            with suppress(RuntimeError):  # the event loop has gone, and the connections with it
-                self._loop.call_soon_threadsafe(self._hang_up if error else self._release)
+        """Hanging up on an interrupted turn also tells the workers to drop what they hold."""
+        for address, channel in self._channels.items():
+            with suppress(OSError, Obstacle):
+                if not self._is_in_turn:
+                    if address in self._holding:
+                        channel.send(RELEASE)
+                    channel.watch = None
+                    self._contacts.give_back(address, channel)
+                    continue
+            channel.watch = None
+            channel.close()
+        if error and issubclass(error, Exception):
+            self._require_open()
 
-    def exchange(
+    @property
+    def uses_sockets(self) -> bool:
+        """Whether every channel has left the event loop."""
+        return all(isinstance(channel, SocketChannel) for channel in self._channels.values())
+
+    def take_turn(
         self,
-        orders: Mapping[str, list[Order]],
-        pickled_job: Callable[[str], bytes],
-        takes_gpu: bool,
-        lasts: bool,
-    ) -> dict[str, Reply]:
-        """Each worker's reply. Raises `Obstacle`, or a worker's own error.
+        messages: Mapping[str, Packed],
+        is_last: bool,
+        pickled: Callable[[str, str], bytes],
+        take_in: Callable[[str, Reply, Channel], None],
+    ) -> None:
+        """Sends each worker its message. Raises `Obstacle`, or a worker's own error.
 
-        With `lasts`, from now on the workers keep what they hold until the conversation ends.
+        `pickled(address, token)` gives a program or a job that a worker lacks. `take_in` is called
+        for each reply, and takes its arrays from the channel.
         """
-        client = self._client
-        self._name = self._name or (uuid.uuid4().hex if lasts else "")
-        work = self._exchange(orders, pickled_job, takes_gpu)
-        # Client.sync would take four more turns of the event loop.
-        watched = _watched(client, {*orders, *self._comms}, work)
-        future = asyncio.run_coroutine_threadsafe(watched, self._loop)
+        channels, watch = self._channels, self._watch
         try:
-            while True:
-                # A closing client stops its event loop, and then nothing would end the wait.
-                with suppress(TimeoutError):
-                    return future.result(_WATCH_SECONDS)
-                if future.done():
-                    return future.result()
-                _require_open(client)
-        except Exception:
-            _require_open(client)
-            raise
-        finally:
-            future.cancel()  # after Ctrl-C
-            del future  # it holds the error, whose traceback holds this frame
+            self._contacts.take(self._client, messages.keys(), channels)
+            self._is_in_turn = True
+            self._next_roll_call = time.monotonic() + _ROLL_CALL_SECONDS
+            for address, message in messages.items():
+                channels[address].watch = watch
+                channels[address].write(message)
+            self._contacts.keep_awake(self._client)
+            waiting = set(messages)
+            for address in self._arrivals(waiting):
+                reply = _checked(Reply(*channels[address].receive()))
+                if reply.lacking:
+                    channels[address].send([pickled(address, token) for token in reply.lacking])
+                take_in(address, reply, channels[address])
+                if reply.folded is not None:
+                    waiting.remove(address)
+        except OSError as error:
+            raise Outdated(f"a connection failed: {error}") from None
+        self._is_in_turn = False
+        (self._holding.difference_update if is_last else self._holding.update)(messages)
 
-    async def _exchange(
-        self,
-        orders: Mapping[str, list[Order]],
-        pickled_job: Callable[[str], bytes],
-        takes_gpu: bool,
-    ) -> dict[str, Reply]:
-        client, contacts, comms = self._client, self._contacts, self._comms
+    def _arrivals(self, waiting: set[str]) -> Iterator[str]:
+        """The address of each reply as it begins to arrive, for as long as any is `waiting`."""
+        selector, channels = Selector(), self._channels
+        for address in waiting if len(waiting) > 1 else ():
+            selector.register(channels[address].fileno(), selectors.EVENT_READ, address)
+        while len(waiting) > 1:
+            if not (events := selector.select(WATCH_SECONDS)):
+                self._watch()
+            for key, _ in events:
+                yield key.data
+                while key.data in waiting and channels[key.data].has_read_ahead():
+                    yield key.data
+                if key.data not in waiting:
+                    selector.unregister(key.fd)
+        while waiting:
+            yield next(iter(waiting))
 
-        async def talk(address: str) -> Reply:
-            message = orders[address], takes_gpu and carries_gpu_arrays(address)
-            if comm := comms.get(address):
-                await comm.write([pickle.dumps(message)])
-                reply = await receive(comm)
-            else:
-                comm = comms[address] = await client.rpc.connect(address)
-                reply = await ask(comm, REDUCE, identities[address], address, self._name, *message)
-            if reply.unknown:
-                await comm.write([pickled_job(token) for token in reply.unknown])
-                reply = await receive(comm)
-            while reply.more:
-                rest = await receive(comm)
-                arrays, folded = reply.arrays | rest.arrays, [*reply.folded, *rest.folded]
-                reply = rest._replace(arrays=arrays, folded=folded)
-            if not self._name:
-                client.rpc.reuse(address, comms.pop(address))
-            if reply.stranger:
-                contacts.forget(address)  # a new worker has taken the address
-            return _checked(reply)
+    def _watch(self) -> None:
+        """Gives the call up once one of its workers has left the cluster."""
+        client, answer = self._client, self._roll_call
+        self._require_open()
+        self._contacts.keep_awake(client)
+        if answer and answer.done():
+            self._roll_call, self._next_roll_call = None, time.monotonic() + _ROLL_CALL_SECONDS
+            has_failed = answer.cancelled() or answer.exception()
+            if has_failed or not answer.result().keys() >= self._channels.keys():
+                raise Outdated("a worker has left the cluster")
+        elif not answer and time.monotonic() > self._next_roll_call:
+            loop: Any = client.loop
+            self._roll_call = asyncio.run_coroutine_threadsafe(
+                _workers_of(client), loop.asyncio_loop
+            )
 
-        try:
-            identities = await contacts.identities(client, orders.keys())
-            await contacts.keep_awake(client)
-            if self._name and len({*orders, *comms}) > client.rpc.limit // 2:
-                raise Obstacle("the client's connection_limit is too low for so many workers")
-            if self._name and not self._has_turn:
-                self._has_turn = await contacts.holding.acquire()
-            return dict(zip(orders, await all_or_none([*map(talk, orders)]), strict=True))
-        except BaseException:
-            self._hang_up()
-            raise
-
-    def _hang_up(self) -> None:
-        for address, comm in self._take_comms().items():
-            comm.abort()  # which also tells the worker to drop what it holds
-            self._client.rpc.reuse(address, comm)
-
-    def _take_comms(self) -> dict[str, Comm]:
-        if self._has_turn:
-            self._has_turn = False
-            self._contacts.holding.release()
-        comms = self._comms.copy()
-        self._comms.clear()
-        return comms
-
-    def _release(self) -> None:
-        if comms := self._take_comms():
-            releases = self._contacts.releases
-            releases.add(releasing := asyncio.ensure_future(_release(self._client, comms)))
-            releasing.add_done_callback(releases.discard)
+    def _require_open(self) -> None:
+        if self._client.status in ("closing", "closed"):
+            raise CancelledError("The client was closed during the call.") from None
 
 
-def _require_open(client: Client) -> None:
-    if client.status in ("closing", "closed"):
-        raise CancelledError("The client was closed during the call.") from None
-
-
-async def _watched(client: Client, addresses: Collection[str], work: Awaitable[_T]) -> _T:
-    """Gives the work up once one of its workers has left the cluster."""
-
-    async def watch() -> None:
-        with suppress(OSError, RuntimeError):  # the scheduler has gone
-            while client.scheduler and (await client.scheduler.ncores()).keys() >= set(addresses):
-                await contacts_of(client).keep_awake(client)
-                await asyncio.sleep(_WATCH_SECONDS)
-        patience.reschedule(0)
-
-    watchers: list[asyncio.Future[None]] = []
-    timer = asyncio.get_running_loop().call_later(
-        _WATCH_SECONDS, lambda: watchers.append(asyncio.ensure_future(watch()))
-    )
-    try:
-        async with asyncio.timeout(None) as patience:
-            return await work
-    except OSError as error:  # which TimeoutError is too
-        cause = "a worker has left the cluster" if patience.expired() else str(error)
-        raise Outdated(f"a connection failed: {cause}") from None
-    finally:
-        timer.cancel()
-        for watcher in watchers:
-            watcher.cancel()
-
-
-async def _release(client: Client, comms: Mapping[str, Comm]) -> None:
-    await asyncio.sleep(_RELEASE_SECONDS)
-    for address, comm in comms.items():
-        with suppress(OSError):
-            await comm.write("release")
-        client.rpc.reuse(address, comm)
+async def _workers_of(client: Any) -> Mapping[str, int]:
+    return await client.scheduler.ncores()
 
 
 def _checked(reply: Reply) -> Reply:
-    if reply.obstacle or reply.stranger:
-        raise Outdated(reply.obstacle or "a worker has been restarted")
+    if reply.obstacle:
+        raise Outdated(reply.obstacle)
     if reply.error:
         _, error, traceback = clean_exception(**reply.error)
         assert error is not None

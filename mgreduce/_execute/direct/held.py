@@ -1,50 +1,27 @@
-"""What a worker holds for one call: partials for its peers, and results for later stages."""
-
-from collections.abc import Iterable
+"""What a worker holds for one call: the results that later stages read."""
 
 from mgreduce._backends import moving
 from mgreduce._core.request import Array
-from mgreduce._execute.direct.messages import PARTIAL, HeldChunk, Key, Operand, Order, put_shares
+from mgreduce._execute.direct.messages import Box, HeldChunk, Key, Operand
 
 
 class Held:
     """A call's arrays on one worker. Nothing else refers to them, so they go when it ends."""
 
-    def __init__(self, address: str) -> None:
-        self.address = address  # this worker's, as the client knows it
-        self.made: dict[Key, Array] = {}
-        self.fetched: dict[tuple[str, Key], Array] = {}  # by the peer that made it
-        self._operands: dict[int, Array] = {}
-
-    def lacking(self, orders: Iterable[Order]) -> dict[str, list[Key]]:
-        """By peer, the results that must be fetched before these orders can be carried out."""
-        wanted = {
-            (worker, chunk.key): None
-            for order in orders
-            for operand in order.operands
-            if operand.number not in self._operands
-            for chunk in operand.chunks
-            for worker in chunk.workers
-            if worker != self.address and (worker, chunk.key) not in self.fetched
-        }
-        by_peer: dict[str, list[Key]] = {}
-        for worker, key in wanted:
-            by_peer.setdefault(worker, []).append(key)
-        return by_peer
+    def __init__(self) -> None:
+        self.made: dict[Key, Array] = {}  # here, or by a peer
+        self.operands: dict[Box, Array] = {}
 
     def operand(self, operand: Operand, on_gpu: bool) -> Array:
         """The chunk of an earlier result, on the GPU or on the host."""
-        if (array := self._operands.get(operand.number)) is None:
-            array = self._assembled(operand) if operand.chunks else operand.values
-        self._operands[operand.number] = moving.to_gpu(array) if on_gpu else moving.to_host(array)
-        return self._operands[operand.number]
-
-    def drop_partials(self) -> None:
-        self.made = {key: array for key, array in self.made.items() if key[1] != PARTIAL}
+        if (array := self.operands.get(operand.box)) is None:
+            array = self._assembled(operand)
+        self.operands[operand.box] = moving.to_gpu(array) if on_gpu else moving.to_host(array)
+        return self.operands[operand.box]
 
     def clear(self) -> None:
-        """Frees the arrays now, even if a traceback or a thread still refers to this object."""
-        self.made, self.fetched, self._operands = {}, {}, {}
+        """Frees the arrays now, even if a traceback still refers to this object."""
+        self.made, self.operands = {}, {}
 
     def _assembled(self, operand: Operand) -> Array:
         parts = []
@@ -62,16 +39,19 @@ class Held:
             array = _empty_for([part for part, _ in parts], operand.extent)
             for part, place in parts:
                 moving.assign(array[place], part)
-        return array.reshape(operand.shape)
+        return array.reshape(operand.box[2])
 
     def _whole(self, chunk: HeldChunk) -> Array:
-        shares = [
-            self.made[chunk.key] if worker == self.address else self.fetched[worker, chunk.key]
-            for worker in chunk.workers
-        ]
-        if len(shares) == 1:
-            return shares[0]
-        put_shares(whole := _empty_for(shares, chunk.shape), shares)
+        if len(chunk.shares) == 1:
+            return self.made[chunk.shares[0]]
+        slot, output, _ = chunk.shares[0]
+        if (whole := self.made.get(key := (slot, output, -1))) is None:
+            shares = [self.made[share] for share in chunk.shares]
+            whole, at = _empty_for(shares, chunk.shape), 0
+            for share in shares:
+                moving.assign(whole.reshape(-1)[at : at + share.size], share)
+                at += share.size
+            self.made[key] = whole
         return whole
 
 

@@ -1,7 +1,10 @@
 """The jobs that a worker keeps between calls. They hold launches, and no chunk or result."""
 
+import pickle
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache
 from itertools import chain, repeat
 from operator import call, is_, is_not
 from typing import Any, NamedTuple
@@ -13,14 +16,14 @@ from mgreduce._backends import moving
 from mgreduce._backends.dispatch import Prepared
 from mgreduce._compat.arrays import is_masked
 from mgreduce._compat.workers import interned_keys, unspilled
-from mgreduce._core.request import Array
+from mgreduce._core.recent import Recent
+from mgreduce._core.request import Array, Request
+from mgreduce._core.trees import Script
 from mgreduce._execute.folds import Fold, fold_for
 from mgreduce._plan.kernel_stages import KernelStage
 from mgreduce._plan.place import MOST_KEPT_BYTES, Obstacle, Part, Portion, bytes_in_process
 from mgreduce._plan.schedule import Batch
 from mgreduce._plan.sources import InProcess, Input, Resident, pick
-
-_MOST_JOBS = 256
 
 
 class Column(NamedTuple):
@@ -36,7 +39,8 @@ class Job(NamedTuple):
 
     fold: Fold
     columns: tuple[Column, ...]
-    numbers: bytes  # the chunks' places in the grid, as flat int64 indices
+    chunk_numbers: bytes  # their places in the grid, as flat int64 indices
+    numbers: bytes  # as `numbers_of` gives them
     worth_keeping: bool
 
 
@@ -58,8 +62,29 @@ def job_for(stage: KernelStage, portion: Portion, part: Part) -> Job:
         fold_for(stage, portion.output, part.batch),
         tuple(columns),
         np.array(pick(grid, indices), np.int64).tobytes(),
-        bytes_in_process(stage) <= MOST_KEPT_BYTES,
+        numbers_of(stage),
+        is_worth_keeping(stage),
     )
+
+
+def is_worth_keeping(stage: KernelStage) -> bool:
+    return bytes_in_process(stage) <= MOST_KEPT_BYTES
+
+
+def numbers_of(stage: KernelStage) -> bytes:
+    """All that differs between stages that share their jobs: the numbers in their expressions."""
+    return _pickled(stage.request, stage.called.script) if stage.called.script else b""
+
+
+@lru_cache(maxsize=256)
+def _pickled(request: Request, script: Script) -> bytes:
+    return pickle.dumps((request.nodes, script))
+
+
+def _renumbered(fold: Fold, numbers: bytes) -> Fold:
+    nodes, script = pickle.loads(numbers)
+    unfused = fold.unfused and fold.unfused._replace(script=script)
+    return fold._replace(request=replace(fold.request, nodes=nodes), unfused=unfused)
 
 
 def blocks_read(each: Input, batch: Batch) -> tuple[list[tuple[int, ...]], np.ndarray]:
@@ -77,6 +102,7 @@ class _Preparation(NamedTuple):
     prepared: Prepared | None = None
     operands: Sequence[moving.Footprint] = ()  # where those lay that it was prepared for
     values: Any = None  # the job's own arrays on the GPU, of which it knows only the addresses
+    numbers: bytes = b""
 
 
 class KeptJob:
@@ -93,27 +119,35 @@ class KeptJob:
             raise Obstacle(f"a chunk has left the memory of {self._worker.address}")
         return chunks
 
-    def prepared(self, chunks: list[Any], operands: list[Array]) -> Prepared:
-        """The fold, ready to run. It is valid while the caller holds the chunks and operands."""
-        watched, prepared, footprints, _ = self._preparation
-        if prepared and all(map(is_, chunks, map(call, watched))):
-            if not operands:
-                return prepared
-            if all(map(moving.is_on_gpu, operands)) and (
-                moved := prepared.moved(footprints, [*map(moving.footprint, operands)])
-            ):
-                return moved
+    def prepared(
+        self, chunks: list[Any], operands: list[Array], numbers: bytes
+    ) -> tuple[Prepared, object]:
+        """The fold, ready to run, and the job's own arrays, which another thread may replace.
+
+        The fold is valid while the caller holds those, the chunks and the operands.
+        """
+        fold = self.job.fold if numbers == self.job.numbers else _renumbered(self.job.fold, numbers)
+        watched, kept, footprints, values, its_numbers = self._preparation
+        if kept and all(map(is_, chunks, map(call, watched))):
+            if operands:
+                is_on_gpu = all(map(moving.is_on_gpu, operands))
+                kept = (
+                    kept.moved(footprints, [*map(moving.footprint, operands)])
+                    if is_on_gpu
+                    else None
+                )
+            if kept and (kept := kept if numbers == its_numbers else kept.renumbered(fold.request)):
+                return kept, values
         columns = self._columns(chunks, operands)
-        rows = [*chain.from_iterable(zip(*columns, strict=True))]
-        prepared = self.job.fold.prepare(rows, self._worker)
+        prepared = fold.prepare([*chain.from_iterable(zip(*columns, strict=True))], self._worker)
         if all(map(moving.is_on_gpu, chain(chunks, operands))) and prepared.let_go():
             values = [c for c, kind in zip(columns, self.job.columns, strict=True) if kind.values]
             watched = [weakref.ref(chunk, self._forget) for chunk in chunks]
             footprints = [*map(moving.footprint, operands)]
-            self._preparation = _Preparation(watched, prepared, footprints, values)
+            self._preparation = _Preparation(watched, prepared, footprints, values, numbers)
         elif chunks and type(chunks[0]).__weakrefoffset__:
             self._preparation = _Preparation([weakref.ref(chunks[0], self._forget)])
-        return prepared
+        return prepared, columns
 
     def _columns(self, chunks: list[Any], operands: list[Array]) -> list[list[Any]]:
         """Each input's chunks, with those that came in the job beside the data."""
@@ -138,19 +172,10 @@ class KeptJobs:
     """A worker's most recently used jobs. A job is dropped as soon as one of its chunks is."""
 
     def __init__(self, worker: Worker) -> None:
-        self._worker = worker
-        self._jobs: dict[str, KeptJob] = {}
-
-    def find(self, token: str) -> KeptJob | None:
-        if kept := self._jobs.pop(token, None):
-            self._jobs[token] = kept
-        return kept
+        self._worker, self._jobs = worker, Recent[KeptJob]()
+        self.find = self._jobs.find
 
     def add(self, token: str, job: Job) -> KeptJob:
         jobs = self._jobs
-        kept = KeptJob(job, self._worker, lambda _: jobs.pop(token, None))
-        if job.worth_keeping:
-            jobs[token] = kept
-            for old in list(jobs)[:-_MOST_JOBS]:
-                jobs.pop(old, None)
-        return kept
+        kept = KeptJob(job, self._worker, lambda _: jobs.drop(token))
+        return jobs.add(token, kept) if job.worth_keeping else kept
