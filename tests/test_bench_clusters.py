@@ -14,7 +14,7 @@ from bench_support import pretend_to_have_gpus, run_command, suites_of, verdicts
 from distributed import Client
 
 import mgreduce
-from mgreduce._bench import clusters, comparison, files, lazy, operations, scaling
+from mgreduce._bench import clusters, comparison, cost_model, files, lazy, operations, scaling
 from mgreduce._bench.comparison import Bars, Computation, Timing, time_in_turn
 from mgreduce._bench.formats import FORMATS, stored
 from mgreduce._bench.oracle import WrongValueError, check_close
@@ -175,7 +175,7 @@ def test_a_wrong_sum_fails_the_run_and_dask_array_is_still_timed(client, monkeyp
     options = ["--shrink", 64, "--repeats", 1, "--max-chunks", 1, "--json"]
     assert run_command("dask", "--workers", "cpu", "--suite", "resident", *options) == 1
     resident = suites_of(capsys)["resident"]
-    assert len(resident["failures"]) == 4
+    assert len(resident["failures"]) == 6
     assert [list(case["timings"]) for case in resident["cases"]] == [["dask.array"]] * 2
 
 
@@ -297,9 +297,9 @@ def test_medians_are_timed_beside_the_sum_and_dask_array(client, monkeypatch, ca
     command = ["dask", "--workers", "cpu", "--suite", "quantiles", "--shrink", 64, "--repeats", 1]
     assert run_command(*command, "--json") == 0
     cases = suites_of(capsys)["quantiles"]["cases"]
-    assert [len(case["timings"]) for case in cases] == [2, 2, 3, 3]
+    assert [len(case["timings"]) for case in cases] == [3, 3, 4, 4]
     monkeypatch.setattr(mgreduce, "median", mgreduce.mean)
-    for most, wrong in [(12, 6), (8, 4)]:
+    for most, wrong in [(12, 9), (8, 6)]:
         assert run_command(*command, "--max-chunks", most, "--json") == 1
         assert len(suites_of(capsys)["quantiles"]["failures"]) == wrong
 
@@ -382,10 +382,12 @@ def test_without_a_gpu_the_error_names_cpu_workers(monkeypatch, capsys, command)
 
 def test_scaling_on_cpu_workers(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr("mgreduce._bench.scaling._GRID", (2, 2, 2))
-    monkeypatch.setattr("mgreduce._bench.scaling._LARGE_PLANE", (512, 512))
-    monkeypatch.setattr("mgreduce._bench.scaling._MANY_TASKS", 8)
-    monkeypatch.setattr("mgreduce._bench.scaling._MANY_CHUNKS", 8)
-    monkeypatch.setattr("mgreduce._bench.scaling._ROUNDS", 1)
+    monkeypatch.setattr("mgreduce._bench.cost_model._LARGE_PLANE", (512, 512))
+    monkeypatch.setattr("mgreduce._bench.cost_model._MANY_TASKS", 8)
+    monkeypatch.setattr("mgreduce._bench.cost_model._MANY_CHUNKS", 8)
+    monkeypatch.setattr("mgreduce._bench.cost_model._ROUNDS", 1)
+    monkeypatch.setattr("mgreduce._bench.round_trips._CALLS_IN_A_LOOP", 3)
+    monkeypatch.setattr("mgreduce._bench.round_trips._CALLS_WHILE_BUSY", 1)
     plot = tmp_path / "run.svg"
     options = ["--workers", "cpu", "--size", "1MiB", "--repeats", 2, "--json", "--plot", plot]
     assert run_command("scaling", "--gpus", "1,2", *options) == 0
@@ -393,7 +395,7 @@ def test_scaling_on_cpu_workers(monkeypatch, capsys, tmp_path):
     document = json.loads(captured.out)
     assert "stand-ins: CPU workers" in document["device"]
     assert "Projection, not measured" in captured.err
-    for text in "Weak scaling", "Efficiency", "dask.array, axis 1", "mgreduce, axis 0", "ideal":
+    for text in "Weak scaling: PROJECTION", "Efficiency", "dask.array, axis 1", "ideal":
         assert text in plot.read_text(encoding="utf-8")
     for name, growth in [("strong", 1), ("weak", 2)]:
         suite = document["suites"][name]
@@ -405,8 +407,14 @@ def test_scaling_on_cpu_workers(monkeypatch, capsys, tmp_path):
         assert two["model_error"] == pytest.approx(two["model_seconds"] / two["seconds"] - 1)
         assert [(case["tasks"], case["bytes_sent"]) for case in (one, two)] == [(0, 4), (0, 16)]
         assert two["dask_array_seconds"] > 0
-        assert [each["worker_count"] for each in suite["summary"]["projection"]] == [1, 8, 64] * 3
+        counts = [each["worker_count"] for each in suite["summary"]["projection"]]
+        assert counts == [1, 2, 4, 8, 16, 32, 64] * 3
     assert len(document["suites"]["strong"]["targets"]) == 4
+    one, two = (calls := document["suites"]["calls"])["cases"]
+    assert two["busy_seconds"] > sys.getswitchinterval()
+    ratio, each = (float(target["measured"].split()[0]) for target in calls["targets"])
+    assert ratio == pytest.approx(two["loop_seconds"] / two["empty_loop_seconds"], abs=0.01)
+    assert each == pytest.approx(1e3 * (two["client_seconds"] - one["client_seconds"]), abs=0.01)
 
 
 def test_more_gpus_than_exist_is_an_error(monkeypatch, capsys):
@@ -427,10 +435,12 @@ def test_a_cluster_that_does_not_start_is_a_recorded_failure(monkeypatch, capsys
 @pytest.fixture
 def run_scaling(monkeypatch, capsys):
     """Runs with no cluster, on a made-up model and made-up seconds by the name of a case."""
-    model = scaling.CostModel(1, 99, 0.25, 1024 * 2**20, 2 * 2**20, 0.5, 3, 1 / 2**20)
+    model = scaling.CostModel(1, 99, 0.25, 1024 * 2**20, 2 * 2**20, 0.5, 7, 3, 1 / 2**20)
     pretend_to_have_gpus(monkeypatch)
     monkeypatch.setattr(clusters, "connect", lambda *_: nullcontext())
     monkeypatch.setattr(scaling, "measure_costs", lambda *_: model)
+    monkeypatch.setattr(cost_model, "LINK_SECONDS", 0.125)
+    monkeypatch.setattr(cost_model, "LINK_BANDWIDTH", 4 * 2**20)
     monkeypatch.setattr(
         scaling, "resident", lambda _, v, chunks, __: nullcontext(v.to_dask(chunks))
     )
@@ -442,31 +452,35 @@ def run_scaling(monkeypatch, capsys):
             return timings_of({name: seconds.get(name) for name in computations})
 
         monkeypatch.setattr(comparison, "time_in_turn", timed)
-        assert run_command("scaling", *options, "--json") == 0
+        assert run_command("scaling", "--suite", "strong", *options, "--json") == 0
         return suites_of(capsys)
 
     return run
 
 
 def test_the_projection_matches_hand_computed_values(run_scaling):
-    mib, suites = 2**20, run_scaling({}, "--workers", "shared", "--gpus", "1,8").values()
+    mib, options = 2**20, ["--workers", "shared", "--gpus", "1,8", "--suite", "weak"]
+    suites = run_scaling({}, *options).values()
     points = {point["name"]: point for suite in suites for point in suite["summary"]["projection"]}
-    # Each worker sends its one state, of 8 bytes.
-    assert [points[f"strong, all axes, {n} workers"]["bytes_sent"] for n in (8, 64)] == [64, 512]
-    # All 8 share 2048² states. Each fetches 7 eighths of 32 MiB, and the client gets 16 MiB.
+    # Each of 8 workers sends its one state, of 8 bytes. 64 swap theirs six times, and one replies.
+    sent = [points[f"strong, all axes, {n} workers"]["bytes_sent"] for n in (8, 64)]
+    assert sent == [64, 64 * 6 * 8 + 4]
+    many = points["strong, all axes, 64 workers"]["model_seconds"]
+    assert many == pytest.approx(1.25 + 31.5 + 0.25 + 0.5 + 6 * 7.125, abs=1e-4)
+    # All 8 share 2048² states. Each sends 7 eighths of 32 MiB, and the client gets 16 MiB.
     shared = points["strong, axis 0, 8 workers"]
     assert (shared["tasks"], shared["bytes_sent"]) == (0, (7 * 32 + 16) * mib)
-    assert shared["model_seconds"] == 1 + 3.5 + 16 + 4 + 8 + 7 * 3 + 28
-    # Each worker has a 1024³ volume of its own, and finishes its part of the result.
+    assert shared["model_seconds"] == 1.25 + 3.5 + 2 + 4 + 4 + 3 * 3.125 + 7
+    # Each worker has a 2048³ volume of its own, and sends its part of the result in 8 pieces.
     weak = points["weak, axis 1, 8 workers"]
-    assert (weak["bytes_sent"], weak["model_seconds"]) == (32 * mib, 4.5 + 128 + 4 + 16)
-    assert weak["efficiency"] == pytest.approx(23 / 152.5)
+    assert (weak["bytes_sent"], weak["model_seconds"]) == (128 * mib, 1.25 + 3.5 + 16 + 32 + 4)
+    assert weak["efficiency"] == pytest.approx((1.25 + 16 + 32 + 0.5) / 56.75)
 
 
 @pytest.mark.parametrize(
     ("workers", "protocol", "verdicts"),
     [
-        ("shared", "tcp", [True]),
+        ("shared", "tcp", [True, False]),
         ("shared", "ucx", [True, False]),
         ("cpu", "tcp", [True, False]),
         ("gpu", "tcp", []),
@@ -479,9 +493,10 @@ def test_scaling_targets(run_scaling, workers, protocol, verdicts):
         for axes in times
         for count, time in zip(["1 worker", "2 workers", "8 workers"], times[axes], strict=True)
     }
-    options = ["--workers", workers, "--protocol", protocol, "--suite", "strong", "--size", "1MiB"]
+    options = ["--workers", workers, "--protocol", protocol, "--size", "1MiB"]
     suites = run_scaling(seconds, *options, "--gpus", "1,2" if workers == "gpu" else "1,2,8")
-    assert verdicts_of(suites["strong"]) == [True, *verdicts]
+    projected = [] if workers == "cpu" else [False, True]  # Eight are about twice as fast.
+    assert verdicts_of(suites["strong"]) == [True, *verdicts, *projected]
 
 
 def test_files_are_compared_and_removed(client, monkeypatch, capsys, tmp_path):

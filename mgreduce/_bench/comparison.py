@@ -18,7 +18,7 @@ import mgreduce
 from mgreduce._bench import clusters, report
 from mgreduce._bench.machine import BenchmarkError, device_name
 from mgreduce._bench.oracle import FOUR_STATISTICS, ONE_ULP, PEER_TOLERANCE, Axes, check_close
-from mgreduce._bench.report import DASK_ARRAY, OUR_GRAPH, OURS, noting, ratio
+from mgreduce._bench.report import DASK_ARRAY, OUR_GRAPH, OUR_LOOP, OURS, noting, ratio
 
 # Without it the scheduler hands back the last result, or is still clearing its graph away.
 PAUSE_SECONDS = 0.15
@@ -32,6 +32,7 @@ class Computation(NamedTuple):
     compute: Callable[[Any], Any] = mgreduce.compute  # Returns a sequence of one result.
     check: Callable[[Any, Any, float], None] = check_close
     within: Callable[[], Any] = nullcontext  # Makes a context for each call, which isn't timed.
+    calls: int = 1  # A sample is the median of so many calls, with no pause between them.
 
 
 @dataclass(frozen=True)
@@ -78,16 +79,20 @@ def seconds_in_turn(client: Client, computations: Mapping[str, Computation]) -> 
 
 
 def _time_once(computation: Computation) -> tuple[float, float]:
-    with computation.within():
-        began = time.perf_counter()
-        lazy = computation.build()
-        built = time.perf_counter()
-        [result] = computation.compute(lazy)
-        finished = time.perf_counter()
+    whole, building = [], []
+    for _ in range(computation.calls):
+        with computation.within():
+            began = time.perf_counter()
+            lazy = computation.build()
+            built = time.perf_counter()
+            [result] = computation.compute(lazy)
+            finished = time.perf_counter()
+        whole.append(finished - began)
+        building.append(built - began)
     if computation.exact is not None:
         computation.check(mgreduce.to_host(result), computation.exact, computation.tolerance)
     time.sleep(max(0.0, finished + PAUSE_SECONDS - time.perf_counter()))
-    return finished - began, built - began
+    return median(whole), median(building)
 
 
 def _work_so_far(client: Client | None) -> Any:
@@ -125,6 +130,8 @@ class Bars(NamedTuple):
     cpu: float | None = None  # The same, on the CPU.
     share: float | None = None  # Of the floor's speed.
     gb_a_second: float | None = None
+    looped: float | None = None  # As `direct`, for calls with no pause between them.
+    looped_share: float | None = None
 
 
 @dataclass
@@ -213,6 +220,9 @@ class Bench:
         judge, unit = self.sheet.judge, f"times the speed of {case.peer}"
         judge(case.name, direct, bars.direct, unit)
         judge(case.name, share, bars.share, report.OF_THE_FLOOR)
+        looped, name = seconds.get(OUR_LOOP), f"{case.name}, in a loop"
+        judge(name, ratio(seconds.get(case.peer), looped), bars.looped, unit)
+        judge(name, ratio(case.floor_seconds, looped), bars.looped_share, report.OF_THE_FLOOR)
         judge(f"{case.name}, by the graph", graph, bars.graph, unit)
         judge(case.name, ratio(bandwidths.get(OURS), 1e9), bars.gb_a_second, "GB/s")
 

@@ -23,7 +23,15 @@ from mgreduce._bench.kernels.suites import read_bandwidth
 from mgreduce._bench.machine import array_module, device_name, module_of
 from mgreduce._bench.operations import FLOX, GROUPED, Grouped, reduce_groups
 from mgreduce._bench.oracle import ONE_ULP, Axes
-from mgreduce._bench.report import DASK_ARRAY, Settings, Sheet, describe_axes, print_list, ratio
+from mgreduce._bench.report import (
+    DASK_ARRAY,
+    OUR_LOOP,
+    Settings,
+    Sheet,
+    describe_axes,
+    print_list,
+    ratio,
+)
 from mgreduce._bench.volumes import DTYPE, Volume, cube_side
 
 _CHUNK_SIDE, _CHUNKS_A_SIDE, _MONTHS = 128, 4, 12
@@ -54,21 +62,22 @@ def _sums(whole: Bars, along: Bars | None = None) -> list[Row]:
 _LEVEL = 1 / 1.15  # As fast as dask.array, within the noise.
 _512_IN_1, _512_IN_64 = Grid((1, 1, 1), 512), Grid((4, 4, 4), 128)
 _2048_IN_64, _2048_IN_512 = Grid((4, 4, 4), 512), Grid((8, 8, 8), 256)
+_WHOLE, _ALONG = Bars(share=0.8, looped_share=0.88), Bars(share=0.55, looped_share=0.6)
 RESIDENT = {
-    _512_IN_1: _sums(Bars(direct=4, graph=_LEVEL)),
+    _512_IN_1: _sums(Bars(8, _LEVEL, looped=16), Bars(6, _LEVEL, looped=12)),
     Grid((2, 2, 2), 256): _sums(Bars(graph=_LEVEL)),
     Grid((4, 4, 4), 32): _sums(Bars(cpu=15)),
-    _512_IN_64: _sums(Bars(direct=30, graph=3.5), Bars(direct=25, graph=3.5)),
-    _2048_IN_64: _sums(Bars(share=0.7, graph=3.5), Bars(share=0.35, graph=3.5)),
-    _2048_IN_512: _sums(Bars(share=0.7, graph=10), Bars(share=0.35, graph=10)),
+    _512_IN_64: _sums(Bars(55, 3.5, looped=110), Bars(45, 3.5, looped=90)),
+    _2048_IN_64: _sums(_WHOLE._replace(graph=3.5), _ALONG._replace(graph=3.5)),
+    _2048_IN_512: _sums(_WHOLE._replace(graph=10), _ALONG._replace(graph=10)),
 }
 GROWTH = dict.fromkeys(
     [_512_IN_64, Grid((10, 8, 8), 128), _2048_IN_64, Grid((16, 16, 16), 128)], _sums(Bars())
 )
 STATS = {
-    _512_IN_1: [Row("stats", bars=Bars(direct=8))],
-    _512_IN_64: [Row("stats", bars=Bars(direct=100, graph=8, cpu=1))],
-    _2048_IN_64: [Row("stats", bars=Bars(share=0.6, graph=8, cpu=1))],
+    _512_IN_1: [Row("stats", bars=Bars(direct=16, looped=32))],
+    _512_IN_64: [Row("stats", bars=Bars(direct=180, graph=8, cpu=1, looped=350))],
+    _2048_IN_64: [Row("stats", bars=Bars(share=0.75, graph=8, cpu=1, looped_share=0.82))],
 }
 MEDIANS = {
     # dask.array has no median over all axes.
@@ -81,7 +90,7 @@ GROUPS = {"histogram (256 bins)": Grouped("even bins", (0, 2**24), ("count",))} 
 }
 
 _FEW_CHUNKS, _MORE_CHUNKS = 64, 640
-_FILE_SIDE = 1024
+_FILE_SIDE, _CALLS_IN_A_LOOP = 1024, 15
 _LEAST_GROUPS_SIDE = 3  # Smaller chunks would leave a month empty.
 _FLOOR_BUFFER_BYTES = 1 << 30
 
@@ -101,7 +110,7 @@ def _compare_grids(title: str, grids: dict[Grid, list[Row]], bench: Bench) -> li
     buffer = Volume((cube_side(_FLOOR_BUFFER_BYTES, 4),) * 3, on_gpu=True)
     reading = dask.delayed(lambda: read_bandwidth(buffer[:, :, :]))()
     bandwidth = reading.compute() if settings.on_gpu else None
-    bench.begin(title)
+    bench.begin(title, [OUR_LOOP, DASK_ARRAY])
     for grid, rows in grids.items():
         if (chunks := math.prod(grid.counts)) > (settings.max_chunks or math.inf):
             continue
@@ -118,7 +127,10 @@ def _compare_grids(title: str, grids: dict[Grid, list[Row]], bench: Bench) -> li
                         array = stack.enter_context(resident(bench.client, volume, (side,) * 3))
                     build = partial(reduce_by, statistic=statistic, array=array, axes=axes)
                     repeats = comparison.affordable_repeats(chunks, axes, settings.repeats)
-                    bench.compare(case, build, volume.exact(statistic, axes), repeats * with_peer)
+                    exact = volume.exact(statistic, axes)
+                    once = Computation(partial(build, mgreduce), min(settings.repeats, 3), exact)
+                    looped = {OUR_LOOP: once._replace(calls=_CALLS_IN_A_LOOP)}
+                    bench.compare(case, build, exact, repeats * with_peer, True, ONE_ULP, **looped)
                 done.append(case)
     return done
 

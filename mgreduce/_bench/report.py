@@ -9,6 +9,7 @@ from typing import Any
 from dask.utils import format_bytes, format_time
 
 OURS, OUR_GRAPH, DASK_ARRAY = "mgreduce", "mgreduce by dask.compute", "dask.array"
+OUR_LOOP = "mgreduce in a loop"
 OF_THE_FLOOR = "% of the floor's speed"
 
 Record = dict[str, Any]  # An object of the JSON.
@@ -83,6 +84,7 @@ class Sheet:
         self.points: dict[str, Record] = defaultdict(dict)  # To plot, by case and series.
         # To plot instead: speeds by series, and then by the number of workers.
         self.curves: dict[str, dict[int, float]] = defaultdict(dict)
+        self.projected: dict[str, dict[int, float]] = defaultdict(dict)  # The same, from a model.
 
     def begin(
         self, title: str, keys: Sequence[str], plotted: Sequence[str], series: Sequence[str] = ()

@@ -88,15 +88,23 @@ def _check(files: list[Path], may_overwrite: bool) -> None:
 def _save_plot(title: str, sheets: list[Sheet], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    heights = [_MARGIN_HEIGHT + (_CURVES_HEIGHT if s.curves else len(s.points)) for s in sheets]
+    # For each row, its title and either its curves or the sheet with its points.
+    contents: list[tuple[str, Any]] = []
+    for sheet in sheets:
+        contents += [(sheet.title, sheet.curves or sheet)] if sheet.curves or sheet.points else []
+        contents += [(f"{sheet.title}: PROJECTION", sheet.projected)] if sheet.projected else []
+    labels = (
+        len(each.points) if isinstance(each, Sheet) else _CURVES_HEIGHT for _, each in contents
+    )
+    heights = [_MARGIN_HEIGHT + count for count in labels] or [_MARGIN_HEIGHT]
     figure = Figure(figsize=(12, 0.5 + _INCHES_PER_LABEL * sum(heights)), layout="constrained")
     figure.suptitle(title)
-    rows = figure.add_gridspec(len(sheets), 2, height_ratios=heights)
-    for row, sheet in enumerate(sheets):
-        if sheet.curves:
-            _draw_curves(sheet, figure.add_subplot(rows[row, 0]), figure.add_subplot(rows[row, 1]))
-        elif sheet.points:
-            _draw_points(sheet, figure.add_subplot(rows[row, :]))
+    rows = figure.add_gridspec(len(heights), 2, height_ratios=heights)
+    for row, (heading, content) in enumerate(contents):
+        if isinstance(content, Sheet):
+            _draw_points(content, figure.add_subplot(rows[row, :]))
+        else:
+            _draw_curves(heading, content, *(figure.add_subplot(rows[row, n]) for n in (0, 1)))
     for panel in figure.axes:
         panel.grid(alpha=0.3)
         if panel.get_ylabel() != "Speed-up":  # Its neighbour has the same legend.
@@ -115,12 +123,19 @@ def _draw_points(sheet: Sheet, panel: Any) -> None:
     panel.set_xlim(0, 1.05 * panel.get_xlim()[1])
 
 
-def _draw_curves(sheet: Sheet, speed_up: Any, efficiency: Any) -> None:
-    counts = sorted({count for curve in sheet.curves.values() for count in curve})
-    for label, curve in ({"ideal": {count: count for count in counts}} | sheet.curves).items():
+def _draw_curves(
+    title: str, curves: dict[str, dict[int, float]], speed_up: Any, efficiency: Any
+) -> None:
+    counts = sorted({count for curve in curves.values() for count in curve})
+    for label, curve in ({"ideal": {count: count for count in counts}} | curves).items():
         style = "k:" if label == "ideal" else "o-" if label.startswith(OURS) else "s--"
         gains = np.array([*curve.values()]) / curve[min(curve)]
         speed_up.plot([*curve], gains, style, label=label)
         efficiency.plot([*curve], 100 * gains * min(curve) / [*curve], style, label=label)
     for panel, unit in (speed_up, "Speed-up"), (efficiency, "Efficiency, %"):
-        panel.set(title=sheet.title, xlabel="Workers", ylabel=unit, xticks=counts, ylim=(0, None))
+        panel.set_xscale("log", base=2)
+        panel.set_xticks(counts, map(str, counts))
+        panel.set(title=title, xlabel="Workers", ylabel=unit)
+    speed_up.set_yscale("log", base=2)
+    speed_up.yaxis.set_major_formatter("{x:g}")
+    efficiency.set_ylim(0, None)

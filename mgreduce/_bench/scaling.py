@@ -2,33 +2,34 @@
 
 import math
 import os
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
 from itertools import product
-from typing import Any, NamedTuple
 
 import dask
-import dask.array as da
-import numpy as np
-from distributed import Client
 
 import mgreduce
-from mgreduce._api.scalar_keywords import Options
-from mgreduce._api.submit import FIRST_INPUT, prepare
 from mgreduce._backends.cuda.driver import installed_cards
-from mgreduce._bench import clusters, comparison, machine, report
+from mgreduce._bench import clusters, comparison, machine, report, round_trips
 from mgreduce._bench.clusters import resident
 from mgreduce._bench.comparison import Computation
+from mgreduce._bench.cost_model import (
+    LINK_BANDWIDTH,
+    LINK_SECONDS,
+    CostModel,
+    Load,
+    load_of,
+    measure_costs,
+    sends_pieces,
+)
 from mgreduce._bench.oracle import PEER_TOLERANCE, Axes
 from mgreduce._bench.report import DASK_ARRAY, OURS, Record, Settings, Sheet, Table, noting
-from mgreduce._bench.volumes import DTYPE, Shape, Volume, cube_side
-from mgreduce._plan.place import portions_of, traffic
+from mgreduce._bench.volumes import Shape, Volume, cube_side
 
 # Up to 8 workers finish their own part of a sum over axis 1, and all share one over axis 0.
 _AXES: tuple[Axes, ...] = (None, (1,), (0,))
 _GRID = (8, 4, 2)
-_PROJECTED_COUNTS = (8, 64)
+_PROJECTED_COUNTS = (1, 2, 4, 8, 16, 32, 64)
 # For each kind of workers: what they are, and how many of them can read at once.
 _WORKERS = {
     "gpu": ("a GPU for each worker", math.inf),
@@ -39,115 +40,50 @@ _WORKERS = {
 _GPU_SIZE, _CPU_SIZE = 32 << 30, 512 << 20
 # In strong scaling: workers, axes, and the most time that they may take as a multiple of one's.
 _BARS: dict[tuple[str, str], list[tuple[int, Axes, float]]] = {
-    ("shared", "tcp"): [(8, None, 1.25)],
+    ("shared", "tcp"): [(8, None, 1.25), (8, (0,), 2.0)],
     ("shared", "ucx"): [(8, None, 1.25), (8, (0,), 2.0)],
     **{("cpu", protocol): [(2, axes, 1 / 1.5) for axes in _AXES] for protocol in ("tcp", "ucx")},
 }
 _COLUMNS = ("name", "nbytes", "tasks", "bytes_sent", "bandwidth", "speed_up", "efficiency")
-_MANY_TASKS, _MANY_CHUNKS, _ROUNDS, _MAX_READ_BYTES = 64, 256, 5, 512 << 20  # For the probes.
-# The first plane's partials are just large enough to be merged among workers.
-_SMALL_PLANE, _LARGE_PLANE = (362, 362), (2048, 2048)
-_LEAST_SECONDS = 1e-6  # This replaces a difference that noise has made negative.
-
-
-class Load(NamedTuple):
-    """What a sum asks of a cluster."""
-
-    workers: int
-    chunks: int
-    bytes_read: int
-    bytes_to_client: int
-    bytes_between_workers: int
-    peers: int  # The most workers that merge one output chunk among themselves, or else 1.
-    tasks: int = 0
-
-
-def load_of(shape: Shape, chunk_shape: Shape, axes: Axes, workers: int) -> Load:
-    """The load of a sum whose chunks have one size, and lie as `distribute` leaves them."""
-    array = da.empty(shape, chunks=chunk_shape, dtype=DTYPE)
-    request, _ = prepare("sum", ("sum",), FIRST_INPUT, [array], axes, Options(), {})
-    holders = ((np.arange(array.npartitions) + 0.5) * workers // array.npartitions).astype(int)
-    portions = portions_of(request, array.chunks, holders.reshape(array.numblocks))
-    between_workers, to_client = traffic(request, portions)
-    peers = max(len(portion.parts) if portion.finisher == "peers" else 1 for portion in portions)
-    return Load(workers, array.npartitions, array.nbytes, to_client, between_workers, peers)
-
-
-@dataclass
-class CostModel:
-    """What a sum of resident chunks should take, given the direct route's plan for it."""
-
-    latency_seconds: float  # Of a call to one worker.
-    task_seconds: float  # Only the graph route has tasks.
-    chunk_seconds: float  # A worker checks that each chunk is still there.
-    read_bandwidth: float  # Bytes a second, of one device.
-    link_bandwidth: float  # To the client.
-    worker_seconds: float = 0  # The client writes to each further worker, and reads its reply.
-    peer_seconds: float = 0  # A worker fetches from each further peer, and serves it.
-    peer_byte_seconds: float = 0  # For each byte that one worker fetches.
-
-    def seconds(self, load: Load, devices: float) -> float:
-        """At most `devices` workers read at once. All fetch at once, and the client in turn."""
-        return (
-            self.latency_seconds
-            + (load.workers - 1) * self.worker_seconds
-            + load.tasks * self.task_seconds
-            + load.chunks * self.chunk_seconds
-            + load.bytes_read / (min(devices, load.workers) * self.read_bandwidth)
-            + load.bytes_to_client / self.link_bandwidth
-            + (load.peers - 1) * self.peer_seconds
-            + load.bytes_between_workers / load.workers * self.peer_byte_seconds
-        )
-
-
-def measure_costs(client: Client, settings: Settings) -> CostModel:
-    """Times small probes. Each gives one cost: the time that the costs so far don't explain."""
-
-    def time(build: Callable[[], Any], rounds: int) -> float:
-        return comparison.seconds_in_turn(client, {"probe": Computation(build, rounds)})["probe"]
-
-    def unexplained(shape: Shape, axes: Axes, workers: int) -> tuple[float, Load]:
-        volume, chunk_shape = Volume(shape, settings.on_gpu), (1, *shape[1:])
-        place = mgreduce.distribute if workers > 1 else da.Array.persist
-        with resident(client, volume, chunk_shape, place) as array:
-            seconds = time(partial(mgreduce.sum, array, axes), _ROUNDS)
-        load, devices = load_of(shape, chunk_shape, axes, workers), _WORKERS[settings.workers][1]
-        return max(seconds - model.seconds(load, devices), _LEAST_SECONDS), load
-
-    def read_bandwidth(volume: Volume) -> float:
-        summing = machine.Call(partial(mgreduce.sum, volume[:, :, :]), mgreduce.to_host)
-        return volume.nbytes / machine.warm_seconds(summing)
-
-    count = len(client.nthreads())
-    read = Volume((cube_side(min(settings.size, _MAX_READ_BYTES)),) * 3, settings.on_gpu)
-    few, many = (time(partial(comparison.empty_tasks, tasks), 1) for tasks in (1, _MANY_TASKS))
-    task_seconds = max(many - few, 0) / (_MANY_TASKS - 1)
-    model = CostModel(0, task_seconds, 0, client.submit(read_bandwidth, read).result(), math.inf)
-    model.latency_seconds = unexplained((1, 8, 8), None, 1)[0]
-    if count > 1:
-        model.worker_seconds = unexplained((count, 8, 8), None, count)[0] / (count - 1)
-    model.chunk_seconds = unexplained((_MANY_CHUNKS, 8, 8), None, count)[0] / _MANY_CHUNKS
-    seconds, load = unexplained((1, *_LARGE_PLANE), (0,), 1)
-    model.link_bandwidth = load.bytes_to_client / seconds
-    if count > 1:
-        model.peer_seconds = unexplained((count, *_SMALL_PLANE), (0,), count)[0] / (count - 1)
-        seconds, load = unexplained((count, *_LARGE_PLANE), (0,), count)
-        model.peer_byte_seconds = seconds * count / load.bytes_between_workers
-    return model
+# In the projection for GPUs: the least speed-up, as bytes a second over those of one GPU.
+_PROJECTED_BARS: dict[tuple[str, Axes, int], float] = {
+    ("strong", None, 8): 4.5,
+    ("strong", (0,), 8): 1.0,
+    ("weak", None, 8): 0.9 * 8,
+    ("weak", None, 64): 0.75 * 64,
+}
 
 
 def run(settings: Settings, sheets: dict[str, Sheet]) -> str:
-    device = f"{machine.device_name(settings.on_gpu)} ({_WORKERS[settings.workers][0]})"
+    kind, devices = _WORKERS[settings.workers]
+    device = f"{machine.device_name(settings.on_gpu)} ({kind})"
     _settle_sizes(settings)
     keys = [*_COLUMNS, "seconds", "model_seconds", "model_error", "dask_array_seconds"]
     table = Table(f"Scaling on {device}, over {settings.protocol.upper()}", keys)
     models, errors = dict[int, CostModel](), dict[str, str]()
+    sums = {suite: sheet for suite, sheet in sheets.items() if suite != "calls"}
     for count in settings.gpus:
         with noting(errors, f"{count} worker(s)"), clusters.connect(settings, count) as client:
-            models[count] = measure_costs(client, settings)
+            if sums:
+                models[count] = measure_costs(client, settings, devices)
             for suite, sheet in sheets.items():
                 with noting(sheet.failures, f"{suite}, {count} worker(s)"):
-                    _measure(comparison.Bench(sheet, client, settings), table, suite, count, models)
+                    if suite in sums:
+                        bench = comparison.Bench(sheet, client, settings)
+                        _measure(bench, table, suite, count, models)
+                    else:
+                        round_trips.measure(client, settings, sheet, count)
+    for suite, sheet in sheets.items():
+        sheet.failures |= {f"{suite}, {name}": error for name, error in errors.items()}
+    if "calls" in sheets:
+        round_trips.sum_up(settings, sheets["calls"])
+    if sums:
+        _sum_up(settings, sums, models)
+        _project(settings, sums, models)
+    return device
+
+
+def _sum_up(settings: Settings, sheets: dict[str, Sheet], models: dict[int, CostModel]) -> None:
     table = Table("The model's inputs", ["worker_count", *CostModel.__annotations__])
     inputs = [{"worker_count": count, **asdict(model)} for count, model in models.items()]
     for row in inputs:
@@ -155,7 +91,6 @@ def run(settings: Settings, sheets: dict[str, Sheet]) -> str:
     for suite, sheet in sheets.items():
         sheet.title = f"{suite.capitalize()} scaling"
         sheet.summary = {"models": inputs, "projection": []}
-        sheet.failures |= {f"{suite}, {name}": error for name, error in errors.items()}
         sheet.cases.sort(key=lambda case: case["axes"] or ())
         sheet.target("Every value right", f"{len(sheet.failures)} failed", not sheet.failures)
         seconds = {case["name"]: case["seconds"] for case in sheet.cases}
@@ -163,8 +98,6 @@ def run(settings: Settings, sheets: dict[str, Sheet]) -> str:
             one, many = (_name("strong", axes, workers) for workers in (1, count))
             if slowdown := report.ratio(seconds.get(many), seconds.get(one)):
                 sheet.judge(many, slowdown, most, "times as long as one", at_most=True)
-    _project(settings, sheets, models)
-    return device
 
 
 def _settle_sizes(settings: Settings) -> None:
@@ -183,11 +116,10 @@ def _settle_sizes(settings: Settings) -> None:
         settings.size, settings.weak_size = min(_GPU_SIZE, room), min(_GPU_SIZE, room // sharing)
 
 
-def _geometry(settings: Settings, suite: str, count: int) -> tuple[Shape, Shape]:
-    """The volume's shape on `count` workers, and the shape of its chunks."""
-    weak = suite == "weak"
-    side = cube_side(settings.weak_size if weak else settings.size, max(_GRID))
-    return (side * count if weak else side, side, side), tuple(side // n for n in _GRID)
+def _geometry(size: int, count: int) -> tuple[Shape, Shape]:
+    """The shape of `count` cubes of about `size` bytes each, and the shape of their chunks."""
+    side = cube_side(size, max(_GRID))
+    return (side * count, side, side), tuple(side // n for n in _GRID)
 
 
 def _name(suite: str, axes: Axes, count: int) -> str:
@@ -209,7 +141,8 @@ def _measure(
     bench: comparison.Bench, table: Table, suite: str, count: int, models: dict[int, CostModel]
 ) -> None:
     settings, sheet, ours, theirs = bench.settings, bench.sheet, {}, {}
-    shape, chunk_shape = _geometry(settings, suite, count)
+    cubes = (settings.weak_size, count) if suite == "weak" else (settings.size, 1)
+    shape, chunk_shape = _geometry(*cubes)
     volume, names = Volume(shape, settings.on_gpu), {_name(suite, a, count): a for a in _AXES}
     with resident(bench.client, volume, chunk_shape, mgreduce.distribute) as array:
         for name, axes in names.items():
@@ -222,7 +155,8 @@ def _measure(
         peer_timings = comparison.time_in_turn(bench.client, theirs, {})
     for name, timed in timings.items():
         axes, peer = names[name], peer_timings[name].seconds if name in peer_timings else None
-        load = load_of(shape, chunk_shape, axes, count)._replace(tasks=timed.tasks)
+        load = load_of(shape, chunk_shape, axes, count, sends_pieces(settings))
+        load = load._replace(tasks=timed.tasks)
         modelled = models[count].seconds(load, _WORKERS[settings.workers][1])
         point: Record = {"name": name, "axes": axes, **asdict(timed), "dask_array_seconds": peer}
         point |= {"model_seconds": modelled, "model_error": modelled / timed.seconds - 1}
@@ -239,13 +173,17 @@ def _project(settings: Settings, sheets: dict[str, Sheet], models: dict[int, Cos
     table = Table(title, [*_COLUMNS, "model_seconds"])
     if max(models, default=1) == 1:
         return report.print_list(["None: it takes several workers to tell what each one costs."])
-    measured = max(settings.gpus) if settings.workers == "gpu" else min(settings.gpus)
-    counts = [min(settings.gpus), *(count for count in _PROJECTED_COUNTS if count > measured)]
+    model, counts = models[max(models)].over_links(), _PROJECTED_COUNTS
     for (suite, sheet), axes, count in product(sheets.items(), _AXES, counts):
-        load = load_of(*_geometry(settings, suite, count), axes, count)
-        seconds = models[max(models)].seconds(load, devices=count)
-        point: Record = {"name": _name(suite, axes, count), "axes": axes, "model_seconds": seconds}
+        geometry = _geometry(settings.size, count if suite == "weak" else 1)
+        load = load_of(*geometry, axes, count, sends_pieces(settings))
+        seconds, name = model.seconds(load, devices=count), _name(suite, axes, count)
+        point: Record = {"name": name, "axes": axes, "model_seconds": seconds}
         point["bytes_sent"] = load.bytes_to_client + load.bytes_between_workers
         _add_point(sheet.summary["projection"], point, load, seconds)
         table.add(point)
-    report.print_list(["The costs are the largest cluster's, with its links within one machine."])
+        sheet.projected[f"{OURS}, {report.describe_axes(axes)}"][count] = point["bandwidth"]
+        bar = _PROJECTED_BARS.get((suite, axes, count)) if settings.on_gpu else None
+        sheet.judge(f"Projected: {name}", point["speed_up"], bar, "times the speed of one")
+    link = f"{LINK_SECONDS * 1e6:g} µs and {LINK_BANDWIDTH / 1e9:g} GB/s"
+    report.print_list([f"The costs are the largest cluster's, with links of {link}."])

@@ -132,7 +132,8 @@ def _measure(bench: Bench, title: str, name: str, setting: Setting, host: Any, h
     notes += [f"{way} FAILED {error:.200}" for way, error in errors.items()]
     notes += [f"left to Dask: {operation}" for operation in left]
     bench.sheet.add(row, seconds=seconds, notes="; ".join(notes))
-    if OURS in errors:
+    # What is left to Dask fails where Dask does, as xarray's `rolling` does on a GPU.
+    if OURS in errors and (script.in_mean or DASK not in errors):
         bench.sheet.failures[title] = errors[OURS]
     return row
 

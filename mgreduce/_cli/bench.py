@@ -20,7 +20,7 @@ SUITES = {
         *("resident", "growth", "file", "stats", "pipelines", "chains", "groups", "quantiles"),
         "scripts",
     ),
-    "scaling": ("strong", "weak"),
+    "scaling": ("strong", "weak", "calls"),
     "files": ("speed", "memory", "decoding", "command", "snapshots"),
 }
 _FORMATS = ("zarr", "hdf5", "tiff", "npy")
@@ -116,7 +116,7 @@ def _register_scaling(benchmarks: _Subparsers) -> None:
         "scaling",
         help="strong and weak scaling over GPUs, beside a cost model",
         description="Time a sum of resident chunks on a cluster of each size, beside dask.array, "
-        f"a cost model and its projection. {_VERDICTS}",
+        f"a cost model and its projection, and a call that has nothing to read. {_VERDICTS}",
     )
     parser.add_argument(
         "--gpus",
