@@ -49,7 +49,8 @@ _WORST_BAR = 0.9
 _DAYS, _CHUNK_DAYS, _CHUNKS_A_SIDE, _ORACLE_CHUNKS = 3650, 60, 4, 16
 _TOLERANCE = 1e-5  # A script rounds to float32 at each of up to some dozens of steps.
 _SECONDS_TO_REPEAT, _SECONDS_TO_RESTART = 1.0, 6.0
-_on_threads = partial(dask.config.set, scheduler="threads")
+# While a client is open, Dask would rechunk from worker to worker, even on threads.
+_on_threads = partial(dask.config.set, {"scheduler": "threads", "array.rechunk.method": "tasks"})
 
 
 def run(settings: Settings, sheet: Sheet) -> None:
