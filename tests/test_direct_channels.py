@@ -371,11 +371,10 @@ class TestRepeats:
 
 
 @pytest.mark.parametrize("on_the_loop", [False, True])
-def test_gpu_arrays_travel_in_stretches(client, emulated, monkeypatch, on_the_loop):
+def test_large_gpu_arrays_by_either_kind_of_channel(client, emulated, monkeypatch, on_the_loop):
     monkeypatch.setattr("mgreduce._compat.workers.is_cuda_worker", lambda worker: True)
     monkeypatch.setattr(peers, "is_cuda_worker", lambda worker: True)
     monkeypatch.setattr(moving, "_LEAST_BULK_BYTES", 64)
-    monkeypatch.setattr(moving, "_STRETCH_BYTES", 104)
     if on_the_loop:
         monkeypatch.setattr(opening, "can_take_socket", lambda comm: False)
     prepared()

@@ -18,7 +18,6 @@ from clusters import (
     PATIENCE,
     VOLUME,
     added_tasks,
-    channel_threads,
     connected,
     directly,
     holders,
@@ -406,21 +405,17 @@ def test_only_running_out_of_memory_is_left_to_the_graph(client, monkeypatch):
     assert_nothing_is_held(client)
 
 
-def test_an_error_in_the_middle_of_a_large_reply(client, monkeypatch):
+def test_an_error_while_a_reply_is_made_ready(client, monkeypatch):
     """A GPU reports a kernel's fault only when the copy of its result is waited for."""
 
     def fail():
         raise LookupError("a fault")
 
-    def for_sending(*arguments):
-        return real(*arguments)._replace(stretches=[fail])
-
-    x, real, printed = mgreduce.distribute(lazy(chunks=(4, -1, -1))), moving.for_sending, []
-    monkeypatch.setattr(moving, "_LEAST_BULK_BYTES", 0)
-    monkeypatch.setattr(moving, "for_sending", for_sending)
-    monkeypatch.setattr(threading, "excepthook", lambda hook: printed.append(hook.exc_type))
-    np.testing.assert_array_equal(mgreduce.sum(x, 1).compute(), VOLUME.sum(1))
-    until(lambda: LookupError in printed and not channel_threads())
+    x = prepared()
+    with monkeypatch.context() as patches, pytest.raises(LookupError, match="a fault"):
+        patches.setattr(moving, "for_sending", lambda *_: fail)
+        mgreduce.sum(x, 1).compute()
+    assert_direct(x)
 
 
 @STEPS

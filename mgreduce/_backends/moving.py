@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from mgreduce._core.request import Array, Shape
 
 # Below this, a plain copy to the host is as quick as any.
 _LEAST_BULK_BYTES = 64 << 10
-_STRETCH_BYTES = 1 << 20
 
 
 def is_on_gpu(array: object) -> bool:
@@ -113,45 +112,30 @@ def is_bulk(array: Array) -> bool:
     return array.nbytes >= _LEAST_BULK_BYTES
 
 
-class Leaving(NamedTuple):
-    """An array on its way to where a connection can read it."""
+def for_sending(array: Array, may_stay_on_gpu: bool) -> Callable[[], Array]:
+    """A function that gives the array once a connection can read it.
 
-    shape: Shape
-    dtype: np.dtype
-    nbytes: int
-    # Each gives the next stretch of its elements, and waits only for the work queued before that.
-    stretches: Sequence[Callable[[], Array]]
-
-
-def for_sending(array: Array, may_stay_on_gpu: bool = False) -> Leaving:
-    """A large array comes off a GPU in stretches, so that one is sent while the next is copied."""
-    described = array.shape, array.dtype, array.nbytes
-    if not is_on_gpu(array) or not is_bulk(array):
-        return Leaving(*described, [partial(to_host, array)])
-    with (gpu := runtime.gpu_of(array)).current():
-        if not may_stay_on_gpu:
-            return Leaving(*described, [*map(gpu.download_later, _stretches(array))])
-        wait = gpu.mark()
-    return Leaving(*described, [lambda: wait() or array])
-
-
-def fill_from_host(target: Array, fill: Callable[[np.ndarray], None]) -> object:
-    """Fills a dense GPU array, each stretch of which is copied while `fill` gives the next.
-
-    Dropping what it returns waits for the copies.
+    For a large one it waits only for the work that is queued so far.
     """
+    if not is_on_gpu(array) or not is_bulk(array):
+        return partial(to_host, array)
+    if not may_stay_on_gpu:
+        return to_host_later(array)
+    with (gpu := runtime.gpu_of(array)).current():
+        wait = gpu.mark()
+    return lambda: wait() or array
+
+
+def fill_from_host(target: Array, fill: Callable[[np.ndarray], None]) -> None:
+    """Has `fill` write a dense GPU array's values to pinned memory, and queues their copy."""
     with (gpu := runtime.gpu_of(target)).current():
-        hosts = []
-        for stretch in _stretches(target):
-            hosts.append(gpu.pinned(stretch.shape, stretch.dtype))
-            fill(hosts[-1])
-            gpu.write_later(stretch, hosts[-1])
-        return hosts
+        fill(host := gpu.pinned(target.shape, target.dtype))
+        gpu.write_later(target, host)
 
 
-def _stretches(array: Array) -> list[Array]:
-    flat, step = array.reshape(-1), _STRETCH_BYTES // array.itemsize
-    return [flat[start : start + step] for start in range(0, len(flat), step)]
+def for_another_thread(array: Array) -> Array:
+    """`array`, once any other thread's work on it would come after this thread's."""
+    return finished(array) if is_on_gpu(array) and runtime.gpu_of(array).has_own_stream() else array
 
 
 def stack(arrays: Sequence[Array], axis: int) -> Array:

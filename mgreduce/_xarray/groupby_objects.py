@@ -13,6 +13,7 @@ from xarray.core.resample import Resample
 
 from mgreduce._accelerate.takeover import Declined, require_plain
 from mgreduce._api.compute import to_host
+from mgreduce._backends import moving
 from mgreduce._backends.moving import is_on_gpu
 from mgreduce._compat.graphs import meta_of
 from mgreduce._xarray.groupers import Key, key_from
@@ -35,8 +36,11 @@ def with_values(data: Any, values: dict[Hashable, Any]) -> Any:
 
 def unread(data: Any) -> dict[Hashable, Any]:
     """A Dask array for each variable that is still in its file, and that `.data` would read."""
-    unchunked = {name: each for name, each in variables_of(data).items() if each.chunks is None}
-    return {name: each.chunk(-1).data for name, each in unchunked.items() if not each._in_memory}
+    return {
+        name: each.chunk(-1).data
+        for name, each in variables_of(data).items()
+        if each.chunks is None and not (each._in_memory or moving.is_on_gpu(each._data))
+    }
 
 
 def data_and_keys(groups: Any) -> tuple[Any, list[Key]]:

@@ -230,6 +230,9 @@ class Gpu:
     def write_later(self, target, pinned):
         self.write(target, pinned)
 
+    def has_own_stream(self):
+        return False
+
     def download_later(self, array):
         return self.download(array).copy
 

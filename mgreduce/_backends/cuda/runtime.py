@@ -5,8 +5,9 @@ from __future__ import annotations
 import sys
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache, cached_property
 from math import prod
 from typing import Any
@@ -117,6 +118,7 @@ class Gpu:
         self._architecture = 10 * attribute(_CAPABILITY_MAJOR) + attribute(_CAPABILITY_MINOR)
         self._kernels: dict[str, Kernel] = {}
         self._of_thread = threading.local()
+        self._being_read: deque[tuple[Any, np.ndarray]] = deque()
 
     @cached_property
     def memory(self) -> int:
@@ -190,9 +192,21 @@ class Gpu:
         target.set(host)
 
     def write_later(self, target: Array, pinned: np.ndarray) -> None:
-        """From pinned memory a copy is only queued. Freeing that memory waits for it."""
+        """From pinned memory a copy is only queued, so that memory is kept until it is done.
+
+        Waiting here could take milliseconds, while another process has its turn on the GPU.
+        """
         target.set(pinned)
-        weakref.finalize(pinned, self.mark())
+        (copied := self._cupy.cuda.Event(disable_timing=True)).record()
+        self._being_read.append((copied, pinned))
+        with suppress(IndexError):  # Other threads may take some meanwhile.
+            while (oldest := self._being_read.popleft())[0].done:
+                pass
+            self._being_read.appendleft(oldest)
+
+    def has_own_stream(self) -> bool:
+        """Whether this thread's stream is another than the default one, which threads share."""
+        return bool(self._cupy.cuda.get_current_stream().ptr)
 
     def synchronize(self) -> None:
         self._cupy.cuda.get_current_stream().synchronize()

@@ -5,10 +5,12 @@ time. A broken connection raises `OSError`. After any failure the channel can on
 """
 
 import asyncio
+import os
 import pickle
 import selectors
 import socket
 import ssl
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,13 +22,14 @@ from distributed.comm import Comm, CommClosedError
 from distributed.protocol import to_serialize
 
 from mgreduce._backends import moving
-from mgreduce._backends.moving import Leaving
 from mgreduce._compat.comms import over_ucx, take_socket
 from mgreduce._core.request import Array, Shape
 
 # How often a thread that is blocked in a call looks whether it still has reason to wait.
 WATCH_SECONDS = 0.1
 _LENGTH_BYTES, _BUFFER_BYTES = 8, 128 << 10
+_SPIN_SECONDS = 1e-3
+_let_others_run = getattr(os, "sched_yield", int)
 _EVENTS = selectors.EVENT_READ, selectors.EVENT_WRITE
 # Unlike epoll, poll needs no system call to set up, and no descriptor of its own.
 Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
@@ -36,22 +39,33 @@ class Packed(NamedTuple):
     """A message that is ready to go down any number of channels."""
 
     pickled: bytes
-    bulk: Sequence[Leaving]
+    bulk: Sequence[Array]
 
 
-def pack(message: Any, arrays: Iterable[Leaving] = ()) -> Packed:
-    """Arrays may stay on a GPU only for a channel that `carries_gpu_arrays`."""
+def pack(message: Any, arrays: Iterable[Array] = ()) -> Packed:
+    """Arrays on a GPU must be finished, and are only for a channel that `carries_gpu_arrays`."""
     forms, bulk = [], []
     for array in arrays:
         if is_bulk := moving.is_bulk(array):
             bulk.append(array)
-        content = None if is_bulk else array.stretches[0]().tobytes()
-        forms.append((array.shape, array.dtype.str, content))
+        forms.append((array.shape, array.dtype.str, None if is_bulk else array.tobytes()))
     return Packed(pickle.dumps((message, forms)), bulk)
+
+
+def ready_soon(selector: selectors.BaseSelector, seconds: float | None) -> list[Any]:
+    """As `selector.select`, but it looks again and again at first, and only then sleeps.
+
+    A core that has slept is slow for a while, which added a quarter to a short call on an H100.
+    """
+    end = time.perf_counter() + _SPIN_SECONDS
+    while not (events := selector.select(0)) and time.perf_counter() < end:
+        _let_others_run()
+    return events or selector.select(seconds)
 
 
 class Channel(ABC):
     carries_gpu_arrays = False
+    spins = True  # Whether it waits with `ready_soon`.
 
     def __init__(self, comm: Comm, signal: socket.socket, after: Callable[[], Any]) -> None:
         """Make it on the event loop. `signal` turns readable when something has arrived.
@@ -67,7 +81,7 @@ class Channel(ABC):
             selector.register(self._descriptor, event)
         self._forms: deque[tuple[Shape, str, bytes | None]] = deque()
 
-    def send(self, message: Any, arrays: Iterable[Leaving] = ()) -> None:
+    def send(self, message: Any, arrays: Iterable[Array] = ()) -> None:
         self.write(pack(message, arrays))
 
     def receive(self) -> Any:
@@ -123,7 +137,9 @@ class Channel(ABC):
         self._after()
 
     def _wait(self, event: int = selectors.EVENT_READ) -> None:
-        if not self._selectors[event].select(WATCH_SECONDS if self.watch else None) and self.watch:
+        selector, seconds = self._selectors[event], WATCH_SECONDS if self.watch else None
+        is_ready = ready_soon(selector, seconds) if self.spins else selector.select(seconds)
+        if self.watch and not is_ready:
             self.watch()
 
 
@@ -152,17 +168,11 @@ class SocketChannel(Channel):
         )
         self._buffer = memoryview(bytearray(_BUFFER_BYTES))
         self._ahead = self._buffer[:0]
-        self._landing: object = None  # kept, so that nobody waits for its copy to the GPU
 
     def write(self, packed: Packed) -> None:
         self._drain(memoryview(len(packed.pickled).to_bytes(_LENGTH_BYTES) + packed.pickled))
-        try:
-            for array in packed.bulk:
-                for stretch in array.stretches:
-                    self._drain(_bytes_of(stretch()))
-        except Exception:  # The other end would take the next message for the rest of the array.
-            self.close()
-            raise
+        for array in packed.bulk:
+            self._drain(_bytes_of(array))
 
     def has_read_ahead(self) -> bool:
         sock = self._socket
@@ -181,7 +191,7 @@ class SocketChannel(Channel):
     def _read_bulk(self, shape: Shape, dtype: np.dtype, on_gpu: bool, into: Array) -> Array:
         into = moving.empty(shape, dtype, on_gpu) if into is None else into
         if moving.is_on_gpu(into):
-            self._landing = moving.fill_from_host(into, lambda host: self._fill(_bytes_of(host)))
+            moving.fill_from_host(into, lambda host: self._fill(_bytes_of(host)))
         else:
             self._fill(_bytes_of(into))
         return into
@@ -229,6 +239,8 @@ class SocketChannel(Channel):
 class LoopChannel(Channel):
     """Leaves the connection on its event loop, for UCX and all else that has no known socket."""
 
+    spins = False  # That would keep the interpreter from the event loop.
+
     def __init__(self, comm: Comm, after: Callable[[], Any], carries_gpu_arrays: bool) -> None:
         self._bell, self._ringer = socket.socketpair()  # a byte for each message that has arrived
         self._bell.setblocking(False)
@@ -236,15 +248,14 @@ class LoopChannel(Channel):
         super().__init__(comm, self._bell, after)
         self.carries_gpu_arrays = carries_gpu_arrays
         self._arrived: deque[Any] = deque()  # each pickle, and then its large arrays as bytes
-        self._leaving: asyncio.Queue[tuple[bytes, list[Array]]] = asyncio.Queue()
+        self._leaving: asyncio.Queue[Packed] = asyncio.Queue()
         self._pumps = [*map(asyncio.ensure_future, (self._pump_in(), self._pump_out()))]
         for pump in self._pumps:
             pump.add_done_callback(self._stop)
 
     def write(self, packed: Packed) -> None:
-        message = packed.pickled, [*map(_whole, packed.bulk)]
         try:
-            self._loop.call_soon_threadsafe(self._leaving.put_nowait, message)
+            self._loop.call_soon_threadsafe(self._leaving.put_nowait, packed)
         except RuntimeError as error:
             raise CommClosedError("the event loop has stopped") from error
 
@@ -309,11 +320,6 @@ class LoopChannel(Channel):
 
 def _bytes_of(array: np.ndarray) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-
-
-def _whole(array: Leaving) -> Array:
-    first, *others = (stretch() for stretch in array.stretches)
-    return np.concatenate([first, *others]) if others else first
 
 
 def _assigned(target: Array, values: Array) -> Array:

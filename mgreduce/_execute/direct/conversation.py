@@ -9,12 +9,20 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 from distributed import Client
 from distributed.core import clean_exception
 
-from mgreduce._execute.direct.channel import WATCH_SECONDS, Channel, Packed, Selector, SocketChannel
+from mgreduce._execute.direct.channel import (
+    WATCH_SECONDS,
+    Channel,
+    Packed,
+    Selector,
+    SocketChannel,
+    ready_soon,
+)
 from mgreduce._execute.direct.contacts import contacts_of
 from mgreduce._execute.direct.messages import RELEASE, Reply
 from mgreduce._plan.place import Obstacle
@@ -99,8 +107,9 @@ class Conversation:
         selector, channels = Selector(), self._channels
         for address in waiting if len(waiting) > 1 else ():
             selector.register(channels[address].fileno(), selectors.EVENT_READ, address)
+        select = partial(ready_soon, selector) if self.uses_sockets else selector.select
         while len(waiting) > 1:
-            if not (events := selector.select(WATCH_SECONDS)):
+            if not (events := select(WATCH_SECONDS)):
                 self._watch()
             for key, _ in events:
                 yield key.data

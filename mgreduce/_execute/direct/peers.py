@@ -57,12 +57,13 @@ class Peers:
     def collect(self, channel: Channel) -> None:
         """Receives a peer's parcels until it hangs up."""
         inbox, sender, has_gpu = _Inbox(SimpleQueue), "", is_cuda_worker(self.worker)
+        channel.spins = False  # That would keep the interpreter from the turn's thread.
         try:
             while True:
                 turn, sender, labels, on_gpu = channel.receive()
                 inbox = self.inbox(turn)
                 try:
-                    arrays = [*map(moving.finished, channel.arrays(on_gpu and has_gpu))]
+                    arrays = [*map(moving.for_another_thread, channel.arrays(on_gpu and has_gpu))]
                 except Exception:  # The turn may not have begun, and its inbox would be lost.
                     self.fail(turn)
                     raise
@@ -103,7 +104,7 @@ class Exchanges:
             channel = self._channel_to(members[rank])
             leaving = [moving.for_sending(array, channel.carries_gpu_arrays) for array in arrays]
             note = self._turn, self._address, labels, any(map(moving.is_on_gpu, arrays))
-            channel.send(note, leaving)
+            channel.send(note, [ready() for ready in leaving])
             self._peers.worker.transfer_outgoing_bytes_total += sum(a.nbytes for a in arrays)
         return [self._parcel_from(members[rank]) for rank in parcels]
 

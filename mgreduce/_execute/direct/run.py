@@ -167,7 +167,7 @@ class _DirectCall:
             messages[address] = pack(tuple(turn._replace(given=[*boxes])), map(self._given, boxes))
         conversation.take_turn(messages, is_last, pickled, take_in)
 
-    def _given(self, box: Box) -> moving.Leaving:
+    def _given(self, box: Box) -> Array:
         number, start, shape = box
         whole: Array = np.asarray(moving.to_host(self._values[self._names[number]]))
-        return moving.for_sending(whole[box_at(start, shape)])
+        return whole[box_at(start, shape)]

@@ -5,7 +5,7 @@ import pickle
 import threading
 import traceback
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -95,8 +95,7 @@ class _Service:
                 _Run(self._worker, channel, program, held, exchanges).carry_out(jobs, turn.numbers)
                 return
             except Exception as error:
-                if (failure := _failure(error)).error and not channel.is_open:
-                    raise  # The client can't be told, so the worker prints it.
+                failure = _failure(error)
                 traceback.clear_frames(error.__traceback__)  # or a cycle could keep chunks alive
             held.clear()
             channel.send(tuple(failure))
@@ -128,8 +127,8 @@ class _Run:
         self._held = held
         self._peers: Exchanges = peers
         self._stays_on_gpu = program.takes_gpu and channel.carries_gpu_arrays
-        # What the client has yet to get: each slot's arrays.
-        self._unsent: list[tuple[Slot, list[moving.Leaving]]] = []
+        # What the client has yet to get: a slot, its bytes, and functions that wait for its arrays.
+        self._unsent: list[tuple[Slot, int, list[Callable[[], Array]]]] = []
 
     def carry_out(self, jobs: Mapping[str, KeptJob], numbers: Mapping[int, bytes]) -> None:
         steps = self._program.steps
@@ -198,8 +197,9 @@ class _Run:
             self._queue(order.slot, [outputs[number] for number in order.sent], self._stays_on_gpu)
 
     def _queue(self, slot: Slot, arrays: list[Array], may_stay_on_gpu: bool) -> None:
-        self._worker.transfer_outgoing_bytes_total += sum(array.nbytes for array in arrays)
-        self._unsent.append((slot, [moving.for_sending(each, may_stay_on_gpu) for each in arrays]))
+        size = sum(array.nbytes for array in arrays)
+        self._worker.transfer_outgoing_bytes_total += size
+        self._unsent.append((slot, size, [moving.for_sending(a, may_stay_on_gpu) for a in arrays]))
 
     def _send(self, folded: Sequence[tuple[int, bytes]] | None) -> None:
         """Sends each large piece as soon as it is made, while the GPU goes on with the next.
@@ -208,7 +208,7 @@ class _Run:
         """
         unsent, size, count = self._unsent, 0, 0
         while count < len(unsent) - (folded is not None):
-            size, count = size + sum(array.nbytes for array in unsent[count][1]), count + 1
+            size, count = size + unsent[count][1], count + 1
             if size >= _REPLY_BYTES:
                 self._reply(count, None)
                 size = count = 0
@@ -217,8 +217,8 @@ class _Run:
 
     def _reply(self, count: int, folded: Sequence[tuple[int, bytes]] | None) -> None:
         pieces, self._unsent[:count] = self._unsent[:count], []
-        arrays = [array for _, some in pieces for array in some]
-        self._channel.send(tuple(Reply([slot for slot, _ in pieces], folded)), arrays)
+        arrays = [ready() for *_, waits in pieces for ready in waits]
+        self._channel.send(tuple(Reply([slot for slot, *_ in pieces], folded)), arrays)
 
 
 def _failure(error: Exception) -> Reply:
