@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,13 +107,22 @@ class Request:
     def __hash__(self) -> int:
         return self._hash
 
-    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        # Leaves the cached values behind: a hash means nothing in another process.
-        return Request, tuple(getattr(self, name) for name in self.__dataclass_fields__)
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Leaves the cached values behind: a hash means nothing in another process. The tasks of a
+        # stage share one request on their worker, unless it has groups, which may be large.
+        return (Request, self._fields) if self.groups else (_unpickled, (self._pickled,))
+
+    @property
+    def _fields(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, name) for name in self.__dataclass_fields__)
+
+    @cached_property
+    def _pickled(self) -> bytes:
+        return pickle.dumps(self._fields)
 
     @cached_property
     def _hash(self) -> int:
-        return hash(self.__reduce__()[1])
+        return hash(self._fields)
 
     @cached_property
     def token(self) -> str:
@@ -264,3 +274,8 @@ def _misdeclared(stored: np.dtype, declared: np.dtype) -> str:
         f"A chunk has dtype {stored}, which doesn't fit the {declared} that its Dask array "
         "declares. Declare the dtype that the chunks really have, for instance with .astype()."
     )
+
+
+@lru_cache(maxsize=256)
+def _unpickled(fields: bytes) -> Request:
+    return Request(*pickle.loads(fields))
