@@ -205,5 +205,7 @@ def _in_a_process(launcher: list[str], name: str, files: Path) -> Any:
     output = files.with_name("result.pickle")
     output.unlink(missing_ok=True)
     cache = str(files.with_name(f"cache of {name}"))
-    machine.run_python(*launcher, scripts.__file__, name, files, output, MGREDUCE_CACHE_DIR=cache)
+    # pip has written Dask's bytecode, and a checkout of ours gets its own only when it runs.
+    variables = {"MGREDUCE_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": ""}
+    machine.run_python(*launcher, scripts.__file__, name, files, output, **variables)
     return pickle.loads(output.read_bytes())
