@@ -56,7 +56,8 @@ def by_label(
     nodes = {number: flat(slab)[:, None] for number, slab in nodes.items()}
     indices = None if indices is None else flat(np.broadcast_to(indices[:, None], model.shape))
     for found, states in _by_key(request, keys, nodes, indices):
-        yield Found(*np.divmod(found, breadth), states)
+        groups, columns = np.divmod(found, breadth)
+        yield Found(groups, columns, states)
 
 
 def _counted_by_sorting(request: Request, nodes: dict[int, np.ndarray]) -> np.ndarray | None:

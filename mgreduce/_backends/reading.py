@@ -189,6 +189,6 @@ def on_threads(chunk: Unread, threads: int) -> np.ndarray:
         return chunk.read()
     outer_first = list(order)[::-1]
     out = np.empty([chunk.shape[axis] for axis in outer_first], dtype)
-    out = out.transpose(np.argsort(outer_first))
+    out = out.transpose(np.argsort(outer_first).tolist())
     for_each(lambda box: read_into(chunk.source, chunk.part(box).box, out[box]), boxes, threads)
     return out

@@ -148,7 +148,7 @@ class Chunked(NamedTuple):
     def chunk_elements(self) -> np.ndarray:
         """For each chunk. One of unknown size counts as large as Dask's usual chunk."""
         lengths = [np.array(axis, float) for axis in self.chunks]
-        elements = reduce(np.multiply.outer, lengths, np.ones(()))
+        elements: Any = reduce(np.multiply.outer, lengths, np.ones(()))
         return np.nan_to_num(elements, nan=usual_chunk_bytes() / max(self.dtype.itemsize, 1))
 
     def box_of(self, block: Shape) -> tuple[Shape, Shape]:

@@ -5,6 +5,7 @@ every 4 KiB, which takes longer than the arithmetic.
 """
 
 import threading
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -26,5 +27,5 @@ def scratch_like(model: np.ndarray, dtype: DTypeLike, slot: str = "first") -> np
     """An array with the shape and memory order of a slab, good until `slot` is asked for again."""
     room = scratch_bytes(model.size * np.dtype(dtype).itemsize, slot)
     along_depth = model.shape[1] == 1 or 0 < abs(model.strides[0]) < abs(model.strides[1])
-    order = "F" if along_depth else "C"
-    return np.ndarray(model.shape, dtype, room, order=order)  # type: ignore[arg-type]
+    order: Any = "F" if along_depth else "C"
+    return np.ndarray(model.shape, dtype, room, order=order)

@@ -233,7 +233,9 @@ def _cuts(each: Input, batch: Batch) -> Cuts | None:
     places = each.places(batch.indices, batch.starts)
     corners, ends = np.empty_like(places), np.empty_like(places)
     for axis, edges in enumerate(each.cut.edges):
-        corners[:, axis], ends[:, axis] = edges[places[:, axis]], edges[places[:, axis] + 1]
+        blocks = places[:, axis]
+        corners[:, axis] = edges[blocks]
+        ends[:, axis] = edges[1:][blocks]
     return Cuts(each.cut.view, corners, ends - corners, each.lookup)
 
 

@@ -265,8 +265,9 @@ def _is_plain_index(coordinate: AnyCoordinate) -> bool:
 def _values(coordinate: AnyCoordinate, shape: Sequence[int], at_corners: bool) -> np.ndarray:
     """Values that broadcast to the array's shape, or to its corners."""
     if isinstance(coordinate, StoredCoordinate):
-        others = tuple(axis for axis in range(len(shape)) if axis not in coordinate.axes)
-        return np.expand_dims(coordinate.values.transpose(np.argsort(coordinate.axes)), others)
+        others: Any = tuple(axis for axis in range(len(shape)) if axis not in coordinate.axes)
+        order = np.argsort(coordinate.axes).tolist()
+        return np.expand_dims(coordinate.values.transpose(order), others)
     values = np.full((1,) * len(shape), coordinate.start)
     for axis in coordinate.axes:
         indices = np.array([0, shape[axis] - 1]) if at_corners else np.arange(shape[axis])

@@ -152,4 +152,6 @@ def is_shared(places: np.ndarray, owners: np.ndarray) -> np.ndarray:
     """For each chunk, whether its place has several owners."""
     one = np.empty(places.max() + 1, owners.dtype)
     one[places] = owners
-    return np.isin(places, places[one[places] != owners])
+    has_another = one[places] != owners
+    shared = places[has_another]
+    return np.isin(places, shared)

@@ -86,7 +86,10 @@ def open_labels(
 def distinct(labels: np.ndarray, text: str) -> np.ndarray:
     # Most labels repeat their neighbour, and a comparison costs a tenth of what `unique` does.
     flat = labels.ravel("K")
-    found = np.unique(np.append(flat[:1], flat[1:][flat[1:] != flat[:-1]]))
+    differs = flat[1:] != flat[:-1]
+    changes = flat[1:][differs]
+    candidates = np.append(flat[:1], changes)
+    found = np.unique(candidates)
     if found.dtype.kind != "f":
         return found
     found = found[~np.isnan(found)]

@@ -60,7 +60,8 @@ def write_tiff(path: Path, layouts: Sequence[OutputLayout]) -> Iterator[Put]:
                 parts = {"C": slice(channel, channel + 1)} | dict(zip(letters, box, strict=True))
                 where = tuple(parts.get(letter, slice(0, 1)) for letter in ORDER)
                 block = _as_pixels(block, dtype, name)
-                block = block.transpose(np.argsort([ORDER.index(letter) for letter in letters]))
+                places = [ORDER.index(letter) for letter in letters]
+                block = block.transpose(np.argsort(places).tolist())
                 pixels.put(where, block.reshape(box_shape(where)))
 
         yield put
