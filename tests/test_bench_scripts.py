@@ -153,7 +153,7 @@ def test_from_start_to_exit_only_the_first_run_has_an_empty_cache(
     pytest.importorskip(library)
     run_python, launches = machine.run_python, []
 
-    def watched(*arguments, MGREDUCE_CACHE_DIR):
+    def watched(*arguments, MGREDUCE_CACHE_DIR, **variables):
         if is_ours := arguments[:3] == ("-m", "mgreduce", "run"):
             launches.append(Path(MGREDUCE_CACHE_DIR).exists())
             Path(MGREDUCE_CACHE_DIR).mkdir(exist_ok=True)

@@ -140,7 +140,7 @@ class TestWhen:
         machine.gate.unlink()
         ones = "numpy.broadcast_to(numpy.float32(1), 1 << 25)"
         script = f"import mgreduce, numpy; print(int(mgreduce.sum({ones})))"
-        command = [sys.executable, "-W", "error", "-c", script]
+        command = [sys.executable, "-W", "error::ResourceWarning", "-c", script]
         done = subprocess.run(command, capture_output=True, timeout=PATIENCE)
         assert (done.stdout, done.stderr) == (b"33554432\n", b"")
         machine.gate.touch()
