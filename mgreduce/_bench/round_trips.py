@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 from distributed import Client, get_worker, wait
 
@@ -15,6 +16,7 @@ from mgreduce._bench.clusters import resident
 from mgreduce._bench.comparison import Computation
 from mgreduce._bench.report import Record, Settings, Sheet, Table
 from mgreduce._bench.volumes import Volume
+from mgreduce._execute.direct import channel, conversation
 
 _CALLS_IN_A_LOOP, _CALLS_WHILE_BUSY = 200, 9
 _MOST_EMPTY_MESSAGES, _MOST_MS_A_WORKER = 1.25, 0.05
@@ -65,12 +67,23 @@ def sum_up(settings: Settings, sheet: Sheet) -> None:
 
 
 def _processor_seconds(call: Callable[[], Any]) -> float:
-    """This thread's time for a call in a loop, without its waiting."""
-    samples = []
-    for _ in range(_CALLS_IN_A_LOOP):
-        began = time.thread_time()
-        call()
-        samples.append(time.thread_time() - began)
+    """This thread's time for a call in a loop, without the polling that it does while it waits."""
+    samples, polling, ready_soon = [], [0.0], channel.ready_soon
+
+    def timed(*arguments: Any) -> Any:
+        began, events = time.thread_time(), ready_soon(*arguments)
+        polling.append(time.thread_time() - began)
+        return events
+
+    with (
+        patch.object(channel, "ready_soon", timed),
+        patch.object(conversation, "ready_soon", timed),
+    ):
+        for _ in range(_CALLS_IN_A_LOOP):
+            polling.clear()
+            began = time.thread_time()
+            call()
+            samples.append(time.thread_time() - began - sum(polling))
     return median(samples)
 
 
