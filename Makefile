@@ -27,8 +27,8 @@ DEV_EXTRAS := [dev]
 endif
 
 # Where Dask's versions differ: graphs, layers, clusters and serialization. It needs no extra.
-CORE_TESTS := cache_keys chain_clusters chains dependencies direct distribute explain \
-	expression_clusters expression_reading graph group_clusters inputs npy resident \
+CORE_TESTS := cache_keys chain_clusters chains dependencies direct direct_channels distribute \
+	explain expression_clusters expression_reading graph group_clusters inputs npy resident \
 	shared_machines stats
 OLDEST := build/oldest
 OLDEST_DASK = $(shell sed -n 's/.*"dask\[array\]>=\([0-9.]*\)".*/\1/p' pyproject.toml)
