@@ -22,7 +22,7 @@ from mgreduce._api.compute import (
     with_values,
 )
 from mgreduce._compat.dask_array_calls import foreign_arrays_in
-from mgreduce._compat.graphs import Chunked, has_layers, with_alternatives
+from mgreduce._compat.graphs import Chunked, has_layers, is_layered_array, with_alternatives
 from mgreduce._compat.layers import UnreadableLayerError, is_step, operation_of, read_layer
 from mgreduce._compat.rebinding import is_rebound, originals
 from mgreduce._compat.workers import can_ask, has_unknown_scheduler, scheduling_client
@@ -111,16 +111,12 @@ def _or_as_dask_would(
             return run(collections)
         except UndeclaredChunkError as error:
             note_left(original.__name__, f"the chunks aren't as declared. {error}".rstrip("."))
-        arrays = filter(_has_layers, arrays_in(collections))
+        arrays = filter(is_layered_array, arrays_in(collections))
         plain = {id(array): with_alternatives(array, dask_alternatives) for array in arrays}
         rebuilt = map(partial(with_values, values=plain), collections)
         return original(*rebuilt, **keywords | {"traverse": False})
 
     return with_collections(attempt, things, keywords.get("traverse", True))
-
-
-def _has_layers(thing: Any) -> bool:
-    return isinstance(thing, da.Array) and has_layers(thing)
 
 
 def _note_steps(how: Planned) -> None:
@@ -136,6 +132,6 @@ def _note_steps(how: Planned) -> None:
 def _computed_by_dask(how: Planned) -> Iterator[Chunked]:
     for stage in how.plan.stages:
         yield from left_to_dask(stage)
-    for array in map(Chunked.of, filter(_has_layers, how.rest)):
+    for array in map(Chunked.of, filter(is_layered_array, how.rest)):
         inputs = inputs_of([array], exact_only=False)[0] if is_step(array) else ()
         yield from (each.array for each in inputs if isinstance(each.source, Uncomputed))

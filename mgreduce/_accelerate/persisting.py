@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import dask.array as da
 import numpy as np
 
 from mgreduce._api.compute import (
@@ -17,7 +16,7 @@ from mgreduce._api.compute import (
     with_values,
 )
 from mgreduce._compat.arrays import as_dask_array
-from mgreduce._compat.graphs import Chunked, has_layers
+from mgreduce._compat.graphs import Chunked, is_layered_array
 from mgreduce._execute.graph import Graph
 from mgreduce._frontends.dask import in_chunks, is_reproducible, mapped, result_behind
 from mgreduce._plan.kernel_stages import KernelStage
@@ -35,7 +34,7 @@ def worthwhile_stage(array: Any) -> Produced | None:
     """The stage that gives an array, also where no reduction lies behind it, if that is faster."""
     if holds_results(array):
         return result_behind(array)
-    if not (isinstance(array, da.Array) and has_layers(array)):
+    if not is_layered_array(array):
         return None
     result = mapped(Chunked.of(array), exact_only=False)
     if not (result and isinstance(stage := result.stage, KernelStage) and _calls(stage)):

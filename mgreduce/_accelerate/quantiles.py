@@ -10,14 +10,14 @@ import numpy as np
 from dask.array.core import handle_out, normalize_chunks
 
 from mgreduce._accelerate.flattening import unflattened
-from mgreduce._accelerate.reductions import axes_of, reduced_chunks
+from mgreduce._accelerate.reductions import axes_of
 from mgreduce._accelerate.takeover import Declined, Takeover, require_plain
 from mgreduce._accumulators.order import METHODS
 from mgreduce._api import quantiles
 from mgreduce._api.submit import allowing_empty_slices
 from mgreduce._compat.routines import DASK_USES_NUMBAGG
 from mgreduce._core.dtypes import is_narrow
-from mgreduce._frontends.dask import in_chunks
+from mgreduce._frontends.dask import in_chunks, reduced_chunks
 
 
 def takeovers() -> list[Takeover]:

@@ -1,6 +1,5 @@
 """dask.array's reductions along axes, as `accelerate` takes them over."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -18,7 +17,7 @@ from mgreduce._accelerate.takeover import Declined, Takeover, require_plain
 from mgreduce._api.scalar_keywords import options_of
 from mgreduce._api.submit import FIRST_INPUT, execute, further_operands, prepare
 from mgreduce._compat.graphs import meta_of
-from mgreduce._frontends.dask import in_chunks
+from mgreduce._frontends.dask import in_chunks, reduced_chunks
 
 _WITH_NAN_FORMS = ("sum", "prod", "mean", "var", "std", "min", "max", "argmin", "argmax")
 
@@ -47,12 +46,6 @@ def axes_of(axis: Any, ndim: int) -> tuple[int, ...]:
         return normalize_axis_tuple(numbers, ndim)
     except ValueError:
         raise Declined("an axis is repeated or out of range") from None
-
-
-def reduced_chunks(chunks: Sequence[Any], axes: Sequence[int], keepdims: bool) -> tuple[Any, ...]:
-    """The chunks that Dask's tree of tasks gives its result."""
-    pairs = enumerate(chunks)
-    return tuple((1,) if n in axes else sizes for n, sizes in pairs if keepdims or n not in axes)
 
 
 def reduced(

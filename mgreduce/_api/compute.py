@@ -18,7 +18,12 @@ from mgreduce._backends import moving
 from mgreduce._compat.arrays import Unevaluated, as_array, lazily_on_host
 from mgreduce._compat.dask_array_calls import on_translated, taking_dask_array
 from mgreduce._compat.dask_array_nodes import foreign_type
-from mgreduce._compat.graphs import Chunked, compute_in_process, graph_of_delayed, has_layers
+from mgreduce._compat.graphs import (
+    Chunked,
+    compute_in_process,
+    graph_of_delayed,
+    is_layered_array,
+)
 from mgreduce._compat.labelled_arrays import chunked_variables
 from mgreduce._compat.rebinding import originals
 from mgreduce._compat.workers import runs_in_this_process
@@ -110,7 +115,7 @@ def planned(
             wanted[id(array)] = result, array
             continue
         rest.append(array)
-        if isinstance(array, da.Array) and has_layers(array):
+        if is_layered_array(array):
             graphs.append(Chunked.of(array))
         elif isinstance(array, Delayed):
             graphs += graph_of_delayed(array)

@@ -27,7 +27,7 @@ from mgreduce._core.trees import Script
 from mgreduce._execute.graph import LazyResults
 from mgreduce._execute.local import run_request
 from mgreduce._execute.stage_tasks import meta_for
-from mgreduce._frontends.dask import in_chunks, inputs_of, movable_inputs_of
+from mgreduce._frontends.dask import in_chunks, inputs_of, movable_inputs_of, reduced_chunks
 from mgreduce._frontends.decisions import decided, plain_values
 from mgreduce._frontends.lazy import Expression, flattened
 from mgreduce._plan.batches import has_scattered_slices
@@ -115,9 +115,7 @@ def results_of(
             intercept_compute(foreign_type(), holds_ours, _compute_foreign)
     results, stage = built.arrays(), built.stage
     if is_plain and request.kept(stage.whole.numblocks) != request.kept(arrays[0].numblocks):
-        pairs = enumerate(arrays[0].chunks)
-        chunks = [(1,) if axis in request.axes else lengths for axis, lengths in pairs]
-        kept = tuple(chunks) if keepdims else request.kept(chunks)
+        kept = reduced_chunks(arrays[0].chunks, request.axes, keepdims)
         return [in_chunks(each, each.chunks[: -len(kept)] + kept) for each in results]
     return results
 

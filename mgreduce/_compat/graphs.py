@@ -9,7 +9,7 @@ from contextvars import copy_context
 from functools import cache, cached_property, reduce, wraps
 from itertools import product
 from math import prod
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeGuard, TypeVar
 
 import dask
 import dask.array as da
@@ -64,6 +64,11 @@ def usual_chunk_bytes() -> int:
 def has_layers(array: da.Array) -> bool:
     """Under `array.query-planning`, `da.Array` is another class, which has none."""
     return hasattr(array, "__dask_layers__")
+
+
+def is_layered_array(thing: object) -> TypeGuard[da.Array]:
+    """Whether it is a Dask array whose graph a plan can read."""
+    return isinstance(thing, da.Array) and has_layers(thing)
 
 
 def meta_of(array: Array) -> Array:

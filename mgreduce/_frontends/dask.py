@@ -101,6 +101,12 @@ def is_reproducible(array: Chunked) -> bool:
     return any(isinstance(stage, KernelStage) and stage.request.reproducible for stage in stages)
 
 
+def reduced_chunks(chunks: Sequence[Any], axes: Sequence[int], keepdims: bool) -> tuple[Any, ...]:
+    """The chunks that Dask's tree of tasks gives its result."""
+    pairs = enumerate(chunks)
+    return tuple((1,) if n in axes else sizes for n, sizes in pairs if keepdims or n not in axes)
+
+
 def in_chunks(result: da.Array, chunks: tuple[tuple[int, ...], ...]) -> da.Array:
     """A lazy result in the chunks that Dask would have given it. A plan pays nothing for that."""
     if result.chunks == chunks:

@@ -17,7 +17,7 @@ from mgreduce._compat.graphs import (
     ByIdentity,
     Chunked,
     existing_chunks,
-    has_layers,
+    is_layered_array,
     layers_under,
     top_layer,
 )
@@ -263,7 +263,7 @@ def result_layers(array: Chunked) -> set[str]:
 
 def holds_results(array: object) -> bool:
     """Whether this is a Dask array that is a stage's result, or is made from one."""
-    if not (isinstance(array, da.Array) and has_layers(array)):
+    if not is_layered_array(array):
         return False
     return any(_results.noted_layers(array.dask))
 

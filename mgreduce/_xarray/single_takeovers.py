@@ -13,11 +13,11 @@ import dask.array as da
 import xarray as xr
 
 from mgreduce._accelerate.quantiles import dtype_in_dask, selected_chunks
-from mgreduce._accelerate.reductions import axes_of, reduced, reduced_chunks
+from mgreduce._accelerate.reductions import axes_of, reduced
 from mgreduce._accelerate.takeover import Declined, require_plain
 from mgreduce._accumulators.order import METHODS
 from mgreduce._compat.graphs import usual_chunk_bytes
-from mgreduce._frontends.dask import in_chunks
+from mgreduce._frontends.dask import in_chunks, reduced_chunks
 from mgreduce._xarray.operands import dimensions
 from mgreduce._xarray.positions import label_finder
 from mgreduce._xarray.quantiles import as_shares, quantiles_of_array
