@@ -21,11 +21,13 @@ from clusters import (
     lazy,
     persisted,
     remove_worker,
+    scattered,
     tasks_run,
+    until,
 )
 from dask import compute as imported_compute
 from dask.array import mean as imported_mean
-from distributed import Client, wait
+from distributed import Client, futures_of, wait
 from programs import Program
 
 import mgreduce
@@ -310,7 +312,19 @@ def test_chains_and_expressions_of_resident_chunks_take_no_task(client):
     assert report.left == []
 
 
-@pytest.mark.parametrize("persist", [da.Array.persist, lambda a: Client.current().persist(a)])
+@pytest.fixture
+def no_stealing(client):
+    """An idle worker may take any waiting task from a busy one, so placement would vary."""
+    stealing = client.cluster.scheduler.extensions["stealing"]
+    client.sync(stealing.stop)
+    yield
+    client.sync(stealing.start)
+
+
+PERSISTS = [da.Array.persist, lambda a: Client.current().persist(a)]
+
+
+@pytest.mark.parametrize("persist", PERSISTS)
 def test_a_persisted_expression_is_one_task_a_chunk(client, persist):
     x = mgreduce.distribute(lazy())
     before = tasks_run(client)
@@ -319,9 +333,42 @@ def test_a_persisted_expression_is_one_task_a_chunk(client, persist):
     wait(kept, timeout=PATIENCE)
     assert tasks_run(client) - before == x.npartitions + 1  # that one holds the 12 maxima
     assert kept.chunks == da.from_array(VOLUME, CHUNKS).chunks
-    assert holders(client, kept) == holders(client, x)
     expected = (VOLUME - VOLUME.min()) * (VOLUME.max() - 1) + VOLUME.max((0, 2), keepdims=True)
     np.testing.assert_array_equal(kept.compute(), expected, strict=True)
+
+
+@pytest.mark.parametrize("persist", PERSISTS)
+@pytest.mark.parametrize("owner", [0, 1])
+@pytest.mark.parametrize(
+    "expression",
+    [
+        lambda x, row: x * x.max() - row,
+        lambda x, row: x * x.max() - np.arange(16, dtype="f4"),
+        lambda x, row: x - x.max((0, 2), keepdims=True),
+        lambda x, row: x - x.max(0),
+        lambda x, row: (x * x.max() - row)[2:, :, ::2].T,
+    ],
+)
+def test_persisted_chunks_stay_with_their_inputs(client, no_stealing, persist, owner, expression):
+    """The worker that holds a small input, which every task reads, gets no more than its share."""
+    x = scattered(client, [0] * 16 + [1] * 32 + [0] * 16)
+    row = scattered(client, [owner], VOLUME[0, 0], -1)
+    with mgreduce.accelerate():
+        kept = persist(expression(x, row))
+    wait(kept, timeout=PATIENCE)
+    assert {len(copies) for copies in client.who_has(futures_of(x)).values()} == {1}
+    np.testing.assert_array_equal(kept.compute(), expression(VOLUME, VOLUME[0, 0]), strict=True)
+
+
+def test_persist_keeps_annotations_of_other_arrays_strict(client):
+    x = mgreduce.distribute(lazy())
+    with dask.annotate(workers=["absent"]):
+        bound = da.ones(4, chunks=2)
+    with mgreduce.accelerate():
+        kept, bound = dask.persist(x - x.min(), bound, optimize_graph=False)
+    wait(kept, timeout=PATIENCE)
+    tasks = client.cluster.scheduler.tasks
+    until(lambda: {tasks[future.key].state for future in futures_of(bound)} == {"no-worker"})
 
 
 def test_persist_keeps_its_options(client):

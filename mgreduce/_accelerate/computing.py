@@ -15,6 +15,7 @@ from mgreduce._accelerate.takeover import dask_alternatives, declined_layers
 from mgreduce._api.compute import (
     Planned,
     arrays_in,
+    asks_for_scheduler,
     compute_planned,
     planned,
     to_host,
@@ -64,9 +65,9 @@ def _compute(original: Callable[..., Any], *things: Any, **keywords: Any) -> Any
 
 def _persist(original: Callable[..., Any], *things: Any, **keywords: Any) -> Any:
     def through_the_plan(collections: list[Any]) -> list[Any]:
-        fused, how = fused_for_persist(collections, keywords)
+        fused, how, placing = fused_for_persist(collections, keywords)
         _note_steps(how)
-        return original(*fused, **keywords | {"traverse": False})
+        return original(*fused, **keywords | placing | {"traverse": False})
 
     # Such a scheduler may keep only dask-array's chunks on its workers, and fetch those of Dask's.
     if has_unknown_scheduler() and foreign_arrays_in(things):
@@ -77,8 +78,9 @@ def _persist(original: Callable[..., Any], *things: Any, **keywords: Any) -> Any
 def _persist_on_client(
     original: Callable[..., Any], client: Client, collections: Any, *options: Any, **keywords: Any
 ) -> Any:
-    def persist(*things: Any, **_: Any) -> Any:
-        return original(client, things, *options, **keywords)
+    def persist(*things: Any, scheduler: Any, traverse: bool = True, **placing: Any) -> Any:
+        has_options = options or asks_for_scheduler(keywords)
+        return original(client, things, *options, **keywords | ({} if has_options else placing))
 
     is_many = type(collections) in (list, tuple)
     things = collections if is_many else [collections]

@@ -3,12 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import dask
 import numpy as np
+from distributed import Client
 
 from mgreduce._api.compute import (
     Planned,
+    arrays_in,
     asks_for_scheduler,
     compute_each,
     planned,
@@ -16,7 +19,8 @@ from mgreduce._api.compute import (
     with_values,
 )
 from mgreduce._compat.arrays import as_dask_array
-from mgreduce._compat.graphs import Chunked, is_layered_array
+from mgreduce._compat.graphs import Chunked, is_annotated, is_layered_array
+from mgreduce._compat.workers import preferring, scheduling_client
 from mgreduce._execute.graph import Graph
 from mgreduce._frontends.dask import in_chunks, is_reproducible, mapped, result_behind
 from mgreduce._plan.kernel_stages import KernelStage
@@ -60,8 +64,14 @@ def _gains_from_a_kernel(stage: KernelStage) -> bool:
     return _is_on_gpu(stage) or (is_large and _calls(stage) > 1)
 
 
-def fused_for_persist(things: list[Any], keywords: dict[str, Any]) -> tuple[list[Any], Planned]:
-    """Collections with the same values and chunks, for Dask to persist, and their plan.
+class Fused(NamedTuple):
+    collections: list[Any]
+    how: Planned
+    placing: dict[str, Any]  # options for Dask's `persist`
+
+
+def fused_for_persist(things: list[Any], keywords: dict[str, Any]) -> Fused:
+    """Collections with the same values and chunks, for Dask to persist.
 
     The chunks come from ordinary tasks, so that Dask can compute them again if a worker dies.
     """
@@ -73,7 +83,20 @@ def fused_for_persist(things: list[Any], keywords: dict[str, Any]) -> tuple[list
         key: in_chunks(graph.array_for(result, array), array.chunks)
         for key, (result, array) in how.wanted.items()
     }
-    return [with_values(thing, arrays) for thing in things], how
+    fused = [with_values(thing, arrays) for thing in things]
+    # Left alone, the scheduler draws many tasks to the worker that holds a small input of theirs.
+    return Fused(
+        fused, how, preferring(graph.homes()) if _is_ours_to_place(fused, keywords) else {}
+    )
+
+
+def _is_ours_to_place(collections: list[Any], keywords: dict[str, Any]) -> bool:
+    """Whether a cluster is to run them, and the script has said nothing about where or how."""
+    if asks_for_scheduler(keywords) or dask.get_annotations():
+        return False
+    return isinstance(scheduling_client(), Client) and all(
+        is_layered_array(array) and not is_annotated(array.dask) for array in arrays_in(collections)
+    )
 
 
 def _small_results(how: Planned, keywords: dict[str, Any]) -> dict[str, np.ndarray]:

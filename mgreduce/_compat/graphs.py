@@ -276,13 +276,17 @@ def prefix_without_alias(arrays: Sequence[Chunked]) -> str | None:
     return key_split(made[0]) if len(made) == len(found) == 1 else None
 
 
+def is_annotated(graph: HighLevelGraph) -> bool:
+    return any(layer.annotations for layer in graph.layers.values())
+
+
 def makers_of(arrays: Sequence[Chunked]) -> tuple[list[list[Any]], dict[Any, Any]] | None:
     """Each chunk's one task or its data, in C order, and what those share, such as an open file.
 
     None if they need other tasks, or are annotated.
     """
     graph = graph_over(arrays, "makers", MaterializedLayer({}))
-    if any(layer.annotations for layer in graph.layers.values()):
+    if is_annotated(graph):
         return None
     # Dask fuses no tasks that several layers read, which spares the time to optimize the graph.
     common = (graph.layers[name] for name, readers in graph.dependents.items() if len(readers) > 1)

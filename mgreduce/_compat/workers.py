@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from math import inf
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
@@ -85,6 +85,26 @@ def scheduling_client() -> Any:
         with contextlib.suppress(ValueError):  # Dask's own search takes a twentieth of a call.
             return Client.current()
     return getattr(get_scheduler(), "__self__", None)
+
+
+class _WorkerOfEach(list[str]):
+    """`Client.persist` lets only a list through, and the scheduler calls it with each new key."""
+
+    def __init__(self, homes: Mapping[Any, str]) -> None:
+        super().__init__(sorted(set(homes.values())))
+        self._homes = homes
+
+    def __call__(self, key: Any) -> list[str]:
+        return [self._homes[key]] if key in self._homes else []
+
+
+def preferring(homes: Mapping[Any, str]) -> dict[str, Any]:
+    """Options of `Client.persist` that run each of these keys on its worker, while that lives.
+
+    A layer's annotations would say the same, but Dask drops them when it fuses tasks.
+    """
+    placed = _WorkerOfEach(homes)
+    return {"workers": placed, "allow_other_workers": True} if len(placed) > 1 else {}
 
 
 def runs_in_this_process() -> bool:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import dask.array as da
-from toolz import concat, groupby, unique
+from toolz import concat, groupby, merge, unique
 
 from mgreduce._backends.moving import is_on_gpu
 from mgreduce._compat.arrays import lazily_on_host
@@ -64,6 +64,9 @@ class Graph:
 
     def tasks_of(self, stage: KernelStage) -> StageTasks:
         return self._tasks.get(stage) or _alone(stage)
+
+    def homes(self) -> dict[Any, str]:
+        return merge(tasks.homes() for tasks in self._tasks.values())
 
     def compute(
         self, wanted: Sequence[tuple[Produced, da.Array]], compute: Callable[..., Sequence[Any]]

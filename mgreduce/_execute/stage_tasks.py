@@ -35,7 +35,15 @@ from mgreduce._plan.batches import batch_chunks, blocks_for_all
 from mgreduce._plan.kernel_stages import KernelStage
 from mgreduce._plan.presentation import Presentation
 from mgreduce._plan.schedule import Batch, Batching, OutputChunk, Schedule, make_schedule
-from mgreduce._plan.sources import Input, MadeInFolds, Resident, Uncomputed, pick
+from mgreduce._plan.sources import (
+    NOWHERE,
+    Input,
+    MadeInFolds,
+    Resident,
+    Uncomputed,
+    holders_of,
+    pick,
+)
 
 # So that output chunks end only where blocks do, and a block feeds one of each stage's.
 _NO_LIMIT = 1 << 62
@@ -106,6 +114,18 @@ class StageTasks:
     def task_count(self) -> int:
         in_layer = sum(isinstance(task, Task) for task in self._layer().values())
         return in_layer + (self.stage.parted.npartitions if self._folded else 0)
+
+    def homes(self) -> dict[Any, str]:
+        """For each chunk of a persisted expression, the worker that holds what it is made from."""
+        stage = self.stage
+        if not (stage.called.is_persisted and isinstance(stage.lead, Resident)):
+            return {}
+        [holders] = holders_of(stage.inputs[:1], stage.parted.chunks)
+        homes = {
+            self._final_key(output): str(holders[tuple(output.batches[0].indices[0])])
+            for output in self.schedule.outputs
+        }
+        return {key: home for key, home in homes.items() if home != NOWHERE}
 
     def _layer(self) -> dict[Any, Any]:
         folded = self._folded.name if self._folded else None
