@@ -117,6 +117,11 @@ def test_common_calls_need_no_graph(resident, name):
         (lambda x: da.percentile(x[0, 0], [50]), "percentile", "approximate"),
         (lambda x: x[0] @ x[1].T, "matmul", "matrix product"),
         (lambda x: da.einsum("ii", x[0, :, :12]), "einsum", "diagonal"),
+        (
+            lambda x: da.einsum("ijk,ij->ij", x.rechunk((8, 1, 2)), x[..., 0].rechunk((1, 12))),
+            "einsum",
+            "outgrow",
+        ),
         (lambda x: da.coarsen(np.std, x, {0: 2}, ddof=1), "coarsen", "kwargs"),
         (lambda x: da.coarsen(np.ptp, x, {0: 2}), "coarsen", "unknown"),
         (lambda x: da.histogram(x, da.arange(5))[0], "histogram", "at hand"),

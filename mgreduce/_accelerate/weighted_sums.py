@@ -1,7 +1,7 @@
 """dask.array's `average`, and those of its products that are weighted sums, under `accelerate`."""
 
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import reduce
 from math import prod
 from numbers import Integral
@@ -10,7 +10,7 @@ from typing import Any
 import dask
 import dask.array as da
 import numpy as np
-from toolz import concat, unique
+from toolz import concat, merge_with, unique
 
 from mgreduce._accelerate.flattening import unflattened
 from mgreduce._accelerate.reductions import axes_of, reduced
@@ -52,14 +52,19 @@ def _einsum(operands: tuple[Any, ...], dtype: Any, optimize: Any, split_every: A
         raise Declined(f"it casts to {np.dtype(dtype)} on the way")
     if optimize not in (False, True, "greedy", "optimal"):
         raise Declined("it was given a path")
-    longest = dict.fromkeys(output, 1)
-    for array, letters in zip(arrays, indices, strict=True):
-        pairs = zip(letters, array.chunksize, strict=False)
-        longest |= {key: max(size, longest[key]) for key, size in pairs if key in output}
-    largest = max(prod(array.chunksize) for array in arrays)
-    if prod(longest.values()) > largest * dask.config.get("array.chunk-size-tolerance"):
+    pairs = zip(arrays, indices, strict=True)
+    shapes = [dict(zip(letters, array.chunksize, strict=False)) for array, letters in pairs]
+    if einsum_cuts_chunks(shapes, output):
         raise Declined("its result's chunks would outgrow its operands'")
     return _contracted(arrays, indices, tuple(output), dtype)
+
+
+def einsum_cuts_chunks(shapes: Sequence[Mapping[Any, float]], output: Iterable[Any]) -> bool:
+    """Whether Dask's does, because its result's would be larger than those of these shapes."""
+    longest = merge_with(max, shapes)
+    largest = max(prod(shape.values()) for shape in shapes)
+    tolerance = dask.config.get("array.chunk-size-tolerance")
+    return prod(longest.get(index, 1) for index in output) > largest * tolerance
 
 
 def _tensordot(lhs: Any, rhs: Any, axes: Any) -> Any:

@@ -17,12 +17,12 @@ from mgreduce._xarray.group_chunks import Lengths, after_take, flox_plan, unifie
 from mgreduce._xarray.groupby_objects import (
     BINARY_OPERATION,
     data_and_keys,
-    is_plain,
+    has_simple_groups,
     on_host,
     unread,
     uses_flox,
     variables_of,
-    with_values,
+    with_data,
 )
 from mgreduce._xarray.groupers import Key, labels_of
 from mgreduce._xarray.groups import GroupReducer
@@ -31,16 +31,10 @@ from mgreduce._xarray.parts import keeping_attrs
 from mgreduce._xarray.quantiles import as_shares, joined, percentile_names
 from mgreduce._xarray.reducing import Arguments
 from mgreduce._xarray.results import TRUTHS
+from mgreduce._xarray.single_takeovers import KEYWORDS_OF
 
 _SELECTIONS, _TOTALS = ("median", "quantile"), ("sum", "prod")
-# Each reduction's keywords, beside dim and keep_attrs.
-_KEYWORDS: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(("count", *TRUTHS), ()),
-    **dict.fromkeys(("mean", "min", "max", "median"), ("skipna",)),
-    **dict.fromkeys(_TOTALS, ("skipna", "min_count")),
-    **dict.fromkeys(("var", "std"), ("skipna", "ddof")),
-    "quantile": ("skipna", "q"),
-}
+_KEYWORDS = KEYWORDS_OF | {"quantile": ("skipna", "q")}
 _LACKING = ("first", "last", "cumsum", "cumprod")
 _ARITHMETIC = "arithmetic with groups"
 
@@ -102,7 +96,8 @@ def _reduced(
     call = keeping_attrs(Arguments([name], dims, skipna, None, keep_attrs, options))
     is_usual = len(keys) == len(dims) == 1 and not (has_gaps or reasons or kwargs)
     # Without keep_attrs, flox drops the coordinates' attributes too, and xarray doesn't.
-    if is_usual and call.keep_attrs and name not in _SELECTIONS and is_plain(self, keys[0]):
+    is_usual = is_usual and bool(call.keep_attrs)
+    if is_usual and name not in _SELECTIONS and has_simple_groups(self, keys[0]):
         return _by_rule(data, keys[0], reducer, call, by_flox)
 
     # xarray's own lazy result shows the form, and has any variable that isn't taken over.
@@ -123,7 +118,7 @@ def _reduced(
     for key, reason in reasons.items():
         if key in models and data[key].chunks and not set(dims).isdisjoint(data[key].dims):
             note_left(f"{verb}.{name}", f"{reason}, in {key}")
-    return with_values(model, results)
+    return with_data(model, results)
 
 
 def _dimensions(dim: Any, data: Any) -> list[Hashable]:
@@ -207,14 +202,14 @@ def _combined(self: Any, other: Any, f: Callable[[Any, Any], Any], reflexive: bo
         note_left(_ARITHMETIC, str(declined), is_reduction=False)
         return NotImplemented
     function = (lambda x, y: f(y, x)) if reflexive else f
-    result = combined(function, data, key, with_values(other, unread(other)))
+    result = combined(function, data, key, with_data(other, unread(other)))
     recut = {}
     for label, variable in variables_of(result).items():
         ours = variable.chunksizes
         theirs = chunks[label if isinstance(other, xr.Dataset) else None]
         wanted = tuple(unified(ours[dim], theirs.get(dim, ours[dim])) for dim in variable.dims)
         recut[label] = in_chunks(variable.data, wanted)
-    return with_values(result, recut)
+    return with_data(result, recut)
 
 
 def _lookup(groups: Any, table: Any) -> tuple[Any, Key, dict[Hashable, dict[Hashable, Lengths]]]:
@@ -225,7 +220,7 @@ def _lookup(groups: Any, table: Any) -> tuple[Any, Key, dict[Hashable, dict[Hash
     [dim], codes = key.dims, key.codes.values
     if not isinstance(table, xr.DataArray | xr.Dataset) or key.name not in table.indexes:
         raise Declined("the other operand has no index of the groups")
-    if len(np.unique(codes)) < key.size or not is_plain(groups, key):
+    if len(np.unique(codes)) < key.size or not has_simple_groups(groups, key):
         raise Declined("a group is empty or named as a dimension, or an element is in none")
     shared = table.sizes.keys() & data.sizes.keys()
     if dim in shared or not all(table.get_index(d).equals(data.get_index(d)) for d in shared):

@@ -27,7 +27,7 @@ def variables_of(data: Any) -> dict[Hashable, xr.Variable]:
     return {name: data.variables[name] for name in data.data_vars}
 
 
-def with_values(data: Any, values: dict[Hashable, Any]) -> Any:
+def with_data(data: Any, values: dict[Hashable, Any]) -> Any:
     data = data.copy(deep=False)
     for name, array in values.items():
         variables_of(data)[name].data = array
@@ -62,7 +62,7 @@ def _resamples(groups: Any) -> bool:
     return (getattr(groups, "_dim", None),) == groups.encoded.codes.dims
 
 
-def is_plain(groups: Any, key: Key) -> bool:
+def has_simple_groups(groups: Any, key: Key) -> bool:
     """Whether every element is in a group, and the groups' coordinate meets no other."""
     data = groups._original_obj
     is_named_anew = _resamples(groups) or key.name not in {*data.dims, *variables_of(data)}
@@ -78,7 +78,7 @@ def on_host(groups: Any) -> Any:
         data = getattr(groups, name)
         lazy = {k: v.data for k, v in variables_of(data).items() if v.chunks is not None}
         on_gpu = {key: values for key, values in lazy.items() if is_on_gpu(meta_of(values))}
-        setattr(groups, name, with_values(data, to_host(on_gpu)))
+        setattr(groups, name, with_data(data, to_host(on_gpu)))
     return groups
 
 

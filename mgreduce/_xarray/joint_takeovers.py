@@ -5,14 +5,13 @@ the same as a whole returns `NotImplemented`, and the report tells what became o
 """
 
 from collections.abc import Hashable, Sequence
-from math import prod
 from typing import Any
 
-import dask
 import numpy as np
 import xarray as xr
 from toolz import merge_with
 
+from mgreduce._accelerate.weighted_sums import einsum_cuts_chunks
 from mgreduce._compat.arrays import is_lazy
 from mgreduce._compat.graphs import input_of_map, usual_chunk_bytes
 from mgreduce._frontends.dask import in_chunks
@@ -129,14 +128,11 @@ def _suits(values: Any) -> bool:
 
 
 def _outgrows(arrays: Sequence[Any], dims: Sequence[Hashable]) -> bool:
-    """Whether Dask's einsum would cut the chunks, because those of its result are larger."""
-    shapes = [getattr(array.data, "chunksize", array.shape) for array in arrays]
-    longest = merge_with(
-        max,
-        [dict(zip(a.dims, shape, strict=True)) for a, shape in zip(arrays, shapes, strict=True)],
-    )
-    result = prod(length for name, length in longest.items() if name not in dims)
-    return result > max(map(prod, shapes)) * dask.config.get("array.chunk-size-tolerance")
+    shapes = [
+        dict(zip(array.dims, getattr(array.data, "chunksize", array.shape), strict=True))
+        for array in arrays
+    ]
+    return einsum_cuts_chunks(shapes, set().union(*shapes).difference(dims))
 
 
 def _in_chunks(result: Any, chunks: dict[Hashable, Any]) -> Any:

@@ -21,14 +21,15 @@ from mgreduce._frontends.dask import in_chunks, reduced_chunks
 from mgreduce._xarray.operands import dimensions
 from mgreduce._xarray.positions import label_finder
 from mgreduce._xarray.quantiles import as_shares, quantiles_of_array
+from mgreduce._xarray.results import TRUTHS
 from mgreduce._xarray.windows import Coarsened
 
-# The keywords that each of xarray's statistics of windows takes.
-_OF_WINDOWS: dict[Any, set[str]] = {
-    **{name: set() for name in ("count", "any", "all")},
-    **{name: {"skipna"} for name in ("mean", "min", "max", "median")},
-    **{name: {"skipna", "min_count"} for name in ("sum", "prod")},
-    **{name: {"skipna", "ddof"} for name in ("var", "std")},
+# What each of xarray's statistics of windows or groups takes, beside dim and keep_attrs.
+KEYWORDS_OF: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("count", *TRUTHS), ()),
+    **dict.fromkeys(("mean", "min", "max", "median"), ("skipna",)),
+    **dict.fromkeys(("sum", "prod"), ("skipna", "min_count")),
+    **dict.fromkeys(("var", "std"), ("skipna", "ddof")),
 }
 
 
@@ -85,7 +86,7 @@ def coarsen(
     require_plain(self.data)
     is_of_xarray = getattr(func, "__module__", None) == "xarray.core.duck_array_ops"
     name = func.__name__.removeprefix("array_") if is_of_xarray else ""
-    if name not in _OF_WINDOWS or not kwargs.keys() <= _OF_WINDOWS[name]:
+    if name not in KEYWORDS_OF or kwargs.keys() - KEYWORDS_OF[name]:
         raise Declined("its function, or a keyword of that, is unknown")
     try:
         coarsened = Coarsened(xr.DataArray(self), windows, boundary, side, "mean")
