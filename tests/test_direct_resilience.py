@@ -175,12 +175,14 @@ def test_the_graph_follows_chunks_that_have_moved(client, monkeypatch):
 
 
 def test_a_scheduler_with_an_idle_timeout_sees_direct_calls(monkeypatch):
-    with connected(1, scheduler_kwargs={"idle_timeout": 1.5}) as client:
-        x, end = prepared(), time.monotonic() + 2.5
+    with connected(1) as client:
+        x = mgreduce.distribute(lazy(chunks=FEW))
+        # Only now, since a busy machine can take longer than that to start a cluster.
+        client.cluster.scheduler.idle_timeout, end = 3, time.monotonic() + 4
         while time.monotonic() < end:
             assert_direct(x)
         real = dispatch.PreparedFold.results
-        monkeypatch.setattr(dispatch.PreparedFold, "results", lambda s: time.sleep(2.5) or real(s))
+        monkeypatch.setattr(dispatch.PreparedFold, "results", lambda s: time.sleep(4) or real(s))
         assert mgreduce.sum(x).compute() == VOLUME.sum()
         assert client.cluster.scheduler.status == Status.running
 
