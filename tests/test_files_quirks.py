@@ -1,5 +1,6 @@
 """What is peculiar to each format. The array that was written is the oracle."""
 
+import contextlib
 import gzip
 import io
 import json
@@ -297,14 +298,28 @@ def test_tiff_strips_or_tiles_that_end_early_are_refused(path, compression, layo
     assert_refused_whole_and_in_parts(path)
 
 
-@pytest.mark.parametrize("compression", ["group3", "group4", "tiff_ccitt"])
-def test_faxes_that_end_early_are_refused(path, compression):
+FILL_ORDER, GROUP_3_OPTIONS = 266, 292  # TIFF tags
+
+
+@pytest.mark.parametrize("fill_order", [1, 2])
+@pytest.mark.parametrize(
+    ("compression", "options"),
+    [*(("group3", n) for n in (0, 1, 4, 5)), ("group4", None), ("tiff_ccitt", None)],
+)
+def test_a_fax_that_ends_at_any_byte_is_refused_or_right(path, compression, options, fill_order):
     pytest.importorskip("imagecodecs")
-    bits = VOLUME[0] > 60
-    pytest.importorskip("PIL.Image").fromarray(bits).save(path, "TIFF", compression=compression)
+    tifffile, bits = pytest.importorskip("tifffile"), np.random.default_rng(0).random((9, 21)) > 0.7
+    tags = {FILL_ORDER: fill_order} | ({} if options is None else {GROUP_3_OPTIONS: options})
+    image = pytest.importorskip("PIL.Image").fromarray(bits)
+    image.save(path, "TIFF", compression=compression, tiffinfo=tags)
     assert_holds(path, bits)
-    halve_first_segment(path)
-    assert_refused_whole_and_in_parts(path)
+    with tifffile.TiffFile(path) as tiff:
+        [whole] = tiff.pages[0].databytecounts
+    for size in range(1, whole):
+        with tifffile.TiffFile(path, mode="r+") as tiff:
+            tiff.pages[0].tags["StripByteCounts"].overwrite(size)
+        with contextlib.suppress(UnreadableFileError):
+            np.testing.assert_array_equal(open_volume(path).compute(scheduler="sync"), bits)
 
 
 @pytest.mark.parametrize("compression", STREAM_CODECS)

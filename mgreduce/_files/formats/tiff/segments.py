@@ -21,6 +21,15 @@ FAXES, JPEGS, JPEG_XRS = (2, 3, 4), (7, 33007, 34892), (22610, 34934)
 # JPEG XR starts with a TIFF directory, in which these tags give the offset and size of its pixels.
 JPEG_XR_START, JPEG_XR_EXTENT = b"II\xbc", (0xBCC0, 0xBCC1)
 JPEG_END = b"\xff\xd9"
+GROUP_4, GROUP_4_END = 4, "000000000001" * 2
+# Ways for a fax to go on with set pixels. A cut may lie anywhere in the 11 zeros and the 1 that end
+# a row, or inside the code of a run, where one of the repeated bytes nearly always fits.
+_SET_ROW = "00110101" + "1" * 40
+FAX_SEQUELS = [
+    *("0" * zeros + "1" + _SET_ROW for zeros in range(12)),
+    _SET_ROW,
+    *(f"{byte:08b}" * 8 for byte in (0xFF, 0x1F, 0x77, 0x5F, 0xAA)),
+]
 ENDS_EARLY = "a strip or tile ends early"
 
 Decoder = Callable[[bytes, int], np.ndarray]
@@ -93,11 +102,8 @@ def _image_decoder(page: Any) -> Decoder:
         segment = page.decode(data, index, jpegtables=page.jpegtables, jpegheader=page.jpegheader)[
             0
         ]
-        # A fax has no reliable end mark. If it is whole, bytes that follow it change nothing.
-        if page.compression in FAXES:
-            continued = page.decode(data + b"\xff" * len(data), index)[0]
-            if not np.array_equal(continued, segment):
-                raise ValueError(ENDS_EARLY)
+        if page.compression in FAXES and _is_cut_fax(page, data, index, segment):
+            raise ValueError(ENDS_EARLY)
         if page.compression == LERC and page.dtype.kind == "f":
             # LERC stores NaN as a mask, or as one for each band, which tifffile drops.
             imagecodecs = import_for(Path(page.parent.filehandle.path), "imagecodecs")
@@ -109,6 +115,16 @@ def _image_decoder(page: Any) -> Decoder:
         return segment
 
     return decode
+
+
+def _is_cut_fax(page: Any, data: bytes, index: int, segment: np.ndarray) -> bool:
+    """Only Group 4 has a mark at its end. If any fax is whole, bits after it change nothing."""
+    order: Any = "little" if page.fillorder == 2 else "big"
+    last_bits = "".join(map(str, np.unpackbits(np.frombuffer(data[-8:], "u1"), bitorder=order)))
+    if page.compression == GROUP_4 and GROUP_4_END in last_bits:
+        return False
+    sequels = (np.packbits([*map(int, bits)], bitorder=order).tobytes() for bits in FAX_SEQUELS)
+    return any(not np.array_equal(page.decode(data + each, index)[0], segment) for each in sequels)
 
 
 def _is_cut(page: Any, data: bytes) -> bool:
