@@ -325,7 +325,7 @@ PERSISTS = [da.Array.persist, lambda a: Client.current().persist(a)]
 
 
 @pytest.mark.parametrize("persist", PERSISTS)
-def test_a_persisted_expression_is_one_task_a_chunk(client, persist):
+def test_a_persisted_expression_is_one_task_a_chunk(client, no_stealing, persist):
     x = mgreduce.distribute(lazy())
     before = tasks_run(client)
     with mgreduce.accelerate():
@@ -333,6 +333,7 @@ def test_a_persisted_expression_is_one_task_a_chunk(client, persist):
     wait(kept, timeout=PATIENCE)
     assert tasks_run(client) - before == x.npartitions + 1  # that one holds the 12 maxima
     assert kept.chunks == da.from_array(VOLUME, CHUNKS).chunks
+    assert holders(client, kept) == holders(client, x)
     expected = (VOLUME - VOLUME.min()) * (VOLUME.max() - 1) + VOLUME.max((0, 2), keepdims=True)
     np.testing.assert_array_equal(kept.compute(), expected, strict=True)
 

@@ -298,6 +298,16 @@ def test_tiff_strips_or_tiles_that_end_early_are_refused(path, compression, layo
     assert_refused_whole_and_in_parts(path)
 
 
+@pytest.mark.parametrize("compression", ["group3", "group4", "tiff_ccitt"])
+def test_faxes_that_end_early_are_refused(path, compression):
+    pytest.importorskip("imagecodecs")
+    bits = VOLUME[0] > 60
+    pytest.importorskip("PIL.Image").fromarray(bits).save(path, "TIFF", compression=compression)
+    assert_holds(path, bits)
+    halve_first_segment(path)
+    assert_refused_whole_and_in_parts(path)
+
+
 FILL_ORDER, GROUP_3_OPTIONS = 266, 292  # TIFF tags
 
 
