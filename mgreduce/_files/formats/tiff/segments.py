@@ -7,6 +7,7 @@ import copy
 import math
 import struct
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +23,6 @@ FAXES, JPEGS, JPEG_XRS = (2, 3, 4), (7, 33007, 34892), (22610, 34934)
 JPEG_XR_START, JPEG_XR_EXTENT = b"II\xbc", (0xBCC0, 0xBCC1)
 JPEG_END = b"\xff\xd9"
 GROUP_4, GROUP_4_END = 4, "000000000001" * 2
-# Ways for a fax to go on with set pixels. A cut may lie anywhere in the 11 zeros and the 1 that end
-# a row, or inside the code of a run, where one of the repeated bytes nearly always fits.
-_SET_ROW = "00110101" + "1" * 40
-FAX_SEQUELS = [
-    *("0" * zeros + "1" + _SET_ROW for zeros in range(12)),
-    _SET_ROW,
-    *(f"{byte:08b}" * 8 for byte in (0xFF, 0x1F, 0x77, 0x5F, 0xAA)),
-]
 ENDS_EARLY = "a strip or tile ends early"
 
 Decoder = Callable[[bytes, int], np.ndarray]
@@ -123,8 +116,24 @@ def _is_cut_fax(page: Any, data: bytes, index: int, segment: np.ndarray) -> bool
     last_bits = "".join(map(str, np.unpackbits(np.frombuffer(data[-8:], "u1"), bitorder=order)))
     if page.compression == GROUP_4 and GROUP_4_END in last_bits:
         return False
-    sequels = (np.packbits([*map(int, bits)], bitorder=order).tobytes() for bits in FAX_SEQUELS)
-    return any(not np.array_equal(page.decode(data + each, index)[0], segment) for each in sequels)
+    continued = (page.decode(data + sequel, index)[0] for sequel in _fax_sequels(order))
+    return any(not np.array_equal(each, segment) for each in continued)
+
+
+@cache
+def _fax_sequels(bit_order: Any) -> list[bytes]:
+    """Ways for a fax to go on with set pixels.
+
+    A cut may lie anywhere in the 11 zeros and the 1 that end a row, or inside the code of a run,
+    where one of the repeated bytes nearly always fits.
+    """
+    set_row = "00110101" + "1" * 40
+    sequels = [
+        *("0" * zeros + "1" + set_row for zeros in range(12)),
+        set_row,
+        *(f"{byte:08b}" * 8 for byte in (0xFF, 0x1F, 0x77, 0x5F, 0xAA)),
+    ]
+    return [np.packbits([*map(int, bits)], bitorder=bit_order).tobytes() for bits in sequels]
 
 
 def _is_cut(page: Any, data: bytes) -> bool:
