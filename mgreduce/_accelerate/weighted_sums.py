@@ -1,7 +1,7 @@
 """dask.array's `average`, and those of its products that are weighted sums, under `accelerate`."""
 
 import operator
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import reduce
 from math import prod
 from numbers import Integral
@@ -52,19 +52,19 @@ def _einsum(operands: tuple[Any, ...], dtype: Any, optimize: Any, split_every: A
         raise Declined(f"it casts to {np.dtype(dtype)} on the way")
     if optimize not in (False, True, "greedy", "optimal"):
         raise Declined("it was given a path")
-    pairs = zip(arrays, indices, strict=True)
-    shapes = [dict(zip(letters, array.chunksize, strict=False)) for array, letters in pairs]
-    if einsum_cuts_chunks(shapes, output):
+    if einsum_cuts_chunks([array.chunksize for array in arrays], indices, output):
         raise Declined("its result's chunks would outgrow its operands'")
     return _contracted(arrays, indices, tuple(output), dtype)
 
 
-def einsum_cuts_chunks(shapes: Sequence[Mapping[Any, float]], output: Iterable[Any]) -> bool:
-    """Whether Dask's does, because its result's would be larger than those of these shapes."""
-    longest = merge_with(max, shapes)
-    largest = max(prod(shape.values()) for shape in shapes)
-    tolerance = dask.config.get("array.chunk-size-tolerance")
-    return prod(longest.get(index, 1) for index in output) > largest * tolerance
+def einsum_cuts_chunks(
+    chunk_shapes: Sequence[Sequence[float]], indices: Sequence[Indices], output: Iterable[Hashable]
+) -> bool:
+    """Whether Dask's einsum would cut the operands' chunks, because its result's are larger."""
+    pairs = zip(indices, chunk_shapes, strict=True)
+    longest = merge_with(max, [dict(zip(each, shape, strict=False)) for each, shape in pairs])
+    limit = max(map(prod, chunk_shapes)) * dask.config.get("array.chunk-size-tolerance")
+    return prod(longest.get(index, 1) for index in output) > limit
 
 
 def _tensordot(lhs: Any, rhs: Any, axes: Any) -> Any:

@@ -128,11 +128,9 @@ def _suits(values: Any) -> bool:
 
 
 def _outgrows(arrays: Sequence[Any], dims: Sequence[Hashable]) -> bool:
-    shapes = [
-        dict(zip(array.dims, getattr(array.data, "chunksize", array.shape), strict=True))
-        for array in arrays
-    ]
-    return einsum_cuts_chunks(shapes, set().union(*shapes).difference(dims))
+    shapes = [getattr(array.data, "chunksize", array.shape) for array in arrays]
+    indices = [array.dims for array in arrays]
+    return einsum_cuts_chunks(shapes, indices, set().union(*indices).difference(dims))
 
 
 def _in_chunks(result: Any, chunks: dict[Hashable, Any]) -> Any:
