@@ -49,6 +49,13 @@ from mgreduce._api.quantiles import nanpercentile as nanpercentile
 from mgreduce._api.quantiles import nanquantile as nanquantile
 from mgreduce._api.quantiles import percentile as percentile
 from mgreduce._api.quantiles import quantile as quantile
+from mgreduce._api.scans import cumprod as cumprod
+from mgreduce._api.scans import cumsum as cumsum
+from mgreduce._api.scans import cumulative as cumulative
+from mgreduce._api.scans import nancumprod as nancumprod
+from mgreduce._api.scans import nancumsum as nancumsum
+from mgreduce._api.scans import rolling as rolling
+from mgreduce._api.scans import run_lengths as run_lengths
 from mgreduce._api.sums import sum_fields as sum_fields
 from mgreduce._api.sums import sum_many as sum_many
 from mgreduce._api.sums import sum_packed as sum_packed

@@ -10,7 +10,7 @@ from tables import loads
 
 from mgreduce._accumulators import binned
 from mgreduce._accumulators.comoments import CoMoments
-from mgreduce._accumulators.extremum import ArgExtremum, Extremum
+from mgreduce._accumulators.extremum import ArgExtremum, Extremum, Reach
 from mgreduce._accumulators.higher_moments import HigherMoments
 from mgreduce._accumulators.moments import Moments
 from mgreduce._accumulators.order import Ordered
@@ -45,6 +45,7 @@ LAWFUL = [
     (Extremum(C8, largest=False), C8, EXACT),
     (ArgExtremum(F4, largest=False), F4, EXACT),
     (ArgExtremum(C8, largest=True), C8, EXACT),
+    (Reach(), F4, EXACT),
     (Moments(F8, precise=False), F4, 1e-10),
     (Moments(F8, precise=True), I8, CLOSE),
     (Moments(C16, precise=True), C8, CLOSE),

@@ -235,4 +235,18 @@ struct ArgExtremum {
   MG_INLINE i64 value() const { return i64(~earliness); }
 };
 
+// One more than the highest index of an element that counts.
+struct Reach {
+  i64 end;
+
+  template <class Batch>
+  MG_INLINE void add(const Batch& batch) {
+#pragma unroll
+    for (int i = 0; i < Batch::size; ++i) end = greater(end, batch.valid(i) ? batch.index(i) + 1 : 0);
+  }
+
+  MG_INLINE void merge(const Reach& other) { end = greater(end, other.end); }
+  MG_INLINE i64 value() const { return end; }
+};
+
 }  // namespace mgreduce

@@ -111,6 +111,29 @@ class ArgExtremum(_Ranked):
         return (~state[-1]).view(np.int64)
 
 
+@dataclass(frozen=True)
+class Reach(Accumulator):
+    """One more than the highest index of an element that counts."""
+
+    header = "extremum.cuh"
+    needs_index = is_idempotent = True
+
+    @property
+    def state(self) -> np.dtype:
+        return np.dtype([("", np.int64)])
+
+    def reduce(self, slab: Slab) -> Fields:
+        ends = np.asarray(slab.indices).reshape(len(slab.values), -1) + 1
+        ends = np.broadcast_to(ends if slab.valid is None else ends * slab.valid, slab.values.shape)
+        return (ends.max(axis=0).astype(np.int64),)
+
+    def merge(self, left: Fields, right: Fields) -> Fields:
+        return (np.maximum(left[0], right[0]),)
+
+    def value(self, state: Fields) -> np.ndarray:
+        return state[0]
+
+
 def _has_long_columns(values: np.ndarray) -> bool:
     """Whether memory runs down the columns."""
     return values.shape[1] == 1 or abs(values.strides[0]) < abs(values.strides[1])

@@ -93,7 +93,7 @@ def prepare_named(
 ) -> list[tuple[tuple[str, ...], Request, list[Array]]]:
     """Requests, each with its names and inputs. Quantiles are selected, and so come apart."""
     data, parts = [as_array(a)], []
-    for batch in _checked_batches(names, options, "weights" in further):
+    for batch in checked_batches(names, options, "weights" in further):
         label = batch[0].replace(".", "_") if len(batch) == 1 else "stats"
         request, arrays = prepare(label, batch, FIRST_INPUT, data, axis, options, further, groups)
         parts.append((batch, request, arrays))
@@ -101,7 +101,7 @@ def prepare_named(
 
 
 @lru_cache(maxsize=256)
-def _checked_batches(names: tuple[str, ...], options: Options, weighted: bool) -> list[Any]:
+def checked_batches(names: tuple[str, ...], options: Options, weighted: bool) -> list[Any]:
     """The names for each request. It refuses a keyword that none of the statistics takes."""
     if weighted:
         check_takes_weights(names)

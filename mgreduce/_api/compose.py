@@ -19,7 +19,7 @@ from mgreduce._compat.arrays import KnownShape
 from mgreduce._core.dtypes import convert, mask_dtype, supported, widest
 from mgreduce._core.expression import Nodes
 from mgreduce._core.groups import GroupAxis, Labels, Windows
-from mgreduce._core.request import Alarm, OperandRef, Output, Request, Result, Shape, Term
+from mgreduce._core.request import Alarm, OperandRef, Output, Request, Result, Scan, Shape, Term
 
 _Item = TypeVar("_Item")
 _BOOL = np.dtype(bool)
@@ -54,6 +54,7 @@ class CallForm(NamedTuple):
     may_wait: bool  # whether it may synchronise with a GPU just to give a warning
     groups: tuple[GroupAxis, ...] = ()  # labels are the first input, unless one has the role "by"
     is_quiet: bool = False  # whether a slice with too few values gives no warning
+    scan: Scan | None = None  # along `axis`
 
 
 class Composed(NamedTuple):
@@ -83,7 +84,7 @@ class _Composer:
         lengths = [self._slice[axis] for axis in self._axes]
         known = [length for length in lengths if length is not None]
         self._longest = prod(known) if known == lengths or 0 in known else None
-        self._length = None if form.groups else self._longest
+        self._length = None if form.groups or form.scan else self._longest
         self._masked = tuple(number for number, (_, masked) in enumerate(form.inputs) if masked)
         self._roles = dict(zip(form.roles[::-1], range(len(form.inputs))[::-1], strict=False))
         self._operands: dict[tuple[OperandRef, np.dtype], int] = {}
@@ -134,7 +135,7 @@ class _Composer:
         request = Request(
             form.label,
             len(form.shape),
-            self._axes,
+            () if form.scan else self._axes,
             tuple(dtype for _, dtype in self._operands),
             tuple(nodes.items),
             tuple(term.renumbered(moved) for term in terms),
@@ -147,6 +148,7 @@ class _Composer:
             tuple(alarms),
             form.options.reproducible,
             form.groups,
+            form.scan,
         )
         return Composed(request, tuple(self._troubles))
 
@@ -180,6 +182,8 @@ class _Composer:
         given = dict(data.options.empty or ()).get(statistic.name)
         if given or (data.options.empty is not None and recipe.empty is not None):
             first = _or_if_empty(first, data, given.value if given else recipe.empty)
+        if self._form.options.least is not None:
+            first = _or_nan_if_few(first, data, self._form.options.least, recipe)
         return [(value, None if given else mask) for value in (first, *others)]
 
     def _data(self, statistic: Statistic, subject: Subject, component: int) -> Data:
@@ -240,6 +244,19 @@ def _mask(data: Data, recipe: Recipe) -> Value:
         if check.undefined:
             return Value(check.range, (check.term,), _BOOL)
     return Value(Between(0, 0), (data.count(data.selected + data.unmasked),), _BOOL)
+
+
+def _or_nan_if_few(value: Value, data: Data, least: int, recipe: Recipe) -> Value:
+    """Makes `value` NaN where fewer than `least` values count, or too few for it to have one."""
+    dtype, narrow = value.dtype, None
+    if dtype.kind in "biu":
+        if data.options.dtype is not None:
+            raise ValueError(f"Too few values give NaN, which the dtype {dtype} can't hold")
+        dtype, narrow = np.dtype(np.float64), dtype
+    if any(check.range.low <= 0 <= check.range.high for check in recipe.checks):
+        least = max(least, 1)
+    formula = Filled.below(least, np.array(np.nan, widest(dtype)), value.formula, narrow)
+    return Value(formula, (data.count(), *value.terms), dtype)
 
 
 def _or_if_empty(value: Value, data: Data, number: Any) -> Value:

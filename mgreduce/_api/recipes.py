@@ -7,13 +7,14 @@ import numpy as np
 
 from mgreduce._accumulators import binned
 from mgreduce._accumulators.comoments import CoMoments
-from mgreduce._accumulators.extremum import ArgExtremum, Extremum
+from mgreduce._accumulators.extremum import ArgExtremum, Extremum, Reach
 from mgreduce._accumulators.higher_moments import HigherMoments
 from mgreduce._accumulators.moments import Moments
 from mgreduce._accumulators.order import METHODS, Ordered, Quantile
 from mgreduce._accumulators.product import IntegerProduct, ScaledProduct
 from mgreduce._accumulators.sum import (
     CompensatedSum,
+    Count,
     IntegerSum,
     LongSum,
     SumOfSquares,
@@ -212,6 +213,16 @@ def truth(data: Data, of_all: bool) -> Recipe:
 def count(data: Data, nonzero: bool) -> Recipe:
     counted = data.count(data.filters + (data.nodes.is_true(data.source.number),) * nonzero)
     return Recipe((Value(ValueOf(), (counted,), INDEX),), maskable=False, reproducible=True)
+
+
+def run_length(data: Data) -> Recipe:
+    """How far the end lies from the last value that is false or doesn't count."""
+    nodes = data.nodes
+    continues = nodes.all_of((nodes.is_true(data.source.number), *data.filters))
+    assert continues is not None
+    breaks = nodes.is_false(continues)
+    terms = Term(Count(), breaks), Term(Reach(), breaks, valid=breaks)
+    return Recipe((Value(formulas.Difference(), terms, INDEX),), maskable=False, reproducible=True)
 
 
 def tally(data: Data) -> Recipe:

@@ -30,6 +30,7 @@ class Options(NamedTuple):
     method: str = "linear"
     # Unless this is None, an empty slice is no trouble. It gives some statistics a value for one.
     empty: tuple[tuple[str, Scalar], ...] | None = None
+    least: int | None = None  # a scan's `min_count`, which serves any statistic
 
 
 def options_of(

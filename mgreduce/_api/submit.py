@@ -24,7 +24,7 @@ from mgreduce._compat.labelled_arrays import all_lined_up
 from mgreduce._compat.workers import runs_on_this_machine, this_worker
 from mgreduce._core.errors import report
 from mgreduce._core.groups import GroupAxis
-from mgreduce._core.request import Array, Request, Shape, map_request
+from mgreduce._core.request import Array, Request, Scan, Shape, map_request
 from mgreduce._plan.presentation import Presentation
 
 FIRST_INPUT = (Subject(0),)
@@ -142,6 +142,7 @@ def prepare(
     options: Options,
     further: Mapping[str, Any],
     groups: tuple[GroupAxis, ...] = (),
+    scan: Scan | None = None,
 ) -> tuple[Request, list[Array]]:
     """The request and its inputs. `further` holds any where, weights, mean, partner and by."""
     first, axis = data[0], hashable_axis(axis)
@@ -156,10 +157,8 @@ def prepare(
     grid = first.numblocks if None in shape else None
     may_wait = not is_at_once_on_gpu(arrays)
     inputs = tuple([(array.dtype, is_masked(array)) for array in arrays])
-    roles, quiet = tuple(further), _is_quiet.get()
-    form = CallForm(
-        label, names, subjects, inputs, roles, shape, grid, axis, options, may_wait, groups, quiet
-    )
+    called = label, names, subjects, inputs, tuple(further), shape, grid, axis, options
+    form = CallForm(*called, may_wait, groups, _is_quiet.get(), scan)
     request, troubles = compose(form)
     if request.index_spacing and options.fill_value is not None:
         request = compose(form._replace(options=options._replace(fill_value=positions.UNFOUND)))[0]

@@ -88,11 +88,12 @@ PAIR_STATISTICS = {
 TALLY = Statistic(
     "tally", "Number of values, or sum of weights", ("dtype", "weights"), recipes.tally
 )
-
-
+RUN_LENGTH = Statistic("run_lengths", "Number of true values at the end", (), recipes.run_length)
 _QUANTILE = Statistic("quantile", "Quantiles", ("dtype", "q", "method"), recipes.quantiles)
 # Only their own functions reach these.
-UNLISTED = PAIR_STATISTICS | {row.name: row for row in (TALLY, _QUANTILE, _QUANTILE.nan_form())}
+UNLISTED = PAIR_STATISTICS | {
+    row.name: row for row in (TALLY, RUN_LENGTH, _QUANTILE, _QUANTILE.nan_form())
+}
 
 PERCENTILE_NAMES = "median, nanmedian, or a percentile such as p95 or nanp99.9"
 NO_WEIGHTS = "A median or a quantile takes no weights. Compute it in a call of its own, without."

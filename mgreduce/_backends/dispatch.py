@@ -4,18 +4,21 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from math import prod
+from operator import add
 from typing import Any, Literal, Self
 
 import numpy as np
 
-from mgreduce._backends import cpu, selection
+from mgreduce._backends import cpu, cpu_scan, selection
 from mgreduce._backends.compiled.kernel import expect, kernel_for
 from mgreduce._backends.cuda import backend as cuda
 from mgreduce._backends.cuda import runtime, splitting, staging
 from mgreduce._backends.cuda.relocation import Footprint, Relocation
+from mgreduce._backends.cuda.scan import scan_whole, suits_kernel
 from mgreduce._backends.cuda.selection import Selector, select_whole
 from mgreduce._backends.moving import assign, empty_beside, to_gpu, to_host
 from mgreduce._backends.one_slab import one_slab
+from mgreduce._backends.scans import Stretch, gathering
 from mgreduce._backends.slabs import joined
 from mgreduce._backends.threads import for_eager_call
 from mgreduce._core.request import Array, Consumer, Piece, Request, Shape
@@ -36,6 +39,9 @@ def check_device(device: Any) -> None:
 def reduce_whole(request: Request, arrays: Sequence[Array], device: Device) -> list[Array]:
     """The outputs for arrays that broadcast to the first one's shape."""
     first = arrays[0]
+    if request.scan:
+        whole, threads = Piece(tuple(arrays), (0,) * first.ndim), for_eager_call(first.size)
+        return PreparedScan(request, [whole], first.shape, device, threads).results()
     if device != "gpu" and set(map(type, arrays)) == {np.ndarray}:
         planned = one_slab(request, first)
         if planned and not kernel_for(request, first.size):
@@ -55,7 +61,9 @@ def reduce_whole(request: Request, arrays: Sequence[Array], device: Device) -> l
 
 def prepare(
     request: Request, pieces: Sequence[Piece], shape: Shape, device: Device, threads: int = 1
-) -> "PreparedFold | PreparedSelection":
+) -> "PreparedFold | PreparedSelection | PreparedScan":
+    if request.scan:
+        return PreparedScan(request, pieces, shape, device, threads)
     kind = PreparedSelection if request.selects else PreparedFold
     return kind(request, pieces, shape, device, threads)
 
@@ -240,6 +248,71 @@ class PreparedSelection(_Relaunchable):
         return outputs
 
 
+class PreparedScan:
+    """Like a `PreparedFold`, for a scan. It has no partials.
+
+    The pieces tile a box that may reach beyond the output along the axis, by the halos that its
+    windows need. Unless there is only one, a map first gathers their values into a dense array.
+    """
+
+    def __init__(
+        self, request: Request, pieces: Sequence[Piece], shape: Shape, device: Device, threads: int
+    ) -> None:
+        assert request.scan is not None
+        self.shape, self._axis, self._threads = shape, request.scan.axis, threads
+        self._request, self._arrays = request, pieces[0].arrays
+        self._gather: PreparedFold | None = None
+        axis = self._axis
+        self._lead = max(0, -min(piece.origin[axis] for piece in pieces))
+        if len(pieces) == 1 and _can_scan_in_place(request, self._arrays, device):
+            return
+        end = self._lead + max(origin[axis] + arrays[0].shape[axis] for arrays, origin in pieces)
+        shift = [self._lead * (number == axis) for number in range(request.ndim)]
+        moved = [Piece(arrays, tuple(map(add, origin, shift))) for arrays, origin in pieces]
+        (mapping, self._request), self._arrays = gathering(request), ()
+        box = (*shape[:axis], end, *shape[axis + 1 :])
+        self._gather = PreparedFold(mapping, moved, box, device, threads)
+
+    partial = has_no_state
+
+    def let_go(self) -> bool:
+        return bool(self._gather and self._gather.let_go())
+
+    def moved(self, old: Sequence[Footprint], new: Sequence[Footprint]) -> Self | None:
+        prepared = copy(self)
+        prepared._gather = self._gather and self._gather.moved(old, new)
+        return prepared if prepared._gather else None
+
+    def renumbered(self, request: Request) -> Self | None:
+        prepared, (mapping, prepared._request) = copy(self), gathering(request)
+        prepared._gather = self._gather and self._gather.renumbered(mapping)
+        return prepared if prepared._gather else None
+
+    def results(self, first: int = 0, carry: Array | None = None) -> list[Array]:
+        """The outputs. They start at index `first` of the whole axis.
+
+        For a cumulative scan, `carry` is the partial of `for_totals` over all that comes before.
+        """
+        arrays = self._gather.results() if self._gather else self._arrays
+        stretch = Stretch(self._lead, self.shape[self._axis], first - self._lead)
+        if not runtime.is_device_array(arrays[0]):
+            carry = None if carry is None else to_host(carry)
+            arrays = [*map(_off_gpu, arrays)]
+            return cpu_scan.scan_whole(self._request, arrays, stretch, carry, self._threads)
+        gpu = runtime.gpu_of(arrays[0])
+        with gpu.current():
+            carry = None if carry is None else to_gpu(carry, gpu)
+            return scan_whole(gpu, self._request, [to_gpu(a, gpu) for a in arrays], stretch, carry)
+
+
+def _can_scan_in_place(request: Request, arrays: Sequence[Any], device: Device) -> bool:
+    """Whether a scan's kernel can read these arrays itself, and compute the expression too."""
+    on_gpu = runtime.is_device_array(arrays[0])
+    if device == ("cpu" if on_gpu else "gpu") or any(isinstance(a, Unread) for a in arrays):
+        return False
+    return not on_gpu or suits_kernel(request)
+
+
 def _on_gpu(piece: Piece, gpu: runtime.Gpu) -> Piece:
     return Piece(tuple([to_gpu(array, gpu) for array in cpu.read(piece)]), piece.origin)
 
@@ -279,7 +352,7 @@ class PieceByPiece:
         return finalize(self._request, [self.partial()])
 
 
-Prepared = PreparedFold | PreparedSelection | PieceByPiece
+Prepared = PreparedFold | PreparedSelection | PreparedScan | PieceByPiece
 
 
 def merge(request: Request, partials: Sequence[Array]) -> Array:

@@ -79,6 +79,18 @@ class Alarm(NamedTuple):
     of_emptiness: bool = False  # whether one value that counts clears a slice
 
 
+class Scan(NamedTuple):
+    """Makes a request give a result for each element: of the values around it along one axis."""
+
+    axis: int
+    behind: int | None = None  # how many earlier values a window holds. None takes them all
+    ahead: int = 0  # how many later ones
+
+    @property
+    def window(self) -> int | None:
+        return None if self.behind is None else self.behind + 1 + self.ahead
+
+
 @dataclass(frozen=True)
 class Request:
     label: str  # names the tasks
@@ -96,6 +108,7 @@ class Request:
     alarms: tuple[Alarm, ...] = ()
     reproducible: bool = False
     groups: tuple[GroupAxis, ...] = ()  # one of labels or runs, or any number of windows
+    scan: Scan | None = None  # with one, `axes` is empty, as for a map
 
     def __post_init__(self) -> None:
         if not self.parts:
@@ -162,8 +175,14 @@ class Request:
 
     @cached_property
     def merges(self) -> bool:
-        """Whether it has partials. Maps and quantiles have none."""
-        return not (self.maps or self.selects)
+        """Whether it has partials. Maps, quantiles and scans have none."""
+        return not (self.maps or self.selects or self.scan)
+
+    @cached_property
+    def for_totals(self) -> Request:
+        """A scan as a reduction along its axis. Partials of that carry it from chunk to chunk."""
+        assert self.scan is not None
+        return replace(self, axes=(self.scan.axis,), scan=None)
 
     @property
     def unfolds(self) -> bool:

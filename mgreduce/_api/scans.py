@@ -1,0 +1,231 @@
+"""Statistics along an axis with a result for each element: running, rolling, and of runs."""
+
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import DTypeLike
+
+from mgreduce._api.array_keywords import as_where
+from mgreduce._api.axes import hashable_axis
+from mgreduce._api.by_name import checked_batches
+from mgreduce._api.out import checked_out, deliver
+from mgreduce._api.scalar_keywords import Options, as_count, as_dtype, options_of
+from mgreduce._api.signatures import with_signature_of
+from mgreduce._api.submit import FIRST_INPUT, evaluated, execute, further_operands, prepare
+from mgreduce._api.table import RUN_LENGTH, look_up, selects
+from mgreduce._backends.dispatch import Device
+from mgreduce._compat.arrays import Unevaluated, as_array, is_lazy, is_masked, known_shape
+from mgreduce._compat.dask_array_calls import taking_dask_array
+from mgreduce._core.request import Array, Scan
+
+
+def cumsum(
+    a: Any,
+    axis: int | None = None,
+    dtype: DTypeLike | None = None,
+    out: Any = None,
+    *,
+    where: Any = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The running total along an axis, or without one, of the flattened array.
+
+    The total is kept in a wider type, and each result is rounded from it once.
+
+    >>> mgreduce.cumsum(np.array([[1, 2], [3, 4]]), axis=1)
+    array([[1, 3],
+           [3, 7]])
+    """
+    return _running("sum", **locals())
+
+
+@with_signature_of(cumsum)
+def nancumsum(arguments: dict[str, Any]) -> Any:
+    """The running total, skipping NaN.
+
+    >>> mgreduce.nancumsum(np.array([np.nan, 1, np.nan, 2]))
+    array([0., 1., 1., 3.])
+    """
+    return _running("nansum", **arguments)
+
+
+@with_signature_of(cumsum)
+def cumprod(arguments: dict[str, Any]) -> Any:
+    """The running product along an axis, or without one, of the flattened array.
+
+    >>> mgreduce.cumprod(np.array([2, 3, 4]))
+    array([ 2,  6, 24])
+    """
+    return _running("prod", **arguments)
+
+
+@with_signature_of(cumsum)
+def nancumprod(arguments: dict[str, Any]) -> Any:
+    """The running product, skipping NaN.
+
+    >>> mgreduce.nancumprod(np.array([2, np.nan, 4]))
+    array([2., 2., 8.])
+    """
+    return _running("nanprod", **arguments)
+
+
+def cumulative(
+    a: Any,
+    name: str,
+    axis: int = -1,
+    *,
+    min_count: int | None = None,
+    dtype: DTypeLike | None = None,
+    where: Any = True,
+    weights: Any = None,
+    ddof: float = 0,
+    correction: float | None = None,
+    fill_value: int | None = None,
+    bias: bool = True,
+    fisher: bool = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """A statistic of all values so far along an axis, by any name of `stats` but a median's.
+
+    With `min_count`, the result is NaN where fewer values count, and so is never of integers.
+
+    >>> mgreduce.cumulative(np.array([1.0, 5, 3]), "mean")
+    array([1., 3., 3.])
+    """
+    return _by_name(behind=None, ahead=0, **locals())
+
+
+def rolling(
+    a: Any,
+    window: int,
+    name: str = "mean",
+    axis: int = -1,
+    *,
+    center: bool = False,
+    min_count: int | None = None,
+    dtype: DTypeLike | None = None,
+    where: Any = True,
+    weights: Any = None,
+    ddof: float = 0,
+    correction: float | None = None,
+    fill_value: int | None = None,
+    bias: bool = True,
+    fisher: bool = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """A statistic of the window that ends at each element, or with `center`, lies around it.
+
+    The result is NaN where fewer than `min_count` values count, by default `window`, and so is
+    never of integers. "mean" gives NaN for a window that holds one, and "nanmean" skips it.
+
+    >>> mgreduce.rolling(np.array([1, 2, 4, 8]), 2, "sum")
+    array([nan,  3.,  6., 12.])
+    >>> mgreduce.rolling(np.array([1, 2, 4, 8]), 3, "max", center=True, min_count=1)
+    array([2., 4., 8., 8.])
+    """
+    arguments = dict(locals())
+    del arguments["window"], arguments["center"]
+    if isinstance(window, bool | np.bool_):
+        raise TypeError(f"window must be an integer, not {window!r}")
+    window = as_count("window", window, least=1)
+    if min_count is None:
+        arguments["min_count"] = window
+    elif as_count("min_count", min_count) > window:
+        raise ValueError(f"min_count is {min_count}, and a window holds only {window} values")
+    ahead = (window - 1) // 2 if center else 0
+    return _by_name(behind=window - 1 - ahead, ahead=ahead, **arguments)
+
+
+@taking_dask_array
+def run_lengths(a: Any, axis: int = -1, *, where: Any = True, device: Device = "auto") -> Any:
+    """How many values in a row have been true along an axis, up to and including each.
+
+    A value that is masked, or that `where` leaves out, ends a run. The longest spell is the
+    maximum of the result.
+
+    >>> mgreduce.run_lengths(np.array([0, 0, 0, 4, 0, 0]) < 1)
+    array([1, 2, 3, 0, 1, 2])
+    """
+    further, name = further_operands(where, beside=a), RUN_LENGTH.name
+    return _scanned(name, name, as_array(a), Scan(axis), Options(), further, device)
+
+
+@taking_dask_array
+def _running(
+    name: str, a: Any, axis: Any, out: Any, where: Any, device: Device, **scalars: Any
+) -> Array:
+    further, options = further_operands(where, beside=a), options_of(**scalars)
+    a = as_array(a)
+    if out is not None:
+        out = checked_out(out, is_lazy([a, *further.values()]))
+        if not isinstance(out, da.Array):
+            options = options._replace(out=as_dtype(out.dtype))
+    if a.ndim != 1 and (axis is None or not a.ndim):
+        if further:
+            flags = as_where(further["where"], known_shape(a))
+            further = {"where": _flattened(np.broadcast_to(flags, a.shape))}
+        a = _flattened(a)
+    label, scan = name.replace("sum", "cumsum").replace("prod", "cumprod"), Scan(axis or 0)
+    result = _scanned(label, name, a, scan, options, further, device)
+    if is_masked(a):  # NumPy masks the result wherever the data is masked
+        ma = da.ma if is_lazy([result]) else np.ma
+        result = ma.masked_array(ma.getdata(result), ma.getmaskarray(a))
+    return result if out is None else deliver(result, out)
+
+
+def _flattened(a: Any) -> Array:
+    return (evaluated(a) if isinstance(a, Unevaluated) else a).reshape(-1)
+
+
+@taking_dask_array
+def _by_name(
+    a: Any,
+    name: str,
+    axis: int,
+    behind: int | None,
+    ahead: int,
+    min_count: int | None,
+    where: Any,
+    weights: Any,
+    device: Device,
+    **scalars: Any,
+) -> Array:
+    label = "cumulative" if behind is None else "rolling"
+    if selects(name):
+        raise ValueError(
+            f"{label} takes a statistic that can be updated value by value, such as a mean or a "
+            f"maximum. {name} can't be: it needs all the values at once."
+        )
+    name, options = look_up(name).name, options_of(**scalars)
+    checked_batches((name,), options, weights is not None)
+    if min_count is not None:
+        options = options._replace(least=as_count("min_count", min_count))
+    further, scan = further_operands(where, weights, beside=a), Scan(axis, behind, ahead)
+    return _scanned(f"{label}_{name}", name, as_array(a), scan, options, further, device)
+
+
+def _scanned(
+    label: str,
+    name: str,
+    a: Array,
+    scan: Scan,
+    options: Options,
+    further: dict[str, Any],
+    device: Device,
+) -> Array:
+    if not isinstance(axis := hashable_axis(scan.axis), int):
+        raise TypeError(f"axis must be one integer, not {scan.axis!r}")
+    axis, shape = normalize_axis_index(axis, a.ndim), known_shape(a)
+    if None in shape:
+        raise ValueError(f"{label} needs to know the chunks' sizes. Call compute_chunk_sizes().")
+    # A window gains nothing from reaching further than the axis is long.
+    most = max(a.shape[axis] - 1, 0)
+    behind = None if scan.behind is None else min(scan.behind, most)
+    scan, options = Scan(axis, behind, min(scan.ahead, most)), options._replace(empty=())
+    request, arrays = prepare(label, (name,), FIRST_INPUT, [a], axis, options, further, scan=scan)
+    return execute(request, arrays, False, None, device)[0]
