@@ -100,6 +100,9 @@ __device__ inline unsigned active_lanes() { return __activemask(); }
 
 __device__ inline void converge(unsigned lanes) { __syncwarp(lanes); }
 
+// The whole warp comes here, and then sees what its lanes have written to shared memory.
+__device__ inline void await_warp() { __syncwarp(); }
+
 __device__ inline bool true_for_any(unsigned lanes, bool condition) {
   return __any_sync(lanes, condition);
 }

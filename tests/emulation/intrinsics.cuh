@@ -86,6 +86,8 @@ inline bool true_for_any(unsigned lanes, bool condition) {
   return condition;
 }
 
+inline void await_warp() { true_for_any(~0u, false); }
+
 inline unsigned long long* shared_words() { return emulation::shared_memory(); }
 
 template <class T>

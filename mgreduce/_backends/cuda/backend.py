@@ -155,7 +155,7 @@ def _prepare_groups(gpu: Gpu, request: Request, kinds: Sequence[Kind]) -> _Eager
         return _EagerLaunch(None, (), shape, None)
     [(launch, origin)] = launches
     gpu.synchronize()  # a later run may be on another stream than the table's upload
-    arrays = [array for array, _ in _reading(request, *kinds).starts]
+    arrays = [array for array, _ in reading_of(request, *kinds).starts]
     starts = [(array, at - kinds[array][0]) for array, at in zip(arrays, origin, strict=False)]
     return _EagerLaunch(launch, tuple(starts), shape, None, origin[-2:])
 
@@ -164,7 +164,7 @@ def whole_layout(
     request: Request, kinds: Sequence[Kind]
 ) -> tuple[Program, RawLayout, tuple[tuple[int, int], ...], list[int]]:
     """Returns an eager call's program, layout, operands' starts and order of output axes."""
-    stored, starts, shape, strides, phases = _reading(request, *kinds)
+    stored, starts, shape, strides, phases = reading_of(request, *kinds)
     # Results lie in the input's memory order, as NumPy's do, so that writes coalesce.
     # A map's are in C order, and its kernel follows them.
     order = [axis for axis in memory_order(shape, strides[0]) if axis not in request.axes][::-1]
@@ -176,7 +176,7 @@ def whole_layout(
 
 
 @lru_cache(maxsize=4096)
-def _reading(request: Request, *kinds: Kind) -> _Reading:
+def reading_of(request: Request, *kinds: Kind) -> _Reading:
     shape = kinds[0][1]
     locations = request.locate([dtype for *_, dtype in kinds])
     strides, phases = [], []
@@ -262,7 +262,7 @@ def _prepare_lone(
 ) -> tuple[list[Launch], Sequence[tuple[int, int]], Shape]:
     launches = _launches(gpu, request, [(kinds, (0,) * request.ndim)], shape)
     placing = _shared_strides(request, _output_order(request), shape)[1]
-    return [launch for launch, _ in launches], _reading(request, *kinds).starts, placing
+    return [launch for launch, _ in launches], reading_of(request, *kinds).starts, placing
 
 
 def merge(gpu: Gpu, request: Request, partials: Sequence[Array]) -> Array:
@@ -313,7 +313,7 @@ def tabulate(
 
     @cache
     def read_as(*kinds: Kind) -> tuple[RawLayout, Sequence[tuple[int, int]], _Rows]:
-        stored, starts, piece_shape, strides, phases = _reading(request, *kinds)
+        stored, starts, piece_shape, strides, phases = reading_of(request, *kinds)
         rows = [] if 0 in (*request.kept(piece_shape), *shape) else tables[stored]
         return RawLayout(piece_shape, (*strides, *shared), phases), starts, rows
 

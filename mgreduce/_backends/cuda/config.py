@@ -120,6 +120,23 @@ class Config(NamedTuple):
         return ceil_div(prod(self.reduced_patches(layout)), self.lanes)
 
 
+class ScanVariant(NamedTuple):
+    """All that a scan's kernel is specialised on, beside types. scan.cuh explains the fields."""
+
+    gives: str
+    lanes: int
+    depth: int
+    block: int = 0
+    reach: int = 0
+    writes_results: bool = True
+
+    @property
+    def slots(self) -> int:
+        """The states that a team has in shared memory."""
+        loads = self.depth + ceil_div(max(self.reach - self.block, 0), self.lanes)
+        return loads * self.lanes + loads * self.lanes // self.depth if self.lanes > 1 else 0
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 

@@ -8,7 +8,7 @@ import numpy as np
 from mgreduce._accumulators.higher_moments import HigherMoments
 from mgreduce._accumulators.moments import Moments
 from mgreduce._accumulators.order import Selection
-from mgreduce._backends.cuda.config import THREADS, Sizes, Variant
+from mgreduce._backends.cuda.config import THREADS, ScanVariant, Sizes, Variant
 from mgreduce._backends.cuda.scatter import Tally
 from mgreduce._backends.cuda.variants import least_blocks
 from mgreduce._backends.finders import finder_of
@@ -93,15 +93,8 @@ def kernel_source(
     request = program.request
     if request.maps:
         return _map_source(program, variant, table)
-    headers = headers_of(request)
-    if program.stored is None:
-        # Partials merge alike whatever expression made them, and so share their kernels.
-        state = instance("State", *(term.accumulator.cuda_type for term in request.terms))
-        fold = instance("Refold", state)
-    else:
-        headers.add("operations.cuh")
-        how = "FoldOnce" if variant.adds_once else "FoldSubtotals" if subtotals else "Fold"
-        fold = instance(how, expression_type(request), *map(term_type, request.terms))
+    headers = headers_of(request) | ({"operations.cuh"} if program.stored else set())
+    how = "FoldOnce" if variant.adds_once else "FoldSubtotals" if subtotals else "Fold"
     sink, folding = instance("Sink", *map(output_type, request.outputs)), "DataFold"
     if tally:
         finder = finder_of(tally.labels).cuda_type
@@ -112,9 +105,17 @@ def kernel_source(
         [f"{kind.lower()}.cuh", *sorted(headers)],
         instance(kind, *_walking(program, variant, folding, table), sink),
         tally.least_blocks if tally else least_blocks(variant, program.sizes),
-        f"using DataFold = {fold};\n"
+        f"using DataFold = {_fold(program, how)};\n"
         f"static_assert(sizeof(DataFold::Settled) == {request.state.itemsize});\n",
     )
+
+
+def _fold(program: Program, how: str) -> str:
+    terms = program.request.terms
+    if program.stored is None:
+        # Partials merge alike whatever expression made them, and so share their kernels.
+        return instance("Refold", instance("State", *(t.accumulator.cuda_type for t in terms)))
+    return instance(how, expression_type(program.request), *map(term_type, terms))
 
 
 def _map_source(program: Program, variant: Variant, table: bool) -> str:
@@ -145,6 +146,23 @@ def select_source(
     return _source(["select.cuh", "operations.cuh"], kernel, blocks=3)
 
 
+def scan_source(
+    program: Program, alignments: Sequence[int], rank: int, variant: ScanVariant
+) -> str:
+    """The source of scan.cuh's kernel, for lines that `rank` kept axes tell apart."""
+    request, target = program.request, "ToStates"
+    if variant.writes_results:
+        target = instance("ToResults", instance("Sink", *map(output_type, request.outputs)))
+    ways = [("strided", alignment, "cached") for alignment in alignments]
+    element, gives = instance("LoneElement", *_operands(program, ways)), f"Gives::{variant.gives}"
+    sizes = rank, variant.lanes, variant.depth, variant.block, variant.reach
+    return _source(
+        ["scan.cuh", "operations.cuh", *sorted(headers_of(request))],
+        instance("Scan", "DataFold", element, target, gives, *sizes),
+        types=f"using DataFold = {_fold(program, 'FoldOnce')};\n",
+    )
+
+
 def narrow_source(request: Request) -> str:
     return _source(["narrow.cuh"], instance("Narrow", _quantiles(request)))
 
@@ -168,9 +186,10 @@ def _team(variant: Variant) -> str:
 def _walking(program: Program, variant: Variant, fold: str, table: bool) -> tuple[str, str, str]:
     tile = variant.tile
     patch = tile.width, variant.outs, variant.depth, +variant.across, tile.members, variant.order
+    ways = [*zip(tile.accesses, tile.alignments, tile.reuses, strict=True)]
     walk = instance(
         "Walk",
-        instance("Loader", *_operands(program, variant)),
+        instance("Loader", *_operands(program, ways)),
         fold,
         instance("PatchShape", *patch),
         variant.kept_rank,
@@ -186,12 +205,12 @@ def _quantiles(request: Request) -> str:
     return instance("Quantiles", cuda_type(selection.dtype), cuda_type(selection.result))
 
 
-def _operands(program: Program, variant: Variant) -> list[str]:
+def _operands(program: Program, ways: Sequence[tuple[str, int, str]]) -> list[str]:
+    """`ways` has each one's access, alignment and reuse."""
     if program.stored is None:
         how = "Access::strided, 8, 0, Reuse::streamed"
         return [f"Operand<DataFold::StateType, DataFold::StateType, {how}>"]
-    tile, dtypes = variant.tile, (program.stored, program.request.operands)
-    ways = tile.accesses, tile.alignments, tile.reuses
+    dtypes = program.stored, program.request.operands
     return [
         instance(
             "Operand",
@@ -202,5 +221,5 @@ def _operands(program: Program, variant: Variant) -> list[str]:
             int(not stored.isnative),
             f"Reuse::{reuse}",
         )
-        for stored, declared, access, alignment, reuse in zip(*dtypes, *ways, strict=True)
+        for stored, declared, (access, alignment, reuse) in zip(*dtypes, ways, strict=True)
     ]

@@ -68,7 +68,7 @@ struct Operand {
   // NumPy counts any non-zero byte as true, which a C++ bool may not hold.
   using Stored = Either<same<StoredType, bool>, u8, StoredType>;
   using Value = ValueType;
-  static constexpr int size = sizeof(Stored);
+  static constexpr int size = sizeof(Stored), alignment = Alignment;
   static constexpr Reuse reuse = Again;
   static constexpr bool is_held = Again == Reuse::per_slice || Again == Reuse::constant;
   static constexpr bool blends =

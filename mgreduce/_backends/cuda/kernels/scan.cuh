@@ -1,0 +1,307 @@
+// Scans lines along one axis, with nothing but the accumulators' merge. A team of lanes walks a
+// stretch of one line, and at each step every lane has `Depth` neighbouring elements of it.
+// scan.py writes these structs, word for word.
+#pragma once
+
+#include "sink.cuh"
+#include "teams.cuh"
+
+namespace mgreduce {
+
+// One element of each operand, as a batch for an accumulator.
+template <class... Operands>
+struct LoneElement {
+  static constexpr int size = 1, operands = sizeof...(Operands);
+
+  Tuple<typename Operands::Stored...> stored;
+  bool is_present;
+  i64 position;
+
+  template <class Addresses>
+  MG_INLINE void load(const Addresses& addresses) {
+    static_for<operands>([&](auto operand) {
+      constexpr int k = decltype(operand)::value;
+      using Source = Nth<k, Operands...>;
+      get<k>(stored) = read<typename Source::Stored, Source::alignment>(addresses.at[k]);
+    });
+  }
+
+  template <int K>
+  MG_INLINE auto operand(int) const {
+    return Nth<K, Operands...>::decode(get<K>(stored));
+  }
+  MG_INLINE bool present(int) const { return is_present; }
+  MG_INLINE i64 index(int) const { return position; }
+  MG_INLINE bool ascending() const { return true; }
+};
+
+// Writes states as they are, for a later launch.
+struct ToStates {
+  i64 address;
+
+  template <class StateType>
+  MG_INLINE void deliver(const StateType& state, i64 offset, i64) const {
+    write<8>(address + offset * i64(sizeof(StateType)), state);
+  }
+};
+
+// Writes results. The formulas see one more term than the state has: the number of elements, which
+// follows from the position and so takes no register.
+template <class SinkType>
+struct ToResults {
+  SinkType sink;
+
+  struct Elements {
+    i64 count;
+    MG_INLINE i64 value() const { return count; }
+  };
+
+  template <class... Accumulators>
+  MG_INLINE void deliver(const State<Accumulators...>& state, i64 offset, i64 count) const {
+    State<Accumulators..., Elements> counted;
+    static_for<sizeof...(Accumulators)>([&](auto term) {
+      get<decltype(term)::value>(counted) = get<decltype(term)::value>(state);
+    });
+    get<sizeof...(Accumulators)>(counted) = {count};
+    sink.template deliver<1, true>(&counted, offset, 1, 0, 0);
+  }
+};
+
+enum class Gives {
+  running,         // for each element, the state of all so far
+  windows,         // for each element, the state of the window that ends there
+  stretch_totals,  // one state for each stretch
+  lane_totals,     // one state for each `Depth` elements
+};
+
+// The windows that end in a block of `Block` elements all hold the element before it. Each is thus
+// a suffix of what lies before the block, merged with a prefix of the block. The suffixes are made
+// from the first `Reach` elements of the block's first window. In a long window, a table has the
+// state of those that remain.
+template <class FoldType, class Element, class Target, Gives What, int Rank, int Lanes, int Depth,
+          int Block, int Reach>
+struct Scan {
+  using StateType = typename FoldType::StateType;
+  // The streams after the operands. The first two count bytes, and the output elements.
+  static constexpr int carry = Element::operands, table = carry + 1, output = carry + 2;
+  using Position = Cursor<output + 1>;
+
+  static constexpr int words = sizeof(StateType) / 8, tile = Lanes * Depth;
+  static constexpr int beyond = What == Gives::windows ? Reach - Block : 0;  // a lane's `Depth`
+  static constexpr int most_loads = Depth + (beyond > 0 ? (beyond + Lanes - 1) / Lanes : 0);
+  static constexpr int slots = most_loads * Lanes + most_loads * Lanes / Depth;
+
+  Position origin;  // with 0 for a carry or a table that there isn't
+  i64 first_index;
+  Position step;  // along a line
+  struct {
+    i64 extent;
+    Position stride;
+  } kept[Rank];
+  i64 lines, extent, window;
+  i64 start, length;  // where in a line the first result's values end, and how many elements follow
+  i64 stretch, stretches;
+  FoldType fold;
+  Target target;
+
+  static MG_INLINE u32 lane() { return threadIdx.x % Lanes; }
+
+  // A team with no line still takes part in its warp's shuffles, with nothing to read or write.
+  struct Line {
+    Position origin;
+    i64 extent, length;
+  };
+
+  MG_INLINE void run() const {
+    i64 number = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / Lanes, part = 0;
+    const bool has_line = number < lines * stretches;
+    if (Lanes == 1 && !has_line) return;
+    if (stretches > 1) part = number / lines, number %= lines;
+    Line line{origin, has_line ? extent : 0, has_line ? length : 0};
+#pragma unroll
+    for (int a = 0; a < Rank; ++a) {
+      line.origin = line.origin.moved(kept[a].stride, a + 1 < Rank ? number % kept[a].extent : number);
+      if (a + 1 < Rank) number /= kept[a].extent;
+    }
+
+    StateType total{};
+    if (What == Gives::running && has_line) {
+      total = stored<carry>(line, 0);
+      merge(total, stored<table>(line, part));
+    }
+#pragma unroll 1
+    for (i64 first = part * stretch; first < (part + 1) * stretch; first += tile) {
+      if constexpr (What == Gives::running) {
+        deliver(line, first, running(line, first, total));
+      } else if constexpr (What == Gives::windows) {
+        deliver(line, first, windows(line, first));
+      } else if constexpr (What == Gives::stretch_totals) {
+        const auto elements = load<Depth>(line, start + first);
+#pragma unroll
+        for (int i = 0; i < Depth; ++i) merge(total, state_of(elements[i]));
+      } else {
+        const auto state_at = neighbours<0>(line, start + first);
+        total = state_at(0);
+#pragma unroll
+        for (int i = 1; i < Depth; ++i) merge(total, state_at(i));
+        const i64 place = first / Depth + lane();
+        if (place * Depth < line.length) target.deliver(total, output_at(line, place), 0);
+      }
+    }
+    if constexpr (What == Gives::stretch_totals) {
+      earlier_lanes(total);
+      if (has_line && lane() == 0) target.deliver(total, output_at(line, part), 0);
+    }
+  }
+
+  MG_INLINE Array<StateType, Depth> running(const Line& line, i64 first, StateType& total) const {
+    const auto state_at = neighbours<0>(line, start + first);
+    Array<StateType, Depth> states;
+    StateType sum = Lanes == 1 ? total : StateType{};
+#pragma unroll
+    for (int i = 0; i < Depth; ++i) {
+      merge(sum, state_at(i));
+      states[i] = sum;
+    }
+    if constexpr (Lanes == 1) {
+      total = sum;
+    } else {
+      StateType before = earlier_lanes(sum);
+      merge(before, total);
+      merge(total, sum);
+#pragma unroll
+      for (int i = 0; i < Depth; ++i) merge(states[i], before);
+    }
+    return states;
+  }
+
+  MG_INLINE Array<StateType, Depth> windows(const Line& line, i64 first) const {
+    const auto earlier = neighbours<beyond>(line, start + first - window + 1);
+    const i64 place = first / Depth + lane();
+    Array<StateType, Depth> states;
+#pragma unroll
+    for (int block = 0; block < Depth; block += Block) {
+      StateType suffix{};
+      if (Block == Depth && place * Depth < line.length) suffix = stored<table>(line, place);
+      states[block + Block - 1] = suffix;
+#pragma unroll
+      for (int i = Reach - 1; i >= 0; --i) {
+        merge(suffix, earlier(block + i));
+        if (i < Block) states[block + i] = suffix;
+      }
+    }
+    const auto latest = neighbours<0>(line, start + first);
+    StateType prefix{};
+#pragma unroll
+    for (int i = 0; i < Depth; ++i) {
+      if (i % Block == 0) {
+        prefix = latest(i);
+      } else {
+        merge(prefix, latest(i));
+      }
+      merge(states[i], prefix);
+    }
+    return states;
+  }
+
+  // Returns the merged states of the lanes before this one, and leaves those of all in `total`.
+  static MG_INLINE StateType earlier_lanes(StateType& total) {
+    StateType before{};
+#pragma unroll
+    for (int distance = 1; distance < Lanes; distance *= 2) {
+      const StateType theirs = exchanged(total, distance);
+      if (lane() & distance) merge(before, theirs);
+      merge(total, theirs);
+    }
+    return before;
+  }
+
+  // Loads `Count` elements for each lane, from `first` on. Neighbouring lanes load neighbours.
+  template <int Count>
+  MG_INLINE Array<Element, (Count > 0 ? Count : 1)> load(const Line& line, i64 first) const {
+    first += lane();
+    const int low = within(-first, Count * Lanes), high = within(line.extent - first, Count * Lanes);
+    const Position from = line.origin.moved(step, first);
+    Array<Element, (Count > 0 ? Count : 1)> elements{};
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      elements[i].is_present = (low <= i * Lanes) & (i * Lanes < high);
+      elements[i].position = first_index + first + i * Lanes;
+      if (elements[i].is_present) elements[i].load(from.moved(step, i * Lanes));
+    }
+    return elements;
+  }
+
+  static MG_INLINE int within(i64 number, int most) { return greater(lesser(number, i64(most)), i64(0)); }
+
+  MG_INLINE StateType state_of(const Element& element) const {
+    StateType state{};
+    fold.add(state, element);
+    return state;
+  }
+
+  // Loads a tile and `More` elements. The function that it returns gives the state of each one from
+  // this lane's first on, until the next call. Several lanes sort them out in shared memory.
+  template <int More>
+  MG_INLINE auto neighbours(const Line& line, i64 first) const {
+    constexpr int count = Lanes == 1 ? Depth + More : More > 0 ? most_loads : Depth;
+    const auto elements = load<count>(line, first);
+    if constexpr (Lanes == 1) {
+      return [this, elements](int i) { return state_of(elements[i]); };
+    } else {
+      await_warp();
+#pragma unroll
+      for (int i = 0; i < count; ++i) put(i * Lanes + lane(), state_of(elements[i]));
+      await_warp();
+      return [](int i) { return taken(lane() * Depth + i); };
+    }
+  }
+
+  MG_INLINE void deliver(const Line& line, i64 first, const Array<StateType, Depth>& states) const {
+    if constexpr (Lanes > 1) {
+      // No other lane reads these places any more.
+#pragma unroll
+      for (int i = 0; i < Depth; ++i) put(lane() * Depth + i, states[i]);
+      await_warp();
+    }
+    first += lane();
+    const int left = within(line.length - first, tile);
+#pragma unroll
+    for (int i = 0; i < Depth; ++i) {
+      const i64 place = first + i * Lanes, end = start + place + 1;
+      const i64 count = lesser(end, extent) - greater(end - window, i64(0));
+      const StateType state = Lanes > 1 ? taken(i * Lanes + lane()) : states[i];
+      if (i * Lanes < left) target.deliver(state, output_at(line, place), count);
+    }
+  }
+
+  MG_INLINE i64 output_at(const Line& line, i64 place) const {
+    return line.origin.at[output] + place * step.at[output];
+  }
+
+  template <int Stream>
+  MG_INLINE StateType stored(const Line& line, i64 place) const {
+    if (!origin.at[Stream]) return {};
+    return read<StateType, 8>(line.origin.at[Stream] + place * step.at[Stream]);
+  }
+
+  // A gap after each lane's elements keeps the lanes in different banks.
+  static MG_INLINE u64* slot(u32 place) {
+    return shared_words() + threadIdx.x / Lanes * (slots * words) + (place + place / Depth);
+  }
+
+  static MG_INLINE void put(u32 place, const StateType& state) {
+    const auto its_words = bit_cast<Array<u64, words>>(state);
+#pragma unroll
+    for (int w = 0; w < words; ++w) slot(place)[w * slots] = its_words[w];
+  }
+
+  static MG_INLINE StateType taken(u32 place) {
+    Array<u64, words> its_words;
+#pragma unroll
+    for (int w = 0; w < words; ++w) its_words[w] = slot(place)[w * slots];
+    return bit_cast<StateType>(its_words);
+  }
+};
+
+}  // namespace mgreduce
