@@ -166,7 +166,7 @@ def _text(title: str, lines: _Lines) -> str:
 
 
 def _eager(call: Eager) -> tuple[str, _Lines]:
-    request, arrays, _, choice, script = call
+    request, arrays, _, choice, script, shape, pieces = call
     first, worker = arrays[0], workers.this_worker()
     device = _device(choice, bool(worker and workers.is_cuda_worker(worker)), is_on_gpu(first))
     lines = {
@@ -178,6 +178,10 @@ def _eager(call: Eager) -> tuple[str, _Lines]:
     }
     if script:
         lines |= _expression(script, [f"{compact(a).shape} {a.dtype}" for a in arrays])
+    if pieces:
+        read = sum(compact(a).nbytes for piece in pieces for a in piece.arrays)
+        lines["Bytes read"] = _size(read)
+        lines["Chunks"] = f"{len(pieces):,} pieces, in each of which every source is a strided view"
     if device == _ON_CPU:
         threads = useful_threads(for_eager_call(first.size), [Piece(tuple(arrays), ())])
         lines |= _on_cpu(request, first.size, f"{threads} thread(s)")
@@ -185,7 +189,7 @@ def _eager(call: Eager) -> tuple[str, _Lines]:
         describe = partial(describe_whole, request, with_masks(request, arrays))
         lines |= _on_gpu(device, request, first.shape, [compact(a).shape for a in arrays], describe)
     dtype = script.dtype_of(script.roots[0]) if script else first.dtype
-    return f"{request.label} over axes {request.axes} of a {first.shape} {dtype} array", lines
+    return f"{request.label} over axes {request.axes} of a {shape} {dtype} array", lines
 
 
 class _Explained:

@@ -22,14 +22,14 @@ from mgreduce._compat.rebinding import wants_originals
 from mgreduce._compat.workers import this_worker
 from mgreduce._core.fusion import fused
 from mgreduce._core.groups import Labels
-from mgreduce._core.request import Array, Request
+from mgreduce._core.request import Array, Piece, Request, Shape
 from mgreduce._core.trees import Script
 from mgreduce._execute.graph import LazyResults
-from mgreduce._execute.local import run_request
+from mgreduce._execute.local import run_pieces, run_request
 from mgreduce._execute.stage_tasks import meta_for
 from mgreduce._frontends.dask import in_chunks, inputs_of, movable_inputs_of, reduced_chunks
 from mgreduce._frontends.decisions import decided, plain_values
-from mgreduce._frontends.lazy import Expression, flattened
+from mgreduce._frontends.lazy import Expression, in_pieces
 from mgreduce._plan.batches import has_scattered_slices
 from mgreduce._plan.joining import joined
 from mgreduce._plan.kernel_stages import Called, KernelStage
@@ -42,24 +42,37 @@ class Eager(NamedTuple):
     """A request on CuPy and NumPy arrays, ready to run."""
 
     request: Request
-    arrays: Sequence[Array]
+    arrays: Sequence[Array]  # where there are `pieces`, those of the largest
     presentation: Presentation
     device: DeviceChoice
     script: Script | None  # of the expressions that the arrays are the leaves of
+    shape: Shape
+    pieces: Sequence[Piece]  # none unless a view such as a roll needs several
 
     @classmethod
     def of(cls, request: Request, arrays: Sequence[Array], keepdims: bool, device: Any) -> "Eager":
-        script = None
+        script, shape, pieces = None, arrays[0].shape, list[Piece]()
         if any(isinstance(array, Expression) for array in arrays):
-            script, arrays = flattened(arrays, request.reproducible)
-            request = fused(request, script)
+            script, pieces = in_pieces(arrays, request.reproducible)
+            request, arrays = fused(request, script), pieces[0].arrays
+            if len(pieces) > 1:
+                arrays = max(pieces, key=lambda piece: piece.arrays[0].size).arrays
+            else:
+                pieces = []
         choice = choose_device(device, arrays[0])
         if request.groups:
             # Runs and windows of an array that is at hand are finished without a partial.
             finished = sum(output.dtype.itemsize for output in request.outputs)
             each = finished if request.unfolds else request.state.itemsize
-            require_room_for(prod(request.output_shape(arrays[0].shape)), each, arrays[0])
-        return cls(request, arrays, Presentation(choice.results_on_gpu, keepdims), choice, script)
+            require_room_for(prod(request.output_shape(shape)), each, arrays[0])
+        presentation = Presentation(choice.results_on_gpu, keepdims)
+        return cls(request, arrays, presentation, choice, script, shape, pieces)
+
+    def run(self) -> list[Array]:
+        request, arrays, presentation, device, _, shape, pieces = self
+        if pieces:
+            return run_pieces(request, pieces, shape, presentation, device)
+        return run_request(request, arrays, presentation, device)
 
 
 def results_of(
@@ -80,7 +93,7 @@ def results_of(
     if request.selects and takes_passes(request, arrays):
         return _in_passes(request, arrays, keepdims, split_every, device)
     if not lazy:
-        return run_request(*Eager.of(request, arrays, keepdims, device)[:4])
+        return Eager.of(request, arrays, keepdims, device).run()
     choice = choose_device(device, arrays[0])
 
     settings = Presentation(choice.results_on_gpu, keepdims), choice, split_every

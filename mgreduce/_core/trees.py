@@ -29,6 +29,7 @@ class Tree:
     call: Elementwise | None = None
     branches: Sequence[tuple[Tree, View]] = ()
     holder: Any = None  # what has the values, or can make them
+    is_inner: bool = False  # whether it is only a part of what the user sees as one step
 
 
 class Step(NamedTuple):
@@ -132,12 +133,12 @@ def _too_often_viewed(starts: Sequence[Leaf], shape: Shape) -> set[Tree]:
         if tree.call and views[tree]:
             work = sum(prod(compact_shape(view, shape)) for view in views[tree])
             once = min(work, prod(tree.shape))
-            if fused + work > _MOST_REPETITION * (stepwise + once):
+            if fused + work > _MOST_REPETITION * (stepwise + once) and not tree.is_inner:
                 ends.add(tree)
                 continue
             fused, stepwise = fused + work, stepwise + once
         for branch, link in tree.branches:
-            views[branch].update(through(view, link) for view in views[tree])
+            views[branch].update(through(view, link, shape) for view in views[tree])
     return ends
 
 
@@ -173,7 +174,9 @@ def flatten(
         elif tree.branches and not (is_leaf(tree, len(opened)) or tree in (ends or ())):
             if ends is None and tree.call and first_views.setdefault(tree, view) != view:
                 return flatten(roots, rank, is_leaf, _too_often_viewed(starts, shape))
-            opened[current] = [Leaf(branch, through(view, link)) for branch, link in tree.branches]
+            opened[current] = [
+                Leaf(branch, through(view, link, shape)) for branch, link in tree.branches
+            ]
             waiting += current, *opened[current][::-1]
             continue
         else:

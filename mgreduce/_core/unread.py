@@ -136,7 +136,7 @@ class Unread:
 
 @dataclass(frozen=True)
 class Viewed:
-    """A source that reads no more than a view of another needs."""
+    """A source that reads no more than a strided view of another needs."""
 
     source: Readable
     view: View
@@ -164,7 +164,7 @@ class Viewed:
         if inner is None or compact_shape(self.view, self.shape) != self.shape:
             return None
         steps, corner = [max(n, 1) for n in self.shape], [0] * len(self.shape)
-        for (axis, start, step), cell, at in zip(self.view, *inner, strict=True):
+        for (axis, start, step, _), cell, at in zip(self.view, *inner, strict=True):
             if axis is not None and (abs(step) >= cell or cell % step == 0):
                 steps[axis] = max(cell // abs(step), 1)
                 corner[axis] = -((start - at) // step) if step > 0 else (start - at) // -step + 1
@@ -201,7 +201,7 @@ class Viewed:
             return None
         extents, order = box_shape(hull), layout_of(self.source)[1]
         for place, inner in reversed(list(enumerate(order))):
-            (axis, _, step), cell = self.view[inner], grid.steps[inner]
+            (axis, _, step, _), cell = self.view[inner], grid.steps[inner]
             if axis is not None and box[axis].stop - box[axis].start > 1 and abs(step) > cell:
                 across = [extents[a] for a in order[:place]]
                 across += [grid.steps[a] for a in order[place + 1 :]]

@@ -1,7 +1,11 @@
-"""Slices, transposes and broadcasts, as one map from a result's indices to an array's."""
+"""Slices, transposes, broadcasts and rolls, as one map from a result's indices to an array's."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,25 +13,99 @@ import numpy as np
 from mgreduce._core.request import Array, Shape
 
 
+class Stretch(NamedTuple):
+    """From the result's index `first` on, the array's index is `start + step * i`."""
+
+    first: int
+    start: int
+    step: int  # 0 repeats one element
+
+
+class Run(NamedTuple):
+    """Evenly spaced indices into an array. Unlike a range, it may repeat one."""
+
+    index: int  # type: ignore[assignment]
+    step: int
+    length: int
+
+
 class Along(NamedTuple):
-    """One axis of the array. Its index is `start + step * i`, for the result's i on `axis`."""
+    """One axis of the array. Its index is `start + step * i`, for the result's i on `axis`.
+
+    That holds up to the first of any `later` stretches. A roll has one, where it wraps around.
+    """
 
     axis: int | None  # None if the index is always `start`
     start: int = 0
     step: int = 1
+    later: tuple[Stretch, ...] = ()
 
-    def hull(self, starts: Sequence[int], extents: Sequence[int]) -> slice:
-        """What a box of the result spans of this axis."""
+    @classmethod
+    def of(cls, axis: int, runs: Iterable[Run]) -> Along:
+        """Takes these indices one after another, in as few stretches as it can."""
+        stretches: list[Stretch] = []
+        at = 0
+        for index, step, length in runs:
+            if not length:
+                continue
+            first, start, pace = stretches[-1] if stretches else (-2, 0, 0)
+            if at - first == 1 and length > 1 and start + pace * first == index - step:
+                stretches[-1] = Stretch(first, index - step * at, step)
+            elif first < 0 or start + pace * at != index or (length > 1 and pace != step):
+                step = step if length > 1 else 1
+                stretches.append(Stretch(at, index - step * at, step))
+            at += length
+        (_, start, step), *later = stretches or [Stretch(0, 0, 1)]
+        return cls(axis, start, step, tuple(later)) if step or later else cls(None, start)
+
+    def stretches(self, length: int) -> Iterator[tuple[Stretch, int]]:
+        """Each stretch and where it stops, in a result of this length."""
+        stops = [*(stretch.first for stretch in self.later), length]
+        return zip((Stretch(0, self.start, self.step), *self.later), stops, strict=True)
+
+    def runs(self, length: int) -> list[Run]:
+        """The indices that a result of this length takes."""
         if self.axis is None:
-            return slice(self.start, self.start + 1)
-        first = self.start + self.step * starts[self.axis]
+            return [Run(self.start, 0, length)]
+        pairs = self.stretches(length)
+        return [Run(start + step * at, step, stop - at) for (at, start, step), stop in pairs]
+
+    def around(self, at: int) -> Along:
+        """The one stretch that holds the result's index `at`."""
+        number = bisect_right(self.later, at, key=lambda stretch: stretch.first)
+        _, start, step = self.later[number - 1] if number else self[:3]
+        return Along(self.axis, start, step)
+
+    def indices(self, at: np.ndarray) -> np.ndarray:
+        """The array's indices for some of the result's."""
+        if not self.later:
+            return self.start + self.step * at
+        firsts, starts, steps = np.transpose([(0, self.start, self.step), *self.later])
+        numbers = firsts[1:].searchsorted(at, "right")
+        return starts[numbers] + steps[numbers] * at
+
+    def hull(self, starts: Sequence[int], extents: Sequence[int], corner: int = 0) -> slice:
+        """What a box of the result spans of this axis, from `corner`. There is just one stretch."""
+        if self.axis is None:
+            return slice(self.start - corner, self.start - corner + 1)
+        first = self.start - corner + self.step * starts[self.axis]
         if not extents[self.axis]:
             return slice(0, 0)
         last = first + self.step * (extents[self.axis] - 1)
-        return slice(min(first, last), max(first, last) + 1)
+        return slice(first, last + 1) if first <= last else slice(last, first + 1)
 
 
 View = tuple[Along, ...]  # for each of the array's axes
+
+
+def has_stretches(view: View) -> bool:
+    """Whether it takes more than one set of strides."""
+    return any(along.later for along in view)
+
+
+def strided_at(view: View, starts: Sequence[int]) -> View:
+    """The strided view that equals this one in a box from `starts`, which crosses no stretch."""
+    return tuple([a.around(starts[a.axis]) if a.later and a.axis is not None else a for a in view])
 
 
 class Lookup(NamedTuple):
@@ -53,18 +131,25 @@ def transposing(order: Sequence[int]) -> View:
 
 
 @lru_cache(maxsize=1024)
-def through(outer: View, inner: View) -> View:
-    """Composes views: `outer` leads from a result to an array, and `inner` on to another."""
-    view = []
-    for along in inner:
-        if along.axis is None:
-            view.append(along)
-            continue
-        axis, start, step = outer[along.axis]
-        view.append(
-            Along(axis, along.start + along.step * start, 1 if axis is None else along.step * step)
-        )
-    return tuple(view)
+def through(outer: View, inner: View, shape: Shape) -> View:
+    """Composes views: `outer` leads from a result of `shape` to an array, and `inner` onwards."""
+    return tuple([a if a.axis is None else _composed(outer[a.axis], a, shape) for a in inner])
+
+
+def _composed(outer: Along, inner: Along, shape: Shape) -> Along:
+    if outer.axis is None:
+        inner = inner.around(outer.start)
+        return Along(None, inner.start + inner.step * outer.start)
+    if not (outer.later or inner.later):
+        return Along(outer.axis, inner.start + inner.step * outer.start, inner.step * outer.step)
+    runs = []
+    for index, step, length in outer.runs(shape[outer.axis]):
+        gaps = [index - stretch.first for stretch in inner.later] if step else []
+        entries = {-(gap // step) if step > 0 else gap // -step + 1 for gap in gaps}
+        for first, stop in pairwise([0, *sorted(i for i in entries if 0 < i < length), length]):
+            _, start, pace, _ = inner.around(at := index + step * first)
+            runs.append(Run(start + pace * at, pace * step, stop - first))
+    return Along.of(outer.axis, runs)
 
 
 @lru_cache(maxsize=1024)
@@ -91,15 +176,36 @@ def from_hull(part: Array, view: View, ndim: int) -> Array:
 
 @lru_cache(maxsize=1024)
 def _from_hull(view: View, ndim: int) -> tuple[tuple[Any, ...], ...]:
-    steps = [0 if axis is None else slice(None, None, step) for axis, _, step in view]
+    steps = [0 if axis is None else slice(None, None, step or 1) for axis, _, step, _ in view]
     axes = [along.axis for along in view if along.axis is not None]
     spread = [slice(None) if axis in axes else None for axis in range(ndim)]
     return (*steps, ...), tuple(sorted(range(len(axes)), key=axes.__getitem__)), (*spread, ...)
 
 
 def viewed(array: Array, view: View, shape: Shape) -> Array:
-    """Applies `view` to an array. The result has `shape`, but for 1 on the broadcast axes."""
+    """Applies `view` to an array. The result has `shape`, but for 1 on the broadcast axes.
+
+    It is a copy if the view has several stretches.
+    """
     if array.shape == shape and view == broadcasting(shape, shape):
         return array
-    hull = [along.hull((0,) * len(shape), shape) for along in view]
-    return from_hull(array[(*hull, ...)], view, len(shape))
+    for place, along in enumerate(view):
+        if along.later and along.axis is not None:
+            parts = [_taken(array, place, run) for run in along.runs(shape[along.axis])]
+            joined = (*view[:place], Along(along.axis), *view[place + 1 :])
+            return viewed(np.concatenate(parts, place), joined, shape)
+    return viewed_box(array, view, (0,) * len(shape), shape)
+
+
+def _taken(array: Array, axis: int, run: Run) -> Array:
+    before = (slice(None),) * axis
+    if run.step:
+        return array[(*before, slice(run.index, None, run.step))][(*before, slice(run.length))]
+    shape = (*array.shape[:axis], run.length, *array.shape[axis + 1 :])
+    return np.broadcast_to(array[(*before, slice(run.index, run.index + 1))], shape)
+
+
+def viewed_box(array: Array, view: View, starts: Sequence[int], extents: Sequence[int]) -> Array:
+    """A box of a strided view. An axis along which it repeats one element gets length 1."""
+    hull = [along.hull(starts, extents) for along in view]
+    return from_hull(array[(*hull, ...)], view, len(extents))

@@ -18,7 +18,7 @@ from mgreduce._core.groups import UNKNOWN, GroupAxis, Labels, Strided
 from mgreduce._core.request import Array, Piece, Request, Shape
 from mgreduce._core.trees import Script
 from mgreduce._core.unread import Readable, Unread, Viewed, narrowed
-from mgreduce._core.views import Lookup, View, from_hull
+from mgreduce._core.views import Lookup, View, from_hull, has_stretches, strided_at
 from mgreduce._execute.lookups import LookedUp, in_stretches, looked_up
 from mgreduce._plan.kernel_stages import KernelStage
 from mgreduce._plan.schedule import Batch, OutputChunk
@@ -73,11 +73,12 @@ class Cuts(NamedTuple):
         array, declared = as_array(chunk), tuple(self.shapes[row].tolist())
         if array.shape != declared:
             raise UndeclaredChunkError(_misshapen(array.shape, declared))
-        hulls = zip(self.view, self.corners[row].tolist(), strict=True)
-        box = [along._replace(start=along.start - at).hull(start, extent) for along, at in hulls]
+        view = strided_at(self.view, start)
+        hulls = zip(view, self.corners[row].tolist(), strict=True)
+        box = [along.hull(start, extent, corner) for along, corner in hulls]
         if self.lookup is None:
-            return from_hull(array[(*box, ...)], self.view, len(extent))
-        return looked_up(array, box, self.view, self.lookup, len(extent))
+            return from_hull(array[(*box, ...)], view, len(extent))
+        return looked_up(array, box, view, self.lookup, len(extent))
 
 
 class Fold(NamedTuple):
@@ -87,7 +88,8 @@ class Fold(NamedTuple):
     unfused: Unfused | None
     files: tuple[Readable | None, ...]  # for each input, the file that the task reads it from
     cuts: tuple[Cuts | None, ...]  # for each input
-    stretched: tuple[tuple[bool, ...], ...]  # for each input, the axes that it broadcasts along
+    # For each input, the axes that it broadcasts along. None if they vary from row to row.
+    stretched: tuple[tuple[bool, ...] | None, ...]
     starts: np.ndarray  # a row for each chunk
     extents: np.ndarray  # likewise, as declared, with UNKNOWN for a size that Dask doesn't know
     corner: Shape  # of the output chunk
@@ -169,6 +171,8 @@ def _stepwise(fold: Fold, unfused: Unfused, rows: Sequence[Sequence[Any]]) -> li
 
     def piece(row: Sequence[Any], extent: list[int], origin: list[int]) -> Piece:
         for chunk, axes in zip(row, fold.stretched, strict=True):
+            if axes is None:
+                continue
             needed = tuple([1 if flat else n for n, flat in zip(extent, axes, strict=True)])
             if getattr(chunk, "shape", needed) != needed:
                 raise UndeclaredChunkError(_misshapen(chunk.shape, needed))
@@ -204,7 +208,9 @@ def _file(stage: KernelStage, each: Input, batch: Batch) -> Readable | None:
     return narrowed(file, _unread(file, low.tolist(), (high - low).tolist()).box)
 
 
-def _stretched(stage: KernelStage, each: Input) -> tuple[bool, ...]:
+def _stretched(stage: KernelStage, each: Input) -> tuple[bool, ...] | None:
+    if each.cut and has_stretches(each.cut.view):
+        return None
     if stage.is_read_by_folds(each):
         lengths = zip(each.shape, stage.whole.shape, strict=True)
         return tuple(length == 1 != whole for length, whole in lengths)
@@ -256,9 +262,11 @@ def _checked(chunk: Any, request: Request) -> Array:
     return array
 
 
-def _require_lined_up(arrays: Sequence[Any], stretched: Sequence[Sequence[bool]]) -> None:
+def _require_lined_up(arrays: Sequence[Any], stretched: Sequence[Sequence[bool] | None]) -> None:
     shape = arrays[0].shape
     for array, axes in zip(arrays[1:], stretched[1:], strict=False):
+        if axes is None:
+            continue
         if array.shape != tuple([1 if flat else n for n, flat in zip(shape, axes, strict=True)]):
             raise UndeclaredChunkError(
                 f"Chunks that must line up have the shapes {shape} and {array.shape}."

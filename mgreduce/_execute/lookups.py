@@ -41,8 +41,8 @@ def looked_up(table: Array, hull: Sequence[slice], view: View, lookup: Lookup, n
 
     `hull` is what the box spans of the array that the lookup gives.
     """
-    place, (axis, _, step) = lookup.axis, view[lookup.axis]
-    indices, rows = lookup.indices[hull[place]][::step], slice(None)
+    place, (axis, _, step, _) = lookup.axis, view[lookup.axis]
+    indices, rows = lookup.indices[hull[place]][:: step or 1], slice(None)
     if len(indices) <= 1:
         rows = slice(indices.sum(), indices.sum() + len(indices))
     part = table[(*hull[:place], rows, *hull[place + 1 :])]

@@ -29,6 +29,7 @@ from mgreduce._compat.graphs import (
     with_layer,
 )
 from mgreduce._core.request import Array, Request, Result, Shape
+from mgreduce._core.views import Along
 from mgreduce._execute import tasks
 from mgreduce._execute.folds import Fold, fold_for
 from mgreduce._plan.batches import batch_chunks, blocks_for_all
@@ -121,10 +122,11 @@ class StageTasks:
         if not (stage.called.is_persisted and isinstance(stage.lead, Resident)):
             return {}
         [holders] = holders_of(stage.inputs[:1], stage.parted.chunks)
-        homes = {
-            self._final_key(output): str(holders[tuple(output.batches[0].indices[0])])
-            for output in self.schedule.outputs
-        }
+        homes = {}
+        for output in self.schedule.outputs:
+            indices, _, extents = output.batches[0]
+            largest = indices[extents.prod(axis=1).argmax()]
+            homes[self._final_key(output)] = str(holders[tuple(largest)])
         return {key: home for key, home in homes.items() if home != NOWHERE}
 
     def _layer(self) -> dict[Any, Any]:
@@ -210,12 +212,13 @@ def _axes_in_step(each: Input, stage: KernelStage) -> Sequence[int] | None:
     if each.cut is None:
         return range(len(chunks))
     axes: list[int | None] = []
-    for (axis, start, step), lengths in zip(each.cut.view, each.array.chunks, strict=True):
+    for along, lengths in zip(each.cut.view, each.array.chunks, strict=True):
         if len(lengths) == 1:
             axes.append(None)
             continue
         # In place of an empty chunk, a cut takes the next one.
-        if axis is None or (start, step, lengths) != (0, 1, chunks[axis]) or 0 in lengths:
+        axis = along.axis
+        if axis is None or along != Along(axis) or lengths != chunks[axis] or 0 in lengths:
             return None
         axes.append(axis)
     spare = (axis for axis in range(len(chunks)) if axis not in axes)

@@ -6,6 +6,8 @@ from functools import partial
 from operator import sub
 from typing import Any
 
+import numpy as np
+from dask.array.core import concatenate3
 from distributed import Worker
 
 from mgreduce._backends import dispatch, moving, reading, sparse
@@ -36,11 +38,20 @@ def map_chunk(fold: Fold, presentation: Presentation, *chunks: Any) -> Any:
     Chunks that aren't what their arrays declare go through the user's own calls, as in Dask.
     """
     assert fold.unfused is not None
-    [row] = rows = fold.rows(chunks)
+    rows = fold.rows(chunks)
     if fold.unfused.suits(rows):
         with suppress(UndeclaredChunkError):
             return fold_chunks(fold, presentation, *chunks)
-    return fold.unfused.evaluate(row)[0]
+    parts = [fold.unfused.evaluate(row)[0] for row in rows]
+    if len(parts) == 1:
+        return parts[0]
+    boxes = zip(parts, map(tuple, fold.extents.tolist()), strict=True)
+    whole = (
+        np.broadcast_to(part, shape, subok=True) if part.shape != shape else part
+        for part, shape in boxes
+    )
+    grid = [len(set(starts)) for starts in fold.starts.T.tolist()]
+    return concatenate3(np.fromiter(whole, object).reshape(grid).tolist())
 
 
 def fold_together(*arguments: Any) -> tuple[Any, ...]:

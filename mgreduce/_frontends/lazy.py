@@ -7,6 +7,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from itertools import pairwise, product
 from math import prod
 from typing import Any, NoReturn, TypeVar, overload
 
@@ -21,7 +22,7 @@ from mgreduce._compat.dask_array_nodes import foreign_type
 from mgreduce._compat.labelled_arrays import is_labelled_type
 from mgreduce._core.calls import Elementwise, LackingError, Literal, astype, lowered, name_of
 from mgreduce._core.dtypes import native, supported
-from mgreduce._core.request import Array, Shape
+from mgreduce._core.request import Array, Piece, Shape
 from mgreduce._core.trees import Leaf, Script, Tree, flatten, in_order
 from mgreduce._core.views import (
     Along,
@@ -29,10 +30,15 @@ from mgreduce._core.views import (
     broadcasting,
     compact,
     compact_shape,
+    has_stretches,
+    strided_at,
     transposing,
     viewed,
+    viewed_box,
 )
 
+# On average. A piece costs as much Python as copying this many elements takes.
+_LEAST_PIECE_ELEMENTS = 1 << 13
 _DaskArray = TypeVar("_DaskArray", bound=da.Array)
 _leaves: weakref.WeakValueDictionary[Any, Tree] = weakref.WeakValueDictionary()
 _as_any_array = taking_dask_array(as_array)
@@ -200,8 +206,8 @@ class Expression(Unevaluated):
         return self._on_gpu
 
     def _as_dask(self) -> da.Array:
-        script, arrays = flattened([self])
-        leaves = [da.from_array(compact(array), -1, name=False, asarray=False) for array in arrays]
+        script, sources = _sources([self], exact_only=False)
+        leaves = [_as_dask_view(array, view, self.shape) for array, view in sources]
         return da.broadcast_to(script.evaluate(leaves)[0], self.shape)
 
 
@@ -300,17 +306,56 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
 
 
 def flattened(arrays: Sequence[Any], exact_only: bool = False) -> tuple[Script, list[Array]]:
-    """The steps of expressions and arrays that broadcast to the first, and what they read."""
+    """The steps of expressions and arrays that broadcast to the first, and what they read.
+
+    A view with several stretches is copied, which `in_pieces` avoids.
+    """
+    script, sources = _sources(arrays, exact_only)
+    return script, _whole(sources, arrays[0].shape)
+
+
+def in_pieces(arrays: Sequence[Any], exact_only: bool) -> tuple[Script, list[Piece]]:
+    """As `flattened`, cut into as many pieces as it takes to read each source by strides."""
+    (script, sources), shape = _sources(arrays, exact_only), arrays[0].shape
+    wrapping = [along for _, view in sources for along in view if along.later]
+    edges = [{0, length} for length in shape] if wrapping else []
+    for along in wrapping:
+        edges[along.axis or 0].update(stretch.first for stretch in along.later)
+    spans = [list(pairwise(sorted(axis))) for axis in edges]
+    if not wrapping or prod(shape) <= prod(map(len, spans)) * _LEAST_PIECE_ELEMENTS:
+        return script, [Piece(tuple(_whole(sources, shape)), (0,) * len(shape))]
+    if moving.is_on_gpu(lead := sources[0][0]):  # once, and not for each piece
+        sources = [(moving.beside(array, lead), view) for array, view in sources]
+    pieces = []
+    for box in product(*spans):
+        starts, extents = tuple([a for a, _ in box]), tuple([b - a for a, b in box])
+        first, *others = (viewed_box(a, strided_at(v, starts), starts, extents) for a, v in sources)
+        pieces.append(Piece((moving.broadcast(first, extents), *others), starts))
+    return script, pieces
+
+
+def _sources(arrays: Sequence[Any], exact_only: bool) -> tuple[Script, list[tuple[Array, View]]]:
     trees = [array._tree if isinstance(array, Expression) else _leaf(array) for array in arrays]
     shape = trees[0].shape
 
-    def rank(leaf: Leaf) -> tuple[bool, bool]:
-        return compact_shape(leaf.view, shape) == shape, moving.is_on_gpu(leaf.tree.holder)
+    def rank(leaf: Leaf) -> tuple[bool, ...]:
+        tree, view = leaf
+        return not tree.is_inner, compact_shape(view, shape) == shape, moving.is_on_gpu(tree.holder)
 
     script, leaves = flatten(trees, rank, lambda tree, _: exact_only and _is_inexact(tree))
     made = _stepwise(unfused) if (unfused := [tree for tree, _ in leaves if tree.branches]) else {}
-    views = [viewed(made.get(tree, tree.holder), view, shape) for tree, view in leaves]
-    return script, [moving.broadcast(views[0], shape), *views[1:]]
+    return script, [(made.get(tree, tree.holder), view) for tree, view in leaves]
+
+
+def _as_dask_view(array: Array, view: View, shape: Shape) -> da.Array:
+    if has_stretches(view):  # which Dask's own steps take, so that nothing is copied yet
+        return viewed(da.from_array(array, -1, name=False, asarray=False), view, shape)
+    return da.from_array(compact(viewed(array, view, shape)), -1, name=False, asarray=False)
+
+
+def _whole(sources: Sequence[tuple[Array, View]], shape: Shape) -> list[Array]:
+    views = [viewed(array, view, shape) for array, view in sources]
+    return [moving.broadcast(views[0], shape), *views[1:]]
 
 
 def _is_inexact(tree: Tree) -> bool:

@@ -35,13 +35,14 @@ _PARTIAL_CHUNKS = 2
 
 def batch_chunks(stage: KernelStage) -> Batching:
     if stage.called.is_persisted or stage.parted.npartitions == 1:
-        grid = stage.parted.numblocks
-        return Batching(np.arange(prod(grid)).reshape(grid), merges_outputs=False)
-    owners, merges_outputs = _batch_parts(stage)
+        grid = stage.whole.numblocks
+        owners = _for_parts(stage, np.arange(prod(grid)).reshape(grid))
+        return Batching(owners, False, stage.seamed)
+    owners, merges_outputs, _ = _batch_parts(stage)
     if stage.request.selects:
         places = stage.places
         owners = np.where(is_shared(places, owners), owners.max() + 1 + places, owners)
-    return Batching(owners, merges_outputs)
+    return Batching(owners, merges_outputs, stage.seamed)
 
 
 def has_scattered_slices(stage: KernelStage) -> bool:
@@ -56,15 +57,19 @@ def has_scattered_slices(stage: KernelStage) -> bool:
 
 
 def _batch_parts(stage: KernelStage) -> Batching:
-    """Where cohorts cut a chunk, its parts follow it, or the neighbour that they complete."""
     if stage.is_striped and stage.request.merges:
         return _whole_strips(stage)
-    owners, merges_outputs = _batch_whole_chunks(stage)
+    owners, merges_outputs, _ = _batch_whole_chunks(stage)
+    return Batching(_for_parts(stage, owners), merges_outputs)
+
+
+def _for_parts(stage: KernelStage, owners: np.ndarray) -> np.ndarray:
+    """Where a chunk is cut, its parts follow it, or the neighbour that they complete."""
     is_resident = isinstance(stage.lead, Resident)
-    for cut in stage.cohorts:
+    for cut in (*stage.cohorts, *stage.seamed):
         if cut.axis is not None:
             owners = owners.take(cut.homes if is_resident else cut.leaders, cut.axis)
-    return Batching(owners, merges_outputs)
+    return owners
 
 
 def _whole_strips(stage: KernelStage) -> Batching:
@@ -94,10 +99,28 @@ def _batch_whole_chunks(stage: KernelStage) -> Batching:
         return Batching(_blocks(request, sizes, file_task_bytes(sizes.sum(), few=is_shallow)))
     if kinds <= {Resident, InProcess}:
         if isinstance(lead, Resident):
-            return _by_worker(request, lead, holders, sizes)
+            return _by_worker(request, lead, holders + _holders_of_halos(stage), sizes)
         if not is_for_cluster():
             return Batching(_blocks(request, sizes, in_process_task_bytes(sizes.sum())))
     return Batching(_lazy_batches(stage), merges_outputs=False)
+
+
+def _holders_of_halos(stage: KernelStage) -> list[np.ndarray]:
+    """For each chunk, the workers that hold its first and last parts on each axis with seams.
+
+    A task that reads another worker's chunks gets copies of them, so it must take only a few.
+    """
+    found = []
+    for holders in holders_of(stage.large, stage.parted.chunks) if stage.seamed else ():
+        for side in "left", "right":
+            ends = holders
+            for cut in (*stage.cohorts, *stage.seamed):
+                if cut.axis is not None:
+                    chunks = range(stage.whole.numblocks[cut.axis])
+                    parts = np.searchsorted(cut.homes, chunks, side) - (side == "right")
+                    ends = ends.take(parts, cut.axis, mode="clip")
+            found.append(ends)
+    return found
 
 
 def _by_worker(

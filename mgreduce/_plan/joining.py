@@ -11,27 +11,49 @@ import numpy as np
 from mgreduce._compat.graphs import Chunked
 from mgreduce._plan.sources import Input
 
+# Of the longest chunk. Short chunks this near to a long one are taken for its halo.
+_HALO_SHARE = 1 / 4
+
 
 def joined(
     arrays: Sequence[Chunked], inputs: Sequence[Input], axes: Iterable[int]
 ) -> tuple[Chunked, ...]:
-    """The arrays, without those edges of chunks along `axes` that none of their inputs has."""
+    """The arrays, without those edges of chunks along `axes` that none of their inputs has.
+
+    The slivers that Dask cuts for a stencil join their neighbours too, and become parts of those.
+    """
     chunks, lead = arrays[0].chunks, inputs[0]
     if not lead.cut or lead.lookup or arrays[0].npartitions <= lead.array.npartitions:
         return tuple(arrays)
     lengths: list[Any] = [np.array(axis) for axis in chunks]
     numbers = [np.arange(a.array.npartitions).reshape(a.array.numblocks) for a in inputs]
     grids = [each.spread(grid, lengths) for each, grid in zip(inputs, numbers, strict=True)]
+    is_stencil = len({each.array.name for each in inputs}) < len(inputs)
     longer = {}
     # Where the lead is broadcast, the chunks are all that divides the work.
     for axis in {*axes} & {along.axis for along in lead.cut.view}:
         others = tuple(other for other in range(len(chunks)) if other != axis)
         is_edge = np.any([np.diff(grid, axis=axis).any(others) for grid in grids], 0)
         starts = np.flatnonzero(np.append(True, is_edge))
-        longer[axis, chunks[axis]] = tuple(np.add.reduceat(lengths[axis], starts).tolist())
+        fewer = np.add.reduceat(lengths[axis], starts)
+        if is_stencil and all(each.cut or each.array.numblocks[axis] == 1 for each in inputs):
+            fewer = _without_slivers(fewer)
+        longer[axis, chunks[axis]] = tuple(fewer.tolist())
     return tuple(
         array._replace(
             chunks=tuple([longer.get(pair, pair[1]) for pair in enumerate(array.chunks)])
         )
         for array in arrays
     )
+
+
+def _without_slivers(lengths: np.ndarray) -> np.ndarray:
+    """Joins each short chunk to the nearest long one, if that is within reach."""
+    stops, reach = np.cumsum(lengths), lengths.max() * _HALO_SHARE
+    starts, is_long = stops - lengths, lengths > reach
+    behind = stops - np.maximum.accumulate(np.where(is_long, stops, -np.inf))
+    ahead = np.minimum.accumulate(np.where(is_long, starts, np.inf)[::-1])[::-1] - starts
+    is_near = ~is_long & (np.minimum(behind, ahead) <= reach)
+    joins_last, joins_next = is_near & (behind <= ahead), is_near & (behind > ahead)
+    is_first = np.append(True, ~(joins_last[1:] | joins_next[:-1]))
+    return np.add.reduceat(lengths, np.flatnonzero(is_first))

@@ -20,9 +20,10 @@ from mgreduce._core.groups import Labels
 from mgreduce._core.request import Request
 from mgreduce._core.trees import Script
 from mgreduce._core.unread import is_streamable
-from mgreduce._core.views import Along, broadcasting
+from mgreduce._core.views import Along, broadcasting, has_stretches
 from mgreduce._plan.cohorts import Cohorts, cohorts_of, parted
 from mgreduce._plan.presentation import Presentation
+from mgreduce._plan.seams import cut_at, seams_in
 from mgreduce._plan.sources import Absent, Cut, InFile, Input, Resident, Source, Uncomputed
 from mgreduce._plan.stages import Depth, Produced, Stage
 from mgreduce._plan.strips import strips_of, strips_of_files
@@ -56,8 +57,9 @@ class KernelStage(Stage):
     called: Called
     request: Request  # over the inputs, with the script fused into it
     inputs: tuple[Input, ...]
-    parted: Chunked  # the first of the called arrays, with its chunks cut where cohorts part
+    parted: Chunked  # the first of the called arrays, with its chunks cut at cohorts and seams
     cohorts: tuple[Cohorts, ...]  # for each of the request's groups, and then for any strips
+    seamed: tuple[Cohorts, ...] = ()  # the parts of the other axes, where seams cut their chunks
 
     @classmethod
     def of(
@@ -69,19 +71,22 @@ class KernelStage(Stage):
         itemsize, lead = whole.dtype.itemsize, inputs[0]
         cohorts = cohorts_of(request, whole.chunks, itemsize) if request.groups else ()
         strips: tuple[Cohorts, ...] = ()
-        if isinstance(lead.source, InFile):
+        if isinstance(lead.source, InFile) and not any(map(_has_stretches, inputs)):
             if request.selects:
                 strips = strips_of(request, whole.chunks, itemsize)
             elif may_stripe and not any(isinstance(each.source, Uncomputed) for each in inputs):
                 strips, is_held = strips_of_files(request, whole, inputs)
                 inputs = tuple(map(read_by_dask, inputs)) if is_held else inputs
         cohorts += strips
-        cut = whole._replace(chunks=parted(whole.chunks, cohorts)) if cohorts else whole
-        if any(each.axis is not None and each.parts != whole.chunks[each.axis] for each in cohorts):
+        seams = seams_in(whole.chunks, inputs)
+        cohorts, seamed = cut_at(seams, whole.chunks, cohorts) if seams else (cohorts, ())
+        cuts = cohorts + seamed
+        cut = whole._replace(chunks=parted(whole.chunks, cuts)) if cuts else whole
+        if any(each.axis is not None and each.parts != whole.chunks[each.axis] for each in cuts):
             inputs = tuple([each if each.cut else _as_a_view(each, cut) for each in inputs])
         if (called.script or inputs[0].cut) and not strips:  # strips rather decode twice than hold
             inputs = _read_once(inputs, cut)
-        return cls(results, _depth(called), called, request, inputs, cut, cohorts)
+        return cls(results, _depth(called), called, request, inputs, cut, cohorts, seamed)
 
     def with_labels(self, labels: Labels) -> KernelStage:
         """The stage once an earlier pass has found the labels that it waits for."""
@@ -147,8 +152,10 @@ class KernelStage(Stage):
         """For each chunk, a number that it shares with those that hold the same slices."""
         along = {cut.axis: cut.numbers for cut in self.cohorts}
         places, reduced = np.zeros((), np.int64), self.request.axes
+        homes = {cut.axis: cut.homes for cut in self.seamed}
         for axis, count in enumerate(self.parted.numblocks):
-            numbers = along.get(axis, [0] * count) if axis in reduced else range(count)
+            kept = homes.get(axis, range(count))
+            numbers = along.get(axis, [0] * count) if axis in reduced else kept
             places = np.add.outer(places * count, numbers)
         return np.unique(places, return_inverse=True)[1].reshape(places.shape)
 
@@ -194,6 +201,10 @@ def _results_in(called: Called) -> list[Produced]:
     return [each.source for each in inputs if isinstance(each.source, Produced)]
 
 
+def _has_stretches(each: Input) -> bool:
+    return has_stretches(each.view or ())
+
+
 def _as_a_view(each: Input, cut: Chunked) -> Input:
     return each._replace(cut=Cut.of(each.array, broadcasting(each.shape, cut.shape)))
 
@@ -210,7 +221,7 @@ def _read_once(inputs: Sequence[Input], cut: Chunked) -> tuple[Input, ...]:
     def is_read_twice(each: Input) -> bool:
         if not isinstance(each.source, InFile):
             return False
-        if views[each.array.name] > 1:
+        if views[each.array.name] > 1 or _has_stretches(each):
             return True
         if not each.cut or is_streamable(each.source.file) or each.shape != cut.shape:
             return False

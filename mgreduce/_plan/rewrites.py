@@ -157,7 +157,7 @@ def _read_too_often(readers: Sequence[KernelStage]) -> set[str]:
             if isinstance(each.source, InFile):
                 shape = compact_shape(each.view, each.shape) if each.view else each.shape
                 asked[each.array.name] += prod(shape)
-                chunks[each.array.name].update(each.blocks_met(stage.whole.chunks).tolist())
+                chunks[each.array.name].update(each.blocks_met(stage.parted.chunks).tolist())
                 files[each.array.name] = each.array
     return {
         name

@@ -21,6 +21,7 @@ _MERGE_BYTES = 16 << 20
 class Batching(NamedTuple):
     owners: np.ndarray  # for each chunk, a number that those to be folded together share
     merges_outputs: bool = True
+    seamed: Sequence[Cohorts] = ()  # on these axes, the parts of a chunk share an output chunk
 
 
 class Batch(NamedTuple):
@@ -66,7 +67,7 @@ def make_schedule(
     owners = batching.owners.ravel()
     indices = np.indices(batching.owners.shape).reshape(request.ndim, len(owners)).T
     merging = owners if batching.merges_outputs else None
-    axes = _output_axes(request, chunks, cohorts, indices)
+    axes = _output_axes(request, chunks, cohorts, batching.seamed, indices)
     cuts = _output_cuts(axes, merging, output_bytes or usual_chunk_bytes(), request)
 
     cells = np.zeros(len(owners), np.int64)
@@ -115,11 +116,19 @@ def make_schedule(
 
 
 def _output_axes(
-    request: Request, chunks: Chunks, cohorts: Sequence[Cohorts], indices: np.ndarray
+    request: Request,
+    chunks: Chunks,
+    cohorts: Sequence[Cohorts],
+    seamed: Sequence[Cohorts],
+    indices: np.ndarray,
 ) -> list[_AxisBlocks]:
     of_groups, axes = iter(cohorts), []
+    homes = {cut.axis: np.array(cut.homes) for cut in seamed}
     for axis in request.output_axes:
-        if isinstance(axis, int):
+        if isinstance(axis, int) and axis in homes:
+            lengths = np.bincount(homes[axis], chunks[axis]).astype(np.int64).tolist()
+            axes.append(_AxisBlocks(lengths, homes[axis][indices[:, axis]]))
+        elif isinstance(axis, int):
             axes.append(_AxisBlocks(chunks[axis], indices[:, axis]))
         elif (cut := next(of_groups)).axis is None:
             axes.append(_AxisBlocks(cut.lengths, np.zeros(len(indices), np.int64)))

@@ -138,7 +138,7 @@ MOST_ABSENT = 6
 
 
 class Cut(NamedTuple):
-    """A view of a chunked array. Each chunk of the view lies within one of the array's."""
+    """A view of a chunked array. Each of a stage's parts reads a strided view of one chunk."""
 
     view: View
     edges: tuple[np.ndarray, ...]  # of the array's chunks, on each axis
@@ -151,8 +151,8 @@ class Cut(NamedTuple):
     def blocks(self, starts: Any) -> list[Any]:
         """For each axis of the array, which chunks hold the view's elements at `starts`."""
         found = []
-        for (axis, start, step), edges in zip(self.view, self.edges, strict=True):
-            at = start if axis is None else start + step * starts[axis]
+        for along, edges in zip(self.view, self.edges, strict=True):
+            at = along.start if along.axis is None else along.indices(starts[along.axis])
             found.append(np.searchsorted(edges[1:-1], at, "right"))
         return found
 
@@ -193,7 +193,7 @@ class Input(NamedTuple):
     def blocks_met(self, chunks: Sequence[Sequence[Any]]) -> np.ndarray:
         """The flat numbers of those of its chunks that a stage with these chunks reads."""
         numbers = np.arange(self.array.npartitions).reshape(self.array.numblocks)
-        return np.unique(self.spread(numbers, chunks))
+        return np.unique(self.spread(numbers, chunks) if self.cut else numbers)
 
     def reading(self, array: Chunked, chunks: Sequence[Sequence[Any]]) -> Self | None:
         """This input, read from an equal array in other chunks. None if `chunks` straddle them."""
@@ -218,10 +218,13 @@ class Input(NamedTuple):
         return places
 
     def spread(self, grid: np.ndarray, chunks: Sequence[Sequence[Any]]) -> np.ndarray:
-        """`grid` has an item for each of its chunks, and the result for each of `chunks`."""
+        """`grid` has an item for each of its chunks, and the result for each of `chunks`.
+
+        Where one of those reads several, it gets the item of the one at its middle.
+        """
         if self.cut:
-            starts = np.ix_(*(np.cumsum(axis) - axis for axis in chunks))
-            grid = grid[(*self.cut.blocks(starts), ...)]
+            middles = np.ix_(*(np.cumsum(axis) - np.add(axis, 1) // 2 for axis in chunks))
+            grid = grid[(*self.cut.blocks(middles), ...)]
         return np.broadcast_to(grid, tuple(map(len, chunks)))
 
 

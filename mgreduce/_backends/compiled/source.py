@@ -30,7 +30,7 @@ _SHALLOW, _DEEP, _DEEP_FOR_AN_INDEX = 4, 8, 16
 # The lanes' states stay in the L1 cache. With 8 KiB, wide columns take 10 to 30% longer.
 _STATE_BYTES = 32 << 10
 # Beyond these, compiling takes many seconds, and a thread's stack may not hold the lanes.
-_MOST_OPERANDS, _MOST_NODES, _MOST_STATE_BYTES = 8, 64, 512
+_MOST_OPERANDS, _MOST_NODES, _MOST_STATE_BYTES = 24, 128, 512
 _DIVISIONS = ("floor_divide", "remainder", "fmod")
 # The groups of more columns than this would seldom stay in the cache.
 _LABELLED_COLUMNS = 1024
