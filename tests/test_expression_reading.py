@@ -42,6 +42,7 @@ RECOGNISED = [
     lambda a: np.moveaxis(a, 0, -1).swapaxes(0, 1).T,
     lambda a: a[::-1, 2, None, 1:7:2],
     lambda a: a[1:] - a[:-1] * a[0],
+    lambda a: np.roll(a, 1, 0),
     lambda a: np.broadcast_to(a[:, :1], (3, 4, 5, 8)),
 ]
 
@@ -101,7 +102,7 @@ LOOK_ALIKES = {
     "chunks in another order": lambda a: a.blocks[[1, 0]],
     "chunks out of step": _reversed_chunks,
     "joined chunks": lambda a: a.rechunk(-1),
-    "a roll": lambda a: da.roll(a, 1, 0),
+    "different arrays joined": lambda a: da.concatenate([a[:2], -a[2:]]),
     "integer powers": lambda a: a ** (a % 3),
     "unknown sizes": lambda a: a[a[:, 0] > 3] * 2,
 }

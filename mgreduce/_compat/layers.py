@@ -1,4 +1,4 @@
-"""Says what one layer of a Dask array's graph does, if it is an elementwise step or a view.
+"""Says what one layer of a Dask array's graph does, if it is elementwise, a view or a stencil.
 
 A layer counts by what its tasks do, and never by its name. One that is in any way unusual is left
 to Dask, which computes it as it would anyway.
@@ -20,14 +20,17 @@ from dask.task_spec import Alias, Task, TaskRef
 from dask.utils import funcname, key_split
 
 from mgreduce._backends import moving
+from mgreduce._compat import stencil_layers
 from mgreduce._compat.graphs import ByIdentity, Chunked
 from mgreduce._compat.table_rows import lookup_layers
 from mgreduce._core.calls import Elementwise, LackingError, Literal, astype, lowered, name_of
 from mgreduce._core.dtypes import native
+from mgreduce._core.stencils import Gradient
 from mgreduce._core.views import Along, Lookup, View, broadcasting, transposing
 
 Chunks = tuple[tuple[int, ...], ...]
 UNSIZED = "the array is empty, or has chunks of unknown size"
+JOINS_ARRAYS = "it concatenates different arrays"
 
 # Only for wording. Dask names a layer after the function that builds it, which users never call.
 _OPERATIONS = {
@@ -53,6 +56,8 @@ class LayerStep(NamedTuple):
     cuts: bool = False  # whether each of its chunks is a part of one of the branch's
     lookup: Lookup | None = None  # the branch is then a table, which is indexed before the view
     constant: np.generic | None = None  # the value of every element, if it has no branch
+    joins: int | None = None  # the axis along which it concatenates its branches
+    gradient: Gradient | None = None  # that it takes of its branch
 
 
 # For each layer that only cuts another array's chunks into smaller ones, that array's name.
@@ -96,6 +101,10 @@ def read_layer(array: Chunked, exact_only: bool) -> LayerStep:
         raise UnreadableLayerError(f"{operation_of(array)} has tasks of an unknown form") from error
     dtypes = tuple(native(branch.dtype) for branch, _ in reading.branches)
     dtype = dtypes[0] if reading.constant is None else reading.constant.dtype
+    if reading.gradient and exact_only and dtype.kind == "c":
+        raise UnreadableLayerError(
+            "the last bits of complex quotients vary, and reproducible is set"
+        )
     if reading.call:
         try:
             step = lowered(reading.call, dtypes)
@@ -133,6 +142,10 @@ def _blockwise(array: Chunked, layer: Blockwise) -> LayerStep:
     function, keywords = task.func, dict(task.kwargs)
     if (constant := _constant(function)) is not None:
         return LayerStep(None, [], constant=constant)
+    if found := stencil_layers.gradient_in(array, layer, partial(_described, reader=array)):
+        return LayerStep(
+            None, [(found[0], broadcasting(array.shape, array.shape))], gradient=found[1]
+        )
     if function is getattr(da.core, "_enforce_dtype", None):
         # It casts only if the function gives another dtype, and then the layer is a source.
         function = keywords.pop("enforce_dtype_function")
@@ -213,31 +226,50 @@ def _broadcast_as_numpy_does(
     )
 
 
-# Reading a cut costs Python for each chunk, which a repeat must not.
-_cuts: ByIdentity[tuple[tuple[Chunks, Chunks], View, Lookup | None]] = ByIdentity()
+class _CutLayer(NamedTuple):
+    """What a layer's tasks do. It holds no graph, or the layer would never be freed."""
+
+    names: Sequence[str]  # of the branches
+    view: View | None = None  # without one, the branches are taken as they are
+    lookup: Lookup | None = None
+    joins: int | None = None
+
+
+# Reading a cut costs Python for each chunk, which a repeat must not. The list has the chunks of
+# the array and of its branches.
+_cuts: ByIdentity[tuple[_CutLayer, list[Chunks]]] = ByIdentity()
 
 
 def _cut(array: Chunked, layer: Layer) -> LayerStep:
-    """A layer whose chunks are parts of the chunks of another array, or are looked up in them."""
+    """A layer whose chunks are parts of the chunks of other arrays, or are looked up in them."""
+    known = _cuts.get(layer)
+    cut = known[0] if known else _read_cut(array, layer)
+    branches = [_described(name, array) for name in cut.names]
+    form = [each.chunks for each in (array, *branches)]
+    if known and known[1] != form:
+        cut = _read_cut(array, layer)
+    _cuts[layer] = cut, form
+    views = [
+        (b, broadcasting(b.shape, b.shape) if cut.view is None else cut.view) for b in branches
+    ]
+    return LayerStep(None, views, cuts=True, lookup=cut.lookup, joins=cut.joins)
+
+
+def _read_cut(array: Chunked, layer: Layer) -> _CutLayer:
+    describe, names = partial(_described, reader=array), [*array.graph.dependencies[array.name]]
     first_task = layer[(array.name, *[0] * len(array.chunks))]
-    is_lookup = getattr(first_task, "func", None) in (
-        _shuffle._getitem,
-        _shuffle.concatenate_arrays,
-    )
-    if is_lookup:
-        [name] = array.graph.dependencies[array.name]
-    else:
-        first = next(parts := _parts(array, layer))
-        name = first[1][0]
-    branch = _described(name, array)
-    form, known = (array.chunks, branch.chunks), _cuts.get(layer)
-    if not (known and known[0] == form):
-        if is_lookup:
-            known = form, broadcasting(array.shape, array.shape), _lookup(array, branch, layer)
-        else:
-            known = form, _view(array, branch, chain([first], parts)), None
-        _cuts[layer] = known
-    return LayerStep(None, [(branch, known[1])], cuts=True, lookup=known[2])
+    if getattr(first_task, "func", None) in (_shuffle._getitem, _shuffle.concatenate_arrays):
+        [table] = map(describe, names)
+        return _CutLayer(names, lookup=_lookup(array, table, layer))
+    if stencil_layers.is_concatenation(array):
+        if found := stencil_layers.concatenated(array, layer, describe):
+            return _CutLayer(found[1], joins=found[0])
+        raise UnreadableLayerError(JOINS_ARRAYS)
+    if stencil_layers.restores_chunks(array, layer, describe):
+        return _CutLayer(names)
+    first = next(parts := _parts(array, layer))
+    branch = describe(first[1][0])
+    return _CutLayer([branch.name], _view(array, branch, chain([first], parts)))
 
 
 def _lookup(array: Chunked, table: Chunked, layer: Layer) -> Lookup:

@@ -54,12 +54,20 @@ def astype(values: Any, dtype: np.dtype) -> Any:
     return values.astype(dtype)
 
 
+def either(condition: Any, chosen: Any, other: Any) -> Any:
+    """As `np.where`, but it keeps masks, as the concatenation that it may stand for does."""
+    if np.ma.isMaskedArray(chosen) or np.ma.isMaskedArray(other):
+        return np.ma.where(condition, chosen, other)
+    return np.where(condition, chosen, other)
+
+
 _FUNCTIONS: list[tuple[Any, str]] = [
     *((getattr(operator, spelling), name) for spelling, (name, _) in _OPERATORS.items()),
     *((operation.function, name) for name, operation in UFUNCS.items()),
     *((getattr(np, name), name) for name in ("where", "clip", "real", "imag")),
     (abs, "absolute"),
     (astype, "astype"),
+    (either, "where"),
 ]
 _NAMES = {id(function): name for function, name in _FUNCTIONS}
 

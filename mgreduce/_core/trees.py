@@ -29,7 +29,7 @@ class Tree:
     call: Elementwise | None = None
     branches: Sequence[tuple[Tree, View]] = ()
     holder: Any = None  # what has the values, or can make them
-    is_inner: bool = False  # whether it is only a part of what the user sees as one step
+    is_inner: bool = False  # whether it is only a step or a table within what the user called
 
 
 class Step(NamedTuple):

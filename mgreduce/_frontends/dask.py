@@ -7,10 +7,12 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+from dask.base import tokenize
 
 from mgreduce._cluster.devices import DeviceChoice
 from mgreduce._compat.graphs import Chunked, rechunked, recut, top_layer, usual_chunk_bytes
 from mgreduce._compat.layers import (
+    JOINS_ARRAYS,
     UNSIZED,
     LayerStep,
     UnreadableLayerError,
@@ -18,11 +20,12 @@ from mgreduce._compat.layers import (
     read_layer,
 )
 from mgreduce._compat.table_rows import in_one_chunk
+from mgreduce._core import stencils
 from mgreduce._core.calls import Elementwise, Literal, lowered
 from mgreduce._core.dtypes import native
 from mgreduce._core.request import map_request
 from mgreduce._core.trees import Leaf, Script, Tree, flatten
-from mgreduce._core.views import Lookup, View, broadcasting, compact_shape
+from mgreduce._core.views import Lookup, View, broadcasting, compact_shape, has_stretches
 from mgreduce._plan.kernel_stages import Called, KernelStage
 from mgreduce._plan.presentation import Presentation
 from mgreduce._plan.sources import (
@@ -40,6 +43,7 @@ from mgreduce._plan.sources import (
     source_of,
 )
 from mgreduce._plan.stages import Produced
+from mgreduce._plan.task_sizes import is_for_cluster
 
 # Reading and compiling more would take longer than the temporaries that it saves.
 _MOST_STEPS = 512
@@ -55,7 +59,24 @@ def inputs_of(
     With `exact_only`, a step whose last bits depend on the device is left to Dask. `known` has the
     values of any results that have been computed already, by name.
     """
-    first, reader = arrays[0], _Reader(exact_only, known)
+    reader = _Reader(exact_only, known, may_view_lazy=True)
+    inputs, script = _inputs(arrays, reader)
+    # Dask's own slices are better unless they make a stencil: it joins them with the making.
+    if reader.views_lazy and not _has_lazy_stencil(inputs):
+        return _inputs(arrays, _Reader(exact_only, known, may_view_lazy=False))
+    return inputs, script
+
+
+def _has_lazy_stencil(inputs: Sequence[Input]) -> bool:
+    lazy = [each for each in inputs if isinstance(each.source, Uncomputed)]
+    wraps = any(has_stretches(each.view or ()) for each in lazy)
+    return wraps or len({each.array.name for each in lazy}) < len(lazy)
+
+
+def _inputs(
+    arrays: Sequence[Chunked], reader: "_Reader"
+) -> tuple[tuple[Input, ...], Script | None]:
+    first = arrays[0]
     is_sized = prod(first.shape) > 0  # and so not NaN
     trees = [reader.tree(array, _MOST_STEPS * is_sized) for array in arrays]
     has_steps = any(tree.branches or tree.holder.cut for tree in trees)
@@ -65,9 +86,12 @@ def inputs_of(
     def rank(leaf: Leaf) -> tuple[bool, ...]:
         each = leaf.tree.holder
         is_whole = compact_shape(leaf.view, first.shape) == first.shape and not each.cut
-        return is_whole, *fitness_to_lead(each)
+        return not leaf.tree.is_inner, is_whole, *fitness_to_lead(each)
 
-    script, leaves = flatten(trees, rank, lambda _, followed: followed >= _MOST_STEPS)
+    def is_leaf(tree: Tree, followed: int) -> bool:
+        return followed >= _MOST_STEPS and not tree.is_inner
+
+    script, leaves = flatten(trees, rank, is_leaf)
     return tuple(_input(leaf, first, leaf is leaves[0]) for leaf in leaves), script
 
 
@@ -144,8 +168,12 @@ class _Reader:
     A tree's holder is the `Input` that a stage takes if fusing stops there.
     """
 
-    def __init__(self, exact_only: bool, known: Mapping[str, np.ndarray]) -> None:
-        self._exact_only, self._known = exact_only, known
+    def __init__(
+        self, exact_only: bool, known: Mapping[str, np.ndarray], may_view_lazy: bool
+    ) -> None:
+        self._exact_only, self._known, self._may_view_lazy = exact_only, known, may_view_lazy
+        self.views_lazy = False  # whether some tree cuts chunks that have yet to be computed
+        self._left_to_dask: dict[Tree, Tree] = {}  # for a leaf that is such a cut, its view
         self._trees: dict[Hashable, Tree] = {}
         self._absent: dict[Tree, frozenset[Tree]] = {}  # the leaves that aren't in memory
         self._constants: dict[Tree, np.generic] = {}  # for trees whose elements are all the same
@@ -188,21 +216,71 @@ class _Reader:
         if reading.lookup:
             return self._looked_up(array, reading.branches[0][0], reading.lookup)
         call, branches = reading.call, [(self._trees[a.key], view) for a, view in reading.branches]
-        if all(branch in self._constants for branch, _ in branches):
+        is_stencil = reading.gradient or reading.joins is not None
+        if not is_stencil and all(branch in self._constants for branch, _ in branches):
             return self._constant(array, reading, [self._constants[tree] for tree, _ in branches])
         if call and any(branch in self._constants for branch, _ in branches):
             call, branches = self._with_numbers(array, call, branches)
+        if reading.cuts:  # a thin slice may be one end of a roll
+            branches = [(self._left_to_dask.get(tree, tree), view) for tree, view in branches]
         absent = frozenset().union(*(self._absent[branch] for branch, _ in branches))
-        # Dask narrows the making of what is sliced, which a fold can't.
-        if reading.cuts and any(isinstance(leaf.holder.source, Uncomputed) for leaf in absent):
-            return self._leaf(array, "it cuts chunks that have yet to be computed")
+        tree: Tree | None = Tree(array.shape, array.dtype, call, branches)
+        if reading.gradient:
+            tree = stencils.gradient(branches[0][0], reading.gradient, self._table)
+        elif reading.joins is not None:
+            tree = self._concatenation([branch for branch, _ in branches], reading.joins)
+        if tree is None:
+            return self._leaf(array, JOINS_ARRAYS)
+        why = "its views would take too many steps"
+        tree.holder, self._absent[tree] = Input(array, Uncomputed(), array.shape, stop=why), absent
+        if (reading.cuts or is_stencil) and not self._may_cut(tree, absent):
+            leaf = self._leaf(array, "it cuts chunks that have yet to be computed")
+            self._left_to_dask[leaf] = tree
+            return leaf
         if sum(prod(leaf.shape) >= prod(array.shape) for leaf in absent) > MOST_ABSENT:
             return self._leaf(
                 array, f"a fold would hold chunks of over {MOST_ABSENT} arrays at once"
             )
-        holder = Input(array, Uncomputed(), array.shape, stop="its views would take too many steps")
-        self._absent[tree := Tree(array.shape, array.dtype, call, branches, holder)] = absent
         return tree
+
+    def _may_cut(self, tree: Tree, absent: frozenset[Tree]) -> bool:
+        """Whether folds should take this view of any chunks that have yet to be computed."""
+        if not any(isinstance(leaf.holder.source, Uncomputed) for leaf in absent):
+            return True
+        # Dask narrows the making of a small slice, and sends only halos between its workers.
+        is_most = 2 * prod(tree.shape) > prod(stencils.behind_views(tree).tree.shape)
+        is_better = self._may_view_lazy and is_most and not is_for_cluster()
+        self.views_lazy |= is_better
+        return is_better
+
+    def _concatenation(self, parts: list[Tree], axis: int) -> Tree | None:
+        """None unless the parts are views of one array, beside any fillings that are at hand.
+
+        Every element of the result then loads each filling too, so those must be flat.
+        """
+        bases, bulky = set(), set()
+        for number, part in enumerate(parts):
+            base, view = stencils.behind_views(part)
+            if (value := self._constants.get(base)) is not None:
+                filling = self._table(np.asarray(value)), ()
+                parts[number] = Tree(part.shape, part.dtype, None, [filling])
+                continue
+            if base.shape:  # and not a number
+                bases.add(base)
+            if self._absent[part] or compact_shape(view, part.shape)[axis] > 1:
+                bulky.add(base)
+        is_one = len(bulky or bases) == 1
+        return stencils.concatenation(parts, axis, self._table) if is_one else None
+
+    def _table(self, values: np.ndarray) -> Tree:
+        name = f"table-{tokenize(values)}"
+        if name not in self._trees:
+            graph, chunks = {(name, *[0] * values.ndim): values}, tuple(zip(values.shape))
+            self._trees[name] = self._leaf(
+                Chunked.of(da.Array(graph, name, chunks, meta=values)), ""
+            )
+            self._trees[name].is_inner = True
+        return self._trees[name]
 
     def _constant(self, array: Chunked, reading: LayerStep, values: list[np.generic]) -> Tree:
         """Dask makes such an array if it stands alone. Beside another, it becomes a number."""

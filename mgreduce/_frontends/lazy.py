@@ -13,6 +13,7 @@ from typing import Any, NoReturn, TypeVar, overload
 
 import dask.array as da
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from mgreduce._backends import moving
@@ -20,12 +21,14 @@ from mgreduce._compat.arrays import Unevaluated, as_array, is_masked, without_ex
 from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._compat.dask_array_nodes import foreign_type
 from mgreduce._compat.labelled_arrays import is_labelled_type
+from mgreduce._core import stencils
 from mgreduce._core.calls import Elementwise, LackingError, Literal, astype, lowered, name_of
 from mgreduce._core.dtypes import native, supported
 from mgreduce._core.request import Array, Piece, Shape
 from mgreduce._core.trees import Leaf, Script, Tree, flatten, in_order
 from mgreduce._core.views import (
     Along,
+    Run,
     View,
     broadcasting,
     compact,
@@ -218,9 +221,9 @@ def lazy(a: Any) -> Expression: ...
 def lazy(a: Any) -> Any:
     """Make a NumPy or CuPy array the start of an expression, which a statistic takes in one pass.
 
-    Operators, NumPy's elementwise functions, slices and transposes then compute nothing, and
-    need no temporary. The array is read when the statistic is called. A Dask array is lazy
-    already, and is returned as it is.
+    Operators, NumPy's elementwise functions, slices, transposes, `roll`, `diff` and `gradient`
+    then compute nothing, and need no temporary. The array is read when the statistic is called.
+    A Dask array is lazy already, and is returned as it is.
 
     >>> a, b = np.array([1.0, 2, 3]), np.array([1.0, 4, 6])
     >>> mgreduce.sum((mgreduce.lazy(a) - b) ** 2)
@@ -294,9 +297,80 @@ def _where(*arguments: Any) -> Any:
     return _called(np.where, *arguments) if len(arguments) == 3 else _lacks("nonzero")
 
 
+def _roll(a: Expression, shift: Any, axis: Any = None) -> Expression:
+    if axis is None and sum(length > 1 for length in a.shape) > 1:
+        _lacks("roll without an axis, which flattens the array")
+    np.roll(np.empty((1,) * a.ndim), shift, axis)  # raises NumPy's own errors
+    if axis is None:
+        axis = [a.shape.index(max(a.shape))] if a.ndim else []
+    for places, each in np.broadcast(shift, normalize_axis_tuple(axis, a.ndim, None, True)):
+        length = a.shape[each]
+        moved = int(places) % (length or 1)
+        runs = Run(length - moved, 1, moved), Run(0, 1, length - moved)
+        a = a._viewed(stencils.taking(a.shape, int(each), runs), a.shape)
+    return a
+
+
+def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = ..., append: Any = ...) -> Any:
+    ends = {"prepend": prepend, "append": append}
+    ends = {name: lazy(end) for name, end in ends.items() if end is not ...}
+    a = lazy(a)
+    if any(type(each) is not Expression for each in (a, *ends.values())):
+        ends = {name: without_expression(end) for name, end in ends.items()}
+        return taking_dask_array(da.diff)(without_expression(a), n, axis, **ends)
+    np.diff(np.empty((0,) * a.ndim), min(n, 1), axis)  # raises NumPy's own errors
+    if n == 0:
+        return a
+    axis = normalize_axis_index(axis, a.ndim)
+    if ends:
+        layer = (*a.shape[:axis], 1, *a.shape[axis + 1 :])
+        parts = [part for part in (ends.get("prepend"), a, ends.get("append")) if part is not None]
+        a = _concatenated([p if p.ndim else _broadcast_to(p, layer) for p in parts], axis)
+    before, minus = (slice(None),) * axis, np.not_equal if a.dtype == bool else np.subtract
+    for _ in range(n):
+        a = minus(a[(*before, slice(1, None))], a[(*before, slice(-1))])
+    return a
+
+
+def _concatenated(parts: Sequence[Expression], axis: int) -> Expression:
+    empty = [np.empty([n * (a != axis) for a, n in enumerate(p.shape)], p.dtype) for p in parts]
+    dtype = np.concatenate(empty, axis).dtype  # raises NumPy's own errors
+    parts = [part for part in parts if part.shape[axis]] or parts[:1]
+    trees = [(part if part.dtype == dtype else part.astype(dtype))._tree for part in parts]
+    return Expression(stencils.concatenation(trees, axis, _table), any(p._on_gpu for p in parts))
+
+
+def _gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: Any = 1) -> Any:
+    given: list[Any] = [s if np.isscalar(s) else np.asarray(moving.to_host(s)) for s in spacings]
+    axes = range(f.ndim) if axis is None else normalize_axis_tuple(axis, f.ndim)
+    if not given or (len(given) == 1 and not np.ndim(given[0])):
+        given = (given or [1.0]) * len(axes)
+    if len(given) != len(axes):
+        raise TypeError("invalid number of arguments")
+    slopes = []
+    for each, spacing in zip(axes, given, strict=True):
+        length = f.shape[each]
+        line = np.zeros(length if np.ndim(spacing) else min(length, 3), f.dtype)
+        with np.errstate(all="ignore"):  # raises NumPy's own errors
+            dtype = np.gradient(line, spacing, edge_order=edge_order).dtype
+        if np.asarray(spacing).dtype.kind not in "iuf":
+            _lacks(f"gradient with a spacing of {np.asarray(spacing).dtype}")
+        how = stencils.Gradient(each, spacing, 1 if edge_order == 1 else 2, (length,))
+        floats = f if f.dtype == dtype else f.astype(dtype)
+        slopes.append(Expression(stencils.gradient(floats._tree, how, _table), f._on_gpu))
+    return slopes[0] if len(slopes) == 1 else tuple(slopes)
+
+
+def _table(values: np.ndarray) -> Tree:
+    return Tree(values.shape, values.dtype, holder=values, is_inner=True)
+
+
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.where: _where,
     np.clip: _clip,
+    np.roll: _roll,
+    np.diff: _diff,
+    np.gradient: _gradient,
     np.broadcast_to: _broadcast_to,
     np.astype: Expression.astype,
     **{function: _method(function) for function in (np.real, np.imag)},
