@@ -32,6 +32,9 @@ class _Ranked(Accumulator):
             take = (new > old) | ((new == old) & take)
         return tuple(np.where(take, new, old) for old, new in zip(left, right, strict=True))
 
+    def running(self, states: Fields) -> Fields | None:
+        return (np.maximum.accumulate(states[0]),) if len(states) == 1 else None
+
     @property
     def _numpy_is_quick(self) -> bool:
         return self.dtype.kind != "c" and self.dtype != np.float16

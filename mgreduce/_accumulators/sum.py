@@ -76,6 +76,9 @@ class _PlainSum(Accumulator):
     def merge(self, left: Fields, right: Fields) -> Fields:
         return (left[0] + right[0],)
 
+    def running(self, states: Fields) -> Fields:
+        return (np.add.accumulate(states[0]),)
+
     def value(self, state: Fields) -> np.ndarray:
         return state[0]
 
@@ -157,6 +160,11 @@ class CompensatedSum(Accumulator):
     def merge(self, left: Fields, right: Fields) -> Fields:
         total = left[0] + right[0]
         return total, left[1] + rounding_error(left[0], right[0], total) + right[1]
+
+    def running(self, states: Fields) -> Fields:
+        totals, errors = np.add.accumulate(states[0]), states[1].copy("K")
+        errors[1:] += rounding_error(totals[:-1], states[0][1:], totals[1:])
+        return totals, np.add.accumulate(errors)
 
     def value(self, state: Fields) -> np.ndarray:
         return corrected(*state)

@@ -109,7 +109,7 @@ def _add_all(
             _add_by_label(request, piece, total, None if kernel else met)
         else:
             for box, order, states in _reduce_piece(plain, piece):
-                _merge_into(plain, _records(plain, total)[box].transpose(order), states)
+                _merge_into(plain, records_of(plain, total)[box].transpose(order), states)
 
 
 def reduce(
@@ -162,7 +162,7 @@ def _reduce_views(
     threads = useful_threads(threads, views)
     places, rank = by_place(request, shared_out(request, views, prod(shape), threads)), len(shape)
     if sum(prod(place[0].arrays[0].shape[:rank]) for place in places) < prod(shape):
-        nothing = _finalize(request, _unpack(np.zeros(1, request.state)))
+        nothing = outputs_of(request, unpack(np.zeros(1, request.state)))
         for result, [value] in zip(results, nothing, strict=True):
             result[...] = value
 
@@ -201,7 +201,7 @@ def mapped(
 
 @_quiet
 def _map_piece(request: Request, piece: Piece, results: Sequence[np.ndarray]) -> None:
-    operands, shape = _operands(request, piece.arrays), piece.arrays[0].shape
+    operands, shape = operands_of(request, piece.arrays), piece.arrays[0].shape
     targets = [result[piece.box] for result in results]
     for box in boxes(shape, range(len(shape))[::-1], _MAP_ELEMENTS):
         index: Any = (*box, ...)
@@ -226,7 +226,7 @@ def _write(
     if kernel and (writing := kernel.writing(request, [piece], results)):
         return writing()
     for box, axes, states in _reduce_piece(request, piece):
-        for result, values in zip(results, _finalize(request, states), strict=True):
+        for result, values in zip(results, outputs_of(request, states), strict=True):
             target = result[box].transpose(axes)
             target[...] = values.reshape(target.shape)
 
@@ -244,21 +244,21 @@ def _add_by_label(
             for groups, columns, states in by_label(request, nodes, indices, prefixes):
                 within = () if columns is None else np.unravel_index(columns, target.shape[1:-1])
                 words = np.ascontiguousarray(target[(groups, *within)])
-                _merge_into(request, _records(request, words), states)
+                _merge_into(request, records_of(request, words), states)
                 target[(groups, *within)] = words
                 if met is not None:
                     met[groups] = True
 
 
 def _merge_into(request: Request, records: np.ndarray, states: States) -> None:
-    before = [tuple(field.reshape(-1) for field in term) for term in _unpack(records)]
-    _pack(records, _merge(request, before, states))
+    before = [tuple(field.reshape(-1) for field in term) for term in unpack(records)]
+    _pack(records, merge_states(request, before, states))
 
 
 @_quiet
 def merge(request: Request, partials: Sequence[np.ndarray]) -> np.ndarray:
     merged = np.empty(partials[0].shape, np.uint64)
-    records = _records(request, merged).reshape(-1)
+    records = records_of(request, merged).reshape(-1)
     for span, states in _merge_partials(request, partials):
         _pack(records[span], states)
     return merged
@@ -268,7 +268,7 @@ def merge(request: Request, partials: Sequence[np.ndarray]) -> np.ndarray:
 def finalize(request: Request, partials: Sequence[np.ndarray]) -> list[np.ndarray]:
     results = [np.empty(partials[0].shape[:-1], output.dtype) for output in request.outputs]
     for span, states in _merge_partials(request, partials):
-        for result, values in zip(results, _finalize(request, states), strict=True):
+        for result, values in zip(results, outputs_of(request, states), strict=True):
             result.reshape(-1)[span] = values
     return results
 
@@ -280,15 +280,15 @@ def _reduce_piece(request: Request, piece: Piece) -> Iterator[tuple[tuple, list[
         for nodes, indices in evaluated:
             slabs = zip(request.terms, slabs_of_terms(request, nodes, indices), strict=True)
             added = [term.accumulator.reduce(slab) for term, slab in slabs]
-            states = added if states is None else _merge(request, states, added)
+            states = added if states is None else merge_states(request, states, added)
         if states is None:
-            states = _unpack(np.zeros(prod(box_shape(box[:-1])), request.state))
+            states = unpack(np.zeros(prod(box_shape(box[:-1])), request.state))
         yield box, order, states
 
 
 def evaluate_piece(request: Request, piece: Piece) -> Iterator[tuple[tuple, list[int], _Evaluated]]:
     """Yields each box of the output, the order of its axes, and its slabs' evaluated nodes."""
-    arrays: list[Any] = _operands(request, read(piece))
+    arrays: list[Any] = operands_of(request, read(piece))
     slabs = Slabs(arrays[0].shape, arrays[0].strides, request.axes)
     arrays = [array.transpose(slabs.order) for array in arrays]
     order = [request.kept_axes.index(axis) for axis in slabs.kept]
@@ -328,7 +328,7 @@ def unfolded_views(request: Request, piece: Piece, may_overlap: bool = False) ->
         yield Piece(tuple(views), unfolding.origin)
 
 
-def _operands(request: Request, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+def operands_of(request: Request, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Each of the request's operands, in the shape of the first array."""
     shape, locations = arrays[0].shape, request.locate([array.dtype for array in arrays])
     fields = [
@@ -338,7 +338,7 @@ def _operands(request: Request, arrays: Sequence[np.ndarray]) -> list[np.ndarray
     return [field if field.shape == shape else np.broadcast_to(field, shape) for field in fields]
 
 
-def _merge(request: Request, left: States, right: States) -> States:
+def merge_states(request: Request, left: States, right: States) -> States:
     return [
         term.accumulator.merge(a, b) for term, a, b in zip(request.terms, left, right, strict=True)
     ]
@@ -347,15 +347,15 @@ def _merge(request: Request, left: States, right: States) -> States:
 def _merge_partials(
     request: Request, partials: Sequence[np.ndarray]
 ) -> Iterator[tuple[slice, States]]:
-    flat = [_records(request, partial).reshape(-1) for partial in partials]
+    flat = [records_of(request, partial).reshape(-1) for partial in partials]
     step = SLAB_ELEMENTS // 32
     if len(flat) > 2 and 0 < len(flat) * len(flat[0]) <= step:
         yield slice(None), _merge_as_a_tree(request, flat)
         return
     for start in range(0, len(flat[0]), step):
         span = slice(start, start + step)
-        states = (_unpack(records[span]) for records in flat)
-        yield span, fold_left(lambda left, right: _merge(request, left, right), states)
+        states = (unpack(records[span]) for records in flat)
+        yield span, fold_left(lambda left, right: merge_states(request, left, right), states)
 
 
 def _merge_as_a_tree(request: Request, flat: Sequence[np.ndarray]) -> States:
@@ -365,15 +365,15 @@ def _merge_as_a_tree(request: Request, flat: Sequence[np.ndarray]) -> States:
     records = np.zeros(size * request.state_words, np.uint64)  # zeros are the identity
     given = np.concatenate([each.view(np.uint64) for each in flat])
     records[: len(given)] = given
-    states = _unpack(records.view(request.state))
+    states = unpack(records.view(request.state))
     while (size := size // 2) >= length:
         lower = [tuple([field[:size] for field in term]) for term in states]
         upper = [tuple([field[size:] for field in term]) for term in states]
-        states = _merge(request, lower, upper)
+        states = merge_states(request, lower, upper)
     return states
 
 
-def _finalize(request: Request, states: States) -> list[np.ndarray]:
+def outputs_of(request: Request, states: States) -> list[np.ndarray]:
     finished = [Finished(t.accumulator, s) for t, s in zip(request.terms, states, strict=True)]
     return [
         with_canonical_nan(convert(formula.apply(*(finished[term] for term in terms)), dtype))
@@ -381,16 +381,16 @@ def _finalize(request: Request, states: States) -> list[np.ndarray]:
     ]
 
 
-def _records(request: Request, partial: np.ndarray) -> np.ndarray:
+def records_of(request: Request, partial: np.ndarray) -> np.ndarray:
     return partial.view(request.state)[..., 0]
 
 
-def _unpack(records: np.ndarray) -> States:
+def unpack(records: np.ndarray) -> States:
     terms = [records[name] for name in records.dtype.names or ()]
     return [tuple(term[name] for name in term.dtype.names or ()) for term in terms]
 
 
 def _pack(records: np.ndarray, states: States) -> None:
-    for targets, fields in zip(_unpack(records), states, strict=True):
+    for targets, fields in zip(unpack(records), states, strict=True):
         for target, field in zip(targets, fields, strict=True):
             target[...] = field.reshape(target.shape)

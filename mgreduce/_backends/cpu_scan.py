@@ -1,32 +1,66 @@
-"""Scans host arrays."""
+"""Scans host arrays, with a compiled kernel or with NumPy, and shares the work among threads."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from mgreduce._backends import cpu
-from mgreduce._backends.evaluation import evaluate, slabs_of_terms
 from mgreduce._backends.scans import Stretch
-from mgreduce._core.request import Array, Request
+from mgreduce._backends.slab_scan import scan_in_slabs
+from mgreduce._backends.threads import for_each, shared_out, useful_threads
+from mgreduce._core.request import Array, Piece, Request
 
 
-@np.errstate(all="ignore")
 def scan_whole(
     request: Request, arrays: Sequence[Array], stretch: Stretch, carry: Array | None, threads: int
 ) -> list[Array]:
     """The outputs for a stretch of arrays that broadcast to the first one's shape."""
     assert request.scan is not None
-    (axis, behind, ahead), shape = request.scan, arrays[0].shape
-    states = np.zeros((*shape, request.state_words), np.uint64)
-    if states.size:
-        nodes = evaluate(request, [a[None] for a in cpu._operands(request, arrays)], 1)
-        indices = np.indices(shape)[axis].reshape(1, -1) + stretch.first_index
-        slabs = zip(request.terms, slabs_of_terms(request, nodes, indices), strict=True)
-        cpu._pack(cpu._records(request, states), [t.accumulator.reduce(s) for t, s in slabs])
-    lines, windows = np.ascontiguousarray(np.moveaxis(states, axis, 0)), []
-    nothing = np.zeros((1, *lines.shape[1:]), np.uint64)
-    for at in range(stretch.start, stretch.start + stretch.length):
-        window = lines[0 if behind is None else max(at - behind, 0) : at + ahead + 1, None]
-        windows.append(cpu.merge(request, [nothing if carry is None else carry[None], *window]))
-    partial = np.concatenate([nothing[:0], *windows])
-    return [np.moveaxis(each, 0, axis) for each in cpu.finalize(request, [partial])]
+    axis, totals, first = request.scan.axis, request.for_totals, arrays[0]
+    shape = (*first.shape[:axis], stretch.length, *first.shape[axis + 1 :])
+    results = [np.empty_like(first, output.dtype, shape=shape) for output in request.outputs]
+    if 0 in shape:
+        return results
+    operands = cpu.operands_of(request, arrays)
+
+    # The shares are boxes of the results. One that cuts the axis still reads beyond its ends.
+    whole = [Piece((results[0],), (0,) * request.ndim)]
+    threads = useful_threads(threads, whole)
+    shares = shared_out(totals, whole, first.size // first.shape[axis], threads)
+    carries = [carry] * len(shares)
+    if request.scan.behind is None and shares[-1].origin[axis]:
+        carries = _carries(totals, arrays, shares, stretch.first_index, carry)
+
+    def scan(number: int) -> None:
+        box, before = shares[number].box, carries[number]
+        start, stop = box[axis].start, box[axis].stop
+        lines = (*box[:axis], slice(None), *box[axis + 1 :])
+        part = Stretch(stretch.start + start, stop - start, stretch.first_index)
+        before = None if before is None else before[totals.kept(box)]
+        targets = [result[box] for result in results]
+        scan_in_slabs(request, [operand[lines] for operand in operands], part, before, targets)
+
+    for_each(scan, range(len(shares)), threads)
+    return results
+
+
+def _carries(
+    totals: Request,
+    arrays: Sequence[np.ndarray],
+    shares: Sequence[Piece],
+    first_index: int,
+    carry: np.ndarray | None,
+) -> list[np.ndarray | None]:
+    """The partial of all that comes before each share, for shares that cut the axis."""
+    shape, [axis] = arrays[0].shape, totals.axes
+
+    def through(before: np.ndarray | None, share: Piece) -> np.ndarray:
+        origin = tuple([at + first_index * (n == axis) for n, at in enumerate(share.origin)])
+        piece = Piece(tuple([np.broadcast_to(a, shape)[share.box] for a in arrays]), origin)
+        total = cpu.fold(totals, [piece], totals.kept(shape), len(shares))
+        return total if before is None else cpu.merge(totals, [before, total])
+
+    carries = [carry]
+    for share in shares[:-1]:
+        carries.append(through(carries[-1], share))
+    return carries

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from mgreduce._backends.cpu import _finalize
+from mgreduce._backends.cpu import outputs_of
 from mgreduce._backends.evaluation import evaluate, slabs_of_terms
 from mgreduce._backends.slabs import Slabs
 from mgreduce._core.request import Request, Shape
@@ -34,7 +34,7 @@ class OneSlab(NamedTuple):
             boxes.append(whole.transpose(order))
         slabs = slabs_of_terms(request, evaluate(request, boxes, len(request.axes)), indices)
         states = [term.accumulator.reduce(slabs[i]) for i, term in enumerate(request.terms)]
-        outputs = _finalize(request, states)
+        outputs = outputs_of(request, states)
         return [values.reshape(kept_shape).transpose(restore).copy(layout) for values in outputs]
 
 

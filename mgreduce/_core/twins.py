@@ -85,6 +85,10 @@ class Accumulator(ABC):
         """The state for each key below `count`, if NumPy can make it without sorting the keys."""
         return None
 
+    def running(self, states: Fields) -> Fields | None:
+        """Each row of states merged with those before it, if NumPy has a quick way to do that."""
+        return None
+
     @abstractmethod
     def merge(self, left: Fields, right: Fields) -> Fields: ...
 
