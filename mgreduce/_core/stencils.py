@@ -158,6 +158,7 @@ def _for_gaps(gaps: np.ndarray, order: int) -> np.ndarray:
     both = left + right
     scales = np.array([left * both, left * right, right * both])
     terms = np.zeros((5, len(gaps) + 1), gaps.dtype)
+    terms[1] = 1  # an unused quotient must not warn of a division by zero
     terms[2:, 1:-1] = np.array([-right, right - left, left]) / scales
     if order == 1:
         terms[0, [0, -1]], terms[1, [0, -1]] = 1, gaps[[0, -1]]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,13 +76,13 @@ class Along(NamedTuple):
         _, start, step = self.later[number - 1] if number else self[:3]
         return Along(self.axis, start, step)
 
-    def indices(self, at: np.ndarray) -> np.ndarray:
-        """The array's indices for some of the result's."""
+    def located(self, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The array's indices for some of the result's, and the step that follows each."""
         if not self.later:
-            return self.start + self.step * at
+            return self.start + self.step * at, np.full(at.shape, self.step)
         firsts, starts, steps = np.transpose([(0, self.start, self.step), *self.later])
         numbers = firsts[1:].searchsorted(at, "right")
-        return starts[numbers] + steps[numbers] * at
+        return starts[numbers] + steps[numbers] * at, steps[numbers]
 
     def hull(self, starts: Sequence[int], extents: Sequence[int], corner: int = 0) -> slice:
         """What a box of the result spans of this axis, from `corner`. There is just one stretch."""
@@ -194,7 +194,8 @@ def viewed(array: Array, view: View, shape: Shape) -> Array:
             parts = [_taken(array, place, run) for run in along.runs(shape[along.axis])]
             joined = (*view[:place], Along(along.axis), *view[place + 1 :])
             return viewed(np.concatenate(parts, place), joined, shape)
-    return viewed_box(array, view, (0,) * len(shape), shape)
+    hull = [along.hull((0,) * len(shape), shape) for along in view]
+    return from_hull(array[(*hull, ...)], view, len(shape))
 
 
 def _taken(array: Array, axis: int, run: Run) -> Array:
@@ -205,7 +206,29 @@ def _taken(array: Array, axis: int, run: Run) -> Array:
     return np.broadcast_to(array[(*before, slice(run.index, run.index + 1))], shape)
 
 
-def viewed_box(array: Array, view: View, starts: Sequence[int], extents: Sequence[int]) -> Array:
-    """A box of a strided view. An axis along which it repeats one element gets length 1."""
-    hull = [along.hull(starts, extents) for along in view]
-    return from_hull(array[(*hull, ...)], view, len(extents))
+def viewed_boxes(
+    arrays: Sequence[Array],
+    view: View,
+    starts: np.ndarray,
+    extents: np.ndarray,
+    corners: np.ndarray,
+) -> list[Array]:
+    """A box of the view for each row of `starts` and `extents`. No box may cross a stretch.
+
+    Each comes from one of the `arrays`, which is the part of the viewed array from its corner on.
+    An axis along which a box repeats one element gets length 1.
+    """
+    columns: list[Iterable[Any]] = []
+    for along, corner in zip(view, corners.T, strict=True):
+        if along.axis is None:
+            columns.append((along.start - corner).tolist())
+            continue
+        (firsts, steps), lengths = along.located(starts[:, along.axis]), extents[:, along.axis]
+        firsts, lengths = (firsts - corner) * (lengths > 0), np.where(steps, lengths, lengths > 0)
+        steps = steps + (steps == 0)
+        stops = [stop if stop >= 0 else None for stop in (firsts + steps * lengths).tolist()]
+        columns.append(map(slice, firsts.tolist(), stops, steps.tolist()))
+    pairs = zip(arrays, zip(*columns, repeat(...)), strict=False)
+    boxes = [array[index] for array, index in pairs]
+    _, order, spread = _from_hull(view, ndim := starts.shape[1])
+    return boxes if order == tuple(range(ndim)) else [box.transpose(order)[spread] for box in boxes]

@@ -18,11 +18,13 @@ from mgreduce._core.groups import UNKNOWN, GroupAxis, Labels, Strided
 from mgreduce._core.request import Array, Piece, Request, Shape
 from mgreduce._core.trees import Script
 from mgreduce._core.unread import Readable, Unread, Viewed, narrowed
-from mgreduce._core.views import Lookup, View, from_hull, has_stretches, strided_at
+from mgreduce._core.views import Lookup, View, strided_at, viewed_boxes
 from mgreduce._execute.lookups import LookedUp, in_stretches, looked_up
 from mgreduce._plan.kernel_stages import KernelStage
 from mgreduce._plan.schedule import Batch, OutputChunk
 from mgreduce._plan.sources import InFile, Input, Resident
+
+_STAND_INS = Unread, LookedUp  # for chunks whose values are fetched only when they are needed
 
 
 class Unfused(NamedTuple):
@@ -42,9 +44,7 @@ class Unfused(NamedTuple):
 
     def evaluate(self, row: Sequence[Any]) -> list[Any]:
         """Makes the user's calls one at a time, on one chunk of each input."""
-        return self.script.evaluate(
-            [a.read() if isinstance(a, Unread | LookedUp) else a for a in row]
-        )
+        return self.script.evaluate([a.read() if isinstance(a, _STAND_INS) else a for a in row])
 
 
 def _is_number(chunk: Any) -> bool:
@@ -53,7 +53,7 @@ def _is_number(chunk: Any) -> bool:
 
 
 def _is_plain(chunk: Any, declared: np.dtype) -> bool:
-    if isinstance(chunk, Unread | LookedUp):
+    if (type(chunk) is np.ndarray and chunk.dtype == declared) or isinstance(chunk, _STAND_INS):
         return True
     plain = type(chunk) in (np.ndarray, np.memmap) or isinstance(chunk, np.generic)
     return (plain or moving.is_on_gpu(chunk)) and native(chunk.dtype) == native(declared)
@@ -67,18 +67,28 @@ class Cuts(NamedTuple):
     shapes: np.ndarray  # as declared
     lookup: Lookup | None
 
-    def apply(self, chunk: Any, row: int, start: Sequence[int], extent: Sequence[int]) -> Any:
-        if _is_number(chunk) and not self.view:
-            return chunk
-        array, declared = as_array(chunk), tuple(self.shapes[row].tolist())
-        if array.shape != declared:
-            raise UndeclaredChunkError(_misshapen(array.shape, declared))
-        view = strided_at(self.view, start)
-        hulls = zip(view, self.corners[row].tolist(), strict=True)
-        box = [along.hull(start, extent, corner) for along, corner in hulls]
+    def apply(self, chunks: Sequence[Any], starts: np.ndarray, extents: np.ndarray) -> list[Any]:
+        """Each row's box of the view. A stencil has many rows, so their indices come at once."""
+        if not self.view:  # a Python number stays one, so that it takes the dtype of what it meets
+            index = (*[None] * starts.shape[1], ...)
+            return [c if _is_number(c) else _in_shape(c, ())[index] for c in chunks]
+        arrays = [*map(_in_shape, chunks, map(tuple, self.shapes.tolist()))]
         if self.lookup is None:
-            return from_hull(array[(*box, ...)], view, len(extent))
-        return looked_up(array, box, view, self.lookup, len(extent))
+            return viewed_boxes(arrays, self.view, starts, extents, self.corners)
+        found = []
+        rows = starts.tolist(), extents.tolist(), self.corners.tolist()
+        for table, start, extent, corners in zip(arrays, *rows, strict=True):
+            view = strided_at(self.view, start)
+            box = [along.hull(start, extent, at) for along, at in zip(view, corners, strict=True)]
+            found.append(looked_up(table, box, view, self.lookup, len(extent)))
+        return found
+
+
+def _in_shape(chunk: Any, declared: Shape) -> Array:
+    array = chunk if type(chunk) is np.ndarray else as_array(chunk)
+    if array.shape != declared:
+        raise UndeclaredChunkError(_misshapen(array.shape, declared))
+    return array
 
 
 class Fold(NamedTuple):
@@ -88,7 +98,7 @@ class Fold(NamedTuple):
     unfused: Unfused | None
     files: tuple[Readable | None, ...]  # for each input, the file that the task reads it from
     cuts: tuple[Cuts | None, ...]  # for each input
-    # For each input, the axes that it broadcasts along. None if they vary from row to row.
+    # For each input, the axes that it broadcasts along. None if it is cut, and checked there.
     stretched: tuple[tuple[bool, ...] | None, ...]
     starts: np.ndarray  # a row for each chunk
     extents: np.ndarray  # likewise, as declared, with UNKNOWN for a size that Dask doesn't know
@@ -143,15 +153,13 @@ class Fold(NamedTuple):
 
     def rows(self, chunks: Sequence[Any]) -> list[list[Any]]:
         """`chunks` holds each input of the first chunk, then of the second, but not files."""
-        given = iter(chunks)
-        rows: list[list[Any]] = []
-        boxes = zip(self.starts.tolist(), self.extents.tolist(), strict=True)
-        for row, box in enumerate(boxes):
-            rows.append([])
-            for file, cuts in zip(self.files, self.cuts, strict=True):
-                chunk = _unread(file, *box) if file else next(given)
-                rows[-1].append(cuts.apply(chunk, row, *box) if cuts else chunk)
-        return rows
+        count = sum(not file for file in self.files)
+        given = (chunks[number::count] for number in range(count))
+        boxes, columns = list(zip(self.starts.tolist(), self.extents.tolist(), strict=True)), []
+        for file, cuts in zip(self.files, self.cuts, strict=True):
+            column = [_unread(file, *box) for box in boxes] if file else next(given)
+            columns.append(cuts.apply(column, self.starts, self.extents) if cuts else column)
+        return [*map(list, zip(*columns, strict=True))]
 
     def pieces(self, rows: Sequence[Sequence[Any]]) -> list[Piece]:
         request, pieces = self.request, []
@@ -209,14 +217,11 @@ def _file(stage: KernelStage, each: Input, batch: Batch) -> Readable | None:
 
 
 def _stretched(stage: KernelStage, each: Input) -> tuple[bool, ...] | None:
-    if each.cut and has_stretches(each.cut.view):
-        return None
     if stage.is_read_by_folds(each):
         lengths = zip(each.shape, stage.whole.shape, strict=True)
         return tuple(length == 1 != whole for length, whole in lengths)
     if each.cut:
-        used = {along.axis for along in each.cut.view}
-        return tuple(axis not in used for axis in range(stage.request.ndim))
+        return None
     # By chunks, since an axis of length 1 can have empty ones too.
     pairs = zip(each.array.chunks, stage.parted.chunks, strict=True)
     return tuple(chunks == (1,) != whole for chunks, whole in pairs)
@@ -252,9 +257,9 @@ def _unread(source: Readable, start: Sequence[int], extent: Sequence[int]) -> Un
 
 
 def _checked(chunk: Any, request: Request) -> Array:
-    if isinstance(chunk, Unread | LookedUp):
+    if isinstance(chunk, _STAND_INS):
         return chunk
-    array = as_array(chunk)
+    array = chunk if type(chunk) is np.ndarray else as_array(chunk)
     if array.ndim != request.ndim:
         raise UndeclaredChunkError(
             f"A chunk has {array.ndim} dimensions, and its Dask array declares {request.ndim}."

@@ -34,10 +34,9 @@ from mgreduce._core.views import (
     compact,
     compact_shape,
     has_stretches,
-    strided_at,
     transposing,
     viewed,
-    viewed_box,
+    viewed_boxes,
 )
 
 # On average. A piece costs as much Python as copying this many elements takes.
@@ -400,12 +399,16 @@ def in_pieces(arrays: Sequence[Any], exact_only: bool) -> tuple[Script, list[Pie
         return script, [Piece(tuple(_whole(sources, shape)), (0,) * len(shape))]
     if moving.is_on_gpu(lead := sources[0][0]):  # once, and not for each piece
         sources = [(moving.beside(array, lead), view) for array, view in sources]
-    pieces = []
-    for box in product(*spans):
-        starts, extents = tuple([a for a, _ in box]), tuple([b - a for a, b in box])
-        first, *others = (viewed_box(a, strided_at(v, starts), starts, extents) for a, v in sources)
-        pieces.append(Piece((moving.broadcast(first, extents), *others), starts))
-    return script, pieces
+    boxes = np.array([*product(*spans)])
+    starts, extents = boxes[..., 0], boxes[..., 1] - boxes[..., 0]
+    columns = [
+        viewed_boxes(
+            [array] * len(boxes), view, starts, extents, np.zeros((len(boxes), len(view)), int)
+        )
+        for array, view in sources
+    ]
+    columns[0] = [*map(moving.broadcast, columns[0], map(tuple, extents.tolist()))]
+    return script, [*map(Piece, zip(*columns, strict=True), map(tuple, starts.tolist()))]
 
 
 def _sources(arrays: Sequence[Any], exact_only: bool) -> tuple[Script, list[tuple[Array, View]]]:

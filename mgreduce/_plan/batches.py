@@ -34,7 +34,9 @@ _PARTIAL_CHUNKS = 2
 
 
 def batch_chunks(stage: KernelStage) -> Batching:
-    if stage.called.is_persisted or stage.parted.npartitions == 1:
+    if stage.parted.npartitions == 1:
+        return Batching(np.zeros(stage.parted.numblocks, np.int64), merges_outputs=False)
+    if stage.called.is_persisted:
         grid = stage.whole.numblocks
         owners = _for_parts(stage, np.arange(prod(grid)).reshape(grid))
         return Batching(owners, False, stage.seamed)

@@ -152,7 +152,7 @@ class Cut(NamedTuple):
         """For each axis of the array, which chunks hold the view's elements at `starts`."""
         found = []
         for along, edges in zip(self.view, self.edges, strict=True):
-            at = along.start if along.axis is None else along.indices(starts[along.axis])
+            at = along.start if along.axis is None else along.located(starts[along.axis])[0]
             found.append(np.searchsorted(edges[1:-1], at, "right"))
         return found
 
