@@ -1,10 +1,12 @@
 """Scans host arrays, with a compiled kernel or with NumPy, and shares the work among threads."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from mgreduce._backends import cpu
+from mgreduce._backends.compiled.lines import scan_in_lanes, scan_kernel
 from mgreduce._backends.scans import Stretch
 from mgreduce._backends.slab_scan import scan_in_slabs
 from mgreduce._backends.threads import for_each, shared_out, useful_threads
@@ -22,6 +24,8 @@ def scan_whole(
     if 0 in shape:
         return results
     operands = cpu.operands_of(request, arrays)
+    kernel = scan_kernel(request, operands)
+    write = partial(scan_in_lanes, kernel) if kernel else scan_in_slabs
 
     # The shares are boxes of the results. One that cuts the axis still reads beyond its ends.
     whole = [Piece((results[0],), (0,) * request.ndim)]
@@ -38,7 +42,7 @@ def scan_whole(
         part = Stretch(stretch.start + start, stop - start, stretch.first_index)
         before = None if before is None else before[totals.kept(box)]
         targets = [result[box] for result in results]
-        scan_in_slabs(request, [operand[lines] for operand in operands], part, before, targets)
+        write(request, [operand[lines] for operand in operands], part, before, targets)
 
     for_each(scan, range(len(shares)), threads)
     return results

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from mgreduce._backends import cpu
+from mgreduce._backends.compiled.source import carries_weights
 from mgreduce._backends.evaluation import States, evaluate, slabs_of_terms
 from mgreduce._backends.layout import memory_order
 from mgreduce._backends.scans import Stretch
@@ -39,6 +40,8 @@ def scan_in_slabs(
     block = 0 if behind is None else behind + ahead
     inner_first = memory_order(shape, operands[0].strides)
     inside = prod(shape[inner] for inner in inner_first[: inner_first.index(axis)])
+    if carries_weights(request):
+        inside = 1  # Deep slabs are merged as trees, in which the total weight doesn't drift.
     depth = max(_SLAB_ELEMENTS // inside, _LEAST_DEPTH, isqrt(block))
     room = max(_SLAB_ELEMENTS // min(depth, max(stretch.length, block)), 1)
     kept = [other for other in inner_first[::-1] if other != axis]

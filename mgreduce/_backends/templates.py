@@ -1,5 +1,8 @@
 """Names the instances of the C++ templates that a GPU's kernels and the CPU's have in common."""
 
+from dataclasses import replace
+
+from mgreduce._accumulators.sum import Count
 from mgreduce._core.dtypes import cuda_type
 from mgreduce._core.expression import Node
 from mgreduce._core.request import Output, Request, Term
@@ -51,3 +54,15 @@ def term_type(term: Term) -> str:
 
 def output_type(output: Output) -> str:
     return instance("Output", output.formula.cuda_type, cuda_type(output.dtype), *output.terms)
+
+
+def without_plain_counts(request: Request) -> Request:
+    """Moves counts of all elements to the term after the last, which a scan's kernel works out."""
+    terms = [t for t in request.terms if not (isinstance(t.accumulator, Count) and t.valid is None)]
+    if not terms:
+        return request
+    moved = [terms.index(term) if term in terms else len(terms) for term in request.terms]
+    outputs = [
+        each._replace(terms=tuple([moved[n] for n in each.terms])) for each in request.outputs
+    ]
+    return replace(request, terms=tuple(terms), outputs=tuple(outputs))

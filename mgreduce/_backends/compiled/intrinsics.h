@@ -16,7 +16,6 @@ extern "C" {
 void* memcpy(void*, const void*, __SIZE_TYPE__);
 void* memset(void*, int, __SIZE_TYPE__);
 double fma(double, double, double);
-double ldexp(double, int);
 double frexp(double, int*);
 #define MG_ONE(name) double name(double); float name##f(float);
 #define MG_TWO(name) double name(double, double);
@@ -44,6 +43,13 @@ __forceinline__ unsigned short round_to_half(double value) {
   const Word to_even = (size + (Word(1) << 41) - 1 + (size >> 42 & 1) >> 42) - (1008 << 10);
   const Word large = value != value ? 0x7e00 : to_even < 0x7c00 ? to_even : 0x7c00;
   return (fabs(value) < 0x1p-14 ? subnormal : large) | (bits >> 48 & 0x8000);
+}
+
+// For a normal `x` near 1, or one that isn't finite or is 0. Only the last product can round.
+__forceinline__ double ldexp(double x, int power) {
+  const auto two_to = [](long long n) { return __builtin_bit_cast(double, n + 1023 << 52); };
+  const int bounded = power < -2044 ? -2044 : power > 2044 ? 2044 : power, half = bounded >> 1;
+  return x * two_to(half) * two_to(bounded - half);
 }
 
 __forceinline__ float with_highest_nan(float x) {

@@ -17,6 +17,8 @@ from mgreduce._core.request import Piece, Request, Shape
 
 # The twins sum this many floats in the 50 µs that a compiled call takes whatever its size.
 _LEAST_ELEMENTS = 1 << 16
+# The twins take 5 to 200 ns to scan an element, where they take 0.5 to 6 to fold one.
+_SCAN_COST = 16
 # A core's own cache, roughly. The states of a larger partial are prefetched.
 _CACHE_BYTES = 1 << 20
 
@@ -45,17 +47,17 @@ class CpuKernel(NamedTuple):
         walks, refused = self._walks(request, place, strides)
         if refused or len(walks) != 1:
             return None
-        return lambda: self._run(walks[0], [*map(_address, results), False])
+        return lambda: self._run(walks[0], [*map(address_of, results), False])
 
     def add(self, request: Request, pieces: Sequence[Piece], partial: np.ndarray) -> list[Piece]:
         """Folds pieces into `partial`, and returns those whose dtypes aren't the declared ones."""
         strides = [stride // request.state.itemsize for stride in partial.strides[:-1]]
         if request.labels:
             carries = np.zeros(partial.size * self.program.needs_carries, partial.dtype)
-            sink = [_address(partial), _address(carries)]
+            sink = [address_of(partial), address_of(carries)]
             sink += strides[request.group_axis], partial.nbytes > _CACHE_BYTES
         else:
-            sink = [*[_address(partial)] * len(request.outputs), True]
+            sink = [*[address_of(partial)] * len(request.outputs), True]
         walks, refused = self._walks(request, pieces, strides)
         for walk in walks:
             self._run(walk, sink)
@@ -81,7 +83,7 @@ class CpuKernel(NamedTuple):
                 strides = [broadcast_strides(a.shape, a.strides, shape) for a in holders]
                 raw = RawLayout(shape, (*strides, *shared), ())
                 nest = loop_nest(raw, request.axes, stored, self.program.room)
-                starts = [_address(arrays[array]) + offset for array, offset, _ in locations]
+                starts = [address_of(arrays[array]) + offset for array, offset, _ in locations]
                 starts += request.first_index(origin), sum(map(mul, origin, placing))
                 walk = _PieceWalk(nest, tuple(map(add, starts, nest.shifts)))
                 walks[walk.origin[-1], nest.units].append(walk)
@@ -89,16 +91,21 @@ class CpuKernel(NamedTuple):
 
     def _run(self, walk: Sequence[_PieceWalk], sink: Sequence[int]) -> None:
         words = [len(walk)] + [word for nest, at in walk for word in (nest.address, *at)]
-        self.function(_packed(sink) + self.program.parameters, _packed(words))
+        self.function(packed(sink) + self.program.parameters, packed(words))
 
 
 def kernel_for(request: Request, elements: int) -> CpuKernel | None:
     """The kernel for a job of so many elements, if one is at hand or worth the wait."""
-    if not is_large_enough(elements):
+    if not is_large_enough(elements := weighed(request, elements)):
         return None
     program = program_of(request)
     library = program and LIBRARIES.get(program.source, elements)
     return CpuKernel(program, getattr(library, ENTRY_NAME)) if program and library else None
+
+
+def weighed(request: Request, elements: int) -> int:
+    """How many elements the twins would fold in the time that they take for this job."""
+    return elements * _SCAN_COST if request.scan else elements
 
 
 def is_large_enough(elements: int) -> bool:
@@ -107,13 +114,14 @@ def is_large_enough(elements: int) -> bool:
 
 def expect(request: Request, elements: int) -> None:
     """Loads or builds a large job's library before each part, so that all parts take one path."""
+    elements = weighed(request, elements)
     if elements >= LEAST_TO_LOAD and (program := program_of(request)):
         LIBRARIES.get(program.source, elements, counts=False)
 
 
-def _packed(words: Sequence[int]) -> bytes:
+def packed(words: Sequence[int]) -> bytes:
     return struct.pack(f"={len(words)}q", *words)
 
 
-def _address(array: np.ndarray) -> int:
+def address_of(array: np.ndarray) -> int:
     return array.ctypes.data

@@ -35,12 +35,11 @@ MG_INLINE void each_lane(i64 lanes, Body&& body) {
   for (i64 first = 0; first < lanes; first += least_width) side_by_side<least_width>(first, body);
 }
 
-// A state for each lane, as rows that each hold the same word of all of them.
-template <class State, int Capacity>
+// A state for each lane, as rows that each hold the same word of all of them. The excess of the
+// pitch takes padded lanes, and staggers the rows among the cache's sets.
+template <class State, int Capacity, int Pitch = Capacity + most_width + 8>
 struct LaneStates {
-  static constexpr int words = sizeof(State) / 8;
-  // The excess takes padded lanes, and staggers the rows among the cache's sets.
-  static constexpr int pitch = Capacity + most_width + 8;
+  static constexpr int words = sizeof(State) / 8, pitch = Pitch;
 
   struct alignas(line_bytes) Storage {
     u64 items[words * pitch];
@@ -60,6 +59,15 @@ struct LaneStates {
     const u64* source = reinterpret_cast<const u64*>(&state);
 #pragma GCC unroll 64
     for (int w = 0; w < words; ++w) items[w * pitch + lane] = source[w];
+  }
+
+  // With a mask, since a branch would put the computing of `state` under it too.
+  MG_INLINE void set_if(bool condition, i64 lane, const State& state) const {
+    const u64 *source = reinterpret_cast<const u64*>(&state), mask = -u64(condition);
+#pragma GCC unroll 64
+    for (int w = 0; w < words; ++w) {
+      items[w * pitch + lane] = source[w] & mask | items[w * pitch + lane] & ~mask;
+    }
   }
 
   MG_INLINE void clear(i64 lanes) const {

@@ -14,6 +14,7 @@ from mgreduce._backends.templates import (
     instance,
     output_type,
     term_type,
+    without_plain_counts,
 )
 from mgreduce._core.bins import NO_GROUP
 from mgreduce._core.dtypes import cuda_type
@@ -31,6 +32,8 @@ _SHALLOW, _DEEP, _DEEP_FOR_AN_INDEX = 4, 8, 16
 _STATE_BYTES = 32 << 10
 # Beyond these, compiling takes many seconds, and a thread's stack may not hold the lanes.
 _MOST_OPERANDS, _MOST_NODES, _MOST_STATE_BYTES = 24, 128, 512
+# Each of a scan's 16 lanes keeps a state for every element of a window.
+_MOST_WINDOW_BYTES = 2 << 20
 _DIVISIONS = ("floor_divide", "remainder", "fmod")
 # The groups of more columns than this would seldom stay in the cache.
 _LABELLED_COLUMNS = 1024
@@ -49,25 +52,31 @@ class CpuProgram(NamedTuple):
 def program_of(request: Request) -> CpuProgram | None:
     if why_not_compiled(request):
         return None
+    if request.scan and request.scan.window:
+        request = without_plain_counts(request)
     fold = instance("Fold", expression_type(request), *map(term_type, request.terms))
     numbers = expression_bytes(request)
     if request.labels:
         return _scatter(request, request.labels, fold, numbers)
+    outputs, carries = map(output_type, request.outputs), int(carries_weights(request))
+    formulas = b"".join(output.formula.parameters for output in request.outputs)
+    if request.scan:
+        element = instance("LoneValues", *map(cuda_type, request.operands))
+        rolls, room = int(bool(request.scan.window)), Room(LEAST_WIDTH, LEAST_WIDTH, LEAST_WIDTH)
+        kernel = instance("LaneScan", element, fold, rolls, carries, *outputs)
+        return CpuProgram(_source(request, "scan.h", kernel), room, formulas + numbers)
     width = max(_VECTOR_BYTES // min(dtype.itemsize for dtype in request.operands), LEAST_WIDTH)
     capacity = max(1 << (_STATE_BYTES // request.state.itemsize).bit_length() - 1, SEGMENT)
     finds_an_index = request.index_strides is not None and len(request.terms) == 1
     may_repeat = all(term.accumulator.is_idempotent for term in request.terms)
     room = Room(width, capacity, _DEEP_FOR_AN_INDEX if finds_an_index else _DEEP, may_repeat)
-    outputs = map(output_type, request.outputs)
-    carries = int(_carries_weights(request))
     kernel = instance("LaneFold", _walk(request, room), fold, carries, capacity, *outputs)
-    formulas = b"".join(output.formula.parameters for output in request.outputs)
     return CpuProgram(_source(request, "fold.h", kernel), room, formulas + numbers)
 
 
 def _scatter(request: Request, labels: Labels, fold: str, numbers: bytes) -> CpuProgram:
     (finder, node), room = _finder(request, labels), Room(MOST_WIDTH, _LABELLED_COLUMNS, _DEEP)
-    walk, carries = _walk(request, room), _carries_weights(request)
+    walk, carries = _walk(request, room), carries_weights(request)
     kernel = instance("LaneScatter", walk, fold, int(carries), node, finder.cuda_type)
     strays = labels.size - 1 if labels.keeps_strays else NO_GROUP
     words = [strays, 0] if finder.table is None else [strays, *[finder.table.ctypes.data] * 2]
@@ -76,7 +85,7 @@ def _scatter(request: Request, labels: Labels, fold: str, numbers: bytes) -> Cpu
     return CpuProgram(source, room, parameters, finder.table, carries)
 
 
-def _carries_weights(request: Request) -> bool:
+def carries_weights(request: Request) -> bool:
     """Whether weights.h must stop the total weight drifting. Narrow results have bits to spare."""
     return any(term.accumulator.precise for term in request.terms if term.weight is not None)
 
@@ -104,6 +113,8 @@ def why_not_compiled(request: Request) -> str | None:
     slow = next((node for node in request.nodes if _is_scalar(node, request)), None)
     if slow and not request.labels:  # by label, the twins lose more than that
         return f"NumPy's {slow.operation} is quicker than the compiler's"
+    if request.scan and (request.scan.window or 0) * request.state.itemsize > _MOST_WINDOW_BYTES:
+        return "the window is too long"
     groups = request.labels.size if request.labels else 0
     sizes = len(request.operands), len(request.nodes), request.state.itemsize, groups
     if any(map(int.__gt__, sizes, (_MOST_OPERANDS, _MOST_NODES, _MOST_STATE_BYTES, _MOST_GROUPS))):
