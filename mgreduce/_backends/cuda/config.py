@@ -129,6 +129,7 @@ class ScanVariant(NamedTuple):
     block: int = 0
     reach: int = 0
     writes_results: bool = True
+    is_dense: bool = False  # whether a line's elements and outputs lie side by side
 
     @property
     def slots(self) -> int:

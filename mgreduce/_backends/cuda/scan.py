@@ -53,7 +53,7 @@ class _Lines(NamedTuple):
     are_rows: bool  # whether a team's lanes, and not neighbouring teams, read side by side
 
     @property
-    def count(self) -> int:
+    def total(self) -> int:
         return prod(axis.extent for axis in self.kept)
 
 
@@ -65,21 +65,22 @@ class _Launch:
     ) -> None:
         """`numbers` has scan.cuh's window, start, length and stretch. `table` has two strides."""
         program, (*_, length, stretch) = lines.program, numbers
+        *steps, _, output = lines.along.strides
+        variant = variant._replace(is_dense=(*steps, output) == (*program.sizes.operands, 1))
         request, stretches = program.request, ceil_div(length, stretch)
         self._kernel = gpu.kernel(scan_source(program, lines.alignments, len(lines.kept), variant))
         team_bytes, threads = variant.slots * request.state.itemsize, _THREADS
         while threads > WARP and threads // variant.lanes * team_bytes > MOST_SHARED_BYTES:
             threads //= 2
-        blocks = ceil_div(lines.count * stretches * variant.lanes, threads)
+        blocks = ceil_div(lines.total * stretches * variant.lanes, threads)
         self._geometry = (blocks, 1, 1), (threads, 1, 1), threads // variant.lanes * team_bytes
 
         per_line, per_item = table
-        *strides, output = lines.along.strides
-        words = [*strides, per_item, output]
+        words = [*steps, 0, per_item, output]
         for extent, (*strides, output) in lines.kept:
             words += extent, *strides, per_line, output
             per_line *= extent
-        words += lines.count, lines.along.extent, *numbers, stretches
+        words += lines.total, lines.along.extent, *numbers, stretches
         formulas = b"".join(output.formula.parameters for output in request.outputs)
         self._fixed = _packed(words) + program.numbers + formulas * variant.writes_results
 
@@ -101,7 +102,7 @@ class _Scan:
         """A `window` of 0 holds all the elements so far."""
         self._gpu, self._lines = gpu, lines
         variant = _variant(lines, window, length)._replace(writes_results=writes_results)
-        stretch, depth = _stretch(variant, lines.count, length, gpu.processors), variant.depth
+        stretch, depth = _stretch(variant, lines.total, length, gpu.processors), variant.depth
         self._totals: tuple[_Launch, _Scan] | None = None
         self._counts, table = (0, 0), (0, 0)
         if window > _MOST_BLOCKS * depth:
@@ -127,7 +128,7 @@ class _Scan:
         size, self._counts = lines.program.request.state.itemsize, (count, wanted)
 
         def strides(items: int) -> tuple[int, int]:
-            return (items, 1) if lines.are_rows else (1, lines.count)
+            return (items, 1) if lines.are_rows else (1, lines.total)
 
         (per_line, per_total), (to_line, to_item) = strides(count), strides(wanted)
         kept, stride = [], per_line
@@ -139,7 +140,7 @@ class _Scan:
             Program(lines.program.request, None),
             (8,),
             Dimension(count, (per_total * size, 0, to_item)),
-            (Dimension(lines.count, (per_line * size, 0, to_line)),),
+            (Dimension(lines.total, (per_line * size, 0, to_line)),),
             lines.are_rows,
         )
         variant = variant._replace(writes_results=False)
@@ -153,7 +154,7 @@ class _Scan:
         """`origin` has each operand's address, and the carry's or 0."""
         if not self._totals:
             return self._last.run(origin, 0, first_index, target)
-        gpu, words = self._gpu, self._lines.count * self._lines.program.request.state_words
+        gpu, words = self._gpu, self._lines.total * self._lines.program.request.state_words
         totals, table = [gpu.empty((count, words), np.uint64) for count in self._counts]
         summing, scanning = self._totals
         summing.run(origin, 0, first_index, (gpu.address(totals),))

@@ -158,7 +158,7 @@ def scan_source(
     sizes = rank, variant.lanes, variant.depth, variant.block, variant.reach
     return _source(
         ["scan.cuh", "operations.cuh", *sorted(headers_of(request))],
-        instance("Scan", "DataFold", element, target, gives, *sizes),
+        instance("Scan", "DataFold", element, target, gives, *sizes, +variant.is_dense),
         types=f"using DataFold = {_fold(program, 'FoldOnce')};\n",
     )
 

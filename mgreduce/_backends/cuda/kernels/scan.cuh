@@ -15,14 +15,16 @@ struct LoneElement {
 
   Tuple<typename Operands::Stored...> stored;
   bool is_present;
-  i64 position;
+  i64 number;
 
-  template <class Addresses>
-  MG_INLINE void load(const Addresses& addresses) {
+  // Loads the element at `position`, if it is present, and moves that on by `Steps`.
+  template <int Steps, bool Dense, class Position>
+  MG_INLINE void load(Position& position, const Position& step) {
     static_for<operands>([&](auto operand) {
       constexpr int k = decltype(operand)::value;
       using Source = Nth<k, Operands...>;
-      get<k>(stored) = read<typename Source::Stored, Source::alignment>(addresses.at[k]);
+      if (is_present) get<k>(stored) = read<typename Source::Stored, Source::alignment>(position.at[k]);
+      position.at[k] += Steps * (Dense ? Source::size : step.at[k]);
     });
   }
 
@@ -31,7 +33,7 @@ struct LoneElement {
     return Nth<K, Operands...>::decode(get<K>(stored));
   }
   MG_INLINE bool present(int) const { return is_present; }
-  MG_INLINE i64 index(int) const { return position; }
+  MG_INLINE i64 index(int) const { return number; }
   MG_INLINE bool ascending() const { return true; }
 };
 
@@ -77,9 +79,9 @@ enum class Gives {
 // The windows that end in a block of `Block` elements all hold the element before it. Each is thus
 // a suffix of what lies before the block, merged with a prefix of the block. The suffixes are made
 // from the first `Reach` elements of the block's first window. In a long window, a table has the
-// state of those that remain.
+// state of those that remain. In a `Dense` line, elements and outputs lie side by side.
 template <class FoldType, class Element, class Target, Gives What, int Rank, int Lanes, int Depth,
-          int Block, int Reach>
+          int Block, int Reach, bool Dense>
 struct Scan {
   using StateType = typename FoldType::StateType;
   // The streams after the operands. The first two count bytes, and the output elements.
@@ -131,21 +133,14 @@ struct Scan {
     }
 #pragma unroll 1
     for (i64 first = part * stretch; first < (part + 1) * stretch; first += tile) {
-      if constexpr (What == Gives::running) {
-        deliver(line, first, running(line, first, total));
-      } else if constexpr (What == Gives::windows) {
-        deliver(line, first, windows(line, first));
-      } else if constexpr (What == Gives::stretch_totals) {
-        const auto elements = load<Depth>(line, start + first);
-#pragma unroll
-        for (int i = 0; i < Depth; ++i) merge(total, state_of(elements[i]));
+      // Checking each element takes a third of the instructions, so most tiles go without.
+      const i64 begin = start + first, lowest = begin - (What == Gives::windows ? window - 1 : 0);
+      const i64 end = greater(begin + tile, lowest + (Lanes > 1 ? most_loads * Lanes : 0));
+      const bool is_inside = lowest >= 0 && end <= line.extent && first + tile <= length;
+      if (Lanes == 1 ? is_inside : !true_for_any(all_lanes, !is_inside)) {
+        take_tile<true>(line, first, total);
       } else {
-        const auto state_at = neighbours<0>(line, start + first);
-        total = state_at(0);
-#pragma unroll
-        for (int i = 1; i < Depth; ++i) merge(total, state_at(i));
-        const i64 place = first / Depth + lane();
-        if (place * Depth < line.length) target.deliver(total, output_at(line, place), 0);
+        take_tile<false>(line, first, total);
       }
     }
     if constexpr (What == Gives::stretch_totals) {
@@ -154,8 +149,30 @@ struct Scan {
     }
   }
 
+  // All that a tile reads and writes lies `Inside` the line, or else may not.
+  template <bool Inside>
+  MG_INLINE void take_tile(const Line& line, i64 first, StateType& total) const {
+    if constexpr (What == Gives::running) {
+      deliver<Inside>(line, first, running<Inside>(line, first, total));
+    } else if constexpr (What == Gives::windows) {
+      deliver<Inside>(line, first, windows<Inside>(line, first));
+    } else if constexpr (What == Gives::stretch_totals) {
+      const auto elements = load<Inside, Depth>(line, start + first);
+#pragma unroll
+      for (int i = 0; i < Depth; ++i) merge(total, state_of(elements[i]));
+    } else {
+      const auto state_at = neighbours<Inside, 0>(line, start + first);
+      total = state_at(0);
+#pragma unroll
+      for (int i = 1; i < Depth; ++i) merge(total, state_at(i));
+      const i64 place = first / Depth + lane();
+      if (place * Depth < line.length) target.deliver(total, output_at(line, place), 0);
+    }
+  }
+
+  template <bool Inside>
   MG_INLINE Array<StateType, Depth> running(const Line& line, i64 first, StateType& total) const {
-    const auto state_at = neighbours<0>(line, start + first);
+    const auto state_at = neighbours<Inside, 0>(line, start + first);
     Array<StateType, Depth> states;
     StateType sum = Lanes == 1 ? total : StateType{};
 #pragma unroll
@@ -175,8 +192,9 @@ struct Scan {
     return states;
   }
 
+  template <bool Inside>
   MG_INLINE Array<StateType, Depth> windows(const Line& line, i64 first) const {
-    const auto earlier = neighbours<beyond>(line, start + first - window + 1);
+    const auto earlier = neighbours<Inside, beyond>(line, start + first - window + 1);
     const i64 place = first / Depth + lane();
     Array<StateType, Depth> states;
 #pragma unroll
@@ -190,7 +208,7 @@ struct Scan {
         if (i < Block) states[block + i] = suffix;
       }
     }
-    const auto latest = neighbours<0>(line, start + first);
+    const auto latest = neighbours<Inside, 0>(line, start + first);
     StateType prefix{};
 #pragma unroll
     for (int i = 0; i < Depth; ++i) {
@@ -217,22 +235,32 @@ struct Scan {
   }
 
   // Loads `Count` elements for each lane, from `first` on. Neighbouring lanes load neighbours.
-  template <int Count>
-  MG_INLINE Array<Element, (Count > 0 ? Count : 1)> load(const Line& line, i64 first) const {
+  template <bool Inside, int Count>
+  MG_INLINE Array<Element, Count> load(const Line& line, i64 first) const {
     first += lane();
-    const int low = within(-first, Count * Lanes), high = within(line.extent - first, Count * Lanes);
-    const Position from = line.origin.moved(step, first);
-    Array<Element, (Count > 0 ? Count : 1)> elements{};
+    const u64 present = places_before<Count>(line.extent - first) & ~places_before<Count>(-first);
+    Position position = line.origin.moved(step, first);
+    Array<Element, Count> elements{};
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      elements[i].is_present = (low <= i * Lanes) & (i * Lanes < high);
-      elements[i].position = first_index + first + i * Lanes;
-      if (elements[i].is_present) elements[i].load(from.moved(step, i * Lanes));
+      elements[i].is_present = Inside || has_bit(present, i);
+      elements[i].number = first_index + first + i * Lanes;
+      elements[i].template load<Lanes, Dense>(position, step);
     }
     return elements;
   }
 
-  static MG_INLINE int within(i64 number, int most) { return greater(lesser(number, i64(most)), i64(0)); }
+  static MG_INLINE int within(i64 number, int most) {
+    return greater(lesser(number, i64(most)), i64(0));
+  }
+
+  // A bit for each of a lane's `Count` loads or stores that comes before `end`.
+  template <int Count>
+  static MG_INLINE u64 places_before(i64 end) {
+    return (u64(1) << u32(within(end, Count * Lanes) + Lanes - 1) / Lanes) - 1;
+  }
+
+  static MG_INLINE bool has_bit(u64 bits, int i) { return u32(bits >> i / 32 * 32) & 1u << i % 32; }
 
   MG_INLINE StateType state_of(const Element& element) const {
     StateType state{};
@@ -242,10 +270,10 @@ struct Scan {
 
   // Loads a tile and `More` elements. The function that it returns gives the state of each one from
   // this lane's first on, until the next call. Several lanes sort them out in shared memory.
-  template <int More>
+  template <bool Inside, int More>
   MG_INLINE auto neighbours(const Line& line, i64 first) const {
     constexpr int count = Lanes == 1 ? Depth + More : More > 0 ? most_loads : Depth;
-    const auto elements = load<count>(line, first);
+    const auto elements = load<Inside, count>(line, first);
     if constexpr (Lanes == 1) {
       return [this, elements](int i) { return state_of(elements[i]); };
     } else {
@@ -257,6 +285,7 @@ struct Scan {
     }
   }
 
+  template <bool Inside>
   MG_INLINE void deliver(const Line& line, i64 first, const Array<StateType, Depth>& states) const {
     if constexpr (Lanes > 1) {
       // No other lane reads these places any more.
@@ -265,13 +294,16 @@ struct Scan {
       await_warp();
     }
     first += lane();
-    const int left = within(line.length - first, tile);
+    const u64 present = places_before<Depth>(line.length - first);
+    // A window grows while its start lies before the line, and shrinks once its end lies beyond.
+    const i64 end = start + first + 1, held = lesser(end, extent) - greater(end - window, i64(0));
+    const int to_end = within(extent - end, tile), to_start = within(window - end, tile);
+    i64 offset = output_at(line, first);
 #pragma unroll
-    for (int i = 0; i < Depth; ++i) {
-      const i64 place = first + i * Lanes, end = start + place + 1;
-      const i64 count = lesser(end, extent) - greater(end - window, i64(0));
-      const StateType state = Lanes > 1 ? taken(i * Lanes + lane()) : states[i];
-      if (i * Lanes < left) target.deliver(state, output_at(line, place), count);
+    for (int i = 0; i < Depth; ++i, offset += Lanes * (Dense ? 1 : step.at[output])) {
+      const int steps = i * Lanes, gained = lesser(steps, to_end) + lesser(steps, to_start) - steps;
+      const StateType state = Lanes > 1 ? taken(steps + lane()) : states[i];
+      if (Inside || has_bit(present, i)) target.deliver(state, offset, Inside ? window : held + gained);
     }
   }
 
