@@ -722,6 +722,28 @@ def test_each_target_of_the_other_suites_can_be_missed_alone(reported, suite, sh
     assert verdicts_of(reported(suite, measurements)) == [*verdicts, True]
 
 
+@pytest.mark.parametrize("case", SUITES["along"].cases, ids=str)
+def test_the_check_along_an_axis_notices_one_wrong_value(case):
+    operation = operation_named(case.operation)
+    shape = [*case.array.shape[:-3], 3, 4, 5]
+    for axis in case.axes or ():
+        shape[axis] += operation.window
+    array = build_array(replace(case.array, shape=tuple(shape)), np)[0]
+    result = operation.bind(array, case.axes)()
+    operation.check(result, array, case.axes)
+    with pytest.raises(WrongValueError, match="1 of"):
+        operation.check(spoilt(result), array, case.axes)
+
+
+@pytest.mark.parametrize("name", ["cumsum", "rolling mean (5)", "rolling max (5)"])
+def test_each_idiom_along_an_axis_gives_the_whole_windows(peer, name):
+    array = build_array(ArraySpec((3, 20, 4), "float32"), np)[0]
+    window = operation_named(name).window
+    ours = operation_named(name).bind(array, (1,))()[:, max(window - 1, 0) :]
+    for call in peer(array, (1,), name).values():
+        np.testing.assert_allclose(np.asarray(call.start()), ours, atol=1e-8)
+
+
 GROUPED_SHAPE = (366, 4, 34)  # Has every month, and several cubes.
 
 

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache, partial, reduce
+from operator import add
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -241,6 +242,69 @@ FUSED = {
 }
 
 
+def _laplacian(a: Any) -> Any:
+    inner = slice(1, -1)
+    views = [(*[inner] * axis, side, *[inner] * (2 - axis)) for axis in range(3) for side in _SIDES]
+    return reduce(add, [a[view] for view in views]) - 6 * a[inner, inner, inner]
+
+
+_SIDES = slice(2, None), slice(None, -2)
+STENCILS = {
+    "sum(laplacian(a)²)": Fused("sum", lambda _, a: [_laplacian(a) ** 2], 1, None, 0.5),
+    **{
+        f"mean((roll(a, 1, {axis}) - a)²)": Fused(
+            "mean", lambda xp, a, axis=axis: [(xp.roll(a, 1, axis) - a) ** 2], 1, None, 0.7
+        )
+        for axis in range(3)
+    },
+}
+
+
+class Scanned(NamedTuple):
+    """A running total, or with a window, a rolling mean or maximum."""
+
+    name: str
+    window: int = 0
+
+    def bind(self, array: Any, axes: Axes) -> Callable[[], Any]:
+        if axes and self.window:
+            return partial(mgreduce.rolling, array, self.window, self.name, *axes)
+        return partial(mgreduce.cumsum, array, *axes or ())
+
+    def by_shifts(self, xp: Any, axes: Axes, array: Any) -> Any:
+        """The whole windows, in few passes of any library. A mean subtracts running totals."""
+        if axes is None or not self.window:
+            return xp.cumsum(array, *axes) if axes else xp.cumsum(array.reshape(-1), 0)
+
+        def cut(values: Any, start: int | None, stop: int | None) -> Any:
+            return values[(*[slice(None)] * axes[0], slice(start, stop))]
+
+        if self.name != "max":
+            totals = xp.cumsum(array, *axes)
+            before = cut(totals, None, 1 - self.window) - cut(array, None, 1 - self.window)
+            return (cut(totals, self.window - 1, None) - before) / self.window
+        held = 1
+        while step := min(held, self.window - held):
+            array, held = xp.maximum(cut(array, step, None), cut(array, None, -step)), held + step
+        return array
+
+    def check(self, result: Any, array: Any, axes: Axes) -> None:
+        xp = module_of(array)
+        wide = self.by_shifts(xp, axes, array.astype(np.float64))
+        if axes and self.window:
+            gaps = [(self.window - 1 if n in axes else 0, 0) for n in range(array.ndim)]
+            wide = xp.pad(wide, gaps, constant_values=np.nan)
+        length = array.shape[axes[0]] if axes else array.size
+        error = oracle.ACCUMULATION_ERROR * FLOAT_AMPLITUDE * length
+        oracle.check_rounded(self.name, result, wide, array.dtype, 0, error)
+
+
+SCANNED = {"cumsum": Scanned("sum")} | {
+    f"rolling {name} ({window})": Scanned(name, window)
+    for name in ("mean", "nanmean", "max")
+    for window in (5, 30, 32, 200, 2000)
+}
+
 # For each entry of a symmetric matrix, its place in the upper triangle packed by rows.
 _ROW, _COLUMN = np.sort(np.indices((_MATRIX_SIDE, _MATRIX_SIDE)).reshape(2, -1), axis=0)
 MAPPING = _ROW * (2 * _MATRIX_SIDE - _ROW - 1) // 2 + _COLUMN
@@ -275,10 +339,10 @@ _FORMS = {
 }
 
 
-def operation_named(name: str) -> Operation | Fused | Grouped:
-    """A row of `GROUPED` or `FUSED`, a special form above, or else the statistic of that name."""
-    special = GROUPED.get(name) or FUSED.get(name) or _FORMS.get(name)
-    return special or Operation(getattr(mgreduce, name), lambda a: {...: (name, a)})
+def operation_named(name: str) -> Operation | Fused | Grouped | Scanned:
+    """A row of one of the tables above, or else the statistic of that name."""
+    special: dict[str, Any] = {**GROUPED, **FUSED, **STENCILS, **SCANNED, **_FORMS}
+    return special.get(name) or Operation(getattr(mgreduce, name), lambda a: {...: (name, a)})
 
 
 def arrays_in(result: Any) -> list[Any]:

@@ -10,7 +10,7 @@ import numpy as np
 
 import mgreduce
 from mgreduce._bench.machine import Call, array_module, module_of, wait_for_gpu
-from mgreduce._bench.operations import FUSED, GROUPED, Fused, Grouped, mean_of_windows
+from mgreduce._bench.operations import Fused, Grouped, Scanned, mean_of_windows, operation_named
 from mgreduce._bench.oracle import FOUR_STATISTICS, Axes
 
 Idioms = dict[str, Call]  # The fastest counts. A library's only idiom has an empty name.
@@ -42,10 +42,15 @@ class Cupy:
         self.tally: Any = lambda by, size: xp.bincount(by, minlength=size)
 
     def __call__(self, array: Any, axes: Axes, operation: str) -> Idioms:
-        if operation in GROUPED:
-            return self.grouped(GROUPED[operation], array)
-        if operation in FUSED:
-            return {"": self.call(partial(_unfused, self.xp, FUSED[operation], axes), *array)}
+        if isinstance(row := operation_named(operation), Grouped):
+            return self.grouped(row, array)
+        if isinstance(row, Fused):
+            return {"": self.call(partial(_unfused, self.xp, row, axes), *array)}
+        if isinstance(row, Scanned):
+            shifts = self.call(partial(row.by_shifts, self.xp, axes), array)
+            if not (axes and row.window):
+                return {"": shifts}
+            return {"shifts": shifts, "windows": self.call(partial(self.slid, row, *axes), array)}
         return {"": self.statistic(array, axes, operation)}
 
     def call(self, function: Callable[..., Any], *arrays: Any) -> Call:
@@ -85,6 +90,11 @@ class Cupy:
             idiom: self.call(scatter, labels, rows, xp.asarray(counts)),
             "one-hot product": self.call(lambda left, right: left @ right, weights, rows),
         }
+
+    def slid(self, row: Scanned, axis: int, array: Any) -> Any:
+        """The library's own function for windows. It takes each one's values anew."""
+        windows = self.xp.lib.stride_tricks.sliding_window_view(array, row.window, axis)
+        return windows.max(-1) if row.name == "max" else windows.mean(-1)
 
     def by_label(self, names: tuple[str, ...], size: int, add: Any, by: Any, values: Any) -> Any:
         total = add(by, values, size)
@@ -145,6 +155,10 @@ class Torch(Cupy):
             raise NotImplementedError(f"PyTorch has no {name}")
         return self.call(forms[name], array)
 
+    def slid(self, row: Scanned, axis: int, array: Any) -> Any:
+        windows = array.unfold(axis, row.window, 1)
+        return windows.amax(-1) if row.name == "max" else windows.mean(-1)
+
     def histogram(self, values: Any, bins: Any, range: Any = None) -> Any:
         if range:
             return self.xp.histc(values.float(), bins, *range)
@@ -171,6 +185,12 @@ class Jax(Cupy):
     def call(self, function: Callable[..., Any], *arrays: Any) -> Call:
         start = partial(self.jax.jit(function), *map(self.xp.from_dlpack, arrays))
         return Call(start, self.jax.block_until_ready)
+
+    def slid(self, row: Scanned, axis: int, array: Any) -> Any:
+        lax, sides = self.jax.lax, [row.window if n == axis else 1 for n in range(array.ndim)]
+        start, combine = (-np.inf, lax.max) if row.name == "max" else (0.0, lax.add)
+        found = lax.reduce_window(array, start, combine, sides, [1] * array.ndim, "VALID")
+        return found if row.name == "max" else found / row.window
 
     def statistic(self, array: Any, axes: Axes, name: str) -> Call:
         # JAX has no views, so it gets the axes in memory order and transposes under `jit`.

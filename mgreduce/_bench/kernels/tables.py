@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 
 from mgreduce._api.table import STATISTICS
-from mgreduce._bench.operations import FUSED, GROUPED, REPRODUCIBLE_SUM, operation_named
+from mgreduce._bench.operations import FUSED, GROUPED, REPRODUCIBLE_SUM, STENCILS, operation_named
 from mgreduce._bench.oracle import FIVE_QUANTILES, Axes
 from mgreduce._bench.report import describe_axes
 from mgreduce._bench.volumes import ArraySpec, View
@@ -74,8 +74,8 @@ def with_data_for(name: str, array: ArraySpec, axes: Axes) -> Case:
 
 
 def expression_case(name: str, array: ArraySpec) -> Case:
-    """The case of a row of `FUSED`, each of whose operands is like `array`."""
-    row = FUSED[name]
+    """The case of a row of `FUSED` or `STENCILS`, each of whose operands is like `array`."""
+    row = (FUSED | STENCILS)[name]
     return Case(replace(array, shape=(row.arrays, *array.shape)), row.axes, name, bar=row.bar)
 
 
@@ -239,6 +239,17 @@ _REPRODUCIBLE = [
     replace(case, bar=None if case.axes else 0.8)
     for case in cases_of(_CUBE, REPRODUCIBLE_SUM) + cases_of(_FLOAT64, REPRODUCIBLE_SUM)
 ]
+_MEANS = [f"rolling {name}" for name in ("mean (5)", "mean (30)", "mean (32)", "nanmean (30)")]
+_ALONG = [
+    *cases_of(_CUBE, "cumsum", axes=[(0,), (1,)], bar=0.75),
+    Case(_CUBE, (2,), "cumsum", bar=0.7),
+    Case(_CUBE, None, "cumsum", bar=0.52),
+    *cases_of(_CUBE, *_MEANS, axes=[(0,)], bar=0.5),
+    *cases_of(_CUBE, *_MEANS, axes=[(2,)], bar=0.45),
+    *cases_of(_CUBE, "rolling max (200)", "rolling mean (200)", axes=[(0,), (2,)], bar=0.3),
+    *cases_of(_array(8192, 2, 8192), "rolling mean (2000)", axes=[(0,), (2,)], bar=0.3),
+    *(expression_case(name, _CUBE) for name in STENCILS),
+]
 SUITES = {
     "sum": Suite("The listed sums", _SUMS, 0.94, 0.80, _ALL, limits_scratch=True),
     "everyday": Suite("Everyday shapes", _EVERYDAY, 0.82, 0.65, _JAX),
@@ -249,6 +260,7 @@ SUITES = {
     "expression": Suite("Statistics of expressions", _FUSED, rivals=_ALL, limits_scratch=True),
     "groups": Suite("Bins, labels and windows", _GROUPED, must_lead=True),
     "quantiles": Suite("Medians and quantiles", _QUANTILES),
+    "along": Suite("Scans, windows and stencils", _ALONG, must_lead=True),
     "reproducible": Suite("Reproducible sums", _REPRODUCIBLE, 0.70, 0.60, with_peers=False),
     "table": Suite("Every statistic", cases_of(_CUBE, *STATISTICS), with_peers=False),
 }
