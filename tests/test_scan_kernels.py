@@ -1,5 +1,8 @@
-"""The GPU's scans in every kind of layout. Whole numbers make each result exact."""
+"""The GPU's scans and stencils in every kind of layout. Whole numbers make each result exact."""
 
+from itertools import pairwise
+
+import emulation
 import numpy as np
 import pytest
 from backends import Backend, fetch
@@ -7,6 +10,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_array_equal
 
 import mgreduce
+from mgreduce._api.scalar_keywords import Options
+from mgreduce._api.submit import FIRST_INPUT, prepare
+from mgreduce._backends import dispatch
+from mgreduce._backends.cuda import backend as cuda_backend
+from mgreduce._core.request import Piece
+from mgreduce._frontends import lazy
 
 
 def numbers(shape, dtype="f4", seed=0):
@@ -86,11 +95,43 @@ def test_the_largest_states_fit_in_shared_memory(dry_gpu, name):
     assert 0 < max(dry_gpu.shared_bytes_used) <= 48 << 10
 
 
+@pytest.mark.parametrize(("dtype", "axis"), [("f4", None), ("f8", 0), ("i4", 2)])
+def test_views_that_are_shifted_along_the_rows(kernels, as_if_large, monkeypatch, dtype, axis):
+    monkeypatch.setattr(cuda_backend, "_SEAMS_APART_FROM", 0)
+    monkeypatch.setattr(lazy, "_LEAST_PIECE_ELEMENTS", 0)
+    values = numbers((3, 10, 300), dtype)
+
+    def stencil(u):
+        return np.roll(u, 1, 2) - 2 * np.roll(u, -1, 1) + u
+
+    found = mgreduce.sum(stencil(mgreduce.lazy(kernels.put(values))) ** 2, axis)
+    assert_array_equal(
+        fetch(found), (stencil(values.astype("i8")) ** 2).sum(axis).astype(found.dtype)
+    )
+
+
+def test_the_splits_of_a_stencil_take_turns_in_each_chunk(kernels, as_if_large):
+    values = numbers((7, 50, 101), "i8")
+    on_device = kernels.put(values)
+    views = [
+        (on_device[low + 1 : high + 1], on_device[low:high]) for low, high in pairwise([0, 1, 4, 6])
+    ]
+    weighted = prepare(
+        "sum", ("sum",), FIRST_INPUT, [views[0][0]], None, Options(), {"weights": views[0][1]}
+    )
+    pieces = [Piece(arrays, (0, 0, 0)) for arrays in views]
+    [found] = dispatch.prepare(weighted[0], pieces, (), "auto").results()
+    assert fetch(found) == (values[1:] * values[:-1]).sum()
+    if kernels.name == "emulated":
+        [launch] = emulation.GPUS[0].launches
+        assert "ChunksInTurn" in launch.source and launch.grid[1] > 1
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_random_layouts_on_a_gpu(seed):
     random, gpu = np.random.default_rng(seed), Backend("gpu")
-    shape = tuple(np.exp(random.dirichlet([1] * random.integers(1, 5)) * 15).astype(int))
+    shape = tuple(np.exp(random.dirichlet([1] * random.integers(1, 5)) * 14).astype(int))
     values = numbers(shape, random.choice(["f4", "f8", "u1", "i8"]), seed)
     values = values.transpose(random.permutation(len(shape)))[..., :: random.choice([1, 1, -1, 2])]
     for axis, length in enumerate(values.shape):

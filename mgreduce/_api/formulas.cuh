@@ -32,7 +32,9 @@ struct Filled {
 
   template <class Counted, class... States>
   MG_INLINE T apply(const Counted& counted, const States&... states) const {
-    return counted.value() < least ? fill : convert<T>(convert<Own>(inner.apply(states...)));
+    // With no branch around this, a GPU works on several results at once.
+    const T value = convert<T>(convert<Own>(inner.apply(states...)));
+    return counted.value() < least ? fill : value;
   }
 };
 
@@ -40,7 +42,11 @@ struct Filled {
 struct alignas(8) Ratio {
   template <class Sum, class Total>
   MG_INLINE auto apply(const Sum& sum, const Total& total) const {
-    return divide(widen(sum.value()), widen(total.value()));
+    if constexpr (same<decltype(sum.value()), double> && same<decltype(total.value()), i64>) {
+      return over_count(sum.value(), double(total.value()));
+    } else {
+      return divide(widen(sum.value()), widen(total.value()));
+    }
   }
 
   static MG_INLINE double divide(double x, double y) { return x / (y == 0 ? not_a_number() : y); }

@@ -269,7 +269,7 @@ class Scanned(NamedTuple):
     def bind(self, array: Any, axes: Axes) -> Callable[[], Any]:
         if axes and self.window:
             return partial(mgreduce.rolling, array, self.window, self.name, *axes)
-        return partial(mgreduce.cumsum, array, *axes or ())
+        return partial(mgreduce.cumsum, array, axes[0] if axes else None)
 
     def by_shifts(self, xp: Any, axes: Axes, array: Any) -> Any:
         """The whole windows, in few passes of any library. A mean subtracts running totals."""

@@ -96,6 +96,18 @@ __device__ inline void count_if_at_most(int& count, unsigned long long key,
 // Divides roughly, which is enough for a guess.
 __device__ inline float quick_ratio(float x, float y) { return __fdividef(x, y); }
 
+// x / count for a whole number, rounded as a division is, or NaN for 0. The compiler's own division
+// branches for the divisors that a count can't be, which keeps it from overlapping with the next.
+__device__ inline double over_count(double x, double count) {
+  double inverse;
+  asm("rcp.approx.ftz.f64 %0, %1;" : "=d"(inverse) : "d"(count));
+  const double error = fma(-count, inverse, 1.0);
+  inverse = fma(inverse, fma(error, error, error), inverse);
+  inverse = fma(inverse, fma(-count, inverse, 1.0), inverse);
+  const double rough = x * inverse, rest = fma(-count, rough, x);
+  return rest == rest ? fma(rest, inverse, rough) : rough;
+}
+
 __device__ inline unsigned active_lanes() { return __activemask(); }
 
 __device__ inline void converge(unsigned lanes) { __syncwarp(lanes); }

@@ -79,6 +79,10 @@ inline float with_highest_nan(float x) { return x == x ? x : __builtin_bit_cast(
 
 inline float quick_ratio(float x, float y) { return x / y; }
 
+inline double over_count(double x, double count) {
+  return x / (count == 0 ? __builtin_nan("") : count);
+}
+
 inline bool true_for_any(unsigned lanes, bool condition) {
   for (int lane = 1; lanes != 1 && lane < 32; lane *= 2) {
     condition |= emulation::exchange(condition, lane);

@@ -56,6 +56,10 @@ __forceinline__ float with_highest_nan(float x) {
   return __builtin_bit_cast(float, x == x ? __builtin_bit_cast(unsigned, x) : ~0u >> 1);
 }
 
+__forceinline__ double over_count(double x, double count) {
+  return x / (count == 0 ? __builtin_nan("") : count);
+}
+
 template <class Word>
 __forceinline__ Word load_cached(const Word* address) {
   return *address;

@@ -25,6 +25,8 @@ from mgreduce._core.unfolding import unfolded, unfoldings
 Kind = tuple[int, Shape, Shape, np.dtype]  # address modulo 16, shape, strides and dtype
 # Waiting for a whole launch leaves an H100 idle for 45 µs, and a probe costs it at most a tenth.
 _PROBE_LENGTH, _PROBE_FROM_LENGTH = 8, 256
+# Beside a piece of so many elements, one that is so many times thinner is a stencil's seam.
+_SEAMS_APART_FROM, _THINNER = 1 << 17, 8
 
 
 class Span(NamedTuple):
@@ -72,7 +74,8 @@ def reduce_whole(gpu: Gpu, request: Request, arrays: Sequence[Array]) -> list[Ar
     for array in arrays:
         addresses.append(address := gpu.address(array))
         kinds.append((address & 15, array.shape, array.strides, array.dtype))
-    call = _prepare_eager(gpu, request, *kinds)
+    is_stencil = len(arrays) > 1 and are_shifted(addresses, kinds)
+    call = _prepare_eager(gpu, request, is_stencil, *kinds)
     if not request.alarms:
         return _queue(gpu, request, call, addresses)
     if not call.probe:
@@ -86,6 +89,14 @@ def reduce_whole(gpu: Gpu, request: Request, arrays: Sequence[Array]) -> list[Ar
     if any(probed[alarm.output] for alarm in request.alarms):
         gpu.synchronize()
     return results
+
+
+def are_shifted(addresses: Sequence[int], kinds: Sequence[Kind]) -> bool:
+    """Whether some array is the first one, shifted."""
+    _, shape, _, dtype = first = kinds[0]
+    reach = prod(shape) * dtype.itemsize
+    pairs = zip(addresses, kinds, strict=True)
+    return any(0 < abs(at - addresses[0]) < reach and kind[1:] == first[1:] for at, kind in pairs)
 
 
 def _queue(gpu: Gpu, request: Request, call: _EagerLaunch, addresses: list[int]) -> list[Array]:
@@ -112,18 +123,20 @@ def _queue(gpu: Gpu, request: Request, call: _EagerLaunch, addresses: list[int])
 
 
 @lru_cache(maxsize=4096)
-def _prepare_eager(gpu: Gpu, request: Request, *kinds: Kind) -> _EagerLaunch:
+def _prepare_eager(gpu: Gpu, request: Request, is_stencil: bool, *kinds: Kind) -> _EagerLaunch:
     if request.groups:
         return _prepare_groups(gpu, request, kinds)
     program, raw, starts, order = whole_layout(request, kinds)
     dense_shape = tuple(raw.shape[axis] for axis in order)
     outputs, probed = prod(dense_shape), _probed_kinds(request, kinds)
     return _EagerLaunch(
-        single_launch(gpu, program, raw, outputs) if outputs else None,
+        single_launch(gpu, program._replace(is_stencil=is_stencil), raw, outputs)
+        if outputs
+        else None,
         starts,
         dense_shape,
         None if order == sorted(order) else tuple(map(order.index, request.kept_axes)),
-        probe=_prepare_eager(gpu, request, *probed) if probed else None,
+        probe=_prepare_eager(gpu, request, False, *probed) if probed else None,
     )
 
 
@@ -304,23 +317,41 @@ def _launches(
 def tabulate(
     request: Request, pieces: Sequence[Placed], shape: Shape
 ) -> list[tuple[Program, _Rows]]:
-    """Lists the pieces as (layout, origin), with one program for each set of stored dtypes."""
+    """Lists the pieces as (layout, origin), with a program for each launch that they take."""
     group_stride = prod(shape[request.group_axis + 1 :]) if request.labels else 0
+    may_be_stencil = not (request.groups or request.selects)  # those need one launch for all
     if request.unfolds:
         request, pieces = unfolded(request), [*unfolded_pieces(request, pieces)]
     shared = _shared_strides(request, _output_order(request), shape)
-    tables: dict[tuple[np.dtype, ...], _Rows] = defaultdict(list)
+    tables: dict[tuple[Program, int], _Rows] = defaultdict(list)
+    is_stencil, largest = False, pieces[0] if pieces else None
+    if largest and len(largest[0]) > 1 and may_be_stencil:
+        largest = max(pieces, key=lambda piece: prod(piece[0][0][1]))
+        is_stencil = are_shifted([span[0] for span in largest[0]], _kinds(largest))
 
     @cache
     def read_as(*kinds: Kind) -> tuple[RawLayout, Sequence[tuple[int, int]], _Rows]:
         stored, starts, piece_shape, strides, phases = reading_of(request, *kinds)
-        rows = [] if 0 in (*request.kept(piece_shape), *shape) else tables[stored]
+        seam = _kind_of_seam(piece_shape, Span(*largest[0][0])) if largest and is_stencil else 0
+        program = Program(request, stored, group_stride, is_stencil=is_stencil and not seam)
+        rows = [] if 0 in (*request.kept(piece_shape), *shape) else tables[program, seam]
         return RawLayout(piece_shape, (*strides, *shared), phases), starts, rows
 
     for piece in pieces:
         raw, starts, rows = read_as(*_kinds(piece))
         rows.append((raw, _stream_starts(request, piece, starts, shared[1])))
-    return [(Program(request, stored, group_stride), rows) for stored, rows in tables.items()]
+    return [(program, rows) for (program, _), rows in tables.items()]
+
+
+def _kind_of_seam(shape: Shape, largest: Span) -> int:
+    """0 for a stencil's thick pieces, 2 for those that are thin along the rows, and 1 for others.
+
+    A kernel that suits long rows takes as long for a row of one element, so each gets its own.
+    """
+    if prod(largest.shape) <= _SEAMS_APART_FROM:
+        return 0
+    is_thin = [n * _THINNER <= most for n, most in zip(shape, largest.shape, strict=True)]
+    return any(is_thin) + is_thin[memory_order(largest.shape, largest.strides)[0]]
 
 
 def _kinds(piece: Placed) -> list[Kind]:

@@ -23,6 +23,7 @@ class Sizes(NamedTuple):
     subtotal_length: int = 0  # how many values the accumulators' subtotals take, if they have any
     is_indexed: bool = False
     is_delicate: bool = False  # whether moments round, and their results have few bits to spare
+    is_stencil: bool = False  # whether operands are shifted views of one array
 
     @property
     def is_narrow(self) -> bool:
@@ -52,6 +53,8 @@ class Variant(NamedTuple):
     reduced_rank: int
     order: int = UNKNOWN_ORDER  # as in loader.cuh
     adds_once: bool = False  # whether a slice is exactly one patch
+    pitch: int = 0  # that of every config, if the kernel has it compiled in
+    takes_turns: bool = False  # whether each split reads a part of every chunk
 
     @property
     def kept_width(self) -> int:
@@ -134,7 +137,8 @@ class ScanVariant(NamedTuple):
     @property
     def slots(self) -> int:
         """The states that a team has in shared memory."""
-        loads = self.depth + ceil_div(max(self.reach - self.block, 0), self.lanes)
+        beyond = self.reach if self.gives == "short_windows" else self.reach - self.block
+        loads = self.depth + ceil_div(beyond, self.lanes)
         return loads * self.lanes + loads * self.lanes // self.depth if self.lanes > 1 else 0
 
 

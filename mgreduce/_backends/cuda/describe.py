@@ -44,11 +44,10 @@ def describe_whole(request: Request, arrays: Sequence[Array]) -> tuple[str, str]
         inputs = [(array.shape, array.dtype) for array in arrays]
         whole = [arrays[0].shape], [(0,) * request.ndim], request.output_shape(arrays[0].shape)
         return describe_launch(request, inputs, *whole)
-    phases = [
-        runtime.gpu_of(a).address(a) & 15 if runtime.is_device_array(a) else 0 for a in arrays
-    ]
-    kinds = [(at, a.shape, a.strides, a.dtype) for at, a in zip(phases, arrays, strict=True)]
+    starts = [runtime.gpu_of(a).address(a) if runtime.is_device_array(a) else 0 for a in arrays]
+    kinds = [(at & 15, a.shape, a.strides, a.dtype) for at, a in zip(starts, arrays, strict=True)]
     program, raw, _, _ = backend.whole_layout(request, kinds)
+    program = program._replace(is_stencil=backend.are_shifted(starts, kinds))
     if not (outputs := prod(request.kept(raw.shape))):
         return _NOTHING
     processors, _, assumption = _gpu_facts()

@@ -34,13 +34,13 @@ from mgreduce._core.request import Array, Request, Shape
 _MOST_OPERANDS, _MOST_NODES = 4, 16
 _THREADS = 128
 # A lane holds a state for each of its elements, in registers.
-_DEEPEST, _HELD_BYTES = 16, 256
+_DEEPEST, _HELD_BYTES, _HELD_BYTES_IN_ROWS = 16, 256, 128
 # Fewer neighbouring lines than this, or fewer lanes along a line, use too little of a cache line.
 _LEAST_COLUMNS, _LEAST_LANES = 16, 8
 # A window of up to so many blocks is added up anew for each. A longer one takes a table.
-_MOST_BLOCKS = 3
+_MOST_BLOCKS, _LONGEST_SHORT_WINDOW = 4, 48
 # For each processor: the threads that keep memory busy, and those that leave no long tail.
-_ENOUGH_THREADS, _PLENTY_OF_THREADS = 256, 8192
+_ENOUGH_THREADS, _PLENTY_OF_THREADS = 256, 32768
 
 
 class _Lines(NamedTuple):
@@ -105,7 +105,7 @@ class _Scan:
         stretch, depth = _stretch(variant, lines.total, length, gpu.processors), variant.depth
         self._totals: tuple[_Launch, _Scan] | None = None
         self._counts, table = (0, 0), (0, 0)
-        if window > _MOST_BLOCKS * depth:
+        if variant.gives == "long_windows":
             # Totals begin a block before the first that a window takes, and end with the last.
             blocks, between = ceil_div(length, depth), window // depth - 1
             skipped = min(between, ceil_div(start, depth))
@@ -167,17 +167,18 @@ def _with_output(axis: Dimension, stride: int) -> Dimension:
 
 
 def _variant(lines: _Lines, window: int, length: int) -> ScanVariant:
-    state = lines.program.request.state.itemsize
-    depth, lanes = max(min(power_down(_HELD_BYTES // state), _DEEPEST), 2), 1
+    held = _HELD_BYTES_IN_ROWS if lines.are_rows and window else _HELD_BYTES
+    depth, lanes = min(power_down(held // lines.program.request.state.itemsize), _DEEPEST), 1
+    depth = max(depth, 2)
     if lines.are_rows:
         lanes = min(max(power_up(length) // depth, _LEAST_LANES), WARP)
         lanes = min(lanes, max(power_up(length) // 2, 1))
     depth = min(depth, max(power_up(length) // lanes, 2))
     if not window:
         return ScanVariant("running", lanes, depth)
-    if window > _MOST_BLOCKS * depth:
-        return ScanVariant("windows", lanes, depth, depth, depth - 1 + window % depth)
-    return ScanVariant("windows", lanes, depth, min(power_down(window), depth), window - 1)
+    if window > min(_MOST_BLOCKS * depth, _LONGEST_SHORT_WINDOW):
+        return ScanVariant("long_windows", lanes, depth, depth, depth - 1 + window % depth)
+    return ScanVariant("short_windows", lanes, depth, min(power_down(window), depth), window - 1)
 
 
 def _stretch(variant: ScanVariant, lines: int, length: int, processors: int) -> int:
@@ -208,7 +209,7 @@ def scan_whole(
     if scan:
         origin = [addresses[array] + offset for array, offset in starts]
         origin.append(0 if carry is None else gpu.address(carry))
-        scan.run(origin, stretch.first_index, (*map(gpu.address, results), 0, 0))
+        scan.run(origin, stretch.first_index, tuple(map(gpu.address, results)))
     return [result.transpose(order) for result in results] if order else results
 
 

@@ -69,7 +69,8 @@ def split_choices(config: Config, work: Workload, resident_blocks: int) -> list[
     if layout.outputs * places == 1:
         most = min(most, MOST_BLOCK_PARTIALS)
     least = least_splits(config, sizes, steps)
-    filling = [waves * resident_blocks // blocks for waves in (1, 2, 4, 8)]
+    # A second wave would find none of the first one's neighbours in the cache any more.
+    filling = [n * resident_blocks // blocks for n in ((1,) if sizes.is_stencil else (1, 2, 4, 8))]
     return sorted({min(max(min(count, most), least), MOST_SPLITS) for count in (1, 2, 3, *filling)})
 
 

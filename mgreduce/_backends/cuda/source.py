@@ -33,6 +33,7 @@ class Program(NamedTuple):
     stored: tuple[np.dtype, ...] | None  # None when the one operand holds partials
     group_stride: int = 0  # in the output, for a request with labels
     is_whole: bool = False  # whether it reads one array of whole slices, and so writes results
+    is_stencil: bool = False  # whether operands are shifted views of one array
 
     @property
     def reduced_axes(self) -> tuple[int, ...]:
@@ -54,7 +55,7 @@ class Program(NamedTuple):
             return Sizes(operands, state, result)
         is_indexed = self.request.index_strides is not None
         length, is_delicate = _subtotal_length(self.request), _is_delicate(self.request)
-        return Sizes(operands, state, result, 0, length, is_indexed, is_delicate)
+        return Sizes(operands, state, result, 0, length, is_indexed, is_delicate, self.is_stencil)
 
     @property
     def numbers(self) -> bytes:
@@ -152,14 +153,15 @@ def scan_source(
     """The source of scan.cuh's kernel, for lines that `rank` kept axes tell apart."""
     request, target = program.request, "ToStates"
     if variant.writes_results:
-        target = instance("ToResults", instance("Sink", *map(output_type, request.outputs)))
+        target = instance("ToResults", *map(output_type, request.outputs))
     ways = [("strided", alignment, "cached") for alignment in alignments]
     element, gives = instance("LoneElement", *_operands(program, ways)), f"Gives::{variant.gives}"
     sizes = rank, variant.lanes, variant.depth, variant.block, variant.reach
     return _source(
         ["scan.cuh", "operations.cuh", *sorted(headers_of(request))],
         instance("Scan", "DataFold", element, target, gives, *sizes, +variant.is_dense),
-        types=f"using DataFold = {_fold(program, 'FoldOnce')};\n",
+        3 if variant.depth * request.state.itemsize <= 128 else None,
+        f"using DataFold = {_fold(program, 'FoldOnce')};\n",
     )
 
 
@@ -191,13 +193,14 @@ def _walking(program: Program, variant: Variant, fold: str, table: bool) -> tupl
         "Walk",
         instance("Loader", *_operands(program, ways)),
         fold,
-        instance("PatchShape", *patch),
+        instance("PatchShape", *patch, variant.pitch),
         variant.kept_rank,
         variant.reduced_rank,
         variant.depth_axis,
         f"Edges::{tile.edges}",
     )
-    return _team(variant), walk, "ChunkTable" if table else "SingleChunk"
+    several = "ChunksInTurn" if variant.takes_turns else "ChunkTable"
+    return _team(variant), walk, several if table else "SingleChunk"
 
 
 def _quantiles(request: Request) -> str:

@@ -45,6 +45,7 @@ STATE_BYTES_PER_THREAD, SETTLED_BYTES_PER_THREAD = 192, 320
 ROW_LOAD_BYTES, COLUMN_LOAD_BYTES = 64, 192
 # Less beside the largest states, and where a third block is to fit. Spilling costs a quarter.
 CROWDED_LOAD_BYTES, THREE_BLOCKS_LOAD_BYTES = 128, 96
+STENCIL_LOAD_BYTES = 256  # most come from the caches, and none waits in registers for long
 MOST_LOADS, MOST_OUTS = 16, 8  # each takes an address of its own, and time to compile
 # Sixteen columns with an index each run at 48%, and eight at 67%.
 WIDEST_COLUMNS = 8
@@ -82,7 +83,8 @@ def configs_for(
     layout = largest_of(layouts)
     variant = _only_patch(layout, sizes) if is_whole else None
     variant = variant or (_columns if layout.across else _rows)(layouts, layout, sizes)
-    variant = variant._replace(order=_order(variant, layouts))
+    takes_turns = sizes.is_stencil and not Workload(layout, sizes).is_small
+    variant = variant._replace(order=_order(variant, layouts), takes_turns=takes_turns)
     if variant.adds_once:
         return layouts, [Config(variant, 1, 1, THREADS, 1)]
     if layout.across:
@@ -329,6 +331,8 @@ def _row_tile(layouts: Sequence[Layout], sizes: Sizes) -> Tile:
 
 def _rows(layouts: Sequence[Layout], layout: Layout, sizes: Sizes) -> Variant:
     tile = _row_tile(layouts, sizes)
+    if sizes.is_stencil and (shifted := _shifted_rows(layouts, layout, sizes, tile)):
+        return shifted
     # A state that is merged or added to for each batch wants large ones.
     budget = ROW_LOAD_BYTES * (2 if sizes.merges_each_batch or tile.members > 1 else 1)
     deepest = max(_most_values(sizes) // tile.width, 1)
@@ -362,11 +366,31 @@ def _rows(layouts: Sequence[Layout], layout: Layout, sizes: Sizes) -> Variant:
     return best if time(best) < (0.9 if depth_axis else 0.97) * time(usual) else usual
 
 
+def _shifted_rows(
+    layouts: Sequence[Layout], layout: Layout, sizes: Sizes, vectors: Tile
+) -> Variant | None:
+    """The variant for a stencil whose views aren't all aligned: single loads, a warp apart."""
+    runs = [a for a, how in zip(vectors.alignments, vectors.accesses, strict=True) if how == "run"]
+    if sizes.is_narrow or layout.bundle or layout.inner.extent < WARP:
+        return None
+    if runs and min(runs) == VECTOR_BYTES:
+        return None
+    tile = tile_of(layouts, sizes.operands, 1)
+    tile = tile._replace(accesses=tile_of(layouts, sizes.operands, 2).accesses)
+    depth = _evened(ceil_div(layout.inner.extent, WARP), _loads(tile, sizes, STENCIL_LOAD_BYTES))
+    return Variant(
+        True, False, tile, 1, depth, 0, len(layout.kept), len(layout.reduced), pitch=WARP
+    )
+
+
 def _row_configs(variant: Variant, layout: Layout) -> Iterator[Config]:
     line, deep = max(tiles_in_line(variant.tile, layout), 1), layout.reduced[variant.depth_axis]
     lanes = min(line if line < WARP else power_down(line), THREADS) if variant.depth_axis else 1
+    lanes = variant.pitch or lanes
     while lanes <= THREADS:
-        if variant.depth_axis == 0:
+        if variant.pitch:
+            pitch = variant.pitch
+        elif variant.depth_axis == 0:
             pitch = min(lanes, power_up(ceil_div(line, variant.depth)))
             # Lanes that would find a line's last patches a fifth empty take further lines instead.
             while (

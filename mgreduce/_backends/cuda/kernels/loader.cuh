@@ -69,6 +69,7 @@ struct Operand {
   using Stored = Either<same<StoredType, bool>, u8, StoredType>;
   using Value = ValueType;
   static constexpr int size = sizeof(Stored), alignment = Alignment;
+  static constexpr Access access = How;
   static constexpr Reuse reuse = Again;
   static constexpr bool is_held = Again == Reuse::per_slice || Again == Reuse::constant;
   static constexpr bool blends =
@@ -178,10 +179,11 @@ enum Order { unknown_order = -1, tiles_backwards = 1, depth_backwards = 2, depth
 // What a thread holds at once: `Outs` by `Depth` tiles. `Outs` runs along the innermost kept axis
 // and `Depth` along a reduced one. A tile is `Width` steps along the innermost axis of all, so they
 // go to neighbouring outputs (`Across`) or to the same one. A step is one element, or else the
-// `Members` of a short axis that lies further in, which is reduced if the tile's is kept.
-template <int Width, int Outs, int Depth, bool Across, int Members = 1, int Rising = unknown_order>
+// `Members` of a short axis that lies further in, which is reduced if the tile's is kept. With a
+// `Pitch`, the tiles of the depth lie so many apart on that innermost axis.
+template <int Width, int Outs, int Depth, bool Across, int Members, int Rising, int Pitch>
 struct PatchShape {
-  static constexpr int width = Width, outs = Outs, depth = Depth, members = Members;
+  static constexpr int width = Width, outs = Outs, depth = Depth, members = Members, pitch = Pitch;
   static constexpr bool across = Across, is_ordered = Rising != unknown_order;
   static constexpr int kept_width = Across ? Width : 1, reduced_width = Across ? 1 : Width;
   static constexpr int states_per_tile = Across ? Width : Members;
@@ -266,9 +268,14 @@ struct Loader {
           const Span steps = Ragged && !Whole ? steps_of(d) : Span{0, width};
           static_for<sizeof...(Operands)>([&](auto operand) {
             constexpr int k = decltype(operand)::value;
-            if constexpr (!Nth<k, Operands...>::is_held) {
+            using Source = Nth<k, Operands...>;
+            // A distance that the compiler knows is part of the load, and takes no instruction.
+            const i64 address = Shape::pitch && Shape::outs == 1 && Source::access == Access::run
+                                    ? start.at[k] + d * Shape::pitch * width * Source::size
+                                    : tile.at[k];
+            if constexpr (!Source::is_held) {
               get<k>(tiles[o][d])
-                  .template load<Shape::members>(tile.at[k], strides.per_step.at[k],
+                  .template load<Shape::members>(address, strides.per_step.at[k],
                                                  strides.per_member.at[k], steps, is_streamed);
             }
           });

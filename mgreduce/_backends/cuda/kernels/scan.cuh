@@ -43,15 +43,16 @@ struct ToStates {
 
   template <class StateType>
   MG_INLINE void deliver(const StateType& state, i64 offset, i64) const {
-    write<8>(address + offset * i64(sizeof(StateType)), state);
+    write<8, true>(address + offset * i64(sizeof(StateType)), state);
   }
 };
 
 // Writes results. The formulas see one more term than the state has: the number of elements, which
 // follows from the position and so takes no register.
-template <class SinkType>
+template <class... Outputs>
 struct ToResults {
-  SinkType sink;
+  Tuple<Outputs...> outputs;
+  i64 addresses[sizeof...(Outputs)];
 
   struct Elements {
     i64 count;
@@ -65,13 +66,18 @@ struct ToResults {
       get<decltype(term)::value>(counted) = get<decltype(term)::value>(state);
     });
     get<sizeof...(Accumulators)>(counted) = {count};
-    sink.template deliver<1, true>(&counted, offset, 1, 0, 0);
+    static_for<sizeof...(Outputs)>([&](auto output) {
+      constexpr int k = decltype(output)::value;
+      const auto result = get<k>(outputs).finalize(counted);
+      write<sizeof(result), true>(addresses[k] + offset * i64(sizeof(result)), result);
+    });
   }
 };
 
 enum class Gives {
   running,         // for each element, the state of all so far
-  windows,         // for each element, the state of the window that ends there
+  short_windows,   // for each element, the state of the window that ends there
+  long_windows,    // the same, with a table
   stretch_totals,  // one state for each stretch
   lane_totals,     // one state for each `Depth` elements
 };
@@ -89,9 +95,12 @@ struct Scan {
   using Position = Cursor<output + 1>;
 
   static constexpr int words = sizeof(StateType) / 8, tile = Lanes * Depth;
-  static constexpr int beyond = What == Gives::windows ? Reach - Block : 0;  // a lane's `Depth`
-  static constexpr int most_loads = Depth + (beyond > 0 ? (beyond + Lanes - 1) / Lanes : 0);
-  static constexpr int slots = most_loads * Lanes + most_loads * Lanes / Depth;
+  static constexpr bool is_short = What == Gives::short_windows;
+  static constexpr bool has_windows = is_short || What == Gives::long_windows;
+  // How many elements it loads at once beyond a tile. A short window's all come in one load.
+  static constexpr int beyond = is_short ? Reach : Reach - Block;
+
+  static constexpr int loads_for(int more) { return (tile + more + Lanes - 1) / Lanes; }
 
   Position origin;  // with 0 for a carry or a table that there isn't
   i64 first_index;
@@ -134,9 +143,8 @@ struct Scan {
 #pragma unroll 1
     for (i64 first = part * stretch; first < (part + 1) * stretch; first += tile) {
       // Checking each element takes a third of the instructions, so most tiles go without.
-      const i64 begin = start + first, lowest = begin - (What == Gives::windows ? window - 1 : 0);
-      const i64 end = greater(begin + tile, lowest + (Lanes > 1 ? most_loads * Lanes : 0));
-      const bool is_inside = lowest >= 0 && end <= line.extent && first + tile <= length;
+      const bool is_inside = start + first >= (has_windows ? window - 1 : 0) &&
+                             start + first + tile <= line.extent && first + tile <= length;
       if (Lanes == 1 ? is_inside : !true_for_any(all_lanes, !is_inside)) {
         take_tile<true>(line, first, total);
       } else {
@@ -154,10 +162,10 @@ struct Scan {
   MG_INLINE void take_tile(const Line& line, i64 first, StateType& total) const {
     if constexpr (What == Gives::running) {
       deliver<Inside>(line, first, running<Inside>(line, first, total));
-    } else if constexpr (What == Gives::windows) {
+    } else if constexpr (has_windows) {
       deliver<Inside>(line, first, windows<Inside>(line, first));
     } else if constexpr (What == Gives::stretch_totals) {
-      const auto elements = load<Inside, Depth>(line, start + first);
+      const auto elements = load<Inside, 0>(line, start + first);
 #pragma unroll
       for (int i = 0; i < Depth; ++i) merge(total, state_of(elements[i]));
     } else {
@@ -200,7 +208,7 @@ struct Scan {
 #pragma unroll
     for (int block = 0; block < Depth; block += Block) {
       StateType suffix{};
-      if (Block == Depth && place * Depth < line.length) suffix = stored<table>(line, place);
+      if (!is_short && place * Depth < line.length) suffix = stored<table>(line, place);
       states[block + Block - 1] = suffix;
 #pragma unroll
       for (int i = Reach - 1; i >= 0; --i) {
@@ -208,18 +216,26 @@ struct Scan {
         if (i < Block) states[block + i] = suffix;
       }
     }
-    const auto latest = neighbours<Inside, 0>(line, start + first);
+    if constexpr (is_short) {
+      add_prefixes(states, [&](int i) { return earlier(Reach + i); });
+    } else {
+      add_prefixes(states, neighbours<Inside, 0>(line, start + first));
+    }
+    return states;
+  }
+
+  template <class StateAt>
+  static MG_INLINE void add_prefixes(Array<StateType, Depth>& states, const StateAt& state_at) {
     StateType prefix{};
 #pragma unroll
     for (int i = 0; i < Depth; ++i) {
       if (i % Block == 0) {
-        prefix = latest(i);
+        prefix = state_at(i);
       } else {
-        merge(prefix, latest(i));
+        merge(prefix, state_at(i));
       }
       merge(states[i], prefix);
     }
-    return states;
   }
 
   // Returns the merged states of the lanes before this one, and leaves those of all in `total`.
@@ -234,16 +250,17 @@ struct Scan {
     return before;
   }
 
-  // Loads `Count` elements for each lane, from `first` on. Neighbouring lanes load neighbours.
-  template <bool Inside, int Count>
-  MG_INLINE Array<Element, Count> load(const Line& line, i64 first) const {
+  // Loads a tile and `More` elements, from `first` on. Neighbouring lanes load neighbours.
+  template <bool Inside, int More>
+  MG_INLINE auto load(const Line& line, i64 first) const {
+    constexpr int count = loads_for(More);
     first += lane();
-    const u64 present = places_before<Count>(line.extent - first) & ~places_before<Count>(-first);
+    const u64 present = places_before<count>(line.extent - first) & ~places_before<count>(-first);
     Position position = line.origin.moved(step, first);
-    Array<Element, Count> elements{};
+    Array<Element, count> elements{};
 #pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      elements[i].is_present = Inside || has_bit(present, i);
+    for (int i = 0; i < count; ++i) {
+      elements[i].is_present = Inside ? i * Lanes + lane() < tile + More : has_bit(present, i);
       elements[i].number = first_index + first + i * Lanes;
       elements[i].template load<Lanes, Dense>(position, step);
     }
@@ -272,25 +289,24 @@ struct Scan {
   // this lane's first on, until the next call. Several lanes sort them out in shared memory.
   template <bool Inside, int More>
   MG_INLINE auto neighbours(const Line& line, i64 first) const {
-    constexpr int count = Lanes == 1 ? Depth + More : More > 0 ? most_loads : Depth;
-    const auto elements = load<Inside, count>(line, first);
+    const auto elements = load<Inside, More>(line, first);
     if constexpr (Lanes == 1) {
       return [this, elements](int i) { return state_of(elements[i]); };
     } else {
       await_warp();
 #pragma unroll
-      for (int i = 0; i < count; ++i) put(i * Lanes + lane(), state_of(elements[i]));
+      for (int i = 0; i < loads_for(More); ++i) put(loaded(i), state_of(elements[i]));
       await_warp();
-      return [](int i) { return taken(lane() * Depth + i); };
+      return [](int i) { return taken(neighbour(i)); };
     }
   }
 
   template <bool Inside>
   MG_INLINE void deliver(const Line& line, i64 first, const Array<StateType, Depth>& states) const {
     if constexpr (Lanes > 1) {
-      // No other lane reads these places any more.
+      await_warp();
 #pragma unroll
-      for (int i = 0; i < Depth; ++i) put(lane() * Depth + i, states[i]);
+      for (int i = 0; i < Depth; ++i) put(neighbour(i), states[i]);
       await_warp();
     }
     first += lane();
@@ -302,7 +318,7 @@ struct Scan {
 #pragma unroll
     for (int i = 0; i < Depth; ++i, offset += Lanes * (Dense ? 1 : step.at[output])) {
       const int steps = i * Lanes, gained = lesser(steps, to_end) + lesser(steps, to_start) - steps;
-      const StateType state = Lanes > 1 ? taken(steps + lane()) : states[i];
+      const StateType state = Lanes > 1 ? taken(loaded(i)) : states[i];
       if (Inside || has_bit(present, i)) target.deliver(state, offset, Inside ? window : held + gained);
     }
   }
@@ -317,21 +333,29 @@ struct Scan {
     return read<StateType, 8>(line.origin.at[Stream] + place * step.at[Stream]);
   }
 
-  // A gap after each lane's elements keeps the lanes in different banks.
-  static MG_INLINE u64* slot(u32 place) {
-    return shared_words() + threadIdx.x / Lanes * (slots * words) + (place + place / Depth);
+  // A team's states in shared memory. A gap after each lane's keeps the lanes in different banks.
+  static constexpr int slots = loads_for(beyond) * Lanes + loads_for(beyond) * Lanes / Depth;
+
+  static MG_INLINE u64* team_slots() { return shared_words() + threadIdx.x / Lanes * slots * words; }
+
+  // The slots of this lane's load number i, and of the element that lies i after its first.
+  static MG_INLINE u64* loaded(int i) {
+    return team_slots() + (lane() + lane() / Depth) + (i * Lanes + i * Lanes / Depth);
+  }
+  static MG_INLINE u64* neighbour(int i) {
+    return team_slots() + lane() * (Depth + 1) + (i + i / Depth);
   }
 
-  static MG_INLINE void put(u32 place, const StateType& state) {
+  static MG_INLINE void put(u64* slot, const StateType& state) {
     const auto its_words = bit_cast<Array<u64, words>>(state);
 #pragma unroll
-    for (int w = 0; w < words; ++w) slot(place)[w * slots] = its_words[w];
+    for (int w = 0; w < words; ++w) slot[w * slots] = its_words[w];
   }
 
-  static MG_INLINE StateType taken(u32 place) {
+  static MG_INLINE StateType taken(const u64* slot) {
     Array<u64, words> its_words;
 #pragma unroll
-    for (int w = 0; w < words; ++w) its_words[w] = slot(place)[w * slots];
+    for (int w = 0; w < words; ++w) its_words[w] = slot[w * slots];
     return bit_cast<StateType>(its_words);
   }
 };

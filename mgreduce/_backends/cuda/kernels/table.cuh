@@ -125,4 +125,21 @@ struct ChunkTable {
   }
 };
 
+// A table whose splits take turns, as those of one array do. A stencil's neighbours are then read
+// at about the same time, and so come from the cache.
+template <class ChunkType>
+struct ChunksInTurn : ChunkTable<ChunkType> {
+  template <class Visit>
+  MG_INLINE void visit(const Place& place, int lanes, Visit&& body) const {
+    const int step = lanes * gridDim.y;
+    i64 begin = blockIdx.y * lanes;  // counts through all the chunks
+    for (i64 row = place.first_chunk; row < place.end_chunk; ++row) {
+      ChunkType chunk = this->chunks[row];
+      chunk.origin = this->based(chunk.origin);
+      begin += (greater(chunk.first_position - begin, i64(0)) + step - 1) / step * step;
+      body(chunk, begin - chunk.first_position, chunk.positions, step);
+    }
+  }
+};
+
 }  // namespace mgreduce
