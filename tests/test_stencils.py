@@ -2,6 +2,7 @@
 
 import re
 import tracemalloc
+import weakref
 from collections import Counter
 
 import dask
@@ -16,6 +17,7 @@ from stencils import Composition, central, enstrophy, laplacian
 
 import mgreduce as mg
 from mgreduce._accelerate import persisting
+from mgreduce._backends import dispatch, stretched
 from mgreduce._frontends import lazy
 from mgreduce._plan.sources import InProcess, Uncomputed, result_in
 
@@ -26,7 +28,7 @@ CHUNKS = (6, 8, 10)
 
 @pytest.fixture(autouse=True)
 def _in_pieces_at_any_size(monkeypatch):
-    monkeypatch.setattr(lazy, "_LEAST_PIECE_ELEMENTS", 0)
+    monkeypatch.setattr(stretched, "_LEAST_PIECE_ELEMENTS", 0)
 
 
 def stage_of(result):
@@ -50,7 +52,7 @@ def test_compositions_on_lazy_arrays(seed, monkeypatch):
     drawn = Composition(seed, for_dask=False)
     monkeypatch.setattr(lazy, "_stepwise", lambda _: pytest.fail("a step wasn't fused"))
     if seed % 5 == 0:
-        monkeypatch.setattr(lazy, "_LEAST_PIECE_ELEMENTS", 1 << 30)  # so that views are copied
+        monkeypatch.setattr(stretched, "_LEAST_PIECE_ELEMENTS", 1 << 30)  # so that views are copied
         assert_same_bits(mg.distribute(drawn.lazy()).compute(), drawn.value)
     assert_same_bits(mg.max(drawn.lazy(), ()), drawn.value)
     assert mg.argmin(drawn.lazy()) == drawn.value.argmin()
@@ -97,6 +99,25 @@ def test_a_lazy_stencil_is_one_launch(emulated, launches):
     found = mg.sum(STENCILS["roll"](mg.lazy(emulated.put(U))), 2)
     assert_array_equal(fetch(found), STENCILS["roll"](U).sum(2))
     assert len(launches) == 1
+
+
+def test_a_repeat_plans_no_launch_and_reads_the_new_arrays(kernels, monkeypatch):
+    def slope(a, b, spacing):
+        return np.gradient(a, spacing, axis=1) * np.roll(b, 1, 0)
+
+    def check(a, b, spacing=0.5):
+        found = mg.sum(slope(mg.lazy(a), mg.lazy(b), spacing), 2)
+        assert_array_equal(fetch(found), slope(fetch(a), fetch(b), spacing).sum(2))
+
+    u, v, w = map(kernels.put, FLOW)
+    check(u, v)
+    with monkeypatch.context() as patch:
+        patch.setattr(dispatch, "prepare", lambda *_: pytest.fail("it was planned again"))
+        check(u, v), check(w, v), check(v, u)
+    check(u, v, 4), check(u, u), check(v, v)
+    watched = weakref.ref(u)
+    del u
+    assert watched() is None
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -243,6 +264,7 @@ def test_every_kind_of_statistic(name, wrap):
     assert_allclose(fetch(mg.quantile(x, 0.3, 1)), np.quantile(right, 0.3, 1), atol=1e-4)
     assert_array_equal(fetch(mg.sum(x, 0, where=V > 0)), right.sum(0, where=V > 0))
     assert_array_equal(fetch(mg.histogram(x, 7)[0]), np.histogram(right, 7)[0])
+    assert_array_equal(fetch(mg.cumsum(x, 1)), right.cumsum(1))
     months, cells = np.arange(12) // 5, (V > 0) + (W > 0) * 2
     found = fetch(mg.stats_by(x, months, "max", axis=0)["max"])
     assert_array_equal(found, [right[months == month].max(0) for month in range(3)])

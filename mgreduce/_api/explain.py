@@ -166,7 +166,10 @@ def _text(title: str, lines: _Lines) -> str:
 
 
 def _eager(call: Eager) -> tuple[str, _Lines]:
-    request, arrays, _, choice, script, shape, pieces = call
+    request, arrays, _, choice, script, stretched = call
+    shape, pieces = (stretched.shape, stretched.pieces()) if stretched else (arrays[0].shape, [])
+    if pieces:
+        arrays = max(pieces, key=lambda piece: piece.arrays[0].size).arrays
     first, worker = arrays[0], workers.this_worker()
     device = _device(choice, bool(worker and workers.is_cuda_worker(worker)), is_on_gpu(first))
     lines = {

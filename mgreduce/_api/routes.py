@@ -12,6 +12,7 @@ from mgreduce._accumulators import narrowing
 from mgreduce._accumulators.order import Selection
 from mgreduce._api.compute import compute_each, to_host
 from mgreduce._api.repeats import results_for
+from mgreduce._backends.stretched import Stretched
 from mgreduce._cluster.devices import DeviceChoice, choose_device
 from mgreduce._cluster.memory import require_room_for
 from mgreduce._compat.arrays import is_lazy, without_expression
@@ -22,14 +23,14 @@ from mgreduce._compat.rebinding import wants_originals
 from mgreduce._compat.workers import this_worker
 from mgreduce._core.fusion import fused
 from mgreduce._core.groups import Labels
-from mgreduce._core.request import Array, Piece, Request, Shape
+from mgreduce._core.request import Array, Request
 from mgreduce._core.trees import Script
 from mgreduce._execute.graph import LazyResults
-from mgreduce._execute.local import run_pieces, run_request
+from mgreduce._execute.local import run_request, run_stretched
 from mgreduce._execute.stage_tasks import meta_for
 from mgreduce._frontends.dask import in_chunks, inputs_of, movable_inputs_of, reduced_chunks
 from mgreduce._frontends.decisions import decided, plain_values
-from mgreduce._frontends.lazy import Expression, in_pieces
+from mgreduce._frontends.lazy import Expression, steps_and_sources, viewed_whole
 from mgreduce._plan.batches import has_scattered_slices
 from mgreduce._plan.joining import joined
 from mgreduce._plan.kernel_stages import Called, KernelStage
@@ -42,23 +43,20 @@ class Eager(NamedTuple):
     """A request on CuPy and NumPy arrays, ready to run."""
 
     request: Request
-    arrays: Sequence[Array]  # where there are `pieces`, those of the largest
+    arrays: Sequence[Array]  # if the call is `stretched`, those that its views are of
     presentation: Presentation
     device: DeviceChoice
     script: Script | None  # of the expressions that the arrays are the leaves of
-    shape: Shape
-    pieces: Sequence[Piece]  # none unless a view such as a roll needs several
+    stretched: Stretched | None  # the views, if one such as a roll takes several pieces
 
     @classmethod
     def of(cls, request: Request, arrays: Sequence[Array], keepdims: bool, device: Any) -> "Eager":
-        script, shape, pieces = None, arrays[0].shape, list[Piece]()
+        script, stretched, shape = None, None, arrays[0].shape
         if any(isinstance(array, Expression) for array in arrays):
-            script, pieces = in_pieces(arrays, request.reproducible)
-            request, arrays = fused(request, script), pieces[0].arrays
-            if len(pieces) > 1:
-                arrays = max(pieces, key=lambda piece: piece.arrays[0].size).arrays
-            else:
-                pieces = []
+            script, sources = steps_and_sources(arrays, request.reproducible)
+            request = fused(request, script)
+            stretched = None if request.masked else Stretched.of(sources, shape)
+            arrays = [array for array, _ in sources] if stretched else viewed_whole(sources, shape)
         choice = choose_device(device, arrays[0])
         if request.groups:
             # Runs and windows of an array that is at hand are finished without a partial.
@@ -66,12 +64,12 @@ class Eager(NamedTuple):
             each = finished if request.unfolds else request.state.itemsize
             require_room_for(prod(request.output_shape(shape)), each, arrays[0])
         presentation = Presentation(choice.results_on_gpu, keepdims)
-        return cls(request, arrays, presentation, choice, script, shape, pieces)
+        return cls(request, arrays, presentation, choice, script, stretched)
 
     def run(self) -> list[Array]:
-        request, arrays, presentation, device, _, shape, pieces = self
-        if pieces:
-            return run_pieces(request, pieces, shape, presentation, device)
+        request, arrays, presentation, device, _, stretched = self
+        if stretched:
+            return run_stretched(request, stretched, presentation, device)
         return run_request(request, arrays, presentation, device)
 
 

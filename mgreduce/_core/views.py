@@ -189,6 +189,8 @@ def viewed(array: Array, view: View, shape: Shape) -> Array:
     """
     if array.shape == shape and view == broadcasting(shape, shape):
         return array
+    if (index := _index_for(view, shape)) is not None:
+        return array[index]
     for place, along in enumerate(view):
         if along.later and along.axis is not None:
             parts = [_taken(array, place, run) for run in along.runs(shape[along.axis])]
@@ -196,6 +198,16 @@ def viewed(array: Array, view: View, shape: Shape) -> Array:
             return viewed(np.concatenate(parts, place), joined, shape)
     hull = [along.hull((0,) * len(shape), shape) for along in view]
     return from_hull(array[(*hull, ...)], view, len(shape))
+
+
+@lru_cache(maxsize=1024)
+def _index_for(view: View, shape: Shape) -> tuple[slice, ...] | None:
+    """The slices that make the view, if it takes no more than that."""
+    is_in_order = [along.axis for along in view] == [*range(len(shape))]
+    if not (view and is_in_order and all(along.step > 0 and not along.later for along in view)):
+        return None
+    hulls = [along.hull((0,) * len(shape), shape) for along in view]
+    return tuple([slice(cut.start, cut.stop, a.step) for cut, a in zip(hulls, view, strict=True)])
 
 
 def _taken(array: Array, axis: int, run: Run) -> Array:

@@ -1,7 +1,6 @@
 """The local executor: runs a stage at once, on arrays that this process holds."""
 
 from collections.abc import Mapping, Sequence
-from math import prod
 from typing import Any
 
 import dask
@@ -9,11 +8,11 @@ import numpy as np
 from dask.array.core import concatenate3
 
 from mgreduce._backends import dispatch, moving
-from mgreduce._backends.threads import for_eager_call
+from mgreduce._backends.stretched import Stretched
 from mgreduce._cluster.devices import DeviceChoice
 from mgreduce._compat.arrays import as_array, with_masks
 from mgreduce._compat.workers import this_worker
-from mgreduce._core.request import Array, Piece, Request, Shape
+from mgreduce._core.request import Array, Request
 from mgreduce._core.views import viewed
 from mgreduce._plan.kernel_stages import KernelStage
 from mgreduce._plan.presentation import Presentation
@@ -31,19 +30,13 @@ def run_request(
     return presentation.apply(request, outputs, arrays[0])
 
 
-def run_pieces(
-    request: Request,
-    pieces: Sequence[Piece],
-    shape: Shape,
-    presentation: Presentation,
-    device: DeviceChoice,
+def run_stretched(
+    request: Request, views: Stretched, presentation: Presentation, device: DeviceChoice
 ) -> list[Array]:
-    """As `run_request`, for pieces that tile an array of `shape`."""
-    plain = [Piece(tuple(with_masks(request, arrays)), origin) for arrays, origin in pieces]
-    output_shape, threads = request.output_shape(shape), for_eager_call(prod(shape))
+    """As `run_request`, for views that take several pieces."""
     with device.entered(this_worker()) as chosen:
-        outputs = dispatch.prepare(request, plain, output_shape, chosen, threads).results()
-    return presentation.apply(request, outputs, pieces[0].arrays[0])
+        outputs = views.outputs(request, chosen)
+    return presentation.apply(request, outputs, views.sources[0][0])
 
 
 def run_stage(stage: Stage, values: Mapping[str, Any]) -> list[Any]:

@@ -7,7 +7,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from itertools import pairwise, product
+from itertools import islice
 from math import prod
 from typing import Any, NoReturn, TypeVar, overload
 
@@ -17,6 +17,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from mgreduce._backends import moving
+from mgreduce._backends.stretched import Sources
 from mgreduce._compat.arrays import Unevaluated, as_array, is_masked, without_expression
 from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._compat.dask_array_nodes import foreign_type
@@ -24,7 +25,7 @@ from mgreduce._compat.labelled_arrays import is_labelled_type
 from mgreduce._core import stencils
 from mgreduce._core.calls import Elementwise, LackingError, Literal, astype, lowered, name_of
 from mgreduce._core.dtypes import native, supported
-from mgreduce._core.request import Array, Piece, Shape
+from mgreduce._core.request import Array, Shape
 from mgreduce._core.trees import Leaf, Script, Tree, flatten, in_order
 from mgreduce._core.views import (
     Along,
@@ -34,13 +35,11 @@ from mgreduce._core.views import (
     compact,
     compact_shape,
     has_stretches,
+    through,
     transposing,
     viewed,
-    viewed_boxes,
 )
 
-# On average. A piece costs as much Python as copying this many elements takes.
-_LEAST_PIECE_ELEMENTS = 1 << 13
 _DaskArray = TypeVar("_DaskArray", bound=da.Array)
 _leaves: weakref.WeakValueDictionary[Any, Tree] = weakref.WeakValueDictionary()
 _as_any_array = taking_dask_array(as_array)
@@ -141,26 +140,21 @@ class Expression(Unevaluated):
         return _reordered(np.swapaxes, self, axis1, axis2)
 
     def __getitem__(self, index: Any) -> Expression:
-        items = list(index) if isinstance(index, tuple) else [index]
-        for item in items:
-            whole_number = isinstance(item, int | np.integer) and not isinstance(item, bool)
-            if not (whole_number or item is None or item is ... or isinstance(item, slice)):
+        spelled: list[Any] = []
+        for item in index if isinstance(index, tuple) else [index]:
+            if type(item) is slice:
+                spelled += slice, item.start, item.stop, item.step
+            elif item is None or item is ... or _is_whole_number(item):
+                spelled.append(item)
+            else:
                 _lacks(f"an index of type {type(item).__name__}, only slices and integers")
-        shape = _hollow(self.shape)[index].shape  # raises NumPy's own errors
-        rest = [slice(None)] * (self.ndim - sum(i is not None and i is not ... for i in items))
-        at = items.index(...) if ... in items else len(items)
-        view: list[Along] = []
-        axis = 0
-        for item in (*items[:at], *rest, *items[at + 1 :]):
-            if item is not None:
-                span: Any = range(self.shape[len(view)])[item]
-                is_slice = isinstance(span, range)
-                view.append(Along(axis, span.start, span.step) if is_slice else Along(None, span))
-            axis += item is None or isinstance(item, slice)
-        return self._viewed(tuple(view), shape)
+        try:
+            return self._viewed(*_indexing(self._tree.shape, *spelled))
+        except TypeError:  # a slice's ends may be arrays, which can't be hashed
+            return self._viewed(*_indexing.__wrapped__(self._tree.shape, *spelled))
 
     def _viewed(self, view: View, shape: Shape) -> Expression:
-        return Expression(Tree(shape, self.dtype, None, [(self._tree, view)]), self._on_gpu)
+        return Expression(Tree(shape, self._tree.dtype, None, [(self._tree, view)]), self._on_gpu)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         if method != "__call__":
@@ -208,7 +202,7 @@ class Expression(Unevaluated):
         return self._on_gpu
 
     def _as_dask(self) -> da.Array:
-        script, sources = _sources([self], exact_only=False)
+        script, sources = steps_and_sources([self], exact_only=False)
         leaves = [_as_dask_view(array, view, self.shape) for array, view in sources]
         return da.broadcast_to(script.evaluate(leaves)[0], self.shape)
 
@@ -247,6 +241,32 @@ def lazy(a: Any) -> Any:
 def _hollow(shape: Shape) -> np.ndarray:
     """An array to ask NumPy about shapes with."""
     return np.ndarray(shape, bool, b"\0", 0, (0,) * len(shape))
+
+
+def _is_whole_number(item: Any) -> bool:
+    return isinstance(item, int | np.integer) and not isinstance(item, bool)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _indexing(shape: Shape, *spelled: Any) -> tuple[View, Shape]:
+    """The view and the shape for an index.
+
+    Python 3.11 can't hash a slice, so each is spelled as the class, its start, stop and step.
+    """
+    words = iter(spelled)
+    items = [slice(*islice(words, 3)) if word is slice else word for word in words]
+    new_shape = _hollow(shape)[tuple(items)].shape  # raises NumPy's own errors
+    rest = [slice(None)] * (len(shape) - sum(i is not None and i is not ... for i in items))
+    at = items.index(...) if ... in items else len(items)
+    view: list[Along] = []
+    axis = 0
+    for item in (*items[:at], *rest, *items[at + 1 :]):
+        if item is not None:
+            span: Any = range(shape[len(view)])[item]
+            is_slice = isinstance(span, range)
+            view.append(Along(axis, span.start, span.step) if is_slice else Along(None, span))
+        axis += item is None or isinstance(item, slice)
+    return tuple(view), new_shape
 
 
 def _leaf(array: Array) -> Tree:
@@ -297,17 +317,24 @@ def _where(*arguments: Any) -> Any:
 
 
 def _roll(a: Expression, shift: Any, axis: Any = None) -> Expression:
-    if axis is None and sum(length > 1 for length in a.shape) > 1:
+    rolling = _rolling if type(shift) is type(axis) is int else _rolling.__wrapped__
+    return a._viewed(rolling(a.shape, shift, axis), a.shape)
+
+
+@lru_cache(maxsize=1024)
+def _rolling(shape: Shape, shift: Any, axis: Any) -> View:
+    if axis is None and sum(length > 1 for length in shape) > 1:
         _lacks("roll without an axis, which flattens the array")
-    np.roll(np.empty((1,) * a.ndim), shift, axis)  # raises NumPy's own errors
+    np.roll(np.empty((1,) * len(shape)), shift, axis)  # raises NumPy's own errors
     if axis is None:
-        axis = [a.shape.index(max(a.shape))] if a.ndim else []
-    for places, each in np.broadcast(shift, normalize_axis_tuple(axis, a.ndim, None, True)):
-        length = a.shape[each]
+        axis = [shape.index(max(shape))] if shape else []
+    view = broadcasting(shape, shape)
+    for places, each in np.broadcast(shift, normalize_axis_tuple(axis, len(shape), None, True)):
+        length = shape[each]
         moved = int(places) % (length or 1)
         runs = Run(length - moved, 1, moved), Run(0, 1, length - moved)
-        a = a._viewed(stencils.taking(a.shape, int(each), runs), a.shape)
-    return a
+        view = through(view, stencils.taking(shape, int(each), runs), shape)
+    return view
 
 
 def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = ..., append: Any = ...) -> Any:
@@ -381,37 +408,14 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
 def flattened(arrays: Sequence[Any], exact_only: bool = False) -> tuple[Script, list[Array]]:
     """The steps of expressions and arrays that broadcast to the first, and what they read.
 
-    A view with several stretches is copied, which `in_pieces` avoids.
+    A view with several stretches is copied.
     """
-    script, sources = _sources(arrays, exact_only)
-    return script, _whole(sources, arrays[0].shape)
+    script, sources = steps_and_sources(arrays, exact_only)
+    return script, viewed_whole(sources, arrays[0].shape)
 
 
-def in_pieces(arrays: Sequence[Any], exact_only: bool) -> tuple[Script, list[Piece]]:
-    """As `flattened`, cut into as many pieces as it takes to read each source by strides."""
-    (script, sources), shape = _sources(arrays, exact_only), arrays[0].shape
-    wrapping = [along for _, view in sources for along in view if along.later]
-    edges = [{0, length} for length in shape] if wrapping else []
-    for along in wrapping:
-        edges[along.axis or 0].update(stretch.first for stretch in along.later)
-    spans = [list(pairwise(sorted(axis))) for axis in edges]
-    if not wrapping or prod(shape) <= prod(map(len, spans)) * _LEAST_PIECE_ELEMENTS:
-        return script, [Piece(tuple(_whole(sources, shape)), (0,) * len(shape))]
-    if moving.is_on_gpu(lead := sources[0][0]):  # once, and not for each piece
-        sources = [(moving.beside(array, lead), view) for array, view in sources]
-    boxes = np.array([*product(*spans)])
-    starts, extents = boxes[..., 0], boxes[..., 1] - boxes[..., 0]
-    columns = [
-        viewed_boxes(
-            [array] * len(boxes), view, starts, extents, np.zeros((len(boxes), len(view)), int)
-        )
-        for array, view in sources
-    ]
-    columns[0] = [*map(moving.broadcast, columns[0], map(tuple, extents.tolist()))]
-    return script, [*map(Piece, zip(*columns, strict=True), map(tuple, starts.tolist()))]
-
-
-def _sources(arrays: Sequence[Any], exact_only: bool) -> tuple[Script, list[tuple[Array, View]]]:
+def steps_and_sources(arrays: Sequence[Any], exact_only: bool) -> tuple[Script, Sources]:
+    """As `flattened`, with views that have yet to be taken."""
     trees = [array._tree if isinstance(array, Expression) else _leaf(array) for array in arrays]
     shape = trees[0].shape
 
@@ -430,7 +434,7 @@ def _as_dask_view(array: Array, view: View, shape: Shape) -> da.Array:
     return da.from_array(compact(viewed(array, view, shape)), -1, name=False, asarray=False)
 
 
-def _whole(sources: Sequence[tuple[Array, View]], shape: Shape) -> list[Array]:
+def viewed_whole(sources: Sources, shape: Shape) -> list[Array]:
     views = [viewed(array, view, shape) for array, view in sources]
     return [moving.broadcast(views[0], shape), *views[1:]]
 

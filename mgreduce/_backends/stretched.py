@@ -1,0 +1,109 @@
+"""Runs an eager call whose views have several stretches, as a roll's has, on strided pieces."""
+
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
+from itertools import pairwise, product
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from mgreduce._backends import dispatch, moving
+from mgreduce._backends.cuda import runtime
+from mgreduce._backends.threads import for_eager_call
+from mgreduce._core.recent import Recent
+from mgreduce._core.request import Array, Piece, Request, Shape
+from mgreduce._core.views import View, viewed_boxes
+
+# On average. A piece costs as much Python as copying this many elements takes.
+_LEAST_PIECE_ELEMENTS = 1 << 13
+# Host arrays up to this size, such as a gradient's divisors, stay on the GPU with the launches.
+_MOST_KEPT_BYTES = 64 << 10
+
+Sources = Sequence[tuple[Array, View]]
+
+
+class _Kept(NamedTuple):
+    """Launches that know their operands only by address, and so keep none of the caller's alive."""
+
+    prepared: dispatch.PreparedFold | dispatch.PreparedSelection | dispatch.PreparedScan
+    footprints: list[moving.Footprint]
+    uploaded: list[Array]
+
+
+# Planning a launch for several pieces takes many times as long as running it.
+_kept = Recent[_Kept]()
+
+
+class Stretched(NamedTuple):
+    """Views of arrays that are at hand. They all broadcast to `shape`."""
+
+    sources: Sources
+    shape: Shape
+    spans: Sequence[Sequence[tuple[int, int]]]  # on each axis, where the pieces start and stop
+
+    @classmethod
+    def of(cls, sources: Sources, shape: Shape) -> "Stretched | None":
+        """None if the views are strided, or so small that it is quicker to copy them."""
+        spans = _spans(tuple([view for _, view in sources]), shape)
+        if spans and prod(shape) > prod(map(len, spans)) * _LEAST_PIECE_ELEMENTS:
+            return cls(sources, shape, spans)
+        return None
+
+    def pieces(self) -> list[Piece]:
+        boxes = np.array([*product(*self.spans)])
+        starts, extents, columns = boxes[..., 0], boxes[..., 1] - boxes[..., 0], []
+        for array, view in self.sources:
+            corners = np.zeros((len(boxes), len(view)), int)
+            columns.append(viewed_boxes([array] * len(boxes), view, starts, extents, corners))
+        columns[0] = [*map(moving.broadcast, columns[0], map(tuple, extents.tolist()))]
+        return [*map(Piece, zip(*columns, strict=True), map(tuple, starts.tolist()))]
+
+    def outputs(self, request: Request, device: dispatch.Device) -> list[Array]:
+        lead, shape = self.sources[0][0], request.output_shape(self.shape)
+        if device == "cpu" or not moving.is_on_gpu(lead):
+            threads = for_eager_call(prod(self.shape))
+            return dispatch.prepare(request, self.pieces(), shape, device, threads).results()
+        gpu = runtime.gpu_of(lead)
+        key, footprints = self._layout(gpu)
+        if key and (kept := _kept.find((request, key))):
+            launches, old, _ = kept
+            if found := launches if footprints == old else launches.moved(old, footprints):
+                return found.results()
+        sources = [(moving.to_gpu(array, gpu), view) for array, view in self.sources]
+        prepared = dispatch.prepare(request, self._replace(sources=sources).pieces(), shape, device)
+        if key and not request.selects and prepared.let_go():
+            pairs = zip(sources, self.sources, strict=True)
+            uploaded = [new for (new, _), (old, _) in pairs if new is not old]
+            with gpu.current():
+                gpu.synchronize()  # a later run may be on another stream than the uploads
+            _kept.add((request, key), _Kept(prepared, footprints, uploaded))
+        return prepared.results()
+
+    def _layout(self, gpu: runtime.Gpu) -> tuple[Hashable, list[moving.Footprint]]:
+        """The key under which its launches can be kept, if any, and where the arrays lie."""
+        kinds: list[Hashable] = []
+        footprints: dict[int, moving.Footprint] = {}
+        for array, view in self.sources:
+            if moving.is_on_gpu(array):
+                if (found := footprints.get(id(array))) is None:
+                    found = footprints[id(array)] = moving.footprint(array)
+                if found.gpu != gpu.number:
+                    return None, []
+                kinds.append((view, found.address % 16, *found[1:], [*footprints].index(id(array))))
+            elif array.nbytes <= _MOST_KEPT_BYTES:
+                kinds.append((view, array.shape, array.dtype, array.tobytes()))
+            else:
+                return None, []
+        return (gpu, self.shape, *kinds), [*footprints.values()]
+
+
+@lru_cache(maxsize=1024)
+def _spans(views: tuple[View, ...], shape: Shape) -> list[list[tuple[int, int]]]:
+    edges = [{0, length} for length in shape]
+    for view in views:
+        for axis, _, _, later in view:
+            if axis is not None:
+                edges[axis].update(stretch.first for stretch in later)
+    is_cut = any(len(axis) > 2 for axis in edges)
+    return [list(pairwise(sorted(axis))) for axis in edges] if is_cut else []
