@@ -10,7 +10,7 @@ import hypothesis
 import pytest
 from backends import Backend, DryGpu
 
-from mgreduce._backends import cpu, one_slab
+from mgreduce._backends import cpu, cpu_scan, one_slab
 from mgreduce._backends.compiled import libraries, toolchain
 from mgreduce._backends.cuda import backend as cuda_backend
 from mgreduce._backends.cuda import launch, runtime, selection, sizing
@@ -147,6 +147,7 @@ def compiled(monkeypatch):
 
     monkeypatch.setattr(cpu, "evaluate_piece", refuse)
     monkeypatch.setattr(one_slab.OneSlab, "reduce", refuse)
+    monkeypatch.setattr(cpu_scan, "scan_in_slabs", refuse)
     return Backend("cpu")
 
 

@@ -168,14 +168,21 @@ def _running(
     if a.ndim != 1 and (axis is None or not a.ndim):
         if further:
             flags = as_where(further["where"], known_shape(a))
+            if is_masked(flags):  # broadcasting would drop the mask
+                flags = _ma(flags).filled(flags, False)
             further = {"where": _flattened(np.broadcast_to(flags, a.shape))}
         a = _flattened(a)
-    label, scan = name.replace("sum", "cumsum").replace("prod", "cumprod"), Scan(axis or 0)
-    result = _scanned(label, name, a, scan, options, further, device)
+    label = name.replace("sum", "cumsum").replace("prod", "cumprod")
+    result = _scanned(label, name, a, Scan(0 if axis is None else axis), options, further, device)
     if is_masked(a):  # NumPy masks the result wherever the data is masked
-        ma = da.ma if is_lazy([result]) else np.ma
-        result = ma.masked_array(ma.getdata(result), ma.getmaskarray(a))
+        ma = _ma(result)
+        result = ma.masked_array(ma.getdata(result), ma.getmaskarray(a).copy())
     return result if out is None else deliver(result, out)
+
+
+def _ma(array: Array) -> Any:
+    """The module of masked arrays that suits `array`."""
+    return da.ma if is_lazy([array]) else np.ma
 
 
 def _flattened(a: Any) -> Array:
