@@ -46,7 +46,7 @@ SLOW = {
     "direct_resilience": ["idle_timeout", "killed_processes"],
     "distribute": ["kills_every_worker"],
     "docs": ["script_that_runs"],
-    "examples": ["sum_npy", "pipeline", "turbulence"],
+    "examples": ["sum_npy", "pipeline", "turbulence", "enstrophy"],
     "expression_clusters": ["no_chunk_alive", "fewer_tasks", "made_twice"],
     "graph": ["thin_chunks"],
     "group_clusters": ["dies"],

@@ -369,3 +369,22 @@ def test_chunks_on_a_gpu():
     result = mgreduce.max(abs(x - mgreduce.mean(x, 0)), 1)
     assert type(result) is xa.Array and isinstance(result.compute(), cupy.ndarray)
     assert_allclose(mgreduce.to_host(result).compute(), abs(VALUES - VALUES.mean(0)).max(1))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda xp, a: xp.roll(a, (1, -2), (0, 1)) - a,
+        lambda xp, a: xp.diff(a, axis=0),
+        lambda xp, a: xp.gradient(a, 0.5, axis=1),
+        lambda xp, a: xp.pad(a, 1, mode="wrap"),
+    ],
+)
+def test_stencils(build):
+    found = mgreduce.sum(build(xa, foreign()) ** 2, 1)
+    assert_allclose(found.compute(), (build(np, VALUES) ** 2).sum(1))
+
+
+def test_rolls_and_differences_fuse():
+    a = foreign()
+    assert "Not fused" not in mgreduce.explain(xa.diff(xa.roll(a, 1, 1), axis=0))

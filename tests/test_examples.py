@@ -159,3 +159,12 @@ def test_turbulence():
     # A sine's mean square is a half, and those of different periods are uncorrelated.
     stresses = {"u'u'": 0.02, "u'v'": -0.01, "u'w'": 0, "v'v'": 0.01, "v'w'": 0.005, "w'w'": 0.005}
     assert found == pytest.approx({"u": 1, "v": 0, "w": 0, **stresses}, abs=1e-4)
+
+
+def test_enstrophy():
+    command = [sys.executable, EXAMPLES / "enstrophy.py", "--side", "32"]
+    finished = subprocess.run(command, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+    # A central difference scales the derivative of a sine by sin(h) / h.
+    right = 3 / 8 * np.sinc(2 / 32) ** 2
+    assert float(finished.stdout.split()[-1]) == pytest.approx(right, rel=1e-5)

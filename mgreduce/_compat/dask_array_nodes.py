@@ -19,7 +19,15 @@ from dask.highlevelgraph import HighLevelGraph, Layer
 from dask.task_spec import Task, TaskRef
 from toolz import concat
 
-from mgreduce._compat.graphs import ByIdentity, Chunked, DeferredLayer, TaskLayer, with_layer
+from mgreduce._compat.graphs import (
+    ByIdentity,
+    Chunked,
+    DeferredLayer,
+    TaskLayer,
+    top_layer,
+    with_layer,
+)
+from mgreduce._compat.layers import cutting_layers
 from mgreduce._compat.table_rows import take_rows
 from mgreduce._core.calls import name_of
 
@@ -179,7 +187,12 @@ def _in_chunks_of(step: Any, operand: Any, array: Any) -> Any:
     chunks = tuple((1,) if length == 1 else whole for length, whole in pairs)
     if _kind(operand) == "Shuffle" and (table := _translations.get(operand.array)) is not None:
         return _looked_up(operand, table, chunks)
-    return array if array.chunks == chunks else array.rechunk(chunks)
+    if array.chunks == chunks:
+        return array
+    aligned = array.rechunk(chunks)
+    if _kind(operand) == "SliceSlicesIntegers" and _translations.get(operand) is not None:
+        cutting_layers[top_layer(aligned)] = array.name  # a shifted slice, which is still a view
+    return aligned
 
 
 def _looked_up(node: Any, table: da.Array, chunks: Any) -> da.Array:

@@ -60,7 +60,8 @@ class LayerStep(NamedTuple):
     gradient: Gradient | None = None  # that it takes of its branch
 
 
-# For each layer that only cuts another array's chunks into smaller ones, that array's name.
+# For each layer that only moves the edges of another array's chunks, that array's name. A stage
+# reads that array in its place.
 cutting_layers: ByIdentity[str] = ByIdentity()
 
 
