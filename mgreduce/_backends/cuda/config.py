@@ -134,12 +134,13 @@ class ScanVariant(NamedTuple):
     writes_results: bool = True
     is_dense: bool = False  # whether a line's elements and outputs lie side by side
 
-    @property
-    def slots(self) -> int:
-        """The states that a team has in shared memory."""
+    def team_words(self, sizes: Sizes) -> int:
+        """The shared memory in which a team sorts its elements out, and then its outputs."""
         beyond = self.reach if self.gives == "short_windows" else self.reach - self.block
-        loads = self.depth + ceil_div(beyond, self.lanes)
-        return loads * self.lanes + loads * self.lanes // self.depth if self.lanes > 1 else 0
+        items = (self.depth + ceil_div(beyond, self.lanes)) * self.lanes
+        element = len(sizes.operands) * max(sizes.operands)
+        size = max(element, sizes.result if self.writes_results else sizes.state)
+        return 2 * ceil_div((items + items // self.depth) * size, 16) if self.lanes > 1 else 0
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -34,7 +34,7 @@ from mgreduce._core.request import Array, Request, Shape
 _MOST_OPERANDS, _MOST_NODES = 4, 16
 _THREADS = 128
 # A lane holds a state for each of its elements, in registers.
-_DEEPEST, _HELD_BYTES, _HELD_BYTES_IN_ROWS = 16, 256, 128
+_DEEPEST, _HELD_BYTES = 16, 256
 # Fewer neighbouring lines than this, or fewer lanes along a line, use too little of a cache line.
 _LEAST_COLUMNS, _LEAST_LANES = 16, 8
 # A window of up to so many blocks is added up anew for each. A longer one takes a table.
@@ -69,7 +69,7 @@ class _Launch:
         variant = variant._replace(is_dense=(*steps, output) == (*program.sizes.operands, 1))
         request, stretches = program.request, ceil_div(length, stretch)
         self._kernel = gpu.kernel(scan_source(program, lines.alignments, len(lines.kept), variant))
-        team_bytes, threads = variant.slots * request.state.itemsize, _THREADS
+        team_bytes, threads = 8 * variant.team_words(program.sizes), _THREADS
         while threads > WARP and threads // variant.lanes * team_bytes > MOST_SHARED_BYTES:
             threads //= 2
         blocks = ceil_div(lines.total * stretches * variant.lanes, threads)
@@ -167,8 +167,7 @@ def _with_output(axis: Dimension, stride: int) -> Dimension:
 
 
 def _variant(lines: _Lines, window: int, length: int) -> ScanVariant:
-    held = _HELD_BYTES_IN_ROWS if lines.are_rows and window else _HELD_BYTES
-    depth, lanes = min(power_down(held // lines.program.request.state.itemsize), _DEEPEST), 1
+    depth, lanes = min(power_down(_HELD_BYTES // lines.program.request.state.itemsize), _DEEPEST), 1
     depth = max(depth, 2)
     if lines.are_rows:
         lanes = min(max(power_up(length) // depth, _LEAST_LANES), WARP)

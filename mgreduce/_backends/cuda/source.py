@@ -156,10 +156,11 @@ def scan_source(
         target = instance("ToResults", *map(output_type, request.outputs))
     ways = [("strided", alignment, "cached") for alignment in alignments]
     element, gives = instance("LoneElement", *_operands(program, ways)), f"Gives::{variant.gives}"
+    words = variant.team_words(program.sizes)
     sizes = rank, variant.lanes, variant.depth, variant.block, variant.reach
     return _source(
         ["scan.cuh", "operations.cuh", *sorted(headers_of(request))],
-        instance("Scan", "DataFold", element, target, gives, *sizes, +variant.is_dense),
+        instance("Scan", "DataFold", element, target, gives, *sizes, +variant.is_dense, words),
         3 if variant.depth * request.state.itemsize <= 128 else None,
         f"using DataFold = {_fold(program, 'FoldOnce')};\n",
     )

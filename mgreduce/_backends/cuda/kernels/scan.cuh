@@ -12,20 +12,23 @@ namespace mgreduce {
 template <class... Operands>
 struct LoneElement {
   static constexpr int size = 1, operands = sizeof...(Operands);
+  using Stored = Tuple<typename Operands::Stored...>;
 
-  Tuple<typename Operands::Stored...> stored;
+  Stored stored;
   bool is_present;
   i64 number;
 
-  // Loads the element at `position`, if it is present, and moves that on by `Steps`.
+  // Returns what lies at `position`, or zeros if it isn't present, and moves that on by `Steps`.
   template <int Steps, bool Dense, class Position>
-  MG_INLINE void load(Position& position, const Position& step) {
+  static MG_INLINE Stored load(Position& position, const Position& step, bool is_present) {
+    Stored found{};
     static_for<operands>([&](auto operand) {
       constexpr int k = decltype(operand)::value;
       using Source = Nth<k, Operands...>;
-      if (is_present) get<k>(stored) = read<typename Source::Stored, Source::alignment>(position.at[k]);
+      if (is_present) get<k>(found) = read<typename Source::Stored, Source::alignment>(position.at[k]);
       position.at[k] += Steps * (Dense ? Source::size : step.at[k]);
     });
+    return found;
   }
 
   template <int K>
@@ -37,18 +40,19 @@ struct LoneElement {
   MG_INLINE bool ascending() const { return true; }
 };
 
-// Writes states as they are, for a later launch.
+// A target gives `body` each output's address, and a function from a state and its number of
+// elements to the output's value. This one keeps states as they are, for a later launch.
 struct ToStates {
   i64 address;
 
-  template <class StateType>
-  MG_INLINE void deliver(const StateType& state, i64 offset, i64) const {
-    write<8, true>(address + offset * i64(sizeof(StateType)), state);
+  template <class Body>
+  MG_INLINE void for_outputs(Body&& body) const {
+    body(address, [](const auto& state, i64) { return state; });
   }
 };
 
-// Writes results. The formulas see one more term than the state has: the number of elements, which
-// follows from the position and so takes no register.
+// The formulas see one more term than the state has: the number of elements, which follows from the
+// position and so takes no register.
 template <class... Outputs>
 struct ToResults {
   Tuple<Outputs...> outputs;
@@ -60,16 +64,22 @@ struct ToResults {
   };
 
   template <class... Accumulators>
-  MG_INLINE void deliver(const State<Accumulators...>& state, i64 offset, i64 count) const {
-    State<Accumulators..., Elements> counted;
+  static MG_INLINE auto counted(const State<Accumulators...>& state, i64 count) {
+    State<Accumulators..., Elements> terms;
     static_for<sizeof...(Accumulators)>([&](auto term) {
-      get<decltype(term)::value>(counted) = get<decltype(term)::value>(state);
+      get<decltype(term)::value>(terms) = get<decltype(term)::value>(state);
     });
-    get<sizeof...(Accumulators)>(counted) = {count};
+    get<sizeof...(Accumulators)>(terms) = {count};
+    return terms;
+  }
+
+  template <class Body>
+  MG_INLINE void for_outputs(Body&& body) const {
     static_for<sizeof...(Outputs)>([&](auto output) {
       constexpr int k = decltype(output)::value;
-      const auto result = get<k>(outputs).finalize(counted);
-      write<sizeof(result), true>(addresses[k] + offset * i64(sizeof(result)), result);
+      body(addresses[k], [&](const auto& state, i64 count) {
+        return get<k>(outputs).finalize(counted(state, count));
+      });
     });
   }
 };
@@ -87,14 +97,14 @@ enum class Gives {
 // from the first `Reach` elements of the block's first window. In a long window, a table has the
 // state of those that remain. In a `Dense` line, elements and outputs lie side by side.
 template <class FoldType, class Element, class Target, Gives What, int Rank, int Lanes, int Depth,
-          int Block, int Reach, bool Dense>
+          int Block, int Reach, bool Dense, int TeamWords>
 struct Scan {
   using StateType = typename FoldType::StateType;
   // The streams after the operands. The first two count bytes, and the output elements.
   static constexpr int carry = Element::operands, table = carry + 1, output = carry + 2;
   using Position = Cursor<output + 1>;
 
-  static constexpr int words = sizeof(StateType) / 8, tile = Lanes * Depth;
+  static constexpr int tile = Lanes * Depth;
   static constexpr bool is_short = What == Gives::short_windows;
   static constexpr bool has_windows = is_short || What == Gives::long_windows;
   // How many elements it loads at once beyond a tile. A short window's all come in one load.
@@ -153,7 +163,7 @@ struct Scan {
     }
     if constexpr (What == Gives::stretch_totals) {
       earlier_lanes(total);
-      if (has_line && lane() == 0) target.deliver(total, output_at(line, part), 0);
+      if (has_line && lane() == 0) deliver_total(line, part, total);
     }
   }
 
@@ -165,16 +175,17 @@ struct Scan {
     } else if constexpr (has_windows) {
       deliver<Inside>(line, first, windows<Inside>(line, first));
     } else if constexpr (What == Gives::stretch_totals) {
-      const auto elements = load<Inside, 0>(line, start + first);
+      const auto loaded = load<Inside, 0>(line, start + first);
+      const auto state_at = states_of<Inside, Lanes>(line, start + first + lane(), [&](int i) { return loaded[i]; });
 #pragma unroll
-      for (int i = 0; i < Depth; ++i) merge(total, state_of(elements[i]));
+      for (int i = 0; i < Depth; ++i) merge(total, state_at(i));
     } else {
       const auto state_at = neighbours<Inside, 0>(line, start + first);
       total = state_at(0);
 #pragma unroll
       for (int i = 1; i < Depth; ++i) merge(total, state_at(i));
       const i64 place = first / Depth + lane();
-      if (place * Depth < line.length) target.deliver(total, output_at(line, place), 0);
+      if (place * Depth < line.length) deliver_total(line, place, total);
     }
   }
 
@@ -253,74 +264,80 @@ struct Scan {
   // Loads a tile and `More` elements, from `first` on. Neighbouring lanes load neighbours.
   template <bool Inside, int More>
   MG_INLINE auto load(const Line& line, i64 first) const {
-    constexpr int count = loads_for(More);
     first += lane();
-    const u64 present = places_before<count>(line.extent - first) & ~places_before<count>(-first);
+    const u64 present = places_between<Lanes>(-first, line.extent - first);
     Position position = line.origin.moved(step, first);
-    Array<Element, count> elements{};
+    Array<typename Element::Stored, loads_for(More)> loaded;
 #pragma unroll
-    for (int i = 0; i < count; ++i) {
-      elements[i].is_present = Inside ? i * Lanes + lane() < tile + More : has_bit(present, i);
-      elements[i].number = first_index + first + i * Lanes;
-      elements[i].template load<Lanes, Dense>(position, step);
+    for (int i = 0; i < loads_for(More); ++i) {
+      const bool is_wanted = Inside ? i * Lanes + lane() < tile + More : has_bit(present, i);
+      loaded[i] = Element::template load<Lanes, Dense>(position, step, is_wanted);
     }
-    return elements;
-  }
-
-  static MG_INLINE int within(i64 number, int most) {
-    return greater(lesser(number, i64(most)), i64(0));
-  }
-
-  // A bit for each of a lane's `Count` loads or stores that comes before `end`.
-  template <int Count>
-  static MG_INLINE u64 places_before(i64 end) {
-    return (u64(1) << u32(within(end, Count * Lanes) + Lanes - 1) / Lanes) - 1;
-  }
-
-  static MG_INLINE bool has_bit(u64 bits, int i) { return u32(bits >> i / 32 * 32) & 1u << i % 32; }
-
-  MG_INLINE StateType state_of(const Element& element) const {
-    StateType state{};
-    fold.add(state, element);
-    return state;
+    return loaded;
   }
 
   // Loads a tile and `More` elements. The function that it returns gives the state of each one from
   // this lane's first on, until the next call. Several lanes sort them out in shared memory.
   template <bool Inside, int More>
   MG_INLINE auto neighbours(const Line& line, i64 first) const {
-    const auto elements = load<Inside, More>(line, first);
+    using Stored = typename Element::Stored;
+    const auto loaded = load<Inside, More>(line, first);
     if constexpr (Lanes == 1) {
-      return [this, elements](int i) { return state_of(elements[i]); };
+      return states_of<Inside, 1>(line, first, [loaded](int i) { return loaded[i]; });
     } else {
       await_warp();
 #pragma unroll
-      for (int i = 0; i < loads_for(More); ++i) put(loaded(i), state_of(elements[i]));
+      for (int i = 0; i < loads_for(More); ++i) as_in_memory<Stored>(i) = loaded[i];
       await_warp();
-      return [](int i) { return taken(neighbour(i)); };
+      return states_of<Inside, 1>(line, first + lane() * Depth, [](int i) { return as_in_lanes<Stored>(i); });
     }
+  }
+
+  // Turns a function that gives the elements at first, first + Apart, ... into one for their states.
+  template <bool Inside, int Apart, class StoredAt>
+  MG_INLINE auto states_of(const Line& line, i64 first, StoredAt stored_at) const {
+    const u64 present = places_between<Apart>(-first, line.extent - first);
+    return [this, first, present, stored_at](int i) {
+      StateType state{};
+      fold.add(state, Element{stored_at(i), Inside || has_bit(present, i), first_index + first + i * Apart});
+      return state;
+    };
   }
 
   template <bool Inside>
   MG_INLINE void deliver(const Line& line, i64 first, const Array<StateType, Depth>& states) const {
-    if constexpr (Lanes > 1) {
-      await_warp();
-#pragma unroll
-      for (int i = 0; i < Depth; ++i) put(neighbour(i), states[i]);
-      await_warp();
-    }
-    first += lane();
-    const u64 present = places_before<Depth>(line.length - first);
     // A window grows while its start lies before the line, and shrinks once its end lies beyond.
-    const i64 end = start + first + 1, held = lesser(end, extent) - greater(end - window, i64(0));
-    const int to_end = within(extent - end, tile), to_start = within(window - end, tile);
-    i64 offset = output_at(line, first);
+    const i64 end = start + first + lane() * Depth + 1;
+    const i64 held = lesser(end, extent) - greater(end - window, i64(0));
+    const int to_end = within(extent - end, Depth), to_start = within(window - end, Depth);
+    const u64 present = places_between<Lanes>(0, line.length - first - lane());
+    target.for_outputs([&](i64 address, auto value_of) {
+      using Value = decltype(value_of(states[0], 0));
+      Array<Value, Depth> values;
 #pragma unroll
-    for (int i = 0; i < Depth; ++i, offset += Lanes * (Dense ? 1 : step.at[output])) {
-      const int steps = i * Lanes, gained = lesser(steps, to_end) + lesser(steps, to_start) - steps;
-      const StateType state = Lanes > 1 ? taken(loaded(i)) : states[i];
-      if (Inside || has_bit(present, i)) target.deliver(state, offset, Inside ? window : held + gained);
-    }
+      for (int i = 0; i < Depth; ++i) {
+        const int gained = lesser(i, to_end) + lesser(i, to_start) - i;
+        values[i] = value_of(states[i], Inside ? window : held + gained);
+      }
+      if constexpr (Lanes > 1) {
+        await_warp();
+#pragma unroll
+        for (int i = 0; i < Depth; ++i) as_in_lanes<Value>(i) = values[i];
+        await_warp();
+#pragma unroll
+        for (int i = 0; i < Depth; ++i) values[i] = as_in_memory<Value>(i);
+      }
+      constexpr i64 size = sizeof(Value);
+      address += output_at(line, first + lane()) * size;
+#pragma unroll
+      for (int i = 0; i < Depth; ++i, address += Lanes * size * (Dense ? 1 : step.at[output])) {
+        if (Inside || has_bit(present, i)) write<(size < 8 ? size : 8), true>(address, values[i]);
+      }
+    });
+  }
+
+  MG_INLINE void deliver_total(const Line& line, i64 place, const StateType& total) const {
+    write<8, true>(target.address + output_at(line, place) * i64(sizeof(total)), total);
   }
 
   MG_INLINE i64 output_at(const Line& line, i64 place) const {
@@ -333,31 +350,38 @@ struct Scan {
     return read<StateType, 8>(line.origin.at[Stream] + place * step.at[Stream]);
   }
 
-  // A team's states in shared memory. A gap after each lane's keeps the lanes in different banks.
-  static constexpr int slots = loads_for(beyond) * Lanes + loads_for(beyond) * Lanes / Depth;
-
-  static MG_INLINE u64* team_slots() { return shared_words() + threadIdx.x / Lanes * slots * words; }
-
-  // The slots of this lane's load number i, and of the element that lies i after its first.
-  static MG_INLINE u64* loaded(int i) {
-    return team_slots() + (lane() + lane() / Depth) + (i * Lanes + i * Lanes / Depth);
-  }
-  static MG_INLINE u64* neighbour(int i) {
-    return team_slots() + lane() * (Depth + 1) + (i + i / Depth);
+  // A team's items in shared memory: the one that this lane loads or stores as its number i, and
+  // the one that lies i after its first. A gap after each lane's keeps the lanes in different banks.
+  template <class T>
+  static MG_INLINE T& as_in_memory(int i) {
+    return team_items<T>()[(lane() + lane() / Depth) + (i * Lanes + i * Lanes / Depth)];
   }
 
-  static MG_INLINE void put(u64* slot, const StateType& state) {
-    const auto its_words = bit_cast<Array<u64, words>>(state);
-#pragma unroll
-    for (int w = 0; w < words; ++w) slot[w * slots] = its_words[w];
+  template <class T>
+  static MG_INLINE T& as_in_lanes(int i) {
+    return team_items<T>()[lane() * (Depth + 1) + (i + i / Depth)];
   }
 
-  static MG_INLINE StateType taken(const u64* slot) {
-    Array<u64, words> its_words;
-#pragma unroll
-    for (int w = 0; w < words; ++w) its_words[w] = slot[w * slots];
-    return bit_cast<StateType>(its_words);
+  template <class T>
+  static MG_INLINE T* team_items() {
+    static_assert(loads_for(beyond) * Lanes * (Depth + 1) / Depth * sizeof(T) <= 8 * TeamWords);
+    return reinterpret_cast<T*>(shared_words() + threadIdx.x / Lanes * TeamWords);
   }
+
+  static MG_INLINE int within(i64 number, int most) {
+    return greater(lesser(number, i64(most)), i64(0));
+  }
+
+  // A bit for each of the places 0, Apart, 2 Apart, ... that lies in [begin, end), for the first 63.
+  template <int Apart>
+  static MG_INLINE u64 places_between(i64 begin, i64 end) {
+    const auto before = [](i64 limit) {
+      return (u64(1) << u32(within(limit, 63 * Apart) + Apart - 1) / Apart) - 1;
+    };
+    return before(end) & ~before(begin);
+  }
+
+  static MG_INLINE bool has_bit(u64 bits, int i) { return u32(bits >> i / 32 * 32) & 1u << i % 32; }
 };
 
 }  // namespace mgreduce
