@@ -262,6 +262,9 @@ class PreparedScan:
         self.shape, self._axis, self._threads = shape, request.scan.axis, threads
         self._request, self._arrays = request, pieces[0].arrays
         self._gather: PreparedFold | None = None
+        self._is_on_host = device == "cpu" or not (
+            device == "gpu" or runtime.is_device_array(self._arrays[0])
+        )
         axis = self._axis
         self._lead = max(0, -min(piece.origin[axis] for piece in pieces))
         if len(pieces) == 1 and _can_scan_in_place(request, self._arrays, device):
@@ -274,6 +277,10 @@ class PreparedScan:
         self._gather = PreparedFold(mapping, moved, box, device, threads)
 
     partial = has_no_state
+
+    def expect(self, elements: int) -> None:
+        if self._is_on_host:
+            expect(self._request, elements)
 
     def let_go(self) -> bool:
         return bool(self._gather and self._gather.let_go())

@@ -6,14 +6,12 @@ a scan of those totals by this same plan, and the scan itself, which reads that 
 
 import struct
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import lru_cache
 from math import gcd, prod
 from typing import NamedTuple
 
 import numpy as np
 
-from mgreduce._accumulators.sum import Count
 from mgreduce._backends.cuda.backend import Kind, reading_of
 from mgreduce._backends.cuda.config import (
     MOST_SHARED_BYTES,
@@ -28,6 +26,7 @@ from mgreduce._backends.cuda.source import Program, scan_source
 from mgreduce._backends.layout import Dimension, RawLayout, memory_order, simplify
 from mgreduce._backends.reading import dense_strides
 from mgreduce._backends.scans import Stretch
+from mgreduce._backends.templates import without_plain_counts
 from mgreduce._core.request import Array, Request, Shape
 
 # A window reads each value up to four times, so a larger expression is written out first.
@@ -237,19 +236,7 @@ def _prepare(
         gcd(dtype.itemsize, phase, *[step for step, n in zip(steps, shape, strict=True) if n > 1])
         for dtype, phase, steps in zip(stored, phases, strides, strict=True)
     ]
-    program = Program(_without_plain_counts(request) if window else request, stored)
+    program = Program(without_plain_counts(request) if window else request, stored)
     are_rows = output[axis] < _LEAST_COLUMNS
     lines = _Lines(program, tuple(alignments), layout.reduced[0], layout.kept, are_rows)
     return _Scan(gpu, lines, window, start + request.scan.ahead, length, True), starts, dense, turn
-
-
-def _without_plain_counts(request: Request) -> Request:
-    """Moves counts of all elements to the term after the last, which the kernel works out."""
-    terms = [t for t in request.terms if not (isinstance(t.accumulator, Count) and t.valid is None)]
-    if not terms:
-        return request
-    moved = [terms.index(term) if term in terms else len(terms) for term in request.terms]
-    outputs = [
-        each._replace(terms=tuple([moved[n] for n in each.terms])) for each in request.outputs
-    ]
-    return replace(request, terms=tuple(terms), outputs=tuple(outputs))
