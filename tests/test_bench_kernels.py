@@ -96,6 +96,7 @@ def tiny_volume(monkeypatch):
     monkeypatch.setattr(cpu, "least_seconds", lambda starts: dict.fromkeys(starts, 1.0) | OUR_TIME)
     monkeypatch.setattr(cpu, "VOLUME", ArraySpec((8, 6, 11), "float32"))
     monkeypatch.setattr(cpu, "CHUNKED_VOLUME", ArraySpec((8, 6, 10), "float32"))
+    monkeypatch.setattr(cpu, "SCANNED_PLANE", (9, 7))
     monkeypatch.setattr(cpu, "GROUPED_VOLUME", ArraySpec((366, 4, 6), "float32"))
 
 
@@ -423,7 +424,7 @@ def test_json_on_stdout_is_all_that_goes_there(tiny_volume, capsys):
         assert case["ratio"] == case["seconds"]["mgreduce"] / case["seconds"]["dask.array"]
     assert "| 8×6×10 float32, axis 2 | twins | 500.00 ms | 1.00 s | 2.00 |" in captured.err
     counts = {key: len(cases) for key, cases in document["suites"]["cpu"]["summary"].items()}
-    assert counts == {"statistics": 39, "groups": 7, "quantiles": 9, "small": 3}
+    assert counts == {"statistics": 39, "groups": 7, "quantiles": 9, "small": 3, "scans": 138}
     assert "Left out numbagg: ModuleNotFoundError" in captured.err
 
 
@@ -442,7 +443,8 @@ def test_a_cpu_case_is_timed_on_the_path_that_repeated_calls_reach(
 def test_match_chooses_cpu_cases_by_name_or_heading(tiny_volume, capsys):
     assert run_command("--suite", "cpu", "--match", "argmax", "--match", "Small", "--json") == 0
     suite = suites_of(capsys)["cpu"]
-    assert [len(cases) for cases in (suite["cases"], *suite["summary"].values())] == [0, 3, 0, 0, 3]
+    counts = [len(cases) for cases in (suite["cases"], *suite["summary"].values())]
+    assert counts == [0, 3, 0, 0, 3, 0]
     assert run_command("--suite", "cpu", "--match", "nothing") == 1
 
 
@@ -470,12 +472,33 @@ def test_each_peer_on_the_cpu_computes_its_cases(monkeypatch, library):
             shape = (*case.array.shape[:-3], 366, 4, 6)
             array, _ = build_array(replace(case.array, shape=shape), np)
             is_sampled = case.axes == (0,) or case.operation in GROUPED
-            if not (is_sampled and library in section.rivals):
+            if case.operation in cpu.SCANS or not (is_sampled and library in section.rivals):
                 continue
             if start := cpu.peer_call(library, case, array):
                 [right] = arrays_in(operation_named(case.operation).bind(array, case.axes)())
                 theirs = np.nan_to_num(start())  # flox's sum of no values
                 np.testing.assert_allclose(theirs, right, atol=1e-5 * abs(right).max())
+
+
+@pytest.mark.parametrize("library", ["numpy", "numbagg", "bottleneck"])
+def test_each_peer_on_the_cpu_computes_its_scans(library):
+    module, array = pytest.importorskip(library), build_array(ArraySpec((40, 3), "float64"), np)[0]
+    for scan in cpu.SCANS.values():
+        if scan.window <= 30 and (start := scan.bind(array, (0,), module)):
+            right, theirs = scan.bind(array, (0,))()[-10:], start()[-10:]
+            if (library, scan.name) == ("numbagg", "std"):  # It has no choice of ddof.
+                right *= (scan.window / (scan.window - 1)) ** 0.5
+            np.testing.assert_allclose(theirs, right)
+
+
+@pytest.mark.parametrize("name", cpu.SCANS)
+def test_the_check_of_a_cpu_scan_finds_one_wrong_value(name):
+    scan, (array, _) = cpu.SCANS[name], build_array(ArraySpec((3, 40), "float64"), np)
+    result = scan.bind(array, (1,))()
+    scan.check(result, array, (1,))
+    result[1, 20] *= 1 + 1e-9
+    with pytest.raises(WrongValueError, match="1 of 120"):
+        scan.check(result, array, (1,))
 
 
 @pytest.mark.parametrize(

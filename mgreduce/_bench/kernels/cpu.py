@@ -1,14 +1,16 @@
 """The `cpu` suite: warm calls on one core, beside NumPy, numbagg, Bottleneck, flox and Dask."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from importlib import import_module
+from math import prod
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import dask.array as da
@@ -17,11 +19,11 @@ import numpy as np
 import mgreduce
 from mgreduce._backends import threads
 from mgreduce._backends.compiled import libraries
-from mgreduce._bench import operations, report
+from mgreduce._bench import operations, oracle, report
 from mgreduce._bench.kernels.peers import plain_axis
 from mgreduce._bench.kernels.tables import Case, Suite, cases_of, expression_case, with_data_for
 from mgreduce._bench.machine import compiling_at_once, least_seconds
-from mgreduce._bench.operations import FLOX, FUSED, GROUPED, operation_named
+from mgreduce._bench.operations import FLOX, FUSED, GROUPED, Scanned, operation_named
 from mgreduce._bench.oracle import FIVE_QUANTILES, QUANTILES
 from mgreduce._bench.report import DASK_ARRAY, OURS, Sheet, noting
 from mgreduce._bench.volumes import ArraySpec, build_array
@@ -31,6 +33,7 @@ Start = Callable[[], Any]
 VOLUME = ArraySpec((256, 400, 500), "float32")
 CHUNKED_VOLUME = ArraySpec((256, 512, 512), "float32")
 GROUPED_VOLUME = ArraySpec((256, 256, 256), "float32")
+SCANNED_PLANE = (2500, 4000)
 SMALL_VOLUME = ArraySpec((16, 16, 16), "float32")
 # Eight chunks are large enough for the arithmetic to outweigh the scheduling.
 _CHUNKS_PER_AXIS = 2
@@ -47,6 +50,58 @@ _GROUPED = (
 )
 
 
+class Scan(NamedTuple):
+    """A running statistic, or with a window, a rolling one that needs only one value."""
+
+    name: str
+    window: int = 0
+
+    def bind(self, array: np.ndarray, axes: Any, library: Any = mgreduce) -> Start | None:
+        name, window = self
+        if not window:
+            function = getattr(library, re.sub("(?=sum|prod)", "cum", name), None)
+            return function and partial(function, array, *axes)
+        if library is mgreduce:
+            return partial(mgreduce.rolling, array, window, name, *axes, min_count=1)
+        if library is np:
+            return partial(Scanned(*self).by_shifts, np, axes, array) if name == "max" else None
+        function = getattr(library, f"move_{name.removeprefix('nan')}", None)
+        return function and partial(function, array, window=window, min_count=1, axis=axes[0])
+
+    @np.errstate(invalid="ignore", divide="ignore")
+    def check(self, result: np.ndarray, array: np.ndarray, axes: Any) -> None:
+        name, lines = self.name.removeprefix("nan"), array.swapaxes(0, *axes).astype(np.float64)
+        window = self.window or 1 << len(lines).bit_length()
+        counts, lines = _slid(np.add, np.isfinite(lines) * 1.0, window), np.nan_to_num(lines)
+        exact = _slid({"prod": np.multiply, "max": np.maximum}.get(name, np.add), lines, window)
+        error = oracle.ACCUMULATION_ERROR * oracle.FLOAT_AMPLITUDE * counts * (name != "prod")
+        if name in ("mean", "std"):
+            exact, error = exact / counts, error / counts
+        if name == "std":
+            exact = np.sqrt(_slid(np.add, lines**2, window) / counts - exact**2)
+            error *= oracle.FLOAT_AMPLITUDE / np.maximum(exact, error)  # what that cancels
+        relative = 2.0**-50 * window * (name == "prod")  # each factor rounds, here and there
+        found = result.swapaxes(0, *axes)
+        oracle.check_rounded(name, found, exact, array.dtype, relative, error.ravel())
+
+
+def _slid(combine: np.ufunc, rows: np.ndarray, window: int) -> np.ndarray:
+    """Combines each window of rows from its two halves, or from its last row and the rest."""
+    if window == 1:
+        return rows
+    step = 1 if window % 2 else window // 2
+    earlier = _slid(combine, rows, window - step)
+    later = rows if window % 2 else earlier
+    return np.concatenate([later[:step], combine(later[step:], earlier[:-step])])
+
+
+SCANS = {"cumsum": Scan("sum"), "nancumsum": Scan("nansum"), "cumprod": Scan("prod")} | {
+    f"rolling {name} ({window})": Scan(name, window)
+    for name in ("sum", "mean", "std", "max", "nanmean")
+    for window in (5, 30, 200, 2000)
+}
+
+
 def sections() -> dict[str, Suite]:
     """The sections by their place in the JSON: the suite's `cases`, or a key of its `summary`."""
     chunked = cases_of(CHUNKED_VOLUME, axes=[None, (0,), (1,), (2,)])
@@ -59,12 +114,20 @@ def sections() -> dict[str, Suite]:
     grouped = cases_of(GROUPED_VOLUME, *_GROUPED, axes=[None])
     normal, two = replace(GROUPED_VOLUME, values="normal"), ("numpy", "numbagg")
     quantiles = cases_of(normal, "nanmedian", "median", FIVE_QUANTILES)
+    layouts = (SCANNED_PLANE, 0), (SCANNED_PLANE, 1), ((prod(SCANNED_PLANE),), 0)
+    scans = [
+        replace(with_data_for(scan.name, ArraySpec(shape, dtype), (axis,)), operation=label)
+        for dtype in ("float32", "float64")
+        for shape, axis in layouts
+        for label, scan in SCANS.items()
+    ]
     return {
         "cases": Suite("Dask arrays", chunked, worst=1, rivals=[DASK_ARRAY]),
         "statistics": Suite("Statistics", statistics, 1.5, 0.8, [*two, "bottleneck"]),
         "groups": Suite(f"Groups of {GROUPED_VOLUME}", grouped, worst=1, rivals=[*two, FLOX]),
         "quantiles": Suite(f"Quantiles of {normal}", quantiles, worst=1, rivals=two),
         "small": Suite("Small calls", cases_of(SMALL_VOLUME), worst=0.1, rivals=["numpy"]),
+        "scans": Suite("Scans", scans, mean=1, rivals=[*two, "bottleneck"]),
     }
 
 
@@ -102,7 +165,8 @@ def _run_section(sheet: Sheet, section: Suite, cases: dict[str, Case]) -> None:
 
 
 def _measure(sheet: Sheet, name: str, case: Case, array: Any, peers: Sequence[str]) -> None:
-    operation, starts, skipped = operation_named(case.operation), {}, dict[str, str]()
+    operation: Any = SCANS.get(case.operation) or operation_named(case.operation)
+    starts, skipped = {}, dict[str, str]()
     if DASK_ARRAY in peers:
         starts[OURS] = sum_of_chunks(mgreduce, case, array)
     else:
@@ -143,6 +207,8 @@ def peer_call(peer: str, case: Case, array: np.ndarray) -> Start | None:
         return sum_of_chunks(library, case, array)
     if peer == "numbagg":
         import_module("numba").set_num_threads(1)
+    if name in SCANS:
+        return SCANS[name].bind(array, case.axes, library)
     if name in GROUPED:
         return _by_group(library, GROUPED[name].names[0], *GROUPED[name].inputs(array))
     name, arguments = ("quantile", [QUANTILES[name]]) if name == FIVE_QUANTILES else (name, [])
