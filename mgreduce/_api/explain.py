@@ -75,6 +75,9 @@ _ON_GPU = "the GPU that holds the data"
 _STAGED = "a GPU, which the host data streams to through pinned buffers"
 _BY_DIGITS = "slices are few and long, so passes count their digits, of {} bits. Only counts travel"
 _IN_ONE_PIECE = "each slice lies in one piece, and is selected from in one read"
+_SCAN_KERNEL = (
+    "a scan of the accumulators, after a map that gathers its chunks, if there are several"
+)
 _PLACES = {
     Resident: "on the workers",
     InFile: "in a file",
@@ -83,7 +86,7 @@ _PLACES = {
 }
 _CHUNKS = {InFile: "in a file that fold tasks read for themselves", InProcess: "in this process"}
 _ORDER = (
-    *("Route", "Expression", "Sources", "Not fused", "Quantiles", "Device", "Kernel"),
+    *("Route", "Expression", "Sources", "Not fused", "Quantiles", "Scan", "Device", "Kernel"),
     *("Launch size", "Reads", "Launches", "Chunks", "Tasks", "Bytes read", "Bytes sent"),
 )
 _GPU_LAUNCHES, _CPU_FOLDS = "on the workers' GPUs", "fold(s) on the CPU"
@@ -284,6 +287,8 @@ class _Explained:
             lines["Bytes sent"] = _sent(stage, outputs)
         if request.selects:
             lines["Quantiles"] = _where_slices_lie(stage)
+        if request.scan:
+            lines["Scan"] = _how_it_scans(stage, outputs)
         return lines | self._kernel(stage, outputs, portions)
 
     def _kernel(
@@ -308,7 +313,7 @@ class _Explained:
             unknown = "chosen once the chunks' sizes are known"
         # Other launches depend on what the data holds, or on the buffers that it streams through.
         has_lookup = any(each.lookup for each in stage.inputs)
-        if portions and device == _ON_GPU and not (unknown or has_lookup):
+        if portions and device == _ON_GPU and not (unknown or has_lookup or request.scan):
             self._launches[_GPU_LAUNCHES] += sum(
                 count_launches(*boxes(output, batch), partial=len(output.batches) > 1)
                 for output, batch in folds
@@ -323,6 +328,8 @@ class _Explained:
             return {"Device": device, "Kernel": unknown, "Launch size": unknown}
         if device == _ON_CPU:
             return _on_cpu(request, stage.elements, "the tasks' own threads")
+        if request.scan:
+            return {"Device": device, "Kernel": _SCAN_KERNEL}
         describe = partial(describe_launch, *boxes(*folds[0]))
         return _on_gpu(device, request, stage.whole.shape, [shape for shape, _ in kinds], describe)
 
@@ -371,7 +378,21 @@ class _Explained:
 def _title(stage: KernelStage) -> str:
     request, whole = stage.request, stage.whole
     what = "the elements" if request.maps else f"{request.label} over axes {request.axes}"
+    what = f"{request.label} along axis {request.scan.axis}" if request.scan else what
     return f"{what} of a {whole.shape} {whole.dtype} array"
+
+
+def _how_it_scans(stage: KernelStage, outputs: Sequence[OutputChunk]) -> str:
+    request = stage.request
+    assert request.scan is not None
+    axis, behind, ahead = request.scan
+    text = "cumulative" if behind is None else f"windows of {request.scan.window:,}"
+    if not (later := [output for output in outputs if output.place[axis]]):
+        return f"{text}. Each fold has whole lines"
+    if behind is not None:
+        return f"{text}. A fold also reads halos: {behind:,} behind its chunks and {ahead:,} ahead"
+    size = sum(prod(request.for_totals.kept(o.shape)) for o in later) * request.state.itemsize
+    return f"{text}. {len(later):,} fold(s) start from carries, of {_size(size)} in all"
 
 
 def _expression(script: Script | None, sources: Sequence[str]) -> _Lines:
@@ -401,6 +422,8 @@ def _on_cpu(request: Request, elements: int, threads: str) -> _Lines:
     kernel = "the accumulators, compiled to vector instructions"
     if request.selects:
         kernel = "NumPy, on blocks of whole slices"
+    elif request.scan:
+        kernel = "a scan of the accumulators"
     elif request.maps:
         kernel = "NumPy, on slabs that fit the cache"
     elif reason := why_twins(request, elements):
@@ -454,8 +477,10 @@ def _tasks(tasks: StageTasks) -> str:
     folds = sum(len(output.batches) for output in outputs)
     picks = len(outputs) * len(results) if len(results) > 1 else 0
     text = f"{total + picks:,} for {len(outputs):,} output chunk(s): {folds:,} to fold"
-    if combining := total - folds:
-        text += f", {combining:,} to combine up to {tasks.schedule.fan_in} partials each"
+    if (others := total - folds) and tasks.stage.request.scan:
+        text += f", {others:,} to " + ("make carries" if tasks.stage.carries else "cut out halos")
+    elif others:
+        text += f", {others:,} to combine up to {tasks.schedule.fan_in} partials each"
     return text + (f", {picks:,} to pick the results apart" if picks else "")
 
 
@@ -471,6 +496,8 @@ def _sent(stage: KernelStage, outputs: Sequence[OutputChunk]) -> str:
         elements += size
     numbers = concat(result.outputs for result in request.results)
     itemsize = sum(request.outputs[number].dtype.itemsize for number in numbers)
+    if request.scan:
+        return f"any halos or carries, then {_size(elements * itemsize)} of results to the client"
     bound = "about" if holders is not None else "at most"
     return (
         f"{bound} {_size(states * request.state.itemsize)} of partials between workers, "

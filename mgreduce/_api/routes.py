@@ -125,6 +125,9 @@ def results_of(
         if foreign_type():
             intercept_compute(foreign_type(), holds_ours, _compute_foreign)
     results, stage = built.arrays(), built.stage
+    if request.scan:
+        chunks = arrays[0].chunks
+        return [in_chunks(each, chunks + each.chunks[len(chunks) :]) for each in results]
     if is_plain and request.kept(stage.whole.numblocks) != request.kept(arrays[0].numblocks):
         kept = reduced_chunks(arrays[0].chunks, request.axes, keepdims)
         return [in_chunks(each, each.chunks[: -len(kept)] + kept) for each in results]

@@ -1,6 +1,6 @@
 """A fold: the part of a stage that one task, or one job of the direct route, runs on its chunks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,11 +15,12 @@ from mgreduce._compat.arrays import as_array, with_masks
 from mgreduce._core.dtypes import native
 from mgreduce._core.errors import UndeclaredChunkError
 from mgreduce._core.groups import UNKNOWN, GroupAxis, Labels, Strided
-from mgreduce._core.request import Array, Piece, Request, Shape
+from mgreduce._core.request import Array, Piece, Request, Shape, box_at
 from mgreduce._core.trees import Script
 from mgreduce._core.unread import Readable, Unread, Viewed, narrowed
 from mgreduce._core.views import Lookup, View, strided_at, viewed_boxes
 from mgreduce._execute.lookups import LookedUp, in_stretches, looked_up
+from mgreduce._plan.halos import hulls_of
 from mgreduce._plan.kernel_stages import KernelStage
 from mgreduce._plan.schedule import Batch, OutputChunk
 from mgreduce._plan.sources import InFile, Input, Resident
@@ -114,6 +115,9 @@ class Fold(NamedTuple):
             if (fused := self._fused_pieces(rows)) is None:
                 assert self.unfused is not None
                 pieces = _stepwise(self, self.unfused, rows)
+                if self.request.scan:
+                    made = [make() for make in pieces]
+                    return dispatch.prepare(self.unfused.request, made, self.shape, device)
                 return dispatch.PieceByPiece(self.unfused.request, pieces, self.shape, device)
             request, stored = reading.as_stored(self.request, fused[0])
             if worker:
@@ -121,9 +125,32 @@ class Fold(NamedTuple):
             else:
                 threads = for_part_of_stage(elements_in(stored), self.elements)
             prepared = dispatch.prepare(request, stored, fused[1], device, threads)
-            if isinstance(prepared, dispatch.PreparedFold):
+            if isinstance(prepared, dispatch.PreparedFold | dispatch.PreparedScan):
                 prepared.expect(self.elements)
             return prepared
+
+    def results(self, prepared: dispatch.Prepared, earlier: Sequence[Array] = ()) -> list[Array]:
+        """The outputs. `earlier` has the partials of all that the output chunk's other folds took.
+
+        For a cumulative scan, those are the totals of all that comes before it.
+        """
+        if isinstance(prepared, dispatch.PreparedScan):
+            assert self.request.scan is not None
+            carry = dispatch.merge(self.request.for_totals, earlier) if earlier else None
+            return prepared.results(self.corner[self.request.scan.axis], carry)
+        if earlier:
+            return dispatch.finalize(self.request, [*earlier, prepared.partial()])
+        return prepared.results()
+
+    def for_totals(self) -> "Fold":
+        """The fold that reduces a cumulative scan's chunks along the axis."""
+        request, unfused = self.request.for_totals, self.unfused
+        return self._replace(
+            request=request,
+            unfused=unfused and unfused._replace(request=unfused.request.for_totals),
+            corner=tuple([0 if a in request.axes else at for a, at in enumerate(self.corner)]),
+            shape=request.kept(self.shape),
+        )
 
     def with_groups(self, groups: tuple[GroupAxis, ...]) -> "Fold":
         unfused = self.unfused
@@ -191,10 +218,25 @@ def _stepwise(fold: Fold, unfused: Unfused, rows: Sequence[Sequence[Any]]) -> li
     return [partial(piece, *each) for each in zip(rows, *places, strict=True)]
 
 
-def fold_for(stage: KernelStage, output: OutputChunk, batch: Batch) -> Fold:
+def cut_out(chunk: Any, declared: Shape, start: Shape, shape: Shape) -> Array:
+    """A dense copy of a box of a chunk, which doesn't keep the chunk alive."""
+    if (array := as_array(chunk)).shape != declared:
+        raise UndeclaredChunkError(_misshapen(array.shape, declared))
+    box = array[box_at(start, shape)]
+    if not moving.is_on_gpu(box):
+        return box.copy()
+    moving.assign(dense := moving.empty_beside(box, shape), box)
+    return dense
+
+
+def fold_for(
+    stage: KernelStage, output: OutputChunk, batch: Batch, trimmed: Mapping[int, np.ndarray] = {}
+) -> Fold:
+    """`trimmed` flags, by an input's number, the rows that get just their box of its chunk."""
     files = tuple(_file(stage, each, batch) for each in stage.inputs)
     cuts = tuple(
-        None if file else _cuts(each, batch) for each, file in zip(stage.inputs, files, strict=True)
+        None if files[number] else _cuts(each, batch, trimmed.get(number))
+        for number, each in enumerate(stage.inputs)
     )
     stretched = tuple(_stretched(stage, each) for each in stage.inputs)
     request, called = stage.request, stage.called
@@ -238,7 +280,7 @@ def _groups_met(request: Request, output: OutputChunk, batch: Batch) -> tuple[St
     )
 
 
-def _cuts(each: Input, batch: Batch) -> Cuts | None:
+def _cuts(each: Input, batch: Batch, trimmed: np.ndarray | None) -> Cuts | None:
     if each.cut is None:
         return None
     places = each.places(batch.indices, batch.starts)
@@ -247,7 +289,10 @@ def _cuts(each: Input, batch: Batch) -> Cuts | None:
         blocks = places[:, axis]
         corners[:, axis] = edges[blocks]
         ends[:, axis] = edges[1:][blocks]
-    return Cuts(each.cut.view, corners, ends - corners, each.lookup)
+    shapes = ends - corners
+    if trimmed is not None:
+        corners[trimmed], shapes[trimmed] = (hulls[trimmed] for hulls in hulls_of(each, batch))
+    return Cuts(each.cut.view, corners, shapes, each.lookup)
 
 
 def _unread(source: Readable, start: Sequence[int], extent: Sequence[int]) -> Unread:

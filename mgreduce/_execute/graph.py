@@ -138,8 +138,13 @@ class Graph:
 
 def _earlier_results(stages: Sequence[KernelStage], but: Iterable[str]) -> list[Input]:
     inputs = concat((*stage.inputs, stage.called.awaited) for stage in stages)
-    results = {each.result: each for each in inputs if each and each.result}
+    results = {each.result: each for each in inputs if each and _is_worth_awaiting(each)}
     return [results[name] for name in sorted(results.keys() - set(but))]
+
+
+def _is_worth_awaiting(each: Input) -> bool:
+    """Not a scan's result, which is as large as the chunks that waiting would spare."""
+    return isinstance(each.source, Produced) and each.source.stage.kind != "Scan"
 
 
 def _reading_again(stages: Sequence[KernelStage], earlier: Sequence[Input]) -> list[KernelStage]:

@@ -31,10 +31,12 @@ from mgreduce._compat.graphs import (
 from mgreduce._core.request import Array, Request, Result, Shape
 from mgreduce._core.views import Along
 from mgreduce._execute import tasks
-from mgreduce._execute.folds import Fold, fold_for
+from mgreduce._execute.folds import Fold, cut_out, fold_for
 from mgreduce._plan.batches import batch_chunks, blocks_for_all
+from mgreduce._plan.halos import Halo, halos_of, thin_rows, within_chunk
 from mgreduce._plan.kernel_stages import KernelStage
 from mgreduce._plan.presentation import Presentation
+from mgreduce._plan.scans import line_of, own_rows, scan_schedule
 from mgreduce._plan.schedule import Batch, Batching, OutputChunk, Schedule, make_schedule
 from mgreduce._plan.sources import (
     NOWHERE,
@@ -131,7 +133,8 @@ class StageTasks:
 
     def _layer(self) -> dict[Any, Any]:
         folded = self._folded.name if self._folded else None
-        tree = _MergeTree(self.stage, self.schedule.fan_in, self._token, folded)
+        kind = _ScanTasks if self._request.scan else _MergeTree
+        tree = kind(self.stage, self.schedule.fan_in, self._token, folded)
         for output in self.schedule.outputs:
             tree.add(self._final_key(output), output)
         layer: dict[Any, Any] = tree.tasks
@@ -174,6 +177,8 @@ def _chunkwise(stage: KernelStage, schedule: Schedule, token: str) -> Folded | N
     if not any(isinstance(each.source, Uncomputed) for each in stage.large):
         return None
     if stage.request.index_spacing:  # other tasks measure the chunks, unseen by Dask's join
+        return None
+    if stage.request.scan:  # several tasks read each chunk
         return None
     if stage.called.awaited or stage.parted.numblocks != stage.whole.numblocks:
         return None
@@ -252,19 +257,11 @@ class _MergeTree:
             if presentation:
                 self.tasks[key] = Alias(key, folded)
             return TaskRef(folded)
-        columns = [self._chunks(each, batch) for each in self._inputs]
+        columns = [_chunks(each, each.places(*batch[:2])) for each in self._inputs]
         chunks = chain.from_iterable(zip(*columns, strict=True))
         fold = _labelled(self._stage, fold_for(self._stage, output, batch))
         function = tasks.map_chunk if self._stage.called.is_persisted else tasks.fold_chunks
         return self._task(key, function, fold, presentation, *chunks)
-
-    def _chunks(self, each: Input, batch: Batch) -> list[TaskRef]:
-        places = each.places(batch.indices, batch.starts)
-        if isinstance(each.source, Resident):
-            return pick(each.source.futures, places)
-        if isinstance(each.source, MadeInFolds):
-            return pick(each.source.tasks, places)
-        return [TaskRef((each.array.name, *place)) for place in places.tolist()]
 
     def _merge(self, partials: Sequence[TaskRef]) -> TaskRef:
         if len(partials) == 1:
@@ -279,7 +276,69 @@ class _MergeTree:
         return TaskRef(key)
 
 
+class _ScanTasks(_MergeTree):
+    """A task for each output chunk, which gets the halos of its windows, or a carry.
+
+    The totals of a cumulative scan are folded side by side. Only their merges wait for each other.
+    """
+
+    def __init__(self, stage: KernelStage, fan_in: int, token: str, folded: str | None) -> None:
+        super().__init__(stage, fan_in, token, folded)
+        self._request = stage.request.for_totals
+        self._carries: dict[Shape, TaskRef] = {}  # for the next output chunk of each line
+        self._halos: dict[tuple[int, Halo], TaskRef] = {}
+        self._holders = holders_of(stage.inputs[:1], stage.parted.chunks)
+
+    def add(self, final: Any, output: OutputChunk) -> None:
+        stage, [batch], [axis] = self._stage, output.batches, self._request.axes
+        trimmed, columns = {}, []
+        for number, each in enumerate(stage.inputs):
+            if not stage.is_read_by_folds(each):
+                columns.append(column := _chunks(each, each.places(*batch[:2])))
+                if any(stage.halo) and (rows := self._rows_to_trim(each, output)).any():
+                    trimmed[number] = rows
+                    for row, halo in zip(*rows.nonzero(), halos_of(each, batch, rows), strict=True):
+                        column[row] = self._halo(number, halo, column[row])
+        chunks = [*chain.from_iterable(zip(*columns, strict=True))]
+        fold, presentation = fold_for(stage, output, batch, trimmed), stage.called.presentation
+        if carry := self._carries.get(line := line_of(output, axis)):
+            self._task(final, tasks.scan_chunks, fold, presentation, carry, *chunks)
+        else:
+            self._task(final, tasks.fold_chunks, fold, presentation, *chunks)
+        if stage.carries and output.start[axis] + output.shape[axis] < stage.whole.shape[axis]:
+            key = self._key("fold")
+            total = self._task(key, tasks.fold_chunks, fold.for_totals(), None, *chunks)
+            self._carries[line] = self._merge([carry, total] if carry else [total])
+
+    def _rows_to_trim(self, each: Input, output: OutputChunk) -> np.ndarray:
+        """Those whose whole chunks would have to travel, or to stay in memory, for a thin halo."""
+        [batch] = output.batches
+        is_own = own_rows(self._stage.request, output, batch)
+        rows = thin_rows(each, batch) & ~is_own
+        if isinstance(each.source, Resident) and self._holders:
+            home = self._holders[0][tuple(batch.indices[is_own][0])]
+            return rows & (np.array(pick(each.source.holders, each.places(*batch[:2]))) != home)
+        return rows
+
+    def _halo(self, number: int, halo: Halo, chunk: TaskRef) -> TaskRef:
+        if (number, halo) not in self._halos:
+            box = within_chunk(self._stage.inputs[number], halo)
+            self._halos[number, halo] = self._task(self._key("halo"), cut_out, chunk, *box)
+        return self._halos[number, halo]
+
+
+def _chunks(each: Input, places: np.ndarray) -> list[TaskRef]:
+    if isinstance(each.source, Resident):
+        return pick(each.source.futures, places)
+    if isinstance(each.source, MadeInFolds):
+        return pick(each.source.tasks, places)
+    return [TaskRef((each.array.name, *place)) for place in places.tolist()]
+
+
 def _schedule(stage: KernelStage, batching: Batching, output_bytes: int | None = None) -> Schedule:
+    if stage.request.scan:
+        on_gpu = stage.whole.on_gpu or any(source.on_gpu for source in stage.residents)
+        return scan_schedule(stage, batching.owners, on_gpu)
     chunks, split_every = stage.parted.chunks, stage.called.split_every
     return make_schedule(stage.request, chunks, batching, split_every, output_bytes, stage.cohorts)
 
@@ -297,7 +356,15 @@ def _token_of(stage: KernelStage, schedule: Schedule, folded: str | None = None)
         for each in filter(None, (*stage.inputs, called.awaited))
     ]
     bundles = [each.source.bundles for each in stage.inputs if isinstance(each.source, MadeInFolds)]
-    settings = stage.request.token, called.presentation, called.device, schedule.fan_in, bundles
+    settings: Any = (
+        stage.request.token,
+        called.presentation,
+        called.device,
+        schedule.fan_in,
+        bundles,
+    )
+    if any(stage.halo):  # which halos are cut out depends on where the chunks lie
+        settings += (tokenize([source.holders for source in stage.residents]),)
     text = repr((settings, inputs, [a.token for a in called.arrays], schedule.digest, folded))
     return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 

@@ -29,7 +29,15 @@ def fold_chunks(fold: Fold, presentation: Presentation | None, *chunks: Any) -> 
         prepared = fold.prepare(chunks, worker)
         if presentation is None:
             return sparse.partial_of(fold.request, prepared)
-        return _present(fold.request, presentation, prepared.results())
+        return _present(fold.request, presentation, fold.results(prepared))
+
+
+def scan_chunks(fold: Fold, presentation: Presentation, carry: Array, *chunks: Any) -> Any:
+    """The results of a cumulative scan. `carry` is the partial of all before these chunks."""
+    worker = this_worker()
+    with _running(fold, worker, chunks):
+        outputs = fold.results(fold.prepare(chunks, worker), [carry])
+        return _present(fold.request, presentation, outputs)
 
 
 def map_chunk(fold: Fold, presentation: Presentation, *chunks: Any) -> Any:

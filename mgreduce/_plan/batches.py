@@ -82,8 +82,13 @@ def _whole_strips(stage: KernelStage) -> Batching:
     return Batching(_block_numbers(grid, (*request.kept_axes, *request.axes), strips * depth))
 
 
+def _reduction(stage: KernelStage) -> Request:
+    """A scan's batches grow as those of a reduction along its axis do."""
+    return stage.request.for_totals if stage.request.scan else stage.request
+
+
 def _batch_whole_chunks(stage: KernelStage) -> Batching:
-    request, whole, lead, large = stage.request, stage.whole, stage.lead, stage.large
+    request, whole, lead, large = _reduction(stage), stage.whole, stage.lead, stage.large
     sizes = np.zeros(whole.numblocks)
     for each in stage.inputs:
         itemsize = each.array.dtype.itemsize
@@ -187,7 +192,7 @@ def split_by(grids: Sequence[np.ndarray]) -> np.ndarray:
 
 def _lazy_batches(stage: KernelStage) -> np.ndarray:
     """A chunk a task, which Dask fuses with the task that makes it, unless chunks are thin."""
-    request, array = stage.request, stage.whole
+    request, array = _reduction(stage), stage.whole
     depth = prod(max(array.chunks[axis]) for axis in request.axes)
     thin = depth * stage.element_bytes <= request.state.itemsize
     return _block_numbers(array.numblocks, request.axes, _THIN_BATCH if thin else 1)

@@ -1,4 +1,4 @@
-"""The stages that kernels run over chunks: reductions, selections and maps."""
+"""The stages that kernels run over chunks: reductions, selections, scans and maps."""
 
 from __future__ import annotations
 
@@ -82,7 +82,10 @@ class KernelStage(Stage):
         cohorts, seamed = cut_at(seams, whole.chunks, cohorts) if seams else (cohorts, ())
         cuts = cohorts + seamed
         cut = whole._replace(chunks=parted(whole.chunks, cuts)) if cuts else whole
-        if any(each.axis is not None and each.parts != whole.chunks[each.axis] for each in cuts):
+        is_cut = any(a.axis is not None and a.parts != whole.chunks[a.axis] for a in cuts)
+        if request.scan and not request.scan.window:
+            inputs = _read_once_for_totals(inputs, whole, request.scan.axis)
+        if is_cut or any(_halo(request, cut)):
             inputs = tuple([each if each.cut else _as_a_view(each, cut) for each in inputs])
         if (called.script or inputs[0].cut) and not strips:  # strips rather decode twice than hold
             inputs = _read_once(inputs, cut)
@@ -108,6 +111,8 @@ class KernelStage(Stage):
 
     @property
     def kind(self) -> str:
+        if self.request.scan:
+            return "Scan"
         return "Map" if self.request.maps else "Select" if self.request.selects else "Reduce"
 
     @cached_property
@@ -132,6 +137,16 @@ class KernelStage(Stage):
     def large(self) -> list[Input]:
         """The inputs that aren't broadcast. The others are small, and may come from anywhere."""
         return _large(self.inputs)
+
+    @property
+    def halo(self) -> tuple[int, int]:
+        """How far a rolling window's fold reads into the chunks behind and ahead of its own."""
+        return _halo(self.request, self.parted)
+
+    @property
+    def carries(self) -> bool:
+        """Whether it is a cumulative scan, whose totals pass from chunk to chunk."""
+        return bool(self.request.scan and not self.request.scan.window)
 
     @property
     def is_striped(self) -> bool:
@@ -196,6 +211,13 @@ def _large(inputs: Sequence[Input]) -> list[Input]:
     return [lead, *[each for each in others if repr(each.shape) == shape and not each.lookup]]
 
 
+def _halo(request: Request, cut: Chunked) -> tuple[int, int]:
+    scan = request.scan
+    if scan and scan.behind is not None and cut.numblocks[scan.axis] > 1 and prod(cut.shape):
+        return scan.behind, scan.ahead
+    return 0, 0
+
+
 def _results_in(called: Called) -> list[Produced]:
     inputs = filter(None, (*called.inputs, called.awaited))
     return [each.source for each in inputs if isinstance(each.source, Produced)]
@@ -228,6 +250,13 @@ def _read_once(inputs: Sequence[Input], cut: Chunked) -> tuple[Input, ...]:
         return len(each.blocks_met(cut.chunks)) < cut.npartitions
 
     return tuple([read_by_dask(each, why) if is_read_twice(each) else each for each in inputs])
+
+
+def _read_once_for_totals(inputs: Sequence[Input], whole: Chunked, axis: int) -> tuple[Input, ...]:
+    """A cumulative scan folds a chunk twice, so Dask reads it, unless a view needs only a part."""
+    if whole.numblocks[axis] == 1 or any(a.cut and isinstance(a.source, InFile) for a in inputs):
+        return tuple(inputs)
+    return tuple([read_by_dask(each, "its totals and its scan share a read") for each in inputs])
 
 
 def _depth(called: Called) -> Depth:

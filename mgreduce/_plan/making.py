@@ -38,7 +38,8 @@ def made_in_folds(stages: Sequence[KernelStage]) -> list[KernelStage]:
     There are none unless the chunks are small, and each comes from a task of its own.
     """
     uses = [(stage, each) for stage in stages for each in inputs_to_make(stage)]
-    is_inline = len(stages) == 1 and all(
+    # Several of a scan's tasks read each chunk.
+    is_inline = (len(stages) == 1 and not stages[0].request.scan) and all(
         not each.cut and each.array.chunks == stage.parted.chunks for stage, each in uses
     )
     if not (is_inline or all(_may_be_bundled(*use) for use in uses)):

@@ -136,6 +136,8 @@ class Placement:
 
     def _new_portions(self, stage: KernelStage) -> list[Portion]:
         request, chunks = stage.request, stage.parted.chunks
+        if request.scan:
+            raise Obstacle("a scan runs as tasks")
         if any(map(isnan, request.kept(stage.whole.shape))) or request.index_spacing:
             raise Obstacle("the result depends on chunk sizes that are unknown")
         holders, *others = holders_of(stage.inputs, chunks) or [self._beside_held(stage)]

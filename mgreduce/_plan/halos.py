@@ -1,0 +1,62 @@
+"""Finds the thin boxes that a fold reads of its neighbours, so that only those have to travel."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mgreduce._core.request import Shape
+from mgreduce._plan.schedule import Batch
+from mgreduce._plan.sources import Input
+
+
+class Halo(NamedTuple):
+    """A box of one of an input's chunks."""
+
+    block: Shape
+    start: Shape  # in the input's own indices
+    shape: Shape
+
+
+def hulls_of(each: Input, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+    """For each row, the start and the shape of the smallest box that has all it reads of a view."""
+    assert each.cut is not None
+    places = each.places(batch.indices, batch.starts)
+    starts, shapes = np.empty_like(places), np.ones_like(places)
+    for axis, (along, edges) in enumerate(zip(each.cut.view, each.cut.edges, strict=True)):
+        if along.axis is None:
+            starts[:, axis] = along.start
+            continue
+        firsts, extents = batch.starts[:, along.axis], batch.extents[:, along.axis]
+        first, last = along.located(firsts)[0], along.located(firsts + extents - 1)[0]
+        starts[:, axis] = np.where(extents, np.minimum(first, last), edges[places[:, axis]])
+        shapes[:, axis] = np.where(extents, abs(last - first) + 1, 0)
+    return starts, shapes
+
+
+def halos_of(each: Input, batch: Batch, rows: np.ndarray) -> list[Halo]:
+    """What each of the flagged rows reads of an input."""
+    batch = Batch(*[column[rows] for column in batch])
+    blocks = [*map(tuple, each.places(batch.indices, batch.starts).tolist())]
+    if each.cut is None:
+        return [Halo(block, *each.array.box_of(block)) for block in blocks]
+    starts, shapes = (map(tuple, column.tolist()) for column in hulls_of(each, batch))
+    return [*map(Halo, blocks, starts, shapes)]
+
+
+def thin_rows(each: Input, batch: Batch) -> np.ndarray:
+    """Flags the rows in those chunks of an input of which the fold reads no more than half."""
+    if each.cut is None or each.lookup or each.array.npartitions == 1:
+        return np.zeros(len(batch.starts), bool)
+    places = each.places(batch.indices, batch.starts)
+    _, firsts, numbers = np.unique(places, return_index=True, return_inverse=True, axis=0)
+    numbers, whole = numbers.ravel(), np.ones(len(firsts))
+    for edges, blocks in zip(each.cut.edges, places[firsts].T, strict=True):
+        whole *= edges[blocks + 1] - edges[blocks]
+    return (2 * np.bincount(numbers, hulls_of(each, batch)[1].prod(axis=1)) <= whole)[numbers]
+
+
+def within_chunk(each: Input, halo: Halo) -> tuple[Shape, Shape, Shape]:
+    """The shape that the halo's chunk declares, and the halo's start in that and its shape."""
+    corner, declared = each.array.box_of(halo.block)
+    start = tuple([at - first for at, first in zip(halo.start, corner, strict=True)])
+    return declared, start, halo.shape
