@@ -262,6 +262,7 @@ class TestLayoutsOnTheHost:
             return reduce(self, slab)
 
         monkeypatch.setattr(WideSum, "reduce", noted)
+        monkeypatch.setattr(slab_scan, "_SLAB_ELEMENTS", 1 << 14)
         tracemalloc.start()
         try:
             found = mgreduce.rolling(values, window, "mean", 0, min_count=1)
@@ -270,7 +271,7 @@ class TestLayoutsOnTheHost:
             tracemalloc.stop()
         assert (found == 1).all()
         assert values.size <= sum(made) <= 3 * values.size
-        assert peak < found.nbytes + (6 << 20)
+        assert peak < found.nbytes + (4 << 20)  # the states of all elements would take 16 MiB
 
 
 class TestAsNumpy:

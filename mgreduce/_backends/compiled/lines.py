@@ -16,7 +16,7 @@ _LINE_BYTES = 64
 # Short windows are taken several at a time, so that few tiles are part empty.
 _SPAN_OF_ROWS, _SPAN_OF_COLUMNS = 256, 32
 # Neighbouring columns take their steps together, as far as their suffixes fit in this.
-_BAND_BYTES = 1 << 20
+_BAND_BYTES = 2 << 20
 
 
 def scan_kernel(request: Request, operands: Sequence[np.ndarray]) -> CpuKernel | None:
@@ -51,7 +51,7 @@ def scan_in_lanes(
     walk += [*[each[axis] for each in strides], len(layout.kept)]
     walk += [word for loop in layout.kept for word in (loop.extent, *loop.strides)]
 
-    segment = stretch.length
+    segment = stretch.length  # Too few lines to fill the lanes are each cut into a segment a lane.
     if layout.outputs < LANES <= stretch.length // LANES:
         # An odd number of tiles keeps the segments from competing for one set of the cache.
         segment = (-(-stretch.length // LANES**2) | 1) * LANES

@@ -64,12 +64,12 @@ struct alignas(line_bytes) SquareTile {
         outside[index] = items[row * side + lane];
       }
     };
-    const auto row_of = [&](i64 step) { return int(greater(lesser(step - first, i64(rows)), i64(0))); };
+    const auto row_of = [&](i64 step) { return greater(lesser(step - first, i64(rows)), i64(0)); };
     const auto prefetch = [](i64 address) {
       for (int at = 0; at < side * size; at += line_bytes) prefetch_line(address + at);
     };
     if (starts.are_adjacent) {
-      for (int row = row_of(bounds.common_low), end = row_of(bounds.common_high); row < end; ++row) {
+      for (i64 row = row_of(bounds.common_low), to = row_of(bounds.common_high); row < to; ++row) {
         const i64 address = starts.at[0] + (first + row) * stride;
         prefetch(address + direction * side * stride);
         side_by_side<side>(0, [&](i64 lane) { copy(row, lane, address, lane); });
@@ -88,7 +88,7 @@ struct alignas(line_bytes) SquareTile {
     } else {
       for (int lane = 0; lane < side; ++lane) {
         const i64 address = starts.at[lane] + first * stride;
-        for (int row = row_of(bounds.low[lane]), end = row_of(bounds.high[lane]); row < end; ++row) {
+        for (i64 row = row_of(bounds.low[lane]), to = row_of(bounds.high[lane]); row < to; ++row) {
           copy(row, lane, address + row * stride, 0);
         }
       }
