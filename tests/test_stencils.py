@@ -28,7 +28,7 @@ CHUNKS = (6, 8, 10)
 
 @pytest.fixture(autouse=True)
 def _in_pieces_at_any_size(monkeypatch):
-    monkeypatch.setattr(stretched, "_LEAST_PIECE_ELEMENTS", 0)
+    monkeypatch.setattr(stretched, "LEAST_PIECE_ELEMENTS", 0)
 
 
 def stage_of(result):
@@ -52,7 +52,7 @@ def test_compositions_on_lazy_arrays(seed, monkeypatch):
     drawn = Composition(seed, for_dask=False)
     monkeypatch.setattr(lazy, "_stepwise", lambda _: pytest.fail("a step wasn't fused"))
     if seed % 5 == 0:
-        monkeypatch.setattr(stretched, "_LEAST_PIECE_ELEMENTS", 1 << 30)  # so that views are copied
+        monkeypatch.setattr(stretched, "LEAST_PIECE_ELEMENTS", 1 << 30)  # so that views are copied
         assert_same_bits(mg.distribute(drawn.lazy()).compute(), drawn.value)
     assert_same_bits(mg.max(drawn.lazy(), ()), drawn.value)
     assert mg.argmin(drawn.lazy()) == drawn.value.argmin()
@@ -193,6 +193,14 @@ def test_errors_are_numpys(build):
         build(mg.lazy(U))
 
 
+def test_constants_joined_to_an_array():
+    x = da.from_array(U, CHUNKS)
+    walled = da.concatenate([da.zeros_like(x[:2]), x, 3 * da.ones_like(x[:1])])
+    right = np.concatenate([0 * V[:2], U, 3 + 0 * V[:1]])
+    assert_array_equal(fused(mg.sum(da.diff(walled, axis=0), 1)), np.diff(right, axis=0).sum(1))
+    assert mg.sum(da.roll(da.ones(9, chunks=4), 2) + da.gradient(da.ones(9), axis=0)).compute() == 9
+
+
 def test_a_roll_of_the_flattened_array_is_refused():
     with pytest.raises(TypeError, match="roll without an axis"):
         np.roll(mg.lazy(U), 1)
@@ -253,6 +261,20 @@ def test_a_stencil_of_an_expression_fuses_and_a_repeated_one_does_not_multiply_t
     for a in mg.lazy(line), da.from_array(line, -1).persist():
         assert mg.explain(smoothed(a)).count(" float32") < 60  # its sources
         assert_same_bits(fetch(mg.max(smoothed(a), ())), smoothed(line))
+
+
+def test_many_shifts_on_several_axes_do_not_shatter_the_chunks():
+    def spread(a, rechunked):
+        def rolled(a, places):
+            for axis in range(3):
+                a = rechunked(np.roll(a, places, axis))
+            return a
+
+        return sum(rolled(a, places) for places in range(1, 6))
+
+    result = mg.sum(spread(da.from_array(U, CHUNKS), lambda a: a.rechunk(CHUNKS)), 0)
+    assert stage_of(result).parted.npartitions == 8
+    assert_array_equal(result.compute(), spread(U, lambda a: a).sum(0))
 
 
 @pytest.mark.parametrize("name", STENCILS)

@@ -16,7 +16,9 @@ from mgreduce._core.request import Array, Piece, Request, Shape
 from mgreduce._core.views import View, viewed_boxes
 
 # On average. A piece costs as much Python as copying this many elements takes.
-_LEAST_PIECE_ELEMENTS = 1 << 13
+LEAST_PIECE_ELEMENTS = 1 << 13
+# Of all the views together, however many pieces copying them would save.
+_MOST_COPIED_ELEMENTS = 1 << 26
 # Host arrays up to this size, such as a gradient's divisors, stay on the GPU with the launches.
 _MOST_KEPT_BYTES = 64 << 10
 
@@ -46,9 +48,11 @@ class Stretched(NamedTuple):
     def of(cls, sources: Sources, shape: Shape) -> "Stretched | None":
         """None if the views are strided, or so small that it is quicker to copy them."""
         spans = _spans(tuple([view for _, view in sources]), shape)
-        if spans and prod(shape) > prod(map(len, spans)) * _LEAST_PIECE_ELEMENTS:
-            return cls(sources, shape, spans)
-        return None
+        if not spans:
+            return None
+        is_small = prod(shape) <= prod(map(len, spans)) * LEAST_PIECE_ELEMENTS
+        is_copied = is_small and prod(shape) * len(sources) <= _MOST_COPIED_ELEMENTS
+        return None if is_copied else cls(sources, shape, spans)
 
     def pieces(self) -> list[Piece]:
         boxes = np.array([*product(*self.spans)])

@@ -56,6 +56,7 @@ class LayerStep(NamedTuple):
     cuts: bool = False  # whether each of its chunks is a part of one of the branch's
     lookup: Lookup | None = None  # the branch is then a table, which is indexed before the view
     constant: np.generic | None = None  # the value of every element, if it has no branch
+    rejoins: bool = False  # whether it is a rechunk whose chunks straddle the branch's
     joins: int | None = None  # the axis along which it concatenates its branches
     gradient: Gradient | None = None  # that it takes of its branch
 
@@ -234,6 +235,7 @@ class _CutLayer(NamedTuple):
     view: View | None = None  # without one, the branches are taken as they are
     lookup: Lookup | None = None
     joins: int | None = None
+    rejoins: bool = False
 
 
 # Reading a cut costs Python for each chunk, which a repeat must not. The list has the chunks of
@@ -253,7 +255,9 @@ def _cut(array: Chunked, layer: Layer) -> LayerStep:
     views = [
         (b, broadcasting(b.shape, b.shape) if cut.view is None else cut.view) for b in branches
     ]
-    return LayerStep(None, views, cuts=True, lookup=cut.lookup, joins=cut.joins)
+    return LayerStep(
+        None, views, cuts=True, lookup=cut.lookup, joins=cut.joins, rejoins=cut.rejoins
+    )
 
 
 def _read_cut(array: Chunked, layer: Layer) -> _CutLayer:
@@ -267,7 +271,7 @@ def _read_cut(array: Chunked, layer: Layer) -> _CutLayer:
             return _CutLayer(found[1], joins=found[0])
         raise UnreadableLayerError(JOINS_ARRAYS)
     if stencil_layers.restores_chunks(array, layer, describe):
-        return _CutLayer(names)
+        return _CutLayer(names, rejoins=True)
     first = next(parts := _parts(array, layer))
     branch = describe(first[1][0])
     return _CutLayer([branch.name], _view(array, branch, chain([first], parts)))

@@ -80,7 +80,7 @@ def _joined(views: dict[int, View], lengths: Sequence[int], axis: int) -> View |
         given, runs, end = dict(zip(views, alongs, strict=True)), list[Run](), alongs[0].start
         for number, length in enumerate(lengths):
             runs += given[number].runs(length) if number in given else [Run(end, 0, length)]
-            end = runs[-1].index + runs[-1].step * (runs[-1].length - 1)
+            end = runs[-1].start + runs[-1].step * (runs[-1].length - 1)
         joined.append(Along.of(axis, runs))
     return tuple(joined) if sum(along.axis == axis for along in joined) <= 1 else None
 

@@ -24,7 +24,7 @@ class Stretch(NamedTuple):
 class Run(NamedTuple):
     """Evenly spaced indices into an array. Unlike a range, it may repeat one."""
 
-    index: int  # type: ignore[assignment]
+    start: int
     step: int
     length: int
 
@@ -213,9 +213,9 @@ def _index_for(view: View, shape: Shape) -> tuple[slice, ...] | None:
 def _taken(array: Array, axis: int, run: Run) -> Array:
     before = (slice(None),) * axis
     if run.step:
-        return array[(*before, slice(run.index, None, run.step))][(*before, slice(run.length))]
+        return array[(*before, slice(run.start, None, run.step))][(*before, slice(run.length))]
     shape = (*array.shape[:axis], run.length, *array.shape[axis + 1 :])
-    return np.broadcast_to(array[(*before, slice(run.index, run.index + 1))], shape)
+    return np.broadcast_to(array[(*before, slice(run.start, run.start + 1))], shape)
 
 
 def viewed_boxes(

@@ -9,6 +9,7 @@ import dask.array as da
 import numpy as np
 from dask.base import tokenize
 
+from mgreduce._backends.stretched import LEAST_PIECE_ELEMENTS
 from mgreduce._cluster.devices import DeviceChoice
 from mgreduce._compat.graphs import Chunked, rechunked, recut, top_layer, usual_chunk_bytes
 from mgreduce._compat.layers import (
@@ -28,6 +29,7 @@ from mgreduce._core.trees import Leaf, Script, Tree, flatten
 from mgreduce._core.views import Lookup, View, broadcasting, compact_shape, has_stretches
 from mgreduce._plan.kernel_stages import Called, KernelStage
 from mgreduce._plan.presentation import Presentation
+from mgreduce._plan.seams import seams_in
 from mgreduce._plan.sources import (
     MOST_ABSENT,
     Absent,
@@ -49,6 +51,8 @@ from mgreduce._plan.task_sizes import is_for_cluster
 _MOST_STEPS = 512
 # In Dask's usual chunks. Each worker holds all the rows of the part of a table that it looks up in.
 _MOST_TABLE_CHUNKS = 16
+# A stencil five elements wide on three axes has 125.
+_MOST_PIECES_A_CHUNK = 128
 
 
 def inputs_of(
@@ -59,11 +63,12 @@ def inputs_of(
     With `exact_only`, a step whose last bits depend on the device is left to Dask. `known` has the
     values of any results that have been computed already, by name.
     """
-    reader = _Reader(exact_only, known, may_view_lazy=True)
+    reader = _Reader(exact_only, known, takes_stencils=True)
     inputs, script = _inputs(arrays, reader)
-    # Dask's own slices are better unless they make a stencil: it joins them with the making.
-    if reader.views_lazy and not _has_lazy_stencil(inputs):
-        return _inputs(arrays, _Reader(exact_only, known, may_view_lazy=False))
+    # Unless slices make a stencil, Dask does better, by taking them in the task that makes a chunk.
+    is_lone_slice = reader.views_lazy and not _has_lazy_stencil(inputs)
+    if is_lone_slice or (reader.rejoins and _is_shattered(arrays[0], inputs)):
+        return _inputs(arrays, _Reader(exact_only, known, takes_stencils=False))
     return inputs, script
 
 
@@ -71,6 +76,14 @@ def _has_lazy_stencil(inputs: Sequence[Input]) -> bool:
     lazy = [each for each in inputs if isinstance(each.source, Uncomputed)]
     wraps = any(has_stretches(each.view or ()) for each in lazy)
     return wraps or len({each.array.name for each in lazy}) < len(lazy)
+
+
+def _is_shattered(array: Chunked, inputs: Sequence[Input]) -> bool:
+    """Whether many shifts on several axes would cut its chunks into too many small pieces."""
+    pairs = zip(array.chunks, seams_in(array.chunks, inputs), strict=False)
+    pieces = prod(len(chunks) + len(seams) for chunks, seams in pairs)
+    is_many = pieces > _MOST_PIECES_A_CHUNK * array.npartitions
+    return is_many and pieces * LEAST_PIECE_ELEMENTS > prod(array.shape)
 
 
 def _inputs(
@@ -165,14 +178,16 @@ def mapped(
 class _Reader:
     """Makes a tree of each array. The trees of one reader share what their graphs share.
 
-    A tree's holder is the `Input` that a stage takes if fusing stops there.
+    A tree's holder is the `Input` that a stage takes if fusing stops there. Without
+    `takes_stencils`, Dask is left the views of lazy chunks, and the rechunks of shifted arrays.
     """
 
     def __init__(
-        self, exact_only: bool, known: Mapping[str, np.ndarray], may_view_lazy: bool
+        self, exact_only: bool, known: Mapping[str, np.ndarray], takes_stencils: bool
     ) -> None:
-        self._exact_only, self._known, self._may_view_lazy = exact_only, known, may_view_lazy
+        self._exact_only, self._known, self._takes_stencils = exact_only, known, takes_stencils
         self.views_lazy = False  # whether some tree cuts chunks that have yet to be computed
+        self.rejoins = False  # whether some tree's chunks straddle those of a concatenation
         self._left_to_dask: dict[Tree, Tree] = {}  # for a leaf that is such a cut, its view
         self._trees: dict[Hashable, Tree] = {}
         self._absent: dict[Tree, frozenset[Tree]] = {}  # the leaves that aren't in memory
@@ -213,6 +228,9 @@ class _Reader:
         return tree
 
     def _grown(self, array: Chunked, reading: LayerStep) -> Tree:
+        self.rejoins |= reading.rejoins
+        if reading.rejoins and not self._takes_stencils:
+            return self._leaf(array, "its shifts would cut the chunks into too many pieces")
         if reading.lookup:
             return self._looked_up(array, reading.branches[0][0], reading.lookup)
         call, branches = reading.call, [(self._trees[a.key], view) for a, view in reading.branches]
@@ -223,6 +241,8 @@ class _Reader:
             call, branches = self._with_numbers(array, call, branches)
         if reading.cuts:  # a thin slice may be one end of a roll
             branches = [(self._left_to_dask.get(tree, tree), view) for tree, view in branches]
+        if reading.joins is not None:
+            branches = [(self._filling(tree) or tree, view) for tree, view in branches]
         absent = frozenset().union(*(self._absent[branch] for branch, _ in branches))
         tree: Tree | None = Tree(array.shape, array.dtype, call, branches)
         if reading.gradient:
@@ -249,7 +269,7 @@ class _Reader:
             return True
         # Dask narrows the making of a small slice, and sends only halos between its workers.
         is_most = 2 * prod(tree.shape) > prod(stencils.behind_views(tree).tree.shape)
-        is_better = self._may_view_lazy and is_most and not is_for_cluster()
+        is_better = self._takes_stencils and is_most and not is_for_cluster()
         self.views_lazy |= is_better
         return is_better
 
@@ -259,12 +279,8 @@ class _Reader:
         Every element of the result then loads each filling too, so those must be flat.
         """
         bases, bulky = set(), set()
-        for number, part in enumerate(parts):
+        for part in parts:
             base, view = stencils.behind_views(part)
-            if (value := self._constants.get(base)) is not None:
-                filling = self._table(np.asarray(value)), ()
-                parts[number] = Tree(part.shape, part.dtype, None, [filling])
-                continue
             if base.shape:  # and not a number
                 bases.add(base)
             if self._absent[part] or compact_shape(view, part.shape)[axis] > 1:
@@ -272,14 +288,21 @@ class _Reader:
         is_one = len(bulky or bases) == 1
         return stencils.concatenation(parts, axis, self._table) if is_one else None
 
+    def _filling(self, tree: Tree) -> Tree | None:
+        """A constant array as a view of its one number, so that Dask needn't make it."""
+        if (value := self._constants.get(tree)) is None:
+            return None
+        filling = Tree(tree.shape, tree.dtype, None, [(self._table(np.asarray(value)), ())])
+        self._absent[filling] = frozenset()
+        return filling
+
     def _table(self, values: np.ndarray) -> Tree:
         name = f"table-{tokenize(values)}"
         if name not in self._trees:
             graph, chunks = {(name, *[0] * values.ndim): values}, tuple(zip(values.shape))
-            self._trees[name] = self._leaf(
-                Chunked.of(da.Array(graph, name, chunks, meta=values)), ""
-            )
-            self._trees[name].is_inner = True
+            array = Chunked.of(da.Array(graph, name, chunks, meta=values))
+            self._trees[name] = table = self._leaf(array, "")
+            table.is_inner = True
         return self._trees[name]
 
     def _constant(self, array: Chunked, reading: LayerStep, values: list[np.generic]) -> Tree:

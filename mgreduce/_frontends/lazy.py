@@ -203,6 +203,8 @@ class Expression(Unevaluated):
 
     def _as_dask(self) -> da.Array:
         script, sources = steps_and_sources([self], exact_only=False)
+        if any(has_stretches(view) for _, view in sources):  # CuPy would refuse a stencil's tables
+            sources = [(moving.beside(array, sources[0][0]), view) for array, view in sources]
         leaves = [_as_dask_view(array, view, self.shape) for array, view in sources]
         return da.broadcast_to(script.evaluate(leaves)[0], self.shape)
 
