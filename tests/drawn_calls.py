@@ -110,6 +110,19 @@ def reduction(random):
     return call
 
 
+def running(random):
+    a, name = operand(random), random.choice(["cumsum", "cumprod", "nancumsum", "nancumprod"])
+    axes = range(-a.values.ndim, a.values.ndim)
+    keywords = {"axis": random.choice([*axes, *axes, axis_for(random, a.values.ndim)])}
+    if a.values.dtype.kind in "fc" or name.endswith("sum"):  # products of integers wrap
+        keywords |= _some(random, 0.3, dtype=["f8", "f4", "c16", "i8", "i2", "?", "none"])
+    call = _by_name(random, name, [a], **keywords)
+    if hasattr(da.Array, name) and random.random() < 0.4:
+        keywords = keywords | _some(random, 0.4, method=["blelloch", "best"])
+        return call._replace(lazily=lambda x: getattr(x, name)(**keywords))
+    return call
+
+
 def _central_moment(x, order, axis):
     return ((x - x.mean(axis, keepdims=True)) ** order).mean(axis)
 

@@ -147,7 +147,7 @@ def test_threads_have_their_own_reports_and_strictness():
             everyone.wait(PATIENCE)
             assert all(is_accelerated() for _ in range(number + 1))
             if number:
-                lazy().cumsum(0)
+                lazy().topk(2)
             everyone.wait(PATIENCE)
         return report.taken["sum"], len(report.left)
 
@@ -161,16 +161,16 @@ def test_threads_have_their_own_reports_and_strictness():
 
 def test_what_is_left_to_dask_is_untouched_and_reported_once():
     def script(x):
-        return x.cumsum(0), da.ma.masked_less(x, 0).sum(), x.astype("m8[s]").max()
+        return x.topk(2), da.ma.masked_less(x, 0).sum(), x.astype("m8[s]").max()
 
     x = lazy()
     names = [array.name for array in script(x)]
     with mgreduce.accelerate() as report:
         for _ in range(2):
             assert [array.name for array in script(x)] == names
-        total = (x.cumsum(0) + x.map_blocks(np.flip)).sum().compute()
-    assert total == VOLUME.cumsum(0).sum() + VOLUME.sum()
-    assert [operation for operation, _ in report.left] == ["cumsum", "sum", "max", "flip"]
+        total = (x.topk(1) + x.map_blocks(np.flip)).sum().compute()
+    assert total == (VOLUME.max(-1, keepdims=True) + VOLUME).sum()
+    assert [operation for operation, _ in report.left] == ["topk", "sum", "max", "flip"]
     for word in "MaskedArray", "timedelta64", "sum (1)":
         assert word in str(report)
 
@@ -184,13 +184,13 @@ def test_a_step_on_values_that_no_kernel_takes_is_reported_in_a_few_words():
 def test_strict_raises_for_a_reduction_and_not_for_a_step():
     with mgreduce.accelerate(strict=True) as report:
         assert lazy().map_blocks(np.flip).sum().compute() == VOLUME.sum()
-        with pytest.raises(NotImplementedError, match=r"cumsum.*no such reduction"):
-            lazy().cumsum(0)
+        with pytest.raises(NotImplementedError, match=r"argtopk.*no such reduction"):
+            lazy().argtopk(2)
         with pytest.raises(np.exceptions.AxisError):
             lazy().sum(3)
         with mgreduce.accelerate():
             lazy().topk(2)
-    assert [operation for operation, _ in report.left] == ["flip", "cumsum", "topk"]
+    assert [operation for operation, _ in report.left] == ["flip", "argtopk", "topk"]
 
 
 @pytest.mark.parametrize("step", ["_accelerate.reductions.execute", "_execute.folds.Fold.rows"])

@@ -74,6 +74,7 @@ def is_taken_and_right(call):
     [
         (drawn_calls.reduction, 300),
         (drawn_calls.composed, 60),
+        (drawn_calls.running, 100),
         (drawn_calls.quantile, 150),
         (drawn_calls.average, 80),
         (drawn_calls.histogram, 120),

@@ -209,9 +209,16 @@ def test_building_computes_nothing():
 @pytest.mark.parametrize(
     ("operation", "call"),
     [
-        ("rolling.sum", lambda d: d.pr.rolling(time=5).sum()),
-        ("rolling.mean", lambda d: d.rolling(lon=3, center=True).mean()),
-        ("cumsum", lambda d: d.pr.cumsum("time")),
+        ("rolling.median", lambda d: d.pr.rolling(time=5).median()),
+        ("rolling.reduce", lambda d: d.rolling(lon=3, center=True).reduce(np.sum)),
+        ("rolling.construct", lambda d: d.pr.rolling(time=5).construct("window")),
+        ("rolling.std", lambda d: d.pr.rolling(lat=2, lon=3).std()),
+        ("rolling.var", lambda d: d.pr.rolling(time=5).var(ddof=2)),
+        ("rolling.sum", lambda d: d.pr.rolling(time=5).sum(dtype="f8")),
+        ("rolling.count", lambda d: d.tas.astype("m8[s]").rolling(time=5).count()),
+        ("rolling.count", lambda d: d.rolling(time=5).count()),
+        ("rolling.mean", lambda d: (d.pr + 1j).rolling(time=5).mean()),
+        ("cumsum", lambda d: d.tas.astype("m8[s]").cumsum("time")),
         ("weighted.quantile", lambda d: d.tas.weighted(d.area).quantile(0.5, dim=SPACE)),
     ],
 )

@@ -55,7 +55,7 @@ def test_the_examples_of_lazy():
     assert_examples_hold(page.split("```pycon")[1].split("```")[0], {})
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/accelerate.md"])
+@pytest.mark.parametrize("name", ["README.md", "docs/accelerate.md", "docs/scans.md"])
 def test_the_session_that_a_page_shows(name):
     assert_examples_hold((ROOT / name).read_text("utf-8").split("```pycon")[1].split("```")[0], {})
 

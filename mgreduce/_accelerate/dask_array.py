@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from mgreduce._accelerate import quantiles, reductions
+from mgreduce._accelerate import quantiles, reductions, scans
 from mgreduce._accelerate.computing import hooked
 from mgreduce._accelerate.takeover import Declined, Takeover
 from mgreduce._compat.dask_array_calls import taking_dask_array
@@ -17,7 +17,8 @@ _REPORTED = "moment histogram histogram2d histogramdd bincount coarsen einsum te
 
 def takeovers() -> list[Takeover]:
     package, reason = sys.modules[PACKAGE], "mgreduce takes it over only for Dask's own arrays"
-    return [Takeover.never(package, name, name, reason) for name in _REPORTED.split()] + [
+    reported = (*_REPORTED.split(), *scans.NAMES)
+    return [Takeover.never(package, name, name, reason) for name in reported] + [
         each._replace(owner=package, replacement=_of_foreign(each.replacement))
         for each in (*reductions.takeovers(), *quantiles.takeovers())
     ]

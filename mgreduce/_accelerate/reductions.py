@@ -24,8 +24,7 @@ _WITH_NAN_FORMS = ("sum", "prod", "mean", "var", "std", "min", "max", "argmin", 
 
 def takeovers() -> list[Takeover]:
     names = [*_WITH_NAN_FORMS, *(f"nan{name}" for name in _WITH_NAN_FORMS), "any", "all"]
-    lacking = ["cumsum", "cumprod", "nancumsum", "nancumprod", "topk", "argtopk"]
-    lacking += "histogram2d", "histogramdd", "unique", "cov", "corrcoef"
+    lacking = ("topk", "argtopk", "histogram2d", "histogramdd", "unique", "cov", "corrcoef")
     general = ("reduction", "arg_reduction", "cumreduction")
     return [
         *(Takeover(reductions, name, name, partial(_reduced, name)) for name in names),
@@ -82,10 +81,7 @@ def _reduced(
         raise Declined("split_every is neither an integer nor a dict")
     if not (isinstance(ddof, Real) and float(ddof) < prod(a.shape[n] for n in axes)):
         raise Declined("ddof leaves no degree of freedom")
-    if name.endswith("prod") and a.dtype.kind == "c":
-        raise Declined("Dask's complex products turn into NaN where they overflow")
-    if dtype is not None:
-        _require_same_meaning(name, a.dtype, dtype)
+    require_same_meaning(name, a.dtype, dtype)
     # split_every shapes Dask's tree of tasks, and a fold has few of those.
     result = reduced(name, a, axis, keepdims, dtype=dtype, ddof=ddof)
     if name.removeprefix("nan") in ("min", "max") and not a.dtype.isnative:
@@ -114,8 +110,12 @@ def _moment(
     return handle_out(out, moment.astype(variance.dtype))
 
 
-def _require_same_meaning(name: str, values: np.dtype, dtype: Any) -> None:
-    """Declines a `dtype` with which Dask truncates on the way, or drops imaginary parts."""
+def require_same_meaning(name: str, values: np.dtype, dtype: Any) -> None:
+    """Declines complex products, and a `dtype` that truncates or drops imaginary parts."""
+    if name.endswith("prod") and values.kind == "c":
+        raise Declined("Dask's complex products turn into NaN where they overflow")
+    if dtype is None:
+        return
     try:
         wanted = np.dtype(dtype)
     except TypeError:

@@ -6,7 +6,7 @@ import threading
 from functools import cache
 from typing import Any
 
-from mgreduce._accelerate import binning, computing, quantiles, reductions, weighted_sums
+from mgreduce._accelerate import binning, computing, quantiles, reductions, scans, weighted_sums
 from mgreduce._accelerate.report import Report, open_reports
 from mgreduce._accelerate.takeover import Takeover
 from mgreduce._compat.rebinding import ImportWatcher, Namespace, Rebinding
@@ -83,7 +83,8 @@ def _rebinding(package: str) -> Rebinding:
     rows: list[tuple[Any, str, Any]] = []
     takeovers: list[Takeover]
     if package == "dask":
-        rows, modules = computing.stand_ins(), (reductions, quantiles, binning, weighted_sums)
+        rows = computing.stand_ins()
+        modules = reductions, scans, quantiles, binning, weighted_sums
         takeovers = [each for module in modules for each in module.takeovers()]
     else:
         module = importlib.import_module(_OPTIONAL[package], "mgreduce")

@@ -10,10 +10,12 @@ from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._xarray.groupers import named, resampled
 from mgreduce._xarray.groups import Grouped
 from mgreduce._xarray.histograms import histogram
+from mgreduce._xarray.operands import dimensions
 from mgreduce._xarray.pairs import corr, cov
 from mgreduce._xarray.positions import label_finder
 from mgreduce._xarray.quantiles import quantile
 from mgreduce._xarray.reducing import OverDimensions
+from mgreduce._xarray.scans import Rolled, run_lengths, running
 from mgreduce._xarray.weighted import Weighted
 from mgreduce._xarray.windows import Coarsened
 
@@ -31,6 +33,9 @@ class Accessor(OverDimensions):
     histogram = _as_method(histogram)
     idxmin = _as_method(label_finder("min"))
     idxmax = _as_method(label_finder("max"))
+    cumsum = _as_method(running("cumsum"))
+    cumprod = _as_method(running("cumprod"))
+    run_lengths = _as_method(run_lengths)
 
     def weighted(self, weights: Any) -> Weighted:
         """Statistics under `weights`, a DataArray with no NaN, as in xarray's `weighted`."""
@@ -100,6 +105,23 @@ class Accessor(OverDimensions):
         """The statistics of each window, as in xarray's `coarsen(lat=2, lon=2)`."""
         windows = _either(dim, window_kwargs, "coarsen", "lat=2")
         return Coarsened(self._data, windows, boundary, side, coord_func)
+
+    def rolling(
+        self,
+        dim: Mapping[Any, int] | None = None,
+        min_periods: int | None = None,
+        center: bool | Mapping[Any, bool] = False,
+        **window_kwargs: int,
+    ) -> Rolled:
+        """The statistics of the window at each element, as in xarray's `rolling(time=5)`."""
+        windows = _either(dim, window_kwargs, "rolling", "time=5")
+        return Rolled(self._data, windows, min_periods, center)
+
+    def cumulative(self, dim: Any, min_periods: int = 1) -> Rolled:
+        """The statistics of all values so far, as in xarray's `cumulative("time")`."""
+        sizes = dict(self._data.sizes)
+        windows = {name: max(sizes[name], 1) for name in dimensions(dim, sizes)}
+        return self.rolling(windows, min_periods)
 
 
 class ArrayAccessor(Accessor):

@@ -1,7 +1,7 @@
 """What groups and windows share: the checks, and how a Dataset is put together."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from functools import partial
 from typing import Any
 
@@ -33,11 +33,7 @@ class Parts(ABC):
         """The statistics of values that aren't numbers, and have none of the reduced dimensions."""
 
     def reduce(self, data: Any, call: Arguments) -> dict[str, Any]:
-        if unknown := [keyword for keyword in call.options if keyword not in _KEYWORDS]:
-            raise TypeError(
-                f"Groups and windows take no keyword {unknown[0]!r}. "
-                f"Choose from: skipna, weights, keep_attrs, {', '.join(_KEYWORDS)}."
-            )
+        check_keywords(call)
         if isinstance(data, xr.DataArray):
             found = self._of_any_values(data, call)
             return {name: self._labelled(result, data.name) for name, result in found.items()}
@@ -62,6 +58,15 @@ class Parts(ABC):
         if not set(array.dims).isdisjoint(call.dims):
             return statistics_of_other_values(array, call, reduce, self.by_xarray)
         return self.without_dimensions(array, call)
+
+
+def check_keywords(call: Arguments, unsuited: Collection[str] = ()) -> None:
+    known = [keyword for keyword in _KEYWORDS if keyword not in unsuited]
+    if unknown := [keyword for keyword in call.options if keyword not in known]:
+        raise TypeError(
+            f"Groups and windows take no keyword {unknown[0]!r}. "
+            f"Choose from: skipna, weights, keep_attrs, {', '.join(known)}."
+        )
 
 
 def keeping_attrs(call: Arguments) -> Arguments:

@@ -10,15 +10,14 @@ import xarray as xr
 from xarray.core import duck_array_ops
 
 from mgreduce._accelerate.takeover import Takeover
-from mgreduce._xarray import group_takeovers, joint_takeovers, single_takeovers
+from mgreduce._xarray import group_takeovers, joint_takeovers, rolling_takeovers, single_takeovers
 
 # The methods that `Weighted` applies to each variable, by the public method that chooses them.
 _OF_WEIGHTED = {
     **{name: f"_weighted_{name}" for name in ("sum", "mean", "var", "std")},
     **{name: f"_{name}" for name in ("sum_of_weights", "sum_of_squares")},
 }
-_OF_ROLLING = "sum prod mean var std min max argmin argmax median count reduce"
-_OF_OBJECTS = "cumsum cumprod cumulative_integrate polyfit curvefit rank"
+_OF_OBJECTS = "polyfit curvefit rank"
 
 
 def takeovers() -> list[Takeover]:
@@ -45,6 +44,6 @@ def takeovers() -> list[Takeover]:
             function = partial(joint_takeovers.weighted, name)
             rows.append(Takeover(weighted, method, f"weighted.{name}", function))
         rows.append(Takeover.never(weighted, "quantile", "weighted.quantile"))
-        rows += [Takeover.never(rolling, n, f"rolling.{n}") for n in _OF_ROLLING.split()]
+        rows += rolling_takeovers.takeovers(rolling)
         rows += [Takeover.never(type(sample), n, n) for n in _OF_OBJECTS.split()]
     return rows

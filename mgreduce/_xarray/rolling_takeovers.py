@@ -1,0 +1,132 @@
+"""xarray's `rolling` and `cumulative` under `accelerate`. Its running totals are Dask's."""
+
+from collections.abc import Hashable
+from functools import lru_cache, partial
+from math import prod
+from numbers import Integral
+from typing import Any
+
+import dask.array as da
+import xarray as xr
+
+from mgreduce._accelerate.takeover import Declined, Takeover, require_plain
+from mgreduce._compat.arrays import is_lazy
+from mgreduce._frontends.dask import in_chunks
+from mgreduce._xarray.scans import Rolled, with_rolled
+
+# Before these, xarray cuts each chunk into about as many as the window has values.
+_CUTTING_CHUNKS = ("var", "std", "argmin", "argmax")
+_STATISTICS = ("sum", "prod", "mean", "min", "max", "count", *_CUTTING_CHUNKS)
+# Beyond this many, merely describing such chunks takes seconds, so the result keeps the data's.
+_MOST_CUT_CHUNKS = 10_000
+
+
+def takeovers(rolling: type) -> list[Takeover]:
+    """The rows for the class that a DataArray's or a Dataset's `rolling` returns."""
+    reasons = {
+        "median": "a median can't be updated value by value",
+        "reduce": "its function is unknown",
+        "construct": "mgreduce never makes the windows",
+    }
+    return [
+        *(Takeover(rolling, n, f"rolling.{n}", partial(_rolled, n)) for n in _STATISTICS),
+        *(Takeover.never(rolling, n, f"rolling.{n}", why) for n, why in reasons.items()),
+    ]
+
+
+def _rolled(name: str, self: Any, keep_attrs: Any, kwargs: Any = None) -> Any:
+    data, keywords = self.obj, kwargs or {}
+    is_dataset = isinstance(data, xr.Dataset)
+    parts = self.rollings if is_dataset else {data.name: self}
+    if not is_lazy(part.obj.data for part in parts.values()):
+        return NotImplemented
+    if is_dataset and name == "count":
+        is_whole = [set(self.dim) <= set(array.dims) for array in data.data_vars.values()]
+        if not all(is_whole):
+            raise Declined("xarray masks a count by dimensions that the variable lacks")
+    if keep_attrs is None:
+        keep_attrs = xr.get_options()["keep_attrs"] is not False
+
+    def values_for(array: Any) -> Any:
+        part = parts[array.name]
+        if part.obj.chunks is None:
+            return getattr(part, name)(**keywords).data
+        return _lazy_values(part, name, keywords)
+
+    return with_rolled(data, self.dim, keep_attrs, name, values_for)
+
+
+def _lazy_values(rolling: Any, name: str, keywords: dict[str, Any]) -> da.Array:
+    array, least = rolling.obj, rolling.min_periods
+    require_plain(array.data)
+    if array.dtype.kind == "c":
+        raise Declined("the values are complex")
+    if not all(isinstance(number, Integral) for number in (*rolling.window, least)):
+        raise Declined("a window or min_periods is no integer")
+    windows = dict(zip(rolling.dim, rolling.window, strict=True))
+    centres = dict(zip(rolling.dim, map(bool, rolling.center), strict=True))
+    uses_bottleneck = xr.get_options()["use_bottleneck"]
+    _require_same_meaning(name, keywords, uses_bottleneck)
+    if len(windows) > 1 and name in ("prod", *_CUTTING_CHUNKS):
+        raise Declined("it can't be found one dimension at a time")
+    if least > prod(windows.values()):
+        raise Declined("min_periods is more than a window holds")
+
+    chunks = array.chunks
+    pieces = array.data.npartitions * prod(windows.values()) if name in _CUTTING_CHUNKS else 0
+    rules = tuple((dim, windows[dim], centres[dim]) for dim in windows)
+    if pieces > _MOST_CUT_CHUNKS:
+        small = tuple((dim, 1, False) for dim in windows)
+        model = _in_xarray(name, array.dims, ((1,),) * array.ndim, array.dtype, small, False)
+    else:
+        model = _in_xarray(name, array.dims, chunks, array.dtype, rules, uses_bottleneck)
+        chunks = model.chunks
+    found = getattr(Rolled(array, windows, least, centres), name)(**keywords).data
+    return in_chunks(found.astype(model.dtype), chunks)
+
+
+def _require_same_meaning(name: str, keywords: dict[str, Any], uses_bottleneck: bool) -> None:
+    allowed = {"skipna": (None, True, False), "ddof": (0, 1) if name in ("var", "std") else ()}
+    for keyword, value in keywords.items():
+        if not (isinstance(value, Integral | None) and value in allowed.get(keyword, ())):
+            raise Declined(f"it was given {keyword}={value!r}")
+    is_plain = not keywords.get("ddof") and keywords.get("skipna") is not False
+    if not (is_plain or _heeds_keywords(uses_bottleneck)):
+        raise Declined("with Bottleneck, xarray ignores ddof and skipna")
+    if "arg" in name and not _finds_first_extreme(uses_bottleneck):
+        raise Declined("this xarray, or Bottleneck, numbers a window's values in another way")
+
+
+# What follows asks xarray, whose answers change with its version and with `uses_bottleneck`.
+
+
+@lru_cache
+def _heeds_keywords(uses_bottleneck: bool) -> bool:
+    return _sample([0.0, 2.0]).var(ddof=1).data.compute(scheduler="sync")[1] == 2
+
+
+@lru_cache
+def _finds_first_extreme(uses_bottleneck: bool) -> bool:
+    return _sample([1.0, 1.0, 2.0]).argmax().data.compute(scheduler="sync").tolist() == [0, 0, 1]
+
+
+def _sample(values: list[float]) -> Any:
+    return xr.DataArray(da.asarray(values), dims="x").rolling(x=2, min_periods=1)
+
+
+@lru_cache(maxsize=64)
+def _in_xarray(
+    name: str,
+    dims: tuple[Hashable, ...],
+    chunks: Any,
+    dtype: Any,
+    rules: Any,
+    uses_bottleneck: bool,
+) -> da.Array:
+    """xarray's own result for such an array, which tells the dtype and the chunks."""
+    model = xr.DataArray(da.empty(tuple(map(sum, chunks)), dtype=dtype, chunks=chunks), dims=dims)
+    windows, centres = ({rule[0]: rule[n] for rule in rules} for n in (1, 2))
+    try:
+        return getattr(model.rolling(windows, 1, centres), name)().data
+    except (TypeError, ValueError):
+        raise Declined("xarray refuses these windows or values") from None
