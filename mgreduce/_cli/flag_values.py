@@ -21,10 +21,10 @@ def number_from(least: int, most: float = math.inf) -> Callable[[str], int]:
 
 
 def statistics(text: str) -> list[str]:
-    return [_statistic(name.strip()) for name in text.split(",")]
+    return [statistic(name.strip()) for name in text.split(",")]
 
 
-def _statistic(name: str) -> str:
+def statistic(name: str) -> str:
     try:
         # The library's advice on a statistic of two arrays is for Python.
         if name in PAIR_STATISTICS:

@@ -98,6 +98,7 @@ def _add_reduce(subparsers: argparse._SubParsersAction) -> None:
     )
     _add_statistic_options(parser)
     _add_group_options(parser)
+    _add_rolling_options(parser)
     _add_output_options(parser)
     _add_worker_options(parser)
     _add_input_options(parser)
@@ -197,6 +198,31 @@ def _add_group_options(parser: argparse.ArgumentParser) -> None:
         type=values.rising_pair,
         metavar="LOW,HIGH",
         help="the ends of the bins (default: the extremes, from a further read)",
+    )
+
+
+def _add_rolling_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("rolling windows")
+    group.add_argument(
+        "--rolling",
+        action="append",
+        metavar="AXIS=N",
+        help="statistics of the N values that end at each element (default: nanmean); "
+        "may be repeated",
+    )
+    group.add_argument("--center", action="store_true", help="centre the window on its element")
+    group.add_argument(
+        "--min-count",
+        type=values.number_from(1),
+        metavar="N",
+        help="a window with fewer values gives NaN (default: all that it can hold)",
+    )
+    group.add_argument(
+        "--rolling-stat",
+        type=values.statistic,
+        metavar="NAME",
+        help="take this statistic of each window first, and apply --stat, --axis, --by and the "
+        "like to the result",
     )
 
 

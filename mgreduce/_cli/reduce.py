@@ -14,6 +14,7 @@ from mgreduce._api.table import selects
 from mgreduce._cli.analyses.along_axes import UNWEIGHTED, Analysis
 from mgreduce._cli.analyses.groups import GroupAnalysis
 from mgreduce._cli.analyses.histograms import HistogramAnalysis
+from mgreduce._cli.analyses.rolling import RollingAnalysis
 from mgreduce._cli.analyses.windows import WindowAnalysis
 from mgreduce._cli.errors import CommandError, reducing
 from mgreduce._cli.flags import DEFAULT_STATISTICS
@@ -32,6 +33,7 @@ from mgreduce._files.writers.png import PictureStyle
 from mgreduce._files.writers.signals import raising_on_signals
 
 GOES_WITH = {"by_var": "by", "boundary": "coarsen", "range": "histogram", "cmap": "figure"}
+GOES_WITH |= dict.fromkeys(("center", "min_count", "rolling_stat"), "rolling")
 
 
 @raising_on_signals()
@@ -39,7 +41,8 @@ def run(arguments: argparse.Namespace) -> None:
     _check_combination(arguments)
     # A standard deviation has no reproducible form.
     defaults = [n for n in DEFAULT_STATISTICS if n != "nanstd" or not arguments.reproducible]
-    names = arguments.stat or (["nanmean"] if arguments.coarsen else defaults)
+    is_windowed = arguments.coarsen or _only_rolls(arguments)
+    names = arguments.stat or (["nanmean"] if is_windowed else defaults)
     arguments.stat = list(dict.fromkeys(names))
     analyses, title = _open_analyses(arguments), input_title(arguments)
     with reducing(title):
@@ -93,11 +96,33 @@ def _check_combination(arguments: argparse.Namespace) -> None:
     unweighable = (name for name in arguments.stat or () if selects(name) or name.endswith("prod"))
     if "weights" in given and (name := next(unweighable, None)):
         raise CommandError(f"{name} takes no --weights: compute it in a command of its own")
+    if arguments.rolling:
+        _check_rolling(arguments, given)
+
+
+def _only_rolls(arguments: argparse.Namespace) -> bool:
+    return bool(arguments.rolling) and not arguments.rolling_stat
+
+
+def _check_rolling(arguments: argparse.Namespace, given: set[str]) -> None:
+    for key in ("axis", "by", "coarsen", "histogram", "weights", "fill_value"):
+        if key in given and _only_rolls(arguments):
+            raise CommandError(
+                f"--{key.replace('_', '-')} is for a reduction after --rolling: name the windows' "
+                "own statistic too, as in --rolling-stat nanmean"
+            )
+    for name in [arguments.rolling_stat] if arguments.rolling_stat else arguments.stat or ():
+        if selects(name) or "arg" in name:
+            raise CommandError(
+                f"--rolling has no {name}: its windows take any statistic but a median, "
+                "a percentile or a position"
+            )
 
 
 def _open_analyses(arguments: argparse.Namespace) -> list[Analysis]:
     kinds = {"by": GroupAnalysis, "coarsen": WindowAnalysis, "histogram": HistogramAnalysis}
     kind = next((kinds[flag] for flag in kinds if getattr(arguments, flag) is not None), Analysis)
+    kind = RollingAnalysis if _only_rolls(arguments) else kind
     volumes = open_variables(arguments)
     analyses: list[Analysis] = []
     for name, volume in volumes.items():

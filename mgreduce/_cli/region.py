@@ -69,6 +69,18 @@ class Region:
                 values.append(value)
         return zip(self._once(flag, numbers), values, strict=True)
 
+    def window_lengths(
+        self, flag: str, given: Sequence[str], example: str
+    ) -> Iterator[tuple[int, int]]:
+        """The axis and the length of each AXIS=N."""
+        for number, text in self.assignments(flag, given, example):
+            typed = f"{flag} {self.name(number)}={text}"
+            if not text.isdecimal() or not int(text):
+                raise CommandError(f"{typed} needs a whole number from 1 up")
+            if number not in self.numbers:
+                raise CommandError(f"{typed} names an axis that --select takes away")
+            yield number, int(text)
+
     def find(self, text: str) -> list[int]:
         """The axes that have this number or name."""
         names, text = self.volume.axes, printable(text)

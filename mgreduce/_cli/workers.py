@@ -61,7 +61,8 @@ def _cpu_seconds(arguments: argparse.Namespace) -> float:
     """The time that the CPU needs for each element, with all threads at work."""
     names = {name.removeprefix("nan") for name in arguments.stat or ()}
     is_grouped = arguments.by is not None or arguments.coarsen or arguments.histogram
-    is_costly = is_grouped or arguments.reproducible or names & {"skew", "kurtosis"}
+    has_wide_states = arguments.reproducible or names & {"skew", "kurtosis"}
+    is_costly = is_grouped or has_wide_states or arguments.rolling
     seconds = COSTLY_SECONDS if is_costly else PLAIN_SECONDS
     seconds = (QUANTILE_SECONDS if names - STATISTICS.keys() else seconds) / most_threads()
     if libraries.mode() == "never" or not toolchain.find_command():

@@ -13,8 +13,9 @@ from mgreduce._api.streaming import Results
 from mgreduce._api.table import look_up
 from mgreduce._cli.analyses.meanings import result_attributes
 from mgreduce._cli.analyses.weights import open_weights
-from mgreduce._cli.errors import CommandError
+from mgreduce._cli.errors import CommandError, reducing
 from mgreduce._cli.region import Region, attributes_of
+from mgreduce._cli.rolling import RollingWindow, ddof_for
 from mgreduce._files.writers.layout import OutputAxis, OutputLayout, OutputVariable
 
 # The result that counts the values whose weight is missing. It is checked, and not written.
@@ -38,6 +39,20 @@ class Analysis:
         self.windows: dict[int, int] = {}
         self.remarks: list[str] = []
         self._lacks_weights = False
+        # These describe what is reduced, before the cluster on which its graph depends has started.
+        self.draft, self.attributes = stand_in(region.array), attributes_of(region.volume)
+        if name := arguments.rolling_stat:
+            self._rolling = RollingWindow(arguments, region)
+            with reducing(region.title):
+                self.draft = stand_in(self._rolling.statistic(name, self.draft))
+            self.attributes = self._rolling.attributes(name)
+
+    @cached_property
+    def values(self) -> da.Array:
+        """What is reduced: the region, or the statistic of its rolling windows."""
+        if name := self.arguments.rolling_stat:
+            return self._rolling.statistic(name, self.region.array, self.arguments.device)
+        return self.region.array
 
     def unknowns(self) -> dict[str, da.Array]:
         """What a first pass must find before the results can be built. No array has an axis."""
@@ -61,7 +76,7 @@ class Analysis:
         return {**results, UNWEIGHTED: count}
 
     def reduce(self, names: Sequence[str], **keywords: Any) -> Results:
-        return mgreduce.stats(self.region.array, names, **keywords)
+        return mgreduce.stats(self.values, names, **keywords)
 
     def axes(self) -> list[OutputAxis]:
         return list(self.kept.values())
@@ -80,9 +95,9 @@ class Analysis:
     def variables(self) -> list[OutputVariable]:
         """Needs no graph of the real data, which depends on a cluster that hasn't started yet."""
         region, weights = self.region, self.weights
-        drafts = mgreduce.stats(stand_in(region.array), self.arguments.stat, **self.for_drafts())
+        drafts = mgreduce.stats(self.draft, self.arguments.stat, **self.for_drafts())
         over = [region.name(number) for number in sorted({*self.reduced, *self.windows})]
-        given, variables = attributes_of(region.volume), []
+        given, variables = self.attributes, []
         for name, draft in drafts.items():
             is_weighted = weights is not None and "weights" in look_up(name).keywords
             remarks = self.remarks + [f"weighted by {self.arguments.weights}"] * is_weighted
@@ -97,16 +112,18 @@ class Analysis:
         return np.dtype(f"u{computed.itemsize}") if is_difference else computed
 
     def keywords(self) -> dict[str, Any]:
-        names = ("ddof", "fill_value", "reproducible", "device")
+        names = ("fill_value", "reproducible", "device")
         is_all = self.reduced == self.region.numbers
         axis = None if is_all else tuple(map(self.region.numbers.index, self.reduced))
         given = {name: getattr(self.arguments, name) for name in names}
-        return given | {"axis": axis, "weights": self.weights}
+        ddof = ddof_for(self.arguments, self.arguments.stat)
+        return given | {"axis": axis, "weights": self.weights, "ddof": ddof}
 
     def for_drafts(self) -> dict[str, Any]:
         """The keywords for a call on a stand-in, which only tells the results' dtypes."""
-        return self.keywords() | {"weights": stand_in(self.weights), "device": "auto"}
+        weights = None if self.weights is None else stand_in(self.weights)
+        return self.keywords() | {"weights": weights, "device": "auto"}
 
 
-def stand_in(array: da.Array | None) -> da.Array | None:
-    return None if array is None else da.empty(array.shape, dtype=array.dtype, chunks=-1)
+def stand_in(array: da.Array) -> da.Array:
+    return da.empty(array.shape, dtype=array.dtype, chunks=-1)

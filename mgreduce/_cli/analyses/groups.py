@@ -83,7 +83,7 @@ class GroupAnalysis(Analysis):
             keywords["bins"] = np.append(found, found[-1])
         if self.has_gaps:
             keywords["empty"] = {name: np.nan for name in names if self._needs_nan(name)}
-        return mgreduce.stats_by(self.region.array, self.by, names, **keywords)
+        return mgreduce.stats_by(self.values, self.by, names, **keywords)
 
     def axes(self) -> list[OutputAxis]:
         name, attributes, words = self.labels.name, self.labels.attributes, self.labels.words

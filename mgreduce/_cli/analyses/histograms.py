@@ -11,16 +11,16 @@ from toolz import dissoc
 
 import mgreduce
 from mgreduce._api.streaming import Results
-from mgreduce._cli.analyses.along_axes import Analysis, stand_in
+from mgreduce._cli.analyses.along_axes import Analysis
 from mgreduce._cli.errors import CommandError
-from mgreduce._cli.region import Region, attributes_of
+from mgreduce._cli.region import Region
 from mgreduce._files.writers.layout import OutputAxis, OutputVariable
 
 
 class HistogramAnalysis(Analysis):
     def __init__(self, arguments: argparse.Namespace, region: Region, prefix: str) -> None:
         super().__init__(arguments, region, prefix)
-        if region.array.dtype.kind == "c":
+        if self.draft.dtype.kind == "c":
             raise CommandError(f"{region.title} holds complex numbers, which have no --histogram")
         if not (arguments.range or region.array.size):
             raise CommandError(f"{region.title} holds no values to set the bins by: give --range")
@@ -29,7 +29,7 @@ class HistogramAnalysis(Analysis):
     def unknowns(self) -> dict[str, da.Array]:
         if self.range is not None:
             return super().unknowns()
-        ends = mgreduce.stats(self.region.array, ["nanmin", "nanmax"], device=self.arguments.device)
+        ends = mgreduce.stats(self.values, ["nanmin", "nanmax"], device=self.arguments.device)
         return super().unknowns() | ends
 
     def learn(self, found: Mapping[str, np.ndarray]) -> None:
@@ -41,10 +41,10 @@ class HistogramAnalysis(Analysis):
             raise CommandError(f"{self.region.title} runs from {low} to {high}: give --range")
 
     def reduce(self, names: Sequence[str], **keywords: Any) -> Results:
-        return {"counts": self._counts(self.region.array, **keywords)}
+        return {"counts": self._counts(self.values, **keywords)}
 
     def axes(self) -> list[OutputAxis]:
-        edges, given = self._edges(), attributes_of(self.region.volume)
+        edges, given = self._edges(), self.attributes
         attributes = {key: text for key, text in given.items() if key != "cell_methods"}
         centres = edges[:-1] / 2 + edges[1:] / 2
         bins = OutputAxis(
@@ -54,14 +54,13 @@ class HistogramAnalysis(Analysis):
 
     @cached_property
     def variables(self) -> list[OutputVariable]:
-        draft = self._counts(stand_in(self.region.array), **self.for_drafts())
-        volume = self.region.volume
-        long_name = f"histogram of {volume.long_name or volume.name}"
+        draft = self._counts(self.draft, **self.for_drafts())
+        long_name = f"histogram of {self.attributes.get('long_name', self.region.volume.name)}"
         if self.weights is not None:
             long_name += f", weighted by {self.arguments.weights}"
         return [OutputVariable("counts", draft.dtype, {"long_name": long_name}, self.prefix)]
 
-    def _counts(self, array: da.Array | None, **keywords: Any) -> da.Array:
+    def _counts(self, array: da.Array, **keywords: Any) -> da.Array:
         return mgreduce.histogram(array, self._edges(), **dissoc(keywords, "ddof", "fill_value"))[0]
 
     def _edges(self) -> np.ndarray:
@@ -71,5 +70,5 @@ class HistogramAnalysis(Analysis):
         return np.histogram_bin_edges(np.empty(0, self._dtype()), count, self.range)
 
     def _dtype(self) -> np.dtype:
-        dtype = self.region.array.dtype
+        dtype = self.draft.dtype
         return np.dtype(np.uint8) if dtype.kind == "b" else dtype

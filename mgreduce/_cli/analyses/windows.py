@@ -25,13 +25,11 @@ class WindowAnalysis(Analysis):
     def __init__(self, arguments: argparse.Namespace, region: Region, prefix: str) -> None:
         super().__init__(arguments, region, prefix)
         self.reduced = self.reduced if arguments.axis else []
-        for number, text in region.assignments("--coarsen", arguments.coarsen, "2"):
+        for number, window in region.window_lengths("--coarsen", arguments.coarsen, "2"):
             name, length = region.name(number), len(region.indices(number))
-            flag = f"--coarsen {name}={text}"
-            if not text.isdecimal() or not (window := int(text)):
-                raise CommandError(f"{flag} needs a whole number from 1 up")
-            if number in self.reduced or number not in region.numbers:
-                raise CommandError(f"{flag} names an axis that --axis or --select takes away")
+            flag = f"--coarsen {name}={window}"
+            if number in self.reduced:
+                raise CommandError(f"{flag} names an axis that --axis takes away")
             if window > length and (arguments.boundary != "pad" or not length):
                 raise CommandError(f"{flag} is longer than that axis, of length {length:,}")
             if length % window and not arguments.boundary:
@@ -46,7 +44,7 @@ class WindowAnalysis(Analysis):
         lengths = self.windows | {number: len(region.indices(number)) for number in self.reduced}
         # `coarsen` itself takes one statistic, and would read the file for each.
         return stats_of_windows(
-            region.array,
+            self.values,
             {region.numbers.index(number): length for number, length in lengths.items()},
             names,
             self.arguments.boundary or "exact",
