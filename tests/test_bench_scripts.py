@@ -115,13 +115,13 @@ def test_what_is_left_to_dask_is_shown(run, only):
 @pytest.mark.parametrize(
     ("speed_ups", "verdicts"),
     [
-        ((1, 6.3, 0.9), [True, True]),
-        ((1, 6.2, 100), [False, True]),
-        ((0.8, 9, 1), [True, False]),
-        ((3, 3, 0.8), [True, False]),
+        ((1, 17.4, 0.9), [True, True]),
+        ((1, 6.2, 2.5), [False, True]),
+        ((0.8, 20, 1), [True, False]),
+        ((3, 3, 0.8), [False, False]),
     ],
 )
-def test_a_script_outside_the_mean_can_still_be_the_worst(
+def test_every_script_counts_in_the_mean_and_can_be_the_worst(
     run, only, monkeypatch, speed_ups, verdicts
 ):
     # The warm-up and the timing each take one.
@@ -132,7 +132,7 @@ def test_a_script_outside_the_mean_can_still_be_the_worst(
 
     monkeypatch.setattr(unchanged, "time_in_turn", timed)
     script = SCRIPTS["projection"]
-    only(first=script, second=script, third=script._replace(in_mean=False))
+    only(first=script, second=script, third=script)
     assert verdicts_of(run("Threads")) == verdicts
 
 

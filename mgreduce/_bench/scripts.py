@@ -18,7 +18,6 @@ class Script(NamedTuple):
     run: Callable[[Any], Any]  # Returns a computed result, or a tuple of them.
     # "flow" has the cubes u, v and w. "weather" is a Dataset of daily temp and rain.
     data: str
-    in_mean: bool = True  # False while its main step is known to be left to Dask.
 
 
 def _tails(flow: Any) -> Any:
@@ -77,12 +76,12 @@ SCRIPTS = {
     "quarterly means": Script(lambda w: w.resample(time="QS").mean().compute(), "weather"),
     "correlation map": Script(_correlation_map, "weather"),
     "heavy rain": Script(_heavy_rain, "weather"),
-    "roughness": Script(lambda f: abs(da.diff(f.w, axis=1)).mean(axis=0).compute(), "flow", False),
+    "roughness": Script(lambda f: abs(da.diff(f.w, axis=1)).mean(axis=0).compute(), "flow"),
     "warmest week": Script(
-        lambda w: w.temp.rolling(time=7).mean().max("time").compute(), "weather", False
+        lambda w: w.temp.rolling(time=7).mean().max("time").compute(), "weather"
     ),
     "water balance": Script(
-        lambda w: (w.rain - w.temp / 8).cumsum("time").max("time").compute(), "weather", False
+        lambda w: (w.rain - w.temp / 8).cumsum("time").max("time").compute(), "weather"
     ),
 }
 

@@ -90,12 +90,10 @@ def _run_setting(
         # A script that fails without us has no speed-up, and one that fails with us is a miss.
         speeds = {row["script"]: row["speed_ups"][peer] for row in rows if peer in row["timings"]}
         unit = f"times the speed of {peer}"
-        if counted := [speed for name, speed in speeds.items() if SCRIPTS[name].in_mean]:
+        if counted := list(speeds.values()):
             mean = geometric_mean(counted) if all(counted) else None
             sheet.judge(f"{title}, geometric mean of {len(counted)}", mean, bar, unit)
-        # What is left to Dask on a GPU can't be held to Dask's speed on threads.
-        if held_to_bar := [name for name in speeds if SCRIPTS[name].in_mean or peer == DASK]:
-            worst = min(held_to_bar, key=lambda name: speeds[name] or 0)
+            worst = min(speeds, key=lambda name: speeds[name] or 0)
             sheet.judge(f"{title}, worst script ({worst})", speeds[worst], _WORST_BAR, unit)
 
 
@@ -125,16 +123,14 @@ def _measure(bench: Bench, title: str, name: str, setting: Setting, host: Any, h
 
     seconds = {way: timing.seconds for way, timing in timings.items()}
     left = [": ".join(pair) for pair in reports[-1].left] if reports else []
-    row = {"name": title, "script": name, "in_mean": script.in_mean, "errors": errors, "left": left}
+    row: dict[str, Any] = {"name": title, "script": name, "errors": errors, "left": left}
     row["timings"] = {way: asdict(timing) for way, timing in timings.items()}
     row["first_seconds"] = first[OURS].seconds if OURS in first else None
     row["speed_ups"] = {peer: ratio(seconds.get(peer), seconds.get(OURS)) for peer in setting.bars}
-    notes = [] if script.in_mean else ["not in the mean"]
-    notes += [f"{way} FAILED {error:.200}" for way, error in errors.items()]
+    notes = [f"{way} FAILED {error:.200}" for way, error in errors.items()]
     notes += [f"left to Dask: {operation}" for operation in left]
     bench.sheet.add(row, seconds=seconds, notes="; ".join(notes))
-    # What is left to Dask fails where Dask does, as xarray's `rolling` does on a GPU.
-    if OURS in errors and (script.in_mean or DASK not in errors):
+    if OURS in errors:
         bench.sheet.failures[title] = errors[OURS]
     return row
 
