@@ -245,9 +245,9 @@ COMPUTES = {"own": one_by_one, "mgreduce": mgreduce.compute, "dask": dask.comput
 def shrink_limits(monkeypatch, seed):
     """Makes tiny arrays take, by turns, each of the paths that only large ones would."""
     limits = {
-        "_plan.place._CLIENT_MERGE_BYTES": [0, 0, 100],
+        "_plan.portions._CLIENT_MERGE_BYTES": [0, 0, 100],
         "_plan.place._CLIENT_STAGE_BYTES": [0, 0, 50],
-        "_plan.place._LEAST_PIECE_BYTES": [32],
+        "_plan.portions._LEAST_PIECE_BYTES": [32],
         "_plan.strips._LEAST_COUNTED_ELEMENTS": [0],
         "_plan.strips._LEAST_READ_BYTES": [1],
         "_plan.strips._LEAST_COSTLY_STATES": [0],

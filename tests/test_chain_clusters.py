@@ -36,7 +36,7 @@ from mgreduce._backends import dispatch
 from mgreduce._compat import workers
 from mgreduce._execute import folds
 from mgreduce._execute.direct import itinerary, run
-from mgreduce._plan import place, strips
+from mgreduce._plan import place, portions, strips
 
 pytestmark = pytest.mark.timeout(3 * PATIENCE)
 A = volume((12, 10, 16), "f8") + 1
@@ -54,7 +54,7 @@ def finisher(request, monkeypatch):
 
 
 def leave_all_to_the_workers(monkeypatch):
-    monkeypatch.setattr(place, "_CLIENT_MERGE_BYTES", 0)
+    monkeypatch.setattr(portions, "_CLIENT_MERGE_BYTES", 0)
     monkeypatch.setattr(place, "_CLIENT_STAGE_BYTES", 0)
 
 

@@ -15,7 +15,7 @@ import mgreduce
 from mgreduce._backends.cuda import runtime
 from mgreduce._bench.clusters import shared_gpu_cluster
 from mgreduce._execute import folds
-from mgreduce._plan import place
+from mgreduce._plan import portions
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300)]
 
@@ -104,7 +104,7 @@ def test_random_chains(client, monkeypatch, seed):
 
 
 def test_nothing_outlives_a_call(client, monkeypatch):
-    monkeypatch.setattr(place, "_CLIENT_MERGE_BYTES", 0)
+    monkeypatch.setattr(portions, "_CLIENT_MERGE_BYTES", 0)
     gc.collect()
     until(lambda: not any(client.has_what().values()))
     empty, a, b = pool_bytes(client), distributed(A), distributed(B)

@@ -40,8 +40,7 @@ from mgreduce._backends import dispatch, moving
 from mgreduce._compat import workers
 from mgreduce._execute import folds as tasks
 from mgreduce._execute.direct import conversation, itinerary, opening, run, service
-from mgreduce._plan import place as plan
-from mgreduce._plan import sources
+from mgreduce._plan import place, portions, sources
 
 THIRDS = sorted(np.arange(64) % 3)
 SHUFFLED = np.random.default_rng(0).permutation(THIRDS).tolist()
@@ -59,7 +58,7 @@ def client():
 @pytest.fixture(params=["client", "peers"])
 def finisher(request, monkeypatch):
     """Who merges the partials of workers that share an output."""
-    monkeypatch.setattr(plan, "_CLIENT_MERGE_BYTES", 2**30 if request.param == "client" else 0)
+    monkeypatch.setattr(portions, "_CLIENT_MERGE_BYTES", 2**30 if request.param == "client" else 0)
 
 
 @pytest.fixture
@@ -253,7 +252,7 @@ def test_operands_that_share_a_name_keep_their_own_values(client):
             assert mgreduce.sum(x, where=where).compute() == VOLUME[mask].sum()
 
 
-@pytest.mark.parametrize("length", [50, plan.MOST_KEPT_BYTES // 8 + 1])
+@pytest.mark.parametrize("length", [50, place.MOST_KEPT_BYTES // 8 + 1])
 def test_stages_that_differ_only_in_their_weights(client, length):
     def refined(library, x):
         level = library.mean(x)
@@ -399,7 +398,7 @@ class TestOnGpuWorkers:
                 raise MemoryError
             return real(self, count, folded)
 
-        monkeypatch.setattr(plan, "_LEAST_PIECE_BYTES", 256)
+        monkeypatch.setattr(portions, "_LEAST_PIECE_BYTES", 256)
         monkeypatch.setattr(service, "_REPLY_BYTES", 64)
         real, replies, failing = service._Run._reply, [], None
         monkeypatch.setattr(service._Run, "_reply", noted)
@@ -429,7 +428,7 @@ class TestOnGpuWorkers:
         sent, x = [], mgreduce.distribute(lazy(chunks=(1, 12, 16)))
         monkeypatch.setattr(Comm, "ep", property(Endpoint), raising=False)
         monkeypatch.setattr(moving, "_LEAST_BULK_BYTES", 0)
-        monkeypatch.setattr(plan, "_CLIENT_MERGE_BYTES", 0)
+        monkeypatch.setattr(portions, "_CLIENT_MERGE_BYTES", 0)
         monkeypatch.setattr(opening, "carries_gpu_arrays", lambda address: True)
         monkeypatch.setattr(opening, "can_take_socket", lambda comm: False)
         with own_channels(client), directly():
@@ -558,7 +557,7 @@ def test_5000_calls_leak_nothing(client, monkeypatch):
         gc.collect()
         return Counter(map(type, gc.get_objects()))
 
-    monkeypatch.setattr(plan, "_CLIENT_MERGE_BYTES", 0)
+    monkeypatch.setattr(portions, "_CLIENT_MERGE_BYTES", 0)
     alone, total = scattered(client, [0], chunks=-1), VOLUME.sum()
     shared = scattered(client, [0, 1], chunks=(4, -1, -1))
     before = live_objects_after(400)

@@ -38,7 +38,7 @@ import mgreduce
 from mgreduce._backends import moving
 from mgreduce._compat import comms
 from mgreduce._execute.direct import channel, contacts, opening, peers, run, service
-from mgreduce._plan import place, sources
+from mgreduce._plan import portions, sources
 
 pytestmark = pytest.mark.timeout(3 * PATIENCE)
 FEW = (4, 6, 8)
@@ -46,7 +46,7 @@ FEW = (4, 6, 8)
 
 @pytest.fixture(autouse=True)
 def peers_merge(monkeypatch):
-    monkeypatch.setattr(place, "_CLIENT_MERGE_BYTES", 100)
+    monkeypatch.setattr(portions, "_CLIENT_MERGE_BYTES", 100)
 
 
 @pytest.fixture
@@ -243,12 +243,12 @@ class TestManyWorkers:
             return real(self, members, parcels)
 
         monkeypatch.setattr(peers.Exchanges, "_swap", counted)
-        monkeypatch.setattr(place, "MOST_CLIENT_PARTIALS", 2)
+        monkeypatch.setattr(portions, "MOST_CLIENT_PARTIALS", 2)
         with connected(count) as client, directly():
             x = scattered(client, np.arange(32) * count // 32, host, (1, -1, -1))
             # With the small limit each finishes a share. With the large one, the whole.
             for limit, axis in (100, 0), (1 << 20, 0), (1 << 20, None):
-                monkeypatch.setattr(place, "_CLIENT_MERGE_BYTES", limit)
+                monkeypatch.setattr(portions, "_CLIENT_MERGE_BYTES", limit)
                 sent.clear()
                 found = mgreduce.sum(x, axis, reproducible=True, keepdims=limit == 100).compute()
                 assert found.tobytes() == mgreduce.sum(host, axis, reproducible=True).tobytes()
@@ -272,8 +272,8 @@ class TestManyWorkers:
                     assert go.wait(PATIENCE)
             return real(self, members, parcels)
 
-        monkeypatch.setattr(place, "_CLIENT_MERGE_BYTES", limit)
-        monkeypatch.setattr(place, "MOST_CLIENT_PARTIALS", 2)
+        monkeypatch.setattr(portions, "_CLIENT_MERGE_BYTES", limit)
+        monkeypatch.setattr(portions, "MOST_CLIENT_PARTIALS", 2)
         with connected(4) as client, ThreadPoolExecutor(1) as caller:
             x = mgreduce.distribute(lazy(chunks=(2, -1, -1)))
             victim = holders(client, x)[1]

@@ -36,8 +36,7 @@ import mgreduce
 from mgreduce._backends import dispatch, moving
 from mgreduce._compat.graphs import Chunked
 from mgreduce._execute.direct import channel, contacts, peers, service
-from mgreduce._plan import place as plan
-from mgreduce._plan import sources
+from mgreduce._plan import portions, sources
 
 pytestmark = pytest.mark.timeout(3 * PATIENCE)
 FEW = (4, 6, 8)
@@ -47,7 +46,7 @@ HELD = weakref.WeakSet()
 @pytest.fixture(autouse=True)
 def peers_merge(monkeypatch):
     """The longest conversation. A full sum still takes the short one."""
-    monkeypatch.setattr(plan, "_CLIENT_MERGE_BYTES", 100)
+    monkeypatch.setattr(portions, "_CLIENT_MERGE_BYTES", 100)
 
 
 @pytest.fixture(autouse=True)

@@ -58,7 +58,8 @@ def test_random_programs_by_both_routes(client, seed):
 
 def test_views_across_workers_and_operands_yet_to_be_computed(client):
     a = scattered(client, HALVES)
-    assert "lie on different workers" in mg.explain(a[1:] - a[:-1])
+    assert "lie on different workers" in mg.explain(a - a[::-1])
+    assert "of halos between workers" in mg.explain(a[1:] - a[:-1])
     assert_array_equal(mg.sum(a[1:] - a[:-1], 1).compute(), np.diff(VOLUME, axis=0).sum(1))
     assert mg.max(a - a.min(0)).compute() == (VOLUME - VOLUME.min(0)).max()
     assert mg.sum(a * lazy(OTHER)).compute() == (VOLUME * OTHER).sum()

@@ -7,8 +7,7 @@ import pytest
 from clusters import VOLUME, connected, directly, lazy, remove_worker, scattered
 
 import mgreduce as mg
-from mgreduce._plan import cohorts
-from mgreduce._plan import place as plan
+from mgreduce._plan import cohorts, portions
 
 OWNERS = np.random.default_rng(1).integers(0, 3, 64).tolist()
 LABELS = np.random.default_rng(2).integers(-1, 6, VOLUME.shape)
@@ -64,7 +63,7 @@ def as_if(request, monkeypatch):
     if request.param == "large":
         monkeypatch.setattr(cohorts, "_LEAST_COHORT_BYTES", 0)
         monkeypatch.setattr(cohorts, "_TRIFLING_SHARE", 0)
-        monkeypatch.setattr(plan, "_CLIENT_MERGE_BYTES", 0)
+        monkeypatch.setattr(portions, "_CLIENT_MERGE_BYTES", 0)
     cohorts.cohorts_of.cache_clear()
 
 

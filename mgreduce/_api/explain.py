@@ -47,7 +47,8 @@ from mgreduce._execute.graph import Graph
 from mgreduce._execute.stage_tasks import StageTasks
 from mgreduce._frontends.dask import inputs_of
 from mgreduce._plan.kernel_stages import KernelStage
-from mgreduce._plan.place import Obstacle, Placement, Portion, traffic
+from mgreduce._plan.place import Obstacle, Placement
+from mgreduce._plan.portions import Portion, carry_bytes, halo_bytes, traffic
 from mgreduce._plan.schedule import Batch, OutputChunk
 from mgreduce._plan.sources import (
     NOWHERE,
@@ -273,11 +274,15 @@ class _Explained:
             is_held = not placement.held.keys().isdisjoint(stage.results)
             between, to_client = traffic(request, portions, is_held)
             lines["Tasks"] = f"none. Through dask.compute, {through_dask}"
-            lines["Bytes sent"] = f"{_size(between)} of partials between workers, then " + (
-                "the result stays on them"
-                if placement.held.keys() >= set(stage.results)
-                else f"{_size(to_client)} to the client"
-            )
+            sent = f"{_size(between + carry_bytes(stage, portions))} of partials"
+            if halos := halo_bytes(stage, portions).total():
+                sent += f" and {_size(halos)} of halos"
+            end = f"{_size(to_client)} to the client"
+            if stage in placement.deferred:
+                end = "each chunk of the result is made as it is read, and dropped"
+            elif placement.held.keys() >= set(stage.results):
+                end = "the result stays on them"
+            lines["Bytes sent"] = f"{sent} between workers, then {end}"
         else:
             tasks = self._graph.tasks_of(stage)
             outputs, lines["Tasks"] = tasks.schedule.outputs, _tasks(tasks)
@@ -297,6 +302,7 @@ class _Explained:
         """The device and the kernel, as the first fold has them. It also counts the launches."""
         request, choice, lead = stage.request, stage.called.device, stage.lead
         folds = [(output, batch) for output in outputs for batch in output.batches]
+        installments = sum(len(part.installments) for each in portions for part in each.parts)
         is_resident = lead.on_gpu if isinstance(lead, Resident) else stage.whole.on_gpu
         device = _device(choice, _has_gpu_workers(), is_resident)
         kinds = [(each.shape, each.array.dtype) for each in stage.inputs]
@@ -312,18 +318,20 @@ class _Explained:
         elif device != _ON_CPU and any((batch.extents == UNKNOWN).any() for _, batch in folds):
             unknown = "chosen once the chunks' sizes are known"
         # Other launches depend on what the data holds, or on the buffers that it streams through.
-        has_lookup = any(each.lookup for each in stage.inputs)
-        if portions and device == _ON_GPU and not (unknown or has_lookup or request.scan):
+        varies = request.scan or installments or any(each.lookup for each in stage.inputs)
+        if portions and device == _ON_GPU and not (unknown or varies):
             self._launches[_GPU_LAUNCHES] += sum(
                 count_launches(*boxes(output, batch), partial=len(output.batches) > 1)
                 for output, batch in folds
             )
-            for output, parts, finisher, _ in portions:
+            for output, parts, finisher, *_ in portions:
                 if finisher == "peers":  # Smaller partials are merged on the host.
                     merges = merges_in_reduce_scatter(prod(output.shape), len(parts))
                     self._launches[_GPU_LAUNCHES] += merges
         else:
-            self._launches[_CPU_FOLDS if device == _ON_CPU else _GPU_FOLDS] += len(folds)
+            self._launches[_CPU_FOLDS if device == _ON_CPU else _GPU_FOLDS] += installments or len(
+                folds
+            )
         if unknown:
             return {"Device": device, "Kernel": unknown, "Launch size": unknown}
         if device == _ON_CPU:

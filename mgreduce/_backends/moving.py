@@ -121,6 +121,8 @@ def for_sending(array: Array, may_stay_on_gpu: bool) -> Callable[[], Array]:
         return partial(to_host, array)
     if not may_stay_on_gpu:
         return to_host_later(array)
+    if not array.flags.c_contiguous:  # as a scan's result may be. UCX sends the bytes as they lie
+        array = dense_copy(array)
     with (gpu := runtime.gpu_of(array)).current():
         wait = gpu.mark()
     return lambda: wait() or array
@@ -175,6 +177,14 @@ def empty_beside(model: Array, shape: Shape) -> Array:
         return np.empty(shape, model.dtype)
     with (gpu := runtime.gpu_of(model)).current():
         return gpu.empty(shape, model.dtype)
+
+
+def dense_copy(array: Array) -> Array:
+    """A copy in C order, where the array lies."""
+    if not is_on_gpu(array):
+        return array.copy()
+    assign(dense := empty_beside(array, array.shape), array)
+    return dense
 
 
 def zeros_beside(model: Array, shape: Shape) -> Array:

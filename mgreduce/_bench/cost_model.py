@@ -19,7 +19,7 @@ from mgreduce._bench.comparison import Computation
 from mgreduce._bench.oracle import Axes
 from mgreduce._bench.report import Settings
 from mgreduce._bench.volumes import DTYPE, Shape, Volume, cube_side
-from mgreduce._plan import place
+from mgreduce._plan import portions
 
 # What a projection assumes of the link between two GPUs, and of that to the client.
 LINK_SECONDS, LINK_BANDWIDTH = 50e-6, 25e9
@@ -48,14 +48,14 @@ def load_of(shape: Shape, chunk_shape: Shape, axes: Axes, workers: int, in_piece
     array = da.empty(shape, chunks=chunk_shape, dtype=DTYPE)
     request, _ = prepare("sum", ("sum",), FIRST_INPUT, [array], axes, Options(), {})
     holders = ((np.arange(array.npartitions) + 0.5) * workers // array.npartitions).astype(int)
-    cut = place.portions_in_pieces if in_pieces else place.portions_of
-    portions = cut(request, array.chunks, holders.reshape(array.numblocks))
-    between_workers, to_client = place.traffic(request, portions)
+    cut = portions.portions_in_pieces if in_pieces else portions.portions_of
+    shares = cut(request, array.chunks, holders.reshape(array.numblocks))
+    between_workers, to_client = portions.traffic(request, shares)
     small, large = (
-        max((len(each.parts) - 1).bit_length() * (each.finisher == finisher) for each in portions)
+        max((len(each.parts) - 1).bit_length() * (each.finisher == finisher) for each in shares)
         for finisher in ("all", "peers")
     )
-    pieces = max(1, len(portions) // workers) if in_pieces else 1
+    pieces = max(1, len(shares) // workers) if in_pieces else 1
     sizes = array.npartitions, array.nbytes, to_client, between_workers
     return Load(workers, *sizes, pieces, small, large)
 
@@ -130,7 +130,7 @@ def measure_costs(client: Client, settings: Settings, devices: float) -> CostMod
     seconds, load = unexplained((1, *_LARGE_PLANE), (0,), 1)
     model.link_bandwidth = load.bytes_to_client / seconds
     if count > 1:
-        with patch.object(place, "MOST_CLIENT_PARTIALS", 1):  # as if there were many workers
+        with patch.object(portions, "MOST_CLIENT_PARTIALS", 1):  # as if there were many workers
             seconds, load = unexplained((count, 8, 8), None, count)
         model.small_swap_seconds = seconds / load.small_swaps
         seconds, load = unexplained((count, *_SMALL_PLANE), (0,), count)
@@ -141,4 +141,4 @@ def measure_costs(client: Client, settings: Settings, devices: float) -> CostMod
 
 
 def sends_pieces(settings: Settings) -> bool:
-    return settings.on_gpu and not place.carries_gpu_arrays(settings.protocol)
+    return settings.on_gpu and not portions.carries_gpu_arrays(settings.protocol)

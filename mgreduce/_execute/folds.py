@@ -220,13 +220,7 @@ def _stepwise(fold: Fold, unfused: Unfused, rows: Sequence[Sequence[Any]]) -> li
 
 def cut_out(chunk: Any, declared: Shape, start: Shape, shape: Shape) -> Array:
     """A dense copy of a box of a chunk, which doesn't keep the chunk alive."""
-    if (array := as_array(chunk)).shape != declared:
-        raise UndeclaredChunkError(_misshapen(array.shape, declared))
-    box = array[box_at(start, shape)]
-    if not moving.is_on_gpu(box):
-        return box.copy()
-    moving.assign(dense := moving.empty_beside(box, shape), box)
-    return dense
+    return moving.dense_copy(_in_shape(chunk, declared)[box_at(start, shape)])
 
 
 def fold_for(

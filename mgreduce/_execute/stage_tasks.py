@@ -33,10 +33,10 @@ from mgreduce._core.views import Along
 from mgreduce._execute import tasks
 from mgreduce._execute.folds import Fold, cut_out, fold_for
 from mgreduce._plan.batches import batch_chunks, blocks_for_all
-from mgreduce._plan.halos import Halo, halos_of, thin_rows, within_chunk
+from mgreduce._plan.halos import Halo, halos_of, partial_rows, within_chunk
 from mgreduce._plan.kernel_stages import KernelStage
 from mgreduce._plan.presentation import Presentation
-from mgreduce._plan.scans import line_of, own_rows, scan_schedule
+from mgreduce._plan.scans import has_totals, line_of, own_rows, scan_schedule
 from mgreduce._plan.schedule import Batch, Batching, OutputChunk, Schedule, make_schedule
 from mgreduce._plan.sources import (
     NOWHERE,
@@ -305,7 +305,7 @@ class _ScanTasks(_MergeTree):
             self._task(final, tasks.scan_chunks, fold, presentation, carry, *chunks)
         else:
             self._task(final, tasks.fold_chunks, fold, presentation, *chunks)
-        if stage.carries and output.start[axis] + output.shape[axis] < stage.whole.shape[axis]:
+        if has_totals(stage, output):
             key = self._key("fold")
             total = self._task(key, tasks.fold_chunks, fold.for_totals(), None, *chunks)
             self._carries[line] = self._merge([carry, total] if carry else [total])
@@ -314,7 +314,7 @@ class _ScanTasks(_MergeTree):
         """Those whose whole chunks would have to travel, or to stay in memory, for a thin halo."""
         [batch] = output.batches
         is_own = own_rows(self._stage.request, output, batch)
-        rows = thin_rows(each, batch) & ~is_own
+        rows = partial_rows(each, batch) & ~is_own
         if isinstance(each.source, Resident) and self._holders:
             home = self._holders[0][tuple(batch.indices[is_own][0])]
             return rows & (np.array(pick(each.source.holders, each.places(*batch[:2]))) != home)

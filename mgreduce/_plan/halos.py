@@ -43,8 +43,8 @@ def halos_of(each: Input, batch: Batch, rows: np.ndarray) -> list[Halo]:
     return [*map(Halo, blocks, starts, shapes)]
 
 
-def thin_rows(each: Input, batch: Batch) -> np.ndarray:
-    """Flags the rows in those chunks of an input of which the fold reads no more than half."""
+def partial_rows(each: Input, batch: Batch) -> np.ndarray:
+    """Flags the rows in those chunks of an input of which the fold reads only a part."""
     if each.cut is None or each.lookup or each.array.npartitions == 1:
         return np.zeros(len(batch.starts), bool)
     places = each.places(batch.indices, batch.starts)
@@ -52,7 +52,7 @@ def thin_rows(each: Input, batch: Batch) -> np.ndarray:
     numbers, whole = numbers.ravel(), np.ones(len(firsts))
     for edges, blocks in zip(each.cut.edges, places[firsts].T, strict=True):
         whole *= edges[blocks + 1] - edges[blocks]
-    return (2 * np.bincount(numbers, hulls_of(each, batch)[1].prod(axis=1)) <= whole)[numbers]
+    return (np.bincount(numbers, hulls_of(each, batch)[1].prod(axis=1)) < whole)[numbers]
 
 
 def within_chunk(each: Input, halo: Halo) -> tuple[Shape, Shape, Shape]:

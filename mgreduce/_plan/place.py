@@ -1,17 +1,15 @@
 """Decides whether a chain of stages can go direct, and which worker then folds what.
 
 A result that a later stage reads on the workers stays there, so that a chain is one message.
+That of a scan is too large to hold, and is *deferred*: its chunks are made as they are read.
 """
 
 import hashlib
 import pickle
-import uuid
-from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
-from itertools import product
-from math import inf, isnan, prod
-from typing import Any, Literal, NamedTuple
+from math import inf, isnan
+from typing import Any
 
 import dask
 import numpy as np
@@ -19,53 +17,39 @@ from distributed import Client
 from toolz import concat
 
 from mgreduce._compat import workers
-from mgreduce._compat.graphs import Chunked
-from mgreduce._core.request import Request, Shape
 from mgreduce._plan.batches import ALWAYS_FITS
-from mgreduce._plan.cohorts import Chunks, Cohorts
 from mgreduce._plan.kernel_stages import KernelStage
 from mgreduce._plan.plan import Plan, by_result, left_to_dask
-from mgreduce._plan.schedule import Batch, Batching, OutputChunk, make_schedule
+from mgreduce._plan.portions import (
+    OutputGrid,
+    Portion,
+    carries_gpu_arrays,
+    carry_bytes,
+    halo_bytes,
+    output_box,
+    portions_in_pieces,
+    portions_of,
+    portions_of_scan,
+    with_all_folds,
+)
 from mgreduce._plan.sources import NOWHERE, InProcess, Resident, holders_of
 from mgreduce._plan.stages import Produced, Stage
 
-# Who finishes an output chunk: its only worker, the client, its workers with a share each, or all
-# of them with the whole.
-Finisher = Literal["worker", "client", "peers", "all"]
-
-# Up to here, an output chunk's partials travel whole, to the client if there are few of them.
-_CLIENT_MERGE_BYTES, MOST_CLIENT_PARTIALS = 1 << 20, 8
 # Up to here, the client fetches results and takes a step on them sooner than a worker could.
 _CLIENT_STAGE_BYTES = 64 << 10
-# A large result takes as long to send as to make, so one piece travels while the next is made.
-_LEAST_PIECE_BYTES, _MOST_PIECES = 2 << 20, 8
 # Arrays of this process travel with the request. Workers keep only small ones for a repeat.
 _MOST_SENT_BYTES, MOST_KEPT_BYTES = 64 << 20, 256 << 10
 # Of a worker's room, for the results that it holds between stages. It can't spill them.
 _HELD_SHARE = 0.25
+# Of what a stage reads of an array. If more has to travel, the graph runs, since it can spill.
+_TRAVELLING_SHARE = 1 / 3
+_APART = "chunks that belong together lie on different workers"
 _NOT_ON_WORKERS = "the chunks are not on workers"
 _UNCOMPUTED = "a further operand has yet to be computed"
 
 
 class Obstacle(Exception):
     """Raised where the direct route can't be taken. Its text says why the graph has to run."""
-
-
-class Part(NamedTuple):
-    """What one worker holds of an output chunk's input."""
-
-    worker: str
-    token: str  # names the job, which is sent only if the worker doesn't have it
-    batch: Batch
-
-
-class Portion(NamedTuple):
-    """One output chunk, and the workers that make it."""
-
-    output: OutputChunk
-    parts: list[Part]
-    finisher: Finisher
-    partial_bytes: int
 
 
 class Placement:
@@ -102,12 +86,18 @@ class Placement:
             )
             if follows or isinstance(lead.source, Resident):
                 self.held |= holdable
-                self._place(stage)
+                self.portions[stage] = []
             elif stage.residents:
                 raise Obstacle(_NOT_ON_WORKERS)
+        self.deferred = self._scans_to_defer(plan)
+        for stage in filter(self.portions.__contains__, kernels):
+            self._place(stage)
+        self._held_bytes = 0.0
         if self.held:
             sizes = {each.result: each.array.nbytes for stage in kernels for each in stage.inputs}
-            self._require_room(sum(sizes[name] for name in self.held))
+            whole = [name for name, maker in self.held.items() if maker not in self.deferred]
+            self._held_bytes = sum(sizes[name] for name in whole)
+            self.require_room(0)
 
     def with_labels(self, stage: KernelStage, labels: Any) -> KernelStage:
         """A stage that waited for its labels, placed anew now that their number is known."""
@@ -122,6 +112,26 @@ class Placement:
         result = maker.request.results[maker.results.index(need.name)]
         return not (result.masks or result.leading or result.trailing)
 
+    def _scans_to_defer(self, plan: Plan) -> set[Stage]:
+        """Those whose results only the workers read, a chunk at a time and in the same turn."""
+        scans: set[Stage] = {maker for maker in self.held.values() if maker.request.scan}
+        if not scans:
+            return scans
+        makers, turns = by_result(self.stages), dict[Stage, int]()
+        for stage in self.stages:
+            is_on_workers, turns[stage] = stage in self.portions, 0
+            for need in stage.needs:
+                maker = makers[need.name]
+                is_fetched = maker in self.portions and not (
+                    is_on_workers and need.name in self.held
+                )
+                turns[stage] = max(turns[stage], turns[maker] + is_fetched)
+            for maker in (makers[need.name] for need in stage.needs):
+                if not is_on_workers or turns[maker] != turns[stage] or stage.kind == "Select":
+                    scans.discard(maker)
+        scans.difference_update(makers.get(result.name) for result in plan.wanted)
+        return scans - {maker for maker in self.held.values() if maker.request.alarms}
+
     def _place(self, stage: KernelStage) -> None:
         lead, followed = stage.inputs[0], []
         if not stage.residents:
@@ -131,26 +141,39 @@ class Placement:
             raise Obstacle("a further operand is large, and not on the workers")
         settings = "portions", stage.called.device, _digest_of_kept_values(stage), *followed
         beside = (stage.residents or self.residents)[0]
+        makers = [self.held.get(each.result) for each in stage.inputs]
+        kinds = [maker and (maker.kind, maker in self.deferred) for maker in makers]
         make = partial(self._new_portions, stage)
-        self.portions[stage] = stage.remembered(make, *settings, beside=beside)
+        self.portions[stage] = stage.remembered(make, *settings, *kinds, beside=beside)
 
     def _new_portions(self, stage: KernelStage) -> list[Portion]:
         request, chunks = stage.request, stage.parted.chunks
-        if request.scan:
-            raise Obstacle("a scan runs as tasks")
         if any(map(isnan, request.kept(stage.whole.shape))) or request.index_spacing:
             raise Obstacle("the result depends on chunk sizes that are unknown")
         holders, *others = holders_of(stage.inputs, chunks) or [self._beside_held(stage)]
-        if NOWHERE in holders:
+        if any(NOWHERE in each for each in (holders, *others)):
             raise Obstacle("some chunks are on no worker")
-        if any((other != holders).any() for other in others):
-            raise Obstacle("chunks that belong together lie on different workers")
+        is_apart = any((other != holders).any() for other in others)
+        if is_apart and not stage.elements:
+            raise Obstacle(_APART)
+        deferred = [n.name for n in stage.needs if self.held.get(n.name) in self.deferred]
+        on_gpu = self.residents[0].on_gpu
+        if request.scan:
+            portions = portions_of_scan(stage, holders, on_gpu)
+        elif deferred:  # Output chunks don't grow, since each installment has a whole partial.
+            portions = portions_of(request, chunks, holders, stage.cohorts, most_bytes=1)
         # Over UCX a result goes from GPU to GPU, in much less time than it takes to make.
-        in_pieces = self.residents[0].on_gpu and not carries_gpu_arrays(str(holders.flat[0]))
-        cut = portions_in_pieces if in_pieces else portions_of
-        portions = cut(request, chunks, holders, stage.cohorts)
+        elif on_gpu and not carries_gpu_arrays(str(holders.flat[0])):
+            portions = portions_in_pieces(request, chunks, holders, stage.cohorts)
+        else:
+            portions = portions_of(request, chunks, holders, stage.cohorts)
         if not request.merges and any(len(portion.parts) > 1 for portion in portions):
             raise Obstacle("a quantile's slices lie across workers")
+        if is_apart or any(
+            each.kind == "Scan" for each in (stage, *(n.stage for n in stage.needs))
+        ):
+            portions = [with_all_folds(stage, portion, deferred) for portion in portions]
+            _require_little_travel(stage, portions)
         return portions
 
     def _beside_held(self, stage: KernelStage) -> np.ndarray:
@@ -160,7 +183,7 @@ class Placement:
         portions, holders = self.portions[maker], []
         grid = OutputGrid(portions)
         for block in np.ndindex(lead.array.numblocks):
-            number = next(grid.overlapping(*output_box(maker, lead.array, block)))
+            number = next(grid.overlapping(*output_box(maker, *lead.array.box_of(block))))
             holders.append(portions[number].parts[0].worker)
         found = lead.spread(np.reshape(holders, lead.array.numblocks), stage.parted.chunks)
         if not stage.request.selects:
@@ -171,14 +194,29 @@ class Placement:
         chosen = order[np.cumsum(counts) - counts + np.arange(len(counts)) % counts]
         return found.ravel()[chosen][places].reshape(found.shape)
 
-    def _require_room(self, held: float) -> None:
-        if held > ALWAYS_FITS:
+    def require_room(self, temporary_bytes: int) -> None:
+        """Raises unless a worker can hold the results between the stages, and this much more."""
+        if (held := self._held_bytes + temporary_bytes) > ALWAYS_FITS:
             portions = concat(self.portions.values())
             addresses = {part.worker for portion in portions for part in portion.parts}
             on_gpu, facts = self.residents[0].on_gpu, workers.facts(self.client, addresses).values()
             rooms = [worker.device_room if on_gpu else worker.host_room for worker in facts]
             if held > min(rooms, default=inf) * _HELD_SHARE:
                 raise Obstacle("the results between the stages are too large to hold unspilled")
+
+
+def _require_little_travel(stage: KernelStage, portions: Sequence[Portion]) -> None:
+    halos, most = halo_bytes(stage, portions), stage.elements * _TRAVELLING_SHARE
+    # Such an input has no halos. Its chunks are misplaced, and a graph can move them for good.
+    aligned = {each.array.name for each in stage.large if not stage.request.scan}
+    aligned -= {each.array.name for each in stage.inputs if each.cut}
+    for array in (each.array for each in stage.inputs if each.array.name in halos):
+        if array.name in aligned or halos[array.name] > most * array.dtype.itemsize:
+            raise Obstacle(_APART)
+        if array.dtype.kind not in "biufc" or not (array.on_gpu or array.kind == "numpy.ndarray"):
+            raise Obstacle(f"{_APART}, and are masked or have fields")
+    if carry_bytes(stage, portions) > max(most * stage.element_bytes, ALWAYS_FITS):
+        raise Obstacle("the chunks of a line change workers so often that its carries rival them")
 
 
 def _require_at_hand(plan: Plan, stages: Sequence[Stage]) -> None:
@@ -225,86 +263,3 @@ def _digest_of_kept_values(stage: KernelStage) -> bytes:
         return b""
     values = [each.source.chunks for each in stage.inputs if isinstance(each.source, InProcess)]
     return hashlib.blake2b(pickle.dumps(values), digest_size=16).digest()
-
-
-def output_box(maker: KernelStage, result: Chunked, block: Shape) -> tuple[Shape, Shape]:
-    """The start and the shape of a result's chunk, without the axes that `keepdims` puts back."""
-    dropped = maker.request.dropped_axes if maker.called.presentation.keepdims else ()
-    kept = [axis for axis in range(len(block)) if axis not in dropped]
-    start, shape = result.box_of(block)
-    return tuple([start[axis] for axis in kept]), tuple([shape[axis] for axis in kept])
-
-
-class OutputGrid:
-    """Finds a stage's portions by where their output chunks lie. They form a grid, in C order."""
-
-    def __init__(self, portions: Sequence[Portion]) -> None:
-        corners = (portion.output.start for portion in portions)
-        self._starts = [sorted(set(axis)) for axis in zip(*corners, strict=True)]
-        self._numbers = {portion.output.start: number for number, portion in enumerate(portions)}
-
-    def overlapping(self, start: Shape, shape: Shape) -> Iterator[int]:
-        """The numbers of the portions that reach into a box."""
-        met = [
-            starts[bisect_right(starts, at) - 1 : bisect_right(starts, at + max(length - 1, 0))]
-            for starts, at, length in zip(self._starts, start, shape, strict=True)
-        ]
-        return map(self._numbers.__getitem__, product(*met))
-
-
-def carries_gpu_arrays(address: str) -> bool:
-    return address.startswith("ucx")
-
-
-def portions_of(
-    request: Request,
-    chunks: Chunks,
-    holders: np.ndarray,
-    cohorts: tuple[Cohorts, ...] = (),
-    output_bytes: int | None = None,
-) -> list[Portion]:
-    owners = np.unique(holders, return_inverse=True)[1].reshape(holders.shape)
-    portions = []
-    schedule = make_schedule(request, chunks, Batching(owners), None, output_bytes, cohorts)
-    for output in schedule.outputs:
-        parts = [
-            Part(str(holders[tuple(batch.indices[0])]), uuid.uuid4().hex, batch)
-            for batch in output.batches
-        ]
-        size = prod(output.shape) * request.state.itemsize
-        shared: Finisher = "client" if len(parts) <= MOST_CLIENT_PARTIALS else "all"
-        shared = shared if size * len(parts) <= _CLIENT_MERGE_BYTES else "peers"
-        portions.append(Portion(output, parts, shared if len(parts) > 1 else "worker", size))
-    return portions
-
-
-def portions_in_pieces(
-    request: Request, chunks: Chunks, holders: np.ndarray, cohorts: tuple[Cohorts, ...] = ()
-) -> list[Portion]:
-    """As `portions_of`, with smaller output chunks if each has one worker and they are large."""
-    portions = portions_of(request, chunks, holders, cohorts)
-    whole = max(portion.partial_bytes for portion in portions)
-    piece = max(_LEAST_PIECE_BYTES, whole // _MOST_PIECES)
-    if whole > piece and all(portion.finisher == "worker" for portion in portions):
-        return portions_of(request, chunks, holders, cohorts, piece)
-    return portions
-
-
-def finisher_of(portion: Portion, is_held: bool) -> Finisher:
-    """What later stages read on the workers doesn't go by way of the client."""
-    return "all" if is_held and portion.finisher == "client" else portion.finisher
-
-
-def traffic(request: Request, portions: list[Portion], is_held: bool = False) -> tuple[int, int]:
-    """About how many bytes go between workers, and how many go to the client."""
-    between_workers = to_client = 0
-    for portion in portions:
-        count, size = len(portion.parts), portion.partial_bytes
-        if (finisher := finisher_of(portion, is_held)) == "client":
-            to_client += count * size
-            continue
-        between_workers += size * (
-            count * (count - 1).bit_length() if finisher == "all" else count - 1
-        )
-        to_client += prod(portion.output.shape) * sum(o.dtype.itemsize for o in request.outputs)
-    return between_workers, to_client

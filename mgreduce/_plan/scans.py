@@ -66,6 +66,14 @@ def line_of(output: OutputChunk, axis: int) -> Shape:
     return output.place[:axis] + output.place[axis + 1 :]
 
 
+def has_totals(stage: KernelStage, output: OutputChunk) -> bool:
+    """Whether a later output chunk needs a carry from this one."""
+    scan, shape = stage.request.scan, stage.whole.shape
+    if scan is None or scan.window:
+        return False
+    return output.start[scan.axis] + output.shape[scan.axis] < shape[scan.axis]
+
+
 def own_rows(request: Request, output: OutputChunk, batch: Batch) -> np.ndarray:
     """For each row of a fold, whether it is anything but the halo of a window."""
     if not (request.scan and request.scan.window):

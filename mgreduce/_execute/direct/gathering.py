@@ -11,7 +11,8 @@ from mgreduce._core.request import Array, box_at
 from mgreduce._execute.direct.channel import Channel
 from mgreduce._execute.direct.collectives import share_of
 from mgreduce._plan.kernel_stages import KernelStage
-from mgreduce._plan.place import Obstacle, Portion
+from mgreduce._plan.place import Obstacle
+from mgreduce._plan.portions import Portion
 
 
 class Gathering:
@@ -23,9 +24,10 @@ class Gathering:
         portions: list[Portion],
         fetched: Mapping[str, bool],
         held: Collection[str],
+        is_deferred: bool,
     ) -> None:
         """`fetched` says of each result that the client needs whether it needs it on its GPU."""
-        self.stage, self.portions = stage, portions
+        self.stage, self.portions, self.is_deferred = stage, portions, is_deferred
         results = dict(zip(stage.results, stage.request.results, strict=True))
         self._fetched = [
             (name, results[name], fetched[name]) for name in results if name in fetched
@@ -62,6 +64,8 @@ class Gathering:
                     self._put(output, portion, channel.array(on_gpu))
 
     def results(self) -> dict[str, Array]:
+        if self.is_deferred:  # Its chunks are made as often as they are needed, and none is sent.
+            return {}
         request, presentation = self.stage.request, self.stage.called.presentation
         numbers = np.frombuffer(b"".join(self.folded), np.int64)
         count = self.stage.parted.npartitions

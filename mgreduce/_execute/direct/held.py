@@ -1,8 +1,24 @@
-"""What a worker holds for one call: the results that later stages read."""
+"""What a worker holds for one call: halos, carries, and the results that later stages read."""
 
-from mgreduce._backends import moving
-from mgreduce._core.request import Array
-from mgreduce._execute.direct.messages import Box, HeldChunk, Key, Operand
+from operator import add, sub
+
+from distributed import Worker
+
+from mgreduce._backends import dispatch, moving
+from mgreduce._compat.arrays import is_masked
+from mgreduce._compat.workers import unspilled
+from mgreduce._core.request import Array, Shape, box_at
+from mgreduce._execute.direct.messages import (
+    Box,
+    Cutting,
+    Dropping,
+    HeldChunk,
+    Key,
+    Merging,
+    Operand,
+)
+from mgreduce._execute.folds import cut_out
+from mgreduce._plan.place import Obstacle
 
 
 class Held:
@@ -16,8 +32,26 @@ class Held:
         """The chunk of an earlier result, on the GPU or on the host."""
         if (array := self.operands.get(operand.box)) is None:
             array = self._assembled(operand)
-        self.operands[operand.box] = moving.to_gpu(array) if on_gpu else moving.to_host(array)
-        return self.operands[operand.box]
+        array = moving.to_gpu(array) if on_gpu else moving.to_host(array)
+        if operand.is_kept:
+            self.operands[operand.box] = array
+        return array
+
+    def carry_out(self, action: Cutting | Merging | Dropping, worker: Worker) -> None:
+        made = self.made
+        if isinstance(action, Dropping):
+            for key in action.keys:
+                del made[key]
+        elif isinstance(action, Merging):
+            made[action.key] = dispatch.merge(action.request, [made[key] for key in action.needs])
+        else:
+            source, is_held, *box, [key] = action
+            [chunk] = [made[source]] if is_held else unspilled(worker, [source])
+            if chunk is None:
+                raise Obstacle(f"a chunk has left the memory of {worker.address}")
+            made[key] = halo = cut_out(chunk, *box)
+            if is_masked(halo) or halo.dtype.kind not in "biufc":
+                raise Obstacle("a halo is more than plain numbers")
 
     def clear(self) -> None:
         """Frees the arrays now, even if a traceback still refers to this object."""
@@ -26,14 +60,10 @@ class Held:
     def _assembled(self, operand: Operand) -> Array:
         parts = []
         for chunk in operand.chunks:
-            inside, outside = [], []
-            for low, length, at, held in zip(
-                operand.start, operand.extent, chunk.start, chunk.shape, strict=True
-            ):
-                start, stop = max(low, at), min(low + length, at + held)
-                inside.append(slice(start - at, stop - at))
-                outside.append(slice(start - low, stop - low))
-            parts.append((self._whole(chunk)[(*inside, ...)], (*outside, ...)))
+            start, shape = overlap(operand, chunk)
+            inside = box_at([*map(sub, start, chunk.start)], shape)
+            outside = box_at([*map(sub, start, operand.start)], shape)
+            parts.append((self._whole(chunk)[inside], outside))
         array = parts[0][0]
         if len(parts) > 1:
             array = _empty_for([part for part, _ in parts], operand.extent)
@@ -53,6 +83,13 @@ class Held:
                 at += share.size
             self.made[key] = whole
         return whole
+
+
+def overlap(operand: Operand, chunk: HeldChunk) -> tuple[Shape, Shape]:
+    """The start and the shape of the box that they share."""
+    start = tuple(map(max, operand.start, chunk.start))
+    stop = map(min, map(add, operand.start, operand.extent), map(add, chunk.start, chunk.shape))
+    return start, tuple(map(sub, stop, start))
 
 
 def _empty_for(parts: list[Array], shape: tuple[int, ...]) -> Array:

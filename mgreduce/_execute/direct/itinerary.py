@@ -2,26 +2,50 @@
 
 import uuid
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
+from math import prod
+from operator import sub
 
+from mgreduce._compat.graphs import usual_chunk_bytes
+from mgreduce._core.request import Shape
+from mgreduce._execute.direct.deferring import Deferring, Temporary, peak_bytes, rank_of
 from mgreduce._execute.direct.gathering import Gathering
-from mgreduce._execute.direct.jobs import blocks_read, is_worth_keeping
+from mgreduce._execute.direct.held import overlap
+from mgreduce._execute.direct.jobs import boxes_read, is_worth_keeping
 from mgreduce._execute.direct.messages import (
+    CARRY,
+    HALO,
+    PARTIAL,
+    Action,
     Box,
+    Cutting,
     HeldChunk,
     Key,
+    Merging,
     Operand,
     Order,
     Program,
     Slot,
     Step,
 )
-from mgreduce._plan.place import Finisher, OutputGrid, Portion, finisher_of, output_box
-from mgreduce._plan.sources import Input
+from mgreduce._plan.halos import Halo, within_chunk
+from mgreduce._plan.portions import (
+    Finisher,
+    OutputGrid,
+    Part,
+    Portion,
+    finisher_of,
+    output_box,
+    runs_of,
+)
+from mgreduce._plan.scans import line_of
+from mgreduce._plan.sources import Input, Resident
 
 # What a worker holds for one step, in partials. It can't spill them.
 _STEP_BYTES = 256 << 20
+
+_Placed = tuple[str, Action]  # with the address of its worker
 
 
 class Itinerary:
@@ -31,10 +55,11 @@ class Itinerary:
         self.token = uuid.uuid4().hex
         self.programs: dict[str, Program] = {}
         self.given: defaultdict[str, dict[Box, None]] = defaultdict(dict)  # by the client, to each
-        self.parts: dict[str, tuple[Slot, int]] = {}  # for a job's token: its position in a portion
+        self.parts: dict[str, tuple[Slot, Part]] = {}  # by the token of the job
         self.senders: dict[tuple[str, Slot], tuple[int, Finisher]] = {}  # their positions
         # Who has each held array once the turn is over. The first of them has made it.
         self.holders: dict[Key, tuple[str, ...]] = dict(before.holders) if before else {}
+        self.temporary_bytes = 0  # the most that any worker holds of halos, carries and scans
 
 
 def itinerary_for(
@@ -44,17 +69,26 @@ def itinerary_for(
     before: Itinerary | None,
 ) -> Itinerary:
     """For the stages whose numbers are `due`. `gatherings` has those of earlier turns too."""
-    writer = _Writer(Itinerary(before), gatherings, result_numbers)
-    steps: defaultdict[str, list[Step]] = defaultdict(list)
+    writer = _Writer(itinerary := Itinerary(before), gatherings, result_numbers)
+    steps: defaultdict[str, list[tuple[int, Step]]] = defaultdict(list)
     for slots in _in_steps(due, gatherings):
-        for address, step in writer.step(slots).items():
-            steps[address].append(step)
+        for by_address in writer.steps(slots):
+            for address, step in by_address.items():
+                steps[address].append((gatherings[slots[0][0]].stage.depth.level, step))
     takes_gpu = any(any(gatherings[number].on_gpu.values()) for number in due)
-    for address, its_steps in steps.items():
-        finishers = {order.finisher for step in its_steps for order in step.orders}
+    for address, levelled in steps.items():
+        its_steps = [step for _, step in levelled]
+        if writer.temporaries:
+            deferring = Deferring(writer.deferred[address], writer.temporaries)
+            for level, step in levelled:
+                deferring.add(level, step)
+            peak = peak_bytes(its_steps := deferring.steps(), writer.temporaries)
+            itinerary.temporary_bytes = max(itinerary.temporary_bytes, peak)
+        program = Program(address, its_steps, takes_gpu)
+        finishers = {order.finisher for order in program.folds}
         has_peers = bool(finishers & {"peers", "all"}) or any(step.relaying for step in its_steps)
-        writer.itinerary.programs[address] = Program(address, its_steps, takes_gpu, has_peers)
-    return writer.itinerary
+        itinerary.programs[address] = program._replace(has_peers=has_peers)
+    return itinerary
 
 
 class _Writer:
@@ -62,24 +96,33 @@ class _Writer:
         self, itinerary: Itinerary, gatherings: Mapping[int, Gathering], numbers: Mapping[str, int]
     ) -> None:
         self.itinerary, self._gatherings, self._numbers = itinerary, gatherings, numbers
+        self.temporaries: dict[Key, Temporary] = {}
+        # For each worker, the actions that wait until what they make is read.
+        self.deferred: defaultdict[str, dict[Key, Action]] = defaultdict(dict)
         self._makers = {name: n for n, gathering in gatherings.items() for name in gathering.held}
         self._operands: dict[Box, Operand] = {}
+        self._halos: dict[Cutting, Key] = {}
+        self._carries: dict[Slot, list[Key]] = {}  # what merges to the carry of an output chunk
         self._grid = cache(lambda number: OutputGrid(gatherings[number].portions))
 
-    def step(self, slots: Sequence[Slot]) -> dict[str, Step]:
-        """Each worker's part of one step."""
+    def steps(self, slots: Sequence[Slot]) -> Iterator[dict[str, Step]]:
+        """Each worker's part of the step for these slots, and of those that their carries need."""
+        for number, place in slots:
+            if place == 0 and self._gatherings[number].stage.carries:
+                yield from map(self._step, self._for_carries(number))
+        yield self._step([placed for slot in slots for placed in self._orders(slot)])
+
+    def _step(self, actions: Sequence[_Placed]) -> dict[str, Step]:
+        """The workers first pass on whatever these actions need of each other."""
         holders = self.itinerary.holders
-        orders: defaultdict[str, list[Order]] = defaultdict(list)
+        orders: dict[str, list[Action]] = {address: [] for address, _ in actions}
         readers: defaultdict[Key, dict[str, None]] = defaultdict(dict)
-        for slot in slots:
-            for address, order in self._orders(slot).items():
-                orders[address].append(order)
-                for operand in order.operands:
-                    if not operand.chunks:
-                        self.itinerary.given[address][operand.box] = None
-                    for key in (share for chunk in operand.chunks for share in chunk.shares):
-                        if address not in holders[key]:
-                            readers[key][address] = None
+        for address, action in actions:
+            if self.deferred[address].keys().isdisjoint(action.makes):
+                orders[address].append(action)
+            for key in action.needs:
+                if address not in holders[key]:
+                    readers[key][address] = None
         relaying = tuple(
             sorted({at for key, its in readers.items() for at in (holders[key][0], *its)})
         )
@@ -87,49 +130,131 @@ class _Writer:
         for address in relaying:
             made = [key for key in readers if holders[key][0] == address]
             ranks = {key: [*map(relaying.index, readers[key])] for key in made}
-            steps[address] = Step(orders[address], relaying, ranks)
+            steps[address] = Step(orders.get(address, []), relaying, ranks)
         for key, its in readers.items():
             holders[key] += tuple(its)
         return steps
 
-    def _orders(self, slot: Slot) -> dict[str, Order]:
+    def _orders(self, slot: Slot) -> Iterator[_Placed]:
         gathering, itinerary = self._gatherings[slot[0]], self.itinerary
         portion, held = gathering.portions[slot[1]], list(gathering.held.values())
         finisher, peers = finisher_of(portion, bool(held)), _workers_of(portion)
-        # Stages that differ only in large operands share their tokens, but each job holds its own.
-        orders, suffix = {}, "" if is_worth_keeping(gathering.stage) else f"-{slot[0]}"
-        for position, part in enumerate(portion.parts):
-            operands = [
-                self._operand(each, block)
-                for each in gathering.stage.inputs
-                if each.result
-                for block in blocks_read(each, part.batch)[0]
-            ]
-            sent = [] if finisher == "all" and position else list(gathering.on_gpu)
-            token = part.token + suffix
-            orders[part.worker] = Order(token, finisher, slot, sent, held, peers, operands)
-            itinerary.parts[token] = slot, position
-            itinerary.senders[part.worker, slot] = position, finisher
         for output in held:
             for key in _shares(portion, slot, output):
                 itinerary.holders[key] = peers if finisher == "all" else (peers[key[2]],)
-        return orders
+        for position, part in enumerate(portion.parts):
+            itinerary.senders[part.worker, slot] = position, finisher
+            folds = [self._fold(slot, each) for each in part.installments or [part]]
+            *firsts, last = sorted(folds, key=lambda order: rank_of(order, self.temporaries))
+            earlier, key = self._carries.get(slot, []), (slot, PARTIAL, position)
+            for order in firsts:
+                self._note(key, part.worker, Temporary(portion.partial_bytes))
+                yield part.worker, order._replace(earlier=earlier, kept_as=key)
+                earlier = [key]
+            sent = [] if finisher == "all" and position else list(gathering.on_gpu)
+            last = last._replace(finisher=finisher, sent=sent, held=held, peers=peers)
+            last = last._replace(earlier=earlier)
+            if scan := gathering.is_deferred and gathering.stage.request.scan:
+                rank = slot[0], *line_of(portion.output, scan.axis), slot[1]
+                self._defer(part.worker, last, Temporary(portion.partial_bytes, rank, True))
+            yield part.worker, last
 
-    def _operand(self, each: Input, block: tuple[int, ...]) -> Operand:
-        """One chunk of an earlier result, and where on the workers its parts lie, if they do."""
-        box = self._numbers[each.result], *each.array.box_of(block)
+    def _fold(self, slot: Slot, part: Part) -> Order:
+        """An order to fold a part, which has yet to say what becomes of the result."""
+        stage = self._gatherings[slot[0]].stage
+        # Stages that differ only in large operands share their tokens, but each job holds its own.
+        token = part.token + ("" if is_worth_keeping(stage) else f"-{slot[0]}")
+        self.itinerary.parts[token] = slot, part
+        operands = [
+            self._operand(each, box, part.worker)
+            for number, each in enumerate(stage.inputs)
+            for box in boxes_read(each, part.batch, part.trimmed.get(number))[0]
+        ]
+        return Order(token, "worker", slot, operands=operands)
+
+    def _for_carries(self, number: int) -> tuple[list[_Placed], list[_Placed]]:
+        """The folds of a cumulative scan's totals, and the merges of those that then travel.
+
+        Within a run, each total is merged into that of the chunks before. A run starts from the
+        carry of its worker's previous run, merged with the totals of the runs since.
+        """
+        stage, portions = self._gatherings[number].stage, self._gatherings[number].portions
+        request, folds, merges = stage.request.for_totals, list[_Placed](), list[_Placed]()
+        sizes = [
+            prod(request.kept(each.output.shape)) * request.state.itemsize for each in portions
+        ]
+        workers = {portion.parts[0].worker for portion in portions}
+        are_remade = sum(sizes) > usual_chunk_bytes() * len(workers)
+        for runs in runs_of(portions, *request.axes):
+            totals: list[Key] = []  # of each run so far
+            previous: dict[str, tuple[list[Key], int]] = {}  # a worker's last carry, and its run
+            for worker, places in runs:
+                carry, since = previous.get(worker, ([], 0))
+                if totals:
+                    key = (number, places[0]), CARRY, 0
+                    merges.append((worker, Merging(key, carry + totals[since:], request)))
+                    self._defer(*merges[-1], Temporary(sizes[places[0]]))
+                    carry = [key]
+                previous[worker], total = (carry, len(totals)), list[Key]()
+                for place in places:
+                    self._carries[slot := (number, place)] = carry + total
+                    if part := portions[place].totals:
+                        key, order = (slot, PARTIAL, 0), self._fold(slot, part)
+                        folds.append((worker, order._replace(earlier=total, kept_as=key)))
+                        self._defer(*folds[-1], Temporary(sizes[place], (), are_remade))
+                        total = [key]
+                totals += total
+        return folds, merges
+
+    def _note(self, key: Key, address: str, temporary: Temporary) -> None:
+        self.itinerary.holders[key], self.temporaries[key] = (address,), temporary
+
+    def _defer(self, address: str, action: Action, temporary: Temporary) -> None:
+        for key in action.makes:
+            self._note(key, address, temporary)
+            self.deferred[address][key] = action
+
+    def _operand(self, each: Input, read: Halo, address: str) -> Operand:
+        """A box of a peer's chunk or of an earlier result, and where on the workers it lies."""
+        if isinstance(source := each.source, Resident):
+            cutting = Cutting(source.futures[read.block].key, False, *within_chunk(each, read))
+            key = self._halo(str(source.holders[read.block]), cutting, each.array.dtype.itemsize)
+            chunks = [HeldChunk([key], read.start, read.shape)]
+            return Operand((HALO, read.start, read.shape), read.start, read.shape, chunks, False)
+        box = self._numbers[each.result], read.start, read.shape
         if (number := self._makers.get(each.result)) is None:
+            self.itinerary.given[address][box] = None
             return Operand(box)
+        maker = self._gatherings[number]
         if box not in self._operands:
-            maker = self._gatherings[number]
-            corner, extent = output_box(maker.stage, each.array, block)
+            corner, extent = output_box(maker.stage, read.start, read.shape)
             chunks = []
             for place in self._grid(number).overlapping(corner, extent):
                 portion = maker.portions[place]
                 shares = _shares(portion, (number, place), maker.held[each.result])
                 chunks.append(HeldChunk(shares, portion.output.start, portion.output.shape))
             self._operands[box] = Operand(box, corner, extent, chunks)
-        return self._operands[box]
+        operand = self._operands[box]
+        if maker.stage.request.scan:
+            chunks = [self._trimmed(each, operand, chunk, address) for chunk in operand.chunks]
+            return operand._replace(chunks=chunks, is_kept=False)
+        return operand
+
+    def _trimmed(self, each: Input, operand: Operand, chunk: HeldChunk, address: str) -> HeldChunk:
+        """A chunk of a scan, or just the part that an operand needs if that has to travel."""
+        [whole], (start, shape) = chunk.shares, overlap(operand, chunk)
+        if address in (holders := self.itinerary.holders[whole]) or shape == chunk.shape:
+            return chunk
+        inside: Shape = tuple(map(sub, start, chunk.start))
+        cutting = Cutting(whole, True, chunk.shape, inside, shape)
+        return HeldChunk([self._halo(holders[0], cutting, each.array.dtype.itemsize)], start, shape)
+
+    def _halo(self, holder: str, cutting: Cutting, itemsize: int) -> Key:
+        if cutting not in self._halos:
+            self._halos[cutting] = key = (HALO, 0), HALO, len(self.itinerary.holders)
+            temporary = Temporary(prod(cutting.shape) * itemsize)
+            self._defer(holder, cutting._replace(makes=(key,)), temporary)
+        return self._halos[cutting]
 
 
 def _workers_of(portion: Portion) -> tuple[str, ...]:
@@ -155,7 +280,7 @@ def _in_steps(due: Sequence[int], gatherings: Mapping[int, Gathering]) -> list[l
         if gathering.stage.depth.level != level:  # it may need any slot of an earlier level
             level, earliest = gathering.stage.depth.level, max(steps, default=-1) + 1
         for place, portion in enumerate(gathering.portions):
-            size = portion.partial_bytes
+            size = 0 if gathering.is_deferred else portion.partial_bytes
             reached = {worker: latest.get(worker, (0, 0)) for worker in _workers_of(portion)}
             step = earliest
             for last, held in reached.values():

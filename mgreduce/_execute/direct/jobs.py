@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 from operator import call, is_, is_not
 from typing import Any, NamedTuple
 
@@ -20,18 +20,22 @@ from mgreduce._core.recent import Recent
 from mgreduce._core.request import Array, Request
 from mgreduce._core.trees import Script
 from mgreduce._execute.folds import Fold, fold_for
+from mgreduce._plan.halos import Halo, halos_of
 from mgreduce._plan.kernel_stages import KernelStage
-from mgreduce._plan.place import MOST_KEPT_BYTES, Obstacle, Part, Portion, bytes_in_process
+from mgreduce._plan.place import MOST_KEPT_BYTES, Obstacle, bytes_in_process
+from mgreduce._plan.portions import Part, Portion
+from mgreduce._plan.scans import own_rows
 from mgreduce._plan.schedule import Batch
 from mgreduce._plan.sources import InProcess, Input, Resident, pick
 
 
 class Column(NamedTuple):
-    """One input's chunk for each row of a fold. Only one of the fields is set."""
+    """One input's chunk for each row of a fold. Only halos make it mix two of the fields."""
 
     keys: list[Any] | None = None  # in the worker's store
     values: list[Any] | None = None
-    operands: list[int] | None = None  # places among the operands that come with an order
+    # Places among the operands that come with an order, or -1 for the next of the keys.
+    operands: list[int] | None = None
 
 
 class Job(NamedTuple):
@@ -47,24 +51,24 @@ class Job(NamedTuple):
 def job_for(stage: KernelStage, portion: Portion, part: Part) -> Job:
     indices, starts, _ = part.batch
     columns, operands = [], 0
-    for each in stage.inputs:
+    for number, each in enumerate(stage.inputs):
+        boxes, reads = boxes_read(each, part.batch, part.trimmed.get(number))
+        places = np.where(reads < 0, reads, reads + operands).tolist() if boxes else None
+        operands += len(boxes)
         if isinstance(source := each.source, Resident):
-            futures = pick(source.futures, each.places(indices, starts))
-            columns.append(Column(keys=[future.key for future in futures]))
+            futures = pick(source.futures, each.places(indices, starts)[reads < 0])
+            columns.append(Column(keys=[future.key for future in futures], operands=places))
         elif isinstance(source, InProcess):
             columns.append(Column(values=pick(source.chunks, each.places(indices, starts))))
         else:
-            blocks, numbers = blocks_read(each, part.batch)
-            columns.append(Column(operands=(numbers + operands).tolist()))
-            operands += len(blocks)
+            columns.append(Column(operands=places))
     grid = np.arange(stage.parted.npartitions, dtype=np.int64).reshape(stage.parted.numblocks)
-    return Job(
-        fold_for(stage, portion.output, part.batch),
-        tuple(columns),
-        np.array(pick(grid, indices), np.int64).tobytes(),
-        numbers_of(stage),
-        is_worth_keeping(stage),
-    )
+    fold = fold_for(stage, portion.output, part.batch, part.trimmed)
+    counted = pick(grid, indices[own_rows(stage.request, portion.output, part.batch)])
+    if portion.totals and part.token == portion.totals.token:
+        fold, counted = fold.for_totals(), []
+    chunk_numbers = np.array(counted, np.int64).tobytes()
+    return Job(fold, tuple(columns), chunk_numbers, numbers_of(stage), is_worth_keeping(stage))
 
 
 def is_worth_keeping(stage: KernelStage) -> bool:
@@ -87,14 +91,22 @@ def _renumbered(fold: Fold, numbers: bytes) -> Fold:
     return fold._replace(request=replace(fold.request, nodes=nodes), unfused=unfused)
 
 
-def blocks_read(each: Input, batch: Batch) -> tuple[list[tuple[int, ...]], np.ndarray]:
-    """The distinct chunks of an input that a fold reads, and which of those each row reads."""
-    grid = each.array.numblocks
-    if each.array.npartitions == 1:
-        return [(0,) * len(grid)], np.zeros(len(batch.indices), int)
-    places = np.ravel_multi_index(tuple(each.places(batch.indices, batch.starts).T), grid)
-    distinct, numbers = np.unique(places, return_inverse=True)
-    return [*map(tuple, np.transpose(np.unravel_index(distinct, grid)).tolist())], numbers
+def boxes_read(
+    each: Input, batch: Batch, trimmed: np.ndarray | None
+) -> tuple[list[Halo], np.ndarray]:
+    """The distinct boxes of an input that a fold gets as operands, and which each row reads.
+
+    They are the halos of the `trimmed` rows, and a result's chunks. Any other row has -1.
+    """
+    boxes, reads = dict[Halo, int](), np.full(len(batch.indices), -1)
+    if trimmed is not None:
+        reads[trimmed] = [boxes.setdefault(h, len(boxes)) for h in halos_of(each, batch, trimmed)]
+    if each.result:
+        rows = reads < 0
+        blocks = [*map(tuple, each.places(batch.indices, batch.starts)[rows].tolist())]
+        whole = {block: Halo(block, *each.array.box_of(block)) for block in dict.fromkeys(blocks)}
+        reads[rows] = [boxes.setdefault(whole[block], len(boxes)) for block in blocks]
+    return [*boxes], reads
 
 
 class _Preparation(NamedTuple):
@@ -152,9 +164,10 @@ class KeptJob:
     def _columns(self, chunks: list[Any], operands: list[Array]) -> list[list[Any]]:
         """Each input's chunks, with those that came in the job beside the data."""
         count, model, columns = len(self.job.fold.starts), (chunks or operands)[0], []
+        own = iter(chunks)
         for _, values, places in self.job.columns:
             if places is not None:
-                columns.append([operands[place] for place in places])
+                columns.append([operands[place] if place >= 0 else next(own) for place in places])
             elif values is not None:
                 distinct = {id(value): value for value in values}
                 moved = {
@@ -163,8 +176,7 @@ class KeptJob:
                 }
                 columns.append([moved[id(value)] for value in values])
             else:
-                columns.append(chunks[:count])
-                chunks = chunks[count:]
+                columns.append([*islice(own, count)])
         return columns
 
 

@@ -120,8 +120,9 @@ class _DirectCall:
             if isinstance(stage, KernelStage) and (awaited := stage.called.awaited):
                 stage = self._placements[stage].with_labels(stage, self._values[awaited.result])
             if isinstance(stage, KernelStage) and stage in self._on_workers:
-                portions = self._placements[stage].portions[stage]
-                self._gatherings[number] = Gathering(stage, portions, self._fetched, self._held)
+                placement, uses = self._placements[stage], (self._fetched, self._held)
+                portions, is_deferred = placement.portions[stage], stage in placement.deferred
+                self._gatherings[number] = Gathering(stage, portions, *uses, is_deferred)
                 self._on_their_way.update(self._gatherings[number].held)
                 due.append(number)
             else:
@@ -136,11 +137,17 @@ class _DirectCall:
             gathering = self._gatherings[number]
             stage = gathering.stage
             read = [numbers.get(each.result) for each in stage.inputs]
-            wanted = *gathering.on_gpu.items(), *map(numbers.get, gathering.held)
+            wanted = (
+                *gathering.on_gpu.items(),
+                *map(numbers.get, gathering.held),
+                gathering.is_deferred,
+            )
             form = numbers[stage.results[0]], stage.depth.level, stage.called.presentation.keepdims
             key.append((number, gathering.portions[0].parts[0].token, form, wanted, *read))
         make = partial(itinerary_for, due, self._gatherings, numbers, before)
-        return self._home.memory.found_or_made(tuple(key), make)
+        itinerary = self._home.memory.found_or_made(tuple(key), make)
+        self._placements[self._stages[due[0]]].require_room(itinerary.temporary_bytes)
+        return itinerary
 
     def _take_turn(
         self, conversation: Conversation, itinerary: Itinerary, due: list[int], is_last: bool
@@ -150,9 +157,9 @@ class _DirectCall:
         def pickled(address: str, token: str) -> bytes:
             if token == itinerary.token:
                 return pickle.dumps(itinerary.programs[address])
-            (number, place), position = itinerary.parts[token]
-            portion = gatherings[number].portions[place]
-            return dumps(job_for(gatherings[number].stage, portion, portion.parts[position]))
+            (number, place), part = itinerary.parts[token]
+            gathering = gatherings[number]
+            return dumps(job_for(gathering.stage, gathering.portions[place], part))
 
         def take_in(address: str, reply: Reply, channel: Channel) -> None:
             for slot in reply.slots:

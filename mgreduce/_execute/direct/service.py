@@ -110,7 +110,7 @@ class _Service:
 
         if (program := self._programs.find(token)) is None:
             program = self._programs.add(token, *asked_for([token]))
-        tokens = {order.token for step in program.steps for order in step.orders}
+        tokens = {order.token for order in program.folds}
         jobs = {token: kept for token in tokens if (kept := self._jobs.find(token))}
         if lacking := [*tokens.difference(jobs)]:
             jobs.update(zip(lacking, map(self._jobs.add, lacking, asked_for(lacking)), strict=True))
@@ -137,7 +137,7 @@ class _Run:
             self._take_step(step, jobs, chunks, numbers)
             folded = None
             if step is steps[-1]:
-                orders = (order for each in steps for order in each.orders)
+                orders = self._program.folds
                 folded = [(order.slot[0], jobs[order.token].job.chunk_numbers) for order in orders]
             self._send(folded)
 
@@ -153,26 +153,42 @@ class _Run:
             held.made |= collectives.relay(
                 self._peers.group(step.relaying), held.made, step.readers
             )
-        shared: dict[Any, list[tuple[Order, Request, Array]]] = defaultdict(list)
+        unfinished: dict[Slot, tuple[Order, Request, Array]] = {}
         for order in step.orders:
-            if order.finisher is None:
-                continue
-            kept, its_chunks = jobs[order.token], chunks[order.token]
-            with kept.job.fold.device.entered(self._worker) as device:
-                on_gpu = moving.is_on_gpu(its_chunks[0]) if its_chunks else device == "gpu"
-                operands = [held.operand(operand, on_gpu) for operand in order.operands]
-                its_numbers = numbers.get(order.slot[0], b"")
-                prepared, _kept_alive = kept.prepared(its_chunks, operands, its_numbers)
-                if order.finisher == "worker":
-                    self._finish(order, prepared.results())
-                elif order.finisher == "client":
-                    self._queue(order.slot, [prepared.partial()], may_stay_on_gpu=False)
-                else:
-                    work = order, kept.job.fold.request, prepared.partial()
-                    shared[order.finisher, order.peers].append(work)
+            if not isinstance(order, Order):
+                held.carry_out(order, self._worker)
+            elif order.finisher:
+                kept, its_numbers = jobs[order.token], numbers.get(order.slot[0], b"")
+                if (
+                    states := self._fold(order, kept, chunks[order.token], its_numbers)
+                ) is not None:
+                    unfinished[order.slot] = order, kept.job.fold.request, states
         # All workers meet their groups in the same order: that of each group's first slot.
+        shared: dict[Any, list[tuple[Order, Request, Array]]] = defaultdict(list)
+        for work in map(unfinished.__getitem__, sorted(unfinished)):
+            shared[work[0].finisher, work[0].peers].append(work)
         for work_of_group in shared.values():
             self._combine(*zip(*work_of_group, strict=True))
+
+    def _fold(self, order: Order, kept: KeptJob, chunks: list[Any], numbers: bytes) -> Array:
+        """Carries out an order. Returns its partial if that has yet to meet those of its peers."""
+        held, fold = self._held, kept.job.fold
+        with fold.device.entered(self._worker) as device:
+            on_gpu = moving.is_on_gpu(chunks[0]) if chunks else device == "gpu"
+            operands = [held.operand(operand, on_gpu) for operand in order.operands]
+            prepared, _kept_alive = kept.prepared(chunks, operands, numbers)
+            earlier = [held.made[key] for key in order.earlier]
+            if order.finisher == "worker" and not order.kept_as:
+                self._finish(order, fold.results(prepared, earlier))
+                return None
+            states = dispatch.merge(fold.request, [*earlier, prepared.partial()])
+            if order.kept_as:
+                held.made[order.kept_as] = states
+            elif order.finisher == "client":
+                self._queue(order.slot, [states], may_stay_on_gpu=False)
+            else:
+                return states
+        return None
 
     def _combine(
         self, orders: Sequence[Order], requests: Sequence[Request], partials: Sequence[Array]
