@@ -322,6 +322,9 @@ _WEIGHTS = np.arange(1, 17, dtype="f4")
 # For `clusters.VOLUME`, whether it is a NumPy or a Dask array. Their other operands are NumPy's.
 COMMON_CALLS = {
     "list of axes": lambda x: x.sum([0, 2] if isinstance(x, da.Array) else (0, 2)),
+    "cumsum": lambda x: x.cumsum(0).max(1),
+    "nancumsum": lambda x: np.nancumsum(x, axis=2),
+    "cumprod": lambda x: np.cumprod(x > -90, axis=1).sum(1),
     "ptp": lambda x: np.ptp(x, axis=0),
     "count_nonzero": lambda x: np.count_nonzero(x > 3, axis=1),
     "norm": lambda x: np.linalg.norm(x, axis=1),

@@ -44,6 +44,15 @@ SCRIPTS = {
     "sum of weights": lambda d: d.pr.weighted(cosines(d)).sum_of_weights(SPACE),
     "weights first": lambda d: xr.dot(cosines(d), d.tas),
     "projection": lambda d: xr.dot(d.tas, cosines(d)),
+    "wettest five months": lambda d: d.pr.rolling(time=5).sum().resample(time="YS").max(),
+    "months to half the rain": lambda d: (d.pr.cumsum("time") < d.pr.sum("time") / 2).mean(),
+    "smoothed fields": lambda d: (
+        d[["tas", "pr"]].rolling(time=7, center=True, min_periods=4).mean()
+    ),
+    "spread over more than a chunk": lambda d: d.tas.rolling(time=24).std(ddof=1).max("time"),
+    "position in a window": lambda d: d.pr.rolling(time=4, min_periods=1).argmax().mean("time"),
+    "box filter": lambda d: d.pr.rolling(time=3, lon=3, min_periods=5).mean().max("time"),
+    "records": lambda d: (d.tas == d.tas.cumulative("time").max()).sum("time"),
 }
 
 
