@@ -156,6 +156,8 @@ class Placement:
         is_apart = any((other != holders).any() for other in others)
         if is_apart and not stage.elements:
             raise Obstacle(_APART)
+        if is_apart and isinstance(stage.lead, Resident) and not request.scan:
+            holders = _commonest(holders_of(stage.large, chunks))
         deferred = [n.name for n in stage.needs if self.held.get(n.name) in self.deferred]
         on_gpu = self.residents[0].on_gpu
         if request.scan:
@@ -203,6 +205,14 @@ class Placement:
             rooms = [worker.device_room if on_gpu else worker.host_room for worker in facts]
             if held > min(rooms, default=inf) * _HELD_SHARE:
                 raise Obstacle("the results between the stages are too large to hold unspilled")
+
+
+def _commonest(each_holders: Sequence[np.ndarray]) -> np.ndarray:
+    """For each part, the worker that holds most of its inputs, so that the fewest travel."""
+    stacked = np.array(each_holders)
+    codes = np.unique(stacked, return_inverse=True)[1].reshape(stacked.shape)
+    votes = np.array([(codes == row).sum(axis=0) for row in codes])
+    return np.take_along_axis(stacked, votes.argmax(axis=0)[None], 0)[0, ...]
 
 
 def _require_little_travel(stage: KernelStage, portions: Sequence[Portion]) -> None:
