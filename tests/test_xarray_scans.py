@@ -1,5 +1,6 @@
 """xarray's rolling windows and running totals, in the accessor and under `accelerate`."""
 
+import re
 import runpy
 import warnings
 from pathlib import Path
@@ -177,6 +178,27 @@ def test_a_long_windows_spread_keeps_the_datas_chunks():
         found = data.cumulative("time").std()
     assert (found.chunks, found.dtype) == (data.chunks, np.float32)
     np.testing.assert_allclose(found[299], values[:300].std(0, "f8"), 1e-6)
+
+
+def test_a_reduction_folds_whole_chunks_where_xarray_has_cut_them():
+    values = np.random.default_rng(0).random((40, 64))
+    data = xr.DataArray(values, dims=("time", "x")).chunk(time=10)
+    with mgreduce.accelerate(strict=True):
+        spread = data.rolling(time=8).std()
+        largest = spread.max("time")
+    assert spread.data.npartitions > 30
+    assert max(map(int, re.findall(r"Chunks: +(\d+)", str(mgreduce.explain(largest.data))))) <= 4
+    xr.testing.assert_allclose(largest, data.compute().rolling(time=8).std().max("time"))
+
+
+def test_chunks_that_are_not_as_declared_go_back_to_xarray():
+    data = series(0.5, 1.5, 2.5, 4.5).chunk(2)
+    data = data.copy(data=data.data.map_blocks(np.array, meta=np.empty(0, "f4")))
+    for call in lambda: data.rolling(t=2).sum(), lambda: data.cumsum("t"):
+        with mgreduce.accelerate() as report:
+            found = call().compute()
+        xr.testing.assert_identical(found, call().compute())
+        assert "aren't as declared" in str(report)
 
 
 def test_the_climate_example_finds_its_events(capsys):

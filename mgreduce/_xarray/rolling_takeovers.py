@@ -6,7 +6,9 @@ from math import prod
 from numbers import Integral
 from typing import Any
 
+import dask
 import dask.array as da
+import numpy as np
 import xarray as xr
 
 from mgreduce._accelerate.takeover import Declined, Takeover, require_plain
@@ -82,7 +84,10 @@ def _lazy_values(rolling: Any, name: str, keywords: dict[str, Any]) -> da.Array:
         model = _in_xarray(name, array.dims, chunks, array.dtype, rules, uses_bottleneck)
         chunks = model.chunks
     found = getattr(Rolled(array, windows, least, centres), name)(**keywords).data
-    return in_chunks(found.astype(model.dtype), chunks)
+    # A later reduction can join chunks that were only cut. So edges that move do so first.
+    pairs = zip(array.dims, found.chunks, chunks, strict=True)
+    moved = tuple(new if dim in windows else old for dim, old, new in pairs)
+    return in_chunks(in_chunks(found.astype(model.dtype), moved), chunks)
 
 
 def _require_same_meaning(name: str, keywords: dict[str, Any], uses_bottleneck: bool) -> None:
@@ -102,16 +107,20 @@ def _require_same_meaning(name: str, keywords: dict[str, Any], uses_bottleneck: 
 
 @lru_cache
 def _heeds_keywords(uses_bottleneck: bool) -> bool:
-    return _sample([0.0, 2.0]).var(ddof=1).data.compute(scheduler="sync")[1] == 2
+    return _tried([0.0, 2.0], "var", ddof=1)[1] == 2
 
 
 @lru_cache
 def _finds_first_extreme(uses_bottleneck: bool) -> bool:
-    return _sample([1.0, 1.0, 2.0]).argmax().data.compute(scheduler="sync").tolist() == [0, 0, 1]
+    return _tried([1.0, 1.0, 2.0], "argmax") == [0, 0, 1]
 
 
-def _sample(values: list[float]) -> Any:
-    return xr.DataArray(da.asarray(values), dims="x").rolling(x=2, min_periods=1)
+@np.errstate(all="ignore")
+def _tried(values: list[float], name: str, **keywords: Any) -> list[float]:
+    """xarray's statistic of each two neighbours. No cluster or progress bar sees it computed."""
+    windows = xr.DataArray(da.asarray(values), dims="x").rolling(x=2, min_periods=1)
+    lazy = getattr(windows, name)(**keywords).data
+    return lazy.compute(scheduler=dask.get, callbacks=()).tolist()
 
 
 @lru_cache(maxsize=64)
