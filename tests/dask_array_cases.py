@@ -385,6 +385,13 @@ def test_stencils(build):
     assert_allclose(found.compute(), (build(np, VALUES) ** 2).sum(1))
 
 
+def test_scans():
+    totals, windows = mgreduce.cumsum(foreign(), 0), mgreduce.rolling(foreign(), 2, "sum", 0)
+    assert type(totals) is type(windows) is xa.Array and totals.chunks == foreign().chunks
+    assert_allclose(totals.compute(), VALUES.cumsum(0))
+    assert_allclose(mgreduce.nanmax(windows, 0).compute(), (VALUES[1:] + VALUES[:-1]).max(0))
+
+
 def test_rolls_and_differences_fuse():
     a = foreign()
     assert "Not fused" not in mgreduce.explain(xa.diff(xa.roll(a, 1, 1), axis=0))

@@ -166,6 +166,7 @@ def test_a_file_is_read_once_but_for_the_halos(tmp_path, bytes_read, small_chunk
         (lambda a: mg.max(mg.cumsum(a, 0)), 1600),
         (lambda a: mg.nanmax(mg.rolling(a, 3, "sum", 0)), 3),
         (lambda a: mg.nanmax(a - mg.rolling(a, 3, "sum", 0)), -2),
+        (lambda a: mg.mean(mg.cumsum(a, 0) <= mg.sum(a, 0) / 2), 0.5),
     ],
 )
 def test_a_long_array_streams(tmp_path, kind, analysis, right, one_thread):
@@ -181,6 +182,17 @@ def test_a_long_array_streams(tmp_path, kind, analysis, right, one_thread):
             assert tracemalloc.get_traced_memory()[1] < a.nbytes / 2.5
         finally:
             tracemalloc.stop()
+
+
+def test_scans_that_wait_for_reductions_of_their_source(make, small_chunks):
+    def analysis(library, a):
+        totals, flags = library.cumsum(a, 0), library.cumsum(a > 4, 1)
+        centred = totals - library.mean(a, 0)
+        return library.max(centred * flags + a - library.std(a), 0), library.sum(centred), totals
+
+    found = mg.compute(*analysis(mg, make(VALUES, CHUNKS)))
+    for each, right in zip(found, analysis(np, VALUES), strict=True):
+        assert_allclose(each, right)
 
 
 def test_explain_names_the_scan(small_chunks):

@@ -12,7 +12,8 @@ _Value = TypeVar("_Value")
 class Recent(Generic[_Value]):
     """Keeps the values that were used last."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: int = _MOST_KEPT) -> None:
+        self._most = most
         self._values: OrderedDict[Hashable, _Value] = OrderedDict()
 
     def find(self, key: Hashable) -> _Value | None:
@@ -23,7 +24,7 @@ class Recent(Generic[_Value]):
 
     def add(self, key: Hashable, value: _Value) -> _Value:
         self._values[key] = value
-        if len(self._values) > _MOST_KEPT:
+        if len(self._values) > self._most:
             self._values.popitem(last=False)
         return value
 

@@ -13,7 +13,7 @@ from mgreduce._compat.graphs import Chunked, made_again, meta_of, rechunked
 from mgreduce._execute.stage_tasks import StageTasks, in_the_same_tasks
 from mgreduce._plan.kernel_stages import KernelStage
 from mgreduce._plan.plan import Plan, by_result
-from mgreduce._plan.rewrites import make_in_folds, share_reads
+from mgreduce._plan.rewrites import make_in_folds, postpone_scans, share_reads
 from mgreduce._plan.sources import Absent, Input, Uncomputed, mark, result_layers
 from mgreduce._plan.stages import Decide, Produced, Stage
 
@@ -50,7 +50,7 @@ class Graph:
         """Folds may make their own chunks only if Dask is to compute nothing beside the plan."""
         references = concat([plan.wanted, *(stage.needs for stage in plan.stages)])
         self._as_called = {id(result.stage) for result in references}
-        plan = share_reads(plan)
+        plan = share_reads(postpone_scans(plan))
         self.plan = plan = make_in_folds(plan) if may_make_chunks else plan
         self._arrays: dict[str, da.Array] = {}
         self._tasks: dict[Stage, StageTasks] = {}

@@ -150,9 +150,12 @@ def in_chunks(result: da.Array, chunks: tuple[tuple[int, ...], ...]) -> da.Array
         return result
     array = recut(result, chunks)
     pairs = zip(result.chunks, chunks, strict=True)
-    if all(0 not in new and {*accumulate(old)} <= {*accumulate(new)} for old, new in pairs):
+    is_finer = all({*accumulate(old)} <= {*accumulate(new)} for old, new in pairs)
+    # A scan's result is large, so its readers cut their chunks at its seams, and copy nothing.
+    is_scan = (produced := result_behind(result)) and produced.stage.kind == "Scan"
+    if (is_finer or is_scan) and all(0 not in lengths for lengths in chunks):
         cutting_layers[top_layer(array)] = result.name
-    if produced := result_behind(result):
+    if produced:
         mark(array, produced)
     return array
 

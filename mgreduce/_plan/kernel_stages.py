@@ -259,18 +259,21 @@ def _read_once_for_totals(inputs: Sequence[Input], whole: Chunked, axis: int) ->
     return tuple([read_by_dask(each, "its totals and its scan share a read") for each in inputs])
 
 
+def is_better_read_again(each: Input) -> bool:
+    """Smaller lazy arrays are shared as Dask shares them: they may be costly, or random."""
+    most_held = min(_MOST_HELD_CHUNKS * usual_chunk_bytes(), MEMORY_LIMIT / 4)
+    return isinstance(each.source, InFile) or each.array.nbytes > most_held
+
+
 def _depth(called: Called) -> Depth:
     absent = {a.array.token: a for a in called.large if isinstance(a.source, Absent)}
     producers = [need.stage for need in _results_in(called)]
     before = Depth.after(producers)
     has_passes = before.has_passes or called.awaited is not None
-    # Other lazy chunks are shared as Dask shares them: they may be costly, or random.
-    most_held = min(_MOST_HELD_CHUNKS * usual_chunk_bytes(), MEMORY_LIMIT / 4) if producers else 0
     again = frozenset(
         token
         for token, each in absent.items()
-        if (called.awaited or token in before.absent)
-        and (has_passes or isinstance(each.source, InFile) or each.array.nbytes > most_held)
+        if (called.awaited or token in before.absent) and (has_passes or is_better_read_again(each))
     )
     feeders, slab_axes = _feeders(called) if again else (set(), frozenset[int]())
     readers = [p for p in producers if called.awaited or not again.isdisjoint(p.depth.absent)]

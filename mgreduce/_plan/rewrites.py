@@ -14,10 +14,11 @@ from mgreduce._core.expression import needed
 from mgreduce._core.fusion import joined
 from mgreduce._core.trees import Script, merged
 from mgreduce._core.views import compact_shape
-from mgreduce._plan.kernel_stages import KernelStage, read_by_dask
+from mgreduce._plan.kernel_stages import KernelStage, is_better_read_again, read_by_dask
 from mgreduce._plan.making import inputs_to_make, made_in_folds
-from mgreduce._plan.plan import Plan, left_to_dask, linked
+from mgreduce._plan.plan import Plan, by_result, left_to_dask, linked
 from mgreduce._plan.sources import MOST_ABSENT, Absent, InFile, Input, fitness_to_lead
+from mgreduce._plan.stages import Stage
 
 # A thread keeps a state in its registers, which hold 1,020 bytes.
 _MOST_STATE_BYTES = 512
@@ -100,6 +101,35 @@ def _joined(stages: Sequence[KernelStage]) -> KernelStage:
 
 def _dtypes(inputs: Sequence[Input]) -> tuple[np.dtype, ...]:
     return tuple([each.array.dtype for each in inputs])
+
+
+def postpone_scans(plan: Plan) -> Plan:
+    """Gives a scan a later read if its reader must wait for a reduction of the same source.
+
+    In `cumsum(x) < sum(x) / 2`, all of the scan's result would otherwise wait in memory.
+    """
+    scans = [stage for stage in plan.rewritable if stage.request.scan and not stage.needs]
+    for scan in () if plan.pinned else scans:
+        absent = [each for each in scan.called.large if isinstance(each.source, Absent)]
+        again = frozenset(each.array.token for each in absent if is_better_read_again(each))
+        if not again or any(each.cut for each in absent):
+            continue
+        makers, followers, awaited = by_result(plan.stages), set[Stage]([scan]), []
+        for stage in plan.stages:
+            if not followers.isdisjoint(needed := {makers[need.name] for need in stage.needs}):
+                followers.add(stage)
+                others = (other for other in needed - followers if other.kind != "Scan")
+                awaited += [other.depth.sweep for other in others if again & other.depth.absent]
+        if awaited:
+            inputs = tuple(map(read_by_dask, scan.inputs))  # Only Dask's own reads can wait.
+            later = replace(scan, inputs=inputs, depth=scan.depth._replace(reads_again=again))
+            plan, sweep = plan.with_stages([later]), max(awaited) + 1
+            plan = plan.with_stages(
+                replace(stage, depth=stage.depth._replace(sweep=max(stage.depth.sweep, sweep)))
+                for stage in plan.stages
+                if stage in followers
+            )
+    return plan
 
 
 def share_reads(plan: Plan) -> Plan:

@@ -28,6 +28,9 @@ from mgreduce._plan.scans import own_rows
 from mgreduce._plan.schedule import Batch
 from mgreduce._plan.sources import InProcess, Input, Resident, pick
 
+# A scan and its reader have up to three for each output chunk.
+_MOST_KEPT_JOBS = 4096
+
 
 class Column(NamedTuple):
     """One input's chunk for each row of a fold. Only halos make it mix two of the fields."""
@@ -184,7 +187,7 @@ class KeptJobs:
     """A worker's most recently used jobs. A job is dropped as soon as one of its chunks is."""
 
     def __init__(self, worker: Worker) -> None:
-        self._worker, self._jobs = worker, Recent[KeptJob]()
+        self._worker, self._jobs = worker, Recent[KeptJob](_MOST_KEPT_JOBS)
         self.find = self._jobs.find
 
     def add(self, token: str, job: Job) -> KeptJob:
