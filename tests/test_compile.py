@@ -57,6 +57,16 @@ def test_subtotals_of_unaligned_words(dry_gpu, architecture):
     assert_launches_compile(dry_gpu, architecture)
 
 
+@pytest.mark.parametrize("architecture", [ARCHITECTURES[0], ARCHITECTURES[-1]])
+def test_scans_and_stencils(dry_gpu, architecture):
+    # Between them: rows and columns, short and long windows, both kinds of totals, and a stencil.
+    mgreduce.cumsum(dry_gpu.empty((99999,), "c16"))
+    mgreduce.rolling(dry_gpu.empty((999, 64), "f2"), 70, "nanmean", 0)
+    mgreduce.rolling(dry_gpu.empty((64, 999), "u1"), 3, "std", 1)
+    mgreduce.sum(np.diff(mgreduce.lazy(dry_gpu.empty((64, 999), "f4"))))
+    assert_launches_compile(dry_gpu, architecture)
+
+
 def test_index_and_mask(dry_gpu):
     pieces = pieces_of(((3, 5), (4, 4)), dry_gpu.empty((8, 8), "f4"), dry_gpu.empty((8, 8), "?"))
     dispatch.PreparedFold(argmax_under_mask((8, 8), (0,), "f4"), pieces, (8,), "auto").partial()
