@@ -12,10 +12,9 @@ from numpy.testing import assert_array_equal
 import mgreduce
 from mgreduce._api.scalar_keywords import Options
 from mgreduce._api.submit import FIRST_INPUT, prepare
-from mgreduce._backends import dispatch
+from mgreduce._backends import dispatch, stretched
 from mgreduce._backends.cuda import backend as cuda_backend
 from mgreduce._core.request import Piece
-from mgreduce._frontends import lazy
 
 
 def numbers(shape, dtype="f4", seed=0):
@@ -66,6 +65,15 @@ def test_windows(kernels, shape, axis, window, center):
     assert_rolling_mean(kernels, numbers(shape), window, axis, center)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["u1", "i2", "f4", "f8"])
+@pytest.mark.parametrize("window", [3, 11, 18, 25, 33, 47, 61])
+def test_every_element_of_a_tile_at_a_lines_ends_counts(dtype, window):
+    for length, axis in (19, 0), (70, 0), (70, 1):
+        values = numbers((length, 40) if axis == 0 else (40, length), dtype) + 1
+        assert_rolling_mean(Backend("gpu"), values, window, axis, center=True)
+
+
 def test_views_keep_their_memory_order_and_indices_count_along_the_axis(kernels):
     values = numbers((4, 20, 45), ">i2").transpose(2, 0, 1)[::-1, :, ::2]
     found = mgreduce.rolling(kernels.put(values), 4, "argmax", 0)
@@ -98,7 +106,7 @@ def test_the_largest_states_fit_in_shared_memory(dry_gpu, name):
 @pytest.mark.parametrize(("dtype", "axis"), [("f4", None), ("f8", 0), ("i4", 2)])
 def test_views_that_are_shifted_along_the_rows(kernels, as_if_large, monkeypatch, dtype, axis):
     monkeypatch.setattr(cuda_backend, "_SEAMS_APART_FROM", 0)
-    monkeypatch.setattr(lazy, "_LEAST_PIECE_ELEMENTS", 0)
+    monkeypatch.setattr(stretched, "_LEAST_PIECE_ELEMENTS", 0)
     values = numbers((3, 10, 300), dtype)
 
     def stencil(u):

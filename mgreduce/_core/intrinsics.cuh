@@ -33,6 +33,18 @@ __device__ inline void store(Word* address, Word word) {
   __stcs(address, word);
 }
 
+// Stores data that stays in the L2 cache, where a neighbouring warp can fill the rest of its sector.
+template <class Word>
+__device__ inline void store_cached(Word* address, Word word) {
+  *address = word;
+}
+
+// The same number, of which the compiler then knows nothing.
+__device__ inline long long unforeseen(long long number) {
+  asm volatile("" : "+l"(number));
+  return number;
+}
+
 // Lets a warp pick one of two equivalent paths together, so that it doesn't run both.
 __device__ inline bool true_across_warp(bool condition) {
   return __all_sync(__activemask(), condition);

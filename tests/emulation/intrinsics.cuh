@@ -65,6 +65,13 @@ void store(Word* address, Word word) {
   if (emulation::may_access(address, sizeof(Word))) memcpy(address, &word, sizeof(Word));
 }
 
+template <class Word>
+void store_cached(Word* address, Word word) {
+  store(address, word);
+}
+
+inline long long unforeseen(long long number) { return number; }
+
 // On a GPU another lane can force the checked path, so some blocks always take it here.
 inline bool true_across_warp(bool condition) { return condition && blockIdx.x % 3 != 1; }
 

@@ -151,7 +151,9 @@ struct Scan {
       merge(total, stored<table>(line, part));
     }
 #pragma unroll 1
-    for (i64 first = part * stretch; first < (part + 1) * stretch; first += tile) {
+    for (i64 taken = 0; taken < stretch; taken += tile) {
+      // CUDA 13.0 would otherwise keep a running address for each load, in twice the registers.
+      const i64 first = unforeseen(part * stretch + taken);
       // Checking each element takes a third of the instructions, so most tiles go without.
       const bool is_inside = start + first >= (has_windows ? window - 1 : 0) &&
                              start + first + tile <= line.extent && first + tile <= length;
@@ -265,12 +267,12 @@ struct Scan {
   template <bool Inside, int More>
   MG_INLINE auto load(const Line& line, i64 first) const {
     first += lane();
-    const u64 present = places_between<Lanes>(-first, line.extent - first);
+    const Places<Lanes> present(-first, line.extent - first);
     Position position = line.origin.moved(step, first);
     Array<typename Element::Stored, loads_for(More)> loaded;
 #pragma unroll
     for (int i = 0; i < loads_for(More); ++i) {
-      const bool is_wanted = Inside ? i * Lanes + lane() < tile + More : has_bit(present, i);
+      const bool is_wanted = Inside ? i * Lanes + lane() < tile + More : present.has(i);
       loaded[i] = Element::template load<Lanes, Dense>(position, step, is_wanted);
     }
     return loaded;
@@ -296,10 +298,10 @@ struct Scan {
   // Turns a function that gives the elements at first, first + Apart, ... into one for their states.
   template <bool Inside, int Apart, class StoredAt>
   MG_INLINE auto states_of(const Line& line, i64 first, StoredAt stored_at) const {
-    const u64 present = places_between<Apart>(-first, line.extent - first);
+    const Places<Apart> present(-first, line.extent - first);
     return [this, first, present, stored_at](int i) {
       StateType state{};
-      fold.add(state, Element{stored_at(i), Inside || has_bit(present, i), first_index + first + i * Apart});
+      fold.add(state, Element{stored_at(i), Inside || present.has(i), first_index + first + i * Apart});
       return state;
     };
   }
@@ -310,7 +312,7 @@ struct Scan {
     const i64 end = start + first + lane() * Depth + 1;
     const i64 held = lesser(end, extent) - greater(end - window, i64(0));
     const int to_end = within(extent - end, Depth), to_start = within(window - end, Depth);
-    const u64 present = places_between<Lanes>(0, line.length - first - lane());
+    const Places<Lanes> present(0, line.length - first - lane());
     target.for_outputs([&](i64 address, auto value_of) {
       using Value = decltype(value_of(states[0], 0));
       Array<Value, Depth> values;
@@ -331,7 +333,7 @@ struct Scan {
       address += output_at(line, first + lane()) * size;
 #pragma unroll
       for (int i = 0; i < Depth; ++i, address += Lanes * size * (Dense ? 1 : step.at[output])) {
-        if (Inside || has_bit(present, i)) write<(size < 8 ? size : 8), true>(address, values[i]);
+        if (Inside || present.has(i)) write<(size < 8 ? size : 8), true>(address, values[i]);
       }
     });
   }
@@ -372,16 +374,15 @@ struct Scan {
     return greater(lesser(number, i64(most)), i64(0));
   }
 
-  // A bit for each of the places 0, Apart, 2 Apart, ... that lies in [begin, end), for the first 63.
+  // Those of the places 0, Apart, 2 Apart, ... that lie in [begin, end). A mask of bits would be
+  // shorter, but CUDA 13.0 can miscompile many tests of one word's bits, and then drops a value.
   template <int Apart>
-  static MG_INLINE u64 places_between(i64 begin, i64 end) {
-    const auto before = [](i64 limit) {
-      return (u64(1) << u32(within(limit, 63 * Apart) + Apart - 1) / Apart) - 1;
-    };
-    return before(end) & ~before(begin);
-  }
+  struct Places {
+    int low, high;
 
-  static MG_INLINE bool has_bit(u64 bits, int i) { return u32(bits >> i / 32 * 32) & 1u << i % 32; }
+    MG_INLINE Places(i64 begin, i64 end) : low(within(begin, 1 << 20)), high(within(end, 1 << 20)) {}
+    MG_INLINE bool has(int i) const { return (low <= i * Apart) & (i * Apart < high); }
+  };
 };
 
 }  // namespace mgreduce

@@ -6,14 +6,13 @@
 
 namespace mgreduce {
 
-// Data that `Stays` in the L2 cache lets a neighbouring warp fill the rest of its sector.
 template <int Bytes, bool Stays = false, class T>
 MG_INLINE void write(i64 address, const T& item) {
   const auto words = bit_cast<Array<Word<Bytes>, sizeof(T) / Bytes>>(item);
 #pragma unroll
   for (int i = 0; i < int(sizeof(T) / Bytes); ++i) {
     Word<Bytes>* const target = reinterpret_cast<Word<Bytes>*>(address) + i;
-    Stays ? store_fresh<false>(target, words[i]) : store(target, words[i]);
+    Stays ? store_cached(target, words[i]) : store(target, words[i]);
   }
 }
 
