@@ -70,7 +70,15 @@ def climate():
     return xr.Dataset(variables, {"time": times, "lat": np.linspace(-75, 75, 6), "lon": range(8)})
 
 
+def skip_if_padding_counts_in_positions():
+    """An xarray that numbers a window's padding too is left to compute its positions itself."""
+    if xr.DataArray([1.0, 1.0]).rolling(dim_0=2, min_periods=1).argmax()[0]:
+        pytest.skip("this xarray counts a window's padding in argmax")
+
+
 def assert_script_is_direct(name):
+    if name == "position in a window":
+        skip_if_padding_counts_in_positions()
     script, data = SCRIPTS[name], climate()
     resident = mgreduce.distribute(data.chunk(time=18))
     with mgreduce.accelerate(strict=True) as report, directly():

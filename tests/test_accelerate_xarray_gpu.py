@@ -3,7 +3,13 @@
 import dask
 import pytest
 from distributed import Client
-from labelled_scripts import SCRIPTS, assert_script_is_direct, climate, xr
+from labelled_scripts import (
+    SCRIPTS,
+    assert_script_is_direct,
+    climate,
+    skip_if_padding_counts_in_positions,
+    xr,
+)
 
 import mgreduce
 import mgreduce.xarray
@@ -37,6 +43,8 @@ SCANS = {
 def test_scans_of_cupy_arrays_stay_on_the_gpu(name):
     import cupy
 
+    if name == "argmax":
+        skip_if_padding_counts_in_positions()
     host, scan = climate().pr, SCANS[name]
     eager = host.copy(data=cupy.asarray(host.data))
     with mgreduce.accelerate(strict=True), dask.config.set(scheduler="threads"):

@@ -101,6 +101,16 @@ def test_a_lazy_stencil_is_one_launch(emulated, launches):
     assert len(launches) == 1
 
 
+def test_padding_with_a_number_on_the_gpu_fuses(kernels):
+    """Dask's `pad` of CuPy chunks fills with such a number, and xarray's `shift` pads."""
+    u = kernels.chunked(U, -1)
+    filling = da.broadcast_to(kernels.put(U.dtype.type(3)), (2, *U.shape[1:]))
+    found = mg.sum(da.concatenate([filling, u[:-2]]) * u, 0)
+    assert "Not fused" not in str(mg.explain(found))
+    padded = np.pad(U[:-2], ((2, 0), (0, 0), (0, 0)), constant_values=3)
+    assert_array_equal(fetch(found), (padded * U).sum(0))
+
+
 def test_a_repeat_plans_no_launch_and_reads_the_new_arrays(kernels, monkeypatch):
     def slope(a, b, spacing):
         return np.gradient(a, spacing, axis=1) * np.roll(b, 1, 0)

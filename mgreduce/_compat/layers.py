@@ -43,6 +43,8 @@ _OPERATIONS = {
     "lambda": "map_blocks of a lambda",
 }
 
+_GETTERS = da.core.getter, da.core.getter_inline  # those of from_array and asarray
+
 
 class UnreadableLayerError(Exception):
     """Its text says why, in words that complete "..., since"."""
@@ -144,6 +146,8 @@ def _blockwise(array: Chunked, layer: Blockwise) -> LayerStep:
     function, keywords = task.func, dict(task.kwargs)
     if (constant := _constant(function)) is not None:
         return LayerStep(None, [], constant=constant)
+    if function in _GETTERS and (number := _number_on_gpu(array)) is not None:
+        return LayerStep(None, [], constant=number)
     if found := stencil_layers.gradient_in(array, layer, partial(_described, reader=array)):
         return LayerStep(
             None, [(found[0], broadcasting(array.shape, array.shape))], gradient=found[1]
@@ -206,6 +210,14 @@ def _constant(function: Any) -> np.generic | None:
         return None
     sample = function((), meta=np.empty(0))  # on the host, whatever the chunks
     return sample[()] if sample.dtype.kind in "biufc" else None
+
+
+def _number_on_gpu(array: Chunked) -> np.generic | None:
+    """The value of `from_array` of a CuPy array with no axes, which is what `pad` fills with."""
+    layer = array.graph.layers.get(name := f"original-{array.name}")
+    original: Any = layer and layer.get(name)
+    is_number = not array.shape and moving.is_on_gpu(original) and array.dtype.kind in "biufc"
+    return moving.to_host(original)[()] if is_number else None
 
 
 def _order(function: Any, ndim: int, given: list[Any], keywords: dict[str, Any]) -> list[int]:
