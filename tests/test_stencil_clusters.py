@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from clusters import connected, directly, lazy, scattered
 from dask.utils import format_bytes
-from distributed import Client
+from distributed import Client, futures_of
 from expressions import assert_same_bits
 from numpy.testing import assert_allclose, assert_array_equal
 from stencils import Composition, enstrophy, laplacian
@@ -54,6 +54,16 @@ def test_stencils_go_direct(client, name, owners):
 def test_one_plane_crosses_each_face_between_workers(client):
     x = laplacian(scattered(client, SLABS, FLOW[0], CHUNKS))
     assert f"{format_bytes(6 * FLOW[0, 0].nbytes)} of halos" in mg.explain(x)
+
+
+@pytest.mark.parametrize("name", STENCILS)
+def test_the_graph_copies_no_chunk_to_another_worker(client, name):
+    """Dask would later drop one of the copies, and could leave the fields on different workers."""
+    fields = [scattered(client, SLABS, each, CHUNKS) for each in FLOW]
+    with dask.config.set({"mgreduce.direct": False}):
+        found = mg.sum(STENCILS[name](*fields), 1).compute()
+    assert_array_equal(found, STENCILS[name](*FLOW).sum(1))
+    assert {len(each) for each in client.who_has(futures_of(fields)).values()} == {1}
 
 
 def test_dissipation_goes_direct_under_accelerate(client):

@@ -38,6 +38,7 @@ from mgreduce._plan.kernel_stages import KernelStage
 from mgreduce._plan.presentation import Presentation
 from mgreduce._plan.scans import has_totals, line_of, own_rows, scan_schedule
 from mgreduce._plan.schedule import Batch, Batching, OutputChunk, Schedule, make_schedule
+from mgreduce._plan.seams import seams_in
 from mgreduce._plan.sources import (
     NOWHERE,
     Input,
@@ -236,7 +237,8 @@ class _MergeTree:
         self._stage, self._fan_in = stage, fan_in
         self._request = stage.request.for_partials
         self._token, self._numbers, self._folded = token, count(), folded
-        self._inputs = stage.from_dask
+        self._holders = holders_of(stage.inputs[:1], stage.parted.chunks)
+        self._has_halos, self._halos = _has_halos(stage), dict[tuple[int, Halo], TaskRef]()
         self.tasks: dict[Any, Task | Alias] = {}
 
     def add(self, final: Any, output: OutputChunk) -> None:
@@ -257,11 +259,43 @@ class _MergeTree:
             if presentation:
                 self.tasks[key] = Alias(key, folded)
             return TaskRef(folded)
-        columns = [_chunks(each, each.places(*batch[:2])) for each in self._inputs]
-        chunks = chain.from_iterable(zip(*columns, strict=True))
-        fold = _labelled(self._stage, fold_for(self._stage, output, batch))
+        fold, chunks = self._arguments(output, batch)
         function = tasks.map_chunk if self._stage.called.is_persisted else tasks.fold_chunks
-        return self._task(key, function, fold, presentation, *chunks)
+        return self._task(key, function, _labelled(self._stage, fold), presentation, *chunks)
+
+    def _arguments(self, output: OutputChunk, batch: Batch) -> tuple[Fold, list[TaskRef]]:
+        """The fold of a batch, and its chunks. A task of its own cuts out each halo."""
+        stage, trimmed, columns = self._stage, {}, []
+        for number, each in enumerate(stage.inputs):
+            if not stage.is_read_by_folds(each):
+                columns.append(column := _chunks(each, each.places(*batch[:2])))
+                if self._has_halos and (rows := self._rows_to_trim(each, output, batch)).any():
+                    trimmed[number] = rows
+                    for row, halo in zip(*rows.nonzero(), halos_of(each, batch, rows), strict=True):
+                        column[row] = self._halo(number, halo, column[row])
+        chunks = [*chain.from_iterable(zip(*columns, strict=True))]
+        return fold_for(stage, output, batch, trimmed), chunks
+
+    def _rows_to_trim(self, each: Input, output: OutputChunk, batch: Batch) -> np.ndarray:
+        """Those whose whole chunks would have to travel, or to stay in memory, for a thin halo.
+
+        Dask drops one copy of a chunk that has travelled, and that may be the original.
+        """
+        is_own = own_rows(self._stage.request, output, batch)
+        if not (isinstance(each.source, Resident) and self._holders):
+            return ~is_own & partial_rows(each, batch)
+        largest = np.where(is_own, batch.extents.prod(axis=1), -1).argmax()
+        home = self._holders[0][tuple(batch.indices[largest])]
+        is_remote = np.array(pick(each.source.holders, each.places(*batch[:2]))) != home
+        return is_remote & partial_rows(each, batch)
+
+    def _halo(self, number: int, halo: Halo, chunk: TaskRef) -> TaskRef:
+        if (number, halo) not in self._halos:
+            # Named by what it holds, since chunks may move between two graphs of the same token.
+            key = f"{self._request.label}-halo-{self._token}", number, *chain(*halo)
+            box = within_chunk(self._stage.inputs[number], halo)
+            self._halos[number, halo] = self._task(key, cut_out, chunk, *box)
+        return self._halos[number, halo]
 
     def _merge(self, partials: Sequence[TaskRef]) -> TaskRef:
         if len(partials) == 1:
@@ -286,21 +320,10 @@ class _ScanTasks(_MergeTree):
         super().__init__(stage, fan_in, token, folded)
         self._request = stage.request.for_totals
         self._carries: dict[Shape, TaskRef] = {}  # for the next output chunk of each line
-        self._halos: dict[tuple[int, Halo], TaskRef] = {}
-        self._holders = holders_of(stage.inputs[:1], stage.parted.chunks)
 
     def add(self, final: Any, output: OutputChunk) -> None:
         stage, [batch], [axis] = self._stage, output.batches, self._request.axes
-        trimmed, columns = {}, []
-        for number, each in enumerate(stage.inputs):
-            if not stage.is_read_by_folds(each):
-                columns.append(column := _chunks(each, each.places(*batch[:2])))
-                if any(stage.halo) and (rows := self._rows_to_trim(each, output)).any():
-                    trimmed[number] = rows
-                    for row, halo in zip(*rows.nonzero(), halos_of(each, batch, rows), strict=True):
-                        column[row] = self._halo(number, halo, column[row])
-        chunks = [*chain.from_iterable(zip(*columns, strict=True))]
-        fold, presentation = fold_for(stage, output, batch, trimmed), stage.called.presentation
+        (fold, chunks), presentation = self._arguments(output, batch), stage.called.presentation
         if carry := self._carries.get(line := line_of(output, axis)):
             self._task(final, tasks.scan_chunks, fold, presentation, carry, *chunks)
         else:
@@ -310,21 +333,9 @@ class _ScanTasks(_MergeTree):
             total = self._task(key, tasks.fold_chunks, fold.for_totals(), None, *chunks)
             self._carries[line] = self._merge([carry, total] if carry else [total])
 
-    def _rows_to_trim(self, each: Input, output: OutputChunk) -> np.ndarray:
-        """Those whose whole chunks would have to travel, or to stay in memory, for a thin halo."""
-        [batch] = output.batches
-        is_own = own_rows(self._stage.request, output, batch)
-        rows = partial_rows(each, batch) & ~is_own
-        if isinstance(each.source, Resident) and self._holders:
-            home = self._holders[0][tuple(batch.indices[is_own][0])]
-            return rows & (np.array(pick(each.source.holders, each.places(*batch[:2]))) != home)
-        return rows
 
-    def _halo(self, number: int, halo: Halo, chunk: TaskRef) -> TaskRef:
-        if (number, halo) not in self._halos:
-            box = within_chunk(self._stage.inputs[number], halo)
-            self._halos[number, halo] = self._task(self._key("halo"), cut_out, chunk, *box)
-        return self._halos[number, halo]
+def _has_halos(stage: KernelStage) -> bool:
+    return any(stage.halo) or bool(stage.residents and seams_in(stage.whole.chunks, stage.inputs))
 
 
 def _chunks(each: Input, places: np.ndarray) -> list[TaskRef]:
@@ -363,7 +374,7 @@ def _token_of(stage: KernelStage, schedule: Schedule, folded: str | None = None)
         schedule.fan_in,
         bundles,
     )
-    if any(stage.halo):  # which halos are cut out depends on where the chunks lie
+    if _has_halos(stage):  # which halos are cut out depends on where the chunks lie
         settings += (tokenize([source.holders for source in stage.residents]),)
     text = repr((settings, inputs, [a.token for a in called.arrays], schedule.digest, folded))
     return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()

@@ -106,28 +106,10 @@ def _batch_whole_chunks(stage: KernelStage) -> Batching:
         return Batching(_blocks(request, sizes, file_task_bytes(sizes.sum(), few=is_shallow)))
     if kinds <= {Resident, InProcess}:
         if isinstance(lead, Resident):
-            return _by_worker(request, lead, holders + _holders_of_halos(stage), sizes)
+            return _by_worker(request, lead, holders, sizes)
         if not is_for_cluster():
             return Batching(_blocks(request, sizes, in_process_task_bytes(sizes.sum())))
     return Batching(_lazy_batches(stage), merges_outputs=False)
-
-
-def _holders_of_halos(stage: KernelStage) -> list[np.ndarray]:
-    """For each chunk, the workers that hold its first and last parts on each axis with seams.
-
-    A task that reads another worker's chunks gets copies of them, so it must take only a few.
-    """
-    found = []
-    for holders in holders_of(stage.large, stage.parted.chunks) if stage.seamed else ():
-        for side in "left", "right":
-            ends = holders
-            for cut in (*stage.cohorts, *stage.seamed):
-                if cut.axis is not None:
-                    chunks = range(stage.whole.numblocks[cut.axis])
-                    parts = np.searchsorted(cut.homes, chunks, side) - (side == "right")
-                    ends = ends.take(parts, cut.axis, mode="clip")
-            found.append(ends)
-    return found
 
 
 def _by_worker(
