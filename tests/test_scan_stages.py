@@ -75,6 +75,22 @@ def test_empty_arrays_and_chunks(shape, chunks, small_chunks):
         assert_array_equal(result.compute(), right, strict=True)
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_an_array_with_empty_chunks_or_no_elements_is_flattened(seed):
+    random = np.random.default_rng(seed)
+    values = random.integers(9, size=random.integers(0, 5, 2 + seed % 2))
+    a = da.from_array(values, random_chunks(random, values.shape))
+    assert_array_equal(mg.cumsum(a).compute(), values.cumsum(), strict=True)
+    assert_array_equal(mg.cumsum(values, where=a > 3).compute(), (values * (values > 3)).cumsum())
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1])
+def test_unknown_chunk_sizes_are_refused(axis):
+    a = da.ones((4, 3), chunks=2)
+    with pytest.raises(ValueError, match="cumsum needs to know the chunks' sizes"):
+        mg.cumsum(a[a[:, 0] > 0], axis)
+
+
 def test_masks_and_weights(small_chunks):
     masked, weights = np.ma.masked_equal(VALUES, 3), np.arange(1.0, 25)
     a = da.from_array(masked, CHUNKS, asarray=False)

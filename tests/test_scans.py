@@ -332,6 +332,10 @@ class TestAsNumpy:
         found = mgreduce.cumsum(wide.put(values), axis, where=wide.put(where))
         assert_array_equal(fetch(found), (values * where).cumsum(axis))
 
+    @pytest.mark.filterwarnings("ignore:the matrix subclass")
+    def test_a_matrix_is_flattened(self):
+        assert mgreduce.cumsum(np.matrix([[1, 2], [4, 8]])).tolist() == [1, 3, 7, 15]
+
     def test_a_masked_flag_leaves_its_value_out(self):
         where = np.ma.masked_array([True, True], [False, True])
         assert mgreduce.cumsum(np.array([[1, 2], [4, 8]]), where=where).tolist() == [1, 1, 5, 5]

@@ -160,7 +160,8 @@ def _running(
     name: str, a: Any, axis: Any, out: Any, where: Any, device: Device, **scalars: Any
 ) -> Array:
     further, options = further_operands(where, beside=a), options_of(**scalars)
-    a = as_array(a)
+    a, label = as_array(a), name.replace("sum", "cumsum").replace("prod", "cumprod")
+    _require_known_sizes(label, a)
     if out is not None:
         out = checked_out(out, is_lazy([a, *further.values()]))
         if not isinstance(out, da.Array):
@@ -172,7 +173,6 @@ def _running(
                 flags = _ma(flags).filled(flags, False)
             further = {"where": _flattened(np.broadcast_to(flags, a.shape))}
         a = _flattened(a)
-    label = name.replace("sum", "cumsum").replace("prod", "cumprod")
     result = _scanned(label, name, a, Scan(0 if axis is None else axis), options, further, device)
     if is_masked(a):  # NumPy masks the result wherever the data is masked
         ma = _ma(result)
@@ -186,7 +186,24 @@ def _ma(array: Array) -> Any:
 
 
 def _flattened(a: Any) -> Array:
-    return (evaluated(a) if isinstance(a, Unevaluated) else a).reshape(-1)
+    if isinstance(a, Unevaluated):
+        a = evaluated(a)
+    return np.ravel(_without_empty_chunks(a) if isinstance(a, da.Array) else a)
+
+
+def _without_empty_chunks(a: da.Array) -> da.Array:
+    """Dask's reshape fails on empty chunks, unless there is only one."""
+    if not a.size:
+        return a.blocks[(0,) * a.ndim]
+    for axis, lengths in enumerate(a.chunks):
+        if 0 in lengths:
+            a = a.blocks[(*[slice(None)] * axis, np.flatnonzero(lengths).tolist())]
+    return a
+
+
+def _require_known_sizes(label: str, a: Array) -> None:
+    if None in known_shape(a):
+        raise ValueError(f"{label} needs to know the chunks' sizes. Call compute_chunk_sizes().")
 
 
 @taking_dask_array
@@ -227,9 +244,8 @@ def _scanned(
 ) -> Array:
     if not isinstance(axis := hashable_axis(scan.axis), int):
         raise TypeError(f"axis must be one integer, not {scan.axis!r}")
-    axis, shape = normalize_axis_index(axis, a.ndim), known_shape(a)
-    if None in shape:
-        raise ValueError(f"{label} needs to know the chunks' sizes. Call compute_chunk_sizes().")
+    axis = normalize_axis_index(axis, a.ndim)
+    _require_known_sizes(label, a)
     # A window gains nothing from reaching further than the axis is long.
     most = max(a.shape[axis] - 1, 0)
     behind = None if scan.behind is None else min(scan.behind, most)
