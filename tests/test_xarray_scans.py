@@ -147,6 +147,26 @@ def test_run_lengths(chunks):
     xr.testing.assert_identical(dry.to_dataset().mgreduce.run_lengths("t"), expected.to_dataset())
 
 
+@pytest.mark.parametrize("chunks", [None, 2])
+def test_totals_and_runs_line_where_up_by_name(chunks):
+    data = xr.DataArray(np.arange(1.0, 10).reshape(3, 3), {"t": [0, 1, 2]}, ("t", "x"), "v")
+    data = data.chunk(chunks) if chunks else data
+    both = xr.Dataset({"v": data, "turned": data.T})
+    for where in data.t != 1, (data != 2).T:
+        for each in data, both:
+            for dim in "t", "x", ["t", "x"]:
+                found = each.mgreduce.cumsum(dim, where=where)
+                xr.testing.assert_equal(
+                    found, each.where(where).cumsum(dim).assign_coords(t=data.t)
+                )
+            found = each.mgreduce.run_lengths("t", where=where)
+            xr.testing.assert_equal(found, each.where(where, 0).mgreduce.run_lengths("t"))
+    with pytest.raises(ValueError, match="align"):
+        data.mgreduce.cumsum("t", where=(data > 1).assign_coords(t=[2, 1, 0]))
+    with pytest.raises(TypeError, match="no where"):
+        data.astype("m8[s]").mgreduce.cumsum("t", where=data > 1)
+
+
 @pytest.mark.parametrize(
     ("call", "error", "words"),
     [

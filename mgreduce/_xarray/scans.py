@@ -11,7 +11,7 @@ import xarray as xr
 import mgreduce
 from mgreduce._api.rolling_axes import Span, rolling_along
 from mgreduce._api.scalar_keywords import as_count
-from mgreduce._xarray.operands import dimensions, is_numeric, plain
+from mgreduce._xarray.operands import aligned, dimensions, is_numeric, lined_up, plain
 from mgreduce._xarray.parts import check_keywords, keeping_attrs
 from mgreduce._xarray.reducing import Arguments, Statistics, values_of
 from mgreduce._xarray.results import placed_like
@@ -134,14 +134,16 @@ def running(name: str) -> Callable[..., Any]:
         keep_attrs: bool | None = None,
         **options: Any,
     ) -> Any:
-        def along(values: Any, axis: int) -> Any:
-            if values.dtype.kind not in "biufc":
-                alone = xr.DataArray(values)
-                return getattr(alone, name)(alone.dims[axis], skipna=skipna).data
-            function = getattr(mgreduce, name if skipna is False else f"nan{name}")
-            return function(values, axis, **options)
+        def along(values: Any, axis: int, **keywords: Any) -> Any:
+            if is_numeric(values):
+                function = getattr(mgreduce, name if skipna is False else f"nan{name}")
+                return function(values, axis, **keywords)
+            if "where" in keywords:
+                raise TypeError(f"{values.dtype} values have only xarray's {name}, with no where")
+            alone = xr.DataArray(values)
+            return getattr(alone, name)(alone.dims[axis], skipna=skipna).data
 
-        return _along_each(data, dim, keep_attrs, along)
+        return _along_each(data, dim, keep_attrs, along, options)
 
     total.__name__ = name
     total.__doc__ = f"As xarray's `{name}`. Further keywords go to `mgreduce.{name}`."
@@ -152,19 +154,28 @@ def run_lengths(data: Any, dim: Hashable, *, keep_attrs: bool = False, **options
     """How many values in a row have been true along `dim`, up to and including each."""
     if len(dimensions(dim, dict(data.sizes))) != 1:
         raise ValueError(f"Runs lie along one dimension, and not along {dim!r}")
-    return _along_each(data, dim, keep_attrs, partial(mgreduce.run_lengths, **options))
+    return _along_each(data, dim, keep_attrs, mgreduce.run_lengths, options)
 
 
-def _along_each(data: Any, dim: Any, keep_attrs: Any, scan: Callable[[Any, int], Any]) -> Any:
-    """Applies `scan` along each of the dimensions in turn. xarray labels the result."""
+def _along_each(
+    data: Any, dim: Any, keep_attrs: Any, scan: Callable[..., Any], options: dict[str, Any]
+) -> Any:
+    """Applies `scan(values, axis, **options)` along each of the dimensions in turn."""
+    dims = dimensions(dim, dict(data.sizes))
+    data, _, options = aligned(data, None, options)
+    # A value that `where` leaves out still has a total, which the next dimension must take in.
+    later = {keyword: value for keyword, value in options.items() if keyword != "where"}
 
-    def along_axes(values: Any, axis: Any = None) -> Any:
-        for each in range(values.ndim) if axis is None else np.atleast_1d(axis).tolist():
-            values = scan(plain(values), each)
+    def scanned(array: Any) -> Any:
+        values = array.data
+        axes = array.get_axis_num([name for name in dims if name in array.dims])
+        for number, axis in enumerate(axes):
+            values = scan(plain(values), axis, **(later if number else lined_up(options, array)))
         return values
 
-    dims = dimensions(dim, dict(data.sizes))
+    # A reduction that changes no value has the variables and attributes that xarray would give.
+    labelled = partial(data.reduce, lambda values, **_: values, dims, keep_attrs=keep_attrs)
     if isinstance(data, xr.DataArray):
-        return data.reduce(along_axes, dims, keep_attrs=keep_attrs)
-    scanned = data.reduce(along_axes, dims, keep_attrs=keep_attrs, numeric_only=True)
-    return scanned.assign_coords(data.coords)
+        return labelled().copy(deep=False, data=scanned(data))
+    result = labelled(numeric_only=True).assign_coords(data.coords)
+    return result.copy(deep=False, data={key: scanned(data[key]) for key in result.data_vars})
