@@ -94,6 +94,25 @@ def test_infinities_and_ties(name):
         )
 
 
+@pytest.mark.parametrize("no", [0, np.False_])
+def test_any_false_skipna_keeps_nan(no):
+    data = series(1, 2, np.nan, 4)
+    for call in (
+        lambda d: d.cumsum("t", skipna=no),
+        lambda d: d.rolling(t=2, min_periods=1).var(skipna=no),
+        lambda d: d.mean(skipna=no),
+        lambda d: d.quantile(0.5, skipna=no),
+        lambda d: d.coarsen(t=3, boundary="pad").mean(skipna=no),
+        lambda d: d.weighted(data.t).mean(skipna=no),
+    ):
+        expected = call(data)
+        assert_array_equal(call(data.mgreduce), expected)
+        with mgreduce.accelerate():
+            xr.testing.assert_equal(call(data.chunk(2)), expected)
+    for pair in data.mgreduce.cov, data.mgreduce.corr:
+        assert np.isnan(pair(data, skipna=no))
+
+
 def test_a_position_is_never_that_of_a_nan():
     found = series(np.nan, -np.inf, np.nan).mgreduce.rolling(t=3, min_periods=1).argmax()
     assert_array_equal(found, [np.nan, 1, 1])

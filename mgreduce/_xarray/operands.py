@@ -81,6 +81,11 @@ def is_numeric(array: Any) -> bool:
     return array.dtype.kind in "biufc"
 
 
+def keeps_nan(skipna: Any) -> bool:
+    """Whether `skipna` asks for NaN to count. As in xarray, any false value but None does."""
+    return skipna is not None and not skipna
+
+
 def dimensions(dim: Any, sizes: dict[Hashable, int]) -> list[Hashable]:
     if dim is None or dim is ...:
         return list(sizes)
@@ -137,10 +142,10 @@ def plain(data: Any) -> Any:
     return data.to_numpy(floats, na_value=np.nan)
 
 
-def along_axes_of(array: Any, operand: Any) -> Any:
+def along_axes_of(array: Any, operand: Any, role: str = "An operand") -> Any:
     """The values of the DataArray `operand`, with an axis for each dimension of `array`."""
     if extra := [name for name in operand.dims if name not in array.dims]:
-        raise ValueError(f"where has dimensions {extra}, which {array.name or 'the data'} lacks")
+        raise ValueError(f"{role} has dimensions {extra}, which {array.name or 'the data'} lacks")
     values = plain(operand.data)
     order = operand.get_axis_num([name for name in array.dims if name in operand.dims])
     if order != tuple(range(operand.ndim)):
@@ -152,4 +157,4 @@ def along_axes_of(array: Any, operand: Any) -> Any:
 def lined_up(options: dict[str, Any], array: Any) -> dict[str, Any]:
     """The keywords, with a `where` or `weights` that is a DataArray along the axes of `array`."""
     named = [role for role in ("where", "weights") if isinstance(options.get(role), xr.DataArray)]
-    return options | {role: along_axes_of(array, options[role]) for role in named}
+    return options | {role: along_axes_of(array, options[role], role) for role in named}

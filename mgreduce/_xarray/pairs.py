@@ -13,6 +13,7 @@ from mgreduce._xarray.operands import (
     dimensions,
     is_nullable,
     joint_frame,
+    keeps_nan,
     lined_up,
     on_shared_labels,
     plain,
@@ -32,7 +33,7 @@ def cov(
 ) -> Any:
     """The covariance with `other` over the named dimensions, as `xarray.cov` gives it."""
     pair = _Pair(data, other, dim, weights, options)
-    function = mgreduce.cov if skipna is False else mgreduce.nancov
+    function = mgreduce.cov if keeps_nan(skipna) else mgreduce.nancov
     if weights is None or ddof == 0:
         return pair.reduce(function, ddof=ddof)
     # xarray takes ddof from the number of pairs, and not from the sum of their weights.
@@ -52,7 +53,7 @@ def corr(
 ) -> Any:
     """The correlation with `other` over the named dimensions, as `xarray.corr` gives it."""
     pair = _Pair(data, other, dim, weights, options)
-    return pair.reduce(mgreduce.corr if skipna is False else mgreduce.nancorr)
+    return pair.reduce(mgreduce.corr if keeps_nan(skipna) else mgreduce.nancorr)
 
 
 class _Pair:

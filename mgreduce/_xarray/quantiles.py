@@ -10,7 +10,7 @@ import xarray as xr
 import mgreduce
 from mgreduce._api.submit import allowing_empty_slices
 from mgreduce._frontends.decisions import applied
-from mgreduce._xarray.operands import aligned, dimensions, is_numeric, lined_up, plain
+from mgreduce._xarray.operands import aligned, dimensions, is_numeric, keeps_nan, lined_up, plain
 from mgreduce._xarray.other_values import by_way_of_numbers, has_statistic, is_time, skips_missing
 from mgreduce._xarray.results import labelled
 
@@ -71,7 +71,7 @@ def quantiles_of_array(
     if not is_numeric(array) and has_statistic(array, "p50"):
         return _of_other_values(array, shares, dims, skipna, options)
     data, options = plain(array.data), lined_up(options, array)
-    skips = skipna is not False and data.dtype.kind == "f"
+    skips = not keeps_nan(skipna) and data.dtype.kind == "f"
     function = mgreduce.nanquantile if skips else mgreduce.quantile
     with allowing_empty_slices():
         values = function(data, shares, array.get_axis_num(dims), **options)

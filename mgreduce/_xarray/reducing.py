@@ -20,6 +20,7 @@ from mgreduce._xarray.operands import (
     dimensions,
     is_nullable,
     is_numeric,
+    keeps_nan,
     lined_up,
     plain,
     repeated_for,
@@ -238,7 +239,7 @@ def values_of(array: Any, call: Arguments, reducer: Reducer) -> dict[str, Any]:
     # xarray leaves NaN as it is in an array that has none of the dimensions.
     untouched = array.ndim > 0 and not dims and call.weights is None
     data, axes = plain(array.data), array.get_axis_num(dims)
-    skips = call.skipna is not False and data.dtype.kind in "fc" and not untouched
+    skips = not keeps_nan(call.skipna) and data.dtype.kind in "fc" and not untouched
     if untouched and options.get("min_count"):
         options = options | {"min_count": 0}
     forms = {name: _forms(name, skips) for name in names}

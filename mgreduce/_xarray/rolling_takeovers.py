@@ -14,6 +14,7 @@ import xarray as xr
 from mgreduce._accelerate.takeover import Declined, Takeover, require_plain
 from mgreduce._compat.arrays import is_lazy
 from mgreduce._frontends.dask import in_chunks
+from mgreduce._xarray.operands import keeps_nan
 from mgreduce._xarray.scans import Rolled, with_rolled
 
 # Before these, xarray cuts each chunk into about as many as the window has values.
@@ -95,8 +96,8 @@ def _require_same_meaning(name: str, keywords: dict[str, Any], uses_bottleneck: 
     for keyword, value in keywords.items():
         if not (isinstance(value, Integral | None) and value in allowed.get(keyword, ())):
             raise Declined(f"it was given {keyword}={value!r}")
-    is_plain = not keywords.get("ddof") and keywords.get("skipna") is not False
-    if not (is_plain or _heeds_keywords(uses_bottleneck)):
+    has_keywords = keywords.get("ddof") or keeps_nan(keywords.get("skipna"))
+    if has_keywords and not _heeds_keywords(uses_bottleneck):
         raise Declined("with Bottleneck, xarray ignores ddof and skipna")
     if "arg" in name and not _finds_first_extreme(uses_bottleneck):
         raise Declined("this xarray, or Bottleneck, numbers a window's values in another way")

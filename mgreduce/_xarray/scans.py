@@ -11,7 +11,7 @@ import xarray as xr
 import mgreduce
 from mgreduce._api.rolling_axes import Span, rolling_along
 from mgreduce._api.scalar_keywords import as_count
-from mgreduce._xarray.operands import aligned, dimensions, is_numeric, lined_up, plain
+from mgreduce._xarray.operands import aligned, dimensions, is_numeric, keeps_nan, lined_up, plain
 from mgreduce._xarray.parts import check_keywords, keeping_attrs
 from mgreduce._xarray.reducing import Arguments, Statistics, values_of
 from mgreduce._xarray.results import placed_like
@@ -59,7 +59,7 @@ class Rolled(Statistics):
             return self._by_xarray(array, spans, call)
         size = prod(span.length for span in spans.values())
         least = self._least or size
-        if call.skipna is False and name not in _ALWAYS_SKIPPING:
+        if keeps_nan(call.skipna) and name not in _ALWAYS_SKIPPING:
             least = max(least, size)  # xarray pads a window with NaN, beyond the array's ends
         else:
             call = call._replace(skipna=True)
@@ -136,7 +136,7 @@ def running(name: str) -> Callable[..., Any]:
     ) -> Any:
         def along(values: Any, axis: int, **keywords: Any) -> Any:
             if is_numeric(values):
-                function = getattr(mgreduce, name if skipna is False else f"nan{name}")
+                function = getattr(mgreduce, name if keeps_nan(skipna) else f"nan{name}")
                 return function(values, axis, **keywords)
             if "where" in keywords:
                 raise TypeError(f"{values.dtype} values have only xarray's {name}, with no where")

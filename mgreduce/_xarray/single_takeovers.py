@@ -18,7 +18,7 @@ from mgreduce._accelerate.takeover import Declined, require_plain
 from mgreduce._accumulators.order import METHODS
 from mgreduce._compat.graphs import usual_chunk_bytes
 from mgreduce._frontends.dask import in_chunks, reduced_chunks
-from mgreduce._xarray.operands import dimensions
+from mgreduce._xarray.operands import dimensions, keeps_nan
 from mgreduce._xarray.positions import label_finder
 from mgreduce._xarray.quantiles import as_shares, quantiles_of_array
 from mgreduce._xarray.results import TRUTHS
@@ -98,7 +98,7 @@ def coarsen(
     is_padded = any(self.sizes[dim] % size and rule == "pad" for dim, size, rule, _ in rules)
     if is_padded and (self.dtype == bool or name == "any"):
         raise Declined("xarray pads with NaN, which is true")
-    if "min_count" in kwargs and (self.dtype.kind not in "fc" or kwargs.get("skipna") is False):
+    if "min_count" in kwargs and (self.dtype.kind not in "fc" or keeps_nan(kwargs.get("skipna"))):
         raise Declined("xarray heeds min_count only where it skips NaN")
     if not 0 <= kwargs.get("ddof", 0) < prod(windows.values()):
         raise Declined("ddof leaves no degree of freedom")

@@ -18,6 +18,7 @@ from mgreduce._xarray.operands import (
     dimensions,
     is_numeric,
     joint_frame,
+    keeps_nan,
     on_shared_labels,
     plain,
     repeated_for,
@@ -84,7 +85,7 @@ def weighted_statistic(
     values = plain(repeated_for(array, weights).data)
     if skipna and values.dtype.kind in "biu" and name in ("sum", "mean"):
         values = values.astype(np.float64)  # xarray fills in 0.0 for NaN, even in integers.
-    axes, skips = frame.get_axis_num(dims), skipna is not False
+    axes, skips = frame.get_axis_num(dims), not keeps_nan(skipna)
     found = _of_values(name, values, along_axes_of(frame, weights), axes, skips)
     result = frame.reduce(lambda *_, **__: found, dims, keep_attrs=True)
     # xarray's `dot` puts the dimensions of each coordinate in the order of the result's.

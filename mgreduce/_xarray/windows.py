@@ -11,7 +11,7 @@ import mgreduce
 from mgreduce._api.array_keywords import as_where
 from mgreduce._api.by_group import stats_of_windows
 from mgreduce._api.scalar_keywords import as_count
-from mgreduce._xarray.operands import coordinates_without, dimensions
+from mgreduce._xarray.operands import coordinates_without, dimensions, keeps_nan
 from mgreduce._xarray.other_values import alone, xarray_statistic
 from mgreduce._xarray.parts import Parts, keeping_attrs
 from mgreduce._xarray.reducing import Arguments, Statistics, values_of
@@ -147,7 +147,7 @@ class _WindowParts(Parts):
         found = {}
         for name, values in values_of(array, call, partial(_stats, windows)).items():
             found[name] = labelled(values, array.dims, coordinates, array.name, attrs)
-            if call.skipna is False and name not in _BLIND_TO_PADDING:
+            if keeps_nan(call.skipna) and name not in _BLIND_TO_PADDING:
                 found[name] = nan_unless(found[name], self._are_whole(found[name]))
         return found
 
