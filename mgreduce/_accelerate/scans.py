@@ -25,7 +25,7 @@ def _running(name: str, x: Any, axis: Any, dtype: Any, out: Any, method: Any) ->
     if not (x.ndim and (axis is None or isinstance(axis, Integral))):
         raise Declined("there is no one axis to run along")
     axes_of(axis, x.ndim)
-    # Both give the same values. They only shape Dask's graph.
+    # Dask's two methods differ only in the shape of the graph, so mgreduce serves both.
     if method not in ("sequential", "blelloch"):
         raise Declined("its method is unknown")
     require_same_meaning(name, x.dtype, dtype)

@@ -16,7 +16,7 @@ from mgreduce._core.request import Array, Piece, Request
 def scan_whole(
     request: Request, arrays: Sequence[Array], stretch: Stretch, carry: Array | None, threads: int
 ) -> list[Array]:
-    """The outputs for a stretch of arrays that broadcast to the first one's shape."""
+    """Returns the outputs for a stretch of the axis. The arrays broadcast to the first's shape."""
     assert request.scan is not None
     axis, totals, first = request.scan.axis, request.for_totals, arrays[0]
     shape = (*first.shape[:axis], stretch.length, *first.shape[axis + 1 :])
@@ -27,7 +27,8 @@ def scan_whole(
     kernel = scan_kernel(request, operands)
     write = partial(scan_in_lanes, kernel) if kernel else scan_in_slabs
 
-    # The shares are boxes of the results. One that cuts the axis still reads beyond its ends.
+    # Each thread writes one box of the results, its share. It is given whole lines of the
+    # operands, since its windows may reach beyond the box.
     whole = [Piece((results[0],), (0,) * request.ndim)]
     threads = useful_threads(threads, whole)
     shares = shared_out(totals, whole, first.size // first.shape[axis], threads)
@@ -58,7 +59,7 @@ def _carries(
     """The partial of all that comes before each share, for shares that cut the axis."""
     shape, [axis] = arrays[0].shape, totals.axes
 
-    def through(before: np.ndarray | None, share: Piece) -> np.ndarray:
+    def carried_past(before: np.ndarray | None, share: Piece) -> np.ndarray:
         origin = tuple([at + first_index * (n == axis) for n, at in enumerate(share.origin)])
         piece = Piece(tuple([np.broadcast_to(a, shape)[share.box] for a in arrays]), origin)
         total = cpu.fold(totals, [piece], totals.kept(shape), len(shares))
@@ -66,5 +67,5 @@ def _carries(
 
     carries = [carry]
     for share in shares[:-1]:
-        carries.append(through(carries[-1], share))
+        carries.append(carried_past(carries[-1], share))
     return carries

@@ -18,7 +18,7 @@ from mgreduce._backends.cuda.scan import scan_whole, suits_kernel
 from mgreduce._backends.cuda.selection import Selector, select_whole
 from mgreduce._backends.moving import assign, empty_beside, to_gpu, to_host
 from mgreduce._backends.one_slab import one_slab
-from mgreduce._backends.scans import Stretch, gathering
+from mgreduce._backends.scans import Stretch, as_map_and_scan
 from mgreduce._backends.slabs import joined
 from mgreduce._backends.threads import for_eager_call
 from mgreduce._core.request import Array, Consumer, Piece, Request, Shape
@@ -272,7 +272,7 @@ class PreparedScan:
         end = self._lead + max(origin[axis] + arrays[0].shape[axis] for arrays, origin in pieces)
         shift = [self._lead * (number == axis) for number in range(request.ndim)]
         moved = [Piece(arrays, tuple(map(add, origin, shift))) for arrays, origin in pieces]
-        (mapping, self._request), self._arrays = gathering(request), ()
+        (mapping, self._request), self._arrays = as_map_and_scan(request), ()
         box = (*shape[:axis], end, *shape[axis + 1 :])
         self._gather = PreparedFold(mapping, moved, box, device, threads)
 
@@ -291,7 +291,7 @@ class PreparedScan:
         return prepared if prepared._gather else None
 
     def renumbered(self, request: Request) -> Self | None:
-        prepared, (mapping, prepared._request) = copy(self), gathering(request)
+        prepared, (mapping, prepared._request) = copy(self), as_map_and_scan(request)
         prepared._gather = self._gather and self._gather.renumbered(mapping)
         return prepared if prepared._gather else None
 

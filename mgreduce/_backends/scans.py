@@ -10,28 +10,30 @@ from mgreduce._core.twins import Element, ValueOf
 
 
 class Stretch(NamedTuple):
-    """The part of an array's axis that a scan gives results for. The rest is only read."""
+    """The part of an array's axis that a scan gives results for. The rest is halo."""
 
     start: int
     length: int
-    first_index: int  # that of the array's first element, along the whole axis
+    first_index: int  # the index of the array's first element along the whole axis, for argmax
 
 
 @lru_cache(maxsize=256)
-def gathering(request: Request) -> tuple[Request, Request]:
-    """Splits a scan into a map that writes out what it is fed, and a scan of the map's outputs.
+def as_map_and_scan(request: Request) -> tuple[Request, Request]:
+    """Splits a scan in two, for when its kernel can't read the operands where they are.
 
-    The map skips a node that follows from those that it writes, such as a test for NaN.
+    The map evaluates the expression into whole arrays, and the scan that is returned reads those.
+    A node that follows from these arrays, such as a test for NaN, is left to the scan.
     """
     nodes, moved, written = Nodes(), dict[int, int](), list[int]()
-    is_lone = len(request.operands) == 1  # then the operand itself is the least to write
+    has_one_operand = len(request.operands) == 1  # Then the map only copies that operand.
     for number in needed(request.nodes, request.roots):
         node = request.nodes[number]
         if node.operation != "load" and moved.keys() >= set(node.inputs):
             moved[number] = nodes.add(node._replace(inputs=tuple([moved[n] for n in node.inputs])))
-        elif is_lone or number in request.roots:
+        elif has_one_operand or number in request.roots:
             moved[number] = nodes.load(len(written), node.dtype)
             written.append(number)
+    # Even a scan that reads no values, such as a count, takes its shape from an array.
     written = written or [next(n for n, node in enumerate(request.nodes) if not node.inputs)]
     dtypes = tuple([request.nodes[number].dtype for number in written])
     mapping = replace(
@@ -44,7 +46,7 @@ def gathering(request: Request) -> tuple[Request, Request]:
         scan=None,
     )
     terms = tuple([term.renumbered(moved) for term in request.terms])
-    plain = replace(
+    scanning = replace(
         request, operands=dtypes, parts=(), masked=(), nodes=tuple(nodes.items), terms=terms
     )
-    return mapping, plain
+    return mapping, scanning

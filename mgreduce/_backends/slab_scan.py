@@ -1,7 +1,9 @@
 """Scans host arrays with the NumPy twins, a cache-sized slab at a time.
 
-Each element becomes a state, and the rest is merging. The fields of states have two axes here:
-the first runs along the lines, and the second across them.
+A *line* is the elements along the scan's axis at one place of the other axes. Each element becomes
+a state of its own, and each result is a merge of such states. The fields of states have two axes
+here: the first runs along the lines, and the second across them. A slab's *depth* is its length
+along the lines.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,8 +24,8 @@ from mgreduce._core.twins import Accumulator, Fields
 # A merge makes several temporaries of this size. At a quarter of it, scans take 40% longer.
 _SLAB_ELEMENTS = 1 << 16
 _LEAST_DEPTH = 16
-# Rows of this many states repay a call of NumPy each. Narrower ones are merged in groups.
-_WIDE, _GROUP = 1024, 8
+# A row of this many states repays a call of NumPy. Narrower rows are laid side by side in groups.
+_WIDE_ROW, _ROWS_PER_GROUP = 1024, 8
 
 
 @np.errstate(all="ignore")
@@ -39,13 +41,14 @@ def scan_in_slabs(
     (axis, behind, ahead), shape = request.scan, operands[0].shape
     block = 0 if behind is None else behind + ahead
     inner_first = memory_order(shape, operands[0].strides)
-    inside = prod(shape[inner] for inner in inner_first[: inner_first.index(axis)])
+    elements_per_step = prod(shape[inner] for inner in inner_first[: inner_first.index(axis)])
     if carries_weights(request):
-        inside = 1  # Deep slabs are merged as trees, in which the total weight doesn't drift.
-    depth = max(_SLAB_ELEMENTS // inside, _LEAST_DEPTH, isqrt(block))
-    room = max(_SLAB_ELEMENTS // min(depth, max(stretch.length, block)), 1)
+        # A deep, narrow slab is merged as a tree, which keeps the total weight from drifting.
+        elements_per_step = 1
+    depth = max(_SLAB_ELEMENTS // elements_per_step, _LEAST_DEPTH, isqrt(block))
+    width = max(_SLAB_ELEMENTS // min(depth, max(stretch.length, block)), 1)
     kept = [other for other in inner_first[::-1] if other != axis]
-    for box in boxes(tuple([shape[other] for other in kept]), range(len(kept))[::-1], room):
+    for box in boxes(tuple([shape[other] for other in kept]), range(len(kept))[::-1], width):
         views = [a.transpose(axis, *kept)[(slice(None), *box)] for a in (*operands, *results)]
         lines = _Lines(request, views[: len(operands)], views[len(operands) :], stretch)
         if behind is not None:
@@ -112,8 +115,8 @@ class _Lines:
 def _roll(lines: _Lines, first: int, block: int, depth: int) -> None:
     """Scans windows of `block` + 1 elements, the first of which starts at `first`.
 
-    Cut into blocks, a window is a suffix of one block and a prefix of the next. A slab holds
-    several short blocks side by side, or one of the spans of a long block.
+    The lines are cut into blocks, so that each window is a suffix of one block and a prefix of the
+    next. A slab holds several short blocks side by side. A long block takes a slab for each span.
     """
     request = lines.request
     if not block:
@@ -128,7 +131,8 @@ def _roll(lines: _Lines, first: int, block: int, depth: int) -> None:
     spans = cuts(block, depth)
     for part in cuts(lines.length, max(depth // block, 1) * block):
         start, blocks = first + part.start, -(-(part.stop - part.start) // block)
-        after: list[States | None] = [None]  # the rest of the block, for each span from the last
+        # For each span, from the last to the first, the state of the block's later spans.
+        after: list[States | None] = [None]
         for span in spans[:0:-1]:
             after.append(_last(_running(request, side_by_side(start, 1, span, -1), after[-1])))
         before = None
@@ -161,13 +165,14 @@ def _running(request: Request, states: States, before: States | None) -> States:
 
 
 def _prefixes(accumulator: Accumulator, fields: Fields) -> Fields:
+    """Like `_running`, for one term."""
     depth, width = fields[0].shape
-    if width < _WIDE and (quick := accumulator.running(fields)):
+    if width < _WIDE_ROW and (quick := accumulator.running(fields)):
         return quick
     done = 1
-    if width < _WIDE and (groups := depth // _GROUP) > 1:
+    if width < _WIDE_ROW and (groups := depth // _ROWS_PER_GROUP) > 1:
         # Each group is scanned alone, then their totals, and then each takes in those before it.
-        done = groups * _GROUP
+        done = groups * _ROWS_PER_GROUP
         alone = _prefixes(accumulator, tuple([_regrouped(f[:done], groups, width) for f in fields]))
         totals = _prefixes(accumulator, tuple([f[-1].reshape(groups, width).copy() for f in alone]))
         earlier = tuple([total[:-1].reshape(-1) for total in totals])

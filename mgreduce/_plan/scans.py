@@ -1,4 +1,8 @@
-"""Cuts a scan into output chunks. Each has one fold, which takes its own chunks and its halos."""
+"""Cuts a scan into output chunks, each of which one fold computes.
+
+A window's fold also reads a *halo*: the values of neighbouring chunks that its windows reach. A
+cumulative fold starts from a *carry*: the state of all earlier values along the axis.
+"""
 
 import hashlib
 from collections.abc import Sequence
@@ -16,11 +20,11 @@ from mgreduce._plan.schedule import Batch, OutputChunk, Schedule
 # On the host a larger output chunk saves no time, and its temporaries grow with it.
 _HOST_OUTPUT_BYTES = 16 << 20
 # An output chunk should be this many times as large as its halos, or as its carry.
-_LEAST_BYTES_PER_ADDED_BYTE = 4
+_LEAST_OUTPUT_PER_OVERHEAD = 4
 _Item = TypeVar("_Item")
 
 
-class _Span(NamedTuple):
+class _PartsRead(NamedTuple):
     """The parts that an output chunk's fold reads along one axis."""
 
     indices: np.ndarray
@@ -29,40 +33,44 @@ class _Span(NamedTuple):
 
 
 def output_bytes(request: Request) -> int:
-    """For each element."""
+    """The bytes of output for each element."""
     return sum(output.dtype.itemsize for output in request.outputs)
 
 
 def scan_schedule(stage: KernelStage, owners: np.ndarray, on_gpu: bool) -> Schedule:
-    """`owners` has a number for each part. Only a long window joins chunks of different owners."""
+    """Joins neighbouring chunks into output chunks, and lists the parts that each fold reads.
+
+    `owners` has a number for each part, such as its worker. Chunks with different owners are joined
+    only if the window is longer than they are.
+    """
     request, chunks, parts = stage.request, stage.whole.chunks, stage.parted.chunks
     assert request.scan is not None
-    homes = [np.arange(len(lengths)) for lengths in chunks]
+    homes = [np.arange(len(lengths)) for lengths in chunks]  # the chunk that each part lies in
     for cut in stage.seamed:
         assert cut.axis is not None
         homes[cut.axis] = np.array(cut.homes)
-        by_length = np.lexsort((cut.parts, cut.homes))  # a chunk goes with its longest part
+        by_length = np.lexsort((cut.parts, cut.homes))  # a chunk's owner is its longest part's
         owners = owners.take(by_length[np.cumsum(np.bincount(cut.homes)) - 1], cut.axis)
     cuts = _output_cuts(stage, owners, on_gpu)
 
-    spans, edges = [], []
-    for axis, (lengths, its_homes, its_cuts) in enumerate(zip(parts, homes, cuts, strict=True)):
-        part_edges, firsts = np.cumsum((0, *lengths)), its_homes.searchsorted(its_cuts).tolist()
+    reads, edges = [], []
+    for axis, lengths in enumerate(parts):
+        part_edges, firsts = np.cumsum((0, *lengths)), homes[axis].searchsorted(cuts[axis]).tolist()
         behind, ahead = stage.halo if axis == request.scan.axis else (0, 0)
-        spans.append([_span(part_edges, *pair, behind, ahead) for pair in pairwise(firsts)])
+        reads.append([_parts_read(part_edges, *pair, behind, ahead) for pair in pairwise(firsts)])
         edges.append(part_edges[firsts].tolist())
     output_chunks = tuple(tuple(np.diff(axis).tolist()) for axis in edges)
     outputs = []
-    for place in product(*(range(len(axis)) for axis in spans)):
+    for place in product(*(range(len(axis)) for axis in reads)):
         shape, start = _at(output_chunks, place), _at(edges, place)
-        columns = zip(*_at(spans, place), strict=True)
+        columns = zip(*_at(reads, place), strict=True)
         outputs.append(OutputChunk(place, shape, start, start, [Batch(*map(_crossed, columns))]))
     digest = hashlib.blake2b(repr((cuts, parts)).encode(), digest_size=16).hexdigest()
     return Schedule(output_chunks, outputs, 2, digest)
 
 
 def line_of(output: OutputChunk, axis: int) -> Shape:
-    """Equal for the output chunks that follow each other along the axis."""
+    """A key that output chunks share if they follow each other along the axis."""
     return output.place[:axis] + output.place[axis + 1 :]
 
 
@@ -75,7 +83,7 @@ def has_totals(stage: KernelStage, output: OutputChunk) -> bool:
 
 
 def own_rows(request: Request, output: OutputChunk, batch: Batch) -> np.ndarray:
-    """For each row of a fold, whether it is anything but the halo of a window."""
+    """For each row of the batch, whether it lies in the output chunk, and not in a halo."""
     if not (request.scan and request.scan.window):
         return np.ones(len(batch.starts), bool)
     axis = request.scan.axis
@@ -89,18 +97,19 @@ def _output_cuts(stage: KernelStage, owners: np.ndarray, on_gpu: bool) -> list[l
     assert request.scan is not None
     along, itemsize, usual = request.scan.axis, output_bytes(request), usual_chunk_bytes()
     most = usual if on_gpu else min(usual, _HOST_OUTPUT_BYTES)
-    added = sum(stage.halo) if request.scan.window else request.state.itemsize / itemsize
+    # The size of the halos or of the carry, in results along the axis.
+    overhead = sum(stage.halo) if request.scan.window else request.state.itemsize / itemsize
     cuts, longest = [[0] for _ in chunks], [max(*lengths, 1) for lengths in chunks]
     for axis in along, *[other for other in reversed(range(len(chunks))) if other != along]:
-        across = itemsize * prod(longest) // longest[axis]
-        least, room = 1, most / across
-        if axis == along:  # with less than `least`, the halos would cost more than the work
+        step_bytes = itemsize * prod(longest) // longest[axis]
+        least, room = 1, most / step_bytes
+        if axis == along:  # Shorter than its halos, a chunk would mostly redo others' work.
             least = max(sum(stage.halo), 1)
-            room = max(room, min(usual / across, _LEAST_BYTES_PER_ADDED_BYTE * added))
+            room = max(room, min(usual / step_bytes, _LEAST_OUTPUT_PER_OVERHEAD * overhead))
         others = tuple([other for other in range(len(chunks)) if other != axis])
-        changes, length = [False, *np.diff(owners, axis=axis).any(others).tolist()], 0
+        new_owner, length = [False, *np.diff(owners, axis=axis).any(others).tolist()], 0
         for number, size in enumerate(chunks[axis]):
-            if size and length >= least and (length + size > room or changes[number]):
+            if size and length >= least and (length + size > room or new_owner[number]):
                 cuts[axis].append(number)
                 length = 0
             length += size
@@ -109,7 +118,7 @@ def _output_cuts(stage: KernelStage, owners: np.ndarray, on_gpu: bool) -> list[l
     return cuts
 
 
-def _span(edges: np.ndarray, first: int, stop: int, behind: int, ahead: int) -> _Span:
+def _parts_read(edges: np.ndarray, first: int, stop: int, behind: int, ahead: int) -> _PartsRead:
     """The parts from `first` up to `stop`, and as much of their neighbours as is within reach."""
     low, high = max(edges[first] - behind, 0), min(edges[stop] + ahead, edges[-1])
     reached = edges.searchsorted(low, "right") - 1, edges.searchsorted(high)
@@ -117,7 +126,7 @@ def _span(edges: np.ndarray, first: int, stop: int, behind: int, ahead: int) -> 
     starts = np.maximum(edges[indices], low)
     extents = np.minimum(edges[indices + 1], high) - starts
     is_read = (extents > 0) | ((first <= indices) & (indices < stop))
-    return _Span(indices[is_read], starts[is_read], extents[is_read])
+    return _PartsRead(indices[is_read], starts[is_read], extents[is_read])
 
 
 def _at(per_axis: Sequence[Sequence[_Item]], place: Shape) -> tuple[_Item, ...]:

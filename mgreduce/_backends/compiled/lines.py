@@ -1,4 +1,4 @@
-"""Chooses how a compiled scan shares lines among its lanes, and writes the structs of scan.h."""
+"""Chooses how a compiled scan shares lines among its lanes, and fills in the structs of scan.h."""
 
 from collections.abc import Sequence
 
@@ -12,10 +12,11 @@ from mgreduce._core.dtypes import native
 from mgreduce._core.request import Request
 from mgreduce._core.scratch import scratch_bytes
 
-_LINE_BYTES = 64
-# Short windows are taken several at a time, so that few tiles are part empty.
+_CACHE_LINE_BYTES = 64
+# A span is the steps whose suffixes are held at once. It takes in as many short windows as fit in
+# these lengths, so that few tiles are part empty. Rows are lines that run along the memory.
 _SPAN_OF_ROWS, _SPAN_OF_COLUMNS = 256, 32
-# Neighbouring columns take their steps together, as far as their suffixes fit in this.
+# Neighbouring columns take their steps together, as many as have room for their suffixes in this.
 _BAND_BYTES = 2 << 20
 
 
@@ -51,7 +52,8 @@ def scan_in_lanes(
     walk += [*[each[axis] for each in strides], len(layout.kept)]
     walk += [word for loop in layout.kept for word in (loop.extent, *loop.strides)]
 
-    segment = stretch.length  # Too few lines to fill the lanes are each cut into a segment a lane.
+    # With too few lines to fill the lanes, each line is cut into one segment for each lane.
+    segment = stretch.length
     if layout.outputs < LANES <= stretch.length // LANES:
         # An odd number of tiles keeps the segments from competing for one set of the cache.
         segment = (-(-stretch.length // LANES**2) | 1) * LANES
@@ -59,9 +61,9 @@ def scan_in_lanes(
     span = window and max((_SPAN_OF_ROWS if are_rows else _SPAN_OF_COLUMNS) // window, 1) * window
     span_bytes = span * LANES * request.state.itemsize
     bundles = 1 if are_rows else max(_BAND_BYTES // max(span_bytes, 1), 1)
-    room = scratch_bytes(bundles * span_bytes + _LINE_BYTES, "suffixes")
+    room = scratch_bytes(bundles * span_bytes + _CACHE_LINE_BYTES, "suffixes")
     words = [shape[axis], stretch.first_index, stretch.start - (request.scan.behind or 0)]
     words += stretch.length, segment, window, span, bundles
-    words.append(address_of(room) + -address_of(room) % _LINE_BYTES)
+    words.append(address_of(room) + -address_of(room) % _CACHE_LINE_BYTES)
     words += [not operand.dtype.isnative for operand in operands]
     kernel.function(packed(words) + kernel.program.parameters, packed(walk))

@@ -1,5 +1,6 @@
 // The scan: each lane walks a line with a state of its own, so that a loop over lanes becomes vector
-// instructions. It knows no statistic. lines.py writes `LaneScan` and its walk, word for word.
+// instructions. It works for any accumulator. lines.py fills in `LaneScan` and `WalkType` as 64-bit
+// words, in the order of their members.
 #pragma once
 
 #include "tiles.h"
@@ -8,7 +9,8 @@
 
 namespace mgreduce {
 
-// Stands in for a count of all of a window's elements, which follows from the window's place.
+// Stands in for a count of all of a window's elements. That follows from where the window lies, and
+// so needs no accumulator.
 struct WindowSize {
   i64 count;
   MG_INLINE i64 value() const { return count; }
@@ -63,7 +65,8 @@ struct LaneScan<LoneValues<Values...>, FoldType, Rolls, Carries, Outputs...> {
 
   // The lanes of one vector: as many lines, or as many segments of one line.
   struct Bundle {
-    Row states, lost;  // the second is what weights.h carries
+    Row states;
+    Row lost;  // the rounding errors of a total weight, which weights.h adds back
     LineStarts starts[carry + 1];
     Bounds read, written;
     Row* suffixes;
@@ -183,8 +186,8 @@ struct LaneScan<LoneValues<Values...>, FoldType, Rolls, Carries, Outputs...> {
   static constexpr i64 no_step = i64(1) << 62;
 
   // Adds a row of the tiles to the lanes whose lines have that step, and passes every state on.
-  // A cumulative scan needn't ask, since nothing reads a state that has gone beyond its line's end.
-  // Sparing a window's inner steps the question saves an eighth of its time.
+  // Only a window near an end of its line checks for that, which saves an eighth of the time. A
+  // cumulative scan never does, since nothing reads a state that has gone beyond its line's end.
   template <class Then>
   MG_INLINE void add(Bundle& bundle, const Tiles& tiles, i64 row, i64 step, Then&& then) const {
     if (!Rolls || (bundle.read.common_low <= step && step < bundle.read.common_high)) {
