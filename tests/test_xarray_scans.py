@@ -130,6 +130,20 @@ def test_a_box_keeps_its_sums_wide_and_its_opposite_infinities():
     assert_array_equal(found, np.float32([[2**24, 0, np.inf], [2**24, 1, np.nan]]), strict=True)
 
 
+@pytest.mark.parametrize("dtype", ["i1", "f4"])
+def test_a_box_has_a_range(dtype):
+    data = xr.DataArray(np.array([[100, -100, 3], [7, 0, 5]], dtype), dims=("y", "x"))
+    found = data.mgreduce.rolling(y=2, x=2, min_periods=2).ptp()
+    assert_array_equal(found, np.float32([[np.nan, 200, 103], [93, 200, 105]]), strict=True)
+
+
+@pytest.mark.parametrize("keyword", ["ddof", "correction"])
+def test_windows_that_xarray_computes_get_their_keywords(keyword):
+    windows = series(1, 4, np.nan, 2, 8).astype(object).mgreduce.rolling(t=2, min_periods=1)
+    found = windows.var(skipna=False, **{keyword: 1})
+    assert_array_equal(found.astype(float), [np.nan, 4.5, np.nan, np.nan, 18])
+
+
 def test_windows_have_mgreduces_statistics_and_keywords():
     data = series(3.0, 1, 4, np.nan, 5, 9, 2)
     rolled = data.mgreduce.rolling(t=3, min_periods=2)
@@ -201,6 +215,9 @@ def test_totals_and_runs_line_where_up_by_name(chunks):
         (lambda m: m.rolling(time=2, y=2).std(), ValueError, "several axes .* no std"),
         (lambda m: m.rolling(time=2, y=2).sum(dtype="f8"), ValueError, "takes no dtype"),
         (lambda m: m.cumulative("depth"), ValueError, "depth.*not found"),
+        (lambda m: m.rolling(time=2).sum(weights=series(1, 2)), ValueError, "weights has dim"),
+        (lambda m: m.cumsum(axis=0), TypeError, r"^cumsum\(\) .* keyword argument 'axis'"),
+        (lambda m: m.cumprod(out=np.ones((4, 3))), TypeError, "keyword argument 'out'"),
         (lambda m: m.cumsum("depth"), ValueError, "depth.*not found"),
         (lambda m: m.run_lengths(["time", "y"]), ValueError, "one dimension"),
     ],

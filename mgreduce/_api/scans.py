@@ -39,7 +39,7 @@ def cumsum(
     array([[1, 3],
            [3, 7]])
     """
-    return _running("sum", **locals())
+    return _running("cumsum", **locals())
 
 
 @with_signature_of(cumsum)
@@ -49,7 +49,7 @@ def nancumsum(arguments: dict[str, Any]) -> Any:
     >>> mgreduce.nancumsum(np.array([np.nan, 1, np.nan, 2]))
     array([0., 1., 1., 3.])
     """
-    return _running("nansum", **arguments)
+    return _running("nancumsum", **arguments)
 
 
 @with_signature_of(cumsum)
@@ -59,7 +59,7 @@ def cumprod(arguments: dict[str, Any]) -> Any:
     >>> mgreduce.cumprod(np.array([2, 3, 4]))
     array([ 2,  6, 24])
     """
-    return _running("prod", **arguments)
+    return _running("cumprod", **arguments)
 
 
 @with_signature_of(cumsum)
@@ -69,7 +69,7 @@ def nancumprod(arguments: dict[str, Any]) -> Any:
     >>> mgreduce.nancumprod(np.array([2, np.nan, 4]))
     array([2., 2., 8.])
     """
-    return _running("nanprod", **arguments)
+    return _running("nancumprod", **arguments)
 
 
 def cumulative(
@@ -89,9 +89,10 @@ def cumulative(
     device: Device = "auto",
     reproducible: bool = False,
 ) -> Any:
-    """A statistic of all values so far along an axis, by any name of `stats` but a median's.
+    """A statistic of all values so far along an axis.
 
-    With `min_count`, the result is NaN where fewer values count, and so is never of integers.
+    `name` is any statistic that `stats` takes, except a median or a percentile. With `min_count`,
+    the result is NaN where fewer values count, and so integer results become float64.
 
     >>> mgreduce.cumulative(np.array([1.0, 5, 3]), "mean")
     array([1., 3., 3.])
@@ -120,8 +121,9 @@ def rolling(
 ) -> Any:
     """A statistic of the window that ends at each element, or with `center`, lies around it.
 
-    The result is NaN where fewer than `min_count` values count, by default `window`, and so is
-    never of integers. "mean" gives NaN for a window that holds one, and "nanmean" skips it.
+    `name` is any statistic that `stats` takes, except a median or a percentile. "mean" gives NaN
+    for a window that holds a NaN, and "nanmean" skips it. The result is also NaN where fewer than
+    `min_count` values count, by default `window`, and so integer results become float64.
 
     >>> mgreduce.rolling(np.array([1, 2, 4, 8]), 2, "sum")
     array([nan,  3.,  6., 12.])
@@ -130,15 +132,19 @@ def rolling(
     """
     arguments = dict(locals())
     del arguments["window"], arguments["center"]
-    if isinstance(window, bool | np.bool_):
-        raise TypeError(f"window must be an integer, not {window!r}")
-    window = as_count("window", window, least=1)
+    window = as_window_length("window", window)
     if min_count is None:
         arguments["min_count"] = window
     elif as_count("min_count", min_count) > window:
         raise ValueError(f"min_count is {min_count}, and a window holds only {window} values")
     ahead = (window - 1) // 2 if center else 0
     return _by_name(behind=window - 1 - ahead, ahead=ahead, **arguments)
+
+
+def as_window_length(name: str, value: Any) -> int:
+    if isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    return as_count(name, value, least=1)
 
 
 @taking_dask_array
@@ -157,10 +163,10 @@ def run_lengths(a: Any, axis: int = -1, *, where: Any = True, device: Device = "
 
 @taking_dask_array
 def _running(
-    name: str, a: Any, axis: Any, out: Any, where: Any, device: Device, **scalars: Any
+    label: str, a: Any, axis: Any, out: Any, where: Any, device: Device, **scalars: Any
 ) -> Array:
     further, options = further_operands(where, beside=a), options_of(**scalars)
-    a, label = as_array(a), name.replace("sum", "cumsum").replace("prod", "cumprod")
+    a, name = as_array(a), label.replace("cum", "")
     _require_known_sizes(label, a)
     if out is not None:
         out = checked_out(out, is_lazy([a, *further.values()]))
@@ -170,18 +176,17 @@ def _running(
         if further:
             flags = as_where(further["where"], known_shape(a))
             if is_masked(flags):  # broadcasting would drop the mask
-                flags = _ma(flags).filled(flags, False)
+                flags = _masked_module(flags).filled(flags, False)
             further = {"where": _flattened(np.broadcast_to(flags, a.shape))}
         a = _flattened(a)
     result = _scanned(label, name, a, Scan(0 if axis is None else axis), options, further, device)
     if is_masked(a):  # NumPy masks the result wherever the data is masked
-        ma = _ma(result)
+        ma = _masked_module(result)
         result = ma.masked_array(ma.getdata(result), ma.getmaskarray(a).copy())
     return result if out is None else deliver(result, out)
 
 
-def _ma(array: Array) -> Any:
-    """The module of masked arrays that suits `array`."""
+def _masked_module(array: Array) -> Any:
     return da.ma if is_lazy([array]) else np.ma
 
 
@@ -219,18 +224,18 @@ def _by_name(
     device: Device,
     **scalars: Any,
 ) -> Array:
-    label = "cumulative" if behind is None else "rolling"
     if selects(name):
         raise ValueError(
-            f"{label} takes a statistic that can be updated value by value, such as a mean or a "
-            f"maximum. {name} can't be: it needs all the values at once."
+            "A rolling or cumulative statistic is updated value by value, as a mean or a maximum "
+            f"can be. {name} can't be: it needs all the values at once."
         )
     name, options = look_up(name).name, options_of(**scalars)
     checked_batches((name,), options, weights is not None)
     if min_count is not None:
         options = options._replace(least=as_count("min_count", min_count))
     further, scan = further_operands(where, weights, beside=a), Scan(axis, behind, ahead)
-    return _scanned(f"{label}_{name}", name, as_array(a), scan, options, further, device)
+    label = f"{'cumulative' if behind is None else 'rolling'}_{name}"
+    return _scanned(label, name, as_array(a), scan, options, further, device)
 
 
 def _scanned(
@@ -249,6 +254,7 @@ def _scanned(
     # A window gains nothing from reaching further than the axis is long.
     most = max(a.shape[axis] - 1, 0)
     behind = None if scan.behind is None else min(scan.behind, most)
-    scan, options = Scan(axis, behind, min(scan.ahead, most)), options._replace(empty=())
+    scan = Scan(axis, behind, min(scan.ahead, most))
+    options = options._replace(empty=())  # As for a group, having no values is no error.
     request, arrays = prepare(label, (name,), FIRST_INPUT, [a], axis, options, further, scan=scan)
     return execute(request, arrays, False, None, device)[0]

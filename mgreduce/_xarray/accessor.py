@@ -15,7 +15,7 @@ from mgreduce._xarray.pairs import corr, cov
 from mgreduce._xarray.positions import label_finder
 from mgreduce._xarray.quantiles import quantile
 from mgreduce._xarray.reducing import OverDimensions
-from mgreduce._xarray.scans import Rolled, run_lengths, running
+from mgreduce._xarray.scans import Rolled, run_lengths, running_total
 from mgreduce._xarray.weighted import Weighted
 from mgreduce._xarray.windows import Coarsened
 
@@ -33,8 +33,8 @@ class Accessor(OverDimensions):
     histogram = _as_method(histogram)
     idxmin = _as_method(label_finder("min"))
     idxmax = _as_method(label_finder("max"))
-    cumsum = _as_method(running("cumsum"))
-    cumprod = _as_method(running("cumprod"))
+    cumsum = _as_method(running_total("cumsum"))
+    cumprod = _as_method(running_total("cumprod"))
     run_lengths = _as_method(run_lengths)
 
     def weighted(self, weights: Any) -> Weighted:

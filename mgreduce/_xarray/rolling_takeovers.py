@@ -1,4 +1,7 @@
-"""xarray's `rolling` and `cumulative` under `accelerate`. Its running totals are Dask's."""
+"""xarray's `rolling` and `cumulative` under `accelerate`.
+
+xarray's `cumsum` and `cumprod` call Dask's, which `_accelerate/scans.py` takes over.
+"""
 
 from collections.abc import Hashable
 from functools import lru_cache, partial
@@ -15,17 +18,17 @@ from mgreduce._accelerate.takeover import Declined, Takeover, require_plain
 from mgreduce._compat.arrays import is_lazy
 from mgreduce._frontends.dask import in_chunks
 from mgreduce._xarray.operands import keeps_nan
-from mgreduce._xarray.scans import Rolled, with_rolled
+from mgreduce._xarray.scans import Rolled, labelled_windows
 
-# Before these, xarray cuts each chunk into about as many as the window has values.
-_CUTTING_CHUNKS = ("var", "std", "argmin", "argmax")
-_STATISTICS = ("sum", "prod", "mean", "min", "max", "count", *_CUTTING_CHUNKS)
-# Beyond this many, merely describing such chunks takes seconds, so the result keeps the data's.
+# For these statistics, xarray cuts each chunk into about as many pieces as a window has values.
+_THAT_CUT_CHUNKS = ("var", "std", "argmin", "argmax")
+_STATISTICS = ("sum", "prod", "mean", "min", "max", "count", *_THAT_CUT_CHUNKS)
+# Merely listing more pieces than this takes seconds, so then the result keeps the data's chunks.
 _MOST_CUT_CHUNKS = 10_000
 
 
 def takeovers(rolling: type) -> list[Takeover]:
-    """The rows for the class that a DataArray's or a Dataset's `rolling` returns."""
+    """The takeovers for the class that a DataArray's or a Dataset's `rolling` returns."""
     reasons = {
         "median": "a median can't be updated value by value",
         "reduce": "its function is unknown",
@@ -43,10 +46,9 @@ def _rolled(name: str, self: Any, keep_attrs: Any, kwargs: Any = None) -> Any:
     parts = self.rollings if is_dataset else {data.name: self}
     if not is_lazy(part.obj.data for part in parts.values()):
         return NotImplemented
-    if is_dataset and name == "count":
-        is_whole = [set(self.dim) <= set(array.dims) for array in data.data_vars.values()]
-        if not all(is_whole):
-            raise Declined("xarray masks a count by dimensions that the variable lacks")
+    arrays = data.data_vars.values() if is_dataset else [data]
+    if name == "count" and any(set(self.dim) - set(array.dims) for array in arrays):
+        raise Declined("xarray masks a count by dimensions that the variable lacks")
     if keep_attrs is None:
         keep_attrs = xr.get_options()["keep_attrs"] is not False
 
@@ -56,36 +58,36 @@ def _rolled(name: str, self: Any, keep_attrs: Any, kwargs: Any = None) -> Any:
             return getattr(part, name)(**keywords).data
         return _lazy_values(part, name, keywords)
 
-    return with_rolled(data, self.dim, keep_attrs, name, values_for)
+    return labelled_windows(data, self.dim, keep_attrs, name, values_for)
 
 
 def _lazy_values(rolling: Any, name: str, keywords: dict[str, Any]) -> da.Array:
-    array, least = rolling.obj, rolling.min_periods
+    array, min_periods = rolling.obj, rolling.min_periods
     require_plain(array.data)
     if array.dtype.kind == "c":
         raise Declined("the values are complex")
-    if not all(isinstance(number, Integral) for number in (*rolling.window, least)):
+    if not all(isinstance(number, Integral) for number in (*rolling.window, min_periods)):
         raise Declined("a window or min_periods is no integer")
     windows = dict(zip(rolling.dim, rolling.window, strict=True))
     centres = dict(zip(rolling.dim, map(bool, rolling.center), strict=True))
     uses_bottleneck = xr.get_options()["use_bottleneck"]
     _require_same_meaning(name, keywords, uses_bottleneck)
-    if len(windows) > 1 and name in ("prod", *_CUTTING_CHUNKS):
+    if len(windows) > 1 and name in ("prod", *_THAT_CUT_CHUNKS):
         raise Declined("it can't be found one dimension at a time")
-    if least > prod(windows.values()):
+    if min_periods > prod(windows.values()):
         raise Declined("min_periods is more than a window holds")
 
-    chunks = array.chunks
-    pieces = array.data.npartitions * prod(windows.values()) if name in _CUTTING_CHUNKS else 0
-    rules = tuple((dim, windows[dim], centres[dim]) for dim in windows)
-    if pieces > _MOST_CUT_CHUNKS:
-        small = tuple((dim, 1, False) for dim in windows)
-        model = _in_xarray(name, array.dims, ((1,),) * array.ndim, array.dtype, small, False)
+    chunks, model_of = array.chunks, partial(_xarrays_result, name, array.dims, array.dtype)
+    pieces = array.data.npartitions * prod(windows.values()) if name in _THAT_CUT_CHUNKS else 0
+    if pieces > _MOST_CUT_CHUNKS:  # One element is enough to tell the dtype.
+        model = model_of(((1,),) * array.ndim, tuple((dim, 1, False) for dim in windows), False)
     else:
-        model = _in_xarray(name, array.dims, chunks, array.dtype, rules, uses_bottleneck)
+        sides = tuple((dim, windows[dim], centres[dim]) for dim in windows)
+        model = model_of(chunks, sides, uses_bottleneck)
         chunks = model.chunks
-    found = getattr(Rolled(array, windows, least, centres), name)(**keywords).data
-    # A later reduction can join chunks that were only cut. So edges that move do so first.
+    found = getattr(Rolled(array, windows, min_periods, centres), name)(**keywords).data
+    # xarray's chunks have other edges along the window's dimensions, and are only cut along the
+    # rest. The cutting is a step of its own, the last, so that a later reduction can undo it.
     pairs = zip(array.dims, found.chunks, chunks, strict=True)
     moved = tuple(new if dim in windows else old for dim, old, new in pairs)
     return in_chunks(in_chunks(found.astype(model.dtype), moved), chunks)
@@ -103,21 +105,22 @@ def _require_same_meaning(name: str, keywords: dict[str, Any], uses_bottleneck: 
         raise Declined("this xarray, or Bottleneck, numbers a window's values in another way")
 
 
-# What follows asks xarray, whose answers change with its version and with `uses_bottleneck`.
+# The functions below try xarray out, since its answers change with its version and with Bottleneck.
+# They take `uses_bottleneck` only as a key for their caches.
 
 
 @lru_cache
 def _heeds_keywords(uses_bottleneck: bool) -> bool:
-    return _tried([0.0, 2.0], "var", ddof=1)[1] == 2
+    return _xarrays_of_pairs([0.0, 2.0], "var", ddof=1)[1] == 2
 
 
 @lru_cache
 def _finds_first_extreme(uses_bottleneck: bool) -> bool:
-    return _tried([1.0, 1.0, 2.0], "argmax") == [0, 0, 1]
+    return _xarrays_of_pairs([1.0, 1.0, 2.0], "argmax") == [0, 0, 1]
 
 
 @np.errstate(all="ignore")
-def _tried(values: list[float], name: str, **keywords: Any) -> list[float]:
+def _xarrays_of_pairs(values: list[float], name: str, **keywords: Any) -> list[float]:
     """xarray's statistic of each two neighbours. No cluster or progress bar sees it computed."""
     windows = xr.DataArray(da.asarray(values), dims="x").rolling(x=2, min_periods=1)
     lazy = getattr(windows, name)(**keywords).data
@@ -125,17 +128,18 @@ def _tried(values: list[float], name: str, **keywords: Any) -> list[float]:
 
 
 @lru_cache(maxsize=64)
-def _in_xarray(
+def _xarrays_result(
     name: str,
     dims: tuple[Hashable, ...],
-    chunks: Any,
-    dtype: Any,
-    rules: Any,
+    dtype: np.dtype,
+    chunks: tuple[tuple[int, ...], ...],
+    sides: tuple[tuple[Hashable, int, bool], ...],
     uses_bottleneck: bool,
 ) -> da.Array:
     """xarray's own result for such an array, which tells the dtype and the chunks."""
     model = xr.DataArray(da.empty(tuple(map(sum, chunks)), dtype=dtype, chunks=chunks), dims=dims)
-    windows, centres = ({rule[0]: rule[n] for rule in rules} for n in (1, 2))
+    windows = {dim: length for dim, length, _ in sides}
+    centres = {dim: center for dim, _, center in sides}
     try:
         return getattr(model.rolling(windows, 1, centres), name)().data
     except (TypeError, ValueError):

@@ -7,16 +7,19 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from numpy.typing import DTypeLike
 
 import mgreduce
-from mgreduce._api.rolling_axes import Span, rolling_along
+from mgreduce._api.rolling_axes import Side, rolling_along
 from mgreduce._api.scalar_keywords import as_count
+from mgreduce._api.scans import as_window_length
+from mgreduce._backends.dispatch import Device
 from mgreduce._xarray.operands import aligned, dimensions, is_numeric, keeps_nan, lined_up, plain
 from mgreduce._xarray.parts import check_keywords, keeping_attrs
 from mgreduce._xarray.reducing import Arguments, Statistics, values_of
 from mgreduce._xarray.results import placed_like
 
-# xarray's windows skip NaN in these, whatever `skipna` says. Only `min_periods` lets it show.
+# xarray's windows skip NaN in these statistics, whatever `skipna` says.
 _ALWAYS_SKIPPING = ("sum", "prod", "mean", "min", "max", "argmin", "argmax", "count")
 
 
@@ -27,85 +30,92 @@ class Rolled(Statistics):
         self, data: Any, windows: Mapping[Hashable, int], min_periods: int | None, center: Any
     ) -> None:
         super().__init__(data)
-        self._least = None if min_periods is None else as_count("min_periods", min_periods, least=1)
-        self._spans = {
-            name: _span(name, windows[name], center)
+        self._min_periods = min_periods
+        if min_periods is not None:
+            self._min_periods = as_count("min_periods", min_periods, least=1)
+        self._sides = {
+            name: _side(name, windows[name], center)
             for name in dimensions(list(windows), dict(data.sizes))
         }
 
     def __repr__(self) -> str:
-        lengths = ", ".join(f"{name}: {span.length}" for name, span in self._spans.items())
+        lengths = ", ".join(f"{name}: {side.length}" for name, side in self._sides.items())
         return f"<mgreduce rolling windows ({lengths}) of a {type(self._data).__name__}>"
 
     def _chosen(self, dim: Any) -> Any:
         if dim is not None:
             raise TypeError(f"The statistics of windows take no dim, and were given {dim!r}")
-        return list(self._spans)
+        return list(self._sides)
 
     def _reduce(self, data: Any, call: Arguments) -> dict[str, Any]:
         check_keywords(call, unsuited=("min_count", "fill_value", "split_every"))
-        for name in self._spans:
+        for name in self._sides:
             if data.sizes[name] != self._data.sizes[name]:
                 raise ValueError(f"weights lacks some labels of {name}, which would shift windows")
         call = keeping_attrs(call)
-        rolled = partial(with_rolled, data, call.dims, call.keep_attrs)
-        return {name: rolled(name, partial(self._of, call.only(name))) for name in call.names}
+        rolled = partial(labelled_windows, data, call.dims, call.keep_attrs)
+        return {name: rolled(name, partial(self._values, call.only(name))) for name in call.names}
 
-    def _of(self, call: Arguments, array: Any) -> Any:
+    def _values(self, call: Arguments, array: Any) -> Any:
         """The values of the call's one statistic, for a DataArray."""
         [name] = call.names
-        spans = {dim: span for dim, span in self._spans.items() if dim in array.dims}
+        sides = {dim: side for dim, side in self._sides.items() if dim in array.dims}
         if not is_numeric(array):
-            return self._by_xarray(array, spans, call)
-        size = prod(span.length for span in spans.values())
-        least = self._least or size
+            return self._by_xarray(array, sides, call)
+        size = prod(side.length for side in sides.values())
+        min_count = self._min_periods or size
         if keeps_nan(call.skipna) and name not in _ALWAYS_SKIPPING:
-            least = max(least, size)  # xarray pads a window with NaN, beyond the array's ends
+            min_count = max(min_count, size)  # Beyond the array's ends, xarray pads with NaN.
         else:
             call = call._replace(skipna=True)
-        along = dict(zip(array.get_axis_num(list(spans)), spans.values(), strict=True))
-        return values_of(array, call, partial(_stats, along, least))[name]
+        along = dict(zip(array.get_axis_num(list(sides)), sides.values(), strict=True))
+        return values_of(array, call, partial(_rolling_stats, along, min_count))[name]
 
-    def _by_xarray(self, array: Any, spans: Mapping[Hashable, Span], call: Arguments) -> Any:
+    def _by_xarray(self, array: Any, sides: Mapping[Hashable, Side], call: Arguments) -> Any:
         [name] = call.names
-        lengths = {dim: span.length for dim, span in spans.items()}
-        windows = array.rolling(lengths, self._least, {dim: spans[dim].center for dim in spans})
+        lengths = {dim: side.length for dim, side in sides.items()}
+        centres = {dim: side.center for dim, side in sides.items()}
+        windows = array.rolling(lengths, self._min_periods, centres)
         if call.weights is not None or "where" in call.options or not hasattr(windows, name):
             raise TypeError(
                 f"{array.name or 'The data'} holds {array.dtype} values, which have only xarray's "
                 "rolling statistics, with no weights or where"
             )
-        return getattr(windows, name)().data
+        keywords: dict[str, Any] = {}
+        if call.skipna is not None and name != "count":
+            keywords["skipna"] = call.skipna
+        if ddof := call.options.get("ddof") or call.options.get("correction"):
+            keywords["ddof"] = ddof
+        return getattr(windows, name)(**keywords).data
 
 
-def _span(name: Hashable, length: Any, center: Any) -> Span:
-    if isinstance(length, bool | np.bool_):
-        raise TypeError(f"The window's length along {name} must be an integer, not {length!r}")
+def _side(name: Hashable, length: Any, center: Any) -> Side:
     is_centred = center.get(name, False) if isinstance(center, Mapping) else center
-    return Span(as_count(f"The window's length along {name}", length, least=1), bool(is_centred))
+    return Side(as_window_length(f"The window's length along {name}", length), bool(is_centred))
 
 
-def _stats(
-    spans: dict[int, Span], least: int, data: Any, names: Sequence[str], axes: Any, **options: Any
+def _rolling_stats(
+    sides: dict[int, Side], min_count: int, data: Any, names: Sequence[str], _: Any, **options: Any
 ) -> dict[str, Any]:
-    found = {name: rolling_along(data, name, spans, least, **options) for name in names}
+    """A reducer for `values_of`. It ignores the axes that it is given, since `sides` has them."""
+    found = {name: rolling_along(data, name, sides, min_count, **options) for name in names}
     for name in names:
         if "arg" in name:  # xarray counts from the window's start, and mgreduce from the axis's.
-            [(axis, span)] = spans.items()
-            starts = np.maximum(np.arange(data.shape[axis], dtype=float) - span.behind, 0)
+            [(axis, side)] = sides.items()
+            starts = np.maximum(np.arange(data.shape[axis], dtype=float) - side.behind, 0)
             starts = starts.reshape(-1, *[1] * (data.ndim - 1 - axis))
             found[name] = found[name] - placed_like(found[name], starts)
     return found
 
 
-def with_rolled(
+def labelled_windows(
     data: Any,
     dims: Sequence[Hashable],
     keep_attrs: Any,
     name: str,
     values_for: Callable[[Any], Any],
 ) -> Any:
-    """The DataArray or Dataset, with a statistic in place of each variable along `dims`."""
+    """A copy of `data`, in which a variable along any of `dims` holds `values_for(variable)`."""
 
     def variable(array: Any) -> xr.Variable:
         attrs = array.attrs if keep_attrs else None
@@ -123,7 +133,7 @@ def with_rolled(
     return result.drop_attrs() if name == "count" and not keep_attrs else result
 
 
-def running(name: str) -> Callable[..., Any]:
+def running_total(name: str) -> Callable[..., Any]:
     """Returns `cumsum` or `cumprod` as xarray has it, for a DataArray or a Dataset."""
 
     def total(
@@ -132,7 +142,10 @@ def running(name: str) -> Callable[..., Any]:
         *,
         skipna: bool | None = None,
         keep_attrs: bool | None = None,
-        **options: Any,
+        dtype: DTypeLike | None = None,
+        where: Any = True,
+        device: Device = "auto",
+        reproducible: bool = False,
     ) -> Any:
         def along(values: Any, axis: int, **keywords: Any) -> Any:
             if is_numeric(values):
@@ -143,34 +156,39 @@ def running(name: str) -> Callable[..., Any]:
             alone = xr.DataArray(values)
             return getattr(alone, name)(alone.dims[axis], skipna=skipna).data
 
-        return _along_each(data, dim, keep_attrs, along, options)
+        scan = partial(along, dtype=dtype, device=device, reproducible=reproducible)
+        return _along_each(data, dim, keep_attrs, where, scan)
 
-    total.__name__ = name
-    total.__doc__ = f"As xarray's `{name}`. Further keywords go to `mgreduce.{name}`."
+    total.__name__ = total.__qualname__ = name
+    total.__doc__ = f"As xarray's `{name}`, with the further keywords of `mgreduce.{name}`."
     return total
 
 
-def run_lengths(data: Any, dim: Hashable, *, keep_attrs: bool = False, **options: Any) -> Any:
+def run_lengths(
+    data: Any,
+    dim: Hashable,
+    *,
+    keep_attrs: bool = False,
+    where: Any = True,
+    device: Device = "auto",
+) -> Any:
     """How many values in a row have been true along `dim`, up to and including each."""
     if len(dimensions(dim, dict(data.sizes))) != 1:
         raise ValueError(f"Runs lie along one dimension, and not along {dim!r}")
-    return _along_each(data, dim, keep_attrs, mgreduce.run_lengths, options)
+    return _along_each(data, dim, keep_attrs, where, partial(mgreduce.run_lengths, device=device))
 
 
-def _along_each(
-    data: Any, dim: Any, keep_attrs: Any, scan: Callable[..., Any], options: dict[str, Any]
-) -> Any:
-    """Applies `scan(values, axis, **options)` along each of the dimensions in turn."""
+def _along_each(data: Any, dim: Any, keep_attrs: Any, where: Any, scan: Callable[..., Any]) -> Any:
+    """Applies `scan(values, axis)` along each of the dimensions in turn."""
     dims = dimensions(dim, dict(data.sizes))
-    data, _, options = aligned(data, None, options)
-    # A value that `where` leaves out still has a total, which the next dimension must take in.
-    later = {keyword: value for keyword, value in options.items() if keyword != "where"}
+    data, _, options = aligned(data, None, {"where": where})
 
     def scanned(array: Any) -> Any:
         values = array.data
         axes = array.get_axis_num([name for name in dims if name in array.dims])
         for number, axis in enumerate(axes):
-            values = scan(plain(values), axis, **(later if number else lined_up(options, array)))
+            # A value that `where` leaves out still has a total, which the next axis must take in.
+            values = scan(plain(values), axis, **({} if number else lined_up(options, array)))
         return values
 
     # A reduction that changes no value has the variables and attributes that xarray would give.
