@@ -159,6 +159,15 @@ def test_a_gap_spreads_as_in_dask_where_only_some_chunks_are_evenly_spaced():
     assert_same_bits(fused(mg.max(x, ())), x.compute())
 
 
+@pytest.mark.skipif(np.longdouble().itemsize == 8, reason="a long double is a float64 here")
+@pytest.mark.parametrize("spacing", [np.longdouble(0.1), np.arange(12, dtype="g") ** 2])
+def test_no_kernel_takes_a_spacing_of_long_doubles(spacing):
+    x = da.gradient(da.from_array(U, CHUNKS), spacing, axis=0)
+    assert_same_bits(mg.max(x, ()).compute(), np.gradient(U, spacing, axis=0))
+    with pytest.raises(TypeError, match="gradient with a spacing of float"):
+        np.gradient(mg.lazy(U), spacing, axis=0)
+
+
 def test_gradients_along_all_axes_and_differences_with_ends():
     a = mg.lazy(U)
     for found, right in zip(np.gradient(a, 2, 3, 4), np.gradient(U, 2, 3, 4), strict=True):
@@ -341,6 +350,34 @@ def test_a_roll_alone_and_a_few_of_its_elements(tmp_path, bytes_read):
     x, calls = counting(U, (2, -1, -1))
     assert mg.sum(central(x, 0)[2]).compute() == central(U, 0)[2].sum()
     assert len(calls) == 2
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda a: np.pad(a[:, 3], 1),
+        lambda a: np.pad(a[:-1, 3], ((1, 0), (0, 0)), constant_values=7),
+        lambda a: np.diff(a[:, 3], axis=0, prepend=0),
+        lambda a: np.roll(a[:, 3], 6, 0),
+        lambda a: np.gradient(a[:, 3], axis=0),
+    ],
+)
+@pytest.mark.parametrize("is_opened_by_dask", [False, True])
+def test_a_stencil_of_a_small_slice_reads_only_that(build, is_opened_by_dask, tmp_path, bytes_read):
+    class Store:
+        shape, dtype, ndim = U.shape, U.dtype, U.ndim
+
+        def __getitem__(self, index):
+            bytes_read.append(U[index].nbytes)
+            return U[index]
+
+    np.save(tmp_path / "u.npy", U)
+    if is_opened_by_dask:
+        x = da.from_array(Store(), (6, -1, -1), name=False, meta=U)
+    else:
+        x = mg.open_volume(tmp_path / "u.npy", chunks=(6, -1, -1))
+    assert_array_equal(mg.sum(build(x), 1).compute(), build(U).sum(1))
+    assert 0 < sum(bytes_read) <= U[:, 3].nbytes
 
 
 def test_a_lazy_stencil_makes_no_temporary(one_thread):

@@ -18,7 +18,7 @@ from dask.highlevelgraph import Layer, MaterializedLayer
 from dask.layers import ArrayOverlapLayer
 
 from mgreduce._compat.graphs import Chunked, layer_names
-from mgreduce._core.stencils import Gradient
+from mgreduce._core.stencils import Gradient, is_usable_spacing
 
 Describe = Callable[[str], Chunked]  # gives the array of a layer's name
 # A roll has two parts and padding has three. A long list is a series of different arrays.
@@ -124,7 +124,7 @@ def gradient_in(
     chunks, options = array.chunks[axis], given["grad_kwargs"]
     _require(options in ({"edge_order": 1}, {"edge_order": 2}))
     _require(min(chunks) > options["edge_order"] and branch.dtype.kind in "fc")
-    _require(np.asarray(spacing).dtype.kind in "iuf")
+    _require(is_usable_spacing(spacing))
     if given["array_locs"] is None:
         _require(np.isscalar(spacing) and spacing != 0)
     else:

@@ -29,6 +29,12 @@ class Gradient(NamedTuple):
     chunks: tuple[int, ...]  # Dask decides for each chunk whether the coordinates are even
 
 
+def is_usable_spacing(spacing: Any) -> bool:
+    """Whether it holds real numbers of a type that kernels have, which a long double is not."""
+    dtype = np.asarray(spacing).dtype
+    return dtype.kind in "iuf" and dtype.itemsize <= 8
+
+
 def taking(shape: Shape, axis: int, runs: Sequence[Run]) -> View:
     """The view of an array of `shape` that takes these indices along one axis."""
     view = broadcasting(shape, shape)

@@ -1,6 +1,6 @@
 """Reads the steps and views out of Dask arrays' graphs, down to the sources that make them."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from itertools import accumulate
 from math import prod
 from typing import Any
@@ -24,7 +24,7 @@ from mgreduce._compat.table_rows import in_one_chunk
 from mgreduce._core import stencils
 from mgreduce._core.calls import Elementwise, Literal, lowered
 from mgreduce._core.dtypes import native
-from mgreduce._core.request import map_request
+from mgreduce._core.request import Shape, map_request
 from mgreduce._core.trees import Leaf, Script, Tree, flatten
 from mgreduce._core.views import Lookup, View, broadcasting, compact_shape, has_stretches
 from mgreduce._plan.kernel_stages import Called, KernelStage
@@ -34,6 +34,7 @@ from mgreduce._plan.sources import (
     MOST_ABSENT,
     Absent,
     Cut,
+    InFile,
     Input,
     Source,
     Uncomputed,
@@ -63,13 +64,27 @@ def inputs_of(
     With `exact_only`, a step whose last bits depend on the device is left to Dask. `known` has the
     values of any results that have been computed already, by name.
     """
-    reader = _Reader(exact_only, known, takes_stencils=True)
+    reader = _Reader(exact_only, known)
     inputs, script = _inputs(arrays, reader)
+    if narrow := {each.array.name for each in inputs if _is_narrow_stencil_of_a_file(each)}:
+        reader = _Reader(exact_only, known, read_by_dask=narrow)
+        inputs, script = _inputs(arrays, reader)
     # Unless slices make a stencil, Dask does better, by taking them in the task that makes a chunk.
     is_lone_slice = reader.views_lazy and not _has_lazy_stencil(inputs)
     if is_lone_slice or (reader.rejoins and _is_shattered(arrays[0], inputs)):
-        return _inputs(arrays, _Reader(exact_only, known, takes_stencils=False))
+        reader = _Reader(exact_only, known, takes_stencils=False, read_by_dask=narrow)
+        return _inputs(arrays, reader)
     return inputs, script
+
+
+def _is_narrow_stencil_of_a_file(each: Input) -> bool:
+    """Dask reads whole chunks for a stencil's folds, but only a slice if it takes that itself."""
+    is_stencil = isinstance(each.source, InFile) and has_stretches(each.view or ())
+    return is_stencil and not _is_most(each.shape, each.array.shape)
+
+
+def _is_most(part: Shape, whole: Shape) -> bool:
+    return 2 * prod(part) > prod(whole)
 
 
 def _has_lazy_stencil(inputs: Sequence[Input]) -> bool:
@@ -183,12 +198,18 @@ class _Reader:
 
     A tree's holder is the `Input` that a stage takes if fusing stops there. Without
     `takes_stencils`, Dask is left the views of lazy chunks, and the rechunks of shifted arrays.
+    The files named in `read_by_dask` count as lazy chunks.
     """
 
     def __init__(
-        self, exact_only: bool, known: Mapping[str, np.ndarray], takes_stencils: bool
+        self,
+        exact_only: bool,
+        known: Mapping[str, np.ndarray],
+        takes_stencils: bool = True,
+        read_by_dask: Container[str] = (),
     ) -> None:
-        self._exact_only, self._known, self._takes_stencils = exact_only, known, takes_stencils
+        self._exact_only, self._known = exact_only, known
+        self._takes_stencils, self._read_by_dask = takes_stencils, read_by_dask
         self.views_lazy = False  # whether some tree cuts chunks that have yet to be computed
         self.rejoins = False  # whether some tree's chunks straddle those of a concatenation
         self._left_to_dask: dict[Tree, Tree] = {}  # for a leaf that is such a cut, its view
@@ -220,7 +241,8 @@ class _Reader:
         return self._trees[top.key]
 
     def _leaf(self, array: Chunked, stop: str) -> Tree:
-        holder = Input(array, source_of(array), array.shape, stop=stop)
+        source = Uncomputed() if array.name in self._read_by_dask else source_of(array)
+        holder = Input(array, source, array.shape, stop=stop)
         if (values := self._known.get(holder.result)) is not None:
             whole = Chunked.of(in_one_chunk(values))
             holder = Input(whole, source_of(whole), array.shape)
@@ -268,10 +290,11 @@ class _Reader:
 
     def _may_cut(self, tree: Tree, absent: frozenset[Tree]) -> bool:
         """Whether folds should take this view of any chunks that have yet to be computed."""
-        if not any(isinstance(leaf.holder.source, Uncomputed) for leaf in absent):
+        lazy = [leaf for leaf in absent if isinstance(leaf.holder.source, Uncomputed)]
+        if not lazy:
             return True
         # Dask narrows the making of a small slice, and sends only halos between its workers.
-        is_most = 2 * prod(tree.shape) > prod(stencils.behind_views(tree).tree.shape)
+        is_most = all(_is_most(tree.shape, leaf.shape) for leaf in lazy)
         is_better = self._takes_stencils and is_most and not is_for_cluster()
         self.views_lazy |= is_better
         return is_better

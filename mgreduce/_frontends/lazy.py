@@ -381,7 +381,7 @@ def _gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: Any = 1) -> 
         line = np.zeros(length if np.ndim(spacing) else min(length, 3), f.dtype)
         with np.errstate(all="ignore"):  # raises NumPy's own errors
             dtype = np.gradient(line, spacing, edge_order=edge_order).dtype
-        if np.asarray(spacing).dtype.kind not in "iuf":
+        if not stencils.is_usable_spacing(spacing):
             _lacks(f"gradient with a spacing of {np.asarray(spacing).dtype}")
         how = stencils.Gradient(each, spacing, 1 if edge_order == 1 else 2, (length,))
         floats = f if f.dtype == dtype else f.astype(dtype)
