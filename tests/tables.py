@@ -13,7 +13,7 @@ from mgreduce._core import fusion
 from mgreduce._core.expression import Node
 from mgreduce._core.request import Output, Piece, Request, Term, map_request
 from mgreduce._core.twins import ValueOf
-from mgreduce._frontends.lazy import flattened
+from mgreduce._frontends.lazy import steps_and_sources, viewed_whole
 
 
 def loads(*dtypes):
@@ -59,7 +59,8 @@ def pieces_of(chunks, *arrays):
 
 def map_of(expression):
     """The request that writes out a lazy expression, and the arrays that it reads."""
-    script, arrays = flattened([expression])
+    script, sources = steps_and_sources([expression], exact_only=False)
+    arrays = viewed_whole(sources, expression.shape)
     return fusion.fused(map_request(expression.dtype, expression.ndim), script), arrays
 
 

@@ -122,7 +122,7 @@ class TestBroadcasting:
             assert kernels.holds(found)
             expect_pair("corr", A, B, 0).check(computed(found))
 
-    def test_stretched_host_arrays_travel_to_a_gpu(self, kernels):
+    def test_broadcast_host_arrays_travel_to_a_gpu(self, kernels):
         values = sample((8, 4)), sample((4, 8, 1), seed=1)
         check(values, values, 1, ["cov"], "gpu")
 
@@ -135,7 +135,7 @@ class TestBroadcasting:
         tracemalloc.stop()
         assert peak < 400 * a.nbytes / 4
 
-    def test_stretched_axes_take_the_partners_chunks(self):
+    def test_broadcast_axes_take_the_partners_chunks(self):
         a, b = da.ones((6, 1, 4), chunks=2), da.ones((1, 9, 4), chunks=(1, 3, 2))
         assert mg.cov(a, b, 2).chunks == ((2, 2, 2), (3, 3, 3))
 

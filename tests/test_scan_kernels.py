@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 import mgreduce
 from mgreduce._api.scalar_keywords import Options
 from mgreduce._api.submit import FIRST_INPUT, prepare
-from mgreduce._backends import dispatch, stretched
+from mgreduce._backends import dispatch, piecewise
 from mgreduce._backends.cuda import backend as cuda_backend
 from mgreduce._core.request import Piece
 
@@ -106,7 +106,7 @@ def test_the_largest_states_fit_in_shared_memory(dry_gpu, name):
 @pytest.mark.parametrize(("dtype", "axis"), [("f4", None), ("f8", 0), ("i4", 2)])
 def test_views_that_are_shifted_along_the_rows(kernels, as_if_large, monkeypatch, dtype, axis):
     monkeypatch.setattr(cuda_backend, "_SEAMS_APART_FROM", 0)
-    monkeypatch.setattr(stretched, "LEAST_PIECE_ELEMENTS", 0)
+    monkeypatch.setattr(piecewise, "LEAST_PIECE_ELEMENTS", 0)
     values = numbers((3, 10, 300), dtype)
 
     def stencil(u):

@@ -17,7 +17,7 @@ from stencils import Composition, central, enstrophy, laplacian
 
 import mgreduce as mg
 from mgreduce._accelerate import persisting
-from mgreduce._backends import dispatch, stretched
+from mgreduce._backends import dispatch, piecewise
 from mgreduce._frontends import lazy
 from mgreduce._plan.sources import InProcess, Uncomputed, result_in
 
@@ -28,7 +28,7 @@ CHUNKS = (6, 8, 10)
 
 @pytest.fixture(autouse=True)
 def _in_pieces_at_any_size(monkeypatch):
-    monkeypatch.setattr(stretched, "LEAST_PIECE_ELEMENTS", 0)
+    monkeypatch.setattr(piecewise, "LEAST_PIECE_ELEMENTS", 0)
 
 
 def stage_of(result):
@@ -52,7 +52,7 @@ def test_compositions_on_lazy_arrays(seed, monkeypatch):
     drawn = Composition(seed, for_dask=False)
     monkeypatch.setattr(lazy, "_stepwise", lambda _: pytest.fail("a step wasn't fused"))
     if seed % 5 == 0:
-        monkeypatch.setattr(stretched, "LEAST_PIECE_ELEMENTS", 1 << 30)  # so that views are copied
+        monkeypatch.setattr(piecewise, "LEAST_PIECE_ELEMENTS", 1 << 30)  # so that views are copied
         assert_same_bits(mg.distribute(drawn.lazy()).compute(), drawn.value)
     assert_same_bits(mg.max(drawn.lazy(), ()), drawn.value)
     assert mg.argmin(drawn.lazy()) == drawn.value.argmin()

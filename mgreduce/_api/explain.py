@@ -170,8 +170,8 @@ def _text(title: str, lines: _Lines) -> str:
 
 
 def _eager(call: Eager) -> tuple[str, _Lines]:
-    request, arrays, _, choice, script, stretched = call
-    shape, pieces = (stretched.shape, stretched.pieces()) if stretched else (arrays[0].shape, [])
+    request, arrays, _, choice, script, piecewise = call
+    shape, pieces = (piecewise.shape, piecewise.pieces()) if piecewise else (arrays[0].shape, [])
     if pieces:
         arrays = max(pieces, key=lambda piece: piece.arrays[0].size).arrays
     first, worker = arrays[0], workers.this_worker()

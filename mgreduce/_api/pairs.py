@@ -63,7 +63,7 @@ def _with_rank(array: Array, ndim: int) -> Array:
 
 
 def _broadcast(array: Array, partner: Array, shape: Any) -> Array:
-    """Broadcasts the array to `shape`, with the partner's chunks on the axes that it stretches."""
+    """Broadcasts the array to `shape`, with the partner's chunks on the axes that grow."""
     lazy = isinstance(array, da.Array)
     if is_masked(array):  # broadcast_to drops a mask
         ma: Any = da.ma if lazy else np.ma
@@ -72,7 +72,7 @@ def _broadcast(array: Array, partner: Array, shape: Any) -> Array:
     if not lazy:
         return moving.broadcast(array, shape)
     theirs = partner.chunks if isinstance(partner, da.Array) else [(n,) for n in shape]
-    stretched = [axis for axis, length in enumerate(shape) if array.shape[axis] != length]
-    chunks = tuple(theirs[i] if i in stretched else kept for i, kept in enumerate(array.chunks))
-    # An axis of length 1 may have empty chunks too, which Dask can't stretch.
-    return da.broadcast_to(array.rechunk(dict.fromkeys(stretched, -1)), shape, chunks)
+    growing = [axis for axis, length in enumerate(shape) if array.shape[axis] != length]
+    chunks = tuple(theirs[i] if i in growing else kept for i, kept in enumerate(array.chunks))
+    # An axis of length 1 may have empty chunks too, which Dask can't broadcast.
+    return da.broadcast_to(array.rechunk(dict.fromkeys(growing, -1)), shape, chunks)

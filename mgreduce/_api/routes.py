@@ -12,7 +12,7 @@ from mgreduce._accumulators import narrowing
 from mgreduce._accumulators.order import Selection
 from mgreduce._api.compute import compute_each, to_host
 from mgreduce._api.repeats import results_for
-from mgreduce._backends.stretched import Stretched
+from mgreduce._backends.piecewise import PiecewiseViews
 from mgreduce._cluster.devices import DeviceChoice, choose_device
 from mgreduce._cluster.memory import require_room_for
 from mgreduce._compat.arrays import is_lazy, without_expression
@@ -26,7 +26,7 @@ from mgreduce._core.groups import Labels
 from mgreduce._core.request import Array, Request
 from mgreduce._core.trees import Script
 from mgreduce._execute.graph import LazyResults
-from mgreduce._execute.local import run_request, run_stretched
+from mgreduce._execute.local import run_piecewise, run_request
 from mgreduce._execute.stage_tasks import meta_for
 from mgreduce._frontends.dask import in_chunks, inputs_of, movable_inputs_of, reduced_chunks
 from mgreduce._frontends.decisions import decided, plain_values
@@ -43,20 +43,20 @@ class Eager(NamedTuple):
     """A request on CuPy and NumPy arrays, ready to run."""
 
     request: Request
-    arrays: Sequence[Array]  # if the call is `stretched`, those that its views are of
+    arrays: Sequence[Array]  # for a `piecewise` call, the whole arrays behind its views
     presentation: Presentation
     device: DeviceChoice
     script: Script | None  # of the expressions that the arrays are the leaves of
-    stretched: Stretched | None  # the views, if one such as a roll takes several pieces
+    piecewise: PiecewiseViews | None  # None unless a view, such as a roll, takes several pieces
 
     @classmethod
     def of(cls, request: Request, arrays: Sequence[Array], keepdims: bool, device: Any) -> "Eager":
-        script, stretched, shape = None, None, arrays[0].shape
+        script, piecewise, shape = None, None, arrays[0].shape
         if any(isinstance(array, Expression) for array in arrays):
             script, sources = steps_and_sources(arrays, request.reproducible)
             request = fused(request, script)
-            stretched = None if request.masked else Stretched.of(sources, shape)
-            arrays = [array for array, _ in sources] if stretched else viewed_whole(sources, shape)
+            piecewise = None if request.masked else PiecewiseViews.of(sources, shape)
+            arrays = [array for array, _ in sources] if piecewise else viewed_whole(sources, shape)
         choice = choose_device(device, arrays[0])
         if request.groups:
             # Runs and windows of an array that is at hand are finished without a partial.
@@ -64,12 +64,12 @@ class Eager(NamedTuple):
             each = finished if request.unfolds else request.state.itemsize
             require_room_for(prod(request.output_shape(shape)), each, arrays[0])
         presentation = Presentation(choice.results_on_gpu, keepdims)
-        return cls(request, arrays, presentation, choice, script, stretched)
+        return cls(request, arrays, presentation, choice, script, piecewise)
 
     def run(self) -> list[Array]:
-        request, arrays, presentation, device, _, stretched = self
-        if stretched:
-            return run_stretched(request, stretched, presentation, device)
+        request, arrays, presentation, device, _, piecewise = self
+        if piecewise:
+            return run_piecewise(request, piecewise, presentation, device)
         return run_request(request, arrays, presentation, device)
 
 

@@ -58,9 +58,9 @@ class LayerStep(NamedTuple):
     cuts: bool = False  # whether each of its chunks is a part of one of the branch's
     lookup: Lookup | None = None  # the branch is then a table, which is indexed before the view
     constant: np.generic | None = None  # the value of every element, if it has no branch
-    rejoins: bool = False  # whether it is a rechunk whose chunks straddle the branch's
-    joins: int | None = None  # the axis along which it concatenates its branches
-    gradient: Gradient | None = None  # that it takes of its branch
+    restores_chunks: bool = False  # whether it rechunks a concatenation, as xarray's `roll` does
+    joined_axis: int | None = None  # along which it concatenates its branches
+    gradient: Gradient | None = None  # the arguments, if it is the gradient of its branch
 
 
 # For each layer that only moves the edges of another array's chunks, that array's name. A stage
@@ -246,8 +246,8 @@ class _CutLayer(NamedTuple):
     names: Sequence[str]  # of the branches
     view: View | None = None  # without one, the branches are taken as they are
     lookup: Lookup | None = None
-    joins: int | None = None
-    rejoins: bool = False
+    joined_axis: int | None = None
+    restores_chunks: bool = False
 
 
 # Reading a cut costs Python for each chunk, which a repeat must not. The list has the chunks of
@@ -268,7 +268,12 @@ def _cut(array: Chunked, layer: Layer) -> LayerStep:
         (b, broadcasting(b.shape, b.shape) if cut.view is None else cut.view) for b in branches
     ]
     return LayerStep(
-        None, views, cuts=True, lookup=cut.lookup, joins=cut.joins, rejoins=cut.rejoins
+        None,
+        views,
+        cuts=True,
+        lookup=cut.lookup,
+        joined_axis=cut.joined_axis,
+        restores_chunks=cut.restores_chunks,
     )
 
 
@@ -280,10 +285,10 @@ def _read_cut(array: Chunked, layer: Layer) -> _CutLayer:
         return _CutLayer(names, lookup=_lookup(array, table, layer))
     if stencil_layers.is_concatenation(array):
         if found := stencil_layers.concatenated(array, layer, describe):
-            return _CutLayer(found[1], joins=found[0])
+            return _CutLayer(found[1], joined_axis=found[0])
         raise UnreadableLayerError(JOINS_ARRAYS)
     if stencil_layers.restores_chunks(array, layer, describe):
-        return _CutLayer(names, rejoins=True)
+        return _CutLayer(names, restores_chunks=True)
     first = next(parts := _parts(array, layer))
     branch = describe(first[1][0])
     return _CutLayer([branch.name], _view(array, branch, chain([first], parts)))

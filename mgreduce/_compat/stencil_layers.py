@@ -29,7 +29,7 @@ _TAKES_GRADIENT = getattr(routines, "_gradient_kernel", NotImplemented)
 
 
 def is_concatenation(array: Chunked) -> bool:
-    """Whether its first chunk is just the key of another array's, as only `concatenate` has it."""
+    """Whether its first task is just the key of another chunk. Only `concatenate` makes those."""
     if type(array.layer) is not MaterializedLayer:
         return False
     first = array.layer.get((array.name, *[0] * len(array.chunks)))
@@ -37,7 +37,7 @@ def is_concatenation(array: Chunked) -> bool:
 
 
 def concatenated(array: Chunked, layer: Layer, describe: Describe) -> tuple[int, list[str]] | None:
-    """The axis and the names of the parts, or None if those are too many to be worth reading."""
+    """The axis of a concatenation and the names of its parts. None if it has too many parts."""
     if len(array.graph.dependencies[array.name]) > _MOST_PARTS:
         return None
     corner, names = [0] * len(array.chunks), []
@@ -61,7 +61,7 @@ def concatenated(array: Chunked, layer: Layer, describe: Describe) -> tuple[int,
 def restores_chunks(array: Chunked, layer: Layer, describe: Describe) -> bool:
     """Whether it is a rechunk of a concatenation to its source's chunks, as in xarray's `roll`.
 
-    Any other that joins chunks is meant to bring values together, and is left to do that.
+    Any other rechunk that joins chunks is left to Dask, since the user wants those larger chunks.
     """
     names = list(array.graph.dependencies[array.name])
     if len(names) != 1 or not is_concatenation(array._replace(name=names[0])):
@@ -107,14 +107,17 @@ def _overlaps(new: tuple[int, ...], old: tuple[int, ...]) -> list[list[tuple[int
 def gradient_in(
     array: Chunked, layer: Blockwise, describe: Describe
 ) -> tuple[Chunked, Gradient] | None:
-    """What a layer is the gradient of, if it is the last of the three that `da.gradient` makes."""
+    """The array and the arguments of `da.gradient`, if this is its last layer. Otherwise None.
+
+    Dask makes three layers: one adds overlaps, one takes each chunk's gradient, and one trims.
+    """
     trim = layer.indices[0][0] if layer.indices else None
     if not (isinstance(trim, partial) and trim.func is _TRIMS):
         return None
-    middle: Any = array.graph.layers[_mapped(layer, "_overlap_trim_info")]
+    middle: Any = array.graph.layers[_input_of_map_blocks(layer, "_overlap_trim_info")]
     if type(middle) is not Blockwise or middle.indices[0][0] is not _TAKES_GRADIENT:
         return None
-    overlap: Any = array.graph.layers[_mapped(middle, "block_id")]
+    overlap: Any = array.graph.layers[_input_of_map_blocks(middle, "block_id")]
     _require(type(overlap) is ArrayOverlapLayer and not (overlap.annotations or middle.annotations))
     branch, given = describe(overlap.name), middle.task.kwargs
     axis, spacing, ndim = given["axis"], given["coord"], len(array.chunks)
@@ -135,8 +138,8 @@ def gradient_in(
     return branch, Gradient(axis, spacing, options["edge_order"], chunks)
 
 
-def _mapped(layer: Any, keyword: str) -> str:
-    """The one array of a `map_blocks` that tells its function where each chunk lies."""
+def _input_of_map_blocks(layer: Any, keyword: str) -> str:
+    """The name of the one array that a `map_blocks` reads. Its tasks must pass just `keyword`."""
     _, (keywords, _), _, (name, indices) = layer.indices
     _require(layer.task.func is da.core._pass_extra_kwargs and keywords == (keyword,))
     _require([ref.key for ref in layer.task.args] == [*map(blockwise_token, range(4))])

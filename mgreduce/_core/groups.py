@@ -38,8 +38,8 @@ class Labels:
         return found
 
 
-class Stretch(NamedTuple):
-    """Elements of one axis that strides alone can sort into neighbouring groups."""
+class Comb(NamedTuple):
+    """Evenly spaced runs along one axis, like teeth, which strides alone can sort into groups."""
 
     start: int
     length: int  # of each group's run
@@ -66,14 +66,14 @@ class Windows:
     def narrowed(self, first: int, size: int, start: int, stop: int) -> Windows:
         return replace(self, first=first, size=size)
 
-    def stretches(self, start: int, stop: int, may_repeat: bool) -> Iterator[Stretch]:
+    def combs(self, start: int, stop: int, may_repeat: bool) -> Iterator[Comb]:
         length = self.length
         start, stop = max(start, self.first * length), min(stop, (self.first + self.size) * length)
         while start < stop:
             window, index = divmod(start, length)
             whole = 0 if index else (stop - start) // length
             run_length = length if whole else min(length - index, stop - start)
-            yield Stretch(start, run_length, window - self.first, max(whole, 1), first_index=index)
+            yield Comb(start, run_length, window - self.first, max(whole, 1), first_index=index)
             start += run_length * max(whole, 1)
 
 
@@ -106,9 +106,9 @@ class Runs:
         content = table[:, (table[2] >= 0) & (table[2] < size)].tobytes()
         return replace(self, size=size, content=content)
 
-    def stretches(self, start: int, stop: int, may_repeat: bool) -> Iterator[Stretch]:
+    def combs(self, start: int, stop: int, may_repeat: bool) -> Iterator[Comb]:
         """Yields the runs within a range. Those that recur evenly, as months do, become one."""
-        open_ones: dict[tuple[int, int], Stretch] = {}
+        open_ones: dict[tuple[int, int], Comb] = {}
         for low, high, group in zip(*self.within(start, stop).tolist(), strict=True):
             low = max(low, start)
             if (length := min(high, stop) - low) <= 0:
@@ -120,7 +120,7 @@ class Runs:
                     open_ones[group, length] = more
                     continue
                 yield before
-            open_ones[group, length] = Stretch(low, length, group, first_index=low)
+            open_ones[group, length] = Comb(low, length, group, first_index=low)
         yield from open_ones.values()
 
 

@@ -1,6 +1,7 @@
-"""Concatenations and gradients, as trees of elementwise calls on views with several stretches.
+"""Concatenations and gradients, as trees of elementwise calls on piecewise views.
 
-What differs at the ends of an axis, such as a divisor, comes from a small table that is viewed too.
+Kernels know no positions. So a value that depends on the position, such as the divisor at the ends
+of an axis, comes from a small table, through a view that gives each position its entry.
 """
 
 import operator
@@ -30,7 +31,7 @@ class Gradient(NamedTuple):
 
 
 def is_usable_spacing(spacing: Any) -> bool:
-    """Whether it holds real numbers of a type that kernels have, which a long double is not."""
+    """Whether a spacing is of a real type that kernels have. They have no long double."""
     dtype = np.asarray(spacing).dtype
     return dtype.kind in "iuf" and dtype.itemsize <= 8
 
@@ -42,7 +43,7 @@ def taking(shape: Shape, axis: int, runs: Sequence[Run]) -> View:
 
 
 def behind_views(tree: Tree) -> Leaf:
-    """The tree as one view of a tree that is no view."""
+    """Skips the views at the top of a tree. Returns the tree below, and those views as one."""
     shape, view = tree.shape, broadcasting(tree.shape, tree.shape)
     while tree.branches and not tree.call:
         [(tree, link)] = tree.branches
@@ -51,7 +52,11 @@ def behind_views(tree: Tree) -> Leaf:
 
 
 def concatenation(parts: Sequence[Tree], axis: int, table: TableMaker) -> Tree:
-    """Of trees that have one dtype. Views of the same tree become one view of it."""
+    """Concatenates trees of one dtype.
+
+    Parts that are views of the same tree form a family, and become one piecewise view of it. Each
+    family's view spans the whole result, and a table of flags chooses between the families.
+    """
     lengths = [part.shape[axis] for part in parts]
     shape = (*parts[0].shape[:axis], sum(lengths), *parts[0].shape[axis + 1 :])
     families: list[tuple[Tree, dict[int, View]]] = []
@@ -71,11 +76,14 @@ def concatenation(parts: Sequence[Tree], axis: int, table: TableMaker) -> Tree:
         runs = [Run(int(number in views), 0, length) for number, length in enumerate(lengths)]
         is_inside = Leaf(table(np.array([False, True])), (Along.of(axis, runs),))
         whole = _step(either, shape, is_inside, joined(base, views), whole)
-    return _finished(whole, shape)
+    return _as_users_step(whole, shape)
 
 
 def _joined(views: dict[int, View], lengths: Sequence[int], axis: int) -> View | None:
-    """One view that equals each of these in its part, if any. Elsewhere it repeats an end."""
+    """One view that equals `views[n]` in part n of a concatenation, or None if there is none.
+
+    In the parts that `views` lacks it repeats a nearby element, which is loaded and not used.
+    """
     joined = []
     for alongs in zip(*views.values(), strict=True):
         if len(set(alongs)) == 1 and alongs[0].axis != axis:
@@ -92,17 +100,18 @@ def _joined(views: dict[int, View], lengths: Sequence[int], axis: int) -> View |
 
 
 def gradient(tree: Tree, how: Gradient, table: TableMaker) -> Tree:
-    """Of a tree of floats or complex numbers. Each value is rounded just as NumPy rounds it."""
+    """The gradient of floats or complex numbers, by NumPy's steps and so with its rounding."""
     shape, axis, length = tree.shape, how.axis, tree.shape[how.axis]
     with np.errstate(all="ignore"):
-        terms, zones = _terms(how, native(tree.dtype))
+        terms, columns = _terms(how, native(tree.dtype))
     is_quotient = terms[0] != 0
     divisor, *weights = terms[1:]
 
-    def column(values: np.ndarray) -> Leaf:
-        return Leaf(table(values), (Along.of(axis, zones),))
+    def by_position(values: np.ndarray) -> Leaf:
+        return Leaf(table(values), (Along.of(axis, columns),))
 
     def neighbours(first: int, offset: int, last: int) -> Leaf:
+        """The elements `offset` away. The two ends take those `first` and `last` further in."""
         runs = Run(first, 0, 1), Run(1 + offset, 1, length - 2), Run(length - 1 - last, 0, 1)
         return Leaf(tree, taking(shape, axis, runs))
 
@@ -112,26 +121,28 @@ def gradient(tree: Tree, how: Gradient, table: TableMaker) -> Tree:
     choices = []
     if is_quotient.any():
         rise = _step(operator.sub, shape, points[2], points[0])
-        choices.append(_step(operator.truediv, shape, rise, column(divisor)))
+        choices.append(_step(operator.truediv, shape, rise, by_position(divisor)))
     if not is_quotient.all():
         pairs = zip(weights, points, strict=True)
-        a, b, c = (_step(operator.mul, shape, column(weight), point) for weight, point in pairs)
+        a, b, c = (_step(operator.mul, shape, by_position(row), point) for row, point in pairs)
         choices.append(_step(operator.add, shape, _step(operator.add, shape, a, b), c))
-    slope = _step(either, shape, column(is_quotient), *choices) if choices[1:] else choices[0]
+    slope = choices[0]
+    if len(choices) == 2:
+        slope = _step(either, shape, by_position(is_quotient), *choices)
     if slope.tree.dtype != native(tree.dtype):
         slope = _step(astype, shape, slope, Literal.of(native(tree.dtype)))
-    return _finished(slope, shape)
+    return _as_users_step(slope, shape)
 
 
 def _terms(how: Gradient, dtype: np.dtype) -> tuple[np.ndarray, list[Run]]:
-    """A table with a column for each kind of position, and the columns that the positions take.
+    """A table of the gradient's coefficients, and which of its columns each position takes.
 
-    Its rows are whether the slope is a difference over a divisor, that divisor, and otherwise the
-    weights of three neighbours.
+    Row 0 flags the slopes that are a difference over a divisor, and row 1 has that divisor. The
+    other slopes are weighted sums of three neighbours, whose weights are in rows 2 to 4.
     """
     spacing, order, length = how.spacing, how.edge_order, sum(how.chunks)
     if np.ndim(spacing):
-        if spacing.dtype.kind in "iu":  # whose differences may not fit
+        if spacing.dtype.kind in "iu":  # their differences may overflow their own type
             gaps = np.diff(spacing.astype(np.longdouble)).astype(np.float64)
         else:
             gaps = np.diff(spacing)
@@ -148,7 +159,7 @@ def _terms(how: Gradient, dtype: np.dtype) -> tuple[np.ndarray, list[Run]]:
 
 
 def _for_even_gaps(gap: Any, order: int) -> list[list[Any]]:
-    """The columns are for the first position, for all the inner ones and for the last."""
+    """The table of `_terms`, with columns for the first position, the inner ones and the last."""
     weights = [[0, 0, 0]] * 3
     if order == 2:
         weights = [[a / gap, 0, b / gap] for a, b in ((-1.5, 0.5), (2.0, -2.0), (-0.5, 1.5))]
@@ -156,7 +167,7 @@ def _for_even_gaps(gap: Any, order: int) -> list[list[Any]]:
 
 
 def _for_gaps(gaps: np.ndarray, order: int) -> np.ndarray:
-    """The weights are the slopes of the parabola through three points, at one of them."""
+    """The table of `_terms`, with a column for each position. Weights fit a parabola."""
     if (gaps == gaps[0]).all():
         even = np.array(_for_even_gaps(gaps[0], order), gaps.dtype)
         return even.repeat([1, len(gaps) - 1, 1], axis=1)
@@ -181,8 +192,8 @@ def _step(function: Callable[..., Any], shape: Shape, *arguments: Leaf | Literal
     return Leaf(Tree(shape, dtype, call, branches, is_inner=True), broadcasting(shape, shape))
 
 
-def _finished(top: Leaf, shape: Shape) -> Tree:
-    """A new tree, which stands for the whole of the user's step."""
+def _as_users_step(top: Leaf, shape: Shape) -> Tree:
+    """The top of a stencil as a tree that isn't `is_inner`, so that fusing may stop at it."""
     tree = top.tree
     if tree.is_inner and tree.call:
         return Tree(shape, tree.dtype, tree.call, tree.branches)

@@ -29,7 +29,9 @@ class Tree:
     call: Elementwise | None = None
     branches: Sequence[tuple[Tree, View]] = ()
     holder: Any = None  # what has the values, or can make them
-    is_inner: bool = False  # whether it is only a step or a table within what the user called
+    # Whether it is a step or a table inside one of the user's calls, such as a gradient. Dask has
+    # no array for such a step, so fusing can't stop there.
+    is_inner: bool = False
 
 
 class Step(NamedTuple):
@@ -151,7 +153,8 @@ def flatten(
     """Turns trees that broadcast to the first one's shape into a script and its leaves.
 
     The leaf of the highest `rank` comes first. `is_leaf` can make a leaf of a tree with branches,
-    and is told how many trees have been opened so far.
+    and is told how many trees have been opened so far. Only the function itself passes `ends`, when
+    it starts again on finding that a step is read through several views.
     """
     shape = roots[0].shape
     starts = [Leaf(root, broadcasting(root.shape, shape)) for root in roots]

@@ -10,7 +10,7 @@ from itertools import product
 from operator import mul
 from typing import NamedTuple
 
-from mgreduce._core.groups import Labels, Runs, Stretch
+from mgreduce._core.groups import Comb, Labels, Runs
 from mgreduce._core.request import Request, Shape
 
 
@@ -55,28 +55,28 @@ def unfoldings(
     # One stride can't count the index along repeats of any spacing.
     may_repeat = request.index_strides is None
     spans = [(origin[group.axis], origin[group.axis] + shape[group.axis]) for group in groups]
-    found = [group.stretches(*span, may_repeat) for group, span in zip(groups, spans, strict=True)]
-    for stretches in product(*(map(_side_by_side, found) if may_overlap and may_repeat else found)):
+    found = [group.combs(*span, may_repeat) for group, span in zip(groups, spans, strict=True)]
+    for combs in product(*(map(_side_by_side, found) if may_overlap and may_repeat else found)):
         skipped = [0] * len(shape)
         axes = [(axis, 1, n, at) for axis, (n, at) in enumerate(zip(shape, origin, strict=True))]
         added: dict[int | None, tuple[int, int, int, int]] = {}
         repeats = []
-        for group, stretch in zip(groups, stretches, strict=True):
+        for group, comb in zip(groups, combs, strict=True):
             axis = group.axis
-            skipped[axis] = stretch.start - origin[axis]
-            axes[axis] = axis, 1, stretch.length, stretch.first_index
-            added[group.replaces] = axis, stretch.length, stretch.groups, stretch.group
+            skipped[axis] = comb.start - origin[axis]
+            axes[axis] = axis, 1, comb.length, comb.first_index
+            added[group.replaces] = axis, comb.length, comb.groups, comb.group
             if isinstance(group, Runs):
-                repeats.append((axis, stretch.spacing, stretch.repeats, 0))
+                repeats.append((axis, comb.spacing, comb.repeats, 0))
         kept = [axes[a] if isinstance(a, int) else added[a.replaces] for a in request.output_axes]
         rows = (*kept, *[axes[axis] for axis in request.axes], *repeats)
         yield Unfolding(tuple(skipped), *zip(*rows, strict=True))
 
 
-def _side_by_side(stretches: Iterable[Stretch]) -> list[Stretch]:
-    """Joins the stretches of neighbouring groups that lie alike, as a month's days do."""
-    joined: list[Stretch] = []
-    for run in sorted(stretches):
+def _side_by_side(combs: Iterable[Comb]) -> list[Comb]:
+    """Joins the combs of neighbouring groups that lie alike, as a month's days do."""
+    joined: list[Comb] = []
+    for run in sorted(combs):
         last = joined[-1] if joined else run
         follows = last.start + last.groups * last.length, last.length, last.group + last.groups
         if run[:3] == follows and (run.repeats, run.spacing) == (last.repeats, last.spacing):

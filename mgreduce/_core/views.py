@@ -1,4 +1,9 @@
-"""Slices, transposes, broadcasts and rolls, as one map from a result's indices to an array's."""
+"""Slices, transposes, broadcasts and rolls, as one map from a result's indices to an array's.
+
+Along each axis the map consists of *ramps*, in which the array's index changes by a fixed step. A
+slice has one. A roll has two, since it wraps around. A view with several is *piecewise*, and
+strides can't express it.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +18,7 @@ import numpy as np
 from mgreduce._core.request import Array, Shape
 
 
-class Stretch(NamedTuple):
+class Ramp(NamedTuple):
     """From the result's index `first` on, the array's index is `start + step * i`."""
 
     first: int
@@ -32,52 +37,53 @@ class Run(NamedTuple):
 class Along(NamedTuple):
     """One axis of the array. Its index is `start + step * i`, for the result's i on `axis`.
 
-    That holds up to the first of any `later` stretches. A roll has one, where it wraps around.
+    That is its first ramp, which ends where the first of any `later` ones begins.
     """
 
     axis: int | None  # None if the index is always `start`
     start: int = 0
     step: int = 1
-    later: tuple[Stretch, ...] = ()
+    later: tuple[Ramp, ...] = ()
 
     @classmethod
     def of(cls, axis: int, runs: Iterable[Run]) -> Along:
-        """Takes these indices one after another, in as few stretches as it can."""
-        stretches: list[Stretch] = []
+        """The axis that takes the indices of these runs in turn, in as few ramps as it can."""
+        ramps: list[Ramp] = []
         at = 0
         for index, step, length in runs:
             if not length:
                 continue
-            first, start, pace = stretches[-1] if stretches else (-2, 0, 0)
+            first, start, pace = ramps[-1] if ramps else (-2, 0, 0)
+            # A ramp of one element has no step of its own, and can take that of the run after it.
             if at - first == 1 and length > 1 and start + pace * first == index - step:
-                stretches[-1] = Stretch(first, index - step * at, step)
-            elif first < 0 or start + pace * at != index or (length > 1 and pace != step):
+                ramps[-1] = Ramp(first, index - step * at, step)
+            elif not ramps or start + pace * at != index or (length > 1 and pace != step):
                 step = step if length > 1 else 1
-                stretches.append(Stretch(at, index - step * at, step))
+                ramps.append(Ramp(at, index - step * at, step))
             at += length
-        (_, start, step), *later = stretches or [Stretch(0, 0, 1)]
+        (_, start, step), *later = ramps or [Ramp(0, 0, 1)]
         return cls(axis, start, step, tuple(later)) if step or later else cls(None, start)
 
-    def stretches(self, length: int) -> Iterator[tuple[Stretch, int]]:
-        """Each stretch and where it stops, in a result of this length."""
-        stops = [*(stretch.first for stretch in self.later), length]
-        return zip((Stretch(0, self.start, self.step), *self.later), stops, strict=True)
+    def ramps(self, length: int) -> Iterator[tuple[Ramp, int]]:
+        """Each ramp and where it stops, in a result of this length."""
+        stops = [*(ramp.first for ramp in self.later), length]
+        return zip((Ramp(0, self.start, self.step), *self.later), stops, strict=True)
 
     def runs(self, length: int) -> list[Run]:
         """The indices that a result of this length takes."""
         if self.axis is None:
             return [Run(self.start, 0, length)]
-        pairs = self.stretches(length)
+        pairs = self.ramps(length)
         return [Run(start + step * at, step, stop - at) for (at, start, step), stop in pairs]
 
-    def around(self, at: int) -> Along:
-        """The one stretch that holds the result's index `at`."""
-        number = bisect_right(self.later, at, key=lambda stretch: stretch.first)
+    def ramp_at(self, at: int) -> Along:
+        """The axis with only that ramp which holds the result's index `at`."""
+        number = bisect_right(self.later, at, key=lambda ramp: ramp.first)
         _, start, step = self.later[number - 1] if number else self[:3]
         return Along(self.axis, start, step)
 
     def located(self, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The array's indices for some of the result's, and the step that follows each."""
+        """The array's index for each of the result's indices `at`, and the step of its ramp."""
         if not self.later:
             return self.start + self.step * at, np.full(at.shape, self.step)
         firsts, starts, steps = np.transpose([(0, self.start, self.step), *self.later])
@@ -85,7 +91,7 @@ class Along(NamedTuple):
         return starts[numbers] + steps[numbers] * at, steps[numbers]
 
     def hull(self, starts: Sequence[int], extents: Sequence[int], corner: int = 0) -> slice:
-        """What a box of the result spans of this axis, from `corner`. There is just one stretch."""
+        """What a box of the result spans of this axis, from `corner`. Needs a single ramp."""
         if self.axis is None:
             return slice(self.start - corner, self.start - corner + 1)
         first = self.start - corner + self.step * starts[self.axis]
@@ -98,14 +104,14 @@ class Along(NamedTuple):
 View = tuple[Along, ...]  # for each of the array's axes
 
 
-def has_stretches(view: View) -> bool:
-    """Whether it takes more than one set of strides."""
+def is_piecewise(view: View) -> bool:
+    """Whether some axis has several ramps, so that no one set of strides gives the view."""
     return any(along.later for along in view)
 
 
 def strided_at(view: View, starts: Sequence[int]) -> View:
-    """The strided view that equals this one in a box from `starts`, which crosses no stretch."""
-    return tuple([a.around(starts[a.axis]) if a.later and a.axis is not None else a for a in view])
+    """The strided view that equals this one from `starts` to the next ramp on each axis."""
+    return tuple([a.ramp_at(starts[a.axis]) if a.later and a.axis is not None else a for a in view])
 
 
 class Lookup(NamedTuple):
@@ -138,16 +144,17 @@ def through(outer: View, inner: View, shape: Shape) -> View:
 
 def _composed(outer: Along, inner: Along, shape: Shape) -> Along:
     if outer.axis is None:
-        inner = inner.around(outer.start)
+        inner = inner.ramp_at(outer.start)
         return Along(None, inner.start + inner.step * outer.start)
     if not (outer.later or inner.later):
         return Along(outer.axis, inner.start + inner.step * outer.start, inner.step * outer.step)
     runs = []
     for index, step, length in outer.runs(shape[outer.axis]):
-        gaps = [index - stretch.first for stretch in inner.later] if step else []
+        # The run is cut at each of its elements that enters another of the inner ramps.
+        gaps = [index - ramp.first for ramp in inner.later] if step else []
         entries = {-(gap // step) if step > 0 else gap // -step + 1 for gap in gaps}
         for first, stop in pairwise([0, *sorted(i for i in entries if 0 < i < length), length]):
-            _, start, pace, _ = inner.around(at := index + step * first)
+            _, start, pace, _ = inner.ramp_at(at := index + step * first)
             runs.append(Run(start + pace * at, pace * step, stop - first))
     return Along.of(outer.axis, runs)
 
@@ -185,7 +192,7 @@ def _from_hull(view: View, ndim: int) -> tuple[tuple[Any, ...], ...]:
 def viewed(array: Array, view: View, shape: Shape) -> Array:
     """Applies `view` to an array. The result has `shape`, but for 1 on the broadcast axes.
 
-    It is a copy if the view has several stretches.
+    It is a copy if the view is piecewise.
     """
     if array.shape == shape and view == broadcasting(shape, shape):
         return array
@@ -225,9 +232,9 @@ def viewed_boxes(
     extents: np.ndarray,
     corners: np.ndarray,
 ) -> list[Array]:
-    """A box of the view for each row of `starts` and `extents`. No box may cross a stretch.
+    """A box of the view for each row of `starts` and `extents`. Each must lie within one ramp.
 
-    Each comes from one of the `arrays`, which is the part of the viewed array from its corner on.
+    Box i is cut from `arrays[i]`, a part of the viewed array that begins at index `corners[i]`.
     An axis along which a box repeats one element gets length 1.
     """
     columns: list[Iterable[Any]] = []

@@ -19,7 +19,7 @@ from mgreduce._core.request import Array, Piece, Request, Shape, box_at
 from mgreduce._core.trees import Script
 from mgreduce._core.unread import Readable, Unread, Viewed, narrowed
 from mgreduce._core.views import Lookup, View, strided_at, viewed_boxes
-from mgreduce._execute.lookups import LookedUp, in_stretches, looked_up
+from mgreduce._execute.lookups import LookedUp, in_ramps, looked_up
 from mgreduce._plan.halos import hulls_of
 from mgreduce._plan.kernel_stages import KernelStage
 from mgreduce._plan.schedule import Batch, OutputChunk
@@ -100,7 +100,7 @@ class Fold(NamedTuple):
     files: tuple[Readable | None, ...]  # for each input, the file that the task reads it from
     cuts: tuple[Cuts | None, ...]  # for each input
     # For each input, the axes that it broadcasts along. None if it is cut, and checked there.
-    stretched: tuple[tuple[bool, ...] | None, ...]
+    broadcast_axes: tuple[tuple[bool, ...] | None, ...]
     starts: np.ndarray  # a row for each chunk
     extents: np.ndarray  # likewise, as declared, with UNKNOWN for a size that Dask doesn't know
     corner: Shape  # of the output chunk
@@ -175,8 +175,8 @@ class Fold(NamedTuple):
         shape = _output_shape(self, pieces := self.pieces(rows))
         if not any(cuts and cuts.lookup for cuts in self.cuts):
             return pieces, shape
-        stretches = in_stretches(pieces)
-        return None if stretches is None else (stretches, shape)
+        ramps = in_ramps(pieces)
+        return None if ramps is None else (ramps, shape)
 
     def rows(self, chunks: Sequence[Any]) -> list[list[Any]]:
         """`chunks` holds each input of the first chunk, then of the second, but not files."""
@@ -196,7 +196,7 @@ class Fold(NamedTuple):
             if self.cuts[0]:
                 arrays[0] = moving.broadcast(arrays[0], tuple(extent))
             if len(row) > 1:
-                _require_lined_up(arrays, self.stretched)
+                _require_lined_up(arrays, self.broadcast_axes)
             pieces.append(Piece(tuple(arrays), tuple(origin)))
         return pieces
 
@@ -205,7 +205,7 @@ def _stepwise(fold: Fold, unfused: Unfused, rows: Sequence[Sequence[Any]]) -> li
     """Returns functions that each make a piece, step by step, as Dask would have."""
 
     def piece(row: Sequence[Any], extent: list[int], origin: list[int]) -> Piece:
-        for chunk, axes in zip(row, fold.stretched, strict=True):
+        for chunk, axes in zip(row, fold.broadcast_axes, strict=True):
             if axes is None:
                 continue
             needed = tuple([1 if flat else n for n, flat in zip(extent, axes, strict=True)])
@@ -232,9 +232,15 @@ def fold_for(
         None if files[number] else _cuts(each, batch, trimmed.get(number))
         for number, each in enumerate(stage.inputs)
     )
-    stretched = tuple(_stretched(stage, each) for each in stage.inputs)
+    broadcast_axes = tuple(_broadcast_axes(stage, each) for each in stage.inputs)
     request, called = stage.request, stage.called
-    how = request, called.script and Unfused(called.script, called.request), files, cuts, stretched
+    how = (
+        request,
+        called.script and Unfused(called.script, called.request),
+        files,
+        cuts,
+        broadcast_axes,
+    )
     where = batch.starts, batch.extents, output.corner, output.shape
     fold = Fold(*how, *where, called.device, isinstance(stage.lead, Resident), stage.elements)
     if request.unfolds:
@@ -252,7 +258,7 @@ def _file(stage: KernelStage, each: Input, batch: Batch) -> Readable | None:
     return narrowed(file, _unread(file, low.tolist(), (high - low).tolist()).box)
 
 
-def _stretched(stage: KernelStage, each: Input) -> tuple[bool, ...] | None:
+def _broadcast_axes(stage: KernelStage, each: Input) -> tuple[bool, ...] | None:
     if stage.is_read_by_folds(each):
         lengths = zip(each.shape, stage.whole.shape, strict=True)
         return tuple(length == 1 != whole for length, whole in lengths)
@@ -306,9 +312,11 @@ def _checked(chunk: Any, request: Request) -> Array:
     return array
 
 
-def _require_lined_up(arrays: Sequence[Any], stretched: Sequence[Sequence[bool] | None]) -> None:
+def _require_lined_up(
+    arrays: Sequence[Any], broadcast_axes: Sequence[Sequence[bool] | None]
+) -> None:
     shape = arrays[0].shape
-    for array, axes in zip(arrays[1:], stretched[1:], strict=False):
+    for array, axes in zip(arrays[1:], broadcast_axes[1:], strict=False):
         if axes is None:
             continue
         if array.shape != tuple([1 if flat else n for n, flat in zip(shape, axes, strict=True)]):

@@ -8,7 +8,7 @@ import numpy as np
 from dask.array.core import concatenate3
 
 from mgreduce._backends import dispatch, moving
-from mgreduce._backends.stretched import Stretched
+from mgreduce._backends.piecewise import PiecewiseViews
 from mgreduce._cluster.devices import DeviceChoice
 from mgreduce._compat.arrays import as_array, with_masks
 from mgreduce._compat.workers import this_worker
@@ -30,8 +30,8 @@ def run_request(
     return presentation.apply(request, outputs, arrays[0])
 
 
-def run_stretched(
-    request: Request, views: Stretched, presentation: Presentation, device: DeviceChoice
+def run_piecewise(
+    request: Request, views: PiecewiseViews, presentation: Presentation, device: DeviceChoice
 ) -> list[Array]:
     """As `run_request`, for views that take several pieces."""
     with device.entered(this_worker()) as chosen:

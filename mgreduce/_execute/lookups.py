@@ -1,7 +1,7 @@
 """Feeds a lookup by label, as in `x - monthly[month]`, to kernels that know only strides.
 
-Labels such as months or days of the year come in stretches that stay the same or rise evenly. Each
-stretch becomes a piece of its own, in which the table is an ordinary view.
+Labels such as months or days of the year come in ramps that stay the same or rise evenly. Each
+ramp becomes a piece of its own, in which the table is an ordinary view.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,8 +16,8 @@ from mgreduce._core.request import Array, Piece, Shape
 from mgreduce._core.unread import Unread, grid_of
 from mgreduce._core.views import Along, Lookup, View, from_hull
 
-# A stretch costs as much Python as copying this many elements takes. A few are always worth it.
-_LEAST_STRETCH_ELEMENTS, _FEW_STRETCHES = 1 << 13, 64
+# A ramp costs as much Python as copying this many elements takes. A few are always worth it.
+_LEAST_RAMP_ELEMENTS, _FEW_RAMPS = 1 << 13, 64
 
 
 class LookedUp(NamedTuple):
@@ -50,7 +50,7 @@ def looked_up(table: Array, hull: Sequence[slice], view: View, lookup: Lookup, n
     return part if axis is None or len(indices) <= 1 else LookedUp(part, indices, axis)
 
 
-def in_stretches(pieces: Sequence[Piece]) -> list[Piece] | None:
+def in_ramps(pieces: Sequence[Piece]) -> list[Piece] | None:
     """The same work with views in place of the lookups. None if copies would be quicker."""
     done, waiting = [], list(pieces)[::-1]
     while waiting:
@@ -61,11 +61,11 @@ def in_stretches(pieces: Sequence[Piece]) -> list[Piece] | None:
         steps, counts = np.unique(changes := np.diff(lookup.indices), return_counts=True)
         step = int(steps[counts.argmax()]) if len(steps) else 0
         edges = [0, *(np.flatnonzero(changes != step) + 1).tolist(), len(lookup.indices)]
-        most = max(_FEW_STRETCHES, prod(piece.arrays[0].shape) // _LEAST_STRETCH_ELEMENTS)
+        most = max(_FEW_RAMPS, prod(piece.arrays[0].shape) // _LEAST_RAMP_ELEMENTS)
         can_cut = len(edges) == 2 or all(_can_cut(array, lookup.axis) for array in piece.arrays)
         if lookup is piece.arrays[0] or len(edges) - 1 > most or not can_cut:
             return None
-        waiting += [*_stretches(piece, lookup, edges, step)][::-1]
+        waiting += [*_ramps(piece, lookup, edges, step)][::-1]
     return done
 
 
@@ -76,7 +76,7 @@ def _can_cut(array: Any, axis: int) -> bool:
     return grid is not None and grid.steps[axis] == 1  # or a cell would be decoded twice
 
 
-def _stretches(piece: Piece, lookup: LookedUp, edges: list[int], step: int) -> Iterator[Piece]:
+def _ramps(piece: Piece, lookup: LookedUp, edges: list[int], step: int) -> Iterator[Piece]:
     axis = lookup.axis
     for start, stop in pairwise(edges):
         first = int(lookup.indices[start])

@@ -33,7 +33,7 @@ from mgreduce._core.views import Along
 from mgreduce._execute import tasks
 from mgreduce._execute.folds import Fold, cut_out, fold_for
 from mgreduce._plan.batches import batch_chunks, blocks_for_all
-from mgreduce._plan.halos import Halo, halos_of, partial_rows, within_chunk
+from mgreduce._plan.halos import Halo, halos_of, partly_read_rows, within_chunk
 from mgreduce._plan.kernel_stages import KernelStage
 from mgreduce._plan.presentation import Presentation
 from mgreduce._plan.scans import has_totals, line_of, own_rows, scan_schedule
@@ -283,11 +283,11 @@ class _MergeTree:
         """
         is_own = own_rows(self._stage.request, output, batch)
         if not (isinstance(each.source, Resident) and self._holders):
-            return ~is_own & partial_rows(each, batch)
+            return ~is_own & partly_read_rows(each, batch)
         largest = np.where(is_own, batch.extents.prod(axis=1), -1).argmax()
         home = self._holders[0][tuple(batch.indices[largest])]
         is_remote = np.array(pick(each.source.holders, each.places(*batch[:2]))) != home
-        return is_remote & partial_rows(each, batch)
+        return is_remote & partly_read_rows(each, batch)
 
     def _halo(self, number: int, halo: Halo, chunk: TaskRef) -> TaskRef:
         if (number, halo) not in self._halos:

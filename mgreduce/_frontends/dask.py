@@ -9,7 +9,7 @@ import dask.array as da
 import numpy as np
 from dask.base import tokenize
 
-from mgreduce._backends.stretched import LEAST_PIECE_ELEMENTS
+from mgreduce._backends.piecewise import LEAST_PIECE_ELEMENTS
 from mgreduce._cluster.devices import DeviceChoice
 from mgreduce._compat.graphs import Chunked, rechunked, recut, top_layer, usual_chunk_bytes
 from mgreduce._compat.layers import (
@@ -26,7 +26,7 @@ from mgreduce._core.calls import Elementwise, Literal, lowered
 from mgreduce._core.dtypes import native
 from mgreduce._core.request import Shape, map_request
 from mgreduce._core.trees import Leaf, Script, Tree, flatten
-from mgreduce._core.views import Lookup, View, broadcasting, compact_shape, has_stretches
+from mgreduce._core.views import Lookup, View, broadcasting, compact_shape, is_piecewise
 from mgreduce._plan.kernel_stages import Called, KernelStage
 from mgreduce._plan.presentation import Presentation
 from mgreduce._plan.seams import seams_in
@@ -52,7 +52,7 @@ from mgreduce._plan.task_sizes import is_for_cluster
 _MOST_STEPS = 512
 # In Dask's usual chunks. Each worker holds all the rows of the part of a table that it looks up in.
 _MOST_TABLE_CHUNKS = 16
-# A stencil five elements wide on three axes has 125.
+# A stencil that is five elements wide on three axes cuts each chunk into 125 pieces.
 _MOST_PIECES_A_CHUNK = 128
 
 
@@ -70,16 +70,19 @@ def inputs_of(
         reader = _Reader(exact_only, known, read_by_dask=narrow)
         inputs, script = _inputs(arrays, reader)
     # Unless slices make a stencil, Dask does better, by taking them in the task that makes a chunk.
-    is_lone_slice = reader.views_lazy and not _has_lazy_stencil(inputs)
-    if is_lone_slice or (reader.rejoins and _is_shattered(arrays[0], inputs)):
+    is_lone_slice = reader.cuts_uncomputed and not _has_lazy_stencil(inputs)
+    if is_lone_slice or (reader.adds_seams and _is_shattered(arrays[0], inputs)):
         reader = _Reader(exact_only, known, takes_stencils=False, read_by_dask=narrow)
         return _inputs(arrays, reader)
     return inputs, script
 
 
 def _is_narrow_stencil_of_a_file(each: Input) -> bool:
-    """Dask reads whole chunks for a stencil's folds, but only a slice if it takes that itself."""
-    is_stencil = isinstance(each.source, InFile) and has_stretches(each.view or ())
+    """Whether it is a piecewise view of a small part of a file.
+
+    Folds would get whole chunks of the file for it, whereas Dask's own slices narrow the reads.
+    """
+    is_stencil = isinstance(each.source, InFile) and is_piecewise(each.view or ())
     return is_stencil and not _is_most(each.shape, each.array.shape)
 
 
@@ -88,8 +91,9 @@ def _is_most(part: Shape, whole: Shape) -> bool:
 
 
 def _has_lazy_stencil(inputs: Sequence[Input]) -> bool:
+    """Whether an array that has yet to be computed has a piecewise view, or several views."""
     lazy = [each for each in inputs if isinstance(each.source, Uncomputed)]
-    wraps = any(has_stretches(each.view or ()) for each in lazy)
+    wraps = any(is_piecewise(each.view or ()) for each in lazy)
     return wraps or len({each.array.name for each in lazy}) < len(lazy)
 
 
@@ -210,9 +214,9 @@ class _Reader:
     ) -> None:
         self._exact_only, self._known = exact_only, known
         self._takes_stencils, self._read_by_dask = takes_stencils, read_by_dask
-        self.views_lazy = False  # whether some tree cuts chunks that have yet to be computed
-        self.rejoins = False  # whether some tree's chunks straddle those of a concatenation
-        self._left_to_dask: dict[Tree, Tree] = {}  # for a leaf that is such a cut, its view
+        self.cuts_uncomputed = False  # whether some tree cuts chunks that have yet to be computed
+        self.adds_seams = False  # whether some tree has seams where Dask's chunks have no edges
+        self._left_to_dask: dict[Tree, Tree] = {}  # for a cut that became a leaf, its fused tree
         self._trees: dict[Hashable, Tree] = {}
         self._absent: dict[Tree, frozenset[Tree]] = {}  # the leaves that aren't in memory
         self._constants: dict[Tree, np.generic] = {}  # for trees whose elements are all the same
@@ -253,27 +257,27 @@ class _Reader:
         return tree
 
     def _grown(self, array: Chunked, reading: LayerStep) -> Tree:
-        self.rejoins |= reading.rejoins
-        if reading.rejoins and not self._takes_stencils:
+        self.adds_seams |= reading.restores_chunks
+        if reading.restores_chunks and not self._takes_stencils:
             return self._leaf(array, "its shifts would cut the chunks into too many pieces")
         if reading.lookup:
             return self._looked_up(array, reading.branches[0][0], reading.lookup)
         call, branches = reading.call, [(self._trees[a.key], view) for a, view in reading.branches]
-        is_stencil = reading.gradient or reading.joins is not None
+        is_stencil = reading.gradient or reading.joined_axis is not None
         if not is_stencil and all(branch in self._constants for branch, _ in branches):
             return self._constant(array, reading, [self._constants[tree] for tree, _ in branches])
         if call and any(branch in self._constants for branch, _ in branches):
             call, branches = self._with_numbers(array, call, branches)
         if reading.cuts:  # a thin slice may be one end of a roll
             branches = [(self._left_to_dask.get(tree, tree), view) for tree, view in branches]
-        if reading.joins is not None:
+        if reading.joined_axis is not None:
             branches = [(self._filling(tree) or tree, view) for tree, view in branches]
         absent = frozenset().union(*(self._absent[branch] for branch, _ in branches))
         tree: Tree | None = Tree(array.shape, array.dtype, call, branches)
         if reading.gradient:
             tree = stencils.gradient(branches[0][0], reading.gradient, self._table)
-        elif reading.joins is not None:
-            tree = self._concatenation([branch for branch, _ in branches], reading.joins)
+        elif reading.joined_axis is not None:
+            tree = self._concatenation([branch for branch, _ in branches], reading.joined_axis)
         if tree is None:
             return self._leaf(array, JOINS_ARRAYS)
         why = "its views would take too many steps"
@@ -296,13 +300,14 @@ class _Reader:
         # Dask narrows the making of a small slice, and sends only halos between its workers.
         is_most = all(_is_most(tree.shape, leaf.shape) for leaf in lazy)
         is_better = self._takes_stencils and is_most and not is_for_cluster()
-        self.views_lazy |= is_better
+        self.cuts_uncomputed |= is_better
         return is_better
 
     def _concatenation(self, parts: list[Tree], axis: int) -> Tree | None:
-        """None unless the parts are views of one array, beside any fillings that are at hand.
+        """The fused tree if the parts are views of one array, beside any fillings. Otherwise None.
 
-        Every element of the result then loads each filling too, so those must be flat.
+        Every element of the result loads each filling too. So a filling must be in memory, and be
+        constant along `axis`.
         """
         bases, bulky = set(), set()
         for part in parts:

@@ -17,7 +17,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from mgreduce._backends import moving
-from mgreduce._backends.stretched import Sources
+from mgreduce._backends.piecewise import Sources
 from mgreduce._compat.arrays import Unevaluated, as_array, is_masked, without_expression
 from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._compat.dask_array_nodes import foreign_type
@@ -34,7 +34,7 @@ from mgreduce._core.views import (
     broadcasting,
     compact,
     compact_shape,
-    has_stretches,
+    is_piecewise,
     through,
     transposing,
     viewed,
@@ -203,7 +203,8 @@ class Expression(Unevaluated):
 
     def _as_dask(self) -> da.Array:
         script, sources = steps_and_sources([self], exact_only=False)
-        if any(has_stretches(view) for _, view in sources):  # CuPy would refuse a stencil's tables
+        # A stencil's tables are on the host, and CuPy refuses to combine those with its arrays.
+        if any(is_piecewise(view) for _, view in sources):
             sources = [(moving.beside(array, sources[0][0]), view) for array, view in sources]
         leaves = [_as_dask_view(array, view, self.shape) for array, view in sources]
         return da.broadcast_to(script.evaluate(leaves)[0], self.shape)
@@ -407,17 +408,8 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def flattened(arrays: Sequence[Any], exact_only: bool = False) -> tuple[Script, list[Array]]:
-    """The steps of expressions and arrays that broadcast to the first, and what they read.
-
-    A view with several stretches is copied.
-    """
-    script, sources = steps_and_sources(arrays, exact_only)
-    return script, viewed_whole(sources, arrays[0].shape)
-
-
 def steps_and_sources(arrays: Sequence[Any], exact_only: bool) -> tuple[Script, Sources]:
-    """As `flattened`, with views that have yet to be taken."""
+    """The steps of expressions and arrays that broadcast to the first, and the views they read."""
     trees = [array._tree if isinstance(array, Expression) else _leaf(array) for array in arrays]
     shape = trees[0].shape
 
@@ -431,12 +423,13 @@ def steps_and_sources(arrays: Sequence[Any], exact_only: bool) -> tuple[Script, 
 
 
 def _as_dask_view(array: Array, view: View, shape: Shape) -> da.Array:
-    if has_stretches(view):  # which Dask's own steps take, so that nothing is copied yet
+    if is_piecewise(view):  # Dask slices and concatenates it, so that nothing is copied yet
         return viewed(da.from_array(array, -1, name=False, asarray=False), view, shape)
     return da.from_array(compact(viewed(array, view, shape)), -1, name=False, asarray=False)
 
 
 def viewed_whole(sources: Sources, shape: Shape) -> list[Array]:
+    """Each view as one array, which is a copy if the view is piecewise."""
     views = [viewed(array, view, shape) for array, view in sources]
     return [moving.broadcast(views[0], shape), *views[1:]]
 

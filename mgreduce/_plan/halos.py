@@ -18,7 +18,7 @@ class Halo(NamedTuple):
 
 
 def hulls_of(each: Input, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-    """For each row, the start and the shape of the smallest box that has all it reads of a view."""
+    """For each row of a batch, the start and shape of the box that spans what it reads."""
     assert each.cut is not None
     places = each.places(batch.indices, batch.starts)
     starts, shapes = np.empty_like(places), np.ones_like(places)
@@ -34,7 +34,7 @@ def hulls_of(each: Input, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
 
 
 def halos_of(each: Input, batch: Batch, rows: np.ndarray) -> list[Halo]:
-    """What each of the flagged rows reads of an input."""
+    """The box of an input that each row of the batch reads, for the rows that `rows` flags."""
     batch = Batch(*[column[rows] for column in batch])
     blocks = [*map(tuple, each.places(batch.indices, batch.starts).tolist())]
     if each.cut is None:
@@ -43,8 +43,8 @@ def halos_of(each: Input, batch: Batch, rows: np.ndarray) -> list[Halo]:
     return [*map(Halo, blocks, starts, shapes)]
 
 
-def partial_rows(each: Input, batch: Batch) -> np.ndarray:
-    """Flags the rows in those chunks of an input of which the fold reads only a part."""
+def partly_read_rows(each: Input, batch: Batch) -> np.ndarray:
+    """Flags the rows of a batch whose chunk of this input the batch doesn't read in full."""
     if each.cut is None or each.lookup or each.array.npartitions == 1:
         return np.zeros(len(batch.starts), bool)
     places = each.places(batch.indices, batch.starts)
@@ -56,7 +56,7 @@ def partial_rows(each: Input, batch: Batch) -> np.ndarray:
 
 
 def within_chunk(each: Input, halo: Halo) -> tuple[Shape, Shape, Shape]:
-    """The shape that the halo's chunk declares, and the halo's start in that and its shape."""
+    """The declared shape of the halo's chunk, the halo's start within it, and the halo's shape."""
     corner, declared = each.array.box_of(halo.block)
     start = tuple([at - first for at, first in zip(halo.start, corner, strict=True)])
     return declared, start, halo.shape

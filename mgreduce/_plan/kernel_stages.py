@@ -20,7 +20,7 @@ from mgreduce._core.groups import Labels
 from mgreduce._core.request import Request
 from mgreduce._core.trees import Script
 from mgreduce._core.unread import is_streamable
-from mgreduce._core.views import Along, broadcasting, has_stretches
+from mgreduce._core.views import Along, broadcasting, is_piecewise
 from mgreduce._plan.cohorts import Cohorts, cohorts_of, parted
 from mgreduce._plan.presentation import Presentation
 from mgreduce._plan.seams import cut_at, seams_in
@@ -71,7 +71,7 @@ class KernelStage(Stage):
         itemsize, lead = whole.dtype.itemsize, inputs[0]
         cohorts = cohorts_of(request, whole.chunks, itemsize) if request.groups else ()
         strips: tuple[Cohorts, ...] = ()
-        if isinstance(lead.source, InFile) and not any(map(_has_stretches, inputs)):
+        if isinstance(lead.source, InFile) and not any(map(_is_piecewise, inputs)):
             if request.selects:
                 strips = strips_of(request, whole.chunks, itemsize)
             elif may_stripe and not any(isinstance(each.source, Uncomputed) for each in inputs):
@@ -223,8 +223,8 @@ def _results_in(called: Called) -> list[Produced]:
     return [each.source for each in inputs if isinstance(each.source, Produced)]
 
 
-def _has_stretches(each: Input) -> bool:
-    return has_stretches(each.view or ())
+def _is_piecewise(each: Input) -> bool:
+    return is_piecewise(each.view or ())
 
 
 def _as_a_view(each: Input, cut: Chunked) -> Input:
@@ -243,7 +243,7 @@ def _read_once(inputs: Sequence[Input], cut: Chunked) -> tuple[Input, ...]:
     def is_read_twice(each: Input) -> bool:
         if not isinstance(each.source, InFile):
             return False
-        if views[each.array.name] > 1 or _has_stretches(each):
+        if views[each.array.name] > 1 or _is_piecewise(each):
             return True
         if not each.cut or is_streamable(each.source.file) or each.shape != cut.shape:
             return False

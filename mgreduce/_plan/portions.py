@@ -13,7 +13,7 @@ import toolz
 
 from mgreduce._core.request import Request, Shape
 from mgreduce._plan.cohorts import Chunks, Cohorts
-from mgreduce._plan.halos import halos_of, partial_rows
+from mgreduce._plan.halos import halos_of, partly_read_rows
 from mgreduce._plan.kernel_stages import KernelStage
 from mgreduce._plan.scans import has_totals, line_of, output_bytes, own_rows, scan_schedule
 from mgreduce._plan.schedule import Batch, Batching, OutputChunk, make_schedule
@@ -36,9 +36,9 @@ class Part(NamedTuple):
     worker: str
     token: str  # names the job, which is sent only if the worker doesn't have it
     batch: Batch
-    # By the number of an input, flags for the rows that get just their box of its chunk.
+    # For the number of an input, flags the batch's rows that get a halo in place of a chunk.
     trimmed: Mapping[int, np.ndarray] = {}
-    installments: Sequence["Part"] = ()  # if there are any, they are folded in its place, in turn
+    installments: Sequence["Part"] = ()  # smaller parts that are folded in turn, instead of this
 
 
 class Portion(NamedTuple):
@@ -115,7 +115,7 @@ def portions_in_pieces(
 
 
 def portions_of_scan(stage: KernelStage, holders: np.ndarray, on_gpu: bool) -> list[Portion]:
-    """Each goes to the holder of the largest of its own parts."""
+    """Each output chunk goes to the worker that holds the largest of its parts, halos aside."""
     request, portions = stage.request, []
     for output in scan_schedule(stage, _numbered(holders), on_gpu).outputs:
         [batch] = output.batches
@@ -156,7 +156,7 @@ def _part_for(stage: KernelStage, worker: str, batch: Batch) -> Part:
             holders = pick(each.source.holders, each.places(batch.indices, batch.starts))
             trimmed[number] = np.array(holders) != worker
         elif isinstance(each.source, Produced) and each.source.stage.kind == "Scan":
-            trimmed[number] = partial_rows(each, batch)
+            trimmed[number] = partly_read_rows(each, batch)
     return Part(worker, uuid.uuid4().hex, batch, toolz.valfilter(np.any, trimmed))
 
 

@@ -1,7 +1,8 @@
 """Cuts a stage's chunks into parts in which every input is a strided view of a single chunk.
 
-A *seam* is where a view passes into another chunk of its array, or into its next stretch. The thin
-parts beside the seams of a stencil are its halos. They are folded with the chunk that they are in.
+A *seam* is where a view passes into another chunk of its array, or starts a new ramp, as a roll
+does where it wraps around. The thin parts beside the seams of a stencil are its halos. They are
+folded with the chunk that they are in.
 """
 
 from collections.abc import Sequence
@@ -35,8 +36,9 @@ def _seams_in(chunks: Chunks, views: tuple[tuple[View, Chunks], ...]) -> Seams:
 
 
 def _seams_of(along: Along, chunks: tuple[int, ...], length: int) -> list[int]:
+    """The result's indices at which one axis of a view enters a ramp, or one of these chunks."""
     edges, seams = np.cumsum(chunks), []
-    for (first, start, step), stop in along.stretches(length):
+    for (first, start, step), stop in along.ramps(length):
         seams.append(first)
         if step:
             beyond = -((start - edges) // step) if step > 0 else (start - edges) // -step + 1
@@ -48,7 +50,7 @@ def _seams_of(along: Along, chunks: tuple[int, ...], length: int) -> list[int]:
 def cut_at(
     seams: Seams, chunks: Chunks, cohorts: tuple[Cohorts, ...]
 ) -> tuple[tuple[Cohorts, ...], tuple[Cohorts, ...]]:
-    """The cohorts with their parts cut at the seams, and the parts of the axes that have none."""
+    """Cuts the cohorts' parts at the seams. Also returns cohorts for other axes with seams."""
     taken, others = {cut.axis for cut in cohorts}, []
     for axis, lengths in enumerate(chunks):
         if seams[axis] and axis not in taken:

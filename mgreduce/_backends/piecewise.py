@@ -1,4 +1,4 @@
-"""Runs an eager call whose views have several stretches, as a roll's has, on strided pieces."""
+"""Runs an eager call on piecewise views, such as rolls, by cutting it into strided pieces."""
 
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
@@ -15,9 +15,10 @@ from mgreduce._core.recent import Recent
 from mgreduce._core.request import Array, Piece, Request, Shape
 from mgreduce._core.views import View, viewed_boxes
 
-# On average. A piece costs as much Python as copying this many elements takes.
+# A piece costs as much Python as copying this many elements takes. If the average piece is smaller,
+# the views are copied.
 LEAST_PIECE_ELEMENTS = 1 << 13
-# Of all the views together, however many pieces copying them would save.
+# Those copies together may have this many elements. Beyond that, memory counts for more than time.
 _MOST_COPIED_ELEMENTS = 1 << 26
 # Host arrays up to this size, such as a gradient's divisors, stay on the GPU with the launches.
 _MOST_KEPT_BYTES = 64 << 10
@@ -25,7 +26,7 @@ _MOST_KEPT_BYTES = 64 << 10
 Sources = Sequence[tuple[Array, View]]
 
 
-class _Kept(NamedTuple):
+class _KeptLaunches(NamedTuple):
     """Launches that know their operands only by address, and so keep none of the caller's alive."""
 
     prepared: dispatch.PreparedFold | dispatch.PreparedSelection | dispatch.PreparedScan
@@ -34,18 +35,18 @@ class _Kept(NamedTuple):
 
 
 # Planning a launch for several pieces takes many times as long as running it.
-_kept = Recent[_Kept]()
+_kept = Recent[_KeptLaunches]()
 
 
-class Stretched(NamedTuple):
-    """Views of arrays that are at hand. They all broadcast to `shape`."""
+class PiecewiseViews(NamedTuple):
+    """Views of NumPy or CuPy arrays, at least one of them piecewise. All broadcast to `shape`."""
 
     sources: Sources
     shape: Shape
     spans: Sequence[Sequence[tuple[int, int]]]  # on each axis, where the pieces start and stop
 
     @classmethod
-    def of(cls, sources: Sources, shape: Shape) -> "Stretched | None":
+    def of(cls, sources: Sources, shape: Shape) -> "PiecewiseViews | None":
         """None if the views are strided, or so small that it is quicker to copy them."""
         spans = _spans(tuple([view for _, view in sources]), shape)
         if not spans:
@@ -64,6 +65,7 @@ class Stretched(NamedTuple):
         return [*map(Piece, zip(*columns, strict=True), map(tuple, starts.tolist()))]
 
     def outputs(self, request: Request, device: dispatch.Device) -> list[Array]:
+        """Runs the request. On a GPU its launches are kept for arrays of the same layout."""
         lead, shape = self.sources[0][0], request.output_shape(self.shape)
         if device == "cpu" or not moving.is_on_gpu(lead):
             threads = for_eager_call(prod(self.shape))
@@ -81,7 +83,7 @@ class Stretched(NamedTuple):
             uploaded = [new for (new, _), (old, _) in pairs if new is not old]
             with gpu.current():
                 gpu.synchronize()  # a later run may be on another stream than the uploads
-            _kept.add((request, key), _Kept(prepared, footprints, uploaded))
+            _kept.add((request, key), _KeptLaunches(prepared, footprints, uploaded))
         return prepared.results()
 
     def _layout(self, gpu: runtime.Gpu) -> tuple[Hashable, list[moving.Footprint]]:
@@ -104,10 +106,11 @@ class Stretched(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def _spans(views: tuple[View, ...], shape: Shape) -> list[list[tuple[int, int]]]:
+    """For each axis, the spans in which no view starts a new ramp. Empty if all are strided."""
     edges = [{0, length} for length in shape]
     for view in views:
         for axis, _, _, later in view:
             if axis is not None:
-                edges[axis].update(stretch.first for stretch in later)
+                edges[axis].update(ramp.first for ramp in later)
     is_cut = any(len(axis) > 2 for axis in edges)
     return [list(pairwise(sorted(axis))) for axis in edges] if is_cut else []
