@@ -296,6 +296,13 @@ def test_many_shifts_on_several_axes_do_not_shatter_the_chunks():
     assert_array_equal(result.compute(), spread(U, lambda a: a).sum(0))
 
 
+def test_gradients_on_many_axes_do_not_shatter_the_chunks():
+    a = U.reshape(6, 4, 4, 4, 10)
+    result = mg.sum(sum(slope**2 for slope in da.gradient(da.from_array(a, (3, -1, -1, -1, -1)))))
+    assert stage_of(result).parted.npartitions == 2
+    assert result.compute() == sum(slope**2 for slope in np.gradient(a)).sum()
+
+
 @pytest.mark.parametrize("name", STENCILS)
 @pytest.mark.parametrize("wrap", [mg.lazy, lambda a: da.from_array(a, CHUNKS)])
 def test_every_kind_of_statistic(name, wrap):

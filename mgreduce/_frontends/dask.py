@@ -67,12 +67,13 @@ def inputs_of(
     reader = _Reader(exact_only, known)
     inputs, script = _inputs(arrays, reader)
     if narrow := {each.array.name for each in inputs if _is_narrow_stencil_of_a_file(each)}:
-        reader = _Reader(exact_only, known, read_by_dask=narrow)
+        reader = _Reader(exact_only, known, narrow)
         inputs, script = _inputs(arrays, reader)
     # Unless slices make a stencil, Dask does better, by taking them in the task that makes a chunk.
     is_lone_slice = reader.cuts_uncomputed and not _has_lazy_stencil(inputs)
-    if is_lone_slice or (reader.adds_seams and _is_shattered(arrays[0], inputs)):
-        reader = _Reader(exact_only, known, takes_stencils=False, read_by_dask=narrow)
+    is_shattered = reader.adds_seams and _is_shattered(arrays[0], inputs)
+    if is_lone_slice or is_shattered:
+        reader = _Reader(exact_only, known, narrow, may_cut=False, may_add_seams=not is_shattered)
         return _inputs(arrays, reader)
     return inputs, script
 
@@ -200,20 +201,21 @@ def mapped(
 class _Reader:
     """Makes a tree of each array. The trees of one reader share what their graphs share.
 
-    A tree's holder is the `Input` that a stage takes if fusing stops there. Without
-    `takes_stencils`, Dask is left the views of lazy chunks, and the rechunks of shifted arrays.
-    The files named in `read_by_dask` count as lazy chunks.
+    A tree's holder is the `Input` that a stage takes if fusing stops there. The files named in
+    `read_by_dask` count as lazy chunks. Without `may_cut`, Dask takes the views of lazy chunks.
+    Without `may_add_seams`, it takes gradients, and the rechunks of shifted arrays.
     """
 
     def __init__(
         self,
         exact_only: bool,
         known: Mapping[str, np.ndarray],
-        takes_stencils: bool = True,
         read_by_dask: Container[str] = (),
+        may_cut: bool = True,
+        may_add_seams: bool = True,
     ) -> None:
-        self._exact_only, self._known = exact_only, known
-        self._takes_stencils, self._read_by_dask = takes_stencils, read_by_dask
+        self._exact_only, self._known, self._read_by_dask = exact_only, known, read_by_dask
+        self._may_cut, self._may_add_seams = may_cut, may_add_seams
         self.cuts_uncomputed = False  # whether some tree cuts chunks that have yet to be computed
         self.adds_seams = False  # whether some tree has seams where Dask's chunks have no edges
         self._left_to_dask: dict[Tree, Tree] = {}  # for a cut that became a leaf, its fused tree
@@ -257,9 +259,10 @@ class _Reader:
         return tree
 
     def _grown(self, array: Chunked, reading: LayerStep) -> Tree:
-        self.adds_seams |= reading.restores_chunks
-        if reading.restores_chunks and not self._takes_stencils:
-            return self._leaf(array, "its shifts would cut the chunks into too many pieces")
+        if reading.restores_chunks or reading.gradient:
+            if not self._may_add_seams:
+                return self._leaf(array, "its shifts would cut the chunks into too many pieces")
+            self.adds_seams = True
         if reading.lookup:
             return self._looked_up(array, reading.branches[0][0], reading.lookup)
         call, branches = reading.call, [(self._trees[a.key], view) for a, view in reading.branches]
@@ -282,7 +285,7 @@ class _Reader:
             return self._leaf(array, JOINS_ARRAYS)
         why = "its views would take too many steps"
         tree.holder, self._absent[tree] = Input(array, Uncomputed(), array.shape, stop=why), absent
-        if (reading.cuts or is_stencil) and not self._may_cut(tree, absent):
+        if (reading.cuts or is_stencil) and not self._should_cut(tree, absent):
             leaf = self._leaf(array, "it cuts chunks that have yet to be computed")
             self._left_to_dask[leaf] = tree
             return leaf
@@ -292,14 +295,14 @@ class _Reader:
             )
         return tree
 
-    def _may_cut(self, tree: Tree, absent: frozenset[Tree]) -> bool:
+    def _should_cut(self, tree: Tree, absent: frozenset[Tree]) -> bool:
         """Whether folds should take this view of any chunks that have yet to be computed."""
         lazy = [leaf for leaf in absent if isinstance(leaf.holder.source, Uncomputed)]
         if not lazy:
             return True
         # Dask narrows the making of a small slice, and sends only halos between its workers.
         is_most = all(_is_most(tree.shape, leaf.shape) for leaf in lazy)
-        is_better = self._takes_stencils and is_most and not is_for_cluster()
+        is_better = self._may_cut and is_most and not is_for_cluster()
         self.cuts_uncomputed |= is_better
         return is_better
 
