@@ -43,6 +43,9 @@ from mgreduce._api.functions import sum as sum
 from mgreduce._api.functions import var as var
 from mgreduce._api.histograms import bincount as bincount
 from mgreduce._api.histograms import histogram as histogram
+from mgreduce._api.products import norm as norm
+from mgreduce._api.products import tensordot as tensordot
+from mgreduce._api.products import vdot as vdot
 from mgreduce._api.quantiles import median as median
 from mgreduce._api.quantiles import nanmedian as nanmedian
 from mgreduce._api.quantiles import nanpercentile as nanpercentile

@@ -116,7 +116,7 @@ def test_common_calls_need_no_graph(resident, name):
     ("call", "operation", "reason"),
     [
         (lambda x: da.percentile(x[0, 0], [50]), "percentile", "approximate"),
-        (lambda x: x[0] @ x[1].T, "matmul", "matrix product"),
+        (lambda x: x.reshape(-1, 16) @ x.reshape(-1, 16).T, "matmul", "matrix product"),
         (lambda x: da.einsum("ii", x[0, :, :12]), "einsum", "diagonal"),
         (
             lambda x: da.einsum("ijk,ij->ij", x.rechunk((8, 1, 2)), x[..., 0].rechunk((1, 12))),

@@ -15,9 +15,12 @@ from toolz import concat, merge_with, unique
 from mgreduce._accelerate.flattening import unflattened
 from mgreduce._accelerate.reductions import axes_of, reduced
 from mgreduce._accelerate.takeover import Declined, Takeover, require_plain
+from mgreduce._api import products
+from mgreduce._api.sums import MOST_SUMS_A_LAUNCH
 from mgreduce._compat.graphs import Chunked
 from mgreduce._compat.routines import parse_einsum_input
 from mgreduce._core.dtypes import widest
+from mgreduce._frontends.dask import in_chunks, reduced_chunks
 
 Indices = Sequence[Hashable]  # one for each axis, as einsum's letters are
 
@@ -25,7 +28,19 @@ Indices = Sequence[Hashable]  # one for each axis, as einsum's letters are
 def takeovers() -> list[Takeover]:
     """`dot`, `vdot` and `@` all come to these."""
     rows: Any = {"average": _average, "einsum": _einsum, "matmul": _matmul, "tensordot": _tensordot}
-    return [Takeover(da, name, name, function) for name, function in rows.items()]
+    takeovers = [Takeover(da, name, name, function) for name, function in rows.items()]
+    return [*takeovers, Takeover(da.linalg, "norm", "norm", _norm)]
+
+
+def _norm(x: Any, ord: Any, axis: Any, keepdims: Any) -> Any:
+    """Takes the root of a sum of squares. Dask builds its other norms from what we take over."""
+    require_plain(x)
+    axes = axes_of(axis, x.ndim)
+    orders = {1: (None, 2), 2: (None, "fro")}.get(len(axes), ())
+    if type(ord) not in (type(None), int, float, str) or ord not in orders:
+        return NotImplemented
+    result = products.norm(x, axes, keepdims=keepdims)
+    return in_chunks(result, reduced_chunks(x.chunks, axes, keepdims))
 
 
 def _average(a: Any, axis: Any, weights: Any, returned: Any, keepdims: Any) -> Any:
@@ -123,18 +138,42 @@ def _contracted(
     pairs = list(zip(arrays, indices, strict=True))
     pairs.sort(key=lambda pair: (pair[0].size, Chunked.of(pair[0]).on_gpu), reverse=True)
     every = tuple(unique(concat(each for _, each in pairs)))
+    total = np.zeros(0, dtype).sum().dtype
+    if len(pairs) == 2 and len(every) > pairs[0][0].ndim:
+        return _by_stack(*pairs[0], *pairs[1], output, total if widens else dtype)
     arrays = [_lined_up(array, each, every) for array, each in pairs]
     for array in arrays:
         if any(n not in (1, whole) for n, whole in zip(array.shape, arrays[0].shape, strict=True)):
             raise Declined("it is a matrix product: no operand has all the axes")
     values, *factors = da.unify_chunks(*concat((array, every) for array in arrays))[1]
-    total = np.zeros(0, dtype).sum().dtype
     if len(factors) > 1:
         factors = [each.astype(total if total.kind in "iu" else widest(total)) for each in factors]
     weights = reduce(operator.mul, factors) if factors else None
     axes = tuple(axis for axis, index in enumerate(every) if index not in output)
     result = reduced("sum", values, axes, dtype=total if widens else dtype, weights=weights)
     return _lined_up(result, [index for index in every if index in output], output)
+
+
+def _by_stack(
+    data: da.Array,
+    of_data: Indices,
+    stack: da.Array,
+    of_stack: Indices,
+    output: Indices,
+    dtype: Any,
+) -> da.Array:
+    """A tensordot of the data with a few arrays of weights."""
+    summed = [index for index in of_data if index in of_stack]
+    free = [index for index in (*of_data, *of_stack) if index not in summed]
+    axes = [[each.index(index) for index in summed] for each in (of_data, of_stack)]
+    lengths = [data.shape[axis] for axis in axes[0]]
+    if set(free) != set(output) or lengths != [stack.shape[axis] for axis in axes[1]]:
+        raise Declined("it is a matrix product: no operand has all the axes")
+    if stack.size > MOST_SUMS_A_LAUNCH * prod(lengths):
+        raise Declined(f"it is a matrix product of over {MOST_SUMS_A_LAUNCH} rows and columns")
+    chunks, (data, stack) = da.unify_chunks(data, tuple(of_data), stack, tuple(of_stack))
+    result = products.tensordot(data, stack, axes, dtype=dtype)
+    return _lined_up(in_chunks(result, tuple([chunks[index] for index in free])), free, output)
 
 
 def _lined_up(array: da.Array, indices: Indices, wanted: Indices) -> da.Array:

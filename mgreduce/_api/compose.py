@@ -37,6 +37,7 @@ class Subject(NamedTuple):
 
     input: int
     field: str | None = None
+    weights: int | None = None  # an input that weighs this subject alone
 
 
 class CallForm(NamedTuple):
@@ -191,8 +192,8 @@ class _Composer:
             subject.input, self._form.inputs[subject.input][0], subject, component
         )
         unmasked = self._unmasked(subject, component)
-        further = {}
-        for role, number in self._roles.items():
+        further, weighted = {}, {} if subject.weights is None else {"weights": subject.weights}
+        for role, number in (self._roles | weighted).items():
             if role in ("where", "partner") or role in statistic.keywords:
                 further[role] = self._operand(number, self._form.inputs[number][0], Subject(number))
                 unmasked += self._unmasked(Subject(number))
@@ -200,7 +201,7 @@ class _Composer:
         if "by" in self._roles:
             selected += self._unmasked(Subject(self._roles["by"]))
         given = self._form.options._asdict()
-        taken = {"out", "reproducible", "empty", *statistic.keywords} & given.keys()
+        taken = {"out", "reproducible", "empty", "is_reversed", *statistic.keywords} & given.keys()
         return Data(
             self._nodes,
             source,

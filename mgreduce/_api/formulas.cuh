@@ -129,6 +129,29 @@ struct Root {
   }
 };
 
+// The root of a sum of squares. Where that leaves the range, it takes the squares of the values
+// shrunk or grown by 2^600.
+struct alignas(8) ScaledRoot {
+  template <class Sum>
+  MG_INLINE double apply(const Sum& plain, const Sum& shrunk, const Sum& grown) const {
+    const double total = plain.value();
+    if (total > 0x1.fffffffffffffp1023) return sqrt(shrunk.value()) * 0x1p600;
+    return total < 0x1p-900 ? sqrt(grown.value()) * 0x1p-600 : sqrt(total);
+  }
+};
+
+// A norm, from the powers of the magnitudes over the extreme one, and from that extreme.
+struct PowerNorm {
+  double order;
+
+  template <class Sum, class Extreme>
+  MG_INLINE double apply(const Sum& powers, const Extreme& extreme) const {
+    const double root = pow(powers.value(), 1 / order), scale = extreme.value();
+    if (powers.value() == 0) return root;
+    return scale > 0 && scale <= 0x1.fffffffffffffp1023 ? scale * root : scale;
+  }
+};
+
 struct alignas(8) Difference {
   template <class High, class Low>
   MG_INLINE auto apply(const High& high, const Low& low) const {

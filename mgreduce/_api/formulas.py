@@ -15,6 +15,10 @@ from mgreduce._accumulators.higher_moments import HigherMoments
 from mgreduce._core.dtypes import convert, cuda_type, widest
 from mgreduce._core.twins import Accumulator, Finished, Formula, Slab
 
+# As in formulas.cuh. Where a sum of squares overflows, values below HUGE add nothing to it. Where
+# it is below TINY, some squares may have lost bits, and none overflows if multiplied by SCALE².
+SCALE, HUGE, TINY = 2.0**600, 2.0**400, 2.0**-900
+
 
 @dataclass(frozen=True)
 class Seeded(Formula):
@@ -161,6 +165,32 @@ class Root(Formula):
 
     def apply(self, *states: Finished) -> np.ndarray:
         return np.sqrt(self.inner.apply(*states))
+
+
+@dataclass(frozen=True)
+class ScaledRoot(Formula):
+    """The root of a sum of squares, from that of the values, of them shrunk, and of them grown."""
+
+    def apply(self, *states: Finished) -> np.ndarray:
+        plain, shrunk, grown = (state.value() for state in states)
+        roots = np.sqrt(shrunk) * SCALE, np.sqrt(grown) / SCALE
+        return np.select([plain == np.inf, plain < TINY], roots, np.sqrt(plain))
+
+
+@dataclass(frozen=True)
+class PowerNorm(Formula):
+    """A norm, from the powers of the magnitudes over the extreme one, and from that extreme."""
+
+    order: float
+
+    @property
+    def parameters(self) -> bytes:
+        return struct.pack("=d", self.order)
+
+    def apply(self, *states: Finished) -> np.ndarray:
+        powers, extreme = (state.value() for state in states)
+        root, is_ordinary = powers ** (1 / self.order), (extreme > 0) & (extreme < np.inf)
+        return np.select([powers == 0, is_ordinary], [root, extreme * root], extreme)
 
 
 @dataclass(frozen=True)

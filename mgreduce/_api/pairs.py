@@ -21,7 +21,7 @@ from mgreduce._core.request import Array
 
 @taking_dask_array
 def reduce_pair(name: str, a: Any, b: Any, **keywords: Any) -> Any:
-    """Computes a statistic that is symmetric in `a` and `b`, so that either may come first."""
+    """Computes a statistic of `a` and `b`. Its recipe finds them in `Data.pair`."""
     # The names of the array with more dimensions say what the axes are.
     labelled = [array for array in (a, b) if is_labelled_type(type(array))]
     model = max(labelled, key=np.ndim, default=None)
@@ -41,9 +41,10 @@ def reduce_pair(name: str, a: Any, b: Any, **keywords: Any) -> Any:
         return known_shape(array) == shape, lazy, on_gpu
 
     first, partner = sorted(arrays, key=fitness_to_lead, reverse=True)
+    is_reversed = first is not arrays[0]
     if known_shape(first) != shape:
         first = _broadcast(first, partner, shape)
-    return reduce_one(name, first, partner=partner, **keywords)
+    return reduce_one(name, first, partner=partner, is_reversed=is_reversed, **keywords)
 
 
 def _joint_shape(a: KnownShape, b: KnownShape) -> KnownShape:

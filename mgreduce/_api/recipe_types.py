@@ -70,6 +70,11 @@ class Data:
         return (self.source, self.partner) if self.partner else (self.source,)
 
     @property
+    def pair(self) -> tuple[TypedNode, ...]:
+        """Both arrays, in the order in which the caller gave them."""
+        return self.measured[::-1] if self.options.is_reversed else self.measured
+
+    @property
     def skips_nan(self) -> bool:
         return self.nan_form and any(array.dtype.kind in "fc" for array in self.measured)
 

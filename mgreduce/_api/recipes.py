@@ -21,7 +21,7 @@ from mgreduce._accumulators.sum import (
     WideSum,
 )
 from mgreduce._api import formulas
-from mgreduce._api.formulas import Between, Filled, Ratio, Root, Seeded
+from mgreduce._api.formulas import SCALE, Between, Filled, Ratio, Root, Seeded
 from mgreduce._api.recipe_types import Check, Data, Recipe, TypedNode, Value, float_sum
 from mgreduce._api.scalar_keywords import Options
 from mgreduce._core.dtypes import is_narrow, widest
@@ -43,6 +43,7 @@ def total(data: Data, multiplies: bool) -> Recipe:
             raise ValueError(f"min_count gives NaN, which the dtype {result} can't hold")
         result = DOUBLE
 
+    has_spare_bits = is_narrow(source) and is_narrow(result) and not options.reproducible
     summand, source = _times_weights(data, result)
     accumulator: Accumulator
     if exact := result.kind in "biu":
@@ -50,7 +51,8 @@ def total(data: Data, multiplies: bool) -> Recipe:
         cast = source if source.kind in "biu" and result.kind != "b" else result
     else:
         cast = _float_cast(source, result)
-        accumulator = ScaledProduct(widest(cast)) if multiplies else _sum(cast, result, options)
+        added = WideSum(widest(cast)) if has_spare_bits else _sum(cast, result, options)
+        accumulator = ScaledProduct(widest(cast)) if multiplies else added
     formula: Formula = ValueOf()
     terms: tuple[Term, ...] = (data.unweighted(accumulator, data.nodes.cast(summand, cast)),)
     if options.initial:
@@ -80,6 +82,69 @@ def _times_weights(data: Data, result: np.dtype) -> TypedNode:
         wide = widest(np.result_type(data.dtype, data.weights.dtype))
     factors = [data.nodes.cast(factor.number, wide) for factor in (data.source, data.weights)]
     return TypedNode(data.nodes.apply("multiply", wide, *factors), wide)
+
+
+def dot_product(data: Data) -> Recipe:
+    first, second = data.pair
+    if first.dtype.kind == "c":
+        first = first._replace(number=data.nodes.apply("conjugate", first.dtype, first.number))
+    return total(replace(data, source=first, weights=second, partner=None), multiplies=False)
+
+
+def norm(data: Data) -> Recipe:
+    """For an order other than 0, 1, 2 and ±inf, `centre` has each slice's norm of order ±inf."""
+    nodes, order, options = data.nodes, data.options.ord, data.options
+    result = data.result_dtype(np.finfo(_mean_dtype(data)).dtype)
+    if result.kind != "f":
+        raise TypeError(f"A norm is a float, and its dtype can't be {result}")
+    wide = nodes.cast(data.source.number, widest(data.dtype))
+    magnitude = nodes.apply("absolute", DOUBLE, wide)
+    extreme = data.unweighted(Extremum(DOUBLE, largest=order > 0), magnitude)
+    summed = _sum(DOUBLE, result, options) if options.reproducible else float_sum(DOUBLE, result)
+    formula: Formula = ValueOf()
+    if order == 0:
+        terms = [data.count((*data.filters, nodes.is_true(data.source.number)))]
+    elif order == 1:
+        terms = [data.unweighted(summed, magnitude)]
+    elif order == 2:
+        terms = [data.unweighted(summed, squares) for squares in _scaled_squares(data, wide)]
+        formula = Root(ValueOf()) if len(terms) == 1 else formulas.ScaledRoot()
+    elif data.centre:
+        ratio = nodes.apply("divide", DOUBLE, magnitude, data.centre.number)
+        power = nodes.apply("power", DOUBLE, ratio, nodes.number(np.array(order)))
+        terms = [data.unweighted(CompensatedSum(DOUBLE), power), extreme]
+        formula = formulas.PowerNorm(order)
+    else:
+        terms = [extreme]
+        formula = Seeded.by(extreme.accumulator, np.array(0.0 if order > 0 else inf))
+    # The CPU and a GPU round powers, and the magnitudes of complex numbers, differently.
+    rounds_alike = order in (0, 2) or not (data.centre or data.dtype.kind == "c")
+    checks = _limit(data) if options.reproducible else ()
+    return Recipe((Value(formula, tuple(terms), result),), checks, reproducible=rounds_alike)
+
+
+def _scaled_squares(data: Data, wide: int) -> list[int]:
+    """A node with the squared magnitudes, and for float64 the other two that `ScaledRoot` takes."""
+    nodes, parts = data.nodes, [wide]
+    if data.dtype.kind == "c":
+        parts = [nodes.apply(part, DOUBLE, wide) for part in ("real", "imag")]
+
+    def step(operation: str, *inputs: int) -> int:
+        return nodes.apply(operation, DOUBLE, *inputs)
+
+    def number(value: float) -> int:
+        return nodes.number(np.array(value))
+
+    def shrunk(part: int) -> int:
+        """Ordinary values count as 0, since arithmetic that underflows is slow on some CPUs."""
+        is_huge = nodes.apply("greater", BOOL, step("absolute", part), number(formulas.HUGE))
+        return step("multiply", step("where", is_huge, part, number(0.0)), number(1 / SCALE))
+
+    forms = [parts]
+    if data.dtype == widest(data.dtype):
+        forms += [*map(shrunk, parts)], [step("multiply", part, number(SCALE)) for part in parts]
+    squares = [[step("square", part) for part in form] for form in forms]
+    return [step("add", *each) if each[1:] else each[0] for each in squares]
 
 
 def mean(data: Data, strict: bool = False) -> Recipe:

@@ -130,7 +130,8 @@ def results_of(
         return [in_chunks(each, chunks + each.chunks[len(chunks) :]) for each in results]
     if is_plain and request.kept(stage.whole.numblocks) != request.kept(arrays[0].numblocks):
         kept = reduced_chunks(arrays[0].chunks, request.axes, keepdims)
-        return [in_chunks(each, each.chunks[: -len(kept)] + kept) for each in results]
+        chunked = [(*zip(each.leading), *kept, *zip(each.trailing)) for each in request.results]
+        return [*map(in_chunks, results, chunked)]
     return results
 
 

@@ -31,6 +31,8 @@ class Options(NamedTuple):
     # Unless this is None, an empty slice is no trouble. It gives some statistics a value for one.
     empty: tuple[tuple[str, Scalar], ...] | None = None
     least: int | None = None  # a scan's `min_count`, which serves any statistic
+    ord: float = 2  # of a norm
+    is_reversed: bool = False  # whether a pair's data is the array that the caller gave second
 
 
 def options_of(

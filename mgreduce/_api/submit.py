@@ -64,6 +64,7 @@ def reduce_one(
     bias: bool = True,
     fisher: bool = True,
     partner: Array = None,
+    is_reversed: bool = False,
 ) -> Any:
     """Computes one statistic. Gathering its keywords in a dict would slow a small call by 5%."""
     if where is not True and initial is None and name in _WITHOUT_IDENTITY:
@@ -85,7 +86,7 @@ def reduce_one(
     )
     further = further_operands(where, weights, mean, beside=a)
     if partner is not None:
-        further["partner"] = partner
+        further["partner"], options = partner, options._replace(is_reversed=is_reversed)
     # The usual calls on a small array, where every microsecond of Python shows.
     if not (further or keepdims or returned) and out is split_every is None and device == "auto":
         on_host = type(a) is np.ndarray and this_worker() is None  # a worker may use its GPU
@@ -95,11 +96,11 @@ def reduce_one(
                 outputs = reduce_whole(request, [a], device)
                 Presentation.raise_alarms(request, outputs)
                 return outputs[0][()] if on_host and not outputs[0].ndim else outputs[0]
-    return _reduce_any(name, a, axis, keepdims, split_every, out, device, options, **further)
+    return reduce_any(name, a, axis, keepdims, split_every, out, device, options, **further)
 
 
 @taking_dask_array
-def _reduce_any(
+def reduce_any(
     name: str,
     a: Any,
     axis: Axis,

@@ -90,9 +90,11 @@ TALLY = Statistic(
 )
 RUN_LENGTH = Statistic("run_lengths", "Number of true values at the end", (), recipes.run_length)
 _QUANTILE = Statistic("quantile", "Quantiles", ("dtype", "q", "method"), recipes.quantiles)
+_VDOT = Statistic("vdot", "Sum of products", ("dtype",), recipes.dot_product)
+_NORM = Statistic("norm", "Vector norm", ("dtype", "ord", "mean"), recipes.norm)
 # Only their own functions reach these.
 UNLISTED = PAIR_STATISTICS | {
-    row.name: row for row in (TALLY, RUN_LENGTH, _QUANTILE, _QUANTILE.nan_form())
+    row.name: row for row in (TALLY, RUN_LENGTH, _QUANTILE, _QUANTILE.nan_form(), _VDOT, _NORM)
 }
 
 PERCENTILE_NAMES = "median, nanmedian, or a percentile such as p95 or nanp99.9"

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from mgreduce._backends import reading
+from mgreduce._backends import matrix_product, reading
 from mgreduce._backends.compiled.kernel import CpuKernel, kernel_for
 from mgreduce._backends.compiled.runs import as_labels
 from mgreduce._backends.evaluation import States, evaluate, slabs_of_terms
@@ -22,7 +22,7 @@ from mgreduce._backends.labelled import by_label
 from mgreduce._backends.slabs import SLAB_ELEMENTS, Slabs, boxes
 from mgreduce._backends.threads import elements_in, for_each, shared_out, useful_threads
 from mgreduce._core.dtypes import convert, with_canonical_nan
-from mgreduce._core.request import Consumer, Piece, Request, Shape
+from mgreduce._core.request import Consumer, Piece, Request, Shape, box_at
 from mgreduce._core.twins import Finished
 from mgreduce._core.unfolding import unfolded, unfoldings
 from mgreduce._core.unread import Box, Unread, box_shape
@@ -52,6 +52,8 @@ def _with_kernel(
 ) -> tuple[CpuKernel | None, Request, Sequence[Piece]]:
     """The compiled kernel, if any, and the work in the form that suits it."""
     elements = elements_in(pieces)
+    if all(matrix_product.suits(request, piece.arrays) for piece in pieces):
+        return None, request, pieces
     if labelled := as_labels(request, pieces):
         kernel = kernel_for(labelled[0], elements)
         return (kernel, *labelled) if kernel else (None, request, pieces)
@@ -275,6 +277,12 @@ def finalize(request: Request, partials: Sequence[np.ndarray]) -> list[np.ndarra
 
 def _reduce_piece(request: Request, piece: Piece) -> Iterator[tuple[tuple, list[int], States]]:
     """Flat states for each box of the output, with the box and the order of its axes."""
+    if matrix_product.suits(request, piece.arrays):
+        operands, corner = operands_of(request, read(piece)), request.kept(piece.origin)
+        for kept, found in matrix_product.states_by_box(request, operands):
+            start = [at + cut.start for at, cut in zip(corner, kept, strict=True)]
+            yield box_at(start, box_shape(kept)), [*range(len(kept))], found
+        return
     for box, order, evaluated in evaluate_piece(request, piece):
         states = None
         for nodes, indices in evaluated:

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from mgreduce._backends import cpu, cpu_scan, selection
+from mgreduce._backends import cpu, cpu_scan, matrix_product, selection
 from mgreduce._backends.compiled.kernel import expect, kernel_for
 from mgreduce._backends.cuda import backend as cuda
 from mgreduce._backends.cuda import runtime, splitting, staging
@@ -136,7 +136,7 @@ class PreparedFold(_Relaunchable):
 
     def expect(self, elements: int) -> None:
         """Says how large the job is that this is a part of, which may repay compiling."""
-        if (None, False) in self._pieces:
+        if (None, False) in self._pieces and not matrix_product.factors_of(self._request):
             expect(self._request, elements)
 
     def partial(self, met: np.ndarray | None = None) -> Array:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from mgreduce._backends.layout import Layout
 
 Access = Literal["run", "strided", "repeated"]
-Reuse = Literal["streamed", "cached", "per_slice", "constant"]  # as in loader.cuh
+Reuse = Literal["streamed", "cached", "shared", "per_slice", "constant"]  # as in loader.cuh
 Edges = Literal["none", "tail", "both"]
 
 VECTOR_BYTES, WORD_BYTES = 16, 4

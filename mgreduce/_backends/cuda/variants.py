@@ -6,6 +6,7 @@ Figures are shares of an H100's memory speed.
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from math import gcd, prod
+from typing import Any
 
 from mgreduce._backends.cuda.config import (
     MOST_SHARED_BYTES,
@@ -46,6 +47,8 @@ ROW_LOAD_BYTES, COLUMN_LOAD_BYTES = 64, 192
 # Less beside the largest states, and where a third block is to fit. Spilling costs a quarter.
 CROWDED_LOAD_BYTES, THREE_BLOCKS_LOAD_BYTES = 128, 96
 STENCIL_LOAD_BYTES = 256  # most come from the caches, and none waits in registers for long
+# Where rows share operands: the rows of a thread, and the room for its states and for those values.
+SHARING_ROWS, SHARING_STATE_BYTES, SHARED_BYTES = 4, 256, 256
 MOST_LOADS, MOST_OUTS = 16, 8  # each takes an address of its own, and time to compile
 # Sixteen columns with an index each run at 48%, and eight at 67%.
 WIDEST_COLUMNS = 8
@@ -333,6 +336,8 @@ def _rows(layouts: Sequence[Layout], layout: Layout, sizes: Sizes) -> Variant:
     tile = _row_tile(layouts, sizes)
     if sizes.is_stencil and (shifted := _shifted_rows(layouts, layout, sizes, tile)):
         return shifted
+    if shared := _rows_that_share(layouts, layout, sizes):
+        return shared
     # A state that is merged or added to for each batch wants large ones.
     budget = ROW_LOAD_BYTES * (2 if sizes.merges_each_batch or tile.members > 1 else 1)
     deepest = max(_most_values(sizes) // tile.width, 1)
@@ -366,6 +371,33 @@ def _rows(layouts: Sequence[Layout], layout: Layout, sizes: Sizes) -> Variant:
     return best if time(best) < (0.9 if depth_axis else 0.97) * time(usual) else usual
 
 
+def _rows_that_share(layouts: Sequence[Layout], layout: Layout, sizes: Sizes) -> Variant | None:
+    """The variant for rows that all meet the same few arrays, as frames meet a stack of masks.
+
+    A thread takes several rows, so that it loads and widens each of those values once for them all.
+    """
+    tile = choose_tile(layouts, sizes.operands, VECTOR_BYTES)
+    is_shared = [
+        access == "run" and not any(each.kept[0].strides[operand] for each in layouts)
+        for operand, access in enumerate(tile_of(layouts, sizes.operands, 2).accesses)
+    ]
+    rows, length = layout.kept[0].extent, layout.inner.extent
+    if sum(is_shared) < 2 or is_shared[0] or layout.bundle or rows < 2 or length < 8 * WARP:
+        return None
+    outs = power_down(min(SHARING_ROWS, rows, SHARING_STATE_BYTES // sizes.state))
+    # Each of the shared values takes 8 bytes once it is widened.
+    width = min(tile.width, power_down(SHARED_BYTES // (8 * sum(is_shared))))
+    width = gcd(width, *(each.inner.extent for each in layouts))
+    tile = tile_of(layouts, sizes.operands, width)
+    reuses: Any = [
+        "shared" if flag else way for flag, way in zip(is_shared, tile.reuses, strict=True)
+    ]
+    tile = tile._replace(reuses=tuple(reuses))
+    depth = min(ROW_LOAD_BYTES // (outs * width * sizes.operands[0]), 1 + (sum(is_shared) <= 4))
+    ranks = len(layout.kept), len(layout.reduced)
+    return Variant(True, False, tile, outs, max(depth, 1), 0, *ranks)
+
+
 def _shifted_rows(
     layouts: Sequence[Layout], layout: Layout, sizes: Sizes, vectors: Tile
 ) -> Variant | None:
@@ -386,7 +418,7 @@ def _shifted_rows(
 def _row_configs(variant: Variant, layout: Layout) -> Iterator[Config]:
     line, deep = max(tiles_in_line(variant.tile, layout), 1), layout.reduced[variant.depth_axis]
     lanes = min(line if line < WARP else power_down(line), THREADS) if variant.depth_axis else 1
-    lanes = variant.pitch or lanes
+    lanes = WARP if "shared" in variant.tile.reuses else variant.pitch or lanes
     while lanes <= THREADS:
         if variant.pitch:
             pitch = variant.pitch
@@ -403,7 +435,9 @@ def _row_configs(variant: Variant, layout: Layout) -> Iterator[Config]:
             pitch = 1
         stacks = THREADS // lanes if variant.shuffles else min(THREADS // lanes, MOST_Z_THREADS)
         yield (config := Config(variant, pitch, lanes, 1, stacks))
-        if config.steps(layout) <= 1:
+        # With a warp for each row, a block's warps find what they share in their own cache.
+        is_sharing = "shared" in variant.tile.reuses and config.kept_patches(layout)[0] >= stacks
+        if config.steps(layout) <= 1 or is_sharing:
             return
         lanes *= 2
 

@@ -46,6 +46,7 @@ enum class Access {
 enum class Reuse {
   streamed,   // never
   cached,     // it is broadcast along some axis, so it should stay in the caches
+  shared,     // it is also the same for all of a thread's outputs, which load it once
   per_slice,  // it is the same along all reduced axes, so a thread holds it through a chunk
   constant,   // it is one number for a whole chunk
 };
@@ -274,6 +275,7 @@ struct Loader {
                                     ? start.at[k] + d * Shape::pitch * width * Source::size
                                     : tile.at[k];
             if constexpr (!Source::is_held) {
+              if (Source::reuse == Reuse::shared && o > 0) return;
               get<k>(tiles[o][d])
                   .template load<Shape::members>(address, strides.per_step.at[k],
                                                  strides.per_member.at[k], steps, is_streamed);
@@ -328,7 +330,8 @@ struct Loader {
       template <int K>
       MG_INLINE const auto& tile(int i) const {
         using Source = Nth<K, Operands...>;
-        const int out = Source::reuse == Reuse::constant ? 0 : state / Shape::states_per_tile;
+        constexpr bool is_one = Source::reuse == Reuse::constant || Source::reuse == Reuse::shared;
+        const int out = is_one ? 0 : state / Shape::states_per_tile;
         return get<K>(Source::is_held ? patch.held.tiles[out] : patch.tiles[out][Shape::tile_of(i)]);
       }
 

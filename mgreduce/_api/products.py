@@ -1,0 +1,237 @@
+"""Sums of products: `vdot`, `norm` and `tensordot`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import inf, isfinite, prod
+from numbers import Integral, Real
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import DTypeLike
+from toolz import concat
+
+from mgreduce._api import functions
+from mgreduce._api.axes import Axis, SplitEvery, hashable_axis
+from mgreduce._api.compose import Subject
+from mgreduce._api.pairs import reduce_pair
+from mgreduce._api.scalar_keywords import Options, options_of
+from mgreduce._api.submit import evaluated, execute, further_operands, prepare, reduce_any
+from mgreduce._api.sums import MOST_SUMS_A_LAUNCH
+from mgreduce._backends import moving
+from mgreduce._backends.dispatch import Device
+from mgreduce._cluster.devices import DeviceChoice, choose_device
+from mgreduce._compat.arrays import (
+    Unevaluated,
+    as_array,
+    empty_meta,
+    is_lazy,
+    is_masked,
+    known_shape,
+    without_expression,
+)
+from mgreduce._compat.dask_array_calls import taking_dask_array
+from mgreduce._compat.graphs import meta_of
+from mgreduce._compat.labelled_arrays import has_names
+from mgreduce._compat.workers import this_worker
+from mgreduce._core.dtypes import convert, supported
+from mgreduce._core.request import Array, Result, Shape
+
+Axes = Sequence[int]
+
+
+@taking_dask_array
+def vdot(
+    a: Any,
+    b: Any,
+    axis: Axis = None,
+    *,
+    dtype: DTypeLike | None = None,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """The sum of ``conj(a) * b`` over the given axes. The products take 64 bits.
+
+    `a` and `b` broadcast. With no `axis`, arrays of one size are paired in C order, as in NumPy.
+    Integers give the dtype that their `sum` has.
+
+    >>> mgreduce.vdot(np.array([[1, 2, 3], [0, 1, 0]]), np.array([1, 10, 100]), axis=1)
+    array([321,  10])
+    """
+    if axis is None and not (has_names(a) and has_names(b)):
+        first, second = as_array(a), as_array(b)
+        if first.shape != second.shape and first.size == second.size > 1:
+            b = _values(second).ravel().reshape(first.shape)
+    keywords = {"dtype": dtype, "keepdims": keepdims, "split_every": split_every, "out": out}
+    keywords |= {"where": where, "device": device, "reproducible": reproducible}
+    return reduce_pair("vdot", a, b, axis=axis, weights=None, **keywords)
+
+
+def norm(
+    a: Any,
+    axis: Axis = None,
+    *,
+    ord: float = 2,
+    dtype: DTypeLike | None = None,
+    keepdims: bool = False,
+    split_every: SplitEvery = None,
+    out: Any = None,
+    where: Any = True,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """NumPy's `vector_norm`: ``sum(abs(a) ** ord) ** (1 / ord)``, with no overflow on the way.
+
+    An `ord` of 0 counts the values that aren't zero, and ±inf gives the extreme magnitude.
+    Any other than those, 1 and 2 reads the data twice.
+
+    >>> mgreduce.norm(np.array([[3, 4], [5, 12]]), axis=1)
+    array([ 5., 13.])
+    """
+    if not isinstance(ord, Real) or ord != ord:
+        raise ValueError(f"ord must be a number, since this is a norm of vectors, and not {ord!r}")
+    options = options_of(dtype=dtype, reproducible=reproducible)._replace(ord=float(ord))
+    further = further_operands(where, beside=a)
+    if isfinite(ord) and ord not in (0, 1, 2):
+        extreme = Options(np.dtype(np.float64), ord=options.ord * inf)
+        further["mean"] = reduce_any(
+            "norm", a, axis, True, split_every, None, device, extreme, **further
+        )
+    return reduce_any("norm", a, axis, keepdims, split_every, out, device, options, **further)
+
+
+@taking_dask_array
+def tensordot(
+    a: Any,
+    b: Any,
+    axes: Any = 2,
+    *,
+    dtype: DTypeLike | None = None,
+    split_every: SplitEvery = None,
+    device: Device = "auto",
+    reproducible: bool = False,
+) -> Any:
+    """NumPy's sum of products over pairs of axes: by default, the last two of `a` and `b`'s first.
+
+    If the other axes of one array hold at most 16 elements, as those of a stack of masks do, the
+    second array is read once, with the accuracy of `sum`. Otherwise each chunk goes to NumPy's or
+    CuPy's matrix product. The dtype is NumPy's, so small integers wrap unless you give `dtype`.
+
+    >>> frames, masks = np.arange(8.0).reshape(2, 2, 2), np.array([np.eye(2), np.ones((2, 2))])
+    >>> mgreduce.tensordot(frames, masks, axes=((1, 2), (1, 2)))
+    array([[ 3.,  6.],
+           [11., 22.]])
+    """
+    a, b = as_array(a), as_array(b)
+    of_a, of_b = paired_axes(known_shape(a), known_shape(b), axes)
+    natural = np.result_type(supported(a.dtype), supported(b.dtype))
+    options = options_of(dtype=natural if dtype is None else dtype, reproducible=reproducible)
+    free_a, free_b = prod(_free(a.shape, of_a)), prod(_free(b.shape, of_b))
+    if 0 < min(free_a, free_b) <= MOST_SUMS_A_LAUNCH:
+        is_reversed = (free_a, is_lazy([a])) < (free_b, is_lazy([b]))
+        operands = (b, of_b, a, of_a) if is_reversed else (a, of_a, b, of_b)
+        return _weighted_sums(*operands, is_reversed, options, split_every, device)
+    if reproducible and free_a and free_b:
+        raise ValueError(
+            f"reproducible=True takes at most {MOST_SUMS_A_LAUNCH} elements on the other axes of "
+            f"one array, and these have {free_a} and {free_b}. Take them a few at a time."
+        )
+    assert options.dtype is not None
+    return _by_library(a, b, (of_a, of_b), options.dtype, split_every, device)
+
+
+def paired_axes(a: Sequence[Any], b: Sequence[Any], axes: Any) -> tuple[Axes, Axes]:
+    """The axes of two shapes that `tensordot` sums over."""
+    if None in (*a, *b):
+        raise ValueError("tensordot needs to know the chunks' sizes. Call compute_chunk_sizes().")
+    if isinstance(axes, Integral):
+        if not 0 <= (count := int(axes)) <= min(len(a), len(b)):
+            raise ValueError(f"axes={count} is out of range for the shapes {a} and {b}")
+        axes = [*range(-count, 0)], [*range(count)]
+    pair = [*axes] if np.iterable(axes) else []
+    if len(pair) != 2 or any(each is None for each in pair):
+        raise TypeError(f"axes must be an integer, or the axes of a and those of b, not {axes!r}")
+    listed: Any = [hashable_axis([*each] if np.ndim(each) else each) for each in pair]
+    of_a, of_b = normalize_axis_tuple(listed[0], len(a)), normalize_axis_tuple(listed[1], len(b))
+    if (left := [a[axis] for axis in of_a]) != (right := [b[axis] for axis in of_b]):
+        raise ValueError(f"shape-mismatch for sum: the axes have lengths {left} and {right}")
+    return of_a, of_b
+
+
+def _free(per_axis: Sequence[Any], summed: Axes) -> Shape:
+    return tuple([item for axis, item in enumerate(per_axis) if axis not in summed])
+
+
+def _values(array: Array) -> Array:
+    return evaluated(array) if isinstance(array, Unevaluated) else array
+
+
+def _weighted_sums(
+    data: Array,
+    axes: Axes,
+    stack: Array,
+    stack_axes: Axes,
+    stack_leads: bool,
+    options: Options,
+    split_every: SplitEvery,
+    device: Device,
+) -> Array:
+    """One request, with a sum of the data for each of the stack's arrays of weights."""
+    stack, free = _values(stack), _free(range(stack.ndim), stack_axes)
+    if not is_lazy([data, stack]) and moving.is_on_gpu(data) and not is_masked(stack):
+        stack = moving.beside(stack, data)
+    shape = _free(stack.shape, stack_axes)
+    stack = stack.transpose([*free, *(n for _, n in sorted(zip(axes, stack_axes, strict=True)))])
+    spread = [slice(None) if axis in axes else None for axis in range(data.ndim)]
+    weights = [stack[(*index, *spread, ...)] for index in np.ndindex(shape)]
+    subjects = tuple([Subject(0, weights=1 + number) for number in range(len(weights))])
+    request, arrays = prepare(
+        "tensordot", ("sum",), subjects, [data, *weights], tuple(axes), options, {}
+    )
+    outputs, masks = (tuple(concat(each[n] for each in request.results)) for n in range(2))
+    stacked = Result(outputs, masks, *(((), shape) if stack_leads else (shape, ())))
+    return execute(replace(request, results=(stacked,)), arrays, False, split_every, device)[0]
+
+
+def _by_library(
+    a: Array, b: Array, axes: tuple[Axes, Axes], dtype: np.dtype, split_every: Any, device: Device
+) -> Array:
+    """Gives each pair of chunks to NumPy's or CuPy's matrix product, and adds the products up."""
+    choice = choose_device(device, max(a, b, key=lambda each: moving.is_on_gpu(meta_of(each))))
+    if not is_lazy([a, b]):
+        product = _product(_values(a), _values(b), axes, dtype, choice)
+        product = moving.to_gpu(product) if choice.results_on_gpu else moving.to_host(product)
+        return product if product.ndim else product[()]
+    # An array at hand is one chunk, which Dask cuts to match the other's.
+    a, b = (
+        each if is_lazy([each]) else da.from_array(each, -1, asarray=False)
+        for each in map(without_expression, (a, b))
+    )
+    partners = dict(zip(axes[1], axes[0], strict=True))
+    of_a, of_b = range(a.ndim), [partners.get(n, a.ndim + n) for n in range(b.ndim)]
+    indices = (*axes[0], *_free(of_a, axes[0]), *_free(of_b, axes[1]))
+    products = da.blockwise(
+        *(_product, indices, a, tuple(of_a), b, tuple(of_b), axes, None, dtype, None),
+        choice=choice,
+        new_axes_first=len(axes[0]),
+        adjust_chunks=dict.fromkeys(axes[0], 1),
+        meta=empty_meta(len(indices), dtype, choice.results_on_gpu),
+    )
+    return functions.sum(products, tuple(range(len(axes[0]))), dtype, split_every=split_every)
+
+
+def _product(
+    a: Array, b: Array, axes: Any, dtype: np.dtype, choice: DeviceChoice, new_axes_first: int = 0
+) -> Array:
+    a, b = (each.filled(0) if is_masked(each) else each for each in (a, b))
+    with choice.entered(this_worker()) as device:
+        on_gpu = device == "gpu" or (device == "auto" and any(map(moving.is_on_gpu, (a, b))))
+        a = moving.to_gpu(a) if on_gpu else moving.to_host(a)
+        wide = np.result_type(a.dtype, b.dtype, dtype)
+        a, b = (each.astype(wide, copy=False) for each in (a, moving.beside(b, a)))
+        return convert(np.tensordot(a, b, axes), dtype)[(*[None] * new_axes_first, ...)]
