@@ -12,8 +12,8 @@ _Value = TypeVar("_Value")
 class Recent(Generic[_Value]):
     """Keeps the values that were used last."""
 
-    def __init__(self, most: int = _MOST_KEPT) -> None:
-        self._most = most
+    def __init__(self) -> None:
+        self._most = _MOST_KEPT
         self._values: OrderedDict[Hashable, _Value] = OrderedDict()
 
     def find(self, key: Hashable) -> _Value | None:
@@ -30,6 +30,9 @@ class Recent(Generic[_Value]):
 
     def found_or_made(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
         return self.add(key, make()) if (value := self.find(key)) is None else value
+
+    def make_room(self, count: int) -> None:
+        self._most = max(self._most, count)
 
     def drop(self, key: Hashable) -> None:
         self._values.pop(key, None)

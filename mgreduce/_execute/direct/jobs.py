@@ -2,7 +2,7 @@
 
 import pickle
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import chain, islice, repeat
@@ -28,8 +28,8 @@ from mgreduce._plan.scans import own_rows
 from mgreduce._plan.schedule import Batch
 from mgreduce._plan.sources import InProcess, Input, Resident, pick
 
-# A scan and its reader have up to three for each output chunk.
-_MOST_KEPT_JOBS = 4096
+# A worker keeps the jobs of a few programs as large as its largest. A scan's can have thousands.
+_KEPT_PROGRAMS, _MOST_KEPT_JOBS = 4, 4096
 
 
 class Column(NamedTuple):
@@ -187,8 +187,12 @@ class KeptJobs:
     """A worker's most recently used jobs. A job is dropped as soon as one of its chunks is."""
 
     def __init__(self, worker: Worker) -> None:
-        self._worker, self._jobs = worker, Recent[KeptJob](_MOST_KEPT_JOBS)
-        self.find = self._jobs.find
+        self._worker, self._jobs = worker, Recent[KeptJob]()
+
+    def find(self, tokens: Collection[str]) -> dict[str, KeptJob]:
+        """Those of a program's jobs that are kept. It makes room for the others."""
+        self._jobs.make_room(min(_KEPT_PROGRAMS * len(tokens), _MOST_KEPT_JOBS))
+        return {token: kept for token in tokens if (kept := self._jobs.find(token))}
 
     def add(self, token: str, job: Job) -> KeptJob:
         jobs = self._jobs

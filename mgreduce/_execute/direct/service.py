@@ -111,7 +111,7 @@ class _Service:
         if (program := self._programs.find(token)) is None:
             program = self._programs.add(token, *asked_for([token]))
         tokens = {order.token for order in program.folds}
-        jobs = {token: kept for token in tokens if (kept := self._jobs.find(token))}
+        jobs = self._jobs.find(tokens)
         if lacking := [*tokens.difference(jobs)]:
             jobs.update(zip(lacking, map(self._jobs.add, lacking, asked_for(lacking)), strict=True))
         return program, jobs
