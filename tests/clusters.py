@@ -116,7 +116,12 @@ def tasks_run(client):
 @contextmanager
 def directly():
     """Fails if anything in the block hands a graph to the scheduler."""
-    with mock.patch.object(Client, "get", side_effect=AssertionError("a graph ran"), autospec=True):
+    log = mock.Mock()
+
+    def refuse(*_, **__):
+        raise AssertionError(f"a graph ran: {log.debug.call_args_list}")
+
+    with mock.patch.object(Client, "get", refuse), mock.patch("mgreduce._api.compute._log", log):
         yield
 
 

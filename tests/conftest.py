@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -76,6 +77,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
         else:
             seen.add(kind)
+
+
+def pytest_collection_finish():
+    """A full garbage collection would take a second, to look at what all the tests' cases hold."""
+    gc.freeze()
 
 
 def _compiling_backend(item):

@@ -367,7 +367,9 @@ def test_a_shared_cluster_copies_its_worker_and_divides_the_memory(monkeypatch):
         return local_cluster(**options | {"device": "cpu", "processes": False})
 
     monkeypatch.setattr(mgreduce, "local_cluster", stand_in)
-    with clusters.shared_gpu_cluster(4, memory_limit="1GiB") as cluster:
+    # Its workers are threads of this process, whose own memory must not pause them.
+    unwatched = {f"distributed.worker.memory.{limit}": False for limit in ("pause", "spill")}
+    with dask.config.set(unwatched), clusters.shared_gpu_cluster(4, memory_limit="1GiB") as cluster:
         assert len(cluster.workers) == len(cluster.scheduler.workers) == 4
         assert {each.memory_limit for each in cluster.scheduler.workers.values()} == {2**30}
     assert (asked["device"], asked["n_workers"], asked["device_memory_limit"]) == ("gpu", 1, 0.2)

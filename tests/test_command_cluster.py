@@ -180,7 +180,7 @@ def test_worker_warnings_and_a_closed_pipe(tmp_path):
 
 
 def default_flags(**given):
-    unset = dict.fromkeys(("scheduler", "gpus", "stat", "by", "coarsen", "histogram"))
+    unset = dict.fromkeys(("scheduler", "gpus", "stat", "by", "coarsen", "histogram", "rolling"))
     return Namespace(**unset | {"device": "auto", "reproducible": False} | given)
 
 

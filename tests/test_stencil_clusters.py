@@ -7,6 +7,7 @@ import dask
 import numpy as np
 import pytest
 from clusters import connected, directly, lazy, scattered
+from dask.task_spec import Task
 from dask.utils import format_bytes
 from distributed import Client, futures_of
 from expressions import assert_same_bits
@@ -57,13 +58,14 @@ def test_one_plane_crosses_each_face_between_workers(client):
 
 
 @pytest.mark.parametrize("name", STENCILS)
-def test_the_graph_copies_no_chunk_to_another_worker(client, name):
-    """Dask would later drop one of the copies, and could leave the fields on different workers."""
+def test_no_task_reads_the_chunks_of_two_workers(client, name):
+    """Dask would copy one and later drop either, which could pull the fields apart."""
     fields = [scattered(client, SLABS, each, CHUNKS) for each in FLOW]
-    with dask.config.set({"mgreduce.direct": False}):
-        found = mg.sum(STENCILS[name](*fields), 1).compute()
-    assert_array_equal(found, STENCILS[name](*FLOW).sum(1))
-    assert {len(each) for each in client.who_has(futures_of(fields)).values()} == {1}
+    result, holders = mg.sum(STENCILS[name](*fields), 1), client.who_has(futures_of(fields))
+    assert_array_equal(dask.compute(result)[0], STENCILS[name](*FLOW).sum(1))
+    tasks = [task for task in result.dask.values() if isinstance(task, Task)]
+    read = [{holders[key][0] for key in task.dependencies if key in holders} for task in tasks]
+    assert max(map(len, read)) == 1
 
 
 def test_dissipation_goes_direct_under_accelerate(client):
@@ -107,8 +109,10 @@ def test_compositions_by_both_routes(client, seed):
 def test_stencils_go_direct_on_gpu_workers(workers):
     with shared_gpu_cluster(workers) as cluster, Client(cluster):
         fields = [mg.distribute(lazy(each, CHUNKS)) for each in FLOW]
-        for build in STENCILS.values():
-            x, right = build(*fields), build(*FLOW)
+        cases = [(build(*fields), build(*FLOW)) for build in STENCILS.values()]
+        for x, right in cases:
             for _ in range(2):  # the second call uses the launches that the workers have kept
                 assert_direct(x, right)
+        # Last, since the scheduler may move such small chunks while a worker compiles.
+        for x, right in cases:
             assert_array_equal(dask.compute(mg.to_host(mg.sum(x, 1)))[0], right.sum(1))
