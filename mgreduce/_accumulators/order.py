@@ -5,7 +5,7 @@ counts of digits. The twin is in order.cuh.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -54,6 +54,13 @@ METHODS = {
 }
 
 
+def checked_method(name: Any) -> str:
+    if not isinstance(name, str) or name not in METHODS:
+        choices = ", ".join(map(repr, METHODS))
+        raise ValueError(f"{name!r} is not a valid method. Use one of: {choices}")
+    return name
+
+
 @dataclass(frozen=True)
 class Ordered(Accumulator):
     """Marks a term that needs the keys of whole slices. Its state only counts them."""
@@ -71,6 +78,17 @@ class Quantile(Formula):
     method: Method
     empty: str = "nan"  # for a slice with no member. As text, so that it equals itself
     apply = has_no_state
+
+
+def with_method(request: Request, name: str) -> Request:
+    """The request with another method for all its quantiles. Their dtypes stay."""
+    outputs = [
+        output._replace(formula=replace(output.formula, method=METHODS[name]))
+        if isinstance(output.formula, Quantile)
+        else output
+        for output in request.outputs
+    ]
+    return replace(request, outputs=tuple(outputs))
 
 
 class Selection(NamedTuple):

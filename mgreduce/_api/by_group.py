@@ -11,9 +11,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
-from mgreduce._api.array_keywords import along_axes
+from mgreduce._api.array_keywords import along_axes, broadcastable
 from mgreduce._api.axes import Axis, SplitEvery, hashable_axis, reduced_axes
-from mgreduce._api.by_name import chosen_names, reduce_named
+from mgreduce._api.by_name import OF_TWO_ARRAYS, chosen_names, reduce_named
 from mgreduce._api.compute import to_host
 from mgreduce._api.scalar_keywords import Options, as_count
 from mgreduce._api.submit import FIRST_INPUT, execute, further_operands, prepare
@@ -23,6 +23,7 @@ from mgreduce._backends.dispatch import Device
 from mgreduce._compat.arrays import as_array, is_at_once_on_gpu, known_shape
 from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._compat.graphs import ByIdentity
+from mgreduce._compat.labelled_arrays import lined_up_with
 from mgreduce._core.bins import NO_GROUP, Bins, compared_as
 from mgreduce._core.dtypes import supported
 from mgreduce._core.groups import GroupAxis, Labels, Runs, Windows
@@ -48,12 +49,14 @@ def stats_by(
     size: int | None = None,
     bins: Any = None,
     empty: Mapping[str, Any] | None = None,
+    other: Any = None,
+    method: str = "linear",
     dtype: DTypeLike | None = None,
     keepdims: bool = False,
     split_every: SplitEvery = None,
     where: Any = True,
     weights: Any = None,
-    ddof: float = 0,
+    ddof: float | None = None,
     correction: float | None = None,
     min_count: int | None = None,
     fill_value: int | None = None,
@@ -69,6 +72,9 @@ def stats_by(
     in `histogram`. Dask labels need one of the two. `empty` maps statistics' names to their values
     for a group with no member.
 
+    `other` is the second array of "cov" and "corr", and broadcasts to `a`. `method` is that of
+    medians and percentiles. `ddof` is 1 for "cov" and 0 for the others, unless it is given.
+
     >>> mgreduce.stats_by([1.0, 2, 3, 6], [0, 2, 0, 2], ["count", "mean"])
     {'count': array([2, 0, 2]), 'mean': array([ 2., nan,  4.])}
     """
@@ -76,7 +82,8 @@ def stats_by(
 
 
 def _by_label(a: Any, by: Any, names: Any, axis: Any, size: Any, bins: Any, **keywords: Any) -> Any:
-    names, given, same = chosen_names(names), by, by is a
+    names, given, same = chosen_names(names, has_other=True), by, by is a
+    keywords["other"] = _second_array(a, keywords["other"], names)
     keywords |= further_operands(keywords["where"], keywords["weights"], by=by, beside=a)
     a, by, axis = as_array(a), keywords.pop("by", None), hashable_axis(axis)
     by, axes = a if same else along_axes("by", by, known_shape(a), axis), reduced_axes(axis, a.ndim)
@@ -94,6 +101,18 @@ def _by_label(a: Any, by: Any, names: Any, axis: Any, size: Any, bins: Any, **ke
     ):
         return _with_labels_fetched(given, by, grouped_by)
     return grouped_by(by)
+
+
+def _second_array(a: Any, other: Any, names: tuple[str, ...]) -> Array | None:
+    needing = [name for name in names if name in OF_TWO_ARRAYS]
+    if other is None:
+        if needing:
+            raise ValueError(f"{needing[0]} takes two arrays. Pass the second as other.")
+        return None
+    if not needing:
+        raise ValueError(f"other was given, but none of {', '.join(names)} takes it")
+    other = as_array(lined_up_with(a, other, "other"))
+    return broadcastable("other", other, known_shape(as_array(a)))
 
 
 _last_fetched: ByIdentity[np.ndarray] = ByIdentity()

@@ -7,16 +7,19 @@ from typing import Any
 from numpy.typing import DTypeLike
 from toolz import groupby
 
+from mgreduce._accumulators.order import checked_method, with_method
 from mgreduce._api.axes import Axis, SplitEvery
 from mgreduce._api.scalar_keywords import Options, as_empty, options_of
 from mgreduce._api.submit import FIRST_INPUT, execute, further_operands, prepare
-from mgreduce._api.table import check_takes_weights, look_up, selects
+from mgreduce._api.table import PAIR_STATISTICS, Statistic, check_takes_weights, look_up, selects
 from mgreduce._backends.dispatch import Device
 from mgreduce._compat.arrays import as_array
 from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._core.bins import NO_GROUP
 from mgreduce._core.groups import GroupAxis
 from mgreduce._core.request import Array, Request
+
+OF_TWO_ARRAYS = ("cov", "corr", "nancov", "nancorr")
 
 
 @taking_dask_array
@@ -55,6 +58,8 @@ def reduce_named(
     *,
     groups: tuple[GroupAxis, ...] = (),
     by: Any = None,
+    other: Any = None,
+    method: str = "linear",
     empty: Any = None,
     keepdims: bool = False,
     split_every: SplitEvery = None,
@@ -63,22 +68,37 @@ def reduce_named(
     device: Device = "auto",
     **scalars: Any,
 ) -> dict[str, Any]:
-    """`stats`, also of groups. With a mapping as `empty`, an empty slice is no error."""
-    names, options = chosen_names(names), options_of(**scalars)
+    """`stats`, also of groups. With a mapping as `empty`, an empty slice is no error.
+
+    `other` is the second array of `cov` and `corr`. A `ddof` of None is each statistic's default.
+    """
+    names, ddof = chosen_names(names, other is not None), scalars.pop("ddof", None)
+    options = options_of(0 if ddof is None else ddof, **scalars)
+    if method != "linear":
+        options = options._replace(method=checked_method(method))
     fill_value = options.fill_value
     if groups or empty is not None:
         options = options._replace(empty=as_empty(empty, names))
         fill_value = NO_GROUP if fill_value is None else fill_value
     further, found = further_operands(where, weights, by=by, beside=a), dict.fromkeys(names)
-    for batch, request, arrays in prepare_named(a, names, axis, options, further, groups):
+    cov_ddof = 1 if ddof is scalars.get("correction") is None else options.ddof
+    calls = prepare_named(a, names, axis, options, further, groups, other, cov_ddof)
+    for batch, request, arrays in calls:
         results = execute(request, arrays, keepdims, split_every, device, fill_value)
         found.update(zip(batch, results, strict=True))
     return found
 
 
-def chosen_names(names: str | Iterable[str]) -> tuple[str, ...]:
-    listed = [names] if isinstance(names, str) else names
-    if not (chosen := tuple({look_up(name).name: None for name in listed})):
+def _statistic(name: str) -> Statistic:
+    return PAIR_STATISTICS[name] if name in OF_TWO_ARRAYS else look_up(name)
+
+
+def chosen_names(names: str | Iterable[str], has_other: bool = False) -> tuple[str, ...]:
+    listed, find = (
+        [names] if isinstance(names, str) else names,
+        _statistic if has_other else look_up,
+    )
+    if not (chosen := tuple({find(name).name: None for name in listed})):
         raise ValueError('names is empty. Name at least one statistic, such as ["mean", "std"].')
     return chosen
 
@@ -90,12 +110,22 @@ def prepare_named(
     options: Options,
     further: dict[str, Any],
     groups: tuple[GroupAxis, ...] = (),
+    other: Any = None,
+    cov_ddof: float = 1,
 ) -> list[tuple[tuple[str, ...], Request, list[Array]]]:
-    """Requests, each with its names and inputs. Quantiles are selected, and so come apart."""
+    """Requests, each with its names and inputs. Quantiles are selected, and so come apart.
+
+    So do `cov` and `corr`, which leave out the elements where `other` is masked or NaN.
+    """
     data, parts = [as_array(a)], []
     for batch in checked_batches(names, options, "weights" in further):
         label = batch[0].replace(".", "_") if len(batch) == 1 else "stats"
-        request, arrays = prepare(label, batch, FIRST_INPUT, data, axis, options, further, groups)
+        scalars, operands = options, further
+        if batch[0] in OF_TWO_ARRAYS:
+            scalars, operands = options._replace(ddof=cov_ddof), further | {"partner": other}
+        request, arrays = prepare(label, batch, FIRST_INPUT, data, axis, scalars, operands, groups)
+        if options.method != "linear" and request.selects:
+            request = with_method(request, options.method)
         parts.append((batch, request, arrays))
     return parts
 
@@ -104,7 +134,10 @@ def prepare_named(
 def checked_batches(names: tuple[str, ...], options: Options, weighted: bool) -> list[Any]:
     """The names for each request. It refuses a keyword that none of the statistics takes."""
     if weighted:
-        check_takes_weights(names)
+        # A statistic of two arrays takes weights as a mean does.
+        check_takes_weights(["mean" if name in OF_TWO_ARRAYS else name for name in names])
+    if options.method != "linear" and not any(map(selects, names)):
+        raise ValueError(f"method was given, but none of {', '.join(names)} takes it")
     given = {
         "dtype": options.dtype is not None,
         "ddof": options.ddof != 0,
@@ -114,6 +147,7 @@ def checked_batches(names: tuple[str, ...], options: Options, weighted: bool) ->
         "fisher": not options.fisher,
     }
     for keyword, is_given in given.items():
-        if is_given and not any(keyword in look_up(name).keywords for name in names):
+        if is_given and not any(keyword in _statistic(name).keywords for name in names):
             raise ValueError(f"{keyword} was given, but none of {', '.join(names)} takes it")
-    return [tuple(batch) for _, batch in sorted(groupby(selects, names).items())]
+    batches = groupby(lambda name: (selects(name), name in OF_TWO_ARRAYS), names)
+    return [tuple(batch) for _, batch in sorted(batches.items())]

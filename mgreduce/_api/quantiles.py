@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from toolz import concat
 
-from mgreduce._accumulators.order import METHODS
+from mgreduce._accumulators.order import checked_method
 from mgreduce._api.axes import Axis, SplitEvery
 from mgreduce._api.compute import to_host
 from mgreduce._api.out import checked_out, deliver
@@ -124,8 +124,7 @@ def _select(
 ) -> Any:
     if weights is not None:
         raise ValueError(NO_WEIGHTS)
-    if not isinstance(method, str) or method not in METHODS:
-        raise ValueError(f"{method!r} is not a valid method. Use one of: {', '.join(METHODS)}.")
+    checked_method(method)
     a, further = as_array(a), further_operands(where, beside=a)
     out = None if out is None else checked_out(out, is_lazy([a, *further.values()]))
     whole = 100 if name.endswith("percentile") else 1
