@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from math import inf, isfinite, prod
 from numbers import Integral, Real
 from typing import Any
@@ -36,7 +37,7 @@ from mgreduce._compat.graphs import meta_of
 from mgreduce._compat.labelled_arrays import has_names
 from mgreduce._compat.workers import this_worker
 from mgreduce._core.dtypes import convert, supported
-from mgreduce._core.request import Array, Result, Shape
+from mgreduce._core.request import Array, Request, Result, Shape
 
 Axes = Sequence[int]
 
@@ -193,9 +194,16 @@ def _weighted_sums(
     request, arrays = prepare(
         "tensordot", ("sum",), subjects, [data, *weights], tuple(axes), options, {}
     )
-    outputs, masks = (tuple(concat(each[n] for each in request.results)) for n in range(2))
-    stacked = Result(outputs, masks, *(((), shape) if stack_leads else (shape, ())))
-    return execute(replace(request, results=(stacked,)), arrays, False, split_every, device)[0]
+    request = _stacked(request, *((shape, ()) if stack_leads else ((), shape)))
+    return execute(request, arrays, False, split_every, device)[0]
+
+
+@lru_cache(maxsize=256)  # A new request would be hashed and compared anew in each call.
+def _stacked(request: Request, leading: Shape, trailing: Shape) -> Request:
+    """The request with one result, which has all of its results along new axes."""
+    outputs = tuple(concat(each.outputs for each in request.results))
+    masks = tuple(concat(each.masks for each in request.results))
+    return replace(request, results=(Result(outputs, masks, trailing, leading),))
 
 
 def _by_library(
