@@ -62,6 +62,8 @@ from mgreduce._api.scans import run_lengths as run_lengths
 from mgreduce._api.sums import sum_fields as sum_fields
 from mgreduce._api.sums import sum_many as sum_many
 from mgreduce._api.sums import sum_packed as sum_packed
+from mgreduce._api.trends import linregress as linregress
+from mgreduce._api.trends import nanlinregress as nanlinregress
 from mgreduce._cluster.distribute import distribute as distribute
 from mgreduce._cluster.starting import local_cluster as local_cluster
 from mgreduce._files import describe as describe

@@ -60,10 +60,13 @@ class CoMoments(Accumulator):
         """The root of the product of both slopes, so that an array with itself gives exactly 1."""
         covariance = self.value(state) / state[0]
         y_slope, x_slope = (
-            covariance / usable_variance(value_of(squares), state[0])
-            for squares in self._sums(state)[:2]
+            covariance / usable_variance(squares, state[0]) for squares in self.squares(state)
         )
         return np.copysign(np.sqrt(np.minimum(y_slope * x_slope, 1)), covariance)
+
+    def squares(self, state: Fields) -> list[np.ndarray]:
+        """The sum of squared deviations of each of the two arrays."""
+        return [value_of(running) for running in self._sums(state)[:2]]
 
     def _sums(self, state: Fields) -> list[Fields]:
         width = 1 + self.precise

@@ -1,7 +1,7 @@
 // Formulas turn finished states into results. The twins are in formulas.py.
 #pragma once
 
-#include "numbers.cuh"
+#include "deviations.cuh"
 
 namespace mgreduce {
 
@@ -93,6 +93,27 @@ struct alignas(8) Correlation {
   template <class CoMomentsType>
   MG_INLINE double apply(const CoMomentsType& moments) const {
     return moments.correlation();
+  }
+};
+
+// The slope, the intercept, the correlation or the slope's standard error, as `Part` is 0 to 3, of
+// the least-squares line of y on x.
+template <int Part>
+struct alignas(8) Line {
+  template <class CoMomentsType>
+  MG_INLINE double apply(const CoMomentsType& moments) const {
+    const double weight = moments.weight, xy = moments.value(), yy = moments.yy.value();
+    const double covariance = xy / weight, x_variance = usable_variance(moments.xx.value(), weight);
+    const double slope = covariance / x_variance;
+    const auto x = moments.x_mean, y = moments.y_mean;
+    if (Part == 0) return slope;
+    if (Part == 1) return (y.pivot - slope * x.pivot) + (y.offset - slope * x.offset);
+    if (Part == 2) return moments.correlation();
+    // A constant y lies on its line exactly.
+    const double y_variance = yy == 0 && xy == 0 ? 0 : usable_variance(yy, weight);
+    const double unexplained = greater(y_variance - slope * covariance, 0.0);
+    const double freedom = weight > 2 ? weight - 2 : not_a_number();
+    return sqrt(unexplained) / sqrt(x_variance) / sqrt(freedom);
   }
 };
 

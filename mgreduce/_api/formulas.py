@@ -11,6 +11,7 @@ import numpy as np
 
 from mgreduce._accumulators.binned import BinnedSum, ComplexBinnedSum
 from mgreduce._accumulators.comoments import CoMoments
+from mgreduce._accumulators.deviations import usable_variance
 from mgreduce._accumulators.higher_moments import HigherMoments
 from mgreduce._core.dtypes import convert, cuda_type, widest
 from mgreduce._core.twins import Accumulator, Finished, Formula, Slab
@@ -18,6 +19,7 @@ from mgreduce._core.twins import Accumulator, Finished, Formula, Slab
 # As in formulas.cuh. Where a sum of squares overflows, values below HUGE add nothing to it. Where
 # it is below TINY, some squares may have lost bits, and none overflows if multiplied by SCALE².
 SCALE, HUGE, TINY = 2.0**600, 2.0**400, 2.0**-900
+LINE_PARTS = "slope", "intercept", "rvalue", "stderr"
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,36 @@ class Correlation(Formula):
         [(accumulator, fields)] = states
         assert isinstance(accumulator, CoMoments)
         return accumulator.correlation(fields)
+
+
+@dataclass(frozen=True)
+class Line(Formula):
+    """One of `LINE_PARTS`, for the least-squares line of a pair's second values on its first."""
+
+    part: int
+
+    @property
+    def cuda_type(self) -> str:
+        return f"Line<{self.part}>"
+
+    def apply(self, *states: Finished) -> np.ndarray:
+        [(moments, fields)] = states
+        assert isinstance(moments, CoMoments)
+        weight, x_pivot, x_offset, y_pivot, y_offset = fields[:5]
+        (xx, yy), xy = moments.squares(fields), moments.value(fields)
+        covariance, x_variance = xy / weight, usable_variance(xx, weight)
+        slope = covariance / x_variance
+        match LINE_PARTS[self.part]:
+            case "slope":
+                return slope
+            case "intercept":
+                return (y_pivot - slope * x_pivot) + (y_offset - slope * x_offset)
+            case "rvalue":
+                return moments.correlation(fields)
+        y_variance = np.where((yy == 0) & (xy == 0), 0, usable_variance(yy, weight))
+        unexplained = np.maximum(y_variance - slope * covariance, 0)
+        freedom = np.where(weight > 2, weight - 2, np.nan)
+        return np.sqrt(unexplained) / np.sqrt(x_variance) / np.sqrt(freedom)
 
 
 @dataclass(frozen=True)

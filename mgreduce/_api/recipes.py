@@ -212,6 +212,12 @@ def correlation(data: Data) -> Recipe:
     return _from_moments(data, CoMoments, formulas.Correlation())
 
 
+def regression(data: Data) -> Recipe:
+    x, y = data.pair
+    data = replace(data, source=x, partner=y, options=data.options._replace(is_reversed=False))
+    return _from_moments(data, CoMoments, *map(formulas.Line, range(len(formulas.LINE_PARTS))))
+
+
 def skewness(data: Data) -> Recipe:
     return _from_moments(data, HigherMoments, formulas.Skewness(data.options.bias))
 
@@ -221,13 +227,14 @@ def kurtosis(data: Data) -> Recipe:
     return _from_moments(data, HigherMoments, formula)
 
 
-def _from_moments(data: Data, moments: type[CoMoments | HigherMoments], formula: Formula) -> Recipe:
+def _from_moments(data: Data, moments: type[CoMoments | HigherMoments], *wanted: Formula) -> Recipe:
     if any(array.dtype.kind == "c" for array in data.measured):
-        names = "cov and corr" if data.partner else "skew and kurtosis"
+        names = "linregress, cov and corr" if data.partner else "skew and kurtosis"
         raise TypeError(f"{names} take real numbers, not complex ones. Pass .real, .imag or abs().")
     result = data.result_dtype(np.finfo(_mean_dtype(data)).dtype)
-    value = Value(formula, (data.term(moments(precise=not is_narrow(result))),), result)
-    return Recipe((value,), (*_no_negative(data), _too_few(data.total(result), data.options.ddof)))
+    terms = (data.term(moments(precise=not is_narrow(result))),)
+    values = tuple([Value(formula, terms, result) for formula in wanted])
+    return Recipe(values, (*_no_negative(data), _too_few(data.total(result), data.options.ddof)))
 
 
 def extremum(data: Data, largest: bool) -> Recipe:

@@ -20,6 +20,9 @@ class Statistic(NamedTuple):
         summary = f"{self.summary}, skipping NaN"
         return Statistic(f"nan{self.name}", summary, self.keywords + keywords, self.recipe, True)
 
+    def both_forms(self) -> tuple["Statistic", "Statistic"]:
+        return self, self.nan_form()
+
 
 _TOTAL = ("dtype", "initial", "min_count")
 _MEAN = ("dtype", "weights")
@@ -92,9 +95,11 @@ RUN_LENGTH = Statistic("run_lengths", "Number of true values at the end", (), re
 _QUANTILE = Statistic("quantile", "Quantiles", ("dtype", "q", "method"), recipes.quantiles)
 _VDOT = Statistic("vdot", "Sum of products", ("dtype",), recipes.dot_product)
 _NORM = Statistic("norm", "Vector norm", ("dtype", "ord", "mean"), recipes.norm)
+_LINE = Statistic("linregress", "Least-squares line", ("weights",), recipes.regression)
 # Only their own functions reach these.
 UNLISTED = PAIR_STATISTICS | {
-    row.name: row for row in (TALLY, RUN_LENGTH, _QUANTILE, _QUANTILE.nan_form(), _VDOT, _NORM)
+    row.name: row
+    for row in (TALLY, RUN_LENGTH, _VDOT, _NORM, *_QUANTILE.both_forms(), *_LINE.both_forms())
 }
 
 PERCENTILE_NAMES = "median, nanmedian, or a percentile such as p95 or nanp99.9"
