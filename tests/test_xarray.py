@@ -96,6 +96,34 @@ def test_percentiles_by_name_and_where(field, skipna):
     assert_same(found, field.compute()[:, 3:].quantile(0.5, "lat", skipna=skipna))
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda a, b, **along: a.sum(**along),
+        lambda a, b, **along: a.quantile(0.3, **along),
+        lambda a, b, **along: a.idxmax(**along),
+        lambda a, b, **along: a.cumsum(**along),
+        lambda a, b, **along: a.corr(b, **along),
+        lambda a, b, **along: a.histogram(3, (0, 20), **along),
+        lambda a, b, **along: a.groupby(b.lat > 0).max(**along),
+        lambda a, b, **along: a.groupby(b.lat > 0).quantile(0.5, **along),
+    ],
+)
+def test_axis_numbers_a_dimension(field, call):
+    assert_same(call(field.mgreduce, field, axis=-2), call(field.mgreduce, field, dim="lat"))
+    with pytest.raises(ValueError, match="either dim or axis"):
+        call(field.mgreduce, field, axis=1, dim="lat")
+
+
+def test_axis_is_as_in_xarray(field):
+    for axis in 0, (0, 2), None:
+        assert_same(field.mgreduce.sum(axis=axis), field.sum(axis=axis))
+    with pytest.raises(np.exceptions.AxisError):
+        field.mgreduce.sum(axis=3)
+    with pytest.raises(ValueError, match="axes have no numbers"):
+        field.to_dataset().mgreduce.sum(axis=0)
+
+
 def test_what_quantiles_refuse(field):
     for q in 1.5, np.nan, [[0.5]]:
         with pytest.raises(ValueError, match="from 0 to 1"):

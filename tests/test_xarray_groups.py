@@ -551,6 +551,20 @@ def test_windows_keywords(field, dataset, keep_attrs):
         assert_same(found, padded.max("within", skipna=False))
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("coord_func", ["mean", "max", {"time": "min"}])
+def test_padding_that_is_not_skipped_makes_the_labels_nan(dataset, side, coord_func):
+    def windows(data, function=coord_func):
+        copied = dict(function) if isinstance(function, dict) else function
+        return data.coarsen({"time": 5, "lat": 2}, "pad", side, copied)
+
+    for data in dataset.drop_vars("zone"), dataset.sst.drop_vars("zone"):
+        check(data, lambda data: windows(data).mean(skipna=False))
+    found = windows(data.mgreduce, {"lat": np.mean}).mean(skipna=False)
+    assert_same(found, windows(data.compute(), "mean").mean(skipna=False))
+    assert found.lat.isnull().sum() == 1
+
+
 @pytest.mark.parametrize("boundary", ["trim", "pad"])
 def test_windows_with_weights_and_where(field, boundary):
     field, windows = field.drop_vars("zone"), ({"lat": 2, "time": 5}, boundary, "right")

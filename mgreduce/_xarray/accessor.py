@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import wraps
+from inspect import signature
 from typing import Any
 
 from xarray.groupers import BinGrouper
@@ -10,7 +11,7 @@ from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._xarray.groupers import named, resampled
 from mgreduce._xarray.groups import Grouped
 from mgreduce._xarray.histograms import histogram
-from mgreduce._xarray.operands import dimensions
+from mgreduce._xarray.operands import dim_or_axis, dimensions
 from mgreduce._xarray.pairs import corr, cov
 from mgreduce._xarray.positions import label_finder
 from mgreduce._xarray.quantiles import quantile
@@ -21,9 +22,20 @@ from mgreduce._xarray.windows import Coarsened
 
 
 def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A method that calls `function` with the accessor's DataArray or Dataset first."""
-    function = taking_dask_array(function)
-    return wraps(function)(lambda self, *args, **kwargs: function(self._data, *args, **kwargs))
+    """A method that calls `function` with the accessor's DataArray or Dataset first.
+
+    It takes `axis` in place of the function's `dim`.
+    """
+    translating = taking_dask_array(function)
+
+    @wraps(function)
+    def method(self: Any, *arguments: Any, axis: Any = None, **keywords: Any) -> Any:
+        if axis is not None:
+            given = signature(function).bind_partial(self._data, *arguments, **keywords).arguments
+            keywords["dim"] = dim_or_axis(self._data, given.get("dim"), axis)
+        return translating(self._data, *arguments, **keywords)
+
+    return method
 
 
 class Accessor(OverDimensions):

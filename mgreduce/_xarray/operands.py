@@ -6,6 +6,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 import xarray as xr
+from numpy.lib.array_utils import normalize_axis_tuple
 
 import mgreduce
 from mgreduce._api.submit import evaluated
@@ -93,6 +94,17 @@ def dimensions(dim: Any, sizes: dict[Hashable, int]) -> list[Hashable]:
     if unknown := [name for name in dims if name not in sizes]:
         raise ValueError(f"Dimensions {unknown} not found. Choose from: {list(sizes)}.")
     return dims
+
+
+def dim_or_axis(data: Any, dim: Any, axis: Any) -> Any:
+    """The `dim` of a call that may have numbered its axes instead, as xarray's reductions allow."""
+    if axis is None:
+        return dim
+    if dim is not None:
+        raise ValueError(f"Pass either dim or axis, and not both dim={dim!r} and axis={axis!r}")
+    if isinstance(data, xr.Dataset):
+        raise ValueError(f"A Dataset's axes have no numbers. Pass dim, from: {list(data.dims)}.")
+    return [data.dims[number] for number in normalize_axis_tuple(axis, data.ndim)]
 
 
 def checked_weights(weights: Any) -> Any:

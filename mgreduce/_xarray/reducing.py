@@ -17,6 +17,7 @@ from mgreduce._api.table import STATISTICS, check_takes_weights, look_up, select
 from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._xarray.operands import (
     aligned,
+    dim_or_axis,
     dimensions,
     is_nullable,
     is_numeric,
@@ -102,6 +103,7 @@ class Statistics(ABC):
         options: dict[str, Any],
     ) -> dict[str, Any]:
         vars(self).update(attributes)  # which now hold Dask's arrays in place of dask-array's
+        dim = dim_or_axis(self._data, dim, options.pop("axis", None))
         if weights is not None:
             check_takes_weights(names)
         for keyword in options.keys() & set(STATISTIC_KEYWORDS):

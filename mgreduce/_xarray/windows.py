@@ -1,6 +1,6 @@
 """The statistics of each window: what `coarsen` returns."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -100,16 +100,22 @@ class _WindowParts(Parts):
         self._windows = windows
         coordinates = data.coords.to_dataset()
         if not set(coordinates.dims).isdisjoint(windows):
-            coordinates = self._coarsened(coordinates, coord_func, call.keep_attrs)
+            coordinates = self._coarsened(coordinates, coord_func, call)
         if isinstance(data, xr.DataArray):  # which leaves these their attributes
             coordinates = coordinates.assign_coords(coordinates_without(data, windows).coords)
         super().__init__(coordinates)
 
-    def _coarsened(self, coordinates: xr.Dataset, coord_func: Any, keep_attrs: Any) -> xr.Dataset:
-        # xarray adds its defaults to a mapping that it is given.
-        function = dict(coord_func) if isinstance(coord_func, Mapping) else coord_func
+    def _coarsened(self, coordinates: xr.Dataset, coord_func: Any, call: Arguments) -> xr.Dataset:
+        given = coord_func
+        if not isinstance(given, Mapping):
+            given = dict.fromkeys(coordinates.dims, coord_func)
+        functions = dict(given)  # xarray adds its defaults to a mapping that it is given.
+        keywords = {"keep_attrs": call.keep_attrs}
+        if keeps_nan(call.skipna):  # xarray passes this on, so the padding makes a label NaN too.
+            keywords["skipna"] = False
+            functions |= {name: _without_skipna(f) for name, f in given.items() if callable(f)}
         try:
-            return self._of_xarray(coordinates, function).mean(keep_attrs=keep_attrs)
+            return self._of_xarray(coordinates, functions).mean(**keywords)
         except TypeError as error:
             suspects = [
                 name
@@ -165,6 +171,11 @@ class _WindowParts(Parts):
 
     def by_xarray(self, variable: xr.Variable, name: str, call: Arguments) -> xr.Variable:
         return xarray_statistic(self._of_xarray(alone(variable)), name, call).variable
+
+
+def _without_skipna(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a function of the user's, such as `np.mean`, which needn't know that keyword."""
+    return lambda values, axis, skipna: function(values, axis=axis)
 
 
 def _stats(
