@@ -37,6 +37,7 @@ SCRIPTS = {
     "years": lambda d: d.resample(time="YS").mean(),
     "months": lambda d: d.pr.resample(time="MS").sum().groupby("time.month").mean(),
     "medians": lambda d: d.pr.resample(time="QS").median(),
+    "first readings": lambda d: d.pr.resample(time="MS").first(),
     "hot days": lambda d: (d.tas > d.tas.quantile(0.9, "time")).resample(time="YS").sum(),
     "anomalies": lambda d: anomalies(d.tas).std("time"),
     "series of anomalies": lambda d: anomalies(d, "time.season").mean(("lat", "lon")),

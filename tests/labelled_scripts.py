@@ -44,6 +44,7 @@ SCRIPTS = {
     "sum of weights": lambda d: d.pr.weighted(cosines(d)).sum_of_weights(SPACE),
     "weights first": lambda d: xr.dot(cosines(d), d.tas),
     "projection": lambda d: xr.dot(d.tas, cosines(d)),
+    "a stack of masks": lambda d: xr.dot(d.tas, d.lat > xr.DataArray([-30, 0, 30], dims="mask")),
     "wettest five months": lambda d: d.pr.rolling(time=5).sum().resample(time="YS").max(),
     "months to half the rain": lambda d: (d.pr.cumsum("time") < d.pr.sum("time") / 2).mean(),
     "smoothed fields": lambda d: (

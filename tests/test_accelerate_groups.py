@@ -194,6 +194,14 @@ def test_medians_and_quantiles_are_xarrays(grouping, use_flox):
     assert use_flox or any(report and report.taken for report in reports)
 
 
+@pytest.mark.parametrize("grouping", ["seasons", "empty bins"])
+def test_first_and_last_are_xarrays(grouping, use_flox):
+    data = sample(np.random.default_rng(len(grouping)), dtypes=("f4", "f8"))
+    assert compare(lambda: GROUPINGS[grouping](data).first()).taken
+    report = compare(lambda: GROUPINGS[grouping](data).last(skipna=False, keep_attrs=False))
+    assert use_flox or report.taken  # On most chunks, flox refuses to keep NaN.
+
+
 @pytest.mark.parametrize("grouping", ["months", "seasons", "names", "labels with NaN", "regions"])
 def test_arithmetic_is_xarrays(grouping):
     first = 100 * list(GROUPINGS).index(grouping)
@@ -246,7 +254,7 @@ def test_a_table_in_a_file_is_read_only_when_the_result_is_computed():
 @pytest.mark.parametrize(
     ("call", "operation", "reason"),
     [
-        (lambda d: d.resample(time="YS").first(), "resample.first", "no such"),
+        (lambda d: d.resample(time="YS").cumprod(), "resample.cumprod", "no such"),
         (lambda d: d.groupby("time.year").var(ddof=2), "groupby.var", "ddof"),
         (
             lambda d: d.groupby("time.year").quantile(0.5, method="lower"),

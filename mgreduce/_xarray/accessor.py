@@ -9,11 +9,12 @@ from xarray.groupers import BinGrouper
 
 from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._xarray.groupers import named, resampled
-from mgreduce._xarray.groups import Grouped
+from mgreduce._xarray.groups import Grouped, Resampled
 from mgreduce._xarray.histograms import histogram
 from mgreduce._xarray.operands import dim_or_axis, dimensions
 from mgreduce._xarray.pairs import corr, cov
 from mgreduce._xarray.positions import label_finder
+from mgreduce._xarray.products import dot, norm, vdot
 from mgreduce._xarray.quantiles import quantile
 from mgreduce._xarray.reducing import OverDimensions
 from mgreduce._xarray.scans import Rolled, run_lengths, running_total
@@ -43,6 +44,7 @@ class Accessor(OverDimensions):
 
     quantile = _as_method(quantile)
     histogram = _as_method(histogram)
+    norm = _as_method(norm)
     idxmin = _as_method(label_finder("min"))
     idxmax = _as_method(label_finder("max"))
     cumsum = _as_method(running_total("cumsum"))
@@ -104,7 +106,7 @@ class Accessor(OverDimensions):
         """The statistics of each period, as in xarray's `resample(time="1YS")`."""
         periods = _either(indexer, indexer_kwargs, "resample", 'time="1YS"')
         chosen = resampled(periods, closed=closed, label=label, offset=offset, origin=origin)
-        return Grouped(self._data, [chosen], skipna)
+        return Resampled(self._data, [chosen], skipna)
 
     def coarsen(
         self,
@@ -141,6 +143,8 @@ class ArrayAccessor(Accessor):
 
     cov = _as_method(cov)
     corr = _as_method(corr)
+    dot = _as_method(dot)
+    vdot = _as_method(vdot)
 
 
 def _require_off(**options: Any) -> None:

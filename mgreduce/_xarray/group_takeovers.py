@@ -13,7 +13,9 @@ from mgreduce._accelerate.report import note_left
 from mgreduce._accelerate.takeover import Declined, Takeover, require_plain
 from mgreduce._frontends.dask import in_chunks
 from mgreduce._xarray.arithmetic import combined
+from mgreduce._xarray.ends import ENDS, EndReducer
 from mgreduce._xarray.group_chunks import Lengths, after_take, flox_plan, unified
+from mgreduce._xarray.group_parts import GroupReducer
 from mgreduce._xarray.groupby_objects import (
     BINARY_OPERATION,
     data_and_keys,
@@ -25,7 +27,6 @@ from mgreduce._xarray.groupby_objects import (
     with_data,
 )
 from mgreduce._xarray.groupers import Key, labels_of
-from mgreduce._xarray.groups import GroupReducer
 from mgreduce._xarray.operands import is_numeric
 from mgreduce._xarray.parts import keeping_attrs
 from mgreduce._xarray.quantiles import as_shares, joined, percentile_names
@@ -34,8 +35,8 @@ from mgreduce._xarray.results import TRUTHS
 from mgreduce._xarray.single_takeovers import KEYWORDS_OF
 
 _SELECTIONS, _TOTALS = ("median", "quantile"), ("sum", "prod")
-_KEYWORDS = KEYWORDS_OF | {"quantile": ("skipna", "q")}
-_LACKING = ("first", "last", "cumsum", "cumprod")
+_KEYWORDS = KEYWORDS_OF | {"quantile": ("skipna", "q")} | dict.fromkeys(ENDS, ("skipna",))
+_LACKING = ("cumsum", "cumprod")
 _ARITHMETIC = "arithmetic with groups"
 
 
@@ -52,8 +53,8 @@ def _reduced(
     name: str,
     verb: str,
     self: Any,
-    dim: Any,
     keep_attrs: bool | None,
+    dim: Any = None,
     skipna: bool | None = None,
     min_count: Any = None,
     ddof: Any = 0,
@@ -81,6 +82,8 @@ def _reduced(
         raise Declined("the groups are lazy, or lie along several dimensions")
     reducer = GroupReducer(keys, by, dims)
     has_gaps = by.chunks is not None or len(self.encoded.unique_coord.data) < len(self)
+    if name in ENDS and (by.chunks is not None or by.size == len(self.encoded.unique_coord.data)):
+        return NotImplemented  # xarray may give the data back as it is
     if reducer.has_gaps and not has_gaps:
         raise Declined("a label that was given has no member")
     for key, variable in variables_of(data).items():
@@ -97,18 +100,20 @@ def _reduced(
     is_usual = len(keys) == len(dims) == 1 and not (has_gaps or reasons or kwargs)
     # Without keep_attrs, flox drops the coordinates' attributes too, and xarray doesn't.
     is_usual = is_usual and bool(call.keep_attrs)
-    if is_usual and name not in _SELECTIONS and has_simple_groups(self, keys[0]):
+    if is_usual and name not in (*_SELECTIONS, *ENDS) and has_simple_groups(self, keys[0]):
         return _by_rule(data, keys[0], reducer, call, by_flox)
 
     # xarray's own lazy result shows the form, and has any variable that isn't taken over.
-    model = getattr(on_host(self), name)(dim=dim, keep_attrs=keep_attrs, **given, **kwargs)
+    given |= {} if name in ENDS else {"dim": dim}
+    model = getattr(on_host(self), name)(keep_attrs=keep_attrs, **given, **kwargs)
+    reducer_type = EndReducer if name in ENDS else GroupReducer
     results, models = {}, variables_of(model)
     for key in variables.keys() & models.keys():
         variable, wanted, fills = variables[key], models[key], True
         if by_flox and has_gaps and name in _TOTALS and not min_count:
             # flox leaves an empty group at 0, or at 1, unless it finishes the groups apart.
             fills = (kwargs.get("method") or _flox_method(self, variable, dims)) != "map-reduce"
-        found = _statistic(GroupReducer(keys, by, dims, fills), variable, call, q, wanted.dtype)
+        found = _statistic(reducer_type(keys, by, dims, fills), variable, call, q, wanted.dtype)
         if by_flox and has_gaps and name == "count":
             found = found.copy(deep=False, data=np.where(found.data > 0, found.data, np.nan))
         if found.sizes != wanted.sizes:
@@ -135,11 +140,11 @@ def _require_same_values(
     kind = variable.dtype.kind
     if not set(dims) <= set(variable.dims):
         raise Declined("a variable lacks one of the reduced dimensions")
-    if kind == "c" and name not in (*_TOTALS, "mean", "count"):
+    if kind == "c" and name not in (*_TOTALS, *ENDS, "mean", "count"):
         raise Declined("the values are complex")
     if min_count and (min_count < 0 or kind not in "fc" or skipna not in (None, True)):
         raise Declined("min_count was given, and no NaN is skipped")
-    if has_gaps and (name in TRUTHS or (kind == "b" and name in ("min", "max"))):
+    if has_gaps and (name in TRUTHS or (kind == "b" and name in ("min", "max", *ENDS))):
         raise Declined("a group may be empty, and a boolean can't be NaN")
 
 

@@ -9,12 +9,14 @@ import xarray as xr
 
 import mgreduce
 from mgreduce._compat.arrays import is_lazy
+from mgreduce._compat.dask_array_calls import taking_dask_array
+from mgreduce._core.bins import NO_GROUP
 from mgreduce._frontends.decisions import applied
 from mgreduce._xarray.operands import dimensions, is_numeric, plain
 from mgreduce._xarray.other_values import is_time
-from mgreduce._xarray.reducing import Arguments, statistic_of
+from mgreduce._xarray.reducing import Arguments, OverDimensions, Statistics
 
-_UNFOUND = -1
+_UNFOUND = NO_GROUP  # which is also the position in an empty group
 
 
 def label_finder(extreme: str) -> Callable[..., Any]:
@@ -29,21 +31,38 @@ def label_finder(extreme: str) -> Callable[..., Any]:
         keep_attrs: bool | None = None,
         **options: Any,
     ) -> Any:
-        dim = _labelled_dimension(data, dim, name := f"arg{extreme}")
-        call = Arguments([name], [dim], skipna, None, keep_attrs, options)
-        of_array = partial(_of_array, call, fill_value)
-        if isinstance(data, xr.DataArray):
-            return of_array(data)
-        arrays = [array for array in data.data_vars.values() if dim in array.dims]
-        keys = [array.name for array in arrays if is_numeric(array) or is_time(array)]
-        return data[keys].map(of_array, keep_attrs=keep_attrs)
+        keywords = {"fill_value": fill_value, "keep_attrs": keep_attrs, **options}
+        return labels_of_extremes(f"arg{extreme}", data, dim, OverDimensions, skipna, **keywords)
 
     find.__name__ = f"idx{extreme}"
     find.__doc__ = f"The label of the first {extreme}imum along `dim`, or `fill_value`, NaN or NaT."
     return find
 
 
-def _labelled_dimension(data: Any, dim: Hashable | None, name: str) -> Hashable:
+@taking_dask_array
+def labels_of_extremes(
+    name: str,
+    data: Any,
+    dim: Any,
+    statistics_of: Callable[[Any], Statistics],
+    skipna: bool | None,
+    *,
+    fill_value: Any = None,
+    keep_attrs: bool | None = None,
+    **options: Any,
+) -> Any:
+    """The labels at the positions that the method `name` of `statistics_of(array)` finds."""
+    dim = _labelled_dimension(data, dim, name)
+    call = Arguments([name], [dim], skipna, None, keep_attrs, options)
+    of_array = partial(_of_array, statistics_of, call, fill_value)
+    if isinstance(data, xr.DataArray):
+        return of_array(data)
+    arrays = [array for array in data.data_vars.values() if dim in array.dims]
+    keys = [array.name for array in arrays if is_numeric(array) or is_time(array)]
+    return data[keys].map(of_array, keep_attrs=keep_attrs)
+
+
+def _labelled_dimension(data: Any, dim: Any, name: str) -> Hashable:
     if len(dims := dimensions(dim, dict(data.sizes))) != 1:
         raise ValueError(f"Name one dimension as dim, not {dim!r}. Choose from: {list(data.dims)}.")
     if dims[0] not in data.coords:
@@ -53,7 +72,9 @@ def _labelled_dimension(data: Any, dim: Hashable | None, name: str) -> Hashable:
     return dims[0]
 
 
-def _of_array(call: Arguments, fill_value: Any, array: Any) -> Any:
+def _of_array(
+    statistics_of: Callable[[Any], Statistics], call: Arguments, fill_value: Any, array: Any
+) -> Any:
     [name], [dim], skipna, _, keep_attrs, options = call
     array = array.copy(deep=False, data=plain(array.data))
     labels = xr.DataArray(array[dim].values)
@@ -61,11 +82,13 @@ def _of_array(call: Arguments, fill_value: Any, array: Any) -> Any:
     skips = skipna or (skipna is None and (array.dtype.kind in "fc" or selects))
     if skips:
         name, options = f"nan{name}", options | {"fill_value": _UNFOUND}
+    statistics = statistics_of(array)
+    if skips or statistics._has_empty_parts([dim], selects):
         # One more label, which _UNFOUND picks. xarray finds a dtype that holds it.
         numbers = xr.DataArray(np.append(np.arange(labels.size), _UNFOUND))
         filler = () if fill_value is None else (fill_value,)
         labels = labels[numbers].where(numbers != _UNFOUND, *filler)
-    positions = statistic_of(array, name, dim, skipna=False, **options)
+    positions = statistics._call([name], dim, False, None, None, options)[name]
     # Labels such as times and strings can only be on the host.
     look_up = partial(_taken, labels.values)
     meta = np.empty((0,) * positions.ndim, labels.dtype)

@@ -119,6 +119,10 @@ class Statistics(ABC):
     def _chosen(self, dim: Any) -> Any:
         return dim
 
+    def _has_empty_parts(self, dims: Sequence[Hashable], selects: bool) -> bool:
+        """Whether a group over `dims` may have no values, also if a `where` selects among them."""
+        return False
+
     @abstractmethod
     def _reduce(self, data: Any, call: Arguments) -> dict[str, Any]:
         """Returns each statistic by name, as an object of the same type as `data`."""
@@ -159,13 +163,20 @@ def statistic_of(data: Any, name: str, dim: Any = None, **keywords: Any) -> Any:
 
 
 def over_dimensions(data: Any, call: Arguments) -> dict[str, Any]:
+    return over_variables(data, call, _of_any_values)
+
+
+def over_variables(
+    data: Any, call: Arguments, reduce: Callable[[Any, Arguments], dict[str, Any]]
+) -> dict[str, Any]:
+    """Applies `reduce`, which gives a DataArray's statistics by name, to each variable."""
     if isinstance(data, xr.DataArray):
-        return _of_any_values(data, call)
+        return reduce(data, call)
     frame = data.drop_dims([name for name in call.dims if name in data.dims])
     frame = frame.drop_vars(frame.data_vars)
     # With no variables to reduce, this only treats the attributes as xarray would.
     frame.attrs = xr.Dataset(attrs=data.attrs).reduce(np.sum, keep_attrs=call.keep_attrs).attrs
-    reduced = {key: _of_any_values(array, call) for key, array in data.data_vars.items()}
+    reduced = {key: reduce(array, call) for key, array in data.data_vars.items()}
     return {name: assembled(frame, reduced, name) for name in call.names}
 
 
@@ -186,7 +197,7 @@ def _of_any_values(array: Any, call: Arguments) -> dict[str, Any]:
 
     def by_xarray(variable: xr.Variable, name: str, call: Arguments) -> Any:
         found = xarray_statistic(alone(variable), name, call, dims)
-        return _relabelled(found.data, array, call)
+        return relabelled(found.data, array, call)
 
     return statistics_of_other_values(array, call, reduce, by_xarray)
 
@@ -208,10 +219,10 @@ def reduce_array(
 def array_over_dimensions(array: Any, call: Arguments) -> dict[str, Any]:
     # xarray puts the dimensions back itself.
     bare = values_of(array, call._replace(options=call.options | {"keepdims": False}), _of_slices)
-    return {name: _relabelled(values, array, call) for name, values in bare.items()}
+    return {name: relabelled(values, array, call) for name, values in bare.items()}
 
 
-def _relabelled(values: Any, array: Any, call: Arguments) -> Any:
+def relabelled(values: Any, array: Any, call: Arguments) -> Any:
     """A statistic of `array`, with the dimensions, coordinates and attributes that xarray gives."""
     dims = [name for name in call.dims if name in array.dims]
     keepdims = call.options.get("keepdims", False)
