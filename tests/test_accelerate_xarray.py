@@ -219,7 +219,6 @@ def test_building_computes_nothing():
         ("rolling.count", lambda d: d.rolling(time=5).count()),
         ("rolling.mean", lambda d: (d.pr + 1j).rolling(time=5).mean()),
         ("cumsum", lambda d: d.tas.astype("m8[s]").cumsum("time")),
-        ("weighted.quantile", lambda d: d.tas.weighted(d.area).quantile(0.5, dim=SPACE)),
     ],
 )
 def test_what_mgreduce_lacks_is_untouched_and_reported(operation, call):

@@ -222,11 +222,13 @@ def test_groups_take_no_other_columns_name(tmp_path):
 
 
 def test_by_a_variable_of_sparse_labels(climate, known):
-    flags = "--var heat --by region --axis lat,lon --select lon=:5 --stat nanmean"
+    flags = "--var heat --by region --axis lat,lon --select lon=:5 --stat nanmean,nanmedian"
     found, part = reduce_to_json(climate, flags, **SMALL), known.isel(lon=slice(5))
     assert found["labels"] == [-3, 7, 1999, 2**40]
     expected = part.heat.groupby(part.region).mean().transpose("time", "region")
     assert_allclose(np.array(found["nanmean"], float), expected)
+    expected = part.heat.groupby(part.region).median().transpose("time", "region")
+    assert_allclose(np.array(found["nanmedian"], float), expected)
     assert table(climate, "--var rain --by region --stat count")[-1][0] == str(2**40)
 
 
@@ -515,7 +517,6 @@ def test_results_say_what_they_mean(climate, tmp_path, name, engine):
         ("--by=", "--by is empty"),
         ("--by lat.month", "needs dates"),
         ("--by time.month --axis lat", "name it in --axis"),
-        ("--by region --stat median", "along one reduced axis"),
         ("--coarsen time=4", "--boundary trim"),
         ("--coarsen time=0", "from 1 up"),
         ("--coarsen time=40 --boundary trim", "longer than"),

@@ -29,6 +29,14 @@ CALLS = {
         lambda a, _: mg.stats_by(a, LABELS, "sum", 2)["sum"],
         sums_by(LABELS, 6, 2),
     ),
+    "medians": (
+        lambda a, by: mg.stats_by(a, by, "median", size=5)["median"],
+        [np.median(VOLUME[own == LABELS]) for own in range(5)],
+    ),
+    "weighted quantiles": (
+        lambda a, by: mg.quantile(a, [0.2, 0.7], 2, method="inverted_cdf", weights=by + 1),
+        np.quantile(VOLUME, [0.2, 0.7], 2, method="inverted_cdf", weights=LABELS + 1),
+    ),
     "runs": (
         lambda a, _: mg.stats_by(a, MONTHS, "sum", 0, size=6)["sum"],
         sums_by(MONTHS[:, None, None], 6, 0),

@@ -307,14 +307,13 @@ class TestByName:
         (lambda a: mg.quantile(a, 50), ValueError, r"Quantiles must be in the range \[0, 1\]"),
         (lambda a: mg.percentile(a, [5, np.nan]), ValueError, r"range \[0, 100\], and nan isn't"),
         (lambda a: mg.quantile(a, "a"), TypeError, "q must be real numbers"),
-        (lambda a: mg.quantile(a, a[0]), TypeError, "q must be at hand"),
+        (lambda a: mg.quantile(a, a[a > 0]), ValueError, "q has chunks of unknown size"),
         (lambda a: mg.quantile(a, 0.5, method="best"), ValueError, "not a valid method"),
         (lambda a: mg.median(a, weights=a), ValueError, "takes no weights"),
         (lambda a: mg.stats(a, ["mean", "p5"], weights=a), ValueError, "takes no weights"),
         (lambda a: mg.median(a * 1j), TypeError, "Complex numbers have no median"),
         (lambda a: mg.stats(a, "p101"), ValueError, "p101 isn't"),
         (lambda a: mg.stats(a, "p"), ValueError, "Unknown statistic 'p'.*nanp99.9"),
-        (lambda a: mg.stats_by(a, np.eye(4, dtype=int), "median"), ValueError, "one reduced axis"),
     ],
 )
 def test_bad_input_raises_at_the_call(call, error, message):

@@ -132,7 +132,7 @@ def test_what_quantiles_refuse(field):
         field.mgreduce.quantile(0.5, "height")
     with pytest.raises(ValueError, match="no weights"):
         field.mgreduce.stats(["sum", "median"], weights=field.lat)
-    with pytest.raises(ValueError, match="no weights"):
+    with pytest.raises(ValueError, match="Only method 'inverted_cdf' supports weights"):
         field.mgreduce.quantile(0.5, weights=field.lat)
 
 

@@ -252,8 +252,10 @@ def test_quantiles_of_groups(dataset, grouping, q):
 def test_what_quantiles_of_groups_refuse(field):
     with pytest.raises(ValueError, match="only method='linear'"):
         field.mgreduce.groupby("zone").quantile(0.5, method="lower")
-    with pytest.raises(ValueError, match="along one reduced axis"):
-        field.mgreduce.groupby("region").median()
+
+
+def test_medians_by_labels_along_two_dimensions(field):
+    check(field, lambda data: data.groupby("region").median())
 
 
 @needs_seasons

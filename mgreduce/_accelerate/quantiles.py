@@ -43,13 +43,15 @@ def _selected(
     out: Any = None,
     q: Any = 0.5,
     method: Any = "linear",
+    weights: Any = None,
 ) -> da.Array:
     require_plain(a)
     axes, is_median, is_percent = axes_of(axis, a.ndim), "median" in name, "percentile" in name
     is_scattered = any(a.numblocks[number] > 1 for number in axes)
     if not axes or a.dtype.kind == "c" or (axis is None and (is_median or is_scattered)):
         raise Declined("it takes real values, and an axis to select along")
-    shares = _shares(q, 100 if is_percent else 1)
+    is_awaited = isinstance(q, da.Array) and not is_percent
+    shares = _lazy_shares(q) if is_awaited else _shares(q, 100 if is_percent else 1)
     if not (isinstance(method, str) and method in METHODS):
         raise Declined(f"{method!r} is no method")
     if method != "linear" and (is_narrow(shares.dtype) or (is_percent and is_narrow(a.dtype))):
@@ -57,7 +59,9 @@ def _selected(
     sample = type(q)(0) if type(q) in (int, float) else shares.dtype.type(0)
     dtype = dtype_in_dask(name, a.dtype, sample, shares.ndim, method, bool(keepdims))
     given = {} if is_median else {"q": shares, "method": method}
-    [values] = [a] if keepdims else unflattened(a)
+    if weights is not None:
+        given["weights"] = _weights(weights, [a.shape[number] for number in axes], method)
+    [values] = [a] if keepdims or weights is not None else unflattened(a)
     along = axes if values is a else None
     with allowing_empty_slices():
         result = getattr(quantiles, name)(values, axis=along, keepdims=bool(keepdims), **given)
@@ -72,6 +76,27 @@ def selected_chunks(a: da.Array, axes: Sequence[int], keepdims: bool = False) ->
         wanted = tuple(-1 if number in axes else "auto" for number in range(a.ndim))
         chunks = normalize_chunks(wanted, a.shape, dtype=a.dtype, previous_chunks=chunks)
     return reduced_chunks(chunks, axes, keepdims)
+
+
+def _weights(weights: Any, lengths: Sequence[int], method: str) -> Any:
+    """Dask gives each chunk all the weights, so only those along one axis are sure to fit."""
+    if isinstance(weights, da.Array):
+        require_plain(weights)
+    elif type(weights) in (list, tuple) and all(isinstance(item, Real) for item in weights):
+        weights = np.asarray(weights)
+    elif type(weights) is not np.ndarray:
+        raise Declined("weights is not an array")
+    is_real = weights.dtype.kind in "biuf" and weights.dtype.char != "g"
+    if not (is_real and method == "inverted_cdf" and [weights.size] == [*weights.shape] == lengths):
+        raise Declined("weights takes inverted_cdf, and a real number for each step of one axis")
+    return weights
+
+
+def _lazy_shares(q: da.Array) -> da.Array:
+    require_plain(q)
+    if q.dtype.kind != "f" or not q.size or q.ndim > 1 or q.npartitions > 1:
+        raise Declined("a lazy q is not one chunk with a float, or a row of them")
+    return q
 
 
 def _shares(q: Any, whole: int) -> np.ndarray:

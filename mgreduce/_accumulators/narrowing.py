@@ -63,7 +63,7 @@ def narrowed(request: Request, counts: np.ndarray, before: Progress | None = Non
     digits = passes_of(selection)[before.passes if before else 0]
     tables = counts.reshape(-1, digits.targets, 1 << digits.width)
     before = before or _at_the_start(selection, tables[:, 0], counts.shape[:-1])
-    prefixes, candidates, ranks = (np.empty_like(before.ranks) for _ in range(3))
+    prefixes, candidates, ranks = (np.empty(before.ranks.shape, np.int64) for _ in range(3))
     slices = np.arange(len(tables))
     for target, (prefix, rank) in enumerate(zip(before.prefixes.T, before.ranks.T, strict=True)):
         table = tables[slices, (before.prefixes < prefix[:, None]).sum(axis=1)]
@@ -84,7 +84,8 @@ def narrowed(request: Request, counts: np.ndarray, before: Progress | None = Non
 def _at_the_start(selection: Selection, counts: np.ndarray, shape: Shape) -> Progress:
     everything, nans = counts.sum(axis=1), counts[:, -1] * (selection.dtype.kind == "f")
     first, share = selection.ranks(everything - nans)
-    ranks = np.stack([first, first + (share > 0)], axis=-1).reshape(len(counts), 2 * first.shape[1])
+    ranks = np.stack([first, first + (share > 0)], axis=-1).reshape(len(first), 2 * first.shape[1])
+    ranks = np.broadcast_to(ranks, (len(counts), ranks.shape[1]))
     candidates = np.broadcast_to(everything[:, None], ranks.shape)
     return Progress(
         0, shape, everything - nans, nans, np.zeros(ranks.shape, "u8"), candidates, ranks

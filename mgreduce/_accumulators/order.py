@@ -4,9 +4,10 @@ They have no small state that merges, so a back end selects them from whole slic
 counts of digits. The twin is in order.cuh.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,15 +81,21 @@ class Quantile(Formula):
     apply = has_no_state
 
 
-def with_method(request: Request, name: str) -> Request:
-    """The request with another method for all its quantiles. Their dtypes stay."""
+def with_quantiles(request: Request, changes: Iterable[dict[str, Any]]) -> Request:
+    """The request with some fields of each `Quantile` changed, in turn. Their dtypes stay."""
+    remaining = iter(changes)
     outputs = [
-        output._replace(formula=replace(output.formula, method=METHODS[name]))
+        output._replace(formula=replace(output.formula, **next(remaining)))
         if isinstance(output.formula, Quantile)
         else output
         for output in request.outputs
     ]
     return replace(request, outputs=tuple(outputs))
+
+
+def needs_sorting(request: Request) -> bool:
+    """Whether a request's quantiles are by label or weighted, which the kernels can't select."""
+    return request.labels is not None or request.terms[0].weight is not None
 
 
 class Selection(NamedTuple):
@@ -102,6 +109,7 @@ class Selection(NamedTuple):
     skips_nan: np.ndarray
 
     @classmethod
+    @lru_cache(maxsize=64)
     def of(cls, request: Request) -> "Selection":
         rows: list[Any] = [
             (formula, request.terms[terms[0]].accumulator, dtype)
@@ -117,7 +125,11 @@ class Selection(NamedTuple):
         return self.method.alpha + self.q * self.method.slope
 
     def ranks(self, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each slice and q, a rank, and the share of the way from it to the next."""
+        """For each slice and q, a rank, and the share of the way from it to the next.
+
+        If all slices have the same count, one row serves them all.
+        """
+        counts = counts[:1] if (counts == counts[:1]).all() else counts
         rule, fewer, _, _, back = self.method
         last = counts[:, None] - 1.0
         position = (counts[:, None] - float(fewer)) * self.q + self.offsets - back
@@ -146,17 +158,26 @@ class Selection(NamedTuple):
             return np.where(counts[:, None] > 0, a, 0).astype(self.result)
         between = _floats_between if self.dtype.kind == "f" else _integers_between
         found = np.where((share == 0) | (low == high), a, between(a, b, share))
-        has_nan = (nans > 0)[:, None]
-        found = np.where(counts[:, None] > 0, found, np.where(has_nan, np.nan, self.empty))
-        found[has_nan & ~self.skips_nan] = np.nan
-        return with_canonical_nan(found.astype(self.result))
+        return self.finished(found, counts, nans)
+
+    @np.errstate(all="ignore")
+    def finished(self, found: np.ndarray, counts: np.ndarray, nans: Any) -> np.ndarray:
+        """Rounds floats to the result's dtype, and settles slices that are empty or hold NaN."""
+        if (has_nan := (nans > 0)[:, None]).any() or not counts.all():
+            found = np.where(counts[:, None] > 0, found, np.where(has_nan, np.nan, self.empty))
+            found[has_nan & ~self.skips_nan] = np.nan
+        return with_canonical_nan(found.astype(self.result, copy=False))
 
 
 def _floats_between(low: np.ndarray, high: np.ndarray, share: np.ndarray) -> np.ndarray:
-    a, b = low.astype(float), high.astype(float)
-    from_nearer = np.where(share < 0.5, a + (b - a) * share, b - (b - a) * (1 - share))
-    found = np.where(share == 0.5, (a + b) / 2, from_nearer)
-    return np.where(np.isfinite(found), found, a * (1 - share) + b * share)
+    a, b = low.astype(float, copy=False), high.astype(float, copy=False)
+    found = b - a
+    found *= np.where(share < 0.5, share, share - 1)
+    found += np.where(share < 0.5, a, b)  # from the nearer end
+    if (is_halfway := share == 0.5).any():
+        np.copyto(found, (a + b) / 2, where=is_halfway)
+    is_finite = np.isfinite(found)
+    return found if is_finite.all() else np.where(is_finite, found, a * (1 - share) + b * share)
 
 
 def _integers_between(low: np.ndarray, high: np.ndarray, share: np.ndarray) -> np.ndarray:

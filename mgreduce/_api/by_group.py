@@ -89,7 +89,7 @@ def _by_label(a: Any, by: Any, names: Any, axis: Any, size: Any, bins: Any, **ke
     by, axes = a if same else along_axes("by", by, known_shape(a), axis), reduced_axes(axis, a.ndim)
 
     def grouped_by(by: Array) -> dict[str, Any]:
-        groups = _groups_of(a, by, axes, size, bins, needs_runs=any(map(selects, names)))
+        groups = _groups_of(a, by, axes, size, bins, has_quantiles=any(map(selects, names)))
         labels = by if isinstance(groups, Labels) and not same else None
         return reduce_named(a, names, axis, groups=(groups,), by=labels, **keywords)
 
@@ -131,7 +131,7 @@ def _with_labels_fetched(given: Array, by: Array, call: Callable[[Array], _Resul
 
 
 def _groups_of(
-    a: Array, by: Array, axes: tuple[int, ...], size: Any, bins: Any, needs_runs: bool
+    a: Array, by: Array, axes: tuple[int, ...], size: Any, bins: Any, has_quantiles: bool
 ) -> GroupAxis:
     dtype, replaces = supported(by.dtype, "labels of dtype"), axes[0] if axes else None
     size = None if size is None else as_count("size", size)
@@ -145,18 +145,11 @@ def _groups_of(
         )
     size = found.count if found else size
     along = _only_axis(by, axes)
-    if needs_runs and by.size == 1 and not isinstance(by, da.Array):
-        along = next((axis for axis in axes if a.shape[axis] == 1), None)
-    if needs_runs and along is None:
-        raise ValueError(
-            "A median or a percentile by group takes NumPy or CuPy labels that vary along one "
-            "reduced axis, such as months. For others, call quantile with where= for each group."
-        )
-    if along is not None and (needs_runs or _may_pay(a, by)):
+    if along is not None and _may_pay(a, by):
         by = moving.to_host(by)
         line = np.ma.getdata(by).tobytes(), by.dtype, np.ma.getmaskarray(by).tobytes()
         runs = _runs(*line, axes[0], size, found, along)
-        if needs_runs or _pays(runs, a, axes):
+        if _pays(runs, a, axes, has_quantiles):
             return runs
         size = runs.size
     return Labels(replaces, _size_for(by) if size is None else size, found)
@@ -226,12 +219,14 @@ def _runs(
     return Runs.of(np.where(hidden, NO_GROUP, groups), replaces, size, axis)
 
 
-def _pays(runs: Runs, a: Array, axes: tuple[int, ...]) -> bool:
+def _pays(runs: Runs, a: Array, axes: tuple[int, ...], has_quantiles: bool) -> bool:
     chunk = list(map(max, a.chunks)) if isinstance(a, da.Array) else a.shape
     count, across = runs.table.shape[1], prod(chunk) / max(chunk[runs.axis], 1)
     outputs = runs.size * prod(n for axis, n in enumerate(chunk) if axis not in axes)
     is_long = across * a.shape[runs.axis] >= count * _LEAST_RUN_ELEMENTS
-    return count <= _FEW_RUNS or is_long or (outputs >= _MANY_OUTPUTS and across >= _LEAST_ACROSS)
+    # Quantiles make all their groups at once either way.
+    is_large = outputs >= _MANY_OUTPUTS and across >= _LEAST_ACROSS and not has_quantiles
+    return count <= _FEW_RUNS or is_long or is_large
 
 
 @taking_dask_array

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import repeat
 from typing import Any
 
 from numpy.typing import DTypeLike
 from toolz import groupby
 
-from mgreduce._accumulators.order import checked_method, with_method
+from mgreduce._accumulators.order import METHODS, checked_method, with_quantiles
 from mgreduce._api.axes import Axis, SplitEvery
 from mgreduce._api.scalar_keywords import Options, as_empty, options_of
 from mgreduce._api.submit import FIRST_INPUT, execute, further_operands, prepare
@@ -125,7 +126,7 @@ def prepare_named(
             scalars, operands = options._replace(ddof=cov_ddof), further | {"partner": other}
         request, arrays = prepare(label, batch, FIRST_INPUT, data, axis, scalars, operands, groups)
         if options.method != "linear" and request.selects:
-            request = with_method(request, options.method)
+            request = with_quantiles(request, repeat({"method": METHODS[options.method]}))
         parts.append((batch, request, arrays))
     return parts
 

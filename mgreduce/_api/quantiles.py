@@ -1,25 +1,39 @@
 """Medians, quantiles and percentiles, which are exact for any chunking."""
 
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
+import dask.array as da
 import numpy as np
 from toolz import concat
 
-from mgreduce._accumulators.order import checked_method
-from mgreduce._api.axes import Axis, SplitEvery
+from mgreduce._accumulators.order import checked_method, with_quantiles
+from mgreduce._api.array_keywords import along_axes
+from mgreduce._api.axes import Axis, SplitEvery, fan_in, hashable_axis
 from mgreduce._api.compute import to_host
 from mgreduce._api.out import checked_out, deliver
+from mgreduce._api.routes import selected_later
 from mgreduce._api.scalar_keywords import Options
 from mgreduce._api.signatures import with_signature_of
-from mgreduce._api.submit import FIRST_INPUT, execute, further_operands, prepare
-from mgreduce._api.table import NO_WEIGHTS
+from mgreduce._api.submit import (
+    FIRST_INPUT,
+    allowing_empty_slices,
+    execute,
+    further_operands,
+    prepare,
+)
 from mgreduce._backends.dispatch import Device
-from mgreduce._compat.arrays import as_array, is_lazy
+from mgreduce._compat.arrays import as_array, is_lazy, known_shape
 from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._core.dtypes import supported
-from mgreduce._core.request import Request, Result, Shape
+from mgreduce._core.expression import Nodes
+from mgreduce._core.request import Array, OperandRef, Request, Result, Shape
+from mgreduce._frontends.decisions import decided, plain_values
+
+_UNWEIGHTED_MEDIAN = (
+    'A median takes no weights. Call quantile(a, 0.5, method="inverted_cdf", weights=weights).'
+)
 
 
 def median(
@@ -64,11 +78,13 @@ def quantile(
     out: Any = None,
     overwrite_input: bool = False,
     where: Any = True,
-    weights: None = None,
+    weights: Any = None,
     device: Device = "auto",
     reproducible: bool = False,
 ) -> Any:
     """The quantiles `q`, from 0 to 1, by any of NumPy's methods. The axes of `q` come first.
+
+    As in NumPy, `weights` needs the method "inverted_cdf".
 
     >>> mgreduce.quantile([1, 2, 3, 10], [0, 0.5, 0.9])
     array([1. , 2.5, 7.9])
@@ -122,37 +138,90 @@ def _select(
     q: Any = 0.5,
     method: str = "linear",
 ) -> Any:
-    if weights is not None:
-        raise ValueError(NO_WEIGHTS)
     checked_method(method)
-    a, further = as_array(a), further_operands(where, beside=a)
-    out = None if out is None else checked_out(out, is_lazy([a, *further.values()]))
-    whole = 100 if name.endswith("percentile") else 1
-    given = _as_q(q, whole)
-    dtype = _result_dtype(
-        name.removeprefix("nan"), supported(a.dtype), given.dtype, type(q) in (int, float), method
-    )
-    shares = tuple((given.astype(float).ravel() / whole).tolist()) or (0,)
-    options = Options(dtype, reproducible=bool(reproducible), q=shares, method=method)
-    statistic = "nanquantile" if name.startswith("nan") else "quantile"
-    request, arrays = prepare(name, (statistic,), FIRST_INPUT, [a], axis, options, further)
-    request = _as_one_result(request, given.shape if given.size else (1,))
-    [result] = execute(request, arrays, keepdims, split_every, device)
-    if not given.size:
-        result = result[:0].reshape(given.shape + result.shape[1:])
+    if weights is not None and name.endswith("median"):
+        raise ValueError(_UNWEIGHTED_MEDIAN)
+    if weights is not None and method != "inverted_cdf":
+        raise ValueError(f"Only method 'inverted_cdf' supports weights. Got: {method}.")
+    further, a = further_operands(where, weights, beside=a), as_array(a)
+    whole, is_weak = 100 if name.endswith("percentile") else 1, type(q) in (int, float)
+    q = _as_q(q)
+    out = None if out is None else checked_out(out, is_lazy([a, q, *further.values()]))
+    dtype = _result_dtype(name.removeprefix("nan"), supported(a.dtype), q.dtype, is_weak, method)
+    is_awaited = isinstance(q, da.Array) and q.size > 0
+    shares = (0.0,) * q.size if isinstance(q, da.Array) else _shares(whole, q)
+    options = Options(dtype, reproducible=bool(reproducible), q=shares or (0,), method=method)
+    request, arrays = _prepared(name, a, axis, options, further, q.shape if q.size else (1,))
+    if is_awaited:
+        asked = decided(partial(plain_values, partial(_with_q, request, whole)), q)
+        merged = fan_in(split_every, request.axes, request.ndim)
+        result = selected_later(request, asked, arrays, bool(keepdims), merged, device)
+    else:
+        [result] = execute(request, arrays, keepdims, split_every, device)
+    if not q.size:
+        result = result[:0].reshape(q.shape + result.shape[1:])
     return result if out is None else deliver(result, out)
 
 
-def _as_q(q: Any, whole: int) -> np.ndarray:
-    if is_lazy([q := as_array(q)]):
-        raise TypeError("q must be at hand, and not a Dask array. Compute it first.")
-    given = np.asarray(to_host(q))
-    if given.dtype.kind not in "biuf":
-        raise TypeError(f"q must be real numbers, not {given.dtype}")
-    if not (inside := (given >= 0) & (given <= whole)).all():
+@taking_dask_array
+def interpolated_by_weight(a: Any, q: np.ndarray, axis: Axis, weights: Any, skips_nan: bool) -> Any:
+    """xarray's weighted quantiles, in float64. With equal weights they are NumPy's linear ones.
+
+    They use Kish's effective sample size. A slice with no weight gives NaN.
+    """
+    name, options = "nan" * skips_nan + "quantile", Options(np.dtype(float), q=_shares(1, q))
+    if not q.size:
+        raise ValueError("q is empty. Ask for at least one quantile.")
+    with allowing_empty_slices():
+        request, arrays = _prepared(name, as_array(a), axis, options, {"weights": weights}, q.shape)
+    return execute(request, arrays, False, None, "auto")[0]
+
+
+def _prepared(
+    name: str, a: Array, axis: Axis, options: Options, further: dict[str, Any], q_shape: Shape
+) -> tuple[Request, list[Array]]:
+    statistic = "nanquantile" if name.startswith("nan") else "quantile"
+    if is_weighted := "weights" in further:
+        weights = along_axes("weights", further.pop("weights"), known_shape(a), hashable_axis(axis))
+        if supported(weights.dtype, "weights of dtype").kind == "c":
+            raise TypeError("A quantile's weights must be real, not complex")
+        # In this role they become an operand, whose mask leaves elements out.
+        further["partner"] = weights
+    request, arrays = prepare(name, (statistic,), FIRST_INPUT, [a], axis, options, further)
+    request = _as_one_result(request, q_shape)
+    return _weighed_by(request, len(arrays) - 1) if is_weighted else request, arrays
+
+
+@lru_cache(maxsize=256)
+def _weighed_by(request: Request, array: int) -> Request:
+    nodes, operand = Nodes(), request.parts.index(OperandRef(array))
+    moved = nodes.include(request.nodes, request.roots)
+    weight = nodes.cast(nodes.load(operand, request.operands[operand]), np.dtype(np.float64))
+    terms = tuple([term.renumbered(moved)._replace(weight=weight) for term in request.terms])
+    return replace(request, nodes=tuple(nodes.items), terms=terms)
+
+
+def _as_q(q: Any) -> Array:
+    q = as_array(q)
+    if not isinstance(q, da.Array):
+        q = np.asarray(to_host(q))
+    elif None in known_shape(q):
+        raise ValueError("q has chunks of unknown size. Call compute_chunk_sizes().")
+    if q.dtype.kind not in "biuf":
+        raise TypeError(f"q must be real numbers, not {q.dtype}")
+    return q
+
+
+def _shares(whole: int, q: Any) -> tuple[float, ...]:
+    q = np.ravel(q)
+    if not (inside := (q >= 0) & (q <= whole)).all():
         noun = "Quantiles" if whole == 1 else "Percentiles"
-        raise ValueError(f"{noun} must be in the range [0, {whole}], and {given[~inside][0]} isn't")
-    return given
+        raise ValueError(f"{noun} must be in the range [0, {whole}], and {q[~inside][0]} isn't")
+    return tuple((q.astype(float) / whole).tolist())
+
+
+def _with_q(request: Request, whole: int, q: Any) -> Request:
+    return with_quantiles(request, ({"q": share} for share in _shares(whole, q)))
 
 
 @lru_cache(maxsize=256)

@@ -7,15 +7,16 @@ from operator import itemgetter, methodcaller
 from typing import Any, NamedTuple
 
 import dask.array as da
+from toolz import concat
 
 from mgreduce._accumulators import narrowing
-from mgreduce._accumulators.order import Selection
+from mgreduce._accumulators.order import Selection, needs_sorting
 from mgreduce._api.compute import compute_each, to_host
 from mgreduce._api.repeats import results_for
 from mgreduce._backends.piecewise import PiecewiseViews
 from mgreduce._cluster.devices import DeviceChoice, choose_device
-from mgreduce._cluster.memory import require_room_for
-from mgreduce._compat.arrays import is_lazy, without_expression
+from mgreduce._cluster.memory import require_room_for, require_room_to_sort
+from mgreduce._compat.arrays import as_array, is_lazy, without_expression
 from mgreduce._compat.dask_array_calls import translated
 from mgreduce._compat.dask_array_nodes import foreign_type, holds_ours
 from mgreduce._compat.graphs import Chunked, intercept_compute
@@ -108,6 +109,9 @@ def results_of(
     def best_stage(*arrays: da.Array) -> KernelStage:
         stage = stage_for(arrays)
         if request.selects:
+            if needs_sorting(request) and not stage.whole.on_gpu:
+                length = prod(arrays[0].shape[axis] for axis in request.axes)
+                require_room_to_sort(length, arrays[0].itemsize)
             needs_strips = strips_of(request, arrays[0].chunks, arrays[0].itemsize)
             if needs_strips and has_scattered_slices(stage):
                 stage = stage_for(aligned([in_strips(request, arrays[0]), *arrays[1:]]))
@@ -139,10 +143,58 @@ def _compute_foreign(arrays: list[Any], keywords: dict[str, Any]) -> list[Any]:
     return compute_each(translated(arrays), keywords)
 
 
+def selected_later(
+    request: Request,
+    asked: da.Array,
+    arrays: Sequence[Array],
+    keepdims: bool,
+    split_every: int | None,
+    device: Any,
+) -> da.Array:
+    """Quantiles whose `q` is lazy. The one chunk of `asked` is `request` with the real `q`."""
+    if takes_passes(request, arrays := aligned(arrays)):
+        return _in_passes(request, arrays, keepdims, split_every, device, asked)[0]
+    if isnan(arrays[0].size):
+        raise ValueError("A lazy q needs known chunk sizes. Call compute_chunk_sizes() on a.")
+    choice, [result] = choose_device(device, arrays[0]), request.results
+    arrays = aligned([in_strips(request, arrays[0]), *arrays[1:]])
+    axes, leading = tuple(range(request.ndim)), dict(enumerate(result.leading, request.ndim))
+    index = (*leading, *(axes if keepdims else request.kept_axes))
+    return da.blockwise(
+        partial(_from_strip, Presentation(choice.results_on_gpu, keepdims), choice),
+        index,
+        *(asked, ()),
+        *concat((array, axes) for array in arrays),
+        new_axes=leading,
+        adjust_chunks=dict.fromkeys(request.axes, 1),
+        concatenate=True,
+        token=request.label,
+        meta=meta_for(request, result, len(index), choice),
+    )
+
+
+def _from_strip(
+    presentation: Presentation, device: DeviceChoice, request: Request, *chunks: Array
+) -> Array:
+    return run_request(request, [*map(as_array, chunks)], presentation, device)[0]
+
+
 def _in_passes(
-    request: Request, arrays: Sequence[Array], keepdims: bool, split_every: int | None, device: Any
+    request: Request,
+    arrays: Sequence[Array],
+    keepdims: bool,
+    split_every: int | None,
+    device: Any,
+    asked: da.Array | None = None,
 ) -> list[Array]:
     """Selects quantiles by counting digits. Each pass counts the keys that the last has left."""
+
+    def step(function: Callable[..., Any], *values: Any) -> Any:
+        """`function(request, *values)`, where the request has the real `q`."""
+        if asked is None:
+            return decided(partial(plain_values, partial(function, request)), *values)
+        return decided(partial(plain_values, function), asked, *values)
+
     found: list[Any] = []  # what the passes so far have found, once there is one
     for digits in narrowing.passes_of(Selection.of(request)):
         labels = decided(methodcaller("labels", request), *found) if found else None
@@ -151,15 +203,13 @@ def _in_passes(
             digits = labels.digits
         counting = narrowing.counting(request, digits)
         [counts] = to_host(results_of(counting, arrays, False, split_every, device, awaited))
-        found = [
-            decided(partial(plain_values, partial(narrowing.narrowed, request)), counts, *found)
-        ]
+        found = [step(narrowing.narrowed, counts, *found)]
 
     choice, whole = choose_device(device, arrays[0]), arrays[0].shape
     presentation, shape = Presentation(choice.results_on_gpu, keepdims), request.kept(whole)
     if keepdims:
         shape = tuple([1 if axis in request.axes else n for axis, n in enumerate(whole)])
-    presented = decided(partial(_presented, request, presentation, choice), *found)
+    presented = step(partial(_presented, presentation, choice), *found)
     if not isinstance(presented, da.Array):
         return presented
     return [
@@ -174,7 +224,7 @@ def _in_passes(
 
 
 def _presented(
-    request: Request, presentation: Presentation, device: DeviceChoice, found: narrowing.Progress
+    presentation: Presentation, device: DeviceChoice, request: Request, found: narrowing.Progress
 ) -> list[Array]:
     with device.entered(this_worker()):
         return presentation.apply(request, found.outputs(request))

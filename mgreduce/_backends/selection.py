@@ -1,19 +1,21 @@
 """Selects quantiles from host arrays, a cache-sized block of whole slices at a time."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import cycle
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from mgreduce._accumulators.order import Selection, in_order_of_outputs
-from mgreduce._backends import cpu
+from mgreduce._accumulators.order import Selection, in_order_of_outputs, needs_sorting
+from mgreduce._backends import cpu, sorting
 from mgreduce._backends.layout import memory_order
 from mgreduce._backends.slabs import SLAB_ELEMENTS, boxes
+from mgreduce._backends.sorting import Selected
 from mgreduce._backends.threads import for_each, useful_threads
 from mgreduce._core.keys import key_dtype
-from mgreduce._core.request import Piece, Request, Shape
+from mgreduce._core.request import Array, Piece, Request, Shape
 from mgreduce._core.unfolding import unfolded
 from mgreduce._core.unread import Box, box_shape
 
@@ -21,6 +23,8 @@ from mgreduce._core.unread import Box, box_shape
 _MOST_SORTED = 1 << 12
 _MOST_PARTITIONS = 8
 _STRIP_ELEMENTS = 1 << 26
+# Interpolating one quantile takes as much working memory as so many keys.
+_ELEMENTS_AN_OUTPUT = 16
 
 
 def outputs_of_nothing(request: Request, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
@@ -36,16 +40,21 @@ def select(
 ) -> list[np.ndarray]:
     """The outputs for pieces that hold whole slices between them. One place is read at a time."""
     quantiles, empties = outputs_of_nothing(request, shape)
+    from_box = _by_sorting if needs_sorting(request) else partial(_by_rank, Selection.of(request))
     for views in _places(request, pieces):
         plain = request
-        if request.groups:
+        if request.unfolds:
             views = [view for piece in views for view in cpu.unfolded_views(request, piece)]
             plain = unfolded(request)
         jobs = [
             (place, box) for place in cpu.by_place(plain, views) for box in _blocks(plain, place)
         ]
-        write = partial(_write, plain, Selection.of(request), quantiles, empties)
-        for_each(write, jobs, useful_threads(threads, views))
+        job = partial(write, from_box, plain, quantiles, empties)
+        for_each(job, jobs, useful_threads(threads, views))
+    return as_outputs(request, quantiles, empties)
+
+
+def as_outputs(request: Request, quantiles: Array, empties: Array) -> list[Array]:
     rows = [[whole[number, ...] for number in range(len(whole))] for whole in (quantiles, empties)]
     return in_order_of_outputs(request, *rows)
 
@@ -53,7 +62,7 @@ def select(
 def strips(request: Request, pieces: Sequence[Piece]) -> Iterator[tuple[tuple, list[Piece]]]:
     """Boxes of the output whose data is of a bounded size, each with its pieces."""
     for place in _places(request, pieces):
-        for box in _boxes(request, place, _STRIP_ELEMENTS):
+        for box in boxes_of(request, place, _STRIP_ELEMENTS):
             cuts: dict[Any, slice] = dict(
                 zip(request.kept_axes, _moved(request, place, box), strict=True)
             )
@@ -72,17 +81,19 @@ def _length(request: Request, place: Sequence[Piece]) -> int:
     return sum(prod(piece.arrays[0].shape[axis] for axis in request.axes) for piece in place)
 
 
-def _boxes(request: Request, place: Sequence[Piece], elements: int) -> Iterator[Box]:
+def boxes_of(request: Request, place: Sequence[Piece], elements: int) -> Iterator[Box]:
     """Cuts the kept axes into boxes whose whole slices hold about so many `elements`."""
     shape, strides = map(request.kept, (place[0].arrays[0].shape, place[0].arrays[0].strides))
-    room = elements // max(_length(request, place), 1)
+    outputs = _ELEMENTS_AN_OUTPUT * len(request.outputs)
+    outputs *= request.labels.size if request.labels else 1
+    room = elements // max(_length(request, place), outputs, 1)
     return boxes(shape, memory_order(shape, strides), max(room, 1))
 
 
 def _blocks(request: Request, place: Sequence[Piece]) -> Iterable[Box]:
     # Each piece costs some Python in each block.
     elements = SLAB_ELEMENTS * min(len(place), 32)
-    return _boxes(request, place, elements) if _length(request, place) else ()
+    return boxes_of(request, place, elements) if _length(request, place) else ()
 
 
 def _moved(request: Request, place: Sequence[Piece], box: Box) -> list[slice]:
@@ -103,22 +114,34 @@ def _part(request: Request, piece: Piece, box: Box) -> Piece:
 
 
 @np.errstate(all="ignore")
-def _write(
+def write(
+    from_box: Callable[[Request, Sequence[Piece], Box], Selected],
     request: Request,
-    selection: Selection,
     quantiles: np.ndarray,
     empties: np.ndarray,
     job: tuple[Sequence[Piece], Box],
 ) -> None:
+    """Selects from the slices in a box of one place, into their part of the outputs."""
     place, box = job
+    (found, values, nans), target = from_box(request, place, box), _moved(request, place, box)
+    for whole, rows in (quantiles, found.T), (empties, [values + nans == 0, values == 0]):
+        by_slice = np.moveaxis(whole, 1 + request.group_axis, -1) if request.labels else whole
+        by_slice[:, *target] = np.reshape(rows, by_slice[:, *target].shape)
+
+
+def _by_sorting(request: Request, place: Sequence[Piece], box: Box) -> Selected:
+    mapping, origin = sorting.as_map(request), (0,) * request.ndim
+    parts = [Piece(_part(request, piece, box).arrays, origin) for piece in place]
+    written = (cpu.mapped(mapping, [part], part.arrays[0].shape) for part in parts)
+    return sorting.select(request, prod(box_shape(box)), np, np.asarray, written)
+
+
+def _by_rank(selection: Selection, request: Request, place: Sequence[Piece], box: Box) -> Selected:
     keys, values, nans = _gathered(request, selection, place, box)
     ranks, shares = selection.ranks(values)
     found = _order_statistics(keys, np.concatenate([ranks, ranks + (shares > 0)], axis=1))
-    target = _moved(request, place, box)
     low, high = np.split(found, 2, axis=1)
-    rows = selection.values(low, high, values, nans).T
-    quantiles[:, *target] = rows.reshape(-1, *box_shape(box))
-    empties[:, *target] = np.reshape([values + nans == 0, values == 0], (2, *box_shape(box)))
+    return Selected(selection.values(low, high, values, nans), values, nans)
 
 
 def _gathered(
@@ -152,9 +175,11 @@ def _order_statistics(keys: np.ndarray, ranks: np.ndarray) -> np.ndarray:
     if keys.shape[1] <= _MOST_SORTED or ranks.shape[1] > 2 * _MOST_PARTITIONS:
         keys.sort()
     else:
-        for row, wanted in zip(keys, ranks, strict=True):
+        for row, wanted in zip(keys, cycle(ranks)):
             _place_ranks(row, np.unique(wanted))
-    return np.take_along_axis(keys, ranks, axis=1)
+    return (
+        keys.take(ranks[0], axis=1) if len(ranks) == 1 else np.take_along_axis(keys, ranks, axis=1)
+    )
 
 
 def _place_ranks(row: np.ndarray, ranks: np.ndarray) -> None:

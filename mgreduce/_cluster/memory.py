@@ -19,12 +19,7 @@ def require_room_for(groups: float, state_bytes: int, data: Any = None) -> None:
     """Raises unless the groups' states fit where `data` lies, or else here or on some worker."""
     if not (needed := groups * state_bytes) > _ALWAYS_FITS:
         return
-    room: float = moving.gpu_memory(data) if moving.is_on_gpu(data) else MEMORY_LIMIT
-    if needed > room and data is None and workers.can_ask(client := workers.current_client()):
-        assert client is not None
-        others = [each.host_room for each in workers.facts(client, client.nthreads()).values()]
-        room = max([room, *filter(isfinite, others)])
-    if needed > room:
+    if needed > (room := _room(needed, data)):
         raise TooManyGroupsError(
             f"{groups:,} groups or bins, over all slices, take {needed:,} bytes "
             f"({format_bytes(int(needed))}) at {state_bytes} each, and the memory holds "
@@ -32,6 +27,26 @@ def require_room_for(groups: float, state_bytes: int, data: Any = None) -> None:
             "from 0 with np.unique(labels, return_inverse=True). Dask labels along one axis are "
             "best computed first: few groups are then held at a time."
         )
+
+
+def require_room_to_sort(length: float, itemsize: int) -> None:
+    """Raises if neither this process nor a worker could hold a slice and a copy of it."""
+    if (needed := 2 * length * itemsize) > _ALWAYS_FITS and needed > (room := _room(needed, None)):
+        raise MemoryError(
+            f"Quantiles by label or with weights sort whole slices. One of {length:,} values takes "
+            f"over {format_bytes(int(needed))}, and the memory holds {format_bytes(int(room))}. "
+            "Reduce fewer axes or a part of the array at a time, or call quantile with where= for "
+            "each group, which needs little memory."
+        )
+
+
+def _room(needed: float, data: Any) -> float:
+    room: float = moving.gpu_memory(data) if moving.is_on_gpu(data) else MEMORY_LIMIT
+    if needed > room and data is None and workers.can_ask(client := workers.current_client()):
+        assert client is not None
+        others = [each.host_room for each in workers.facts(client, client.nthreads()).values()]
+        room = max([room, *filter(isfinite, others)])
+    return room
 
 
 @contextmanager

@@ -11,6 +11,8 @@ from mgreduce._core.bins import NO_GROUP
 # By the key's bytes. The first digit is wide enough to tell NaN from infinity, and later ones so
 # narrow that shared memory holds the counts for a dozen quantiles.
 WIDTHS = {1: (8,), 2: (8, 8), 4: (12, 10, 10), 8: (13, 11, 10, 10, 10, 10)}
+# With more distinct prefixes, a binary search is quicker than comparing each key with each.
+_MOST_COMPARED = 32
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,13 @@ class Digits:
             return known.astype(np.intp)
         found, heads = np.full(keys.shape, NO_GROUP, np.intp), known >> self.width
         is_new = np.diff(prefixes, axis=1).any(axis=0)
+        if is_new.sum() >= _MOST_COMPARED:
+            for column, row in enumerate(prefixes.astype(keys.dtype)):
+                targets = row[:-1].searchsorted(heads[:, column])
+                digits = (known[:, column] & (1 << self.width) - 1).astype(np.intp)
+                is_candidate = row[targets] == heads[:, column]
+                found[is_candidate, column] = (digits + (targets << self.width))[is_candidate]
+            return found
         for target in [*np.flatnonzero(is_new)[::-1] + 1, 0]:
             chosen = np.nonzero(heads == prefixes[:, target].astype(keys.dtype))
             digits = (known[chosen] & (1 << self.width) - 1).astype(np.intp)

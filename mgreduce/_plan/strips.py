@@ -9,6 +9,7 @@ from math import isnan, prod
 import dask.array as da
 import numpy as np
 
+from mgreduce._accumulators.order import needs_sorting
 from mgreduce._backends import moving
 from mgreduce._backends.reading import PART_BYTES
 from mgreduce._compat.arrays import is_at_once_on_gpu, is_masked
@@ -22,6 +23,8 @@ from mgreduce._plan.task_sizes import file_task_bytes, is_for_cluster, known_thr
 
 # A pass gives 32 KiB of counts for each slice, which one task or the client then takes in.
 _LEAST_COUNTED_ELEMENTS, _MOST_COUNTED_SLICES = 1 << 16, 256
+# Each quantile has counts of its own, so beyond this many, it takes longer slices to repay them.
+_FEW_QUANTILES = 16
 # The CPU copies a slice's keys to select among them.
 _MOST_COPIED_ELEMENTS = 1 << 27
 # A partial is written, read and merged, so it costs as much as several times its size in data.
@@ -39,11 +42,14 @@ def takes_passes(request: Request, arrays: Sequence[Array]) -> bool:
     """Whether slices are few and long, and are best counted where they lie."""
     first = arrays[0]
     length, slices = prod(first.shape[a] for a in request.axes), prod(request.kept(first.shape))
-    if request.groups or not slices > 0:
+    if request.groups or needs_sorting(request) or not slices > 0:
         return False
     if not isinstance(first, da.Array):
         return length > _MOST_COPIED_ELEMENTS and not is_at_once_on_gpu(arrays)
     if all(first.numblocks[axis] == 1 for axis in request.axes) or length < _LEAST_COUNTED_ELEMENTS:
+        return False
+    counted = len(request.outputs) // _FEW_QUANTILES * _LEAST_COUNTED_ELEMENTS
+    if length < min(counted, _MOST_COPIED_ELEMENTS):
         return False
     return slices <= _MOST_COUNTED_SLICES or length > _strip_elements(first.chunks, first.itemsize)
 

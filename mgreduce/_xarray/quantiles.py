@@ -8,9 +8,21 @@ import numpy as np
 import xarray as xr
 
 import mgreduce
+from mgreduce._api.quantiles import interpolated_by_weight
 from mgreduce._api.submit import allowing_empty_slices
+from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._frontends.decisions import applied
-from mgreduce._xarray.operands import aligned, dimensions, is_numeric, keeps_nan, lined_up, plain
+from mgreduce._xarray.operands import (
+    aligned,
+    along_axes_of,
+    dimensions,
+    is_numeric,
+    keeps_nan,
+    lined_up,
+    on_shared_labels,
+    plain,
+    repeated_for,
+)
 from mgreduce._xarray.other_values import by_way_of_numbers, has_statistic, is_time, skips_missing
 from mgreduce._xarray.results import labelled
 
@@ -77,6 +89,31 @@ def quantiles_of_array(
         values = function(data, shares, array.get_axis_num(dims), **options)
     kept = [name for name in array.dims if name not in dims]
     return xr.Variable([QUANTILE] * shares.ndim + kept, values)
+
+
+@taking_dask_array
+def weighted_quantiles(array: Any, shares: np.ndarray, weights: Any, dim: Any, skipna: Any) -> Any:
+    """xarray's weighted quantiles of a DataArray, over those of `dim` that it or `weights` has."""
+    array, weights = on_shared_labels(array, weights)
+    asked = array.dims if dim is None or dim is ... else dim
+    full = repeated_for(array, weights)
+    dims = [name for name in asked if name in full.dims]
+    shape = (*[size for name, size in full.sizes.items() if name not in dims], shares.size)
+    # These are xarray's own steps, on values that take no memory, so that the labels are the same.
+    blanks = [a.copy(deep=False, data=np.broadcast_to(False, a.shape)) for a in (array, weights)]
+    frame = xr.apply_ufunc(
+        lambda *_: np.broadcast_to(False, shape),
+        *xr.broadcast(*blanks),
+        input_core_dims=[dims, dims],
+        output_core_dims=[[QUANTILE]],
+    )
+    frame = frame.transpose(QUANTILE, ...).assign_coords({QUANTILE: shares.ravel()})
+    if shares.size == 1:
+        frame, shares = frame.squeeze(QUANTILE), shares.reshape(())
+    values, axes = plain(full.data), full.get_axis_num(dims)
+    along = along_axes_of(full, weights)
+    found = interpolated_by_weight(values, shares, axes, along, not keeps_nan(skipna))
+    return frame.copy(deep=False, data=found).squeeze()
 
 
 def _of_other_values(

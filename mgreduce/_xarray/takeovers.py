@@ -10,7 +10,13 @@ import xarray as xr
 from xarray.core import duck_array_ops
 
 from mgreduce._accelerate.takeover import Takeover
-from mgreduce._xarray import group_takeovers, joint_takeovers, rolling_takeovers, single_takeovers
+from mgreduce._xarray import (
+    group_takeovers,
+    joint_takeovers,
+    rolling_takeovers,
+    single_takeovers,
+    weighted_takeovers,
+)
 
 # The methods that `Weighted` applies to each variable, by the public method that chooses them.
 _OF_WEIGHTED = {
@@ -43,7 +49,11 @@ def takeovers() -> list[Takeover]:
         for name, method in _OF_WEIGHTED.items():
             function = partial(joint_takeovers.weighted, name)
             rows.append(Takeover(weighted, method, f"weighted.{name}", function))
-        rows.append(Takeover.never(weighted, "quantile", "weighted.quantile"))
+        rows.append(
+            Takeover(
+                weighted, "_weighted_quantile", "weighted.quantile", weighted_takeovers.quantile
+            )
+        )
         rows += rolling_takeovers.takeovers(rolling)
         rows += [Takeover.never(type(sample), n, n) for n in _OF_OBJECTS.split()]
     return rows

@@ -25,6 +25,7 @@ from mgreduce._xarray.operands import (
     sizes_with,
 )
 from mgreduce._xarray.other_values import alone
+from mgreduce._xarray.quantiles import as_shares, weighted_quantiles
 
 WEIGHTED_STATISTICS = ("sum", "mean", "var", "std", "sum_of_weights", "sum_of_squares")
 
@@ -38,17 +39,32 @@ class Weighted:
     def __repr__(self) -> str:
         return f"<mgreduce weights along {self._weights.dims} of a {type(self._data).__name__}>"
 
+    def quantile(
+        self, q: Any, *, dim: Any = None, keep_attrs: bool | None = None, skipna: bool = True
+    ) -> Any:
+        """As xarray's `weighted(...).quantile`, for any chunking."""
+        is_all = dim is None or dim is ...  # which leaves the dimensions that only weights have
+        dims = dimensions(self._data.dims if is_all else dim, sizes_with(self._data, self._weights))
+        arguments = as_shares(q), self._weights, None if is_all else dims, skipna
+        return self._mapped(weighted_quantiles, arguments, dims, keep_attrs)
+
     def _reduce(self, name: str, dim: Any, skipna: bool | None, keep_attrs: bool | None) -> Any:
-        data, weights = self._data, self._weights
-        dims = dimensions(dim, sizes_with(data, weights))
-        arguments = name, weights, dims, skipna
+        dims = dimensions(dim, sizes_with(self._data, self._weights))
+        arguments = name, self._weights, dims, skipna
+        return self._mapped(weighted_statistic, arguments, dims, keep_attrs)
+
+    def _mapped(
+        self, function: Any, arguments: Any, dims: list[Hashable], keep_attrs: bool | None
+    ) -> Any:
+        """Calls `function` with each numeric variable, and then the arguments."""
+        data = self._data
         found: Any
         if isinstance(data, xr.DataArray):
-            [found] = alone(data).map(weighted_statistic, keep_attrs, arguments).values()
+            [found] = alone(data).map(function, keep_attrs, arguments).values()
             found = found.rename(data.name)
         else:
             numeric = data[[key for key, array in data.items() if is_numeric(array)]]
-            found = numeric.map(weighted_statistic, keep_attrs, arguments)
+            found = numeric.map(function, keep_attrs, arguments)
             # Some coordinates belong to no variable.
             others = coordinates_without(data, dims).drop_vars(found.coords, errors="ignore")
             found = found.assign_coords(others.coords)

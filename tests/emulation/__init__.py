@@ -268,6 +268,9 @@ class Gpu:
     def any(self, array, axes):
         return self.upload(self.download(array).any(axes))
 
+    def with_library(self, function, arrays):
+        return function(np, np.asarray, [[*map(self.download, row)] for row in arrays])
+
     @staticmethod
     def address(array):
         return array.ctypes.data

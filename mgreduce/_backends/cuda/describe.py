@@ -7,7 +7,7 @@ from math import isnan, prod
 import numpy as np
 
 from mgreduce._accumulators.narrowing import counting, passes_of
-from mgreduce._accumulators.order import Selection
+from mgreduce._accumulators.order import Selection, needs_sorting
 from mgreduce._backends.cuda import backend, runtime, splitting
 from mgreduce._backends.cuda.backend import Kind, Placed, Span
 from mgreduce._backends.cuda.config import THREADS, WARP, Config
@@ -27,6 +27,8 @@ _NOTHING = "none, as the result is empty", "no launch"
 def describe_selection(request: Request, shape: Shape) -> tuple[str, str, str]:
     """The kernel, the launch and the reads, for an array of this shape."""
     selection, length = Selection.of(request), prod(shape[axis] for axis in request.axes)
+    if needs_sorting(request):
+        return "a map that writes out keys, which CuPy sorts", "one for each chunk", "once"
     if isnan(length):
         return "chosen once the chunks' sizes are known", "likewise", "once"
     if (holding := Holding.of(selection, [int(length)])).slice_bytes <= _H100_SHARED_BYTES:
@@ -113,6 +115,8 @@ def _count_subkernels(
 
 
 def _count_selection(request: Request, pieces: Sequence[Placed], shape: Shape) -> int:
+    if needs_sorting(request):
+        return len(pieces)  # the maps. CuPy's own kernels aren't counted
     if request.groups:
         request, pieces = unfolded(request), [*backend.unfolded_pieces(request, pieces)]
     if not (tables := backend.tabulate(request, pieces, shape)):

@@ -6,7 +6,7 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache, cached_property
 from math import prod
@@ -238,6 +238,10 @@ class Gpu:
 
     def any(self, array: Array, axes: Shape) -> Array:
         return array.any(axes)
+
+    def with_library(self, function: Callable[..., Any], arrays: Iterable[Sequence[Array]]) -> Any:
+        """Calls a function that is written for both NumPy and CuPy: see `sorting.select`."""
+        return function(self._cupy, self.download, arrays)
 
     @staticmethod
     def address(array: Array) -> int:

@@ -11,19 +11,20 @@ from typing import NamedTuple
 import numpy as np
 
 from mgreduce._accumulators.narrowing import counting, passes_of
-from mgreduce._accumulators.order import Selection, in_order_of_outputs
+from mgreduce._accumulators.order import Selection, in_order_of_outputs, needs_sorting
 from mgreduce._backends.cuda import backend
 from mgreduce._backends.cuda.backend import Kind, Placed
 from mgreduce._backends.cuda.config import THREADS, WARP, ceil_div, power_down
 from mgreduce._backends.cuda.launch import KernelSink, LocatedTable, Writes, by_layout, prepare
 from mgreduce._backends.cuda.relocation import Relocation
 from mgreduce._backends.cuda.runtime import Gpu
+from mgreduce._backends.cuda.sorting import Sorter
 from mgreduce._backends.cuda.source import Program, narrow_source, select_source
 from mgreduce._backends.cuda.table import build_table
 from mgreduce._backends.cuda.variants import config_for_slices
 from mgreduce._backends.layout import RawLayout, memory_order
 from mgreduce._backends.selection import outputs_of_nothing
-from mgreduce._core.request import Array, Request, Shape
+from mgreduce._core.request import Array, Piece, Request, Shape
 from mgreduce._core.unfolding import unfolded
 
 _Rows = Sequence[tuple[RawLayout, Shape]]
@@ -61,6 +62,10 @@ class Selector:
     def __init__(self, gpu: Gpu, request: Request, pieces: Sequence[Placed], shape: Shape) -> None:
         self._gpu, self._request, self._shape = gpu, request, shape
         self._selection = selection = Selection.of(request)
+        self._steps: _InOneRead | _ByDigits | None = None
+        self._sorter = Sorter(gpu, request, pieces, shape) if needs_sorting(request) else None
+        if self._sorter:
+            return
         skips_nan = selection.skips_nan.astype("i8").view("f8")
         wanted = np.stack([selection.q, selection.offsets, selection.empty, skips_nan], 1)
         self._wanted, method = gpu.upload(wanted), selection.method
@@ -68,7 +73,6 @@ class Selector:
         self._settings = struct.pack("=4q2d", prod(shape), *settings, method.fewer, method.back)
         if request.groups:
             request, pieces = unfolded(request), [*backend.unfolded_pieces(request, pieces)]
-        self._steps: _InOneRead | _ByDigits | None = None
         if tables := backend.tabulate(request, pieces, shape):
             program, rows = _only(tables)
             rows, lengths = with_places_among_keys(request, rows)
@@ -82,10 +86,13 @@ class Selector:
     def moved(self, relocation: Relocation) -> "Selector":
         selector = copy(self)
         selector._steps = self._steps and self._steps.moved(relocation)
+        selector._sorter = self._sorter and self._sorter.moved(relocation)
         return selector
 
     def results(self, shifts: Sequence[int] = ()) -> list[Array]:
         """Runs the launches. `shifts` has the bytes to add to each array's address."""
+        if self._sorter:
+            return self._sorter.results()
         gpu, request, shape = self._gpu, self._request, self._shape
         count = len(self._selection.q)
         if self._steps is None or self._steps.has_gaps:
@@ -102,6 +109,9 @@ class Selector:
 
 
 def select_whole(gpu: Gpu, request: Request, arrays: Sequence[Array]) -> list[Array]:
+    if needs_sorting(request):
+        whole = backend.placed(gpu, [Piece(tuple(arrays), (0,) * request.ndim)])
+        return Sorter(gpu, request, whole, request.output_shape(arrays[0].shape)).results()
     addresses = [*map(gpu.address, arrays)]
     kinds = [
         (at & 15, a.shape, a.strides, a.dtype) for at, a in zip(addresses, arrays, strict=True)

@@ -11,7 +11,6 @@ from dask.core import flatten
 
 import mgreduce
 from mgreduce._api.streaming import Results
-from mgreduce._api.table import selects
 from mgreduce._cli.analyses.along_axes import Analysis
 from mgreduce._cli.analyses.labels import distinct, open_labels
 from mgreduce._cli.errors import CommandError
@@ -19,7 +18,7 @@ from mgreduce._cli.inputs import shown
 from mgreduce._cli.region import Region
 from mgreduce._files.writers.layout import OutputAxis
 
-# Labels along one axis take a faster route if they are in memory, and allow medians.
+# Labels along one axis take a faster route if they are in memory.
 MAX_LABELS_HELD = 2**22
 
 
@@ -41,12 +40,6 @@ class GroupAnalysis(Analysis):
         # Labels that vary along a kept axis may leave a group out of some slices.
         self.has_gaps = not set(along) <= set(self.reduced)
         self.is_held = len(along) <= 1 and values.size <= MAX_LABELS_HELD
-        name = next(filter(selects, arguments.stat), None)
-        if name and (self.has_gaps or not self.is_held):
-            raise CommandError(
-                f"{name} by group needs labels along one reduced axis, such as time.month, "
-                f"and --by {self.title} has shape {values.shape}"
-            )
         self.by: Any = values
         self.found = np.arange(2)
         if self.is_held:
@@ -73,7 +66,7 @@ class GroupAnalysis(Analysis):
         self.found = labels
 
     def reduce(self, names: Sequence[str], **keywords: Any) -> Results:
-        if self.by.size == 1:  # All is in one group, which `stats_by` refuses for a median.
+        if self.by.size == 1:  # All is in one group, so a median needn't sort whole slices.
             return super().reduce(names, **keywords)
         found = self.found
         if found.dtype.kind != "f" and np.array_equal(found, np.arange(len(found))):

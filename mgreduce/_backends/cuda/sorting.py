@@ -1,0 +1,64 @@
+"""Selects quantiles by label or with weights on a GPU, a strip of whole slices at a time."""
+
+from collections.abc import Sequence
+from functools import partial
+from math import prod
+from typing import NamedTuple
+
+from mgreduce._backends import cpu, selection, sorting
+from mgreduce._backends.cuda import backend
+from mgreduce._backends.cuda.backend import Placed, Span
+from mgreduce._backends.cuda.relocation import Relocation
+from mgreduce._backends.cuda.runtime import Gpu
+from mgreduce._core.request import Array, Piece, Request, Shape
+from mgreduce._core.unread import Box, box_shape
+
+# Sorting takes several copies of each element in 8 bytes, which for a strip is about 1 GiB.
+_STRIP_ELEMENTS = 1 << 24
+
+
+class Sorter(NamedTuple):
+    """For pieces that hold whole slices between them. It holds no array of theirs."""
+
+    gpu: Gpu
+    request: Request
+    pieces: Sequence[Placed]
+    shape: Shape
+
+    def moved(self, relocation: Relocation) -> "Sorter":
+        pieces = [
+            ([(span[0] + int(relocation.shifts_of([span[0]])[0]), *span[1:]) for span in spans], at)
+            for spans, at in self.pieces
+        ]
+        return self._replace(pieces=pieces)
+
+    def results(self) -> list[Array]:
+        request = self.request
+        outputs = selection.outputs_of_nothing(request, self.shape)
+        pieces = [Piece(tuple(map(Span._make, spans)), at) for spans, at in self.pieces]
+        for place in cpu.by_place(request, [p for p in pieces if 0 not in p.arrays[0].shape]):
+            for box in selection.boxes_of(request, place, _STRIP_ELEMENTS):
+                selection.write(self._from_box, request, *outputs, (place, box))
+        return selection.as_outputs(request, *map(self.gpu.upload, outputs))
+
+    def _from_box(self, request: Request, place: Sequence[Piece], box: Box) -> sorting.Selected:
+        mapping, cuts = sorting.as_map(request), dict(zip(request.kept_axes, box, strict=True))
+
+        def mapped(piece: Piece) -> list[Array]:
+            spans = [_cut(span, piece.arrays[0].shape, cuts) for span in piece.arrays]
+            outputs = backend.new_targets(self.gpu, mapping, spans[0].shape)
+            backend.add_to(self.gpu, mapping, [(spans, (0,) * request.ndim)], outputs)
+            return outputs
+
+        select = partial(sorting.select, request, prod(box_shape(box)))
+        return self.gpu.with_library(select, map(mapped, place))
+
+
+def _cut(span: Span, whole: Shape, cuts: dict[int, slice]) -> Span:
+    """Cuts the axes along which the array doesn't broadcast to `whole`."""
+    address, shape = span.address, list(span.shape)
+    for axis, cut in cuts.items():
+        if shape[axis] == whole[axis]:
+            address += cut.start * span.strides[axis]
+            shape[axis] = cut.stop - cut.start
+    return span._replace(address=address, shape=tuple(shape))
