@@ -23,13 +23,14 @@ def test_pairs_leave_out_gaps_that_the_other_statistics_keep(labels, chunks):
     a, b = A, np.where(has_gap, np.nan, B)
     if chunks:
         a, b = (Backend("cpu").chunked(each, chunks) for each in (a, b))
-    found = mg.stats_by(a, labels, ["nancov", "nanvar", "nancorr", "cov"], 0, other=b, size=4)
-    assert list(found) == ["nancov", "nanvar", "nancorr", "cov"]
+    names = ["nancov", "nanvar", "nancorr", "cov"]
+    found = mg.stats_by(a, labels, names, 0, other=b, size=4, ddof=1)
+    assert list(found) == names
     everything = np.ones(A.shape, bool)
     for name, function, kept in [
         ("nancov", lambda a, b, _: np.cov(a, b)[0, 1], ~has_gap),
         ("nancorr", lambda a, b, _: np.corrcoef(a, b)[0, 1], ~has_gap),
-        ("nanvar", lambda a, b, _: a.var(), everything),
+        ("nanvar", lambda a, b, _: a.var(ddof=1), everything),
         ("cov", lambda a, b, _: np.nan if b.max() > 1 else np.cov(a, b)[0, 1], everything),
     ]:
         wanted = [*expected(function, labels, kept), [np.nan] * 4]
@@ -39,7 +40,7 @@ def test_pairs_leave_out_gaps_that_the_other_statistics_keep(labels, chunks):
 def test_weights_and_ddof(backend):
     weights = RNG.integers(1, 5, 90)
     a, b, by = map(backend.put, (A, B, np.tile(SCATTERED[:, None], 4)))
-    found = mg.stats_by(a, by, "cov", 0, other=b, weights=weights, ddof=0, size=3)["cov"]
+    found = mg.stats_by(a, by, "cov", 0, other=b, weights=weights, size=3)["cov"]
     wanted = expected(
         lambda a, b, m: np.cov(a, b, ddof=0, fweights=weights[m])[0, 1], SCATTERED, A == A
     )

@@ -56,7 +56,7 @@ def stats_by(
     split_every: SplitEvery = None,
     where: Any = True,
     weights: Any = None,
-    ddof: float | None = None,
+    ddof: float = 0,
     correction: float | None = None,
     min_count: int | None = None,
     fill_value: int | None = None,
@@ -73,7 +73,7 @@ def stats_by(
     for a group with no member.
 
     `other` is the second array of "cov" and "corr", and broadcasts to `a`. `method` is that of
-    medians and percentiles. `ddof` is 1 for "cov" and 0 for the others, unless it is given.
+    medians and percentiles. One `ddof` serves "var" and "cov": pass 1 for the default of `cov`.
 
     >>> mgreduce.stats_by([1.0, 2, 3, 6], [0, 2, 0, 2], ["count", "mean"])
     {'count': array([2, 0, 2]), 'mean': array([ 2., nan,  4.])}

@@ -71,10 +71,9 @@ def reduce_named(
 ) -> dict[str, Any]:
     """`stats`, also of groups. With a mapping as `empty`, an empty slice is no error.
 
-    `other` is the second array of `cov` and `corr`. A `ddof` of None is each statistic's default.
+    `other` is the second array of `cov` and `corr`.
     """
-    names, ddof = chosen_names(names, other is not None), scalars.pop("ddof", None)
-    options = options_of(0 if ddof is None else ddof, **scalars)
+    names, options = chosen_names(names, other is not None), options_of(**scalars)
     if method != "linear":
         options = options._replace(method=checked_method(method))
     fill_value = options.fill_value
@@ -82,9 +81,7 @@ def reduce_named(
         options = options._replace(empty=as_empty(empty, names))
         fill_value = NO_GROUP if fill_value is None else fill_value
     further, found = further_operands(where, weights, by=by, beside=a), dict.fromkeys(names)
-    cov_ddof = 1 if ddof is scalars.get("correction") is None else options.ddof
-    calls = prepare_named(a, names, axis, options, further, groups, other, cov_ddof)
-    for batch, request, arrays in calls:
+    for batch, request, arrays in prepare_named(a, names, axis, options, further, groups, other):
         results = execute(request, arrays, keepdims, split_every, device, fill_value)
         found.update(zip(batch, results, strict=True))
     return found
@@ -112,7 +109,6 @@ def prepare_named(
     further: dict[str, Any],
     groups: tuple[GroupAxis, ...] = (),
     other: Any = None,
-    cov_ddof: float = 1,
 ) -> list[tuple[tuple[str, ...], Request, list[Array]]]:
     """Requests, each with its names and inputs. Quantiles are selected, and so come apart.
 
@@ -121,10 +117,8 @@ def prepare_named(
     data, parts = [as_array(a)], []
     for batch in checked_batches(names, options, "weights" in further):
         label = batch[0].replace(".", "_") if len(batch) == 1 else "stats"
-        scalars, operands = options, further
-        if batch[0] in OF_TWO_ARRAYS:
-            scalars, operands = options._replace(ddof=cov_ddof), further | {"partner": other}
-        request, arrays = prepare(label, batch, FIRST_INPUT, data, axis, scalars, operands, groups)
+        operands = further | {"partner": other} if batch[0] in OF_TWO_ARRAYS else further
+        request, arrays = prepare(label, batch, FIRST_INPUT, data, axis, options, operands, groups)
         if options.method != "linear" and request.selects:
             request = with_quantiles(request, repeat({"method": METHODS[options.method]}))
         parts.append((batch, request, arrays))
