@@ -9,6 +9,7 @@ from samples import sample
 from tables import loads
 
 from mgreduce._accumulators import binned
+from mgreduce._accumulators.binned_products import BASE_OF_THREE, BinnedProducts
 from mgreduce._accumulators.comoments import CoMoments
 from mgreduce._accumulators.extremum import ArgExtremum, Extremum, Reach
 from mgreduce._accumulators.higher_moments import HigherMoments
@@ -57,6 +58,7 @@ LAWFUL = [
     (binned.SINGLE, F4, EXACT),
     (binned.DOUBLE, F4, EXACT),
     (binned.ComplexBinnedSum(binned.SINGLE), C8, EXACT),
+    (BinnedProducts(binned.BinnedSum(4, BASE_OF_THREE), paired=True), F4, EXACT),
 ]
 SHAPE = (48, 6)
 PARTNERS = sample(SHAPE, F8, seed=2) + 100

@@ -128,8 +128,9 @@ def test_weights_on_a_square_grid_with_few_names(tmp_path):
 
 def test_reproducible_suits_the_default_statistics(tmp_path):
     path = write_npy(tmp_path / "in", volume(dtype="f4"))
-    assert list(reduce_to_json(path, "--reproducible")) == ["count", "nanmin", "nanmax", "nanmean"]
-    assert "--reproducible doesn't" in refusal(path, "--reproducible --stat std")
+    found = reduce_to_json(path, "--reproducible")
+    assert list(found) == ["count", "nanmin", "nanmax", "nanmean", "nanstd"]
+    assert "--reproducible doesn't" in refusal(path, "--reproducible --stat skew")
 
 
 def test_odd_paths(npy, monkeypatch):

@@ -428,8 +428,7 @@ class TestWeightedSums:
         values, weights = sample(16, "c16"), sample(16, "c16", 1)
         found = computed(mg.sum(backend.put(values), weights=weights))
         assert found == pytest.approx(values @ weights, rel=1e-13)
-        with pytest.raises(ValueError, match="reproducible"):
-            mg.sum(values, weights=weights, reproducible=True)
+        assert mg.sum(values, weights=weights, reproducible=True) == pytest.approx(found, rel=1e-13)
 
     def test_a_missing_weight_is_not_skipped(self):
         assert np.isnan(mg.nansum([1.0, 2], weights=[1, nan]))

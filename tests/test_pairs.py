@@ -218,7 +218,7 @@ class TestKeywords:
             (B, {"axis": 2}, np.exceptions.AxisError, "out of bounds"),
             (B, {"weights": -abs(A)}, ValueError, "must not be negative"),
             (B, {"where": B.T > 0}, ValueError, "where has shape"),
-            (B, {"reproducible": True}, ValueError, "doesn't support"),
+            (B, {"weights": -abs(A), "reproducible": True}, ValueError, "must not be negative"),
             (B, {"device": "tpu"}, ValueError, "device must be"),
         ],
     )

@@ -17,6 +17,7 @@ from distributed import Client
 from forms import computed, eager, in_memory, lazy, without_sizes
 from oracle import exact_sums, round_once, slices, ulp
 from problems import random_chunks, random_layout
+from references import expect
 from samples import sample
 
 import mgreduce
@@ -237,13 +238,15 @@ class TestLimits:
     @pytest.mark.parametrize("name", STATISTICS)
     def test_what_is_supported(self, name, dtype):
         function, values = getattr(mgreduce, name), sample(5, dtype)
-        inexact = ["var", "std", "rms", "skew", "kurtosis", "average"] + ["prod"] * (dtype == "f4")
+        inexact = ["skew", "kurtosis"] + ["prod"] * (dtype == "f4")
         if name.removeprefix("nan") in inexact:
-            with pytest.raises(ValueError, match=rf"support {name} of .* supports sum and nansum"):
+            with pytest.raises(ValueError, match=rf"support {name} of .* supports every"):
                 function(values, reproducible=True)
+        elif name.removeprefix("nan") in ["var", "std", "rms"]:
+            expect(name, values).check(function(values, reproducible=True))
         else:
             assert function(values, reproducible=True) == function(values)
 
-    def test_weights_are_refused(self):
-        with pytest.raises(ValueError, match="mean with weights"):
-            mgreduce.stats(np.ones(3), ["max", "mean"], weights=np.ones(3), reproducible=True)
+    def test_one_statistic_among_others_is_refused(self):
+        with pytest.raises(ValueError, match="support skew"):
+            mgreduce.stats(np.ones(3), ["max", "skew"], weights=np.ones(3), reproducible=True)

@@ -431,7 +431,7 @@ def test_known_answers(wide, call, values, expected):
         (lambda a: mgreduce.rolling(a, 2, "sum", dtype="i4"), ValueError, "int32 can't hold"),
         (lambda a: mgreduce.rolling(a, 2, "max", weights=a), ValueError, "weights"),
         (lambda a: mgreduce.rolling(a, 2, "var", weights=-a), ValueError, "negative"),
-        (lambda a: mgreduce.rolling(a, 2, "std", reproducible=True), ValueError, "reproducible"),
+        (lambda a: mgreduce.rolling(a, 2, "skew", reproducible=True), ValueError, "reproducible"),
         (lambda a: mgreduce.rolling(a, 2, axis=None), TypeError, "one integer"),
         (lambda a: mgreduce.rolling(a, 2, device="tpu"), ValueError, "device"),
         (lambda a: mgreduce.cumsum(a, (0, 1)), TypeError, "one integer"),

@@ -20,7 +20,6 @@ struct BinnedSum {
 
   template <class Batch>
   MG_INLINE void add(const Batch& batch) {
-    static_assert(Batch::size <= 512, "a batch's digits must add up within 32 bits");
     double values[Batch::size];
     u32 largest = 0;
 #pragma unroll
@@ -42,10 +41,15 @@ struct BinnedSum {
       }
       raise_to(lowest + (excess + bits - 1) / bits);
     }
+    add_digits(values, power_of_two(-top_exponent()));
+  }
 
+  // `scale` brings the values to units of the top bin, which must hold them.
+  template <int Count>
+  MG_INLINE void add_digits(const double (&values)[Count], double scale) {
+    static_assert(Count <= 512, "the digits must add up within 32 bits");
     // Adding 1.5 * 2^52 units rounds to whole units, and leaves their number in the low word.
     // One remainder serves two bins, since it is short of 2^51 units of both.
-    const double scale = power_of_two(-top_exponent());
     u32 counts[Limbs] = {};
 #pragma unroll
     for (double x : values) {
@@ -79,23 +83,34 @@ struct BinnedSum {
   MG_INLINE double over(double count) const {
     if (flags == nan) return not_a_number();
     if (flags) return flags == positive_infinity ? infinity() : -infinity();
-    constexpr i64 mask = (1 << bits) - 1;
-    i64 digits[Limbs], carry = 0;
+    return in_top_units() / count * power_of_two(top_exponent());
+  }
+
+  // The limbs after carrying, which makes two more at the top. Only the first can be negative.
+  MG_INLINE Array<i32, Limbs + 2> digits() const {
+    Array<i32, Limbs + 2> digits;
+    i64 carry = 0;
 #pragma unroll
-    for (int k = Limbs - 1; k >= 0; --k) {
-      carry += limbs[k];
-      digits[k] = carry & mask;
+    for (int k = Limbs + 1; k > 0; --k) {
+      if (k > 1) carry += limbs[k - 2];
+      digits[k] = i32(carry & ((1 << bits) - 1));
       carry >>= bits;
     }
+    digits[0] = i32(carry);
+    return digits;
+  }
+
+  MG_INLINE double in_top_units() const {
+    const auto carried = digits();
     // Adding from the top limb down makes any cancellation exact.
-    double total = double(carry) * 0x1p22, error = 0, unit = 1;
+    double total = double(i64(carried[0]) * (1 << bits) + carried[1]) * 0x1p22, error = 0, unit = 1;
 #pragma unroll
     for (int k = 0; k < Limbs; ++k, unit *= 0x1p-22) {
-      const double amount = double(i32(digits[k])) * unit, sum = total + amount;
+      const double amount = double(carried[k + 2]) * unit, sum = total + amount;
       error += rounding_error(total, amount, sum);
       total = sum;
     }
-    return (total + error) / count * power_of_two(top_exponent());
+    return total + error;
   }
 
   MG_INLINE int top_exponent() const { return Base + bits * (int(lowest) + Limbs - 1); }

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mgreduce._accumulators.compensated import rounding_error
+from mgreduce._core.dtypes import complex_of
 from mgreduce._core.scratch import scratch_like
 from mgreduce._core.twins import Accumulator, Fields, Slab
 
@@ -39,12 +40,19 @@ class BinnedSum(Accumulator):
         # The flags decide such a column's result, whatever its limbs hold.
         largest = np.where(flags, 0, np.maximum(high, -low))
         field = (largest.view(np.int64) >> 52) & 0x7FF
-        excess = field - 1023 - (BITS - 2) - self._top_exponent(np.int64(0))
-        lowest = np.maximum(-(-excess // BITS), 0)
+        lowest = self.lowest_for(field - 1022)
         if flags.any():
             rest[:, flags != 0] = 0
+        rest *= np.ldexp(1.0, -self.top_exponent(lowest))
+        return *self.digit_sums(rest), lowest, flags.astype(np.uint32)
 
-        rest *= np.ldexp(1.0, -self._top_exponent(lowest))
+    def lowest_for(self, exponent: np.ndarray) -> np.ndarray:
+        """The last limb's bin, for values below 2 ** exponent."""
+        excess = exponent - (BITS - 1) - self.top_exponent(np.int64(0))
+        return np.maximum(-(-excess // BITS), 0).astype(np.uint32)
+
+    def digit_sums(self, rest: np.ndarray) -> list[np.ndarray]:
+        """Each column's limbs, for values in units of the top bin. It overwrites them."""
         digits = scratch_like(rest, np.float64, "second")
         limbs = []
         for k in range(self.limbs):
@@ -52,35 +60,43 @@ class BinnedSum(Accumulator):
                 rest -= digits
                 rest *= 2.0**BITS
             limbs.append(np.einsum("ij->j", np.rint(rest, out=digits)).astype(np.int64))
-        return *limbs, lowest.astype(np.uint32), flags.astype(np.uint32)
+        return limbs
 
     def merge(self, left: Fields, right: Fields) -> Fields:
         lowest = np.maximum(left[-2], right[-2])
-        pairs = zip(self._raised(left, lowest), self._raised(right, lowest), strict=True)
+        pairs = zip(self.raised(left, lowest), self.raised(right, lowest), strict=True)
         return *(a + b for a, b in pairs), lowest, left[-1] | right[-1]
 
     def value(self, state: Fields) -> np.ndarray:
         return self.over(state, 1)
 
     def over(self, state: Fields, count: np.ndarray | int) -> np.ndarray:
-        *limbs, lowest, flags = state
-        carry, digits = np.zeros_like(limbs[0]), []
-        for limb in reversed(limbs):
+        lowest, flags = state[-2:]
+        finite = self.in_top_units(state) / count * np.ldexp(1.0, self.top_exponent(lowest))
+        return np.where(flags, _BY_FLAGS[flags], finite)
+
+    def digits(self, state: Fields) -> list[np.ndarray]:
+        """The limbs after carrying, with two more at the top. Only the first can be negative."""
+        carry, digits = np.zeros_like(state[0]), []
+        for limb in (*reversed(state[: self.limbs]), 0):
             carry = carry + limb
             digits.append(carry & (1 << BITS) - 1)
             carry >>= BITS
-        total, error = carry * 2.0**BITS, np.zeros(carry.shape)
-        for k, digit in enumerate(reversed(digits)):
+        return [carry, *reversed(digits)]
+
+    def in_top_units(self, state: Fields) -> np.ndarray:
+        first, second, *digits = self.digits(state)
+        total, error = ((first << BITS) + second) * 2.0**BITS, np.zeros(first.shape)
+        for k, digit in enumerate(digits):
             amount = digit * 2.0 ** (-BITS * k)
             error += rounding_error(total, amount, total + amount)
             total += amount
-        finite = (total + error) / count * np.ldexp(1.0, self._top_exponent(lowest))
-        return np.where(flags, _BY_FLAGS[flags], finite)
+        return total + error
 
-    def _top_exponent(self, lowest: np.ndarray | np.int64) -> np.ndarray:
+    def top_exponent(self, lowest: np.ndarray | np.int64) -> np.ndarray:
         return np.asarray(self.base + BITS * (lowest.astype(np.int32) + self.limbs - 1))
 
-    def _raised(self, state: Fields, lowest: np.ndarray) -> Fields:
+    def raised(self, state: Fields, lowest: np.ndarray) -> Fields:
         limbs, steps = state[: self.limbs], lowest - state[-2]
         for step in range(min(steps.max(initial=0), self.limbs)):
             above = (np.zeros_like(limbs[0]), *limbs[:-1])
@@ -111,8 +127,7 @@ class ComplexBinnedSum(Accumulator):
 
     def over(self, state: Fields, count: np.ndarray | int) -> np.ndarray:
         half = len(state) // 2
-        parts = self.part.over(state[:half], count), self.part.over(state[half:], count)
-        return np.stack(parts, axis=-1).view(np.complex128)[..., 0]
+        return complex_of(self.part.over(state[:half], count), self.part.over(state[half:], count))
 
 
 # Each lowest unit is the type's smallest subnormal.

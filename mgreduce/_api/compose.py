@@ -25,10 +25,8 @@ _Item = TypeVar("_Item")
 _BOOL = np.dtype(bool)
 _LOST_IMAGINARY = "Casting complex values to real discards the imaginary part"
 _REPRODUCIBLE = (
-    "sum and nansum, unless values and weights are both complex, mean and nanmean without weights, "
-    "sum_many, sum_fields and sum_packed, and the statistics that are exact already: integer sums "
-    "and products, min, max, ptp, argmin, argmax and their nan forms, any, all, count and "
-    "count_nonzero"
+    "every statistic but skew, kurtosis, products of floats, and the norms that take a power or a "
+    "complex magnitude"
 )
 
 
@@ -168,7 +166,7 @@ class _Composer:
         data = self._data(statistic, subject, component)
         recipe = statistic.recipe(data)
         if data.options.reproducible and not recipe.reproducible:
-            what = f"{statistic.name}{' with weights' if data.weights else ''} of {data.dtype}"
+            what = f"{statistic.name} of {data.dtype}"
             raise ValueError(
                 f"reproducible=True doesn't support {what}. It supports {_REPRODUCIBLE}."
             )

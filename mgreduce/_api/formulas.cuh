@@ -1,7 +1,8 @@
 // Formulas turn finished states into results. The twins are in formulas.py.
 #pragma once
 
-#include "deviations.cuh"
+#include "binned_products.cuh"
+#include "comoments.cuh"
 
 namespace mgreduce {
 
@@ -86,6 +87,46 @@ struct Variance {
 
   MG_INLINE double divide(double squares, double total) const {
     return squares / (total <= ddof ? fallback : total - ddof);
+  }
+};
+
+// A reproducible variance or covariance. It takes the sums of x, y and x * y, for each part of a
+// complex number.
+struct BinnedVariance {
+  Variance variance;
+
+  template <class Total, class... Sums>
+  MG_INLINE double apply(const Total& total, const Sums&... sums) const {
+    return variance.divide(centred(total, sums...), double(total.value()));
+  }
+
+  template <class Total, class X, class Y, class XY, class... Imaginary>
+  static MG_INLINE double centred(const Total& total, const X& x, const Y& y, const XY& xy,
+                                  const Imaginary&... imaginary) {
+    const double real = centred_products(total, x, y, xy);
+    if constexpr (sizeof...(Imaginary) > 0) {
+      return real + centred_products(total, imaginary...);
+    } else {
+      return real;
+    }
+  }
+};
+
+// Gives a formula the `CoMoments` of a pair, from its reproducible sums.
+template <class Inner>
+struct BinnedCoMoments {
+  Inner inner;
+
+  template <class Total, class X, class Y, class XX, class YY, class XY>
+  MG_INLINE double apply(const Total& total, const X& x, const Y& y, const XX& xx, const YY& yy,
+                         const XY& xy) const {
+    const auto weight = binned_total<sizeof(x.limbs) / 8>(total);
+    return inner.apply(CoMoments<false>{double(total.value()),
+                                        {quotient_of_sums(x, weight), 0},
+                                        {quotient_of_sums(y, weight), 0},
+                                        {centred_products(total, x, x, xx)},
+                                        {centred_products(total, y, y, yy)},
+                                        {centred_products(total, x, y, xy)}});
   }
 };
 

@@ -5,15 +5,18 @@ Numbers that may be NaN or -0 are held as bytes, so that equal formulas compare 
 
 import struct
 from dataclasses import dataclass
+from functools import reduce
 from typing import Self
 
 import numpy as np
+from toolz import partition
 
 from mgreduce._accumulators.binned import BinnedSum, ComplexBinnedSum
+from mgreduce._accumulators.binned_products import centred_products, mean_of
 from mgreduce._accumulators.comoments import CoMoments
 from mgreduce._accumulators.deviations import usable_variance
 from mgreduce._accumulators.higher_moments import HigherMoments
-from mgreduce._core.dtypes import convert, cuda_type, widest
+from mgreduce._core.dtypes import complex_of, convert, cuda_type, widest
 from mgreduce._core.twins import Accumulator, Finished, Formula, Slab
 
 # As in formulas.cuh. Where a sum of squares overflows, values below HUGE add nothing to it. Where
@@ -81,7 +84,14 @@ class Filled(Formula):
 class Ratio(Formula):
     def apply(self, *states: Finished) -> np.ndarray:
         above, below = (_widen(state.value()) for state in states)
-        return above / np.where(below == 0, np.nan, below)
+        if above.dtype.kind != "c":
+            return above / np.where(below == 0, np.nan, below)
+        # These are the kernels' steps. NumPy's own complex division rounds differently.
+        size = np.maximum(abs(below.real), abs(below.imag))
+        real, imag = below.real / size, -below.imag / size
+        divisor = (real * real + imag * imag) * size
+        parts = above.real * real - above.imag * imag, above.real * imag + above.imag * real
+        return complex_of(*(part / divisor for part in parts))
 
 
 @dataclass(frozen=True)
@@ -108,7 +118,45 @@ class Variance(Formula):
     def apply(self, *states: Finished) -> np.ndarray:
         # Moments hold their narrow total weight, as their first field.
         total = states[1].value() if len(states) > 1 else states[0].fields[0]
-        return states[0].value() / np.where(total <= self.ddof, self._fallback, total - self.ddof)
+        return self.divide(states[0].value(), total)
+
+    def divide(self, squares: np.ndarray, total: np.ndarray) -> np.ndarray:
+        return squares / np.where(total <= self.ddof, self._fallback, total - self.ddof)
+
+
+@dataclass(frozen=True)
+class BinnedVariance(Variance):
+    """Takes the total, and the sums of x, y and x * y for each part of a complex number."""
+
+    def apply(self, *states: Finished) -> np.ndarray:
+        total, *sums = states
+        parts = [centred_products(total, *three) for three in partition(3, sums)]
+        return self.divide(reduce(np.add, parts), total.value())
+
+
+@dataclass(frozen=True)
+class _Around(Formula):
+    inner: Formula
+
+    @property
+    def cuda_type(self) -> str:
+        return f"{type(self).__name__}<{self.inner.cuda_type}>"
+
+    @property
+    def parameters(self) -> bytes:
+        return self.inner.parameters
+
+
+@dataclass(frozen=True)
+class BinnedCoMoments(_Around):
+    """Gives a formula the `CoMoments` of a pair, from its reproducible sums."""
+
+    def apply(self, *states: Finished) -> np.ndarray:
+        total, x, y, xx, yy, xy = states
+        weight = total.value().astype(np.float64)
+        means = mean_of(total, x), np.zeros_like(weight), mean_of(total, y), np.zeros_like(weight)
+        sums = [centred_products(total, *three) for three in ((x, x, xx), (y, y, yy), (x, y, xy))]
+        return self.inner.apply(Finished(CoMoments(precise=False), (weight, *means, *sums)))
 
 
 @dataclass(frozen=True)
@@ -184,17 +232,7 @@ class Kurtosis(Formula):
 
 
 @dataclass(frozen=True)
-class Root(Formula):
-    inner: Formula
-
-    @property
-    def cuda_type(self) -> str:
-        return f"Root<{self.inner.cuda_type}>"
-
-    @property
-    def parameters(self) -> bytes:
-        return self.inner.parameters
-
+class Root(_Around):
     def apply(self, *states: Finished) -> np.ndarray:
         return np.sqrt(self.inner.apply(*states))
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mgreduce._accumulators import binned
 from mgreduce._accumulators.sum import CompensatedSum, Count, WideSum
 from mgreduce._api.formulas import Between
 from mgreduce._api.scalar_keywords import Options
@@ -101,13 +102,16 @@ class Data:
         """What a mean divides by."""
         if not self.weights:
             return self.count()
-        return self.unweighted(float_sum(widest(self.weights.dtype), result), self.weights.number)
+        summed = self.float_sum(widest(self.weights.dtype), result)
+        return self.unweighted(summed, self.weights.number)
+
+    def float_sum(self, wide: np.dtype, result: np.dtype) -> Accumulator:
+        """The sum of float64 or complex128 values that is accurate enough for `result`."""
+        if self.options.reproducible:
+            return binned.ComplexBinnedSum(binned.DOUBLE) if wide.kind == "c" else binned.DOUBLE
+        return WideSum(wide) if is_narrow(result) else CompensatedSum(wide)
 
     def result_dtype(self, natural: np.dtype) -> np.dtype:
         if self.options.dtype is not None:
             return self.options.dtype
         return natural if self.options.out is None else np.result_type(natural, self.options.out)
-
-
-def float_sum(wide: np.dtype, result: np.dtype) -> Accumulator:
-    return WideSum(wide) if is_narrow(result) else CompensatedSum(wide)

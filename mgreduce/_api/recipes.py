@@ -1,11 +1,13 @@
 """How each kind of statistic is made from accumulators and a formula."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from math import inf, ulp
 
 import numpy as np
 
 from mgreduce._accumulators import binned
+from mgreduce._accumulators.binned_products import MOST_DIGITS_IN_A_BIN, BinnedProducts
 from mgreduce._accumulators.comoments import CoMoments
 from mgreduce._accumulators.extremum import ArgExtremum, Extremum, Reach
 from mgreduce._accumulators.higher_moments import HigherMoments
@@ -22,9 +24,11 @@ from mgreduce._accumulators.sum import (
 )
 from mgreduce._api import formulas
 from mgreduce._api.formulas import SCALE, Between, Filled, Ratio, Root, Seeded
-from mgreduce._api.recipe_types import Check, Data, Recipe, TypedNode, Value, float_sum
+from mgreduce._api.power_sums import power_sums
+from mgreduce._api.recipe_types import Check, Data, Recipe, TypedNode, Value
 from mgreduce._api.scalar_keywords import Options
 from mgreduce._core.dtypes import is_narrow, widest
+from mgreduce._core.expression import Nodes
 from mgreduce._core.keys import key_dtype
 from mgreduce._core.request import Term
 from mgreduce._core.twins import Accumulator, Formula, ValueOf
@@ -61,13 +65,11 @@ def total(data: Data, multiplies: bool) -> Recipe:
     if may_fall_short:
         formula = Filled.below(options.min_count, np.array(np.nan, widest(result)), formula)
         terms = (data.count(), *terms)
-    # The CPU and a GPU round the product of two complex numbers differently.
-    rounds_alike = not (data.weights and data.dtype.kind == data.weights.dtype.kind == "c")
     return Recipe(
         (Value(formula, terms, result),),
-        _limit(data) if options.reproducible and not exact else (),
+        () if exact else _limit(data),
         maskable=not options.initial,
-        reproducible=(exact or not multiplies) and rounds_alike,
+        reproducible=exact or not multiplies,
         loses_imaginary=source.kind == "c" and result.kind not in "cb",
     )
 
@@ -81,7 +83,28 @@ def _times_weights(data: Data, result: np.dtype) -> TypedNode:
     else:
         wide = widest(np.result_type(data.dtype, data.weights.dtype))
     factors = [data.nodes.cast(factor.number, wide) for factor in (data.source, data.weights)]
+    if data.options.reproducible and data.dtype.kind == data.weights.dtype.kind == "c":
+        return TypedNode(_complex_product(data.nodes, *factors), wide)
     return TypedNode(data.nodes.apply("multiply", wide, *factors), wide)
+
+
+def _complex_product(nodes: Nodes, first: int, second: int) -> int:
+    """In real steps, since NumPy's own product fuses a multiplication on some CPUs."""
+    (a, b), (c, d) = _parts(nodes, first), _parts(nodes, second)
+
+    def step(operation: str, *inputs: int) -> int:
+        return nodes.apply(operation, DOUBLE, *inputs)
+
+    real = step("subtract", step("multiply", a, c), step("multiply", b, d))
+    imag = step("add", step("multiply", a, d), step("multiply", b, c))
+    return nodes.apply("from_parts", nodes.dtype(first), real, imag)
+
+
+def _parts(nodes: Nodes, number: int) -> list[int]:
+    """A complex node's real and imaginary part, or a real node alone."""
+    if (dtype := nodes.dtype(number)).kind != "c":
+        return [number]
+    return [nodes.apply(part, np.finfo(dtype).dtype, number) for part in ("real", "imag")]
 
 
 def dot_product(data: Data) -> Recipe:
@@ -93,14 +116,14 @@ def dot_product(data: Data) -> Recipe:
 
 def norm(data: Data) -> Recipe:
     """For an order other than 0, 1, 2 and ±inf, `centre` has each slice's norm of order ±inf."""
-    nodes, order, options = data.nodes, data.options.ord, data.options
+    nodes, order = data.nodes, data.options.ord
     result = data.result_dtype(np.finfo(_mean_dtype(data)).dtype)
     if result.kind != "f":
         raise TypeError(f"A norm is a float, and its dtype can't be {result}")
     wide = nodes.cast(data.source.number, widest(data.dtype))
     magnitude = nodes.apply("absolute", DOUBLE, wide)
     extreme = data.unweighted(Extremum(DOUBLE, largest=order > 0), magnitude)
-    summed = _sum(DOUBLE, result, options) if options.reproducible else float_sum(DOUBLE, result)
+    summed = data.float_sum(DOUBLE, result)
     formula: Formula = ValueOf()
     if order == 0:
         terms = [data.count((*data.filters, nodes.is_true(data.source.number)))]
@@ -119,15 +142,12 @@ def norm(data: Data) -> Recipe:
         formula = Seeded.by(extreme.accumulator, np.array(0.0 if order > 0 else inf))
     # The CPU and a GPU round powers, and the magnitudes of complex numbers, differently.
     rounds_alike = order in (0, 2) or not (data.centre or data.dtype.kind == "c")
-    checks = _limit(data) if options.reproducible else ()
-    return Recipe((Value(formula, tuple(terms), result),), checks, reproducible=rounds_alike)
+    return Recipe((Value(formula, tuple(terms), result),), _limit(data), reproducible=rounds_alike)
 
 
 def _scaled_squares(data: Data, wide: int) -> list[int]:
     """A node with the squared magnitudes, and for float64 the other two that `ScaledRoot` takes."""
-    nodes, parts = data.nodes, [wide]
-    if data.dtype.kind == "c":
-        parts = [nodes.apply(part, DOUBLE, wide) for part in ("real", "imag")]
+    nodes, parts = data.nodes, _parts(data.nodes, wide)
 
     def step(operation: str, *inputs: int) -> int:
         return nodes.apply(operation, DOUBLE, *inputs)
@@ -156,8 +176,10 @@ def mean(data: Data, strict: bool = False) -> Recipe:
     if data.weights:
         cast = _float_cast(source, result)
         summed = data.term(
-            float_sum(widest(np.result_type(cast, data.weights.dtype)), result), cast
+            data.float_sum(widest(np.result_type(cast, data.weights.dtype)), result), cast
         )
+        if options.reproducible:
+            summed, checks = _with_weighted_source(data, summed), _limit(data)
     elif source.kind in "biu" or result.kind in "biu":
         summed = data.term(LongSum(), source if source.kind in "biu" else result)
     else:
@@ -175,33 +197,55 @@ def mean(data: Data, strict: bool = False) -> Recipe:
     return Recipe(
         values[: 1 + options.returned],
         (empty, *checks),
-        reproducible=not strict and not data.weights,
+        reproducible=True,
         loses_imaginary=source.kind == "c" and result.kind not in "cb",
     )
 
 
+def _with_weighted_source(data: Data, term: Term) -> Term:
+    """Moves any weight into the term's source, since a binned sum takes none."""
+    source = TypedNode(term.source, data.nodes.dtype(term.source))
+    product = _times_weights(replace(data, source=source), DOUBLE)
+    return term._replace(source=product.number, weight=None)
+
+
+def _sum_of_squares(data: Data, source: int, result: np.dtype) -> Term:
+    """The weighted sum of a node's squared magnitudes."""
+    nodes, summed = data.nodes, data.float_sum(DOUBLE, result)
+    if not data.options.reproducible:
+        return data.term(SumOfSquares(summed))._replace(source=source)
+    parts = _parts(nodes, nodes.cast(source, widest(nodes.dtype(source))))
+    squares = [nodes.apply("square", DOUBLE, part) for part in parts]
+    source = nodes.apply("add", DOUBLE, *squares) if squares[1:] else squares[0]
+    return _with_weighted_source(data, data.unweighted(summed, source))
+
+
 def root_mean_square(data: Data) -> Recipe:
     result = data.result_dtype(np.finfo(_mean_dtype(data)).dtype)
-    squares, divisor = data.term(SumOfSquares(float_sum(DOUBLE, result))), data.total(result)
+    squares, divisor = _sum_of_squares(data, data.source.number, result), data.total(result)
     empty = Check(divisor, _ZERO, RuntimeWarning, "Mean of empty slice", undefined=True)
-    return Recipe((Value(Root(Ratio()), (squares, divisor), result),), (*_no_negative(data), empty))
+    value = Value(Root(Ratio()), (squares, divisor), result)
+    return Recipe((value,), (*_no_negative(data), empty, *_limit(data)), reproducible=True)
 
 
 def variance(data: Data, root: bool) -> Recipe:
     result = data.result_dtype(np.finfo(_mean_dtype(data)).dtype)
     divisor, ddof = data.total(result), data.options.ddof
     terms: tuple[Term, ...]
+    formula = formulas.Variance(ddof, data.skips_nan)
     if data.centre:
         cast = widest(np.result_type(data.dtype, data.centre.dtype))
-        squares = data.term(SumOfSquares(float_sum(DOUBLE, result)), cast)
-        centre = data.nodes.cast(data.centre.number, cast)
-        deviations = data.nodes.apply("subtract", cast, squares.source, centre)
-        terms = squares._replace(source=deviations), divisor
+        wide = [data.nodes.cast(array.number, cast) for array in (data.source, data.centre)]
+        terms = _sum_of_squares(data, data.nodes.apply("subtract", cast, *wide), result), divisor
+    elif data.options.reproducible:
+        parts = [TypedNode(n, data.nodes.dtype(n)) for n in _parts(data.nodes, data.source.number)]
+        terms = power_sums(data, result, [each for x in parts for each in ([x], [x], [x, x])])
+        formula, divisor = formulas.BinnedVariance(ddof, data.skips_nan), terms[0]
     else:
         terms = (data.term(Moments(widest(data.dtype), not is_narrow(result))),)
-    formula = formulas.Variance(ddof, data.skips_nan)
     value = Value(Root(formula) if root else formula, terms, result)
-    return Recipe((value,), (*_no_negative(data), _too_few(divisor, ddof)))
+    checks = *_no_negative(data), _too_few(divisor, ddof), *_limit(data, terms)
+    return Recipe((value,), checks, reproducible=True)
 
 
 def covariance(data: Data) -> Recipe:
@@ -232,9 +276,26 @@ def _from_moments(data: Data, moments: type[CoMoments | HigherMoments], *wanted:
         names = "linregress, cov and corr" if data.partner else "skew and kurtosis"
         raise TypeError(f"{names} take real numbers, not complex ones. Pass .real, .imag or abs().")
     result = data.result_dtype(np.finfo(_mean_dtype(data)).dtype)
-    terms = (data.term(moments(precise=not is_narrow(result))),)
+    terms: tuple[Term, ...] = (data.term(moments(precise=not is_narrow(result))),)
+    divisor = data.total(result)
+    if data.options.reproducible and data.partner:
+        terms, wanted = _binned_pair(data, result, wanted)
+        divisor = terms[0]
     values = tuple([Value(formula, terms, result) for formula in wanted])
-    return Recipe(values, (*_no_negative(data), _too_few(data.total(result), data.options.ddof)))
+    checks = *_no_negative(data), _too_few(divisor, data.options.ddof), *_limit(data, terms)
+    return Recipe(values, checks, reproducible=bool(data.partner))
+
+
+def _binned_pair(
+    data: Data, result: np.dtype, wanted: tuple[Formula, ...]
+) -> tuple[tuple[Term, ...], tuple[Formula, ...]]:
+    """The reproducible terms and formulas that stand in for `CoMoments` and those `wanted`."""
+    x, y = data.pair  # Which of the two leads depends on where they are, and the bits must not.
+    if isinstance(first := wanted[0], formulas.Variance):  # which needs no squares
+        formula = formulas.BinnedVariance(first.ddof, first.nan_without_freedom)
+        return power_sums(data, result, [[x], [y], [x, y]]), (formula,)
+    terms = power_sums(data, result, [[x], [y], [x, x], [y, y], [x, y]])
+    return terms, tuple(map(formulas.BinnedCoMoments, wanted))
 
 
 def extremum(data: Data, largest: bool) -> Recipe:
@@ -368,6 +429,15 @@ def _no_negative(data: Data) -> tuple[Check, ...]:
     return (Check(least, Between(-inf, -ulp(0)), ValueError, message),)
 
 
-def _limit(data: Data) -> tuple[Check, ...]:
-    message = "reproducible=True takes at most 2**41 elements in a slice. Reduce in two steps."
-    return (Check(data.count(()), Between(binned.MOST_ELEMENTS + 1, inf), ValueError, message),)
+def _limit(data: Data, terms: Sequence[Term] = ()) -> tuple[Check, ...]:
+    """Keeps the limbs of binned sums from overflowing."""
+    if not data.options.reproducible:
+        return ()
+    most = binned.MOST_ELEMENTS
+    if any(isinstance(term.accumulator, BinnedProducts) for term in terms):
+        most //= MOST_DIGITS_IN_A_BIN
+    message = (
+        f"reproducible=True takes at most 2**{most.bit_length() - 1} elements in a slice. "
+        "Reduce in two steps."
+    )
+    return (Check(data.count(()), Between(most + 1, inf), ValueError, message),)

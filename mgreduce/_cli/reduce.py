@@ -39,10 +39,8 @@ GOES_WITH |= dict.fromkeys(("center", "min_count", "rolling_stat"), "rolling")
 @raising_on_signals()
 def run(arguments: argparse.Namespace) -> None:
     _check_combination(arguments)
-    # A standard deviation has no reproducible form.
-    defaults = [n for n in DEFAULT_STATISTICS if n != "nanstd" or not arguments.reproducible]
     is_windowed = arguments.coarsen or _only_rolls(arguments)
-    names = arguments.stat or (["nanmean"] if is_windowed else defaults)
+    names = arguments.stat or (["nanmean"] if is_windowed else DEFAULT_STATISTICS)
     arguments.stat = list(dict.fromkeys(names))
     analyses, title = _open_analyses(arguments), input_title(arguments)
     with reducing(title):

@@ -77,3 +77,10 @@ def with_canonical_nan(values: np.ndarray) -> np.ndarray:
     parts = values.view(values.real.dtype)
     parts[np.isnan(parts)] = np.nan
     return values
+
+
+def complex_of(real: np.ndarray, imag: np.ndarray) -> np.ndarray:
+    """Joins two float64 parts. `real + 1j * imag` would turn an infinity into NaN."""
+    joined = np.empty_like(real, np.complex128, shape=np.broadcast_shapes(real.shape, imag.shape))
+    joined.real, joined.imag = real, imag
+    return joined

@@ -40,6 +40,7 @@ using fabs = absolute;
 
 MG_UNARY(real, x.real);
 MG_UNARY(imag, imaginary_part(x));
+MG_BINARY(from_parts, R{x, y});
 MG_UNARY(conjugate, conjugated(x));
 
 MG_BINARY(equal, is_equal(x, y));

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mgreduce._core.dtypes import convert
+from mgreduce._core.dtypes import complex_of, convert
 from mgreduce._core.keys import keys_of
 
 
@@ -38,6 +38,7 @@ OPERATIONS = UFUNCS | {
     "where": Operation(lambda *inputs, dtype: np.where(*inputs), _ANY),
     "real": Operation(lambda values, dtype: np.real(values), "c"),
     "imag": Operation(lambda values, dtype: np.imag(values), _ANY),
+    "from_parts": Operation(lambda real, imag, dtype: complex_of(real, imag), "f"),
     "not_nan": Operation(lambda values, dtype: values == values, "fc"),
     "key": Operation(lambda values, dtype: keys_of(values), "iuf"),
     "cast": Operation(convert, _ANY),
