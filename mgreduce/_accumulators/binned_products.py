@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mgreduce._accumulators.binned import BITS, BinnedSum
+from mgreduce._accumulators.binned import BITS, MOST_ELEMENTS, BinnedSum
 from mgreduce._core.twins import Accumulator, Fields, Finished, Slab
 
 # The exponents of the lowest units for one float64, and for a product of three. Both are multiples
 # of BITS, so that the bins of products of sums line up.
 BASE_OF_ONE, BASE_OF_THREE = -1078, -3234
-# An exact product has at most so many parts, each of which adds a digit of its own.
-MOST_DIGITS_IN_A_BIN = 16
+# An exact product has up to 16 parts, each of which adds digits of its own to the limbs.
+MOST_PRODUCTS = MOST_ELEMENTS // 16
 _EXPONENT_OF_ZERO, _NAN_FLAGS = -(1 << 13), 3
 
 

@@ -7,7 +7,7 @@ from math import inf, ulp
 import numpy as np
 
 from mgreduce._accumulators import binned
-from mgreduce._accumulators.binned_products import MOST_DIGITS_IN_A_BIN, BinnedProducts
+from mgreduce._accumulators.binned_products import MOST_PRODUCTS, BinnedProducts
 from mgreduce._accumulators.comoments import CoMoments
 from mgreduce._accumulators.extremum import ArgExtremum, Extremum, Reach
 from mgreduce._accumulators.higher_moments import HigherMoments
@@ -433,11 +433,7 @@ def _limit(data: Data, terms: Sequence[Term] = ()) -> tuple[Check, ...]:
     """Keeps the limbs of binned sums from overflowing."""
     if not data.options.reproducible:
         return ()
-    most = binned.MOST_ELEMENTS
-    if any(isinstance(term.accumulator, BinnedProducts) for term in terms):
-        most //= MOST_DIGITS_IN_A_BIN
-    message = (
-        f"reproducible=True takes at most 2**{most.bit_length() - 1} elements in a slice. "
-        "Reduce in two steps."
-    )
+    has_parts = any(isinstance(term.accumulator, BinnedProducts) for term in terms)
+    most, shown = (MOST_PRODUCTS, "2**37") if has_parts else (binned.MOST_ELEMENTS, "2**41")
+    message = f"reproducible=True takes at most {shown} elements in a slice. Reduce in two steps."
     return (Check(data.count(()), Between(most + 1, inf), ValueError, message),)
