@@ -150,7 +150,7 @@ class TestAccuracy:
         values, weights = np.tile(1e8 + sample(8, "f8"), (4, 1)), abs(sample((4, 8), "f8", 1))
         values[:, 0], weights[:, 0] = 1e150, [0, 1e-300, 0, 0]
         weights[2] *= 1e-200
-        weights[3, 5] = 1e30
+        weights[3, 5] = 1e40
         found = mg.var(values, 1, weights=weights, reproducible=True)
         expect("var", values, 1, weights=weights).check(found)
 
@@ -168,6 +168,13 @@ class TestAccuracy:
         for line in noisy_lines(times, "f8"):
             assert_within_bounds(mg.nanlinregress(times, line, reproducible=True), times, line)
         assert mg.corr(times, times, reproducible=True) == 1
+
+
+@pytest.mark.parametrize("length", [3, 12, 300])
+def test_scans_of_the_largest_states_fit_shared_memory(dry_gpu, length):
+    values, weights = (dry_gpu.empty((2, length), dtype) for dtype in ("c16", "u1"))
+    mg.rolling(values, 10, "var", weights=weights, reproducible=True)
+    assert max(dry_gpu.shared_bytes_used) <= 48 << 10
 
 
 def test_one_read():

@@ -172,6 +172,13 @@ def _variant(lines: _Lines, window: int, length: int) -> ScanVariant:
         lanes = min(max(power_up(length) // depth, _LEAST_LANES), WARP)
         lanes = min(lanes, max(power_up(length) // 2, 1))
     depth = min(depth, max(power_up(length) // lanes, 2))
+    variant = _with_window(window, lanes, depth)
+    # Lanes pass states to each other through shared memory, where the largest have no room.
+    words = variant._replace(writes_results=False).team_words(lines.program.sizes)
+    return variant if WARP // lanes * words * 8 <= MOST_SHARED_BYTES else variant._replace(lanes=1)
+
+
+def _with_window(window: int, lanes: int, depth: int) -> ScanVariant:
     if not window:
         return ScanVariant("running", lanes, depth)
     if window > min(_MOST_BLOCKS * depth, _LONGEST_SHORT_WINDOW):

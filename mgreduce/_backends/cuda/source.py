@@ -10,7 +10,7 @@ from mgreduce._accumulators.moments import Moments
 from mgreduce._accumulators.order import Selection
 from mgreduce._backends.cuda.config import THREADS, ScanVariant, Sizes, Variant
 from mgreduce._backends.cuda.scatter import Tally
-from mgreduce._backends.cuda.variants import least_blocks
+from mgreduce._backends.cuda.variants import least_blocks, least_scan_blocks
 from mgreduce._backends.finders import finder_of
 from mgreduce._backends.templates import (
     expression_bytes,
@@ -161,7 +161,7 @@ def scan_source(
     return _source(
         ["scan.cuh", "operations.cuh", *sorted(headers_of(request))],
         instance("Scan", "DataFold", element, target, gives, *sizes, +variant.is_dense, words),
-        3 if variant.depth * request.state.itemsize <= 128 else None,
+        least_scan_blocks(variant.depth, request.state.itemsize),
         f"using DataFold = {_fold(program, 'FoldOnce')};\n",
     )
 

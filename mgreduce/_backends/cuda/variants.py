@@ -155,6 +155,8 @@ def config_for_slices(layouts: Sequence[Layout], sizes: Sizes, slices: int) -> C
 
 def least_blocks(variant: Variant, sizes: Sizes) -> int | None:
     """How many blocks must fit a processor, where the compiler's own choice is slow."""
+    if sizes.state > SETTLED_BYTES_PER_THREAD:
+        return 1  # it would give up, take 32 registers, and spill four times as much
     held = variant.states * sizes.state
     room = SETTLED_BYTES_PER_THREAD - variant.outs * variant.tile.held_bytes(sizes.operands)
     if len(variant.tile.loaded(sizes.operands)) > 4 or held > room:
@@ -168,6 +170,13 @@ def least_blocks(variant: Variant, sizes: Sizes) -> int | None:
     if variant.reduced_width == 16 and len(sizes.operands) == 1 and held <= 16:
         return 4  # it would save registers by keeping fewer loads in flight
     return None
+
+
+def least_scan_blocks(depth: int, state: int) -> int | None:
+    """As `least_blocks`, for a scan whose lanes each hold `depth` states of so many bytes."""
+    if state > SETTLED_BYTES_PER_THREAD:
+        return 1
+    return 3 if depth * state <= 128 else None
 
 
 def _has_light_subtotals(sizes: Sizes) -> bool:
