@@ -52,6 +52,7 @@ from mgreduce._api.quantiles import nanpercentile as nanpercentile
 from mgreduce._api.quantiles import nanquantile as nanquantile
 from mgreduce._api.quantiles import percentile as percentile
 from mgreduce._api.quantiles import quantile as quantile
+from mgreduce._api.running import Running as Running
 from mgreduce._api.scans import cumprod as cumprod
 from mgreduce._api.scans import cumsum as cumsum
 from mgreduce._api.scans import cumulative as cumulative

@@ -202,7 +202,7 @@ def dry_gpu(monkeypatch):
 def as_if_large(monkeypatch):
     """Small arrays get the kernels of large ones, and not the general one."""
     caches = [cuda_backend._prepare_eager, cuda_backend._prepare_lone]
-    caches += launch.single_launch, selection._for_whole
+    caches += launch.single_launch, selection._for_whole, cuda_backend._prepare_in_place
     monkeypatch.setattr(sizing, "SMALL_ELEMENTS", -1)
     for cached in caches:
         cached.cache_clear()

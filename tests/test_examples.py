@@ -168,3 +168,11 @@ def test_enstrophy():
     # A central difference scales the derivative of a sine by sin(h) / h.
     right = 3 / 8 * np.sinc(2 / 32) ** 2
     assert float(finished.stdout.split()[-1]) == pytest.approx(right, rel=1e-5)
+
+
+def test_virtual_detectors(example):
+    _, bright, dark, hot = example("virtual_detectors")
+    # Of 10,000 electrons a frame, the particle scatters a quarter.
+    assert [*map(float, bright.split()[-2:])] == pytest.approx([7500, 10_000], rel=0.01)
+    assert [*map(float, dark.split()[-2:])] == pytest.approx([2500, 0], rel=0.01)
+    assert hot == "hot pixels: [[3, 40]]"

@@ -42,9 +42,13 @@ def fold(
     shape: Shape,
     threads: int = 1,
     met: np.ndarray | None = None,
+    before: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Folds pieces into a partial for an output of `shape`. NumPy marks labels it sees in `met`."""
-    return _fold(*_with_kernel(request, pieces), shape, threads, met)
+    """Folds pieces into a partial for an output of `shape`. NumPy marks labels it sees in `met`.
+
+    The partial is new, and starts as a copy of `before` if that is given.
+    """
+    return _fold(*_with_kernel(request, pieces), shape, threads, met, before)
 
 
 def _with_kernel(
@@ -67,12 +71,15 @@ def _fold(
     shape: Shape,
     threads: int,
     met: np.ndarray | None = None,
+    before: np.ndarray | None = None,
 ) -> np.ndarray:
     threads = useful_threads(threads, pieces)
     places = by_place(request, shared_out(request, pieces, prod(shape), threads))
     # Threads that share a place get a partial each, so that the order of merging is fixed.
     shares = min(-(-threads // len(places)), max(map(len, places)))
     partials = [np.zeros((*shape, request.state_words), np.uint64) for _ in range(shares)]
+    if before is not None:
+        partials[0][...] = before
 
     def add_share(job: tuple[np.ndarray, list[Piece]]) -> None:
         total, share = job

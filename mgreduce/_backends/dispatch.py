@@ -20,7 +20,7 @@ from mgreduce._backends.moving import assign, empty_beside, to_gpu, to_host
 from mgreduce._backends.one_slab import one_slab
 from mgreduce._backends.scans import Stretch, as_map_and_scan
 from mgreduce._backends.slabs import joined
-from mgreduce._backends.threads import for_eager_call
+from mgreduce._backends.threads import elements_in, for_eager_call
 from mgreduce._core.request import Array, Consumer, Piece, Request, Shape
 from mgreduce._core.twins import has_no_state
 from mgreduce._core.unread import Unread
@@ -360,6 +360,32 @@ class PieceByPiece:
 
 
 Prepared = PreparedFold | PreparedSelection | PreparedScan | PieceByPiece
+
+
+def fold_into(
+    partial: Array | None, request: Request, pieces: Sequence[Piece], shape: Shape, device: Device
+) -> Array:
+    """Returns `partial` with the pieces added, on their GPU or else on its own.
+
+    It changes `partial` itself only by a single launch, so a failure leaves that as it was.
+    """
+    first = pieces[0].arrays[0]
+    is_on_gpu = runtime.is_device_array(first)
+    if device == "cpu" or not (is_on_gpu or device == "gpu" or runtime.is_device_array(partial)):
+        [pieces] = _by_processor(pieces, "cpu").values()
+        threads = for_eager_call(elements_in(pieces))
+        return cpu.fold(request, pieces, shape, threads, before=partial)
+    lead = first if is_on_gpu else partial
+    gpu = runtime.gpu_of(lead) if runtime.is_device_array(lead) else runtime.current_gpu()
+    with gpu.current():
+        if partial is None:
+            [partial] = cuda.new_targets(gpu, request, shape)
+        partial = to_gpu(partial, gpu)
+        if not is_on_gpu or len(pieces) > 1 or splitting.subkernels_of(request):
+            return merge(request, [partial, PreparedFold(request, pieces, shape, "gpu").partial()])
+        arrays = [first, *[to_gpu(array, gpu) for array in pieces[0].arrays[1:]]]
+        cuda.merge_in_place(gpu, request, arrays, request.first_index(pieces[0].origin), partial)
+        return partial
 
 
 def merge(request: Request, partials: Sequence[Array]) -> Array:

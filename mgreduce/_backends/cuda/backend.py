@@ -278,6 +278,31 @@ def _prepare_lone(
     return [launch for launch, _ in launches], reading_of(request, *kinds).starts, placing
 
 
+def merge_in_place(
+    gpu: Gpu, request: Request, arrays: Sequence[Array], first_index: int, partial: Array
+) -> None:
+    """Folds whole arrays into a partial, with a cached launch and no wait."""
+    if 0 in arrays[0].shape:
+        return
+    addresses, kinds = [], []
+    for array in arrays:
+        addresses.append(address := gpu.address(array))
+        kinds.append((address & 15, array.shape, array.strides, array.dtype))
+    launch, starts = _prepare_in_place(gpu, request, *kinds)
+    origin = [addresses[number] + offset for number, offset in starts]
+    launch.run(KernelSink([gpu.address(partial)], Writes.MERGED_PARTIAL), (*origin, first_index, 0))
+
+
+@lru_cache(maxsize=1024)
+def _prepare_in_place(
+    gpu: Gpu, request: Request, *kinds: Kind
+) -> tuple[Launch, Sequence[tuple[int, int]]]:
+    stored, starts, shape, strides, phases = reading_of(request, *kinds)
+    kept = request.kept(shape)
+    raw = RawLayout(shape, (*strides, *_shared_strides(request, request.kept_axes, kept)), phases)
+    return single_launch(gpu, Program(request, stored, is_in_place=True), raw, prod(kept)), starts
+
+
 def merge(gpu: Gpu, request: Request, partials: Sequence[Array]) -> Array:
     merged = gpu.empty(partials[0].shape, np.uint64)
     _refold(gpu, request, partials, KernelSink([gpu.address(merged)], Writes.PARTIAL))

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mgreduce._backends.cuda import sizing
 from mgreduce._backends.cuda.config import MOST_SHARED_BYTES, MOST_SPLITS, THREADS, Config
 from mgreduce._backends.cuda.relocation import Relocation
 from mgreduce._backends.cuda.runtime import TICKETS, Gpu
@@ -18,7 +19,13 @@ from mgreduce._backends.cuda.scatter import LOCKS, Tally, configure_scatter
 from mgreduce._backends.cuda.sizing import Workload, cheapest, least_splits, splits_can_meet
 from mgreduce._backends.cuda.source import Program, kernel_source
 from mgreduce._backends.cuda.table import Table, build_table
-from mgreduce._backends.cuda.variants import config_for_map, configs_for, general_configs
+from mgreduce._backends.cuda.variants import (
+    config_for_map,
+    config_in_place,
+    configs_for,
+    general_configs,
+    in_place_shared_bytes,
+)
 from mgreduce._backends.finders import finder_of
 from mgreduce._backends.layout import Layout, RawLayout, largest_of, simplify
 from mgreduce._backends.templates import expression_bytes
@@ -93,6 +100,8 @@ class Geometry:
         elif program.request.maps:
             self.layouts, config = config_for_map(layouts, sizes, work.is_small)
             self._configs, covered = [config], outputs  # other launches write the rest
+        elif in_place := self._config_in_place(layouts):
+            self.layouts, self._configs = layouts, [in_place]
         elif work.is_small:
             self.layouts, self._configs = general_configs(layouts, sizes)
         else:
@@ -101,12 +110,22 @@ class Geometry:
         self._has_gaps = covered < outputs
         self.subtotals = bool(sizes.subtotal_length) and not self.tally
 
+    def _config_in_place(self, layouts: Sequence[Layout]) -> Config | None:
+        """Here the states count towards the size of the work, since they outweigh the values."""
+        program = self._program
+        is_small = self._outputs * program.request.state_words <= sizing.SMALL_ELEMENTS
+        if is_small or not program.is_in_place:
+            return None
+        return config_in_place(layouts, program.sizes)
+
     def source(self) -> str:
         variant, is_table = self._configs[0].variant, not self._is_single
         return kernel_source(self._program, variant, is_table, self.tally, self.subtotals)
 
     def shared_bytes(self, config: Config) -> int:
         state_bytes = self._work.sizes.state
+        if self._program.is_in_place and config.variant.adds_once:
+            return in_place_shared_bytes(state_bytes)
         return self.tally.shared_bytes if self.tally else config.shared_bytes(state_bytes)
 
     def sized(self, blocks_per_processor: Callable[[int, int], int]) -> tuple[Config, Table, int]:

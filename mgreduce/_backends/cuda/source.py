@@ -34,6 +34,7 @@ class Program(NamedTuple):
     group_stride: int = 0  # in the output, for a request with labels
     is_whole: bool = False  # whether it reads one array of whole slices, and so writes results
     is_stencil: bool = False  # whether operands are shifted views of one array
+    is_in_place: bool = False  # whether it reads one array, and only ever merges into a partial
 
     @property
     def reduced_axes(self) -> tuple[int, ...]:
@@ -97,15 +98,20 @@ def kernel_source(
     headers = headers_of(request) | ({"operations.cuh"} if program.stored else set())
     how = "FoldOnce" if variant.adds_once else "FoldSubtotals" if subtotals else "Fold"
     sink, folding = instance("Sink", *map(output_type, request.outputs)), "DataFold"
+    blocks: int | None
     if tally:
         finder = finder_of(tally.labels).cuda_type
         states = instance(tally.cuda_type, _team(variant), "DataFold::StateType")
         folding = instance("Labelled", folding, request.terms[0].label, finder, states, sink)
-    kind = "Scatter" if tally else "Reduce"
+        kind, header, blocks = "Scatter", "scatter.cuh", tally.least_blocks
+    elif program.is_in_place and variant.adds_once:
+        kind, header, blocks = "MergeInPlace", "in_place.cuh", None
+    else:
+        kind, header, blocks = "Reduce", "reduce.cuh", least_blocks(variant, program.sizes)
     return _source(
-        [f"{kind.lower()}.cuh", *sorted(headers)],
+        [header, *sorted(headers)],
         instance(kind, *_walking(program, variant, folding, table), sink),
-        tally.least_blocks if tally else least_blocks(variant, program.sizes),
+        blocks,
         f"using DataFold = {_fold(program, how)};\n"
         f"static_assert(sizeof(DataFold::Settled) == {request.state.itemsize});\n",
     )

@@ -62,6 +62,8 @@ MOST_KEPT_MEMBERS = 8  # more are as wide as a tile of columns
 # The least and most bytes of a slice that is one patch. A thread takes several until they fill the
 # least, which gains 2% over twice that.
 ONLY_PATCH_BYTES = 48, 160
+# A thread that merges in place takes states until they fill this. More would crowd its registers.
+IN_PLACE_STATE_BYTES = 32
 # A map's neighbouring threads take at least so many neighbouring tiles, which fill a cache line.
 LEAST_MAP_NEIGHBOURS = 8
 USUAL_PROCESSORS, USUAL_BLOCKS_PER_PROCESSOR = 132, 4  # so that a variant doesn't depend on the GPU
@@ -93,6 +95,21 @@ def configs_for(
     if layout.across:
         return layouts, _fitting(_column_configs(variant, layout, sizes), sizes)
     return layouts, _fitting(_row_configs(variant, layout), sizes)
+
+
+def config_in_place(layouts: Sequence[Layout], sizes: Sizes) -> Config | None:
+    """The config of in_place.cuh's kernel, or None if the slices or the states are too large."""
+    [layout] = layouts
+    variant = _only_patch(layout, sizes._replace(widest_tile=1))
+    if not variant or in_place_shared_bytes(sizes.state) > MOST_SHARED_BYTES:
+        return None
+    outs = min(variant.outs, power_down(IN_PLACE_STATE_BYTES // sizes.state))
+    return Config(variant._replace(outs=outs, order=_order(variant, layouts)), 1, 1, THREADS, 1)
+
+
+def in_place_shared_bytes(state_bytes: int) -> int:
+    """Each thread stages one state and its address."""
+    return THREADS * (state_bytes + 8)
 
 
 def config_for_map(

@@ -1,0 +1,254 @@
+"""`Running`, which keeps statistics of arrays that arrive one after another."""
+
+import os
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from operator import add
+from pathlib import Path
+from typing import Any, Self
+
+import dask.array as da
+import numpy as np
+from numpy.typing import DTypeLike
+
+from mgreduce._api import running_file
+from mgreduce._api.array_keywords import along_axes, as_where, broadcastable
+from mgreduce._api.axes import Axis, hashable_axis, reduced_axes
+from mgreduce._api.by_name import checked_batches, chosen_names
+from mgreduce._api.compute import compute
+from mgreduce._api.routes import Eager
+from mgreduce._api.running_requests import Operand, Settings, Stream, for_results, for_updates
+from mgreduce._api.scalar_keywords import options_of
+from mgreduce._api.submit import evaluated, execute, further_operands
+from mgreduce._api.table import selects
+from mgreduce._backends import dispatch, moving
+from mgreduce._backends.dispatch import Device
+from mgreduce._compat.arrays import (
+    KnownShape,
+    as_array,
+    is_lazy,
+    is_masked,
+    known_shape,
+    with_masks,
+)
+from mgreduce._compat.workers import this_worker
+from mgreduce._core.dtypes import supported
+from mgreduce._core.errors import report
+from mgreduce._core.request import Array, Piece, Request, Shape
+from mgreduce._frontends.lazy import lazy
+from mgreduce._plan.presentation import Presentation
+
+_UNKNOWN_SIZES = "Running needs the sizes of these chunks. Call compute_chunk_sizes() first."
+
+
+class Running:
+    """Statistics over `axis`, and over all the arrays that `update` is given.
+
+    The results are those of `stats` for the arrays joined along the first reduced axis, or stacked
+    if there is none. The keywords are those of `stats`. Medians and percentiles are refused.
+
+    >>> running = mgreduce.Running(["mean", "argmax"])
+    >>> running.update(np.array([1.0, 8])).update(np.array([3.0, 2])).result()
+    {'mean': array([2., 5.]), 'argmax': array([1, 0])}
+    """
+
+    def __init__(
+        self,
+        names: str | Iterable[str],
+        axis: Axis = (),
+        *,
+        dtype: DTypeLike | None = None,
+        keepdims: bool = False,
+        ddof: float = 0,
+        correction: float | None = None,
+        min_count: int | None = None,
+        fill_value: int | None = None,
+        bias: bool = True,
+        fisher: bool = True,
+        device: Device = "auto",
+        reproducible: bool = False,
+    ) -> None:
+        names, axis = chosen_names(names), hashable_axis(axis)
+        if refused := [*filter(selects, names)]:
+            raise ValueError(
+                f"Running can't give {refused[0]}, since a median or a percentile needs all the "
+                "values at once. Keep the arrays and call stats, or add up their histograms."
+            )
+        options = options_of(
+            ddof, dtype, None, correction, min_count, fill_value, False, reproducible, bias, fisher
+        )
+        checked_batches(names, options, False)
+        dispatch.check_device(device)
+        axes = (axis,) if isinstance(axis, int) else axis
+        self._settings, self._device = Settings(names, axes, bool(keepdims), options), device
+        self._stream: Stream | None = None
+        self._partial: Array = None
+        self._length = 0  # of the joined axis so far, from which indices go on
+        self._results_on_gpu = False
+
+    def update(self, a: Any, *, where: Any = True, weights: Any = None) -> Self:
+        """Adds an array at once, even a Dask array, and keeps no reference to it.
+
+        Every update needs the first one's dtype, and its shape but for the joined axis. Either all
+        have `weights` or none. If it raises, nothing was added.
+        """
+        further = further_operands(where, weights, beside=a)
+        arrays = [values := as_array(a)]
+        shape, weighing = known_shape(values), None
+        if "weights" in further:
+            arrays.append(self._lined_up_weights(further["weights"], shape))
+            weighing = arrays[1].dtype, is_masked(arrays[1])
+        if "where" in further:
+            arrays.append(_without_mask(as_where(further["where"], shape)))
+        given = _stream_of(self._settings.axis, shape, (values.dtype, is_masked(values)), weighing)
+        stream = self._stream or given
+        if given != stream:
+            _check_continues(stream, given, "This update", may_lack_masks=True)
+        request = for_updates(self._settings, stream, "where" in further)
+        if not stream.axes:
+            arrays = [array[None] for array in arrays]
+        length = shape[stream.axes[0]] if stream.axes else 1
+        if length is None and request.index_strides:
+            raise ValueError(_UNKNOWN_SIZES)
+
+        if is_lazy(arrays):
+            [added] = compute(*execute(request, arrays, False, None, self._device))
+            partial, on_gpu = self._followed_by(request, added), moving.is_on_gpu(added)
+        else:
+            partial, on_gpu = self._with_arrays(request, arrays)
+        self._keep(stream, partial, length or 0, on_gpu)
+        return self
+
+    def merge(self, other: "Running") -> Self:
+        """Adds all that `other` has seen, as if it came after this one's arrays."""
+        if not isinstance(other, Running):
+            raise TypeError(f"merge takes a Running, not {type(other).__name__}. Call update.")
+        mine, theirs = (each._settings._asdict() for each in (self, other))
+        mine, theirs = (each | each.pop("options")._asdict() for each in (mine, theirs))
+        if name := next((name for name in mine if mine[name] != theirs[name]), None):
+            raise ValueError(f"Can't merge {name}={theirs[name]} into {name}={mine[name]}")
+        if (stream := other._stream) is None:
+            return self
+        _check_continues(self._stream or stream, stream, "The other Running", may_lack_masks=False)
+        partial = self._followed_by(for_results(self._settings, stream).request, other._partial)
+        self._keep(stream, partial, other._length, other._results_on_gpu)
+        return self
+
+    def result(self) -> dict[str, Any]:
+        """The statistics so far, by name. They are CuPy arrays once any update was on a GPU."""
+        if self._stream is None:
+            raise ValueError("This Running has seen no array yet. Call update first.")
+        request, troubles = for_results(self._settings, self._stream)
+        for category, message in troubles:
+            report(category, message)
+        keepdims = self._settings.keepdims and bool(self._stream.axes)
+        outputs = dispatch.finalize(request, [self._partial])
+        results = Presentation(self._results_on_gpu, keepdims).apply(request, outputs)
+        return dict(zip(self._settings.names, results, strict=True))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes an .npz file at exactly `path`. An old one is replaced whole, or not at all."""
+        state = self._stream, self._length, moving.to_host(self._partial)
+        running_file.write(Path(path), running_file.Saved(self._settings, *state))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], *, device: Device = "auto") -> Self:
+        """Reads what `save` wrote, on any device. The state is on the host until it is updated."""
+        saved = running_file.read(Path(path))
+        running = cls(saved.settings.names, device=device)
+        running._settings, running._stream, running._length, running._partial = saved
+        return running
+
+    def __copy__(self) -> Self:
+        """A copy has a state of its own, since updates change a state in place."""
+        copy = type(self)(self._settings.names, device=self._device)
+        copy._settings = self._settings
+        return copy.merge(self)
+
+    def _keep(self, stream: Stream, partial: Array, length: int, on_gpu: bool) -> None:
+        self._stream, self._partial, self._length = stream, partial, self._length + length
+        self._results_on_gpu |= on_gpu
+
+    def _lined_up_weights(self, weights: Any, shape: KnownShape) -> Array:
+        if type(weights) is int:  # A time step of 1 may be followed by one of 0.5.
+            weights = float(weights)
+        if self._settings.axis == ():
+            return broadcastable("weights", as_array(weights), shape)
+        return along_axes("weights", weights, shape, self._settings.axis)
+
+    def _with_arrays(self, request: Request, arrays: Sequence[Array]) -> tuple[Array, bool]:
+        """The partial with arrays or expressions that are at hand, and if they are on a GPU."""
+        shape, joined = request.kept(arrays[0].shape), request.axes[0]
+        start = (0,) * joined + (self._length,) + (0,) * (request.ndim - joined - 1)
+        if all(map(moving.is_on_gpu, arrays)) and not request.masked:
+            # Frames may come thousands a second, so they skip the general way's Python.
+            pieces = [Piece(tuple(arrays), start)]
+            return dispatch.fold_into(self._partial, request, pieces, shape, self._device), True
+        request, arrays, _, choice, _, piecewise = Eager.of(request, arrays, False, self._device)
+        if piecewise:
+            pieces = [Piece(p.arrays, tuple(map(add, p.origin, start))) for p in piecewise.pieces()]
+        else:
+            pieces = [Piece(tuple(with_masks(request, arrays)), start)]
+        with choice.entered(this_worker()) as device:
+            partial = dispatch.fold_into(self._partial, request, pieces, shape, device)
+        return partial, choice.results_on_gpu
+
+    def _followed_by(self, request: Request, later: Array) -> Array:
+        """A new partial of this one's values, and then those of `later`, which count from 0."""
+        # A computed result may be in any order, and another Running's state may change in place.
+        later = moving.dense_copy(moving.to_host(later) if self._device == "cpu" else later)
+        if self._partial is None:
+            return later
+        if request.index_strides:
+            later = _shifted(request, later, self._length * request.index_strides[request.axes[0]])
+        return dispatch.merge(request, [self._partial, later])
+
+
+@lru_cache(maxsize=256)
+def _stream_of(
+    axis: Shape | None,
+    shape: KnownShape,
+    values: tuple[np.dtype, bool],
+    weights: tuple[np.dtype, bool] | None,
+) -> Stream:
+    """The stream that an update would start. Each operand is a dtype, and whether it is masked."""
+    axes = reduced_axes(axis, len(shape))
+    joined = axes[0] if axes else None
+    if any(length is None and number != joined for number, length in enumerate(shape)):
+        raise ValueError(_UNKNOWN_SIZES)
+    shape = tuple([None if number == joined else length for number, length in enumerate(shape)])
+    weighing = Operand(supported(weights[0]), weights[1]) if weights else None
+    return Stream(shape, axes, Operand(supported(values[0]), values[1]), weighing)
+
+
+def _check_continues(stream: Stream, given: Stream, subject: str, may_lack_masks: bool) -> None:
+    if given.shape != stream.shape:
+        theirs, ours = (str(each.shape).replace("None", "n") for each in (given, stream))
+        raise ValueError(f"{subject} has shape {theirs}, and the earlier updates have {ours}")
+    if (given.weights is None) != (stream.weights is None):
+        raise ValueError("Either every update has weights, or none has. Pass weights=1.")
+    for role in "values", "weights":
+        new, old = getattr(given, role), getattr(stream, role)
+        if new != old and not (may_lack_masks and new == Operand(old.dtype, False)):
+            advice = "Convert them with astype."
+            if new.dtype == old.dtype:
+                advice = "To mix them, make each Running's first update a masked array."
+            raise TypeError(
+                f"{subject} has {new} {role}, and the earlier updates have {old}. {advice}"
+            )
+
+
+def _without_mask(where: Array) -> Array:
+    """An element doesn't count where `where` itself is masked."""
+    if not is_masked(where):
+        return where
+    return (da.ma if isinstance(where, da.Array) else np.ma).filled(where, False)
+
+
+def _shifted(request: Request, partial: Array, shift: int) -> Array:
+    """The partial with higher indices. A state ends with its inverted index, or with 0 for none."""
+    shifts = np.zeros(request.state_words, np.uint64)
+    ends = np.cumsum([term.accumulator.state.itemsize // 8 for term in request.terms])
+    shifts[ends - 1] = [shift * term.accumulator.needs_index for term in request.terms]
+    words = lazy(partial)
+    return evaluated(words - (words != 0) * shifts)
