@@ -9,7 +9,7 @@ from copy import copy
 from functools import cache, lru_cache
 from math import prod
 from operator import mul
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,8 @@ Kind = tuple[int, Shape, Shape, np.dtype]  # address modulo 16, shape, strides a
 _PROBE_LENGTH, _PROBE_FROM_LENGTH = 8, 256
 # Beside a piece of so many elements, one that is so many times thinner is a stencil's seam.
 _SEAMS_APART_FROM, _THINNER = 1 << 17, 8
+# So few views have few seams. A launch for those between rows would cost Python more than it saves.
+_FEW_VIEWS = 3
 
 
 class Span(NamedTuple):
@@ -357,7 +359,7 @@ def tabulate(
     @cache
     def read_as(*kinds: Kind) -> tuple[RawLayout, Sequence[tuple[int, int]], _Rows]:
         stored, starts, piece_shape, strides, phases = reading_of(request, *kinds)
-        seam = _kind_of_seam(piece_shape, Span(*largest[0][0])) if largest and is_stencil else 0
+        seam = _kind_of_seam(piece_shape, largest[0]) if largest and is_stencil else 0
         program = Program(request, stored, group_stride, is_stencil=is_stencil and not seam)
         rows = [] if 0 in (*request.kept(piece_shape), *shape) else tables[program, seam]
         return RawLayout(piece_shape, (*strides, *shared), phases), starts, rows
@@ -368,15 +370,18 @@ def tabulate(
     return [(program, rows) for (program, _), rows in tables.items()]
 
 
-def _kind_of_seam(shape: Shape, largest: Span) -> int:
+def _kind_of_seam(shape: Shape, largest_piece: Sequence[Any]) -> int:
     """0 for a stencil's thick pieces, 2 for those that are thin along the rows, and 1 for others.
 
     A kernel that suits long rows takes as long for a row of one element, so each gets its own.
     """
+    largest = Span(*largest_piece[0])
     if prod(largest.shape) <= _SEAMS_APART_FROM:
         return 0
     is_thin = [n * _THINNER <= most for n, most in zip(shape, largest.shape, strict=True)]
-    return any(is_thin) + is_thin[memory_order(largest.shape, largest.strides)[0]]
+    if is_thin[memory_order(largest.shape, largest.strides)[0]]:
+        return 2
+    return int(any(is_thin) and len(largest_piece) > _FEW_VIEWS)
 
 
 def _kinds(piece: Placed) -> list[Kind]:
