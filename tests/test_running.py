@@ -169,10 +169,10 @@ def test_trouble_with_the_values_is_reported_by_result():
 def test_reproducible_bits_dont_depend_on_the_updates(one_task_at_a_time):
     rng = np.random.default_rng(0)
     values = rng.normal(size=300) * 10.0 ** rng.integers(-9, 9, 300)
-    right = mg.stats(values, ["sum", "mean"], reproducible=True)
+    right = mg.stats(values, ["sum", "mean", "var"], reproducible=True)
     for cuts in [7], [100, 101, 250]:
         *early, last = np.split(rng.permutation(values), cuts)
-        running = fed(Running(["sum", "mean"], 0, reproducible=True), early)
+        running = fed(Running(right, 0, reproducible=True), early)
         assert running.update(da.from_array(last, 16)).result() == right
 
 
@@ -359,6 +359,7 @@ STORED_STREAMS = {
     "int16": (STORED_FRAMES.astype("i2"), [*STATISTICS], {}),
     "complex": (STORED_FRAMES * (1 - 2j), ["sum", "mean", "argmax"], {"reproducible": True}),
     "reproducible": (STORED_FRAMES.astype(f4), ["sum", "mean"], {"reproducible": True}),
+    "exact_products": (STORED_FRAMES, ["var", "rms"], {"reproducible": True}),
     "weighted": (np.ma.masked_array(STORED_FRAMES), ["mean", "std", "rms", "skew", "max"], {}),
 }
 
