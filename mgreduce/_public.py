@@ -43,6 +43,8 @@ from mgreduce._api.functions import sum as sum
 from mgreduce._api.functions import var as var
 from mgreduce._api.histograms import bincount as bincount
 from mgreduce._api.histograms import histogram as histogram
+from mgreduce._api.joint_histograms import histogram2d as histogram2d
+from mgreduce._api.joint_histograms import histogramdd as histogramdd
 from mgreduce._api.products import norm as norm
 from mgreduce._api.products import tensordot as tensordot
 from mgreduce._api.products import vdot as vdot

@@ -211,6 +211,32 @@ def histogram(random):
     return Call(text, operands, call, exactly)
 
 
+def joint_histogram(random):
+    count, is_table = random.choice([1, 2, 2, 3]), random.random() < 0.3
+    first = operand(random, (6, count) if is_table else random.choice([(6,), (6,), (6,), (2, 3)]))
+    rows, chunks = first.values.shape[: 2 - is_table], first.chunks[: 2 - is_table]
+    others = [operand(random, rows) for _ in range(0 if is_table else count - 1)]
+    if is_weighted := random.random() < 0.4:
+        others.append(operand(random, rows, ["?", "i4", "f4", "f8", "u1"], finite=True))
+    others = [each._replace(chunks=chunks) if random.random() < 0.9 else each for each in others]
+    edges = [[-2, 0, 0.5, 3], np.arange(5), range(3)]
+    bins = random.choice([3, 3, [2, 4, 1][:count], edges[:count], [3, *edges][:count], 0])
+    ends = random.choice([(-2, 4), (-2, 4), [0.1, 2.3], np.array([0, 3]), (1, 1), None])
+    keywords = {"bins": bins, "range": ends if ends is None else [ends] * count}
+    keywords |= _some(random, 0.3, density=[True, False])
+
+    def call(*arrays):
+        points, weights = (arrays[:-1], arrays[-1]) if is_weighted else (arrays, None)
+        library = da if isinstance(arrays[0], da.Array) else np
+        if len(points) == 2:
+            return library.histogram2d(*points, weights=weights, **keywords)
+        sample = points[0] if is_table else points
+        counts, found = library.histogramdd(sample, weights=weights, **keywords)
+        return counts, *found
+
+    return Call(f"histogramdd {keywords}", [first, *others], call, call)
+
+
 def bincount(random):
     shape = random.choice([(9,), (9,), (9,), (1,), (2, 3)])
     values, chunks = operand(random, shape, ["?", "u1", "i4", ">i2", "u8", "f4"], finite=True)

@@ -191,6 +191,8 @@ def test_labels_and_bins(dry_gpu, architecture):
     # Between them: both tallies with and without locks, and every finder.
     a, by = dry_gpu.empty((64, 4096), "f4"), dry_gpu.empty((64, 4096), "i4")
     mgreduce.histogram(a, 256, (0, 1))
+    if architecture == ARCHITECTURES[0]:  # Once is enough, since it adds no instruction of its own.
+        mgreduce.histogram2d(a, by, [64, [0, 1, 10]], [(0, 1), None])
     mgreduce.stats_by(a, by, "sum", size=10**5)
     mgreduce.stats_by(a, by, "argmax", size=10**5)
     mgreduce.stats_by(a, a, "std", bins=[0, 1, 10])

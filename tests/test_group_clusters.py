@@ -82,6 +82,14 @@ def test_resident_chunks_go_direct(resident, name):
         np.testing.assert_equal(mg.compute(call(*resident))[0], expected)
 
 
+def test_joint_bins_and_rules_go_direct(resident):
+    a, by = resident
+    found = mg.histogram2d(a, by, (4, 7)), mg.histogram(a, "fd")
+    expected = np.histogram2d(VOLUME.ravel(), LABELS.ravel(), (4, 7)), np.histogram(VOLUME, "fd")
+    with directly():
+        np.testing.assert_equal(mg.compute(*found), expected)
+
+
 @pytest.mark.parametrize("name", CALLS)
 def test_graphs_give_the_same(client, resident, name):
     call, expected = CALLS[name]

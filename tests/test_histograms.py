@@ -6,6 +6,7 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
+from backends import Backend
 from forms import computed, counting, delayed, device_of, eager, in_memory, lazy, without_sizes
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -57,11 +58,21 @@ class TestValuesOnEdges:
         (np.float32([-np.inf, -3e38, 0, 3e38, np.inf]), np.array([-1e300, 0, 1e300, np.inf])),
         (np.float32([-np.inf, 0, np.inf]), np.array([-np.inf, 0, np.inf])),
         (np.float32([0, 1e-45, 3e-45, -0.0]), np.float32([0, 1e-45, 3e-45])),
+        (np.array([1.0, 2]), np.array([1, 2]) + np.finfo("g").eps * np.array([2, -2], "g")),
         (sample(3000, "f8"), np.sort(sample(4097, "f8", 1))),
         (sample(3000, "f4"), np.sort(sample(4097, "f4", 1))),
         (sample(3000, "f4"), np.linspace(-2, 2, 20001)),
     ],
-    ids=["long integers", "beyond float32", "infinite", "subnormal", "many", "in shared", "even"],
+    ids=[
+        "long integers",
+        "beyond float32",
+        "infinite",
+        "subnormal",
+        "long doubles",
+        "many",
+        "in shared",
+        "even",
+    ],
 )
 def test_unusual_edges(backend, values, edges):
     assert_same(mg.histogram(backend.put(values), edges), np.histogram(values, edges))
@@ -115,6 +126,79 @@ def test_each_slice(backend, form, axis, density):
 )
 def test_rules_within_a_range(values, rule, ends):
     assert_same(mg.histogram(values, rule, ends), np.histogram(values, rule, ends))
+
+
+OF_MORE_STATISTICS = ["scott", "doane", "fd", "stone"]
+if np.lib.NumpyVersion(np.__version__) >= "2.3.0":  # which changed this rule
+    OF_MORE_STATISTICS.append("auto")
+
+
+@pytest.mark.filterwarnings("ignore:The number of bins estimated may be suboptimal")
+@pytest.mark.parametrize("rule", OF_MORE_STATISTICS)
+class TestRulesOfMoreStatistics:
+    SKEWED = np.random.default_rng(3).gamma(2, 9, (20, 30))
+
+    @pytest.mark.parametrize("ends", [None, (2.5, 60), (-9, -1)])
+    def test_as_numpy(self, rule, ends):
+        outlier, tied = np.append(self.SKEWED, 1e4), np.array([3.0] * 20 + [4, 50])
+        few = [np.arange(3.0, 3 + n) ** 2 for n in range(4)]
+        typed = [self.SKEWED.astype(dtype) for dtype in ("f8", "f4", "u1", "i8")]
+        for values in *typed, outlier, tied, np.full(9, 7), *few:
+            assert_same(mg.histogram(values, rule, ends), np.histogram(values, rule, ends))
+
+    @pytest.mark.parametrize("ends", [None, (2.5, 60)])
+    def test_lazily_of_the_values_that_count(self, rule, ends):
+        values, where = self.SKEWED, sample((20, 30), "?", 1)
+        array, calls = counting(np.ma.masked_greater(values, 50), 15)
+        found = mg.histogram(array, rule, ends, where=where)
+        assert not calls
+        assert_same(found, np.histogram(values[where & (values <= 50)], rule, ends))
+
+    def test_slices_share_the_bins_of_the_whole(self, rule):
+        edges = np.histogram_bin_edges(self.SKEWED, rule)
+        rows = np.array([np.histogram(row, edges)[0] for row in self.SKEWED])
+        assert_same(mg.histogram(self.SKEWED, rule, axis=1), (rows, edges))
+
+
+def test_stones_rule_warns_at_its_most_bins():
+    with pytest.warns(RuntimeWarning, match="may be suboptimal"):
+        assert len(mg.histogram([0.0] * 50 + [1], "stone")[0]) == 100
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rule", OF_MORE_STATISTICS)
+def test_rules_on_a_gpu(rule):
+    values, backend = sample((20, 30), "f4"), Backend("gpu")
+    for array in backend.put(values), backend.chunked(values, 15):
+        assert_same(mg.histogram(array, rule, (-1, 2)), np.histogram(values, rule, (-1, 2)))
+
+
+class TestLazyEdges:
+    @pytest.mark.parametrize("density", [False, True])
+    def test_as_numpy(self, density):
+        values, edges = sample(100), np.array([-2, -0.5, 0, 3])
+        expected, given = np.histogram(values, edges, density=density), da.from_array(edges, 3)
+        for array in values, da.from_array(values, 30):
+            for bins in given, given[given < 9], [-2, given[1], 0, 3]:
+                assert_same(mg.histogram(array, bins, density=density), expected)
+
+    def test_from_an_earlier_pass(self):
+        array, shares = da.from_array(values := sample(100), 30), [0, 0.25, 0.5, 1]
+        counts, _ = mg.histogram(array, mg.quantile(array, shares, method="lower"))
+        expected, _ = np.histogram(values, np.quantile(values, shares, method="lower"))
+        assert mg.compute(counts)[0].tolist() == expected.tolist()
+
+    @pytest.mark.parametrize("ends", [None, (0, 1)])
+    def test_of_a_lazy_number(self, ends):
+        numbers, calls = counting(np.array([3, 4]), 1)
+        found = mg.histogram(values := sample(100), numbers.sum(), ends)
+        assert not calls
+        assert_same(found, np.histogram(values, 7, ends))
+
+    def test_that_fall_raise_when_computed(self):
+        counts, _ = mg.histogram(np.ones(3), -da.arange(3))
+        with pytest.raises(ValueError, match="increase monotonically"):
+            counts.compute()
 
 
 def test_keepdims():
@@ -196,8 +280,10 @@ class TestTwoPasses:
         ((3, (1, 0)), {}, ValueError, "max must be larger than min"),
         ((3, (0, np.inf)), {}, ValueError, "not finite"),
         ((3, 5), {}, ValueError, "range must be two numbers"),
-        (("fd",), {}, ValueError, "'fd' for bins needs more than the count and the range"),
-        (("auto",), {}, ValueError, "'auto' for bins needs more"),
+        ((da.ones((2, 2)),), {}, ValueError, "must be 1d"),
+        ((da.ones(1),), {}, ValueError, "at least two edges"),
+        ((da.ones(3, dtype=complex),), {}, TypeError, "must be real numbers"),
+        ((da.ones(()), (0, 1)), {}, TypeError, "bins must be an integer"),
         (("best",), {}, ValueError, "'best' for bins is unknown"),
         (("sqrt",), {"weights": np.ones(6)}, TypeError, "takes no weights"),
         ((), {"weights": np.ones(5)}, ValueError, "weights has shape"),

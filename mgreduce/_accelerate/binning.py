@@ -13,8 +13,9 @@ from mgreduce._accelerate.takeover import Declined, Takeover, require_plain
 from mgreduce._api.by_group import coarsen
 from mgreduce._api.compute import to_host
 from mgreduce._api.histograms import count_integers, histogram
+from mgreduce._api.joint_histograms import histogramdd
 from mgreduce._backends.moving import is_on_gpu
-from mgreduce._compat.arrays import is_lazy
+from mgreduce._compat.arrays import as_array, is_lazy
 from mgreduce._compat.routines import aligned_coarsen_chunks
 from mgreduce._frontends.dask import in_chunks
 
@@ -24,6 +25,7 @@ _OF_WINDOWS = (*_WITH_NAN_FORMS, *(f"nan{name}" for name in _WITH_NAN_FORMS), "a
 
 def takeovers() -> list[Takeover]:
     rows: dict[str, Any] = {"histogram": _histogram, "bincount": _bincount, "coarsen": _coarsen}
+    rows |= {"histogram2d": _histogram2d, "histogramdd": _histogramdd}
     return [Takeover(da, name, name, function) for name, function in rows.items()]
 
 
@@ -40,17 +42,75 @@ def _histogram(a: Any, bins: Any, range: Any, weights: Any, density: Any) -> tup
     is_count = isinstance(bins, Integral)
     if (is_count or range is not None) and not (_is_row(range) and len(range) == 2):
         raise Declined("range is not two real numbers")
-    if not is_count and (not _is_row(bins) or is_lazy(bins)):
-        raise Declined("bins is neither a number nor a row of edges at hand")
+    if not is_count and not _is_row(bins):
+        raise Declined("bins is neither a number nor a row of edges")
     is_known = is_count and not is_lazy(range)
-    if not _are_valid(a.dtype, bins if is_count else to_host(bins), range if is_known else None):
-        raise Declined("NumPy finds no bins there")
+    if is_count or not is_lazy([as_array(bins)]):
+        given = bins if is_count else to_host(bins)
+        if not _are_valid(a.dtype, given, range if is_known else None):
+            raise Declined("NumPy finds no bins there")
     a, weights = unflattened(a, weights)
     counts, edges = histogram(a, bins, range, weights=weights, density=bool(density))
     if is_count:
         edges = np.linspace(range[0], range[1], bins + 1) if is_known else to_host(edges)
         return counts, edges if is_known else edges.astype(float)
     return counts, bins if isinstance(bins, np.ndarray) else da.asarray(bins)
+
+
+def _histogram2d(x: Any, y: Any, bins: Any, range: Any, weights: Any, density: Any) -> Any:
+    counts, edges = _histogramdd((x, y), bins, range, weights, density)
+    return counts, *edges
+
+
+def _histogramdd(sample: Any, bins: Any, range: Any, weights: Any, density: Any) -> Any:
+    columns = _columns(sample)
+    for column in columns:
+        _require_weighable(column, "biuf", weights, "biuf")
+        if column.ndim != 1 or column.chunks != columns[0].chunks:
+            raise Declined("the coordinates aren't rows with the same chunks")
+    edges = _joint_edges(len(columns), bins, range)
+    *columns, flat = unflattened(*columns, weights)
+    counts, _ = histogramdd(columns, edges, weights=flat, density=bool(density))
+    if density:
+        return counts, edges
+    # Dask adds up the chunks' counts as it would add up the weights.
+    counts = counts if weights is None else counts.astype(np.zeros(1, weights.dtype).sum().dtype)
+    return counts, [*map(da.asarray, edges)]
+
+
+def _columns(sample: Any) -> list[Any]:
+    if type(sample) in (list, tuple) and sample:
+        return list(sample)
+    require_plain(sample)
+    if sample.ndim != 2 or sample.numblocks[1] > 1:
+        raise Declined("the sample isn't a table in chunks of whole rows")
+    return list(sample.T)
+
+
+def _joint_edges(count: int, bins: Any, ranges: Any) -> list[np.ndarray]:
+    """Dask takes numbers of bins with their ranges, or else edges for every coordinate."""
+    bins = [bins] * count if type(bins) is int else bins
+    if not (type(bins) in (list, tuple) and len(bins) == count):
+        raise Declined("bins has no entry for each coordinate")
+    are_numbers = all(type(each) is int and each > 0 for each in bins)
+    if are_numbers or ranges is not None:
+        is_listed = type(ranges) in (list, tuple, np.ndarray) and np.iterable(ranges)
+        if not (is_listed and len(ranges) == count and all(map(_is_interval, ranges))):
+            raise Declined("range is not two rising numbers for each coordinate")
+    if are_numbers:
+        bins = [np.linspace(low, high, n + 1) for n, (low, high) in zip(bins, ranges, strict=True)]
+    if not all(_is_at_hand(each) and _are_valid(np.dtype(float), each, None) for each in bins):
+        raise Declined("bins is neither all numbers nor all edges at hand")
+    return [*map(np.asarray, bins)]
+
+
+def _is_interval(ends: Any) -> bool:
+    return _is_at_hand(ends) and len(ends) == 2 and -np.inf < ends[0] < ends[1] < np.inf
+
+
+def _is_at_hand(row: Any) -> bool:
+    """Whether it is two or more real numbers on the host."""
+    return _is_row(row) and (type(row) is np.ndarray or all(isinstance(x, Real) for x in row))
 
 
 def _is_row(given: Any) -> bool:

@@ -24,7 +24,7 @@ _WITH_NAN_FORMS = ("sum", "prod", "mean", "var", "std", "min", "max", "argmin", 
 
 def takeovers() -> list[Takeover]:
     names = [*_WITH_NAN_FORMS, *(f"nan{name}" for name in _WITH_NAN_FORMS), "any", "all"]
-    lacking = ("topk", "argtopk", "histogram2d", "histogramdd", "unique", "cov", "corrcoef")
+    lacking = ("topk", "argtopk", "unique", "cov", "corrcoef")
     general = ("reduction", "arg_reduction", "cumreduction")
     return [
         *(Takeover(reductions, name, name, partial(_reduced, name)) for name in names),

@@ -1,87 +1,47 @@
 """`histogram` and `bincount`, which count or weigh the elements of each group."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from math import nan
-from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import dask.array as da
 import numpy as np
 
-from mgreduce._api import functions
-from mgreduce._api.array_keywords import along_axes, as_where
-from mgreduce._api.axes import Axis, PlainAxis, SplitEvery, hashable_axis
+from mgreduce._api.axes import Axis, SplitEvery, hashable_axis
+from mgreduce._api.bin_rules import WIDTHS, Survey, edges_for_stone
 from mgreduce._api.by_group import as_edges, bins_for
 from mgreduce._api.compute import to_host
+from mgreduce._api.counting import (
+    COUNT_BYTES,
+    DOUBLE,
+    Binning,
+    Passes,
+    Range,
+    as_number,
+    as_range,
+    binned_dtype,
+    decided_from,
+    edges_or_lazy,
+    is_sequence,
+    operands_for,
+    range_like,
+    selected_by,
+    without_mask,
+)
+from mgreduce._api.quantiles import quantile
 from mgreduce._api.scalar_keywords import Options, as_count
-from mgreduce._api.submit import FIRST_INPUT, evaluated, execute, further_operands, prepare
-from mgreduce._api.table import TALLY
-from mgreduce._backends import moving
+from mgreduce._api.submit import allowing_empty_slices
 from mgreduce._backends.dispatch import Device
 from mgreduce._cluster.memory import require_room_for
-from mgreduce._compat.arrays import as_array, empty_meta, is_lazy, known_shape, meta_like
+from mgreduce._compat.arrays import as_array, is_lazy
 from mgreduce._compat.dask_array_calls import taking_dask_array
-from mgreduce._compat.graphs import meta_of
-from mgreduce._core.bins import Bins, compared_as
 from mgreduce._core.dtypes import supported
 from mgreduce._core.groups import UNKNOWN, Labels
 from mgreduce._core.request import Array
-from mgreduce._frontends.decisions import applied, decided, in_one_task, lazily, plain_values
 from mgreduce._frontends.lazy import lazy
 
-_DOUBLE, _COUNT_BYTES = np.dtype(np.float64), 8
-# NumPy's rules that need only the count: how many bins each fits into the range of the data.
-_RULES: dict[str, Callable[[int], Any]] = {
-    "rice": lambda count: 2.0 * count ** (1.0 / 3),
-    "sqrt": np.sqrt,
-    "sturges": lambda count: np.log2(count) + 1.0,
-}
-_OTHER_RULES = ("auto", "doane", "fd", "scott", "stone")
-
-
-class _Binning(NamedTuple):
-    labels: Labels
-    edges: np.ndarray | None = None
-
-
-class _Passes(NamedTuple):
-    """The pass that finds the range and the one that counts, with the arguments that they share."""
-
-    label: str
-    a: Array
-    axis: PlainAxis
-    further: dict[str, Array]
-    options: Options
-    keepdims: bool
-    split_every: SplitEvery
-    device: Device
-
-    def survey(self, within: Bins | None = None) -> list[Array]:
-        """The least and the greatest of the selected values, and their number."""
-        where = {role: value for role, value in self.further.items() if role == "where"}
-        groups = (Labels(None, 1, within),) if within else ()
-        names, options = ("min", "max", TALLY.name), Options(empty=())
-        call = prepare("range", names, FIRST_INPUT, [self.a], None, options, where, groups)
-        return to_host(execute(*call, False, self.split_every, self.device))
-
-    def tally(self, labels: Labels | da.Array, expected: Labels) -> Array:
-        """`expected` stands in for labels that are lazy."""
-        awaited = labels if isinstance(labels, da.Array) else None
-        groups = (expected if isinstance(labels, da.Array) else labels,)
-        arguments = [self.a], self.axis, self.options, self.further, groups
-        call = prepare(self.label, (TALLY.name,), FIRST_INPUT, *arguments)
-        return execute(*call, self.keepdims, self.split_every, self.device, awaited=awaited)[0]
-
-
-def _lined_up(a: Any, axis: PlainAxis, where: Any, weights: Any) -> tuple[Array, dict[str, Array]]:
-    a, further = as_array(a), further_operands(where, weights, beside=a)
-    if where is not True:
-        further["where"] = as_where(further["where"], known_shape(a))
-    if weights is not None:
-        further["weights"] = along_axes("weights", further["weights"], known_shape(a), axis)
-    return a, further
+_MOMENTS = {"scott": ("std",), "doane": ("skew",)}
 
 
 @taking_dask_array
@@ -101,172 +61,118 @@ def histogram(
 ) -> tuple[Any, Any]:
     """NumPy's counts and edges. With `axis`, one histogram for each slice, with the bins last.
 
-    `bins` is their number, their edges, or one of the rules "sqrt", "sturges" and "rice". Without
-    edges or `range`, a first pass finds the range of the whole array.
+    `bins` is their number, their edges, or one of NumPy's rules, such as "auto". Without edges or
+    `range`, a first pass finds the range of the whole array.
 
     >>> mgreduce.histogram([0, 1, 2, 3.0], 3)
     (array([1, 1, 2]), array([0., 1., 2., 3.]))
     """
     axis, options = hashable_axis(axis), Options(reproducible=bool(reproducible), empty=())
-    a, further = _lined_up(a, axis, where, weights)
-    call = _Passes("histogram", a, axis, further, options, bool(keepdims), split_every, device)
-    dtype = supported(a.dtype)
-    dtype = np.dtype(np.uint8) if dtype.kind == "b" else dtype
-    ends = None if range is None or _are_edges(bins) else _as_range(range)
-    if _are_edges(bins):
-        found = _with_edges(dtype, as_edges(bins), False)
+    further = operands_for(array := as_array(a), axis, where, weights, a)
+    call = Passes("histogram", [array], axis, further, options, bool(keepdims), split_every, device)
+    dtype = binned_dtype(array.dtype)
+    ends = None if range is None or is_sequence(bins) else as_range(range)
+    if is_sequence(bins):
+        expected, found = _from_edges(dtype, edges_or_lazy(bins))
     elif isinstance(bins, str):
-        return _after_survey(call, dtype, _as_rule(bins, "weights" in further), ends, density)
-    elif ends is None or is_lazy(ends):
-        return _after_survey(call, dtype, _as_number(bins), ends, density)
+        expected, found = _by_rule(call, dtype, _as_rule(bins, "weights" in further), ends)
     else:
-        found = _between(dtype, _as_number(bins), *ends)
-    return _concluded(call, found, density, found)
+        expected, found = _by_number(call, dtype, bins, ends)
+    counts, [edges] = call.histogram(expected, found, density)
+    return counts, bins if isinstance(bins, da.Array) and bins.ndim else edges
 
 
-def _are_edges(bins: Any) -> bool:
-    return isinstance(bins, list | tuple | range) or getattr(bins, "ndim", 0) > 0
-
-
-def _as_number(bins: Any) -> int:
-    count = as_count("bins", to_host(bins) if moving.is_on_gpu(bins) else bins, least=1)
-    require_room_for(count, _COUNT_BYTES)
-    return count
+def _by_number(call: Passes, dtype: np.dtype, bins: Any, ends: Range | None) -> tuple[Binning, Any]:
+    if isinstance(bins, da.Array):
+        if bins.dtype.kind not in "iu":
+            raise TypeError(f"bins must be an integer, not a Dask array of {bins.dtype}")
+        length = nan
+    else:
+        length = bins = as_number(bins)
+    if ends is None:
+        keeps_strays = is_lazy(survey := call.survey())
+        found = decided_from(_from_survey, dtype, bins, None, keeps_strays, *survey)
+        return _pending(dtype, length, None, keeps_strays), found
+    if is_lazy([bins, *ends]):
+        return _pending(dtype, length, ends, False), decided_from(_between, dtype, bins, *ends)
+    return (found := _between(dtype, bins, *ends)), found
 
 
 def _as_rule(name: str, weighted: bool) -> str:
-    if name not in _RULES:
-        why = "needs more than the count and the range" if name in _OTHER_RULES else "is unknown"
-        raise ValueError(f"The rule {name!r} for bins {why}. Choose from: {', '.join(_RULES)}.")
+    if name not in WIDTHS:
+        raise ValueError(
+            f"The rule {name!r} for bins is unknown. Choose from: {', '.join(WIDTHS)}."
+        )
     if weighted:
         raise TypeError(f"The rule {name!r} takes no weights. Pass the number of bins, or edges.")
     return name
 
 
-def _as_range(given: Any) -> tuple[Any, ...]:
-    """Python's numbers stay as they are, since they take the data's dtype."""
-    ends = [
-        value if type(value) in (int, float) else as_array(value)
-        for value in (given if np.iterable(given) else ())
-    ]
-    if len(ends) != 2 or any(np.ndim(value) for value in ends):
-        raise ValueError(f"range must be two numbers, not {given!r}")
-    return tuple(
-        value if isinstance(value, int | float | da.Array) else to_host(value)[()] for value in ends
-    )
+def _from_edges(dtype: np.dtype, edges: Array) -> tuple[Binning, Any]:
+    if not isinstance(edges, da.Array):
+        return (found := Binning.between([dtype], [edges])), found
+    expected = Binning.pending([dtype], [edges.dtype], (edges.size - 1,))
+    return expected, decided_from(_with_edges, dtype, edges)
 
 
-def _with_edges(dtype: np.dtype, edges: np.ndarray, keeps_strays: bool) -> _Binning:
-    bins = bins_for(dtype, edges)
-    return _Binning(Labels(None, bins.count + keeps_strays, bins, keeps_strays), edges.copy())
+def _with_edges(dtype: np.dtype, edges: np.ndarray) -> Binning:
+    return Binning.between([dtype], [as_edges(edges)])
 
 
-def _between(dtype: np.dtype, count: int, low: Any, high: Any) -> _Binning:
+def _between(dtype: np.dtype, count: int, low: Any, high: Any) -> Binning:
     return _cached_between(dtype, count, low, high, repr((low, high)))
 
 
 @lru_cache(maxsize=64, typed=True)
-def _cached_between(dtype: np.dtype, count: int, low: Any, high: Any, text: str) -> _Binning:
+def _cached_between(dtype: np.dtype, count: int, low: Any, high: Any, text: str) -> Binning:
     """`text` keeps 0.0 and -0.0 apart in the cache, where they would count as equal."""
-    return _with_edges(dtype, np.histogram_bin_edges(np.empty(0, dtype), count, (low, high)), False)
+    edges = np.histogram_bin_edges(np.empty(0, dtype), as_number(count), (low, high))
+    return Binning.between([dtype], [edges])
 
 
-def _between_found(dtype: np.dtype, count: int, ends: tuple[Any, ...], *found: Any) -> _Binning:
-    """The ends that were lazy are None, and their values are `found`."""
-    values = iter(found)
-    return _between(dtype, count, *[next(values) if end is None else end for end in ends])
+def _pending(dtype: np.dtype, count: float, ends: Range | None, keeps_strays: bool) -> Binning:
+    [edges] = _between(dtype, 1, *range_like(ends or (0, 1))).edges
+    return Binning.pending([dtype], [edges.dtype], (count,), keeps_strays)
 
 
-def _after_survey(
-    call: _Passes, dtype: np.dtype, bins: int | str, ends: tuple[Any, ...] | None, density: bool
-) -> tuple[Array, Array]:
+def _by_rule(call: Passes, dtype: np.dtype, rule: str, ends: Range | None) -> tuple[Binning, Any]:
     if ends and is_lazy(ends):
-        if isinstance(bins, str):
-            raise TypeError(f"The rule {bins!r} needs a range that is at hand. Compute it first.")
-        survey = [end for end in ends if isinstance(end, da.Array)]
-        at_hand = tuple(None if isinstance(end, da.Array) else end for end in ends)
-        decide: Any = partial(_between_found, dtype, bins, at_hand)
-        kinds = [end.dtype.type if isinstance(end, da.Array) else type(end) for end in ends]
-        model = _between(dtype, 1, kinds[0](0), kinds[1](1))
-    else:
-        model = _between(dtype, 1, *(ends or (0, 1)))
-        survey = call.survey(model.labels.bins if ends else None)
-        decide = partial(_from_survey, dtype, bins, ends, is_lazy(survey) and not ends)
-    assert model.edges is not None
-    strays = is_lazy(survey) and not ends
-    size = UNKNOWN if isinstance(bins, str) else bins + strays
-    bare = Bins(compared_as(dtype, model.edges.dtype), b"")
-    expected = _Binning(Labels(None, size, bare, strays), model.edges)
-    found = decided(partial(plain_values, decide), *survey)
-    return _concluded(call, expected, density, found)
+        raise TypeError(f"The rule {rule!r} needs a range that is at hand. Compute it first.")
+    [a], where = call.data, call.further.get("where", True)
+    if ends:
+        low, high = bins_for(dtype, *_between(dtype, 1, *ends).edges).limits
+        values = lazy(without_mask(a))
+        inside = (values >= low) & (values <= high)
+        where = inside if where is True else inside & selected_by(where)
+        call = call._replace(further={"where": where})
+    survey = call.survey(more=_MOMENTS.get(rule, ()))
+    keeps_strays = is_lazy(survey) and not ends
+    if rule in ("auto", "fd"):
+        settings: dict[str, Any] = {"split_every": call.split_every, "device": call.device}
+        with allowing_empty_slices():
+            survey.append(to_host(quantile(a, [0.25, 0.75], where=where, **settings)))
+    elif rule == "stone":
+        finest = decided_from(_for_stone, dtype, ends, *survey)
+        whole = call._replace(axis=None, keepdims=False)
+        survey.append(to_host(whole.tally(_pending(dtype, nan, ends, False), finest)))
+    found = decided_from(_from_survey, dtype, rule, ends, keeps_strays, *survey)
+    return _pending(dtype, nan, ends, keeps_strays), found
+
+
+def _for_stone(dtype: np.dtype, ends: Range | None, low: Any, high: Any, count: Any) -> Binning:
+    return Binning.between([dtype], [edges_for_stone(Survey(dtype, ends, low, high, int(count)))])
 
 
 def _from_survey(
-    dtype: np.dtype, bins: int | str, ends: tuple[Any, ...] | None, keeps_strays: bool, *found: Any
-) -> _Binning:
-    low, high, count = (np.ravel(value)[0] for value in found)
-    extremes = np.array([low, high] if count else [], dtype)
+    dtype: np.dtype, bins: int | str, ends: Range | None, keeps_strays: bool, *found: Any
+) -> Binning:
+    low, high, count, *statistics = found
+    values = Survey(dtype, ends, low, high, int(count))
     if isinstance(bins, str):
-        first, last = np.histogram_bin_edges(extremes, 1, ends)
-        spread = int(high) - int(low) if dtype.kind in "iu" else high - low
-        width = spread / _RULES[bins](int(count)) if count else 0
-        least = 1 if dtype.kind in "iu" else 0
-        delta = (
-            (np.subtract(ends[1], ends[0], dtype=float) or np.float64(1)) if ends else last - first
-        )
-        bins = _as_number(int(np.ceil(delta / max(width, least))) if width else 1)
-    return _with_edges(dtype, np.histogram_bin_edges(extremes, bins, ends), keeps_strays)
-
-
-def _concluded(call: _Passes, expected: _Binning, density: bool, found: Any) -> tuple[Array, Array]:
-    """Counts in the bins `found`, and gives their edges. `expected` stands in for lazy bins."""
-    # The steps below take the bins first: bound to them if at hand, or else as a lazy argument.
-    is_pending = isinstance(found, da.Array)
-    known, bound, pending = (expected, [], [found]) if is_pending else (found, [found], [])
-    counts = call.tally(decided(attrgetter("labels"), found), expected.labels)
-    labels = known.labels
-    length = nan if labels.size == UNKNOWN else labels.size - labels.keeps_strays
-    if density or labels.keeps_strays:
-        dtype = np.result_type(counts.dtype, _DOUBLE) if density else counts.dtype
-        finish = partial(_finish, bool(density), *bound)
-        in_graph = partial(_finished_by_chunk, finish, length, dtype)
-        counts = applied(finish, in_graph, *pending, counts)
-    if known.edges is None:
-        return counts, None
-    on_gpu = moving.is_on_gpu(model := meta_of(counts))
-    if not isinstance(counts, da.Array):
-        return counts, moving.beside(known.edges, model) if on_gpu else known.edges.copy()
-    edges = partial(_edges, on_gpu, *bound)
-    in_graph = partial(in_one_task, edges, (length + 1,), empty_meta(1, known.edges.dtype, on_gpu))
-    return counts, lazily(edges, in_graph, *pending)
-
-
-def _edges(on_gpu: bool, found: _Binning) -> Array:
-    return moving.to_gpu(found.edges) if on_gpu else np.array(found.edges)
-
-
-def _finished_by_chunk(
-    finish: Callable[..., Array], length: float, dtype: np.dtype, *arrays: da.Array
-) -> da.Array:
-    """The arrays are any lazy findings and then the counts, whose bins are in one chunk."""
-    chunks = (*arrays[-1].chunks[:-1], (length,))
-    meta = meta_like(arrays[-1], len(chunks), dtype)
-    return da.map_blocks(finish, *arrays, chunks=chunks, meta=meta)
-
-
-def _finish(density: bool, found: _Binning, counts: Array) -> Array:
-    if found.labels.keeps_strays:
-        if moving.to_host(counts[..., -1]).any():
-            raise RuntimeError(
-                "The data changed between the pass that found its range and the one that counts: "
-                "some values now lie outside. Persist it, or make its chunks the same every time."
-            )
-        counts = counts[..., :-1]
-    if not density:
-        return counts
-    assert found.edges is not None
-    widths = np.diff(found.edges).astype(float)
-    return evaluated(lazy(counts) / widths / functions.sum(counts, -1, keepdims=True))
+        edges = values.edges_by_rule(bins, *statistics)
+    else:
+        edges = values.edges(as_number(bins))
+    return Binning.between([dtype], [edges], keeps_strays)
 
 
 @taking_dask_array
@@ -303,24 +209,24 @@ def count_integers(
     reproducible: bool = False,
 ) -> Any:
     """`bincount` of all the values, in any number of dimensions."""
-    x, further = _lined_up(x, None, where, weights)
-    if supported(x.dtype).kind not in "biu":
-        raise TypeError(f"bincount counts integers, not {x.dtype}. For those, use histogram.")
+    further = operands_for(array := as_array(x), None, where, weights, x)
+    if supported(array.dtype).kind not in "biu":
+        raise TypeError(f"bincount counts integers, not {array.dtype}. For those, use histogram.")
     if "weights" in further and further["weights"].dtype.kind == "c":
         raise TypeError("bincount takes real weights. For complex ones, use stats_by.")
-    dtype = _DOUBLE if "weights" in further else None
+    dtype = DOUBLE if "weights" in further else None
     options = Options(dtype, reproducible=bool(reproducible), empty=())
-    call = _Passes("bincount", x, None, further, options, False, split_every, device)
+    call = Passes("bincount", [array], None, further, options, False, split_every, device)
     least, survey = as_count("minlength", minlength), call.survey()
-    require_room_for(least, _COUNT_BYTES)
-    expected = _Binning(Labels(None, UNKNOWN, None, is_lazy(survey)))
-    decide = partial(_from_extremes, expected.labels, least)
-    return _concluded(call, expected, False, decided(partial(plain_values, decide), *survey))[0]
+    require_room_for(least, COUNT_BYTES)
+    expected = Binning(Labels(None, UNKNOWN, None, is_lazy(survey)), (nan,))
+    found = decided_from(_from_extremes, expected.labels, least, *survey)
+    return call.histogram(expected, found)[0]
 
 
-def _from_extremes(labels: Labels, least: int, low: Any, high: Any, count: Any) -> _Binning:
+def _from_extremes(labels: Labels, least: int, low: Any, high: Any, count: Any) -> Binning:
     if count and low < 0:
         raise ValueError(f"bincount takes no negative values, and the least is {low}")
     size = max(int(high) + 1 if count else 0, least)
-    require_room_for(size, _COUNT_BYTES)
-    return _Binning(replace(labels, size=size + labels.keeps_strays))
+    require_room_for(size, COUNT_BYTES)
+    return Binning(replace(labels, size=size + labels.keeps_strays), (size,))

@@ -1,11 +1,13 @@
 """Writes the structs of bins.cuh and digits.cuh, which find the group that a label stands for."""
 
 import struct
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from mgreduce._core.bins import Bins
 from mgreduce._core.digits import Digits
 from mgreduce._core.dtypes import cuda_type
 from mgreduce._core.groups import Labels
@@ -25,9 +27,15 @@ class Finder(NamedTuple):
 def finder_of(labels: Labels) -> Finder:
     if labels.digits:
         return _of_digits(labels.digits)
-    if (bins := labels.bins) is None:
-        size = labels.size - labels.keeps_strays
-        return Finder("IntegerLabels", None, struct.pack("=q", size))
+    if labels.joint:
+        return _of_joint(labels.joint)
+    if labels.bins:
+        return _of_bins(labels.bins, _MOST_EDGE_BYTES)
+    return Finder("IntegerLabels", None, struct.pack("=q", labels.size - labels.keeps_strays))
+
+
+def _of_bins(bins: Bins, room: int) -> Finder:
+    """Its table is copied to shared memory if it takes no more than `room` bytes."""
     limits, dtype = bins.limits, bins.dtype
     if bins.scale is not None:
         kind, table = "EvenBins", np.append(bins.beginnings, dtype.type(-np.inf))
@@ -35,13 +43,27 @@ def finder_of(labels: Labels) -> Finder:
     else:
         kind, table = "SearchedBins", _as_tree(limits[:-1])
         numbers = limits[0], limits[-1], np.int64(bins.count - 1)
-    in_shared = table.nbytes <= _MOST_EDGE_BYTES
+    in_shared = table.nbytes <= room
     return Finder(
         f"{kind}<{cuda_type(dtype)}, {+in_shared}>",
         table,
         _words(np.int64(len(table)), *numbers),
         (table.nbytes + -table.nbytes % 8) * in_shared,
     )
+
+
+def _of_joint(joint: Sequence[Bins]) -> Finder:
+    """Shared memory takes the first tables, as many as fit, at the same offsets."""
+    tables, parameters, kinds, shared_bytes = b"", b"", [], 0
+    for bins in joint:
+        part = _of_bins(bins, _MOST_EDGE_BYTES - len(tables))
+        assert part.table is not None
+        parameters += struct.pack("=q", len(tables) // 8) + part.parameters
+        tables += part.table.tobytes() + bytes(-part.table.nbytes % 8)
+        shared_bytes += part.shared_bytes
+        kinds.append(part.cuda_type)
+    words = np.frombuffer(tables, np.uint64)
+    return Finder(f"JointBins<{', '.join(kinds)}>", words, parameters, shared_bytes)
 
 
 def _of_digits(digits: Digits) -> Finder:

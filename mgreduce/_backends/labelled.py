@@ -8,7 +8,7 @@ import numpy as np
 from mgreduce._accumulators.sum import Count
 from mgreduce._backends.evaluation import States, slabs_of_terms
 from mgreduce._backends.slabs import SLAB_ELEMENTS, as_slab
-from mgreduce._core.bins import NO_GROUP
+from mgreduce._core.bins import NO_GROUP, locate_jointly
 from mgreduce._core.request import Request
 
 # A group of this many values is worth calls of its own, and needs no padding.
@@ -32,8 +32,12 @@ def by_label(
 
     In a quantile pass, `prefixes` has the known leading bits for each column.
     """
-    labels, node = request.labels, request.terms[0].label
-    assert labels is not None and node is not None
+    labels, (node, *others) = request.labels, request.terms[0].label_nodes
+    assert labels is not None
+    if labels.joint:
+        cells = locate_jointly(labels.joint, [nodes[number] for number in (node, *others)])
+        node = len(request.nodes)
+        nodes = nodes | {node: cells}
     if indices is not None and (indices[1:] < indices[:-1]).any():
         order = indices.argsort()
         nodes, indices = {number: slab[order] for number, slab in nodes.items()}, indices[order]
@@ -63,7 +67,7 @@ def by_label(
 def _counted_by_sorting(request: Request, nodes: dict[int, np.ndarray]) -> np.ndarray | None:
     """The counts of a plain histogram with uneven bins, or None for any other request."""
     labels, (term, *others) = request.labels, request.terms
-    if others or not isinstance(term.accumulator, Count) or term.label is None:
+    if others or not isinstance(term.accumulator, Count) or not isinstance(term.label, int):
         return None
     values = nodes[term.label][:, 0]
     if not (labels and labels.bins and labels.bins.scale is None and not labels.keeps_strays):

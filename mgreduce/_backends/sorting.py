@@ -31,7 +31,7 @@ def as_map(request: Request) -> Request:
     """Writes the keys, then the labels or the weights, then any flags of the members."""
     term, nodes = request.terms[0], Nodes()
     term = term.renumbered(nodes.include(request.nodes, term.nodes))
-    second = term.weight if term.label is None else term.label
+    second = term.weight if term.label is None else term.label_nodes[0]
     assert second is not None
     wide = nodes.dtype(second)
     if request.labels and not request.labels.bins:

@@ -6,6 +6,20 @@
 
 namespace mgreduce {
 
+// What a finder reads of an element: the value of one node, or a tuple of several.
+template <int... Numbers>
+struct LabelNodes {
+  template <class Nodes>
+  static MG_INLINE auto of(const Nodes& nodes, int i) {
+    if constexpr (sizeof...(Numbers) == 1) {
+      return (nodes.template node<Numbers>(i), ...);
+    } else {
+      return Tuple<typename Nodes::template Value<Numbers>...>{
+          {{nodes.template node<Numbers>(i)}...}};
+    }
+  }
+};
+
 struct SameForEverySlice {
   struct Slice {};
 
@@ -50,6 +64,8 @@ struct EvenBins : EdgeTable<Real, InShared> {
   alignas(8) Real low;
   alignas(8) Real scale;
 
+  MG_INLINE i64 size() const { return this->length - 2; }
+
   template <class Group, int Count, class Read>
   MG_INLINE void find(Group (&groups)[Count], Group none, const u64* shared,
                       SameForEverySlice::Slice, Read&& value) const {
@@ -75,6 +91,8 @@ struct SearchedBins : EdgeTable<T, InShared> {
   alignas(8) T high;
   i64 last;
 
+  MG_INLINE i64 size() const { return last + 1; }
+
   template <class Group, int Count, class Read>
   MG_INLINE void find(Group (&groups)[Count], Group none, const u64* shared,
                       SameForEverySlice::Slice, Read&& value) const {
@@ -94,6 +112,48 @@ struct SearchedBins : EdgeTable<T, InShared> {
       const bool inside = (value(i) >= low) & (value(i) <= high);
       groups[i] = inside ? Group(lesser(nodes[i] - leaves, u32(last))) : none;
     }
+  }
+};
+
+// The cells of a grid, in C order, with a finder of bins for each coordinate. Their tables lie one
+// after another, and in place of its table's address each part holds the offset in words.
+template <class... Parts>
+struct JointBins : SameForEverySlice {
+  const u64* tables;
+  Tuple<Parts...> parts;
+
+  template <class Body>
+  MG_INLINE void each_part(Body&& body) const {
+    static_for<sizeof...(Parts)>([&](auto number) {
+      auto part = get<decltype(number)::value>(parts);
+      const i64 offset = bit_cast<i64>(part.items);
+      part.items = reinterpret_cast<decltype(part.items)>(tables + offset);
+      body(number, part, int(offset));
+    });
+  }
+
+  MG_INLINE void prepare(u64* shared, int thread, int threads) const {
+    each_part(
+        [&](auto, const auto& part, int offset) { part.prepare(shared + offset, thread, threads); });
+  }
+
+  template <class Group, int Count, class Read>
+  MG_INLINE void find(Group (&groups)[Count], Group none, const u64* shared, Slice slice,
+                      Read&& point) const {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) groups[i] = 0;
+    each_part([&](auto number, const auto& part, int offset) {
+      Group bins[Count];
+      part.find(bins, Group(-1), shared + offset, slice,
+                [&](int i) { return get<decltype(number)::value>(point(i)); });
+      const Group size = part.size();
+#pragma unroll
+      for (int i = 0; i < Count; ++i) {
+        groups[i] = (groups[i] | bins[i]) < 0 ? -1 : groups[i] * size + bins[i];
+      }
+    });
+#pragma unroll
+    for (int i = 0; i < Count; ++i) groups[i] = groups[i] < 0 ? none : groups[i];
   }
 };
 

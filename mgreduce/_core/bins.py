@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -33,10 +34,10 @@ class Bins:
         """The bins between `edges`. Each holds its lower edge, and the last its upper edge too."""
         with np.errstate(over="ignore"):
             limits = edges.astype(dtype)
-        if dtype == np.float32:  # an edge may lie between two values
-            low, high, lows, highs = limits[:-1], limits[-1:], edges[:-1], edges[-1:]
-            np.nextafter(low, np.float32(np.inf), out=low, where=low < lows)
-            np.nextafter(high, np.float32(-np.inf), out=high, where=high > highs)
+            if dtype.kind == "f":  # a wider edge may lie between two values
+                low, high, lows, highs = limits[:-1], limits[-1:], edges[:-1], edges[-1:]
+                np.nextafter(low, dtype.type(np.inf), out=low, where=low < lows)
+                np.nextafter(high, dtype.type(-np.inf), out=high, where=high > highs)
         return cls(dtype, limits.tobytes())
 
     def __reduce__(self) -> tuple[type, tuple[np.dtype, bytes]]:
@@ -88,3 +89,12 @@ class Bins:
         ordered = np.sort(values)
         end = ordered.searchsorted(self.limits[-1], "right")
         return np.diff(ordered.searchsorted(self.limits[:-1]), append=end).clip(min=0)
+
+
+def locate_jointly(joint: Sequence[Bins], coordinates: Sequence[np.ndarray]) -> np.ndarray:
+    """The flat index of each point's cell, or `NO_GROUP` if a coordinate is outside its bins."""
+    cells = joint[0].locate(coordinates[0])
+    for bins, values in zip(joint[1:], coordinates[1:], strict=True):
+        found = bins.locate(values)
+        cells = np.where((cells | found) < 0, NO_GROUP, cells * bins.count + found)
+    return cells

@@ -23,6 +23,7 @@ class Labels:
     bins: Bins | None = None
     keeps_strays: bool = False  # whether the last group takes the elements that no other does
     digits: Digits | None = None  # in place of bins, for keys
+    joint: tuple[Bins, ...] = ()  # in place of bins, for several values. The last varies fastest
 
     def locate(self, values: np.ndarray, prefixes: np.ndarray | None = None) -> np.ndarray:
         """The group of each value, or `NO_GROUP`, as bins.cuh and digits.cuh find it."""

@@ -29,14 +29,21 @@ class Term(NamedTuple):
     partner: int | None = None  # the second value of a pair
     valid: int | None = None  # elements count only where this is true
     weight: int | None = None
-    label: int | None = None  # for `Labels`. All of a request's terms have the same
+    # For `Labels`, with a node for each of any joint bins. All of a request's terms have the same.
+    label: int | tuple[int, ...] | None = None
+
+    @property
+    def label_nodes(self) -> tuple[int, ...]:
+        return (self.label,) if isinstance(self.label, int) else self.label or ()
 
     @property
     def nodes(self) -> list[int]:
-        return [node for node in self[1:] if isinstance(node, int)]
+        return [*(node for node in self[1:5] if node is not None), *self.label_nodes]
 
     def renumbered(self, moved: Mapping[int, int]) -> Term:
         nodes: list[Any] = [moved[node] if isinstance(node, int) else None for node in self[1:]]
+        if isinstance(self.label, tuple):
+            nodes[-1] = tuple([moved[node] for node in self.label])
         return Term(self.accumulator, *nodes)
 
 

@@ -64,7 +64,9 @@ def in_one_task(
 ) -> da.Array:
     pairs: list[Any] = []
     for number, argument in enumerate(arguments):
-        pairs += argument.rechunk(-1), tuple((number, axis) for axis in range(argument.ndim))
+        # Dask can't rechunk unknown sizes, so the task itself joins those chunks.
+        whole = argument if np.isnan(argument.size) else argument.rechunk(-1)
+        pairs += whole, tuple((number, axis) for axis in range(argument.ndim))
     axes = {(-1, axis): length for axis, length in enumerate(shape)}  # Dask sorts all the indices
     keys = [Chunked.of(argument).key for argument in arguments]
     # Dask's own name would hash `meta`, and one with no axes holds an element of unset memory.

@@ -42,7 +42,7 @@ def _may_join(stage: KernelStage) -> bool:
 def _sources_to_share(stage: KernelStage) -> Iterator[Hashable]:
     called, request = stage.called, stage.called.request
     groups: Hashable = request.groups
-    if (label := request.terms[0].label) is not None:
+    for label in request.terms[0].label_nodes:
         load = request.nodes[needed(request.nodes, [label])[0]]
         groups = groups, called.arrays[request.parts[load.detail].array].key
     work = stage.whole.chunks, request.axes, request.reproducible, groups

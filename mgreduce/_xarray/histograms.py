@@ -6,17 +6,20 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from toolz import concat, merge
 
 import mgreduce
 from mgreduce._api.array_keywords import as_where
-from mgreduce._compat.arrays import as_array, is_lazy
+from mgreduce._api.joint_histograms import for_a_pair, per_coordinate
+from mgreduce._compat.arrays import is_lazy
 from mgreduce._xarray.operands import (
     aligned,
+    along_axes_of,
     coordinates_without,
     dimensions,
     is_numeric,
+    joint_frame,
     lined_up,
-    plain,
     repeated_for,
     sizes_with,
 )
@@ -28,6 +31,7 @@ def histogram(
     bins: Any = 10,
     range: Any = None,
     *,
+    against: Any = (),
     dim: Any = None,
     weights: Any = None,
     density: bool = False,
@@ -38,51 +42,80 @@ def histogram(
     The bins' centres are its coordinate, beside `<name>_bin_lower` and `<name>_bin_upper`.
     For Dask data with neither edges nor `range`, those three are lazy, and so have no index.
     In a Dataset, each variable of numbers that has one of the dimensions gets separate bins.
+
+    `against` is a DataArray or several, and makes it a joint histogram with a dimension for each.
+    `bins` and `range` are then those of `histogram2d` or `histogramdd`.
     """
     if "keepdims" in options:
         raise TypeError("histogram takes no keepdims. Use expand_dims on the result.")
+    others = list(against) if isinstance(against, list | tuple) else [against]
+    if not all(isinstance(each, xr.DataArray) for each in others):
+        raise TypeError("against must be a DataArray or a list of them, so that dimensions pair up")
     data, weights, options = aligned(data, weights, options)
-    dims = dimensions(dim, sizes_with(data, weights))
-    count = partial(
-        _of_array, bins, range, dims, options | {"weights": weights, "density": density}
-    )
+    options |= {"weights": weights, "density": density}
+    if others:
+        roles = [role for role, value in options.items() if isinstance(value, xr.DataArray)]
+        operands = [options[role] for role in roles]
+        data, *rest = xr.align(data, *others, *operands, join="inner", copy=False)
+        options |= dict(zip(roles, rest[len(others) :], strict=True))
+        others, bins = rest[: len(others)], for_a_pair(bins) if len(others) == 1 else bins
+    dims = dimensions(dim, merge(sizes_with(data, weights), *(each.sizes for each in others)))
+    count = partial(_of_array, bins, range, dims, others, options)
     if isinstance(data, xr.DataArray):
         return count(data)
     arrays = [array for array in data.data_vars.values() if set(array.dims) & set(dims)]
     return xr.Dataset({array.name: count(array) for array in arrays if is_numeric(array)})
 
 
-def _of_array(bins: Any, ends: Any, dims: Sequence[Hashable], options: Any, array: Any) -> Any:
-    prefix, suffix = ("", "") if array.name is None else (f"{array.name}_", f"_{array.name}")
-    if (along := f"{prefix}bin") in array.dims and along not in dims:
-        raise ValueError(f"The bins would be named {along!r}, as a dimension is. Rename the data.")
-    array = repeated_for(array, options["weights"])
-    options = lined_up(options, array)
-    values, dims = plain(array.data), [name for name in dims if name in array.dims]
-    needs_range = ends is None and not np.ndim(bins)
-    if isinstance(bins, str) and is_lazy([values, *options.values()]):
+def _of_array(
+    bins: Any, ends: Any, dims: Sequence[Hashable], others: Sequence[Any], options: Any, array: Any
+) -> Any:
+    arrays = [repeated_for(array, options["weights"]), *others]
+    frame = joint_frame(arrays) if others else arrays[0]
+    names = ["bin" if each.name is None else f"{each.name}_bin" for each in arrays]
+    dims = [name for name in dims if name in frame.dims]
+    kept = [name for name in frame.dims if name not in dims]
+    if taken := [name for n, name in enumerate(names) if name in (*kept, *names[:n])]:
+        raise ValueError(
+            f"The bins would be named {taken[0]!r}, as a dimension is. Rename the data."
+        )
+    options, values = lined_up(options, frame), [along_axes_of(frame, each) for each in arrays]
+    if isinstance(bins, str) and is_lazy([*values, *options.values()]):
         raise ValueError(
             f"With the rule {bins!r}, the number of bins of lazy data isn't known yet, and xarray "
             "needs it. Pass the number of bins, or their edges."
         )
-    if needs_range and values.dtype.kind == "f":
-        options = options | {"where": _without_nan(values, options.get("where", True))}
-    counts, edges = mgreduce.histogram(values, bins, ends, axis=array.get_axis_num(dims), **options)
-    waits = needs_range or (not np.ndim(bins) and is_lazy([as_array(end) for end in ends]))
-    if is_lazy([edges]) and not waits:
-        edges = mgreduce.histogram(np.empty(0, values.dtype), bins, ends, device="cpu")[1]
-    coordinates = coordinates_without(array, dims).assign_coords(
-        _bin_coordinates(along, mgreduce.to_host(edges), array.attrs)
-    )
-    kept = [name for name in array.dims if name not in dims]
-    return labelled(counts, [*kept, along], coordinates, f"histogram{suffix}", None)
+    if others:
+        each_bins, ranges = per_coordinate(bins, ends, len(arrays))
+    else:  # A rule needs a range just as a number does.
+        each_bins, ranges = per_coordinate([1 if isinstance(bins, str) else bins], [ends], 1)
+    for each in values if None in ranges else ():
+        if each.dtype.kind == "f":
+            options = options | {"where": _without_nan(each, options.get("where", True), frame)}
+    counts, edges = _counted(values, bins, ends, axis=frame.get_axis_num(dims), **options)
+    waits = None in ranges or is_lazy([*each_bins, *concat(filter(None, ranges))])
+    if is_lazy(edges) and not waits:
+        edges = _counted([np.empty(0, each.dtype) for each in values], bins, ends, device="cpu")[1]
+    coordinates = coordinates_without(frame, dims)
+    for name, each, source in zip(names, edges, arrays, strict=True):
+        bounds = _bin_coordinates(name, mgreduce.to_host(each), source.attrs)
+        coordinates = coordinates.assign_coords(bounds)
+    title = "_".join(["histogram", *(str(each.name) for each in arrays if each.name is not None)])
+    return labelled(counts, [*kept, *names], coordinates, title, None)
 
 
-def _without_nan(values: Any, where: Any) -> Any:
+def _counted(values: Sequence[Any], bins: Any, ends: Any, **options: Any) -> tuple[Any, Any]:
+    if len(values) > 1:
+        return mgreduce.histogramdd(values, bins, ends, **options)
+    counts, edges = mgreduce.histogram(values[0], bins, ends, **options)
+    return counts, [edges]
+
+
+def _without_nan(values: Any, where: Any, frame: Any) -> Any:
     numbers = ~np.isnan(mgreduce.lazy(values))
     if where is True:
         return numbers
-    where = as_where(where, values.shape)
+    where = as_where(where, frame.shape)
     if is_lazy([where]) and not is_lazy([values]):
         return where & ~np.isnan(values)
     return numbers & where

@@ -19,7 +19,7 @@ struct LookedUp : SameForEverySlice {
   }
 };
 
-template <class PieceType, class FoldType, bool Carries, int Label, class Finder>
+template <class PieceType, class FoldType, bool Carries, class Label, class Finder>
 struct LaneScatter {
   using WalkType = Walk<PieceType>;
   using State = typename FoldType::StateType;
@@ -68,7 +68,7 @@ struct LaneScatter {
     const Finder local_finder = finder;
     const auto label_at = [&](i64 lane) {
       const One one(tile, first + lane);
-      return local_fold.evaluate(one).template node<Label>(0);
+      return Label::of(local_fold.evaluate(one), 0);
     };
     if (same<typename Finder::Slice, SameForEverySlice::Slice> || !columns) {
       local_finder.find(groups, none, table, local_finder.slice_at(output), label_at);

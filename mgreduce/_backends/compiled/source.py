@@ -75,9 +75,10 @@ def program_of(request: Request) -> CpuProgram | None:
 
 
 def _scatter(request: Request, labels: Labels, fold: str, numbers: bytes) -> CpuProgram:
-    (finder, node), room = _finder(request, labels), Room(MOST_WIDTH, _LABELLED_COLUMNS, _DEEP)
+    (finder, nodes), room = _finder(request, labels), Room(MOST_WIDTH, _LABELLED_COLUMNS, _DEEP)
     walk, carries = _walk(request, room), carries_weights(request)
-    kernel = instance("LaneScatter", walk, fold, int(carries), node, finder.cuda_type)
+    label = instance("LabelNodes", *nodes)
+    kernel = instance("LaneScatter", walk, fold, int(carries), label, finder.cuda_type)
     strays = labels.size - 1 if labels.keeps_strays else NO_GROUP
     words = [strays, 0] if finder.table is None else [strays, *[finder.table.ctypes.data] * 2]
     parameters = np.array(words, np.int64).tobytes() + finder.parameters + numbers
@@ -90,19 +91,18 @@ def carries_weights(request: Request) -> bool:
     return any(term.accumulator.precise for term in request.terms if term.weight is not None)
 
 
-def _finder(request: Request, labels: Labels) -> tuple[Finder, int]:
-    """The finder, and the node that it reads. A table takes a third of the time of a search."""
-    number, bins = request.terms[0].label, labels.bins
-    assert number is not None
-    node = request.nodes[number]
+def _finder(request: Request, labels: Labels) -> tuple[Finder, tuple[int, ...]]:
+    """The finder, and the nodes that it reads. A table takes a third of the time of a search."""
+    numbers, bins = request.terms[0].label_nodes, labels.bins
+    node = request.nodes[numbers[0]]
     if bins and bins.scale is None and node.operation == "cast":
         narrow = request.nodes[node.inputs[0]].dtype
         if narrow.itemsize <= 2:
             every = np.arange(1 << 8 * narrow.itemsize, dtype=f"u{narrow.itemsize}")
             with np.errstate(invalid="ignore"):
                 table = bins.locate(every.view(narrow).astype(bins.dtype)).astype(np.int32)
-            return Finder(instance("LookedUp", cuda_type(every.dtype)), table, b""), node.inputs[0]
-    return finder_of(labels), number
+            return Finder(instance("LookedUp", cuda_type(every.dtype)), table, b""), node.inputs
+    return finder_of(labels), numbers
 
 
 def why_not_compiled(request: Request) -> str | None:

@@ -102,7 +102,8 @@ def kernel_source(
     if tally:
         finder = finder_of(tally.labels).cuda_type
         states = instance(tally.cuda_type, _team(variant), "DataFold::StateType")
-        folding = instance("Labelled", folding, request.terms[0].label, finder, states, sink)
+        label = instance("LabelNodes", *request.terms[0].label_nodes)
+        folding = instance("Labelled", folding, label, finder, states, sink)
         kind, header, blocks = "Scatter", "scatter.cuh", tally.least_blocks
     elif program.is_in_place and variant.adds_once:
         kind, header, blocks = "MergeInPlace", "in_place.cuh", None

@@ -33,8 +33,8 @@ struct SomeOf {
   }
 };
 
-// Stands between a walk and a fold. `Label` is the node that decides an element's group.
-template <class FoldType, int Label, class Finder, class Tally, class SinkType>
+// Stands between a walk and a fold. `Label` has the nodes that decide an element's group.
+template <class FoldType, class Label, class Finder, class Tally, class SinkType>
 struct Labelled {
   using Group = typename Tally::Group;
   using Accumulators = typename FoldType::StateType;
@@ -68,7 +68,7 @@ struct Labelled {
     const auto nodes = fold.evaluate(elements);
     Group groups[size];
     finder.find(groups, Group(stray_group), tally.end(), state.slice,
-                [&](int i) { return nodes.template node<Label>(i); });
+                [&](int i) { return Label::of(nodes, i); });
     if constexpr (Tally::is_quick) {
 #pragma unroll
       for (int i = 0; i < size; ++i) {
@@ -171,7 +171,7 @@ struct Labelled {
   }
 };
 
-template <class FoldType, int Label, class Finder, class Tally, class SinkType>
+template <class FoldType, class Label, class Finder, class Tally, class SinkType>
 constexpr bool is_bulky<Labelled<FoldType, Label, Finder, Tally, SinkType>> =
     !Labelled<FoldType, Label, Finder, Tally, SinkType>::is_light;
 

@@ -1,0 +1,271 @@
+"""The passes of any histogram, whose bins may be at hand or the finding of an earlier pass."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+from math import isnan, prod
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import dask.array as da
+import numpy as np
+
+from mgreduce._api import functions
+from mgreduce._api.array_keywords import along_axes, as_where
+from mgreduce._api.axes import PlainAxis, SplitEvery
+from mgreduce._api.by_group import as_edges, bins_for
+from mgreduce._api.compose import Subject
+from mgreduce._api.compute import to_host
+from mgreduce._api.scalar_keywords import Options, as_count
+from mgreduce._api.submit import FIRST_INPUT, evaluated, execute, further_operands, prepare
+from mgreduce._api.table import TALLY
+from mgreduce._backends import moving
+from mgreduce._backends.dispatch import Device
+from mgreduce._cluster.memory import require_room_for
+from mgreduce._compat.arrays import as_array, empty_meta, is_lazy, is_masked, known_shape, meta_like
+from mgreduce._compat.graphs import meta_of
+from mgreduce._core.bins import Bins
+from mgreduce._core.dtypes import supported
+from mgreduce._core.expression import Nodes
+from mgreduce._core.groups import UNKNOWN, Labels
+from mgreduce._core.request import Array, OperandRef, Request
+from mgreduce._frontends.decisions import applied, decided, in_one_task, lazily, plain_values
+from mgreduce._frontends.lazy import lazy
+
+DOUBLE, COUNT_BYTES = np.dtype(np.float64), 8
+Range = tuple[Any, ...]  # its two ends, each a number or a Dask array
+
+
+class Binning(NamedTuple):
+    """The bins of one coordinate, or the grid of several."""
+
+    labels: Labels
+    shape: tuple[Any, ...]  # how many bins each coordinate has, or NaN until that is found
+    edges: tuple[np.ndarray, ...] = ()  # for each coordinate. `bincount` has none
+
+    @classmethod
+    def between(
+        cls, dtypes: Sequence[np.dtype], edges: Sequence[np.ndarray], keeps_strays: bool = False
+    ) -> "Binning":
+        shape = tuple([len(each) - 1 for each in edges])
+        labels = _labels(tuple(map(bins_for, dtypes, edges)), shape, keeps_strays)
+        return cls(labels, shape, tuple([each.copy() for each in edges]))
+
+    @classmethod
+    def pending(
+        cls,
+        dtypes: Sequence[np.dtype],
+        edge_dtypes: Sequence[np.dtype],
+        shape: tuple[Any, ...],
+        keeps_strays: bool = False,
+    ) -> "Binning":
+        """Stands in for bins that are yet to be found. Only its dtypes and its shape count."""
+        edges = tuple([np.zeros(2, dtype) for dtype in edge_dtypes])
+        bare = tuple([Bins(bins.dtype, b"") for bins in map(bins_for, dtypes, edges)])
+        return cls(_labels(bare, shape, keeps_strays), shape, edges)
+
+
+def _labels(bins: tuple[Bins, ...], shape: tuple[Any, ...], keeps_strays: bool) -> Labels:
+    size = UNKNOWN if isnan(prod(shape)) else prod(shape) + keeps_strays
+    if len(bins) == 1:
+        return Labels(None, size, bins[0], keeps_strays)
+    return Labels(None, size, None, keeps_strays, joint=bins)
+
+
+class Passes(NamedTuple):
+    """The pass that finds the range and the one that counts, with the arguments that they share."""
+
+    label: str
+    data: Sequence[Array]  # the first has the whole shape
+    axis: PlainAxis
+    further: dict[str, Array]
+    options: Options
+    keepdims: bool
+    split_every: SplitEvery
+    device: Device
+    coordinates: tuple[int, ...] = (0,)  # where each is in `data`
+
+    def survey(self, inputs: Sequence[int] = (0,), more: tuple[str, ...] = ()) -> list[Array]:
+        """For each input, the least and greatest selected values, their number, and any `more`."""
+        where = {role: value for role, value in self.further.items() if role == "where"}
+        names, subjects = ("min", "max", TALLY.name, *more), tuple(map(Subject, inputs))
+        call = prepare("range", names, subjects, self.data, None, Options(empty=()), where)
+        return to_host(execute(*call, False, self.split_every, self.device))
+
+    def tally(self, expected: Binning, found: Binning | da.Array) -> Array:
+        """The counts, with the cells of a grid along one axis."""
+        labels = decided(attrgetter("labels"), found)
+        awaited = labels if isinstance(labels, da.Array) else None
+        groups = (labels if awaited is None else expected.labels,)
+        arguments = self.data, self.axis, self.options, self.further, groups
+        request, arrays = prepare(self.label, (TALLY.name,), FIRST_INPUT, *arguments)
+        if self.options.dtype is not None:
+            dtypes = tuple([array.dtype for array in self.data])
+            request = _of_coordinates(request, self.coordinates, dtypes, self.options.dtype)
+        settings = self.keepdims, self.split_every, self.device
+        return execute(request, arrays, *settings, awaited=awaited)[0]
+
+    def histogram(
+        self, expected: Binning, found: Binning | da.Array, density: bool = False
+    ) -> tuple[Array, list[Array]]:
+        """The counts in the bins `found`, and their edges. `expected` stands in for lazy bins."""
+        # The steps below take the bins first: bound to them if at hand, or else as a lazy argument.
+        pending = [found] if isinstance(found, da.Array) else []
+        known, bound = (found, [found]) if isinstance(found, Binning) else (expected, [])
+        counts = self.tally(expected, found)
+        if density or known.labels.keeps_strays or known.labels.joint:
+            dtype = np.result_type(counts.dtype, DOUBLE) if density else counts.dtype
+            finish = partial(_finish, bool(density), *bound)
+            in_graph = partial(_finished_by_chunk, finish, known.shape, dtype)
+            counts = applied(finish, in_graph, *pending, counts)
+        on_gpu = moving.is_on_gpu(model := meta_of(counts))
+        if not isinstance(counts, da.Array):
+            return counts, [moving.beside(e, model) if on_gpu else e.copy() for e in known.edges]
+        edges = []
+        for number, each in enumerate(known.edges):
+            pick, meta = partial(_edges, on_gpu, number, *bound), empty_meta(1, each.dtype, on_gpu)
+            in_graph = partial(in_one_task, pick, (known.shape[number] + 1,), meta)
+            edges.append(lazily(pick, in_graph, *pending))
+        return counts, edges
+
+
+@lru_cache(maxsize=64)
+def _of_coordinates(
+    request: Request, coordinates: tuple[int, ...], dtypes: tuple[np.dtype, ...], result: np.dtype
+) -> Request:
+    """Makes a tally give the dtype `result`, and find any joint bins from these inputs."""
+    request = replace(request, outputs=tuple([o._replace(dtype=result) for o in request.outputs]))
+    if not (request.labels and request.labels.joint):
+        return request
+    operands, nodes = dict(zip(request.parts, request.operands, strict=True)), Nodes()
+    moved = nodes.include(request.nodes, request.roots)
+    label = []
+    for number, bins in zip(coordinates, request.labels.joint, strict=True):
+        dtype = operands.setdefault(part := OperandRef(number), supported(dtypes[number]))
+        label.append(nodes.cast(nodes.load([*operands].index(part), dtype), bins.dtype))
+    return replace(
+        request,
+        operands=tuple(operands.values()),
+        parts=tuple(operands),
+        nodes=tuple(nodes.items),
+        terms=tuple([t.renumbered(moved)._replace(label=tuple(label)) for t in request.terms]),
+    )
+
+
+def _edges(on_gpu: bool, number: int, found: Binning) -> Array:
+    return moving.to_gpu(found.edges[number]) if on_gpu else np.array(found.edges[number])
+
+
+def _finished_by_chunk(
+    finish: Callable[..., Array], shape: tuple[Any, ...], dtype: np.dtype, *arrays: da.Array
+) -> da.Array:
+    """The arrays are any lazy findings and then the counts, whose bins are in one chunk."""
+    chunks = (*arrays[-1].chunks[:-1], *zip(shape))
+    meta, new = meta_like(arrays[-1], len(chunks), dtype), range(arrays[-1].ndim, len(chunks))
+    return da.map_blocks(finish, *arrays, chunks=chunks, meta=meta, new_axis=[*new])
+
+
+def _finish(density: bool, found: Binning, counts: Array) -> Array:
+    if found.labels.keeps_strays:
+        if moving.to_host(counts[..., -1]).any():
+            raise RuntimeError(
+                "The data changed between the pass that found its range and the one that counts: "
+                "some values now lie outside. Persist it, or make its chunks the same every time."
+            )
+        counts = counts[..., :-1]
+    counts = counts.reshape(counts.shape[:-1] + found.shape)
+    if not density:
+        return counts
+    shares, axes = lazy(counts), tuple(range(-len(found.shape), 0))
+    for widths in np.ix_(*[np.diff(edges).astype(float) for edges in found.edges]):
+        shares = shares / widths
+    return evaluated(shares / functions.sum(counts, axes, keepdims=True))
+
+
+def decided_from(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)` on the host, which is a lazy finding if any is a Dask array."""
+    if not is_lazy(arguments):
+        return plain_values(function, *arguments)
+    places = tuple([n for n, each in enumerate(arguments) if isinstance(each, da.Array)])
+    at_hand = tuple([None if n in places else each for n, each in enumerate(arguments)])
+    filled = partial(_with_found, function, at_hand, places)
+    return decided(filled, *[arguments[place] for place in places])
+
+
+def _with_found(
+    function: Callable[..., Any], at_hand: tuple[Any, ...], places: tuple[int, ...], *found: Any
+) -> Any:
+    values = dict(zip(places, found, strict=True))
+    return plain_values(function, *[values.get(n, each) for n, each in enumerate(at_hand)])
+
+
+def operands_for(a: Array, axis: PlainAxis, where: Any, weights: Any, given: Any) -> dict[str, Any]:
+    """Any `where` and `weights`, with the axes of `a`. The names of `given` say what those are."""
+    further = further_operands(where, weights, beside=given)
+    if where is not True:
+        further["where"] = as_where(further["where"], known_shape(a))
+    if weights is not None:
+        further["weights"] = along_axes("weights", further["weights"], known_shape(a), axis)
+    return further
+
+
+def without_mask(array: Array) -> Array:
+    return _masked_module(array).getdata(array) if is_masked(array) else array
+
+
+def selected_by(where: Array) -> Array:
+    """The flags as the start of an expression, in which a masked one selects nothing."""
+    return lazy(_masked_module(where).filled(where, False) if is_masked(where) else where)
+
+
+def unmasked_in(array: Array) -> Array:
+    return ~lazy(_masked_module(array).getmaskarray(array))
+
+
+def _masked_module(array: Array) -> Any:
+    return da.ma if isinstance(array, da.Array) else np.ma
+
+
+def binned_dtype(dtype: np.dtype) -> np.dtype:
+    return np.dtype(np.uint8) if dtype.kind == "b" else supported(dtype)
+
+
+def is_sequence(bins: Any) -> bool:
+    return isinstance(bins, list | tuple | range) or getattr(bins, "ndim", 0) > 0
+
+
+def edges_or_lazy(bins: Any) -> Array:
+    """The values of lazy edges have yet to be checked, by `as_edges`."""
+    if not isinstance(edges := as_array(bins), da.Array):
+        return as_edges(edges)
+    as_edges(np.broadcast_to(np.zeros((), edges.dtype), np.fmin(edges.shape, 2).astype(int)))
+    return edges
+
+
+def as_number(bins: Any) -> int:
+    if isinstance(bins, da.Array):
+        raise TypeError("Here the number of bins can't be a Dask array. Compute it first.")
+    count = as_count("bins", to_host(bins) if moving.is_on_gpu(bins) else bins, least=1)
+    require_room_for(count, COUNT_BYTES)
+    return count
+
+
+def as_range(given: Any) -> Range:
+    """Python's numbers stay as they are, since they take the data's dtype."""
+    ends = [
+        value if type(value) in (int, float) else as_array(value)
+        for value in (given if np.iterable(given) else ())
+    ]
+    if len(ends) != 2 or any(np.ndim(value) for value in ends):
+        raise ValueError(f"range must be two numbers, not {given!r}")
+    return tuple(
+        value if isinstance(value, int | float | da.Array) else to_host(value)[()] for value in ends
+    )
+
+
+def range_like(ends: Range) -> Range:
+    """A range at hand that gives edges of the same dtype."""
+    if not is_lazy(ends):
+        return ends
+    low, high = (end.dtype.type if isinstance(end, da.Array) else type(end) for end in ends)
+    return low(0), high(1)
