@@ -45,6 +45,7 @@ SCRIPTS = {
     "weights first": lambda d: xr.dot(cosines(d), d.tas),
     "projection": lambda d: xr.dot(d.tas, cosines(d)),
     "a stack of masks": lambda d: xr.dot(d.tas, d.lat > xr.DataArray([-30, 0, 30], dims="mask")),
+    "trend": lambda d: d.pr.polyfit("time", 1).polyfit_coefficients * 1e17,
     "wettest five months": lambda d: d.pr.rolling(time=5).sum().resample(time="YS").max(),
     "months to half the rain": lambda d: (d.pr.cumsum("time") < d.pr.sum("time") / 2).mean(),
     "smoothed fields": lambda d: (

@@ -188,10 +188,17 @@ def test_reductions_are_xarrays(grouping, use_flox):
     )
 
 
-@pytest.mark.parametrize("grouping", ["months", "years", "resample with gaps", "bins"])
+@pytest.mark.parametrize("grouping", ["months", "years", "resample with gaps", "bins", "regions"])
 def test_medians_and_quantiles_are_xarrays(grouping, use_flox):
     reports = [compare(random_reduction(seed, grouping, SELECTIONS)) for seed in range(2)]
     assert use_flox or any(report and report.taken for report in reports)
+
+
+@pytest.mark.parametrize(("grouping", "method"), [("seasons", "lower"), ("empty bins", "hazen")])
+def test_other_methods_of_quantiles_are_xarrays(grouping, method, use_flox):
+    data = sample(np.random.default_rng(len(grouping)), dtypes=("f4", "i2"))
+    report = compare(lambda: GROUPINGS[grouping](data).quantile([1 / 3, 0.9], method=method))
+    assert (report.taken, report.left) == ({"groupby.quantile": 1}, [])
 
 
 @pytest.mark.parametrize("grouping", ["seasons", "empty bins"])
@@ -256,11 +263,6 @@ def test_a_table_in_a_file_is_read_only_when_the_result_is_computed():
     [
         (lambda d: d.resample(time="YS").cumprod(), "resample.cumprod", "no such"),
         (lambda d: d.groupby("time.year").var(ddof=2), "groupby.var", "ddof"),
-        (
-            lambda d: d.groupby("time.year").quantile(0.5, method="lower"),
-            "groupby.quantile",
-            "method",
-        ),
     ],
 )
 def test_what_is_left_to_xarray_is_reported(call, operation, reason, use_flox):

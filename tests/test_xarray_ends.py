@@ -43,9 +43,9 @@ def whole_numbers(field):
     "grouping", ["virtual strings", "index", "transposed array", "two along two", "quarters"]
 )
 def test_first_and_last(field, grouping):
-    check(field, lambda data: GROUPINGS[grouping](data).first(), rtol=0)
-    check(field, lambda data: GROUPINGS[grouping](data).last(), rtol=0)
-    check(field, lambda data: GROUPINGS[grouping](data).last(skipna=False), rtol=0)
+    check(field, lambda data: GROUPINGS[grouping](data).first(), 0, 0)
+    check(field, lambda data: GROUPINGS[grouping](data).last(), 0, 0)
+    check(field, lambda data: GROUPINGS[grouping](data).last(skipna=False), 0, 0)
 
 
 @pytest.mark.parametrize("grouping", ["strings", "quarters"])
@@ -59,8 +59,8 @@ def test_ends_of_every_kind_of_value(field, grouping):
         "text": field.zone.broadcast_like(field),
     }
     dataset = xr.Dataset(variables, attrs={"title": "ocean"})
-    check(dataset, lambda data: GROUPINGS[grouping](data).first(), rtol=0)
-    check(dataset, lambda data: GROUPINGS[grouping](data).last(False, False), rtol=0)
+    check(dataset, lambda data: GROUPINGS[grouping](data).first(), 0, 0)
+    check(dataset, lambda data: GROUPINGS[grouping](data).last(False, False), 0, 0)
 
 
 def test_ends_keep_every_bit():
@@ -77,7 +77,7 @@ def test_ends_by_lazy_labels(field, name, skipna):
     for grouper in UniqueGrouper(labels=[1.0, 2, 7]), BinGrouper([-5, 0, 1, 9]):
         with computing_nothing():
             found = getattr(lazy.mgreduce.groupby(region=grouper), name)(skipna)
-        assert_same(found, getattr(field.compute().groupby(region=grouper), name)(skipna), rtol=0)
+        assert_same(found, getattr(field.compute().groupby(region=grouper), name)(skipna), 0, 0)
     with pytest.raises(TypeError, match="groups that aren't lazy"):
         lazy.astype(str).mgreduce.groupby(region=grouper).first()
 

@@ -2,6 +2,7 @@
 
 import tracemalloc
 from contextlib import contextmanager
+from functools import partial
 
 import dask
 import dask.array as da
@@ -78,9 +79,9 @@ def dataset(field):
     return xr.Dataset(variables, attrs={"title": "ocean"})
 
 
-def assert_same(found, expected, rtol=1e-12):
+def assert_same(found, expected, rtol=1e-12, atol=1e-8):
     [found] = mgreduce.compute(found)
-    xr.testing.assert_allclose(found, expected, rtol=rtol)
+    xr.testing.assert_allclose(found, expected, rtol=rtol, atol=atol)
     if isinstance(found, xr.DataArray):
         assert found.dtype == expected.dtype
         xr.testing.assert_identical(found.copy(data=expected.data), expected)
@@ -91,13 +92,14 @@ def assert_same(found, expected, rtol=1e-12):
     assert set(found.xindexes) == set(expected.xindexes)
 
 
-def check(data, call, rtol=1e-12):
+def check(data, call, rtol=1e-12, atol=1e-8):
     """`call` takes the accessor, or the object itself."""
     with computing_nothing():
         found = call(data.mgreduce)
     if isinstance(data, xr.DataArray):
-        assert isinstance(found.data, da.Array) == isinstance(data.data, da.Array)
-    assert_same(found, call(data.compute()), rtol)
+        values = found.to_dataarray() if isinstance(found, xr.Dataset) else found
+        assert isinstance(values.data, da.Array) == isinstance(data.data, da.Array)
+    assert_same(found, call(data.compute()), rtol, atol)
 
 
 GROUPINGS = {
@@ -249,13 +251,65 @@ def test_quantiles_of_groups(dataset, grouping, q):
     check(dataset.sst[1:].astype("f4"), lambda data: GROUPINGS[grouping](data).quantile(q), 1e-6)
 
 
+@pytest.mark.parametrize(
+    ("grouping", "method", "q", "dim"),
+    [
+        ("strings", "lower", [1 / 3, 0.9], None),
+        ("empty bins", "nearest", 0.4, None),
+        ("years", "hazen", 0.3, ...),
+        ("transposed array", "inverted_cdf", 0.6, None),
+        ("strings", "higher", [0.2, 0.5], "lon"),
+    ],
+)
+def test_other_methods_of_quantiles_of_groups(dataset, grouping, method, q, dim):
+    dataset["seen"] = dataset.time.variable.to_base_variable()
+    for data in dataset, (dataset.sst.fillna(0) * 9).astype("i2"):
+        check(data, lambda data: GROUPINGS[grouping](data).quantile(q, dim, method=method))
+
+
+def test_a_quantile_of_groups_picks_exactly_the_value_that_numpy_picks():
+    values = 2**62 + np.arange(4)
+    groups = xr.DataArray(values, {"label": ("x", [0] * 4)}, "x").mgreduce.groupby("label")
+    for method in "lower", "higher":
+        found = groups.quantile([1 / 3, 2 / 3], method=method)
+        assert found.values.tolist() == [values[1:3].tolist()]
+    found = groups.quantile(0, method="lower", where=xr.DataArray(values < 0, dims="x"))
+    assert found.isnull().all()
+
+
+@pytest.mark.parametrize("name", ["cov", "corr"])
+def test_pairs_by_group(field, name):
+    rng, labels = np.random.default_rng(1), {"time": TIMES}
+    index = xr.DataArray(rng.random((len(TIMES), 2)), labels, ("time", "member"))
+    weights = xr.DataArray(rng.random(len(TIMES)), labels)[2:]
+    for other, grouping, keywords in [
+        (field**2, "virtual strings", {"dim": ["time", "lon"]}),
+        (index[3:], "years", {"dim": "time", "weights": weights}),
+        (index, "empty bins", {"dim": ["lat", "time"]}),
+        (field**2, "years", {"dim": "lon"}),
+    ]:
+        with computing_nothing():
+            found = getattr(GROUPINGS[grouping](field.mgreduce), name)(other, **keywords)
+        oracle = partial(getattr(xr, name), da_b=other.compute(), **keywords)
+        groups = GROUPINGS[grouping](field.compute())
+        expected = oracle(field.compute()) if keywords["dim"] == "lon" else groups.map(oracle)
+        assert_same(found, expected.transpose(*found.dims), 1e-9)
+    with pytest.raises(TypeError, match="groups of a DataArray"):
+        getattr(field.to_dataset().mgreduce.groupby("zone"), name)(field)
+
+
 def test_what_quantiles_of_groups_refuse(field):
-    with pytest.raises(ValueError, match="only method='linear'"):
-        field.mgreduce.groupby("zone").quantile(0.5, method="lower")
+    with pytest.raises(ValueError, match="not a valid method"):
+        field.mgreduce.groupby("zone").quantile(0.5, method="best")
 
 
 def test_medians_by_labels_along_two_dimensions(field):
     check(field, lambda data: data.groupby("region").median())
+    check(field, lambda data: data.groupby("region").quantile([0.2, 2 / 3], method="higher"))
+    lazy = field.assign_coords(region=field.region.variable.chunk(2))
+    found = lazy.mgreduce.groupby(region=BinGrouper([-5, 0, 1, 9])).quantile(0.4, method="lower")
+    bins = field.compute().groupby_bins("region", [-5, 0, 1, 9])
+    assert_same(found, bins.quantile(0.4, method="lower"))
 
 
 @needs_seasons

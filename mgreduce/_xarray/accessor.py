@@ -18,6 +18,7 @@ from mgreduce._xarray.products import dot, norm, vdot
 from mgreduce._xarray.quantiles import quantile
 from mgreduce._xarray.reducing import OverDimensions
 from mgreduce._xarray.scans import Rolled, run_lengths, running_total
+from mgreduce._xarray.trends import polyfit
 from mgreduce._xarray.weighted import Weighted
 from mgreduce._xarray.windows import Coarsened
 
@@ -44,6 +45,7 @@ class Accessor(OverDimensions):
 
     quantile = _as_method(quantile)
     histogram = _as_method(histogram)
+    polyfit = _as_method(polyfit)
     norm = _as_method(norm)
     idxmin = _as_method(label_finder("min"))
     idxmax = _as_method(label_finder("max"))

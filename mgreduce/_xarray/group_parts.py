@@ -32,6 +32,13 @@ from mgreduce._xarray.results import is_extreme, labelled, nan_unless, promoted
 _JOINT, _MEMBER = "__joint_code__", "__member__"
 
 
+def cut_to(data: Any, by: xr.Variable, whole: Any) -> xr.Variable:
+    """The codes `by`, which were made for `whole`, at those of its labels that `data` has left."""
+    coordinates = coordinates_without(whole, set(whole.dims) - set(by.dims))
+    indexed = coordinates.drop_vars(set(coordinates.coords) - set(coordinates.xindexes))
+    return xr.align(data, xr.DataArray(by, indexed.coords), join="left", copy=False)[1].variable
+
+
 class GroupReducer:
     """Reduces `dims` of variables by group. Without `fills`, an empty group's sum is 0, not NaN."""
 
@@ -114,7 +121,7 @@ class GroupParts(GroupReducer, Parts):
 
     def reduce_array(self, array: Any, call: Arguments) -> dict[str, Any]:
         if set(array.dims).isdisjoint(self._by.dims):
-            found = array_over_dimensions(array, call)
+            found = self._without_groups(array, call)
             return {name: self._repeated(result) for name, result in found.items()}
         if lacking := {k: n for k, n in self._by.sizes.items() if k not in array.dims}:
             array = array.copy(deep=False, data=plain(array.data)).expand_dims(lacking)
@@ -128,6 +135,9 @@ class GroupParts(GroupReducer, Parts):
             if "where" in call.options and self._occupied is not None and "arg" not in name:
                 found[name] = nan_unless(found[name], self._occupied)
         return found
+
+    def _without_groups(self, array: Any, call: Arguments) -> dict[str, Any]:
+        return array_over_dimensions(array, call)
 
     def _order(self, dims: Sequence[Hashable], kept: list[Hashable]) -> list[Hashable]:
         """The result's dimensions, in the order that xarray gives them without flox."""

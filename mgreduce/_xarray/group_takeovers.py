@@ -11,11 +11,13 @@ from xarray.core.resample import DataArrayResample, DatasetResample, Resample
 
 from mgreduce._accelerate.report import note_left
 from mgreduce._accelerate.takeover import Declined, Takeover, require_plain
+from mgreduce._accumulators.order import METHODS
 from mgreduce._frontends.dask import in_chunks
 from mgreduce._xarray.arithmetic import combined
 from mgreduce._xarray.ends import ENDS, EndReducer
 from mgreduce._xarray.group_chunks import Lengths, after_take, flox_plan, unified
 from mgreduce._xarray.group_parts import GroupReducer
+from mgreduce._xarray.group_quantiles import QuantileReducer
 from mgreduce._xarray.groupby_objects import (
     BINARY_OPERATION,
     data_and_keys,
@@ -64,7 +66,8 @@ def _reduced(
 ) -> Any:
     keywords = {"skipna": skipna, "min_count": min_count, "ddof": ddof, "q": q}
     given = {key: keywords[key] for key in _KEYWORDS[name]}
-    (data, keys), by_flox, kwargs = data_and_keys(self), uses_flox(self), kwargs or {}
+    (data, keys), kwargs = data_and_keys(self), kwargs or {}
+    by_flox = method == "linear" and uses_flox(self)  # flox has no other method
     along = list({each: None for key in keys for each in key.dims})
     dims = _dimensions(along if dim is None else dim, data)
     if by_flox and set(dims).isdisjoint(along):
@@ -73,13 +76,12 @@ def _reduced(
         raise Declined("a dimension of the groups is not reduced")
     if foreign := kwargs.keys() - ({"method", "engine"} if by_flox else set()):
         raise Declined(f"it was given {min(foreign)}")
-    if method != "linear" or ddof not in (0, 1) or not isinstance(min_count, int | None):
+    is_known = isinstance(method, str) and method in METHODS
+    if not is_known or ddof not in (0, 1) or not isinstance(min_count, int | None):
         raise Declined("method, ddof or min_count has an unusual value")
     if keep_attrs not in (None, True, False) or not np.size(q):
         raise Declined("keep_attrs is not a bool, or q is empty")
     by, variables, reasons = labels_of(keys), {}, {}
-    if name in _SELECTIONS and (by.ndim > 1 or by.chunks is not None):
-        raise Declined("the groups are lazy, or lie along several dimensions")
     reducer = GroupReducer(keys, by, dims)
     has_gaps = by.chunks is not None or len(self.encoded.unique_coord.data) < len(self)
     if name in ENDS and (by.chunks is not None or by.size == len(self.encoded.unique_coord.data)):
@@ -105,8 +107,13 @@ def _reduced(
 
     # xarray's own lazy result shows the form, and has any variable that isn't taken over.
     given |= {} if name in ENDS else {"dim": dim}
+    reducer_type: Any = EndReducer if name in ENDS else GroupReducer
+    if method != "linear":
+        given["method"], reducer_type = (
+            method,
+            partial(QuantileReducer, np.asarray(q, float), method),
+        )
     model = getattr(on_host(self), name)(keep_attrs=keep_attrs, **given, **kwargs)
-    reducer_type = EndReducer if name in ENDS else GroupReducer
     results, models = {}, variables_of(model)
     for key in variables.keys() & models.keys():
         variable, wanted, fills = variables[key], models[key], True

@@ -10,10 +10,11 @@ from xarray.core.groupby import GroupBy
 
 from mgreduce._xarray.arithmetic import combined
 from mgreduce._xarray.ends import group_ends
-from mgreduce._xarray.group_parts import GroupParts, GroupReducer
+from mgreduce._xarray.group_pairs import of_grouped_pair
+from mgreduce._xarray.group_parts import GroupParts, GroupReducer, cut_to
+from mgreduce._xarray.group_quantiles import quantiles_by_name, stacked
 from mgreduce._xarray.groupers import Choice, key_of, labels_of
 from mgreduce._xarray.operands import (
-    coordinates_without,
     dim_or_axis,
     dimensions,
 )
@@ -68,25 +69,61 @@ class Grouped(Statistics):
         keep_attrs: bool | None = None,
         **options: Any,
     ) -> Any:
-        """The quantiles `q` of each group, by the linear method."""
-        if method != "linear":
-            raise ValueError(f"The quantiles of groups take only method='linear', not {method!r}")
+        """The quantiles `q` of each group, by any of NumPy's methods."""
         names = percentile_names(shares := as_shares(q))
-        found = self._call(names, dim, skipna, None, keep_attrs, options)
+        dims = self._reduced_dims(dim, options.pop("axis", None))
+        if method == "linear":
+            found, join = self._call(names, dims, skipna, None, keep_attrs, options), joined
+        else:
+            call = self._with_defaults(Arguments(names, dims, skipna, None, keep_attrs, options))
+            found = quantiles_by_name(self._data, self._keys, self._by, shares, method, call)
+            join = stacked
+            if set(self._dims).isdisjoint(dims):
+                found = {name: self._along_groups(result) for name, result in found.items()}
         each = [found[name] for name in names]
         scalars = [name for name, labels in each[0].coords.items() if not labels.ndim]
         first = each[0].drop_vars(scalars)  # as xarray's quantile does
         frame = first.coords.to_dataset().assign_coords({QUANTILE: shares})
         if isinstance(first, xr.DataArray):
-            whole = joined(each, shares, first.ndim)
+            whole = join(each, shares, first.ndim)
             return labelled(whole.data, whole.dims, frame, first.name, first.attrs)
-        dims = dimensions(self._chosen(dim), dict(self._data.sizes))
         reduced = {
-            key: joined([dataset[key] for dataset in each], shares, int(len(self._keys) == 1))
+            key: join([dataset[key] for dataset in each], shares, self._quantile_axis(key, dims))
             for key in first.data_vars
             if is_reduced(self._data[key], dims)
         }
         return first.assign(reduced).assign_coords(frame.coords)
+
+    def _quantile_axis(self, key: Hashable, dims: Sequence[Hashable]) -> int:
+        """xarray puts the quantiles of a Dataset's variable after the axes that joining adds."""
+        if set(self._dims).isdisjoint(dims):
+            return len(set(self._dims) - set(self._data[key].dims))
+        return int(len(self._keys) == 1)
+
+    def cov(self, other: Any, dim: Any = None, *, ddof: float = 1, **keywords: Any) -> Any:
+        """Each group's covariance with `other`, with the keywords of the accessor's `cov`."""
+        return self._of_pair("cov", other, dim, {"ddof": ddof}, **keywords)
+
+    def corr(self, other: Any, dim: Any = None, **keywords: Any) -> Any:
+        """Each group's correlation with `other`, with the keywords of the accessor's `corr`."""
+        return self._of_pair("corr", other, dim, {}, **keywords)
+
+    def _of_pair(
+        self,
+        name: str,
+        other: Any,
+        dim: Any,
+        scalars: dict[str, Any],
+        skipna: bool | None = None,
+        weights: Any = None,
+        axis: Any = None,
+        **options: Any,
+    ) -> Any:
+        if not isinstance(self._data, xr.DataArray):
+            raise TypeError(f"{name} is for the groups of a DataArray. Pick one variable first.")
+        pair = self._data, other, self._chosen(dim_or_axis(self._data, dim, axis)), weights, options
+        skipna = self._skipna if skipna is None else skipna
+        return of_grouped_pair(name, self._keys, self._by, pair, skipna=skipna, **scalars)
 
     def first(self, skipna: bool | None = None, keep_attrs: bool | None = None) -> Any:
         """The first value of each group. Unless `skipna` is false, the first that isn't missing."""
@@ -111,7 +148,7 @@ class Grouped(Statistics):
     def _labels_of_extremes(
         self, name: str, dim: Any, skipna: bool | None = None, axis: Any = None, **keywords: Any
     ) -> Any:
-        dim = self._chosen(dim_or_axis(self._data, dim, axis))
+        dim = self._reduced_dims(dim, axis)
         skipna = self._skipna if skipna is None else skipna
         found = labels_of_extremes(name, self._data, dim, self._of, skipna, **keywords)
         [key, *others] = self._keys
@@ -124,6 +161,9 @@ class Grouped(Statistics):
         groups = copy.copy(self)
         groups._data = data
         return groups
+
+    def _reduced_dims(self, dim: Any, axis: Any) -> list[Hashable]:
+        return dimensions(self._chosen(dim_or_axis(self._data, dim, axis)), dict(self._data.sizes))
 
     def _with_defaults(self, call: Arguments) -> Arguments:
         return keeping_attrs(call._replace(skipna=self._skipna) if call.skipna is None else call)
@@ -142,7 +182,7 @@ class Grouped(Statistics):
             found = over_dimensions(data, call)
             return {name: self._along_groups(result) for name, result in found.items()}
         if call.weights is not None:  # which may have cost the data some labels
-            by = xr.align(data, _with_indexes(by, self._data), join="left", copy=False)[1].variable
+            by = cut_to(data, by, self._data)
         return GroupParts(data, self._keys, by, call).reduce(data, call)
 
     def _along_groups(self, result: Any) -> Any:
@@ -186,9 +226,3 @@ for _name in f"{_ARITHMETIC} lt le gt ge eq ne".split():
     setattr(Grouped, f"__{_name}__", _operator(getattr(operator, f"__{_name}__"), False))
 for _name in _ARITHMETIC.split():
     setattr(Grouped, f"__r{_name}__", _operator(getattr(operator, f"__{_name}__"), True))
-
-
-def _with_indexes(by: xr.Variable, data: Any) -> Any:
-    coordinates = coordinates_without(data, set(data.dims) - set(by.dims))
-    indexed = coordinates.drop_vars(set(coordinates.coords) - set(coordinates.xindexes))
-    return xr.DataArray(by, indexed.coords)

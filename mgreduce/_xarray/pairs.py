@@ -1,6 +1,5 @@
 """`cov` and `corr` of two DataArrays."""
 
-from collections.abc import Callable
 from typing import Any
 
 import xarray as xr
@@ -18,7 +17,7 @@ from mgreduce._xarray.operands import (
     on_shared_labels,
     plain,
 )
-from mgreduce._xarray.reducing import statistic_of
+from mgreduce._xarray.reducing import Arguments, statistic_of
 
 
 def cov(
@@ -32,14 +31,7 @@ def cov(
     **options: Any,
 ) -> Any:
     """The covariance with `other` over the named dimensions, as `xarray.cov` gives it."""
-    pair = _Pair(data, other, dim, weights, options)
-    function = mgreduce.cov if keeps_nan(skipna) else mgreduce.nancov
-    if weights is None or ddof == 0:
-        return pair.reduce(function, ddof=ddof)
-    # xarray takes ddof from the number of pairs, and not from the sum of their weights.
-    biased, count = pair.reduce(function, ddof=0), pair.count()
-    factor = count / (count - ddof).where(count > ddof)
-    return biased.copy(data=(biased * factor.astype(biased.dtype)).data)
+    return Pair(data, other, dim, weights, options).cov(skipna, ddof)
 
 
 def corr(
@@ -52,11 +44,10 @@ def corr(
     **options: Any,
 ) -> Any:
     """The correlation with `other` over the named dimensions, as `xarray.corr` gives it."""
-    pair = _Pair(data, other, dim, weights, options)
-    return pair.reduce(mgreduce.corr if keeps_nan(skipna) else mgreduce.nancorr)
+    return Pair(data, other, dim, weights, options).corr(skipna)
 
 
-class _Pair:
+class Pair:
     """Two DataArrays and their weights, aligned by label and broadcast by name."""
 
     def __init__(self, a: Any, b: Any, dim: Any, weights: Any, options: dict[str, Any]) -> None:
@@ -79,8 +70,20 @@ class _Pair:
         self._arrays, self._weights, self._options = (a, b), weights, options
         self._dims = dimensions(dim, dict(self._frame.sizes))
 
-    def reduce(self, function: Callable[..., Any], **keywords: Any) -> Any:
-        frame = self._frame
+    def cov(self, skipna: bool | None, ddof: float) -> Any:
+        name = "cov" if keeps_nan(skipna) else "nancov"
+        if self._weights is None or ddof == 0:
+            return self._reduce(name, ddof=ddof)
+        # xarray takes ddof from the number of pairs, and not from the sum of their weights.
+        biased, count = self._reduce(name, ddof=0), self._complete_pairs()
+        factor = count / (count - ddof).where(count > ddof)
+        return biased.copy(data=(biased * factor.astype(biased.dtype)).data)
+
+    def corr(self, skipna: bool | None) -> Any:
+        return self._reduce("corr" if keeps_nan(skipna) else "nancorr")
+
+    def _reduce(self, name: str, **keywords: Any) -> Any:
+        frame, function = self._frame, getattr(mgreduce, name)
         options = lined_up(self._options_for(frame) | keywords | {"weights": self._weights}, frame)
         keepdims = options.pop("keepdims", False)
         a, b = (along_axes_of(frame, array) for array in self._arrays)
@@ -88,11 +91,15 @@ class _Pair:
             values = function(a, b, frame.get_axis_num(self._dims), **options)
         return frame.reduce(lambda *_, **__: values, self._dims, keepdims=keepdims)
 
-    def count(self) -> Any:
+    def _complete_pairs(self) -> Any:
         """Counts the pairs in which neither value is missing, whether or not they have a weight."""
         complete = self._unweighted[0].notnull() & self._unweighted[1].notnull()
         dims = [name for name in self._dims if name in complete.dims]
-        return statistic_of(complete, "count_nonzero", dims, **self._options_for(complete))
+        options = self._options_for(complete)
+        return self._count(complete, Arguments(["count_nonzero"], dims, None, None, None, options))
+
+    def _count(self, flags: Any, call: Arguments) -> Any:
+        return statistic_of(flags, "count_nonzero", call.dims, **call.options)
 
     def _options_for(self, array: Any) -> dict[str, Any]:
         if not isinstance(where := self._options.get("where"), xr.DataArray):

@@ -17,13 +17,14 @@ from mgreduce._xarray import (
     single_takeovers,
     weighted_takeovers,
 )
+from mgreduce._xarray.trends import polyfit_takeover
 
 # The methods that `Weighted` applies to each variable, by the public method that chooses them.
 _OF_WEIGHTED = {
     **{name: f"_weighted_{name}" for name in ("sum", "mean", "var", "std")},
     **{name: f"_{name}" for name in ("sum_of_weights", "sum_of_squares")},
 }
-_OF_OBJECTS = "polyfit curvefit rank"
+_OF_OBJECTS = "curvefit rank"
 
 
 def takeovers() -> list[Takeover]:
@@ -55,5 +56,6 @@ def takeovers() -> list[Takeover]:
             )
         )
         rows += rolling_takeovers.takeovers(rolling)
+        rows.append(Takeover(type(sample), "polyfit", "polyfit", polyfit_takeover))
         rows += [Takeover.never(type(sample), n, n) for n in _OF_OBJECTS.split()]
     return rows
