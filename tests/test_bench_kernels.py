@@ -18,6 +18,7 @@ from scipy import stats
 import mgreduce
 from mgreduce._backends.compiled import toolchain
 from mgreduce._bench import machine, operations
+from mgreduce._bench.analyses import ANALYSES
 from mgreduce._bench.kernels import cpu, peers, suites
 from mgreduce._bench.kernels.suites import Measurement
 from mgreduce._bench.kernels.tables import (
@@ -756,6 +757,27 @@ def test_the_check_along_an_axis_notices_one_wrong_value(case):
     operation.check(result, array, case.axes)
     with pytest.raises(WrongValueError, match="1 of"):
         operation.check(spoilt(result), array, case.axes)
+
+
+@pytest.mark.parametrize("name", [name for name, row in ANALYSES.items() if name[:7] != "running"])
+def test_the_check_of_an_analysis_notices_one_wrong_value(name):
+    shape = (2, 20, 4, 6) if name in ("vdot", "histogram2d") else (20, 4, 6)
+    spec = ArraySpec(shape, ANALYSES[name].dtype, has_nan=name == "nanlinregress")
+    operation, array = ANALYSES[name], build_array(spec, np)[0]
+    result = operation.bind(array, None)()
+    operation.check(result, array, None)
+    wrong = result | {"stderr": spoilt(result["stderr"])} if spec.has_nan else spoilt(result)
+    with pytest.raises(WrongValueError, match="1 of"):
+        operation.check(wrong, array, None)
+
+
+def test_an_update_is_timed_with_its_state_and_checked(monkeypatch):
+    operation, array = ANALYSES["running mean and var"], np.float32([[1, 2, 3], [5, 8, 13]])
+    assert operation.bind(array, ())().shape[:2] == array.shape
+    operation.check(None, array, ())
+    monkeypatch.setattr("mgreduce.Running.result", lambda _: {"mean": array})
+    with pytest.raises(WrongValueError):
+        operation.check(None, array, ())
 
 
 @pytest.mark.parametrize("name", ["cumsum", "rolling mean (5)", "rolling max (5)"])

@@ -11,6 +11,7 @@ import numpy as np
 
 import mgreduce
 from mgreduce._bench import oracle
+from mgreduce._bench.analyses import ANALYSES, Analysis, Updated
 from mgreduce._bench.machine import Call, median_seconds, module_of
 from mgreduce._bench.oracle import FIVE_QUANTILES, FLOAT_AMPLITUDE, FOUR_STATISTICS, QUANTILES, Axes
 from mgreduce._bench.report import noting
@@ -339,9 +340,9 @@ _FORMS = {
 }
 
 
-def operation_named(name: str) -> Operation | Fused | Grouped | Scanned:
+def operation_named(name: str) -> Operation | Fused | Grouped | Scanned | Analysis | Updated:
     """A row of one of the tables above, or else the statistic of that name."""
-    special: dict[str, Any] = {**GROUPED, **FUSED, **STENCILS, **SCANNED, **_FORMS}
+    special: dict[str, Any] = {**GROUPED, **FUSED, **STENCILS, **SCANNED, **ANALYSES, **_FORMS}
     return special.get(name) or Operation(getattr(mgreduce, name), lambda a: {...: (name, a)})
 
 

@@ -14,7 +14,7 @@ _Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 SUITES = {
     "kernels": (
         *("sum", "everyday", "random", "family", "multi", "expression", "groups", "quantiles"),
-        *("along", "reproducible", "table", "overhead", "cpu"),
+        *("along", "analyses", "reproducible", "table", "overhead", "cpu"),
     ),
     "dask": (
         *("resident", "growth", "file", "stats", "pipelines", "chains", "groups", "quantiles"),

@@ -20,6 +20,7 @@ import mgreduce
 from mgreduce._backends import threads
 from mgreduce._backends.compiled import libraries
 from mgreduce._bench import operations, oracle, report
+from mgreduce._bench.analyses import ANALYSES, Analysis
 from mgreduce._bench.kernels.peers import plain_axis
 from mgreduce._bench.kernels.tables import Case, Suite, cases_of, expression_case, with_data_for
 from mgreduce._bench.machine import compiling_at_once, least_seconds
@@ -121,6 +122,9 @@ def sections() -> dict[str, Suite]:
         for shape, axis in layouts
         for label, scan in SCANS.items()
     ]
+    cells = Case(replace(normal, shape=(16, 256, 256)), None, "medians of 2,000 cells")
+    shares = Case(replace(normal, shape=(8, 200, 125), dtype="float64"), None, "3,000 quantiles")
+    masks = Case(replace(VOLUME, shape=(512, 256, 256)), (1, 2), "16 masks")
     return {
         "cases": Suite("Dask arrays", chunked, worst=1, rivals=[DASK_ARRAY]),
         "statistics": Suite("Statistics", statistics, 1.5, 0.8, [*two, "bottleneck"]),
@@ -128,6 +132,9 @@ def sections() -> dict[str, Suite]:
         "quantiles": Suite(f"Quantiles of {normal}", quantiles, worst=1, rivals=two),
         "small": Suite("Small calls", cases_of(SMALL_VOLUME), worst=0.1, rivals=["numpy"]),
         "scans": Suite("Scans", scans, mean=1, rivals=[*two, "bottleneck"]),
+        "cells": Suite("Medians by label", [cells], worst=1, rivals=["scipy.ndimage"]),
+        "shares": Suite("Many quantiles", [shares], worst=1 / 3, rivals=["numpy"]),
+        "masks": Suite("Masks by frames", [masks], worst=1, rivals=[DASK_ARRAY]),
     }
 
 
@@ -167,7 +174,7 @@ def _run_section(sheet: Sheet, section: Suite, cases: dict[str, Case]) -> None:
 def _measure(sheet: Sheet, name: str, case: Case, array: Any, peers: Sequence[str]) -> None:
     operation: Any = SCANS.get(case.operation) or operation_named(case.operation)
     starts, skipped = {}, dict[str, str]()
-    if DASK_ARRAY in peers:
+    if DASK_ARRAY in peers and not isinstance(operation, Analysis):
         starts[OURS] = sum_of_chunks(mgreduce, case, array)
     else:
         starts[OURS] = operation.bind(array, case.axes)
@@ -203,6 +210,8 @@ def sum_of_chunks(library: Any, case: Case, array: np.ndarray) -> Start:
 def peer_call(peer: str, case: Case, array: np.ndarray) -> Start | None:
     """How the named library computes a case, or None if it has nothing for such cases."""
     library, name = import_module(peer), case.operation
+    if isinstance(row := ANALYSES.get(name), Analysis):
+        return partial(row.plain, library, *row.inputs(array))
     if peer == DASK_ARRAY:
         return sum_of_chunks(library, case, array)
     if peer == "numbagg":

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import mgreduce
+from mgreduce._bench.analyses import Analysis
 from mgreduce._bench.machine import Call, array_module, module_of, wait_for_gpu
 from mgreduce._bench.operations import Fused, Grouped, Scanned, mean_of_windows, operation_named
 from mgreduce._bench.oracle import FOUR_STATISTICS, Axes
@@ -46,6 +47,8 @@ class Cupy:
             return self.grouped(row, array)
         if isinstance(row, Fused):
             return {"": self.call(partial(_unfused, self.xp, row, axes), *array)}
+        if isinstance(row, Analysis):
+            return {"": self.call(partial(row.plain, self.xp), *row.inputs(array))}
         if isinstance(row, Scanned):
             shifts = self.call(partial(row.by_shifts, self.xp, axes), array)
             if not (axes and row.window):

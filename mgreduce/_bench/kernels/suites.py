@@ -16,6 +16,7 @@ import numpy as np
 
 from mgreduce import to_host
 from mgreduce._bench import machine, report
+from mgreduce._bench.analyses import Updated
 from mgreduce._bench.kernels import tables
 from mgreduce._bench.kernels.cpu import cpu_suite
 from mgreduce._bench.kernels.peers import PEERS, Cupy, default_sum
@@ -101,6 +102,8 @@ def _measure_ours(found: Measurement, array: Any) -> None:
     found.output_bytes = sum(output.nbytes for output in arrays_in(result))
     keywords = GROUPED[case.operation].inputs(array)[1] if case.operation in GROUPED else {}
     found.label_bytes = keywords["by"].nbytes if "by" in keywords else 0
+    if isinstance(operation, Updated):
+        found.output_bytes *= 2  # It reads the state as well.
     del result
     machine.empty_gpu_pool()  # The peers can't use the many gigabytes that the check left there.
     found.seconds[OURS], found.scratch_bytes = machine.warm_seconds(ours), scratch_bytes

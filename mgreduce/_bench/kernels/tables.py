@@ -250,6 +250,15 @@ _ALONG = [
     *cases_of(_array(8192, 2, 8192), "rolling mean (2000)", axes=[(0,), (2,)], bar=0.3),
     *(expression_case(name, _CUBE) for name in STENCILS),
 ]
+_TWO_CUBES = replace(_CUBE, shape=(2, *_CUBE.shape))
+_ANALYSES = [
+    Case(_CUBE, (1, 2), "4 masks", bar=0.7),
+    Case(_CUBE, (0,), "reproducible var", bar=0.42, with_peers=False),
+    Case(replace(_CUBE, has_nan=True), (0,), "nanlinregress", bar=0.7),
+    Case(_TWO_CUBES, None, "vdot", bar=0.9),
+    Case(_TWO_CUBES, None, "histogram2d", bar=0.7),
+    Case(_array(2048, 2048), (), "running mean and var", bar=1 / 1.5, with_peers=False),
+]
 SUITES = {
     "sum": Suite("The listed sums", _SUMS, 0.94, 0.80, _ALL, limits_scratch=True),
     "everyday": Suite("Everyday shapes", _EVERYDAY, 0.82, 0.65, _JAX),
@@ -261,6 +270,7 @@ SUITES = {
     "groups": Suite("Bins, labels and windows", _GROUPED, must_lead=True),
     "quantiles": Suite("Medians and quantiles", _QUANTILES),
     "along": Suite("Scans, windows and stencils", _ALONG, must_lead=True),
+    "analyses": Suite("Dots, trends, joint histograms and streams", _ANALYSES),
     "reproducible": Suite("Reproducible sums", _REPRODUCIBLE, 0.70, 0.60, with_peers=False),
     "table": Suite("Every statistic", cases_of(_CUBE, *STATISTICS), with_peers=False),
 }
