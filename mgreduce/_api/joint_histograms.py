@@ -30,7 +30,7 @@ from mgreduce._api.counting import (
     unmasked_in,
     without_mask,
 )
-from mgreduce._api.pairs import _broadcast, _with_rank
+from mgreduce._api.pairs import broadcast_beside, with_rank
 from mgreduce._api.scalar_keywords import Options
 from mgreduce._backends import moving
 from mgreduce._backends.dispatch import Device
@@ -144,7 +144,7 @@ def _with_a_lead(arrays: Sequence[Array]) -> tuple[list[Array], tuple[int, ...]]
     """The arrays with one rank and a full-sized one first, and the place that each now has."""
     shapes = [known_shape(array) for array in arrays]
     rank = max(map(len, shapes))
-    arrays = [_with_rank(array, rank) for array in arrays]
+    arrays = [with_rank(array, rank) for array in arrays]
     lengths = [set(along) - {1} or {1} for along in zip(*map(known_shape, arrays), strict=True)]
     shape = tuple([next(iter(along)) for along in lengths])
 
@@ -163,7 +163,7 @@ def _with_a_lead(arrays: Sequence[Array]) -> tuple[list[Array], tuple[int, ...]]
             f"The coordinates have the shapes {shapes}, which don't broadcast.{advice}"
         )
     for other in others if known_shape(lead) != shape else ():
-        lead = _broadcast(lead, other, np.broadcast_shapes(lead.shape, other.shape))
+        lead = broadcast_beside(lead, other, np.broadcast_shapes(lead.shape, other.shape))
     return [lead, *others], tuple(map(order.index, range(len(arrays))))
 
 

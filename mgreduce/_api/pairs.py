@@ -27,13 +27,13 @@ def reduce_pair(name: str, a: Any, b: Any, **keywords: Any) -> Any:
     model = max(labelled, key=np.ndim, default=None)
     arrays = [as_array(lined_up_with(model, a, "a")), as_array(lined_up_with(model, b, "b"))]
     shape = _joint_shape(*map(known_shape, arrays))
-    arrays = [_with_rank(array, len(shape)) for array in arrays]
+    arrays = [with_rank(array, len(shape)) for array in arrays]
     for role in "where", "weights":
         given = keywords[role]
         for array in labelled:
             require_same_labels(array, given, role)
         if has_names(model) and has_names(given):
-            keywords[role] = _with_rank(as_array(lined_up_with(model, given, role)), len(shape))
+            keywords[role] = with_rank(as_array(lined_up_with(model, given, role)), len(shape))
 
     def fitness_to_lead(array: Array) -> tuple[bool, ...]:
         """The first array also decides the chunks and the device."""
@@ -43,7 +43,7 @@ def reduce_pair(name: str, a: Any, b: Any, **keywords: Any) -> Any:
     first, partner = sorted(arrays, key=fitness_to_lead, reverse=True)
     is_reversed = first is not arrays[0]
     if known_shape(first) != shape:
-        first = _broadcast(first, partner, shape)
+        first = broadcast_beside(first, partner, shape)
     return reduce_one(name, first, partner=partner, is_reversed=is_reversed, **keywords)
 
 
@@ -59,17 +59,17 @@ def _joint_shape(a: KnownShape, b: KnownShape) -> KnownShape:
     return shape
 
 
-def _with_rank(array: Array, ndim: int) -> Array:
+def with_rank(array: Array, ndim: int) -> Array:
     return array if array.ndim == ndim else array[(*[None] * (ndim - array.ndim), ...)]
 
 
-def _broadcast(array: Array, partner: Array, shape: Any) -> Array:
+def broadcast_beside(array: Array, partner: Array, shape: Any) -> Array:
     """Broadcasts the array to `shape`, with the partner's chunks on the axes that grow."""
     lazy = isinstance(array, da.Array)
     if is_masked(array):  # broadcast_to drops a mask
         ma: Any = da.ma if lazy else np.ma
         parts = ma.getdata(array), ma.getmaskarray(array)
-        return ma.masked_array(*(_broadcast(part, partner, shape) for part in parts))
+        return ma.masked_array(*(broadcast_beside(part, partner, shape) for part in parts))
     if not lazy:
         return moving.broadcast(array, shape)
     theirs = partner.chunks if isinstance(partner, da.Array) else [(n,) for n in shape]
