@@ -98,6 +98,7 @@ def tiny_volume(monkeypatch):
     monkeypatch.setattr(cpu, "VOLUME", ArraySpec((8, 6, 11), "float32"))
     monkeypatch.setattr(cpu, "CHUNKED_VOLUME", ArraySpec((8, 6, 10), "float32"))
     monkeypatch.setattr(cpu, "SCANNED_PLANE", (9, 7))
+    monkeypatch.setattr(cpu, "ANALYSED_SHAPES", [(20, 4, 6)] * 3)
     monkeypatch.setattr(cpu, "GROUPED_VOLUME", ArraySpec((366, 4, 6), "float32"))
 
 
@@ -445,7 +446,7 @@ def test_match_chooses_cpu_cases_by_name_or_heading(tiny_volume, capsys):
     assert run_command("--suite", "cpu", "--match", "argmax", "--match", "Small", "--json") == 0
     suite = suites_of(capsys)["cpu"]
     counts = [len(cases) for cases in (suite["cases"], *suite["summary"].values())]
-    assert counts == [0, 3, 0, 0, 3, 0]
+    assert counts == [0, 3, 0, 0, 3, 0, 0, 0, 0]
     assert run_command("--suite", "cpu", "--match", "nothing") == 1
 
 

@@ -33,7 +33,7 @@ class Analysis(NamedTuple):
     def check(self, result: Any, array: Any, _axes: Axes) -> None:
         wide = [a.astype(np.float64) if a.dtype.kind == "f" else a for a in self.inputs(array)]
         exact = self.plain(module_of(array), *wide)
-        for key, values in exact.items() if isinstance(exact, dict) else [(..., exact)]:
+        for key, values in exact.items() if isinstance(exact, dict) else [(..., exact[...])]:
             error = _CANCELLATION_ERROR * float(abs(values).max())
             oracle.check_rounded("", result[key], values, np.dtype(self.dtype), 0, error)
 

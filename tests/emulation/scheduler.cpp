@@ -89,7 +89,7 @@ void run_block(unsigned threads, unsigned shared_words) {
     for (unsigned t = 0; t < threads; ++t) {
       if (fibers[t].status == Status::at_barrier) fibers[t].status = Status::ready, ++waiting;
     }
-    if (waiting == 0) break;
+    if (waiting == 0 || fault) break;
     if (waiting != threads) fault = "a barrier without its whole block";
   }
   if (std::count(shared.begin() + shared_words, shared.end(), poison) != guard_words) {

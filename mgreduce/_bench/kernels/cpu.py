@@ -35,6 +35,7 @@ VOLUME = ArraySpec((256, 400, 500), "float32")
 CHUNKED_VOLUME = ArraySpec((256, 512, 512), "float32")
 GROUPED_VOLUME = ArraySpec((256, 256, 256), "float32")
 SCANNED_PLANE = (2500, 4000)
+ANALYSED_SHAPES = (16, 256, 256), (8, 200, 125), (512, 256, 256)  # labelled, ranked, and frames
 SMALL_VOLUME = ArraySpec((16, 16, 16), "float32")
 # Eight chunks are large enough for the arithmetic to outweigh the scheduling.
 _CHUNKS_PER_AXIS = 2
@@ -122,9 +123,10 @@ def sections() -> dict[str, Suite]:
         for shape, axis in layouts
         for label, scan in SCANS.items()
     ]
-    cells = Case(replace(normal, shape=(16, 256, 256)), None, "medians of 2,000 cells")
-    shares = Case(replace(normal, shape=(8, 200, 125), dtype="float64"), None, "3,000 quantiles")
-    masks = Case(replace(VOLUME, shape=(512, 256, 256)), (1, 2), "16 masks")
+    labelled, ranked, frames = (replace(normal, shape=shape) for shape in ANALYSED_SHAPES)
+    cells = Case(labelled, None, "medians of 2,000 cells")
+    shares = Case(replace(ranked, dtype="float64"), None, "3,000 quantiles")
+    masks = Case(frames, (1, 2), "16 masks")
     return {
         "cases": Suite("Dask arrays", chunked, worst=1, rivals=[DASK_ARRAY]),
         "statistics": Suite("Statistics", statistics, 1.5, 0.8, [*two, "bottleneck"]),
