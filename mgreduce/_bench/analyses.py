@@ -14,7 +14,7 @@ from mgreduce._bench.oracle import FLOAT_AMPLITUDE, Axes
 
 _FRAME_AXES = (1, 2), (1, 2)
 _BINS, _RANGES = 64, [(-FLOAT_AMPLITUDE, FLOAT_AMPLITUDE)] * 2
-_CELLS, _SHARES, _FRAME_CHUNKS = 2000, np.linspace(0, 1, 3000), 8
+_CELLS, _SHARES, _CHUNKS = 2000, np.linspace(0, 1, 3000), 8
 # Of the largest result, for one that cancels. It is what the moments promise for float32.
 _CANCELLATION_ERROR = 1e-8
 
@@ -56,10 +56,6 @@ class Updated(NamedTuple):
             oracle.check_statistic(name, values, frames, (0,))
 
 
-def _with_masks(count: int, frames: Any) -> list[Any]:
-    return [frames, abs(frames[:count])]
-
-
 def _with_times(values: Any) -> list[Any]:
     return [module_of(values).arange(len(values), dtype=np.float32).reshape(-1, 1, 1), values]
 
@@ -91,22 +87,19 @@ def _medians(library: Any, values: Any, cells: Any) -> Any:
     return np.array([*map(np.median, np.split(ordered, np.bincount(cells.ravel()).cumsum()[:-1]))])
 
 
-def _of_chunks(call: Callable[..., Any], array: Any, *others: Any) -> Any:
-    """Computes a call on the array as Dask's, on one thread."""
-    chunks = (max(len(array) // _FRAME_CHUNKS, 1), *array.shape[1:])
-    return call(da.from_array(array, chunks, name=False), *others).compute(scheduler="synchronous")
+def _chunked(array: Any) -> da.Array:
+    return da.from_array(array, (max(len(array) // _CHUNKS, 1), *array.shape[1:]), name=False)
 
 
-def _detected(library: Any, frames: Any, masks: Any) -> Any:
-    detect = partial(library.tensordot, axes=_FRAME_AXES)
-    return detect(frames, masks) if library is np else _of_chunks(detect, frames, masks)
+def _detected(library: Any, frames: da.Array, masks: Any) -> Any:
+    return library.tensordot(frames, masks, _FRAME_AXES).compute(scheduler="synchronous")
 
 
 ANALYSES: dict[str, Analysis | Updated] = {
     "4 masks": Analysis(
         partial(mgreduce.tensordot, axes=_FRAME_AXES),
         lambda xp, frames, masks: xp.tensordot(frames, masks, _FRAME_AXES),
-        partial(_with_masks, 4),
+        lambda frames: [frames, abs(frames[:4])],
     ),
     "vdot": Analysis(mgreduce.vdot, lambda xp, a, b: xp.vdot(a.reshape(-1), b.reshape(-1))),
     "nanlinregress": Analysis(partial(mgreduce.nanlinregress, axis=0), _trends, _with_times),
@@ -125,10 +118,12 @@ ANALYSES: dict[str, Analysis | Updated] = {
         _with_cells,
     ),
     "3,000 quantiles": Analysis(
-        partial(_of_chunks, partial(mgreduce.quantile, q=_SHARES)),
+        lambda a: mgreduce.quantile(_chunked(a), _SHARES).compute(scheduler="synchronous"),
         lambda xp, a: xp.quantile(a, _SHARES),
         lambda a: [a],
         "float64",
     ),
-    "16 masks": Analysis(partial(_detected, mgreduce), _detected, partial(_with_masks, 16)),
+    "16 masks": Analysis(
+        partial(_detected, mgreduce), _detected, lambda a: [_chunked(a), abs(a[:16])]
+    ),
 }
