@@ -44,7 +44,7 @@ struct alignas(8) Ratio {
   template <class Sum, class Total>
   MG_INLINE auto apply(const Sum& sum, const Total& total) const {
     if constexpr (same<decltype(sum.value()), double> && same<decltype(total.value()), i64>) {
-      return over_count(sum.value(), double(total.value()));
+      return over_count(sum.value(), total.value());
     } else {
       return divide(widen(sum.value()), widen(total.value()));
     }

@@ -110,7 +110,8 @@ __device__ inline float quick_ratio(float x, float y) { return __fdividef(x, y);
 
 // x / count for a whole number, rounded as a division is, or NaN for 0. The compiler's own division
 // branches for the divisors that a count can't be, which keeps it from overlapping with the next.
-__device__ inline double over_count(double x, double count) {
+__device__ inline double over_count(double x, long long whole) {
+  const double count = double(whole);
   double inverse;
   asm("rcp.approx.ftz.f64 %0, %1;" : "=d"(inverse) : "d"(count));
   const double error = fma(-count, inverse, 1.0);

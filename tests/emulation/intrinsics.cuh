@@ -86,7 +86,7 @@ inline float with_highest_nan(float x) { return x == x ? x : __builtin_bit_cast(
 
 inline float quick_ratio(float x, float y) { return x / y; }
 
-inline double over_count(double x, double count) {
+inline double over_count(double x, long long count) {
   return x / (count == 0 ? __builtin_nan("") : count);
 }
 

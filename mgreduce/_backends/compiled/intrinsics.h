@@ -56,7 +56,10 @@ __forceinline__ float with_highest_nan(float x) {
   return __builtin_bit_cast(float, x == x ? __builtin_bit_cast(unsigned, x) : ~0u >> 1);
 }
 
-__forceinline__ double over_count(double x, double count) {
+// The count, which is below 2^52, becomes the fraction of a double. AVX2 has no instruction that
+// converts 64-bit integers, so a cast would keep the whole loop from using vectors.
+__forceinline__ double over_count(double x, long long whole) {
+  const double count = __builtin_bit_cast(double, whole | 0x4330000000000000) - 0x1p52;
   return x / (count == 0 ? __builtin_nan("") : count);
 }
 
