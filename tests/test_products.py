@@ -179,6 +179,33 @@ class TestTensordot:
         assert_array_equal(np.ma.filled(mg.tensordot(a, b, 1), 0), right)
         assert_array_equal(mg.tensordot(mg.lazy(a.filled(0)) * 2, b.filled(0), 1), 2 * right)
 
+    @pytest.mark.parametrize("count", [3, 17])
+    def test_a_result_of_only_masked_values_is_masked(self, count):
+        a, b = np.ma.masked_equal(numbers((20, 6)), 3), numbers((6, count))
+        a[0] = a[1, :3] = np.ma.masked
+        right = np.ma.dot(a, b)
+        for first in a, da.from_array(a, (9, 3), asarray=False):
+            [found] = dask.compute(mg.tensordot(first, b, 1))
+            assert found.tolist() == right.tolist()
+
+    @pytest.mark.parametrize(
+        ("row", "column", "dtype", "right"),
+        [
+            (np.float16([300, -300]), np.float16([300, 299]), None, np.float16(300)),
+            (np.array([1e9 + 1, -1e9]), np.ones(2), "f4", f4(1)),
+            (np.uint64([2**60, 1]), np.ones(2, "u8"), "i8", np.int64(2**60 + 1)),
+        ],
+    )
+    def test_the_products_of_chunks_stay_wide(self, row, column, dtype, right):
+        a, b = np.tile(row, (17, 1)), np.tile(column, (17, 1))
+        for first in a, da.from_array(a, (17, 1)):
+            [found] = dask.compute(mg.tensordot(first, b, (1, 1), dtype=dtype))
+            assert_array_equal(found, np.full((17, 17), right), strict=True)
+
+    def test_a_matrix_product_of_floats_is_no_integer(self):
+        with pytest.raises(TypeError, match="can't have the dtype int64"):
+            mg.tensordot(np.ones((17, 2)), np.ones((2, 17)), 1, dtype="i8")
+
     @pytest.mark.gpu
     def test_a_matrix_product_on_the_gpu(self):
         import cupy

@@ -36,7 +36,7 @@ from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._compat.graphs import meta_of
 from mgreduce._compat.labelled_arrays import has_names
 from mgreduce._compat.workers import this_worker
-from mgreduce._core.dtypes import convert, supported
+from mgreduce._core.dtypes import supported
 from mgreduce._core.request import Array, Request, Result, Shape
 
 Axes = Sequence[int]
@@ -99,6 +99,7 @@ def norm(
     options = options_of(dtype=dtype, reproducible=reproducible)._replace(ord=float(ord))
     further = further_operands(where, beside=a)
     if isfinite(ord) and ord not in (0, 1, 2):
+        # The magnitudes are divided by the extreme one, which reaches the recipe as a `mean` does.
         extreme = Options(np.dtype(np.float64), ord=options.ord * inf)
         further["mean"] = reduce_any(
             "norm", a, axis, True, split_every, None, device, extreme, **further
@@ -129,14 +130,15 @@ def tensordot(
            [11., 22.]])
     """
     a, b = as_array(a), as_array(b)
-    of_a, of_b = paired_axes(known_shape(a), known_shape(b), axes)
+    of_a, of_b = _paired_axes(known_shape(a), known_shape(b), axes)
     natural = np.result_type(supported(a.dtype), supported(b.dtype))
     options = options_of(dtype=natural if dtype is None else dtype, reproducible=reproducible)
     free_a, free_b = prod(_free(a.shape, of_a)), prod(_free(b.shape, of_b))
     if 0 < min(free_a, free_b) <= MOST_SUMS_A_LAUNCH:
-        is_reversed = (free_a, is_lazy([a])) < (free_b, is_lazy([b]))
-        operands = (b, of_b, a, of_a) if is_reversed else (a, of_a, b, of_b)
-        return _weighted_sums(*operands, is_reversed, options, split_every, device)
+        # The array with fewer results is the stack of weights. In a tie, a lazy one is the data.
+        a_is_stack = (free_a, is_lazy([a])) < (free_b, is_lazy([b]))
+        operands = (b, of_b, a, of_a) if a_is_stack else (a, of_a, b, of_b)
+        return _weighted_sums(*operands, a_is_stack, options, split_every, device)
     if reproducible and free_a and free_b:
         raise ValueError(
             f"reproducible=True takes at most {MOST_SUMS_A_LAUNCH} elements on the other axes of "
@@ -146,7 +148,7 @@ def tensordot(
     return _by_library(a, b, (of_a, of_b), options.dtype, split_every, device)
 
 
-def paired_axes(a: Sequence[Any], b: Sequence[Any], axes: Any) -> tuple[Axes, Axes]:
+def _paired_axes(a: Sequence[Any], b: Sequence[Any], axes: Any) -> tuple[Axes, Axes]:
     """The axes of two shapes that `tensordot` sums over."""
     if None in (*a, *b):
         raise ValueError("tensordot needs to know the chunks' sizes. Call compute_chunk_sizes().")
@@ -165,6 +167,7 @@ def paired_axes(a: Sequence[Any], b: Sequence[Any], axes: Any) -> tuple[Axes, Ax
 
 
 def _free(per_axis: Sequence[Any], summed: Axes) -> Shape:
+    """The items for the axes that aren't summed."""
     return tuple([item for axis, item in enumerate(per_axis) if axis not in summed])
 
 
@@ -210,36 +213,62 @@ def _by_library(
     a: Array, b: Array, axes: tuple[Axes, Axes], dtype: np.dtype, split_every: Any, device: Device
 ) -> Array:
     """Gives each pair of chunks to NumPy's or CuPy's matrix product, and adds the products up."""
+    wide, masked = _working_dtype(a.dtype, b.dtype, dtype), is_masked(a) or is_masked(b)
     choice = choose_device(device, max(a, b, key=lambda each: moving.is_on_gpu(meta_of(each))))
     if not is_lazy([a, b]):
-        product = _product(_values(a), _values(b), axes, dtype, choice)
-        product = moving.to_gpu(product) if choice.results_on_gpu else moving.to_host(product)
-        return product if product.ndim else product[()]
+        product = _product(_values(a), _values(b), axes, wide, choice).astype(dtype, copy=False)
+        if masked:
+            return product
+        return moving.to_gpu(product) if choice.results_on_gpu else moving.to_host(product)
     # An array at hand is one chunk, which Dask cuts to match the other's.
     a, b = (
         each if is_lazy([each]) else da.from_array(each, -1, asarray=False)
         for each in map(without_expression, (a, b))
     )
-    partners = dict(zip(axes[1], axes[0], strict=True))
+    # The summed axes stay, in front, with one element for each chunk.
+    partners, summed = dict(zip(axes[1], axes[0], strict=True)), tuple(range(len(axes[0])))
     of_a, of_b = range(a.ndim), [partners.get(n, a.ndim + n) for n in range(b.ndim)]
     indices = (*axes[0], *_free(of_a, axes[0]), *_free(of_b, axes[1]))
     products = da.blockwise(
-        *(_product, indices, a, tuple(of_a), b, tuple(of_b), axes, None, dtype, None),
+        *(_product, indices, a, tuple(of_a), b, tuple(of_b), axes, None, wide, None),
         choice=choice,
-        new_axes_first=len(axes[0]),
+        new_axes_first=len(summed),
         adjust_chunks=dict.fromkeys(axes[0], 1),
-        meta=empty_meta(len(indices), dtype, choice.results_on_gpu),
+        meta=empty_meta(len(indices), wide, choice.results_on_gpu, masked),
     )
-    return functions.sum(products, tuple(range(len(axes[0]))), dtype, split_every=split_every)
+    return functions.sum(products, summed, dtype, split_every=split_every)
+
+
+def _working_dtype(a: np.dtype, b: np.dtype, result: np.dtype) -> np.dtype:
+    """The dtype of the chunks' products, which must neither overflow nor lose what cancels."""
+    if {a.kind, b.kind} <= set("biu") and result.kind in "iu":
+        return result  # Integers wrap alike at any width.
+    if not np.can_cast(np.result_type(a, b), result, "same_kind"):
+        raise TypeError(
+            f"A matrix product of {a} and {b} can't have the dtype {result}. "
+            "Leave dtype out, and convert the result with astype."
+        )
+    return result if result.kind == "b" else np.result_type(a, b, result, np.float32)
 
 
 def _product(
     a: Array, b: Array, axes: Any, dtype: np.dtype, choice: DeviceChoice, new_axes_first: int = 0
 ) -> Array:
-    a, b = (each.filled(0) if is_masked(each) else each for each in (a, b))
-    with choice.entered(this_worker()) as device:
-        on_gpu = device == "gpu" or (device == "auto" and any(map(moving.is_on_gpu, (a, b))))
-        a = moving.to_gpu(a) if on_gpu else moving.to_host(a)
-        wide = np.result_type(a.dtype, b.dtype, dtype)
-        a, b = (each.astype(wide, copy=False) for each in (a, moving.beside(b, a)))
-        return convert(np.tensordot(a, b, axes), dtype)[(*[None] * new_axes_first, ...)]
+    if is_masked(a) or is_masked(b):
+        values = [each.filled(0) if is_masked(each) else each for each in (a, b)]
+        product = moving.to_host(_product(values[0], values[1], axes, dtype, choice))
+        # As in a sum, a result is masked if none of its products counts.
+        counts = np.tensordot(_unmasked_flags(a), _unmasked_flags(b), axes)
+        product = np.ma.masked_array(product, counts == 0)
+    else:
+        with choice.entered(this_worker()) as device:
+            on_gpu = device == "gpu" or (device == "auto" and any(map(moving.is_on_gpu, (a, b))))
+            a = moving.to_gpu(a) if on_gpu else moving.to_host(a)
+            a, b = (each.astype(dtype, copy=False) for each in (a, moving.beside(b, a)))
+            product = np.tensordot(a, b, axes)
+    return product[(*[None] * new_axes_first, ...)]
+
+
+def _unmasked_flags(array: Array) -> np.ndarray:
+    """1 for each element that counts. They are floats, since BLAS multiplies no booleans."""
+    return np.broadcast_to(~np.ma.getmask(array), array.shape).astype(np.float32)
