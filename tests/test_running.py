@@ -434,6 +434,7 @@ def test_foreign_newer_and_changed_files(tmp_path):
         "Running.save didn't write": {"header": np.array(b'{"format": "other"}')},
         "Running.save didn't write it": {"header": np.array({}, object)},
         "version 2 of the format": {"header": header.replace(b'"version": 1', b'"version": 2')},
+        "-4 can't be a length": {"header": header.replace(b'"length": 4', b'"length": -4')},
         "lacks a state .* Moments": {"header": header.replace(b'"Moments', b'"Cumulants')},
         "lacks a state .* shape": {"state0": members["state0"][:1]},
         "lacks a state .* fields": {"state0": members["state0"].view([("other", "f8")])},

@@ -93,14 +93,14 @@ class Running:
         have `weights` or none. If it raises, nothing was added.
         """
         further = further_operands(where, weights, beside=a)
-        arrays = [values := as_array(a)]
-        shape, weighing = known_shape(values), None
+        values = as_array(a)
+        arrays, shape = [values], known_shape(values)
         if "weights" in further:
             arrays.append(self._lined_up_weights(further["weights"], shape))
-            weighing = arrays[1].dtype, is_masked(arrays[1])
+        operands = [Operand(supported(array.dtype), is_masked(array)) for array in arrays]
+        given = _stream_of(self._settings.axis, shape, *operands)
         if "where" in further:
             arrays.append(_without_mask(as_where(further["where"], shape)))
-        given = _stream_of(self._settings.axis, shape, (values.dtype, is_masked(values)), weighing)
         stream = self._stream or given
         if given != stream:
             _check_continues(stream, given, "This update", may_lack_masks=True)
@@ -123,10 +123,10 @@ class Running:
         """Adds all that `other` has seen, as if it came after this one's arrays."""
         if not isinstance(other, Running):
             raise TypeError(f"merge takes a Running, not {type(other).__name__}. Call update.")
-        mine, theirs = (each._settings._asdict() for each in (self, other))
-        mine, theirs = (each | each.pop("options")._asdict() for each in (mine, theirs))
-        if name := next((name for name in mine if mine[name] != theirs[name]), None):
-            raise ValueError(f"Can't merge {name}={theirs[name]} into {name}={mine[name]}")
+        ours, theirs = self._settings.arguments, other._settings.arguments
+        for name in ours:
+            if ours[name] != theirs[name]:
+                raise ValueError(f"Can't merge {name}={theirs[name]} into {name}={ours[name]}")
         if (stream := other._stream) is None:
             return self
         _check_continues(self._stream or stream, stream, "The other Running", may_lack_masks=False)
@@ -177,7 +177,7 @@ class Running:
         return along_axes("weights", weights, shape, self._settings.axis)
 
     def _with_arrays(self, request: Request, arrays: Sequence[Array]) -> tuple[Array, bool]:
-        """The partial with arrays or expressions that are at hand, and if they are on a GPU."""
+        """Adds arrays that aren't lazy. Returns the partial, and whether results go on a GPU."""
         shape, joined = request.kept(arrays[0].shape), request.axes[0]
         start = (0,) * joined + (self._length,) + (0,) * (request.ndim - joined - 1)
         if all(map(moving.is_on_gpu, arrays)) and not request.masked:
@@ -206,22 +206,19 @@ class Running:
 
 @lru_cache(maxsize=256)
 def _stream_of(
-    axis: Shape | None,
-    shape: KnownShape,
-    values: tuple[np.dtype, bool],
-    weights: tuple[np.dtype, bool] | None,
+    axis: Shape | None, shape: KnownShape, values: Operand, weights: Operand | None = None
 ) -> Stream:
-    """The stream that an update would start. Each operand is a dtype, and whether it is masked."""
+    """The stream that an update would start."""
     axes = reduced_axes(axis, len(shape))
     joined = axes[0] if axes else None
     if any(length is None and number != joined for number, length in enumerate(shape)):
         raise ValueError(_UNKNOWN_SIZES)
     shape = tuple([None if number == joined else length for number, length in enumerate(shape)])
-    weighing = Operand(supported(weights[0]), weights[1]) if weights else None
-    return Stream(shape, axes, Operand(supported(values[0]), values[1]), weighing)
+    return Stream(shape, axes, values, weights)
 
 
 def _check_continues(stream: Stream, given: Stream, subject: str, may_lack_masks: bool) -> None:
+    """Raises unless what is `given` can follow the stream. `subject` starts the message."""
     if given.shape != stream.shape:
         theirs, ours = (str(each.shape).replace("None", "n") for each in (given, stream))
         raise ValueError(f"{subject} has shape {theirs}, and the earlier updates have {ours}")
@@ -246,7 +243,8 @@ def _without_mask(where: Array) -> Array:
 
 
 def _shifted(request: Request, partial: Array, shift: int) -> Array:
-    """The partial with higher indices. A state ends with its inverted index, or with 0 for none."""
+    """A new partial, in which every index of an extremum is higher by `shift`."""
+    # An index is its state's last word. It is stored inverted, so it is lowered, and 0 means none.
     shifts = np.zeros(request.state_words, np.uint64)
     ends = np.cumsum([term.accumulator.state.itemsize // 8 for term in request.terms])
     shifts[ends - 1] = [shift * term.accumulator.needs_index for term in request.terms]

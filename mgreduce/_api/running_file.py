@@ -110,6 +110,9 @@ def _described_by(header: dict[str, Any]) -> Saved:
         for each in (found["values"], found["weights"])
     )
     stream = Stream(tuple(found["shape"]), tuple(found["axes"]), values, weights)
+    for count in found["length"], *stream.axes, *filter(None, stream.shape):
+        if not isinstance(count, int) or count < 0:
+            raise ValueError(f"{count!r} can't be a length or an axis")
     return Saved(settings, stream, found["length"])
 
 

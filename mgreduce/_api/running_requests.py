@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,12 @@ class Settings(NamedTuple):
     axis: Shape | None
     keepdims: bool
     options: Options
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        fields = self._asdict()
+        options = fields.pop("options")
+        return fields | options._asdict()
 
 
 class Operand(NamedTuple):
