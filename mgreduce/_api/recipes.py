@@ -91,12 +91,8 @@ def _times_weights(data: Data, result: np.dtype) -> TypedNode:
 def _complex_product(nodes: Nodes, first: int, second: int) -> int:
     """In real steps, since NumPy's own product fuses a multiplication on some CPUs."""
     (a, b), (c, d) = _parts(nodes, first), _parts(nodes, second)
-
-    def step(operation: str, *inputs: int) -> int:
-        return nodes.apply(operation, DOUBLE, *inputs)
-
-    real = step("subtract", step("multiply", a, c), step("multiply", b, d))
-    imag = step("add", step("multiply", a, d), step("multiply", b, c))
+    ac, ad, bc, bd = (nodes.apply("multiply", DOUBLE, x, y) for x in (a, b) for y in (c, d))
+    real, imag = nodes.apply("subtract", DOUBLE, ac, bd), nodes.apply("add", DOUBLE, ad, bc)
     return nodes.apply("from_parts", nodes.dtype(first), real, imag)
 
 
@@ -105,6 +101,12 @@ def _parts(nodes: Nodes, number: int) -> list[int]:
     if (dtype := nodes.dtype(number)).kind != "c":
         return [number]
     return [nodes.apply(part, np.finfo(dtype).dtype, number) for part in ("real", "imag")]
+
+
+def _squared_magnitude(nodes: Nodes, parts: Sequence[int]) -> int:
+    """The sum of the squares of a number's one or two float64 parts."""
+    squares = [nodes.apply("square", DOUBLE, part) for part in parts]
+    return nodes.apply("add", DOUBLE, *squares) if len(squares) == 2 else squares[0]
 
 
 def dot_product(data: Data) -> Recipe:
@@ -146,7 +148,7 @@ def norm(data: Data) -> Recipe:
 
 
 def _scaled_squares(data: Data, wide: int) -> list[int]:
-    """A node with the squared magnitudes, and for float64 the other two that `ScaledRoot` takes."""
+    """The squared magnitudes. Those of float64 may leave its range, so they come scaled as well."""
     nodes, parts = data.nodes, _parts(data.nodes, wide)
 
     def step(operation: str, *inputs: int) -> int:
@@ -163,8 +165,7 @@ def _scaled_squares(data: Data, wide: int) -> list[int]:
     forms = [parts]
     if data.dtype == widest(data.dtype):
         forms += [*map(shrunk, parts)], [step("multiply", part, number(SCALE)) for part in parts]
-    squares = [[step("square", part) for part in form] for form in forms]
-    return [step("add", *each) if each[1:] else each[0] for each in squares]
+    return [_squared_magnitude(nodes, form) for form in forms]
 
 
 def mean(data: Data, strict: bool = False) -> Recipe:
@@ -215,9 +216,7 @@ def _sum_of_squares(data: Data, source: int, result: np.dtype) -> Term:
     if not data.options.reproducible:
         return data.term(SumOfSquares(summed))._replace(source=source)
     parts = _parts(nodes, nodes.cast(source, widest(nodes.dtype(source))))
-    squares = [nodes.apply("square", DOUBLE, part) for part in parts]
-    source = nodes.apply("add", DOUBLE, *squares) if squares[1:] else squares[0]
-    return _with_weighted_source(data, data.unweighted(summed, source))
+    return _with_weighted_source(data, data.unweighted(summed, _squared_magnitude(nodes, parts)))
 
 
 def root_mean_square(data: Data) -> Recipe:
