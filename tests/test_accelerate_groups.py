@@ -310,3 +310,12 @@ class TestOnGpuWorkers:
         with xr.set_options(use_flox=False):
             expected = SCRIPTS[script](weather(lambda values, _: values))
         xr.testing.assert_allclose(result, expected, rtol=2e-5, atol=1e-5, check_dim_order=False)
+
+
+def test_a_picked_quantile_of_long_integers_is_exact():
+    values = 2**62 + np.arange(4)
+    data = xr.DataArray(da.from_array(values), {"label": ("x", [0] * 4)}, "x")
+    with mgreduce.accelerate() as report:
+        found = data.groupby("label").quantile([1 / 3, 2 / 3], method="lower")
+    assert report.taken == {"groupby.quantile": 1}
+    assert found.values.tolist() == [values[1:3].tolist()]

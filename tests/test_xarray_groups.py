@@ -277,6 +277,12 @@ def test_a_quantile_of_groups_picks_exactly_the_value_that_numpy_picks():
     assert found.isnull().all()
 
 
+def test_a_linear_quantile_of_groups_that_falls_on_a_value_is_that_value():
+    groups = xr.DataArray([-1e300, 1, 2, 1e300], {"label": ("x", [0] * 4)}, "x")
+    found = groups.mgreduce.groupby("label").quantile([1 / 3, 2 / 3])
+    assert found.values.tolist() == [[1, 2]]
+
+
 @pytest.mark.parametrize("name", ["cov", "corr"])
 def test_pairs_by_group(field, name):
     rng, labels = np.random.default_rng(1), {"time": TIMES}
@@ -301,6 +307,13 @@ def test_pairs_by_group(field, name):
 def test_what_quantiles_of_groups_refuse(field):
     with pytest.raises(ValueError, match="not a valid method"):
         field.mgreduce.groupby("zone").quantile(0.5, method="best")
+    for q, keywords, message in [
+        ([], {}, "q is empty"),
+        (0.5, {"weights": field.lat}, "takes no weights"),
+        (0.5, {"dtype": int}, "dtype was given"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            field.mgreduce.groupby("zone").quantile(q, **keywords)
 
 
 def test_medians_by_labels_along_two_dimensions(field):

@@ -81,11 +81,11 @@ class Quantile(Formula):
     apply = has_no_state
 
 
-def with_quantiles(request: Request, changes: Iterable[dict[str, Any]]) -> Request:
-    """The request with some fields of each `Quantile` changed, in turn. Their dtypes stay."""
-    remaining = iter(changes)
+def with_shares(request: Request, shares: Iterable[float]) -> Request:
+    """The request with the next of the shares as the q of each `Quantile`."""
+    remaining = iter(shares)
     outputs = [
-        output._replace(formula=replace(output.formula, **next(remaining)))
+        output._replace(formula=replace(output.formula, q=next(remaining)))
         if isinstance(output.formula, Quantile)
         else output
         for output in request.outputs

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable
 from functools import lru_cache
-from itertools import repeat
 from typing import Any
 
 from numpy.typing import DTypeLike
 from toolz import groupby
 
-from mgreduce._accumulators.order import METHODS, checked_method, with_quantiles
+from mgreduce._accumulators.order import checked_method
 from mgreduce._api.axes import Axis, SplitEvery
 from mgreduce._api.scalar_keywords import Options, as_empty, options_of
 from mgreduce._api.submit import FIRST_INPUT, execute, further_operands, prepare
@@ -92,10 +91,8 @@ def _statistic(name: str) -> Statistic:
 
 
 def chosen_names(names: str | Iterable[str], has_other: bool = False) -> tuple[str, ...]:
-    listed, find = (
-        [names] if isinstance(names, str) else names,
-        _statistic if has_other else look_up,
-    )
+    listed = [names] if isinstance(names, str) else names
+    find = _statistic if has_other else look_up
     if not (chosen := tuple({find(name).name: None for name in listed})):
         raise ValueError('names is empty. Name at least one statistic, such as ["mean", "std"].')
     return chosen
@@ -119,8 +116,6 @@ def prepare_named(
         label = batch[0].replace(".", "_") if len(batch) == 1 else "stats"
         operands = further | {"partner": other} if batch[0] in OF_TWO_ARRAYS else further
         request, arrays = prepare(label, batch, FIRST_INPUT, data, axis, options, operands, groups)
-        if options.method != "linear" and request.selects:
-            request = with_quantiles(request, repeat({"method": METHODS[options.method]}))
         parts.append((batch, request, arrays))
     return parts
 
@@ -131,8 +126,6 @@ def checked_batches(names: tuple[str, ...], options: Options, weighted: bool) ->
     if weighted:
         # A statistic of two arrays takes weights as a mean does.
         check_takes_weights(["mean" if name in OF_TWO_ARRAYS else name for name in names])
-    if options.method != "linear" and not any(map(selects, names)):
-        raise ValueError(f"method was given, but none of {', '.join(names)} takes it")
     given = {
         "dtype": options.dtype is not None,
         "ddof": options.ddof != 0,
@@ -140,6 +133,7 @@ def checked_batches(names: tuple[str, ...], options: Options, weighted: bool) ->
         "fill_value": options.fill_value is not None,
         "bias": not options.bias,
         "fisher": not options.fisher,
+        "method": options.method != "linear",
     }
     for keyword, is_given in given.items():
         if is_given and not any(keyword in _statistic(name).keywords for name in names):

@@ -8,7 +8,7 @@ import dask.array as da
 import numpy as np
 from toolz import concat
 
-from mgreduce._accumulators.order import checked_method, with_quantiles
+from mgreduce._accumulators.order import checked_method, with_shares
 from mgreduce._api.array_keywords import along_axes
 from mgreduce._api.axes import Axis, SplitEvery, fan_in, hashable_axis
 from mgreduce._api.compute import to_host
@@ -147,7 +147,7 @@ def _select(
     whole, is_weak = 100 if name.endswith("percentile") else 1, type(q) in (int, float)
     q = _as_q(q)
     out = None if out is None else checked_out(out, is_lazy([a, q, *further.values()]))
-    dtype = _result_dtype(name.removeprefix("nan"), supported(a.dtype), q.dtype, is_weak, method)
+    dtype = result_dtype(name.removeprefix("nan"), supported(a.dtype), q.dtype, is_weak, method)
     is_awaited = isinstance(q, da.Array) and q.size > 0
     shares = (0.0,) * q.size if isinstance(q, da.Array) else _shares(whole, q)
     options = Options(dtype, reproducible=bool(reproducible), q=shares or (0,), method=method)
@@ -221,16 +221,14 @@ def _shares(whole: int, q: Any) -> tuple[float, ...]:
 
 
 def _with_q(request: Request, whole: int, q: Any) -> Request:
-    return with_quantiles(request, ({"q": share} for share in _shares(whole, q)))
+    return with_shares(request, _shares(whole, q))
 
 
 @lru_cache(maxsize=256)
-def _result_dtype(
-    name: str, dtype: np.dtype, q: np.dtype, is_weak: bool, method: str
-) -> np.dtype | None:
+def result_dtype(name: str, dtype: np.dtype, q: np.dtype, is_weak: bool, method: str) -> np.dtype:
     """Asks NumPy for the result's dtype. A Python number as q is weak, and widens nothing."""
     if dtype.kind == "c":
-        return None  # which the recipe refuses
+        return dtype  # which the recipe refuses
     values = np.ones(1, np.uint8 if dtype.kind == "b" else dtype)
     if name == "median":
         return np.median(values).dtype

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from mgreduce._api import recipes
 from mgreduce._api.recipe_types import Data, Recipe
 
@@ -111,7 +113,29 @@ def selects(name: str) -> bool:
     return isinstance(name, str) and _PERCENTILE.fullmatch(name) is not None
 
 
-_PERCENTILE = re.compile(r"(nan)?(?:median|p([0-9]+(?:\.[0-9]+)?))")
+_PERCENTILE = re.compile(r"(?:nan)?(?:median|p([0-9]+(?:\.[0-9]+)?)|q(0\.[0-9]+|1\.0))")
+
+
+def name_of_share(q: float) -> str:
+    """A name for exactly this quantile, such as "q0.25". No percentile divided by 100 gives 1/3.
+
+    These names serve the xarray accessor, and also take a `dtype`. They always have a point, so
+    that "q1", which a user may write for the first quartile, stays unknown.
+    """
+    return f"q{np.format_float_positional(abs(q), trim='0')}"
+
+
+def is_share(name: str) -> bool:
+    """Whether it is from `name_of_share`, or is the form of such a name that skips NaN."""
+    return selects(name) and name.removeprefix("nan").startswith("q")
+
+
+def share_of(name: str) -> float:
+    """The q, from 0 to 1, of a name that `selects`."""
+    found = _PERCENTILE.fullmatch(name)
+    assert found is not None
+    percent, share = found.groups()
+    return float(share) if share else float(percent or 50) / 100
 
 
 def check_takes_weights(names: Sequence[str]) -> None:
@@ -133,10 +157,11 @@ def look_up(name: str) -> Statistic:
         return STATISTICS[name]
     if isinstance(name, str) and name in PAIR_STATISTICS:
         raise ValueError(f"{name} takes two arrays. Call mgreduce.{name}(a, b).")
-    if not (isinstance(name, str) and (found := _PERCENTILE.fullmatch(name))):
+    if not selects(name):
         choices = f"{', '.join(STATISTICS)}, {PERCENTILE_NAMES}"
         raise ValueError(f"Unknown statistic {name!r}. Choose from: {choices}.")
-    if (percent := float(found[2] or 50)) > 100:
+    if (q := share_of(name)) > 1:
         raise ValueError(f"Percentiles must be in the range [0, 100], and {name} isn't")
-    recipe = partial(recipes.quantiles, q=percent / 100)
-    return Statistic(name, f"Percentile {percent:g}", (), recipe, skips_nan=bool(found[1]))
+    keywords = ("method", "dtype") if is_share(name) else ("method",)
+    recipe = partial(recipes.quantiles, q=q)
+    return Statistic(name, f"Percentile {100 * q:g}", keywords, recipe, name.startswith("nan"))

@@ -27,7 +27,7 @@ from mgreduce._xarray.reducing import (
     array_over_dimensions,
     values_of,
 )
-from mgreduce._xarray.results import is_extreme, labelled, nan_unless, promoted
+from mgreduce._xarray.results import is_extreme, labelled, nan_unless, promoted, with_room_for_nan
 
 _JOINT, _MEMBER = "__joint_code__", "__member__"
 
@@ -89,6 +89,8 @@ class GroupReducer:
             filled = [name for name in names if "arg" not in name]
         else:
             filled = [name for name in names if selects and is_extreme(name)]
+        if "method" in options and self.has_gaps:
+            options["dtype"] = with_room_for_nan(options["dtype"])
         empty = dict.fromkeys(filled, nan)
         groups: dict[str, Any] = {"size": self._size, "bins": self._edges, "empty": empty}
         found = mgreduce.stats_by(data, by, names, axes, **groups, **options)

@@ -12,12 +12,12 @@ from xarray.core.resample import DataArrayResample, DatasetResample, Resample
 from mgreduce._accelerate.report import note_left
 from mgreduce._accelerate.takeover import Declined, Takeover, require_plain
 from mgreduce._accumulators.order import METHODS
+from mgreduce._api.table import name_of_share
 from mgreduce._frontends.dask import in_chunks
 from mgreduce._xarray.arithmetic import combined
 from mgreduce._xarray.ends import ENDS, EndReducer
 from mgreduce._xarray.group_chunks import Lengths, after_take, flox_plan, unified
 from mgreduce._xarray.group_parts import GroupReducer
-from mgreduce._xarray.group_quantiles import QuantileReducer
 from mgreduce._xarray.groupby_objects import (
     BINARY_OPERATION,
     data_and_keys,
@@ -31,7 +31,7 @@ from mgreduce._xarray.groupby_objects import (
 from mgreduce._xarray.groupers import Key, labels_of
 from mgreduce._xarray.operands import is_numeric
 from mgreduce._xarray.parts import keeping_attrs
-from mgreduce._xarray.quantiles import as_shares, joined, percentile_names
+from mgreduce._xarray.quantiles import as_shares, joined
 from mgreduce._xarray.reducing import Arguments
 from mgreduce._xarray.results import TRUTHS
 from mgreduce._xarray.single_takeovers import KEYWORDS_OF
@@ -107,12 +107,9 @@ def _reduced(
 
     # xarray's own lazy result shows the form, and has any variable that isn't taken over.
     given |= {} if name in ENDS else {"dim": dim}
-    reducer_type: Any = EndReducer if name in ENDS else GroupReducer
+    reducer_type = EndReducer if name in ENDS else GroupReducer
     if method != "linear":
-        given["method"], reducer_type = (
-            method,
-            partial(QuantileReducer, np.asarray(q, float), method),
-        )
+        given["method"], call = method, call._replace(options={"method": method})
     model = getattr(on_host(self), name)(keep_attrs=keep_attrs, **given, **kwargs)
     results, models = {}, variables_of(model)
     for key in variables.keys() & models.keys():
@@ -194,7 +191,8 @@ def _statistic(
     [name] = call.names
     if name != "quantile":
         return reducer.reduce_variable(variable, call)[name]
-    names = percentile_names(shares := as_shares(q))
+    shares = as_shares(q)
+    names = [name_of_share(share) for share in shares.flat]
     found = reducer.reduce_variable(variable.astype(dtype), call._replace(names=names))
     return joined([xr.DataArray(found[each]) for each in names], shares, 0)
 

@@ -8,27 +8,19 @@ from typing import Any
 import xarray as xr
 from xarray.core.groupby import GroupBy
 
+from mgreduce._accumulators.order import checked_method
+from mgreduce._api.table import name_of_share
 from mgreduce._xarray.arithmetic import combined
 from mgreduce._xarray.ends import group_ends
 from mgreduce._xarray.group_pairs import of_grouped_pair
 from mgreduce._xarray.group_parts import GroupParts, GroupReducer, cut_to
-from mgreduce._xarray.group_quantiles import quantiles_by_name, stacked
 from mgreduce._xarray.groupers import Choice, key_of, labels_of
-from mgreduce._xarray.operands import (
-    dim_or_axis,
-    dimensions,
-)
-from mgreduce._xarray.other_values import (
-    is_of_pandas,
-)
+from mgreduce._xarray.operands import dim_or_axis, dimensions, is_numeric
+from mgreduce._xarray.other_values import is_of_pandas
 from mgreduce._xarray.parts import keeping_attrs
 from mgreduce._xarray.positions import labels_of_extremes
-from mgreduce._xarray.quantiles import QUANTILE, as_shares, is_reduced, joined, percentile_names
-from mgreduce._xarray.reducing import (
-    Arguments,
-    Statistics,
-    over_dimensions,
-)
+from mgreduce._xarray.quantiles import QUANTILE, as_shares, is_reduced, joined
+from mgreduce._xarray.reducing import Arguments, Statistics, over_dimensions
 from mgreduce._xarray.results import labelled
 
 
@@ -70,25 +62,29 @@ class Grouped(Statistics):
         **options: Any,
     ) -> Any:
         """The quantiles `q` of each group, by any of NumPy's methods."""
-        names = percentile_names(shares := as_shares(q))
-        dims = self._reduced_dims(dim, options.pop("axis", None))
-        if method == "linear":
-            found, join = self._call(names, dims, skipna, None, keep_attrs, options), joined
-        else:
-            call = self._with_defaults(Arguments(names, dims, skipna, None, keep_attrs, options))
-            found = quantiles_by_name(self._data, self._keys, self._by, shares, method, call)
-            join = stacked
-            if set(self._dims).isdisjoint(dims):
-                found = {name: self._along_groups(result) for name, result in found.items()}
+        if "dtype" in options:
+            raise ValueError("dtype was given, but quantile doesn't take it")
+        shares, dims = as_shares(q), self._reduced_dims(dim, options.pop("axis", None))
+        if not (names := [name_of_share(share) for share in shares.flat]):
+            raise ValueError("q is empty. Ask for at least one quantile.")
+        if checked_method(method) != "linear":
+            options["method"] = method
+        found = self._call(names, dims, skipna, options.pop("weights", None), keep_attrs, options)
+
+        def join(arrays: list[Any], axis: int) -> xr.Variable:
+            if method == "linear" and is_numeric(arrays[0]):
+                arrays = [array.astype(float) for array in arrays]
+            return joined(arrays, shares, axis)
+
         each = [found[name] for name in names]
         scalars = [name for name, labels in each[0].coords.items() if not labels.ndim]
         first = each[0].drop_vars(scalars)  # as xarray's quantile does
         frame = first.coords.to_dataset().assign_coords({QUANTILE: shares})
         if isinstance(first, xr.DataArray):
-            whole = join(each, shares, first.ndim)
+            whole = join(each, first.ndim)
             return labelled(whole.data, whole.dims, frame, first.name, first.attrs)
         reduced = {
-            key: join([dataset[key] for dataset in each], shares, self._quantile_axis(key, dims))
+            key: join([dataset[key] for dataset in each], self._quantile_axis(key, dims))
             for key in first.data_vars
             if is_reduced(self._data[key], dims)
         }

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
-from mgreduce._api.table import selects
+from mgreduce._api.table import selects, share_of
 from mgreduce._xarray.results import TRUTHS
 
 if TYPE_CHECKING:
@@ -137,15 +137,14 @@ def xarray_statistic(parts: Any, name: str, call: Arguments, *dim: Any) -> xr.Da
     keywords: dict[str, Any] = {"keep_attrs": call.keep_attrs}
     if name not in ("count", *TRUTHS) and (name.startswith("nan") or call.skipna is not None):
         keywords["skipna"] = name.startswith("nan") or call.skipna
-    if "min_count" in call.options:
-        keywords["min_count"] = call.options["min_count"]
+    keywords |= {key: call.options[key] for key in ("min_count", "method") if key in call.options}
     return _called(parts, name, *dim, **keywords)
 
 
 def _called(parts: Any, name: str, *dim: Any, **keywords: Any) -> xr.DataArray:
     method = _xarrays_name(name)
     if selects(name) and method != "median":
-        found = parts.quantile(float(method.removeprefix("p")) / 100, *dim, **keywords)
+        found = parts.quantile(share_of(name), *dim, **keywords)
         return found[_ALONE].drop_vars("quantile")
     return getattr(parts, method)(*dim, **keywords)[_ALONE]
 

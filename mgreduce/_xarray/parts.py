@@ -7,6 +7,7 @@ from typing import Any
 
 import xarray as xr
 
+from mgreduce._api.table import is_share
 from mgreduce._xarray.operands import is_numeric
 from mgreduce._xarray.other_values import statistics_of_other_values
 from mgreduce._xarray.reducing import STATISTIC_KEYWORDS, Arguments, assembled, reduce_array
@@ -62,6 +63,8 @@ class Parts(ABC):
 
 def check_keywords(call: Arguments, unsuited: Collection[str] = ()) -> None:
     known = [keyword for keyword in _KEYWORDS if keyword not in unsuited]
+    if all(map(is_share, call.names)):
+        known.append("method")
     if unknown := [keyword for keyword in call.options if keyword not in known]:
         raise TypeError(
             f"Groups and windows take no keyword {unknown[0]!r}. "

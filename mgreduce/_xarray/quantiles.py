@@ -126,16 +126,11 @@ def _of_other_values(
     return by_way_of_numbers(array, reduce) if is_time(array) else reduce(array.astype(float))
 
 
-def percentile_names(shares: np.ndarray) -> list[str]:
-    return [f"p{np.format_float_positional(abs(100 * q), trim='-')}" for q in shares.flat]
-
-
 def joined(arrays: Sequence[Any], shares: np.ndarray, axis: int) -> xr.Variable:
-    """Joins percentiles along a new axis, unless `shares` is a scalar. Numbers become float64."""
-    first = arrays[0].variable
-    parts = [array.data.astype(np.float64) if is_numeric(array) else array.data for array in arrays]
+    """Joins the quantiles along a new axis, unless `shares` is a scalar."""
+    first, parts = arrays[0].variable, [array.data for array in arrays]
     if not shares.ndim:
-        return first.copy(deep=False, data=parts[0])
+        return first
     dims, stack = (*first.dims[:axis], QUANTILE, *first.dims[axis:]), partial(_stacked, axis)
     return xr.Variable(dims, applied(stack, stack, *parts), first.attrs)
 

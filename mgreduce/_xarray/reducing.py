@@ -12,8 +12,9 @@ import xarray as xr
 from toolz import concat
 
 from mgreduce._api.by_name import reduce_named
+from mgreduce._api.quantiles import result_dtype
 from mgreduce._api.submit import allowing_empty_slices
-from mgreduce._api.table import STATISTICS, check_takes_weights, look_up, selects
+from mgreduce._api.table import STATISTICS, check_takes_weights, is_share, look_up, selects
 from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._xarray.operands import (
     aligned,
@@ -33,7 +34,7 @@ from mgreduce._xarray.other_values import (
     statistics_of_other_values,
     xarray_statistic,
 )
-from mgreduce._xarray.results import is_extreme, promoted
+from mgreduce._xarray.results import is_extreme, promoted, with_room_for_nan
 
 # `mgreduce.stats`, or the like of it: it takes the data, names, axes and keywords.
 Reducer = Callable[..., dict[str, Any]]
@@ -255,6 +256,10 @@ def values_of(array: Any, call: Arguments, reducer: Reducer) -> dict[str, Any]:
     skips = not keeps_nan(call.skipna) and data.dtype.kind in "fc" and not untouched
     if untouched and options.get("min_count"):
         options = options | {"min_count": 0}
+    if "method" in options and all(map(is_share, names)):
+        # Some methods pick one of the values, and keep its dtype.
+        dtype = result_dtype("quantile", data.dtype, np.dtype(float), False, options["method"])
+        options = options | {"dtype": with_room_for_nan(dtype) if "where" in options else dtype}
     forms = {name: _forms(name, skips) for name in names}
     needed = [*concat(forms.values())]
     with allowing_empty_slices():  # To xarray they are ordinary.
