@@ -453,3 +453,13 @@ def test_the_examples_in_the_docs():
     assert_examples_hold(Running.__doc__)
     page = (Path(__file__).parents[1] / "docs" / "streams.md").read_text("utf-8")
     assert_examples_hold(page.split("```pycon")[1].split("```")[0], {})
+
+
+def test_a_transposed_data_array_is_refused():
+    frame = pytest.importorskip("xarray").DataArray([[1, 2], [4, 8]], dims=("y", "x"))
+    running = mg.Running("sum").update(frame).update(frame.data)
+    with pytest.raises(ValueError, match="Transpose"):
+        running.update(frame.T)
+    with pytest.raises(ValueError, match="Transpose"):
+        running.merge(mg.Running("sum").update(frame.T))
+    assert running.result()["sum"].tolist() == [[2, 4], [8, 16]]

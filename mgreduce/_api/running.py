@@ -31,6 +31,7 @@ from mgreduce._compat.arrays import (
     known_shape,
     with_masks,
 )
+from mgreduce._compat.labelled_arrays import has_names
 from mgreduce._compat.workers import this_worker
 from mgreduce._core.dtypes import supported
 from mgreduce._core.errors import report
@@ -85,6 +86,7 @@ class Running:
         self._partial: Array = None
         self._length = 0  # of the joined axis so far, from which indices go on
         self._results_on_gpu = False
+        self._dims: tuple[Any, ...] | None = None  # of the DataArrays so far
 
     def update(self, a: Any, *, where: Any = True, weights: Any = None) -> Self:
         """Adds an array at once, even a Dask array, and keeps no reference to it.
@@ -92,6 +94,7 @@ class Running:
         Every update needs the first one's dtype, and its shape but for the joined axis. Either all
         have `weights` or none. If it raises, nothing was added.
         """
+        dims = self._agreed_dims(a.dims if has_names(a) else None)
         further = further_operands(where, weights, beside=a)
         values = as_array(a)
         arrays, shape = [values], known_shape(values)
@@ -116,7 +119,7 @@ class Running:
             partial, on_gpu = self._followed_by(request, added), moving.is_on_gpu(added)
         else:
             partial, on_gpu = self._with_arrays(request, arrays)
-        self._keep(stream, partial, length or 0, on_gpu)
+        self._keep(stream, partial, length or 0, on_gpu, dims)
         return self
 
     def merge(self, other: "Running") -> Self:
@@ -130,8 +133,9 @@ class Running:
         if (stream := other._stream) is None:
             return self
         _check_continues(self._stream or stream, stream, "The other Running", may_lack_masks=False)
+        dims = self._agreed_dims(other._dims)
         partial = self._followed_by(for_results(self._settings, stream).request, other._partial)
-        self._keep(stream, partial, other._length, other._results_on_gpu)
+        self._keep(stream, partial, other._length, other._results_on_gpu, dims)
         return self
 
     def result(self) -> dict[str, Any]:
@@ -165,9 +169,18 @@ class Running:
         copy._settings = self._settings
         return copy.merge(self)
 
-    def _keep(self, stream: Stream, partial: Array, length: int, on_gpu: bool) -> None:
+    def _keep(self, stream: Stream, partial: Array, length: int, on_gpu: bool, dims: Any) -> None:
         self._stream, self._partial, self._length = stream, partial, self._length + length
-        self._results_on_gpu |= on_gpu
+        self._results_on_gpu, self._dims = self._results_on_gpu or on_gpu, dims
+
+    def _agreed_dims(self, dims: tuple[Any, ...] | None) -> tuple[Any, ...] | None:
+        """A square frame that is transposed has the right shape, so only its names can tell."""
+        if dims and self._dims and dims != self._dims:
+            raise ValueError(
+                f"The earlier arrays have the dimensions {self._dims}, and these have {dims}. "
+                "Transpose them, or pass .data to pair them by position."
+            )
+        return dims or self._dims
 
     def _lined_up_weights(self, weights: Any, shape: KnownShape) -> Array:
         if type(weights) is int:  # A time step of 1 may be followed by one of 0.5.
