@@ -402,7 +402,6 @@ def _rows_that_share(layouts: Sequence[Layout], layout: Layout, sizes: Sizes) ->
 
     A thread takes several rows, so that it loads and widens each of those values once for them all.
     """
-    tile = choose_tile(layouts, sizes.operands, VECTOR_BYTES)
     is_shared = [
         access == "run" and not any(each.kept[0].strides[operand] for each in layouts)
         for operand, access in enumerate(tile_of(layouts, sizes.operands, 2).accesses)
@@ -412,7 +411,9 @@ def _rows_that_share(layouts: Sequence[Layout], layout: Layout, sizes: Sizes) ->
         return None
     outs = power_down(min(SHARING_ROWS, rows, SHARING_STATE_BYTES // sizes.state))
     # Each of the shared values takes 8 bytes once it is widened.
-    width = min(tile.width, power_down(SHARED_BYTES // (8 * sum(is_shared))))
+    width = choose_tile(
+        layouts, sizes.operands, power_down(SHARED_BYTES // (8 * sum(is_shared)))
+    ).width
     width = gcd(width, *(each.inner.extent for each in layouts))
     tile = tile_of(layouts, sizes.operands, width)
     reuses: Any = [
