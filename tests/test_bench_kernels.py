@@ -426,7 +426,10 @@ def test_json_on_stdout_is_all_that_goes_there(tiny_volume, capsys):
         assert case["ratio"] == case["seconds"]["mgreduce"] / case["seconds"]["dask.array"]
     assert "| 8×6×10 float32, axis 2 | twins | 500.00 ms | 1.00 s | 2.00 |" in captured.err
     counts = {key: len(cases) for key, cases in document["suites"]["cpu"]["summary"].items()}
-    assert counts == {"statistics": 39, "groups": 7, "quantiles": 9, "small": 3, "scans": 138}
+    alone = dict.fromkeys(("cells", "shares", "masks"), 1)
+    assert (
+        counts == {"statistics": 39, "groups": 7, "quantiles": 9, "small": 3, "scans": 138} | alone
+    )
     assert "Left out numbagg: ModuleNotFoundError" in captured.err
 
 

@@ -180,6 +180,11 @@ def test_run_lengths(chunks):
     xr.testing.assert_identical(dry.to_dataset().mgreduce.run_lengths("t"), expected.to_dataset())
 
 
+def test_an_axis_stands_for_its_dimension():
+    data = xr.DataArray(np.arange(6.0).reshape(2, 3), dims=("t", "x"))
+    xr.testing.assert_identical(data.mgreduce.cumsum(axis=1), data.cumsum("x"))
+
+
 @pytest.mark.parametrize("chunks", [None, 2])
 def test_totals_and_runs_line_where_up_by_name(chunks):
     data = xr.DataArray(np.arange(1.0, 10).reshape(3, 3), {"t": [0, 1, 2]}, ("t", "x"), "v")
@@ -216,7 +221,6 @@ def test_totals_and_runs_line_where_up_by_name(chunks):
         (lambda m: m.rolling(time=2, y=2).sum(dtype="f8"), ValueError, "takes no dtype"),
         (lambda m: m.cumulative("depth"), ValueError, "depth.*not found"),
         (lambda m: m.rolling(time=2).sum(weights=series(1, 2)), ValueError, "weights has dim"),
-        (lambda m: m.cumsum(axis=0), TypeError, r"^cumsum\(\) .* keyword argument 'axis'"),
         (lambda m: m.cumprod(out=np.ones((4, 3))), TypeError, "keyword argument 'out'"),
         (lambda m: m.cumsum("depth"), ValueError, "depth.*not found"),
         (lambda m: m.run_lengths(["time", "y"]), ValueError, "one dimension"),
