@@ -146,7 +146,7 @@ class TestTensordot:
     @pytest.mark.parametrize("dtypes", ["f4 f4", "u2 f8", "i2 i1", "u2 ?", "i8 i8", ">f4 f2"])
     @pytest.mark.parametrize("axes", [(1, 2), (0, 2), (0,)])
     def test_large_stacks_on_the_cpu(self, dtypes, axes):
-        frames = numbers((70, 37, 67), dtypes.split()[0])[::-1]
+        frames = numbers((70, 67, 71), dtypes.split()[0])[::-1]
         masks = numbers((5, *(frames.shape[axis] for axis in axes)), dtypes.split()[1], 1)
         pairs = axes, range(1, masks.ndim)
         right = np.tensordot(frames.astype("i8"), masks.astype("i8"), pairs)

@@ -23,7 +23,7 @@ from mgreduce._core.unread import Box, box_shape
 _LEAST_FACTORS, _LEAST_SLICES = 3, 4
 # A plain sum of so many products errs by under 1e-14 of their magnitudes, as promised.
 _RUN = 64
-_SLAB_ELEMENTS, _SLAB_DEPTH = 1 << 17, 32 * _RUN
+_SLAB_ELEMENTS, _SLAB_DEPTH = 1 << 18, 64 * _RUN
 _DOUBLE = np.dtype(np.float64)
 
 
