@@ -22,7 +22,15 @@ from mgreduce._api.table import TALLY
 from mgreduce._backends import moving
 from mgreduce._backends.dispatch import Device
 from mgreduce._cluster.memory import require_room_for
-from mgreduce._compat.arrays import as_array, empty_meta, is_lazy, is_masked, known_shape, meta_like
+from mgreduce._compat.arrays import (
+    as_array,
+    empty_meta,
+    is_lazy,
+    is_masked,
+    known_shape,
+    masked_module,
+    meta_like,
+)
 from mgreduce._compat.graphs import meta_of
 from mgreduce._core.bins import Bins
 from mgreduce._core.dtypes import supported
@@ -210,20 +218,16 @@ def operands_for(a: Array, axis: PlainAxis, where: Any, weights: Any, given: Any
 
 
 def without_mask(array: Array) -> Array:
-    return _masked_module(array).getdata(array) if is_masked(array) else array
+    return masked_module(array).getdata(array) if is_masked(array) else array
 
 
 def selected_by(where: Array) -> Array:
     """The flags as the start of an expression, in which a masked one selects nothing."""
-    return lazy(_masked_module(where).filled(where, False) if is_masked(where) else where)
+    return lazy(masked_module(where).filled(where, False) if is_masked(where) else where)
 
 
 def unmasked_in(array: Array) -> Array:
-    return ~lazy(_masked_module(array).getmaskarray(array))
-
-
-def _masked_module(array: Array) -> Any:
-    return da.ma if isinstance(array, da.Array) else np.ma
+    return ~lazy(masked_module(array).getmaskarray(array))
 
 
 def binned_dtype(dtype: np.dtype) -> np.dtype:

@@ -7,7 +7,7 @@ import numpy as np
 
 from mgreduce._api.submit import reduce_one
 from mgreduce._backends import moving
-from mgreduce._compat.arrays import KnownShape, as_array, is_masked, known_shape
+from mgreduce._compat.arrays import KnownShape, as_array, is_masked, known_shape, masked_module
 from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._compat.graphs import meta_of
 from mgreduce._compat.labelled_arrays import (
@@ -67,7 +67,7 @@ def broadcast_beside(array: Array, partner: Array, shape: Any) -> Array:
     """Broadcasts the array to `shape`, with the partner's chunks on the axes that grow."""
     lazy = isinstance(array, da.Array)
     if is_masked(array):  # broadcast_to drops a mask
-        ma: Any = da.ma if lazy else np.ma
+        ma = masked_module(array)
         parts = ma.getdata(array), ma.getmaskarray(array)
         return ma.masked_array(*(broadcast_beside(part, partner, shape) for part in parts))
     if not lazy:

@@ -7,7 +7,6 @@ from operator import add
 from pathlib import Path
 from typing import Any, Self
 
-import dask.array as da
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -29,6 +28,7 @@ from mgreduce._compat.arrays import (
     is_lazy,
     is_masked,
     known_shape,
+    masked_module,
     with_masks,
 )
 from mgreduce._compat.labelled_arrays import has_names
@@ -252,7 +252,7 @@ def _without_mask(where: Array) -> Array:
     """An element doesn't count where `where` itself is masked."""
     if not is_masked(where):
         return where
-    return (da.ma if isinstance(where, da.Array) else np.ma).filled(where, False)
+    return masked_module(where).filled(where, False)
 
 
 def _shifted(request: Request, partial: Array, shift: int) -> Array:

@@ -16,7 +16,14 @@ from mgreduce._api.signatures import with_signature_of
 from mgreduce._api.submit import FIRST_INPUT, evaluated, execute, further_operands, prepare
 from mgreduce._api.table import RUN_LENGTH, look_up, selects
 from mgreduce._backends.dispatch import Device
-from mgreduce._compat.arrays import Unevaluated, as_array, is_lazy, is_masked, known_shape
+from mgreduce._compat.arrays import (
+    Unevaluated,
+    as_array,
+    is_lazy,
+    is_masked,
+    known_shape,
+    masked_module,
+)
 from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._core.request import Array, Scan
 
@@ -176,18 +183,14 @@ def _running(
         if further:
             flags = as_where(further["where"], known_shape(a))
             if is_masked(flags):  # broadcasting would drop the mask
-                flags = _masked_module(flags).filled(flags, False)
+                flags = masked_module(flags).filled(flags, False)
             further = {"where": _flattened(np.broadcast_to(flags, a.shape))}
         a = _flattened(a)
     result = _scanned(label, name, a, Scan(0 if axis is None else axis), options, further, device)
     if is_masked(a):  # NumPy masks the result wherever the data is masked
-        ma = _masked_module(result)
+        ma = masked_module(result)
         result = ma.masked_array(ma.getdata(result), ma.getmaskarray(a).copy())
     return result if out is None else deliver(result, out)
-
-
-def _masked_module(array: Array) -> Any:
-    return da.ma if is_lazy([array]) else np.ma
 
 
 def _flattened(a: Any) -> Array:

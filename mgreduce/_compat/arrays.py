@@ -155,6 +155,11 @@ def is_masked(array: Array) -> bool:
     return isinstance(meta_of(array), np.ma.MaskedArray)
 
 
+def masked_module(array: Array) -> Any:
+    """`dask.array.ma` for a Dask array, and `numpy.ma` for any other."""
+    return da.ma if isinstance(array, da.Array) else np.ma
+
+
 def with_masks(request: Request, arrays: Sequence[Array]) -> list[Array]:
     """Plain arrays: the inputs, then the masks of those that the request knows to be masked."""
     inputs, masks = [], []
