@@ -8,9 +8,9 @@ PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 
 
 def updated(page: str) -> str:
-    rows = [["Function", "Result", "Further keywords"], ["---"] * 3]
+    rows = [["Function", "Further keywords"], ["---"] * 2]
     for row in (STATISTICS | PAIR_STATISTICS).values():
-        rows.append([f"`{row.name}`", row.summary, ", ".join(f"`{k}`" for k in row.keywords)])
+        rows.append([f"`{row.name}`", ", ".join(f"`{k}`" for k in row.keywords)])
     start, end = "<!-- statistics: written by ci/reference.py -->\n", "<!-- end -->"
     before, rest = page.split(start)
     table = "".join(f"| {' | '.join(cells)} |\n" for cells in rows)

@@ -350,6 +350,7 @@ class Reference(NamedTuple):
     skips_nan: bool = False
     maskable: bool = True
     takes_complex: bool = True
+    reproducible_for: str = "biufc"  # the kinds of dtype
 
 
 _TOTAL = ("initial", "min_count")
@@ -373,14 +374,14 @@ def _nan_position(largest):
 
 REFERENCES = {
     "sum": Reference(total, _like_sum, (*_TOTAL, "weights")),
-    "prod": Reference(product, _like(np.prod), _TOTAL),
+    "prod": Reference(product, _like(np.prod), _TOTAL, reproducible_for="biu"),
     "mean": Reference(mean, _like_average, ("weights",)),
     "average": Reference(average, _like_average, ("weights",)),
     "var": Reference(partial(variance, root=False), _real_like_average, _VARIANCE),
     "std": Reference(partial(variance, root=True), _real_like_average, _VARIANCE),
     "rms": Reference(root_mean_square, _real_like_average, ("weights",)),
-    "skew": _of_real(skewness, "bias"),
-    "kurtosis": _of_real(kurtosis, "fisher", "bias"),
+    "skew": _of_real(skewness, "bias")._replace(reproducible_for=""),
+    "kurtosis": _of_real(kurtosis, "fisher", "bias")._replace(reproducible_for=""),
     "min": Reference(partial(extremum, largest=False), _unchanged, ("initial",)),
     "max": Reference(partial(extremum, largest=True), _unchanged, ("initial",)),
     "ptp": Reference(peak_to_peak, _unchanged),

@@ -17,7 +17,7 @@ from distributed import Client
 from forms import computed, eager, in_memory, lazy, without_sizes
 from oracle import exact_sums, round_once, slices, ulp
 from problems import random_chunks, random_layout
-from references import expect
+from references import REFERENCES, expect
 from samples import sample
 
 import mgreduce
@@ -238,14 +238,30 @@ class TestLimits:
     @pytest.mark.parametrize("name", STATISTICS)
     def test_what_is_supported(self, name, dtype):
         function, values = getattr(mgreduce, name), sample(5, dtype)
-        inexact = ["skew", "kurtosis"] + ["prod"] * (dtype == "f4")
-        if name.removeprefix("nan") in inexact:
+        if values.dtype.kind not in REFERENCES[name].reproducible_for:
             with pytest.raises(ValueError, match=rf"support {name} of .* supports every"):
                 function(values, reproducible=True)
         elif name.removeprefix("nan") in ["var", "std", "rms"]:
             expect(name, values).check(function(values, reproducible=True))
         else:
             assert function(values, reproducible=True) == function(values)
+
+    def test_whatever_is_supported_ignores_the_order_and_the_chunks(self):
+        names = [n for n in STATISTICS if "f" in REFERENCES[n].reproducible_for and "arg" not in n]
+        # Values that cancel make even a compensated sum depend on the order.
+        random = np.random.default_rng(0)
+        half = random.normal(size=(40, 20)) * 10.0 ** random.integers(-30, 30, (40, 20))
+        values = np.concatenate([half, -half, random.normal(size=(3, 20))])
+        shuffled = da.from_array(random.permutation(values), (30, -1))
+
+        def differing(**keywords):
+            whole, parts = mgreduce.compute(
+                *(mgreduce.stats(array, names, 0, **keywords) for array in (values, shuffled))
+            )
+            return [name for name in names if whole[name].tobytes() != parts[name].tobytes()]
+
+        assert "sum" in differing()
+        assert differing(reproducible=True) == []
 
     def test_one_statistic_among_others_is_refused(self):
         with pytest.raises(ValueError, match="support skew"):

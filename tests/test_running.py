@@ -15,6 +15,7 @@ import scipy.stats
 from backends import Backend
 from clusters import connected, directly, lazy, persisted
 from numpy.testing import assert_allclose, assert_array_equal
+from references import assert_statistics
 from test_docs import assert_examples_hold
 
 import mgreduce as mg
@@ -74,7 +75,7 @@ def test_two_streams_merge():
 def test_every_statistic_of_stacked_frames(dtype):
     frames = FRAMES.astype(dtype)
     running = fed(Running(STATISTICS), frames)
-    check(running, frames)
+    assert_statistics(running.result(), frames, 0)
     found, whole = running.result(), mg.stats(frames, STATISTICS, 0)
     assert [(n, v.dtype) for n, v in found.items()] == [(n, v.dtype) for n, v in whole.items()]
 
@@ -353,10 +354,13 @@ def test_large_frames_and_batches_on_a_gpu():
 # them they hold every accumulator. Each has seen the first four of its frames.
 STORED = Path(__file__).parent / "running_v1"
 STORED_FRAMES = (np.arange(14).reshape(7, 2) * 5 % 11 + 1).astype("f8")
+STORED_NAMES = """sum prod mean var std rms skew kurtosis min max argmin argmax average ptp any all
+count count_nonzero nansum nanprod nanmean nanvar nanstd nanrms nanskew nankurtosis nanmin nanmax
+nanargmin nanargmax""".split()  # noqa: SIM905
 STORED_STREAMS = {
-    "float32": (STORED_FRAMES.astype(f4), [*STATISTICS], {}),
-    "float64": (STORED_FRAMES, [*STATISTICS], {}),
-    "int16": (STORED_FRAMES.astype("i2"), [*STATISTICS], {}),
+    "float32": (STORED_FRAMES.astype(f4), STORED_NAMES, {}),
+    "float64": (STORED_FRAMES, STORED_NAMES, {}),
+    "int16": (STORED_FRAMES.astype("i2"), STORED_NAMES, {}),
     "complex": (STORED_FRAMES * (1 - 2j), ["sum", "mean", "argmax"], {"reproducible": True}),
     "reproducible": (STORED_FRAMES.astype(f4), ["sum", "mean"], {"reproducible": True}),
     "exact_products": (STORED_FRAMES, ["var", "rms"], {"reproducible": True}),

@@ -60,7 +60,9 @@ class TestTable:
     def test_has_each_nan_form_that_numpy_has(self):
         plain = {name for name in STATISTICS if not name.startswith("nan")}
         forms = {f"nan{name}" for name in plain if hasattr(np, f"nan{name}")}
-        assert STATISTICS.keys() - plain == forms | {"nanrms", "nanskew", "nankurtosis"}
+        skipping = {name for name, row in REFERENCES.items() if row.skips_nan} - {"count"}
+        assert STATISTICS.keys() - plain == skipping
+        assert skipping >= forms | {"nanrms", "nanskew", "nankurtosis"}
 
     @pytest.mark.parametrize("name", STATISTICS)
     def test_function_matches_its_row(self, name):

@@ -13,9 +13,10 @@ from numpy.typing import DTypeLike
 
 from mgreduce._api.array_keywords import along_axes, broadcastable
 from mgreduce._api.axes import Axis, SplitEvery, hashable_axis, reduced_axes
-from mgreduce._api.by_name import OF_TWO_ARRAYS, chosen_names, reduce_named
+from mgreduce._api.by_name import chosen_names, reduce_named
 from mgreduce._api.compute import to_host
 from mgreduce._api.scalar_keywords import Options, as_count
+from mgreduce._api.statistic import OF_TWO_ARRAYS
 from mgreduce._api.submit import FIRST_INPUT, execute, further_operands, prepare
 from mgreduce._api.table import selects
 from mgreduce._backends import moving

@@ -10,16 +10,15 @@ from toolz import groupby
 from mgreduce._accumulators.order import checked_method
 from mgreduce._api.axes import Axis, SplitEvery
 from mgreduce._api.scalar_keywords import Options, as_empty, options_of
+from mgreduce._api.statistic import OF_TWO_ARRAYS, Statistic
 from mgreduce._api.submit import FIRST_INPUT, execute, further_operands, prepare
-from mgreduce._api.table import PAIR_STATISTICS, Statistic, check_takes_weights, look_up, selects
+from mgreduce._api.table import check_takes_weights, look_up, selects
 from mgreduce._backends.dispatch import Device
 from mgreduce._compat.arrays import as_array
 from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._core.bins import NO_GROUP
 from mgreduce._core.groups import GroupAxis
 from mgreduce._core.request import Array, Request
-
-OF_TWO_ARRAYS = ("cov", "corr", "nancov", "nancorr")
 
 
 @taking_dask_array
@@ -87,7 +86,7 @@ def reduce_named(
 
 
 def _statistic(name: str) -> Statistic:
-    return PAIR_STATISTICS[name] if name in OF_TWO_ARRAYS else look_up(name)
+    return OF_TWO_ARRAYS[name] if name in OF_TWO_ARRAYS else look_up(name)
 
 
 def chosen_names(names: str | Iterable[str], has_other: bool = False) -> tuple[str, ...]:

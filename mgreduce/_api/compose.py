@@ -14,7 +14,8 @@ from mgreduce._api.formulas import Between, Filled
 from mgreduce._api.positions import index_layout
 from mgreduce._api.recipe_types import Check, Data, Filters, Recipe, TypedNode, Value
 from mgreduce._api.scalar_keywords import Options
-from mgreduce._api.table import UNLISTED, Statistic, look_up
+from mgreduce._api.statistic import Statistic
+from mgreduce._api.table import STATISTICS, UNLISTED, look_up
 from mgreduce._compat.arrays import KnownShape
 from mgreduce._core.dtypes import convert, mask_dtype, supported, widest
 from mgreduce._core.expression import Nodes
@@ -24,10 +25,7 @@ from mgreduce._core.request import Alarm, OperandRef, Output, Request, Result, S
 _Item = TypeVar("_Item")
 _BOOL = np.dtype(bool)
 _LOST_IMAGINARY = "Casting complex values to real discards the imaginary part"
-_REPRODUCIBLE = (
-    "every statistic but skew, kurtosis, products of floats, and the norms that take a power or a "
-    "complex magnitude"
-)
+_IRREPRODUCIBLE = {row.irreproducible: None for row in (STATISTICS | UNLISTED).values()}
 
 
 class Subject(NamedTuple):
@@ -165,10 +163,11 @@ class _Composer:
         """The statistic's values, each with the value that masks it."""
         data = self._data(statistic, subject, component)
         recipe = statistic.recipe(data)
-        if data.options.reproducible and not recipe.reproducible:
-            what = f"{statistic.name} of {data.dtype}"
+        if data.options.reproducible and statistic.irreproducible and not recipe.reproducible:
+            *cases, last = filter(None, _IRREPRODUCIBLE)
             raise ValueError(
-                f"reproducible=True doesn't support {what}. It supports {_REPRODUCIBLE}."
+                f"reproducible=True doesn't support {statistic.name} of {data.dtype}. "
+                f"It supports every statistic but {', '.join(cases)}, and {last}."
             )
         if recipe.loses_imaginary:
             self._troubles[np.exceptions.ComplexWarning, _LOST_IMAGINARY] = None

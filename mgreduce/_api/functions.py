@@ -1,19 +1,26 @@
-"""The statistics as functions. Each signature is written out, for editors and type checkers.
+"""Every statistic, declared once: `stats`, the command and the xarray accessor read these rows.
 
-Each hands all its arguments to `reduce_one` or `reduce_pair`. docs/api.md explains the keywords.
+Each signature is written out, for editors and type checkers.
 """
 
-from typing import Any
+from functools import cache, partial
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import DTypeLike
 
+from mgreduce._api import recipes
 from mgreduce._api.axes import Axis, SplitEvery
-from mgreduce._api.pairs import reduce_pair
 from mgreduce._api.signatures import with_signature_of
-from mgreduce._api.submit import reduce_one
-from mgreduce._backends.dispatch import Device
+from mgreduce._api.statistic import OF_ONE_ARRAY, OF_TWO_ARRAYS, nan_form_of, statistic
+from mgreduce._core.request import Device
+
+# These load Dask, which the command's `--help` mustn't wait for, so the first call imports them.
+_submit = cache(partial(import_module, "mgreduce._api.submit"))
+_pairs = cache(partial(import_module, "mgreduce._api.pairs"))
 
 
+@statistic(partial(recipes.total, multiplies=False), units="amount", cell_method="sum")
 def sum(
     a: Any,
     axis: Axis = None,
@@ -38,9 +45,10 @@ def sum(
     >>> mgreduce.sum(np.array([[1, 2], [3, 4]]), axis=1, weights=[10, 1])
     array([12, 34])
     """
-    return reduce_one("sum", **locals())
+    return _submit().reduce_one("sum", **locals())
 
 
+@statistic(partial(recipes.total, multiplies=True), irreproducible="products of floats")
 def prod(
     a: Any,
     axis: Axis = None,
@@ -60,9 +68,10 @@ def prod(
     >>> mgreduce.prod(np.array([[1, 2], [3, 4]]), axis=0)
     array([3, 8])
     """
-    return reduce_one("prod", **locals())
+    return _submit().reduce_one("prod", **locals())
 
 
+@statistic(recipes.mean, units="value", cell_method="mean")
 def mean(
     a: Any,
     axis: Axis = None,
@@ -81,9 +90,10 @@ def mean(
     >>> mgreduce.mean(np.array([[1, 2], [3, 6]]), axis=1, weights=[1, 3])
     array([1.75, 5.25])
     """
-    return reduce_one("mean", **locals())
+    return _submit().reduce_one("mean", **locals())
 
 
+@statistic(partial(recipes.variance, root=False), units="squared", cell_method="variance")
 def var(
     a: Any,
     axis: Axis = None,
@@ -108,9 +118,10 @@ def var(
     >>> mgreduce.var(np.array([1, 2, 6]), ddof=1)
     np.float64(7.0)
     """
-    return reduce_one("var", **locals())
+    return _submit().reduce_one("var", **locals())
 
 
+@statistic(partial(recipes.variance, root=True), units="amount", cell_method="standard_deviation")
 @with_signature_of(var)
 def std(arguments: dict[str, Any]) -> Any:
     """The standard deviation over the given axes: the root of `var`.
@@ -118,9 +129,10 @@ def std(arguments: dict[str, Any]) -> Any:
     >>> mgreduce.std(np.array([[1, 3], [2, 8]]), axis=1)
     array([1., 3.])
     """
-    return reduce_one("std", **arguments)
+    return _submit().reduce_one("std", **arguments)
 
 
+@statistic(recipes.root_mean_square, units="amount", cell_method="root_mean_square")
 @with_signature_of(mean)
 def rms(arguments: dict[str, Any]) -> Any:
     """The root of the mean squared magnitude over the given axes.
@@ -128,9 +140,10 @@ def rms(arguments: dict[str, Any]) -> Any:
     >>> mgreduce.rms(np.array([1, -7]))
     np.float64(5.0)
     """
-    return reduce_one("rms", **arguments)
+    return _submit().reduce_one("rms", **arguments)
 
 
+@statistic(recipes.skewness, irreproducible="skew")
 def skew(
     a: Any,
     axis: Axis = None,
@@ -151,9 +164,10 @@ def skew(
     >>> mgreduce.skew(np.array([0, 0, 0, 0, 5]))
     np.float64(1.5)
     """
-    return reduce_one("skew", **locals())
+    return _submit().reduce_one("skew", **locals())
 
 
+@statistic(recipes.kurtosis, irreproducible="kurtosis")
 def kurtosis(
     a: Any,
     axis: Axis = None,
@@ -175,9 +189,10 @@ def kurtosis(
     >>> mgreduce.kurtosis(np.array([0, 1, 0, 1]))
     np.float64(-2.0)
     """
-    return reduce_one("kurtosis", **locals())
+    return _submit().reduce_one("kurtosis", **locals())
 
 
+@statistic(recipes.covariance)
 def cov(
     a: Any,
     b: Any,
@@ -199,9 +214,10 @@ def cov(
     >>> mgreduce.cov(np.array([[1, 2, 3], [6, 4, 2]]), np.array([0, 1, 2]), axis=1)
     array([ 1., -2.])
     """
-    return reduce_pair("cov", **locals())
+    return _pairs().reduce_pair("cov", **locals())
 
 
+@statistic(recipes.correlation)
 def corr(
     a: Any,
     b: Any,
@@ -222,9 +238,10 @@ def corr(
     >>> mgreduce.corr(np.array([[1, 3, 2], [6, 4, 2]]), np.array([0, 1, 2]), axis=1)
     array([ 0.5, -1. ])
     """
-    return reduce_pair("corr", **locals())
+    return _pairs().reduce_pair("corr", **locals())
 
 
+@statistic(partial(recipes.extremum, largest=False), units="value", cell_method="minimum")
 def min(
     a: Any,
     axis: Axis = None,
@@ -242,9 +259,10 @@ def min(
     >>> mgreduce.min(np.array([[4, 1], [3, 9]]), axis=0)
     array([3, 1])
     """
-    return reduce_one("min", **locals())
+    return _submit().reduce_one("min", **locals())
 
 
+@statistic(partial(recipes.extremum, largest=True), units="value", cell_method="maximum")
 @with_signature_of(min)
 def max(arguments: dict[str, Any]) -> Any:
     """The maximum over the given axes. Beside `where` it needs `initial`.
@@ -252,9 +270,10 @@ def max(arguments: dict[str, Any]) -> Any:
     >>> mgreduce.max(np.array([[4, 1], [3, 9]]), axis=0)
     array([4, 9])
     """
-    return reduce_one("max", **arguments)
+    return _submit().reduce_one("max", **arguments)
 
 
+@statistic(partial(recipes.position, largest=False))
 def argmin(
     a: Any,
     axis: Axis = None,
@@ -271,9 +290,10 @@ def argmin(
     >>> mgreduce.argmin(np.array([[4, 1], [3, 9]]), axis=1)
     array([1, 0])
     """
-    return reduce_one("argmin", **locals())
+    return _submit().reduce_one("argmin", **locals())
 
 
+@statistic(partial(recipes.position, largest=True))
 @with_signature_of(argmin)
 def argmax(arguments: dict[str, Any]) -> Any:
     """The index of the first maximum. Over several axes it is flat, in C order.
@@ -281,9 +301,10 @@ def argmax(arguments: dict[str, Any]) -> Any:
     >>> mgreduce.argmax(np.array([[4, 1], [9, 9]]))
     np.int64(2)
     """
-    return reduce_one("argmax", **arguments)
+    return _submit().reduce_one("argmax", **arguments)
 
 
+@statistic(partial(recipes.mean, strict=True), units="value", cell_method="mean")
 def average(
     a: Any,
     axis: Axis = None,
@@ -304,9 +325,10 @@ def average(
     >>> mgreduce.average(np.array([1, 5]), weights=[3, 1], returned=True)
     (np.float64(2.0), np.float64(4.0))
     """
-    return reduce_one("average", **locals())
+    return _submit().reduce_one("average", **locals())
 
 
+@statistic(recipes.peak_to_peak, units="amount", cell_method="range")
 @with_signature_of(argmin)
 def ptp(arguments: dict[str, Any]) -> Any:
     """The maximum minus the minimum, in the input's dtype.
@@ -314,9 +336,10 @@ def ptp(arguments: dict[str, Any]) -> Any:
     >>> mgreduce.ptp(np.array([[4, 1], [3, 9]]), axis=1)
     array([3, 6])
     """
-    return reduce_one("ptp", **arguments)
+    return _submit().reduce_one("ptp", **arguments)
 
 
+@statistic(partial(recipes.truth, of_all=False))
 @with_signature_of(argmin)
 def any(arguments: dict[str, Any]) -> Any:
     """Whether any value over the given axes is true.
@@ -324,9 +347,10 @@ def any(arguments: dict[str, Any]) -> Any:
     >>> mgreduce.any(np.array([[0, 0], [0, 2]]), axis=1)
     array([False,  True])
     """
-    return reduce_one("any", **arguments)
+    return _submit().reduce_one("any", **arguments)
 
 
+@statistic(partial(recipes.truth, of_all=True))
 @with_signature_of(argmin)
 def all(arguments: dict[str, Any]) -> Any:
     """Whether every value over the given axes is true.
@@ -334,9 +358,10 @@ def all(arguments: dict[str, Any]) -> Any:
     >>> mgreduce.all(np.array([[1, 0], [1, 2]]), axis=1)
     array([False,  True])
     """
-    return reduce_one("all", **arguments)
+    return _submit().reduce_one("all", **arguments)
 
 
+@statistic(partial(recipes.count, nonzero=False), skips_nan=True)
 @with_signature_of(argmin)
 def count(arguments: dict[str, Any]) -> Any:
     """The number of values that are neither NaN nor masked.
@@ -344,9 +369,10 @@ def count(arguments: dict[str, Any]) -> Any:
     >>> mgreduce.count(np.array([0, np.nan, 2]))
     np.int64(2)
     """
-    return reduce_one("count", **arguments)
+    return _submit().reduce_one("count", **arguments)
 
 
+@statistic(partial(recipes.count, nonzero=True))
 @with_signature_of(argmin)
 def count_nonzero(arguments: dict[str, Any]) -> Any:
     """The number of values that are not zero.
@@ -354,129 +380,130 @@ def count_nonzero(arguments: dict[str, Any]) -> Any:
     >>> mgreduce.count_nonzero(np.array([[0, 5], [7, 2]]), axis=1)
     array([1, 2])
     """
-    return reduce_one("count_nonzero", **arguments)
+    return _submit().reduce_one("count_nonzero", **arguments)
 
 
-@with_signature_of(sum)
+@nan_form_of(sum)
 def nansum(arguments: dict[str, Any]) -> Any:
     """`sum`, skipping NaN. A slice with fewer than `min_count` values gives NaN.
 
     >>> mgreduce.nansum(np.array([[1, 2], [3, np.nan]]), axis=1, min_count=2)
     array([ 3., nan])
     """
-    return reduce_one("nansum", **arguments)
+    return _submit().reduce_one("nansum", **arguments)
 
 
-@with_signature_of(prod)
+@nan_form_of(prod)
 def nanprod(arguments: dict[str, Any]) -> Any:
     """`prod`, skipping NaN.
 
     >>> mgreduce.nanprod(np.array([2, np.nan, 4]))
     np.float64(8.0)
     """
-    return reduce_one("nanprod", **arguments)
+    return _submit().reduce_one("nanprod", **arguments)
 
 
-@with_signature_of(mean)
+@nan_form_of(mean)
 def nanmean(arguments: dict[str, Any]) -> Any:
     """`mean`, skipping NaN and its weight.
 
     >>> mgreduce.nanmean(np.array([2, np.nan, 4]))
     np.float64(3.0)
     """
-    return reduce_one("nanmean", **arguments)
+    return _submit().reduce_one("nanmean", **arguments)
 
 
-@with_signature_of(var)
+@nan_form_of(var)
 def nanvar(arguments: dict[str, Any]) -> Any:
     """`var`, skipping NaN.
 
     >>> mgreduce.nanvar(np.array([2, np.nan, 6]))
     np.float64(4.0)
     """
-    return reduce_one("nanvar", **arguments)
+    return _submit().reduce_one("nanvar", **arguments)
 
 
-@with_signature_of(var)
+@nan_form_of(std)
 def nanstd(arguments: dict[str, Any]) -> Any:
     """`std`, skipping NaN.
 
     >>> mgreduce.nanstd(np.array([2, np.nan, 6]))
     np.float64(2.0)
     """
-    return reduce_one("nanstd", **arguments)
+    return _submit().reduce_one("nanstd", **arguments)
 
 
-@with_signature_of(mean)
+@nan_form_of(rms)
 def nanrms(arguments: dict[str, Any]) -> Any:
     """`rms`, skipping NaN.
 
     >>> mgreduce.nanrms(np.array([1, np.nan, -7]))
     np.float64(5.0)
     """
-    return reduce_one("nanrms", **arguments)
+    return _submit().reduce_one("nanrms", **arguments)
 
 
-@with_signature_of(skew)
+@nan_form_of(skew)
 def nanskew(arguments: dict[str, Any]) -> Any:
     """`skew`, skipping NaN.
 
     >>> mgreduce.nanskew(np.array([0, 0, np.nan, 0, 0, 5]))
     np.float64(1.5)
     """
-    return reduce_one("nanskew", **arguments)
+    return _submit().reduce_one("nanskew", **arguments)
 
 
-@with_signature_of(kurtosis)
+@nan_form_of(kurtosis)
 def nankurtosis(arguments: dict[str, Any]) -> Any:
     """`kurtosis`, skipping NaN.
 
     >>> mgreduce.nankurtosis(np.array([0, np.nan, 1]), fisher=False)
     np.float64(1.0)
     """
-    return reduce_one("nankurtosis", **arguments)
+    return _submit().reduce_one("nankurtosis", **arguments)
 
 
-@with_signature_of(cov)
+@nan_form_of(cov)
 def nancov(arguments: dict[str, Any]) -> Any:
     """`cov` of the pairs in which neither value is NaN.
 
     >>> mgreduce.nancov(np.array([1, 2, np.nan, 6]), np.array([2, 4, 9, np.nan]))
     np.float64(1.0)
     """
-    return reduce_pair("nancov", **arguments)
+    return _pairs().reduce_pair("nancov", **arguments)
 
 
-@with_signature_of(corr)
+@nan_form_of(corr)
 def nancorr(arguments: dict[str, Any]) -> Any:
     """`corr` of the pairs in which neither value is NaN.
 
     >>> mgreduce.nancorr(np.array([1, 2, np.nan, 6]), np.array([4, 2, 9, np.nan]))
     np.float64(-1.0)
     """
-    return reduce_pair("nancorr", **arguments)
+    return _pairs().reduce_pair("nancorr", **arguments)
 
 
-@with_signature_of(min)
+@nan_form_of(min)
 def nanmin(arguments: dict[str, Any]) -> Any:
     """`min`, skipping NaN.
 
     >>> mgreduce.nanmin(np.array([np.nan, 4, 2]))
     np.float64(2.0)
     """
-    return reduce_one("nanmin", **arguments)
+    return _submit().reduce_one("nanmin", **arguments)
 
 
-@with_signature_of(min)
+@nan_form_of(max)
 def nanmax(arguments: dict[str, Any]) -> Any:
     """`max`, skipping NaN.
 
     >>> mgreduce.nanmax(np.array([np.nan, 4, 2]))
     np.float64(4.0)
     """
-    return reduce_one("nanmax", **arguments)
+    return _submit().reduce_one("nanmax", **arguments)
 
 
+@statistic(partial(recipes.position, largest=False), skips_nan=True)
 def nanargmin(
     a: Any,
     axis: Axis = None,
@@ -494,9 +521,10 @@ def nanargmin(
     >>> mgreduce.nanargmin(np.array([np.nan, 4, 2]))
     np.int64(2)
     """
-    return reduce_one("nanargmin", **locals())
+    return _submit().reduce_one("nanargmin", **locals())
 
 
+@statistic(partial(recipes.position, largest=True), skips_nan=True)
 @with_signature_of(nanargmin)
 def nanargmax(arguments: dict[str, Any]) -> Any:
     """`argmax`, skipping NaN. A slice that is all NaN gives `fill_value`, or else an error.
@@ -504,4 +532,8 @@ def nanargmax(arguments: dict[str, Any]) -> Any:
     >>> mgreduce.nanargmax(np.array([[1, 5], [np.nan, np.nan]]), axis=1, fill_value=-1)
     array([ 1, -1])
     """
-    return reduce_one("nanargmax", **arguments)
+    return _submit().reduce_one("nanargmax", **arguments)
+
+
+if not TYPE_CHECKING:  # A type checker can't follow this, and would find no name in it.
+    __all__ = [*OF_ONE_ARRAY, *OF_TWO_ARRAYS]

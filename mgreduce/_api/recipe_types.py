@@ -42,7 +42,7 @@ class Recipe(NamedTuple):
     values: tuple[Value, ...]
     checks: tuple[Check, ...] = ()
     maskable: bool = True
-    reproducible: bool = False  # whether its bits are the same in any order
+    reproducible: bool = False  # whether this is none of the statistic's `irreproducible` cases
     loses_imaginary: bool = False
     empty: int | None = None  # for an empty group, where the formula's value means nothing
 

@@ -69,7 +69,7 @@ def total(data: Data, multiplies: bool) -> Recipe:
         (Value(formula, terms, result),),
         () if exact else _limit(data),
         maskable=not options.initial,
-        reproducible=exact or not multiplies,
+        reproducible=exact,
         loses_imaginary=source.kind == "c" and result.kind not in "cb",
     )
 
@@ -198,7 +198,6 @@ def mean(data: Data, strict: bool = False) -> Recipe:
     return Recipe(
         values[: 1 + options.returned],
         (empty, *checks),
-        reproducible=True,
         loses_imaginary=source.kind == "c" and result.kind not in "cb",
     )
 
@@ -224,7 +223,7 @@ def root_mean_square(data: Data) -> Recipe:
     squares, divisor = _sum_of_squares(data, data.source.number, result), data.total(result)
     empty = Check(divisor, _ZERO, RuntimeWarning, "Mean of empty slice", undefined=True)
     value = Value(Root(Ratio()), (squares, divisor), result)
-    return Recipe((value,), (*_no_negative(data), empty, *_limit(data)), reproducible=True)
+    return Recipe((value,), (*_no_negative(data), empty, *_limit(data)))
 
 
 def variance(data: Data, root: bool) -> Recipe:
@@ -244,7 +243,7 @@ def variance(data: Data, root: bool) -> Recipe:
         terms = (data.term(Moments(widest(data.dtype), not is_narrow(result))),)
     value = Value(Root(formula) if root else formula, terms, result)
     checks = *_no_negative(data), _too_few(divisor, ddof), *_limit(data, terms)
-    return Recipe((value,), checks, reproducible=True)
+    return Recipe((value,), checks)
 
 
 def covariance(data: Data) -> Recipe:
@@ -282,7 +281,7 @@ def _from_moments(data: Data, moments: type[CoMoments | HigherMoments], *wanted:
         divisor = terms[0]
     values = tuple([Value(formula, terms, result) for formula in wanted])
     checks = *_no_negative(data), _too_few(divisor, data.options.ddof), *_limit(data, terms)
-    return Recipe(values, checks, reproducible=bool(data.partner))
+    return Recipe(values, checks)
 
 
 def _binned_pair(
@@ -302,11 +301,11 @@ def extremum(data: Data, largest: bool) -> Recipe:
     terms = (data.term(accumulator),)
     if initial and not (data.skips_nan and initial.value != initial.value):
         seeded = Seeded.by(accumulator, np.array(initial.value, data.dtype))
-        return Recipe((Value(seeded, terms, data.dtype),), maskable=False, reproducible=True)
+        return Recipe((Value(seeded, terms, data.dtype),), maskable=False)
     checks = [] if initial else [_no_identity(data, largest)]
     if data.skips_nan:
         checks.append(Check(data.count(), _ZERO, RuntimeWarning, "All-NaN slice encountered", True))
-    return Recipe((Value(ValueOf(), terms, data.dtype),), tuple(checks), reproducible=True)
+    return Recipe((Value(ValueOf(), terms, data.dtype),), tuple(checks))
 
 
 def peak_to_peak(data: Data) -> Recipe:
@@ -316,7 +315,7 @@ def peak_to_peak(data: Data) -> Recipe:
     terms = tuple(data.term(Extremum(result, largest), result) for largest in (True, False))
     value = Value(formulas.Difference(), terms, result)
     checks, empty = (_no_identity(data, largest=True),), 0 if result.kind in "iu" else None
-    return Recipe((value,), checks, reproducible=True, empty=empty)
+    return Recipe((value,), checks, empty=empty)
 
 
 def position(data: Data, largest: bool) -> Recipe:
@@ -333,18 +332,18 @@ def position(data: Data, largest: bool) -> Recipe:
     if fill is not None or (data.unmasked and data.options.empty is None):
         filled = Filled.below(1, np.array(fill or 0, INDEX), ValueOf())
         value = Value(filled, (data.count(), found), INDEX)
-    return Recipe((value,), tuple(checks), maskable=False, reproducible=True)
+    return Recipe((value,), tuple(checks), maskable=False)
 
 
 def truth(data: Data, of_all: bool) -> Recipe:
     test = data.nodes.is_false if of_all else data.nodes.is_true
     witnesses = data.count((*data.filters, test(data.source.number)))
-    return Recipe((Value(_ZERO if of_all else ValueOf(), (witnesses,), BOOL),), reproducible=True)
+    return Recipe((Value(_ZERO if of_all else ValueOf(), (witnesses,), BOOL),))
 
 
 def count(data: Data, nonzero: bool) -> Recipe:
     counted = data.count(data.filters + (data.nodes.is_true(data.source.number),) * nonzero)
-    return Recipe((Value(ValueOf(), (counted,), INDEX),), maskable=False, reproducible=True)
+    return Recipe((Value(ValueOf(), (counted,), INDEX),), maskable=False)
 
 
 def run_length(data: Data) -> Recipe:
@@ -354,7 +353,7 @@ def run_length(data: Data) -> Recipe:
     assert continues is not None
     breaks = nodes.is_false(continues)
     terms = Term(Count(), breaks), Term(Reach(), breaks, valid=breaks)
-    return Recipe((Value(formulas.Difference(), terms, INDEX),), maskable=False, reproducible=True)
+    return Recipe((Value(formulas.Difference(), terms, INDEX),), maskable=False)
 
 
 def tally(data: Data) -> Recipe:
@@ -383,7 +382,7 @@ def quantiles(data: Data, q: float | None = None) -> Recipe:
         )
         empty = empty._replace(category=ValueError, message=message)
     may_be_empty = members or data.skips_nan or not data.length
-    return Recipe(values, (empty,) if may_be_empty else (), reproducible=True)
+    return Recipe(values, (empty,) if may_be_empty else ())
 
 
 def _float_cast(source: np.dtype, result: np.dtype) -> np.dtype:

@@ -1,107 +1,29 @@
-"""The one table of statistics. The functions, tests, benchmarks and reference all read it."""
+"""Finds a statistic by its name: one that `functions` declares, a percentile, or a private one."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
-from mgreduce._api import recipes
-from mgreduce._api.recipe_types import Data, Recipe
+from mgreduce._api import functions, recipes
+from mgreduce._api.statistic import Statistic
 
-
-class Statistic(NamedTuple):
-    name: str
-    summary: str
-    keywords: tuple[str, ...]  # beyond those that every statistic takes
-    recipe: Callable[[Data], Recipe]
-    skips_nan: bool = False
-
-    def nan_form(self, *keywords: str) -> "Statistic":
-        summary = f"{self.summary}, skipping NaN"
-        return Statistic(f"nan{self.name}", summary, self.keywords + keywords, self.recipe, True)
-
-    def both_forms(self) -> tuple["Statistic", "Statistic"]:
-        return self, self.nan_form()
-
-
-_TOTAL = ("dtype", "initial", "min_count")
-_MEAN = ("dtype", "weights")
-_VARIANCE = ("dtype", "weights", "ddof", "correction", "mean")
-
-_WITH_NAN_FORMS = [
-    Statistic("sum", "Sum", (*_TOTAL, "weights"), partial(recipes.total, multiplies=False)),
-    Statistic("prod", "Product", _TOTAL, partial(recipes.total, multiplies=True)),
-    Statistic("mean", "Arithmetic mean", _MEAN, recipes.mean),
-    Statistic("var", "Variance", _VARIANCE, partial(recipes.variance, root=False)),
-    Statistic("std", "Standard deviation", _VARIANCE, partial(recipes.variance, root=True)),
-    Statistic("rms", "Root of the mean squared magnitude", _MEAN, recipes.root_mean_square),
-    Statistic("skew", "Skewness", ("weights", "bias"), recipes.skewness),
-    Statistic("kurtosis", "Kurtosis", ("weights", "fisher", "bias"), recipes.kurtosis),
-    Statistic("min", "Minimum", ("initial",), partial(recipes.extremum, largest=False)),
-    Statistic("max", "Maximum", ("initial",), partial(recipes.extremum, largest=True)),
-]
-_POSITIONS = [
-    Statistic("argmin", "Index of the first minimum", (), partial(recipes.position, largest=False)),
-    Statistic("argmax", "Index of the first maximum", (), partial(recipes.position, largest=True)),
-]
-_OTHERS = [
-    Statistic(
-        "average", "Weighted mean", ("weights", "returned"), partial(recipes.mean, strict=True)
-    ),
-    Statistic("ptp", "Maximum minus minimum", (), recipes.peak_to_peak),
-    Statistic("any", "Whether any value is true", (), partial(recipes.truth, of_all=False)),
-    Statistic("all", "Whether every value is true", (), partial(recipes.truth, of_all=True)),
-    Statistic(
-        "count",
-        "Number of values that are not NaN or masked",
-        (),
-        partial(recipes.count, nonzero=False),
-        skips_nan=True,
-    ),
-    Statistic(
-        "count_nonzero",
-        "Number of values that are not zero",
-        (),
-        partial(recipes.count, nonzero=True),
-    ),
-]
-
-STATISTICS = {
-    statistic.name: statistic
-    for statistic in [
-        *_WITH_NAN_FORMS,
-        *_POSITIONS,
-        *_OTHERS,
-        *(plain.nan_form() for plain in _WITH_NAN_FORMS),
-        *(plain.nan_form("fill_value") for plain in _POSITIONS),
-    ]
-}
-
-_OF_PAIRS = [
-    Statistic("cov", "Covariance", ("weights", "ddof"), recipes.covariance),
-    Statistic("corr", "Pearson's correlation", ("weights",), recipes.correlation),
-]
+STATISTICS = functions.OF_ONE_ARRAY
 # These take two arrays, so `stats` and the command don't offer them.
-PAIR_STATISTICS = {
-    statistic.name: statistic
-    for statistic in [*_OF_PAIRS, *(plain.nan_form() for plain in _OF_PAIRS)]
-}
+PAIR_STATISTICS = functions.OF_TWO_ARRAYS
 
-# What a histogram holds.
-TALLY = Statistic(
-    "tally", "Number of values, or sum of weights", ("dtype", "weights"), recipes.tally
-)
-RUN_LENGTH = Statistic("run_lengths", "Number of true values at the end", (), recipes.run_length)
-_QUANTILE = Statistic("quantile", "Quantiles", ("dtype", "q", "method"), recipes.quantiles)
-_VDOT = Statistic("vdot", "Sum of products", ("dtype",), recipes.dot_product)
-_NORM = Statistic("norm", "Vector norm", ("dtype", "ord", "mean"), recipes.norm)
-_LINE = Statistic("linregress", "Least-squares line", ("weights",), recipes.regression)
+TALLY = Statistic("tally", ("dtype", "weights"), recipes.tally)  # what a histogram holds
+RUN_LENGTH = Statistic("run_lengths", (), recipes.run_length)
+_QUANTILE = Statistic("quantile", ("dtype", "q", "method"), recipes.quantiles)
+_VDOT = Statistic("vdot", ("dtype",), recipes.dot_product)
+_ROUNDED_NORMS = "the norms that take a power or a complex magnitude"
+_NORM = Statistic("norm", ("dtype", "ord", "mean"), recipes.norm, irreproducible=_ROUNDED_NORMS)
+_LINE = Statistic("linregress", ("weights",), recipes.regression)
+_NAN_FORMS = _QUANTILE.nan_form(), _LINE.nan_form()
 # Only their own functions reach these.
 UNLISTED = PAIR_STATISTICS | {
-    row.name: row
-    for row in (TALLY, RUN_LENGTH, _VDOT, _NORM, *_QUANTILE.both_forms(), *_LINE.both_forms())
+    row.name: row for row in (TALLY, RUN_LENGTH, _VDOT, _NORM, _QUANTILE, _LINE, *_NAN_FORMS)
 }
 
 PERCENTILE_NAMES = "median, nanmedian, or a percentile such as p95 or nanp99.9"
@@ -164,4 +86,5 @@ def look_up(name: str) -> Statistic:
         raise ValueError(f"Percentiles must be in the range [0, 100], and {name} isn't")
     keywords = ("method", "dtype") if is_share(name) else ("method",)
     recipe = partial(recipes.quantiles, q=q)
-    return Statistic(name, f"Percentile {100 * q:g}", keywords, recipe, name.startswith("nan"))
+    cell_method = "median" if name.endswith("median") else None
+    return Statistic(name, keywords, recipe, name.startswith("nan"), "value", cell_method)

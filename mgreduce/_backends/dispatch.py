@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from math import prod
 from operator import add
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -21,12 +21,9 @@ from mgreduce._backends.one_slab import one_slab
 from mgreduce._backends.scans import Stretch, as_map_and_scan
 from mgreduce._backends.slabs import joined
 from mgreduce._backends.threads import elements_in, for_eager_call
-from mgreduce._core.request import Array, Consumer, Piece, Request, Shape
+from mgreduce._core.request import Array, Consumer, Device, Piece, Request, Shape
 from mgreduce._core.twins import has_no_state
 from mgreduce._core.unread import Unread
-
-Device = Literal["auto", "gpu", "cpu"]  # here, "auto" reduces data where it lies
-
 
 _Processor = tuple[runtime.Gpu | None, bool]  # a GPU, and whether the data has yet to travel there
 

@@ -146,6 +146,11 @@ _ORACLES: dict[str, Callable[[_Slices], Any]] = {
 }
 
 
+def can_check(name: str) -> bool:
+    """Whether the benchmarks can check this statistic. They time no other."""
+    return name.removeprefix("nan") in _ORACLES
+
+
 def check_statistic(name: str, result: Any, array: Any, axes: Axes) -> None:
     """Raises `WrongValueError` unless `result` is that statistic of `array`, from `build_array`.
 

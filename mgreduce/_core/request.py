@@ -7,7 +7,7 @@ import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from mgreduce._core.twins import Accumulator, Element, Formula, ValueOf
 
 Array = Any  # of NumPy or CuPy
 Shape = tuple[int, ...]
+Device = Literal["auto", "gpu", "cpu"]  # to a back end, "auto" reduces data where it lies
 
 
 class Term(NamedTuple):

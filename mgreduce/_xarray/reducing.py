@@ -142,7 +142,7 @@ def _method(name: str) -> Callable[..., Any]:
         return self._call([name], dim, skipna, weights, keep_attrs, options)[name]
 
     method.__name__ = name
-    method.__doc__ = f"{look_up(name).summary}, over the named dimensions."
+    method.__doc__ = f"`mgreduce.{name}` over the named dimensions."
     return method
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from mgreduce._api.table import STATISTICS
 from mgreduce._bench.operations import FUSED, GROUPED, REPRODUCIBLE_SUM, STENCILS, operation_named
-from mgreduce._bench.oracle import FIVE_QUANTILES, Axes
+from mgreduce._bench.oracle import FIVE_QUANTILES, Axes, can_check
 from mgreduce._bench.report import describe_axes
 from mgreduce._bench.volumes import ArraySpec, View
 
@@ -19,7 +19,8 @@ DRAWN_DTYPES = (
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
     *("float16", "float32", "float64", "complex64", "complex128"),
 )
-DRAWN_STATISTICS = (*STATISTICS, "stats")
+_CHECKED = tuple(filter(can_check, STATISTICS))
+DRAWN_STATISTICS = (*_CHECKED, "stats")
 MIN_DRAWN_BYTES = 256 * 2**20  # Five times an H100's L2 cache.
 WHOLE_FIRST_LAST: Sequence[Axes] = (None, (0,), (2,))
 
@@ -272,5 +273,5 @@ SUITES = {
     "along": Suite("Scans, windows and stencils", _ALONG, must_lead=True),
     "analyses": Suite("Dots, trends, joint histograms and streams", _ANALYSES),
     "reproducible": Suite("Reproducible sums", _REPRODUCIBLE, 0.70, 0.60, with_peers=False),
-    "table": Suite("Every statistic", cases_of(_CUBE, *STATISTICS), with_peers=False),
+    "table": Suite("Every statistic", cases_of(_CUBE, *_CHECKED), with_peers=False),
 }

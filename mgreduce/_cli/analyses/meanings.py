@@ -3,26 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from mgreduce._api.table import selects
+from mgreduce._api.table import look_up
 from mgreduce._files.times import is_time
 from mgreduce._files.writers.layout import Attributes
-
-LOCATIONS = ("min", "max", "mean", "average")
-# These have the data's units too, but a spread or a sum of dates is no date.
-AMOUNTS = ("sum", "std", "rms", "ptp")
-# CF has no word for the others.
-CELL_METHODS = {
-    "sum": "sum",
-    "mean": "mean",
-    "average": "mean",
-    "min": "minimum",
-    "max": "maximum",
-    "median": "median",
-    "ptp": "range",
-    "std": "standard_deviation",
-    "var": "variance",
-    "rms": "root_mean_square",
-}
 
 
 def result_attributes(
@@ -30,14 +13,15 @@ def result_attributes(
 ) -> dict[str, str]:
     """The attributes of a statistic `over` some axes, from those `given` to the variable `name`."""
     plain, units = statistic.removeprefix("nan"), given.get("units")
-    method = CELL_METHODS.get(plain)
+    row = look_up(statistic)
+    method = row.cell_method
     long_name = f"{(method or plain).replace('_', ' ')} of {given.get('long_name', name)}"
     found = {"long_name": long_name}
-    if plain in LOCATIONS or selects(statistic) or (plain in AMOUNTS and not is_time(units)):
+    if row.units == "value" or (row.units == "amount" and not is_time(units)):
         # A standard name promises the quantity itself, unless a method says otherwise.
         kept = ("units", "calendar", "standard_name") if method else ("units", "calendar")
         found |= {key: given[key] for key in kept if key in given}
-    elif plain == "var" and units and not is_time(units):
+    elif row.units == "squared" and units and not is_time(units):
         found["units"] = f"{units}^2" if re.fullmatch(r"[^\W\d]+", units) else f"({units})^2"
     if method:
         steps = [given.get("cell_methods"), *(f"{axis}:" for axis in over), over and method]
