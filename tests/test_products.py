@@ -11,6 +11,7 @@ from clusters import connected, directly, scattered
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mgreduce as mg
+from mgreduce._backends import matrix_product
 
 f4 = np.float32
 FRAME_AXES = (1, 2), (1, 2)
@@ -153,6 +154,24 @@ class TestTensordot:
         wide = {"dtype": "i8"} if "f" not in dtypes else {}
         for a in frames, da.from_array(frames, (30, 20, -1)):
             assert_array_equal(mg.tensordot(a, masks, pairs, **wide), right)
+
+    @pytest.mark.parametrize(
+        ("dtypes", "result", "count"), [("f4 f4", "f4", 16), ("u2 i1", "i8", 3), ("f8 f4", "f8", 5)]
+    )
+    def test_dense_stacks_in_compiled_code(self, compiled, monkeypatch, dtypes, result, count):
+        monkeypatch.delattr(matrix_product, "_in_runs")
+        for rows, length in (4, 256), (7, 1027), (50, 513):
+            frames = numbers((rows, length), dtypes.split()[0])
+            masks = numbers((count, length), dtypes.split()[1], 1)
+            found = mg.tensordot(frames, masks, (1, 1), dtype=result)
+            assert_array_equal(found, frames.astype("i8") @ masks.astype("i8").T)
+
+    def test_compiled_stacks_keep_their_digits_and_infinities(self, compiled, monkeypatch):
+        monkeypatch.delattr(matrix_product, "_in_runs")
+        frames = np.full((4, 100_001), 0.1)
+        frames[1, -1], frames[2, 0], frames[3, [0, 9000]] = inf, nan, (inf, -inf)
+        found = mg.tensordot(frames, np.ones((5, 100_001), "f4"), (1, 1))
+        assert_allclose(found.T, [[fsum(frames[0]), inf, nan, nan]] * 5, rtol=2e-15)
 
     def test_a_large_float64_stack_is_compensated(self):
         frames = np.full((4, 100_000), 0.1)

@@ -2,6 +2,8 @@
 
 BLAS keeps a block of both factors in registers, where a fold would load every mask again for each
 frame. It only adds short runs of products. The request's own accumulator then adds up those runs.
+Long, dense rows go to compiled/matrix_product.h instead, which widens them within the cache, and so
+takes half the time.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,11 +14,14 @@ from typing import Any
 import numpy as np
 
 from mgreduce._accumulators.sum import CompensatedSum, IntegerSum, WideSum
+from mgreduce._backends.compiled.kernel import address_of, packed
+from mgreduce._backends.compiled.libraries import LIBRARIES
 from mgreduce._backends.layout import memory_order
 from mgreduce._backends.slabs import boxes
+from mgreduce._core.dtypes import cuda_type
 from mgreduce._core.request import Request
 from mgreduce._core.scratch import scratch_bytes
-from mgreduce._core.twins import Fields, Slab
+from mgreduce._core.twins import Accumulator, Fields, Slab
 from mgreduce._core.unread import Box, box_shape
 
 # With fewer, a compiled fold is as fast.
@@ -24,6 +29,8 @@ _LEAST_FACTORS, _LEAST_SLICES = 3, 4
 # A plain sum of so many products errs by under 1e-14 of their magnitudes, as promised.
 _RUN = 64
 _SLAB_ELEMENTS, _SLAB_DEPTH = 1 << 18, 64 * _RUN
+# Shorter rows spend their time adding up lanes. The sums of longer ones may exceed 63 bits.
+_COMPILED_LENGTHS = range(256, 1 << 30)
 _DOUBLE = np.dtype(np.float64)
 
 
@@ -74,6 +81,10 @@ def states_by_box(
     first_slice: Any = (*[0] * len(kept), ...)
     factors = [factor[first_slice] for factor in factors]
     slices, depth = data.shape[: len(kept)], data.shape[len(kept) :]
+    if (totals := _compiled_totals(data, factors, accumulator)) is not None:
+        whole = tuple([slice(0, length) for length in slices])
+        yield whole, _by_factor(_added_up(totals, accumulator), whole)
+        return
     room = _SLAB_ELEMENTS // min(prod(depth), _SLAB_DEPTH)
     states: dict[int, Fields] = {}
     kept_boxes = [*boxes(slices, range(len(slices))[::-1], room)]
@@ -81,12 +92,51 @@ def states_by_box(
         right = _in_runs(np.stack([factor[box] for factor in factors]), 1, "second").mT
         for number, kept_box in enumerate(kept_boxes):
             runs = _in_runs(data[(*kept_box, *box)], len(kept), "first") @ right
-            runs = runs.astype(np.int64) if isinstance(accumulator, IntegerSum) else runs
-            added = accumulator.reduce(Slab(runs.reshape(len(runs), -1)))
+            added = _added_up(runs, accumulator)
             states[number] = accumulator.merge(states[number], added) if number in states else added
     for number, kept_box in enumerate(kept_boxes):
-        fields = [field.reshape(prod(box_shape(kept_box)), -1).T for field in states.pop(number)]
-        yield kept_box, [*zip(*fields, strict=True)]
+        yield kept_box, _by_factor(states.pop(number), kept_box)
+
+
+def _added_up(runs: np.ndarray, accumulator: Accumulator) -> Fields:
+    """The states for sums on the axes (run, slice, factor)."""
+    runs = runs.astype(np.int64) if isinstance(accumulator, IntegerSum) else runs
+    return accumulator.reduce(Slab(runs.reshape(len(runs), -1)))
+
+
+def _by_factor(states: Fields, box: Box) -> list[Fields]:
+    fields = [field.reshape(prod(box_shape(box)), -1).T for field in states]
+    return [*zip(*fields, strict=True)]
+
+
+def _compiled_totals(
+    data: np.ndarray, factors: Sequence[np.ndarray], accumulator: Accumulator
+) -> np.ndarray | None:
+    """Two runs, the totals and their rounding errors, or None if no compiled code suits."""
+    length, factor_type = factors[0].size, factors[0].dtype
+    are_alike = all(factor.dtype == factor_type for factor in factors)
+    if not (are_alike and length in _COMPILED_LENGTHS and all(map(_is_plain, [data, *factors]))):
+        return None
+    run = _RUN if isinstance(accumulator, CompensatedSum) else _SLAB_DEPTH
+    arguments = f"{cuda_type(data.dtype)}, {cuda_type(factor_type)}, {len(factors)}, {run}"
+    source = (
+        '#include "matrix_product.h"\nusing namespace mgreduce;\n'
+        'extern "C" __attribute__((visibility("default")))\n'
+        f"void multiply(const MatrixProduct<{arguments}>* product) {{ product->run(); }}\n"
+    )
+    if not (library := LIBRARIES.get(source, data.size)):
+        return None
+    sums = np.zeros((data.size // length, len(factors), 2))
+    fields = address_of(data), len(sums), length, address_of(sums), *map(address_of, factors)
+    library.multiply(packed(fields))
+    sums[..., 1][~np.isfinite(sums[..., 1])] = 0  # An infinite total leaves NaN there.
+    return sums.transpose(2, 0, 1)
+
+
+def _is_plain(array: np.ndarray) -> bool:
+    """Whether C++ can read the array as one run of a type of its own."""
+    is_dense = array.flags.c_contiguous and array.flags.aligned
+    return is_dense and array.dtype.isnative and array.dtype not in (np.float16, np.bool_)
 
 
 def _in_runs(box: np.ndarray, kept_rank: int, slot: str) -> np.ndarray:
