@@ -10,6 +10,7 @@ from forms import computed, counting
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mgreduce as mg
+from mgreduce._backends.cuda import launch
 
 PARTS = ["slope", "intercept", "rvalue", "stderr"]
 
@@ -48,6 +49,17 @@ def test_gaps_and_large_times(backend):
     assert list(found) == PARTS
     for row, line in enumerate(lines):
         assert_within_bounds({part: found[part][row] for part in PARTS}, times, line)
+
+
+def test_a_thread_measures_a_long_series_from_its_first_pair(kernels, monkeypatch):
+    """That pair may be an outlier, and may come only after a long gap."""
+    monkeypatch.setattr(launch, "cheapest", lambda plans, *_: (plans[0], 1))
+    times = np.arange(5000, dtype="f4") + 2**20
+    lines = noisy_lines(times, "f4") + np.float32(1e5)
+    lines[0, 0], lines[1, :100], lines[1, 100] = 1e9, nan, -1e9
+    found = computed(mg.nanlinregress(kernels.put(times[:, None]), kernels.put(lines.T.copy()), 0))
+    for row in 0, 1, 3:
+        assert_within_bounds({part: found[part][row] for part in PARTS}, times, lines[row])
 
 
 @pytest.mark.parametrize("weighted", [False, True])

@@ -5,18 +5,23 @@
 
 namespace mgreduce {
 
-// As `Moments`, for pairs (x, y): one pass over each batch, and one division to merge it.
-template <bool Precise>
-struct CoMoments {
+// Sums of the deviations of pairs (x, y) from one of those pairs, and of their products. As a
+// subtotal that cancels up to 12 bits, which only a narrow result has to spare.
+template <class State>
+struct ProductsFromFirst {
   double weight;
-  Mean<double, Precise> x_mean, y_mean;
-  RunningSum<Precise> xx, yy, xy;
+  TwoPart<double> x_first, y_first;
+  double x_sum, y_sum, xx_sum, yy_sum, xy_sum;
 
   template <class Batch>
   MG_INLINE void add(const Batch& batch) {
-    const auto x_pivot = heaviest_pivot<double>(batch, [&](int i) { return batch.value(i); });
-    const auto y_pivot = heaviest_pivot<double>(batch, [&](int i) { return batch.partner(i); });
-    double x_sum = 0, y_sum = 0, xx_sum = 0, yy_sum = 0, xy_sum = 0;
+    if (weight == 0) {
+      x_first = heaviest_pivot<double>(batch, [&](int i) { return batch.value(i); }).centre;
+      y_first = heaviest_pivot<double>(batch, [&](int i) { return batch.partner(i); }).centre;
+    }
+    const Pivot<double, typename Batch::Value> x_pivot{x_first};
+    const Pivot<double, decltype(batch.partner(0))> y_pivot{y_first};
+    weight += total_weight(batch);
 #pragma unroll
     for (int i = 0; i < Batch::size; ++i) {
       if (!batch.valid(i)) continue;
@@ -29,14 +34,33 @@ struct CoMoments {
       yy_sum = fma(weighed_y, y, yy_sum);
       xy_sum = fma(weighed_x, y, xy_sum);
     }
-    const double total = total_weight(batch), divisor = total == 0 ? 1 : total;
+  }
+
+  MG_INLINE State settled() const {
+    const double divisor = weight == 0 ? 1 : weight;
     const double x_shift = x_sum / divisor, y_shift = y_sum / divisor;
-    merge({total,
-           x_pivot.template plus<Precise>(x_shift),
-           y_pivot.template plus<Precise>(y_shift),
-           {fma(-x_shift, x_sum, xx_sum)},
-           {fma(-y_shift, y_sum, yy_sum)},
-           {fma(-x_shift, y_sum, xy_sum)}});
+    // The values' types aren't known here, and the pivot of 64-bit integers suits them all.
+    return {weight,
+            Pivot<double, i64>{x_first}.template plus<State::precise>(x_shift),
+            Pivot<double, i64>{y_first}.template plus<State::precise>(y_shift),
+            {fma(-x_shift, x_sum, xx_sum)},
+            {fma(-y_shift, y_sum, yy_sum)},
+            {fma(-x_shift, y_sum, xy_sum)}};
+  }
+};
+
+// As `Moments`, for pairs (x, y): one pass over each batch, and one division to merge it.
+template <bool Precise>
+struct CoMoments {
+  static constexpr bool precise = Precise;
+
+  double weight;
+  Mean<double, Precise> x_mean, y_mean;
+  RunningSum<Precise> xx, yy, xy;
+
+  template <class Batch>
+  MG_INLINE void add(const Batch& batch) {
+    merge(state_of<ProductsFromFirst<CoMoments>>(batch));
   }
 
   MG_INLINE void merge(const CoMoments& other) {
@@ -69,5 +93,8 @@ struct CoMoments {
     return copysign(sqrt(squared > 1 ? 1 : squared), covariance);
   }
 };
+
+template <class Value>
+struct Subtotal<CoMoments<false>, Value> : ProductsFromFirst<CoMoments<false>> {};
 
 }  // namespace mgreduce

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mgreduce._accumulators.comoments import CoMoments
 from mgreduce._accumulators.higher_moments import HigherMoments
 from mgreduce._accumulators.moments import Moments
 from mgreduce._accumulators.order import Selection
@@ -71,6 +72,8 @@ def _subtotal_length(request: Request) -> int:
     for term, dtype in zip(terms, dtypes, strict=True):
         is_rounded = not (term.accumulator.precise or _is_short_integer(dtype))
         if is_rounded and isinstance(term.accumulator, Moments | HigherMoments):
+            return 1 << 12
+        if term.accumulator == CoMoments(precise=False):
             return 1 << 12
     return 1 << 15 if any(dtype.itemsize <= 2 for dtype in dtypes) else 0
 
