@@ -159,7 +159,7 @@ def _paired_axes(a: Sequence[Any], b: Sequence[Any], axes: Any) -> tuple[Axes, A
     pair = [*axes] if np.iterable(axes) else []
     if len(pair) != 2 or any(each is None for each in pair):
         raise TypeError(f"axes must be an integer, or the axes of a and those of b, not {axes!r}")
-    listed: Any = [hashable_axis([*each] if np.ndim(each) else each) for each in pair]
+    listed: Any = [hashable_axis([*each] if np.iterable(each) else each) for each in pair]
     of_a, of_b = normalize_axis_tuple(listed[0], len(a)), normalize_axis_tuple(listed[1], len(b))
     if (left := [a[axis] for axis in of_a]) != (right := [b[axis] for axis in of_b]):
         raise ValueError(f"shape-mismatch for sum: the axes have lengths {left} and {right}")

@@ -187,6 +187,13 @@ class Request:
         return not (self.maps or self.selects or self.scan)
 
     @cached_property
+    def stacks_outputs(self) -> bool:
+        """Whether its one result is all its outputs, stacked in their order."""
+        [result, *others] = self.results
+        is_all = not others and result.outputs == tuple(range(len(self.outputs)))
+        return is_all and bool(result.leading or result.trailing)
+
+    @cached_property
     def for_totals(self) -> Request:
         """A scan as a reduction along its axis. Partials of that carry it from chunk to chunk."""
         assert self.scan is not None

@@ -27,21 +27,32 @@ class Presentation(NamedTuple):
     def result(
         self, request: Request, result: Result, outputs: list[Array], model: Array = None
     ) -> Array:
-        values = self._shaped(request, [outputs[i] for i in result.outputs], result)
+        values = self._shaped(request, outputs, result.outputs, result)
         if self.on_gpu and not result.masks:
             return moving.to_gpu(values) if model is None else moving.beside(values, model)
         values = moving.to_host(values)
         if result.masks:
-            mask = self._shaped(request, [outputs[i] for i in result.masks], result)
+            mask = self._shaped(request, outputs, result.masks, result)
             values = np.ma.MaskedArray(values, moving.to_host(mask))
         return values if values.ndim else values[()]
 
-    def _shaped(self, request: Request, parts: list[Array], result: Result) -> Array:
-        if self.keepdims:
-            dropped = request.dropped_axes
-            index = [None if axis in dropped else slice(None) for axis in range(request.ndim)]
-            parts = [part[(*index, ...)] for part in parts]
+    def _shaped(
+        self, request: Request, outputs: list[Array], numbers: tuple[int, ...], result: Result
+    ) -> Array:
         if not (result.leading or result.trailing):
-            return parts[0]
-        shape = result.leading + parts[0].shape + result.trailing
-        return moving.stack(parts, 0 if result.leading else -1).reshape(shape)
+            return self._with_kept_dims(request, outputs[numbers[0]])
+        if isinstance(outputs, list):
+            stack = moving.stack([outputs[i] for i in numbers], 0 if result.leading else -1)
+        elif result.leading:
+            stack = outputs
+        else:
+            stack = moving.dense_copy(outputs.transpose(*range(1, outputs.ndim), 0))
+        shape = self._with_kept_dims(request, outputs[numbers[0]]).shape
+        return stack.reshape(result.leading + shape + result.trailing)
+
+    def _with_kept_dims(self, request: Request, output: Array) -> Array:
+        if not self.keepdims:
+            return output
+        dropped = request.dropped_axes
+        index = [None if axis in dropped else slice(None) for axis in range(request.ndim)]
+        return output[(*index, ...)]

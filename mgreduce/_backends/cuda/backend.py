@@ -70,6 +70,7 @@ def reduce_whole(gpu: Gpu, request: Request, arrays: Sequence[Array]) -> list[Ar
     """The outputs for whole arrays. This is the path of an eager call.
 
     It waits for the GPU only if the request has alarms, each of which is then a flag on the host.
+    Outputs that the request stacks may come as one array, whose first axis numbers them.
     """
     # Plain loops, since on a small array Python is most of the call's time.
     addresses, kinds = [], []
@@ -106,7 +107,15 @@ def _queue(gpu: Gpu, request: Request, call: _EagerLaunch, addresses: list[int])
     if not launch:
         results = finalize(gpu, request, [gpu.zeros((*shape, request.state_words), np.uint64)])
         return [result.transpose(transposition) for result in results] if transposition else results
-    results, targets, origin = [], [], []
+    origin = [addresses[number] + offset for number, offset in starts]
+    if request.stacks_outputs and not transposition:
+        # Joining separate arrays afterwards would take Python longer than many a kernel.
+        stack = gpu.empty((len(request.outputs), *shape), request.outputs[0].dtype)
+        start = gpu.address(stack)
+        places = range(start, start + stack.nbytes, stack.nbytes // len(stack))
+        launch.run(KernelSink(places, Writes.RESULTS), (*origin, *rest))
+        return stack
+    results, targets = [], []
     alarms = [alarm.output for alarm in request.alarms]
     for number, output in enumerate(request.outputs):
         if number in alarms:
@@ -118,8 +127,6 @@ def _queue(gpu: Gpu, request: Request, call: _EagerLaunch, addresses: list[int])
             if transposition:
                 result = result.transpose(transposition)
         results.append(result)
-    for number, offset in starts:
-        origin.append(addresses[number] + offset)
     launch.run(KernelSink(targets, Writes.RESULTS), (*origin, *rest))
     return results
 
