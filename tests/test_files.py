@@ -13,7 +13,6 @@ from sample_files import WRITERS, volume, write_hdf5, write_netcdf, write_zarr
 
 import mgreduce
 from mgreduce import open_volume
-from mgreduce._core.unread import is_streamable
 from mgreduce._files import UnreadableFileError, describe, open_labelled
 from mgreduce._files.formats.choice import read_file
 from mgreduce._files.formats.contiguous import ContiguousSource
@@ -74,7 +73,7 @@ def test_source_travels_without_data_or_handles(path, kind):
     "kind", ["npy", "hdf5", "netcdf3", "netcdf4", "tiff", "tiff-imagej", "nifti1", "nifti2", "mrc"]
 )
 def test_one_plain_run_goes_straight_into_a_buffer(path, kind):
-    assert is_streamable(source_of(WRITERS[kind](path, VOLUME)))
+    assert source_of(WRITERS[kind](path, VOLUME)).is_streamable
 
 
 @pytest.mark.parametrize("kind", ["zarr2", "hdf5-gzip", "netcdf4-zlib", "tiff-tiled", "tiff-ome"])

@@ -8,7 +8,7 @@ from sample_files import WRITERS, volume, write_hdf5, write_npy, write_tiff, wri
 
 import mgreduce
 from mgreduce import describe, open_volume
-from mgreduce._core.unread import Grid, grid_of, narrowed, packed_of
+from mgreduce._core.unread import Grid
 from mgreduce._files import UnreadableFileError, open_labelled
 
 xarray = pytest.importorskip("xarray")
@@ -386,22 +386,22 @@ def test_chunks_follow_the_files_and_carry_only_their_own(tmp_path):
     paths = [write_times(tmp_path / f"{t}.nc", range(t, t + n)) for t, n in lengths.items()]
     assert open_volume(paths, var="sst", chunks="288B").chunks[0] == (3, 2, 3, 3, 1)
     source, box = source_of(paths, "sst"), (slice(5, 7), slice(0, 3), slice(0, 4))
-    sent = pickle.dumps(narrowed(source, box))
+    sent = pickle.dumps(source.narrowed(box))
     assert [path.name for path in paths[1:] if path.name.encode() in sent] == ["10.nc", "20.nc"]
     np.testing.assert_array_equal(pickle.loads(sent).read(box), concatenated(paths).sst[5:7])
 
 
 def test_files_of_one_scale_stay_packed(years):
     source, across = source_of(years, "sst"), (slice(0, 3), slice(0, 4))
-    stored = packed_of(source, box := (slice(6, 9), *across)).stored
+    stored = source.packed(box := (slice(6, 9), *across)).stored
     expected = xarray.load_dataset(years[2], mask_and_scale=False).sst[1:]
     np.testing.assert_array_equal(stored.read(box), expected, strict=True)
-    assert packed_of(source, (slice(2, 6), *across)) is None
+    assert source.packed((slice(2, 6), *across)) is None
 
 
 def test_cells_restart_with_each_file(tmp_path):
     options = {"dimension_names": ("time", "y", "x")}
     source = source_of([write_zarr(tmp_path / name, DATA, **options) for name in "ab"])
     across = slice(0, 20), slice(0, 37)
-    assert grid_of(source, (slice(5, 10), *across)) == Grid((2, 8, 16), (1, 0, 0))
-    assert grid_of(source, (slice(0, 10), *across)) is None
+    assert source.grid((slice(5, 10), *across)) == Grid((2, 8, 16), (1, 0, 0))
+    assert source.grid((slice(0, 10), *across)) is None

@@ -133,7 +133,8 @@ def test_a_run_of_floats_is_masked_in_the_callers_buffer(path, format, last, fil
     source = file_of(
         Chunked.of(open_volume(write_line(path, values, "f4", format, _FillValue=fill)))
     )
-    out = np.empty(values.size, source.stored_dtype, source.order)
+    out = np.empty(values.size, source.read_layout[0])
+    assert source.is_streamable
     source.read_into((slice(0, values.size),), out)
     np.testing.assert_array_equal(out, np.append(values[:-1], NAN))
 

@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import io
 import json
+import os
 import re
 import struct
 import sys
@@ -378,15 +379,13 @@ class ShortReads(io.FileIO):
 @pytest.mark.parametrize("shards", [None, (4, 16, 16)])
 @pytest.mark.parametrize("compressor", [None, "blosc", "gzip", "zstd"])
 def test_zarr_on_a_file_system_with_short_reads(path, monkeypatch, compressor, shards):
-    def short_open(file, mode="r", buffering=-1, *others, **options):
-        if not file.is_relative_to(path / "c"):
-            return real(file, mode, buffering, *others, **options)
-        return io.BufferedReader(ShortReads(file)) if buffering else ShortReads(file)
+    def short_read(descriptor, buffers, offset):
+        return real(descriptor, [buffers[0][:50]], offset)
 
     codec = compressor and getattr(pytest.importorskip("zarr.codecs"), f"{compressor.title()}Codec")
     write_zarr(path, VOLUME, compressors=codec and codec(), shards=shards)
-    real = Path.open
-    monkeypatch.setattr(Path, "open", short_open)
+    real = os.preadv
+    monkeypatch.setattr(os, "preadv", short_read)
     assert_holds(path, VOLUME)
 
 

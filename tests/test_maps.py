@@ -14,7 +14,7 @@ from mgreduce._backends.cuda import splitting, staging
 from mgreduce._backends.cuda.selection import Holding
 from mgreduce._core import fusion
 from mgreduce._core.request import Piece, map_request
-from mgreduce._core.unread import Unread
+from mgreduce._core.unread import Grid, Readable, Unread
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -93,11 +93,12 @@ def test_all_pieces_and_outputs_share_one_launch_of_vectors(emulated, launches, 
     assert len(launches) == 1 and launches[0].source.count("Access::run, 16") == 2
 
 
-class Stored:
+class Stored(Readable):
     """A file that can be read in any box."""
 
     def __init__(self, values):
-        self.shape, self.dtype, self.grain = values.shape, values.dtype, (1,) * values.ndim
+        self.shape, self.dtype = values.shape, values.dtype
+        self.grid = lambda box: Grid.of((1,) * values.ndim)
         self.read = values.__getitem__
 
 

@@ -20,7 +20,8 @@ from mgreduce._backends import reading
 from mgreduce._backends.cuda import staging
 from mgreduce._compat import files, workers
 from mgreduce._core import scratch, unread
-from mgreduce._files.formats.zarr.direct import UNWRITTEN, SimpleEncoding
+from mgreduce._files import codecs
+from mgreduce._files.formats.contiguous import ContiguousSource
 from mgreduce._plan import task_sizes
 
 VOLUME = volume((12, 20, 37))
@@ -55,13 +56,13 @@ def small_parts(monkeypatch):
 @pytest.fixture
 def decoded(monkeypatch):
     """The file of each Zarr chunk, each time that it is decoded."""
-    paths, decode = [], SimpleEncoding._decode
+    paths, decode = [], codecs.decoded
 
-    def noted(self, path, *rest):
-        paths.append(path)
-        decode(self, path, *rest)
+    def noted(chunk, *rest):
+        paths.append(chunk.file.path)
+        return decode(chunk, *rest)
 
-    monkeypatch.setattr(SimpleEncoding, "_decode", noted)
+    monkeypatch.setattr(codecs, "decoded", noted)
     return paths
 
 
@@ -181,14 +182,13 @@ PACKINGS = [
 def test_packed_integers_travel_as_stored(backend, device, path, monkeypatch, attributes, format):
     write_netcdf(path, VOLUME - 60, format, attributes=attributes)
     array = mg.open_volume(path, chunks=(5, 20, 37), valid_range=True)
-    host, widths, read = array.compute(), set(), unread.read_into
+    host, widths, read = array.compute(), set(), ContiguousSource.read_into
 
     def noted(source, box, out):
         widths.add(out.itemsize)
         read(source, box, out)
 
-    for module in reading, staging:
-        monkeypatch.setattr(module, "read_into", noted)
+    monkeypatch.setattr(ContiguousSource, "read_into", noted)
     assert 0 < np.isnan(host).sum() < host.size
     assert_array_equal(mg.max(array[None], 0, device=device).compute(), host, strict=True)
     total = mg.nansum(array * 2, 0, device=device).compute()
@@ -211,13 +211,13 @@ class TestDecodingInPlace:
             mg.sum(mg.open_volume(path)).compute()
 
     def test_large_chunks_need_no_copy(self, backend, device, path, monkeypatch):
-        values, dense, decode = volume((8, 8, 16)), [], SimpleEncoding._decode
+        values, dense, decode = volume((8, 8, 16)), [], codecs.decoded
 
-        def noted(self, *arguments):
-            dense.append(arguments[-1].flags.c_contiguous)
-            decode(self, *arguments)
+        def noted(chunk, data, room):
+            dense.append((found := decode(chunk, data, room)) is room)
+            return found
 
-        monkeypatch.setattr(SimpleEncoding, "_decode", noted)
+        monkeypatch.setattr(codecs, "decoded", noted)
         monkeypatch.setattr(unread, "_LARGE_CELL_BYTES", 1)
         write_zarr(path, values, 2, (2, 4, 8), compressors={"id": "zstd"})
         found = mg.sum(mg.open_volume(path, chunks=(4, 8, 16)), device=device)
@@ -230,10 +230,6 @@ class TestDecodingInPlace:
         write_zarr(path, values, 2, (4, 8, 1), compressors={"id": "zstd"})
         found = mg.var(mg.open_volume(path, chunks=(8, 8, 2)), 2, device=device)
         assert_allclose(found.compute(), values.var(2))
-
-    def test_a_chunk_that_ends_in_the_mark(self, path):
-        values = np.full((4, 8, 16), UNWRITTEN, "u1")
-        assert mg.sum(mg.open_volume(self.stored(path, values, "zstd"))).compute() == values.sum()
 
     def test_shuffled_hdf5_chunks(self, backend, device, path):
         values = volume((5, 130, 300), ">i4")

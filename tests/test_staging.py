@@ -15,6 +15,7 @@ import mgreduce
 from mgreduce._backends import moving, reading
 from mgreduce._backends.cuda import runtime, staging
 from mgreduce._compat.files import from_file
+from mgreduce._core.unread import Readable
 from mgreduce._files.formats.contiguous import ContiguousSource
 
 SLOT_BYTES = 1024
@@ -95,7 +96,7 @@ def test_a_file_is_read_straight_into_the_slots(layout, tmp_path, monkeypatch):
     assert_staged_sums(mgreduce.open_volume(tmp_path / "volume.npy", chunks=(9, 7, 20)), HOST)
 
 
-class Encoded:
+class Encoded(Readable):
     """A source that only its own library can read."""
 
     shape, dtype, ndim = HOST.shape, HOST.dtype, HOST.ndim

@@ -13,17 +13,7 @@ from mgreduce._backends.threads import for_each
 from mgreduce._core.fusion import unpacking
 from mgreduce._core.request import Piece, Request, Shape
 from mgreduce._core.scratch import scratch_bytes
-from mgreduce._core.unread import (
-    Box,
-    Grid,
-    Unread,
-    box_shape,
-    grid_of,
-    layout_of,
-    packed_of,
-    read_into,
-    stacking_axes,
-)
+from mgreduce._core.unread import Box, Grid, Unread, box_shape, stacking_axes
 
 # A part takes up to 0.5 ms of Python, which all threads share. Larger ones leave the cache.
 PART_BYTES = 8 << 20
@@ -38,7 +28,7 @@ def as_stored(request: Request, pieces: Sequence[Piece]) -> tuple[Request, Seque
         if not isinstance(first, Unread):
             continue
         chunks = [piece.arrays[number] for piece in pieces]
-        found = [packed for chunk in chunks if (packed := packed_of(chunk.source, chunk.box))]
+        found = [packed for chunk in chunks if (packed := chunk.source.packed(chunk.box))]
         if len(found) == len(pieces) and len({packed.script for packed in found}) == 1:
             request = unpacking(request, number, found[0].script)
             pieces = [
@@ -51,7 +41,7 @@ def as_stored(request: Request, pieces: Sequence[Piece]) -> tuple[Request, Seque
 def layout(array: Any) -> tuple[np.dtype, Sequence[int]]:
     """The dtype of a host array or an unread one, and its axes from the innermost outwards."""
     if isinstance(array, Unread):
-        return layout_of(array.source)
+        return array.source.read_layout
     return array.dtype, memory_order(array.shape, array.strides)
 
 
@@ -70,7 +60,7 @@ def _cells(array: Any) -> Grid | None:
     """The cells in which an array decodes, from its start, or None if it must be read whole."""
     if not isinstance(array, Unread):
         return Grid((1,) * array.ndim, (0,) * array.ndim)
-    if (grid := grid_of(array.source, array.box)) is None:
+    if (grid := array.source.grid(array.box)) is None:
         return None
     axes = zip(*grid, array.box, strict=True)
     return Grid(grid.steps, tuple([-((cut.start - at) % step) for step, at, cut in axes]))
@@ -155,7 +145,7 @@ def in_turn(requests: Sequence[Request], pieces: Sequence[Piece]) -> Iterator[Pi
                     dtype, order = layout(array)
                     strides = dense_strides(array.shape, dtype.itemsize, order)
                     out = np.ndarray(array.shape, dtype, buffer, offset, strides)
-                    read_into(array.source, array.box, out)
+                    array.source.read_into(array.box, out)
                     array, offset = out, offset + aligned(out.nbytes)
                 done.append(array)
             yield Piece(tuple(done), origin)
@@ -190,5 +180,5 @@ def on_threads(chunk: Unread, threads: int) -> np.ndarray:
     outer_first = list(order)[::-1]
     out = np.empty([chunk.shape[axis] for axis in outer_first], dtype)
     out = out.transpose(np.argsort(outer_first).tolist())
-    for_each(lambda box: read_into(chunk.source, chunk.part(box).box, out[box]), boxes, threads)
+    for_each(lambda box: chunk.source.read_into(chunk.part(box).box, out[box]), boxes, threads)
     return out

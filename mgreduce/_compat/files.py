@@ -16,7 +16,7 @@ from dask.layers import ArraySliceDep
 from mgreduce._backends.reading import on_threads
 from mgreduce._compat.graphs import Chunked, layers_under
 from mgreduce._compat.workers import threads_for_reading
-from mgreduce._core.unread import Readable, Unread, narrowed
+from mgreduce._core.unread import Readable, Unread
 
 _FILE = "mgreduce_file"
 
@@ -56,7 +56,7 @@ class _UnreadChunks(BlockwiseDep):
 
     def __getitem__(self, index: tuple[int, ...]) -> _Indexable:
         box = self.boxes[index]
-        return _Indexable(Unread(narrowed(self.source, box), box))
+        return _Indexable(Unread(self.source.narrowed(box), box))
 
 
 def from_file(source: Readable, chunks: Any) -> da.Array:

@@ -1,7 +1,7 @@
 """Where a file keeps a box of values, and how it encodes them. Each device has its own decoder."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
@@ -37,6 +37,8 @@ class Encoding(NamedTuple):
     codecs: tuple[Codec, ...]  # in the order in which they are undone
     nbytes: int  # once decoded
     dtype: np.dtype  # with the byte order of the decoded values
+    # A value that may be data or missing, and the error to raise on finding it.
+    suspect: tuple[float, str] | None = None
 
 
 class File(NamedTuple):
@@ -70,6 +72,13 @@ class Unwritten(NamedTuple):
 
 
 Stored = Chunk | Unwritten
+
+
+def stacked_at(parts: Iterable[Stored], at: int) -> Iterator[Stored]:
+    """The parts of a box, once that lies at index `at` of a new first axis."""
+    for part in parts:
+        part = part._replace(place=(slice(at, at + 1), *part.place))
+        yield part._replace(strides=(0, *part.strides)) if isinstance(part, Chunk) else part
 
 
 def read_stored(chunks: Iterable[Chunk], targets: Iterable[np.ndarray]) -> None:

@@ -1,21 +1,17 @@
-"""Chunks that still lie in their file, so that a fold task reads them where it needs them.
-
-A source needs only `Readable`. The functions here ask it for what else it may offer.
-"""
+"""Chunks that still lie in their file, so that a fold task reads them where it needs them."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from mgreduce._core.stored import Box, Chunk, Decoder, Stored
 from mgreduce._core.trees import Script
 from mgreduce._core.views import Along, View, compact_shape, from_hull
-
-Box = tuple[slice, ...]  # each with a start, a stop and no step
 
 # Skipping less than this saves less time than a further read takes.
 _LEAST_SKIPPED_BYTES = 64 << 10
@@ -27,6 +23,12 @@ def box_shape(box: Box) -> tuple[int, ...]:
     return tuple([cut.stop - cut.start for cut in box])
 
 
+def moved(box: Box, outer: Box) -> Box:
+    """A box within `outer`, counted from where `outer` itself is."""
+    pairs = zip(outer, box, strict=True)
+    return tuple([slice(at.start + cut.start, at.start + cut.stop) for at, cut in pairs])
+
+
 def stacking_axes(cell: Sequence[int], itemsize: int, inner_first: Sequence[int]) -> list[int]:
     """The axes along which cells may join. Large ones must each stay dense, to decode in place."""
     thick = [place for place, axis in enumerate(inner_first) if cell[axis] > 1]
@@ -34,28 +36,15 @@ def stacking_axes(cell: Sequence[int], itemsize: int, inner_first: Sequence[int]
     return list(inner_first)[thick[-1] if thick and is_large else 0 :]
 
 
-class Readable(Protocol):
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def dtype(self) -> np.dtype:
-        """The dtype that `read` delivers."""
-
-    def read(self, slices: Box) -> np.ndarray:
-        """Opens the file and reads a box."""
-
-
-def is_streamable(source: Any) -> bool:
-    """Whether a source's bytes need no decoding, so that reading a box reads nothing else."""
-    return hasattr(source, "stored_dtype") and hasattr(source, "read_into")
-
-
 class Grid(NamedTuple):
     """The cells in which a source is decoded. Boxes that share none repeat no work."""
 
     steps: tuple[int, ...]
     corner: tuple[int, ...]  # of any one cell
+
+    @classmethod
+    def of(cls, steps: tuple[int, ...]) -> Grid:
+        return cls(steps, (0,) * len(steps))
 
 
 class Packed(NamedTuple):
@@ -65,42 +54,50 @@ class Packed(NamedTuple):
     script: Script
 
 
-_Source = TypeVar("_Source", bound=Readable)
+class Readable:
+    """A source of values. A subclass defines `read`, `read_into` or both, which use the CPU."""
 
+    # Each is a field in some subclasses, and a property in others.
+    shape: Any
+    dtype: Any  # that `read` delivers
+    decoder: Any = "cpu"  # the device that the user chose for decoding
 
-def narrowed(source: _Source, box: Box) -> _Source:
-    """A source for reading within `box`: one that lists pages or files drops the others."""
-    return source.narrowed(box) if hasattr(source, "narrowed") else source
+    @property
+    def is_streamable(self) -> bool:
+        """Whether its bytes need no decoding, so that reading a box reads nothing else."""
+        return False
 
+    @property
+    def read_layout(self) -> tuple[np.dtype, Sequence[int]]:
+        """The dtype that is quickest to read into, and the axes from the innermost outwards."""
+        return self.dtype, range(len(self.shape))[::-1]
 
-def read_into(source: Readable, box: Box, out: np.ndarray) -> None:
-    """Reads a box into `out`. That saves a copy if `out` is dense, as `layout_of` describes."""
-    if method := getattr(source, "read_into", None):
-        method(box, out)
-    else:
-        out[...] = source.read(box)
+    def read(self, slices: Box) -> np.ndarray:
+        """The values of a box, laid out in memory as they are quickest to read."""
+        outer_first, shape = list(self.read_layout[1])[::-1], box_shape(slices)
+        values = np.empty([shape[axis] for axis in outer_first], self.dtype)
+        self.read_into(slices, values := values.transpose(np.argsort(outer_first).tolist()))
+        return values
 
+    def read_into(self, slices: Box, out: np.ndarray) -> None:
+        """Reads a box into `out`. That saves a copy if `out` is dense, as in `read_layout`."""
+        out[...] = self.read(slices)
 
-def layout_of(source: Any) -> tuple[np.dtype, Sequence[int]]:
-    """The dtype that is quickest to read into, and the axes from the innermost outwards."""
-    if hasattr(source, "read_layout"):
-        return source.read_layout
-    dtype = source.stored_dtype if is_streamable(source) else source.dtype
-    return dtype, range(len(source.shape))[:: 1 if getattr(source, "order", "C") == "F" else -1]
+    def narrowed(self, box: Box) -> Self:
+        """A source for reading within `box`: one that lists pages or files drops the others."""
+        return self
 
+    def grid(self, box: Box) -> Grid | None:
+        """The cells in which it decodes within `box`, or None if the box is best read at once."""
+        return None
 
-def grid_of(source: Readable, box: Box) -> Grid | None:
-    """The cells in which `source` decodes within `box`, or None if the box is best read at once."""
-    if hasattr(source, "grid"):
-        return source.grid(box)
-    grain = getattr(source, "grain", None)
-    return Grid(grain, (0,) * len(grain)) if grain else None
+    def packed(self, box: Box) -> Packed | None:
+        """The numbers that `box` is stored as, with the steps that unpack them, or None."""
+        return None
 
-
-def packed_of(source: Readable, box: Box) -> Packed | None:
-    """The narrower numbers that `box` is stored as, with the steps that unpack them, or None."""
-    method = getattr(source, "packed", None)
-    return method(box) if method else None
+    def chunks_in(self, box: Box) -> list[Stored] | None:
+        """The stored chunks whose parts make up `box`, or None if they alone don't give it."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -117,9 +114,7 @@ class Unread:
         return prod(self.shape) * self.source.dtype.itemsize
 
     def part(self, box: Box) -> Unread:
-        pairs = zip(self.box, box, strict=True)
-        moved = [slice(outer.start + cut.start, outer.start + cut.stop) for outer, cut in pairs]
-        return Unread(self.source, tuple(moved))
+        return Unread(self.source, moved(box, self.box))
 
     def sliced(self, index: Sequence[slice]) -> Unread:
         """The chunk that `index` selects from this one. Unlike `part`, it allows steps."""
@@ -135,7 +130,7 @@ class Unread:
 
 
 @dataclass(frozen=True)
-class Viewed:
+class Viewed(Readable):
     """A source that reads no more than a strided view of another needs."""
 
     source: Readable
@@ -147,20 +142,24 @@ class Viewed:
         return self.source.dtype
 
     @property
+    def decoder(self) -> Decoder:
+        return self.source.decoder
+
+    @property
     def read_layout(self) -> tuple[np.dtype, Sequence[int]]:
-        dtype, order = layout_of(self.source)
+        dtype, order = self.source.read_layout
         used = [axis for inner in order if (axis := self.view[inner].axis) is not None]
         return dtype, used + [axis for axis in range(len(self.shape)) if axis not in used]
 
     def narrowed(self, box: Box) -> Viewed:
-        return replace(self, source=narrowed(self.source, self._hull(box)))
+        return replace(self, source=self.source.narrowed(self._hull(box)))
 
     def packed(self, box: Box) -> Packed | None:
-        found = packed_of(self.source, self._hull(box))
+        found = self.source.packed(self._hull(box))
         return found and found._replace(stored=replace(self, source=found.stored))
 
     def grid(self, box: Box) -> Grid | None:
-        inner = grid_of(self.source, self._hull(box))
+        inner = self.source.grid(self._hull(box))
         if inner is None or compact_shape(self.view, self.shape) != self.shape:
             return None
         steps, corner = [max(n, 1) for n in self.shape], [0] * len(self.shape)
@@ -169,6 +168,29 @@ class Viewed:
                 steps[axis] = max(cell // abs(step), 1)
                 corner[axis] = -((start - at) // step) if step > 0 else (start - at) // -step + 1
         return Grid(tuple(steps), tuple(corner))
+
+    def chunks_in(self, box: Box) -> list[Stored] | None:
+        if (parts := self.source.chunks_in(self._hull(box))) is None:
+            return None
+        shape = box_shape(box)
+        seen = [self._as_seen(part, shape) for part in parts]
+        return [part for part in seen if 0 not in box_shape(part.place)]
+
+    def _as_seen(self, part: Stored, shape: tuple[int, ...]) -> Stored:
+        """A part of the hull of a box of this shape, as a part of that box."""
+        place, strides, skipped = [slice(0, n) for n in shape], [0] * len(shape), 0
+        inner = part.strides if isinstance(part, Chunk) else [0] * len(self.view)
+        for (axis, _, step, _), cut, stride in zip(self.view, part.place, inner, strict=True):
+            if axis is None or not step:
+                continue
+            first = max(-step * (shape[axis] - 1), 0)  # in the hull
+            near, far = (cut.start, cut.stop) if step > 0 else (cut.stop - 1, cut.start - 1)
+            place[axis] = slice(-((first - near) // step), -((first - far) // step))
+            skipped += (first + place[axis].start * step - cut.start) * stride
+            strides[axis] = step * stride
+        if isinstance(part, Chunk):
+            part = part._replace(start=part.start + skipped, strides=tuple(strides))
+        return part._replace(place=tuple(place))
 
     def read(self, slices: Box) -> np.ndarray:
         shape = box_shape(slices)
@@ -188,7 +210,7 @@ class Viewed:
             return
         used = [along.axis for along in self.view if along.axis is not None]
         turned = out.transpose(used + [axis for axis in range(out.ndim) if axis not in used])
-        read_into(self.source, hull, turned.reshape(box_shape(hull)))  # only lengths of 1 differ
+        self.source.read_into(hull, turned.reshape(box_shape(hull)))  # only lengths of 1 differ
 
     def _hull(self, box: Box) -> Box:
         starts, extents = [cut.start for cut in box], box_shape(box)
@@ -197,9 +219,9 @@ class Viewed:
     def _skipping_axis(self, box: Box) -> int | None:
         """An axis whose steps pass over enough whole cells to be worth a read for each, if any."""
         hull = self._hull(box)
-        if (grid := grid_of(self.source, hull)) is None:
+        if (grid := self.source.grid(hull)) is None:
             return None
-        extents, order = box_shape(hull), layout_of(self.source)[1]
+        extents, order = box_shape(hull), self.source.read_layout[1]
         for place, inner in reversed(list(enumerate(order))):
             (axis, _, step, _), cell = self.view[inner], grid.steps[inner]
             if axis is not None and box[axis].stop - box[axis].start > 1 and abs(step) > cell:

@@ -17,7 +17,7 @@ from mgreduce._core.errors import UndeclaredChunkError
 from mgreduce._core.groups import UNKNOWN, GroupAxis, Labels, Strided
 from mgreduce._core.request import Array, Piece, Request, Shape, box_at
 from mgreduce._core.trees import Script
-from mgreduce._core.unread import Readable, Unread, Viewed, narrowed
+from mgreduce._core.unread import Readable, Unread, Viewed
 from mgreduce._core.views import Lookup, View, strided_at, viewed_boxes
 from mgreduce._execute.lookups import LookedUp, in_ramps, looked_up
 from mgreduce._plan.halos import hulls_of
@@ -255,7 +255,7 @@ def _file(stage: KernelStage, each: Input, batch: Batch) -> Readable | None:
     file = each.source.file
     file = Viewed(file, each.cut.view, each.shape) if each.cut else file
     low, high = batch.starts.min(axis=0), (batch.starts + batch.extents).max(axis=0)
-    return narrowed(file, _unread(file, low.tolist(), (high - low).tolist()).box)
+    return file.narrowed(_unread(file, low.tolist(), (high - low).tolist()).box)
 
 
 def _broadcast_axes(stage: KernelStage, each: Input) -> tuple[bool, ...] | None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from mgreduce._backends import moving
 from mgreduce._core.request import Array, Piece, Shape
-from mgreduce._core.unread import Unread, grid_of
+from mgreduce._core.unread import Unread
 from mgreduce._core.views import Along, Lookup, View, from_hull
 
 # A ramp costs as much Python as copying this many elements takes. A few are always worth it.
@@ -72,7 +72,7 @@ def in_ramps(pieces: Sequence[Piece]) -> list[Piece] | None:
 def _can_cut(array: Any, axis: int) -> bool:
     if not isinstance(array, Unread) or array.shape[axis] == 1:
         return True
-    grid = grid_of(array.source, array.box)
+    grid = array.source.grid(array.box)
     return grid is not None and grid.steps[axis] == 1  # or a cell would be decoded twice
 
 

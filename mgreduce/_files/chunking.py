@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import operator
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ import numpy as np
 from dask.array.core import normalize_chunks
 from dask.utils import parse_bytes
 
-from mgreduce._core.unread import Box, stacking_axes
+from mgreduce._core.unread import Box, Readable, stacking_axes
 from mgreduce._files.errors import UnreadableFileError, printable
 
 # 128 TiB in chunks of Dask's default size, and a quarter of an hour of a scheduler's time.
@@ -21,8 +23,9 @@ MAX_STORED_CHUNKS = 100_000_000
 MAX_STORED_CHUNK_BYTES = 2**32
 # Zarr and HDF5 keep kilobytes of bookkeeping for each stored chunk in a read.
 MAX_STORED_CHUNKS_A_READ = 4096
-# A slot of the GPU's ring. From 32 MiB, glibc gives fresh pages, which halve decoding's speed.
-DECODED_READ_BYTES = 16 * 2**20
+# By decoder. The CPU's is a slot of the GPU's ring: from 32 MiB, glibc gives fresh pages, which
+# halve decoding's speed. A GPU's decoder needs many stored chunks at once.
+READ_BYTES = {"cpu": 16 * 2**20, "gpu": sys.maxsize}
 
 Shape = tuple[int, ...]
 
@@ -46,9 +49,10 @@ def join_stored_chunks(shape: Shape, stored: Shape, itemsize: int, max_bytes: in
     return tuple(joined)
 
 
-def join_for_decoding(shape: Shape, stored: Shape, itemsize: int, max_bytes: int) -> Shape:
-    """Joins stored chunks up to 16 MiB, or further if that would make too many tasks."""
-    wanted = max(DECODED_READ_BYTES, math.prod(shape) * itemsize // (MAX_CHUNKS // 10))
+def join_for_decoding(source: Readable, stored: Shape, max_bytes: int) -> Shape:
+    """Joins stored chunks as suits the decoder, or further if that would make too many tasks."""
+    shape, itemsize = source.shape, source.dtype.itemsize
+    wanted = max(READ_BYTES[source.decoder], math.prod(shape) * itemsize // (MAX_CHUNKS // 10))
     return join_stored_chunks(shape, stored, itemsize, min(max_bytes, wanted))
 
 
@@ -67,12 +71,18 @@ def overlaps(box: Box, stored: Shape) -> Iterator[tuple[Shape, Box, Box]]:
         yield cell, within, without
 
 
+def first_byte(inside: Box, strides: Shape) -> int:
+    """Where a part of a stored chunk starts, once that is decoded."""
+    return sum(map(operator.mul, [cut.start for cut in inside], strides))
+
+
 def join_chunks_or_shards(
-    shape: Shape, stored: Shape, shard: Shape | None, itemsize: int, max_bytes: int
+    source: Readable, stored: Shape, shard: Shape | None, max_bytes: int
 ) -> Shape:
     """Whole shards, or chunks that divide a shard evenly, so that no read straddles two."""
-    if not shard or math.prod(map(min, shard, shape)) * itemsize <= max_bytes:
-        return join_for_decoding(shape, shard or stored, itemsize, max_bytes)
+    itemsize = source.dtype.itemsize
+    if not shard or math.prod(map(min, shard, source.shape)) * itemsize <= max_bytes:
+        return join_for_decoding(source, shard or stored, max_bytes)
     wanted = join_stored_chunks(shard, stored, itemsize, max_bytes)
     return tuple(
         next(length for length in range(most, 0, -step) if whole % length == 0)

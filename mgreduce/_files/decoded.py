@@ -2,19 +2,19 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Self
 
 import numpy as np
 
 from mgreduce._core.calls import Elementwise, astype
 from mgreduce._core.calls import Literal as Number
 from mgreduce._core.dtypes import native
+from mgreduce._core.stored import Chunk, Decoder, Stored
 from mgreduce._core.trees import Script, Step
-from mgreduce._core.unread import Box, Grid, Packed, grid_of, layout_of, read_into
+from mgreduce._core.unread import Box, Grid, Packed
 from mgreduce._files.errors import UnreadableFileError
-from mgreduce._files.formats.contiguous import ContiguousSource
 from mgreduce._files.source import StoredArray
 
 UNLIMITED = (-math.inf, math.inf)
@@ -42,6 +42,17 @@ class DecodedSource(StoredArray):
     def shape(self) -> tuple[int, ...]:
         return self.stored.shape
 
+    @property
+    def is_streamable(self) -> bool:
+        return self.stored.is_streamable and self.dtype == self.stored.dtype
+
+    def decoded_by(self, decoder: Decoder) -> Self:
+        return replace(self, stored=self.stored.decoded_by(decoder), decoder=decoder)
+
+    def narrowed(self, box: Box) -> Self:
+        stored = self.stored.narrowed(box)
+        return self if stored is self.stored else replace(self, stored=stored)
+
     def undecoded(self) -> StoredArray:
         return self.stored
 
@@ -51,29 +62,46 @@ class DecodedSource(StoredArray):
 
     @property
     def read_layout(self) -> tuple[np.dtype, Sequence[int]]:
-        dtype, order = layout_of(self.stored)
+        dtype, order = self.stored.read_layout
         return dtype if self.dtype == self.stored.dtype else self.dtype, order
 
     def grid(self, box: Box) -> Grid | None:
-        return grid_of(self.stored, box)
+        return self.stored.grid(box)
 
     def read(self, slices: Box) -> np.ndarray:
         return self._decode(self.stored.read(slices), self.dtype)
 
     def read_into(self, slices: Box, out: np.ndarray) -> None:
         if native(out.dtype) == self.stored.dtype == self.dtype:
-            read_into(self.stored, slices, out)
+            self.stored.read_into(slices, out)
             self._decode(out, out.dtype)
         else:
             out[...] = self.read(slices)
 
     def packed(self, box: Box) -> Packed | None:
+        """Packed integers are less to move. A GPU's decoder needs the steps for any dtype."""
         stored = self.stored
-        if stored.dtype.kind not in "iu" or self.dtype.kind != "f":
+        is_narrower = stored.dtype.kind in "iu" and self.dtype.kind == "f"
+        if not (is_narrower or self.decoder == "gpu") or self._only_checks:
             return None
         if self.suspect:
-            stored = DecodedSource(stored, stored.dtype, suspect=self.suspect)
+            stored = DecodedSource(stored, stored.dtype, suspect=self.suspect, decoder=self.decoder)
         return Packed(stored, self._script)
+
+    def chunks_in(self, box: Box) -> list[Stored] | None:
+        if not self._only_checks or (parts := self.stored.chunks_in(box)) is None:
+            return None
+        for number, part in enumerate(parts if self.suspect else ()):
+            if isinstance(part, Chunk):
+                parts[number] = part._replace(encoding=part.encoding._replace(suspect=self.suspect))
+            else:
+                self._decode(np.array([part.value], self.dtype), self.dtype)
+        return parts
+
+    @property
+    def _only_checks(self) -> bool:
+        steps = self.dtype, self.scale, self.offset, self.missing, self.valid
+        return steps == (self.stored.dtype, 1, 0, (), UNLIMITED)
 
     @cached_property
     def _script(self) -> Script:
@@ -122,21 +150,6 @@ class DecodedSource(StoredArray):
         if self.offset != 0:
             values += self.offset
         return values
-
-
-@dataclass(frozen=True)
-class DecodedRun(DecodedSource):
-    """A plain run that keeps its dtype, so any box still costs only its own bytes."""
-
-    stored: ContiguousSource
-
-    @property
-    def stored_dtype(self) -> np.dtype:
-        return self.stored.stored_dtype
-
-    @property
-    def order(self) -> Literal["C", "F"]:
-        return self.stored.order
 
 
 def _holds(stored: np.ndarray, value: float) -> bool:

@@ -38,10 +38,7 @@ def as_stored(variable: Variable) -> Variable:
     source, units = variable.source, variable.units
     if isinstance(source, DecodedSource) and (source.scale, source.offset) != (1, 0):
         units = None  # They are those of the scaled values.
-    # Any source that decodes has this method.
-    if undecoded := getattr(source, "undecoded", None):
-        source = undecoded()
-    return replace(variable, source=source, units=units, doubt=None)
+    return replace(variable, source=source.undecoded(), units=units, doubt=None)
 
 
 def _without_suspect(variable: Variable) -> Variable:

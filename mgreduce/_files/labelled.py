@@ -7,6 +7,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from mgreduce._core.stored import Decoder
 from mgreduce._files.affine import Affine
 from mgreduce._files.contents import Contents, Variable
 from mgreduce._files.formats.cf_naming import latitude_or_longitude, named_by
@@ -61,15 +62,22 @@ class LabelledVolume:
 
 
 def open_labelled(
-    path: Names, *, var: str | None = None, chunks: Any = "auto", **options: Any
+    path: Names,
+    *,
+    var: str | None = None,
+    chunks: Any = "auto",
+    decode: Decoder = "cpu",
+    **options: Any,
 ) -> LabelledVolume:
     """As `open_volume`, with the same keywords, but the array comes with its labels."""
-    return _labelled(read_contents(path, var=var, **options), var, chunks)
+    return _labelled(read_contents(path, var=var, **options), var, chunks, decode)
 
 
-def _labelled(contents: Contents, var: str | None, chunks: Any) -> LabelledVolume:
+def _labelled(
+    contents: Contents, var: str | None, chunks: Any, decode: Decoder = "cpu"
+) -> LabelledVolume:
     variable = choose_variable(contents, var)
-    array = to_dask_array(variable.source, chunks, contents.path, variable.stored_chunks)
+    array = to_dask_array(variable.source, chunks, contents.path, variable.stored_chunks, decode)
     coordinates = tuple(_coordinate(contents, variable, axis) for axis in range(array.ndim))
     files = contents.joined.union(files_behind((contents.path, variable.source)))
     return LabelledVolume(

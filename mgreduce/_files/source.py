@@ -2,38 +2,36 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import is_dataclass
+from dataclasses import dataclass, field, is_dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import dask.array as da
-import numpy as np
 
 from mgreduce._compat.files import from_file
-from mgreduce._core.unread import Box, box_shape, layout_of, read_into
+from mgreduce._core.stored import Decoder
+from mgreduce._core.unread import Readable
 from mgreduce._files.chunking import check_stored_chunks, choose_chunks
+from mgreduce._files.errors import printable
+from mgreduce._files.keyword_spelling import spelled
 
 
-class StoredArray(ABC):
-    """An array in a file. It travels in the graph, so it holds no data and no open handle.
+@dataclass(frozen=True, eq=False)
+class StoredArray(Readable, ABC):
+    """An array in a file. It travels in the graph, so it holds no data and no open handle."""
 
-    A subclass is a dataclass, and defines `read`, `read_into` or both.
-    """
-
-    # A field in some subclasses, and a property in others.
-    shape: Any
-    dtype: Any
+    decoder: Decoder = field(default="cpu", kw_only=True)
 
     @abstractmethod
     def natural_chunk_shape(self, max_bytes: int) -> tuple[int, ...]:
         """The shape of a chunk that is cheap to read."""
 
-    def read(self, slices: Box) -> np.ndarray:
-        """The values of a box, laid out in memory as they are quickest to read."""
-        outer_first, shape = list(layout_of(self)[1])[::-1], box_shape(slices)
-        values = np.empty([shape[axis] for axis in outer_first], self.dtype)
-        read_into(self, slices, values := values.transpose(np.argsort(outer_first).tolist()))
-        return values
+    def decoded_by(self, decoder: Decoder) -> Self:
+        return replace(self, decoder=decoder)
+
+    def undecoded(self) -> "StoredArray":
+        """The array with no scale, fill value, valid range or mask."""
+        return self
 
     def __dask_tokenize__(self) -> object:
         """The fields include a stamp, which no other opening of the file shares."""
@@ -41,12 +39,35 @@ class StoredArray(ABC):
 
 
 def to_dask_array(
-    source: StoredArray, chunks: Any, path: Path | str, stored_chunks: tuple[int, ...] | None
+    source: StoredArray,
+    chunks: Any,
+    path: Path | str,
+    stored_chunks: tuple[int, ...] | None,
+    decode: Decoder = "cpu",
 ) -> da.Array:
     if stored_chunks:
         check_stored_chunks(path, source.shape, source.dtype, stored_chunks)
+    if decode not in ("cpu", "gpu"):
+        raise ValueError(f'decode must be "cpu" or "gpu", not {decode!r}')
+    if decode == "gpu":
+        source = _for_the_gpu(source, path)
     chosen = choose_chunks(path, source.shape, source.dtype, chunks, source.natural_chunk_shape)
     return from_file(source, chosen)
+
+
+def _for_the_gpu(source: StoredArray, path: Path | str) -> StoredArray:
+    """Looks at the first value only, since a list of all chunks can take long to make."""
+    if source.is_streamable or 0 in source.shape:
+        return source
+    source, corner = source.decoded_by("gpu"), (slice(0, 1),) * len(source.shape)
+    packed = source.packed(corner)
+    if (packed.stored if packed else source).chunks_in(corner) is None:
+        raise ValueError(
+            f"{printable(path)} cannot be decoded on a GPU, which takes the chunks of local Zarr "
+            "folders, HDF5, NetCDF 4 and TIFF files, with common codecs and no mask: "
+            f"set {spelled('decode')} to cpu"
+        )
+    return source
 
 
 def files_behind(part: object) -> Iterator[Path]:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Self
 
+from mgreduce._core.stored import File
 from mgreduce._files.errors import UnreadableFileError, blamed_on
 
 
@@ -26,6 +27,10 @@ class Stamp(NamedTuple):
     def of(cls, path: Path) -> Self:
         status = path.stat()
         return cls(path, status.st_size, status.st_mtime_ns, uuid.uuid4().int)
+
+    @property
+    def file(self) -> File:
+        return File(str(self.path), self.size, self.modified_ns)
 
     def require_unchanged(self, file: BinaryIO | None = None) -> None:
         """Raises if the size or time differs now. Pass the file if it is open already."""

@@ -7,6 +7,7 @@ from typing import Any
 import dask.array as da
 from numpy.typing import DTypeLike
 
+from mgreduce._core.stored import Decoder
 from mgreduce._files.addresses import Address
 from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.decoding import decoded_as, raw_advice
@@ -28,6 +29,7 @@ def open_volume(
     valid_range: bool = True,
     raw: bool = False,
     storage_options: Mapping[str, Any] | None = None,
+    decode: Decoder = "cpu",
 ) -> da.Array:
     """Open an array in one file or several as a lazy Dask array, in the native byte order.
 
@@ -61,6 +63,9 @@ def open_volume(
         range or mask. It also opens a file that is refused because its values are ambiguous.
     storage_options
         For a remote address: fsspec's options, such as credentials.
+    decode
+        Where compressed chunks are decoded. ``"gpu"`` needs nvCOMP, and is only for files that you
+        know to be intact: on a damaged one, nvCOMP may give wrong values or overwrite other arrays.
 
     Raises
     ------
@@ -70,7 +75,8 @@ def open_volume(
         within the data, a fill value that may also be data, and a download that fails raise when
         that chunk is computed.
     ValueError
-        If ``var`` is needed or unknown, or there would be more than 1,000,000 chunks.
+        If ``var`` is needed or unknown, if there would be more than 1,000,000 chunks, or if
+        ``decode`` is ``"gpu"`` and only the format's own library can read the array.
     ModuleNotFoundError
         If the format's library is not installed.
     """
@@ -79,7 +85,7 @@ def open_volume(
         path, var=var, valid_range=valid_range, raw=raw, storage_options=storage_options, **layout
     )
     variable = choose_variable(contents, var)
-    return to_dask_array(variable.source, chunks, contents.path, variable.stored_chunks)
+    return to_dask_array(variable.source, chunks, contents.path, variable.stored_chunks, decode)
 
 
 def read_contents(

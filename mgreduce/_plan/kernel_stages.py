@@ -19,7 +19,6 @@ from mgreduce._core.fusion import fused
 from mgreduce._core.groups import Labels
 from mgreduce._core.request import Request
 from mgreduce._core.trees import Script
-from mgreduce._core.unread import is_streamable
 from mgreduce._core.views import Along, broadcasting, is_piecewise
 from mgreduce._plan.cohorts import Cohorts, cohorts_of, parted
 from mgreduce._plan.presentation import Presentation
@@ -245,7 +244,7 @@ def _read_once(inputs: Sequence[Input], cut: Chunked) -> tuple[Input, ...]:
             return False
         if views[each.array.name] > 1 or _is_piecewise(each):
             return True
-        if not each.cut or is_streamable(each.source.file) or each.shape != cut.shape:
+        if not each.cut or each.source.file.is_streamable or each.shape != cut.shape:
             return False
         return len(each.blocks_met(cut.chunks)) < cut.npartitions
 

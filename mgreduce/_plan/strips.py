@@ -16,7 +16,7 @@ from mgreduce._compat.arrays import is_at_once_on_gpu, is_masked
 from mgreduce._compat.graphs import Chunked, meta_of, usual_chunk_bytes
 from mgreduce._core.groups import Windows
 from mgreduce._core.request import Array, Request, Shape
-from mgreduce._core.unread import Readable, Viewed, grid_of
+from mgreduce._core.unread import Readable, Viewed
 from mgreduce._plan.cohorts import Chunks, Cohorts, parted
 from mgreduce._plan.sources import InFile, Input
 from mgreduce._plan.task_sizes import file_task_bytes, is_for_cluster, known_threads
@@ -117,7 +117,7 @@ def _cell_steps(request: Request, shape: Shape, files: Sequence[tuple[Input, Rea
     """How far apart cuts must lie on each axis, so that nothing is decoded twice."""
     steps, box = np.ones(len(shape), int), tuple([slice(0, length) for length in shape])
     for each, file in files:
-        grid = grid_of(Viewed(file, each.view, each.shape) if each.view else file, box)
+        grid = (Viewed(file, each.view, each.shape) if each.view else file).grid(box)
         if grid is None or any(request.kept(np.mod(grid.corner, grid.steps))):
             return shape
         steps = np.lcm(steps, grid.steps)

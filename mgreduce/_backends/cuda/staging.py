@@ -25,7 +25,7 @@ from mgreduce._backends.cuda.splitting import add_to
 from mgreduce._backends.slabs import boxes
 from mgreduce._backends.threads import most_threads
 from mgreduce._core.request import Array, Consumer, Piece, Shape
-from mgreduce._core.unread import Unread, read_into
+from mgreduce._core.unread import Unread
 
 # At half this size, Python's work on each part costs a quarter of the speed.
 SLOT_BYTES = 16 << 20
@@ -267,7 +267,7 @@ def _fill(spans: Sequence[Span], arrays: Sequence[Any], pinned: np.ndarray) -> N
     for span, array in zip(spans, arrays, strict=True):
         target = np.ndarray(span.shape, span.dtype, pinned, span.address, span.strides)
         if isinstance(array, Unread):
-            read_into(array.source, array.box, target)
+            array.source.read_into(array.box, target)
         else:
             # NumPy would copy records a field at a time.
             plain = np.dtype((np.void, span.dtype.itemsize)) if span.dtype.names else span.dtype

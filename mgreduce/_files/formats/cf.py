@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mgreduce._files.contents import Contents, Variable
-from mgreduce._files.decoded import UNLIMITED, DecodedRun, DecodedSource
+from mgreduce._files.decoded import UNLIMITED, DecodedSource
 from mgreduce._files.decoding import raw_advice
 from mgreduce._files.errors import printable, setting_aside
-from mgreduce._files.formats.contiguous import ContiguousSource
 from mgreduce._files.source import StoredArray
 
 PACKING = ("scale_factor", "add_offset")
@@ -225,10 +224,7 @@ def _decoded(
     else:
         return source
     unsigned = None if meant == stored else meant.kind == "u"
-    decoding = (dtype, scale, offset, missing, unsigned, valid, suspect)
-    if dtype == stored and isinstance(source, ContiguousSource):
-        return DecodedRun(source, *decoding)
-    return DecodedSource(source, *decoding)
+    return DecodedSource(source, dtype, scale, offset, missing, unsigned, valid, suspect)
 
 
 def _meant_dtype(stored: np.dtype, attributes: Attributes, limits: Limits) -> np.dtype:

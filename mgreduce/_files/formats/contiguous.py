@@ -3,6 +3,7 @@
 import math
 import mmap
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -10,7 +11,8 @@ from typing import Literal
 import numpy as np
 
 from mgreduce._core.dtypes import native
-from mgreduce._core.unread import Box, box_shape
+from mgreduce._core.stored import Chunk, Encoding, Stored
+from mgreduce._core.unread import Box, Grid, box_shape
 from mgreduce._files.chunking import join_stored_chunks
 from mgreduce._files.errors import UnreadableFileError
 from mgreduce._files.source import StoredArray
@@ -31,6 +33,11 @@ class Run(StoredArray):
     def dtype(self) -> np.dtype:
         # CuPy, and much else downstream, knows only the native byte order.
         return native(self.stored_dtype)
+
+    @property
+    def read_layout(self) -> tuple[np.dtype, Sequence[int]]:
+        dtype = self.stored_dtype if self.is_streamable else self.dtype
+        return dtype, self._slowest_first(tuple(range(len(self.shape))))[::-1]
 
     def natural_chunk_shape(self, max_bytes: int) -> tuple[int, ...]:
         """Whole fast axes, an even share of the next, and 1 along the rest: a single run."""
@@ -59,8 +66,23 @@ class ContiguousSource(Run):
             )
 
     @property
-    def grain(self) -> tuple[int, ...]:
-        return (1,) * len(self.shape)
+    def is_streamable(self) -> bool:
+        return True
+
+    def grid(self, box: Box) -> Grid:
+        return Grid.of((1,) * len(self.shape))
+
+    def chunks_in(self, box: Box) -> list[Stored]:
+        offset, length = self._span(box)
+        encoding = Encoding((), length, self.stored_dtype)
+        place = tuple([slice(0, n) for n in box_shape(box)])
+        return [Chunk(self.stamp.file, offset, length, encoding, 0, self._strides, place)]
+
+    def _span(self, box: Box) -> tuple[int, int]:
+        """The offset of a box's first byte, and the length from there to its last."""
+        first = sum(map(operator.mul, [part.start for part in box], self._strides))
+        last = sum(map(operator.mul, [part.stop - 1 for part in box], self._strides))
+        return self.offset + first, last - first + self.stored_dtype.itemsize
 
     @cached_property
     def _strides(self) -> tuple[int, ...]:
@@ -76,14 +98,13 @@ class ContiguousSource(Run):
     def read_into(self, slices: Box, out: np.ndarray) -> None:
         if out.nbytes == 0:
             return
-        first = sum(map(operator.mul, [part.start for part in slices], self._strides))
-        last = sum(map(operator.mul, [part.stop - 1 for part in slices], self._strides))
+        offset, length = self._span(slices)
         is_as_stored = out.dtype == self.stored_dtype and out.flags[self.order]
         # With few system calls, since a thread waits for the GIL after each.
         with self.stamp.path.open("rb", buffering=0) as file:
             rest = None
-            if is_as_stored and last - first + out.itemsize == out.nbytes:
-                file.seek(self.offset + first)
+            if is_as_stored and length == out.nbytes:
+                file.seek(offset)
                 rest = out.ravel(self.order).view(np.uint8).data
                 while rest and (held := file.readinto(rest)):
                     rest = rest[held:]

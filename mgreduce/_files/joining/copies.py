@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from mgreduce._files import times
-from mgreduce._files.chunking import DECODED_READ_BYTES, check_stored_chunks, overlaps
+from mgreduce._files.chunking import READ_BYTES, check_stored_chunks, overlaps
 from mgreduce._files.contents import Contents, Variable
 from mgreduce._files.places import RELATIVE_TOLERANCE, StoredCoordinate, coordinate_difference
 from mgreduce._files.source import StoredArray
@@ -80,7 +80,7 @@ class Copies:
     def _require_equal_data(self) -> None:
         first, *others = self.sources
         whole = tuple(slice(0, length) for length in first.shape)
-        for _, _, box in overlaps(whole, first.natural_chunk_shape(DECODED_READ_BYTES)):
+        for _, _, box in overlaps(whole, first.natural_chunk_shape(READ_BYTES["cpu"])):
             expected = first.read(box)
             for path, source in zip(self.paths[1:], others, strict=True):
                 if not _are_equal(expected, source.read(box)):

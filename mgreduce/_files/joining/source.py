@@ -9,18 +9,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from mgreduce._core.unread import (
-    Box,
-    Grid,
-    Packed,
-    box_shape,
-    grid_of,
-    layout_of,
-    narrowed,
-    packed_of,
-    read_into,
-)
-from mgreduce._files.chunking import DECODED_READ_BYTES
+from mgreduce._core.stored import Decoder, Stored, stacked_at
+from mgreduce._core.unread import Box, Grid, Packed, box_shape, moved
+from mgreduce._files.chunking import READ_BYTES
 from mgreduce._files.source import StoredArray
 
 # Opening a file takes up to a millisecond, so more would leave the other workers idle.
@@ -48,8 +39,12 @@ class JoinedSource(StoredArray):
         dtype = np.result_type(*{part.dtype for part in parts})
         return cls(tuple(parts), edges, along, axis is None, shape, dtype)
 
+    def decoded_by(self, decoder: Decoder) -> Self:
+        parts = tuple(part.decoded_by(decoder) for part in self.parts)
+        return replace(self, parts=parts, decoder=decoder)
+
     def undecoded(self) -> Self:
-        parts = [part.undecoded() if hasattr(part, "undecoded") else part for part in self.parts]
+        parts = [part.undecoded() for part in self.parts]
         return self.of(parts, None if self.stacked else self.axis)
 
     def natural_chunk_shape(self, max_bytes: int) -> tuple[Any, ...]:
@@ -63,7 +58,7 @@ class JoinedSource(StoredArray):
         within = (1, *chunk) if self.stacked else chunk
         step = within[self.axis]
         record_bytes = math.prod(within) // step * self.dtype.itemsize
-        room = min(max_bytes, DECODED_READ_BYTES) // record_bytes
+        room = min(max_bytes, READ_BYTES[self.decoder]) // record_bytes
         lengths: list[int] = []
         files = 0  # The whole ones in the last chunk.
         for start, stop in pairwise(self.edges):
@@ -78,13 +73,13 @@ class JoinedSource(StoredArray):
 
     @property
     def read_layout(self) -> tuple[np.dtype, Sequence[int]]:
-        order = layout_of(self.parts[0])[1]
+        order = self.parts[0].read_layout[1]
         return self.dtype, [*(axis + 1 for axis in order), 0] if self.stacked else order
 
     def narrowed(self, box: Box) -> Self:
         if not (met := list(self._met(box))):
             return replace(self, parts=self.parts[:1], edges=self.edges[:2])
-        parts = tuple(narrowed(self.parts[number], inside) for number, inside, _ in met)
+        parts = tuple(self.parts[number].narrowed(inside) for number, inside, _ in met)
         edges = (*(self.edges[number] for number, _, _ in met), self.edges[met[-1][0] + 1])
         return replace(self, parts=parts, edges=edges)
 
@@ -93,7 +88,7 @@ class JoinedSource(StoredArray):
         grids = set()
         for number, inside, _ in self._met(box):
             part = self.parts[number]
-            steps, corner = grid_of(part, inside) or (part.shape, (0,) * len(part.shape))
+            steps, corner = part.grid(inside) or Grid.of(part.shape)
             if self.stacked:
                 steps, corner = (1, *steps), (0, *corner)
             start = (self.edges[number] + corner[self.axis]) % steps[self.axis]
@@ -104,7 +99,7 @@ class JoinedSource(StoredArray):
         near, found = self.narrowed(box), []
         for number, inside, _ in near._met(box):
             part = near.parts[number]
-            if part.dtype != self.dtype or not (packed := packed_of(part, inside)):
+            if part.dtype != self.dtype or not (packed := part.packed(inside)):
                 return None
             found.append(packed)
         if len({packed.script for packed in found}) != 1:
@@ -112,11 +107,24 @@ class JoinedSource(StoredArray):
         parts = tuple(packed.stored for packed in found)
         return Packed(replace(near, parts=parts, dtype=parts[0].dtype), found[0].script)
 
+    def chunks_in(self, box: Box) -> list[Stored] | None:
+        found: list[Stored] = []
+        for number, inside, outside in self._met(box):
+            part = self.parts[number]
+            if part.dtype != self.dtype or (chunks := part.chunks_in(inside)) is None:
+                return None
+            if self.stacked:
+                found += stacked_at(chunks, outside[0])
+            else:
+                within = _with((slice(0, None),) * len(box), self.axis, outside[self.axis])
+                found += [chunk._replace(place=moved(chunk.place, within)) for chunk in chunks]
+        return found
+
     def read_into(self, slices: Box, out: np.ndarray) -> None:
         for number, inside, outside in self._met(slices):
             part, target = self.parts[number], out[outside]
             if part.dtype == out.dtype:
-                read_into(part, inside, target)
+                part.read_into(inside, target)
             else:
                 target[...] = part.read(inside)
 

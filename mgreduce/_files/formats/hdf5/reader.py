@@ -15,7 +15,7 @@ from mgreduce._files.errors import printable, setting_aside
 from mgreduce._files.formats import cf
 from mgreduce._files.formats.contiguous import ContiguousSource
 from mgreduce._files.formats.hdf5 import nexus
-from mgreduce._files.formats.hdf5.direct import suits_direct_read
+from mgreduce._files.formats.hdf5.index import encoding_of
 from mgreduce._files.formats.hdf5.links import drawn_on, filters_of, find_datasets
 from mgreduce._files.formats.hdf5.source import Hdf5Source
 from mgreduce._files.keyword_spelling import raw_keywords
@@ -107,15 +107,15 @@ def _source(h5py: Any, stamp: Stamp, dataset: Any, shape: tuple[int, ...]) -> St
         dtype = np.dtype(dtype.str)  # Without h5py's notes on enumerations.
     properties = dataset.id.get_create_plist()
     # HDF5 also has numbers of odd widths, which it converts on reading.
-    as_stored = shape == dataset.shape and dataset.id.get_type() == h5py.h5t.py_create(dtype)
+    as_stored = dataset.id.get_type() == h5py.h5t.py_create(dtype)
     is_one_run = properties.get_layout() == h5py.h5d.CONTIGUOUS and dataset.id.get_storage_size()
-    if as_stored and is_one_run:
+    if as_stored and is_one_run and shape == dataset.shape:
         return ContiguousSource(stamp, dataset.id.get_offset(), shape, dtype, "C")
     files, filters = drawn_on(h5py, dataset) if dataset.is_virtual else ([], filters_of(dataset))
-    direct = as_stored and suits_direct_read(dataset, filters)
+    encoding = encoding_of(dataset, dtype) if as_stored else None
     linked = tuple(map(Stamp.of, files))
     return Hdf5Source(
-        stamp, dataset.name, shape, native(dtype), dataset.chunks, filters, direct, linked
+        stamp, dataset.name, shape, native(dtype), dataset.chunks, filters, encoding, linked
     )
 
 

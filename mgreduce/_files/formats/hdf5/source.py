@@ -1,16 +1,22 @@
 """Reads boxes of an HDF5 dataset."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
-from mgreduce._core.unread import Box
+from mgreduce._core.stored import Encoding, Stored
+from mgreduce._core.unread import Box, Grid
 from mgreduce._files.chunking import join_for_decoding
-from mgreduce._files.formats import cf
-from mgreduce._files.formats.hdf5.direct import read_direct
+from mgreduce._files.codecs import can_decode, read_chunks
+from mgreduce._files.errors import blamed_on
+from mgreduce._files.formats.hdf5.index import index_of, value_past_the_end
 from mgreduce._files.libraries import import_for
 from mgreduce._files.source import StoredArray
 from mgreduce._files.stamp import Stamp
+
+# Below this, a Python loop over the chunks costs more than h5py's lock does.
+MIN_CHUNK_BYTES = 2**16
 
 
 @dataclass(frozen=True)
@@ -22,20 +28,37 @@ class Hdf5Source(StoredArray):
     stored_chunks: tuple[int, ...] | None
     # For a virtual dataset, those of its sources.
     filters: tuple[int, ...]
-    direct: bool
+    # Of its chunks, unless only HDF5 can read them.
+    encoding: Encoding | None
     # The files that a virtual dataset draws on.
     linked: tuple[Stamp, ...]
 
     def natural_chunk_shape(self, max_bytes: int) -> tuple[int, ...]:
         stored = self.stored_chunks or (1,) * len(self.shape)
-        return join_for_decoding(self.shape, stored, self.dtype.itemsize, max_bytes)
+        return join_for_decoding(self, stored, max_bytes)
+
+    def grid(self, box: Box) -> Grid | None:
+        """Other reads take turns, so parts would gain nothing."""
+        is_apart = self.decoder == "gpu" or self._suits_threads
+        return Grid.of(self.stored_chunks) if self.stored_chunks and is_apart else None
 
     @property
-    def grain(self) -> tuple[int, ...] | None:
-        """Other reads take turns, so parts would gain nothing."""
-        return self.stored_chunks if self.direct else None
+    def _suits_threads(self) -> bool:
+        encoding = self.encoding
+        return encoding is not None and encoding.nbytes >= MIN_CHUNK_BYTES and can_decode(encoding)
+
+    def chunks_in(self, box: Box) -> list[Stored] | None:
+        with blamed_on(self.stamp.path, "HDF5"):
+            self.stamp.require_unchanged()
+            index = self.encoding and index_of(self.stamp, self.dataset, self.encoding, self.shape)
+        return index.chunks_in(box) if index else None
 
     def read_into(self, slices: Box, out: np.ndarray) -> None:
+        if self._suits_threads:
+            # After any failure, HDF5 knows what to deliver, or what is wrong.
+            with suppress(Exception):
+                if (parts := self.chunks_in(slices)) is not None:
+                    return read_chunks(parts, out)
         h5py = import_for(self.stamp.path, "h5py")
         if any(c >= h5py.h5z.FILTER_RESERVED and c != h5py.h5z.FILTER_LZF for c in self.filters):
             import_for(self.stamp.path, "hdf5plugin")
@@ -44,12 +67,7 @@ class Hdf5Source(StoredArray):
             for stamp in self.linked:
                 stamp.require_unchanged()
             dataset = file[self.dataset]
-            if self.direct:
-                return read_direct(dataset, self.filters, slices, out)
             written = np.asarray(dataset[slices])
             if written.shape != out.shape:
-                # A NetCDF variable can end before its unlimited dimension does.
-                # HDF5's own fill value is 0 if the variable was written without filling.
-                default = cf.DEFAULT_FILLS.get(self.dtype.str[1:], dataset.fillvalue)
-                out[...] = np.array(dataset.attrs.get("_FillValue", default), self.dtype).flat[0]
+                out[...] = value_past_the_end(dataset)
             out[tuple(map(slice, written.shape))] = written

@@ -7,7 +7,8 @@ from typing import Self
 
 import numpy as np
 
-from mgreduce._core.unread import Box
+from mgreduce._core.stored import Stored, stacked_at
+from mgreduce._core.unread import Box, Grid
 from mgreduce._files.chunking import join_for_decoding
 from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.decoding import as_stored, raw_advice
@@ -43,10 +44,9 @@ class TiffFolderSource(StoredArray):
         shape, dtype = self.raw_layout
         return replace(self, shape=(self.shape[0], *shape), dtype=dtype, raw=True)
 
-    @property
-    def grain(self) -> tuple[int, ...]:
+    def grid(self, box: Box) -> Grid:
         """Whole slices, since every read parses its file's header."""
-        return (1, *self.shape[1:])
+        return Grid.of((1, *self.shape[1:]))
 
     def narrowed(self, box: Box) -> Self:
         return replace(self, files={z: self.files[z] for z in range(box[0].start, box[0].stop)})
@@ -55,30 +55,39 @@ class TiffFolderSource(StoredArray):
         within = self.shape[1:]
         if math.prod(within) * self.dtype.itemsize > max_bytes:
             within = self.slice_chunks or (1,) * len(within)
-        return join_for_decoding(self.shape, (1, *within), self.dtype.itemsize, max_bytes)
+        return join_for_decoding(self, (1, *within), max_bytes)
+
+    def chunks_in(self, box: Box) -> list[Stored] | None:
+        found: list[Stored] = []
+        for z in range(box[0].start, box[0].stop):
+            with self.files[z].reading("TIFF"):
+                if (parts := self._slice(z).chunks_in(box[1:])) is None:
+                    return None
+            found += stacked_at(parts, z - box[0].start)
+        return found
 
     def read_into(self, slices: Box, box: np.ndarray) -> None:
         for z, out in enumerate(box, slices[0].start):
-            path = self.files[z].path
             with self.files[z].reading("TIFF"):
-                contents, image = _only_image(path)
-                if self.raw:
-                    image = as_stored(image)
-                elif image.doubt:
-                    raise UnreadableFileError(f"{path} {image.doubt}. {self.advice}")
-                source = image.source
-                if (source.shape, source.dtype) != (self.shape[1:], self.dtype):
-                    raise UnreadableFileError(
-                        f"{path} has shape {source.shape} and dtype {source.dtype}, but the "
-                        f"first slice, {self.first_name}, has {self.shape[1:]} and {self.dtype}"
-                    )
-                place = Place.of(contents, image)
-                if difference := self.first_place.difference(place, are_slices=True):
-                    raise UnreadableFileError(
-                        f"{path} has {difference} in the first slice, {self.first_name}. "
-                        f"{PLACE_ADVICE}"
-                    )
-                out[...] = source.read(slices[1:])
+                out[...] = self._slice(z).read(slices[1:])
+
+    def _slice(self, z: int) -> StoredArray:
+        contents, image = _only_image(path := self.files[z].path)
+        if self.raw:
+            image = as_stored(image)
+        elif image.doubt:
+            raise UnreadableFileError(f"{path} {image.doubt}. {self.advice}")
+        source = image.source
+        if (source.shape, source.dtype) != (self.shape[1:], self.dtype):
+            raise UnreadableFileError(
+                f"{path} has shape {source.shape} and dtype {source.dtype}, but the "
+                f"first slice, {self.first_name}, has {self.shape[1:]} and {self.dtype}"
+            )
+        if difference := self.first_place.difference(Place.of(contents, image), are_slices=True):
+            raise UnreadableFileError(
+                f"{path} has {difference} in the first slice, {self.first_name}. {PLACE_ADVICE}"
+            )
+        return source
 
 
 def read_tiff_folder(folder: Path) -> Contents:

@@ -3,18 +3,21 @@
 import itertools
 import logging
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from mgreduce._core.unread import Box, box_shape
+from mgreduce._core.stored import Stored, stacked_at
+from mgreduce._core.unread import Box, Grid, box_shape
 from mgreduce._files.chunking import join_for_decoding
-from mgreduce._files.formats.tiff.direct import read_strips
+from mgreduce._files.codecs import read_chunks
+from mgreduce._files.formats.tiff.index import segments_in
 from mgreduce._files.formats.tiff.segments import read_segments, require_whole_run
 from mgreduce._files.libraries import import_for
 from mgreduce._files.source import StoredArray
@@ -111,14 +114,27 @@ class TiffPagesSource(StoredArray):
     def natural_chunk_shape(self, max_bytes: int) -> tuple[int, ...]:
         stored = self.layout.stored_chunks
         if math.prod(self.layout.page_shape) * self.dtype.itemsize <= max_bytes:
-            stored = self.grain
-        return join_for_decoding(self.shape, stored, self.dtype.itemsize, max_bytes)
+            stored = self._whole_page
+        return join_for_decoding(self, stored, max_bytes)
 
     @property
-    def grain(self) -> tuple[int, ...]:
-        """Whole pages, since each read parses a page's tags anew."""
+    def _whole_page(self) -> tuple[int, ...]:
         leading = self.layout.leading_axes
         return (*(1,) * leading, *self.shape[leading:])
+
+    def grid(self, box: Box) -> Grid:
+        """Whole pages, since each read parses a page's tags anew."""
+        return Grid.of(self._whole_page)
+
+    def chunks_in(self, box: Box) -> list[Stored] | None:
+        pages = self._of_each_page(box, lambda _, stamp, page: self._segments_in(stamp, page, box))
+        found: list[Stored] = []
+        places = np.ndindex(box_shape(box[: self.layout.leading_axes]))
+        for place, parts in zip(places, pages, strict=True):
+            if parts is None:
+                return None
+            found += reduce(stacked_at, reversed(place), parts)
+        return found
 
     def read_into(self, slices: Box, box: np.ndarray) -> None:
         if not box.size:
@@ -126,17 +142,26 @@ class TiffPagesSource(StoredArray):
         if not box.flags.c_contiguous or box.dtype != self.dtype:
             box[...] = self.read(slices)
             return
-        window = self.layout.window(slices)
-        pages = [self.pages[number] for number in self._numbers(slices)]
-        parts = zip(pages, box.reshape(-1, *box_shape(window)), strict=True)
-        for stamp, group in itertools.groupby(parts, lambda part: part[0].file):
+        outs = box.reshape(-1, *box.shape[self.layout.leading_axes :])
+        self._of_each_page(
+            slices, lambda n, stamp, page: self._read_page(stamp, page, slices, outs[n, ...])
+        )
+
+    def _of_each_page(self, box: Box, find: Callable[[int, Stamp, Any], Any]) -> list[Any]:
+        """Calls `find` with each page's number in the box, its file, and tifffile's page."""
+        found, places = [], enumerate(self.pages[number] for number in self._numbers(box))
+        for stamp, group in itertools.groupby(places, lambda pair: pair[1].file):
             # tifffile would go through all the pages of these two kinds on opening.
             with (
                 stamp.reading("TIFF"),
                 open_tiff(stamp.path, is_lsm=False, is_scanimage=False) as tiff,
             ):
-                for page, out in group:
-                    self._read_window(_load(tiff, page), window, out)
+                for number, place in group:
+                    page = _load(tiff, place)
+                    if page.shaped != self.layout.page_shape or page.dtype != self.dtype:
+                        raise ValueError("its pages differ in shape or dtype")
+                    found.append(find(number, stamp, page))
+        return found
 
     def _numbers(self, box: Box) -> list[int]:
         numbers = [0]
@@ -144,19 +169,27 @@ class TiffPagesSource(StoredArray):
             numbers = [n * length + i for n in numbers for i in range(part.start, part.stop)]
         return numbers
 
-    def _read_window(self, page: Any, window: tuple[slice, ...], out: np.ndarray) -> None:
-        if page.shaped != self.layout.page_shape or page.dtype != self.dtype:
-            raise ValueError("its pages differ in shape or dtype")
-        whole = out.shape == page.shaped
+    def _segments_in(self, stamp: Stamp, page: Any, box: Box) -> list[Stored] | None:
+        leading, _, steps, axes = PageLayout.of(self.shape, page)
+        return segments_in(stamp.file, page, steps, axes, box[leading:], self.absent)
+
+    def _read_page(self, stamp: Stamp, page: Any, box: Box, out: np.ndarray) -> None:
+        if not page.is_contiguous:
+            # After any failure, the slower way below knows what to deliver, or what is wrong.
+            with suppress(Exception):
+                if (parts := self._segments_in(stamp, page, box)) is not None:
+                    return read_chunks(parts, out)
+        window = self.layout.window(box)
+        out = out.reshape(box_shape(window))
         if not any(page.dataoffsets):
             out[...] = self.absent
         elif page.is_contiguous:
             require_whole_run(page)
-            if whole:
+            if out.shape == page.shaped:
                 page.asarray(out=out, maxworkers=1)
             else:
                 out[...] = page.asarray(squeeze=False, maxworkers=1)[window]
-        elif not (whole and read_strips(page, out)):
+        else:
             steps = PageLayout.of(self.shape, page).segment_shape
             read_segments(page, steps, window, self.absent, out)
 

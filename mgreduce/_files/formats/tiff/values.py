@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from mgreduce._core.unread import Box, narrowed
+from mgreduce._core.unread import Box, Readable
 from mgreduce._files.decoded import DecodedSource
 from mgreduce._files.decoding import raw_advice
 from mgreduce._files.errors import UnreadableFileError
@@ -48,7 +48,9 @@ class BandsSource(DecodedSource):
     # Set if the last stored band is an alpha, which is left out and masks the others. It is the
     # error to raise if that band holds more than a mask does.
     alpha_error: str | None
-    read_into = packed = None  # type: ignore[assignment]  # They would leave those out.
+    # The base class's would leave those out.
+    is_streamable, read_into = Readable.is_streamable, Readable.read_into
+    packed, chunks_in = Readable.packed, Readable.chunks_in
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -58,8 +60,8 @@ class BandsSource(DecodedSource):
         return tuple(shape)
 
     def narrowed(self, box: Box) -> Self:
-        mask = self.mask and narrowed(self.mask, self._in_mask(self.mask, box))
-        return replace(self, stored=narrowed(self.stored, box), mask=mask)
+        mask = self.mask and self.mask.narrowed(self._in_mask(self.mask, box))
+        return replace(self, stored=self.stored.narrowed(box), mask=mask)
 
     def read(self, slices: Box) -> np.ndarray:
         axis = self.band_axis
@@ -114,6 +116,8 @@ def with_meaning(
         dtype = stored.dtype if stored.dtype.kind == "f" else np.result_type("f4", stored.dtype)
     else:
         return stored
+    if not (meaning.is_scaled or mask or has_alpha):
+        return DecodedSource(stored, dtype, missing=missing)
     # GDAL calls the last of four bands of bytes an alpha unless told not to, even infrared.
     error = (
         f"{path} has an alpha band that is partly transparent, or is a band of data. To make it "

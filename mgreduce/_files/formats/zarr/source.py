@@ -3,15 +3,16 @@
 import uuid
 from dataclasses import dataclass, field
 from functools import lru_cache
-from pathlib import Path
 
 import numpy as np
 
+from mgreduce._core.stored import Stored
 from mgreduce._core.unread import Box, Grid
 from mgreduce._files.chunking import join_chunks_or_shards
+from mgreduce._files.codecs import read_chunks
 from mgreduce._files.errors import blamed_on
-from mgreduce._files.formats.zarr.direct import SimpleEncoding
 from mgreduce._files.formats.zarr.fetched import Folder, Store, open_fetched
+from mgreduce._files.formats.zarr.index import Index
 from mgreduce._files.source import StoredArray
 
 
@@ -29,22 +30,27 @@ class ZarrSource(StoredArray):
     opening: uuid.UUID = field(default_factory=uuid.uuid4)
 
     def natural_chunk_shape(self, max_bytes: int) -> tuple[int, ...]:
-        stored = self.stored_chunks, self.shards
-        return join_chunks_or_shards(self.shape, *stored, self.dtype.itemsize, max_bytes)
+        return join_chunks_or_shards(self, self.stored_chunks, self.shards, max_bytes)
 
     def grid(self, box: Box) -> Grid | None:
-        corner = (0,) * len(self.shape)
         if not isinstance(self.store, Folder):
             # So that a slice with steps fetches none of the files that it passes over.
-            return Grid(self.shards or self.stored_chunks, corner)
-        return _simple_encoding(self.store, self.metadata) and Grid(self.stored_chunks, corner)
+            return Grid.of(self.shards or self.stored_chunks)
+        return Grid.of(self.stored_chunks) if _index_of(self.store, self.metadata) else None
+
+    def chunks_in(self, box: Box) -> list[Stored] | None:
+        if not isinstance(self.store, Folder):
+            return None
+        with blamed_on(str(self.store), "Zarr"):
+            self.store.metadata_file.require_unchanged()
+            index = _index_of(self.store, self.metadata)
+            return list(index.chunks_in(box)) if index else None
 
     def read_into(self, slices: Box, out: np.ndarray) -> None:
         with blamed_on(str(self.store), "Zarr"):
-            if isinstance(self.store, Folder):
-                self.store.metadata_file.require_unchanged()
-                if encoding := _simple_encoding(self.store, self.metadata):
-                    return encoding.read_into(slices, out)
+            # Zarr's own reads all pass through one event loop a process, which copies every chunk.
+            if (parts := self.chunks_in(slices)) is not None:
+                return read_chunks(parts, out)
             array = open_fetched(self.store, self.path, self.metadata)
             try:
                 out[...] = array[slices]
@@ -53,6 +59,6 @@ class ZarrSource(StoredArray):
 
 
 @lru_cache(maxsize=256)
-def _simple_encoding(folder: Folder, metadata: str) -> SimpleEncoding | None:
+def _index_of(folder: Folder, metadata: str) -> Index | None:
     """Cached, since opening an array can take longer than decoding a chunk."""
-    return SimpleEncoding.of(Path(str(folder)), open_fetched(folder, "", metadata))
+    return Index.of(str(folder), open_fetched(folder, "", metadata))

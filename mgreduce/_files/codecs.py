@@ -1,0 +1,177 @@
+"""The CPU's decoder of stored chunks. It releases the GIL, and decodes in place where it can."""
+
+import gzip
+import struct
+import zlib
+from collections.abc import Callable, Iterable
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from mgreduce._core.scratch import scratch_bytes
+from mgreduce._core.stored import Chunk, Codec, Encoding, Stored, Unwritten, read_stored
+from mgreduce._files.formats.zarr.damage import BLOSC_HEADER, blosc_size, require_size
+
+CHECKSUMS, CHECKSUM_BYTES = ("crc32c", "fletcher32"), 4
+# Small chunks share a read up to this size, which stays in the cache until it is decoded.
+_BATCH_BYTES = 1 << 20
+# A Blosc header, the offset of its only block, and that block's length.
+_BLOSC_START = struct.Struct("<4B5I")
+_BLOSC_VERSIONS, _SHUFFLED_AND_UNSPLIT = (2, 1), 0x11
+
+# Takes the bytes, room for the result, the codec and the values' dtype. It may leave the room.
+_Function = Callable[[np.ndarray, np.ndarray, Codec, np.dtype], Any]
+_library = cache(import_module)
+
+
+def _stream(name: str, **options: Any) -> _Function:
+    def decode(data: np.ndarray, room: np.ndarray, *_: Any) -> np.ndarray:
+        filled = len(getattr(_library("imagecodecs"), f"{name}_decode")(data, out=room, **options))
+        return room if filled == len(room) else room[:filled]
+
+    return decode
+
+
+def _unshuffle(data: np.ndarray, room: np.ndarray, codec: Codec, dtype: np.dtype) -> Any:
+    """Only Blosc unshuffles with SIMD, four times as fast. It gets the bytes as a stored block."""
+    size, end = len(data), _BLOSC_START.size + len(data)
+    frame = scratch_bytes(end, "frame")
+    sizes = size, size, end, BLOSC_HEADER.size + 4, size
+    _BLOSC_START.pack_into(
+        frame.data, 0, *_BLOSC_VERSIONS, _SHUFFLED_AND_UNSPLIT, codec.width, *sizes
+    )
+    frame[_BLOSC_START.size :] = data
+    return _FUNCTIONS["blosc"](frame, room, codec, dtype)
+
+
+def _unshuffle_in_numpy(data: np.ndarray, codec: Codec) -> np.ndarray:
+    whole, out = len(data) - len(data) % codec.width, data.copy()
+    for place, plane in enumerate(data[:whole].reshape(codec.width, -1)):
+        out[place : whole : codec.width] = plane
+    return out
+
+
+def _undo_differences(data: np.ndarray, room: np.ndarray, codec: Codec, dtype: np.dtype) -> Any:
+    library, rows = _library("imagecodecs"), (-1, codec.run // codec.lag, codec.lag)
+    undo = library.delta_decode if codec.name == "differences" else library.floatpred_decode
+    undo(data.view(dtype).reshape(rows), axis=-2, out=room.view(dtype).reshape(rows))
+    return room
+
+
+def _check_fletcher32(data: np.ndarray, *_: Any) -> np.ndarray:
+    values, stated = data[:-CHECKSUM_BYTES], int.from_bytes(data[-CHECKSUM_BYTES:], "little")
+    if _library("imagecodecs").h5checksum_fletcher32(values) != stated:
+        raise ValueError("a chunk's checksum is wrong")
+    return values
+
+
+def _by_numcodecs(data: np.ndarray, codec: Codec) -> Any:
+    return _library("numcodecs").get_codec({"id": codec.name}).decode(data)
+
+
+_FUNCTIONS: dict[str, _Function] = {
+    "zlib": _stream("deflate"),  # libdeflate, which verifies the checksum
+    "gzip": _stream("gzip"),
+    "zstd": _stream("zstd"),
+    "lz4": _stream("lz4", header=True),
+    "hdf5-lz4": _stream("lz4h5"),
+    "blosc": _stream("blosc", numthreads=1),
+    "lzma": _stream("lzma"),
+    "lzw": _stream("lzw"),
+    "packbits": _stream("packbits"),
+    "shuffle": _unshuffle,
+    "differences": _undo_differences,
+    "float-differences": _undo_differences,
+    "fletcher32": _check_fletcher32,
+    "crc32c": lambda data, *_: _library("numcodecs").CRC32C(location="end").decode(data),
+}
+# What Zarr and h5py would use. These have the last word where imagecodecs fails or is missing.
+_SLOWER: dict[str, Callable[[Any, Codec], Any]] = {
+    "zlib": lambda data, _: zlib.decompress(data),
+    "gzip": lambda data, _: gzip.decompress(data),
+    "shuffle": _unshuffle_in_numpy,
+    **dict.fromkeys(["zstd", "lz4", "blosc", "fletcher32"], _by_numcodecs),
+}
+
+
+def can_decode(encoding: Encoding) -> bool:
+    return all(codec.name in _FUNCTIONS for codec in encoding.codecs)
+
+
+def has_known_sizes(codecs: Iterable[Codec]) -> bool:
+    """Whether the decoded size gives each step's: nothing but checksums wraps a compressor."""
+    names = [codec.name for codec in codecs if codec.name not in CHECKSUMS]
+    return names[1:] in ([], ["shuffle"])
+
+
+def read_chunks(parts: Iterable[Stored], out: np.ndarray) -> None:
+    """Reads and decodes the parts of a box into `out`."""
+    batch, size = list[Chunk](), 0
+    for part in parts:
+        if isinstance(part, Unwritten):
+            out[part.place] = part.value
+            continue
+        length = part.length if part.encoding.codecs or _room_in(out, part) is None else 0
+        if size and size + length > _BATCH_BYTES:
+            _read_batch(batch, size, out)
+            batch, size = [], 0
+        batch.append(part)
+        size += length
+    _read_batch(batch, size, out)
+
+
+def _read_batch(chunks: list[Chunk], size: int, out: np.ndarray) -> None:
+    rest, rooms = scratch_bytes(size, "encoded"), [_room_in(out, chunk) for chunk in chunks]
+    targets = []
+    for chunk, target in zip(chunks, rooms, strict=True):
+        if target is None or chunk.encoding.codecs:
+            target, rest = rest[: chunk.length], rest[chunk.length :]
+        targets.append(target)
+    read_stored(chunks, targets)
+    for chunk, data, room in zip(chunks, targets, rooms, strict=True):
+        if (data := decoded(chunk, data, room)) is not room:
+            target = out[chunk.place or ...]
+            layout = chunk.encoding.dtype, data, chunk.start, chunk.strides
+            target[...] = np.ndarray(target.shape, *layout)
+
+
+def _room_in(out: np.ndarray, chunk: Chunk) -> np.ndarray | None:
+    """The bytes of `out` that the decoded chunk fills as it is, if there are such."""
+    target, encoding = out[chunk.place or ...], chunk.encoding
+    if target.nbytes != encoding.nbytes or target.dtype != encoding.dtype:
+        return None
+    for length, stride, stored in zip(target.shape, target.strides, chunk.strides, strict=True):
+        if length > 1 and stride != stored:
+            return None
+    return target.ravel("K").view(np.uint8)
+
+
+def decoded(chunk: Chunk, data: np.ndarray, room: np.ndarray | None = None) -> np.ndarray:
+    """A chunk's decoded bytes: `room`, or a buffer that is good until this thread's next chunk."""
+    codecs, nbytes, dtype, _ = chunk.encoding
+    size = nbytes + CHECKSUM_BYTES * sum([codec.name in CHECKSUMS for codec in codecs])
+    for number, codec in enumerate(codecs):
+        if codec.name in CHECKSUMS:
+            size -= CHECKSUM_BYTES
+        elif codec.name == "blosc":
+            require_size(
+                chunk.file.path, blosc_size(data[: BLOSC_HEADER.size].tobytes()), len(data)
+            )
+        is_last = number == len(codecs) - 1
+        target = room if is_last and room is not None else scratch_bytes(size, f"step {number}")
+        data = _undone(data, target, codec, dtype)
+    if len(data) != nbytes:
+        raise ValueError(f"a chunk holds {len(data):,} bytes, and should hold {nbytes:,}")
+    return data
+
+
+def _undone(data: np.ndarray, room: np.ndarray, codec: Codec, dtype: np.dtype) -> np.ndarray:
+    try:
+        found = _FUNCTIONS[codec.name](data, room, codec, dtype)
+    except Exception:
+        if codec.name not in _SLOWER:
+            raise
+        found = _SLOWER[codec.name](data, codec)
+    return found if found is room else np.frombuffer(found, np.uint8)

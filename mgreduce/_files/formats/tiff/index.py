@@ -1,0 +1,77 @@
+"""Where a page's strips or tiles lie, and their codecs. tifffile would copy each one twice."""
+
+import math
+import operator
+from typing import Any
+
+from mgreduce._backends.reading import dense_strides
+from mgreduce._core.stored import Chunk, Codec, Encoding, File, Stored, Unwritten
+from mgreduce._core.unread import Box
+from mgreduce._files.chunking import Shape, first_byte, overlaps
+from mgreduce._files.formats.tiff.segments import UNCOMPRESSED
+
+# The compressions that turn bytes into bytes.
+STREAMS = {5: "lzw", 32773: "packbits", 34925: "lzma"}
+STREAMS |= {8: "zlib", 32946: "zlib", 34926: "zstd", 50000: "zstd"}
+PREDICTORS = {2: "differences", 3: "float-differences"}
+INTEGERS, FLOATS = (1, 2), (3,)
+# By predictor, the sample formats that it is undone for here.
+FORMATS = {1: INTEGERS + FLOATS, 2: INTEGERS, 3: FLOATS}
+ROWS = 2  # Among tifffile's five axes.
+
+
+def segments_in(
+    file: File, page: Any, steps: Shape, axes: tuple[int | None, ...], box: Box, absent: float
+) -> list[Stored] | None:
+    """The segments, of shape `steps`, that make up a box. None if the page is unusual or damaged.
+
+    `axes` says which of the page's five axes each of the box's is, as in `PageLayout`.
+    """
+    if (whole := _encoding_of(page, steps)) is None:
+        return None
+
+    def along_box(five: Shape, other: int) -> Shape:
+        return tuple([other if axis is None else five[axis] for axis in axes])
+
+    grid = tuple([-(-length // step) for length, step in zip(page.shaped, steps, strict=True)])
+    offsets, lengths, inner_first = page.dataoffsets, page.databytecounts, range(len(steps))[::-1]
+    if min(len(offsets), len(lengths)) < math.prod(grid):
+        return None
+    numbering = along_box(dense_strides(grid, 1, inner_first), 0)
+    strides = along_box(dense_strides(steps, whole.dtype.itemsize, inner_first), 0)
+    # A plane's last strip stops at the last row. A tile is always whole.
+    rows = steps[ROWS] if page.is_tiled else (page.imagelength - 1) % steps[ROWS] + 1
+    last = whole._replace(nbytes=whole.nbytes // steps[ROWS] * rows)
+    parts: list[Stored] = []
+    for cell, inside, place in overlaps(box, along_box(steps, 1)):
+        number = sum(map(operator.mul, cell, numbering))
+        offset, length = offsets[number], lengths[number]
+        # Slide scanners give a tile that they leave out an offset, but no size.
+        if not offset or (page.is_tiled and not length):
+            parts.append(Unwritten(absent, place))
+            continue
+        encoding = whole if (number + 1) % grid[ROWS] else last
+        if not (1 if whole.codecs else encoding.nbytes) <= length <= file.size - offset:
+            return None
+        length, start = length if whole.codecs else encoding.nbytes, first_byte(inside, strides)
+        parts.append(Chunk(file, offset, length, encoding, start, strides, place))
+    return parts
+
+
+def _encoding_of(page: Any, steps: Shape) -> Encoding | None:
+    dtype, (*_, columns, samples) = page.dtype, steps
+    is_plain = (
+        (page.compression in STREAMS or (page.compression, page.predictor) == (UNCOMPRESSED, 1))
+        and page.sampleformat in FORMATS.get(page.predictor, ())
+        and (page.bitspersample, page.fillorder) == (8 * dtype.itemsize, 1)
+        and not page.is_subsampled
+        and all(steps)
+    )
+    if not is_plain:
+        return None
+    codecs = [Codec(STREAMS[page.compression])] if page.compression in STREAMS else []
+    if predictor := PREDICTORS.get(page.predictor):
+        codecs.append(Codec(predictor, dtype.itemsize, columns * samples, samples))
+    if predictor != "float-differences":  # That one has a byte order of its own.
+        dtype = dtype.newbyteorder(page.parent.byteorder)
+    return Encoding(tuple(codecs), math.prod(steps) * dtype.itemsize, dtype)
