@@ -506,8 +506,9 @@ def test_files_are_compared_and_removed(client, monkeypatch, capsys, tmp_path):
         pytest.importorskip(library)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     status = run_command("files", "--workers", "cpu", "--size", "32KiB", "--repeats", 1, "--json")
-    speed, memory, decoding, command, snapshots = suites = suites_of(capsys).values()
-    assert (status, [suite["failures"] for suite in suites]) == (0, [[]] * 5)
+    speed, memory, decoding, decoders, command, snapshots = suites = suites_of(capsys).values()
+    assert (status, [suite["failures"] for suite in suites]) == (0, [[]] * 6)
+    assert [list(case["seconds"]) for case in decoders["cases"]] == [["cpu"]] * 2
     assert [case["speed_up"] > 0 for case in speed["cases"]] == [True] * 4
     assert [len(case["seconds"]) for case in decoding["cases"]] == [3] * 3
     assert [len(case["seconds"]) for case in command["cases"]] == [2] * 2
@@ -543,6 +544,28 @@ def test_each_target_of_an_npy_file_can_be_missed_alone(judged, ours, theirs, ve
     times = [[4 * 20**3 / (speed * 1e9) for speed in (ours, theirs)]]
     options = ["--suite", "speed", "--format", "npy", "--size", "32kB"]
     assert judged(times, "files", *options) == verdicts
+
+
+@pytest.mark.parametrize(("seconds", "met"), [(1.9, True), (2.1, False)])
+def test_hdf5_is_held_to_half_of_npys_speed(judged, seconds, met):
+    pytest.importorskip("h5py")
+    options = ["--suite", "speed", "--format", "npy", "--format", "hdf5", "--size", "32kB"]
+    assert judged([(1, 9), (seconds, 9)], "files", *options)[-1] is met
+
+
+@pytest.mark.parametrize(
+    ("suite", "seconds", "verdicts"),
+    [
+        ("decoding", {"decoding alone": 1, "the workers": 0.9, "threads": 0.92}, [True, False]),
+        ("decoders", {"cpu": 3.1, "gpu": 1}, [True]),
+        ("decoders", {"cpu": 2.9, "gpu": 1}, [False]),
+        ("decoders", {"cpu": 9}, [False]),
+    ],
+)
+def test_the_targets_of_deflated_hdf5(judged, monkeypatch, suite, seconds, verdicts):
+    pytest.importorskip("h5py")
+    monkeypatch.setattr(comparison, "seconds_in_turn", lambda *_: seconds)
+    assert judged([], "files", "--suite", suite, "--format", "hdf5", "--size", "32kB") == verdicts
 
 
 def test_a_wrong_median_of_a_file_fails_the_run(client, monkeypatch, capsys):

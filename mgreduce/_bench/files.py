@@ -18,10 +18,18 @@ from dask.utils import format_bytes
 import mgreduce
 from mgreduce._bench import comparison
 from mgreduce._bench.comparison import Bars, Bench, Comparison, Computation, reduce_by
-from mgreduce._bench.formats import COMPRESSIONS, FORMATS, Counts, stored, temporary_path
+from mgreduce._bench.formats import (
+    COMPRESSIONS,
+    FORMATS,
+    Blocks,
+    Counts,
+    Field,
+    stored,
+    temporary_path,
+)
 from mgreduce._bench.machine import BenchmarkError, array_module, empty_gpu_pool, run_python
 from mgreduce._bench.oracle import FOUR_STATISTICS, check_close
-from mgreduce._bench.report import Settings, Sheet, noting
+from mgreduce._bench.report import Settings, Sheet, noting, print_list, ratio
 from mgreduce._bench.volumes import DTYPE, Volume, cube_side
 
 _FOUR = ", ".join(FOUR_STATISTICS)
@@ -31,6 +39,12 @@ _CHUNKS_OF_SMALL_FILE = 48
 _AS_FAST = Bars(direct=1, cpu=1)
 _SAMPLE_SECONDS, _PEAKS = 0.005, ("host_bytes", "gpu_bytes")
 _ALONE, _SPEEDS = "decoding alone", ("seconds", "bandwidths")
+# HDF5's is decoded alone by zlib, as h5py does, and libdeflate is about twice as fast.
+_SHARES_OF_ALONE = {"zarr": 0.6, "hdf5": 1.1}
+_FOR_DECODERS: dict[str, tuple[Callable[[int], Blocks], str]] = {
+    "zarr": (Counts, "Zstandard, uint16"),
+    "hdf5": (Field, "shuffle and gzip, float32"),
+}
 _SNAPSHOT_COUNT, _SNAPSHOT_SIDE, _SNAPSHOT_MEAN = 24, 128, 300
 _SNAPSHOTS = {"npy": "npy, a file for each", "zarr": "zarr, Zstandard, a chunk for each"}
 
@@ -45,8 +59,13 @@ def run(settings: Settings, sheets: dict[str, Sheet]) -> str:
     return comparison.run_suites(settings, sheets, SUITES)
 
 
-def compare_on_file(bench: Bench, name: str, volume: Volume, statistic: str, bars: Bars) -> None:
-    """Writes a file of the named format, which leaves it cached, and times opening and reducing."""
+def compare_on_file(
+    bench: Bench, name: str, volume: Volume, statistic: str, bars: Bars
+) -> float | None:
+    """Writes a file of the named format, which leaves it cached, and times opening and reducing.
+
+    Returns our seconds, unless that failed.
+    """
     title = f"{name}, {volume}, {format_bytes(volume.nbytes)}"
     case = Comparison(title, volume.shape, volume.nbytes)
 
@@ -62,6 +81,7 @@ def compare_on_file(bench: Bench, name: str, volume: Volume, statistic: str, bar
         opened = mgreduce.open_volume(file.path)
         case.chunks = opened.npartitions
         bench.compare(case, build, volume.exact(statistic), peer_repeats=3, both_routes=False)
+    return case.seconds()
 
 
 def _volume_of(nbytes: int) -> Volume:
@@ -71,9 +91,13 @@ def _volume_of(nbytes: int) -> Volume:
 
 def _speed_suite(bench: Bench) -> None:
     bench.begin(f"{_FOUR} of cached files")
+    seconds = {}
     for name in bench.settings.formats:
         bars = _AS_FAST._replace(gb_a_second=20 if name == "npy" else None)
-        compare_on_file(bench, name, _volume_of(bench.settings.size), "stats", bars)
+        seconds[name] = compare_on_file(bench, name, _volume_of(bench.settings.size), "stats", bars)
+    if {"npy", "hdf5"} <= seconds.keys():
+        share = ratio(seconds["npy"], seconds["hdf5"])
+        bench.sheet.judge("hdf5", share, 0.5, "% of the speed of npy")
 
 
 def _snapshots_suite(bench: Bench) -> None:
@@ -156,25 +180,49 @@ def _add_calls(
     return seconds
 
 
+def _reduce(blocks: Blocks, path: Path, scheduler: Any, decode: Any = "cpu") -> None:
+    with dask.config.set(scheduler=scheduler):  # The call itself sizes the tasks for it.
+        lazy = mgreduce.stats(mgreduce.open_volume(path, decode=decode), FOUR_STATISTICS)
+        blocks.check(FOUR_STATISTICS, *mgreduce.compute(lazy))
+
+
 def _decoding_suite(bench: Bench) -> None:
     sheet, counts = bench.sheet, Counts(bench.settings.size)
     schedulers = {"the workers": bench.client, "threads": "threads"}
     sheet.begin(f"{_FOUR} of compressed counts", _SPEEDS, ["bandwidths"], [_ALONE, *schedulers])
 
-    def reduce(path: Path, scheduler: Any) -> None:
-        with dask.config.set(scheduler=scheduler):  # The call itself sizes the tasks for it.
-            lazy = mgreduce.stats(mgreduce.open_volume(path), FOUR_STATISTICS)
-            counts.check(FOUR_STATISTICS, *mgreduce.compute(lazy))
-
     for format_name in filter(COMPRESSIONS.__contains__, bench.settings.formats):
         name = f"{format_name}, {COMPRESSIONS[format_name]}, {format_bytes(counts.nbytes)}"
         with noting(sheet.failures, name), temporary_path(format_name, counts.nbytes) as path:
             calls = {_ALONE: counts.write(format_name, path)}
-            calls |= {where: partial(reduce, path, schedulers[where]) for where in schedulers}
+            calls |= {
+                where: partial(_reduce, counts, path, schedulers[where]) for where in schedulers
+            }
             seconds = _add_calls(bench, name, counts.nbytes, calls)
-            for where in schedulers if format_name == "zarr" else ():
+            for where in schedulers if format_name in _SHARES_OF_ALONE else ():
                 share = seconds[_ALONE] / seconds[where]
-                sheet.judge(f"{name}, on {where}", share, 0.6, f"% of the speed of {_ALONE}")
+                bar = _SHARES_OF_ALONE[format_name]
+                sheet.judge(f"{name}, on {where}", share, bar, f"% of the speed of {_ALONE}")
+
+
+def _decoders_suite(bench: Bench) -> None:
+    sheet, settings = bench.sheet, bench.settings
+    sheet.begin(f"{_FOUR} by each decoder", _SPEEDS, ["bandwidths"], ["cpu", "gpu"])
+    has_nvcomp = util.find_spec("nvidia") and util.find_spec("nvidia.libnvcomp")
+    decoders = ["cpu", "gpu"] if settings.on_gpu and has_nvcomp else ["cpu"]
+    if settings.on_gpu and not has_nvcomp:
+        print_list(['Left out decode="gpu": it needs nvCOMP'])
+    for format_name in filter(_FOR_DECODERS.__contains__, settings.formats):
+        kind, words = _FOR_DECODERS[format_name]
+        blocks = kind(settings.size)
+        name = f"{format_name}, {words}, {format_bytes(blocks.nbytes)}"
+        with noting(sheet.failures, name), temporary_path(format_name, blocks.nbytes) as path:
+            blocks.write(format_name, path)
+            calls = {key: partial(_reduce, blocks, path, bench.client, key) for key in decoders}
+            seconds = _add_calls(bench, name, blocks.nbytes, calls)
+            if settings.on_gpu:
+                speed_up = ratio(seconds["cpu"], seconds.get("gpu"))
+                sheet.judge(f'{name}, decode="gpu"', speed_up, 3, "times the default's speed")
 
 
 def _command_suite(bench: Bench) -> None:
@@ -203,6 +251,7 @@ SUITES = {
     "memory": _memory_suite,
     "speed": _speed_suite,
     "decoding": _decoding_suite,
+    "decoders": _decoders_suite,
     "command": _command_suite,
     "snapshots": _snapshots_suite,
 }

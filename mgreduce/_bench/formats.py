@@ -5,6 +5,7 @@ import math
 import shutil
 import tempfile
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -33,8 +34,7 @@ COMPRESSIONS = {"zarr": "Zstandard", "hdf5": "gzip", "tiff": "deflate"}
 
 
 _DATASET, _SLAB_PLANES = "volume", 8
-_COUNT_DTYPE, _MEAN_COUNT = np.dtype("<u2"), 300
-_BLOCK_SIDE, _BLOCKS_ACROSS = 128, 8
+_MEAN_COUNT, _BLOCKS_ACROSS = 300, 8
 _DISTINCT_BLOCKS = 7  # Drawing and compressing every block would take longer than the benchmark.
 
 Streams = list[tuple[Path, int, int]]  # Each compressed piece's file, offset and length.
@@ -99,26 +99,39 @@ def stored(format_name: str, volume: Volume) -> Iterator[StoredVolume]:
         yield StoredVolume(shape, format_name=format_name, path=path)
 
 
-class Counts:
-    """A detector's Poisson noise in cubic blocks, of which a few take turns."""
+class Blocks(ABC):
+    """A volume of cubic blocks, of which a few take turns."""
+
+    dtype: np.dtype
+    longest_side: int
+    tolerance: float
+    is_shuffled = False  # In HDF5.
+
+    @abstractmethod
+    def _draw(self, rng: np.random.Generator) -> np.ndarray:
+        """The values of one block."""
 
     def __init__(self, nbytes: int) -> None:
-        layer = _COUNT_DTYPE.itemsize * _BLOCKS_ACROSS**2
+        layer = self.dtype.itemsize * _BLOCKS_ACROSS**2
         # A multiple of the blocks across, so that a block divides into a TIFF's strips.
         multiples = max(int(math.cbrt(nbytes / layer)) // _BLOCKS_ACROSS, 1)
-        self.side = min(_BLOCK_SIDE, multiples * _BLOCKS_ACROSS)
+        self.side = min(self.longest_side, multiples * _BLOCKS_ACROSS)
         self.grid = max(round(nbytes / (layer * self.side**3)), 1), *[_BLOCKS_ACROSS] * 2
         shape = tuple(count * self.side for count in self.grid)
-        self.nbytes = math.prod(shape) * _COUNT_DTYPE.itemsize
-        drawn = np.random.default_rng(0).poisson(_MEAN_COUNT, (_DISTINCT_BLOCKS, *[self.side] * 3))
-        self._blocks = drawn.astype(_COUNT_DTYPE)
-        self._layout: dict[str, Any] = {"shape": shape, "dtype": _COUNT_DTYPE}
-        tallies = self._cells(lambda block: np.unique(block, return_counts=True))
-        self._exact = statistics_of(*np.hstack([tally for _, tally in tallies]))
+        self.nbytes = math.prod(shape) * self.dtype.itemsize
+        rng = np.random.default_rng(0)
+        self._blocks = [self._draw(rng).astype(self.dtype) for _ in range(_DISTINCT_BLOCKS)]
+        self._layout: dict[str, Any] = {"shape": shape, "dtype": self.dtype}
+        turns = np.bincount(np.arange(math.prod(self.grid)) % _DISTINCT_BLOCKS)
+        tallies = [np.unique(block, return_counts=True) for block in self._blocks]
+        weighted = [
+            (values, counts * n) for (values, counts), n in zip(tallies, turns, strict=False)
+        ]
+        self._exact = statistics_of(*np.hstack(weighted))
 
     def check(self, names: Sequence[str], found: Mapping[str, Any]) -> None:
         for name in names:
-            if not math.isclose(found[name], self._exact[name], rel_tol=1e-12):
+            if not math.isclose(found[name], self._exact[name], rel_tol=self.tolerance):
                 raise WrongValueError(f"{name} is {found[name]}, not {self._exact[name]}")
 
     def write(self, format_name: str, path: Path) -> Callable[[], object]:
@@ -155,9 +168,15 @@ class Counts:
 
     def _write_hdf5(self, h5py: Any, path: Path) -> tuple[Streams, Decode]:
         streams, layout = Streams(), self._layout | {"chunks": self._blocks[0].shape}
+        layout |= {"compression": "gzip", "shuffle": self.is_shuffled}
+        width = self.dtype.itemsize if self.is_shuffled else 1
+
+        def encode(block: np.ndarray) -> bytes:
+            return zlib.compress(block.view(np.uint8).reshape(-1, width).T.tobytes(), 4)
+
         with h5py.File(path, "w") as file:
-            dataset = file.create_dataset(_DATASET, **layout, compression="gzip").id
-            for cell, data in self._cells(lambda block: zlib.compress(block.data, 4)):
+            dataset = file.create_dataset(_DATASET, **layout).id
+            for cell, data in self._cells(encode):
                 dataset.write_direct_chunk([index * self.side for index in cell], data)
             dataset.chunk_iter(lambda chunk: streams.append((path, chunk.byte_offset, chunk.size)))
         return streams, lambda data, room: zlib.decompress(data, bufsize=len(room))
@@ -172,4 +191,24 @@ class Counts:
             pages = [zip(page.dataoffsets, page.databytecounts, strict=True) for page in tiff.pages]
         inflate = tifffile.TIFF.DECOMPRESSORS[tifffile.COMPRESSION.ADOBE_DEFLATE]
         streams = [(path, *place) for page in pages for place in page]
-        return streams, lambda data, room: inflate(data, out=size * _COUNT_DTYPE.itemsize)
+        return streams, lambda data, room: inflate(data, out=size * self.dtype.itemsize)
+
+
+class Counts(Blocks):
+    """A detector's Poisson noise, in blocks of 4 MiB."""
+
+    dtype, longest_side, tolerance = np.dtype("<u2"), 128, 1e-12
+
+    def _draw(self, rng: np.random.Generator) -> np.ndarray:
+        return rng.poisson(_MEAN_COUNT, [self.side] * 3)
+
+
+class Field(Blocks):
+    """Smooth waves around a temperature in kelvins, in blocks of 1 MiB."""
+
+    dtype, longest_side, tolerance, is_shuffled = np.dtype("<f4"), 64, 2**-23, True
+
+    def _draw(self, rng: np.random.Generator) -> np.ndarray:
+        places = np.moveaxis(np.indices([self.side] * 3), 0, -1)
+        phases = places @ rng.normal(0, 0.05, (3, 8)) + rng.uniform(0, 2 * np.pi, 8)
+        return 280 + np.sin(phases).sum(-1)

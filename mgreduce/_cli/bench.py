@@ -21,7 +21,7 @@ SUITES = {
         "scripts",
     ),
     "scaling": ("strong", "weak", "calls"),
-    "files": ("speed", "memory", "decoding", "command", "snapshots"),
+    "files": ("speed", "memory", "decoding", "decoders", "command", "snapshots"),
 }
 _FORMATS = ("zarr", "hdf5", "tiff", "npy")
 _PEERS = ("cupy", "torch", "jax")
@@ -140,7 +140,8 @@ def _register_files(benchmarks: _Subparsers) -> None:
         "files",
         help="statistics of .npy, Zarr, HDF5 and TIFF files, plain and compressed",
         description="Time four statistics of a plain file beside dask.array, and of a compressed "
-        "one beside decoding alone. Compare peak memory with that for a tenth of the file, and the "
+        "one beside decoding alone, and by each decoder. "
+        "Compare peak memory with that for a tenth of the file, and the "
         "command's default device with the others. Time the mean of many snapshots beside "
         "dask.array. Files are written one case at a time "
         f"to the temporary folder (TMPDIR), and removed. {_VERDICTS}",
