@@ -244,12 +244,13 @@ def test_a_shard_that_is_rewritten_between_reads(path):
 
 @pytest.mark.parametrize("layout", [{"rowsperstrip": 7}, {"tile": (16, 16)}])
 @pytest.mark.parametrize(("dtype", "planes"), [("i2", 1), ("f4", 1), ("f8", 2)])
-def test_tiff_predictors(path, layout, dtype, planes, no_second_try):
+def test_tiff_predictors(path, monkeypatch, layout, dtype, planes, no_second_try):
     values = volume((2, 2, 20, 37, 3) if planes == 1 else (2, 3, 20, 37), dtype)
     options = {"photometric": "rgb", "planarconfig": planes, "predictor": True, "byteorder": ">"}
-    assert_lists(
-        source_of(write_tiff(path, values, compression="zlib", **options, **layout)), values
-    )
+    write_tiff(path, values, compression="zlib", **options, **layout)
+    assert_lists(source := source_of(path), values)
+    monkeypatch.delattr("tifffile.TiffPage.decode")
+    assert_array_equal(source.read(whole(source)), values)
 
 
 def test_a_file_that_changes_after_its_chunks_are_listed(path):

@@ -31,6 +31,8 @@ class Codec(NamedTuple):
     width: int = 0  # for shuffles and differences: the bytes of an element
     run: int = 0  # the elements in a row of differences, or in a block of bitshuffle (0: default)
     lag: int = 0  # for differences: the elements in a pixel
+    # Only for the CPU: several streams in one chunk, each as its offset, length and decoded size.
+    streams: tuple[tuple[int, int, int], ...] = ()
 
 
 class Encoding(NamedTuple):

@@ -161,10 +161,19 @@ def decoded(chunk: Chunk, data: np.ndarray, room: np.ndarray | None = None) -> n
             )
         is_last = number == len(codecs) - 1
         target = room if is_last and room is not None else scratch_bytes(size, f"step {number}")
-        data = _undone(data, target, codec, dtype)
+        data = (_each_undone if codec.streams else _undone)(data, target, codec, dtype)
     if len(data) != nbytes:
         raise ValueError(f"a chunk holds {len(data):,} bytes, and should hold {nbytes:,}")
     return data
+
+
+def _each_undone(data: np.ndarray, room: np.ndarray, codec: Codec, dtype: np.dtype) -> np.ndarray:
+    at = 0
+    for offset, length, size in codec.streams:
+        target = room[at : (at := at + size)]
+        if (found := _undone(data[offset : offset + length], target, codec, dtype)) is not target:
+            target[...] = found.reshape(size)
+    return room
 
 
 def _undone(data: np.ndarray, room: np.ndarray, codec: Codec, dtype: np.dtype) -> np.ndarray:

@@ -29,21 +29,17 @@ def segments_in(
     """
     if (whole := _encoding_of(page, steps)) is None:
         return None
-
-    def along_box(five: Shape, other: int) -> Shape:
-        return tuple([other if axis is None else five[axis] for axis in axes])
-
     grid = tuple([-(-length // step) for length, step in zip(page.shaped, steps, strict=True)])
-    offsets, lengths, inner_first = page.dataoffsets, page.databytecounts, range(len(steps))[::-1]
+    offsets, lengths = page.dataoffsets, page.databytecounts
     if min(len(offsets), len(lengths)) < math.prod(grid):
         return None
-    numbering = along_box(dense_strides(grid, 1, inner_first), 0)
-    strides = along_box(dense_strides(steps, whole.dtype.itemsize, inner_first), 0)
+    numbering = _along(axes, _strides(grid, 1), 0)
+    strides = _along(axes, _strides(steps, whole.dtype.itemsize), 0)
     # A plane's last strip stops at the last row. A tile is always whole.
     rows = steps[ROWS] if page.is_tiled else (page.imagelength - 1) % steps[ROWS] + 1
     last = whole._replace(nbytes=whole.nbytes // steps[ROWS] * rows)
     parts: list[Stored] = []
-    for cell, inside, place in overlaps(box, along_box(steps, 1)):
+    for cell, inside, place in overlaps(box, _along(axes, steps, 1)):
         number = sum(map(operator.mul, cell, numbering))
         offset, length = offsets[number], lengths[number]
         # Slide scanners give a tile that they leave out an offset, but no size.
@@ -56,6 +52,38 @@ def segments_in(
         length, start = length if whole.codecs else encoding.nbytes, first_byte(inside, strides)
         parts.append(Chunk(file, offset, length, encoding, start, strides, place))
     return parts
+
+
+def strips_as_one(
+    file: File, page: Any, steps: Shape, axes: tuple[int | None, ...]
+) -> Chunk | None:
+    """A whole page, if its compressed strips lie close together.
+
+    Most writers make strips of 8 KiB, which decode in less time than a chunk takes in Python.
+    """
+    offsets, lengths, strip = page.dataoffsets, page.databytecounts, _encoding_of(page, steps)
+    if page.is_tiled or not (strip and strip.codecs and all(offsets) and all(lengths)):
+        return None
+    full, rows_left = divmod(page.imagelength, steps[ROWS])
+    sizes = [strip.nbytes] * full + [strip.nbytes // steps[ROWS] * rows_left] * (rows_left > 0)
+    sizes *= math.prod(page.shaped[:ROWS])
+    first, end = min(offsets), max(map(operator.add, offsets, lengths))
+    if end > file.size or end - first > 2 * sum(lengths):
+        return None
+    streams = tuple(zip([offset - first for offset in offsets], lengths, sizes, strict=True))
+    codecs = strip.codecs[0]._replace(streams=streams), *strip.codecs[1:]
+    encoding = Encoding(codecs, sum(sizes), strip.dtype)
+    strides = _along(axes, _strides(page.shaped, strip.dtype.itemsize), 0)
+    place = (slice(None),) * len(axes)
+    return Chunk(file, first, end - first, encoding, 0, strides, place)
+
+
+def _along(axes: tuple[int | None, ...], five: Shape, other: int) -> Shape:
+    return tuple([other if axis is None else five[axis] for axis in axes])
+
+
+def _strides(five: Shape, itemsize: int) -> Shape:
+    return dense_strides(five, itemsize, range(len(five))[::-1])
 
 
 def _encoding_of(page: Any, steps: Shape) -> Encoding | None:

@@ -17,7 +17,7 @@ from mgreduce._core.stored import Stored, stacked_at
 from mgreduce._core.unread import Box, Grid, box_shape
 from mgreduce._files.chunking import join_for_decoding
 from mgreduce._files.codecs import read_chunks
-from mgreduce._files.formats.tiff.index import segments_in
+from mgreduce._files.formats.tiff.index import segments_in, strips_as_one
 from mgreduce._files.formats.tiff.segments import read_segments, require_whole_run
 from mgreduce._files.libraries import import_for
 from mgreduce._files.source import StoredArray
@@ -174,10 +174,12 @@ class TiffPagesSource(StoredArray):
         return segments_in(stamp.file, page, steps, axes, box[leading:], self.absent)
 
     def _read_page(self, stamp: Stamp, page: Any, box: Box, out: np.ndarray) -> None:
+        _, _, steps, axes = PageLayout.of(self.shape, page)
         if not page.is_contiguous:
             # After any failure, the slower way below knows what to deliver, or what is wrong.
             with suppress(Exception):
-                if (parts := self._segments_in(stamp, page, box)) is not None:
+                whole = out.size == page.size and strips_as_one(stamp.file, page, steps, axes)
+                if parts := [whole] if whole else self._segments_in(stamp, page, box):
                     return read_chunks(parts, out)
         window = self.layout.window(box)
         out = out.reshape(box_shape(window))
@@ -190,7 +192,6 @@ class TiffPagesSource(StoredArray):
             else:
                 out[...] = page.asarray(squeeze=False, maxworkers=1)[window]
         else:
-            steps = PageLayout.of(self.shape, page).segment_shape
             read_segments(page, steps, window, self.absent, out)
 
 
