@@ -125,6 +125,14 @@ def test_hdf5_filters_after_a_user_block(path, filters, no_second_try):
     assert_array_equal(mg.open_volume(path), values)
 
 
+@pytest.mark.parametrize("shape", [(4, 6), (10_000, 10_000)])
+def test_hdf5_with_no_chunk_written(path, shape):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("a", shape, "f4", chunks=(2, 2), fillvalue=3)
+    [part] = source_of(path).chunks_in(np.s_[2:4, 4:6])
+    assert part == (3, np.s_[0:2, 0:2])
+
+
 def test_an_hdf5_chunk_that_skips_one_of_two_filters(path):
     with h5py.File(
         write_hdf5(path, VOLUME, "a", chunks=CHUNKS, compression=1, shuffle=True), "a"

@@ -143,12 +143,12 @@ def _listed(h5py: Any, file: File, dataset: Any, encoding: Encoding, shape: Shap
         return None
     if (corners >= dataset.shape).any() or (lengths > file.size - offsets).any():
         return None
-    table = np.zeros((*-(-np.array(dataset.shape) // steps), 3), np.int64)
-    table[tuple((corners // steps).T)] = rows
-    fill = None
-    if len(rows) < table.size // 3:
-        # It depends on the dataset's fill time too, so HDF5 is asked for one such value.
-        cell = np.unravel_index(table[..., 1].argmin(), table.shape[:-1])
-        fill = dataset[tuple(cell * steps)]
+    grid, cells = -(-np.array(dataset.shape) // steps), tuple((corners // steps).T)
+    table, fill = np.zeros((*grid, 3), np.int64), None
+    table[cells] = rows
+    if len(rows) < grid.prod():
+        # It depends on the dataset's fill time too, so HDF5 is asked for one unwritten value.
+        unwritten = np.setdiff1d(np.arange(len(rows) + 1), np.ravel_multi_index(cells, grid))[0]
+        fill = dataset[tuple(np.unravel_index(unwritten, grid) * steps)]
     past_the_end = None if shape == dataset.shape else value_past_the_end(dataset)
     return Index(file, encoding, dataset.shape, dataset.chunks, table, fill, past_the_end)
