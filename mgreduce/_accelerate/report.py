@@ -11,14 +11,20 @@ _counting = threading.Lock()
 
 
 class Report:
-    """What `accelerate` has done so far. Print it.
+    """What `accelerate` has taken over so far, and what it has left to Dask. Print it.
 
     Attributes
     ----------
     taken
         How often each operation was taken over, by its name.
     left
-        An (operation, reason) pair for each kind of thing that was left to Dask.
+        An (operation, reason) pair for each reduction that Dask runs, and for each step before one
+        that doesn't fuse. `strict` raises only for the reductions.
+
+    >>> with mgreduce.accelerate() as report:
+    ...     largest = da.arange(6.0, chunks=2).topk(2)
+    >>> report.left
+    [('topk', 'mgreduce has no such reduction')]
     """
 
     def __init__(self, strict: bool, close: Callable[["Report"], None]) -> None:

@@ -66,15 +66,36 @@ def stats_by(
     device: Device = "auto",
     reproducible: bool = False,
 ) -> dict[str, Any]:
-    """`stats` for each group, from one read. The groups take the place of the first reduced axis.
+    """Statistics of each group of elements, from one read, as a dict by name.
 
-    `by` holds integer labels, and lines up with `a` as `weights` do. Labels outside
-    ``range(size)`` are left out. With the edges `bins`, it holds values that fall between them as
-    in `histogram`. Dask labels need one of the two. `empty` maps statistics' names to their values
-    for a group with no member.
+    The groups take the place of the first reduced axis. `names` and the keywords not listed here
+    are those of `stats`. `argmin` and `argmax` give the index in the whole slice, and not among the
+    group's members. For labels that vary along several axes, a GPU adds in no fixed order, so the
+    last bits of floats may differ from run to run unless you give ``reproducible=True``.
 
-    `other` is the second array of "cov" and "corr", and broadcasts to `a`. `method` is that of
-    medians and percentiles. One `ddof` serves "var" and "cov": pass 1 for the default of `cov`.
+    A group with no member neither warns nor raises. It gives the identity for a sum, a product, a
+    count, `any` and `all`. For integers, `min` and `max` give the dtype's far end and `ptp` gives
+    0. An index is -1, as it is for a group of NaN without `fill_value`. Any other statistic gives
+    NaN, or a masked value for masked input.
+
+    Parameters
+    ----------
+    by
+        Integer labels, which line up with `a` as `weights` do. Masked ones are left out.
+    size
+        The number of groups. Labels outside ``range(size)`` are left out. The default is the
+        largest label plus 1, which waits for the GPU if the labels are CuPy's. Dask labels need
+        `size` or `bins`. Too many groups for the memory are a `MemoryError`.
+    bins
+        Rising edges. `by` then holds values, which fall between them as in `histogram`.
+    empty
+        Other values for a group with no member, such as ``{"sum": np.nan}``. The result's dtype
+        widens if it can't hold them.
+    other
+        The second array for "cov" and "corr", which broadcasts to `a`. `ddof` is 0 here, so pass 1
+        for the default of `cov`.
+    method
+        The method of medians and percentiles, as in `quantile`.
 
     >>> mgreduce.stats_by([1.0, 2, 3, 6], [0, 2, 0, 2], ["count", "mean"])
     {'count': array([2, 0, 2]), 'mean': array([ 2., nan,  4.])}
@@ -250,10 +271,12 @@ def coarsen(
     device: Device = "auto",
     reproducible: bool = False,
 ) -> Any:
-    """One statistic of each window, for any chunking. `factors` maps axes to windows' lengths.
+    """Shrinks an array, by taking one statistic of each window of neighbours.
 
-    Where a length doesn't divide its axis, `boundary` "exact" is an error, "trim" leaves the rest
-    out, and "pad" makes it a short last window.
+    `factors` maps axes to the windows' lengths, and windows may cross chunks. `name` and the
+    further keywords are those of `stats`. `argmin` and `argmax` give the flat index within a full
+    window. Where a length doesn't divide its axis, `boundary` "exact" is an error, "trim" leaves
+    the rest out, and "pad" makes it a short last window.
 
     >>> mgreduce.coarsen(np.arange(5.0), {0: 2}, boundary="pad")
     array([0.5, 2.5, 4. ])

@@ -41,11 +41,19 @@ def stats(
     device: Device = "auto",
     reproducible: bool = False,
 ) -> dict[str, Any]:
-    """Several statistics from one read of the data, as a dict by name.
+    """Several statistics of one array from one read of it, as a dict by name.
 
-    Each keyword goes to those of the statistics that take it: `weights` changes a sum or a
-    mean, and not a maximum or a count. Compute lazy results together, with `mgreduce.compute`.
-    Medians and percentiles, such as "nanp99.9", share reads of their own.
+    `names` are those of the statistics of one array, such as "mean" or "nanmax". They may also be
+    "median", "nanmedian", or a percentile such as "p95" or "nanp99.9". Those interpolate linearly,
+    give floats, refuse `weights`, and share reads apart from the other statistics. Compute lazy
+    results together, with `mgreduce.compute`, so that they share their read.
+
+    Each keyword goes to the statistics that take it. So `weights` change sums, means and moments,
+    but not extremes, indices, counts, `any` or `all`: add ``where=weights > 0`` to leave out the
+    values that weigh nothing. A product is refused beside `weights`.
+
+    >>> mgreduce.stats(np.array([[1, 2, 6], [4, 4, 7]]), ["max", "mean", "median"], axis=1)
+    {'max': array([6, 7]), 'mean': array([3., 5.]), 'median': array([2., 4.])}
     """
     return reduce_named(**locals())
 

@@ -79,6 +79,9 @@ def to_host(result: Any) -> Any:
     """Turn a result into NumPy, lazily for a Dask array, so that a client needs no GPU.
 
     A dict, tuple or list of results is converted item by item.
+
+    >>> mgreduce.to_host({"total": mgreduce.sum(np.ones((2, 3)), axis=0)})
+    {'total': array([2., 2., 2.])}
     """
     if isinstance(result, dict):
         return {name: to_host(item) for name, item in result.items()}

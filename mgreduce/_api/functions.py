@@ -38,7 +38,8 @@ def sum(
 ) -> Any:
     """The sum over the given axes. Floats are added in a wider type, and rounded once.
 
-    With `weights`, it is the sum of each value times its weight.
+    With `weights`, it is the sum of each value times its weight, in the dtype of
+    ``(a * weights).sum()``. The products take 64 bits, so narrow dtypes don't overflow in them.
 
     >>> mgreduce.sum(np.array([[1, 2], [3, 4]]), axis=1)
     array([3, 7])
@@ -112,9 +113,6 @@ def var(
 ) -> Any:
     """The variance over the given axes.
 
-    The divisor is the count, or the sum of `weights`, minus `ddof`. `mean` gives the centre,
-    shaped as with `keepdims`.
-
     >>> mgreduce.var(np.array([1, 2, 6]), ddof=1)
     np.float64(7.0)
     """
@@ -124,7 +122,7 @@ def var(
 @statistic(partial(recipes.variance, root=True), units="amount", cell_method="standard_deviation")
 @with_signature_of(var)
 def std(arguments: dict[str, Any]) -> Any:
-    """The standard deviation over the given axes: the root of `var`.
+    """The standard deviation over the given axes.
 
     >>> mgreduce.std(np.array([[1, 3], [2, 8]]), axis=1)
     array([1., 3.])
@@ -157,9 +155,7 @@ def skew(
     device: Device = "auto",
     reproducible: bool = False,
 ) -> Any:
-    """The skewness over the given axes, as in SciPy. A constant gives NaN.
-
-    `bias=False` corrects for the size of the sample: the count, or the sum of `weights`.
+    """The skewness of real numbers, as in SciPy, but by default over all axes. NaN for a constant.
 
     >>> mgreduce.skew(np.array([0, 0, 0, 0, 5]))
     np.float64(1.5)
@@ -182,9 +178,7 @@ def kurtosis(
     device: Device = "auto",
     reproducible: bool = False,
 ) -> Any:
-    """The kurtosis over the given axes, as in SciPy. A constant gives NaN.
-
-    A normal distribution has 0, or 3 with `fisher=False`. `bias` is as in `skew`.
+    """The kurtosis of real numbers, as in SciPy, but by default over all axes. NaN for a constant.
 
     >>> mgreduce.kurtosis(np.array([0, 1, 0, 1]))
     np.float64(-2.0)
@@ -207,9 +201,7 @@ def cov(
     device: Device = "auto",
     reproducible: bool = False,
 ) -> Any:
-    """The covariance of two arrays that broadcast, over the given axes. It is not NumPy's matrix.
-
-    The divisor is the count, or the sum of `weights`, minus `ddof`.
+    """The covariance of two real arrays over the given axes, as in xarray, and not NumPy's matrix.
 
     >>> mgreduce.cov(np.array([[1, 2, 3], [6, 4, 2]]), np.array([0, 1, 2]), axis=1)
     array([ 1., -2.])
@@ -231,7 +223,7 @@ def corr(
     device: Device = "auto",
     reproducible: bool = False,
 ) -> Any:
-    """Pearson's correlation of two arrays that broadcast, over the given axes.
+    """Pearson's correlation of two real arrays that broadcast, over the given axes.
 
     It lies within [-1, 1], and is NaN where either array is constant.
 
@@ -254,7 +246,7 @@ def min(
     device: Device = "auto",
     reproducible: bool = False,
 ) -> Any:
-    """The minimum over the given axes. Beside `where` it needs `initial`.
+    """The minimum over the given axes.
 
     >>> mgreduce.min(np.array([[4, 1], [3, 9]]), axis=0)
     array([3, 1])
@@ -265,7 +257,7 @@ def min(
 @statistic(partial(recipes.extremum, largest=True), units="value", cell_method="maximum")
 @with_signature_of(min)
 def max(arguments: dict[str, Any]) -> Any:
-    """The maximum over the given axes. Beside `where` it needs `initial`.
+    """The maximum over the given axes.
 
     >>> mgreduce.max(np.array([[4, 1], [3, 9]]), axis=0)
     array([4, 9])
@@ -285,7 +277,7 @@ def argmin(
     device: Device = "auto",
     reproducible: bool = False,
 ) -> Any:
-    """The index of the first minimum. Over several axes it is flat, in C order.
+    """The index of the first minimum. Over several axes it is flat within them, in C order.
 
     >>> mgreduce.argmin(np.array([[4, 1], [3, 9]]), axis=1)
     array([1, 0])
@@ -296,7 +288,7 @@ def argmin(
 @statistic(partial(recipes.position, largest=True))
 @with_signature_of(argmin)
 def argmax(arguments: dict[str, Any]) -> Any:
-    """The index of the first maximum. Over several axes it is flat, in C order.
+    """The index of the first maximum. Over several axes it is flat within them, in C order.
 
     >>> mgreduce.argmax(np.array([[4, 1], [9, 9]]))
     np.int64(2)
@@ -319,8 +311,6 @@ def average(
     reproducible: bool = False,
 ) -> Any:
     """The weighted mean. Weights that sum to zero are an error.
-
-    With `returned`, the result is a pair: the mean and the sum of the weights.
 
     >>> mgreduce.average(np.array([1, 5]), weights=[3, 1], returned=True)
     (np.float64(2.0), np.float64(4.0))
@@ -385,7 +375,7 @@ def count_nonzero(arguments: dict[str, Any]) -> Any:
 
 @nan_form_of(sum)
 def nansum(arguments: dict[str, Any]) -> Any:
-    """`sum`, skipping NaN. A slice with fewer than `min_count` values gives NaN.
+    """The sum over the given axes, skipping NaN.
 
     >>> mgreduce.nansum(np.array([[1, 2], [3, np.nan]]), axis=1, min_count=2)
     array([ 3., nan])
@@ -395,7 +385,7 @@ def nansum(arguments: dict[str, Any]) -> Any:
 
 @nan_form_of(prod)
 def nanprod(arguments: dict[str, Any]) -> Any:
-    """`prod`, skipping NaN.
+    """The product over the given axes, skipping NaN.
 
     >>> mgreduce.nanprod(np.array([2, np.nan, 4]))
     np.float64(8.0)
@@ -405,7 +395,7 @@ def nanprod(arguments: dict[str, Any]) -> Any:
 
 @nan_form_of(mean)
 def nanmean(arguments: dict[str, Any]) -> Any:
-    """`mean`, skipping NaN and its weight.
+    """The arithmetic mean over the given axes, skipping NaN and its weight.
 
     >>> mgreduce.nanmean(np.array([2, np.nan, 4]))
     np.float64(3.0)
@@ -415,7 +405,7 @@ def nanmean(arguments: dict[str, Any]) -> Any:
 
 @nan_form_of(var)
 def nanvar(arguments: dict[str, Any]) -> Any:
-    """`var`, skipping NaN.
+    """The variance over the given axes, skipping NaN.
 
     >>> mgreduce.nanvar(np.array([2, np.nan, 6]))
     np.float64(4.0)
@@ -425,7 +415,7 @@ def nanvar(arguments: dict[str, Any]) -> Any:
 
 @nan_form_of(std)
 def nanstd(arguments: dict[str, Any]) -> Any:
-    """`std`, skipping NaN.
+    """The standard deviation over the given axes, skipping NaN.
 
     >>> mgreduce.nanstd(np.array([2, np.nan, 6]))
     np.float64(2.0)
@@ -435,7 +425,7 @@ def nanstd(arguments: dict[str, Any]) -> Any:
 
 @nan_form_of(rms)
 def nanrms(arguments: dict[str, Any]) -> Any:
-    """`rms`, skipping NaN.
+    """The root of the mean squared magnitude over the given axes, skipping NaN.
 
     >>> mgreduce.nanrms(np.array([1, np.nan, -7]))
     np.float64(5.0)
@@ -445,7 +435,7 @@ def nanrms(arguments: dict[str, Any]) -> Any:
 
 @nan_form_of(skew)
 def nanskew(arguments: dict[str, Any]) -> Any:
-    """`skew`, skipping NaN.
+    """The skewness over the given axes, skipping NaN.
 
     >>> mgreduce.nanskew(np.array([0, 0, np.nan, 0, 0, 5]))
     np.float64(1.5)
@@ -455,7 +445,7 @@ def nanskew(arguments: dict[str, Any]) -> Any:
 
 @nan_form_of(kurtosis)
 def nankurtosis(arguments: dict[str, Any]) -> Any:
-    """`kurtosis`, skipping NaN.
+    """The kurtosis over the given axes, skipping NaN.
 
     >>> mgreduce.nankurtosis(np.array([0, np.nan, 1]), fisher=False)
     np.float64(1.0)
@@ -465,7 +455,7 @@ def nankurtosis(arguments: dict[str, Any]) -> Any:
 
 @nan_form_of(cov)
 def nancov(arguments: dict[str, Any]) -> Any:
-    """`cov` of the pairs in which neither value is NaN.
+    """The covariance over the given axes, of the pairs in which neither value is NaN.
 
     >>> mgreduce.nancov(np.array([1, 2, np.nan, 6]), np.array([2, 4, 9, np.nan]))
     np.float64(1.0)
@@ -475,7 +465,7 @@ def nancov(arguments: dict[str, Any]) -> Any:
 
 @nan_form_of(corr)
 def nancorr(arguments: dict[str, Any]) -> Any:
-    """`corr` of the pairs in which neither value is NaN.
+    """Pearson's correlation over the given axes, of the pairs in which neither value is NaN.
 
     >>> mgreduce.nancorr(np.array([1, 2, np.nan, 6]), np.array([4, 2, 9, np.nan]))
     np.float64(-1.0)
@@ -485,7 +475,7 @@ def nancorr(arguments: dict[str, Any]) -> Any:
 
 @nan_form_of(min)
 def nanmin(arguments: dict[str, Any]) -> Any:
-    """`min`, skipping NaN.
+    """The minimum over the given axes, skipping NaN.
 
     >>> mgreduce.nanmin(np.array([np.nan, 4, 2]))
     np.float64(2.0)
@@ -495,7 +485,7 @@ def nanmin(arguments: dict[str, Any]) -> Any:
 
 @nan_form_of(max)
 def nanmax(arguments: dict[str, Any]) -> Any:
-    """`max`, skipping NaN.
+    """The maximum over the given axes, skipping NaN.
 
     >>> mgreduce.nanmax(np.array([np.nan, 4, 2]))
     np.float64(4.0)
@@ -516,7 +506,7 @@ def nanargmin(
     device: Device = "auto",
     reproducible: bool = False,
 ) -> Any:
-    """`argmin`, skipping NaN. A slice that is all NaN gives `fill_value`, or else an error.
+    """The index of the first minimum over the given axes, skipping NaN.
 
     >>> mgreduce.nanargmin(np.array([np.nan, 4, 2]))
     np.int64(2)
@@ -527,7 +517,7 @@ def nanargmin(
 @statistic(partial(recipes.position, largest=True), skips_nan=True)
 @with_signature_of(nanargmin)
 def nanargmax(arguments: dict[str, Any]) -> Any:
-    """`argmax`, skipping NaN. A slice that is all NaN gives `fill_value`, or else an error.
+    """The index of the first maximum over the given axes, skipping NaN.
 
     >>> mgreduce.nanargmax(np.array([[1, 5], [np.nan, np.nan]]), axis=1, fill_value=-1)
     array([ 1, -1])

@@ -59,10 +59,23 @@ def histogram(
     device: Device = "auto",
     reproducible: bool = False,
 ) -> tuple[Any, Any]:
-    """NumPy's counts and edges. With `axis`, one histogram for each slice, with the bins last.
+    """The counts and the edges of bins, which equal NumPy's, also for values on an edge.
 
-    `bins` is their number, their edges, or one of NumPy's rules, such as "auto". Without edges or
-    `range`, a first pass finds the range of the whole array.
+    With `axis` there is a histogram for each slice, with the bins last and the same edges for all.
+    Unlike NumPy, it leaves masked values out, and adds integer `weights` in 64 bits.
+
+    `bins` is a number, the edges, or one of NumPy's rules. The number, the edges and the ends of
+    `range` may be Dask arrays, which are checked when the counts are computed. Without edges or
+    `range`, a first pass finds the range. Lazy chunks are then computed twice, and values that have
+    left that range by the second pass raise a `RuntimeError`. Compute the counts and the edges
+    together, with `mgreduce.compute`, so that they share the first pass.
+
+    A rule looks at the values within `range` in the whole array, and takes no weights and no lazy
+    `range`. "sqrt", "sturges", "rice", "scott" and "doane" need only the first pass. "fd" and
+    "auto" (as in NumPy 2.3) also need the quartiles. "stone" takes another pass, and suits only
+    arrays that fit in memory. Where NumPy's rounding decides the number of bins, as it can for
+    float16, that number may differ. With a rule or a lazy number, a lazy result has an unknown
+    length.
 
     >>> mgreduce.histogram([0, 1, 2, 3.0], 3)
     (array([1, 1, 2]), array([0., 1., 2., 3.]))
@@ -188,7 +201,8 @@ def bincount(
 ) -> Any:
     """How often each non-negative integer occurs in a 1-d array, or the sum of its weights.
 
-    A first pass finds the length, which for a Dask array is unknown until it is computed.
+    A first pass finds the length, which for a Dask array is unknown until it is computed. Sums
+    of weights are float64, and masked values are left out.
 
     >>> mgreduce.bincount([0, 1, 1, 3])
     array([1, 2, 0, 1])

@@ -59,10 +59,10 @@ def histogram2d(
     device: Device = "auto",
     reproducible: bool = False,
 ) -> tuple[Any, Any, Any]:
-    """NumPy's counts, and the edges of `x` and of `y`. The two arrays broadcast.
+    """The joint histogram of two arrays that broadcast: NumPy's counts, and the edges of each.
 
-    `bins` is a number or the edges for both, or a pair with either for each. The rest is as in
-    `histogramdd`.
+    `bins` is a number or three or more edges for both, or a pair with a number or the edges for
+    each. The other arguments are those of `histogramdd`.
 
     >>> mgreduce.histogram2d([0, 1, 2], [0, 2, 2], 2)[0]
     array([[1., 0.],
@@ -95,11 +95,16 @@ def histogramdd(
     device: Device = "auto",
     reproducible: bool = False,
 ) -> tuple[Any, list[Any]]:
-    """NumPy's counts and list of edges. With `axis`, a grid for each slice, with the bins last.
+    """The joint histogram of several arrays: NumPy's float64 counts, and a list of the edges.
 
-    `arrays` is a sequence of coordinates that broadcast, or one array with a row for each point.
-    `bins` is a number for all, or a number or the edges for each. `range` has a pair or None for
-    each, and a first pass finds those that are needed and missing.
+    `arrays` is a sequence of coordinates that broadcast, or one array with a row for each point. A
+    point is left out if any coordinate is masked. With `axis` there is a grid for each slice, with
+    the bins last. `weights` must be real, and are added in float64.
+
+    `bins` is a number for all coordinates, or a number or the edges for each, but no rule. `range`
+    has a pair or None for each. Both may be lazy, as in `histogram`. The data is read once, after
+    one further pass if any range is needed and missing. Data that changes between the two raises
+    only if that pass found the range of every coordinate.
 
     >>> counts, edges = mgreduce.histogramdd([[0, 1], [0, 1], [0, 5]], [2, 1, [0, 9]])
     >>> counts.shape, edges[0]

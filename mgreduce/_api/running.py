@@ -43,10 +43,17 @@ _UNKNOWN_SIZES = "Running needs the sizes of these chunks. Call compute_chunk_si
 
 
 class Running:
-    """Statistics over `axis`, and over all the arrays that `update` is given.
+    """Keeps statistics of arrays that arrive one after another, and holds none of the arrays.
 
-    The results are those of `stats` for the arrays joined along the first reduced axis, or stacked
-    if there is none. The keywords are those of `stats`. Medians and percentiles are refused.
+    By default the arrays count as stacked, so each element gets its own statistics. With `axis`
+    they count as joined along the lowest reduced axis, where their lengths may differ. The results
+    are those of `stats` for that whole array, and so are the indices, and the bits under
+    `reproducible`. `names` and the keywords are those of `stats`, without medians and percentiles.
+    `min_count` makes a sum of integers float64.
+
+    The state moves to the GPU of a CuPy array, and stays there. ``device="cpu"`` keeps it on the
+    host, and ``device="gpu"`` sends host arrays to the GPU. There is no lock, so give each thread
+    or GPU its own `Running`, and merge them.
 
     >>> running = mgreduce.Running(["mean", "argmax"])
     >>> running.update(np.array([1.0, 8])).update(np.array([3.0, 2])).result()
@@ -89,10 +96,19 @@ class Running:
         self._dims: tuple[Any, ...] | None = None  # of the DataArrays so far
 
     def update(self, a: Any, *, where: Any = True, weights: Any = None) -> Self:
-        """Adds an array at once, even a Dask array, and keeps no reference to it.
+        """Adds an array at once, even a Dask array, and returns this `Running`.
 
-        Every update needs the first one's dtype, and its shape but for the joined axis. Either all
-        have `weights` or none. If it raises, nothing was added.
+        Every update needs the first one's dtype, and its shape but for the joined axis. DataArrays
+        need the same dimensions in the same order. Either all updates have `weights`, in one dtype,
+        or none has, and a Python number counts as float64. An array may be masked only if the first
+        was. Chunk sizes may be unknown only on the joined axis, and not for indices.
+
+        If it raises, nothing was added. A CuPy array is added on the current stream, with no wait
+        for the GPU.
+
+        >>> running = mgreduce.Running("mean").update(np.array([1.0]), weights=0.75)
+        >>> running.update(np.array([5.0]), weights=0.25).result()
+        {'mean': array([2.])}
         """
         dims = self._agreed_dims(a.dims if has_names(a) else None)
         further = further_operands(where, weights, beside=a)
@@ -123,7 +139,14 @@ class Running:
         return self
 
     def merge(self, other: "Running") -> Self:
-        """Adds all that `other` has seen, as if it came after this one's arrays."""
+        """Adds all that `other` has seen, as if it came later, and returns this `Running`.
+
+        `other` needs the same names, axes and keywords, and is left as it is.
+
+        >>> first, second = (mgreduce.Running("argmax", 0).update(x) for x in ([1, 5], [2, 9]))
+        >>> first.merge(second).result()
+        {'argmax': np.int64(3)}
+        """
         if not isinstance(other, Running):
             raise TypeError(f"merge takes a Running, not {type(other).__name__}. Call update.")
         ours, theirs = self._settings.arguments, other._settings.arguments
@@ -139,7 +162,14 @@ class Running:
         return self
 
     def result(self) -> dict[str, Any]:
-        """The statistics so far, by name. They are CuPy arrays once any update was on a GPU."""
+        """The statistics so far, by name. They are CuPy arrays once any update was on a GPU.
+
+        Errors and warnings that depend on the values, such as a negative weight for a variance,
+        come from here. Updates can go on afterwards.
+
+        >>> mgreduce.Running("max", axis=0).update(np.array([1, 5])).result()
+        {'max': np.int64(5)}
+        """
         if self._stream is None:
             raise ValueError("This Running has seen no array yet. Call update first.")
         request, troubles = for_results(self._settings, self._stream)
@@ -151,13 +181,25 @@ class Running:
         return dict(zip(self._settings.names, results, strict=True))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes an .npz file at exactly `path`. An old one is replaced whole, or not at all."""
+        """Writes an .npz file at exactly `path`. An old one is replaced whole, or not at all.
+
+        Later releases will read the file. It doesn't keep the names of a DataArray's dimensions.
+
+        >>> mgreduce.Running("sum").update(np.array([1, 5])).save("checkpoint.npz")
+        """
         state = self._stream, self._length, moving.to_host(self._partial)
         running_file.write(Path(path), running_file.Saved(self._settings, *state))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, device: Device = "auto") -> Self:
-        """Reads what `save` wrote, on any device. The state is on the host until it is updated."""
+        """Reads what `save` wrote on any machine. The state is on the host until it is updated.
+
+        A file that is truncated, damaged, foreign or of a newer version is a `ValueError`.
+
+        >>> mgreduce.Running("sum").update(np.array([1, 5])).save("checkpoint.npz")
+        >>> mgreduce.Running.load("checkpoint.npz").update(np.array([2, 2])).result()
+        {'sum': array([3, 7])}
+        """
         saved = running_file.read(Path(path))
         running = cls(saved.settings.names, device=device)
         running._settings, running._stream, running._length, running._partial = saved

@@ -40,7 +40,8 @@ def cumsum(
 ) -> Any:
     """The running total along an axis, or without one, of the flattened array.
 
-    The total is kept in a wider type, and each result is rounded from it once.
+    The total is kept in a wider type, and each result is rounded from it once. A value that is
+    masked, or that `where` leaves out, doesn't count. The result keeps the data's mask.
 
     >>> mgreduce.cumsum(np.array([[1, 2], [3, 4]]), axis=1)
     array([[1, 3],
@@ -96,10 +97,11 @@ def cumulative(
     device: Device = "auto",
     reproducible: bool = False,
 ) -> Any:
-    """A statistic of all values so far along an axis.
+    """For each element, a statistic of all values so far along an axis.
 
-    `name` is any statistic that `stats` takes, except a median or a percentile. With `min_count`,
-    the result is NaN where fewer values count, and so integer results become float64.
+    `name` and the keywords are those of `stats`, without medians and percentiles. Until a first
+    value counts, the result is that of an empty group in `stats_by`. With `min_count`, it is NaN
+    where fewer values count, and so integer results become float64.
 
     >>> mgreduce.cumulative(np.array([1.0, 5, 3]), "mean")
     array([1., 3., 3.])
@@ -126,11 +128,17 @@ def rolling(
     device: Device = "auto",
     reproducible: bool = False,
 ) -> Any:
-    """A statistic of the window that ends at each element, or with `center`, lies around it.
+    """For each element, a statistic of the `window` values that end there.
 
-    `name` is any statistic that `stats` takes, except a median or a percentile. "mean" gives NaN
-    for a window that holds a NaN, and "nanmean" skips it. The result is also NaN where fewer than
-    `min_count` values count, by default `window`, and so integer results become float64.
+    With `center`, the window lies around its element, and an even one has one more value before it
+    than after, as in xarray. A window may be longer than a chunk or than the axis, but the chunks'
+    sizes must be known.
+
+    `name` and the keywords are those of `stats`, without medians and percentiles. `argmin` and
+    `argmax` give the index along the axis. "mean" gives NaN for a window that holds a NaN, and
+    "nanmean" skips it and doesn't count it. The result is also NaN where fewer than `min_count`
+    values count, by default `window`. So integer and boolean results become float64, after any
+    wrapping that NumPy's would have.
 
     >>> mgreduce.rolling(np.array([1, 2, 4, 8]), 2, "sum")
     array([nan,  3.,  6., 12.])

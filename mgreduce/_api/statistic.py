@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeVar
 
+from mgreduce._api.keyword_help import documented
 from mgreduce._api.recipe_types import Data, Recipe
 from mgreduce._api.signatures import with_signature_of
 
@@ -39,6 +40,7 @@ def statistic(recipe: Callable[[Data], Recipe], **facts: Any) -> Callable[[_Func
         keywords = tuple(keyword for keyword in parameters if keyword not in _SHARED)
         table = OF_TWO_ARRAYS if "b" in parameters else OF_ONE_ARRAY
         table[name] = Statistic(name, keywords, recipe, **facts)
+        function.__doc__ = documented(function)
         return function
 
     return declare
@@ -47,6 +49,6 @@ def statistic(recipe: Callable[[Data], Recipe], **facts: Any) -> Callable[[_Func
 def nan_form_of(plain: _Function) -> Callable[[Callable[..., Any]], _Function]:
     """Declares a function as the form of `plain` that skips NaN, and gives it its signature."""
     table = OF_ONE_ARRAY if plain.__name__ in OF_ONE_ARRAY else OF_TWO_ARRAYS
-    row = table[plain.__name__].nan_form()
-    table[row.name] = row
-    return with_signature_of(plain)
+    facts = table[plain.__name__].nan_form()._asdict()
+    del facts["name"], facts["keywords"]
+    return lambda function: statistic(**facts)(with_signature_of(plain)(function))

@@ -33,10 +33,14 @@ def distribute(a: Any, *, device: dispatch.Device = "auto") -> Any:
     memory on any other. An array with fewer chunks than there are workers is first cut further.
     Without a client, or under a scheduler that isn't Dask's own, it is the array's ``persist``.
 
+    On a mixed cluster it uses only the GPU workers. If a worker leaves meanwhile it starts again,
+    for up to four attempts, and it asks an adaptive cluster that has no worker for one. It needs a
+    blocking client.
+
     Parameters
     ----------
     device
-        ``"gpu"`` or ``"cpu"`` forces the kind of memory.
+        ``"gpu"`` or ``"cpu"`` forces the kind of memory. A masked array needs ``"cpu"``.
 
     Returns
     -------
@@ -44,7 +48,12 @@ def distribute(a: Any, *, device: dispatch.Device = "auto") -> Any:
     Otherwise it declares NumPy chunks, and its reductions return NumPy.
 
     For a DataArray or a Dataset it is a copy, whose data variables of numbers are such arrays.
-    Its coordinates and attributes are as they were.
+    Variables with the same chunks lie on the same workers. Coordinates, attributes, times, text
+    and a Dataset's scalars are as they were.
+
+    >>> volume = mgreduce.distribute(da.ones((4, 8), chunks=2))
+    >>> float(mgreduce.sum(volume))
+    32.0
     """
     dispatch.check_device(device)
     spread = partial(_distributed, workers.current_client(), device)

@@ -46,6 +46,10 @@ def local_cluster(*, device: Literal["auto", "gpu", "cpu"] = "auto", **kwargs: A
     **kwargs
         Passed to the cluster. CPU workers ignore dask-cuda's own options, such as
         ``device_memory_limit``, so that one script runs on any machine.
+
+    >>> with mgreduce.local_cluster(device="cpu", n_workers=2, processes=False) as cluster:
+    ...     len(cluster.workers)
+    2
     """
     check_device(device)
     options = _on_loopback(kwargs)

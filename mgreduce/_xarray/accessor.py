@@ -41,7 +41,15 @@ def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Accessor(OverDimensions):
-    """mgreduce's statistics by dimension name."""
+    """mgreduce's statistics by dimension name, as ``.mgreduce`` of a DataArray or a Dataset.
+
+    There is a method for each statistic of one array that isn't a `nan` form, and for `median`.
+    `dim`, `skipna`, `weights` and `keep_attrs` mean what they do in xarray, and further keywords go
+    to `mgreduce.stats`. A DataArray's methods also take `axis` in place of `dim`.
+
+    >>> xr.DataArray([1.0, np.nan, 4], dims="t").mgreduce.mean("t").item()
+    2.5
+    """
 
     quantile = _as_method(quantile)
     histogram = _as_method(histogram)
@@ -54,7 +62,12 @@ class Accessor(OverDimensions):
     run_lengths = _as_method(run_lengths)
 
     def weighted(self, weights: Any) -> Weighted:
-        """Statistics under `weights`, a DataArray with no NaN, as in xarray's `weighted`."""
+        """Statistics under `weights`, a DataArray with no NaN, as in xarray's `weighted`.
+
+        >>> x = xr.DataArray([1.0, 4, 1, 8], dims="t")
+        >>> x.mgreduce.weighted(1 / x).sum().item()
+        4.0
+        """
         return Weighted(self._data, weights)
 
     def groupby(
@@ -66,10 +79,17 @@ class Accessor(OverDimensions):
         eagerly_compute_group: bool | None = None,
         **groupers: Any,
     ) -> Grouped:
-        """The statistics of each group, as in xarray's `groupby`.
+        """The groups of a variable, for their statistics, as in xarray's `groupby`.
 
-        `group` is a name such as "time.month", several names, a DataArray, or a mapping from
-        names to xarray's groupers, which may also be keywords.
+        `group` is a name such as "time.month", several names, a DataArray, or a mapping from names
+        to xarray's groupers, which may also be keywords. A group variable in Dask needs
+        ``UniqueGrouper(labels=...)`` or edges, and gives floats. `restore_coord_dims` has no
+        effect. xarray loops in Python over labels that are in memory, so for a large volume of them
+        call `mgreduce.stats_by`.
+
+        >>> x = xr.DataArray([1.0, 4, 3], {"site": ("t", [7, 9, 7])}, "t")
+        >>> x.mgreduce.groupby("site").mean().values
+        array([2., 4.])
         """
         _require_off(squeeze=squeeze, eagerly_compute_group=eagerly_compute_group)
         return Grouped(self._data, named(group, groupers))
@@ -88,7 +108,12 @@ class Accessor(OverDimensions):
         restore_coord_dims: bool = False,
         eagerly_compute_group: bool | None = None,
     ) -> Grouped:
-        """The statistics of each bin of `group`, as in xarray's `groupby_bins`."""
+        """The bins of the variable `group`, for their statistics, as in xarray's `groupby_bins`.
+
+        >>> x = xr.DataArray([1.0, 4, 3], {"lat": [-45, 30, 60]})
+        >>> x.mgreduce.groupby_bins("lat", [-90, 0, 90]).mean().values
+        array([1. , 3.5])
+        """
         _require_off(squeeze=squeeze, eagerly_compute_group=eagerly_compute_group)
         grouper = BinGrouper(bins, right, labels, precision, include_lowest, duplicates)
         return Grouped(self._data, [(group, grouper)])
@@ -105,7 +130,14 @@ class Accessor(OverDimensions):
         restore_coord_dims: bool | None = None,
         **indexer_kwargs: Any,
     ) -> Grouped:
-        """The statistics of each period, as in xarray's `resample(time="1YS")`."""
+        """The periods of a time coordinate, for their statistics, as in xarray's `resample`.
+
+        `skipna` is the default for those statistics, where xarray ignores it.
+
+        >>> x = xr.DataArray([1.0, 4, 3], {"time": xr.date_range("2000-12-31", periods=3)})
+        >>> x.mgreduce.resample(time="1YS").sum().values
+        array([1., 7.])
+        """
         periods = _either(indexer, indexer_kwargs, "resample", 'time="1YS"')
         chosen = resampled(periods, closed=closed, label=label, offset=offset, origin=origin)
         return Resampled(self._data, [chosen], skipna)
@@ -118,7 +150,11 @@ class Accessor(OverDimensions):
         coord_func: Any = "mean",
         **window_kwargs: int,
     ) -> Coarsened:
-        """The statistics of each window, as in xarray's `coarsen(lat=2, lon=2)`."""
+        """Adjoining windows, for their statistics, as in xarray's `coarsen`.
+
+        >>> xr.DataArray([1.0, 4, 1, 8], dims="t").mgreduce.coarsen(t=2).mean().values
+        array([2.5, 4.5])
+        """
         windows = _either(dim, window_kwargs, "coarsen", "lat=2")
         return Coarsened(self._data, windows, boundary, side, coord_func)
 
@@ -129,19 +165,32 @@ class Accessor(OverDimensions):
         center: bool | Mapping[Any, bool] = False,
         **window_kwargs: int,
     ) -> Rolled:
-        """The statistics of the window at each element, as in xarray's `rolling(time=5)`."""
+        """The window at each element, for its statistics, as in xarray's `rolling`.
+
+        >>> xr.DataArray([1.0, 4, 1, 8], dims="t").mgreduce.rolling(t=2).sum().values
+        array([nan,  5.,  5.,  9.])
+        """
         windows = _either(dim, window_kwargs, "rolling", "time=5")
         return Rolled(self._data, windows, min_periods, center)
 
     def cumulative(self, dim: Any, min_periods: int = 1) -> Rolled:
-        """The statistics of all values so far, as in xarray's `cumulative("time")`."""
+        """All values so far at each element, for their statistics, as in xarray's `cumulative`.
+
+        >>> xr.DataArray([1.0, 4, 1, 8], dims="t").mgreduce.cumulative("t").max().values
+        array([1., 4., 4., 8.])
+        """
         sizes = dict(self._data.sizes)
         windows = {name: max(sizes[name], 1) for name in dimensions(dim, sizes)}
         return self.rolling(windows, min_periods)
 
 
 class ArrayAccessor(Accessor):
-    """mgreduce's statistics by dimension name, with those of two arrays."""
+    """``.mgreduce`` of a DataArray, which also has the statistics of two arrays.
+
+    >>> x = xr.DataArray([1.0, 2, 3], dims="t")
+    >>> x.mgreduce.cov(2 * x).item()
+    2.0
+    """
 
     cov = _as_method(cov)
     corr = _as_method(corr)

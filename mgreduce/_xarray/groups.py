@@ -25,7 +25,23 @@ from mgreduce._xarray.results import labelled
 
 
 class Grouped(Statistics):
-    """mgreduce's statistics of each group. By default, `dim` is what the groups lie along."""
+    """Groups from `groupby`, `groupby_bins` or `resample`, with the accessor's statistics.
+
+    By default, `dim` is what the groups lie along. An empty group gives NaN, and so makes `any` and
+    `all` float32. `argmin` and `argmax` give the index in the whole slice, and refuse seasons that
+    overlap.
+
+    Groups take every binary operator, on either side, with an operand that has the groups'
+    dimension. Each element meets its group's value, or NaN if the operand lacks that group. An
+    element in no group is dropped, or is NaN if the groups lie along several dimensions and its
+    whole slice can't go. Lazy data keeps its chunks, but a lazy group variable is computed at once.
+    Several group variables, and seasons that overlap, are an error.
+
+    >>> x = xr.DataArray([1.0, 4, 3], {"site": ("t", [7, 9, 7])}, "t")
+    >>> sites = x.mgreduce.groupby("site")
+    >>> (sites - sites.mean()).values
+    array([-1.,  0.,  1.])
+    """
 
     def __init__(self, data: Any, choices: Sequence[Choice], skipna: bool | None = None) -> None:
         super().__init__(data)
@@ -61,7 +77,12 @@ class Grouped(Statistics):
         keep_attrs: bool | None = None,
         **options: Any,
     ) -> Any:
-        """The quantiles `q` of each group, by any of NumPy's methods."""
+        """The quantiles `q` of each group, by any of NumPy's methods, and with no weights.
+
+        >>> x = xr.DataArray([1.0, 4, 3], {"site": ("t", [7, 9, 7])}, "t")
+        >>> x.mgreduce.groupby("site").quantile(0.25).values
+        array([1.5, 4. ])
+        """
         if "dtype" in options:
             raise ValueError("dtype was given, but quantile doesn't take it")
         shares, dims = as_shares(q), self._reduced_dims(dim, options.pop("axis", None))
@@ -97,11 +118,21 @@ class Grouped(Statistics):
         return int(len(self._keys) == 1)
 
     def cov(self, other: Any, dim: Any = None, *, ddof: float = 1, **keywords: Any) -> Any:
-        """Each group's covariance with `other`, with the keywords of the accessor's `cov`."""
+        """Each group's covariance with `other`, with the keywords of the accessor's `cov`.
+
+        >>> x = xr.DataArray([1.0, 4, 3], {"site": ("t", [7, 9, 7])}, "t")
+        >>> x.mgreduce.groupby("site").cov(-x, ddof=0).sel(site=7).item()
+        -1.0
+        """
         return self._of_pair("cov", other, dim, {"ddof": ddof}, **keywords)
 
     def corr(self, other: Any, dim: Any = None, **keywords: Any) -> Any:
-        """Each group's correlation with `other`, with the keywords of the accessor's `corr`."""
+        """Each group's correlation with `other`, with the keywords of the accessor's `corr`.
+
+        >>> x = xr.DataArray([1.0, 4, 3], {"site": ("t", [7, 9, 7])}, "t")
+        >>> x.mgreduce.groupby("site").corr(x).sel(site=7).item()
+        1.0
+        """
         return self._of_pair("corr", other, dim, {}, **keywords)
 
     def _of_pair(
@@ -122,11 +153,24 @@ class Grouped(Statistics):
         return of_grouped_pair(name, self._keys, self._by, pair, skipna=skipna, **scalars)
 
     def first(self, skipna: bool | None = None, keep_attrs: bool | None = None) -> Any:
-        """The first value of each group. Unless `skipna` is false, the first that isn't missing."""
+        """The first value of each group. Unless `skipna` is false, the first that isn't missing.
+
+        Booleans become float32 if a group is empty, and a Dataset's categoricals are left out.
+        Dates and text need labels that aren't lazy. The same goes for `last`.
+
+        >>> x = xr.DataArray([1.0, 4, 3], {"site": ("t", [7, 9, 7])}, "t")
+        >>> x.mgreduce.groupby("site").first().values
+        array([1., 4.])
+        """
         return self._end("first", skipna, keep_attrs)
 
     def last(self, skipna: bool | None = None, keep_attrs: bool | None = None) -> Any:
-        """The last value of each group. Unless `skipna` is false, the last that isn't missing."""
+        """The last value of each group. Unless `skipna` is false, the last that isn't missing.
+
+        >>> x = xr.DataArray([1.0, 4, 3], {"site": ("t", [7, 9, 7])}, "t")
+        >>> x.mgreduce.groupby("site").last().values
+        array([3., 4.])
+        """
         return self._end("last", skipna, keep_attrs)
 
     def _end(self, name: str, skipna: bool | None, keep_attrs: bool | None) -> Any:
@@ -134,11 +178,21 @@ class Grouped(Statistics):
         return group_ends(self._data, self._keys, self._by, call)
 
     def idxmin(self, dim: Hashable | None = None, **keywords: Any) -> Any:
-        """The label of each group's first minimum. The keywords are the accessor's `idxmin`'s."""
+        """The label of each group's first minimum, with the keywords of the accessor's `idxmin`.
+
+        >>> x = xr.DataArray([1.0, 4, 3], {"t": [10, 20, 30], "site": ("t", [7, 9, 7])}, "t")
+        >>> x.mgreduce.groupby("site").idxmin().values
+        array([10, 20])
+        """
         return self._labels_of_extremes("argmin", dim, **keywords)
 
     def idxmax(self, dim: Hashable | None = None, **keywords: Any) -> Any:
-        """The label of each group's first maximum. The keywords are the accessor's `idxmax`'s."""
+        """The label of each group's first maximum, with the keywords of the accessor's `idxmax`.
+
+        >>> x = xr.DataArray([1.0, 4, 3], {"t": [10, 20, 30], "site": ("t", [7, 9, 7])}, "t")
+        >>> x.mgreduce.groupby("site").idxmax().values
+        array([30, 20])
+        """
         return self._labels_of_extremes("argmax", dim, **keywords)
 
     def _labels_of_extremes(

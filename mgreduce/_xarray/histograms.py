@@ -37,14 +37,19 @@ def histogram(
     density: bool = False,
     **options: Any,
 ) -> Any:
-    """Counts over the named dimensions, along a new one, `<name>_bin`. NaN is left out.
+    """Counts over the named dimensions, as `histogram_<name>` along `<name>_bin`, without NaN.
 
-    The bins' centres are its coordinate, beside `<name>_bin_lower` and `<name>_bin_upper`.
-    For Dask data with neither edges nor `range`, those three are lazy, and so have no index.
-    In a Dataset, each variable of numbers that has one of the dimensions gets separate bins.
+    The bins' centres are that coordinate, beside `<name>_bin_lower` and `<name>_bin_upper`. For
+    Dask data with neither edges nor `range`, those three are lazy and have no index, and NumPy's
+    rules for bins are refused. The edges and the range may be lazy, but not the number of bins. In
+    a Dataset, each variable of numbers that has one of the dimensions gets its own bins.
 
-    `against` is a DataArray or several, and makes it a joint histogram with a dimension for each.
-    `bins` and `range` are then those of `histogram2d` or `histogramdd`.
+    `against` is a DataArray or a list of them, and makes it a joint histogram over the labels that
+    they share, with a dimension for each. `bins` and `range` are then those of `histogram2d` for
+    one further array, and of `histogramdd` for more.
+
+    >>> xr.DataArray([1.0, 4, 1, 8], dims="t", name="x").mgreduce.histogram(2, (0, 10)).values
+    array([3, 1])
     """
     if "keepdims" in options:
         raise TypeError("histogram takes no keepdims. Use expand_dims on the result.")

@@ -30,7 +30,15 @@ def cov(
     weights: Any = None,
     **options: Any,
 ) -> Any:
-    """The covariance with `other` over the named dimensions, as `xarray.cov` gives it."""
+    """The covariance with `other` over the named dimensions, as `xarray.cov` gives it.
+
+    So with `weights`, `ddof` comes off the number of pairs, and not the sum of the weights. Unlike
+    in xarray, float32 stays float32, and ``skipna=False`` lets NaN through.
+
+    >>> x = xr.DataArray([1.0, 4, 1, 8], dims="t")
+    >>> x.mgreduce.cov(-x, "t").item()
+    -11.0
+    """
     return Pair(data, other, dim, weights, options).cov(skipna, ddof)
 
 
@@ -43,7 +51,12 @@ def corr(
     weights: Any = None,
     **options: Any,
 ) -> Any:
-    """The correlation with `other` over the named dimensions, as `xarray.corr` gives it."""
+    """The correlation with `other` over the named dimensions, as `xarray.corr` gives it.
+
+    >>> x = xr.DataArray([1.0, 4, 1, 8], dims="t")
+    >>> x.mgreduce.corr(x, "t").item()
+    1.0
+    """
     return Pair(data, other, dim, weights, options).corr(skipna)
 
 

@@ -35,7 +35,14 @@ def label_finder(extreme: str) -> Callable[..., Any]:
         return labels_of_extremes(f"arg{extreme}", data, dim, OverDimensions, skipna, **keywords)
 
     find.__name__ = f"idx{extreme}"
-    find.__doc__ = f"The label of the first {extreme}imum along `dim`, or `fill_value`, NaN or NaT."
+    find.__doc__ = f"""The label of the first {extreme}imum along `dim`, on the host.
+
+    A slice with no value gives `fill_value`, or else NaN or NaT, and so lazy labels always have a
+    dtype that holds those. A Dataset gives its variables of numbers or times that have `dim`.
+
+    >>> xr.DataArray([np.nan, 4, 4], {{"t": [0.5, 1.5, 2.5]}}).mgreduce.idx{extreme}("t").item()
+    1.5
+    """
     return find
 
 

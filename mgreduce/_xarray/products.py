@@ -23,13 +23,23 @@ from mgreduce._xarray.reducing import Arguments, over_variables, relabelled
 def dot(data: Any, other: Any, dim: Any = None, **options: Any) -> Any:
     """The sum of products over `dim`, by default the shared dimensions, as in `xarray.dot`.
 
-    A stack of up to 16 masks costs one read. `options` go to `mgreduce.tensordot`.
+    A stack of up to 16 masks costs one read. Integers and booleans widen as in a sum. `options` go
+    to `mgreduce.tensordot`.
+
+    >>> x = xr.DataArray([1.0, 4, 1, 8], dims="t")
+    >>> x.mgreduce.dot(x).item()
+    82.0
     """
     return _sum_of_products(data, other, dim, False, **options)
 
 
 def vdot(data: Any, other: Any, dim: Any = None, **options: Any) -> Any:
-    """`dot`, with the complex conjugate of these values."""
+    """The sum of the products of `other` and the complex conjugate of these values, over `dim`.
+
+    >>> x = xr.DataArray([1j, 2], dims="t")
+    >>> x.mgreduce.vdot(x).item()
+    (5+0j)
+    """
     return _sum_of_products(data, other, dim, True, **options)
 
 
@@ -72,7 +82,11 @@ def norm(
     keep_attrs: bool | None = None,
     **options: Any,
 ) -> Any:
-    """The vector norm over the named dimensions. `options` go to `mgreduce.norm`."""
+    """The vector norm over `dim`, by default skipping NaN. `options` go to `mgreduce.norm`.
+
+    >>> xr.DataArray([3.0, np.nan, 4], dims="t").mgreduce.norm().item()
+    5.0
+    """
     data, _, options = aligned(data, None, options | {"ord": ord})
     call = Arguments(["norm"], dimensions(dim, dict(data.sizes)), skipna, None, keep_attrs, options)
     if isinstance(data, xr.DataArray) and not is_numeric(data):

@@ -49,7 +49,13 @@ def quantile(
 ) -> Any:
     """The quantiles `q` over the named dimensions, as in xarray, for any chunking.
 
-    `options` go to `mgreduce.quantile`.
+    Linear quantiles of numbers are float64, though those of groups of float32 have its precision. A
+    method that picks a value, such as "lower", keeps the dtype. If a group may be empty, booleans
+    and integers of up to 16 bits then become float32, and other integers float64. A Dataset leaves
+    out text that has a reduced dimension. `options` go to `mgreduce.quantile`.
+
+    >>> xr.DataArray([1.0, 4, 1, 8], dims="t").mgreduce.quantile([0.5, 1]).values
+    array([2.5, 8. ])
     """
     if "keepdims" in options:
         raise TypeError("quantile takes no keepdims, as in xarray")

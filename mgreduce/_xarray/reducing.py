@@ -84,6 +84,9 @@ class Statistics(ABC):
         """Several statistics from one read: a Dataset of them, or for a Dataset, a dict of those.
 
         Names may be percentiles, such as "p95". `options` go to `mgreduce.stats`.
+
+        >>> xr.DataArray([1.0, 4, 1, 8], dims="t").mgreduce.stats(["min", "p50"])["p50"].item()
+        2.5
         """
         names = [names] if isinstance(names, str) else list(names)
         results = self._call(names, dim, skipna, weights, keep_attrs, options)
@@ -142,7 +145,12 @@ def _method(name: str) -> Callable[..., Any]:
         return self._call([name], dim, skipna, weights, keep_attrs, options)[name]
 
     method.__name__ = name
-    method.__doc__ = f"`mgreduce.{name}` over the named dimensions."
+    method.__doc__ = f"""`mgreduce.{name}` over `dim`, with the keywords of xarray's reductions.
+
+    >>> found = xr.DataArray([1.0, 4, 1, 8], dims="t").mgreduce.{name}("t")
+    >>> found.item() == mgreduce.{name}([1.0, 4, 1, 8]).item()
+    True
+    """
     return method
 
 

@@ -24,7 +24,17 @@ _ALWAYS_SKIPPING = ("sum", "prod", "mean", "min", "max", "argmin", "argmax", "co
 
 
 class Rolled(Statistics):
-    """mgreduce's statistics of the window at each element. They take no `dim`."""
+    """Windows from `rolling` or `cumulative`, with the accessor's statistics but the median.
+
+    The statistics take no `dim`, and each takes a pass of its own. They skip NaN, and `min_periods`
+    says how many values must be left. As in xarray, ``skipna=False`` has no effect on a sum, a
+    product, a mean, an extreme or its index, and an index counts from the window's first value.
+    Lazy results keep the data's chunks. Windows along one dimension take `weights` and `where`.
+    Those along several have only `sum`, `mean`, `min`, `max`, `ptp` and `count`.
+
+    >>> xr.DataArray([1.0, 4, 1, 8], dims="t").mgreduce.rolling(t=3).argmax().values
+    array([nan, nan,  1.,  2.])
+    """
 
     def __init__(
         self, data: Any, windows: Mapping[Hashable, int], min_periods: int | None, center: Any
@@ -160,7 +170,11 @@ def running_total(name: str) -> Callable[..., Any]:
         return _along_each(data, dim, keep_attrs, where, scan)
 
     total.__name__ = total.__qualname__ = name
-    total.__doc__ = f"As xarray's `{name}`, with the further keywords of `mgreduce.{name}`."
+    total.__doc__ = f"""As xarray's `{name}`, with the further keywords of `mgreduce.{name}`.
+
+    >>> xr.DataArray([2.0, np.nan, 2], dims="t").mgreduce.{name}("t").values
+    array([2., 2., 4.])
+    """
     return total
 
 
@@ -172,7 +186,11 @@ def run_lengths(
     where: Any = True,
     device: Device = "auto",
 ) -> Any:
-    """How many values in a row have been true along `dim`, up to and including each."""
+    """How many values in a row have been true along `dim`, up to and including each.
+
+    >>> xr.DataArray([True, True, False, True], dims="t").mgreduce.run_lengths("t").values
+    array([1, 2, 0, 1])
+    """
     if len(dimensions(dim, dict(data.sizes))) != 1:
         raise ValueError(f"Runs lie along one dimension, and not along {dim!r}")
     return _along_each(data, dim, keep_attrs, where, partial(mgreduce.run_lengths, device=device))

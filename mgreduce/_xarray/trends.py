@@ -30,7 +30,12 @@ def polyfit(
     """The least-squares line along the coordinate `dim`, as xarray's `polyfit` gives it.
 
     Dates count in nanoseconds from 1970, as `xarray.polyval` expects. A slice with values at fewer
-    than two labels gives NaN. `options` go to `mgreduce.linregress`.
+    than two labels gives NaN. `options`, such as `where`, go to `mgreduce.linregress`. It has no
+    `w`, `full` or `cov`.
+
+    >>> fit = xr.DataArray([1.0, 3, 5], {"t": [0, 1, 2]}).mgreduce.polyfit("t")
+    >>> fit.polyfit_coefficients.values
+    array([2., 1.])
     """
     if deg != 1:
         raise ValueError(f"polyfit fits straight lines only, so deg must be 1, not {deg!r}")

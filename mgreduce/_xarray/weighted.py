@@ -31,7 +31,15 @@ WEIGHTED_STATISTICS = ("sum", "mean", "var", "std", "sum_of_weights", "sum_of_sq
 
 
 class Weighted:
-    """mgreduce's weighted statistics by dimension name, as in xarray's `weighted`."""
+    """Data from `weighted`, with xarray's weighted statistics, in xarray's dtypes.
+
+    Weights may be negative. So `var` and `std` read the data twice if the weights are lazy or one
+    is negative, and `sum_of_squares` always does.
+
+    >>> x = xr.DataArray([1.0, 4, 1, 8], dims="t")
+    >>> x.mgreduce.weighted(x).sum_of_weights().item()
+    14.0
+    """
 
     def __init__(self, data: Any, weights: Any) -> None:
         self._data, self._weights = data, checked_weights(weights)
@@ -42,7 +50,16 @@ class Weighted:
     def quantile(
         self, q: Any, *, dim: Any = None, keep_attrs: bool | None = None, skipna: bool = True
     ) -> Any:
-        """As xarray's `weighted(...).quantile`, for any chunking."""
+        """Weighted quantiles by xarray's definition, which is not NumPy's, for any chunking.
+
+        It averages the values over a window of the weight, as wide as one of Kish's effective
+        samples, so equal weights give the linear method. An infinity counts only within its window,
+        where xarray gives NaN.
+
+        >>> x = xr.DataArray([1.0, 4, 1, 8], dims="t")
+        >>> x.mgreduce.weighted(xr.ones_like(x)).quantile(0.5).item()
+        2.5
+        """
         is_all = dim is None or dim is ...  # which leaves the dimensions that only weights have
         dims = dimensions(self._data.dims if is_all else dim, sizes_with(self._data, self._weights))
         arguments = as_shares(q), self._weights, None if is_all else dims, skipna
@@ -82,7 +99,12 @@ def _method(name: str) -> Callable[..., Any]:
         return self._reduce(name, dim, skipna, keep_attrs)
 
     method.__name__ = name
-    method.__doc__ = f"As xarray's `weighted(...).{name}`, over the named dimensions."
+    method.__doc__ = f"""As xarray's `weighted(...).{name}`, over the named dimensions.
+
+    >>> x = xr.DataArray([1.0, 3, 4], dims="t")
+    >>> x.mgreduce.weighted(x).{name}().item() == x.weighted(x).{name}().item()
+    True
+    """
     return method
 
 

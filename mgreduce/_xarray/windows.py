@@ -44,7 +44,14 @@ class _Window(NamedTuple):
 
 
 class Coarsened(Statistics):
-    """mgreduce's statistics of each window. They take no `dim`."""
+    """Windows from `coarsen`, with the accessor's statistics, which here take no `dim`.
+
+    `argmin` and `argmax` give the flat index within a full window, and are refused for
+    ``boundary="pad", side="right"``.
+
+    >>> xr.DataArray([1.0, 4, 1, 8], dims="t").mgreduce.coarsen(t=2).argmax().values
+    array([1, 1])
+    """
 
     def __init__(
         self, data: Any, windows: Mapping[Hashable, int], boundary: Any, side: Any, coord_func: Any
