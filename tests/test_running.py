@@ -16,7 +16,6 @@ from backends import Backend
 from clusters import connected, directly, lazy, persisted
 from numpy.testing import assert_allclose, assert_array_equal
 from references import assert_statistics
-from test_docs import assert_examples_hold
 
 import mgreduce as mg
 from mgreduce import Running
@@ -451,12 +450,6 @@ def test_foreign_newer_and_changed_files(tmp_path):
     for foreign in path, tmp_path / "array.npy":
         with pytest.raises(ValueError, match=r"Running\.save didn't write"):
             Running.load(foreign)
-
-
-def test_the_examples_in_the_docs():
-    assert_examples_hold(Running.__doc__)
-    page = (Path(__file__).parents[1] / "docs" / "streams.md").read_text("utf-8")
-    assert_examples_hold(page.split("```pycon")[1].split("```")[0], {})
 
 
 def test_a_transposed_data_array_is_refused():

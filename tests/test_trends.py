@@ -16,7 +16,7 @@ PARTS = ["slope", "intercept", "rvalue", "stderr"]
 
 
 def assert_within_bounds(found, x, y, weights=None):
-    """The bounds of docs/accuracy.md, for one line."""
+    """The bounds of docs/reference/accuracy.md, for one line."""
     weights = np.ones(len(x)) if weights is None else weights
     keep = (x == x) & (y == y)
     x, y, w = (np.array([*map(Fraction, each[keep].tolist())]) for each in (x, y, weights))

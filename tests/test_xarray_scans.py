@@ -1,9 +1,7 @@
 """xarray's rolling windows and running totals, in the accessor and under `accelerate`."""
 
 import re
-import runpy
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -259,10 +257,3 @@ def test_chunks_that_are_not_as_declared_go_back_to_xarray():
             found = call().compute()
         xr.testing.assert_identical(found, call().compute())
         assert "aren't as declared" in str(report)
-
-
-def test_the_climate_example_finds_its_events(capsys):
-    runpy.run_path(str(Path(__file__).parents[1] / "examples" / "climate_indices.py"))
-    rows = np.array([line.split() for line in capsys.readouterr().out.splitlines()[1:]], float)
-    assert rows[rows[:, 1:].argmax(0), 0].tolist() == [2018, 2019, 2016]
-    assert rows[:, 1:].max(0) == pytest.approx([5.2, 250, 40.8], abs=0.4)

@@ -114,6 +114,9 @@ def explain(
 
     ``explain(a, axis, names=...)`` takes any array, and describes the statistics in `names` of it:
     the route, the device, the kernel, the launch size, the tasks, and the bytes read and sent.
+
+    >>> print(mgreduce.explain(da.ones((4, 6), chunks=2), 0, names="max").splitlines()[0])
+    max over axes (0,) of a (4, 6) float64 array
     """
     more = [axis, *results] if results or unpack_collections(axis)[0] else []
     keywords = names, split_every, where, weights, device, reproducible

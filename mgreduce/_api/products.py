@@ -89,7 +89,8 @@ def norm(
     """NumPy's `vector_norm`: ``sum(abs(a) ** ord) ** (1 / ord)``, with no overflow on the way.
 
     An `ord` of 0 counts the values that aren't zero, and ±inf gives the extreme magnitude.
-    Any other than those, 1 and 2 reads the data twice.
+    Any other than those, 1 and 2 reads the data twice, and a fraction within ±0.1 may overflow. A
+    slice with no values gives 0, or infinity for a negative `ord`.
 
     >>> mgreduce.norm(np.array([[3, 4], [5, 12]]), axis=1)
     array([ 5., 13.])
@@ -123,6 +124,10 @@ def tensordot(
     If the other axes of one array hold at most 16 elements, as those of a stack of masks do, the
     second array is read once, with the accuracy of `sum`. Otherwise each chunk goes to NumPy's or
     CuPy's matrix product. The dtype is NumPy's, so small integers wrap unless you give `dtype`.
+
+    Masked values are left out, and a result with no other is masked. In the matrix product they
+    count as 0, as in `np.ma.dot`, so one that meets an infinity gives NaN. There `dtype` can't turn
+    floats into integers, or complex numbers into real ones.
 
     >>> frames, masks = np.arange(8.0).reshape(2, 2, 2), np.array([np.eye(2), np.ones((2, 2))])
     >>> mgreduce.tensordot(frames, masks, axes=((1, 2), (1, 2)))

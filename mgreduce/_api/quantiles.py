@@ -49,7 +49,9 @@ def median(
     device: Device = "auto",
     reproducible: bool = False,
 ) -> Any:
-    """The median over the given axes. It is NaN if any value is.
+    """The exact median over the given axes, for any chunking. It is NaN if any value is.
+
+    It takes the inputs of `quantile`, but no weights.
 
     >>> mgreduce.median([[1, 9, 2], [4, 8, 6]], axis=1)
     array([2., 6.])
@@ -82,9 +84,18 @@ def quantile(
     device: Device = "auto",
     reproducible: bool = False,
 ) -> Any:
-    """The quantiles `q`, from 0 to 1, by any of NumPy's methods. The axes of `q` come first.
+    """The exact quantiles `q`, from 0 to 1, by any of NumPy's methods and for any chunking.
 
-    As in NumPy, `weights` needs the method "inverted_cdf".
+    The axes of `q` come first, and all its values share the reads. A Dask array as `q` makes the
+    result lazy. Ranks are worked out in float64, whatever the dtype of `q`. Booleans interpolate as
+    uint8 does, complex numbers are refused, and so are chunks of mixed dtypes on a GPU. A slice
+    with a NaN gives NaN. An empty one gives NaN and a warning, or a `ValueError` if the result is
+    an integer. `overwrite_input` is accepted, but the input is never changed.
+
+    As in NumPy, `weights` needs the method "inverted_cdf", which gives the least value at which the
+    weights so far reach the share `q` of their sum. They must not be negative, and each slice's sum
+    must be finite and above zero. They are added in float64. Equal values may come in any order,
+    which can change the result where `q` falls on a step, unless you give ``reproducible=True``.
 
     >>> mgreduce.quantile([1, 2, 3, 10], [0, 0.5, 0.9])
     array([1. , 2.5, 7.9])
@@ -94,7 +105,7 @@ def quantile(
 
 @with_signature_of(quantile)
 def nanquantile(arguments: dict[str, Any]) -> Any:
-    """`quantile`, skipping NaN.
+    """The exact quantiles `q`, from 0 to 1, skipping NaN. The rest is as in `quantile`.
 
     >>> mgreduce.nanquantile([1, np.nan, 2, 8], 0.75, method="lower")
     np.float64(2.0)
@@ -104,7 +115,7 @@ def nanquantile(arguments: dict[str, Any]) -> Any:
 
 @with_signature_of(quantile)
 def percentile(arguments: dict[str, Any]) -> Any:
-    """`quantile`, with `q` from 0 to 100.
+    """The exact percentiles `q`, from 0 to 100. The rest is as in `quantile`.
 
     >>> mgreduce.percentile([1, 2, 3, 10], 50)
     np.float64(2.5)
@@ -114,7 +125,7 @@ def percentile(arguments: dict[str, Any]) -> Any:
 
 @with_signature_of(quantile)
 def nanpercentile(arguments: dict[str, Any]) -> Any:
-    """`percentile`, skipping NaN.
+    """The exact percentiles `q`, from 0 to 100, skipping NaN. The rest is as in `quantile`.
 
     >>> mgreduce.nanpercentile([1, np.nan, 3], [25, 100])
     array([1.5, 3. ])

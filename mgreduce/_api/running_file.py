@@ -1,4 +1,4 @@
-"""The .npz file of a `Running`. docs/streams.md describes it, and files must load for good.
+"""The .npz file of a `Running`, which must load for good. See docs/reference/running-file.md.
 
 A file says what each of its accumulators holds, and loading finds them by that. So if a recipe or
 an accumulator changes, `_partial_of` notices, and is the place to convert the old states.

@@ -21,11 +21,12 @@ def linregress(
     device: Device = "auto",
     reproducible: bool = False,
 ) -> dict[str, Any]:
-    """SciPy's `slope`, `intercept`, `rvalue` and `stderr` of `y` against `x`, from one read.
+    """SciPy's `slope`, `intercept`, `rvalue` and `stderr` of `y` against `x`, as a dict.
 
-    The arrays broadcast. All four are NaN where `x` is constant, `rvalue` is where `y` is, and the
-    slope's `stderr` is for two points. A weight counts as that many repeats of its point. Compute
-    lazy results together, with `mgreduce.compute`.
+    The arrays broadcast, and are read once if you compute lazy results together, with
+    `mgreduce.compute`. All four results are NaN where `x` is constant, and `rvalue` is NaN where
+    `y` is. A weight counts as that many repeats of its point, and `stderr` is NaN for two points or
+    fewer.
 
     >>> line = mgreduce.linregress(np.arange(3), np.array([[1, 3, 5], [4, 4, 1]]), axis=1)
     >>> line["slope"], line["intercept"]
@@ -36,7 +37,7 @@ def linregress(
 
 @with_signature_of(linregress)
 def nanlinregress(arguments: dict[str, Any]) -> dict[str, Any]:
-    """`linregress` of the pairs in which neither value is NaN.
+    """The least-squares line of `linregress`, through the pairs in which neither value is NaN.
 
     >>> mgreduce.nanlinregress(np.arange(4), np.array([1, 3, 5, np.nan]))["slope"]
     np.float64(2.0)

@@ -94,7 +94,8 @@ def _add_reduce(subparsers: argparse._SubParsersAction) -> None:
         nargs="+",
         metavar="FILE",
         help=".npy, Zarr, HDF5, NetCDF, TIFF, a folder of TIFF slices, NIfTI, MRC or raw binary. "
-        "Several names or a glob are joined, and Zarr may be at a remote address",
+        "Several names or a glob are joined, and Zarr may be at a remote address. Quote a glob "
+        "that may match one file, so that it keeps its new axis",
     )
     _add_statistic_options(parser)
     _add_group_options(parser)
@@ -117,7 +118,8 @@ def _add_statistic_options(parser: argparse.ArgumentParser) -> None:
         "--select",
         action="append",
         metavar="AXIS=INDEX",
-        help="read only an index or a slice, such as z=5, z=10:20 or 0=::2; may be repeated",
+        help="read only an index or a slice, such as z=5, z=10:20 or 0=::2; with commas or "
+        "repeated. One index takes the axis away, but other flags still number the file's axes",
     )
     group.add_argument(
         "--valid-range",
@@ -129,7 +131,8 @@ def _add_statistic_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--raw",
         action="store_true",
-        help="read the values as they are stored, with no scale, fill value, valid range or mask",
+        help="read the values as they are stored, with no scale, fill value, valid range or mask. "
+        "That includes labels and weights, but not coordinates",
     )
     group.add_argument(
         "--stat",
@@ -140,14 +143,18 @@ def _add_statistic_options(parser: argparse.ArgumentParser) -> None:
         f"Any of {', '.join(STATISTICS)}, {PERCENTILE_NAMES}",
     )
     group.add_argument(
-        "--axis", action="append", help="names or numbers, with commas or repeated (default: all)"
+        "--axis",
+        action="append",
+        help="the axes to reduce, by name or by number from 0, with commas or repeated "
+        "(default: all)",
     )
     group.add_argument(
         "--weights",
         metavar="NAME",
         help="a variable of the file, or its cosine as in 'cos(lat)', "
         "to weigh sum, mean, average, var, std, rms, skew, kurtosis and their nan forms. "
-        "Not with a product, a median or a percentile",
+        "Not with a product, a median or a percentile. An angle is in degrees, unless its units "
+        "say radians",
     )
     group.add_argument(
         "--ddof",
@@ -173,8 +180,9 @@ def _add_group_options(parser: argparse.ArgumentParser) -> None:
     kind.add_argument(
         "--by",
         metavar="LABELS",
-        help="statistics for each label of a variable or a file, "
-        "or for a part of the date, such as time.month, time.year or time.season",
+        help="statistics for each whole number that occurs in a variable or a file, or for a part "
+        "of the date, such as time.month. The parts are year, season, quarter, month, day, "
+        "dayofyear, dayofweek, hour, minute and second",
     )
     group.add_argument(
         "--by-var", metavar="NAME", help="the variable, in a label file that holds several"
@@ -183,7 +191,8 @@ def _add_group_options(parser: argparse.ArgumentParser) -> None:
         "--coarsen",
         action="append",
         metavar="AXIS=N",
-        help="statistics of each N neighbours (default: nanmean); may be repeated",
+        help="statistics of each N neighbours (default: nanmean); with commas or repeated. "
+        "Other axes stay, unless --axis names them",
     )
     group.add_argument(
         "--boundary",
@@ -191,7 +200,11 @@ def _add_group_options(parser: argparse.ArgumentParser) -> None:
         help="where N doesn't divide the axis, leave the rest out or make it a short window",
     )
     kind.add_argument(
-        "--histogram", type=values.number_from(1), metavar="N", help="counts in N equal bins"
+        "--histogram",
+        type=values.number_from(1),
+        metavar="N",
+        help="counts, or sums of --weights, in N equal bins, without missing values. With --axis "
+        "each slice gets its own, with the bins last",
     )
     group.add_argument(
         "--range",
@@ -207,8 +220,9 @@ def _add_rolling_options(parser: argparse.ArgumentParser) -> None:
         "--rolling",
         action="append",
         metavar="AXIS=N",
-        help="statistics of the N values that end at each element (default: nanmean); "
-        "may be repeated",
+        help="statistics of the N values that end at each element (default: nanmean), but no "
+        "median, percentile or index. With commas or repeated, a box along several axes, which has "
+        "only sum, mean, min, max, their nan forms, ptp and count",
     )
     group.add_argument("--center", action="store_true", help="centre the window on its element")
     group.add_argument(
@@ -222,7 +236,7 @@ def _add_rolling_options(parser: argparse.ArgumentParser) -> None:
         type=values.statistic,
         metavar="NAME",
         help="take this statistic of each window first, and apply --stat, --axis, --by and the "
-        "like to the result",
+        "like to the result. Use nan forms there, to skip the windows that aren't full",
     )
 
 
@@ -236,7 +250,11 @@ def _add_output_options(parser: argparse.ArgumentParser) -> None:
         metavar="OUT",
         help="write .npy, .npz, .zarr, .nc, .tif, .csv, .json or .png",
     )
-    group.add_argument("--force", action="store_true", help="replace OUT if it exists")
+    group.add_argument(
+        "--force",
+        action="store_true",
+        help="replace OUT and keep its permissions, unless it is an input or a non-Zarr folder",
+    )
     group = parser.add_argument_group("pictures, with -o OUT.png")
     group.add_argument(
         "--contrast",
@@ -274,7 +292,8 @@ def _add_input_options(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=values.storage_option,
         metavar="KEY=VALUE",
-        help="for a remote address, as fsspec takes it, such as anon=true; may be repeated",
+        help="for a remote address, as fsspec takes it, such as anon=true; may be repeated. "
+        """VALUE is JSON or else text, so write 'key="123"' for text that looks like a number""",
     )
     group = parser.add_argument_group("raw binary files")
     group.add_argument(

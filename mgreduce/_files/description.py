@@ -27,6 +27,10 @@ class VariableDescription:
         A name for each axis, or None for one that the file leaves unnamed.
     chunks
         The shape of the pieces that the file stores, or None if it stores the array whole.
+
+    >>> np.save("volume.npy", np.ones((4, 3), "u2"))
+    >>> mgreduce.describe("volume.npy").variables["data"].shape
+    (4, 3)
     """
 
     name: str
@@ -48,6 +52,10 @@ class FileDescription:
         Each array, by name.
     default
         The name of the variable that `open_volume` opens without ``var``, or None.
+
+    >>> np.save("volume.npy", np.ones((4, 3), "u2"))
+    >>> mgreduce.describe("volume.npy").default
+    'data'
     """
 
     format: str
@@ -82,6 +90,12 @@ def describe(
 
     Only headers are read, and the coordinate that puts several files in order. Control characters
     in names are replaced by escapes. The parameters and the errors are those of `open_volume`.
+
+    >>> np.save("volume.npy", np.ones((4, 3), "u2"))
+    >>> print(mgreduce.describe("volume.npy"))
+    format: NumPy .npy
+    variable  shape   dtype   axes  stored chunks
+    data      (4, 3)  uint16  -, -  -
     """
     contents = read_contents(
         path, shape=shape, dtype=dtype, offset=offset, storage_options=storage_options

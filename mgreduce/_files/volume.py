@@ -79,6 +79,10 @@ def open_volume(
         ``decode`` is ``"gpu"`` and only the format's own library can read the array.
     ModuleNotFoundError
         If the format's library is not installed.
+
+    >>> np.save("volume.npy", np.ones((4, 3), "u2"))
+    >>> mgreduce.sum(mgreduce.open_volume("volume.npy"), axis=0).compute()
+    array([4, 4, 4], dtype=uint64)
     """
     layout: dict[str, Any] = {"shape": shape, "dtype": dtype, "offset": offset}
     contents = read_contents(
