@@ -59,11 +59,7 @@ def test_readme_leads_to_every_page():
     assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
 
 
-# The examples of these are scripts, which test_examples.py runs.
-WITH_SCRIPTS = {"sum_fields", "sum_many", "sum_packed"}
-
-
-@pytest.mark.parametrize("name", [name for name in PUBLIC if name not in WITH_SCRIPTS])
+@pytest.mark.parametrize("name", PUBLIC)
 def test_docstring_has_a_true_example(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = inspect.getdoc(PUBLIC[name])

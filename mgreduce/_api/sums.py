@@ -43,10 +43,13 @@ def sum_many(
     device: Device = "auto",
     reproducible: bool = False,
 ) -> tuple[Any, ...]:
-    """A tuple of the sums of arrays of one shape. Up to 16 of them share a launch.
+    """A tuple of the sums of several arrays of one shape, and of any dtypes.
 
-    Their dtypes may differ. The results are lazy if any input is. Each lies where the first array
-    of its launch does.
+    Up to 16 arrays share a launch, and each result lies where the first array of its launch does.
+    The results are lazy if any input is.
+
+    >>> mgreduce.sum_many([np.ones((2, 3)), np.arange(6).reshape(2, 3)], axis=1)
+    (array([3., 3.]), array([ 3, 12]))
     """
     arrays = list(arrays)
     model = next(labelled_items(arrays), None)
@@ -84,8 +87,13 @@ def sum_fields(
 ) -> dict[str, Any]:
     """A dict of the sums of a structured array's fields, read in place. By default, of all.
 
-    `axis` counts the axes of the array itself, and a field with a shape keeps it as last axes.
-    Up to 16 numbers of each record share one read.
+    `axis` counts the axes of the array itself, and a field with a shape keeps it as its last axes.
+    Up to 16 numbers of each record share one read. To put records on a GPU, use `distribute` or
+    ``device="gpu"``.
+
+    >>> particles = np.array([(2.0, [1, 0]), (3.0, [4, 2])], [("mass", "f8"), ("v", "f8", 2)])
+    >>> mgreduce.sum_fields(particles)
+    {'mass': np.float64(5.0), 'v': array([5., 2.])}
     """
     a, where = as_array(a), lined_up_with(a, where, "where")
     chosen = _field_names(a.dtype, names)
@@ -118,7 +126,12 @@ def sum_packed(
 ) -> Any:
     """Sum packed values, then expand the last axis: ``tiles.sum(axis)[..., mapping]``.
 
-    `mapping` holds integers of any shape. `axis` must leave the last axis out.
+    `mapping` holds integers of any shape. `axis` must leave the last axis out. The example adds
+    symmetric matrices that are stored as their upper triangles.
+
+    >>> mgreduce.sum_packed(np.array([[1, 2, 3], [10, 20, 30]]), [[0, 1], [1, 2]], axis=0)
+    array([[11, 22],
+           [22, 33]])
     """
     tiles, where = as_array(tiles), lined_up_with(tiles, where, "where")
     if not tiles.ndim or tiles.ndim - 1 in reduced_axes(hashable_axis(axis), tiles.ndim):
