@@ -181,7 +181,7 @@ def test_worker_warnings_and_a_closed_pipe(tmp_path):
 
 def default_flags(**given):
     unset = dict.fromkeys(("scheduler", "gpus", "stat", "by", "coarsen", "histogram", "rolling"))
-    return Namespace(**unset | {"device": "auto", "reproducible": False} | given)
+    return Namespace(**unset | {"device": "auto", "decode": "cpu", "reproducible": False} | given)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from tables import argmax_under_mask, float32_sum, pieces_of
 import mgreduce
 from mgreduce._backends import dispatch
 from mgreduce._backends.cuda import compile as compiler
+from mgreduce._backends.cuda import steps
 from mgreduce._backends.cuda.source import KERNEL_NAME
 from mgreduce._core.errors import GpuUnavailableError
 from mgreduce._core.request import map_request
@@ -214,3 +215,8 @@ def test_maps(dry_gpu, dtype, architecture):
     dispatch.reduce_whole(request, [array], "auto")
     dispatch.prepare(request, pieces_of(((4, 4), (512, 512)), array), array.shape, "auto").results()
     assert_launches_compile(dry_gpu, architecture)
+
+
+@pytest.mark.parametrize("architecture", [ARCHITECTURES[0], ARCHITECTURES[-1]])
+def test_the_decoders_kernel(architecture):
+    assert_cubin(compiler.compile_kernel(steps.KERNEL_SOURCE, architecture))

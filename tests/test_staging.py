@@ -189,7 +189,7 @@ def test_many_cores_leave_one_to_the_thread_that_sends(cores, fillers):
         together.wait(10)
         time.sleep(0.05)  # so that any further thread takes a job
 
-    segments = [staging._Segment(SLOT_BYTES, fill, lambda address: None)] * 2 * fillers
+    segments = [staging.Segment(SLOT_BYTES, fill, lambda address: None)] * 2 * fillers
     staging._Ring(runtime.current_gpu()).stream(segments, cores)
     assert len(names) == fillers
 
@@ -215,7 +215,7 @@ def test_a_call_fills_the_slots_that_the_one_before_frees():
     draining, go_on, overtaken = (threading.Event() for _ in range(3))
 
     def segment(fill):
-        return staging._Segment(size, lambda pinned: fill(), lambda address: None)
+        return staging.Segment(size, lambda pinned: fill(), lambda address: None)
 
     def earlier():
         yield from [segment(go_on.wait)] * (2 + staging._EXTRA_FILLING)

@@ -86,9 +86,10 @@ _PLACES = {
     Uncomputed: "yet to be computed",
 }
 _CHUNKS = {InFile: "in a file that fold tasks read for themselves", InProcess: "in this process"}
+_DECODERS = {"cpu": "the CPU's", "gpu": "the GPU's, with nvCOMP"}
 _ORDER = (
-    *("Route", "Expression", "Sources", "Not fused", "Quantiles", "Scan", "Device", "Kernel"),
-    *("Launch size", "Reads", "Launches", "Chunks", "Tasks", "Bytes read", "Bytes sent"),
+    *("Route", "Expression", "Sources", "Not fused", "Quantiles", "Scan", "Decoder", "Device"),
+    *("Kernel", "Launch size", "Reads", "Launches", "Chunks", "Tasks", "Bytes read", "Bytes sent"),
 )
 _GPU_LAUNCHES, _CPU_FOLDS = "on the workers' GPUs", "fold(s) on the CPU"
 _GPU_FOLDS = "fold(s) on a GPU, of at least one launch each"
@@ -255,7 +256,7 @@ class _Explained:
     def stage(self, stage: KernelStage) -> _Lines:
         request, shape, inputs = stage.request, stage.whole.shape, stage.called.inputs
         size = sum(_elements(each, shape) * each.array.dtype.itemsize for each in inputs)
-        lines = {"Chunks": _chunks(stage), "Bytes read": _size(size)}
+        lines = {"Chunks": _chunks(stage), "Bytes read": _size(size), "Decoder": _decoders(inputs)}
         stops = [
             f"what makes {_name(number)}, since {each.stop}"
             for number, each in enumerate(stage.inputs)
@@ -412,6 +413,16 @@ def _expression(script: Script | None, sources: Sequence[str]) -> _Lines:
         "Expression": "\n".join(script.printed(names) if script else names),
         "Sources": "\n".join(map("{}: {}".format, names, sources)),
     }
+
+
+def _decoders(inputs: Sequence[Input]) -> str:
+    """Of the files that a stage reads, by itself or through Dask's tasks."""
+    sources = [each.source for each in inputs]
+    lazy = (each.array for each in inputs if isinstance(each.source, Uncomputed))
+    sources += map(source_of, concat(map(files_under, lazy)))
+    files = [source.file for source in sources if isinstance(source, InFile)]
+    used = dict.fromkeys(file.decoder for file in files if not file.is_streamable)
+    return ", and ".join(_DECODERS[decoder] for decoder in used)
 
 
 def _name(leaf: int) -> str:

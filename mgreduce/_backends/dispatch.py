@@ -12,7 +12,7 @@ import numpy as np
 from mgreduce._backends import cpu, cpu_scan, matrix_product, selection
 from mgreduce._backends.compiled.kernel import expect, kernel_for
 from mgreduce._backends.cuda import backend as cuda
-from mgreduce._backends.cuda import runtime, splitting, staging
+from mgreduce._backends.cuda import decoder, runtime, splitting
 from mgreduce._backends.cuda.relocation import Footprint, Relocation
 from mgreduce._backends.cuda.scan import scan_whole, suits_kernel
 from mgreduce._backends.cuda.selection import Selector, select_whole
@@ -155,7 +155,7 @@ class PreparedFold(_Relaunchable):
             return cpu.reduce(request, joined(request, pieces), shape, self._threads)
         with gpu.current():
             if staged:
-                return staging.fold(gpu, [Consumer(request, shape, (0,) * request.ndim)], pieces)
+                return decoder.fold(gpu, [Consumer(request, shape, (0,) * request.ndim)], pieces)
             return self._launches[gpu].results()
 
     def _partials(self, met: np.ndarray | None = None) -> list[Array]:
@@ -193,7 +193,7 @@ def _mapped_in_turn(
 def _staged(
     gpu: runtime.Gpu, consumers: Sequence[Consumer], pieces: Sequence[Piece]
 ) -> list[Array]:
-    partials = staging.fold(gpu, consumers, pieces)
+    partials = decoder.fold(gpu, consumers, pieces)
     return [gpu.download(total) if prod(total.shape[:-1]) == 1 else total for total in partials]
 
 
@@ -237,7 +237,7 @@ class PreparedSelection(_Relaunchable):
     def _a_strip_at_a_time(self, gpu: runtime.Gpu, pieces: Sequence[Piece]) -> list[Array]:
         request = self._request
         outputs = [gpu.empty(self.shape, output.dtype) for output in request.outputs]
-        for box, strip in selection.strips(request, pieces):
+        for box, strip in selection.strips(request, decoder.decoded(gpu, pieces)):
             uploaded = [_on_gpu(piece, gpu) for piece in strip]
             selector = Selector(gpu, request, cuda.placed(gpu, uploaded), outputs[0][box].shape)
             for output, values in zip(outputs, selector.results(), strict=True):

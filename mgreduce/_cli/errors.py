@@ -4,10 +4,12 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from mgreduce._core.errors import GpuUnavailableError
 from mgreduce._files import UnreadableFileError
 from mgreduce._files.errors import UnknownVariableError
 
 FLAGS = {"reproducible=True": "--reproducible", "fill_value": "--fill-value"}
+FLAGS |= {'decode="cpu"': "--decode cpu", 'decode="gpu"': "--decode gpu"}
 
 
 class CommandError(Exception):
@@ -32,6 +34,6 @@ def reducing(title: str) -> Iterator[None]:
         yield
     except UnreadableFileError:
         raise
-    except (TypeError, ValueError, ZeroDivisionError) as error:
+    except (GpuUnavailableError, TypeError, ValueError, ZeroDivisionError) as error:
         cause = re.sub("|".join(FLAGS), lambda found: FLAGS[found[0]], str(error))
         raise CommandError(f"{title} cannot be reduced: {cause}") from error

@@ -135,6 +135,13 @@ def _add_statistic_options(parser: argparse.ArgumentParser) -> None:
         "That includes labels and weights, but not coordinates",
     )
     group.add_argument(
+        "--decode",
+        choices=("cpu", "gpu"),
+        default="cpu",
+        help="where to decompress FILE (default: cpu). gpu needs nvCOMP, and is only for files "
+        "that you know to be intact",
+    )
+    group.add_argument(
         "--stat",
         action="extend",
         type=values.statistics,

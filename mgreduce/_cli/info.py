@@ -25,6 +25,7 @@ from mgreduce._files.writers.text import aligned
 PACKAGES = {
     "core": ("numpy", "dask", "distributed"),
     "cuda": ("cupy", "dask-cuda", "numba-cuda"),
+    "nvcomp": ("libnvcomp",),
     "files": (
         *("h5py", "hdf5plugin", "imagecodecs", "matplotlib", "mrcfile", "netCDF4"),
         *("nibabel", "numcodecs", "pillow", "tenacity", "tifffile", "zarr"),
@@ -32,6 +33,7 @@ PACKAGES = {
     "xarray": ("xarray",),
 }
 OTHER_NAMES = {"cupy": ("cupy-cuda13x", "cupy-cuda12x")}
+OTHER_NAMES["libnvcomp"] = ("nvidia-libnvcomp-cu13", "nvidia-libnvcomp-cu12")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -102,8 +104,9 @@ def _version(name: str) -> str | None:
 def _remedy(group: str, driver: Driver | str) -> str:
     if group == "core":
         return "run pip install mgreduce"
-    if group != "cuda":
+    if group not in ("cuda", "nvcomp"):
         return f'run pip install "mgreduce[{group}]"'
     if isinstance(driver, str) or not driver.cards:
         return "not needed without a GPU"
-    return install_advice()
+    purpose = "only --decode gpu needs it: " if group == "nvcomp" else ""
+    return purpose + install_advice(group)

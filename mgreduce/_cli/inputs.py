@@ -37,6 +37,6 @@ def open_variables(arguments: argparse.Namespace) -> dict[str, LabelledVolume]:
     # The shell has expanded any pattern, so names in its order are taken for the matches of one.
     names = Matches(names) if are_as_a_shell_sorts(names) else names
     with opening_file():
-        first = open_labelled(names, var=name, **options)
+        first = open_labelled(names, var=name, decode=arguments.decode, **options)
         volumes = [first, *map(first.sibling, others)]
     return {volume.name: volume for volume in volumes}

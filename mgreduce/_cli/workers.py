@@ -44,6 +44,10 @@ _worker_warnings: list[str] = []
 
 def choose_device(arguments: argparse.Namespace, elements: int) -> str:
     """The command's own threads take the GPU only for work that outlasts its start."""
+    if arguments.decode == "gpu":
+        if arguments.device == "cpu":
+            raise CommandError("--decode gpu contradicts --device cpu: leave one out")
+        return "gpu"
     if arguments.device != "auto" or arguments.scheduler is not None or arguments.gpus:
         return arguments.device
     if elements * _cpu_seconds(arguments) <= GPU_START_SECONDS or not (gpus := visible_gpus()):
@@ -79,7 +83,7 @@ def choose_workers(
     if arguments.gpus and arguments.device == "cpu":
         raise CommandError("--gpus contradicts --device cpu: leave one out")
     if arguments.gpus or arguments.device == "gpu":
-        _require_gpus(arguments.gpus)
+        _require_gpus(arguments)
     if arguments.gpus:
         return _started_cluster("gpu", arguments.gpus)
     if arguments.device == "gpu" and nbytes >= CLUSTER_BYTES and len(visible_gpus()) > 1:
@@ -87,8 +91,9 @@ def choose_workers(
     return nullcontext()
 
 
-def _require_gpus(count: int | None) -> None:
-    flag = f"--gpus {count}" if count else "--device gpu"
+def _require_gpus(arguments: argparse.Namespace) -> None:
+    count, flag = arguments.gpus, "--decode gpu" if arguments.decode == "gpu" else "--device gpu"
+    flag = f"--gpus {count}" if count else flag
     if not (visible := len(visible_gpus())):
         raise CommandError(
             f"{flag} needs an NVIDIA GPU, and none is visible: see `mgreduce info`, or leave it out"

@@ -24,6 +24,15 @@ class DeviceChoice(NamedTuple):
         """Host data goes to the GPU on a dask-cuda worker."""
         return "gpu" if is_cuda and self.asked == "auto" else self.asked
 
+    def for_decoding_on_gpu(self) -> "DeviceChoice":
+        """Values that a GPU decodes are folded there too."""
+        if self.asked == "cpu":
+            raise ValueError('device="cpu" contradicts the file\'s decode="gpu": leave one out')
+        with suppress(GpuUnavailableError):  # a client needs none
+            if self.asked == "auto" and not self.results_on_gpu:
+                return self._replace(asked="gpu", home=moving.gpu_number())
+        return self._replace(asked="gpu")
+
     @contextmanager
     def entered(self, worker: Worker | None) -> Iterator[Device]:
         """For the thread that does the work. A cluster's worker has a GPU of its own."""

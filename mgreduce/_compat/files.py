@@ -13,7 +13,7 @@ from dask.blockwise import Blockwise, BlockwiseDep, blockwise
 from dask.highlevelgraph import HighLevelGraph
 from dask.layers import ArraySliceDep
 
-from mgreduce._backends.reading import on_threads
+from mgreduce._backends.cuda.decoder import read
 from mgreduce._compat.graphs import Chunked, layers_under
 from mgreduce._compat.workers import threads_for_reading
 from mgreduce._core.unread import Readable, Unread
@@ -30,14 +30,14 @@ class _Indexable:
     def __getitem__(self, index: tuple[Any, ...]) -> np.ndarray:
         shape, threads = self.chunk.shape, threads_for_reading()
         if not all(item is None or isinstance(item, slice | Integral) for item in index):
-            return on_threads(self.chunk, threads)[index]
+            return read(self.chunk, threads)[index]
         cuts, rest = [], list[Any]()
         for item in index:
             if item is not None:
                 cuts.append(item if isinstance(item, slice) else slice(item, item + 1 or None))
             rest.append(None if item is None else slice(None) if isinstance(item, slice) else 0)
         cuts += [slice(None)] * (len(shape) - len(cuts))
-        return on_threads(self.chunk.sliced(cuts), threads)[(*rest, ...)]
+        return read(self.chunk.sliced(cuts), threads)[(*rest, ...)]
 
 
 class _UnreadChunks(BlockwiseDep):

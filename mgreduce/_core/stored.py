@@ -41,6 +41,7 @@ class Encoding(NamedTuple):
     dtype: np.dtype  # with the byte order of the decoded values
     # A value that may be data or missing, and the error to raise on finding it.
     suspect: tuple[float, str] | None = None
+    padding: int = 0  # the further bytes that an intact stream may give, as a TIFF's last strip may
 
 
 class File(NamedTuple):

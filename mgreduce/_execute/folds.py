@@ -9,6 +9,7 @@ import numpy as np
 from distributed import Worker
 
 from mgreduce._backends import dispatch, moving, reading
+from mgreduce._backends.cuda import decoder
 from mgreduce._backends.threads import elements_in, for_part_of_stage
 from mgreduce._cluster.devices import DeviceChoice
 from mgreduce._compat.arrays import as_array, with_masks
@@ -45,7 +46,8 @@ class Unfused(NamedTuple):
 
     def evaluate(self, row: Sequence[Any]) -> list[Any]:
         """Makes the user's calls one at a time, on one chunk of each input."""
-        return self.script.evaluate([a.read() if isinstance(a, _STAND_INS) else a for a in row])
+        row = [decoder.read(a) if isinstance(a, Unread) else a for a in row]
+        return self.script.evaluate([a.read() if isinstance(a, LookedUp) else a for a in row])
 
 
 def _is_number(chunk: Any) -> bool:

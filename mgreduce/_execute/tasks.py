@@ -11,6 +11,7 @@ from dask.array.core import concatenate3
 from distributed import Worker
 
 from mgreduce._backends import dispatch, moving, reading, sparse
+from mgreduce._backends.cuda import decoder
 from mgreduce._backends.cuda.staging import Pace, paced
 from mgreduce._cluster.devices import DeviceChoice
 from mgreduce._cluster.heap import reusing_freed_memory
@@ -85,6 +86,8 @@ def fold_together(*arguments: Any) -> tuple[Any, ...]:
 def _running(fold: Fold, worker: Worker | None, chunks: Sequence[Any]) -> Iterator[dispatch.Device]:
     with ExitStack() as stack:
         device = stack.enter_context(fold.device.entered(worker))
+        if any(file and file.decoder == "gpu" for file in fold.files):
+            decoder.require_gpu()
         stack.enter_context(explaining_exhaustion(chunks or [row[0] for row in fold.rows(())]))
         if worker and any(fold.files):
             stack.enter_context(reusing_freed_memory(worker))

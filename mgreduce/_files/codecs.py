@@ -150,7 +150,7 @@ def _room_in(out: np.ndarray, chunk: Chunk) -> np.ndarray | None:
 
 def decoded(chunk: Chunk, data: np.ndarray, room: np.ndarray | None = None) -> np.ndarray:
     """A chunk's decoded bytes: `room`, or a buffer that is good until this thread's next chunk."""
-    codecs, nbytes, dtype, _ = chunk.encoding
+    codecs, nbytes, dtype, *_ = chunk.encoding
     size = nbytes + CHECKSUM_BYTES * sum([codec.name in CHECKSUMS for codec in codecs])
     for number, codec in enumerate(codecs):
         if codec.name in CHECKSUMS:

@@ -4,24 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from mgreduce._core.errors import UnreadableFileError
+from mgreduce._core.errors import printable as printable
+
 MAX_CAUSE_LENGTH = 300
-
-
-def printable(text: object) -> str:
-    """Text from a file, with escapes in place of anything that a terminal would act on."""
-    if isinstance(text, bytes):
-        text = text.decode(errors="backslashreplace")
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
-
-
-class UnreadableFileError(OSError, ValueError):
-    """A file is missing, damaged, truncated, pickled or in an unknown format.
-
-    The message is one line, and names the file.
-    """
-
-    def __init__(self, message: str) -> None:
-        super().__init__(printable(message))
 
 
 class MissingFileError(UnreadableFileError, FileNotFoundError):

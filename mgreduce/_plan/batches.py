@@ -21,7 +21,12 @@ from mgreduce._plan.sources import (
 )
 from mgreduce._plan.stages import Produced
 from mgreduce._plan.strips import are_too_shallow, is_shared
-from mgreduce._plan.task_sizes import file_task_bytes, in_process_task_bytes, is_for_cluster
+from mgreduce._plan.task_sizes import (
+    decoding_task_bytes,
+    file_task_bytes,
+    in_process_task_bytes,
+    is_for_cluster,
+)
 
 # Even a full worker has room for this much, so it isn't asked.
 ALWAYS_FITS = 16 << 20
@@ -78,8 +83,15 @@ def _whole_strips(stage: KernelStage) -> Batching:
     request, grid = stage.request, stage.parted.numblocks
     sizes = stage.parted.chunk_elements * stage.element_bytes
     depth = prod(grid[axis] for axis in request.axes)
-    strips = max(int(file_task_bytes(sizes.sum()) / (depth * sizes.max())), 1)
+    strips = max(int(_task_bytes(stage, sizes) / (depth * sizes.max())), 1)
     return Batching(_block_numbers(grid, (*request.kept_axes, *request.axes), strips * depth))
+
+
+def _task_bytes(stage: KernelStage, sizes: np.ndarray, few: bool = False) -> float:
+    """For a task that reads a file. Only one that merges holds less than all that it reads."""
+    if stage.called.decodes_on_gpu and stage.request.merges:
+        return decoding_task_bytes(sizes.sum())
+    return file_task_bytes(sizes.sum(), few)
 
 
 def _reduction(stage: KernelStage) -> Request:
@@ -103,7 +115,7 @@ def _batch_whole_chunks(stage: KernelStage) -> Batching:
     if isinstance(lead, InFile) and kinds.isdisjoint([Uncomputed, Produced]):
         # Where strips can't spare shallow chunks their partials, fewer tasks make fewer of those.
         is_shallow = are_too_shallow(request, whole, stage.element_bytes)
-        return Batching(_blocks(request, sizes, file_task_bytes(sizes.sum(), few=is_shallow)))
+        return Batching(_blocks(request, sizes, _task_bytes(stage, sizes, few=is_shallow)))
     if kinds <= {Resident, InProcess}:
         if isinstance(lead, Resident):
             return _by_worker(request, lead, holders, sizes)
@@ -142,7 +154,7 @@ def blocks_for_all(stages: Sequence[KernelStage]) -> Batching:
     """Batches for several reductions of the same files along any axes, with small partials."""
     first, itemsize = stages[0].parted, stages[0].element_bytes
     sizes, axes = first.chunk_elements * itemsize, range(len(first.shape))
-    count = max(int(file_task_bytes(sizes.sum()) / max(sizes.max(), 1)), 1)
+    count = max(int(_task_bytes(stages[0], sizes) / max(sizes.max(), 1)), 1)
     longest = np.array([*map(max, first.chunks)])
 
     def partial_bytes(spans: Sequence[int]) -> int:

@@ -50,6 +50,11 @@ class Called(NamedTuple):
     def large(self) -> list[Input]:
         return _large(self.inputs)
 
+    @property
+    def decodes_on_gpu(self) -> bool:
+        files = (each.source.file for each in self.inputs if isinstance(each.source, InFile))
+        return any(file.decoder == "gpu" for file in files)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class KernelStage(Stage):
@@ -66,6 +71,8 @@ class KernelStage(Stage):
     ) -> KernelStage:
         """Without `may_stripe`, a reduction's tasks take whole chunks of a file."""
         whole, inputs = called.arrays[0], called.inputs
+        if called.decodes_on_gpu:
+            called = called._replace(device=called.device.for_decoding_on_gpu())
         request = fused(called.request, called.script) if called.script else called.request
         itemsize, lead = whole.dtype.itemsize, inputs[0]
         cohorts = cohorts_of(request, whole.chunks, itemsize) if request.groups else ()

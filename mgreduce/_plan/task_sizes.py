@@ -9,6 +9,7 @@ from mgreduce._compat.graphs import usual_chunk_bytes
 
 # Less than this is not worth a task, and more holds up progress and the sharing of work.
 _LEAST_TASK_BYTES, _MOST_FILE_TASK_BYTES = 4 << 20, 1 << 30
+_MOST_DECODING_TASK_BYTES = 4 << 30
 _TASKS_PER_THREAD = 4
 # In Dask's usual chunks. A task holds all that it makes, and a GPU needs more to be worth one.
 _HOST_BATCH, _GPU_BATCH = 0.25, 2
@@ -48,6 +49,12 @@ def file_task_bytes(total: float, few: bool = False) -> float:
     threads = (is_for_cluster() and _cluster_threads()) or local_threads()
     share = total / (threads if few else threads * _TASKS_PER_THREAD)
     return min(max(share, _LEAST_TASK_BYTES), _MOST_FILE_TASK_BYTES)
+
+
+def decoding_task_bytes(total: float) -> float:
+    """For tasks that decode a file on a GPU, which is fastest with gigabytes of chunks at once."""
+    threads = (is_for_cluster() and _cluster_threads()) or 1
+    return min(max(total / threads, _LEAST_TASK_BYTES), _MOST_DECODING_TASK_BYTES)
 
 
 def making_task_bytes(sizes: np.ndarray, on_gpu: bool, threads: int) -> float:

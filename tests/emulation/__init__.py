@@ -9,7 +9,7 @@ import tempfile
 import threading
 import traceback
 import weakref
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from math import prod
 from pathlib import Path
@@ -175,6 +175,18 @@ class Slot:
         self._free = True
 
 
+class SideStream:
+    """The twin of runtime.SideStream. It never admits to being idle, so batches pile up."""
+
+    handle, entered = 0, staticmethod(nullcontext)
+
+    def is_idle(self):
+        return False
+
+    def wait(self):
+        pass
+
+
 class Gpu:
     """The twin of runtime.Gpu."""
 
@@ -244,6 +256,14 @@ class Gpu:
 
     def mark(self):
         return lambda: None
+
+    def free_memory(self):
+        with _one_grid_at_a_time:
+            held = [a.bounds for a in _allocations.values() if a.number == self.number]
+        return self.memory - sum(end - start for start, end in held)
+
+    def side_stream(self):
+        return SideStream()
 
     def slot(self, size):
         return Slot(self, size)

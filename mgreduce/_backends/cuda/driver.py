@@ -131,8 +131,8 @@ def why_too_old(architecture: int | None) -> str | None:
     )
 
 
-def install_advice() -> str:
-    """How to get the GPU packages that work with this machine's driver and cards."""
+def install_advice(extra: str = "cuda") -> str:
+    """How to get the version of an extra that works with this machine's driver and cards."""
     driver = find_driver()
     if isinstance(driver, str):
         driver = Driver(None, None, [])
@@ -143,7 +143,7 @@ def install_advice() -> str:
     if cuda < 12:
         return "first update the driver, to one for CUDA 12 or later"
     dropped = any(OLDEST_ARCHITECTURE <= number < _OLDEST_IN_CUDA_13 for number in known)
-    return f'run pip install "mgreduce[cuda{12 if cuda == 12 or dropped else 13}]"'
+    return f'run pip install "mgreduce[{extra}{12 if cuda == 12 or dropped else 13}]"'
 
 
 def _card(nvml: ctypes.CDLL, index: int) -> Card:

@@ -95,6 +95,28 @@ class Slot:
         self._consumed.synchronize()
 
 
+class SideStream:
+    """A stream whose work runs beside that of the current one."""
+
+    def __init__(self) -> None:
+        from cupy import cuda
+
+        self._cuda, self._stream = cuda, cuda.Stream(non_blocking=True)
+        self.handle: int = self._stream.ptr
+
+    def entered(self) -> AbstractContextManager[Any]:
+        """Makes it current. Its work comes after all that the current stream has so far."""
+        (reached := self._cuda.Event(disable_timing=True)).record()
+        self._stream.wait_event(reached)
+        return self._stream
+
+    def is_idle(self) -> bool:
+        return bool(self._stream.done)
+
+    def wait(self) -> None:
+        self._stream.synchronize()
+
+
 class Gpu:
     """One device, with the kernels loaded on it. Its methods expect it to be `current()`."""
 
@@ -210,6 +232,14 @@ class Gpu:
 
     def synchronize(self) -> None:
         self._cupy.cuda.get_current_stream().synchronize()
+
+    def free_memory(self) -> int:
+        """The bytes that no process holds, and those that CuPy's pool keeps for reuse."""
+        unheld, _ = self._cupy.cuda.runtime.memGetInfo()
+        return int(unheld + self._cupy.get_default_memory_pool().free_bytes())
+
+    def side_stream(self) -> SideStream:
+        return SideStream()
 
     def slot(self, size: int) -> Slot:
         return Slot(size, self._copy_stream)

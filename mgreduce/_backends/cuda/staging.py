@@ -58,20 +58,20 @@ def paced(pace: Pace) -> Iterator[None]:
         _pace.reset(token)
 
 
-def _current_pace() -> Pace:
+def current_pace() -> Pace:
     return _pace.get() or Pace(most_threads())
 
 
-class _Segment(NamedTuple):
+class Segment(NamedTuple):
     size: int
-    fill: Callable[[np.ndarray], None]  # gets the pinned bytes
+    fill: Callable[[np.ndarray], object]  # gets the pinned bytes
     consume: Callable[[int], None]  # gets their address on the device
 
 
 class _Filling(NamedTuple):
     slot: Slot
-    segments: list[tuple[int, _Segment]]  # with their offsets
-    jobs: list[Future[None]]
+    segments: list[tuple[int, Segment]]  # with their offsets
+    jobs: list[Future[object]]
 
 
 class _Ring:
@@ -82,7 +82,7 @@ class _Ring:
         self._free: deque[Slot] = deque()
         self._turn, self._freed = threading.Lock(), threading.Condition()
 
-    def stream(self, segments: Iterable[_Segment], threads: int) -> None:
+    def stream(self, segments: Iterable[Segment], threads: int) -> None:
         filling: deque[_Filling] = deque()
         most = min(threads + _EXTRA_FILLING, _MOST_FILLING)
         fillers, may_grow = _fillers(threads), True
@@ -161,8 +161,8 @@ def _fillers(cores: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(cores - cores // _CORES_FOR_ONE_SPARE, "mgreduce-stage")
 
 
-def _slot_loads(segments: Iterable[_Segment]) -> Iterator[list[tuple[int, _Segment]]]:
-    load: list[tuple[int, _Segment]] = []
+def _slot_loads(segments: Iterable[Segment]) -> Iterator[list[tuple[int, Segment]]]:
+    load: list[tuple[int, Segment]] = []
     for segment in segments:
         offset = reading.aligned(_end_of(load)) if load else 0
         if load and offset + segment.size > SLOT_BYTES:
@@ -173,23 +173,42 @@ def _slot_loads(segments: Iterable[_Segment]) -> Iterator[list[tuple[int, _Segme
         yield load
 
 
-def _end_of(load: Sequence[tuple[int, _Segment]]) -> int:
+def _end_of(load: Sequence[tuple[int, Segment]]) -> int:
     return load[-1][0] + load[-1][1].size
+
+
+def send(gpu: Gpu, segments: Iterable[Segment]) -> None:
+    _ring(gpu).stream(segments, current_pace().threads)
+
+
+class Receiver(NamedTuple):
+    """A consumer, with its partial or its map's outputs."""
+
+    consumer: Consumer
+    targets: Sequence[Array]
+
+    @classmethod
+    def of(cls, gpu: Gpu, consumer: Consumer) -> Receiver:
+        return cls(consumer, new_targets(gpu, consumer.request, consumer.shape))
+
+    def add(self, gpu: Gpu, spans: Sequence[Any], origin: Shape) -> None:
+        request, _, shift = self.consumer
+        add_to(gpu, request, [(spans, tuple(map(add, origin, shift)))], self.targets)
 
 
 def fold(gpu: Gpu, consumers: Sequence[Consumer], pieces: Sequence[Piece]) -> list[Array]:
     """Streams pieces from the host or files, and returns each consumer's partial or map outputs."""
-    targets = [new_targets(gpu, request, shape) for request, shape, _ in consumers]
-    pace = _current_pace()
+    receivers = [Receiver.of(gpu, consumer) for consumer in consumers]
+    pace = current_pace()
     total_bytes = sum(piece.arrays[0].nbytes for piece in pieces)
     share = total_bytes // pace.threads
 
     def consume(spans: Sequence[Span], origin: Shape, address: int) -> None:
         moved = tuple([(address + span.address, *span[1:]) for span in spans])
-        for (request, _, shift), arrays in zip(consumers, targets, strict=True):
-            add_to(gpu, request, [(moved, tuple(map(add, origin, shift)))], arrays)
+        for receiver in receivers:
+            receiver.add(gpu, moved, origin)
 
-    def segments() -> Iterator[_Segment]:
+    def segments() -> Iterator[Segment]:
         bytes_left = total_bytes
         for piece in _ready_to_cut(pieces, pace.threads):
             first, room = piece.arrays[0], min(_room(piece), max(share, reading.PART_BYTES))
@@ -202,10 +221,10 @@ def fold(gpu: Gpu, consumers: Sequence[Consumer], pieces: Sequence[Piece]) -> li
                 # The next task needs some 5 ms to start, in which the threads would run dry.
                 if bytes_left <= pace.threads * SLOT_BYTES:
                     pace.near_the_end()
-                yield _Segment(size, partial(_fill, spans, arrays), partial(consume, spans, origin))
+                yield Segment(size, partial(_fill, spans, arrays), partial(consume, spans, origin))
 
-    _ring(gpu).stream(segments(), pace.threads)
-    return [array for arrays in targets for array in arrays]
+    send(gpu, segments())
+    return [array for receiver in receivers for array in receiver.targets]
 
 
 def upload(gpu: Gpu, host: np.ndarray) -> Array:
@@ -216,17 +235,17 @@ def upload(gpu: Gpu, host: np.ndarray) -> Array:
             return gpu.upload(host)
     if host.flags.f_contiguous and not host.flags.c_contiguous:
         return upload(gpu, host.T).T
-    copy, order = gpu.empty(host.shape, host.dtype), range(host.ndim)[::-1]
-
-    def segments() -> Iterator[_Segment]:
-        target = gpu.address(copy)
-        for box in boxes(host.shape, order, SLOT_BYTES // host.itemsize):
-            spans, size = _places(part := [host[box or ...]], order)
-            yield _Segment(size, partial(_fill, spans, part), partial(gpu.copy, target, size=size))
-            target += size
-
-    _ring(gpu).stream(segments(), _current_pace().threads)
+    copy = gpu.empty(host.shape, host.dtype)
+    send(gpu, copies(gpu, host, range(host.ndim)[::-1], gpu.address(copy)))
     return copy
+
+
+def copies(gpu: Gpu, host: np.ndarray, order: Sequence[int], target: int) -> Iterator[Segment]:
+    """Segments that leave a dense copy at `target`. `order` starts with its innermost axis."""
+    for box in boxes(host.shape, order, SLOT_BYTES // host.itemsize):
+        spans, size = _places(part := [host[box or ...]], order)
+        yield Segment(size, partial(_fill, spans, part), partial(gpu.copy, target, size=size))
+        target += size
 
 
 def _room(piece: Piece) -> int:

@@ -37,7 +37,8 @@ def segments_in(
     strides = _along(axes, _strides(steps, whole.dtype.itemsize), 0)
     # A plane's last strip stops at the last row. A tile is always whole.
     rows = steps[ROWS] if page.is_tiled else (page.imagelength - 1) % steps[ROWS] + 1
-    last = whole._replace(nbytes=whole.nbytes // steps[ROWS] * rows)
+    nbytes = whole.nbytes // steps[ROWS] * rows
+    last = whole._replace(nbytes=nbytes, padding=whole.nbytes - nbytes)
     parts: list[Stored] = []
     for cell, inside, place in overlaps(box, _along(axes, steps, 1)):
         number = sum(map(operator.mul, cell, numbering))
