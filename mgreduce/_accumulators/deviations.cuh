@@ -19,7 +19,7 @@ constexpr bool exceeds_double = same<T, i64> || same<T, u64>;
 template <class Wide, class T>
 MG_INLINE TwoPart<Wide> two_parts(T x) {
   if constexpr (exceeds_double<T>) {
-    return {double(x & ~T(0x7ff)), double(i32(x & 0x7ff))};
+    return {widen(x & ~T(0x7ff)), double(i32(x & 0x7ff))};
   } else {
     return {convert<Wide>(x), Wide{}};
   }

@@ -84,7 +84,7 @@ struct ExactSquares : IntegerSums<Value> {
     // A whole pivot leaves a constant no rest, so that its means agree whatever their counts.
     const double mean = rint(total * reciprocal), rest = fma(-mean, n, total) * reciprocal;
     const i64 scaled = i64(u64(this->squares) * u32(count)) - i64(this->total) * this->total;
-    return {n, {mean, rest}, {double(scaled) * reciprocal}};
+    return {n, {mean, rest}, {widen(scaled) * reciprocal}};
   }
 };
 

@@ -58,8 +58,8 @@ struct LongSum {
 
   // Adding from the top word down makes any cancellation exact.
   MG_INLINE double value() const {
-    if (high == i64(low) >> 63) return double(i64(low));
-    return (double(high) * 0x1p32 + double(low >> 32)) * 0x1p32 + double(u32(low));
+    if (high == i64(low) >> 63) return widen(i64(low));
+    return (widen(high) * 0x1p32 + widen(low >> 32)) * 0x1p32 + double(u32(low));
   }
 };
 

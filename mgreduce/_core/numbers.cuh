@@ -45,7 +45,7 @@ MG_INLINE To convert(From x) {
     if constexpr (is_complex<From>) {
       return {Real(x.real), Real(x.imag)};
     } else {
-      return {Real(x), Real(0)};
+      return {convert<Real>(x), Real(0)};
     }
   } else if constexpr (is_complex<From>) {
     if constexpr (same<To, bool>) {
@@ -57,6 +57,14 @@ MG_INLINE To convert(From x) {
     return {round_to_half(double(x))};
   } else if constexpr (same<To, bool>) {
     return x != 0;
+#if defined(__AVX2__) && !defined(__AVX512DQ__)
+  } else if constexpr (same<To, double> && sizeof(From) == 8) {
+    // AVX2 can't convert 64-bit integers, so a cast would keep a CPU's whole loop from using
+    // vectors. Each half becomes the fraction of a double, and only their sum rounds.
+    constexpr u64 bias = is_signed<From> ? u64(1) << 63 : 0;
+    const double high = bit_cast<double>((x ^ bias) >> 32 | u64(0x453) << 52);
+    return (high - (0x1p84 + 0x1p52 + bias)) + bit_cast<double>(u32(x) | u64(0x433) << 52);
+#endif
   } else if constexpr (is_float<From> && !is_float<To>) {
     // A GPU saturates where NumPy wraps, so go through 64 bits.
     return x < 0 ? To(i64(x)) : To(u64(x));
