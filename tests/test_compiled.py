@@ -99,6 +99,57 @@ class TestLayouts:
                     np.testing.assert_array_equal(taken, model, f"{name}, seed {seed}")
 
 
+@pytest.mark.usefixtures("one_thread")
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [
+        # Rows that are dealt out, with every number of them left over.
+        *[((rows, 2100), (1,)) for rows in (4, 5, 6, 7, 9, 12, 13)],
+        ((263, 130), (1,)),
+        ((3, 70, 500), (2,)),
+        # Depths that are spread, over an odd and an even number of batches.
+        *[((length,), (0,)) for length in (32_768, 36_869, 41_000)],
+        ((3, 40_001), (1,)),
+        ((2, 3, 33_000), (0, 2)),
+        ((20_003, 3), (0,)),
+        ((1001, 100), (0,)),
+    ],
+    ids=str,
+)
+def test_reading_from_several_places_takes_each_element_once(compiled, shape, axes):
+    random = np.random.default_rng(0)
+    values = random.integers(1, 300, [n + 1 for n in shape]).astype("f4")
+    values = values[tuple(map(slice, shape))]  # no axis continues another
+    where = random.random(shape) < 0.9
+    for view in values, values[::-1], values[..., ::-1], values.astype(">f4"):
+        for array in view, compiled.chunked(view, (*shape[:-1], shape[-1] * 7 // 8)):
+            found = fetch(mgreduce.sum(array, axes, where=where))
+            np.testing.assert_array_equal(found, view.sum(axes, "f8", where=where).astype("f4"))
+            found = fetch(mgreduce.argmax(array, axes))
+            np.testing.assert_array_equal(found, flat_argmax(view, axes))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("argmax", "f4"), ("argmax", "i2"), ("nanargmin", "f8"), ("argmin", "?")]
+)
+def test_hard_values_in_a_lone_argmax(name, dtype):
+    for length in 70, 1100:
+        values = hard_rows(dtype, length)
+        if name == "nanargmin":
+            values = values[~np.isnan(values).all(1)]
+        for array, axis in (values, 1), (values.T.copy(), 0):
+            expect(name, array, axis).check(getattr(mgreduce, name)(array, axis))
+
+
+@pytest.mark.parametrize("dtype", ["i8", "u8"])
+def test_64_bit_integers_round_to_float64_as_in_numpy(dtype):
+    # Around each power of two and its negative, and around the ties between doubles above it.
+    marks = [(1 << n) + (halves << n >> 53) for n in range(65) for halves in (0, 1, 3)]
+    near = [sign * mark + step for mark in marks for sign in (1, -1) for step in (-1, 0, 1)]
+    whole = np.array([n % (1 << 64) for n in near], "u8").view(dtype)
+    assert_same_bits(mgreduce.max(mgreduce.lazy(whole).astype("f8"), ()), whole.astype("f8"))
+
+
 @pytest.mark.parametrize("late", [3.0, np.nan])
 @pytest.mark.parametrize("step", [1, -1])
 def test_a_late_extreme_is_found_once_the_lanes_have_settled(late, step):

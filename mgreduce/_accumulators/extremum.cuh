@@ -208,23 +208,6 @@ struct ArgExtremum {
     if (best) merge({leader, ~u64(batch.index(~best & places))});
   }
 
-  // False only if `add` would change nothing. The batch's indices must rise. Vector instructions
-  // can't return early lane by lane, so a CPU asks this of all its lanes first.
-  template <class Batch>
-  MG_INLINE bool may_change(const Batch& batch) const {
-    if constexpr (is_complex<T> || same<T, Half>) {
-      return true;
-    } else {
-      const T held = Order::value(Rank(rank));
-      bool holds = true;
-#pragma unroll
-      for (int i = 0; i < Batch::size; ++i) {
-        holds &= !batch.valid(i) | (Largest ? batch.value(i) <= held : batch.value(i) >= held);
-      }
-      return !(holds | is_nan(held)) | (earliness < ~u64(batch.index(0)));
-    }
-  }
-
   MG_INLINE void merge(const ArgExtremum& other) {
     const Rank mine = Rank(rank), theirs = Rank(other.rank);
     if ((mine < theirs) | ((mine == theirs) & (earliness < other.earliness))) {

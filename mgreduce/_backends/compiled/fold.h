@@ -1,24 +1,12 @@
 // The fold: each lane adds to a state of its own, so that a loop over lanes becomes vector
-// instructions. It knows no statistic.
+// instructions. It knows no statistic but those of argmax.h.
 #pragma once
 
+#include "argmax.h"
 #include "walk.h"
 #include "weights.h"
 
 namespace mgreduce {
-
-// A lone accumulator may be able to tell at little cost that a batch would change nothing.
-template <class ExpressionType, class First, class... Others, class State, class Elements>
-MG_INLINE bool may_change(const Fold<ExpressionType, First, Others...>& fold, const State& state,
-                          const Elements& elements) {
-  auto nodes = fold.evaluate(elements);
-  const typename First::template Batch<decltype(nodes)> batch{nodes};
-  if constexpr (sizeof...(Others) == 0 && requires { get<0>(state).may_change(batch); }) {
-    return get<0>(state).may_change(batch);
-  } else {
-    return true;
-  }
-}
 
 template <class PieceType, class FoldType, bool Carries, int Capacity, class... Outputs>
 struct LaneFold {
@@ -27,6 +15,7 @@ struct LaneFold {
   using States = LaneStates<State, Capacity>;
   using TileType = typename PieceType::TileType;
 
+  static constexpr bool is_lone_argmax = requires { LoneArgmax<FoldType, TileType, 2, true>::width; };
   // After so many batches of random data, most hold no new extreme for any of 16 lanes.
   static constexpr int settling_batches = 32;
   // Units with few lanes are finished together, so that merges and formulas fill vectors.
@@ -56,12 +45,13 @@ struct LaneFold {
       if constexpr (Carries) spare.clear(round_up(units * lanes, PieceType::width));
       int count = 0;
       while (more && count < units) {
-        const i64 in_line = walk.nest().loops[0].extent - unit.digits[0];
+        const i64 in_line = walk.left_in_line(unit);
         const int together = lesser(lesser(walk.nest().together, in_line), i64(units - count));
         add_units(walk, unit, together, {states.items + count * lanes}, copies);
         for (int i = 0; i < together; ++i, more = unit.advance()) {
           targets[count++] = {unit.position.output(), walk.columns_of(unit)};
         }
+        if (!walk.left_in_line(unit)) more = unit.advance();  // past the unit that a line lacks
       }
       deliver(walk, merge_ways(walk, states, spare, count), targets, count);
     }
@@ -69,33 +59,37 @@ struct LaneFold {
 
   MG_INLINE void add_units(const WalkType& walk, const typename WalkType::Unit& unit, int units,
                            States states, typename PieceType::Copies& copies) const {
+    const bool is_one_output = walk.nest().columns == 1 && walk.nest().ways > 1;
     i64 batches = 0;
     walk.each_tile(unit, units, copies, [&](const TileType& tile, Frame frame, bool is_whole) {
       const States unit_states{states.items + frame.unit * frame.pitch + frame.first};
       batches += frame.first == 0 && frame.unit == 0;
       if (is_whole) {
-        add<PieceType::deep, true>(unit_states, tile, frame, batches > settling_batches);
+        add<PieceType::deep, true>(unit_states, tile, frame, is_one_output,
+                                   batches > settling_batches);
       } else {
-        add<PieceType::shallow, false>(unit_states, tile, frame, false);
+        add<PieceType::shallow, false>(unit_states, tile, frame, is_one_output, false);
       }
     });
   }
 
   template <int Depth, bool Whole>
-  MG_INLINE void add(States states, TileType tile, const Frame frame, bool is_settled) const {
+  MG_INLINE void add(States all_states, const TileType& all_lanes, Frame frame, bool is_one_output,
+                     bool is_settled) const {
     using Elements = typename TileType::template Elements<Depth, Whole>;
     const FoldType local_fold = fold;
-    for (int unit = 0; unit < frame.units; ++unit, tile.next_unit(), states.items += tile.pitch) {
+    for (int unit = 0; unit < frame.units; ++unit) {
       for (i64 first = 0; first < frame.lanes; first += PieceType::width) {
-        tile.template prefetch<Depth, Whole>(first);
-        if (is_settled) {
-          int changes = 0;
-          side_by_side<PieceType::width>(first, [&](i64 lane) {
-            changes |= may_change(local_fold, states.at(lane), Elements(tile, lane));
-          });
-          if (!changes) continue;
+        const TileType tile = all_lanes.from(unit, first);
+        const States states{all_states.items + unit * frame.pitch + first};
+        tile.template prefetch<Depth, Whole>(0);
+        if constexpr (is_lone_argmax) {
+          const LoneArgmax<FoldType, TileType, Depth, Whole> argmax{local_fold, tile};
+          const States receivers{states.items - (is_one_output ? frame.first + first : 0)};
+          argmax.add(receivers, is_one_output, is_settled);
+          continue;
         }
-        side_by_side<PieceType::width>(first, [&](i64 lane) {
+        side_by_side<PieceType::width>(0, [&](i64 lane) {
           State state = states.at(lane);
           if constexpr (Carries) {
             const States carries{states.items + sizeof(typename States::Storage) / 8};  // the spare
@@ -119,6 +113,10 @@ struct LaneFold {
       from = to;
       to = before;
     };
+    if (is_lone_argmax && ways > 1 && columns == 1) {  // only a unit's first state was used
+      for (i64 unit = 0; unit < units; ++unit) to.set(unit, from.at(unit * ways));
+      return to;
+    }
     if (ways > 1 && columns > 1) {  // a column's ways must be neighbours
       for (i64 unit = 0, lane = 0; unit < units; ++unit) {
         for (i64 way = 0; way < ways; ++way) {

@@ -26,7 +26,7 @@ MG_INLINE void side_by_side(i64 first, Body&& body) {
 #pragma clang loop vectorize_width(Width)
 #endif
 #pragma GCC unroll 1
-  for (i64 lane = 0; lane < Width; ++lane) body(first + lane);
+  for (i64 lane = 0; lane < Width; ++lane) [[clang::always_inline]] body(first + lane);
 }
 
 // Runs `body` for each lane, and for further ones up to a whole vector.

@@ -4,6 +4,9 @@ A *unit* is some neighbouring outputs, its `columns`. It is read in rows along o
 the `depth`. Where columns are too few to fill vectors, a row takes several steps of that axis at
 once, its `ways`. So a unit has `ways` × `columns` lanes, and a long row is one column in many ways.
 
+A core reads several distant places up to twice as fast as one. So a long depth is *spread*: the
+rows of a batch come from far apart. Shorter rows are *dealt*: units from far apart take turns.
+
 The times below are of one core of an EPYC with AVX-512.
 """
 
@@ -30,7 +33,12 @@ _CACHE_WAY_BYTES = 4 << 10
 # A float32 sum of rows takes 25 ms with 2 KiB, 15 with 4, 13 with 8, 10 with 16 and 12 with 32.
 _AHEAD_BYTES = 16 << 10
 # Wide rows are streams of their own, and the L1 cache can't hold a batch of them.
-_WIDE_ROW_BYTES, _AHEAD_IN_A_ROW = 4 << 10, 1 << 10
+_WIDE_ROW_BYTES, _AHEAD_IN_A_PLACE = 4 << 10, 1 << 10
+# The prefetcher takes a page or two to get going, so a place must go on for this long.
+_LEAST_PLACE_BYTES = 8 << 10
+# On Zen 3, float32 sums of rows of 500 take 19 ms from 1 place, 13 from 4 and 17 from 16.
+# Rows of a few vectors wait for arithmetic instead, and gain more from sharing their tiles.
+_PLACES, _LEAST_DEALT_BYTES = 4, 512
 
 
 class Room(NamedTuple):
@@ -40,6 +48,7 @@ class Room(NamedTuple):
     capacity: int  # the lanes that it has states for
     deep: int  # the rows in a whole batch
     may_repeat: bool = False  # whether batches may overlap
+    may_reorder: bool = False  # whether the depth may be spread, and units dealt
 
 
 class LaneSpacing(IntEnum):
@@ -56,6 +65,8 @@ class Lanes(NamedTuple):
     last_columns: int  # of the last unit along the first of those
     depth: int  # which reduced axis
     ways: int
+    is_spread: bool = False
+    whole_turns: int = 0  # if units are dealt, how many of them the last place has
 
     @property
     def columns(self) -> int:
@@ -70,7 +81,7 @@ class LoopNest(NamedTuple):
 
 
 def choose_lanes(layout: Layout, room: Room) -> Lanes:
-    kept, reduced, (width, capacity, deep, _) = layout.kept, layout.reduced, room
+    kept, reduced, (width, capacity, deep, *_) = layout.kept, layout.reduced, room
     longest = max(range(len(reduced)), key=lambda axis: reduced[axis].extent)
     if not layout.across and reduced[0].extent >= _LEAST_ROWS * width:
         return _in_ways(layout, 0, 0, room)
@@ -132,13 +143,20 @@ def loop_nest(raw: RawLayout, axes: Shape, stored: tuple[np.dtype, ...], room: R
         strides = tuple([-stride for stride in strides])
 
     depth, columns = Dimension(extent, strides), lanes.columns
+    is_crowded = sum(s != 0 and s % _CACHE_WAY_BYTES == 0 for s in strides[:-2]) > 1
+    if room.may_reorder and not lanes.depth and not is_crowded:
+        lanes = _from_several_places(lanes, depth, stored, room, may_deal=not reduced)
     offsets = _offsets([*lanes.inner, Dimension(lanes.ways, strides)])
-    loops = _in_steps(depth, room.deep * lanes.ways), *reduced, *lanes.outer
-    words = [columns, lanes.last_columns, lanes.ways, *_pace(lanes, depth, stored, room)]
-    words += extent, *strides
+    # Prefetching follows one place, and so leaves out the steps from one to the next.
+    rows, is_dealt = 1 if lanes.is_spread else room.deep, lanes.whole_turns > 0
+    loops = _in_steps(depth, rows * lanes.ways), *reduced, *lanes.outer[is_dealt:]
+    rows = min(rows, -(-extent // lanes.ways))
+    reach = _AHEAD_IN_A_PLACE if lanes.is_spread or is_dealt else _AHEAD_BYTES
+    words = [columns, lanes.last_columns, lanes.ways, lanes.is_spread, lanes.whole_turns]
+    words += is_crowded, *_pace(lanes, depth, stored, room), extent, *strides
     for stream, dtype in enumerate(stored):
         table, size = offsets[stream, : columns * lanes.ways], dtype.itemsize
-        ahead = _ahead(loops, stream, len(table) * size, min(room.deep, -(-extent // lanes.ways)))
+        ahead = _ahead(loops, stream, len(table) * size, rows, reach)
         words += table.ctypes.data, _spacing(table, size), not dtype.isnative, ahead
         ends = byte_range(raw.shape, raw.strides[stream], size)
         words += [end - shifts[stream] for end in ends]
@@ -149,18 +167,38 @@ def loop_nest(raw: RawLayout, axes: Shape, stored: tuple[np.dtype, ...], room: R
         words += axis.extent, *axis.strides
     struct = np.array(words, np.int64)
     outputs = [(axis.extent, axis.strides[-1]) for axis in (*lanes.inner, *lanes.outer)]
-    units = lanes.last_columns, lanes.ways, len(lanes.inner), *outputs
+    units = lanes.last_columns, lanes.ways, lanes.whole_turns, len(lanes.inner), *outputs
     return LoopNest(struct.ctypes.data, shifts, units, (struct, offsets))
 
 
+def _from_several_places(
+    lanes: Lanes, depth: Dimension, stored: Sequence[np.dtype], room: Room, may_deal: bool
+) -> Lanes:
+    """Spreads the depth or deals the units, if either gives places that are long enough."""
+    step_bytes = max(map(abs, depth.strides[:-2]))
+    depth_bytes = depth.extent * step_bytes
+    if lanes.ways * step_bytes < _LEAST_PLACE_BYTES <= depth_bytes // room.deep:
+        return lanes._replace(is_spread=True)
+    line, *others = lanes.outer
+    # Rows that must be copied need their many ways, and so aren't dealt.
+    in_place = depth.strides[:-2] == tuple([dtype.itemsize for dtype in stored])
+    in_place &= all(dtype.isnative for dtype in stored)
+    are_rows = may_deal and in_place and lanes.ways > 1 and not lanes.inner
+    place_bytes = line.extent // _PLACES * depth_bytes
+    if not are_rows or depth_bytes < _LEAST_DEALT_BYTES or place_bytes < _LEAST_PLACE_BYTES:
+        return lanes
+    turns = -(-line.extent // _PLACES) | 1  # odd, to keep the places out of each other's cache sets
+    outer = _in_steps(line, turns), Dimension(turns, line.strides), *others
+    return lanes._replace(outer=outer, ways=room.width, whole_turns=(line.extent - 1) % turns + 1)
+
+
 def _pace(lanes: Lanes, depth: Dimension, stored: Sequence[np.dtype], room: Room) -> Shape:
-    """The struct's `stays_shallow`, `may_repeat`, `together` and `stretch`."""
-    crowding = sum(s != 0 and s % _CACHE_WAY_BYTES == 0 for s in depth.strides[: len(stored)])
+    """The struct's `may_repeat`, `together` and `stretch`."""
     # Short rows share the cost of finding their tiles, as far as prefetching reaches.
     together = max(_AHEAD_BYTES // (lanes.columns * depth.extent * stored[0].itemsize), 1)
     # Reduced axes inside the depth share its cache lines, so they turn after every batch.
     stretch = room.deep * lanes.ways if lanes.depth else depth.extent
-    return crowding > 1, room.may_repeat, together, stretch
+    return room.may_repeat, _PLACES if lanes.whole_turns else together, stretch
 
 
 def _offsets(axes: Sequence[Dimension]) -> np.ndarray:
@@ -177,14 +215,14 @@ def _spacing(offsets: np.ndarray, size: int) -> LaneSpacing:
     return LaneSpacing.SCATTERED if offsets.any() else LaneSpacing.REPEATED
 
 
-def _ahead(loops: Sequence[Dimension], stream: int, row_bytes: int, rows: int) -> int:
-    """How far to prefetch: to the element that the loops reach some `_AHEAD_BYTES` later."""
+def _ahead(loops: Sequence[Dimension], stream: int, row_bytes: int, rows: int, reach: int) -> int:
+    """How far to prefetch: to the element that the loops reach some `reach` bytes later."""
     if row_bytes > _WIDE_ROW_BYTES:
-        return _AHEAD_IN_A_ROW
+        return _AHEAD_IN_A_PLACE
     batch_bytes = rows * row_bytes
     for extent, strides in loops:
-        turns = -(-_AHEAD_BYTES // batch_bytes)
-        if 2 * turns <= extent and abs(turns * strides[stream]) >= _AHEAD_BYTES // 2:
+        turns = -(-reach // batch_bytes)
+        if 2 * turns <= extent and abs(turns * strides[stream]) >= reach // 2:
             return turns * strides[stream]
         batch_bytes *= extent
     return 0

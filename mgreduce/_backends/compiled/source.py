@@ -69,7 +69,8 @@ def program_of(request: Request) -> CpuProgram | None:
     capacity = max(1 << (_STATE_BYTES // request.state.itemsize).bit_length() - 1, SEGMENT)
     finds_an_index = request.index_strides is not None and len(request.terms) == 1
     may_repeat = all(term.accumulator.is_idempotent for term in request.terms)
-    room = Room(width, capacity, _DEEP_FOR_AN_INDEX if finds_an_index else _DEEP, may_repeat)
+    deep = _DEEP_FOR_AN_INDEX if finds_an_index else _DEEP
+    room = Room(width, capacity, deep, may_repeat, may_reorder=True)
     kernel = instance("LaneFold", _walk(request, room), fold, carries, capacity, *outputs)
     return CpuProgram(_source(request, "fold.h", kernel), room, formulas + numbers)
 

@@ -57,6 +57,8 @@ struct Odometer {
 template <int Streams>
 struct LoopNest {
   i64 columns, last_columns, ways;
+  i64 is_spread;    // whether a batch's rows are taken from far apart in the depth
+  i64 whole_turns;  // unless 0, the first kept loop is one short after so many turns of the second
   i64 stays_shallow, may_repeat;
   i64 together;  // how many units may be read at once
   i64 stretch;   // how many steps of the depth to take before the other reduced loops turn
@@ -69,7 +71,7 @@ struct LoopNest {
 // Rows of every operand, from which whole vectors of `Width` lanes may be read.
 template <int Width, class... Inputs>
 struct Tile {
-  static constexpr int operands = sizeof...(Inputs);
+  static constexpr int width = Width, operands = sizeof...(Inputs);
 
   Rows rows[operands];
   const i64* lane_indices;
@@ -97,9 +99,15 @@ struct Tile {
     });
   }
 
-  MG_INLINE void next_unit() {
-#pragma unroll
-    for (Rows& operand : rows) operand.start += operand.per_unit;
+  // A view from a lane of a later unit on. GCC would copy a whole `Tile` through memory, and stall.
+  MG_INLINE Tile from(i64 unit, i64 lane) const {
+    Tile view{{}, lane_indices + lane, index, index_per_row, count, pitch, limit - int(lane)};
+    static_for<operands>([&](auto operand) {
+      constexpr int k = decltype(operand)::value;
+      const i64 skipped = unit * rows[k].per_unit + lane * Nth<k, Inputs...>::size;
+      view.rows[k] = {rows[k].start + skipped, rows[k].stride, rows[k].ahead};
+    });
+    return view;
   }
 
   MG_INLINE void drop_row() {
@@ -198,17 +206,22 @@ struct PieceWalk {
       const bool is_whole = steps >= least_deep;
       const int taken = is_whole ? Deep * ways : lesser(steps, Shallow * ways);
       const int rows = (taken + ways - 1) >> way_bits;
-      for (int unit = 0; unit < units; unit += unit_step) {
-        for (int first = 0; first < lanes; first += lane_step) {
-          const int span = lesser(lanes - first, lane_step), limit = taken * columns - first;
-          const Frame frame{rows, first, span, lanes, limit, unit, unit_step};
-          TileType tile = tile_at(at.moved(per_unit, unit), per_row, frame);
-          if (!in_place) make_ready(tile, frame, copies);
-          visit(tile, frame, is_whole);
+      // Spread batches are interleaved. An odd number keeps rows out of each other's cache sets.
+      const i64 batches = is_whole && nest->is_spread ? (steps / least_deep - 1) | 1 : 1;
+      const Point row_gap = Point{}.moved(per_row, batches);
+      for (i64 batch = 0; batch < batches; ++batch) {
+        for (int unit = 0; unit < units; unit += unit_step) {
+          for (int first = 0; first < lanes; first += lane_step) {
+            const int span = lesser(lanes - first, lane_step), limit = taken * columns - first;
+            const Frame frame{rows, first, span, lanes, limit, unit, unit_step};
+            TileType tile = tile_at(at.moved(per_row, batch).moved(per_unit, unit), row_gap, frame);
+            if (!in_place) make_ready(tile, frame, copies);
+            visit(tile, frame, is_whole);
+          }
         }
       }
-      steps -= taken;
-      at = at.moved(per_step, taken);
+      steps -= taken * batches;
+      at = at.moved(per_step, taken * batches);
     }
   }
 
@@ -266,6 +279,12 @@ struct Walk {
 
   MG_INLINE i64 columns_of(const Unit& unit) const {
     return unit.digits[0] + 1 < nest().loops[0].extent ? nest().columns : nest().last_columns;
+  }
+
+  // How many units the first kept loop has left, this one included.
+  MG_INLINE i64 left_in_line(const Unit& unit) const {
+    const bool is_short = nest().whole_turns && unit.digits[1] >= nest().whole_turns;
+    return nest().loops[0].extent - is_short - unit.digits[0];
   }
 
   template <class Visit>
