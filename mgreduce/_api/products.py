@@ -21,9 +21,10 @@ from mgreduce._api.scalar_keywords import Options, options_of
 from mgreduce._api.submit import evaluated, execute, further_operands, prepare, reduce_any
 from mgreduce._api.sums import MOST_SUMS_A_LAUNCH
 from mgreduce._backends import moving
-from mgreduce._backends.dispatch import Device
+from mgreduce._backends.dispatch import Device, reduce_whole
 from mgreduce._cluster.devices import DeviceChoice, choose_device
 from mgreduce._compat.arrays import (
+    KnownShape,
     Unevaluated,
     as_array,
     empty_meta,
@@ -38,8 +39,11 @@ from mgreduce._compat.labelled_arrays import has_names
 from mgreduce._compat.workers import this_worker
 from mgreduce._core.dtypes import supported
 from mgreduce._core.request import Array, Request, Result, Shape
+from mgreduce._plan.presentation import Presentation
 
-Axes = Sequence[int]
+Axes = tuple[int, ...]
+
+_ON_THE_GPU = Presentation(on_gpu=True, keepdims=False)
 
 
 @taking_dask_array
@@ -135,7 +139,7 @@ def tensordot(
            [11., 22.]])
     """
     a, b = as_array(a), as_array(b)
-    of_a, of_b = _paired_axes(known_shape(a), known_shape(b), axes)
+    of_a, of_b = _paired_axes(known_shape(a), known_shape(b), _plain_axes(axes))
     natural = np.result_type(supported(a.dtype), supported(b.dtype))
     options = options_of(dtype=natural if dtype is None else dtype, reproducible=reproducible)
     free_a, free_b = prod(_free(a.shape, of_a)), prod(_free(b.shape, of_b))
@@ -153,19 +157,26 @@ def tensordot(
     return _by_library(a, b, (of_a, of_b), options.dtype, split_every, device)
 
 
-def _paired_axes(a: Sequence[Any], b: Sequence[Any], axes: Any) -> tuple[Axes, Axes]:
+def _plain_axes(axes: Any) -> int | tuple[Any, ...]:
+    """`axes` as plain ints, so that equal calls meet in a cache."""
+    if isinstance(axes, Integral):
+        return int(axes)
+    pair = [*axes] if np.iterable(axes) else []
+    if len(pair) != 2 or pair[0] is None or pair[1] is None:
+        raise TypeError(f"axes must be an integer, or the axes of a and those of b, not {axes!r}")
+    return tuple([hashable_axis([*each] if np.iterable(each) else each) for each in pair])
+
+
+@lru_cache(maxsize=256)
+def _paired_axes(a: KnownShape, b: KnownShape, axes: Any) -> tuple[Axes, Axes]:
     """The axes of two shapes that `tensordot` sums over."""
     if None in (*a, *b):
         raise ValueError("tensordot needs to know the chunks' sizes. Call compute_chunk_sizes().")
-    if isinstance(axes, Integral):
-        if not 0 <= (count := int(axes)) <= min(len(a), len(b)):
-            raise ValueError(f"axes={count} is out of range for the shapes {a} and {b}")
-        axes = [*range(-count, 0)], [*range(count)]
-    pair = [*axes] if np.iterable(axes) else []
-    if len(pair) != 2 or any(each is None for each in pair):
-        raise TypeError(f"axes must be an integer, or the axes of a and those of b, not {axes!r}")
-    listed: Any = [hashable_axis([*each] if np.iterable(each) else each) for each in pair]
-    of_a, of_b = normalize_axis_tuple(listed[0], len(a)), normalize_axis_tuple(listed[1], len(b))
+    if isinstance(axes, int):
+        if not 0 <= axes <= min(len(a), len(b)):
+            raise ValueError(f"axes={axes} is out of range for the shapes {a} and {b}")
+        axes = [*range(-axes, 0)], [*range(axes)]
+    of_a, of_b = normalize_axis_tuple(axes[0], len(a)), normalize_axis_tuple(axes[1], len(b))
     if (left := [a[axis] for axis in of_a]) != (right := [b[axis] for axis in of_b]):
         raise ValueError(f"shape-mismatch for sum: the axes have lengths {left} and {right}")
     return of_a, of_b
@@ -191,19 +202,35 @@ def _weighted_sums(
     device: Device,
 ) -> Array:
     """One request, with a sum of the data for each of the stack's arrays of weights."""
-    stack, free = _values(stack), _free(range(stack.ndim), stack_axes)
-    if not is_lazy([data, stack]) and moving.is_on_gpu(data) and not is_masked(stack):
+    stack = _values(stack)
+    is_eager_on_gpu = moving.is_on_gpu(data) and not (is_lazy([stack]) or is_masked(stack))
+    if is_eager_on_gpu:
         stack = moving.beside(stack, data)
-    shape = _free(stack.shape, stack_axes)
-    stack = stack.transpose([*free, *(n for _, n in sorted(zip(axes, stack_axes, strict=True)))])
-    spread = [slice(None) if axis in axes else None for axis in range(data.ndim)]
-    weights = [stack[(*index, *spread, ...)] for index in np.ndindex(shape)]
-    subjects = tuple([Subject(0, weights=1 + number) for number in range(len(weights))])
-    request, arrays = prepare(
-        "tensordot", ("sum",), subjects, [data, *weights], tuple(axes), options, {}
-    )
+    shape, order, indices, subjects = _unstacking(stack.shape, stack_axes, axes, data.ndim)
+    stack = stack.transpose(order)
+    weights = [stack[index] for index in indices]
+    request, arrays = prepare("tensordot", ("sum",), subjects, [data, *weights], axes, options, {})
     request = _stacked(request, *((shape, ()) if stack_leads else ((), shape)))
+    if is_eager_on_gpu and split_every is None and device == "auto":
+        # The short way, since Python could otherwise take longer than the kernel.
+        return _ON_THE_GPU.apply(request, reduce_whole(request, arrays, device))[0]
     return execute(request, arrays, False, split_every, device)[0]
+
+
+@lru_cache(maxsize=256)
+def _unstacking(
+    shape: Shape, stack_axes: Axes, axes: Axes, ndim: int
+) -> tuple[Shape, Shape, list[Any], tuple[Subject, ...]]:
+    """How to cut a stack into arrays of weights that broadcast to data of `ndim` dimensions.
+
+    Returns the stack's free lengths, a transposition, and each array's index and subject.
+    """
+    summed = [axis for _, axis in sorted(zip(axes, stack_axes, strict=True))]
+    lengths, order = _free(shape, stack_axes), (*_free(range(len(shape)), stack_axes), *summed)
+    spread = [slice(None) if axis in axes else None for axis in range(ndim)]
+    indices = [(*index, *spread, ...) for index in np.ndindex(lengths)]
+    subjects = tuple([Subject(0, weights=1 + number) for number in range(len(indices))])
+    return lengths, order, indices, subjects
 
 
 @lru_cache(maxsize=256)  # A new request would be hashed and compared anew in each call.

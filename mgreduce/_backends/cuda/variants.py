@@ -322,6 +322,10 @@ def _results_in_a_store(layout: Layout, sizes: Sizes) -> int:
 def _columns(layouts: Sequence[Layout], layout: Layout, sizes: Sizes) -> Variant:
     extents, tile = [axis.extent for axis in layout.reduced], _column_tile(layouts, sizes)
     budget = COLUMN_LOAD_BYTES if sizes.state < 56 else CROWDED_LOAD_BYTES
+    # A float64 trend holds its times beside large states. Two columns spill: 39% against 54%.
+    is_crowded = sizes.state > 64 and sizes.merges_each_batch and "repeated" in tile.accesses
+    if is_crowded := is_crowded and sizes.operands[0] == WORD_BYTES and not layout.bundle:
+        tile, budget = tile_of(layouts, sizes.operands, 1), COLUMN_LOAD_BYTES
     if tile.width * sizes.state >= 128 and _has_light_subtotals(sizes):
         budget = THREE_BLOCKS_LOAD_BYTES
     loads = min(_loads(tile, sizes, budget), _most_values(sizes) // tile.members)
@@ -331,7 +335,8 @@ def _columns(layouts: Sequence[Layout], layout: Layout, sizes: Sizes) -> Variant
     # More outputs make up for a shallow patch, or for loads of less than 8 bytes.
     line = ceil_div(layout.inner.extent, tile.width)
     room = power_down(_most_states(sizes)) // tile.width
-    if room > 1 and (depth < loads or (line >= 4 * WARP and tile.elements * sizes.operands[0] < 8)):
+    are_loads_thin = line >= 4 * WARP and tile.elements * sizes.operands[0] < 8 and not is_crowded
+    if room > 1 and (depth < loads or are_loads_thin):
         depth = min(depth, 8)
         outs = 4 if tile.elements == 1 else min(loads // depth, 2)
         varying = len(sizes.operands) - tile.reuses.count("constant")
