@@ -27,6 +27,7 @@ _OPTIONS = (
 _GCC_OPTIONS = (
     *("--param=vect-epilogues-nomask=0", "-fno-unswitch-loops", "-fno-split-loops"),
     *("-fno-split-paths", "-fno-thread-jumps", "-fno-tree-slp-vectorize"),
+    "-fno-tree-loop-distribute-patterns",  # a memset of 16 states is slower than the loop
 )
 _NATIVE = {
     "x86_64": ("-march=native", "-mprefer-vector-width=512"),
