@@ -105,6 +105,20 @@ __device__ inline void count_if_at_most(int& count, unsigned long long key,
       : "l"(key), "l"(pivot));
 }
 
+// Shifts a bit in from the right, which is set if `key` is at most `pivot`.
+__device__ inline void mark_if_at_most(unsigned& bits, unsigned key, unsigned pivot) {
+  asm("{ .reg .u32 gap; sub.cc.u32 gap, %2, %1; subc.u32 %0, %0, %3; }"
+      : "+r"(bits)
+      : "r"(key), "r"(pivot), "r"(~bits));
+}
+
+__device__ inline void mark_if_at_most(unsigned& bits, unsigned long long key,
+                                       unsigned long long pivot) {
+  asm("{ .reg .u64 gap; sub.cc.u64 gap, %2, %1; subc.u32 %0, %0, %3; }"
+      : "+r"(bits)
+      : "l"(key), "l"(pivot), "r"(~bits));
+}
+
 // Divides roughly, which is enough for a guess.
 __device__ inline float quick_ratio(float x, float y) { return __fdividef(x, y); }
 

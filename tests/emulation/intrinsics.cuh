@@ -32,6 +32,8 @@ inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b)
   return static_cast<unsigned __int128>(a) * b >> 64;
 }
 
+inline int __popc(unsigned x) { return __builtin_popcount(x); }
+
 inline int __clzll(long long x) { return x ? __builtin_clzll(x) : 64; }
 
 inline unsigned __shfl_xor_sync(unsigned, unsigned word, int lanes) {
@@ -80,6 +82,11 @@ inline void converge(unsigned) {}
 template <class Key>
 void count_if_at_most(int& count, Key key, Key pivot) {
   count += key <= pivot;
+}
+
+template <class Key>
+void mark_if_at_most(unsigned& bits, Key key, Key pivot) {
+  bits = 2 * bits + (key <= pivot);
 }
 
 inline float with_highest_nan(float x) { return x == x ? x : __builtin_bit_cast(float, ~0u >> 1); }

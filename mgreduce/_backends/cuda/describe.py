@@ -12,7 +12,8 @@ from mgreduce._backends.cuda import backend, runtime, splitting
 from mgreduce._backends.cuda.backend import Kind, Placed, Span
 from mgreduce._backends.cuda.config import THREADS, WARP, Config
 from mgreduce._backends.cuda.launch import Geometry, Writes
-from mgreduce._backends.cuda.selection import Holding, with_places_among_keys
+from mgreduce._backends.cuda.selection import Holding, way_to_select, with_places_among_keys
+from mgreduce._backends.cuda.sieving import Slices
 from mgreduce._backends.cuda.table import Table
 from mgreduce._backends.cuda.variants import USUAL_BLOCKS_PER_PROCESSOR, USUAL_PROCESSORS
 from mgreduce._backends.layout import largest_of
@@ -31,10 +32,17 @@ def describe_selection(request: Request, shape: Shape) -> tuple[str, str, str]:
         return "a map that writes out keys, which CuPy sorts", "one for each chunk", "once"
     if isnan(length):
         return "chosen once the chunks' sizes are known", "likewise", "once"
-    if (holding := Holding.of(selection, [int(length)])).slice_bytes <= _H100_SHARED_BYTES:
-        how = "order each by a network" if holding.sorted_keys else "search each for a rank"
-        kernel = f"slices' keys in shared memory, where a few lanes {how}"
-        return kernel, f"a block of {THREADS} threads for every few slices", "once"
+    columns = prod(shape[max(request.axes, default=0) + 1 :])
+    sizes = [int(n) if n == n else 1 for n in (prod(request.kept(shape)), columns)]
+    way = way_to_select(selection, Slices([int(length)], *sizes), *_gpu_facts()[:2])
+    blocks = f"a block of {THREADS} threads for every few slices"
+    if isinstance(way, Holding):
+        how = "order each by a network" if way.sorted_keys else "search each for a rank"
+        return f"slices' keys in shared memory, where a few lanes {how}", blocks, "once"
+    if way:
+        kernel = "a sample that brackets each rank, and a read that keeps the keys in the brackets"
+        size = f"{way.launches} launches, with no wait for the host" if way.capacity else blocks
+        return kernel, size, "once, and a sample"
     count = len(passes_of(selection))
     kernel = "counts of digits, since a slice exceeds shared memory"
     return kernel, f"{count} passes, with no wait for the host", f"{count} times in GPU memory"
@@ -121,9 +129,9 @@ def _count_selection(request: Request, pieces: Sequence[Placed], shape: Shape) -
         request, pieces = unfolded(request), [*backend.unfolded_pieces(request, pieces)]
     if not (tables := backend.tabulate(request, pieces, shape)):
         return 0
-    selection, (_, lengths) = Selection.of(request), with_places_among_keys(request, tables[0][1])
-    if Holding.of(selection, lengths).slice_bytes <= _gpu_facts()[1]:
-        return 1
+    selection, (_, slices) = Selection.of(request), with_places_among_keys(request, tables[0][1])
+    if way := way_to_select(selection, slices, *_gpu_facts()[:2]):
+        return 1 if isinstance(way, Holding) else way.launches
     passes = [
         _geometries(counting(request, digits), pieces, (*shape, digits.size))
         for digits in passes_of(selection)

@@ -269,6 +269,10 @@ class LocatedTable:
             self.starts = (0,) * streams
             self._upload()
 
+    def arguments(self, moves: Sequence[int]) -> bytes:
+        """The table's bytes, with each stream's start moved on by so much."""
+        return struct.pack(f"={len(moves)}q", *map(int.__add__, moves, self.starts)) + self.words
+
     def _upload(self) -> None:
         chunks, places = self._chunks, self._places
         self._held = self._gpu.upload(np.concatenate([chunks.ravel(), places.ravel()]))

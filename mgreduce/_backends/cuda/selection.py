@@ -1,4 +1,4 @@
-"""Selects quantiles on a GPU: in one read if a block can hold a slice, and else by digits."""
+"""Selects quantiles on a GPU: from slices that a block holds, by a sample, or else by digits."""
 
 import struct
 from collections import Counter
@@ -18,11 +18,12 @@ from mgreduce._backends.cuda.config import THREADS, WARP, ceil_div, power_down
 from mgreduce._backends.cuda.launch import KernelSink, LocatedTable, Writes, by_layout, prepare
 from mgreduce._backends.cuda.relocation import Relocation
 from mgreduce._backends.cuda.runtime import Gpu
+from mgreduce._backends.cuda.sieving import BySample, Sieving, Slices
 from mgreduce._backends.cuda.sorting import Sorter
 from mgreduce._backends.cuda.source import Program, narrow_source, select_source
 from mgreduce._backends.cuda.table import build_table
 from mgreduce._backends.cuda.variants import config_for_slices
-from mgreduce._backends.layout import RawLayout, memory_order
+from mgreduce._backends.layout import RawLayout, largest_of, memory_order, simplify
 from mgreduce._backends.selection import outputs_of_nothing
 from mgreduce._core.request import Array, Piece, Request, Shape
 from mgreduce._core.unfolding import unfolded
@@ -31,6 +32,7 @@ _Rows = Sequence[tuple[RawLayout, Shape]]
 _SUMMARY_BYTES = {4: 24, 8: 32}  # as in select.cuh, by the bytes of a key
 # Three such blocks fit on an H100's processor, so that one loads while another searches.
 _USUAL_BLOCK_BYTES = 72 << 10
+_WIDER = 4
 _LANE_BYTES = 128  # of keys that a lane sorts in its registers
 
 
@@ -56,13 +58,28 @@ class Holding(NamedTuple):
         return cls(min(lengths), vectors, slice_bytes, padded * sorts)
 
 
+def way_to_select(
+    selection: Selection, slices: Slices, processors: int, shared_bytes: int
+) -> Holding | Sieving | None:
+    """Chooses between holding whole slices, sieving them, and counting digits, which is None."""
+    holding = Holding.of(selection, slices.lengths)
+    sieving = Sieving.of(selection, slices, processors, shared_bytes)
+    if holding.slice_bytes > shared_bytes:
+        return sieving if selection.dtype.itemsize > 1 else None  # a byte is one digit
+    # A block that holds few columns uses little of each sector that it loads.
+    held = power_down(_USUAL_BLOCK_BYTES // holding.slice_bytes)
+    if sieving and not sieving.capacity and sieving.slices >= _WIDER * held * len(selection.q):
+        return sieving
+    return holding
+
+
 class Selector:
     """The launches for pieces that hold whole slices between them. It holds no array of theirs."""
 
     def __init__(self, gpu: Gpu, request: Request, pieces: Sequence[Placed], shape: Shape) -> None:
         self._gpu, self._request, self._shape = gpu, request, shape
         self._selection = selection = Selection.of(request)
-        self._steps: _InOneRead | _ByDigits | None = None
+        self._steps: _InOneRead | BySample | _ByDigits | None = None
         self._sorter = Sorter(gpu, request, pieces, shape) if needs_sorting(request) else None
         if self._sorter:
             return
@@ -75,10 +92,12 @@ class Selector:
             request, pieces = unfolded(request), [*backend.unfolded_pieces(request, pieces)]
         if tables := backend.tabulate(request, pieces, shape):
             program, rows = _only(tables)
-            rows, lengths = with_places_among_keys(request, rows)
-            holding = Holding.of(selection, lengths)
-            if holding.slice_bytes <= gpu.shared_bytes:
-                self._steps = _InOneRead(gpu, program, rows, holding, prod(shape))
+            rows, slices = with_places_among_keys(request, rows)
+            way = way_to_select(selection, slices, gpu.processors, gpu.shared_bytes)
+            if isinstance(way, Holding):
+                self._steps = _InOneRead(gpu, program, rows, way, prod(shape))
+            elif way:
+                self._steps = BySample(gpu, program, rows, way, prod(shape))
             else:
                 self._steps = _ByDigits(gpu, request, pieces, shape)
         gpu.synchronize()  # a later run may be on another stream than the uploads
@@ -133,8 +152,8 @@ def _only(tables: Sequence[tuple[Program, _Rows]]) -> tuple[Program, _Rows]:
     return tables[0]
 
 
-def with_places_among_keys(request: Request, rows: _Rows) -> tuple[_Rows, list[int]]:
-    """Makes each element's index its place among its slice's keys. Also returns slice lengths."""
+def with_places_among_keys(request: Request, rows: _Rows) -> tuple[_Rows, Slices]:
+    """Makes each element's index its place among its slice's keys. Also describes the slices."""
     lengths: Counter[int] = Counter()
     raws: dict[RawLayout, tuple[RawLayout, int]] = {}
     placed = []
@@ -148,7 +167,9 @@ def with_places_among_keys(request: Request, rows: _Rows) -> tuple[_Rows, list[i
             raws[raw] = raw._replace(strides=streams), length
         placed.append((raws[raw][0], (*addresses, lengths[place], place)))
         lengths[place] += raws[raw][1]
-    return placed, list(lengths.values())
+    layout = largest_of(simplify([*raws], request.axes))
+    columns = layout.inner.extent if layout.across else 1
+    return placed, Slices([*lengths.values()], layout.outputs * len(lengths), columns)
 
 
 class _InOneRead:
@@ -177,8 +198,7 @@ class _InOneRead:
         return steps
 
     def run(self, quantiles: bytes, moves: Sequence[int]) -> None:
-        starts = struct.pack(f"={len(moves)}q", *map(int.__add__, moves, self._table.starts))
-        self._kernel.launch(*self._size, quantiles + starts + self._table.words + self._rest)
+        self._kernel.launch(*self._size, quantiles + self._table.arguments(moves) + self._rest)
 
 
 class _ByDigits:

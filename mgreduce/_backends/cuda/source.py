@@ -157,6 +157,25 @@ def select_source(
     return _source(["select.cuh", "operations.cuh"], kernel, blocks=3)
 
 
+def sieve_sources(program: Program, variant: Variant, table: bool, brackets: int) -> list[str]:
+    """The sources of sieve.cuh's kernels. With no `brackets`, one kernel takes whole slices."""
+    request, dtype = program.request, Selection.of(program.request).dtype
+    sieving, fold = instance("Sieving", _quantiles(request)), instance("Fold", expression_type(request))
+
+    def reader(taker: str, samples: int = 0) -> str:
+        keyed = instance("Keyed", fold, term_type(request.terms[0]), cuda_type(dtype), taker)
+        walked = variant._replace(depth=1) if samples else variant
+        return instance("Reader", *_walking(program, walked, keyed, table), samples)
+
+    sampler = reader(instance("Sieve", sieving, 1, 1), 1)
+    sifter = reader(instance("Sieve", sieving, brackets or 1, 0))
+    kernels = [instance("SieveInBlock", sieving, sampler, sifter)]
+    if brackets:
+        kernels = [instance("Collect", sieving, each) for each in (sampler, sifter)]
+        kernels.append(instance("Round", sieving, reader(f"Binner<{sieving}::Key>")))
+    return [_source(["sieve.cuh", "operations.cuh"], kernel, blocks=3) for kernel in kernels]
+
+
 def scan_source(
     program: Program, alignments: Sequence[int], rank: int, variant: ScanVariant
 ) -> str:

@@ -150,16 +150,21 @@ def _with_general_ranks(layouts: Sequence[Layout], sizes: Sizes) -> list[Layout]
     return [with_ranks(layout, rank) for layout in layouts]
 
 
-def config_for_slices(layouts: Sequence[Layout], sizes: Sizes, slices: int) -> Config:
-    """The config of select.cuh's kernel, for blocks that each take `slices`, a power of two."""
+def config_for_slices(
+    layouts: Sequence[Layout], sizes: Sizes, slices: int, columns: int = 4, elements: int = 32
+) -> Config:
+    """The config of a kernel for quantiles, whose blocks each take `slices`, a power of two.
+
+    A thread takes at most so many `columns`, and so many `elements` at once.
+    """
     layout = largest_of(layouts)
-    most = min(slices, layout.inner.extent, 4) if layout.across else VECTOR_BYTES
+    most = min(slices, layout.inner.extent, columns) if layout.across else VECTOR_BYTES
     tile = choose_tile(layouts, sizes.operands, power_down(most))
     teams = slices // tile.width if layout.across else slices
     lanes, extents = THREADS // teams, [axis.extent for axis in layout.reduced]
     extents[0] = extents[0] if layout.across else max(tiles_in_line(tile, layout), 1)
     # Each of a patch's elements becomes a key in a register.
-    loads = min(_loads(tile, sizes, COLUMN_LOAD_BYTES), 32 // tile.width)
+    loads = min(_loads(tile, sizes, COLUMN_LOAD_BYTES), elements // tile.width)
     depth_axis = 0 if tile.edges != "none" else max(range(len(extents)), key=extents.__getitem__)
     depth = min(loads, power_up(ceil_div(extents[depth_axis], lanes)))
     ranks = len(layout.kept), len(extents)

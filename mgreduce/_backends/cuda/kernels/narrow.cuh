@@ -7,6 +7,40 @@
 
 namespace mgreduce {
 
+MG_INLINE u64 summed(const u64* table, int part, int length) {
+  u64 sum = 0;
+#pragma unroll 16
+  for (int i = 0; i < length; ++i) sum += table[part * length + i];
+  return sum;
+}
+
+struct WarpSums {
+  u64 before, total;
+};
+
+MG_INLINE WarpSums scanned(u64 amount) {
+  WarpSums sums{0, amount};
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const u64 theirs = exchanged(sums.total, distance);
+    sums = {sums.before + (thread_in_block() & distance ? theirs : 0), sums.total + theirs};
+  }
+  return sums;
+}
+
+// Each round cuts the range into a part for each lane. `rank` becomes that within the digit.
+MG_INLINE int digit_at(const u64* table, int bins, u64& rank) {
+  int digit = 0;
+  while (bins > 1) {
+    const int length = greater(bins / 32, 1), parts = bins / length, lane = thread_in_block() % 32;
+    const u64 in_part = lane < parts ? summed(table + digit, lane, length) : 0;
+    const bool is_passed = scanned(in_part).before + in_part <= rank && lane < parts - 1;
+    digit += int(scanned(is_passed).total) * length;
+    rank -= scanned(is_passed ? in_part : 0).total;
+    bins = length;
+  }
+  return digit;
+}
+
 template <class QuantilesType>
 struct Narrow {
   // For each slice and target: the prefixes in order, as the next pass reads them. Then two words
@@ -62,40 +96,6 @@ struct Narrow {
                           values, load_fresh<false>(totals + 1));
       }
     }
-  }
-
-  static MG_INLINE u64 summed(const u64* table, int part, int length) {
-    u64 sum = 0;
-#pragma unroll 16
-    for (int i = 0; i < length; ++i) sum += load_cached(table + part * length + i);
-    return sum;
-  }
-
-  struct Scan {
-    u64 before, total;
-  };
-
-  static MG_INLINE Scan scanned(u64 amount) {
-    Scan scan{0, amount};
-    for (int distance = 1; distance < warp; distance *= 2) {
-      const u64 theirs = exchanged(scan.total, distance);
-      scan = {scan.before + (threadIdx.x & distance ? theirs : 0), scan.total + theirs};
-    }
-    return scan;
-  }
-
-  // Each round cuts the range into a part for each lane. `rank` becomes that within the digit.
-  static MG_INLINE int digit_at(const u64* table, int bins, u64& rank) {
-    int digit = 0;
-    while (bins > 1) {
-      const int length = greater(bins / warp, 1), parts = bins / length, lane = threadIdx.x % warp;
-      const u64 in_part = lane < parts ? summed(table + digit, lane, length) : 0;
-      const bool is_passed = scanned(in_part).before + in_part <= rank && lane < parts - 1;
-      digit += int(scanned(is_passed).total) * length;
-      rank -= scanned(is_passed ? in_part : 0).total;
-      bins = length;
-    }
-    return digit;
   }
 };
 
