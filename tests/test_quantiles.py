@@ -116,6 +116,13 @@ def test_every_rank_by_search(kernels, dtype):
     assert_quantiles(found, values, q)
 
 
+def test_thousands_of_quantiles_of_uneven_slices():
+    values, where, q = sample((30, 50), "f8"), sample((30, 50), "?"), np.linspace(0, 1, 3000)
+    found = mg.quantile(da.from_array(values, 20), q, 1, where=where).compute()
+    theirs = [np.quantile(row[chosen], q) for row, chosen in zip(values, where, strict=True)]
+    np.testing.assert_allclose(found, np.transpose(theirs), 0, 1e-14)
+
+
 def test_many_quantiles_of_a_long_slice(kernels):
     values, q = sample(BEYOND_SHARED_MEMORY, "u2"), np.linspace(0, 1, 9)
     assert_quantiles(mg.quantile(kernels.put(values), q), values, q)
@@ -244,6 +251,13 @@ class TestInputs:
         found = computed(mg.quantile(array, Q, 1, device=device_of(backend)))
         assert (found.mask == (np.arange(6) == 2)).all()
         assert_quantiles(found.filled(np.nan), self.VALUES, Q, 1, where=~mask)
+
+    def test_masks_with_a_table_of_q_and_kept_axes(self, across_chunks):
+        mask, q = np.broadcast_to((np.arange(6) == 2)[:, None], (6, 40)), np.reshape(Q, (2, 3))
+        array = da.from_array(np.ma.array(self.VALUES, mask=mask), (4, 15))
+        found = computed(mg.quantile(array, q, 1, keepdims=True))
+        assert found.shape == (2, 3, 6, 1) and (found.mask == mask[:, :1]).all()
+        assert_quantiles(found.filled(np.nan)[..., 0], self.VALUES, q, 1, where=~mask)
 
     @pytest.mark.parametrize("form", [eager, in_memory])
     def test_expressions(self, backend, across_chunks, form):

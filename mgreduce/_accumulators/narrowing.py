@@ -53,9 +53,8 @@ class Progress:
         """The request's outputs. It must be called after the last pass."""
         keys = self.prefixes[:, 0::2], self.prefixes[:, 1::2]
         found = Selection.of(request).values(*keys, self.values, self.nans)
-        rows = [*np.ascontiguousarray(found.T), self.values + self.nans == 0, self.values == 0]
-        shaped = [row.reshape(self.shape) for row in rows]
-        return in_order_of_outputs(request, shaped[:-2], shaped[-2:])
+        parts = np.ascontiguousarray(found.T), np.array([self.values + self.nans, self.values]) == 0
+        return in_order_of_outputs(request, *(rows.reshape(-1, *self.shape) for rows in parts))
 
 
 def narrowed(request: Request, counts: np.ndarray, before: Progress | None = None) -> Progress:

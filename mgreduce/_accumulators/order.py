@@ -4,7 +4,6 @@ They have no small state that merges, so a back end selects them from whole slic
 counts of digits. The twin is in order.cuh.
 """
 
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import lru_cache
@@ -14,7 +13,7 @@ import numpy as np
 
 from mgreduce._core.dtypes import with_canonical_nan
 from mgreduce._core.keys import values_of
-from mgreduce._core.request import Request
+from mgreduce._core.request import Array, Request, Shape
 from mgreduce._core.twins import Accumulator, Formula, has_no_state
 
 
@@ -75,22 +74,24 @@ class Ordered(Accumulator):
 
 @dataclass(frozen=True)
 class Quantile(Formula):
-    q: float
-    method: Method
+    q: tuple[float, ...]  # one, unless there are leading axes
+    method: str
     empty: str = "nan"  # for a slice with no member. As text, so that it equals itself
+    leading: Shape = ()
     apply = has_no_state
 
 
-def with_shares(request: Request, shares: Iterable[float]) -> Request:
-    """The request with the next of the shares as the q of each `Quantile`."""
-    remaining = iter(shares)
+@lru_cache(maxsize=256)
+def with_shares(request: Request, shares: tuple[float, ...], shape: Shape) -> Request:
+    """Turns a request for one quantile into one for an array of them, which has this shape."""
     outputs = [
-        output._replace(formula=replace(output.formula, q=next(remaining)))
+        output._replace(formula=replace(output.formula, q=shares, leading=shape))
         if isinstance(output.formula, Quantile)
         else output
         for output in request.outputs
     ]
-    return replace(request, outputs=tuple(outputs))
+    [result] = request.results
+    return replace(request, outputs=tuple(outputs), results=(result._replace(leading=shape),))
 
 
 def needs_sorting(request: Request) -> bool:
@@ -116,9 +117,13 @@ class Selection(NamedTuple):
             for formula, terms, dtype in request.outputs
             if isinstance(formula, Quantile)
         ]
-        columns = zip(*[(f.q, float(f.empty), a.skips_nan) for f, a, _ in rows], strict=True)
+        shares, *columns = zip(
+            *[(f.q, float(f.empty), a.skips_nan) for f, a, _ in rows], strict=True
+        )
+        empty, skips_nan = (np.repeat(column, [*map(len, shares)]) for column in columns)
         formula, ordered, result = rows[0]
-        return cls(ordered.dtype, result, formula.method, *map(np.array, columns))
+        q = np.concatenate(shares)
+        return cls(ordered.dtype, result, METHODS[formula.method], q, empty, skips_nan)
 
     @property
     def offsets(self) -> np.ndarray:
@@ -191,11 +196,14 @@ def _integers_between(low: np.ndarray, high: np.ndarray, share: np.ndarray) -> n
     return np.where(np.maximum(abs(a.astype(float)), abs(b.astype(float))) < 2**53, whole, halves)
 
 
-def in_order_of_outputs(request: Request, quantiles: Sequence[Any], empties: Sequence[Any]) -> list:
-    """Orders results as the outputs are. `empties` flags slices with no value, then only NaN."""
-    rows = iter(quantiles)
+def in_order_of_outputs(request: Request, quantiles: Array, empties: Array) -> list[Array]:
+    """The outputs, from a row for each q. `empties` flags slices with no value, then only NaN."""
+    outputs, row = [], 0
     terms: Any = request.terms
-    return [
-        next(rows) if isinstance(formula, Quantile) else empties[terms[term].accumulator.skips_nan]
-        for formula, [term], _ in request.outputs
-    ]
+    for formula, [term], _ in request.outputs:
+        if isinstance(formula, Quantile):
+            rows = quantiles[row : (row := row + len(formula.q))]
+            outputs.append(rows.reshape(formula.leading + rows.shape[1:]))
+        else:
+            outputs.append(empties[int(terms[term].accumulator.skips_nan), ...])
+    return outputs

@@ -517,7 +517,7 @@ def _sent(stage: KernelStage, outputs: Sequence[OutputChunk]) -> str:
         states += (senders - 1) * size if senders > 1 else 0
         elements += size
     numbers = concat(result.outputs for result in request.results)
-    itemsize = sum(request.outputs[number].dtype.itemsize for number in numbers)
+    itemsize = sum(request.outputs[number].slice_bytes for number in numbers)
     if request.scan:
         return f"any halos or carries, then {_size(elements * itemsize)} of results to the client"
     bound = "about" if holders is not None else "at most"

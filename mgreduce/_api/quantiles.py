@@ -6,7 +6,6 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
-from toolz import concat
 
 from mgreduce._accumulators.order import checked_method, with_shares
 from mgreduce._api.array_keywords import along_axes
@@ -28,7 +27,7 @@ from mgreduce._compat.arrays import as_array, is_lazy, known_shape
 from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._core.dtypes import supported
 from mgreduce._core.expression import Nodes
-from mgreduce._core.request import Array, OperandRef, Request, Result, Shape
+from mgreduce._core.request import Array, OperandRef, Request
 from mgreduce._frontends.decisions import decided, plain_values
 
 _UNWEIGHTED_MEDIAN = (
@@ -161,10 +160,11 @@ def _select(
     dtype = result_dtype(name.removeprefix("nan"), supported(a.dtype), q.dtype, is_weak, method)
     is_awaited = isinstance(q, da.Array) and q.size > 0
     shares = (0.0,) * q.size if isinstance(q, da.Array) else _shares(whole, q)
-    options = Options(dtype, reproducible=bool(reproducible), q=shares or (0,), method=method)
-    request, arrays = _prepared(name, a, axis, options, further, q.shape if q.size else (1,))
+    options = Options(dtype, reproducible=bool(reproducible), method=method)
+    single, arrays = _prepared(name, a, axis, options, further)
+    request = with_shares(single, shares or (0.0,), q.shape if q.size else (1,))
     if is_awaited:
-        asked = decided(partial(plain_values, partial(_with_q, request, whole)), q)
+        asked = decided(partial(plain_values, partial(_with_q, single, whole)), q)
         merged = fan_in(split_every, request.axes, request.ndim)
         result = selected_later(request, asked, arrays, bool(keepdims), merged, device)
     else:
@@ -180,16 +180,16 @@ def interpolated_by_weight(a: Any, q: np.ndarray, axis: Axis, weights: Any, skip
 
     They use Kish's effective sample size. A slice with no weight gives NaN.
     """
-    name, options = "nan" * skips_nan + "quantile", Options(np.dtype(float), q=_shares(1, q))
+    name, options = "nan" * skips_nan + "quantile", Options(np.dtype(float))
     if not q.size:
         raise ValueError("q is empty. Ask for at least one quantile.")
     with allowing_empty_slices():
-        request, arrays = _prepared(name, as_array(a), axis, options, {"weights": weights}, q.shape)
-    return execute(request, arrays, False, None, "auto")[0]
+        request, arrays = _prepared(name, as_array(a), axis, options, {"weights": weights})
+    return execute(with_shares(request, _shares(1, q), q.shape), arrays, False, None, "auto")[0]
 
 
 def _prepared(
-    name: str, a: Array, axis: Axis, options: Options, further: dict[str, Any], q_shape: Shape
+    name: str, a: Array, axis: Axis, options: Options, further: dict[str, Any]
 ) -> tuple[Request, list[Array]]:
     statistic = "nanquantile" if name.startswith("nan") else "quantile"
     if is_weighted := "weights" in further:
@@ -199,7 +199,6 @@ def _prepared(
         # In this role they become an operand, whose mask leaves elements out.
         further["partner"] = weights
     request, arrays = prepare(name, (statistic,), FIRST_INPUT, [a], axis, options, further)
-    request = _as_one_result(request, q_shape)
     return _weighed_by(request, len(arrays) - 1) if is_weighted else request, arrays
 
 
@@ -232,7 +231,7 @@ def _shares(whole: int, q: Any) -> tuple[float, ...]:
 
 
 def _with_q(request: Request, whole: int, q: Any) -> Request:
-    return with_shares(request, _shares(whole, q))
+    return with_shares(request, _shares(whole, q), np.shape(q))
 
 
 @lru_cache(maxsize=256)
@@ -247,10 +246,3 @@ def result_dtype(name: str, dtype: np.dtype, q: np.dtype, is_weak: bool, method:
     sample = sample.item() if is_weak else sample
     found = np.asarray(getattr(np, name)(values, sample, method=method)).dtype
     return dtype if dtype.kind == "b" and found == values.dtype else found
-
-
-@lru_cache(maxsize=256)
-def _as_one_result(request: Request, shape: Shape) -> Request:
-    outputs = tuple(concat(result.outputs for result in request.results))
-    masks = tuple(concat(result.masks for result in request.results))
-    return replace(request, results=(Result(outputs, masks, leading=shape),))

@@ -12,7 +12,7 @@ from mgreduce._accumulators.comoments import CoMoments
 from mgreduce._accumulators.extremum import ArgExtremum, Extremum, Reach
 from mgreduce._accumulators.higher_moments import HigherMoments
 from mgreduce._accumulators.moments import Moments
-from mgreduce._accumulators.order import METHODS, Ordered, Quantile
+from mgreduce._accumulators.order import Ordered, Quantile
 from mgreduce._accumulators.product import IntegerProduct, ScaledProduct
 from mgreduce._accumulators.sum import (
     CompensatedSum,
@@ -363,16 +363,15 @@ def tally(data: Data) -> Recipe:
     return total(weights, multiplies=False)._replace(maskable=False)
 
 
-def quantiles(data: Data, q: float | None = None) -> Recipe:
+def quantiles(data: Data, q: float = 0.0) -> Recipe:
     if data.dtype.kind == "c":
         raise TypeError("Complex numbers have no median or quantiles. Pass .real, .imag or abs().")
     nodes, dtype = data.nodes, np.dtype(np.uint8) if data.dtype.kind == "b" else data.dtype
     keys = nodes.apply("key", key_dtype(dtype), nodes.cast(data.source.number, dtype))
     members = data.selected + data.unmasked
     term = Term(Ordered(dtype, data.skips_nan), keys, valid=nodes.all_of(members))
-    result, method = data.result_dtype(_mean_dtype(data)), METHODS[data.options.method]
-    wanted = data.options.q if q is None else (q,)
-    values = tuple([Value(Quantile(share, method), (term,), result) for share in wanted])
+    result = data.result_dtype(_mean_dtype(data))
+    values = (Value(Quantile((q,), data.options.method), (term,), result),)
     message = "All-NaN slice encountered" if data.skips_nan else "Quantile of an empty slice"
     empty = Check(term, _ZERO, RuntimeWarning, message, undefined=True)
     if result.kind != "f":

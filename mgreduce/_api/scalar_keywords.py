@@ -26,7 +26,6 @@ class Options(NamedTuple):
     reproducible: bool = False
     bias: bool = True
     fisher: bool = True
-    q: tuple[float, ...] = ()
     method: str = "linear"
     # Unless this is None, an empty slice is no trouble. It gives some statistics a value for one.
     empty: tuple[tuple[str, Scalar], ...] | None = None

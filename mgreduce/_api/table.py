@@ -15,7 +15,7 @@ PAIR_STATISTICS = functions.OF_TWO_ARRAYS
 
 TALLY = Statistic("tally", ("dtype", "weights"), recipes.tally)  # what a histogram holds
 RUN_LENGTH = Statistic("run_lengths", (), recipes.run_length)
-_QUANTILE = Statistic("quantile", ("dtype", "q", "method"), recipes.quantiles)
+_QUANTILE = Statistic("quantile", ("dtype", "method"), recipes.quantiles)
 _VDOT = Statistic("vdot", ("dtype",), recipes.dot_product)
 _ROUNDED_NORMS = "the norms that take a power or a complex magnitude"
 _NORM = Statistic("norm", ("dtype", "ord", "mean"), recipes.norm, irreproducible=_ROUNDED_NORMS)

@@ -236,10 +236,11 @@ class PreparedSelection(_Relaunchable):
 
     def _a_strip_at_a_time(self, gpu: runtime.Gpu, pieces: Sequence[Piece]) -> list[Array]:
         request = self._request
-        outputs = [gpu.empty(self.shape, output.dtype) for output in request.outputs]
+        outputs = [gpu.empty(o.formula.leading + self.shape, o.dtype) for o in request.outputs]
         for box, strip in selection.strips(request, decoder.decoded(gpu, pieces)):
             uploaded = [_on_gpu(piece, gpu) for piece in strip]
-            selector = Selector(gpu, request, cuda.placed(gpu, uploaded), outputs[0][box].shape)
+            shape = outputs[0][box].shape[len(request.outputs[0].formula.leading) :]
+            selector = Selector(gpu, request, cuda.placed(gpu, uploaded), shape)
             for output, values in zip(outputs, selector.results(), strict=True):
                 assign(output[box], values)
         return outputs

@@ -15,7 +15,7 @@ from mgreduce._backends.slabs import SLAB_ELEMENTS, boxes
 from mgreduce._backends.sorting import Selected
 from mgreduce._backends.threads import for_each, useful_threads
 from mgreduce._core.keys import key_dtype
-from mgreduce._core.request import Array, Piece, Request, Shape
+from mgreduce._core.request import Piece, Request, Shape
 from mgreduce._core.unfolding import unfolded
 from mgreduce._core.unread import Box, box_shape
 
@@ -25,6 +25,8 @@ _MOST_PARTITIONS = 8
 _STRIP_ELEMENTS = 1 << 26
 # Interpolating one quantile takes as much working memory as so many keys.
 _ELEMENTS_AN_OUTPUT = 16
+# Larger temporaries leave the cache, and cost a page fault for every 4 KiB.
+_INTERPOLATED_AT_ONCE = 1 << 15
 
 
 def outputs_of_nothing(request: Request, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
@@ -51,12 +53,7 @@ def select(
         ]
         job = partial(write, from_box, plain, quantiles, empties)
         for_each(job, jobs, useful_threads(threads, views))
-    return as_outputs(request, quantiles, empties)
-
-
-def as_outputs(request: Request, quantiles: Array, empties: Array) -> list[Array]:
-    rows = [[whole[number, ...] for number in range(len(whole))] for whole in (quantiles, empties)]
-    return in_order_of_outputs(request, *rows)
+    return in_order_of_outputs(request, quantiles, empties)
 
 
 def strips(request: Request, pieces: Sequence[Piece]) -> Iterator[tuple[tuple, list[Piece]]]:
@@ -67,7 +64,7 @@ def strips(request: Request, pieces: Sequence[Piece]) -> Iterator[tuple[tuple, l
                 zip(request.kept_axes, _moved(request, place, box), strict=True)
             )
             target = [cuts.get(axis, slice(None)) for axis in request.output_axes]
-            yield (*target, ...), [_part(request, piece, box) for piece in place]
+            yield (..., *target), [_part(request, piece, box) for piece in place]
 
 
 def _places(request: Request, pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
@@ -84,7 +81,7 @@ def _length(request: Request, place: Sequence[Piece]) -> int:
 def boxes_of(request: Request, place: Sequence[Piece], elements: int) -> Iterator[Box]:
     """Cuts the kept axes into boxes whose whole slices hold about so many `elements`."""
     shape, strides = map(request.kept, (place[0].arrays[0].shape, place[0].arrays[0].strides))
-    outputs = _ELEMENTS_AN_OUTPUT * len(request.outputs)
+    outputs = _ELEMENTS_AN_OUTPUT * len(Selection.of(request).q)
     outputs *= request.labels.size if request.labels else 1
     room = elements // max(_length(request, place), outputs, 1)
     return boxes(shape, memory_order(shape, strides), max(room, 1))
@@ -139,9 +136,17 @@ def _by_sorting(request: Request, place: Sequence[Piece], box: Box) -> Selected:
 def _by_rank(selection: Selection, request: Request, place: Sequence[Piece], box: Box) -> Selected:
     keys, values, nans = _gathered(request, selection, place, box)
     ranks, shares = selection.ranks(values)
-    found = _order_statistics(keys, np.concatenate([ranks, ranks + (shares > 0)], axis=1))
-    low, high = np.split(found, 2, axis=1)
-    return Selected(selection.values(low, high, values, nans), values, nans)
+    wanted = ranks, ranks + (shares > 0)
+    _order(keys, np.concatenate(wanted, axis=1))
+    found = np.empty((len(keys), len(selection.q)), selection.result)
+    step = max(_INTERPOLATED_AT_ONCE // len(selection.q), 1)
+    for rows in (slice(start, start + step) for start in range(0, len(keys), step)):
+        if len(ranks) == 1:
+            low, high = (keys[rows].take(each[0], axis=1) for each in wanted)
+        else:
+            low, high = (np.take_along_axis(keys[rows], each[rows], axis=1) for each in wanted)
+        found[rows] = selection.values(low, high, values[rows], nans[rows])
+    return Selected(found, values, nans)
 
 
 def _gathered(
@@ -171,15 +176,12 @@ def _gathered(
     return keys.reshape(len(nans), -1), everything - nans, nans
 
 
-def _order_statistics(keys: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+def _order(keys: np.ndarray, ranks: np.ndarray) -> None:
     if keys.shape[1] <= _MOST_SORTED or ranks.shape[1] > 2 * _MOST_PARTITIONS:
         keys.sort()
     else:
         for row, wanted in zip(keys, cycle(ranks)):
             _place_ranks(row, np.unique(wanted))
-    return (
-        keys.take(ranks[0], axis=1) if len(ranks) == 1 else np.take_along_axis(keys, ranks, axis=1)
-    )
 
 
 def _place_ranks(row: np.ndarray, ranks: np.ndarray) -> None:

@@ -146,6 +146,9 @@ __device__ inline bool true_for_any(unsigned lanes, bool condition) {
   return __any_sync(lanes, condition);
 }
 
+// The whole block comes here.
+__device__ inline bool true_for_any_in_block(bool condition) { return __syncthreads_or(condition); }
+
 __device__ inline unsigned long long* shared_words() {
   extern __shared__ __align__(16) unsigned long long words[];
   return words;

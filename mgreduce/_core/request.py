@@ -7,6 +7,7 @@ import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
+from math import prod
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -52,6 +53,10 @@ class Output(NamedTuple):
     formula: Formula
     terms: tuple[int, ...]
     dtype: np.dtype
+
+    @property
+    def slice_bytes(self) -> int:
+        return prod(self.formula.leading) * self.dtype.itemsize
 
 
 class OperandRef(NamedTuple):

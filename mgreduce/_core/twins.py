@@ -125,6 +125,7 @@ class Formula(ABC):
     """The NumPy twin of a CUDA formula, which turns states into a result."""
 
     header: ClassVar[str] = "formulas.cuh"
+    leading: tuple[int, ...] = ()  # its output's first axes, if it gives an array for each slice
 
     @property
     def cuda_type(self) -> str:

@@ -213,5 +213,5 @@ def traffic(request: Request, portions: list[Portion], is_held: bool = False) ->
         between_workers += size * (
             count * (count - 1).bit_length() if finisher == "all" else count - 1
         )
-        to_client += prod(portion.output.shape) * sum(o.dtype.itemsize for o in request.outputs)
+        to_client += prod(portion.output.shape) * sum(o.slice_bytes for o in request.outputs)
     return between_workers, to_client

@@ -32,27 +32,29 @@ class Presentation(NamedTuple):
             return moving.to_gpu(values) if model is None else moving.beside(values, model)
         values = moving.to_host(values)
         if result.masks:
-            mask = self._shaped(request, outputs, result.masks, result)
-            values = np.ma.MaskedArray(values, moving.to_host(mask))
+            mask = moving.to_host(self._shaped(request, outputs, result.masks, result))
+            if mask.shape != values.shape:  # All of a slice's quantiles share one mask.
+                mask = np.broadcast_to(mask, values.shape).copy()
+            values = np.ma.MaskedArray(values, mask)
         return values if values.ndim else values[()]
 
     def _shaped(
         self, request: Request, outputs: list[Array], numbers: tuple[int, ...], result: Result
     ) -> Array:
-        if not (result.leading or result.trailing):
-            return self._with_kept_dims(request, outputs[numbers[0]])
+        if request.selects or not (result.leading or result.trailing):
+            return self._with_kept_dims(request, outputs, numbers[0])
         if isinstance(outputs, list):
             stack = moving.stack([outputs[i] for i in numbers], 0 if result.leading else -1)
         elif result.leading:
             stack = outputs
         else:
             stack = moving.dense_copy(outputs.transpose(*range(1, outputs.ndim), 0))
-        shape = self._with_kept_dims(request, outputs[numbers[0]]).shape
+        shape = self._with_kept_dims(request, outputs, numbers[0]).shape
         return stack.reshape(result.leading + shape + result.trailing)
 
-    def _with_kept_dims(self, request: Request, output: Array) -> Array:
+    def _with_kept_dims(self, request: Request, outputs: list[Array], number: int) -> Array:
         if not self.keepdims:
-            return output
-        dropped = request.dropped_axes
+            return outputs[number]
+        dropped, leading = request.dropped_axes, request.outputs[number].formula.leading
         index = [None if axis in dropped else slice(None) for axis in range(request.ndim)]
-        return output[(*index, ...)]
+        return outputs[number][(*[slice(None)] * len(leading), *index, ...)]

@@ -9,7 +9,7 @@ from math import isnan, prod
 import dask.array as da
 import numpy as np
 
-from mgreduce._accumulators.order import needs_sorting
+from mgreduce._accumulators.order import Selection, needs_sorting
 from mgreduce._backends import moving
 from mgreduce._backends.reading import PART_BYTES
 from mgreduce._compat.arrays import is_at_once_on_gpu, is_masked
@@ -48,7 +48,7 @@ def takes_passes(request: Request, arrays: Sequence[Array]) -> bool:
         return length > _MOST_COPIED_ELEMENTS and not is_at_once_on_gpu(arrays)
     if all(first.numblocks[axis] == 1 for axis in request.axes) or length < _LEAST_COUNTED_ELEMENTS:
         return False
-    counted = len(request.outputs) // _FEW_QUANTILES * _LEAST_COUNTED_ELEMENTS
+    counted = len(Selection.of(request).q) // _FEW_QUANTILES * _LEAST_COUNTED_ELEMENTS
     if length < min(counted, _MOST_COPIED_ELEMENTS):
         return False
     return slices <= _MOST_COUNTED_SLICES or length > _strip_elements(first.chunks, first.itemsize)

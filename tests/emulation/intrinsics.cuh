@@ -104,6 +104,16 @@ inline bool true_for_any(unsigned lanes, bool condition) {
   return condition;
 }
 
+inline bool true_for_any_in_block(bool condition) {
+  static bool found;
+  emulation::barrier();
+  found = false;
+  emulation::barrier();
+  found |= condition;
+  emulation::barrier();
+  return found;
+}
+
 inline void await_warp() { true_for_any(~0u, false); }
 
 inline unsigned long long* shared_words() { return emulation::shared_memory(); }

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mgreduce._accumulators.narrowing import counting, passes_of
-from mgreduce._accumulators.order import Selection, in_order_of_outputs, needs_sorting
+from mgreduce._accumulators.order import Quantile, Selection, in_order_of_outputs, needs_sorting
 from mgreduce._backends.cuda import backend
 from mgreduce._backends.cuda.backend import Kind, Placed
 from mgreduce._backends.cuda.config import THREADS, WARP, ceil_div, power_down
@@ -79,6 +79,7 @@ class Selector:
     def __init__(self, gpu: Gpu, request: Request, pieces: Sequence[Placed], shape: Shape) -> None:
         self._gpu, self._request, self._shape = gpu, request, shape
         self._selection = selection = Selection.of(request)
+        self._has_flags = not all(isinstance(each.formula, Quantile) for each in request.outputs)
         self._steps: _InOneRead | BySample | _ByDigits | None = None
         self._sorter = Sorter(gpu, request, pieces, shape) if needs_sorting(request) else None
         if self._sorter:
@@ -118,13 +119,12 @@ class Selector:
             quantiles, empties = map(gpu.upload, outputs_of_nothing(request, shape))
         else:
             quantiles = gpu.empty((count, *shape), self._selection.result)
-            empties = gpu.empty((2, *shape), bool) if len(request.outputs) > count else None
+            empties = gpu.empty((2, *shape), bool) if self._has_flags else None
         if self._steps:
             targets = gpu.address(quantiles), 0 if empties is None else gpu.address(empties)
             moves = [shifts[part.array] if shifts else 0 for part in request.parts]
             self._steps.run(struct.pack("=2q", *targets) + self._settings, [*moves, 0, 0])
-        flags = () if empties is None else (empties[0], empties[1])
-        return in_order_of_outputs(request, [quantiles[n] for n in range(count)], flags)
+        return in_order_of_outputs(request, quantiles, empties)
 
 
 def select_whole(gpu: Gpu, request: Request, arrays: Sequence[Array]) -> list[Array]:

@@ -15,7 +15,7 @@ from mgreduce._backends.cuda.relocation import Relocation
 from mgreduce._backends.cuda.runtime import Gpu
 from mgreduce._backends.cuda.source import Program, sieve_sources
 from mgreduce._backends.cuda.table import build_table
-from mgreduce._backends.cuda.variants import SECTOR_BYTES, config_for_slices
+from mgreduce._backends.cuda.variants import config_for_slices
 from mgreduce._backends.layout import RawLayout
 from mgreduce._core.request import Shape
 
@@ -28,6 +28,7 @@ _STAGED_BYTES = 48 << 10  # of keys, which a block collects before it writes the
 _PATCH_ELEMENTS = 16, 32  # along rows, and across columns
 _ROUND_KEYS = 16 * THREADS  # that a block loads at once
 _SAMPLE = 2
+_BLOCK_DEVIATIONS, _MARGIN, _BLOCK_ROW, _SPLIT_ROW, _SHARE, _CACHED, _BLOCKS, _COLUMNS = 3.5, 4, 32, 128, 15 / 16, 0, 3, 4
 
 
 class Slices(NamedTuple):
@@ -52,20 +53,21 @@ class Sieving(NamedTuple):
     ) -> "Sieving | None":
         """Returns None if the brackets would take too much memory."""
         itemsize, count, length = selection.dtype.itemsize, len(selection.q), max(*data.lengths, 1)
-        key_bytes, widest = max(itemsize, 4), min(power_up(data.columns), SECTOR_BYTES // itemsize)
+        key_bytes, widest = max(itemsize, 4), min(power_up(data.columns), _BLOCK_ROW // itemsize, 32)
         room = 256
-        while _most_inside(length, room * 15 // 16) > room:
+        while _most_inside(length, room * _SHARE, _BLOCK_DEVIATIONS, _MARGIN) > room:
             room += room // 256 * 4
         slices = widest
         while slices * (room * key_bytes + _BRACKET_BYTES) > shared_bytes:
             slices //= 2
         if slices and widest <= 2 * slices and data.total * count >= slices * processors:
-            return cls(slices, length / (room * 15 // 16), room, 0, key_bytes, 0)
+            return cls(slices, length / (room * _SHARE), room, 0, key_bytes, 0)
         sample = ceil(_SAMPLE * length ** (2 / 3))
-        capacity = max(_most_inside(length, sample), sample * 9 // 8)
+        capacity = max(_most_inside(length, sample, _DEVIATIONS, _DEVIATIONS), sample * 9 // 8)
         scratch = count * (capacity * key_bytes + 8 * _RECORD_WORDS)
         if count > _MOST_BRACKETS or scratch > _MOST_SCRATCH_SHARE * length * itemsize:
             return None
+        widest = min(power_up(data.columns), _SPLIT_ROW // itemsize, 32)
         room = (_STAGED_BYTES // (widest * count) - _BRACKET_BYTES) // 16 * 16 // key_bytes
         rounds = ceil_div(8 * itemsize, _ROUND_BITS)
         return cls(widest, length / sample, room, capacity, key_bytes, rounds)
@@ -75,10 +77,10 @@ class Sieving(NamedTuple):
         return 2 + 2 * self.rounds if self.capacity else 1
 
 
-def _most_inside(length: int, sample: int) -> int:
+def _most_inside(length: int, sample: float, deviations: float, margin: float) -> int:
     """How many keys a bracket holds, whatever their values, unless the sample misleads."""
-    gaps = _DEVIATIONS * (sqrt(sample) + 2 * _DEVIATIONS / 3) + 1
-    return ceil((gaps + _DEVIATIONS * sqrt(gaps)) * length / sample)
+    gaps = deviations * (sqrt(sample) + 2 * deviations / 3) + 1
+    return ceil((gaps + margin * sqrt(gaps)) * length / sample)
 
 
 class BySample:
@@ -99,18 +101,21 @@ class BySample:
         brackets = count if capacity else 1
 
         elements = _PATCH_ELEMENTS[layouts[0].across]
-        full = config_for_slices(layouts, program.sizes, slices, max(4 // brackets, 1), elements)
+        full = config_for_slices(layouts, program.sizes, slices, max(_COLUMNS // brackets, 1), elements)
         full = full._replace(variant=full.variant._replace(takes_turns=True))
+        if _CACHED:
+            full = full._replace(variant=full.variant._replace(tile=full.variant.tile._replace(reuses=('cached',))))
         single = full._replace(variant=full.variant._replace(depth=1), pitch=1)
         tiles, table = (build_table(each, layouts, kinds, origins) for each in (single, full))
         self._tables = [LocatedTable(gpu, single, tiles, 1), LocatedTable(gpu, full, table, 1)]
         stride /= full.variant.reduced_width
         self._gpu, self._rest = gpu, program.numbers + struct.pack("=d", stride)
-        self._settings = struct.pack("=3qd", capacity, slices, room, _DEVIATIONS)
+        self._settings = struct.pack("=3qd", capacity, slices, room, _DEVIATIONS if capacity else _BLOCK_DEVIATIONS)
         self._records = table.blocks * slices * count if capacity else 0
         self._key_bytes = self._records * capacity * key_bytes
 
         sources = sieve_sources(program, full.variant, len(rows) > 1, count if capacity else 0)
+        sources = [s.replace('(256, 3)', f'(256, {_BLOCKS})') for s in sources]
         kernels, blocks = [*map(gpu.kernel, sources)], table.blocks
         held = slices * (room * key_bytes + _BRACKET_BYTES)
         resident = kernels[len(kernels) // 2].blocks_per_processor(THREADS, held * brackets)
@@ -147,4 +152,6 @@ class BySample:
         common = quantiles + scratch + self._settings
         readers = [table.arguments(moves) + self._rest for table in self._tables]
         for kernel, grid, shared_bytes, read, flags in self._launches:
-            kernel.launch(grid, self._block, shared_bytes, b"".join([common, *readers[read], flags]))
+            kernel.launch(
+                grid, self._block, shared_bytes, b"".join([common, *readers[read], flags])
+            )

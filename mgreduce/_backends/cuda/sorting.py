@@ -5,6 +5,7 @@ from functools import partial
 from math import prod
 from typing import NamedTuple
 
+from mgreduce._accumulators.order import in_order_of_outputs
 from mgreduce._backends import cpu, selection, sorting
 from mgreduce._backends.cuda import backend
 from mgreduce._backends.cuda.backend import Placed, Span
@@ -39,7 +40,7 @@ class Sorter(NamedTuple):
         for place in cpu.by_place(request, [p for p in pieces if 0 not in p.arrays[0].shape]):
             for box in selection.boxes_of(request, place, _STRIP_ELEMENTS):
                 selection.write(self._from_box, request, *outputs, (place, box))
-        return selection.as_outputs(request, *map(self.gpu.upload, outputs))
+        return in_order_of_outputs(request, *map(self.gpu.upload, outputs))
 
     def _from_box(self, request: Request, place: Sequence[Piece], box: Box) -> sorting.Selected:
         mapping, cuts = sorting.as_map(request), dict(zip(request.kept_axes, box, strict=True))

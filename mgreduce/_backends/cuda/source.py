@@ -160,7 +160,10 @@ def select_source(
 def sieve_sources(program: Program, variant: Variant, table: bool, brackets: int) -> list[str]:
     """The sources of sieve.cuh's kernels. With no `brackets`, one kernel takes whole slices."""
     request, dtype = program.request, Selection.of(program.request).dtype
-    sieving, fold = instance("Sieving", _quantiles(request)), instance("Fold", expression_type(request))
+    sieving, fold = (
+        instance("Sieving", _quantiles(request)),
+        instance("Fold", expression_type(request)),
+    )
 
     def reader(taker: str, samples: int = 0) -> str:
         keyed = instance("Keyed", fold, term_type(request.terms[0]), cuda_type(dtype), taker)

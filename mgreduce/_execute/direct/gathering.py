@@ -105,11 +105,9 @@ class Gathering:
 
     def _place(self, output: int, portion: Portion) -> Array:
         """Where a portion lies in the whole of an output."""
+        formula, _, dtype = self.stage.request.outputs[output]
         if self._arrays[output] is None:
-            request = self.stage.request
-            shape, dtype = (
-                request.output_shape(self.stage.whole.shape),
-                request.outputs[output].dtype,
-            )
+            shape = formula.leading + self.stage.request.output_shape(self.stage.whole.shape)
             self._arrays[output] = moving.empty(shape, dtype, self.on_gpu[output])
-        return self._arrays[output][box_at(portion.output.start, portion.output.shape)]
+        start = (0,) * len(formula.leading) + portion.output.start
+        return self._arrays[output][box_at(start, formula.leading + portion.output.shape)]

@@ -61,17 +61,18 @@ struct Sieving {
   }
   static MG_INLINE Key* keys_of(Bracket& bracket) { return reinterpret_cast<Key*>(&bracket + 1); }
 
-  // Locates one of a quantile's two keys: in a sample the bracket's ends, and else its neighbours.
+  // Locates the lower or the upper of two keys. With `widths`, they are the ends of a bracket that
+  // many times as wide as usual, and otherwise those that the quantile lies between.
   template <class Count>
-  MG_INLINE Range locate(int number, int side, bool is_sample, u64 low, u64 high,
+  MG_INLINE Range locate(int number, int side, int widths, u64 low, u64 high,
                          const Count* counts, i64 most_held) const {
     const i64 values = counts[Counter::values], inside = counts[Counter::inside];
     const Rank wanted = quantiles.rank(number, values);
     i64 rank = wanted.rank + (side && wanted.share > 0);
-    if (is_sample) {
+    if (widths) {
       // The second term covers the longer tail that a rank has near either end.
-      const double q = quantiles.at(number).q;
-      const i64 margin = deviations * (sqrtf(q * (1 - q) * values) + deviations / 3);
+      const double q = quantiles.at(number).q, reach = widths * deviations;
+      const i64 margin = reach * (sqrtf(q * (1 - q) * values) + reach / 3);
       rank += side ? margin : -margin;
     }
     if (rank < 0) return {0, 0};
@@ -273,54 +274,60 @@ struct SieveInBlock {
     // The first few threads each look after one slice's bracket.
     const bool has_slice = thread_in_block() < sieving.slices;
     Bracket& bracket = sieving.bracket(has_slice ? thread_in_block() : 0);
-    const Range any{0, sieving.top};
-    if (has_slice) bracket = {any.low, any.high, 0, {}, {any, any}};
-    narrow(sampler);
-    if (has_slice) bracket = {bracket.found[0].low, bracket.found[1].high, 0, {}, {any, any}};
-    while (!narrow(reader)) {
-      // The sample misled. Each further read halves a range, until its keys fit.
-      __syncthreads();
-      if (!has_slice) continue;
-      const Range first = bracket.found[0], second = bracket.found[1];
-      const Range open = first.is_open() ? first : second;
-      bracket = {open.low, open.low + (open.high - open.low) / 2, 0, {}, {first, second}};
+    Range* known = bracket.found;
+    Range first{0, sieving.top}, second = first;
+    // Should a bracket miss, the second read takes one twice as wide, less what is ruled out. Any
+    // further read halves a range, until its keys fit.
+    for (int reads = 1;; ++reads) {
+      if (reads <= 2) {
+        if (has_slice) bracket = {0, sieving.top, 0, {}, {{0, sieving.top}, {0, sieving.top}}};
+        narrow(sampler, reads);
+      }
+      if (has_slice) {
+        const Range open = first.is_open() ? first : second;
+        const u64 high = reads > 2 ? open.low + (open.high - open.low) / 2
+                                   : lesser(known[1].high, second.is_open() ? second.high : open.high);
+        const u64 low = reads > 2 ? open.low : lesser(greater(known[0].low, open.low), high);
+        bracket = {low, high, 0, {}, {first, second}};
+      }
+      narrow(reader, 0);
+      first = known[0], second = known[1];
+      if (!true_for_any_in_block(first.is_open() || second.is_open())) break;
     }
     if (!has_slice) return;
-    const i64 output = reader.output_of(block(), thread_in_block());
-    sieving.deliver(number(), output, bracket.found, bracket.counts);
+    sieving.deliver(number(), reader.output_of(block(), thread_in_block()), known, bracket.counts);
   }
 
-  // Reads once, and lets a warp search for each key that is held. Returns whether all are found.
+  // Reads once, and then a warp searches the keys that each bracket holds.
   template <class ReaderType>
-  MG_INLINE bool narrow(const ReaderType& source) const {
+  MG_INLINE void narrow(const ReaderType& source, int widths) const {
     constexpr int vector = 16 / sizeof(Key);
+    const int lane = thread_in_block() % 32;
     source.read(block(), [&](int slice) { return typename ReaderType::Taker{&sieving, slice}; });
-    if (thread_in_block() < sieving.slices) {
-      Bracket& bracket = sieving.bracket(thread_in_block());
-      for (u32 i = bracket.counts[Counter::inside]; i < sieving.room && i % vector; ++i) {
-        sieving.keys_of(bracket)[i] = blank<Key>;
-      }
-    }
-    __syncthreads();
 #pragma unroll 1
-    for (int target = thread_in_block() / 32; target < 2 * sieving.slices; target += 8) {
-      Bracket& bracket = sieving.bracket(target / 2);
-      Range range = sieving.locate(number(), target % 2, ReaderType::samples, bracket.low,
-                                   bracket.high, bracket.counts, sieving.room);
-      if (const int held = bracket.counts[Counter::inside]; range.is_held) {
-        const Ranks ranks{reinterpret_cast<uint4*>(&bracket + 1), (held + vector - 1) / vector};
-        range.low = range.high = ranks.at(range.rank, held, range.low, range.high).low;
-      }
-      if (Range& known = bracket.found[target % 2]; thread_in_block() % 32 == 0) {
-        known = {greater(known.low, range.low), lesser(known.high, range.high)};
+    for (int slice = thread_in_block() / 32; slice < sieving.slices; slice += most_threads / 32) {
+      Bracket& bracket = sieving.bracket(slice);
+      const int held = lesser(bracket.counts[Counter::inside], u32(sieving.room));
+      const Ranks ranks{reinterpret_cast<uint4*>(&bracket + 1), (held + vector - 1) / vector};
+      if (held + lane < ranks.length * vector) sieving.keys_of(bracket)[held + lane] = blank<Key>;
+      await_warp();
+      Pair<Key> pair;
+#pragma unroll 1
+      for (int side = 0, searched = -2; side < 2; ++side) {
+        Range range = sieving.locate(number(), side, widths, bracket.low, bracket.high,
+                                     bracket.counts, sieving.room);
+        if (range.is_held) {
+          if (range.rank > searched + 1) {
+            pair = ranks.at(searched = range.rank, held, range.low, range.high);
+          }
+          range.low = range.high = range.rank == searched ? pair.low : pair.high;
+        }
+        if (Range& known = bracket.found[side]; lane == 0) {
+          known = {greater(known.low, range.low), lesser(known.high, range.high)};
+        }
       }
     }
     __syncthreads();
-    bool is_open = false;
-    for (int target = thread_in_block() % 32; target < 2 * sieving.slices; target += 32) {
-      is_open |= !ReaderType::samples && sieving.bracket(target / 2).found[target % 2].is_open();
-    }
-    return !true_for_any(all_lanes, is_open);
   }
 };
 
