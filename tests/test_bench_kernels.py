@@ -912,12 +912,12 @@ def test_the_peers_sit_out_the_relative_rows_and_their_errors_stop_nothing(
     assert run_command("--suite", "quantiles", "--json") == 0
     suite = suites_of(capsys)["quantiles"]
     assert [len(case["skipped"]) for case in suite["cases"]] == [1] * 3 + [0] * 8 + [1] * 7
-    assert len(suite["targets"]) == 3 + 8 + 1
+    assert len(suite["targets"]) == 5 + 8 + 1
 
 
 @pytest.mark.parametrize("factor", [0.99, 1.01])
 def test_each_quantile_target_is_judged_at_its_bar(reported, factor):
-    whole, first, last = (factor / bar for bar in (0.25, 0.45, 0.55))
+    whole, first, last = (factor / bar for bar in (0.45, 0.45, 0.55))
     relative = [factor * most * base for most in (2, 3, 3, 3) for base in (whole, last)]
     measurements = [
         Measurement(case, 2**29, {"mgreduce": seconds})

@@ -203,9 +203,16 @@ def test_labels_and_bins(dry_gpu, architecture):
 @pytest.mark.parametrize("architecture", [ARCHITECTURES[0], ARCHITECTURES[-1]])
 def test_quantiles(dry_gpu, architecture):
     # A sorting network, a search, and passes over digits.
-    for shape, dtype in ((64, 100), "f4"), ((64, 4096), "i8"), ((2, 10**6), "u2"):
+    for shape, dtype in ((64, 100), "f4"), ((64, 4096), "i8"), ((2, 10**5), "u2"):
         mgreduce.median(dry_gpu.empty(shape, dtype), 1)
     assert_launches_compile(dry_gpu, architecture)
+
+
+def test_sieved_quantiles(dry_gpu):
+    # With many blocks for a slice, and with one.
+    for shape, dtype in ((2, 10**6), "f8"), ((200, 10**5), "i2"):
+        mgreduce.median(dry_gpu.empty(shape, dtype), 1)
+    assert_launches_compile(dry_gpu, ARCHITECTURES[0])
 
 
 @pytest.mark.parametrize("architecture", [ARCHITECTURES[0], ARCHITECTURES[-1]])

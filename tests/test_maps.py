@@ -10,8 +10,9 @@ from tables import cut, halves, map_of, request_of
 
 import mgreduce as mg
 from mgreduce._backends import cpu, dispatch, moving, reading, threads
-from mgreduce._backends.cuda import splitting, staging
+from mgreduce._backends.cuda import selection, splitting, staging
 from mgreduce._backends.cuda.selection import Holding
+from mgreduce._backends.cuda.sieving import Sieving
 from mgreduce._core import fusion
 from mgreduce._core.request import Piece, map_request
 from mgreduce._core.unread import Grid, Readable, Unread
@@ -169,9 +170,9 @@ MOVED = {
 
 
 @pytest.mark.parametrize("pieces", ["one", "views of one array", "an array each"])
-@pytest.mark.parametrize("name", [*MOVED, "selection by digits"])
+@pytest.mark.parametrize("name", [*MOVED, "selection by digits", "selection by a sample"])
 def test_launches_follow_an_operand(kernels, monkeypatch, name, pieces):
-    build, oracle = MOVED[name.removesuffix(" by digits")]
+    build, oracle = MOVED[name if name in MOVED else "selection"]
     rng = np.random.default_rng(5)
     a = rng.integers(-99, 99, (12, 8)).astype("i4")
     planes = rng.integers(-99, 99, (3, 1, 8)).astype("i4")[..., ::-1]
@@ -183,6 +184,8 @@ def test_launches_follow_an_operand(kernels, monkeypatch, name, pieces):
     data = kernels.put(a)
     if name.endswith("digits"):
         monkeypatch.setattr(Holding, "of", lambda *_: Holding(12, 3, 1 << 30, 0))
+    if name.endswith("sample"):
+        monkeypatch.setattr(selection, "way_to_select", lambda *_: Sieving(8, 2.0, 1.0, 256))
     edges = [[0, 12], [0, 8]] if pieces == "one" else halves(a.shape)
 
     def allocated(plane):

@@ -26,6 +26,7 @@ CALLS = {
     "atomic": "mg.histogram(a, 64), [mg.stats_by(a, by, 'sum', size=n) for n in (5, 300_000)]",
     "locked": "[mg.stats_by(a, by, ['max', 'std'], size=n) for n in (5, 300_000)]",
     "selection": "[mg.median(a, axis) for axis in (0, 2, (1, 2), None)]",
+    "sieve": "[mg.median(cupy.resize(a, n), 0) for n in (400_000, (7300, 1100))]",
 }
 
 

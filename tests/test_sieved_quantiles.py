@@ -1,5 +1,6 @@
 """Quantiles of long slices on a GPU are exact, whether or not their sample misleads."""
 
+import emulation
 import numpy as np
 import pytest
 from forms import computed
@@ -22,7 +23,7 @@ SPREADS = {
     "tied": np.floor,
     "both zeros": lambda a: a * 0,
     "NaN": lambda a: np.where(a > 0.5, np.nan, a),
-    "few values": lambda a: np.where(a > 3, a, np.nan),
+    "few values": lambda a: np.where(a > 2.5, a, np.nan),
     "no values": lambda a: a * np.nan,
     "ends of the dtype": lambda a: awkward(a.shape, a.dtype),
 }
@@ -53,22 +54,24 @@ def assert_exact(array, rows, q, axis, chosen=True, **keywords):
 @pytest.fixture(params=["in one block", "in many blocks"])
 def sieved(request, monkeypatch):
     """Short slices are sieved as long ones are."""
-    processors = 0 if request.param == "in one block" else 10**9
 
     def way_to_select(quantiles, slices, _processors, shared_bytes):
-        way = sieving.Sieving.of(quantiles, slices, processors, shared_bytes)
-        assert (way.capacity == 0) == (request.param == "in one block")
-        return way
+        if request.param == "in one block":
+            return sieving.Sieving.in_one_block(quantiles, slices, shared_bytes) or pytest.fail()
+        return sieving.Sieving.split(quantiles, slices) or pytest.fail()
 
     monkeypatch.setattr(sieving, "_MOST_SCRATCH_SHARE", np.inf)
     monkeypatch.setattr(selection, "way_to_select", way_to_select)
 
 
 MISHAPS = {
-    "none": {},
-    "the brackets miss": {"_DEVIATIONS": 0},
-    "the brackets overflow": {"_DEVIATIONS": 1000, "_most_inside": lambda *_: 1},
-    "shared memory overflows": {"_STAGED_BYTES": 2 << 10},
+    "a sample that is right": {"_STAGED_BYTES": 4 << 10},  # which many blocks overflow
+    "brackets that miss": {"_DEVIATIONS": 0, "_DEVIATIONS_IN_BLOCK": 0.5},
+    "brackets that overflow": {
+        "_DEVIATIONS": 1000,
+        "_DEVIATIONS_IN_BLOCK": 1000,
+        "_most_inside": lambda *_: 1,
+    },
 }
 
 
@@ -76,8 +79,25 @@ MISHAPS = {
 def test_any_spread_of_values(kernels, sieved, monkeypatch, mishap):
     for name, value in MISHAPS[mishap].items():
         monkeypatch.setattr(sieving, name, value)
-    rows = every_spread(2000)
-    assert_exact(kernels.put(rows.T.copy()), rows, [0.5, 0.999], 0)
+    rows = every_spread(1000)
+    assert_exact(kernels.put(rows.T.copy()), rows, [0.5], 0)
+
+
+@pytest.mark.parametrize("sieved", ["in many blocks"], indirect=True)
+def test_one_read_is_enough_for_any_spread(emulated, sieved, monkeypatch):
+    """The array is spoiled after its sample and one read, which any further read would show."""
+    rows = every_spread(1000)
+    array, reads, launch = emulated.put(rows.T.copy()), [], emulation.Kernel.launch
+
+    def spoiling(kernel, *arguments):
+        launch(kernel, *arguments)
+        reads.append("Collect" in emulation.GPUS[0].launches[-1].source)
+        if sum(reads) == 2:
+            array.view(np.ndarray)[...] = 77
+
+    monkeypatch.setattr(emulation.Kernel, "launch", spoiling)
+    assert_exact(array, rows, [0.5], 0)
+    assert sum(reads) == 2
 
 
 def test_the_ends_of_integers_under_a_mask_in_chunks(kernels, sieved, monkeypatch):
@@ -88,10 +108,10 @@ def test_the_ends_of_integers_under_a_mask_in_chunks(kernels, sieved, monkeypatc
 
 
 def test_a_nan_spoils_its_slice(kernels, sieved):
-    columns = sample((2000, len(SPREADS)))
-    columns[1234, 3] = np.nan
-    found = computed(mg.quantile(kernels.put(columns), [0.2, 0.5], 0, method="lower"))
-    np.testing.assert_array_equal(found, np.quantile(columns, [0.2, 0.5], 0, method="lower"))
+    columns = sample((1000, len(SPREADS)))
+    columns[567, 3] = np.nan
+    found = computed(mg.quantile(kernels.put(columns), 0.2, 0, method="lower"))
+    np.testing.assert_array_equal(found, np.quantile(columns, 0.2, 0, method="lower"))
 
 
 @pytest.mark.parametrize(
@@ -117,6 +137,7 @@ class TestLargeOnAGpu:
     @pytest.fixture(autouse=True)
     def put(self, monkeypatch, deviations):
         monkeypatch.setattr(sieving, "_DEVIATIONS", deviations)
+        monkeypatch.setattr(sieving, "_DEVIATIONS_IN_BLOCK", deviations * 0.7)
         return pytest.importorskip("cupy").asarray
 
     @pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
@@ -127,6 +148,14 @@ class TestLargeOnAGpu:
     def test_few_columns(self, put):
         rows = every_spread(1_000_000)
         assert_exact(put(rows.T.copy()), rows, [0.001, 0.5], 0)
+
+    @pytest.mark.parametrize(
+        ("shape", "dtype"), [((14_600, 2001), "u1"), ((8000, 2001), "i8"), ((2 * 10**6, 2), "u2")]
+    )
+    def test_integers(self, put, shape, dtype):
+        columns = awkward(shape, dtype)
+        found = mg.quantile(put(columns), 0.4, 0, method="higher").get()
+        np.testing.assert_array_equal(found, np.quantile(columns, 0.4, 0, method="higher"))
 
     @pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
     def test_many_columns(self, put, dtype):

@@ -126,6 +126,11 @@ class Selection(NamedTuple):
         return cls(ordered.dtype, result, METHODS[formula.method], q, empty, skips_nan)
 
     @property
+    def key_bytes(self) -> int:
+        """The size of a key on a GPU."""
+        return max(self.dtype.itemsize, 4)
+
+    @property
     def offsets(self) -> np.ndarray:
         return self.method.alpha + self.q * self.method.slope
 

@@ -41,8 +41,8 @@ def describe_selection(request: Request, shape: Shape) -> tuple[str, str, str]:
         return f"slices' keys in shared memory, where a few lanes {how}", blocks, "once"
     if way:
         kernel = "a sample that brackets each rank, and a read that keeps the keys in the brackets"
-        size = f"{way.launches} launches, with no wait for the host" if way.capacity else blocks
-        return kernel, size, "once, and a sample"
+        several = f"{way.launches(selection)} launches, with no wait for the host"
+        return kernel, several if way.capacity else blocks, "once, and a sample"
     count = len(passes_of(selection))
     kernel = "counts of digits, since a slice exceeds shared memory"
     return kernel, f"{count} passes, with no wait for the host", f"{count} times in GPU memory"
@@ -131,7 +131,7 @@ def _count_selection(request: Request, pieces: Sequence[Placed], shape: Shape) -
         return 0
     selection, (_, slices) = Selection.of(request), with_places_among_keys(request, tables[0][1])
     if way := way_to_select(selection, slices, *_gpu_facts()[:2]):
-        return 1 if isinstance(way, Holding) else way.launches
+        return 1 if isinstance(way, Holding) else way.launches(selection)
     passes = [
         _geometries(counting(request, digits), pieces, (*shape, digits.size))
         for digits in passes_of(selection)

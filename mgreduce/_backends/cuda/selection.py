@@ -32,8 +32,9 @@ _Rows = Sequence[tuple[RawLayout, Shape]]
 _SUMMARY_BYTES = {4: 24, 8: 32}  # as in select.cuh, by the bytes of a key
 # Three such blocks fit on an H100's processor, so that one loads while another searches.
 _USUAL_BLOCK_BYTES = 72 << 10
-_WIDER = 4
 _LANE_BYTES = 128  # of keys that a lane sorts in its registers
+# On an H100, sieving beats holding from this length on, if it loads so many times as many columns.
+_LEAST_SIEVED_LENGTH, _WIDER = 3600, 2.5
 
 
 class Holding(NamedTuple):
@@ -46,7 +47,7 @@ class Holding(NamedTuple):
 
     @classmethod
     def of(cls, selection: Selection, lengths: Sequence[int]) -> "Holding":
-        key_bytes, longest = max(selection.dtype.itemsize, 4), max(*lengths, 1)
+        key_bytes, longest = selection.key_bytes, max(*lengths, 1)
         levels = max((longest - 1).bit_length(), 2)
         padded = 1 << levels
         # In instructions a key, fitted to times on an H100.
@@ -63,14 +64,15 @@ def way_to_select(
 ) -> Holding | Sieving | None:
     """Chooses between holding whole slices, sieving them, and counting digits, which is None."""
     holding = Holding.of(selection, slices.lengths)
+    is_held = holding.slice_bytes <= shared_bytes
+    if is_held and max(slices.lengths) < _LEAST_SIEVED_LENGTH:
+        return holding
     sieving = Sieving.of(selection, slices, processors, shared_bytes)
-    if holding.slice_bytes > shared_bytes:
+    if not is_held:
         return sieving if selection.dtype.itemsize > 1 else None  # a byte is one digit
     # A block that holds few columns uses little of each sector that it loads.
     held = power_down(_USUAL_BLOCK_BYTES // holding.slice_bytes)
-    if sieving and not sieving.capacity and sieving.slices >= _WIDER * held * len(selection.q):
-        return sieving
-    return holding
+    return sieving if sieving and sieving.slices >= _WIDER * held * len(selection.q) else holding
 
 
 class Selector:

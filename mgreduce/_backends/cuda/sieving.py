@@ -9,26 +9,38 @@ from typing import NamedTuple
 import numpy as np
 
 from mgreduce._accumulators.order import Selection
-from mgreduce._backends.cuda.config import MOST_SPLITS, THREADS, ceil_div, power_up
+from mgreduce._backends.cuda.config import (
+    MOST_SPLITS,
+    THREADS,
+    WARP,
+    ceil_div,
+    power_down,
+    power_up,
+)
 from mgreduce._backends.cuda.launch import LocatedTable, by_layout
 from mgreduce._backends.cuda.relocation import Relocation
-from mgreduce._backends.cuda.runtime import Gpu
+from mgreduce._backends.cuda.runtime import Gpu, Kernel
 from mgreduce._backends.cuda.source import Program, sieve_sources
 from mgreduce._backends.cuda.table import build_table
+from mgreduce._backends.cuda.tiles import VECTOR_BYTES
 from mgreduce._backends.cuda.variants import config_for_slices
 from mgreduce._backends.layout import RawLayout
 from mgreduce._core.request import Shape
 
-# A bracket reaches so many standard deviations each way. About one sample in a million misleads.
-_DEVIATIONS = 5.0
-_BRACKET_BYTES, _RECORD_WORDS, _ROUND_BITS = 112, 29 + 4096, 11  # as in sieve.cuh
-_MOST_BRACKETS = 8  # of a slice. Each takes registers, and instructions for every key
-_MOST_SCRATCH_SHARE = 1 / 8  # of the input
-_STAGED_BYTES = 48 << 10  # of keys, which a block collects before it writes them out
-_PATCH_ELEMENTS = 16, 32  # along rows, and across columns
+# How many standard deviations of a rank in the sample a bracket reaches each way. Few slices miss
+# once in a million calls, which costs them several reads. In a block a miss costs little, and on an
+# H100 these narrower brackets are a quarter faster.
+_DEVIATIONS, _DEVIATIONS_IN_BLOCK = 5.0, 3.5
+_BRACKET_BYTES, _RECORD_WORDS, _ROUND_BITS = 192, 29 + 4096, 11  # as in sieve.cuh
 _ROUND_KEYS = 16 * THREADS  # that a block loads at once
-_SAMPLE = 2
-_BLOCK_DEVIATIONS, _MARGIN, _BLOCK_ROW, _SPLIT_ROW, _SHARE, _CACHED, _BLOCKS, _COLUMNS = 3.5, 4, 32, 128, 15 / 16, 0, 3, 4
+# Of quantiles. Many blocks take them all in one read, and a single block reads once for each.
+_MOST_BRACKETS, _MOST_READS = 8, 5
+_MOST_SCRATCH_SHARE = 1 / 8  # of the input
+# Three such blocks leave an H100's processor enough cache for its loads: 420 µs against 650.
+_USUAL_BLOCK_BYTES = 64 << 10
+_STAGED_BYTES = 48 << 10  # of keys, which one of many blocks collects before it writes them out
+_MOST_STAGED_BRACKETS = 96  # More would leave too little of that for each one's keys.
+_SAMPLE_SHARE = 15 / 16  # of a bracket's room. A sample's size varies a little
 
 
 class Slices(NamedTuple):
@@ -42,45 +54,60 @@ class Sieving(NamedTuple):
 
     slices: int  # of a block
     stride: float  # so many elements give one key of the sample
-    room: int  # in shared memory, for each bracket
-    capacity: int  # in global memory, for each bracket. It is 0 if a block takes whole slices
-    key_bytes: int
-    rounds: int  # that it takes to find a rank in global memory
+    deviations: float
+    room: int  # the keys that a block holds for each bracket
+    capacity: int = 0  # those in global memory. There are none if a block takes whole slices
 
     @classmethod
     def of(
         cls, selection: Selection, data: Slices, processors: int, shared_bytes: int
     ) -> "Sieving | None":
-        """Returns None if the brackets would take too much memory."""
-        itemsize, count, length = selection.dtype.itemsize, len(selection.q), max(*data.lengths, 1)
-        key_bytes, widest = max(itemsize, 4), min(power_up(data.columns), _BLOCK_ROW // itemsize, 32)
-        room = 256
-        while _most_inside(length, room * _SHARE, _BLOCK_DEVIATIONS, _MARGIN) > room:
+        """Returns None if the brackets would take too much memory, or too many reads."""
+        whole, split = cls.in_one_block(selection, data, shared_bytes), cls.split(selection, data)
+        if not whole or data.total * len(selection.q) < whole.slices * processors:
+            return split
+        is_wide = whole.slices >= min(data.columns, VECTOR_BYTES // selection.key_bytes)
+        return whole if is_wide and len(selection.q) == 1 else split or whole
+
+    @classmethod
+    def in_one_block(
+        cls, selection: Selection, data: Slices, shared_bytes: int
+    ) -> "Sieving | None":
+        length, room, deviations = max(*data.lengths, 1), 256, _DEVIATIONS_IN_BLOCK
+        while _most_inside(length, room * _SAMPLE_SHARE, deviations) > room:
             room += room // 256 * 4
-        slices = widest
-        while slices * (room * key_bytes + _BRACKET_BYTES) > shared_bytes:
-            slices //= 2
-        if slices and widest <= 2 * slices and data.total * count >= slices * processors:
-            return cls(slices, length / (room * _SHARE), room, 0, key_bytes, 0)
-        sample = ceil(_SAMPLE * length ** (2 / 3))
-        capacity = max(_most_inside(length, sample, _DEVIATIONS, _DEVIATIONS), sample * 9 // 8)
-        scratch = count * (capacity * key_bytes + 8 * _RECORD_WORDS)
-        if count > _MOST_BRACKETS or scratch > _MOST_SCRATCH_SHARE * length * itemsize:
+        each = room * selection.key_bytes + _BRACKET_BYTES
+        if each > shared_bytes or len(selection.q) > _MOST_READS:
             return None
-        widest = min(power_up(data.columns), _SPLIT_ROW // itemsize, 32)
-        room = (_STAGED_BYTES // (widest * count) - _BRACKET_BYTES) // 16 * 16 // key_bytes
-        rounds = ceil_div(8 * itemsize, _ROUND_BITS)
-        return cls(widest, length / sample, room, capacity, key_bytes, rounds)
+        wanted = max(_USUAL_BLOCK_BYTES // each, VECTOR_BYTES // selection.key_bytes)
+        slices = power_down(min(wanted, shared_bytes // each, power_up(data.columns), WARP // 2))
+        return cls(slices, length / (room * _SAMPLE_SHARE), deviations, room)
 
-    @property
-    def launches(self) -> int:
-        return 2 + 2 * self.rounds if self.capacity else 1
+    @classmethod
+    def split(cls, selection: Selection, data: Slices) -> "Sieving | None":
+        """For slices that many blocks share. The sample is about half as large as a bracket."""
+        length, count, key_bytes = max(*data.lengths, 1), len(selection.q), selection.key_bytes
+        sample = 2 * length ** (2 / 3)
+        capacity = max(_most_inside(length, sample, _DEVIATIONS), ceil(sample / _SAMPLE_SHARE))
+        scratch = count * (capacity * key_bytes + 8 * _RECORD_WORDS) / selection.dtype.itemsize
+        if count > _MOST_BRACKETS or scratch > _MOST_SCRATCH_SHARE * length:
+            return None
+        slices = min(power_up(data.columns), WARP, power_down(_MOST_STAGED_BRACKETS // count))
+        room = (_STAGED_BYTES // (slices * count) - _BRACKET_BYTES) // 16 * 16 // key_bytes
+        return cls(slices, length / sample, _DEVIATIONS, room, capacity)
+
+    def launches(self, selection: Selection) -> int:
+        return 2 + 2 * _rounds(selection) if self.capacity else 1
 
 
-def _most_inside(length: int, sample: float, deviations: float, margin: float) -> int:
+def _most_inside(length: int, sample: float, deviations: float) -> int:
     """How many keys a bracket holds, whatever their values, unless the sample misleads."""
     gaps = deviations * (sqrt(sample) + 2 * deviations / 3) + 1
-    return ceil((gaps + margin * sqrt(gaps)) * length / sample)
+    return ceil((gaps + deviations * sqrt(gaps)) * length / sample)
+
+
+def _rounds(selection: Selection) -> int:
+    return ceil_div(8 * selection.dtype.itemsize, _ROUND_BITS)
 
 
 class BySample:
@@ -94,44 +121,44 @@ class BySample:
         sieving: Sieving,
         outputs: int,
     ) -> None:
-        slices, stride, room, capacity, key_bytes, rounds = sieving
+        slices, stride, deviations, room, capacity = sieving
         layouts, kinds, origins, firsts = by_layout(rows, program)
         self.has_gaps = sum(layouts[kind].outputs for kind in firsts) < outputs
-        count = len(Selection.of(program.request).q)
+        selection = Selection.of(program.request)
+        count, key_bytes, rounds = len(selection.q), selection.key_bytes, _rounds(selection)
         brackets = count if capacity else 1
 
-        elements = _PATCH_ELEMENTS[layouts[0].across]
-        full = config_for_slices(layouts, program.sizes, slices, max(_COLUMNS // brackets, 1), elements)
+        # Each bracket of each of a thread's columns has counts in its registers.
+        limits = max(4 // brackets, 1), 32 if slices >= 8 else 16
+        full = config_for_slices(layouts, program.sizes, slices, *limits)
         full = full._replace(variant=full.variant._replace(takes_turns=True))
-        if _CACHED:
-            full = full._replace(variant=full.variant._replace(tile=full.variant.tile._replace(reuses=('cached',))))
         single = full._replace(variant=full.variant._replace(depth=1), pitch=1)
         tiles, table = (build_table(each, layouts, kinds, origins) for each in (single, full))
         self._tables = [LocatedTable(gpu, single, tiles, 1), LocatedTable(gpu, full, table, 1)]
         stride /= full.variant.reduced_width
         self._gpu, self._rest = gpu, program.numbers + struct.pack("=d", stride)
-        self._settings = struct.pack("=3qd", capacity, slices, room, _DEVIATIONS if capacity else _BLOCK_DEVIATIONS)
+        self._settings = struct.pack("=3qd", capacity, slices, room, deviations)
         self._records = table.blocks * slices * count if capacity else 0
         self._key_bytes = self._records * capacity * key_bytes
 
         sources = sieve_sources(program, full.variant, len(rows) > 1, count if capacity else 0)
-        sources = [s.replace('(256, 3)', f'(256, {_BLOCKS})') for s in sources]
         kernels, blocks = [*map(gpu.kernel, sources)], table.blocks
         held = slices * (room * key_bytes + _BRACKET_BYTES)
-        resident = kernels[len(kernels) // 2].blocks_per_processor(THREADS, held * brackets)
-        resident *= gpu.processors
-        self._block = full.block
         # Each launch has a kernel, a grid, shared bytes, the tables that it reads, and its flags.
-        self._launches = [(kernels[0], (blocks * count, 1, 1), held, slice(2), b"")]
+        self._launches: list[tuple[Kernel, Shape, int, slice, bytes]] = []
+        self._block = full.block
         if not capacity:
+            kernels[0].blocks_per_processor(THREADS, held)
+            self._launches.append((kernels[0], (blocks * count, 1, 1), held, slice(2), b""))
             return
-        self._launches.clear()
+        resident = kernels[1].blocks_per_processor(THREADS, held * count) * gpu.processors
         narrowing = max(min(2 * gpu.processors // self._records, capacity // _ROUND_KEYS), 1)
         # Blocks come in whole waves, and so many that their keys mostly fit in shared memory.
         waves = ceil_div(ceil_div(capacity, room) * blocks, resident)
         for is_whole, steps in enumerate([ceil(tiles.steps / stride), table.steps]):
-            splits = min(max(waves**is_whole * resident // blocks, 1), steps, MOST_SPLITS)
-            shared, read = held * brackets**is_whole, slice(is_whole, is_whole + 1)
+            filling = (waves if is_whole else 1) * resident // blocks
+            splits = min(max(filling, 1), steps, MOST_SPLITS)
+            shared, read = held * (count if is_whole else 1), slice(is_whole, is_whole + 1)
             self._launches.append((kernels[is_whole], (blocks, splits, 1), shared, read, b""))
             for number in range(rounds):
                 flags = struct.pack("=3q", is_whole, number == 0, number == rounds - 1)

@@ -209,7 +209,7 @@ _MULTI = [
     Case(_array(58255, 64, 36), (1,), "sum_packed", bar=0.75),
 ]
 _NORMAL = replace(_CUBE, values="normal")
-_WHOLE, _LAST = Case(_NORMAL, None, "median", bar=0.25), Case(_NORMAL, (2,), "median", bar=0.55)
+_WHOLE, _LAST = Case(_NORMAL, None, "median", bar=0.45), Case(_NORMAL, (2,), "median", bar=0.55)
 # Each case, the median of normal data that it is held to, and how many times as long it may take.
 RELATIVE_BARS = {
     Case(replace(_CUBE, values=values), base.axes, name, with_peers=False): (base, most)
@@ -223,9 +223,10 @@ _QUANTILES = [
     *(_WHOLE, Case(_NORMAL, (0,), "median", bar=0.45), _LAST),
     *RELATIVE_BARS,
     *_medians([None, (0,)], 1024, 512, 512, dtype="uint16"),
-    *_medians([None, (0,)], 256, 512, 512, dtype="float64"),
+    Case(replace(_FLOAT64, values="normal"), None, "median", bar=0.4),
+    *_medians([(0,)], 256, 512, 512, dtype="float64"),
     *_medians([(0,)], 9, 4001, 4001),
-    *_medians([(0,)], 14600, 96, 96),
+    Case(ArraySpec((14600, 96, 96), "float32", values="normal"), (0,), "median", bar=0.3),
     *_medians([(2,)], 96, 96, 14600),
 ]
 

@@ -18,14 +18,15 @@ struct Counter {
 // What is known of the key at a wanted rank: it has `rank` among the keys from `low` to `high`.
 struct Range {
   u64 low, high;
-  i64 rank, is_held;
+  i64 rank;
+  i64 is_held;  // whether all those keys were kept
 
   MG_INLINE bool is_open() const { return low < high; }
 };
 
 constexpr int round_bits = 11, round_bins = 1 << round_bits;
 
-// What blocks that share a slice know of one quantile. It starts as zeros. The first two members
+// What blocks that share a slice know of one quantile. It starts as zeros. `counts` and `found`
 // have an entry for the sample, and one for the whole slice.
 struct Record {
   u64 counts[2][Counter::kinds];
@@ -34,11 +35,17 @@ struct Record {
   u32 ticket;
 };
 
+// Two keys that should have a quantile between them, and what a block finds out about them.
 struct alignas(16) Bracket {
   u64 low, high;
-  i64 record;
   u32 counts[Counter::kinds];
-  Range found[2];
+  i64 record, first_place;  // among the record's collected keys
+  Range found[2][2];        // as in a record, where a block has none
+
+  MG_INLINE void start(u64 from, u64 to) {
+    low = from, high = to;
+    for (u32& count : counts) count = 0;
+  }
 };
 
 // The arguments that all the kernels here share.
@@ -52,7 +59,7 @@ struct Sieving {
   Key* collected;   // `capacity` keys for each record
   i64 capacity;
   i64 slices, room;  // of a block, and the keys that it holds for each of its brackets
-  double deviations;
+  double deviations;  // how far a bracket reaches, in standard deviations of a sample's rank
 
   // In shared memory, each bracket is followed by its keys.
   MG_INLINE Bracket& bracket(int number) const {
@@ -171,9 +178,13 @@ struct Reader {
     __syncthreads();
   }
 
+  // A fixed order would fall into step with periodic data.
   static MG_INLINE u64 scrambled(u64 number) {
 #pragma unroll
-    for (int i = 0; i < 3; ++i) number = (number + 1) * 0x9e3779b97f4a7c15, number ^= number >> 32;
+    for (int round = 0; round < 3; ++round) {
+      number = (number + 1) * 0x9e3779b97f4a7c15;
+      number ^= number >> 32;
+    }
     return number;
   }
 };
@@ -274,25 +285,24 @@ struct SieveInBlock {
     // The first few threads each look after one slice's bracket.
     const bool has_slice = thread_in_block() < sieving.slices;
     Bracket& bracket = sieving.bracket(has_slice ? thread_in_block() : 0);
-    Range* known = bracket.found;
-    Range first{0, sieving.top}, second = first;
+    Range *ends = bracket.found[0], *known = bracket.found[1];
+    const Range any{0, sieving.top};
+    if (has_slice) known[0] = known[1] = any;
     // Should a bracket miss, the second read takes one twice as wide, less what is ruled out. Any
     // further read halves a range, until its keys fit.
     for (int reads = 1;; ++reads) {
       if (reads <= 2) {
-        if (has_slice) bracket = {0, sieving.top, 0, {}, {{0, sieving.top}, {0, sieving.top}}};
+        if (has_slice) ends[0] = ends[1] = any, bracket.start(any.low, any.high);
         narrow(sampler, reads);
       }
       if (has_slice) {
-        const Range open = first.is_open() ? first : second;
-        const u64 high = reads > 2 ? open.low + (open.high - open.low) / 2
-                                   : lesser(known[1].high, second.is_open() ? second.high : open.high);
-        const u64 low = reads > 2 ? open.low : lesser(greater(known[0].low, open.low), high);
-        bracket = {low, high, 0, {}, {first, second}};
+        const Range first = known[!known[0].is_open()], last = known[known[1].is_open()];
+        const u64 middle = first.low + (first.high - first.low) / 2;
+        const u64 high = reads > 2 ? middle : lesser(ends[1].high, last.high);
+        bracket.start(reads > 2 ? first.low : lesser(greater(ends[0].low, first.low), high), high);
       }
       narrow(reader, 0);
-      first = known[0], second = known[1];
-      if (!true_for_any_in_block(first.is_open() || second.is_open())) break;
+      if (!true_for_any_in_block(known[0].is_open() || known[1].is_open())) break;
     }
     if (!has_slice) return;
     sieving.deliver(number(), reader.output_of(block(), thread_in_block()), known, bracket.counts);
@@ -322,7 +332,7 @@ struct SieveInBlock {
           }
           range.low = range.high = range.rank == searched ? pair.low : pair.high;
         }
-        if (Range& known = bracket.found[side]; lane == 0) {
+        if (Range& known = bracket.found[!widths][side]; lane == 0) {
           known = {greater(known.low, range.low), lesser(known.high, range.high)};
         }
       }
@@ -344,8 +354,9 @@ struct Collect {
         (blockIdx.x * sieving.slices + thread / each) * sieving.quantiles.count + thread % each;
     if (thread < brackets) {
       const Range* ends = sieving.records[record].found[0];
-      sieving.bracket(thread) = {is_whole ? ends[0].low : 0, is_whole ? ends[1].high : sieving.top,
-                                 record};
+      Bracket& bracket = sieving.bracket(thread);
+      bracket.start(is_whole ? ends[0].low : 0, is_whole ? ends[1].high : sieving.top);
+      bracket.record = record;
     }
     reader.read(blockIdx.x, [&](int slice) { return typename ReaderType::Taker{&sieving, slice}; });
     if (thread < brackets) {
@@ -355,13 +366,13 @@ struct Collect {
       for (int c = 0; c < Counter::kinds; ++c) {
         const u64 before =
             atomic_add(sieving.records[record].counts[is_whole] + c, u64(bracket.counts[c]));
-        if (c == Counter::inside) bracket.found[0].rank = before;
+        if (c == Counter::inside) bracket.first_place = before;
       }
     }
     __syncthreads();
     for (int b = 0; b < brackets; ++b) {
       Bracket& bracket = sieving.bracket(b);
-      const i64 first = bracket.found[0].rank;
+      const i64 first = bracket.first_place;
       const i64 count = lesser(i64(bracket.counts[Counter::inside]), sieving.capacity - first);
       auto* target = sieving.collected + bracket.record * sieving.capacity + first;
       for (int i = thread; i < count; i += most_threads) {
@@ -384,7 +395,8 @@ struct Binner {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       const Key offset = key - low[side];
-      if (offset <= span[side]) atomic_add(bins() + side * round_bins + (offset >> shift[side]), 1u);
+      u32* parts = bins() + side * round_bins;
+      if (offset <= span[side]) atomic_add(parts + (offset >> shift[side]), 1u);
     }
   }
 
@@ -438,7 +450,9 @@ struct Round {
       for (i64 first = blockIdx.y * most_threads + thread; first < end; first += 16 * step) {
         Key some[16];
 #pragma unroll
-        for (int i = 0; i < 16; ++i) some[i] = load_cached(keys + lesser(first + i * step, end - 1));
+        for (int i = 0; i < 16; ++i) {
+          some[i] = load_cached(keys + lesser(first + i * step, end - 1));
+        }
 #pragma unroll
         for (int i = 0; i < 16; ++i) {
           if (first + i * step < end) binner.count(some[i]);
