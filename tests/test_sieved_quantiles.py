@@ -131,6 +131,12 @@ def test_long_slices_are_sieved(dry_gpu, shape, dtype, axis, launches):
     assert "once, and a sample" in mg.explain(array, axis, names="median")
 
 
+@pytest.mark.parametrize(("shape", "count"), [((2**19, 256), 5), ((150_000, 2000), 1)])
+def test_columns_that_a_block_would_read_narrowly_take_digits(dry_gpu, shape, count):
+    mg.quantile(dry_gpu.empty(shape, "f4"), np.linspace(0.1, 0.9, count), 0)
+    assert "narrow.cuh" in dry_gpu.launches[-1].source
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("deviations", [sieving._DEVIATIONS, 0])
 class TestLargeOnAGpu:

@@ -33,8 +33,7 @@ from mgreduce._core.request import Shape
 _DEVIATIONS, _DEVIATIONS_IN_BLOCK = 5.0, 3.5
 _BRACKET_BYTES, _RECORD_WORDS, _ROUND_BITS = 192, 29 + 4096, 11  # as in sieve.cuh
 _ROUND_KEYS = 16 * THREADS  # that a block loads at once
-# Of quantiles. Many blocks take them all in one read, and a single block reads once for each.
-_MOST_BRACKETS, _MOST_READS = 8, 5
+_MOST_BRACKETS = 8  # in one read. Each takes registers, and instructions for every key
 _MOST_SCRATCH_SHARE = 1 / 8  # of the input
 # Three such blocks leave an H100's processor enough cache for its loads: 420 µs against 650.
 _USUAL_BLOCK_BYTES = 64 << 10
@@ -66,8 +65,11 @@ class Sieving(NamedTuple):
         whole, split = cls.in_one_block(selection, data, shared_bytes), cls.split(selection, data)
         if not whole or data.total * len(selection.q) < whole.slices * processors:
             return split
-        is_wide = whole.slices >= min(data.columns, VECTOR_BYTES // selection.key_bytes)
-        return whole if is_wide and len(selection.q) == 1 else split or whole
+        is_single, key_bytes = len(selection.q) == 1, selection.key_bytes
+        if whole.slices * (whole.room * key_bytes + _BRACKET_BYTES) <= _USUAL_BLOCK_BYTES:
+            return whole if is_single else split or whole
+        # A larger block's one read takes about as long as three passes over digits.
+        return split or (whole if is_single and selection.dtype.itemsize >= 4 else None)
 
     @classmethod
     def in_one_block(
@@ -77,10 +79,12 @@ class Sieving(NamedTuple):
         while _most_inside(length, room * _SAMPLE_SHARE, deviations) > room:
             room += room // 256 * 4
         each = room * selection.key_bytes + _BRACKET_BYTES
-        if each > shared_bytes or len(selection.q) > _MOST_READS:
+        widest = min(power_up(data.columns), WARP // 2)
+        least = min(VECTOR_BYTES // selection.key_bytes, widest)
+        # It reads once for each q, which beyond this many is slower than the passes over digits.
+        if least * each > shared_bytes or len(selection.q) > selection.dtype.itemsize + 1:
             return None
-        wanted = max(_USUAL_BLOCK_BYTES // each, VECTOR_BYTES // selection.key_bytes)
-        slices = power_down(min(wanted, shared_bytes // each, power_up(data.columns), WARP // 2))
+        slices = max(power_down(min(min(_USUAL_BLOCK_BYTES, shared_bytes) // each, widest)), least)
         return cls(slices, length / (room * _SAMPLE_SHARE), deviations, room)
 
     @classmethod
@@ -103,7 +107,8 @@ class Sieving(NamedTuple):
 def _most_inside(length: int, sample: float, deviations: float) -> int:
     """How many keys a bracket holds, whatever their values, unless the sample misleads."""
     gaps = deviations * (sqrt(sample) + 2 * deviations / 3) + 1
-    return ceil((gaps + deviations * sqrt(gaps)) * length / sample)
+    # An overflow always costs several reads, so it gets the wider margin.
+    return ceil((gaps + _DEVIATIONS * sqrt(gaps)) * length / sample)
 
 
 def _rounds(selection: Selection) -> int:
