@@ -1,4 +1,4 @@
-"""`.mgreduce` itself."""
+"""The `.mgreduce` accessor of DataArrays and Datasets."""
 
 from collections.abc import Callable, Mapping
 from functools import wraps
@@ -8,7 +8,7 @@ from typing import Any
 from xarray.groupers import BinGrouper
 
 from mgreduce._compat.dask_array_calls import taking_dask_array
-from mgreduce._xarray.groupers import named, resampled
+from mgreduce._xarray.groupers import groupby_choices, resample_choice
 from mgreduce._xarray.groups import Grouped, Resampled
 from mgreduce._xarray.histograms import histogram
 from mgreduce._xarray.operands import dim_or_axis, dimensions
@@ -91,8 +91,8 @@ class Accessor(OverDimensions):
         >>> x.mgreduce.groupby("site").mean().values
         array([2., 4.])
         """
-        _require_off(squeeze=squeeze, eagerly_compute_group=eagerly_compute_group)
-        return Grouped(self._data, named(group, groupers))
+        _require_false(squeeze=squeeze, eagerly_compute_group=eagerly_compute_group)
+        return Grouped(self._data, groupby_choices(group, groupers))
 
     def groupby_bins(
         self,
@@ -114,7 +114,7 @@ class Accessor(OverDimensions):
         >>> x.mgreduce.groupby_bins("lat", [-90, 0, 90]).mean().values
         array([1. , 3.5])
         """
-        _require_off(squeeze=squeeze, eagerly_compute_group=eagerly_compute_group)
+        _require_false(squeeze=squeeze, eagerly_compute_group=eagerly_compute_group)
         grouper = BinGrouper(bins, right, labels, precision, include_lowest, duplicates)
         return Grouped(self._data, [(group, grouper)])
 
@@ -138,9 +138,9 @@ class Accessor(OverDimensions):
         >>> x.mgreduce.resample(time="1YS").sum().values
         array([1., 7.])
         """
-        periods = _either(indexer, indexer_kwargs, "resample", 'time="1YS"')
-        chosen = resampled(periods, closed=closed, label=label, offset=offset, origin=origin)
-        return Resampled(self._data, [chosen], skipna)
+        periods = _as_dict(indexer, indexer_kwargs, "resample", 'time="1YS"')
+        choice = resample_choice(periods, closed=closed, label=label, offset=offset, origin=origin)
+        return Resampled(self._data, [choice], skipna)
 
     def coarsen(
         self,
@@ -155,7 +155,7 @@ class Accessor(OverDimensions):
         >>> xr.DataArray([1.0, 4, 1, 8], dims="t").mgreduce.coarsen(t=2).mean().values
         array([2.5, 4.5])
         """
-        windows = _either(dim, window_kwargs, "coarsen", "lat=2")
+        windows = _as_dict(dim, window_kwargs, "coarsen", "lat=2")
         return Coarsened(self._data, windows, boundary, side, coord_func)
 
     def rolling(
@@ -170,7 +170,7 @@ class Accessor(OverDimensions):
         >>> xr.DataArray([1.0, 4, 1, 8], dims="t").mgreduce.rolling(t=2).sum().values
         array([nan,  5.,  5.,  9.])
         """
-        windows = _either(dim, window_kwargs, "rolling", "time=5")
+        windows = _as_dict(dim, window_kwargs, "rolling", "time=5")
         return Rolled(self._data, windows, min_periods, center)
 
     def cumulative(self, dim: Any, min_periods: int = 1) -> Rolled:
@@ -198,13 +198,13 @@ class ArrayAccessor(Accessor):
     vdot = _as_method(vdot)
 
 
-def _require_off(**options: Any) -> None:
+def _require_false(**options: Any) -> None:
     for keyword, value in options.items():
         if value:
             raise TypeError(f"{keyword} must be False, as in xarray, not {value!r}")
 
 
-def _either(mapping: Any, keywords: dict[str, Any], method: str, example: str) -> dict[Any, Any]:
+def _as_dict(mapping: Any, keywords: dict[str, Any], method: str, example: str) -> dict[Any, Any]:
     if mapping is not None and not isinstance(mapping, Mapping):
         raise TypeError(f"{method} takes a mapping or keywords, such as {example}, not {mapping!r}")
     if bool(mapping) == bool(keywords):

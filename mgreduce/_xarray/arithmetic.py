@@ -13,13 +13,13 @@ from mgreduce._compat.table_rows import in_one_chunk, take_rows
 from mgreduce._core.bins import NO_GROUP
 from mgreduce._xarray.groupers import Key
 from mgreduce._xarray.operands import is_numeric
-from mgreduce._xarray.other_values import is_of_pandas
+from mgreduce._xarray.other_values import has_pandas_dtype
 from mgreduce._xarray.results import placed_like
 
 
 @taking_dask_array
-def combined(function: Callable[[Any, Any], Any], data: Any, key: Key, table: Any) -> Any:
-    """`function(data, values)`, where `values` holds the row of `table` for each element."""
+def combine_by_group(function: Callable[[Any, Any], Any], data: Any, key: Key, table: Any) -> Any:
+    """Returns `function(data, values)`, where `values` has each element's row of `table`."""
     if not isinstance(table, xr.DataArray | xr.Dataset):
         raise TypeError(f"Groups combine with a DataArray or a Dataset, not {type(table).__name__}")
     if key.name not in table.dims:
@@ -33,7 +33,7 @@ def combined(function: Callable[[Any, Any], Any], data: Any, key: Key, table: An
         if not labels.ndim:
             repeated = labels.variable.set_dims({key.name: table.sizes[key.name]})
             table = table.assign_coords({name: repeated})
-    data, codes = _members(data, key.codes.compute())
+    data, codes = _only_members(data, key.codes.compute())
     result = function(data, _looked_up(*_rows_for(table, key, codes), key.name, data))
     # What follows only gives the result the form that xarray gives it.
     for name, coordinate in data.coords.items():
@@ -45,15 +45,15 @@ def combined(function: Callable[[Any, Any], Any], data: Any, key: Key, table: An
     return result
 
 
-def _members(data: Any, codes: xr.Variable) -> tuple[Any, xr.Variable]:
-    """Elements of no group become NaN, and are dropped where they fill a whole slice."""
+def _only_members(data: Any, codes: xr.Variable) -> tuple[Any, xr.Variable]:
+    """Returns the data and codes with elements of no group as NaN, or dropped as whole slices."""
     if (is_member := codes != NO_GROUP).all():
         return data, codes
     kept: dict[Hashable, Any] = {}
     for dim in codes.dims:
-        kept[dim] = at = np.flatnonzero(is_member.any(set(codes.dims) - {dim}))
-        if len(at) and at[-1] - at[0] == len(at) - 1:  # a slice fuses, and a list doesn't
-            kept[dim] = slice(at[0], at[-1] + 1)
+        kept[dim] = indices = np.flatnonzero(is_member.any(set(codes.dims) - {dim}))
+        if len(indices) and np.ptp(indices) == len(indices) - 1:  # A slice fuses, unlike a list.
+            kept[dim] = slice(indices[0], indices[-1] + 1)
     data, codes, is_member = data.isel(kept), codes.isel(kept), is_member.isel(kept)
 
     def masked(array: Any) -> Any:
@@ -64,7 +64,7 @@ def _members(data: Any, codes: xr.Variable) -> tuple[Any, xr.Variable]:
 
 
 def _rows_for(table: Any, key: Key, codes: xr.Variable) -> tuple[Any, xr.Variable]:
-    """Each element's row, by label. The table gains a row of NaN for each group that it lacks."""
+    """Returns the table, with a row of NaN for each group that it lacks, and each element's row."""
     if key.name not in table.indexes or key.name not in key.coordinates.indexes:
         if table.sizes[key.name] != key.size:
             raise ValueError(f"There are {key.size} groups, and {table.sizes[key.name]} values")
@@ -72,10 +72,10 @@ def _rows_for(table: Any, key: Key, codes: xr.Variable) -> tuple[Any, xr.Variabl
     if table.xindexes[key.name].equals(key.coordinates.xindexes[key.name]):
         return table, codes
     rows = xr.Dataset({"row": (key.name, range(table.sizes[key.name]))}, table[key.name].coords)
-    found = rows.reindex_like(key.coordinates, fill_value={"row": -1})["row"].values[codes.values]
-    if (found < 0).any():
+    by_group = rows.reindex_like(key.coordinates, fill_value={"row": -1})["row"].values
+    if ((row_numbers := by_group[codes.values]) < 0).any():
         return table.reindex_like(key.coordinates), codes
-    return table, codes.copy(data=found)
+    return table, codes.copy(data=row_numbers)
 
 
 def _looked_up(table: Any, rows: xr.Variable, dim: Hashable, data: Any) -> Any:
@@ -86,7 +86,7 @@ def _looked_up(table: Any, rows: xr.Variable, dim: Hashable, data: Any) -> Any:
 
     def taken(array: Any) -> Any:
         model = data.get(array.name, data) if isinstance(data, xr.Dataset) else data
-        return _taken(array.variable, dim, rows, model)
+        return _take_variable(array.variable, dim, rows, model)
 
     if isinstance(table, xr.DataArray):
         return xr.DataArray(taken(table), coordinates.coords).rename(table.name)
@@ -94,8 +94,8 @@ def _looked_up(table: Any, rows: xr.Variable, dim: Hashable, data: Any) -> Any:
     return xr.Dataset(variables, coordinates.coords, table.attrs)
 
 
-def _taken(table: xr.Variable, dim: Hashable, rows: xr.Variable, data: Any) -> xr.Variable:
-    if dim not in table.dims or is_of_pandas(table) or set(rows.dims) & set(table.dims) - {dim}:
+def _take_variable(table: xr.Variable, dim: Hashable, rows: xr.Variable, data: Any) -> xr.Variable:
+    if dim not in table.dims or has_pandas_dtype(table) or set(rows.dims) & set(table.dims) - {dim}:
         return table.isel({dim: rows}, missing_dims="ignore")
     arrays = [*data.data_vars.values()] if isinstance(data, xr.Dataset) else [data]
     values, axis = table.data, table.get_axis_num(dim)

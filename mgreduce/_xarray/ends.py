@@ -1,4 +1,4 @@
-"""The `first` and `last` value of each group, each from one read."""
+"""Finds the `first` or the `last` value of each group, in one read of the data."""
 
 from collections.abc import Hashable, Sequence
 from math import inf, nan
@@ -14,8 +14,8 @@ from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._core.bins import NO_GROUP
 from mgreduce._xarray.group_parts import GroupParts, GroupReducer
 from mgreduce._xarray.groupers import Key
-from mgreduce._xarray.operands import is_numeric, keeps_nan, plain
-from mgreduce._xarray.other_values import is_of_pandas
+from mgreduce._xarray.operands import from_nullable, is_numeric, keeps_nan, with_numpy_dtype
+from mgreduce._xarray.other_values import has_pandas_dtype
 from mgreduce._xarray.reducing import Arguments
 from mgreduce._xarray.results import placed_like, with_room_for_nan
 
@@ -24,10 +24,10 @@ _IMAGINARY_UNIT = complex(-0.0, 1)  # A product with `1j` would turn -0.0 into 0
 
 
 class EndReducer(GroupReducer):
-    """Finds one of `ENDS` along the dimensions of the groups."""
+    """Finds the first or the last value along the dimensions of the groups."""
 
     def _values(self, array: xr.Variable, call: Arguments) -> dict[str, Any]:
-        [name], data = call.names, plain(array.data)
+        [name], data = call.names, from_nullable(array.data)
         skips = data.dtype.kind in "fc" and not keeps_nan(call.skipna)
         axes = array.get_axis_num([dim for dim in call.dims if dim in array.dims])
         if not skips and self._by.chunks is None:
@@ -41,20 +41,20 @@ class EndReducer(GroupReducer):
 
         def imaginary_ends(values: Any) -> Any:
             with allowing_empty_slices():
-                found = self._stats(by, _ranked(values, positions, skips), [extreme], axes)[extreme]
-            rank = found.real
-            return np.where(np.floor(rank) == rank, found - rank, complex(nan, nan))
+                ends = self._stats(by, _ranked(values, positions, skips), [extreme], axes)[extreme]
+            rank = ends.real
+            return np.where(np.floor(rank) == rank, ends - rank, complex(nan, nan))
 
         values = mgreduce.lazy(data)
         if data.dtype.kind != "c":
             return {name: imaginary_ends(values).imag.astype(with_room_for_nan(data.dtype))}
         values = np.where(np.isnan(values), complex(nan, nan), values)
-        found = imaginary_ends(values.real).imag + imaginary_ends(values.imag)
-        return {name: found.astype(data.dtype)}
+        ends = imaginary_ends(values.real).imag + imaginary_ends(values.imag)
+        return {name: ends.astype(data.dtype)}
 
 
 def _only_ends(by: xr.Variable, name: str) -> xr.Variable:
-    """The codes, with each group cut down to its first or last member."""
+    """Returns codes in which only the first or the last member of each group is still in it."""
     order = slice(None, None, 1 if name == "first" else -1)
     codes = by.values.ravel()[order]
     groups, ends = np.unique(codes, return_index=True)
@@ -64,37 +64,37 @@ def _only_ends(by: xr.Variable, name: str) -> xr.Variable:
 
 
 def _positions(by: xr.Variable, dims: Sequence[Hashable]) -> list[np.ndarray]:
-    """Lines along the axes `dims`, whose sum numbers the elements of `by` in C order."""
-    lines, stride = [], 1.0
+    """Returns a vector along each axis of `by`. Their broadcast sum counts up in C order."""
+    vectors, stride = [], 1.0
     for dim in reversed(by.dims):
-        line = stride * np.arange(by.sizes[dim])
-        lines.append(line.reshape([-1 if each == dim else 1 for each in dims]))
+        vector = stride * np.arange(by.sizes[dim])
+        vectors.append(vector.reshape([-1 if name == dim else 1 for name in dims]))
         stride *= by.sizes[dim]
-    return lines
+    return vectors
 
 
 def _ranked(values: Any, positions: Sequence[Any], skips: bool) -> Any:
-    """Complex numbers with minus the position as their real part, and the value as the other.
+    """Packs each value into a complex number: minus its position, plus i times the value.
 
-    They are ordered by their real parts, so an extreme carries the value at one end along. A NaN
-    that must not be skipped is marked by a real part that isn't whole.
+    Complex numbers are ordered by their real parts, so the maximum holds the first value and the
+    minimum the last. A NaN that must not be skipped is marked by a real part that isn't whole.
     """
-    is_finite, marked = np.isfinite(values), nan if skips else 0.5
-    others = np.where(values > 0, complex(0, inf), np.where(values < 0, complex(0, -inf), marked))
+    is_finite, for_nan = np.isfinite(values), nan if skips else 0.5
+    special = np.where(values > 0, complex(0, inf), np.where(values < 0, complex(0, -inf), for_nan))
     finite = np.where(is_finite, values.astype(np.float64), 0)
-    ranked = np.where(is_finite, finite * _IMAGINARY_UNIT, others)
-    for line in positions:
-        ranked = ranked - line
+    ranked = np.where(is_finite, finite * _IMAGINARY_UNIT, special)
+    for vector in positions:
+        ranked = ranked - vector
     return ranked
 
 
 class _EndParts(EndReducer, GroupParts):
     def _of_any_values(self, array: Any, call: Arguments) -> dict[str, Any]:
         [name] = call.names
-        if is_of_pandas(array) and not is_numeric(array):
+        if has_pandas_dtype(array) and not is_numeric(array):
             return {}
         if set(array.dims).isdisjoint(call.dims):
-            return {name: self._repeated(array.copy(deep=False, data=plain(array.data)))}
+            return {name: self._repeated(with_numpy_dtype(array))}
         if is_numeric(array):
             return self.reduce_array(array, call)
         if self._by.chunks is not None:
@@ -105,16 +105,16 @@ class _EndParts(EndReducer, GroupParts):
 
         def reduce(groups: Any, dim: Any) -> Any:
             keywords = {"keep_attrs": call.keep_attrs, "skipna": call.skipna}
-            [found] = groups.reduce(getattr(duck_array_ops, name), dim, **keywords).values()
-            return found
+            [result] = groups.reduce(getattr(duck_array_ops, name), dim, **keywords).values()
+            return result
 
         return {name: self._of_xarrays_groups(array.variable, call, reduce)}
 
 
 @taking_dask_array
 def group_ends(data: Any, keys: Sequence[Key], by: xr.Variable, call: Arguments) -> Any:
-    """One of `ENDS` of a DataArray, or of a Dataset's variables but those such as categoricals."""
+    """Returns each group's first or last value. A Dataset loses variables such as categoricals."""
     [name] = call.names
-    if name not in (found := _EndParts(data, keys, by, call).reduce(data, call)):
+    if name not in (results := _EndParts(data, keys, by, call).reduce(data, call)):
         raise TypeError(f"Values of dtype {data.dtype} have no {name}")
-    return found[name]
+    return results[name]

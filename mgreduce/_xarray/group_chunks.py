@@ -1,4 +1,4 @@
-"""The chunks that xarray, flox and Dask give the results of groups, without their graphs."""
+"""Predicts the chunks that xarray, flox and Dask give grouped results, without building graphs."""
 
 from functools import lru_cache
 
@@ -25,8 +25,8 @@ def after_take(chunks: Lengths, indices: np.ndarray) -> Lengths:
     return (length,) * count + (rest,) * (rest > 0)
 
 
-def unified(first: Lengths, second: Lengths) -> Lengths:
-    """An axis's chunks after an elementwise step on two arrays."""
+def unified_chunks(first: Lengths, second: Lengths) -> Lengths:
+    """An axis's chunks after an elementwise step on two arrays that are cut in these two ways."""
     if first == second:
         return first
     lengths = np.diff(np.sort(np.append(np.cumsum(first), np.cumsum(second))), prepend=0)

@@ -7,7 +7,7 @@ import xarray as xr
 
 from mgreduce._api.submit import allowing_empty_slices
 from mgreduce._compat.dask_array_calls import taking_dask_array
-from mgreduce._xarray.group_parts import GroupParts, cut_to
+from mgreduce._xarray.group_parts import GroupParts, aligned_codes
 from mgreduce._xarray.groupers import Key
 from mgreduce._xarray.operands import along_axes_of, lined_up, repeated_for
 from mgreduce._xarray.pairs import Pair
@@ -18,7 +18,7 @@ from mgreduce._xarray.reducing import Arguments
 def of_grouped_pair(
     name: str, keys: Sequence[Key], by: xr.Variable, pair: tuple[Any, ...], **keywords: Any
 ) -> Any:
-    """Calls the method `name` of `Pair(*pair)` with the keywords, but for each group."""
+    """Calls the method `name` of `Pair(*pair)`, "cov" or "corr", for each group."""
     return getattr(_GroupedPair(keys, by, *pair), name)(**keywords)
 
 
@@ -34,13 +34,13 @@ class _GroupedPair(Pair):
         array = frame.copy(deep=False, data=along_axes_of(frame, repeated_for(first, frame)))
         options = self._options_for(frame) | keywords
         call = Arguments([name], self._dims, None, self._weights, True, options)
-        by = cut_to(array, self._by, self._whole)
+        by = aligned_codes(array, self._by, self._whole)
         return _PairParts(second, array, self._keys, by, call).reduce(array, call)[name]
 
     def _count(self, flags: Any, call: Arguments) -> Any:
         if set(self._by.dims).isdisjoint(self._dims):
             return super()._count(flags, call)
-        parts = GroupParts(flags, self._keys, cut_to(flags, self._by, self._whole), call)
+        parts = GroupParts(flags, self._keys, aligned_codes(flags, self._by, self._whole), call)
         return parts.reduce(flags, call)["count_nonzero"]
 
 

@@ -14,31 +14,30 @@ from mgreduce._accelerate.takeover import Declined, Takeover, require_plain
 from mgreduce._accumulators.order import METHODS
 from mgreduce._api.table import name_of_share
 from mgreduce._frontends.dask import in_chunks
-from mgreduce._xarray.arithmetic import combined
+from mgreduce._xarray.arithmetic import combine_by_group
 from mgreduce._xarray.ends import ENDS, EndReducer
-from mgreduce._xarray.group_chunks import Lengths, after_take, flox_plan, unified
+from mgreduce._xarray.group_chunks import Lengths, after_take, flox_plan, unified_chunks
 from mgreduce._xarray.group_parts import GroupReducer
 from mgreduce._xarray.groupby_objects import (
     BINARY_OPERATION,
     data_and_keys,
     has_simple_groups,
     on_host,
-    unread,
+    unread_as_dask,
     uses_flox,
     variables_of,
     with_data,
 )
-from mgreduce._xarray.groupers import Key, labels_of
+from mgreduce._xarray.groupers import Key, joint_codes
 from mgreduce._xarray.operands import is_numeric
 from mgreduce._xarray.parts import keeping_attrs
-from mgreduce._xarray.quantiles import as_shares, joined
+from mgreduce._xarray.quantiles import as_shares, join_quantiles
 from mgreduce._xarray.reducing import Arguments
-from mgreduce._xarray.results import TRUTHS
+from mgreduce._xarray.results import ANY_AND_ALL
 from mgreduce._xarray.single_takeovers import KEYWORDS_OF
 
 _SELECTIONS, _TOTALS = ("median", "quantile"), ("sum", "prod")
 _KEYWORDS = KEYWORDS_OF | {"quantile": ("skipna", "q")} | dict.fromkeys(ENDS, ("skipna",))
-_LACKING = ("cumsum", "cumprod")
 _ARITHMETIC = "arithmetic with groups"
 
 
@@ -47,7 +46,7 @@ def takeovers() -> list[Takeover]:
     for owner in DataArrayGroupBy, DatasetGroupBy, DataArrayResample, DatasetResample:
         verb = "resample" if issubclass(owner, Resample) else "groupby"
         rows += [Takeover(owner, n, f"{verb}.{n}", partial(_reduced, n, verb)) for n in _KEYWORDS]
-        rows += [Takeover.never(owner, n, f"{verb}.{n}") for n in _LACKING]
+        rows += [Takeover.never(owner, n, f"{verb}.{n}") for n in ("cumsum", "cumprod")]
     return rows
 
 
@@ -68,7 +67,7 @@ def _reduced(
     given = {key: keywords[key] for key in _KEYWORDS[name]}
     (data, keys), kwargs = data_and_keys(self), kwargs or {}
     by_flox = method == "linear" and uses_flox(self)  # flox has no other method
-    along = list({each: None for key in keys for each in key.dims})
+    along = list({d: None for key in keys for d in key.dims})
     dims = _dimensions(along if dim is None else dim, data)
     if by_flox and set(dims).isdisjoint(along):
         return NotImplemented  # flox calls the plain reduction, which has a takeover of its own
@@ -81,7 +80,7 @@ def _reduced(
         raise Declined("method, ddof or min_count has an unusual value")
     if keep_attrs not in (None, True, False) or not np.size(q):
         raise Declined("keep_attrs is not a bool, or q is empty")
-    by, variables, reasons = labels_of(keys), {}, {}
+    by, variables, reasons = joint_codes(keys), {}, {}
     reducer = GroupReducer(keys, by, dims)
     has_gaps = by.chunks is not None or len(self.encoded.unique_coord.data) < len(self)
     if name in ENDS and (by.chunks is not None or by.size == len(self.encoded.unique_coord.data)):
@@ -90,7 +89,7 @@ def _reduced(
         raise Declined("a label that was given has no member")
     for key, variable in variables_of(data).items():
         try:
-            _require_same_values(name, variable, dims, has_gaps, skipna, min_count)
+            _require_supported(name, variable, dims, has_gaps, skipna, min_count)
             variables[key] = variable
         except Declined as declined:
             reasons[key] = str(declined)
@@ -103,11 +102,11 @@ def _reduced(
     # Without keep_attrs, flox drops the coordinates' attributes too, and xarray doesn't.
     is_usual = is_usual and bool(call.keep_attrs)
     if is_usual and name not in (*_SELECTIONS, *ENDS) and has_simple_groups(self, keys[0]):
-        return _by_rule(data, keys[0], reducer, call, by_flox)
+        return _usual_case(data, keys[0], reducer, call, by_flox)
 
-    # xarray's own lazy result shows the form, and has any variable that isn't taken over.
+    # xarray's own lazy result gives the labels, dtypes, chunks, and variables not taken over.
     given |= {} if name in ENDS else {"dim": dim}
-    reducer_type = EndReducer if name in ENDS else GroupReducer
+    reducer_class = EndReducer if name in ENDS else GroupReducer
     if method != "linear":
         given["method"], call = method, call._replace(options={"method": method})
     model = getattr(on_host(self), name)(keep_attrs=keep_attrs, **given, **kwargs)
@@ -117,12 +116,12 @@ def _reduced(
         if by_flox and has_gaps and name in _TOTALS and not min_count:
             # flox leaves an empty group at 0, or at 1, unless it finishes the groups apart.
             fills = (kwargs.get("method") or _flox_method(self, variable, dims)) != "map-reduce"
-        found = _statistic(reducer_type(keys, by, dims, fills), variable, call, q, wanted.dtype)
+        result = _statistic(reducer_class(keys, by, dims, fills), variable, call, q, wanted.dtype)
         if by_flox and has_gaps and name == "count":
-            found = found.copy(deep=False, data=np.where(found.data > 0, found.data, np.nan))
-        if found.sizes != wanted.sizes:
+            result = result.copy(deep=False, data=np.where(result.data > 0, result.data, np.nan))
+        if result.sizes != wanted.sizes:
             raise Declined("xarray gives the result other dimensions than the groups'")
-        values = found.transpose(*wanted.dims).data.astype(wanted.dtype)
+        values = result.transpose(*wanted.dims).data.astype(wanted.dtype)
         results[key] = in_chunks(values, wanted.data.chunks)
     for key, reason in reasons.items():
         if key in models and data[key].chunks and not set(dims).isdisjoint(data[key].dims):
@@ -137,7 +136,7 @@ def _dimensions(dim: Any, data: Any) -> list[Hashable]:
     return list(dims)
 
 
-def _require_same_values(
+def _require_supported(
     name: str, variable: Any, dims: Sequence[Hashable], has_gaps: bool, skipna: Any, min_count: Any
 ) -> None:
     _require_lazy(variable)
@@ -148,7 +147,7 @@ def _require_same_values(
         raise Declined("the values are complex")
     if min_count and (min_count < 0 or kind not in "fc" or skipna not in (None, True)):
         raise Declined("min_count was given, and no NaN is skipped")
-    if has_gaps and (name in TRUTHS or (kind == "b" and name in ("min", "max", *ENDS))):
+    if has_gaps and (name in ANY_AND_ALL or (kind == "b" and name in ("min", "max", *ENDS))):
         raise Declined("a group may be empty, and a boolean can't be NaN")
 
 
@@ -160,20 +159,20 @@ def _require_lazy(variable: xr.Variable) -> None:
         raise Declined("a chunk is empty")
 
 
-def _by_rule(data: Any, key: Key, reducer: GroupReducer, call: Arguments, by_flox: bool) -> Any:
-    """The usual case, for which xarray needn't build a graph to show the result's form."""
+def _usual_case(data: Any, key: Key, reducer: GroupReducer, call: Arguments, by_flox: bool) -> Any:
+    """Reduces by one key along one dimension, where we can label the result without xarray."""
     [name], [dim], results = call.names, key.dims, {}
     for label, variable in variables_of(data).items():
-        found, chunks = reducer.reduce_variable(variable, call)[name], dict(variable.chunksizes)
+        result, chunks = reducer.reduce_variable(variable, call)[name], dict(variable.chunksizes)
         chunks[key.name] = (
             flox_plan(key.codes.values, (chunks[dim],), key.size)[1] if by_flox else (1,) * key.size
         )
         if isinstance(data, xr.Dataset):
-            found = found.transpose(key.name, ...)
-        values = in_chunks(found.data, tuple(chunks[each] for each in found.dims))
-        results[label] = xr.Variable(found.dims, values, found.attrs)
+            result = result.transpose(key.name, ...)
+        values = in_chunks(result.data, tuple(chunks[d] for d in result.dims))
+        results[label] = xr.Variable(result.dims, values, result.attrs)
     # The coordinates are known to agree, and xarray's merge of them takes as long as a kernel.
-    kept = {label: each for label, each in data.coords.variables.items() if dim not in each.dims}
+    kept = {label: coord for label, coord in data.coords.variables.items() if dim not in coord.dims}
     indexes = {label: index for label, index in data.xindexes.items() if label in kept}
     frame = xr.Coordinates(
         kept | {**key.coordinates.variables}, indexes | {**key.coordinates.xindexes}
@@ -193,8 +192,8 @@ def _statistic(
         return reducer.reduce_variable(variable, call)[name]
     shares = as_shares(q)
     names = [name_of_share(share) for share in shares.flat]
-    found = reducer.reduce_variable(variable.astype(dtype), call._replace(names=names))
-    return joined([xr.DataArray(found[each]) for each in names], shares, 0)
+    results = reducer.reduce_variable(variable.astype(dtype), call._replace(names=names))
+    return join_quantiles([xr.DataArray(results[share_name]) for share_name in names], shares, 0)
 
 
 def _flox_method(groups: Any, variable: xr.Variable, dims: Sequence[Hashable]) -> str:
@@ -207,23 +206,23 @@ def _flox_method(groups: Any, variable: xr.Variable, dims: Sequence[Hashable]) -
 
 def _combined(self: Any, other: Any, f: Callable[[Any, Any], Any], reflexive: bool) -> Any:
     try:
-        data, key, chunks = _lookup(self, other)
+        data, key, chunks = _arithmetic_operands(self, other)
     except Declined as declined:
         note_left(_ARITHMETIC, str(declined), is_reduction=False)
         return NotImplemented
     function = (lambda x, y: f(y, x)) if reflexive else f
-    result = combined(function, data, key, with_data(other, unread(other)))
+    result = combine_by_group(function, data, key, with_data(other, unread_as_dask(other)))
     recut = {}
     for label, variable in variables_of(result).items():
         ours = variable.chunksizes
-        theirs = chunks[label if isinstance(other, xr.Dataset) else None]
-        wanted = tuple(unified(ours[dim], theirs.get(dim, ours[dim])) for dim in variable.dims)
+        of_xarray = chunks[label if isinstance(other, xr.Dataset) else None]
+        wanted = tuple(unified_chunks(ours[d], of_xarray.get(d, ours[d])) for d in variable.dims)
         recut[label] = in_chunks(variable.data, wanted)
     return with_data(result, recut)
 
 
-def _lookup(groups: Any, table: Any) -> tuple[Any, Key, dict[Hashable, dict[Hashable, Lengths]]]:
-    """The data and the key, and the chunks in which xarray looks each variable of the table up."""
+def _arithmetic_operands(groups: Any, table: Any) -> tuple[Any, Key, dict[Any, dict[Any, Lengths]]]:
+    """Returns the data, the key, and the chunks of each table variable after xarray's lookup."""
     data, (key, *others) = data_and_keys(groups)
     if others or key.codes.ndim > 1 or key.codes.chunks or isinstance(groups, Resample):
         raise Declined("the groups are lazy, or are not those of one variable with one dimension")

@@ -13,12 +13,11 @@ from xarray.core.resample import Resample
 
 from mgreduce._accelerate.takeover import Declined, require_plain
 from mgreduce._api.compute import to_host
-from mgreduce._backends import moving
 from mgreduce._backends.moving import is_on_gpu
 from mgreduce._compat.graphs import meta_of
-from mgreduce._xarray.groupers import Key, key_from
+from mgreduce._xarray.groupers import Key, key_of_grouper
 
-BINARY_OPERATION = "_binary_op"  # the method that all its operators call
+BINARY_OPERATION = "_binary_op"  # the method that all of GroupBy's operators call
 
 
 def variables_of(data: Any) -> dict[Hashable, xr.Variable]:
@@ -34,12 +33,12 @@ def with_data(data: Any, values: dict[Hashable, Any]) -> Any:
     return data
 
 
-def unread(data: Any) -> dict[Hashable, Any]:
-    """A Dask array for each variable that is still in its file, and that `.data` would read."""
+def unread_as_dask(data: Any) -> dict[Hashable, Any]:
+    """Wraps in a Dask array each variable that is still in its file, which `.data` would read."""
     return {
-        name: each.chunk(-1).data
-        for name, each in variables_of(data).items()
-        if each.chunks is None and not (each._in_memory or moving.is_on_gpu(each._data))
+        name: array.chunk(-1).data
+        for name, array in variables_of(data).items()
+        if array.chunks is None and not (array._in_memory or is_on_gpu(array._data))
     }
 
 
@@ -47,14 +46,15 @@ def data_and_keys(groups: Any) -> tuple[Any, list[Key]]:
     if not all(hasattr(groups, name) for name in ("_original_obj", "_obj", "groupers", "encoded")):
         raise Declined("this version of xarray keeps its groups in another way")
     keys = []
-    for each in groups.groupers:
-        if isinstance(each.full_index, pd.MultiIndex) or each.codes.dims != each.group.dims:
+    for grouper in groups.groupers:
+        codes, dims = grouper.codes, grouper.group.dims
+        if isinstance(grouper.full_index, pd.MultiIndex) or codes.dims != dims:
             raise Declined("the groups overlap, or have a MultiIndex")
         if isinstance(groups, Resample) and not _resamples(groups):
             raise Declined("it resamples a coordinate that is no dimension")
-        if each.codes.chunks is not None:
-            require_plain(each.codes.data)
-        keys.append(key_from(each, each.group.dims[0] if _resamples(groups) else each.name))
+        if codes.chunks is not None:
+            require_plain(codes.data)
+        keys.append(key_of_grouper(grouper, dims[0] if _resamples(groups) else grouper.name))
     return groups._original_obj, keys
 
 
@@ -63,7 +63,7 @@ def _resamples(groups: Any) -> bool:
 
 
 def has_simple_groups(groups: Any, key: Key) -> bool:
-    """Whether every element is in a group, and the groups' coordinate meets no other."""
+    """Whether every element is in a group, and the groups' name clashes with no other."""
     data = groups._original_obj
     is_named_anew = _resamples(groups) or key.name not in {*data.dims, *variables_of(data)}
     is_range = isinstance(groups.groupers[0].full_index, pd.RangeIndex)
@@ -72,7 +72,7 @@ def has_simple_groups(groups: Any, key: Key) -> bool:
 
 
 def on_host(groups: Any) -> Any:
-    """A copy whose lazy values are NumPy's, since xarray and flox fail on many of CuPy's."""
+    """Copies a GroupBy with NumPy chunks, since xarray and flox often fail on CuPy's."""
     groups = copy.copy(groups)
     for name in "_original_obj", "_obj":
         data = getattr(groups, name)
@@ -83,13 +83,13 @@ def on_host(groups: Any) -> Any:
 
 
 def uses_flox(groups: Any) -> bool:
-    if not (xr.get_options()["use_flox"] and _has("flox")):
+    if not (xr.get_options()["use_flox"] and _is_installed("flox")):
         return False
-    if not (_has("flox.options") and hasattr(utils, "contains_only_chunked_or_numpy")):
+    if not (_is_installed("flox.options") and hasattr(utils, "contains_only_chunked_or_numpy")):
         raise Declined("this version of flox plans in another way")
     return utils.contains_only_chunked_or_numpy(groups._obj)
 
 
 @cache
-def _has(module: str) -> bool:
+def _is_installed(module: str) -> bool:
     return find_spec(module) is not None

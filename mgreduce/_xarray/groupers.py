@@ -1,4 +1,4 @@
-"""Has xarray's groupers make the codes and coordinates.
+"""Calls xarray's groupers to make the codes and the coordinates of groups.
 
 Only this module calls `Grouper.factorize`. xarray's own GroupBy would stack the data, a copy.
 """
@@ -27,12 +27,12 @@ class Key(NamedTuple):
     coordinates: xr.Dataset
     dims: tuple[Hashable, ...]  # of the variable that it groups by
     codes: xr.Variable  # NO_GROUP, or a position along the new dimension
-    # What `stats_by` can take in place of lazy codes, which only a task on the host can make.
+    # Only tasks on the host can make lazy codes, so `stats_by` gets these instead, if they serve.
     source: xr.Variable | None = None
     edges: np.ndarray | None = None
 
 
-def named(group: Any, groupers: dict[str, Any]) -> list[Choice]:
+def groupby_choices(group: Any, groupers: dict[str, Any]) -> list[Choice]:
     if (group is None) == (not groupers):
         raise ValueError('groupby takes either a group, such as "time.month", or keywords')
     if isinstance(group, Grouper):
@@ -50,7 +50,7 @@ def named(group: Any, groupers: dict[str, Any]) -> list[Choice]:
     return choices
 
 
-def resampled(periods: dict[Any, Any], **options: Any) -> Choice:
+def resample_choice(periods: dict[Any, Any], **options: Any) -> Choice:
     if len(periods) != 1:
         raise ValueError(f"resample takes one dimension, and was given {list(periods)}")
     [(name, period)] = periods.items()
@@ -58,7 +58,7 @@ def resampled(periods: dict[Any, Any], **options: Any) -> Choice:
 
 
 def key_of(data: Any, group: Any, grouper: Grouper) -> Key:
-    values, grouper = _resolved(data, group), copy.deepcopy(grouper)  # factorizing changes it
+    values, grouper = _group_variable(data, group), copy.deepcopy(grouper)  # factorizing changes it
     is_lazy = values.chunks is not None
     if is_lazy:
         _require_known_groups(values.name, grouper)
@@ -74,8 +74,8 @@ def key_of(data: Any, group: Any, grouper: Grouper) -> Key:
     return _with_source(key, values.variable, grouper) if is_lazy else key
 
 
-def key_from(resolved: Any, name: Hashable) -> Key:
-    """The key for one of the `groupers` of xarray's own GroupBy, which has made the codes."""
+def key_of_grouper(resolved: Any, name: Hashable) -> Key:
+    """Makes the key for one of the `groupers` of xarray's own GroupBy, which has the codes."""
     index, codes = resolved.full_index, resolved.codes.variable
     coordinates = xr.Dataset(coords={name: (name, index, resolved.codes.attrs)})
     key = Key(name, len(index), coordinates, resolved.group.dims, codes)
@@ -89,7 +89,7 @@ def _on_host(values: Any) -> Any:
     return values.copy(deep=False, data=mgreduce.to_host(values.data))
 
 
-def _resolved(data: Any, group: Any) -> Any:
+def _group_variable(data: Any, group: Any) -> Any:
     if isinstance(group, xr.Variable):
         group = xr.DataArray(group)
     if isinstance(group, xr.DataArray):
@@ -116,22 +116,20 @@ def _resolved(data: Any, group: Any) -> Any:
 
 
 def _require_known_groups(name: Hashable, grouper: Grouper) -> None:
+    is_built_in = type(grouper).__module__ == Grouper.__module__
     if isinstance(grouper, UniqueGrouper) and grouper.labels is None:
         remedy = f"group by {name}=UniqueGrouper(labels=...)"
     elif isinstance(grouper, BinGrouper) and isinstance(grouper.bins, int | np.integer):
         remedy = "pass the edges as bins"
-    elif not isinstance(grouper, UniqueGrouper | BinGrouper) and _is_of_xarray(grouper):
+    elif not isinstance(grouper, UniqueGrouper | BinGrouper) and is_built_in:
         remedy = "make it an index"
     else:
         return
     raise ValueError(f"{name} is lazy, so its groups aren't known yet. Compute it, or {remedy}.")
 
 
-def _is_of_xarray(grouper: Grouper) -> bool:
-    return type(grouper).__module__ == Grouper.__module__
-
-
 def _with_source(key: Key, values: xr.Variable, grouper: Grouper) -> Key:
+    """Gives the key its `source` and `edges`, if `stats_by` finds the same groups from them."""
     if type(grouper) is UniqueGrouper and values.dtype.kind in "iu":
         labels_are_codes = np.array_equal(np.asarray(grouper.labels), np.arange(key.size))
         return key._replace(source=values) if labels_are_codes else key
@@ -152,8 +150,8 @@ def _with_source(key: Key, values: xr.Variable, grouper: Grouper) -> Key:
     return key._replace(source=values, edges=edges) if grouper.labels is None else key
 
 
-def labels_of(keys: Sequence[Key]) -> xr.Variable:
-    """What `stats_by` takes as `by`. Combinations of several keys' groups count in C order."""
+def joint_codes(keys: Sequence[Key]) -> xr.Variable:
+    """Returns the `by` for `stats_by`. The combinations of several keys are numbered in C order."""
     if len(keys) == 1 and keys[0].source is not None:
         return keys[0].source
     joint = keys[0].codes

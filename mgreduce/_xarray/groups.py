@@ -10,16 +10,16 @@ from xarray.core.groupby import GroupBy
 
 from mgreduce._accumulators.order import checked_method
 from mgreduce._api.table import name_of_share
-from mgreduce._xarray.arithmetic import combined
+from mgreduce._xarray.arithmetic import combine_by_group
 from mgreduce._xarray.ends import group_ends
 from mgreduce._xarray.group_pairs import of_grouped_pair
-from mgreduce._xarray.group_parts import GroupParts, GroupReducer, cut_to
-from mgreduce._xarray.groupers import Choice, key_of, labels_of
+from mgreduce._xarray.group_parts import GroupParts, GroupReducer, aligned_codes
+from mgreduce._xarray.groupers import Choice, joint_codes, key_of
 from mgreduce._xarray.operands import dim_or_axis, dimensions, is_numeric
-from mgreduce._xarray.other_values import is_of_pandas
+from mgreduce._xarray.other_values import has_pandas_dtype
 from mgreduce._xarray.parts import keeping_attrs
 from mgreduce._xarray.positions import labels_of_extremes
-from mgreduce._xarray.quantiles import QUANTILE, as_shares, is_reduced, joined
+from mgreduce._xarray.quantiles import QUANTILE, as_shares, join_quantiles, takes_quantile
 from mgreduce._xarray.reducing import Arguments, Statistics, over_dimensions
 from mgreduce._xarray.results import labelled
 
@@ -33,9 +33,9 @@ class Grouped(Statistics):
 
     Groups take every binary operator, on either side, with an operand that has the groups'
     dimension. Each element meets its group's value, or NaN if the operand lacks that group. An
-    element in no group is dropped, or is NaN if the groups lie along several dimensions and its
-    whole slice can't go. Lazy data keeps its chunks, but a lazy group variable is computed at once.
-    Several group variables, and seasons that overlap, are an error.
+    element in no group is dropped. If the groups lie along several dimensions, only whole slices
+    are dropped, and other such elements are NaN. Lazy data keeps its chunks, but a lazy group
+    variable is computed at once. Several group variables, and seasons that overlap, are an error.
 
     >>> x = xr.DataArray([1.0, 4, 3], {"site": ("t", [7, 9, 7])}, "t")
     >>> sites = x.mgreduce.groupby("site")
@@ -50,11 +50,11 @@ class Grouped(Statistics):
         if len(set(names := [key.name for key in self._keys])) < len(names):
             raise ValueError(f"The groups' names must differ, and are {names}")
         self._dims = list({name: None for key in self._keys for name in key.dims})
-        self._by = labels_of(self._keys)
+        self._by = joint_codes(self._keys)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """In `climatology - groups`, xarray defers only to what passes for a GroupBy.
+        """Passes for a GroupBy, or xarray wouldn't leave `climatology - groups` to this class.
 
         A subclass would inherit methods that can't work without xarray's stacked copy of the data.
         """
@@ -90,29 +90,29 @@ class Grouped(Statistics):
             raise ValueError("q is empty. Ask for at least one quantile.")
         if checked_method(method) != "linear":
             options["method"] = method
-        found = self._call(names, dims, skipna, options.pop("weights", None), keep_attrs, options)
+        by_name = self._call(names, dims, skipna, options.pop("weights", None), keep_attrs, options)
 
         def join(arrays: list[Any], axis: int) -> xr.Variable:
             if method == "linear" and is_numeric(arrays[0]):
                 arrays = [array.astype(float) for array in arrays]
-            return joined(arrays, shares, axis)
+            return join_quantiles(arrays, shares, axis)
 
-        each = [found[name] for name in names]
-        scalars = [name for name, labels in each[0].coords.items() if not labels.ndim]
-        first = each[0].drop_vars(scalars)  # as xarray's quantile does
+        results = [by_name[name] for name in names]
+        scalars = [name for name, labels in results[0].coords.items() if not labels.ndim]
+        first = results[0].drop_vars(scalars)  # as xarray's quantile does
         frame = first.coords.to_dataset().assign_coords({QUANTILE: shares})
         if isinstance(first, xr.DataArray):
-            whole = join(each, first.ndim)
+            whole = join(results, first.ndim)
             return labelled(whole.data, whole.dims, frame, first.name, first.attrs)
         reduced = {
-            key: join([dataset[key] for dataset in each], self._quantile_axis(key, dims))
+            key: join([dataset[key] for dataset in results], self._quantile_axis(key, dims))
             for key in first.data_vars
-            if is_reduced(self._data[key], dims)
+            if takes_quantile(self._data[key], dims)
         }
         return first.assign(reduced).assign_coords(frame.coords)
 
     def _quantile_axis(self, key: Hashable, dims: Sequence[Hashable]) -> int:
-        """xarray puts the quantiles of a Dataset's variable after the axes that joining adds."""
+        """Where xarray puts a Dataset variable's quantiles: after the axes that groups add."""
         if set(self._dims).isdisjoint(dims):
             return len(set(self._dims) - set(self._data[key].dims))
         return int(len(self._keys) == 1)
@@ -148,7 +148,8 @@ class Grouped(Statistics):
     ) -> Any:
         if not isinstance(self._data, xr.DataArray):
             raise TypeError(f"{name} is for the groups of a DataArray. Pick one variable first.")
-        pair = self._data, other, self._chosen(dim_or_axis(self._data, dim, axis)), weights, options
+        dim = self._dim_or_default(dim_or_axis(self._data, dim, axis))
+        pair = self._data, other, dim, weights, options
         skipna = self._skipna if skipna is None else skipna
         return of_grouped_pair(name, self._keys, self._by, pair, skipna=skipna, **scalars)
 
@@ -200,49 +201,50 @@ class Grouped(Statistics):
     ) -> Any:
         dim = self._reduced_dims(dim, axis)
         skipna = self._skipna if skipna is None else skipna
-        found = labels_of_extremes(name, self._data, dim, self._of, skipna, **keywords)
+        labels = labels_of_extremes(name, self._data, dim, self._with_data, skipna, **keywords)
         [key, *others] = self._keys
-        if isinstance(found, xr.Dataset) and not others:
-            return found.transpose(key.name, ..., missing_dims="ignore")
-        return found
+        if isinstance(labels, xr.Dataset) and not others:
+            return labels.transpose(key.name, ..., missing_dims="ignore")
+        return labels
 
-    def _of(self, data: Any) -> "Grouped":
-        """The same groups of other data."""
+    def _with_data(self, data: Any) -> "Grouped":
+        """Returns the same groups, of other data."""
         groups = copy.copy(self)
         groups._data = data
         return groups
 
     def _reduced_dims(self, dim: Any, axis: Any) -> list[Hashable]:
-        return dimensions(self._chosen(dim_or_axis(self._data, dim, axis)), dict(self._data.sizes))
+        dim = self._dim_or_default(dim_or_axis(self._data, dim, axis))
+        return dimensions(dim, dict(self._data.sizes))
 
     def _with_defaults(self, call: Arguments) -> Arguments:
         return keeping_attrs(call._replace(skipna=self._skipna) if call.skipna is None else call)
 
-    def _chosen(self, dim: Any) -> Any:
+    def _dim_or_default(self, dim: Any) -> Any:
         return self._dims if dim is None else dim
 
-    def _has_empty_parts(self, dims: Sequence[Hashable], selects: bool) -> bool:
+    def _has_empty_parts(self, dims: Sequence[Hashable], has_where: bool) -> bool:
         return not set(self._dims).isdisjoint(dims) and (
-            selects or GroupReducer(self._keys, self._by, dims).has_gaps
+            has_where or GroupReducer(self._keys, self._by, dims).has_gaps
         )
 
     def _reduce(self, data: Any, call: Arguments) -> dict[str, Any]:
         call, by = self._with_defaults(call), self._by
         if set(self._dims).isdisjoint(call.dims):
-            found = over_dimensions(data, call)
-            return {name: self._along_groups(result) for name, result in found.items()}
+            results = over_dimensions(data, call)
+            return {name: self._along_groups(result) for name, result in results.items()}
         if call.weights is not None:  # which may have cost the data some labels
-            by = cut_to(data, by, self._data)
+            by = aligned_codes(data, by, self._data)
         return GroupParts(data, self._keys, by, call).reduce(data, call)
 
     def _along_groups(self, result: Any) -> Any:
-        """xarray reduces each group and joins them, which repeats what lacks their dimensions."""
+        """Repeats each variable along the grouped dimensions that it lacks, as xarray does."""
         if isinstance(result, xr.DataArray):
             return result
         sizes = {name: result.sizes[name] for name in self._dims if name in result.dims}
         for key, array in result.data_vars.items():
             lacking = {name: size for name, size in sizes.items() if name not in array.dims}
-            if lacking and is_of_pandas(array):
+            if lacking and has_pandas_dtype(array):
                 result = result.drop_vars(key)
             elif lacking:
                 result = result.assign({key: array.variable.set_dims({**lacking, **array.sizes})})
@@ -250,15 +252,15 @@ class Grouped(Statistics):
 
 
 class Resampled(Grouped):
-    """mgreduce's statistics of each period."""
+    """Groups from `resample`, one for each period."""
 
     def _end(self, name: str, skipna: bool | None, keep_attrs: bool | None) -> Any:
-        """For these alone, xarray leaves the periods where the times were in each variable."""
-        found = super()._end(name, skipna, keep_attrs)
-        for key in found if isinstance(found, xr.Dataset) else ():
+        """For `first` and `last` only, xarray keeps each variable's order of dimensions."""
+        ends = super()._end(name, skipna, keep_attrs)
+        for key in ends if isinstance(ends, xr.Dataset) else ():
             dims = self._data[key].dims
-            found[key] = found[key].variable.transpose(..., *dims, missing_dims="ignore")
-        return found
+            ends[key] = ends[key].variable.transpose(..., *dims, missing_dims="ignore")
+        return ends
 
 
 def _operator(function: Callable[[Any, Any], Any], reflected: bool) -> Callable[..., Any]:
@@ -266,7 +268,7 @@ def _operator(function: Callable[[Any, Any], Any], reflected: bool) -> Callable[
         if len(self._keys) > 1:
             raise NotImplementedError("Groups by several variables have no arithmetic")
         ordered = (lambda data, values: function(values, data)) if reflected else function
-        return combined(ordered, self._data, self._keys[0], other)
+        return combine_by_group(ordered, self._data, self._keys[0], other)
 
     return method
 

@@ -54,7 +54,7 @@ def histogram(
     if "keepdims" in options:
         raise TypeError("histogram takes no keepdims. Use expand_dims on the result.")
     others = list(against) if isinstance(against, list | tuple) else [against]
-    if not all(isinstance(each, xr.DataArray) for each in others):
+    if not all(isinstance(other, xr.DataArray) for other in others):
         raise TypeError("against must be a DataArray or a list of them, so that dimensions pair up")
     data, weights, options = aligned(data, weights, options)
     options |= {"weights": weights, "density": density}
@@ -64,7 +64,7 @@ def histogram(
         data, *rest = xr.align(data, *others, *operands, join="inner", copy=False)
         options |= dict(zip(roles, rest[len(others) :], strict=True))
         others, bins = rest[: len(others)], for_a_pair(bins) if len(others) == 1 else bins
-    dims = dimensions(dim, merge(sizes_with(data, weights), *(each.sizes for each in others)))
+    dims = dimensions(dim, merge(sizes_with(data, weights), *(other.sizes for other in others)))
     count = partial(_of_array, bins, range, dims, others, options)
     if isinstance(data, xr.DataArray):
         return count(data)
@@ -77,35 +77,35 @@ def _of_array(
 ) -> Any:
     arrays = [repeated_for(array, options["weights"]), *others]
     frame = joint_frame(arrays) if others else arrays[0]
-    names = ["bin" if each.name is None else f"{each.name}_bin" for each in arrays]
+    names = ["bin" if a.name is None else f"{a.name}_bin" for a in arrays]
     dims = [name for name in dims if name in frame.dims]
     kept = [name for name in frame.dims if name not in dims]
     if taken := [name for n, name in enumerate(names) if name in (*kept, *names[:n])]:
         raise ValueError(
             f"The bins would be named {taken[0]!r}, as a dimension is. Rename the data."
         )
-    options, values = lined_up(options, frame), [along_axes_of(frame, each) for each in arrays]
+    options, values = lined_up(options, frame), [along_axes_of(frame, a) for a in arrays]
     if isinstance(bins, str) and is_lazy([*values, *options.values()]):
         raise ValueError(
             f"With the rule {bins!r}, the number of bins of lazy data isn't known yet, and xarray "
             "needs it. Pass the number of bins, or their edges."
         )
     if others:
-        each_bins, ranges = per_coordinate(bins, ends, len(arrays))
-    else:  # A rule needs a range just as a number does.
-        each_bins, ranges = per_coordinate([1 if isinstance(bins, str) else bins], [ends], 1)
-    for each in values if None in ranges else ():
-        if each.dtype.kind == "f":
-            options = options | {"where": _without_nan(each, options.get("where", True), frame)}
+        all_bins, ranges = per_coordinate(bins, ends, len(arrays))
+    else:  # A rule such as "auto" needs a range, just as a number of bins does.
+        all_bins, ranges = per_coordinate([1 if isinstance(bins, str) else bins], [ends], 1)
+    for sample in values if None in ranges else ():
+        if sample.dtype.kind == "f":
+            options = options | {"where": _without_nan(sample, options.get("where", True), frame)}
     counts, edges = _counted(values, bins, ends, axis=frame.get_axis_num(dims), **options)
-    waits = None in ranges or is_lazy([*each_bins, *concat(filter(None, ranges))])
-    if is_lazy(edges) and not waits:
-        edges = _counted([np.empty(0, each.dtype) for each in values], bins, ends, device="cpu")[1]
+    need_computing = None in ranges or is_lazy([*all_bins, *concat(filter(None, ranges))])
+    if is_lazy(edges) and not need_computing:
+        edges = _counted([np.empty(0, v.dtype) for v in values], bins, ends, device="cpu")[1]
     coordinates = coordinates_without(frame, dims)
-    for name, each, source in zip(names, edges, arrays, strict=True):
-        bounds = _bin_coordinates(name, mgreduce.to_host(each), source.attrs)
+    for name, its_edges, source in zip(names, edges, arrays, strict=True):
+        bounds = _bin_coordinates(name, mgreduce.to_host(its_edges), source.attrs)
         coordinates = coordinates.assign_coords(bounds)
-    title = "_".join(["histogram", *(str(each.name) for each in arrays if each.name is not None)])
+    title = "_".join(["histogram", *(str(a.name) for a in arrays if a.name is not None)])
     return labelled(counts, [*kept, *names], coordinates, title, None)
 
 
@@ -128,10 +128,10 @@ def _without_nan(values: Any, where: Any, frame: Any) -> Any:
 
 def _bin_coordinates(name: str, edges: Any, attrs: dict[Any, Any]) -> xr.Coordinates:
     parts = {
-        name: edges[:-1] / 2 + edges[1:] / 2,  # whose sum could overflow
+        name: edges[:-1] / 2 + edges[1:] / 2,  # halved first, or the sum could overflow
         f"{name}_lower": edges[:-1],
         f"{name}_upper": edges[1:],
     }
     variables = {key: xr.Variable(name, part, attrs) for key, part in parts.items()}
-    # An index would compute them.
+    # Making an index would compute lazy edges.
     return xr.Coordinates(variables, indexes={} if is_lazy([edges]) else None)

@@ -1,7 +1,7 @@
 """xarray's statistics of several arrays under `accelerate`: `weighted`, `dot`, `cov` and `corr`.
 
-xarray builds these from simpler steps, which are taken over too. So a call that isn't known to be
-the same as a whole returns `NotImplemented`, and the report tells what became of the steps.
+xarray builds most of these from simpler steps, which are taken over too. So where our result might
+differ, a function returns `NotImplemented`, and the report tells what became of the steps.
 """
 
 from collections.abc import Hashable, Sequence
@@ -11,12 +11,14 @@ import numpy as np
 import xarray as xr
 from toolz import merge_with
 
+from mgreduce._accelerate.takeover import Declined
 from mgreduce._accelerate.weighted_sums import einsum_cuts_chunks
 from mgreduce._compat.arrays import is_lazy
 from mgreduce._compat.graphs import input_of_map, usual_chunk_bytes
 from mgreduce._frontends.dask import in_chunks
 from mgreduce._xarray import pairs
-from mgreduce._xarray.operands import checked_weights, dimensions, on_shared_labels
+from mgreduce._xarray.operands import checked_weights, dimensions, on_shared_labels, sizes_with
+from mgreduce._xarray.quantiles import QUANTILE, as_shares, weighted_quantiles
 from mgreduce._xarray.results import with_room_for_nan
 from mgreduce._xarray.single_takeovers import is_plain
 from mgreduce._xarray.weighted import are_never_negative, weighted_statistic
@@ -42,6 +44,29 @@ def weighted(name: str, self: Any, da: Any, dim: Any, skipna: Any = None) -> Any
     return _in_chunks(weighted_statistic(array, name, weights, dims, skipna), chunks)
 
 
+def weighted_quantile(self: Any, da: Any, q: Any, dim: Any, skipna: Any) -> Any:
+    if da.chunks is None and self.weights.chunks is None:
+        return NotImplemented
+    try:
+        array, weights = xr.unify_chunks(*on_shared_labels(da, self.weights))
+        sizes, shares = sizes_with(array, weights), as_shares(q)
+        dims = dimensions(array.dims if dim is None or dim is ... else dim, sizes)
+    except (TypeError, ValueError):
+        raise Declined("its q, its dimensions or its labels are not valid") from None
+    lazy = [operand for operand in (array, weights) if operand.chunks is not None]
+    chunks = {name: (size,) for name, size in sizes.items()} | {QUANTILE: (shares.size,)}
+    for operand in lazy:
+        chunks |= operand.variable.chunksizes
+    is_real = all(a.dtype.kind in "biuf" and a.dtype.char != "g" for a in (array, weights))
+    if not (is_real and all(is_plain(operand.data) for operand in lazy)):
+        raise Declined("it takes plain arrays of real numbers")
+    if not (shares.size and dims) or 0 in sizes.values() or len(set(dims)) < len(dims):
+        raise Declined("it has nothing to select")
+    if any(len(chunks[name]) > 1 for name in dims):
+        raise Declined("xarray refuses a reduced dimension of several chunks")
+    return _in_chunks(weighted_quantiles(array, shares, weights, dims, skipna), chunks)
+
+
 def dot(arrays: Sequence[Any], dim: Any) -> Any:
     if len(arrays) != 2 or not all(isinstance(array, xr.DataArray) for array in arrays):
         return NotImplemented
@@ -52,7 +77,7 @@ def dot(arrays: Sequence[Any], dim: Any) -> Any:
         return NotImplemented
     (first, second), dims, chunks = joint
     dtype = np.result_type(first.dtype, second.dtype)
-    if dtype.kind in "biu" and dtype.itemsize < 8:  # these wrap on the way
+    if dtype.kind in "biu" and dtype.itemsize < 8:  # xarray's products would wrap around
         return NotImplemented
     return _in_chunks(weighted_statistic(first, "sum", second, dims, False), chunks)
 
@@ -65,9 +90,9 @@ def of_pair(name: str, da_a: Any, da_b: Any, dim: Any, weights: Any, ddof: Any =
         return NotImplemented
     _, dims, chunks = joint
     # Of two coordinates with one name, xarray keeps the second if the first is reduced away.
-    spans = [{key: each.dims for key, each in array.coords.variables.items()} for array in given]
-    rivals = [each for each in merge_with(set, spans).values() if len(each) > 1]
-    if any(dim in dims for each in rivals for span in each for dim in span):
+    spans = [{key: coord.dims for key, coord in array.coords.variables.items()} for array in given]
+    rivals = [choices for choices in merge_with(set, spans).values() if len(choices) > 1]
+    if any(dim in dims for choices in rivals for span in choices for dim in span):
         return NotImplemented
     floats = [with_room_for_nan(array.dtype) for array in (da_a, da_b)]
     if weights is not None:
@@ -82,23 +107,23 @@ def of_pair(name: str, da_a: Any, da_b: Any, dim: Any, weights: Any, ddof: Any =
         for array, wanted in ((da_a, dtype), (da_b, floats[1]))
     )
     options = {"ddof": ddof} if name == "cov" else {}
-    found = getattr(pairs, name)(a, b, dims, weights=weights, **options)
+    result = getattr(pairs, name)(a, b, dims, weights=weights, **options)
     unreduced = {key for key, span in spans[-1].items() if set(dims).isdisjoint(span)}
-    if name == "cov" and weights is not None and not unreduced <= found.coords.keys():
+    if name == "cov" and weights is not None and not unreduced <= result.coords.keys():
         return NotImplemented  # xarray's ratio brings back a coordinate that the weights contradict
-    return _in_chunks(found if weights is None else found.transpose(...), chunks)
+    return _in_chunks(result if weights is None else result.transpose(...), chunks)
 
 
 def _joint(
     arrays: Sequence[Any], dim: Any, is_einsum: bool = True
 ) -> tuple[Sequence[Any], list[Hashable], dict[Hashable, Any]] | None:
-    """The aligned arrays, the reduced dimensions, and the chunks that Dask gives each dimension."""
+    """Returns the aligned arrays, the reduced dimensions and Dask's chunks, or None if unusual."""
     options = xr.get_options()
     is_usual = all(options.get(key, usual) == usual for key, usual in _USUAL_OPTIONS.items())
     is_labelled = all(isinstance(array, xr.DataArray) for array in arrays)
-    if not (is_usual and is_labelled and all(_suits(array.data) for array in arrays)):
+    if not (is_usual and is_labelled and all(_is_supported(array.data) for array in arrays)):
         return None
-    if not is_lazy(array.data for array in arrays):  # only their coordinates are
+    if not is_lazy(array.data for array in arrays):  # Only their coordinates are lazy.
         return None
     try:
         arrays = on_shared_labels(*arrays)
@@ -108,7 +133,7 @@ def _joint(
         return None
     if not dims or 0 in sizes.values() or len(set(dims)) < len(dims):
         return None
-    if is_einsum and _outgrows(arrays, dims):  # Its first step sees the chunks as they are.
+    if is_einsum and _einsum_cuts(arrays, dims):  # Dask checks before unifying.
         return None
     cuts = {(k, v) for array in arrays for k, v in array.variable.chunksizes.items()}
     if len(dict(cuts)) < len(cuts):  # Some dimension is cut in two ways.
@@ -116,10 +141,10 @@ def _joint(
     chunks = {name: (size,) for name, size in sizes.items()}
     for array in arrays:
         chunks |= array.variable.chunksizes
-    return None if is_einsum and _outgrows(arrays, dims) else (arrays, dims, chunks)
+    return None if is_einsum and _einsum_cuts(arrays, dims) else (arrays, dims, chunks)
 
 
-def _suits(values: Any) -> bool:
+def _is_supported(values: Any) -> bool:
     """Whether it is a plain Dask array, or a NumPy array that Dask would take as one chunk."""
     if type(values) is not np.ndarray:
         return is_plain(values)
@@ -127,7 +152,7 @@ def _suits(values: Any) -> bool:
     return is_numeric and values.nbytes <= usual_chunk_bytes()
 
 
-def _outgrows(arrays: Sequence[Any], dims: Sequence[Hashable]) -> bool:
+def _einsum_cuts(arrays: Sequence[Any], dims: Sequence[Hashable]) -> bool:
     shapes = [getattr(array.data, "chunksize", array.shape) for array in arrays]
     indices = [array.dims for array in arrays]
     return einsum_cuts_chunks(shapes, indices, set().union(*indices).difference(dims))

@@ -1,4 +1,4 @@
-"""Lines data, `weights` and `where` up by name, and takes their arrays out."""
+"""Aligns the data, `weights` and `where` by dimension and label, and extracts their arrays."""
 
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
@@ -34,7 +34,7 @@ def aligned(data: Any, weights: Any, options: dict[str, Any]) -> tuple[Any, Any,
 
 
 def on_shared_labels(*arrays: Any) -> Sequence[Any]:
-    """An inner join of DataArrays. Most agree already, and xarray would copy each one's indexes."""
+    """Aligns DataArrays by an inner join, without xarray's copies of indexes if they agree."""
     seen: dict[Hashable, tuple[int, Any]] = {}
     for array in arrays:
         indexes = dict(array.xindexes)
@@ -57,11 +57,11 @@ def repeated_for(array: Any, weights: Any) -> Any:
     """Broadcasts the array along the dimensions that only the weights have."""
     if weights is None or set(weights.dims) <= set(array.dims):
         return array
-    return xr.broadcast(array.copy(deep=False, data=plain(array.data)), weights)[0]
+    return xr.broadcast(with_numpy_dtype(array), weights)[0]
 
 
 def joint_frame(arrays: Sequence[Any], keep_attrs: bool | None = None) -> Any:
-    """A DataArray with the labels that `apply_ufunc` gives aligned arrays. It takes no memory."""
+    """Returns a frame with the labels that `apply_ufunc` gives a result of these aligned arrays."""
     sizes = {name: size for array in arrays for name, size in array.sizes.items()}
     return xr.apply_ufunc(
         lambda *_: np.broadcast_to(False, tuple(sizes.values())),
@@ -83,7 +83,7 @@ def is_numeric(array: Any) -> bool:
 
 
 def keeps_nan(skipna: Any) -> bool:
-    """Whether `skipna` asks for NaN to count. As in xarray, any false value but None does."""
+    """Whether `skipna` lets NaN through. As in xarray, any false value but None does."""
     return skipna is not None and not skipna
 
 
@@ -97,7 +97,7 @@ def dimensions(dim: Any, sizes: dict[Hashable, int]) -> list[Hashable]:
 
 
 def dim_or_axis(data: Any, dim: Any, axis: Any) -> Any:
-    """The `dim` of a call that may have numbered its axes instead, as xarray's reductions allow."""
+    """Returns `dim`, or the dimensions that `axis` numbers, since xarray's reductions take both."""
     if axis is None:
         return dim
     if dim is not None:
@@ -110,25 +110,25 @@ def dim_or_axis(data: Any, dim: Any, axis: Any) -> Any:
 def checked_weights(weights: Any) -> Any:
     if not isinstance(weights, xr.DataArray):
         raise ValueError("weights must be a DataArray, so that its dimensions have names")
-    values = plain(weights.data)
+    values = from_nullable(weights.data)
     check = _lazily_without_nan if isinstance(values, da.Array) else _without_nan
     return weights.copy(deep=False, data=check(values))
 
 
 def _lazily_without_nan(weights: da.Array) -> da.Array:
-    """A task for each chunk would close the direct route, so chunks in memory get a stage."""
+    """Checks lazy weights for NaN, in a stage if it can: Dask tasks rule out the direct route."""
     inputs, _ = inputs_of([Chunked.of(weights)], exact_only=False)
-    is_absent = any(isinstance(each.source, Absent) for each in inputs)
+    is_absent = any(isinstance(operand.source, Absent) for operand in inputs)
     if is_absent or is_masked(weights) or not weights.size > 0:
         return weights.map_blocks(_without_nan, meta=meta_of(weights))
     if weights.nbytes <= _MOST_SENT_WEIGHTS:
         return decided(_without_nan, evaluated(weights), shape=weights.shape, meta=meta_of(weights))
     # The decision is False or an error. Adding it makes the weights wait for it.
     any_nan = mgreduce.any(weights != weights)
-    return weights + decided(_unless_true, any_nan, meta=meta_of(any_nan))
+    return weights + decided(_raise_if_nan, any_nan, meta=meta_of(any_nan))
 
 
-def _unless_true(any_nan: Any) -> Any:
+def _raise_if_nan(any_nan: Any) -> Any:
     if any_nan:
         raise ValueError(_NAN_WEIGHTS)
     return any_nan
@@ -144,8 +144,8 @@ def is_nullable(data: Any) -> bool:
     return hasattr(data.dtype, "numpy_dtype")
 
 
-def plain(data: Any) -> Any:
-    """pandas' nullable numbers as NumPy's, with NaN for a missing value."""
+def from_nullable(data: Any) -> Any:
+    """Converts pandas' nullable numbers to NumPy's, with NaN where missing. Other data stays."""
     if not is_nullable(data):
         return data
     if not data.isna().any():
@@ -154,11 +154,15 @@ def plain(data: Any) -> Any:
     return data.to_numpy(floats, na_value=np.nan)
 
 
+def with_numpy_dtype(array: Any) -> Any:
+    return array.copy(deep=False, data=from_nullable(array.data))
+
+
 def along_axes_of(array: Any, operand: Any, role: str = "An operand") -> Any:
     """The values of the DataArray `operand`, with an axis for each dimension of `array`."""
     if extra := [name for name in operand.dims if name not in array.dims]:
         raise ValueError(f"{role} has dimensions {extra}, which {array.name or 'the data'} lacks")
-    values = plain(operand.data)
+    values = from_nullable(operand.data)
     order = operand.get_axis_num([name for name in array.dims if name in operand.dims])
     if order != tuple(range(operand.ndim)):
         values = values.transpose(order)
@@ -167,6 +171,6 @@ def along_axes_of(array: Any, operand: Any, role: str = "An operand") -> Any:
 
 
 def lined_up(options: dict[str, Any], array: Any) -> dict[str, Any]:
-    """The keywords, with a `where` or `weights` that is a DataArray along the axes of `array`."""
+    """Replaces a `where` or `weights` that is a DataArray by its values on the axes of `array`."""
     named = [role for role in ("where", "weights") if isinstance(options.get(role), xr.DataArray)]
     return options | {role: along_axes_of(array, options[role], role) for role in named}

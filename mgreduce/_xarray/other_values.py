@@ -11,7 +11,7 @@ import numpy as np
 import xarray as xr
 
 from mgreduce._api.table import selects, share_of
-from mgreduce._xarray.results import TRUTHS
+from mgreduce._xarray.results import ANY_AND_ALL
 
 if TYPE_CHECKING:
     from mgreduce._xarray.reducing import Arguments
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     ByXarray = Callable[[xr.Variable, str, Arguments], Any]
 
 _ALONE = "__alone__"
-_OF_XARRAY = ("sum", "prod", "mean", "min", "max", "count", *TRUTHS)
+_OF_XARRAY = ("sum", "prod", "mean", "min", "max", "count", *ANY_AND_ALL)
 _REFUSALS = (KeyError, TypeError, ValueError)
 
 
@@ -29,34 +29,34 @@ def is_time(array: Any) -> bool:
     return array.dtype.kind in "mMO" and hasattr(array, "dt")
 
 
-def is_of_pandas(array: Any) -> bool:
-    """Whether it has a dtype of pandas, such as a categorical, and so only one dimension."""
+def has_pandas_dtype(array: Any) -> bool:
+    """Whether the array has a dtype of pandas, such as a categorical. It then has one dimension."""
     return not isinstance(array.dtype, np.dtype)
 
 
 def statistics_of_other_values(
     array: Any, call: Arguments, reduce: Reduce, by_xarray: ByXarray
 ) -> dict[str, Any]:
-    """Computes those of the call's statistics that xarray gives to such values, by name.
+    """Computes, by name, those of the call's statistics that xarray defines for such values.
 
-    `reduce` takes a DataArray of numbers. `by_xarray` raises NotImplementedError for parts that
-    xarray can't make.
+    `reduce` gives the statistics of a DataArray of numbers. `by_xarray` has xarray compute one, and
+    raises NotImplementedError for groups or windows that xarray can't make.
     """
-    found = counts_and_truths(array, call, reduce)
+    results = count_any_all(array, call, reduce)
     for name in call.names:
         single = call.only(name)
-        if name not in found and _suits_xarray(array, name, single):
+        if name not in results and _suits_xarray(array, name, single):
             with suppress(NotImplementedError, *_REFUSALS), xr.set_options(use_flox=False):
-                found[name] = by_xarray(array.variable, name, single)
+                results[name] = by_xarray(array.variable, name, single)
         if "arg" in name and is_time(array):
-            found |= reduce(_as_numbers(array, _origin(array)), single)
-        elif name not in found and has_statistic(array, name):
-            found[name] = _without_xarray(array, name, single, reduce)
-    return found
+            results |= reduce(_as_numbers(array, _origin(array)), single)
+        elif name not in results and has_statistic(array, name):
+            results[name] = _without_xarray(array, name, single, reduce)
+    return results
 
 
 def _suits_xarray(array: Any, name: str, call: Arguments) -> bool:
-    if call.weights is not None or "where" in call.options or not _is_of_xarray(name):
+    if call.weights is not None or "where" in call.options or not _is_in_xarray(name):
         return False
     if array.chunks is None:
         return True
@@ -67,20 +67,20 @@ def _suits_xarray(array: Any, name: str, call: Arguments) -> bool:
     return works and has_statistic(array, name)
 
 
-def counts_and_truths(array: Any, call: Arguments, reduce: Reduce) -> dict[str, Any]:
+def count_any_all(array: Any, call: Arguments, reduce: Reduce) -> dict[str, Any]:
     """Computes `count`, `any` and `all`, where the call names them."""
-    if is_of_pandas(array):
+    if has_pandas_dtype(array):
         return {}
-    truths = [name for name in call.names if name in TRUTHS]
-    found = reduce(array.astype(bool), call.only(*truths)) if truths else {}
+    truths = [name for name in call.names if name in ANY_AND_ALL]
+    results = reduce(array.astype(bool), call.only(*truths)) if truths else {}
     if "count" in call.names:
         present = array.copy(data=array.notnull().data)
-        found["count"] = reduce(present, call.only("count_nonzero"))["count_nonzero"]
-    return found
+        results["count"] = reduce(present, call.only("count_nonzero"))["count_nonzero"]
+    return results
 
 
 def _without_xarray(array: Any, name: str, call: Arguments, reduce: Reduce) -> Any:
-    """Times are reduced as float64, where xarray can't take the weights, `where` or the parts."""
+    """Reduces times as float64, where xarray can't take the weights, `where`, groups or windows."""
     if not is_time(array):
         raise TypeError(
             f"{array.name or 'The data'} holds {array.dtype} values. Only xarray finds their "
@@ -105,21 +105,21 @@ def by_way_of_numbers(times: Any, statistic: Callable[[Any], Any]) -> Any:
 
 
 def has_statistic(array: Any, name: str) -> bool:
-    """Whether xarray keeps such a variable in that statistic of a Dataset, going by one value."""
-    if is_of_pandas(array) or not _is_of_xarray(name):
+    """Whether xarray has that statistic for the array's dtype. It tries it on one value."""
+    if has_pandas_dtype(array) or not _is_in_xarray(name):
         return False
     if array.dtype.kind == "O":
         sample = array.variable[(slice(1),) * array.ndim].values.ravel()
     else:
         sample = np.zeros(1, array.dtype)
     try:
-        _called(alone(xr.Variable("sample", sample)), name)
+        _call_xarray(as_dataset(xr.Variable("sample", sample)), name)
     except _REFUSALS:
         return False
     return True
 
 
-def _is_of_xarray(name: str) -> bool:
+def _is_in_xarray(name: str) -> bool:
     return _xarrays_name(name) in _OF_XARRAY or selects(name)
 
 
@@ -127,30 +127,30 @@ def _xarrays_name(name: str) -> str:
     return "mean" if name == "average" else name.removeprefix("nan")
 
 
-def alone(variable: xr.Variable | xr.DataArray) -> xr.Dataset:
+def as_dataset(variable: xr.Variable | xr.DataArray) -> xr.Dataset:
     """Wraps a variable in a Dataset, where xarray leaves out what a statistic doesn't suit."""
     return xr.Dataset({_ALONE: variable})
 
 
 def xarray_statistic(parts: Any, name: str, call: Arguments, *dim: Any) -> xr.DataArray:
-    """One statistic of `alone(variable)`, or of its groups or windows."""
+    """Has xarray compute one statistic of `as_dataset(variable)`, or of its groups or windows."""
     keywords: dict[str, Any] = {"keep_attrs": call.keep_attrs}
-    if name not in ("count", *TRUTHS) and (name.startswith("nan") or call.skipna is not None):
+    if name not in ("count", *ANY_AND_ALL) and (name.startswith("nan") or call.skipna is not None):
         keywords["skipna"] = name.startswith("nan") or call.skipna
     keywords |= {key: call.options[key] for key in ("min_count", "method") if key in call.options}
-    return _called(parts, name, *dim, **keywords)
+    return _call_xarray(parts, name, *dim, **keywords)
 
 
-def _called(parts: Any, name: str, *dim: Any, **keywords: Any) -> xr.DataArray:
+def _call_xarray(parts: Any, name: str, *dim: Any, **keywords: Any) -> xr.DataArray:
     method = _xarrays_name(name)
     if selects(name) and method != "median":
-        found = parts.quantile(share_of(name), *dim, **keywords)
-        return found[_ALONE].drop_vars("quantile")
+        result = parts.quantile(share_of(name), *dim, **keywords)
+        return result[_ALONE].drop_vars("quantile")
     return getattr(parts, method)(*dim, **keywords)[_ALONE]
 
 
 def _origin(array: Any) -> xr.Variable:
-    """A time near the others, from which float64 can count without losing much."""
+    """Returns a time near the array's, so that offsets from it lose little in float64."""
     if array.dtype.kind == "m":
         return xr.Variable((), np.zeros((), array.dtype))
     if array.dtype.kind == "M":

@@ -15,9 +15,9 @@ from mgreduce._xarray.operands import (
     keeps_nan,
     lined_up,
     on_shared_labels,
-    plain,
+    with_numpy_dtype,
 )
-from mgreduce._xarray.reducing import Arguments, statistic_of
+from mgreduce._xarray.reducing import Arguments, OverDimensions
 
 
 def cov(
@@ -68,17 +68,17 @@ class Pair:
             raise TypeError(f"other must be a DataArray, not {type(b).__name__}")
         if isinstance(where := options.get("where"), xr.DataArray):
             xr.align(a, where, join="exact", copy=False)
-        a, b = (x.copy(deep=False, data=plain(x.data)) if is_nullable(x) else x for x in (a, b))
+        a, b = (with_numpy_dtype(x) if is_nullable(x) else x for x in (a, b))
         a, b = self._unweighted = on_shared_labels(a, b)
         self._frame = joint_frame([a, b], keep_attrs=True)
         if weights is not None:
-            # A coordinate on which the two differ is dropped, and the weights may bring it back.
+            # A coordinate on which a and b differ is dropped, and the weights may bring it back.
             a, b, frame, weights = on_shared_labels(a, b, self._frame, checked_weights(weights))
             self._frame = joint_frame([frame, weights])
             if not set(weights.dims) <= {*a.dims, *b.dims}:
                 a = xr.broadcast(a, weights)[0]
         # The name and the attributes are those that arithmetic gives.
-        model = _stand_in(self._unweighted[0]) & _stand_in(b)
+        model = _name_and_attrs_of(self._unweighted[0]) & _name_and_attrs_of(b)
         self._frame.name, self._frame.attrs = model.name, model.attrs
         self._arrays, self._weights, self._options = (a, b), weights, options
         self._dims = dimensions(dim, dict(self._frame.sizes))
@@ -112,7 +112,8 @@ class Pair:
         return self._count(complete, Arguments(["count_nonzero"], dims, None, None, None, options))
 
     def _count(self, flags: Any, call: Arguments) -> Any:
-        return statistic_of(flags, "count_nonzero", call.dims, **call.options)
+        statistics: Any = OverDimensions(flags)
+        return statistics.count_nonzero(call.dims, **call.options)
 
     def _options_for(self, array: Any) -> dict[str, Any]:
         if not isinstance(where := self._options.get("where"), xr.DataArray):
@@ -120,5 +121,5 @@ class Pair:
         return self._options | {"where": xr.align(array, where, join="left", copy=False)[1]}
 
 
-def _stand_in(array: Any) -> Any:
+def _name_and_attrs_of(array: Any) -> Any:
     return xr.DataArray(False, name=array.name, attrs=array.attrs)

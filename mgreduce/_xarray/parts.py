@@ -1,4 +1,4 @@
-"""What groups and windows share: the checks, and how a Dataset is put together."""
+"""What groups and windows, the *parts* of an object, share: checks, and assembling a Dataset."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable
@@ -10,13 +10,13 @@ import xarray as xr
 from mgreduce._api.table import is_share
 from mgreduce._xarray.operands import is_numeric
 from mgreduce._xarray.other_values import statistics_of_other_values
-from mgreduce._xarray.reducing import STATISTIC_KEYWORDS, Arguments, assembled, reduce_array
+from mgreduce._xarray.reducing import STATISTIC_KEYWORDS, Arguments, dataset_of, reduce_array
 
 _KEYWORDS = ("where", *STATISTIC_KEYWORDS, "device", "reproducible", "split_every")
 
 
 class Parts(ABC):
-    """One way to divide an object, and its statistics."""
+    """Divides a DataArray or a Dataset into groups or windows, and reduces each of them."""
 
     def __init__(self, coordinates: xr.Dataset) -> None:
         self.coordinates = coordinates  # of the result
@@ -27,17 +27,17 @@ class Parts(ABC):
 
     @abstractmethod
     def by_xarray(self, variable: xr.Variable, name: str, call: Arguments) -> xr.Variable:
-        """One statistic of values that aren't numbers."""
+        """Has xarray compute one statistic of values that aren't numbers."""
 
     @abstractmethod
     def without_dimensions(self, array: Any, call: Arguments) -> dict[str, Any]:
-        """The statistics of values that aren't numbers, and have none of the reduced dimensions."""
+        """Returns the statistics of a non-numeric variable that has no reduced dimension."""
 
     def reduce(self, data: Any, call: Arguments) -> dict[str, Any]:
         check_keywords(call)
         if isinstance(data, xr.DataArray):
-            found = self._of_any_values(data, call)
-            return {name: self._labelled(result, data.name) for name, result in found.items()}
+            results = self._of_any_values(data, call)
+            return {name: self._labelled(result, data.name) for name, result in results.items()}
         reduced = {
             key: self._of_any_values(array, call)
             for key, array in data.data_vars.items()
@@ -45,7 +45,7 @@ class Parts(ABC):
         }
         frame = self.coordinates.copy()
         frame.attrs = data.attrs if call.keep_attrs else {}
-        return {name: assembled(frame, reduced, name) for name in call.names}
+        return {name: dataset_of(frame, reduced, name) for name in call.names}
 
     def _labelled(self, result: Any, name: Hashable) -> Any:
         foreign = [dim for dim in self.coordinates.dims if dim not in result.dims]
@@ -73,7 +73,7 @@ def check_keywords(call: Arguments, unsuited: Collection[str] = ()) -> None:
 
 
 def keeping_attrs(call: Arguments) -> Arguments:
-    """For groups and windows, every version of xarray keeps attributes by default."""
+    """Fills in `keep_attrs`. For groups and windows, every xarray keeps them by default."""
     if call.keep_attrs is not None:
         return call
     return call._replace(keep_attrs=xr.get_options()["keep_attrs"] is not False)

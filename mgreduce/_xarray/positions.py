@@ -12,11 +12,11 @@ from mgreduce._compat.arrays import is_lazy
 from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._core.bins import NO_GROUP
 from mgreduce._frontends.decisions import applied
-from mgreduce._xarray.operands import dimensions, is_numeric, plain
+from mgreduce._xarray.operands import dimensions, is_numeric, with_numpy_dtype
 from mgreduce._xarray.other_values import is_time
 from mgreduce._xarray.reducing import Arguments, OverDimensions, Statistics
 
-_UNFOUND = NO_GROUP  # which is also the position in an empty group
+_UNFOUND = NO_GROUP  # the position of a slice with no value, as `stats_by` gives an empty group
 
 
 def label_finder(extreme: str) -> Callable[..., Any]:
@@ -83,35 +83,35 @@ def _of_array(
     statistics_of: Callable[[Any], Statistics], call: Arguments, fill_value: Any, array: Any
 ) -> Any:
     [name], [dim], skipna, _, keep_attrs, options = call
-    array = array.copy(deep=False, data=plain(array.data))
+    array = with_numpy_dtype(array)
     labels = xr.DataArray(array[dim].values)
-    selects = options.get("where", True) is not True
-    skips = skipna or (skipna is None and (array.dtype.kind in "fc" or selects))
+    has_where = options.get("where", True) is not True
+    skips = skipna or (skipna is None and (array.dtype.kind in "fc" or has_where))
     if skips:
         name, options = f"nan{name}", options | {"fill_value": _UNFOUND}
     statistics = statistics_of(array)
-    if skips or statistics._has_empty_parts([dim], selects):
+    if skips or statistics._has_empty_parts([dim], has_where):
         # One more label, which _UNFOUND picks. xarray finds a dtype that holds it.
         numbers = xr.DataArray(np.append(np.arange(labels.size), _UNFOUND))
         filler = () if fill_value is None else (fill_value,)
         labels = labels[numbers].where(numbers != _UNFOUND, *filler)
     positions = statistics._call([name], dim, False, None, None, options)[name]
     # Labels such as times and strings can only be on the host.
-    look_up = partial(_taken, labels.values)
+    look_up = partial(_labels_at, labels.values)
     meta = np.empty((0,) * positions.ndim, labels.dtype)
     indices = mgreduce.to_host(positions.data)
-    found = applied(look_up, lambda lazy: lazy.map_blocks(look_up, meta=meta), indices)
+    picked = applied(look_up, lambda lazy: lazy.map_blocks(look_up, meta=meta), indices)
     # Versions of xarray differ in the attributes, and in the dtype where no label is missing.
     first_label = {dim: (dim, array[dim].values[:1], array[dim].attrs, array[dim].encoding)}
     sample = xr.DataArray([0.0], first_label, [dim], attrs=array.attrs)
     model: Any = sample.idxmin(skipna=skips, keep_attrs=keep_attrs)
     if fill_value is None and not is_lazy([indices]) and (indices != _UNFOUND).all():
-        found = found.astype(model.dtype)
-    result = positions.copy(deep=False, data=found).rename(dim)
+        picked = picked.astype(model.dtype)
+    result = positions.copy(deep=False, data=picked).rename(dim)
     result.attrs, result.encoding = model.attrs, {} if skips else model.encoding
     return result
 
 
-def _taken(labels: np.ndarray, positions: Any) -> np.ndarray:
+def _labels_at(labels: np.ndarray, positions: Any) -> np.ndarray:
     """`labels[positions]`, but as an array even for one position."""
     return labels[np.ravel(positions)].reshape(np.shape(positions))

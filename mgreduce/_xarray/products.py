@@ -10,12 +10,12 @@ from mgreduce._xarray.operands import (
     aligned,
     along_axes_of,
     dimensions,
+    from_nullable,
     is_numeric,
     joint_frame,
     keeps_nan,
     lined_up,
     on_shared_labels,
-    plain,
 )
 from mgreduce._xarray.reducing import Arguments, over_variables, relabelled
 
@@ -53,7 +53,7 @@ def _sum_of_products(
     a, b = on_shared_labels(a, b)
     frame, shared = joint_frame([a, b]), [name for name in a.dims if name in b.dims]
     dims = dimensions(shared if dim is None else dim, dict(frame.sizes))
-    first, second = plain(a.data), plain(b.data)
+    first, second = from_nullable(a.data), from_nullable(b.data)
     if dtype is None:  # Integers widen as in a sum, which is what xarray gives on Dask.
         dtype = np.zeros(0, np.result_type(first.dtype, second.dtype)).sum().dtype
     if set(dims) == set(shared):
@@ -98,9 +98,9 @@ def _norm_of_array(array: Any, call: Arguments) -> dict[str, Any]:
     dims = [name for name in call.dims if name in array.dims]
     if not is_numeric(array):
         return {} if dims else {"norm": array}
-    values, options = plain(array.data), lined_up(call.options | {"keepdims": False}, array)
+    values, options = from_nullable(array.data), lined_up(call.options | {"keepdims": False}, array)
     if values.dtype.kind in "fc" and not keeps_nan(call.skipna) and (dims or not array.ndim):
         is_present = ~np.isnan(mgreduce.lazy(values))
         options["where"] = is_present & options["where"] if "where" in options else is_present
-    found = mgreduce.norm(values, array.get_axis_num(dims), **options)
-    return {"norm": relabelled(found, array, call)}
+    norms = mgreduce.norm(values, array.get_axis_num(dims), **options)
+    return {"norm": relabelled(norms, array, call)}

@@ -16,11 +16,11 @@ from mgreduce._xarray.operands import (
     aligned,
     along_axes_of,
     dimensions,
+    from_nullable,
     is_numeric,
     keeps_nan,
     lined_up,
     on_shared_labels,
-    plain,
     repeated_for,
 )
 from mgreduce._xarray.other_values import by_way_of_numbers, has_statistic, is_time, skips_missing
@@ -65,19 +65,19 @@ def quantile(
     frame = data.coords.to_dataset().assign_attrs(data.attrs)
     frame = frame.quantile(shares, set(dims) & set(frame.dims), keep_attrs=keep_attrs)
     if isinstance(data, xr.DataArray):
-        found = quantiles_of_array(data, shares, dims, skipna, options)
-        return labelled(found.data, found.dims, frame, data.name, frame.attrs)
+        result = quantiles_of_array(data, shares, dims, skipna, options)
+        return labelled(result.data, result.dims, frame, data.name, frame.attrs)
     for key, array in data.data_vars.items():
-        if is_reduced(array, dims) and (is_numeric(array) or not numeric_only):
+        if takes_quantile(array, dims) and (is_numeric(array) or not numeric_only):
             shared = set(dims) & set(array.dims)
-            found = quantile(array, q, shared, skipna=skipna, keep_attrs=keep_attrs, **options)
-            frame[key] = found.variable
+            result = quantile(array, q, shared, skipna=skipna, keep_attrs=keep_attrs, **options)
+            frame[key] = result.variable
         elif set(dims).isdisjoint(array.dims):
             frame[key] = array.variable
     return frame
 
 
-def is_reduced(array: Any, dims: Sequence[Hashable]) -> bool:
+def takes_quantile(array: Any, dims: Sequence[Hashable]) -> bool:
     """Whether xarray takes a quantile of this variable of a Dataset. It does so of scalars too."""
     has_dims = not set(dims).isdisjoint(array.dims)
     return (has_dims or not array.ndim) and (is_numeric(array) or has_statistic(array, "p50"))
@@ -88,7 +88,7 @@ def quantiles_of_array(
 ) -> xr.Variable:
     if not is_numeric(array) and has_statistic(array, "p50"):
         return _of_other_values(array, shares, dims, skipna, options)
-    data, options = plain(array.data), lined_up(options, array)
+    data, options = from_nullable(array.data), lined_up(options, array)
     skips = not keeps_nan(skipna) and data.dtype.kind == "f"
     function = mgreduce.nanquantile if skips else mgreduce.quantile
     with allowing_empty_slices():
@@ -99,7 +99,7 @@ def quantiles_of_array(
 
 @taking_dask_array
 def weighted_quantiles(array: Any, shares: np.ndarray, weights: Any, dim: Any, skipna: Any) -> Any:
-    """xarray's weighted quantiles of a DataArray, over those of `dim` that it or `weights` has."""
+    """Returns xarray's weighted quantiles, over the dimensions in `dim` that an operand has."""
     array, weights = on_shared_labels(array, weights)
     asked = array.dims if dim is None or dim is ... else dim
     full = repeated_for(array, weights)
@@ -116,10 +116,10 @@ def weighted_quantiles(array: Any, shares: np.ndarray, weights: Any, dim: Any, s
     frame = frame.transpose(QUANTILE, ...).assign_coords({QUANTILE: shares.ravel()})
     if shares.size == 1:
         frame, shares = frame.squeeze(QUANTILE), shares.reshape(())
-    values, axes = plain(full.data), full.get_axis_num(dims)
-    along = along_axes_of(full, weights)
-    found = interpolated_by_weight(values, shares, axes, along, not keeps_nan(skipna))
-    return frame.copy(deep=False, data=found).squeeze()
+    values, axes = from_nullable(full.data), full.get_axis_num(dims)
+    weight_values = along_axes_of(full, weights)
+    result = interpolated_by_weight(values, shares, axes, weight_values, not keeps_nan(skipna))
+    return frame.copy(deep=False, data=result).squeeze()
 
 
 def _of_other_values(
@@ -132,7 +132,7 @@ def _of_other_values(
     return by_way_of_numbers(array, reduce) if is_time(array) else reduce(array.astype(float))
 
 
-def joined(arrays: Sequence[Any], shares: np.ndarray, axis: int) -> xr.Variable:
+def join_quantiles(arrays: Sequence[Any], shares: np.ndarray, axis: int) -> xr.Variable:
     """Joins the quantiles along a new axis, unless `shares` is a scalar."""
     first, parts = arrays[0].variable, [array.data for array in arrays]
     if not shares.ndim:

@@ -20,29 +20,29 @@ from mgreduce._xarray.operands import (
     aligned,
     dim_or_axis,
     dimensions,
+    from_nullable,
     is_nullable,
     is_numeric,
     keeps_nan,
     lined_up,
-    plain,
     repeated_for,
     sizes_with,
 )
 from mgreduce._xarray.other_values import (
-    alone,
-    counts_and_truths,
+    as_dataset,
+    count_any_all,
     statistics_of_other_values,
     xarray_statistic,
 )
-from mgreduce._xarray.results import is_extreme, promoted, with_room_for_nan
+from mgreduce._xarray.results import is_extreme, promote, with_room_for_nan
 
-# `mgreduce.stats`, or the like of it: it takes the data, names, axes and keywords.
+# A function like `mgreduce.stats`, which takes the data, names, axes and keywords.
 Reducer = Callable[..., dict[str, Any]]
 
-# Each of these goes only to the statistics that take it.
+# Each of these keywords goes only to the statistics that take it.
 STATISTIC_KEYWORDS = ("ddof", "correction", "bias", "fisher", "min_count", "fill_value", "dtype")
-# xarray leaves a variable as it is under these, if it has none of the reduced dimensions.
-_OF_ONE_VALUE_ITSELF = ("sum", "prod", "mean", "average", "min", "max")
+# For these statistics, xarray leaves a variable as it is if it has no reduced dimension.
+_KEEPING_A_LONE_VALUE = ("sum", "prod", "mean", "average", "min", "max")
 
 
 class Arguments(NamedTuple):
@@ -59,14 +59,14 @@ class Arguments(NamedTuple):
         """The arguments for just these statistics, without the keywords that none of them takes."""
         forms = [form for name in names for form in _forms(name, skips=True)]
         weights = self.weights if any(_takes("weights", form) for form in forms) else None
-        return self._replace(names=names, weights=weights, options=_taken(self.options, forms))
+        return self._replace(names=names, weights=weights, options=_taken_by(self.options, forms))
 
     def without_where(self) -> "Arguments":
         return self._replace(options={k: v for k, v in self.options.items() if k != "where"})
 
 
 class Statistics(ABC):
-    """Has a method for each statistic."""
+    """The base of the accessor, groups and windows, which gives them a method per statistic."""
 
     def __init__(self, data: Any) -> None:
         self._data = data
@@ -93,6 +93,7 @@ class Statistics(ABC):
         return results if isinstance(self._data, xr.Dataset) else xr.Dataset(results)
 
     def _call(self, *arguments: Any) -> dict[str, Any]:
+        # Our attributes go as an argument, so that `taking_dask_array` converts their arrays too.
         return copy.copy(self)._statistics(vars(self), *arguments)
 
     @taking_dask_array
@@ -106,7 +107,7 @@ class Statistics(ABC):
         keep_attrs: bool | None,
         options: dict[str, Any],
     ) -> dict[str, Any]:
-        vars(self).update(attributes)  # which now hold Dask's arrays in place of dask-array's
+        vars(self).update(attributes)
         dim = dim_or_axis(self._data, dim, options.pop("axis", None))
         if weights is not None:
             check_takes_weights(names)
@@ -114,17 +115,17 @@ class Statistics(ABC):
             if not any(_takes(keyword, form) for name in names for form in _forms(name, True)):
                 raise ValueError(f"{keyword} was given, but none of {', '.join(names)} takes it")
         data, weights, options = aligned(self._data, weights, options)
-        dims = dimensions(self._chosen(dim), sizes_with(data, weights))
-        found = self._reduce(data, Arguments(names, dims, skipna, weights, keep_attrs, options))
-        if lacking := [name for name in names if name not in found]:
+        dims = dimensions(self._dim_or_default(dim), sizes_with(data, weights))
+        results = self._reduce(data, Arguments(names, dims, skipna, weights, keep_attrs, options))
+        if lacking := [name for name in names if name not in results]:
             raise TypeError(f"Values of dtype {data.dtype} have no {lacking[0]}")
-        return found
+        return results
 
-    def _chosen(self, dim: Any) -> Any:
+    def _dim_or_default(self, dim: Any) -> Any:
         return dim
 
-    def _has_empty_parts(self, dims: Sequence[Hashable], selects: bool) -> bool:
-        """Whether a group over `dims` may have no values, also if a `where` selects among them."""
+    def _has_empty_parts(self, dims: Sequence[Hashable], has_where: bool) -> bool:
+        """Whether a group over `dims` may have no values, from the start or after `where`."""
         return False
 
     @abstractmethod
@@ -166,11 +167,6 @@ class OverDimensions(Statistics):
         return over_dimensions(data, call)
 
 
-def statistic_of(data: Any, name: str, dim: Any = None, **keywords: Any) -> Any:
-    """The accessor's method of that name, which works without the accessor being registered."""
-    return _method(name)(OverDimensions(data), dim, **keywords)
-
-
 def over_dimensions(data: Any, call: Arguments) -> dict[str, Any]:
     return over_variables(data, call, _of_any_values)
 
@@ -186,12 +182,12 @@ def over_variables(
     # With no variables to reduce, this only treats the attributes as xarray would.
     frame.attrs = xr.Dataset(attrs=data.attrs).reduce(np.sum, keep_attrs=call.keep_attrs).attrs
     reduced = {key: reduce(array, call) for key, array in data.data_vars.items()}
-    return {name: assembled(frame, reduced, name) for name in call.names}
+    return {name: dataset_of(frame, reduced, name) for name in call.names}
 
 
-def assembled(frame: xr.Dataset, reduced: dict[Hashable, dict[str, Any]], name: str) -> xr.Dataset:
-    """One statistic of the variables that have it. `reduced` holds each variable's statistics."""
-    return frame.assign({key: found[name] for key, found in reduced.items() if name in found})
+def dataset_of(frame: xr.Dataset, reduced: dict[Hashable, dict[str, Any]], name: str) -> xr.Dataset:
+    """Makes a Dataset of one statistic. `reduced` holds each variable's statistics, by name."""
+    return frame.assign({key: stats[name] for key, stats in reduced.items() if name in stats})
 
 
 def _of_any_values(array: Any, call: Arguments) -> dict[str, Any]:
@@ -200,13 +196,11 @@ def _of_any_values(array: Any, call: Arguments) -> dict[str, Any]:
         return reduce(array, call)
     dims = [name for name in call.dims if name in array.dims]
     if not dims:
-        return dict.fromkeys(call.names, array) | counts_and_truths(
-            array, call.without_where(), reduce
-        )
+        return dict.fromkeys(call.names, array) | count_any_all(array, call.without_where(), reduce)
 
     def by_xarray(variable: xr.Variable, name: str, call: Arguments) -> Any:
-        found = xarray_statistic(alone(variable), name, call, dims)
-        return relabelled(found.data, array, call)
+        result = xarray_statistic(as_dataset(variable), name, call, dims)
+        return relabelled(result.data, array, call)
 
     return statistics_of_other_values(array, call, reduce, by_xarray)
 
@@ -214,25 +208,25 @@ def _of_any_values(array: Any, call: Arguments) -> dict[str, Any]:
 def reduce_array(
     array: Any, call: Arguments, reduce: Callable[[Any, Arguments], dict[str, Any]]
 ) -> dict[str, Any]:
-    """`reduce(array, call)`, once the array has been broadcast to the weights' dimensions."""
+    """Calls `reduce(array, call)`, after broadcasting the array to the weights' dimensions."""
     if call.weights is None or set(call.weights.dims) <= set(array.dims):
         return reduce(array, call)
     weighted = [name for name in call.names if _takes("weights", name)]
-    found = reduce(repeated_for(array, call.weights), call.only(*weighted))
+    results = reduce(repeated_for(array, call.weights), call.only(*weighted))
     # Repeating the data along the dimensions that only the weights have would multiply a count.
     if unweighted := [name for name in call.names if name not in weighted]:
-        found |= reduce(array, call.only(*unweighted))
-    return {name: found[name] for name in call.names}
+        results |= reduce(array, call.only(*unweighted))
+    return {name: results[name] for name in call.names}
 
 
 def array_over_dimensions(array: Any, call: Arguments) -> dict[str, Any]:
     # xarray puts the dimensions back itself.
-    bare = values_of(array, call._replace(options=call.options | {"keepdims": False}), _of_slices)
+    bare = bare_stats(array, call._replace(options=call.options | {"keepdims": False}), _of_slices)
     return {name: relabelled(values, array, call) for name, values in bare.items()}
 
 
 def relabelled(values: Any, array: Any, call: Arguments) -> Any:
-    """A statistic of `array`, with the dimensions, coordinates and attributes that xarray gives."""
+    """Gives `values`, a statistic of `array`, the labels and attributes that xarray would."""
     dims = [name for name in call.dims if name in array.dims]
     keepdims = call.options.get("keepdims", False)
     return array.reduce(
@@ -246,21 +240,21 @@ def _of_slices(
     """`mgreduce.stats`, but the extreme of a slice that `where` empties is NaN, as in xarray."""
     if "where" not in options or not (extremes := list(filter(is_extreme, names))):
         return reduce_named(data, names, axes, **options)
-    # An index has no NaN, so for those an empty slice stays an error.
-    positions = [name for name in names if "arg" in name]
-    found = reduce_named(data, positions, axes, **_taken(options, positions)) if positions else {}
-    others = [name for name in names if name not in positions]
-    options = _taken(options, others) | {"empty": dict.fromkeys(extremes, nan)}
-    return found | promoted(reduce_named(data, others, axes, **options), extremes, data.dtype)
+    # An index can't be NaN, so an empty slice stays an error for argmin and argmax.
+    of_index = [name for name in names if "arg" in name]
+    indices = reduce_named(data, of_index, axes, **_taken_by(options, of_index)) if of_index else {}
+    others = [name for name in names if name not in of_index]
+    options = _taken_by(options, others) | {"empty": dict.fromkeys(extremes, nan)}
+    return indices | promote(reduce_named(data, others, axes, **options), extremes, data.dtype)
 
 
-def values_of(array: Any, call: Arguments, reducer: Reducer) -> dict[str, Any]:
+def bare_stats(array: Any, call: Arguments, reducer: Reducer) -> dict[str, Any]:
     """Calls `reducer` on the values of a DataArray, and returns its bare arrays by statistic."""
     names, options = call.names, lined_up(call.options | {"weights": call.weights}, array)
     dims = [name for name in call.dims if name in array.dims]
     # xarray leaves NaN as it is in an array that has none of the dimensions.
     untouched = array.ndim > 0 and not dims and call.weights is None
-    data, axes = plain(array.data), array.get_axis_num(dims)
+    data, axes = from_nullable(array.data), array.get_axis_num(dims)
     skips = not keeps_nan(call.skipna) and data.dtype.kind in "fc" and not untouched
     if untouched and options.get("min_count"):
         options = options | {"min_count": 0}
@@ -270,18 +264,18 @@ def values_of(array: Any, call: Arguments, reducer: Reducer) -> dict[str, Any]:
         options = options | {"dtype": with_room_for_nan(dtype) if "where" in options else dtype}
     forms = {name: _forms(name, skips) for name in names}
     needed = [*concat(forms.values())]
-    with allowing_empty_slices():  # To xarray they are ordinary.
-        found = reducer(data, needed, axes, **_taken(options, needed))
+    with allowing_empty_slices():  # xarray doesn't warn of them.
+        raw = reducer(data, needed, axes, **_taken_by(options, needed))
     values = {
-        name: found[parts[0]] if len(parts) == 1 else found[parts[0]] - found[parts[1]]
+        name: raw[parts[0]] if len(parts) == 1 else raw[parts[0]] - raw[parts[1]]
         for name, parts in forms.items()
     }
     if untouched and "where" not in options:  # integers stay integers
-        same = [n for n in names if selects(n) or n.removeprefix("nan") in _OF_ONE_VALUE_ITSELF]
+        same = [n for n in names if selects(n) or n.removeprefix("nan") in _KEEPING_A_LONE_VALUE]
         values |= dict.fromkeys(same, data)
     if is_nullable(array) and (truths := [n for n in names if n in ("any", "count_nonzero")]):
         # NaN is true, and a missing value is not.
-        values |= reducer(np.nan_to_num(data), truths, axes, **_taken(options, truths))
+        values |= reducer(np.nan_to_num(data), truths, axes, **_taken_by(options, truths))
     return values
 
 
@@ -290,7 +284,7 @@ def _takes(keyword: str, name: str) -> bool:
 
 
 def _forms(name: str, skips: bool) -> list[str]:
-    """The names of the one statistic that gives this one, or of two whose difference does."""
+    """Names the statistic of ours that computes `name`, or the two whose difference does."""
     if skips and name == "ptp":
         return ["nanmax", "nanmin"]
     name = "mean" if name == "average" else name
@@ -298,7 +292,7 @@ def _forms(name: str, skips: bool) -> list[str]:
     return [nan_form if skips and (nan_form in STATISTICS or selects(nan_form)) else name]
 
 
-def _taken(options: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
+def _taken_by(options: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
     """The keywords, without those that none of these statistics takes."""
     return {
         keyword: value

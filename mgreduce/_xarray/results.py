@@ -11,7 +11,7 @@ from mgreduce._compat.arrays import is_lazy
 from mgreduce._compat.graphs import meta_of
 from mgreduce._compat.table_rows import in_one_chunk
 
-TRUTHS = ("any", "all")
+ANY_AND_ALL = ("any", "all")
 
 
 def is_extreme(name: str) -> bool:
@@ -19,27 +19,27 @@ def is_extreme(name: str) -> bool:
 
 
 def with_room_for_nan(dtype: np.dtype) -> np.dtype:
-    """The dtype that xarray promotes to. But its booleans become objects, which no GPU holds."""
+    """The dtype that xarray promotes to, but booleans become float32, as no GPU holds objects."""
     if dtype.kind in "fc":
         return dtype
     return np.dtype(np.float32 if dtype.itemsize <= 2 else np.float64)
 
 
-def promoted(found: dict[str, Any], filled: Sequence[str], dtype: np.dtype) -> dict[str, Any]:
-    """Gives xarray's dtypes to the statistics named in `filled`, of data of that `dtype`.
+def promote(results: dict[str, Any], filled: Sequence[str], dtype: np.dtype) -> dict[str, Any]:
+    """Casts the statistics named in `filled` to the dtypes that xarray gives for this `dtype`.
 
     To make room for NaN, mgreduce widens to float64, and xarray only as far as it must.
     """
     for name in filled:
-        if name in TRUTHS or is_extreme(name):
-            wanted = with_room_for_nan(np.dtype(bool) if name in TRUTHS else dtype)
-            if found[name].dtype != wanted:
-                found = found | {name: found[name].astype(wanted)}
-    return found
+        if name in ANY_AND_ALL or is_extreme(name):
+            wanted = with_room_for_nan(np.dtype(bool) if name in ANY_AND_ALL else dtype)
+            if results[name].dtype != wanted:
+                results = results | {name: results[name].astype(wanted)}
+    return results
 
 
 def nan_unless(array: Any, flags: xr.Variable) -> Any:
-    """The array with NaN where `flags` are false. They are on the host, wherever the array is."""
+    """Puts NaN where `flags` are false. The flags are on the host, wherever the array is."""
     if flags.values.all():
         return array
     values = array.data.astype(with_room_for_nan(array.dtype))
@@ -47,10 +47,10 @@ def nan_unless(array: Any, flags: xr.Variable) -> Any:
     return array.copy(deep=False, data=np.where(kept, values, values.dtype.type(np.nan)))
 
 
-def placed_like(model: Any, flags: np.ndarray) -> Any:
-    """The flags on the device of `model`, and lazy if that is."""
-    flags = moving.beside(flags, meta_of(model))
-    return in_one_chunk(flags) if is_lazy([model]) else flags
+def placed_like(model: Any, values: np.ndarray) -> Any:
+    """Moves a NumPy array to the device of `model`, and makes it lazy if `model` is."""
+    values = moving.beside(values, meta_of(model))
+    return in_one_chunk(values) if is_lazy([model]) else values
 
 
 def labelled(

@@ -85,12 +85,12 @@ def _lazy_values(rolling: Any, name: str, keywords: dict[str, Any]) -> da.Array:
         sides = tuple((dim, windows[dim], centres[dim]) for dim in windows)
         model = model_of(chunks, sides, uses_bottleneck)
         chunks = model.chunks
-    found = getattr(Rolled(array, windows, min_periods, centres), name)(**keywords).data
-    # xarray's chunks have other edges along the window's dimensions, and are only cut along the
-    # rest. The cutting is a step of its own, the last, so that a later reduction can undo it.
-    pairs = zip(array.dims, found.chunks, chunks, strict=True)
+    result = getattr(Rolled(array, windows, min_periods, centres), name)(**keywords).data
+    # xarray moves the chunks' edges along the window's dimensions, and subdivides the chunks along
+    # the others. Subdividing is a separate, last step, so that a later reduction can undo it.
+    pairs = zip(array.dims, result.chunks, chunks, strict=True)
     moved = tuple(new if dim in windows else old for dim, old, new in pairs)
-    return in_chunks(in_chunks(found.astype(model.dtype), moved), chunks)
+    return in_chunks(in_chunks(result.astype(model.dtype), moved), chunks)
 
 
 def _require_same_meaning(name: str, keywords: dict[str, Any], uses_bottleneck: bool) -> None:
@@ -111,17 +111,17 @@ def _require_same_meaning(name: str, keywords: dict[str, Any], uses_bottleneck: 
 
 @lru_cache
 def _heeds_keywords(uses_bottleneck: bool) -> bool:
-    return _xarrays_of_pairs([0.0, 2.0], "var", ddof=1)[1] == 2
+    return _try_xarray([0.0, 2.0], "var", ddof=1)[1] == 2
 
 
 @lru_cache
 def _finds_first_extreme(uses_bottleneck: bool) -> bool:
-    return _xarrays_of_pairs([1.0, 1.0, 2.0], "argmax") == [0, 0, 1]
+    return _try_xarray([1.0, 1.0, 2.0], "argmax") == [0, 0, 1]
 
 
 @np.errstate(all="ignore")
-def _xarrays_of_pairs(values: list[float], name: str, **keywords: Any) -> list[float]:
-    """xarray's statistic of each two neighbours. No cluster or progress bar sees it computed."""
+def _try_xarray(values: list[float], name: str, **keywords: Any) -> list[float]:
+    """Has xarray compute a statistic of windows of two, unseen by any cluster or progress bar."""
     windows = xr.DataArray(da.asarray(values), dims="x").rolling(x=2, min_periods=1)
     lazy = getattr(windows, name)(**keywords).data
     return lazy.compute(scheduler=dask.get, callbacks=()).tolist()

@@ -14,9 +14,16 @@ from mgreduce._api.rolling_axes import Side, rolling_along
 from mgreduce._api.scalar_keywords import as_count
 from mgreduce._api.scans import as_window_length
 from mgreduce._backends.dispatch import Device
-from mgreduce._xarray.operands import aligned, dimensions, is_numeric, keeps_nan, lined_up, plain
+from mgreduce._xarray.operands import (
+    aligned,
+    dimensions,
+    from_nullable,
+    is_numeric,
+    keeps_nan,
+    lined_up,
+)
 from mgreduce._xarray.parts import check_keywords, keeping_attrs
-from mgreduce._xarray.reducing import Arguments, Statistics, values_of
+from mgreduce._xarray.reducing import Arguments, Statistics, bare_stats
 from mgreduce._xarray.results import placed_like
 
 # xarray's windows skip NaN in these statistics, whatever `skipna` says.
@@ -52,7 +59,7 @@ class Rolled(Statistics):
         lengths = ", ".join(f"{name}: {side.length}" for name, side in self._sides.items())
         return f"<mgreduce rolling windows ({lengths}) of a {type(self._data).__name__}>"
 
-    def _chosen(self, dim: Any) -> Any:
+    def _dim_or_default(self, dim: Any) -> Any:
         if dim is not None:
             raise TypeError(f"The statistics of windows take no dim, and were given {dim!r}")
         return list(self._sides)
@@ -79,7 +86,7 @@ class Rolled(Statistics):
         else:
             call = call._replace(skipna=True)
         along = dict(zip(array.get_axis_num(list(sides)), sides.values(), strict=True))
-        return values_of(array, call, partial(_rolling_stats, along, min_count))[name]
+        return bare_stats(array, call, partial(_rolling_stats, along, min_count))[name]
 
     def _by_xarray(self, array: Any, sides: Mapping[Hashable, Side], call: Arguments) -> Any:
         [name] = call.names
@@ -107,15 +114,15 @@ def _side(name: Hashable, length: Any, center: Any) -> Side:
 def _rolling_stats(
     sides: dict[int, Side], min_count: int, data: Any, names: Sequence[str], _: Any, **options: Any
 ) -> dict[str, Any]:
-    """A reducer for `values_of`. It ignores the axes that it is given, since `sides` has them."""
-    found = {name: rolling_along(data, name, sides, min_count, **options) for name in names}
+    """A reducer for `bare_stats`. It ignores the axes that it is given, since `sides` has them."""
+    results = {name: rolling_along(data, name, sides, min_count, **options) for name in names}
     for name in names:
         if "arg" in name:  # xarray counts from the window's start, and mgreduce from the axis's.
             [(axis, side)] = sides.items()
             starts = np.maximum(np.arange(data.shape[axis], dtype=float) - side.behind, 0)
             starts = starts.reshape(-1, *[1] * (data.ndim - 1 - axis))
-            found[name] = found[name] - placed_like(found[name], starts)
-    return found
+            results[name] = results[name] - placed_like(results[name], starts)
+    return results
 
 
 def labelled_windows(
@@ -125,7 +132,7 @@ def labelled_windows(
     name: str,
     values_for: Callable[[Any], Any],
 ) -> Any:
-    """A copy of `data`, in which a variable along any of `dims` holds `values_for(variable)`."""
+    """Copies `data`, with `values_for(variable)` in each variable that has one of `dims`."""
 
     def variable(array: Any) -> xr.Variable:
         attrs = array.attrs if keep_attrs else None
@@ -139,7 +146,7 @@ def labelled_windows(
     rolled = variable(data)
     result = data.copy(deep=False, data=rolled.data)
     result.attrs, result.encoding = rolled.attrs, {}
-    # For a count alone, xarray drops the coordinates' attributes too.
+    # Only for a count, xarray drops the coordinates' attributes too.
     return result.drop_attrs() if name == "count" and not keep_attrs else result
 
 
@@ -163,8 +170,8 @@ def running_total(name: str) -> Callable[..., Any]:
                 return function(values, axis, **keywords)
             if "where" in keywords:
                 raise TypeError(f"{values.dtype} values have only xarray's {name}, with no where")
-            alone = xr.DataArray(values)
-            return getattr(alone, name)(alone.dims[axis], skipna=skipna).data
+            array = xr.DataArray(values)
+            return getattr(array, name)(array.dims[axis], skipna=skipna).data
 
         scan = partial(along, dtype=dtype, device=device, reproducible=reproducible)
         return _along_each(data, dim, keep_attrs, where, scan)
@@ -206,7 +213,8 @@ def _along_each(data: Any, dim: Any, keep_attrs: Any, where: Any, scan: Callable
         axes = array.get_axis_num([name for name in dims if name in array.dims])
         for number, axis in enumerate(axes):
             # A value that `where` leaves out still has a total, which the next axis must take in.
-            values = scan(plain(values), axis, **({} if number else lined_up(options, array)))
+            keywords = {} if number else lined_up(options, array)
+            values = scan(from_nullable(values), axis, **keywords)
         return values
 
     # A reduction that changes no value has the variables and attributes that xarray would give.

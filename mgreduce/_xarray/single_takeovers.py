@@ -21,12 +21,12 @@ from mgreduce._frontends.dask import in_chunks, reduced_chunks
 from mgreduce._xarray.operands import dimensions, keeps_nan
 from mgreduce._xarray.positions import label_finder
 from mgreduce._xarray.quantiles import as_shares, quantiles_of_array
-from mgreduce._xarray.results import TRUTHS
+from mgreduce._xarray.results import ANY_AND_ALL
 from mgreduce._xarray.windows import Coarsened
 
 # What each of xarray's statistics of windows or groups takes, beside dim and keep_attrs.
 KEYWORDS_OF: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(("count", *TRUTHS), ()),
+    **dict.fromkeys(("count", *ANY_AND_ALL), ()),
     **dict.fromkeys(("mean", "min", "max", "median"), ("skipna",)),
     **dict.fromkeys(("sum", "prod"), ("skipna", "min_count")),
     **dict.fromkeys(("var", "std"), ("skipna", "ddof")),
@@ -60,12 +60,12 @@ def quantile(self: Any, q: Any, dim: Any, method: Any, keep_attrs: Any, skipna: 
     if not (is_known and is_plain(self.data, "iuf") and shares.size and dims):
         return NotImplemented
     chunks = selected_chunks(self.data, axes_of(self.get_axis_num(dims), self.ndim))
-    found = quantiles_of_array(self, shares, dims, skipna, {"method": method})
+    result = quantiles_of_array(self, shares, dims, skipna, {"method": method})
     # Versions of xarray differ in the attributes that they keep.
     attrs = (
         self.attrs and xr.Variable("x", [0], self.attrs).quantile(0, keep_attrs=keep_attrs).attrs
     )
-    return xr.Variable(found.dims, in_chunks(found.data, (*zip(shares.shape), *chunks)), attrs)
+    return xr.Variable(result.dims, in_chunks(result.data, (*zip(shares.shape), *chunks)), attrs)
 
 
 def label_of_extreme(extreme: str, self: Any, dim: Any, skipna: Any, keep_attrs: Any) -> Any:
@@ -73,9 +73,9 @@ def label_of_extreme(extreme: str, self: Any, dim: Any, skipna: Any, keep_attrs:
     is_labelled = isinstance(dim, str) and dim in self.dims and dim in self.xindexes
     if not (is_labelled and self[dim].dtype.kind in "iufmM" and is_plain(self.data, "iuf")):
         return NotImplemented
-    found = label_finder(extreme)(self, dim, skipna=skipna, keep_attrs=keep_attrs)
+    labels = label_finder(extreme)(self, dim, skipna=skipna, keep_attrs=keep_attrs)
     chunks = reduced_chunks(self.chunks, [self.get_axis_num(dim)], False)
-    return found.copy(deep=False, data=in_chunks(found.data, chunks))
+    return labels.copy(deep=False, data=in_chunks(labels.data, chunks))
 
 
 def coarsen(
@@ -90,7 +90,7 @@ def coarsen(
         raise Declined("its function, or a keyword of that, is unknown")
     try:
         coarsened = Coarsened(xr.DataArray(self), windows, boundary, side, "mean")
-        rules = [(dim, size, _for(dim, boundary), _for(dim, side)) for dim, size in windows.items()]
+        rules = [(dim, n, _along(dim, boundary), _along(dim, side)) for dim, n in windows.items()]
     except (KeyError, TypeError, ValueError):
         raise Declined("the windows don't fit the array") from None
     if any(self.sizes[dim] < size and rule == "trim" for dim, size, rule, _ in rules):
@@ -105,23 +105,23 @@ def coarsen(
     if self.dtype.kind == "c" and name == "median":
         raise Declined("the values are complex")
     parts, axes = _as_reshaped(self.dims, self.chunks, self.dtype, (*rules,), usual_chunk_bytes())
-    found = getattr(coarsened, name)(keep_attrs=keep_attrs, **kwargs)
+    result = getattr(coarsened, name)(keep_attrs=keep_attrs, **kwargs)
     if name == "median":
         skips = parts.dtype.kind == "f" if kwargs.get("skipna") is None else kwargs["skipna"]
         dtype = dtype_in_dask("nanmedian" if skips else name, parts.dtype, 0.5, 0, "linear", False)
-        values = in_chunks(found.data.astype(dtype), selected_chunks(parts, axes))
+        values = in_chunks(result.data.astype(dtype), selected_chunks(parts, axes))
     else:
-        values = in_chunks(found.data, reduced_chunks(parts.chunks, axes, False))
-    return xr.Variable(self.dims, values, found.attrs, self.encoding)
+        values = in_chunks(result.data, reduced_chunks(parts.chunks, axes, False))
+    return xr.Variable(self.dims, values, result.attrs, self.encoding)
 
 
-def _for(dim: Any, choice: Any) -> Any:
+def _along(dim: Any, choice: Any) -> Any:
     return choice if isinstance(choice, str) else choice[dim]
 
 
 @lru_cache(maxsize=64)
 def _as_reshaped(dims: Any, chunks: Any, dtype: Any, rules: Any, chunk_bytes: int) -> Any:
-    """Asks Dask, whose chunks after a reshape change with its version and with `chunk_bytes`."""
+    """Asks Dask for the windows' chunks, which depend on its version and on `chunk_bytes`."""
     model = xr.Variable(dims, da.empty(tuple(map(sum, chunks)), dtype=dtype, chunks=chunks))
     windows, boundaries, sides = ({rule[0]: rule[n] for rule in rules} for n in (1, 2, 3))
     return model.coarsen_reshape(windows, boundaries, sides)

@@ -10,13 +10,7 @@ import xarray as xr
 from xarray.core import duck_array_ops
 
 from mgreduce._accelerate.takeover import Takeover
-from mgreduce._xarray import (
-    group_takeovers,
-    joint_takeovers,
-    rolling_takeovers,
-    single_takeovers,
-    weighted_takeovers,
-)
+from mgreduce._xarray import group_takeovers, joint_takeovers, rolling_takeovers, single_takeovers
 from mgreduce._xarray.trends import polyfit_takeover
 
 # The methods that `Weighted` applies to each variable, by the public method that chooses them.
@@ -24,7 +18,6 @@ _OF_WEIGHTED = {
     **{name: f"_weighted_{name}" for name in ("sum", "mean", "var", "std")},
     **{name: f"_{name}" for name in ("sum_of_weights", "sum_of_squares")},
 }
-_OF_OBJECTS = "curvefit rank"
 
 
 def takeovers() -> list[Takeover]:
@@ -44,18 +37,16 @@ def takeovers() -> list[Takeover]:
     nanops = importlib.import_module(xr.dot.__module__.rpartition(".")[0] + ".nanops")
     rows.append(Takeover(nanops, "nansum", "nansum", single_takeovers.nansum))
 
+    # The classes of `weighted` and `rolling` aren't public, so we take them from samples.
     array = xr.DataArray([0], dims="x", name="sample")
     for sample in array, array.to_dataset():
         weighted, rolling = type(sample.weighted(array)), type(sample.rolling(x=1))
         for name, method in _OF_WEIGHTED.items():
             function = partial(joint_takeovers.weighted, name)
             rows.append(Takeover(weighted, method, f"weighted.{name}", function))
-        rows.append(
-            Takeover(
-                weighted, "_weighted_quantile", "weighted.quantile", weighted_takeovers.quantile
-            )
-        )
+        quantile = joint_takeovers.weighted_quantile
+        rows.append(Takeover(weighted, "_weighted_quantile", "weighted.quantile", quantile))
         rows += rolling_takeovers.takeovers(rolling)
         rows.append(Takeover(type(sample), "polyfit", "polyfit", polyfit_takeover))
-        rows += [Takeover.never(type(sample), n, n) for n in _OF_OBJECTS.split()]
+        rows += [Takeover.never(type(sample), n, n) for n in ("curvefit", "rank")]
     return rows

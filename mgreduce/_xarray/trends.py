@@ -13,14 +13,14 @@ from mgreduce._accelerate.takeover import Declined, require_plain
 from mgreduce._api.submit import allowing_empty_slices
 from mgreduce._frontends.dask import in_chunks
 from mgreduce._xarray.groupby_objects import variables_of
-from mgreduce._xarray.operands import aligned, keeps_nan, lined_up, plain
+from mgreduce._xarray.operands import aligned, from_nullable, keeps_nan, lined_up
 from mgreduce._xarray.other_values import is_time
 from mgreduce._xarray.results import placed_like
 
 _DEGREE = "degree"
 _KEYWORDS = ("where", "device", "reproducible", "split_every")
 
-# Takes x, which lies along one axis of y, then y and that axis. Gives the slope and the intercept.
+# A function `line(x, y, axis)` that returns the slope and the intercept. x lies along that axis.
 Line = Callable[[Any, xr.Variable, int], tuple[Any, Any]]
 
 
@@ -66,8 +66,8 @@ def _as_numbers(data: Any, dim: Hashable) -> xr.Variable:
 def _line(skipna: Any, options: Any, x: Any, y: xr.Variable, axis: int) -> tuple[Any, Any]:
     function = mgreduce.linregress if keeps_nan(skipna) else mgreduce.nanlinregress
     with allowing_empty_slices():
-        found = function(x, plain(y.data), axis, **lined_up(options, xr.DataArray(y)))
-    return found["slope"], found["intercept"]
+        fit = function(x, from_nullable(y.data), axis, **lined_up(options, xr.DataArray(y)))
+    return fit["slope"], fit["intercept"]
 
 
 def _fitted(data: Any, x: xr.Variable, line: Line) -> xr.Dataset:
@@ -81,10 +81,10 @@ def _fitted(data: Any, x: xr.Variable, line: Line) -> xr.Dataset:
         # Unlike a stack, this is an elementwise step, which the plan runs too.
         is_slope = placed_like(slope, np.array([True, False]).reshape(2, *[1] * slope.ndim))
         key = f"{name}_polyfit_coefficients" if isinstance(name, str) else "polyfit_coefficients"
-        dims = [degree, *(each for each in y.dims if each != dim)]
+        dims = [degree, *(other for other in y.dims if other != dim)]
         variables[key] = xr.Variable(dims, np.where(is_slope, slope, intercept))
     kept = {name for variable in variables.values() for name in variable.dims}
-    labels = {name: each for name, each in data.coords.variables.items() if name in kept}
+    labels = {name: coord for name, coord in data.coords.variables.items() if name in kept}
     attrs = data.attrs.copy() if isinstance(data, xr.Dataset) else None
     return xr.Dataset(variables, labels | {degree: [1, 0]}, attrs)
 
@@ -98,24 +98,24 @@ def polyfit_takeover(self: Any, dim: Any, deg: Any, skipna: Any) -> Any:
         raise Declined("the labels are not numbers or times along one dimension") from None
     if not (np.isfinite(x.values).all() and len(np.unique(x.values)) > 1):
         raise Declined("a label is missing, or all are equal")
-    variables = [each for each in variables_of(self).values() if x.dims[0] in each.dims]
-    if all(each.chunks is None for each in variables):
+    variables = [y for y in variables_of(self).values() if x.dims[0] in y.dims]
+    if all(y.chunks is None for y in variables):
         return NotImplemented
-    require_plain(*(each.data for each in variables if type(each.data) is not np.ndarray))
-    if any(each.dtype.kind not in "biuf" or not each.size for each in variables):
+    require_plain(*(y.data for y in variables if type(y.data) is not np.ndarray))
+    if any(y.dtype.kind not in "biuf" or not y.size for y in variables):
         raise Declined("a variable is empty, or doesn't hold real numbers")
     result = _fitted(self, x, partial(_line_of_least_norm, skipna))
-    for found, y in zip(variables_of(result).values(), variables, strict=True):
+    for fit, y in zip(variables_of(result).values(), variables, strict=True):
         if y.chunks is not None:
-            chunks = (2,), *(y.chunksizes[name] for name in found.dims[1:])
-            found.data = in_chunks(found.data, chunks)
+            chunks = (2,), *(y.chunksizes[name] for name in fit.dims[1:])
+            fit.data = in_chunks(fit.data, chunks)
     return result
 
 
 def _line_of_least_norm(skipna: Any, x: Any, y: xr.Variable, axis: int) -> tuple[Any, Any]:
-    """xarray's line. Many pass through values at a single label, and it picks as `lstsq` does.
+    """Fits a line as xarray does, even to a slice whose values all lie at a single label.
 
-    That is the line with the least coefficients, once the columns x and 1 are scaled to length 1.
+    Many lines fit those. `lstsq` picks the least coefficients, with the columns x and 1 normalized.
     """
     slope, intercept = _line(skipna, {}, x, y, axis)
     if y.dtype.kind != "f" or keeps_nan(skipna):

@@ -16,18 +16,16 @@ from mgreduce._xarray.operands import (
     checked_weights,
     coordinates_without,
     dimensions,
+    from_nullable,
     is_numeric,
     joint_frame,
     keeps_nan,
     on_shared_labels,
-    plain,
     repeated_for,
     sizes_with,
 )
-from mgreduce._xarray.other_values import alone
+from mgreduce._xarray.other_values import as_dataset
 from mgreduce._xarray.quantiles import as_shares, weighted_quantiles
-
-WEIGHTED_STATISTICS = ("sum", "mean", "var", "std", "sum_of_weights", "sum_of_squares")
 
 
 class Weighted:
@@ -60,32 +58,27 @@ class Weighted:
         >>> x.mgreduce.weighted(xr.ones_like(x)).quantile(0.5).item()
         2.5
         """
-        is_all = dim is None or dim is ...  # which leaves the dimensions that only weights have
+        is_all = dim is None or dim is ...  # Dimensions that only weights have are then kept.
         dims = dimensions(self._data.dims if is_all else dim, sizes_with(self._data, self._weights))
         arguments = as_shares(q), self._weights, None if is_all else dims, skipna
         return self._mapped(weighted_quantiles, arguments, dims, keep_attrs)
 
-    def _reduce(self, name: str, dim: Any, skipna: bool | None, keep_attrs: bool | None) -> Any:
-        dims = dimensions(dim, sizes_with(self._data, self._weights))
-        arguments = name, self._weights, dims, skipna
-        return self._mapped(weighted_statistic, arguments, dims, keep_attrs)
-
     def _mapped(
         self, function: Any, arguments: Any, dims: list[Hashable], keep_attrs: bool | None
     ) -> Any:
-        """Calls `function` with each numeric variable, and then the arguments."""
+        """Calls `function(variable, *arguments)` for each numeric variable."""
         data = self._data
-        found: Any
+        result: Any
         if isinstance(data, xr.DataArray):
-            [found] = alone(data).map(function, keep_attrs, arguments).values()
-            found = found.rename(data.name)
+            [result] = as_dataset(data).map(function, keep_attrs, arguments).values()
+            result = result.rename(data.name)
         else:
             numeric = data[[key for key, array in data.items() if is_numeric(array)]]
-            found = numeric.map(function, keep_attrs, arguments)
+            result = numeric.map(function, keep_attrs, arguments)
             # Some coordinates belong to no variable.
-            others = coordinates_without(data, dims).drop_vars(found.coords, errors="ignore")
-            found = found.assign_coords(others.coords)
-        return found.drop_attrs() if keep_attrs is False else found
+            others = coordinates_without(data, dims).drop_vars(result.coords, errors="ignore")
+            result = result.assign_coords(others.coords)
+        return result.drop_attrs() if keep_attrs is False else result
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -96,7 +89,9 @@ def _method(name: str) -> Callable[..., Any]:
         skipna: bool | None = None,
         keep_attrs: bool | None = None,
     ) -> Any:
-        return self._reduce(name, dim, skipna, keep_attrs)
+        dims = dimensions(dim, sizes_with(self._data, self._weights))
+        arguments = name, self._weights, dims, skipna
+        return self._mapped(weighted_statistic, arguments, dims, keep_attrs)
 
     method.__name__ = name
     method.__doc__ = f"""As xarray's `weighted(...).{name}`, over the named dimensions.
@@ -108,7 +103,7 @@ def _method(name: str) -> Callable[..., Any]:
     return method
 
 
-for _name in WEIGHTED_STATISTICS:
+for _name in "sum", "mean", "var", "std", "sum_of_weights", "sum_of_squares":
     setattr(Weighted, _name, _method(_name))
 
 
@@ -116,25 +111,25 @@ for _name in WEIGHTED_STATISTICS:
 def weighted_statistic(
     array: Any, name: str, weights: Any, dims: list[Hashable], skipna: bool | None
 ) -> Any:
-    """A statistic of a DataArray, over those of `dims` that it or `weights` has."""
+    """Returns a weighted statistic of a DataArray, over the `dims` that it or `weights` has."""
     array, weights = on_shared_labels(array, weights)
     frame = joint_frame([array, weights])
     dims = [dim for dim in dims if dim in frame.dims]
-    values = plain(repeated_for(array, weights).data)
+    values = from_nullable(repeated_for(array, weights).data)
     if skipna and values.dtype.kind in "biu" and name in ("sum", "mean"):
         values = values.astype(np.float64)  # xarray fills in 0.0 for NaN, even in integers.
     axes, skips = frame.get_axis_num(dims), not keeps_nan(skipna)
-    found = _of_values(name, values, along_axes_of(frame, weights), axes, skips)
-    result = frame.reduce(lambda *_, **__: found, dims, keep_attrs=True)
+    reduced = _of_values(name, values, along_axes_of(frame, weights), axes, skips)
+    result = frame.reduce(lambda *_, **__: reduced, dims, keep_attrs=True)
     # xarray's `dot` puts the dimensions of each coordinate in the order of the result's.
     return result.transpose(...) if result.ndim > 1 else result
 
 
 def _of_values(name: str, values: Any, weights: Any, axes: tuple[int, ...], skips: bool) -> Any:
-    def statistic(name: str, of: Any, **keywords: Any) -> Any:
-        name = f"nan{name}" if skips and of.dtype.kind in "fc" else name
+    def statistic(name: str, operand: Any, **keywords: Any) -> Any:
+        name = f"nan{name}" if skips and operand.dtype.kind in "fc" else name
         # With `empty`, a slice that has no weight gives NaN and no warning, as in xarray.
-        return reduce_named(of, name, axes, weights=weights, empty={}, **keywords)[name]
+        return reduce_named(operand, name, axes, weights=weights, empty={}, **keywords)[name]
 
     def sum_of_weights(dtype: np.dtype) -> Any:
         total = statistic("sum", values == values, dtype=dtype)
@@ -158,6 +153,6 @@ def _of_values(name: str, values: Any, weights: Any, axes: tuple[int, ...], skip
 
 
 def are_never_negative(weights: Any) -> bool:
-    """Whether that is known without computing any lazy weights."""
+    """Whether no weight is negative, as far as can be known without computing lazy ones."""
     kind = weights.dtype.kind
     return kind in "bu" or (kind in "if" and not is_lazy([weights]) and mgreduce.all(weights >= 0))

@@ -12,9 +12,9 @@ from mgreduce._api.array_keywords import as_where
 from mgreduce._api.by_group import stats_of_windows
 from mgreduce._api.scalar_keywords import as_count
 from mgreduce._xarray.operands import coordinates_without, dimensions, keeps_nan
-from mgreduce._xarray.other_values import alone, xarray_statistic
+from mgreduce._xarray.other_values import as_dataset, xarray_statistic
 from mgreduce._xarray.parts import Parts, keeping_attrs
-from mgreduce._xarray.reducing import Arguments, Statistics, values_of
+from mgreduce._xarray.reducing import Arguments, Statistics, bare_stats
 from mgreduce._xarray.results import is_extreme, labelled, nan_unless, with_room_for_nan
 
 _BACKWARDS = slice(None, None, -1)
@@ -67,7 +67,7 @@ class Coarsened(Statistics):
         lengths = ", ".join(f"{name}: {window.length}" for name, window in self._windows.items())
         return f"<mgreduce windows ({lengths}) of a {type(self._data).__name__}>"
 
-    def _chosen(self, dim: Any) -> Any:
+    def _dim_or_default(self, dim: Any) -> Any:
         if dim is not None:
             raise TypeError(f"The statistics of windows take no dim, and were given {dim!r}")
         return list(self._windows)
@@ -108,7 +108,7 @@ class _WindowParts(Parts):
         coordinates = data.coords.to_dataset()
         if not set(coordinates.dims).isdisjoint(windows):
             coordinates = self._coarsened(coordinates, coord_func, call)
-        if isinstance(data, xr.DataArray):  # which leaves these their attributes
+        if isinstance(data, xr.DataArray):  # Its other coordinates keep their attributes.
             coordinates = coordinates.assign_coords(coordinates_without(data, windows).coords)
         super().__init__(coordinates)
 
@@ -157,12 +157,12 @@ class _WindowParts(Parts):
         if not windows:
             same = labelled(array.data, array.dims, coordinates, array.name, attrs)
             return dict.fromkeys(call.names, same)
-        found = {}
-        for name, values in values_of(array, call, partial(_stats, windows)).items():
-            found[name] = labelled(values, array.dims, coordinates, array.name, attrs)
+        results = {}
+        for name, values in bare_stats(array, call, partial(_stats, windows)).items():
+            results[name] = labelled(values, array.dims, coordinates, array.name, attrs)
             if keeps_nan(call.skipna) and name not in _BLIND_TO_PADDING:
-                found[name] = nan_unless(found[name], self._are_whole(found[name]))
-        return found
+                results[name] = nan_unless(results[name], self._are_whole(results[name]))
+        return results
 
     def _are_whole(self, result: Any) -> xr.Variable:
         """Flags the windows that need no padding. xarray pads the others with NaN."""
@@ -177,7 +177,7 @@ class _WindowParts(Parts):
         return dict.fromkeys(call.names, array.variable)
 
     def by_xarray(self, variable: xr.Variable, name: str, call: Arguments) -> xr.Variable:
-        return xarray_statistic(self._of_xarray(alone(variable)), name, call).variable
+        return xarray_statistic(self._of_xarray(as_dataset(variable)), name, call).variable
 
 
 def _without_skipna(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -200,9 +200,9 @@ def _stats(
         data = mgreduce.lazy(data).astype(with_room_for_nan(data.dtype))
     lengths = {axis: window.length for axis, window in windows.items()}
     boundaries = {axis: window.boundary for axis, window in windows.items()}
-    found = stats_of_windows(data, lengths, names, boundaries, **options)
-    turned = tuple(axis for axis, window in windows.items() if window.is_reversed)
-    return {name: np.flip(values, turned) if turned else values for name, values in found.items()}
+    stats = stats_of_windows(data, lengths, names, boundaries, **options)
+    flipped = tuple(axis for axis, window in windows.items() if window.is_reversed)
+    return {name: np.flip(values, flipped) if flipped else values for name, values in stats.items()}
 
 
 def _viewed(array: Any, windows: dict[int, _Window], shape: tuple[int, ...]) -> Any:
