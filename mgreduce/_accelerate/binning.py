@@ -29,7 +29,7 @@ def takeovers() -> list[Takeover]:
     return [Takeover(da, name, name, function) for name, function in rows.items()]
 
 
-def _require_weighable(a: Any, kinds: str, weights: Any, addable: str) -> None:
+def _require_dtypes(a: Any, kinds: str, weights: Any, addable: str) -> None:
     require_plain(a, *([] if weights is None else [weights]))
     if a.dtype.kind not in kinds:
         raise Declined(f"the values are of type {a.dtype}")
@@ -38,12 +38,12 @@ def _require_weighable(a: Any, kinds: str, weights: Any, addable: str) -> None:
 
 
 def _histogram(a: Any, bins: Any, range: Any, weights: Any, density: Any) -> tuple[Any, Any]:
-    _require_weighable(a, "biuf", weights, "iufc")
+    _require_dtypes(a, "biuf", weights, "iufc")
     is_count = isinstance(bins, Integral)
-    if (is_count or range is not None) and not (_is_row(range) and len(range) == 2):
+    if (is_count or range is not None) and not (_is_vector(range) and len(range) == 2):
         raise Declined("range is not two real numbers")
-    if not is_count and not _is_row(bins):
-        raise Declined("bins is neither a number nor a row of edges")
+    if not is_count and not _is_vector(bins):
+        raise Declined("bins is neither a number nor a 1-d array of edges")
     is_known = is_count and not is_lazy(range)
     if is_count or not is_lazy([as_array(bins)]):
         given = bins if is_count else to_host(bins)
@@ -65,9 +65,9 @@ def _histogram2d(x: Any, y: Any, bins: Any, range: Any, weights: Any, density: A
 def _histogramdd(sample: Any, bins: Any, range: Any, weights: Any, density: Any) -> Any:
     columns = _columns(sample)
     for column in columns:
-        _require_weighable(column, "biuf", weights, "biuf")
+        _require_dtypes(column, "biuf", weights, "biuf")
         if column.ndim != 1 or column.chunks != columns[0].chunks:
-            raise Declined("the coordinates aren't rows with the same chunks")
+            raise Declined("the coordinates aren't 1-d arrays with the same chunks")
     edges = _joint_edges(len(columns), bins, range)
     *columns, flat = unflattened(*columns, weights)
     counts, _ = histogramdd(columns, edges, weights=flat, density=bool(density))
@@ -88,33 +88,33 @@ def _columns(sample: Any) -> list[Any]:
 
 
 def _joint_edges(count: int, bins: Any, ranges: Any) -> list[np.ndarray]:
-    """Dask takes numbers of bins with their ranges, or else edges for every coordinate."""
+    """Returns each coordinate's edges. Dask takes all numbers with ranges, or else all edges."""
     bins = [bins] * count if type(bins) is int else bins
     if not (type(bins) in (list, tuple) and len(bins) == count):
         raise Declined("bins has no entry for each coordinate")
-    are_numbers = all(type(each) is int and each > 0 for each in bins)
+    are_numbers = all(type(b) is int and b > 0 for b in bins)
     if are_numbers or ranges is not None:
         is_listed = type(ranges) in (list, tuple, np.ndarray) and np.iterable(ranges)
         if not (is_listed and len(ranges) == count and all(map(_is_interval, ranges))):
             raise Declined("range is not two rising numbers for each coordinate")
     if are_numbers:
         bins = [np.linspace(low, high, n + 1) for n, (low, high) in zip(bins, ranges, strict=True)]
-    if not all(_is_at_hand(each) and _are_valid(np.dtype(float), each, None) for each in bins):
-        raise Declined("bins is neither all numbers nor all edges at hand")
+    if not all(_is_host_vector(b) and _are_valid(np.dtype(float), b, None) for b in bins):
+        raise Declined("bins is neither all numbers nor all edges in host memory")
     return [*map(np.asarray, bins)]
 
 
 def _is_interval(ends: Any) -> bool:
-    return _is_at_hand(ends) and len(ends) == 2 and -np.inf < ends[0] < ends[1] < np.inf
+    return _is_host_vector(ends) and len(ends) == 2 and -np.inf < ends[0] < ends[1] < np.inf
 
 
-def _is_at_hand(row: Any) -> bool:
-    """Whether it is two or more real numbers on the host."""
-    return _is_row(row) and (type(row) is np.ndarray or all(isinstance(x, Real) for x in row))
+def _is_host_vector(row: Any) -> bool:
+    """Whether it is a sequence of two or more real numbers in host memory."""
+    return _is_vector(row) and (type(row) is np.ndarray or all(isinstance(x, Real) for x in row))
 
 
-def _is_row(given: Any) -> bool:
-    """Whether it is two or more real numbers, which may be lazy."""
+def _is_vector(given: Any) -> bool:
+    """Whether it is a sequence of two or more real numbers, which may be lazy."""
     if type(given) in (list, tuple, range):
         return len(given) > 1 and all(isinstance(x, Real) or _is_real(x, 0) for x in given)
     return _is_real(given, 1) and given.size > 1
@@ -126,7 +126,7 @@ def _is_real(array: Any, ndim: int) -> bool:
 
 
 def _are_valid(dtype: np.dtype, bins: Any, ends: Any) -> bool:
-    """Dask raises for bad bins only when it computes, and our function at once."""
+    """Whether NumPy takes these bins. Dask raises only when it computes, and we would at once."""
     values = np.empty(0, np.uint8 if dtype.kind == "b" else dtype)
     try:
         return not np.isnan(np.histogram_bin_edges(values, bins, ends)).any()
@@ -135,7 +135,7 @@ def _are_valid(dtype: np.dtype, bins: Any, ends: Any) -> bool:
 
 
 def _bincount(x: Any, weights: Any, minlength: Any, split_every: Any) -> da.Array:
-    _require_weighable(x, "biu", weights, "biuf")
+    _require_dtypes(x, "biu", weights, "biuf")
     if x.ndim != 1 or not (isinstance(minlength, Integral) and int(minlength) >= 0):
         raise Declined("it takes one dimension, and a minlength of 0 or more")
     x, weights = unflattened(x, weights)

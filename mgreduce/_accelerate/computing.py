@@ -1,7 +1,7 @@
 """Sends `compute`, `persist` and conversions to NumPy through the plan, under `accelerate`."""
 
 from collections.abc import Callable, Iterator
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import dask
@@ -11,7 +11,7 @@ from distributed import Client
 from mgreduce._accelerate.flattening import noting_reshape
 from mgreduce._accelerate.persisting import fused_for_persist, worthwhile_stage
 from mgreduce._accelerate.report import note_left
-from mgreduce._accelerate.takeover import dask_alternatives, declined_layers
+from mgreduce._accelerate.takeover import dask_alternatives, declined_layers, hooked
 from mgreduce._api.compute import (
     Planned,
     arrays_in,
@@ -25,7 +25,7 @@ from mgreduce._api.compute import (
 from mgreduce._compat.dask_array_calls import foreign_arrays_in
 from mgreduce._compat.graphs import Chunked, has_layers, is_layered_array, with_alternatives
 from mgreduce._compat.layers import UnreadableLayerError, is_step, operation_of, read_layer
-from mgreduce._compat.rebinding import is_rebound, originals
+from mgreduce._compat.rebinding import originals
 from mgreduce._compat.workers import can_ask, has_unknown_scheduler, scheduling_client
 from mgreduce._core.errors import UndeclaredChunkError
 from mgreduce._frontends.dask import inputs_of
@@ -44,23 +44,13 @@ def stand_ins() -> list[tuple[Any, str, Callable[..., Any]]]:
     return [(owner, name, hooked(getattr(owner, name), hook)) for owner, name, hook in hooks]
 
 
-def hooked(original: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(original)
-    def stand_in(*arguments: Any, **keywords: Any) -> Any:
-        if not is_rebound():
-            return original(*arguments, **keywords)
-        return hook(original, *arguments, **keywords)
-
-    return stand_in
-
-
 def _compute(original: Callable[..., Any], *things: Any, **keywords: Any) -> Any:
     def through_the_plan(collections: list[Any]) -> list[Any]:
         how = planned(collections, worthwhile_stage)
         _note_steps(how)
         return compute_planned(collections, how, keywords)
 
-    return _or_as_dask_would(through_the_plan, original, things, keywords)
+    return _with_fallback_to_dask(through_the_plan, original, things, keywords)
 
 
 def _persist(original: Callable[..., Any], *things: Any, **keywords: Any) -> Any:
@@ -69,10 +59,10 @@ def _persist(original: Callable[..., Any], *things: Any, **keywords: Any) -> Any
         _note_steps(how)
         return original(*fused, **keywords | placing | {"traverse": False})
 
-    # Such a scheduler may keep only dask-array's chunks on its workers, and fetch those of Dask's.
+    # An unknown scheduler may keep only dask-array's chunks on its workers, and fetch all others.
     if has_unknown_scheduler() and foreign_arrays_in(things):
         return original(*things, **keywords)
-    return _or_as_dask_would(through_the_plan, original, things, keywords)
+    return _with_fallback_to_dask(through_the_plan, original, things, keywords)
 
 
 def _persist_on_client(
@@ -94,19 +84,22 @@ def _persist_on_client(
 def _to_numpy(
     original: Callable[..., Any], array: da.Array, *arguments: Any, **keywords: Any
 ) -> Any:
-    """`.values` and `np.asarray` of an array whose chunks are on GPUs, which CuPy would refuse."""
+    """Lets `.values` and `np.asarray` take an array with GPU chunks, which CuPy would refuse."""
     is_on_gpu = has_layers(array) and Chunked.of(array).on_gpu
     return original(to_host(array) if is_on_gpu else array, *arguments, **keywords)
 
 
 @originals()
-def _or_as_dask_would(
+def _with_fallback_to_dask(
     run: Callable[[list[Any]], list[Any]],
     original: Callable[..., Any],
     things: tuple[Any, ...],
     keywords: dict[str, Any],
 ) -> Any:
-    """Dask's reductions take chunks of any dtype, shape and mask, and scripts rely on that."""
+    """Calls `run`, or Dask's own reductions if a chunk's dtype, shape or mask isn't as declared.
+
+    Dask accepts such chunks, and scripts rely on that.
+    """
 
     def attempt(collections: list[Any]) -> Any:
         try:
@@ -136,4 +129,4 @@ def _computed_by_dask(how: Planned) -> Iterator[Chunked]:
         yield from left_to_dask(stage)
     for array in map(Chunked.of, filter(is_layered_array, how.rest)):
         inputs = inputs_of([array], exact_only=False)[0] if is_step(array) else ()
-        yield from (each.array for each in inputs if isinstance(each.source, Uncomputed))
+        yield from (operand.array for operand in inputs if isinstance(operand.source, Uncomputed))

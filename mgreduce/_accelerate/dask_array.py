@@ -6,8 +6,7 @@ from functools import wraps
 from typing import Any
 
 from mgreduce._accelerate import quantiles, reductions, scans
-from mgreduce._accelerate.computing import hooked
-from mgreduce._accelerate.takeover import Declined, Takeover
+from mgreduce._accelerate.takeover import Declined, Takeover, hooked
 from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._compat.dask_array_nodes import PACKAGE, PINNING, foreign_type, holds_ours, is_windows
 from mgreduce._compat.rebinding import originals
@@ -19,8 +18,8 @@ def takeovers() -> list[Takeover]:
     package, reason = sys.modules[PACKAGE], "mgreduce takes it over only for Dask's own arrays"
     reported = (*_REPORTED.split(), *scans.NAMES)
     return [Takeover.never(package, name, name, reason) for name in reported] + [
-        each._replace(owner=package, replacement=_of_foreign(each.replacement))
-        for each in (*reductions.takeovers(), *quantiles.takeovers())
+        takeover._replace(owner=package, replacement=_of_foreign(takeover.replacement))
+        for takeover in (*reductions.takeovers(), *quantiles.takeovers())
     ]
 
 
@@ -45,5 +44,5 @@ def stand_ins() -> list[tuple[Any, str, Callable[..., Any]]]:
 
 @originals()
 def _optimized(original: Callable[..., Any], array: Any) -> Any:
-    """dask-array fuses its nodes before `compute` and `persist`, and a plan can't read those."""
+    """Skips dask-array's fusion for an array made from our results, or no plan could read it."""
     return array if holds_ours(array) else original(array)

@@ -1,4 +1,4 @@
-"""Remembers which arrays were flattened. To reduce all the values, nothing need be reshaped."""
+"""Remembers which arrays were flattened, so that a reduction of all values can skip the reshape."""
 
 import copy
 from collections.abc import Callable
@@ -12,7 +12,7 @@ _sources: ByIdentity[da.Array] = ByIdentity()
 
 
 def noting_reshape(original: Callable[..., Any], x: Any, *arguments: Any, **keywords: Any) -> Any:
-    """`ravel` and `flatten` come to Dask's `reshape`, which first moves data between chunks."""
+    """Calls Dask's `reshape`, which moves data, and notes the source of a `ravel` or `flatten`."""
     result = original(x, *arguments, **keywords)
     if result.ndim == 1 < x.ndim and (layer := top_layer(result)) is not None:
         _sources[layer] = copy.copy(x)  # Its owner may change it in place.
@@ -20,7 +20,7 @@ def noting_reshape(original: Callable[..., Any], x: Any, *arguments: Any, **keyw
 
 
 def unflattened(*arrays: Any) -> tuple[Any, ...]:
-    """The arrays that these were flattened from, if all had one shape. None stays None."""
+    """Returns the arrays that these were flattened from, if those have one shape, or else these."""
     sources = {id(array): _sources.get(top_layer(array)) for array in arrays if array is not None}
     shapes = {getattr(source, "shape", None) for source in sources.values()}
     if None in shapes or len(shapes) > 1:

@@ -1,9 +1,9 @@
-"""Chooses the expressions that a kernel writes out, and builds the graphs that persist them."""
+"""Chooses which expressions a kernel writes out, and builds the graphs that persist them."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import dask
 import numpy as np
@@ -35,43 +35,39 @@ _MOST_EMBEDDED_BYTES = 1 << 20
 
 
 def worthwhile_stage(array: Any) -> Produced | None:
-    """The stage that gives an array, also where no reduction lies behind it, if that is faster."""
+    """Returns the stage that gives an array. With no reduction behind it, only if that's faster."""
     if holds_results(array):
         return result_behind(array)
     if not is_layered_array(array):
         return None
     result = mapped(Chunked.of(array), exact_only=False)
-    if not (result and isinstance(stage := result.stage, KernelStage) and _calls(stage)):
+    if not (result and isinstance(stage := result.stage, KernelStage) and _step_count(stage)):
         return None
     return result if stage.residents or _gains_from_a_kernel(stage) else None
 
 
-def _calls(stage: KernelStage) -> int:
+def _step_count(stage: KernelStage) -> int:
     script = stage.called.script if stage.request.maps else None
     return sum(step.call is not None for step in script.steps) if script else 0
 
 
 def _is_on_gpu(stage: KernelStage) -> bool:
     return any(
-        each.array.on_gpu or (isinstance(each.source, Resident) and each.source.on_gpu)
-        for each in stage.inputs
+        operand.array.on_gpu or (isinstance(operand.source, Resident) and operand.source.on_gpu)
+        for operand in stage.inputs
     )
 
 
 def _gains_from_a_kernel(stage: KernelStage) -> bool:
-    """On a GPU even one call does, since CuPy would refuse an operand of NumPy's."""
+    """Whether fusing pays. On a GPU even one step does, since CuPy refuses NumPy's operands."""
     is_large = stage.whole.nbytes >= _LEAST_FUSED_BYTES * stage.whole.npartitions
-    return _is_on_gpu(stage) or (is_large and _calls(stage) > 1)
+    return _is_on_gpu(stage) or (is_large and _step_count(stage) > 1)
 
 
-class Fused(NamedTuple):
-    collections: list[Any]
-    how: Planned
-    placing: dict[str, Any]  # options for Dask's `persist`
-
-
-def fused_for_persist(things: list[Any], keywords: dict[str, Any]) -> Fused:
-    """Collections with the same values and chunks, for Dask to persist.
+def fused_for_persist(
+    things: list[Any], keywords: dict[str, Any]
+) -> tuple[list[Any], Planned, dict[str, Any]]:
+    """Returns collections with equal values and chunks, their plan, and options for `persist`.
 
     The chunks come from ordinary tasks, so that Dask can compute them again if a worker dies.
     """
@@ -85,13 +81,11 @@ def fused_for_persist(things: list[Any], keywords: dict[str, Any]) -> Fused:
     }
     fused = [with_values(thing, arrays) for thing in things]
     # Left alone, the scheduler draws many tasks to the worker that holds a small input of theirs.
-    return Fused(
-        fused, how, preferring(graph.homes()) if _is_ours_to_place(fused, keywords) else {}
-    )
+    return fused, how, preferring(graph.homes()) if _is_ours_to_place(fused, keywords) else {}
 
 
 def _is_ours_to_place(collections: list[Any], keywords: dict[str, Any]) -> bool:
-    """Whether a cluster is to run them, and the script has said nothing about where or how."""
+    """Whether a cluster will run the tasks, and the script has said nothing of where or how."""
     if asks_for_scheduler(keywords) or dask.get_annotations():
         return False
     return isinstance(scheduling_client(), Client) and all(
@@ -103,12 +97,12 @@ def _small_results(how: Planned, keywords: dict[str, Any]) -> dict[str, np.ndarr
     """Computes the small results that the expressions read, unless that would read a file."""
     stages = [result.stage for result, _ in how.wanted.values()]
     small = {
-        each.result: to_host(as_dask_array(each.array))
+        operand.result: to_host(as_dask_array(operand.array))
         for stage in stages
-        if isinstance(stage, KernelStage) and _calls(stage) and not stage.depth.absent
-        if is_for_cluster() or _gains_from_a_kernel(stage)  # or a second graph costs too much
-        for each in stage.inputs
-        if each.result and not each.lookup and each.array.nbytes <= _MOST_EMBEDDED_BYTES
+        if isinstance(stage, KernelStage) and _step_count(stage) and not stage.depth.absent
+        if is_for_cluster() or _gains_from_a_kernel(stage)  # Or a second graph won't pay.
+        for operand in stage.inputs
+        if operand.result and not operand.lookup and operand.array.nbytes <= _MOST_EMBEDDED_BYTES
     }
     # A script may persist before it starts any worker, and must not wait for one.
     if not small or asks_for_scheduler(keywords) or not known_threads():
@@ -122,13 +116,13 @@ def _persisted_stage(known: Mapping[str, np.ndarray], how: Planned, array: Any) 
     result = how.wanted[id(array)][0]
     if isinstance(result.stage, KernelStage) and result.stage.request.maps and known:
         result = mapped(chunked := Chunked.of(array), is_reproducible(chunked), known) or result
-    if not (isinstance(stage := result.stage, KernelStage) and _calls(stage)):
+    if not (isinstance(stage := result.stage, KernelStage) and _step_count(stage)):
         return result
     if not (holds_results(array) or _gains_from_a_kernel(stage)):
         return None
     # Chunks stay in the kind of memory that their inputs are in, whatever the array declares.
     on_gpu, called = _is_on_gpu(stage), stage.called
-    declared = any(each.array.on_gpu for each in stage.inputs)
+    declared = any(operand.array.on_gpu for operand in stage.inputs)
     called = called._replace(
         presentation=called.presentation._replace(on_gpu=on_gpu),
         device=called.device._replace(asked="auto" if on_gpu else "cpu", results_on_gpu=declared),

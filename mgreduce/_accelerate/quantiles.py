@@ -47,11 +47,11 @@ def _selected(
 ) -> da.Array:
     require_plain(a)
     axes, is_median, is_percent = axes_of(axis, a.ndim), "median" in name, "percentile" in name
-    is_scattered = any(a.numblocks[number] > 1 for number in axes)
-    if not axes or a.dtype.kind == "c" or (axis is None and (is_median or is_scattered)):
+    spans_chunks = any(a.numblocks[number] > 1 for number in axes)
+    if not axes or a.dtype.kind == "c" or (axis is None and (is_median or spans_chunks)):
         raise Declined("it takes real values, and an axis to select along")
-    is_awaited = isinstance(q, da.Array) and not is_percent
-    shares = _lazy_shares(q) if is_awaited else _shares(q, 100 if is_percent else 1)
+    is_q_lazy = isinstance(q, da.Array) and not is_percent
+    shares = _lazy_shares(q) if is_q_lazy else _shares(q, 100 if is_percent else 1)
     if not (isinstance(method, str) and method in METHODS):
         raise Declined(f"{method!r} is no method")
     if method != "linear" and (is_narrow(shares.dtype) or (is_percent and is_narrow(a.dtype))):
@@ -79,7 +79,7 @@ def selected_chunks(a: da.Array, axes: Sequence[int], keepdims: bool = False) ->
 
 
 def _weights(weights: Any, lengths: Sequence[int], method: str) -> Any:
-    """Dask gives each chunk all the weights, so only those along one axis are sure to fit."""
+    """Checks the weights. Dask gives every chunk all of them, so only 1-d ones are sure to fit."""
     if isinstance(weights, da.Array):
         require_plain(weights)
     elif type(weights) in (list, tuple) and all(isinstance(item, Real) for item in weights):
@@ -95,7 +95,7 @@ def _weights(weights: Any, lengths: Sequence[int], method: str) -> Any:
 def _lazy_shares(q: da.Array) -> da.Array:
     require_plain(q)
     if q.dtype.kind != "f" or not q.size or q.ndim > 1 or q.npartitions > 1:
-        raise Declined("a lazy q is not one chunk with a float, or a row of them")
+        raise Declined("a lazy q is not one chunk of floats, with at most one axis")
     return q
 
 
@@ -105,7 +105,7 @@ def _shares(q: Any, whole: int) -> np.ndarray:
         raise Declined("q is neither numbers nor a NumPy array")
     shares = np.asarray(q)
     if shares.dtype.kind not in "iuf" or not shares.size or shares.ndim > 1:
-        raise Declined("q is not a real number, or a row of them")
+        raise Declined("q is neither a real number nor a 1-d array of them")
     if not ((shares >= 0) & (shares <= whole)).all():
         raise Declined("q is out of range")
     return shares
@@ -115,7 +115,7 @@ def _shares(q: Any, whole: int) -> np.ndarray:
 def dtype_in_dask(
     name: str, dtype: np.dtype, q: Any, q_ndim: int, method: str, keepdims: bool
 ) -> np.dtype:
-    """Asks Dask about one element, but not so that numbagg would take seconds to compile."""
+    """Asks Dask for the dtype, on one element. It avoids numbagg, which compiles for seconds."""
     if DASK_USES_NUMBAGG and name == "nanmedian" and dtype.kind != "b" and not keepdims:
         return np.dtype(np.float64)
     keepdims = keepdims or not is_narrow(dtype)  # Dask then asks NumPy, whose answer is the same.

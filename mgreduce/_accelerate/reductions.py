@@ -50,7 +50,7 @@ def axes_of(axis: Any, ndim: int) -> tuple[int, ...]:
 def reduced(
     name: str, a: da.Array, axis: Any, keepdims: Any = False, weights: Any = None, **keywords: Any
 ) -> da.Array:
-    """One of our statistics, in Dask's chunks. As in Dask, a slice of NaNs gives no warning."""
+    """Returns our statistic in Dask's chunks. As in Dask, a slice of NaNs gives no warning."""
     if a.ndim == 1 and axes_of(axis, 1) and not keepdims:
         axis, (a, weights) = None, unflattened(a, weights)
     options = options_of(**keywords)._replace(empty=None if "arg" in name else ())
@@ -82,7 +82,7 @@ def _reduced(
     if not (isinstance(ddof, Real) and float(ddof) < prod(a.shape[n] for n in axes)):
         raise Declined("ddof leaves no degree of freedom")
     require_same_meaning(name, a.dtype, dtype)
-    # split_every shapes Dask's tree of tasks, and a fold has few of those.
+    # split_every is dropped: it shapes Dask's tree of tasks, and our graph has few tasks.
     result = reduced(name, a, axis, keepdims, dtype=dtype, ddof=ddof)
     if name.removeprefix("nan") in ("min", "max") and not a.dtype.isnative:
         result = declared_as(result, result.chunks, a.dtype)
@@ -90,7 +90,7 @@ def _reduced(
 
 
 def declared_as(result: da.Array, chunks: Any, dtype: np.dtype) -> da.Array:
-    """The same tasks, where Dask declares another length or byte order than it computes."""
+    """Relabels a result with the chunks or byte order that Dask declares, but doesn't compute."""
     return da.Array(result.dask, result.name, chunks, dtype, meta_of(result))
 
 

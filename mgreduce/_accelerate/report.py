@@ -3,7 +3,6 @@
 import threading
 from collections import Counter
 from collections.abc import Callable
-from types import TracebackType
 from typing import Self
 
 open_reports: list["Report"] = []  # in the order in which they were opened
@@ -35,9 +34,7 @@ class Report:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self._close(self)
 
     def __repr__(self) -> str:
@@ -53,7 +50,7 @@ def note_taken(operation: str) -> None:
 
 
 def note_left(operation: str, reason: str, is_reduction: bool = True) -> None:
-    """Raises for a reduction, if the innermost `accelerate` is strict."""
+    """Reports an operation left to Dask. For a reduction, a strict innermost report raises."""
     with _counting:
         reports = _reports_for_this_thread()
         for report in reports:
@@ -67,8 +64,8 @@ def note_left(operation: str, reason: str, is_reduction: bool = True) -> None:
 
 
 def _reports_for_this_thread() -> list[Report]:
-    """The main thread's reports and then its own. One with none works for those that have some."""
+    """Returns the main thread's reports and then this thread's, or all if neither has any."""
     reports, thread, main = list(open_reports), threading.current_thread(), threading.main_thread()
-    own = [report for report in reports if report._thread is thread]
+    inner = [report for report in reports if report._thread is thread]
     outer = [report for report in reports if report._thread is main and thread is not main]
-    return outer + own or reports
+    return outer + inner or reports

@@ -23,7 +23,7 @@ def takeovers() -> list[Takeover]:
 def _running(name: str, x: Any, axis: Any, dtype: Any, out: Any, method: Any) -> da.Array:
     require_plain(x)
     if not (x.ndim and (axis is None or isinstance(axis, Integral))):
-        raise Declined("there is no one axis to run along")
+        raise Declined("the array is a scalar, or axis is not a single integer")
     axes_of(axis, x.ndim)
     # Dask's two methods differ only in the shape of the graph, so mgreduce serves both.
     if method not in ("sequential", "blelloch"):

@@ -4,7 +4,6 @@ import importlib
 import sys
 import threading
 from functools import cache
-from typing import Any
 
 from mgreduce._accelerate import binning, computing, quantiles, reductions, scans, weighted_sums
 from mgreduce._accelerate.report import Report, open_reports
@@ -17,7 +16,7 @@ _OPTIONAL = {"xarray": "._xarray.takeovers", "dask_array": "._accelerate.dask_ar
 
 _lock = threading.RLock()
 _applied: dict[str, Rebinding] = {}
-_callers: dict[int, Namespace] = {}  # the global names of those who called `accelerate`
+_callers: dict[int, Namespace] = {}  # the globals of each module that called `accelerate`
 
 
 def accelerate(*, strict: bool = False) -> Report:
@@ -57,7 +56,7 @@ def accelerate(*, strict: bool = False) -> Report:
 
 
 def _apply(package: str, caller: Namespace | None = None) -> None:
-    rebinding = _rebinding(package)  # It may import, so not under a lock that an import waits for.
+    rebinding = _rebinding(package)  # It may import, and an import may be waiting for the lock.
     with _lock:
         if package in _applied:
             _applied[package].apply_in(caller or {})
@@ -80,18 +79,17 @@ def _close(report: Report) -> None:
 
 @cache
 def _rebinding(package: str) -> Rebinding:
-    rows: list[tuple[Any, str, Any]] = []
     takeovers: list[Takeover]
     if package == "dask":
-        rows = computing.stand_ins()
+        hooks = computing.stand_ins()
         modules = reductions, scans, quantiles, binning, weighted_sums
-        takeovers = [each for module in modules for each in module.takeovers()]
+        takeovers = [row for module in modules for row in module.takeovers()]
     else:
         module = importlib.import_module(_OPTIONAL[package], "mgreduce")
-        rows, takeovers = getattr(module, "stand_ins", list)(), module.takeovers()
+        hooks, takeovers = getattr(module, "stand_ins", list)(), module.takeovers()
     # Older versions lack some of the names.
-    present = [each for each in takeovers if hasattr(each.owner, each.name)]
-    return Rebinding(rows + [(each.owner, each.name, each.stand_in()) for each in present])
+    present = [row for row in takeovers if hasattr(row.owner, row.name)]
+    return Rebinding(hooks + [(row.owner, row.name, row.stand_in()) for row in present])
 
 
 _watcher = ImportWatcher(_OPTIONAL, _apply)

@@ -33,11 +33,11 @@ class Declined(Exception):
 class Takeover(NamedTuple):
     """A function of Dask's or a method of xarray's, and what `accelerate` runs in its place.
 
-    `replacement` is given those arguments of the original that it names, with their defaults. A
-    call that sets any other is declined. It returns `NotImplemented` where nothing is lazy, which
-    isn't reported. It raises `Declined` for all that it doesn't know to be the same in mgreduce,
-    bad arguments included, so that the errors are the original's. While it runs, every function
-    is the original.
+    `replacement` gets those of the original's arguments that its own signature names, with their
+    defaults. A call that sets any other is declined. It returns `NotImplemented` to run the
+    original unreported, as when nothing is lazy. It raises `Declined` wherever mgreduce's result
+    might differ, and for bad arguments, so that the errors stay the original's. While it runs, no
+    function is taken over.
     """
 
     owner: Any  # a module or a class
@@ -73,10 +73,7 @@ class Takeover(NamedTuple):
             bound.apply_defaults()
             return self.replacement(**{k: v for k, v in bound.arguments.items() if k in known})
 
-        @wraps(original)
-        def stand_in(*arguments: Any, **keywords: Any) -> Any:
-            if not is_rebound():
-                return original(*arguments, **keywords)
+        def take_over(_: Any, /, *arguments: Any, **keywords: Any) -> Any:
             reason = None
             with originals():
                 try:
@@ -95,10 +92,22 @@ class Takeover(NamedTuple):
             _note_alternatives(result, original, arguments, keywords)
             return result
 
-        return stand_in
+        return hooked(original, take_over)
 
 
-# Where xarray's GroupBy, Weighted, Coarsen and Rolling keep their data.
+def hooked(original: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps `original`, so that a call under `accelerate` goes to `hook(original, ...)`."""
+
+    @wraps(original)
+    def stand_in(*arguments: Any, **keywords: Any) -> Any:
+        if not is_rebound():
+            return original(*arguments, **keywords)
+        return hook(original, *arguments, **keywords)
+
+    return stand_in
+
+
+# The attributes in which xarray's GroupBy, Weighted, Coarsen and Rolling keep their data.
 _HOLDING = ("obj", "_obj", "_original_obj", "weights")
 
 
@@ -144,8 +153,8 @@ def _note_alternatives(
 
 def _layers_of(result: Any) -> dict[int, Any]:
     """The top layer of each Dask array, by its place in `_arrays_of`."""
-    arrays = {n: each for n, each in enumerate(_arrays_of(result)) if isinstance(each, da.Array)}
-    return {n: layer for n, each in arrays.items() if (layer := top_layer(each)) is not None}
+    arrays = {n: item for n, item in enumerate(_arrays_of(result)) if isinstance(item, da.Array)}
+    return {n: layer for n, array in arrays.items() if (layer := top_layer(array)) is not None}
 
 
 def _arrays_of(result: Any) -> list[Any]:

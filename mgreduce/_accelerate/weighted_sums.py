@@ -26,14 +26,14 @@ Indices = Sequence[Hashable]  # one for each axis, as einsum's letters are
 
 
 def takeovers() -> list[Takeover]:
-    """`dot`, `vdot` and `@` all come to these."""
+    """Dask's `dot`, `vdot` and `@` call these functions, and so are taken over too."""
     rows: Any = {"average": _average, "einsum": _einsum, "matmul": _matmul, "tensordot": _tensordot}
     takeovers = [Takeover(da, name, name, function) for name, function in rows.items()]
     return [*takeovers, Takeover(da.linalg, "norm", "norm", _norm)]
 
 
 def _norm(x: Any, ord: Any, axis: Any, keepdims: Any) -> Any:
-    """Takes the root of a sum of squares. Dask builds its other norms from what we take over."""
+    """Takes over the Euclidean norm. Dask builds its other norms from reductions that we take."""
     require_plain(x)
     axes = axes_of(axis, x.ndim)
     orders = {1: (None, 2), 2: (None, "fro")}.get(len(axes), ())
@@ -47,12 +47,12 @@ def _average(a: Any, axis: Any, weights: Any, returned: Any, keepdims: Any) -> A
     if weights is None:
         return NotImplemented  # Dask calls `mean`
     a, weights = _plain(a, weights)
-    axes, every = axes_of(axis, a.ndim), range(a.ndim)
+    axes, all_axes = axes_of(axis, a.ndim), range(a.ndim)
     if weights.shape != a.shape:
         if not (isinstance(axis, Integral) and weights.shape == (a.shape[axes[0]],)):
             raise Declined("the weights have neither the array's shape nor its axis's")
-        weights = _lined_up(weights, axes, every)
-    values, factors = da.unify_chunks(a, every, weights, every)[1]
+        weights = _lined_up(weights, axes, all_axes)
+    values, factors = da.unify_chunks(a, all_axes, weights, all_axes)[1]
     mean = reduced("mean", values, axes, keepdims, weights=factors)
     if not returned:
         return mean
@@ -77,7 +77,7 @@ def einsum_cuts_chunks(
 ) -> bool:
     """Whether Dask's einsum would cut the operands' chunks, because its result's are larger."""
     pairs = zip(indices, chunk_shapes, strict=True)
-    longest = merge_with(max, [dict(zip(each, shape, strict=False)) for each, shape in pairs])
+    longest = merge_with(max, [dict(zip(axes, shape, strict=False)) for axes, shape in pairs])
     limit = max(map(prod, chunk_shapes)) * dask.config.get("array.chunk-size-tolerance")
     return prod(longest.get(index, 1) for index in output) > limit
 
@@ -86,7 +86,7 @@ def _tensordot(lhs: Any, rhs: Any, axes: Any) -> Any:
     lhs, rhs = _plain(lhs, rhs)
     if isinstance(axes, Integral):
         axes = [*range(-int(axes), 0)], [*range(axes)]
-    if type(axes) not in (list, tuple) or len(axes) != 2 or any(each is None for each in axes):
+    if type(axes) not in (list, tuple) or len(axes) != 2 or any(side is None for side in axes):
         raise Declined("axes is neither an integer nor a pair")
     left, right = axes_of(axes[0], lhs.ndim), axes_of(axes[1], rhs.ndim)
     if [lhs.shape[axis] for axis in left] != [rhs.shape[axis] for axis in right]:
@@ -128,30 +128,30 @@ def _contracted(
     dtype = np.result_type(*[array.dtype for array in arrays]) if dtype is None else np.dtype(dtype)
     if dtype.kind not in "iufc" or dtype.char in "gG":
         raise Declined(f"the products are of type {dtype}")
-    if any(len(set(each)) < len(each) for each in (*indices, output)):
+    if any(len(set(letters)) < len(letters) for letters in (*indices, output)):
         raise Declined("it takes a diagonal")
-    if any(array.ndim != len(each) for array, each in zip(arrays, indices, strict=True)):
+    if any(array.ndim != len(letters) for array, letters in zip(arrays, indices, strict=True)):
         raise Declined("the subscripts don't fit the arrays")
     if not output and len(set(concat(indices))) == 1 and all(indices):  # a product of vectors
         arrays = unflattened(*arrays)
         indices = [range(array.ndim) for array in arrays]
     pairs = list(zip(arrays, indices, strict=True))
     pairs.sort(key=lambda pair: (pair[0].size, Chunked.of(pair[0]).on_gpu), reverse=True)
-    every = tuple(unique(concat(each for _, each in pairs)))
+    all_indices = tuple(unique(concat(letters for _, letters in pairs)))
     total = np.zeros(0, dtype).sum().dtype
-    if len(pairs) == 2 and len(every) > pairs[0][0].ndim:
+    if len(pairs) == 2 and len(all_indices) > pairs[0][0].ndim:
         return _by_stack(*pairs[0], *pairs[1], output, total if widens else dtype)
-    arrays = [_lined_up(array, each, every) for array, each in pairs]
+    arrays = [_lined_up(array, letters, all_indices) for array, letters in pairs]
     for array in arrays:
         if any(n not in (1, whole) for n, whole in zip(array.shape, arrays[0].shape, strict=True)):
             raise Declined("it is a matrix product: no operand has all the axes")
-    values, *factors = da.unify_chunks(*concat((array, every) for array in arrays))[1]
+    values, *factors = da.unify_chunks(*concat((array, all_indices) for array in arrays))[1]
     if len(factors) > 1:
-        factors = [each.astype(total if total.kind in "iu" else widest(total)) for each in factors]
+        factors = [f.astype(total if total.kind in "iu" else widest(total)) for f in factors]
     weights = reduce(operator.mul, factors) if factors else None
-    axes = tuple(axis for axis, index in enumerate(every) if index not in output)
+    axes = tuple(axis for axis, index in enumerate(all_indices) if index not in output)
     result = reduced("sum", values, axes, dtype=total if widens else dtype, weights=weights)
-    return _lined_up(result, [index for index in every if index in output], output)
+    return _lined_up(result, [index for index in all_indices if index in output], output)
 
 
 def _by_stack(
@@ -162,10 +162,10 @@ def _by_stack(
     output: Indices,
     dtype: Any,
 ) -> da.Array:
-    """A tensordot of the data with a few arrays of weights."""
+    """Sums the data against each array in a small stack of weights, as one tensordot."""
     summed = [index for index in of_data if index in of_stack]
     free = [index for index in (*of_data, *of_stack) if index not in summed]
-    axes = [[each.index(index) for index in summed] for each in (of_data, of_stack)]
+    axes = [[letters.index(index) for index in summed] for letters in (of_data, of_stack)]
     lengths = [data.shape[axis] for axis in axes[0]]
     if set(free) != set(output) or lengths != [stack.shape[axis] for axis in axes[1]]:
         raise Declined("it is a matrix product: no operand has all the axes")

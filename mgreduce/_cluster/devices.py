@@ -1,4 +1,4 @@
-"""The one decision of which device does the work, and where its results then lie."""
+"""Decides which device does the work, and where its results then lie."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -28,14 +28,14 @@ class DeviceChoice(NamedTuple):
         """Values that a GPU decodes are folded there too."""
         if self.asked == "cpu":
             raise ValueError('device="cpu" contradicts the file\'s decode="gpu": leave one out')
-        with suppress(GpuUnavailableError):  # a client needs none
+        with suppress(GpuUnavailableError):  # A client needs no GPU.
             if self.asked == "auto" and not self.results_on_gpu:
                 return self._replace(asked="gpu", home=moving.gpu_number())
         return self._replace(asked="gpu")
 
     @contextmanager
     def entered(self, worker: Worker | None) -> Iterator[Device]:
-        """For the thread that does the work. A cluster's worker has a GPU of its own."""
+        """Selects the GPU in the thread that does the work. A cluster's worker uses its own."""
         if is_cuda := worker is not None and workers.is_cuda_worker(worker):
             spilling.share_one_gpu_allocator()
         with moving.using_gpu(0 if worker else self.home):
@@ -46,7 +46,7 @@ def choose_device(device: Any, data: Array) -> DeviceChoice:
     check_device(device)
     on_gpu = moving.is_on_gpu(meta := meta_of(data))
     if on_gpu or device == "gpu":
-        with suppress(GpuUnavailableError):  # a client needs none
+        with suppress(GpuUnavailableError):  # A client needs no GPU.
             home = moving.gpu_number(meta)
             stays_off_gpu = isinstance(data, da.Array) and is_left_to_workers(home)
             return DeviceChoice(device, on_gpu and not stays_off_gpu, home)

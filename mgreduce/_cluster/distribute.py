@@ -86,7 +86,7 @@ def _spread(client: Client, a: Any, device: dispatch.Device, may_cut: bool) -> d
         facts = workers.facts(client, addresses)
         if not addresses or len(facts) < len(addresses):
             continue  # a silent worker may have a GPU, so it can't be taken for a CPU worker
-        if gpu_workers := [address for address, its in facts.items() if its.is_cuda]:
+        if gpu_workers := [address for address, worker in facts.items() if worker.is_cuda]:
             addresses = addresses if device == "cpu" else gpu_workers
         cut = _cut_for(a, len(addresses)) if may_cut else a
         moved = _moved(cut, _device_for(a, device, bool(gpu_workers)))
@@ -154,15 +154,15 @@ def _move(chunk: Any, device: DeviceChoice) -> Any:
 
 
 def _place(client: Client, a: da.Array, addresses: Sequence[str]) -> da.Array | None:
-    """The array on its workers, or None if one of them left meanwhile.
+    """Persists the array on these workers. Returns None if one of them left meanwhile.
 
     Idle workers steal tasks that are only loosely restricted. Strict restrictions hang once their
     worker dies, so they are watched here and lifted afterwards.
     """
     chunked = Chunked.of(a)
     keys, sizes = chunked.keys, chunked.chunk_elements.ravel() + 1
-    turns = ((np.cumsum(sizes) - sizes / 2) * len(addresses) // sizes.sum()).astype(int)
-    targets = {key: [addresses[turn]] for key, turn in zip(keys, turns, strict=True)}
+    owners = ((np.cumsum(sizes) - sizes / 2) * len(addresses) // sizes.sum()).astype(int)
+    targets = {key: [addresses[owner]] for key, owner in zip(keys, owners, strict=True)}
     bound, bound_keys = restricted(a, targets)
     placed = client.persist(bound, optimize_graph=False)
 

@@ -17,7 +17,7 @@ from distributed import Worker
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 _VARIABLES = {_TRIM_THRESHOLD: "MALLOC_TRIM_THRESHOLD_", _MMAP_THRESHOLD: "MALLOC_MMAP_THRESHOLD_"}
 _DEFAULT_BYTES = 128 << 10
-# The most that glibc raises them to by itself, where no variable is set.
+# The highest values that glibc itself gives the thresholds, if no variable is set.
 _RAISED = {_TRIM_THRESHOLD: 64 << 20, _MMAP_THRESHOLD: 32 << 20}
 
 _lock, _readers = threading.Lock(), 0
@@ -25,7 +25,7 @@ _lock, _readers = threading.Lock(), 0
 
 @contextmanager
 def reusing_freed_memory(worker: Worker) -> Iterator[None]:
-    """The worker's own settings return when its last reader ends."""
+    """Raises glibc's thresholds for mapping and trimming, until the worker's last reader ends."""
     is_set = worker.nanny and os.environ.get(_VARIABLES[_TRIM_THRESHOLD])
     if not (is_set and platform.libc_ver()[0] == "glibc"):
         yield

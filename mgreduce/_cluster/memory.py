@@ -16,7 +16,7 @@ _ALWAYS_FITS = 256 << 20
 
 
 def require_room_for(groups: float, state_bytes: int, data: Any = None) -> None:
-    """Raises unless the groups' states fit where `data` lies, or else here or on some worker."""
+    """Raises unless the states fit where `data` lies or, without `data`, here or on a worker."""
     if not (needed := groups * state_bytes) > _ALWAYS_FITS:
         return
     if needed > (room := _room(needed, data)):
@@ -44,7 +44,7 @@ def _room(needed: float, data: Any) -> float:
     room: float = moving.gpu_memory(data) if moving.is_on_gpu(data) else MEMORY_LIMIT
     if needed > room and data is None and workers.can_ask(client := workers.current_client()):
         assert client is not None
-        others = [each.host_room for each in workers.facts(client, client.nthreads()).values()]
+        others = [w.host_room for w in workers.facts(client, client.nthreads()).values()]
         room = max([room, *filter(isfinite, others)])
     return room
 

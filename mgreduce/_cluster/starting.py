@@ -74,9 +74,10 @@ def local_cluster(*, device: Literal["auto", "gpu", "cpu"] = "auto", **kwargs: A
 
 
 def _names_for_dask_cuda(gpus: list[str], n_workers: int | None) -> list[str]:
-    """dask-cuda gives each name to CUDA, and also to NVML for the card's memory and socket.
+    """Returns names that mean the same GPUs to CUDA and to NVML, since dask-cuda asks both.
 
-    It fills the lowest names first, wherever they stand, so then it gets no more than it needs.
+    It fills the lowest names first, whatever their order. So a list that isn't ascending is cut to
+    the workers' number.
     """
     if not numberings_agree():
         gpus = [card_named(gpu).uuid or gpu for gpu in gpus]
@@ -108,15 +109,15 @@ def _import_cuda_cluster() -> type[LocalCluster]:
     missing = [
         name for module, name in GPU_PACKAGES.items() if not importlib.util.find_spec(module)
     ]
-    trouble = f"these are not installed: {', '.join(missing)}"
+    problem = f"these are not installed: {', '.join(missing)}"
     if not missing:
         try:
             from dask_cuda import LocalCUDACluster
         except ImportError as error:
-            trouble = f"dask-cuda doesn't import ({error})"
+            problem = f"dask-cuda doesn't import ({error})"
         else:
             return LocalCUDACluster
-    raise GpuUnavailableError(f"A GPU is visible, but {trouble}. To use it, {install_advice()}.")
+    raise GpuUnavailableError(f"A GPU is visible, but {problem}. To use it, {install_advice()}.")
 
 
 def _require_a_gpu_each(n_workers: int | None, gpus: list[str]) -> None:

@@ -19,7 +19,7 @@ def with_data_distributed(labelled: Any, distribute: Callable[[Any, bool], Any])
     else:
         variables = [getattr(copied, "variable", copied)]
     cuts: dict[Hashable, tuple[Any, Any]] = {}  # by dimension, the chunks before and after
-    for variable in sorted(variables, key=lambda each: each.size, reverse=True):
+    for variable in sorted(variables, key=lambda v: v.size, reverse=True):
         is_numeric = isinstance(variable.dtype, np.dtype) and variable.dtype.kind in "biufcV"
         if not is_numeric or isinstance(variable, xarray.IndexVariable):
             continue

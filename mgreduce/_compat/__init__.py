@@ -1,1 +1,1 @@
-"""All that touches what Dask and distributed don't make public."""
+"""Holds all code that depends on the private parts of Dask, distributed and dask-array."""

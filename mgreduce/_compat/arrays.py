@@ -28,7 +28,7 @@ _QUERY_PLANNING = (
 
 
 class Unevaluated(ABC):
-    """What `lazy` makes. It passes for an array until a route is chosen."""
+    """The base class of `lazy`'s expressions, which pass for arrays until a route is chosen."""
 
     __slots__ = ()
 
@@ -40,7 +40,7 @@ class Unevaluated(ABC):
 
 
 def is_at_once_on_gpu(arrays: Sequence[Array]) -> bool:
-    """Whether a call on these is queued on a GPU, and can return without waiting for it."""
+    """Whether a call on these arrays is queued on a GPU now, and needn't wait for its result."""
     first = arrays[0]
     on_gpu = first._lies_on_gpu() if isinstance(first, Unevaluated) else moving.is_on_gpu(first)
     return on_gpu and not is_lazy(arrays)
@@ -85,19 +85,19 @@ def as_array(value: Any) -> Array:
 def _needs_stacking(items: Sequence[Any]) -> bool:
     """Whether NumPy would compute some of these nested items, or drop their masks or labels."""
     kinds = set(map(type, items))  # long lists of numbers are the usual case
-    if any(map(_is_more_than_values, kinds)):
+    if any(map(_is_lazy_masked_or_labelled, kinds)):
         return True
     is_nested = any(issubclass(kind, _SEQUENCES) for kind in kinds)
     return is_nested and any(isinstance(row, _SEQUENCES) and _needs_stacking(row) for row in items)
 
 
-def _is_more_than_values(kind: type) -> bool:
+def _is_lazy_masked_or_labelled(kind: type) -> bool:
     is_dask = hasattr(kind, "__dask_graph__")
     return is_dask or issubclass(kind, np.ma.MaskedArray) or is_labelled_type(kind)
 
 
 def _stacked(items: Sequence[Any], model: Any) -> Array:
-    """Labelled items are lined up with `model`, the first of them."""
+    """Stacks nested items. Labelled ones are lined up with `model`, the first of them."""
     arrays = [
         _stacked(item, model)
         if isinstance(item, _SEQUENCES) and _needs_stacking(item)
@@ -134,14 +134,14 @@ def is_lazy(arrays: Iterable[Any]) -> bool:
 
 
 def empty_meta(ndim: int, dtype: np.dtype, on_gpu: bool, masked: bool = False) -> Array:
-    """What Dask takes to mean chunks of that kind."""
+    """Makes the empty array by which a Dask array declares the type of its chunks."""
     if masked:  # Dask would turn a 0-d meta that isn't masked into a plain one
         return np.ma.masked_all((0,) * ndim, dtype)
     return moving.empty((0,) * ndim, dtype, on_gpu)
 
 
 def as_dask_array(array: Chunked) -> da.Array:
-    """For one whose chunks are NumPy's or CuPy's."""
+    """Turns a snapshot back into a Dask array. Its chunks must be NumPy's or CuPy's."""
     meta = empty_meta(len(array.shape), array.dtype, array.on_gpu)
     return da.Array(array.graph, array.name, array.chunks, meta=meta)
 
@@ -161,7 +161,7 @@ def masked_module(array: Array) -> Any:
 
 
 def with_masks(request: Request, arrays: Sequence[Array]) -> list[Array]:
-    """Plain arrays: the inputs, then the masks of those that the request knows to be masked."""
+    """Returns the inputs without masks, followed by the masks of those in `request.masked`."""
     inputs, masks = [], []
     for number, array in enumerate(arrays):
         if number in request.masked:

@@ -15,7 +15,7 @@ from mgreduce._core.request import Array
 
 
 def can_take_socket(comm: Comm) -> bool:
-    """Whether it is a connection over TCP or TLS, made of the objects that `take_socket` knows."""
+    """Whether `comm` is a TCP or TLS connection, made of the objects that `take_socket` knows."""
     stream: Any = getattr(comm, "stream", None)
     return (
         (type(comm), type(stream)) in [(TCP, IOStream), (TLS, SSLIOStream)]
@@ -27,7 +27,7 @@ def can_take_socket(comm: Comm) -> bool:
 
 
 def take_socket(comm: Any) -> socket.socket:
-    """Call it on the event loop, between two messages. The socket doesn't block."""
+    """Returns the non-blocking socket. Call this on the event loop, between two messages."""
     if not can_take_socket(comm) or comm.stream.reading() or comm.stream.writing():
         raise CommClosedError(f"The connection to {comm.peer_address} is closed, or still in use")
     stream = comm.stream

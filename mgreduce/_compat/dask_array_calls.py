@@ -1,4 +1,4 @@
-"""Lets functions that know only Dask's arrays take those of the package dask-array."""
+"""Lets functions that know only Dask's arrays take the *foreign* ones of the package dask-array."""
 
 import sys
 from collections import deque
@@ -13,12 +13,12 @@ from mgreduce._compat.labelled_arrays import chunked_variables
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _CONTAINERS = (list, tuple, deque, dict)
-# The types that were found to hold no such array. A small call on NumPy's must stay quick.
+# Types that can hold no foreign array. Remembering them keeps small calls on NumPy arrays quick.
 _plain_types: set[type] = set()
 
 
 def taking_dask_array(function: _Function) -> _Function:
-    """A decorator. A call with any array of dask-array's gives such arrays in place of Dask's."""
+    """Decorates a function, so that it takes foreign arrays, and then returns foreign ones."""
 
     @wraps(function)
     def translating(*arguments: Any, **keywords: Any) -> Any:
@@ -38,7 +38,7 @@ def _call_translated(function: Callable[..., Any], arguments: Any, keywords: Any
         return array
 
     def leaving(array: da.Array) -> Any:
-        """An argument that comes back under another name was the call's `out`."""
+        """Converts a result back. An argument whose name has changed was the call's `out`."""
         foreign, name, _ = given.get(id(array), (None, None, None))
         return foreign if name == array.name else as_foreign(array, into=foreign)
 
@@ -47,14 +47,14 @@ def _call_translated(function: Callable[..., Any], arguments: Any, keywords: Any
 
 
 def translated(thing: Any) -> Any:
-    """With Dask's arrays in place of dask-array's, also in containers and xarray objects."""
+    """Replaces foreign arrays by Dask's, also inside containers and xarray objects."""
     return _replaced(thing, foreign_type(), as_dask) if PACKAGE in sys.modules else thing
 
 
 def on_translated(function: Callable[[list[Any]], Sequence[Any]], things: list[Any]) -> list[Any]:
-    """`function` gives a result for each collection, and each result is of its collection's kind.
+    """Calls `function` on translated collections, and converts its result for each one back.
 
-    dask-array's arrays are left to that package, unless one is made from a result of ours.
+    Foreign arrays are left to dask-array, unless one of them is made from a result of ours.
     """
     opened = translated(things) if any(map(holds_ours, foreign_arrays_in(things))) else things
     return [
@@ -81,7 +81,7 @@ def foreign_arrays_in(items: Collection[Any]) -> list[Any]:
 
 
 def _replaced(thing: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
-    """With each array of that kind replaced, where `foreign_arrays_in` would look for one."""
+    """Applies `replace` to each array of that kind, wherever `foreign_arrays_in` would look."""
     if isinstance(thing, kind):
         return replace(thing)
     if type(thing) is dict:

@@ -33,10 +33,10 @@ from mgreduce._core.calls import name_of
 
 PACKAGE = "dask_array"
 PINNING = "_pinned"  # the method that optimizes an array before it is computed or persisted
-# dask-array moves these into the reading or the making of an opaque node, which then does less.
+# dask-array pushes these down into a node that we don't translate, which then reads or makes less.
 _PUSHED_DOWN = ("SliceSlicesIntegers", "Rechunk", "Shuffle")
 
-# A repeat must find the same layers, since what is known of resident chunks is noted on those.
+# A repeated call must get the same layers, since facts about persisted chunks are noted on them.
 _translations: ByIdentity[da.Array] = ByIdentity()
 
 
@@ -55,7 +55,7 @@ class _Wrapped(DeferredLayer):
 
 
 def _sealed(graph: HighLevelGraph) -> dict[Any, Any]:
-    """For frisky, dask-array rebuilds each task's arguments, and named tuples lose their names."""
+    """Hides each task's arguments. On frisky, dask-array rebuilds them and breaks named tuples."""
     tasks = dict(graph)
     for key, task in tasks.items():
         if isinstance(task, Task):
@@ -74,7 +74,7 @@ def foreign_type() -> Any:
 
 
 def as_foreign(array: da.Array, into: Any = None) -> Any:
-    """An array of dask-array's that remembers this one. With `into`, that array becomes it."""
+    """Wraps a Dask array as one of dask-array's. Given `into`, it changes that one in place."""
     from_graph = sys.modules[f"{PACKAGE}.core"].from_graph
     foreign = from_graph(_Wrapped(array.copy()), array._meta, array.chunks, [], array.name)
     if into is None:
@@ -105,20 +105,20 @@ def as_dask(foreign: Any) -> da.Array:
 
 
 def _translated(top: Any) -> da.Array:
-    found: dict[int, da.Array] = {}
+    arrays: dict[int, da.Array] = {}
     waiting = [top]
     while waiting:  # not by recursion, since a loop in a script builds a deep tree
         node = waiting.pop()
-        if id(node) in found:
+        if id(node) in arrays:
             continue
         array = _translations.get(node)
         if array is None and _kind(node) in _STEPS:
-            if missing := [each for each in node.dependencies() if id(each) not in found]:
+            if missing := [child for child in node.dependencies() if id(child) not in arrays]:
                 waiting += node, *missing
                 continue
-            array = _step(node, [found.get(id(each), each) for each in node.operands])
-        found[id(node)] = _opaque(node) if array is None else array
-    return found[id(top)]
+            array = _step(node, [arrays.get(id(child), child) for child in node.operands])
+        arrays[id(node)] = _opaque(node) if array is None else array
+    return arrays[id(top)]
 
 
 def _kind(node: Any) -> str:
@@ -126,9 +126,9 @@ def _kind(node: Any) -> str:
 
 
 def _step(node: Any, operands: list[Any]) -> da.Array | None:
-    """None unless Dask's step declares just what the node does."""
+    """Translates one node. Returns None unless Dask's step declares the same chunks and types."""
     branches = node.dependencies()
-    if branches and not all(each.size > 0 for each in (node, *branches)):  # and so not NaN
+    if branches and not all(n.size > 0 for n in (node, *branches)):  # and so not NaN
         return None
     with suppress(AttributeError):  # another version of the package may name things otherwise
         if _kind(node) in _PUSHED_DOWN and _translations.get(node.array) is None:
@@ -145,7 +145,7 @@ def _declared(array: Any) -> tuple[Any, ...]:
 
 
 def _opaque(node: Any) -> da.Array:
-    """It is never kept in `_translations`, where its layer would keep the node alive."""
+    """Wraps a node as one layer. It isn't cached, since the layer would keep the node alive."""
     return _of_layer(node, DeferredLayer(foreign_type()(node).__dask_graph__))
 
 
@@ -169,7 +169,7 @@ def _from_array(node: Any, values: Any, *_: Any) -> da.Array | None:
 
 def _elementwise(node: Any, *operands: Any) -> da.Array | None:
     arguments = operands[len(node._parameters) :]
-    if node.where is not True or not any(isinstance(each, da.Array) for each in arguments):
+    if node.where is not True or not any(isinstance(arg, da.Array) for arg in arguments):
         return None
     if node.op is sys.modules[PACKAGE].chunk.astype:
         return arguments[0].astype(node.dtype)
@@ -180,7 +180,7 @@ def _elementwise(node: Any, *operands: Any) -> da.Array | None:
 
 
 def _in_chunks_of(step: Any, operand: Any, array: Any) -> Any:
-    """Where operands differ, Dask cuts their chunks, and dask-array may join them instead."""
+    """Rechunks an operand as `step` is. Dask would cut chunks that dask-array may join."""
     if not isinstance(array, da.Array):
         return array
     pairs = zip(array.shape, step.chunks[step.ndim - array.ndim :], strict=True)
@@ -205,7 +205,7 @@ def _constant(node: Any, *_: Any) -> da.Array:
     return da.full(node.shape, value, dtype=node.dtype, chunks=node.chunks, meta=node._meta)
 
 
-# By the name of the node's class. Each is given the node and its operands, with arrays as Dask's.
+# The translator for each class of node. It takes the node and its operands, already translated.
 _STEPS: dict[str, Callable[..., da.Array | None]] = {
     "FromGraph": _from_graph,
     "FromArray": _from_array,

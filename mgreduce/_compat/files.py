@@ -23,7 +23,7 @@ _FILE = "mgreduce_file"
 
 @dataclass(frozen=True)
 class _Indexable:
-    """Dask joins a slice of a chunk with the `getter` that reads it, and passes both as one."""
+    """An unread chunk that reads only what is indexed. Dask fuses slices into its `getter`."""
 
     chunk: Unread
 
@@ -41,7 +41,7 @@ class _Indexable:
 
 
 class _UnreadChunks(BlockwiseDep):
-    """Each task holds its source. As a task itself, it would draw every read to one worker."""
+    """Puts the source in each task. As a task of its own, it would draw all reads to a worker."""
 
     produces_tasks = False
 

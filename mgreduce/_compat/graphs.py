@@ -38,7 +38,7 @@ _Value = TypeVar("_Value")
 
 
 class ByIdentity(Generic[_Value]):
-    """Notes on graphs and layers, which can't be hashed. A note goes when its subject does.
+    """A weak dict keyed by identity, for notes on graphs and layers, which can't be hashed.
 
     An attribute would be copied and pickled along with them.
     """
@@ -51,7 +51,7 @@ class ByIdentity(Generic[_Value]):
         notes[key] = weakref.ref(subject, lambda _: notes.pop(key, None)), note
 
     def get(self, subject: object) -> _Value | None:
-        return found[1] if (found := self._notes.get(id(subject))) else None
+        return entry[1] if (entry := self._notes.get(id(subject))) else None
 
     def noted_layers(self, graph: HighLevelGraph) -> Iterator[str]:
         return (name for name, layer in graph.layers.items() if id(layer) in self._notes)
@@ -77,7 +77,7 @@ def meta_of(array: Array) -> Array:
 
 
 class ArrayForm:
-    """All of a Dask array but its graph. Making one from it skips the checks of a new array."""
+    """Holds all of a Dask array but its graph, to make copies without a new array's checks."""
 
     def __init__(self, array: da.Array) -> None:
         state: Any = object.__getstate__(array)
@@ -85,7 +85,7 @@ class ArrayForm:
         self._notes = getattr(top_layer(array), "collection_annotations", None)
 
     def over(self, graph: HighLevelGraph) -> da.Array:
-        """`graph` must give the same chunks under the same name."""
+        """Makes the array on `graph`, which must give the same chunks under the same name."""
         array = object.__new__(da.Array)
         vars(array).update(self._cached)
         for name, value in self._slots.items():
@@ -100,7 +100,7 @@ def top_layer(array: da.Array) -> Layer | None:
 
 
 class Chunked(NamedTuple):
-    """A snapshot of a Dask array, which its owner may change, or of one inside a larger graph."""
+    """Describes a Dask array, or one inside a graph. Unlike a Dask array, it never changes."""
 
     graph: HighLevelGraph
     name: str
@@ -122,7 +122,7 @@ class Chunked(NamedTuple):
 
     @property
     def token(self) -> str:
-        """Stands for its values. The name alone can't: a user may give two arrays the same one."""
+        """Identifies the array's values. Its name can't, since users may give two the same one."""
         tags = _tags_of(self.graph)
         behind = tags.get(self.name, ()) if self.layer is not None else concat(tags.values())
         return "-".join([self.name, *sorted(set(behind))]) if tags else self.name
@@ -151,7 +151,7 @@ class Chunked(NamedTuple):
 
     @property
     def chunk_elements(self) -> np.ndarray:
-        """For each chunk. One of unknown size counts as large as Dask's usual chunk."""
+        """The size of each chunk. One of unknown size counts as large as Dask's usual chunk."""
         lengths = [np.array(axis, float) for axis in self.chunks]
         elements: Any = reduce(np.multiply.outer, lengths, np.ones(()))
         return np.nan_to_num(elements, nan=usual_chunk_bytes() / max(self.dtype.itemsize, 1))
@@ -204,7 +204,7 @@ def intercept_compute(kind: Any, wanted: Callable[[Any], Any], instead: Callable
 
 
 def compute_in_process(threads: int, *arrays: da.Array) -> list[Any]:
-    """As `dask.compute` on threads, without the millisecond that it spends on its expressions."""
+    """Computes as `dask.compute` does on threads, but saves the 1 ms spent on its expressions."""
     graph = HighLevelGraph.merge(*[array.dask for array in arrays])
     keys, get = [array.__dask_keys__() for array in arrays], get_scheduler(cls=da.Array)
     context = copy_context()
@@ -223,7 +223,7 @@ def with_layer(graph: HighLevelGraph, name: str, layer: Layer, *needs: str) -> H
 
 
 def graph_over(arrays: Sequence[Chunked], name: str, layer: Layer) -> HighLevelGraph:
-    """`layer`, and only what makes `arrays`. Dask fuses no layer that another one reads too."""
+    """Returns `layer` on just the layers behind `arrays`, since unused readers prevent fusion."""
     whole = {id(array.graph): array.graph for array in arrays}.values()
     graph = HighLevelGraph.merge(*whole)
     if any(array.layer is None for array in arrays):  # Dask has optimized it, under other names
@@ -246,9 +246,10 @@ def for_each_chunk(
     numblocks: tuple[int, ...],
     arrays: Sequence[tuple[Chunked, Sequence[int]]],
 ) -> HighLevelGraph:
-    """Calls each place's function on the arrays' chunks. Each array's axes are among the places'.
+    """Makes a layer that calls each block's function on the arrays' chunks at that block.
 
-    Dask joins such a layer with those before it, and leaves no alias for the scheduler to run.
+    Each array comes with the axes of the grid that it lies along. Dask fuses such a layer with
+    those before it, and leaves no alias for the scheduler to run.
     """
     axes = tuple(range(len(numblocks)))
     pairs: list[Any] = [_Functions(name, functions, numblocks), axes]
@@ -259,21 +260,21 @@ def for_each_chunk(
 
 
 def prefix_without_alias(arrays: Sequence[Chunked]) -> str | None:
-    """What a layer from `for_each_chunk` must be called, if Dask will join it task by task.
+    """Returns the prefix that a `for_each_chunk` layer's name needs, if Dask fuses it by task.
 
-    It then renames each task, and leaves an alias, unless the names start alike.
+    Unless the fused tasks' names start alike, Dask renames each one and leaves an alias.
     """
     seen: set[str] = set()
-    found, waiting = {}, [(array.graph, array.name) for array in arrays]
+    first_tasks, waiting = {}, [(array.graph, array.name) for array in arrays]
     while waiting:
         graph, name = waiting.pop()
         if isinstance(layer := graph.layers.get(name), Blockwise):
             waiting += [(graph, needed) for needed in graph.dependencies[name] - seen]
             seen |= graph.dependencies[name]
         elif layer and len(layer) >= arrays[0].npartitions:
-            found[name] = next(iter(layer.values()))
-    made = [name for name, task in found.items() if not isinstance(task, Future)]
-    return key_split(made[0]) if len(made) == len(found) == 1 else None
+            first_tasks[name] = next(iter(layer.values()))
+    made = [name for name, task in first_tasks.items() if not isinstance(task, Future)]
+    return key_split(made[0]) if len(made) == len(first_tasks) == 1 else None
 
 
 def is_annotated(graph: HighLevelGraph) -> bool:
@@ -281,9 +282,9 @@ def is_annotated(graph: HighLevelGraph) -> bool:
 
 
 def makers_of(arrays: Sequence[Chunked]) -> tuple[list[list[Any]], dict[Any, Any]] | None:
-    """Each chunk's one task or its data, in C order, and what those share, such as an open file.
+    """Returns each chunk's single task or data, in C order, and the data that the tasks share.
 
-    None if they need other tasks, or are annotated.
+    That may be an open file. Returns None if the tasks need other tasks, or are annotated.
     """
     graph = graph_over(arrays, "makers", MaterializedLayer({}))
     if is_annotated(graph):
@@ -313,7 +314,7 @@ def makers_of(arrays: Sequence[Chunked]) -> tuple[list[list[Any]], dict[Any, Any
 def made_again(
     arrays: Sequence[Chunked], after: Sequence[Chunked], shared: Collection[str]
 ) -> list[Chunked]:
-    """The same arrays under other names, from tasks that start once all of `after` is computed.
+    """Copies the arrays under other names, with tasks that wait until `after` is computed.
 
     The layers named in `shared` are not copied, and nor is what only they need.
     """
@@ -361,7 +362,7 @@ def graph_of_delayed(delayed: Delayed) -> list[Chunked]:
 
 
 def layers_under(array: Chunked, seen: set[str]) -> Iterator[Layer]:
-    """The layers that make an array, but for those named in `seen`, to which it adds theirs."""
+    """Yields the layers behind an array, except those named in `seen`, and adds them to it."""
     graph = array.graph
     waiting = [array.name] if array.layer is not None else list(graph.layers)
     while waiting:
@@ -372,7 +373,7 @@ def layers_under(array: Chunked, seen: set[str]) -> Iterator[Layer]:
 
 
 def layer_names(array: Chunked) -> set[str]:
-    """Of the layers that make an array, and the array's own even if Dask has merged those."""
+    """The names of the layers behind an array, and its own even if Dask has merged the layers."""
     list(layers_under(array, names := set[str]()))
     return names | {array.name}
 
@@ -381,10 +382,8 @@ def rechunked(array: Chunked, chunks: tuple[tuple[Any, ...], ...]) -> Chunked:
     if repr(array.chunks) == repr(chunks):  # by repr, since unknown lengths are NaN
         return array
     meta = np.empty((0,) * len(chunks), array.dtype)  # the tasks are the same for any kind of chunk
-    found = da.Array(array.graph, array.name, array.chunks, meta=meta).rechunk(
-        chunks, method="tasks"
-    )
-    return array._replace(graph=found.dask, name=found.name, chunks=found.chunks)
+    cut = da.Array(array.graph, array.name, array.chunks, meta=meta).rechunk(chunks, method="tasks")
+    return array._replace(graph=cut.dask, name=cut.name, chunks=cut.chunks)
 
 
 def input_of_map(array: da.Array, function: str) -> da.Array | None:
@@ -431,7 +430,7 @@ def with_alternatives(
 
 
 def restricted(array: da.Array, workers: Mapping[Any, list[str]]) -> tuple[da.Array, list[Any]]:
-    """The array, optimized, with each chunk bound to its workers. Then all the keys so bound."""
+    """Returns the optimized array with each chunk pinned to its workers, and the pinned keys."""
     tasks = dict(array.__dask_optimize__(array.dask, list(workers)))
     # Fusion leaves each key as an alias of the task that does the work.
     targets = {
@@ -447,16 +446,16 @@ def restricted(array: da.Array, workers: Mapping[Any, list[str]]) -> tuple[da.Ar
 def existing_chunks(array: Chunked) -> list[Any] | None:
     """Each chunk's future or data, in C order. None if some chunk has yet to be computed."""
     layers: Any = {
-        name: each for name, each in array.graph.layers.items() if each.is_materialized()
+        name: layer for name, layer in array.graph.layers.items() if layer.is_materialized()
     }
-    top, found = layers.get(array.name, {}), []
+    top, chunks = layers.get(array.name, {}), []
     for key in array.keys:
         if not isinstance(chunk := top.get(key), Future):
             chunk = _follow(layers, key)
             if not (isinstance(chunk, Future | np.ndarray) or is_on_gpu(chunk)):
                 return None
-        found.append(chunk)
-    return found
+        chunks.append(chunk)
+    return chunks
 
 
 def _follow(layers: dict[str, Any], key: Any) -> Any:
@@ -468,7 +467,7 @@ def _follow(layers: dict[str, Any], key: Any) -> Any:
 
 
 class TaskLayer(MaterializedLayer):
-    """Dask's own `clone` renames the keys inside tuples, and not those inside a Task."""
+    """A layer whose `clone` also renames the keys inside a Task, which Dask's own doesn't."""
 
     def clone(self, keys: set, seed: Hashable, bind_to: Any = None) -> tuple[Layer, bool]:
         cloned, bound = {}, False

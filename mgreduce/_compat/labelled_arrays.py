@@ -30,7 +30,7 @@ def chunked_variables(thing: Any) -> list[Any] | None:
 
 
 def lined_up_with(model: Any, operand: Any, role: str) -> Any:
-    """`operand` with the axes of `model`, if both name their dimensions. Otherwise it is as given.
+    """Gives `operand` the axes of `model`, if both name their dimensions.
 
     Dimensions that it lacks get length 1. Labels that differ are refused, since a statistic
     returns a bare array, which couldn't say what labels it kept.
@@ -72,12 +72,12 @@ def all_lined_up(data: Any, operands: dict[str, Any]) -> dict[str, Any]:
 def require_same_labels(model: Any, operand: Any, role: str) -> None:
     if not (is_labelled_type(type(model)) and is_labelled_type(type(operand))):
         return
-    ours = _indexes(model)
+    indexes = _indexes(model)
     for name, labels in _indexes(operand).items():
         if type(model) is type(operand):
-            differs = not labels.equals(ours.get(name, labels))
+            differs = not labels.equals(indexes.get(name, labels))
         else:  # No name says which axis of a DataFrame a Series goes with, but its labels may.
-            alike = [index for index in ours.values() if len(index) == len(labels)]
+            alike = [index for index in indexes.values() if len(index) == len(labels)]
             differs = not any(map(labels.equals, alike)) and any(
                 labels.isin(index).all() for index in alike if index.nlevels == labels.nlevels
             )

@@ -32,7 +32,7 @@ Chunks = tuple[tuple[int, ...], ...]
 UNSIZED = "the array is empty, or has chunks of unknown size"
 JOINS_ARRAYS = "it concatenates different arrays"
 
-# Only for wording. Dask names a layer after the function that builds it, which users never call.
+# For messages only. Dask names a layer after the function that builds it, which users never call.
 _OPERATIONS = {
     "rechunk": "a rechunk that joins chunks",
     "getitem": "indexing by a list, an array or a mask",
@@ -47,11 +47,11 @@ _GETTERS = da.core.getter, da.core.getter_inline  # those of from_array and asar
 
 
 class UnreadableLayerError(Exception):
-    """Its text says why, in words that complete "..., since"."""
+    """A layer can't be fused. The text says why, in words that follow "since"."""
 
 
 class LayerStep(NamedTuple):
-    """What a layer does: a call of its branches, or with no call, a view of its one branch."""
+    """What a layer does to its *branches*, the arrays it reads: a call, or a view of just one."""
 
     call: Elementwise | None
     branches: list[tuple[Chunked, View]]
@@ -86,58 +86,64 @@ def is_step(array: Chunked) -> bool:
 
 
 def read_layer(array: Chunked, exact_only: bool) -> LayerStep:
-    """Raises `UnreadableLayerError`. With `exact_only`, also for steps whose last bits vary."""
+    """Returns what the array's top layer does, or raises `UnreadableLayerError`.
+
+    With `exact_only`, it also raises for a step whose last bits depend on the device.
+    """
     layer = array.layer
-    if layer is not None and (noted := lookup_layers.get(layer)) and not layer.annotations:
-        whole = cutting_layers.get(array.graph.layers[noted[0]])  # or it would be joined again
-        table = _described(whole or noted[0], array), broadcasting(array.shape, array.shape)
-        return LayerStep(None, [table], cuts=True, lookup=noted[1])
+    if layer is not None and (lookup := lookup_layers.get(layer)) and not layer.annotations:
+        whole = cutting_layers.get(array.graph.layers[lookup[0]])  # or it would be joined again
+        table = _described(whole or lookup[0], array), _whole(array)
+        return LayerStep(None, [table], cuts=True, lookup=lookup[1])
     if layer is not None and (whole := cutting_layers.get(layer)):
-        view = broadcasting(array.shape, array.shape)
-        return LayerStep(None, [(_described(whole, array), view)])
+        return LayerStep(None, [(_described(whole, array), _whole(array))])
     if layer is None or type(layer) not in (Blockwise, MaterializedLayer):
         raise UnreadableLayerError(f"{operation_of(array)} is not elementwise")
     if layer.annotations:
         raise UnreadableLayerError(f"{operation_of(array)} has annotations")
     try:
-        reading = _blockwise(array, layer) if isinstance(layer, Blockwise) else _cut(array, layer)
+        step = _blockwise(array, layer) if isinstance(layer, Blockwise) else _cut(array, layer)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise UnreadableLayerError(f"{operation_of(array)} has tasks of an unknown form") from error
-    dtypes = tuple(native(branch.dtype) for branch, _ in reading.branches)
-    dtype = dtypes[0] if reading.constant is None else reading.constant.dtype
-    if reading.gradient and exact_only and dtype.kind == "c":
+    dtypes = tuple(native(branch.dtype) for branch, _ in step.branches)
+    dtype = dtypes[0] if step.constant is None else step.constant.dtype
+    if step.gradient and exact_only and dtype.kind == "c":
         raise UnreadableLayerError(
             "the last bits of complex quotients vary, and reproducible is set"
         )
-    if reading.call:
+    if step.call:
         try:
-            step = lowered(reading.call, dtypes)
+            typed = lowered(step.call, dtypes)
         except (ArithmeticError, TypeError, ValueError) as error:
             whole = f"{operation_of(array)} of {' and '.join(map(str, dtypes))}"
             lacking = error if isinstance(error, LackingError) else whole
             raise UnreadableLayerError(f"no kernel has {lacking}") from error
-        if step.inexact and exact_only:
-            name = name_of(reading.call.function)
+        if typed.inexact and exact_only:
+            name = name_of(step.call.function)
             raise UnreadableLayerError(f"the last bits of {name} vary, and reproducible is set")
-        dtype = step.dtype
+        dtype = typed.dtype
     if dtype != native(array.dtype):
         raise UnreadableLayerError(
             f"{operation_of(array)} declares {array.dtype}, and gives {dtype}"
         )
-    return reading
+    return step
+
+
+def _whole(array: Chunked) -> View:
+    return broadcasting(array.shape, array.shape)
 
 
 def _described(name: Any, reader: Chunked) -> Chunked:
-    """An array that the layer of `reader` reads."""
+    """Describes the array called `name`, which the layer of `reader` reads."""
     notes: Any = reader.graph.layers[name].collection_annotations
     chunks, dtype, shape, kind = (notes[n] for n in ("chunks", "dtype", "shape", "chunk_type"))
     on_gpu = kind == "cupy.ndarray" or (reader.on_gpu and kind == reader.kind)
     branch = Chunked(reader.graph, name, chunks, dtype, shape, kind, on_gpu)
-    for each in reader, branch:
-        if not each.on_gpu and each.kind != "numpy.ndarray":
-            raise UnreadableLayerError(f"the chunks are of type {each.kind}")
-        if each.dtype.names or not prod(each.shape) or isnan(prod(each.shape)):
-            raise UnreadableLayerError("the array holds records" if each.dtype.names else UNSIZED)
+    for array in reader, branch:
+        if not array.on_gpu and array.kind != "numpy.ndarray":
+            raise UnreadableLayerError(f"the chunks are of type {array.kind}")
+        if array.dtype.names or not prod(array.shape) or isnan(prod(array.shape)):
+            raise UnreadableLayerError("the array holds records" if array.dtype.names else UNSIZED)
     return branch
 
 
@@ -148,10 +154,8 @@ def _blockwise(array: Chunked, layer: Blockwise) -> LayerStep:
         return LayerStep(None, [], constant=constant)
     if function in _GETTERS and (number := _number_on_gpu(array)) is not None:
         return LayerStep(None, [], constant=number)
-    if found := stencil_layers.gradient_in(array, layer, partial(_described, reader=array)):
-        return LayerStep(
-            None, [(found[0], broadcasting(array.shape, array.shape))], gradient=found[1]
-        )
+    if gradient := stencil_layers.gradient_in(array, layer, partial(_described, reader=array)):
+        return LayerStep(None, [(gradient[0], _whole(array))], gradient=gradient[1])
     if function is getattr(da.core, "_enforce_dtype", None):
         # It casts only if the function gives another dtype, and then the layer is a source.
         function = keywords.pop("enforce_dtype_function")
@@ -185,7 +189,7 @@ def _blockwise(array: Chunked, layer: Blockwise) -> LayerStep:
         [(branch, indices)] = arrays
         order = _order(function, len(out), [value for value, _ in given[1:]], keywords)
         if given[0][1] is None or (out, array.chunks) != tuple(
-            tuple(each[axis] for axis in order) for each in (indices, branch.chunks)
+            tuple(per_axis[axis] for axis in order) for per_axis in (indices, branch.chunks)
         ):
             raise UnreadableLayerError("it transposes each chunk, and not the array")
         return LayerStep(None, [(branch, transposing(order))])
@@ -235,7 +239,7 @@ def _broadcast_as_numpy_does(
             return False
         padded.append(((1,),) * lead + branch.chunks)
     return len(set(out)) == len(out) and all(
-        whole in given and all(each in (whole, (1,)) for each in given)
+        whole in given and all(lengths in (whole, (1,)) for lengths in given)
         for whole, *given in zip(chunks, *padded, strict=True)
     )
 
@@ -245,36 +249,25 @@ class _CutLayer(NamedTuple):
 
     names: Sequence[str]  # of the branches
     view: View | None = None  # without one, the branches are taken as they are
-    lookup: Lookup | None = None
-    joined_axis: int | None = None
-    restores_chunks: bool = False
+    step: LayerStep = LayerStep(None, [])  # without its branches
 
 
-# Reading a cut costs Python for each chunk, which a repeat must not. The list has the chunks of
-# the array and of its branches.
+# A cache, since reading a cut takes Python time for each chunk. An entry is valid for the chunks in
+# its list: those of the array and of its branches.
 _cuts: ByIdentity[tuple[_CutLayer, list[Chunks]]] = ByIdentity()
 
 
 def _cut(array: Chunked, layer: Layer) -> LayerStep:
-    """A layer whose chunks are parts of the chunks of other arrays, or are looked up in them."""
+    """Reads a layer whose chunks are parts of other arrays' chunks, or are looked up in them."""
     known = _cuts.get(layer)
     cut = known[0] if known else _read_cut(array, layer)
     branches = [_described(name, array) for name in cut.names]
-    form = [each.chunks for each in (array, *branches)]
+    form = [described.chunks for described in (array, *branches)]
     if known and known[1] != form:
         cut = _read_cut(array, layer)
     _cuts[layer] = cut, form
-    views = [
-        (b, broadcasting(b.shape, b.shape) if cut.view is None else cut.view) for b in branches
-    ]
-    return LayerStep(
-        None,
-        views,
-        cuts=True,
-        lookup=cut.lookup,
-        joined_axis=cut.joined_axis,
-        restores_chunks=cut.restores_chunks,
-    )
+    views = [(b, _whole(b) if cut.view is None else cut.view) for b in branches]
+    return cut.step._replace(branches=views, cuts=True)
 
 
 def _read_cut(array: Chunked, layer: Layer) -> _CutLayer:
@@ -282,13 +275,13 @@ def _read_cut(array: Chunked, layer: Layer) -> _CutLayer:
     first_task = layer[(array.name, *[0] * len(array.chunks))]
     if getattr(first_task, "func", None) in (_shuffle._getitem, _shuffle.concatenate_arrays):
         [table] = map(describe, names)
-        return _CutLayer(names, lookup=_lookup(array, table, layer))
+        return _CutLayer(names, step=LayerStep(None, [], lookup=_lookup(array, table, layer)))
     if stencil_layers.is_concatenation(array):
-        if found := stencil_layers.concatenated(array, layer, describe):
-            return _CutLayer(found[1], joined_axis=found[0])
+        if joined := stencil_layers.concatenated(array, layer, describe):
+            return _CutLayer(joined[1], step=LayerStep(None, [], joined_axis=joined[0]))
         raise UnreadableLayerError(JOINS_ARRAYS)
     if stencil_layers.restores_chunks(array, layer, describe):
-        return _CutLayer(names, restores_chunks=True)
+        return _CutLayer(names, step=LayerStep(None, [], restores_chunks=True))
     first = next(parts := _parts(array, layer))
     branch = describe(first[1][0])
     return _CutLayer([branch.name], _view(array, branch, chain([first], parts)))
@@ -325,7 +318,7 @@ def _lookup(array: Chunked, table: Chunked, layer: Layer) -> Lookup:
 
 
 _Part = tuple[tuple[int, ...], Any, Any]  # a chunk's place, the key it is cut from, and the index
-_SPREAD = "broadcast"  # stands for the index of np.broadcast_to
+_BROADCAST = "broadcast"  # stands for the index of np.broadcast_to
 
 
 def _parts(array: Chunked, layer: Layer) -> Iterator[_Part]:
@@ -343,7 +336,7 @@ def _parts(array: Chunked, layer: Layer) -> Iterator[_Part]:
         elif type(task) is tuple and task[0] is np.broadcast_to and len(task) == 3:
             if task[2] != tuple(map(operator.getitem, array.chunks, place)):
                 raise UnreadableLayerError("broadcast_to gives other chunks than it declares")
-            yield place, task[1], _SPREAD
+            yield place, task[1], _BROADCAST
         else:
             raise UnreadableLayerError(
                 f"{operation_of(array)} is neither elementwise nor a basic slice"
@@ -359,7 +352,9 @@ def _view(array: Chunked, branch: Chunked, parts: Iterator[_Part]) -> View:
     for place, (name, *blocks), index in parts:
         whole = [axis[block] for axis, block in zip(spans, blocks, strict=True)]
         lengths = list(map(operator.getitem, array.chunks, place))
-        picks = _spread(whole, lengths) if index is _SPREAD else _indexed(whole, index, lengths)
+        picks = (
+            _broadcast(whole, lengths) if index is _BROADCAST else _indexed(whole, index, lengths)
+        )
         for seen, (axis, span) in zip(taken, picks, strict=True):
             where = axis, 0 if axis is None else place[axis]
             if seen.setdefault(where, span) != span or name != branch.name:
@@ -387,7 +382,7 @@ def _indexed(whole: list[range], index: Any, lengths: list[int]) -> list[tuple[i
     return picks
 
 
-def _spread(whole: list[range], lengths: list[int]) -> list[tuple[int | None, range]]:
+def _broadcast(whole: list[range], lengths: list[int]) -> list[tuple[int | None, range]]:
     picks: list[tuple[int | None, range]] = list(enumerate(whole, len(lengths) - len(whole)))
     for number, (axis, span) in enumerate(picks):
         if axis is None or axis < 0 or len(span) not in (1, lengths[axis]):

@@ -18,7 +18,7 @@ _in_place: set["Rebinding"] = set()
 
 @contextmanager
 def originals() -> Iterator[None]:
-    """Tells the stand-ins that this thread calls to pass each call on to the original."""
+    """Makes every stand-in that this thread calls pass the call on to the original function."""
     token = _is_bypassed.set(True)
     try:
         yield
@@ -31,7 +31,7 @@ def wants_originals() -> bool:
 
 
 def is_rebound() -> bool:
-    """Whether a call of `dask.compute` would reach a stand-in that acts."""
+    """Whether stand-ins are in place, and this thread isn't bypassing them."""
     return bool(_in_place) and not wants_originals()
 
 
@@ -42,7 +42,7 @@ class Rebinding:
     """
 
     def __init__(self, stand_ins: Sequence[tuple[Any, str, Callable[..., Any]]]) -> None:
-        """Each row has a module or a class, a name in it, and a wrapper of what that names."""
+        """Each row has a module or a class, the name of an attribute, and a wrapper of it."""
         self._methods = [row for row in stand_ins if isinstance(row[0], type)]
         self._displaced: list[Any] = []
         functions: list[Any] = [new for owner, _, new in stand_ins if not isinstance(owner, type)]
@@ -60,7 +60,7 @@ class Rebinding:
         _in_place.add(self)
 
     def apply_in(self, caller: Namespace) -> None:
-        """Replaces the functions, also among these global names."""
+        """Replaces the functions in all modules, and in the caller's globals."""
         self._swap(self._forward, caller)
 
     def undo(self, callers: Sequence[Namespace]) -> None:
@@ -91,7 +91,7 @@ class Rebinding:
 
 
 class ImportWatcher:
-    """While it is in `sys.meta_path`, it calls `then(name)` once one of some packages is imported.
+    """A finder for `sys.meta_path` that calls `then(name)` once one of `names` is imported.
 
     Importing xarray just in case would cost a script that doesn't use it half a second.
     """

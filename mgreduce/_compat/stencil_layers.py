@@ -71,7 +71,7 @@ def restores_chunks(array: Chunked, layer: Layer, describe: Describe) -> bool:
     if all(getattr(task, "func", None) is not _JOINS_CHUNKS for task in layer.values()):
         return False
     notes = (array.graph.layers[name].collection_annotations for name in layer_names(branch))
-    if all((each or {}).get("chunks") != array.chunks for each in notes):
+    if all((note or {}).get("chunks") != array.chunks for note in notes):
         return False
     overlaps = product(*map(_overlaps, array.chunks, branch.chunks))
     for key, spans in zip(array.keys, overlaps, strict=True):
@@ -96,12 +96,12 @@ def restores_chunks(array: Chunked, layer: Layer, describe: Describe) -> bool:
 
 def _overlaps(new: tuple[int, ...], old: tuple[int, ...]) -> list[list[tuple[int, slice]]]:
     """For each new chunk, the old ones that it takes from, and what it takes."""
-    edges, found = np.cumsum((0, *old)), []
+    edges, overlaps = np.cumsum((0, *old)), []
     for start, stop in pairwise(accumulate(new, initial=0)):
         blocks = range(edges.searchsorted(start, "right") - 1, edges.searchsorted(stop))
         cuts = [(b, int(edges[b])) for b in blocks]
-        found.append([(b, slice(max(start - at, 0), min(stop - at, old[b]))) for b, at in cuts])
-    return found
+        overlaps.append([(b, slice(max(start - at, 0), min(stop - at, old[b]))) for b, at in cuts])
+    return overlaps
 
 
 def gradient_in(

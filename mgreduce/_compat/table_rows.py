@@ -24,7 +24,7 @@ lookup_layers: ByIdentity[tuple[str, Lookup]] = ByIdentity()
 
 
 def in_one_chunk(array: Array) -> da.Array:
-    """As `from_array`, which would give a CuPy array a task that no plan can see through."""
+    """Like `from_array`, which would give a CuPy array a task that no plan can see through."""
     name = f"array-{uuid.uuid4().hex}"
     graph = {(name, *[0] * array.ndim): array.copy()}  # since the caller may change it later
     return da.Array(graph, name, tuple((n,) for n in array.shape), meta=array)

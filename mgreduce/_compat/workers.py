@@ -1,4 +1,4 @@
-"""What a worker is and how much it can hold: asked on the worker, and remembered by the client."""
+"""Finds out about the scheduler and the workers: their kind, cores, memory and stored chunks."""
 
 import contextlib
 import os
@@ -70,7 +70,7 @@ def has_unknown_scheduler() -> bool:
 
 
 def current_client() -> Client | None:
-    """None under an unknown scheduler, which would wait forever for this client's futures."""
+    """The default client, or None under an unknown scheduler, which would hang on its futures."""
     if has_unknown_scheduler():
         return None
     try:
@@ -80,15 +80,15 @@ def current_client() -> Client | None:
 
 
 def scheduling_client() -> Any:
-    """Whose method `dask.compute` would call now. None for Dask's local schedulers."""
+    """The client that `dask.compute` would use now, or None for Dask's local schedulers."""
     if dask.config.get("scheduler", None) == "dask.distributed" and this_worker() is None:
-        with contextlib.suppress(ValueError):  # Dask's own search takes a twentieth of a call.
+        with contextlib.suppress(ValueError):  # Dask's own search adds 5% to a call's time.
             return Client.current()
     return getattr(get_scheduler(), "__self__", None)
 
 
 class _WorkerOfEach(list[str]):
-    """`Client.persist` lets only a list through, and the scheduler calls it with each new key."""
+    """The scheduler calls this for each key's worker. `Client.persist` takes only a list."""
 
     def __init__(self, homes: Mapping[Any, str]) -> None:
         super().__init__(sorted(set(homes.values())))
@@ -108,12 +108,12 @@ def preferring(homes: Mapping[Any, str]) -> dict[str, Any]:
 
 
 def runs_in_this_process() -> bool:
-    """Whether lazy work would, on Dask's threads or one task at a time."""
+    """Whether lazy work would run in this process, on Dask's threads or one task at a time."""
     return get_scheduler() in (None, named_schedulers["threads"], named_schedulers["sync"])
 
 
 def runs_on_this_machine() -> bool:
-    """Whether lazy work would, on Dask's local schedulers or on a local cluster."""
+    """Whether lazy work would run on this machine, by a local scheduler or a local cluster."""
     client = current_client()
     return isinstance(client.cluster, LocalCluster) if client else not has_unknown_scheduler()
 
@@ -129,7 +129,7 @@ def can_ask(client: Client | None) -> bool:
 
 
 def await_futures(futures: Sequence[Future], may_go_on: Callable[[], bool] = lambda: True) -> bool:
-    """Waits until all have finished, and says so. It gives up if one fails, or `may_go_on` does."""
+    """Waits, and returns whether all finished. It stops if one fails or `may_go_on()` is false."""
     # Dask's `wait` leaves a reference cycle when it times out, which would keep the chunks alive.
     pending = [future for future in futures if future.status == "pending"]
     while pending and may_go_on() and all(f.status in ("pending", "finished") for f in futures):
@@ -143,14 +143,14 @@ def await_futures(futures: Sequence[Future], may_go_on: Callable[[], bool] = lam
 
 
 def facts(client: Client, addresses: Collection[str]) -> dict[str, WorkerFacts]:
-    """Leaves out a worker that doesn't answer."""
+    """Asks each worker once for its facts, and leaves out any that doesn't answer."""
     known = _known.setdefault(client, {})
     if unknown := [address for address in addresses if address not in known]:
 
         async def ask() -> Any:
             return await client.run(_facts_of, workers=unknown, on_error="ignore")
 
-        with contextlib.suppress(TimeoutError, ValueError):  # the latter from blocked_handlers
+        with contextlib.suppress(TimeoutError, ValueError):  # ValueError: blocked_handlers
             known.update(client.sync(ask, callback_timeout=_PATIENCE_SECONDS))
     return {address: known[address] for address in addresses if address in known}
 
@@ -167,7 +167,7 @@ def _facts_of(dask_worker: Worker) -> WorkerFacts:
 
 
 def cores_of(worker: Worker) -> int:
-    """Its share of the cores that it is allowed, among the workers that are allowed them too."""
+    """The worker's share of its allowed cores, among the workers that may use them too."""
     counted, share = _shares.get(worker, (-inf, share_of_cores([])))
     if time.monotonic() > counted + _RECOUNT_SECONDS:
         with contextlib.suppress(OSError):  # which a timeout is too
@@ -181,7 +181,7 @@ def cores_of(worker: Worker) -> int:
 
 
 def _cores_allowed_at(addresses: Collection[str]) -> list[set[int]]:
-    """For each worker of this machine. One whose process can't be found counts as this one does.
+    """The cores that each local worker may use, or this process's if its own can't be found.
 
     They differ where dask-cuda pins each worker to its GPU's socket, or Slurm to cores of its own.
     """
@@ -196,7 +196,7 @@ def _cores_allowed_at(addresses: Collection[str]) -> list[set[int]]:
 
 
 def threads_for_reading() -> int:
-    """A dask-cuda worker runs one task at a time. Any other has a task for each core."""
+    """Threads for one read: several on dask-cuda, but other workers run a task on every core."""
     worker = this_worker()
     if worker is None or not is_cuda_worker(worker):
         return 1
@@ -209,7 +209,7 @@ def interned_keys(worker: Worker, keys: Iterable[Any]) -> list[Any]:
 
 
 def unspilled(worker: Worker, keys: Sequence[Any]) -> list[Any]:
-    """The values, with None for any that is absent, or that would have to be brought back."""
+    """The worker's values for these keys, with None for any that is absent or spilled."""
     data: Any = worker.data
     if not hasattr(data, "device_keys"):
         return list(map(getattr(getattr(data, "fast", data), "d", data).get, keys))
@@ -220,19 +220,19 @@ def unspilled(worker: Worker, keys: Sequence[Any]) -> list[Any]:
 
 
 def make_way(worker: Worker) -> None:
-    """Lets the worker start its next task beside this one's end, unless one is ending already."""
+    """Lets the worker start its next task while this one ends, unless another is ending."""
     in_pool = getattr(threadpoolexecutor.thread_state, "proceed", False)
     if in_pool and not worker.state.long_running:
         secede()
 
 
-# Here, since a worker imports this module for any task of ours, even one that only reads a file.
+# This is registered here since workers import this module for any task of ours, even a file's read.
 _load_masked_as_dask_does = dask_deserialize.dispatch(np.ma.MaskedArray)
 
 
 @dask_deserialize.register(np.ma.MaskedArray)
 def _load_masked(header: dict[str, Any], frames: list[Any]) -> np.ma.MaskedArray:
-    """NumPy refuses its own default fill value when it is named for 8 or 16 bits."""
+    """Loads a masked array of 8 or 16 bits too, for which NumPy refuses its own default fill."""
     try:
         return _load_masked_as_dask_does(header, frames)
     except TypeError:

@@ -1,4 +1,8 @@
-"""Reads the steps and views out of Dask arrays' graphs, down to the sources that make them."""
+"""Reads the steps and views out of Dask arrays' graphs, down to the sources that make them.
+
+A view is *piecewise* if it wraps around, as a roll does. A *seam* is where a shifted view enters
+another chunk (see `_plan/seams.py`).
+"""
 
 from collections.abc import Container, Hashable, Mapping, Sequence
 from itertools import accumulate
@@ -59,32 +63,32 @@ _MOST_PIECES_A_CHUNK = 128
 def inputs_of(
     arrays: Sequence[Chunked], exact_only: bool, known: Mapping[str, np.ndarray] = {}
 ) -> tuple[tuple[Input, ...], Script | None]:
-    """The sources of arrays that broadcast to the first, and any steps from those to the arrays.
+    """Returns the inputs that make these arrays, which broadcast to the first, and any steps.
 
     With `exact_only`, a step whose last bits depend on the device is left to Dask. `known` has the
     values of any results that have been computed already, by name.
     """
     reader = _Reader(exact_only, known)
     inputs, script = _inputs(arrays, reader)
-    if narrow := {each.array.name for each in inputs if _is_narrow_stencil_of_a_file(each)}:
+    if narrow := {i.array.name for i in inputs if _is_narrow_stencil_of_a_file(i)}:
         reader = _Reader(exact_only, known, narrow)
         inputs, script = _inputs(arrays, reader)
-    # Unless slices make a stencil, Dask does better, by taking them in the task that makes a chunk.
+    # Dask slices a chunk in the task that makes it, which is faster, except in a stencil.
     is_lone_slice = reader.cuts_uncomputed and not _has_lazy_stencil(inputs)
-    is_shattered = reader.adds_seams and _is_shattered(arrays[0], inputs)
+    is_shattered = reader.adds_seams and _has_too_many_pieces(arrays[0], inputs)
     if is_lone_slice or is_shattered:
         reader = _Reader(exact_only, known, narrow, may_cut=False, may_add_seams=not is_shattered)
         return _inputs(arrays, reader)
     return inputs, script
 
 
-def _is_narrow_stencil_of_a_file(each: Input) -> bool:
+def _is_narrow_stencil_of_a_file(operand: Input) -> bool:
     """Whether it is a piecewise view of a small part of a file.
 
     Folds would get whole chunks of the file for it, whereas Dask's own slices narrow the reads.
     """
-    is_stencil = isinstance(each.source, InFile) and is_piecewise(each.view or ())
-    return is_stencil and not _is_most(each.shape, each.array.shape)
+    is_stencil = isinstance(operand.source, InFile) and is_piecewise(operand.view or ())
+    return is_stencil and not _is_most(operand.shape, operand.array.shape)
 
 
 def _is_most(part: Shape, whole: Shape) -> bool:
@@ -93,13 +97,13 @@ def _is_most(part: Shape, whole: Shape) -> bool:
 
 def _has_lazy_stencil(inputs: Sequence[Input]) -> bool:
     """Whether an array that has yet to be computed has a piecewise view, or several views."""
-    lazy = [each for each in inputs if isinstance(each.source, Uncomputed)]
-    wraps = any(is_piecewise(each.view or ()) for each in lazy)
-    return wraps or len({each.array.name for each in lazy}) < len(lazy)
+    lazy = [operand for operand in inputs if isinstance(operand.source, Uncomputed)]
+    wraps = any(is_piecewise(operand.view or ()) for operand in lazy)
+    return wraps or len({operand.array.name for operand in lazy}) < len(lazy)
 
 
-def _is_shattered(array: Chunked, inputs: Sequence[Input]) -> bool:
-    """Whether many shifts on several axes would cut its chunks into too many small pieces."""
+def _has_too_many_pieces(array: Chunked, inputs: Sequence[Input]) -> bool:
+    """Whether shifts on several axes would cut the array's chunks into too many small pieces."""
     pairs = zip(array.chunks, seams_in(array.chunks, inputs), strict=False)
     pieces = prod(len(chunks) + len(seams) for chunks, seams in pairs)
     is_many = pieces > _MOST_PIECES_A_CHUNK * array.npartitions
@@ -117,9 +121,9 @@ def _inputs(
         return tuple(tree.holder for tree in trees), None
 
     def rank(leaf: Leaf) -> tuple[bool, ...]:
-        each = leaf.tree.holder
-        is_whole = compact_shape(leaf.view, first.shape) == first.shape and not each.cut
-        return not leaf.tree.is_inner, is_whole, *fitness_to_lead(each)
+        operand = leaf.tree.holder
+        is_whole = compact_shape(leaf.view, first.shape) == first.shape and not operand.cut
+        return not leaf.tree.is_inner, is_whole, *fitness_to_lead(operand)
 
     def is_leaf(tree: Tree, followed: int) -> bool:
         return followed >= _MOST_STEPS and not tree.is_inner
@@ -131,7 +135,7 @@ def _inputs(
 def movable_inputs_of(
     arrays: Sequence[Chunked], exact_only: bool
 ) -> tuple[tuple[Input, ...], Script | None]:
-    """As `inputs_of`, but each array is a map's result, which workers can send to each other."""
+    """Like `inputs_of`, but makes each array a Map stage's result, which workers can exchange."""
     results = [mapped(array, exact_only) for array in arrays]
     if not all(results):
         return inputs_of(arrays, exact_only)
@@ -140,9 +144,9 @@ def movable_inputs_of(
 
 
 def result_behind(array: Any) -> Produced | None:
-    """The stage that can give this array: its own, or a map of the steps that follow other stages.
+    """Returns the stage that gives this array, or None if Dask has to compute it.
 
-    None if Dask has to compute it.
+    That is the array's own stage, or a Map of the elementwise steps that follow other stages.
     """
     if not holds_results(array):
         return None
@@ -165,7 +169,7 @@ def reduced_chunks(chunks: Sequence[Any], axes: Sequence[int], keepdims: bool) -
 
 
 def in_chunks(result: da.Array, chunks: tuple[tuple[int, ...], ...]) -> da.Array:
-    """A lazy result in the chunks that Dask would have given it. A plan pays nothing for that."""
+    """Rechunks a lazy result as Dask would have chunked it. That costs a plan nothing."""
     if result.chunks == chunks:
         return result
     array = recut(result, chunks)
@@ -183,7 +187,7 @@ def in_chunks(result: da.Array, chunks: tuple[tuple[int, ...], ...]) -> da.Array
 def mapped(
     array: Chunked, exact_only: bool, known: Mapping[str, np.ndarray] = {}
 ) -> Produced | None:
-    """An array as the result of a map. None if Dask would have to compute a part of it anyway."""
+    """Returns the array as a Map stage's result, or None if Dask must compute a part anyway."""
     if array.dtype.kind not in "biufc" or not (array.on_gpu or array.kind == "numpy.ndarray"):
         return None
     if isinstance(source := source_of(array), Produced):
@@ -201,9 +205,9 @@ def mapped(
 class _Reader:
     """Makes a tree of each array. The trees of one reader share what their graphs share.
 
-    A tree's holder is the `Input` that a stage takes if fusing stops there. The files named in
-    `read_by_dask` count as lazy chunks. Without `may_cut`, Dask takes the views of lazy chunks.
-    Without `may_add_seams`, it takes gradients, and the rechunks of shifted arrays.
+    A tree's holder is the `Input` that a stage takes if fusing stops there. Dask's own tasks read
+    the files named in `read_by_dask`. Without `may_cut`, they also take the views of uncomputed
+    chunks, and without `may_add_seams`, the gradients and the rechunks of shifted arrays.
     """
 
     def __init__(
@@ -225,24 +229,24 @@ class _Reader:
 
     def tree(self, top: Chunked, most: int) -> Tree:
         """The tree of an array's steps and views. After `most` layers, the rest become leaves."""
-        readings: dict[Hashable, LayerStep] = {}
+        steps: dict[Hashable, LayerStep] = {}
         waiting = [(top, top.key)]
         while waiting:
             array, key = waiting.pop()
             if key in self._trees:
                 continue
-            if key in readings:
-                self._trees[key] = self._grown(array, readings[key])
+            if key in steps:
+                self._trees[key] = self._node(array, steps[key])
                 continue
             try:
-                if len(readings) >= most:
+                if len(steps) >= most:
                     why = f"it lies behind {most} other steps" if most else UNSIZED
                     raise UnreadableLayerError(why)
-                readings[key] = reading = read_layer(array, self._exact_only)
+                steps[key] = step = read_layer(array, self._exact_only)
             except UnreadableLayerError as stop:
                 self._trees[key] = self._leaf(array, str(stop))
             else:
-                branches = () if reading.lookup else reading.branches
+                branches = () if step.lookup else step.branches
                 waiting += (array, key), *((branch, branch.key) for branch, _ in branches)
         return self._trees[top.key]
 
@@ -258,34 +262,34 @@ class _Reader:
             self._constants[tree] = values.flat[0]
         return tree
 
-    def _grown(self, array: Chunked, reading: LayerStep) -> Tree:
-        if reading.restores_chunks or reading.gradient:
+    def _node(self, array: Chunked, step: LayerStep) -> Tree:
+        if step.restores_chunks or step.gradient:
             if not self._may_add_seams:
                 return self._leaf(array, "its shifts would cut the chunks into too many pieces")
             self.adds_seams = True
-        if reading.lookup:
-            return self._looked_up(array, reading.branches[0][0], reading.lookup)
-        call, branches = reading.call, [(self._trees[a.key], view) for a, view in reading.branches]
-        is_stencil = reading.gradient or reading.joined_axis is not None
+        if step.lookup:
+            return self._looked_up(array, step.branches[0][0], step.lookup)
+        call, branches = step.call, [(self._trees[a.key], view) for a, view in step.branches]
+        is_stencil = step.gradient or step.joined_axis is not None
         if not is_stencil and all(branch in self._constants for branch, _ in branches):
-            return self._constant(array, reading, [self._constants[tree] for tree, _ in branches])
+            return self._constant(array, step, [self._constants[tree] for tree, _ in branches])
         if call and any(branch in self._constants for branch, _ in branches):
             call, branches = self._with_numbers(array, call, branches)
-        if reading.cuts:  # a thin slice may be one end of a roll
+        if step.cuts:  # a thin slice may be one end of a roll
             branches = [(self._left_to_dask.get(tree, tree), view) for tree, view in branches]
-        if reading.joined_axis is not None:
-            branches = [(self._filling(tree) or tree, view) for tree, view in branches]
+        if step.joined_axis is not None:
+            branches = [(self._as_padding(tree) or tree, view) for tree, view in branches]
         absent = frozenset().union(*(self._absent[branch] for branch, _ in branches))
         tree: Tree | None = Tree(array.shape, array.dtype, call, branches)
-        if reading.gradient:
-            tree = stencils.gradient(branches[0][0], reading.gradient, self._table)
-        elif reading.joined_axis is not None:
-            tree = self._concatenation([branch for branch, _ in branches], reading.joined_axis)
+        if step.gradient:
+            tree = stencils.gradient(branches[0][0], step.gradient, self._table)
+        elif step.joined_axis is not None:
+            tree = self._concatenation([branch for branch, _ in branches], step.joined_axis)
         if tree is None:
             return self._leaf(array, JOINS_ARRAYS)
         why = "its views would take too many steps"
         tree.holder, self._absent[tree] = Input(array, Uncomputed(), array.shape, stop=why), absent
-        if (reading.cuts or is_stencil) and not self._should_cut(tree, absent):
+        if (step.cuts or is_stencil) and not self._should_cut(tree, absent):
             leaf = self._leaf(array, "it cuts chunks that have yet to be computed")
             self._left_to_dask[leaf] = tree
             return leaf
@@ -307,28 +311,28 @@ class _Reader:
         return is_better
 
     def _concatenation(self, parts: list[Tree], axis: int) -> Tree | None:
-        """The fused tree if the parts are views of one array, beside any fillings. Otherwise None.
+        """Fuses a concatenation of views of one array and any padding. Returns None for others.
 
-        Every element of the result loads each filling too. So a filling must be in memory, and be
+        Every element of the result loads the padding too. So padding must be in memory, and be
         constant along `axis`.
         """
-        bases, bulky = set(), set()
+        bases, not_padding = set(), set()
         for part in parts:
             base, view = stencils.behind_views(part)
             if base.shape:  # and not a number
                 bases.add(base)
             if self._absent[part] or compact_shape(view, part.shape)[axis] > 1:
-                bulky.add(base)
-        is_one = len(bulky or bases) == 1
+                not_padding.add(base)
+        is_one = len(not_padding or bases) == 1
         return stencils.concatenation(parts, axis, self._table) if is_one else None
 
-    def _filling(self, tree: Tree) -> Tree | None:
+    def _as_padding(self, tree: Tree) -> Tree | None:
         """A constant array as a view of its one number, so that Dask needn't make it."""
         if (value := self._constants.get(tree)) is None:
             return None
-        filling = Tree(tree.shape, tree.dtype, None, [(self._table(np.asarray(value)), ())])
-        self._absent[filling] = frozenset()
-        return filling
+        padding = Tree(tree.shape, tree.dtype, None, [(self._table(np.asarray(value)), ())])
+        self._absent[padding] = frozenset()
+        return padding
 
     def _table(self, values: np.ndarray) -> Tree:
         name = f"table-{tokenize(values)}"
@@ -339,13 +343,13 @@ class _Reader:
             table.is_inner = True
         return self._trees[name]
 
-    def _constant(self, array: Chunked, reading: LayerStep, values: list[np.generic]) -> Tree:
-        """Dask makes such an array if it stands alone. Beside another, it becomes a number."""
+    def _constant(self, array: Chunked, step: LayerStep, values: list[np.generic]) -> Tree:
+        """Notes an array of one value. Beside another array it is a number, else Dask makes it."""
         tree = self._leaf(array, "it holds one value, and is not combined with another array")
-        if reading.call:
+        if step.call:
             with np.errstate(all="ignore"):
-                values = [reading.call(*[np.full(1, value) for value in values])[0]]
-        self._constants[tree] = values[0] if reading.constant is None else reading.constant
+                values = [step.call(*[np.full(1, value) for value in values])[0]]
+        self._constants[tree] = values[0] if step.constant is None else step.constant
         return tree
 
     def _with_numbers(
@@ -366,7 +370,7 @@ class _Reader:
         return (shorter, others) if step.dtype == native(array.dtype) else (call, branches)
 
     def _looked_up(self, array: Chunked, table: Chunked, lookup: Lookup) -> Tree:
-        """The table is a stage's result, so that it can reach every worker that needs it."""
+        """Makes a leaf that indexes a table. As a stage's result, the table reaches any worker."""
         axis = lookup.axis
         chunks = (*array.chunks[:axis], (table.shape[axis],), *array.chunks[axis + 1 :])
         if prod(map(max, chunks)) * table.dtype.itemsize > _MOST_TABLE_CHUNKS * usual_chunk_bytes():

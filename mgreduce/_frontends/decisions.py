@@ -1,6 +1,7 @@
-"""Takes small steps on results: at once if those are at hand, and as a Decide stage if lazy.
+"""Runs small functions on results: at once if they are computed, and as a Decide stage if lazy.
 
-One pass over the data can thus decide what the next computes, as a histogram's range does.
+One pass over the data can thus decide what the next computes, as a histogram's range does. Such a
+function's value, which may be any object, is a *finding*.
 """
 
 import copy
@@ -20,26 +21,26 @@ from mgreduce._frontends.dask import result_behind
 from mgreduce._plan.sources import mark
 from mgreduce._plan.stages import Decide, Depth, Produced
 
-# A lazy finding, which may be any object, travels in a graph as the one chunk of a 0-d array.
+# A lazy finding travels in a graph as the one chunk of a 0-d array.
 _ANY_OBJECT = np.empty((), object)
 
 
 def applied(
     function: Callable[..., Any], in_graph: Callable[..., da.Array], *arguments: Any
 ) -> Any:
-    """`function(*arguments)`. If they are Dask arrays, `in_graph` builds the same for a graph."""
+    """Calls `function(*arguments)`. For Dask arrays, `in_graph` builds the same result lazily."""
     return lazily(function, in_graph, *arguments) if is_lazy(arguments) else function(*arguments)
 
 
 def lazily(
     function: Callable[..., Any], in_graph: Callable[..., da.Array], *arguments: da.Array
 ) -> da.Array:
-    """`in_graph(*arguments)`, noted so that a plan can call `function` on their values instead."""
+    """Returns `in_graph(*arguments)`, marked so that a plan can call `function` instead."""
     array = in_graph(*arguments)
     if any(array.name == argument.name for argument in arguments):  # the step changes nothing
         return array
     sources = tuple(map(result_behind, arguments))
-    name, depth = Chunked.of(array).token, Depth.after(each.stage for each in sources if each)
+    name, depth = Chunked.of(array).token, Depth.after(s.stage for s in sources if s)
     # Copies, since the caller may change a Dask array in place.
     stage = Decide((name,), depth, function, in_graph, tuple(map(copy.copy, arguments)), sources)
     mark(array, Produced(name, stage, moving.is_on_gpu(meta_of(array))))
@@ -52,9 +53,9 @@ def decided(
     shape: tuple[float, ...] = (),
     meta: Array = _ANY_OBJECT,
 ) -> Any:
-    """`function(*arguments)`, for whole arrays and earlier findings. A lazy one is one task.
+    """Calls `function` on whole arrays and earlier findings: at once, or in one task if lazy.
 
-    Where it gives an array, and not a finding for a later pass, pass its `shape` and `meta`.
+    If the function returns an array, and not a finding, pass that array's `shape` and `meta`.
     """
     return applied(function, partial(in_one_task, function, shape, meta), *arguments)
 

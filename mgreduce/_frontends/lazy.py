@@ -50,7 +50,7 @@ class _MissingError(TypeError, AttributeError):
     """A TypeError for a missing attribute. It is an AttributeError too, so that `hasattr` works."""
 
 
-def _lacks(what: str, error: type[TypeError] = TypeError) -> NoReturn:
+def _refuse(what: str, error: type[TypeError] = TypeError) -> NoReturn:
     raise error(
         f"mgreduce.lazy doesn't support {what}. Do that before lazy(), and give the finished "
         "expression to a statistic, such as mgreduce.sum."
@@ -59,8 +59,8 @@ def _lacks(what: str, error: type[TypeError] = TypeError) -> NoReturn:
 
 def _method(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Expression]:
     if reflected:
-        return lambda self, other: _called(function, other, self)
-    return lambda *arguments: _called(function, *arguments)
+        return lambda self, other: _apply(function, other, self)
+    return lambda *arguments: _apply(function, *arguments)
 
 
 def _both_ways(function: Callable[..., Any]) -> tuple[Callable[..., Expression], ...]:
@@ -68,7 +68,7 @@ def _both_ways(function: Callable[..., Any]) -> tuple[Callable[..., Expression],
 
 
 class Expression(Unevaluated):
-    """Elementwise steps and views that have yet to be taken. It holds its arrays, and no copy."""
+    """Elementwise steps and views that have yet to run. It doesn't copy the arrays it reads."""
 
     __slots__ = ("_on_gpu", "_tree")
 
@@ -112,23 +112,23 @@ class Expression(Unevaluated):
 
     @property
     def real(self) -> Expression:
-        return _called(np.real, self)
+        return _apply(np.real, self)
 
     @property
     def imag(self) -> Expression:
-        return _called(np.imag, self)
+        return _apply(np.imag, self)
 
     @property
     def T(self) -> Expression:
         return self.transpose()
 
     def conj(self) -> Expression:
-        return _called(np.conjugate, self) if self.dtype.kind == "c" else self
+        return _apply(np.conjugate, self) if self.dtype.kind == "c" else self
 
     conjugate = conj
 
     def astype(self, dtype: DTypeLike, copy: bool = True) -> Expression:
-        return _called(astype, self, np.dtype(dtype))
+        return _apply(astype, self, np.dtype(dtype))
 
     def clip(self, min: Any = None, max: Any = None, out: None = None) -> Expression:
         return self.__array_function__(np.clip, (), (self, min, max), {"out": out})
@@ -147,7 +147,7 @@ class Expression(Unevaluated):
             elif item is None or item is ... or _is_whole_number(item):
                 spelled.append(item)
             else:
-                _lacks(f"an index of type {type(item).__name__}, only slices and integers")
+                _refuse(f"an index of type {type(item).__name__}, only slices and integers")
         try:
             return self._viewed(*_indexing(self._tree.shape, *spelled))
         except TypeError:  # a slice's ends may be arrays, which can't be hashed
@@ -158,16 +158,16 @@ class Expression(Unevaluated):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         if method != "__call__":
-            _lacks(f"{ufunc.__name__}.{method}")
+            _refuse(f"{ufunc.__name__}.{method}")
         if keywords or not name_of(ufunc):
-            _lacks(ufunc.__name__ + "".join(f" with {name}=" for name in keywords))
-        return _called(ufunc, *inputs)
+            _refuse(ufunc.__name__ + "".join(f" with {name}=" for name in keywords))
+        return _apply(ufunc, *inputs)
 
     def __array_function__(self, function: Any, _: Any, inputs: Any, keywords: Any) -> Any:
         if function not in _FUNCTIONS:
-            _lacks(function.__name__)
+            _refuse(function.__name__)
         if keywords.pop("out", None) is not None:
-            _lacks(f"{function.__name__} with out=")
+            _refuse(f"{function.__name__} with out=")
         return _FUNCTIONS[function](*inputs, **keywords)
 
     def __cupy_override_elementwise_kernel__(self, kernel: Any, *inputs: Any, **given: Any) -> Any:
@@ -175,22 +175,22 @@ class Expression(Unevaluated):
         name = kernel.name.removeprefix("cupy_")
         function: Any = getattr(np, name, None)
         if name == kernel.name or not name_of(function):
-            _lacks(name)
+            _refuse(name)
         return function(*inputs, **given)
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"an expression has no attribute {name!r}")
-        _lacks(name, _MissingError)
+        _refuse(name, _MissingError)
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
-        _lacks("conversion to an array")
+        _refuse("conversion to an array")
 
     def __bool__(self) -> NoReturn:
-        _lacks("truth values. Write & and | in place of `and` and `or`")
+        _refuse("truth values. Write & and | in place of `and` and `or`")
 
     def __matmul__(self, _: Any) -> NoReturn:
-        _lacks("matmul")
+        _refuse("matmul")
 
     def __len__(self) -> int:
         return len(_hollow(self.shape))
@@ -242,7 +242,7 @@ def lazy(a: Any) -> Any:
 
 
 def _hollow(shape: Shape) -> np.ndarray:
-    """An array to ask NumPy about shapes with."""
+    """Makes an array of this shape that takes no memory, to ask NumPy about shapes."""
     return np.ndarray(shape, bool, b"\0", 0, (0,) * len(shape))
 
 
@@ -252,9 +252,9 @@ def _is_whole_number(item: Any) -> bool:
 
 @lru_cache(maxsize=1024, typed=True)
 def _indexing(shape: Shape, *spelled: Any) -> tuple[View, Shape]:
-    """The view and the shape for an index.
+    """Returns the view and the shape that an index gives.
 
-    Python 3.11 can't hash a slice, so each is spelled as the class, its start, stop and step.
+    Python 3.11 can't hash a slice, so each comes as four items: `slice`, start, stop and step.
     """
     words = iter(spelled)
     items = [slice(*islice(words, 3)) if word is slice else word for word in words]
@@ -273,12 +273,12 @@ def _indexing(shape: Shape, *spelled: Any) -> tuple[View, Shape]:
 
 
 def _leaf(array: Array) -> Tree:
-    """The same array always gives the same tree, so that a kernel loads it once."""
+    """Returns the one tree that stands for this array, so that a kernel loads it once."""
     key = id(array), array.shape, array.dtype
     return _leaves.get(key) or _leaves.setdefault(key, Tree(array.shape, array.dtype, holder=array))
 
 
-def _called(function: Callable[..., Any], *arguments: Any) -> Any:
+def _apply(function: Callable[..., Any], *arguments: Any) -> Any:
     # One plain loop, since a call's Python takes nearly as long as a kernel on 512³.
     literals: list[Literal | None] = []
     arrays: list[Any] = []
@@ -294,7 +294,7 @@ def _called(function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         dtype = lowered(call, tuple([native(tree.dtype) for tree in trees])).dtype
     except LackingError as error:
-        _lacks(str(error))
+        _refuse(str(error))
     shape = _joint_shape(*[tree.shape for tree in trees])
     branches = [(tree, broadcasting(tree.shape, shape)) for tree in trees]
     on_gpu = True in [array._on_gpu for array in arrays]
@@ -312,11 +312,11 @@ def _broadcast_to(array: Expression, shape: Any, subok: bool = False) -> Express
 
 
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
-    return _called(np.clip, a, min if a_min is None else a_min, max if a_max is None else a_max)
+    return _apply(np.clip, a, min if a_min is None else a_min, max if a_max is None else a_max)
 
 
 def _where(*arguments: Any) -> Any:
-    return _called(np.where, *arguments) if len(arguments) == 3 else _lacks("nonzero")
+    return _apply(np.where, *arguments) if len(arguments) == 3 else _refuse("nonzero")
 
 
 def _roll(a: Expression, shift: Any, axis: Any = None) -> Expression:
@@ -327,16 +327,16 @@ def _roll(a: Expression, shift: Any, axis: Any = None) -> Expression:
 @lru_cache(maxsize=1024)
 def _rolling(shape: Shape, shift: Any, axis: Any) -> View:
     if axis is None and sum(length > 1 for length in shape) > 1:
-        _lacks("roll without an axis, which flattens the array")
+        _refuse("roll without an axis, which flattens the array")
     np.roll(np.empty((1,) * len(shape)), shift, axis)  # raises NumPy's own errors
     if axis is None:
         axis = [shape.index(max(shape))] if shape else []
     view = broadcasting(shape, shape)
-    for places, each in np.broadcast(shift, normalize_axis_tuple(axis, len(shape), None, True)):
-        length = shape[each]
+    for places, number in np.broadcast(shift, normalize_axis_tuple(axis, len(shape), None, True)):
+        length = shape[number]
         moved = int(places) % (length or 1)
         runs = Run(length - moved, 1, moved), Run(0, 1, length - moved)
-        view = through(view, stencils.taking(shape, int(each), runs), shape)
+        view = through(view, stencils.taking(shape, int(number), runs), shape)
     return view
 
 
@@ -344,7 +344,7 @@ def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = ..., append: Any = 
     ends = {"prepend": prepend, "append": append}
     ends = {name: lazy(end) for name, end in ends.items() if end is not ...}
     a = lazy(a)
-    if any(type(each) is not Expression for each in (a, *ends.values())):
+    if any(type(operand) is not Expression for operand in (a, *ends.values())):
         ends = {name: without_expression(end) for name, end in ends.items()}
         return taking_dask_array(da.diff)(without_expression(a), n, axis, **ends)
     np.diff(np.empty((0,) * a.ndim), min(n, 1), axis)  # raises NumPy's own errors
@@ -377,14 +377,14 @@ def _gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: Any = 1) -> 
     if len(given) != len(axes):
         raise TypeError("invalid number of arguments")
     slopes = []
-    for each, spacing in zip(axes, given, strict=True):
-        length = f.shape[each]
+    for number, spacing in zip(axes, given, strict=True):
+        length = f.shape[number]
         line = np.zeros(length if np.ndim(spacing) else min(length, 3), f.dtype)
         with np.errstate(all="ignore"):  # raises NumPy's own errors
             dtype = np.gradient(line, spacing, edge_order=edge_order).dtype
         if not stencils.is_usable_spacing(spacing):
-            _lacks(f"gradient with a spacing of {np.asarray(spacing).dtype}")
-        how = stencils.Gradient(each, spacing, 1 if edge_order == 1 else 2, (length,))
+            _refuse(f"gradient with a spacing of {np.asarray(spacing).dtype}")
+        how = stencils.Gradient(number, spacing, 1 if edge_order == 1 else 2, (length,))
         floats = f if f.dtype == dtype else f.astype(dtype)
         slopes.append(Expression(stencils.gradient(floats._tree, how, _table), f._on_gpu))
     return slopes[0] if len(slopes) == 1 else tuple(slopes)
@@ -403,13 +403,13 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.broadcast_to: _broadcast_to,
     np.astype: Expression.astype,
     **{function: _method(function) for function in (np.real, np.imag)},
-    **{each: partial(_reordered, each) for each in (np.transpose, np.swapaxes, np.moveaxis)},
+    **{f: partial(_reordered, f) for f in (np.transpose, np.swapaxes, np.moveaxis)},
     **{getattr(np, name): operator.attrgetter(name) for name in ("shape", "ndim")},
 }
 
 
 def steps_and_sources(arrays: Sequence[Any], exact_only: bool) -> tuple[Script, Sources]:
-    """The steps of expressions and arrays that broadcast to the first, and the views they read."""
+    """Returns the steps of expressions that broadcast to the first, and the views they read."""
     trees = [array._tree if isinstance(array, Expression) else _leaf(array) for array in arrays]
     shape = trees[0].shape
 
@@ -429,7 +429,7 @@ def _as_dask_view(array: Array, view: View, shape: Shape) -> da.Array:
 
 
 def viewed_whole(sources: Sources, shape: Shape) -> list[Array]:
-    """Each view as one array, which is a copy if the view is piecewise."""
+    """Turns each source's view into one array, which is a copy if the view is piecewise."""
     views = [viewed(array, view, shape) for array, view in sources]
     return [moving.broadcast(views[0], shape), *views[1:]]
 
