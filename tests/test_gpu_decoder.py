@@ -258,6 +258,7 @@ def test_netcdf_files_with_their_own_scales(gpu, tmp_path):
     expected = np.concatenate([np.where(data == 1200, np.nan, data * 2.0**n) for n in range(3)])
     found = mgreduce.nansum(on_gpu(tmp_path / "*.nc", chunks=-1), 0).compute()
     np.testing.assert_array_equal(found, np.nansum(expected, 0))
+    assert gpu is None or gpu.calls == [("Deflate", 9)]
 
 
 def test_a_value_that_may_be_a_fill_raises_as_on_the_cpu(gpu, tmp_path):
@@ -346,6 +347,9 @@ def test_fletcher32_is_checked_before_nvcomp(stand_in, tmp_path):
 def test_a_codec_that_the_gpu_lacks(stand_in, tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", counts()[0], compression="lzw")
     store = zarr_store(tmp_path, counts() // 99, **blosc("blosclz", 1))
+    records = hdf5_file(tmp_path, np.zeros(SHAPE, "u1,f4"), compression="gzip")
+    with pytest.raises(ValueError, match="cannot decode values of type"):
+        on_gpu(records).compute()
     for path, codec in (tmp_path / "a.tif", "lzw"), (store, "Blosc's blosclz"):
         with pytest.raises(ValueError, match=f'decode {codec}, as in {path}.* decode="cpu"'):
             mgreduce.sum(on_gpu(path)).compute()

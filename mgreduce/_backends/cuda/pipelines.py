@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mgreduce._backends.reading import aligned
-from mgreduce._core.dtypes import native
+from mgreduce._core.dtypes import CUDA_TYPES, native
 from mgreduce._core.errors import printable
 from mgreduce._core.request import Shape
 from mgreduce._core.stored import Codec, Encoding
@@ -56,7 +56,7 @@ class Placing(NamedTuple):
 
 @lru_cache(maxsize=256)
 def pipeline_of(encoding: Encoding) -> Pipeline:
-    if encoding.dtype.kind not in "biufc":
+    if f"{encoding.dtype.kind}{encoding.dtype.itemsize}" not in CUDA_TYPES:
         raise UnsupportedChunkError(f"values of type {encoding.dtype}")
     codecs, checksums = list(encoding.codecs), []
     while codecs and codecs[0].name in CHECKSUMS:
