@@ -35,8 +35,10 @@ from mgreduce._core.request import Array, Consumer, Piece, map_request
 from mgreduce._core.stored import Chunk, Stored, Unwritten, read_stored
 from mgreduce._core.unread import Unread
 
-BATCH_BYTES = 256 << 20  # of values
-_MOST_BATCHES = 8
+# Of values. A stored chunk of 4 MiB takes 50 to 400 ms to decode, in which gigabytes may be read.
+BATCH_BYTES = 768 << 20
+# CUDA has eight queues by default, and a stream that shares one waits for the other's batch.
+_MOST_BATCHES = 6
 _SHARE_OF_FREE_MEMORY = 0.25
 _LEAST_BATCHES = 3  # in that share: one is read, one is decoded and one is folded
 
