@@ -70,6 +70,9 @@ class DryGpu(emulation.Gpu):
 
     zeros = empty
 
+    def clear(self, address, size):
+        pass
+
     def tickets(self):
         return 0
 

@@ -189,10 +189,11 @@ class TestDiskCache:
 
 @pytest.mark.parametrize("architecture", [ARCHITECTURES[0], ARCHITECTURES[-1]])
 def test_labels_and_bins(dry_gpu, architecture):
-    # Between them: both tallies with and without locks, and every finder.
+    # Between them: the tallies with and without locks and with lists, and every finder.
     a, by = dry_gpu.empty((64, 4096), "f4"), dry_gpu.empty((64, 4096), "i4")
     mgreduce.histogram(a, 256, (0, 1))
-    if architecture == ARCHITECTURES[0]:  # Once is enough, since it adds no instruction of its own.
+    if architecture == ARCHITECTURES[0]:  # Once is enough, since they add no new instruction.
+        mgreduce.histogram(dry_gpu.empty((64, 4096), "u2"), 256, (0, 4096))
         mgreduce.histogram2d(a, by, [64, [0, 1, 10]], [(0, 1), None])
     mgreduce.stats_by(a, by, "sum", size=10**5)
     mgreduce.stats_by(a, by, "argmax", size=10**5)

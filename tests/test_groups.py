@@ -440,6 +440,75 @@ class TestCosts:
         assert sum(sizes) < 3 * found.nbytes
 
 
+class TestListsOfElements:
+    """States that take no atomic operation, in blocks whose lists fill up several times."""
+
+    NAMES, SIZE = FAMILIES[1], 300
+
+    def mixed_labels(self, shape):
+        """Scattered labels, long and short runs, and a background, each in a quarter of a row."""
+        by, quarter = labels(shape, self.SIZE).astype("i4"), shape[-1] // 4
+        places = np.arange(quarter)
+        by[..., :quarter], by[..., -quarter:] = places // 1500, places // 11 % 290
+        by[..., quarter : 2 * quarter] *= sample(quarter, "?")
+        return by
+
+    def far_from_zero(self, by):
+        """Each group has a large mean of its own, and three have a value that isn't finite."""
+        values = (sample(by.shape, "f8").round(1) + 3000.0 * by * (-1) ** abs(by)).astype("f4")
+        for group, value in enumerate([np.nan, np.inf, -np.inf], 1):
+            values.flat[np.flatnonzero(by == group)[-2]] = value
+        return values
+
+    def assert_right(self, found, values, by):
+        with np.errstate(invalid="ignore"):
+            for group in range(self.SIZE - 1):
+                [places] = np.nonzero(by == group)
+                members = values[places].astype("g")
+                for name in "std", "nanvar":
+                    expected = getattr(np, name)(members) if len(places) else np.nan
+                    np.testing.assert_allclose(found[name][group], expected, 2**-23)
+                for name in "argmax", "nanargmin":
+                    expected = places[getattr(np, name)(members)] if len(places) else -1
+                    assert found[name][group] == expected
+
+    def test_of_one_array(self, kernels):
+        by = self.mixed_labels((200_003,))
+        values = self.far_from_zero(by)
+        found = mg.stats_by(kernels.put(values), kernels.put(by), self.NAMES, size=self.SIZE)
+        self.assert_right(computed(found), values, by)
+
+    @pytest.mark.usefixtures("as_if_large")
+    def test_of_columns_in_uneven_chunks(self, kernels):
+        by = self.mixed_labels((5, 6001)).T.copy()
+        values, chunks = self.far_from_zero(by), ((4000, 0, 1, 2000), 5)
+        array, key = (in_memory(kernels, each, chunks) for each in (values, by))
+        found = computed(mg.stats_by(array, key, self.NAMES, 0, size=self.SIZE))
+        for n in range(5):
+            self.assert_right({name: found[name][:, n] for name in found}, values[:, n], by[:, n])
+
+    @pytest.mark.parametrize("axis", [None, 0, 1])
+    @pytest.mark.parametrize("dtype", ["u1", "f4", "c16"])
+    def test_they_fit_shared_memory_or_give_way(self, dry_gpu, dtype, axis):
+        values, by = dry_gpu.empty((2048, 1024), dtype), dry_gpu.empty((2048, 1024), "i4")
+        for size in 2, 30, 250, 1000, 1400, 2500:
+            mg.stats_by(values, by, "std", axis, size=size)
+        assert "ListedGroups" in dry_gpu.launches[0].source
+        assert max(dry_gpu.shared_bytes_used) <= dry_gpu.shared_bytes
+
+    @pytest.mark.gpu
+    @pytest.mark.parametrize("dtype", ["f4", "f8"])
+    def test_reproducible_bits(self, dtype):
+        cupy, by = pytest.importorskip("cupy"), self.mixed_labels((1_200_000,))
+        values, given = (
+            self.far_from_zero(by).astype(dtype),
+            {"size": self.SIZE, "reproducible": True},
+        )
+        found = computed(mg.stats_by(cupy.asarray(values), by, ["sum", "var"], **given))
+        for name, expected in mg.stats_by(values, by, ["sum", "var"], **given).items():
+            assert found[name].tobytes() == expected.tobytes()
+
+
 @pytest.mark.gpu
 class TestThreadsThatMeet:
     """Only a real GPU can show a lost update."""

@@ -78,6 +78,19 @@ def test_unusual_edges(backend, values, edges):
     assert_same(mg.histogram(backend.put(values), edges), np.histogram(values, edges))
 
 
+@pytest.mark.parametrize("dtype", ["i1", "u2"])
+def test_every_short_integer(kernels, dtype):
+    info, random = np.iinfo(dtype), np.random.default_rng(0)
+    values = np.arange(info.min, info.max + 1).astype(dtype)
+    cases = [(256, (info.min, info.max + 1)), (100, (info.min, info.max)), (1000, (3, 7))]
+    cases += [(3, (0.2, 0.8)), (9, (-1e6, 1e7)), (4, (7e4, 8e4)), (4, (-9e4, -8e4))]
+    cases += [(5, (5, 5 + 1e-3)), (7, (-1e30, 1e30))]
+    cases += [(count, np.sort(random.uniform(info.min - 9, info.max + 9, 2))) for count in (1, 77)]
+    for count, ends in cases:
+        found = mg.histogram(kernels.put(values), count, ends)
+        assert_same(found, np.histogram(values, count, ends))
+
+
 @settings(max_examples=300)
 @given(st.sampled_from(REAL), st.integers(0, 99), st.integers(0, 300), st.booleans(), st.data())
 def test_as_numpy(dtype, seed, length, ranged, data):

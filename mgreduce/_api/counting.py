@@ -20,7 +20,7 @@ from mgreduce._api.scalar_keywords import Options, as_count
 from mgreduce._api.submit import FIRST_INPUT, evaluated, execute, further_operands, prepare
 from mgreduce._api.table import TALLY
 from mgreduce._backends import moving
-from mgreduce._backends.dispatch import Device
+from mgreduce._backends.dispatch import Device, reduce_whole
 from mgreduce._cluster.memory import require_room_for
 from mgreduce._compat.arrays import (
     as_array,
@@ -111,6 +111,10 @@ class Passes(NamedTuple):
             dtypes = tuple([array.dtype for array in self.data])
             request = _of_coordinates(request, self.coordinates, dtypes, self.options.dtype)
         settings = self.keepdims, self.split_every, self.device
+        # A GPU counts short integers in less time than Python takes over the general route.
+        is_plain = settings == (False, None, "auto") and self.axis is None and len(arrays) == 1
+        if is_plain and awaited is None and expected.labels.bins and moving.is_on_gpu(arrays[0]):
+            return reduce_whole(request, arrays, self.device)[0]
         return execute(request, arrays, *settings, awaited=awaited)[0]
 
     def histogram(
@@ -126,7 +130,9 @@ class Passes(NamedTuple):
             finish = partial(_finish, bool(density), *bound)
             in_graph = partial(_finished_by_chunk, finish, known.shape, dtype)
             counts = applied(finish, in_graph, *pending, counts)
-        on_gpu = moving.is_on_gpu(model := meta_of(counts))
+        # A GPU has no long doubles, so such edges stay on the host.
+        has_long_doubles = any(each.dtype.char == "g" for each in known.edges)
+        on_gpu = moving.is_on_gpu(model := meta_of(counts)) and not has_long_doubles
         if not isinstance(counts, da.Array):
             return counts, [moving.beside(e, model) if on_gpu else e.copy() for e in known.edges]
         edges = []
@@ -260,7 +266,7 @@ def as_range(given: Any) -> Range:
         value if type(value) in (int, float) else as_array(value)
         for value in (given if np.iterable(given) else ())
     ]
-    if len(ends) != 2 or any(np.ndim(value) for value in ends):
+    if len(ends) != 2 or any(getattr(value, "ndim", 0) for value in ends):
         raise ValueError(f"range must be two numbers, not {given!r}")
     return tuple(
         value if isinstance(value, int | float | da.Array) else to_host(value)[()] for value in ends

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Sequence
 from functools import lru_cache
+from math import ceil, floor
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from mgreduce._core.groups import Labels
 
 _MOST_EDGE_BYTES = 20 << 10  # in shared memory
 _MOST_HELD_PREFIXES = 14  # comparing with each then costs as much as searching them
+_MOST_BINS_AN_INTEGER = 1 << 13  # beyond which stretched values would overflow
 
 
 class Finder(NamedTuple):
@@ -21,6 +23,7 @@ class Finder(NamedTuple):
     table: np.ndarray | None  # the struct starts with its address
     parameters: bytes
     shared_bytes: int = 0
+    nodes: tuple[int, ...] = ()  # what it reads, if not the terms' label
 
 
 @lru_cache(maxsize=64)
@@ -32,6 +35,27 @@ def finder_of(labels: Labels) -> Finder:
     if labels.bins:
         return _of_bins(labels.bins, _MOST_EDGE_BYTES)
     return Finder("IntegerLabels", None, struct.pack("=q", labels.size - labels.keeps_strays))
+
+
+@lru_cache(maxsize=64)
+def finder_of_short_integers(bins: Bins) -> Finder | None:
+    """A finder for 16 bits or fewer that needs no table, if the bins' edges lie on a line."""
+    if bins.scale is None or bins.scale >= _MOST_BINS_AN_INTEGER:
+        return None
+    limits = bins.limits.astype(float)
+    scale, limits = bins.count / (limits[-1] - limits[0]), limits.clip(-(1 << 16), 1 << 16)
+    # A slope has 32 bits behind the point and none before it, so a steep line stretches the values.
+    low, high, stretch = ceil(limits[0]), floor(limits[-1]), floor(scale) + 1
+    slope = min(round(scale / stretch * 2**32), 2**32 - 1)
+    # Neither the line nor the bins ever fall, so they agree if they do on both sides of each edge.
+    values = (np.ceil(limits) - [[1], [0]]).clip(low, high).ravel()
+    wanted = bins.locate(values.astype(bins.dtype))
+    line = (values.astype(np.int64) - low) * stretch * slope
+    offset = ((wanted << 32) - line).max()
+    if wanted.min() < 0 or ((line + offset >> 32).clip(max=bins.count - 1) != wanted).any():
+        return None
+    numbers = stretch, low * stretch, (high - low) * stretch, slope, bins.count - 1, offset
+    return Finder("WholeBins", None, struct.pack("=Ii3I4xq", *numbers))
 
 
 def _of_bins(bins: Bins, room: int) -> Finder:

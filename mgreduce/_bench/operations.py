@@ -70,7 +70,7 @@ GROUPED = {
     "mean (months by month)": Grouped("months", names=_MEAN, bar=0.8, axes=(0,)),
     "mean (2×2×2 windows)": Grouped("windows", 2, _MEAN, 0.75),
     "count, mean, std, max (cubes of 16³)": Grouped("cubes", 16, _FOUR),
-    "count, mean, std, max (1,000 at random)": Grouped("random", 1000, _FOUR),
+    "count, mean, std, max (1,000 at random)": Grouped("random", 1000, _FOUR, 0.25),
     "histogram (4,096 uneven bins)": Grouped("uneven bins", 4096, _COUNT),
     "sum (a million at random)": Grouped("random", _MILLION),
     "sum (4 at random)": Grouped("random", 4),
@@ -81,7 +81,7 @@ GROUPED = {
     "count, mean, std, max (all in one of a million)": Grouped(
         "one", _MILLION, _FOUR, with_peers=False
     ),
-    "histogram (256 bins, integers)": Grouped("even bins", (0, 2**16), _COUNT, dtype="uint16"),
+    "histogram (256 bins, integers)": Grouped("even bins", (0, 2**16), _COUNT, 0.7, dtype="uint16"),
     "sum (cubes of 16³, integers)": Grouped("cubes", 16, dtype="uint16"),
 }
 

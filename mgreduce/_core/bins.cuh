@@ -83,6 +83,24 @@ struct EvenBins : EdgeTable<Real, InShared> {
   }
 };
 
+// Even bins of short integers, if a line in fixed point is known to give every one its bin.
+struct WholeBins : SameForEverySlice {
+  u32 stretch, start, span, slope, last;
+  u64 offset;
+
+  MG_INLINE void prepare(u64*, int, int) const {}
+
+  template <class Group, int Count, class Read>
+  MG_INLINE void find(Group (&groups)[Count], Group none, const u64*, Slice, Read&& value) const {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      const u32 rise = value(i) * stretch - start;
+      const u32 bin = (u64(rise) * slope + offset) >> 32;
+      groups[i] = rise <= span ? Group(lesser(bin, last)) : none;
+    }
+  }
+};
+
 // Searches a binary tree of the inner edges, from item 1 on and filled up with the largest T. It
 // lies level by level, so that a warp's lanes meet in few banks of shared memory.
 template <class T, bool InShared>

@@ -173,6 +173,10 @@ __device__ inline void atomic_max(T* address, T value) {
   atomicMax(address, value);
 }
 
+__device__ inline unsigned atomic_exchange(unsigned* address, unsigned word) {
+  return atomicExch(address, word);
+}
+
 // Writes `key` if the word is 0, and gives what it then holds.
 __device__ inline unsigned long long claim(unsigned long long* address, unsigned long long key) {
   const unsigned long long before = atomicCAS(address, 0ull, key);

@@ -207,6 +207,7 @@ class Gpu:
     def empty(self, shape, dtype):
         assert self is current_gpu(), "allocated on a device that is not current"
         dtype = np.dtype(dtype)
+        assert dtype.char not in "gG", "CuPy has no long doubles"
         memory = np.asarray(_Memory(prod(shape) * dtype.itemsize, self.number))
         array = np.ndarray(shape, dtype, memory).view(DeviceArray)
         array.number = self.number
@@ -216,6 +217,9 @@ class Gpu:
         array = self.empty(shape, dtype)
         array.view(np.ndarray)[...] = 0
         return array
+
+    def clear(self, address, size):
+        ctypes.memset(address, 0, size)
 
     def tickets(self):
         assert not self._tickets().view(np.ndarray).any(), "an earlier launch left a ticket"

@@ -142,6 +142,10 @@ void atomic_max(T* address, T value) {
   update(address, [&](T before) { return before < value ? value : before; });
 }
 
+inline unsigned atomic_exchange(unsigned* address, unsigned word) {
+  return update(address, [&](auto) { return word; });
+}
+
 inline unsigned long long claim(unsigned long long* address, unsigned long long key) {
   const auto before = update(address, [&](auto held) { return held ? held : key; });
   return before ? before : key;

@@ -26,10 +26,12 @@ from mgreduce._backends.cuda.variants import (
     general_configs,
     in_place_shared_bytes,
 )
-from mgreduce._backends.finders import finder_of
 from mgreduce._backends.layout import Layout, RawLayout, largest_of, simplify
 from mgreduce._backends.templates import expression_bytes
-from mgreduce._core.request import Array, Request, Shape
+from mgreduce._core.request import Array, Output, Request, Shape
+from mgreduce._core.twins import ValueOf
+
+_COUNTS = (Output(ValueOf(), (0,), np.dtype(np.int64)),)
 
 
 class Writes(IntEnum):
@@ -178,6 +180,9 @@ class Launch:
         self._numbers, self._finder_table, self._last = program.numbers, b"", b""
         if tally:
             self._prepare_labels(tally, program.group_stride)
+        # Where blocks add their counts to one partial, its bytes are those of an int64 result.
+        is_one_count = bool(tally and tally.only_counts) and self._ending.partials == 1
+        self._partial_is_result = is_one_count and request.outputs == _COUNTS
         self._pack = struct.Struct(f"={len(request.outputs) + 2 + movable}q").pack
         self._formulas = b"".join(output.formula.parameters for output in request.outputs)
         self._padding = [0] * (len(request.outputs) - 1)
@@ -197,7 +202,7 @@ class Launch:
         return launch
 
     def _prepare_labels(self, tally: Tally, stride: int) -> None:
-        finder, gpu = finder_of(tally.labels), self._gpu
+        finder, gpu = tally.finder, self._gpu
         if finder.table is not None:
             self._finder_table = struct.pack("=q", self._address_of(gpu.upload(finder.table)))
         locks = self._address_of(_locks(gpu)) if tally.hashed else 0
@@ -219,6 +224,9 @@ class Launch:
             states = self._gpu.empty((self._meeting_words,), np.uint64)
             meeting = struct.pack("=2q", self._gpu.address(states), self._gpu.tickets())
             return self._queue(sink, origin, prefixes, meeting)
+        if self._partial_is_result and sink.writes == Writes.RESULTS:
+            self._gpu.clear(sink.addresses[0], 8 * self._outputs)
+            return self._queue(KernelSink(sink.addresses, Writes.PARTIAL), origin, prefixes)
         partials = self._run_to_partials(origin, prefixes)
         state_bytes = self._request.state.itemsize
         strides = ((self._outputs * state_bytes, state_bytes), (0, 0), (0, 1))

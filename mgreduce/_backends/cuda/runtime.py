@@ -22,6 +22,7 @@ from mgreduce._core.errors import GpuUnavailableError
 from mgreduce._core.request import Array, Shape
 
 TICKETS = 2048  # one for each block. With more blocks, the GPU is full without splits
+_SMALL_UPLOAD_BYTES = 16 << 10
 _ALREADY_CURRENT = nullcontext()
 _SHARED_COMPUTE_MODE = 0  # cudaComputeModeDefault
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUDA's device attributes, which CuPy doesn't name
@@ -164,6 +165,10 @@ class Gpu:
     def zeros(self, shape: Shape, dtype: Any) -> Array:
         return self._cupy.zeros(shape, dtype)
 
+    def clear(self, address: int, size: int) -> None:
+        cuda = self._cupy.cuda
+        cuda.runtime.memsetAsync(address, 0, size, cuda.get_current_stream().ptr)
+
     def tickets(self) -> int:
         """The address of zeroed words, which every launch must leave so.
 
@@ -183,6 +188,14 @@ class Gpu:
         return flag, memory.ptr
 
     def upload(self, array: np.ndarray) -> Array:
+        flags, cuda = array.flags, self._cupy.cuda
+        if flags.owndata and flags.c_contiguous and 0 < array.nbytes <= _SMALL_UPLOAD_BYTES:
+            # CUDA takes its own copy of pageable memory before it returns, in a third of the time
+            # that CuPy takes to pin one.
+            copy, stream = self.empty(array.shape, array.dtype), cuda.get_current_stream().ptr
+            kind = cuda.runtime.memcpyHostToDevice
+            cuda.runtime.memcpyAsync(copy.data.ptr, array.ctypes.data, array.nbytes, kind, stream)
+            return copy
         if array.ndim:
             return self._cupy.asarray(array)
         # CuPy would fill it with the value, and lose the sign of a zero.

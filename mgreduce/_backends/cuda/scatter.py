@@ -1,17 +1,23 @@
 """Configures the kernel for labels, and writes the structs of tallies.cuh."""
 
+import re
 import struct
 from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
+
 from mgreduce._accumulators.sum import Count
 from mgreduce._backends.cuda.config import MOST_SPLITS, THREADS, WARP, Config, ceil_div, power_down
 from mgreduce._backends.cuda.sizing import Workload, cheapest
 from mgreduce._backends.cuda.variants import STATE_BYTES_PER_THREAD, configs_for, general_configs
-from mgreduce._backends.finders import finder_of
+from mgreduce._backends.finders import Finder, finder_of, finder_of_short_integers
 from mgreduce._backends.layout import Layout, largest_of
+from mgreduce._backends.templates import instance
 from mgreduce._core.bins import NO_GROUP
+from mgreduce._core.dtypes import cuda_type
+from mgreduce._core.expression import needed
 from mgreduce._core.groups import Labels
 from mgreduce._core.request import Request
 
@@ -31,33 +37,64 @@ _ELEMENTS_PER_STATE = 8
 _HASHED_ELEMENTS = 1 << 17
 _MOST_BLOCK_ELEMENTS = 1 << 30  # counts in shared memory have 32 bits
 _MOST_PARTIALS, _PARTIALS_SHARE = 32, 0.02
+# A thread owns a few states, and adds each one's list in a batch or two.
+_LISTED_STATES, _MOST_ENTRIES = 1024, 8192
+# The accumulators that atomic.cuh merges a word at a time.
+_BY_WORDS = re.compile(
+    r"Count|IntegerSum|LongSum|(SumOfSquares<)?(Wide|Compensated)Sum<double>+|Extremum<\w+, \w+>"
+)
+
+
+class Lists(NamedTuple):
+    """The lists of elements in lists.cuh."""
+
+    fields: dict[int, np.dtype]  # of an entry, by the operand's number. -1 is the element's index
+    patch_entries: int  # how many a block needs for one patch of each thread
+    patches: int
+
+    @property
+    def capacity(self) -> int:
+        return self.patches * self.patch_entries + 8  # keeps the arrays aligned, after entry 0
+
+    def shared_bytes(self, states: int) -> int:
+        """Those of the entries and their links, of the lists' heads, and of a lock a thread."""
+        entry = np.dtype([("", dtype) for dtype in self.fields.values()], align=True)
+        return self.capacity * (max(entry.itemsize, 1) + 2) + ceil_div(states + THREADS, 2) * 8
 
 
 class Tally(NamedTuple):
     """The table of groups' states that a block keeps in shared memory."""
 
     labels: Labels
+    finder: Finder
     hashed: bool
     states: int
     copies: int  # of each group's state, unless it is hashed
     state_bytes: int
     only_counts: bool
+    lists: Lists | None = None
 
-    @property
-    def cuda_type(self) -> str:
-        return "FirstGroups" if self.hashed else "EveryGroup"
+    def cuda_type(self, team: str, state: str) -> str:
+        if not self.lists:
+            return instance("FirstGroups" if self.hashed else "EveryGroup", team, state)
+        numbers, types = self.lists.fields, map(cuda_type, self.lists.fields.values())
+        return instance("ListedGroups", team, state, instance("Sequence", *numbers), *types)
 
     @property
     def shared_bytes(self) -> int:
         table = self.states * (_spaced(self.state_bytes) + 8 * self.hashed) + _SHARED_LOCK_BYTES
         if self.only_counts and not self.hashed:
-            table = ceil_div(self.states, 2) * 8
-        return table + finder_of(self.labels).shared_bytes
+            table = ceil_div(self.states + THREADS, 2) * 8
+        if self.lists:
+            table += self.lists.shared_bytes(self.states) - _SHARED_LOCK_BYTES
+        return table + self.finder.shared_bytes
 
     @property
     def least_blocks(self) -> int:
         """How many blocks must fit a processor, for loads to hide behind others' atomics."""
-        return 4 if self.state_bytes <= _MOST_LIGHT_STATE_BYTES else 2
+        if self.state_bytes > _MOST_LIGHT_STATE_BYTES:
+            return 2
+        return 3 if self.lists else 4
 
     def splits(self, config: Config, blocks: int, steps: int, resident_blocks: int) -> int:
         """Into how many ranges to split the work, if a thread would take `steps` patches."""
@@ -81,7 +118,9 @@ class Tally(NamedTuple):
         if self.hashed:
             hashing = stride, partials, 33 - self.states.bit_length(), locks, LOCKS - 1
             return struct.pack("=7q", strays, self.states, *hashing)
-        return struct.pack("=5q", strays, self.states, self.labels.size, stride, self.copies)
+        words = struct.pack("=5q", strays, self.states, self.labels.size, stride, self.copies)
+        lists = self.lists
+        return words + struct.pack("=2i", lists.patches, lists.capacity) if lists else words
 
 
 def configure_scatter(
@@ -92,13 +131,15 @@ def configure_scatter(
     assert labels is not None
     only_counts = [term.accumulator for term in request.terms] == [Count()]
     layouts, config = _walk(layouts, work, processors, only_counts)
-    room = shared_bytes - _SHARED_LOCK_BYTES - finder_of(labels).shared_bytes
+    finder = _finder(request, labels)
+    room = shared_bytes - _SHARED_LOCK_BYTES - finder.shared_bytes
     team_bytes, fewer = labels.size * (4 if only_counts else _spaced(sizes.state)), config
     while fewer.teams * team_bytes > room and (halved := _with_half_the_teams(fewer, depth)):
         fewer = halved
     if fewer.teams * team_bytes > room:
         slots = power_down(min(_USUAL_SLOTS, room // (_spaced(sizes.state) + 8)))
-        return layouts, config, Tally(labels, True, max(slots, 2), 1, sizes.state, only_counts)
+        tally = Tally(labels, finder, True, max(slots, 2), 1, sizes.state, only_counts)
+        return layouts, config, tally
     worthwhile = depth // (_ELEMENTS_PER_STATE * labels.size)
     usual = min(_USUAL_TALLY_BYTES, room) if sizes.state <= _MOST_LIGHT_STATE_BYTES else room
     fitting = usual // (fewer.teams * team_bytes)
@@ -106,7 +147,44 @@ def configure_scatter(
         min(fitting, worthwhile, fewer.lanes, WARP if only_counts else _MOST_COPIES)
     )
     states = fewer.teams * labels.size * copies
-    return layouts, fewer, Tally(labels, False, states, copies, sizes.state, only_counts)
+    tally = Tally(labels, finder, False, states, copies, sizes.state, only_counts)
+    by_words = all(_BY_WORDS.fullmatch(term.accumulator.cuda_type) for term in request.terms)
+    if by_words and sizes.state <= _MOST_LIGHT_STATE_BYTES:
+        return layouts, fewer, tally
+    return layouts, *_with_lists(request, fewer, tally, depth, shared_bytes)
+
+
+def _with_lists(
+    request: Request, config: Config, tally: Tally, depth: int, shared_bytes: int
+) -> tuple[Config, Tally]:
+    """Trades copies and teams for lists, unless not even one patch then fits `shared_bytes`."""
+    fed = [node for term in request.terms for node in term[1:5] if node is not None]
+    nodes = [request.nodes[number] for number in needed(request.nodes, fed)]
+    fields = {-1: np.dtype(np.int64)} if request.index_strides is not None else {}
+    fields |= {node.detail: node.dtype for node in nodes if node.operation == "load"}
+    most_states = min(_LISTED_STATES, shared_bytes // 2 // _spaced(tally.state_bytes))
+    size, fewer = tally.labels.size, config
+    while fewer.teams * size > most_states and (halved := _with_half_the_teams(fewer, depth)):
+        fewer = halved
+    copies = power_down(min(tally.copies, most_states // (fewer.teams * size)))
+    patch = config.variant.values_per_state * THREADS
+    # Short lists leave room for a third block, without which light states lose on blocky labels.
+    entries = _MOST_ENTRIES // (4 if tally.state_bytes <= _MOST_LIGHT_STATE_BYTES else 1)
+    for patches in range(ceil_div(min(depth * fewer.teams, entries), patch), 0, -1):
+        lists = Lists(fields, patch, patches)
+        listed = tally._replace(states=fewer.teams * size * copies, copies=copies, lists=lists)
+        if listed.shared_bytes <= shared_bytes:
+            return fewer, listed
+    return config, tally
+
+
+def _finder(request: Request, labels: Labels) -> Finder:
+    if labels.bins and (node := request.nodes[request.terms[0].label_nodes[0]]).operation == "cast":
+        dtype = request.nodes[node.inputs[0]].dtype
+        is_short_integer = dtype.kind in "biu" and dtype.itemsize <= 2
+        if is_short_integer and (finder := finder_of_short_integers(labels.bins)):
+            return finder._replace(nodes=node.inputs)
+    return finder_of(labels)
 
 
 def _spaced(state_bytes: int) -> int:

@@ -12,7 +12,6 @@ from mgreduce._accumulators.order import Selection
 from mgreduce._backends.cuda.config import THREADS, ScanVariant, Sizes, Variant
 from mgreduce._backends.cuda.scatter import Tally
 from mgreduce._backends.cuda.variants import least_blocks, least_scan_blocks
-from mgreduce._backends.finders import finder_of
 from mgreduce._backends.templates import (
     expression_bytes,
     expression_type,
@@ -103,10 +102,9 @@ def kernel_source(
     sink, folding = instance("Sink", *map(output_type, request.outputs)), "DataFold"
     blocks: int | None
     if tally:
-        finder = finder_of(tally.labels).cuda_type
-        states = instance(tally.cuda_type, _team(variant), "DataFold::StateType")
-        label = instance("LabelNodes", *request.terms[0].label_nodes)
-        folding = instance("Labelled", folding, label, finder, states, sink)
+        states = tally.cuda_type(_team(variant), "DataFold::StateType")
+        label = instance("LabelNodes", *tally.finder.nodes or request.terms[0].label_nodes)
+        folding = instance("Labelled", folding, label, tally.finder.cuda_type, states, sink)
         kind, header, blocks = "Scatter", "scatter.cuh", tally.least_blocks
     elif program.is_in_place and variant.adds_once:
         kind, header, blocks = "MergeInPlace", "in_place.cuh", None

@@ -1,10 +1,11 @@
 // The kernel for labels that vary everywhere. It walks memory as reduce.cuh does. A thread adds up
-// each run of equal labels in its registers, and then hands that state to the block's tally.
+// each run of equal labels in its registers, and then hands that state to the block's tally. Where
+// labels are scattered, a tally with lists takes the elements themselves.
 #pragma once
 
 #include "digits.cuh"
+#include "lists.cuh"
 #include "sink.cuh"
-#include "tallies.cuh"
 #include "teams.cuh"
 #include "walk.cuh"
 
@@ -33,6 +34,14 @@ struct SomeOf {
   }
 };
 
+template <int Size, class Condition>
+MG_INLINE u32 bits_where(Condition&& condition) {
+  u32 bits = 0;
+#pragma unroll
+  for (int i = 0; i < Size; ++i) bits |= condition(i) << i;
+  return bits;
+}
+
 // Stands between a walk and a fold. `Label` has the nodes that decide an element's group.
 template <class FoldType, class Label, class Finder, class Tally, class SinkType>
 struct Labelled {
@@ -55,6 +64,7 @@ struct Labelled {
     // Holds a label that keeps coming back, such as a background. All threads would queue for it.
     Run common;
     int credit;  // how many runs of other labels it takes to oust that one
+    int listed;  // how many patches, since the block last added its lists
   };
 
   FoldType fold;
@@ -72,20 +82,43 @@ struct Labelled {
     if constexpr (Tally::is_quick) {
 #pragma unroll
       for (int i = 0; i < size; ++i) {
-        Run one{groups[i]};
-        fold.add_nodes(one.states, SomeOf<decltype(nodes), 1>{{nodes, i, 1}});
-        if (elements.present(i)) hand_in(state, one);
+        Accumulators one{};
+        fold.add_nodes(one, SomeOf<decltype(nodes), 1>{{nodes, i, 1}});
+        tally.add(state.sink, state.offset, elements.present(i) ? groups[i] : -1, one);
       }
     } else {
       const u32 lanes = active_lanes();
-      if constexpr (is_light) {
-        int changes = 0;
+      int changes = 0;
 #pragma unroll
-        for (int i = 1; i < size; ++i) changes += groups[i] != groups[i - 1];
+      for (int i = 1; i < size; ++i) changes += groups[i] != groups[i - 1];
+      u32 left = bits_where<size>([&](int i) { return elements.present(i); });
+      if constexpr (Tally::has_lists) {
+        if (true_for_any(lanes, changes > 2)) {
+          if (state.listed < tally.patches) left = list_rare(state, elements, groups, left);
+          if (!true_for_any(lanes, left)) return;
+        }
+      } else if constexpr (is_light) {
         if (true_for_any(lanes, changes > 2)) return add_each(state, nodes, groups, lanes);
       }
-      add_by_group(state, nodes, groups, lanes);
+      add_by_group(state, nodes, groups, left, changes, lanes);
     }
+  }
+
+  // Lists the elements in `left`, and returns those that it leaves for runs. Their labels are
+  // frequent, so one thread would take long over their list, unless many copies share it out.
+  template <class Elements, int Size>
+  MG_INLINE u32 list_rare(StateType& state, const Elements& elements, const Group (&groups)[Size],
+                          u32 left) const {
+    left &= bits_where<Size>([&](int i) { return groups[i] >= 0; });
+    u32 frequent = 0;
+    if (tally.copies < 32) {
+      const u32 alike = bits_where<Size>([&](int i) { return groups[i] == groups[Size / 2]; });
+      const Group run = state.run.group, common = state.common.group;
+      frequent = bits_where<Size>([&](int i) { return groups[i] == run || groups[i] == common; });
+      if (__popc(alike) >= lesser(Size, tally.copies < 8 ? 4 : 6)) frequent |= alike;
+    }
+    tally.list(elements, groups, left & ~frequent, state.listed++);
+    return left & frequent;
   }
 
   template <class Nodes, int Size>
@@ -94,7 +127,7 @@ struct Labelled {
     static_for<Size>([&](auto element) {
       constexpr int i = decltype(element)::value;
       const bool present = nodes.elements.present(i);
-      turn_to(state, present ? groups[i] : state.run.group, lanes);
+      turn_to(state, present ? groups[i] : state.run.group, false, lanes);
       fold.add_nodes(state.run.states, SomeOf<Nodes, 1>{{nodes, i, present}});
     });
   }
@@ -102,39 +135,44 @@ struct Labelled {
   // A warp pays for a run's end whenever one of its lanes meets one. Here all meet them at once.
   template <class Nodes, int Size>
   MG_INLINE void add_by_group(StateType& state, const Nodes& nodes, const Group (&groups)[Size],
-                              u32 lanes) const {
-    u32 left = 0;
-#pragma unroll
-    for (int i = 0; i < Size; ++i) left |= nodes.elements.present(i) << i;
+                              u32 left, int changes, u32 lanes) const {
 #pragma unroll 1
     do {
+      // On a border the run's label goes first, so the thread ends one run a patch and not two.
       Group group = state.run.group;
-      u32 members = 0;
+      const auto is_member = [&](int i) { return groups[i] == group; };
+      u32 members = left & bits_where<Size>(is_member);
+      if (left && (!members || changes > 1)) {
 #pragma unroll
-      for (int i = Size - 1; i >= 0; --i) group = left >> i & 1 ? groups[i] : group;
-#pragma unroll
-      for (int i = 0; i < Size; ++i) members |= (groups[i] == group) << i;
-      turn_to(state, group, lanes);
-      fold.add_nodes(state.run.states, SomeOf<Nodes, Size>{{nodes, 0, members & left}});
+        for (int i = Size - 1; i >= 0; --i) group = left >> i & 1 ? groups[i] : group;
+        members = left & bits_where<Size>(is_member);
+      }
+      turn_to(state, group, changes <= 2, lanes);
+      // Whole patches of one label need no masks, which are a third of the instructions.
+      if (!is_light && !true_for_any(lanes, __popc(members) < Size)) {
+        return fold.add_nodes(state.run.states, SomeOf<Nodes, Size>{{nodes, 0, ~0u}});
+      }
+      fold.add_nodes(state.run.states, SomeOf<Nodes, Size>{{nodes, 0, members}});
       left &= ~members;
     } while (true_for_any(lanes, left));
   }
 
-  MG_INLINE void turn_to(StateType& state, Group group, u32 lanes) const {
+  MG_INLINE void turn_to(StateType& state, Group group, bool is_blocky, u32 lanes) const {
     if (group != state.run.group) {
-      end_run(state);
+      end_run(state, is_blocky);
       state.run = {group};
     }
     // Lanes that have spun on a lock or a word would stay apart: up to 6 times slower on an H100.
     converge(lanes);
   }
 
-  MG_INLINE void end_run(StateType& state) const {
+  MG_INLINE void end_run(StateType& state, bool is_blocky) const {
     Run ended = state.run;
     if (ended.group < 0) return;
     if (ended.group == state.common.group) {
       merge(state.common.states, ended.states);
-      state.credit = lesser(state.credit + 8, 32);
+      // Among blocks of labels, a cell that comes back a few times mustn't keep a background out.
+      state.credit = lesser(state.credit + (is_blocky ? 4 : 8), 32);
       return;
     }
     if (--state.credit < 0) {
@@ -201,13 +239,27 @@ struct Scatter {
         WalkType::locate_outputs(first, kept_patch).start.at[WalkType::Position::output];
     typename WalkType::StateType state{sink, offset,
                                        labelled.finder.slice_at(has_outputs ? offset : 0)};
-    if (has_outputs) {
-      // A block keeps to one stretch of memory, where it meets few groups.
-      table.visit_range(place, Team::lanes(), [&](const auto& chunk, i64 begin, i64 end, int step) {
-        WalkType::add_chunk(labelled, &state, chunk, kept_patch, begin + Team::lane(), end, step,
+    // A block keeps to one stretch of memory, where it meets few groups.
+    table.visit_range(place, Team::lanes(), [&](const auto& chunk, i64 begin, i64 end, int step) {
+      const auto add_up_to = [&](i64 stop) {
+        if (!has_outputs) return;
+        WalkType::add_chunk(labelled, &state, chunk, kept_patch, begin + Team::lane(), stop, step,
                             int(pitch_bits));
-      });
-    }
+      };
+      if constexpr (decltype(labelled.tally)::has_lists) {
+        // While no thread lists anything, the block meets less and less often.
+#pragma unroll 1
+        for (int patches = tally.patches; begin < end; state.listed = 0) {
+          add_up_to(lesser(begin + patches * step, end));
+          begin += patches * step;
+          const bool has_listed = true_for_any_in_block(state.listed);
+          if (has_listed) tally.add_lists(labelled.fold);
+          patches = has_listed ? tally.patches : lesser(2 * patches, 32);
+        }
+      } else {
+        add_up_to(end);
+      }
+    });
     labelled.finish(state, Team::team());
     __syncthreads();
     tally.deliver(sink, offset, has_outputs);

@@ -7,9 +7,7 @@
 
 namespace mgreduce {
 
-constexpr int shared_locks = 1024;
-
-template <class StateType>
+template <class StateType, int Locks = 1024>
 struct SharedStates {
   i64 count;
 
@@ -20,29 +18,29 @@ struct SharedStates {
     return reinterpret_cast<StateType*>(shared_words() + slot * spacing);
   }
   MG_INLINE u32* locks() const { return reinterpret_cast<u32*>(at(count)); }
-  MG_INLINE u64* end() const { return reinterpret_cast<u64*>(locks() + shared_locks); }
+  MG_INLINE u64* end() const { return reinterpret_cast<u64*>(locks() + Locks); }
 
   MG_INLINE void add(int slot, const StateType& state) const {
-    merge_at<true>(at(slot), state, locks() + (slot & (shared_locks - 1)));
+    merge_at<true>(at(slot), state, locks() + (slot & (Locks - 1)));
   }
 };
 
 // For few groups: a state for each group of each team, in as many copies as fit, so that lanes
 // seldom meet at one.
-template <class Team, class StateType>
+template <class Team, class StateType, int Locks = 1024>
 struct EveryGroup {
   using Group = int;
   // Counting takes one instruction, which is less than looking for runs does. It needs no lock, and
   // half a word: no block counts past 32 bits.
-  static constexpr bool is_quick = same<StateType, State<Count>>;
+  static constexpr bool is_quick = same<StateType, State<Count>>, has_lists = false;
 
-  SharedStates<StateType> states;
+  SharedStates<StateType, Locks> states;
   i64 size, stride;  // of the groups in the output
   i64 copies;        // a power of two
 
   MG_INLINE u32* counts() const { return reinterpret_cast<u32*>(shared_words()); }
   MG_INLINE u64* end() const {
-    return is_quick ? shared_words() + (states.count + 1) / 2 : states.end();
+    return is_quick ? shared_words() + (states.count + most_threads + 1) / 2 : states.end();
   }
 
   MG_INLINE int slot(Group group, int copy) const {
@@ -53,6 +51,8 @@ struct EveryGroup {
   template <class Sink>
   MG_INLINE void add(const Sink&, i64, Group group, const StateType& state) const {
     if constexpr (is_quick) {
+      // Elements of no group go to a spare one after the last, which costs less than a branch.
+      group = lesser(u32(group), u32(size));
       atomic_add(counts() + slot(group, Team::lane()), u32(get<0>(state).total));
     } else {
       states.add(slot(group, Team::lane()), state);
@@ -91,7 +91,7 @@ struct EveryGroup {
 template <class Team, class StateType>
 struct FirstGroups {
   using Group = i64;
-  static constexpr bool is_quick = false;
+  static constexpr bool is_quick = false, has_lists = false;
   static constexpr int probes = 2;
 
   SharedStates<StateType> states;  // a power of two of them
