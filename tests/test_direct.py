@@ -202,7 +202,7 @@ def test_a_large_result_comes_in_bounded_rounds(client, finisher, monkeypatch, a
     sizes, real = [], service._Run._take_step
 
     def noted(self, step, jobs, *others):
-        sizes.append(sum(np.prod(jobs[order.token].job.fold.shape) * 8 for order in step.orders))
+        sizes.append(sum(np.prod(jobs[order.token].job.fold.shape) * 8 for order in step.actions))
         return real(self, step, jobs, *others)
 
     monkeypatch.setattr(service._Run, "_take_step", noted)

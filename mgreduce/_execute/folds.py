@@ -1,4 +1,7 @@
-"""A fold: the part of a stage that one task, or one job of the direct route, runs on its chunks."""
+"""A fold: the part of a stage that one task, or one job of the direct route, runs on its chunks.
+
+A *row* holds one chunk of each input, and a fold has a row for each chunk of its batch.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -30,7 +33,7 @@ _STAND_INS = Unread, LookedUp  # for chunks whose values are fetched only when t
 
 
 class Unfused(NamedTuple):
-    """The steps and the request that a fused request stands for."""
+    """A fused request as the user wrote it: the elementwise steps, and the request after them."""
 
     script: Script
     request: Request
@@ -51,7 +54,7 @@ class Unfused(NamedTuple):
 
 
 def _is_number(chunk: Any) -> bool:
-    """Whether it is a Python number, which takes the dtype of what it meets."""
+    """Whether a chunk is a Python number, which takes the dtype of the arrays that it meets."""
     return type(chunk) in (bool, int, float, complex)
 
 
@@ -62,7 +65,7 @@ def _is_plain(chunk: Any, declared: np.dtype) -> bool:
     return (plain or moving.is_on_gpu(chunk)) and native(chunk.dtype) == native(declared)
 
 
-class Cuts(NamedTuple):
+class ChunkViews(NamedTuple):
     """How a fold views the chunks of one input. Each array has a row for each chunk."""
 
     view: View
@@ -71,23 +74,23 @@ class Cuts(NamedTuple):
     lookup: Lookup | None
 
     def apply(self, chunks: Sequence[Any], starts: np.ndarray, extents: np.ndarray) -> list[Any]:
-        """Each row's box of the view. A stencil has many rows, so their indices come at once."""
+        """Cuts each row's box of the view out of its chunk, in bulk, since stencils have many."""
         if not self.view:  # a Python number stays one, so that it takes the dtype of what it meets
             index = (*[None] * starts.shape[1], ...)
-            return [c if _is_number(c) else _in_shape(c, ())[index] for c in chunks]
-        arrays = [*map(_in_shape, chunks, map(tuple, self.shapes.tolist()))]
+            return [c if _is_number(c) else _array_of_shape(c, ())[index] for c in chunks]
+        arrays = [*map(_array_of_shape, chunks, map(tuple, self.shapes.tolist()))]
         if self.lookup is None:
             return viewed_boxes(arrays, self.view, starts, extents, self.corners)
-        found = []
+        boxes = []
         rows = starts.tolist(), extents.tolist(), self.corners.tolist()
         for table, start, extent, corners in zip(arrays, *rows, strict=True):
             view = strided_at(self.view, start)
             box = [along.hull(start, extent, at) for along, at in zip(view, corners, strict=True)]
-            found.append(looked_up(table, box, view, self.lookup, len(extent)))
-        return found
+            boxes.append(looked_up(table, box, view, self.lookup, len(extent)))
+        return boxes
 
 
-def _in_shape(chunk: Any, declared: Shape) -> Array:
+def _array_of_shape(chunk: Any, declared: Shape) -> Array:
     array = chunk if type(chunk) is np.ndarray else as_array(chunk)
     if array.shape != declared:
         raise UndeclaredChunkError(_misshapen(array.shape, declared))
@@ -100,8 +103,8 @@ class Fold(NamedTuple):
     request: Request
     unfused: Unfused | None
     files: tuple[Readable | None, ...]  # for each input, the file that the task reads it from
-    cuts: tuple[Cuts | None, ...]  # for each input
-    # For each input, the axes that it broadcasts along. None if it is cut, and checked there.
+    views: tuple[ChunkViews | None, ...]  # for each input
+    # For each input, the axes that it broadcasts along. None if its `views` check its shape.
     broadcast_axes: tuple[tuple[bool, ...] | None, ...]
     starts: np.ndarray  # a row for each chunk
     extents: np.ndarray  # likewise, as declared, with UNKNOWN for a size that Dask doesn't know
@@ -116,7 +119,7 @@ class Fold(NamedTuple):
         with self.device.entered(worker) as device:
             if (fused := self._fused_pieces(rows)) is None:
                 assert self.unfused is not None
-                pieces = _stepwise(self, self.unfused, rows)
+                pieces = _unfused_pieces(self, self.unfused, rows)
                 if self.request.scan:
                     made = [make() for make in pieces]
                     return dispatch.prepare(self.unfused.request, made, self.shape, device)
@@ -132,9 +135,9 @@ class Fold(NamedTuple):
             return prepared
 
     def results(self, prepared: dispatch.Prepared, earlier: Sequence[Array] = ()) -> list[Array]:
-        """The outputs. `earlier` has the partials of all that the output chunk's other folds took.
+        """Computes the outputs, given the partials of the output chunk's `earlier` folds.
 
-        For a cumulative scan, those are the totals of all that comes before it.
+        For a cumulative scan, `earlier` has the totals of all the values before the output chunk.
         """
         if isinstance(prepared, dispatch.PreparedScan):
             assert self.request.scan is not None
@@ -160,7 +163,7 @@ class Fold(NamedTuple):
         return self._replace(request=replace(self.request, groups=groups), unfused=unfused)
 
     def with_labels(self, labels: Labels) -> "Fold":
-        """In a quantile's pass, it keeps the known leading bits of only this fold's slices."""
+        """The fold for these labels. A quantile pass keeps only its own slices' leading bits."""
         if labels.digits:
             digits = labels.digits.narrowed(self.request.kept(self.corner), self.shape[:-1])
             labels = replace(labels, digits=digits)
@@ -175,19 +178,19 @@ class Fold(NamedTuple):
         if any(isinstance(row[0], LookedUp) for row in rows):
             return None
         shape = _output_shape(self, pieces := self.pieces(rows))
-        if not any(cuts and cuts.lookup for cuts in self.cuts):
+        if not any(views and views.lookup for views in self.views):
             return pieces, shape
         ramps = in_ramps(pieces)
         return None if ramps is None else (ramps, shape)
 
     def rows(self, chunks: Sequence[Any]) -> list[list[Any]]:
-        """`chunks` holds each input of the first chunk, then of the second, but not files."""
+        """Arranges a flat list of chunks, given row by row, into rows. It adds those in files."""
         count = sum(not file for file in self.files)
         given = (chunks[number::count] for number in range(count))
         boxes, columns = list(zip(self.starts.tolist(), self.extents.tolist(), strict=True)), []
-        for file, cuts in zip(self.files, self.cuts, strict=True):
+        for file, views in zip(self.files, self.views, strict=True):
             column = [_unread(file, *box) for box in boxes] if file else next(given)
-            columns.append(cuts.apply(column, self.starts, self.extents) if cuts else column)
+            columns.append(views.apply(column, self.starts, self.extents) if views else column)
         return [*map(list, zip(*columns, strict=True))]
 
     def pieces(self, rows: Sequence[Sequence[Any]]) -> list[Piece]:
@@ -195,7 +198,7 @@ class Fold(NamedTuple):
         places = self.extents.tolist(), (self.starts - self.corner).tolist()
         for row, extent, origin in zip(rows, *places, strict=True):
             arrays = with_masks(request, [_checked(chunk, request) for chunk in row])
-            if self.cuts[0]:
+            if self.views[0]:
                 arrays[0] = moving.broadcast(arrays[0], tuple(extent))
             if len(row) > 1:
                 _require_lined_up(arrays, self.broadcast_axes)
@@ -203,7 +206,7 @@ class Fold(NamedTuple):
         return pieces
 
 
-def _stepwise(fold: Fold, unfused: Unfused, rows: Sequence[Sequence[Any]]) -> list[Any]:
+def _unfused_pieces(fold: Fold, unfused: Unfused, rows: Sequence[Sequence[Any]]) -> list[Any]:
     """Returns functions that each make a piece, step by step, as Dask would have."""
 
     def piece(row: Sequence[Any], extent: list[int], origin: list[int]) -> Piece:
@@ -217,62 +220,57 @@ def _stepwise(fold: Fold, unfused: Unfused, rows: Sequence[Sequence[Any]]) -> li
         return Piece(tuple([moving.broadcast(a, tuple(extent)) for a in arrays]), tuple(origin))
 
     places = fold.extents.tolist(), (fold.starts - fold.corner).tolist()
-    return [partial(piece, *each) for each in zip(rows, *places, strict=True)]
+    return [partial(piece, *arguments) for arguments in zip(rows, *places, strict=True)]
 
 
 def cut_out(chunk: Any, declared: Shape, start: Shape, shape: Shape) -> Array:
     """A dense copy of a box of a chunk, which doesn't keep the chunk alive."""
-    return moving.dense_copy(_in_shape(chunk, declared)[box_at(start, shape)])
+    return moving.dense_copy(_array_of_shape(chunk, declared)[box_at(start, shape)])
 
 
 def fold_for(
     stage: KernelStage, output: OutputChunk, batch: Batch, trimmed: Mapping[int, np.ndarray] = {}
 ) -> Fold:
-    """`trimmed` flags, by an input's number, the rows that get just their box of its chunk."""
-    files = tuple(_file(stage, each, batch) for each in stage.inputs)
-    cuts = tuple(
-        None if files[number] else _cuts(each, batch, trimmed.get(number))
-        for number, each in enumerate(stage.inputs)
+    """Builds a batch's fold. `trimmed` flags each input's rows that get a halo for a chunk."""
+    files = tuple(_file_to_read(stage, input_, batch) for input_ in stage.inputs)
+    views = tuple(
+        None if files[number] else _views_of(input_, batch, trimmed.get(number))
+        for number, input_ in enumerate(stage.inputs)
     )
-    broadcast_axes = tuple(_broadcast_axes(stage, each) for each in stage.inputs)
+    broadcast_axes = tuple(_broadcast_axes(stage, input_) for input_ in stage.inputs)
     request, called = stage.request, stage.called
-    how = (
-        request,
-        called.script and Unfused(called.script, called.request),
-        files,
-        cuts,
-        broadcast_axes,
-    )
+    unfused = called.script and Unfused(called.script, called.request)
+    how = request, unfused, files, views, broadcast_axes
     where = batch.starts, batch.extents, output.corner, output.shape
     fold = Fold(*how, *where, called.device, isinstance(stage.lead, Resident), stage.elements)
     if request.unfolds:
-        return fold.with_groups(_groups_met(request, output, batch))
+        return fold.with_groups(_groups_for_fold(request, output, batch))
     return fold.with_labels(request.labels) if request.labels and request.labels.digits else fold
 
 
-def _file(stage: KernelStage, each: Input, batch: Batch) -> Readable | None:
-    """As much of an input's file as a fold of these chunks needs, if the fold reads it."""
-    if not (isinstance(each.source, InFile) and stage.is_read_by_folds(each)):
+def _file_to_read(stage: KernelStage, input_: Input, batch: Batch) -> Readable | None:
+    """The part of an input's file that a batch needs, or None if the fold doesn't read it."""
+    if not (isinstance(input_.source, InFile) and stage.is_read_by_folds(input_)):
         return None
-    file = each.source.file
-    file = Viewed(file, each.cut.view, each.shape) if each.cut else file
+    file = input_.source.file
+    file = Viewed(file, input_.cut.view, input_.shape) if input_.cut else file
     low, high = batch.starts.min(axis=0), (batch.starts + batch.extents).max(axis=0)
     return file.narrowed(_unread(file, low.tolist(), (high - low).tolist()).box)
 
 
-def _broadcast_axes(stage: KernelStage, each: Input) -> tuple[bool, ...] | None:
-    if stage.is_read_by_folds(each):
-        lengths = zip(each.shape, stage.whole.shape, strict=True)
+def _broadcast_axes(stage: KernelStage, input_: Input) -> tuple[bool, ...] | None:
+    if stage.is_read_by_folds(input_):
+        lengths = zip(input_.shape, stage.whole.shape, strict=True)
         return tuple(length == 1 != whole for length, whole in lengths)
-    if each.cut:
+    if input_.cut:
         return None
-    # By chunks, since an axis of length 1 can have empty ones too.
-    pairs = zip(each.array.chunks, stage.parted.chunks, strict=True)
+    # Chunks are compared, and not lengths, since an axis of length 1 can have empty chunks too.
+    pairs = zip(input_.array.chunks, stage.parted.chunks, strict=True)
     return tuple(chunks == (1,) != whole for chunks, whole in pairs)
 
 
-def _groups_met(request: Request, output: OutputChunk, batch: Batch) -> tuple[Strided, ...]:
-    """As much of the runs and windows as one fold needs, numbered for its output."""
+def _groups_for_fold(request: Request, output: OutputChunk, batch: Batch) -> tuple[Strided, ...]:
+    """The runs and windows that a batch touches, numbered from the start of its output chunk."""
     starts, stops = batch.starts.min(0).tolist(), (batch.starts + batch.extents).max(0).tolist()
     axes = zip(request.output_axes, output.start, output.shape, strict=True)
     return tuple(
@@ -282,19 +280,19 @@ def _groups_met(request: Request, output: OutputChunk, batch: Batch) -> tuple[St
     )
 
 
-def _cuts(each: Input, batch: Batch, trimmed: np.ndarray | None) -> Cuts | None:
-    if each.cut is None:
+def _views_of(input_: Input, batch: Batch, trimmed: np.ndarray | None) -> ChunkViews | None:
+    if input_.cut is None:
         return None
-    places = each.places(batch.indices, batch.starts)
+    places = input_.places(batch.indices, batch.starts)
     corners, ends = np.empty_like(places), np.empty_like(places)
-    for axis, edges in enumerate(each.cut.edges):
+    for axis, edges in enumerate(input_.cut.edges):
         blocks = places[:, axis]
         corners[:, axis] = edges[blocks]
         ends[:, axis] = edges[1:][blocks]
     shapes = ends - corners
     if trimmed is not None:
-        corners[trimmed], shapes[trimmed] = (hulls[trimmed] for hulls in hulls_of(each, batch))
-    return Cuts(each.cut.view, corners, shapes, each.lookup)
+        corners[trimmed], shapes[trimmed] = (hulls[trimmed] for hulls in hulls_of(input_, batch))
+    return ChunkViews(input_.cut.view, corners, shapes, input_.lookup)
 
 
 def _unread(source: Readable, start: Sequence[int], extent: Sequence[int]) -> Unread:
@@ -328,7 +326,7 @@ def _require_lined_up(
 
 
 def _output_shape(fold: Fold, pieces: Sequence[Piece]) -> Shape:
-    """Kernels write where chunks say they belong, so a chunk of the wrong shape is refused."""
+    """The output's shape. Raises for a misshapen chunk, since kernels trust declared shapes."""
     request, unknown = fold.request, fold.extents == UNKNOWN
     actual = np.array([piece.arrays[0].shape for piece in pieces], np.int64)
     expected = np.where(unknown, actual[0], fold.extents)

@@ -22,10 +22,10 @@ class LazyResults:
     """A new stage's results as plain Dask arrays, whose graphs work wherever Dask computes them."""
 
     def __init__(self, stage: KernelStage) -> None:
-        self.stage, self._tasks = stage, _alone(stage)
+        self.stage, self._tasks = stage, _standalone_tasks(stage)
 
     def arrays(self) -> list[da.Array]:
-        """New arrays at each call, since their owner may change them."""
+        """Returns new arrays at each call, since the caller may change them in place."""
         results = self._tasks.results()
         if not self.stage.results:
             self.stage = replace(self.stage, results=tuple([result.name for result in results]))
@@ -34,7 +34,7 @@ class LazyResults:
         return results
 
 
-def _alone(stage: KernelStage) -> StageTasks:
+def _standalone_tasks(stage: KernelStage) -> StageTasks:
     if stage.depth.reads_again:
         [stage] = _reading_again([stage], _earlier_results([stage], ()))
     return StageTasks(stage)
@@ -47,9 +47,9 @@ class Graph:
     """
 
     def __init__(self, plan: Plan, may_make_chunks: bool) -> None:
-        """Folds may make their own chunks only if Dask is to compute nothing beside the plan."""
+        """Pass `may_make_chunks` only if Dask computes nothing else: see `make_in_folds`."""
         references = concat([plan.wanted, *(stage.needs for stage in plan.stages)])
-        self._as_called = {id(result.stage) for result in references}
+        self._unchanged = {id(result.stage) for result in references}
         plan = share_reads(postpone_scans(plan))
         self.plan = plan = make_in_folds(plan) if may_make_chunks else plan
         self._arrays: dict[str, da.Array] = {}
@@ -63,7 +63,7 @@ class Graph:
         return lazily_on_host(array) if is_on_gpu(meta_of(array)) and not result.on_gpu else array
 
     def tasks_of(self, stage: KernelStage) -> StageTasks:
-        return self._tasks.get(stage) or _alone(stage)
+        return self._tasks.get(stage) or _standalone_tasks(stage)
 
     def homes(self) -> dict[Any, str]:
         return merge(tasks.homes() for tasks in self._tasks.values())
@@ -71,7 +71,7 @@ class Graph:
     def compute(
         self, wanted: Sequence[tuple[Produced, da.Array]], compute: Callable[..., Sequence[Any]]
     ) -> Sequence[Any]:
-        """The values of the results, which `compute` gets from Dask."""
+        """Returns the wanted results' values. `compute` is the Dask function that runs them."""
         makers = by_result(self.plan.stages)
         stage, *others = {makers[result.name] for result, _ in wanted}
         names = {result.name for result, _ in wanted}
@@ -79,20 +79,20 @@ class Graph:
             tasks = self.tasks_of(stage)
             if len(tasks.schedule.outputs) == 1 and not self.plan.is_pinned(stage):
                 # Dask ends each array with two tasks of its own, which take 5 ms on a cluster.
-                numbers = [(stage.results.index(each.name), each.on_gpu) for each, _ in wanted]
+                numbers = [(stage.results.index(r.name), r.on_gpu) for r, _ in wanted]
                 [values] = compute(tasks.bundle(numbers))
                 return [values[number].copy() for number in range(len(wanted))]
-        for result, array in wanted:  # which may be cut into the chunks that Dask would give it
+        for result, array in wanted:  # An array may have been rechunked, to match Dask's result.
             stage = makers[result.name]
             is_recut = array.name != result.name and result.name not in self._arrays
             if is_recut and isinstance(stage, KernelStage) and not self.plan.is_pinned(stage):
                 self._add(stage, self.tasks_of(stage))
-        return compute(*[self.array_for(*each) for each in wanted])
+        return compute(*[self.array_for(result, array) for result, array in wanted])
 
     def _add_sweep(self, stages: list[Stage]) -> None:
         kernels = [stage for stage in stages if isinstance(stage, KernelStage)]
         names = set(concat(stage.results for stage in stages))
-        earlier = [self._input(each, None) for each in _earlier_results(kernels, names)]
+        earlier = [self._input(input_, None) for input_ in _earlier_results(kernels, names)]
         again = dict(zip(kernels, _reading_again(kernels, earlier), strict=True))
         for stage in stages:
             if isinstance(stage, Decide):
@@ -100,15 +100,15 @@ class Graph:
             elif isinstance(stage, KernelStage) and stage.results[0] not in self._arrays:
                 family = next((f for f in self.plan.together if stage.results[0] in f), None)
                 if family:
-                    members = [self._wired(s) for s in kernels if s.results[0] in family]
+                    members = [self._rewired(s) for s in kernels if s.results[0] in family]
                     for member, tasks in zip(members, in_the_same_tasks(members), strict=True):
                         self._add(member, tasks)
                 elif self._has_changed(again[stage]):
-                    self._add(stage, StageTasks(self._wired(again[stage])))
+                    self._add(stage, StageTasks(self._rewired(again[stage])))
 
     def _has_changed(self, stage: KernelStage) -> bool:
         reads_new = any(need.name in self._arrays for need in stage.needs)
-        return reads_new or stage.request.maps or id(stage) not in self._as_called
+        return reads_new or stage.request.maps or id(stage) not in self._unchanged
 
     def _add(self, stage: Stage, tasks: StageTasks) -> None:
         self._arrays.update(zip(stage.results, tasks.results(), strict=True))
@@ -117,55 +117,56 @@ class Graph:
     def _add_decision(self, stage: Decide) -> None:
         if any(need.name in self._arrays for need in stage.needs):
             pairs = zip(stage.sources, stage.arguments, strict=True)
-            arguments = [self.array_for(each, array) if each else array for each, array in pairs]
+            arguments = [self.array_for(made, array) if made else array for made, array in pairs]
             self._arrays[stage.results[0]] = stage.in_graph(*arguments)
 
-    def _wired(self, stage: KernelStage) -> KernelStage:
-        """The stage, reading the new arrays of earlier results."""
+    def _rewired(self, stage: KernelStage) -> KernelStage:
+        """The stage with its inputs replaced by the rewritten arrays of earlier results."""
         awaited = stage.called.awaited and self._input(stage.called.awaited, None)
-        inputs = tuple([self._input(each, stage) for each in stage.inputs])
+        inputs = tuple([self._input(input_, stage) for input_ in stage.inputs])
         return replace(stage, inputs=inputs, called=stage.called._replace(awaited=awaited))
 
-    def _input(self, each: Input, reader: KernelStage | None) -> Input:
-        if each.result not in self._arrays:
-            return each
-        array = Chunked.of(self._arrays[each.result])
+    def _input(self, input_: Input, reader: KernelStage | None) -> Input:
+        if input_.result not in self._arrays:
+            return input_
+        array = Chunked.of(self._arrays[input_.result])
         if reader is None:
-            return each._replace(array=array)
-        as_it_is = each.reading(array, reader.parted.chunks)
-        return as_it_is or each._replace(array=rechunked(array, each.array.chunks))
+            return input_._replace(array=array)
+        unrechunked = input_.reading(array, reader.parted.chunks)
+        return unrechunked or input_._replace(array=rechunked(array, input_.array.chunks))
 
 
-def _earlier_results(stages: Sequence[KernelStage], but: Iterable[str]) -> list[Input]:
+def _earlier_results(stages: Sequence[KernelStage], excluded: Iterable[str]) -> list[Input]:
     inputs = concat((*stage.inputs, stage.called.awaited) for stage in stages)
-    results = {each.result: each for each in inputs if each and _is_worth_awaiting(each)}
-    return [results[name] for name in sorted(results.keys() - set(but))]
+    results = {input_.result: input_ for input_ in inputs if input_ and _is_worth_awaiting(input_)}
+    return [results[name] for name in sorted(results.keys() - set(excluded))]
 
 
-def _is_worth_awaiting(each: Input) -> bool:
-    """Not a scan's result, which is as large as the chunks that waiting would spare."""
-    return isinstance(each.source, Produced) and each.source.stage.kind != "Scan"
+def _is_worth_awaiting(input_: Input) -> bool:
+    """Whether to wait for this result. A scan's is as large as the chunks that waiting spares."""
+    return isinstance(input_.source, Produced) and input_.source.stage.kind != "Scan"
 
 
 def _reading_again(stages: Sequence[KernelStage], earlier: Sequence[Input]) -> list[KernelStage]:
     """Gives the stages of a sweep new tasks for the lazy chunks that an earlier sweep has read.
 
-    Sharing that sweep's tasks would hold all its chunks. The new ones wait for its results.
+    Sharing the earlier sweep's tasks would keep all its chunks in memory. The new tasks wait for
+    the `earlier` results.
     """
 
-    def is_again(stage: KernelStage, each: Input) -> bool:
-        from_dask = isinstance(each.source, Absent) and not stage.is_read_by_folds(each)
-        return from_dask and each.array.token in stage.depth.reads_again
+    def is_again(stage: KernelStage, input_: Input) -> bool:
+        from_dask = isinstance(input_.source, Absent) and not stage.is_read_by_folds(input_)
+        return from_dask and input_.array.token in stage.depth.reads_again
 
     wanted = (a.array for s in stages if s.depth.reads_again for a in s.inputs if is_again(s, a))
     if not (earlier and (arrays := list(unique(wanted, lambda array: array.key)))):
         return list(stages)
     shared = set(concat(map(result_layers, arrays)))
-    copies = made_again(arrays, [each.array for each in earlier], shared)
+    copies = made_again(arrays, [input_.array for input_ in earlier], shared)
     made = {array.key: copy for array, copy in zip(arrays, copies, strict=True)}
 
     def renewed(stage: KernelStage) -> KernelStage:
-        if not any(is_again(stage, each) for each in stage.inputs):
+        if not any(is_again(stage, input_) for input_ in stage.inputs):
             return stage
         inputs = [
             a._replace(array=made[a.array.key], source=Uncomputed()) if is_again(stage, a) else a

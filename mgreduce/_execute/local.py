@@ -23,7 +23,7 @@ from mgreduce._plan.stages import Decide, Produced, Stage
 def run_request(
     request: Request, arrays: Sequence[Array], presentation: Presentation, device: DeviceChoice
 ) -> list[Array]:
-    """The results for NumPy or CuPy arrays that broadcast to the first one's shape."""
+    """Runs a request on NumPy or CuPy arrays, which broadcast to the first one's shape."""
     plain = with_masks(request, arrays) if request.masked else arrays
     with device.entered(this_worker()) as chosen:
         outputs = dispatch.reduce_whole(request, plain, chosen)
@@ -33,14 +33,14 @@ def run_request(
 def run_piecewise(
     request: Request, views: PiecewiseViews, presentation: Presentation, device: DeviceChoice
 ) -> list[Array]:
-    """As `run_request`, for views that take several pieces."""
+    """Runs a request on piecewise views, such as rolls, which one strided array can't give."""
     with device.entered(this_worker()) as chosen:
         outputs = views.outputs(request, chosen)
     return presentation.apply(request, outputs, views.sources[0][0])
 
 
 def run_stage(stage: Stage, values: Mapping[str, Any]) -> list[Any]:
-    """The results of a stage that reads only this process's arrays and the results in `values`."""
+    """Runs a stage that reads only this process's arrays and the earlier results in `values`."""
     if isinstance(stage, Decide):
         pairs = list(zip(stage.sources, stage.arguments, strict=True))
         lazy = [array for source, array in pairs if source is None]
@@ -49,7 +49,7 @@ def run_stage(stage: Stage, values: Mapping[str, Any]) -> list[Any]:
         return [stage.function(*arguments)]
     assert isinstance(stage, KernelStage)
     shape, called = stage.whole.shape, stage.called
-    first, *others = (_whole(each, values, shape) for each in called.inputs)
+    first, *others = (_whole(input_, values, shape) for input_ in called.inputs)
     # The results are small or came by the host, and this process may have no GPU.
     presentation = called.presentation._replace(on_gpu=False)
     device = called.device._replace(asked="cpu")
@@ -66,12 +66,12 @@ def delivered(result: Produced, values: Mapping[str, Any]) -> Any:
     return np.asarray(moving.to_host(value)) if result.is_fetched else moving.to_host(value)
 
 
-def _whole(each: Input, values: Mapping[str, Any], shape: tuple[int, ...]) -> Array:
-    if isinstance(each.source, InProcess):
-        grid = each.source.chunks
+def _whole(input_: Input, values: Mapping[str, Any], shape: tuple[int, ...]) -> Array:
+    if isinstance(input_.source, InProcess):
+        grid = input_.source.chunks
         array = grid.item() if grid.size == 1 else concatenate3(grid.tolist())
     else:
-        array = as_array(values[each.result])
-    if each.lookup:
-        array = moving.take(array, each.lookup.indices, each.lookup.axis)
-    return viewed(array, each.cut.view, shape) if each.cut else array
+        array = as_array(values[input_.result])
+    if input_.lookup:
+        array = moving.take(array, input_.lookup.indices, input_.lookup.axis)
+    return viewed(array, input_.cut.view, shape) if input_.cut else array

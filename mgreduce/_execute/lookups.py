@@ -1,7 +1,7 @@
 """Feeds a lookup by label, as in `x - monthly[month]`, to kernels that know only strides.
 
-Labels such as months or days of the year come in ramps that stay the same or rise evenly. Each
-ramp becomes a piece of its own, in which the table is an ordinary view.
+Labels such as months or days of the year come in *ramps*: stretches in which they stay the same or
+rise evenly. Each ramp becomes a piece of its own, in which the table is an ordinary view.
 """
 
 from collections.abc import Iterator, Sequence
@@ -37,9 +37,9 @@ class LookedUp(NamedTuple):
 
 
 def looked_up(table: Array, hull: Sequence[slice], view: View, lookup: Lookup, ndim: int) -> Any:
-    """A box of a view of a lookup: a `LookedUp`, or a plain view if it takes one row or none.
+    """Cuts out a box of a viewed lookup, as a `LookedUp` or, for one row or none, a plain view.
 
-    `hull` is what the box spans of the array that the lookup gives.
+    `hull` is the part of the looked-up array that the box spans.
     """
     place, (axis, _, step, _) = lookup.axis, view[lookup.axis]
     indices, rows = lookup.indices[hull[place]][:: step or 1], slice(None)
@@ -51,7 +51,7 @@ def looked_up(table: Array, hull: Sequence[slice], view: View, lookup: Lookup, n
 
 
 def in_ramps(pieces: Sequence[Piece]) -> list[Piece] | None:
-    """The same work with views in place of the lookups. None if copies would be quicker."""
+    """Cuts pieces at their ramps, so that lookups become views. None if copies would be quicker."""
     done, waiting = [], list(pieces)[::-1]
     while waiting:
         piece = waiting.pop()
@@ -61,9 +61,9 @@ def in_ramps(pieces: Sequence[Piece]) -> list[Piece] | None:
         steps, counts = np.unique(changes := np.diff(lookup.indices), return_counts=True)
         step = int(steps[counts.argmax()]) if len(steps) else 0
         edges = [0, *(np.flatnonzero(changes != step) + 1).tolist(), len(lookup.indices)]
-        most = max(_FEW_RAMPS, prod(piece.arrays[0].shape) // _LEAST_RAMP_ELEMENTS)
+        most_ramps = max(_FEW_RAMPS, prod(piece.arrays[0].shape) // _LEAST_RAMP_ELEMENTS)
         can_cut = len(edges) == 2 or all(_can_cut(array, lookup.axis) for array in piece.arrays)
-        if lookup is piece.arrays[0] or len(edges) - 1 > most or not can_cut:
+        if lookup is piece.arrays[0] or len(edges) - 1 > most_ramps or not can_cut:
             return None
         waiting += [*_ramps(piece, lookup, edges, step)][::-1]
     return done

@@ -1,7 +1,8 @@
 """Computes arrays, and hands their chunks to sinks in this process as they arrive.
 
-The graph ends in a parcel for each place in a grid of chunks. Only a few parcels exist at a time,
-so memory doesn't grow with the arrays, and workers never need to see where the values go.
+The graph ends in a *parcel* for each place in a grid of chunks: a list with that chunk of every
+array. Only a few parcels exist at a time, so memory doesn't grow with the arrays, and workers never
+need to see where the values go.
 """
 
 import threading
@@ -40,7 +41,7 @@ Put = Callable[[Box, dict[str, np.ndarray]], None]
 class Sink(NamedTuple):
     """Arrays, and the function that takes their chunks on the calling thread, in any order.
 
-    It gets the chunks of arrays that are cut alike together, by the arrays' names.
+    Arrays that are chunked alike reach `put` together, as a dict of chunks by the arrays' names.
     """
 
     arrays: Mapping[str, da.Array]
@@ -65,23 +66,23 @@ class Parcels:
     def __init__(self, sinks: Sequence[Sink]) -> None:
         arrays = [array for sink in sinks for array in sink.arrays.values()]
         graph = dict(HighLevelGraph.merge(*(array.dask for array in arrays)))
-        self.addresses: dict[Any, tuple[Put, list[str], Box]] = {}
+        self.destinations: dict[Any, tuple[Put, list[str], Box]] = {}
         layer = f"parcel-{uuid.uuid4().hex}"
         for named, put in sinks:
             for chunks, alike in groupby(lambda item: item[1].chunks, named.items()).items():
                 places = np.ndindex(*map(len, chunks))
                 for place, box in zip(places, slices_from_chunks(chunks), strict=True):
-                    key = layer, len(self.addresses)
+                    key = layer, len(self.destinations)
                     graph[key] = Task(key, _pack, *[TaskRef((a.name, *place)) for _, a in alike])
-                    self.addresses[key] = put, [name for name, _ in alike], box
-        self.graph, self.needs = cull(graph, list(self.addresses))
+                    self.destinations[key] = put, [name for name, _ in alike], box
+        self.graph, self.dependencies = cull(graph, list(self.destinations))
         # The tasks that show progress. Those that pick each array's chunks take no time.
         picks = {array.name for array in arrays}
         self.work = {key for key in self.graph if _layer_of(key) not in picks}
 
     def unpack(self, key: Any, parcel: list[np.ndarray]) -> None:
         """Hands a parcel to its sink and empties it, because Dask holds on to it."""
-        put, names, box = self.addresses[key]
+        put, names, box = self.destinations[key]
         blocks = dict(zip(names, parcel, strict=True))
         parcel.clear()
         put(box, blocks)
@@ -102,7 +103,7 @@ def _on_threads(parcels: Parcels, report: Report | None) -> None:
     # holds reading back.
     def after_task(key: Any, result: Any, *details: object) -> None:
         nonlocal done
-        if key in parcels.addresses:
+        if key in parcels.destinations:
             parcels.unpack(key, result)
         done += key in parcels.work
         if report:
@@ -111,7 +112,7 @@ def _on_threads(parcels: Parcels, report: Report | None) -> None:
     pool = ThreadPoolExecutor(local_threads(), _THREAD_NAME)
     try:
         with Callback(posttask=after_task):
-            dask.threaded.get(parcels.graph, list(parcels.addresses), pool=pool)
+            dask.threaded.get(parcels.graph, list(parcels.destinations), pool=pool)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
@@ -121,19 +122,19 @@ def _on_cluster(parcels: Parcels, client: Client, report: Report | None) -> None
 
     What several parcels need is held from the first to the last, so that no task runs twice.
     """
-    waiting, last_user = _in_turns(parcels)
+    waiting, last_user = _in_order(parcels)
     held: dict[Any, Future] = {}
     running: dict[Future, int] = {}  # with the amount of work in each
     layers, done, share = set(map(_layer_of, parcels.work)), 0, 0.0
     while waiting or running:
         room = _PARCELS_PER_THREAD * max(sum(client.nthreads().values()), 1)
         while waiting and len(running) < room:
-            parcel, new, old = waiting.popleft()
-            graph = {key: parcels.graph[key] for key in new} | {key: held[key] for key in old}
+            parcel, new, reused = waiting.popleft()
+            graph = {key: parcels.graph[key] for key in new} | {key: held[key] for key in reused}
             shared = [key for key in new if last_user[key] != parcel]
             future, *kept = client.get(graph, [parcel, *shared], sync=False)
             held.update(zip(shared, kept, strict=True))
-            for key in old:
+            for key in reused:
                 if last_user[key] == parcel:
                     held.pop(key).release()
             running[future] = len(new & parcels.work)
@@ -148,23 +149,23 @@ def _on_cluster(parcels: Parcels, client: Client, report: Report | None) -> None
             report(share := max(share, min(finished / len(parcels.work), 1)))
 
 
-def _in_turns(parcels: Parcels) -> tuple[deque[tuple[Any, set[Any], set[Any]]], dict[Any, Any]]:
-    """Each parcel with the tasks that it needs first and those that it takes from earlier parcels.
+def _in_order(parcels: Parcels) -> tuple[deque[tuple[Any, set[Any], set[Any]]], dict[Any, Any]]:
+    """Lists each parcel with the new tasks that it needs, and those that earlier parcels ran.
 
     Also returns the last parcel that needs each task. Parcels that share tasks follow each other.
     """
-    turns, last_user = deque[Any](), dict[Any, Any]()
-    for parcel in sorted(parcels.addresses, key=order(parcels.graph).__getitem__):
-        new, old, frontier = set(), set(), [parcel]
+    ordered, last_user = deque[Any](), dict[Any, Any]()
+    for parcel in sorted(parcels.destinations, key=order(parcels.graph).__getitem__):
+        new, reused, frontier = set(), set(), [parcel]
         while frontier:
             if (key := frontier.pop()) not in last_user:
                 new.add(key)
-                frontier += parcels.needs[key]
+                frontier += parcels.dependencies[key]
             elif key not in new:
-                old.add(key)
+                reused.add(key)
             last_user[key] = parcel
-        turns.append((parcel, new, old))
-    return turns, last_user
+        ordered.append((parcel, new, reused))
+    return ordered, last_user
 
 
 def _count_finished(layers: set[str], dask_scheduler: Any) -> int:

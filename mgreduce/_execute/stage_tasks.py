@@ -49,7 +49,8 @@ from mgreduce._plan.sources import (
     pick,
 )
 
-# So that output chunks end only where blocks do, and a block feeds one of each stage's.
+# With no limit on their bytes, output chunks end only where batches do. So a batch that several
+# stages share feeds just one output chunk of each.
 _NO_LIMIT = 1 << 62
 
 
@@ -59,8 +60,8 @@ def meta_for(request: Request, result: Result, ndim: int, device: DeviceChoice) 
         return empty_meta(ndim, dtype, device.results_on_gpu, bool(result.masks))
 
 
-class Folded(NamedTuple):
-    """A layer with the value of each of a schedule's folds, at the index of its first chunk."""
+class FoldLayer(NamedTuple):
+    """A graph layer with a task for each fold of a schedule, keyed by the fold's first chunk."""
 
     name: str
     schedule: Schedule
@@ -68,11 +69,11 @@ class Folded(NamedTuple):
 
 
 class StageTasks:
-    """Names the results and chunks them at once. Their tasks are made when Dask looks at them."""
+    """Gives a stage's results their names and chunks now, and their tasks when Dask looks."""
 
-    def __init__(self, stage: KernelStage, folded: Folded | None = None) -> None:
+    def __init__(self, stage: KernelStage, folded: FoldLayer | None = None) -> None:
         self.stage, self._request = stage, stage.request
-        # Not when the tasks are made: Dask holds a lock then, which its event loop may wait for.
+        # Chunks are located now. When tasks are made, Dask holds a lock that its loop may wait for.
         for source in stage.residents:
             source.locate_unless_known()
         self.schedule = folded.schedule if folded else _usual_schedule(stage)
@@ -82,8 +83,8 @@ class StageTasks:
         self._forms: dict[str, ArrayForm] = {}  # of the results, for a repeated call
 
     @cached_property
-    def _folded(self) -> Folded | None:
-        return self._shared_folds or _chunkwise(self.stage, self.schedule, self._token)
+    def _folded(self) -> FoldLayer | None:
+        return self._shared_folds or _folds_of_single_chunks(self.stage, self.schedule, self._token)
 
     def results(self) -> list[da.Array]:
         results, graph = self._request.results, self._graph()
@@ -134,13 +135,13 @@ class StageTasks:
 
     def _layer(self) -> dict[Any, Any]:
         folded = self._folded.name if self._folded else None
-        kind = _ScanTasks if self._request.scan else _MergeTree
-        tree = kind(self.stage, self.schedule.fan_in, self._token, folded)
+        tree_class = _ScanTasks if self._request.scan else _MergeTree
+        tree = tree_class(self.stage, self.schedule.fan_in, self._token, folded)
         for output in self.schedule.outputs:
             tree.add(self._final_key(output), output)
         layer: dict[Any, Any] = tree.tasks
-        for each in self.stage.inputs:
-            layer |= each.source.shared if isinstance(each.source, MadeInFolds) else {}
+        for input_ in self.stage.inputs:
+            layer |= input_.source.shared if isinstance(input_.source, MadeInFolds) else {}
         if futures := [f for source in self.stage.residents for f in source.futures.flat]:
             layer[f"inputs-{self._token}"] = futures  # for futures_of to find. Culling drops it
         return layer
@@ -173,9 +174,9 @@ class StageTasks:
         return tuple(items)
 
 
-def _chunkwise(stage: KernelStage, schedule: Schedule, token: str) -> Folded | None:
-    """Folds of one chunk each, in a layer that Dask joins with those that make the chunks."""
-    if not any(isinstance(each.source, Uncomputed) for each in stage.large):
+def _folds_of_single_chunks(stage: KernelStage, schedule: Schedule, token: str) -> FoldLayer | None:
+    """A layer of one fold a chunk, which Dask fuses with what makes the chunks, or None."""
+    if not any(isinstance(input_.source, Uncomputed) for input_ in stage.large):
         return None
     if stage.request.index_spacing:  # other tasks measure the chunks, unseen by Dask's join
         return None
@@ -185,7 +186,7 @@ def _chunkwise(stage: KernelStage, schedule: Schedule, token: str) -> Folded | N
         return None
     if sum(len(output.batches) for output in schedule.outputs) < stage.parted.npartitions:
         return None
-    arrays: list[Any] = [(a.array, _axes_in_step(a, stage)) for a in stage.from_dask]
+    arrays: list[Any] = [(a.array, _matching_axes(a, stage)) for a in stage.from_dask]
     if any(axes is None or array.layer is None for array, axes in arrays):
         return None
     label = stage.request.label
@@ -195,11 +196,11 @@ def _chunkwise(stage: KernelStage, schedule: Schedule, token: str) -> Folded | N
     elif prefix := prefix_without_alias([array for array, _ in arrays]):
         name = f"{prefix}-{token}-{label}-fold"
     calls = {at: partial(tasks.fold_chunks, fold, how) for at, fold, how in _folds(stage, schedule)}
-    return Folded(name, schedule, for_each_chunk(name, calls, stage.parted.numblocks, arrays))
+    return FoldLayer(name, schedule, for_each_chunk(name, calls, stage.parted.numblocks, arrays))
 
 
 def _folds(stage: KernelStage, schedule: Schedule) -> Iterator[tuple[Shape, Fold, Any]]:
-    """Each fold's first chunk, the fold, and the presentation if it finishes an output chunk."""
+    """Yields each fold's first chunk, the fold, and the presentation if it needs no merge."""
     for output in schedule.outputs:
         presentation = stage.called.presentation if len(output.batches) == 1 else None
         for batch in output.batches:
@@ -207,19 +208,19 @@ def _folds(stage: KernelStage, schedule: Schedule) -> Iterator[tuple[Shape, Fold
 
 
 def _labelled(stage: KernelStage, fold: Fold) -> Fold | Task:
-    """A fold as a task's argument. Dask first puts in any labels that an earlier pass finds."""
+    """A fold as a task's argument. If an earlier pass finds its labels, Dask first puts them in."""
     awaited = stage.called.awaited
     return Task(None, fold.with_labels, TaskRef((awaited.array.name,))) if awaited else fold
 
 
-def _axes_in_step(each: Input, stage: KernelStage) -> Sequence[int] | None:
-    """For each axis of the input, one of the stage's. An axis of one chunk takes any."""
+def _matching_axes(input_: Input, stage: KernelStage) -> Sequence[int] | None:
+    """The stage's axis for each of the input's, or None if their chunks don't correspond."""
     chunks = stage.parted.chunks
-    if each.cut is None:
+    if input_.cut is None:
         return range(len(chunks))
     axes: list[int | None] = []
-    for along, lengths in zip(each.cut.view, each.array.chunks, strict=True):
-        if len(lengths) == 1:
+    for along, lengths in zip(input_.cut.view, input_.array.chunks, strict=True):
+        if len(lengths) == 1:  # an axis of one chunk matches any spare one
             axes.append(None)
             continue
         # In place of an empty chunk, a cut takes the next one.
@@ -248,7 +249,7 @@ class _MergeTree:
             return
         partials = [self._fold(self._key("fold"), output, batch) for batch in output.batches]
         while len(partials) > self._fan_in:
-            partials = [self._merge(some) for some in partition_all(self._fan_in, partials)]
+            partials = [self._merge(group) for group in partition_all(self._fan_in, partials)]
         self._task(final, tasks.finalize_partials, self._request, presentation, device, *partials)
 
     def _fold(
@@ -266,28 +267,29 @@ class _MergeTree:
     def _arguments(self, output: OutputChunk, batch: Batch) -> tuple[Fold, list[TaskRef]]:
         """The fold of a batch, and its chunks. A task of its own cuts out each halo."""
         stage, trimmed, columns = self._stage, {}, []
-        for number, each in enumerate(stage.inputs):
-            if not stage.is_read_by_folds(each):
-                columns.append(column := _chunks(each, each.places(*batch[:2])))
-                if self._has_halos and (rows := self._rows_to_trim(each, output, batch)).any():
+        for number, input_ in enumerate(stage.inputs):
+            if not stage.is_read_by_folds(input_):
+                columns.append(column := _chunks(input_, input_.places(*batch[:2])))
+                if self._has_halos and (rows := self._rows_to_trim(input_, output, batch)).any():
                     trimmed[number] = rows
-                    for row, halo in zip(*rows.nonzero(), halos_of(each, batch, rows), strict=True):
+                    halos = halos_of(input_, batch, rows)
+                    for row, halo in zip(*rows.nonzero(), halos, strict=True):
                         column[row] = self._halo(number, halo, column[row])
         chunks = [*chain.from_iterable(zip(*columns, strict=True))]
         return fold_for(stage, output, batch, trimmed), chunks
 
-    def _rows_to_trim(self, each: Input, output: OutputChunk, batch: Batch) -> np.ndarray:
-        """Those whose whole chunks would have to travel, or to stay in memory, for a thin halo.
+    def _rows_to_trim(self, input_: Input, output: OutputChunk, batch: Batch) -> np.ndarray:
+        """Flags the rows whose whole chunks would travel, or stay in memory, for a thin halo.
 
         Dask drops one copy of a chunk that has travelled, and that may be the original.
         """
-        is_own = own_rows(self._stage.request, output, batch)
-        if not (isinstance(each.source, Resident) and self._holders):
-            return ~is_own & partly_read_rows(each, batch)
-        largest = np.where(is_own, batch.extents.prod(axis=1), -1).argmax()
+        is_inside = own_rows(self._stage.request, output, batch)
+        if not (isinstance(input_.source, Resident) and self._holders):
+            return ~is_inside & partly_read_rows(input_, batch)
+        largest = np.where(is_inside, batch.extents.prod(axis=1), -1).argmax()
         home = self._holders[0][tuple(batch.indices[largest])]
-        is_remote = np.array(pick(each.source.holders, each.places(*batch[:2]))) != home
-        return is_remote & partly_read_rows(each, batch)
+        is_remote = np.array(pick(input_.source.holders, input_.places(*batch[:2]))) != home
+        return is_remote & partly_read_rows(input_, batch)
 
     def _halo(self, number: int, halo: Halo, chunk: TaskRef) -> TaskRef:
         if (number, halo) not in self._halos:
@@ -338,12 +340,12 @@ def _has_halos(stage: KernelStage) -> bool:
     return any(stage.halo) or bool(stage.residents and seams_in(stage.whole.chunks, stage.inputs))
 
 
-def _chunks(each: Input, places: np.ndarray) -> list[TaskRef]:
-    if isinstance(each.source, Resident):
-        return pick(each.source.futures, places)
-    if isinstance(each.source, MadeInFolds):
-        return pick(each.source.tasks, places)
-    return [TaskRef((each.array.name, *place)) for place in places.tolist()]
+def _chunks(input_: Input, places: np.ndarray) -> list[TaskRef]:
+    if isinstance(input_.source, Resident):
+        return pick(input_.source.futures, places)
+    if isinstance(input_.source, MadeInFolds):
+        return pick(input_.source.tasks, places)
+    return [TaskRef((input_.array.name, *place)) for place in places.tolist()]
 
 
 def _schedule(stage: KernelStage, batching: Batching, output_bytes: int | None = None) -> Schedule:
@@ -360,20 +362,15 @@ def _usual_schedule(stage: KernelStage) -> Schedule:
 
 
 def _token_of(stage: KernelStage, schedule: Schedule, folded: str | None = None) -> str:
-    """The scheduler reuses a live key, so the token covers every task's exact inputs."""
+    """A token of every task's exact inputs, since the scheduler reuses any key that is live."""
     called = stage.called
     inputs = [
-        (each.array.token, type(each.source).__name__, each.shape, each.view, each.lookup)
-        for each in filter(None, (*stage.inputs, called.awaited))
+        (input_.array.token, type(input_.source).__name__, input_.shape, input_.view, input_.lookup)
+        for input_ in filter(None, (*stage.inputs, called.awaited))
     ]
-    bundles = [each.source.bundles for each in stage.inputs if isinstance(each.source, MadeInFolds)]
-    settings: Any = (
-        stage.request.token,
-        called.presentation,
-        called.device,
-        schedule.fan_in,
-        bundles,
-    )
+    bundles = [a.source.bundles for a in stage.inputs if isinstance(a.source, MadeInFolds)]
+    request, fan_in = stage.request, schedule.fan_in
+    settings: Any = request.token, called.presentation, called.device, fan_in, bundles
     if _has_halos(stage):  # which halos are cut out depends on where the chunks lie
         settings += (tokenize([source.holders for source in stage.residents]),)
     text = repr((settings, inputs, [a.token for a in called.arrays], schedule.digest, folded))
@@ -381,7 +378,7 @@ def _token_of(stage: KernelStage, schedule: Schedule, folded: str | None = None)
 
 
 def in_the_same_tasks(stages: Sequence[KernelStage]) -> list[StageTasks]:
-    """For stages that read the same parts of the same files, which each task then reads once."""
+    """Builds shared tasks for stages that read the same parts of files, so each is read once."""
     blocks = blocks_for_all(stages)
     schedules = [_schedule(stage, blocks, _NO_LIMIT) for stage in stages]
     token = tokenize([*map(_token_of, stages, schedules)])
@@ -393,11 +390,11 @@ def in_the_same_tasks(stages: Sequence[KernelStage]) -> list[StageTasks]:
             folds[name, *index] += _labelled(stage, fold), presentation
             key = picked, *index
             picks[key] = Task(key, operator.getitem, TaskRef((name, *index)), number)
-    layer = TaskLayer({key: Task(key, tasks.fold_together, *each) for key, each in folds.items()})
+    layer = TaskLayer({key: Task(key, tasks.fold_together, *args) for key, args in folds.items()})
     graph = graph_over([s.called.awaited.array for s in stages if s.called.awaited], name, layer)
     return [
         StageTasks(
-            stage, Folded(picked, schedule, with_layer(graph, picked, TaskLayer(picks), name))
+            stage, FoldLayer(picked, schedule, with_layer(graph, picked, TaskLayer(picks), name))
         )
         for stage, schedule, (picked, picks) in zip(stages, schedules, layers.items(), strict=True)
     ]

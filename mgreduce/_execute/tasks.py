@@ -24,7 +24,7 @@ from mgreduce._plan.presentation import Presentation
 
 
 def fold_chunks(fold: Fold, presentation: Presentation | None, *chunks: Any) -> Any:
-    """Returns a partial, or the results if there is a presentation to give them."""
+    """Folds chunks into a partial, or into the finished results if given a presentation."""
     worker = this_worker()
     with _running(fold, worker, chunks):
         prepared = fold.prepare(chunks, worker)
@@ -34,7 +34,7 @@ def fold_chunks(fold: Fold, presentation: Presentation | None, *chunks: Any) -> 
 
 
 def scan_chunks(fold: Fold, presentation: Presentation, carry: Array, *chunks: Any) -> Any:
-    """The results of a cumulative scan. `carry` is the partial of all before these chunks."""
+    """Scans chunks cumulatively. `carry` is the partial of all the values before them."""
     worker = this_worker()
     with _running(fold, worker, chunks):
         outputs = fold.results(fold.prepare(chunks, worker), [carry])
@@ -42,9 +42,10 @@ def scan_chunks(fold: Fold, presentation: Presentation, carry: Array, *chunks: A
 
 
 def map_chunk(fold: Fold, presentation: Presentation, *chunks: Any) -> Any:
-    """One chunk of an expression that is persisted, which nobody can compute again another way.
+    """Computes one chunk of a persisted expression.
 
-    Chunks that aren't what their arrays declare go through the user's own calls, as in Dask.
+    It can't be retried by another route, so chunks that aren't what their arrays declare go through
+    the user's own calls, as in Dask.
     """
     assert fold.unfused is not None
     rows = fold.rows(chunks)
@@ -64,7 +65,7 @@ def map_chunk(fold: Fold, presentation: Presentation, *chunks: Any) -> Any:
 
 
 def fold_together(*arguments: Any) -> tuple[Any, ...]:
-    """`fold_chunks` for folds that share one read. Each fold is followed by its presentation."""
+    """Runs folds that share one read. The arguments are each fold followed by its presentation."""
     folds, presentations = arguments[::2], arguments[1::2]
     first, worker = folds[0], this_worker()
     pieces, consumers = first.pieces(first.rows(())), []
@@ -75,10 +76,10 @@ def fold_together(*arguments: Any) -> tuple[Any, ...]:
     with _running(first, worker, ()) as device:
         partials = dispatch.fold_together(consumers, stored, device, first.elements)
         return tuple(
-            _present(fold.request, how, dispatch.finalize(fold.request, [states]))
-            if how
+            _present(fold.request, presentation, dispatch.finalize(fold.request, [states]))
+            if presentation
             else states
-            for fold, how, states in zip(folds, presentations, partials, strict=True)
+            for fold, presentation, states in zip(folds, presentations, partials, strict=True)
         )
 
 
@@ -119,7 +120,7 @@ def _present(request: Request, presentation: Presentation, outputs: list[Array])
 def bundled(wanted: Sequence[tuple[int, bool]], results: Sequence[Array]) -> dict[int, Array]:
     """The wanted results in a dict, since Dask would take a tuple for blocks to concatenate.
 
-    `wanted` has each one's number and whether it may stay on a GPU. The keys are places in it.
+    `wanted` has each result's number and whether it may stay on a GPU. The keys count from 0.
     """
     return dict(
         enumerate(results[n] if stays else moving.to_host(results[n]) for n, stays in wanted)
@@ -129,5 +130,6 @@ def bundled(wanted: Sequence[tuple[int, bool]], results: Sequence[Array]) -> dic
 def _require_one_shape(request: Request, partials: Sequence[sparse.Partial]) -> None:
     if len(shapes := {sparse.shape_of(request, partial) for partial in partials}) > 1:
         raise UndeclaredChunkError(
-            f"Chunks that must line up have the kept shapes {sorted(shapes)}."
+            f"Chunks that must line up have the shapes {sorted(shapes)} on the axes that aren't "
+            "reduced. Rechunk the array, or call compute_chunk_sizes()."
         )

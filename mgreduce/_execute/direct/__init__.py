@@ -1,1 +1,1 @@
-"""The direct route: resident chunks are reduced on a request to their workers, with no task."""
+"""The direct route: the client asks workers to reduce the chunks that they hold, with no task."""

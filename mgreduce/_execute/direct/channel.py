@@ -25,7 +25,7 @@ from mgreduce._backends import moving
 from mgreduce._compat.comms import over_ucx, take_socket
 from mgreduce._core.request import Array, Shape
 
-# How often a thread that is blocked in a call looks whether it still has reason to wait.
+# How often a blocked thread checks whether it should give up waiting.
 WATCH_SECONDS = 0.1
 _LENGTH_BYTES, _BUFFER_BYTES = 8, 128 << 10
 _SPIN_SECONDS = 1e-3
@@ -35,25 +35,25 @@ _EVENTS = selectors.EVENT_READ, selectors.EVENT_WRITE
 Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
-class Packed(NamedTuple):
+class PackedMessage(NamedTuple):
     """A message that is ready to go down any number of channels."""
 
     pickled: bytes
     bulk: Sequence[Array]
 
 
-def pack(message: Any, arrays: Iterable[Array] = ()) -> Packed:
-    """Arrays on a GPU must be finished, and are only for a channel that `carries_gpu_arrays`."""
-    forms, bulk = [], []
+def pack(message: Any, arrays: Iterable[Array] = ()) -> PackedMessage:
+    """Pickles a message. Arrays on a GPU must be complete, and the channel must carry them."""
+    headers, bulk = [], []
     for array in arrays:
         if is_bulk := moving.is_bulk(array):
             bulk.append(array)
-        forms.append((array.shape, array.dtype.str, None if is_bulk else array.tobytes()))
-    return Packed(pickle.dumps((message, forms)), bulk)
+        headers.append((array.shape, array.dtype.str, None if is_bulk else array.tobytes()))
+    return PackedMessage(pickle.dumps((message, headers)), bulk)
 
 
 def ready_soon(selector: selectors.BaseSelector, seconds: float | None) -> list[Any]:
-    """As `selector.select`, but it looks again and again at first, and only then sleeps.
+    """As `selector.select`, but it polls for a moment before it sleeps.
 
     A core that has slept is slow for a while, which added a quarter to a short call on an H100.
     """
@@ -67,35 +67,35 @@ class Channel(ABC):
     carries_gpu_arrays = False
     spins = True  # Whether it waits with `ready_soon`.
 
-    def __init__(self, comm: Comm, signal: socket.socket, after: Callable[[], Any]) -> None:
-        """Make it on the event loop. `signal` turns readable when something has arrived.
+    def __init__(self, comm: Comm, signal: socket.socket, on_closed: Callable[[], Any]) -> None:
+        """Call this on the event loop. `signal` turns readable when something has arrived.
 
-        `after` is called on that loop once the channel is closed.
+        `on_closed` is called on that loop once the channel is closed.
         """
         # It is called while the channel is blocked, and raises to give up. None waits for good.
         self.watch: Callable[[], None] | None = None
-        self.comm, self._after, self._loop = comm, after, asyncio.get_running_loop()
+        self.comm, self._on_closed, self._loop = comm, on_closed, asyncio.get_running_loop()
         self._descriptor, self.is_open = signal.fileno(), True
         self._selectors = {event: Selector() for event in _EVENTS}
         for event, selector in self._selectors.items():
             selector.register(self._descriptor, event)
-        self._forms: deque[tuple[Shape, str, bytes | None]] = deque()
+        self._headers: deque[tuple[Shape, str, bytes | None]] = deque()
 
     def send(self, message: Any, arrays: Iterable[Array] = ()) -> None:
         self.write(pack(message, arrays))
 
     def receive(self) -> Any:
-        """The next message. Take each of its arrays with `array` before the one after it."""
-        message, forms = pickle.loads(self._read_pickled())
-        self._forms.extend(forms)
+        """Returns the next message. Take all its arrays, with `array`, before receiving another."""
+        message, headers = pickle.loads(self._read_pickled())
+        self._headers.extend(headers)
         return message
 
     def array(self, on_gpu: bool = False, into: Array = None) -> Array:
-        """The message's next array. A large one lands on the GPU if it may, or straight in `into`.
+        """Returns the message's next array. With `on_gpu`, a large one lands on the GPU.
 
-        `into` has its shape, and is dense.
+        With `into`, a dense array of the same shape, the values go straight into that.
         """
-        shape, dtype, content = self._forms.popleft()
+        shape, dtype, content = self._headers.popleft()
         if content is None:
             return self._read_bulk(shape, np.dtype(dtype), on_gpu, into)
         array = np.ndarray(shape, dtype, bytearray(content))
@@ -103,10 +103,10 @@ class Channel(ABC):
 
     def arrays(self, on_gpu: bool = False) -> list[Array]:
         """All that are left of the message's arrays."""
-        return [self.array(on_gpu) for _ in range(len(self._forms))]
+        return [self.array(on_gpu) for _ in range(len(self._headers))]
 
     def fileno(self) -> int:
-        """It turns readable once a message has begun to arrive, or the other end has hung up."""
+        """A descriptor that turns readable when a message begins, or the other end hangs up."""
         return self._descriptor
 
     def has_read_ahead(self) -> bool:
@@ -124,7 +124,7 @@ class Channel(ABC):
                 self._loop.call_soon_threadsafe(self._abort)
 
     @abstractmethod
-    def write(self, packed: Packed) -> None: ...
+    def write(self, packed: PackedMessage) -> None: ...
 
     @abstractmethod
     def _read_pickled(self) -> Any: ...
@@ -134,7 +134,7 @@ class Channel(ABC):
 
     def _abort(self) -> None:
         self.comm.abort()
-        self._after()
+        self._on_closed()
 
     def _wait(self, event: int = selectors.EVENT_READ) -> None:
         selector, seconds = self._selectors[event], WATCH_SECONDS if self.watch else None
@@ -157,9 +157,9 @@ def close_ended(idle: Mapping[str, list[Channel]]) -> None:
 class SocketChannel(Channel):
     """Reads and writes the connection's socket in the caller's thread, with no event loop."""
 
-    def __init__(self, comm: Comm, after: Callable[[], Any]) -> None:
+    def __init__(self, comm: Comm, on_closed: Callable[[], Any]) -> None:
         self._socket = sock = take_socket(comm)
-        super().__init__(comm, sock, after)
+        super().__init__(comm, sock, on_closed)
         # Once Dask has shut a TLS socket down, its `send` would write plain text. `write` raises.
         is_tls = isinstance(sock, ssl.SSLSocket)
         self._send: Callable[[Any], int] = sock.write if is_tls else sock.send  # type: ignore[attr-defined]
@@ -169,10 +169,10 @@ class SocketChannel(Channel):
         self._buffer = memoryview(bytearray(_BUFFER_BYTES))
         self._ahead = self._buffer[:0]
 
-    def write(self, packed: Packed) -> None:
-        self._drain(memoryview(len(packed.pickled).to_bytes(_LENGTH_BYTES) + packed.pickled))
+    def write(self, packed: PackedMessage) -> None:
+        self._send_all(memoryview(len(packed.pickled).to_bytes(_LENGTH_BYTES) + packed.pickled))
         for array in packed.bulk:
-            self._drain(_bytes_of(array))
+            self._send_all(_bytes_of(array))
 
     def has_read_ahead(self) -> bool:
         sock = self._socket
@@ -180,7 +180,7 @@ class SocketChannel(Channel):
 
     def close(self) -> None:
         if self.is_open:
-            # A forked child's copy can't keep it open then. TLS's own would end encryption.
+            # This ends it for forked children too. TLS's own shutdown would only end encryption.
             with suppress(OSError):
                 socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
         super().close()
@@ -196,14 +196,14 @@ class SocketChannel(Channel):
             self._fill(_bytes_of(into))
         return into
 
-    def _drain(self, view: memoryview) -> None:
+    def _send_all(self, view: memoryview) -> None:
         while view:
-            view = view[self._moved(self._send, view, selectors.EVENT_WRITE) :]
+            view = view[self._transfer(self._send, view, selectors.EVENT_WRITE) :]
 
     def _read(self, size: int) -> memoryview:
-        """So many bytes, which are valid until the next read. A small message takes one `recv`."""
+        """Reads `size` bytes, valid until the next read. A small message takes one `recv`."""
         if not self._ahead:
-            self._ahead = self._buffer[: self._moved(self._recv, self._buffer)]
+            self._ahead = self._buffer[: self._transfer(self._recv, self._buffer)]
         if len(self._ahead) < size:
             self._fill(data := memoryview(bytearray(size)))
         else:
@@ -214,12 +214,12 @@ class SocketChannel(Channel):
         done = min(len(view), len(self._ahead))
         view[:done], self._ahead = self._ahead[:done], self._ahead[done:]
         while done < len(view):
-            done += self._moved(self._recv, view[done:])
+            done += self._transfer(self._recv, view[done:])
 
-    def _moved(
+    def _transfer(
         self, move: Callable[[Any], int], data: Any, event: int = selectors.EVENT_READ
     ) -> int:
-        """How many bytes `move(data)` sends or receives, once it can."""
+        """Calls `move(data)` until it sends or receives something, and returns how many bytes."""
         while True:
             try:
                 if count := move(data):
@@ -239,21 +239,21 @@ class SocketChannel(Channel):
 class LoopChannel(Channel):
     """Leaves the connection on its event loop, for UCX and all else that has no known socket."""
 
-    spins = False  # That would keep the interpreter from the event loop.
+    spins = False  # Polling would keep the GIL from the event loop.
 
-    def __init__(self, comm: Comm, after: Callable[[], Any], carries_gpu_arrays: bool) -> None:
+    def __init__(self, comm: Comm, on_closed: Callable[[], Any], carries_gpu_arrays: bool) -> None:
         self._bell, self._ringer = socket.socketpair()  # a byte for each message that has arrived
         self._bell.setblocking(False)
         self._ringer.setblocking(False)
-        super().__init__(comm, self._bell, after)
+        super().__init__(comm, self._bell, on_closed)
         self.carries_gpu_arrays = carries_gpu_arrays
         self._arrived: deque[Any] = deque()  # each pickle, and then its large arrays as bytes
-        self._leaving: asyncio.Queue[Packed] = asyncio.Queue()
+        self._leaving: asyncio.Queue[PackedMessage] = asyncio.Queue()
         self._pumps = [*map(asyncio.ensure_future, (self._pump_in(), self._pump_out()))]
         for pump in self._pumps:
             pump.add_done_callback(self._stop)
 
-    def write(self, packed: Packed) -> None:
+    def write(self, packed: PackedMessage) -> None:
         try:
             self._loop.call_soon_threadsafe(self._leaving.put_nowait, packed)
         except RuntimeError as error:
@@ -294,17 +294,17 @@ class LoopChannel(Channel):
 
     async def _pass_on(self, pickled: bytes, bulk: Sequence[Array]) -> None:
         parts = [
-            int(each.nbytes)
-            if moving.is_on_gpu(each)
-            else to_serialize(np.asarray(_bytes_of(each)))
-            for each in bulk
+            int(array.nbytes)
+            if moving.is_on_gpu(array)
+            else to_serialize(np.asarray(_bytes_of(array)))
+            for array in bulk
         ]
         await self.comm.write([pickled, *parts], on_error="raise")
         for array in filter(moving.is_on_gpu, bulk):
             await over_ucx(self.comm, "send", array)
 
     def _stop(self, ended: asyncio.Future[None] | None = None) -> None:
-        """The thread that receives sees the end of the bell's bytes as a hang-up."""
+        """Ends both pumps, and closes the bell, which the receiving thread sees as a hang-up."""
         if ended and not ended.cancelled():
             ended.exception()
         while self._pumps:

@@ -1,7 +1,8 @@
 """How several workers combine and pass on arrays, with O(log n) messages each.
 
-A group is cut in two, each half again, and so on. At each cut a member swaps one message with its
-partner in the other half. The order of all merges thus depends only on the size of the group.
+A group is cut in two, each half again, and so on. At each halving a member swaps one message, a
+*parcel*, with its partner in the other half. So the order of merges depends only on the group's
+size.
 """
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
@@ -25,27 +26,27 @@ class Group(NamedTuple):
     swap: Callable[[Mapping[int, Parcel]], list[Parcel]]
 
 
-class _Cut(NamedTuple):
+class _Halving(NamedTuple):
     near: range  # the half that a rank is in
     far: range
     # Where the halves differ in size, the last of the first half has a second partner.
     partners: list[int]
 
     def to_first(self, parcel: Parcel) -> dict[int, Parcel]:
-        """A second partner gets an empty parcel, since nobody may run ahead of a partner."""
+        """Addresses a parcel to the first partner. A second gets an empty one, to stay in step."""
         return dict.fromkeys(self.partners, Parcel()) | {self.partners[0]: parcel}
 
 
-def _cuts(rank: int, count: int) -> Iterator[_Cut]:
-    """From the whole group's cut down to that of a pair."""
+def _halvings(rank: int, count: int) -> Iterator[_Halving]:
+    """Yields the halvings that a rank takes part in, from the whole group's down to a pair's."""
     ranks = range(count)
     while half := len(ranks) // 2:
         first, second = ranks[:half], ranks[half:]
         if rank in first:
             extra = second[half:] if rank == first[-1] else ()
-            yield _Cut(ranks := first, second, [rank + half, *extra])
+            yield _Halving(ranks := first, second, [rank + half, *extra])
         else:
-            yield _Cut(ranks := second, first, [min(rank - half, first[-1])])
+            yield _Halving(ranks := second, first, [min(rank - half, first[-1])])
 
 
 def share_of(size: int, ranks: range, count: int) -> slice:
@@ -56,29 +57,30 @@ def share_of(size: int, ranks: range, count: int) -> slice:
 def reduce_scatter(
     group: Group, partials: Sequence[Array], merges: Sequence[Merge]
 ) -> list[list[Array]]:
-    """For each partial, which has a row for each output, those that merge to this rank's share."""
+    """Shares out flat partials. For each, returns the parts that merge to this rank's share."""
     sizes, parts = [len(partial) for partial in partials], [[partial] for partial in partials]
-    for cut in _cuts(group.rank, group.size):
+    for halving in _halvings(group.rank, group.size):
         kept, given = [], []
-        for size, some, merge in zip(sizes, parts, merges, strict=True):
-            merged = merge(some)
-            near, far = (share_of(size, ranks, group.size) for ranks in (cut.near, cut.far))
+        for size, unmerged, merge in zip(sizes, parts, merges, strict=True):
+            merged = merge(unmerged)
+            near, far = (share_of(size, ranks, group.size) for ranks in (halving.near, halving.far))
             start = min(near.start, far.start)
             kept.append(merged[near.start - start : near.stop - start])
             given.append(merged[far.start - start : far.stop - start])
-        received = [each.arrays for each in group.swap(cut.to_first(Parcel(given))) if each.arrays]
-        parts = [list(some) for some in zip(kept, *received, strict=True)]
+        parcels = group.swap(halving.to_first(Parcel(given)))
+        received = [parcel.arrays for parcel in parcels if parcel.arrays]
+        parts = [list(unmerged) for unmerged in zip(kept, *received, strict=True)]
     return parts
 
 
 def merges_in_reduce_scatter(size: int, count: int) -> int:
     """How many merges `count` workers run in all, for a partial of `size` rows.
 
-    A worker merges after each cut, unless its half has no rows or nobody sends it any.
+    A worker merges after each halving, unless its half has no rows or nobody sends it any.
     """
     merges = 0
     for rank in range(count):
-        for near, far, _ in _cuts(rank, count):
+        for near, far, _ in _halvings(rank, count):
             rows = share_of(size, near, count)
             is_second_partner = len(near) > len(far) and rank == near[-1]
             merges += rows.stop > rows.start and not is_second_partner
@@ -86,10 +88,11 @@ def merges_in_reduce_scatter(size: int, count: int) -> int:
 
 
 def all_reduce(group: Group, partials: Sequence[Array], merges: Sequence[Merge]) -> list[Array]:
-    """Each partial, merged with those of all other ranks. Every rank gets the same bits."""
-    for cut in reversed(list(_cuts(group.rank, group.size))):
-        theirs = group.swap(dict.fromkeys(cut.partners, Parcel(partials)))[0].arrays
-        halves = (partials, theirs) if cut.near.start < cut.far.start else (theirs, partials)
+    """Merges each partial with those of all other ranks. Every rank gets the same bits."""
+    for halving in reversed(list(_halvings(group.rank, group.size))):
+        received = group.swap(dict.fromkeys(halving.partners, Parcel(partials)))[0].arrays
+        is_first = halving.near.start < halving.far.start
+        halves = (partials, received) if is_first else (received, partials)
         partials = [merge(pair) for merge, *pair in zip(merges, *halves, strict=True)]
     return list(partials)
 
@@ -104,10 +107,10 @@ def relay(
         inside = ((key, a, [r for r in ranks if r in half]) for key, (a, ranks) in carried.items())
         return {key: (array, ranks) for key, array, ranks in inside if ranks}
 
-    for cut in _cuts(group.rank, group.size):
-        leaving, carried = bound_for(cut.far), bound_for(cut.near)
+    for halving in _halvings(group.rank, group.size):
+        leaving, carried = bound_for(halving.far), bound_for(halving.near)
         labels = [(key, ranks) for key, (_, ranks) in leaving.items()]
         parcel = Parcel([array for array, _ in leaving.values()], labels)
-        for each in group.swap(cut.to_first(parcel)):
-            carried |= {key: (a, ranks) for a, (key, ranks) in zip(*each, strict=True)}
+        for received in group.swap(halving.to_first(parcel)):
+            carried |= {key: (a, ranks) for a, (key, ranks) in zip(*received, strict=True)}
     return {key: array for key, (array, _) in carried.items()}

@@ -25,7 +25,7 @@ _SIGNS_OF_LIFE_PER_TIMEOUT = 8
 
 
 class Contacts:
-    """One client's contacts. They don't keep it alive, and it closes their connections itself."""
+    """One client's channels. This doesn't keep the client alive, which closes them when it ends."""
 
     def __init__(self) -> None:
         self._idle: defaultdict[str, list[Channel]] = defaultdict(list)
@@ -49,7 +49,7 @@ class Contacts:
         self._idle[address].append(channel)
 
     def keep_awake(self, client: Client) -> None:
-        """A scheduler with an `idle_timeout` shuts the cluster down when it sees no tasks."""
+        """Submits an empty task now and then, so that no `idle_timeout` ends the cluster."""
         if self._idle_timeout is None:
             self._idle_timeout = 60.0  # if the scheduler won't say
             with suppress(Exception):
@@ -60,7 +60,7 @@ class Contacts:
             fire_and_forget(client.submit(mgreduce_is_at_work, pure=False))
 
     def _take_idle(self, addresses: Collection[str], into: dict[str, Channel]) -> list[str]:
-        """Returns the addresses for which there was none."""
+        """Moves idle channels to `into`, and returns the addresses for which there was none."""
         lacking = []
         for address in addresses:
             try:
@@ -94,7 +94,7 @@ class Contacts:
             raise Obstacle(f"the client can't reach {unreached[0]} directly")
 
     def _make_room(self, client: Client, wanted: int) -> None:
-        """Channels count towards the client's limit, and it needs connections of its own too."""
+        """Closes idle channels, to leave the client half of its `connection_limit`."""
 
         def is_crowded() -> bool:
             return wanted + sum(channel.is_open for channel in self._all) > client.rpc.limit // 2
@@ -107,7 +107,7 @@ class Contacts:
             raise Obstacle("the client's connection_limit is too low for so many workers")
 
     def _install(self, client: Client, addresses: list[str]) -> dict[str, str]:
-        """The identity of each worker that answers. Raises for one with another mgreduce."""
+        """Installs the service, and returns the workers' identities. Raises if versions differ."""
         if not self._refusal:
             # The scheduler would try to call such a worker until its connect timeout.
             if gone := set(addresses).difference(client.nthreads()):
@@ -134,10 +134,10 @@ class Contacts:
         return [address for address, attempt in attempts.items() if not attempt.done()]
 
 
-def _mismatch(address: str, theirs: str) -> str:
+def _mismatch(address: str, worker_version: str) -> str:
     return (
         f"The versions of mgreduce differ: the client has {exact_version()}, and the worker at "
-        f"{address} has {theirs}. Install the same one on both, and restart them."
+        f"{address} has {worker_version}. Install the same one on both, and restart them."
     )
 
 
@@ -153,4 +153,4 @@ def _idle_timeout(dask_scheduler: Scheduler) -> float:
 
 
 def mgreduce_is_at_work() -> None:
-    """The dashboard shows this name."""
+    """An empty task, whose name the dashboard shows."""

@@ -1,6 +1,7 @@
 """A client's side of the direct route: the caller's thread sends to every worker, then collects.
 
-Nothing here times out, since a busy worker looks like a frozen one. The scheduler decides that.
+One such round trip is a *turn*. Nothing here times out, since a busy worker looks like a frozen
+one: only the scheduler decides that a worker is gone.
 """
 
 import asyncio
@@ -18,7 +19,7 @@ from distributed.core import clean_exception
 from mgreduce._execute.direct.channel import (
     WATCH_SECONDS,
     Channel,
-    Packed,
+    PackedMessage,
     Selector,
     SocketChannel,
     ready_soon,
@@ -30,8 +31,8 @@ from mgreduce._plan.place import Obstacle
 _ROLL_CALL_SECONDS = 0.25
 
 
-class Outdated(Obstacle):
-    """The chunks may be elsewhere by now."""
+class StalePlacement(Obstacle):
+    """An obstacle that may pass once the chunks are located again, since they may have moved."""
 
 
 class Conversation:
@@ -49,7 +50,7 @@ class Conversation:
         return self
 
     def __exit__(self, error: type | None, *_: object) -> None:
-        """Hanging up on an interrupted turn also tells the workers to drop what they hold."""
+        """Ends the call, so that workers free its arrays. It hangs up on an interrupted turn."""
         for address, channel in self._channels.items():
             with suppress(OSError, Obstacle):
                 if not self._is_in_turn:
@@ -70,7 +71,7 @@ class Conversation:
 
     def take_turn(
         self,
-        messages: Mapping[str, Packed],
+        messages: Mapping[str, PackedMessage],
         is_last: bool,
         pickled: Callable[[str, str], bytes],
         take_in: Callable[[str, Reply, Channel], None],
@@ -98,12 +99,12 @@ class Conversation:
                 if reply.folded is not None:
                     waiting.remove(address)
         except OSError as error:
-            raise Outdated(f"a connection failed: {error}") from None
+            raise StalePlacement(f"a connection failed: {error}") from None
         self._is_in_turn = False
         (self._holding.difference_update if is_last else self._holding.update)(messages)
 
     def _arrivals(self, waiting: set[str]) -> Iterator[str]:
-        """The address of each reply as it begins to arrive, for as long as any is `waiting`."""
+        """Yields the address of each reply as it begins to arrive, until nobody is `waiting`."""
         selector, channels = Selector(), self._channels
         for address in waiting if len(waiting) > 1 else ():
             selector.register(channels[address].fileno(), selectors.EVENT_READ, address)
@@ -129,11 +130,11 @@ class Conversation:
             self._roll_call, self._next_roll_call = None, time.monotonic() + _ROLL_CALL_SECONDS
             has_failed = answer.cancelled() or answer.exception()
             if has_failed or not answer.result().keys() >= self._channels.keys():
-                raise Outdated("a worker has left the cluster")
+                raise StalePlacement("a worker has left the cluster")
         elif not answer and time.monotonic() > self._next_roll_call:
             loop: Any = client.loop
             self._roll_call = asyncio.run_coroutine_threadsafe(
-                _workers_of(client), loop.asyncio_loop
+                _cluster_workers(client), loop.asyncio_loop
             )
 
     def _require_open(self) -> None:
@@ -141,13 +142,13 @@ class Conversation:
             raise CancelledError("The client was closed during the call.") from None
 
 
-async def _workers_of(client: Any) -> Mapping[str, int]:
+async def _cluster_workers(client: Any) -> Mapping[str, int]:
     return await client.scheduler.ncores()
 
 
 def _checked(reply: Reply) -> Reply:
     if reply.obstacle:
-        raise Outdated(reply.obstacle)
+        raise StalePlacement(reply.obstacle)
     if reply.error:
         _, error, traceback = clean_exception(**reply.error)
         assert error is not None

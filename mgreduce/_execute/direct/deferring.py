@@ -1,7 +1,7 @@
 """Rearranges a worker's steps, so that a scan's chunks are made just before they are read.
 
-Each is dropped after its last reader, and made again if a later level reads it. So a worker holds
-only a few at a time, however many there are.
+Each chunk is dropped after its last reader, and made again if a later level of the plan reads it.
+So a worker holds only a few at a time, however many there are.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from toolz import concat
 
-from mgreduce._execute.direct.messages import Action, Dropping, Key, Step
+from mgreduce._execute.direct.messages import Action, Dropping, HeldKey, WorkerStep
 
 
 class Temporary(NamedTuple):
@@ -17,52 +17,54 @@ class Temporary(NamedTuple):
 
     nbytes: int
     rank: tuple[int, ...] = ()  # a scan's chunks are best made in this order
-    is_remade: bool = False  # rather than held from one level, or from a relay, to the next
+    is_remade: bool = False  # whether it is dropped and made again after a level or a relay
 
 
 class Deferring:
-    """Takes one worker's steps in turn."""
+    """Collects one worker's steps in order, and inserts the deferred actions that they need."""
 
-    def __init__(self, makers: Mapping[Key, Action], temporaries: Mapping[Key, Temporary]) -> None:
-        """`makers` has the actions that are in no step, since they wait for a reader."""
+    def __init__(
+        self, makers: Mapping[HeldKey, Action], temporaries: Mapping[HeldKey, Temporary]
+    ) -> None:
+        """`makers` has the deferred actions, by what they make. No step holds them yet."""
         self._makers, self._temporaries = makers, temporaries
-        self._steps: list[Step] = []
-        self._present: set[Key] = set()
+        self._steps: list[WorkerStep] = []
+        self._present: set[HeldKey] = set()
         self._level = 0
 
-    def add(self, level: int, step: Step) -> None:
+    def add(self, level: int, step: WorkerStep) -> None:
         if level != self._level:
             self._level = level
             self._forget(self._present)
         if before := [*self._making(step.readers)]:
-            self._steps.append(Step(before))
+            self._steps.append(WorkerStep(before))
             self._forget(set(concat(action.makes for action in before)).difference(step.readers))
-        ordered = sorted(step.orders, key=lambda order: rank_of(order, self._temporaries))
+        ordered = sorted(step.actions, key=lambda order: rank_of(order, self._temporaries))
         actions = [*concat([*self._making(order.needs), order] for order in ordered)]
         if actions or step.relaying or not self._steps:
-            self._steps.append(step._replace(orders=actions))
+            self._steps.append(step._replace(actions=actions))
 
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[WorkerStep]:
         """The steps, with each temporary dropped after its last use."""
-        steps, needed_later = [], set[Key]()
+        steps, needed_later = [], set[HeldKey]()
 
-        def dropping(used: Iterable[Key]) -> list[Action]:
+        def dropping(used: Iterable[HeldKey]) -> list[Action]:
             last = [key for key in {*used} - needed_later if key in self._temporaries]
             return [Dropping(last)] if last else []
 
         for step in reversed(self._steps):
             actions: list[Action] = []
-            for action in reversed(step.orders):
+            for action in reversed(step.actions):
                 actions += [*dropping([*action.makes, *action.needs]), action]
                 needed_later.difference_update(action.makes)
                 needed_later.update(action.needs)
             actions += dropping(step.readers)
             needed_later.update(step.readers)
-            steps.append(step._replace(orders=actions[::-1]))
+            steps.append(step._replace(actions=actions[::-1]))
         return steps[::-1]
 
-    def _making(self, keys: Iterable[Key]) -> Iterator[Action]:
-        """The actions that make whatever is missing of these arrays, and of all that they need."""
+    def _making(self, keys: Iterable[HeldKey]) -> Iterator[Action]:
+        """Yields the actions that make the missing ones of these arrays, each after its inputs."""
         waiting = [*keys][::-1]  # A chain of carries is too long for recursion.
         while waiting:
             if not self._is_missing(waiting[-1]):
@@ -75,21 +77,21 @@ class Deferring:
                 self._present.update(action.makes)
                 yield action
 
-    def _is_missing(self, key: Key) -> bool:
+    def _is_missing(self, key: HeldKey) -> bool:
         return key in self._makers and key not in self._present
 
-    def _forget(self, keys: Iterable[Key]) -> None:
+    def _forget(self, keys: Iterable[HeldKey]) -> None:
         self._present -= {key for key in keys if self._temporaries[key].is_remade}
 
 
-def rank_of(action: Action, temporaries: Mapping[Key, Temporary]) -> tuple[int, ...]:
-    """Sorts actions by the last of the scans' chunks that they read."""
+def rank_of(action: Action, temporaries: Mapping[HeldKey, Temporary]) -> tuple[int, ...]:
+    """A sort key for an action: the rank of the last scan chunk that it reads."""
     return max((temporaries[key].rank for key in action.needs if key in temporaries), default=())
 
 
-def peak_bytes(steps: Sequence[Step], temporaries: Mapping[Key, Temporary]) -> int:
-    """The most that a worker holds in temporaries. Those from its peers count from the start."""
-    actions = [*concat(step.orders for step in steps)]
+def peak_bytes(steps: Sequence[WorkerStep], temporaries: Mapping[HeldKey, Temporary]) -> int:
+    """The most bytes that a worker holds in temporaries. Its peers' count from the start."""
+    actions = [*concat(step.actions for step in steps)]
     held = set(concat(a.needs for a in actions)).difference(concat(a.makes for a in actions))
     peak = size = sum(temporaries[key].nbytes for key in held & temporaries.keys())
     for action in actions:

@@ -9,13 +9,13 @@ from mgreduce._compat.arrays import is_masked
 from mgreduce._compat.workers import unspilled
 from mgreduce._core.request import Array, Shape, box_at
 from mgreduce._execute.direct.messages import (
-    Box,
+    BoxKey,
     Cutting,
     Dropping,
     HeldChunk,
-    Key,
+    HeldKey,
     Merging,
-    Operand,
+    OperandBox,
 )
 from mgreduce._execute.folds import cut_out
 from mgreduce._plan.place import Obstacle
@@ -25,11 +25,11 @@ class Held:
     """A call's arrays on one worker. Nothing else refers to them, so they go when it ends."""
 
     def __init__(self) -> None:
-        self.made: dict[Key, Array] = {}  # here, or by a peer
-        self.operands: dict[Box, Array] = {}
+        self.made: dict[HeldKey, Array] = {}  # by this worker, or by a peer
+        self.operands: dict[BoxKey, Array] = {}
 
-    def operand(self, operand: Operand, on_gpu: bool) -> Array:
-        """The chunk of an earlier result, on the GPU or on the host."""
+    def operand(self, operand: OperandBox, on_gpu: bool) -> Array:
+        """Returns an operand's values, put together from held chunks, on the GPU or on the host."""
         if (array := self.operands.get(operand.box)) is None:
             array = self._assembled(operand)
         array = moving.to_gpu(array) if on_gpu else moving.to_host(array)
@@ -51,13 +51,13 @@ class Held:
                 raise Obstacle(f"a chunk has left the memory of {worker.address}")
             made[key] = halo = cut_out(chunk, *box)
             if is_masked(halo) or halo.dtype.kind not in "biufc":
-                raise Obstacle("a halo is more than plain numbers")
+                raise Obstacle("a neighbouring chunk is masked, or doesn't hold numbers")
 
     def clear(self) -> None:
         """Frees the arrays now, even if a traceback still refers to this object."""
         self.made, self.operands = {}, {}
 
-    def _assembled(self, operand: Operand) -> Array:
+    def _assembled(self, operand: OperandBox) -> Array:
         parts = []
         for chunk in operand.chunks:
             start, shape = overlap(operand, chunk)
@@ -85,8 +85,8 @@ class Held:
         return whole
 
 
-def overlap(operand: Operand, chunk: HeldChunk) -> tuple[Shape, Shape]:
-    """The start and the shape of the box that they share."""
+def overlap(operand: OperandBox, chunk: HeldChunk) -> tuple[Shape, Shape]:
+    """The start and the shape of the box in which an operand and a held chunk overlap."""
     start = tuple(map(max, operand.start, chunk.start))
     stop = map(min, map(add, operand.start, operand.extent), map(add, chunk.start, chunk.shape))
     return start, tuple(map(sub, stop, start))

@@ -1,4 +1,4 @@
-"""Writes each worker's program for one turn of a call. A repeat of the call uses them again."""
+"""Writes an *itinerary*: every worker's program for one turn. A repeat of the call reuses it."""
 
 import uuid
 from collections import defaultdict
@@ -18,16 +18,16 @@ from mgreduce._execute.direct.messages import (
     HALO,
     PARTIAL,
     Action,
-    Box,
+    BoxKey,
     Cutting,
     HeldChunk,
-    Key,
+    HeldKey,
     Merging,
-    Operand,
+    OperandBox,
     Order,
-    Program,
     Slot,
-    Step,
+    WorkerProgram,
+    WorkerStep,
 )
 from mgreduce._plan.halos import Halo, within_chunk
 from mgreduce._plan.portions import (
@@ -45,7 +45,7 @@ from mgreduce._plan.sources import Input, Resident
 # What a worker holds for one step, in partials. It can't spill them.
 _STEP_BYTES = 256 << 20
 
-_Placed = tuple[str, Action]  # with the address of its worker
+_Assigned = tuple[str, Action]  # an action, after the address of its worker
 
 
 class Itinerary:
@@ -53,12 +53,14 @@ class Itinerary:
 
     def __init__(self, before: "Itinerary | None") -> None:
         self.token = uuid.uuid4().hex
-        self.programs: dict[str, Program] = {}
-        self.given: defaultdict[str, dict[Box, None]] = defaultdict(dict)  # by the client, to each
+        self.programs: dict[str, WorkerProgram] = {}
+        # For each worker, the boxes of earlier results whose values the client sends it.
+        self.given: defaultdict[str, dict[BoxKey, None]] = defaultdict(dict)
         self.parts: dict[str, tuple[Slot, Part]] = {}  # by the token of the job
-        self.senders: dict[tuple[str, Slot], tuple[int, Finisher]] = {}  # their positions
+        # By a worker and a slot: its position among that slot's workers, and who finishes it.
+        self.senders: dict[tuple[str, Slot], tuple[int, Finisher]] = {}
         # Who has each held array once the turn is over. The first of them has made it.
-        self.holders: dict[Key, tuple[str, ...]] = dict(before.holders) if before else {}
+        self.holders: dict[HeldKey, tuple[str, ...]] = dict(before.holders) if before else {}
         self.temporary_bytes = 0  # the most that any worker holds of halos, carries and scans
 
 
@@ -68,25 +70,26 @@ def itinerary_for(
     result_numbers: Mapping[str, int],
     before: Itinerary | None,
 ) -> Itinerary:
-    """For the stages whose numbers are `due`. `gatherings` has those of earlier turns too."""
+    """Writes the turn that runs the stages numbered `due`. `gatherings` has earlier ones too."""
     writer = _Writer(itinerary := Itinerary(before), gatherings, result_numbers)
-    steps: defaultdict[str, list[tuple[int, Step]]] = defaultdict(list)
+    steps: defaultdict[str, list[tuple[int, WorkerStep]]] = defaultdict(list)
     for slots in _in_steps(due, gatherings):
         for by_address in writer.steps(slots):
             for address, step in by_address.items():
                 steps[address].append((gatherings[slots[0][0]].stage.depth.level, step))
     takes_gpu = any(any(gatherings[number].on_gpu.values()) for number in due)
     for address, levelled in steps.items():
-        its_steps = [step for _, step in levelled]
+        worker_steps = [step for _, step in levelled]
         if writer.temporaries:
             deferring = Deferring(writer.deferred[address], writer.temporaries)
             for level, step in levelled:
                 deferring.add(level, step)
-            peak = peak_bytes(its_steps := deferring.steps(), writer.temporaries)
+            peak = peak_bytes(worker_steps := deferring.steps(), writer.temporaries)
             itinerary.temporary_bytes = max(itinerary.temporary_bytes, peak)
-        program = Program(address, its_steps, takes_gpu)
+        program = WorkerProgram(address, worker_steps, takes_gpu)
         finishers = {order.finisher for order in program.folds}
-        has_peers = bool(finishers & {"peers", "all"}) or any(step.relaying for step in its_steps)
+        relays = any(step.relaying for step in worker_steps)
+        has_peers = relays or bool(finishers & {"peers", "all"})
         itinerary.programs[address] = program._replace(has_peers=has_peers)
     return itinerary
 
@@ -96,46 +99,45 @@ class _Writer:
         self, itinerary: Itinerary, gatherings: Mapping[int, Gathering], numbers: Mapping[str, int]
     ) -> None:
         self.itinerary, self._gatherings, self._numbers = itinerary, gatherings, numbers
-        self.temporaries: dict[Key, Temporary] = {}
+        self.temporaries: dict[HeldKey, Temporary] = {}
         # For each worker, the actions that wait until what they make is read.
-        self.deferred: defaultdict[str, dict[Key, Action]] = defaultdict(dict)
+        self.deferred: defaultdict[str, dict[HeldKey, Action]] = defaultdict(dict)
         self._makers = {name: n for n, gathering in gatherings.items() for name in gathering.held}
-        self._operands: dict[Box, Operand] = {}
-        self._halos: dict[Cutting, Key] = {}
-        self._carries: dict[Slot, list[Key]] = {}  # what merges to the carry of an output chunk
+        self._operands: dict[BoxKey, OperandBox] = {}
+        self._halos: dict[Cutting, HeldKey] = {}
+        self._carries: dict[Slot, list[HeldKey]] = {}  # what merges to the carry of an output chunk
         self._grid = cache(lambda number: OutputGrid(gatherings[number].portions))
 
-    def steps(self, slots: Sequence[Slot]) -> Iterator[dict[str, Step]]:
-        """Each worker's part of the step for these slots, and of those that their carries need."""
+    def steps(self, slots: Sequence[Slot]) -> Iterator[dict[str, WorkerStep]]:
+        """Yields each worker's steps for these slots, after any steps that make their carries."""
         for number, place in slots:
             if place == 0 and self._gatherings[number].stage.carries:
                 yield from map(self._step, self._for_carries(number))
         yield self._step([placed for slot in slots for placed in self._orders(slot)])
 
-    def _step(self, actions: Sequence[_Placed]) -> dict[str, Step]:
-        """The workers first pass on whatever these actions need of each other."""
+    def _step(self, actions: Sequence[_Assigned]) -> dict[str, WorkerStep]:
+        """Each worker's step for these actions, which first relays what they need from others."""
         holders = self.itinerary.holders
         orders: dict[str, list[Action]] = {address: [] for address, _ in actions}
-        readers: defaultdict[Key, dict[str, None]] = defaultdict(dict)
+        readers: defaultdict[HeldKey, dict[str, None]] = defaultdict(dict)
         for address, action in actions:
             if self.deferred[address].keys().isdisjoint(action.makes):
                 orders[address].append(action)
             for key in action.needs:
                 if address not in holders[key]:
                     readers[key][address] = None
-        relaying = tuple(
-            sorted({at for key, its in readers.items() for at in (holders[key][0], *its)})
-        )
-        steps = {address: Step(its) for address, its in orders.items()}
+        senders = {holders[key][0] for key in readers}
+        relaying = tuple(sorted(senders.union(*readers.values())))
+        steps = {address: WorkerStep(assigned) for address, assigned in orders.items()}
         for address in relaying:
             made = [key for key in readers if holders[key][0] == address]
             ranks = {key: [*map(relaying.index, readers[key])] for key in made}
-            steps[address] = Step(orders.get(address, []), relaying, ranks)
-        for key, its in readers.items():
-            holders[key] += tuple(its)
+            steps[address] = WorkerStep(orders.get(address, []), relaying, ranks)
+        for key, addresses in readers.items():
+            holders[key] += tuple(addresses)
         return steps
 
-    def _orders(self, slot: Slot) -> Iterator[_Placed]:
+    def _orders(self, slot: Slot) -> Iterator[_Assigned]:
         gathering, itinerary = self._gatherings[slot[0]], self.itinerary
         portion, held = gathering.portions[slot[1]], list(gathering.held.values())
         finisher, peers = finisher_of(portion, bool(held)), _workers_of(portion)
@@ -144,11 +146,11 @@ class _Writer:
                 itinerary.holders[key] = peers if finisher == "all" else (peers[key[2]],)
         for position, part in enumerate(portion.parts):
             itinerary.senders[part.worker, slot] = position, finisher
-            folds = [self._fold(slot, each) for each in part.installments or [part]]
+            folds = [self._fold(slot, piece) for piece in part.installments or [part]]
             *firsts, last = sorted(folds, key=lambda order: rank_of(order, self.temporaries))
             earlier, key = self._carries.get(slot, []), (slot, PARTIAL, position)
             for order in firsts:
-                self._note(key, part.worker, Temporary(portion.partial_bytes))
+                self._add_temporary(key, part.worker, Temporary(portion.partial_bytes))
                 yield part.worker, order._replace(earlier=earlier, kept_as=key)
                 earlier = [key]
             sent = [] if finisher == "all" and position else list(gathering.on_gpu)
@@ -166,28 +168,27 @@ class _Writer:
         token = part.token + ("" if is_worth_keeping(stage) else f"-{slot[0]}")
         self.itinerary.parts[token] = slot, part
         operands = [
-            self._operand(each, box, part.worker)
-            for number, each in enumerate(stage.inputs)
-            for box in boxes_read(each, part.batch, part.trimmed.get(number))[0]
+            self._operand(input_, box, part.worker)
+            for number, input_ in enumerate(stage.inputs)
+            for box in boxes_read(input_, part.batch, part.trimmed.get(number))[0]
         ]
         return Order(token, "worker", slot, operands=operands)
 
-    def _for_carries(self, number: int) -> tuple[list[_Placed], list[_Placed]]:
-        """The folds of a cumulative scan's totals, and the merges of those that then travel.
+    def _for_carries(self, number: int) -> tuple[list[_Assigned], list[_Assigned]]:
+        """Lists the folds that total a cumulative scan's chunks, and the merges that make carries.
 
-        Within a run, each total is merged into that of the chunks before. A run starts from the
-        carry of its worker's previous run, merged with the totals of the runs since.
+        A *run* is a stretch of neighbouring output chunks on one worker. Within a run, each total
+        is merged into that of the chunks before. A run starts from the carry of its worker's
+        previous run, merged with the totals of the runs since.
         """
         stage, portions = self._gatherings[number].stage, self._gatherings[number].portions
-        request, folds, merges = stage.request.for_totals, list[_Placed](), list[_Placed]()
-        sizes = [
-            prod(request.kept(each.output.shape)) * request.state.itemsize for each in portions
-        ]
+        request, folds, merges = stage.request.for_totals, list[_Assigned](), list[_Assigned]()
+        sizes = [prod(request.kept(p.output.shape)) * request.state.itemsize for p in portions]
         workers = {portion.parts[0].worker for portion in portions}
         are_remade = sum(sizes) > usual_chunk_bytes() * len(workers)
         for runs in runs_of(portions, *request.axes):
-            totals: list[Key] = []  # of each run so far
-            previous: dict[str, tuple[list[Key], int]] = {}  # a worker's last carry, and its run
+            totals: list[HeldKey] = []  # of each run so far
+            previous: dict[str, tuple[list[HeldKey], int]] = {}  # by worker: last carry, its run
             for worker, places in runs:
                 carry, since = previous.get(worker, ([], 0))
                 if totals:
@@ -195,7 +196,7 @@ class _Writer:
                     merges.append((worker, Merging(key, carry + totals[since:], request)))
                     self._defer(*merges[-1], Temporary(sizes[places[0]]))
                     carry = [key]
-                previous[worker], total = (carry, len(totals)), list[Key]()
+                previous[worker], total = (carry, len(totals)), list[HeldKey]()
                 for place in places:
                     self._carries[slot := (number, place)] = carry + total
                     if part := portions[place].totals:
@@ -206,50 +207,51 @@ class _Writer:
                 totals += total
         return folds, merges
 
-    def _note(self, key: Key, address: str, temporary: Temporary) -> None:
+    def _add_temporary(self, key: HeldKey, address: str, temporary: Temporary) -> None:
         self.itinerary.holders[key], self.temporaries[key] = (address,), temporary
 
     def _defer(self, address: str, action: Action, temporary: Temporary) -> None:
         for key in action.makes:
-            self._note(key, address, temporary)
+            self._add_temporary(key, address, temporary)
             self.deferred[address][key] = action
 
-    def _operand(self, each: Input, read: Halo, address: str) -> Operand:
+    def _operand(self, input_: Input, read: Halo, address: str) -> OperandBox:
         """A box of a peer's chunk or of an earlier result, and where on the workers it lies."""
-        if isinstance(source := each.source, Resident):
-            cutting = Cutting(source.futures[read.block].key, False, *within_chunk(each, read))
-            key = self._halo(str(source.holders[read.block]), cutting, each.array.dtype.itemsize)
+        itemsize = input_.array.dtype.itemsize
+        if isinstance(source := input_.source, Resident):
+            cutting = Cutting(source.futures[read.block].key, False, *within_chunk(input_, read))
+            key = self._halo(str(source.holders[read.block]), cutting, itemsize)
             chunks = [HeldChunk([key], read.start, read.shape)]
-            return Operand((HALO, read.start, read.shape), read.start, read.shape, chunks, False)
-        box = self._numbers[each.result], read.start, read.shape
-        if (number := self._makers.get(each.result)) is None:
+            return OperandBox((HALO, read.start, read.shape), read.start, read.shape, chunks, False)
+        box = self._numbers[input_.result], read.start, read.shape
+        if (number := self._makers.get(input_.result)) is None:
             self.itinerary.given[address][box] = None
-            return Operand(box)
+            return OperandBox(box)
         maker = self._gatherings[number]
         if box not in self._operands:
             corner, extent = output_box(maker.stage, read.start, read.shape)
             chunks = []
             for place in self._grid(number).overlapping(corner, extent):
                 portion = maker.portions[place]
-                shares = _shares(portion, (number, place), maker.held[each.result])
+                shares = _shares(portion, (number, place), maker.held[input_.result])
                 chunks.append(HeldChunk(shares, portion.output.start, portion.output.shape))
-            self._operands[box] = Operand(box, corner, extent, chunks)
+            self._operands[box] = OperandBox(box, corner, extent, chunks)
         operand = self._operands[box]
         if maker.stage.request.scan:
-            chunks = [self._trimmed(each, operand, chunk, address) for chunk in operand.chunks]
+            chunks = [self._trimmed(operand, chunk, itemsize, address) for chunk in operand.chunks]
             return operand._replace(chunks=chunks, is_kept=False)
         return operand
 
-    def _trimmed(self, each: Input, operand: Operand, chunk: HeldChunk, address: str) -> HeldChunk:
-        """A chunk of a scan, or just the part that an operand needs if that has to travel."""
+    def _trimmed(self, operand: OperandBox, chunk: HeldChunk, itemsize: int, to: str) -> HeldChunk:
+        """A scan's chunk, or just the operand's part of it if it has to travel `to` a worker."""
         [whole], (start, shape) = chunk.shares, overlap(operand, chunk)
-        if address in (holders := self.itinerary.holders[whole]) or shape == chunk.shape:
+        if to in (holders := self.itinerary.holders[whole]) or shape == chunk.shape:
             return chunk
         inside: Shape = tuple(map(sub, start, chunk.start))
         cutting = Cutting(whole, True, chunk.shape, inside, shape)
-        return HeldChunk([self._halo(holders[0], cutting, each.array.dtype.itemsize)], start, shape)
+        return HeldChunk([self._halo(holders[0], cutting, itemsize)], start, shape)
 
-    def _halo(self, holder: str, cutting: Cutting, itemsize: int) -> Key:
+    def _halo(self, holder: str, cutting: Cutting, itemsize: int) -> HeldKey:
         if cutting not in self._halos:
             self._halos[cutting] = key = (HALO, 0), HALO, len(self.itinerary.holders)
             temporary = Temporary(prod(cutting.shape) * itemsize)
@@ -261,16 +263,16 @@ def _workers_of(portion: Portion) -> tuple[str, ...]:
     return tuple([part.worker for part in portion.parts])
 
 
-def _shares(portion: Portion, slot: Slot, output: int) -> list[Key]:
+def _shares(portion: Portion, slot: Slot, output: int) -> list[HeldKey]:
     count = len(portion.parts) if portion.finisher == "peers" else 1
     return [(slot, output, share) for share in range(count)]
 
 
 def _in_steps(due: Sequence[int], gatherings: Mapping[int, Gathering]) -> list[list[Slot]]:
-    """Cuts the output chunks into steps, so that no worker holds too many partials at once.
+    """Groups the output chunks into steps, so that no worker holds too many partials at once.
 
-    A chunk's workers must meet in the same step. So it joins the latest step that any of them has
-    reached, or the next if that one is full.
+    A chunk's workers must meet in the same step. So the chunk joins the latest step that any of
+    them has reached, or the next if that one is full.
     """
     steps: defaultdict[int, list[Slot]] = defaultdict(list)
     latest: dict[str, tuple[int, int]] = {}  # a worker's last step, and its bytes in that

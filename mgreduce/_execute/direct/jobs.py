@@ -1,4 +1,7 @@
-"""The jobs that a worker keeps between calls. They hold launches, and no chunk or result."""
+"""A *job* is a fold, with the keys of its chunks. Workers keep jobs between calls.
+
+A kept job holds its prepared launches, but keeps no chunk or result alive.
+"""
 
 import pickle
 import weakref
@@ -33,7 +36,7 @@ _KEPT_PROGRAMS, _MOST_KEPT_JOBS = 4, 4096
 
 
 class Column(NamedTuple):
-    """One input's chunk for each row of a fold. Only halos make it mix two of the fields."""
+    """Where one input's chunk is, for each row of a fold. Only halos mix two of the fields."""
 
     keys: list[Any] | None = None  # in the worker's store
     values: list[Any] | None = None
@@ -47,22 +50,22 @@ class Job(NamedTuple):
     fold: Fold
     columns: tuple[Column, ...]
     chunk_numbers: bytes  # their places in the grid, as flat int64 indices
-    numbers: bytes  # as `numbers_of` gives them
+    constants: bytes  # as `constants_of` gives them
     worth_keeping: bool
 
 
 def job_for(stage: KernelStage, portion: Portion, part: Part) -> Job:
     indices, starts, _ = part.batch
     columns, operands = [], 0
-    for number, each in enumerate(stage.inputs):
-        boxes, reads = boxes_read(each, part.batch, part.trimmed.get(number))
+    for number, input_ in enumerate(stage.inputs):
+        boxes, reads = boxes_read(input_, part.batch, part.trimmed.get(number))
         places = np.where(reads < 0, reads, reads + operands).tolist() if boxes else None
         operands += len(boxes)
-        if isinstance(source := each.source, Resident):
-            futures = pick(source.futures, each.places(indices, starts)[reads < 0])
+        if isinstance(source := input_.source, Resident):
+            futures = pick(source.futures, input_.places(indices, starts)[reads < 0])
             columns.append(Column(keys=[future.key for future in futures], operands=places))
         elif isinstance(source, InProcess):
-            columns.append(Column(values=pick(source.chunks, each.places(indices, starts))))
+            columns.append(Column(values=pick(source.chunks, input_.places(indices, starts))))
         else:
             columns.append(Column(operands=places))
     grid = np.arange(stage.parted.npartitions, dtype=np.int64).reshape(stage.parted.numblocks)
@@ -71,15 +74,15 @@ def job_for(stage: KernelStage, portion: Portion, part: Part) -> Job:
     if portion.totals and part.token == portion.totals.token:
         fold, counted = fold.for_totals(), []
     chunk_numbers = np.array(counted, np.int64).tobytes()
-    return Job(fold, tuple(columns), chunk_numbers, numbers_of(stage), is_worth_keeping(stage))
+    return Job(fold, tuple(columns), chunk_numbers, constants_of(stage), is_worth_keeping(stage))
 
 
 def is_worth_keeping(stage: KernelStage) -> bool:
     return bytes_in_process(stage) <= MOST_KEPT_BYTES
 
 
-def numbers_of(stage: KernelStage) -> bytes:
-    """All that differs between stages that share their jobs: the numbers in their expressions."""
+def constants_of(stage: KernelStage) -> bytes:
+    """The pickled numbers of a stage's expression. Stages that share jobs differ only in those."""
     return _pickled(stage.request, stage.called.script) if stage.called.script else b""
 
 
@@ -88,26 +91,27 @@ def _pickled(request: Request, script: Script) -> bytes:
     return pickle.dumps((request.nodes, script))
 
 
-def _renumbered(fold: Fold, numbers: bytes) -> Fold:
-    nodes, script = pickle.loads(numbers)
+def _with_constants(fold: Fold, constants: bytes) -> Fold:
+    nodes, script = pickle.loads(constants)
     unfused = fold.unfused and fold.unfused._replace(script=script)
     return fold._replace(request=replace(fold.request, nodes=nodes), unfused=unfused)
 
 
 def boxes_read(
-    each: Input, batch: Batch, trimmed: np.ndarray | None
+    input_: Input, batch: Batch, trimmed: np.ndarray | None
 ) -> tuple[list[Halo], np.ndarray]:
-    """The distinct boxes of an input that a fold gets as operands, and which each row reads.
+    """Lists the distinct boxes of an input that a fold gets as operands, and each row's box.
 
-    They are the halos of the `trimmed` rows, and a result's chunks. Any other row has -1.
+    The boxes are the halos of the `trimmed` rows, and an earlier result's chunks. Other rows get
+    -1.
     """
     boxes, reads = dict[Halo, int](), np.full(len(batch.indices), -1)
     if trimmed is not None:
-        reads[trimmed] = [boxes.setdefault(h, len(boxes)) for h in halos_of(each, batch, trimmed)]
-    if each.result:
+        reads[trimmed] = [boxes.setdefault(h, len(boxes)) for h in halos_of(input_, batch, trimmed)]
+    if input_.result:
         rows = reads < 0
-        blocks = [*map(tuple, each.places(batch.indices, batch.starts)[rows].tolist())]
-        whole = {block: Halo(block, *each.array.box_of(block)) for block in dict.fromkeys(blocks)}
+        blocks = [*map(tuple, input_.places(batch.indices, batch.starts)[rows].tolist())]
+        whole = {block: Halo(block, *input_.array.box_of(block)) for block in dict.fromkeys(blocks)}
         reads[rows] = [boxes.setdefault(whole[block], len(boxes)) for block in blocks]
     return [*boxes], reads
 
@@ -115,9 +119,9 @@ def boxes_read(
 class _Preparation(NamedTuple):
     chunks: list[weakref.ref]
     prepared: Prepared | None = None
-    operands: Sequence[moving.Footprint] = ()  # where those lay that it was prepared for
-    values: Any = None  # the job's own arrays on the GPU, of which it knows only the addresses
-    numbers: bytes = b""
+    operands: Sequence[moving.Footprint] = ()  # the addresses that it was prepared for
+    values: Any = None  # keeps the job's own GPU arrays alive: `prepared` has only their addresses
+    constants: bytes = b""
 
 
 class KeptJob:
@@ -135,23 +139,25 @@ class KeptJob:
         return chunks
 
     def prepared(
-        self, chunks: list[Any], operands: list[Array], numbers: bytes
+        self, chunks: list[Any], operands: list[Array], constants: bytes
     ) -> tuple[Prepared, object]:
-        """The fold, ready to run, and the job's own arrays, which another thread may replace.
+        """Returns the fold, ready to run, and the job's own arrays, to keep those alive.
 
-        The fold is valid while the caller holds those, the chunks and the operands.
+        Another thread may replace them here. The fold is valid while the caller holds them, the
+        chunks and the operands.
         """
-        fold = self.job.fold if numbers == self.job.numbers else _renumbered(self.job.fold, numbers)
-        watched, kept, footprints, values, its_numbers = self._preparation
+        fold = self.job.fold
+        if constants != self.job.constants:
+            fold = _with_constants(fold, constants)
+        watched, kept, footprints, values, kept_constants = self._preparation
         if kept and all(map(is_, chunks, map(call, watched))):
-            if operands:
-                is_on_gpu = all(map(moving.is_on_gpu, operands))
-                kept = (
-                    kept.moved(footprints, [*map(moving.footprint, operands)])
-                    if is_on_gpu
-                    else None
-                )
-            if kept and (kept := kept if numbers == its_numbers else kept.renumbered(fold.request)):
+            if operands and all(map(moving.is_on_gpu, operands)):
+                kept = kept.moved(footprints, [*map(moving.footprint, operands)])
+            elif operands:
+                kept = None
+            if kept and constants != kept_constants:
+                kept = kept.renumbered(fold.request)
+            if kept:
                 return kept, values
         columns = self._columns(chunks, operands)
         prepared = fold.prepare([*chain.from_iterable(zip(*columns, strict=True))], self._worker)
@@ -159,18 +165,18 @@ class KeptJob:
             values = [c for c, kind in zip(columns, self.job.columns, strict=True) if kind.values]
             watched = [weakref.ref(chunk, self._forget) for chunk in chunks]
             footprints = [*map(moving.footprint, operands)]
-            self._preparation = _Preparation(watched, prepared, footprints, values, numbers)
+            self._preparation = _Preparation(watched, prepared, footprints, values, constants)
         elif chunks and type(chunks[0]).__weakrefoffset__:
             self._preparation = _Preparation([weakref.ref(chunks[0], self._forget)])
         return prepared, columns
 
     def _columns(self, chunks: list[Any], operands: list[Array]) -> list[list[Any]]:
-        """Each input's chunks, with those that came in the job beside the data."""
+        """Lists each input's chunks. Values that came in the job move to the chunks' device."""
         count, model, columns = len(self.job.fold.starts), (chunks or operands)[0], []
-        own = iter(chunks)
+        stored = iter(chunks)
         for _, values, places in self.job.columns:
             if places is not None:
-                columns.append([operands[place] if place >= 0 else next(own) for place in places])
+                columns.append([operands[at] if at >= 0 else next(stored) for at in places])
             elif values is not None:
                 distinct = {id(value): value for value in values}
                 moved = {
@@ -179,7 +185,7 @@ class KeptJob:
                 }
                 columns.append([moved[id(value)] for value in values])
             else:
-                columns.append([*islice(own, count)])
+                columns.append([*islice(stored, count)])
         return columns
 
 
@@ -190,7 +196,7 @@ class KeptJobs:
         self._worker, self._jobs = worker, Recent[KeptJob]()
 
     def find(self, tokens: Collection[str]) -> dict[str, KeptJob]:
-        """Those of a program's jobs that are kept. It makes room for the others."""
+        """Returns the kept jobs among a program's tokens, and makes room for the others."""
         self._jobs.make_room(min(_KEPT_PROGRAMS * len(tokens), _MOST_KEPT_JOBS))
         return {token: kept for token in tokens if (kept := self._jobs.find(token))}
 

@@ -11,13 +11,13 @@ from distributed.core import ConnectionPool
 
 from mgreduce._compat.comms import can_take_socket
 from mgreduce._execute.direct.channel import Channel, LoopChannel, SocketChannel
-from mgreduce._plan.place import carries_gpu_arrays
+from mgreduce._plan.portions import carries_gpu_arrays
 
 OPEN = "mgreduce_open"
 
 
 def start_opening(owner: Any, address: str, identity: str | None) -> Future[Channel]:
-    """From a client to the worker of that `identity`, or with none, from a worker to a peer."""
+    """Starts to open a channel from a client, which gives the worker's `identity`, or a peer."""
     opening = _opened(owner.rpc, address, identity)
     try:
         return asyncio.run_coroutine_threadsafe(opening, owner.loop.asyncio_loop)
@@ -47,14 +47,14 @@ async def _opened(pool: ConnectionPool, address: str, identity: str | None) -> C
 
 
 async def accepted(
-    comm: Comm, takes_socket: bool, has_gpu: bool, after: Callable[[], Any]
+    comm: Comm, takes_socket: bool, has_gpu: bool, on_closed: Callable[[], Any]
 ) -> Channel:
-    """The worker's end. `takes_socket` says whether the other end can."""
+    """Opens the worker's end of a channel. `takes_socket` says whether the other end can do so."""
     takes_socket = takes_socket and can_take_socket(comm)
     await comm.write({"takes_socket": takes_socket, "has_gpu": has_gpu})
-    # The event loop has had no turn since, so Tornado has read nothing of what follows.
-    return _channel(comm, after, takes_socket, carries_gpu_arrays(comm.local_address))
+    # The event loop hasn't run since, so Tornado has read nothing of what follows.
+    return _channel(comm, on_closed, takes_socket, carries_gpu_arrays(comm.local_address))
 
 
-def _channel(comm: Comm, after: Callable[[], Any], takes_socket: bool, to_gpu: bool) -> Channel:
-    return SocketChannel(comm, after) if takes_socket else LoopChannel(comm, after, to_gpu)
+def _channel(comm: Comm, on_closed: Callable[[], Any], takes_socket: bool, to_gpu: bool) -> Channel:
+    return SocketChannel(comm, on_closed) if takes_socket else LoopChannel(comm, on_closed, to_gpu)

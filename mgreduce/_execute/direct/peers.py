@@ -22,7 +22,7 @@ from mgreduce._execute.direct.collectives import Group, Parcel
 from mgreduce._execute.direct.opening import start_opening
 from mgreduce._plan.place import Obstacle
 
-# Parcels for so many of the latest turns that failed are dropped when they arrive.
+# A worker remembers this many failed turns, so as to drop their parcels when they arrive.
 _REMEMBERED_FAILURES = 256
 
 
@@ -36,7 +36,7 @@ class Peers:
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
         self.idle: defaultdict[str, list[Channel]] = defaultdict(list)
-        # Each lasts while its turn does, or a channel whose latest parcel was for that.
+        # An inbox lives while its turn runs, or while a channel's latest parcel was for it.
         self._inboxes: WeakValueDictionary[str, _Inbox] = WeakValueDictionary()
         self._failed: deque[str] = deque(maxlen=_REMEMBERED_FAILURES)
         self._lock = threading.Lock()
@@ -57,7 +57,7 @@ class Peers:
     def collect(self, channel: Channel) -> None:
         """Receives a peer's parcels until it hangs up."""
         inbox, sender, has_gpu = _Inbox(SimpleQueue), "", is_cuda_worker(self.worker)
-        channel.spins = False  # That would keep the interpreter from the turn's thread.
+        channel.spins = False  # Polling would keep the GIL from the turn's thread.
         try:
             while True:
                 turn, sender, labels, on_gpu = channel.receive()

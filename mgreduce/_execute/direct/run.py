@@ -21,11 +21,11 @@ from mgreduce._backends import moving
 from mgreduce._core.request import Array, box_at
 from mgreduce._execute import local
 from mgreduce._execute.direct.channel import Channel, pack
-from mgreduce._execute.direct.conversation import Conversation, Outdated
+from mgreduce._execute.direct.conversation import Conversation, StalePlacement
 from mgreduce._execute.direct.gathering import Gathering
 from mgreduce._execute.direct.itinerary import Itinerary, itinerary_for
-from mgreduce._execute.direct.jobs import job_for, numbers_of
-from mgreduce._execute.direct.messages import Box, Order, Program, Reply, Step, Turn
+from mgreduce._execute.direct.jobs import constants_of, job_for
+from mgreduce._execute.direct.messages import BoxKey, Order, Reply, Turn, WorkerProgram, WorkerStep
 from mgreduce._plan.kernel_stages import KernelStage
 from mgreduce._plan.place import Obstacle, Placement
 from mgreduce._plan.plan import Plan
@@ -35,15 +35,15 @@ _turns = count()
 
 
 def run_directly(plan: Plan, placements: Sequence[Placement]) -> dict[str, Any]:
-    """The values of the wanted results of these chains, by name. Raises `Obstacle`."""
+    """Runs placed chains, and returns the wanted results by name. Raises `Obstacle`."""
     residents = set(concat(placement.residents for placement in placements))
     try:
         values = _DirectCall(plan, placements).values()
-    except Outdated as outdated:
-        traceback.clear_frames(outdated.__traceback__)  # or a cycle could keep chunks alive
+    except StalePlacement as stale:
+        traceback.clear_frames(stale.__traceback__)  # or a cycle could keep chunks alive
         if not sum(source.locate() for source in residents):
             raise
-        values = _DirectCall(plan, [Placement(plan, each.stages) for each in placements]).values()
+        values = _DirectCall(plan, [Placement(plan, old.stages) for old in placements]).values()
     for source in residents:
         source.confirm()
     return values
@@ -52,13 +52,13 @@ def run_directly(plan: Plan, placements: Sequence[Placement]) -> dict[str, Any]:
 def rehearse(plan: Plan, stages: Sequence[Stage]) -> tuple[Placement, bool]:
     """Places a chain without running it. Raises `Obstacle` unless the workers have its chunks.
 
-    It also says whether the channels to the workers have left the event loop.
+    It also returns whether the channels to the workers have left the event loop.
     """
     readers = [stage for stage in stages if isinstance(stage, KernelStage) and stage.residents]
     for source in concat(stage.residents for stage in readers):
         source.locate()
     if readers and dask.get_annotations():
-        raise Obstacle("annotations are for the scheduler")
+        raise Obstacle("only the scheduler can honour annotations")
     placement, orders, jobs = Placement(plan, stages, waits=False), defaultdict(list), {}
     for stage in readers:
         for portion in placement.portions[stage]:
@@ -67,8 +67,9 @@ def rehearse(plan: Plan, stages: Sequence[Stage]) -> tuple[Placement, bool]:
                 jobs[part.token] = stage, portion, part
 
     def pickled(address: str, token: str) -> bytes:
-        is_job = token in jobs
-        return dumps(job_for(*jobs[token]) if is_job else Program(address, [Step(orders[address])]))
+        if token in jobs:
+            return dumps(job_for(*jobs[token]))
+        return dumps(WorkerProgram(address, [WorkerStep(orders[address])]))
 
     message = pack(tuple(Turn("", uuid.uuid4().hex, True)))
     with Conversation(placement.client) as conversation:
@@ -79,7 +80,7 @@ def rehearse(plan: Plan, stages: Sequence[Stage]) -> tuple[Placement, bool]:
 class _DirectCall:
     def __init__(self, plan: Plan, placements: Sequence[Placement]) -> None:
         self._client, self._home = placements[0].client, placements[0].residents[0]
-        self._placements = {stage: each for each in placements for stage in each.stages}
+        self._placements = {stage: chain for chain in placements for stage in chain.stages}
         self._stages = sorted(self._placements, key=lambda stage: stage.depth.level)
         self._names = [name for stage in self._stages for name in stage.results]
         self._held = set(concat(placement.held for placement in placements))
@@ -109,7 +110,7 @@ class _DirectCall:
         return self._values
 
     def _take_ready(self, numbers: list[int]) -> tuple[list[int], list[int]]:
-        """Runs the client's stages that can run. Returns the workers' that can, and all others."""
+        """Runs the client's ready stages. Returns the workers' ready ones, and those that wait."""
         due, later = [], []
         for number in numbers:
             stage = self._stages[number]
@@ -136,12 +137,9 @@ class _DirectCall:
         for number in due:
             gathering = self._gatherings[number]
             stage = gathering.stage
-            read = [numbers.get(each.result) for each in stage.inputs]
-            wanted = (
-                *gathering.on_gpu.items(),
-                *map(numbers.get, gathering.held),
-                gathering.is_deferred,
-            )
+            read = [numbers.get(input_.result) for input_ in stage.inputs]
+            held = map(numbers.get, gathering.held)
+            wanted = *gathering.on_gpu.items(), *held, gathering.is_deferred
             form = numbers[stage.results[0]], stage.depth.level, stage.called.presentation.keepdims
             key.append((number, gathering.portions[0].parts[0].token, form, wanted, *read))
         make = partial(itinerary_for, due, self._gatherings, numbers, before)
@@ -167,14 +165,14 @@ class _DirectCall:
             for number, chunks in reply.folded or ():
                 gatherings[number].folded.append(chunks)
 
-        numbers = {n: found for n in due if (found := numbers_of(gatherings[n].stage))}
-        turn = Turn(f"{itinerary.token}{next(_turns)}", itinerary.token, is_last, (), numbers)
+        constants = {n: data for n in due if (data := constants_of(gatherings[n].stage))}
+        turn = Turn(f"{itinerary.token}{next(_turns)}", itinerary.token, is_last, (), constants)
         messages = dict.fromkeys(itinerary.programs, pack(tuple(turn)))
         for address, boxes in itinerary.given.items():
             messages[address] = pack(tuple(turn._replace(given=[*boxes])), map(self._given, boxes))
         conversation.take_turn(messages, is_last, pickled, take_in)
 
-    def _given(self, box: Box) -> Array:
+    def _given(self, box: BoxKey) -> Array:
         number, start, shape = box
         whole: Array = np.asarray(moving.to_host(self._values[self._names[number]]))
         return whole[box_at(start, shape)]

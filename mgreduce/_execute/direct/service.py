@@ -24,7 +24,15 @@ from mgreduce._execute.direct import collectives
 from mgreduce._execute.direct.channel import Channel
 from mgreduce._execute.direct.held import Held
 from mgreduce._execute.direct.jobs import KeptJob, KeptJobs
-from mgreduce._execute.direct.messages import RELEASE, Order, Program, Reply, Slot, Step, Turn
+from mgreduce._execute.direct.messages import (
+    RELEASE,
+    Order,
+    Reply,
+    Slot,
+    Turn,
+    WorkerProgram,
+    WorkerStep,
+)
 from mgreduce._execute.direct.opening import OPEN, accepted
 from mgreduce._execute.direct.peers import Exchanges, Peers
 from mgreduce._plan.place import Obstacle
@@ -35,9 +43,9 @@ _REPLY_BYTES = 256 << 10
 
 
 def install(dask_worker: Worker) -> tuple[str, str]:
-    """Makes the worker answer, on the port that it has anyway. Returns its identity and version.
+    """Makes the worker accept channels on its usual port. Returns its identity and version.
 
-    Clients of every version call it, so its name and its result must stay as they are.
+    Clients of every version call this function, so its name and its result must stay as they are.
     """
     if OPEN not in dask_worker.handlers:
         dask_worker.handlers[OPEN] = _Service(dask_worker).open
@@ -47,10 +55,10 @@ def install(dask_worker: Worker) -> tuple[str, str]:
 class _Service:
     def __init__(self, worker: Worker) -> None:
         self._worker, self._jobs, self._peers = worker, KeptJobs(worker), Peers(worker)
-        self._programs = Recent[Program]()
+        self._programs = Recent[WorkerProgram]()
 
     async def open(self, comm: Comm, identity: str | None, takes_socket: bool) -> Status | None:
-        """It lasts as long as the channel, so that the worker closes that along with the rest."""
+        """Serves a new channel. It runs until that closes, so that a closing worker ends it."""
         if identity not in (None, self._worker.id):
             return None
         closed, has_gpu = asyncio.Event(), workers.is_cuda_worker(self._worker)
@@ -92,7 +100,8 @@ class _Service:
                 if program.has_peers:
                     exchanges = Exchanges(self._peers, turn.name, program.address, channel)
                     stack.enter_context(exchanges)
-                _Run(self._worker, channel, program, held, exchanges).carry_out(jobs, turn.numbers)
+                run = _Run(self._worker, channel, program, held, exchanges)
+                run.carry_out(jobs, turn.constants)
                 return
             except Exception as error:
                 failure = _failure(error)
@@ -103,7 +112,9 @@ class _Service:
             # complaints could reach the client first, and hide the cause.
             channel.receive()
 
-    def _program_for(self, channel: Channel, token: str) -> tuple[Program, dict[str, KeptJob]]:
+    def _program_for(
+        self, channel: Channel, token: str
+    ) -> tuple[WorkerProgram, dict[str, KeptJob]]:
         def asked_for(tokens: list[str]) -> list[Any]:
             channel.send(tuple(Reply(lacking=tokens)))
             return [*map(pickle.loads, channel.receive())]
@@ -121,7 +132,7 @@ class _Run:
     """One run of a program."""
 
     def __init__(
-        self, worker: Worker, channel: Channel, program: Program, held: Held, peers: Any
+        self, worker: Worker, channel: Channel, program: WorkerProgram, held: Held, peers: Any
     ) -> None:
         self._worker, self._channel, self._program = worker, channel, program
         self._held = held
@@ -130,11 +141,11 @@ class _Run:
         # What the client has yet to get: a slot, its bytes, and functions that wait for its arrays.
         self._unsent: list[tuple[Slot, int, list[Callable[[], Array]]]] = []
 
-    def carry_out(self, jobs: Mapping[str, KeptJob], numbers: Mapping[int, bytes]) -> None:
+    def carry_out(self, jobs: Mapping[str, KeptJob], constants: Mapping[int, bytes]) -> None:
         steps = self._program.steps
         chunks = {token: kept.chunks() for token, kept in jobs.items()}
         for step in steps:
-            self._take_step(step, jobs, chunks, numbers)
+            self._take_step(step, jobs, chunks, constants)
             folded = None
             if step is steps[-1]:
                 orders = self._program.folds
@@ -143,26 +154,24 @@ class _Run:
 
     def _take_step(
         self,
-        step: Step,
+        step: WorkerStep,
         jobs: Mapping[str, KeptJob],
         chunks: Mapping[str, list[Any]],
-        numbers: Mapping[int, bytes],
+        constants: Mapping[int, bytes],
     ) -> None:
         held = self._held
         if step.relaying:
-            held.made |= collectives.relay(
-                self._peers.group(step.relaying), held.made, step.readers
-            )
+            group = self._peers.group(step.relaying)
+            held.made |= collectives.relay(group, held.made, step.readers)
         unfinished: dict[Slot, tuple[Order, Request, Array]] = {}
-        for order in step.orders:
-            if not isinstance(order, Order):
-                held.carry_out(order, self._worker)
-            elif order.finisher:
-                kept, its_numbers = jobs[order.token], numbers.get(order.slot[0], b"")
-                if (
-                    states := self._fold(order, kept, chunks[order.token], its_numbers)
-                ) is not None:
-                    unfinished[order.slot] = order, kept.job.fold.request, states
+        for action in step.actions:
+            if not isinstance(action, Order):
+                held.carry_out(action, self._worker)
+            elif action.finisher:
+                kept, stage_constants = jobs[action.token], constants.get(action.slot[0], b"")
+                states = self._fold(action, kept, chunks[action.token], stage_constants)
+                if states is not None:
+                    unfinished[action.slot] = action, kept.job.fold.request, states
         # All workers meet their groups in the same order: that of each group's first slot.
         shared: dict[Any, list[tuple[Order, Request, Array]]] = defaultdict(list)
         for work in map(unfinished.__getitem__, sorted(unfinished)):
@@ -170,13 +179,13 @@ class _Run:
         for work_of_group in shared.values():
             self._combine(*zip(*work_of_group, strict=True))
 
-    def _fold(self, order: Order, kept: KeptJob, chunks: list[Any], numbers: bytes) -> Array:
+    def _fold(self, order: Order, kept: KeptJob, chunks: list[Any], constants: bytes) -> Array:
         """Carries out an order. Returns its partial if that has yet to meet those of its peers."""
         held, fold = self._held, kept.job.fold
         with fold.device.entered(self._worker) as device:
             on_gpu = moving.is_on_gpu(chunks[0]) if chunks else device == "gpu"
             operands = [held.operand(operand, on_gpu) for operand in order.operands]
-            prepared, _kept_alive = kept.prepared(chunks, operands, numbers)
+            prepared, _kept_alive = kept.prepared(chunks, operands, constants)
             earlier = [held.made[key] for key in order.earlier]
             if order.finisher == "worker" and not order.kept_as:
                 self._finish(order, fold.results(prepared, earlier))
@@ -196,14 +205,15 @@ class _Run:
         group, is_split = self._peers.group(orders[0].peers), orders[0].finisher == "peers"
         merges = [partial(dispatch.merge, request) for request in requests]
         if is_split:
-            flat = [each.reshape(-1, each.shape[-1]) for each in partials]
+            flat = [states.reshape(-1, states.shape[-1]) for states in partials]
             parts = collectives.reduce_scatter(group, flat, merges)
         else:
             totals = collectives.all_reduce(group, [*map(moving.to_host, partials)], merges)
             parts = [[total] for total in totals]
-        for order, request, some in zip(orders, requests, parts, strict=True):
+        share = group.rank if is_split else 0
+        for order, request, unmerged in zip(orders, requests, parts, strict=True):
             if order.sent or order.held:
-                self._finish(order, dispatch.finalize(request, some), group.rank if is_split else 0)
+                self._finish(order, dispatch.finalize(request, unmerged), share)
 
     def _finish(self, order: Order, outputs: list[Array], share: int = 0) -> None:
         """Keeps the outputs that later stages read, and queues those that the client wants."""
@@ -218,9 +228,10 @@ class _Run:
         self._unsent.append((slot, size, [moving.for_sending(a, may_stay_on_gpu) for a in arrays]))
 
     def _send(self, folded: Sequence[tuple[int, bytes]] | None) -> None:
-        """Sends each large piece as soon as it is made, while the GPU goes on with the next.
+        """Sends each large array as soon as it is made, while the GPU goes on with the next.
 
-        Small ones wait for company, or for the last reply, which has `folded`.
+        Small ones wait until they add up to `_REPLY_BYTES`, or for the last reply, which has
+        `folded`.
         """
         unsent, size, count = self._unsent, 0, 0
         while count < len(unsent) - (folded is not None):
@@ -238,7 +249,7 @@ class _Run:
 
 
 def _failure(error: Exception) -> Reply:
-    """What the graph may get past is an obstacle. Any other error is the caller's to see."""
+    """The reply for an error: an obstacle if the graph may get past it, or else the error."""
     if isinstance(error, Obstacle | OSError):
         return Reply(obstacle=str(error) or repr(error))
     if is_exhaustion(error) or isinstance(error, MemoryError):
