@@ -1,4 +1,4 @@
-"""Decides which chunks one task should fold. Where partials merge, any choice is right."""
+"""Decides which chunks one task folds: its *batch*. Where partials merge, any choice is right."""
 
 from collections.abc import Sequence
 from math import prod
@@ -28,13 +28,14 @@ from mgreduce._plan.task_sizes import (
     is_for_cluster,
 )
 
-# Even a full worker has room for this much, so it isn't asked.
+# Even a full worker has room for this many bytes, so nobody asks it about less.
 ALWAYS_FITS = 16 << 20
-# Of a worker's room. The rest is for partials, and for chunks on their way in.
+# The share of a worker's free memory that its tasks' chunks may take, without and with spilling.
+# The rest is for partials, and for chunks on their way in.
 _UNSPILLED_SHARE, _SPILLED_SHARE = 0.75, 0.4
-# Chunks no larger than their partials wait for each other, and then need fewer of those.
+# Chunks that are no larger than their partials are folded this many at a time, for fewer partials.
 _THIN_BATCH = 4
-# In Dask's usual chunks, the partials of a task that serves several reductions.
+# The limit on the partials of a task that serves several reductions, in Dask's usual chunks.
 _PARTIAL_CHUNKS = 2
 
 
@@ -43,7 +44,7 @@ def batch_chunks(stage: KernelStage) -> Batching:
         return Batching(np.zeros(stage.parted.numblocks, np.int64), merges_outputs=False)
     if stage.called.is_persisted:
         grid = stage.whole.numblocks
-        owners = _for_parts(stage, np.arange(prod(grid)).reshape(grid))
+        owners = _owners_of_parts(stage, np.arange(prod(grid)).reshape(grid))
         return Batching(owners, False, stage.seamed)
     owners, merges_outputs, _ = _batch_parts(stage)
     if stage.request.selects:
@@ -54,7 +55,7 @@ def batch_chunks(stage: KernelStage) -> Batching:
 
 def has_scattered_slices(stage: KernelStage) -> bool:
     """Whether the chunks of some slice lie on several workers, or are made by several tasks."""
-    if all(isinstance(each.source, InFile | InProcess) for each in stage.large):
+    if all(isinstance(input_.source, InFile | InProcess) for input_ in stage.large):
         return False
     for source in stage.residents:
         source.locate_unless_known()
@@ -64,14 +65,14 @@ def has_scattered_slices(stage: KernelStage) -> bool:
 
 
 def _batch_parts(stage: KernelStage) -> Batching:
-    if stage.is_striped and stage.request.merges:
+    if stage.has_strips and stage.request.merges:
         return _whole_strips(stage)
     owners, merges_outputs, _ = _batch_whole_chunks(stage)
-    return Batching(_for_parts(stage, owners), merges_outputs)
+    return Batching(_owners_of_parts(stage, owners), merges_outputs)
 
 
-def _for_parts(stage: KernelStage, owners: np.ndarray) -> np.ndarray:
-    """Where a chunk is cut, its parts follow it, or the neighbour that they complete."""
+def _owners_of_parts(stage: KernelStage, owners: np.ndarray) -> np.ndarray:
+    """Gives each part of a cut chunk the owner of that chunk, or of the neighbour it completes."""
     is_resident = isinstance(stage.lead, Resident)
     for cut in (*stage.cohorts, *stage.seamed):
         if cut.axis is not None:
@@ -88,32 +89,32 @@ def _whole_strips(stage: KernelStage) -> Batching:
 
 
 def _task_bytes(stage: KernelStage, sizes: np.ndarray, few: bool = False) -> float:
-    """For a task that reads a file. Only one that merges holds less than all that it reads."""
-    if stage.called.decodes_on_gpu and stage.request.merges:
+    """How many bytes of a file one task should read, given the chunks' `sizes`."""
+    if stage.called.decodes_on_gpu and stage.request.merges:  # other tasks hold all that they read
         return decoding_task_bytes(sizes.sum())
     return file_task_bytes(sizes.sum(), few)
 
 
 def _reduction(stage: KernelStage) -> Request:
-    """A scan's batches grow as those of a reduction along its axis do."""
+    """The request by whose axes batches grow. For a scan, it is a reduction along its axis."""
     return stage.request.for_totals if stage.request.scan else stage.request
 
 
 def _batch_whole_chunks(stage: KernelStage) -> Batching:
     request, whole, lead, large = _reduction(stage), stage.whole, stage.lead, stage.large
     sizes = np.zeros(whole.numblocks)
-    for each in stage.inputs:
-        itemsize = each.array.dtype.itemsize
-        if each.cut and isinstance(each.source, Resident):  # a task holds the whole chunk
-            sizes += each.spread(each.array.chunk_elements, whole.chunks) * itemsize
-        elif any(each is other for other in large):
+    for input_ in stage.inputs:
+        itemsize = input_.array.dtype.itemsize
+        if input_.cut and isinstance(input_.source, Resident):  # a task holds the whole chunk
+            sizes += input_.spread(input_.array.chunk_elements, whole.chunks) * itemsize
+        elif any(input_ is other for other in large):
             sizes += whole.chunk_elements * itemsize
-    kinds = {type(each.source) for each in large}
+    kinds = {type(input_.source) for input_ in large}
     holders = holders_of(large, whole.chunks)
     if made := [(a, a.source.batches) for a in large if isinstance(a.source, MadeInFolds)]:
         return Batching(split_by([a.spread(grid, whole.chunks) for a, grid in made] + holders))
     if isinstance(lead, InFile) and kinds.isdisjoint([Uncomputed, Produced]):
-        # Where strips can't spare shallow chunks their partials, fewer tasks make fewer of those.
+        # Shallow chunks that strips can't help have large partials, so fewer tasks are better.
         is_shallow = are_too_shallow(request, whole, stage.element_bytes)
         return Batching(_blocks(request, sizes, _task_bytes(stage, sizes, few=is_shallow)))
     if kinds <= {Resident, InProcess}:
@@ -125,27 +126,27 @@ def _batch_whole_chunks(stage: KernelStage) -> Batching:
 
 
 def _by_worker(
-    request: Request, source: Resident, each_holders: Sequence[np.ndarray], sizes: np.ndarray
+    request: Request, source: Resident, holders_by_input: Sequence[np.ndarray], sizes: np.ndarray
 ) -> Batching:
-    holders, *others = each_holders
+    holders, *others = holders_by_input
     apart = np.asarray(holders == NOWHERE)
     for other in others:
         apart |= other != holders
     held = {str(at): (holders == at) & ~apart for at in np.unique(holders[~apart])}
-    crowded = [address for address, its in held.items() if sizes[its].sum() > ALWAYS_FITS]
+    crowded = [address for address, is_here in held.items() if sizes[is_here].sum() > ALWAYS_FITS]
     facts = workers.facts(source.client, crowded)
 
     owners = np.full(sizes.shape, -1)
     by_place = (*request.kept_axes, *request.axes)
-    for address, its in held.items():
-        its = its.transpose(by_place)
-        held_sizes = sizes.transpose(by_place)[its]
+    for address, is_here in held.items():
+        is_here = is_here.transpose(by_place)
+        held_sizes = sizes.transpose(by_place)[is_here]
         run = len(held_sizes)
         if worker := facts.get(address):
             room = worker.device_room if source.on_gpu else worker.host_room
             if held_sizes.sum() > room * _UNSPILLED_SHARE:
                 run = max(int(room * _SPILLED_SHARE / worker.threads / held_sizes.max()), 1)
-        owners.transpose(by_place)[its] = owners.max() + 1 + np.arange(len(held_sizes)) // run
+        owners.transpose(by_place)[is_here] = owners.max() + 1 + np.arange(len(held_sizes)) // run
     owners[apart] = owners.max() + 1 + np.arange(apart.sum())
     return Batching(owners, not apart.any())
 
@@ -159,8 +160,7 @@ def blocks_for_all(stages: Sequence[KernelStage]) -> Batching:
 
     def partial_bytes(spans: Sequence[int]) -> int:
         extents = np.minimum(longest * spans, first.shape).tolist()
-        requests = (stage.request for stage in stages)
-        return sum(prod(each.output_shape(extents)) * each.state.itemsize for each in requests)
+        return sum(prod(s.request.output_shape(extents)) * s.request.state.itemsize for s in stages)
 
     # Grows along the axis that adds the least to the partials, which makes a block near a cube.
     spans = [1] * len(axes)
@@ -185,7 +185,7 @@ def split_by(grids: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _lazy_batches(stage: KernelStage) -> np.ndarray:
-    """A chunk a task, which Dask fuses with the task that makes it, unless chunks are thin."""
+    """Gives each lazy chunk a fold that Dask can fuse with its maker, unless chunks are thin."""
     request, array = _reduction(stage), stage.whole
     depth = prod(max(array.chunks[axis]) for axis in request.axes)
     thin = depth * stage.element_bytes <= request.state.itemsize

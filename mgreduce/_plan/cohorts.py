@@ -1,6 +1,7 @@
-"""Cuts an axis of groups into cohorts, which can be finished apart, and the chunks to match.
+"""Cuts an axis of groups into *cohorts*: ranges of groups that can be finished independently.
 
-Memory then follows the groups that a few chunks meet, and not all that there are.
+The data's chunks are cut into *parts* to match. Memory then follows the groups that a few chunks
+touch, and not the number of all groups.
 """
 
 from collections import Counter
@@ -16,20 +17,23 @@ from mgreduce._core.request import Request
 
 Chunks = tuple[tuple[Any, ...], ...]
 
-# States that fill less than this are not worth the tasks of an output chunk of their own.
+# A cohort whose states are smaller than this isn't worth an output chunk and its tasks.
 _LEAST_COHORT_BYTES = 1 << 20
-# Every fold may write all windows if they are this small beside its chunk.
+# Windows need no cohorts if all their states together are at most this share of one chunk.
 _TRIFLING_SHARE = 1 / 16
 # Labels that jump about would cut chunks into slivers, each with a task and a partial.
 _MOST_PARTS_A_CHUNK = 3
 
 
 class Cohorts(NamedTuple):
-    """Of an axis of groups or strips. Each part of the data lies in one chunk and one cohort."""
+    """How one axis is cut into parts, each of which lies in one chunk and one cohort.
 
-    lengths: tuple[Any, ...]  # in groups
+    Strips and seams describe their cuts with this class too, as a single cohort.
+    """
+
+    lengths: tuple[Any, ...]  # how many groups each cohort has
     axis: int | None = None  # of the data. None if there is one cohort, and nothing is cut
-    parts: tuple[int, ...] = ()
+    parts: tuple[int, ...] = ()  # their lengths
     numbers: tuple[int, ...] = ()  # each part's cohort
     homes: tuple[int, ...] = ()  # each part's chunk
     leaders: tuple[int, ...] = ()  # the chunk that each part is best folded with
@@ -37,25 +41,23 @@ class Cohorts(NamedTuple):
 
 @lru_cache(maxsize=256)
 def cohorts_of(request: Request, chunks: Chunks, itemsize: int) -> tuple[Cohorts, ...]:
-    """For each of the request's `groups`."""
+    """The cohorts for each of the request's `groups`."""
     elements = prod(map(max, chunks))
     if request.labels or not elements or isnan(sum(map(sum, chunks))):
-        return tuple(map(_whole, request.groups))
+        return tuple(map(_one_cohort, request.groups))
     group_bytes = prod(request.kept([*map(max, chunks)])) * request.state.itemsize
     if isinstance(runs := request.groups[0], Runs):
         if request.selects:
-            return (_whole(runs),)
+            return (_one_cohort(runs),)
         return (_of_runs(runs, chunks[runs.axis], _LEAST_COHORT_BYTES // group_bytes),)
     windows: Any = request.groups
     count = prod(window.size for window in windows)
-    if not count or (
-        group_bytes * count <= elements * itemsize * _TRIFLING_SHARE and not request.selects
-    ):
-        return tuple(map(_whole, windows))
-    # A partial for each side of a chunk would outweigh the neighbours that a fold can hold instead.
-    joins = prod(window.length for window in windows) * itemsize <= request.state.itemsize << len(
-        windows
-    )
+    is_trifling = group_bytes * count <= elements * itemsize * _TRIFLING_SHARE
+    if not count or (is_trifling and not request.selects):
+        return tuple(map(_one_cohort, windows))
+    # A small window that straddles chunks is folded whole: its values weigh less than its partials.
+    window_bytes = prod(window.length for window in windows) * itemsize
+    joins = window_bytes <= request.state.itemsize << len(windows)
     return tuple(_of_windows(window, chunks[window.axis], joins) for window in windows)
 
 
@@ -64,12 +66,12 @@ def parted(chunks: Chunks, cohorts: tuple[Cohorts, ...]) -> Chunks:
     return tuple([parts.get(axis, lengths) for axis, lengths in enumerate(chunks)])
 
 
-def _whole(groups: GroupAxis) -> Cohorts:
+def _one_cohort(groups: GroupAxis) -> Cohorts:
     return Cohorts((nan if isinstance(groups, Labels) and groups.size == UNKNOWN else groups.size,))
 
 
 def _of_windows(windows: Windows, chunks: tuple[int, ...], joins: bool) -> Cohorts:
-    """A cohort is the windows that start in one chunk."""
+    """Makes a cohort of the windows that start in each chunk."""
     firsts = np.unique(-(-np.cumsum((0, *chunks)) // windows.length))
     cuts = firsts[firsts < windows.size]
     cohorts = _cut(windows, chunks, cuts, cuts * windows.length, np.arange(len(cuts)))
@@ -81,22 +83,22 @@ def _of_windows(windows: Windows, chunks: tuple[int, ...], joins: bool) -> Cohor
 
 
 def _of_runs(runs: Runs, chunks: tuple[int, ...], least: int) -> Cohorts:
-    """About as wide as the groups that a chunk meets, and cut where most chunks' groups begin."""
+    """Makes cohorts about as wide as one chunk's groups, cut where most chunks' groups begin."""
     edges = np.cumsum((0, *chunks)).tolist()
     met = [set(runs.within(*span)[2].tolist()) for span in pairwise(edges)]
     if not (met := [groups for groups in met if groups]):
-        return _whole(runs)
+        return _one_cohort(runs)
     starts, _, groups = runs.table
     used, beginnings = np.sort(groups), Counter(map(min, met))
     used = used[np.diff(used, prepend=-1) != 0]
-    width = max(least, int(np.median([len(some) for some in met])))
+    width = max(least, int(np.median([*map(len, met)])))
     while len(cuts := _cuts_among(used, beginnings, width)) > 1:
         numbers = np.digitize(groups, cuts) - 1
         changes = np.flatnonzero(np.diff(numbers, prepend=-1))
         if len(changes) <= _MOST_PARTS_A_CHUNK * len(chunks):
             return _cut(runs, chunks, np.array([0, *cuts[1:]]), starts[changes], numbers[changes])
         width *= 4
-    return _whole(runs)
+    return _one_cohort(runs)
 
 
 def _cuts_among(used: np.ndarray, beginnings: Counter[int], width: int) -> list[int]:
@@ -115,7 +117,7 @@ def _cut(
     starts: np.ndarray,
     numbers: np.ndarray,
 ) -> Cohorts:
-    """Cohorts begin at the groups in `cuts`. The elements from each start on feed its number."""
+    """Builds cohorts that begin at the groups `cuts`. Data from `starts[i]` feeds `numbers[i]`."""
     edges = np.cumsum((0, *chunks))
     parts = np.union1d(edges, starts[1:])
     homes = tuple((edges.searchsorted(parts[:-1], "right") - 1).tolist())

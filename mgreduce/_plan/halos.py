@@ -1,4 +1,4 @@
-"""Finds the thin boxes that a fold reads of its neighbours, so that only those have to travel."""
+"""Finds *halos*: the thin boxes that a fold reads of neighbouring chunks. Only those travel."""
 
 from typing import NamedTuple
 
@@ -17,12 +17,12 @@ class Halo(NamedTuple):
     shape: Shape
 
 
-def hulls_of(each: Input, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+def hulls_of(input_: Input, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
     """For each row of a batch, the start and shape of the box that spans what it reads."""
-    assert each.cut is not None
-    places = each.places(batch.indices, batch.starts)
+    assert input_.cut is not None
+    places = input_.places(batch.indices, batch.starts)
     starts, shapes = np.empty_like(places), np.ones_like(places)
-    for axis, (along, edges) in enumerate(zip(each.cut.view, each.cut.edges, strict=True)):
+    for axis, (along, edges) in enumerate(zip(input_.cut.view, input_.cut.edges, strict=True)):
         if along.axis is None:
             starts[:, axis] = along.start
             continue
@@ -33,30 +33,30 @@ def hulls_of(each: Input, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
     return starts, shapes
 
 
-def halos_of(each: Input, batch: Batch, rows: np.ndarray) -> list[Halo]:
+def halos_of(input_: Input, batch: Batch, rows: np.ndarray) -> list[Halo]:
     """The box of an input that each row of the batch reads, for the rows that `rows` flags."""
     batch = Batch(*[column[rows] for column in batch])
-    blocks = [*map(tuple, each.places(batch.indices, batch.starts).tolist())]
-    if each.cut is None:
-        return [Halo(block, *each.array.box_of(block)) for block in blocks]
-    starts, shapes = (map(tuple, column.tolist()) for column in hulls_of(each, batch))
+    blocks = [*map(tuple, input_.places(batch.indices, batch.starts).tolist())]
+    if input_.cut is None:
+        return [Halo(block, *input_.array.box_of(block)) for block in blocks]
+    starts, shapes = (map(tuple, column.tolist()) for column in hulls_of(input_, batch))
     return [*map(Halo, blocks, starts, shapes)]
 
 
-def partly_read_rows(each: Input, batch: Batch) -> np.ndarray:
-    """Flags the rows of a batch whose chunk of this input the batch doesn't read in full."""
-    if each.cut is None or each.lookup or each.array.npartitions == 1:
+def partly_read_rows(input_: Input, batch: Batch) -> np.ndarray:
+    """Flags the rows whose chunk of this input the batch reads only in part."""
+    if input_.cut is None or input_.lookup or input_.array.npartitions == 1:
         return np.zeros(len(batch.starts), bool)
-    places = each.places(batch.indices, batch.starts)
+    places = input_.places(batch.indices, batch.starts)
     _, firsts, numbers = np.unique(places, return_index=True, return_inverse=True, axis=0)
     numbers, whole = numbers.ravel(), np.ones(len(firsts))
-    for edges, blocks in zip(each.cut.edges, places[firsts].T, strict=True):
+    for edges, blocks in zip(input_.cut.edges, places[firsts].T, strict=True):
         whole *= edges[blocks + 1] - edges[blocks]
-    return (np.bincount(numbers, hulls_of(each, batch)[1].prod(axis=1)) < whole)[numbers]
+    return (np.bincount(numbers, hulls_of(input_, batch)[1].prod(axis=1)) < whole)[numbers]
 
 
-def within_chunk(each: Input, halo: Halo) -> tuple[Shape, Shape, Shape]:
+def within_chunk(input_: Input, halo: Halo) -> tuple[Shape, Shape, Shape]:
     """The declared shape of the halo's chunk, the halo's start within it, and the halo's shape."""
-    corner, declared = each.array.box_of(halo.block)
+    corner, declared = input_.array.box_of(halo.block)
     start = tuple([at - first for at, first in zip(halo.start, corner, strict=True)])
     return declared, start, halo.shape

@@ -1,6 +1,6 @@
 """Joins chunks that are only cuts of their sources' chunks, so that a stage folds fewer pieces.
 
-xarray leaves `groups - groups.mean()` in chunks of one step, and `accelerate` declares the same.
+xarray leaves `groups - groups.mean()` in chunks of one time step, and `accelerate` matches that.
 """
 
 from collections.abc import Iterable, Sequence
@@ -11,24 +11,24 @@ import numpy as np
 from mgreduce._compat.graphs import Chunked
 from mgreduce._plan.sources import Input
 
-# Of the longest chunk. Short chunks this near to a long one are taken for its halo.
+# Short chunks count as a long one's halo within this share of the longest chunk's length.
 _HALO_SHARE = 1 / 4
 
 
 def joined(
     arrays: Sequence[Chunked], inputs: Sequence[Input], axes: Iterable[int]
 ) -> tuple[Chunked, ...]:
-    """The arrays, without those edges of chunks along `axes` that none of their inputs has.
+    """The arrays, with chunks joined along `axes` wherever no input has a chunk boundary.
 
-    The slivers that Dask cuts for a stencil join their neighbours too, and become parts of those.
+    The slivers that Dask cuts for a stencil join their neighbours too.
     """
     chunks, lead = arrays[0].chunks, inputs[0]
     if not lead.cut or lead.lookup or arrays[0].npartitions <= lead.array.npartitions:
         return tuple(arrays)
     lengths: list[Any] = [np.array(axis) for axis in chunks]
     numbers = [np.arange(a.array.npartitions).reshape(a.array.numblocks) for a in inputs]
-    grids = [each.spread(grid, lengths) for each, grid in zip(inputs, numbers, strict=True)]
-    is_stencil = len({each.array.name for each in inputs}) < len(inputs)
+    grids = [input_.spread(grid, lengths) for input_, grid in zip(inputs, numbers, strict=True)]
+    is_stencil = len({input_.array.name for input_ in inputs}) < len(inputs)
     longer = {}
     # Where the lead is broadcast, the chunks are all that divides the work.
     for axis in {*axes} & {along.axis for along in lead.cut.view}:
@@ -36,7 +36,7 @@ def joined(
         is_edge = np.any([np.diff(grid, axis=axis).any(others) for grid in grids], 0)
         starts = np.flatnonzero(np.append(True, is_edge))
         fewer = np.add.reduceat(lengths[axis], starts)
-        if is_stencil and all(each.cut or each.array.numblocks[axis] == 1 for each in inputs):
+        if is_stencil and all(input_.cut or input_.array.numblocks[axis] == 1 for input_ in inputs):
             fewer = _without_slivers(fewer)
         longer[axis, chunks[axis]] = tuple(fewer.tolist())
     return tuple(

@@ -27,14 +27,14 @@ from mgreduce._plan.sources import Absent, Cut, InFile, Input, Resident, Source,
 from mgreduce._plan.stages import Depth, Produced, Stage
 from mgreduce._plan.strips import strips_of, strips_of_files
 
-# In Dask's usual chunks: the lazy chunks that Dask may hold from one level of a plan to the next,
-# and those that may wait for the result of their own slices.
+# Limits on lazy data, in chunks of Dask's usual size: how much Dask may hold from one level of a
+# plan to the next, and how much may wait in memory for the reduction of its own slices.
 _MOST_HELD_CHUNKS, _MOST_SLAB_CHUNKS = 64, 2
 _Value = TypeVar("_Value")
 
 
 class Called(NamedTuple):
-    """A request as it was called, and the sources that its arrays are made of."""
+    """A call before fusion: its request, its arrays, and the sources that those are made from."""
 
     request: Request
     arrays: tuple[Chunked, ...]  # with the first one's chunks, except on axes that broadcast
@@ -43,8 +43,8 @@ class Called(NamedTuple):
     presentation: Presentation
     device: DeviceChoice
     split_every: int | None = None
-    awaited: Input | None = None  # its one chunk is the `Labels` that an earlier pass finds
-    is_persisted: bool = False  # a map that keeps its chunks, so that each is a task of its own
+    awaited: Input | None = None  # an earlier pass's result, whose one chunk is the `Labels`
+    is_persisted: bool = False  # whether it is a persisted map, which needs a task for each chunk
 
     @property
     def large(self) -> list[Input]:
@@ -52,24 +52,26 @@ class Called(NamedTuple):
 
     @property
     def decodes_on_gpu(self) -> bool:
-        files = (each.source.file for each in self.inputs if isinstance(each.source, InFile))
+        files = (input_.source.file for input_ in self.inputs if isinstance(input_.source, InFile))
         return any(file.decoder == "gpu" for file in files)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class KernelStage(Stage):
+    """A stage that runs a request over chunks, or over parts where those have to be cut."""
+
     called: Called
     request: Request  # over the inputs, with the script fused into it
     inputs: tuple[Input, ...]
     parted: Chunked  # the first of the called arrays, with its chunks cut at cohorts and seams
     cohorts: tuple[Cohorts, ...]  # for each of the request's groups, and then for any strips
-    seamed: tuple[Cohorts, ...] = ()  # the parts of the other axes, where seams cut their chunks
+    seamed: tuple[Cohorts, ...] = ()  # the cuts on any other axes that have seams
 
     @classmethod
     def of(
-        cls, called: Called, results: tuple[str, ...] = (), may_stripe: bool = True
+        cls, called: Called, results: tuple[str, ...] = (), may_cut_strips: bool = True
     ) -> KernelStage:
-        """Without `may_stripe`, a reduction's tasks take whole chunks of a file."""
+        """Plans a call. Without `may_cut_strips`, a reduction takes whole chunks of a file."""
         whole, inputs = called.arrays[0], called.inputs
         if called.decodes_on_gpu:
             called = called._replace(device=called.device.for_decoding_on_gpu())
@@ -80,7 +82,7 @@ class KernelStage(Stage):
         if isinstance(lead.source, InFile) and not any(map(_is_piecewise, inputs)):
             if request.selects:
                 strips = strips_of(request, whole.chunks, itemsize)
-            elif may_stripe and not any(isinstance(each.source, Uncomputed) for each in inputs):
+            elif may_cut_strips and not any(isinstance(a.source, Uncomputed) for a in inputs):
                 strips, is_held = strips_of_files(request, whole, inputs)
                 inputs = tuple(map(read_by_dask, inputs)) if is_held else inputs
         cohorts += strips
@@ -92,8 +94,8 @@ class KernelStage(Stage):
         if request.scan and not request.scan.window:
             inputs = _read_once_for_totals(inputs, whole, request.scan.axis)
         if is_cut or any(_halo(request, cut)):
-            inputs = tuple([each if each.cut else _as_a_view(each, cut) for each in inputs])
-        if (called.script or inputs[0].cut) and not strips:  # strips rather decode twice than hold
+            inputs = tuple([input_ if input_.cut else _as_a_view(input_, cut) for input_ in inputs])
+        if (called.script or inputs[0].cut) and not strips:  # sharing reads would undo the strips
             inputs = _read_once(inputs, cut)
         return cls(results, _depth(called), called, request, inputs, cut, cohorts, seamed)
 
@@ -102,9 +104,8 @@ class KernelStage(Stage):
         request = replace(self.called.request, groups=(labels,))
         called = self.called._replace(request=request, awaited=None)
         cohorts = (Cohorts((labels.size,)),)
-        stage = replace(
-            self, called=called, request=replace(self.request, groups=(labels,)), cohorts=cohorts
-        )
+        request = replace(self.request, groups=(labels,))
+        stage = replace(self, called=called, request=request, cohorts=cohorts)
         stage.require_room()
         return stage
 
@@ -112,7 +113,7 @@ class KernelStage(Stage):
         """Raises if the states of a chunk's groups can't fit in memory."""
         if self.request.groups:
             slices = prod(self.request.kept([*map(max, self.parted.chunks)]))
-            groups = prod(max(each.lengths) for each in self.cohorts)
+            groups = prod(max(cut.lengths) for cut in self.cohorts)
             require_room_for(slices * groups, self.request.state.itemsize)
 
     @property
@@ -137,7 +138,7 @@ class KernelStage(Stage):
 
     @cached_property
     def residents(self) -> list[Resident]:
-        return [each.source for each in self.inputs if isinstance(each.source, Resident)]
+        return [input_.source for input_ in self.inputs if isinstance(input_.source, Resident)]
 
     @property
     def large(self) -> list[Input]:
@@ -155,7 +156,7 @@ class KernelStage(Stage):
         return bool(self.request.scan and not self.request.scan.window)
 
     @property
-    def is_striped(self) -> bool:
+    def has_strips(self) -> bool:
         return len(self.cohorts) > len(self.request.groups)
 
     @property
@@ -166,7 +167,7 @@ class KernelStage(Stage):
     @property
     def element_bytes(self) -> int:
         """How many bytes it reads for each element, from all the large inputs."""
-        return sum(each.array.dtype.itemsize for each in self.large)
+        return sum(input_.array.dtype.itemsize for input_ in self.large)
 
     @property
     def places(self) -> np.ndarray:
@@ -183,18 +184,19 @@ class KernelStage(Stage):
     @cached_property
     def from_dask(self) -> list[Input]:
         """The inputs whose chunks a fold is given, as opposed to those that it reads from files."""
-        return [each for each in self.inputs if not self.is_read_by_folds(each)]
+        return [input_ for input_ in self.inputs if not self.is_read_by_folds(input_)]
 
-    def is_read_by_folds(self, each: Input) -> bool:
-        return isinstance(self.lead, InFile) and isinstance(each.source, InFile)
+    def is_read_by_folds(self, input_: Input) -> bool:
+        return isinstance(self.lead, InFile) and isinstance(input_.source, InFile)
 
     def remembered(
         self, make: Callable[[], _Value], *settings: Hashable, beside: Resident | None = None
     ) -> _Value:
-        """`make()`, kept with a resident array for as long as no chunk is known to have moved.
+        """Returns `make()`, cached with a resident array until one of the chunks moves.
 
-        That array is `beside`, or else the lead. The value must hold no input, or this one would
-        keep the others on the workers. Stages that differ only in their numbers share it.
+        That array is `beside`, or else the lead. The value must refer to no input, or the cache
+        would keep that input's chunks on the workers. Stages that differ only in the numbers of
+        their expressions share it.
         """
         if not isinstance(source := beside or self.lead, Resident):
             return make()
@@ -204,17 +206,17 @@ class KernelStage(Stage):
 
     @cached_property
     def _form(self) -> frozenset[Hashable]:
-        """Equal for stages that are placed alike. Unlike a tuple, a frozenset keeps its hash."""
+        """A key for stages that are placed alike. Unlike a tuple, a frozenset caches its hash."""
         called, whole = self.called, self.whole
         work = self.request.without_numbers, called.request, bool(called.script)
         layout = whole.chunks, whole.dtype, called.is_persisted
-        return frozenset([(work, layout, *[each.form for each in self.inputs])])
+        return frozenset([(work, layout, *[input_.form for input_ in self.inputs])])
 
 
 def _large(inputs: Sequence[Input]) -> list[Input]:
     lead, *others = inputs
     shape = repr(lead.shape)  # since unknown lengths are NaN
-    return [lead, *[each for each in others if repr(each.shape) == shape and not each.lookup]]
+    return [lead, *[other for other in others if repr(other.shape) == shape and not other.lookup]]
 
 
 def _halo(request: Request, cut: Chunked) -> tuple[int, int]:
@@ -226,49 +228,50 @@ def _halo(request: Request, cut: Chunked) -> tuple[int, int]:
 
 def _results_in(called: Called) -> list[Produced]:
     inputs = filter(None, (*called.inputs, called.awaited))
-    return [each.source for each in inputs if isinstance(each.source, Produced)]
+    return [input_.source for input_ in inputs if isinstance(input_.source, Produced)]
 
 
-def _is_piecewise(each: Input) -> bool:
-    return is_piecewise(each.view or ())
+def _is_piecewise(input_: Input) -> bool:
+    return is_piecewise(input_.view or ())
 
 
-def _as_a_view(each: Input, cut: Chunked) -> Input:
-    return each._replace(cut=Cut.of(each.array, broadcasting(each.shape, cut.shape)))
+def _as_a_view(input_: Input, cut: Chunked) -> Input:
+    return input_._replace(cut=Cut.of(input_.array, broadcasting(input_.shape, cut.shape)))
 
 
-def read_by_dask(each: Input, why: str = "") -> Input:
-    """The input with Dask's own tasks reading its file, if any, so that folds can share a chunk."""
-    return each._replace(source=Uncomputed(), stop=why) if isinstance(each.source, InFile) else each
+def read_by_dask(input_: Input, why: str = "") -> Input:
+    """Has Dask's own tasks read any file of the input, so that folds can share its chunks."""
+    is_in_file = isinstance(input_.source, InFile)
+    return input_._replace(source=Uncomputed(), stop=why) if is_in_file else input_
 
 
 def _read_once(inputs: Sequence[Input], cut: Chunked) -> tuple[Input, ...]:
-    """Where folds would read or decode a part of a file twice, Dask reads each chunk for them."""
+    """Has Dask read the files of which folds would otherwise read or decode a part twice."""
     views, why = Counter(a.array.name for a in inputs), "several folds share each of its chunks"
 
-    def is_read_twice(each: Input) -> bool:
-        if not isinstance(each.source, InFile):
+    def is_read_twice(input_: Input) -> bool:
+        if not isinstance(input_.source, InFile):
             return False
-        if views[each.array.name] > 1 or _is_piecewise(each):
+        if views[input_.array.name] > 1 or _is_piecewise(input_):
             return True
-        if not each.cut or each.source.file.is_streamable or each.shape != cut.shape:
+        if not input_.cut or input_.source.file.is_streamable or input_.shape != cut.shape:
             return False
-        return len(each.blocks_met(cut.chunks)) < cut.npartitions
+        return len(input_.blocks_met(cut.chunks)) < cut.npartitions
 
-    return tuple([read_by_dask(each, why) if is_read_twice(each) else each for each in inputs])
+    return tuple([read_by_dask(a, why) if is_read_twice(a) else a for a in inputs])
 
 
 def _read_once_for_totals(inputs: Sequence[Input], whole: Chunked, axis: int) -> tuple[Input, ...]:
-    """A cumulative scan folds a chunk twice, so Dask reads it, unless a view needs only a part."""
+    """Has Dask read a cumulative scan's files, which it folds twice, unless it takes a view."""
     if whole.numblocks[axis] == 1 or any(a.cut and isinstance(a.source, InFile) for a in inputs):
         return tuple(inputs)
-    return tuple([read_by_dask(each, "its totals and its scan share a read") for each in inputs])
+    return tuple([read_by_dask(a, "its totals and its scan share a read") for a in inputs])
 
 
-def is_better_read_again(each: Input) -> bool:
-    """Smaller lazy arrays are shared as Dask shares them: they may be costly, or random."""
+def is_better_read_again(input_: Input) -> bool:
+    """Whether to read it again, and not hold it. Small lazy arrays may be costly, or random."""
     most_held = min(_MOST_HELD_CHUNKS * usual_chunk_bytes(), MEMORY_LIMIT / 4)
-    return isinstance(each.source, InFile) or each.array.nbytes > most_held
+    return isinstance(input_.source, InFile) or input_.array.nbytes > most_held
 
 
 def _depth(called: Called) -> Depth:
@@ -278,8 +281,9 @@ def _depth(called: Called) -> Depth:
     has_passes = before.has_passes or called.awaited is not None
     again = frozenset(
         token
-        for token, each in absent.items()
-        if (called.awaited or token in before.absent) and (has_passes or is_better_read_again(each))
+        for token, input_ in absent.items()
+        if (called.awaited or token in before.absent)
+        and (has_passes or is_better_read_again(input_))
     )
     feeders, slab_axes = _feeders(called) if again else (set(), frozenset[int]())
     readers = [p for p in producers if called.awaited or not again.isdisjoint(p.depth.absent)]
@@ -291,16 +295,17 @@ def _depth(called: Called) -> Depth:
 def _feeders(called: Called) -> tuple[set[Stage], frozenset[int]]:
     """The earlier stages that can feed this one in the same read, and the axes that they reduce.
 
-    Their slices lie within a chunk, or within a slab of a few, and their results go back to those.
+    Such a stage's slices lie within a chunk, or a small slab of chunks, and its result is broadcast
+    back to the same slices.
     """
     whole, reads = called.arrays[0], _absent_views(called)
     lined_up: dict[KernelStage, bool] = {}
-    for each in called.inputs:
-        stage = each.source.stage if isinstance(each.source, Produced) else None
+    for input_ in called.inputs:
+        stage = input_.source.stage if isinstance(input_.source, Produced) else None
         if isinstance(stage, KernelStage):
-            theirs = _absent_views(stage.called)
-            is_alike = stage.parted.chunks == whole.chunks and bool(theirs) and theirs <= reads
-            fits = is_alike and not stage.request.groups and _goes_back_to_its_slices(each, stage)
+            earlier = _absent_views(stage.called)
+            is_alike = stage.parted.chunks == whole.chunks and bool(earlier) and earlier <= reads
+            fits = is_alike and not stage.request.groups and _goes_back_to_its_slices(input_, stage)
             lined_up[stage] = fits and lined_up.get(stage, True)
     feeders = [stage for stage, fits in lined_up.items() if fits]
     axes = frozenset().union(*({*stage.request.axes, *stage.depth.slab_axes} for stage in feeders))
@@ -313,7 +318,7 @@ def _feeders(called: Called) -> tuple[set[Stage], frozenset[int]]:
 
 
 def _absent_views(called: Called) -> set[Hashable]:
-    return {(each.array.key, each.view) for each in called.large if isinstance(each.source, Absent)}
+    return {(a.array.key, a.view) for a in called.large if isinstance(a.source, Absent)}
 
 
 def _goes_back_to_its_slices(result: Input, stage: KernelStage) -> bool:

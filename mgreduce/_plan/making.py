@@ -24,38 +24,39 @@ from mgreduce._plan.task_sizes import is_for_cluster, known_threads, making_task
 
 
 def inputs_to_make(stage: KernelStage) -> list[Input]:
-    """Those for which Dask has a task for each chunk. A cluster gets this process's chunks so."""
+    """The inputs with a Dask task for each chunk, including chunks that go to a cluster."""
     is_sent = not stage.residents and is_for_cluster()
-    sent = [each for each in stage.large if is_sent and isinstance(each.source, InProcess)]
-    if not (sent or any(isinstance(each.source, Uncomputed) for each in stage.inputs)):
+    sent = [input_ for input_ in stage.large if is_sent and isinstance(input_.source, InProcess)]
+    if not (sent or any(isinstance(input_.source, Uncomputed) for input_ in stage.inputs)):
         return []
-    return sent + [each for each in stage.from_dask if isinstance(each.source, Absent)]
+    return sent + [input_ for input_ in stage.from_dask if isinstance(input_.source, Absent)]
 
 
 def made_in_folds(stages: Sequence[KernelStage]) -> list[KernelStage]:
-    """New forms of the stages, which must be all that read their lazy chunks, in order of level.
+    """Rewrites stages to make their lazy chunks in batches. Returns none if that can't be done.
 
-    There are none unless the chunks are small, and each comes from a task of its own.
+    The stages must be all that read those chunks, in order of level. The chunks must be small, and
+    each must come from a task of its own.
     """
-    uses = [(stage, each) for stage in stages for each in inputs_to_make(stage)]
+    uses = [(stage, input_) for stage in stages for input_ in inputs_to_make(stage)]
     # Several of a scan's tasks read each chunk.
     is_inline = (len(stages) == 1 and not stages[0].request.scan) and all(
-        not each.cut and each.array.chunks == stage.parted.chunks for stage, each in uses
+        not input_.cut and input_.array.chunks == stage.parted.chunks for stage, input_ in uses
     )
     if not (is_inline or all(_may_be_bundled(*use) for use in uses)):
         return []
-    arrays = {each.array.key: each.array for _, each in uses}
+    arrays = {input_.array.key: input_.array for _, input_ in uses}
     if any(np.isnan(array.shape).any() for array in arrays.values()):
         return []
     # Arrays that go into the same bundles are held equally long.
-    last_level = {each.array.key: stage.depth.level for stage, each in uses}
+    last_level = {input_.array.key: stage.depth.level for stage, input_ in uses}
     families = groupby(lambda array: (array.chunks, last_level[array.key]), arrays.values())
     threads = known_threads() if scheduling_client() is current_client() else 0
     if not (threads and any(_are_small(family, threads) for family in families.values())):
         return []
-    if not (found := makers_of([*arrays.values()])):
+    if not (split_graph := makers_of([*arrays.values()])):
         return []
-    makers, shared = dict(zip(arrays, found[0], strict=True)), found[1]
+    makers, shared = dict(zip(arrays, split_graph[0], strict=True)), split_graph[1]
     made: dict[Any, MadeInFolds] = {}
     for family in families.values():
         tasks = [makers[array.key] for array in family]
@@ -69,19 +70,19 @@ def made_in_folds(stages: Sequence[KernelStage]) -> list[KernelStage]:
         for array, of_array in zip(family, tasks, strict=True):
             grid = np.fromiter(of_array, object).reshape(batches.shape)
             made[array.key] = MadeInFolds(grid, batches, shared, name)
-    sources = {id(each): made[each.array.key] for _, each in uses}
+    sources = {id(input_): made[input_.array.key] for _, input_ in uses}
 
-    def renewed(each: Input) -> Input:
-        return each._replace(source=sources.get(id(each), each.source))
+    def renewed(input_: Input) -> Input:
+        return input_._replace(source=sources.get(id(input_), input_.source))
 
     return [replace(stage, inputs=tuple(map(renewed, stage.inputs))) for stage in stages]
 
 
-def _may_be_bundled(stage: KernelStage, each: Input) -> bool:
-    """A bundle waits for no earlier sweep, and makes its chunks whether or not they are read."""
-    if stage.is_striped or (stage.depth.sweep and stage.depth.reads_again):
+def _may_be_bundled(stage: KernelStage, input_: Input) -> bool:
+    """Whether bundles suit an input: they wait for no sweep, and make even unread chunks."""
+    if stage.has_strips or (stage.depth.sweep and stage.depth.reads_again):
         return False
-    return not each.cut or len(each.blocks_met(stage.parted.chunks)) == each.array.npartitions
+    return not input_.cut or len(input_.blocks_met(stage.parted.chunks)) == input_.array.npartitions
 
 
 def _chunk_bytes(family: Sequence[Chunked]) -> np.ndarray:
@@ -100,9 +101,9 @@ def _batches(
     reader: KernelStage,
     threads: int,
 ) -> np.ndarray | None:
-    """A number for each chunk. The resident chunks that a batch reads lie on one worker.
+    """Numbers each chunk's batch, so that all the resident chunks of a batch share a worker.
 
-    None if some of those are missing.
+    Returns None if some of those chunks are missing.
     """
     reads = [[task.dependencies.difference(shared) for task in tasks] for tasks in makers]
     keys = list(set(concat(concat(reads))))
@@ -129,7 +130,7 @@ def _batches(
 def _bundled(
     name: str, makers: Sequence[Sequence[Task]], batches: np.ndarray
 ) -> tuple[list[list[Task]], dict[Any, Task]]:
-    """For each array, the tasks that pick its chunks out of the bundles. Then the bundles."""
+    """Returns each array's tasks that pick its chunks out of the bundles, and the bundles."""
     contents: list[list[Task]] = [[] for _ in range(batches.max() + 1)]
     picks: list[list[Task]] = [[] for _ in makers]
     for tasks, of_array in zip(makers, picks, strict=True):
@@ -140,7 +141,7 @@ def _bundled(
 
 
 def _detached(chunk: Any) -> Any:
-    """A view, as in `load(name)[0]`, would keep all of its array while the batch is made."""
+    """Copies a small view, such as `load(name)[0]`, which would keep its whole array alive."""
     base = getattr(chunk, "base", None)
     is_small_part = base is not None and getattr(base, "nbytes", inf) > 2 * chunk.nbytes
     return chunk.copy() if is_small_part else chunk

@@ -1,7 +1,7 @@
-"""Decides whether a chain of stages can go direct, and which worker then folds what.
+"""Decides whether a chain of stages can take the direct route, and which worker folds what.
 
-A result that a later stage reads on the workers stays there, so that a chain is one message.
-That of a scan is too large to hold, and is *deferred*: its chunks are made as they are read.
+A result that a later stage reads on the workers is *held* there, so that a chain takes one message.
+A scan's result is too large to hold, and is *deferred*: its chunks are made as they are read.
 """
 
 import hashlib
@@ -35,17 +35,17 @@ from mgreduce._plan.portions import (
 from mgreduce._plan.sources import NOWHERE, InProcess, Resident, holders_of
 from mgreduce._plan.stages import Produced, Stage
 
-# Up to here, the client fetches results and takes a step on them sooner than a worker could.
+# Up to this size, the client can fetch a result and run a stage on it sooner than a worker could.
 _CLIENT_STAGE_BYTES = 64 << 10
 # Arrays of this process travel with the request. Workers keep only small ones for a repeat.
 _MOST_SENT_BYTES, MOST_KEPT_BYTES = 64 << 20, 256 << 10
-# Of a worker's room, for the results that it holds between stages. It can't spill them.
+# The share of a worker's free memory for the results that it holds. It can't spill them.
 _HELD_SHARE = 0.25
-# Of what a stage reads of an array. If more has to travel, the graph runs, since it can spill.
+# If more than this share of an input has to travel, the graph runs, since it can spill.
 _TRAVELLING_SHARE = 1 / 3
 _APART = "chunks that belong together lie on different workers"
 _NOT_ON_WORKERS = "the chunks are not on workers"
-_UNCOMPUTED = "a further operand has yet to be computed"
+_UNCOMPUTED = "another of the call's arrays has yet to be computed"
 
 
 class Obstacle(Exception):
@@ -94,13 +94,13 @@ class Placement:
             self._place(stage)
         self._held_bytes = 0.0
         if self.held:
-            sizes = {each.result: each.array.nbytes for stage in kernels for each in stage.inputs}
+            sizes = {a.result: a.array.nbytes for stage in kernels for a in stage.inputs}
             whole = [name for name, maker in self.held.items() if maker not in self.deferred]
             self._held_bytes = sum(sizes[name] for name in whole)
             self.require_room(0)
 
     def with_labels(self, stage: KernelStage, labels: Any) -> KernelStage:
-        """A stage that waited for its labels, placed anew now that their number is known."""
+        """Gives a stage the labels that it waited for, and places it anew for their number."""
         known = stage.with_labels(labels)
         if stage in self.portions:
             self._place(known)
@@ -113,7 +113,7 @@ class Placement:
         return not (result.masks or result.leading or result.trailing)
 
     def _scans_to_defer(self, plan: Plan) -> set[Stage]:
-        """Those whose results only the workers read, a chunk at a time and in the same turn."""
+        """The scans whose results only workers read, a chunk at a time and in the same turn."""
         scans: set[Stage] = {maker for maker in self.held.values() if maker.request.scan}
         if not scans:
             return scans
@@ -122,9 +122,8 @@ class Placement:
             is_on_workers, turns[stage] = stage in self.portions, 0
             for need in stage.needs:
                 maker = makers[need.name]
-                is_fetched = maker in self.portions and not (
-                    is_on_workers and need.name in self.held
-                )
+                stays = is_on_workers and need.name in self.held
+                is_fetched = maker in self.portions and not stays
                 turns[stage] = max(turns[stage], turns[maker] + is_fetched)
             for maker in (makers[need.name] for need in stage.needs):
                 if not is_on_workers or turns[maker] != turns[stage] or stage.kind == "Select":
@@ -135,13 +134,13 @@ class Placement:
     def _place(self, stage: KernelStage) -> None:
         lead, followed = stage.inputs[0], []
         if not stage.residents:
-            followed = [each.parts[0].token for each in self.portions[self.held[lead.result]]]
+            followed = [p.parts[0].token for p in self.portions[self.held[lead.result]]]
         sent = [a.array.nbytes for a in stage.inputs if a.result and a.result not in self.held]
         if not bytes_in_process(stage) + sum(sent) <= _MOST_SENT_BYTES:
-            raise Obstacle("a further operand is large, and not on the workers")
+            raise Obstacle("another of the call's arrays is large, and not on the workers")
         settings = "portions", stage.called.device, _digest_of_kept_values(stage), *followed
         beside = (stage.residents or self.residents)[0]
-        makers = [self.held.get(each.result) for each in stage.inputs]
+        makers = [self.held.get(input_.result) for input_ in stage.inputs]
         kinds = [maker and (maker.kind, maker in self.deferred) for maker in makers]
         make = partial(self._new_portions, stage)
         self.portions[stage] = stage.remembered(make, *settings, *kinds, beside=beside)
@@ -150,8 +149,8 @@ class Placement:
         request, chunks = stage.request, stage.parted.chunks
         if any(map(isnan, request.kept(stage.whole.shape))) or request.index_spacing:
             raise Obstacle("the result depends on chunk sizes that are unknown")
-        holders, *others = holders_of(stage.inputs, chunks) or [self._beside_held(stage)]
-        if any(NOWHERE in each for each in (holders, *others)):
+        holders, *others = holders_of(stage.inputs, chunks) or [self._holders_of_result(stage)]
+        if any(NOWHERE in grid for grid in (holders, *others)):
             raise Obstacle("some chunks are on no worker")
         is_apart = any((other != holders).any() for other in others)
         if is_apart and not stage.elements:
@@ -171,14 +170,12 @@ class Placement:
             portions = portions_of(request, chunks, holders, stage.cohorts)
         if not request.merges and any(len(portion.parts) > 1 for portion in portions):
             raise Obstacle("a quantile's slices lie across workers")
-        if is_apart or any(
-            each.kind == "Scan" for each in (stage, *(n.stage for n in stage.needs))
-        ):
+        if is_apart or request.scan or any(need.stage.kind == "Scan" for need in stage.needs):
             portions = [with_all_folds(stage, portion, deferred) for portion in portions]
             _require_little_travel(stage, portions)
         return portions
 
-    def _beside_held(self, stage: KernelStage) -> np.ndarray:
+    def _holders_of_result(self, stage: KernelStage) -> np.ndarray:
         """For each chunk of a stage that reads only results, a worker that holds a part of it."""
         lead = stage.inputs[0]
         maker = self.held[lead.result]
@@ -187,14 +184,14 @@ class Placement:
         for block in np.ndindex(lead.array.numblocks):
             number = next(grid.overlapping(*output_box(maker, *lead.array.box_of(block))))
             holders.append(portions[number].parts[0].worker)
-        found = lead.spread(np.reshape(holders, lead.array.numblocks), stage.parted.chunks)
+        grid_holders = lead.spread(np.reshape(holders, lead.array.numblocks), stage.parted.chunks)
         if not stage.request.selects:
-            return found
+            return grid_holders
         # One of the workers that hold a part of some slices fetches the rest. They take turns.
         places = stage.places.ravel()
         order, counts = np.argsort(places, kind="stable"), np.bincount(places)
         chosen = order[np.cumsum(counts) - counts + np.arange(len(counts)) % counts]
-        return found.ravel()[chosen][places].reshape(found.shape)
+        return grid_holders.ravel()[chosen][places].reshape(grid_holders.shape)
 
     def require_room(self, temporary_bytes: int) -> None:
         """Raises unless a worker can hold the results between the stages, and this much more."""
@@ -207,9 +204,9 @@ class Placement:
                 raise Obstacle("the results between the stages are too large to hold unspilled")
 
 
-def _commonest(each_holders: Sequence[np.ndarray]) -> np.ndarray:
+def _commonest(holders_by_input: Sequence[np.ndarray]) -> np.ndarray:
     """For each part, the worker that holds most of its inputs, so that the fewest travel."""
-    stacked = np.array(each_holders)
+    stacked = np.array(holders_by_input)
     codes = np.unique(stacked, return_inverse=True)[1].reshape(stacked.shape)
     votes = np.array([(codes == row).sum(axis=0) for row in codes])
     return np.take_along_axis(stacked, votes.argmax(axis=0)[None], 0)[0, ...]
@@ -217,23 +214,23 @@ def _commonest(each_holders: Sequence[np.ndarray]) -> np.ndarray:
 
 def _require_little_travel(stage: KernelStage, portions: Sequence[Portion]) -> None:
     halos, most = halo_bytes(stage, portions), stage.elements * _TRAVELLING_SHARE
-    # Such an input has no halos. Its chunks are misplaced, and a graph can move them for good.
-    aligned = {each.array.name for each in stage.large if not stage.request.scan}
-    aligned -= {each.array.name for each in stage.inputs if each.cut}
-    for array in (each.array for each in stage.inputs if each.array.name in halos):
+    # An aligned input needs no halos. If its chunks are misplaced, a graph moves them for good.
+    aligned = {input_.array.name for input_ in stage.large if not stage.request.scan}
+    aligned -= {input_.array.name for input_ in stage.inputs if input_.cut}
+    for array in (input_.array for input_ in stage.inputs if input_.array.name in halos):
         if array.name in aligned or halos[array.name] > most * array.dtype.itemsize:
             raise Obstacle(_APART)
         if array.dtype.kind not in "biufc" or not (array.on_gpu or array.kind == "numpy.ndarray"):
             raise Obstacle(f"{_APART}, and are masked or have fields")
     if carry_bytes(stage, portions) > max(most * stage.element_bytes, ALWAYS_FITS):
-        raise Obstacle("the chunks of a line change workers so often that its carries rival them")
+        raise Obstacle("chunks change workers so often that the running totals rival the data")
 
 
 def _require_at_hand(plan: Plan, stages: Sequence[Stage]) -> None:
     for stage in stages:
         if isinstance(stage, KernelStage):
-            for number, each in enumerate(stage.inputs):
-                if not isinstance(each.source, Resident | InProcess | Produced):
+            for number, input_ in enumerate(stage.inputs):
+                if not isinstance(input_.source, Resident | InProcess | Produced):
                     raise Obstacle(_UNCOMPUTED if number else _NOT_ON_WORKERS)
         # Dask computes a single number for a decision first, such as an end of a range.
         elif any(array.shape for array in left_to_dask(stage)):
@@ -264,12 +261,12 @@ def _same_scheduler(client: Client, other: Any) -> bool:
 
 
 def bytes_in_process(stage: KernelStage) -> int:
-    return sum(each.source.nbytes for each in stage.inputs if isinstance(each.source, InProcess))
+    return sum(a.source.nbytes for a in stage.inputs if isinstance(a.source, InProcess))
 
 
 def _digest_of_kept_values(stage: KernelStage) -> bytes:
-    """Arrays of this process can change in place, and a worker's kept job holds the old values."""
+    """A digest of this process's arrays, which may have changed since a worker kept its job."""
     if not 0 < bytes_in_process(stage) <= MOST_KEPT_BYTES:
         return b""
-    values = [each.source.chunks for each in stage.inputs if isinstance(each.source, InProcess)]
+    values = [a.source.chunks for a in stage.inputs if isinstance(a.source, InProcess)]
     return hashlib.blake2b(pickle.dumps(values), digest_size=16).digest()

@@ -59,7 +59,7 @@ class Plan:
         return replace(self, stages=ordered, wanted=wanted)
 
     def chains(self) -> list[list[Stage]]:
-        """The stages, in sets of which none reads a result of another."""
+        """Splits the stages into *chains*: sets of which none reads a result of another."""
         links = [[*stage.results, *(need.name for need in stage.needs)] for stage in self.stages]
         return [[self.stages[number] for number in numbers] for numbers in linked(links)]
 
@@ -68,7 +68,7 @@ class Plan:
 
 
 def by_result(stages: Iterable[Stage]) -> dict[str, Stage]:
-    """For the name of each of their results, the stage that makes it."""
+    """Maps the name of each result to the stage that makes it."""
     return {name: stage for stage in stages for name in stage.results}
 
 
@@ -78,11 +78,11 @@ def left_to_dask(stage: Stage) -> Iterator[Chunked]:
         pairs = zip(stage.arguments, stage.sources, strict=True)
         yield from (Chunked.of(argument) for argument, source in pairs if source is None)
     elif isinstance(stage, KernelStage):
-        yield from (each.array for each in stage.inputs if isinstance(each.source, Uncomputed))
+        yield from (a.array for a in stage.inputs if isinstance(a.source, Uncomputed))
 
 
 def linked(items: Sequence[Iterable[Hashable]]) -> list[list[int]]:
-    """The items' numbers, in sets that are linked by common members, directly or through others."""
+    """Groups the items' numbers into connected components, where a common member connects two."""
     if len(items) == 1:
         return [[0]]
     parents = list(range(len(items)))

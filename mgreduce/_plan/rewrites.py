@@ -47,8 +47,8 @@ def _sources_to_share(stage: KernelStage) -> Iterator[Hashable]:
         groups = groups, called.arrays[request.parts[load.detail].array].key
     work = stage.whole.chunks, request.axes, request.reproducible, groups
     settings = called.presentation, called.device, called.split_every
-    for each in called.large:
-        yield stage.depth.level, stage.depth.sweep, work, settings, each.array.key, each.view
+    for input_ in called.large:
+        yield stage.depth.level, stage.depth.sweep, work, settings, input_.array.key, input_.view
 
 
 def _launches(family: Sequence[KernelStage]) -> list[list[KernelStage]]:
@@ -62,7 +62,7 @@ def _launches(family: Sequence[KernelStage]) -> list[list[KernelStage]]:
 
 def _fit_together(stages: Sequence[KernelStage]) -> bool:
     large = concat(stage.large for stage in stages)
-    absent = {each.array.key for each in large if isinstance(each.source, Absent)}
+    absent = {input_.array.key for input_ in large if isinstance(input_.source, Absent)}
     state_bytes = sum(stage.request.state.itemsize for stage in stages)
     return state_bytes <= _MOST_STATE_BYTES and len(absent) <= MOST_ABSENT
 
@@ -70,11 +70,11 @@ def _fit_together(stages: Sequence[KernelStage]) -> bool:
 def _joined(stages: Sequence[KernelStage]) -> KernelStage:
     stages = sorted(stages, key=lambda stage: fitness_to_lead(stage.called.inputs[0]), reverse=True)
     calls = [stage.called for stage in stages]
-    inputs = [*unique(concat(call.inputs for call in calls), lambda each: each.key)]
-    leaves = {each.key: number for number, each in enumerate(inputs)}
+    inputs = [*unique(concat(call.inputs for call in calls), lambda input_: input_.key)]
+    leaves = {input_.key: number for number, input_ in enumerate(inputs)}
     script = merged(
         [call.script or Script.reading(_dtypes(call.inputs)) for call in calls],
-        [[leaves[each.key] for each in call.inputs] for call in calls],
+        [[leaves[input_.key] for input_ in call.inputs] for call in calls],
         _dtypes(inputs),
     )
     # An array that several were called with becomes one root, so that its masks are read once.
@@ -85,7 +85,7 @@ def _joined(stages: Sequence[KernelStage]) -> KernelStage:
         tuple([tuple([next(numbers) for _ in call.arrays]) for call in calls]),
     )
     script = script._replace(roots=tuple(roots))
-    is_plain = script == Script.reading(script.dtypes) and not any(each.cut for each in inputs)
+    is_plain = script == Script.reading(script.dtypes) and not any(input_.cut for input_ in inputs)
     called = calls[0]._replace(
         request=request,
         arrays=(calls[0].arrays[0], *list(roots.values())[1:]),
@@ -93,14 +93,14 @@ def _joined(stages: Sequence[KernelStage]) -> KernelStage:
         inputs=tuple(inputs),
     )
     stage = KernelStage.of(called, tuple(concat(stage.results for stage in stages)))
-    # Later stages have counted on the depth that these had.
+    # Later stages were planned for the depth that these stages had, so that must stay.
     again = frozenset(concat(stage.depth.reads_again for stage in stages))
     depth = stage.depth._replace(sweep=stages[0].depth.sweep, reads_again=again)
     return replace(stage, depth=depth)
 
 
 def _dtypes(inputs: Sequence[Input]) -> tuple[np.dtype, ...]:
-    return tuple([each.array.dtype for each in inputs])
+    return tuple([input_.array.dtype for input_ in inputs])
 
 
 def postpone_scans(plan: Plan) -> Plan:
@@ -110,9 +110,9 @@ def postpone_scans(plan: Plan) -> Plan:
     """
     scans = [stage for stage in plan.rewritable if stage.request.scan and not stage.needs]
     for scan in () if plan.pinned else scans:
-        absent = [each for each in scan.called.large if isinstance(each.source, Absent)]
-        again = frozenset(each.array.token for each in absent if is_better_read_again(each))
-        if not again or any(each.cut for each in absent):
+        absent = [input_ for input_ in scan.called.large if isinstance(input_.source, Absent)]
+        again = frozenset(input_.array.token for input_ in absent if is_better_read_again(input_))
+        if not again or any(input_.cut for input_ in absent):
             continue
         makers, followers, awaited = by_result(plan.stages), set[Stage]([scan]), []
         for stage in plan.stages:
@@ -133,10 +133,10 @@ def postpone_scans(plan: Plan) -> Plan:
 
 
 def share_reads(plan: Plan) -> Plan:
-    """Lets the stages of a sweep that couldn't share a launch read each file once all the same.
+    """Lets the stages of a sweep that couldn't share a launch still read each file once.
 
-    Those that read the same parts, along any axes, fold them in the same tasks. For others, Dask
-    reads each chunk and hands it to all.
+    Stages that read the same parts, along any axes, fold them in the same tasks. For the others,
+    Dask reads each chunk and hands it to all.
     """
     readers = [stage for stage in plan.rewritable if _reads_files(stage)]
     for stages in groupby(lambda stage: stage.depth.sweep, readers).values():
@@ -146,7 +146,7 @@ def share_reads(plan: Plan) -> Plan:
 
 
 def _reads_files(stage: KernelStage) -> bool:
-    in_file = any(isinstance(each.source, InFile) for each in stage.called.inputs)
+    in_file = any(isinstance(input_.source, InFile) for input_ in stage.called.inputs)
     return in_file and prod(stage.whole.shape) > 0
 
 
@@ -156,10 +156,10 @@ def _share_sweep(plan: Plan, stages: Sequence[KernelStage]) -> Plan:
     feeding = {need.name for stage in fed for need in stage.needs}
     # Quantiles would rather read again than hold their strips, unless they feed a later stage.
     stages = [s for s in stages if not s.request.selects or s in fed or feeding & {*s.results}]
-    families = list(groupby(_what_folds_read, map(_unstriped, stages)).values())
+    families = list(groupby(_what_folds_read, map(_without_strips, stages)).values())
     by_dask = _read_too_often([family[0] for family in families])
     for family in families:
-        if any(each.array.name in by_dask for each in family[0].called.large):
+        if any(input_.array.name in by_dask for input_ in family[0].called.large):
             plan = plan.with_stages(
                 replace(stage, inputs=tuple(map(read_by_dask, stage.inputs))) for stage in family
             )
@@ -171,24 +171,24 @@ def _share_sweep(plan: Plan, stages: Sequence[KernelStage]) -> Plan:
 
 
 def _what_folds_read(stage: KernelStage) -> Hashable:
-    """Equal for the stages that one task can feed."""
+    """A key that is equal for the stages that one task can feed."""
     if stage.from_dask or stage.request.unfolds or not stage.request.merges:
         return stage
-    return stage.whole.chunks, stage.called.device, *[each.key for each in stage.called.inputs]
+    return stage.whole.chunks, stage.called.device, *[input_.key for input_ in stage.called.inputs]
 
 
 def _read_too_often(readers: Sequence[KernelStage]) -> set[str]:
-    """The files of which these would read more than Dask does, which reads whole chunks once."""
+    """The files of which these stages would read more than Dask, which reads each chunk once."""
     asked: Counter[str] = Counter()
     chunks: dict[str, set[int]] = defaultdict(set)
     files = {}
     for stage in readers:
-        for each in stage.called.large:
-            if isinstance(each.source, InFile):
-                shape = compact_shape(each.view, each.shape) if each.view else each.shape
-                asked[each.array.name] += prod(shape)
-                chunks[each.array.name].update(each.blocks_met(stage.parted.chunks).tolist())
-                files[each.array.name] = each.array
+        for input_ in stage.called.large:
+            if isinstance(input_.source, InFile):
+                shape = compact_shape(input_.view, input_.shape) if input_.view else input_.shape
+                asked[input_.array.name] += prod(shape)
+                chunks[input_.array.name].update(input_.blocks_met(stage.parted.chunks).tolist())
+                files[input_.array.name] = input_.array
     return {
         name
         for name, array in files.items()
@@ -196,18 +196,18 @@ def _read_too_often(readers: Sequence[KernelStage]) -> set[str]:
     }
 
 
-def _unstriped(stage: KernelStage) -> KernelStage:
-    if not stage.is_striped:
+def _without_strips(stage: KernelStage) -> KernelStage:
+    if not stage.has_strips:
         return stage
-    whole_chunks = KernelStage.of(stage.called, stage.results, may_stripe=False)
+    whole_chunks = KernelStage.of(stage.called, stage.results, may_cut_strips=False)
     return replace(whole_chunks, depth=stage.depth)
 
 
 def make_in_folds(plan: Plan) -> Plan:
-    """Makes small lazy chunks several to a task, if all that read them can be rewritten.
+    """Makes small lazy chunks several to a task, if all their readers can be rewritten.
 
-    A result's own graph can't do that: what is computed beside it may read the same chunks, and
-    they would then be made twice. So this is only for a plan beside which Dask computes nothing.
+    Use it only if Dask computes nothing beside the plan, which might read the same chunks and so
+    have them made twice. For that reason a result's own graph never does this.
     """
     readers, links, rewritable = list[Any](), [], set(plan.rewritable)
     for stage in plan.stages:

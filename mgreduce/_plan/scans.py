@@ -8,7 +8,7 @@ import hashlib
 from collections.abc import Sequence
 from itertools import pairwise, product
 from math import prod
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -22,14 +22,6 @@ _HOST_OUTPUT_BYTES = 16 << 20
 # An output chunk should be this many times as large as its halos, or as its carry.
 _LEAST_OUTPUT_PER_OVERHEAD = 4
 _Item = TypeVar("_Item")
-
-
-class _PartsRead(NamedTuple):
-    """The parts that an output chunk's fold reads along one axis."""
-
-    indices: np.ndarray
-    starts: np.ndarray
-    extents: np.ndarray
 
 
 def output_bytes(request: Request) -> int:
@@ -63,8 +55,8 @@ def scan_schedule(stage: KernelStage, owners: np.ndarray, on_gpu: bool) -> Sched
     outputs = []
     for place in product(*(range(len(axis)) for axis in reads)):
         shape, start = _at(output_chunks, place), _at(edges, place)
-        columns = zip(*_at(reads, place), strict=True)
-        outputs.append(OutputChunk(place, shape, start, start, [Batch(*map(_crossed, columns))]))
+        batch = Batch(*map(_combinations, zip(*_at(reads, place), strict=True)))
+        outputs.append(OutputChunk(place, shape, start, start, [batch]))
     digest = hashlib.blake2b(repr((cuts, parts)).encode(), digest_size=16).hexdigest()
     return Schedule(output_chunks, outputs, 2, digest)
 
@@ -92,7 +84,7 @@ def own_rows(request: Request, output: OutputChunk, batch: Batch) -> np.ndarray:
 
 
 def _output_cuts(stage: KernelStage, owners: np.ndarray, on_gpu: bool) -> list[list[int]]:
-    """For each axis, the chunks at which output chunks start, and then the end."""
+    """For each axis, the chunks at which output chunks start, followed by the chunks' count."""
     request, chunks = stage.request, stage.whole.chunks
     assert request.scan is not None
     along, itemsize, usual = request.scan.axis, output_bytes(request), usual_chunk_bytes()
@@ -118,21 +110,21 @@ def _output_cuts(stage: KernelStage, owners: np.ndarray, on_gpu: bool) -> list[l
     return cuts
 
 
-def _parts_read(edges: np.ndarray, first: int, stop: int, behind: int, ahead: int) -> _PartsRead:
-    """The parts from `first` up to `stop`, and as much of their neighbours as is within reach."""
+def _parts_read(edges: np.ndarray, first: int, stop: int, behind: int, ahead: int) -> Batch:
+    """Along one axis, the parts from `first` to `stop`, and their neighbours within reach."""
     low, high = max(edges[first] - behind, 0), min(edges[stop] + ahead, edges[-1])
     reached = edges.searchsorted(low, "right") - 1, edges.searchsorted(high)
     indices = np.arange(min(first, reached[0]), max(stop, reached[1]))
     starts = np.maximum(edges[indices], low)
     extents = np.minimum(edges[indices + 1], high) - starts
     is_read = (extents > 0) | ((first <= indices) & (indices < stop))
-    return _PartsRead(indices[is_read], starts[is_read], extents[is_read])
+    return Batch(indices[is_read], starts[is_read], extents[is_read])
 
 
 def _at(per_axis: Sequence[Sequence[_Item]], place: Shape) -> tuple[_Item, ...]:
     return tuple([items[index] for items, index in zip(per_axis, place, strict=True)])
 
 
-def _crossed(per_axis: Sequence[np.ndarray]) -> np.ndarray:
+def _combinations(per_axis: Sequence[np.ndarray]) -> np.ndarray:
     """A row for each way to take one value from every axis, in C order."""
     return np.array([*product(*[values.tolist() for values in per_axis])], np.int64)

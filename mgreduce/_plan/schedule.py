@@ -1,4 +1,4 @@
-"""Turns batches of chunks into output chunks and the folds that feed them. Builds no task."""
+"""Turns batches of chunks into a *schedule*: the output chunks, and the folds that feed them."""
 
 import hashlib
 from collections.abc import Sequence
@@ -19,8 +19,8 @@ _MERGE_BYTES = 16 << 20
 
 
 class Batching(NamedTuple):
-    owners: np.ndarray  # for each chunk, a number that those to be folded together share
-    merges_outputs: bool = True
+    owners: np.ndarray  # each chunk's batch number
+    merges_outputs: bool = True  # whether an output chunk may span several of the data's chunks
     seamed: Sequence[Cohorts] = ()  # on these axes, the parts of a chunk share an output chunk
 
 
@@ -49,7 +49,7 @@ class Schedule(NamedTuple):
 
 class _AxisBlocks(NamedTuple):
     lengths: Sequence[float]  # of the blocks that output chunks are made of
-    blocks: np.ndarray  # for each of the data's chunks, the one that it feeds
+    blocks: np.ndarray  # for each of the data's chunks, the block that it feeds
 
 
 def make_schedule(
@@ -60,7 +60,7 @@ def make_schedule(
     output_bytes: int | None = None,
     cohorts: Sequence[Cohorts] = (),
 ) -> Schedule:
-    """Output chunks grow until their states fill `output_bytes`, by default Dask's usual size."""
+    """Output chunks grow to `output_bytes` of states, by default Dask's usual chunk size."""
     sizes = [np.array([UNKNOWN if isnan(n) else n for n in axis], np.int64) for axis in chunks]
     spans = [np.where(n == UNKNOWN, request.index_spacing, n) for n in sizes]
     offsets = [np.cumsum(n) - n for n in spans]
@@ -100,11 +100,8 @@ def make_schedule(
     for a, b in pairwise([0, *changes.tolist(), len(owners)]):
         outputs[cells[a]].batches.append(Batch(indices[a:b], starts[a:b], extents[a:b]))
 
-    if (
-        not request.merges
-        and merging is not None
-        and any(len(output.batches) > 1 for output in outputs)
-    ):
+    lacks_partials = batching.merges_outputs and not request.merges
+    if lacks_partials and any(len(output.batches) > 1 for output in outputs):
         apart = batching._replace(merges_outputs=False)  # there are no partials to merge
         return make_schedule(request, chunks, apart, split_every, output_bytes, cohorts)
 
@@ -140,10 +137,10 @@ def _output_axes(
 def _output_cuts(
     axes: Sequence[_AxisBlocks], owners: np.ndarray | None, most: int, request: Request
 ) -> list[list[int]]:
-    """For each axis, the blocks at which output chunks start, and then the end.
+    """For each axis, the blocks at which output chunks start, followed by the blocks' count.
 
-    Output chunks grow up to `most` bytes, since cutting a result apart takes more tasks
-    than folding saves. They end wherever that separates owners, who then need no partials.
+    Output chunks grow up to `most` bytes, since cutting a result apart takes more tasks than
+    folding saves. They also end wherever that separates owners, who then need no partials.
     """
     cuts = [list(range(len(lengths) + 1)) for lengths, _ in axes]
     if owners is None or any(isnan(sum(lengths)) for lengths, _ in axes):

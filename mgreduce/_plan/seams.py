@@ -1,8 +1,8 @@
 """Cuts a stage's chunks into parts in which every input is a strided view of a single chunk.
 
-A *seam* is where a view passes into another chunk of its array, or starts a new ramp, as a roll
-does where it wraps around. The thin parts beside the seams of a stencil are its halos. They are
-folded with the chunk that they are in.
+A *seam* is where a view passes into another chunk of its array, or jumps, as a roll does where it
+wraps around. The thin parts beside a stencil's seams are its halos, and are folded with the chunk
+that they lie in.
 """
 
 from collections.abc import Sequence
@@ -20,17 +20,17 @@ Seams = tuple[tuple[int, ...], ...]  # for each of the stage's axes
 
 def seams_in(chunks: Chunks, inputs: Sequence[Input]) -> Seams:
     """The seams that lie inside these chunks. Empty if there are none on any axis."""
-    views = tuple([(each.cut.view, each.array.chunks) for each in inputs if each.cut])
+    views = tuple([(input_.cut.view, input_.array.chunks) for input_ in inputs if input_.cut])
     return _seams_in(chunks, views) if views else ()
 
 
 @lru_cache(maxsize=256)
 def _seams_in(chunks: Chunks, views: tuple[tuple[View, Chunks], ...]) -> Seams:
-    found: list[set[int]] = [set() for _ in chunks]
+    by_axis: list[set[int]] = [set() for _ in chunks]
     for along, lengths in {pair for view in views for pair in zip(*view, strict=True)}:
         if along.axis is not None:
-            found[along.axis].update(_seams_of(along, lengths, sum(chunks[along.axis])))
-    pairs = zip(found, chunks, strict=True)
+            by_axis[along.axis].update(_seams_of(along, lengths, sum(chunks[along.axis])))
+    pairs = zip(by_axis, chunks, strict=True)
     inside = [seams.difference(accumulate(lengths, initial=0)) for seams, lengths in pairs]
     return tuple([tuple(sorted(seams)) for seams in inside]) if any(inside) else ()
 

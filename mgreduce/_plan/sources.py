@@ -28,7 +28,8 @@ from mgreduce._plan.stages import Produced
 
 NOWHERE = ""
 _versions = count()
-# A graph that is built on old holders moves chunks, and asking costs as much as a direct call.
+# How long the chunks' places are trusted. A graph built on stale ones moves chunks, but asking the
+# scheduler costs as much as a direct call.
 _TRUST_SECONDS = 5.0
 
 
@@ -46,10 +47,10 @@ class Uncomputed(NamedTuple):
 
 
 class MadeInFolds(NamedTuple):
-    """Lazy chunks that a fold makes, or picks out of a bundle. Arrays have the grid's shape."""
+    """Lazy chunks that a fold makes, or picks out of a bundle. See `making.py`."""
 
-    tasks: np.ndarray
-    batches: np.ndarray  # a number that the chunks which are made together share
+    tasks: np.ndarray  # in the shape of the grid
+    batches: np.ndarray  # likewise, with one number for the chunks that are made together
     shared: dict[Any, Any]  # the part of the graph that the tasks need
     bundles: str  # the name of the tasks that make the chunks, unless the folds do
 
@@ -63,7 +64,7 @@ class Resident:
         self.holders = np.full(futures.shape, NOWHERE)  # for each chunk, a worker's address
         self.version = next(_versions)
         self._known_until, self._has_arrived = -inf, False
-        self.memory = Recent[Any]()  # of plans that follow from the holders
+        self.memory = Recent[Any]()  # caches the plans that follow from the holders
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Resident, (self.futures, self._declared_on_gpu)
@@ -78,7 +79,7 @@ class Resident:
             )
             if NOWHERE in self.holders:
                 self._known_until = -inf
-        # Only to save a vain attempt later on. The workers look for every chunk.
+        # This spot check only spares a futile attempt. The workers check every chunk.
         ends = self.futures.flat[0], self.futures.flat[-1]
         self._has_arrived &= all(future.status == "finished" for future in ends)
         return self._has_arrived
@@ -92,12 +93,12 @@ class Resident:
             self.locate()
 
     def confirm(self) -> None:
-        """The holders have just been found to be right."""
+        """Notes that the holders have just proved right, and trusts them for a while."""
         self._known_until = time.monotonic() + _TRUST_SECONDS
 
     @property
     def on_gpu(self) -> bool:
-        """A client without a GPU declares NumPy chunks wherever they are, so futures are asked."""
+        """Whether the chunks are on GPUs. A client without one always declares NumPy chunks."""
         if self._declared_on_gpu:
             return True
         for future, holder in zip(self.futures.flat, self.holders.flat, strict=True):
@@ -127,13 +128,13 @@ class Resident:
         copies = await scheduler.who_has(keys=keys)
         choices = [sorted(copies.get(key, ())) or [NOWHERE] for key in keys]
         # Replicas share the work out in contiguous runs.
-        holders = [found[i * len(found) // len(keys)] for i, found in enumerate(choices)]
+        holders = [replicas[i * len(replicas) // len(keys)] for i, replicas in enumerate(choices)]
         return np.array(holders).reshape(self.futures.shape)
 
 
 Source = InProcess | Resident | InFile | Uncomputed | MadeInFolds | Produced
-Absent = InFile | Uncomputed
-# A fold holds a chunk of each such source at once, where Dask's own steps hold three.
+Absent = InFile | Uncomputed  # chunks that are not in memory yet
+# The limit on a stage's absent inputs. A fold holds a chunk of each, where Dask's steps hold three.
 MOST_ABSENT = 6
 
 
@@ -142,7 +143,7 @@ class Cut(NamedTuple):
 
     view: View
     edges: tuple[np.ndarray, ...]  # of the array's chunks, on each axis
-    lookup: Lookup | None = None  # it comes before the view. Its axis is in one chunk
+    lookup: Lookup | None = None  # applied before the view, along an axis that is one chunk
 
     @classmethod
     def of(cls, array: Chunked, view: View, lookup: Lookup | None = None) -> Self:
@@ -150,14 +151,16 @@ class Cut(NamedTuple):
 
     def blocks(self, starts: Any) -> list[Any]:
         """For each axis of the array, which chunks hold the view's elements at `starts`."""
-        found = []
+        blocks = []
         for along, edges in zip(self.view, self.edges, strict=True):
             at = along.start if along.axis is None else along.located(starts[along.axis])[0]
-            found.append(np.searchsorted(edges[1:-1], at, "right"))
-        return found
+            blocks.append(np.searchsorted(edges[1:-1], at, "right"))
+        return blocks
 
 
 class Input(NamedTuple):
+    """An array that a stage reads: where its chunks come from, and how the stage views them."""
+
     array: Chunked
     source: Source
     shape: tuple[Any, ...]  # on the stage's axes, with 1 where it is broadcast
@@ -174,29 +177,29 @@ class Input(NamedTuple):
 
     @property
     def result(self) -> str:
-        """The name of the earlier stage's result that it is. Empty for any other source."""
+        """The name of the earlier result that this input is, or "" for any other source."""
         return self.source.name if isinstance(self.source, Produced) else ""
 
     @property
     def key(self) -> Hashable:
-        """Equal for inputs that give a stage the same values in the same way."""
+        """A key that is equal for inputs that give a stage the same values in the same way."""
         return self.array.key, type(self.source).__name__, self.shape, self.view, self.lookup
 
     @property
     def form(self) -> Hashable:
-        """Equal for inputs that a stage places alike. It doesn't say which values are at hand."""
+        """A key that is equal for inputs that are placed alike, whatever their values."""
         array, source = self.array, self.source
         origin = None if isinstance(source, Resident | InProcess | Produced) else array.token
         kind = type(source).__name__
         return kind, origin, array.chunks, array.dtype, self.shape, self.view, self.lookup
 
     def blocks_met(self, chunks: Sequence[Sequence[Any]]) -> np.ndarray:
-        """The flat numbers of those of its chunks that a stage with these chunks reads."""
+        """The flat numbers of the input's chunks that a stage with these `chunks` reads."""
         numbers = np.arange(self.array.npartitions).reshape(self.array.numblocks)
         return np.unique(self.spread(numbers, chunks) if self.cut else numbers)
 
     def reading(self, array: Chunked, chunks: Sequence[Sequence[Any]]) -> Self | None:
-        """This input, read from an equal array in other chunks. None if `chunks` straddle them."""
+        """This input on an equal, rechunked array. None if `chunks` straddle that one's chunks."""
         if repr(array.chunks) == repr(self.array.chunks):
             return self._replace(array=array)
         if self.lookup and array.numblocks[self.lookup.axis] > 1:
@@ -209,7 +212,7 @@ class Input(NamedTuple):
         return self._replace(array=array, cut=cut) if fits else None
 
     def places(self, indices: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        """For each row of the stage's chunks, the place of the chunk that it reads."""
+        """For each row of a batch, the grid index of the input's chunk that it reads."""
         if self.cut is None:
             return indices % np.array(self.array.numblocks, int)
         places = np.empty((len(starts), len(self.cut.view)), np.int64)
@@ -218,9 +221,9 @@ class Input(NamedTuple):
         return places
 
     def spread(self, grid: np.ndarray, chunks: Sequence[Sequence[Any]]) -> np.ndarray:
-        """`grid` has an item for each of its chunks, and the result for each of `chunks`.
+        """Maps `grid`, with an item for each chunk of this input, onto the stage's `chunks`.
 
-        Where one of those reads several, it gets the item of the one at its middle.
+        A chunk of the stage that reads several gets the item of the one at its middle.
         """
         if self.cut:
             middles = np.ix_(*(np.cumsum(axis) - np.add(axis, 1) // 2 for axis in chunks))
@@ -228,9 +231,10 @@ class Input(NamedTuple):
         return np.broadcast_to(grid, tuple(map(len, chunks)))
 
 
-def fitness_to_lead(each: Input) -> tuple[bool, ...]:
+def fitness_to_lead(input_: Input) -> tuple[bool, ...]:
     """Ranks a stage's inputs. The best comes first, and decides where the work is done."""
-    return each.array.on_gpu, isinstance(each.source, Resident), isinstance(each.source, InFile)
+    source = input_.source
+    return input_.array.on_gpu, isinstance(source, Resident), isinstance(source, InFile)
 
 
 def holders_of(inputs: Sequence[Input], chunks: Sequence[Sequence[Any]]) -> list[np.ndarray]:
@@ -238,9 +242,9 @@ def holders_of(inputs: Sequence[Input], chunks: Sequence[Sequence[Any]]) -> list
     return [a.spread(a.source.holders, chunks) for a in inputs if isinstance(a.source, Resident)]
 
 
-# Reading a graph costs Python for each chunk, which a repeat must not.
+# Reading a graph takes time for each chunk, so a repeated call finds its source here.
 _residents: ByIdentity[tuple[tuple[Any, ...], Resident]] = ByIdentity()
-# By the layer that makes the result: an array that is changed in place gets another.
+# Results are found by the layer that makes them, since an array changed in place gets a new one.
 _results: ByIdentity[Produced] = ByIdentity()
 
 
@@ -265,7 +269,7 @@ def result_layers(array: Chunked) -> set[str]:
 
 
 def holds_results(array: object) -> bool:
-    """Whether this is a Dask array that is a stage's result, or is made from one."""
+    """Whether `array` is a Dask array that is a stage's result, or is made from one."""
     if not is_layered_array(array):
         return False
     return any(_results.noted_layers(array.dask))
@@ -301,7 +305,7 @@ def _source_of(array: Chunked) -> Source:
 
 
 def pick(grid: np.ndarray, indices: np.ndarray) -> list[Any]:
-    """The objects at each row of `indices`."""
+    """The objects in `grid` at each row of `indices`."""
     if not grid.ndim:
         return [grid.item()] * len(indices)
     return grid[tuple(indices.T)].tolist()

@@ -1,4 +1,7 @@
-"""The stages that a plan is made of, and how one refers to the results of another."""
+"""The stages that a plan is made of, and how one refers to the results of another.
+
+A *sweep* is one read through files or lazy chunks, which all the stages of that sweep share.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +16,11 @@ class Depth(NamedTuple):
     """How much must happen before a stage can run. It is the same in every plan."""
 
     level: int = 0  # the length of the longest chain of stages that leads to it
-    sweep: int = 0  # how many reads of files or of lazy chunks must end before its own starts
-    absent: frozenset[str] = frozenset()  # the arrays of those kinds that it or the chain reads
+    sweep: int = 0  # how many sweeps must end before its own starts
+    absent: frozenset[str] = frozenset()  # tokens of the files and lazy arrays that the chain reads
     has_passes: bool = False  # whether a pass of the chain waits for what another has found
-    reads_again: frozenset[str] = frozenset()  # the inputs that it can't share with a sweep before
-    slab_axes: frozenset[int] = frozenset()  # those that earlier stages reduce in its own read
+    reads_again: frozenset[str] = frozenset()  # the inputs that an earlier sweep has read too
+    slab_axes: frozenset[int] = frozenset()  # the axes that earlier stages reduce in its sweep
 
     @classmethod
     def after(cls, stages: Iterable[Stage]) -> Depth:
