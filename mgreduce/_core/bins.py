@@ -26,7 +26,7 @@ def compared_as(values: np.dtype, edges: np.dtype) -> np.dtype:
 @dataclass(frozen=True)
 class Bins:
     dtype: np.dtype  # of the values
-    # The least value of each bin, then the greatest of the last. As bytes, so that it hashes.
+    # The least value of each bin, then the greatest of the last bin, as bytes so that it hashes.
     content: bytes
 
     @classmethod
@@ -67,7 +67,7 @@ class Bins:
 
     @cached_property
     def beginnings(self) -> np.ndarray:
-        """The least float of each bin, and the least beyond the last."""
+        """The least float in each bin, and then the least float above the last bin."""
         with np.errstate(over="ignore"):
             return np.append(self.limits[:-1], np.nextafter(self.limits[-1], np.inf))
 
@@ -75,14 +75,14 @@ class Bins:
         limits = self.limits
         outside = ~((values >= limits[0]) & (values <= limits[-1]))
         if self.scale is None:
-            found = np.searchsorted(limits[1:-1], values, "right")
+            numbers = np.searchsorted(limits[1:-1], values, "right")
         else:
             guess = values - limits[0]
             guess *= self.scale
-            found = np.rint(guess, out=guess).astype(np.intp)
-            found -= values < self.beginnings.take(found, mode="clip")
-        np.copyto(found, NO_GROUP, where=outside)
-        return found
+            numbers = np.rint(guess, out=guess).astype(np.intp)
+            numbers -= values < self.beginnings.take(numbers, mode="clip")
+        np.copyto(numbers, NO_GROUP, where=outside)
+        return numbers
 
     def tally(self, values: np.ndarray) -> np.ndarray:
         """How many values fall in each bin. Sorting is far quicker than a search for each."""
@@ -95,6 +95,6 @@ def locate_jointly(joint: Sequence[Bins], coordinates: Sequence[np.ndarray]) -> 
     """The flat index of each point's cell, or `NO_GROUP` if a coordinate is outside its bins."""
     cells = joint[0].locate(coordinates[0])
     for bins, values in zip(joint[1:], coordinates[1:], strict=True):
-        found = bins.locate(values)
-        cells = np.where((cells | found) < 0, NO_GROUP, cells * bins.count + found)
+        numbers = bins.locate(values)
+        cells = np.where((cells | numbers) < 0, NO_GROUP, cells * bins.count + numbers)
     return cells

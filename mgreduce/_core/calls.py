@@ -73,7 +73,7 @@ _NAMES = {id(function): name for function, name in _FUNCTIONS}
 
 
 def name_of(function: Any) -> str | None:
-    """The name of a known function, or None. It goes by identity: anyone can call one `add`."""
+    """The name of a known function, or None. It goes by identity: anyone can name one `add`."""
     return _NAMES.get(id(function))
 
 
@@ -82,7 +82,7 @@ class LackingError(TypeError):
 
 
 class Literal(NamedTuple):
-    """An argument that is no array. 1, 1.0 and True differ, as do 0.0 and -0.0."""
+    """An argument that isn't an array. It tells 1, 1.0 and True apart, and 0.0 from -0.0."""
 
     value: Any
     identity: str
@@ -107,7 +107,7 @@ class Literal(NamedTuple):
 
 
 class Elementwise(NamedTuple):
-    function: Callable[..., Any]  # one that has a name
+    function: Callable[..., Any]  # one that `name_of` knows
     arguments: tuple[Literal | None, ...]  # None stands for the next array
 
     def __call__(self, *arrays: Any) -> Any:
@@ -116,7 +116,7 @@ class Elementwise(NamedTuple):
 
 
 class Lowered(NamedTuple):
-    """A call's nodes. Their loads are its arrays."""
+    """A call as expression nodes, in which load number k reads the call's array number k."""
 
     nodes: Nodes
     root: int
@@ -151,7 +151,7 @@ class _Lowering:
             return self._astype(arguments[0], supported(arguments[1].value))
         if any(isinstance(getattr(argument, "value", 0), np.dtype) for argument in arguments):
             raise self._lacking()
-        result = self._tried(1)
+        result = self._sample_result(1)
         if not isinstance(result, np.ndarray):
             raise self._lacking()
         dtype = supported(result.dtype)
@@ -161,7 +161,7 @@ class _Lowering:
             raise self._lacking()
         return root
 
-    def _tried(self, value: float) -> Any:
+    def _sample_result(self, value: float) -> Any:
         return self._call(*[np.full(2, value).astype(dtype) for dtype in self._dtypes])
 
     def _lacking(self) -> LackingError:
@@ -182,7 +182,7 @@ class _Lowering:
         node = self.nodes.apply(name, _SINGLE if dtype == _HALF else dtype, *inputs)
         return self.nodes.cast(node, dtype)
 
-    def _loop(self, name: str, arguments: Sequence[_Argument]) -> tuple[np.dtype, ...]:
+    def _loop_dtypes(self, name: str, arguments: Sequence[_Argument]) -> tuple[np.dtype, ...]:
         def kind(argument: _Argument) -> Any:
             if not isinstance(argument, Literal):
                 return self.nodes.dtype(argument)
@@ -195,15 +195,16 @@ class _Lowering:
         return tuple(map(supported, ufunc.resolve_dtypes((*map(kind, arguments), None))))
 
     def _ufunc(self, name: str, *arguments: _Argument) -> int:
-        *dtypes, result = self._loop(name, arguments)
+        *dtypes, result = self._loop_dtypes(name, arguments)
         try:
             inputs = list(map(self._as, arguments, dtypes))
         except OverflowError:
             if name not in _COMPARISONS:
                 raise
-            # NumPy compares with a Python integer that the dtype can't hold. All then agree.
+            # NumPy can compare with a Python integer beyond the dtype. All elements then agree.
             [array] = [argument for argument in arguments if not isinstance(argument, Literal)]
-            return self._apply("equal" if self._tried(1)[0] else "not_equal", BOOL, array, array)
+            constant = "equal" if self._sample_result(1)[0] else "not_equal"
+            return self._apply(constant, BOOL, array, array)
         if name in _EXTREMES and result == _HALF:
             inputs.reverse()  # of two zeros, NumPy's float16 loops give the first
         return self._apply(name, result, *inputs)
@@ -225,7 +226,7 @@ class _Lowering:
         def choice(given: _Argument) -> _Argument:
             if not isinstance(given, Literal):
                 return given
-            # Unlike a ufunc, it wraps a Python integer that the dtype can't hold.
+            # Unlike a ufunc, np.where wraps a Python integer that the dtype can't hold.
             value = np.where(True, given.value, np.zeros(1, dtype))[0]
             return Literal(value, "")
 
@@ -250,7 +251,7 @@ class _Lowering:
     def _power(self, dtype: np.dtype, base: _Argument, exponent: _Argument) -> int:
         if not isinstance(exponent, Literal):
             if dtype.kind == "i" and self.nodes.dtype(exponent).kind == "i":
-                # NumPy raises if it meets a negative one.
+                # NumPy raises on a negative exponent, which a kernel can't do.
                 raise LackingError("an integer's power with an array of signed exponents")
             return self._ufunc("power", base, exponent)
         # NumPy has exact short cuts. Only sqrt gives NaN for -inf.
@@ -263,10 +264,10 @@ class _Lowering:
         if exponent.value != 0.5:
             return self._ufunc("power", base, exponent)
         root = self._apply("sqrt", dtype, value := self._as(base, dtype))
-        if self._dtypes[0].kind != "f" or np.isnan(self._tried(-np.inf)[0]):
+        if self._dtypes[0].kind != "f" or np.isnan(self._sample_result(-np.inf)[0]):
             return root
-        endless = self._apply("isinf", BOOL, value)
-        chosen = self._apply("where", dtype, endless, value, self._as(root, dtype))
+        is_infinite = self._apply("isinf", BOOL, value)
+        chosen = self._apply("where", dtype, is_infinite, value, self._as(root, dtype))
         return self._apply("absolute", dtype, self._as(chosen, dtype))
 
     def _whole_power(self, dtype: np.dtype, base: int, exponent: int) -> int:

@@ -1,4 +1,4 @@
-// A finder, as in bins.cuh, for one pass of a selection. The twin is in digits.py.
+// Finders, as in bins.cuh, for one pass of a quantile's radix selection. digits.py is the twin.
 #pragma once
 
 #include "bins.cuh"
@@ -17,7 +17,7 @@ struct FirstDigit : SameForEverySlice {
   }
 };
 
-// `Held` is the number of targets, if their prefixes fit in registers. With 0 they are searched for.
+// `Held` is the number of prefixes, if they fit in registers. With 0, a binary search finds them.
 template <class Key, int Held>
 struct LaterDigit {
   const u64* prefixes;

@@ -1,4 +1,8 @@
-"""Labels for one pass of a selection: the next digit of each key that is still a candidate."""
+"""Labels for one pass of a quantile's radix selection, which counts keys by their next digit.
+
+A *prefix* is the leading bits of a wanted key that earlier passes have found. Only the keys that
+start with a prefix are still candidates.
+"""
 
 from __future__ import annotations
 
@@ -8,8 +12,8 @@ import numpy as np
 
 from mgreduce._core.bins import NO_GROUP
 
-# By the key's bytes. The first digit is wide enough to tell NaN from infinity, and later ones so
-# narrow that shared memory holds the counts for a dozen quantiles.
+# The bits of each digit, by the key's bytes. The first digit is wide enough to tell NaN from
+# infinity, and later ones so narrow that shared memory holds the counts for a dozen quantiles.
 WIDTHS = {1: (8,), 2: (8, 8), 4: (12, 10, 10), 8: (13, 11, 10, 10, 10, 10)}
 # With more distinct prefixes, a binary search is quicker than comparing each key with each.
 _MOST_COMPARED = 32
@@ -22,8 +26,8 @@ class Digits:
     dtype: np.dtype  # of the keys
     number: int  # of the pass
     targets: int = 1  # how many prefixes a slice has. The first pass has one, of no bits
-    slices: tuple[int, ...] = ()  # their shape
-    content: bytes = b""  # each one's prefixes, sorted, as uint64. As bytes, so that it hashes
+    slices: tuple[int, ...] = ()  # the shape of the array of slices
+    content: bytes = b""  # each slice's sorted uint64 prefixes, as bytes so that it hashes
 
     @property
     def width(self) -> int:
@@ -53,17 +57,17 @@ class Digits:
         known = keys >> self.shift
         if prefixes is None:
             return known.astype(np.intp)
-        found, heads = np.full(keys.shape, NO_GROUP, np.intp), known >> self.width
+        groups, heads = np.full(keys.shape, NO_GROUP, np.intp), known >> self.width
         is_new = np.diff(prefixes, axis=1).any(axis=0)
         if is_new.sum() >= _MOST_COMPARED:
             for column, row in enumerate(prefixes.astype(keys.dtype)):
                 targets = row[:-1].searchsorted(heads[:, column])
                 digits = (known[:, column] & (1 << self.width) - 1).astype(np.intp)
                 is_candidate = row[targets] == heads[:, column]
-                found[is_candidate, column] = (digits + (targets << self.width))[is_candidate]
-            return found
+                groups[is_candidate, column] = (digits + (targets << self.width))[is_candidate]
+            return groups
         for target in [*np.flatnonzero(is_new)[::-1] + 1, 0]:
             chosen = np.nonzero(heads == prefixes[:, target].astype(keys.dtype))
             digits = (known[chosen] & (1 << self.width) - 1).astype(np.intp)
-            found[chosen] = digits + (int(target) << self.width)
-        return found
+            groups[chosen] = digits + (int(target) << self.width)
+        return groups

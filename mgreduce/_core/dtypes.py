@@ -20,7 +20,7 @@ def cuda_type(dtype: np.dtype) -> str:
 
 
 def supported(dtype: np.dtype, role: str = "an array of dtype") -> np.dtype:
-    """`dtype` in native byte order, or a TypeError."""
+    """Returns `dtype` in native byte order, or raises TypeError if it can't be reduced."""
     if dtype.names:
         raise TypeError(
             f"mgreduce does not support {role} {dtype}, which holds records. Reduce one field, "
@@ -48,7 +48,7 @@ def is_narrow(dtype: np.dtype) -> bool:
     return dtype.kind in "fc" and dtype != widest(dtype)
 
 
-@lru_cache(maxsize=64)  # it takes as long as a record has fields, and each of them asks
+@lru_cache(maxsize=64)  # each field of a record asks, and the answer takes time for each field
 def mask_dtype(dtype: np.dtype) -> np.dtype:
     return np.ma.make_mask_descr(dtype)
 
@@ -59,7 +59,7 @@ def field_offset(record: np.dtype, name: str) -> int:
 
 
 def convert(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Casts as the kernels do, with `convert` in numbers.cuh."""
+    """Casts values as `convert` in numbers.cuh does for the kernels."""
     if values.dtype is dtype:
         return values
     if values.dtype.kind == "c" and dtype.kind not in "cb":

@@ -1,9 +1,9 @@
-// Arithmetic where C++ leaves a case undefined, or means something else than NumPy.
+// Arithmetic where C++ leaves a case undefined, or defines it differently from NumPy.
 #pragma once
 
 #include "numbers.cuh"
 
-// Long and rarely used, so a kernel calls one copy and compiles sooner.
+// For long and rarely used functions: a kernel that calls one copy compiles sooner.
 #define MG_CALLED __device__ __noinline__ static
 
 namespace mgreduce {
@@ -35,7 +35,7 @@ MG_BOTH(sin) MG_BOTH(cos) MG_BOTH(asin) MG_BOTH(acos) MG_BOTH(atan) MG_BOTH(cosh
 MG_IN_DOUBLE(tan) MG_IN_DOUBLE(sinh) MG_IN_DOUBLE(asinh) MG_IN_DOUBLE(acosh) MG_IN_DOUBLE(atanh)
 MG_PAIR_IN_DOUBLE(pow) MG_PAIR_IN_DOUBLE(atan2) MG_PAIR_IN_DOUBLE(fmod)
 
-// CUDA's may err by 2 ulp, which turns the largest double into infinity.
+// CUDA's hypot may err by 2 ulp, which turns the largest double into infinity.
 MG_CALLED double hypot(double x, double y) {
   const double a = fabs(x), b = fabs(y);
   return a < b * 0x1p-27 ? b : b < a * 0x1p-27 ? a : ::hypot(x, y);
@@ -85,7 +85,7 @@ MG_COMPLEX_IN_DOUBLE(sqrt) MG_COMPLEX_IN_DOUBLE(exp) MG_COMPLEX_IN_DOUBLE(log)
 
 }  // namespace library
 
-// Integers as unsigned ones, whose overflow wraps.
+// Turns integers into unsigned ones, whose overflow wraps. Other numbers stay as they are.
 template <class T>
 MG_INLINE auto wrapping(T x) {
   if constexpr (is_float<T> || is_complex<T>) {

@@ -59,24 +59,26 @@ class Nodes:
     def include(
         self, nodes: Sequence[Node], roots: Iterable[int], load: Callable[[Node], int] | None = None
     ) -> dict[int, int]:
-        """Copies what `roots` need, and gives the new numbers. `load` replaces the loads."""
+        """Copies the nodes that `roots` need, and returns their new numbers by their old ones.
+
+        With `load`, each load is replaced by the node that this function returns for it.
+        """
         moved: dict[int, int] = {}
         for number in needed(nodes, roots):
             node = nodes[number]
             if load and node.operation == "load":
                 moved[number] = load(node)
             else:
-                moved[number] = self.add(
-                    node._replace(inputs=tuple(map(moved.__getitem__, node.inputs)))
-                )
+                inputs = tuple(map(moved.__getitem__, node.inputs))
+                moved[number] = self.add(node._replace(inputs=inputs))
         return moved
 
 
 def needed(nodes: Sequence[Node], roots: Iterable[int]) -> list[int]:
     """The roots and all that they depend on, in order."""
-    found, waiting = set(), list(roots)
+    reached, waiting = set(), list(roots)
     while waiting:
-        if (number := waiting.pop()) not in found:
-            found.add(number)
+        if (number := waiting.pop()) not in reached:
+            reached.add(number)
             waiting += nodes[number].inputs
-    return sorted(found)
+    return sorted(reached)

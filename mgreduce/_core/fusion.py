@@ -1,4 +1,4 @@
-"""Makes one request of a request and the steps before it, or of several requests."""
+"""Fuses the elementwise steps before a request into it, and joins several requests into one."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,7 +22,7 @@ class _Operands:
         return self.nodes.load(self._numbers.setdefault((part, dtype), len(self._numbers)), dtype)
 
     def run(self, script: Script, first_array: int = 0) -> dict[int, int]:
-        """The node of each step. The leaves are the arrays from `first_array` on."""
+        """Adds a script's nodes, and returns each step's. Its leaves start at `first_array`."""
         nodes, values = self.nodes, dict[int, int]()
         for number, (call, inputs) in enumerate(script.steps):
             if call:
@@ -75,7 +75,7 @@ def fused(request: Request, script: Script) -> Request:
 
 @lru_cache(maxsize=1024)
 def unpacking(request: Request, array: int, script: Script) -> Request:
-    """Makes `request` compute input number `array` by `script`, from the leaf in its place."""
+    """Makes `request` read input number `array` as it is stored, and unpack it with `script`."""
     operands, leaf = _Operands(), native(script.dtypes[0])
     loads = [
         operands.load(part, leaf if part.array == array else dtype)
@@ -98,7 +98,7 @@ def _argument(arrays: Sequence[int], load: Node) -> int:
 
 @lru_cache(maxsize=256)
 def joined(requests: tuple[Request, ...], inputs: tuple[tuple[int, ...], ...]) -> Request:
-    """One request with the results of all, in order. `inputs` renumbers each one's inputs."""
+    """One request with the results of all, in order. `inputs` has each one's new input numbers."""
     operands, count = _Operands(), max(map(max, inputs)) + 1
     pairs = list(zip(requests, inputs, strict=True))
     masked = sorted({places[number] for request, places in pairs for number in request.masked})

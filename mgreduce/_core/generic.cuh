@@ -56,7 +56,7 @@ struct Array {
   MG_INLINE const T& operator[](int i) const { return items[i]; }
 };
 
-// What follows has no recursive function. Inlining those costs the square of their depth.
+// The tuples and loops below avoid recursive functions, whose inlining takes quadratic time.
 template <int... Numbers>
 struct Sequence {};
 template <int Count, int... Numbers>

@@ -28,27 +28,27 @@ class Labels:
     def locate(self, values: np.ndarray, prefixes: np.ndarray | None = None) -> np.ndarray:
         """The group of each value, or `NO_GROUP`, as bins.cuh and digits.cuh find it."""
         if self.digits:
-            found = self.digits.locate(values, prefixes)
+            groups = self.digits.locate(values, prefixes)
         elif self.bins:
-            found = self.bins.locate(values)
+            groups = self.bins.locate(values)
         else:
-            found = values.astype(np.intp)
-            np.copyto(found, NO_GROUP, where=found.view(np.uintp) >= self.size)
+            groups = values.astype(np.intp)
+            np.copyto(groups, NO_GROUP, where=groups.view(np.uintp) >= self.size)
         if self.keeps_strays:
-            np.copyto(found, self.size - 1, where=found == NO_GROUP)
-        return found
+            np.copyto(groups, self.size - 1, where=groups == NO_GROUP)
+        return groups
 
 
 class Comb(NamedTuple):
-    """Evenly spaced runs along one axis, like teeth, which strides alone can sort into groups."""
+    """Evenly spaced runs along one axis, like a comb's teeth, which one strided view can group."""
 
     start: int
     length: int  # of each group's run
-    group: int
-    groups: int = 1
+    group: int  # the first
+    groups: int = 1  # how many neighbouring groups lie side by side
     repeats: int = 1  # how many runs each group has
-    spacing: int = 0  # from one of those to the next
-    first_index: int = 0  # as argmax counts
+    spacing: int = 0  # from one of a group's runs to its next
+    first_index: int = 0  # the index that argmax gives to the element at `start`
 
 
 @dataclass(frozen=True)
@@ -102,27 +102,27 @@ class Runs:
         return table[:, stops.searchsorted(start, "right") : starts.searchsorted(stop)]
 
     def narrowed(self, first: int, size: int, start: int, stop: int) -> Runs:
-        """Keeps the runs from element `start` to `stop` of the `size` groups from `first` on."""
+        """Keeps the runs between two elements that belong to `size` groups from `first` on."""
         table = self.within(start, stop) - [[0], [0], [first]]
         content = table[:, (table[2] >= 0) & (table[2] < size)].tobytes()
         return replace(self, size=size, content=content)
 
     def combs(self, start: int, stop: int, may_repeat: bool) -> Iterator[Comb]:
-        """Yields the runs within a range. Those that recur evenly, as months do, become one."""
-        open_ones: dict[tuple[int, int], Comb] = {}
+        """Yields a range's runs as combs. Runs that recur evenly, as months do, share a comb."""
+        growing: dict[tuple[int, int], Comb] = {}
         for low, high, group in zip(*self.within(start, stop).tolist(), strict=True):
             low = max(low, start)
             if (length := min(high, stop) - low) <= 0:
                 continue
-            if before := open_ones.get((group, length)):
+            if before := growing.get((group, length)):
                 spacing = before.spacing or low - before.start
                 if may_repeat and low == before.start + before.repeats * spacing:
                     more = before._replace(repeats=before.repeats + 1, spacing=spacing)
-                    open_ones[group, length] = more
+                    growing[group, length] = more
                     continue
                 yield before
-            open_ones[group, length] = Comb(low, length, group, first_index=low)
-        yield from open_ones.values()
+            growing[group, length] = Comb(low, length, group, first_index=low)
+        yield from growing.values()
 
 
 Strided = Runs | Windows

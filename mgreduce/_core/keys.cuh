@@ -1,4 +1,4 @@
-// Unsigned integers that are in the order of the values. The twin is in keys.py.
+// Keys: unsigned integers that sort as the values do. The twin is in keys.py.
 #pragma once
 
 #include "numbers.cuh"

@@ -1,4 +1,4 @@
-"""Unsigned integers that are in the order of the values. The twin is in keys.cuh."""
+"""Keys: unsigned integers that sort as the values do. The twin is in keys.cuh."""
 
 import numpy as np
 

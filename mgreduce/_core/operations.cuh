@@ -1,5 +1,5 @@
 // The elementwise operations, with NumPy's meaning. The table is in operations.py.
-// Each gives an R. Its inputs have the types of NumPy's own loop, and are float in place of Half.
+// Each returns type R. Its inputs have the types of NumPy's own loop, with float in place of Half.
 #pragma once
 
 #include "elementary.cuh"

@@ -10,7 +10,7 @@ _Value = TypeVar("_Value")
 
 
 class Recent(Generic[_Value]):
-    """Keeps the values that were used last."""
+    """Keeps the most recently used values."""
 
     def __init__(self) -> None:
         self._most = _MOST_KEPT

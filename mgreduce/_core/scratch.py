@@ -15,7 +15,7 @@ _buffers = threading.local()
 
 
 def scratch_bytes(size: int, slot: str) -> np.ndarray:
-    """A buffer of this thread's, which is good until it asks for `slot` again."""
+    """A buffer for this thread, which is valid until the thread asks for `slot` again."""
     if size > _MOST_KEPT_BYTES:
         return np.empty(size, np.uint8)
     if len(getattr(_buffers, slot, ())) < size or not hasattr(_buffers, slot):
@@ -24,7 +24,7 @@ def scratch_bytes(size: int, slot: str) -> np.ndarray:
 
 
 def scratch_like(model: np.ndarray, dtype: DTypeLike, slot: str = "first") -> np.ndarray:
-    """An array with the shape and memory order of a slab, good until `slot` is asked for again."""
+    """A buffer with the shape and memory order of a 2-D `model`, valid as `scratch_bytes` is."""
     room = scratch_bytes(model.size * np.dtype(dtype).itemsize, slot)
     along_depth = model.shape[1] == 1 or 0 < abs(model.strides[0]) < abs(model.strides[1])
     order: Any = "F" if along_depth else "C"

@@ -186,7 +186,7 @@ def _for_gaps(gaps: np.ndarray, order: int) -> np.ndarray:
 
 
 def _step(function: Callable[..., Any], shape: Shape, *arguments: Leaf | Literal | None) -> Leaf:
-    branches = [each for each in arguments if isinstance(each, Leaf)]
+    branches = [argument for argument in arguments if isinstance(argument, Leaf)]
     call = Elementwise(function, tuple([a if isinstance(a, Literal) else None for a in arguments]))
     dtype = lowered(call, tuple([native(tree.dtype) for tree, _ in branches])).dtype
     return Leaf(Tree(shape, dtype, call, branches, is_inner=True), broadcasting(shape, shape))

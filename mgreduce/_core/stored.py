@@ -78,7 +78,7 @@ Stored = Chunk | Unwritten
 
 
 def stacked_at(parts: Iterable[Stored], at: int) -> Iterator[Stored]:
-    """The parts of a box, once that lies at index `at` of a new first axis."""
+    """Gives the parts of a box a new first axis, on which they lie at index `at`."""
     for part in parts:
         part = part._replace(place=(slice(at, at + 1), *part.place))
         yield part._replace(strides=(0, *part.strides)) if isinstance(part, Chunk) else part
@@ -106,12 +106,12 @@ def read_stored(chunks: Iterable[Chunk], targets: Iterable[np.ndarray]) -> None:
 
 
 def _fill(file: File, descriptor: int, offset: int, buffers: list[memoryview]) -> None:
-    """On Lustre or FUSE a read may stop early, and anywhere it stops at 2 GiB."""
+    """Fills the buffers. A read may stop early on Lustre or FUSE, and anywhere at 2 GiB."""
     while buffers:
-        if not (held := os.preadv(descriptor, buffers, offset)):
+        if not (count := os.preadv(descriptor, buffers, offset)):
             raise OSError(f"{file.path} is truncated: it ends within a chunk")
-        offset += held
-        while buffers and held >= len(buffers[0]):
-            held -= len(buffers.pop(0))
-        if held:
-            buffers[0] = buffers[0][held:]
+        offset += count
+        while buffers and count >= len(buffers[0]):
+            count -= len(buffers.pop(0))
+        if count:
+            buffers[0] = buffers[0][count:]

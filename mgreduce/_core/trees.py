@@ -22,7 +22,7 @@ _MOST_REPETITION = 3
 
 @dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Tree:
-    """A call on its branches, a view of its one branch, or with no branch, a `holder` of values."""
+    """A call on its branches, a view of its one branch, or a leaf whose `holder` has the values."""
 
     shape: Shape
     dtype: np.dtype
@@ -48,7 +48,7 @@ class Script(NamedTuple):
 
     @classmethod
     def reading(cls, dtypes: tuple[np.dtype, ...]) -> Script:
-        """The script whose roots are its leaves, as they are."""
+        """A script that computes nothing: its roots are its leaves."""
         numbers = tuple(range(len(dtypes)))
         return cls(tuple([Step(None, (number,)) for number in numbers]), numbers, dtypes)
 
@@ -87,7 +87,7 @@ class Script(NamedTuple):
 def merged(
     scripts: Sequence[Script], leaves: Sequence[Sequence[int]], dtypes: tuple[np.dtype, ...]
 ) -> Script:
-    """One script with the roots of them all. `leaves` has the new numbers of each one's leaves."""
+    """One script with the roots of all. `leaves` has the new numbers of each script's leaves."""
     steps: dict[Step, int] = {}
     roots = []
     for script, numbers in zip(scripts, leaves, strict=True):
@@ -113,7 +113,7 @@ class Leaf(NamedTuple):
 
 
 def in_order(roots: Sequence[Tree]) -> list[Tree]:
-    """Each tree once, after its branches."""
+    """Lists each tree once, after its branches."""
     done: dict[Tree, None] = {}
     waiting = list(roots)  # no recursion: a loop can build a tree of any depth
     while waiting:

@@ -1,6 +1,6 @@
 """Turns runs and windows into further axes of a view, which any fold then reduces as usual.
 
-The view has the output's axes first. Then come the reduced ones, and last the repeats of runs.
+The view has the output's axes first, then the reduced axes, and last one for the repeats of runs.
 """
 
 from collections.abc import Iterable, Iterator
@@ -17,8 +17,8 @@ from mgreduce._core.request import Request, Shape
 class Unfolding(NamedTuple):
     """One view of a piece."""
 
-    skipped: Shape  # elements before its start, on each of the piece's axes
-    sources: Shape  # for each of its own axes, the piece's that it runs along
+    skipped: Shape  # the elements before the view starts, on each of the piece's axes
+    sources: Shape  # for each of the view's axes, the piece's axis that it runs along
     steps: Shape  # and how many elements at a time
     shape: Shape
     origin: Shape
@@ -32,7 +32,7 @@ class Unfolding(NamedTuple):
 
 @lru_cache(maxsize=256)
 def unfolded(request: Request) -> Request:
-    """The request for the views. Its partials and outputs are those of `request`."""
+    """The request that reduces the views. Its partials and outputs are those of `request`."""
     kept = len(request.output_axes)
     repeats = sum(isinstance(group, Runs) for group in request.groups)
     ndim, strides = kept + len(request.axes) + repeats, request.index_strides
@@ -47,7 +47,7 @@ def unfoldings(
 ) -> Iterator[Unfolding]:
     """Yields a piece's views. Two views, even of different pieces, share all outputs or none.
 
-    With `may_overlap` they may share only some, and are fewer.
+    With `may_overlap`, there are fewer views, and two of them may share only some outputs.
     """
     if 0 in shape:
         return
@@ -55,8 +55,8 @@ def unfoldings(
     # One stride can't count the index along repeats of any spacing.
     may_repeat = request.index_strides is None
     spans = [(origin[group.axis], origin[group.axis] + shape[group.axis]) for group in groups]
-    found = [group.combs(*span, may_repeat) for group, span in zip(groups, spans, strict=True)]
-    for combs in product(*(map(_side_by_side, found) if may_overlap and may_repeat else found)):
+    by_axis = [group.combs(*span, may_repeat) for group, span in zip(groups, spans, strict=True)]
+    for combs in product(*(map(_side_by_side, by_axis) if may_overlap and may_repeat else by_axis)):
         skipped = [0] * len(shape)
         axes = [(axis, 1, n, at) for axis, (n, at) in enumerate(zip(shape, origin, strict=True))]
         added: dict[int | None, tuple[int, int, int, int]] = {}
@@ -74,13 +74,13 @@ def unfoldings(
 
 
 def _side_by_side(combs: Iterable[Comb]) -> list[Comb]:
-    """Joins the combs of neighbouring groups that lie alike, as a month's days do."""
+    """Joins the combs of neighbouring groups that have the same spacing, as a month's days do."""
     joined: list[Comb] = []
-    for run in sorted(combs):
-        last = joined[-1] if joined else run
+    for comb in sorted(combs):
+        last = joined[-1] if joined else comb
         follows = last.start + last.groups * last.length, last.length, last.group + last.groups
-        if run[:3] == follows and (run.repeats, run.spacing) == (last.repeats, last.spacing):
-            joined[-1] = last._replace(groups=last.groups + run.groups)
+        if comb[:3] == follows and (comb.repeats, comb.spacing) == (last.repeats, last.spacing):
+            joined[-1] = last._replace(groups=last.groups + comb.groups)
         else:
-            joined.append(run)
+            joined.append(comb)
     return joined

@@ -1,4 +1,7 @@
-"""Chunks that still lie in their file, so that a fold task reads them where it needs them."""
+"""Chunks that still lie in their file, so that a fold reads them where it needs them.
+
+A *cell* is the smallest box that a file decodes at once, such as a Zarr chunk or a TIFF tile.
+"""
 
 from __future__ import annotations
 
@@ -24,13 +27,13 @@ def box_shape(box: Box) -> tuple[int, ...]:
 
 
 def moved(box: Box, outer: Box) -> Box:
-    """A box within `outer`, counted from where `outer` itself is."""
+    """Turns a box that counts from the corner of `outer` into one that counts from the origin."""
     pairs = zip(outer, box, strict=True)
     return tuple([slice(at.start + cut.start, at.start + cut.stop) for at, cut in pairs])
 
 
 def stacking_axes(cell: Sequence[int], itemsize: int, inner_first: Sequence[int]) -> list[int]:
-    """The axes along which cells may join. Large ones must each stay dense, to decode in place."""
+    """The axes along which cells may join. Large cells must stay dense, to decode in place."""
     thick = [place for place, axis in enumerate(inner_first) if cell[axis] > 1]
     is_large = prod(cell) * itemsize >= _LARGE_CELL_BYTES
     return list(inner_first)[thick[-1] if thick and is_large else 0 :]
@@ -48,7 +51,7 @@ class Grid(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """A source as it is stored, and the steps from its one leaf to the values."""
+    """A source of packed numbers as they are stored, and the script that unpacks them."""
 
     stored: Any
     script: Script
@@ -84,7 +87,7 @@ class Readable:
         out[...] = self.read(slices)
 
     def narrowed(self, box: Box) -> Self:
-        """A source for reading within `box`: one that lists pages or files drops the others."""
+        """A source that only needs to read within `box`, and so may drop other pages or files."""
         return self
 
     def grid(self, box: Box) -> Grid | None:
@@ -96,7 +99,7 @@ class Readable:
         return None
 
     def chunks_in(self, box: Box) -> list[Stored] | None:
-        """The stored chunks whose parts make up `box`, or None if they alone don't give it."""
+        """The stored chunks that make up `box`, or None if decoding them isn't all it takes."""
         return None
 
 
@@ -131,7 +134,7 @@ class Unread:
 
 @dataclass(frozen=True)
 class Viewed(Readable):
-    """A source that reads no more than a strided view of another needs."""
+    """A strided view of another source, which reads no more of that source than it needs."""
 
     source: Readable
     view: View
@@ -155,8 +158,8 @@ class Viewed(Readable):
         return replace(self, source=self.source.narrowed(self._hull(box)))
 
     def packed(self, box: Box) -> Packed | None:
-        found = self.source.packed(self._hull(box))
-        return found and found._replace(stored=replace(self, source=found.stored))
+        packed = self.source.packed(self._hull(box))
+        return packed and packed._replace(stored=replace(self, source=packed.stored))
 
     def grid(self, box: Box) -> Grid | None:
         inner = self.source.grid(self._hull(box))
@@ -177,7 +180,7 @@ class Viewed(Readable):
         return [part for part in seen if 0 not in box_shape(part.place)]
 
     def _as_seen(self, part: Stored, shape: tuple[int, ...]) -> Stored:
-        """A part of the hull of a box of this shape, as a part of that box."""
+        """Turns a stored part of a box's hull into a part of the box, which has this shape."""
         place, strides, skipped = [slice(0, n) for n in shape], [0] * len(shape), 0
         inner = part.strides if isinstance(part, Chunk) else [0] * len(self.view)
         for (axis, _, step, _), cut, stride in zip(self.view, part.place, inner, strict=True):

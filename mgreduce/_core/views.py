@@ -2,7 +2,7 @@
 
 Along each axis the map consists of *ramps*, in which the array's index changes by a fixed step. A
 slice has one. A roll has two, since it wraps around. A view with several is *piecewise*, and
-strides can't express it.
+strides can't express it. The *hull* of a box of the result is the box that it spans in the array.
 """
 
 from __future__ import annotations
@@ -91,7 +91,7 @@ class Along(NamedTuple):
         return starts[numbers] + steps[numbers] * at, steps[numbers]
 
     def hull(self, starts: Sequence[int], extents: Sequence[int], corner: int = 0) -> slice:
-        """What a box of the result spans of this axis, from `corner`. Needs a single ramp."""
+        """The slice of this axis that a box spans, counted from `corner`. It needs one ramp."""
         if self.axis is None:
             return slice(self.start - corner, self.start - corner + 1)
         first = self.start - corner + self.step * starts[self.axis]
@@ -138,7 +138,7 @@ def transposing(order: Sequence[int]) -> View:
 
 @lru_cache(maxsize=1024)
 def through(outer: View, inner: View, shape: Shape) -> View:
-    """Composes views: `outer` leads from a result of `shape` to an array, and `inner` onwards."""
+    """Composes two views: `outer` maps a result of `shape` to an array, which `inner` maps on."""
     return tuple([a if a.axis is None else _composed(outer[a.axis], a, shape) for a in inner])
 
 
@@ -176,7 +176,7 @@ def compact(array: Array) -> Array:
 
 
 def from_hull(part: Array, view: View, ndim: int) -> Array:
-    """Turns the part of an array that a box spans into that box. Broadcast axes get length 1."""
+    """Turns a box's hull, cut from the array, into that box. Broadcast axes get length 1."""
     steps, order, spread = _from_hull(view, ndim)
     return part[steps].transpose(order)[spread]
 
