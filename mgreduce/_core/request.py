@@ -63,7 +63,7 @@ class OperandRef(NamedTuple):
     """Where an operand lies: it is a whole array, or one number in each of its records."""
 
     array: int
-    record: np.dtype | None = None  # as declared, less its other fields
+    record: np.dtype | None = None  # the declared record type, without its other fields
     field: str = ""
     component: int = 0
 
@@ -89,11 +89,11 @@ class Alarm(NamedTuple):
     output: int
     category: type[Exception]
     message: str
-    of_emptiness: bool = False  # whether one value that counts clears a slice
+    of_emptiness: bool = False  # whether it is for empty slices, so that one valid value clears it
 
 
 class Scan(NamedTuple):
-    """Makes a request give a result for each element: of the values around it along one axis."""
+    """Makes a request give each element a result, from the values around it along one axis."""
 
     axis: int
     behind: int | None = None  # how many earlier values a window holds. None takes them all
@@ -200,7 +200,7 @@ class Request:
 
     @cached_property
     def for_totals(self) -> Request:
-        """A scan as a reduction along its axis. Partials of that carry it from chunk to chunk."""
+        """A scan as a reduction along its axis, whose partials carry it from chunk to chunk."""
         assert self.scan is not None
         return replace(self, axes=(self.scan.axis,), scan=None)
 
@@ -222,7 +222,7 @@ class Request:
 
     @cached_property
     def without_numbers(self) -> Request:
-        """Equal for requests that differ only in the numbers of their expressions."""
+        """The request with its expression's numbers blanked, for use as a cache key."""
         nodes = [n._replace(detail=None) if n.operation == "number" else n for n in self.nodes]
         return replace(self, nodes=tuple(nodes))
 

@@ -1,4 +1,4 @@
-"""What an accumulator and a formula provide in NumPy, beside their CUDA structs."""
+"""Base classes for *twins*: the NumPy versions of the C++ accumulators and formulas."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class Accumulator(ABC):
 
     header: ClassVar[str]
     needs_index: ClassVar[bool] = False
-    leaves_memo: ClassVar[bool] = False
+    leaves_memo: ClassVar[bool] = False  # whether it stores work in a slab's `memo`, for others
     is_idempotent: ClassVar[bool] = False  # whether adding an element twice changes nothing
     selects: ClassVar[bool] = False  # whether it needs whole slices, and so has no partials
     precise: bool = False  # whether it holds moments that are compensated, for a float64 result
@@ -115,7 +115,7 @@ class Element(Accumulator):
 
     @property
     def state(self) -> np.dtype:
-        """What one output takes. There are no partials, so it needn't fill whole words."""
+        """The record of one output. A map has no partials, so it needn't fill whole words."""
         return np.dtype([("value", self.dtype)])
 
     reduce = merge = value = has_no_state  # type: ignore[assignment]

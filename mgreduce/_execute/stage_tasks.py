@@ -36,7 +36,7 @@ from mgreduce._plan.batches import batch_chunks, blocks_for_all
 from mgreduce._plan.halos import Halo, halos_of, partly_read_rows, within_chunk
 from mgreduce._plan.kernel_stages import KernelStage
 from mgreduce._plan.presentation import Presentation
-from mgreduce._plan.scans import has_totals, line_of, own_rows, scan_schedule
+from mgreduce._plan.scans import has_totals, inner_rows, line_of, scan_schedule
 from mgreduce._plan.schedule import Batch, Batching, OutputChunk, Schedule, make_schedule
 from mgreduce._plan.seams import seams_in
 from mgreduce._plan.sources import (
@@ -283,7 +283,7 @@ class _MergeTree:
 
         Dask drops one copy of a chunk that has travelled, and that may be the original.
         """
-        is_inside = own_rows(self._stage.request, output, batch)
+        is_inside = inner_rows(self._stage.request, output, batch)
         if not (isinstance(input_.source, Resident) and self._holders):
             return ~is_inside & partly_read_rows(input_, batch)
         largest = np.where(is_inside, batch.extents.prod(axis=1), -1).argmax()

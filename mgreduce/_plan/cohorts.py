@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mgreduce._core.groups import UNKNOWN, GroupAxis, Labels, Runs, Windows
+from mgreduce._core.groups import UNKNOWN, GroupAxis, Runs, Windows
 from mgreduce._core.request import Request
 
 Chunks = tuple[tuple[Any, ...], ...]
@@ -25,10 +25,10 @@ _TRIFLING_SHARE = 1 / 16
 _MOST_PARTS_A_CHUNK = 3
 
 
-class Cohorts(NamedTuple):
+class AxisParts(NamedTuple):
     """How one axis is cut into parts, each of which lies in one chunk and one cohort.
 
-    Strips and seams describe their cuts with this class too, as a single cohort.
+    Cuts at strips or seams have just one cohort.
     """
 
     lengths: tuple[Any, ...]  # how many groups each cohort has
@@ -40,7 +40,7 @@ class Cohorts(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def cohorts_of(request: Request, chunks: Chunks, itemsize: int) -> tuple[Cohorts, ...]:
+def cohorts_of(request: Request, chunks: Chunks, itemsize: int) -> tuple[AxisParts, ...]:
     """The cohorts for each of the request's `groups`."""
     elements = prod(map(max, chunks))
     if request.labels or not elements or isnan(sum(map(sum, chunks))):
@@ -61,16 +61,16 @@ def cohorts_of(request: Request, chunks: Chunks, itemsize: int) -> tuple[Cohorts
     return tuple(_of_windows(window, chunks[window.axis], joins) for window in windows)
 
 
-def parted(chunks: Chunks, cohorts: tuple[Cohorts, ...]) -> Chunks:
+def parted(chunks: Chunks, cohorts: tuple[AxisParts, ...]) -> Chunks:
     parts = {cut.axis: cut.parts for cut in cohorts}
     return tuple([parts.get(axis, lengths) for axis, lengths in enumerate(chunks)])
 
 
-def _one_cohort(groups: GroupAxis) -> Cohorts:
-    return Cohorts((nan if isinstance(groups, Labels) and groups.size == UNKNOWN else groups.size,))
+def _one_cohort(groups: GroupAxis) -> AxisParts:
+    return AxisParts((nan if groups.size == UNKNOWN else groups.size,))
 
 
-def _of_windows(windows: Windows, chunks: tuple[int, ...], joins: bool) -> Cohorts:
+def _of_windows(windows: Windows, chunks: tuple[int, ...], joins: bool) -> AxisParts:
     """Makes a cohort of the windows that start in each chunk."""
     firsts = np.unique(-(-np.cumsum((0, *chunks)) // windows.length))
     cuts = firsts[firsts < windows.size]
@@ -82,7 +82,7 @@ def _of_windows(windows: Windows, chunks: tuple[int, ...], joins: bool) -> Cohor
     return cohorts._replace(leaders=tuple(np.where(is_head, np.roll(homes, 1), homes).tolist()))
 
 
-def _of_runs(runs: Runs, chunks: tuple[int, ...], least: int) -> Cohorts:
+def _of_runs(runs: Runs, chunks: tuple[int, ...], least: int) -> AxisParts:
     """Makes cohorts about as wide as one chunk's groups, cut where most chunks' groups begin."""
     edges = np.cumsum((0, *chunks)).tolist()
     met = [set(runs.within(*span)[2].tolist()) for span in pairwise(edges)]
@@ -116,12 +116,12 @@ def _cut(
     cuts: np.ndarray,
     starts: np.ndarray,
     numbers: np.ndarray,
-) -> Cohorts:
+) -> AxisParts:
     """Builds cohorts that begin at the groups `cuts`. Data from `starts[i]` feeds `numbers[i]`."""
     edges = np.cumsum((0, *chunks))
     parts = np.union1d(edges, starts[1:])
     homes = tuple((edges.searchsorted(parts[:-1], "right") - 1).tolist())
-    return Cohorts(
+    return AxisParts(
         tuple(np.diff(cuts, append=groups.size).tolist()),
         groups.axis,
         tuple(np.diff(parts).tolist()),

@@ -20,7 +20,7 @@ from mgreduce._core.groups import Labels
 from mgreduce._core.request import Request
 from mgreduce._core.trees import Script
 from mgreduce._core.views import Along, broadcasting, is_piecewise
-from mgreduce._plan.cohorts import Cohorts, cohorts_of, parted
+from mgreduce._plan.cohorts import AxisParts, cohorts_of, parted
 from mgreduce._plan.presentation import Presentation
 from mgreduce._plan.seams import cut_at, seams_in
 from mgreduce._plan.sources import Absent, Cut, InFile, Input, Resident, Source, Uncomputed
@@ -64,8 +64,8 @@ class KernelStage(Stage):
     request: Request  # over the inputs, with the script fused into it
     inputs: tuple[Input, ...]
     parted: Chunked  # the first of the called arrays, with its chunks cut at cohorts and seams
-    cohorts: tuple[Cohorts, ...]  # for each of the request's groups, and then for any strips
-    seamed: tuple[Cohorts, ...] = ()  # the cuts on any other axes that have seams
+    cohorts: tuple[AxisParts, ...]  # for each of the request's groups, and then for any strips
+    seamed: tuple[AxisParts, ...] = ()  # the cuts on any other axes that have seams
 
     @classmethod
     def of(
@@ -78,7 +78,7 @@ class KernelStage(Stage):
         request = fused(called.request, called.script) if called.script else called.request
         itemsize, lead = whole.dtype.itemsize, inputs[0]
         cohorts = cohorts_of(request, whole.chunks, itemsize) if request.groups else ()
-        strips: tuple[Cohorts, ...] = ()
+        strips: tuple[AxisParts, ...] = ()
         if isinstance(lead.source, InFile) and not any(map(_is_piecewise, inputs)):
             if request.selects:
                 strips = strips_of(request, whole.chunks, itemsize)
@@ -95,7 +95,7 @@ class KernelStage(Stage):
             inputs = _read_once_for_totals(inputs, whole, request.scan.axis)
         if is_cut or any(_halo(request, cut)):
             inputs = tuple([input_ if input_.cut else _as_a_view(input_, cut) for input_ in inputs])
-        if (called.script or inputs[0].cut) and not strips:  # sharing reads would undo the strips
+        if (called.script or inputs[0].cut) and not strips:  # strips decode twice, to hold less
             inputs = _read_once(inputs, cut)
         return cls(results, _depth(called), called, request, inputs, cut, cohorts, seamed)
 
@@ -103,7 +103,7 @@ class KernelStage(Stage):
         """The stage once an earlier pass has found the labels that it waits for."""
         request = replace(self.called.request, groups=(labels,))
         called = self.called._replace(request=request, awaited=None)
-        cohorts = (Cohorts((labels.size,)),)
+        cohorts = (AxisParts((labels.size,)),)
         request = replace(self.request, groups=(labels,))
         stage = replace(self, called=called, request=request, cohorts=cohorts)
         stage.require_room()

@@ -1,4 +1,4 @@
-"""Shares a stage's output chunks out among the workers that hold their inputs."""
+"""Divides a stage into *portions*: each is an output chunk, and the workers that hold its input."""
 
 import uuid
 from bisect import bisect_right
@@ -12,25 +12,25 @@ import numpy as np
 import toolz
 
 from mgreduce._core.request import Request, Shape
-from mgreduce._plan.cohorts import Chunks, Cohorts
+from mgreduce._plan.cohorts import AxisParts, Chunks
 from mgreduce._plan.halos import halos_of, partly_read_rows
 from mgreduce._plan.kernel_stages import KernelStage
-from mgreduce._plan.scans import has_totals, line_of, output_bytes, own_rows, scan_schedule
+from mgreduce._plan.scans import has_totals, inner_rows, line_of, output_bytes, scan_schedule
 from mgreduce._plan.schedule import Batch, Batching, OutputChunk, make_schedule
 from mgreduce._plan.sources import Resident, pick
 from mgreduce._plan.stages import Produced
 
-# Who finishes an output chunk: its only worker, the client, its workers with a share each, or all
-# of them with the whole.
+# Who merges and finalizes an output chunk: its only "worker", the "client", its workers as "peers"
+# with a share each, or "all" its workers, each of which gets the whole.
 Finisher = Literal["worker", "client", "peers", "all"]
 
-# Up to here, an output chunk's partials travel whole, to the client if there are few of them.
+# Up to this size, an output chunk's partials travel whole, to the client if there are few of them.
 _CLIENT_MERGE_BYTES, MOST_CLIENT_PARTIALS = 1 << 20, 8
 # A large result takes as long to send as to make, so one piece travels while the next is made.
 _LEAST_PIECE_BYTES, _MOST_PIECES = 2 << 20, 8
 
 
-class Part(NamedTuple):
+class WorkerPart(NamedTuple):
     """What one worker holds of an output chunk's input."""
 
     worker: str
@@ -38,17 +38,17 @@ class Part(NamedTuple):
     batch: Batch
     # For the number of an input, flags the batch's rows that get a halo in place of a chunk.
     trimmed: Mapping[int, np.ndarray] = {}
-    installments: Sequence["Part"] = ()  # smaller parts that are folded in turn, instead of this
+    installments: Sequence["WorkerPart"] = ()  # smaller parts to fold in turn, instead of this one
 
 
 class Portion(NamedTuple):
     """One output chunk, and the workers that make it."""
 
     output: OutputChunk
-    parts: list[Part]
+    parts: list[WorkerPart]
     finisher: Finisher
-    partial_bytes: int  # for a scan, which has no partials, those of its outputs
-    totals: Part | None = None  # the fold for a cumulative scan's next carry
+    partial_bytes: int  # a scan has no partials, and gives the bytes of its outputs
+    totals: WorkerPart | None = None  # the fold for a cumulative scan's next carry
 
 
 def output_box(maker: KernelStage, start: Shape, shape: Shape) -> tuple[Shape, Shape]:
@@ -59,7 +59,7 @@ def output_box(maker: KernelStage, start: Shape, shape: Shape) -> tuple[Shape, S
 
 
 class OutputGrid:
-    """Finds a stage's portions by where their output chunks lie. They form a grid, in C order."""
+    """Finds a stage's portions by position. Their output chunks form a grid, in C order."""
 
     def __init__(self, portions: Sequence[Portion]) -> None:
         corners = (portion.output.start for portion in portions)
@@ -83,16 +83,14 @@ def portions_of(
     request: Request,
     chunks: Chunks,
     holders: np.ndarray,
-    cohorts: tuple[Cohorts, ...] = (),
+    cohorts: tuple[AxisParts, ...] = (),
     most_bytes: int | None = None,
 ) -> list[Portion]:
-    portions = []
-    schedule = make_schedule(
-        request, chunks, Batching(_numbered(holders)), None, most_bytes, cohorts
-    )
+    portions, batching = [], Batching(_numbered(holders))
+    schedule = make_schedule(request, chunks, batching, None, most_bytes, cohorts)
     for output in schedule.outputs:
         parts = [
-            Part(str(holders[tuple(batch.indices[0])]), uuid.uuid4().hex, batch)
+            WorkerPart(str(holders[tuple(batch.indices[0])]), uuid.uuid4().hex, batch)
             for batch in output.batches
         ]
         size = prod(output.shape) * request.state.itemsize
@@ -103,7 +101,7 @@ def portions_of(
 
 
 def portions_in_pieces(
-    request: Request, chunks: Chunks, holders: np.ndarray, cohorts: tuple[Cohorts, ...] = ()
+    request: Request, chunks: Chunks, holders: np.ndarray, cohorts: tuple[AxisParts, ...] = ()
 ) -> list[Portion]:
     """As `portions_of`, with smaller output chunks if each has one worker and they are large."""
     portions = portions_of(request, chunks, holders, cohorts)
@@ -119,8 +117,9 @@ def portions_of_scan(stage: KernelStage, holders: np.ndarray, on_gpu: bool) -> l
     request, portions = stage.request, []
     for output in scan_schedule(stage, _numbered(holders), on_gpu).outputs:
         [batch] = output.batches
-        sizes = np.where(own_rows(request, output, batch), batch.extents.prod(axis=1), -1)
-        part = Part(str(holders[tuple(batch.indices[sizes.argmax()])]), uuid.uuid4().hex, batch)
+        sizes = np.where(inner_rows(request, output, batch), batch.extents.prod(axis=1), -1)
+        worker = str(holders[tuple(batch.indices[sizes.argmax()])])
+        part = WorkerPart(worker, uuid.uuid4().hex, batch)
         size = prod(output.shape) * output_bytes(request)
         portions.append(Portion(output, [part], "worker", size))
     return portions
@@ -131,8 +130,8 @@ def _numbered(holders: np.ndarray) -> np.ndarray:
 
 
 def with_all_folds(stage: KernelStage, portion: Portion, deferred: Collection[str]) -> Portion:
-    """The portion with its halos, its totals, and an installment for each `deferred` chunk."""
-    streamed = next((each for each in stage.inputs if each.result in deferred), None)
+    """Adds a portion's halos, its totals, and an installment for each `deferred` chunk."""
+    streamed = next((input_ for input_ in stage.inputs if input_.result in deferred), None)
     parts = []
     for worker, _, batch, *_ in portion.parts:
         part = _part_for(stage, worker, batch)
@@ -143,25 +142,24 @@ def with_all_folds(stage: KernelStage, portion: Portion, deferred: Collection[st
             batches = (Batch(*[column[some] for column in batch]) for some in rows)
             part = part._replace(installments=[_part_for(stage, worker, b) for b in batches])
         parts.append(part)
-    totals = (
-        parts[0]._replace(token=uuid.uuid4().hex) if has_totals(stage, portion.output) else None
-    )
+    needs_totals = has_totals(stage, portion.output)
+    totals = parts[0]._replace(token=uuid.uuid4().hex) if needs_totals else None
     return portion._replace(parts=parts, totals=totals)
 
 
-def _part_for(stage: KernelStage, worker: str, batch: Batch) -> Part:
+def _part_for(stage: KernelStage, worker: str, batch: Batch) -> WorkerPart:
     trimmed = {}
-    for number, each in enumerate(stage.inputs):
-        if isinstance(each.source, Resident):
-            holders = pick(each.source.holders, each.places(batch.indices, batch.starts))
+    for number, input_ in enumerate(stage.inputs):
+        if isinstance(input_.source, Resident):
+            holders = pick(input_.source.holders, input_.places(batch.indices, batch.starts))
             trimmed[number] = np.array(holders) != worker
-        elif isinstance(each.source, Produced) and each.source.stage.kind == "Scan":
-            trimmed[number] = partly_read_rows(each, batch)
-    return Part(worker, uuid.uuid4().hex, batch, toolz.valfilter(np.any, trimmed))
+        elif isinstance(input_.source, Produced) and input_.source.stage.kind == "Scan":
+            trimmed[number] = partly_read_rows(input_, batch)
+    return WorkerPart(worker, uuid.uuid4().hex, batch, toolz.valfilter(np.any, trimmed))
 
 
 def runs_of(portions: Sequence[Portion], axis: int) -> Iterator[list[tuple[str, list[int]]]]:
-    """For each line of a scan, the runs of portions that one worker makes, by their numbers."""
+    """For each line along a scan's axis, the runs of portion numbers that share a worker."""
     lines = toolz.groupby(lambda n: line_of(portions[n].output, axis), range(len(portions)))
     for line in lines.values():
         runs = groupby(line, lambda number: portions[number].parts[0].worker)
@@ -171,12 +169,12 @@ def runs_of(portions: Sequence[Portion], axis: int) -> Iterator[list[tuple[str, 
 def halo_bytes(stage: KernelStage, portions: Sequence[Portion]) -> Counter[str]:
     """How much of each resident array goes from worker to worker, by its name."""
     boxes = {
-        (part.worker, each.array.name, halo): each.array.dtype.itemsize
+        (part.worker, input_.array.name, halo): input_.array.dtype.itemsize
         for portion in portions
         for part in portion.parts
         for number, rows in part.trimmed.items()
-        if isinstance((each := stage.inputs[number]).source, Resident)
-        for halo in halos_of(each, part.batch, rows)
+        if isinstance((input_ := stage.inputs[number]).source, Resident)
+        for halo in halos_of(input_, part.batch, rows)
     }
     sizes: Counter[str] = Counter()
     for (_, name, halo), itemsize in boxes.items():
@@ -185,7 +183,7 @@ def halo_bytes(stage: KernelStage, portions: Sequence[Portion]) -> Counter[str]:
 
 
 def carry_bytes(stage: KernelStage, portions: Sequence[Portion]) -> int:
-    """How much a cumulative scan sends: the total of each run, to the workers of later ones."""
+    """How many bytes a cumulative scan sends: each run's total, to the later runs' workers."""
     if not stage.carries:
         return 0
     request, states = stage.request.for_totals, 0
@@ -198,7 +196,7 @@ def carry_bytes(stage: KernelStage, portions: Sequence[Portion]) -> int:
 
 
 def finisher_of(portion: Portion, is_held: bool) -> Finisher:
-    """What later stages read on the workers doesn't go by way of the client."""
+    """Who finishes a portion. A result that workers hold never goes by way of the client."""
     return "all" if is_held and portion.finisher == "client" else portion.finisher
 
 
@@ -210,8 +208,7 @@ def traffic(request: Request, portions: list[Portion], is_held: bool = False) ->
         if (finisher := finisher_of(portion, is_held)) == "client":
             to_client += count * size
             continue
-        between_workers += size * (
-            count * (count - 1).bit_length() if finisher == "all" else count - 1
-        )
+        copies = count * (count - 1).bit_length() if finisher == "all" else count - 1
+        between_workers += size * copies
         to_client += prod(portion.output.shape) * sum(o.slice_bytes for o in request.outputs)
     return between_workers, to_client

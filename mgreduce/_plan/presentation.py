@@ -14,7 +14,7 @@ class Presentation(NamedTuple):
     keepdims: bool
 
     def apply(self, request: Request, outputs: list[Array], model: Array = None) -> list[Array]:
-        """GPU results go beside `model`. Without it they stay put, or go to the current GPU."""
+        """Makes the results. GPU ones go beside `model`, or else stay or go to the current GPU."""
         self.raise_alarms(request, outputs)
         return [self.result(request, result, outputs, model) for result in request.results]
 

@@ -74,7 +74,7 @@ def has_totals(stage: KernelStage, output: OutputChunk) -> bool:
     return output.start[scan.axis] + output.shape[scan.axis] < shape[scan.axis]
 
 
-def own_rows(request: Request, output: OutputChunk, batch: Batch) -> np.ndarray:
+def inner_rows(request: Request, output: OutputChunk, batch: Batch) -> np.ndarray:
     """For each row of the batch, whether it lies in the output chunk, and not in a halo."""
     if not (request.scan and request.scan.window):
         return np.ones(len(batch.starts), bool)

@@ -11,7 +11,7 @@ import numpy as np
 from mgreduce._compat.graphs import usual_chunk_bytes
 from mgreduce._core.groups import UNKNOWN
 from mgreduce._core.request import Request, Shape
-from mgreduce._plan.cohorts import Chunks, Cohorts
+from mgreduce._plan.cohorts import AxisParts, Chunks
 
 # A wide tree has few tasks, and a narrow one keeps few partials alive.
 _WIDE_FAN_IN, _NARROW_FAN_IN = 32, 2
@@ -21,7 +21,7 @@ _MERGE_BYTES = 16 << 20
 class Batching(NamedTuple):
     owners: np.ndarray  # each chunk's batch number
     merges_outputs: bool = True  # whether an output chunk may span several of the data's chunks
-    seamed: Sequence[Cohorts] = ()  # on these axes, the parts of a chunk share an output chunk
+    seamed: Sequence[AxisParts] = ()  # on these axes, the parts of a chunk share an output chunk
 
 
 class Batch(NamedTuple):
@@ -58,7 +58,7 @@ def make_schedule(
     batching: Batching,
     split_every: int | None,
     output_bytes: int | None = None,
-    cohorts: Sequence[Cohorts] = (),
+    cohorts: Sequence[AxisParts] = (),
 ) -> Schedule:
     """Output chunks grow to `output_bytes` of states, by default Dask's usual chunk size."""
     sizes = [np.array([UNKNOWN if isnan(n) else n for n in axis], np.int64) for axis in chunks]
@@ -115,8 +115,8 @@ def make_schedule(
 def _output_axes(
     request: Request,
     chunks: Chunks,
-    cohorts: Sequence[Cohorts],
-    seamed: Sequence[Cohorts],
+    cohorts: Sequence[AxisParts],
+    seamed: Sequence[AxisParts],
     indices: np.ndarray,
 ) -> list[_AxisBlocks]:
     of_groups, axes = iter(cohorts), []

@@ -12,7 +12,7 @@ from itertools import accumulate
 import numpy as np
 
 from mgreduce._core.views import Along, View
-from mgreduce._plan.cohorts import Chunks, Cohorts
+from mgreduce._plan.cohorts import AxisParts, Chunks
 from mgreduce._plan.sources import Input
 
 Seams = tuple[tuple[int, ...], ...]  # for each of the stage's axes
@@ -48,18 +48,18 @@ def _seams_of(along: Along, chunks: tuple[int, ...], length: int) -> list[int]:
 
 @lru_cache(maxsize=256)
 def cut_at(
-    seams: Seams, chunks: Chunks, cohorts: tuple[Cohorts, ...]
-) -> tuple[tuple[Cohorts, ...], tuple[Cohorts, ...]]:
+    seams: Seams, chunks: Chunks, cohorts: tuple[AxisParts, ...]
+) -> tuple[tuple[AxisParts, ...], tuple[AxisParts, ...]]:
     """Cuts the cohorts' parts at the seams. Also returns cohorts for other axes with seams."""
     taken, others = {cut.axis for cut in cohorts}, []
     for axis, lengths in enumerate(chunks):
         if seams[axis] and axis not in taken:
             homes = tuple(range(len(lengths)))
-            others.append(_finer(Cohorts((1,), axis, lengths, (), homes, homes), seams))
+            others.append(_finer(AxisParts((1,), axis, lengths, (), homes, homes), seams))
     return tuple([_finer(cut, seams) for cut in cohorts]), tuple(others)
 
 
-def _finer(cut: Cohorts, seams: Seams) -> Cohorts:
+def _finer(cut: AxisParts, seams: Seams) -> AxisParts:
     if cut.axis is None:
         return cut
     edges = np.cumsum((0, *cut.parts))
@@ -71,4 +71,4 @@ def _finer(cut: Cohorts, seams: Seams) -> Cohorts:
         return values and tuple(np.repeat(values, counts).tolist())
 
     per_part = map(repeated, (cut.numbers, cut.homes, cut.leaders))
-    return Cohorts(cut.lengths, cut.axis, tuple(parts.tolist()), *per_part)
+    return AxisParts(cut.lengths, cut.axis, tuple(parts.tolist()), *per_part)

@@ -1,6 +1,7 @@
-"""Cuts the kept axes into strips, so that one task can take whole slices.
+"""Cuts the kept axes into *strips*, so narrow that one task can take their whole slices.
 
-Quantiles need that, or else several passes. Other statistics gain where chunks are shallow.
+Quantiles need whole slices, or else several passes. Other statistics gain where chunks are
+*shallow*: short along the reduced axes, so that their partials are nearly as large as they are.
 """
 
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from mgreduce._compat.graphs import Chunked, meta_of, usual_chunk_bytes
 from mgreduce._core.groups import Windows
 from mgreduce._core.request import Array, Request, Shape
 from mgreduce._core.unread import Readable, Viewed
-from mgreduce._plan.cohorts import Chunks, Cohorts, parted
+from mgreduce._plan.cohorts import AxisParts, Chunks, parted
 from mgreduce._plan.sources import InFile, Input
 from mgreduce._plan.task_sizes import file_task_bytes, is_for_cluster, known_threads
 
@@ -31,15 +32,15 @@ _MOST_COPIED_ELEMENTS = 1 << 27
 _LEAST_BYTES_PER_PARTIAL_BYTE = 8
 # A partial of fewer states costs less than its task does.
 _LEAST_COSTLY_STATES = 1 << 14
-# Of each chunk that a strip crosses. A read waits for the GIL several times, and on 16 threads
-# that makes it cost 0.2 ms of everyone's time.
+# The least that a strip reads of each chunk. A read waits for the GIL several times, and on 16
+# threads that makes it cost 0.2 ms of everyone's time.
 _LEAST_READ_BYTES = 2 << 20
 # However few the threads, a tree of merges keeps about this many partials alive, or makes them.
 _LEAST_HELD_PARTIALS = 16
 
 
 def takes_passes(request: Request, arrays: Sequence[Array]) -> bool:
-    """Whether slices are few and long, and are best counted where they lie."""
+    """Whether quantiles are best found by counting in passes, as for few and long slices."""
     first = arrays[0]
     length, slices = prod(first.shape[a] for a in request.axes), prod(request.kept(first.shape))
     if request.groups or needs_sorting(request) or not slices > 0:
@@ -58,8 +59,8 @@ def _strip_elements(chunks: Chunks, itemsize: int) -> int:
     return max(prod(map(max, chunks)), usual_chunk_bytes() // 2 // itemsize)
 
 
-def strips_of(request: Request, chunks: Chunks, itemsize: int) -> tuple[Cohorts, ...]:
-    """The cuts that bound what a selection from whole slices holds. None if it is bounded."""
+def strips_of(request: Request, chunks: Chunks, itemsize: int) -> tuple[AxisParts, ...]:
+    """The cuts that bound what a selection from whole slices holds. Empty if none are needed."""
     if isnan(sum(map(sum, chunks))) or any(isinstance(axis, Windows) for axis in request.groups):
         return ()
     return _strips(request, chunks, _strip_elements(chunks, itemsize), (1,) * request.ndim)
@@ -82,15 +83,15 @@ def are_too_shallow(request: Request, whole: Chunked, itemsize: int) -> bool:
 
 def strips_of_files(
     request: Request, whole: Chunked, inputs: Sequence[Input]
-) -> tuple[tuple[Cohorts, ...], bool]:
+) -> tuple[tuple[AxisParts, ...], bool]:
     """The cuts that spare a reduction of shallow chunks its partials, if there are any.
 
-    The flag says that the files' cells are too wide to cut, so that Dask must decode each chunk
+    Also returns whether the files' cells are too wide to cut, so that Dask must decode each chunk
     once and hold them all. That is only chosen where the partials would take as much memory.
     """
     files = [(a, a.source.file) for a in inputs if isinstance(a.source, InFile)]
-    files = [(each, file) for each, file in files if each.shape == whole.shape]
-    itemsize = sum(each.array.dtype.itemsize for each, _ in files)
+    files = [(input_, file) for input_, file in files if input_.shape == whole.shape]
+    itemsize = sum(input_.array.dtype.itemsize for input_, _ in files)
     if not are_too_shallow(request, whole, itemsize):
         return (), False
     total, blocks = prod(whole.shape) * itemsize, prod(whole.numblocks[a] for a in request.axes)
@@ -103,9 +104,9 @@ def strips_of_files(
     slab = prod(sum(axis) if n in request.axes else max(axis) for n, axis in enumerate(parts))
     if slab * itemsize <= max(2 * room, min(file_task_bytes(total), usual_chunk_bytes())):
         # One read takes a strip through all the files, unless another input's chunks part it.
-        others = (each for each in inputs if not isinstance(each.source, InFile))
-        if all(each.array.npartitions == 1 for each in others):
-            strips += tuple(Cohorts((1,), axis, (whole.shape[axis],)) for axis in request.axes)
+        others = (input_ for input_ in inputs if not isinstance(input_.source, InFile))
+        if all(input_.array.npartitions == 1 for input_ in others):
+            strips += tuple(AxisParts((1,), axis, (whole.shape[axis],)) for axis in request.axes)
         return strips, False
     partials = prod(request.kept(whole.shape)) * request.state.itemsize
     if is_for_cluster() or total > partials * max(known_threads(), _LEAST_HELD_PARTIALS):
@@ -116,8 +117,8 @@ def strips_of_files(
 def _cell_steps(request: Request, shape: Shape, files: Sequence[tuple[Input, Readable]]) -> Shape:
     """How far apart cuts must lie on each axis, so that nothing is decoded twice."""
     steps, box = np.ones(len(shape), int), tuple([slice(0, length) for length in shape])
-    for each, file in files:
-        grid = (Viewed(file, each.view, each.shape) if each.view else file).grid(box)
+    for input_, file in files:
+        grid = (Viewed(file, input_.view, input_.shape) if input_.view else file).grid(box)
         if grid is None or any(request.kept(np.mod(grid.corner, grid.steps))):
             return shape
         steps = np.lcm(steps, grid.steps)
@@ -126,7 +127,7 @@ def _cell_steps(request: Request, shape: Shape, files: Sequence[tuple[Input, Rea
 
 def _strips(
     request: Request, chunks: Chunks, room: int, steps: Sequence[int]
-) -> tuple[Cohorts, ...]:
+) -> tuple[AxisParts, ...]:
     """Strips of about `room` elements. On each axis, the cuts in a chunk are `steps` apart."""
     held = prod(sum(axis) if n in request.axes else max(axis) for n, axis in enumerate(chunks))
     cuts = []
@@ -142,12 +143,12 @@ def _strips(
             edges = np.minimum(np.arange(count + 1) * total // max(count, 1) * step, length)
             parts += np.diff(edges).tolist()
             homes += [home] * count
-        cuts.append(Cohorts((1,), axis, tuple(parts), (), tuple(homes), tuple(homes)))
+        cuts.append(AxisParts((1,), axis, tuple(parts), (), tuple(homes), tuple(homes)))
     return tuple(cuts)
 
 
 def in_strips(request: Request, array: da.Array) -> da.Array:
-    """With each slice in one chunk of a bounded size."""
+    """Rechunks an array so that each slice lies in one chunk of a bounded size."""
     parts = {cut.axis: cut.parts for cut in strips_of(request, array.chunks, array.itemsize)}
     # Dask's rechunk through the disk takes plain NumPy chunks only.
     method = "tasks" if is_masked(array) or moving.is_on_gpu(meta_of(array)) else None
@@ -155,7 +156,7 @@ def in_strips(request: Request, array: da.Array) -> da.Array:
 
 
 def is_shared(places: np.ndarray, owners: np.ndarray) -> np.ndarray:
-    """For each chunk, whether its place has several owners."""
+    """For each chunk, whether the chunks with its number in `places` have several owners."""
     one = np.empty(places.max() + 1, owners.dtype)
     one[places] = owners
     has_another = one[places] != owners

@@ -16,7 +16,7 @@ from mgreduce._plan.portions import Portion
 
 
 class Gathering:
-    """One stage on the workers, and those of its outputs that come to the client."""
+    """Collects what the client gets of one stage that runs on the workers."""
 
     def __init__(
         self,
@@ -26,14 +26,14 @@ class Gathering:
         held: Collection[str],
         is_deferred: bool,
     ) -> None:
-        """`fetched` says of each result that the client needs whether it needs it on its GPU."""
+        """`fetched` has the results that the client needs, and whether it needs each on its GPU."""
         self.stage, self.portions, self.is_deferred = stage, portions, is_deferred
         results = dict(zip(stage.results, stage.request.results, strict=True))
         self._fetched = [
             (name, results[name], fetched[name]) for name in results if name in fetched
         ]
         self.held = {name: results[name].outputs[0] for name in results if name in held}
-        # By the number of each output that the client needs, whether it needs it on its GPU.
+        # The numbers of the outputs that the client needs, and whether it needs each on its GPU.
         self.on_gpu = {alarm.output: False for alarm in stage.request.alarms}
         for _, result, on_gpu in self._fetched:
             self.on_gpu |= dict.fromkeys(result.outputs + result.masks, on_gpu)
@@ -43,13 +43,13 @@ class Gathering:
         self._unfinished: defaultdict[int, dict[int, list[Array]]] = defaultdict(dict)
 
     def take_in(self, number: int, position: int, finisher: str, channel: Channel) -> None:
-        """Takes what a worker has sent. `position` is its place among the portion's workers."""
+        """Receives a worker's arrays for a portion. `position` is its place among the workers."""
         portion = self.portions[number]
         if finisher == "client":
             arrived = self._unfinished[number]
             arrived[position] = [channel.array()]
             if len(arrived) == len(portion.parts):
-                partials = [arrived.pop(each)[0] for each in range(len(arrived))]
+                partials = [arrived.pop(at)[0] for at in range(len(arrived))]
                 finished = dispatch.finalize(self.stage.request, partials)
                 for output in self.on_gpu:
                     self._put(output, portion, finished[output])
@@ -78,18 +78,17 @@ class Gathering:
         }
 
     def _take_shares(self, number: int, position: int, channel: Channel) -> None:
-        """A share is a stretch of the flattened chunk, which may not be dense in the result."""
+        """Receives a stretch of the flattened chunk, by way of a copy if its place isn't dense."""
         portion, arrived = self.portions[number], self._unfinished[number]
         size, count = prod(portion.output.shape), len(portion.parts)
         places = [self._place(output, portion) for output in self.on_gpu]
         dense = next(iter(arrived.values()), None) or [
-            each if each.flags.c_contiguous else moving.empty_beside(each, each.shape)
-            for each in places
+            place if place.flags.c_contiguous else moving.empty_beside(place, place.shape)
+            for place in places
         ]
+        share = share_of(size, range(position, position + 1), count)
         for array in dense:
-            channel.array(
-                into=array.reshape(-1)[share_of(size, range(position, position + 1), count)]
-            )
+            channel.array(into=array.reshape(-1)[share])
         arrived[position] = dense
         if len(arrived) == count:
             arrived.clear()

@@ -33,8 +33,8 @@ from mgreduce._plan.halos import Halo, within_chunk
 from mgreduce._plan.portions import (
     Finisher,
     OutputGrid,
-    Part,
     Portion,
+    WorkerPart,
     finisher_of,
     output_box,
     runs_of,
@@ -56,7 +56,7 @@ class Itinerary:
         self.programs: dict[str, WorkerProgram] = {}
         # For each worker, the boxes of earlier results whose values the client sends it.
         self.given: defaultdict[str, dict[BoxKey, None]] = defaultdict(dict)
-        self.parts: dict[str, tuple[Slot, Part]] = {}  # by the token of the job
+        self.parts: dict[str, tuple[Slot, WorkerPart]] = {}  # by the token of the job
         # By a worker and a slot: its position among that slot's workers, and who finishes it.
         self.senders: dict[tuple[str, Slot], tuple[int, Finisher]] = {}
         # Who has each held array once the turn is over. The first of them has made it.
@@ -161,7 +161,7 @@ class _Writer:
                 self._defer(part.worker, last, Temporary(portion.partial_bytes, rank, True))
             yield part.worker, last
 
-    def _fold(self, slot: Slot, part: Part) -> Order:
+    def _fold(self, slot: Slot, part: WorkerPart) -> Order:
         """An order to fold a part, which has yet to say what becomes of the result."""
         stage = self._gatherings[slot[0]].stage
         # Stages that differ only in large operands share their tokens, but each job holds its own.

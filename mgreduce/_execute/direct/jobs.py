@@ -26,8 +26,8 @@ from mgreduce._execute.folds import Fold, fold_for
 from mgreduce._plan.halos import Halo, halos_of
 from mgreduce._plan.kernel_stages import KernelStage
 from mgreduce._plan.place import MOST_KEPT_BYTES, Obstacle, bytes_in_process
-from mgreduce._plan.portions import Part, Portion
-from mgreduce._plan.scans import own_rows
+from mgreduce._plan.portions import Portion, WorkerPart
+from mgreduce._plan.scans import inner_rows
 from mgreduce._plan.schedule import Batch
 from mgreduce._plan.sources import InProcess, Input, Resident, pick
 
@@ -54,7 +54,7 @@ class Job(NamedTuple):
     worth_keeping: bool
 
 
-def job_for(stage: KernelStage, portion: Portion, part: Part) -> Job:
+def job_for(stage: KernelStage, portion: Portion, part: WorkerPart) -> Job:
     indices, starts, _ = part.batch
     columns, operands = [], 0
     for number, input_ in enumerate(stage.inputs):
@@ -70,7 +70,7 @@ def job_for(stage: KernelStage, portion: Portion, part: Part) -> Job:
             columns.append(Column(operands=places))
     grid = np.arange(stage.parted.npartitions, dtype=np.int64).reshape(stage.parted.numblocks)
     fold = fold_for(stage, portion.output, part.batch, part.trimmed)
-    counted = pick(grid, indices[own_rows(stage.request, portion.output, part.batch)])
+    counted = pick(grid, indices[inner_rows(stage.request, portion.output, part.batch)])
     if portion.totals and part.token == portion.totals.token:
         fold, counted = fold.for_totals(), []
     chunk_numbers = np.array(counted, np.int64).tobytes()
