@@ -1,4 +1,4 @@
-// Finds each element's group. Whatever the value, a finder gives one of its groups or `none`.
+// A *finder* is a struct that gives each element one of its groups or `none`, whatever the value.
 // The twins are in bins.py and groups.py, and cuda/scatter.py writes these structs.
 #pragma once
 
@@ -101,8 +101,8 @@ struct WholeBins : SameForEverySlice {
   }
 };
 
-// Searches a binary tree of the inner edges, from item 1 on and filled up with the largest T. It
-// lies level by level, so that a warp's lanes meet in few banks of shared memory.
+// Searches a binary tree of the inner edges, whose root is item 1, padded with the largest T. It is
+// stored level by level, so that a warp's lanes cause few bank conflicts in shared memory.
 template <class T, bool InShared>
 struct SearchedBins : EdgeTable<T, InShared> {
   alignas(8) T low;

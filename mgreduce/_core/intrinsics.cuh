@@ -39,7 +39,7 @@ __device__ inline void store_cached(Word* address, Word word) {
   *address = word;
 }
 
-// The same number, of which the compiler then knows nothing.
+// Returns its argument, but hides the value from the compiler's optimizer.
 __device__ inline long long unforeseen(long long number) {
   asm volatile("" : "+l"(number));
   return number;
@@ -62,8 +62,8 @@ __device__ inline unsigned word_from(unsigned low, unsigned high, unsigned phase
   return low;
 }
 
-// A byte or a half of a word. The compiler's own code takes up to three instructions, and then goes
-// on in 16 bits, which a GPU has to widen again at every step.
+// Extracts a byte or half a word. The compiler's own code takes up to three instructions, and then
+// goes on in 16 bits, which a GPU has to widen again at every step.
 template <int Size, bool Signed>
 __device__ inline int extended_part(unsigned word, int number) {
   const int top = Size * number + Size - 1, fill = Signed ? 8 + top : 4;
@@ -75,8 +75,8 @@ __device__ inline int extended_part(unsigned word, int number) {
 // A mask of the lowest `count` bits: all from a `count` of 32 on, and none below 1.
 __device__ inline unsigned lowest_bits(int count) { return __funnelshift_lc(~0u, 0, max(count, 0)); }
 
-// The whole block comes here. The last of `blocks` sees what all the others wrote before they came,
-// and leaves the ticket at zero again.
+// Whether this block is the last of `blocks` to arrive. All its threads must call this. The last
+// block sees what all the others wrote before they arrived, and leaves the ticket at zero again.
 __device__ inline bool arrives_last(unsigned* ticket, unsigned blocks) {
   __syncthreads();
   bool is_last = false;
@@ -139,14 +139,14 @@ __device__ inline unsigned active_lanes() { return __activemask(); }
 
 __device__ inline void converge(unsigned lanes) { __syncwarp(lanes); }
 
-// The whole warp comes here, and then sees what its lanes have written to shared memory.
+// All the warp's lanes must call this, and then see what the others wrote to shared memory.
 __device__ inline void await_warp() { __syncwarp(); }
 
 __device__ inline bool true_for_any(unsigned lanes, bool condition) {
   return __any_sync(lanes, condition);
 }
 
-// The whole block comes here.
+// All the block's threads must call this.
 __device__ inline bool true_for_any_in_block(bool condition) { return __syncthreads_or(condition); }
 
 __device__ inline unsigned long long* shared_words() {
@@ -154,7 +154,7 @@ __device__ inline unsigned long long* shared_words() {
   return words;
 }
 
-// The compiler can then use the instructions for global memory, and not the generic ones.
+// Tells the compiler that an address is in global memory, so that it avoids generic instructions.
 template <class T>
 __device__ inline T* global_address(long long address) {
   T* pointer = reinterpret_cast<T*>(address);
@@ -177,7 +177,7 @@ __device__ inline unsigned atomic_exchange(unsigned* address, unsigned word) {
   return atomicExch(address, word);
 }
 
-// Writes `key` if the word is 0, and gives what it then holds.
+// Writes `key` if the word is 0, and returns what the word then holds.
 __device__ inline unsigned long long claim(unsigned long long* address, unsigned long long key) {
   const unsigned long long before = atomicCAS(address, 0ull, key);
   return before ? before : key;
