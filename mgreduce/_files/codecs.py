@@ -15,8 +15,8 @@ from mgreduce._core.stored import Chunk, Codec, Encoding, Stored, Unwritten, rea
 from mgreduce._files.formats.zarr.damage import BLOSC_HEADER, blosc_size, require_size
 
 CHECKSUMS, CHECKSUM_BYTES = ("crc32c", "fletcher32"), 4
-# Small chunks share a read up to this size, which stays in the cache until it is decoded.
-_BATCH_BYTES = 1 << 20
+# Chunks share a read up to this size, since a thread waits for the GIL after each system call.
+_BATCH_BYTES = 8 << 20
 # A Blosc header, the offset of its only block, and that block's length.
 _BLOSC_START = struct.Struct("<4B5I")
 _BLOSC_VERSIONS, _SHUFFLED_AND_UNSPLIT = (2, 1), 0x11
@@ -34,15 +34,18 @@ def _stream(name: str, **options: Any) -> _Function:
     return decode
 
 
+def _blosc_frame(size: int) -> np.ndarray:
+    return scratch_bytes(_BLOSC_START.size + size, "frame")
+
+
 def _unshuffle(data: np.ndarray, room: np.ndarray, codec: Codec, dtype: np.dtype) -> Any:
     """Only Blosc unshuffles with SIMD, four times as fast. It gets the bytes as a stored block."""
-    size, end = len(data), _BLOSC_START.size + len(data)
-    frame = scratch_bytes(end, "frame")
-    sizes = size, size, end, BLOSC_HEADER.size + 4, size
+    frame = _blosc_frame(size := len(data))
+    sizes = size, size, len(frame), BLOSC_HEADER.size + 4, size
     _BLOSC_START.pack_into(
         frame.data, 0, *_BLOSC_VERSIONS, _SHUFFLED_AND_UNSPLIT, codec.width, *sizes
     )
-    frame[_BLOSC_START.size :] = data
+    frame[_BLOSC_START.size :] = data  # NumPy skips this if they lie there already.
     return _FUNCTIONS["blosc"](frame, room, codec, dtype)
 
 
@@ -159,8 +162,11 @@ def decoded(chunk: Chunk, data: np.ndarray, room: np.ndarray | None = None) -> n
             require_size(
                 chunk.file.path, blosc_size(data[: BLOSC_HEADER.size].tobytes()), len(data)
             )
-        is_last = number == len(codecs) - 1
-        target = room if is_last and room is not None else scratch_bytes(size, f"step {number}")
+        later = codecs[number + 1 :]
+        if later and later[0].name == "shuffle":
+            target = _blosc_frame(size)[_BLOSC_START.size :]
+        else:
+            target = scratch_bytes(size, f"step {number}") if later or room is None else room
         data = (_each_undone if codec.streams else _undone)(data, target, codec, dtype)
     if len(data) != nbytes:
         raise ValueError(f"a chunk holds {len(data):,} bytes, and should hold {nbytes:,}")

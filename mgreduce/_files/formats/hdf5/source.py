@@ -16,7 +16,7 @@ from mgreduce._files.source import StoredArray
 from mgreduce._files.stamp import Stamp
 
 # Below this, a Python loop over the chunks costs more than h5py's lock does.
-MIN_CHUNK_BYTES = 2**16
+MIN_CHUNK_BYTES = 2**15
 
 
 @dataclass(frozen=True)
