@@ -28,7 +28,10 @@ def hulls_of(input_: Input, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
             continue
         firsts, extents = batch.starts[:, along.axis], batch.extents[:, along.axis]
         first, last = along.located(firsts)[0], along.located(firsts + extents - 1)[0]
-        starts[:, axis] = np.where(extents, np.minimum(first, last), edges[places[:, axis]])
+        # As one expression, these three lines take mypy minutes to check.
+        lowest: np.ndarray = np.minimum(first, last)
+        edge: np.ndarray = edges[places[:, axis]]
+        starts[:, axis] = np.where(extents, lowest, edge)
         shapes[:, axis] = np.where(extents, abs(last - first) + 1, 0)
     return starts, shapes
 
