@@ -310,3 +310,22 @@ class TestChoiceOfDecoder:
         zarr.create_array(path, shape=(256, 1 << 20), dtype="u1", chunks=(1, 1 << 20))
         rows = [mg.open_volume(path, decode=device).chunksize[0] for device in ("cpu", "gpu")]
         assert rows == [16, 128]
+
+
+@pytest.mark.parametrize(
+    ("options", "key"),
+    [
+        ({}, "c/0/0/0"),
+        ({"shards": (4, 8, 16)}, "c/0/0/0"),
+        ({"zarr_format": 2, "compressors": {"id": "bz2"}}, "0.0.0"),  # Only Zarr decodes this.
+    ],
+)
+def test_a_chunk_behind_a_broken_link_is_no_fill_value(path, options, key):
+    """git-annex leaves such links until their content is fetched."""
+    chunk, content = write_zarr(path, VOLUME, **options) / key, path.with_name("content")
+    chunk.rename(content)
+    chunk.symlink_to(content)
+    assert_array_equal(mg.open_volume(path).compute(), VOLUME)
+    content.unlink()
+    with pytest.raises(UnreadableFileError, match=f"{key} is a link to a file that is missing"):
+        mg.open_volume(path).compute()

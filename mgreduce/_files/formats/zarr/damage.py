@@ -1,6 +1,7 @@
 """Truncated or misnamed chunk files that Zarr would read as wrong numbers, with no error."""
 
 import math
+import os
 import re
 import struct
 from collections.abc import Iterable
@@ -29,6 +30,15 @@ def require_stated_separator(array: Any, names: Iterable[str]) -> None:
         raise ValueError(
             "its chunks are named with another separator than its metadata gives: "
             f'set "dimension_separator": "{other}" in its .zarray'
+        )
+
+
+def require_no_broken_link(path: Path | str) -> None:
+    """Raises if a chunk that was not found is a link. Such a chunk was once written."""
+    if os.path.islink(path):  # noqa: PTH114
+        raise UnreadableFileError(
+            f"{path} is a link to a file that is missing: restore it, or fetch it with "
+            "git annex get or datalad get"
         )
 
 

@@ -12,7 +12,11 @@ from fsspec.asyn import AsyncFileSystem
 from mgreduce._files.addresses import Address
 from mgreduce._files.errors import UnreadableFileError
 from mgreduce._files.formats.zarr.archive import Archive
-from mgreduce._files.formats.zarr.damage import least_size, require_stated_separator
+from mgreduce._files.formats.zarr.damage import (
+    least_size,
+    require_no_broken_link,
+    require_stated_separator,
+)
 from mgreduce._files.libraries import import_for
 from mgreduce._files.stamp import Stamp
 
@@ -27,7 +31,9 @@ class Folder:
         return str(self.metadata_file.path.parent)
 
     def fetch(self, key: str, start: int | None = None, end: int | None = None) -> bytes:
-        with (self.metadata_file.path.parent / key).open("rb") as file:
+        if not (path := self.metadata_file.path.parent / key).exists():
+            require_no_broken_link(path)
+        with path.open("rb") as file:
             wanted = range(file.seek(0, io.SEEK_END))[start:end]
             file.seek(wanted.start)
             return file.read(len(wanted))

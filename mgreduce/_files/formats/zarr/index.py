@@ -17,7 +17,7 @@ from mgreduce._core.stored import Chunk, Codec, Encoding, File, Stored, Unwritte
 from mgreduce._core.unread import Box, moved
 from mgreduce._files.chunking import Shape, first_byte, overlaps
 from mgreduce._files.codecs import CHECKSUM_BYTES, decoded, has_known_sizes
-from mgreduce._files.formats.zarr.damage import ABSENT, require_size
+from mgreduce._files.formats.zarr.damage import ABSENT, require_no_broken_link, require_size
 
 # Their streams describe themselves, so decoding needs no settings.
 SELF_DESCRIBING = ("blosc", "gzip", "lz4", "zlib", "zstd", "fletcher32")
@@ -71,6 +71,7 @@ class Index:
             try:
                 status = os.stat(path)  # noqa: PTH116
             except FileNotFoundError:
+                require_no_broken_link(path)
                 yield Unwritten(fill, place)
                 continue
             file = File(path, status.st_size, status.st_mtime_ns)
