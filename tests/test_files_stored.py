@@ -21,6 +21,8 @@ from sample_files import (
 
 import mgreduce as mg
 from mgreduce._backends import reading
+from mgreduce._cli.flags import build_parser
+from mgreduce._cli.inputs import open_variables
 from mgreduce._compat.files import file_of
 from mgreduce._compat.graphs import Chunked
 from mgreduce._core.stored import Chunk, Codec
@@ -305,6 +307,14 @@ class TestChoiceOfDecoder:
         [chunk] = source.chunks_in(whole(source))
         assert isinstance(chunk, Chunk)
         assert chunk.encoding.suspect[0] == netCDF4.default_fillvals["i2"]
+
+    def test_it_reaches_each_variable_of_a_command(self, path):
+        with h5py.File(path, "w") as file:
+            for name in "ab":
+                file.create_dataset(name, data=VOLUME, compression="gzip")
+        flags = ["reduce", str(path), "--var", "a", "--var", "b", "--decode", "gpu"]
+        volumes = open_variables(build_parser().parse_args(flags)).values()
+        assert [file_of(Chunked.of(opened.array)).decoder for opened in volumes] == ["gpu", "gpu"]
 
     def test_a_gpu_gets_larger_chunks(self, path):
         zarr.create_array(path, shape=(256, 1 << 20), dtype="u1", chunks=(1, 1 << 20))

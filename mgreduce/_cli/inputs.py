@@ -38,5 +38,5 @@ def open_variables(arguments: argparse.Namespace) -> dict[str, LabelledVolume]:
     names = Matches(names) if are_as_a_shell_sorts(names) else names
     with opening_file():
         first = open_labelled(names, var=name, decode=arguments.decode, **options)
-        volumes = [first, *map(first.sibling, others)]
+        volumes = [first, *(first.sibling(other, decode=arguments.decode) for other in others)]
     return {volume.name: volume for volume in volumes}

@@ -52,9 +52,9 @@ class LabelledVolume:
     place: Place = field(repr=False)
     contents: Contents = field(repr=False)
 
-    def sibling(self, var: str | None, *, chunks: Any = "auto") -> "LabelledVolume":
+    def sibling(self, var: str | None, *, decode: Decoder = "cpu") -> "LabelledVolume":
         """Another variable of the same input, without reading any header again."""
-        return _labelled(self.contents, var, chunks)
+        return _labelled(self.contents, var, "auto", decode)
 
     def as_coordinate(self) -> Coordinate:
         """The variable itself, as the coordinate of others."""
@@ -73,9 +73,7 @@ def open_labelled(
     return _labelled(read_contents(path, var=var, **options), var, chunks, decode)
 
 
-def _labelled(
-    contents: Contents, var: str | None, chunks: Any, decode: Decoder = "cpu"
-) -> LabelledVolume:
+def _labelled(contents: Contents, var: str | None, chunks: Any, decode: Decoder) -> LabelledVolume:
     variable = choose_variable(contents, var)
     array = to_dask_array(variable.source, chunks, contents.path, variable.stored_chunks, decode)
     coordinates = tuple(_coordinate(contents, variable, axis) for axis in range(array.ndim))
