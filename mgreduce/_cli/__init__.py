@@ -9,7 +9,7 @@ from mgreduce._cli.flags import build_parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Without `argv` it is the program itself, and may end the process."""
+    """Runs a command and returns its exit status. Without `argv`, it may end the process."""
     is_program = argv is None
     arguments = build_parser().parse_args(argv)
     # The imports below load Dask, which `--help` needn't wait for.

@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
+from mgreduce._cli.flag_values import number_from
+
 _Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 # The benchmarks' own tables have these names too, but are slow to import.
@@ -76,7 +78,7 @@ def _register_kernels(benchmarks: _Subparsers) -> None:
     )
     parser.add_argument(
         "--count",
-        type=_positive_integer,
+        type=number_from(1),
         default=36,  # Enough for every statistic to come up.
         help="the cases in the random suite (default: %(default)s)",
     )
@@ -93,14 +95,14 @@ def _register_dask(benchmarks: _Subparsers) -> None:
     _add_cluster_options(parser, repeats=5)
     parser.add_argument(
         "--shrink",
-        type=_positive_integer,
+        type=number_from(1),
         metavar="N",
         help="divide every length by N; the largest volume is 32 GiB at 1 "
         f"(default: {_by_workers(_SHRINK)})",
     )
     parser.add_argument(
         "--max-chunks",
-        type=_positive_integer,
+        type=number_from(1),
         metavar="N",
         help="leave out resident volumes of more than N chunks",
     )
@@ -190,7 +192,7 @@ def _add_cluster_options(
     )
     parser.add_argument(
         "--repeats",
-        type=_positive_integer,
+        type=number_from(1),
         default=repeats,
         metavar="N",
         help="calls to take the median of; the first includes compiling (default: %(default)s)",
@@ -224,14 +226,8 @@ def _peer_names(text: str) -> tuple[str, ...]:
     return names
 
 
-def _positive_integer(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
-    return int(text)
-
-
 def _counts(text: str) -> tuple[int, ...]:
-    return tuple(sorted({_positive_integer(count) for count in text.split(",")}))
+    return tuple(sorted({number_from(1)(count) for count in text.split(",")}))
 
 
 def _size(text: str) -> int:

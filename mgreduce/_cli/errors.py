@@ -18,7 +18,7 @@ class CommandError(Exception):
 
 @contextmanager
 def opening_file() -> Iterator[None]:
-    """The readers' complaints about their arguments already name the file."""
+    """Makes a reader's ValueError a `CommandError`. Its message already names the file."""
     try:
         yield
     except (UnknownVariableError, UnreadableFileError):  # Some callers add advice to these.
@@ -29,11 +29,11 @@ def opening_file() -> Iterator[None]:
 
 @contextmanager
 def reducing(title: str) -> Iterator[None]:
-    """The statistics refuse some data, such as records, or an all-NaN slice for nanargmax."""
+    """Reports data that a statistic refuses, such as an all-NaN slice for nanargmax."""
     try:
         yield
     except UnreadableFileError:
         raise
     except (GpuUnavailableError, TypeError, ValueError, ZeroDivisionError) as error:
-        cause = re.sub("|".join(FLAGS), lambda found: FLAGS[found[0]], str(error))
+        cause = re.sub("|".join(FLAGS), lambda match: FLAGS[match[0]], str(error))
         raise CommandError(f"{title} cannot be reduced: {cause}") from error

@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _describe_machine() -> str:
-    """Versions come from the packages' metadata, so a broken package is harmless."""
+    """A table of the GPUs and packages. No package is imported, so a broken one is harmless."""
     driver = find_driver()
     versions = {name: _version(name) for names in PACKAGES.values() for name in names}
     rows = [

@@ -19,14 +19,14 @@ def decoding_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {"raw": arguments.raw, "valid_range": arguments.valid_range}
 
 
-def shown(name: str) -> str:
+def redacted(name: str) -> str:
     """A name as messages give it, without any password or token that an address holds."""
     return str(Address(name, {})) if "://" in name else name
 
 
 def input_title(arguments: argparse.Namespace) -> str:
     first, *others = arguments.files
-    return shown(first) + (f" with {len(others):,} more" if others else "")
+    return redacted(first) + (f" with {len(others):,} more" if others else "")
 
 
 def open_variables(arguments: argparse.Namespace) -> dict[str, LabelledVolume]:

@@ -15,7 +15,7 @@ _is_drawn = threading.Event()
 
 
 class ProgressBar:
-    """Draws on its own thread, so that the clock runs while one long task does."""
+    """A bar that draws on its own thread, so that its clock runs during one long task."""
 
     def __init__(self) -> None:
         self.fraction = 0.0

@@ -49,16 +49,15 @@ def run(arguments: argparse.Namespace) -> None:
     arguments.device = choose_device(arguments, sum(int(array.size) for array in arrays))
     workers = choose_workers(arguments, sum(int(array.nbytes) for array in arrays))
     if arguments.output:
-        # Its axes may depend on a first pass, and the graph on the cluster. Neither is started
-        # for an output that is impossible.
+        # An impossible output must fail now, before a cluster starts or any data is read.
         rehearse(_output(arguments, drafts, analyses))
 
-    # Unwound in reverse: the bar goes, the file appears, and only then is anything printed.
+    # These close in reverse: the bar goes, the file appears, and only then is anything printed.
     with ExitStack() as outputs, ProgressBar() as bar, workers as client, reducing(title):
         fill = partial(sinks.fill, client=client, report=bar.update if bar.is_shown else None)
         unknowns = gathered([analysis.unknowns() for analysis in analyses], fill)
-        for analysis, found in zip(analyses, unknowns, strict=True):
-            analysis.learn(found)
+        for analysis, values in zip(analyses, unknowns, strict=True):
+            analysis.learn(values)
         results = as_planned([analysis.results() for analysis in analyses])
         puts: list[Put] = []
         feeds = [_Feed(*pair, puts) for pair in zip(analyses, results, strict=True)]
@@ -148,8 +147,8 @@ class _Feed:
         self.results, self._puts, self.unweighted = results, puts, 0
         self._shape, self.layout = next(iter(results.values())).shape, analysis.layout()
         variables = [
-            replace(each, box_shape=self._on_layout(results[each.statistic].chunksize, 1))
-            for each in self.layout.variables
+            replace(variable, box_shape=self._on_layout(results[variable.statistic].chunksize, 1))
+            for variable in self.layout.variables
         ]
         self.layout = replace(self.layout, variables=variables)
 
@@ -157,9 +156,11 @@ class _Feed:
         self.unweighted += int(blocks[UNWEIGHTED].sum()) if UNWEIGHTED in blocks else 0
         box = self._on_layout(box, slice(0, 1))
         named = {
-            each.name: blocks[each.statistic].astype(each.dtype, copy=False).reshape(box_shape(box))
-            for each in self.layout.variables
-            if each.statistic in blocks
+            variable.name: blocks[variable.statistic]
+            .astype(variable.dtype, copy=False)
+            .reshape(box_shape(box))
+            for variable in self.layout.variables
+            if variable.statistic in blocks
         }
         for put in self._puts:
             put(box, named)

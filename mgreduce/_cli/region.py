@@ -7,10 +7,9 @@ import numpy as np
 
 from mgreduce._cli.errors import CommandError
 from mgreduce._files import Coordinate, LabelledVolume, printable
+from mgreduce._files.formats.cf import LABELS
 from mgreduce._files.spacing import Spacing, metres_in
 from mgreduce._files.writers.layout import OutputAxis
-
-CF_ATTRIBUTES = ("units", "calendar", "long_name", "standard_name", "cell_methods", "positive")
 
 
 class Region:
@@ -51,7 +50,9 @@ class Region:
 
     def choose_axes(self, given: Sequence[str]) -> list[int]:
         """The axes that `--axis` names and that the selection has left."""
-        texts = [one for text in given for one in ([text] if self.find(text) else text.split(","))]
+        texts = [
+            name for text in given for name in ([text] if self.find(text) else text.split(","))
+        ]
         numbers = self._once("--axis", [self._number("--axis", text) for text in texts])
         return [number for number in self.numbers if number in numbers]
 
@@ -132,4 +133,4 @@ class Region:
 
 
 def attributes_of(item: LabelledVolume | Coordinate) -> dict[str, str]:
-    return {key: text for key in CF_ATTRIBUTES if (text := getattr(item, key, None))}
+    return {key: text for key in LABELS if (text := getattr(item, key, None))}

@@ -44,8 +44,8 @@ class RollingWindow:
         remark = f"{'centred' if self._arguments.center else 'trailing'} window of {lengths}"
         over = [region.name(number) for number in self._sides]
         given = attributes_of(region.volume)
-        found = result_attributes(name, region.volume.name, given, over, [remark])
-        return found | {"long_name": f"rolling {found['long_name']}"}
+        attributes = result_attributes(name, region.volume.name, given, over, [remark])
+        return attributes | {"long_name": f"rolling {attributes['long_name']}"}
 
 
 def ddof_for(arguments: argparse.Namespace, names: Sequence[str]) -> int:

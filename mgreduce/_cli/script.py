@@ -12,13 +12,13 @@ from mgreduce._accelerate.switch import accelerate
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """The process is the script's from here on, so its errors and its exit are left to Python."""
+    """Runs the script in this process. Python itself handles the script's errors and exit."""
     name, *script_arguments = arguments.script
     path = os.path.join(os.getcwd(), name)  # noqa: PTH109, PTH118 as Python spells __file__
     if not os.path.exists(path):  # noqa: PTH110
         print(f"mgreduce: error: there is no script {name!r}", file=sys.stderr)
         return 2
-    # It is never ended, since the script's threads and exit handlers outlast its last line.
+    # The acceleration is never ended, since the script's threads and exit handlers outlast it.
     report = accelerate(strict=arguments.strict)
     if arguments.report:
         atexit.register(print, report, file=sys.stderr)
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _keep_as_main(names: dict[str, Any]) -> None:
-    """runpy drops the script's module, in which pickle looks for its functions until the exit."""
+    """Keeps the script's names as `__main__`, which runpy drops but pickle still needs."""
     sys.modules["__main__"] = module = ModuleType("__main__")
     vars(module).update(names)
 

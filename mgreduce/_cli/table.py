@@ -31,14 +31,16 @@ def tables_to_stream(
 
 
 class _Table:
-    """Keeps only the values that it will show."""
+    """One variable's results as a table. It keeps only the values that it will show."""
 
     def __init__(self, layout: OutputLayout, analysis: Analysis) -> None:
         self.layout, self.analysis, self.is_cut = layout, analysis, layout.size > MAX_ROWS
         ends = np.arange(ROWS_AT_EACH_END if self.is_cut else layout.size)
         positions = np.append(ends, layout.size - 1 - ends[::-1]) if self.is_cut else ends
         self.indices = layout.unravel(positions)
-        self.values = {each.name: np.empty(len(positions), each.dtype) for each in layout.variables}
+        self.values = {
+            variable.name: np.empty(len(positions), variable.dtype) for variable in layout.variables
+        }
 
     def put(self, name: str, box: Box, block: np.ndarray) -> None:
         parts, inside = list(zip(self.indices, box, strict=True)), np.True_

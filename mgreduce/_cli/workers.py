@@ -29,11 +29,11 @@ from mgreduce._files.writers.signals import uninterrupted
 
 # Importing CuPy, making a context, pinning buffers and loading kernels took 0.9 s on an H100.
 GPU_START_SECONDS = 1.0
-# What a core takes to reduce an element once it is read. `bench files --suite command` tests them.
+# A core's time to reduce one element, once it is read. `bench files --suite command` checks these.
 PLAIN_SECONDS, COSTLY_SECONDS, QUANTILE_SECONDS = 0.5e-9, 2e-9, 5e-9
 # With no compiler, NumPy takes this long, and threads beyond a few only wait for the GIL.
 NUMPY_SECONDS, NUMPY_CORES = 3e-9, 4
-# One GPU takes in this much while workers for several start.
+# One GPU reads this much in the time that workers for several GPUs take to start.
 CLUSTER_BYTES = 256 * 2**30
 CONNECT_SECONDS = 10
 STOP_SECONDS = 1
@@ -43,7 +43,7 @@ _worker_warnings: list[str] = []
 
 
 def choose_device(arguments: argparse.Namespace, elements: int) -> str:
-    """The command's own threads take the GPU only for work that outlasts its start."""
+    """The device to use. Without a cluster, the GPU gets only work that repays its start-up."""
     if arguments.decode == "gpu":
         if arguments.device == "cpu":
             raise CommandError("--decode gpu contradicts --device cpu: leave one out")
@@ -164,14 +164,14 @@ def _started_cluster(device: Literal["auto", "gpu"], count: int | None) -> Itera
 
 
 async def _stop_workers(cluster: LocalCluster) -> None:
-    """Closing the cluster would wait seconds for running tasks, which nobody wants any more."""
+    """Stops the workers at once. Closing the cluster would wait seconds for running tasks."""
     closing = [nanny.close(timeout=STOP_SECONDS) for nanny in cluster.workers.values()]
     await asyncio.gather(*closing, return_exceptions=True)
 
 
 @contextmanager
 def _children_deaf_to_ctrl_c() -> Iterator[None]:
-    """A terminal signals every process. Workers would print tracebacks, and be restarted."""
+    """Starts processes that ignore Ctrl-C. Workers would print tracebacks, and be restarted."""
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return

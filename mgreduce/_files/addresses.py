@@ -19,7 +19,7 @@ import fsspec
 from mgreduce._files.errors import UnreadableFileError, printable
 from mgreduce._files.libraries import import_for
 
-# aiohttp's own limit is five minutes for a whole request, however large.
+# How long a server may stay silent. aiohttp would allow five minutes for a request of any size.
 SILENT_SECONDS = 15
 ATTEMPTS = 5
 # Each wait is twice the last, so a server has about four seconds to recover.
@@ -52,11 +52,11 @@ class Address:
         return sorted(set(map(unquote, names) if self._is_http else names))
 
     def _request(self, method: Callable[..., Any], key: str, **options: Any) -> Any:
-        """Calls one of the filesystem's methods for a key, and again after a passing failure."""
+        """Calls one of the filesystem's methods for a key, and again after a transient failure."""
         tenacity = import_for(str(self), "tenacity")
         backoff = tenacity.wait_exponential(FIRST_WAIT_SECONDS)
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(self._may_pass),
+            retry=tenacity.retry_if_exception(self._is_transient),
             stop=tenacity.stop_after_attempt(ATTEMPTS),
             # The random part keeps workers that were throttled together from returning together.
             wait=backoff + tenacity.wait_random(0, FIRST_WAIT_SECONDS),
@@ -69,7 +69,7 @@ class Address:
             filesystem.invalidate_cache(path)
             return retrying(method, path, **options)
 
-    def _may_pass(self, error: BaseException) -> bool:
+    def _is_transient(self, error: BaseException) -> bool:
         """Whether a failure is a 429, a 5xx or a dropped connection.
 
         s3fs retries these itself, and what it raises in the end matches nothing here.

@@ -20,7 +20,7 @@ class Affine:
     directions: tuple[str, ...]
     units: tuple[str | None, ...]
     origin: Vector
-    # One for each axis of the array. That of an axis of bands or times is all zeros.
+    # A vector for each axis of the array. An axis of bands or times has all zeros.
     steps: tuple[Vector, ...]
     # The parameters of the coordinate reference system, by name.
     system: Mapping[str, float | str] = field(default_factory=dict)
@@ -39,7 +39,7 @@ class Affine:
         return replace(self, steps=_vectors(steps))
 
     def slid_towards(self, other: Self, is_long: np.ndarray) -> Self:
-        """The grid moved as near to `other` as it gets, but not along an axis that `is_long`."""
+        """Moves the grid as near to `other` as it can go, but not along the axes in `is_long`."""
         origin, steps = np.array(self.origin), np.array(self.steps)
         target = origin.copy()
         for name, units, start in zip(other.directions, other.units, other.origin, strict=True):

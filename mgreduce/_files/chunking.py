@@ -23,8 +23,9 @@ MAX_STORED_CHUNKS = 100_000_000
 MAX_STORED_CHUNK_BYTES = 2**32
 # Zarr and HDF5 keep kilobytes of bookkeeping for each stored chunk in a read.
 MAX_STORED_CHUNKS_A_READ = 4096
-# By decoder. The CPU's is a slot of the GPU's ring: from 32 MiB, glibc gives fresh pages, which
-# halve decoding's speed. A GPU's decoder needs many stored chunks at once.
+# The most bytes in one read, by decoder. The CPU's limit fits one of the buffers that feed a GPU.
+# From 32 MiB, glibc gives fresh pages, which halve the speed of decoding. A GPU's decoder needs
+# many stored chunks at once, so it has no limit.
 READ_BYTES = {"cpu": 16 * 2**20, "gpu": sys.maxsize}
 
 Shape = tuple[int, ...]
@@ -40,8 +41,8 @@ def join_stored_chunks(shape: Shape, stored: Shape, itemsize: int, max_bytes: in
         room = min(room, MAX_STORED_CHUNKS_A_READ)
     inner_first = range(len(shape))[::-1]
     for axis in dict.fromkeys([*stacking_axes(joined, itemsize, inner_first), *inner_first]):
-        count = _pieces(shape[axis], stored[axis])
-        taken = _pieces(count, _pieces(count, room))
+        count = _ceil_div(shape[axis], stored[axis])
+        taken = _ceil_div(count, _ceil_div(count, room))
         joined[axis] = min(shape[axis], taken * stored[axis])
         if taken < count:
             break
@@ -61,18 +62,18 @@ def overlaps(box: Box, stored: Shape) -> Iterator[tuple[Shape, Box, Box]]:
     along_axes = []
     for part, step in zip(box, stored, strict=True):
         along = []
-        for i in range(part.start // step, _pieces(part.stop, step)):
+        for i in range(part.start // step, _ceil_div(part.stop, step)):
             start, stop = max(i * step, part.start), min((i + 1) * step, part.stop)
             inside = slice(start - i * step, stop - i * step)
             along.append((i, inside, slice(start - part.start, stop - part.start)))
         along_axes.append(along)
-    for found in itertools.product(*along_axes):
-        cell, within, without = zip(*found, strict=True) if found else ((), (), ())
-        yield cell, within, without
+    for by_axis in itertools.product(*along_axes):
+        cell, in_chunk, in_box = zip(*by_axis, strict=True) if by_axis else ((), (), ())
+        yield cell, in_chunk, in_box
 
 
 def first_byte(inside: Box, strides: Shape) -> int:
-    """Where a part of a stored chunk starts, once that is decoded."""
+    """The offset of the box `inside` within a decoded chunk that has these strides."""
     return sum(map(operator.mul, [cut.start for cut in inside], strides))
 
 
@@ -91,7 +92,7 @@ def join_chunks_or_shards(
 
 
 def check_stored_chunks(path: Path | str, shape: Shape, dtype: np.dtype, stored: Shape) -> None:
-    if (count := math.prod(map(_pieces, shape, stored))) > MAX_STORED_CHUNKS:
+    if (count := math.prod(map(_ceil_div, shape, stored))) > MAX_STORED_CHUNKS:
         raise UnreadableFileError(
             f"{path} claims {count:,} stored chunks, and the limit is {MAX_STORED_CHUNKS:,}"
         )
@@ -105,8 +106,8 @@ def check_stored_chunks(path: Path | str, shape: Shape, dtype: np.dtype, stored:
 def choose_chunks(
     path: Path | str, shape: Shape, dtype: np.dtype, chunks: Any, natural: Callable[[int], Shape]
 ) -> tuple[Shape, ...]:
-    """Dask's chunk tuples, counted before they are built."""
-    requests = _one_request_an_axis(chunks, len(shape))
+    """Dask's chunk tuples for `chunks`. Too many chunks raise before any tuple is built."""
+    requests = _request_per_axis(chunks, len(shape))
     if automatic := [request for request in requests if isinstance(request, str)]:
         sizes = [size for size in automatic if size != "auto"]
         max_bytes = parse_bytes(sizes[0] if sizes else dask.config.get("array.chunk-size"))
@@ -130,7 +131,7 @@ def _check_count(path: Path | str, shape: Shape, count: int) -> None:
         )
 
 
-def _one_request_an_axis(chunks: Any, ndim: int) -> list[Any]:
+def _request_per_axis(chunks: Any, ndim: int) -> list[Any]:
     if isinstance(chunks, dict):
         if unknown := [axis for axis in chunks if axis not in range(-ndim, ndim)]:
             raise ValueError(f"chunks names axis {unknown[0]!r} of an array with {ndim} axes")
@@ -151,8 +152,8 @@ def _count_along(length: int, request: Any) -> int:
         return 1
     if request < 1:
         raise ValueError(f"a chunk's length must be positive or -1, not {request}")
-    return _pieces(length, int(request))
+    return _ceil_div(length, int(request))
 
 
-def _pieces(length: int, piece: int) -> int:
+def _ceil_div(length: int, piece: int) -> int:
     return -(-length // piece)

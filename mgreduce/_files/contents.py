@@ -31,15 +31,15 @@ class Variable:
     standard_name: str | None = None
     cell_methods: str | None = None
     positive: str | None = None
-    # One for each axis, or none at all.
+    # A spacing for each axis, or an empty tuple.
     spacings: tuple[Spacing | None, ...] = ()
     # Where an image's header says that its cells lie.
     affine: Affine | None = None
     # Its CF attributes that name its coordinates and bounds, or that define a map projection.
     placing: Mapping[str, Any] = field(default_factory=dict)
-    # It serves another variable, as coordinates, labels or a smaller copy do.
+    # Whether it only serves another variable, as coordinates, labels or a smaller copy do.
     auxiliary: bool = False
-    # Another variable's CF attributes name it, as its coordinates, bounds or grid mapping.
+    # Whether another variable's CF attributes name it, as its coordinates, bounds or grid mapping.
     referenced: bool = False
     # The axes along which the file can grow.
     unlimited: tuple[int, ...] = ()
@@ -48,7 +48,7 @@ class Variable:
     doubt: str | None = None
     # Makes the source with NaN outside the valid range. A faulty range raises ValueError.
     within_valid_range: Callable[[], StoredArray] | None = None
-    # A check that costs too much to make for variables that are never opened. It raises.
+    # A costly check, which raises on failure. It runs only if the variable is opened.
     verify: Callable[[], None] | None = None
 
     def __post_init__(self) -> None:
@@ -80,13 +80,14 @@ class Variable:
 
 @dataclass(frozen=True)
 class Contents:
-    # Or the words for a remote address or several files, which messages show.
+    # A remote address or several files have a text here, which messages show.
     path: Path | str
     format: str
     variables: Sequence[Variable]
     # Arrays that hold no numbers, each with the end of a sentence that says so.
     refused: Mapping[str, str] = field(default_factory=dict)
-    # The same for arrays that fail to open. One may be the main array, so none is the default.
+    # Arrays that fail to open, and why. If there are any, the main array may be among them, so no
+    # other becomes the default.
     unreadable: Mapping[str, str] = field(default_factory=dict)
     # The variable that the file itself marks as its main one.
     marked: str | None = None
@@ -143,9 +144,9 @@ class Contents:
         """The 1-D variable named after the axis, in the variable's group or the nearest above."""
         groups, length = variable.name.split("/")[:-1], variable.source.shape[axis]
         for depth in range(len(groups), -1, -1):
-            found = self.named.get("/".join([*groups[:depth], variable.axes[axis] or ""]))
-            if found and found.is_coordinate and found.source.shape == (length,):
-                return None if found.doubt else found
+            candidate = self.named.get("/".join([*groups[:depth], variable.axes[axis] or ""]))
+            if candidate and candidate.is_coordinate and candidate.source.shape == (length,):
+                return None if candidate.doubt else candidate
         return None
 
     def refusal(self, name: str) -> UnreadableFileError:

@@ -79,7 +79,10 @@ class DecodedSource(StoredArray):
             out[...] = self.read(slices)
 
     def packed(self, box: Box) -> Packed | None:
-        """Packed integers are less to move. A GPU's decoder needs the steps for any dtype."""
+        """The stored numbers, and the steps that decode them on the device.
+
+        That pays for packed integers, which are less to move. A GPU's decoder needs it always.
+        """
         stored = self.stored
         is_narrower = stored.dtype.kind in "iu" and self.dtype.kind == "f"
         if not (is_narrower or self.decoder == "gpu") or self._only_checks:
@@ -100,12 +103,13 @@ class DecodedSource(StoredArray):
 
     @property
     def _only_checks(self) -> bool:
+        """Whether the values are the stored numbers, so that only `suspect` is looked for."""
         steps = self.dtype, self.scale, self.offset, self.missing, self.valid
         return steps == (self.stored.dtype, 1, 0, (), UNLIMITED)
 
     @cached_property
     def _script(self) -> Script:
-        """The steps of `_decode`, which give the same bits."""
+        """`_decode` as a script for the kernels, which gives the same bits."""
         steps = [Step(None, (0,))]
 
         def step(function: Callable[..., Any], *arguments: Any) -> Step:
@@ -117,7 +121,7 @@ class DecodedSource(StoredArray):
         values = steps[0]
         masks = [step(np.equal, values, missing) for missing in self.missing]
         if self.unsigned is not None:
-            values = step(astype, values, self._signed_as_meant(self.stored.dtype))
+            values = step(astype, values, self._with_intended_sign(self.stored.dtype))
         if self.valid != UNLIMITED:
             masks += [step(np.less, values, self.valid[0]), step(np.greater, values, self.valid[1])]
         values = step(astype, values, self.dtype)
@@ -129,16 +133,16 @@ class DecodedSource(StoredArray):
             values = step(np.where, mask, math.nan, values)
         return Script(tuple(steps), (len(steps) - 1,), (self.stored.dtype,))
 
-    def _signed_as_meant(self, stored: np.dtype) -> np.dtype:
+    def _with_intended_sign(self, stored: np.dtype) -> np.dtype:
         return np.dtype(f"{stored.byteorder}{'u' if self.unsigned else 'i'}{stored.itemsize}")
 
     def _decode(self, stored: np.ndarray, dtype: np.dtype) -> np.ndarray:
-        """In place, if `stored` already has the dtype."""
+        """Turns stored numbers into values, in place if `stored` already has the dtype."""
         if self.suspect and _holds(stored, self.suspect[0]):
             raise UnreadableFileError(self.suspect[1])
         masks = [stored == value for value in self.missing if _holds(stored, value)]
         if self.unsigned is not None:
-            stored = stored.view(self._signed_as_meant(stored.dtype))
+            stored = stored.view(self._with_intended_sign(stored.dtype))
         if self.valid != UNLIMITED:
             masks += [stored < self.valid[0], stored > self.valid[1]]
         values = stored.astype(dtype, copy=False)
@@ -153,7 +157,7 @@ class DecodedSource(StoredArray):
 
 
 def _holds(stored: np.ndarray, value: float) -> bool:
-    """Most chunks hold no fill, and a search costs far less than a whole mask."""
+    """Whether `value` occurs. Most chunks hold no fill, and a search is cheaper than a mask."""
     flat, wanted = stored.ravel("K"), np.array(value, stored.dtype)
     if not stored.dtype.isnative and value:  # Bits need no swapping, but zero has two forms.
         flat, wanted = flat.view(f"u{flat.itemsize}"), wanted.view(f"u{flat.itemsize}")

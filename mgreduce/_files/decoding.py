@@ -18,10 +18,10 @@ def decoded_as(contents: Contents, var: str | None, raw: bool, valid_range: bool
     asked_for = printable(var).strip("/") if var else default and default.name
     variables = []
     for variable in contents.variables:
-        places_others = variable.is_coordinate or variable.referenced or variable.name == "time"
+        is_coordinate = variable.is_coordinate or variable.referenced or variable.name == "time"
         if not raw:
             variables.append(_within_valid_range(variable) if valid_range else variable)
-        elif places_others and variable.name != asked_for:
+        elif is_coordinate and variable.name != asked_for:
             variables.append(_without_suspect(variable))
         else:
             variables.append(as_stored(variable))

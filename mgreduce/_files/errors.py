@@ -22,7 +22,7 @@ class UnknownVariableError(ValueError):
 
 @contextmanager
 def blamed_on(path: Path | str, format_name: str) -> Iterator[None]:
-    """Report any failure as the file's: on bad bytes, libraries raise all kinds of error."""
+    """Reports any failure as the file's, since bad bytes make libraries raise any error."""
     try:
         yield
     except Exception as error:
@@ -56,7 +56,7 @@ def _as_reported(error: Exception, path: Path | str, format_name: str) -> Except
 
 @contextmanager
 def setting_aside(name: str, unreadable: dict[str, str]) -> Iterator[None]:
-    """Note why one variable fails, so that the file's others still open."""
+    """Records in `unreadable` why one variable fails, so that the file's others still open."""
     try:
         yield
     except (UnreadableFileError, ImportError, MemoryError):

@@ -35,7 +35,7 @@ class Coordinate:
 
 @dataclass(frozen=True)
 class LabelledVolume:
-    """All of its text is safe to print. Each tuple has one entry an axis."""
+    """An array with its labels. Its text is safe to print, and each tuple has an entry per axis."""
 
     name: str
     array: da.Array
@@ -96,22 +96,28 @@ def _labelled(contents: Contents, var: str | None, chunks: Any, decode: Decoder)
 
 
 def _coordinate(contents: Contents, variable: Variable, axis: int) -> Coordinate | None:
-    if found := contents.coordinate(variable, axis):
-        return _as_coordinate(contents, found)
+    if coordinate := contents.coordinate(variable, axis):
+        return _as_coordinate(contents, coordinate)
     if variable.affine and is_on_map(variable.affine):
         return _on_map(variable.affine, axis, variable.source.shape[axis])
     return None
 
 
-def _as_coordinate(contents: Contents, found: Variable) -> Coordinate:
-    values = to_dask_array(found.source, "auto", contents.path, found.stored_chunks)
-    texts = found.units, found.calendar, found.long_name, found.standard_name, found.positive
-    bounds = next((ends.name for ends in named_by(contents, found, "bounds")), None)
+def _as_coordinate(contents: Contents, variable: Variable) -> Coordinate:
+    values = to_dask_array(variable.source, "auto", contents.path, variable.stored_chunks)
+    texts = (
+        variable.units,
+        variable.calendar,
+        variable.long_name,
+        variable.standard_name,
+        variable.positive,
+    )
+    bounds = next((ends.name for ends in named_by(contents, variable, "bounds")), None)
     return Coordinate(values, *texts, bounds)
 
 
 def _on_map(affine: Affine, axis: int, length: int) -> Coordinate | None:
-    """The centres of the pixels, unless the map is turned against the axes."""
+    """The pixels' centres along an axis, or None if the map is rotated against the axes."""
     steps = np.array(affine.steps)
     directions = np.flatnonzero(steps[axis])
     if len(directions) != 1 or np.count_nonzero(steps[:, directions]) != 1:

@@ -1,4 +1,4 @@
-"""From what a caller names to the files that are meant: lists, patterns and addresses."""
+"""Turns a caller's names, lists, patterns and addresses into a list of files."""
 
 import glob
 import os
@@ -33,32 +33,32 @@ class NamedFiles(NamedTuple):
 
 def named_files(names: Names, storage_options: Mapping[str, Any] | None) -> NamedFiles:
     listed = [names] if isinstance(names, str | os.PathLike) else names
-    meant = [_meant_by(os.fspath(name), storage_options or {}) for name in listed]
-    if not meant:
+    expanded = [_expand(os.fspath(name), storage_options or {}) for name in listed]
+    if not expanded:
         raise ValueError("the list of files is empty")
-    groups = [found if isinstance(found, list) else [found] for found in meant]
+    groups = [item if isinstance(item, list) else [item] for item in expanded]
     if isinstance(names, Matches | set | frozenset):
         groups = [[file for group in groups for file in group]]
     files = [file for group in groups for file in in_natural_order(group)]
     _require_distinct(files)
     ranks = [rank for rank, group in enumerate(groups) for _ in group]
-    return NamedFiles(files, ranks, len(files) > 1 or isinstance(meant[0], list))
+    return NamedFiles(files, ranks, len(files) > 1 or isinstance(expanded[0], list))
 
 
 def _require_distinct(files: Sequence[Path | Address]) -> None:
     """Raises if a file is named twice. Two links may share a target, as they do in git-annex."""
-    places: dict[str, Path | Address] = {}
+    seen: dict[str, Path | Address] = {}
     for file in files:
-        place = _place(file)
-        if place in places:
-            raise _named_twice(places[place], file)
-        places[place] = file
+        identity = _identity(file)
+        if identity in seen:
+            raise _named_twice(seen[identity], file)
+        seen[identity] = file
     for link in (file for file in files if isinstance(file, Path) and os.path.islink(file)):  # noqa: PTH114
-        if (target := places.get(os.path.realpath(link), link)) != link:
+        if (target := seen.get(os.path.realpath(link), link)) != link:
             raise _named_twice(target, link)
 
 
-def _place(file: Path | Address) -> str:
+def _identity(file: Path | Address) -> str:
     if isinstance(file, Address):
         return file.url.rstrip("/")
     return os.path.join(os.path.realpath(file.parent), file.name)  # noqa: PTH118
@@ -69,9 +69,7 @@ def _named_twice(file: Path | Address, other: Path | Address) -> ValueError:
     return ValueError(printable(f"{file} is named twice{also}"))
 
 
-def _meant_by(
-    name: str, storage_options: Mapping[str, Any]
-) -> Path | Address | list[Path | Address]:
+def _expand(name: str, storage_options: Mapping[str, Any]) -> Path | Address | list[Path | Address]:
     """One file, or a list of the matches if the name is a pattern."""
     if not os.path.lexists(name):
         # A Path keeps only one of an address's two slashes.
@@ -81,11 +79,11 @@ def _meant_by(
             return Address(f"{remote[1].lower()}://{remote[2]}", dict(storage_options))
     # Path's own method raises RuntimeError for a name such as ~draft.tif.
     path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111
-    # So a folder that exists as written is no pattern either.
-    there = next(filter(os.path.lexists, (path, *path.parents)))
-    if not glob.has_magic(pattern := str(path.relative_to(there))):
+    # Only the part of the path that doesn't exist as written can be a pattern.
+    existing = next(filter(os.path.lexists, (path, *path.parents)))
+    if not glob.has_magic(pattern := str(path.relative_to(existing))):
         return path
     # Unlike Path.glob, this leaves out hidden files, such as macOS's ._name.tif.
-    if matches := glob.glob(pattern, root_dir=there, recursive=True):  # noqa: PTH207
-        return [there / match for match in set(matches)]
+    if matches := glob.glob(pattern, root_dir=existing, recursive=True):  # noqa: PTH207
+        return [existing / match for match in set(matches)]
     raise MissingFileError(f"{path} does not exist, and as a pattern it matches no file")

@@ -18,9 +18,9 @@ from mgreduce._files.formats.tiff.geotiff import PROJECTED_CODE
 from mgreduce._files.source import StoredArray
 from mgreduce._files.spacing import Spacing, metres_in
 
-# As a share of a cell. It forgives a grid of 1/12 degree that was written with two decimals.
+# This share of a cell allows for a grid of 1/12 degree that was written with two decimals.
 TOLERANCE = 0.05
-# For a single number, which has no cell to go by. Some program may have held it as a float32.
+# The tolerance for a single number, which has no cell size. It may once have been a float32.
 RELATIVE_TOLERANCE = 1e-6
 # A projected system in well-known text, version 1 or 2, that ends with its own EPSG code.
 PROJECTED_WKT = re.compile(r'PROJCR?S\[.*,(?:AUTHORITY|ID)\["EPSG","?(\d+)"?\]\]')
@@ -31,7 +31,7 @@ class StoredCoordinate:
     """A variable that holds one coordinate of an array's cells."""
 
     variable: Variable
-    # The array's axis for each of its own.
+    # For each of the variable's axes, the array's axis that it lies along.
     axes: tuple[int, ...]
 
     @cached_property
@@ -49,12 +49,12 @@ class StoredCoordinate:
 
 @dataclass(frozen=True)
 class EvenCoordinate:
-    """One direction of an `Affine`."""
+    """The coordinate along one direction of an `Affine`, such as x."""
 
     name: str
     units: str | None
     start: float
-    # One for each axis of the array.
+    # How much the coordinate grows with each index, for each axis of the array.
     steps: np.ndarray
     # The size of a cell, to which the tolerance is relative.
     cell: float
@@ -83,8 +83,10 @@ class Place:
     def of(cls, contents: Contents, variable: Variable, with_scalars: bool = False) -> Self:
         """The variable's place. `with_scalars` includes a single level, latitude or longitude."""
         axes = variable.axes
-        found = [contents.coordinate(variable, axis) for axis in range(len(axes))]
-        stored = [StoredCoordinate(one, (axis,)) for axis, one in enumerate(found) if one]
+        stored = []
+        for axis in range(len(axes)):
+            if main := contents.coordinate(variable, axis):
+                stored.append(StoredCoordinate(main, (axis,)))
         named_axes = {name for name in axes if name and axes.count(name) == 1}
         for other in contents.referenced:
             is_along = other.axes and named_axes.issuperset(other.axes)
@@ -95,7 +97,9 @@ class Place:
                 stored.append(StoredCoordinate(other, ()))
         shape = variable.source.shape
         fitting = tuple(
-            one for one in stored if one.variable.source.shape == tuple(shape[n] for n in one.axes)
+            coordinate
+            for coordinate in stored
+            if coordinate.variable.source.shape == tuple(shape[n] for n in coordinate.axes)
         )
         # Editors write dots an inch for printing, whatever the image shows.
         spacings = (
@@ -118,9 +122,9 @@ class Place:
         shape, affine = np.ones(ndim, int), self.affine
         shape[list(axes)] = self.shape
         stored = tuple(
-            replace(one, axes=tuple(axes[n] for n in one.axes))
-            for one in self.stored
-            if math.prod(one.variable.source.shape) > 1
+            replace(coordinate, axes=tuple(axes[n] for n in coordinate.axes))
+            for coordinate in self.stored
+            if math.prod(coordinate.variable.source.shape) > 1
         )
         return replace(
             self,
@@ -132,12 +136,12 @@ class Place:
 
     def without(self, axis: int) -> Self:
         """The place without its coordinates along the axis."""
-        stored = tuple(one for one in self.stored if axis not in one.axes)
+        stored = tuple(coordinate for coordinate in self.stored if axis not in coordinate.axes)
         shape = (*self.shape[:axis], 1, *self.shape[axis + 1 :])
         return replace(self, shape=shape, stored=stored)
 
     def difference(self, other: Self, are_slices: bool = False) -> str | None:
-        """How `other` lies elsewhere, as in "other coordinates along x: 3 m, for 0 m".
+        """How `other` differs, as in "other coordinates along x: 3 m, for 0 m", or None.
 
         Axes along which only one is longer than 1 don't count. Slices of a stack may also lie
         apart in the directions in which they are flat.
@@ -148,46 +152,47 @@ class Place:
         shape = [a if a == b else 1 for a, b in zip(self.shape, other.shape, strict=True)]
         affine = other.affine
         if self.affine and affine:
-            ours_placed, theirs_placed = (np.any(one.steps, 1) for one in (self.affine, affine))
-            shape = np.where(ours_placed & theirs_placed, shape, 1).tolist()
-            is_spread = (ours_placed | theirs_placed) & np.not_equal(shape, self.shape)
+            is_placed, other_is_placed = (np.any(grid.steps, 1) for grid in (self.affine, affine))
+            shape = np.where(is_placed & other_is_placed, shape, 1).tolist()
+            is_spread = (is_placed | other_is_placed) & np.not_equal(shape, self.shape)
             if are_slices or is_spread.any():
                 affine = affine.slid_towards(self.affine, np.greater(shape, 1))
         elif difference := _size_difference(self.sizes, other.sizes):
             return difference
         is_shared = np.equal(self.shape, other.shape)
-        ours = _coordinates(self.affine, self.stored, is_shared)
-        theirs = _coordinates(affine, other.stored, is_shared)
-        differences = (coordinate_difference(*pair, shape) for pair in _pairs(ours, theirs))
+        coordinates = _coordinates(self.affine, self.stored, is_shared)
+        other_coordinates = _coordinates(affine, other.stored, is_shared)
+        pairs = _pairs(coordinates, other_coordinates)
+        differences = (coordinate_difference(*pair, shape) for pair in pairs)
         return next(filter(None, differences), None)
 
 
 def coordinate_difference(
-    ours: AnyCoordinate, theirs: AnyCoordinate, shape: Sequence[int]
+    first: AnyCoordinate, second: AnyCoordinate, shape: Sequence[int]
 ) -> str | None:
     """As `Place.difference`, for one coordinate of an array of this shape."""
-    if 0 in shape or (isinstance(ours, StoredCoordinate) and ours == theirs):
+    if 0 in shape or (isinstance(first, StoredCoordinate) and first == second):
         return None
     # Two even grids that agree at the corners agree between them.
-    at_corners = isinstance(ours, EvenCoordinate) and isinstance(theirs, EvenCoordinate)
-    expected, found = (_values(one, shape, at_corners) for one in (ours, theirs))
-    ratio, shown = metres_in(theirs.units) / metres_in(ours.units), (found, expected)
-    if isinstance(ours, StoredCoordinate) and isinstance(theirs, StoredCoordinate):
-        expected, found = times.counted_alike(expected, ours.variable, found, theirs.variable)
+    at_corners = isinstance(first, EvenCoordinate) and isinstance(second, EvenCoordinate)
+    expected, actual = (_values(coordinate, shape, at_corners) for coordinate in (first, second))
+    ratio, shown = metres_in(second.units) / metres_in(first.units), (actual, expected)
+    if isinstance(first, StoredCoordinate) and isinstance(second, StoredCoordinate):
+        expected, actual = times.counted_alike(expected, first.variable, actual, second.variable)
     if ratio != 1 and not math.isnan(ratio):
-        found = found * ratio
-    if np.array_equal(expected, found):
+        actual = actual * ratio
+    if np.array_equal(expected, actual):
         return None
-    cell = ours.cell if isinstance(ours, EvenCoordinate) else None
-    is_longitude = latitude_or_longitude(ours.units) == "longitude"
-    if (close := _are_close(expected, found, cell, is_longitude)).all():
+    cell = first.cell if isinstance(first, EvenCoordinate) else None
+    is_longitude = latitude_or_longitude(first.units) == "longitude"
+    if (close := _are_close(expected, actual, cell, is_longitude)).all():
         return None
     index = np.unravel_index(np.argmin(close), close.shape)
     given, wanted = (
-        _as_text(np.broadcast_to(values, close.shape)[index], one)
-        for values, one in zip(shown, (theirs, ours), strict=True)
+        _as_text(np.broadcast_to(values, close.shape)[index], coordinate)
+        for values, coordinate in zip(shown, (second, first), strict=True)
     )
-    return f"other coordinates along {ours.name}: {given}, for {wanted}"
+    return f"other coordinates along {first.name}: {given}, for {wanted}"
 
 
 def read_whole(source: StoredArray) -> np.ndarray:
@@ -197,32 +202,32 @@ def read_whole(source: StoredArray) -> np.ndarray:
 
 
 def _are_close(
-    expected: np.ndarray, found: np.ndarray, cell: float | None, is_longitude: bool
+    expected: np.ndarray, actual: np.ndarray, cell: float | None, is_longitude: bool
 ) -> np.ndarray:
-    kinds = {expected.dtype.kind, found.dtype.kind}
+    kinds = {expected.dtype.kind, actual.dtype.kind}
     if "f" not in kinds or not kinds <= set("iuf"):
-        return np.asarray(expected == found)
-    eps = max(np.finfo(one.dtype).eps for one in (expected, found) if one.dtype.kind == "f")
-    expected, found = expected.astype(np.float64), found.astype(np.float64)
+        return np.asarray(expected == actual)
+    eps = max(np.finfo(side.dtype).eps for side in (expected, actual) if side.dtype.kind == "f")
+    expected, actual = expected.astype(np.float64), actual.astype(np.float64)
     with np.errstate(invalid="ignore"):
         cells = np.asarray(cell or 0.0)
         for axis in (axis for axis, n in enumerate(expected.shape) if n > 1 and cell is None):
             cells = np.fmax(cells, abs(np.gradient(expected, axis=axis)))
         rounding = abs(expected) * np.where(cells > 0, eps / 2, max(eps, RELATIVE_TOLERANCE))
-        gap = (found - expected + 180) % 360 - 180 if is_longitude else found - expected
+        gap = (actual - expected + 180) % 360 - 180 if is_longitude else actual - expected
         close = abs(gap) <= TOLERANCE * cells + rounding
-    return close | (expected == found) | (np.isnan(expected) & np.isnan(found))
+    return close | (expected == actual) | (np.isnan(expected) & np.isnan(actual))
 
 
 def _coordinates(
     affine: Affine | None, stored: Sequence[StoredCoordinate], is_shared: np.ndarray
 ) -> list[AnyCoordinate]:
-    """The affine's, and the stored ones that lie only along axes that both arrays share."""
-    comparable = (one for one in stored if is_shared[list(one.axes)].all())
-    return [*(_even(affine) if affine else ()), *comparable]
+    """The affine's coordinates, and the stored ones along axes that both arrays share."""
+    comparable = (coordinate for coordinate in stored if is_shared[list(coordinate.axes)].all())
+    return [*(_even_coordinates(affine) if affine else ()), *comparable]
 
 
-def _even(affine: Affine) -> Iterator[EvenCoordinate]:
+def _even_coordinates(affine: Affine) -> Iterator[EvenCoordinate]:
     steps = np.array(affine.steps)
     edges = np.linalg.norm(steps, axis=1)
     shortest = edges[edges > 0].min() if edges.any() else 0
@@ -233,20 +238,20 @@ def _even(affine: Affine) -> Iterator[EvenCoordinate]:
 
 
 def _pairs(
-    ours: Sequence[AnyCoordinate], theirs: Sequence[AnyCoordinate]
+    firsts: Sequence[AnyCoordinate], seconds: Sequence[AnyCoordinate]
 ) -> Iterator[tuple[AnyCoordinate, AnyCoordinate]]:
-    """Coordinates that measure the same: by their meaning, or as the main ones of one axis."""
-    for other in theirs:
-        alike = [one for one in ours if _meaning(one) == _meaning(other)]
+    """Pairs the coordinates that measure the same thing, or are the main ones of one axis."""
+    for other in seconds:
+        alike = [one for one in firsts if _quantity(one) == _quantity(other)]
         if not alike and _is_main(other):
-            alike = [one for one in ours if _is_main(one) and one.axes == other.axes]
+            alike = [one for one in firsts if _is_main(one) and one.axes == other.axes]
         for one in sorted(alike, key=lambda one: one.name != other.name)[:1]:
             # Plain indices say nothing of a place in space.
             if type(one) is type(other) or not (_is_plain_index(one) or _is_plain_index(other)):
                 yield one, other
 
 
-def _meaning(coordinate: AnyCoordinate) -> str:
+def _quantity(coordinate: AnyCoordinate) -> str:
     return latitude_or_longitude(coordinate.units) or coordinate.name.lower()
 
 
@@ -285,9 +290,9 @@ def _as_text(value: Any, coordinate: AnyCoordinate) -> str:
     return f"{number} {coordinate.units or ''}".rstrip()
 
 
-def _size_difference(ours: Mapping[int, Spacing], theirs: Mapping[int, Spacing]) -> str | None:
-    for axis in sorted(ours.keys() & theirs.keys()):
-        if not (one := ours[axis]).fits(other := theirs[axis]):
+def _size_difference(sizes: Mapping[int, Spacing], others: Mapping[int, Spacing]) -> str | None:
+    for axis in sorted(sizes.keys() & others.keys()):
+        if not (one := sizes[axis]).fits(other := others[axis]):
             given, wanted = (f"{size.step:g} {size.unit or ''}".rstrip() for size in (other, one))
             return f"another pixel size: {given}, for {wanted}"
     return None
@@ -300,8 +305,8 @@ def _projection(contents: Contents, variable: Variable) -> dict[str, Any]:
         key: text(stated[key]) or np.squeeze(stated[key]) for key in PROJECTION if key in stated
     }
     # The code is all that a GeoTIFF usually states.
-    if found := PROJECTED_WKT.fullmatch(text(stated.get("crs_wkt")) or ""):
-        system[PROJECTED_CODE] = int(found[1])
+    if match := PROJECTED_WKT.fullmatch(text(stated.get("crs_wkt")) or ""):
+        system[PROJECTED_CODE] = int(match[1])
     return system
 
 

@@ -34,7 +34,7 @@ class StoredArray(Readable, ABC):
         return self
 
     def __dask_tokenize__(self) -> object:
-        """The fields include a stamp, which no other opening of the file shares."""
+        """Its repr, whose stamp differs from that of any other opening of the file."""
         return repr(self)
 
 
@@ -56,7 +56,10 @@ def to_dask_array(
 
 
 def _for_the_gpu(source: StoredArray, path: Path | str) -> StoredArray:
-    """Looks at the first value only, since a list of all chunks can take long to make."""
+    """The source with the GPU as its decoder. Raises ValueError if a GPU can't decode it.
+
+    Only the first value's chunk is checked, since listing all chunks can take long.
+    """
     if source.is_streamable or 0 in source.shape:
         return source
     source, corner = source.decoded_by("gpu"), (slice(0, 1),) * len(source.shape)

@@ -9,7 +9,7 @@ from mgreduce._files.errors import printable
 NO_UNITS = ("", "pixel", "pixels", "px", "unknown")
 # Pixel sizes are often typed in, with three digits.
 SIZE_TOLERANCE = 0.01
-# By the spellings of ImageJ, OME and CF, in lower case and without a plural's s.
+# Each unit in metres. They are spelled as in ImageJ, OME and CF, in lower case and singular.
 METRES = {
     **dict.fromkeys(("km", "kilometer", "kilometre"), 1e3),
     **dict.fromkeys(("m", "meter", "metre"), 1),
@@ -33,7 +33,7 @@ class Spacing(NamedTuple):
 
 
 def common_spacing(spacings: Iterable[Spacing | None]) -> Spacing | None:
-    """The first of those that are stated, if the others fit it."""
+    """The first spacing that is not None, if all the others agree with it."""
     stated = list(filter(None, spacings))
     return stated[0] if stated and all(map(stated[0].fits, stated)) else None
 
@@ -48,7 +48,7 @@ def metres_in(unit: str | None) -> float:
 def stated_spacing(step: Any, unit: object) -> Spacing | None:
     """A header's spacing, or None if it is damaged or is the default of 1 with no unit."""
     try:
-        # Through text, so that a float32 of 0.1 stays 0.1.
+        # It goes through text, so that a float32 of 0.1 stays 0.1.
         length = abs(float(str(step)))
     except ValueError:
         return None

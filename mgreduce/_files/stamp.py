@@ -1,4 +1,4 @@
-"""Tell one opening of a file from the next, and notice a change between opening and reading."""
+"""Tells one opening of a file from the next, and notices a change between opening and reading."""
 
 import os
 import uuid

@@ -25,7 +25,7 @@ UNITS = re.compile(
 CALENDARS = {"gregorian": "standard", "360": "360_day", "365": "noleap", "366": "all_leap"}
 # The units that cftime refuses. Months and years have no one length, and follow the calendar.
 LONG_UNITS = ("week", "month", "year")
-# In months. It forgives a twelfth of a year that was written with three decimals.
+# A tolerance in months, which allows a twelfth of a year that was written with three decimals.
 MONTH_ROUNDING = 0.01
 # A millisecond, a second, a minute and an hour.
 ROUND_MICROSECONDS = (10**3, 10**6, 60 * 10**6, 3600 * 10**6)
@@ -50,8 +50,8 @@ def calendar_name(stated: str | None) -> str:
     return CALENDARS.get(name, name)
 
 
-class Spelling(NamedTuple):
-    """The parts of units of time. As text, they are in a form that cftime parses correctly."""
+class TimeUnits(NamedTuple):
+    """Units such as "days since 1950-01-01", parsed. `str` gives a form that cftime reads right."""
 
     unit: str
     ratio: int  # How many of the given units make one: xarray writes nanoseconds, and cftime can't.
@@ -83,15 +83,15 @@ def as_dates(values: np.ndarray, units: str | None, calendar: str | None) -> np.
     cftime, calendar = import_for("Reading dates", "cftime"), calendar_name(calendar)
     dates, known = np.full(values.shape, None), np.isfinite(values)
     try:
-        spelling = Spelling.of(units)
-        times = values[known] // spelling.ratio if spelling.ratio > 1 else values[known]
-        if spelling.is_long:
-            times, spelling = _as_days(times, spelling, calendar), spelling._replace(unit="days")
+        parsed = TimeUnits.of(units)
+        times = values[known] // parsed.ratio if parsed.ratio > 1 else values[known]
+        if parsed.is_long:
+            times, parsed = _as_days(times, parsed, calendar), parsed._replace(unit="days")
         if times.dtype.kind == "f":
-            epoch, later = cftime.num2date([0, 1], str(spelling), calendar)
+            epoch, later = cftime.num2date([0, 1], str(parsed), calendar)
             times = _roundest(times, (later - epoch) / timedelta(microseconds=1))
-            spelling = spelling._replace(unit="microseconds")
-        dates[known] = cftime.num2date(times, str(spelling), calendar)
+            parsed = parsed._replace(unit="microseconds")
+        dates[known] = cftime.num2date(times, str(parsed), calendar)
     except (ArithmeticError, TypeError, ValueError):
         return None
     return dates
@@ -101,17 +101,17 @@ def _roundest(times: np.ndarray, tick: float) -> np.ndarray:
     """The roundest microsecond that each float stands for: 5/24 of a day is not 04:59:59.9996."""
     with np.errstate(over="raise", invalid="raise"):
         product = times.astype(np.float64) * tick
-        found = nearest = np.rint(product).astype(np.int64)
-    doubt = np.spacing(abs(times)).astype(np.float64) * tick / 2 + np.spacing(abs(product)) + 1
+        roundest = nearest = np.rint(product).astype(np.int64)
+    slack = np.spacing(abs(times)).astype(np.float64) * tick / 2 + np.spacing(abs(product)) + 1
     for step in ROUND_MICROSECONDS:
         rounded = (nearest + step // 2) // step * step
-        found = np.where(abs(rounded - nearest) < doubt, rounded, found)
-    return found
+        roundest = np.where(abs(rounded - nearest) < slack, rounded, roundest)
+    return roundest
 
 
-def _as_days(counts: np.ndarray, spelling: Spelling, calendar: str) -> np.ndarray:
+def _as_days(counts: np.ndarray, parsed: TimeUnits, calendar: str) -> np.ndarray:
     """Weeks, months or years as days. A fraction is that share of the month or year it falls in."""
-    counts, unit = counts.astype(np.float64), spelling.unit.removesuffix("s")
+    counts, unit = counts.astype(np.float64), parsed.unit.removesuffix("s")
     if unit == "week":
         return counts * 7
     months_each = 1 if unit == "month" else 12
@@ -119,7 +119,7 @@ def _as_days(counts: np.ndarray, spelling: Spelling, calendar: str) -> np.ndarra
     if unit == "year" and not (abs(counts * 12 - halves) > MONTH_ROUNDING).any():
         # Monthly data in years counts twelfths, though January is more than a twelfth of the days.
         counts, months_each = halves, 1
-    epoch = clock_of(str(spelling._replace(unit="days")), calendar).epoch
+    epoch = clock_of(str(parsed._replace(unit="days")), calendar).epoch
 
     def days_until(count: float) -> float:
         years, month = divmod(epoch.month - 1 + int(count) * months_each, 12)
@@ -136,7 +136,7 @@ class _DaysSource(StoredArray):
     """Times that are stored in weeks, months or years, as days from the same epoch."""
 
     stored: StoredArray
-    spelling: Spelling
+    parsed: TimeUnits
     calendar: str
     shape: tuple[int, ...]
     dtype: np.dtype = np.dtype(np.float64)  # noqa: RUF009
@@ -145,16 +145,16 @@ class _DaysSource(StoredArray):
         return self.stored.natural_chunk_shape(max_bytes)
 
     def read(self, slices: Box) -> np.ndarray:
-        return np.asarray(_as_days(self.stored.read(slices), self.spelling, self.calendar))
+        return np.asarray(_as_days(self.stored.read(slices), self.parsed, self.calendar))
 
 
-def in_even_units(variable: Variable) -> Variable:
-    """Times in days if they were in weeks, months or years. Raises ValueError as `clock_of`."""
-    if not (spelling := Spelling.of(variable.units or "")).is_long:
+def in_fixed_units(variable: Variable) -> Variable:
+    """Converts times in weeks, months or years to days. Raises ValueError for unknown units."""
+    if not (parsed := TimeUnits.of(variable.units or "")).is_long:
         return variable
     stored = variable.source
-    source = _DaysSource(stored, spelling, calendar_name(variable.calendar), stored.shape)
-    return replace(variable, source=source, units=str(spelling._replace(unit="days")))
+    source = _DaysSource(stored, parsed, calendar_name(variable.calendar), stored.shape)
+    return replace(variable, source=source, units=str(parsed._replace(unit="days")))
 
 
 def counted_alike(
@@ -163,24 +163,24 @@ def counted_alike(
     """The values of two variables, as days from one epoch if they are times in different units."""
     if (variable.units, variable.calendar) == (other.units, other.calendar):
         return values, other_values
-    ours = as_dates(values, variable.units, variable.calendar)
-    theirs = as_dates(other_values, other.units, other.calendar)
-    if ours is None or theirs is None:
+    dates = as_dates(values, variable.units, variable.calendar)
+    other_dates = as_dates(other_values, other.units, other.calendar)
+    if dates is None or other_dates is None:
         return values, other_values
     as_days = np.vectorize(lambda date: date.toordinal(fractional=True) if date else np.nan, "d")
-    return as_days(ours), as_days(theirs)
+    return as_days(dates), as_days(other_dates)
 
 
 @lru_cache(maxsize=8192)
 def clock_of(units: str, calendar: str | None) -> Clock:
     """Raises ValueError for units or a calendar that cftime doesn't know."""
-    spelling = Spelling.of(units)
-    whole = str(spelling._replace(fraction=""))
+    parsed = TimeUnits.of(units)
+    whole = str(parsed._replace(fraction=""))
     epoch, later = import_for("Reading dates", "cftime").num2date(
         [0, 1], whole, calendar_name(calendar)
     )
-    tick = _nanoseconds(later - epoch) // spelling.ratio
-    return Clock(epoch, round(float(f"0{spelling.fraction}") * 1e9), tick)
+    tick = _nanoseconds(later - epoch) // parsed.ratio
+    return Clock(epoch, round(float(f"0{parsed.fraction}") * 1e9), tick)
 
 
 def _nanoseconds(span: timedelta) -> int:
@@ -199,7 +199,7 @@ def recounted(source: StoredArray, clock: Clock, wanted: Clock) -> StoredArray:
     return DecodedSource(source, np.dtype(np.float64), scale, offset)
 
 
-def rounding(stored: StoredArray, counted: StoredArray, values: np.ndarray) -> float:
+def rounding_error(stored: StoredArray, counted: StoredArray, values: np.ndarray) -> float:
     """How far rounding may have moved recounted times, which could hide an overlap of files."""
     if stored.dtype.kind != "f":
         return 0

@@ -39,7 +39,7 @@ class Analysis:
         self.windows: dict[int, int] = {}
         self.remarks: list[str] = []
         self._lacks_weights = False
-        # These describe what is reduced, before the cluster on which its graph depends has started.
+        # The draft has the shape and dtype of what is reduced. The real graph needs the cluster.
         self.draft, self.attributes = stand_in(region.array), attributes_of(region.volume)
         if name := arguments.rolling_stat:
             self._rolling = RollingWindow(arguments, region)
@@ -60,9 +60,9 @@ class Analysis:
             return {}
         return {"lacks_weights": mgreduce.any(da.isnan(self.weights), device=self.arguments.device)}
 
-    def learn(self, found: Mapping[str, np.ndarray]) -> None:
+    def learn(self, values: Mapping[str, np.ndarray]) -> None:
         """Takes the values of `unknowns`. Until then, an axis that needs them is a stand-in."""
-        self._lacks_weights = bool(found.get("lacks_weights"))
+        self._lacks_weights = bool(values.get("lacks_weights"))
 
     def results(self) -> Results:
         """Arrays with the layout's shape, except that axes of length 1 may be extra or missing."""
@@ -93,9 +93,9 @@ class Analysis:
 
     @cached_property
     def variables(self) -> list[OutputVariable]:
-        """Needs no graph of the real data, which depends on a cluster that hasn't started yet."""
+        """The results' names, dtypes and attributes, from the draft, so no cluster is needed."""
         region, weights = self.region, self.weights
-        drafts = mgreduce.stats(self.draft, self.arguments.stat, **self.for_drafts())
+        drafts = mgreduce.stats(self.draft, self.arguments.stat, **self.draft_keywords())
         over = [region.name(number) for number in sorted({*self.reduced, *self.windows})]
         given, variables = self.attributes, []
         for name, draft in drafts.items():
@@ -119,7 +119,7 @@ class Analysis:
         ddof = ddof_for(self.arguments, self.arguments.stat)
         return given | {"axis": axis, "weights": self.weights, "ddof": ddof}
 
-    def for_drafts(self) -> dict[str, Any]:
+    def draft_keywords(self) -> dict[str, Any]:
         """The keywords for a call on a stand-in, which only tells the results' dtypes."""
         weights = None if self.weights is None else stand_in(self.weights)
         return self.keywords() | {"weights": weights, "device": "auto"}

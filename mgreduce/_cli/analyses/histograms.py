@@ -32,10 +32,10 @@ class HistogramAnalysis(Analysis):
         ends = mgreduce.stats(self.values, ["nanmin", "nanmax"], device=self.arguments.device)
         return super().unknowns() | ends
 
-    def learn(self, found: Mapping[str, np.ndarray]) -> None:
-        super().learn(found)
+    def learn(self, values: Mapping[str, np.ndarray]) -> None:
+        super().learn(values)
         if self.range is None:
-            self.range = [found[name].astype(self._dtype())[()] for name in ("nanmin", "nanmax")]
+            self.range = [values[name].astype(self._dtype())[()] for name in ("nanmin", "nanmax")]
         if not np.isfinite(self.range).all():
             low, high = self.range
             raise CommandError(f"{self.region.title} runs from {low} to {high}: give --range")
@@ -54,7 +54,7 @@ class HistogramAnalysis(Analysis):
 
     @cached_property
     def variables(self) -> list[OutputVariable]:
-        draft = self._counts(self.draft, **self.for_drafts())
+        draft = self._counts(self.draft, **self.draft_keywords())
         long_name = f"histogram of {self.attributes.get('long_name', self.region.volume.name)}"
         if self.weights is not None:
             long_name += f", weighted by {self.arguments.weights}"

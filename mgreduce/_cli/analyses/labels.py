@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import dask.array as da
 import numpy as np
 
-from mgreduce._cli.analyses.lining_up import find_places, lined_up
+from mgreduce._cli.analyses.lining_up import lined_up, matching_axes
 from mgreduce._cli.errors import CommandError, opening_file
-from mgreduce._cli.inputs import decoding_options, shown
+from mgreduce._cli.inputs import decoding_options, redacted
 from mgreduce._cli.region import Region, attributes_of
 from mgreduce._files import Coordinate, LabelledVolume, open_labelled
 from mgreduce._files.contents import UNNAMED
@@ -43,10 +43,10 @@ DATE_PARTS: dict[str, Callable[[Any], int]] = {
 
 class GroupLabels(NamedTuple):
     name: str
-    # They broadcast to the region. NaN belongs to no group.
+    # The labels, which broadcast to the region. NaN belongs to no group.
     values: da.Array
-    # The file's axes that they lie along.
-    places: Sequence[int]
+    # The file's axes that the labels lie along.
+    data_axes: Sequence[int]
     attributes: Attributes
     files: frozenset[Path] = frozenset()
     # What to call the labels 0, 1 and so on.
@@ -57,30 +57,30 @@ def open_labels(
     arguments: argparse.Namespace, region: Region, reduced: Sequence[int]
 ) -> GroupLabels:
     """The labels of `--by`. Those that have no axis names may lie along the `reduced` axes."""
-    if not (text := shown(arguments.by)):  # As a path it would be the current folder.
+    if not (text := redacted(arguments.by)):  # As a path it would be the current folder.
         raise CommandError("--by is empty: give a variable, a label file or a part of a date")
     stem, _, part = text.rpartition(".")
-    if part in DATE_PARTS and len(found := region.find(stem)) == 1:
-        return _date_part(region, stem, region.volume.coordinates[found[0]], found, part)
+    if part in DATE_PARTS and len(axes := region.find(stem)) == 1:
+        return _date_part(region, stem, region.volume.coordinates[axes[0]], axes, part)
     try:
         with opening_file():
             name = stem if stem and part in DATE_PARTS else text
             volume = region.volume.sibling(name)
     except UnknownVariableError as error:
         volume = _label_file(arguments, region, error.choices)
-        places = find_places(region, volume, f"labels of {text}", reduced)
+        data_axes = matching_axes(region, volume, f"labels of {text}", reduced)
     else:
         if arguments.by_var is not None:
             raise CommandError(f"--by-var goes with a label file, and {text} is a variable")
-        places = find_places(region, volume, "labels", reduced)
+        data_axes = matching_axes(region, volume, "labels", reduced)
         if stem and part in DATE_PARTS:
-            return _date_part(region, stem, volume.as_coordinate(), places, part)
+            return _date_part(region, stem, volume.as_coordinate(), data_axes, part)
     if (dtype := volume.array.dtype).kind not in "biuf":
         raise CommandError(f"--by {text} holds {dtype}, and labels must be whole numbers")
     name = "label" if volume.name == UNNAMED else volume.name.rpartition("/")[2]
-    values = lined_up(region, volume.array, places)
+    values = lined_up(region, volume.array, data_axes)
     values = values.astype(np.uint8) if dtype.kind == "b" else values
-    return GroupLabels(name, values, places, attributes_of(volume), volume.files)
+    return GroupLabels(name, values, data_axes, attributes_of(volume), volume.files)
 
 
 def distinct(labels: np.ndarray, text: str) -> np.ndarray:
@@ -89,17 +89,17 @@ def distinct(labels: np.ndarray, text: str) -> np.ndarray:
     differs = flat[1:] != flat[:-1]
     changes = flat[1:][differs]
     candidates = np.append(flat[:1], changes)
-    found = np.unique(candidates)
-    if found.dtype.kind != "f":
-        return found
-    found = found[~np.isnan(found)]
-    if (odd := found[(found != np.rint(found)) | (abs(found.astype(float)) >= 2**63)]).size:
+    unique = np.unique(candidates)
+    if unique.dtype.kind != "f":
+        return unique
+    unique = unique[~np.isnan(unique)]
+    if (odd := unique[(unique != np.rint(unique)) | (abs(unique.astype(float)) >= 2**63)]).size:
         raise CommandError(f"--by {text} holds {odd[0]!s}, and labels must be whole numbers")
-    return found
+    return unique
 
 
 def _date_part(
-    region: Region, name: str, times: Coordinate | None, places: list[int], part: str
+    region: Region, name: str, times: Coordinate | None, data_axes: list[int], part: str
 ) -> GroupLabels:
     dates = None
     if times is not None:
@@ -113,9 +113,9 @@ def _date_part(
         )
     dates = _within_bounds(region, times, dates)
     parts = [np.nan if date is None else DATE_PARTS[part](date) for date in dates.flat]
-    values = lined_up(region, da.from_array(np.reshape(parts, dates.shape)), places)
+    values = lined_up(region, da.from_array(np.reshape(parts, dates.shape)), data_axes)
     words = SEASONS if part == "season" else ()
-    return GroupLabels(part, values, places, {"long_name": f"{part} of {name}"}, words=words)
+    return GroupLabels(part, values, data_axes, {"long_name": f"{part} of {name}"}, words=words)
 
 
 def _within_bounds(region: Region, times: Coordinate, dates: np.ndarray) -> np.ndarray:
@@ -148,8 +148,8 @@ def _label_file(arguments: argparse.Namespace, region: Region, variables: str) -
             volume = open_labelled(arguments.by, var=arguments.by_var, **options)
     except MissingFileError as error:
         raise CommandError(
-            f"--by {shown(arguments.by)} is no file, no variable of {region.title} ({variables}), "
-            f"and no part of a date (time.{', '.join(DATE_PARTS)})"
+            f"--by {redacted(arguments.by)} is no file, no variable of {region.title} "
+            f"({variables}), and no part of a date (time.{', '.join(DATE_PARTS)})"
         ) from error
     except (CommandError, UnknownVariableError) as error:
         raise CommandError(str(error).replace("set --var", "set --by-var")) from error

@@ -10,10 +10,10 @@ from mgreduce._cli.region import Region
 from mgreduce._files import LabelledVolume
 
 
-def find_places(
+def matching_axes(
     region: Region, other: LabelledVolume, role: str, preferred: Sequence[int] = ()
 ) -> list[int]:
-    """The file's axis for each of `other`'s: by name, or else the preferred or the last ones.
+    """For each axis of `other`, the data's axis: by name, or else a preferred or a last one.
 
     Raises `CommandError` unless the two fit in shape and lie in the same place.
     """
@@ -22,15 +22,15 @@ def find_places(
     if names == (None,) and (name := other.name.rpartition("/")[2]) in volume.axes:
         names = (name,)
     if by_name := all(name and volume.axes.count(name) == 1 for name in names):
-        places = [volume.axes.index(name) for name in names]
+        data_axes = [volume.axes.index(name) for name in names]
     elif is_preferred := tuple(shape[at] for at in preferred) == lengths:
-        places = list(preferred)
+        data_axes = list(preferred)
     else:
-        places = list(range(len(shape)))[max(len(shape) - len(names), 0) :]
+        data_axes = list(range(len(shape)))[max(len(shape) - len(names), 0) :]
     subject = f"{region.title}: the {role} {_outline(other)}"
-    if len(set(places)) < len(names) or any(
+    if len(set(data_axes)) < len(names) or any(
         length not in (1, shape[at]) or _contradicts(name, at, volume)
-        for at, length, name in zip(places, lengths, names, strict=True)
+        for at, length, name in zip(data_axes, lengths, names, strict=True)
     ):
         raise CommandError(f"{subject} don't line up with {_outline(volume)}")
     is_guess = not (by_name or is_preferred)
@@ -40,18 +40,18 @@ def find_places(
             f"{subject} fit several axes of {_outline(volume)}: give them the name of their axis "
             f"or a length of 1 along each other axis{advice}"
         )
-    if difference := volume.place.difference(other.place.along(places, len(shape))):
+    if difference := volume.place.difference(other.place.along(data_axes, len(shape))):
         raise CommandError(f"{subject} have {difference}: resample them onto the data's grid")
-    return places
+    return data_axes
 
 
-def lined_up(region: Region, values: da.Array, places: Sequence[int]) -> da.Array:
-    """Cuts and turns values that lie along the file's axes `places` to broadcast to the region."""
+def lined_up(region: Region, values: da.Array, data_axes: Sequence[int]) -> da.Array:
+    """Cuts and transposes values that lie along `data_axes`, so they broadcast to the region."""
     index = [
         region.index[at] if length > 1 else slice(None) if at in region.numbers else 0
-        for at, length in zip(places, values.shape, strict=True)
+        for at, length in zip(data_axes, values.shape, strict=True)
     ]
-    left = [at for at in places if at in region.numbers]
+    left = [at for at in data_axes if at in region.numbers]
     widened = tuple(slice(None) if at in left else None for at in region.numbers)
     return values[tuple(index)].transpose(np.argsort(left).tolist())[widened]
 

@@ -16,18 +16,18 @@ def result_attributes(
     row = look_up(statistic)
     method = row.cell_method
     long_name = f"{(method or plain).replace('_', ' ')} of {given.get('long_name', name)}"
-    found = {"long_name": long_name}
+    attributes = {"long_name": long_name}
     if row.units == "value" or (row.units == "amount" and not is_time(units)):
         # A standard name promises the quantity itself, unless a method says otherwise.
         kept = ("units", "calendar", "standard_name") if method else ("units", "calendar")
-        found |= {key: given[key] for key in kept if key in given}
+        attributes |= {key: given[key] for key in kept if key in given}
     elif row.units == "squared" and units and not is_time(units):
-        found["units"] = f"{units}^2" if re.fullmatch(r"[^\W\d]+", units) else f"({units})^2"
+        attributes["units"] = f"{units}^2" if re.fullmatch(r"[^\W\d]+", units) else f"({units})^2"
     if method:
         steps = [given.get("cell_methods"), *(f"{axis}:" for axis in over), over and method]
         # A comment ends at the first closing bracket.
         comment = ", ".join(remarks).replace("(", " ").replace(")", "")
         steps += [f"({comment})"] if over and comment else []
         if text := " ".join(map(str, filter(None, steps))):
-            found["cell_methods"] = text
-    return found
+            attributes["cell_methods"] = text
+    return attributes

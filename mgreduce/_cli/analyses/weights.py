@@ -7,7 +7,7 @@ from pathlib import Path
 import dask.array as da
 import numpy as np
 
-from mgreduce._cli.analyses.lining_up import find_places, lined_up
+from mgreduce._cli.analyses.lining_up import lined_up, matching_axes
 from mgreduce._cli.errors import CommandError, opening_file
 from mgreduce._cli.region import Region
 from mgreduce._files.errors import UnknownVariableError
@@ -31,7 +31,7 @@ def open_weights(
         ) from error
     if (dtype := weights.array.dtype).kind not in "biuf":
         raise CommandError(f"{region.title}: the weights '{name}' are {dtype}, not real numbers")
-    values = lined_up(region, weights.array, find_places(region, weights, "weights"))
+    values = lined_up(region, weights.array, matching_axes(region, weights, "weights"))
     if cosine:
         angles = values.astype(np.float64)
         in_radians = (weights.units or "").lower().startswith("rad")

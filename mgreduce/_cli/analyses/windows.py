@@ -16,7 +16,7 @@ from mgreduce._cli.analyses.along_axes import Analysis
 from mgreduce._cli.errors import CommandError
 from mgreduce._cli.region import Region
 from mgreduce._files.writers.layout import OutputAxis
-from mgreduce._files.writers.rulers import LONGITUDE, is_called
+from mgreduce._files.writers.rulers import LONGITUDE, has_name
 
 
 class WindowAnalysis(Analysis):
@@ -61,7 +61,7 @@ class WindowAnalysis(Analysis):
         if given is not None and window > 1:
             mean = partial(mgreduce.coarsen, factors={0: window}, boundary=boundary, device="cpu")
             centres, angles = mean(given), given.astype(np.float64)
-            if is_called(axis, LONGITUDE) and (abs(np.diff(angles)) > 180).any():
+            if has_name(axis, LONGITUDE) and (abs(np.diff(angles)) > 180).any():
                 west = -180 if angles.min() < 0 else 0
                 centres[:] = (mean(np.unwrap(angles, period=360)) - west) % 360 + west
         indices, middle = axis.indices[:stop:window], axis.indices.step * (window - 1) / 2

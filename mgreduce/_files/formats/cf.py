@@ -18,10 +18,10 @@ from mgreduce._files.source import StoredArray
 PACKING = ("scale_factor", "add_offset")
 FILLS = ("_FillValue", "missing_value")
 LIMITS = ("valid_range", "valid_min", "valid_max")
-# Each lists the variables that serve its owner.
+# These attributes name the variables that describe a variable, such as its coordinates.
 REFERENCES = ("bounds", "climatology", "coordinates", "grid_mapping")
-# Other conventions' attributes, by their letters in lower case, under the CF attribute that does
-# the same job. Their formulas differ, as in whether the offset comes before the scale.
+# For each CF attribute, other conventions' names for it, in lower case and with only their
+# letters. Their formulas differ, as in whether the offset comes before the scale.
 FOREIGN = {
     "scale_factor": (
         *("scale", "scalefactor", "scalingfactor", "slope"),
@@ -84,13 +84,13 @@ def is_wanted(key: str) -> bool:
 def apply_conventions(
     path: Path | str,
     format_name: str,
-    found: Sequence[tuple[Variable, Attributes]],
+    with_attributes: Sequence[tuple[Variable, Attributes]],
     refused: Mapping[str, str],
     unreadable: Mapping[str, str] | None = None,
 ) -> Contents:
-    serving = {
+    referenced = {
         (variable.name.rpartition("/")[0], name)
-        for variable, attributes in found
+        for variable, attributes in with_attributes
         for key in REFERENCES
         for name in (text(attributes.get(key)) or "").split()
     }
@@ -99,21 +99,21 @@ def apply_conventions(
         (variable.name.rpartition("/")[0], text(attributes[key])): {
             label: attributes.get(label) for label in ("units", "calendar")
         }
-        for variable, attributes in found
+        for variable, attributes in with_attributes
         for key in ("bounds", "climatology")
         if key in attributes
     }
     variables, failures = [], dict(unreadable or {})
-    for variable, attributes in found:
+    for variable, attributes in with_attributes:
         with setting_aside(variable.name, failures):
-            place = variable.name.rpartition("/")[::2]
-            stated = {**inherited.get(place, {}), **attributes}
+            group_and_name = variable.name.rpartition("/")[::2]
+            stated = {**inherited.get(group_and_name, {}), **attributes}
             labels: dict[str, Any] = {key: text(stated.get(key)) for key in LABELS}
             labelled = replace(
                 variable,
                 **labels,
-                auxiliary=variable.auxiliary or place in serving,
-                referenced=place in serving,
+                auxiliary=variable.auxiliary or group_and_name in referenced,
+                referenced=group_and_name in referenced,
                 placing={key: attributes[key] for key in PLACING if key in attributes},
             )
             fill = _unmarked_fill(path, format_name, labelled, attributes)
@@ -199,13 +199,13 @@ def _decoded(
     stored = source.dtype
     if stored.kind not in "iuf":
         return source
-    packing = {key: _counted(attributes, key, 1)[0] for key in PACKING if key in attributes}
+    packing = {key: _exactly(attributes, key, 1)[0] for key in PACKING if key in attributes}
     if not np.isfinite(list(packing.values())).all():
         raise ValueError(f"its {' and '.join(packing)} must be finite")
     scale, offset = float(packing.get("scale_factor", 1)), float(packing.get("add_offset", 0))
     limits = _limits(attributes) if limited else (None, None)
-    meant = _meant_dtype(stored, attributes, limits)
-    valid = _valid(limits, stored, meant, packing)
+    meant = _intended_dtype(stored, attributes, limits)
+    valid = _valid_range(limits, stored, meant, packing)
     missing = tuple(sorted(set(_as_stored(_fills(attributes), stored, meant))))
     is_scaled, suspect = scale != 1 or offset != 0, None
     is_float = is_scaled or missing or valid != UNLIMITED or stored.kind == "f"
@@ -227,7 +227,7 @@ def _decoded(
     return DecodedSource(source, dtype, scale, offset, missing, unsigned, valid, suspect)
 
 
-def _meant_dtype(stored: np.dtype, attributes: Attributes, limits: Limits) -> np.dtype:
+def _intended_dtype(stored: np.dtype, attributes: Attributes, limits: Limits) -> np.dtype:
     """The stored dtype, with the sign that the attributes give it."""
     said = str(text(mark := attributes.get("_Unsigned")) or mark).lower()
     kind = {"true": "u", "false": "i"}.get(said)
@@ -241,13 +241,13 @@ def _meant_dtype(stored: np.dtype, attributes: Attributes, limits: Limits) -> np
 
 def _limits(attributes: Attributes) -> Limits:
     if "valid_range" in attributes:
-        low, high = _counted(attributes, "valid_range", 2)
+        low, high = _exactly(attributes, "valid_range", 2)
     else:
-        low, high = (_counted(attributes, k, 1)[0] if k in attributes else None for k in LIMITS[1:])
+        low, high = (_exactly(attributes, k, 1)[0] if k in attributes else None for k in LIMITS[1:])
     return low, high
 
 
-def _valid(
+def _valid_range(
     limits: Limits, stored: np.dtype, meant: np.dtype, packing: Mapping[str, np.number]
 ) -> tuple[float, float]:
     """The limits as numbers to compare with the stored ones, once those have their sign."""
@@ -282,7 +282,7 @@ def _fills(attributes: Attributes) -> list[float]:
     return [n for key in FILLS if key in attributes for n in _numbers(attributes[key]).tolist()]
 
 
-def _counted(attributes: Attributes, key: str, count: int) -> np.ndarray:
+def _exactly(attributes: Attributes, key: str, count: int) -> np.ndarray:
     if (numbers := _numbers(attributes[key])).size != count:
         wanted = "one number" if count == 1 else f"{count} numbers"
         raise ValueError(f"{key} is {attributes[key]!r}, and not {wanted}")

@@ -17,8 +17,8 @@ def named_by(contents: Contents, variable: Variable, attribute: str) -> Iterator
     # A grid mapping's name may end in a colon, which the coordinates that it maps follow.
     for name in (text(variable.placing.get(attribute)) or "").replace(":", " ").split():
         nearest_first = (posixpath.join("/", *groups[:n], name) for n in range(len(groups), -1, -1))
-        found = (contents.named.get(posixpath.normpath(path)[1:]) for path in nearest_first)
-        if nearest := next(filter(None, found), None):
+        candidates = (contents.named.get(posixpath.normpath(path)[1:]) for path in nearest_first)
+        if nearest := next(filter(None, candidates), None):
             yield nearest
 
 
@@ -32,6 +32,6 @@ def is_level(variable: Variable) -> bool:
 
 
 def latitude_or_longitude(units: str | None) -> str | None:
-    """Which of the two these units measure, if either."""
-    found = re.fullmatch(r"degrees?_?(n|north|e|east)", (units or "").lower())
-    return found and ("latitude" if found[1][0] == "n" else "longitude")
+    """Returns "latitude" or "longitude" if the units measure one, and otherwise None."""
+    match = re.fullmatch(r"degrees?_?(n|north|e|east)", (units or "").lower())
+    return match and ("latitude" if match[1][0] == "n" else "longitude")

@@ -36,7 +36,7 @@ Format = tuple[str, Callable[[Path], Contents]]
 def read_file(
     path: Path | Address, shape: tuple[int, ...] | None, dtype: DTypeLike | None, offset: int
 ) -> Contents:
-    """The other arguments give the layout of raw binary, and are an error for any other file."""
+    """Lists a file's arrays. `shape`, `dtype` and `offset` are only allowed for raw binary."""
     layout = {"shape": shape, "dtype": dtype, "offset": offset or None}
     given = ", ".join(spelled(name) for name, value in layout.items() if value is not None)
     if isinstance(path, Address):
@@ -53,14 +53,14 @@ def read_file(
         # The caller skips any header on purpose.
         return read_raw(path, shape, dtype, offset)
     with blamed_on(path, "an array"):
-        found = _format_of(path, named)
-    if found is None:
+        detected = _format_of(path, named)
+    if detected is None:
         if shape is not None and dtype is not None:
             return read_raw(path, shape, dtype, offset)
         if given:
             raise ValueError(f"{printable(path)} needs both {raw_keywords()} to be read as raw")
         raise _unknown_format(path)
-    name, read = found
+    name, read = detected
     if given:
         raise ValueError(f"{printable(path)} is {name}, which describes itself: leave out {given}")
     with blamed_on(path, name):
@@ -74,9 +74,9 @@ def resolved(path: str | os.PathLike[str]) -> Path:
 
 def _format_of(path: Path, named: Path) -> Format | None:
     if path.is_dir():
-        return (
-            ("Zarr", read_zarr) if is_zarr(path) else ("a folder of TIFF slices", read_tiff_folder)
-        )
+        if is_zarr(path):
+            return "Zarr", read_zarr
+        return "a folder of TIFF slices", read_tiff_folder
     if not path.is_file():
         raise UnreadableFileError(f"{path} is neither a regular file nor a folder")
     head, gzipped = read_head(path)

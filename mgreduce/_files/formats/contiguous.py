@@ -20,7 +20,7 @@ from mgreduce._files.stamp import Stamp
 
 
 @dataclass(frozen=True)
-class Run(StoredArray):
+class UnchunkedSource(StoredArray):
     """An array that starts at byte `offset` of a file, or of the stream that it holds."""
 
     stamp: Stamp
@@ -40,7 +40,7 @@ class Run(StoredArray):
         return dtype, self._slowest_first(tuple(range(len(self.shape))))[::-1]
 
     def natural_chunk_shape(self, max_bytes: int) -> tuple[int, ...]:
-        """Whole fast axes, an even share of the next, and 1 along the rest: a single run."""
+        """A contiguous chunk: whole fast axes, an even share of the next, and 1 along the rest."""
         shape, element = self._slowest_first(self.shape), (1,) * len(self.shape)
         joined = join_stored_chunks(shape, element, self.dtype.itemsize, max_bytes)
         return self._slowest_first(joined)
@@ -50,13 +50,16 @@ class Run(StoredArray):
 
 
 @dataclass(frozen=True)
-class ContiguousSource(Run):
+class ContiguousSource(UnchunkedSource):
     # The bytes between one slice of the first axis and the next. NetCDF 3 keeps other variables'
     # records there.
     gap: int = 0
 
     def __post_init__(self) -> None:
-        needed, held = math.prod(self.shape) * self.dtype.itemsize, self.stamp.size - self.offset
+        needed, held = (
+            math.prod(self.shape) * self.dtype.itemsize,
+            self.stamp.size - self.offset,
+        )
         if self.gap:
             needed += self.gap * (self.shape[0] - 1)
         if needed > held:
@@ -100,14 +103,14 @@ class ContiguousSource(Run):
             return
         offset, length = self._span(slices)
         is_as_stored = out.dtype == self.stored_dtype and out.flags[self.order]
-        # With few system calls, since a thread waits for the GIL after each.
+        # This makes few system calls, since a thread waits for the GIL after each.
         with self.stamp.path.open("rb", buffering=0) as file:
             rest = None
             if is_as_stored and length == out.nbytes:
                 file.seek(offset)
                 rest = out.ravel(self.order).view(np.uint8).data
-                while rest and (held := file.readinto(rest)):
-                    rest = rest[held:]
+                while rest and (count := file.readinto(rest)):
+                    rest = rest[count:]
             else:
                 # A box of many short runs would take a system call each.
                 self.stamp.require_unchanged(file)

@@ -1,4 +1,4 @@
-"""An array stored as one run inside a gzip stream.
+"""An array whose values follow one another inside a gzip stream.
 
 A stream can only be decompressed forwards. Each process keeps copies of the decompressor at
 intervals, so reading every chunk, in any order, costs it about two passes at most.
@@ -17,7 +17,7 @@ import numpy as np
 
 from mgreduce._core.unread import Box, box_shape
 from mgreduce._files.errors import UnreadableFileError
-from mgreduce._files.formats.contiguous import ContiguousSource, Run
+from mgreduce._files.formats.contiguous import ContiguousSource, UnchunkedSource
 from mgreduce._files.source import StoredArray
 from mgreduce._files.stamp import Stamp
 
@@ -47,7 +47,7 @@ def read_head(path: Path) -> tuple[bytes, bool]:
         return b"", True
 
 
-def open_run(
+def open_unchunked(
     stamp: Stamp,
     gzipped: bool,
     offset: int,
@@ -59,7 +59,7 @@ def open_run(
 
 
 @dataclass(frozen=True)
-class GzipSource(Run):
+class GzipSource(UnchunkedSource):
     def __post_init__(self) -> None:
         if self._end > self.stamp.size * MAX_EXPANSION:
             raise UnreadableFileError(
@@ -82,7 +82,7 @@ class GzipSource(Run):
 
     def _fill(
         self,
-        box: np.ndarray,
+        out: np.ndarray,
         stream: "_Stream",
         start: int,
         shape: tuple[int, ...],
@@ -91,12 +91,12 @@ class GzipSource(Run):
         """Copy part of a C-ordered array that begins at byte `start`, a few rows at a time."""
         row_bytes = math.prod(shape[1:]) * self.dtype.itemsize
         rows_a_step = max(1, STEP_BYTES // row_bytes)
-        for row in range(0, len(box), rows_a_step):
+        for row in range(0, len(out), rows_a_step):
             position = start + (slices[0].start + row) * row_bytes
             if row_bytes > STEP_BYTES:
-                self._fill(box[row], stream, position, shape[1:], slices[1:])
+                self._fill(out[row], stream, position, shape[1:], slices[1:])
             else:
-                part = box[row : row + rows_a_step]
+                part = out[row : row + rows_a_step]
                 rows = np.frombuffer(
                     stream.read(position, len(part) * row_bytes), self.stored_dtype
                 )
@@ -145,7 +145,7 @@ class _Stream:
         return b"".join(parts)
 
     def verify_rest(self) -> None:
-        """zlib compares the checksum only on reaching the stream's end."""
+        """Decompresses to the stream's end, since zlib compares the checksum only there."""
         while not self._decompressor.eof:
             self._decompress(STEP_BYTES)
 

@@ -10,7 +10,7 @@ import numpy as np
 from mgreduce._files.affine import Affine, stated_affine
 from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.errors import UnreadableFileError
-from mgreduce._files.formats.gzipped import open_run, read_head
+from mgreduce._files.formats.gzipped import open_unchunked, read_head
 from mgreduce._files.libraries import import_for
 from mgreduce._files.spacing import Spacing, stated_spacing
 from mgreduce._files.stamp import Stamp
@@ -47,9 +47,9 @@ def read_mrc(path: Path) -> Contents:
     header = np.frombuffer(head, layout, count=1).reshape(()).view(np.recarray)
     if header.nsymbt < 0:
         raise ValueError(f"it claims an extended header of {header.nsymbt} bytes")
-    if held := UNREAD_MODES.get(int(header.mode)):
+    if kind := UNREAD_MODES.get(int(header.mode)):
         raise UnreadableFileError(
-            f"{path} is MRC of mode {header.mode}, {held}, which is not read: convert it to mode 2"
+            f"{path} is MRC of mode {header.mode}, {kind}, which is not read: convert it to mode 2"
         )
     shape = tuple(map(int, mrcfile.utils.data_shape_from_header(header)))
     dtype = mrcfile.utils.data_dtype_from_header(header)
@@ -64,7 +64,7 @@ def read_mrc(path: Path) -> Contents:
         dtype = np.dtype("u1" if unsigned else "i1")
         if by_imod and flags & IMOD_4_BIT:
             doubt = "holds two 4-bit values in each byte: convert it to mode 0 or 2"
-    source = open_run(stamp, gzipped, HEADER_BYTES + int(header.nsymbt), shape, dtype, "C")
+    source = open_unchunked(stamp, gzipped, HEADER_BYTES + int(header.nsymbt), shape, dtype, "C")
     axes = _axes(header)[-len(shape) :]
     spacings = tuple(map(_voxel_size(header).get, axes))
     variable = Variable(
@@ -74,7 +74,7 @@ def read_mrc(path: Path) -> Contents:
 
 
 def _voxel_size(header: Any) -> dict[str | None, Spacing | None]:
-    """The cell and its sampling go by x, y and z, in whichever order the axes are stored."""
+    """The voxel's size by axis name. The header gives x, y and z, whatever the stored order."""
     with np.errstate(all="ignore"):
         steps = {x: header.cella[x] / np.float32(header[f"m{x}"]) for x in AXES.values()}
     # Programs that know of no size make the cell as large as its sampling.
@@ -99,7 +99,7 @@ def _affine(header: Any, axes: tuple[str | None, ...]) -> Affine | None:
 
 
 def _byte_order(head: bytes) -> str:
-    """The machine stamp is often blank or wrong. The mode and the axis codes are small numbers."""
+    """The order in which the mode and axis codes are small. The machine stamp is often wrong."""
     small = np.frombuffer(head[12:16] + head[64:76], "<u4")
     if small.any():
         return "<" if small.max() <= small.byteswap().max() else ">"

@@ -26,9 +26,7 @@ def is_netcdf3(head: bytes) -> bool:
     return head.startswith((b"CDF\x01", b"CDF\x02", b"CDF\x05"))
 
 
-class _Entry(NamedTuple):
-    """A variable in the header."""
-
+class _HeaderVariable(NamedTuple):
     name: str
     axes: tuple[str, ...]
     # The unlimited axis comes first, with a length of 0.
@@ -42,13 +40,13 @@ class _Entry(NamedTuple):
         return 0 in self.shape[:1]
 
     @property
-    def run_bytes(self) -> int:
+    def record_bytes(self) -> int:
         """The size of one record, or of the whole if it has none."""
         return math.prod(self.shape[self.has_records :]) * self.dtype.itemsize
 
 
 class _Header:
-    """Reads the header's fields in turn. Numbers are big-endian, and runs are padded to 4 bytes."""
+    """Reads the header's fields in turn. Numbers are big-endian, and all is padded to 4 bytes."""
 
     def __init__(self, file: BinaryIO, file_size: int) -> None:
         self._file, self._file_size = file, file_size
@@ -61,14 +59,14 @@ class _Header:
         self._attributes()
         self.entries = [self._entry() for _ in self._list(VARIABLES_TAG)]
 
-    def _entry(self) -> _Entry:
+    def _entry(self) -> _HeaderVariable:
         name = self._name()
         dimensions = [self._dimensions[self._number()] for _ in range(self._number())]
         axes, shape = zip(*dimensions, strict=True) if dimensions else ((), ())
         attributes, dtype = self._attributes(), self._dtype()
         self._number()  # The size in bytes, which overflows for a large variable.
         offset = self._number(4 if self.version == 1 else 8)
-        return _Entry(name, axes, shape, attributes, dtype, offset)
+        return _HeaderVariable(name, axes, shape, attributes, dtype, offset)
 
     def _attributes(self) -> dict[str, Any]:
         return {self._name(): self._value() for _ in self._list(ATTRIBUTES_TAG)}
@@ -79,8 +77,8 @@ class _Header:
         return data.rstrip(b"\0") if dtype.kind == "S" else np.frombuffer(data, dtype)
 
     def _list(self, tag: int) -> range:
-        if (found := self._number(4)) not in (0, tag):
-            raise ValueError(f"a list in its header has the tag {found}, and not {tag}")
+        if (stated := self._number(4)) not in (0, tag):
+            raise ValueError(f"a list in its header has the tag {stated}, and not {tag}")
         return range(self._number())
 
     def _dtype(self) -> np.dtype:
@@ -103,29 +101,28 @@ def read_netcdf3(path: Path) -> Contents:
     with path.open("rb") as file:
         header = _Header(file, stamp.size)
     entries, records = header.entries, header.records
-    runs = [entry.run_bytes for entry in entries if entry.has_records]
-    # Each run is padded to 4 bytes, unless it is the only one.
-    step = runs[0] if len(runs) == 1 else sum(run + -run % 4 for run in runs)
-    if header.is_streamed and runs:
+    sizes = [entry.record_bytes for entry in entries if entry.has_records]
+    # Each variable's record is padded to 4 bytes, unless only one variable has records.
+    step = sizes[0] if len(sizes) == 1 else sum(size + -size % 4 for size in sizes)
+    if header.is_streamed and sizes:
         records = (stamp.size - min(e.offset for e in entries if e.has_records)) // step
-    found, refused = [], {}
+    variables, refused = [], {}
     for entry in entries:
         name, source = entry.name, _source(stamp, entry, records, step)
         if source.dtype.kind == "S":
             refused[name] = "holds text, not numbers"
         else:
             unlimited = (0,) if entry.has_records else ()
-            found.append(
-                (Variable(name, source, entry.axes, unlimited=unlimited), entry.attributes)
-            )
+            variable = Variable(name, source, entry.axes, unlimited=unlimited)
+            variables.append((variable, entry.attributes))
     format_name = f"{FORMAT} (CDF-5)" if header.version == 5 else FORMAT
-    return cf.apply_conventions(path, format_name, found, refused)
+    return cf.apply_conventions(path, format_name, variables, refused)
 
 
-def _source(stamp: Stamp, entry: _Entry, records: int, step: int) -> ContiguousSource:
+def _source(stamp: Stamp, entry: _HeaderVariable, records: int, step: int) -> ContiguousSource:
     """`step` is the number of bytes from each record to the next."""
     if not entry.has_records:
         return ContiguousSource(stamp, entry.offset, entry.shape, entry.dtype, "C")
     # With no records, the offset may lie beyond the end of the file.
-    offset, gap = (entry.offset, step - entry.run_bytes) if records else (0, 0)
+    offset, gap = (entry.offset, step - entry.record_bytes) if records else (0, 0)
     return ContiguousSource(stamp, offset, (records, *entry.shape[1:]), entry.dtype, "C", gap)

@@ -9,7 +9,7 @@ import numpy as np
 from mgreduce._files.affine import Affine, stated_affine
 from mgreduce._files.contents import UNNAMED, Contents, Variable
 from mgreduce._files.decoded import DecodedSource
-from mgreduce._files.formats.gzipped import open_run, read_head
+from mgreduce._files.formats.gzipped import open_unchunked, read_head
 from mgreduce._files.libraries import import_for
 from mgreduce._files.spacing import Spacing, stated_spacing
 from mgreduce._files.stamp import Stamp
@@ -45,7 +45,10 @@ def read_nifti(path: Path) -> Contents:
         raise ValueError(f"its data type, code {header['datatype']}, has no NumPy dtype")
     # The standard reads a smaller offset as the first byte after the header.
     offset = max(header.get_data_offset(), parse.single_vox_offset)
-    source, axes = open_run(stamp, gzipped, offset, shape, dtype, "F"), tuple(AXES[: len(shape)])
+    source, axes = (
+        open_unchunked(stamp, gzipped, offset, shape, dtype, "F"),
+        tuple(AXES[: len(shape)]),
+    )
     spacings, affine = _spacings(header)[: len(shape)], _affine(header, len(shape))
     # The standard leaves RGB and RGBA unscaled.
     slope, intercept = (None, 0) if dtype.names else header.get_slope_inter()
@@ -54,7 +57,7 @@ def read_nifti(path: Path) -> Contents:
     variables = [Variable(UNNAMED, source, axes, spacings=spacings, affine=affine)]
     if dtype.names:
         # Statistics take numbers, and not records.
-        samples = open_run(stamp, gzipped, offset, (len(dtype.names), *shape), dtype[0], "F")
+        samples = open_unchunked(stamp, gzipped, offset, (len(dtype.names), *shape), dtype[0], "F")
         colours = variables[0].with_first_axis("s", samples)
         variables.append(replace(colours, name="rgb", auxiliary=True))
     return Contents(path, f"NIfTI {version}", variables)

@@ -66,7 +66,7 @@ def _read_header(file: BinaryIO, path: Path) -> str:
 
 
 def _parse_header(header: str) -> tuple[tuple[int, ...], bool, np.dtype]:
-    """NumPy has no public reader for version 3, so every header is passed to it as version 2."""
+    """Parses any version's header as version 2, since NumPy has no public reader for 3."""
     # Python 2 wrote lengths such as 200L, at which NumPy warns.
     text = re.sub(r"(?<=\d)L(?=\s*[,)])", "", header).encode("ascii", "backslashreplace")
     stream = io.BytesIO(len(text).to_bytes(4, "little") + text)

@@ -1,4 +1,4 @@
-"""One variable as each of several files has it, and what those must have in common."""
+"""The copies of one variable in several files, and what the copies must have in common."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ from mgreduce._files.spacing import common_spacing
 
 
 class MismatchError(Exception):
-    """The end of a sentence about a variable, which names the files at fault."""
+    """Files don't fit together. The message ends a sentence about a variable, and names them."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Copies:
     def sources(self) -> list[StoredArray]:
         return [copy.source for copy in self.variables]
 
-    def taken(self, order: Sequence[int]) -> Self:
+    def reordered(self, order: Sequence[int]) -> Self:
         return type(self)([self.paths[n] for n in order], [self.variables[n] for n in order])
 
     def require_same_shape(self, but: int | None) -> None:
@@ -72,8 +72,10 @@ class Copies:
             shape, axes = first.source.shape, tuple(range(len(first.axes)))
             expected = StoredCoordinate(first, axes)
             for path, copy in zip(self.paths[1:], self.variables[1:], strict=True):
-                if found := coordinate_difference(expected, StoredCoordinate(copy, axes), shape):
-                    raise MismatchError(f"in {path} has {found} in {self.paths[0]}")
+                if difference := coordinate_difference(
+                    expected, StoredCoordinate(copy, axes), shape
+                ):
+                    raise MismatchError(f"in {path} has {difference} in {self.paths[0]}")
         elif 0 not in first.source.shape:
             self.in_one_unit()._require_equal_data()
 
@@ -99,7 +101,7 @@ class Copies:
         copies, clocks = [], []
         for path, copy in zip(self.paths, self.variables, strict=True):
             try:
-                copies.append(times.in_even_units(copy))
+                copies.append(times.in_fixed_units(copy))
                 clocks.append(times.clock_of(copies[-1].units, copy.calendar))
             except ValueError as error:
                 raise MismatchError(
@@ -112,7 +114,9 @@ class Copies:
                 source = times.recounted(copy.source, clock, clocks[finest])
             except ValueError:
                 calendars = clocks[finest].epoch.calendar, clock.epoch.calendar
-                raise self.taken([finest, number])._mismatch(1, "calendar", *calendars) from None
+                raise self.reordered([finest, number])._mismatch(
+                    1, "calendar", *calendars
+                ) from None
             converted.append(replace(copy, source=source, units=units, calendar=calendar))
         return replace(self, variables=converted)
 

@@ -68,7 +68,7 @@ class _Joiner:
         self.files, self.ranks, self.first = files, ranks, files[0]
         # Any file may be the one that lacks a coordinate, or has a fixed axis.
         self.record_axes: dict[str, int] = {}
-        # Beside a main variable with a named record axis, what lacks it is constant, as a mask is.
+        # If a main variable has a named record axis, others without one are constants, like a mask.
         self.has_constants = False
         for file in files:
             for variable in file.variables:
@@ -95,7 +95,7 @@ class _Joiner:
         if axis is None and (first.is_coordinate or self.has_constants):
             return replace(first, verify=partial(self._verify_constant, copies))
         order = self._order(copies, axis)
-        whole = self._joined(copies.taken(order), axis)
+        whole = self._joined(copies.reordered(order), axis)
         # This reads the coordinates of every file, and only a variable that is opened needs it.
         return replace(whole, verify=partial(self._verify_places, copies, axis))
 
@@ -104,7 +104,7 @@ class _Joiner:
         return order_of_stack(self.files, self.ranks)
 
     def _order(self, copies: Copies, axis: int | None) -> Sequence[int]:
-        # Beside a stack, a time axis that only coordinates have keeps in step with it.
+        # If the data is stacked, a time axis that only coordinates have follows the stack's order.
         if axis is None or not self.has_constants:
             return self.stack.order
         pairs = zip(self.files, copies.variables, strict=True)
@@ -117,25 +117,27 @@ class _Joiner:
                     self.orders[key] = error
             if isinstance(order := self.orders[key], list):
                 return order
-        if not keys or self._may_pass_over(keys[0]):
+        if not keys or self._may_ignore(keys[0]):
             return self.stack.order
         raise MismatchError(f"is ordered by '{keys[0]}', which {self.orders[keys[0]]}")
 
-    def _may_pass_over(self, key: str) -> bool:
-        """Whether the files may go in the order of a stack, though this variable gives none."""
-        found = next(file.named[key] for file in self.files if key in file.named)
-        if holds_dates(found):
+    def _may_ignore(self, key: str) -> bool:
+        """Whether the files may take the stack's order, though the variable `key` gave no order."""
+        variable = next(file.named[key] for file in self.files if key in file.named)
+        if holds_dates(variable):
             # Dates that are only data, such as those of observations, may overlap.
-            return not (found.is_coordinate or found.referenced or Path(key).name == "time")
+            return not (variable.is_coordinate or variable.referenced or Path(key).name == "time")
         # Records that have no dates of their own may have one date for each file.
-        stamp = self.stack.key
-        return not found.is_coordinate or bool(stamp and not stamp.axes and holds_dates(stamp))
+        file_date = self.stack.key
+        return not variable.is_coordinate or bool(
+            file_date and not file_date.axes and holds_dates(file_date)
+        )
 
     def _joined(self, copies: Copies, axis: int | None) -> Variable:
         copies.require_common_dtype()
-        alike = copies.in_one_unit()
-        whole = alike.labels()
-        source = JoinedSource.of(alike.sources, axis)
+        converted = copies.in_one_unit()
+        whole = converted.labels()
+        source = JoinedSource.of(converted.sources, axis)
         if axis is None:
             return whole.with_first_axis(self._stack_axis(whole), source)
         if whole.affine:
@@ -161,11 +163,11 @@ class _Joiner:
         with_scalars = axis is not None or bool(self.stack.key and holds_dates(self.stack.key))
 
         def place(number: int) -> Place:
-            found = Place.of(self.files[number], copies.variables[number], with_scalars)
-            return found if axis is None else found.without(axis)
+            whole = Place.of(self.files[number], copies.variables[number], with_scalars)
+            return whole if axis is None else whole.without(axis)
 
         numbers = range(len(self.files))
-        # A file that says nothing would fit all the others, however they differ.
+        # All are compared with the most detailed, since a file that states nothing fits any other.
         fullest = max(numbers, key=lambda number: place(number).detail)
         expected, paths = place(fullest), copies.paths
         for number in (number for number in numbers if number != fullest):

@@ -13,12 +13,12 @@ T = TypeVar("T")
 
 # Any text, a hyphen or a plus, and digits that may have dots between them.
 NUMBER = re.compile(r"([^0-9]*?)([-+]?)([0-9]+(?:\.[0-9]+)*)")
-# After one of these, a hyphen cannot be what parts a number from a word.
+# After one of these, a hyphen is a minus sign, since no further separator is needed.
 BEFORE_A_SIGN = (os.sep, "/", "_", "=", " ")
 
 
 class _Number(NamedTuple):
-    # The texts before this number and before each earlier one. Sibling names have them in common.
+    # The texts before this number and before each earlier one. Siblings share these texts.
     slot: tuple[str, ...]
     mark: str
     digits: str
@@ -29,10 +29,10 @@ def in_natural_order(names: Iterable[T]) -> list[T]:
     listed = list(names)
     numbers = [list(_numbers(str(name).casefold())) for name in listed]
     siblings = defaultdict(list)
-    for number in (number for found in numbers for number in found):
+    for number in (number for in_name in numbers for number in in_name):
         siblings[number.slot].append(number)
-    signed = {slot for slot, found in siblings.items() if _has_signs(slot, found)}
-    decimal = {slot for slot, found in siblings.items() if _has_decimals(found)}
+    signed = {slot for slot, group in siblings.items() if _has_signs(slot, group)}
+    decimal = {slot for slot, group in siblings.items() if _has_decimals(group)}
 
     def key(index: int) -> tuple[list[tuple[str, list[Decimal]]], str]:
         parts, name = [], str(listed[index])
@@ -68,13 +68,13 @@ def _numbers(name: str) -> Iterator[_Number]:
 
 
 def _has_signs(slot: tuple[str, ...], numbers: Sequence[_Number]) -> bool:
-    """A hyphen that every sibling has, as in frame-2 or in a date, only parts the name."""
+    """Whether hyphens are minus signs. One that all siblings have, as in frame-2, is not."""
     marks = {number.mark for number in numbers}
     return slot == ("",) or slot[-1].endswith(BEFORE_A_SIGN) or len(marks) > 1
 
 
 def _has_decimals(numbers: Sequence[_Number]) -> bool:
-    """Dots also part counters: in 2020.1.5, and in 1.10 beside 1.9, as no fraction is written."""
+    """Whether dots are decimal points. They aren't in 2020.1.5, or in 1.10 beside 1.9."""
     fractions = [number.digits.partition(".")[2] for number in numbers]
     if any("." in fraction for fraction in fractions):
         return False

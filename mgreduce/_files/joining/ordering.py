@@ -12,11 +12,11 @@ from mgreduce._files.contents import Contents, Variable
 from mgreduce._files.formats.cf_naming import is_level, named_by
 from mgreduce._files.joining.copies import Copies, MismatchError
 from mgreduce._files.places import read_whole
-from mgreduce._files.times import is_time, rounding
+from mgreduce._files.times import is_time, rounding_error
 
 
 class StackOrder(NamedTuple):
-    # The files' numbers.
+    # The files' numbers, in the order in which they stack.
     order: Sequence[int]
     # The variable that tells the files apart, if any does.
     key: Variable | None = None
@@ -33,10 +33,10 @@ def _tells_time(variable: Variable) -> bool:
 
 def dates_along(file: Contents, variable: Variable, axis: int) -> Variable | None:
     """The axis's coordinate if it holds dates, or else a variable called time along it."""
-    beside = file.named.get(posixpath.join(posixpath.dirname(variable.name), "time"))
-    for found in (file.coordinate(variable, axis), beside):
-        if found and found.axes == (variable.axes[axis] or "",) and holds_dates(found):
-            return found
+    named_time = file.named.get(posixpath.join(posixpath.dirname(variable.name), "time"))
+    for times in (file.coordinate(variable, axis), named_time):
+        if times and times.axes == (variable.axes[axis] or "",) and holds_dates(times):
+            return times
     return None
 
 
@@ -46,23 +46,23 @@ def ordering_names(file: Contents, variable: Variable, axis: int) -> list[str]:
         return [dates.name]
     # The coordinate may only count each file's records, and start again in the next.
     coordinate, along = file.coordinate(variable, axis), (variable.axes[axis] or "",)
-    times = [found for found in file.variables if found.axes == along and _tells_time(found)]
-    return [found.name for found in (coordinate, *sorted(times, key=_rank_as_time)) if found]
+    times = [other for other in file.variables if other.axes == along and _tells_time(other)]
+    return [other.name for other in (coordinate, *sorted(times, key=_rank_as_time)) if other]
 
 
 def order_along(coordinates: Copies) -> list[int]:
     """The files' numbers, by rising coordinate, or by falling if it falls within them."""
     coordinates.require_same_shape(but=0)
     paths, spans, empty, falls = coordinates.paths, [], [], set()
-    alike = coordinates.in_one_unit()
-    for number, values in enumerate(_values(alike)):
+    converted = coordinates.in_one_unit()
+    for number, values in enumerate(_values(converted)):
         if not len(values):
             empty.append(number)
             continue
         start, end = np.min(values), np.max(values)
-        if alike is not coordinates:
-            stored, counted = coordinates.variables[number], alike.variables[number]
-            slack = rounding(stored.source, counted.source, values)
+        if converted is not coordinates:
+            stored, counted = coordinates.variables[number], converted.variables[number]
+            slack = rounding_error(stored.source, counted.source, values)
             start, end = float(start) - slack, float(end) + slack
         spans.append((start, end, number))
         if len(values) > 1:
@@ -75,7 +75,7 @@ def order_along(coordinates: Copies) -> list[int]:
 
 
 def order_of_stack(files: Sequence[Contents], ranks: Sequence[int]) -> StackOrder:
-    """Files go by their `ranks`, and those of one rank by the time or else the level of each."""
+    """Sorts files by their `ranks`, and files of one rank by their time, or else their level."""
     for key in _stacking_keys(files[0]):
         if not all(key.name in file.named for file in files):
             continue
@@ -94,18 +94,24 @@ def order_of_stack(files: Sequence[Contents], ranks: Sequence[int]) -> StackOrde
 def _stacking_keys(file: Contents) -> list[Variable]:
     """The times, and then the levels, that belong to the whole file."""
     listed = {
-        found.name for owner in file.variables for found in named_by(file, owner, "coordinates")
+        variable.name
+        for owner in file.variables
+        for variable in named_by(file, owner, "coordinates")
     }
     times, levels = [], []
-    for found in file.variables:
-        is_placing = found.name in listed or found.is_coordinate
-        is_single = math.prod(found.source.shape) == 1
+    for variable in file.variables:
+        is_placing = variable.name in listed or variable.is_coordinate
+        is_single = math.prod(variable.source.shape) == 1
         # A loose number that is merely called time may be an exposure, or a run's duration.
-        is_stamp = is_single and holds_dates(found) and _rank_as_time(found) < (True, True)
-        if is_stamp or (is_placing and _tells_time(found) and (is_single or len(found.axes) == 1)):
-            times.append(found)
-        elif is_placing and not found.axes and is_level(found):
-            levels.append(found)
+        is_file_date = (
+            is_single and holds_dates(variable) and _rank_as_time(variable) < (True, True)
+        )
+        if is_file_date or (
+            is_placing and _tells_time(variable) and (is_single or len(variable.axes) == 1)
+        ):
+            times.append(variable)
+        elif is_placing and not variable.axes and is_level(variable):
+            levels.append(variable)
     return [*sorted(times, key=_rank_as_time), *levels]
 
 

@@ -23,7 +23,7 @@ def write_csv(path: Path, layouts: Sequence[OutputLayout]) -> Iterator[Put]:
     layout = on_shared_axes(layouts)
     with open_spool([layout], path.parent) as spool:
         yield spool.put
-        notes = [_notes(axis) for axis in layout.axes]
+        notes = [_extra_columns(axis) for axis in layout.axes]
         with path.open("w", encoding="utf-8", newline="") as file:
             writer = csv.writer(file, lineterminator="\n")
             for start in range(0, max(layout.size, 1), ROWS_AT_ONCE):
@@ -34,7 +34,7 @@ def write_csv(path: Path, layouts: Sequence[OutputLayout]) -> Iterator[Put]:
                 writer.writerows(zip(*map(as_text, columns), strict=True))
 
 
-def _notes(axis: OutputAxis) -> dict[str, np.ndarray]:
+def _extra_columns(axis: OutputAxis) -> dict[str, np.ndarray]:
     """An axis's dates or bounds, by the endings of their columns' names."""
     dates = None if axis.coordinates is None else date_texts(axis.coordinates, axis.attributes)
     return axis.bounds | ({} if dates is None else {"date": np.array(dates, object)})
@@ -43,7 +43,7 @@ def _notes(axis: OutputAxis) -> dict[str, np.ndarray]:
 def _columns(
     layout: OutputLayout, notes: list[dict[str, np.ndarray]], spool: Spool, start: int, stop: int
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """Dates and bounds come last, so that the numbers' columns are the same without them."""
+    """Yields each column's name and values. Dates and bounds come last, so they shift none."""
     indices = layout.unravel(np.arange(start, stop))
     for axis, along in zip(layout.axes, indices, strict=True):
         yield axis.name, axis.labels(along)

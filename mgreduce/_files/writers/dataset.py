@@ -8,7 +8,7 @@ import numpy as np
 
 from mgreduce._files.writers.layout import INPUT_INDEX, Attributes, OutputAxis, OutputLayout
 
-# Both formats allow 255 bytes, and a character takes up to 4.
+# Both formats allow a name of 255 bytes, and a character takes up to 4.
 MAX_LENGTH = 60
 
 
@@ -25,11 +25,11 @@ class NamedArray(NamedTuple):
 
 def named_arrays(layouts: Sequence[OutputLayout]) -> Iterator[NamedArray]:
     """Coordinates and results. Variables share a dimension where their axes agree."""
-    taken = {"zarr.json", *(each.name for layout in layouts for each in layout.variables)}
+    taken = {"zarr.json", *(variable.name for layout in layouts for variable in layout.variables)}
     known: dict[str, OutputAxis] = {}
     for layout in layouts:
         axes: dict[str, OutputAxis] = {}
-        further: list[str] = []
+        other_coordinates: list[str] = []
         for number, axis in enumerate([*layout.axes, *layout.fixed]):
             # In Zarr the name is a folder's too.
             name = re.sub(r"^\W|[/\\]|\s$", "_", axis.name[:MAX_LENGTH])
@@ -42,11 +42,13 @@ def named_arrays(layouts: Sequence[OutputLayout]) -> Iterator[NamedArray]:
                 yield from coordinates
             if is_kept:
                 axes[name] = axis
-            further += [each.name for each in coordinates if each.name not in axes]
-        listed = {"coordinates": " ".join(further)} if further else {}
-        for each in layout.variables:
-            attributes = {**each.attributes, **listed}
-            yield NamedArray(each.name, each.dtype, axes, attributes, box_shape=each.box_shape)
+            other_coordinates += [array.name for array in coordinates if array.name not in axes]
+        listed = {"coordinates": " ".join(other_coordinates)} if other_coordinates else {}
+        for variable in layout.variables:
+            attributes = {**variable.attributes, **listed}
+            yield NamedArray(
+                variable.name, variable.dtype, axes, attributes, box_shape=variable.box_shape
+            )
 
 
 def _coordinates(name: str, axis: OutputAxis, is_kept: bool) -> Iterator[NamedArray]:

@@ -20,7 +20,7 @@ BYTES_WORTH_A_WRITE = 2**15
 
 @dataclass(frozen=True)
 class FlatArray:
-    """It reads and writes the file, since a memory map would turn a full disk into a crash."""
+    """A C-ordered array in a file. It uses no memory map, which would crash on a full disk."""
 
     file: IO[bytes]
     offset: int

@@ -46,7 +46,7 @@ def open_output(
     force: bool,
     style: png.PictureStyle,
 ) -> Iterator[Put]:
-    """Entering refuses an impossible output. It appears when the block ends without an error."""
+    """Opens an output, or raises if it is impossible. The file appears only on a clean exit."""
     if (format := FORMATS.get(path.suffix.lower())) is None:
         raise OutputError(f"{path} names no format: end it with one of {', '.join(SUFFIXES)}")
     target = resolved(path)
@@ -77,7 +77,7 @@ def open_output(
 
 
 class _Rehearsal(Exception):
-    """Makes an output vanish as an error does."""
+    """Raised inside an output, so that the output is discarded."""
 
 
 def rehearse(output: AbstractContextManager[Put]) -> None:

@@ -19,16 +19,17 @@ def map_axes(layout: OutputLayout) -> list[int]:
     if layout.affine is None or layout.affine.geotiff_tags is None:
         return []
     placed = [number for number, step in enumerate(layout.affine.steps) if any(step)]
-    found = [at for at, axis in enumerate(layout.axes) if axis.number in placed]
-    return found if len(found) == 2 else []
+    on_map = [at for at, axis in enumerate(layout.axes) if axis.number in placed]
+    return on_map if len(on_map) == 2 else []
 
 
 def write_map_tags(
     path: Path, layout: OutputLayout, shape: tuple[int, ...]
 ) -> tuple[int, np.dtype]:
-    """Returns the offset and the dtype of the pixels, which have `shape` and end with the map.
+    """Writes a GeoTIFF of `shape` with no pixels yet, and returns their offset and dtype.
 
-    The last long axis before the map becomes bands, since GDAL shows only a file's first page.
+    The map's axes come last. The last axis before them that is longer than 1 becomes the bands,
+    since GDAL shows only a file's first page.
     """
     assert layout.affine
     axes = [layout.axes[at] for at in map_axes(layout)]
@@ -45,7 +46,7 @@ def write_map_tags(
     if len(layout.variables) > 1:
         tags.append((GDAL_METADATA, "s", 0, _band_names(layout)))
     planes = [length for length in shape[:-2] if length > 1]
-    offset, _ = import_for(Path(path.name), "tifffile").imwrite(
+    offset, _ = import_for(path.name, "tifffile").imwrite(
         path,
         shape=(*planes, *shape[-2:]),
         dtype=dtype,

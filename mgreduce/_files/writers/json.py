@@ -1,4 +1,4 @@
-"""One JSON object of nested lists by statistic, or for several variables one such for each."""
+"""A JSON object of nested lists, keyed by statistic. Several variables get an object each."""
 
 import json
 import math

@@ -15,7 +15,7 @@ from mgreduce._files.writers.errors import UnsuitableFormatError
 Blocks: TypeAlias = Mapping[str, np.ndarray]
 # The keys are those of the CF conventions: units, calendar, long_name and so on.
 Attributes: TypeAlias = Mapping[str, str]
-# Takes some of one layout's variables in one box. Boxes come in any order, on one thread.
+# Writes one box of some of a layout's variables. Boxes come in any order, on one thread.
 Put: TypeAlias = Callable[[Box, Blocks], None]
 
 # The long_name of a coordinate that only says where a cut or coarsened axis lay.
@@ -37,7 +37,7 @@ class OutputAxis:
     holds_groups: bool = False
     # The distance from a window's start to its centre, in indices of the input.
     middle: float = 0
-    # The input's number for it, unless it is a new axis.
+    # The number of this axis in the input, or None for a new axis.
     number: int | None = None
 
     @property
@@ -75,7 +75,7 @@ class OutputVariable:
     statistic: str
     dtype: np.dtype
     attributes: Attributes = field(default_factory=dict)
-    # Tells it from the same statistic of another variable of the input.
+    # The start of its name, which tells it from the same statistic of another input variable.
     prefix: str = ""
     # The largest box that its values come in, once that is known.
     box_shape: tuple[int, ...] = ()
@@ -137,4 +137,6 @@ def on_shared_axes(layouts: Sequence[OutputLayout]) -> OutputLayout:
                 f"the results for '{first.source}' and '{other.source}' lie on different axes: "
                 "give one --var, or write .nc, .zarr, .npz or .json"
             )
-    return replace(first, variables=[each for layout in layouts for each in layout.variables])
+    return replace(
+        first, variables=[variable for layout in layouts for variable in layout.variables]
+    )

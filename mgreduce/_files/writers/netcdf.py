@@ -32,7 +32,7 @@ PROBE_BYTES = 2**20
 def write_netcdf(path: Path, layouts: Sequence[OutputLayout]) -> Iterator[Put]:
     if any(layout.is_complex for layout in layouts):
         raise UnsuitableFormatError("NetCDF has no complex numbers: write .npz or .zarr")
-    netcdf = import_for(Path(path.name), "netCDF4")
+    netcdf = import_for(path.name, "netCDF4")
     with path.open("x+b") as file:
         library_call = partial(_library_call, file, sum(layout.nbytes for layout in layouts))
         # The library takes a backslash in a path for a slash, and refuses one that isn't UTF-8.

@@ -13,22 +13,29 @@ from mgreduce._files.writers.date_ticks import mark_dates
 from mgreduce._files.writers.errors import UnsuitableFormatError
 from mgreduce._files.writers.flat import FlatArray
 from mgreduce._files.writers.layout import OutputAxis, OutputLayout, OutputVariable
-from mgreduce._files.writers.rulers import Ruler, aspect, caption, is_sideways, ruler_for, where
+from mgreduce._files.writers.rulers import (
+    Ruler,
+    aspect,
+    caption,
+    is_sideways,
+    position_text,
+    ruler_for,
+)
 from mgreduce._files.writers.shading import Limits, shades
 
 WIDTH_INCHES, LINE_INCHES, MARGIN_INCHES = 8, 2, 1.5
 DOTS_PER_INCH = 150
 LETTERS_PER_INCH = 10
-# Both leave several values for each column of pixels.
+# Both limits leave several values for each column of pixels.
 MAX_POINTS, MAX_SIDE = 8192, 2048
 # Dots show the values that have NaN on both sides.
 MAX_DOTTED_POINTS = 400
-# Missing values get the first that is far enough from every colour of the map, in RGB.
+# Missing values get the first of these that is far enough, in RGB, from the whole colour map.
 MISSING_COLOURS = ("lightgrey", "grey", "khaki", "cyan", "magenta", "black")
 LEAST_DISTANCE = 0.25
 # Past this, matplotlib's ticks overflow. Some rasters mark missing values with -1.8e308.
 MAX_MAGNITUDE = 1e307
-# Text from a file is no formula.
+# Text from a file must not be parsed as a formula.
 PLAIN: dict[str, Any] = {"parse_math": False}
 
 
@@ -125,7 +132,8 @@ def draw_images(
         has_gaps |= _draw_image(plot, panel, rows, columns, is_turned, cmap)
         plot.set_aspect(ratio or "auto")
         plot.set_title(
-            where([panel.at]) if panel.at else _title(panel.variable, layout, inches + 1), **PLAIN
+            position_text([panel.at]) if panel.at else _title(panel.variable, layout, inches + 1),
+            **PLAIN,
         )
         if panel.at:
             plot.label_outer()
@@ -184,5 +192,5 @@ def _shrunk(plane: FlatArray, limits: Limits, steps: Sequence[int]) -> np.ndarra
 
 
 def _title(variable: OutputVariable, layout: OutputLayout, inches: float) -> str:
-    lines = [variable.attributes.get("long_name", variable.name), where(layout.fixed)]
+    lines = [variable.attributes.get("long_name", variable.name), position_text(layout.fixed)]
     return "\n".join(textwrap.fill(line, int(inches * LETTERS_PER_INCH)) for line in lines if line)

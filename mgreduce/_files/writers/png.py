@@ -55,7 +55,7 @@ def write_png(path: Path, layouts: Sequence[OutputLayout], style: PictureStyle) 
     short = [axis for axis in whole.axes if axis.length == 1]
     shown = replace(whole, axes=[whole.axes[n] for n in long], fixed=[*whole.fixed, *short])
     _check(whole, shown, style, len(whole.variables) * (1 if in_colour else count))
-    import_for(Path(path.name), "matplotlib" if style.is_figure or len(long) == 1 else "PIL")
+    import_for(path.name, "matplotlib" if style.is_figure or len(long) == 1 else "PIL")
     cmap = colour_map(style.cmap) if style.is_figure else None
     if style.cmap and in_colour:
         raise UnsuitableFormatError("three channels are shown in colour: leave out --cmap")
@@ -73,10 +73,10 @@ def write_png(path: Path, layouts: Sequence[OutputLayout], style: PictureStyle) 
             draw_lines(path, shown, [line for [line] in planes.values()], style.is_figure)
             return
         # A photograph keeps its hues. A microscope's channels, which come first, each need a scale.
-        is_apart = split is not None and in_colour and split < long[-1]
+        scales_apart = split is not None and in_colour and split < long[-1]
         panels = []
         for variable, stack in zip(whole.variables, planes.values(), strict=True):
-            limits = _limits(stack, style, is_apart)
+            limits = _limits(stack, style, scales_apart)
             if split is None or in_colour:
                 panels.append(Panel(variable, stack, limits))
             else:
@@ -140,20 +140,20 @@ def _positions(axis: OutputAxis) -> list[OutputAxis]:
     return [replace(axis, indices=range(1), coordinates=label) for label in labels]
 
 
-def _limits(planes: list[FlatArray], style: PictureStyle, is_apart: bool) -> list[Limits]:
-    scales = [[plane] for plane in planes] if is_apart else [planes]
-    found = [find_limits(scale, style.contrast) for scale in scales]
+def _limits(planes: list[FlatArray], style: PictureStyle, scales_apart: bool) -> list[Limits]:
+    scales = [[plane] for plane in planes] if scales_apart else [planes]
+    all_limits = [find_limits(scale, style.contrast) for scale in scales]
     if style.is_figure:
-        check_scale(np.array(found), "cut the extremes off with --contrast")
-    for colour, scale, limits in zip(COLOURS, scales, found, strict=False):
+        check_scale(np.array(all_limits), "cut the extremes off with --contrast")
+    for colour, scale, limits in zip(COLOURS, scales, all_limits, strict=False):
         if style.contrast is None and (shade := prevailing_shade(scale, limits)):
-            subject = f"the {colour} channel" if is_apart else "the picture"
+            subject = f"the {colour} channel" if scales_apart else "the picture"
             warnings.warn(
                 f"{subject} is nearly {shade}, because a few extreme values set its scale: "
                 "try --contrast 0.1,99.9",
                 stacklevel=1,
             )
-    return found if is_apart else found * len(planes)
+    return all_limits if scales_apart else all_limits * len(planes)
 
 
 def _write_pixels(path: Path, panel: Panel) -> None:

@@ -52,23 +52,23 @@ class Ruler:
         return float(np.ptp(self.edges()))
 
     def rises(self, is_turned: bool) -> bool:
-        """Coordinates rise upwards, but for depth and pressure. An image's rows count downwards."""
+        """Whether values grow upwards. Coordinates do, except depth and pressure. Rows don't."""
         if not (is_turned or _has_coordinates(self.axis)) or self.scale is None:
             return False
         if positive := self.axis.attributes.get("positive"):
             return positive.lower() != "down"
-        return not is_called(self.axis, f".*depth.*|{PRESSURE}")
+        return not has_name(self.axis, f".*depth.*|{PRESSURE}")
 
-    def mark(self, drawn: Any) -> None:
+    def mark(self, plot_axis: Any) -> None:
         """Sets the label and the ticks of one of matplotlib's axes."""
-        drawn.set_label_text(caption(self.axis.name, self.attributes), parse_math=False)
+        plot_axis.set_label_text(caption(self.axis.name, self.attributes), parse_math=False)
         if self.scale is None:
             at = np.arange(0, self.axis.length, -(-self.axis.length // MAX_NAMED_TICKS))
-            drawn.set_ticks(at, label_texts(self.axis, at))
+            plot_axis.set_ticks(at, label_texts(self.axis, at))
         elif self.has_whole_ticks:
-            drawn.get_major_locator().set_params(integer=True)
+            plot_axis.get_major_locator().set_params(integer=True)
         else:
-            mark_dates(drawn, self.attributes)
+            mark_dates(plot_axis, self.attributes)
 
 
 def ruler_for(axis: OutputAxis, is_figure: bool) -> Ruler:
@@ -89,13 +89,13 @@ def _has_coordinates(axis: OutputAxis) -> bool:
     return axis.coordinates is not None and axis.attributes.get("long_name") != INPUT_INDEX
 
 
-def is_called(axis: OutputAxis, pattern: str) -> bool:
+def has_name(axis: OutputAxis, pattern: str) -> bool:
     words = [axis.attributes.get(key, "") for key in ("units", "standard_name", "long_name")]
     return any(re.fullmatch(pattern, word.lower()) for word in (axis.name, *words))
 
 
 def direction(axis: OutputAxis) -> str | None:
-    named = (letter for letter, pattern in DIRECTIONS.items() if is_called(axis, pattern))
+    named = (letter for letter, pattern in DIRECTIONS.items() if has_name(axis, pattern))
     return next(named, "z" if "positive" in axis.attributes else None)
 
 
@@ -106,7 +106,7 @@ def is_sideways(rows: OutputAxis, columns: OutputAxis) -> bool:
 
 def has_south_on_top(rows: OutputAxis) -> bool:
     first, last = rows.labels()[[0, -1]]
-    return _has_coordinates(rows) and is_called(rows, NORTH) and first < last
+    return _has_coordinates(rows) and has_name(rows, NORTH) and first < last
 
 
 def aspect(rows: Ruler, columns: Ruler) -> float | None:
@@ -136,5 +136,5 @@ def caption(name: str, attributes: Attributes) -> str:
     return f"{name} ({attributes['units']})" if has_units else name
 
 
-def where(fixed: Sequence[OutputAxis]) -> str:
+def position_text(fixed: Sequence[OutputAxis]) -> str:
     return ", ".join(f"{axis.name} = {label_texts(axis, np.arange(1))[0]}" for axis in fixed)

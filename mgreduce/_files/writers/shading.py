@@ -22,7 +22,7 @@ def find_limits(planes: Sequence[FlatArray], percentiles: tuple[float, float] | 
         return min(ends, default=0.0), max(ends, default=0.0)
     values = np.concatenate([*finite], dtype=np.result_type(planes[0].dtype, np.float32))
     low, high = np.percentile(values, percentiles, overwrite_input=True) if values.size else (0, 0)
-    # A few spots on a flat ground: the scale reaches the faintest.
+    # If a few spots lie on a flat background, the scale reaches to the faintest spot.
     if low == high and (above := values[values > low]).size:
         high = above.min()
     elif low == high and (below := values[values < low]).size:
@@ -32,7 +32,7 @@ def find_limits(planes: Sequence[FlatArray], percentiles: tuple[float, float] | 
 
 def shades(values: np.ndarray, limits: Limits) -> np.ndarray:
     """The values on a scale from 0 for black to 1 for white. NaN stays NaN."""
-    # Halves, because the whole range of float64 overflows.
+    # All is halved, because the whole range of float64 overflows.
     low, high = limits[0] / 2, limits[1] / 2
     above = values.astype(np.float64) / 2 - low
     return (above / (high - low) if high > low else np.sign(above)).clip(0, 1)

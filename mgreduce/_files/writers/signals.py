@@ -1,4 +1,4 @@
-"""Signals that ask the process to stop: they unwind it, but cut no delicate step in half."""
+"""Turns signals to stop into exceptions, and delays them during steps that must finish."""
 
 import signal
 import threading
@@ -15,7 +15,7 @@ class Terminated(BaseException):
 
 @contextmanager
 def raising_on_signals() -> Iterator[None]:
-    """Batch systems and closed terminals would otherwise end the process before it cleans up."""
+    """Makes SIGTERM and SIGHUP raise `Terminated`, so that the process can clean up."""
 
     def stop(number: int) -> None:
         raise Terminated(number)

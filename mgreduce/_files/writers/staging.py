@@ -14,7 +14,7 @@ from mgreduce._files.writers.signals import uninterrupted
 
 
 def check_not_an_input(target: Path, inputs: Collection[Path]) -> None:
-    """Files are compared by identity, since links and letter case give one file many names."""
+    """Raises if the target would replace or join an input, under any link or letter case."""
     folders = {folder for source in inputs for folder in source.parents}
     if target.exists() and any(map(target.samefile, [*inputs, *folders])):
         raise OutputError(f"{target} holds the input, which is never replaced: write elsewhere")
@@ -65,7 +65,7 @@ def staged(target: Path, force: bool) -> Iterator[Path]:
 
 
 def _flush(draft: Path) -> None:
-    """Some file systems report a full disk only now, and a crash must not leave a hollow file."""
+    """Syncs the draft, since a full disk may show only now, and a crash could leave it empty."""
     for path in draft.rglob("*") if draft.is_dir() else [draft]:
         if path.is_file():
             with path.open("r+b") as file:
@@ -73,7 +73,7 @@ def _flush(draft: Path) -> None:
 
 
 def _swap(draft: Path, target: Path) -> None:
-    """No rename replaces a folder, so the old one steps aside, where no cleanup will touch it."""
+    """Replaces a folder, which no rename can. The old one first moves out of cleanup's reach."""
     aside = Path(tempfile.mkdtemp(prefix=".mgreduce-replaced-", dir=target.parent))
     old = aside / target.name
     try:

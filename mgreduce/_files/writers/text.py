@@ -17,7 +17,7 @@ def as_text(values: np.ndarray) -> list[str]:
 
 
 def as_dates(values: np.ndarray, attributes: Attributes) -> np.ndarray | None:
-    """cftime's dates, and None for NaN. None for them all if the numbers stand for no dates."""
+    """cftime's dates, with None for NaN. Returns None if the numbers are not times."""
     return times.as_dates(values, attributes.get("units"), attributes.get("calendar"))
 
 

@@ -114,7 +114,7 @@ def _write_tags(
     if len(names) > 1:
         metadata |= {"Labels": names * (shape[0] * shape[1]), "mode": "grayscale"}
     nbytes = math.prod(shape) * dtype.itemsize + math.prod(shape[:3]) * BYTES_OF_TAGS
-    offset, _ = import_for(Path(path.name), "tifffile").imwrite(
+    offset, _ = import_for(path.name, "tifffile").imwrite(
         path,
         shape=shape,
         dtype=dtype,
@@ -130,18 +130,18 @@ def _write_tags(
 
 def _calibration(sizes: dict[str, Spacing]) -> dict[str, object]:
     """ImageJ's keys for units, and for the steps that TIFF's resolution doesn't hold."""
-    found: dict[str, object] = {key: sizes[k].step for k, key in STEP_KEYS.items() if k in sizes}
+    metadata: dict[str, object] = {key: sizes[k].step for k, key in STEP_KEYS.items() if k in sizes}
     units = {k: (sizes[k].unit if k in sizes else None) or "pixel" for k in UNIT_KEYS}
     for letter, key in UNIT_KEYS.items():
         # Without a unit of its own, Y would take that of X.
         if letter in sizes or (letter in "XY" and sizes.keys() & {"X", "Y", "Z"}):
             # The description is ASCII, with Java's escapes.
-            found[key] = "".join(c if c.isascii() else f"\\u{ord(c):04X}" for c in units[letter])
-    return found
+            metadata[key] = "".join(c if c.isascii() else f"\\u{ord(c):04X}" for c in units[letter])
+    return metadata
 
 
 def _as_pixels(block: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
-    """Fractions may lose digits. Integers must stay exact, also where a NaN made them floats."""
+    """Casts a block to the pixels' dtype. Fractions may round, but whole numbers must not."""
     if block.dtype == dtype or dtype.kind != "f":
         return block.astype(dtype, copy=False)
     with np.errstate(over="ignore", invalid="ignore"):

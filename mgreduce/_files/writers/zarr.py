@@ -17,7 +17,7 @@ CHUNK_BYTES = 2**22
 
 @contextmanager
 def write_zarr(path: Path, layouts: Sequence[OutputLayout]) -> Iterator[Put]:
-    zarr = import_for(Path(path.name), "zarr")
+    zarr = import_for(path.name, "zarr")
     # Zarr writes on threads of its own, which Ctrl-C would leave writing into a deleted folder.
     with uninterrupted():
         group = zarr.create_group(zarr.storage.LocalStore(path), zarr_format=3)

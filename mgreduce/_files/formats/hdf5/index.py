@@ -22,13 +22,14 @@ from mgreduce._files.stamp import Stamp
 FILTERS = {1: "zlib", 3: "fletcher32", 32001: "blosc", 32004: "hdf5-lz4", 32015: "zstd"}
 SHUFFLE, BITSHUFFLE = 2, 32008
 BITSHUFFLES = {0: "bitshuffle", 2: "bitshuffle-lz4", 3: "bitshuffle-zstd"}
-# Earlier versions leave the user block out of a chunk's offset.
+# Earlier versions of HDF5 leave the user block out of a chunk's offset.
 COUNTS_USER_BLOCK = (1, 14, 5)
-# By the bytes that they take, since one read may visit thousands of small files in turn.
+# The cache is limited by bytes and not by count, since one read may visit thousands of small files.
 _MOST_KEPT_BYTES, _BYTES_AN_INDEX = 256 << 20, 16 << 10
 
 
 def encoding_of(dataset: Any, dtype: np.dtype) -> Encoding | None:
+    """How a dataset's chunks are encoded, or None if it has none or only HDF5 can decode them."""
     if not dataset.chunks:
         return None
     properties, codecs = dataset.id.get_create_plist(), []
@@ -47,25 +48,25 @@ def encoding_of(dataset: Any, dtype: np.dtype) -> Encoding | None:
 
 
 def value_past_the_end(dataset: Any) -> Any:
-    """A NetCDF variable can end before its unlimited dimension does."""
+    """The value of cells between a NetCDF variable's end and that of its unlimited dimension."""
     # HDF5's own fill value is 0 if the variable was written without filling.
     default = cf.DEFAULT_FILLS.get(dataset.dtype.str[1:], dataset.fillvalue)
     return np.array(dataset.attrs.get("_FillValue", default), dataset.dtype).flat[0]
 
 
-class Index(NamedTuple):
+class Hdf5Index(NamedTuple):
     file: File
     encoding: Encoding
     shape: Shape
     chunk_shape: Shape
-    # For each cell of the grid: its offset, its length or 0, and the mask of its skipped filters.
+    # For each chunk in the grid: its offset, its length or 0, and the mask of its skipped filters.
     table: np.ndarray
     fill: Any
     past_the_end: Any
 
     def chunks_in(self, box: Box) -> list[Stored]:
         parts: list[Stored] = []
-        held, place = list(box), [slice(0, n) for n in box_shape(box)]
+        stored_box, place = list(box), [slice(0, n) for n in box_shape(box)]
         for axis, (cut, length) in enumerate(zip(box, self.shape, strict=True)):
             if cut.stop > length:
                 kept = max(length - cut.start, 0)
@@ -73,45 +74,45 @@ class Index(NamedTuple):
                 parts.append(Unwritten(self.past_the_end, tuple(place)))
                 if not kept:
                     return parts
-                held[axis], place[axis] = slice(cut.start, length), slice(0, kept)
+                stored_box[axis], place[axis] = slice(cut.start, length), slice(0, kept)
         inner_first = range(len(box))[::-1]
         strides = dense_strides(self.chunk_shape, self.encoding.dtype.itemsize, inner_first)
-        for cell, inside, outside in overlaps(tuple(held), self.chunk_shape):
+        for cell, inside, outside in overlaps(tuple(stored_box), self.chunk_shape):
             offset, length, skipped = self.table[cell].tolist()
             if not length:
                 parts.append(Unwritten(self.fill, outside))
                 continue
-            encoding = _without(self.encoding, skipped) if skipped else self.encoding
+            encoding = _without_skipped(self.encoding, skipped) if skipped else self.encoding
             start = first_byte(inside, strides)
             parts.append(Chunk(self.file, offset, length, encoding, start, strides, outside))
         return parts
 
 
 @lru_cache(maxsize=64)
-def _without(encoding: Encoding, skipped: int) -> Encoding:
+def _without_skipped(encoding: Encoding, skipped: int) -> Encoding:
     kept = [codec for bit, codec in enumerate(encoding.codecs[::-1]) if not skipped >> bit & 1]
     return encoding._replace(codecs=tuple(kept[::-1]))
 
 
 class _Indexes:
-    """This process's latest indexes. Only one thread makes each, while the others wait."""
+    """A cache of recently used indexes. One thread reads an index while the others wait."""
 
     def __init__(self) -> None:
-        self._kept: OrderedDict[tuple[Stamp, str | bytes], Index | None] = OrderedDict()
+        self._kept: OrderedDict[tuple[Stamp, str | bytes], Hdf5Index | None] = OrderedDict()
         self._lock, self._bytes = threading.Lock(), 0
 
     def find(
         self, stamp: Stamp, name: str | bytes, encoding: Encoding, shape: Shape
-    ) -> Index | None:
+    ) -> Hdf5Index | None:
         with self._lock:
             if (key := (stamp, name)) not in self._kept:
                 while self._bytes > _MOST_KEPT_BYTES:
-                    self._bytes -= _weight(self._kept.popitem(last=False)[1])
+                    self._bytes -= _cached_bytes(self._kept.popitem(last=False)[1])
                 h5py = import_for(stamp.path, "h5py")
                 with stamp.reading("HDF5"), h5py.File(stamp.path, "r") as file:
-                    index = _listed(h5py, stamp.file, file[name], encoding, shape)
+                    index = _read_index(h5py, stamp.file, file[name], encoding, shape)
                 self._kept[key] = index
-                self._bytes += _weight(index)
+                self._bytes += _cached_bytes(index)
             self._kept.move_to_end(key)
             return self._kept[key]
 
@@ -119,12 +120,14 @@ class _Indexes:
 index_of = _Indexes().find
 
 
-def _weight(index: Index | None) -> int:
+def _cached_bytes(index: Hdf5Index | None) -> int:
     return _BYTES_AN_INDEX + (index.table.nbytes if index else 0)
 
 
-def _listed(h5py: Any, file: File, dataset: Any, encoding: Encoding, shape: Shape) -> Index | None:
-    """None where HDF5's list of chunks may mislead."""
+def _read_index(
+    h5py: Any, file: File, dataset: Any, encoding: Encoding, shape: Shape
+) -> Hdf5Index | None:
+    """Lists a dataset's chunks. Returns None where HDF5's own list may be wrong."""
     if dataset.file.userblock_size and h5py.version.hdf5_version_tuple < COUNTS_USER_BLOCK:
         return None
     steps, numbers = np.array(dataset.chunks), array("q")
@@ -151,4 +154,4 @@ def _listed(h5py: Any, file: File, dataset: Any, encoding: Encoding, shape: Shap
         unwritten = np.setdiff1d(np.arange(len(rows) + 1), np.ravel_multi_index(cells, grid))[0]
         fill = dataset[tuple(np.unravel_index(unwritten, grid) * steps)]
     past_the_end = None if shape == dataset.shape else value_past_the_end(dataset)
-    return Index(file, encoding, dataset.shape, dataset.chunks, table, fill, past_the_end)
+    return Hdf5Index(file, encoding, dataset.shape, dataset.chunks, table, fill, past_the_end)

@@ -11,7 +11,7 @@ from mgreduce._files.errors import printable
 
 
 def find_datasets(h5py: Any, file: Any) -> tuple[dict[str, Any], dict[str, str]]:
-    """Every name that leads to a dataset, through any kind of link, and those that lead nowhere."""
+    """Returns the datasets by every name that leads to them, and the names of broken links."""
     datasets, broken = {}, {}
     groups, seen = deque([(b"", file["/"])]), set()
     while groups:
@@ -44,7 +44,7 @@ def filters_of(dataset: Any) -> tuple[int, ...]:
     return tuple(properties.get_filter(i)[0] for i in range(properties.get_nfilters()))
 
 
-def drawn_on(
+def virtual_sources_of(
     h5py: Any, dataset: Any, above: tuple[Any, ...] = ()
 ) -> tuple[list[Path], tuple[int, ...]]:
     """The files and filters behind a virtual dataset.
@@ -70,7 +70,9 @@ def drawn_on(
                 files.add(Path(source.file.filename))
                 filters.update(filters_of(source))
                 if source.is_virtual:
-                    more_files, more_filters = drawn_on(h5py, source, (*above, dataset.id))
+                    more_files, more_filters = virtual_sources_of(
+                        h5py, source, (*above, dataset.id)
+                    )
                     files.update(more_files)
                     filters.update(more_filters)
     return sorted(files), tuple(sorted(filters))

@@ -19,8 +19,8 @@ def default_signal(file: Any, datasets: Mapping[str, Any]) -> str | None:
             continue
         prefix = folder and f"{folder}/"
         members = {name: datasets[prefix + name] for name in group if prefix + name in datasets}
-        older = (name for name, dataset in members.items() if _is_marked_signal(dataset))
-        if signal := cf.text(group.attrs.get("signal")) or next(older, None):
+        marked = (name for name, dataset in members.items() if _is_marked_signal(dataset))
+        if signal := cf.text(group.attrs.get("signal")) or next(marked, None):
             signals[folder] = prefix + signal
     chosen = _end_of_defaults(file)
     below = {name for folder, name in signals.items() if f"{folder}/".startswith(chosen)}

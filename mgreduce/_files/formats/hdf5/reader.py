@@ -16,7 +16,7 @@ from mgreduce._files.formats import cf
 from mgreduce._files.formats.contiguous import ContiguousSource
 from mgreduce._files.formats.hdf5 import nexus
 from mgreduce._files.formats.hdf5.index import encoding_of
-from mgreduce._files.formats.hdf5.links import drawn_on, filters_of, find_datasets
+from mgreduce._files.formats.hdf5.links import filters_of, find_datasets, virtual_sources_of
 from mgreduce._files.formats.hdf5.source import Hdf5Source
 from mgreduce._files.keyword_spelling import raw_keywords
 from mgreduce._files.libraries import import_for
@@ -26,16 +26,17 @@ from mgreduce._files.stamp import Stamp
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 SMALLEST_USER_BLOCK = 512
 NETCDF_BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
-# On a variable that shares its name with a dimension and is not its coordinate.
+# NetCDF puts this before the name of a variable that is named like a dimension, but is not its
+# coordinate.
 NETCDF_NAME_PREFIX = "_nc4_non_coord_"
 
 
 def is_hdf5(path: Path) -> bool:
-    """The signature follows an optional user block, whose size is a power of two."""
+    """Looks for the signature, which may follow a user block whose size is a power of two."""
     with path.open("rb") as file:
         position = 0
-        while found := file.read(len(SIGNATURE)):
-            if found == SIGNATURE:
+        while head := file.read(len(SIGNATURE)):
+            if head == SIGNATURE:
                 return True
             position = file.seek(max(SMALLEST_USER_BLOCK, 2 * position))
     return False
@@ -59,7 +60,7 @@ def read_hdf5(path: Path) -> Contents:
         )
         shapes = _netcdf_shapes(datasets, dimensions) if is_netcdf else {}
         signal = None if is_netcdf else nexus.default_signal(file, datasets)
-        found, refused, seen = [], {}, set()
+        variables, refused, seen = [], {}, set()
         for link, dataset in datasets.items():
             if _is_bare_dimension(dataset):
                 continue
@@ -84,11 +85,11 @@ def read_hdf5(path: Path) -> Contents:
                 variable = Variable(
                     name, source, axes, dataset.chunks, auxiliary=auxiliary, unlimited=unlimited
                 )
-                found.append((variable, attributes))
+                variables.append((variable, attributes))
     format_name = "NetCDF 4" if is_netcdf else "HDF5"
-    contents = cf.apply_conventions(path, format_name, found, refused, unreadable)
-    is_there = signal in datasets or signal in unreadable
-    return replace(contents, marked=signal if is_there else None)
+    contents = cf.apply_conventions(path, format_name, variables, refused, unreadable)
+    has_signal = signal in datasets or signal in unreadable
+    return replace(contents, marked=signal if has_signal else None)
 
 
 def _refusal(dtype: np.dtype) -> str | None:
@@ -108,10 +109,12 @@ def _source(h5py: Any, stamp: Stamp, dataset: Any, shape: tuple[int, ...]) -> St
     properties = dataset.id.get_create_plist()
     # HDF5 also has numbers of odd widths, which it converts on reading.
     as_stored = dataset.id.get_type() == h5py.h5t.py_create(dtype)
-    is_one_run = properties.get_layout() == h5py.h5d.CONTIGUOUS and dataset.id.get_storage_size()
-    if as_stored and is_one_run and shape == dataset.shape:
+    is_contiguous = properties.get_layout() == h5py.h5d.CONTIGUOUS and dataset.id.get_storage_size()
+    if as_stored and is_contiguous and shape == dataset.shape:
         return ContiguousSource(stamp, dataset.id.get_offset(), shape, dtype, "C")
-    files, filters = drawn_on(h5py, dataset) if dataset.is_virtual else ([], filters_of(dataset))
+    files, filters = (
+        virtual_sources_of(h5py, dataset) if dataset.is_virtual else ([], filters_of(dataset))
+    )
     encoding = encoding_of(dataset, dtype) if as_stored else None
     linked = tuple(map(Stamp.of, files))
     return Hdf5Source(
@@ -182,7 +185,7 @@ def _axes(dataset: Any, dimensions: list[str | None]) -> tuple[str | None, ...]:
 def _netcdf_shapes(
     datasets: dict[str, Any], dimensions: dict[str, list[str | None]]
 ) -> dict[str, tuple[int, ...]]:
-    """An unlimited dimension is as long as its longest variable. Shorter ones end in fills."""
+    """Each dataset's shape, in which an unlimited dimension is as long as its longest variable."""
     longest: dict[str | None, int] = defaultdict(int)
     for name, dataset in datasets.items():
         for dimension, length in zip(dimensions[name], dataset.shape, strict=True):

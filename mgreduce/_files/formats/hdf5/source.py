@@ -26,9 +26,9 @@ class Hdf5Source(StoredArray):
     shape: tuple[int, ...]
     dtype: np.dtype
     stored_chunks: tuple[int, ...] | None
-    # For a virtual dataset, those of its sources.
+    # HDF5's codes for its filters. A virtual dataset has those of its sources.
     filters: tuple[int, ...]
-    # Of its chunks, unless only HDF5 can read them.
+    # How its chunks are encoded, or None if only HDF5 can read them.
     encoding: Encoding | None
     # The files that a virtual dataset draws on.
     linked: tuple[Stamp, ...]
@@ -38,9 +38,9 @@ class Hdf5Source(StoredArray):
         return join_for_decoding(self, stored, max_bytes)
 
     def grid(self, box: Box) -> Grid | None:
-        """Other reads take turns, so parts would gain nothing."""
-        is_apart = self.decoder == "gpu" or self._suits_threads
-        return Grid.of(self.stored_chunks) if self.stored_chunks and is_apart else None
+        """The stored chunks, unless h5py reads them: under its lock, parts would gain nothing."""
+        avoids_h5py = self.decoder == "gpu" or self._suits_threads
+        return Grid.of(self.stored_chunks) if self.stored_chunks and avoids_h5py else None
 
     @property
     def _suits_threads(self) -> bool:
@@ -55,7 +55,7 @@ class Hdf5Source(StoredArray):
 
     def read_into(self, slices: Box, out: np.ndarray) -> None:
         if self._suits_threads:
-            # After any failure, HDF5 knows what to deliver, or what is wrong.
+            # After any failure, h5py reads the box below, and gives its values or the error.
             with suppress(Exception):
                 if (parts := self.chunks_in(slices)) is not None:
                     return read_chunks(parts, out)

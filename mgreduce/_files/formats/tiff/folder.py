@@ -36,7 +36,7 @@ class TiffFolderSource(StoredArray):
     first_place: Place
     # The shape and dtype of the first slice as it is stored.
     raw_layout: tuple[tuple[int, ...], np.dtype]
-    # How to settle a slice whose values are in doubt, in the caller's spelling.
+    # What to tell the user of a slice with ambiguous values. It names a keyword or a flag.
     advice: str
     raw: bool = False
 
@@ -58,18 +58,18 @@ class TiffFolderSource(StoredArray):
         return join_for_decoding(self, (1, *within), max_bytes)
 
     def chunks_in(self, box: Box) -> list[Stored] | None:
-        found: list[Stored] = []
+        chunks: list[Stored] = []
         for z in range(box[0].start, box[0].stop):
             with self.files[z].reading("TIFF"):
                 if (parts := self._slice(z).chunks_in(box[1:])) is None:
                     return None
-            found += stacked_at(parts, z - box[0].start)
-        return found
+            chunks += stacked_at(parts, z - box[0].start)
+        return chunks
 
-    def read_into(self, slices: Box, box: np.ndarray) -> None:
-        for z, out in enumerate(box, slices[0].start):
+    def read_into(self, slices: Box, out: np.ndarray) -> None:
+        for z, plane in enumerate(out, slices[0].start):
             with self.files[z].reading("TIFF"):
-                out[...] = self._slice(z).read(slices[1:])
+                plane[...] = self._slice(z).read(slices[1:])
 
     def _slice(self, z: int) -> StoredArray:
         contents, image = _only_image(path := self.files[z].path)

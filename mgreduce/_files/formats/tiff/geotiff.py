@@ -71,7 +71,7 @@ def is_on_map(affine: Affine) -> bool:
 
 
 def map_tags(affine: Affine) -> list[tuple[int, str, int, Any]]:
-    """tifffile's `extratags` for an image of rows and columns that lies there."""
+    """tifffile's `extratags` for an image of rows and columns that lies on this grid."""
     tags = dict(affine.geotiff_tags or {})
     steps = np.array(affine.steps[::-1])
     x, y = corner = affine.origin - _to_centre(dict(_keys(tags))) * steps.sum(axis=0)
@@ -104,7 +104,7 @@ def _keys(tags: Mapping[int, Any]) -> Iterator[tuple[int, float]]:
 
 
 def _to_centre(keys: Mapping[int, float]) -> float:
-    """In pixels, from the point that the tags place to the centre of the first pixel."""
+    """The distance in pixels from the point that the tags place to the first pixel's centre."""
     return 0 if keys.get(RASTER_TYPE) == PIXEL_IS_POINT else 0.5
 
 

@@ -1,4 +1,4 @@
-"""Where a page's strips or tiles lie, and their codecs. tifffile would copy each one twice."""
+"""Where a page's segments (strips or tiles) lie, and their codecs. tifffile copies each twice."""
 
 import math
 import operator
@@ -15,9 +15,9 @@ STREAMS = {5: "lzw", 32773: "packbits", 34925: "lzma"}
 STREAMS |= {8: "zlib", 32946: "zlib", 34926: "zstd", 50000: "zstd"}
 PREDICTORS = {2: "differences", 3: "float-differences"}
 INTEGERS, FLOATS = (1, 2), (3,)
-# By predictor, the sample formats that it is undone for here.
+# For each predictor, the sample formats that we decode without tifffile.
 FORMATS = {1: INTEGERS + FLOATS, 2: INTEGERS, 3: FLOATS}
-ROWS = 2  # Among tifffile's five axes.
+ROWS = 2  # The axis of rows, among the five that tifffile gives a page.
 
 
 def segments_in(
@@ -25,7 +25,7 @@ def segments_in(
 ) -> list[Stored] | None:
     """The segments, of shape `steps`, that make up a box. None if the page is unusual or damaged.
 
-    `axes` says which of the page's five axes each of the box's is, as in `PageLayout`.
+    `axes` says which of the page's by_page_axis axes each of the box's is, as in `PageLayout`.
     """
     if (whole := _encoding_of(page, steps)) is None:
         return None
@@ -33,14 +33,14 @@ def segments_in(
     offsets, lengths = page.dataoffsets, page.databytecounts
     if min(len(offsets), len(lengths)) < math.prod(grid):
         return None
-    numbering = _along(axes, _strides(grid, 1), 0)
-    strides = _along(axes, _strides(steps, whole.dtype.itemsize), 0)
+    numbering = _on_box_axes(axes, _strides(grid, 1), 0)
+    strides = _on_box_axes(axes, _strides(steps, whole.dtype.itemsize), 0)
     # A plane's last strip stops at the last row. A tile is always whole.
     rows = steps[ROWS] if page.is_tiled else (page.imagelength - 1) % steps[ROWS] + 1
     nbytes = whole.nbytes // steps[ROWS] * rows
     last = whole._replace(nbytes=nbytes, padding=whole.nbytes - nbytes)
     parts: list[Stored] = []
-    for cell, inside, place in overlaps(box, _along(axes, steps, 1)):
+    for cell, inside, place in overlaps(box, _on_box_axes(axes, steps, 1)):
         number = sum(map(operator.mul, cell, numbering))
         offset, length = offsets[number], lengths[number]
         # Slide scanners give a tile that they leave out an offset, but no size.
@@ -58,7 +58,7 @@ def segments_in(
 def strips_as_one(
     file: File, page: Any, steps: Shape, axes: tuple[int | None, ...]
 ) -> Chunk | None:
-    """A whole page, if its compressed strips lie close together.
+    """A whole page as one chunk, or None unless it has compressed strips that lie close together.
 
     Most writers make strips of 8 KiB, which decode in less time than a chunk takes in Python.
     """
@@ -74,17 +74,17 @@ def strips_as_one(
     streams = tuple(zip([offset - first for offset in offsets], lengths, sizes, strict=True))
     codecs = strip.codecs[0]._replace(streams=streams), *strip.codecs[1:]
     encoding = Encoding(codecs, sum(sizes), strip.dtype)
-    strides = _along(axes, _strides(page.shaped, strip.dtype.itemsize), 0)
+    strides = _on_box_axes(axes, _strides(page.shaped, strip.dtype.itemsize), 0)
     place = (slice(None),) * len(axes)
     return Chunk(file, first, end - first, encoding, 0, strides, place)
 
 
-def _along(axes: tuple[int | None, ...], five: Shape, other: int) -> Shape:
-    return tuple([other if axis is None else five[axis] for axis in axes])
+def _on_box_axes(axes: tuple[int | None, ...], by_page_axis: Shape, default: int) -> Shape:
+    return tuple([default if axis is None else by_page_axis[axis] for axis in axes])
 
 
-def _strides(five: Shape, itemsize: int) -> Shape:
-    return dense_strides(five, itemsize, range(len(five))[::-1])
+def _strides(by_page_axis: Shape, itemsize: int) -> Shape:
+    return dense_strides(by_page_axis, itemsize, range(len(by_page_axis))[::-1])
 
 
 def _encoding_of(page: Any, steps: Shape) -> Encoding | None:

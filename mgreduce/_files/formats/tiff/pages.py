@@ -18,7 +18,7 @@ from mgreduce._core.unread import Box, Grid, box_shape
 from mgreduce._files.chunking import join_for_decoding
 from mgreduce._files.codecs import read_chunks
 from mgreduce._files.formats.tiff.index import segments_in, strips_as_one
-from mgreduce._files.formats.tiff.segments import read_segments, require_whole_run
+from mgreduce._files.formats.tiff.segments import read_segments, require_whole_page
 from mgreduce._files.libraries import import_for
 from mgreduce._files.source import StoredArray
 from mgreduce._files.stamp import Stamp
@@ -109,7 +109,9 @@ class TiffPagesSource(StoredArray):
     absent: float
 
     def narrowed(self, box: Box) -> Self:
-        return replace(self, pages={number: self.pages[number] for number in self._numbers(box)})
+        return replace(
+            self, pages={number: self.pages[number] for number in self._page_numbers(box)}
+        )
 
     def natural_chunk_shape(self, max_bytes: int) -> tuple[int, ...]:
         stored = self.layout.stored_chunks
@@ -127,31 +129,31 @@ class TiffPagesSource(StoredArray):
         return Grid.of(self._whole_page)
 
     def chunks_in(self, box: Box) -> list[Stored] | None:
-        pages = self._of_each_page(box, lambda _, stamp, page: self._segments_in(stamp, page, box))
-        found: list[Stored] = []
+        pages = self._map_pages(box, lambda _, stamp, page: self._segments_in(stamp, page, box))
+        chunks: list[Stored] = []
         places = np.ndindex(box_shape(box[: self.layout.leading_axes]))
         for place, parts in zip(places, pages, strict=True):
             if parts is None:
                 return None
-            found += reduce(stacked_at, reversed(place), parts)
-        return found
+            chunks += reduce(stacked_at, reversed(place), parts)
+        return chunks
 
-    def read_into(self, slices: Box, box: np.ndarray) -> None:
-        if not box.size:
+    def read_into(self, slices: Box, out: np.ndarray) -> None:
+        if not out.size:
             return
-        if not box.flags.c_contiguous or box.dtype != self.dtype:
-            box[...] = self.read(slices)
+        if not out.flags.c_contiguous or out.dtype != self.dtype:
+            out[...] = self.read(slices)
             return
-        outs = box.reshape(-1, *box.shape[self.layout.leading_axes :])
-        self._of_each_page(
+        outs = out.reshape(-1, *out.shape[self.layout.leading_axes :])
+        self._map_pages(
             slices, lambda n, stamp, page: self._read_page(stamp, page, slices, outs[n, ...])
         )
 
-    def _of_each_page(self, box: Box, find: Callable[[int, Stamp, Any], Any]) -> list[Any]:
-        """Calls `find` with each page's number in the box, its file, and tifffile's page."""
-        found, places = [], enumerate(self.pages[number] for number in self._numbers(box))
+    def _map_pages(self, box: Box, function: Callable[[int, Stamp, Any], Any]) -> list[Any]:
+        """Calls `function` with each page's number in the box, its file, and tifffile's page."""
+        results, places = [], enumerate(self.pages[number] for number in self._page_numbers(box))
         for stamp, group in itertools.groupby(places, lambda pair: pair[1].file):
-            # tifffile would go through all the pages of these two kinds on opening.
+            # tifffile would go through all the pages of an LSM or ScanImage file on opening it.
             with (
                 stamp.reading("TIFF"),
                 open_tiff(stamp.path, is_lsm=False, is_scanimage=False) as tiff,
@@ -160,10 +162,10 @@ class TiffPagesSource(StoredArray):
                     page = _load(tiff, place)
                     if page.shaped != self.layout.page_shape or page.dtype != self.dtype:
                         raise ValueError("its pages differ in shape or dtype")
-                    found.append(find(number, stamp, page))
-        return found
+                    results.append(function(number, stamp, page))
+        return results
 
-    def _numbers(self, box: Box) -> list[int]:
+    def _page_numbers(self, box: Box) -> list[int]:
         numbers = [0]
         for length, part in zip(self.shape, box[: self.layout.leading_axes], strict=False):
             numbers = [n * length + i for n in numbers for i in range(part.start, part.stop)]
@@ -176,7 +178,7 @@ class TiffPagesSource(StoredArray):
     def _read_page(self, stamp: Stamp, page: Any, box: Box, out: np.ndarray) -> None:
         _, _, steps, axes = PageLayout.of(self.shape, page)
         if not page.is_contiguous:
-            # After any failure, the slower way below knows what to deliver, or what is wrong.
+            # After any failure, tifffile reads the page below, and gives its values or the error.
             with suppress(Exception):
                 whole = out.size == page.size and strips_as_one(stamp.file, page, steps, axes)
                 if parts := [whole] if whole else self._segments_in(stamp, page, box):
@@ -186,7 +188,7 @@ class TiffPagesSource(StoredArray):
         if not any(page.dataoffsets):
             out[...] = self.absent
         elif page.is_contiguous:
-            require_whole_run(page)
+            require_whole_page(page)
             if out.shape == page.shaped:
                 page.asarray(out=out, maxworkers=1)
             else:
@@ -196,7 +198,7 @@ class TiffPagesSource(StoredArray):
 
 
 def _load(tiff: Any, place: Page) -> Any:
-    """A whole page, not a frame that borrows the first's tags: compression may differ."""
+    """Parses a page's own tags. tifffile's frames borrow the first page's compression."""
     if tiff.is_ndpi:  # tifffile has corrected the dtype of the pages that it holds.
         return next(page for page in tiff.pages if page.offset == place.tags_offset)
     tiff.filehandle.seek(place.tags_offset)

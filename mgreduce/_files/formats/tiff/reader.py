@@ -19,15 +19,15 @@ from mgreduce._files.formats.contiguous import ContiguousSource
 from mgreduce._files.formats.gzipped import read_head
 from mgreduce._files.formats.tiff.geotiff import map_affine
 from mgreduce._files.formats.tiff.pages import Page, PageLayout, TiffPagesSource, open_tiff
-from mgreduce._files.formats.tiff.segments import require_whole_run
+from mgreduce._files.formats.tiff.segments import require_whole_page
 from mgreduce._files.formats.tiff.spacing import ByLetter, ome_spacings, spacings_of
 from mgreduce._files.formats.tiff.values import (
     UNCHANGED,
-    meaning_of,
-    require_same_meaning,
+    calibrated,
+    calibration_of,
+    require_same_calibration,
     sample_axis,
     side_file,
-    with_meaning,
 )
 from mgreduce._files.libraries import import_for
 from mgreduce._files.source import StoredArray
@@ -46,7 +46,7 @@ def is_tiff(head: bytes) -> bool:
 
 
 def read_tiff(path: Path, named: Path, opened: Path | None = None, **options: Any) -> Contents:
-    """The images of `path`, going by the metadata of `opened`, which may be another of its set.
+    """The images of `path`, by the metadata of `opened`, which may be another file of a set.
 
     `named` is the caller's name for the file, which may be a link. `options` go to tifffile.
     """
@@ -96,7 +96,7 @@ def _in_doubt(contents: Contents, doubt: str) -> Contents:
 
 
 def _lacks_ome_planes(all_series: list[Any]) -> bool:
-    """tifffile puts None in place of a plane that it doesn't find."""
+    """Whether tifffile has put None in place of a plane that it didn't find."""
     scattered = (s for s in all_series if s.kind == "ome" and (s.is_multifile or not s.dataoffset))
     return any(page is None for series in scattered for page in series)
 
@@ -111,7 +111,7 @@ def _count_pages_left_out(tiff: Any, page_count: int) -> int:
 
 
 def _read_ome_set(path: Path, named: Path, alone: Contents, xml: str) -> Contents:
-    """A file of a set may only name the one that holds the metadata, as XML or in a TIFF."""
+    """Reads a file whose OME metadata lies in another file of its set, as XML or in a TIFF."""
     stub = ElementTree.fromstring(xml).find("{*}BinaryOnly")
     if stub is None:
         raise ValueError("that does not match the pages")
@@ -174,10 +174,10 @@ def _variables(
     from_ome: dict[int, ByLetter],
 ) -> list[Variable]:
     names = [UNNAMED] if len(all_series) == 1 else map(str, range(len(all_series)))
-    named = dict(zip(names, all_series, strict=True))
+    by_name = dict(zip(names, all_series, strict=True))
     if (stack := _appended_frames(all_series)) is not None:
-        named = {UNNAMED: stack} | named
-    images = [s for s in named.values() if not (s.keyframe.is_mask or s.keyframe.is_reduced)]
+        by_name = {UNNAMED: stack} | by_name
+    images = [s for s in by_name.values() if not (s.keyframe.is_mask or s.keyframe.is_reduced)]
     masks, mask_doubt = {}, None
     for mask, where in _masks(path, all_series, stamp_of):
         owners = [s for s in images if mask.shape in (s.shape, _without_samples(s))]
@@ -187,18 +187,18 @@ def _variables(
             mask_doubt = f"has a mask in {where} that fits no single image, or is a second one"
     aux_xml, variables = side_file(path, "{name}.aux.xml"), []
     world_file = side_file(path, "{stem}.tfw", "{stem}.TFW", "{name}w", "{stem}.wld")
-    for name, series in named.items():
+    for name, series in by_name.items():
         keyframe = series.keyframe
         if keyframe.dtype is None or series.transform is not None:
             raise ValueError("its kind of pixel is not supported")
-        meaning, doubt = UNCHANGED, None if keyframe.is_mask else mask_doubt
+        calibration, doubt = UNCHANGED, None if keyframe.is_mask else mask_doubt
         try:
-            meaning = meaning_of(series)
+            calibration = calibration_of(series)
             if aux_xml and not keyframe.is_mask:
-                require_same_meaning(aux_xml, meaning, keyframe.dtype)
+                require_same_calibration(aux_xml, calibration, keyframe.dtype)
         except ValueError as error:
             doubt = str(error)
-        stored, chunks = _stored(series, stamp_of, meaning.nodata[0] if meaning.nodata else 0)
+        stored, chunks = _stored(series, stamp_of, next(iter(calibration.nodata), 0))
         axes = tuple(
             letter.lower()
             if letter.isascii() and letter.isalpha() and letter not in UNNAMED_AXES
@@ -210,7 +210,7 @@ def _variables(
         )
         variable = Variable(
             name,
-            with_meaning(path, stored, keyframe, meaning, masks.get(id(series))),
+            calibrated(path, stored, keyframe, calibration, masks.get(id(series))),
             axes,
             chunks,
             spacings=spacings_of(series, from_ome.get(id(series), {})),
@@ -263,7 +263,7 @@ def _stored(
     keyframe, shape = series.keyframe, tuple(map(int, series.shape))
     # An offset of 0 stands for a strip that a sparse file leaves out.
     if not series.is_multifile and series.dataoffset:
-        require_whole_run(keyframe)
+        require_whole_page(keyframe)
         dtype, offset = keyframe.dtype.newbyteorder(keyframe.parent.byteorder), series.dataoffset
         return ContiguousSource(stamp_of(_file_of(keyframe)), int(offset), shape, dtype, "C"), None
     pages = [page for page in series if page is not None and (page.offset or any(page.dataoffsets))]

@@ -8,7 +8,6 @@ import math
 import struct
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,10 +24,10 @@ JPEG_END = b"\xff\xd9"
 GROUP_4, GROUP_4_END = 4, "000000000001" * 2
 ENDS_EARLY = "a strip or tile ends early"
 
-Decoder = Callable[[bytes, int], np.ndarray]
+SegmentDecoder = Callable[[bytes, int], np.ndarray]
 
 
-def require_whole_run(page: Any) -> None:
+def require_whole_page(page: Any) -> None:
     """Raises if an uncompressed page is too short. Some programs write a size of 0 for unknown."""
     if 0 < sum(page.databytecounts) < page.nbytes:
         raise ValueError(ENDS_EARLY)
@@ -39,7 +38,7 @@ def read_segments(
 ) -> None:
     """Decode the segments, of shape `steps`, that the window touches. Fill those left out."""
     file = page.parent.filehandle
-    codecs = import_for(Path(file.path), "tifffile").TIFF
+    codecs = import_for(file.path, "tifffile").TIFF
     if page.compression in (*codecs.IMAGE_COMPRESSIONS, *FAXES, LERC):
         decode = _image_decoder(page)
     else:
@@ -58,7 +57,11 @@ def read_segments(
         out[outside] = decode(data, index)[np.newaxis][inside]
 
 
-def _stream_decoder(page: Any, steps: tuple[int, ...], decompress: Any) -> Decoder:
+def _imagecodecs(page: Any) -> Any:
+    return import_for(page.parent.filehandle.path, "imagecodecs")
+
+
+def _stream_decoder(page: Any, steps: tuple[int, ...], decompress: Any) -> SegmentDecoder:
     """Decompresses here, where the length shows, and leaves the unpacking to tifffile."""
     plain = copy.copy(page)
     plain.compression, plain.fillorder = UNCOMPRESSED, 1
@@ -70,9 +73,7 @@ def _stream_decoder(page: Any, steps: tuple[int, ...], decompress: Any) -> Decod
 
     def decode(data: bytes, index: int) -> np.ndarray:
         if page.fillorder == 2:
-            data = import_for(Path(page.parent.filehandle.path), "imagecodecs").bitorder_decode(
-                data
-            )
+            data = _imagecodecs(page).bitorder_decode(data)
         data = decompress(data, out=most_bytes)
         segment, (_, _, first_row, _, _), _ = plain.decode(data, index)
         # The last segment may stop at the image's last row. Any other length is a cut.
@@ -88,19 +89,17 @@ def _stream_decoder(page: Any, steps: tuple[int, ...], decompress: Any) -> Decod
     return decode
 
 
-def _image_decoder(page: Any) -> Decoder:
+def _image_decoder(page: Any) -> SegmentDecoder:
     def decode(data: bytes, index: int) -> np.ndarray:
         if _is_cut(page, data):
             raise ValueError(ENDS_EARLY)
-        segment = page.decode(data, index, jpegtables=page.jpegtables, jpegheader=page.jpegheader)[
-            0
-        ]
+        shared = {"jpegtables": page.jpegtables, "jpegheader": page.jpegheader}
+        segment = page.decode(data, index, **shared)[0]
         if page.compression in FAXES and _is_cut_fax(page, data, index, segment):
             raise ValueError(ENDS_EARLY)
         if page.compression == LERC and page.dtype.kind == "f":
             # LERC stores NaN as a mask, or as one for each band, which tifffile drops.
-            imagecodecs = import_for(Path(page.parent.filehandle.path), "imagecodecs")
-            values, valid = imagecodecs.lerc_decode(data, masks=True)
+            values, valid = _imagecodecs(page).lerc_decode(data, masks=True)
             if valid is not None:
                 values[~valid] = np.nan
                 segment = np.moveaxis(values, 0, -1) if valid.ndim == 3 else values
@@ -111,18 +110,21 @@ def _image_decoder(page: Any) -> Decoder:
 
 
 def _is_cut_fax(page: Any, data: bytes, index: int, segment: np.ndarray) -> bool:
-    """Only Group 4 has a mark at its end. If any fax is whole, bits after it change nothing."""
+    """Whether a fax stream ends early, which shows if appending bits changes its pixels.
+
+    Only Group 4 has a mark at its end, which spares that test.
+    """
     order: Any = "little" if page.fillorder == 2 else "big"
     last_bits = "".join(map(str, np.unpackbits(np.frombuffer(data[-8:], "u1"), bitorder=order)))
     if page.compression == GROUP_4 and GROUP_4_END in last_bits:
         return False
     continued = (page.decode(data + sequel, index)[0] for sequel in _fax_sequels(order))
-    return any(not np.array_equal(each, segment) for each in continued)
+    return any(not np.array_equal(decoded, segment) for decoded in continued)
 
 
 @cache
 def _fax_sequels(bit_order: Any) -> list[bytes]:
-    """Ways for a fax to go on with set pixels.
+    """Bytes to append to a fax stream, so that a truncated one decodes to more set pixels.
 
     A cut may lie anywhere in the 11 zeros and the 1 that end a row, or inside the code of a run,
     where one of the repeated bytes nearly always fits.

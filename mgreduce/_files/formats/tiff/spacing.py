@@ -27,7 +27,9 @@ def ome_spacings(tiff: Any, xml: str | None) -> dict[int, ByLetter]:
     series = [s for s in tiff.series if s.kind == "ome"]
     if not series or not xml:
         return {}
-    images = [_of_pixels(p.attrib) for p in ElementTree.fromstring(xml).iterfind(".//{*}Pixels")]
+    images = [
+        _from_ome_pixels(p.attrib) for p in ElementTree.fromstring(xml).iterfind(".//{*}Pixels")
+    ]
     # tifffile leaves out an image whose pages are missing, and doesn't say which.
     if len(images) != len(series) and any(image != images[0] for image in images):
         return {}
@@ -35,11 +37,11 @@ def ome_spacings(tiff: Any, xml: str | None) -> dict[int, ByLetter]:
 
 
 def spacings_of(series: Any, from_ome: ByLetter) -> tuple[Spacing | None, ...]:
-    found = from_ome if any(from_ome.values()) else _of_page(series.keyframe)
-    return tuple(map(found.get, series.axes))
+    by_letter = from_ome if any(from_ome.values()) else _from_tags(series.keyframe)
+    return tuple(map(by_letter.get, series.axes))
 
 
-def _of_pixels(pixels: dict[str, str]) -> ByLetter:
+def _from_ome_pixels(pixels: dict[str, str]) -> ByLetter:
     return {
         letter: stated_spacing(pixels.get(key), pixels.get(f"{key}Unit", unit))
         for letter, (key, unit) in OME_STEPS.items()
@@ -47,12 +49,12 @@ def _of_pixels(pixels: dict[str, str]) -> ByLetter:
     }
 
 
-def _of_page(page: Any) -> ByLetter:
+def _from_tags(page: Any) -> ByLetter:
     imagej = page.parent.imagej_metadata or {}
     unit, per_inch = UNITS.get(page.tags.valueof("ResolutionUnit", 2), (None, 0))
     if "unit" in imagej:
         unit, per_inch = imagej["unit"], 0
-    found = {
+    spacings = {
         "Z": stated_spacing(imagej.get("spacing"), _unescaped(imagej.get("zunit", unit))),
         "T": stated_spacing(imagej.get("finterval"), _unescaped(imagej.get("tunit", "s"))),
     }
@@ -61,10 +63,10 @@ def _of_page(page: Any) -> ByLetter:
             case (dots, length) if dots and length:
                 dpi = dots / length * per_inch
                 if not any(math.isclose(dpi, usual, rel_tol=0.002) for usual in DEFAULT_DPI):
-                    found[letter] = stated_spacing(length / dots, _unescaped(axis_unit))
-    return found
+                    spacings[letter] = stated_spacing(length / dots, _unescaped(axis_unit))
+    return spacings
 
 
 def _unescaped(unit: object) -> str:
-    """ImageJ's description is ASCII, with Java's escapes for the rest."""
+    """Undoes the Java escapes in ImageJ's description, which is ASCII."""
     return re.sub(r"\\u([0-9A-Fa-f]{4})", lambda code: chr(int(code[1], 16)), str(unit or ""))

@@ -23,9 +23,9 @@ MAP_TAGS = ("GeoKeyDirectoryTag", "ModelTiepointTag", "ModelTransformationTag")
 ALPHAS = (1, 2)
 
 
-class Meaning(NamedTuple):
+class Calibration(NamedTuple):
     nodata: tuple[float, ...]
-    # One for each band.
+    # Each band has a scale and an offset.
     scales: tuple[float, ...]
     offsets: tuple[float, ...]
 
@@ -34,21 +34,21 @@ class Meaning(NamedTuple):
         return (set(self.scales), set(self.offsets)) != ({1}, {0})
 
 
-UNCHANGED = Meaning((), (1,), (0,))
+UNCHANGED = Calibration((), (1,), (0,))
 
 
 @dataclass(frozen=True, kw_only=True)
 class BandsSource(DecodedSource):
     """An image with a scale and an offset for each band, and NaN where its mask or alpha is 0."""
 
-    meaning: Meaning
+    calibration: Calibration
     band_axis: int | None
     # It has the image's shape, with or without the bands.
     mask: StoredArray | None
     # Set if the last stored band is an alpha, which is left out and masks the others. It is the
     # error to raise if that band holds more than a mask does.
     alpha_error: str | None
-    # The base class's would leave those out.
+    # DecodedSource's versions of these would skip the mask, the alpha and the bands' scales.
     is_streamable, read_into = Readable.is_streamable, Readable.read_into
     packed, chunks_in = Readable.packed, Readable.chunks_in
 
@@ -74,11 +74,11 @@ class BandsSource(DecodedSource):
             if axis is not None and valid.ndim < values.ndim:
                 valid = np.expand_dims(valid, axis)
             np.copyto(values, np.nan, where=valid == 0)
-        if self.meaning.is_scaled:
+        if self.calibration.is_scaled:
             bands = slice(None) if axis is None else slices[axis]
             bands_last = np.moveaxis(values, axis, -1) if axis else values
-            bands_last *= self.meaning.scales[bands]
-            bands_last += self.meaning.offsets[bands]
+            bands_last *= self.calibration.scales[bands]
+            bands_last += self.calibration.offsets[bands]
         return values
 
     def _read_where_opaque(self, box: Box, axis: int) -> np.ndarray:
@@ -104,19 +104,19 @@ def sample_axis(page: Any) -> int | None:
     return page.axes.index("S") - len(page.axes) if "S" in page.axes else None
 
 
-def with_meaning(
-    path: Path, stored: StoredArray, page: Any, meaning: Meaning, mask: StoredArray | None
+def calibrated(
+    path: Path, stored: StoredArray, page: Any, calibration: Calibration, mask: StoredArray | None
 ) -> StoredArray:
-    missing = tuple(value for value in meaning.nodata if not math.isnan(value))
+    missing = tuple(value for value in calibration.nodata if not math.isnan(value))
     # Outside maps an alpha is often a fourth channel that the writer mislabelled.
     has_alpha = _is_from_gdal(page) and any(kind in ALPHAS for kind in page.extrasamples[-1:])
-    if meaning.is_scaled:
+    if calibration.is_scaled:
         dtype = np.result_type(np.float64, stored.dtype)
     elif missing or mask or has_alpha:
         dtype = stored.dtype if stored.dtype.kind == "f" else np.result_type("f4", stored.dtype)
     else:
         return stored
-    if not (meaning.is_scaled or mask or has_alpha):
+    if not (calibration.is_scaled or mask or has_alpha):
         return DecodedSource(stored, dtype, missing=missing)
     # GDAL calls the last of four bands of bytes an alpha unless told not to, even infrared.
     error = (
@@ -127,17 +127,20 @@ def with_meaning(
         stored,
         dtype,
         missing=missing,
-        meaning=meaning,
+        calibration=calibration,
         band_axis=sample_axis(page),
         mask=mask,
         alpha_error=error if has_alpha else None,
     )
 
 
-def meaning_of(series: Any) -> Meaning:
-    """Raises ValueError, with the end of a sentence about the image, for what is not read."""
+def calibration_of(series: Any) -> Calibration:
+    """The nodata values, scales and offsets of one of tifffile's series.
+
+    If they can't be applied, it raises ValueError with the end of a sentence about the image.
+    """
     first = series.keyframe
-    meaning = _gdal_meaning(first)
+    calibration = _gdal_calibration(first)
     # A generic series holds all its pages' tags. Others would have to read them.
     worth_a_look = series.kind == "generic" or _is_from_gdal(first)
     if worth_a_look and not (series.is_multifile or series.is_truncated):
@@ -145,12 +148,12 @@ def meaning_of(series: Any) -> Meaning:
         # A stack that metadata describes may have these tags on its first page only.
         if series.kind not in ("generic", "uniform"):
             pages = list(filter(_is_from_gdal, pages))
-        # As text, since NaN is unequal to itself.
-        if any(repr(_gdal_meaning(page)) != repr(meaning) for page in pages):
+        # They are compared as text, since NaN is unequal to itself.
+        if any(repr(_gdal_calibration(page)) != repr(calibration) for page in pages):
             raise ValueError("has pages that differ in nodata, scale or offset: give each a file")
     imagej = first.parent.imagej_metadata or {}
     if "cf" not in imagej or first.dtype.kind != "u":
-        return meaning
+        return calibration
     if imagej["cf"] != 0 or imagej.get("zeroclip"):
         curve = f"curve {imagej['cf']}" if imagej["cf"] else "that clips at zero"
         raise ValueError(
@@ -159,7 +162,7 @@ def meaning_of(series: Any) -> Meaning:
     # ImageJ also saves signed pixels this way, as unsigned ones with an offset of -32768.
     scale, offset = float(imagej.get("c1", 1)), float(imagej.get("c0", 0))
     bands = first.samplesperpixel
-    return Meaning(meaning.nodata, (scale,) * bands, (offset,) * bands)
+    return Calibration(calibration.nodata, (scale,) * bands, (offset,) * bands)
 
 
 def side_file(image: Path, *templates: str) -> Path | None:
@@ -173,14 +176,14 @@ def side_file(image: Path, *templates: str) -> Path | None:
     return next(filter(os.path.isfile, paths), None)
 
 
-def require_same_meaning(aux_xml: Path, meaning: Meaning, dtype: np.dtype) -> None:
-    """Raise as `meaning_of` does if GDAL's .aux.xml changes any value. Most hold statistics."""
+def require_same_calibration(aux_xml: Path, calibration: Calibration, dtype: np.dtype) -> None:
+    """Raises as `calibration_of` does if GDAL's .aux.xml changes any value, which few do."""
     content = aux_xml.read_bytes()
     if not re.search(rb"<(NoDataValue|Scale|Offset)\b|NODATA_VALUES", content):
         return
     try:
         bands = ElementTree.fromstring(content).findall("PAMRasterBand")
-        agrees = all(_band_agrees(band, meaning, dtype) for band in bands)
+        agrees = all(_band_agrees(band, calibration, dtype) for band in bands)
     except (ElementTree.ParseError, ArithmeticError, IndexError, ValueError):
         agrees = False
     if not agrees or b"NODATA_VALUES" in content:
@@ -190,21 +193,22 @@ def require_same_meaning(aux_xml: Path, meaning: Meaning, dtype: np.dtype) -> No
         )
 
 
-def _band_agrees(band: ElementTree.Element, meaning: Meaning, dtype: np.dtype) -> bool:
+def _band_agrees(band: ElementTree.Element, calibration: Calibration, dtype: np.dtype) -> bool:
     number = int(band.get("band", 1)) - 1
-    for tag, applied in (("Scale", meaning.scales[number]), ("Offset", meaning.offsets[number])):
+    scale, offset = calibration.scales[number], calibration.offsets[number]
+    for tag, applied in (("Scale", scale), ("Offset", offset)):
         if not math.isclose(float(band.findtext(tag, applied)), applied, rel_tol=1e-12):
             return False
     text = band.findtext("NoDataValue")
     nodata = _as_stored(Decimal(text), dtype) if text else ()
-    return all(math.isnan(value) or value in meaning.nodata for value in nodata)
+    return all(math.isnan(value) or value in calibration.nodata for value in nodata)
 
 
 def _is_from_gdal(page: Any) -> bool:
     return any(tag in page.tags for tag in (*GDAL_TAGS, *MAP_TAGS))
 
 
-def _gdal_meaning(page: Any) -> Meaning:
+def _gdal_calibration(page: Any) -> Calibration:
     text, xml = (page.tags.valueof(tag) for tag in GDAL_TAGS)
     try:
         nodata = _as_stored(Decimal(str(text).replace(",", ".")), page.dtype) if text else ()
@@ -212,7 +216,7 @@ def _gdal_meaning(page: Any) -> Meaning:
         raise ValueError(f"has GDAL nodata {text!r}, which is no number") from None
     try:
         items = list(ElementTree.fromstring(xml)) if xml else []
-        found = {
+        stated = {
             (item.get("role"), item.get("sample")): float(item.text or "")
             for item in items
             if item.get("role") in ("scale", "offset")
@@ -225,8 +229,8 @@ def _gdal_meaning(page: Any) -> Meaning:
             "turn it into a mask with gdal_translate -mask mask"
         )
     bands = list(map(str, range(page.samplesperpixel)))
-    scales = tuple(found.get(("scale", band), 1.0) for band in bands)
-    return Meaning(nodata, scales, tuple(found.get(("offset", band), 0.0) for band in bands))
+    scales = tuple(stated.get(("scale", band), 1.0) for band in bands)
+    return Calibration(nodata, scales, tuple(stated.get(("offset", band), 0.0) for band in bands))
 
 
 def _as_stored(nodata: Decimal, dtype: np.dtype) -> tuple[float, ...]:

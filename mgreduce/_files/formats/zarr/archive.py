@@ -48,7 +48,7 @@ class Archive:
             raise UnreadableFileError(f"{self} does not exist") from error
 
     def _stored_part(self, member: zipfile.ZipInfo, wanted: range) -> bytes:
-        """In Python 3.11, zipfile seeks by reading all that comes before."""
+        """Reads a range of an uncompressed member. Python 3.11's zipfile reads all before it."""
         with self.stamp.path.open("rb") as file:
             file.seek(member.header_offset + LENGTHS_IN_HEADER)
             file.seek(sum(struct.unpack("<HH", file.read(4))) + wanted.start, os.SEEK_CUR)
@@ -57,7 +57,7 @@ class Archive:
 
 @lru_cache(maxsize=16)
 def _opened(stamp: Stamp, process: int) -> Opened:
-    """Opening reads the list of all members. Forked processes must not share a file's position."""
+    """Cached, since opening lists all members. Each process needs its own file position."""
     archive = zipfile.ZipFile(stamp.path)
     return archive, members_of(archive)
 

@@ -53,7 +53,7 @@ def open_fetched(store: Store, path: str, metadata: str) -> Any:
 
 
 class _ChunkFiles(AsyncFileSystem):
-    """Raises for answers that Zarr would take for the fill value, or decode to wrong numbers."""
+    """A store's files, as Zarr reads them. Raises where Zarr would give fills or wrong numbers."""
 
     cachable = False
     array: Any
@@ -65,9 +65,9 @@ class _ChunkFiles(AsyncFileSystem):
         self.array_exists = self.has_chunks = self.is_finished = False
 
     def finish(self) -> None:
-        """After a failure Zarr would fetch the other chunks, and keep later reads waiting."""
+        """Ends a read. After a failure Zarr would go on fetching, and keep later reads waiting."""
         self.is_finished = True
-        self.inflated.clear()  # A cycle with the array would keep it.
+        self.inflated.clear()  # A reference cycle with the array would keep these bytes.
 
     async def _cat_file(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
         name = f"{self.store}/{path}"
@@ -91,7 +91,7 @@ class _ChunkFiles(AsyncFileSystem):
         return data
 
     def _fetch(self, path: str, start: int | None, end: int | None) -> bytes:
-        """A shard that a zip has compressed is inflated once a read, and not for each chunk."""
+        """Fetches a byte range. A shard that a zip compressed is inflated once for all chunks."""
         if self.is_finished:
             raise UnreadableFileError(f"{self.store}/{path} is no longer needed")
         member = (
@@ -104,7 +104,7 @@ class _ChunkFiles(AsyncFileSystem):
         return self.inflated[path][start:end]
 
     async def _require_array(self) -> None:
-        """Every chunk is absent from a store that was moved, or whose link has expired."""
+        """Raises if a remote array has moved or expired, which makes every chunk look absent."""
         if self.array_exists or not isinstance(self.store, Address):
             return
         name = ".zarray" if self.array.metadata.zarr_format == 2 else "zarr.json"
@@ -130,6 +130,6 @@ class _ChunkFiles(AsyncFileSystem):
         require_stated_separator(self.array, [name])
 
     def _is_index(self, start: int) -> bool:
-        """Any other range of a shard is a chunk that its index has just listed."""
+        """Whether a shard's byte range is its index, and not a chunk that the index lists."""
         sharding = self.array.metadata.to_dict()["codecs"][-1]["configuration"]
         return start == 0 if sharding["index_location"] == "start" else start < 0

@@ -19,23 +19,24 @@ from mgreduce._files.chunking import Shape, first_byte, overlaps
 from mgreduce._files.codecs import CHECKSUM_BYTES, decoded, has_known_sizes
 from mgreduce._files.formats.zarr.damage import ABSENT, require_no_broken_link, require_size
 
-# Their streams describe themselves, so decoding needs no settings.
+# These codecs need no settings to decode.
 SELF_DESCRIBING = ("blosc", "gzip", "lz4", "zlib", "zstd", "fletcher32")
 USUAL_INDEX = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
 
 
 @dataclass(frozen=True, eq=False)
-class Index:
+class ZarrIndex:
     folder: str
     array: Any
     chunk_shape: Shape
     shard_shape: Shape | None
-    index_location: str | None  # In each shard.
+    index_location: str | None  # where a shard keeps its own index: "start" or "end"
     encoding: Encoding
     strides: Shape
 
     @classmethod
     def of(cls, folder: str, array: Any) -> Self | None:
+        """The index of one of Zarr's arrays, or None if only Zarr itself can decode it."""
         metadata, location = array.metadata.to_dict(), None
         dtype, outer_first = array.dtype, list(range(array.ndim))
         if dtype.kind not in "biufc" or metadata.get("storage_transformers"):
@@ -82,12 +83,10 @@ class Index:
             for inner, inside, outside in overlaps(within, self.chunk_shape):
                 offset, length = spans[inner].tolist()
                 at = moved(outside, place)
-                is_absent = offset == ABSENT
-                yield (
-                    Unwritten(fill, at)
-                    if is_absent
-                    else self._chunk(file, offset, length, inside, at)
-                )
+                if offset == ABSENT:
+                    yield Unwritten(fill, at)
+                else:
+                    yield self._chunk(file, offset, length, inside, at)
 
     def _chunk(self, file: File, offset: int, length: int, inside: Box, place: Box) -> Chunk:
         codecs, nbytes = self.encoding[:2]
@@ -100,7 +99,7 @@ class Index:
 
 
 def _codec(name: str, settings: dict[str, Any]) -> Codec | None:
-    if name == "crc32c" and "id" not in settings:  # In numcodecs' own, it may come first.
+    if name == "crc32c" and "id" not in settings:  # numcodecs' version may put it first.
         return Codec(name)
     if (name := name.removeprefix("numcodecs.")) == "shuffle" and settings.get("elementsize"):
         return Codec(name, settings["elementsize"])
@@ -108,7 +107,7 @@ def _codec(name: str, settings: dict[str, Any]) -> Codec | None:
 
 
 @lru_cache(maxsize=64)  # A shard may be read in hundreds of parts.
-def _spans_in_shard(index: Index, file: File, *version: int) -> np.ndarray:
+def _spans_in_shard(index: ZarrIndex, file: File, *version: int) -> np.ndarray:
     """The offset and length of each chunk. `version` tells a rewritten shard from the old one."""
     grid = [n // step for n, step in zip(index.shard_shape or (), index.chunk_shape, strict=True)]
     encoding = Encoding((Codec("crc32c"),), 16 * math.prod(grid), np.dtype("<u8"))

@@ -32,7 +32,10 @@ def ome_levels(
 
 
 def _geometry(axes: list[dict[str, Any]], *owners: Any) -> dict[str, Any]:
-    """A level's transformations come first, then its image's. Malformed ones state nothing."""
+    """The spacings and affine from a level's transformations, and then from its image's.
+
+    Malformed transformations give neither.
+    """
     scale, origin = np.ones(len(axes)), np.zeros(len(axes))
     try:
         steps = [step for owner in owners for step in owner.get("coordinateTransformations", [])]

@@ -33,12 +33,12 @@ def is_zarr(folder: Path) -> bool:
     return any((folder / name).is_file() for name in METADATA_FILES)
 
 
-class Node(NamedTuple):
+class ZarrNode(NamedTuple):
     """An array or a group, at the path `parts` within the root group."""
 
     parts: tuple[str, ...]
     metadata: dict[str, Any]
-    # Zarr 2 keeps them in .zattrs, and Zarr 3 in the metadata.
+    # Zarr 2 keeps the attributes in .zattrs, and Zarr 3 in the metadata.
     attributes: dict[str, Any]
     is_array: bool
     # Where its chunks are.
@@ -63,9 +63,9 @@ def read_zarr(path: Path) -> Contents:
     return contents_of(path, list(_walk(path, (), set())))
 
 
-def contents_of(path: Path | str, nodes: list[Node]) -> Contents:
+def contents_of(path: Path | str, nodes: list[ZarrNode]) -> Contents:
     levels = dict(level for node in nodes for level in ome_levels(node.parts, node.ome))
-    found, refused, unreadable = [], {}, dict[str, str]()
+    variables, refused, unreadable = [], {}, dict[str, str]()
     for node in (node for node in nodes if node.is_array):
         name = printable("/".join(node.parts)) or UNNAMED
         if _names_pickle_codec({**node.metadata, "attributes": None}):
@@ -87,17 +87,19 @@ def contents_of(path: Path | str, nodes: list[Node]) -> Contents:
                 level = {"axes": (None,) * array.ndim, "auxiliary": level.get("auxiliary", False)}
             variable = Variable(name, source, stored_chunks=array.chunks or None, **level)
             is_image = node.parts in levels
-            found.append((variable, node.attributes if is_image else _cf_attributes(node, array)))
+            variables.append(
+                (variable, node.attributes if is_image else _cf_attributes(node, array))
+            )
     version = nodes[0].metadata["zarr_format"]
     format_name = f"OME-Zarr (Zarr {version:d})" if levels else f"Zarr {version:d}"
-    return cf.apply_conventions(path, format_name, found, refused, unreadable)
+    return cf.apply_conventions(path, format_name, variables, refused, unreadable)
 
 
-def _walk(folder: Path, parts: tuple[str, ...], ancestors: set[Path]) -> Iterator[Node]:
-    """Not Zarr's own walk, which gives up at the first array that it cannot open."""
+def _walk(folder: Path, parts: tuple[str, ...], ancestors: set[Path]) -> Iterator[ZarrNode]:
+    """Yields a folder's nodes. Zarr's own walk gives up at the first array that it can't open."""
     names = [name for name in NODE_FILES if (folder / name).is_file()]
     store = Folder(Stamp.of(folder / names[0]))
-    yield (node := Node.of(parts, {name: load_document(store, name) for name in names}, store))
+    yield (node := ZarrNode.of(parts, {name: load_document(store, name) for name in names}, store))
     if not node.is_array:
         ancestors = ancestors | {folder.resolve()}
         for child in sorted(folder.iterdir()):
@@ -105,7 +107,7 @@ def _walk(folder: Path, parts: tuple[str, ...], ancestors: set[Path]) -> Iterato
                 yield from _walk(child, (*parts, child.name), ancestors)
 
 
-def _opened(node: Node) -> tuple[Any, ZarrSource]:
+def _opened(node: ZarrNode) -> tuple[Any, ZarrSource]:
     """Zarr's array, and our source for it."""
     metadata = json.dumps({**node.metadata, "attributes": {}})
     array = open_fetched(node.store, node.path, metadata)
@@ -124,7 +126,7 @@ def load_document(store: Store, key: str) -> dict[str, Any]:
 
 
 def _names_pickle_codec(metadata: Any) -> bool:
-    """Codecs nest, inside sharding for one, so look everywhere."""
+    """Searches all of the metadata, since codecs nest, as they do inside sharding."""
     if isinstance(metadata, dict):
         if metadata.get("id") in PICKLE_CODECS or metadata.get("name") in PICKLE_CODECS:
             return True
@@ -132,12 +134,12 @@ def _names_pickle_codec(metadata: Any) -> bool:
     return isinstance(metadata, list) and any(map(_names_pickle_codec, metadata))
 
 
-def _dimension_names(node: Node) -> tuple[str | None, ...]:
+def _dimension_names(node: ZarrNode) -> tuple[str | None, ...]:
     names = node.metadata.get("dimension_names") or node.attributes.get("_ARRAY_DIMENSIONS", [])
     return tuple(map(cf.text, names))
 
 
-def _cf_attributes(node: Node, array: Any) -> dict[str, Any]:
+def _cf_attributes(node: ZarrNode, array: Any) -> dict[str, Any]:
     """The attributes, with _FillValue recovered from where xarray puts it."""
     attributes = dict(node.attributes)
     fill = attributes.get("_FillValue")

@@ -12,7 +12,7 @@ from mgreduce._files.chunking import join_chunks_or_shards
 from mgreduce._files.codecs import read_chunks
 from mgreduce._files.errors import blamed_on
 from mgreduce._files.formats.zarr.fetched import Folder, Store, open_fetched
-from mgreduce._files.formats.zarr.index import Index
+from mgreduce._files.formats.zarr.index import ZarrIndex
 from mgreduce._files.source import StoredArray
 
 
@@ -20,7 +20,7 @@ from mgreduce._files.source import StoredArray
 class ZarrSource(StoredArray):
     store: Store
     path: str
-    # In JSON, as it was checked for pickle codecs. It is never read again.
+    # The JSON that was checked for pickle codecs. The file is never read again, as it may change.
     metadata: str
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -59,6 +59,6 @@ class ZarrSource(StoredArray):
 
 
 @lru_cache(maxsize=256)
-def _index_of(folder: Folder, metadata: str) -> Index | None:
+def _index_of(folder: Folder, metadata: str) -> ZarrIndex | None:
     """Cached, since opening an array can take longer than decoding a chunk."""
-    return Index.of(str(folder), open_fetched(folder, "", metadata))
+    return ZarrIndex.of(str(folder), open_fetched(folder, "", metadata))

@@ -1,4 +1,4 @@
-"""Finds the arrays of a Zarr store that is no local folder: one in a zip, or a remote one."""
+"""Finds the arrays of a Zarr store in a zip or at a remote address."""
 
 import posixpath
 import zipfile
@@ -17,7 +17,7 @@ from mgreduce._files.formats.zarr.reader import (
     METADATA_FILES,
     NODE_FILES,
     Documents,
-    Node,
+    ZarrNode,
     contents_of,
     load_document,
 )
@@ -47,7 +47,7 @@ def read_remote_zarr(address: Address) -> Contents:
         return contents_of(str(address), _nodes(address, documents))
 
 
-def _nodes(store: Address | Archive, documents: Documents) -> list[Node]:
+def _nodes(store: Address | Archive, documents: Documents) -> list[ZarrNode]:
     folders = sorted({posixpath.dirname(key) for key in documents}, key=lambda f: f.split("/"))
     # A zip may hold the store's own folder, and not only what is in it.
     root, nodes = posixpath.commonpath(folders), []
@@ -57,7 +57,7 @@ def _nodes(store: Address | Archive, documents: Documents) -> list[Node]:
         }
         if files.keys() & METADATA_FILES:
             parts = tuple(filter(None, folder.removeprefix(root).split("/")))
-            nodes.append(Node.of(parts, files, store, folder))
+            nodes.append(ZarrNode.of(parts, files, store, folder))
     return nodes
 
 
@@ -89,7 +89,7 @@ def _crawl(address: Address, folder: str) -> Iterator[tuple[str, dict[str, Any]]
 
 
 def _children(address: Address, folder: str, ome: dict[str, Any]) -> list[str]:
-    """Most web servers list no folders, but OME-Zarr names its resolutions and labels."""
+    """The names in a group. Most web servers list no folders, but OME-Zarr's metadata does."""
     if levels := ["/".join(path) for path, _ in ome_levels((), ome)]:
         return [*levels, "labels"]
     if posixpath.basename(folder) == "labels" and "labels" in ome:
