@@ -2,7 +2,9 @@
 
 import os
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import cache
 from importlib import import_module
 
@@ -339,3 +341,23 @@ def test_a_chunk_behind_a_broken_link_is_no_fill_value(path, options, key):
     content.unlink()
     with pytest.raises(UnreadableFileError, match=f"{key} is a link to a file that is missing"):
         mg.open_volume(path).compute()
+
+
+@pytest.mark.parametrize("reopens", [False, True])
+def test_values_in_a_writers_cache_are_not_missed(path, reopens):
+    with ExitStack() as files:
+        file = files.enter_context(h5py.File(path, "w"))
+        file.create_dataset("data", data=VOLUME, chunks=CHUNKS, compression="gzip")
+        if reopens:
+            file.close()
+        opened = mg.open_volume(path)
+        assert_array_equal(opened.compute(), VOLUME)
+        time.sleep(0.02)  # File times are as coarse as the kernel's tick.
+        dataset = (files.enter_context(h5py.File(path, "r+")) if reopens else file)["data"]
+        dataset[0] = 5
+        try:
+            values = opened.compute()
+        except UnreadableFileError as error:
+            assert "has changed since it was opened" in str(error)  # noqa: PT017
+        else:
+            assert_array_equal(values, dataset)

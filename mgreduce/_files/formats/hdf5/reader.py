@@ -115,7 +115,8 @@ def _source(h5py: Any, stamp: Stamp, dataset: Any, shape: tuple[int, ...]) -> St
     files, filters = (
         virtual_sources_of(h5py, dataset) if dataset.is_virtual else ([], filters_of(dataset))
     )
-    encoding = encoding_of(dataset, dtype) if as_stored else None
+    # A writer in this process keeps its later changes in HDF5's cache, where only h5py sees them.
+    encoding = encoding_of(dataset, dtype) if as_stored and dataset.file.mode == "r" else None
     linked = tuple(map(Stamp.of, files))
     return Hdf5Source(
         stamp, dataset.name, shape, native(dtype), dataset.chunks, filters, encoding, linked
