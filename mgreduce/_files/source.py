@@ -66,9 +66,11 @@ def _for_the_gpu(source: StoredArray, path: Path | str) -> StoredArray:
     packed = source.packed(corner)
     if (packed.stored if packed else source).chunks_in(corner) is None:
         raise ValueError(
-            f"{printable(path)} cannot be decoded on a GPU, which takes the chunks of local Zarr "
-            "folders, HDF5, NetCDF 4 and TIFF files, with common codecs and no mask: "
-            f"set {spelled('decode')} to cpu"
+            f"{printable(path)} cannot be decoded on a GPU, which takes local Zarr folders, HDF5, "
+            "NetCDF 4 and TIFF files with no mask, and one common compressor after any shuffle. "
+            "An HDF5 file must not be open for writing, have edge chunks of uncompressed size, "
+            "or be unlimited only along a later axis with libver='latest'. "
+            f"To read it, set {spelled('decode')} to cpu"
         )
     return source
 
