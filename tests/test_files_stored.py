@@ -358,6 +358,6 @@ def test_values_in_a_writers_cache_are_not_missed(path, reopens):
         try:
             values = opened.compute()
         except UnreadableFileError as error:
-            assert "has changed since it was opened" in str(error)  # noqa: PT017
+            assert "has changed since it was opened" in str(error)
         else:
             assert_array_equal(values, dataset)

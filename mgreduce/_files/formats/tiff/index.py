@@ -25,7 +25,7 @@ def segments_in(
 ) -> list[Stored] | None:
     """The segments, of shape `steps`, that make up a box. None if the page is unusual or damaged.
 
-    `axes` says which of the page's by_page_axis axes each of the box's is, as in `PageLayout`.
+    `axes` says which of the page's five axes each of the box's is, as in `PageLayout`.
     """
     if (whole := _encoding_of(page, steps)) is None:
         return None
