@@ -285,3 +285,16 @@ def test_under_accelerate(name, call):
     assert (report.taken[name], report.left) == (1, [])
     assert (found.chunks, found.dtype) == (right.chunks, right.dtype)
     assert_allclose(found.compute(), right.compute(), rtol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize("shapes", [((0, 3), (2, 0)), ((0,), (0, 4)), ((0, 3), (0, 2))])
+def test_vdot_of_empty_arrays_that_do_not_broadcast_is_zero(shapes):
+    a, b = np.ones(shapes[0], "f4"), np.ones(shapes[1], "f8")
+    for second in b, mg.lazy(b) * 2, da.from_array(b, 1):
+        result = np.asarray(mg.vdot(a, second))
+        assert (result.shape, result.dtype, result) == ((), np.vdot(a, b).dtype, 0)
+
+
+def test_vdot_flattens_an_array_with_empty_chunks():
+    a, b = np.arange(6.0), np.arange(6.0).reshape(2, 3)
+    assert mg.vdot(a, da.from_array(b, ((1, 0, 1), (2, 0, 1)))).compute() == np.vdot(a, b)

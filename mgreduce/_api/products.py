@@ -18,6 +18,7 @@ from mgreduce._api.axes import Axis, SplitEvery, hashable_axis
 from mgreduce._api.compose import Subject
 from mgreduce._api.pairs import reduce_pair
 from mgreduce._api.scalar_keywords import Options, options_of
+from mgreduce._api.scans import flattened
 from mgreduce._api.submit import evaluated, execute, further_operands, prepare, reduce_any
 from mgreduce._api.sums import MOST_SUMS_A_LAUNCH
 from mgreduce._backends import moving
@@ -70,8 +71,8 @@ def vdot(
     """
     if axis is None and not (has_names(a) and has_names(b)):
         first, second = as_array(a), as_array(b)
-        if first.shape != second.shape and first.size == second.size > 1:
-            b = _values(second).ravel().reshape(first.shape)
+        if first.shape != second.shape and first.size == second.size != 1:
+            b = flattened(second).reshape(first.shape)
     keywords = {"dtype": dtype, "keepdims": keepdims, "split_every": split_every, "out": out}
     keywords |= {"where": where, "device": device, "reproducible": reproducible}
     return reduce_pair("vdot", a, b, axis=axis, weights=None, **keywords)

@@ -192,8 +192,8 @@ def _running(
             flags = as_where(further["where"], known_shape(a))
             if is_masked(flags):  # broadcasting would drop the mask
                 flags = masked_module(flags).filled(flags, False)
-            further = {"where": _flattened(np.broadcast_to(flags, a.shape))}
-        a = _flattened(a)
+            further = {"where": flattened(np.broadcast_to(flags, a.shape))}
+        a = flattened(a)
     result = _scanned(label, name, a, Scan(0 if axis is None else axis), options, further, device)
     if is_masked(a):  # NumPy masks the result wherever the data is masked
         ma = masked_module(result)
@@ -201,7 +201,7 @@ def _running(
     return result if out is None else deliver(result, out)
 
 
-def _flattened(a: Any) -> Array:
+def flattened(a: Any) -> Array:
     if isinstance(a, Unevaluated):
         a = evaluated(a)
     return np.ravel(_without_empty_chunks(a) if isinstance(a, da.Array) else a)
