@@ -5,6 +5,7 @@ import gc
 import json
 import pickle
 import weakref
+import zipfile
 from pathlib import Path
 
 import dask.array as da
@@ -450,6 +451,26 @@ def test_foreign_newer_and_changed_files(tmp_path):
     for foreign in path, tmp_path / "array.npy":
         with pytest.raises(ValueError, match=r"Running\.save didn't write"):
             Running.load(foreign)
+
+
+@pytest.mark.parametrize("length", [10**15, 10**30])
+def test_an_absurd_shape_is_a_damaged_file_and_no_lack_of_memory(tmp_path, length):
+    path = tmp_path / "state.npz"
+    Running(NAMES).update(FRAMES[0]).save(path)
+    with np.load(path) as archive:
+        members = dict(archive)
+    header = members["header"].item().replace(b"[5, 6]", b"[5, %d]" % length)
+    np.savez(path, **members | {"header": header})
+    with pytest.raises(ValueError, match=r"state\.npz lacks a state .* It was changed"):
+        Running.load(path)
+
+    del members["state0"]
+    np.savez(path, **members)
+    with zipfile.ZipFile(path, "a") as archive, archive.open("state0.npy", "w") as file:
+        described = {"descr": "<f8", "fortran_order": False, "shape": (length,)}
+        np.lib.format.write_array_header_1_0(file, described)
+    with pytest.raises(ValueError, match=r"state\.npz is truncated or damaged"):
+        Running.load(path)
 
 
 def test_a_transposed_data_array_is_refused():

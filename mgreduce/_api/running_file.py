@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 from contextlib import suppress
+from math import prod
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -73,12 +74,12 @@ def read(path: Path) -> Saved:
     with path.open("rb") as file:
         try:
             archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
-            header = json.loads(archive["header"].item()) if "header" in archive else {}
+            header = json.loads(_member(archive, "header").item()) if "header" in archive else {}
             is_ours = header.get("format") == _FORMAT
             if is_ours and header["version"] == _VERSION:
                 saved = _described_by(header)
                 states = {
-                    Meaning(**each | {"only_if": tuple(each["only_if"])}): archive[member]
+                    Meaning(**each | {"only_if": tuple(each["only_if"])}): _member(archive, member)
                     for member, each in header["accumulators"].items()
                 }
         except MemoryError:
@@ -99,6 +100,19 @@ def read(path: Path) -> Saved:
     return saved._replace(partial=_partial_of(states, saved.settings, saved.stream, path))
 
 
+def _member(archive: Any, name: str) -> np.ndarray:
+    """Reads one array. NumPy allocates it first, so a damaged shape looks like a lack of memory."""
+    try:
+        return archive[name]
+    except MemoryError:
+        with archive.zip.open(entry := archive.zip.getinfo(f"{name}.npy")) as file:
+            np.lib.format.read_magic(file)
+            shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+        if prod(shape) * dtype.itemsize > entry.file_size:
+            raise ValueError(f"{name} is too short for its shape {shape}") from None
+        raise
+
+
 def _described_by(header: dict[str, Any]) -> Saved:
     axis = None if header["axis"] is None else tuple(header["axis"])
     options = options_of(**header["keywords"])
@@ -113,23 +127,27 @@ def _described_by(header: dict[str, Any]) -> Saved:
     for count in found["length"], *stream.axes, *filter(None, stream.shape):
         if not isinstance(count, int) or count < 0:
             raise ValueError(f"{count!r} can't be a length or an axis")
+    for_results(settings, stream)  # This raises if no array could have that shape and those axes.
     return Saved(settings, stream, found["length"])
 
 
 def _partial_of(
     states: dict[Meaning, np.ndarray], settings: Settings, stream: Stream, path: Path
 ) -> np.ndarray:
-    shape = [n or 0 for axis, n in enumerate(stream.shape) if axis not in stream.axes]
-    partial = np.zeros((*shape, for_results(settings, stream).request.state_words), np.uint64)
-    for meaning, target in _states_in(partial, settings, stream):
+    shape = tuple([n or 0 for axis, n in enumerate(stream.shape) if axis not in stream.axes])
+    words = for_results(settings, stream).request.state_words
+    # The states are checked before the partial is allocated, since the header may be damaged.
+    for meaning, sample in _states_in(np.zeros((1, words), np.uint64), settings, stream):
         state = states.get(meaning, np.empty(0))
-        if state.shape != target.shape or state.dtype.newbyteorder("=") != target.dtype:
+        if state.shape != shape or state.dtype.newbyteorder("=") != sample.dtype:
             raise ValueError(
                 f"{path} lacks a state that its statistics need: {meaning.accumulator} of "
-                f"{meaning.of}, with shape {target.shape} and fields {target.dtype}. It was "
+                f"{meaning.of}, with shape {shape} and fields {sample.dtype}. It was "
                 "changed, or a later mgreduce wrote it."
             )
-        target[...] = state
+    partial = np.zeros((*shape, words), np.uint64)
+    for meaning, target in _states_in(partial, settings, stream):
+        target[...] = states[meaning]
     return partial
 
 
