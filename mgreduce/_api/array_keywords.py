@@ -5,7 +5,7 @@ from typing import Any
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from mgreduce._api.axes import PlainAxis
-from mgreduce._compat.arrays import KnownShape, as_array, known_shape
+from mgreduce._compat.arrays import KnownShape, as_array, is_masked, known_shape, masked_module
 from mgreduce._core.request import Array
 from mgreduce._core.views import compact
 
@@ -17,6 +17,11 @@ def as_where(where: Any, shape: KnownShape) -> Array:
     if flags.dtype != bool:
         raise TypeError(f"where must be boolean, not {flags.dtype}. Pass a comparison.")
     return broadcastable("where", flags, shape)
+
+
+def false_where_masked(flags: Array) -> Array:
+    """Drops the mask of a `where`, in which a masked flag selects nothing."""
+    return masked_module(flags).filled(flags, False) if is_masked(flags) else flags
 
 
 def along_axes(name: str, given: Any, shape: KnownShape, axis: PlainAxis) -> Array:

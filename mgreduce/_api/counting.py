@@ -227,11 +227,6 @@ def without_mask(array: Array) -> Array:
     return masked_module(array).getdata(array) if is_masked(array) else array
 
 
-def selected_by(where: Array) -> Array:
-    """The flags as the start of an expression, in which a masked one selects nothing."""
-    return lazy(masked_module(where).filled(where, False) if is_masked(where) else where)
-
-
 def unmasked_in(array: Array) -> Array:
     return ~lazy(masked_module(array).getmaskarray(array))
 

@@ -8,6 +8,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from mgreduce._api.array_keywords import false_where_masked
 from mgreduce._api.axes import Axis, SplitEvery, hashable_axis
 from mgreduce._api.bin_rules import WIDTHS, Survey, edges_for_stone
 from mgreduce._api.by_group import as_edges, bins_for
@@ -26,7 +27,6 @@ from mgreduce._api.counting import (
     is_sequence,
     operands_for,
     range_like,
-    selected_by,
     without_mask,
 )
 from mgreduce._api.quantiles import quantile
@@ -156,7 +156,7 @@ def _by_rule(call: Passes, dtype: np.dtype, rule: str, ends: Range | None) -> tu
         low, high = bins_for(dtype, *_between(dtype, 1, *ends).edges).limits
         values = lazy(without_mask(a))
         inside = (values >= low) & (values <= high)
-        where = inside if where is True else inside & selected_by(where)
+        where = inside if where is True else inside & lazy(false_where_masked(where))
         call = call._replace(further={"where": where})
     survey = call.survey(more=_MOMENTS.get(rule, ()))
     keeps_strays = is_lazy(survey) and not ends

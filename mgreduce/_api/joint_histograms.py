@@ -10,6 +10,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from mgreduce._api.array_keywords import false_where_masked
 from mgreduce._api.axes import Axis, SplitEvery, hashable_axis
 from mgreduce._api.by_group import as_edges
 from mgreduce._api.counting import (
@@ -26,21 +27,19 @@ from mgreduce._api.counting import (
     is_sequence,
     operands_for,
     range_like,
-    selected_by,
     unmasked_in,
     without_mask,
 )
-from mgreduce._api.pairs import broadcast_beside, with_rank
+from mgreduce._api.pairs import full_sized_first
 from mgreduce._api.scalar_keywords import Options
 from mgreduce._backends import moving
 from mgreduce._backends.dispatch import Device
 from mgreduce._cluster.memory import require_room_for
-from mgreduce._compat.arrays import as_array, is_at_once_on_gpu, is_lazy, is_masked, known_shape
+from mgreduce._compat.arrays import as_array, is_lazy, is_masked
 from mgreduce._compat.dask_array_calls import taking_dask_array
-from mgreduce._compat.graphs import meta_of
 from mgreduce._compat.labelled_arrays import is_labelled_type, lined_up_with, require_same_labels
 from mgreduce._core.dtypes import supported
-from mgreduce._core.request import Array
+from mgreduce._frontends.lazy import lazy
 
 
 @taking_dask_array
@@ -119,12 +118,13 @@ def histogramdd(
         for other in labelled:
             require_same_labels(array, other, "a coordinate")
     given = [as_array(lined_up_with(model, array, "a coordinate")) for array in given]
-    data, places = _with_a_lead([without_mask(array) for array in given])
+    names = [f"coordinate {number}" for number, _ in enumerate(given)]
+    data, places = full_sized_first([*map(without_mask, given)], names)
     further = operands_for(data[0], axis, where, weights, model)
     if any(array.dtype.kind == "c" for array in (*data, *further.values())):
         raise TypeError("A joint histogram takes real coordinates and weights, not complex ones")
     if flags := [unmasked_in(array) for array in given if is_masked(array)]:
-        flags += [] if where is True else [selected_by(further["where"])]
+        flags += [] if where is True else [lazy(false_where_masked(further["where"]))]
         further["where"] = reduce(operator.and_, flags)
     options = Options(DOUBLE, reproducible=bool(reproducible), empty=())
     settings = options, bool(keepdims), split_every, device
@@ -143,33 +143,6 @@ def _coordinates(arrays: Any) -> list[Any]:
             f"has shape {points.shape}. Pass a list of arrays for coordinates of any shape."
         )
     return [points[:, column] for column in range(points.shape[1])]
-
-
-def _with_a_lead(arrays: Sequence[Array]) -> tuple[list[Array], tuple[int, ...]]:
-    """The arrays with one rank and a full-sized one first, and the place that each now has."""
-    shapes = [known_shape(array) for array in arrays]
-    rank = max(map(len, shapes))
-    arrays = [with_rank(array, rank) for array in arrays]
-    lengths = [set(along) - {1} or {1} for along in zip(*map(known_shape, arrays), strict=True)]
-    shape = tuple([next(iter(along)) for along in lengths])
-
-    def fitness_to_lead(number: int) -> tuple[bool, ...]:
-        """The first array also decides the chunks and the device."""
-        array = arrays[number]
-        on_gpu = is_at_once_on_gpu([meta_of(array)])
-        return known_shape(array) == shape, isinstance(array, da.Array), on_gpu
-
-    order = sorted(range(len(arrays)), key=fitness_to_lead, reverse=True)
-    lead, *others = (arrays[number] for number in order)
-    # Dask can't broadcast an array to a shape that it doesn't know.
-    if any(len(along) > 1 for along in lengths) or (None in shape and known_shape(lead) != shape):
-        advice = " Call compute_chunk_sizes() on them." if any(None in s for s in shapes) else ""
-        raise ValueError(
-            f"The coordinates have the shapes {shapes}, which don't broadcast.{advice}"
-        )
-    for other in others if known_shape(lead) != shape else ():
-        lead = broadcast_beside(lead, other, np.broadcast_shapes(lead.shape, other.shape))
-    return [lead, *others], tuple(map(order.index, range(len(arrays))))
 
 
 def _grid(call: Passes, bins: Any, ranges: Any) -> tuple[Binning, Any]:

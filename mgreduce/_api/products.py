@@ -19,14 +19,13 @@ from mgreduce._api.compose import Subject
 from mgreduce._api.pairs import reduce_pair
 from mgreduce._api.scalar_keywords import Options, options_of
 from mgreduce._api.scans import flattened
-from mgreduce._api.submit import evaluated, execute, further_operands, prepare, reduce_any
+from mgreduce._api.submit import execute, further_operands, prepare, reduce_any, values_of
 from mgreduce._api.sums import MOST_SUMS_A_LAUNCH
 from mgreduce._backends import moving
 from mgreduce._backends.dispatch import Device, reduce_whole
 from mgreduce._cluster.devices import DeviceChoice, choose_device
 from mgreduce._compat.arrays import (
     KnownShape,
-    Unevaluated,
     as_array,
     empty_meta,
     is_lazy,
@@ -188,10 +187,6 @@ def _free(per_axis: Sequence[Any], summed: Axes) -> Shape:
     return tuple([item for axis, item in enumerate(per_axis) if axis not in summed])
 
 
-def _values(array: Array) -> Array:
-    return evaluated(array) if isinstance(array, Unevaluated) else array
-
-
 def _weighted_sums(
     data: Array,
     axes: Axes,
@@ -203,7 +198,7 @@ def _weighted_sums(
     device: Device,
 ) -> Array:
     """One request, with a sum of the data for each of the stack's arrays of weights."""
-    stack = _values(stack)
+    stack = values_of(stack)
     is_eager_on_gpu = moving.is_on_gpu(data) and not (is_lazy([stack]) or is_masked(stack))
     if is_eager_on_gpu:
         stack = moving.beside(stack, data)
@@ -249,7 +244,7 @@ def _by_library(
     wide, masked = _working_dtype(a.dtype, b.dtype, dtype), is_masked(a) or is_masked(b)
     choice = choose_device(device, max(a, b, key=lambda each: moving.is_on_gpu(meta_of(each))))
     if not is_lazy([a, b]):
-        product = _product(_values(a), _values(b), axes, wide, choice).astype(dtype, copy=False)
+        product = _product(values_of(a), values_of(b), axes, wide, choice).astype(dtype, copy=False)
         if masked:
             return product
         return moving.to_gpu(product) if choice.results_on_gpu else moving.to_host(product)

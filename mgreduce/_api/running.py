@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mgreduce._api import running_file
-from mgreduce._api.array_keywords import along_axes, as_where, broadcastable
+from mgreduce._api.array_keywords import along_axes, as_where, broadcastable, false_where_masked
 from mgreduce._api.axes import Axis, hashable_axis, reduced_axes
 from mgreduce._api.by_name import checked_batches, chosen_names
 from mgreduce._api.compute import compute
@@ -28,7 +28,6 @@ from mgreduce._compat.arrays import (
     is_lazy,
     is_masked,
     known_shape,
-    masked_module,
     with_masks,
 )
 from mgreduce._compat.labelled_arrays import has_names
@@ -119,7 +118,7 @@ class Running:
         operands = [Operand(supported(array.dtype), is_masked(array)) for array in arrays]
         given = _stream_of(self._settings.axis, shape, *operands)
         if "where" in further:
-            arrays.append(_without_mask(as_where(further["where"], shape)))
+            arrays.append(false_where_masked(as_where(further["where"], shape)))
         stream = self._stream or given
         if given != stream:
             _check_continues(stream, given, "This update", may_lack_masks=True)
@@ -288,13 +287,6 @@ def _check_continues(stream: Stream, given: Stream, subject: str, may_lack_masks
             raise TypeError(
                 f"{subject} has {new} {role}, and the earlier updates have {old}. {advice}"
             )
-
-
-def _without_mask(where: Array) -> Array:
-    """An element doesn't count where `where` itself is masked."""
-    if not is_masked(where):
-        return where
-    return masked_module(where).filled(where, False)
 
 
 def _shifted(request: Request, partial: Array, shift: int) -> Array:

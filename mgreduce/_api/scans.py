@@ -7,17 +7,16 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
-from mgreduce._api.array_keywords import as_where
+from mgreduce._api.array_keywords import as_where, false_where_masked
 from mgreduce._api.axes import hashable_axis
 from mgreduce._api.by_name import checked_batches
 from mgreduce._api.out import checked_out, deliver
 from mgreduce._api.scalar_keywords import Options, as_count, as_dtype, options_of
 from mgreduce._api.signatures import with_signature_of
-from mgreduce._api.submit import FIRST_INPUT, evaluated, execute, further_operands, prepare
+from mgreduce._api.submit import FIRST_INPUT, execute, further_operands, prepare, values_of
 from mgreduce._api.table import RUN_LENGTH, look_up, selects
 from mgreduce._backends.dispatch import Device
 from mgreduce._compat.arrays import (
-    Unevaluated,
     as_array,
     is_lazy,
     is_masked,
@@ -189,9 +188,8 @@ def _running(
             options = options._replace(out=as_dtype(out.dtype))
     if a.ndim != 1 and (axis is None or not a.ndim):
         if further:
-            flags = as_where(further["where"], known_shape(a))
-            if is_masked(flags):  # broadcasting would drop the mask
-                flags = masked_module(flags).filled(flags, False)
+            # Broadcasting would drop a mask.
+            flags = false_where_masked(as_where(further["where"], known_shape(a)))
             further = {"where": flattened(np.broadcast_to(flags, a.shape))}
         a = flattened(a)
     result = _scanned(label, name, a, Scan(0 if axis is None else axis), options, further, device)
@@ -202,8 +200,7 @@ def _running(
 
 
 def flattened(a: Any) -> Array:
-    if isinstance(a, Unevaluated):
-        a = evaluated(a)
+    a = values_of(a)
     return np.ravel(_without_empty_chunks(a) if isinstance(a, da.Array) else a)
 
 

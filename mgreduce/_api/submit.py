@@ -18,7 +18,14 @@ from mgreduce._api.routes import results_of
 from mgreduce._api.scalar_keywords import Options, as_dtype, options_of
 from mgreduce._backends import moving
 from mgreduce._backends.dispatch import Device, reduce_whole
-from mgreduce._compat.arrays import as_array, is_at_once_on_gpu, is_lazy, is_masked, known_shape
+from mgreduce._compat.arrays import (
+    Unevaluated,
+    as_array,
+    is_at_once_on_gpu,
+    is_lazy,
+    is_masked,
+    known_shape,
+)
 from mgreduce._compat.dask_array_calls import taking_dask_array
 from mgreduce._compat.labelled_arrays import all_lined_up
 from mgreduce._compat.workers import runs_on_this_machine, this_worker
@@ -196,6 +203,11 @@ def evaluated(expression: Any) -> Array:
     """The values of an expression that starts from `lazy`, from one pass with no temporary."""
     request = map_request(expression.dtype, expression.ndim)
     return results_of(request, [expression], False, None, "auto")[0]
+
+
+def values_of(array: Array) -> Array:
+    """Evaluates an expression. Any other array comes back as it is."""
+    return evaluated(array) if isinstance(array, Unevaluated) else array
 
 
 def further_operands(
