@@ -1,1 +1,1 @@
-"""NumPy's vocabulary of statistics, as records over accumulators."""
+"""The public functions. They check their arguments, and turn each call into a request."""

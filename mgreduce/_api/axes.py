@@ -13,7 +13,7 @@ SplitEvery = int | Mapping[int, int] | None
 
 
 def hashable_axis(axis: Any) -> PlainAxis:
-    """`axis` as plain ints, so that equal requests meet in a cache."""
+    """Turns `axis` into plain ints, so that equal calls find the same entry in a cache."""
     if axis is None or type(axis) is int:
         return axis
     if isinstance(axis, tuple | list):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mgreduce._api.counting import COUNT_BYTES, Range, as_number
+from mgreduce._api.counting import COUNT_BYTES, Range, as_bin_count
 from mgreduce._cluster.memory import require_room_for
 from mgreduce._core.errors import report
 
@@ -14,11 +14,11 @@ _COPIES_OF_AN_EDGE = 6
 
 
 class Survey(NamedTuple):
-    """What is known of the values that lie within the range."""
+    """What the first pass over the data has found of the values that lie within the range."""
 
     dtype: np.dtype
-    ends: Range | None
-    low: Any
+    ends: Range | None  # the caller's `range`
+    low: Any  # the least value
     high: Any
     size: int
 
@@ -40,7 +40,7 @@ class Survey(NamedTuple):
         if self.ends:  # NumPy widens an empty range to 1.
             length = np.subtract(self.ends[1], self.ends[0], dtype=float) or np.float64(1)
         least = 1 if self.dtype.kind in "iu" else 0
-        return self.edges(as_number(int(np.ceil(length / max(width, least)))))
+        return self.edges(as_bin_count(int(np.ceil(length / max(width, least)))))
 
 
 def _sqrt(values: Survey) -> Any:

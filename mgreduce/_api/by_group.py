@@ -33,10 +33,12 @@ from mgreduce._core.request import Array
 _Results = dict[str, Any]
 Boundary = Literal["exact", "trim", "pad"]
 
-# A run costs some 50 µs of Python in each chunk. So it takes long runs, or few, to beat labels.
+# Labels along one axis can be reduced as runs of equal labels, or looked up for each element. A run
+# costs some 50 µs of Python in each chunk, so runs are faster only if they are long or few.
 _LEAST_RUN_ELEMENTS, _FEW_RUNS = 1 << 12, 64
 # But only runs let a large output be made a few groups at a time.
 _MANY_OUTPUTS, _LEAST_ACROSS = 1 << 16, 128
+# Searching for runs is cheap on a short axis, or if each label from a GPU serves many values.
 _SHORT_AXIS, _LEAST_ELEMENTS_A_FETCHED_LABEL = 1 << 16, 1024
 
 
@@ -104,21 +106,22 @@ def stats_by(
 
 
 def _by_label(a: Any, by: Any, names: Any, axis: Any, size: Any, bins: Any, **keywords: Any) -> Any:
-    names, given, same = chosen_names(names, has_other=True), by, by is a
+    names, given, by_is_data = chosen_names(names, has_other=True), by, by is a
     keywords["other"] = _second_array(a, keywords["other"], names)
     keywords |= further_operands(keywords["where"], keywords["weights"], by=by, beside=a)
     a, by, axis = as_array(a), keywords.pop("by", None), hashable_axis(axis)
-    by, axes = a if same else along_axes("by", by, known_shape(a), axis), reduced_axes(axis, a.ndim)
+    by = a if by_is_data else along_axes("by", by, known_shape(a), axis)
+    axes = reduced_axes(axis, a.ndim)
 
     def grouped_by(by: Array) -> dict[str, Any]:
         groups = _groups_of(a, by, axes, size, bins, has_quantiles=any(map(selects, names)))
-        labels = by if isinstance(groups, Labels) and not same else None
+        labels = by if isinstance(groups, Labels) and not by_is_data else None
         return reduce_named(a, names, axis, groups=(groups,), by=labels, **keywords)
 
     if (
         moving.is_on_gpu(given)
         and is_at_once_on_gpu([a])
-        and _may_pay(a, by)
+        and _is_cheap_to_find_runs(a, by)
         and _only_axis(by, axes) is not None
     ):
         return _with_labels_fetched(given, by, grouped_by)
@@ -140,16 +143,22 @@ def _second_array(a: Any, other: Any, names: tuple[str, ...]) -> Array | None:
 _last_fetched: ByIdentity[np.ndarray] = ByIdentity()
 
 
-def _with_labels_fetched(given: Array, by: Array, call: Callable[[Array], _Results]) -> _Results:
-    """Waiting for labels idles the GPU. So a repeat starts with the last ones, and then checks."""
+def _with_labels_fetched(
+    given: Array, by: Array, reduce_by: Callable[[Array], _Results]
+) -> _Results:
+    """Calls `reduce_by` with a host copy of `by`, which is the GPU array `given`, lined up.
+
+    Waiting for that copy would idle the GPU. So a repeated call starts at once with the labels of
+    the last call, and starts over if they turn out to have changed.
+    """
     fetched, last = moving.to_host_later(by), _last_fetched.get(given)
     if last is not None and (last.shape, last.dtype) == (by.shape, by.dtype):
-        with suppress(ValueError):  # if the labels are the same, it comes again
-            results = call(last)
+        with suppress(ValueError):  # unless the labels have changed, it is raised again below
+            results = reduce_by(last)
             if fetched().tobytes() == last.tobytes():
                 return results
     last = _last_fetched[given] = fetched().copy()
-    return call(last)
+    return reduce_by(last)
 
 
 def _groups_of(
@@ -157,29 +166,29 @@ def _groups_of(
 ) -> GroupAxis:
     dtype, replaces = supported(by.dtype, "labels of dtype"), axes[0] if axes else None
     size = None if size is None else as_count("size", size)
-    found = None if bins is None else bins_for(dtype, as_edges(bins))
-    if found and size not in (None, found.count):
-        raise ValueError(f"size is {size}, and bins has the edges of {found.count} groups")
-    if not found and dtype.kind not in "biu":
+    binning = None if bins is None else bins_for(dtype, as_edges(bins))
+    if binning and size not in (None, binning.count):
+        raise ValueError(f"size is {size}, and bins has the edges of {binning.count} groups")
+    if not binning and dtype.kind not in "biu":
         raise TypeError(
-            f"by holds {dtype} values, and labels must be integers. Pass the edges to group them "
-            "between as bins, or convert them with .astype(int)."
+            f"by holds {dtype} values, and labels must be integers. To group them by intervals, "
+            "pass the edges as bins. Otherwise convert them with .astype(int)."
         )
-    size = found.count if found else size
+    size = binning.count if binning else size
     along = _only_axis(by, axes)
-    if along is not None and _may_pay(a, by):
+    if along is not None and _is_cheap_to_find_runs(a, by):
         by = moving.to_host(by)
         line = np.ma.getdata(by).tobytes(), by.dtype, np.ma.getmaskarray(by).tobytes()
-        runs = _runs(*line, axes[0], size, found, along)
-        if _pays(runs, a, axes, has_quantiles):
+        runs = _runs(*line, axes[0], size, binning, along)
+        if _prefers_runs(runs, a, axes, has_quantiles):
             return runs
         size = runs.size
-    return Labels(replaces, _size_for(by) if size is None else size, found)
+    return Labels(replaces, _size_for(by) if size is None else size, binning)
 
 
 def as_edges(bins: Any) -> np.ndarray:
     if isinstance(edges := as_array(bins), da.Array):
-        raise TypeError("bins must be at hand, and not a Dask array. Compute them first.")
+        raise TypeError("Here bins can't be a Dask array. Compute them first.")
     edges = np.asarray(to_host(edges))
     if edges.ndim != 1 or len(edges) < 2:
         raise ValueError(f"bins must be 1d, with at least two edges, and has shape {edges.shape}")
@@ -211,14 +220,14 @@ def _size_for(by: Array) -> int:
 
 
 def _only_axis(by: Array, axes: tuple[int, ...]) -> int | None:
-    """The reduced axis that labels which are at hand vary along."""
+    """The one axis that `by` varies along, if that axis is reduced and `by` isn't lazy."""
     varying = [axis for axis, length in enumerate(by.shape) if length != 1]
     is_at_hand = moving.is_on_gpu(by) or isinstance(by, np.ndarray)
     return varying[0] if is_at_hand and len(varying) == 1 and varying[0] in axes else None
 
 
-def _may_pay(a: Array, by: Array) -> bool:
-    """Looking for runs must cost little beside the reduction."""
+def _is_cheap_to_find_runs(a: Array, by: Array) -> bool:
+    """Whether searching the labels for runs costs little beside the reduction."""
     if moving.is_on_gpu(by) and not isinstance(a, da.Array):
         return a.size >= by.size * _LEAST_ELEMENTS_A_FETCHED_LABEL
     return by.size <= _SHORT_AXIS or a.size >= by.size * _LEAST_ACROSS
@@ -241,7 +250,7 @@ def _runs(
     return Runs.of(np.where(hidden, NO_GROUP, groups), replaces, size, axis)
 
 
-def _pays(runs: Runs, a: Array, axes: tuple[int, ...], has_quantiles: bool) -> bool:
+def _prefers_runs(runs: Runs, a: Array, axes: tuple[int, ...], has_quantiles: bool) -> bool:
     chunk = list(map(max, a.chunks)) if isinstance(a, da.Array) else a.shape
     count, across = runs.table.shape[1], prod(chunk) / max(chunk[runs.axis], 1)
     outputs = runs.size * prod(n for axis, n in enumerate(chunk) if axis not in axes)

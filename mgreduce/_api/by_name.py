@@ -75,7 +75,7 @@ def reduce_named(
     device: Device = "auto",
     **scalars: Any,
 ) -> dict[str, Any]:
-    """`stats`, also of groups. With a mapping as `empty`, an empty slice is no error.
+    """Computes `stats`, for any `groups`. With those, or `empty`, an empty slice is no error.
 
     `other` is the second array of `cov` and `corr`.
     """
@@ -86,11 +86,11 @@ def reduce_named(
     if groups or empty is not None:
         options = options._replace(empty=as_empty(empty, names))
         fill_value = NO_GROUP if fill_value is None else fill_value
-    further, found = further_operands(where, weights, by=by, beside=a), dict.fromkeys(names)
+    further, by_name = further_operands(where, weights, by=by, beside=a), dict.fromkeys(names)
     for batch, request, arrays in prepare_named(a, names, axis, options, further, groups, other):
         results = execute(request, arrays, keepdims, split_every, device, fill_value)
-        found.update(zip(batch, results, strict=True))
-    return found
+        by_name.update(zip(batch, results, strict=True))
+    return by_name
 
 
 def _statistic(name: str) -> Statistic:
@@ -114,9 +114,10 @@ def prepare_named(
     groups: tuple[GroupAxis, ...] = (),
     other: Any = None,
 ) -> list[tuple[tuple[str, ...], Request, list[Array]]]:
-    """Requests, each with its names and inputs. Quantiles are selected, and so come apart.
+    """The requests that give these statistics, each with its names and its inputs.
 
-    So do `cov` and `corr`, which leave out the elements where `other` is masked or NaN.
+    Quantiles need a request of their own, since they are selected and not accumulated. So do `cov`
+    and `corr`, which leave out the elements where `other` is masked or NaN.
     """
     data, parts = [as_array(a)], []
     for batch in checked_batches(names, options, "weights" in further):
@@ -129,7 +130,7 @@ def prepare_named(
 
 @lru_cache(maxsize=256)
 def checked_batches(names: tuple[str, ...], options: Options, weighted: bool) -> list[Any]:
-    """The names for each request. It refuses a keyword that none of the statistics takes."""
+    """Splits the names by request, and refuses a keyword that none of the statistics takes."""
     if weighted:
         # A statistic of two arrays takes weights as a mean does.
         check_takes_weights(["mean" if name in OF_TWO_ARRAYS else name for name in names])

@@ -39,7 +39,7 @@ class Subject(NamedTuple):
 class CallForm(NamedTuple):
     """Everything about a call but its values. Each of `names` is computed for each subject."""
 
-    label: str
+    label: str  # what tasks and `explain` call it
     names: tuple[str, ...]
     subjects: tuple[Subject, ...]
     inputs: tuple[tuple[np.dtype, bool], ...]  # each one's dtype, and whether it is masked
@@ -49,14 +49,15 @@ class CallForm(NamedTuple):
     axis: PlainAxis
     options: Options
     may_wait: bool  # whether it may synchronise with a GPU just to give a warning
-    groups: tuple[GroupAxis, ...] = ()  # labels are the first input, unless one has the role "by"
+    groups: tuple[GroupAxis, ...] = ()  # the labels are the input "by", or else the first input
     is_quiet: bool = False  # whether a slice with too few values gives no warning
     scan: Scan | None = None  # along `axis`
 
 
 class Composed(NamedTuple):
     request: Request
-    troubles: tuple[tuple[type[Exception], str], ...]  # that are certain without seeing the data
+    # The category and message of each warning or error that is certain without seeing the data.
+    certain_alerts: tuple[tuple[type[Exception], str], ...]
 
 
 @lru_cache(maxsize=1024)
@@ -69,6 +70,7 @@ def compose(form: CallForm) -> Composed:
 
 
 def _number(items: dict[_Item, int], item: _Item) -> int:
+    """The item's number in `items`. A new item is added with the next free number."""
     return items.setdefault(item, len(items))
 
 
@@ -77,8 +79,8 @@ class _Composer:
         self._form = form
         self._axes = reduced_axes(form.axis, len(form.shape))
         windows = {group.axis: group.length for group in form.groups if isinstance(group, Windows)}
-        self._slice = tuple([windows.get(axis, n) for axis, n in enumerate(form.shape)])
-        lengths = [self._slice[axis] for axis in self._axes]
+        self._slice_shape = tuple([windows.get(axis, n) for axis, n in enumerate(form.shape)])
+        lengths = [self._slice_shape[axis] for axis in self._axes]
         known = [length for length in lengths if length is not None]
         self._longest = prod(known) if known == lengths or 0 in known else None
         self._length = None if form.groups or form.scan else self._longest
@@ -90,7 +92,7 @@ class _Composer:
         self._outputs: list[Output] = []
         self._results: list[Result] = []
         self._checks: dict[Check, None] = {}
-        self._troubles: dict[tuple[type[Exception], str], None] = {}
+        self._certain_alerts: dict[tuple[type[Exception], str], None] = {}
 
     def add(self, statistic: Statistic, subject: Subject) -> None:
         record = self._form.inputs[subject.input][0]
@@ -112,18 +114,19 @@ class _Composer:
                 continue
             if counts_all and self._length is not None:
                 if limits.low <= self._length <= limits.high:
-                    self._troubles[category, message] = None
+                    self._certain_alerts[category, message] = None
             elif form.may_wait or not issubclass(category, Warning):
                 output = self._output(Value(limits, (term,), _BOOL))
                 is_found = isinstance(term.accumulator, Count) or term.accumulator.needs_index
                 alarms.append(Alarm(output, category, message, is_found and limits.high <= 0))
         indexed = any(term.accumulator.needs_index for term in self._terms)
         strides, spacing = (
-            index_layout(self._slice, form.grid, self._axes) if indexed else (None, 0)
+            index_layout(self._slice_shape, form.grid, self._axes) if indexed else (None, 0)
         )
         if spacing and any("arg" in name for name, _ in form.options.empty or ()):
             raise ValueError(
-                "empty takes an index only for known chunk sizes. Compute those first."
+                "empty can give argmin or argmax a value only if the chunks' sizes are known. "
+                "Call compute_chunk_sizes()."
             )
         label = self._label()
         terms = [term._replace(label=label) for term in self._terms]
@@ -147,9 +150,10 @@ class _Composer:
             form.groups,
             form.scan,
         )
-        return Composed(request, tuple(self._troubles))
+        return Composed(request, tuple(self._certain_alerts))
 
     def _label(self) -> int | None:
+        """The node that gives each element's label, if the call groups by labels."""
         labels = next((group for group in self._form.groups if isinstance(group, Labels)), None)
         if labels is None:
             return None
@@ -170,19 +174,19 @@ class _Composer:
                 f"It supports every statistic but {', '.join(cases)}, and {last}."
             )
         if recipe.loses_imaginary:
-            self._troubles[np.exceptions.ComplexWarning, _LOST_IMAGINARY] = None
+            self._certain_alerts[np.exceptions.ComplexWarning, _LOST_IMAGINARY] = None
         mask = _mask(data, recipe) if data.unmasked and recipe.maskable else None
         self._checks |= {check: None for check in recipe.checks if not (mask and check.undefined)}
         first, *others = recipe.values
         out = data.options.out
         if out is not None and data.options.dtype is None and first.dtype.kind == out.kind:
             first = first._replace(dtype=out)  # CuPy's own cast would flush subnormals
-        given = dict(data.options.empty or ()).get(statistic.name)
-        if given or (data.options.empty is not None and recipe.empty is not None):
-            first = _or_if_empty(first, data, given.value if given else recipe.empty)
+        for_empty = dict(data.options.empty or ()).get(statistic.name)
+        if for_empty or (data.options.empty is not None and recipe.empty is not None):
+            first = _or_if_empty(first, data, for_empty.value if for_empty else recipe.empty)
         if self._form.options.least is not None:
             first = _or_nan_if_few(first, data, self._form.options.least, recipe)
-        return [(value, None if given else mask) for value in (first, *others)]
+        return [(value, None if for_empty else mask) for value in (first, *others)]
 
     def _data(self, statistic: Statistic, subject: Subject, component: int) -> Data:
         source = self._operand(
@@ -245,7 +249,7 @@ def _mask(data: Data, recipe: Recipe) -> Value:
 
 
 def _or_nan_if_few(value: Value, data: Data, least: int, recipe: Recipe) -> Value:
-    """Makes `value` NaN where fewer than `least` values count, or too few for it to have one."""
+    """Makes `value` NaN where fewer than `least` values count, or none if it needs one."""
     dtype, narrow = value.dtype, None
     if dtype.kind in "biu":
         if data.options.dtype is not None:

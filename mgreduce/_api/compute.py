@@ -64,7 +64,7 @@ def compute(*things: Any, **kwargs: Any) -> tuple[Any, ...]:
 def with_collections(
     function: Callable[[list[Any]], Sequence[Any]], things: tuple[Any, ...], traverse: bool
 ) -> tuple[Any, ...]:
-    """`things`, with the Dask collections in them replaced by what `function` makes of them all."""
+    """Replaces the Dask collections in `things` by the values that `function` gives for them."""
     # Dask's own traversal takes a seventh of a call, so plain containers of arrays skip it.
     items: list[Any] = []
     _mapped(things, items.append)
@@ -104,7 +104,7 @@ def to_host(result: Any) -> Any:
 
 class Planned(NamedTuple):
     plan: Plan
-    wanted: dict[int, tuple[Produced, da.Array]]  # the arrays that it gives, by identity
+    wanted: dict[int, tuple[Produced, da.Array]]  # the arrays that the plan gives, by `id`
     rest: list[Any]  # the collections that Dask computes
 
 
@@ -135,18 +135,18 @@ def compute_each(things: list[Any], kwargs: dict[str, Any]) -> list[Any]:
 
 
 @originals()  # under `accelerate`, `dask.compute` would come back here
-def compute_planned(things: list[Any], how: Planned, kwargs: dict[str, Any]) -> list[Any]:
-    plan, wanted, rest = how
+def compute_planned(things: list[Any], arranged: Planned, kwargs: dict[str, Any]) -> list[Any]:
+    plan, wanted, rest = arranged
     values: dict[int, Any] = {}
     if not asks_for_scheduler(kwargs):
-        plan, found = _compute_directly(plan)
-        given: set[str] = set()
+        plan, direct = _compute_directly(plan)
+        handed_out: set[str] = set()
         for key, (result, _) in wanted.items():
-            if result.name in found:
+            if result.name in direct:
                 # Results may be changed in place, so no two share memory.
-                value = delivered(result, found)
-                values[key] = copy.copy(value) if result.name in given else value
-                given.add(result.name)
+                value = delivered(result, direct)
+                values[key] = copy.copy(value) if result.name in handed_out else value
+                handed_out.add(result.name)
     left = {key: pair for key, pair in wanted.items() if key not in values}
     by_dask = partial(dask.compute, **kwargs | {"traverse": False})
     if left:
@@ -173,17 +173,17 @@ def _compute_directly(plan: Plan) -> tuple[Plan, dict[str, Any]]:
     placements, left, values = [], list[Stage](), dict[str, Any]()
     for stages in plan.chains():
         if all(isinstance(stage, Decide) and all(stage.sources) for stage in stages):
-            for stage in stages:  # which read no array, such as the edges that a caller gave
+            for stage in stages:  # These read no array: they check a caller's edges, for one.
                 values.update(zip(stage.results, run_stage(stage, values), strict=True))
             continue
         if placement := _unless_obstructed(Placement, plan, stages):
             placements.append(placement)
         else:
             left += stages
-    found = _unless_obstructed(run_directly, plan, placements) if placements else None
-    if found is None:
+    direct = _unless_obstructed(run_directly, plan, placements) if placements else None
+    if direct is None:
         return plan, values
-    return plan.only(left) if left else _NO_PLAN, values | found
+    return plan.only(left) if left else _NO_PLAN, values | direct
 
 
 def _unless_obstructed(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -207,7 +207,7 @@ def _mapped(thing: Any, function: Callable[[Any], Any]) -> Any:
 
 
 def arrays_in(things: Sequence[Any]) -> list[Any]:
-    """The things, with each xarray object's Dask arrays in its place."""
+    """Lists `things`, with each xarray object replaced by its Dask arrays."""
     arrays = []
     for thing in things:
         variables = chunked_variables(thing)
@@ -216,7 +216,7 @@ def arrays_in(things: Sequence[Any]) -> list[Any]:
 
 
 def with_values(thing: Any, values: dict[int, Any]) -> Any:
-    """An array's value, found by its identity, or an xarray object with those of its arrays."""
+    """Replaces an array, or an xarray object's arrays, by their `values`, which go by `id`."""
     if chunked_variables(thing) is None:
         return values.get(id(thing), thing)
     thing = thing.copy(deep=False)

@@ -1,4 +1,9 @@
-"""The passes of any histogram, whose bins may be at hand or the finding of an earlier pass."""
+"""The passes over the data that every histogram makes.
+
+The caller may give the bins, or else a first pass, the *survey*, finds the range of the values. For
+Dask input such bins are lazy: a Dask array whose one chunk is a `Binning`. *Strays* are values that
+lie outside the surveyed range. One more bin counts them, to notice data that has changed since.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -55,9 +60,9 @@ class Binning(NamedTuple):
     def between(
         cls, dtypes: Sequence[np.dtype], edges: Sequence[np.ndarray], keeps_strays: bool = False
     ) -> "Binning":
-        shape = tuple([len(each) - 1 for each in edges])
+        shape = tuple([len(line) - 1 for line in edges])
         labels = _labels(tuple(map(bins_for, dtypes, edges)), shape, keeps_strays)
-        return cls(labels, shape, tuple([each.copy() for each in edges]))
+        return cls(labels, shape, tuple([line.copy() for line in edges]))
 
     @classmethod
     def pending(
@@ -67,7 +72,7 @@ class Binning(NamedTuple):
         shape: tuple[Any, ...],
         keeps_strays: bool = False,
     ) -> "Binning":
-        """Stands in for bins that are yet to be found. Only its dtypes and its shape count."""
+        """Stands in for bins that are yet to be found. Only its dtypes and its shape are used."""
         edges = tuple([np.zeros(2, dtype) for dtype in edge_dtypes])
         bare = tuple([Bins(bins.dtype, b"") for bins in map(bins_for, dtypes, edges)])
         return cls(_labels(bare, shape, keeps_strays), shape, edges)
@@ -91,7 +96,7 @@ class Passes(NamedTuple):
     keepdims: bool
     split_every: SplitEvery
     device: Device
-    coordinates: tuple[int, ...] = (0,)  # where each is in `data`
+    coordinates: tuple[int, ...] = (0,)  # each coordinate's place in `data`
 
     def survey(self, inputs: Sequence[int] = (0,), more: tuple[str, ...] = ()) -> list[Array]:
         """For each input, the least and greatest selected values, their number, and any `more`."""
@@ -100,9 +105,9 @@ class Passes(NamedTuple):
         call = prepare("range", names, subjects, self.data, None, Options(empty=()), where)
         return to_host(execute(*call, False, self.split_every, self.device))
 
-    def tally(self, expected: Binning, found: Binning | da.Array) -> Array:
+    def tally(self, expected: Binning, binning: Binning | da.Array) -> Array:
         """The counts, with the cells of a grid along one axis."""
-        labels = decided(attrgetter("labels"), found)
+        labels = decided(attrgetter("labels"), binning)
         awaited = labels if isinstance(labels, da.Array) else None
         groups = (labels if awaited is None else expected.labels,)
         arguments = self.data, self.axis, self.options, self.further, groups
@@ -118,26 +123,26 @@ class Passes(NamedTuple):
         return execute(request, arrays, *settings, awaited=awaited)[0]
 
     def histogram(
-        self, expected: Binning, found: Binning | da.Array, density: bool = False
+        self, expected: Binning, binning: Binning | da.Array, density: bool = False
     ) -> tuple[Array, list[Array]]:
-        """The counts in the bins `found`, and their edges. `expected` stands in for lazy bins."""
-        # The steps below take the bins first: bound to them if at hand, or else as a lazy argument.
-        pending = [found] if isinstance(found, da.Array) else []
-        known, bound = (found, [found]) if isinstance(found, Binning) else (expected, [])
-        counts = self.tally(expected, found)
+        """The counts in the bins, and their edges. `expected` stands in for a lazy `binning`."""
+        # The steps below take the bins as an argument: a lazy one, or else bound by `partial`.
+        pending = [binning] if isinstance(binning, da.Array) else []
+        known, bound = (binning, [binning]) if isinstance(binning, Binning) else (expected, [])
+        counts = self.tally(expected, binning)
         if density or known.labels.keeps_strays or known.labels.joint:
             dtype = np.result_type(counts.dtype, DOUBLE) if density else counts.dtype
             finish = partial(_finish, bool(density), *bound)
             in_graph = partial(_finished_by_chunk, finish, known.shape, dtype)
             counts = applied(finish, in_graph, *pending, counts)
         # A GPU has no long doubles, so such edges stay on the host.
-        has_long_doubles = any(each.dtype.char == "g" for each in known.edges)
+        has_long_doubles = any(line.dtype.char == "g" for line in known.edges)
         on_gpu = moving.is_on_gpu(model := meta_of(counts)) and not has_long_doubles
         if not isinstance(counts, da.Array):
             return counts, [moving.beside(e, model) if on_gpu else e.copy() for e in known.edges]
         edges = []
-        for number, each in enumerate(known.edges):
-            pick, meta = partial(_edges, on_gpu, number, *bound), empty_meta(1, each.dtype, on_gpu)
+        for number, line in enumerate(known.edges):
+            pick, meta = partial(_edges, on_gpu, number, *bound), empty_meta(1, line.dtype, on_gpu)
             in_graph = partial(in_one_task, pick, (known.shape[number] + 1,), meta)
             edges.append(lazily(pick, in_graph, *pending))
         return counts, edges
@@ -166,55 +171,58 @@ def _of_coordinates(
     )
 
 
-def _edges(on_gpu: bool, number: int, found: Binning) -> Array:
-    return moving.to_gpu(found.edges[number]) if on_gpu else np.array(found.edges[number])
+def _edges(on_gpu: bool, number: int, binning: Binning) -> Array:
+    return moving.to_gpu(binning.edges[number]) if on_gpu else np.array(binning.edges[number])
 
 
 def _finished_by_chunk(
     finish: Callable[..., Array], shape: tuple[Any, ...], dtype: np.dtype, *arrays: da.Array
 ) -> da.Array:
-    """The arrays are any lazy findings and then the counts, whose bins are in one chunk."""
+    """Applies `finish` to each chunk. `arrays` are any lazy bins, and then the counts.
+
+    Each chunk of the counts holds all the bins.
+    """
     chunks = (*arrays[-1].chunks[:-1], *zip(shape))
     meta, new = meta_like(arrays[-1], len(chunks), dtype), range(arrays[-1].ndim, len(chunks))
     return da.map_blocks(finish, *arrays, chunks=chunks, meta=meta, new_axis=[*new])
 
 
-def _finish(density: bool, found: Binning, counts: Array) -> Array:
-    if found.labels.keeps_strays:
+def _finish(density: bool, binning: Binning, counts: Array) -> Array:
+    if binning.labels.keeps_strays:
         if moving.to_host(counts[..., -1]).any():
             raise RuntimeError(
                 "The data changed between the pass that found its range and the one that counts: "
                 "some values now lie outside. Persist it, or make its chunks the same every time."
             )
         counts = counts[..., :-1]
-    counts = counts.reshape(counts.shape[:-1] + found.shape)
+    counts = counts.reshape(counts.shape[:-1] + binning.shape)
     if not density:
         return counts
-    shares, axes = lazy(counts), tuple(range(-len(found.shape), 0))
-    for widths in np.ix_(*[np.diff(edges).astype(float) for edges in found.edges]):
+    shares, axes = lazy(counts), tuple(range(-len(binning.shape), 0))
+    for widths in np.ix_(*[np.diff(edges).astype(float) for edges in binning.edges]):
         shares = shares / widths
     return evaluated(shares / functions.sum(counts, axes, keepdims=True))
 
 
 def decided_from(function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function(*arguments)` on the host, which is a lazy finding if any is a Dask array."""
+    """Calls `function` on the host. If any argument is a Dask array, so is the result."""
     if not is_lazy(arguments):
         return plain_values(function, *arguments)
-    places = tuple([n for n, each in enumerate(arguments) if isinstance(each, da.Array)])
-    at_hand = tuple([None if n in places else each for n, each in enumerate(arguments)])
-    filled = partial(_with_found, function, at_hand, places)
+    places = tuple([n for n, argument in enumerate(arguments) if isinstance(argument, da.Array)])
+    at_hand = tuple([None if n in places else argument for n, argument in enumerate(arguments)])
+    filled = partial(_with_computed, function, at_hand, places)
     return decided(filled, *[arguments[place] for place in places])
 
 
-def _with_found(
-    function: Callable[..., Any], at_hand: tuple[Any, ...], places: tuple[int, ...], *found: Any
+def _with_computed(
+    function: Callable[..., Any], at_hand: tuple[Any, ...], places: tuple[int, ...], *computed: Any
 ) -> Any:
-    values = dict(zip(places, found, strict=True))
-    return plain_values(function, *[values.get(n, each) for n, each in enumerate(at_hand)])
+    values = dict(zip(places, computed, strict=True))
+    return plain_values(function, *[values.get(n, argument) for n, argument in enumerate(at_hand)])
 
 
 def operands_for(a: Array, axis: PlainAxis, where: Any, weights: Any, given: Any) -> dict[str, Any]:
-    """Any `where` and `weights`, with the axes of `a`. The names of `given` say what those are."""
+    """Lines any `where` and `weights` up with `a`, by name if `given`, its original, has names."""
     further = further_operands(where, weights, beside=given)
     if where is not True:
         further["where"] = as_where(further["where"], known_shape(a))
@@ -240,14 +248,14 @@ def is_sequence(bins: Any) -> bool:
 
 
 def edges_or_lazy(bins: Any) -> Array:
-    """The values of lazy edges have yet to be checked, by `as_edges`."""
+    """Checks bin edges. Of lazy edges it checks only the shape and dtype, and not the values."""
     if not isinstance(edges := as_array(bins), da.Array):
         return as_edges(edges)
     as_edges(np.broadcast_to(np.zeros((), edges.dtype), np.fmin(edges.shape, 2).astype(int)))
     return edges
 
 
-def as_number(bins: Any) -> int:
+def as_bin_count(bins: Any) -> int:
     if isinstance(bins, da.Array):
         raise TypeError("Here the number of bins can't be a Dask array. Compute it first.")
     count = as_count("bins", to_host(bins) if moving.is_on_gpu(bins) else bins, least=1)
@@ -256,7 +264,7 @@ def as_number(bins: Any) -> int:
 
 
 def as_range(given: Any) -> Range:
-    """Python's numbers stay as they are, since they take the data's dtype."""
+    """Checks a `range`. Python's numbers stay as they are, since they take the data's dtype."""
     ends = [
         value if type(value) in (int, float) else as_array(value)
         for value in (given if np.iterable(given) else ())
@@ -269,7 +277,7 @@ def as_range(given: Any) -> Range:
 
 
 def range_like(ends: Range) -> Range:
-    """A range at hand that gives edges of the same dtype."""
+    """A range that isn't lazy, and gives edges of the same dtype as `ends` would."""
     if not is_lazy(ends):
         return ends
     low, high = (end.dtype.type if isinstance(end, da.Array) else type(end) for end in ends)

@@ -67,7 +67,7 @@ from mgreduce._plan.sources import (
 from mgreduce._plan.stages import Produced, Stage
 from mgreduce._plan.strips import takes_passes
 
-_Lines = dict[str, str]
+_Rows = dict[str, str]  # the text after each heading of `_ORDER`
 _Describe = Callable[[], tuple[str, ...]]
 
 _ON_THE_LOOP = ". It runs over the ordinary comm, on Dask's event loop, which is slower"
@@ -133,12 +133,14 @@ def explain(
     further = further_operands(where, weights, beside=a)
     calls = prepare_named(a, chosen_names(names), axis, options, further)
     return "\n\n".join(
-        _call(request, arrays, fan_in(split_every, request.axes, request.ndim), device)
+        _explain_call(request, arrays, fan_in(split_every, request.axes, request.ndim), device)
         for _, request, arrays in calls
     )
 
 
-def _call(request: Request, arrays: Sequence[Array], split_every: int | None, device: Any) -> str:
+def _explain_call(
+    request: Request, arrays: Sequence[Array], split_every: int | None, device: Any
+) -> str:
     lazy, passes = is_lazy(arrays), []
     arrays = aligned(arrays) if lazy else arrays
 
@@ -158,22 +160,22 @@ def _call(request: Request, arrays: Sequence[Array], split_every: int | None, de
         [stage] = plan.kernel_stages
         title, lines = _title(stage), plan.stage(stage) | {"Route": plan.route(stage)}
     else:
-        title, lines = _eager(Eager.of(request, arrays, False, device))
+        title, lines = _explain_eager(Eager.of(request, arrays, False, device))
     reads = "once"
     if passes:
-        lines["Quantiles"] = _BY_DIGITS.format(", ".join(str(each.width) for each in passes))
+        lines["Quantiles"] = _BY_DIGITS.format(", ".join(str(digits.width) for digits in passes))
         reads = f"in each of {len(passes)} passes"
     elif request.selects and lines["Device"] != _ON_CPU:
         reads = describe_selection(request, arrays[0].shape)[2]
     return _text(title, lines | {"Bytes read": f"{lines['Bytes read']}, {reads}"})
 
 
-def _text(title: str, lines: _Lines) -> str:
+def _text(title: str, lines: _Rows) -> str:
     rows = [f"{name + ':':<{_WIDTH}}{lines[name]}" for name in _ORDER if lines.get(name)]
     return "\n".join([title, *(row.replace("\n", "\n" + " " * _WIDTH) for row in rows)])
 
 
-def _eager(call: Eager) -> tuple[str, _Lines]:
+def _explain_eager(call: Eager) -> tuple[str, _Rows]:
     request, arrays, _, choice, script, piecewise = call
     shape, pieces = (piecewise.shape, piecewise.pieces()) if piecewise else (arrays[0].shape, [])
     if pieces:
@@ -226,10 +228,10 @@ class _Explained:
         self._numbers = {r: n for n, stage in enumerate(self._stages, 1) for r in stage.results}
 
     def whole(self) -> str:
-        each_lines = {stage: self.stage(stage) for stage in self.kernel_stages}
+        stage_lines = {stage: self.stage(stage) for stage in self.kernel_stages}
         routes = dict.fromkeys(self.route(stage) for stage in self._stages)
         inputs = concat(inputs_of([Chunked.of(array)], False)[0] for array in self._unplanned)
-        stops = [each.stop for each in inputs if isinstance(each.source, Uncomputed)]
+        stops = [operand.stop for operand in inputs if isinstance(operand.source, Uncomputed)]
         summary = {
             "Route": "\n".join(routes),
             "Not fused": "\n".join(f"the last steps, which Dask takes, since {s}" for s in stops),
@@ -240,7 +242,7 @@ class _Explained:
         blocks = [_text(f"A plan of {len(self._stages)} stage(s), in {levels} level(s)", summary)]
         for number, stage in enumerate(self._stages, 1):
             if isinstance(stage, KernelStage):
-                lines = each_lines[stage] | {"Route": self.route(stage) if len(routes) > 1 else ""}
+                lines = stage_lines[stage] | {"Route": self.route(stage) if len(routes) > 1 else ""}
                 blocks.append(_text(f"Stage {number}, {stage.kind}: {_title(stage)}", lines))
             else:
                 after = " and ".join(f"stage {self._numbers[need.name]}" for need in stage.needs)
@@ -253,15 +255,15 @@ class _Explained:
             stage, direct if self._uses_sockets else direct + _ON_THE_LOOP
         )
 
-    def stage(self, stage: KernelStage) -> _Lines:
+    def stage(self, stage: KernelStage) -> _Rows:
         request, shape, inputs = stage.request, stage.whole.shape, stage.called.inputs
-        size = sum(_elements(each, shape) * each.array.dtype.itemsize for each in inputs)
+        size = sum(_elements(operand, shape) * operand.array.dtype.itemsize for operand in inputs)
         lines = {"Chunks": _chunks(stage), "Bytes read": _size(size), "Decoder": _decoders(inputs)}
         stops = [
-            f"what makes {_name(number)}, since {each.stop}"
-            for number, each in enumerate(stage.inputs)
-            if isinstance(each.source, Uncomputed | MadeInFolds) and each.stop
-            if not (request.selects and _is_rechunked(each))  # which the line on quantiles tells
+            f"what makes {_name(number)}, since {operand.stop}"
+            for number, operand in enumerate(stage.inputs)
+            if isinstance(operand.source, Uncomputed | MadeInFolds) and operand.stop
+            if not (request.selects and _is_rechunked(operand))  # which the line on quantiles tells
         ]
         if stage.called.script or stops or stage.needs:
             lines |= _expression(stage.called.script, [self._source(a, shape) for a in inputs])
@@ -293,7 +295,7 @@ class _Explained:
             if made := [a.source for a in stage.inputs if isinstance(a.source, MadeInFolds)]:
                 how = "Other tasks make its" if made[0].bundles else "A fold makes its own"
                 lines["Tasks"] += f". {how} chunks.\nThrough dask.compute, {through_dask}"
-            lines["Bytes sent"] = _sent(stage, outputs)
+            lines["Bytes sent"] = _graph_traffic(stage, outputs)
         if request.selects:
             lines["Quantiles"] = _where_slices_lie(stage)
         if request.scan:
@@ -302,14 +304,14 @@ class _Explained:
 
     def _kernel(
         self, stage: KernelStage, outputs: Sequence[OutputChunk], portions: Sequence[Portion]
-    ) -> _Lines:
-        """The device and the kernel, as the first fold has them. It also counts the launches."""
+    ) -> _Rows:
+        """The rows on the device and the kernel of the first fold. It also counts the launches."""
         request, choice, lead = stage.request, stage.called.device, stage.lead
         folds = [(output, batch) for output in outputs for batch in output.batches]
-        installments = sum(len(part.installments) for each in portions for part in each.parts)
+        installments = sum(len(part.installments) for portion in portions for part in portion.parts)
         is_resident = lead.on_gpu if isinstance(lead, Resident) else stage.whole.on_gpu
         device = _device(choice, _has_gpu_workers(), is_resident)
-        kinds = [(each.shape, each.array.dtype) for each in stage.inputs]
+        kinds = [(operand.shape, operand.array.dtype) for operand in stage.inputs]
 
         def boxes(output: OutputChunk, batch: Batch) -> tuple[Any, ...]:
             rows = slice(None if is_resident else 1)
@@ -322,7 +324,7 @@ class _Explained:
         elif device != _ON_CPU and any((batch.extents == UNKNOWN).any() for _, batch in folds):
             unknown = "chosen once the chunks' sizes are known"
         # Other launches depend on what the data holds, or on the buffers that it streams through.
-        varies = request.scan or installments or any(each.lookup for each in stage.inputs)
+        varies = request.scan or installments or any(operand.lookup for operand in stage.inputs)
         if portions and device == _ON_GPU and not (unknown or varies):
             self._launches[_GPU_LAUNCHES] += sum(
                 count_launches(*boxes(output, batch), partial=len(output.batches) > 1)
@@ -333,9 +335,8 @@ class _Explained:
                     merges = merges_in_reduce_scatter(prod(output.shape), len(parts))
                     self._launches[_GPU_LAUNCHES] += merges
         else:
-            self._launches[_CPU_FOLDS if device == _ON_CPU else _GPU_FOLDS] += installments or len(
-                folds
-            )
+            kind = _CPU_FOLDS if device == _ON_CPU else _GPU_FOLDS
+            self._launches[kind] += installments or len(folds)
         if unknown:
             return {"Device": device, "Kernel": unknown, "Launch size": unknown}
         if device == _ON_CPU:
@@ -351,13 +352,15 @@ class _Explained:
             return f"a result of stage {self._numbers[source.name]}, {form}"
         return f"{operation_of(array)}, {form}, {_PLACES[type(source)]}"
 
-    def _source(self, each: Input, shape: Shape) -> str:
-        array, text = each.array, self._array(each.array, each.source)
-        is_whole = each.cut is None or (
-            each.cut.view == broadcasting(array.shape, shape)
-            and prod(array.shape) == _elements(each, shape)
+    def _source(self, operand: Input, shape: Shape) -> str:
+        array, text = operand.array, self._array(operand.array, operand.source)
+        is_whole = operand.cut is None or (
+            operand.cut.view == broadcasting(array.shape, shape)
+            and prod(array.shape) == _elements(operand, shape)
         )
-        return f"a lookup in {text}" if each.lookup else text if is_whole else f"a view of {text}"
+        return (
+            f"a lookup in {text}" if operand.lookup else text if is_whole else f"a view of {text}"
+        )
 
     def _reads(self) -> Iterable[str]:
         """For each source, how often its chunks are read, or computed."""
@@ -372,13 +375,13 @@ class _Explained:
             as_run = stage if stage in self._placements else self._graph.tasks_of(stage).stage
             first = stage.results[0]
             family = next((names for names in self._graph.plan.together if first in names), first)
-            for called, each in zip(stage.called.inputs, as_run.inputs, strict=True):
+            for called, operand in zip(stage.called.inputs, as_run.inputs, strict=True):
                 reader: Hashable = family
                 # Dask's own tasks serve all their readers at once, and so do a sweep's copies.
-                if isinstance(each.source, Absent) and not as_run.is_read_by_folds(each):
-                    reader = stage.depth.sweep if each.array.name != called.array.name else 0
-                if isinstance(each.source, MadeInFolds) and each.source.bundles:
-                    reader = each.source.bundles
+                if isinstance(operand.source, Absent) and not as_run.is_read_by_folds(operand):
+                    reader = stage.depth.sweep if operand.array.name != called.array.name else 0
+                if isinstance(operand.source, MadeInFolds) and operand.source.bundles:
+                    reader = operand.source.bundles
                 if isinstance(called.source, Uncomputed):
                     yield from ((f, source_of(f), reader) for f in files_under(called.array))
                 if not called.result:
@@ -407,7 +410,7 @@ def _how_it_scans(stage: KernelStage, outputs: Sequence[OutputChunk]) -> str:
     return f"{text}. {len(later):,} fold(s) start from carries, of {_size(size)} in all"
 
 
-def _expression(script: Script | None, sources: Sequence[str]) -> _Lines:
+def _expression(script: Script | None, sources: Sequence[str]) -> _Rows:
     names = [_name(number) for number in range(len(sources))]
     return {
         "Expression": "\n".join(script.printed(names) if script else names),
@@ -416,9 +419,9 @@ def _expression(script: Script | None, sources: Sequence[str]) -> _Lines:
 
 
 def _decoders(inputs: Sequence[Input]) -> str:
-    """Of the files that a stage reads, by itself or through Dask's tasks."""
-    sources = [each.source for each in inputs]
-    lazy = (each.array for each in inputs if isinstance(each.source, Uncomputed))
+    """Names the decoders of the files that a stage reads, by itself or through Dask's tasks."""
+    sources = [operand.source for operand in inputs]
+    lazy = (operand.array for operand in inputs if isinstance(operand.source, Uncomputed))
     sources += map(source_of, concat(map(files_under, lazy)))
     files = [source.file for source in sources if isinstance(source, InFile)]
     used = dict.fromkeys(file.decoder for file in files if not file.is_streamable)
@@ -429,8 +432,8 @@ def _name(leaf: int) -> str:
     return ascii_lowercase[leaf] if leaf < len(ascii_lowercase) else f"x{leaf}"
 
 
-def _elements(each: Input, shape: Shape) -> float:
-    return prod(compact_shape(each.cut.view, shape) if each.cut else each.shape)
+def _elements(operand: Input, shape: Shape) -> float:
+    return prod(compact_shape(operand.cut.view, shape) if operand.cut else operand.shape)
 
 
 def _device(choice: DeviceChoice, has_cuda_worker: bool, is_resident: bool) -> str:
@@ -440,7 +443,7 @@ def _device(choice: DeviceChoice, has_cuda_worker: bool, is_resident: bool) -> s
     return _ON_GPU if is_resident else _STAGED
 
 
-def _on_cpu(request: Request, elements: int, threads: str) -> _Lines:
+def _on_cpu(request: Request, elements: int, threads: str) -> _Rows:
     kernel = "the accumulators, compiled to vector instructions"
     if request.selects:
         kernel = "NumPy, on blocks of whole slices"
@@ -455,8 +458,8 @@ def _on_cpu(request: Request, elements: int, threads: str) -> _Lines:
 
 def _on_gpu(
     device: str, request: Request, whole: Shape, shapes: Sequence[Shape], describe: _Describe
-) -> _Lines:
-    """`shapes` are the inputs'. `describe` words the kernel and the launch of a fold or a map."""
+) -> _Rows:
+    """The rows for a GPU. `shapes` are the inputs', and `describe` words a fold or a map."""
     kernel, size, *_ = describe_selection(request, whole) if request.selects else describe()
     numbers = frozenset(n for n, shape in enumerate(shapes) if n and prod(shape) == 1)
     if not request.selects and (kernels := subkernels_of(request, numbers)):
@@ -464,8 +467,8 @@ def _on_gpu(
     return {"Device": device, "Kernel": kernel, "Launch size": size}
 
 
-def _is_rechunked(each: Input) -> bool:
-    return each.array.name.startswith("rechunk") and isinstance(each.source, Uncomputed)
+def _is_rechunked(operand: Input) -> bool:
+    return operand.array.name.startswith("rechunk") and isinstance(operand.source, Uncomputed)
 
 
 def _where_slices_lie(stage: KernelStage) -> str:
@@ -506,7 +509,7 @@ def _tasks(tasks: StageTasks) -> str:
     return text + (f", {picks:,} to pick the results apart" if picks else "")
 
 
-def _sent(stage: KernelStage, outputs: Sequence[OutputChunk]) -> str:
+def _graph_traffic(stage: KernelStage, outputs: Sequence[OutputChunk]) -> str:
     """The traffic of a graph, in which each worker sends one partial of an output chunk."""
     request, states, elements = stage.request, 0.0, 0.0
     holders = next(iter(holders_of(stage.inputs[:1], stage.parted.chunks)), None)

@@ -1,4 +1,4 @@
-"""Formulas turn finished states into results. The twins are in formulas.cuh.
+"""Formulas turn finished states into results. Their C++ versions are in formulas.cuh.
 
 Numbers that may be NaN or -0 are held as bytes, so that equal formulas compare equal.
 """
@@ -27,6 +27,8 @@ LINE_PARTS = "slope", "intercept", "rvalue", "stderr"
 
 @dataclass(frozen=True)
 class Seeded(Formula):
+    """A state's value, after merging it with `seed`, the state of one initial value."""
+
     accumulator: Accumulator
     seed: bytes
 
@@ -52,6 +54,8 @@ class Seeded(Formula):
 
 @dataclass(frozen=True)
 class Filled(Formula):
+    """Gives `fill` where the first state counts below `least`, or else `inner` of the others."""
+
     least: int
     dtype: np.dtype  # of 8 or 16 bytes
     fill: bytes
@@ -116,7 +120,7 @@ class Variance(Formula):
         return np.nan if self.nan_without_freedom else 0.0
 
     def apply(self, *states: Finished) -> np.ndarray:
-        # Moments hold their narrow total weight, as their first field.
+        # A lone state is one of moments, whose first field is the total weight.
         total = states[1].value() if len(states) > 1 else states[0].fields[0]
         return self.divide(states[0].value(), total)
 
@@ -135,7 +139,7 @@ class BinnedVariance(Variance):
 
 
 @dataclass(frozen=True)
-class _Around(Formula):
+class _Wrapper(Formula):
     inner: Formula
 
     @property
@@ -148,7 +152,7 @@ class _Around(Formula):
 
 
 @dataclass(frozen=True)
-class BinnedCoMoments(_Around):
+class BinnedCoMoments(_Wrapper):
     """Gives a formula the `CoMoments` of a pair, from its reproducible sums."""
 
     def apply(self, *states: Finished) -> np.ndarray:
@@ -232,14 +236,14 @@ class Kurtosis(Formula):
 
 
 @dataclass(frozen=True)
-class Root(_Around):
+class Root(_Wrapper):
     def apply(self, *states: Finished) -> np.ndarray:
         return np.sqrt(self.inner.apply(*states))
 
 
 @dataclass(frozen=True)
 class ScaledRoot(Formula):
-    """The root of a sum of squares, from that of the values, of them shrunk, and of them grown."""
+    """The root of a sum of squares, from three sums: unscaled, scaled down and scaled up."""
 
     def apply(self, *states: Finished) -> np.ndarray:
         plain, shrunk, grown = (state.value() for state in states)
@@ -249,7 +253,7 @@ class ScaledRoot(Formula):
 
 @dataclass(frozen=True)
 class PowerNorm(Formula):
-    """A norm, from the powers of the magnitudes over the extreme one, and from that extreme."""
+    """A norm, from the sum of (magnitude / extreme magnitude) ** order, and from that extreme."""
 
     order: float
 
@@ -272,6 +276,8 @@ class Difference(Formula):
 
 @dataclass(frozen=True)
 class Between(Formula):
+    """Whether a state's value is real and lies from `low` to `high`."""
+
     low: float
     high: float
 

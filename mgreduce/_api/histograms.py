@@ -19,7 +19,7 @@ from mgreduce._api.counting import (
     Binning,
     Passes,
     Range,
-    as_number,
+    as_bin_count,
     as_range,
     binned_dtype,
     decided_from,
@@ -82,33 +82,36 @@ def histogram(
     """
     axis, options = hashable_axis(axis), Options(reproducible=bool(reproducible), empty=())
     further = operands_for(array := as_array(a), axis, where, weights, a)
-    call = Passes("histogram", [array], axis, further, options, bool(keepdims), split_every, device)
+    settings = options, bool(keepdims), split_every, device
+    passes = Passes("histogram", [array], axis, further, *settings)
     dtype = binned_dtype(array.dtype)
     ends = None if range is None or is_sequence(bins) else as_range(range)
     if is_sequence(bins):
-        expected, found = _from_edges(dtype, edges_or_lazy(bins))
+        expected, binning = _from_edges(dtype, edges_or_lazy(bins))
     elif isinstance(bins, str):
-        expected, found = _by_rule(call, dtype, _as_rule(bins, "weights" in further), ends)
+        expected, binning = _by_rule(passes, dtype, _as_rule(bins, "weights" in further), ends)
     else:
-        expected, found = _by_number(call, dtype, bins, ends)
-    counts, [edges] = call.histogram(expected, found, density)
+        expected, binning = _by_number(passes, dtype, bins, ends)
+    counts, [edges] = passes.histogram(expected, binning, density)
     return counts, bins if isinstance(bins, da.Array) and bins.ndim else edges
 
 
-def _by_number(call: Passes, dtype: np.dtype, bins: Any, ends: Range | None) -> tuple[Binning, Any]:
+def _by_number(
+    passes: Passes, dtype: np.dtype, bins: Any, ends: Range | None
+) -> tuple[Binning, Any]:
     if isinstance(bins, da.Array):
         if bins.dtype.kind not in "iu":
             raise TypeError(f"bins must be an integer, not a Dask array of {bins.dtype}")
         length = nan
     else:
-        length = bins = as_number(bins)
+        length = bins = as_bin_count(bins)
     if ends is None:
-        keeps_strays = is_lazy(survey := call.survey())
-        found = decided_from(_from_survey, dtype, bins, None, keeps_strays, *survey)
-        return _pending(dtype, length, None, keeps_strays), found
+        keeps_strays = is_lazy(survey := passes.survey())
+        binning = decided_from(_from_survey, dtype, bins, None, keeps_strays, *survey)
+        return _pending(dtype, length, None, keeps_strays), binning
     if is_lazy([bins, *ends]):
         return _pending(dtype, length, ends, False), decided_from(_between, dtype, bins, *ends)
-    return (found := _between(dtype, bins, *ends)), found
+    return (binning := _between(dtype, bins, *ends)), binning
 
 
 def _as_rule(name: str, weighted: bool) -> str:
@@ -123,7 +126,7 @@ def _as_rule(name: str, weighted: bool) -> str:
 
 def _from_edges(dtype: np.dtype, edges: Array) -> tuple[Binning, Any]:
     if not isinstance(edges, da.Array):
-        return (found := Binning.between([dtype], [edges])), found
+        return (binning := Binning.between([dtype], [edges])), binning
     expected = Binning.pending([dtype], [edges.dtype], (edges.size - 1,))
     return expected, decided_from(_with_edges, dtype, edges)
 
@@ -139,7 +142,7 @@ def _between(dtype: np.dtype, count: int, low: Any, high: Any) -> Binning:
 @lru_cache(maxsize=64, typed=True)
 def _cached_between(dtype: np.dtype, count: int, low: Any, high: Any, text: str) -> Binning:
     """`text` keeps 0.0 and -0.0 apart in the cache, where they would count as equal."""
-    edges = np.histogram_bin_edges(np.empty(0, dtype), as_number(count), (low, high))
+    edges = np.histogram_bin_edges(np.empty(0, dtype), as_bin_count(count), (low, high))
     return Binning.between([dtype], [edges])
 
 
@@ -148,28 +151,28 @@ def _pending(dtype: np.dtype, count: float, ends: Range | None, keeps_strays: bo
     return Binning.pending([dtype], [edges.dtype], (count,), keeps_strays)
 
 
-def _by_rule(call: Passes, dtype: np.dtype, rule: str, ends: Range | None) -> tuple[Binning, Any]:
+def _by_rule(passes: Passes, dtype: np.dtype, rule: str, ends: Range | None) -> tuple[Binning, Any]:
     if ends and is_lazy(ends):
-        raise TypeError(f"The rule {rule!r} needs a range that is at hand. Compute it first.")
-    [a], where = call.data, call.further.get("where", True)
+        raise TypeError(f"The rule {rule!r} can't take a Dask array in range. Compute it first.")
+    [a], where = passes.data, passes.further.get("where", True)
     if ends:
         low, high = bins_for(dtype, *_between(dtype, 1, *ends).edges).limits
         values = lazy(without_mask(a))
         inside = (values >= low) & (values <= high)
         where = inside if where is True else inside & lazy(false_where_masked(where))
-        call = call._replace(further={"where": where})
-    survey = call.survey(more=_MOMENTS.get(rule, ()))
+        passes = passes._replace(further={"where": where})
+    survey = passes.survey(more=_MOMENTS.get(rule, ()))
     keeps_strays = is_lazy(survey) and not ends
     if rule in ("auto", "fd"):
-        settings: dict[str, Any] = {"split_every": call.split_every, "device": call.device}
+        settings: dict[str, Any] = {"split_every": passes.split_every, "device": passes.device}
         with allowing_empty_slices():
             survey.append(to_host(quantile(a, [0.25, 0.75], where=where, **settings)))
     elif rule == "stone":
         finest = decided_from(_for_stone, dtype, ends, *survey)
-        whole = call._replace(axis=None, keepdims=False)
+        whole = passes._replace(axis=None, keepdims=False)
         survey.append(to_host(whole.tally(_pending(dtype, nan, ends, False), finest)))
-    found = decided_from(_from_survey, dtype, rule, ends, keeps_strays, *survey)
-    return _pending(dtype, nan, ends, keeps_strays), found
+    binning = decided_from(_from_survey, dtype, rule, ends, keeps_strays, *survey)
+    return _pending(dtype, nan, ends, keeps_strays), binning
 
 
 def _for_stone(dtype: np.dtype, ends: Range | None, low: Any, high: Any, count: Any) -> Binning:
@@ -177,14 +180,14 @@ def _for_stone(dtype: np.dtype, ends: Range | None, low: Any, high: Any, count: 
 
 
 def _from_survey(
-    dtype: np.dtype, bins: int | str, ends: Range | None, keeps_strays: bool, *found: Any
+    dtype: np.dtype, bins: int | str, ends: Range | None, keeps_strays: bool, *survey: Any
 ) -> Binning:
-    low, high, count, *statistics = found
+    low, high, count, *statistics = survey
     values = Survey(dtype, ends, low, high, int(count))
     if isinstance(bins, str):
         edges = values.edges_by_rule(bins, *statistics)
     else:
-        edges = values.edges(as_number(bins))
+        edges = values.edges(as_bin_count(bins))
     return Binning.between([dtype], [edges], keeps_strays)
 
 
@@ -225,17 +228,17 @@ def count_integers(
     """`bincount` of all the values, in any number of dimensions."""
     further = operands_for(array := as_array(x), None, where, weights, x)
     if supported(array.dtype).kind not in "biu":
-        raise TypeError(f"bincount counts integers, not {array.dtype}. For those, use histogram.")
+        raise TypeError(f"bincount counts integers, not {array.dtype}. Use histogram instead.")
     if "weights" in further and further["weights"].dtype.kind == "c":
         raise TypeError("bincount takes real weights. For complex ones, use stats_by.")
     dtype = DOUBLE if "weights" in further else None
     options = Options(dtype, reproducible=bool(reproducible), empty=())
-    call = Passes("bincount", [array], None, further, options, False, split_every, device)
-    least, survey = as_count("minlength", minlength), call.survey()
+    passes = Passes("bincount", [array], None, further, options, False, split_every, device)
+    least, survey = as_count("minlength", minlength), passes.survey()
     require_room_for(least, COUNT_BYTES)
     expected = Binning(Labels(None, UNKNOWN, None, is_lazy(survey)), (nan,))
-    found = decided_from(_from_extremes, expected.labels, least, *survey)
-    return call.histogram(expected, found)[0]
+    binning = decided_from(_from_extremes, expected.labels, least, *survey)
+    return passes.histogram(expected, binning)[0]
 
 
 def _from_extremes(labels: Labels, least: int, low: Any, high: Any, count: Any) -> Binning:

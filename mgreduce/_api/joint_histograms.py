@@ -19,7 +19,7 @@ from mgreduce._api.counting import (
     Binning,
     Passes,
     Range,
-    as_number,
+    as_bin_count,
     as_range,
     binned_dtype,
     decided_from,
@@ -74,7 +74,7 @@ def histogram2d(
 
 
 def for_a_pair(bins: Any) -> Any:
-    """`histogram2d`'s bins as `histogramdd` takes them. Two items are one for each coordinate."""
+    """Converts `histogram2d`'s bins for `histogramdd`. Two items mean one for each coordinate."""
     are_shared_edges = is_sequence(bins) and (isinstance(bins, da.Array) or len(bins) > 2)
     return (bins, bins) if are_shared_edges else bins
 
@@ -128,8 +128,8 @@ def histogramdd(
         further["where"] = reduce(operator.and_, flags)
     options = Options(DOUBLE, reproducible=bool(reproducible), empty=())
     settings = options, bool(keepdims), split_every, device
-    call = Passes("histogramdd", data, axis, further, *settings, places)
-    return call.histogram(*_grid(call, bins, range), density)
+    passes = Passes("histogramdd", data, axis, further, *settings, places)
+    return passes.histogram(*_grid(passes, bins, range), density)
 
 
 def _coordinates(arrays: Any) -> list[Any]:
@@ -145,43 +145,46 @@ def _coordinates(arrays: Any) -> list[Any]:
     return [points[:, column] for column in range(points.shape[1])]
 
 
-def _grid(call: Passes, bins: Any, ranges: Any) -> tuple[Binning, Any]:
+def _grid(passes: Passes, bins: Any, ranges: Any) -> tuple[Binning, Any]:
     """A stand-in for the grid, and the grid, which is lazy if it depends on a Dask array."""
-    dtypes = tuple([supported(call.data[place].dtype) for place in call.coordinates])
+    dtypes = tuple([supported(passes.data[place].dtype) for place in passes.coordinates])
     bins, ranges = per_coordinate(bins, ranges, len(dtypes))
-    shape = tuple([each if isinstance(each, int) else each.size - 1 for each in bins])
+    shape = tuple([spec if isinstance(spec, int) else spec.size - 1 for spec in bins])
     require_room_for(prod(shape), COUNT_BYTES)
-    unknown = [place for place, ends in zip(call.coordinates, ranges, strict=True) if ends is None]
-    survey = call.survey(unknown) if unknown else []
+    unknown = [n for n, ends in zip(passes.coordinates, ranges, strict=True) if ends is None]
+    survey = passes.survey(unknown) if unknown else []
     # Only where no range was given must every point lie in the grid.
     keeps_strays = is_lazy(survey) and len(unknown) == len(dtypes)
     surveys = iter(survey)
     parts = [[*islice(surveys, 3)] if ends is None else ends for ends in ranges]
-    values = [value for each, part in zip(bins, parts, strict=True) for value in (each, *part)]
+    values = [value for spec, part in zip(bins, parts, strict=True) for value in (spec, *part)]
     form = dtypes, tuple(map(len, parts)), keeps_strays
     if not is_lazy(values):
         if all(len(part) == 2 for part in parts):
-            return (found := _cached_grid(repr(values), *form, *values)), found
-        return (found := decided_from(_found_grid, *form, *values)), found
+            return (grid := _cached_grid(repr(values), *form, *values)), grid
+        return (grid := decided_from(_grid_from, *form, *values)), grid
     common = binned_dtype(np.result_type(*dtypes))
     edge_dtypes = [
         _even_edges(common, 1, range_like(ends) if ends else (0, 1, 2)).dtype
-        if isinstance(each, int)
-        else each.dtype
-        for each, ends in zip(bins, ranges, strict=True)
+        if isinstance(spec, int)
+        else spec.dtype
+        for spec, ends in zip(bins, ranges, strict=True)
     ]
     expected = Binning.pending(_compared_dtypes(dtypes), edge_dtypes, shape, keeps_strays)
-    return expected, decided_from(_found_grid, *form, *values)
+    return expected, decided_from(_grid_from, *form, *values)
 
 
 def per_coordinate(bins: Any, ranges: Any, count: int) -> tuple[list[Any], list[Range | None]]:
-    """Each one's number of bins or edges, and its range: None if missing, and empty for edges."""
+    """Checks `bins` and `ranges`, and returns a list of each with an entry for each coordinate.
+
+    A range is None if it is missing, and empty if the coordinate has edges and so needs none.
+    """
     bins = _for_each("bins", bins if is_sequence(bins) else [bins] * count, count)
     ranges = _for_each("range", [None] * count if ranges is None else ranges, count)
-    checked = [edges_or_lazy(each) if is_sequence(each) else as_number(each) for each in bins]
+    checked = [edges_or_lazy(spec) if is_sequence(spec) else as_bin_count(spec) for spec in bins]
     return checked, [
-        () if is_sequence(each) else None if ends is None else as_range(ends)
-        for each, ends in zip(bins, ranges, strict=True)
+        () if is_sequence(spec) else None if ends is None else as_range(ends)
+        for spec, ends in zip(bins, ranges, strict=True)
     ]
 
 
@@ -191,10 +194,13 @@ def _for_each(name: str, given: Any, count: int) -> list[Any]:
     return list(moving.to_host(given) if moving.is_on_gpu(given) else given)
 
 
-def _found_grid(
+def _grid_from(
     dtypes: tuple[np.dtype, ...], lengths: tuple[int, ...], keeps_strays: bool, *values: Any
 ) -> Binning:
-    """Each coordinate has its `bins` among the values, and then as many more as `lengths` says."""
+    """Makes the grid. `values` holds each coordinate's `bins`, followed by its range or survey.
+
+    `lengths` says how many items each coordinate's range or survey has.
+    """
     common, edges, rest = binned_dtype(np.result_type(*dtypes)), [], iter(values)
     for length in lengths:
         bins, *ends = islice(rest, 1 + length)
@@ -205,11 +211,11 @@ def _found_grid(
 @lru_cache(maxsize=64, typed=True)
 def _cached_grid(text: str, *arguments: Any) -> Binning:
     """`text` keeps 0.0 and -0.0 apart in the cache, where they would count as equal."""
-    return _found_grid(*arguments)
+    return _grid_from(*arguments)
 
 
 def _even_edges(common: np.dtype, bins: int, ends: Range) -> np.ndarray:
-    """`ends` is a range, or a survey: the extremes and the number of the values."""
+    """Edges of equal bins. `ends` is a range, or a survey: the extremes and the values' count."""
     is_survey = len(ends) == 3
     points = np.array(ends[:2] if is_survey and ends[2] else [], common)
     return np.histogramdd([points], [bins], [None if is_survey else ends])[1][0]

@@ -1,7 +1,7 @@
 """The flat index that argmin and argmax give, also where Dask doesn't know the chunks' sizes.
 
-There, each chunk counts as `spacing` long, which keeps the order of the elements. Once the sizes
-are computed, the winning index is translated.
+Along such an axis, each chunk counts as `spacing` long, which keeps the order of the elements. Once
+the sizes are computed, the winning index is translated into the true one.
 """
 
 from collections.abc import Sequence
@@ -34,7 +34,9 @@ def index_layout(shape: KnownShape, grid: Shape | None, axes: Sequence[int]) -> 
     return tuple(strides), spacing
 
 
-def translated(found: da.Array, a: da.Array, request: Request, fill_value: int | None) -> da.Array:
+def translated(
+    indices: da.Array, a: da.Array, request: Request, fill_value: int | None
+) -> da.Array:
     grid, shape = a.to_delayed(optimize_graph=False), known_shape(a)
     lengths: list[Any] = []
     for axis in request.axes:
@@ -42,16 +44,18 @@ def translated(found: da.Array, a: da.Array, request: Request, fill_value: int |
         measured = (dask.delayed(_length, pure=True)(chunk, axis) for chunk in line)
         lengths.append(list(measured) if shape[axis] is None else shape[axis])
     known = dask.delayed(list, pure=True)(lengths)
-    return found.map_blocks(_translate, known, request, fill_value, meta=meta_of(found))
+    return indices.map_blocks(_translate, known, request, fill_value, meta=meta_of(indices))
 
 
 def _length(chunk: Array, axis: int) -> int:
     return chunk.shape[axis]
 
 
-def _translate(found: Array, lengths: list[Any], request: Request, fill_value: int | None) -> Array:
+def _translate(
+    indices: Array, lengths: list[Any], request: Request, fill_value: int | None
+) -> Array:
     assert request.index_strides is not None
-    spaced = np.asarray(moving.to_host(found))
+    spaced = np.asarray(moving.to_host(indices))
     rest, index = np.maximum(spaced, 0), np.zeros_like(spaced)
     for axis, sizes in zip(request.axes, lengths, strict=True):
         along, rest = np.divmod(rest, request.index_strides[axis])
@@ -60,4 +64,4 @@ def _translate(found: Array, lengths: list[Any], request: Request, fill_value: i
             along = np.cumsum([0, *sizes])[chunk] + within
         index = index * np.sum(sizes) + along
     index = np.where(spaced == UNFOUND, fill_value or 0, index)
-    return moving.beside(index, found) if moving.is_on_gpu(found) else index[()]
+    return moving.beside(index, indices) if moving.is_on_gpu(indices) else index[()]

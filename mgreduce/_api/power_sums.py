@@ -14,25 +14,28 @@ from mgreduce._core.request import Term
 _DOUBLE, _DOUBLE_BITS = np.dtype(np.float64), 53
 # Light weights can make a variance any small share of the squared mean. With these bits it keeps
 # its bound down to a share of 1e-50.
-_WEIGHTED_WINDOW = 264
+_KEPT_BITS_WITH_WEIGHTS = 264
 
 
 def power_sums(
     data: Data, result: np.dtype, products: Sequence[Sequence[TypedNode]]
 ) -> tuple[Term, ...]:
-    """The count or the total weight, and then the weighted sum of each product of one or two."""
+    """The count or the total weight, and then the weighted sum of each of `products`.
+
+    A product has one or two factors.
+    """
     bits = max(_bits(factor.dtype) for factors in products for factor in factors)
-    limbs = 1 + ceil(_window(data, result, bits) / binned.BITS)
+    limbs = 1 + ceil(_kept_bits(data, result, bits) / binned.BITS)
     sums = [_sum_of(data, factors, limbs) for factors in products]
     if not data.weights:
         return data.count(), *sums
     return data.unweighted(binned.BinnedSum(limbs, BASE_OF_ONE), data.weights.number), *sums
 
 
-def _window(data: Data, result: np.dtype, bits: int) -> int:
+def _kept_bits(data: Data, result: np.dtype, bits: int) -> int:
     """How many bits below the largest product a sum keeps, for values of so many `bits`."""
     if data.weights:
-        return _WEIGHTED_WINDOW
+        return _KEPT_BITS_WITH_WEIGHTS
     # The result's accuracy, and 41 bits for the errors of as many values as a slice may hold.
     accurate = 66 if is_narrow(result) else 88
     if data.partner:

@@ -158,13 +158,13 @@ def tensordot(
 
 
 def _plain_axes(axes: Any) -> int | tuple[Any, ...]:
-    """`axes` as plain ints, so that equal calls meet in a cache."""
+    """Turns `axes` into plain ints, so that equal calls find the same entry in a cache."""
     if isinstance(axes, Integral):
         return int(axes)
     pair = [*axes] if np.iterable(axes) else []
     if len(pair) != 2 or pair[0] is None or pair[1] is None:
         raise TypeError(f"axes must be an integer, or the axes of a and those of b, not {axes!r}")
-    return tuple([hashable_axis([*each] if np.iterable(each) else each) for each in pair])
+    return tuple([hashable_axis([*side] if np.iterable(side) else side) for side in pair])
 
 
 @lru_cache(maxsize=256)
@@ -197,7 +197,7 @@ def _weighted_sums(
     split_every: SplitEvery,
     device: Device,
 ) -> Array:
-    """One request, with a sum of the data for each of the stack's arrays of weights."""
+    """Sums the data once for each array of weights in `stack`, all in one request."""
     stack = values_of(stack)
     is_eager_on_gpu = moving.is_on_gpu(data) and not (is_lazy([stack]) or is_masked(stack))
     if is_eager_on_gpu:
@@ -232,8 +232,8 @@ def _unstacking(
 @lru_cache(maxsize=256)  # A new request would be hashed and compared anew in each call.
 def _stacked(request: Request, leading: Shape, trailing: Shape) -> Request:
     """The request with one result, which has all of its results along new axes."""
-    outputs = tuple(concat(each.outputs for each in request.results))
-    masks = tuple(concat(each.masks for each in request.results))
+    outputs = tuple(concat(result.outputs for result in request.results))
+    masks = tuple(concat(result.masks for result in request.results))
     return replace(request, results=(Result(outputs, masks, trailing, leading),))
 
 
@@ -242,16 +242,16 @@ def _by_library(
 ) -> Array:
     """Gives each pair of chunks to NumPy's or CuPy's matrix product, and adds the products up."""
     wide, masked = _working_dtype(a.dtype, b.dtype, dtype), is_masked(a) or is_masked(b)
-    choice = choose_device(device, max(a, b, key=lambda each: moving.is_on_gpu(meta_of(each))))
+    choice = choose_device(device, max(a, b, key=lambda array: moving.is_on_gpu(meta_of(array))))
     if not is_lazy([a, b]):
         product = _product(values_of(a), values_of(b), axes, wide, choice).astype(dtype, copy=False)
         if masked:
             return product
         return moving.to_gpu(product) if choice.results_on_gpu else moving.to_host(product)
-    # An array at hand is one chunk, which Dask cuts to match the other's.
+    # An array that isn't lazy becomes one chunk, which Dask cuts to match the other's.
     a, b = (
-        each if is_lazy([each]) else da.from_array(each, -1, asarray=False)
-        for each in map(without_expression, (a, b))
+        array if is_lazy([array]) else da.from_array(array, -1, asarray=False)
+        for array in map(without_expression, (a, b))
     )
     # The summed axes stay, in front, with one element for each chunk.
     partners, summed = dict(zip(axes[1], axes[0], strict=True)), tuple(range(len(axes[0])))
@@ -283,7 +283,7 @@ def _product(
     a: Array, b: Array, axes: Any, dtype: np.dtype, choice: DeviceChoice, new_axes_first: int = 0
 ) -> Array:
     if is_masked(a) or is_masked(b):
-        values = [each.filled(0) if is_masked(each) else each for each in (a, b)]
+        values = [array.filled(0) if is_masked(array) else array for array in (a, b)]
         product = moving.to_host(_product(values[0], values[1], axes, dtype, choice))
         # As in a sum, a result is masked if none of its products counts.
         counts = np.tensordot(_unmasked_flags(a), _unmasked_flags(b), axes)
@@ -292,7 +292,7 @@ def _product(
         with choice.entered(this_worker()) as device:
             on_gpu = device == "gpu" or (device == "auto" and any(map(moving.is_on_gpu, (a, b))))
             a = moving.to_gpu(a) if on_gpu else moving.to_host(a)
-            a, b = (each.astype(dtype, copy=False) for each in (a, moving.beside(b, a)))
+            a, b = (array.astype(dtype, copy=False) for array in (a, moving.beside(b, a)))
             product = np.tensordot(a, b, axes)
     return product[(*[None] * new_axes_first, ...)]
 

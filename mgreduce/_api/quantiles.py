@@ -154,19 +154,19 @@ def _select(
     if weights is not None and method != "inverted_cdf":
         raise ValueError(f"Only method 'inverted_cdf' supports weights. Got: {method}.")
     further, a = further_operands(where, weights, beside=a), as_array(a)
-    whole, is_weak = 100 if name.endswith("percentile") else 1, type(q) in (int, float)
+    scale, is_weak = 100 if name.endswith("percentile") else 1, type(q) in (int, float)
     q = _as_q(q)
     out = None if out is None else checked_out(out, is_lazy([a, q, *further.values()]))
     dtype = result_dtype(name.removeprefix("nan"), supported(a.dtype), q.dtype, is_weak, method)
     is_awaited = isinstance(q, da.Array) and q.size > 0
-    shares = (0.0,) * q.size if isinstance(q, da.Array) else _shares(whole, q)
+    shares = (0.0,) * q.size if isinstance(q, da.Array) else _shares(scale, q)
     options = Options(dtype, reproducible=bool(reproducible), method=method)
-    single, arrays = _prepared(name, a, axis, options, further)
-    request = with_shares(single, shares or (0.0,), q.shape if q.size else (1,))
+    template, arrays = _prepared(name, a, axis, options, further)
+    request = with_shares(template, shares or (0.0,), q.shape if q.size else (1,))
     if is_awaited:
-        asked = decided(partial(plain_values, partial(_with_q, single, whole)), q)
+        real_request = decided(partial(plain_values, partial(_with_q, template, scale)), q)
         merged = fan_in(split_every, request.axes, request.ndim)
-        result = selected_later(request, asked, arrays, bool(keepdims), merged, device)
+        result = selected_later(request, real_request, arrays, bool(keepdims), merged, device)
     else:
         [result] = execute(request, arrays, keepdims, split_every, device)
     if not q.size:
@@ -196,7 +196,7 @@ def _prepared(
         weights = along_axes("weights", further.pop("weights"), known_shape(a), hashable_axis(axis))
         if supported(weights.dtype, "weights of dtype").kind == "c":
             raise TypeError("A quantile's weights must be real, not complex")
-        # In this role they become an operand, whose mask leaves elements out.
+        # As the partner, the weights become an operand whose mask leaves elements out.
         further["partner"] = weights
     request, arrays = prepare(name, (statistic,), FIRST_INPUT, [a], axis, options, further)
     return _weighed_by(request, len(arrays) - 1) if is_weighted else request, arrays
@@ -204,6 +204,7 @@ def _prepared(
 
 @lru_cache(maxsize=256)
 def _weighed_by(request: Request, array: int) -> Request:
+    """The request with its input number `array` as the weight of every term."""
     nodes, operand = Nodes(), request.parts.index(OperandRef(array))
     moved = nodes.include(request.nodes, request.roots)
     weight = nodes.cast(nodes.load(operand, request.operands[operand]), np.dtype(np.float64))
@@ -222,16 +223,16 @@ def _as_q(q: Any) -> Array:
     return q
 
 
-def _shares(whole: int, q: Any) -> tuple[float, ...]:
+def _shares(scale: int, q: Any) -> tuple[float, ...]:
     q = np.ravel(q)
-    if not (inside := (q >= 0) & (q <= whole)).all():
-        noun = "Quantiles" if whole == 1 else "Percentiles"
-        raise ValueError(f"{noun} must be in the range [0, {whole}], and {q[~inside][0]} isn't")
-    return tuple((q.astype(float) / whole).tolist())
+    if not (inside := (q >= 0) & (q <= scale)).all():
+        noun = "Quantiles" if scale == 1 else "Percentiles"
+        raise ValueError(f"{noun} must be in the range [0, {scale}], and {q[~inside][0]} isn't")
+    return tuple((q.astype(float) / scale).tolist())
 
 
-def _with_q(request: Request, whole: int, q: Any) -> Request:
-    return with_shares(request, _shares(whole, q), np.shape(q))
+def _with_q(request: Request, scale: int, q: Any) -> Request:
+    return with_shares(request, _shares(scale, q), np.shape(q))
 
 
 @lru_cache(maxsize=256)
@@ -244,5 +245,5 @@ def result_dtype(name: str, dtype: np.dtype, q: np.dtype, is_weak: bool, method:
         return np.median(values).dtype
     sample: Any = np.zeros(1, np.uint8 if q.kind == "b" else q)
     sample = sample.item() if is_weak else sample
-    found = np.asarray(getattr(np, name)(values, sample, method=method)).dtype
-    return dtype if dtype.kind == "b" and found == values.dtype else found
+    result = np.asarray(getattr(np, name)(values, sample, method=method)).dtype
+    return dtype if dtype.kind == "b" and result == values.dtype else result

@@ -42,7 +42,7 @@ class Recipe(NamedTuple):
     values: tuple[Value, ...]
     checks: tuple[Check, ...] = ()
     maskable: bool = True
-    reproducible: bool = False  # whether this is none of the statistic's `irreproducible` cases
+    reproducible: bool = False  # true for an exception to the statistic's `irreproducible`
     loses_imaginary: bool = False
     empty: int | None = None  # for an empty group, where the formula's value means nothing
 
@@ -59,7 +59,7 @@ class Data:
     unmasked: Filters
     nan_form: bool
     weights: TypedNode | None
-    centre: TypedNode | None
+    centre: TypedNode | None  # the keyword `mean`
     partner: TypedNode | None  # the second array of a pair
 
     @property
@@ -99,7 +99,7 @@ class Data:
         return Term(Count(), self.source.number, valid=valid)
 
     def total(self, result: np.dtype) -> Term:
-        """What a mean divides by."""
+        """The count or the total weight, which a mean divides by."""
         if not self.weights:
             return self.count()
         summed = self.float_sum(widest(self.weights.dtype), result)

@@ -67,7 +67,7 @@ def total(data: Data, multiplies: bool) -> Recipe:
         terms = (data.count(), *terms)
     return Recipe(
         (Value(formula, terms, result),),
-        () if exact else _limit(data),
+        () if exact else _size_check(data),
         maskable=not options.initial,
         reproducible=exact,
         loses_imaginary=source.kind == "c" and result.kind not in "cb",
@@ -89,7 +89,7 @@ def _times_weights(data: Data, result: np.dtype) -> TypedNode:
 
 
 def _complex_product(nodes: Nodes, first: int, second: int) -> int:
-    """In real steps, since NumPy's own product fuses a multiplication on some CPUs."""
+    """Multiplies in real steps, since NumPy's own product fuses a multiplication on some CPUs."""
     (a, b), (c, d) = _parts(nodes, first), _parts(nodes, second)
     ac, ad, bc, bd = (nodes.apply("multiply", DOUBLE, x, y) for x in (a, b) for y in (c, d))
     real, imag = nodes.apply("subtract", DOUBLE, ac, bd), nodes.apply("add", DOUBLE, ad, bc)
@@ -117,7 +117,7 @@ def dot_product(data: Data) -> Recipe:
 
 
 def norm(data: Data) -> Recipe:
-    """For an order other than 0, 1, 2 and ±inf, `centre` has each slice's norm of order ±inf."""
+    """A norm. For an order but 0, 1, 2 or ±inf, `data.centre` is the slice's extreme magnitude."""
     nodes, order = data.nodes, data.options.ord
     result = data.result_dtype(np.finfo(_mean_dtype(data)).dtype)
     if result.kind != "f":
@@ -144,7 +144,8 @@ def norm(data: Data) -> Recipe:
         formula = Seeded.by(extreme.accumulator, np.array(0.0 if order > 0 else inf))
     # The CPU and a GPU round powers, and the magnitudes of complex numbers, differently.
     rounds_alike = order in (0, 2) or not (data.centre or data.dtype.kind == "c")
-    return Recipe((Value(formula, tuple(terms), result),), _limit(data), reproducible=rounds_alike)
+    value = Value(formula, tuple(terms), result)
+    return Recipe((value,), _size_check(data), reproducible=rounds_alike)
 
 
 def _scaled_squares(data: Data, wide: int) -> list[int]:
@@ -169,7 +170,7 @@ def _scaled_squares(data: Data, wide: int) -> list[int]:
 
 
 def mean(data: Data, strict: bool = False) -> Recipe:
-    """`strict` gives np.average, for which weights that sum to zero are an error."""
+    """A mean. With `strict`, weights that sum to zero are an error, as in np.average."""
     source, options = data.dtype, data.options
     result = data.result_dtype(_mean_dtype(data))
     formula: Formula = Ratio()
@@ -180,14 +181,14 @@ def mean(data: Data, strict: bool = False) -> Recipe:
             data.float_sum(widest(np.result_type(cast, data.weights.dtype)), result), cast
         )
         if options.reproducible:
-            summed, checks = _with_weighted_source(data, summed), _limit(data)
+            summed, checks = _with_weighted_source(data, summed), _size_check(data)
     elif source.kind in "biu" or result.kind in "biu":
         summed = data.term(LongSum(), source if source.kind in "biu" else result)
     else:
         cast = _float_cast(source, result)
         summed = data.term(_sum(cast, result, options), cast)
         if options.reproducible:
-            formula, checks = formulas.BinnedMean(), _limit(data)
+            formula, checks = formulas.BinnedMean(), _size_check(data)
 
     divisor = data.total(result)
     empty = Check(divisor, _ZERO, RuntimeWarning, "Mean of empty slice", undefined=True)
@@ -223,7 +224,7 @@ def root_mean_square(data: Data) -> Recipe:
     squares, divisor = _sum_of_squares(data, data.source.number, result), data.total(result)
     empty = Check(divisor, _ZERO, RuntimeWarning, "Mean of empty slice", undefined=True)
     value = Value(Root(Ratio()), (squares, divisor), result)
-    return Recipe((value,), (*_no_negative(data), empty, *_limit(data)))
+    return Recipe((value,), (*_weight_check(data), empty, *_size_check(data)))
 
 
 def variance(data: Data, root: bool) -> Recipe:
@@ -237,12 +238,12 @@ def variance(data: Data, root: bool) -> Recipe:
         terms = _sum_of_squares(data, data.nodes.apply("subtract", cast, *wide), result), divisor
     elif data.options.reproducible:
         parts = [TypedNode(n, data.nodes.dtype(n)) for n in _parts(data.nodes, data.source.number)]
-        terms = power_sums(data, result, [each for x in parts for each in ([x], [x], [x, x])])
+        terms = power_sums(data, result, [factors for x in parts for factors in ([x], [x], [x, x])])
         formula, divisor = formulas.BinnedVariance(ddof, data.skips_nan), terms[0]
     else:
         terms = (data.term(Moments(widest(data.dtype), not is_narrow(result))),)
     value = Value(Root(formula) if root else formula, terms, result)
-    checks = *_no_negative(data), _too_few(divisor, ddof), *_limit(data, terms)
+    checks = *_weight_check(data), _freedom_check(divisor, ddof), *_size_check(data, terms)
     return Recipe((value,), checks)
 
 
@@ -280,16 +281,16 @@ def _from_moments(data: Data, moments: type[CoMoments | HigherMoments], *wanted:
         terms, wanted = _binned_pair(data, result, wanted)
         divisor = terms[0]
     values = tuple([Value(formula, terms, result) for formula in wanted])
-    checks = *_no_negative(data), _too_few(divisor, data.options.ddof), *_limit(data, terms)
-    return Recipe(values, checks)
+    freedom = _freedom_check(divisor, data.options.ddof)
+    return Recipe(values, (*_weight_check(data), freedom, *_size_check(data, terms)))
 
 
 def _binned_pair(
     data: Data, result: np.dtype, wanted: tuple[Formula, ...]
 ) -> tuple[tuple[Term, ...], tuple[Formula, ...]]:
     """The reproducible terms and formulas that stand in for `CoMoments` and those `wanted`."""
-    x, y = data.pair  # Which of the two leads depends on where they are, and the bits must not.
-    if isinstance(first := wanted[0], formulas.Variance):  # which needs no squares
+    x, y = data.pair  # The caller's order, since `source` depends on where the arrays are.
+    if isinstance(first := wanted[0], formulas.Variance):  # A covariance needs no squares.
         formula = formulas.BinnedVariance(first.ddof, first.nan_without_freedom)
         return power_sums(data, result, [[x], [y], [x, y]]), (formula,)
     terms = power_sums(data, result, [[x], [y], [x, x], [y, y], [x, y]])
@@ -302,7 +303,7 @@ def extremum(data: Data, largest: bool) -> Recipe:
     if initial and not (data.skips_nan and initial.value != initial.value):
         seeded = Seeded.by(accumulator, np.array(initial.value, data.dtype))
         return Recipe((Value(seeded, terms, data.dtype),), maskable=False)
-    checks = [] if initial else [_no_identity(data, largest)]
+    checks = [] if initial else [_empty_check(data, largest)]
     if data.skips_nan:
         checks.append(Check(data.count(), _ZERO, RuntimeWarning, "All-NaN slice encountered", True))
     return Recipe((Value(ValueOf(), terms, data.dtype),), tuple(checks))
@@ -314,24 +315,24 @@ def peak_to_peak(data: Data) -> Recipe:
     result = data.result_dtype(data.dtype)
     terms = tuple(data.term(Extremum(result, largest), result) for largest in (True, False))
     value = Value(formulas.Difference(), terms, result)
-    checks, empty = (_no_identity(data, largest=True),), 0 if result.kind in "iu" else None
+    checks, empty = (_empty_check(data, largest=True),), 0 if result.kind in "iu" else None
     return Recipe((value,), checks, empty=empty)
 
 
 def position(data: Data, largest: bool) -> Recipe:
-    found, fill = data.term(ArgExtremum(data.dtype, largest)), data.options.fill_value
+    index, fill = data.term(ArgExtremum(data.dtype, largest)), data.options.fill_value
     checks = []
     if fill is None:
         message = f"attempt to get arg{'max' if largest else 'min'} of an empty sequence"
         checks.append(Check(data.count(data.selected), _ZERO, ValueError, message))
         if data.skips_nan and data.options.empty is None:
             message = "All-NaN slice encountered. Pass fill_value to get an index for it."
-            checks.append(Check(found, Between(-1, -1), ValueError, message))
-    value = Value(ValueOf(), (found,), INDEX)
+            checks.append(Check(index, Between(-1, -1), ValueError, message))
+    value = Value(ValueOf(), (index,), INDEX)
     # np.ma.argmax gives 0 where all is masked. An empty group's index is -1 by itself.
     if fill is not None or (data.unmasked and data.options.empty is None):
         filled = Filled.below(1, np.array(fill or 0, INDEX), ValueOf())
-        value = Value(filled, (data.count(), found), INDEX)
+        value = Value(filled, (data.count(), index), INDEX)
     return Recipe((value,), tuple(checks), maskable=False)
 
 
@@ -347,7 +348,7 @@ def count(data: Data, nonzero: bool) -> Recipe:
 
 
 def run_length(data: Data) -> Recipe:
-    """How far the end lies from the last value that is false or doesn't count."""
+    """A run's length: the distance back to the last value that is false or doesn't count."""
     nodes = data.nodes
     continues = nodes.all_of((nodes.is_true(data.source.number), *data.filters))
     assert continues is not None
@@ -402,20 +403,20 @@ def _mean_dtype(data: Data) -> np.dtype:
     return np.result_type(*means, data.weights.dtype) if data.weights else np.result_type(*means)
 
 
-def _too_few(divisor: Term, ddof: float) -> Check:
+def _freedom_check(divisor: Term, ddof: float) -> Check:
     message = "Degrees of freedom <= 0 for slice."
     return Check(divisor, Between(-inf, ddof), RuntimeWarning, message, undefined=True)
 
 
-def _no_identity(data: Data, largest: bool) -> Check:
+def _empty_check(data: Data, largest: bool) -> Check:
     end = "max" if largest else "min"
     operation = f"f{end}" if data.nan_form else f"{end}imum"
     message = f"zero-size array to reduction operation {operation} which has no identity"
     return Check(data.count(data.selected), _ZERO, ValueError, message)
 
 
-def _no_negative(data: Data) -> tuple[Check, ...]:
-    """Chan's merge divides by sums of weights, which must not cancel."""
+def _weight_check(data: Data) -> tuple[Check, ...]:
+    """Refuses negative weights, since Chan's merge divides by sums of them, which could cancel."""
     if not data.weights or data.weights.dtype.kind in "bu":
         return ()
     number, dtype = data.weights
@@ -426,8 +427,8 @@ def _no_negative(data: Data) -> tuple[Check, ...]:
     return (Check(least, Between(-inf, -ulp(0)), ValueError, message),)
 
 
-def _limit(data: Data, terms: Sequence[Term] = ()) -> tuple[Check, ...]:
-    """Keeps the limbs of binned sums from overflowing."""
+def _size_check(data: Data, terms: Sequence[Term] = ()) -> tuple[Check, ...]:
+    """Refuses a slice so long that the limbs of a reproducible sum could overflow."""
     if not data.options.reproducible:
         return ()
     has_parts = any(isinstance(term.accumulator, BinnedProducts) for term in terms)

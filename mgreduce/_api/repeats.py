@@ -13,8 +13,8 @@ from mgreduce._execute.graph import LazyResults
 from mgreduce._plan.kernel_stages import KernelStage
 from mgreduce._plan.sources import Produced, Resident
 
-# By the graph of the array that was reduced. The stages read a copy of that graph: if they held
-# the graph itself, it would never go, and nor would its chunks.
+# The key is the graph of the array that was reduced. The stages read a copy of that graph: if they
+# held the graph itself, it would never be freed, and nor would its chunks.
 _built: ByIdentity[Recent[tuple[LazyResults, list[int]]]] = ByIdentity()
 
 
@@ -28,8 +28,8 @@ def results_for(
         # Most arrays are reduced only once, and shouldn't pay for the copy.
         _built[array.dask] = Recent()
         return LazyResults(stage_for(array))
-    if (found := recent.find(key)) and found[1] == _placements(found[0].stage):
-        return found[0]
+    if (cached := recent.find(key)) and cached[1] == _placements(cached[0].stage):
+        return cached[0]
     graph = array.dask.copy()
     results = LazyResults(stage_for(da.Array(graph, array.name, array.chunks, meta=array)))
     is_at_hand = all(isinstance(a.source, Resident | Produced) for a in results.stage.inputs)

@@ -59,7 +59,7 @@ def _axis_by_axis(
         raise ValueError(f"A rolling window along several axes takes no {given[0]}")
     (first_axis, first_side), *others = sides.items()
 
-    def in_turn(values: Any, first_name: str, later_name: str, dtype: Any = None) -> Any:
+    def along_each_axis(values: Any, first_name: str, later_name: str, dtype: Any = None) -> Any:
         """One statistic along the first axis, then another of its results along each other one."""
         keywords = options | {"dtype": dtype}
         values = _along_one(values, first_name, first_axis, first_side, 0, **keywords)
@@ -69,16 +69,16 @@ def _axis_by_axis(
 
     skips_nan = name != plain or name == "count"
     # `count` skips NaN. Where NaN should count too, it is given booleans, which hold none.
-    counts = in_turn(a if skips_nan else np.isnan(lazy(a)), "count", "sum")
+    counts = along_each_axis(a if skips_nan else np.isnan(lazy(a)), "count", "sum")
     dtype = a.dtype if a.dtype.kind in "fc" and name != "count" else np.dtype(np.float64)
     if plain == "count":
         values = counts
     elif plain in ("min", "max"):
-        values = in_turn(a, name, name)
+        values = along_each_axis(a, name, name)
     elif plain == "ptp":
-        values = in_turn(a, "max", "max") - in_turn(a, "min", "min")
+        values = along_each_axis(a, "max", "max") - along_each_axis(a, "min", "min")
     else:
         # Sums stay wide from axis to axis. A NaN that opposite infinities make isn't skipped.
-        values = in_turn(a, "nansum" if skips_nan else "sum", "sum", widest(dtype))
+        values = along_each_axis(a, "nansum" if skips_nan else "sum", "sum", widest(dtype))
         values = values / np.maximum(counts, 1) if plain == "mean" else values
     return np.where(counts >= min_count, values, np.nan).astype(dtype, copy=False)

@@ -47,7 +47,7 @@ class Eager(NamedTuple):
     arrays: Sequence[Array]  # for a `piecewise` call, the whole arrays behind its views
     presentation: Presentation
     device: DeviceChoice
-    script: Script | None  # of the expressions that the arrays are the leaves of
+    script: Script | None  # the steps of any expressions, whose sources are `arrays`
     piecewise: PiecewiseViews | None  # None unless a view, such as a roll, takes several pieces
 
     @classmethod
@@ -62,8 +62,8 @@ class Eager(NamedTuple):
         if request.groups:
             # Runs and windows of an array that is at hand are finished without a partial.
             finished = sum(output.dtype.itemsize for output in request.outputs)
-            each = finished if request.unfolds else request.state.itemsize
-            require_room_for(prod(request.output_shape(shape)), each, arrays[0])
+            item_bytes = finished if request.unfolds else request.state.itemsize
+            require_room_for(prod(request.output_shape(shape)), item_bytes, arrays[0])
         presentation = Presentation(choice.results_on_gpu, keepdims)
         return cls(request, arrays, presentation, choice, script, piecewise)
 
@@ -131,10 +131,10 @@ def results_of(
     results, stage = built.arrays(), built.stage
     if request.scan:
         chunks = arrays[0].chunks
-        return [in_chunks(each, chunks + each.chunks[len(chunks) :]) for each in results]
+        return [in_chunks(result, chunks + result.chunks[len(chunks) :]) for result in results]
     if is_plain and request.kept(stage.whole.numblocks) != request.kept(arrays[0].numblocks):
         kept = reduced_chunks(arrays[0].chunks, request.axes, keepdims)
-        chunked = [(*zip(each.leading), *kept, *zip(each.trailing)) for each in request.results]
+        chunked = [(*zip(r.leading), *kept, *zip(r.trailing)) for r in request.results]
         return [*map(in_chunks, results, chunked)]
     return results
 
@@ -145,15 +145,15 @@ def _compute_foreign(arrays: list[Any], keywords: dict[str, Any]) -> list[Any]:
 
 def selected_later(
     request: Request,
-    asked: da.Array,
+    real_request: da.Array,
     arrays: Sequence[Array],
     keepdims: bool,
     split_every: int | None,
     device: Any,
 ) -> da.Array:
-    """Quantiles whose `q` is lazy. The one chunk of `asked` is `request` with the real `q`."""
+    """Quantiles whose `q` is lazy. The one chunk of `real_request` has the real `q`."""
     if takes_passes(request, arrays := aligned(arrays)):
-        return _in_passes(request, arrays, keepdims, split_every, device, asked)[0]
+        return _in_passes(request, arrays, keepdims, split_every, device, real_request)[0]
     if isnan(arrays[0].size):
         raise ValueError("A lazy q needs known chunk sizes. Call compute_chunk_sizes() on a.")
     choice, [result] = choose_device(device, arrays[0]), request.results
@@ -163,7 +163,7 @@ def selected_later(
     return da.blockwise(
         partial(_from_strip, Presentation(choice.results_on_gpu, keepdims), choice),
         index,
-        *(asked, ()),
+        *(real_request, ()),
         *concat((array, axes) for array in arrays),
         new_axes=leading,
         adjust_chunks=dict.fromkeys(request.axes, 1),
@@ -185,31 +185,31 @@ def _in_passes(
     keepdims: bool,
     split_every: int | None,
     device: Any,
-    asked: da.Array | None = None,
+    real_request: da.Array | None = None,
 ) -> list[Array]:
     """Selects quantiles by counting digits. Each pass counts the keys that the last has left."""
 
     def step(function: Callable[..., Any], *values: Any) -> Any:
         """`function(request, *values)`, where the request has the real `q`."""
-        if asked is None:
+        if real_request is None:
             return decided(partial(plain_values, partial(function, request)), *values)
-        return decided(partial(plain_values, function), asked, *values)
+        return decided(partial(plain_values, function), real_request, *values)
 
-    found: list[Any] = []  # what the passes so far have found, once there is one
+    progress: list[Any] = []  # what the passes so far have found, once there is one
     for digits in narrowing.passes_of(Selection.of(request)):
-        labels = decided(methodcaller("labels", request), *found) if found else None
+        labels = decided(methodcaller("labels", request), *progress) if progress else None
         awaited = labels if isinstance(labels, da.Array) else None
         if isinstance(labels, Labels) and labels.digits:
             digits = labels.digits
         counting = narrowing.counting(request, digits)
         [counts] = to_host(results_of(counting, arrays, False, split_every, device, awaited))
-        found = [step(narrowing.narrowed, counts, *found)]
+        progress = [step(narrowing.narrowed, counts, *progress)]
 
     choice, whole = choose_device(device, arrays[0]), arrays[0].shape
     presentation, shape = Presentation(choice.results_on_gpu, keepdims), request.kept(whole)
     if keepdims:
         shape = tuple([1 if axis in request.axes else n for axis, n in enumerate(whole)])
-    presented = step(partial(_presented, presentation, choice), *found)
+    presented = step(partial(_presented, presentation, choice), *progress)
     if not isinstance(presented, da.Array):
         return presented
     return [
@@ -224,10 +224,10 @@ def _in_passes(
 
 
 def _presented(
-    presentation: Presentation, device: DeviceChoice, request: Request, found: narrowing.Progress
+    presentation: Presentation, device: DeviceChoice, request: Request, progress: narrowing.Progress
 ) -> list[Array]:
     with device.entered(this_worker()):
-        return presentation.apply(request, found.outputs(request))
+        return presentation.apply(request, progress.outputs(request))
 
 
 def aligned(arrays: Sequence[Array]) -> list[da.Array]:

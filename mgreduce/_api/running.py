@@ -90,7 +90,7 @@ class Running:
         self._settings, self._device = Settings(names, axes, bool(keepdims), options), device
         self._stream: Stream | None = None
         self._partial: Array = None
-        self._length = 0  # of the joined axis so far, from which indices go on
+        self._length = 0  # of the joined axis so far, where the next update's indices start
         self._results_on_gpu = False
         self._dims: tuple[Any, ...] | None = None  # of the DataArrays so far
 
@@ -148,10 +148,10 @@ class Running:
         """
         if not isinstance(other, Running):
             raise TypeError(f"merge takes a Running, not {type(other).__name__}. Call update.")
-        ours, theirs = self._settings.arguments, other._settings.arguments
-        for name in ours:
-            if ours[name] != theirs[name]:
-                raise ValueError(f"Can't merge {name}={theirs[name]} into {name}={ours[name]}")
+        earlier, later = self._settings.arguments, other._settings.arguments
+        for name in earlier:
+            if earlier[name] != later[name]:
+                raise ValueError(f"Can't merge {name}={later[name]} into {name}={earlier[name]}")
         if (stream := other._stream) is None:
             return self
         _check_continues(self._stream or stream, stream, "The other Running", may_lack_masks=False)
@@ -171,8 +171,8 @@ class Running:
         """
         if self._stream is None:
             raise ValueError("This Running has seen no array yet. Call update first.")
-        request, troubles = for_results(self._settings, self._stream)
-        for category, message in troubles:
+        request, certain_alerts = for_results(self._settings, self._stream)
+        for category, message in certain_alerts:
             report(category, message)
         keepdims = self._settings.keepdims and bool(self._stream.axes)
         outputs = dispatch.finalize(request, [self._partial])
@@ -215,7 +215,7 @@ class Running:
         self._results_on_gpu, self._dims = self._results_on_gpu or on_gpu, dims
 
     def _agreed_dims(self, dims: tuple[Any, ...] | None) -> tuple[Any, ...] | None:
-        """A square frame that is transposed has the right shape, so only its names can tell."""
+        """Checks the dimensions' names, since a transposed square frame has the right shape."""
         if dims and self._dims and dims != self._dims:
             raise ValueError(
                 f"The earlier arrays have the dimensions {self._dims}, and these have {dims}. "
@@ -248,7 +248,7 @@ class Running:
         return partial, choice.results_on_gpu
 
     def _followed_by(self, request: Request, later: Array) -> Array:
-        """A new partial of this one's values, and then those of `later`, which count from 0."""
+        """A new partial: this state merged with `later`, whose indices count from 0."""
         # A computed result may be in any order, and another Running's state may change in place.
         later = moving.dense_copy(moving.to_host(later) if self._device == "cpu" else later)
         if self._partial is None:
@@ -274,8 +274,8 @@ def _stream_of(
 def _check_continues(stream: Stream, given: Stream, subject: str, may_lack_masks: bool) -> None:
     """Raises unless what is `given` can follow the stream. `subject` starts the message."""
     if given.shape != stream.shape:
-        theirs, ours = (str(each.shape).replace("None", "n") for each in (given, stream))
-        raise ValueError(f"{subject} has shape {theirs}, and the earlier updates have {ours}")
+        later, earlier = (str(side.shape).replace("None", "n") for side in (given, stream))
+        raise ValueError(f"{subject} has shape {later}, and the earlier updates have {earlier}")
     if (given.weights is None) != (stream.weights is None):
         raise ValueError("Either every update has weights, or none has. Pass weights=1.")
     for role in "values", "weights":

@@ -78,10 +78,10 @@ def read(path: Path) -> Saved:
             is_ours = header.get("format") == _FORMAT
             if is_ours and header["version"] == _VERSION:
                 saved = _described_by(header)
-                states = {
-                    Meaning(**each | {"only_if": tuple(each["only_if"])}): _member(archive, member)
-                    for member, each in header["accumulators"].items()
-                }
+                states = {}
+                for member, fields in header["accumulators"].items():
+                    meaning = Meaning(**fields | {"only_if": tuple(fields["only_if"])})
+                    states[meaning] = _member(archive, member)
         except MemoryError:
             raise
         except Exception as error:  # zipfile, NumPy and json have a dozen kinds between them
@@ -117,18 +117,18 @@ def _described_by(header: dict[str, Any]) -> Saved:
     axis = None if header["axis"] is None else tuple(header["axis"])
     options = options_of(**header["keywords"])
     settings = Settings(tuple(header["names"]), axis, header["keepdims"], options)
-    if (found := header["stream"]) is None:
+    if (described := header["stream"]) is None:
         return Saved(settings)
     values, weights = (
-        each and Operand(np.dtype(each["dtype"]), each["masked"])
-        for each in (found["values"], found["weights"])
+        operand and Operand(np.dtype(operand["dtype"]), operand["masked"])
+        for operand in (described["values"], described["weights"])
     )
-    stream = Stream(tuple(found["shape"]), tuple(found["axes"]), values, weights)
-    for count in found["length"], *stream.axes, *filter(None, stream.shape):
+    stream = Stream(tuple(described["shape"]), tuple(described["axes"]), values, weights)
+    for count in described["length"], *stream.axes, *filter(None, stream.shape):
         if not isinstance(count, int) or count < 0:
             raise ValueError(f"{count!r} can't be a length or an axis")
     for_results(settings, stream)  # This raises if no array could have that shape and those axes.
-    return Saved(settings, stream, found["length"])
+    return Saved(settings, stream, described["length"])
 
 
 def _partial_of(

@@ -70,7 +70,7 @@ def for_updates(settings: Settings, stream: Stream, has_where: bool) -> Request:
     """The request that folds values, then any weights and any `where`, into a partial."""
     request = _composed(settings, stream, has_where).request
     if not has_where:
-        # Terms that differ only in the `where` have become one, and the state has room for each.
+        # Without `where`, some terms have become one. Repeat those, to keep the state's layout.
         terms = dict(zip(_meanings(request, stream, has_where), request.terms, strict=True))
         wanted = [
             meaning._replace(only_if=tuple([text for text in meaning.only_if if text != "where"]))
@@ -94,14 +94,14 @@ def _composed(settings: Settings, stream: Stream, has_where: bool) -> Composed:
     roles = tuple([role for role, operand in further.items() if operand])
     # With unknown lengths, whether a slice has too few values is decided from its state's count.
     unknown = tuple([None if axis in axes else length for axis, length in enumerate(shape)])
-    request, troubles = compose(
+    request, certain_alerts = compose(
         CallForm("running", names, FIRST_INPUT, inputs, roles, unknown, None, axes, options, True)
     )
     if request.index_strides:
         # The joined axis is the outermost of the index, so no stride depends on its length.
         strides, _ = index_layout(tuple([length or 1 for length in shape]), None, axes)
         request = replace(request, index_strides=strides, index_spacing=0)
-    return Composed(request, troubles)
+    return Composed(request, certain_alerts)
 
 
 def _meanings(request: Request, stream: Stream, has_where: bool) -> list[Meaning]:

@@ -27,11 +27,11 @@ class Options(NamedTuple):
     bias: bool = True
     fisher: bool = True
     method: str = "linear"
-    # Unless this is None, an empty slice is no trouble. It gives some statistics a value for one.
+    # Values for an empty slice, by statistic. Unless this is None, such a slice raises nothing.
     empty: tuple[tuple[str, Scalar], ...] | None = None
     least: int | None = None  # a scan's `min_count`, which serves any statistic
     ord: float = 2  # of a norm
-    is_reversed: bool = False  # whether a pair's data is the array that the caller gave second
+    is_reversed: bool = False  # whether a pair's arrays have been swapped
 
 
 def options_of(

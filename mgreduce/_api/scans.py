@@ -46,7 +46,7 @@ def cumsum(
     array([[1, 3],
            [3, 7]])
     """
-    return _running("cumsum", **locals())
+    return _cumulative_total("cumsum", **locals())
 
 
 @with_signature_of(cumsum)
@@ -56,7 +56,7 @@ def nancumsum(arguments: dict[str, Any]) -> Any:
     >>> mgreduce.nancumsum(np.array([np.nan, 1, np.nan, 2]))
     array([0., 1., 1., 3.])
     """
-    return _running("nancumsum", **arguments)
+    return _cumulative_total("nancumsum", **arguments)
 
 
 @with_signature_of(cumsum)
@@ -66,7 +66,7 @@ def cumprod(arguments: dict[str, Any]) -> Any:
     >>> mgreduce.cumprod(np.array([2, 3, 4]))
     array([ 2,  6, 24])
     """
-    return _running("cumprod", **arguments)
+    return _cumulative_total("cumprod", **arguments)
 
 
 @with_signature_of(cumsum)
@@ -76,7 +76,7 @@ def nancumprod(arguments: dict[str, Any]) -> Any:
     >>> mgreduce.nancumprod(np.array([2, np.nan, 4]))
     array([2., 2., 8.])
     """
-    return _running("nancumprod", **arguments)
+    return _cumulative_total("nancumprod", **arguments)
 
 
 def cumulative(
@@ -176,7 +176,7 @@ def run_lengths(a: Any, axis: int = -1, *, where: Any = True, device: Device = "
 
 
 @taking_dask_array
-def _running(
+def _cumulative_total(
     label: str, a: Any, axis: Any, out: Any, where: Any, device: Device, **scalars: Any
 ) -> Array:
     further, options = further_operands(where, beside=a), options_of(**scalars)

@@ -12,7 +12,7 @@ _WORD = np.dtype(np.uint64)
 
 @dataclass(frozen=True)
 class StateWord(Formula):
-    """One 8-byte word of a state. The twin is in state_words.cuh."""
+    """One 8-byte word of a state. The C++ version is in state_words.cuh."""
 
     number: int
     header = "state_words.cuh"

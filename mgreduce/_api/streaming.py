@@ -31,7 +31,7 @@ def gathered(
     def sink(arrays: Results, values: dict[str, np.ndarray]) -> Sink:
         return Sink(arrays, lambda box, blocks: values.update(blocks))
 
-    found: list[dict[str, np.ndarray]] = [{} for _ in sets]
+    computed: list[dict[str, np.ndarray]] = [{} for _ in sets]
     if any(sets):
-        fill([*map(sink, as_planned(sets), found)])
-    return found
+        fill([*map(sink, as_planned(sets), computed)])
+    return computed

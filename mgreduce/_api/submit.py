@@ -41,7 +41,7 @@ _is_quiet = ContextVar("mgreduce_allows_empty_slices", default=False)
 
 @contextmanager
 def allowing_empty_slices() -> Iterator[None]:
-    """What is prepared meanwhile never warns of a slice with no values, even if it is lazy."""
+    """Calls made in this context never warn of a slice with no values, even when computed later."""
     token = _is_quiet.set(True)
     try:
         yield
@@ -73,7 +73,7 @@ def reduce_one(
     partner: Array = None,
     is_reversed: bool = False,
 ) -> Any:
-    """Computes one statistic. Gathering its keywords in a dict would slow a small call by 5%."""
+    """Computes one statistic. The keywords are written out, since a dict slows small calls 5%."""
     if where is not True and initial is None and name in _WITHOUT_IDENTITY:
         raise ValueError(
             f"reduction operation '{name}' does not have an identity, so to use a where mask "
@@ -94,7 +94,7 @@ def reduce_one(
     further = further_operands(where, weights, mean, beside=a)
     if partner is not None:
         further["partner"], options = partner, options._replace(is_reversed=is_reversed)
-    # The usual calls on a small array, where every microsecond of Python shows.
+    # A shortcut for the usual calls, since on a small array every microsecond of Python shows.
     if not (further or keepdims or returned) and out is split_every is None and device == "auto":
         on_host = type(a) is np.ndarray and this_worker() is None  # a worker may use its GPU
         if on_host or moving.is_on_gpu(a):
@@ -134,11 +134,11 @@ def reduce_any(
 def _plain_request(
     name: str, dtype: np.dtype, shape: Shape, axis: PlainAxis, options: Options, may_wait: bool
 ) -> Request | None:
-    """The request for one array, if its first output is the result and the others are alarms."""
+    """The request for one array, or None if the result takes more than its first output."""
     inputs = ((dtype, False),)
     form = CallForm(name, (name,), FIRST_INPUT, inputs, (), shape, None, axis, options, may_wait)
-    request, troubles = compose(form)
-    return None if troubles or len(request.outputs) > 1 + len(request.alarms) else request
+    request, certain_alerts = compose(form)
+    return None if certain_alerts or len(request.outputs) > 1 + len(request.alarms) else request
 
 
 def prepare(
@@ -165,12 +165,12 @@ def prepare(
     grid = first.numblocks if None in shape else None
     may_wait = not is_at_once_on_gpu(arrays)
     inputs = tuple([(array.dtype, is_masked(array)) for array in arrays])
-    called = label, names, subjects, inputs, tuple(further), shape, grid, axis, options
-    form = CallForm(*called, may_wait, groups, _is_quiet.get(), scan)
-    request, troubles = compose(form)
+    call = label, names, subjects, inputs, tuple(further), shape, grid, axis, options
+    form = CallForm(*call, may_wait, groups, _is_quiet.get(), scan)
+    request, certain_alerts = compose(form)
     if request.index_spacing and options.fill_value is not None:
         request = compose(form._replace(options=options._replace(fill_value=positions.UNFOUND)))[0]
-    for category, message in troubles:
+    for category, message in certain_alerts:
         report(category, message)
     return request, arrays
 
@@ -184,7 +184,10 @@ def execute(
     fill_value: int | None = None,
     awaited: da.Array | None = None,
 ) -> list[Array]:
-    """The one chunk of `awaited` is the request's `Labels`, if an earlier pass finds them."""
+    """Runs a request, or makes its lazy results.
+
+    If an earlier pass finds the request's `Labels`, they are the one chunk of `awaited`.
+    """
     merged = fan_in(split_every, request.axes, request.ndim)
     if device == "gpu" and is_lazy(arrays) and runs_on_this_machine():
         moving.require_gpu()  # now, and not only when the results are computed

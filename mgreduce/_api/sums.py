@@ -26,7 +26,7 @@ from mgreduce._core.dtypes import field_offset, supported
 from mgreduce._core.request import Array
 from mgreduce._frontends.decisions import applied
 
-# A thread holds a value, an address and a state for each, and has 255 registers.
+# A thread holds a value, an address and a state for each sum, and has 255 registers.
 MOST_SUMS_A_LAUNCH = 16
 _SUM = ("sum",)
 
@@ -135,7 +135,7 @@ def sum_packed(
     """
     tiles, where = as_array(tiles), lined_up_with(tiles, where, "where")
     if not tiles.ndim or tiles.ndim - 1 in reduced_axes(hashable_axis(axis), tiles.ndim):
-        raise ValueError(f"axis={axis} takes in the last axis, which holds the packed values")
+        raise ValueError(f"axis={axis} includes the last axis, which holds the packed values")
     indices = _checked_mapping(mapping, known_shape(tiles)[-1])
     options = options_of(dtype=dtype, reproducible=reproducible)
     call = prepare("sum_packed", _SUM, FIRST_INPUT, [tiles], axis, options, further_operands(where))
@@ -171,17 +171,17 @@ def _field_names(record: np.dtype, names: str | Iterable[str] | None) -> list[st
 
 
 def _is_small(field: np.dtype) -> bool:
-    """A larger field spans whole memory sectors, and is summed as an array of its own."""
+    """Whether a field shares a read. A larger one spans whole memory sectors, so it goes alone."""
     return 0 < prod(field.shape) <= MOST_SUMS_A_LAUNCH
 
 
 def _batches(record: np.dtype, names: Sequence[str]) -> Iterator[list[str]]:
-    """Neighbours in the record go together, so that few sectors are read twice."""
+    """Groups the fields by launch. Neighbours go together, so that few sectors are read twice."""
     batch: list[str] = []
     for name in sorted(names, key=lambda name: field_offset(record, name)):
         if not _is_small(record[name]):
             yield [name]
-        elif sum(prod(record[each].shape) for each in [*batch, name]) > MOST_SUMS_A_LAUNCH:
+        elif sum(prod(record[field].shape) for field in [*batch, name]) > MOST_SUMS_A_LAUNCH:
             yield batch
             batch = [name]
         else:

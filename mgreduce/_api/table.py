@@ -27,11 +27,11 @@ UNLISTED = PAIR_STATISTICS | {
 }
 
 PERCENTILE_NAMES = "median, nanmedian, or a percentile such as p95 or nanp99.9"
-NO_WEIGHTS = "A median or a quantile takes no weights. Compute it in a call of its own, without."
+NO_WEIGHTS = "A median or a quantile takes no weights. Compute it in a separate call."
 
 
 def selects(name: str) -> bool:
-    """Whether it names a median or a percentile."""
+    """Whether `name` is a median or a percentile, which is selected and not accumulated."""
     return isinstance(name, str) and _PERCENTILE.fullmatch(name) is not None
 
 
@@ -48,15 +48,15 @@ def name_of_share(q: float) -> str:
 
 
 def is_share(name: str) -> bool:
-    """Whether it is from `name_of_share`, or is the form of such a name that skips NaN."""
+    """Whether `name` comes from `name_of_share`, with or without the prefix "nan"."""
     return selects(name) and name.removeprefix("nan").startswith("q")
 
 
 def share_of(name: str) -> float:
     """The q, from 0 to 1, of a name that `selects`."""
-    found = _PERCENTILE.fullmatch(name)
-    assert found is not None
-    percent, share = found.groups()
+    match = _PERCENTILE.fullmatch(name)
+    assert match is not None
+    percent, share = match.groups()
     return float(share) if share else float(percent or 50) / 100
 
 
@@ -69,7 +69,7 @@ def check_takes_weights(names: Sequence[str]) -> None:
     if any(map(selects, names)):
         raise ValueError(NO_WEIGHTS)
     if {"prod", "nanprod"}.intersection(names):
-        raise ValueError("A product takes no weights. Compute it in a call of its own, without.")
+        raise ValueError("A product takes no weights. Compute it in a separate call.")
     if not any("weights" in look_up(name).keywords for name in names):
         raise ValueError(f"weights was given, but none of {', '.join(names)} takes it")
 
