@@ -16,7 +16,7 @@ def main() -> int:
         importlib.import_module("mgreduce._cli.script")
     from mgreduce import _cli
 
-    gc.freeze()  # so that later collections skip them too
+    gc.freeze()  # so that later collections skip the imports' objects too
     gc.enable()
     return _cli.main()
 

@@ -158,8 +158,8 @@ def test_dask_reports_times_and_tasks(client, capsys):
 
 @pytest.mark.parametrize("suite", ["growth", "file", "stats", "pipelines"])
 def test_each_dask_suite_compares_right_values(client, monkeypatch, capsys, tmp_path, suite):
-    monkeypatch.setattr(lazy, "STATS", {lazy.Grid((2, 1, 2), 256): [lazy.Row("stats")]})
-    monkeypatch.setattr(lazy, "GROWTH", {lazy.Grid((3, 1, 1), 128): [lazy.Row("sum", (1,))]})
+    monkeypatch.setattr(lazy, "STATS", {lazy.ChunkGrid((2, 1, 2), 256): [lazy.Row("stats")]})
+    monkeypatch.setattr(lazy, "GROWTH", {lazy.ChunkGrid((3, 1, 1), 128): [lazy.Row("sum", (1,))]})
     monkeypatch.setattr(lazy, "_CHUNKS_A_SIDE", 2)
     plot = tmp_path / "run.svg"
     options = ["--shrink", 64, "--repeats", 1, "--json", "--plot", plot]
@@ -227,7 +227,7 @@ def test_a_chain_may_take_a_fifth_longer_than_its_levels(judged, monkeypatch):
 
 @pytest.fixture
 def run_groups(client, monkeypatch, capsys):
-    monkeypatch.setattr(lazy, "_512_IN_64", lazy.Grid((2, 2, 2), 128))
+    monkeypatch.setattr(lazy, "_512_IN_64", lazy.ChunkGrid((2, 2, 2), 128))
 
     def run(status=0, workers="cpu"):
         options = ["--suite", "groups", "--shrink", 10, "--repeats", 1, "--json"]
@@ -292,7 +292,7 @@ def test_the_exact_median_matches_the_values(shape, axes):
 
 
 def test_medians_are_timed_beside_the_sum_and_dask_array(client, monkeypatch, capsys):
-    grids = [lazy.Grid((3, 2, 2), 256), lazy.Grid((2, 2, 2), 128)]
+    grids = [lazy.ChunkGrid((3, 2, 2), 256), lazy.ChunkGrid((2, 2, 2), 128)]
     monkeypatch.setattr(lazy, "MEDIANS", dict(zip(grids, lazy.MEDIANS.values(), strict=True)))
     command = ["dask", "--workers", "cpu", "--suite", "quantiles", "--shrink", 64, "--repeats", 1]
     assert run_command(*command, "--json") == 0
@@ -329,7 +329,7 @@ def test_a_volume_that_would_spill_is_a_recorded_failure(client, monkeypatch, ca
 def test_each_bar_of_a_row_is_judged(judged, monkeypatch, ours, graph, verdicts):
     # The floor of these 500 bytes is half a second.
     rows = [lazy.Row(bars=Bars(direct=30, graph=3, share=0.25, cpu=15)), lazy.Row(axes=(1,))]
-    monkeypatch.setattr(lazy, "STATS", {lazy.Grid((1, 1, 1), 5): rows})
+    monkeypatch.setattr(lazy, "STATS", {lazy.ChunkGrid((1, 1, 1), 5): rows})
     times, command = [(ours, 30, graph)] * 2, ["dask", "--suite", "stats", "--shrink", 1]
     assert judged(times, *command) == verdicts
     assert judged(times, *command, "--workers", "cpu") == verdicts[1:2]

@@ -17,7 +17,7 @@ from distributed import Client
 import mgreduce
 from mgreduce._bench import clusters, comparison, machine, unchanged
 from mgreduce._bench.comparison import Computation, Timing
-from mgreduce._bench.scripts import SCRIPTS, Script
+from mgreduce._bench.scripts import SCRIPTS, Sample
 
 OURS, DASK, THREADS = "mgreduce", "Dask", "Dask on threads"
 
@@ -86,7 +86,7 @@ def test_a_slightly_wrong_part_of_a_result_fails_the_run(run, only):
     def script(flow):
         return flow.u.max().compute(), flow.u.sum(0).compute() * (1 + 1e-4 * is_accelerated())
 
-    only(skewed=Script(script, "flow"))
+    only(skewed=Sample(script, "flow"))
     suite = run("Threads", status=1)
     [failure] = suite["failures"]
     assert failure.startswith("Threads: skewed: WrongValueError")
@@ -100,14 +100,14 @@ def test_a_peer_that_fails_is_shown_and_fails_nothing(run, only):
             raise TypeError("no such chunks")
         return flow.u.sum().compute()
 
-    only(fragile=Script(script, "flow"))
+    only(fragile=Sample(script, "flow"))
     [case] = run("Threads")["cases"]
     assert case["errors"] == {DASK: "TypeError: no such chunks"}
     assert (list(case["timings"]), case["speed_ups"]) == ([OURS], {DASK: None})
 
 
 def test_what_is_left_to_dask_is_shown(run, only):
-    only(objects=Script(lambda flow: float(flow.u.astype(object).sum().compute()), "flow"))
+    only(objects=Sample(lambda flow: float(flow.u.astype(object).sum().compute()), "flow"))
     [case] = run("Threads")["cases"]
     assert any(text.startswith("sum: ") for text in case["left"])
 

@@ -15,16 +15,16 @@ from mgreduce._bench.oracle import FLOAT_AMPLITUDE, Axes
 _FRAME_AXES = (1, 2), (1, 2)
 _BINS, _RANGES = 64, [(-FLOAT_AMPLITUDE, FLOAT_AMPLITUDE)] * 2
 _CELLS, _SHARES, _CHUNKS = 2000, np.linspace(0, 1, 3000), 8
-# Of the largest result, for one that cancels. It is what the moments promise for float32.
+# The error of a result that cancels, as a share of the largest. The moments promise it for float32.
 _CANCELLATION_ERROR = 1e-8
 
 
-class Analysis(NamedTuple):
-    """One of our calls beside the same in a peer's words. In float64, those are the oracle too."""
+class AnalysisCall(NamedTuple):
+    """One of our calls, and the same work in a peer's words, which in float64 is the oracle too."""
 
     ours: Callable[..., Any]
     plain: Callable[..., Any]  # Takes an array library, then the inputs.
-    inputs: Callable[[Any], list[Any]] = list  # Makes them of the case's array, and isn't timed.
+    inputs: Callable[[Any], list[Any]] = list  # Made from the case's array, and not timed.
     dtype: str = "float32"
 
     def bind(self, array: Any, _axes: Axes) -> Callable[[], Any]:
@@ -61,10 +61,10 @@ def _with_times(values: Any) -> list[Any]:
 
 
 def _trends(xp: Any, times: Any, values: Any) -> dict[str, Any]:
-    counts = ~xp.isnan(values)
-    count, pair = counts.sum(0), [xp.where(counts, each, 0) for each in (times, values)]
-    means = [each.sum(0) / count for each in pair]
-    x, y = (xp.where(counts, each - mean, 0) for each, mean in zip(pair, means, strict=True))
+    is_valid = ~xp.isnan(values)
+    count, pair = is_valid.sum(0), [xp.where(is_valid, array, 0) for array in (times, values)]
+    means = [array.sum(0) / count for array in pair]
+    x, y = (xp.where(is_valid, array - mean, 0) for array, mean in zip(pair, means, strict=True))
     xx, xy, yy = (x * x).sum(0), (x * y).sum(0), (y * y).sum(0)
     return {
         "slope": (slope := xy / xx),
@@ -95,35 +95,35 @@ def _detected(library: Any, frames: da.Array, masks: Any) -> Any:
     return library.tensordot(frames, masks, _FRAME_AXES).compute(scheduler="synchronous")
 
 
-ANALYSES: dict[str, Analysis | Updated] = {
-    "4 masks": Analysis(
+ANALYSES: dict[str, AnalysisCall | Updated] = {
+    "4 masks": AnalysisCall(
         partial(mgreduce.tensordot, axes=_FRAME_AXES),
         lambda xp, frames, masks: xp.tensordot(frames, masks, _FRAME_AXES),
         lambda frames: [frames, abs(frames[:4])],
     ),
-    "vdot": Analysis(mgreduce.vdot, lambda xp, a, b: xp.vdot(a.reshape(-1), b.reshape(-1))),
-    "nanlinregress": Analysis(partial(mgreduce.nanlinregress, axis=0), _trends, _with_times),
-    "histogram2d": Analysis(
+    "vdot": AnalysisCall(mgreduce.vdot, lambda xp, a, b: xp.vdot(a.reshape(-1), b.reshape(-1))),
+    "nanlinregress": AnalysisCall(partial(mgreduce.nanlinregress, axis=0), _trends, _with_times),
+    "histogram2d": AnalysisCall(
         lambda x, y: mgreduce.histogram2d(x, y, _BINS, _RANGES)[0],
         lambda xp, x, y: xp.histogram2d(x.reshape(-1), y.reshape(-1), _BINS, _RANGES)[0],
         dtype="float64",
     ),
-    "reproducible var": Analysis(
+    "reproducible var": AnalysisCall(
         partial(mgreduce.var, axis=0, reproducible=True), lambda xp, a: xp.var(a, 0), lambda a: [a]
     ),
     "running mean and var": Updated(("mean", "var")),
-    "medians of 2,000 cells": Analysis(
+    "medians of 2,000 cells": AnalysisCall(
         lambda values, cells: mgreduce.stats_by(values, cells, "median")["median"],
         _medians,
         _with_cells,
     ),
-    "3,000 quantiles": Analysis(
+    "3,000 quantiles": AnalysisCall(
         lambda a: mgreduce.quantile(_chunked(a), _SHARES).compute(scheduler="synchronous"),
         lambda xp, a: xp.quantile(a, _SHARES),
         lambda a: [a],
         "float64",
     ),
-    "16 masks": Analysis(
+    "16 masks": AnalysisCall(
         partial(_detected, mgreduce), _detected, lambda a: [_chunked(a), abs(a[:16])]
     ),
 }

@@ -93,7 +93,7 @@ def resident(
             time.sleep(0.02)
 
 
-def own_memory(on_gpu: bool, dask_worker: Any) -> int:
+def worker_memory(on_gpu: bool, dask_worker: Any) -> int:
     """For `Client.run`: the bytes of a worker's GPU, or of its share of the host."""
     if on_gpu:
         return array_module().cuda.Device().mem_info[1]
@@ -107,4 +107,4 @@ def _count_keys(dask_worker: Any) -> int:
 def _bytes_before_spilling(on_gpu: bool, dask_worker: Any) -> int:
     # dask-cuda's store has a limit unless the GPU shares the host's memory.
     limit = on_gpu and getattr(getattr(dask_worker.data, "device_buffer", None), "n", None)
-    return int(limit or SPILL_SHARE * own_memory(on_gpu, dask_worker))
+    return int(limit or SPILL_SHARE * worker_memory(on_gpu, dask_worker))

@@ -20,7 +20,7 @@ from mgreduce._bench.machine import BenchmarkError, device_name
 from mgreduce._bench.oracle import FOUR_STATISTICS, ONE_ULP, PEER_TOLERANCE, Axes, check_close
 from mgreduce._bench.report import DASK_ARRAY, OUR_GRAPH, OUR_LOOP, OURS, noting, ratio
 
-# Without it the scheduler hands back the last result, or is still clearing its graph away.
+# Between calls. Without it the scheduler hands back the last result, or is still clearing it away.
 PAUSE_SECONDS = 0.15
 
 
@@ -126,8 +126,8 @@ class Bars(NamedTuple):
     """The speeds that a comparison should reach. None is no bar. All but `cpu` hold on a GPU."""
 
     direct: float | None = None  # Times the peer's speed.
-    graph: float | None = None  # The same, by the graph.
-    cpu: float | None = None  # The same, on the CPU.
+    graph: float | None = None  # As `direct`, through dask.compute.
+    cpu: float | None = None  # As `direct`, on the CPU.
     share: float | None = None  # Of the floor's speed.
     gb_a_second: float | None = None
     looped: float | None = None  # As `direct`, for calls with no pause between them.
@@ -189,8 +189,8 @@ class Bench:
         repeats, peer_repeats = self.settings.repeats, min(self.settings.repeats, peer_repeats)
         ours = Computation(partial(build, mgreduce), repeats, exact, tolerance)
         graph = ours._replace(repeats=repeats * both_routes, compute=dask.compute)
-        theirs = Computation(partial(build, da), peer_repeats, exact, PEER_TOLERANCE, dask.compute)
-        computations = {OURS: ours, OUR_GRAPH: graph, **others, case.peer: theirs}
+        by_peer = Computation(partial(build, da), peer_repeats, exact, PEER_TOLERANCE, dask.compute)
+        computations = {OURS: ours, OUR_GRAPH: graph, **others, case.peer: by_peer}
         case.errors.clear()
         case.timings = time_in_turn(self.client, computations, case.errors)
 

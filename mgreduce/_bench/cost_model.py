@@ -29,7 +29,7 @@ _SMALL_PLANE, _LARGE_PLANE = (362, 362), (2048, 2048)
 _LEAST_SECONDS = 1e-6  # This replaces a difference that noise has made negative.
 
 
-class Load(NamedTuple):
+class SumLoad(NamedTuple):
     """What a sum asks of a cluster."""
 
     workers: int
@@ -37,13 +37,13 @@ class Load(NamedTuple):
     bytes_read: int
     bytes_to_client: int
     bytes_between_workers: int
-    pieces: int  # In how many a worker sends its results. All but the last leave while it reads.
-    small_swaps: int  # How often in a row a worker swaps whole partials with a peer,
-    large_swaps: int  # and how often halves of them.
+    pieces: int  # A worker sends its results in so many, all but the last while it still reads.
+    small_swaps: int  # Rounds in which workers swap whole partials.
+    large_swaps: int  # Rounds in which they swap halves of partials.
     tasks: int = 0
 
 
-def load_of(shape: Shape, chunk_shape: Shape, axes: Axes, workers: int, in_pieces: bool) -> Load:
+def load_of(shape: Shape, chunk_shape: Shape, axes: Axes, workers: int, in_pieces: bool) -> SumLoad:
     """The load of a sum whose chunks have one size, and lie as `distribute` leaves them."""
     array = da.empty(shape, chunks=chunk_shape, dtype=DTYPE)
     request, _ = prepare("sum", ("sum",), FIRST_INPUT, [array], axes, Options(), {})
@@ -52,12 +52,12 @@ def load_of(shape: Shape, chunk_shape: Shape, axes: Axes, workers: int, in_piece
     shares = cut(request, array.chunks, holders.reshape(array.numblocks))
     between_workers, to_client = portions.traffic(request, shares)
     small, large = (
-        max((len(each.parts) - 1).bit_length() * (each.finisher == finisher) for each in shares)
+        max((len(share.parts) - 1).bit_length() * (share.finisher == finisher) for share in shares)
         for finisher in ("all", "peers")
     )
     pieces = max(1, len(shares) // workers) if in_pieces else 1
     sizes = array.npartitions, array.nbytes, to_client, between_workers
-    return Load(workers, *sizes, pieces, small, large)
+    return SumLoad(workers, *sizes, pieces, small, large)
 
 
 @dataclass
@@ -72,7 +72,7 @@ class CostModel:
     large_swap_seconds: float = 0  # Beyond the time for its bytes.
     peer_byte_seconds: float = 0  # For each byte that one worker sends to its peers.
 
-    def seconds(self, load: Load, devices: float) -> float:
+    def seconds(self, load: SumLoad, devices: float) -> float:
         """At most `devices` workers read at once. All swap at once, and reply in turn."""
         reading = load.bytes_read / (min(devices, load.workers) * self.read_bandwidth)
         sending = load.bytes_to_client / self.link_bandwidth
@@ -106,7 +106,7 @@ def measure_costs(client: Client, settings: Settings, devices: float) -> CostMod
     def time(build: Any, rounds: int) -> float:
         return comparison.seconds_in_turn(client, {"probe": Computation(build, rounds)})["probe"]
 
-    def unexplained(shape: Shape, axes: Axes, workers: int) -> tuple[float, Load]:
+    def unexplained(shape: Shape, axes: Axes, workers: int) -> tuple[float, SumLoad]:
         volume, chunk_shape = Volume(shape, settings.on_gpu), (1, *shape[1:])
         hold = mgreduce.distribute if workers > 1 else da.Array.persist
         with resident(client, volume, chunk_shape, hold) as array:

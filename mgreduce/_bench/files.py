@@ -39,7 +39,8 @@ _CHUNKS_OF_SMALL_FILE = 48
 _AS_FAST = Bars(direct=1, cpu=1)
 _SAMPLE_SECONDS, _PEAKS = 0.005, ("host_bytes", "gpu_bytes")
 _ALONE, _SPEEDS = "decoding alone", ("seconds", "bandwidths")
-# HDF5's is decoded alone by zlib, as h5py does, and libdeflate is about twice as fast.
+# Bars, as shares of the speed of decoding alone. For HDF5 that uses zlib, as h5py does, and our
+# libdeflate is about twice as fast.
 _SHARES_OF_ALONE = {"zarr": 0.6, "hdf5": 1.1}
 _FOR_DECODERS: dict[str, tuple[Callable[[int], Blocks], str]] = {
     "zarr": (Counts, "Zstandard, uint16"),

@@ -100,7 +100,7 @@ def stored(format_name: str, volume: Volume) -> Iterator[StoredVolume]:
 
 
 class Blocks(ABC):
-    """A volume of cubic blocks, of which a few take turns."""
+    """A volume of cubic blocks, which repeat a few distinct ones in turn."""
 
     dtype: np.dtype
     longest_side: int
@@ -122,17 +122,17 @@ class Blocks(ABC):
         rng = np.random.default_rng(0)
         self._blocks = [self._draw(rng).astype(self.dtype) for _ in range(_DISTINCT_BLOCKS)]
         self._layout: dict[str, Any] = {"shape": shape, "dtype": self.dtype}
-        turns = np.bincount(np.arange(math.prod(self.grid)) % _DISTINCT_BLOCKS)
+        repeats = np.bincount(np.arange(math.prod(self.grid)) % _DISTINCT_BLOCKS)
         tallies = [np.unique(block, return_counts=True) for block in self._blocks]
         weighted = [
-            (values, counts * n) for (values, counts), n in zip(tallies, turns, strict=False)
+            (values, counts * n) for (values, counts), n in zip(tallies, repeats, strict=False)
         ]
         self._exact = statistics_of(*np.hstack(weighted))
 
-    def check(self, names: Sequence[str], found: Mapping[str, Any]) -> None:
+    def check(self, names: Sequence[str], results: Mapping[str, Any]) -> None:
         for name in names:
-            if not math.isclose(found[name], self._exact[name], rel_tol=self.tolerance):
-                raise WrongValueError(f"{name} is {found[name]}, not {self._exact[name]}")
+            if not math.isclose(results[name], self._exact[name], rel_tol=self.tolerance):
+                raise WrongValueError(f"{name} is {results[name]}, not {self._exact[name]}")
 
     def write(self, format_name: str, path: Path) -> Callable[[], object]:
         """Returns a function that reads and decodes the file on every core, and keeps nothing."""

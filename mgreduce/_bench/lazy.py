@@ -21,7 +21,7 @@ from mgreduce._bench.comparison import Bars, Bench, Comparison, Computation, red
 from mgreduce._bench.files import compare_on_file
 from mgreduce._bench.kernels.suites import read_bandwidth
 from mgreduce._bench.machine import array_module, device_name, module_of
-from mgreduce._bench.operations import FLOX, GROUPED, Grouped, reduce_groups
+from mgreduce._bench.operations import FLOX, GROUPED, ByGroup, reduce_groups
 from mgreduce._bench.oracle import ONE_ULP, Axes
 from mgreduce._bench.report import (
     DASK_ARRAY,
@@ -37,10 +37,10 @@ from mgreduce._bench.volumes import DTYPE, Volume, cube_side
 _CHUNK_SIDE, _CHUNKS_A_SIDE, _MONTHS = 128, 4, 12
 _SCALE = 2.0**-24  # Brings a volume's values below 1.
 _TOLERANCE = 4 * ONE_ULP  # In a chain, each level and each step rounds once.
-LEVELS = "levels"
+LEVELS = "levels"  # The rival of a chain: one call for each of its levels of reductions.
 
 
-class Grid(NamedTuple):
+class ChunkGrid(NamedTuple):
     counts: tuple[int, int, int]  # A volume's chunks along each axis.
     side: int  # The chunks are cubes.
 
@@ -59,20 +59,21 @@ def _sums(whole: Bars, along: Bars | None = None) -> list[Row]:
     return [Row(bars=whole), Row(axes=(1,), bars=along or whole)]
 
 
-_LEVEL = 1 / 1.15  # As fast as dask.array, within the noise.
-_512_IN_1, _512_IN_64 = Grid((1, 1, 1), 512), Grid((4, 4, 4), 128)
-_2048_IN_64, _2048_IN_512 = Grid((4, 4, 4), 512), Grid((8, 8, 8), 256)
+_AS_FAST = 1 / 1.15  # As fast as dask.array, within the noise.
+_512_IN_1, _512_IN_64 = ChunkGrid((1, 1, 1), 512), ChunkGrid((4, 4, 4), 128)
+_2048_IN_64, _2048_IN_512 = ChunkGrid((4, 4, 4), 512), ChunkGrid((8, 8, 8), 256)
 _WHOLE, _ALONG = Bars(share=0.8, looped_share=0.88), Bars(share=0.55, looped_share=0.6)
 RESIDENT = {
-    _512_IN_1: _sums(Bars(8, _LEVEL, looped=16), Bars(6, _LEVEL, looped=12)),
-    Grid((2, 2, 2), 256): _sums(Bars(graph=_LEVEL)),
-    Grid((4, 4, 4), 32): _sums(Bars(cpu=15)),
+    _512_IN_1: _sums(Bars(8, _AS_FAST, looped=16), Bars(6, _AS_FAST, looped=12)),
+    ChunkGrid((2, 2, 2), 256): _sums(Bars(graph=_AS_FAST)),
+    ChunkGrid((4, 4, 4), 32): _sums(Bars(cpu=15)),
     _512_IN_64: _sums(Bars(55, 3.5, looped=110), Bars(45, 3.5, looped=90)),
     _2048_IN_64: _sums(_WHOLE._replace(graph=3.5), _ALONG._replace(graph=3.5)),
     _2048_IN_512: _sums(_WHOLE._replace(graph=10), _ALONG._replace(graph=10)),
 }
 GROWTH = dict.fromkeys(
-    [_512_IN_64, Grid((10, 8, 8), 128), _2048_IN_64, Grid((16, 16, 16), 128)], _sums(Bars())
+    [_512_IN_64, ChunkGrid((10, 8, 8), 128), _2048_IN_64, ChunkGrid((16, 16, 16), 128)],
+    _sums(Bars()),
 )
 STATS = {
     _512_IN_1: [Row("stats", bars=Bars(direct=16, looped=32))],
@@ -84,7 +85,7 @@ MEDIANS = {
     _2048_IN_512: [Row("sum", with_peer=False), Row("median", with_peer=False)],
     _512_IN_64: [Row("median", (0,), Bars(direct=5)), Row("median", (2,), Bars(direct=5))],
 }
-GROUPS = {"histogram (256 bins)": Grouped("even bins", (0, 2**24), ("count",))} | {
+GROUPS = {"histogram (256 bins)": ByGroup("even bins", (0, 2**24), ("count",))} | {
     name: GROUPED[name]
     for name in ("sum (1,000 at random)", "sum (cubes of 16³)", "mean (months by month)")
 }
@@ -104,7 +105,7 @@ def run(settings: Settings, sheets: dict[str, Sheet]) -> str:
     return device
 
 
-def _compare_grids(title: str, grids: dict[Grid, list[Row]], bench: Bench) -> list[Comparison]:
+def _compare_grids(title: str, grids: dict[ChunkGrid, list[Row]], bench: Bench) -> list[Comparison]:
     settings, done = bench.settings, []
     # The buffer holds no zeros, which a GPU may read faster than real data.
     buffer = Volume((cube_side(_FLOOR_BUFFER_BYTES, 4),) * 3, on_gpu=True)
@@ -182,7 +183,7 @@ def _groups_suite(bench: Bench) -> None:
 
 
 def _compare_groups(
-    bench: Bench, stack: ExitStack, case: Comparison, row: Grouped, values: da.Array
+    bench: Bench, stack: ExitStack, case: Comparison, row: ByGroup, values: da.Array
 ) -> None:
     keywords_for = partial(operations.keywords_of, row.kind, row.size, case.shape)
     [name], keywords, on_gpu = row.names, keywords_for(np), bench.settings.on_gpu
@@ -194,9 +195,11 @@ def _compare_groups(
     wide = dask.delayed(operations.exact_groups)(row.names, values, keywords)[name]
     exact = dask.delayed(mgreduce.to_host)(wide).compute()
 
-    def compare(remark: str, theirs: Any, peer_repeats: int) -> None:
+    def compare(remark: str, peer_call: Any, peer_repeats: int) -> None:
         def build(library: Any) -> Any:
-            return theirs() if library is da else reduce_groups(row.names, values, keywords)[name]
+            if library is da:
+                return peer_call()
+            return reduce_groups(row.names, values, keywords)[name]
 
         case.remark = remark
         bench.compare(case, build, exact, peer_repeats)
@@ -205,17 +208,17 @@ def _compare_groups(
         return compare("beside dask.array", lambda: da.histogram(values, **keywords)[0], 3)
     case.peer = FLOX
     for place in ["GPU", "host"] if on_gpu else ["host"]:
-        theirs, by = values, keywords["by"]
+        chunks, by = values, keywords["by"]
         if on_gpu and place == "host":
-            theirs, by = bench.hold(stack, theirs, "cpu"), bench.hold(stack, by, "cpu")
+            chunks, by = bench.hold(stack, chunks, "cpu"), bench.hold(stack, by, "cpu")
         # The engines are tried on one chunk, since the slowest take many seconds on them all.
-        first = tuple(slice(length) for length in theirs.chunksize)
+        first = tuple(slice(length) for length in chunks.chunksize)
         sample = keywords | {"by": by[first[: by.ndim]]}
-        engine, errors = dask.delayed(operations.try_flox)(name, theirs[first], sample).compute()
+        engine, errors = dask.delayed(operations.try_flox)(name, chunks[first], sample).compute()
         for failed, reason in errors.items():
             case.skipped[f"{FLOX}, engine {failed}, {place} chunks"] = reason
         if engine:
-            by_flox = partial(operations.by_flox, name, theirs, keywords | {"by": by}, engine)
+            by_flox = partial(operations.by_flox, name, chunks, keywords | {"by": by}, engine)
             remark = f"beside {FLOX}, engine {engine}, on {place} chunks"
             compare(remark, by_flox, 3 if place == "GPU" else 1)
             if FLOX in case.timings or place == "host":
@@ -225,6 +228,8 @@ def _compare_groups(
 
 
 class Fields(NamedTuple):
+    """The arrays that pipelines and chains work on."""
+
     a: Any  # This and `b` are on the workers.
     b: Any
     lazy: Any
@@ -232,13 +237,15 @@ class Fields(NamedTuple):
     month: Any  # A label for each position along axis 0.
 
 
-class Pipeline(NamedTuple):
+class LazyCall(NamedTuple):
     build: Callable[[Any, Fields], Any]  # Takes the library that reduces, and the fields.
     axes: Axes = None
     fuses: bool = True
 
 
 class Chain(NamedTuple):
+    """Reductions whose results feed a further step."""
+
     first: Callable[[Any, Fields], list[Any]]  # The first level's reductions.
     # A ufunc of their results, or a second level, which takes the library and the fields too.
     then: Callable[..., Any]
@@ -260,15 +267,15 @@ def _monthly(library: Any, f: Fields) -> list[Any]:
 
 
 PIPELINES = {
-    "sum((a - b)**2)": Pipeline(lambda xp, f: xp.sum((f.a - f.b) ** 2)),
-    "mean(a * b, (0, 2))": Pipeline(lambda xp, f: xp.mean(f.a * f.b, (0, 2)), (0, 2)),
-    "max(abs(a[1:] - 0.5))": Pipeline(lambda xp, f: xp.max(abs(f.a[1:] - 0.5))),
-    "sum(a.T, 0)": Pipeline(lambda xp, f: xp.sum(f.a.T, 0), (0,)),
-    "sum(a > 0.9, 0)": Pipeline(lambda xp, f: xp.sum(f.a > 0.9, 0), (0,)),
-    "sum(f(a))": Pipeline(lambda xp, f: xp.sum(_opaque(f.a)), fuses=False),
-    "mean(f(a) * b, 0)": Pipeline(lambda xp, f: xp.mean(_opaque(f.a) * f.b, 0), (0,), fuses=False),
-    "sum(lazy, 1)": Pipeline(lambda xp, f: xp.sum(f.lazy, 1), (1,), fuses=False),
-    "mean(random)": Pipeline(lambda xp, f: xp.mean(f.random), fuses=False),
+    "sum((a - b)**2)": LazyCall(lambda xp, f: xp.sum((f.a - f.b) ** 2)),
+    "mean(a * b, (0, 2))": LazyCall(lambda xp, f: xp.mean(f.a * f.b, (0, 2)), (0, 2)),
+    "max(abs(a[1:] - 0.5))": LazyCall(lambda xp, f: xp.max(abs(f.a[1:] - 0.5))),
+    "sum(a.T, 0)": LazyCall(lambda xp, f: xp.sum(f.a.T, 0), (0,)),
+    "sum(a > 0.9, 0)": LazyCall(lambda xp, f: xp.sum(f.a > 0.9, 0), (0,)),
+    "sum(f(a))": LazyCall(lambda xp, f: xp.sum(_opaque(f.a)), fuses=False),
+    "mean(f(a) * b, 0)": LazyCall(lambda xp, f: xp.mean(_opaque(f.a) * f.b, 0), (0,), fuses=False),
+    "sum(lazy, 1)": LazyCall(lambda xp, f: xp.sum(f.lazy, 1), (1,), fuses=False),
+    "mean(random)": LazyCall(lambda xp, f: xp.mean(f.random), fuses=False),
 }
 CHAINS = {
     "sqrt(sum(a * a))": Chain(lambda xp, f: [xp.sum(f.a * f.a)], np.sqrt),

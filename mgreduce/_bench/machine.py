@@ -19,7 +19,7 @@ from mgreduce._backends.compiled import libraries
 CALLS_PER_WAIT = 32
 ROUNDS = 5
 
-# Beyond this, one wait is lost in a call's time, and a full count of calls would only cost time.
+# A slower call dwarfs the wait for the GPU, so it needs fewer repeats.
 _SLOW_CALL_SECONDS = 2e-3
 _SLOW_TOTAL_SECONDS = 0.1
 # A round of calls on the CPU is long beside reading the clock, and short beside a time slice.
@@ -67,7 +67,7 @@ def empty_gpu_pool() -> None:
 
 
 def compiling_at_once() -> Any:
-    """A context in which a first call on the CPU gets the code that repeated calls would earn."""
+    """A context in which the CPU compiles for the first call, and not only for repeated ones."""
     eagerly = "never" if libraries.mode() == "never" else "always"
     return patch.dict(os.environ, {libraries.VARIABLE: eagerly})
 
@@ -101,7 +101,7 @@ def median_seconds(call: Call, calls: int = CALLS_PER_WAIT, rounds: int = ROUNDS
 
 
 def least_seconds(starts: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
-    """Seconds a call in the best round. They take turns, so that a busy spell hits all alike."""
+    """Each call's seconds in its best round. Calls take turns, so a busy spell hits all alike."""
     least = {name: median_seconds(Call(start, id), 1, 1) for name, start in starts.items()}
     quick_rounds = _SLOW_TOTAL_SECONDS / max(_ROUND_SECONDS, *least.values())
     for _ in range(max(ROUNDS, int(quick_rounds))):

@@ -11,7 +11,7 @@ import numpy as np
 
 import mgreduce
 from mgreduce._bench import oracle
-from mgreduce._bench.analyses import ANALYSES, Analysis, Updated
+from mgreduce._bench.analyses import ANALYSES, AnalysisCall, Updated
 from mgreduce._bench.machine import Call, median_seconds, module_of
 from mgreduce._bench.oracle import FIVE_QUANTILES, FLOAT_AMPLITUDE, FOUR_STATISTICS, QUANTILES, Axes
 from mgreduce._bench.report import noting
@@ -28,7 +28,7 @@ _FIELDS, _SUMMED_FIELDS = ("x", "y", "z", "vx", "vy", "vz", "mass"), ("vx", "vy"
 _MATRIX_SIDE = 8
 
 
-class Grouped(NamedTuple):
+class ByGroup(NamedTuple):
     """Statistics by group. `kind` and `size` choose the groups, as `keywords_of` reads them."""
 
     kind: str
@@ -54,35 +54,35 @@ class Grouped(NamedTuple):
             terms = array.size / wide.size if name == "sum" else 1
             error = oracle.ACCUMULATION_ERROR * FLOAT_AMPLITUDE * terms
             dtype = oracle.result_dtype(name, array.dtype)
-            rounding = oracle.ONE_ULP if name == "sum" else 0  # Others are allowed it anyway.
+            rounding = oracle.ONE_ULP if name == "sum" else 0  # The check adds it for the others.
             oracle.check_rounded(name, result[name], wide, dtype, rounding, error)
 
 
 _RANGE = (-FLOAT_AMPLITUDE, FLOAT_AMPLITUDE)
 GROUPED = {
-    "histogram (256 bins)": Grouped("even bins", _RANGE, _COUNT, 0.8),
-    "histogram (256 bins, constant data)": Grouped("even bins", _RANGE, _COUNT, 0.8, constant=True),
-    "sum (cubes of 16³)": Grouped("cubes", 16, bar=0.7),
-    "sum (1,000 at random)": Grouped("random", 1000, bar=0.5),
-    "sum (days by month, host labels)": Grouped("days", bar=0.8, axes=(0,)),
-    "mean (days by month, host labels)": Grouped("days", names=_MEAN, bar=0.8, axes=(0,)),
-    "sum (months by month)": Grouped("months", bar=0.8, axes=(0,)),
-    "mean (months by month)": Grouped("months", names=_MEAN, bar=0.8, axes=(0,)),
-    "mean (2×2×2 windows)": Grouped("windows", 2, _MEAN, 0.75),
-    "count, mean, std, max (cubes of 16³)": Grouped("cubes", 16, _FOUR),
-    "count, mean, std, max (1,000 at random)": Grouped("random", 1000, _FOUR, 0.25),
-    "histogram (4,096 uneven bins)": Grouped("uneven bins", 4096, _COUNT),
-    "sum (a million at random)": Grouped("random", _MILLION),
-    "sum (4 at random)": Grouped("random", 4),
-    "sum (half background, half cells)": Grouped("cells", 16),
-    "sum (all in one of 1,000)": Grouped("one", 1000),
-    "sum (all in one of a million)": Grouped("one", _MILLION, with_peers=False),
-    "count, mean, std, max (all in one of 1,000)": Grouped("one", 1000, _FOUR, with_peers=False),
-    "count, mean, std, max (all in one of a million)": Grouped(
+    "histogram (256 bins)": ByGroup("even bins", _RANGE, _COUNT, 0.8),
+    "histogram (256 bins, constant data)": ByGroup("even bins", _RANGE, _COUNT, 0.8, constant=True),
+    "sum (cubes of 16³)": ByGroup("cubes", 16, bar=0.7),
+    "sum (1,000 at random)": ByGroup("random", 1000, bar=0.5),
+    "sum (days by month, host labels)": ByGroup("days", bar=0.8, axes=(0,)),
+    "mean (days by month, host labels)": ByGroup("days", names=_MEAN, bar=0.8, axes=(0,)),
+    "sum (months by month)": ByGroup("months", bar=0.8, axes=(0,)),
+    "mean (months by month)": ByGroup("months", names=_MEAN, bar=0.8, axes=(0,)),
+    "mean (2×2×2 windows)": ByGroup("windows", 2, _MEAN, 0.75),
+    "count, mean, std, max (cubes of 16³)": ByGroup("cubes", 16, _FOUR),
+    "count, mean, std, max (1,000 at random)": ByGroup("random", 1000, _FOUR, 0.25),
+    "histogram (4,096 uneven bins)": ByGroup("uneven bins", 4096, _COUNT),
+    "sum (a million at random)": ByGroup("random", _MILLION),
+    "sum (4 at random)": ByGroup("random", 4),
+    "sum (half background, half cells)": ByGroup("cells", 16),
+    "sum (all in one of 1,000)": ByGroup("one", 1000),
+    "sum (all in one of a million)": ByGroup("one", _MILLION, with_peers=False),
+    "count, mean, std, max (all in one of 1,000)": ByGroup("one", 1000, _FOUR, with_peers=False),
+    "count, mean, std, max (all in one of a million)": ByGroup(
         "one", _MILLION, _FOUR, with_peers=False
     ),
-    "histogram (256 bins, integers)": Grouped("even bins", (0, 2**16), _COUNT, 0.7, dtype="uint16"),
-    "sum (cubes of 16³, integers)": Grouped("cubes", 16, dtype="uint16"),
+    "histogram (256 bins, integers)": ByGroup("even bins", (0, 2**16), _COUNT, 0.7, dtype="uint16"),
+    "sum (cubes of 16³, integers)": ByGroup("cubes", 16, dtype="uint16"),
 }
 
 
@@ -170,12 +170,12 @@ def by_flox(name: str, values: Any, keywords: Keywords, engine: str) -> Any:
     import pandas
 
     # flox takes labels of the last axes, and a RangeIndex spares it a search for each label.
-    turns, groups = "axis" in keywords, pandas.RangeIndex(keywords["size"])
-    values = values.transpose(1, 2, 0) if turns else values
+    moves_axis, groups = "axis" in keywords, pandas.RangeIndex(keywords["size"])
+    values = values.transpose(1, 2, 0) if moves_axis else values
     result, _ = flox.groupby_reduce(
         values, keywords["by"], func=name, expected_groups=groups, engine=engine
     )
-    return result.transpose(2, 0, 1) if turns else result
+    return result.transpose(2, 0, 1) if moves_axis else result
 
 
 def try_flox(name: str, values: Any, keywords: Keywords) -> tuple[str | None, dict[str, str]]:
@@ -193,11 +193,11 @@ def try_flox(name: str, values: Any, keywords: Keywords) -> tuple[str | None, di
     return min(seconds, key=seconds.__getitem__, default=None), errors
 
 
-class Operation(NamedTuple):
+class PlainCall(NamedTuple):
     """A call of the library on a case's array, and the statistics that its result should hold."""
 
     call: Callable[[Any, Axes], Any]
-    # By their key in the result, or ... for all of it: statistics' names, and the values reduced.
+    # Maps each key of the result, or ... for the whole result, to a statistic and its input.
     parts: Callable[[Any], dict[Any, tuple[str, Any]]]
     prepare: Callable[[Any], Any] = lambda array: array  # Makes what `call` takes, and isn't timed.
 
@@ -273,7 +273,7 @@ class Scanned(NamedTuple):
         return partial(mgreduce.cumsum, array, axes[0] if axes else None)
 
     def by_shifts(self, xp: Any, axes: Axes, array: Any) -> Any:
-        """The whole windows, in few passes of any library. A mean subtracts running totals."""
+        """Only the full windows, in few passes of any library. A mean subtracts running totals."""
         if axes is None or not self.window:
             return xp.cumsum(array, *axes) if axes else xp.cumsum(array.reshape(-1), 0)
 
@@ -284,9 +284,10 @@ class Scanned(NamedTuple):
             totals = xp.cumsum(array, *axes)
             before = cut(totals, None, 1 - self.window) - cut(array, None, 1 - self.window)
             return (cut(totals, self.window - 1, None) - before) / self.window
-        held = 1
-        while step := min(held, self.window - held):
-            array, held = xp.maximum(cut(array, step, None), cut(array, None, -step)), held + step
+        covered = 1
+        while step := min(covered, self.window - covered):
+            array = xp.maximum(cut(array, step, None), cut(array, None, -step))
+            covered += step
         return array
 
     def check(self, result: Any, array: Any, axes: Axes) -> None:
@@ -309,41 +310,41 @@ SCANNED = {"cumsum": Scanned("sum")} | {
 # For each entry of a symmetric matrix, its place in the upper triangle packed by rows.
 _ROW, _COLUMN = np.sort(np.indices((_MATRIX_SIDE, _MATRIX_SIDE)).reshape(2, -1), axis=0)
 MAPPING = _ROW * (2 * _MATRIX_SIDE - _ROW - 1) // 2 + _COLUMN
-_FORMS = {
-    REPRODUCIBLE_SUM: Operation(
+_OTHERS = {
+    REPRODUCIBLE_SUM: PlainCall(
         partial(mgreduce.sum, reproducible=True), lambda a: {...: ("sum", a)}
     ),
-    FIVE_QUANTILES: Operation(
+    FIVE_QUANTILES: PlainCall(
         lambda a, axes: mgreduce.quantile(a, QUANTILES[FIVE_QUANTILES], axes),
         lambda a: {...: (FIVE_QUANTILES, a)},
     ),
-    "stats": Operation(
+    "stats": PlainCall(
         lambda a, axes: mgreduce.stats(a, FOUR_STATISTICS, axis=axes),
         lambda a: {name: (name, a) for name in FOUR_STATISTICS},
     ),
     # The arrays lie along the first axis, which the case's axes don't count.
-    "sum_many": Operation(
+    "sum_many": PlainCall(
         lambda arrays, axes: mgreduce.sum_many(arrays, axis=axes),
         lambda a: {index: ("sum", summed) for index, summed in enumerate(a)},
         list,
     ),
     # The fields lie along the last axis.
-    "sum_fields": Operation(
+    "sum_fields": PlainCall(
         lambda records, axes: mgreduce.sum_fields(records, _SUMMED_FIELDS, axis=axes),
         lambda a: {name: ("sum", a[..., _FIELDS.index(name)]) for name in _SUMMED_FIELDS},
         lambda a: a.view(np.dtype([(name, a.dtype) for name in _FIELDS])).reshape(a.shape[:-1]),
     ),
-    "sum_packed": Operation(
+    "sum_packed": PlainCall(
         lambda a, axes: mgreduce.sum_packed(a, MAPPING, axis=axes),
         lambda a: {...: ("sum", a.take(module_of(a).asarray(MAPPING), axis=a.ndim - 1))},
     ),
 }
 
 
-def operation_named(name: str) -> Operation | Fused | Grouped | Scanned | Analysis | Updated:
+def operation_named(name: str) -> PlainCall | Fused | ByGroup | Scanned | AnalysisCall | Updated:
     """A row of one of the tables above, or else the statistic of that name."""
-    special: dict[str, Any] = {**GROUPED, **FUSED, **STENCILS, **SCANNED, **ANALYSES, **_FORMS}
-    return special.get(name) or Operation(getattr(mgreduce, name), lambda a: {...: (name, a)})
+    special: dict[str, Any] = {**GROUPED, **FUSED, **STENCILS, **SCANNED, **ANALYSES, **_OTHERS}
+    return special.get(name) or PlainCall(getattr(mgreduce, name), lambda a: {...: (name, a)})
 
 
 def arrays_in(result: Any) -> list[Any]:

@@ -21,11 +21,11 @@ FLOAT_AMPLITUDE = 2.0**-8
 
 # The promised accuracy of float64 accumulation, as a share of the sum of magnitudes.
 ACCUMULATION_ERROR = 1e-14
-# The same for moments: for a narrower result than float64, for float64, and for 64-bit integers.
+# The promised accuracy of moments: for results narrower than float64, float64, and 64-bit integers.
 _NARROW_MOMENT_ERROR, _MOMENT_ERROR, _LONG_MOMENT_ERROR = 1e-8, 1e-13, 1e-11
 # What each factor may add to a product's error, in the value under test and the oracle together.
 _FACTOR_ERROR = 2.0**-50
-# NumPy lacks these, and has a function whose result has the same dtype.
+# For each statistic that NumPy lacks, a NumPy function whose result has the same dtype.
 _DTYPE_AS = {"rms": "var", "skew": "var", "kurtosis": "var", "count": "argmax"}
 
 
@@ -33,7 +33,7 @@ class WrongValueError(Exception):
     """A result disagrees with the oracle."""
 
 
-class _Slices:
+class _Matrix:
     """The array widened, with a row for each reduced position and a column for each result."""
 
     def __init__(self, array: Any, axes: Axes, skips_nan: bool = False) -> None:
@@ -62,8 +62,8 @@ class _Slices:
         return values.reshape(-1)
 
     def total(self, values: Any, combine: str = "add", identity: float = 0.0) -> Any:
-        kept = values if self.valid is None else self.xp.where(self.valid, values, identity)
-        return self.fold(combine, kept)
+        counted = values if self.valid is None else self.xp.where(self.valid, values, identity)
+        return self.fold(combine, counted)
 
     def count(self, flags: Any) -> Any:
         return self.fold("add", flags.astype(np.float64))
@@ -102,8 +102,8 @@ class _Slices:
 
     def first(self, end: str) -> Any:
         rows = self.xp.arange(self.length, dtype=np.float64)[:, None]
-        found = self.xp.where(self.values == self.extreme(end), rows, float(self.length))
-        return self.fold("minimum", found)
+        positions = self.xp.where(self.values == self.extreme(end), rows, float(self.length))
+        return self.fold("minimum", positions)
 
     def peak_to_peak(self) -> Any:
         difference = self.extreme("max") - self.extreme("min")
@@ -124,7 +124,7 @@ class _Slices:
         return {"prod": _FACTOR_ERROR * self.length, "ptp": 0.0}.get(name, moment), 0.0
 
 
-_ORACLES: dict[str, Callable[[_Slices], Any]] = {
+_ORACLES: dict[str, Callable[[_Matrix], Any]] = {
     "sum": lambda s: s.total(s.values),
     "prod": lambda s: s.total(s.values, "multiply", 1.0),
     "mean": lambda s: s.mean(s.values),
@@ -136,7 +136,7 @@ _ORACLES: dict[str, Callable[[_Slices], Any]] = {
     "kurtosis": lambda s: s.standard_moment(4) - 3,
     "min": lambda s: s.extreme("min"),
     "max": lambda s: s.extreme("max"),
-    "ptp": _Slices.peak_to_peak,
+    "ptp": _Matrix.peak_to_peak,
     "argmin": lambda s: s.first("min"),
     "argmax": lambda s: s.first("max"),
     "any": lambda s: s.count(s.values != 0) > 0,
@@ -160,11 +160,11 @@ def check_statistic(name: str, result: Any, array: Any, axes: Axes) -> None:
     if plain_name in QUANTILES:
         return _check_quantiles(QUANTILES[plain_name], result, array, axes)
     if name == "corr":
-        a, b = (_Slices(values, axes) for values in array)
+        a, b = (_Matrix(values, axes) for values in array)
         variances = a.mean_square(a.deviations) * b.mean_square(b.deviations)
         expected = (a.mean(a.deviations * b.deviations) / variances**0.5).reshape(a.result_shape)
         return check_rounded(name, result, expected, a.dtype, *a.errors(name))
-    slices, dtype = _Slices(array, axes, name != plain_name), result_dtype(plain_name, array.dtype)
+    slices, dtype = _Matrix(array, axes, name != plain_name), result_dtype(plain_name, array.dtype)
     with np.errstate(all="ignore"):  # A constant has no skewness, and a slice of NaN no mean.
         errors = slices.errors(plain_name)
         expected = _ORACLES[plain_name](slices).reshape(slices.result_shape)
@@ -223,7 +223,7 @@ def check_parts(parts: list[Any], exact: list[Any], tolerance: float) -> None:
 
 
 def _check_values(result: Any, wide: Any, dtype: np.dtype, relative: float, absolute: Any) -> None:
-    """With no `relative` tolerance, the values must equal those of `wide`."""
+    """Compares a result with the exact values `wide`. With no `relative`, they must be equal."""
     if (result.shape, result.dtype) != (wide.shape, dtype):
         raise WrongValueError(f"got {result.dtype} {result.shape}, expected {dtype} {wide.shape}")
     xp = module_of(wide)

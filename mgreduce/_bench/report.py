@@ -1,4 +1,8 @@
-"""What a benchmark finds: printed as Markdown as it goes, and kept for the JSON and the plot."""
+"""What a benchmark finds: printed as Markdown as it goes, and kept for the JSON and the plot.
+
+A *bar* is a target's threshold. The *floor* is the time that a GPU takes only to read the bytes.
+A *peer* is another library that does the same work.
+"""
 
 import argparse
 from collections import defaultdict
@@ -27,9 +31,10 @@ class Settings(argparse.Namespace):
 
 
 class Table:
-    """Shows some keys of records, each row at once so that an interrupted run keeps its figures.
+    """A Markdown table of records. It prints each row at once, so an interrupted run keeps them.
 
-    A key whose value is a dict gets a column for each of `series`, such as the libraries.
+    Each of `keys` is a column. A key whose value is a dict gets a column for each of `series`,
+    such as the libraries.
     """
 
     def __init__(self, title: str, keys: Sequence[str], series: Sequence[str] = ()) -> None:
@@ -82,7 +87,7 @@ class Sheet:
         self.summary: Record = {}
         self.failures: dict[str, str] = {}  # Wrong values and errors by case, and never slowness.
         self.points: dict[str, Record] = defaultdict(dict)  # To plot, by case and series.
-        # To plot instead: speeds by series, and then by the number of workers.
+        # Speeds by series, and then by the number of workers. They are plotted in place of points.
         self.curves: dict[str, dict[int, float]] = defaultdict(dict)
         self.projected: dict[str, dict[int, float]] = defaultdict(dict)  # The same, from a model.
 
@@ -94,7 +99,7 @@ class Sheet:
         self._table = Table(title, ["name", *keys], series)
 
     def add(self, case: Record, **unrecorded: Any) -> None:
-        """Takes a case's object of the JSON. The table and the plot may show further keys."""
+        """Adds a case to the JSON and the table. `unrecorded` keys are shown, and not saved."""
         self.cases.append(case)
         self._table.add(shown := case | unrecorded)
         for key in self.plotted:

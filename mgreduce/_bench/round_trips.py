@@ -61,9 +61,9 @@ def sum_up(settings: Settings, sheet: Sheet) -> None:
         sheet.judge("2 workers, in a loop", ratio, _MOST_EMPTY_MESSAGES, unit, at_most=True)
     if len(cases) > 1:
         few, many = min(cases), max(cases)
-        each = 1e3 * (cases[many]["client_seconds"] - cases[few]["client_seconds"]) / (many - few)
-        unit = "ms of the client's time"
-        sheet.judge("Each further worker", each, _MOST_MS_A_WORKER, unit, at_most=True)
+        extra = cases[many]["client_seconds"] - cases[few]["client_seconds"]
+        per_worker, unit = 1e3 * extra / (many - few), "ms of the client's time"
+        sheet.judge("Each further worker", per_worker, _MOST_MS_A_WORKER, unit, at_most=True)
 
 
 def _processor_seconds(call: Callable[[], Any]) -> float:
@@ -88,7 +88,7 @@ def _processor_seconds(call: Callable[[], Any]) -> float:
 
 
 def _run_python() -> None:
-    """Never gives the interpreter up by itself, so each hand-over waits for Python's timer."""
+    """Keeps a worker busy. It never releases the GIL, so other threads wait for Python's timer."""
     attributes = vars(get_worker())
     while _STOP not in attributes:
         pass

@@ -17,7 +17,7 @@ from mgreduce._bench.cost_model import (
     LINK_BANDWIDTH,
     LINK_SECONDS,
     CostModel,
-    Load,
+    SumLoad,
     load_of,
     measure_costs,
     sends_pieces,
@@ -126,7 +126,7 @@ def _name(suite: str, axes: Axes, count: int) -> str:
     return f"{suite}, {report.describe_axes(axes)}, {count} worker{'s' * (count > 1)}"
 
 
-def _add_point(points: list[Record], point: Record, load: Load, seconds: float) -> None:
+def _add_point(points: list[Record], point: Record, load: SumLoad, seconds: float) -> None:
     """Completes a sum's record, and appends it to those of smaller clusters."""
     point |= {"worker_count": load.workers, "nbytes": load.bytes_read, "chunks": load.chunks}
     point |= {"tasks": load.tasks, "bandwidth": load.bytes_read / seconds}
@@ -140,7 +140,7 @@ def _add_point(points: list[Record], point: Record, load: Load, seconds: float) 
 def _measure(
     bench: comparison.Bench, table: Table, suite: str, count: int, models: dict[int, CostModel]
 ) -> None:
-    settings, sheet, ours, theirs = bench.settings, bench.sheet, {}, {}
+    settings, sheet, ours, by_peer = bench.settings, bench.sheet, {}, {}
     cubes = (settings.weak_size, count) if suite == "weak" else (settings.size, 1)
     shape, chunk_shape = _geometry(*cubes)
     volume, names = Volume(shape, settings.on_gpu), {_name(suite, a, count): a for a in _AXES}
@@ -149,10 +149,10 @@ def _measure(
             exact, summing = volume.exact_sum(axes), partial(array.sum, axes)
             repeats = comparison.affordable_repeats(array.npartitions, axes, settings.repeats)
             ours[name] = Computation(partial(mgreduce.sum, array, axes), settings.repeats, exact)
-            theirs[name] = Computation(summing, repeats, exact, PEER_TOLERANCE, dask.compute)
+            by_peer[name] = Computation(summing, repeats, exact, PEER_TOLERANCE, dask.compute)
         timings = comparison.time_in_turn(bench.client, ours, sheet.failures)
         # The peer runs afterwards, since the scheduler may move chunks for its tasks.
-        peer_timings = comparison.time_in_turn(bench.client, theirs, {})
+        peer_timings = comparison.time_in_turn(bench.client, by_peer, {})
     for name, timed in timings.items():
         axes, peer = names[name], peer_timings[name].seconds if name in peer_timings else None
         load = load_of(shape, chunk_shape, axes, count, sends_pieces(settings))

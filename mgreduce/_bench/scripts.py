@@ -14,7 +14,7 @@ import dask.array as da
 import numpy as np
 
 
-class Script(NamedTuple):
+class Sample(NamedTuple):
     run: Callable[[Any], Any]  # Returns a computed result, or a tuple of them.
     # "flow" has the cubes u, v and w. "weather" is a Dataset of daily temp and rain.
     data: str
@@ -64,23 +64,23 @@ def _heavy_rain(weather: Any) -> Any:
 
 
 SCRIPTS = {
-    "projection": Script(lambda f: f.v.mean(axis=0).compute(), "flow"),
-    "overview": Script(lambda f: dask.compute(f.w.sum(), f.w.var(), f.w.min(), f.w.max()), "flow"),
-    "norm ratio": Script(lambda f: (abs(f.w - f.u).sum() / abs(f.u).sum()).compute(), "flow"),
-    "z-scores": Script(_tails, "flow"),
-    "fluxes": Script(_fluxes, "flow"),
-    "power iteration": Script(_power_iteration, "flow"),
-    "weighted mean": Script(_weighted_mean, "weather"),
-    "climatology": Script(lambda w: w.rain.groupby("time.season").mean().compute(), "weather"),
-    "anomalies": Script(_largest_anomaly, "weather"),
-    "quarterly means": Script(lambda w: w.resample(time="QS").mean().compute(), "weather"),
-    "correlation map": Script(_correlation_map, "weather"),
-    "heavy rain": Script(_heavy_rain, "weather"),
-    "roughness": Script(lambda f: abs(da.diff(f.w, axis=1)).mean(axis=0).compute(), "flow"),
-    "warmest week": Script(
+    "projection": Sample(lambda f: f.v.mean(axis=0).compute(), "flow"),
+    "overview": Sample(lambda f: dask.compute(f.w.sum(), f.w.var(), f.w.min(), f.w.max()), "flow"),
+    "norm ratio": Sample(lambda f: (abs(f.w - f.u).sum() / abs(f.u).sum()).compute(), "flow"),
+    "z-scores": Sample(_tails, "flow"),
+    "fluxes": Sample(_fluxes, "flow"),
+    "power iteration": Sample(_power_iteration, "flow"),
+    "weighted mean": Sample(_weighted_mean, "weather"),
+    "climatology": Sample(lambda w: w.rain.groupby("time.season").mean().compute(), "weather"),
+    "anomalies": Sample(_largest_anomaly, "weather"),
+    "quarterly means": Sample(lambda w: w.resample(time="QS").mean().compute(), "weather"),
+    "correlation map": Sample(_correlation_map, "weather"),
+    "heavy rain": Sample(_heavy_rain, "weather"),
+    "roughness": Sample(lambda f: abs(da.diff(f.w, axis=1)).mean(axis=0).compute(), "flow"),
+    "warmest week": Sample(
         lambda w: w.temp.rolling(time=7).mean().max("time").compute(), "weather"
     ),
-    "water balance": Script(
+    "water balance": Sample(
         lambda w: (w.rain - w.temp / 8).cumsum("time").max("time").compute(), "weather"
     ),
 }

@@ -27,8 +27,8 @@ from mgreduce._bench.scripts import SCRIPTS
 DASK, THREADS = "Dask", "Dask on threads"
 
 
-class Setting(NamedTuple):
-    """Where the scripts run. The lengths are those before `--shrink`."""
+class Scenario(NamedTuple):
+    """Where the scripts run, and on how much data. The lengths are those before `--shrink`."""
 
     bars: dict[str, float]  # For each peer, how many times its speed the geometric mean should be.
     side: int  # Of the flow's cubes.
@@ -37,12 +37,12 @@ class Setting(NamedTuple):
     suffix: str = ""  # Of the files that a fresh process reads. Without one, the data is resident.
 
 
-GPU_SETTINGS = {"One GPU worker": Setting({DASK: 30, THREADS: 20}, 512, (180, 360), workers=1)}
+GPU_SETTINGS = {"One GPU worker": Scenario({DASK: 30, THREADS: 20}, 512, (180, 360), workers=1)}
 CPU_SETTINGS = {
-    "Two CPU workers": Setting({DASK: 10}, 512, (80, 120), workers=2),
-    "Threads": Setting({DASK: 2.5}, 1152, (240, 480)),
-    "NetCDF, start to exit": Setting({DASK: 1}, 0, (240, 480), suffix=".nc"),
-    "Zarr, start to exit": Setting({DASK: 1}, 0, (240, 480), suffix=".zarr"),
+    "Two CPU workers": Scenario({DASK: 10}, 512, (80, 120), workers=2),
+    "Threads": Scenario({DASK: 2.5}, 1152, (240, 480)),
+    "NetCDF, start to exit": Scenario({DASK: 1}, 0, (240, 480), suffix=".nc"),
+    "Zarr, start to exit": Scenario({DASK: 1}, 0, (240, 480), suffix=".zarr"),
 }
 _FROM_FILES = ("weighted mean", "climatology", "anomalies")  # Each process takes seconds.
 _WORST_BAR = 0.9
@@ -54,8 +54,8 @@ _on_threads = partial(dask.config.set, {"scheduler": "threads", "array.rechunk.m
 
 
 def run(settings: Settings, sheet: Sheet) -> None:
-    for title, setting in (GPU_SETTINGS if settings.on_gpu else CPU_SETTINGS).items():
-        offered = _FROM_FILES if setting.suffix else SCRIPTS
+    for title, scenario in (GPU_SETTINGS if settings.on_gpu else CPU_SETTINGS).items():
+        offered = _FROM_FILES if scenario.suffix else SCRIPTS
         names = [name for name in offered if settings.matches(f"{title}: {name}")]
         if not util.find_spec("xarray"):
             print_list(f"Left out {n}: it needs xarray" for n in names if SCRIPTS[n].data != "flow")
@@ -64,29 +64,29 @@ def run(settings: Settings, sheet: Sheet) -> None:
             for category in UserWarning, da.PerformanceWarning:  # Of large graphs and many chunks.
                 stack.enter_context(catch_warnings(action="ignore", category=category))
             if names:
-                _run_setting(Bench(sheet, None, settings), stack, title, setting, names)
+                _run_scenario(Bench(sheet, None, settings), stack, title, scenario, names)
     sheet.title = "Unchanged scripts"
 
 
-def _run_setting(
-    bench: Bench, stack: ExitStack, title: str, setting: Setting, names: list[str]
+def _run_scenario(
+    bench: Bench, stack: ExitStack, title: str, scenario: Scenario, names: list[str]
 ) -> None:
     sheet, rows = bench.sheet, []
-    if not setting.suffix:
+    if not scenario.suffix:
         stack.enter_context(machine.compiling_at_once())
-    if setting.workers:
-        bench.client = stack.enter_context(clusters.connect(bench.settings, setting.workers))
+    if scenario.workers:
+        bench.client = stack.enter_context(clusters.connect(bench.settings, scenario.workers))
     keys = ["seconds", "first_seconds", "speed_ups", "notes"]
-    sheet.begin(title, keys, ["speed_ups"], [OURS, *setting.bars])
+    sheet.begin(title, keys, ["speed_ups"], [OURS, *scenario.bars])
     for kind in dict.fromkeys(SCRIPTS[name].data for name in names):
-        lazy = (_flow if kind == "flow" else _weather)(setting, bench.settings.shrink)
-        host = _each(lazy, lambda array: array.persist(scheduler="threads"))
-        held = _each(lazy, partial(bench.hold, stack)) if setting.workers else host
-        if setting.suffix and not (held := _store(stack, host, setting.suffix)):
+        lazy = (_flow if kind == "flow" else _weather)(scenario, bench.settings.shrink)
+        host = _with_each_array(lazy, lambda array: array.persist(scheduler="threads"))
+        held = _with_each_array(lazy, partial(bench.hold, stack)) if scenario.workers else host
+        if scenario.suffix and not (held := _store(stack, host, scenario.suffix)):
             return
         for name in (name for name in names if SCRIPTS[name].data == kind):
-            rows.append(_measure(bench, f"{title}: {name}", name, setting, host, held))
-    for peer, bar in setting.bars.items():
+            rows.append(_measure(bench, f"{title}: {name}", name, scenario, host, held))
+    for peer, bar in scenario.bars.items():
         # A script that fails without us has no speed-up, and one that fails with us is a miss.
         speeds = {row["script"]: row["speed_ups"][peer] for row in rows if peer in row["timings"]}
         unit = f"times the speed of {peer}"
@@ -97,11 +97,11 @@ def _run_setting(
             sheet.judge(f"{title}, worst script ({worst})", speeds[worst], _WORST_BAR, unit)
 
 
-def _measure(bench: Bench, title: str, name: str, setting: Setting, host: Any, held: Any) -> Any:
+def _measure(bench: Bench, title: str, name: str, scenario: Scenario, host: Any, held: Any) -> Any:
     """Times a script on the data that is `held` by workers or files, and returns its row."""
     script, errors, reports = SCRIPTS[name], dict[str, str](), []
     with _on_threads():
-        exact = _parts(script.run(_each(host, _widened)))
+        exact = _parts(script.run(_with_each_array(host, _widened)))
 
     def accelerated() -> Any:
         reports.append(report := mgreduce.accelerate())
@@ -111,14 +111,14 @@ def _measure(bench: Bench, title: str, name: str, setting: Setting, host: Any, h
         whole = Computation(partial(run, data), bench.settings.repeats, exact, tolerance)
         return whole._replace(compute=lambda done: [_parts(done)], check=check_parts, within=within)
 
-    plain = partial(_in_a_process, [], name) if setting.suffix else script.run
-    ours = partial(_in_a_process, ["-m", "mgreduce", "run"], name) if setting.suffix else plain
+    plain = partial(_in_a_process, [], name) if scenario.suffix else script.run
+    ours = partial(_in_a_process, ["-m", "mgreduce", "run"], name) if scenario.suffix else plain
     ways = {DASK: timed(plain, held, nullcontext), OURS: timed(ours, held, accelerated, _TOLERANCE)}
     # The oracle has warmed up the threads. Our first process finds an empty cache, and fills it.
     first = time_in_turn(bench.client, {way: ways[way]._replace(repeats=1) for way in ways}, errors)
-    if THREADS in setting.bars:
+    if THREADS in scenario.bars:
         ways[THREADS] = timed(plain, host, _on_threads)
-    enough = _SECONDS_TO_RESTART if setting.suffix else _SECONDS_TO_REPEAT
+    enough = _SECONDS_TO_RESTART if scenario.suffix else _SECONDS_TO_REPEAT
     timings = time_in_turn(bench.client, ways, errors, enough)
 
     seconds = {way: timing.seconds for way, timing in timings.items()}
@@ -126,7 +126,7 @@ def _measure(bench: Bench, title: str, name: str, setting: Setting, host: Any, h
     row: dict[str, Any] = {"name": title, "script": name, "errors": errors, "left": left}
     row["timings"] = {way: asdict(timing) for way, timing in timings.items()}
     row["first_seconds"] = first[OURS].seconds if OURS in first else None
-    row["speed_ups"] = {peer: ratio(seconds.get(peer), seconds.get(OURS)) for peer in setting.bars}
+    row["speed_ups"] = {peer: ratio(seconds.get(peer), seconds.get(OURS)) for peer in scenario.bars}
     notes = [f"{way} FAILED {error:.200}" for way, error in errors.items()]
     notes += [f"left to Dask: {operation}" for operation in left]
     bench.sheet.add(row, seconds=seconds, notes="; ".join(notes))
@@ -142,19 +142,19 @@ def _parts(result: Any) -> list[Any]:
     return [part.data if hasattr(part, "dims") else part for part in parts]
 
 
-def _flow(setting: Setting, shrink: int) -> Any:
+def _flow(scenario: Scenario, shrink: int) -> Any:
     """Correlated noise on a slope, so that a lost chunk shows in any statistic.
 
     Like the weather's, its values lie on a coarse scale, so that rounding crosses no threshold.
     """
-    side = _CHUNKS_A_SIDE * max(1, setting.side // shrink // _CHUNKS_A_SIDE)
+    side = _CHUNKS_A_SIDE * max(1, scenario.side // shrink // _CHUNKS_A_SIDE)
     a, b, c = _noise(3, (side,) * 3, side // _CHUNKS_A_SIDE)
     z, y, x = np.ix_(*[np.linspace(0, 256, side, dtype=np.float32).round()] * 3)
     return SimpleNamespace(u=(a + z) / 512, v=(b + y) / 512, w=(a + b + c + x + z) / 1024)
 
 
-def _weather(setting: Setting, shrink: int) -> Any:
-    rows, columns = (max(2, length // shrink) for length in setting.grid)
+def _weather(scenario: Scenario, shrink: int) -> Any:
+    rows, columns = (max(2, length // shrink) for length in scenario.grid)
     days = np.datetime64("2001-01-01", "ns") + np.arange(_DAYS) * np.timedelta64(1, "D")
     latitudes = np.linspace(-80, 80, rows)
     axes = {"time": days, "lat": latitudes, "lon": np.linspace(0, 350, columns)}
@@ -170,7 +170,7 @@ def _noise(count: int, shape: tuple[int, ...], chunks: Any) -> list[da.Array]:
     return [draw(0, 1024, shape, np.uint16, chunks=chunks).astype(np.float32) for draw in draws]
 
 
-def _each(data: Any, change: Callable[[da.Array], da.Array]) -> Any:
+def _with_each_array(data: Any, change: Callable[[da.Array], da.Array]) -> Any:
     if isinstance(data, SimpleNamespace):
         return SimpleNamespace(**{name: change(array) for name, array in vars(data).items()})
     return data.copy(data={name: change(field.data) for name, field in data.items()})

@@ -24,7 +24,7 @@ _GAP_PRIMES = (101, 103, 107, 109, 113, 127)
 
 View = Literal["plain", "transposed", "fortran", "reversed", "offset", "sliced"]
 
-# Each is made of normal values that have no period, which would tie each rank with its neighbours.
+# Data for quantiles. It starts from normal values with no period, since repeats would be ties.
 _FROM_NORMAL: dict[str, Callable[[Any, ModuleType], Any]] = {
     "normal": lambda values, _: values,
     "sorted": lambda values, xp: xp.sort(values),
@@ -110,8 +110,8 @@ def _random_values(kind: str, size: int, dtype: np.dtype) -> np.ndarray:
             values |= 1
     elif kind == "factors":
         logarithms = rng.uniform(-_FACTOR_SPREAD, _FACTOR_SPREAD, size)
-        turns = np.exp(2j * np.pi * rng.random(size))
-        signs = turns if dtype.kind == "c" else np.sign(turns.real)
+        phases = np.exp(2j * np.pi * rng.random(size))
+        signs = phases if dtype.kind == "c" else np.sign(phases.real)
         values = (signs * np.exp(logarithms - logarithms.mean())).astype(dtype)
     else:
         parts = rng.uniform(-FLOAT_AMPLITUDE, FLOAT_AMPLITUDE, size * (1 + (dtype.kind == "c")))

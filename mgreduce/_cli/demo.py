@@ -11,7 +11,7 @@ from dask.utils import format_bytes
 from distributed import Client, wait
 
 import mgreduce
-from mgreduce._bench.clusters import SPILL_SHARE, own_memory
+from mgreduce._bench.clusters import SPILL_SHARE, worker_memory
 from mgreduce._bench.machine import gpu_name
 from mgreduce._bench.volumes import Volume
 from mgreduce._cli.errors import CommandError
@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _require_room(client: Client, volume: Volume) -> None:
     """Refuse a volume that would be timed from disk, or would get its workers killed."""
-    memory = sum(client.run(own_memory, volume.on_gpu).values())
+    memory = sum(client.run(worker_memory, volume.on_gpu).values())
     if volume.nbytes > SPILL_SHARE * memory:
         raise MemoryError(
             f"a volume of {format_bytes(volume.nbytes)} doesn't fit well in the workers' "

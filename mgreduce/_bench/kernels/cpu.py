@@ -20,7 +20,7 @@ import mgreduce
 from mgreduce._backends import threads
 from mgreduce._backends.compiled import libraries
 from mgreduce._bench import operations, oracle, report
-from mgreduce._bench.analyses import ANALYSES, Analysis
+from mgreduce._bench.analyses import ANALYSES, AnalysisCall
 from mgreduce._bench.kernels.peers import plain_axis
 from mgreduce._bench.kernels.tables import Case, Suite, cases_of, expression_case, with_data_for
 from mgreduce._bench.machine import compiling_at_once, least_seconds
@@ -52,7 +52,7 @@ _GROUPED = (
 )
 
 
-class Scan(NamedTuple):
+class CpuScan(NamedTuple):
     """A running statistic, or with a window, a rolling one that needs only one value."""
 
     name: str
@@ -74,31 +74,32 @@ class Scan(NamedTuple):
     def check(self, result: np.ndarray, array: np.ndarray, axes: Any) -> None:
         name, lines = self.name.removeprefix("nan"), array.swapaxes(0, *axes).astype(np.float64)
         window = self.window or 1 << len(lines).bit_length()
-        counts, lines = _slid(np.add, np.isfinite(lines) * 1.0, window), np.nan_to_num(lines)
-        exact = _slid({"prod": np.multiply, "max": np.maximum}.get(name, np.add), lines, window)
+        counts = _over_windows(np.add, np.isfinite(lines) * 1.0, window)
+        combine = {"prod": np.multiply, "max": np.maximum}.get(name, np.add)
+        exact = _over_windows(combine, lines := np.nan_to_num(lines), window)
         error = oracle.ACCUMULATION_ERROR * oracle.FLOAT_AMPLITUDE * counts * (name != "prod")
         if name in ("mean", "std"):
             exact, error = exact / counts, error / counts
         if name == "std":
-            exact = np.sqrt(_slid(np.add, lines**2, window) / counts - exact**2)
-            error *= oracle.FLOAT_AMPLITUDE / np.maximum(exact, error)  # what that cancels
-        relative = 2.0**-50 * window * (name == "prod")  # each factor rounds, here and there
-        found = result.swapaxes(0, *axes)
-        oracle.check_rounded(name, found, exact, array.dtype, relative, error.ravel())
+            exact = np.sqrt(_over_windows(np.add, lines**2, window) / counts - exact**2)
+            error *= oracle.FLOAT_AMPLITUDE / np.maximum(exact, error)  # the subtraction cancels
+        relative = 2.0**-50 * window * (name == "prod")  # each factor rounds, in both products
+        actual = result.swapaxes(0, *axes)
+        oracle.check_rounded(name, actual, exact, array.dtype, relative, error.ravel())
 
 
-def _slid(combine: np.ufunc, rows: np.ndarray, window: int) -> np.ndarray:
+def _over_windows(combine: np.ufunc, rows: np.ndarray, window: int) -> np.ndarray:
     """Combines each window of rows from its two halves, or from its last row and the rest."""
     if window == 1:
         return rows
     step = 1 if window % 2 else window // 2
-    earlier = _slid(combine, rows, window - step)
+    earlier = _over_windows(combine, rows, window - step)
     later = rows if window % 2 else earlier
     return np.concatenate([later[:step], combine(later[step:], earlier[:-step])])
 
 
-SCANS = {"cumsum": Scan("sum"), "nancumsum": Scan("nansum"), "cumprod": Scan("prod")} | {
-    f"rolling {name} ({window})": Scan(name, window)
+SCANS = {"cumsum": CpuScan("sum"), "nancumsum": CpuScan("nansum"), "cumprod": CpuScan("prod")} | {
+    f"rolling {name} ({window})": CpuScan(name, window)
     for name in ("sum", "mean", "std", "max", "nanmean")
     for window in (5, 30, 200, 2000)
 }
@@ -176,7 +177,7 @@ def _run_section(sheet: Sheet, section: Suite, cases: dict[str, Case]) -> None:
 def _measure(sheet: Sheet, name: str, case: Case, array: Any, peers: Sequence[str]) -> None:
     operation: Any = SCANS.get(case.operation) or operation_named(case.operation)
     starts, skipped = {}, dict[str, str]()
-    if DASK_ARRAY in peers and not isinstance(operation, Analysis):
+    if DASK_ARRAY in peers and not isinstance(operation, AnalysisCall):
         starts[OURS] = sum_of_chunks(mgreduce, case, array)
     else:
         starts[OURS] = operation.bind(array, case.axes)
@@ -212,7 +213,7 @@ def sum_of_chunks(library: Any, case: Case, array: np.ndarray) -> Start:
 def peer_call(peer: str, case: Case, array: np.ndarray) -> Start | None:
     """How the named library computes a case, or None if it has nothing for such cases."""
     library, name = import_module(peer), case.operation
-    if isinstance(row := ANALYSES.get(name), Analysis):
+    if isinstance(row := ANALYSES.get(name), AnalysisCall):
         return partial(row.plain, library, *row.inputs(array))
     if peer == DASK_ARRAY:
         return sum_of_chunks(library, case, array)

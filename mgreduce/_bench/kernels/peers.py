@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 import mgreduce
-from mgreduce._bench.analyses import Analysis
+from mgreduce._bench.analyses import AnalysisCall
 from mgreduce._bench.machine import Call, array_module, module_of, wait_for_gpu
-from mgreduce._bench.operations import Fused, Grouped, Scanned, mean_of_windows, operation_named
+from mgreduce._bench.operations import ByGroup, Fused, Scanned, mean_of_windows, operation_named
 from mgreduce._bench.oracle import FOUR_STATISTICS, Axes
 
-Idioms = dict[str, Call]  # The fastest counts. A library's only idiom has an empty name.
+# A library's ways to write one case, of which the fastest counts. An only way has an empty name.
+Idioms = dict[str, Call]
 
 _XLA_ALIGNMENT = 16
 _METHODS = ("sum", "prod", "mean", "var", "std", "min", "max", "argmin", "argmax", "any", "all")
@@ -43,27 +44,28 @@ class Cupy:
         self.tally: Any = lambda by, size: xp.bincount(by, minlength=size)
 
     def __call__(self, array: Any, axes: Axes, operation: str) -> Idioms:
-        if isinstance(row := operation_named(operation), Grouped):
+        if isinstance(row := operation_named(operation), ByGroup):
             return self.grouped(row, array)
         if isinstance(row, Fused):
             return {"": self.call(partial(_unfused, self.xp, row, axes), *array)}
-        if isinstance(row, Analysis):
+        if isinstance(row, AnalysisCall):
             return {"": self.call(partial(row.plain, self.xp), *row.inputs(array))}
         if isinstance(row, Scanned):
             shifts = self.call(partial(row.by_shifts, self.xp, axes), array)
             if not (axes and row.window):
                 return {"": shifts}
-            return {"shifts": shifts, "windows": self.call(partial(self.slid, row, *axes), array)}
+            windows = self.call(partial(self.over_windows, row, *axes), array)
+            return {"shifts": shifts, "windows": windows}
         return {"": self.statistic(array, axes, operation)}
 
     def call(self, function: Callable[..., Any], *arrays: Any) -> Call:
-        """Binds a function of this library's arrays to CuPy's arrays."""
+        """Binds a function of this library's arrays to CuPy arrays, without copying them."""
         return Call(partial(function, *arrays), wait_for_gpu)
 
     def statistic(self, array: Any, axes: Axes, name: str) -> Call:
         return self.call(_as_numpy_has_it(self.xp, name, axes), array)
 
-    def grouped(self, row: Grouped, array: Any) -> Idioms:
+    def grouped(self, row: ByGroup, array: Any) -> Idioms:
         if not row.with_peers:
             raise NotImplementedError("its atomic operations on one address would take seconds")
         (values, keywords), xp = row.inputs(array), module_of(array)
@@ -94,8 +96,8 @@ class Cupy:
             "one-hot product": self.call(lambda left, right: left @ right, weights, rows),
         }
 
-    def slid(self, row: Scanned, axis: int, array: Any) -> Any:
-        """The library's own function for windows. It takes each one's values anew."""
+    def over_windows(self, row: Scanned, axis: int, array: Any) -> Any:
+        """The library's own function for windows, which reads each window's values anew."""
         windows = self.xp.lib.stride_tricks.sliding_window_view(array, row.window, axis)
         return windows.max(-1) if row.name == "max" else windows.mean(-1)
 
@@ -158,7 +160,7 @@ class Torch(Cupy):
             raise NotImplementedError(f"PyTorch has no {name}")
         return self.call(forms[name], array)
 
-    def slid(self, row: Scanned, axis: int, array: Any) -> Any:
+    def over_windows(self, row: Scanned, axis: int, array: Any) -> Any:
         windows = array.unfold(axis, row.window, 1)
         return windows.amax(-1) if row.name == "max" else windows.mean(-1)
 
@@ -189,11 +191,11 @@ class Jax(Cupy):
         start = partial(self.jax.jit(function), *map(self.xp.from_dlpack, arrays))
         return Call(start, self.jax.block_until_ready)
 
-    def slid(self, row: Scanned, axis: int, array: Any) -> Any:
+    def over_windows(self, row: Scanned, axis: int, array: Any) -> Any:
         lax, sides = self.jax.lax, [row.window if n == axis else 1 for n in range(array.ndim)]
         start, combine = (-np.inf, lax.max) if row.name == "max" else (0.0, lax.add)
-        found = lax.reduce_window(array, start, combine, sides, [1] * array.ndim, "VALID")
-        return found if row.name == "max" else found / row.window
+        combined = lax.reduce_window(array, start, combine, sides, [1] * array.ndim, "VALID")
+        return combined if row.name == "max" else combined / row.window
 
     def statistic(self, array: Any, axes: Axes, name: str) -> Call:
         # JAX has no views, so it gets the axes in memory order and transposes under `jit`.

@@ -79,58 +79,58 @@ def measure_cases(cases: Sequence[Case], peers: Peers) -> Iterator[Measurement]:
     _compile_side_by_side(cases)
     built = None
     for case in cases:
-        found, errors = Measurement(case), dict[str, str]()
+        measured, errors = Measurement(case), dict[str, str]()
         with noting(errors, OURS):
             if case.array != built:
-                built = None  # It stays so if this array fails.
+                built = None  # If building fails, the next case must build its own.
                 array, buffer = build_array(case.array, array_module())
                 bandwidth, built = read_bandwidth(buffer), case.array
-            found.bandwidth = bandwidth
-            _measure_ours(found, array)
-        found.failure = errors.get(OURS)
+            measured.bandwidth = bandwidth
+            _measure_ours(measured, array)
+        measured.failure = errors.get(OURS)
         for name in peers if case.with_peers and not errors else ():
-            with noting(found.skipped, name):
-                _measure_peer(found, name, peers[name](array, case.axes, case.operation))
-        yield found
+            with noting(measured.skipped, name):
+                _measure_peer(measured, name, peers[name](array, case.axes, case.operation))
+        yield measured
 
 
-def _measure_ours(found: Measurement, array: Any) -> None:
-    case, operation = found.case, operation_named(found.case.operation)
+def _measure_ours(measured: Measurement, array: Any) -> None:
+    case, operation = measured.case, operation_named(measured.case.operation)
     ours = Call(operation.bind(array, case.axes), wait_for_gpu)
     result, scratch_bytes = call_with_scratch(ours.start)
     operation.check(result, array, case.axes)
-    found.output_bytes = sum(output.nbytes for output in arrays_in(result))
+    measured.output_bytes = sum(output.nbytes for output in arrays_in(result))
     keywords = GROUPED[case.operation].inputs(array)[1] if case.operation in GROUPED else {}
-    found.label_bytes = keywords["by"].nbytes if "by" in keywords else 0
+    measured.label_bytes = keywords["by"].nbytes if "by" in keywords else 0
     if isinstance(operation, Updated):
-        found.output_bytes *= 2  # It reads the state as well.
+        measured.output_bytes *= 2  # It reads the state as well.
     del result
     machine.empty_gpu_pool()  # The peers can't use the many gigabytes that the check left there.
-    found.seconds[OURS], found.scratch_bytes = machine.warm_seconds(ours), scratch_bytes
+    measured.seconds[OURS], measured.scratch_bytes = machine.warm_seconds(ours), scratch_bytes
 
 
-def _measure_peer(found: Measurement, name: str, idioms: dict[str, Call]) -> None:
+def _measure_peer(measured: Measurement, name: str, idioms: dict[str, Call]) -> None:
     estimates = {}
     for idiom, call in idioms.items():
-        with noting(found.skipped, f"{name}'s {idiom}" if idiom else name):
+        with noting(measured.skipped, f"{name}'s {idiom}" if idiom else name):
             estimates[idiom] = machine.estimate_seconds(call)
     if estimates:
         if best := min(estimates, key=estimates.__getitem__):
-            found.idioms[name] = best
-        found.seconds[name] = machine.warm_seconds(idioms[best], estimates[best])
+            measured.idioms[name] = best
+        measured.seconds[name] = machine.warm_seconds(idioms[best], estimates[best])
 
 
 def _compile_side_by_side(cases: Iterable[Case]) -> None:
-    """Compiling one kernel after another would take longer than all the timing.
+    """Compiles on many threads, since one kernel after another would outlast all the timing.
 
-    An error is dropped here, since measuring meets and records it.
+    An error is dropped here, since the measurement raises it again and records it.
     """
 
     def rehearse(case: Case) -> None:
         operation, xp = operation_named(case.operation), array_module()
         operation.bind(build_array(case.array, xp)[0], case.axes)()
         if case.operation in tables.DRAWN_STATISTICS:
-            # The check has most of the same kernels for a small array, which the CPU reduces.
+            # Checking a small array compiles most of the check's kernels. The CPU gives its result.
             shape = tuple(min(length, _REHEARSAL_LENGTH) for length in case.array.shape)
             small = build_array(replace(case.array, shape=shape), xp)[0]
             operation.check(operation.bind(to_host(small), case.axes)(), small, case.axes)
@@ -200,7 +200,7 @@ def run(settings: Settings, sheets: dict[str, Sheet]) -> str:
             beside = {"default sum": default_sum} if name == "reproducible" else {}
             timed = peers if suites[name].with_peers else beside
             sheet.begin(suites[name].title, _COLUMNS, ["shares"], [OURS, *timed])
-            done = [_add(sheet, found) for found in measure_cases(cases, timed)]
+            done = [_add(sheet, measured) for measured in measure_cases(cases, timed)]
             _sum_up(sheet, done)
             _judge(sheet, suites[name], done)
         if not (sheet.points or sheet.failures):
@@ -227,63 +227,65 @@ def _load_peers(settings: Settings, are_wanted: bool) -> Peers:
     return peers
 
 
-def _add(sheet: Sheet, found: Measurement) -> Measurement:
-    name, idioms = str(found.case), ", ".join(map(" by ".join, found.idioms.items()))
-    record = {"name": name, **asdict(found), "skips_elements": found.case.array.skips_elements}
-    record |= {key: getattr(found, key) for key in ("floor_seconds", "shares", "scratch_share")}
-    sheet.add(record, notes=f"FAILED {found.failure}" if found.failure else idioms)
-    if found.failure:
-        sheet.failures[name] = found.failure
-    return found
+def _add(sheet: Sheet, measured: Measurement) -> Measurement:
+    name, idioms = str(measured.case), ", ".join(map(" by ".join, measured.idioms.items()))
+    record = {"name": name, **asdict(measured)}
+    record["skips_elements"] = measured.case.array.skips_elements
+    record |= {key: getattr(measured, key) for key in ("floor_seconds", "shares", "scratch_share")}
+    sheet.add(record, notes=f"FAILED {measured.failure}" if measured.failure else idioms)
+    if measured.failure:
+        sheet.failures[name] = measured.failure
+    return measured
 
 
 def _sum_up(sheet: Sheet, done: Sequence[Measurement]) -> None:
     """Prints and records each library's scores, and where we are behind."""
-    speeds = [found.bandwidth / 1e9 for found in done if found.bandwidth] or [0.0]
+    speeds = [measured.bandwidth / 1e9 for measured in done if measured.bandwidth] or [0.0]
     lines = [f"The read-only kernel reached {min(speeds):,.0f} to {max(speeds):,.0f} GB/s."]
     for kind, skips in ("dense", False), ("skipping", True):
-        alike = [found for found in done if found.case.array.skips_elements == skips]
+        alike = [measured for measured in done if measured.case.array.skips_elements == skips]
         sheet.summary[kind] = {}
-        for name in {name: None for found in alike for name in found.shares}:
-            shares = [(each.shares[name], str(each.case)) for each in alike if name in each.shares]
+        for name in {name: None for measured in alike for name in measured.shares}:
+            shares = [(one.shares[name], str(one.case)) for one in alike if name in one.shares]
             mean, (worst, where) = geometric_mean(share for share, _ in shares), min(shares)
             score = {"geometric_mean": mean, "worst": worst, "worst_case": where}
             sheet.summary[kind][name] = {"cases": len(shares), **score}
             lines.append(f"{name}, {kind}: geometric mean {mean:.1%}, worst {worst:.2%} ({where})")
     ratios = sheet.summary["time_ratios"] = {
-        peer: geometric_mean(f.seconds[OURS] / f.seconds[peer] for f in done if peer in f.seconds)
-        for peer in {name: None for found in done for name in found.seconds if name != OURS}
+        peer: geometric_mean(m.seconds[OURS] / m.seconds[peer] for m in done if peer in m.seconds)
+        for peer in {name: None for measured in done for name in measured.seconds if name != OURS}
     }
     lags = sheet.summary["behind"] = _lags(done, ratios)
     lines += [f"{OURS} takes {ratio:.2f} times as long as {peer}" for peer, ratio in ratios.items()]
     lines += [f"{lag['extra_time']:.1%} behind {lag['peer']}: {lag['case']}" for lag in lags]
-    for found in done:
-        lines += [f"{peer} can't run {found.case}. {why}" for peer, why in found.skipped.items()]
+    for measured in done:
+        case, skipped = measured.case, measured.skipped
+        lines += [f"{peer} can't run {case}. {why}" for peer, why in skipped.items()]
     report.print_list(lines)
 
 
 def _lags(done: Sequence[Measurement], peers: Collection[str]) -> list[report.Record]:
     """The cases in which we are further behind the fastest of `peers` than is tolerated."""
     lags = []
-    for found in done:
-        if times := [(found.seconds[peer], peer) for peer in peers if peer in found.seconds]:
+    for measured in done:
+        if times := [(measured.seconds[peer], peer) for peer in peers if peer in measured.seconds]:
             seconds, fastest = min(times)
-            if (extra_time := found.seconds[OURS] / seconds - 1) > _TOLERATED_LAG:
-                lags.append({"case": str(found.case), "peer": fastest, "extra_time": extra_time})
+            if (extra_time := measured.seconds[OURS] / seconds - 1) > _TOLERATED_LAG:
+                lags.append({"case": str(measured.case), "peer": fastest, "extra_time": extra_time})
     return lags
 
 
 def _judge(sheet: Sheet, suite: Suite, done: Sequence[Measurement]) -> None:
-    right = [found for found in done if not found.failure]
+    right = [measured for measured in done if not measured.failure]
     # Memory moves in whole sectors, so a view that skips elements may never reach its floor.
-    dense = [found for found in right if not found.case.array.skips_elements]
+    dense = [measured for measured in right if not measured.case.array.skips_elements]
     prefix, seconds = "Dense: " * (dense != right), {f.case: f.seconds[OURS] for f in dense}
-    for found in dense:
-        name, times = str(found.case), {n: t for n, t in found.seconds.items() if n != OURS}
-        sheet.judge(name, found.shares[OURS], found.case.bar, OF_THE_FLOOR)
-        if found.case.bar and suite.must_lead and times:
+    for measured in dense:
+        name, times = str(measured.case), {n: t for n, t in measured.seconds.items() if n != OURS}
+        sheet.judge(name, measured.shares[OURS], measured.case.bar, OF_THE_FLOOR)
+        if measured.case.bar and suite.must_lead and times:
             unit = f"times the best speed of {', '.join(times)}"
-            sheet.judge(name, min(times.values()) / found.seconds[OURS], 1, unit)
+            sheet.judge(name, min(times.values()) / measured.seconds[OURS], 1, unit)
     for case, (base, most) in tables.RELATIVE_BARS.items():
         if slowdown := report.ratio(seconds.get(case), seconds.get(base)):
             sheet.judge(str(case), slowdown, most, "times the normal median's time", at_most=True)
@@ -294,7 +296,7 @@ def _judge(sheet: Sheet, suite: Suite, done: Sequence[Measurement]) -> None:
         goal = f"{prefix}No case over {_TOLERATED_LAG:.0%} behind {' or '.join(rivals)}"
         sheet.target(goal, f"{len(lags := _lags(dense, rivals))} behind", not lags)
     if suite.limits_scratch and right:
-        scratch = max(found.scratch_share or 0 for found in right)
+        scratch = max(measured.scratch_share or 0 for measured in right)
         sheet.judge("Scratch, partials included", scratch, 0.01, "% of the input", at_most=True)
     sheet.target("Every value right", f"{len(right)} of {len(done)}", len(right) == len(done))
 

@@ -47,12 +47,12 @@ class Case:
 
 
 class Suite(NamedTuple):
-    """Bars are shares of the floor's speed, or on the CPU of the fastest peer's. None is no bar."""
+    """Cases, and their bars: shares of the floor's speed, or on the CPU of the fastest peer's."""
 
     title: str
     cases: list[Case]
-    mean: float | None = None  # The bar of the geometric mean.
-    worst: float | None = None
+    mean: float | None = None  # The bar of the geometric mean. None is no bar.
+    worst: float | None = None  # The bar of the slowest case.
     rivals: Sequence[str] = ()  # No case may lag behind the fastest of these peers.
     limits_scratch: bool = False
     must_lead: bool = False  # Whether a case that has a bar of its own must beat each peer too.
@@ -88,13 +88,13 @@ def random_cases(seed: int, count: int, min_bytes: int = MIN_DRAWN_BYTES) -> lis
     rng = random.Random(seed)
     names, dtypes = _deal(DRAWN_STATISTICS, rng), _deal(DRAWN_DTYPES, rng)
     views, ndims = _deal(get_args(View), rng), _deal(range(1, 6), rng)
-    cases, in_hand = [], list[str]()
+    cases, unused = [], list[str]()
     for _ in range(count):
         name, view, ndim = next(names), next(views), next(ndims)
         # A dtype that this statistic refuses waits for the next.
-        while not (dtype := next((held for held in in_hand if accepts(name, held)), None)):
-            in_hand.append(next(dtypes))
-        in_hand.remove(dtype)
+        while not (dtype := next((drawn for drawn in unused if accepts(name, drawn)), None)):
+            unused.append(next(dtypes))
+        unused.remove(dtype)
         if view in ("transposed", "fortran"):
             ndim = max(ndim, 2)
         size = math.ceil(min_bytes * 2 ** rng.random() / np.dtype(dtype).itemsize)
