@@ -67,9 +67,9 @@ def _for_the_gpu(source: StoredArray, path: Path | str) -> StoredArray:
     if (packed.stored if packed else source).chunks_in(corner) is None:
         raise ValueError(
             f"{printable(path)} cannot be decoded on a GPU, which takes local Zarr folders, HDF5, "
-            "NetCDF 4 and TIFF files with no mask, and one common compressor after any shuffle. "
-            "An HDF5 file must not be open for writing, have edge chunks of uncompressed size, "
-            "or be unlimited only along a later axis with libver='latest'. "
+            "NetCDF 4 and TIFF files with one common compressor, after any shuffle. A TIFF must "
+            "have no mask, alpha or scale. An HDF5 file must not be open for writing, have edge "
+            "chunks of uncompressed size, or grow only along a later axis with libver='latest'. "
             f"To read it, set {spelled('decode')} to cpu"
         )
     return source

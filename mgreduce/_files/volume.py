@@ -66,6 +66,7 @@ def open_volume(
     decode
         Where compressed chunks are decoded. ``"gpu"`` needs nvCOMP, and is only for files that you
         know to be intact: on a damaged one, nvCOMP may give wrong values or overwrite other arrays.
+        Reductions then run on the GPU too. A file with nothing to decode, such as .npy, ignores it.
 
     Raises
     ------
