@@ -305,7 +305,9 @@ class TestMeanOverSnapshots:
     def test_makes_no_partials(self, tmp_path, kind):
         result = mgreduce.mean(self.opened(tmp_path, kind, chunks=(1, -1, -1, -1)), 0)
         text = mgreduce.explain(result)
-        assert result.npartitions > 1 and "to combine" not in text and "0 B of partials" in text
+        assert (
+            result.npartitions > 1 and "to combine" not in text and "0 B of partial results" in text
+        )
         assert value_and_tasks(mgreduce.compute, result)[1] <= 2 * result.npartitions + 1
 
     @pytest.mark.parametrize("kind", ["npy", "hdf5-gzip", "zarr3-sharded", "netcdf3", "tiff"])
@@ -327,6 +329,6 @@ class TestMeanOverSnapshots:
         zarr.create_array(path, data=self.SNAPSHOTS, chunks=cells)
         with Client(processes=False, dashboard_address=None), dask.config.set(scheduler="sync"):
             result = mgreduce.mean(mgreduce.open_volume(path, chunks=cells), 0)
-            assert "0 B of partials" in mgreduce.explain(result) and result.npartitions > 1
+            assert "0 B of partial results" in mgreduce.explain(result) and result.npartitions > 1
             expected = self.SNAPSHOTS.mean(0, "f8").astype("f4")
             np.testing.assert_array_equal(result.compute(), expected, strict=True)

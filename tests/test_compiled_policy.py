@@ -281,13 +281,13 @@ class TestReports:
         large, modest = np.ones(COMPILES, "f4"), np.ones(LOADS, "f4")
         assert "compiled to vector" in explained(large)
         assert "compiled to vector" in explained(da.from_array(large, LOADS))
-        assert "twins, since the work doesn't yet repay" in explained(modest)
-        assert "twins, since NumPy's exp is quicker" in explained(np.exp(mgreduce.lazy(large)))
+        assert "NumPy, since the work doesn't yet repay" in explained(modest)
+        assert "NumPy, since NumPy's exp is quicker" in explained(np.exp(mgreduce.lazy(large)))
         assert machine.builds == 0
         machine.path_of(COMPILES)
         machine.restart()
         assert "compiled to vector" in explained(modest)
-        assert "twins, since the input is small" in explained(modest[:10])
+        assert "NumPy, since the input is small" in explained(modest[:10])
 
     def test_info(self, machine, monkeypatch):
         assert f"compiled for large inputs, by {os.environ['CXX']} " in run("info").out

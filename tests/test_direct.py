@@ -221,7 +221,7 @@ def test_large_partials_merge_among_the_workers(client):
         assert equal(mgreduce.sum(x, 0), total)
     sent = sum(worker.transfer_outgoing_bytes_total for worker in counters) - before
     assert sent == 2 * (2 * total.nbytes) + total.nbytes
-    assert "1.83 MiB of partials between workers, then 468.75 kiB" in mgreduce.explain(x, 0)
+    assert "1.83 MiB of partial results between workers, then 468.75 kiB" in mgreduce.explain(x, 0)
 
 
 def test_several_results_share_a_round_trip(client, monkeypatch):

@@ -44,7 +44,7 @@ def test_it_counts_the_tasks_that_the_graph_has(axis, names):
 
 def test_it_computes_nothing():
     x = lazy().map_blocks(lambda chunk: 1 / 0, meta=VOLUME)
-    assert explained(x)["Chunks"] == "64, folded as they appear"
+    assert explained(x)["Chunks"] == "64, reduced as they appear"
 
 
 def test_where_the_chunks_are(tmp_path):

@@ -116,7 +116,7 @@ class TestBatches:
         assert tasks_run(client) - before < a.npartitions / 2
         results = mg.to_host(mg.stats(opaque(a) - b, ["max", "argmax"], axis))
         np.testing.assert_equal(mg.compute(results), dask.compute(results))
-        assert "A fold makes its own chunks" in mg.explain(opaque(a) - b, axis)
+        assert "A reducing task makes its own chunks" in mg.explain(opaque(a) - b, axis)
 
     @pytest.mark.parametrize("axis", [None, 1])
     @pytest.mark.parametrize("host", [VOLUME, np.ma.masked_less(VOLUME.astype("i2"), 3)])
@@ -193,7 +193,7 @@ class TestBatches:
             assert mg.sum(x).compute() == 64
 
     def test_a_batch_leaves_work_for_workers_that_join(self, client):
-        assert " 64 to fold" in mg.explain(opaque(da.ones(1024, chunks=1)))
+        assert " 64 to reduce" in mg.explain(opaque(da.ones(1024, chunks=1)))
 
     def test_an_error_reaches_the_caller(self, client):
         with pytest.raises(ZeroDivisionError):

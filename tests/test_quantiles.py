@@ -339,7 +339,7 @@ def test_bad_input_raises_at_the_call(call, error, message):
     ("shape", "chunks", "axis", "said"),
     [
         ((9, 500), (3, 500), 1, "each slice lies in one piece"),
-        ((900, 500), (30, 500), 0, "a strip of them at a time is brought together by the fold"),
+        ((900, 500), (30, 500), 0, "a strip of them at a time is brought together by the task"),
         ((900, 2**20), (1, -1), 0, "brought together by a rechunk"),
         ((900, 500), (30, 500), None, "of 12, 10, 10 bits"),
     ],

@@ -267,9 +267,9 @@ def test_tasks_are_sized_for_the_scheduler_in_force(path, monkeypatch):
     monkeypatch.setattr(task_sizes, "_LEAST_TASK_BYTES", 1)
     array = mg.open_volume(write_npy(path, np.ones((64, 4))), chunks=(1, 4))
     with connected(1, threads_per_worker=1):
-        assert " 4 to fold" in mg.explain(array)
+        assert " 4 to reduce" in mg.explain(array)
         with dask.config.set(scheduler="threads", num_workers=8):
-            assert " 32 to fold" in mg.explain(array)
+            assert " 32 to reduce" in mg.explain(array)
 
 
 @pytest.mark.parametrize("is_small", [True, False])

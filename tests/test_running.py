@@ -473,6 +473,10 @@ def test_an_absurd_shape_is_a_damaged_file_and_no_lack_of_memory(tmp_path, lengt
         Running.load(path)
 
 
+def test_the_repr_names_the_statistics_and_the_axes():
+    assert repr(Running(["mean", "max"], 0)) == "mgreduce.Running(['mean', 'max'], axis=(0,))"
+
+
 def test_a_transposed_data_array_is_refused():
     frame = pytest.importorskip("xarray").DataArray([[1, 2], [4, 8]], dims=("y", "x"))
     running = mg.Running("sum").update(frame).update(frame.data)

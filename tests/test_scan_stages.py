@@ -215,7 +215,7 @@ def test_explain_names_the_scan(small_chunks):
     a = lazy(VALUES, CHUNKS)
     text = mg.explain(mg.max(mg.rolling(a, 3, "sum", 0, center=True), 0))
     assert "Stage 1, Scan: rolling_sum along axis 0" in text
-    assert "windows of 3. A fold also reads halos: 1 behind its chunks and 1 ahead" in text
+    assert "windows of 3. A task also reads halos: 1 behind its chunks and 1 ahead" in text
     assert "a result of stage 1" in text
-    assert "cumulative. 10 fold(s) start from carries" in mg.explain(mg.cumsum(a, 0))
-    assert "Each fold has whole lines" in mg.explain(mg.cumsum(a, 1))
+    assert "cumulative. 10 task(s) start from carries" in mg.explain(mg.cumsum(a, 0))
+    assert "Each task has whole lines" in mg.explain(mg.cumsum(a, 1))

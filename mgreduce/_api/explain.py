@@ -76,23 +76,24 @@ _ON_GPU = "the GPU that holds the data"
 _STAGED = "a GPU, which the host data streams to through pinned buffers"
 _BY_DIGITS = "slices are few and long, so passes count their digits, of {} bits. Only counts travel"
 _IN_ONE_PIECE = "each slice lies in one piece, and is selected from in one read"
-_SCAN_KERNEL = (
-    "a scan of the accumulators, after a map that gathers its chunks, if there are several"
-)
+_SCAN_KERNEL = "a scan, after a kernel that gathers its chunks, if there are several"
 _PLACES = {
     Resident: "on the workers",
     InFile: "in a file",
     InProcess: "in this process",
     Uncomputed: "yet to be computed",
 }
-_CHUNKS = {InFile: "in a file that fold tasks read for themselves", InProcess: "in this process"}
+_CHUNKS = {
+    InFile: "in a file that the reducing tasks read for themselves",
+    InProcess: "in this process",
+}
 _DECODERS = {"cpu": "the CPU's", "gpu": "the GPU's, with nvCOMP"}
 _ORDER = (
     *("Route", "Expression", "Sources", "Not fused", "Quantiles", "Scan", "Decoder", "Device"),
     *("Kernel", "Launch size", "Reads", "Launches", "Chunks", "Tasks", "Bytes read", "Bytes sent"),
 )
-_GPU_LAUNCHES, _CPU_FOLDS = "on the workers' GPUs", "fold(s) on the CPU"
-_GPU_FOLDS = "fold(s) on a GPU, of at least one launch each"
+_GPU_LAUNCHES, _CPU_FOLDS = "on the workers' GPUs", "reduction(s) on the CPU"
+_GPU_FOLDS = "reduction(s) on a GPU, of at least one launch each"
 _WIDTH = 13
 
 
@@ -280,7 +281,7 @@ class _Explained:
             is_held = not placement.held.keys().isdisjoint(stage.results)
             between, to_client = traffic(request, portions, is_held)
             lines["Tasks"] = f"none. Through dask.compute, {through_dask}"
-            sent = f"{_size(between + carry_bytes(stage, portions))} of partials"
+            sent = f"{_size(between + carry_bytes(stage, portions))} of partial results"
             if halos := halo_bytes(stage, portions).total():
                 sent += f" and {_size(halos)} of halos"
             end = f"{_size(to_client)} to the client"
@@ -293,7 +294,7 @@ class _Explained:
             tasks = self._graph.tasks_of(stage)
             outputs, lines["Tasks"] = tasks.schedule.outputs, _tasks(tasks)
             if made := [a.source for a in stage.inputs if isinstance(a.source, MadeInFolds)]:
-                how = "Other tasks make its" if made[0].bundles else "A fold makes its own"
+                how = "Other tasks make its" if made[0].bundles else "A reducing task makes its own"
                 lines["Tasks"] += f". {how} chunks.\nThrough dask.compute, {through_dask}"
             lines["Bytes sent"] = _graph_traffic(stage, outputs)
         if request.selects:
@@ -403,11 +404,11 @@ def _how_it_scans(stage: KernelStage, outputs: Sequence[OutputChunk]) -> str:
     axis, behind, ahead = request.scan
     text = "cumulative" if behind is None else f"windows of {request.scan.window:,}"
     if not (later := [output for output in outputs if output.place[axis]]):
-        return f"{text}. Each fold has whole lines"
+        return f"{text}. Each task has whole lines"
     if behind is not None:
-        return f"{text}. A fold also reads halos: {behind:,} behind its chunks and {ahead:,} ahead"
+        return f"{text}. A task also reads halos: {behind:,} behind its chunks and {ahead:,} ahead"
     size = sum(prod(request.for_totals.kept(o.shape)) for o in later) * request.state.itemsize
-    return f"{text}. {len(later):,} fold(s) start from carries, of {_size(size)} in all"
+    return f"{text}. {len(later):,} task(s) start from carries, of {_size(size)} in all"
 
 
 def _expression(script: Script | None, sources: Sequence[str]) -> _Rows:
@@ -444,15 +445,15 @@ def _device(choice: DeviceChoice, has_cuda_worker: bool, is_resident: bool) -> s
 
 
 def _on_cpu(request: Request, elements: int, threads: str) -> _Rows:
-    kernel = "the accumulators, compiled to vector instructions"
+    kernel = "C++, compiled to vector instructions"
     if request.selects:
         kernel = "NumPy, on blocks of whole slices"
     elif request.scan:
-        kernel = "a scan of the accumulators"
+        kernel = "a scan"
     elif request.maps:
         kernel = "NumPy, on slabs that fit the cache"
     elif reason := why_twins(request, elements):
-        kernel = f"the accumulators' NumPy twins, since {reason}"
+        kernel = f"NumPy, since {reason}"
     return {"Device": _ON_CPU, "Kernel": kernel, "Launch size": f"no launch; {threads}"}
 
 
@@ -474,7 +475,7 @@ def _is_rechunked(operand: Input) -> bool:
 def _where_slices_lie(stage: KernelStage) -> str:
     is_rechunked = any(map(_is_rechunked, stage.inputs))
     if is_rechunked or any(stage.whole.numblocks[axis] > 1 for axis in stage.request.axes):
-        how = "by a rechunk" if is_rechunked else "by the fold that selects from it"
+        how = "by a rechunk" if is_rechunked else "by the task that selects from it"
         return f"slices cross chunks, so a strip of them at a time is brought together {how}"
     return _IN_ONE_PIECE
 
@@ -489,7 +490,7 @@ def _has_gpu_workers() -> bool:
 def _chunks(stage: KernelStage) -> str:
     count = f"{stage.parted.npartitions:,}"
     if not isinstance(stage.lead, Resident):
-        return f"{count}, {_CHUNKS.get(type(stage.lead), 'folded as they appear')}"
+        return f"{count}, {_CHUNKS.get(type(stage.lead), 'reduced as they appear')}"
     [holders] = holders_of(stage.inputs[:1], stage.parted.chunks)
     text = f"{count}, resident on {len(set(holders.ravel()) - {NOWHERE})} worker(s)"
     if pending := int((holders == NOWHERE).sum()):
@@ -501,11 +502,11 @@ def _tasks(tasks: StageTasks) -> str:
     outputs, total, results = tasks.schedule.outputs, tasks.task_count, tasks.stage.request.results
     folds = sum(len(output.batches) for output in outputs)
     picks = len(outputs) * len(results) if len(results) > 1 else 0
-    text = f"{total + picks:,} for {len(outputs):,} output chunk(s): {folds:,} to fold"
+    text = f"{total + picks:,} for {len(outputs):,} output chunk(s): {folds:,} to reduce"
     if (others := total - folds) and tasks.stage.request.scan:
         text += f", {others:,} to " + ("make carries" if tasks.stage.carries else "cut out halos")
     elif others:
-        text += f", {others:,} to combine up to {tasks.schedule.fan_in} partials each"
+        text += f", {others:,} to combine up to {tasks.schedule.fan_in} partial results each"
     return text + (f", {picks:,} to pick the results apart" if picks else "")
 
 
@@ -525,7 +526,7 @@ def _graph_traffic(stage: KernelStage, outputs: Sequence[OutputChunk]) -> str:
         return f"any halos or carries, then {_size(elements * itemsize)} of results to the client"
     bound = "about" if holders is not None else "at most"
     return (
-        f"{bound} {_size(states * request.state.itemsize)} of partials between workers, "
+        f"{bound} {_size(states * request.state.itemsize)} of partial results between workers, "
         f"then {_size(elements * itemsize)} of results to the client"
     )
 

@@ -204,6 +204,9 @@ class Running:
         running._settings, running._stream, running._length, running._partial = saved
         return running
 
+    def __repr__(self) -> str:
+        return f"mgreduce.Running({list(self._settings.names)}, axis={self._settings.axis})"
+
     def __copy__(self) -> Self:
         """A copy has a state of its own, since updates change a state in place."""
         copy = type(self)(self._settings.names, device=self._device)
