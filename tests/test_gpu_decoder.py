@@ -292,6 +292,26 @@ def test_tasks_share_a_quarter_of_the_free_memory(stand_in, tmp_path, monkeypatc
         volume.compute()
 
 
+def test_an_interrupted_clean_up_frees_every_batch(stand_in, tmp_path, monkeypatch):
+    """Or a later call would wait for ever for the streams and memory that they kept."""
+    data = counts()
+    volume = on_gpu(zarr_store(tmp_path, data, (1, 45, 67)), chunks=SHAPE)
+    monkeypatch.setattr(decoder, "BATCH_BYTES", data[0].nbytes)
+    waits = []
+
+    def interrupted(stream):
+        waits.append(stream)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(emulation.SideStream, "wait", interrupted)
+        volume.compute(scheduler="sync")
+    budget = decoder._budget(emulation.GPUS[0])
+    assert len(waits) == 3 and budget._taken == 0
+    assert len(budget._streams) == decoder._MOST_BATCHES
+    np.testing.assert_array_equal(volume.compute(), data)
+
+
 def flipped(at):
     return lambda data: data[:at] + bytes([data[at] ^ 1]) + data[at:][1:]
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any
 
@@ -117,8 +118,10 @@ def _feed(gpu: Gpu, jobs: Sequence[tuple[Piece, Sequence[Receiver]]]) -> None:
             pace.near_the_end()
             fold_oldest()
     finally:
-        while started:
-            budget.release(started.popleft())
+        # Each release waits for its batch. A second Ctrl-C there mustn't keep the others taken.
+        with ExitStack() as releases:
+            for batch in started:
+                releases.callback(budget.release, batch)
 
 
 def _batches(
