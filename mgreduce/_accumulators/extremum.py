@@ -69,10 +69,8 @@ class Extremum(_Ranked):
         best, values = self._best(slab)
         if self.dtype.kind == "f" and np.count_nonzero(best) < len(best):
             # NumPy returns either zero, and only their bits tell them apart.
-            winner, bits = (
-                np.array(0.0 if self.largest else -0.0, self.dtype),
-                key_dtype(self.dtype),
-            )
+            winner = np.array(0.0 if self.largest else -0.0, self.dtype)
+            bits = key_dtype(self.dtype)
             is_there = (values.view(bits) == winner.view(bits)).any(axis=0)
             best = np.where(best == 0, np.where(is_there, winner, -winner), best)
         rank = keys_of(best, self.largest).astype(np.uint64)

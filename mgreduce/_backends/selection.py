@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mgreduce._accumulators.order import Selection, in_order_of_outputs, needs_sorting
-from mgreduce._backends import cpu, sorting
+from mgreduce._backends import cpu, reading, sorting
 from mgreduce._backends.layout import memory_order
 from mgreduce._backends.slabs import SLAB_ELEMENTS, boxes
 from mgreduce._backends.sorting import Selected
@@ -99,15 +99,16 @@ def _moved(request: Request, place: Sequence[Piece], box: Box) -> list[slice]:
     return [slice(at + cut.start, at + cut.stop) for at, cut in zip(corner, box, strict=True)]
 
 
+def whole_slices(request: Request, piece: Piece, box: Box) -> Box:
+    """Extends a box of a piece's kept axes with the whole of its reduced axes."""
+    cuts = dict(zip(request.kept_axes, box, strict=True))
+    return tuple([cuts.get(axis, slice(0, n)) for axis, n in enumerate(piece.arrays[0].shape)])
+
+
 def _part(request: Request, piece: Piece, box: Box) -> Piece:
     """Cuts a piece down to a box of its kept axes, for an output that is just that box."""
-    cuts, shape = dict(zip(request.kept_axes, box, strict=True)), piece.arrays[0].shape
-    arrays = []
-    for array in piece.arrays:
-        taken = {axis: cut for axis, cut in cuts.items() if array.shape[axis] == shape[axis]}
-        arrays.append(array[(*[taken.get(axis, slice(None)) for axis in range(len(shape))], ...)])
-    origin = tuple([0 if a in cuts else at for a, at in enumerate(piece.origin)])
-    return Piece(tuple(arrays), origin)
+    origin = tuple([at if axis in request.axes else 0 for axis, at in enumerate(piece.origin)])
+    return Piece(reading.part_of(piece, whole_slices(request, piece, box)).arrays, origin)
 
 
 @np.errstate(all="ignore")

@@ -21,6 +21,7 @@ from mgreduce._backends.cuda.source import Program
 from mgreduce._backends.layout import RawLayout, broadcast_strides, memory_order
 from mgreduce._core.request import Array, Piece, Request, Shape
 from mgreduce._core.unfolding import unfolded, unfoldings
+from mgreduce._core.unread import Box, box_shape
 
 Kind = tuple[int, Shape, Shape, np.dtype]  # address modulo 16, shape, strides and dtype
 # Waiting for a whole launch leaves an H100 idle for 45 µs, and a probe costs it at most a tenth.
@@ -38,6 +39,12 @@ class Span(NamedTuple):
     shape: Shape
     strides: Shape
     dtype: np.dtype
+
+    def within(self, box: Box) -> "Span":
+        """The part in a box. An axis of length 1 is broadcast, and so stays whole."""
+        cuts = [cut if n > 1 else slice(0, 1) for cut, n in zip(box, self.shape, strict=True)]
+        offset = sum(cut.start * stride for cut, stride in zip(cuts, self.strides, strict=True))
+        return self._replace(address=self.address + offset, shape=box_shape(tuple(cuts)))
 
 
 # A piece on the GPU: what each array's Span holds, and the origin. There may be thousands, and
@@ -72,11 +79,7 @@ def reduce_whole(gpu: Gpu, request: Request, arrays: Sequence[Array]) -> list[Ar
     It waits for the GPU only if the request has alarms, each of which is then a flag on the host.
     Outputs that the request stacks may come as one array, whose first axis numbers them.
     """
-    # Plain loops, since on a small array Python is most of the call's time.
-    addresses, kinds = [], []
-    for array in arrays:
-        addresses.append(address := gpu.address(array))
-        kinds.append((address & 15, array.shape, array.strides, array.dtype))
+    addresses, kinds = addresses_and_kinds(gpu, arrays)
     is_stencil = len(arrays) > 1 and are_shifted(addresses, kinds)
     call = _prepare_eager(gpu, request, is_stencil, *kinds)
     if not request.alarms:
@@ -92,6 +95,15 @@ def reduce_whole(gpu: Gpu, request: Request, arrays: Sequence[Array]) -> list[Ar
     if any(probed[alarm.output] for alarm in request.alarms):
         gpu.synchronize()
     return results
+
+
+def addresses_and_kinds(gpu: Gpu, arrays: Sequence[Array]) -> tuple[list[int], list[Kind]]:
+    # A plain loop, since on a small array Python is most of the call's time.
+    addresses, kinds = [], []
+    for array in arrays:
+        addresses.append(address := gpu.address(array))
+        kinds.append((address & 15, array.shape, array.strides, array.dtype))
+    return addresses, kinds
 
 
 def are_shifted(addresses: Sequence[int], kinds: Sequence[Kind]) -> bool:
@@ -293,10 +305,7 @@ def merge_in_place(
     """Folds whole arrays into a partial, with a cached launch and no wait."""
     if 0 in arrays[0].shape:
         return
-    addresses, kinds = [], []
-    for array in arrays:
-        addresses.append(address := gpu.address(array))
-        kinds.append((address & 15, array.shape, array.strides, array.dtype))
+    addresses, kinds = addresses_and_kinds(gpu, arrays)
     launch, starts = _prepare_in_place(gpu, request, *kinds)
     origin = [addresses[number] + offset for number, offset in starts]
     launch.run(KernelSink([gpu.address(partial)], Writes.MERGED_PARTIAL), (*origin, first_index, 0))

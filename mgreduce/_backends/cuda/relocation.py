@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -54,6 +54,16 @@ class Relocation(NamedTuple):
 
     def shifts_of(self, addresses: np.ndarray | Sequence[int]) -> np.ndarray:
         return self.shifts[self.bounds.searchsorted(addresses, "right")]
+
+    def of_pieces(self, pieces: Sequence[Any]) -> list[Any]:
+        """Moves the address of each array of some `backend.Placed` pieces."""
+        old = np.array([[span[0] for span in spans] for spans, _ in pieces])
+        return [
+            ([(at, *span[1:]) for at, span in zip(new, spans, strict=True)], origin)
+            for new, (spans, origin) in zip(
+                (old + self.shifts_of(old)).tolist(), pieces, strict=True
+            )
+        ]
 
     def of_streams(self, starts: Sequence[int]) -> Shape:
         """Moves each stream's start. The last two count indices and outputs, and so stay."""

@@ -4,7 +4,6 @@ A line that is cut into stretches, or a long window, takes three steps: the tota
 a scan of those totals by this same plan, and the scan itself, which reads that as a table.
 """
 
-import struct
 from collections.abc import Sequence
 from functools import lru_cache
 from math import gcd, prod
@@ -12,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mgreduce._backends.cuda.backend import Kind, reading_of
+from mgreduce._backends.compiled.kernel import packed
+from mgreduce._backends.cuda.backend import Kind, addresses_and_kinds, reading_of
 from mgreduce._backends.cuda.config import (
     MOST_SHARED_BYTES,
     WARP,
@@ -81,15 +81,11 @@ class _Launch:
             per_line *= extent
         words += lines.total, lines.along.extent, *numbers, stretches
         formulas = b"".join(output.formula.parameters for output in request.outputs)
-        self._fixed = _packed(words) + program.numbers + formulas * variant.writes_results
+        self._fixed = packed(words) + program.numbers + formulas * variant.writes_results
 
     def run(self, origin: Sequence[int], table: int, first_index: int, target: Shape) -> None:
-        arguments = _packed((*origin, table, 0, first_index)) + self._fixed + _packed(target)
+        arguments = packed((*origin, table, 0, first_index)) + self._fixed + packed(target)
         self._kernel.launch(*self._geometry, arguments)
-
-
-def _packed(words: Sequence[int]) -> bytes:
-    return struct.pack(f"={len(words)}q", *words)
 
 
 class _Scan:
@@ -205,10 +201,7 @@ def scan_whole(
     gpu: Gpu, request: Request, arrays: Sequence[Array], stretch: Stretch, carry: Array | None
 ) -> list[Array]:
     """The outputs for a stretch of arrays that broadcast to the first one's shape."""
-    addresses = [*map(gpu.address, arrays)]
-    kinds = [
-        (at & 15, a.shape, a.strides, a.dtype) for at, a in zip(addresses, arrays, strict=True)
-    ]
+    addresses, kinds = addresses_and_kinds(gpu, arrays)
     scan, starts, shape, order = _prepare(gpu, request, stretch.start, stretch.length, *kinds)
     results = [gpu.empty(shape, output.dtype) for output in request.outputs]
     if scan:

@@ -133,10 +133,7 @@ def select_whole(gpu: Gpu, request: Request, arrays: Sequence[Array]) -> list[Ar
     if needs_sorting(request):
         whole = backend.placed(gpu, [Piece(tuple(arrays), (0,) * request.ndim)])
         return Sorter(gpu, request, whole, request.output_shape(arrays[0].shape)).results()
-    addresses = [*map(gpu.address, arrays)]
-    kinds = [
-        (at & 15, a.shape, a.strides, a.dtype) for at, a in zip(addresses, arrays, strict=True)
-    ]
+    addresses, kinds = backend.addresses_and_kinds(gpu, arrays)
     return _for_whole(gpu, request, *kinds).results([at & -16 for at in addresses])
 
 

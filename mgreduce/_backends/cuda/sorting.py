@@ -27,11 +27,7 @@ class Sorter(NamedTuple):
     shape: Shape
 
     def moved(self, relocation: Relocation) -> "Sorter":
-        pieces = [
-            ([(span[0] + int(relocation.shifts_of([span[0]])[0]), *span[1:]) for span in spans], at)
-            for spans, at in self.pieces
-        ]
-        return self._replace(pieces=pieces)
+        return self._replace(pieces=relocation.of_pieces(self.pieces))
 
     def results(self) -> list[Array]:
         request = self.request
@@ -43,23 +39,15 @@ class Sorter(NamedTuple):
         return in_order_of_outputs(request, *map(self.gpu.upload, outputs))
 
     def _from_box(self, request: Request, place: Sequence[Piece], box: Box) -> sorting.Selected:
-        mapping, cuts = sorting.as_map(request), dict(zip(request.kept_axes, box, strict=True))
+        mapping = sorting.as_map(request)
 
         def mapped(piece: Piece) -> list[Array]:
-            spans = [_cut(span, piece.arrays[0].shape, cuts) for span in piece.arrays]
+            spans = [
+                span.within(selection.whole_slices(request, piece, box)) for span in piece.arrays
+            ]
             outputs = backend.new_targets(self.gpu, mapping, spans[0].shape)
             backend.add_to(self.gpu, mapping, [(spans, (0,) * request.ndim)], outputs)
             return outputs
 
         select = partial(sorting.select, request, prod(box_shape(box)))
         return self.gpu.with_library(select, map(mapped, place))
-
-
-def _cut(span: Span, whole: Shape, cuts: dict[int, slice]) -> Span:
-    """Cuts the axes along which the array doesn't broadcast to `whole`."""
-    address, shape = span.address, list(span.shape)
-    for axis, cut in cuts.items():
-        if shape[axis] == whole[axis]:
-            address += cut.start * span.strides[axis]
-            shape[axis] = cut.stop - cut.start
-    return span._replace(address=address, shape=tuple(shape))

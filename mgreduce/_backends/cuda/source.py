@@ -110,7 +110,7 @@ def kernel_source(
         kind, header, blocks = "MergeInPlace", "in_place.cuh", None
     else:
         kind, header, blocks = "Reduce", "reduce.cuh", least_blocks(variant, program.sizes)
-    return _source(
+    return instance_source(
         [header, *sorted(headers)],
         instance(kind, *_walking(program, variant, folding, table), sink),
         blocks,
@@ -133,7 +133,7 @@ def _map_source(program: Program, variant: Variant, table: bool) -> str:
     outputs = [instance("Written", cuda_type(dtype), term) for _, [term], dtype in request.outputs]
     sink = instance("Sink", *outputs)
     kernel = instance("Reduce", *_walking(program, variant, mapping, table), sink)
-    return _source(["reduce.cuh", "map.cuh", "operations.cuh"], kernel)
+    return instance_source(["reduce.cuh", "map.cuh", "operations.cuh"], kernel)
 
 
 def select_source(
@@ -144,24 +144,19 @@ def select_source(
     fold = instance("Fold", expression_type(request))
     values = cuda_type(Selection.of(request).dtype)
     gather = instance("Gather", fold, term_type(request.terms[0]), values, variant.reduced_width)
-    ranks = (
-        f"Network<{values}, {lanes}, {sorted_keys}>"
-        if sorted_keys
-        else f"Search<{values}, {lanes}>"
-    )
+    network = instance("Network", values, lanes, sorted_keys)
+    ranks = network if sorted_keys else instance("Search", values, lanes)
     kernel = instance(
         "Select", *_walking(program, variant, gather, table), _quantiles(request), ranks
     )
-    return _source(["select.cuh", "operations.cuh"], kernel, blocks=3)
+    return instance_source(["select.cuh", "operations.cuh"], kernel, blocks=3)
 
 
 def sieve_sources(program: Program, variant: Variant, table: bool, brackets: int) -> list[str]:
     """The sources of sieve.cuh's kernels. With no `brackets`, one kernel takes whole slices."""
     request, dtype = program.request, Selection.of(program.request).dtype
-    sieving, fold = (
-        instance("Sieving", _quantiles(request)),
-        instance("Fold", expression_type(request)),
-    )
+    sieving = instance("Sieving", _quantiles(request))
+    fold = instance("Fold", expression_type(request))
 
     def reader(taker: str, samples: int = 0) -> str:
         keyed = instance("Keyed", fold, term_type(request.terms[0]), cuda_type(dtype), taker)
@@ -174,7 +169,9 @@ def sieve_sources(program: Program, variant: Variant, table: bool, brackets: int
     if brackets:
         kernels = [instance("Collect", sieving, each) for each in (sampler, sifter)]
         kernels.append(instance("Round", sieving, reader(f"Binner<{sieving}::Key>")))
-    return [_source(["sieve.cuh", "operations.cuh"], kernel, blocks=3) for kernel in kernels]
+    return [
+        instance_source(["sieve.cuh", "operations.cuh"], kernel, blocks=3) for kernel in kernels
+    ]
 
 
 def scan_source(
@@ -188,7 +185,7 @@ def scan_source(
     element, gives = instance("LoneElement", *_operands(program, ways)), f"Gives::{variant.gives}"
     words = variant.team_words(program.sizes)
     sizes = rank, variant.lanes, variant.depth, variant.block, variant.reach
-    return _source(
+    return instance_source(
         ["scan.cuh", "operations.cuh", *sorted(headers_of(request))],
         instance("Scan", "DataFold", element, target, gives, *sizes, +variant.is_dense, words),
         least_scan_blocks(variant.depth, request.state.itemsize),
@@ -197,10 +194,12 @@ def scan_source(
 
 
 def narrow_source(request: Request) -> str:
-    return _source(["narrow.cuh"], instance("Narrow", _quantiles(request)))
+    return instance_source(["narrow.cuh"], instance("Narrow", _quantiles(request)))
 
 
-def _source(headers: Sequence[str], kernel: str, blocks: int | None = None, types: str = "") -> str:
+def instance_source(
+    headers: Sequence[str], kernel: str, blocks: int | None = None, types: str = ""
+) -> str:
     """The text to compile. With `blocks`, so many must fit on a processor at once."""
     includes = "".join(f'#include "{header}"\n' for header in headers)
     bounds = f"{THREADS}, {blocks}" if blocks else THREADS

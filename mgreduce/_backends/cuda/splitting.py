@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from mgreduce._backends.reading import dense_strides
 from mgreduce._backends.slabs import boxes
 from mgreduce._core.expression import Nodes
 from mgreduce._core.request import Array, OperandRef, Request, Shape, map_request
-from mgreduce._core.unread import Box, box_shape
+from mgreduce._core.unread import box_shape
 
 # Beyond these a kernel takes many seconds to compile, and a thread runs out of registers.
 _MOST_NODES, _MOST_OPERANDS = 96, 16
@@ -142,7 +142,7 @@ def add_to(gpu: Gpu, request: Request, pieces: Sequence[Placed], targets: Sequen
         _, shape, strides, _ = spans[0]
         order = memory_order(shape, strides)
         for box in boxes(shape, order, BOX_ELEMENTS):
-            known, held = dict(enumerate(_within(box, spans))), {}
+            known, held = {n: Span(*span).within(box) for n, span in enumerate(spans)}, {}
             for number, (kernel, arrays, node) in enumerate(kernels):
                 inputs = [known[array] for array in arrays]
                 if node is None:
@@ -160,7 +160,7 @@ def inputs_of_last_kernel(request: Request, last: SubKernel, piece: Placed) -> I
     _, shape, strides, _ = piece[0][0]
     order = memory_order(shape, strides)
     for box in boxes(shape, order, BOX_ELEMENTS):
-        spans = [*_within(box, piece[0])]
+        spans = [Span(*span).within(box) for span in piece[0]]
         yield [
             spans[n] if n >= 0 else _buffer(0, box_shape(box), request.nodes[~n].dtype, order)
             for n in last.arrays
@@ -187,13 +187,6 @@ def _written(
     return values, _buffer(gpu.address(values), inputs[0].shape, values.dtype, inner_first)
 
 
-def _within(box: Box, spans: Iterable[Any]) -> Iterable[Span]:
-    for address, shape, strides, dtype in spans:
-        cuts = [cut if n > 1 else slice(0, 1) for cut, n in zip(box, shape, strict=True)]
-        offset = sum(cut.start * stride for cut, stride in zip(cuts, strides, strict=True))
-        yield Span(address + offset, box_shape(tuple(cuts)), strides, dtype)
-
-
 class SplitLaunches(NamedTuple):
     """Like `backend.Launches`, for a request that is split."""
 
@@ -203,13 +196,7 @@ class SplitLaunches(NamedTuple):
     shape: Shape
 
     def moved(self, relocation: Relocation) -> "SplitLaunches":
-        old = np.array([[span[0] for span in spans] for spans, _ in self.pieces])
-        new = (old + relocation.shifts_of(old)).tolist()
-        pieces = [
-            ([(at, *span[1:]) for at, span in zip(addresses, spans, strict=True)], origin)
-            for addresses, (spans, origin) in zip(new, self.pieces, strict=True)
-        ]
-        return self._replace(pieces=pieces)
+        return self._replace(pieces=relocation.of_pieces(self.pieces))
 
     def renumbered(self, request: Request) -> "SplitLaunches":
         return self._replace(request=request)

@@ -10,13 +10,9 @@ from mgreduce._backends.cuda import nvcomp
 from mgreduce._backends.cuda.config import THREADS, ceil_div
 from mgreduce._backends.cuda.frames import Steps
 from mgreduce._backends.cuda.runtime import Gpu
-from mgreduce._backends.cuda.source import KERNEL_NAME
+from mgreduce._backends.cuda.source import instance_source
 
-KERNEL_SOURCE = (
-    '#include "decode.cuh"\nusing Kernel = mgreduce::Decode;\n'
-    f'extern "C" __global__ void __launch_bounds__({THREADS}, 4)\n'
-    f"{KERNEL_NAME}(const __grid_constant__ Kernel kernel) {{ kernel.run(); }}\n"
-)
+KERNEL_SOURCE = instance_source(["decode.cuh"], "Decode", blocks=4)
 _CHECKSUMS = ("adler32", "fletcher32", "crc32", "crc32c", "xxh64")
 _OPERATIONS = ("unshuffle", "unshuffle_bits", "add_up", "place", *_CHECKSUMS)  # as in decode.cuh
 _SHARED_BYTES = 4096  # for a CRC's tables
