@@ -94,7 +94,7 @@ class _Sum(NamedTuple):
 
     @classmethod
     def of(cls, state: Finished, limbs: int = 0) -> "_Sum":
-        """A count becomes a sum with so many `limbs`."""
+        """Wraps a finished sum, or turns a count into a sum with so many `limbs`."""
         accumulator, fields = state
         if isinstance(accumulator, BinnedProducts):
             accumulator = accumulator.sum
@@ -104,10 +104,10 @@ class _Sum(NamedTuple):
         return cls(BinnedSum(limbs, -BITS * (limbs - 1)), (fields[0], *zeros))
 
     def times(self, other: "_Sum") -> "_Sum":
-        ours, theirs = self.form.digits(self.fields), other.form.digits(other.fields)
-        form = BinnedSum(len(ours) + len(theirs) - 1, 2 * BASE_OF_THREE)
-        limbs = [np.zeros_like(ours[0]) for _ in range(form.limbs)]
-        for (i, a), (j, b) in product(enumerate(ours), enumerate(theirs)):
+        left, right = self.form.digits(self.fields), other.form.digits(other.fields)
+        form = BinnedSum(len(left) + len(right) - 1, 2 * BASE_OF_THREE)
+        limbs = [np.zeros_like(left[0]) for _ in range(form.limbs)]
+        for (i, a), (j, b) in product(enumerate(left), enumerate(right)):
             limbs[i + j] += a * b
         offset = (self.form.base + other.form.base - form.base) // BITS
         lowest = self.fields[-2] + other.fields[-2] + offset
@@ -118,8 +118,8 @@ class _Sum(NamedTuple):
 
     def over(self, below: "_Sum") -> np.ndarray:
         divisor = below.in_top_units()
-        ours, theirs = (each.form.top_exponent(each.fields[-2]) for each in (self, below))
-        exponent = np.clip(ours - theirs, -2044, 2044)
+        upper, lower = (side.form.top_exponent(side.fields[-2]) for side in (self, below))
+        exponent = np.clip(upper - lower, -2044, 2044)
         first, second = np.ldexp(1.0, exponent >> 1), np.ldexp(1.0, exponent - (exponent >> 1))
         return self.in_top_units() / np.where(divisor == 0, 1, divisor) * first * second
 

@@ -44,8 +44,8 @@ class CoMoments(Accumulator):
         y_gap, *y_mean = blend.means(left[3:5], right[3:5], self.precise)
         gaps = (x_gap, x_gap), (y_gap, y_gap), (x_gap, y_gap)
         xx, yy, xy = (
-            increased(merged(ours, theirs), first * blend.gap_weight * second)
-            for ours, theirs, (first, second) in zip(
+            increased(merged(left_sum, right_sum), first * blend.gap_weight * second)
+            for left_sum, right_sum, (first, second) in zip(
                 self._sums(left), self._sums(right), gaps, strict=True
             )
         )

@@ -95,7 +95,7 @@ class ArgExtremum(_Ranked):
             keys, winners = _highest(self._keys(values + zero), valid)
             return *keys, _first_index(winners, indices)
         as_it_lies = _has_long_columns(values) or values.size <= _MOST_TO_TRANSPOSE
-        if valid is None and as_it_lies and _rise(indices):
+        if valid is None and as_it_lies and _are_rising(indices):
             rows = values.argmax(axis=0) if self.largest else values.argmin(axis=0)
             best, first = values[rows, np.arange(len(rows))], _index_keys(indices, rows)
         else:
@@ -141,12 +141,12 @@ def _has_long_columns(values: np.ndarray) -> bool:
 
 
 def _by_column(pick: np.ufunc, values: np.ndarray) -> np.ndarray:
-    if values.shape[1] > 1 and values.flags.f_contiguous:  # a third of reduce's cost for each
+    if values.shape[1] > 1 and values.flags.f_contiguous:  # a third of reduce's cost per column
         return pick.reduceat(values.ravel("F"), np.arange(0, values.size, len(values)))
     return pick.reduce(values, 0)
 
 
-def _rise(indices: np.ndarray | IndexGrid) -> bool:
+def _are_rising(indices: np.ndarray | IndexGrid) -> bool:
     if isinstance(indices, IndexGrid):
         return indices.rises
     return indices.ndim == 2 or not (indices[1:] < indices[:-1]).any()
@@ -161,7 +161,7 @@ def _index_keys(indices: np.ndarray | IndexGrid, rows: np.ndarray) -> np.ndarray
 
 def _first_index(winners: np.ndarray, indices: np.ndarray | IndexGrid) -> np.ndarray:
     """The key of each column's first winner, or 0 if it has none."""
-    if not _rise(indices):
+    if not _are_rising(indices):
         return (~np.asarray(indices).astype(np.uint64)[:, None] * winners).max(axis=0)
     if _has_long_columns(winners):
         rows = winners.argmax(axis=0)

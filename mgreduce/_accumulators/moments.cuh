@@ -81,7 +81,7 @@ struct ExactSquares : IntegerSums<Value> {
 
   MG_INLINE State settled() const {
     const double n = count, total = this->total, reciprocal = 1 / double(greater(count, 1));
-    // A whole pivot leaves a constant no rest, so that its means agree whatever their counts.
+    // An integer pivot leaves a constant no remainder, so its means agree whatever their counts.
     const double mean = rint(total * reciprocal), rest = fma(-mean, n, total) * reciprocal;
     const i64 scaled = i64(u64(this->squares) * u32(count)) - i64(this->total) * this->total;
     return {n, {mean, rest}, {widen(scaled) * reciprocal}};

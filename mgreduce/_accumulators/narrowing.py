@@ -52,12 +52,14 @@ class Progress:
     def outputs(self, request: Request) -> list[np.ndarray]:
         """The request's outputs. It must be called after the last pass."""
         keys = self.prefixes[:, 0::2], self.prefixes[:, 1::2]
-        found = Selection.of(request).values(*keys, self.values, self.nans)
-        parts = np.ascontiguousarray(found.T), np.array([self.values + self.nans, self.values]) == 0
+        quantiles = Selection.of(request).values(*keys, self.values, self.nans)
+        empties = np.array([self.values + self.nans, self.values]) == 0
+        parts = np.ascontiguousarray(quantiles.T), empties
         return in_order_of_outputs(request, *(rows.reshape(-1, *self.shape) for rows in parts))
 
 
 def narrowed(request: Request, counts: np.ndarray, before: Progress | None = None) -> Progress:
+    """Takes in one pass's counts, which settle the next digit of each target's key."""
     selection = Selection.of(request)
     digits = passes_of(selection)[before.passes if before else 0]
     tables = counts.reshape(-1, digits.targets, 1 << digits.width)
@@ -76,8 +78,8 @@ def narrowed(request: Request, counts: np.ndarray, before: Progress | None = Non
         prefixes[:, target] = prefix.view(np.int64) << digits.width | digit
         candidates[:, target] = table[slices, digit]
         ranks[:, target] = rank - up_to[slices, digit] + table[slices, digit]
-    found = prefixes.view(np.uint64), candidates, ranks
-    return Progress(before.passes + 1, before.shape, before.values, before.nans, *found)
+    targets = prefixes.view(np.uint64), candidates, ranks
+    return Progress(before.passes + 1, before.shape, before.values, before.nans, *targets)
 
 
 def _at_the_start(selection: Selection, counts: np.ndarray, shape: Shape) -> Progress:
@@ -86,6 +88,5 @@ def _at_the_start(selection: Selection, counts: np.ndarray, shape: Shape) -> Pro
     ranks = np.stack([first, first + (share > 0)], axis=-1).reshape(len(first), 2 * first.shape[1])
     ranks = np.broadcast_to(ranks, (len(counts), ranks.shape[1]))
     candidates = np.broadcast_to(everything[:, None], ranks.shape)
-    return Progress(
-        0, shape, everything - nans, nans, np.zeros(ranks.shape, "u8"), candidates, ranks
-    )
+    prefixes = np.zeros(ranks.shape, np.uint64)
+    return Progress(0, shape, everything - nans, nans, prefixes, candidates, ranks)

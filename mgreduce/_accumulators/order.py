@@ -100,7 +100,7 @@ def needs_sorting(request: Request) -> bool:
 
 
 class Selection(NamedTuple):
-    """The quantiles among a request's outputs. Each other output says which slices are empty."""
+    """The quantiles among a request's outputs. Its other outputs say which slices are empty."""
 
     dtype: np.dtype
     result: np.dtype
@@ -167,27 +167,33 @@ class Selection(NamedTuple):
         if self.result.kind != "f":
             return np.where(counts[:, None] > 0, a, 0).astype(self.result)
         between = _floats_between if self.dtype.kind == "f" else _integers_between
-        found = np.where((share == 0) | (low == high), a, between(a, b, share))
-        return self.finished(found, counts, nans)
+        quantiles = np.where((share == 0) | (low == high), a, between(a, b, share))
+        return self.finished(quantiles, counts, nans)
 
     @np.errstate(all="ignore")
-    def finished(self, found: np.ndarray, counts: np.ndarray, nans: Any) -> np.ndarray:
+    def finished(self, quantiles: np.ndarray, counts: np.ndarray, nans: Any) -> np.ndarray:
         """Rounds floats to the result's dtype, and settles slices that are empty or hold NaN."""
         if (has_nan := (nans > 0)[:, None]).any() or not counts.all():
-            found = np.where(counts[:, None] > 0, found, np.where(has_nan, np.nan, self.empty))
-            found[has_nan & ~self.skips_nan] = np.nan
-        return with_canonical_nan(found.astype(self.result, copy=False))
+            quantiles = np.where(
+                counts[:, None] > 0, quantiles, np.where(has_nan, np.nan, self.empty)
+            )
+            quantiles[has_nan & ~self.skips_nan] = np.nan
+        return with_canonical_nan(quantiles.astype(self.result, copy=False))
 
 
 def _floats_between(low: np.ndarray, high: np.ndarray, share: np.ndarray) -> np.ndarray:
     a, b = low.astype(float, copy=False), high.astype(float, copy=False)
-    found = b - a
-    found *= np.where(share < 0.5, share, share - 1)
-    found += np.where(share < 0.5, a, b)  # from the nearer end
+    quantiles = b - a
+    quantiles *= np.where(share < 0.5, share, share - 1)
+    quantiles += np.where(share < 0.5, a, b)  # from the nearer end
     if (is_halfway := share == 0.5).any():
-        np.copyto(found, (a + b) / 2, where=is_halfway)
-    is_finite = np.isfinite(found)
-    return found if is_finite.all() else np.where(is_finite, found, a * (1 - share) + b * share)
+        np.copyto(quantiles, (a + b) / 2, where=is_halfway)
+    is_finite = np.isfinite(quantiles)
+    return (
+        quantiles
+        if is_finite.all()
+        else np.where(is_finite, quantiles, a * (1 - share) + b * share)
+    )
 
 
 def _integers_between(low: np.ndarray, high: np.ndarray, share: np.ndarray) -> np.ndarray:
@@ -202,7 +208,10 @@ def _integers_between(low: np.ndarray, high: np.ndarray, share: np.ndarray) -> n
 
 
 def in_order_of_outputs(request: Request, quantiles: Array, empties: Array) -> list[Array]:
-    """The outputs, from a row for each q. `empties` flags slices with no value, then only NaN."""
+    """Arranges `quantiles`, which has a row for each q, as the request's outputs.
+
+    `empties` has two rows of flags: for slices with no member, and for those with none but NaN.
+    """
     outputs, row = [], 0
     terms: Any = request.terms
     for formula, [term], _ in request.outputs:

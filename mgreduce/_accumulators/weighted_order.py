@@ -22,8 +22,8 @@ def weighted_quantiles(
     if selection.skips_nan.all() and nans.any():
         weights[np.arange(keys.shape[1]) >= counts[:, None]] = 0
     if interpolates:
-        found = _averaged(values_of(keys, selection.dtype), weights, selection.q)
-        return selection.finished(found, counts, nans)
+        quantiles = _averaged(values_of(keys, selection.dtype), weights, selection.q)
+        return selection.finished(quantiles, counts, nans)
     shares = weights.cumsum(axis=1, out=weights)
     totals = shares[:, -1:].copy()
     if (~((totals > 0) & (totals < np.inf)) & (counts[:, None] > 0)).any():
@@ -50,14 +50,14 @@ def _averaged(values: np.ndarray, weights: np.ndarray, q: np.ndarray) -> np.ndar
     # xarray allows negative weights, with which any value may have a share of any window.
     is_signed = (weights < 0).any(axis=1)
     firsts[is_signed], lasts[is_signed] = 0, weights.shape[1] - 1
-    found, rows = np.empty(starts.shape), np.arange(len(weights))[:, None]
+    quantiles, rows = np.empty(starts.shape), np.arange(len(weights))[:, None]
     for number, most in enumerate((lasts - firsts).max(axis=0).clip(min=0) + 1):
         places = np.minimum(firsts[:, number, None] + np.arange(most + 1), weights.shape[1])
         shares = np.diff(edges[rows, places].clip(starts[:, number, None], stops[:, number, None]))
         inside = values[rows, np.minimum(places[:, :-1], weights.shape[1] - 1)]
         whole = np.where(width > total, width, shares.sum(axis=1, keepdims=True))
-        found[:, number] = np.where(shares == 0, 0, shares / whole * inside).sum(axis=1)
-    return np.where(np.isfinite(width), found, np.nan)
+        quantiles[:, number] = np.where(shares == 0, 0, shares / whole * inside).sum(axis=1)
+    return np.where(np.isfinite(width), quantiles, np.nan)
 
 
 def _first_to_reach(rising: np.ndarray, wanted: np.ndarray) -> np.ndarray:

@@ -44,7 +44,7 @@ def fold(
     met: np.ndarray | None = None,
     before: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Folds pieces into a partial for an output of `shape`. NumPy marks labels it sees in `met`.
+    """Folds pieces into a partial for an output of `shape`. NumPy marks any labels seen in `met`.
 
     The partial is new, and starts as a copy of `before` if that is given.
     """
@@ -83,7 +83,7 @@ def _fold(
 
     def add_share(job: tuple[np.ndarray, list[Piece]]) -> None:
         total, share = job
-        for batch in [share] if _are_read(share) else zip(reading.in_turn([request], share)):
+        for batch in [share] if _are_read(share) else zip(reading.read_in_parts([request], share)):
             _add_all(kernel, request, batch, total, met)
 
     jobs = [(partials[i], place[i::shares]) for place in places for i in range(shares)]
@@ -96,7 +96,7 @@ def fold_together(consumers: Sequence[Consumer], pieces: Sequence[Piece]) -> lis
     requests = [consumer.request for consumer in consumers]
     kernels = [kernel_for(request, elements_in(pieces)) for request in requests]
     totals = [np.zeros((*shape, request.state_words), np.uint64) for request, shape, _ in consumers]
-    for arrays, origin in reading.in_turn(requests, pieces):
+    for arrays, origin in reading.read_in_parts(requests, pieces):
         for kernel, (request, _, shift), total in zip(kernels, consumers, totals, strict=True):
             _add_all(kernel, request, [Piece(arrays, tuple(map(add, origin, shift)))], total, None)
     return totals
@@ -184,8 +184,8 @@ def _reduce_views(
         corner, extents = place[0].origin[:rank], place[0].arrays[0].shape[:rank]
         moved = [Piece(arrays, (0,) * rank + origin[rank:]) for arrays, origin in place]
         box = tuple([slice(at, at + n) for at, n in zip(corner, extents, strict=True)])
-        found = _reduce(kernel, request, moved, extents, inner)
-        for result, values in zip(results, found, strict=True):
+        outputs = _reduce(kernel, request, moved, extents, inner)
+        for result, values in zip(results, outputs, strict=True):
             result[box] = values
 
     for_each(write, places, threads if len(places) > 1 else 1)
@@ -201,7 +201,7 @@ def mapped(
         pieces = [share for piece in pieces for share in shared_out(request, [piece], 1, threads)]
 
     def write(piece: Piece) -> None:
-        for part in [piece] if _are_read([piece]) else reading.in_turn([request], [piece]):
+        for part in [piece] if _are_read([piece]) else reading.read_in_parts([request], [piece]):
             _map_piece(request, part, results)
 
     for_each(write, pieces, threads)
@@ -286,19 +286,19 @@ def _reduce_piece(request: Request, piece: Piece) -> Iterator[tuple[tuple, list[
     """Flat states for each box of the output, with the box and the order of its axes."""
     if matrix_product.suits(request, piece.arrays):
         operands, corner = operands_of(request, read(piece)), request.kept(piece.origin)
-        for kept, found in matrix_product.states_by_box(request, operands):
+        for kept, states in matrix_product.states_by_box(request, operands):
             start = [at + cut.start for at, cut in zip(corner, kept, strict=True)]
-            yield box_at(start, box_shape(kept)), [*range(len(kept))], found
+            yield box_at(start, box_shape(kept)), [*range(len(kept))], states
         return
     for box, order, evaluated in evaluate_piece(request, piece):
-        states = None
+        total = None
         for nodes, indices in evaluated:
             slabs = zip(request.terms, slabs_of_terms(request, nodes, indices), strict=True)
             added = [term.accumulator.reduce(slab) for term, slab in slabs]
-            states = added if states is None else merge_states(request, states, added)
-        if states is None:
-            states = unpack(np.zeros(prod(box_shape(box[:-1])), request.state))
-        yield box, order, states
+            total = added if total is None else merge_states(request, total, added)
+        if total is None:
+            total = unpack(np.zeros(prod(box_shape(box[:-1])), request.state))
+        yield box, order, total
 
 
 def evaluate_piece(request: Request, piece: Piece) -> Iterator[tuple[tuple, list[int], _Evaluated]]:
@@ -374,11 +374,11 @@ def _merge_partials(
 
 
 def _merge_as_a_tree(request: Request, flat: Sequence[np.ndarray]) -> States:
-    """For small partials, whose merges cost by the call: one call merges half of them."""
+    """Merges small partials, whose cost is NumPy's calls, by halving their number each time."""
     length = len(flat[0])
     size = length << (len(flat) - 1).bit_length()
     records = np.zeros(size * request.state_words, np.uint64)  # zeros are the identity
-    given = np.concatenate([each.view(np.uint64) for each in flat])
+    given = np.concatenate([partial.view(np.uint64) for partial in flat])
     records[: len(given)] = given
     states = unpack(records.view(request.state))
     while (size := size // 2) >= length:

@@ -77,7 +77,7 @@ class _Relaunchable:
         self._has_copies = not originals.issuperset(map(id, used))
 
     def let_go(self) -> bool:
-        """Stops holding the arrays, if their addresses will do. Then the caller must hold them."""
+        """Drops the arrays and returns True if their addresses will do. The caller keeps them."""
         if self._has_copies or len(self._launches) < len(self._pieces):
             return False
         self._pieces = {processor: [] for processor in self._pieces}
@@ -116,7 +116,7 @@ class PreparedFold(_Relaunchable):
         super().__init__(pieces, _by_processor(pieces, device))
         self._request, self.shape, self._device, self._threads = request, shape, device, threads
         if request.maps and len(self._pieces) > 1:
-            return  # its outputs lie in one place, to which it copies a piece at a time
+            return  # A map's outputs lie on one processor, which gets a piece at a time.
         for (gpu, staged), share in self._pieces.items():
             if gpu and not staged:
                 placed = cuda.placed(gpu, share)
@@ -128,7 +128,7 @@ class PreparedFold(_Relaunchable):
     def renumbered(self, request: Request) -> Self:
         prepared = copy(self)
         prepared._request = request
-        prepared._launches = {gpu: each.renumbered(request) for gpu, each in self._launches.items()}
+        prepared._launches = {gpu: old.renumbered(request) for gpu, old in self._launches.items()}
         return prepared
 
     def expect(self, elements: int) -> None:
@@ -148,7 +148,7 @@ class PreparedFold(_Relaunchable):
             return finalize(request, self._partials())
         if others:
             scattered = [piece for share in self._pieces.values() for piece in share]
-            return _mapped_in_turn(request, scattered, shape, self._device)
+            return _mapped_piece_by_piece(request, scattered, shape, self._device)
         if gpu is None and request.maps:
             return cpu.mapped(request, pieces, shape, self._threads)
         if gpu is None:
@@ -174,18 +174,18 @@ class PreparedFold(_Relaunchable):
         return partials
 
 
-def _mapped_in_turn(
+def _mapped_piece_by_piece(
     request: Request, pieces: Iterable[Piece], shape: Shape, device: Device
 ) -> list[Array]:
     """A map's outputs, which lie where the first piece's values are computed."""
     outputs: list[Array] = []
     for piece in pieces:
         alone = piece._replace(origin=(0,) * request.ndim)
-        found = PreparedFold(request, [alone], piece.arrays[0].shape, device).results()
-        if found[0].shape == shape:
-            return found
-        outputs = outputs or [empty_beside(values, shape) for values in found]
-        for output, values in zip(outputs, found, strict=True):
+        computed = PreparedFold(request, [alone], piece.arrays[0].shape, device).results()
+        if computed[0].shape == shape:
+            return computed
+        outputs = outputs or [empty_beside(values, shape) for values in computed]
+        for output, values in zip(outputs, computed, strict=True):
             assign(output[piece.box], values)
     return outputs
 
@@ -350,7 +350,7 @@ class PieceByPiece:
     def results(self) -> list[Array]:
         if self._request.maps:
             made = (make() for make in self._pieces)
-            return _mapped_in_turn(self._request, made, self.shape, self._device)
+            return _mapped_piece_by_piece(self._request, made, self.shape, self._device)
         if self._request.selects:
             pieces = [make() for make in self._pieces]
             return prepare(self._request, pieces, self.shape, self._device).results()
@@ -363,7 +363,7 @@ Prepared = PreparedFold | PreparedSelection | PreparedScan | PieceByPiece
 def fold_into(
     partial: Array | None, request: Request, pieces: Sequence[Piece], shape: Shape, device: Device
 ) -> Array:
-    """Returns `partial` with the pieces added, on their GPU or else on its own.
+    """Returns `partial` with the pieces added, on the pieces' GPU or else on the partial's.
 
     It changes `partial` itself only by a single launch, so a failure leaves that as it was.
     """

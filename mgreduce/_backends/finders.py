@@ -23,7 +23,7 @@ class Finder(NamedTuple):
     table: np.ndarray | None  # the struct starts with its address
     parameters: bytes
     shared_bytes: int = 0
-    nodes: tuple[int, ...] = ()  # what it reads, if not the terms' label
+    nodes: tuple[int, ...] = ()  # the nodes that it reads, unless it reads the terms' label
 
 
 @lru_cache(maxsize=64)
@@ -39,7 +39,7 @@ def finder_of(labels: Labels) -> Finder:
 
 @lru_cache(maxsize=64)
 def finder_of_short_integers(bins: Bins) -> Finder | None:
-    """A finder for 16 bits or fewer that needs no table, if the bins' edges lie on a line."""
+    """A finder that computes the bin of an integer of up to 16 bits, or None if no line fits."""
     if bins.scale is None or bins.scale >= _MOST_BINS_AN_INTEGER:
         return None
     limits = bins.limits.astype(float)
@@ -59,7 +59,7 @@ def finder_of_short_integers(bins: Bins) -> Finder | None:
 
 
 def _of_bins(bins: Bins, room: int) -> Finder:
-    """Its table is copied to shared memory if it takes no more than `room` bytes."""
+    """The finder for bins. Its table goes to shared memory if it fits in `room` bytes."""
     limits, dtype = bins.limits, bins.dtype
     if bins.scale is not None:
         kind, table = "EvenBins", np.append(bins.beginnings, dtype.type(-np.inf))
@@ -77,7 +77,7 @@ def _of_bins(bins: Bins, room: int) -> Finder:
 
 
 def _of_joint(joint: Sequence[Bins]) -> Finder:
-    """Shared memory takes the first tables, as many as fit, at the same offsets."""
+    """The finder for joint bins. The first tables that fit go to shared memory, in order."""
     tables, parameters, kinds, shared_bytes = b"", b"", [], 0
     for bins in joint:
         part = _of_bins(bins, _MOST_EDGE_BYTES - len(tables))

@@ -16,7 +16,7 @@ _LARGE_GROUP = 1 << 13
 _ROW_BITS = SLAB_ELEMENTS.bit_length()
 
 
-class Found(NamedTuple):
+class GroupStates(NamedTuple):
     groups: np.ndarray
     columns: np.ndarray | None  # of the slab. None if each group has a state for every column
     states: States
@@ -27,7 +27,7 @@ def by_label(
     nodes: dict[int, np.ndarray],
     indices: np.ndarray | None,
     prefixes: np.ndarray | None,
-) -> Iterator[Found]:
+) -> Iterator[GroupStates]:
     """Yields the states of a slab's groups, with each pair of a group and a column at most once.
 
     In a quantile pass, `prefixes` has the known leading bits for each column.
@@ -44,12 +44,12 @@ def by_label(
     model = nodes[request.terms[0].source]
     breadth = model.shape[1]
     if breadth == 1 and (counts := _counted_by_sorting(request, nodes)) is not None:
-        yield Found(met := np.flatnonzero(counts), None, [(counts[met],)])
+        yield GroupStates(met := np.flatnonzero(counts), None, [(counts[met],)])
         return
     if breadth == 1 or not (nodes[node].strides[1] or labels.digits):
         keys = labels.locate(nodes[node][:, :1], prefixes)[:, 0]
         for groups, states in _by_key(request, keys, nodes, indices):
-            yield Found(groups, None, states)
+            yield GroupStates(groups, None, states)
         return
 
     def flat(slab: np.ndarray) -> np.ndarray:
@@ -59,9 +59,9 @@ def by_label(
     keys = flat(np.where(groups == NO_GROUP, NO_GROUP, groups * breadth + np.arange(breadth)))
     nodes = {number: flat(slab)[:, None] for number, slab in nodes.items()}
     indices = None if indices is None else flat(np.broadcast_to(indices[:, None], model.shape))
-    for found, states in _by_key(request, keys, nodes, indices):
-        groups, columns = np.divmod(found, breadth)
-        yield Found(groups, columns, states)
+    for cell_numbers, states in _by_key(request, keys, nodes, indices):
+        groups, columns = np.divmod(cell_numbers, breadth)
+        yield GroupStates(groups, columns, states)
 
 
 def _counted_by_sorting(request: Request, nodes: dict[int, np.ndarray]) -> np.ndarray | None:

@@ -95,7 +95,7 @@ def simplify(
         else:
             group.append(axes)
 
-    kept, reduced = [*map(_alike, kept)], [*map(_alike, reduced)]
+    kept, reduced = [*map(_with_common_strides, kept)], [*map(_with_common_strides, reduced)]
     unit = (Dimension(1, (0,) * streams),)
     return tuple(
         Layout(
@@ -132,8 +132,8 @@ def _unit(layout: Layout) -> Dimension:
     return Dimension(1, (0,) * len(layout.shifts))
 
 
-def _alike(axes: list[Dimension]) -> list[Dimension]:
-    """Gives axes of length 1 the longest one's strides, which an overhanging tile steps back by."""
+def _with_common_strides(axes: list[Dimension]) -> list[Dimension]:
+    """Gives an axis of length 1 the strides of the longest, for a tile that must step back."""
     longest = max(axes, key=lambda axis: axis.extent)
     return [axis if axis.extent > 1 else longest._replace(extent=axis.extent) for axis in axes]
 

@@ -24,12 +24,12 @@ from mgreduce._core.scratch import scratch_bytes
 from mgreduce._core.twins import Accumulator, Fields, Slab
 from mgreduce._core.unread import Box, box_shape
 
-# With fewer, a compiled fold is as fast.
+# With fewer factors or slices than these, a compiled fold is as fast.
 _LEAST_FACTORS, _LEAST_SLICES = 3, 4
 # A plain sum of so many products errs by under 1e-14 of their magnitudes, as promised.
 _RUN = 64
 _SLAB_ELEMENTS, _SLAB_DEPTH = 1 << 18, 64 * _RUN
-# Shorter rows spend their time adding up lanes. The sums of longer ones may exceed 63 bits.
+# Shorter rows spend their time adding up lanes. Longer rows' integer sums may exceed 63 bits.
 _COMPILED_LENGTHS = range(256, 1 << 30)
 _DOUBLE = np.dtype(np.float64)
 
@@ -112,7 +112,7 @@ def _by_factor(states: Fields, box: Box) -> list[Fields]:
 def _compiled_totals(
     data: np.ndarray, factors: Sequence[np.ndarray], accumulator: Accumulator
 ) -> np.ndarray | None:
-    """Two runs, the totals and their rounding errors, or None if no compiled code suits."""
+    """The totals and their rounding errors, as two runs, or None if no compiled code suits."""
     length, factor_type = factors[0].size, factors[0].dtype
     are_alike = all(factor.dtype == factor_type for factor in factors)
     if not (are_alike and length in _COMPILED_LENGTHS and all(map(_is_plain, [data, *factors]))):
@@ -134,7 +134,7 @@ def _compiled_totals(
 
 
 def _is_plain(array: np.ndarray) -> bool:
-    """Whether C++ can read the array as one run of a type of its own."""
+    """Whether C++ can read the array as a plain C array of a built-in type."""
     is_dense = array.flags.c_contiguous and array.flags.aligned
     return is_dense and array.dtype.isnative and array.dtype not in (np.float16, np.bool_)
 

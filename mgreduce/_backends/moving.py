@@ -101,7 +101,7 @@ def assign(target: Array, values: Array) -> None:
 
 
 def finished(array: Array) -> Array:
-    """`array`, once the work that was queued for it is done."""
+    """Returns `array` once the work that was queued for it is done."""
     if is_on_gpu(array):
         with (gpu := runtime.gpu_of(array)).current():
             gpu.synchronize()
@@ -136,7 +136,7 @@ def fill_from_host(target: Array, fill: Callable[[np.ndarray], None]) -> None:
 
 
 def for_another_thread(array: Array) -> Array:
-    """`array`, once any other thread's work on it would come after this thread's."""
+    """Returns `array` once any other thread's work on it would come after this thread's."""
     return finished(array) if is_on_gpu(array) and runtime.gpu_of(array).has_own_stream() else array
 
 

@@ -47,7 +47,7 @@ class PiecewiseViews(NamedTuple):
 
     @classmethod
     def of(cls, sources: Sources, shape: Shape) -> "PiecewiseViews | None":
-        """None if the views are strided, or so small that it is quicker to copy them."""
+        """Returns None if all views are strided, or so small that it is quicker to copy them."""
         spans = _spans(tuple([view for _, view in sources]), shape)
         if not spans:
             return None
@@ -74,8 +74,8 @@ class PiecewiseViews(NamedTuple):
         key, footprints = self._layout(gpu)
         if key and (kept := _kept.find((request, key))):
             launches, old, _ = kept
-            if found := launches if footprints == old else launches.moved(old, footprints):
-                return found.results()
+            if reusable := launches if footprints == old else launches.moved(old, footprints):
+                return reusable.results()
         sources = [(moving.to_gpu(array, gpu), view) for array, view in self.sources]
         prepared = dispatch.prepare(request, self._replace(sources=sources).pieces(), shape, device)
         if key and not request.selects and prepared.let_go():
@@ -92,11 +92,11 @@ class PiecewiseViews(NamedTuple):
         footprints: dict[int, moving.Footprint] = {}
         for array, view in self.sources:
             if moving.is_on_gpu(array):
-                if (found := footprints.get(id(array))) is None:
-                    found = footprints[id(array)] = moving.footprint(array)
-                if found.gpu != gpu.number:
+                if (place := footprints.get(id(array))) is None:
+                    place = footprints[id(array)] = moving.footprint(array)
+                if place.gpu != gpu.number:
                     return None, []
-                kinds.append((view, found.address % 16, *found[1:], [*footprints].index(id(array))))
+                kinds.append((view, place.address % 16, *place[1:], [*footprints].index(id(array))))
             elif array.nbytes <= _MOST_KEPT_BYTES:
                 kinds.append((view, array.shape, array.dtype, array.tobytes()))
             else:

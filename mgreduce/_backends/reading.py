@@ -1,4 +1,7 @@
-"""Cuts pieces that lie in files into parts, which decode apart and straight into a buffer."""
+"""Cuts pieces that lie in files into parts, which decode apart and straight into a buffer.
+
+A *cell* is the least that a file decodes at once, such as one stored chunk. A part is whole cells.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -18,7 +21,7 @@ from mgreduce._core.unread import Box, Grid, Unread, box_shape, stacking_axes
 # A part takes up to 0.5 ms of Python, which all threads share. Larger ones leave the cache.
 PART_BYTES = 8 << 20
 _ALIGNMENT = 256
-# A part's states cost as much to load and store as its values do to add, unless those are more.
+# A part must have so many bytes of values per byte of state, or moving the states takes longer.
 _LEAST_BYTES_PER_STATE_BYTE = 4
 
 
@@ -28,12 +31,12 @@ def as_stored(request: Request, pieces: Sequence[Piece]) -> tuple[Request, Seque
         if not isinstance(first, Unread):
             continue
         chunks = [piece.arrays[number] for piece in pieces]
-        found = [packed for chunk in chunks if (packed := chunk.source.packed(chunk.box))]
-        if len(found) == len(pieces) and len({packed.script for packed in found}) == 1:
-            request = unpacking(request, number, found[0].script)
+        packings = [packed for chunk in chunks if (packed := chunk.source.packed(chunk.box))]
+        if len(packings) == len(pieces) and len({packed.script for packed in packings}) == 1:
+            request = unpacking(request, number, packings[0].script)
             pieces = [
                 Piece((*arrays[:number], Unread(stored, chunk.box), *arrays[number + 1 :]), at)
-                for (arrays, at), chunk, (stored, _) in zip(pieces, chunks, found, strict=True)
+                for (arrays, at), chunk, (stored, _) in zip(pieces, chunks, packings, strict=True)
             ]
     return request, pieces
 
@@ -128,8 +131,8 @@ def part_of(piece: Piece, box: Box) -> Piece:
     return Piece(tuple(arrays), tuple([at + cut.start for at, cut in starts]))
 
 
-def in_turn(requests: Sequence[Request], pieces: Sequence[Piece]) -> Iterator[Piece]:
-    """Reads the pieces part by part into one buffer. Each part is good until the next."""
+def read_in_parts(requests: Sequence[Request], pieces: Sequence[Piece]) -> Iterator[Piece]:
+    """Reads the pieces part by part into one buffer. The next part overwrites the last."""
     # Fresh memory costs a page fault for every 4 KiB, and those queue among a process's threads.
     buffer = np.empty(0, np.uint8)
     for piece in pieces:

@@ -30,7 +30,7 @@ _INTERPOLATED_AT_ONCE = 1 << 15
 
 
 def outputs_of_nothing(request: Request, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
-    """The quantiles and the flags, as they are for slices with no member."""
+    """The quantiles and the flags of emptiness that slices with no member get."""
     selection, none = Selection.of(request), np.zeros(1, np.int64)
     keys = np.zeros((1, len(selection.q)), np.uint64)
     [values] = selection.values(keys, keys, none, none)
@@ -57,7 +57,7 @@ def select(
 
 
 def strips(request: Request, pieces: Sequence[Piece]) -> Iterator[tuple[tuple, list[Piece]]]:
-    """Boxes of the output whose data is of a bounded size, each with its pieces."""
+    """Yields *strips*: boxes of the output whose data has a bounded size, with their pieces."""
     for place in _places(request, pieces):
         for box in boxes_of(request, place, _STRIP_ELEMENTS):
             cuts: dict[Any, slice] = dict(
@@ -121,8 +121,8 @@ def write(
 ) -> None:
     """Selects from the slices in a box of one place, into their part of the outputs."""
     place, box = job
-    (found, values, nans), target = from_box(request, place, box), _moved(request, place, box)
-    for whole, rows in (quantiles, found.T), (empties, [values + nans == 0, values == 0]):
+    (selected, values, nans), target = from_box(request, place, box), _moved(request, place, box)
+    for whole, rows in (quantiles, selected.T), (empties, [values + nans == 0, values == 0]):
         by_slice = np.moveaxis(whole, 1 + request.group_axis, -1) if request.labels else whole
         by_slice[:, *target] = np.reshape(rows, by_slice[:, *target].shape)
 
@@ -139,15 +139,15 @@ def _by_rank(selection: Selection, request: Request, place: Sequence[Piece], box
     ranks, shares = selection.ranks(values)
     wanted = ranks, ranks + (shares > 0)
     _order(keys, np.concatenate(wanted, axis=1))
-    found = np.empty((len(keys), len(selection.q)), selection.result)
+    selected = np.empty((len(keys), len(selection.q)), selection.result)
     step = max(_INTERPOLATED_AT_ONCE // len(selection.q), 1)
     for rows in (slice(start, start + step) for start in range(0, len(keys), step)):
         if len(ranks) == 1:
-            low, high = (keys[rows].take(each[0], axis=1) for each in wanted)
+            low, high = (keys[rows].take(side[0], axis=1) for side in wanted)
         else:
-            low, high = (np.take_along_axis(keys[rows], each[rows], axis=1) for each in wanted)
-        found[rows] = selection.values(low, high, values[rows], nans[rows])
-    return Selected(found, values, nans)
+            low, high = (np.take_along_axis(keys[rows], side[rows], axis=1) for side in wanted)
+        selected[rows] = selection.values(low, high, values[rows], nans[rows])
+    return Selected(selected, values, nans)
 
 
 def _gathered(

@@ -79,12 +79,14 @@ class _Lines:
         self._operands, self._results, self._first_index = operands, results, stretch.first_index
 
     def states(self, start: int, stop: int) -> States:
-        """Each element's own state. Beyond the ends of the lines, that is the identity."""
+        """A state for each element alone. Beyond the ends of the lines, that is the identity."""
         request, extent = self.request, len(self._operands[0])
         low, high = max(start, 0), min(stop, extent)
         if (low, high) != (start, stop):
             empty = cpu.unpack(np.zeros(0, request.state))
-            states = _each(lambda field: np.zeros((stop - start, self.count), field.dtype), empty)
+            states = _map_fields(
+                lambda field: np.zeros((stop - start, self.count), field.dtype), empty
+            )
             if low < high:
                 for padded, fields in zip(states, self.states(low, high), strict=True):
                     _assign(padded, slice(low - start, high - start), fields)
@@ -100,12 +102,14 @@ class _Lines:
             indices = indices.reshape((1, -1), order=order)
         slabs = slabs_of_terms(request, evaluate(request, [p[None] for p in parts], 1), indices)
         states = [t.accumulator.reduce(slab) for t, slab in zip(request.terms, slabs, strict=True)]
-        return _each(lambda field: field.reshape(shape, order=order), states)
+        return _map_fields(lambda field: field.reshape(shape, order=order), states)
 
     def write(self, start: int, states: States) -> None:
         """Finishes the states, and stores as many as the results have room for."""
         order: Any = "F" if states[0][0].flags.fnc else "C"
-        outputs = cpu.outputs_of(self.request, _each(lambda field: field.ravel(order), states))
+        outputs = cpu.outputs_of(
+            self.request, _map_fields(lambda field: field.ravel(order), states)
+        )
         for result, values in zip(self._results, outputs, strict=True):
             rows = values.reshape((-1, self.count), order=order)
             target = result[start : start + len(rows)]
@@ -126,7 +130,9 @@ def _roll(lines: _Lines, first: int, block: int, depth: int) -> None:
 
     def side_by_side(start: int, blocks: int, span: slice, direction: int) -> States:
         states = lines.states(start + span.start, start + (blocks - 1) * block + span.stop)
-        return _each(lambda field: _regrouped(field, blocks, lines.count)[::direction], states)
+        return _map_fields(
+            lambda field: _regrouped(field, blocks, lines.count)[::direction], states
+        )
 
     spans = cuts(block, depth)
     for part in cuts(lines.length, max(depth // block, 1) * block):
@@ -140,8 +146,10 @@ def _roll(lines: _Lines, first: int, block: int, depth: int) -> None:
             suffixes = _running(request, side_by_side(start, blocks, span, -1), after.pop())
             prefixes = _running(request, side_by_side(start + block, blocks, span, 1), before)
             before = _last(prefixes)
-            windows = cpu.merge_states(request, _each(np.flipud, suffixes), prefixes)
-            lines.write(part.start + span.start, _each(lambda f: _stacked(f, lines.count), windows))
+            windows = cpu.merge_states(request, _map_fields(np.flipud, suffixes), prefixes)
+            lines.write(
+                part.start + span.start, _map_fields(lambda f: _stacked(f, lines.count), windows)
+            )
 
 
 def _regrouped(field: np.ndarray, groups: int, width: int) -> np.ndarray:
@@ -156,9 +164,9 @@ def _stacked(field: np.ndarray, width: int) -> np.ndarray:
 
 
 def _running(request: Request, states: States, before: States | None) -> States:
-    """Each row merged with all earlier rows, and with `before`. It may overwrite `states`."""
+    """Merges each row with all earlier rows, and with `before`. It may overwrite `states`."""
     if before is not None:
-        firsts = cpu.merge_states(request, before, _each(lambda field: field[0], states))
+        firsts = cpu.merge_states(request, before, _map_fields(lambda field: field[0], states))
         for fields, first in zip(states, firsts, strict=True):
             _assign(fields, 0, first)
     return [_prefixes(t.accumulator, s) for t, s in zip(request.terms, states, strict=True)]
@@ -186,10 +194,10 @@ def _prefixes(accumulator: Accumulator, fields: Fields) -> Fields:
 
 
 def _last(states: States) -> States:
-    return _each(lambda field: field[-1].copy(), states)
+    return _map_fields(lambda field: field[-1].copy(), states)
 
 
-def _each(change: Callable[[np.ndarray], np.ndarray], states: States) -> States:
+def _map_fields(change: Callable[[np.ndarray], np.ndarray], states: States) -> States:
     return [tuple(map(change, fields)) for fields in states]
 
 

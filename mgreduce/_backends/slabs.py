@@ -58,7 +58,7 @@ class Slabs:
 
 
 def joined(request: Request, pieces: Sequence[Piece]) -> Sequence[Piece]:
-    """Fewer pieces with the same elements, where they are small and lie side by side."""
+    """Concatenates small pieces that lie side by side, so that there are fewer to fold."""
     first = pieces[0].arrays
     kinds = [array.dtype if isinstance(array, np.ndarray) else None for array in first]
     if len(pieces) == 1 or any(kind is None or kind.names for kind in kinds):

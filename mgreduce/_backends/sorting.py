@@ -28,7 +28,7 @@ class Selected(NamedTuple):
 
 @lru_cache(maxsize=256)
 def as_map(request: Request) -> Request:
-    """Writes the keys, then the labels or the weights, then any flags of the members."""
+    """The map that writes the keys, then the labels or weights, then any flags of validity."""
     term, nodes = request.terms[0], Nodes()
     term = term.renumbered(nodes.include(request.nodes, term.nodes))
     second = term.weight if term.label is None else term.label_nodes[0]
@@ -60,7 +60,7 @@ def select(
     to_host: Callable[[Array], np.ndarray],
     written: Iterable[Sequence[Array]],
 ) -> Selected:
-    """`written` has the map's outputs for each piece of the slices. `library` is NumPy or CuPy."""
+    """Selects from the map's outputs for each piece, `written`. `library` is NumPy or CuPy."""
 
     def as_rows(array: Array) -> Array:
         return array.transpose((*request.kept_axes, *request.axes)).reshape(slices, -1)
@@ -81,7 +81,7 @@ class _Sorter(NamedTuple):
         return [self.library.concatenate(parts, axis=-1) for parts in zip(*pieces, strict=True)]
 
     def by_label(self, labels: Labels, slices: int, pieces: Iterable[Sequence[Array]]) -> Selected:
-        """One sort of numbers that hold a group above a key serves all groups of all the rows."""
+        """Sorts all groups of all rows at once, as numbers with a group's bits above a key's."""
         selection, library, to_host = self
         count = slices * labels.size
         keys, groups = self.joined(self._members(labels, *piece) for piece in pieces)
@@ -104,8 +104,8 @@ class _Sorter(NamedTuple):
         values, nans = ends - starts[:-1], starts[1:] - ends
         ranks, shares = selection.ranks(values)
         places = np.minimum(starts[:-1, None] + [ranks, ranks + (shares > 0)], len(groups) - 1)
-        found = groups[library.asarray(places)] & (1 << bits) - 1
-        low, high = to_host(found if in_order is None else in_order[found])
+        chosen = groups[library.asarray(places)] & (1 << bits) - 1
+        low, high = to_host(chosen if in_order is None else in_order[chosen])
         return Selected(selection.values(low, high, values, nans), values, nans)
 
     def _members(
@@ -137,7 +137,7 @@ class _Sorter(NamedTuple):
 
         def ordered_by(leader: Array, kind: str | None) -> list[Array]:
             order = library.argsort(leader, axis=1, kind=kind)
-            return [library.take_along_axis(each, order, 1) for each in (keys, weights)]
+            return [library.take_along_axis(rows, order, 1) for rows in (keys, weights)]
 
         if reproducible:  # The order of equal values changes how the sum of their weights rounds.
             keys, weights = ordered_by(weights, None)

@@ -15,7 +15,7 @@ _LEAST_BYTES = 64 << 10
 
 class Sparse(NamedTuple):
     groups: np.ndarray  # sorted
-    states: Array  # a partial of those alone
+    states: Array  # a partial of only those groups
     size: int
 
 
@@ -68,7 +68,7 @@ def finalize(request: Request, partials: Sequence[Partial]) -> list[Array]:
 
 
 def _spread(request: Request, partials: Sequence[Sparse], groups: np.ndarray) -> Array:
-    """Merges sparse partials into one dense partial of `groups`, which include all of theirs."""
+    """Merges sparse partials into one dense partial of `groups`, a superset of their groups."""
     axis, model = request.group_axis, partials[0].states
     total = moving.zeros_beside(model, _resized(model.shape, axis, len(groups)))
     seen = np.zeros(len(groups), bool)

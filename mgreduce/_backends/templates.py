@@ -7,7 +7,7 @@ from mgreduce._core.dtypes import cuda_type
 from mgreduce._core.expression import Node
 from mgreduce._core.request import Output, Request, Term
 
-# What a statistic itself needs. The compiler finds the repeats among so few instructions.
+# The steps that statistics add. They are so cheap that a kernel evaluates them at each use.
 _CHEAP = {"load", "cast", "not_nan", "logical_not", "logical_and", "subtract", "key"}
 _MOST_CHEAP_STEPS_AN_OPERAND = 3
 
@@ -62,7 +62,5 @@ def without_plain_counts(request: Request) -> Request:
     if not terms:
         return request
     moved = [terms.index(term) if term in terms else len(terms) for term in request.terms]
-    outputs = [
-        each._replace(terms=tuple([moved[n] for n in each.terms])) for each in request.outputs
-    ]
+    outputs = [o._replace(terms=tuple([moved[n] for n in o.terms])) for o in request.outputs]
     return replace(request, terms=tuple(terms), outputs=tuple(outputs))

@@ -51,7 +51,7 @@ def share_of_cores(neighbours: Sequence[set[int]]) -> int:
 
 
 def for_eager_call(elements: int) -> int:
-    """The threads for an eager call: one in a side thread or a child, as Dask's tasks are."""
+    """The threads for an eager call. Off the main thread or process, as in a task, it is one."""
     if elements < 2 * THREAD_ELEMENTS or threading.current_thread() is not threading.main_thread():
         return 1
     return 1 if multiprocessing.parent_process() else most_threads()

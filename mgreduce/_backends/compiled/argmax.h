@@ -1,5 +1,6 @@
-// Adds batches to a fold of nothing but an argmax or an argmin. The accumulator's `add` saves work by
-// returning early, which vector instructions can't do lane by lane. This decides for all at once.
+// Adds batches to a fold whose only term is an argmax or an argmin. The accumulator's `add` saves
+// work by returning early, which vector instructions can't do lane by lane. This returns early when
+// no lane has a new extreme.
 #pragma once
 
 #include "lanes.h"  // first, since it defines CUDA's keywords

@@ -1,7 +1,7 @@
 """Says in words which CPU path runs, and why. It compiles nothing."""
 
 from mgreduce._backends.compiled import libraries, toolchain
-from mgreduce._backends.compiled.kernel import is_large_enough, weighed
+from mgreduce._backends.compiled.kernel import as_folded_elements, is_large_enough
 from mgreduce._backends.compiled.source import program_of, why_not_compiled
 from mgreduce._core.request import Request
 
@@ -20,7 +20,7 @@ def why_twins(request: Request, elements: int) -> str | None:
         return why_not_compiled(request)
     if libraries.mode() == "never":
         return str(_compiler())
-    if not is_large_enough(elements := weighed(request, elements)):
+    if not is_large_enough(elements := as_folded_elements(request, elements)):
         return "the input is small"
     if libraries.LIBRARIES.has(program.source):
         return None

@@ -50,7 +50,7 @@ class CpuKernel(NamedTuple):
         return lambda: self._run(walks[0], [*map(address_of, results), False])
 
     def add(self, request: Request, pieces: Sequence[Piece], partial: np.ndarray) -> list[Piece]:
-        """Folds pieces into `partial`, and returns those whose dtypes aren't the declared ones."""
+        """Folds pieces into `partial`, and returns any whose dtypes differ from the request's."""
         strides = [stride // request.state.itemsize for stride in partial.strides[:-1]]
         if request.labels:
             carries = np.zeros(partial.size * self.program.needs_carries, partial.dtype)
@@ -96,14 +96,14 @@ class CpuKernel(NamedTuple):
 
 def kernel_for(request: Request, elements: int) -> CpuKernel | None:
     """The kernel for a job of so many elements, if one is at hand or worth the wait."""
-    if not is_large_enough(elements := weighed(request, elements)):
+    if not is_large_enough(elements := as_folded_elements(request, elements)):
         return None
     program = program_of(request)
     library = program and LIBRARIES.get(program.source, elements)
     return CpuKernel(program, getattr(library, ENTRY_NAME)) if program and library else None
 
 
-def weighed(request: Request, elements: int) -> int:
+def as_folded_elements(request: Request, elements: int) -> int:
     """How many elements the twins would fold in the time that they take for this job."""
     return elements * _SCAN_COST if request.scan else elements
 
@@ -114,7 +114,7 @@ def is_large_enough(elements: int) -> bool:
 
 def expect(request: Request, elements: int) -> None:
     """Loads or builds a large job's library before each part, so that all parts take one path."""
-    elements = weighed(request, elements)
+    elements = as_folded_elements(request, elements)
     if elements >= LEAST_TO_LOAD and (program := program_of(request)):
         LIBRARIES.get(program.source, elements, counts=False)
 

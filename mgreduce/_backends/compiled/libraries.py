@@ -10,15 +10,15 @@ from mgreduce._backends.compiled import toolchain
 from mgreduce._core.errors import report
 
 VARIABLE, MODES = "MGREDUCE_COMPILE", ("auto", "never", "always")
-# In elements, for which the twins take 0.5 to 6 ns each. Finding a library on disk takes 20 ms
-# the first time and 2 ms after that. Compiling takes 0.4 to 1 s, once for each machine, so only a
-# job of the last size saves as much as it would spend waiting.
+# These count elements, for which the twins take 0.5 to 6 ns each. Finding a library on disk takes
+# 20 ms the first time and 2 ms after that. Compiling takes 0.4 to 1 s, once for each machine, so
+# only a job of the last size saves as much as it would spend waiting.
 LEAST_TO_LOAD, LEAST_TO_COMPILE, LEAST_TO_WAIT = 1 << 22, 1 << 25, 1 << 30
 _MOST_IN_BACKGROUND = 4
 
 
 @dataclass
-class _Entry:
+class _LibraryEntry:
     library: ctypes.CDLL | None = None
     elements: int = 0  # that the twins have folded in its place
     tried: int = 0  # the greatest of the thresholds that has been acted on
@@ -27,7 +27,7 @@ class _Entry:
 
 class Libraries:
     def __init__(self) -> None:
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, _LibraryEntry] = {}
         self._in_background = threading.Semaphore(_MOST_IN_BACKGROUND)
         self._warned = threading.Lock()
         self.failure: str | None = None  # after which nothing more is compiled
@@ -36,7 +36,7 @@ class Libraries:
         """The library, if it is ready or worth waiting for. The sizes of smaller jobs add up."""
         if mode() == "never":
             return None
-        entry = self._entries.get(source) or self._entries.setdefault(source, _Entry())
+        entry = self._entries.get(source) or self._entries.setdefault(source, _LibraryEntry())
         if entry.library is None:
             entry.elements += elements * counts
             # However much smaller jobs add up to, they never wait for the compiler.
@@ -49,7 +49,7 @@ class Libraries:
     def has(self, source: str) -> bool:
         return source in self._entries and self._entries[source].library is not None
 
-    def _obtain(self, source: str, entry: _Entry, step: int) -> None:
+    def _obtain(self, source: str, entry: _LibraryEntry, step: int) -> None:
         if entry.tried >= step:
             return
         with entry.lock:
@@ -70,7 +70,9 @@ class Libraries:
                 self.failure = str(error)
             entry.tried = step
 
-    def _obtain_later(self, source: str, entry: _Entry, compiler: toolchain.Compiler) -> None:
+    def _obtain_later(
+        self, source: str, entry: _LibraryEntry, compiler: toolchain.Compiler
+    ) -> None:
         builder = compiler.start_caching(source)
 
         def obtain() -> None:

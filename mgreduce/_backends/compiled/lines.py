@@ -49,7 +49,7 @@ def scan_in_lanes(
     across = RawLayout((*shape[:axis], 1, *shape[axis + 1 :]), tuple(strides), ())
     [layout] = simplify([across], (), leader=len(operands))
     walk = [start + shift for start, shift in zip(starts, layout.shifts, strict=True)]
-    walk += [*[each[axis] for each in strides], len(layout.kept)]
+    walk += [*[stream[axis] for stream in strides], len(layout.kept)]
     walk += [word for loop in layout.kept for word in (loop.extent, *loop.strides)]
 
     # With too few lines to fill the lanes, each line is cut into one segment for each lane.

@@ -5,7 +5,8 @@ the `depth`. Where columns are too few to fill vectors, a row takes several step
 once, its `ways`. So a unit has `ways` × `columns` lanes, and a long row is one column in many ways.
 
 A core reads several distant places up to twice as fast as one. So a long depth is *spread*: the
-rows of a batch come from far apart. Shorter rows are *dealt*: units from far apart take turns.
+rows of a batch come from far apart. Shorter rows are *dealt*: units from a few distant *places*
+take turns.
 
 The times below are of one core of an EPYC with AVX-512.
 """
@@ -24,8 +25,8 @@ from mgreduce._core.request import Shape
 SEGMENT, LEAST_WIDTH, MOST_WIDTH = 256, 16, 64  # as in input.h and lanes.h
 # Shorter rows are quicker copied side by side: float32 sums of 24 take 12 ms so, and 24 in ways.
 _LEAST_ROWS = 3
-# Rows that can afford the merges get more lanes: copied ones cost a call for each row, and the rows
-# of a batch become streams of their own. An argmax takes 17 ms with 64, and 11 with 256.
+# Rows that can afford the merges get more lanes: copying costs a call for each row, and each row
+# of a batch becomes a stream for the prefetcher. An argmax takes 17 ms with 64, and 11 with 256.
 _LONG_ROW_LANES, _LONG_ROW_BATCHES = SEGMENT, 16
 # Rows this far apart compete for one set of the cache. Deep batches of two such operands then take
 # 60 ms where shallow ones take 31.

@@ -56,7 +56,7 @@ struct MatrixProduct {
       for (int f = 0; f < Factors; ++f) widen_line(factors[f] + start, count, wide_factors[f]);
       for (i64 row = 0; row < rows; row += tile_rows) {
         for (int r = 0; r < tile_rows; ++r) widen_line(row_at(row + r), count, wide_rows[r]);
-        // The next rows lie too far apart for the hardware to fetch them. One factor joins them.
+        // The next rows lie too far apart for the hardware to fetch them. So does a factor.
         const void* next[tiles * fetches];
         for (auto& line : next) line = factors[row / tile_rows % Factors] + start + count;
         for (int r = 0; r < tile_rows; ++r) next[r] = row_at(row + tile_rows + r);
@@ -77,7 +77,7 @@ struct MatrixProduct {
     for (int i = 0; i < count; ++i) reinterpret_cast<double*>(wide)[i] = line[i];
   }
 
-  // Meanwhile it fetches some lines that come `next`.
+  // Multiplies a tile of rows by a tile of factors, and meanwhile prefetches the lines in `next`.
   MG_FUSED static void multiply(const Line* wide_rows, const Line* wide_factors, int steps,
                                 const void* const* next, Sums& out) {
     Sums sums = {};

@@ -55,8 +55,8 @@ class Compiler(NamedTuple):
 
     @property
     def version(self) -> str:
-        found = re.search(r"#define __VERSION__ \D*([\d.]+)", self.macros)
-        return found[1] if found else ""
+        match = re.search(r"#define __VERSION__ \D*([\d.]+)", self.macros)
+        return match[1] if match else ""
 
     def cached(self, source: str) -> ctypes.CDLL | None:
         path = self._path(source)

@@ -24,11 +24,13 @@ from mgreduce._core.unfolding import unfolded, unfoldings
 from mgreduce._core.unread import Box, box_shape
 
 Kind = tuple[int, Shape, Shape, np.dtype]  # address modulo 16, shape, strides and dtype
+# A *probe* reduces the first few values of each slice, to rule out the warning for an empty one.
 # Waiting for a whole launch leaves an H100 idle for 45 µs, and a probe costs it at most a tenth.
 _PROBE_LENGTH, _PROBE_FROM_LENGTH = 8, 256
-# Beside a piece of so many elements, one that is so many times thinner is a stencil's seam.
+# A stencil's *seam* is a thin piece where a view wraps around or enters another chunk. It gets its
+# own launch if the largest piece exceeds the first size, and is `_THINNER` times as thick.
 _SEAMS_APART_FROM, _THINNER = 1 << 17, 8
-# So few views have few seams. A launch for those between rows would cost Python more than it saves.
+# With so few views, a separate launch for the seams between rows costs Python more than it saves.
 _FEW_VIEWS = 3
 
 
@@ -88,7 +90,7 @@ def reduce_whole(gpu: Gpu, request: Request, arrays: Sequence[Array]) -> list[Ar
         results = _queue(gpu, request, call, addresses)
         gpu.synchronize()
         return results
-    # The host waits only for the probe, while the GPU goes on with the whole.
+    # The host waits only for the probe, while the GPU goes on with the whole launch.
     probed, wait = _queue(gpu, request, call.probe, addresses), gpu.mark()
     results = _queue(gpu, request, call, addresses)
     wait()
@@ -228,7 +230,7 @@ def reading_of(request: Request, *kinds: Kind) -> _Reading:
 
 
 class Launches:
-    """The launches that fold some pieces into an output of `shape`. They hold no array."""
+    """The launches that fold some pieces into an output of `shape`. They keep no array."""
 
     def __init__(self, gpu: Gpu, request: Request, pieces: Sequence[Placed], shape: Shape) -> None:
         self._gpu, self._request, self._shape = gpu, request, shape
@@ -389,7 +391,7 @@ def tabulate(
 def _kind_of_seam(shape: Shape, largest_piece: Sequence[Any]) -> int:
     """0 for a stencil's thick pieces, 2 for those that are thin along the rows, and 1 for others.
 
-    A kernel that suits long rows takes as long for a row of one element, so each gets its own.
+    A kernel that suits long rows takes as long for a row of one element, so each kind has its own.
     """
     largest = Span(*largest_piece[0])
     if prod(largest.shape) <= _SEAMS_APART_FROM:

@@ -41,13 +41,13 @@ class Sizes(NamedTuple):
 
 
 class Variant(NamedTuple):
-    """All that a kernel is specialised on, beside types. It holds no length but a short one."""
+    """All that a kernel is specialised on, beside types. Only short lengths are part of it."""
 
     shuffles: bool  # whether lanes are neighbouring threads
-    across: bool
+    across: bool  # whether a tile's elements go to neighbouring outputs
     tile: Tile
-    outs: int
-    depth: int
+    outs: int  # a patch's tiles along the innermost kept axis
+    depth: int  # and along the reduced axis `depth_axis`
     depth_axis: int
     kept_rank: int
     reduced_rank: int

@@ -25,7 +25,7 @@ from mgreduce._backends.cuda.frames import (
     DamagedChunkError,
     Steps,
 )
-from mgreduce._backends.cuda.parts import Load, Part, is_for_gpu, parts_of
+from mgreduce._backends.cuda.parts import ChunkLoad, Part, is_for_gpu, parts_of
 from mgreduce._backends.cuda.pipelines import UnsupportedChunkError
 from mgreduce._backends.cuda.runtime import Gpu, SideStream
 from mgreduce._backends.cuda.staging import Receiver, Segment
@@ -36,15 +36,16 @@ from mgreduce._core.request import Array, Consumer, Piece, map_request
 from mgreduce._core.stored import Chunk, Stored, Unwritten, read_stored
 from mgreduce._core.unread import Unread
 
-# Of values. A stored chunk of 4 MiB takes 50 to 400 ms to decode, in which gigabytes may be read.
+# The decoded bytes of a batch. A chunk of 4 MiB decodes in 50 to 400 ms, time to read gigabytes.
 BATCH_BYTES = 768 << 20
 # CUDA has eight queues by default, and a stream that shares one waits for the other's batch.
 _MOST_BATCHES = 6
 _SHARE_OF_FREE_MEMORY = 0.25
-_LEAST_BATCHES = 3  # in that share: one is read, one is decoded and one is folded
+_LEAST_BATCHES = 3  # that must fit in that share: one each to read, decode and fold
 
 
 def require_gpu() -> Gpu:
+    """The current GPU. If there is none, the error suggests `decode` and not `device`."""
     try:
         return runtime.current_gpu()
     except GpuUnavailableError as error:
@@ -60,7 +61,7 @@ def read(chunk: Unread, threads: int = 1) -> np.ndarray:
 
 
 def fold(gpu: Gpu, consumers: Sequence[Consumer], pieces: Sequence[Piece]) -> list[Array]:
-    """As `staging.fold`, which it leaves the pieces to if none is for the GPU to decode."""
+    """Like `staging.fold`, but it decodes on the GPU any file that was opened for that."""
     if not any(is_for_gpu(array) for piece in pieces for array in piece.arrays):
         return staging.fold(gpu, consumers, pieces)
     receivers = [Receiver.of(gpu, consumer) for consumer in consumers]
@@ -69,7 +70,7 @@ def fold(gpu: Gpu, consumers: Sequence[Consumer], pieces: Sequence[Piece]) -> li
 
 
 def decoded(gpu: Gpu, pieces: Sequence[Piece]) -> list[Piece]:
-    """The pieces, with arrays on the GPU in place of those that it is to decode."""
+    """Returns the pieces, with each array that the GPU decodes replaced by its values there."""
     jobs = []
 
     def values_of(array: Unread) -> Array:
@@ -89,6 +90,7 @@ def decoded(gpu: Gpu, pieces: Sequence[Piece]) -> list[Piece]:
 
 
 def _feed(gpu: Gpu, jobs: Sequence[tuple[Piece, Sequence[Receiver]]]) -> None:
+    """Reads and decodes each job's piece, and adds it to that job's receivers."""
     budget, pace, started = _budget(gpu), staging.current_pace(), deque[_Batch]()
     batches = _batches(gpu, jobs, budget.allowed() // _LEAST_BATCHES)
     waiting = next(batches, None)
@@ -98,7 +100,7 @@ def _feed(gpu: Gpu, jobs: Sequence[tuple[Piece, Sequence[Receiver]]]) -> None:
         budget.release(started.popleft())
 
     def segments() -> Iterator[Segment]:
-        """Stops when memory is short, since it mustn't wait for a batch that is in the ring."""
+        """Yields batch after batch. It stops if memory is short: waiting would block the ring."""
         nonlocal waiting
         while True:
             yield from started[-1].segments(pace.threads)
@@ -156,7 +158,10 @@ class _Budget:
             return int((self._gpu.free_memory() + self._taken) * _SHARE_OF_FREE_MEMORY)
 
     def admit(self, batch: _Batch, started: deque[_Batch], may_wait: bool) -> bool:
-        """Gives the batch its memory and a stream, and adds it to those that are `started`."""
+        """Gives the batch its memory and a stream, and appends it to `started`.
+
+        Returns False if either is lacking and it may not wait for another batch's release.
+        """
         # With a few sizes only, CuPy's pool can hand the same memory out again.
         size = batch.size + -batch.size % (1 << max(batch.size.bit_length() - 4, 0))
         with self._changed:
@@ -190,7 +195,7 @@ _budget = cache(_Budget)
 
 
 class _Batch:
-    """Parts that decode together. Its memory has their bytes at each step, then the scratch."""
+    """Parts that decode together. `memory` holds their bytes at each step, then the scratch."""
 
     memory: Array
     stream: SideStream
@@ -208,7 +213,7 @@ class _Batch:
         self.value_bytes += part.value_bytes
 
     def segments(self, threads: int) -> Iterator[Segment]:
-        """The stored bytes and any other arrays, for the ring. The last one starts the decoding."""
+        """Segments that copy the stored bytes and any other arrays, then start the decoding."""
         gpu = self._gpu
         at = gpu.address(self.memory)
         end = at + self.memory.size
@@ -229,9 +234,9 @@ class _Batch:
                 for load in listed.loads if listed else ():
                     yield from self._segments_of(load, at, span)
                     at += load.stored_bytes + load.work_bytes
-        yield _then(partial(self._start, (at, end - at)))
+        yield _afterwards(partial(self._start, (at, end - at)))
 
-    def _segments_of(self, load: Load, address: int, span: Span) -> Iterator[Segment]:
+    def _segments_of(self, load: ChunkLoad, address: int, span: Span) -> Iterator[Segment]:
         plan = partial(self._plan, load, len(self._chunks), address, span)
         self._chunks += load.chunks
         chunk, size, most = load.chunks[0], load.stored_bytes, staging.SLOT_BYTES
@@ -240,15 +245,17 @@ class _Batch:
             yield Segment(size, lambda pinned: plan(_read(load.chunks, span.dtype, pinned)), copy)
             return
         assert isinstance(chunk, Chunk)
-        # It passes through several slots, so its headers are looked up in the file.
+        # This chunk passes through several slots, so its headers are looked up in the file.
         for at in range(0, chunk.length, most):
-            some = chunk._replace(offset=chunk.offset + at, length=min(most, chunk.length - at))
-            copy = partial(self._gpu.copy, address + at, size=some.length)
-            yield Segment(some.length, partial(_read, [some], span.dtype), copy)
+            cut = chunk._replace(offset=chunk.offset + at, length=min(most, chunk.length - at))
+            copy = partial(self._gpu.copy, address + at, size=cut.length)
+            yield Segment(cut.length, partial(_read, [cut], span.dtype), copy)
         where = chunk.offset, chunk.length
-        yield _then(lambda: plan([np.memmap(chunk.file.path, np.uint8, "r", *where).data]))
+        yield _afterwards(lambda: plan([np.memmap(chunk.file.path, np.uint8, "r", *where).data]))
 
-    def _plan(self, load: Load, first: int, address: int, span: Span, stored: list[Any]) -> None:
+    def _plan(
+        self, load: ChunkLoad, first: int, address: int, span: Span, stored: list[Any]
+    ) -> None:
         """Lists the steps from a load's stored bytes, which go to `address`, to the values."""
         planner = ChunkSteps(address, address + load.stored_bytes, span)
         for number, (chunk, data) in enumerate(zip(load.chunks, stored, strict=True), first):
@@ -262,15 +269,16 @@ class _Batch:
         self._steps.append(planner.steps)
 
     def _start(self, scratch: tuple[int, int]) -> None:
-        first: Steps = defaultdict(list)
+        checks: Steps = defaultdict(list)  # of the stored bytes, which must pass before nvCOMP runs
         rest: Steps = defaultdict(list)
-        for each in self._steps:
-            for key, rows in each.items():
-                (first if key[0] == BEFORE_ALL else rest)[key] += rows
+        for of_load in self._steps:
+            for key, rows in of_load.items():
+                (checks if key[0] == BEFORE_ALL else rest)[key] += rows
+        queue = partial(steps.queue, self._gpu, scratch=scratch, stream=self.stream.handle)
         with self.stream.entered():
-            if first and (failure := steps.queue(self._gpu, first, scratch, self.stream.handle)()):
+            if checks and (failure := queue(checks)()):
                 raise self._error(failure)
-            self._outcome = steps.queue(self._gpu, rest, scratch, self.stream.handle)
+            self._outcome = queue(rest)
 
     def is_decoded(self) -> bool:
         return self._outcome is not None and self.stream.is_idle()
@@ -301,13 +309,13 @@ class _Batch:
         )
 
 
-def _then(action: Callable[[], None]) -> Segment:
+def _afterwards(action: Callable[[], None]) -> Segment:
     """A segment with no bytes, for an action that must follow all the segments before it."""
     return Segment(0, lambda pinned: None, lambda address: action())
 
 
 def _read(chunks: Sequence[Stored], dtype: np.dtype, pinned: np.ndarray) -> list[memoryview]:
-    """Puts the chunks' bytes one after another. An unwritten one has those of its value."""
+    """Reads the chunks into `pinned`, one after another. An unwritten one gives its fill value."""
     targets, at = [], 0
     for chunk in chunks:
         if isinstance(chunk, Unwritten):

@@ -15,7 +15,7 @@ from mgreduce._backends.cuda.nvcomp import DEFLATE_ALIGNMENT
 from mgreduce._backends.cuda.pipelines import (
     CHECKSUM_BYTES,
     CHECKSUMS,
-    Pipeline,
+    CodecPipeline,
     UnsupportedChunkError,
     pipeline_of,
     placing_of,
@@ -24,16 +24,17 @@ from mgreduce._backends.reading import aligned
 from mgreduce._core.stored import Codec, Encoding, Stored, Unwritten
 from mgreduce._core.unread import box_shape
 
-# The rank of the checksums of the stored bytes, which must pass before any later step starts.
+# A step's *rank* says when it runs. This one is for the checksums of the stored bytes, which must
+# pass before any later step starts.
 BEFORE_ALL = -1
 # Each codec has several ranks. In the first, streams are copied or lines added up.
 _DECOMPRESSING, _CHECKING, _UNSHUFFLING, _RANKS = 1, 2, 3, 4
 _ZSTD_MAGIC, _SKIPPABLE_MAGIC = 0xFD2FB528, 0x184D2A50
 _BLOSC_COMPRESSORS = ("blosclz", "lz4", "snappy", "zlib", "zstd")
 
-# By rank, operation and number of fields, the rows of one launch. Lower ranks run first. A row
-# has a chunk's number, and then the fields that decode.cuh describes. Those for nvCOMP are a
-# stream's address and length, its output's, and the size of that without any padding.
+# Maps (rank, operation, number of fields) to the rows of one launch. Lower ranks run first. A row
+# has a chunk's number, and then the fields that decode.cuh describes. For nvCOMP the fields are a
+# stream's address and length, then its output's address, size with padding, and size without.
 Steps = defaultdict[tuple[int, str, int], list[tuple[int, ...]]]
 
 
@@ -68,7 +69,7 @@ class ChunkSteps:
             pipeline = pipeline_of(chunk.encoding)
             size, fields, is_in_place = placing_of(shape, chunk.strides, strides, chunk.encoding)
             self._spare = self._work + min(pipeline.passes, 2) * pipeline.buffer_bytes
-            # Passes write to the two in turn, so that the last one writes to the first.
+            # Passes write to the two buffers in turn, so that the last one writes to the first.
             self._buffers = (
                 target if is_in_place else self._work,
                 self._work + pipeline.buffer_bytes,
@@ -79,7 +80,7 @@ class ChunkSteps:
             self._work += pipeline.work_bytes(length)
         self._address += length
 
-    def _decode(self, pipeline: Pipeline, is_big_endian: bool) -> int:
+    def _decode(self, pipeline: CodecPipeline, is_big_endian: bool) -> int:
         """Returns the address at which the steps leave the decoded bytes."""
         self._rank, self._passes_left, self._padding = BEFORE_ALL, pipeline.passes, pipeline.padding
         at, size = self._address, len(self._data)
@@ -131,7 +132,7 @@ class ChunkSteps:
     def _unshuffle(
         self, operation: str, source: int, size: int, target: int, width: int, block: int
     ) -> None:
-        """Whole blocks, and then a shorter one."""
+        """Adds a step for the whole blocks, and another for a shorter last one."""
         whole = size - size % block
         for at, length in (0, whole), (whole, size - whole):
             if length:
@@ -155,7 +156,8 @@ class ChunkSteps:
     def _check(self, checksum: str, at: int, target: int, size: int) -> None:
         self.add(checksum, target, size, self._address + at, size + self._padding, later=_CHECKING)
 
-    # These take the start and end of a stream in the stored bytes, and its output's place and size.
+    # The next methods take a stream's start and end in the stored bytes, and its output's address
+    # and size.
 
     def _copy(self, at: int, end: int, target: int, size: int) -> None:
         self.add("unshuffle", self._address + at, size, target, 1, size, False)
@@ -288,10 +290,10 @@ class ChunkSteps:
             self._unshuffle("unshuffle", shuffled, size, target, width, block)
         elif flags & 4:
             rest = size % block
-            for at, length, each in (0, size - rest, block), (size - rest, rest, rest or 1):
+            for at, length, step in (0, size - rest, block), (size - rest, rest, rest or 1):
                 # Blosc shuffles a block's bits only if its elements come in whole eights.
-                how = ("unshuffle", 1) if each // width % 8 else ("unshuffle_bits", width)
-                self._unshuffle(how[0], shuffled + at, length, target + at, how[1], each)
+                how = ("unshuffle", 1) if step // width % 8 else ("unshuffle_bits", width)
+                self._unshuffle(how[0], shuffled + at, length, target + at, how[1], step)
         return target
 
 

@@ -63,9 +63,9 @@ class Ending(NamedTuple):
 def by_layout(
     chunks: Sequence[tuple[RawLayout, Shape]], program: Program
 ) -> tuple[Sequence[Layout], np.ndarray, np.ndarray, np.ndarray]:
-    """Returns the layouts, then each chunk's layout number and origin, then one number a place.
+    """Returns the layouts, each chunk's layout number and origin, and each place's layout number.
 
-    A place is a box of the output. Its number is that of the first chunk that feeds it.
+    A place is a box of the output. Its layout is that of the first chunk that feeds it.
     """
     raws: dict[RawLayout, int] = {}
     kinds = np.array([raws.setdefault(raw, len(raws)) for raw, _ in chunks])
@@ -216,7 +216,8 @@ class Launch:
     def run(self, sink: KernelSink, origin: Sequence[int], prefixes: int = 0) -> None:
         """`origin` holds the start of each stream. A partial in the sink must be set already.
 
-        `prefixes` is the address of those for digits, if the request doesn't hold them.
+        In a quantile pass, `prefixes` is the address of the known leading bits, unless the request
+        holds them.
         """
         if not self._ending.takes_a_merge(sink.writes):
             if not self._meeting_words:
@@ -278,7 +279,7 @@ class LocatedTable:
             self._upload()
 
     def arguments(self, moves: Sequence[int]) -> bytes:
-        """The table's bytes, with each stream's start moved on by so much."""
+        """The table's bytes, with each stream's start moved on by its entry in `moves`."""
         return struct.pack(f"={len(moves)}q", *map(int.__add__, moves, self.starts)) + self.words
 
     def _upload(self) -> None:

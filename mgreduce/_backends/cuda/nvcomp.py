@@ -12,7 +12,7 @@ from mgreduce._backends.cuda.driver import install_advice
 from mgreduce._core.errors import GpuUnavailableError
 
 METHODS = ("Deflate", "LZ4", "Zstd")  # as its functions name them
-# Of a Deflate stream's address. Other streams, and all outputs, may start anywhere.
+# A Deflate stream's address must be a multiple of this. All others may start anywhere.
 DEFLATE_ALIGNMENT = 4
 _MAJOR_VERSION = "6"  # Its functions' arguments change from one to the next.
 

@@ -30,7 +30,7 @@ class UnsupportedChunkError(Exception):
         )
 
 
-class Pipeline(NamedTuple):
+class CodecPipeline(NamedTuple):
     """An encoding's codecs in the order of their steps, and the memory that those take."""
 
     checksums: tuple[str, ...]  # of the stored bytes
@@ -44,18 +44,20 @@ class Pipeline(NamedTuple):
     may_be_zstd: bool
 
     def work_bytes(self, length: int) -> int:
-        """One or two buffers for the passes, and room to align Deflate's streams in."""
+        """The bytes of one or two buffers for the passes, and of an aligned copy for Deflate."""
         return min(self.passes, 2) * self.buffer_bytes + self.may_be_deflate * length
 
 
 class Placing(NamedTuple):
+    """How a decoded chunk's values reach their place in the dense box."""
+
     size: int
-    fields: tuple[int, ...]  # the further ones of a row that places a chunk
+    fields: tuple[int, ...]  # of the step's row, after its addresses and size: see decode.cuh
     is_in_place: bool  # whether the last pass can write the values where they belong
 
 
 @lru_cache(maxsize=256)
-def pipeline_of(encoding: Encoding) -> Pipeline:
+def pipeline_of(encoding: Encoding) -> CodecPipeline:
     if f"{encoding.dtype.kind}{encoding.dtype.itemsize}" not in CUDA_TYPES:
         raise UnsupportedChunkError(f"values of type {encoding.dtype}")
     codecs, checksums = list(encoding.codecs), []
@@ -73,12 +75,12 @@ def pipeline_of(encoding: Encoding) -> Pipeline:
     passes = _COMPRESSOR_PASSES.get(name, 0) + sum(_FILTER_PASSES.get(c.name, 0) for c in codecs)
     sizes = size, encoding.padding, passes, aligned(size + encoding.padding)
     kinds = name in ("zlib", "gzip", "blosc"), name in ("zstd", "blosc", "bitshuffle-zstd")
-    return Pipeline(tuple(checksums), compressor, tuple(codecs), *sizes, *kinds)
+    return CodecPipeline(tuple(checksums), compressor, tuple(codecs), *sizes, *kinds)
 
 
 @lru_cache(maxsize=256)
 def placing_of(shape: Shape, stored: Shape, dense: Shape, encoding: Encoding) -> Placing:
-    """For a part of a chunk, given its strides in the chunk and in the dense box."""
+    """Plans the copy of a chunk's part, given its strides in the chunk and in the dense box."""
     dtype = encoding.dtype
     word = gcd(dtype.itemsize // (2 if dtype.kind == "c" else 1), 8)
     axes = [(dtype.itemsize // word, word, word)]

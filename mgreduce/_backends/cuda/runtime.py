@@ -106,7 +106,7 @@ class SideStream:
         self.handle: int = self._stream.ptr
 
     def entered(self) -> AbstractContextManager[Any]:
-        """Makes it current. Its work comes after all that the current stream has so far."""
+        """Makes this stream current. Its work waits for all that the current one has queued."""
         (reached := self._cuda.Event(disable_timing=True)).record()
         self._stream.wait_event(reached)
         return self._stream
@@ -170,10 +170,10 @@ class Gpu:
         cuda.runtime.memsetAsync(address, 0, size, cuda.get_current_stream().ptr)
 
     def tickets(self) -> int:
-        """The address of zeroed words, which every launch must leave so.
+        """The address of counters for a launch's finished splits. Each launch leaves them at zero.
 
-        Only launches that follow one another can share them: those of one stream. The handle of a
-        thread's default stream is the same in all threads.
+        Only launches on one stream can share them. They are also kept per thread, since the handle
+        of a thread's default stream is the same in all threads.
         """
         by_stream, stream = vars(self._of_thread), self._cupy.cuda.get_current_stream().ptr
         if stream not in by_stream:
@@ -227,7 +227,7 @@ class Gpu:
         target.set(host)
 
     def write_later(self, target: Array, pinned: np.ndarray) -> None:
-        """From pinned memory a copy is only queued, so that memory is kept until it is done.
+        """Queues a copy from pinned memory, and keeps that memory until the copy is done.
 
         Waiting here could take milliseconds, while another process has its turn on the GPU.
         """
@@ -240,7 +240,7 @@ class Gpu:
             self._being_read.appendleft(oldest)
 
     def has_own_stream(self) -> bool:
-        """Whether this thread's stream is another than the default one, which threads share."""
+        """Whether this thread's stream differs from the default one, which threads share."""
         return bool(self._cupy.cuda.get_current_stream().ptr)
 
     def synchronize(self) -> None:

@@ -1,7 +1,8 @@
 """Plans and launches the scans of arrays that are on a GPU. The kernel is in scan.cuh.
 
-A line that is cut into stretches, or a long window, takes three steps: the totals of its parts,
-a scan of those totals by this same plan, and the scan itself, which reads that as a table.
+A *line* is the elements along the scan's axis, and a *stretch* is the part of it that one team of
+threads takes. A line of several stretches, or a long window, takes three steps: the totals of its
+parts, a scan of those totals by this same plan, and the scan itself, which reads that as a table.
 """
 
 from collections.abc import Sequence
@@ -42,7 +43,7 @@ _MOST_BLOCKS, _LONGEST_SHORT_WINDOW = 4, 48
 _ENOUGH_THREADS, _PLENTY_OF_THREADS = 256, 32768
 
 
-class _Lines(NamedTuple):
+class _LineLayout(NamedTuple):
     """What one scan reads and writes. Strides are the operands', the carry's and the output's."""
 
     program: Program
@@ -56,11 +57,11 @@ class _Lines(NamedTuple):
         return prod(axis.extent for axis in self.kept)
 
 
-class _Launch:
+class _ScanLaunch:
     """One launch, with all its arguments but the addresses."""
 
     def __init__(
-        self, gpu: Gpu, lines: _Lines, variant: ScanVariant, numbers: Shape, table: Shape
+        self, gpu: Gpu, lines: _LineLayout, variant: ScanVariant, numbers: Shape, table: Shape
     ) -> None:
         """`numbers` has scan.cuh's window, start, length and stretch. `table` has two strides."""
         program, (*_, length, stretch) = lines.program, numbers
@@ -92,13 +93,19 @@ class _Scan:
     """The launches that give `length` states or results, of which the first ends at `start`."""
 
     def __init__(
-        self, gpu: Gpu, lines: _Lines, window: int, start: int, length: int, writes_results: bool
+        self,
+        gpu: Gpu,
+        lines: _LineLayout,
+        window: int,
+        start: int,
+        length: int,
+        writes_results: bool,
     ) -> None:
         """A `window` of 0 holds all the elements so far."""
         self._gpu, self._lines = gpu, lines
         variant = _variant(lines, window, length)._replace(writes_results=writes_results)
         stretch, depth = _stretch(variant, lines.total, length, gpu.processors), variant.depth
-        self._totals: tuple[_Launch, _Scan] | None = None
+        self._totals: tuple[_ScanLaunch, _Scan] | None = None
         self._counts, table = (0, 0), (0, 0)
         if variant.gives == "long_windows":
             # Totals begin a block before the first that a window takes, and end with the last.
@@ -112,7 +119,7 @@ class _Scan:
             table = self._add_totals(
                 before, start, length, stretch, 0, -1, ceil_div(length, stretch)
             )
-        self._last = _Launch(gpu, lines, variant, (window, start, length, stretch), table)
+        self._last = _ScanLaunch(gpu, lines, variant, (window, start, length, stretch), table)
 
     def _add_totals(
         self, variant: ScanVariant, start: int, length: int, stretch: int, *of_totals: int
@@ -131,7 +138,7 @@ class _Scan:
             kept.append(_with_output(axis, stride))
             stride *= axis.extent
         summing = lines._replace(along=_with_output(lines.along, per_total), kept=tuple(kept))
-        totals = _Lines(
+        totals = _LineLayout(
             Program(lines.program.request, None),
             (8,),
             Dimension(count, (per_total * size, 0, to_item)),
@@ -140,7 +147,7 @@ class _Scan:
         )
         variant = variant._replace(writes_results=False)
         self._totals = (
-            _Launch(self._gpu, summing, variant, (0, start, length, stretch), (0, 0)),
+            _ScanLaunch(self._gpu, summing, variant, (0, start, length, stretch), (0, 0)),
             _Scan(self._gpu, totals, window, first, wanted, writes_results=False),
         )
         return to_line * size, to_item * size
@@ -161,7 +168,7 @@ def _with_output(axis: Dimension, stride: int) -> Dimension:
     return axis._replace(strides=(*axis.strides[:-1], stride))
 
 
-def _variant(lines: _Lines, window: int, length: int) -> ScanVariant:
+def _variant(lines: _LineLayout, window: int, length: int) -> ScanVariant:
     depth, lanes = min(power_down(_HELD_BYTES // lines.program.request.state.itemsize), _DEEPEST), 1
     depth = max(depth, 2)
     if lines.are_rows:
@@ -215,7 +222,7 @@ def scan_whole(
 def _prepare(
     gpu: Gpu, request: Request, start: int, length: int, *kinds: Kind
 ) -> tuple[_Scan | None, Sequence[tuple[int, int]], Shape, Shape | None]:
-    """Returns the scan, its operands' starts, its outputs' dense shape, and how to turn that."""
+    """Returns the scan, its operands' starts, its outputs' dense shape, and its transposition."""
     assert request.scan is not None
     axis, window = request.scan.axis, request.scan.window or 0
     stored, starts, shape, strides, phases = reading_of(request, *kinds)
@@ -224,9 +231,9 @@ def _prepare(
     wanted[axis], outer_first = length, inner_first[::-1]
     dense = tuple([wanted[number] for number in outer_first])
     order = tuple(map(outer_first.index, range(len(shape))))
-    turn = None if order == tuple(sorted(order)) else order
+    transposition = None if order == tuple(sorted(order)) else order
     if not prod(wanted):
-        return None, starts, dense, turn
+        return None, starts, dense, transposition
 
     kept_shape = tuple([1 if number == axis else n for number, n in enumerate(shape)])
     carry = [*dense_strides(kept_shape, request.state.itemsize, range(len(shape))[::-1])]
@@ -238,5 +245,10 @@ def _prepare(
     ]
     program = Program(without_plain_counts(request) if window else request, stored)
     are_rows = output[axis] < _LEAST_COLUMNS
-    lines = _Lines(program, tuple(alignments), layout.reduced[0], layout.kept, are_rows)
-    return _Scan(gpu, lines, window, start + request.scan.ahead, length, True), starts, dense, turn
+    lines = _LineLayout(program, tuple(alignments), layout.reduced[0], layout.kept, are_rows)
+    return (
+        _Scan(gpu, lines, window, start + request.scan.ahead, length, True),
+        starts,
+        dense,
+        transposition,
+    )

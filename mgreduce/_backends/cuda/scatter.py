@@ -1,4 +1,7 @@
-"""Configures the kernel for labels, and writes the structs of tallies.cuh."""
+"""Configures the kernel for labels, and writes the structs of tallies.cuh.
+
+A *tally* is a block's table of states in shared memory. A *finder* turns a label into a group.
+"""
 
 import re
 import struct
@@ -21,11 +24,12 @@ from mgreduce._core.expression import needed
 from mgreduce._core.groups import Labels
 from mgreduce._core.request import Request
 
-LOCKS = 1 << 18  # in global memory. Groups share them in turn
+LOCKS = 1 << 18  # in global memory. A state's place modulo this number picks its lock
 _SHARED_LOCK_BYTES = 4 * 1024
 # More copies or slots than this would leave room for fewer blocks.
 _USUAL_TALLY_BYTES, _USUAL_SLOTS = 32 << 10, 1024
-# On an H100, twice as many make a sum by label up to twice as slow, for lack of registers.
+# On an H100, patches twice as large make a sum by label up to twice as slow, for lack of
+# registers.
 _PATCH_ELEMENTS, _PATCH_BYTES = 8, 128
 _MOST_LIGHT_STATE_BYTES = 24  # as in scatter.cuh
 _MOST_COPIES = 128
@@ -57,7 +61,7 @@ class Lists(NamedTuple):
         return self.patches * self.patch_entries + 8  # keeps the arrays aligned, after entry 0
 
     def shared_bytes(self, states: int) -> int:
-        """Those of the entries and their links, of the lists' heads, and of a lock a thread."""
+        """The bytes of the entries, their links, the lists' heads, and one lock per thread."""
         entry = np.dtype([("", dtype) for dtype in self.fields.values()], align=True)
         return self.capacity * (max(entry.itemsize, 1) + 2) + ceil_div(states + THREADS, 2) * 8
 
@@ -157,7 +161,7 @@ def configure_scatter(
 def _with_lists(
     request: Request, config: Config, tally: Tally, depth: int, shared_bytes: int
 ) -> tuple[Config, Tally]:
-    """Trades copies and teams for lists, unless not even one patch then fits `shared_bytes`."""
+    """Makes room for lists with fewer copies and teams. If no patch fits, it changes nothing."""
     fed = [node for term in request.terms for node in term[1:5] if node is not None]
     nodes = [request.nodes[number] for number in needed(request.nodes, fed)]
     fields = {-1: np.dtype(np.int64)} if request.index_strides is not None else {}
@@ -195,7 +199,7 @@ def _spaced(state_bytes: int) -> int:
 def _walk(
     layouts: Sequence[Layout], work: Workload, processors: int, is_count: bool
 ) -> tuple[Sequence[Layout], Config]:
-    """The layouts and config of a plain reduction, but with one output a thread."""
+    """Returns the layouts and config of a plain reduction, but with one output per thread."""
     elements = _PATCH_ELEMENTS * (2 if is_count else 1)
     sizes = work.sizes._replace(widest_tile=elements, subtotal_length=0)
     one_state = sizes._replace(state=STATE_BYTES_PER_THREAD)
@@ -209,7 +213,7 @@ def _walk(
     if work.is_small:
         return layouts, config
     # A thread's elements lie side by side, where they are likeliest to share a label. A count
-    # looks for no runs, and reads 5% faster if its neighbours' lie between them.
+    # looks for no runs, and reads 5% faster if neighbouring threads' elements are interleaved.
     variant, pitch = config.variant, config.pitch if is_count else 1
     element_bytes = sum(variant.tile.loaded(sizes.operands))
     deepest = power_down(min(elements, _PATCH_BYTES // element_bytes) // variant.tile.width)

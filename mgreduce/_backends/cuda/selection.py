@@ -18,7 +18,7 @@ from mgreduce._backends.cuda.config import THREADS, WARP, ceil_div, power_down
 from mgreduce._backends.cuda.launch import KernelSink, LocatedTable, Writes, by_layout, prepare
 from mgreduce._backends.cuda.relocation import Relocation
 from mgreduce._backends.cuda.runtime import Gpu
-from mgreduce._backends.cuda.sieving import BySample, Sieving, Slices
+from mgreduce._backends.cuda.sieving import SieveLaunches, Sieving, Slices
 from mgreduce._backends.cuda.sorting import Sorter
 from mgreduce._backends.cuda.source import Program, narrow_source, select_source
 from mgreduce._backends.cuda.table import build_table
@@ -33,7 +33,7 @@ _SUMMARY_BYTES = {4: 24, 8: 32}  # as in select.cuh, by the bytes of a key
 # Three such blocks fit on an H100's processor, so that one loads while another searches.
 _USUAL_BLOCK_BYTES = 72 << 10
 _LANE_BYTES = 128  # of keys that a lane sorts in its registers
-# On an H100, sieving beats holding from this length on, if it loads so many times as many columns.
+# On an H100, sieving beats holding from this length on, if it loads `_WIDER` times the columns.
 _LEAST_SIEVED_LENGTH, _WIDER = 3600, 2.5
 
 
@@ -62,7 +62,7 @@ class Holding(NamedTuple):
 def way_to_select(
     selection: Selection, slices: Slices, processors: int, shared_bytes: int
 ) -> Holding | Sieving | None:
-    """Chooses between holding whole slices, sieving them, and counting digits, which is None."""
+    """Chooses between holding whole slices and sieving them. None means counting digits."""
     holding = Holding.of(selection, slices.lengths)
     is_held = holding.slice_bytes <= shared_bytes
     if is_held and max(slices.lengths) < _LEAST_SIEVED_LENGTH:
@@ -76,13 +76,13 @@ def way_to_select(
 
 
 class Selector:
-    """The launches for pieces that hold whole slices between them. It holds no array of theirs."""
+    """The launches for pieces that hold whole slices between them. It keeps no array alive."""
 
     def __init__(self, gpu: Gpu, request: Request, pieces: Sequence[Placed], shape: Shape) -> None:
         self._gpu, self._request, self._shape = gpu, request, shape
         self._selection = selection = Selection.of(request)
-        self._has_flags = not all(isinstance(each.formula, Quantile) for each in request.outputs)
-        self._steps: _InOneRead | BySample | _ByDigits | None = None
+        self._has_flags = not all(isinstance(o.formula, Quantile) for o in request.outputs)
+        self._steps: _HoldingLaunch | SieveLaunches | _DigitLaunches | None = None
         self._sorter = Sorter(gpu, request, pieces, shape) if needs_sorting(request) else None
         if self._sorter:
             return
@@ -94,15 +94,15 @@ class Selector:
         if request.groups:
             request, pieces = unfolded(request), [*backend.unfolded_pieces(request, pieces)]
         if tables := backend.tabulate(request, pieces, shape):
-            program, rows = _only(tables)
+            program, rows = _only_table(tables)
             rows, slices = with_places_among_keys(request, rows)
             way = way_to_select(selection, slices, gpu.processors, gpu.shared_bytes)
             if isinstance(way, Holding):
-                self._steps = _InOneRead(gpu, program, rows, way, prod(shape))
+                self._steps = _HoldingLaunch(gpu, program, rows, way, prod(shape))
             elif way:
-                self._steps = BySample(gpu, program, rows, way, prod(shape))
+                self._steps = SieveLaunches(gpu, program, rows, way, prod(shape))
             else:
-                self._steps = _ByDigits(gpu, request, pieces, shape)
+                self._steps = _DigitLaunches(gpu, request, pieces, shape)
         gpu.synchronize()  # a later run may be on another stream than the uploads
 
     def moved(self, relocation: Relocation) -> "Selector":
@@ -142,11 +142,11 @@ def _for_whole(gpu: Gpu, request: Request, *kinds: Kind) -> Selector:
     return Selector(gpu, request, [(kinds, (0,) * request.ndim)], request.output_shape(kinds[0][1]))
 
 
-def _only(tables: Sequence[tuple[Program, _Rows]]) -> tuple[Program, _Rows]:
+def _only_table(tables: Sequence[tuple[Program, _Rows]]) -> tuple[Program, _Rows]:
     if len(tables) > 1:
         raise TypeError(
             f"Chunks have the dtypes {tables[0][0].stored} and {tables[1][0].stored}, and a GPU "
-            "selects from one at a time. Give them the same, with .astype()."
+            "selects from one at a time. Convert them to one dtype with .astype()."
         )
     return tables[0]
 
@@ -171,7 +171,7 @@ def with_places_among_keys(request: Request, rows: _Rows) -> tuple[_Rows, Slices
     return placed, Slices([*lengths.values()], layout.outputs * len(lengths), columns)
 
 
-class _InOneRead:
+class _HoldingLaunch:
     def __init__(self, gpu: Gpu, program: Program, rows: _Rows, holding: Holding, outputs: int):
         layouts, kinds, origins, firsts = by_layout(rows, program)
         self.has_gaps = sum(layouts[kind].outputs for kind in firsts) < outputs
@@ -191,7 +191,7 @@ class _InOneRead:
         lengths = holding.shortest, holding.vectors, holding.vectors | 1
         self._rest = program.numbers + struct.pack("=3q", *lengths)
 
-    def moved(self, relocation: Relocation) -> "_InOneRead":
+    def moved(self, relocation: Relocation) -> "_HoldingLaunch":
         steps = copy(self)
         steps._table = self._table.moved(relocation)
         return steps
@@ -200,7 +200,7 @@ class _InOneRead:
         self._kernel.launch(*self._size, quantiles + self._table.arguments(moves) + self._rest)
 
 
-class _ByDigits:
+class _DigitLaunches:
     has_gaps = False
 
     def __init__(self, gpu: Gpu, request: Request, pieces: Sequence[Placed], shape: Shape) -> None:
@@ -209,9 +209,11 @@ class _ByDigits:
         self._narrow, self._passes = gpu.kernel(narrow_source(request)), []
         for digits in passes_of(selection):
             tables = backend.tabulate(counting(request, digits), pieces, (*shape, digits.size))
-            self._passes.append((digits, *prepare(gpu, *_only(tables), self._slices * digits.size)))
+            self._passes.append(
+                (digits, *prepare(gpu, *_only_table(tables), self._slices * digits.size))
+            )
 
-    def moved(self, relocation: Relocation) -> "_ByDigits":
+    def moved(self, relocation: Relocation) -> "_DigitLaunches":
         steps = copy(self)
         steps._passes = [
             (digits, *launch.moved(origin, relocation)) for digits, launch, origin in self._passes

@@ -1,4 +1,8 @@
-"""Sizes and queues the kernels of sieve.cuh, which find quantiles of long slices in one read."""
+"""Sizes and queues the kernels of sieve.cuh, which find quantiles of long slices in one read.
+
+A *bracket* is two keys of a random sample that should have a wanted rank between them. Either one
+block takes a few whole slices, or many blocks share a slice and collect its keys in global memory.
+"""
 
 import struct
 from collections.abc import Sequence
@@ -27,9 +31,9 @@ from mgreduce._backends.cuda.variants import config_for_slices
 from mgreduce._backends.layout import RawLayout
 from mgreduce._core.request import Shape
 
-# How many standard deviations of a rank in the sample a bracket reaches each way. Few slices miss
-# once in a million calls, which costs them several reads. In a block a miss costs little, and on an
-# H100 these narrower brackets are a quarter faster.
+# How many standard deviations of a rank in the sample a bracket reaches each way. Where blocks
+# share a slice, a miss costs several reads, and comes once in a million calls. Within one block a
+# miss costs little, and on an H100 the narrower brackets are a quarter faster.
 _DEVIATIONS, _DEVIATIONS_IN_BLOCK = 5.0, 3.5
 _BRACKET_BYTES, _RECORD_WORDS, _ROUND_BITS = 192, 29 + 4096, 11  # as in sieve.cuh
 _ROUND_KEYS = 16 * THREADS  # that a block loads at once
@@ -38,7 +42,7 @@ _MOST_SCRATCH_SHARE = 1 / 8  # of the input
 # Three such blocks leave an H100's processor enough cache for its loads: 420 µs against 650.
 _USUAL_BLOCK_BYTES = 64 << 10
 _STAGED_BYTES = 48 << 10  # of keys, which one of many blocks collects before it writes them out
-_MOST_STAGED_BRACKETS = 96  # More would leave too little of that for each one's keys.
+_MOST_STAGED_BRACKETS = 96  # More would leave each too little room for its keys.
 _SAMPLE_SHARE = 15 / 16  # of a bracket's room. A sample's size varies a little
 
 
@@ -55,7 +59,7 @@ class Sieving(NamedTuple):
     stride: float  # so many elements give one key of the sample
     deviations: float
     room: int  # the keys that a block holds for each bracket
-    capacity: int = 0  # those in global memory. There are none if a block takes whole slices
+    capacity: int = 0  # the keys per bracket in global memory, or 0 if a block has whole slices
 
     @classmethod
     def of(
@@ -78,18 +82,19 @@ class Sieving(NamedTuple):
         length, room, deviations = max(*data.lengths, 1), 256, _DEVIATIONS_IN_BLOCK
         while _most_inside(length, room * _SAMPLE_SHARE, deviations) > room:
             room += room // 256 * 4
-        each = room * selection.key_bytes + _BRACKET_BYTES
+        slice_bytes = room * selection.key_bytes + _BRACKET_BYTES
         widest = min(power_up(data.columns), WARP // 2)
         least = min(VECTOR_BYTES // selection.key_bytes, widest)
-        # It reads once for each q, which beyond this many is slower than the passes over digits.
-        if least * each > shared_bytes or len(selection.q) > selection.dtype.itemsize + 1:
+        # A block reads once for each q. With more of them than this, counting digits is faster.
+        if least * slice_bytes > shared_bytes or len(selection.q) > selection.dtype.itemsize + 1:
             return None
-        slices = max(power_down(min(min(_USUAL_BLOCK_BYTES, shared_bytes) // each, widest)), least)
+        fitting = min(_USUAL_BLOCK_BYTES, shared_bytes) // slice_bytes
+        slices = max(power_down(min(fitting, widest)), least)
         return cls(slices, length / (room * _SAMPLE_SHARE), deviations, room)
 
     @classmethod
     def split(cls, selection: Selection, data: Slices) -> "Sieving | None":
-        """For slices that many blocks share. The sample is about half as large as a bracket."""
+        """The sizes for slices that many blocks share. A sample is about half a bracket's size."""
         length, count, key_bytes = max(*data.lengths, 1), len(selection.q), selection.key_bytes
         sample = 2 * length ** (2 / 3)
         capacity = max(_most_inside(length, sample, _DEVIATIONS), ceil(sample / _SAMPLE_SHARE))
@@ -115,8 +120,8 @@ def _rounds(selection: Selection) -> int:
     return ceil_div(8 * selection.dtype.itemsize, _ROUND_BITS)
 
 
-class BySample:
-    """The launches for rows of a table that hold whole slices between them."""
+class SieveLaunches:
+    """The launches that sieve a table of chunks, which together hold whole slices."""
 
     def __init__(
         self,
@@ -138,7 +143,7 @@ class BySample:
         full = config_for_slices(layouts, program.sizes, slices, *limits)
         full = full._replace(variant=full.variant._replace(takes_turns=True))
         single = full._replace(variant=full.variant._replace(depth=1), pitch=1)
-        tiles, table = (build_table(each, layouts, kinds, origins) for each in (single, full))
+        tiles, table = (build_table(config, layouts, kinds, origins) for config in (single, full))
         self._tables = [LocatedTable(gpu, single, tiles, 1), LocatedTable(gpu, full, table, 1)]
         stride /= full.variant.reduced_width
         self._gpu, self._rest = gpu, program.numbers + struct.pack("=d", stride)
@@ -170,7 +175,7 @@ class BySample:
                 grid = self._records, narrowing, 1
                 self._launches.append((kernels[2], grid, 8 << _ROUND_BITS, slice(1, 2), flags))
 
-    def moved(self, relocation: Relocation) -> "BySample":
+    def moved(self, relocation: Relocation) -> "SieveLaunches":
         steps = copy(self)
         steps._tables = [table.moved(relocation) for table in self._tables]
         return steps

@@ -1,5 +1,6 @@
 """Picks a launch's lanes and splits, by a pure model of its time.
 
+A *meeting* is the merge of all splits by the last one to finish, in the same launch.
 Times are in bytes that the GPU could have read meanwhile: 3 million are a microsecond on an H100.
 """
 

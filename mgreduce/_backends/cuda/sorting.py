@@ -1,4 +1,4 @@
-"""Selects quantiles by label or with weights on a GPU, a strip of whole slices at a time."""
+"""Selects quantiles by label or with weights on a GPU, a few whole slices at a time."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -14,12 +14,12 @@ from mgreduce._backends.cuda.runtime import Gpu
 from mgreduce._core.request import Array, Piece, Request, Shape
 from mgreduce._core.unread import Box, box_shape
 
-# Sorting takes several copies of each element in 8 bytes, which for a strip is about 1 GiB.
+# Sorting takes several 8-byte copies of each element, which for this many is about 1 GiB.
 _STRIP_ELEMENTS = 1 << 24
 
 
 class Sorter(NamedTuple):
-    """For pieces that hold whole slices between them. It holds no array of theirs."""
+    """Selects from pieces that together hold whole slices. It keeps no array alive."""
 
     gpu: Gpu
     request: Request

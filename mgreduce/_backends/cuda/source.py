@@ -78,7 +78,7 @@ def _subtotal_length(request: Request) -> int:
 
 
 def _is_delicate(request: Request) -> bool:
-    """Whether float64 moments round. It asks the nodes, since they can turn bytes into floats."""
+    """Whether float64 moments round. It checks nodes, which may make floats of integers."""
     for accumulator, source, partner, _, weight, _ in request.terms:
         if accumulator.precise:
             dtypes = [request.nodes[node].dtype for node in (source, partner) if node is not None]
@@ -167,7 +167,7 @@ def sieve_sources(program: Program, variant: Variant, table: bool, brackets: int
     sifter = reader(instance("Sieve", sieving, brackets or 1, 0))
     kernels = [instance("SieveInBlock", sieving, sampler, sifter)]
     if brackets:
-        kernels = [instance("Collect", sieving, each) for each in (sampler, sifter)]
+        kernels = [instance("Collect", sieving, source) for source in (sampler, sifter)]
         kernels.append(instance("Round", sieving, reader(f"Binner<{sieving}::Key>")))
     return [
         instance_source(["sieve.cuh", "operations.cuh"], kernel, blocks=3) for kernel in kernels
@@ -239,7 +239,7 @@ def _quantiles(request: Request) -> str:
 
 
 def _operands(program: Program, ways: Sequence[tuple[str, int, str]]) -> list[str]:
-    """`ways` has each one's access, alignment and reuse."""
+    """Names each operand's type. `ways` has each operand's access, alignment and reuse."""
     if program.stored is None:
         how = "Access::strided, 8, 0, Reuse::streamed"
         return [f"Operand<DataFold::StateType, DataFold::StateType, {how}>"]

@@ -34,14 +34,14 @@ class SubKernel(NamedTuple):
 
 
 class _Cone(NamedTuple):
-    """What one kernel would need for some nodes."""
+    """The nodes and the loads that one kernel would need to compute some nodes."""
 
     nodes: frozenset[int]
     loads: frozenset[int]
 
 
 def subkernels_for(request: Request, pieces: Sequence[Placed]) -> list[SubKernel]:
-    """The kernels that these pieces take in turn, or an empty list if one will do."""
+    """The kernels to run in order on these pieces, or an empty list if one kernel will do."""
     if not subkernels_of(request):
         return []
     by_array = zip(*[spans for spans, _ in pieces], strict=True)

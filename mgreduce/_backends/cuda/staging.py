@@ -35,13 +35,15 @@ _EXTRA_FILLING = 4
 _MOST_FILLING = 28
 # Zstandard takes a tenth less time on 15 of 16 cores than on all.
 _CORES_FOR_ONE_SPARE = 16
-# Further slots in the ring, so that each has long been free when its turn comes again.
+# Further slots in the ring, so that a slot has long been free by the time that it is reused.
 _SPARE_SLOTS = 3
 # How far to read ahead in pieces that can't be decoded in parts, and so wait in ordinary memory.
 _MOST_BYTES_AHEAD = 512 << 20
 
 
 class Pace(NamedTuple):
+    """How many threads a task reads with, and how it tells the next task to start."""
+
     threads: int
     near_the_end: Callable[[], None] = lambda: None  # called before each of a fold's last parts
 
@@ -63,6 +65,8 @@ def current_pace() -> Pace:
 
 
 class Segment(NamedTuple):
+    """Bytes that pass through one slot: a thread fills them, and the GPU consumes them."""
+
     size: int
     fill: Callable[[np.ndarray], object]  # gets the pinned bytes
     consume: Callable[[int], None]  # gets their address on the device
@@ -75,24 +79,25 @@ class _Filling(NamedTuple):
 
 
 class _Ring:
-    """The reusable slots of one GPU. One caller fills them while earlier ones send their last."""
+    """The reusable slots of one GPU. One caller fills slots while earlier callers finish."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu, self._count = gpu, 0
         self._free: deque[Slot] = deque()
-        self._turn, self._freed = threading.Lock(), threading.Condition()
+        self._filling_lock, self._freed = threading.Lock(), threading.Condition()
 
     def stream(self, segments: Iterable[Segment], threads: int) -> None:
         filling: deque[_Filling] = deque()
         most = min(threads + _EXTRA_FILLING, _MOST_FILLING)
         fillers, may_grow = _fillers(threads), True
         try:
-            with self._turn:
+            with self._filling_lock:
                 for load in _slot_loads(segments):
                     if may_grow and self._count < most + _SPARE_SLOTS:
                         # A long call brings the ring to its size, whatever the file's.
                         may_grow = (not filling and len(self._free) >= _SPARE_SLOTS) or self._grow()
-                    # Waiting for its own slots, it would miss those that an earlier caller frees.
+                    # The limit counts all slots: by waiting only for its own, this caller would
+                    # miss those that an earlier one frees.
                     while filling and len(filling) >= min(most, self._count):
                         self._send(filling)
                     filling.append(entry := _Filling(self._take(), load, []))

@@ -25,10 +25,10 @@ class Failure(NamedTuple):
     trouble: str | None  # completes "the chunk ...". None if it holds its file's suspect value
 
 
-class _Launch(NamedTuple):
+class _StepLaunch(NamedTuple):
     operation: str
     chunks: np.ndarray
-    fields: np.ndarray  # a row for each field. In the table, sizes found and statuses follow them
+    fields: np.ndarray  # a row for each field. In the table, decoded sizes and statuses follow
     start: int  # in the table, in words
 
 
@@ -39,10 +39,11 @@ def queue(
     launches, words = [], 0
     for (_, operation, _), rows in sorted(steps.items()):
         columns = np.array(rows, np.int64).T
-        is_nvcomps = operation in nvcomp.METHODS
-        for some in _fitting(operation, columns, scratch[1], stream) if is_nvcomps else [columns]:
-            launches.append(_Launch(operation, some[0], some[1:], words))
-            words += some.size + len(some[0])
+        is_nvcomp = operation in nvcomp.METHODS
+        calls = _fitting(operation, columns, scratch[1], stream) if is_nvcomp else [columns]
+        for call in calls:
+            launches.append(_StepLaunch(operation, call[0], call[1:], words))
+            words += call.size + len(call[0])
     host = gpu.pinned((words,), np.dtype(np.int64))
     host[...] = 0
     for _, _, fields, start in launches:
@@ -76,20 +77,20 @@ def _fitting(method: str, columns: np.ndarray, room: int, stream: int) -> Iterat
             yield from _fitting(method, half, room, stream)
 
 
-def _first_failure(launches: list[_Launch], table: np.ndarray) -> Failure | None:
+def _first_failure(launches: list[_StepLaunch], table: np.ndarray) -> Failure | None:
     for operation, chunks, fields, start in launches:
-        found, packed = table[start + fields.size :][: 2 * len(chunks)].reshape(2, -1)
+        sizes, packed = table[start + fields.size :][: 2 * len(chunks)].reshape(2, -1)
         statuses = packed.view(np.int32)[: len(chunks)]
-        is_nvcomps = operation in nvcomp.METHODS
-        is_missized = is_nvcomps and (found != fields[-2:]).all(axis=0)
+        is_nvcomp = operation in nvcomp.METHODS
+        is_missized = is_nvcomp and (sizes != fields[-2:]).all(axis=0)
         if not (failed := (statuses != 0) | is_missized).any():
             continue
         row = failed.argmax()
-        if not is_nvcomps:
+        if not is_nvcomp:
             trouble = f"fails its {operation} checksum" if operation in _CHECKSUMS else None
         elif statuses[row]:
             trouble = f"fails to decompress, with nvCOMP's status {statuses[row]}"
         else:
-            trouble = f"gives {found[row]:,} bytes, where {fields[-1, row]:,} are expected"
+            trouble = f"gives {sizes[row]:,} bytes, where {fields[-1, row]:,} are expected"
         return Failure(int(chunks[row]), trouble)
     return None

@@ -12,8 +12,9 @@ Edges = Literal["none", "tail", "both"]
 
 VECTOR_BYTES, WORD_BYTES = 16, 4
 _HELD = "per_slice", "constant"
-# The tiles at a row's two ends are half empty on average. That pays at once for narrow types, whose
-# single loads are slow, and last for 8 bytes, which gain little from a vector.
+# The tiles at a row's two ends are half empty on average. By item size, this is how many tiles a
+# row needs to repay that: few for narrow types, whose single loads are slow, and most for 8 bytes,
+# which gain little from a vector.
 PEEL_FROM_TILES = {1: 2, 2: 2, 4: 16, 8: 128}
 # A last tile of columns repeats some of its neighbour's, which is then a tenth of the work at most.
 RUN_FROM_TILES = 8

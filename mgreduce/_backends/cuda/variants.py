@@ -34,7 +34,8 @@ from mgreduce._backends.layout import Layout, bundled, largest_of, with_ranks
 
 MOST_Z_THREADS = 64  # CUDA's limit
 SECTOR_BYTES = 32  # the least that memory delivers
-# Kept and reduced axes of the general variants. Nine of each hold any dense array of 2^18 elements.
+# How many kept and reduced axes a general variant has. Nine of each hold any dense array of 2^18
+# elements.
 GENERAL_RANKS = (3, 9)
 # Every axis holds a stride for each operand, and older drivers take only 4 KiB of arguments.
 MOST_GENERAL_OPERANDS = 8
@@ -44,7 +45,8 @@ MOST_GENERAL_OPERANDS = 8
 STATE_BYTES_PER_THREAD, SETTLED_BYTES_PER_THREAD = 192, 320
 # Columns have more states and so fewer threads, which each need more in flight: 7% over 128 bytes.
 ROW_LOAD_BYTES, COLUMN_LOAD_BYTES = 64, 192
-# Less beside the largest states, and where a third block is to fit. Spilling costs a quarter.
+# A thread loads less beside the largest states, and where a third block is to fit. Spilling
+# registers costs a quarter of the speed.
 CROWDED_LOAD_BYTES, THREE_BLOCKS_LOAD_BYTES = 128, 96
 STENCIL_LOAD_BYTES = 256  # most come from the caches, and none waits in registers for long
 # Where rows share operands: the rows of a thread, and the room for its states and for those values.
@@ -413,7 +415,7 @@ def _rows_that_share(layouts: Sequence[Layout], layout: Layout, sizes: Sizes) ->
     A thread takes several rows, so that it loads and widens each of those values once for them all.
     """
     is_shared = [
-        access == "run" and not any(each.kept[0].strides[operand] for each in layouts)
+        access == "run" and not any(other.kept[0].strides[operand] for other in layouts)
         for operand, access in enumerate(tile_of(layouts, sizes.operands, 2).accesses)
     ]
     rows, length = layout.kept[0].extent, layout.inner.extent
@@ -421,10 +423,9 @@ def _rows_that_share(layouts: Sequence[Layout], layout: Layout, sizes: Sizes) ->
         return None
     outs = power_down(min(SHARING_ROWS, rows, SHARING_STATE_BYTES // sizes.state))
     # Each of the shared values takes 8 bytes once it is widened.
-    width = choose_tile(
-        layouts, sizes.operands, power_down(SHARED_BYTES // (8 * sum(is_shared)))
-    ).width
-    width = gcd(width, *(each.inner.extent for each in layouts))
+    widest = power_down(SHARED_BYTES // (8 * sum(is_shared)))
+    width = choose_tile(layouts, sizes.operands, widest).width
+    width = gcd(width, *(other.inner.extent for other in layouts))
     tile = tile_of(layouts, sizes.operands, width)
     reuses: Any = [
         "shared" if flag else way for flag, way in zip(is_shared, tile.reuses, strict=True)
@@ -447,9 +448,8 @@ def _shifted_rows(
     tile = tile_of(layouts, sizes.operands, 1)
     tile = tile._replace(accesses=tile_of(layouts, sizes.operands, 2).accesses)
     depth = _evened(ceil_div(layout.inner.extent, WARP), _loads(tile, sizes, STENCIL_LOAD_BYTES))
-    return Variant(
-        True, False, tile, 1, depth, 0, len(layout.kept), len(layout.reduced), pitch=WARP
-    )
+    ranks = len(layout.kept), len(layout.reduced)
+    return Variant(True, False, tile, 1, depth, 0, *ranks, pitch=WARP)
 
 
 def _row_configs(variant: Variant, layout: Layout) -> Iterator[Config]:

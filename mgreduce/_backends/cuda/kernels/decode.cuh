@@ -12,7 +12,7 @@ struct Decode {
   i64 operation;
   const i64* table;  // column after column, as nvCOMP wants its own
   i64 rows, columns;
-  u32* failures;  // for each row. They start at 0
+  u32* failures;  // a flag for each row. They start at 0
 
   static constexpr u32 warp = 32;
   static constexpr u32 tile = 1024;  // the elements that a warp unshuffles at a time
@@ -177,7 +177,8 @@ struct Decode {
     });
   }
 
-  // Every thread gets the result. It uses the first words of shared memory.
+  // Combines all threads' values, and gives each thread the result. It uses the first words of
+  // shared memory.
   template <class Combine>
   static MG_INLINE u64 across_block(u64 value, Combine combine) {
     for (int distance = 1; distance < warp; distance *= 2)
@@ -229,7 +230,7 @@ struct Decode {
     return remainder;
   }
 
-  // Each thread takes its words as if the others' were zero, and the remainders then add up.
+  // Each thread takes the CRC of its words as if all others were zero, and the remainders add up.
   MG_INLINE u32 crc_of(i64 from, u32 size) const {
     const u32 step = 4 * blockDim.x, factor = advanced(1u << 31, step);
     u32* products = reinterpret_cast<u32*>(shared_words());  // of `factor` and each byte of a word
@@ -248,7 +249,7 @@ struct Decode {
     return ~(all ^ advanced(~0u, size));
   }
 
-  // XXH64 has four chains of steps, of which none can be cut. Each lane follows one.
+  // XXH64 has four chains of steps, each of which must run in order. A lane follows one chain.
   static MG_INLINE u64 hashed(i64 from, u32 size) {
     constexpr u64 p1 = 0x9e3779b185ebca87, p2 = 0xc2b2ae3d27d4eb4f, p3 = 0x165667b19e3779f9;
     constexpr u64 p4 = 0x85ebca77c2b2ae63, p5 = 0x27d4eb2f165667c5;

@@ -1,5 +1,5 @@
 // A tally that needs no lock for scattered labels. Threads link their elements into a list for each
-// state. After a few patches the block meets, and one thread adds each list to its state.
+// state. After a few patches the block synchronises, and one thread adds each list to its state.
 #pragma once
 
 #include "tallies.cuh"
@@ -36,7 +36,7 @@ struct ListedGroups : EveryGroup<Team, StateType, most_threads> {
     MG_INLINE Unused operand(i64) const { return {}; }
   };
 
-  int patches;   // of each thread, that the lists hold
+  int patches;   // how many of each thread's patches the lists hold
   int capacity;  // in entries
 
   MG_INLINE Entry* entries() const { return reinterpret_cast<Entry*>(this->states.end()); }
@@ -58,7 +58,7 @@ struct ListedGroups : EveryGroup<Team, StateType, most_threads> {
     return {{field(Constant<Numbers>{})}...};
   }
 
-  // Lists those of the thread's patch number `patch` whose bit in `chosen` is set.
+  // Links in each element whose bit in `chosen` is set. `patch` counts this thread's listed patches.
   template <class Elements, int Size>
   MG_INLINE void list(const Elements& elements, const int (&groups)[Size], u32 chosen,
                       int patch) const {
@@ -76,7 +76,7 @@ struct ListedGroups : EveryGroup<Team, StateType, most_threads> {
     }
   }
 
-  // The whole block comes here, after a barrier.
+  // Every thread of the block must call this, after a barrier.
   template <class FoldType>
   MG_INLINE void add_lists(const FoldType& fold) const {
 #pragma unroll 1

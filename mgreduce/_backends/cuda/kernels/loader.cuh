@@ -56,7 +56,7 @@ struct Span {
   int begin, end;
 };
 
-// What of a patch lies in the array. Only at the edges of a line can part of a tile be missing.
+// The part of a patch in the array. Only at the edges of a line can part of a tile be missing.
 struct Presence {
   int depth;
   Span steps;

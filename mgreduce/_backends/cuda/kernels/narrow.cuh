@@ -27,7 +27,8 @@ MG_INLINE WarpSums scanned(u64 amount) {
   return sums;
 }
 
-// Each round cuts the range into a part for each lane. `rank` becomes that within the digit.
+// Returns the digit that holds `rank`, which becomes the rank among that digit's keys. Each round
+// cuts the range into a part for each lane.
 MG_INLINE int digit_at(const u64* table, int bins, u64& rank) {
   int digit = 0;
   while (bins > 1) {

@@ -1,4 +1,4 @@
-// Two ways to the keys at a rank and after it, among one slice's keys in shared memory. `Lanes`
+// Two ways to find the key at a rank and the next, among one slice's keys in shared memory. `Lanes`
 // neighbouring threads share a slice, and the whole warp calls each function together.
 #pragma once
 
@@ -18,7 +18,7 @@ struct Pair {
   Key low, high;
 };
 
-// Narrows a range of keys by counting those up to a guess. Its cost is for each rank.
+// Narrows a range of keys by counting those up to a guess. Each rank takes its own search.
 template <class T, int Lanes>
 struct Search {
   using Order = Ranking<T, true>;

@@ -169,7 +169,7 @@ struct Scan {
     }
   }
 
-  // All that a tile reads and writes lies `Inside` the line, or else may not.
+  // With `Inside`, all that the tile reads and writes is known to lie within the line.
   template <bool Inside>
   MG_INLINE void take_tile(const Line& line, i64 first, StateType& total) const {
     if constexpr (What == Gives::running) {
@@ -374,7 +374,7 @@ struct Scan {
     return greater(lesser(number, i64(most)), i64(0));
   }
 
-  // Those of the places 0, Apart, 2 Apart, ... that lie in [begin, end). A mask of bits would be
+  // Which of the places 0, Apart, 2 Apart, ... lie in [begin, end). A mask of bits would be
   // shorter, but CUDA 13.0 can miscompile many tests of one word's bits, and then drops a value.
   template <int Apart>
   struct Places {

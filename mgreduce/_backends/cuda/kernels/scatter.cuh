@@ -104,8 +104,8 @@ struct Labelled {
     }
   }
 
-  // Lists the elements in `left`, and returns those that it leaves for runs. Their labels are
-  // frequent, so one thread would take long over their list, unless many copies share it out.
+  // Lists the elements in `left` that have rare labels, and returns the others, to be added as runs.
+  // One thread would take long over a frequent label's list, unless many copies share it out.
   template <class Elements, int Size>
   MG_INLINE u32 list_rare(StateType& state, const Elements& elements, const Group (&groups)[Size],
                           u32 left) const {
@@ -132,7 +132,8 @@ struct Labelled {
     });
   }
 
-  // A warp pays for a run's end whenever one of its lanes meets one. Here all meet them at once.
+  // Adds a patch one group at a time. A whole warp waits whenever one lane ends a run, so here all
+  // lanes end their runs together.
   template <class Nodes, int Size>
   MG_INLINE void add_by_group(StateType& state, const Nodes& nodes, const Group (&groups)[Size],
                               u32 left, int changes, u32 lanes) const {
@@ -183,8 +184,8 @@ struct Labelled {
     hand_in(state, ended);
   }
 
-  // The whole block comes here. Neighbours merge what they have of one group, and only one of them
-  // queues for it.
+  // Every thread of the block must call this. Neighbouring threads that hold the same group merge
+  // their states first, so that only one of them waits for the tally.
   MG_INLINE void finish(StateType& state, int team) const {
     if constexpr (!Tally::is_quick) {
       const bool is_whole_warp = (thread_in_block() | 31) < threads_in_block();
@@ -247,7 +248,7 @@ struct Scatter {
                             int(pitch_bits));
       };
       if constexpr (decltype(labelled.tally)::has_lists) {
-        // While no thread lists anything, the block meets less and less often.
+        // While no thread lists anything, the block synchronises less and less often.
 #pragma unroll 1
         for (int patches = tally.patches; begin < end; state.listed = 0) {
           add_up_to(lesser(begin + patches * step, end));

@@ -8,7 +8,7 @@
 
 namespace mgreduce {
 
-// Stands for a fold in a walk. An element's index is its place among its slice's keys.
+// Takes a fold's place in a walk. An element's index is its place among its slice's keys.
 template <class FoldType, class TermType, class T, int Width>
 struct Gather {
   using Key = typename Ranking<T, true>::Rank;
@@ -107,7 +107,7 @@ struct Select {
     }
   }
 
-  // Calls body(item, exists) in each team. Those without an item keep their warp company.
+  // Calls body(item, exists) in each team. A team without an item still calls it.
   template <class Body>
   static MG_INLINE void share_out(int items, Body&& body) {
     const int team = thread_in_block() / Ranks::lanes, in_warp = team % (32 / Ranks::lanes);

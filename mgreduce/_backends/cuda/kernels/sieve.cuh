@@ -10,7 +10,7 @@
 
 namespace mgreduce {
 
-// What a read counts for each bracket. Keys that equal an end aren't held, so ties take no room.
+// What a read counts for each bracket. Keys that equal an end aren't stored, so ties take no room.
 struct Counter {
   enum { below, at_low, inside, at_high, values, nans, kinds };
 };
@@ -58,7 +58,7 @@ struct Sieving {
   Record* records;  // for each slice and q. It is null if a block has whole slices
   Key* collected;   // `capacity` keys for each record
   i64 capacity;
-  i64 slices, room;  // of a block, and the keys that it holds for each of its brackets
+  i64 slices, room;  // a block's slices, and the keys that it holds for each bracket
   double deviations;  // how far a bracket reaches, in standard deviations of a sample's rank
 
   // In shared memory, each bracket is followed by its keys.
@@ -68,8 +68,9 @@ struct Sieving {
   }
   static MG_INLINE Key* keys_of(Bracket& bracket) { return reinterpret_cast<Key*>(&bracket + 1); }
 
-  // Locates the lower or the upper of two keys. With `widths`, they are the ends of a bracket that
-  // many times as wide as usual, and otherwise those that the quantile lies between.
+  // Says what one read's counts show of the lower or upper (`side`) of two keys, for quantile
+  // `number`. If `widths` is 0, they are the keys that the quantile lies between. Otherwise they are
+  // the ends of a bracket that many times as wide as usual.
   template <class Count>
   MG_INLINE Range locate(int number, int side, int widths, u64 low, u64 high,
                          const Count* counts, i64 most_held) const {
@@ -102,7 +103,8 @@ struct Sieving {
   }
 };
 
-// Stands for a fold in a walk. It gives a state the keys, with a bit for each that is a value.
+// Takes a fold's place in a walk. It passes a `Taker` the keys, and two masks: of the valid keys
+// that aren't NaN, and of those that are.
 template <class FoldType, class TermType, class T, class Taker>
 struct Keyed {
   using StateType = Taker;
@@ -149,7 +151,7 @@ struct Reader {
     return outputs.start.moved(first.kept[0].stride, step).at[WalkType::Position::output];
   }
 
-  // The whole block comes here, and it passes a barrier on the way in and on the way out.
+  // Every thread of the block must call this. It has a barrier before the read and one after.
   template <class Start>
   MG_INLINE void read(int block, Start&& state_for) const {
     const auto& place = table.place_of(block);
@@ -215,7 +217,7 @@ struct Sieve {
         mark_if_at_most(to_high, keys[i], high);
       }
       below[b] += __popc(members & ~from_low);
-      // Few keys are left, so a warp takes far fewer turns here than there are keys.
+      // Few keys lie in the bracket, so this loop runs far fewer times than there are keys.
       for (u32 left = members & from_low & to_high; left;) {
         const int last = 63 - __clzll(left);
         const Key key = picked<Size>(keys.items, last);
@@ -288,8 +290,8 @@ struct SieveInBlock {
     Range *ends = bracket.found[0], *known = bracket.found[1];
     const Range any{0, sieving.top};
     if (has_slice) known[0] = known[1] = any;
-    // Should a bracket miss, the second read takes one twice as wide, less what is ruled out. Any
-    // further read halves a range, until its keys fit.
+    // If a bracket misses, the second read takes one twice as wide, without the keys already ruled
+    // out. Each further read halves a range, until its keys fit.
     for (int reads = 1;; ++reads) {
       if (reads <= 2) {
         if (has_slice) ends[0] = ends[1] = any, bracket.start(any.low, any.high);
