@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from mgreduce._accumulators.sum import CompensatedSum, IntegerSum, WideSum
-from mgreduce._backends.compiled.kernel import address_of, packed
+from mgreduce._backends.compiled.kernel import address_of
 from mgreduce._backends.compiled.libraries import LIBRARIES
 from mgreduce._backends.layout import memory_order
 from mgreduce._backends.slabs import boxes
+from mgreduce._backends.templates import packed
 from mgreduce._core.dtypes import cuda_type
 from mgreduce._core.request import Request
 from mgreduce._core.scratch import scratch_bytes

@@ -1,9 +1,7 @@
 """Says where arrays lie, and moves them and their elements. The layers above know no CuPy."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +12,8 @@ from mgreduce._core.request import Array, Shape
 
 # Below this, a plain copy to the host is as quick as any.
 _LEAST_BULK_BYTES = 64 << 10
+
+borrow, using_gpu = runtime.borrow, runtime.on_gpu
 
 
 def is_on_gpu(array: object) -> bool:
@@ -46,16 +46,8 @@ def footprint(array: Array) -> Footprint:
     return Footprint(gpu.address(array), array.shape, array.strides, array.dtype, gpu.number)
 
 
-def using_gpu(number: int) -> AbstractContextManager[Any]:
-    return runtime.on_gpu(number)
-
-
 def empty(shape: Shape, dtype: np.dtype, on_gpu: bool) -> Array:
     return runtime.current_gpu().empty(shape, dtype) if on_gpu else np.empty(shape, dtype)
-
-
-def borrow(foreign: object) -> Array:
-    return runtime.borrow(foreign)
 
 
 def to_host(array: Array) -> Array:

@@ -1,5 +1,7 @@
 """Names the instances of the C++ templates that a GPU's kernels and the CPU's have in common."""
 
+import struct
+from collections.abc import Sequence
 from dataclasses import replace
 
 from mgreduce._accumulators.sum import Count
@@ -14,6 +16,10 @@ _MOST_CHEAP_STEPS_AN_OPERAND = 3
 
 def instance(template: str, *arguments: object) -> str:
     return f"{template}<{', '.join(map(str, arguments))}>"
+
+
+def packed(words: Sequence[int]) -> bytes:
+    return struct.pack(f"={len(words)}q", *words)
 
 
 def headers_of(request: Request) -> set[str]:

@@ -1,6 +1,5 @@
 """Calls a compiled fold on host arrays, without the GIL."""
 
-import struct
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from operator import add, mul
@@ -12,6 +11,7 @@ from mgreduce._backends.compiled.libraries import LEAST_TO_LOAD, LIBRARIES, mode
 from mgreduce._backends.compiled.loops import LoopNest, loop_nest
 from mgreduce._backends.compiled.source import ENTRY_NAME, CpuProgram, program_of
 from mgreduce._backends.layout import RawLayout, broadcast_strides
+from mgreduce._backends.templates import packed
 from mgreduce._core.dtypes import native
 from mgreduce._core.request import Piece, Request, Shape
 
@@ -117,10 +117,6 @@ def expect(request: Request, elements: int) -> None:
     elements = as_folded_elements(request, elements)
     if elements >= LEAST_TO_LOAD and (program := program_of(request)):
         LIBRARIES.get(program.source, elements, counts=False)
-
-
-def packed(words: Sequence[int]) -> bytes:
-    return struct.pack(f"={len(words)}q", *words)
 
 
 def address_of(array: np.ndarray) -> int:

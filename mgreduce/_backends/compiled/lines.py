@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mgreduce._backends.compiled.kernel import CpuKernel, address_of, kernel_for, packed
+from mgreduce._backends.compiled.kernel import CpuKernel, address_of, kernel_for
 from mgreduce._backends.compiled.loops import LEAST_WIDTH as LANES
 from mgreduce._backends.layout import RawLayout, memory_order, simplify
 from mgreduce._backends.scans import Stretch
+from mgreduce._backends.templates import packed
 from mgreduce._core.dtypes import native
 from mgreduce._core.request import Request
 from mgreduce._core.scratch import scratch_bytes

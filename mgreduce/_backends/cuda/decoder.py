@@ -19,12 +19,7 @@ import numpy as np
 from mgreduce._backends import reading
 from mgreduce._backends.cuda import runtime, staging, steps
 from mgreduce._backends.cuda.backend import Span
-from mgreduce._backends.cuda.frames import (
-    BEFORE_ALL,
-    ChunkSteps,
-    DamagedChunkError,
-    Steps,
-)
+from mgreduce._backends.cuda.frames import BEFORE_ALL, ChunkSteps, DamagedChunkError, Steps
 from mgreduce._backends.cuda.parts import ChunkLoad, Part, is_for_gpu, parts_of
 from mgreduce._backends.cuda.pipelines import UnsupportedChunkError
 from mgreduce._backends.cuda.runtime import Gpu, SideStream
@@ -291,9 +286,8 @@ class _Batch:
             for consumer, targets in receivers:
                 request = consumer.request
                 for number, listed in part.listed.items():
-                    request = (
-                        unpacking(request, number, listed.script) if listed.script else request
-                    )
+                    if listed.script:
+                        request = unpacking(request, number, listed.script)
                 receiver = Receiver(consumer._replace(request=request), targets)
                 receiver.add(self._gpu, spans, part.piece.origin)
 

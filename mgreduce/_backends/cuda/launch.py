@@ -27,7 +27,7 @@ from mgreduce._backends.cuda.variants import (
     in_place_shared_bytes,
 )
 from mgreduce._backends.layout import Layout, RawLayout, largest_of, simplify
-from mgreduce._backends.templates import expression_bytes
+from mgreduce._backends.templates import expression_bytes, packed
 from mgreduce._core.request import Array, Output, Request, Shape
 from mgreduce._core.twins import ValueOf
 
@@ -251,9 +251,7 @@ class Launch:
             addresses = [*addresses, *self._padding]
         starts = map(int.__add__, origin, self._table.starts)
         movable = self._pack(*addresses, writes, self._outputs, *starts)
-        table = (
-            struct.pack("=q", prefixes) if prefixes and self._finder_table else self._finder_table
-        )
+        table = packed([prefixes]) if prefixes and self._finder_table else self._finder_table
         first = meeting or self._no_meeting
         fixed = self._table.words + self._numbers
         arguments = first + self._formulas + movable + fixed + table + self._last

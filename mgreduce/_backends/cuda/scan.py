@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mgreduce._backends.compiled.kernel import packed
 from mgreduce._backends.cuda.backend import Kind, addresses_and_kinds, reading_of
 from mgreduce._backends.cuda.config import (
     MOST_SHARED_BYTES,
@@ -27,7 +26,7 @@ from mgreduce._backends.cuda.source import Program, scan_source
 from mgreduce._backends.layout import Dimension, RawLayout, memory_order, simplify
 from mgreduce._backends.reading import dense_strides
 from mgreduce._backends.scans import Stretch
-from mgreduce._backends.templates import without_plain_counts
+from mgreduce._backends.templates import packed, without_plain_counts
 from mgreduce._core.request import Array, Request, Shape
 
 # A window reads each value up to four times, so a larger expression is written out first.
@@ -116,9 +115,8 @@ class _Scan:
             table = self._add_totals(*totals, between, skipped - 1, blocks)
         elif not window and stretch < length:
             before = variant._replace(gives="stretch_totals")
-            table = self._add_totals(
-                before, start, length, stretch, 0, -1, ceil_div(length, stretch)
-            )
+            stretches = ceil_div(length, stretch)
+            table = self._add_totals(before, start, length, stretch, 0, -1, stretches)
         self._last = _ScanLaunch(gpu, lines, variant, (window, start, length, stretch), table)
 
     def _add_totals(

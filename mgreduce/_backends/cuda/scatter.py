@@ -147,9 +147,8 @@ def configure_scatter(
     worthwhile = depth // (_ELEMENTS_PER_STATE * labels.size)
     usual = min(_USUAL_TALLY_BYTES, room) if sizes.state <= _MOST_LIGHT_STATE_BYTES else room
     fitting = usual // (fewer.teams * team_bytes)
-    copies = power_down(
-        min(fitting, worthwhile, fewer.lanes, WARP if only_counts else _MOST_COPIES)
-    )
+    most_copies = WARP if only_counts else _MOST_COPIES
+    copies = power_down(min(fitting, worthwhile, fewer.lanes, most_copies))
     states = fewer.teams * labels.size * copies
     tally = Tally(labels, finder, False, states, copies, sizes.state, only_counts)
     by_words = all(_BY_WORDS.fullmatch(term.accumulator.cuda_type) for term in request.terms)

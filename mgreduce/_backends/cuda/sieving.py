@@ -189,6 +189,5 @@ class SieveLaunches:
         common = quantiles + scratch + self._settings
         readers = [table.arguments(moves) + self._rest for table in self._tables]
         for kernel, grid, shared_bytes, read, flags in self._launches:
-            kernel.launch(
-                grid, self._block, shared_bytes, b"".join([common, *readers[read], flags])
-            )
+            arguments = b"".join([common, *readers[read], flags])
+            kernel.launch(grid, self._block, shared_bytes, arguments)
