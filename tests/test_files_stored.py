@@ -343,11 +343,22 @@ def test_a_chunk_behind_a_broken_link_is_no_fill_value(path, options, key):
         mg.open_volume(path).compute()
 
 
+def test_a_file_that_its_writer_has_not_closed(path):
+    copy = path.with_name("copy")
+    with h5py.File(path, "w", libver="latest") as file:
+        file["data"] = VOLUME
+        file.swmr_mode = True
+        copy.write_bytes(path.read_bytes())
+    with pytest.raises(UnreadableFileError, match="copy is marked as open for writing"):
+        mg.open_volume(copy)
+
+
+@pytest.mark.parametrize("layout", [{}, {"chunks": CHUNKS, "compression": "gzip"}])
 @pytest.mark.parametrize("reopens", [False, True])
-def test_values_in_a_writers_cache_are_not_missed(path, reopens):
+def test_values_in_a_writers_cache_are_not_missed(path, reopens, layout):
     with ExitStack() as files:
         file = files.enter_context(h5py.File(path, "w"))
-        file.create_dataset("data", data=VOLUME, chunks=CHUNKS, compression="gzip")
+        file.create_dataset("data", data=VOLUME, **layout)
         if reopens:
             file.close()
         opened = mg.open_volume(path)

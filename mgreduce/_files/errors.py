@@ -49,6 +49,11 @@ def _as_reported(error: Exception, path: Path | str, format_name: str) -> Except
         return UnreadableFileError(
             f"{path} is locked by a program that has it open for writing: close it there"
         )
+    if "file is already open for write" in str(error):  # HDF5 has no error type for this.
+        return UnreadableFileError(
+            f"{path} is marked as open for writing: close it in the program that writes it, or "
+            "run h5clear -s on it if that program has died"
+        )
     return UnreadableFileError(
         f"{path} is truncated or damaged, and cannot be read as {format_name}: {_cause(error)}"
     )

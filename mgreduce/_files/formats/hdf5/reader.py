@@ -109,14 +109,15 @@ def _source(h5py: Any, stamp: Stamp, dataset: Any, shape: tuple[int, ...]) -> St
     properties = dataset.id.get_create_plist()
     # HDF5 also has numbers of odd widths, which it converts on reading.
     as_stored = dataset.id.get_type() == h5py.h5t.py_create(dtype)
+    # A writer in this process keeps its later changes in HDF5's buffers, where only h5py sees them.
+    as_stored = as_stored and dataset.file.mode == "r"
     is_contiguous = properties.get_layout() == h5py.h5d.CONTIGUOUS and dataset.id.get_storage_size()
     if as_stored and is_contiguous and shape == dataset.shape:
         return ContiguousSource(stamp, dataset.id.get_offset(), shape, dtype, "C")
     files, filters = (
         virtual_sources_of(h5py, dataset) if dataset.is_virtual else ([], filters_of(dataset))
     )
-    # A writer in this process keeps its later changes in HDF5's cache, where only h5py sees them.
-    encoding = encoding_of(dataset, dtype) if as_stored and dataset.file.mode == "r" else None
+    encoding = encoding_of(dataset, dtype) if as_stored else None
     linked = tuple(map(Stamp.of, files))
     return Hdf5Source(
         stamp, dataset.name, shape, native(dtype), dataset.chunks, filters, encoding, linked
