@@ -116,7 +116,11 @@ def _draw_points(sheet: Sheet, panel: Any) -> None:
     cases, rows = sheet.points.values(), range(len(sheet.points))
     for series, marker in zip({name: None for case in cases for name in case}, cycle("os^Dv")):
         values = [case.get(series) for case in cases]
-        panel.plot(values, rows, marker, label=series, fillstyle="none", clip_on=False)
+        fill = "full" if series.startswith(OURS) else "none"
+        label = series.removesuffix(" share")
+        panel.plot(values, rows, marker, label=label, fillstyle=fill, clip_on=False)
+    if sheet.plotted == ["shares"]:
+        panel.set_xlabel("Speed, where 100% is that of a kernel that only reads the same bytes")
     panel.set_yticks(rows, sheet.points, fontsize="small")
     panel.set(title=sheet.title, ylim=(len(rows) - 0.5, -0.5))
     panel.xaxis.set_major_formatter(lambda value, _: text_of(sheet.plotted[0], value))
