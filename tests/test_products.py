@@ -156,7 +156,8 @@ class TestTensordot:
             assert_array_equal(mg.tensordot(a, masks, pairs, **wide), right)
 
     @pytest.mark.parametrize(
-        ("dtypes", "result", "count"), [("f4 f4", "f4", 16), ("u2 i1", "i8", 3), ("f8 f4", "f8", 5)]
+        ("dtypes", "result", "count"),
+        [("f4 f4", "f4", 16), ("u2 i1", "i8", 3), ("u2 ?", "i8", 4), ("f8 f4", "f8", 5)],
     )
     def test_dense_stacks_in_compiled_code(self, compiled, monkeypatch, dtypes, result, count):
         monkeypatch.delattr(matrix_product, "_in_runs")

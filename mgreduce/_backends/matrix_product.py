@@ -137,7 +137,7 @@ def _compiled_totals(
 def _is_plain(array: np.ndarray) -> bool:
     """Whether C++ can read the array as a plain C array of a built-in type."""
     is_dense = array.flags.c_contiguous and array.flags.aligned
-    return is_dense and array.dtype.isnative and array.dtype not in (np.float16, np.bool_)
+    return is_dense and array.dtype.isnative and array.dtype != np.float16
 
 
 def _in_runs(box: np.ndarray, kept_rank: int, slot: str) -> np.ndarray:

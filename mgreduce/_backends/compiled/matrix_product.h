@@ -74,7 +74,11 @@ struct MatrixProduct {
   template <class T>
   static MG_INLINE void widen_line(const T* __restrict line, int count, Vector* __restrict wide) {
     wide[(count - 1) / lanes] = Vector{};
-    for (int i = 0; i < count; ++i) reinterpret_cast<double*>(wide)[i] = line[i];
+    for (int i = 0; i < count; ++i) {
+      // NumPy counts any byte but zero as true, which a C++ bool may not hold.
+      const auto value = reinterpret_cast<const Either<same<T, bool>, u8, T>*>(line)[i];
+      reinterpret_cast<double*>(wide)[i] = same<T, bool> ? value != 0 : value;
+    }
   }
 
   // Multiplies a tile of rows by a tile of factors, and meanwhile prefetches the lines in `next`.
