@@ -40,7 +40,9 @@ class Report:
     def __repr__(self) -> str:
         taken = ", ".join(f"{name} ({count})" for name, count in self.taken.most_common())
         left = "".join(f"\n  {operation}: {reason}" for operation, reason in self.left)
-        return f"Taken over by mgreduce: {taken or 'nothing'}\nLeft to Dask:{left or ' nothing'}"
+        text = f"Taken over by mgreduce: {taken or 'nothing'}\nLeft to Dask:{left or ' nothing'}"
+        hint = "Only Dask arrays are taken over. In xarray, open files with chunks={}."
+        return text if taken or left else f"{text}\n{hint}"
 
 
 def note_taken(operation: str) -> None:

@@ -35,7 +35,7 @@ JOINS_ARRAYS = "it concatenates different arrays"
 # For messages only. Dask names a layer after the function that builds it, which users never call.
 _OPERATIONS = {
     "rechunk": "a rechunk that joins chunks",
-    "getitem": "indexing by a list, an array or a mask",
+    "getitem": "indexing",
     "overlap": "map_overlap",
     "trim": "map_overlap",
     "array": "from_array",
@@ -169,6 +169,8 @@ def _blockwise(array: Chunked, layer: Blockwise) -> LayerStep:
         name_of(function) and not keywords
     ):
         further = []
+    elif function in _GETTERS:
+        raise UnreadableLayerError("Dask or xarray fetches these chunks from their file or array")
     else:
         # Dask wraps some functions, and then only the layer's name tells what the user called.
         name = operation_of(array) if funcname(function).startswith("_") else funcname(function)
