@@ -389,6 +389,12 @@ def test_zarr_on_a_file_system_with_short_reads(path, monkeypatch, compressor, s
     assert_holds(path, VOLUME)
 
 
+def test_zarr_on_a_system_without_preadv(path, monkeypatch):
+    write_zarr(path, VOLUME, shards=(4, 16, 16))
+    monkeypatch.delattr(os, "preadv")
+    assert_holds(path, VOLUME)
+
+
 def test_a_plain_run_on_a_file_system_with_short_reads(tmp_path, monkeypatch):
     np.save(path := tmp_path / "volume.npy", VOLUME)
     array = open_volume(path)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from io import FileIO
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
@@ -87,29 +88,31 @@ def stacked_at(parts: Iterable[Stored], at: int) -> Iterator[Stored]:
 def read_stored(chunks: Iterable[Chunk], targets: Iterable[np.ndarray]) -> None:
     """Reads each chunk's bytes into its target, of that length. Raises if a file has changed."""
     for file, pairs in groupby(zip(chunks, targets, strict=True), lambda pair: pair[0].file):
-        descriptor = os.open(file.path, os.O_RDONLY)
-        try:
+        with FileIO(file.path) as opened:
             # Neighbours share a system call, since a thread waits for the GIL after each.
             start, end, buffers = 0, 0, list[memoryview]()
             for chunk, target in pairs:
                 if chunk.offset != end or len(buffers) == _MOST_BUFFERS:
-                    _fill(file, descriptor, start, buffers)
+                    _fill(opened, start, buffers)
                     start, buffers = chunk.offset, []
                 buffers.append(target.data)
                 end = chunk.offset + chunk.length
-            _fill(file, descriptor, start, buffers)
-            status = os.fstat(descriptor)
-        finally:
-            os.close(descriptor)
+            _fill(opened, start, buffers)
+            status = os.fstat(opened.fileno())
         if (status.st_size, status.st_mtime_ns) != (file.size, file.modified_ns):
             raise OSError(f"{file.path} has changed while it was being read: open it again")
 
 
-def _fill(file: File, descriptor: int, offset: int, buffers: list[memoryview]) -> None:
+def _fill(file: FileIO, offset: int, buffers: list[memoryview]) -> None:
     """Fills the buffers. A read may stop early on Lustre or FUSE, and anywhere at 2 GiB."""
     while buffers:
-        if not (count := os.preadv(descriptor, buffers, offset)):
-            raise OSError(f"{file.path} is truncated: it ends within a chunk")
+        if hasattr(os, "preadv"):
+            count = os.preadv(file.fileno(), buffers, offset)
+        else:  # Windows
+            file.seek(offset)
+            count = file.readinto(buffers[0])
+        if not count:
+            raise OSError(f"{file.name} is truncated: it ends within a chunk")
         offset += count
         while buffers and count >= len(buffers[0]):
             count -= len(buffers.pop(0))
