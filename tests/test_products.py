@@ -167,6 +167,13 @@ class TestTensordot:
             found = mg.tensordot(frames, masks, (1, 1), dtype=result)
             assert_array_equal(found, frames.astype("i8") @ masks.astype("i8").T)
 
+    def test_boolean_masks_in_compiled_code(self, compiled, monkeypatch):
+        monkeypatch.delattr(matrix_product, "_in_runs")
+        frames = numbers((5, 300), "u2")
+        mask_bytes = np.random.default_rng(0).choice(np.uint8([0, 1, 2, 255]), (3, 300))
+        found = mg.tensordot(frames, mask_bytes.view(bool), (1, 1), dtype="i8")
+        assert_array_equal(found, frames.astype("i8") @ (mask_bytes > 0).T)
+
     def test_compiled_stacks_keep_their_digits_and_infinities(self, compiled, monkeypatch):
         monkeypatch.delattr(matrix_product, "_in_runs")
         frames = np.full((4, 100_001), 0.1)
