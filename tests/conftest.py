@@ -2,7 +2,9 @@ import gc
 import os
 import shutil
 import signal
+from contextlib import suppress
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 import dask
@@ -138,6 +140,13 @@ def kernels(request, monkeypatch):
 @pytest.fixture
 def emulated(monkeypatch):
     return _backend("emulated", monkeypatch)
+
+
+@pytest.fixture
+def writable_blosc():
+    """netCDF4 brings a Blosc filter too. h5py can read with that one, but can't write."""
+    with suppress(ImportError):
+        import_module("hdf5plugin").register("blosc", force=True)
 
 
 @pytest.fixture

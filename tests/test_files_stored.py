@@ -116,7 +116,7 @@ HDF5_FILTERS = {
 
 
 @pytest.mark.parametrize("filters", HDF5_FILTERS)
-def test_hdf5_filters_after_a_user_block(path, filters, no_second_try):
+def test_hdf5_filters_after_a_user_block(path, filters, no_second_try, writable_blosc):
     values = VOLUME.astype(">f8")
     values[2:4] = 7
     with h5py.File(path, "w", userblock_size=512) as file:
@@ -273,6 +273,15 @@ def test_a_file_that_changes_after_its_chunks_are_listed(path):
         codecs.read_chunks(parts, VOLUME.copy())
     with pytest.raises(UnreadableFileError, match="has changed"):
         source.chunks_in(whole(source))
+
+
+@pytest.mark.parametrize("change", [-1, 1])
+def test_a_zarr_chunk_that_changes_its_size_after_it_is_listed(path, change):
+    source = source_of(write_zarr(path, VOLUME))
+    parts = source.chunks_in(whole(source))
+    os.truncate(parts[0].file.path, parts[0].length + change)
+    with pytest.raises(OSError, match="has changed" if change > 0 else "truncated"):
+        codecs.read_chunks(parts, VOLUME.copy())
 
 
 def test_more_neighbours_than_one_system_call_takes(path):

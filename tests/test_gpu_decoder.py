@@ -178,7 +178,7 @@ PLUGINS = {
 
 
 @pytest.mark.parametrize("kind", PLUGINS)
-def test_hdf5_plugins(gpu, tmp_path, kind):
+def test_hdf5_plugins(gpu, tmp_path, kind, writable_blosc):
     data, (code, settings, encode) = counts((4, *SHAPE[1:]), "f4") // 99, PLUGINS[kind]
     found = on_gpu(hdf5_streams(tmp_path, data, code, settings(4), encode)).compute()
     np.testing.assert_array_equal(found, data)

@@ -87,32 +87,52 @@ def stacked_at(parts: Iterable[Stored], at: int) -> Iterator[Stored]:
 
 def read_stored(chunks: Iterable[Chunk], targets: Iterable[np.ndarray]) -> None:
     """Reads each chunk's bytes into its target, of that length. Raises if a file has changed."""
-    for file, pairs in groupby(zip(chunks, targets, strict=True), lambda pair: pair[0].file):
-        with FileIO(file.path) as opened:
-            # Neighbours share a system call, since a thread waits for the GIL after each.
-            start, end, buffers = 0, 0, list[memoryview]()
-            for chunk, target in pairs:
-                if chunk.offset != end or len(buffers) == _MOST_BUFFERS:
-                    _fill(opened, start, buffers)
-                    start, buffers = chunk.offset, []
-                buffers.append(target.data)
-                end = chunk.offset + chunk.length
-            _fill(opened, start, buffers)
-            status = os.fstat(opened.fileno())
-        if (status.st_size, status.st_mtime_ns) != (file.size, file.modified_ns):
-            raise OSError(f"{file.path} has changed while it was being read: open it again")
+    for file, group in groupby(zip(chunks, targets, strict=True), lambda pair: pair[0].file):
+        # A thread waits for the GIL after each system call, and so this makes as few as it can.
+        descriptor = os.open(file.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        try:
+            pairs = list(group)
+            if not _has_read_whole(file, descriptor, pairs):
+                _read_ranges(file, descriptor, pairs)
+        finally:
+            os.close(descriptor)
 
 
-def _fill(file: FileIO, offset: int, buffers: list[memoryview]) -> None:
+def _has_read_whole(file: File, descriptor: int, pairs: list[tuple[Chunk, np.ndarray]]) -> bool:
+    """Tries to read a file that is one chunk. Asking for a byte more shows if its size changed."""
+    chunk, target = pairs[0]
+    is_whole = len(pairs) == 1 and chunk.length == file.size
+    return is_whole and _read(descriptor, [target.data, memoryview(bytearray(1))], 0) == file.size
+
+
+def _read_ranges(file: File, descriptor: int, pairs: list[tuple[Chunk, np.ndarray]]) -> None:
+    """Reads chunks of one file. Neighbours share a system call."""
+    start, end, buffers = 0, 0, list[memoryview]()
+    for chunk, target in pairs:
+        if chunk.offset != end or len(buffers) == _MOST_BUFFERS:
+            _fill(file, descriptor, start, buffers)
+            start, buffers = chunk.offset, []
+        buffers.append(target.data)
+        end = chunk.offset + chunk.length
+    _fill(file, descriptor, start, buffers)
+    status = os.fstat(descriptor)
+    if (status.st_size, status.st_mtime_ns) != (file.size, file.modified_ns):
+        raise OSError(f"{file.path} has changed while it was being read: open it again")
+
+
+def _read(descriptor: int, buffers: list[memoryview], offset: int) -> int:
+    if hasattr(os, "preadv"):
+        return os.preadv(descriptor, buffers, offset)
+    file = FileIO(descriptor, closefd=False)  # Windows
+    file.seek(offset)
+    return file.readinto(buffers[0]) or 0
+
+
+def _fill(file: File, descriptor: int, offset: int, buffers: list[memoryview]) -> None:
     """Fills the buffers. A read may stop early on Lustre or FUSE, and anywhere at 2 GiB."""
     while buffers:
-        if hasattr(os, "preadv"):
-            count = os.preadv(file.fileno(), buffers, offset)
-        else:  # Windows
-            file.seek(offset)
-            count = file.readinto(buffers[0])
-        if not count:
-            raise OSError(f"{file.name} is truncated: it ends within a chunk")
+        if not (count := _read(descriptor, buffers, offset)):
+            raise OSError(f"{file.path} is truncated: it ends within a chunk")
         offset += count
         while buffers and count >= len(buffers[0]):
             count -= len(buffers.pop(0))
