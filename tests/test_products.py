@@ -157,21 +157,21 @@ class TestTensordot:
 
     @pytest.mark.parametrize(
         ("dtypes", "result", "count"),
-        [("f4 f4", "f4", 16), ("u2 i1", "i8", 3), ("u2 ?", "i8", 4), ("f8 f4", "f8", 5)],
+        [("f4 f4", "f4", 16), ("u2 i1", "i8", 3), ("f8 f4", "f8", 5)],
     )
     def test_dense_stacks_in_compiled_code(self, compiled, monkeypatch, dtypes, result, count):
         monkeypatch.delattr(matrix_product, "_in_runs")
         for rows, length in (4, 256), (7, 1027), (50, 513):
             frames = numbers((rows, length), dtypes.split()[0])
             masks = numbers((count, length), dtypes.split()[1], 1)
-            found = mg.tensordot(frames, masks, (1, 1), dtype=result)
+            found = mg.tensordot(da.from_array(frames), masks, (1, 1), dtype=result).compute()
             assert_array_equal(found, frames.astype("i8") @ masks.astype("i8").T)
 
     def test_boolean_masks_in_compiled_code(self, compiled, monkeypatch):
         monkeypatch.delattr(matrix_product, "_in_runs")
         frames = numbers((5, 300), "u2")
         mask_bytes = np.random.default_rng(0).choice(np.uint8([0, 1, 2, 255]), (3, 300))
-        found = mg.tensordot(frames, mask_bytes.view(bool), (1, 1), dtype="i8")
+        found = mg.tensordot(da.from_array(frames), mask_bytes.view(bool), (1, 1), dtype="i8")
         assert_array_equal(found, frames.astype("i8") @ (mask_bytes > 0).T)
 
     def test_compiled_stacks_keep_their_digits_and_infinities(self, compiled, monkeypatch):

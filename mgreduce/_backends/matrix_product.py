@@ -114,8 +114,6 @@ def _compiled_totals(
     data: np.ndarray, factors: Sequence[np.ndarray], accumulator: Accumulator
 ) -> np.ndarray | None:
     """The totals and their rounding errors, as two runs, or None if no compiled code suits."""
-    # A view wouldn't do, since NumPy takes any byte but 0 as true.
-    factors = [f.astype(np.uint8) if f.dtype == np.bool_ else f for f in factors]
     length, factor_type = factors[0].size, factors[0].dtype
     are_alike = all(factor.dtype == factor_type for factor in factors)
     if not (are_alike and length in _COMPILED_LENGTHS and all(map(_is_plain, [data, *factors]))):

@@ -142,7 +142,8 @@ def _count_selection(request: Request, pieces: Sequence[Placed], shape: Shape) -
 
 def _count_kernels(geometries: Sequence[Geometry], writes: Writes) -> int:
     endings = [geometry.ending(*_sized(geometry)) for geometry in geometries]
-    return sum(1 + ending.takes_a_merge(writes) for ending in endings)
+    merges = [end.takes_a_merge(writes) and not end.writes_partial_as(writes) for end in endings]
+    return len(endings) + sum(merges)
 
 
 def _geometries(request: Request, pieces: Sequence[Placed], shape: Shape) -> list[Geometry]:

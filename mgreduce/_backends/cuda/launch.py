@@ -53,11 +53,16 @@ class Ending(NamedTuple):
     partials: int
     has_gaps: bool  # whether it may skip some outputs, so that its partials must be zeroed
     splits_meet: bool  # whether its last split merges the partials
+    partial_is_result: bool
 
     def takes_a_merge(self, writes: Writes) -> bool:
         """Whether a second launch has to merge or finalize the partials."""
         needs_finalizing = self.has_gaps and writes == Writes.RESULTS
         return needs_finalizing or (self.partials > 1 and not self.splits_meet)
+
+    def writes_partial_as(self, writes: Writes) -> bool:
+        """Whether its one partial can stand for the results, which saves that second launch."""
+        return self.partial_is_result and writes == Writes.RESULTS
 
 
 def by_layout(
@@ -154,7 +159,10 @@ class Geometry:
         meet = not tally and table.blocks <= TICKETS and splits_can_meet(config, sizes, splits)
         read = self._elements * sum(self._configs[0].variant.tile.loaded(sizes.operands))
         partials = tally.partials(splits, read, self._outputs) if tally else splits
-        return Ending(partials, has_gaps, meet)
+        # Where blocks add their counts to one partial, its bytes are those of an int64 result.
+        is_one_count = bool(tally and tally.only_counts) and partials == 1
+        is_result = is_one_count and self._program.request.outputs == _COUNTS
+        return Ending(partials, has_gaps, meet, is_result)
 
 
 class Launch:
@@ -180,9 +188,6 @@ class Launch:
         self._numbers, self._finder_table, self._last = program.numbers, b"", b""
         if tally:
             self._prepare_labels(tally, program.group_stride)
-        # Where blocks add their counts to one partial, its bytes are those of an int64 result.
-        is_one_count = bool(tally and tally.only_counts) and self._ending.partials == 1
-        self._partial_is_result = is_one_count and request.outputs == _COUNTS
         self._pack = struct.Struct(f"={len(request.outputs) + 2 + movable}q").pack
         self._formulas = b"".join(output.formula.parameters for output in request.outputs)
         self._padding = [0] * (len(request.outputs) - 1)
@@ -225,7 +230,7 @@ class Launch:
             states = self._gpu.empty((self._meeting_words,), np.uint64)
             meeting = struct.pack("=2q", self._gpu.address(states), self._gpu.tickets())
             return self._queue(sink, origin, prefixes, meeting)
-        if self._partial_is_result and sink.writes == Writes.RESULTS:
+        if self._ending.writes_partial_as(sink.writes):
             self._gpu.clear(sink.addresses[0], 8 * self._outputs)
             return self._queue(KernelSink(sink.addresses, Writes.PARTIAL), origin, prefixes)
         partials = self._run_to_partials(origin, prefixes)
@@ -237,7 +242,7 @@ class Launch:
 
     def _run_to_partials(self, origin: Sequence[int], prefixes: int = 0) -> Array:
         """One launch, which leaves partials that have yet to be merged."""
-        count, has_gaps, _ = self._ending
+        count, has_gaps, *_ = self._ending
         allocate = self._gpu.zeros if has_gaps else self._gpu.empty
         partials = allocate((count, self._outputs, self._request.state_words), np.uint64)
         self._queue(KernelSink([self._gpu.address(partials)], Writes.PARTIAL), origin, prefixes)
