@@ -66,7 +66,7 @@ $(BIN)/pip:
 
 $(OLDEST)/.installed: pyproject.toml
 	oldest=$$($(PYTHON) ci/find_python.py oldest) && "$$oldest" -m venv --clear $(OLDEST)
-	$(OLDEST)/bin/pip install --quiet --disable-pip-version-check --editable . \
+	$(OLDEST)/bin/pip install --quiet --disable-pip-version-check --no-compile --editable . \
 		dask==$(OLDEST_DASK) distributed==$(OLDEST_DASK) hypothesis pytest pytest-timeout pytest-xdist
 	touch $@
 
@@ -81,5 +81,5 @@ $(VENV)/.run-$(CUDA): pyproject.toml $(VENV)/.cuda-$(CUDA)
 	touch $@
 
 $(VENV)/.dev-$(CUDA): pyproject.toml $(VENV)/.cuda-$(CUDA)
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".$(DEV_EXTRAS)"
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile --editable ".$(DEV_EXTRAS)"
 	touch $@ $(VENV)/.run-$(CUDA)
